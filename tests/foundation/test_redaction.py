@@ -1,6 +1,9 @@
 import logging
 
+import pytest
+
 from tierline import Agent, Model, tool
+from tierline.foundation.redaction import Redactor, names_secret
 from tierline.testing import StrictProvider, call
 
 KEY, TOKEN = "sk-model-0123456789", 'tok"en\\0123456789'
@@ -32,3 +35,19 @@ async def test_known_keys_reach_neither_the_store_nor_the_model_nor_a_log(tmp_pa
     ]
     assert b"0123456789" not in b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert ("Traceback" in caplog.text, "0123456789" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "name", ["Authorization", "x-api-key", "Cookie", "sig", "code", "--db-passwd", "client_secret", "TOKEN_FOR_SHOP"]
+)
+def test_a_setting_given_for_a_server_is_secret_by_any_part_of_its_name(name):
+    assert (names_secret(name), names_secret("design"), names_secret("Accept-Encoding")) == (True, False, False)
+
+
+def test_the_environment_gives_up_its_keys_but_not_the_settings_that_only_sound_like_them(monkeypatch, tmp_path):
+    secret = ["SHOP_APIKEY", "AWS_SECRET_ACCESS_KEY", "SHOP_SECRET", "PGPASSWORD", "SHOP_KEY", "npm_config__auth"]
+    values = {name: f"/value-of-{name}" for name in (*secret, "GIT_AUTHOR_NAME", "KEY_VAULT_URL", "SSH_AUTH_SOCK")}
+    for name, value in (values := values | {"DEPLOY_KEY": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+
+    assert [name for name, value in values.items() if Redactor().redact(value) != value] == secret

@@ -10,7 +10,16 @@ from tierline.core.values import well_formed
 
 MARK = "[redacted]"
 MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words that ordinary text has too.
-_SECRET_NAME = re.compile(r"(API_?KEY|ACCESS_KEY|SECRET_KEY|SECRET|TOKEN|PASSWORD)$", re.IGNORECASE)
+_SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^code$", re.IGNORECASE)
+
+
+def names_secret(name: str, *, ambient: bool = False) -> bool:
+    """Whether a header, flag or variable of this name holds a secret.
+
+    The `ambient` environment is full of other programs' settings, such as GIT_AUTHOR_NAME and KEY_VAULT_URL, whose
+    values a model has to be able to read. So there the word counts only at the end of the name.
+    """
+    return any(not ambient or word.end() == len(name) for word in _SECRET_WORD.finditer(name))
 
 
 class Redactor:
@@ -18,7 +27,8 @@ class Redactor:
 
     def __init__(self) -> None:
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
-        self.learn(os.environ[name] for name in os.environ if _SECRET_NAME.search(name))
+        values = (os.environ[name] for name in os.environ if names_secret(name, ambient=True))
+        self.learn(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
 
     def learn(self, secrets: Iterable[str], shortest: int = MIN_LENGTH) -> None:
         for secret in secrets:

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from tierline.core.errors import UsageError
 from tierline.core.values import digest
+from tierline.foundation.redaction import names_secret
 
-_SECRET = re.compile("auth|key|token|secret|passw|cookie", re.IGNORECASE)
 _TOKEN = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{16,}")  # Some services put the key in the path.
 
 
@@ -60,6 +60,6 @@ class Address:
         words = [part for word in self.command for part in word.split("=", 1)]
         named += [(flag, value) for flag, value in pairwise(words) if flag.startswith("-") or flag.isupper()]
         found = [
-            str(value).rpartition(" ")[2] for name, value in named if _SECRET.search(name) and "/" not in str(value)[:2]
+            str(value).rpartition(" ")[2] for name, value in named if names_secret(name) and "/" not in str(value)[:2]
         ]
         return [*found, *_TOKEN.findall(parts.path), *filter(None, [parts.password])]

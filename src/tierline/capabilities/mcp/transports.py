@@ -20,6 +20,7 @@ from pydantic import ValidationError
 from tierline.capabilities.mcp.address import Address
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
+from tierline.foundation.hosts import is_loopback
 
 _LOST = rb"session|not initiali[sz]ed"
 MAX_EVENT = 64 << 20  # Bytes of one message in an event stream.
@@ -82,7 +83,7 @@ class Line:
             headers=dict(address.headers),
             auth=_auth(address),
             timeout=httpx2.Timeout(30, read=None),  # A tool has its own timeout, and a person has none.
-            trust_env=httpx2.URL(address.url).host not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=not is_loopback(httpx2.URL(address.url).host),
             event_hooks={"response": [self._note]},
         )
 

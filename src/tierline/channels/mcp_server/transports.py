@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import logging
 import os
 import signal
@@ -22,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.server import build
 from tierline.core.errors import UsageError
+from tierline.foundation.hosts import is_loopback
 
 MAX_REQUEST = 4 * 2**20  # Bytes in the body of one HTTP request.
 LAST_CALLS = 3  # Seconds that a server which is told to stop gives the calls under way, before it cancels them.
@@ -46,7 +46,7 @@ def over_stdio(service: Service) -> None:
 
 def over_http(service: Service, host: str, port: int, token: str | None) -> None:
     token = _checked_token(token)
-    if not (token or _is_loopback(host)):
+    if not (token or is_loopback(host)):
         raise UsageError(f"Other machines could reach {host or 'every address'}. Set $TIERLINE_TOKEN, or use loopback.")
     server = build(replace(service, secrets=[token] if token else []))
     shown = f"[{host}]" if ":" in host else host
@@ -89,19 +89,12 @@ def _security(host: str, shown: str) -> TransportSecuritySettings:
     """No page from another site gets in. Off loopback our names are unknown, and the token is what stops rebinding."""
     names = [name + port for name in {"localhost", "127.0.0.1", "[::1]", shown} for port in ("", ":*")]
     origins = [f"http://{name}" for name in names]
-    return TransportSecuritySettings(allowed_hosts=names, allowed_origins=origins, validate_host=_is_loopback(host))
+    return TransportSecuritySettings(allowed_hosts=names, allowed_origins=origins, validate_host=is_loopback(host))
 
 
 def _is_no_cancellation(record: logging.LogRecord) -> bool:
     """Uvicorn reports each request that it cancels on its way out as a crash."""
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _listen(host: str, port: int) -> socket.socket:

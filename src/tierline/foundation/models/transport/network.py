@@ -8,11 +8,12 @@ from functools import cache
 from yarl import URL
 
 from tierline.core.errors import UsageError
+from tierline.foundation.hosts import is_loopback
 
 
 def proxy_for(url: URL) -> str | None:
     """aiohttp's own `trust_env` would look this up on a thread at every request, and would also send ~/.netrc."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+    if is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
         return None
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
