@@ -8,6 +8,7 @@ from typing import Any
 from tierline.core.context import Decision, Rules, Verdict
 from tierline.core.errors import UsageError, describe
 from tierline.core.tools import Tool
+from tierline.governance.command_rules import SHELL, allowing, catching, command_rules
 
 STRICTEST_FIRST: tuple[Verdict, ...] = ("deny", "ask", "allow")
 UNRESTRICTED = Decision("allow", "default")
@@ -15,10 +16,10 @@ UNRESTRICTED = Decision("allow", "default")
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Rules by tool name, with `*` and `?` as wildcards and in any letter case.
+    """Rules by tool name, with `*` and `?` as wildcards and in any letter case, or by command: `shell(git *)`.
 
     `writes` is the verdict for a tool that changes things and that no rule names. Unset, it is "allow" in a program
-    and "ask" on the command line.
+    and "ask" on the command line, and "ask" for the other commands once some are allowed.
     """
 
     allow: Sequence[str] = ()
@@ -32,18 +33,35 @@ class Policy:
             names = () if isinstance(given, str) else tuple(given)
             if isinstance(given, str) or not all(isinstance(name, str) for name in names):
                 raise UsageError(f'Policy\'s {verdict} must be a list of tool names, such as ["order"].')
+            command_rules(names)  # Raises for one that is malformed.
             object.__setattr__(self, verdict, names)
         if self.writes not in (None, *STRICTEST_FIRST):
             raise UsageError(f"Policy's writes must be one of {STRICTEST_FIRST}, not {self.writes!r}.")
 
     def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision:
-        for verdict in STRICTEST_FIRST:
-            for pattern in getattr(self, verdict):
-                if any(matches(pattern, name) for name in ([tool.name] if verdict == "allow" else tool.spellings)):
-                    return Decision(verdict, f"{verdict} {pattern}")
-        if self.writes and tool.changes_things:
-            return Decision(self.writes, f"{self.writes} writes")
-        return UNRESTRICTED
+        decision = self._by_rule(tool, arguments) or self._by_default(tool)
+        if decision.verdict != "deny" and "unconfined" in tool.labels:
+            return Decision("ask", "there is no sandbox here")
+        return decision
+
+    def _by_rule(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
+        runs_commands = SHELL in tool.spellings or "command" in tool.labels
+        for verdict in STRICTEST_FIRST[:2]:
+            rules = getattr(self, verdict)
+            named = next((rule for rule in rules if any(matches(rule, name) for name in tool.spellings)), None)
+            if rule := named or (runs_commands and catching(rules, arguments)):
+                return Decision(verdict, f"{verdict} {rule}")
+        allowed = [rule for rule in self.allow if matches(rule, tool.name)][:1]
+        allowed = allowed or (allowing(self.allow, arguments) if tool.name == SHELL else [])
+        if self.writes == "deny" and not allowed:
+            return None  # Doubt must not soften that into a question.
+        if runs_commands and (rule := catching([*self.deny, *self.ask], arguments, doubt=True)):
+            return Decision("ask", f"it may come under {rule}")
+        return Decision("allow", f"allow {', '.join(allowed)}") if allowed else None
+
+    def _by_default(self, tool: Tool) -> Decision:
+        writes = self.writes or ("ask" if tool.name == SHELL and command_rules(self.allow) else None)
+        return Decision(writes, f"{writes} writes") if writes and tool.changes_things else UNRESTRICTED
 
 
 def matches(pattern: str, name: str) -> bool:

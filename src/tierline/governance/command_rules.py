@@ -1,0 +1,97 @@
+"""Rules such as `shell(git *)`. One that allows is read to the letter, and one that restricts is read broadly."""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tierline.core.errors import UsageError
+from tierline.governance.commands import UNKNOWN, Reading, Words, leading, program, read, split
+
+SHELL = "shell"
+
+
+@dataclass(frozen=True)
+class CommandRule:
+    text: str
+    words: tuple[str, ...]
+    open: bool  # Whether it ends in a lone *, which stands for any further words, or none.
+
+    def allows(self, command: Words) -> bool:
+        if len(command) < len(self.words) or (len(command) > len(self.words) and not self.open):
+            return False
+        return all(map(_like, self.words, command))
+
+    def catches(self, command: Words) -> bool:
+        """Whatever the program's folder, the options before the subcommand, and the words that follow."""
+        return self._resembles(command, doubt=False)
+
+    def may_catch(self, command: Words) -> bool:
+        return command[0] is None or self._resembles(command, doubt=True)
+
+    def _resembles(self, command: Words, *, doubt: bool) -> bool:
+        if not self.words:
+            return True
+        if not _like(program(self.words) or "", program(command)):
+            return False
+        wanted, given = self.words[1:], command[1:]
+        subcommand = next((word for word in wanted if not word.startswith("-")), None)
+        for word in wanted:
+            place = leading(given) if word == subcommand else given
+            if not (any(_has(word, each) for each in (given if doubt else place)) or (doubt and None in place)):
+                return False
+        return True
+
+
+@functools.lru_cache(maxsize=4096)
+def command_rule(text: str) -> CommandRule | None:
+    """None for a rule of another kind."""
+    if not (found := re.fullmatch(rf"\s*{SHELL}\s*\((.*?)(\)?)\s*", text, re.IGNORECASE | re.DOTALL)):
+        return None
+    try:
+        words = split(found[1] if found[2] else "")
+    except ValueError:
+        raise UsageError(
+            f"The rule {text!r} must name one command, such as shell(git status) or shell(git *)."
+        ) from None
+    if words[-1].endswith(":*"):  # Another program's way to say "and any arguments", which here would catch nothing.
+        raise UsageError(f"The rule {text!r} ends in :*. For any further words, write shell({found[1][:-2]} *).")
+    return CommandRule(text.strip(), tuple(words[:-1] if words[-1] == "*" else words), words[-1] == "*")
+
+
+def command_rules(rules: Iterable[str]) -> list[CommandRule]:
+    return [rule for text in rules if (rule := command_rule(text))]
+
+
+def reading(arguments: dict[str, Any]) -> Reading:
+    line = arguments.get("command")
+    return read(line) if isinstance(line, str) else Reading((), (UNKNOWN,))
+
+
+def allowing(rules: Iterable[str], arguments: dict[str, Any]) -> list[str]:
+    """The rules that between them allow every segment of a call's command. Empty if any segment is left over."""
+    known = command_rules(rules)
+    segments = reading(arguments).segments if known else ()
+    used = [next((rule.text for rule in known if rule.allows(segment)), "") for segment in segments]
+    return list(dict.fromkeys(used)) if all(used) else []
+
+
+def catching(rules: Iterable[str], arguments: dict[str, Any], *, doubt: bool = False) -> str | None:
+    """The first rule that catches any part of a call's command or, with `doubt`, that cannot be ruled out."""
+    for rule in command_rules(rules):
+        if any(map(rule.may_catch if doubt else rule.catches, reading(arguments).everything)):
+            return rule.text
+    return None
+
+
+def _like(pattern: str, word: str | None) -> bool:
+    return word is not None and fnmatchcase(word, re.sub(r"[?\[]", r"[\g<0>]", pattern))
+
+
+def _has(pattern: str, word: str | None) -> bool:
+    """Also knows -rf in -fvr, and --force in --force=yes."""
+    if word and re.fullmatch(r"-[A-Za-z]+", pattern) and re.fullmatch(r"-[A-Za-z]+", word):
+        return set(pattern) <= set(word)
+    return _like(pattern, word) or (pattern.startswith("--") and _like(f"{pattern}=*", word))

@@ -1,0 +1,181 @@
+"""Reads a command line as bash would. What cannot be read for certain is marked as unknown, and never guessed."""
+
+from __future__ import annotations
+
+import functools
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+Words = tuple[str | None, ...]  # One command. None is a word that only bash can know, such as $name or *.py.
+
+MAX_READ = 20_000  # Characters. The parser is slow on some longer texts.
+MAX_WRAPPED = 200  # Commands that are run by others, in one command line.
+UNKNOWN: Words = (None,)
+
+_WORD = re.compile(r"""(?:'[^']*'|"[^"$`]*"|[^\s'"$`;&|<>()])+""")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_EXPANDS = re.compile(r"[*?\[]|(?:^|[=:])~|\{.*(?:,|\.\.)")
+_HARMLESS_REDIRECT = re.compile(r"[12]?>&[12]|[12]?> ?/dev/null|< ?/dev/null")
+# The parser and bash disagree about each of these.
+_MISREAD = re.compile(r"[\\\x00-\x08\x0b-\x1f\x7f\ufeff]|[^\S \t\n]")
+_JOINERS = {"program", "list", "pipeline", "redirected_statement", "&&", "||", "|", ";"}
+_KEYWORDS = {"time", "coproc", "!", "{", "}", "do", "done", "then", "else", "elif", "fi", "esac", "in", "function"}
+_BUILTINS = {"declaration_command", "unset_command"}  # The grammar does not count export and unset as commands.
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "su"}
+_EVALUATORS = {"eval", "trap", "watch"}
+_WRAPPERS = _KEYWORDS | {
+    *("builtin", "busybox", "caffeinate", "chroot", "chrt", "command", "doas", "env", "exec", "flock", "ionice"),
+    *("nice", "nohup", "npx", "setsid", "stdbuf", "strace", "sudo", "taskset", "timeout", "unshare", "uvx", "xargs"),
+}
+_RUNNERS = {"uv", "poetry", "pipenv", "pdm", "conda", "bundle", "npm", "pnpm", "yarn"}  # With `run` or `exec`.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`segments` is empty unless the line is no more than plain commands, joined by &&, ||, ;, | or newlines."""
+
+    segments: tuple[Words, ...]
+    everything: tuple[Words, ...]  # Also those inside substitutions and wrappers. UNKNOWN where there may be more.
+
+
+@functools.lru_cache(maxsize=64)
+def read(line: str) -> Reading:
+    found, plain = _parsed(line)
+    everything = list(found)
+    for words in everything:  # It grows as wrappers are opened.
+        for inner in _wrapped(words):
+            if len(everything) >= len(found) + MAX_WRAPPED:
+                return Reading((), (*everything, UNKNOWN))
+            everything.append(inner)
+    return Reading(tuple(found) if plain else (), tuple(everything))
+
+
+def program(words: Words) -> str | None:
+    """Its name without a folder, in the one letter case that macOS takes for all."""
+    return None if words[0] is None else words[0].rpartition("/")[2].lower()
+
+
+def leading(arguments: Words) -> Words:
+    """The words up to the first that is surely an operand, and neither an option nor an option's value."""
+    after_option = False
+    for index, word in enumerate(arguments):
+        option = word is not None and word.startswith(("-", "+"))
+        if not (option or after_option or word is None or "=" in word or re.fullmatch(r"[\d.]+[smhd]?", word)):
+            return arguments[: index + 1]
+        after_option = option
+    return arguments
+
+
+def _parsed(line: str) -> tuple[list[Words], bool]:
+    import tree_sitter
+    import tree_sitter_bash
+
+    source = line[:MAX_READ].replace("\\\n", "").encode(errors="replace")
+    root = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source).root_node
+    sure = not (len(line) > MAX_READ or root.has_error or _MISREAD.search(line))
+    found, plain, pending = list[Words](), True, [root]
+    while pending:
+        node = pending.pop()
+        children = node.children
+        if node.type == "command" or node.type in _BUILTINS:
+            parts = [part for part in children if part.type != "variable_assignment" and "redirect" not in part.type]
+            words = tuple(_word(_text(part)) for part in parts)
+            found += [words + _after_redirects(node)] if words else []
+            gaps = (source[left.end_byte : right.start_byte] for left, right in pairwise(children))
+            sure &= all(gap and not gap.strip(b" \t") for gap in gaps)
+            if _is_plain(node, words):
+                continue
+            plain = False
+        elif node.type == "file_redirect" and _HARMLESS_REDIRECT.fullmatch(_text(node)):
+            continue
+        elif node.type not in _JOINERS:
+            plain = False
+            # The parser leaves some substitutions as text, such as backticks in a here-document.
+            sure &= not (node.type in ("heredoc_body", "word", "regex") and _hides_substitution(node))
+        pending += reversed(children)
+    return (found, plain) if sure else ([*found, UNKNOWN], False)
+
+
+def _is_plain(command: Node, words: Words) -> bool:
+    return (
+        command.type == "command"
+        and len(words) == command.child_count
+        and words[0] is not None
+        and words[0] not in _KEYWORDS
+        and "=" not in words[0]
+        and all(_WORD.fullmatch(text := _text(part)) and not text.startswith("#") for part in command.children)
+    )
+
+
+def _after_redirects(command: Node) -> Words:
+    """In `git >log push`, the parser takes push for a second place to write to."""
+    outer = command
+    while outer.parent and outer.parent.type in ("list", "pipeline") and not outer.next_sibling:
+        outer = outer.parent
+    redirects = outer.parent.children_by_field_name("redirect") if outer.parent else []
+    extra = (r.children_by_field_name("destination")[1:] + r.children_by_field_name("argument") for r in redirects)
+    return tuple(_word(_text(word)) for words in extra for word in words)
+
+
+def _hides_substitution(node: Node) -> bool:
+    start = node.parent.children if node.parent else []
+    if any(part.type == "heredoc_start" and _QUOTED.search(_text(part)) for part in start):
+        return False
+    return "`" in _text(node) or ("$(" in _text(node) and not node.children)
+
+
+def _text(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def _word(text: str) -> str | None:
+    text = text.replace("\\", "")  # Enough to know \rm for rm. A line with a backslash is in doubt in any case.
+    bare = _QUOTED.sub("_", text)
+    if not _WORD.fullmatch(text) or _EXPANDS.search(bare[:1000]) or len(bare) > 1000:
+        return None
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], text)
+
+
+def _wrapped(words: Words) -> Iterator[Words]:
+    """The commands that this one may run. Where its options leave room for doubt, each reading is given."""
+    name, rest = program(words), words[1:]
+    if name in _SHELLS:
+        options = [word for word in leading(rest) if word and word.startswith("-")]
+        if any(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", option) for option in options) or name == "su":
+            yield from (inner for word in rest if word not in options for inner in _script((word,)))
+        elif not rest or "-s" in options or any(not word or word.startswith(("-", "/dev/")) for word in rest[-1:]):
+            yield UNKNOWN  # It runs what it is sent.
+    elif name in _EVALUATORS:
+        yield from (inner for start in range(len(leading(rest))) for inner in _script(rest[start:]))
+    elif name in ("source", ".") and not (rest and rest[0] and not rest[0].startswith("/dev/")):
+        yield UNKNOWN
+    elif name == "find":
+        yield from ((*rest[at + 1 :], None) for at, word in enumerate(rest) if re.match("-exec|-ok", word or ""))
+    elif name in _RUNNERS and rest[:1] in (("run",), ("exec",)):
+        yield ("exec", *rest[1:])
+    elif name in _WRAPPERS and not (name == "command" and rest[:1] in (("-v",), ("-V",))):
+        for start, word in enumerate(leading(rest) if name not in ("flock", "chroot") else rest):
+            if word and " " in word:  # As after env -S.
+                yield from _script((word.removeprefix("-S").removeprefix("--split-string="),))
+            elif not (word and word.startswith("-")):
+                yield rest[start:] + (UNKNOWN if name == "xargs" else ())
+
+
+def _script(words: Words) -> list[Words]:
+    return [UNKNOWN] if None in words else _parsed(" ".join(filter(None, words)))[0]
+
+
+def split(pattern: str) -> list[str]:
+    """The words of one plain command, in which `*` may stand. Raises ValueError for anything else."""
+    words = shlex.split(pattern)
+    if not words or not all(_WORD.fullmatch(word) for word in _QUOTED.sub("_", pattern).split()):
+        raise ValueError(pattern)
+    return words

@@ -1,0 +1,91 @@
+"""How much a coding agent may do unasked. No mode loosens a rule that asks or denies, or hides a missing sandbox."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from tierline.core.context import Decision
+from tierline.core.errors import UsageError
+from tierline.core.tools import Tool
+from tierline.governance.command_rules import SHELL, allowing, reading
+from tierline.governance.commands import Words
+from tierline.governance.policy import Policy
+
+Mode = Literal["plan", "ask", "auto-edit", "full"]
+MODES: dict[Mode, str] = {
+    "plan": "Reads and proposes, and changes nothing",
+    "ask": "Asks before each edit and command",
+    "auto-edit": "Edits files freely, and asks before commands",
+    "full": "Runs everything that no rule asks about or denies",
+}
+
+_LOOKING = ("ls", "pwd", "cat", "head", "tail", "wc", "grep", "echo", "which")
+_GIT_LOOKING = ("status", "diff", "log", "show", "blame", "ls-files", "rev-parse")
+_GIT_ACTING = ("--ou", "--ext", "--he")  # --output, --ext-diff and --help, however they are shortened.
+_PLAN = (
+    "plan mode is read-only: finish looking, then present your plan and wait for the user to change the mode. "
+    f"Only these commands run, with no redirects: {', '.join(_LOOKING)}, git {'/'.join(_GIT_LOOKING)}"
+)
+# Whoever always allows one of these means it with any arguments. Any other command is remembered word for word.
+_EVERYDAY = [
+    *(["git", name] for name in _GIT_LOOKING),
+    *([name] for name in (*_LOOKING, "cd", "pytest", "mypy", "ruff", "tsc", "eslint", "jest", "vitest")),
+    *([python, "-m", name] for python in ("python", "python3") for name in ("pytest", "unittest", "mypy")),
+    *(["cargo", name] for name in ("build", "check", "clippy", "fmt", "test")),
+    *(["go", name] for name in ("build", "test", "vet")),
+    *([name, "test"] for name in ("npm", "pnpm", "yarn")),
+    ["uv", "run", "pytest"],
+]
+
+
+class Permissions:
+    """A policy under a mode. The mode is read at each decision, so it can change during a run."""
+
+    def __init__(self, policy: Policy, mode: Mode = "ask") -> None:
+        if mode not in MODES:
+            raise UsageError(f"There is no mode named {mode!r}. Choose from: {', '.join(MODES)}.")
+        self.policy, self.mode = policy, mode
+
+    def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision:
+        mode, writes = self.mode, self.policy.writes or "ask"
+        if mode == "plan" and tool.changes_things and not _only_looks(tool, arguments):
+            return Decision("deny", _PLAN)
+        if writes == "ask" and (mode in ("plan", "full") or (mode == "auto-edit" and "edits" in tool.labels)):
+            decision = replace(self.policy, writes="allow").decide(tool, arguments)
+            return Decision("allow", f"{mode} mode") if decision.rule == "allow writes" else decision
+        return replace(self.policy, writes=writes).decide(tool, arguments)
+
+
+def suggest(tool: str, arguments: dict[str, Any]) -> list[str]:
+    """The narrow rules that "always allow this" would store. Empty if it cannot be said safely."""
+    if tool != SHELL:
+        return [] if tool == "process_input" else [tool]  # Input to a shell or an interpreter can be any command.
+    rules = [_rule_for(segment) for segment in reading(arguments).segments]
+    return list(dict.fromkeys(rules)) if all(rules) else []
+
+
+def covers(rules: Sequence[str], tool: str, arguments: dict[str, Any]) -> bool:
+    """Whether stored rules cover a call."""
+    return tool in rules or (tool == SHELL and bool(allowing(rules, arguments)))
+
+
+def _only_looks(tool: Tool, arguments: dict[str, Any]) -> bool:
+    segments = reading(arguments).segments if "command" in tool.labels and not arguments.get("background") else ()
+    return bool(segments) and all(map(_looks, segments))
+
+
+def _looks(words: Words) -> bool:
+    if words[0] != "git":
+        return words[0] in _LOOKING
+    rest = words[2:] if words[1:2] == ("--no-pager",) else words[1:]
+    # A pattern could match a file that is named like an option.
+    return bool(rest) and rest[0] in _GIT_LOOKING and all(w is not None and not w.startswith(_GIT_ACTING) for w in rest)
+
+
+def _rule_for(segment: Words) -> str:
+    words = [word for word in segment if word is not None and "*" not in word]
+    for start in _EVERYDAY:
+        if list(segment[: len(start)]) == start:
+            return f"{SHELL}({' '.join(start)} *)"
+    return f"{SHELL}({shlex.join(words)})" if len(words) == len(segment) else ""
