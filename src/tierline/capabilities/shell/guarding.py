@@ -1,0 +1,101 @@
+"""What the workspace guards from the file tools, it guards from confined commands too.
+
+A mount needs something to sit on, so it can protect neither a name that is still free nor a link. Those are noted
+before a command, and put right after it. Nothing is deleted in doing so.
+"""
+
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tierline.core.errors import ToolError
+from tierline.foundation.sandboxes.toolchains import real
+from tierline.foundation.sandboxes.view import Access
+
+MAX_GUARDED = 1000  # Paths that exist. Each is a mount, and bubblewrap slows with the square of their number.
+_restoring = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Guarded:
+    hidden: Sequence[Path] = ()
+    read_only: Sequence[Path] = ()
+
+
+class Guard:
+    """The workspace's rules as they stand just before one command."""
+
+    def __init__(self, root: Path, readable: Sequence[Path], writable: Sequence[Path], guarded: Guarded) -> None:
+        self._root = root
+        # A folder that has become a link since it was allowed would carry its access elsewhere.
+        readable, writable = ([path for path in paths if real(path) == path] for paths in (readable, writable))
+        # No mount can be written and not read, so a command gets neither.
+        self._writable = [f for f in writable if _within(f, readable)] + [f for f in readable if _within(f, writable)]
+        self.access: dict[Path, Access] = {root: "none", **dict.fromkeys(readable, "read")}
+        self.access |= dict.fromkeys(self._writable, "write")
+        read_only = [root / ".git", *guarded.read_only]
+        self._restrict({real(path) for path in read_only}, {real(path) for path in guarded.hidden})
+        self.missing = [f for f in self._writable if self.access[f] == "write" and not os.path.lexists(f)]
+        places = {place for path in read_only for place in self._unmountable(path)}
+        self._links = {place: _link(place) for place in places}
+
+    def restore(self) -> str:
+        """Undo what appeared under a guarded name. Returns what to tell the model and the user, if anything."""
+        with _restoring:
+            return " ".join(filter(None, (self._restored(*place) for place in sorted(self._links.items()))))
+
+    def _restrict(self, read_only: set[Path], hidden: set[Path]) -> None:
+        read_only = {path for path in read_only if hidden.isdisjoint((path, *path.parents))}
+        for kind, paths in (("read", read_only), ("none", hidden)):
+            access: Access = "read" if kind == "read" else "none"
+            for folder in self.access:
+                if not paths.isdisjoint((folder, *folder.parents)) and self.access[folder] != "none":
+                    self.access[folder] = access
+            outermost = (path for path in paths if paths.isdisjoint(path.parents))
+            self.access |= {path: access for path in outermost if access == "none" or self._is_writable(path)}
+        if sum(map(os.path.lexists, self.access)) > MAX_GUARDED:
+            raise ToolError(
+                f"Not run: the workspace has more than {MAX_GUARDED:,} secret or protected files, which is more than "
+                "the sandbox can cover. Tell the user, who can protect their folder as a whole."
+            )
+
+    def _is_writable(self, path: Path) -> bool:
+        return next((self.access[each] for each in (path, *path.parents) if each in self.access), "read") == "write"
+
+    def _unmountable(self, path: Path) -> list[Path]:
+        """The links on the way to it, and where it would be if it is missing."""
+        links = [real(each.parent) / each.name for each in (path, *path.parents) if _link(each)]
+        missing = [] if os.path.lexists(real(path)) else [real(path)]
+        return [place for place in (*links, *missing) if self._is_writable(place.parent)]
+
+    def _restored(self, place: Path, link: str | None) -> str:
+        if _link(place) == link and (link or not os.path.lexists(place)):
+            return ""
+        # Moving it through a new link would move a file somewhere else, so it is the link that goes.
+        culprit = next((folder for folder in reversed(place.parents) if _link(folder)), place)
+        name = os.path.relpath(culprit, self._root)
+        names = (culprit.with_name(f"{culprit.name}.blocked{number or ''}") for number in itertools.count())
+        aside = next(path for path in names if not os.path.lexists(path))
+        try:
+            moved = os.path.lexists(culprit) and culprit.rename(aside)
+            if link:
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.symlink_to(link)
+        except OSError as error:
+            return f"{name} changed while a command ran, and could not be put back ({error.strerror}). Check it."
+        done = f"it is now named {aside.name}" if moved else "it was put back"
+        return f"Only a person may change {name}. That happened while a command ran, so {done}."
+
+
+def _link(path: Path) -> str | None:
+    try:
+        return str(path.readlink())
+    except OSError:
+        return None
+
+
+def _within(path: Path, folders: Sequence[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)

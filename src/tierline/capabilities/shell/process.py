@@ -1,0 +1,128 @@
+"""A command and all that it starts end together, and never outlast Tierline. None of it belongs to an event loop."""
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from tierline.capabilities.shell.output import Output
+from tierline.foundation.sandboxes.view import Launch
+from tierline.foundation.threads import spawn
+
+HEAD, TAIL = 8_000, 20_000  # Bytes. Together they fit in one page of a result.
+GRACE = 2.0  # Seconds between being asked to end and being killed.
+DRAIN = 0.2  # Seconds for which output is still read once the command has ended.
+
+# It waits for a line, or for the end of its input, which comes however Tierline dies. On Linux it then also finds
+# those that left the group, as under setsid or timeout, by the mark that they inherited.
+_REAPER = """\
+read -r line
+kill -s KILL -- "-$1"
+for file in $(grep -lsF "$2" /proc/[0-9]*/environ); do file=${file%/*}; kill -s KILL "${file#/proc/}"; done
+"""
+
+
+class Process:
+    """`afterwards` is called once nothing of it is left, and returns what else the model has to be told."""
+
+    def __init__(self, launch: Launch, folder: Path, *, stdin: bool, afterwards: Callable[[], str]) -> None:
+        self.output, self.recent = Output(HEAD, TAIL), Output(0, 4_000)
+        self.exit_code: int | None = None
+        self.note = ""
+        self._afterwards, self._deadline = afterwards, float("inf")
+        mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"
+        try:
+            # In a session of its own it has no terminal, so nothing in it can wait for a password.
+            self._child = subprocess.Popen(
+                launch.arguments,
+                bufsize=0,
+                cwd=folder,
+                env={**launch.environment, mark: "1"},
+                pass_fds=launch.descriptors,
+                stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        finally:
+            for descriptor in launch.descriptors:
+                os.close(descriptor)
+        with ExitStack() as undo:
+            undo.enter_context(self._child)
+            undo.callback(self._signal, signal.SIGKILL)
+            self._reaper = _reaper(self._child.pid, mark)
+            undo.pop_all()
+        if self._child.stdin:
+            os.set_blocking(self._child.stdin.fileno(), False)
+        self.ended: Future[None] = spawn(self._watch)
+
+    def stop(self, grace: float = GRACE) -> None:
+        """Ask it to end, and have it killed if it does not. This does not wait."""
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+
+    @property
+    def stopped(self) -> bool:
+        return self._deadline < float("inf")
+
+    def send(self, data: bytes, *, close: bool) -> int:
+        """Returns how many bytes it took. Raises OSError or ValueError if its input is closed."""
+        assert self._child.stdin
+        sent = self._child.stdin.write(data) or 0
+        if close and sent == len(data):
+            self._child.stdin.close()
+        return sent
+
+    def _watch(self) -> None:
+        child = self._child
+        assert child.stdout
+        with child, selectors.DefaultSelector() as selector:
+            try:
+                selector.register(child.stdout, selectors.EVENT_READ)
+                while child.poll() is None and not self.stopped:
+                    if not self._read(selector, child.stdout):
+                        with suppress(subprocess.TimeoutExpired):
+                            child.wait(0.05)
+                if child.returncode is None:
+                    self._signal(signal.SIGTERM)
+                self._drain(selector, child.stdout, time.monotonic() + (GRACE if self.stopped else DRAIN))
+            finally:
+                self._reaper.communicate(b"\n")
+                child.kill()
+        self.note = self._afterwards()
+        self.exit_code = 128 - child.returncode if child.returncode < 0 else child.returncode
+
+    def _drain(self, selector: selectors.BaseSelector, pipe: IO[bytes], until: float) -> None:
+        while time.monotonic() < min(until, self._deadline) and self._read(selector, pipe):
+            pass
+
+    def _read(self, selector: selectors.BaseSelector, pipe: IO[bytes]) -> bool:
+        """Take what comes in a moment. Returns whether more may come."""
+        if not selector.select(0.05):
+            return True
+        data = pipe.read(65_536)
+        self.output.add(data)
+        self.recent.add(data)
+        return bool(data)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, number)
+
+
+def _reaper(group: int, mark: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", _REAPER, "tierline-reaper", str(group), mark],
+        cwd="/",
+        env={"PATH": os.defpath, "LC_ALL": "C"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )

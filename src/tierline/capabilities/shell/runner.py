@@ -1,0 +1,90 @@
+"""Starts commands as the settings say. One that should be confined never falls back to running bare after the probe."""
+
+import atexit
+import concurrent.futures
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from tierline.capabilities.shell.guarding import Guard
+from tierline.capabilities.shell.process import Process
+from tierline.core.errors import ToolError
+from tierline.foundation.sandboxes.environment import inherited
+from tierline.foundation.sandboxes.sandbox import Sandbox
+from tierline.foundation.sandboxes.toolchains import find_program, real
+from tierline.foundation.sandboxes.view import Launch
+
+# Nobody is there to page, edit or answer.
+UNATTENDED = {
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER"), "cat"),
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR"), "false"),
+    **dict.fromkeys(("GIT_TERMINAL_PROMPT", "GIT_OPTIONAL_LOCKS"), "0"),
+    **dict.fromkeys(("NO_COLOR", "PYTHONUNBUFFERED"), "1"),
+    "GIT_ASKPASS": "",
+    "SSH_ASKPASS_REQUIRE": "never",
+    "TERM": "dumb",
+}
+
+_lock = threading.Lock()
+_running: set[Process] = set()
+_folders: list[Path] = []
+
+
+class Runner:
+    def __init__(self, root: Path, sandbox: Sandbox | None, guard: Callable[[], Guard]) -> None:
+        self._root, self._sandbox, self._guard = root, sandbox, guard
+        self._scratch: dict[str, tuple[Path, dict[str, str]]] = {}
+
+    def start(self, session: str, command: str, *, stdin: bool) -> Process:
+        """Blocks while the workspace is surveyed."""
+        if os.name != "posix":
+            raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
+        arguments = [self._shell, "-c", "--", command]
+        afterwards: Callable[[], str] = str
+        try:
+            if self._sandbox and not self._sandbox.problem:
+                guard, (scratch, variables) = self._guard(), self._scratch_of(session, self._sandbox)
+                for folder in guard.missing:
+                    folder.mkdir(parents=True, exist_ok=True)
+                launch = self._sandbox.launch(arguments, guard.access, scratch, UNATTENDED | variables)
+                afterwards = guard.restore
+            else:
+                launch = Launch(
+                    arguments, (inherited(network=True) if self._sandbox else dict(os.environ)) | UNATTENDED
+                )
+            process = Process(launch, self._root, stdin=stdin, afterwards=afterwards)
+        except OSError as error:
+            raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
+        _running.add(process)
+        process.ended.add_done_callback(lambda _: _running.discard(process))
+        return process
+
+    @cached_property
+    def _shell(self) -> str:
+        return find_program("bash", self._root) or shutil.which("bash", path=os.defpath) or "/bin/sh"
+
+    def _scratch_of(self, session: str, sandbox: Sandbox) -> tuple[Path, dict[str, str]]:
+        with _lock:
+            # A system that runs for weeks clears out its temporary files.
+            if session not in self._scratch or not (self._scratch[session][0] / "empty").exists():
+                _folders.append(folder := real(tempfile.mkdtemp(prefix="tierline-")))
+                self._scratch[session] = (folder, sandbox.furnish(folder))
+            return self._scratch[session]
+
+
+def _end_all() -> None:
+    for process in (running := _running.copy()):
+        process.stop(grace=0.3)
+    concurrent.futures.wait([process.ended for process in running], timeout=5)
+    for folder in _folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+atexit.register(_end_all)
+if hasattr(os, "register_at_fork"):  # They are the parent's to end.
+    os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=_folders.clear)

@@ -1,0 +1,210 @@
+"""The tools for commands. Every call ends, and one that ends a command says so: its outcome is never left unknown."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tierline.capabilities.functions import tool
+from tierline.capabilities.shell.guarding import Guard, Guarded
+from tierline.capabilities.shell.process import Process
+from tierline.capabilities.shell.runner import Runner
+from tierline.core.context import Context
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.tools import Effect, Invocation, Tool
+from tierline.foundation.sandboxes.sandbox import Sandbox
+from tierline.foundation.sandboxes.toolchains import real
+from tierline.foundation.threads import spawn
+
+SandboxKind = Literal["read-only", "workspace-write", "off"]
+SANDBOXES: tuple[SandboxKind, ...] = get_args(SandboxKind)
+
+MAX_COMMAND = 100_000  # Bytes. Linux passes a program no argument over 128 KiB.
+MAX_SECONDS = 3600
+MAX_RUNNING = 16  # Background processes of one session.
+MAX_KEPT = 50  # The same, with those that have ended.
+SETTLE = 0.5  # Seconds in which a background process may answer, or fail to start.
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    id: int
+    command: str
+    running: bool
+    exit_code: int | None
+
+
+class Shell:
+    """Runs commands in `root`. `readable`, `writable` and `guarded` bind them only while there is a sandbox."""
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        sandbox: SandboxKind = "workspace-write",
+        network: bool = False,
+        readable: Sequence[Path],
+        writable: Sequence[Path],
+        guarded: Callable[[], Guarded],
+    ) -> None:
+        if sandbox not in SANDBOXES:
+            raise UsageError(f"There is no sandbox named {sandbox!r}. Choose from: {', '.join(SANDBOXES)}.")
+        root, readable = real(root), [real(folder) for folder in readable]
+        writable = [] if sandbox == "read-only" else [real(folder) for folder in writable]
+        self._network, self._writes = network, bool(writable)
+        self._sandbox = None if sandbox == "off" else Sandbox(root, network=network)
+        self._runner = Runner(root, self._sandbox, lambda: Guard(root, readable, writable, guarded()))
+        self._background: dict[str, dict[int, tuple[str, Process]]] = {}
+
+    @property
+    def sandbox_problem(self) -> str | None:
+        """Why there is no sandbox, although one was asked for."""
+        problem = self._sandbox and self._sandbox.problem
+        return f"There is no sandbox, so every command asks: {problem}" if problem else None
+
+    @property
+    def confined(self) -> bool:
+        return self._sandbox is not None and not self._sandbox.problem
+
+    @cached_property
+    def tools(self) -> tuple[Tool, ...]:
+        reach = {"unconfined": bool(self.sandbox_problem), "sends": self._network or not self.confined}
+        labels = {label for label, applies in reach.items() if applies}
+        return (
+            _tool(self._shell, "write", {"command", *labels}, self._terms),
+            _tool(self._process_output, "read", set()),
+            _tool(self._process_input, "write", labels),
+            _tool(self._process_stop, "idempotent", set()),
+        )
+
+    def processes(self, session: str) -> list[ProcessInfo]:
+        known = self._background.get(session, {}).copy()
+        return [ProcessInfo(id, command, not p.ended.done(), p.exit_code) for id, (command, p) in known.items()]
+
+    async def stop(self, session: str, id: int) -> None:
+        """End a background process, and all that it started."""
+        process = self._find(session, id)
+        process.stop()
+        await asyncio.wrap_future(process.ended)
+
+    @property
+    def _terms(self) -> str:
+        if not self.confined:
+            return ""
+        writes = "the workspace (not .git) and /tmp" if self._writes else "/tmp"
+        return f" Sandboxed: it can write only {writes}{'' if self._network else ', and has no network'}."
+
+    async def _shell(self, ctx: Context, command: str, timeout: float = 120, background: bool = False) -> str:
+        """Run a bash command in the workspace, in a new shell with no input. All that it starts ends with it, or after
+        timeout seconds. For a server or a watcher, set background."""
+        if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
+            raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
+        starting = spawn(lambda: self._runner.start(ctx.session, command, stdin=background))
+        try:
+            process = await asyncio.wrap_future(starting)
+            await _follow(ctx, process, SETTLE if background else timeout)
+            if background:
+                return f"Started process {self._keep(ctx.session, command, process)}.\n{_report(ctx, process)}"
+            process.stop()
+            late = not process.ended.done()
+            await asyncio.wrap_future(process.ended)
+        except asyncio.CancelledError:
+            # The run starts nothing more once it is stopping, so this only lets it record what is known.
+            process = await asyncio.wrap_future(starting)
+            process.stop(grace=0.5)
+            await asyncio.wrap_future(process.ended)
+            raise ToolError(_report(ctx, process, "cancelled, and stopped part-way"), outcome="cancelled") from None
+        advice = f"stopped after {timeout:g} seconds. If it needs longer, raise timeout or set background"
+        return _report(ctx, process, advice if late else "")
+
+    async def _process_output(self, ctx: Context, id: int | None = None, wait: float = 0) -> str:
+        """Read a background process's new output and status, after waiting up to wait seconds for it to end. With no
+        id, list them all."""
+        if id is None:
+            lines = (f"{p.id}: {p.command:.200} [{_status(p.exit_code)}]" for p in self.processes(ctx.session))
+            return "\n".join(lines) or "There are no background processes."
+        await _follow(ctx, process := self._find(ctx.session, id), wait)
+        return _report(ctx, process)
+
+    async def _process_input(self, ctx: Context, id: int, text: str, close: bool = False) -> str:
+        """Send text to a background process. End a line with a newline. Set close to end its input."""
+        process, data = self._find(ctx.session, id), text.encode()
+        try:
+            sent = process.send(data, close=close)
+        except (OSError, ValueError):
+            raise ToolError(f"Process {id} takes no more input.\n{_report(ctx, process)}") from None
+        try:
+            await _follow(ctx, process, SETTLE)
+        except asyncio.CancelledError:
+            raise ToolError(f"Cancelled, after {sent:,} bytes were sent.", outcome="cancelled") from None
+        short = f"It took only the first {sent:,} bytes. Send the rest later.\n" if sent < len(data) else ""
+        return short + _report(ctx, process)
+
+    async def _process_stop(self, ctx: Context, id: int) -> str:
+        """Stop a background process."""
+        await self.stop(ctx.session, id)
+        return _report(ctx, self._find(ctx.session, id))
+
+    def _keep(self, session: str, command: str, process: Process) -> int:
+        known = self._background.setdefault(session, {})
+        known[id := max(known, default=0) + 1] = (command, process)
+        if len(known) > MAX_KEPT:
+            del known[next(old for old, (_, each) in known.items() if each.ended.done())]
+        return id
+
+    def _find(self, session: str, id: int) -> Process:
+        known = self._background.get(session, {})
+        if id not in known:
+            have = f"The ids are: {', '.join(map(str, known))}." if known else "None outlasts a restart of Tierline."
+            raise ToolError(f"There is no background process {id}. {have}")
+        return known[id][1]
+
+
+def _tool(work: Callable[..., Any], effect: Effect, labels: set[str], terms: str = "") -> Tool:
+    description = " ".join((inspect.getdoc(work) or "").split()) + terms
+    # They keep time themselves. A timeout from outside would leave the outcome unknown.
+    unchecked = tool(work, name=work.__name__[1:], description=description, effect=effect, timeout=None).as_tool()
+
+    def bind(arguments: dict[str, Any]) -> Invocation:
+        invocation = unchecked.bind(arguments)
+        _check(**invocation.arguments)
+        return invocation
+
+    return replace(unchecked, bind=bind, labels=frozenset(labels))
+
+
+def _check(command: str = ":", text: str = "", timeout: float = 1, wait: float = 0, **others: object) -> None:
+    """Refuse before anyone is asked to approve."""
+    if not command.strip() or "\0" in command:
+        raise ToolError("A command cannot be empty, or hold a NUL character.")
+    if len((command + text).encode()) > MAX_COMMAND:
+        raise ToolError(f"That is more than {MAX_COMMAND:,} bytes. Put it in a file, and name the file.")
+    if not (0 < timeout <= MAX_SECONDS and 0 <= wait <= MAX_SECONDS):
+        raise ToolError(f"Give a time in seconds, up to {MAX_SECONDS}. A command that needs longer can be background.")
+
+
+async def _follow(ctx: Context, process: Process, seconds: float) -> None:
+    """Show its output as it comes, until it ends or the time is up."""
+    deadline, ended = time.monotonic() + seconds, asyncio.wrap_future(process.ended)
+    try:
+        while not ended.done() and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait([ended], timeout=min(left, 0.1))
+            if text := process.recent.take(whole_lines=not ended.done()):
+                ctx.progress(text)
+    finally:
+        ended.cancel()
+
+
+def _report(ctx: Context, process: Process, status: str = "") -> str:
+    status = status or _status(process.exit_code)  # Before the output is taken, or its last words could be missed.
+    if process.note:
+        ctx.warn(process.note)
+    return "\n".join(filter(None, [process.output.take().rstrip("\n"), process.note, f"[{status}]"]))
+
+
+def _status(exit_code: int | None) -> str:
+    return "running" if exit_code is None else f"exit code {exit_code}"

@@ -1,0 +1,55 @@
+"""A view as bubblewrap's mounts. No mount lands on a path that an earlier command could have turned into a link."""
+
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from tierline.foundation.sandboxes import seccomp
+from tierline.foundation.sandboxes.view import Access, Launch, View
+
+TMP = Path("/tmp")
+# Not --die-with-parent or --new-session: the caller gives it a session with no terminal, and ends its group politely.
+_ISOLATION = ("--unshare-all", "--unshare-user", "--cap-drop", "ALL")
+
+
+def launch(bwrap: str, view: View, command: list[str]) -> Launch:
+    arguments = [bwrap, *_ISOLATION, *(["--share-net"] if view.network else []), *_mounts(view)]
+    # These are for the command alone. LD_LIBRARY_PATH, say, could lead bubblewrap itself into the workspace.
+    for name, value in {**view.environment, "TMPDIR": str(TMP), "XDG_CACHE_HOME": str(TMP / ".cache")}.items():
+        arguments += ["--setenv", name, value]
+    reader, writer = os.pipe()
+    os.write(writer, seccomp.program(platform.machine()))
+    os.close(writer)
+    return Launch([*arguments, "--seccomp", str(reader), "--chdir", str(view.folder), "--", *command], {}, (reader,))
+
+
+def _mounts(view: View) -> Iterator[str]:
+    yield from ("--ro-bind", "/", "/", "--bind", str(view.scratch / "tmp"), str(TMP))
+    pins: list[tuple[Path, Access]] = [(folder, "write") for folder in view.pinned]
+    rules = sorted([*view.rules, *pins], key=lambda rule: rule[0].parts)
+    shown = {path for path, access in rules if access != "none"} | set(view.homes)
+    # The session's /tmp outlasts a command. What lies deeper in it goes on a mount, which nothing can replace.
+    for top in sorted({TMP / path.parts[2] for path in shown if TMP in path.parents} - shown):
+        yield from ("--tmpfs", str(top))
+    sealed = []
+    for path, access in rules:
+        if access != "none":
+            yield from ("--bind-try" if access == "write" else "--ro-bind-try", str(path), str(path))
+        elif path in view.homes:
+            yield from ("--tmpfs", str(path))
+        elif path == view.folder or _in_sight(view, path.parent):
+            if path.is_dir():
+                sealed.append(path)
+                yield from ("--tmpfs", str(path))
+            elif path.exists():
+                yield from ("--ro-bind", str(view.scratch / "empty"), str(path))
+    for path in sealed:  # Or a write would seem to succeed, and be lost.
+        yield from ("--remount-ro", str(path))
+    yield from ("--dev", "/dev", "--proc", "/proc")
+
+
+def _in_sight(view: View, folder: Path) -> bool:
+    if view.at(folder) == "none":
+        return False
+    return not folder.is_relative_to(TMP) or any(f in view.access for f in (folder, *folder.parents))

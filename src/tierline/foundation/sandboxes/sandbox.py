@@ -1,0 +1,125 @@
+"""Confines commands to a workspace, or says why it cannot. It is trusted only once a command has run in it."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from tierline.foundation.sandboxes import bubblewrap, seatbelt, seccomp
+from tierline.foundation.sandboxes.environment import inherited
+from tierline.foundation.sandboxes.toolchains import find_program, git_settings, real, repository, toolchains
+from tierline.foundation.sandboxes.view import Access, Launch, View
+
+_PRIVATE = ("/home", "/root", "/Users", "/run", "/var/tmp")
+_SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
+_SYSTEM_NEEDS = ("/etc/resolv.conf", "/home/linuxbrew")
+
+
+class Sandbox:
+    def __init__(self, root: Path, *, network: bool) -> None:
+        self._root, self._network = root, network
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why there is no sandbox here, and what to do about it."""
+        if sys.platform == "linux":
+            if not self._bwrap:
+                return "bubblewrap is not installed. Install your system's package named bubblewrap."
+            if platform.machine() not in seccomp.MACHINES:
+                return f"Tierline has no system call filter for {platform.machine()}. Run it in a container."
+        elif sys.platform != "darwin":
+            return "Tierline has none for this system. On Windows, run it under WSL 2."
+        try:
+            failure = self._probe()
+        except (OSError, subprocess.TimeoutExpired) as error:
+            failure = str(error)
+        advice = " This system may forbid user namespaces, as many containers do." if self._bwrap else ""
+        return failure and f"it does not start ({failure:.300}).{advice}"
+
+    def launch(
+        self, command: list[str], access: Mapping[Path, Access], scratch: Path, variables: Mapping[str, str]
+    ) -> Launch:
+        """`access` is for the workspace and what is guarded. `scratch` is a folder that `furnish` has been given."""
+        closed = {path for path, kind in access.items() if kind == "none"}
+        around = {path: kind for path, kind in self._surroundings.items() if closed.isdisjoint(path.parents)}
+        environment = {**inherited(network=self._network), **variables}
+        homes = tuple(home for home in self._homes if home != self._root)
+        view = View(self._root, {**around, **access}, homes, scratch, environment, self._network)
+        return bubblewrap.launch(self._bwrap, view, command) if self._bwrap else seatbelt.launch(view, command)
+
+    def furnish(self, scratch: Path) -> dict[str, str]:
+        """Prepare a new scratch folder. Returns the variables that lead to what is in it."""
+        (scratch / "tmp").mkdir()
+        (scratch / "empty").touch()
+        lines = []
+        for name, value in self._git_settings:
+            section, _, key = name.rpartition(".")
+            quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+            lines.append(f'[{section}]\n{key} = "{quoted}"\n')
+        (scratch / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
+        return {"GIT_CONFIG_GLOBAL": str((bubblewrap.TMP if self._bwrap else scratch / "tmp") / ".gitconfig")}
+
+    def _probe(self) -> str | None:
+        with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
+            variables = self.furnish(scratch := real(folder))
+            launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, scratch, variables)
+            try:
+                ended = subprocess.run(
+                    launch.arguments,
+                    env=launch.environment,
+                    pass_fds=launch.descriptors,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    start_new_session=True,
+                    timeout=20,
+                )
+            finally:
+                for descriptor in launch.descriptors:
+                    os.close(descriptor)
+        said = " ".join(ended.stderr.decode(errors="replace").split())
+        return None if ended.stdout == b"ready\n" else said or f"exit code {ended.returncode}"
+
+    @cached_property
+    def _bwrap(self) -> str | None:
+        return find_program("bwrap", self._root) if sys.platform == "linux" else None
+
+    @cached_property
+    def _git_settings(self) -> list[tuple[str, str]]:
+        return git_settings(self._root)
+
+    @cached_property
+    def _homes(self) -> tuple[Path, ...]:
+        """The user's, by $HOME and by their account, and the other places where people and daemons keep their own."""
+        import pwd
+
+        own = [os.path.expanduser("~")]
+        with suppress(KeyError):  # A container may run as a number that has no account.
+            own.append(pwd.getpwuid(os.getuid()).pw_dir)
+        folders = dict.fromkeys(real(folder) for folder in (*own, *_PRIVATE))
+        return tuple(f for f in folders if os.access(f, os.F_OK) and f not in (f.parent, bubblewrap.TMP, Path("/dev")))
+
+    @cached_property
+    def _surroundings(self) -> dict[Path, Access]:
+        """Found once, before any command has run, so that no command can widen what the next one sees."""
+        root, homes = self._root, self._homes
+        rules: dict[Path, Access] = {real(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)}
+        ignored = (real(os.path.expanduser(path)) for name, path in self._git_settings if name == "core.excludesfile")
+        needed = {*toolchains(root, homes), *repository(root), *ignored, *map(real, _SYSTEM_NEEDS)}
+        out_of_sight = (*homes, bubblewrap.TMP)
+        needed = {path for path in needed if not any(folder.is_relative_to(real(path)) for folder in out_of_sight)}
+        for path in needed:
+            hidden = any(folder in path.parents for folder in out_of_sight) and needed.isdisjoint(path.parents)
+            if hidden and os.access(path, os.R_OK) and not path.is_relative_to(root):
+                rules[path] = "read"
+        for top in needed.intersection(root.parents):
+            rules |= {real(path): "none" for path in top.glob(".env*") if path.is_file()}
+        if root in homes:  # It cannot be hidden whole, but its keys and start-up files can.
+            kept = {root / ".git", *(path for path in needed if path.parent == root)}
+            rules |= {real(path): "read" if path in kept else "none" for path in root.glob(".*")}
+            rules |= {path: "read" for path in needed if root in path.parents and path.exists()}
+        return rules
