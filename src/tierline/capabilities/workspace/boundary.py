@@ -1,19 +1,20 @@
 """Decides which paths a tool may touch. A path is judged by where it really leads, and tools use that real path."""
 
 import os
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
+from tierline.capabilities.workspace import guards
 from tierline.core.errors import ToolError, UsageError
 
 Access = Literal["read", "write", "edit"]
 PathName = str | os.PathLike[str]
 
 MAX_PATH = 4096  # Characters.
-_TEMPLATES = (".example", ".sample", ".template", ".dist")
-_MCP_FILES = ((".vscode", "mcp.json"), (".cursor", "mcp.json"))
+_UNTYPABLE = re.compile("[\0-\x1f\ud800-\udfff]")  # Control characters, and bytes of a name that are not UTF-8.
 
 
 class Boundary:
@@ -24,6 +25,7 @@ class Boundary:
         write: Iterable[PathName] | None,
         protect: Iterable[PathName],
         read_only: Iterable[PathName] = (),
+        own: Path | None = None,  # Our data, which is protected unless the workspace lies in it.
     ) -> None:
         self.root = _real(os.path.expanduser(root))
         if not self.root.is_dir():
@@ -31,12 +33,15 @@ class Boundary:
         readable, writable = self._allowed(read, "read"), self._allowed(write, "write")
         editable = [f for f in readable if _within(f, writable)] + [f for f in writable if _within(f, readable)]
         self.folders: dict[Access, list[Path]] = {"read": readable, "write": writable, "edit": editable}
-        self._protected = [_folded(path) for path in self._located(protect, "protect")]
-        self._read_only = [_folded(path) for path in self._located(read_only, "read_only")]
+        self.protected, self.read_only = self._located(protect, "protect"), self._located(read_only, "read_only")
+        if own and not self.root.is_relative_to(_real(own)):
+            self.protected.append(_real(own))
+        self._protected, self._read_only = list(map(_folded, self.protected)), list(map(_folded, self.read_only))
+        self._folded_root = _folded(self.root)
 
     def admit(self, path: str, access: Access) -> Path:
         """Return the real path that `path` leads to, or refuse it."""
-        if len(path) > MAX_PATH or any(character < " " for character in path):
+        if len(path) > MAX_PATH or _UNTYPABLE.search(path):
             raise ToolError(f"{path!r:.80} is not a path. Use at most {MAX_PATH:,} characters, on one line.")
         if access != "read" and path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Add the name of a file; missing folders are made for it.")
@@ -50,6 +55,35 @@ class Boundary:
     def shows(self, path: Path) -> bool:
         """Whether a listing or an error may mention `path`."""
         return not self._objection(str(path), _real(path), "read")
+
+    def starts(self, path: str) -> list[Path]:
+        """Where a search of `path` begins: there, or in the folders below it that may be read."""
+        below = set[Path]()
+        is_path = len(path) <= MAX_PATH and not _UNTYPABLE.search(path)
+        if is_path and not _within(real := _real(self.root / path), self.folders["read"]):
+            below = {each for each in self.folders["read"] if each.is_relative_to(real) and each.exists()}
+            below = {each for each in below if real.is_relative_to(self.root) and not _within(each, below - {each})}
+        starts = sorted(below) or [self.admit(path, "read")]
+        if any(".git" in map(folded_name, start.relative_to(self.root).parts) for start in starts):
+            raise ToolError(f"Cannot search {path}: it is inside .git. Use git's own commands.")
+        return starts
+
+    def sifted(self, names: list[str]) -> list[str]:
+        """Those of many names, from the readable folders, that are not guarded. Links are not looked into."""
+        kept, by_folder = [], dict[str, bool]()
+        protected = tuple({path.name for path in self._protected})
+        for name in names:
+            folder, _, own = name.rpartition("/")
+            if folder not in by_folder:
+                by_folder[folder] = self._is_plain(folder, protected) or self.shows(self.root / folder)
+            special = guards.notable(own := folded_name(own)) or own.startswith(protected)
+            if by_folder[folder] and not _UNTYPABLE.search(name) and (not special or self.shows(self.root / name)):
+                kept.append(name)
+        return kept
+
+    def _is_plain(self, folder: str, protected: tuple[str, ...]) -> bool:
+        special = (*protected, *guards.KEY_FOLDERS, ".git")
+        return not any(folded_name(part).startswith(special) for part in folder.split("/"))
 
     def name(self, real: Path) -> str:
         return real.relative_to(self.root).as_posix()
@@ -70,17 +104,14 @@ class Boundary:
         if _within(folded, self._protected) or any(_is_sibling(folded, kept) for kept in self._protected):
             return "it is protected"
         # A link may have the harmless name or the special one, so both ends count.
-        for each in (folded, _folded(Path(os.path.normpath(self.root / path)))):
-            if (each.name == ".env" or each.name.startswith(".env.")) and not each.name.endswith(_TEMPLATES):
-                return ".env files hold secrets"
-            if access != "read" and ".git" in each.parts:
-                return "only git may change .git"
-            if access != "read" and "tierline.toml" in each.parts:
-                return "only a person may change tierline.toml"
-            if access != "read" and (".mcp.json" in each.parts or each.parts[-2:] in _MCP_FILES):
-                return "only a person may change which MCP servers start"
+        for each in dict.fromkeys([folded, _folded(Path(os.path.normpath(self.root / path)))]):
+            if access != "read" and (reason := guards.why_fixed(each.parts)):
+                return reason
             if access != "read" and any(_under(each, pattern) for pattern in self._read_only):
                 return "only a person may change it"
+            inside = each.is_relative_to(self._folded_root)
+            if reason := guards.why_hidden(each.parts[len(self.root.parts) if inside else 1 :], real):
+                return reason
         return None
 
     def _allowed(self, names: Iterable[PathName] | None, option: str) -> list[Path]:
@@ -120,5 +151,9 @@ def _is_sibling(path: Path, store: Path) -> bool:
 
 
 def _folded(path: Path) -> Path:
+    return Path(path.anchor.casefold(), *map(folded_name, path.parts[1:]))
+
+
+def folded_name(name: str) -> str:
     """One spelling for names that macOS or Windows take for the same: .GIT, `.git.` and .git:stream are all .git."""
-    return Path(path.anchor.casefold(), *(part.casefold().partition(":")[0].rstrip(". ") for part in path.parts[1:]))
+    return name.casefold().partition(":")[0].rstrip(". ")

@@ -1,10 +1,16 @@
-"""Only regular files are opened, and a file is replaced whole or not at all, whenever the process dies."""
+"""Only regular files are opened, and never through a link. Files are replaced whole, and all of them or none.
+
+Paths that come here are real ones. A command in the background could put a link in one after it was judged, so each
+folder on the way is opened without following links, and the work is done relative to the last.
+"""
 
 import os
 import stat
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tierline.core.errors import ToolError
@@ -12,76 +18,185 @@ from tierline.core.limits import MAX_TEXT
 
 MAX_FILE = MAX_TEXT  # Bytes. No character takes less than one, so the text of any such file fits in a result.
 
+_NO_LINK = getattr(os, "O_NOFOLLOW", 0)
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # Merely opening a pipe can block for ever.
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0) | _NO_LINK
+
 # Shared by every workspace in the process, since two may overlap. A fixed number needs no cleaning up.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
 
-def lock(real: Path) -> threading.Lock:
-    """What to hold from reading a file until its new content is in place."""
-    return _LOCKS[hash(str(real).casefold()) % len(_LOCKS)]
+@dataclass(frozen=True, slots=True)
+class Write:
+    """A file's bytes as they were found and as they are to be. None means that there is no file."""
+
+    before: bytes | None
+    after: bytes | None
+    mode: int | None = None  # By default an existing file keeps its own, and a new one follows the umask.
+
+
+class WriteError(Exception):
+    """Nothing was changed, because of the file `real`. The reason is this error's cause."""
+
+    def __init__(self, real: Path) -> None:
+        self.real = real
+
+
+@contextmanager
+def locked(reals: Iterable[Path]) -> Iterator[None]:
+    """Held from reading files until their new content is in place. One order for all rules out a deadlock."""
+    with ExitStack() as held:
+        for number in sorted({hash(str(real).casefold()) % len(_LOCKS) for real in reals}):
+            held.enter_context(_LOCKS[number])
+        yield
 
 
 def load(real: Path) -> bytes:
-    _require_regular(real.stat())
-    with real.open("rb") as file:
-        data = file.read(MAX_FILE + 1)
-    if len(data) > MAX_FILE:
-        raise ToolError(f"it is larger than the limit of {MAX_FILE:,} bytes. Ask for an extract of it.")
-    return data
+    with _Place(real) as place:
+        return place.load()
 
 
-def save(real: Path, data: bytes) -> None:
-    if len(data) > MAX_FILE:
-        raise ToolError(f"it would be larger than the limit of {MAX_FILE:,} bytes. Split it into several files.")
-    existing = _replaceable(real)
-    real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".tierline-{os.urandom(8).hex()}.tmp")
-    # The system applies the umask to a new file. The draft of an existing one is private until it has that one's mode.
-    mode = 0o600 if existing else 0o666
-    try:
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+def commit(writes: Mapping[Path, Write]) -> None:
+    """Whatever can fail for lack of room or rights is done first. Then come the renames, which can be undone."""
+    with ExitStack() as stack:
+        places = {real: stack.enter_context(_Place(real)) for real in writes}
+        # New names appear before old ones go, so a move that is cut short loses nothing.
+        order = sorted(writes, key=lambda real: writes[real].after is None)
+        drafts, spares, done = {}, {}, list[Path]()
+        try:
+            for real in order:
+                drafts[real] = places[real].draft(writes[real].after, writes[real].mode)
+                spares[real] = places[real].draft(writes[real].before, None) if real != order[-1] else None
+            for real in order:
+                places[real].require(writes[real].before)
+            for real in order:
+                places[real].put(drafts[real])
+                done.append(real)
+        except (OSError, ToolError) as error:
+            _undo([(places[each], spares[each]) for each in reversed(done)])
+            raise WriteError(real) from error
+
+
+def _undo(spares: list[tuple["_Place", str | None]]) -> None:
+    stuck = []
+    for place, spare in spares:
+        try:
+            place.put(spare)
+        except OSError:
+            stuck.append(place.real.name)
+    if stuck:
+        raise ToolError(f"A write failed, and {', '.join(stuck)} could not be put back. Read them.", outcome="unknown")
+
+
+class _Place:
+    """A file's name in its opened folder. On leaving, drafts and folders that were made for nothing are removed."""
+
+    def __init__(self, real: Path) -> None:
+        self.real = real
+        self._folder: int | None = None  # Windows cannot open one, and goes by whole paths.
+        self._name = str(real)
+        self._opened = False
+        self._tidying = ExitStack()
+
+    def __enter__(self) -> "_Place":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tidying.close()
+
+    def load(self) -> bytes:
+        self._open(make=False)
+        _require_regular(os.stat(self._name, dir_fd=self._folder))
+        with open(self._name, "rb", opener=self._opener) as file:
+            data = file.read(MAX_FILE + 1) or b""
+        if len(data) > MAX_FILE:
+            raise ToolError(f"it is larger than the limit of {MAX_FILE:,} bytes. Ask for an extract of it.")
+        return data
+
+    def require(self, expected: bytes | None) -> None:
+        """The locks hold only within this process, so look again at the last moment."""
+        if (self.load() if self._replaceable() else None) != expected:
+            raise ToolError("another program changed it just now. Read it, and try again.")
+
+    def draft(self, data: bytes | None, mode: int | None) -> str | None:
+        if data is None:
+            return None
+        if len(data) > MAX_FILE:
+            raise ToolError(f"it would be larger than the limit of {MAX_FILE:,} bytes. Split it into several files.")
+        self._open(make=True)
+        existing = self._replaceable()
+        mode = stat.S_IMODE(existing.st_mode) if existing and mode is None else mode
+        name = str(Path(self._name).with_name(f".tierline-{os.urandom(8).hex()}.tmp"))
+        self._tidying.callback(_remove, name, self._folder)
+        # The system applies the umask to a new file. Any other draft is private until it has its mode.
+        initial = 0o666 if mode is None else 0o600
+        with open(name, "xb", opener=lambda path, flags: self._opener(path, flags, initial)) as file:
             file.write(data)
             file.flush()
-            if existing:
-                _inherit(draft, existing)
+            if sys.platform != "win32" and mode is not None:
+                with suppress(OSError):  # Only root may give a file away.
+                    os.fchown(file.fileno(), *((existing.st_uid, existing.st_gid) if existing else (-1, -1)))
+                os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
-    _flush_folder(real.parent)
+        return name
+
+    def put(self, draft: str | None) -> None:
+        if draft is None:
+            os.unlink(self._name, dir_fd=self._folder)
+        else:
+            os.replace(draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        # Make that survive a power cut, where the system can. It has happened either way.
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, folder := self._opener(str(Path(self._name).parent), os.O_RDONLY))
+            os.fsync(folder)
+
+    def _opener(self, name: str, flags: int, mode: int = 0o666) -> int:
+        return os.open(name, flags | _NO_LINK | _NO_WAIT, mode, dir_fd=self._folder)
+
+    def _open(self, *, make: bool) -> None:
+        if sys.platform == "win32":
+            if make:
+                self.real.parent.mkdir(parents=True, exist_ok=True)
+        elif not self._opened:
+            folder, self._name = os.open(self.real.anchor, _FOLDER), self.real.name
+            try:
+                for part in self.real.parent.parts[1:]:
+                    if make and not os.access(part, os.F_OK, dir_fd=folder):
+                        with suppress(FileExistsError):
+                            os.mkdir(part, dir_fd=folder)
+                            self._tidying.callback(_remove_if_empty, part, os.dup(folder))
+                    folder, above = os.open(part, _FOLDER, dir_fd=folder), folder
+                    os.close(above)
+            finally:
+                self._tidying.callback(os.close, folder)
+            self._folder, self._opened = folder, True
+
+    def _replaceable(self) -> os.stat_result | None:
+        try:
+            self._open(make=False)
+            status = os.stat(self._name, dir_fd=self._folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+        _require_regular(status)
+        # A rename ignores the file's own permissions, and os.access says yes to whatever root asks.
+        if not status.st_mode & 0o222 or not os.access(self._name, os.W_OK, dir_fd=self._folder):
+            raise ToolError("it is read-only. Use another file, or ask for this one to be made writable.")
+        return status
 
 
 def _require_regular(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise ToolError("it is a folder. Name a file in it.")
-    if not stat.S_ISREG(status.st_mode):  # Merely opening a pipe can block for ever.
+    if not stat.S_ISREG(status.st_mode):
         raise ToolError("it is a pipe, socket or device. Name a regular file.")
 
 
-def _replaceable(real: Path) -> os.stat_result | None:
-    try:
-        status = real.stat()
-    except FileNotFoundError:
-        return None
-    _require_regular(status)
-    # A rename ignores the file's own permissions, and os.access says yes to whatever root asks.
-    if not status.st_mode & 0o222 or not os.access(real, os.W_OK):
-        raise ToolError("it is read-only. Use another file, or ask for this one to be made writable.")
-    return status
-
-
-def _inherit(draft: Path, existing: os.stat_result) -> None:
-    if sys.platform != "win32":
-        with suppress(OSError):  # Only root may give a file away.
-            os.chown(draft, existing.st_uid, existing.st_gid)
-    draft.chmod(stat.S_IMODE(existing.st_mode))
-
-
-def _flush_folder(folder: Path) -> None:
-    """Make the rename survive a power cut, where the system can. The write has happened either way."""
+def _remove(name: str, folder: int | None) -> None:
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        os.unlink(name, dir_fd=folder)
+
+
+def _remove_if_empty(name: str, folder: int) -> None:
+    with suppress(OSError):
+        os.rmdir(name, dir_fd=folder)
+    os.close(folder)

@@ -1,10 +1,13 @@
 """Tells the model what is there, in a bounded number of words, and only of what it may read."""
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
 from tierline.capabilities.workspace.boundary import Boundary
+from tierline.core.errors import ToolError
 
 MAX_LISTED = 200  # Entries in the listing of a folder.
 MAX_HINTED = 20  # Entries in the error for a missing file.
@@ -14,7 +17,28 @@ def listing(boundary: Boundary, folder: Path) -> str:
     return "\n".join(_labels(boundary, sorted(folder.iterdir()), MAX_LISTED)) or "(empty folder)"
 
 
-def nearby(boundary: Boundary, missing: Path) -> str:
+@contextmanager
+def explained(boundary: Boundary, real: Path, verb: str) -> Iterator[None]:
+    """Complete any failure into a sentence that names the file as the model knows it."""
+    try:
+        yield
+    except (ToolError, OSError) as error:
+        raise ToolError(f"Cannot {verb} {boundary.name(real)}: {_cause(boundary, error, real)}") from None
+
+
+def _cause(boundary: Boundary, error: ToolError | OSError, real: Path) -> str:
+    match error:
+        case ToolError():
+            return str(error)
+        case FileNotFoundError():
+            return f"it does not exist. {_nearby(boundary, real)}"
+        case NotADirectoryError() | FileExistsError():
+            return "part of its path is a file, not a folder. Check the path."
+        case _:  # The error's own text would show the absolute path.
+            return f"{error.strerror or type(error).__name__}. Try another path, or report this."
+
+
+def _nearby(boundary: Boundary, missing: Path) -> str:
     """What may have been meant by a path that does not exist."""
     try:
         return _hint(boundary, missing) or "Check the path."

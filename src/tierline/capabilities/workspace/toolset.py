@@ -1,26 +1,41 @@
-"""The file tools. Each path is checked before anyone is asked to approve the call, and again when the call runs."""
+"""The workspace's tools. Each path is checked before anyone is asked to approve the call, and again when it runs."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tierline.capabilities.functions import tool
-from tierline.capabilities.workspace import disk, text
+from tierline.capabilities.shell import SandboxKind, Shell
+from tierline.capabilities.workspace import diffs
 from tierline.capabilities.workspace.boundary import Access, Boundary, PathName
-from tierline.capabilities.workspace.listing import listing, nearby
+from tierline.capabilities.workspace.changes import Change
+from tierline.capabilities.workspace.files import Files
+from tierline.capabilities.workspace.plan import Plan, touched
+from tierline.capabilities.workspace.search import Search
+from tierline.capabilities.workspace.survey import Survey
 from tierline.core.context import Context
-from tierline.core.errors import ToolError
+from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import Invocation, Tool
+from tierline.foundation.folders import data_folder
+
+FILE_TOOLS: dict[str, Access] = {
+    "read_file": "read",
+    "write_file": "write",
+    "edit_file": "edit",
+    "apply_patch": "edit",
+    "glob": "read",
+    "grep": "read",
+}
+SHELL_TOOLS = ("shell", "process_output", "process_input", "process_stop")
 
 
 class Workspace:
-    """The tools `read_file`, `write_file` and `edit_file`, confined to a folder.
+    """Tools that read, change and search files and run commands, confined to a folder.
 
-    No tool touches a `.env` file, or writes under `.git`, to a `tierline.toml` or to an MCP configuration.
+    No tool touches a secret file or a store, or writes under `.git`, to a `tierline.toml` or to an MCP configuration.
 
     Args:
         path: The folder. The paths in the other arguments are relative to it, or absolute.
@@ -28,6 +43,9 @@ class Workspace:
         write: Likewise for writing. Editing needs both.
         protect: Files and folders that no tool may read or write. Each also covers its siblings named `<name>-*`.
         read_only: Files and folders that no tool may write. A `*` stands for any part of one name.
+        tools: The names of the tools to offer. By default all that have a folder to work in.
+        sandbox: What commands may do. With "read-only", no other tool writes either.
+        network: Whether commands in the sandbox may use the network.
     """
 
     def __init__(
@@ -38,66 +56,102 @@ class Workspace:
         write: Iterable[PathName] | None = None,
         protect: Iterable[PathName] = (),
         read_only: Iterable[PathName] = (),
+        tools: Iterable[str] | None = None,
+        sandbox: SandboxKind = "workspace-write",
+        network: bool = False,
     ) -> None:
-        self._boundary = Boundary(path, read, write, protect, read_only)
+        boundary = self._boundary = Boundary(path, read, write, protect, read_only, own=data_folder())
+        self._files, self._search = Files(boundary), Search(boundary)
+        if isinstance(tools, str):
+            raise UsageError(f"tools must be a list. Write tools=[{tools!r}].")
+        wanted = None if tools is None else set(tools)
+        self._names = [
+            name
+            for name, access in FILE_TOOLS.items()
+            if boundary.folders[access]
+            and (wanted is None or name in wanted)
+            and (access == "read" or sandbox != "read-only")
+        ]
+        if unknown := (wanted or set()).difference(FILE_TOOLS, SHELL_TOOLS):
+            known = ", ".join([*FILE_TOOLS, *SHELL_TOOLS])
+            raise UsageError(f"A workspace has no tool named {min(unknown, key=str)!r}. Choose from: {known}.")
+        folders = boundary.folders
+        shell = Shell(
+            self.root,
+            sandbox=sandbox,
+            network=network,
+            readable=folders["read"],
+            writable=folders["write"],
+            guarded=Survey(boundary).guarded,
+        )
+        # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
+        self._commands = set(SHELL_TOOLS if folders["edit"] else ()) if wanted is None else wanted & {*SHELL_TOOLS}
+        self.shell = shell if self._commands else None
+
+    @property
+    def root(self) -> Path:
+        """The folder's real path."""
+        return self._boundary.root
+
+    @property
+    def names(self) -> list[str]:
+        """The names of its tools. Unlike `tools`, this does not try out the sandbox."""
+        return [*self._names, *(name for name in SHELL_TOOLS if name in self._commands)]
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        return self._tools
+        return self.offered
 
     @functools.cached_property
-    def _tools(self) -> tuple[Tool, ...]:
-        functions: dict[Access, Callable[..., str]] = {"read": self._read, "write": self._write, "edit": self._edit}
-        return tuple(self._tool(access, work) for access, work in functions.items() if self._boundary.folders[access])
+    def offered(self) -> tuple[Tool, ...]:
+        commands = [each for each in self.shell.tools if each.name in self._commands] if self.shell else []
+        return (*self._file_tools.values(), *commands)
 
-    def _tool(self, access: Access, work: Callable[..., str]) -> Tool:
+    @functools.cached_property
+    def _file_tools(self) -> dict[str, Tool]:
+        return {name: self._tool(name) for name in self._names}
+
+    def preview(self, tool: str, arguments: dict[str, Any]) -> list[Change]:
+        """What a call would do to files, without doing it. It is empty if the call would fail, or changes no file."""
+        if tool not in self._names or FILE_TOOLS[tool] == "read":
+            return []
+        plan = Plan(self._boundary)
+        try:
+            valid = self._file_tools[tool].bind(arguments).arguments
+            if tool == "apply_patch":
+                plan.patch(diffs.parse(valid["patch"]))
+            else:
+                (plan.write if tool == "write_file" else plan.edit)(**valid)
+        except (ToolError, OSError, ValueError, TypeError):
+            return []
+        return plan.changes()
+
+    def paths(self) -> list[str]:
+        """The files that `glob` would find, or the 50,000 nearest the top. This blocks."""
+        try:
+            return self._search.paths()
+        except ToolError:
+            return []
+
+    def _tool(self, name: str) -> Tool:
+        access = FILE_TOOLS[name]
+        work: Callable[..., object] = getattr(self._search if name in ("glob", "grep") else self._files, name)
         description = inspect.getdoc(work) or ""
-        if self._boundary.root not in self._boundary.folders[access]:  # A few words here save a refused call.
+        if self.root not in self._boundary.folders[access]:  # A few words here save a refused call.
             description += f" Only in {self._boundary.describe(access)}"
-        unchecked = tool(
-            work, name=f"{access}_file", description=description, effect="read" if access == "read" else "write"
-        ).as_tool()
+        unchecked = tool(work, description=description, effect="read" if access == "read" else "write").as_tool()
 
         def bind(arguments: dict[str, Any]) -> Invocation:
             invocation = unchecked.bind(arguments)
-            self._boundary.admit(invocation.arguments["path"], access)
+            self._admit(name, invocation.arguments)
             return invocation
 
-        return dataclasses.replace(unchecked, bind=bind)
+        return dataclasses.replace(unchecked, bind=bind, labels=frozenset(() if access == "read" else ["edits"]))
 
-    def _read(self, path: str) -> str:
-        """Read a text file, or list a folder."""
-        with self._admitted(path, "read") as real:
-            return listing(self._boundary, real) if real.is_dir() else text.shown(disk.load(real))
-
-    def _write(self, path: str, content: str) -> str:
-        """Create or overwrite a text file."""
-        data = content.encode()
-        with self._admitted(path, "write") as real, disk.lock(real):
-            disk.save(real, data)
-        return f"Wrote {self._boundary.name(real)} ({len(data):,} bytes)."
-
-    def _edit(self, path: str, old: str, new: str) -> str:
-        """Replace the one exact match of old in a file with new."""
-        with self._admitted(path, "edit") as real, disk.lock(real):
-            disk.save(real, text.edited(disk.load(real), old, new))
-        return f"Edited and saved {self._boundary.name(real)}."
-
-    @contextmanager
-    def _admitted(self, path: str, access: Access) -> Iterator[Path]:
-        """Yield the real path, and complete any failure into a sentence that names the file as the model knows it."""
-        real = self._boundary.admit(path, access)
-        try:
-            yield real
-        except (ToolError, OSError) as error:
-            raise ToolError(f"Cannot {access} {self._boundary.name(real)}: {self._cause(error, real)}") from None
-
-    def _cause(self, error: ToolError | OSError, real: Path) -> str:
-        match error:
-            case ToolError():
-                return str(error)
-            case FileNotFoundError():
-                return f"it does not exist. {nearby(self._boundary, real)}"
-            case NotADirectoryError() | FileExistsError():
-                return "part of its path is a file, not a folder. Check the path."
-            case _:  # The error's own text would show the absolute path.
-                return f"{error.strerror or type(error).__name__}. Try another path, or report this."
+    def _admit(self, name: str, arguments: dict[str, Any]) -> None:
+        if name == "apply_patch":
+            for path, access in touched(diffs.parse(arguments["patch"])):
+                self._boundary.admit(path, access)
+        elif name in ("glob", "grep"):
+            self._boundary.starts(arguments.get("path", "."))
+        else:
+            self._boundary.admit(arguments["path"], FILE_TOOLS[name])

@@ -1,73 +1,64 @@
-import asyncio
 import errno
 import os
 import stat
 
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
+from tests.capabilities.workspace.using import Conversation, bound, failure, put
 from tierline.capabilities.workspace import Workspace
-from tierline.capabilities.workspace.text import edited
-from tierline.core.errors import ToolError, UsageError
+from tierline.capabilities.workspace.toolset import FILE_TOOLS
+from tierline.core.errors import UsageError
 from tierline.core.limits import MAX_TEXT
+from tierline.core.tools import WithFiles
 
 BOM = b"\xef\xbb\xbf"
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 OTHER_ARGUMENTS = {"read": {}, "write": {"content": "new"}, "edit": {"old": "old", "new": "new"}}
 every_access = pytest.mark.parametrize("access", OTHER_ARGUMENTS)
 
 
-@pytest.fixture
-def root(tmp_path):
-    (tmp_path / "work").mkdir()
-    return tmp_path / "work"
-
-
-def put(path, data=b"old"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
-
-
 async def bind(workspace, access, path, **arguments):
-    tools = {tool.name: tool for tool in await workspace.tools(None)}
-    return tools[f"{access}_file"].bind({"path": str(path), **OTHER_ARGUMENTS[access], **arguments})
+    return await bound(workspace, f"{access}_file", **{"path": str(path), **OTHER_ARGUMENTS[access], **arguments})
 
 
 async def call(workspace, access, path, **arguments):
-    return await (await bind(workspace, access, path, **arguments)).run(None)
+    return await (await bind(workspace, access, path, **arguments)).run(Conversation())
 
 
-async def failure(awaitable):
-    with pytest.raises(ToolError) as caught:
-        await awaitable
-    return str(caught.value)
-
-
-async def test_the_same_three_tools_are_offered_at_every_step(root):
+async def test_the_same_tools_are_offered_at_every_step(root):
     workspace = Workspace(root)
 
     tools = await workspace.tools(None)
 
     assert tools is await workspace.tools(None)
-    assert [(tool.name, tool.effect) for tool in tools] == [
-        ("read_file", "read"),
-        ("write_file", "write"),
-        ("edit_file", "write"),
+    assert [tool.name for tool in tools] == workspace.names == [*FILE_TOOLS, *(t.name for t in workspace.shell.tools)]
+    assert [(tool.name, tool.effect, tool.labels, tool.spec.parameters["required"]) for tool in tools[:6]] == [
+        ("read_file", "read", set(), ["path"]),
+        ("write_file", "write", {"edits"}, ["path", "content"]),
+        ("edit_file", "write", {"edits"}, ["path", "old", "new"]),
+        ("apply_patch", "write", {"edits"}, ["patch"]),
+        ("glob", "read", set(), ["pattern"]),
+        ("grep", "read", set(), ["pattern"]),
     ]
 
 
 @pytest.mark.parametrize(
     ("options", "names"),
     [
-        ({"write": []}, ["read_file"]),
+        ({"write": []}, ["read_file", "glob", "grep"]),
         ({"read": []}, ["write_file"]),
         ({"read": [], "write": []}, []),
-        ({"read": ["in"], "write": ["out"]}, ["read_file", "write_file"]),
+        ({"read": ["in"], "write": ["out"]}, ["read_file", "write_file", "glob", "grep"]),
+        ({"tools": ["grep", "edit_file"]}, ["edit_file", "grep"]),
+        ({"tools": ["shell", "edit_file"], "write": []}, ["shell"]),
+        ({"tools": ["shell", "write_file", "glob"], "sandbox": "read-only"}, ["glob", "shell"]),
     ],
 )
-async def test_a_tool_with_no_folder_to_work_in_is_not_offered(root, options, names):
-    assert [tool.name for tool in await Workspace(root, **options).tools(None)] == names
+async def test_only_wanted_tools_that_have_a_folder_to_work_in_are_offered(root, options, names):
+    workspace = Workspace(root, **options)
+
+    assert [tool.name for tool in await workspace.tools(None)] == names
+    assert (workspace.shell is not None) == ("shell" in names)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +66,9 @@ async def test_a_tool_with_no_folder_to_work_in_is_not_offered(root, options, na
     [
         ({"read": "docs"}, r"Write read=\['docs'\]"),
         ({"protect": "runs.db"}, "must be a list"),
+        ({"tools": "grep"}, "must be a list"),
+        ({"tools": ["find"]}, "no tool named 'find'. Choose from: read_file"),
+        ({"sandbox": "none"}, "no sandbox named"),
         ({"write": True}, "list of paths"),
         ({"write": ["../other"]}, "outside"),
         ({"read": ["a.txt"]}, "is a file"),
@@ -110,7 +104,7 @@ async def test_a_link_that_appears_while_a_call_waits_is_refused_when_it_runs(ro
     invocation = await bind(Workspace(root), access, "a.txt")
     (root / "a.txt").symlink_to(outside)
 
-    assert "outside the allowed folders" in await failure(invocation.run(None))
+    assert "outside the allowed folders" in await failure(invocation.run(Conversation()))
     assert outside.read_bytes() == b"old"
 
 
@@ -145,7 +139,7 @@ async def test_protected_files_and_secrets_are_neither_read_nor_written(root, ac
     assert "it is protected" in message or "secrets" in message
 
 
-@pytest.mark.parametrize("path", [".git/config", "lib/.GIT/hooks/x", "lib/.git", "tierline.toml", "a/Tierline.TOML"])
+@pytest.mark.parametrize("path", [".git/HEAD", "lib/.GIT/hooks/x", "lib/.git", "tierline.toml", "a/Tierline.TOML"])
 async def test_git_and_the_configuration_can_be_read_but_never_changed(root, path):
     put(root / path)
 
@@ -181,21 +175,57 @@ async def test_a_bom_and_line_endings_make_no_difference_to_what_is_read(root, d
     assert await call(Workspace(root), "read", put(root / "a.txt", data)) == "a\né\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "utf-8-sig"])
+async def test_a_file_with_a_byte_order_mark_reads_as_a_plain_one(root, encoding):
+    assert await call(Workspace(root), "read", put(root / "a.txt", "a\r\né😀\r\n".encode(encoding))) == "a\né😀\n"
+
+
+async def test_a_legacy_file_is_read_with_a_word_on_its_encoding(root):
+    text = await call(Workspace(root), "read", put(root / "a.txt", b"caf\xe9 \x80\n"))
+
+    assert text == "café €\n\n[This file is not UTF-8. It is shown as Windows-1252.]"
+
+
 @pytest.mark.parametrize("access", ["read", "edit"])
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"old\n// caf\xe9\n", "not UTF-8 (byte 0xe9 on line 2)"),
-        ("old".encode("utf-16"), "UTF-16"),
-        ("old".encode("utf-16-le"), "UTF-16"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "binary"),
-    ],
-)
-async def test_a_file_that_is_not_utf8_is_refused_with_the_cause_and_left_alone(root, access, data, cause):
+@pytest.mark.parametrize("data", ["old".encode("utf-16-le"), "old".encode("utf-16")[:-1], b"\x7fELF\0\0old"])
+async def test_a_binary_file_is_refused_with_the_cause_and_left_alone(root, access, data):
     file = put(root / "a.txt", data)
 
-    assert cause in await failure(call(Workspace(root), access, "a.txt"))
+    assert "binary, or UTF-16 without" in await failure(call(Workspace(root), access, "a.txt"))
     assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("lines", "text"),
+    [
+        ({"offset": 2, "limit": 2}, "b\x0cb\nc\n[Lines 2 to 3 of 4.]"),
+        ({"offset": 4, "limit": 9}, "d\n[Lines 4 to 4 of 4.]"),
+        ({"offset": -2}, "c\nd\n[Lines 3 to 4 of 4.]"),
+        ({"offset": 0, "limit": 1}, "a\n[Lines 1 to 1 of 4.]"),
+        ({"limit": 2000}, "a\nb\x0cb\nc\nd\n"),
+    ],
+)
+async def test_a_range_gives_its_lines_and_says_where_they_lie(root, lines, text):
+    assert await call(Workspace(root), "read", put(root / "a.txt", b"a\r\nb\x0cb\r\nc\r\nd\r\n"), **lines) == text
+
+
+async def test_a_range_past_the_end_says_how_long_the_file_is(root):
+    assert "only 2 lines" in await failure(call(Workspace(root), "read", put(root / "a.txt", b"a\nb"), offset=3))
+
+
+@pytest.mark.parametrize(("data", "kind"), [(PNG, "image/png"), (b"%PDF-1.7\n%%EOF\n", "application/pdf")])
+async def test_an_image_or_a_pdf_is_attached_for_the_model_to_look_at(root, data, kind):
+    result = await call(Workspace(root), "read", put(root / "a", data))
+
+    assert result == WithFiles(f"a ({kind}, {len(data)} bytes) is attached.", [data])
+
+
+async def test_text_that_mentions_the_mark_of_a_pdf_is_text(root):
+    assert await call(Workspace(root), "read", put(root / "a.py", b'MARK = "%PDF-"')) == 'MARK = "%PDF-"'
+
+
+async def test_an_image_that_providers_would_refuse_is_not_attached(root):
+    assert "smaller copy" in await failure(call(Workspace(root), "read", put(root / "a.png", PNG.ljust(4_000_000))))
 
 
 async def test_a_file_may_reach_the_size_limit_but_not_pass_it(root):
@@ -303,66 +333,3 @@ async def test_a_write_that_fails_halfway_leaves_the_old_file_and_nothing_else(r
 
     assert "Cannot write a.txt: No space left on device" in await failure(call(Workspace(root), "write", "a.txt"))
     assert [(file.name, file.read_bytes()) for file in root.iterdir()] == [("a.txt", b"old")]
-
-
-@pytest.mark.parametrize(
-    ("before", "old", "new", "after"),
-    [
-        (b"foo\r\nbar\r\n", "foo", "FOO", b"FOO\r\nbar\r\n"),
-        (b"foo\r\nbar\r\n", "foo\nbar", "1\n2\n3", b"1\r\n2\r\n3\r\n"),
-        (b"foo\r\nbar\r\n", "foo\r\n", "", b"bar\r\n"),
-        (b"foo\r\nbar", "bar", "bar\nbaz", b"foo\r\nbar\r\nbaz"),
-        (b"a\r\nb\nc\r\nd\n", "a\nb\nc\nd", "a\nB\nc\nd", b"a\r\nB\nc\r\nd\n"),
-        (BOM + b"foo \xc3\xa9", "foo", "\\1", BOM + b"\\1 \xc3\xa9"),
-    ],
-)
-async def test_an_edit_changes_only_the_bytes_that_it_names(root, before, old, new, after):
-    file = put(root / "a.txt", before)
-
-    result = await call(Workspace(root), "edit", "a.txt", old=old, new=new)
-
-    assert (result, file.read_bytes()) == ("Edited and saved a.txt.", after)
-
-
-lines = st.text("aé \n", max_size=6)
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(lines, lines, lines, lines, st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from([b"", BOM]))
-def test_an_edit_is_the_same_in_every_style_of_file(head, old, new, tail, ending, bom):
-    def saved(middle):
-        return bom + f"first\n{head}{middle}{tail}".replace("\n", ending).encode()
-
-    text = f"first\n{head}{old}{tail}"
-    assume(old != new and text.find(old) == text.rfind(old))
-
-    assert edited(saved(old), old, new) == saved(new)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "advice"),
-    [
-        ("three", "x", "not in it"),
-        ("one\n    two", "x", "other spaces"),
-        ("two\N{NO-BREAK SPACE}zzz", "x", "other spaces"),
-        ("o", "x", "lines 1 and 2"),
-        ("zz", "x", "more than once"),
-        ("", "x", "is empty"),
-        ("one", "one", "are the same"),
-    ],
-)
-async def test_an_edit_without_one_clear_match_changes_nothing_and_says_why(root, old, new, advice):
-    file = put(root / "a.txt", b"one\n\ttwo\nzzz\n")
-
-    assert advice in await failure(call(Workspace(root), "edit", "a.txt", old=old, new=new))
-    assert file.read_bytes() == b"one\n\ttwo\nzzz\n"
-
-
-async def test_parallel_edits_of_one_file_all_land_whatever_they_call_it(root):
-    file = put(root / "a.txt", "".join(f"<{n}>\n" for n in range(20)).encode())
-    (root / "link").symlink_to(file)
-    edits = [await bind(Workspace(root), "edit", ("a.txt", "link")[n % 2], old=f"<{n}>", new=f"{n}") for n in range(20)]
-
-    await asyncio.gather(*(edit.run(None) for edit in edits))
-
-    assert file.read_text() == "".join(f"{n}\n" for n in range(20))

@@ -1,0 +1,82 @@
+"""The tools that read and change single files, and the patch. Each judges its paths again when it runs."""
+
+from collections.abc import Callable, Iterable
+
+from tierline.capabilities.workspace import diffs, disk, text
+from tierline.capabilities.workspace.boundary import Access, Boundary
+from tierline.capabilities.workspace.decoding import lines_of
+from tierline.capabilities.workspace.listing import explained, listing
+from tierline.capabilities.workspace.plan import Plan, touched
+from tierline.capabilities.workspace.recall import Recall
+from tierline.core.context import Context
+from tierline.core.errors import ToolError
+from tierline.core.tools import WithFiles
+from tierline.foundation.attachments import media_type
+
+# 5 MB in base64. A provider that refuses an image would refuse every later request of the conversation too.
+MAX_IMAGE = 3_750_000
+
+
+class Files:
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+
+    def read_file(self, ctx: Context, path: str, offset: int = 1, limit: int = 0) -> str | WithFiles:
+        """Read a file, or list a folder. offset and limit pick lines."""
+        real = self._boundary.admit(path, "read")
+        with explained(self._boundary, real, "read"):
+            if real.is_dir():
+                return listing(self._boundary, real)
+            result = _presented(self._boundary.name(real), data := disk.load(real), offset, limit)
+        Recall(ctx).note(real, data)
+        return result
+
+    def write_file(self, ctx: Context, path: str, content: str) -> str:
+        """Create or overwrite a text file."""
+        name, plan = self._make(ctx, [(path, "write")], lambda plan: plan.write(path, content))
+        return f"Wrote {name} ({plan.size():,} bytes).{plan.remember()}"
+
+    def edit_file(self, ctx: Context, path: str, old: str, new: str, replace_all: bool = False) -> str:
+        """Replace the one exact match of old in a file with new."""
+        name, plan = self._make(ctx, [(path, "edit")], lambda plan: plan.edit(path, old, new, replace_all))
+        return f"Edited and saved {name}.{plan.remember()}"
+
+    def apply_patch(self, ctx: Context, patch: str) -> str:
+        """Apply a unified diff to several files, wholly or not at all. It can add, delete and rename."""
+        files = diffs.parse(patch)
+        try:
+            _, plan = self._make(ctx, touched(files), lambda plan: plan.patch(files))
+        except ToolError as error:
+            if error.outcome == "unknown":
+                raise
+            raise ToolError(f"No file was changed. {error}") from None
+        return f"Applied the patch: {plan.summary() or 'it changes nothing'}.{plan.remember()}"
+
+    def _make(
+        self, ctx: Context, paths: Iterable[tuple[str, Access]], work_out: Callable[[Plan], None]
+    ) -> tuple[str, Plan]:
+        """Make a change, and return the name of its first file and its plan."""
+        reals = [self._boundary.admit(path, access) for path, access in paths]
+        with disk.locked(reals):
+            work_out(plan := Plan(self._boundary, Recall(ctx)))
+            plan.commit()
+        return self._boundary.name(reals[0]), plan
+
+
+def _presented(name: str, data: bytes, offset: int, limit: int) -> str | WithFiles:
+    kind = media_type(data)
+    # Text may mention the mark of a PDF, or begin as a GIF does.
+    if kind and (data.startswith(b"%PDF-") or name.lower().endswith(".pdf") or not text.is_text(data)):
+        if kind.startswith("image/") and len(data) > MAX_IMAGE:
+            raise ToolError(f"an image may have {MAX_IMAGE:,} bytes. Make a smaller copy, and read that.")
+        return WithFiles(f"{name} ({kind}, {len(data):,} bytes) is attached.", [data])
+    if offset in (0, 1) and limit <= 0:
+        return text.shown(data)
+    lines = lines_of(text.Document(data).text)
+    first = max(0, len(lines) + offset if offset < 0 else offset - 1)
+    if first >= max(1, len(lines)):
+        raise ToolError(f"it has only {len(lines):,} lines. Give a smaller offset.")
+    chosen = lines[first : first + limit if limit > 0 else None]
+    if len(chosen) == len(lines):
+        return text.shown(data)
+    return "\n".join([*chosen, f"[Lines {first + 1} to {first + len(chosen)} of {len(lines)}.]"])

@@ -1,0 +1,169 @@
+"""A write is worked out whole in memory, and only then made. So a preview shows just what the call would do."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tierline.capabilities.workspace import disk, text
+from tierline.capabilities.workspace.boundary import Access, Boundary
+from tierline.capabilities.workspace.changes import Change
+from tierline.capabilities.workspace.diffs import FilePatch
+from tierline.capabilities.workspace.hunks import patched
+from tierline.capabilities.workspace.listing import explained
+from tierline.capabilities.workspace.recall import Recall
+from tierline.core.errors import ToolError
+
+
+def touched(files: list[FilePatch]) -> Iterator[tuple[str, Access]]:
+    """Each path of a patch, with the access that it needs."""
+    for file in files:
+        yield file.path, "write" if file.action == "add" else "edit"
+        if file.target is not None:
+            yield file.target, "edit"  # Else a move could carry a file's text into or out of hiding.
+
+
+class Plan:
+    def __init__(self, boundary: Boundary, recall: Recall | None = None) -> None:
+        self._boundary, self._recall = boundary, recall
+        self._writes: dict[Path, disk.Write] = {}
+        self._unseen: set[Path] = set()  # Files that hold changes of someone else's, which the model has not read.
+
+    def write(self, path: str, content: str) -> None:
+        with self._at(path, "write") as real:
+            before, data = self._held(real), content.encode()
+            if before and self._recall and self._recall.knows(real) and text.is_text(before):
+                data = text.Document(before).rewritten(content)
+            if data != before:
+                self._require_seen(real)
+            self._unseen.discard(real)
+            self._set(real, data)
+
+    def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+        with self._at(path, "edit") as real:
+            self._set(real, text.edited(self._existing(real), old, new, everywhere=replace_all))
+
+    def patch(self, files: list[FilePatch]) -> None:
+        for file in files:
+            if file.action == "either" and file.target is not None:
+                with self._at(file.target, "edit") as target:
+                    if self._held(target) is not None:
+                        file = FilePatch("update", file.target, None, file.hunks, file.executable)
+            with self._at(file.path, "write" if file.action == "add" else "edit") as real:
+                data, mode = self._patched(real, file), self._mode(real, file)
+            if file.target is None or self._boundary.admit(file.target, "edit") == real:
+                self._set(real, data, mode)
+            else:
+                self._move(real, file, data, mode)
+
+    def changes(self) -> list[Change]:
+        return [
+            Change(self._boundary.name(real), _previewed(write.before), _previewed(write.after))
+            for real, write in self._changed().items()
+        ]
+
+    def commit(self) -> None:
+        try:
+            disk.commit(self._changed())
+        except disk.WriteError as error:
+            with explained(self._boundary, error.real, "write"):
+                raise error.__cause__ or error from None
+
+    def remember(self) -> str:
+        """Note what was written, and return a warning of the files that hold more than the model knows."""
+        for real, write in self._writes.items():
+            if self._recall and real not in self._unseen:
+                self._recall.note(real, write.after)
+        names = ", ".join(sorted(map(self._boundary.name, self._unseen)))
+        return f" Other changes were made to {names} since you read it, and are kept." if names else ""
+
+    def summary(self) -> str:
+        def verb(write: disk.Write) -> str:
+            return "added" if write.before is None else "deleted" if write.after is None else "changed"
+
+        return ", ".join(f"{verb(write)} {self._boundary.name(real)}" for real, write in self._changed().items())
+
+    def size(self) -> int:
+        return sum(len(write.after or b"") for write in self._writes.values())
+
+    def _patched(self, real: Path, file: FilePatch) -> bytes | None:
+        only_adds = all(kind == "+" for hunk in file.hunks for kind, _ in hunk.lines)
+        if file.action == "add":
+            if self._held(real):
+                raise ToolError("it exists already. Update it, or use write_file to replace it.")
+            if not only_adds:
+                raise ToolError("it is new, so each of its lines in the patch must start with +.")
+            return patched(b"", file.hunks)
+        if file.action == "update" and self._held(real) is None and only_adds and [h.line for h in file.hunks] == [0]:
+            return patched(b"", file.hunks)  # As diff -N writes a new file.
+        goes = file.action == "delete" or (file.target is not None and file.action != "copy")
+        if goes and (self._boundary.root / file.path).is_symlink():
+            raise ToolError(f"{file.path} is a link to it, and a patch cannot move or delete a link. Use a command.")
+        data = patched(self._existing(real), file.hunks) if file.hunks else self._existing(real)
+        if file.action != "delete":
+            return data
+        self._require_seen(real)
+        if file.hunks and text.Document(data).text.strip():
+            raise ToolError("it has more lines than the patch removes. Read it before you delete it.")
+        return None
+
+    def _mode(self, real: Path, file: FilePatch) -> int | None:
+        mode = self._writes[real].mode
+        if file.executable is None and file.target is None:
+            return mode
+        if mode is None and self._writes[real].before is None:
+            return 0o755 if file.executable else None
+        mode = stat.S_IMODE(real.stat().st_mode) if mode is None else mode
+        return mode if file.executable is None else mode | (mode & 0o444) >> 2 if file.executable else mode & ~0o111
+
+    def _move(self, source: Path, file: FilePatch, data: bytes | None, mode: int | None) -> None:
+        with self._at(file.target or "", "edit") as target:
+            if self._held(target) is not None:
+                raise ToolError("it exists already. Choose another name, or delete it earlier in the patch.")
+        self._set(target, data, mode)
+        if source in self._unseen:
+            self._unseen.add(target)
+        if file.action != "copy":
+            self._unseen.discard(source)
+            self._set(source, None)
+
+    @contextmanager
+    def _at(self, path: str, access: Access) -> Iterator[Path]:
+        real = self._boundary.admit(path, access)
+        with explained(self._boundary, real, access):
+            yield real
+
+    def _held(self, real: Path) -> bytes | None:
+        """What the file holds at this point of the plan."""
+        if real not in self._writes:
+            try:
+                data = disk.load(real)
+            except FileNotFoundError:
+                data = None
+            self._writes[real] = disk.Write(data, data)
+            if self._recall and self._recall.outdated(real, data):
+                self._unseen.add(real)
+        return self._writes[real].after
+
+    def _existing(self, real: Path) -> bytes:
+        if (data := self._held(real)) is None:
+            raise FileNotFoundError(os.fspath(real))
+        return data
+
+    def _require_seen(self, real: Path) -> None:
+        if real in self._unseen:
+            raise ToolError("it has changed since you read it, and that change would be lost. Read it again first.")
+
+    def _set(self, real: Path, data: bytes | None, mode: int | None = None) -> None:
+        self._writes[real] = disk.Write(self._writes[real].before, data, mode)
+
+    def _changed(self) -> dict[Path, disk.Write]:
+        writes = self._writes.items()
+        return {real: each for real, each in writes if each.before != each.after or None not in (each.mode, each.after)}
+
+
+def _previewed(data: bytes | None) -> str | None:
+    if data is None:
+        return None
+    return text.Document(data).text if text.is_text(data) else f"(binary, {len(data):,} bytes)\n"

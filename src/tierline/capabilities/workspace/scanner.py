@@ -1,0 +1,69 @@
+"""A program that finds the lines which match a regular expression. Only a process can be stopped inside a match.
+
+It reads a request as JSON, and prints one line of JSON for each file of note, with positions and never with text.
+It starts in milliseconds because it imports only the standard library.
+"""
+
+import faulthandler
+import json
+import os
+import re
+import runpy
+import sys
+import warnings
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+# These can mean something else in a whole file than in a line, or run on from one line through all the others.
+_NEEDS_LINES = re.compile(r"\[\^|\\[AZzWD]|\(\?[^:Pi]|\(\?i[^):]|[*+?}]\+")
+
+
+def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
+    decoding = runpy.run_path(request["decoding"])
+    decode, legible, lines_of = decoding["decode"], decoding["legible"], decoding["lines_of"]
+    search = re.compile(request["pattern"], re.MULTILINE | (re.IGNORECASE if request["ignore_case"] else 0)).search
+    at_once, room = not _NEEDS_LINES.search(request["pattern"]), request["room"]
+    for name in request["names"]:
+        if (data := _read(name, request["max_bytes"])) is None:
+            report({"name": name})
+        elif (decoded := decode(data)) and (text := legible(decoded[2])) and (not at_once or search(text)):
+            matches = ((number, hit.start()) for number, hit in enumerate(map(search, lines_of(text))) if hit)
+            if hits := list(islice(matches, 1 if request["files_only"] else room)):
+                report({"name": name, "hits": hits})
+                if (room := room - len(hits)) <= 0:
+                    return
+
+
+def _read(name: str, limit: int) -> bytes | None:
+    """None if the file is too large. A link, or a file that has gone or may not be read, counts as empty."""
+    try:
+        file = os.open(name, _FLAGS)
+    except OSError:
+        return b""
+    try:
+        size = os.fstat(file).st_size
+        return os.read(file, size) if size <= limit else b"" if b"\0" in os.read(file, 8000) else None
+    except OSError:
+        return b""
+    finally:
+        os.close(file)
+
+
+def main() -> None:
+    def report(entry: dict[str, Any]) -> None:
+        print(json.dumps(entry), flush=True)
+
+    request = json.loads(sys.stdin.buffer.read())
+    # This timer works while a match holds the interpreter, and also when whoever started us has been killed.
+    faulthandler.dump_traceback_later(request["seconds"], exit=True)
+    warnings.simplefilter("error", FutureWarning)  # Else [[:digit:]] would quietly mean something else.
+    try:
+        scan(request, report)
+    except (re.error, FutureWarning, OverflowError, RecursionError) as error:
+        report({"error": str(error)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Finds the guarded files that a command could reach, ignored ones too, so that a sandbox can cover them.
+
+It is asked before every command, so a folder is listed again only once it has changed.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tierline.capabilities.shell import Guarded
+from tierline.capabilities.workspace import guards
+from tierline.capabilities.workspace.boundary import Boundary, folded_name
+from tierline.core.errors import ToolError
+
+MAX_FOLDERS = 500_000
+SETTLE_NS = 2 * 10**9  # The coarsest clock of a file system. A folder this young can change again and keep its time.
+
+# What lies here is published, and the toolchain needs all of it, test keys included.
+_INSTALLED = ("node_modules", "site-packages")
+_SPECIAL = (".git", "tierline.toml", ".mcp.json", "mcp.json", *guards.KEY_FOLDERS)
+
+
+class _Folder(NamedTuple):
+    stamp: tuple[int, int] | None
+    folders: list[str]
+    notable: list[str]
+
+
+class Survey:
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+        self._known: dict[str, _Folder] = {}
+
+    def guarded(self) -> Guarded:
+        """What a command may not read, and what it may not change or create."""
+        boundary = self._boundary
+        hidden = [each for path in boundary.protected for each in (path, *_matches(path.parent, f"{path.name}-*"))]
+        fixed = [each for path in boundary.read_only for each in _matches(Path(path.anchor), *path.parts[1:])]
+        fixed += [boundary.root.joinpath(*parts) for parts in (["tierline.toml"], [".mcp.json"], *guards.MCP_FILES)]
+        for path in self._notable():
+            real = Path(os.path.realpath(path))
+            parts = tuple(map(folded_name, path.relative_to(boundary.root).parts))
+            if guards.why_hidden(parts, real):
+                hidden.append(real)
+            elif guards.why_fixed(parts):
+                fixed.append(path)
+            if parts[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
+                files = (file for name in ("config*", "FETCH_HEAD", "*credentials") for file in _in_git(real, name))
+                hidden += filter(guards.holds_a_git_token, files)
+        return Guarded(sorted(filter(os.path.lexists, set(hidden))), sorted(set(fixed)))
+
+    def _notable(self) -> Iterator[Path]:
+        known, waiting = {}, [str(self._boundary.root)]
+        while waiting:
+            if len(known) == MAX_FOLDERS:
+                raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")
+            try:
+                found = self._listed(folder := waiting.pop())
+            except OSError:
+                continue
+            known[folder] = found
+            waiting += found.folders
+            yield from map(Path, found.notable)
+        self._known = known
+
+    def _listed(self, folder: str) -> _Folder:
+        status = os.lstat(folder)
+        stamp = (status.st_ino, status.st_ctime_ns)  # Unlike the time of modification, no program can set this one.
+        if (known := self._known.get(folder)) and known.stamp == stamp:
+            return known
+        found = _Folder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [])
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = folded_name(entry.name)
+                if name not in _SPECIAL and entry.is_dir(follow_symlinks=False):
+                    found.folders.extend([] if name in _INSTALLED else [entry.path])
+                elif name in _SPECIAL or guards.notable(name):
+                    found.notable.append(entry.path)
+        return found
+
+
+def _matches(folder: Path, *parts: str) -> Iterator[Path]:
+    """The paths in `folder` that fit `parts`, in which only * is special."""
+    pattern = "/".join(parts).replace("[", "[[]").replace("?", "[?]").replace("**", "*")
+    return folder.glob(pattern) if "*" in pattern else iter([folder.joinpath(*parts)])
+
+
+def _in_git(git: Path, name: str) -> Iterator[Path]:
+    for place in ("", "worktrees/*/", "modules/*/", "modules/*/*/", "modules/*/*/*/"):
+        yield from git.glob(place + name)

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
