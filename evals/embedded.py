@@ -17,7 +17,8 @@ from pathlib import Path
 from tierline.capabilities.calculator import calculate
 from tierline.capabilities.clock import now
 from tierline.capabilities.workspace import Workspace
-from tierline.config.assembly import INSTRUCTIONS
+from tierline.config.assembly import FEW_TOOLS
+from tierline.config.instructions import BRIEF
 from tierline.core import events
 from tierline.governance.budget import Budget
 from tierline.orchestration.agent import Agent
@@ -164,8 +165,8 @@ async def attempt(task: Task, model: str, *, verbose: bool) -> bool:
         folder = Path(scratch)
         for name, text in task.files.items():
             (folder / name).write_text(text)
-        tools = (Workspace(folder), calculate, now)
-        agent = Agent(model, instructions=INSTRUCTIONS, tools=tools, budget=Budget(steps=STEPS), store=":memory:")
+        tools = (Workspace(folder, tools=FEW_TOOLS), calculate, now)
+        agent = Agent(model, instructions=BRIEF, tools=tools, budget=Budget(steps=STEPS), store=":memory:")
         async for event in agent.stream(task.goal):
             match event:
                 case events.ModelFinished(reply) if verbose:

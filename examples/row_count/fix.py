@@ -50,7 +50,8 @@ def build(site: Path, model: Model | Scripted, *, can_test: bool = True) -> Agen
         )
         return done.stdout + done.stderr
 
-    tools = [Workspace(site, write=["web"]), *([run_tests] if can_test else [])]
+    files = Workspace(site, write=["web"], tools=["read_file", "write_file", "edit_file"])
+    tools = [files, *([run_tests] if can_test else [])]
     return Agent(model, name="fixer", instructions=INSTRUCTIONS, tools=tools, budget=Budget(steps=12), store=":memory:")
 
 

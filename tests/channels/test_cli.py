@@ -145,7 +145,7 @@ def test_the_file_tools_cannot_reach_the_store_the_configuration_or_the_outside(
         (["run", "  "], "The goal is empty"),
         (["run"], "Missing argument"),
         (["run", "go", "--model", "gpt"], "not a model that Tierline can run"),
-        (["run", "go", "--strategy", "plan"], "no strategy 'plan' yet"),
+        (["run", "go", "--strategy", "guess"], "no strategy 'guess'"),
         (["run", "go", "--steps", "0"], "above 0"),
         (["run", "go", "--config", "none.toml"], "no such file"),
         (["run", "go", "--store", "notes.txt"], "not a database"),

@@ -5,6 +5,7 @@ import pytest
 from tests.config.files import agent, skill, write
 from tierline import Model, tool
 from tierline.capabilities.skills import Skills
+from tierline.capabilities.workspace.toolset import SHELL_TOOLS
 from tierline.config.agent_files import read_agents
 from tierline.config.project import Project
 from tierline.config.subagents import subagent
@@ -138,7 +139,7 @@ async def test_a_servers_own_name_for_a_tool_can_deny_it_but_not_allow_it(fields
 
 def job(server):
     project = Project(lambda *_: True, "openai-chat:strict", server.base_url)
-    return project.start(open_store(":memory:"), "s", {})
+    return project.start(open_store(":memory:"), {}).job("s")
 
 
 def offered(request):
@@ -159,7 +160,10 @@ async def test_a_subagent_has_its_own_text_and_tools_and_never_task():
 
     main, writer, _, reader, _ = server.requests
     assert offered(main)[:5] == ["calculate", "now", "write_todos", "ask_user", "task"]
-    assert (set(offered(main)) - set(offered(writer)), offered(reader)) == ({"task", "write_todos"}, ["read_file"])
+    assert (set(offered(main)) - set(offered(writer)), offered(reader)) == (
+        {"task", "write_todos"},
+        ["read_file", *SHELL_TOOLS],
+    )
     assert main["messages"][0]["content"].endswith("AGENTS.md:\nCount in dozens.")
     assert writer["messages"][0]["content"] == (
         "Be brief.\n\nFrom the project's AGENTS.md:\nCount in dozens.\n\nThe skill restock:\nTop up to 50."
@@ -179,4 +183,7 @@ async def test_a_subagent_stops_at_its_turns_and_a_wrong_name_is_answered_with_t
         result = await Session(job(server)).run("Go")
 
     assert len(server.requests) == 4
-    assert ("limit of 2 turns" in result.output, "The agents are: writer." in result.output) == (True, True)
+    assert ("limit of 2 turns" in result.output, "The agents are: writer, explore, plan." in result.output) == (
+        True,
+        True,
+    )

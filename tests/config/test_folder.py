@@ -15,7 +15,7 @@ from tierline.foundation.stores import open_store
 def start(trusted=True, warnings=None, **flags):
     warn = [] if warnings is None else warnings
     project = Project(lambda *_: trusted, "openai-chat:m", "http://127.0.0.1:9", warn=warn.append, **flags)
-    return project.start(open_store(":memory:"), "s", {}).agent
+    return project.start(open_store(":memory:"), {}).agent
 
 
 async def tools(spec):
@@ -28,7 +28,17 @@ async def test_inspect_names_the_tools_that_a_run_has_and_trust_decides_which(fo
     file = write("tierline.toml", f'model = "openai-chat:m"\nask_user = false\n{settings}\n[workspace]\nwrite = []')
     skill("restock"), agent("writer")
 
-    harmless = {"read_file", "calculate", "now", "write_todos", "search_knowledge", "answer_question"}
+    harmless = {
+        "read_file",
+        "glob",
+        "grep",
+        "task",
+        "calculate",
+        "now",
+        "write_todos",
+        "search_knowledge",
+        "answer_question",
+    }
     assert set(await tools(start(False))) == harmless
     assert set(await tools(start())) == set(inspect_folder(file, named=False).tools)
 

@@ -4,78 +4,161 @@ import glob
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tierline.capabilities.calculator import calculate
+from tierline.capabilities.checkpoints import Checkpoints
 from tierline.capabilities.clock import now
 from tierline.capabilities.delegate import task_tool
 from tierline.capabilities.knowledge import Knowledge
 from tierline.capabilities.mcp import MCP
 from tierline.capabilities.memory import Memory
 from tierline.capabilities.meta import AskUser, Todos
+from tierline.capabilities.shell import SandboxKind
 from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
+from tierline.config.agent_files import AgentFile
 from tierline.config.file import Config
 from tierline.config.folder import Folder, read_guidance
 from tierline.config.imports import load_object
+from tierline.config.instructions import BRIEF, BUILT_IN_AGENTS, PlanMode, coding
 from tierline.config.servers import Server
 from tierline.config.subagents import subagent
-from tierline.core.context import AgentSpec
+from tierline.core.context import REACT, AgentSpec
 from tierline.core.errors import UsageError
+from tierline.core.messages import Provider
 from tierline.core.store import Store
 from tierline.core.tools import ToolLike, Toolset
 from tierline.foundation.folders import data_folder
-from tierline.foundation.models.model import Model, provider_of
+from tierline.foundation.models.model import provider_of
 from tierline.foundation.stores.sqlite import SqliteStore
 from tierline.foundation.user_files import Problem, UnusableError
+from tierline.governance.budget import Budget
+from tierline.governance.modes import Permissions
 from tierline.orchestration.agent import Agent
+from tierline.orchestration.strategies import StrategyLike
 
-INSTRUCTIONS = (
-    "Use the tools to do what the user asks. Read a file before you use or change what is in it. "
-    "If you lack a tool that you need, stop and say so."
-)
+STEPS = 300  # Work on code takes many small steps.
+FEW_TOOLS = ("read_file", "write_file", "edit_file")  # For the embedded model, whose prompt has to stay short.
 
 
-def assemble(folder: Folder, model: Model, store: Store, strategy: str, problems: list[Problem]) -> AgentSpec:
-    """The agent for the current folder. What had to be left out is added to `problems`."""
-    config, skills = folder.config, Skills.of(folder.skills)
-    texts = read_guidance(Path.cwd(), problems).values()
-    guidance = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
-    instructions = INSTRUCTIONS if config.instructions is None else config.instructions
-    guarded = [data_folder(), *folder.unreadable, *([store.path] if isinstance(store, SqliteStore) else [])]
-    access = config.workspace
-    tools = [
-        Workspace(Path.cwd(), read=access.read, write=access.write, protect=guarded, read_only=folder.unwritable),
-        calculate,
-        now,
-        *meta_tools(config, model.name),
-        *([skills] if folder.skills else []),
-        *_optional(folder),
-        *(load_object(reference, folder.root) for reference in config.tools),
-        *filter(None, (_server(server, folder.root, problems) for server in folder.enabled_servers)),
-    ]
-    try:
-        spec = Agent(
-            model,
-            instructions="\n\n".join(filter(None, [instructions, guidance])),
-            tools=tools,
-            policy=config.policy.build(),
-            strategy=strategy,
-            search_past=config.search_past,
-            store=store,
-        ).spec
-    except TypeError as error:
-        raise UsageError(f"{folder.file}: {error}") from None
-    agents = [(subagent(file, spec, skills, guidance, problems), file.description) for file in folder.agents]
-    return replace(spec, tools=(*spec.tools, task_tool(agents))) if agents else spec
+class Assembly:
+    """The parts of the agent that works in `root`. They outlast a change of model, and so do their processes."""
+
+    def __init__(
+        self, folder: Folder, root: Path, store: Store, permissions: Permissions, sandbox: SandboxKind
+    ) -> None:
+        self.folder, self.root, self.permissions, self.sandbox = folder, root, permissions, sandbox
+        self.problems = list(folder.problems)  # What had to be left out.
+        self._store, self._skills = store, Skills.of(folder.skills)
+        self._protected = [*_own(store), *folder.unreadable]
+        texts = read_guidance(root, self.problems).values()
+        self._guidance = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
+        self._workspaces: dict[tuple[str, ...] | None, Workspace] = {}
+        self._checkpoints: dict[Workspace, Checkpoints] = {}
+
+    def agent(self, model: Provider, strategy: str | None) -> AgentSpec:
+        config = self.folder.config
+        usual = coding(self.root) if _codes(config, model.name) else BRIEF
+        instructions = usual if config.instructions is None else config.instructions
+        tools = [self.workspace(model.name), calculate, now, *meta_tools(config, model.name), *self._additions]
+        try:
+            spec = Agent(
+                model,
+                instructions="\n\n".join(filter(None, [instructions, self._guidance])),
+                tools=tools,
+                plugins=[PlanMode(self.permissions)],
+                strategy=_strategy(strategy or REACT.name, config),
+                keep_last=config.keep_last,
+                search_past=config.search_past,
+                store=self._store,
+            ).spec
+        except TypeError as error:
+            raise UsageError(f"{self.folder.file}: {error}") from None
+        spec = replace(spec, policy=self.permissions)
+        agents = [
+            (subagent(file, spec, self._skills, self._guidance, self.problems), file.description)
+            for file in self.agents(model.name)
+        ]
+        return replace(spec, tools=(*spec.tools, task_tool(agents))) if agents else spec
+
+    def agents(self, model: str) -> list[AgentFile]:
+        return agents_of(self.folder, model)
+
+    def budget(self, agent: AgentSpec) -> Budget:
+        config = self.folder.config
+        return config.budget.build(STEPS if _codes(config, agent.model.name) else agent.strategy.steps)
+
+    def workspace(self, model: str) -> Workspace:
+        table, names = self.folder.config.workspace, workspace_tools(self.folder.config, model)
+        if names not in self._workspaces:
+            self._workspaces[names] = Workspace(
+                self.root,
+                read=table.read,
+                write=table.write,
+                protect=self._protected,
+                read_only=self.folder.unwritable,
+                tools=names,
+                sandbox=self.sandbox,
+                network=table.network,
+            )
+        return self._workspaces[names]
+
+    def checkpoints(self, model: str) -> Checkpoints:
+        if (workspace := self.workspace(model)) not in self._checkpoints:
+            self._checkpoints[workspace] = Checkpoints(workspace, self._protected)
+        return self._checkpoints[workspace]
+
+    @cached_property
+    def _additions(self) -> list[ToolLike | Toolset]:
+        folder = self.folder
+        return [
+            *([self._skills] if folder.skills else []),
+            *_optional(folder),
+            *(load_object(reference, folder.root) for reference in folder.config.tools),
+            *filter(None, (_server(server, folder.root, self.problems) for server in folder.enabled_servers)),
+        ]
+
+
+def stored_checkpoints(store: Store, origin: dict[str, str]) -> Checkpoints | None:
+    """Those of a session's folder, to restore from. That takes no settings: it touches only what was recorded."""
+    return Checkpoints(Workspace(origin["folder"], tools=()), _own(store)) if "folder" in origin else None
+
+
+def workspace_tools(config: Config, model: str) -> tuple[str, ...] | None:
+    return FEW_TOOLS if config.workspace.tools is None and provider_of(model) == "local" else config.workspace.tools
+
+
+def agents_of(folder: Folder, model: str) -> list[AgentFile]:
+    own = {agent.name.casefold() for agent in folder.agents}
+    built_in = BUILT_IN_AGENTS if _codes(folder.config, model) else ()
+    return [*folder.agents, *(agent for agent in built_in if agent.name not in own)]
 
 
 def meta_tools(config: Config, model: str) -> list[Todos | AskUser]:
     usual = provider_of(model) != "local"  # The embedded model's prompt has to stay short.
     switches: list[tuple[bool | None, Todos | AskUser]] = [(config.todos, Todos()), (config.ask_user, AskUser())]
     return [tool for wanted, tool in switches if (usual if wanted is None else wanted)]
+
+
+def _codes(config: Config, model: str) -> bool:
+    """Whether this is the coding agent: it sees files, and its model can take a longer prompt."""
+    return provider_of(model) != "local" and () not in (config.workspace.read, config.workspace.tools)
+
+
+def _strategy(name: str, config: Config) -> str | StrategyLike:
+    if not (config.review_plan and name.strip().lower() == "plan"):
+        return name
+    from tierline.orchestration.strategies.plan import Plan
+
+    return Plan(review=True)
+
+
+def _own(store: Store) -> list[Path]:
+    return [data_folder(), *([store.path] if isinstance(store, SqliteStore) else [])]
 
 
 def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:

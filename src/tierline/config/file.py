@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct, field
 
+from tierline.capabilities.shell import SandboxKind
 from tierline.core.context import Verdict
 from tierline.core.errors import UsageError
 from tierline.core.limits import SEARCH_PAST, TOOL_TIMEOUT
 from tierline.foundation.models.catalogue import Catalogue, Entry
 from tierline.foundation.models.settings import Settings
 from tierline.governance.budget import Budget
+from tierline.governance.modes import Mode
 from tierline.governance.policy import Policy
 
 NAME = "tierline.toml"
@@ -33,23 +35,25 @@ class PolicyTable(Struct, frozen=True):
 
 
 class BudgetTable(Struct, frozen=True):
-    steps: int | None = Budget.steps
+    steps: int | None = None
     tokens: int | None = None
     usd: float | None = None
     seconds: float | None = None
 
     def __post_init__(self) -> None:
-        self.build()
+        self.build(Budget.steps)
 
-    def build(self) -> Budget:
-        return Budget(**msgspec.structs.asdict(self))
+    def build(self, usual_steps: int | None) -> Budget:
+        return Budget(**msgspec.structs.asdict(self) | ({"steps": usual_steps} if self.steps is None else {}))
 
 
 class WorkspaceTable(Struct, frozen=True):
-    """The folders that the file tools may use. Unset, that is all of them."""
+    """The folders that may be used, and the tools that are offered. Unset, that is all of them."""
 
     read: tuple[str, ...] | None = None
     write: tuple[str, ...] | None = None
+    tools: tuple[str, ...] | None = None
+    network: bool = False
 
 
 class OAuthTable(Struct, frozen=True):
@@ -122,6 +126,11 @@ class Config(Struct, frozen=True):
     model_settings: Settings = field(default_factory=Settings)
     providers: dict[str, Any] = field(default_factory=dict)
     instructions: str | None = None
+    mode: Mode = "ask"
+    sandbox: SandboxKind = "workspace-write"
+    strategy: str | None = None
+    review_plan: bool = False
+    keep_last: Annotated[int, Meta(gt=0)] | None = None
     tools: tuple[str, ...] = ()
     policy: PolicyTable = field(default_factory=PolicyTable)
     budget: BudgetTable = field(default_factory=BudgetTable)

@@ -8,9 +8,9 @@ from pathlib import Path
 from tierline.capabilities.knowledge import Knowledge
 from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
-from tierline.capabilities.workspace.boundary import Boundary
+from tierline.capabilities.workspace import Workspace
 from tierline.config import trust
-from tierline.config.assembly import meta_tools
+from tierline.config.assembly import agents_of, meta_tools, workspace_tools
 from tierline.config.file import Config, read_config, table_lines
 from tierline.config.folder import Folder, read_folder, read_guidance, with_user_skills
 from tierline.core.errors import UsageError
@@ -52,12 +52,12 @@ def inspect_folder(file: Path | None, *, named: bool) -> Inspection:
 def _tools(folder: Folder, problems: list[Problem]) -> list[str]:
     config, names = folder.config, []
     check = partial(_check, folder, problems)
-    check("workspace", lambda: names.extend(_file_tools(config)))
-    names += ["calculate", "now"]
     model = config.model or Catalogue(config.providers).default()[0]
+    check("workspace", lambda: names.extend(_workspace(config, model).names))
+    names += ["calculate", "now"]
     names += [tool.as_tool().name for tool in meta_tools(config, model)]
     names += [tool.name for tool in Skills.of(folder.skills).offered]
-    names += ["task"] if folder.agents else []
+    names += ["task"] if agents_of(folder, model) else []
     if config.memory and config.memory.enabled:
         names += ["remember", "recall", "forget"]
     if (web := config.web) and web.enabled:
@@ -74,9 +74,9 @@ def _tools(folder: Folder, problems: list[Problem]) -> list[str]:
     return [*names, *config.tools]
 
 
-def _file_tools(config: Config) -> list[str]:
-    boundary = Boundary(Path.cwd(), config.workspace.read, config.workspace.write, ())
-    return [f"{access}_file" for access, folders in boundary.folders.items() if folders]
+def _workspace(config: Config, model: str) -> Workspace:
+    table, tools = config.workspace, workspace_tools(config, model)
+    return Workspace(Path.cwd(), read=table.read, write=table.write, tools=tools, sandbox=config.sandbox)
 
 
 def _check(folder: Folder, problems: list[Problem], table: str, build: Callable[[], object]) -> None:

@@ -3,23 +3,28 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import msgspec
 
+from tierline.capabilities.shell import SandboxKind
 from tierline.config import trust
-from tierline.config.assembly import assemble
-from tierline.config.file import NAME, Config, read_config
+from tierline.config.assembly import Assembly
+from tierline.config.file import NAME, Config, ServerTable, read_config
 from tierline.config.folder import Folder, read_folder, with_user_skills
 from tierline.config.imports import load_object
+from tierline.config.servers import Server
+from tierline.config.setup import Setup
 from tierline.core.errors import UsageError
+from tierline.core.messages import Provider
 from tierline.core.store import Store
 from tierline.foundation.models.model import Model, provider_of
 from tierline.foundation.stores import open_store
+from tierline.governance.modes import Mode, Permissions
 from tierline.orchestration.agent import Agent
-from tierline.orchestration.drive import Job
+from tierline.orchestration.strategies import find
 
 MAX_WARNINGS = 5
 
@@ -33,19 +38,26 @@ class Project:
     base_url: str | None = None
     config: Path | None = None
     agent: Agent | None = None
-    strategy: str = "react"
+    strategy: str | None = None
     fallback: tuple[str, ...] = ()
     wire_log: str | None = None
     warn: Callable[[str], object] = logging.getLogger("tierline.warnings").warning
+    folder: Path = field(default_factory=Path.cwd)
+    mode: Mode | None = None
+    sandbox: SandboxKind | None = None
+    servers: Mapping[str, ServerTable] = field(default_factory=dict)  # The user's own, so they need no trust.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", Path(os.path.realpath(self.folder)))  # Trust and sessions go by this path.
 
     @property
     def file(self) -> Path | None:
-        return self.config or (Path.cwd() / NAME if Path(NAME).exists() else None)
+        return self.config or (self.folder / NAME if (self.folder / NAME).exists() else None)
 
     def settings(self) -> Config:
-        """The current folder's file, or the one that was named, as far as it is trusted."""
+        """The folder's file, or the one that was named, as far as it is trusted."""
         config = read_config(self.file) if self.file else Config()
-        needs_trust = trust.powers(Folder(self.file.parent if self.file else Path.cwd(), self.file, config))
+        needs_trust = trust.powers(Folder(self.file.parent if self.file else self.folder, self.file, config))
         return self._read(self.file, None)[0].config if needs_trust else config
 
     def chosen_model(self) -> Model:
@@ -53,37 +65,51 @@ class Project:
         config = self.settings()
         return self._model(self.model or config.model, config.base_url, config, {})
 
-    def start(self, store: Store, session: str, recorded: dict[str, str]) -> Job:
-        """The job for a new goal, in the current folder. An earlier run's model is used if none is named."""
+    def start(self, store: Store, recorded: dict[str, str]) -> Setup:
+        """The agent for a new goal, in this folder. What an earlier run chose is used where nothing else is named."""
         if self.agent:
-            return self._from_code(self.agent, store, session, recorded)
+            return self._from_code(self.agent, store, recorded)
         folder, trusted = self._read(self.file, None)
         config = folder.config
         model = self._model(self.model or config.model or recorded.get("model"), config.base_url, config, recorded)
-        return self._from_folder(folder, trusted, model, store, session, recorded)
+        strategy = self.strategy or config.strategy or recorded.get("strategy")
+        return self._from_folder(folder, trusted, model, strategy, store, recorded)
 
-    def resume(self, store: Store, session: str, recorded: dict[str, str]) -> Job:
-        """The job for the rest of a run, in the folder where it began."""
-        if self.agent:
-            return self._from_code(self.agent, store, session, recorded)
+    def resume(self, store: Store, session: str, recorded: dict[str, str]) -> Setup:
+        """The agent for the rest of a session, in the folder where it began."""
+        if self.agent or not recorded:
+            return self.start(store, recorded)
         if "folder" not in recorded:
             raise UsageError(
                 f"Session {session} was run by an agent written in Python. Name it with --agent MODULE:NAME."
             )
-        path = self.config or (Path(recorded["config"]) if "config" in recorded else None)
-        try:
-            os.chdir(recorded["folder"])
-        except OSError as error:
-            raise UsageError(f"Session {session} ran in {recorded['folder']}: {error.strerror}. Restore it.") from None
-        folder, trusted = self._read(path, recorded)
+        if not Path(recorded["folder"]).is_dir():
+            raise UsageError(f"Session {session} ran in {recorded['folder']}, which is gone. Restore it.")
+        there = replace(self, folder=Path(recorded["folder"]))
+        folder, trusted = there._read(
+            self.config or (Path(recorded["config"]) if "config" in recorded else None), recorded
+        )
         url = folder.config.base_url or ""  # The record has no query, so the file's URL serves if it is the same.
         same_url = url.partition("?")[0].rstrip("/") == recorded.get("base_url")
         model = self._model(self.model or recorded["model"], url if same_url else None, folder.config, recorded)
-        return self._from_folder(folder, trusted, model, store, session, recorded)
+        return there._from_folder(folder, trusted, model, self.strategy or recorded.get("strategy"), store, recorded)
+
+    def other_model(self, first: Provider, spec: str, config: Config | None) -> Model:
+        """The model to go on with in place of the first one, whose server only a model of its provider gets."""
+        if isinstance(first, Model) and provider_of(spec) == provider_of(first.name):
+            return first.replace(spec)
+        config = config if config and config.model else Config(providers=config.providers if config else {})
+        return replace(self, base_url=None)._model(spec, config.base_url, config, {})
+
+    def model_origin(self, model: Model, config: Config | None, recorded: dict[str, str]) -> dict[str, str]:
+        # A provider of the file's own is looked up again each time, or its new key could go to its old server.
+        own = config and provider_of(model.name) in map(str.lower, config.providers)
+        named = self.base_url or (config and config.base_url) or recorded.get("base_url")
+        return {"model": model.name, "base_url": (model.base_url or "") if named or not own else ""}
 
     def _read(self, path: Path | None, recorded: dict[str, str] | None) -> tuple[Folder, bool]:
         """The folder as far as it is trusted, and whether it uses trust. `recorded` comes with a resume."""
-        folder = read_folder(path.parent if path else Path.cwd(), path, read_config(path) if path else Config())
+        folder = read_folder(path.parent if path else self.folder, path, read_config(path) if path else Config())
         if self.config:
             trust.grant(folder, "named")
         if not (powers := trust.powers(folder)):
@@ -127,35 +153,61 @@ class Project:
     def _fallback(self, recorded: dict[str, str]) -> tuple[str, ...]:
         return self.fallback or tuple(recorded.get("fallback", "").split())
 
+    def _chosen(self, place: str, recorded: dict[str, str]) -> dict[str, str]:
+        """The mode and sandbox that a flag names, now or earlier in the session. The file's are read anew each time."""
+        choices: dict[str, str] = {}
+        for name, known in (("mode", get_args(Mode)), ("sandbox", get_args(SandboxKind))):
+            if setting := getattr(self, name):
+                if setting not in known:
+                    raise UsageError(f"There is no {name} {setting!r:.40}. Choose from: {', '.join(known)}.")
+                trust.choose(place, setting)
+            elif (setting := recorded.get(name)) and not (setting in known and trust.chosen(place, setting)):
+                self.warn(
+                    f"The session names the {name} {setting:.40}, which you never chose. To use it, give --{name}."
+                )
+                continue
+            choices |= {name: setting} if setting else {}
+        return choices
+
     def _from_folder(
-        self, folder: Folder, trusted: bool, model: Model, store: Store, session: str, recorded: dict[str, str]
-    ) -> Job:
-        # A provider of the file's own is looked up again each time, or its new key could go to its old server.
-        own = provider_of(model.name) in map(str.lower, folder.config.providers)
-        named = self.base_url or folder.config.base_url or recorded.get("base_url")
+        self, folder: Folder, trusted: bool, model: Model, strategy: str | None, store: Store, recorded: dict[str, str]
+    ) -> Setup:
+        config, chosen = folder.config, self._chosen(str(self.folder), recorded)
         origin = {
-            "model": model.name,
-            "base_url": model.base_url if named or not own else None,
+            **self.model_origin(model, config, recorded),
             "fallback": " ".join(self._fallback(recorded)),
-            "folder": Path.cwd(),
+            "folder": self.folder,
             "config": folder.file,
             "trusted": trusted and "yes",
-            "tools": " ".join(folder.config.tools) or (trust.tool_sources(folder) and "yes"),
+            "tools": " ".join(config.tools) or (trust.tool_sources(folder) and "yes"),
+            "strategy": strategy,
+            **chosen,
         }
-        folder = with_user_skills(folder)
-        spec = assemble(folder, model, store, self.strategy, problems := list(folder.problems))
-        serious = [problem for problem in problems if not problem.minor]
+        permissions = Permissions(config.policy.build(), cast(Mode, chosen.get("mode", config.mode)))
+        sandbox = cast(SandboxKind, chosen.get("sandbox", config.sandbox))
+        assembly = Assembly(with_user_skills(self._with_servers(folder)), self.folder, store, permissions, sandbox)
+        spec = assembly.agent(model, strategy)
+        serious = [problem for problem in assembly.problems if not problem.minor]
         for problem in serious[:MAX_WARNINGS]:
             self.warn(str(problem))
         if len(serious) > MAX_WARNINGS:
             self.warn(f"And {len(serious) - MAX_WARNINGS} more. `tierline inspect` shows them all.")
-        return Job(store, session, spec, folder.config.budget.build(), origin=_recordable(origin))
+        return Setup(self, store, spec, assembly.budget(spec), permissions, _recordable(origin), assembly)
 
-    def _from_code(self, agent: Agent, store: Store, session: str, recorded: dict[str, str]) -> Job:
-        """What the flags change about the agent's model is recorded, so that the session stays with that."""
-        if self.config or self.strategy != "react":
-            raise UsageError("--agent names a whole agent, so it does not go with --config or --strategy.")
-        spec = replace(agent.spec, policy=replace(agent.policy, writes=agent.policy.writes or "ask"))
+    def _with_servers(self, folder: Folder) -> Folder:
+        given = [Server(name, table, Path("the editor"), None) for name, table in self.servers.items()]
+        # One of the folder's that gives way stays listed, so that its env file stays hidden.
+        own = [one.adjusted({"enabled": False}) if one.name in self.servers else one for one in folder.servers]
+        return replace(folder, servers=[*own, *given])
+
+    def _from_code(self, agent: Agent, store: Store, recorded: dict[str, str]) -> Setup:
+        """What the flags change about the agent is recorded, so that the session stays with that."""
+        if self.config or self.sandbox:
+            raise UsageError("--agent names a whole agent, so it does not go with --config or --sandbox.")
+        mode = self._chosen(agent.name, recorded).get("mode")
+        permissions = Permissions(agent.policy, cast(Mode, mode or "ask"))
+        strategy = self.strategy or recorded.get("strategy")
+        spec = replace(agent.spec, policy=permissions, strategy=find(strategy) if strategy else agent.spec.strategy)
         named = self.model or recorded.get("model")
         same = not self.model or provider_of(self.model) == provider_of(recorded.get("model", spec.model.name))
         base_url = self.base_url or (recorded.get("base_url") if same else None)
@@ -168,8 +220,10 @@ class Project:
             "model": named,
             "base_url": (base_url or "").partition("?")[0],
             "fallback": " ".join(self._fallback(recorded)),
+            "mode": mode,
+            "strategy": strategy,
         }
-        return Job(store, session, spec, agent.budget, origin=_recordable(origin))
+        return Setup(self, store, spec, agent.budget, permissions, _recordable(origin))
 
 
 def load_agent(reference: str) -> Agent:

@@ -6,6 +6,7 @@ from functools import partial
 
 from tierline.capabilities.delegate import Subset
 from tierline.capabilities.skills import Skills
+from tierline.capabilities.workspace.toolset import SHELL_TOOLS
 from tierline.config.agent_files import AgentFile
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import ToolError, UsageError
@@ -53,7 +54,7 @@ def subagent(file: AgentFile, main: AgentSpec, skills: Skills, guidance: str, pr
         model,
         "\n\n".join(filter(None, parts)),
         toolsets=() if file.tools == () else (Subset(main, partial(_keeps, file)),),
-        policy=Policy(deny=file.denied, writes=file.writes),  # For the calls that its composite tools make.
+        policy=Policy(deny=_denied(file), writes=file.writes),  # For the calls that its composite tools make.
         plugins=(TurnLimit(file.name, file.max_turns),) if file.max_turns else (),
         search_past=main.search_past,
     )
@@ -75,10 +76,17 @@ def _model(named: str, main: Provider) -> Provider:
 def _keeps(file: AgentFile, tool: Tool) -> bool:
     names = [tool.name, *([f"{tool.source}__{tool.alias}"] if tool.source else [])]
     # A server's own name for a tool can deny it, but not allow it: its read_file is not the one that Read means.
-    if any(matches(pattern, name) for pattern in file.denied for name in tool.spellings):
+    if any(matches(pattern, name) for pattern in _denied(file) for name in tool.spellings):
         return False
     if file.writes == "deny" and tool.changes_things:
         return False
     if file.tools is None:
         return tool.name != "write_todos"  # A session has one list, and it is the main agent's.
-    return any(matches(pattern, name) for pattern in file.tools for name in names)
+    allowed = [*file.tools, *(SHELL_TOOLS if "shell" in file.tools else ())]
+    return any(matches(pattern, name) for pattern in allowed for name in names)
+
+
+def _denied(file: AgentFile) -> list[str]:
+    """With the tools that could do the same as one that the file denies."""
+    patches = ["apply_patch"] if {"write_file", "edit_file"} & set(file.denied) else []
+    return [*file.denied, *patches, *(SHELL_TOOLS if "shell" in file.denied else ())]

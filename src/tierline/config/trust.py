@@ -11,12 +11,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tierline.config.file import NAME
+from tierline.config.file import NAME, Config
 from tierline.config.folder import Folder
 from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
 
 Grant = Literal["trusted", "named"]
+LOOSE = ("auto-edit", "full", "off")  # The modes and the sandbox that allow more than the defaults do.
 MAX_SHOWN = 10  # Names of skills, or of agents.
 
 
@@ -33,6 +34,18 @@ def revoke(folder: Folder) -> None:
 
 def granted(folder: Folder, kind: Grant) -> bool:
     return _marker(folder, kind).exists()
+
+
+def choose(place: str, setting: str) -> None:
+    """Note that the user chose a mode or sandbox for a folder or an agent."""
+    if not chosen(place, setting):
+        _choice(place, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
+        _choice(place, setting).touch()
+
+
+def chosen(place: str, setting: str) -> bool:
+    """Whether a session's record of a mode or sandbox may be believed. A store can come from anywhere."""
+    return setting not in LOOSE or _choice(place, setting).exists()
 
 
 def tool_sources(folder: Folder) -> list[str]:
@@ -61,6 +74,9 @@ def powers(folder: Folder) -> list[str]:
     wanted = {
         f"policy.allow ({', '.join(config.policy.allow)})": config.policy.allow,
         "policy.writes (allow)": config.policy.writes == "allow",
+        f"mode ({config.mode})": config.mode in LOOSE,
+        f"sandbox ({config.sandbox})": config.sandbox in LOOSE,
+        "workspace.network (commands reach the network)": config.workspace.network,
         f"base_url ({config.base_url})": config.base_url,
         f"providers ({', '.join(servers)})": config.providers,
         "model_settings.headers": config.model_settings.headers,
@@ -79,6 +95,8 @@ def without_powers(folder: Folder) -> Folder:
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
     config = replace(config, mcp={}, memory=None, web=None, knowledge=knowledge)
+    usual = {name: getattr(Config(), name) for name in ("mode", "sandbox") if getattr(config, name) in LOOSE}
+    config = replace(config, workspace=replace(config.workspace, network=False), **usual)
     servers = [server.adjusted({"enabled": False}) for server in folder.servers]  # Their env files stay hidden.
     return dataclasses.replace(folder, config=config, skills=[], agents=[], servers=servers, problems=[])
 
@@ -91,6 +109,10 @@ def _reaches_outside(folder: Folder) -> bool:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if len(names) > MAX_SHOWN else "")
+
+
+def _choice(place: str, setting: str) -> Path:
+    return data_folder() / "trust" / f"chosen-{setting}-{digest(os.fsencode(place))}"
 
 
 def _marker(folder: Folder, kind: str) -> Path:

@@ -1,20 +1,32 @@
 """Puts a question to the person at the terminal. They see all that they would approve, never a part of it."""
 
+import difflib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
+from tierline.capabilities.workspace.changes import Change
 from tierline.channels.cli.screen import Screen, brief, safe
 from tierline.core.errors import UsageError
 from tierline.core.forms import choices, fields, typed
 from tierline.core.results import Question
 
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+MAX_COMPARED = 5000  # Lines. Comparing more could take minutes, so such a call is shown as it is.
 
-def show_question(screen: Screen, question: Question) -> None:
+
+def show_question(screen: Screen, question: Question, changes: Sequence[Change] = ()) -> None:
     title = f"Approve {question.tool}?" if question.kind == "approval" else f"{question.tool} asks:"
     screen.line((f"? {title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
-    for name, value in question.arguments.items():
+    diffs = [_diff(change) for change in changes]
+    for change, lines in zip(changes, diffs, strict=True) if all(diffs) else ():
+        fate = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
+        screen.line((f"    {brief(change.path, 4096)}{fate}", "bold"))
+        for line in lines:
+            screen.line((f"    {line}", _DIFF_STYLES.get(line[0], "")))
+    for name, value in () if diffs and all(diffs) else question.arguments.items():
         if isinstance(value, str) and "\n" in value:
             screen.line((f"    {name}:", "cyan"))
             for line in value.removesuffix("\n").split("\n"):
@@ -31,17 +43,29 @@ def show_question(screen: Screen, question: Question) -> None:
             screen.line(f"    {_label(name, field)}")
 
 
-def ask(screen: Screen, question: Question) -> dict[str, Any] | None:
-    """Return the arguments for `Session.answer`, or None if the person leaves it for later."""
-    show_question(screen, question)
+def _diff(change: Change) -> list[str]:
+    before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (change.before, change.after))
+    if min(len(before), len(after)) > MAX_COMPARED:
+        return []
+    return [line.removesuffix("\r") for line in difflib.unified_diff(before, after, lineterm="")][2:]
+
+
+def ask(screen: Screen, question: Question, changes: Sequence[Change], rules: Sequence[str]) -> dict[str, Any] | None:
+    """Return the arguments for `Workbench.answer`, or None if the person leaves it for later."""
+    show_question(screen, question, changes)
+    if rules:
+        screen.line((f"  Always allows, in this project: {', '.join(rules)}", "dim"))
     try:
         if question.kind == "input" and question.schema is None:
             value = screen.ask("  Your answer (or nothing, to answer later): ")
             numbered = {str(number): option for number, option in enumerate(question.options, 1)}
             return {"value": value if value in question.options else numbered.get(value, value)} if value else None
         edit = "" if question.cause == "tool" else ", [e]dit"
+        yes = "Fill it in? [y]es" if question.kind == "input" else "[y]es, [a]lways" if rules else "[y]es"
         while True:
-            match screen.ask(f"  {'Fill it in? ' * (question.kind == 'input')}[y]es, [n]o{edit} or [l]ater: ").lower():
+            match screen.ask(f"  {yes}, [n]o{edit} or [l]ater: ").lower():
+                case "a" | "always" if rules:
+                    return {"approve": True, "always": True}
                 case "y" | "yes":
                     return {
                         "approve": True,

@@ -1,4 +1,4 @@
-"""The commands that show what a folder declares, and trust it. Neither starts or imports any of it."""
+"""The commands for what a folder declares and what it is allowed. None starts or imports any of it."""
 
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ from tierline.channels.cli.options import Flags, json_option
 from tierline.channels.cli.screen import Screen, brief
 from tierline.config import trust as trusting
 from tierline.config.agent_files import AgentFile
+from tierline.config.allowances import Allowances
 from tierline.config.file import NAME, Config, read_config
 from tierline.config.folder import Folder, read_folder
 from tierline.config.inspection import Inspection, inspect_folder
+from tierline.core.errors import UsageError
 
 
 @click.command()
@@ -43,6 +45,24 @@ def trust(revoke: bool) -> None:
     screen.line(f"Trusted {root}", ", which sets:" if powers else ".")
     for power in powers:
         screen.line(f"    {power}")
+
+
+@click.command()
+@click.option("--forget", metavar="RULE", multiple=True, help="Ask about this again. Repeatable.")
+@click.option("--forget-all", is_flag=True, help="Ask about all of them again.")
+def allowed(forget: tuple[str, ...], forget_all: bool) -> None:
+    """List what you have said to always allow in this folder."""
+    screen, allowances = Screen(), Allowances(Path.cwd())
+    rules = allowances.rules()
+    if unknown := [rule for rule in forget if rule not in rules]:
+        raise UsageError(f"There is no rule {unknown[0]!r:.200} here. `tierline allowed` lists them.")
+    for rule in rules if forget_all else forget:
+        allowances.remove(rule)
+        screen.line(f"Forgot {rule}")
+    for rule in () if forget else allowances.rules():
+        screen.row(rule)
+    if not allowances.rules():
+        screen.line(f"Nothing is always allowed in {Path.cwd()}.")
 
 
 def _as_json(found: Inspection) -> dict[str, Any]:
@@ -94,4 +114,4 @@ def _short(path: Path) -> str:
     return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else str(path)
 
 
-COMMANDS = (inspect, trust)
+COMMANDS = (inspect, trust, allowed)

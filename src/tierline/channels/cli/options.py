@@ -8,10 +8,11 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
+from tierline.capabilities.shell import SandboxKind
 from tierline.channels.cli.asking import consent
 from tierline.channels.cli.screen import Screen
 from tierline.config.project import Project, choose_store, load_agent
@@ -19,6 +20,7 @@ from tierline.core.errors import UsageError
 from tierline.core.store import Store
 from tierline.foundation.stores.sqlite import SqliteStore
 from tierline.governance.budget import Budget
+from tierline.governance.modes import MODES, Mode
 from tierline.orchestration.agent import Agent
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,8 +43,17 @@ model_options = _together(
     click.option("--wire-log", metavar="FILE", help="Add each raw request and response to this file, without keys."),
     config_option,
 )
+permission_options = _together(
+    click.option("--mode", type=click.Choice(list(MODES)), help="How much may happen unasked. By default ask."),
+    click.option(
+        "--sandbox",
+        type=click.Choice(get_args(SandboxKind)),
+        help="What commands can change. By default workspace-write.",
+    ),
+)
 run_options = _together(
     model_options,
+    permission_options,
     click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
     click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
     click.option("--steps", type=int, help="The run's limit of model requests."),
@@ -63,7 +74,9 @@ class Flags:
     wire_log: str | None = None
     config: str | None = None
     agent: str | None = None
-    strategy: str = "react"
+    strategy: str | None = None
+    mode: Mode | None = None
+    sandbox: SandboxKind | None = None
     steps: int | None = None
     tokens: int | None = None
     seconds: float | None = None
@@ -90,7 +103,8 @@ class Flags:
     def project(self, screen: Screen) -> Project:
         config = Path(os.path.expanduser(self.config)).absolute() if self.config else None
         given = (self.model, self.base_url, config, self.python_agent, self.strategy, self.fallback, self.wire_log)
-        return Project(partial(consent, screen), *given, warn=partial(screen.problem, "warning"))
+        warn = partial(screen.problem, "warning")
+        return Project(partial(consent, screen), *given, warn=warn, mode=self.mode, sandbox=self.sandbox)
 
     def budget(self, current: Budget) -> Budget | None:
         """The current budget with the limits that were given, or None if none was."""

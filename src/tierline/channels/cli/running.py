@@ -1,9 +1,9 @@
 """The commands that run a session. With no terminal they never wait for a person: they say how to answer, and exit."""
 
+import os
 import sys
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, redirect_stdout
-from dataclasses import replace
+from contextlib import aclosing, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -12,8 +12,10 @@ from tierline.channels.cli.asking import ask, show_question
 from tierline.channels.cli.options import Flags, run_options
 from tierline.channels.cli.progress import Progress, sum_up
 from tierline.channels.cli.screen import Screen
+from tierline.config.setup import recorded
+from tierline.config.workbench import Workbench
 from tierline.core.errors import UsageError
-from tierline.core.events import Event, QuestionAsked, RunFinished
+from tierline.core.events import Event, RunFinished
 from tierline.core.limits import MAX_TEXT
 from tierline.core.results import Result
 from tierline.core.values import as_text, checked_name, checked_text
@@ -21,10 +23,8 @@ from tierline.foundation.models.model import Model
 from tierline.foundation.stores.memory import MemoryStore
 from tierline.governance.budget import Budget
 from tierline.orchestration.blocking import block_on
-from tierline.orchestration.commands import approve_unseen, new_id
-from tierline.orchestration.drive import no_session
+from tierline.orchestration.commands import new_id
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.session import Session
 
 EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 
@@ -32,7 +32,7 @@ EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 @click.command()
 @click.argument("goal")
 @click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
-@click.option("--strategy", default="react", metavar="NAME", help="How the agent works. So far only react.")
+@click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
 @click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
 @run_options
 def run(goal: str, session: str | None, files: tuple[str, ...], **given: Any) -> int:
@@ -40,14 +40,15 @@ def run(goal: str, session: str | None, files: tuple[str, ...], **given: Any) ->
     flags, screen = Flags(**given), Screen()
     goal = checked_text(_read_stdin() if goal == "-" else goal, "The goal")
     id = new_id() if session is None else checked_name(session, "A session id")
-    state = block_on(read_state(flags.journals, id))
+    origin = block_on(recorded(flags.journals, id)) if block_on(flags.journals.read(id)) else {}
     with redirect_stdout(sys.stderr):
-        job = flags.project(screen).start(flags.journals, id, state.origin)
-    conversation = Session(replace(job, new_budget=flags.budget(job.budget)))
-    events, model = conversation.stream(goal, files=files), job.agent.model
+        setup = flags.project(screen).start(flags.journals, origin)
+    bench = Workbench(setup, id, budget=flags.budget(setup.budget), yes=flags.yes)
+    events, model = bench.run(goal, files), bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
-    screen.line((f"session {id} · {model.name}{why}", "dim"))
-    return follow(screen, flags, conversation, events)
+    unusual = [f" · mode {bench.mode}" * (bench.mode != "ask"), " · no sandbox" * (bench.sandbox == "off")]
+    screen.line((f"session {id} · {model.name}{why}{''.join(unusual)}", "dim"))
+    return follow(screen, flags, bench, events)
 
 
 @click.command()
@@ -56,30 +57,35 @@ def run(goal: str, session: str | None, files: tuple[str, ...], **given: Any) ->
 def resume(session: str, **given: Any) -> int:
     """Go on with a SESSION after a question, a limit, a failure or a crash."""
     flags, screen = Flags(**given), Screen()
-    conversation, budget = reopen(screen, flags, session)
-    return follow(screen, flags, conversation, conversation.stream_resume(budget=budget))
+    bench, budget = reopen(screen, flags, session)
+    return follow(screen, flags, bench, bench.resume(budget))
 
 
-def reopen(screen: Screen, flags: Flags, id: str) -> tuple[Session, Budget | None]:
-    """Build a session's agent again. Also returns the new budget, if the flags give one."""
-    store = flags.existing_journals()
-    state = block_on(read_state(store, checked_name(id, "A session id")))
-    if not state.seq:
-        raise no_session(id)
+def reopen(screen: Screen, flags: Flags, id: str) -> tuple[Workbench, Budget | None]:
+    """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
+    store, project = flags.existing_journals(), flags.project(screen)
+    origin = block_on(recorded(store, checked_name(id, "A session id")))
+    with suppress(
+        OSError
+    ):  # The user's own tools open files by relative paths. A folder that is gone is reported next.
+        os.chdir(project.folder if project.agent else origin.get("folder", project.folder))
     with redirect_stdout(sys.stderr):
-        job = flags.project(screen).resume(store, id, state.origin)
-    return Session(job), flags.budget(Budget(**state.budget) if state.budget else job.budget)
+        setup = project.resume(store, id, origin)
+    limits = block_on(read_state(store, id)).budget
+    return Workbench(setup, id, yes=flags.yes), flags.budget(Budget(**limits) if limits else setup.budget)
 
 
-def follow(screen: Screen, flags: Flags, session: Session, events: AsyncGenerator[Event, None]) -> int:
+def follow(screen: Screen, flags: Flags, bench: Workbench, events: AsyncGenerator[Event, None]) -> int:
     """Show a run to its end, answering what can be answered here. Returns the exit code."""
-    progress = Progress(screen, stream_answer=not flags.as_json)
+    progress, session = Progress(screen, stream_answer=not flags.as_json), bench.session
     shown: set[str] = set()
+    for notice in bench.notices:
+        screen.problem("warning", notice)
     try:
         with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
-            result = block_on(_watch(progress, flags, session, events))
-            while result.status == "waiting" and _answer(screen, flags, session, result, shown):
-                result = block_on(_watch(progress, flags, session, session.stream_resume()))
+            result = block_on(_watch(progress, events))
+            while result.status == "waiting" and _answer(screen, bench, result, shown):
+                result = block_on(_watch(progress, bench.resume()))
     except KeyboardInterrupt:
         screen.line()
         block_on(session.cancel())  # It may have been waiting at a prompt.
@@ -89,41 +95,37 @@ def follow(screen: Screen, flags: Flags, session: Session, events: AsyncGenerato
     elif result.status == "completed" and not progress.answered:
         screen.answer(as_text(result.to_dict()["output"]))
     sum_up(screen, result, block_on(session.events()))
-    _say_what_next(screen, flags, result, shown)
+    _say_what_next(screen, flags, bench, result, shown)
     return EXIT_CODES.get(result.status, 1)
 
 
-async def _watch(progress: Progress, flags: Flags, session: Session, events: AsyncGenerator[Event, None]) -> Result:
+async def _watch(progress: Progress, events: AsyncGenerator[Event, None]) -> Result:
     async with aclosing(events):
         async for event in events:
             progress.show(event)
-            if flags.yes and isinstance(event, QuestionAsked) and event.cause == "policy":
-                await approve_unseen(flags.journals, session.id, event.id)
     assert isinstance(event, RunFinished)
     assert event.result
     return event.result
 
 
-def _answer(screen: Screen, flags: Flags, session: Session, result: Result, shown: set[str]) -> bool:
+def _answer(screen: Screen, bench: Workbench, result: Result, shown: set[str]) -> bool:
     """Answer the open questions that can be answered here. Returns whether the run has reason to go on."""
     answered = not result.questions
     for question in result.questions:
-        answer: dict[str, Any] | None = None
-        if flags.yes and question.cause == "policy":
-            answer = {"approve": True, "automatic": True}
+        if bench.allows(question):  # By what was said of the one before.
+            answered = True
         elif screen.interactive and question.id not in shown:
             shown.add(question.id)
-            answer = ask(screen, question)
-        if answer:
-            answered = True
-            try:
-                block_on(session.answer(question.id, **answer))
-            except UsageError as error:  # Someone else was quicker.
-                screen.problem("warning", str(error))
+            if answer := ask(screen, question, bench.preview(question), bench.always(question)):
+                answered = True
+                try:
+                    block_on(bench.answer(question, **answer))
+                except UsageError as error:  # Someone else was quicker.
+                    screen.problem("warning", str(error))
     return answered
 
 
-def _say_what_next(screen: Screen, flags: Flags, result: Result, shown: set[str]) -> None:
+def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Result, shown: set[str]) -> None:
     if result.error and result.status != "cancelled":
         screen.problem("error" if result.status == "failed" else "stopped", result.error)
     if result.status != "completed" and isinstance(flags.journals, MemoryStore):
@@ -131,7 +133,7 @@ def _say_what_next(screen: Screen, flags: Flags, result: Result, shown: set[str]
         return
     for question in result.questions:
         if question.id not in shown:
-            show_question(screen, question)
+            show_question(screen, question, bench.preview(question))
         ids = (result.session, question.id)
         if question.kind == "input":
             screen.line("  To answer:  ", flags.command("answer", *ids, "VALUE", "--resume"))

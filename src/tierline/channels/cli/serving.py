@@ -10,7 +10,7 @@ import click
 
 from tierline.capabilities.delegate import delegate_tool
 from tierline.capabilities.mcp import MCP
-from tierline.channels.cli.options import Flags, model_options, store_option
+from tierline.channels.cli.options import Flags, model_options, permission_options, store_option
 from tierline.channels.cli.screen import Screen
 from tierline.channels.mcp_server import LOOPBACK, serve
 from tierline.channels.mcp_server.relay import NoModel, Service
@@ -18,7 +18,6 @@ from tierline.config.project import Project
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.foundation.models.model import Model
-from tierline.orchestration.commands import new_id
 
 
 @click.command()
@@ -27,6 +26,7 @@ from tierline.orchestration.commands import new_id
 @click.option("--as-agent", is_flag=True, help="Serve this folder's agent as one tool, in place of its tools.")
 @click.option("--agent", metavar="MODULE:NAME", help="Serve an Agent written in Python as one tool.")
 @model_options
+@permission_options
 @click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable.")
 @click.option("--steps", type=int, help="Each call's limit of model requests.")
 @click.option("--tokens", type=int, help="Each call's limit of tokens.")
@@ -41,13 +41,13 @@ def mcp(port: int | None, host: str, as_agent: bool, **given: Any) -> int:
     if not (whole or flags.model):
         project = _ToolsOnly(**vars(project))
     with redirect_stdout(sys.stderr):
-        job = project.start(flags.journals, new_id(), {})
+        setup = project.start(flags.journals, {})
     if whole:
-        tool = delegate_tool(job.agent, flags.python_agent.description if flags.python_agent else "")
-        served = AgentSpec(job.agent.name, job.agent.model, tools=[tool])
+        tool = delegate_tool(setup.agent, flags.python_agent.description if flags.python_agent else "")
+        served = AgentSpec(setup.agent.name, setup.agent.model, tools=[tool])
     else:
-        served = _own_tools(job.agent)
-    serve(Service(served, job.store, flags.budget(job.budget) or job.budget, yes=flags.yes), port, host, None)
+        served = _own_tools(setup.agent)
+    serve(Service(served, setup.store, flags.budget(setup.budget) or setup.budget, yes=flags.yes), port, host, None)
     return 0
 
 
@@ -65,7 +65,7 @@ def _own_tools(agent: AgentSpec) -> AgentSpec:
     """Without the tools that act on a conversation, and without other servers': one of those may be this command."""
     tools = [tool for tool in agent.tools if not tool.pinned]
     toolsets = [toolset for toolset in agent.toolsets if not isinstance(toolset, MCP)]
-    return replace(agent, name="tierline", instructions="", tools=tools, toolsets=toolsets)
+    return replace(agent, name="tierline", instructions="", tools=tools, toolsets=toolsets, plugins=())
 
 
 COMMANDS = (mcp,)

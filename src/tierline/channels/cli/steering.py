@@ -65,11 +65,11 @@ def _reply(flags: Flags, id: str, question: str, reply: dict[str, Any], done: st
         going_on = "The run is going on." if result.status == "running" else f"To go on: {flags.command('resume', id)}"
         screen.line(f"{done} {question}. {going_on}")
         return 0
-    session, budget = reopen(screen, flags, id)  # First, so that a mistake in the flags leaves the question open.
-    block_on(session.answer(question, **reply))
+    bench, budget = reopen(screen, flags, id)  # First, so that a mistake in the flags leaves the question open.
+    block_on(bench.session.answer(question, **reply))
     screen.line((f"{done} {question}.", "dim"))
     try:
-        return follow(screen, flags, session, session.stream_resume(budget=budget))
+        return follow(screen, flags, bench, bench.resume(budget))
     except SessionBusyError:
         screen.line("The run is going on in another process.")
         return 0

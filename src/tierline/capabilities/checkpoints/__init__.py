@@ -1,0 +1,5 @@
+"""Records what an agent changes in its workspace, and takes that back."""
+
+from tierline.capabilities.checkpoints.plugin import Checkpoints
+
+__all__ = ["Checkpoints"]

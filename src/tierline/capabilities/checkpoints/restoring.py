@@ -1,0 +1,160 @@
+"""Undoes the agent's changes, and no one else's unless forced. Whatever it overwrites or removes, it keeps first.
+
+A file is in conflict if it has held, since the agent first changed it, anything that the agent did not put there.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tierline.capabilities.checkpoints.ledger import Entry
+from tierline.capabilities.checkpoints.shadow import Shadow
+from tierline.capabilities.checkpoints.states import MAX_FILE, State, parents, read, statuses
+from tierline.core.errors import UsageError
+
+MAX_NAMED = 10  # Paths in one note.
+
+
+@dataclass(frozen=True)
+class Restored:
+    restored: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    done: bool = True
+    notes: list[str] = field(default_factory=list)
+
+
+class Restoration:
+    """What it takes to undo some entries of the ledger, given the files as they are now. None stands for no file."""
+
+    def __init__(self, root: Path, shadow: Shadow, entries: Sequence[Entry]) -> None:
+        self._root, self._shadow = root, shadow
+        self.conflicts: set[str] = set()
+        self._targets: dict[str, State | None] = {}
+        self._uncovered: list[str] = []
+        self._missed = list(dict.fromkeys(entry.missed for entry in entries if entry.missed))
+        histories: dict[str, list[tuple[State | None, State | None]]] = {}
+        for entry in entries:
+            for path, change in entry.changes.items():
+                histories.setdefault(path, []).append(change)
+        self._now = {path: read(root, path, status)[0] for path, status in statuses(root, histories).items()}
+        unsure = {path for entry in entries if not entry.sure for path in entry.changes}
+        for path in sorted(histories):
+            self._judge(path, histories[path], sure=path not in unsure)
+        for path, target in list(self._targets.items()):
+            if target:
+                self._make_way(path, target)
+
+    def apply(self) -> Restored:
+        needed = {target.content for target in self._targets.values() if target and target.content}
+        if needed and self._shadow.missing(needed):
+            raise UsageError(f"Nothing was rewound, because contents are missing from {self._shadow.place}.")
+        notes = [f"Some changes are not undone. They have no checkpoint, because {why}." for why in self._missed]
+        if self._uncovered:
+            names = ", ".join(self._uncovered[:MAX_NAMED]) + ", …" * (len(self._uncovered) > MAX_NAMED)
+            notes.append(f"Not restored, being secret, over {MAX_FILE >> 20} MiB, unreadable or special: {names}.")
+        if self._targets and (kept := self._carry_out()):
+            notes.append(f"The files as they were before this rewind are kept in {kept}. Copy back any that you need.")
+        files = [path for path, target in self._targets.items() if {_kind(target), self._kind(path)} - {"folder", None}]
+        return Restored(sorted(files), sorted(self.conflicts), True, notes)
+
+    def _judge(self, path: str, history: list[tuple[State | None, State | None]], *, sure: bool) -> None:
+        now, target = self._now.get(path), history[0][0]
+        if now == target or any(
+            _kind(self._targets.get(above)) in ("file", "link") and target for above in parents(path)
+        ):
+            return
+        # A huge file that seems new may be one that was only renamed.
+        if _kind(target) == "other" or (target is None and _kind(now) == "other"):
+            self._uncovered.append(path)
+            return
+        self._targets[path] = target
+        explained = {target, *(after for _, after in history)}
+        foreign = not sure or not {now, *(before for before, _ in history)} <= explained
+        if foreign and {_kind(now), _kind(target)} - {"folder", None}:
+            self.conflicts.add(path)
+
+    def _make_way(self, path: str, target: State) -> None:
+        """Find what stands where a folder has to be, or lies in a folder that has to become a file."""
+        for above in parents(path):
+            if self._kind(above) not in ("folder", None) and above not in self._targets:
+                self._targets[above] = None
+                self.conflicts.add(above)
+        if target.kind != "folder" and self._kind(path) == "folder":
+            within = (each.relative_to(self._root).as_posix() for each in (self._root / path).rglob("*"))
+            if any(self._targets.get(each, target) for each in within):
+                self.conflicts.add(path)
+
+    def _carry_out(self) -> Path | None:
+        (store := self._shadow.place / "overwritten").mkdir(exist_ok=True)
+        kept = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=store))
+        order = sorted(self._targets)
+        folders = {path: target.mode for path in order if (target := self._targets[path]) and target.kind == "folder"}
+        try:
+            for path in (path for path in order if self._kind(path) == "folder"):
+                if not os.access(self._root / path, os.W_OK | os.X_OK):
+                    (self._root / path).chmod(self._now[path].mode | 0o700)
+            for path in reversed(order):
+                self._clear(path, kept / path)
+            with self._shadow.reading() as content:
+                for path in order:
+                    self._put(path, content)
+            for path, mode in reversed(folders.items()):
+                (self._root / path).chmod(mode)
+        except OSError as error:
+            raise UsageError(
+                f"The rewind stopped at {path}: {error.strerror or error}. Put that right, and rewind again. "
+                f"What it has replaced so far is kept in {kept}."
+            ) from None
+        with suppress(OSError):
+            kept.rmdir()
+            return None
+        return kept
+
+    def _clear(self, path: str, copy: Path) -> None:
+        place, now, wanted = self._root / path, self._kind(path), _kind(self._targets[path])
+        if now == "folder" and wanted != "folder":
+            with suppress(OSError):  # One that holds other files stays, unless a file needs its place.
+                place.rmdir()
+            if wanted and place.exists():
+                shutil.copytree(place, copy, symlinks=True, dirs_exist_ok=True)
+                shutil.rmtree(place)
+        elif now not in ("folder", None):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if wanted in ("file", "link") and now != "other":  # It stays until its replacement is ready.
+                shutil.copy2(place, copy, follow_symlinks=False)
+            else:
+                shutil.move(place, copy)
+
+    def _put(self, path: str, content: Callable[[str], bytes]) -> None:
+        if not (target := self._targets[path]):
+            return
+        place = self._root / path
+        (place if target.kind == "folder" else place.parent).mkdir(parents=True, exist_ok=True)
+        if target.kind == "folder":
+            return
+        draft = place.with_name(f".tierline-{os.urandom(8).hex()}.tmp")
+        try:
+            if target.kind == "link":
+                draft.symlink_to(os.fsdecode(content(target.content)))
+            else:
+                draft.touch(0o600, exist_ok=False)
+                draft.write_bytes(content(target.content))
+                with suppress(OSError, AttributeError):  # Only root may give a file away, and not on Windows.
+                    owner = (place if place.is_file() else place.parent).lstat()
+                    os.chown(draft, owner.st_uid, owner.st_gid)
+                draft.chmod(target.mode)
+            draft.replace(place)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _kind(self, path: str) -> str | None:
+        return _kind(self._now.get(path))
+
+
+def _kind(state: State | None) -> str | None:
+    return state.kind if state else None

@@ -1,0 +1,58 @@
+"""The command that takes files and conversation back. It needs no model, no key and no trust, and runs no agent."""
+
+import click
+
+from tierline.channels.cli.options import Flags, store_option
+from tierline.channels.cli.screen import Screen, brief
+from tierline.config import rewinding
+from tierline.config.assembly import stored_checkpoints
+from tierline.config.setup import recorded
+from tierline.orchestration.blocking import block_on
+from tierline.orchestration.commands import Commands
+
+MAX_LISTED = 50  # Files.
+
+
+@click.command()
+@click.argument("session")
+@click.argument("turn", type=int, required=False)
+@click.option("--force", is_flag=True, help="Also overwrite files that you have changed since. A copy is kept.")
+@store_option
+def rewind(session: str, turn: int | None, force: bool, store: str | None) -> int:
+    """Go back to just before a TURN of a SESSION, with the files. With no TURN, list the turns."""
+    flags, screen = Flags(store), Screen()
+    commands = Commands(journals := flags.existing_journals(), session)
+    origin = block_on(recorded(journals, session))
+    if turn is None:
+        found = rewinding.turns(block_on(commands.events()))
+        for each in found:
+            screen.row(f"{each.number:3}  ", (f"{each.at.astimezone():%Y-%m-%d %H:%M}  ", "dim"), brief(each.text, 56))
+        screen.line(f"To go back: {flags.command('rewind', session, 'TURN')}" if found else "It has no turns yet.")
+        return 0
+    rewound = block_on(rewinding.rewind(journals, session, turn, stored_checkpoints(journals, origin), force=force))
+    if rewound.done:
+        _list(screen, "Restored:" if rewound.restored else "No file was restored.", rewound.restored)
+        _list(screen, "Your own changes were overwritten in:" * bool(rewound.conflicts), rewound.conflicts)
+    else:
+        _list(screen, "Nothing was rewound, because these files may hold changes of your own:", rewound.conflicts)
+    for note in rewound.notes:
+        screen.line(note)
+    if not rewound.done:
+        screen.line("  To overwrite them, keeping a copy: ", flags.command("rewind", session, str(turn), "--force"))
+        return 1
+    screen.line(f"Back to before turn {turn}: {brief(rewound.text, 56)}")
+    screen.line("  To go on: ", flags.command("run", "GOAL", "--session", rewound.session))
+    screen.row(rewound.session)
+    return 0
+
+
+def _list(screen: Screen, title: str, paths: list[str]) -> None:
+    if title:
+        screen.line((title, "bold"))
+    for path in paths[:MAX_LISTED]:
+        screen.line(f"    {path}".replace("\n", "\\n"))
+    if len(paths) > MAX_LISTED:
+        screen.line(f"    and {len(paths) - MAX_LISTED:,} more")
+
+
+COMMANDS = (rewind,)

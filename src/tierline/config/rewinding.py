@@ -1,0 +1,66 @@
+"""Takes files and conversation back together. The result is a fork, so the session itself stays as it is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tierline.capabilities.checkpoints import Checkpoints
+from tierline.capabilities.checkpoints.restoring import Restored
+from tierline.core.errors import UsageError
+from tierline.core.events import Event, InputReceived, RunStarted
+from tierline.core.store import Store, busy
+from tierline.orchestration.commands import Commands
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One run. `text` is the message that began it, and `seq` is that message's event."""
+
+    number: int
+    text: str
+    seq: int
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Rewound:
+    """`text` is the turn's message, to edit and send again. Show each of `notes`: they say what was kept or missed."""
+
+    restored: list[str]
+    conflicts: list[str]
+    done: bool
+    text: str
+    session: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def turns(events: Sequence[Event]) -> list[Turn]:
+    found: list[Turn] = []
+    message: InputReceived | None = None
+    for event in events:
+        if isinstance(event, InputReceived) and not event.nudge and "/" not in event.path:
+            message = event
+        elif isinstance(event, RunStarted) and event.run > len(found) and message:
+            found.append(Turn(event.run, message.text, message.seq, message.at))
+    return found
+
+
+async def rewind(store: Store, session: str, turn: int, checkpoints: Checkpoints | None, *, force: bool) -> Rewound:
+    commands = Commands(store, session)
+    events = await commands.events()
+    if not 1 <= turn <= len(found := turns(events)):
+        have = f"has turns 1 to {len(found)}" if found else "has no turns yet"
+        raise UsageError(f"Session {session} {have}, so it cannot be rewound to turn {turn}.")
+    if await store.held(session):
+        raise busy(session)
+    text = found[turn - 1].text
+    kept = next(event.seq for event in events if isinstance(event, RunStarted) and event.run == turn) - 1
+    while isinstance(events[kept - 1], InputReceived):
+        kept -= 1
+    if checkpoints:
+        files = await checkpoints.restore(events[kept:], force=force)
+    else:
+        files = Restored(notes=["An agent written in Python has no checkpoints, so its files stay as they are."])
+    if files.done:
+        session = (await commands.fork(kept)).id
+    return Rewound(files.restored, files.conflicts, files.done, text, session, files.notes)
