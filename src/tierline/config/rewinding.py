@@ -58,7 +58,7 @@ async def rewind(store: Store, session: str, turn: int, checkpoints: Checkpoints
     while isinstance(events[kept - 1], InputReceived):
         kept -= 1
     if checkpoints:
-        files = await checkpoints.restore(events[kept:], force=force)
+        files = await checkpoints.restore(session, events[kept:], force=force)
     else:
         files = Restored(notes=["An agent written in Python has no checkpoints, so its files stay as they are."])
     if files.done:

@@ -39,8 +39,7 @@ class Workbench:
     """Made by `open`. Read `session` afresh each time: it changes with the conversation, the model and the mode."""
 
     def __init__(self, setup: Setup, session: str, *, budget: Budget | None = None, yes: bool = False) -> None:
-        self.budget = budget  # For each new goal, in place of the folder's.
-        self._setup, self._id, self._yes = setup, session, yes
+        self._setup, self._id, self._budget, self._yes = setup, session, budget, yes
         self._allowances = Allowances(setup.assembly.root) if setup.assembly else None
 
     @classmethod
@@ -63,7 +62,16 @@ class Workbench:
 
     @property
     def session(self) -> Session:
-        return Session(replace(self._setup.job(self._id), new_budget=self.budget))
+        return Session(replace(self._setup.job(self._id), new_budget=self._budget))
+
+    @property
+    def budget(self) -> Budget:
+        """That of each new goal: the one that was given, or else the agent's own."""
+        return self._budget or self._setup.budget
+
+    @budget.setter
+    def budget(self, budget: Budget | None) -> None:
+        self._budget = budget
 
     @property
     def model(self) -> Provider:
