@@ -1,0 +1,62 @@
+"""The editor, as one session sees it. It is sent only what it said that it understands."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import acp
+from acp import schema
+
+Update = (
+    schema.UserMessageChunk
+    | schema.AgentMessageChunk
+    | schema.AgentThoughtChunk
+    | schema.ToolCallStart
+    | schema.ToolCallProgress
+    | schema.AgentPlanUpdate
+    | schema.UsageUpdate
+    | schema.SessionUpdateNotice
+)
+
+
+def said(text: str) -> schema.AgentMessageChunk:
+    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text))
+
+
+def warning(text: str) -> schema.SessionUpdateNotice:
+    return schema.SessionUpdateNotice(severity="warning", title=text)
+
+
+class CancelledByUserError(Exception):
+    """The person stopped the turn while it was asking them something."""
+
+
+@dataclass(frozen=True)
+class Editor:
+    client: acp.Client
+    capabilities: schema.ClientCapabilities
+    session: str
+
+    @property
+    def has_forms(self) -> bool:
+        return bool(self.capabilities.elicitation and self.capabilities.elicitation.form)
+
+    async def show(self, updates: Iterable[Update]) -> None:
+        has_notices = self.capabilities.session and self.capabilities.session.notices
+        for update in updates:
+            if isinstance(update, schema.SessionUpdateNotice) and not has_notices:
+                update = said(f"\n\n**Note:** {update.title}\n\n")
+            await self.client.session_update(session_id=self.session, update=update)
+
+    async def choose(self, call: schema.ToolCallUpdate, options: Sequence[schema.PermissionOption]) -> str | None:
+        """The id of the option that was chosen, or None if it is not one that was offered."""
+        response = await self.client.request_permission(session_id=self.session, tool_call=call, options=list(options))
+        if not isinstance(chosen := response.outcome, schema.AllowedOutcome):
+            raise CancelledByUserError
+        return chosen.option_id if any(chosen.option_id == option.option_id for option in options) else None
+
+    async def fill(self, call: str, message: str, form: schema.ElicitationSchema) -> dict[str, Any] | None:
+        """The filled form, or None if the person would not fill it."""
+        mode = schema.ElicitationFormSessionMode(session_id=self.session, tool_call_id=call, requested_schema=form)
+        response = await self.client.create_elicitation(message=message, mode=mode)
+        return dict(response.content or {}) if isinstance(response, schema.AcceptElicitationResponse) else None

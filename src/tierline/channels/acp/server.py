@@ -1,0 +1,182 @@
+"""The protocol's methods. Each session has its own folder, and a mistake in one request spoils no other."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import acp
+from acp import RequestError, schema
+
+from tierline.channels.acp.conversation import Conversation
+from tierline.channels.acp.editor import Editor
+from tierline.channels.acp.reading import Block, McpServer, folder_of, message_of, servers_of
+from tierline.channels.cli.screen import brief
+from tierline.config.project import Project
+from tierline.config.setup import recorded
+from tierline.config.workbench import Workbench
+from tierline.core.errors import TierlineError, UsageError
+from tierline.core.store import Store, Summary
+from tierline.core.values import digest
+from tierline.foundation.folders import data_folder
+from tierline.foundation.stores import open_store
+from tierline.governance.modes import MODES
+
+MAX_LISTED = 200  # Sessions of one folder.
+INVALID, NOT_FOUND, FAILED = -32602, -32002, -32603
+
+
+class Server:
+    """`project` and `store` are what the flags say, for any folder."""
+
+    def __init__(self, project: Project, store: str | None) -> None:
+        self._project, self._named_store = project, store
+        self._stores: dict[str, Store] = {}
+        self._capabilities = schema.ClientCapabilities()
+        self._conversations: dict[str, Conversation] = {}
+        self._folders: set[Path] = set()
+        self._loading = asyncio.Lock()
+
+    def on_connect(self, conn: acp.Client) -> None:
+        self._client = conn
+
+    async def initialize(
+        self, protocol_version: int, client_capabilities: schema.ClientCapabilities | None = None, **_: Any
+    ) -> schema.InitializeResponse:
+        self._capabilities = client_capabilities or self._capabilities
+        return schema.InitializeResponse(
+            protocol_version=acp.PROTOCOL_VERSION,
+            agent_info=schema.Implementation(name="tierline", title="Tierline", version=version("tierline")),
+            auth_methods=[],
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
+                mcp_capabilities=schema.McpCapabilities(http=True, sse=True),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities(), close=schema.SessionCloseCapabilities()
+                ),
+            ),
+        )
+
+    async def new_session(
+        self, cwd: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+    ) -> schema.NewSessionResponse:
+        with _explained():
+            conversation = await self._open(folder_of(cwd), None, mcp_servers or ())
+        return schema.NewSessionResponse(session_id=conversation.bench.session.id, modes=_modes(conversation.bench))
+
+    async def load_session(
+        self, cwd: str, session_id: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+    ) -> schema.LoadSessionResponse:
+        with _explained():
+            async with self._loading:
+                conversation = await self._load(folder_of(cwd), session_id, mcp_servers or ())
+                await conversation.replay()
+        return schema.LoadSessionResponse(modes=_modes(conversation.bench))
+
+    async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
+        """Each folder may have a store of its own. So where none is named, these are the folders in use."""
+        with _explained():
+            folders = {folder_of(cwd)} if cwd else {self._project.folder, *self._folders}
+            found = [(summary, folder) for folder in folders for summary in await self._list(folder)]
+        return schema.ListSessionsResponse(
+            sessions=[
+                schema.SessionInfo(
+                    session_id=s.session, cwd=str(folder), title=brief(s.goal), updated_at=s.updated.isoformat()
+                )
+                for s, folder in sorted(found, key=lambda pair: pair[0].updated, reverse=True)
+            ]
+        )
+
+    async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
+        bench = self._find(session_id).bench
+        if not (mode := next((mode for mode in MODES if mode == mode_id), None)):
+            raise RequestError(INVALID, f"There is no mode {mode_id!r:.60}. The modes are: {', '.join(MODES)}.")
+        bench.set_mode(mode)
+
+    async def prompt(self, session_id: str, prompt: Sequence[Block], **_: Any) -> schema.PromptResponse:
+        conversation = self._find(session_id)
+        with _explained():
+            return await conversation.prompt(*message_of(prompt, conversation.folder))
+
+    async def cancel(self, session_id: str, **_: Any) -> None:
+        if conversation := self._conversations.get(session_id):
+            conversation.cancel()
+
+    async def close_session(self, session_id: str, **_: Any) -> None:
+        conversation = self._find(session_id)
+        del self._conversations[session_id]
+        with _explained():
+            await conversation.close()
+
+    async def close(self) -> None:
+        """The editor has gone. Open questions stay open, for when it loads their sessions again."""
+        await asyncio.gather(*(conversation.leave() for conversation in self._conversations.values()))
+
+    async def _load(self, folder: Path, session: str, servers: Sequence[McpServer]) -> Conversation:
+        """A session that is at work stays the one object, or a cancel would miss its turn."""
+        old, store = self._conversations.get(session), self._store(folder)
+        if old and old.folder == folder and (old.busy or old.servers == list(servers)):
+            return old
+        if not await store.read(session):
+            raise RequestError(NOT_FOUND, f"{folder} has no session {session!r:.60}. Start a new one.")
+        if (home := (await recorded(store, session)).get("folder", str(folder))) != str(folder):
+            raise UsageError(f"Session {session} ran in {home}. Open it from there.")
+        conversation = await self._open(folder, session, servers)
+        if old:
+            conversation.bench.set_mode(old.bench.mode)
+            await old.close()
+        return conversation
+
+    async def _list(self, folder: Path) -> list[Summary]:
+        project = replace(self._project, consent=lambda *_: False, warn=lambda _: None, folder=folder)
+        return await (await Workbench.open(project, self._store(folder))).sessions(MAX_LISTED)
+
+    def _store(self, folder: Path) -> Store:
+        """The one that `tierline run` would use there."""
+        own = data_folder() / "stores" / f"{folder.name[:40]}-{digest(os.fsencode(folder))[:12]}.db"
+        location = self._named_store or os.environ.get("TIERLINE_STORE") or str(own)
+        if location not in self._stores:
+            self._stores[location] = open_store(location)
+        return self._stores[location]
+
+    async def _open(self, folder: Path, session: str | None, servers: Sequence[McpServer]) -> Conversation:
+        warnings: list[str] = []
+
+        def refuse(subject: Path, powers: list[str]) -> bool:
+            warnings.append(
+                f"{subject} is not trusted, so these settings are left out: {'; '.join(powers)}. "
+                "To use them, run `tierline trust` there and start a new conversation."
+            )
+            return False
+
+        tables = servers_of(servers, warnings.append)
+        project = replace(self._project, consent=refuse, warn=warnings.append, folder=folder, servers=tables)
+        bench = await Workbench.open(project, self._store(folder), session)
+        editor = Editor(self._client, self._capabilities, bench.session.id)
+        self._conversations[editor.session] = Conversation(bench, editor, folder, list(servers), warnings)
+        self._folders.add(folder)
+        return self._conversations[editor.session]
+
+    def _find(self, session: str) -> Conversation:
+        if not (conversation := self._conversations.get(session)):
+            raise RequestError(NOT_FOUND, f"The session {session!r:.60} is not open. Load it, or start a new one.")
+        return conversation
+
+
+def _modes(bench: Workbench) -> schema.SessionModeState:
+    modes = [schema.SessionMode(id=mode, name=mode.capitalize(), description=line) for mode, line in MODES.items()]
+    return schema.SessionModeState(current_mode_id=bench.mode, available_modes=modes)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Put the reason in the error's message, which is what editors show."""
+    try:
+        yield
+    except (TierlineError, OSError) as error:
+        raise RequestError(INVALID if isinstance(error, UsageError) else FAILED, str(error)) from None

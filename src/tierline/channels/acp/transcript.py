@@ -1,0 +1,136 @@
+"""Turns a session's events into an editor's updates. A live run and a replayed journal take the same path."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from acp import schema
+
+from tierline.capabilities import meta
+from tierline.capabilities.workspace.changes import Change
+from tierline.channels.acp.calls import Card
+from tierline.channels.acp.editor import Update, said, warning
+from tierline.core import events as e
+from tierline.core.messages import Reply, Usage
+from tierline.core.values import as_text
+
+MAX_LIVE = 4000  # The last characters of a running call's output. Each update repeats them all.
+_STATUS: Mapping[str, schema.PlanEntryStatus] = {"pending": "pending", "doing": "in_progress", "done": "completed"}
+
+
+class Transcript:
+    def __init__(self, folder: Path, window: int | None) -> None:
+        self._folder, self._window = folder, window
+        self.seq = 0  # Of the last stored event that it has seen.
+        self.cards: dict[str, Card] = {}  # The calls that are not finished.
+        self.previews: dict[str, Sequence[Change]] = {}  # For calls that are about to be requested.
+        self.reply = Reply()  # The main agent's last.
+        self._streamed: dict[type[e.Event], int] = {}  # Characters of its next reply that have been shown.
+        self._spent = Usage()
+        self._warned: set[str] = set()
+
+    def replay(self, event: e.Event) -> list[Update]:
+        """As `follow`, with the person's own messages, which an editor otherwise has already."""
+        if isinstance(event, e.InputReceived) and not event.nudge and _is_main(event.path):
+            self.seq = event.seq
+            return list(_message(event))
+        return [update for update in self.follow(event) if not isinstance(update, schema.SessionUpdateNotice)]
+
+    def follow(self, event: e.Event) -> list[Update]:
+        self.seq = max(self.seq, event.seq)
+        return [*self._of_words(event), *self._of_calls(event)]
+
+    def _of_words(self, event: e.Event) -> Iterator[Update]:
+        main = _is_main(event.path)
+        match event:
+            case e.ModelStarted() if main:
+                self._streamed.clear()
+            case e.TextDelta() | e.ReasoningDelta() if main:
+                self._streamed[type(event)] = self._streamed.get(type(event), 0) + len(event.text)
+                yield said(event.text) if isinstance(event, e.TextDelta) else _thought(event.text)
+            case e.TextReset() if main:  # The protocol has no way to remove a chunk.
+                self._streamed.pop(e.TextDelta, None)
+                yield said("\n\n*(The text above is taken back.)*\n\n")
+            case e.ModelFinished():
+                self._spent += event.reply.usage
+                yield from self._replied(event.reply) if main and event.error is None else ()
+            case e.RunFinished(status="completed") if event.output not in (None, self.reply.text):
+                yield said(as_text(event.output))
+            case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
+                yield schema.AgentPlanUpdate(entries=[entry for todo in todos if (entry := _entry(todo))])
+            case e.Warned():
+                yield from self._warn([event.text])
+
+    def _replied(self, reply: Reply) -> Iterator[Update]:
+        self.reply = reply
+        if reply.reasoning and e.ReasoningDelta not in self._streamed:
+            yield _thought(reply.reasoning)
+        if rest := reply.text[self._streamed.get(e.TextDelta, 0) :]:
+            yield said(rest)
+        yield from self._warn(reply.warnings)
+        if self._window:
+            cost = None if self._spent.usd is None else schema.Cost(amount=self._spent.usd, currency="USD")
+            used = reply.usage.input_tokens + reply.usage.output_tokens
+            yield schema.UsageUpdate(used=used, size=self._window, cost=cost)
+
+    def _warn(self, texts: Sequence[str]) -> list[Update]:
+        new = [text for text in texts if text not in self._warned]
+        self._warned.update(new)
+        return [warning(text) for text in new]
+
+    def _of_calls(self, event: e.Event) -> Iterator[Update]:
+        card = self.cards.get(event.path)
+        match event:
+            case e.ToolRequested():
+                caller = self._caller(event.path)
+                agent = as_text(caller.arguments.get("agent", caller.tool)) if caller else ""
+                changes = self.previews.pop(event.path, ())
+                card = Card(event.path, event.tool, event.arguments, self._folder, agent[:64], changes)
+                self.cards[event.path] = card
+                yield card.start()
+            case e.ToolStarted() if card:
+                yield card.running()
+            case e.ToolProgress() if card:
+                card.output = (card.output + event.text.removesuffix("\n") + "\n")[-MAX_LIVE:]
+                yield card.running()
+            case e.ModelFinished(error=None) if event.reply.text and (caller := self._caller(event.path)):
+                caller.output = event.reply.text[-MAX_LIVE:]  # A subagent's words stay inside its call.
+                yield caller.running()
+            case e.ToolFinished() if card:
+                yield self.cards.pop(event.path).finished(event.value, ok=event.outcome == "ok")
+
+    def card_of(self, path: str) -> Card | None:
+        """The call at a path or, for one of a composite's own steps, the call that it is part of."""
+        return self.cards.get(path) or self._caller(path)
+
+    def _caller(self, path: str) -> Card | None:
+        while (path := path.rpartition("/")[0]) and path not in self.cards:
+            pass
+        return self.cards.get(path)
+
+
+def _is_main(path: str) -> bool:
+    return path.count("/") < 2
+
+
+def _thought(text: str) -> Update:
+    return schema.AgentThoughtChunk(content=schema.TextContentBlock(text=text))
+
+
+def _message(event: e.InputReceived) -> Iterator[Update]:
+    yield schema.UserMessageChunk(content=schema.TextContentBlock(text=event.text))
+    for file in event.files:
+        if file.media_type.startswith("image/"):
+            data = base64.b64encode(file.data).decode()
+            yield schema.UserMessageChunk(content=schema.ImageContentBlock(data=data, mime_type=file.media_type))
+        else:
+            yield schema.UserMessageChunk(content=schema.TextContentBlock(text=f" [{file.name}]"))
+
+
+def _entry(todo: Any) -> schema.PlanEntry | None:
+    match todo:
+        case {"text": str(text), "status": str(status)} if status in _STATUS:
+            return schema.PlanEntry(content=text, status=_STATUS[status], priority="medium")
+        case _:
+            return None

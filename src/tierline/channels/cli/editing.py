@@ -1,0 +1,30 @@
+"""The command that an editor starts. Its own folder means nothing: each session names one."""
+
+from typing import Any
+
+import click
+
+from tierline.channels.cli.options import Flags, model_options, permission_options, store_option
+from tierline.channels.cli.screen import Screen
+from tierline.foundation.extras import require_extra
+
+
+@click.command()
+@model_options
+@click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable.")
+@permission_options
+@store_option
+def acp(**given: Any) -> int:
+    """Serve an editor, such as Zed, over the Agent Client Protocol."""
+    require_extra("acp", "Serving an editor", "acp")
+    from tierline.channels.acp.server import Server
+    from tierline.channels.acp.stdio import serve
+
+    flags, screen = Flags(**given), Screen()
+    if screen.interactive:
+        screen.line("Waiting for an editor on standard input. To talk to the agent yourself, run `tierline`.")
+    serve(Server(flags.project(screen), flags.store))
+    return 0
+
+
+COMMANDS = (acp,)
