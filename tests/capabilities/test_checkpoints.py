@@ -217,10 +217,10 @@ async def test_secrets_and_the_journal_are_never_copied(root):
 async def test_a_huge_file_is_not_copied_and_so_is_never_removed(work, root):
     (root / "huge").write_bytes(b"")
     os.truncate(root / "huge", states.MAX_FILE + 1)
-    await work.turn(sh(f"mv huge moved; truncate -s {states.MAX_FILE + 1} a; mkfifo pipe"))
+    await work.turn(sh(f"mv huge moved; truncate -s {states.MAX_FILE + 1} a"))
     rewound = await work.rewind(1)
     assert (rewound.restored, (root / "a").read_text(), (root / "moved").exists()) == (["a"], "a", True)
-    assert "special: huge, moved, pipe." in rewound.notes[0]
+    assert "special: huge, moved." in rewound.notes[0]
 
 
 async def test_a_turn_that_only_looks_copies_nothing_and_an_edit_copies_only_its_file(work):

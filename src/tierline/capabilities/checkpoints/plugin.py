@@ -34,8 +34,8 @@ class Checkpoints(Plugin):
 
     def __init__(self, workspace: Workspace, protect: Iterable[Path] = ()) -> None:
         self._workspace, self._shadow = workspace, Shadow(workspace.root)
-        boundary = Boundary(workspace.root, None, None, [*protect, self._shadow.place.parent])
-        self._ledger = Ledger(self._shadow, Snapshots(boundary, self._shadow))
+        self._boundary = Boundary(workspace.root, None, None, [*protect, self._shadow.place.parent])
+        self._ledger = Ledger(self._shadow, Snapshots(self._boundary, self._shadow))
 
     @property
     def problem(self) -> str | None:
@@ -71,7 +71,7 @@ class Checkpoints(Plugin):
         keys = [str(e.value) for e in events if isinstance(e, ValueRecorded) and e.name in (CALL, BACKGROUND)]
 
         def plan() -> Restoration:
-            return Restoration(self._workspace.root, self._shadow, [self._ledger.entry(key) for key in keys])
+            return Restoration(self._boundary, self._shadow, [self._ledger.entry(key) for key in keys])
 
         restoration, stopped = await in_thread(plan), []
         if (force or not restoration.conflicts) and (shell := self._workspace.shell) and self._running(session):

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from tierline.capabilities.checkpoints.ledger import Entry
 from tierline.capabilities.checkpoints.shadow import Shadow
-from tierline.capabilities.checkpoints.states import MAX_FILE, State, parents, read, statuses
+from tierline.capabilities.checkpoints.states import MAX_FILE, SECRET, State, parents, read, secrets, statuses
+from tierline.capabilities.workspace.boundary import Boundary
 from tierline.core.errors import UsageError
 
 MAX_NAMED = 10  # Paths in one note.
@@ -31,8 +32,8 @@ class Restored:
 class Restoration:
     """What it takes to undo some entries of the ledger, given the files as they are now. None stands for no file."""
 
-    def __init__(self, root: Path, shadow: Shadow, entries: Sequence[Entry]) -> None:
-        self._root, self._shadow = root, shadow
+    def __init__(self, boundary: Boundary, shadow: Shadow, entries: Sequence[Entry]) -> None:
+        self._root, self._shadow = boundary.root, shadow
         self.conflicts: set[str] = set()
         self._targets: dict[str, State | None] = {}
         self._uncovered: list[str] = []
@@ -41,7 +42,9 @@ class Restoration:
         for entry in entries:
             for path, change in entry.changes.items():
                 histories.setdefault(path, []).append(change)
-        self._now = {path: read(root, path, status)[0] for path, status in statuses(root, histories).items()}
+        found = statuses(self._root, histories)
+        self._now = dict.fromkeys(secrets(boundary, found), SECRET)
+        self._now |= {path: read(self._root, path, found[path])[0] for path in found.keys() - self._now.keys()}
         unsure = {path for entry in entries if not entry.sure for path in entry.changes}
         for path in sorted(histories):
             self._judge(path, histories[path], sure=path not in unsure)
@@ -64,12 +67,10 @@ class Restoration:
 
     def _judge(self, path: str, history: list[tuple[State | None, State | None]], *, sure: bool) -> None:
         now, target = self._now.get(path), history[0][0]
-        if now == target or any(
-            _kind(self._targets.get(above)) in ("file", "link") and target for above in parents(path)
-        ):
+        if now == target or (target and any(_kind(self._targets.get(up)) in ("file", "link") for up in parents(path))):
             return
         # A huge file that seems new may be one that was only renamed.
-        if _kind(target) == "other" or (target is None and _kind(now) == "other"):
+        if _kind(target) == "other" or SECRET in (now, history[-1][1]) or (target is None and _kind(now) == "other"):
             self._uncovered.append(path)
             return
         self._targets[path] = target

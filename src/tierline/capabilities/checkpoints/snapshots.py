@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierline.capabilities.checkpoints.shadow import CheckpointError, Shadow
-from tierline.capabilities.checkpoints.states import MAX_FILE, State, parents, read, statuses
+from tierline.capabilities.checkpoints.states import MAX_FILE, SECRET, State, parents, read, secrets, statuses
 from tierline.capabilities.workspace import tree
 from tierline.capabilities.workspace.boundary import Boundary
 from tierline.capabilities.workspace.survey import SETTLE_NS
@@ -23,7 +23,6 @@ from tierline.core.errors import ToolError
 MAX_FILES = 200_000
 MAX_BYTES = 1 << 30  # Read for one snapshot.
 REST = 600.0  # Seconds for which a folder that was too large is not tried again.
-SECRET = State("other")
 
 Statuses = dict[str, os.stat_result]
 
@@ -110,8 +109,7 @@ class Snapshots:
         if not self._shadow.prepare():
             self._known = {}
         known, settled = self._remembered() if whole else {}, time.time_ns() - SETTLE_NS
-        doubtful = found.keys() - set(self._boundary.sifted(list(found)))
-        hidden = {path for path in doubtful if not self._boundary.shows(self._root / path)} | (found.keys() & secret)
+        hidden = secrets(self._boundary, found) | (found.keys() & secret)
         states, remembered, fresh = dict.fromkeys(hidden, SECRET), {}, {}
         for path in found.keys() - hidden:
             status = found[path]

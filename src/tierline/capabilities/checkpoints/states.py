@@ -2,11 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tierline.capabilities.checkpoints.shadow import name_of
+from tierline.capabilities.workspace.boundary import Boundary
 
 MAX_FILE = 32 << 20  # Bytes.
 _CAREFULLY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -18,6 +19,14 @@ class State(NamedTuple):
     kind: Literal["file", "link", "folder", "other"]
     mode: int = 0
     content: str = ""
+
+
+SECRET = State("other")
+
+
+def secrets(boundary: Boundary, paths: Collection[str]) -> set[str]:
+    doubtful = set(paths) - set(boundary.sifted(list(paths)))  # It also leaves out names that no model could type.
+    return {path for path in doubtful if not boundary.shows(boundary.root / path)}
 
 
 def parents(path: str) -> Iterator[str]:
