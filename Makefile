@@ -5,8 +5,11 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile everything anew.
 unexport PYTHONDONTWRITEBYTECODE
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
+# Where bubblewrap goes if the system has none, and this is not root. A system's own comes first.
+BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
+test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
-.PHONY: demo enterprise test quick data eval eval-search eval-knowledge fuzz lint format lock
+.PHONY: demo enterprise test quick sandbox data eval eval-search eval-knowledge fuzz lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -14,12 +17,25 @@ demo: .venv/ready ## The embedded model does a small job on real files, and asks
 enterprise: .venv/ready ## The reference deployment: a main agent and two teams' MCP servers.
 	@$(BIN)/python examples/enterprise/start.py $(ARGS)
 
-test: lint ## Everything, with the real model.
+test: lint sandbox ## Everything, with the real model.
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not model'
 	$(BIN)/pytest -m model
 
-quick: .venv/ready ## The unit tests, in under a minute.
+quick: .venv/ready sandbox ## The unit tests, in under a minute.
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m 'not slow and not model'
+
+sandbox: ## On Linux, installs bubblewrap if it is missing, and checks that it works.
+ifeq ($(shell uname),Linux)
+	@command -v bwrap >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || { \
+		echo "Installing bubblewrap with apt-get"; apt-get -qq update; \
+		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends bubblewrap >/dev/null || true; }
+	@command -v bwrap >/dev/null || ! command -v micromamba >/dev/null || { \
+		echo "Installing bubblewrap into $(BUBBLEWRAP)"; \
+		micromamba create -qy -r "$(BUBBLEWRAP)" -p "$(BUBBLEWRAP)/env" -c conda-forge bubblewrap || true; }
+	@command -v bwrap >/dev/null || { echo "The tests need bubblewrap. Install your system's package of that name."; exit 1; }
+	@bwrap --unshare-all --unshare-user --ro-bind / / --proc /proc true || { \
+		echo "The tests need bubblewrap to start. Allow unprivileged user namespaces on this system."; exit 1; }
+endif
 
 data: .venv/ready ## Recorded responses, users' files and tool retrieval, from a folder of public data.
 	@test -d "$(DATA)" || { echo "Name the folder: make data DATA=FOLDER"; exit 1; }

@@ -71,6 +71,12 @@ class Process:
     def stopped(self) -> bool:
         return self._deadline < float("inf")
 
+    def take_note(self) -> str:
+        note = self.note
+        if note:
+            self.note = ""
+        return note
+
     def send(self, data: bytes, *, close: bool) -> int:
         """Returns how many bytes it took. Raises OSError or ValueError if its input is closed."""
         assert self._child.stdin

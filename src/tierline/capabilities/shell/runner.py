@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from tierline.capabilities.shell.guarding import Guard
 from tierline.capabilities.shell.process import Process
 from tierline.core.errors import ToolError
 from tierline.foundation.sandboxes.environment import inherited
-from tierline.foundation.sandboxes.sandbox import Sandbox
+from tierline.foundation.sandboxes.sandbox import Room, Sandbox
 from tierline.foundation.sandboxes.toolchains import find_program, real
 from tierline.foundation.sandboxes.view import Launch
 
@@ -30,16 +31,16 @@ UNATTENDED = {
 }
 
 _lock = threading.Lock()
-_running: set[Process] = set()
+_running: set[Process] = set()  # And those that left a note, which must be heard even if nobody asks for it.
 _folders: list[Path] = []
 
 
 class Runner:
     def __init__(self, root: Path, sandbox: Sandbox | None, guard: Callable[[], Guard]) -> None:
         self._root, self._sandbox, self._guard = root, sandbox, guard
-        self._scratch: dict[str, tuple[Path, dict[str, str]]] = {}
+        self._rooms: dict[str, Room] = {}
 
-    def start(self, session: str, command: str, *, stdin: bool) -> Process:
+    def start(self, session: str, command: str, *, background: bool) -> Process:
         """Blocks while the workspace is surveyed."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
@@ -47,39 +48,42 @@ class Runner:
         afterwards: Callable[[], str] = str
         try:
             if self._sandbox and not self._sandbox.problem:
-                guard, (scratch, variables) = self._guard(), self._scratch_of(session, self._sandbox)
+                guard, room = self._guard(), self._room(session, self._sandbox, serving=background)
                 for folder in guard.missing:
                     folder.mkdir(parents=True, exist_ok=True)
-                launch = self._sandbox.launch(arguments, guard.access, scratch, UNATTENDED | variables)
+                launch = self._sandbox.launch(arguments, guard.access, room, UNATTENDED)
                 afterwards = guard.restore
             else:
                 launch = Launch(
                     arguments, (inherited(network=True) if self._sandbox else dict(os.environ)) | UNATTENDED
                 )
-            process = Process(launch, self._root, stdin=stdin, afterwards=afterwards)
+            process = Process(launch, self._root, stdin=background, afterwards=afterwards)
         except OSError as error:
             raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
         _running.add(process)
-        process.ended.add_done_callback(lambda _: _running.discard(process))
+        process.ended.add_done_callback(lambda _: None if process.note else _running.discard(process))
         return process
 
     @cached_property
     def _shell(self) -> str:
         return find_program("bash", self._root) or shutil.which("bash", path=os.defpath) or "/bin/sh"
 
-    def _scratch_of(self, session: str, sandbox: Sandbox) -> tuple[Path, dict[str, str]]:
+    def _room(self, session: str, sandbox: Sandbox, *, serving: bool) -> Room:
         with _lock:
-            # A system that runs for weeks clears out its temporary files.
-            if session not in self._scratch or not (self._scratch[session][0] / "empty").exists():
+            if session not in self._rooms or not self._rooms[session].intact:
                 _folders.append(folder := real(tempfile.mkdtemp(prefix="tierline-")))
-                self._scratch[session] = (folder, sandbox.furnish(folder))
-            return self._scratch[session]
+                self._rooms[session] = sandbox.furnish(folder)
+            if serving:
+                sandbox.connect(self._rooms[session])
+            return self._rooms[session]
 
 
 def _end_all() -> None:
     for process in (running := _running.copy()):
         process.stop(grace=0.3)
     concurrent.futures.wait([process.ended for process in running], timeout=5)
+    for note in filter(None, (process.take_note() for process in running)):
+        print(f"warning: {note}", file=sys.stderr)
     for folder in _folders:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -103,7 +103,10 @@ class Shell:
         timeout seconds. For a server or a watcher, set background."""
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
-        starting = spawn(lambda: self._runner.start(ctx.session, command, stdin=background))
+        for _, earlier in self._background.get(ctx.session, {}).values():
+            if note := earlier.take_note():
+                ctx.warn(note)
+        starting = spawn(lambda: self._runner.start(ctx.session, command, background=background))
         try:
             process = await asyncio.wrap_future(starting)
             await _follow(ctx, process, SETTLE if background else timeout)
@@ -181,7 +184,7 @@ def _check(command: str = ":", text: str = "", timeout: float = 1, wait: float =
     """Refuse before anyone is asked to approve."""
     if not command.strip() or "\0" in command:
         raise ToolError("A command cannot be empty, or hold a NUL character.")
-    if len((command + text).encode()) > MAX_COMMAND:
+    if len((text or command).encode()) > MAX_COMMAND:
         raise ToolError(f"That is more than {MAX_COMMAND:,} bytes. Put it in a file, and name the file.")
     if not (0 < timeout <= MAX_SECONDS and 0 <= wait <= MAX_SECONDS):
         raise ToolError(f"Give a time in seconds, up to {MAX_SECONDS}. A command that needs longer can be background.")
@@ -201,9 +204,9 @@ async def _follow(ctx: Context, process: Process, seconds: float) -> None:
 
 def _report(ctx: Context, process: Process, status: str = "") -> str:
     status = status or _status(process.exit_code)  # Before the output is taken, or its last words could be missed.
-    if process.note:
-        ctx.warn(process.note)
-    return "\n".join(filter(None, [process.output.take().rstrip("\n"), process.note, f"[{status}]"]))
+    if note := process.take_note():
+        ctx.warn(note)
+    return "\n".join(filter(None, [process.output.take().rstrip("\n"), note, f"[{status}]"]))
 
 
 def _status(exit_code: int | None) -> str:

@@ -13,10 +13,10 @@ TMP = Path("/tmp")
 _ISOLATION = ("--unshare-all", "--unshare-user", "--cap-drop", "ALL")
 
 
-def launch(bwrap: str, view: View, command: list[str]) -> Launch:
-    arguments = [bwrap, *_ISOLATION, *(["--share-net"] if view.network else []), *_mounts(view)]
+def launch(bwrap: str, view: View, command: list[str], loopback: tuple[str, ...]) -> Launch:
+    arguments = [*loopback, bwrap, *_ISOLATION, *(["--share-net"] if view.network or loopback else []), *_mounts(view)]
     # These are for the command alone. LD_LIBRARY_PATH, say, could lead bubblewrap itself into the workspace.
-    for name, value in {**view.environment, "TMPDIR": str(TMP), "XDG_CACHE_HOME": str(TMP / ".cache")}.items():
+    for name, value in view.environment.items():
         arguments += ["--setenv", name, value]
     reader, writer = os.pipe()
     os.write(writer, seccomp.program(platform.machine()))

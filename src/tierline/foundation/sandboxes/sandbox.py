@@ -7,17 +7,32 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from tierline.foundation.sandboxes import bubblewrap, seatbelt, seccomp
 from tierline.foundation.sandboxes.environment import inherited
+from tierline.foundation.sandboxes.loopback import shared_loopback
 from tierline.foundation.sandboxes.toolchains import find_program, git_settings, real, repository, toolchains
 from tierline.foundation.sandboxes.view import Access, Launch, View
 
 _PRIVATE = ("/home", "/root", "/Users", "/run", "/var/tmp")
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
 _SYSTEM_NEEDS = ("/etc/resolv.conf", "/home/linuxbrew")
+
+
+@dataclass
+class Room:
+    """What the commands of one session have in common."""
+
+    folder: Path
+    loopback: tuple[str, ...] | None = None
+
+    @property
+    def intact(self) -> bool:
+        """Systems clear out old temporary files, and a command whose workspace is /tmp can put links in their place."""
+        return all(real(path) == path and path.exists() for path in (self.folder / "tmp", self.folder / "empty"))
 
 
 class Sandbox:
@@ -42,32 +57,41 @@ class Sandbox:
         return failure and f"it does not start ({failure:.300}).{advice}"
 
     def launch(
-        self, command: list[str], access: Mapping[Path, Access], scratch: Path, variables: Mapping[str, str]
+        self, command: list[str], access: Mapping[Path, Access], room: Room, variables: Mapping[str, str]
     ) -> Launch:
-        """`access` is for the workspace and what is guarded. `scratch` is a folder that `furnish` has been given."""
+        """`access` is for the workspace and what is guarded."""
         closed = {path for path, kind in access.items() if kind == "none"}
         around = {path: kind for path, kind in self._surroundings.items() if closed.isdisjoint(path.parents)}
-        environment = {**inherited(network=self._network), **variables}
+        tmp = bubblewrap.TMP if self._bwrap else room.folder / "tmp"
+        own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
+        environment = {**inherited(network=self._network), **variables, **own}
         homes = tuple(home for home in self._homes if home != self._root)
-        view = View(self._root, {**around, **access}, homes, scratch, environment, self._network)
-        return bubblewrap.launch(self._bwrap, view, command) if self._bwrap else seatbelt.launch(view, command)
+        view = View(self._root, {**around, **access}, homes, room.folder, environment, self._network)
+        if self._bwrap:
+            return bubblewrap.launch(self._bwrap, view, command, room.loopback or ())
+        return seatbelt.launch(view, command)
 
-    def furnish(self, scratch: Path) -> dict[str, str]:
-        """Prepare a new scratch folder. Returns the variables that lead to what is in it."""
-        (scratch / "tmp").mkdir()
-        (scratch / "empty").touch()
+    def furnish(self, folder: Path) -> Room:
+        """Make a room of a new, empty folder."""
+        (folder / "tmp").mkdir()
+        (folder / "empty").touch()
         lines = []
         for name, value in self._git_settings:
             section, _, key = name.rpartition(".")
             quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
             lines.append(f'[{section}]\n{key} = "{quoted}"\n')
-        (scratch / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
-        return {"GIT_CONFIG_GLOBAL": str((bubblewrap.TMP if self._bwrap else scratch / "tmp") / ".gitconfig")}
+        (folder / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
+        return Room(folder)
+
+    def connect(self, room: Room) -> None:
+        """From now on, let the room's commands reach one another's ports."""
+        if room.loopback is None and self._bwrap and not self._network:
+            nsenter = find_program("nsenter", self._root)
+            room.loopback = shared_loopback(self._bwrap, nsenter) if nsenter else ()
 
     def _probe(self) -> str | None:
         with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
-            variables = self.furnish(scratch := real(folder))
-            launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, scratch, variables)
+            launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, self.furnish(real(folder)), {})
             try:
                 ended = subprocess.run(
                     launch.arguments,

@@ -29,9 +29,7 @@ _RULES = {
 
 
 def launch(view: View, command: list[str]) -> Launch:
-    tmp = view.scratch / "tmp"
-    environment = {**view.environment, "TMPDIR": str(tmp), "XDG_CACHE_HOME": str(tmp / ".cache")}
-    return Launch([SANDBOX_EXEC, "-p", profile(view), "--", *command], environment)
+    return Launch([SANDBOX_EXEC, "-p", profile(view), "--", *command], view.environment)
 
 
 def profile(view: View) -> str:
