@@ -1,0 +1,43 @@
+"""Shell completion. Offering a session's id reads the store and nothing else: it makes no file and imports no agent."""
+
+import re
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from tierline.channels.cli.options import Flags
+from tierline.channels.cli.screen import brief, safe
+from tierline.core.errors import TierlineError
+from tierline.orchestration.blocking import block_on
+
+MAX_OFFERED = 100
+
+
+class SessionId(click.types.StringParamType):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        try:
+            found = block_on(Flags(ctx.params.get("store")).existing_journals().sessions(MAX_OFFERED))
+        except (TierlineError, OSError):
+            return []
+        # A shell puts what it is offered on the command line unquoted.
+        fitting = (one for one in found if one.session.startswith(incomplete) and re.fullmatch(r"[\w.-]+", one.session))
+        return [CompletionItem(one.session, help=safe(brief(one.goal, 50))) for one in fitting]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(ctx: click.Context, shell: str) -> None:
+    """Print the script with which a shell completes commands, flags and session ids.
+
+    \b
+    bash, in ~/.bashrc:                  eval "$(tierline completion bash)"
+    zsh, in ~/.zshrc, after compinit:    eval "$(tierline completion zsh)"
+    fish, in ~/.config/fish/config.fish: tierline completion fish | source
+    """
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(ctx.find_root().command, {}, "tierline", "_TIERLINE_COMPLETE").source())
+
+
+COMMANDS = (completion,)

@@ -1,0 +1,100 @@
+"""What the /commands that only look have to show. An empty list says how to fill it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+from rich.console import Group, RenderableType
+
+from tierline.capabilities.shell import ProcessInfo
+from tierline.channels.cli.progress import tokens
+from tierline.channels.cli.screen import brief
+from tierline.channels.terminal import ink
+from tierline.channels.terminal.mentions import as_typed
+from tierline.channels.terminal.meter import Meter, rounded
+from tierline.config.workbench import Workbench
+from tierline.core.messages import Reply, ToolMessage
+from tierline.core.store import Store, Summary
+from tierline.orchestration.journal import read_state
+
+_VERDICTS = {"allow": "runs", "ask": "asks", "deny": "denied"}
+
+
+def about(summary: Summary) -> str:
+    return f"{summary.session} · {summary.status} · {summary.updated.astimezone():%b %d %H:%M}"
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+
+
+async def sessions(bench: Workbench) -> RenderableType:
+    rows = [
+        ("▸" if one.session == bench.session.id else " ", about(one), brief(as_typed(one.goal), 60))
+        for one in await bench.sessions()
+    ]
+    return _listing(rows, "This folder has no sessions yet.", "cyan", "dim", "")
+
+
+async def cost(bench: Workbench) -> RenderableType:
+    meter = await _meter(bench)
+    usd = meter.usage.usd
+    money = f"${usd or 0:.4f}" if usd is not None or not meter.steps else "unknown, as the model has no known price"
+    return ink.grid([("Requests", f"{meter.steps:,}"), ("Tokens", tokens(meter.usage)), ("Cost", money)], "dim", "")
+
+
+async def context(bench: Workbench, store: Store) -> RenderableType:
+    thread, meter, window = (await read_state(store, bench.session.id)).root, await _meter(bench), bench.model.window
+    sizes = Counter({"Instructions": len(thread.instructions), "Tool schemas": len(msgspec.json.encode(thread.tools))})
+    for message in thread.messages:
+        if isinstance(message, Reply):
+            sizes["Replies"] += len(message.text) + len(msgspec.json.encode(message.tool_calls))
+        else:
+            sizes["Tool results" if isinstance(message, ToolMessage) else "Your messages"] += len(message.text)
+    used = meter.context or sizes.total() // 4  # A token is about four characters.
+    room = f"of {window:,} tokens ({used / window:.0%})" if window else "tokens, of a window whose size is not known"
+    shares = {name: size / sizes.total() for name, size in sizes.items() if thread.messages}
+    rows = [(name, f"≈ {rounded(round(used * share))}", "█" * round(20 * share)) for name, share in shares.items()]
+    return Group(
+        ink.text(f"{'' if meter.context or not used else 'About '}{used:,} {room}"), ink.grid(rows, "dim", "", "cyan")
+    )
+
+
+async def tools(bench: Workbench) -> RenderableType:
+    rows = [
+        (tool.name, _VERDICTS[verdict], brief(tool.spec.description.strip().partition("\n")[0].partition(". ")[0], 90))
+        for tool, verdict in await bench.tools()
+    ]
+    return _listing(rows, "The agent has no tools.", "cyan", "", "dim")
+
+
+async def skills(bench: Workbench) -> RenderableType:
+    rows = [(name, brief(description, 150)) for name, description in bench.skills]
+    return _listing(rows, "There are no skills. Put one in skills/NAME/SKILL.md.", "cyan", "")
+
+
+async def agents(bench: Workbench) -> RenderableType:
+    rows = [(name, brief(description, 150)) for name, description in bench.agents]
+    return _listing(rows, "There are no subagents. Put one in agents/NAME.md.", "cyan", "")
+
+
+async def servers(bench: Workbench) -> RenderableType:
+    offered = Counter(tool.source for tool, _ in (await bench.tools() if bench.servers else ()))
+    rows = [(name, f"tools: {offered[name]}", address) for name, address in bench.servers]
+    return _listing(rows, "There are no MCP servers. Add one to tierline.toml, under [mcp.NAME].", "cyan", "", "dim")
+
+
+def processes(known: Sequence[ProcessInfo]) -> RenderableType:
+    rows = [(str(one.id), "running" if one.running else f"exit {one.exit_code}", brief(one.command)) for one in known]
+    return _listing(rows, "There are no background processes.", "cyan", "", "dim")
+
+
+def _listing(rows: Sequence[Sequence[str]], empty: str, *styles: str) -> RenderableType:
+    return ink.grid(rows, *styles) if rows else ink.text(empty)
+
+
+async def _meter(bench: Workbench) -> Meter:
+    meter = Meter()
+    for event in await bench.session.events():
+        meter.count(event)
+    return meter

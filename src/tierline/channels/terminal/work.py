@@ -1,0 +1,115 @@
+"""Takes a run to its next stop, asking its questions on the way. However it ends, the transcript gets every event."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from tierline.channels.terminal import ink
+from tierline.channels.terminal.mentions import Message, with_files
+from tierline.channels.terminal.questions import decide
+from tierline.channels.terminal.relay import Relay
+from tierline.channels.terminal.window import Window
+from tierline.config.workbench import Workbench
+from tierline.core.errors import UsageError
+from tierline.core.events import Event, RunFinished
+from tierline.core.results import Result
+from tierline.core.store import Store
+from tierline.foundation.threads import in_thread
+from tierline.governance.budget import Budget
+from tierline.orchestration.journal import read_state
+
+
+class Work:
+    def __init__(self, window: Window, bench: Workbench, store: Store) -> None:
+        self._window, self._transcript, self._bench, self._store = window, window.transcript, bench, store
+        self.steerable = False  # Whether a message that is sent now is sure to be read by this run.
+        self._streaming = False
+        self._sending = asyncio.Lock()
+
+    async def begin(self, text: str) -> None:
+        message = await self._read(text)
+        await self._follow(self._bench.run(message.text, message.files))
+
+    async def go_on(self) -> None:
+        await self._follow(self._bench.resume(await self._larger_budget()))
+
+    async def steer(self, text: str) -> bool:
+        """False if the run has ended meanwhile, so that the text has to begin the next."""
+        async with self._sending:
+            if not self.steerable:
+                return False
+            message = await self._read(text)
+            for file in message.files:
+                self._transcript.problem("warning", f"Only the name of {file.name} is sent, as a run is going on.")
+            await self._bench.session.send(message.text)
+            if not self._streaming:
+                await self.catch_up()
+            return True
+
+    async def catch_up(self, before: int | None = None) -> None:
+        """Show what was recorded while no stream was open."""
+        for event in await self._bench.session.events(self._transcript.seq):
+            if before is None or event.seq < before:
+                self._transcript.show(event)
+
+    async def _read(self, text: str) -> Message:
+        return await in_thread(
+            partial(with_files, text, self._bench.workspace, partial(Relay(self._window).problem, "warning"))
+        )
+
+    async def _follow(self, events: AsyncGenerator[Event, None]) -> None:
+        try:
+            while await self._has_more(await self._watch(events)):
+                events = self._bench.resume()
+        finally:
+            self.steerable = False
+
+    async def _watch(self, events: AsyncGenerator[Event, None]) -> Result:
+        first, self._streaming = True, True
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if first and event.seq > self._transcript.seq + 1:
+                        await self.catch_up(event.seq)
+                    first, self.steerable = first and not event.seq, True
+                    self._transcript.show(event)
+                    self._window.app.invalidate()
+        finally:
+            self._streaming = False
+        assert isinstance(event, RunFinished)
+        assert event.result
+        return event.result
+
+    async def _has_more(self, result: Result) -> bool:
+        if result.questions and result.status == "waiting":
+            # One at a time, so that each diff is of the file as the calls before it have left it.
+            question = result.questions[0]
+            if answer := await decide(self._window, self._bench, question):
+                try:
+                    await self._bench.answer(question, **answer)
+                except UsageError as error:  # Someone else was quicker, or the answer does not fit.
+                    self._transcript.problem("warning", str(error))
+            return bool(answer)
+        if result.wake_at:
+            self._transcript.say(ink.text((f"The workflow sleeps until {result.wake_at.astimezone():%c}.", "dim")))
+        async with self._sending:
+            await self.catch_up()
+            self.steerable = result.status == "completed" and bool(self._transcript.queued)
+            return self.steerable
+
+    async def _larger_budget(self) -> Budget | None:
+        """After a limit, as much again as the run has used."""
+        state = await read_state(self._store, self._bench.session.id)
+        if state.status != "limit":
+            return None
+        limits: dict[str, Any] = state.budget or asdict(self._bench.budget or Budget())
+        used = {
+            "steps": state.steps,
+            "tokens": state.usage.input_tokens + state.usage.output_tokens,
+            "seconds": state.seconds,
+        }
+        limits = limits | {name: max(limits[name], 2 * spent) for name, spent in used.items() if limits[name]}
+        return Budget(**limits)

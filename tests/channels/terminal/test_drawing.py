@@ -1,0 +1,242 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tierline import Agent, Context, Todos, tool
+from tierline.capabilities.workspace.changes import Change
+from tierline.channels.terminal import diffs, ink, markdown
+from tierline.channels.terminal.transcript import Transcript
+from tierline.core import events as e
+from tierline.core.messages import Reply
+from tierline.testing import Scripted, call
+
+ANSWER = """# Title
+
+Use `List<String>` and <b>tags</b>,
+and [the docs](https://example.org/a).
+
+1. one
+2. two
+
+```python
+def f():
+
+    return 1
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+[ref]: https://example.org/b"""
+DRAWN = """
+● Title
+
+  Use List<String> and <b>tags</b>,
+  and the docs (https://example.org/a).
+
+   1 one
+   2 two
+
+    def f():
+
+        return 1
+
+  a   b
+  ─────
+  1   2
+  [ref]: https://example.org/b"""
+COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]")
+
+
+def streamed(text, size, width=60):
+    prose, lines = markdown.Prose(), []
+    for start in range(0, len(text), size):
+        prose.add(text[start : start + size])
+        lines += prose.settle(width)
+    return lines + prose.settle(width, last=True)
+
+
+def printed(events, width=60):
+    transcript = Transcript(lambda: width)
+    for event in events:
+        transcript.show(event)
+    return "\n".join(ink.plain(transcript.take())).strip("\n")
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_markdown_is_drawn_the_same_however_it_is_split(size, ending):
+    assert "\n".join(ink.plain(streamed(ANSWER.replace("\n", ending), size))) == DRAWN
+
+
+LONG = {
+    "paragraphs": lambda words: "\n\n".join(words),
+    "one line": " ".join,
+    "one word": "".join,
+    "list": lambda words: "".join(f"- {word}\n" for word in words),
+    "code": lambda words: "```\n" + "".join(f"# {word}\n" for word in words) + "```",
+    "code in a list": lambda words: "- a\n  ```\n" + "".join(f"  # {word}\n" for word in words) + "  ```",
+    "table": lambda words: "| a |\n|---|\n" + "".join(f"| {word} |\n" for word in words),
+}
+
+
+@pytest.mark.parametrize("shape", LONG)
+def test_a_long_block_is_drawn_whole_from_parts_of_bounded_size(shape, monkeypatch):
+    words, sizes, parse = [f"w{number:04}{'x' * 35}" for number in range(250)], [], markdown._Page.__init__
+    monkeypatch.setattr(markdown._Page, "__init__", lambda page, text: sizes.append(len(text)) or parse(page, text))
+
+    lines = ink.plain(streamed(f"{LONG[shape](words)}\n\n**End**", 500))
+
+    drawn = "".join("".join(lines).split())
+    assert (re.findall(r"w\d{4}x{35}", drawn), lines[-1]) == (words, "  End")
+    assert drawn.count("#") == (250 if "code" in shape else 0)
+    assert max(sizes) <= 2 * markdown.OPEN
+
+
+PIECES = ["\x1b]0;title\x07", "\x1b", "[2J", "\x9b", "\r", "\n", "&#27;", "&#13;", "&#x202e;", "\u202e", "\x01", "`"]
+PIECES += [
+    "<http://a/%1b%5b2J%07>",
+    "[a](http://b/\x1b\\)",
+    "![a](&#27;)",
+    "</kbd>",
+    "```\n",
+    "| a |\n|-|\n",
+    "> ",
+    "- ",
+]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(PIECES), max_size=10).map("".join), st.integers(1, 9))
+def test_no_control_code_comes_through_text_a_call_or_a_diff(text, size):
+    transcript = Transcript(lambda: 40)
+    transcript.show(e.ToolRequested(text, {text: text, "path": text, "content": text}, path="run1/turn1/call0"))
+    transcript.show(e.ToolProgress(text, path="run1/turn1/call0"))
+    transcript.show(e.ReasoningDelta(text, "agent", path="run1/turn2"))
+    lines = transcript.live("*")
+    transcript.show(e.ToolFinished(text, "ok", text, path="run1/turn1/call0"))
+    lines += [*transcript.take(), *streamed(text, size), *diffs.draw_change(Change(text, "a\n", text), 40)]
+
+    encoded = ink.encode(lines, colour=True)
+
+    assert not UNSAFE.search(COLOURS.sub("", encoded))
+    assert encoded.count("\n") == len(lines)
+
+
+def test_a_colour_code_from_a_model_is_spelt_out():
+    assert ink.encode(streamed("a \x1b[31m b", 3), colour=True) == "\n● a \\x1b[31m b\n"
+
+
+def test_a_diff_has_numbers_and_context_and_wraps_long_lines():
+    before = "".join(f"line {number}\n" for number in range(1, 31))
+    after = before.replace("line 2\n", f"{'x' * 30}\n").replace("line 30\n", "line 30")
+
+    assert ink.plain(diffs.draw_change(Change("a.txt", before, after), 30)) == [
+        "a.txt  +2 -2",
+        " 1   line 1",
+        " 2 - line 2",
+        f" 2 + {'x' * 25}",
+        "     xxxxx",
+        *(f" {number}   line {number}" for number in (3, 4, 5)),
+        " ⋮",
+        *(f"{number}   line {number}" for number in (27, 28, 29)),
+        "30 - line 30",
+        "30 + line 30  (no line break)",
+    ]
+
+
+@given(*[st.lists(st.sampled_from(["a\n", "b\n", "c\r\n", "\n", "d"]), max_size=25).map("".join)] * 2)
+def test_a_diff_shows_enough_to_make_the_new_file_from_the_old(before, after):
+    rows, lines = list(diffs.compare(before, after)), re.findall(r".*\n|.+", before)
+
+    for sign, number, line in reversed(rows):
+        if sign == "-":
+            assert lines.pop(number - 1) == line
+    for sign, number, line in rows:
+        if sign == "+":
+            lines.insert(number - 1, line)
+
+    assert "".join(lines) == after
+
+
+@tool(effect="read")
+def look(path: str) -> str:
+    """Look."""
+    return "one\ntwo"
+
+
+@tool
+def build(command: str) -> str:
+    """Build."""
+    return "\n".join(f"log {number}" for number in range(20))
+
+
+@tool(effect="composite")
+async def review(ctx: Context) -> str:
+    """Review."""
+    await ctx.call("first look", look, path="c")
+    return await ctx.complete("sum/up", "Sum it up")
+
+
+async def test_calls_subagents_and_steps_are_printed_as_a_tree_live_and_from_the_store():
+    def helper(name):
+        return Agent(
+            Scripted(call("look", path=name), call("look", path="b"), f"{name} is fine"), name=name, tools=[look]
+        )
+
+    turns = [
+        call("write_todos", todos=[{"text": "Look", "status": "doing"}, {"text": "Build", "status": "pending"}]),
+        ["Looking.", call("left", task="Go left"), call("right", task="Go right")],
+        [call("review"), call("build", command="make")],
+        "**Done**",
+    ]
+
+    def brain(past):
+        return "All well" if past[0].text == "Sum it up" else turns[sum(isinstance(one, Reply) for one in past)]
+
+    agent = Agent(Scripted(brain), tools=[Todos(), helper("left"), helper("right"), review, build], store=":memory:")
+
+    live = printed([event async for event in agent.stream("Check it", session="s")])
+
+    assert re.sub(r"  [\d.]+ s", "", live).split("\n") == [
+        *("> Check it", "", "☰ Plan", "  ▸ Look", "  ○ Build", "", "● Looking.", ""),
+        *("◆ left Go left", "  │ ✓ look left  2 lines", "  │ ✓ look b  2 lines", "  └ left is fine", ""),
+        *("◆ right Go right", "  │ ✓ look right  2 lines", "  │ ✓ look b  2 lines", "  └ right is fine", ""),
+        *("◆ review", "  │ ✓ look c  2 lines", "  │ ✓ sum/up Sum it up  All well", "  └ All well", ""),
+        *("✓ build make", "  └ log 0", "    log 1", "    … 15 more lines", "    log 17", "    log 18", "    log 19"),
+        *("", "● Done"),
+    ]
+    assert printed(await agent.session("s").events()) == live
+
+
+async def test_a_workflow_in_the_models_place_shows_its_steps_and_its_answer_once():
+    async def twice(ctx: Context, goal: str) -> str:
+        return f"{await ctx.complete('draft', goal)}, *twice*"
+
+    from tierline import workflow
+
+    agent = Agent(Scripted("Hello"), strategy=workflow(twice), store=":memory:")
+
+    live = printed([event async for event in agent.stream("Greet", session="s")])
+
+    assert live == printed(await agent.session("s").events()) == "> Greet\n\n✓ draft Greet\n  └ Hello\n\n● Hello, twice"
+
+
+def test_thinking_a_retry_and_a_compaction_each_leave_a_quiet_line():
+    at = {"path": "run1/turn1"}
+
+    assert printed(
+        [
+            e.ReasoningDelta("Let me\nsee.", "agent", **at),
+            e.TextDelta("Wrong", "agent", **at),
+            e.TextReset("agent", **at),
+            e.ModelFinished(Reply(), "Overloaded.", **at),
+            e.ContextCompacted(0, 0, (), path="run1"),
+            e.TextDelta("Right", "agent", **at),
+            e.ModelFinished(Reply("Right"), **at),
+        ]
+    ).split("\n\n") == ["∴ Let me see.", "  The model failed: Overloaded.", "  Context compacted.", "● Right"]

@@ -1,0 +1,237 @@
+"""Each test is one sitting at a real pseudo-terminal, since starting the command is most of its time."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.command import journal, tierline, using
+from tests.terminal import ARMED, DOWN, ENTER, ESC, IDLE, TAB, UP, Terminal
+from tierline.core.errors import ModelError
+from tierline.core.messages import Reply, Usage, UserMessage
+from tierline.testing import StrictProvider, call
+
+pytestmark = pytest.mark.slow
+
+CTRL_C, CTRL_D, SHIFT_TAB = "\x03", "\x04", "\x1b[Z"
+
+
+def by_goal(**scripts):
+    """A model with one script for each first word of a goal. To anything else it says how many messages it has."""
+
+    def brain(past):
+        asked = [at for at, message in enumerate(past) if isinstance(message, UserMessage)]
+        for at in reversed(asked):
+            if script := scripts.get(past[at].text.split()[0]):
+                if (done := sum(isinstance(message, Reply) for message in past[at:])) < len(script):
+                    return script[done](past) if callable(script[done]) else script[done]
+                break
+        return f"Heard {len(asked)}."
+
+    return brain
+
+
+def when(gate, turn):
+    async def held(past):
+        await asyncio.to_thread(gate.wait, 60)
+        return turn
+
+    return held
+
+
+def said(server, role="user"):
+    return [message["content"] for message in server.requests[-1]["messages"] if message["role"] == role]
+
+
+def test_a_person_approves_edits_refuses_and_rewinds_but_never_by_typing_ahead(folder):
+    subprocess.run(["git", "init", "-q"], check=True)
+    gate, edit = threading.Event(), call("edit_file", path="notes.txt", old="milk", new="oat milk")
+    long = "".join(f"row {number}\n" for number in range(60))
+    commands = [call("shell", command=f"echo {word} >> log") for word in ("one", "two")]
+    writes = [call("write_file", path=name, content=long) for name in "ab"]
+    script = [when(gate, edit), commands, writes, "**Done.**"]
+    with StrictProvider(by_goal(Shop=script)) as server, Terminal(*using(server)) as terminal:
+        terminal.sees("> Ask anything")
+        terminal.say("Shop", "> Type to steer")
+        terminal.type("y")
+        terminal.sees("> y\n")
+        gate.set()
+        terminal.sees(
+            r"notes.txt  \+1 -1", "1 - milk", r"1 \+ oat milk", "Allow edit_file", "Send or clear your message"
+        )
+        assert (terminal.colour_of("- milk"), terminal.colour_of("+ oat")) == ("red", "green")
+        terminal.type(ENTER, ENTER, DOWN, ENTER, "1", ENTER, ENTER)
+        terminal.sees("↳ y\n↳ 1", ARMED)
+        terminal.type(ENTER)
+        terminal.say("/cost", "Requests +1", ARMED)
+        assert (folder / "notes.txt").read_text() == "milk\n"
+
+        terminal.say("y", r"\$ echo one >> log", ARMED)
+        terminal.say("e", "> echo one >> log")
+        terminal.say("2", r"\$ echo one >> log2", ARMED)
+        terminal.say(DOWN, r"\$ echo two >> log", ARMED)
+        terminal.say("n", "Why not")
+        terminal.say("Too loud.", r"a  new file  \+60", *(rf"\+ row {number}\n" for number in (0, 30, 59)), ARMED)
+        terminal.say("a", "✓ write_file a", "✓ write_file b", "… 44 more lines", "● Done.", IDLE)
+        assert sorted(path.name for path in folder.iterdir()) == [".git", "a", "b", "log2", "notes.txt"]
+        assert (said(server), said(server, "tool")[2][-9:]) == (["Shop", "y", "1"], "Too loud.")
+
+        (folder / "a").write_text("mine")
+        terminal.say("/rewind", "before which message", "1. Shop")
+        terminal.say("1", "have changed since the agent wrote them: a", IDLE)
+        terminal.say("/rewind 1 force", "Rewound to before turn 1", "> Shop\n─")
+        assert [(path.name, path.read_text()) for path in folder.glob("[!.]*")] == [("notes.txt", "milk\n")]
+    assert server.rejections == []
+
+
+def test_escape_stops_a_command_and_keeps_the_draft_the_queue_and_the_results():
+    script = [[call("read_file", path="notes.txt"), call("shell", command="echo be''gun; sleep 60")]]
+    with StrictProvider(by_goal(Wait=script)) as server, Terminal(*using(server), "--mode", "full") as terminal:
+        terminal.sees(IDLE)
+        terminal.say("Wait", "✓ read_file notes.txt", "│ begun")
+        terminal.say("/clear", "has to wait for the run")
+        terminal.type("\x15")
+        terminal.say("Be quick", "↳ Be quick")
+        terminal.type("half a tho", ESC)
+        terminal.sees("⊘ shell", "Interrupted", "↳ Be quick", "> half a tho\n")
+        terminal.say("ught", "> Be quick", "> half a thought", "Heard 3", IDLE)
+        terminal.type(CTRL_C, CTRL_C)
+        assert terminal.finish() == 0
+
+    assert said(server) == ["Wait", "Be quick", "half a thought"]
+    assert [("milk" in text, "begun" in text) for text in said(server, "tool")] == [(True, False), (False, True)]
+
+
+def test_a_message_may_have_lines_pastes_and_files_and_is_remembered_without_keys(folder):
+    (folder / "my list.txt").write_bytes(b"\xef\xbb\xbfeggs\r\n")
+    (folder / ".env").write_text("PIN=1234")
+    (folder / "list\x1b]0;named\x07.txt").touch()
+    pasted, key = "\r".join(f"line {number}" for number in range(30)), "sk-0123456789abcdef"
+    with StrictProvider(by_goal()) as server, Terminal(*using(server), MY_API_KEY=key) as terminal:
+        terminal.sees(IDLE)
+        terminal.type("one\\", ENTER, "two", ESC + ENTER, f"\x1b[200~{pasted}\x1b[201~ @lis")
+        terminal.sees(r"> one\n  two\n  \[paste 1: 30 lines\] @lis\n─+\n my list.txt$")
+        terminal.say(f"{TAB}and @.env", "Only the name of .env is sent", "Heard 1", IDLE)
+        terminal.say(f"/usr/bin has {key}", "Heard 2", IDLE)
+        terminal.type(UP)
+        terminal.sees("Heard 2", f"> /usr/bin has {key}\n─")
+
+    message = f'one\ntwo\n{pasted} @"my list.txt" and @.env'.replace("\r", "\n")
+    assert said(server)[0].startswith(message)
+    assert said(server)[0].endswith('<file path="my list.txt">\neggs\n</file>')
+    assert ("PIN=" in str(server.requests), "\x1b]" in terminal.raw) == (False, False)
+    (history,) = Path(os.environ["XDG_DATA_HOME"], "tierline/history").iterdir()
+    assert (history.stat().st_mode & 0o77, history.read_text().splitlines()[-1]) == (0, "+/usr/bin has [redacted]")
+
+
+def test_every_command_works_in_a_narrow_window_without_colour(folder):
+    (folder / "tierline.toml").write_text("[model_settings]\nwindow = 100000\nprice = {input = 10, output = 10}\n")
+    hostile = "Hi \x1b]0;named\x07 \x1b[31m<http://a/%1b]0;named%07> " + "and more " * 2000
+    scripts = {"Hello": [Reply(hostile, usage=Usage(24_000, 1000))], "Fail": [ModelError("No key.", kind="auth")]}
+    flags = ("--yes", "--session", "first", "--config", "tierline.toml")
+    model = by_goal(**scripts, Serve=[call("shell", command="sleep 60", background=True)])
+    with (
+        StrictProvider(model) as server,
+        Terminal(*using(server), *flags, NO_COLOR="1") as terminal,
+    ):
+        terminal.sees("strict · ask · 0% of context")
+        terminal.say("Hello", r"Hi \\x1b\]0;named\\x07", IDLE + r"ask · 25% of context · \$0.25")
+        terminal.resize(50)
+        terminal.type(SHIFT_TAB, "/cont")
+        terminal.sees(r"\n /context +Show what fills")
+        for typed, *answer in [
+            (TAB, "25,000 of 100,000 tokens", "Replies", "auto-edit · 25% of context"),
+            ("/help", "/rewind", "Ctrl-D"),
+            ("/cost", r"24,000 in, 1,000 out\n +Cost +\$0.2500"),
+            ("/tools", "read_file +runs", "shell +asks"),
+            ("/mode ask", "The mode is ask"),
+            ("/skills", "There are no skills"),
+            ("/agents", "explore"),
+            ("/mcp", "There are no MCP servers"),
+            ("Serve", "Heard 2"),
+            ("/processes", "1 +running +sleep 60"),
+            ("/processes stop 1", "Stopped 1"),
+            ("/fork", "a copy. /resume"),
+            ("/compact", "Context compacted", "context compacted"),
+            ("/clear", "a new conversation", "0% of context"),
+            ("/model openai-chat:other", "The model is openai-chat:other"),
+            ("Fail", "✗ ", "No key"),
+            ("/sessions", "failed", "first · completed"),
+            ("/resume", "Resume which session", "2. Hello"),
+            ("2", "Resumed session first", "> Serve", "Heard 2"),
+            ("/resume nowhere", "There is no session nowhere"),
+            ("/hlep", r"Did you mean /help\?"),
+        ]:
+            terminal.screen.scrollback.clear()
+            terminal.say(typed, *answer)
+        terminal.say("\x15/exit")
+        assert (terminal.finish(), server.requests[-1]["model"]) == (0, "other")
+
+    assert "To go on: tierline --session first" in terminal.text
+    assert not re.search(r"\x1b\]|\x07|\x1b\[([0-9;]*;)?([349][0-8])(;[0-9;]*)?m", terminal.raw)
+
+
+def test_a_session_is_taken_up_after_a_pause_a_kill_and_a_limit(folder):
+    gate, look = threading.Event(), call("read_file", path="notes.txt")
+    script = [["Writing.", call("write_file", path="a", content="x")], when(gate, look), "Written."]
+    with StrictProvider(by_goal(Write=script)) as server:
+        assert tierline("run", "Write", "--session", "s", "--steps", 3, *using(server)).returncode == 3
+        with Terminal("--continue") as terminal:
+            terminal.sees("> Write", "● Writing.", "Allow write_file a", ARMED)
+            terminal.say("y", "✓ write_file a")
+            while len(server.requests) < 2:
+                terminal.sees("Working")
+            terminal.process.kill(signal.SIGKILL)
+        gate.set()
+        with Terminal("--session", "s") as terminal:
+            terminal.sees("✓ write_file a", "cut short. Enter goes on")
+            terminal.say("", "limit of 3 steps", "twice the budget")
+            terminal.say("", "● Written.", IDLE)
+            terminal.type(CTRL_D)
+            assert terminal.finish() == 0
+
+    assert [event["tool"] for event in journal("s") if event["type"] == "tool.started"] == ["write_file", "read_file"]
+
+
+TOOLS = '''
+from tierline import Context, tool
+
+@tool(effect="composite")
+async def deliver(ctx: Context):
+    """Deliver."""
+    print("packing \\x1b[2J")
+    colour = await ctx.ask("colour", "Which colour?", options=["Red", "Blue"])
+    fields = {"units": {"type": "integer", "minimum": 1}, "speed": {"enum": ["slow", "fast"], "default": "slow"}}
+    return [colour, await ctx.ask("how", "How?", schema={"properties": fields, "required": ["units"]})]
+'''
+
+
+def test_a_person_trusts_the_folder_picks_an_option_and_fills_in_a_form(folder):
+    (folder / "shipping.py").write_text(TOOLS)
+    (folder / "tierline.toml").write_text('tools = ["shipping:deliver"]')
+    with StrictProvider(by_goal(Send=[call("deliver")])) as server, Terminal(*using(server)) as terminal:
+        terminal.sees("shipping:deliver", "> Type your answer")
+        terminal.say("y", IDLE)
+        terminal.say("Send", r"packing \\x1b\[2J", r"Which colour\?", "2. Blue", ARMED)
+        terminal.say("2", r"\? Fill it in", "> Type your answer")
+        terminal.say("y", r"\? units \(integer\)")
+        terminal.say("0", "does not fit", r"\? units")
+        terminal.say("3", r"\? speed")
+        terminal.say("", "Heard 1", IDLE)
+        assert said(server, "tool") == ['["Blue",{"speed":"slow","units":3}]']
+
+        terminal.say("Send again", "Send again", r"Which colour\?", ARMED)
+        terminal.type(ESC)
+        terminal.sees("Interrupted", IDLE)
+    assert "cancelled" in tierline("sessions").stdout
+
+
+def test_a_model_that_cannot_be_used_ends_in_one_message():
+    with Terminal("--model", "nobody:x") as terminal:
+        assert terminal.finish() == 2
+    assert re.search("error: .*nobody", terminal.text)
