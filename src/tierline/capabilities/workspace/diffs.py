@@ -6,7 +6,7 @@ Models miscount, so the counts in a hunk's header settle only what the lines the
 import codecs
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Literal
 
 from tierline.capabilities.workspace.decoding import lines_of, unified
@@ -47,7 +47,8 @@ class FilePatch:
 
 def parse(patch: str) -> list[FilePatch]:
     lines = lines_of(_SIGNATURE.sub("\n", unified(patch).removeprefix("\ufeff")))
-    if begin := next((line for line in lines if line.strip() == "*** Begin Patch"), None):
+    preamble = takewhile(lambda line: not line.startswith("@@"), lines)  # Later, those words may be a file's text.
+    if begin := next((line for line in preamble if line.strip() == "*** Begin Patch"), None):
         if not any(line.lstrip().lower().startswith("*** end patch") for line in lines):
             raise ToolError('The patch has no "*** End Patch", so it may have been cut short. Send it whole.')
         lines = [line.removeprefix(begin[: begin.index("*")]) for line in lines]
@@ -135,9 +136,8 @@ def _from_diff(section: list[str]) -> FilePatch:
     elif new == "/dev/null" or "deleted file mode" in facts:
         file = FilePatch("delete", old)
     elif verb := next((verb for verb in ("rename", "copy") if {f"{verb} from", f"{verb} to"} <= facts.keys()), None):
-        file = FilePatch(
-            "copy" if verb == "copy" else "update", *(_name(facts[f"{verb} {end}"]) for end in ("from", "to"))
-        )
+        source, target = _name(facts[f"{verb} from"]), _name(facts[f"{verb} to"])
+        file = FilePatch("copy" if verb == "copy" else "update", source, target)
     else:
         file = FilePatch("update", old) if old == new else FilePatch("either", old, new)
     file.hunks = _hunks(file.path, [line or "+" for line in body] if file.action == "add" else body)

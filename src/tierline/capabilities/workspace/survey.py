@@ -52,7 +52,7 @@ class Survey:
         return Guarded(sorted(filter(os.path.lexists, set(hidden))), sorted(set(fixed)))
 
     def _notable(self) -> Iterator[Path]:
-        known, waiting = {}, [str(self._boundary.root)]
+        known, waiting = dict[str, _Folder](), [str(self._boundary.root)]
         while waiting:
             if len(known) == MAX_FOLDERS:
                 raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")
@@ -78,6 +78,8 @@ class Survey:
                     found.folders.extend([] if name in _INSTALLED else [entry.path])
                 elif name in _SPECIAL or guards.notable(name):
                     found.notable.append(entry.path)
+                    if name.endswith("-wal"):  # A store may have any name, and is known by its log.
+                        found.notable.append(entry.path[:-4])
         return found
 
 

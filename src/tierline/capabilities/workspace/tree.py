@@ -21,8 +21,9 @@ def files(root: Path, start: Path) -> list[str]:
         git = _Git(root, Path(empty))
         top = next((folder for folder in (start, *start.parents) if os.path.lexists(folder / ".git")), root)
         # Whoever names an ignored folder, or works in one, wants to see what it holds.
-        if top != start and git.run(top, start, "check-ignore", "--no-index", "."):
-            top = start
+        for folder in dict.fromkeys([root, start]):
+            if top in folder.parents and git.run(top, folder, "check-ignore", "--no-index", "."):
+                top = folder
         found, waiting = [], [(top, start)]
         while waiting:
             top, folder = waiting.pop()
