@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 Words = tuple[str | None, ...]  # One command. None is a word that only bash can know, such as $name or *.py.
 
-MAX_READ = 20_000  # Characters. The parser is slow on some longer texts.
-MAX_WRAPPED = 200  # Commands that are run by others, in one command line.
+# Past these, the rest of a line is unknown. The parser can take quadratic time, above all over pipes.
+MAX_READ = 20_000  # Characters.
+MAX_PIPES = 500
+MAX_WRAPPED = 2000  # Words of the commands that are run by others.
 UNKNOWN: Words = (None,)
 
 _WORD = re.compile(r"""(?:'[^']*'|"[^"$`]*"|[^\s'"$`;&|<>()])+""")
@@ -49,10 +51,10 @@ class Reading:
 @functools.lru_cache(maxsize=64)
 def read(line: str) -> Reading:
     found, plain = _parsed(line)
-    everything = list(found)
+    everything, left = list(found), MAX_WRAPPED
     for words in everything:  # It grows as wrappers are opened.
         for inner in _wrapped(words):
-            if len(everything) >= len(found) + MAX_WRAPPED:
+            if (left := left - len(inner)) < 0:
                 return Reading((), (*everything, UNKNOWN))
             everything.append(inner)
     return Reading(tuple(found) if plain else (), tuple(everything))
@@ -78,29 +80,35 @@ def _parsed(line: str) -> tuple[list[Words], bool]:
     import tree_sitter
     import tree_sitter_bash
 
-    source = line[:MAX_READ].replace("\\\n", "").encode(errors="replace")
+    start = "|".join(line[:MAX_READ].split("|")[:MAX_PIPES])
+    source = start.replace("\\\n", "").encode(errors="replace")
     root = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source).root_node
-    sure = not (len(line) > MAX_READ or root.has_error or _MISREAD.search(line))
-    found, plain, pending = list[Words](), True, [root]
+    sure = not (start != line or root.has_error or _MISREAD.search(line))
+    found, plain = list[Words](), True
+    seen = []  # The parser can drop a word without an error, such as the dash in `cat - 2>&1`.
+    pending = [root]
     while pending:
         node = pending.pop()
         children = node.children
         if node.type == "command" or node.type in _BUILTINS:
             parts = [part for part in children if part.type != "variable_assignment" and "redirect" not in part.type]
             words = tuple(_word(_text(part)) for part in parts)
-            found += [words + _after_redirects(node)] if words else []
+            found += [words] if words else []
             gaps = (source[left.end_byte : right.start_byte] for left, right in pairwise(children))
             sure &= all(gap and not gap.strip(b" \t") for gap in gaps)
             if _is_plain(node, words):
+                seen.append(_text(node))
                 continue
-            plain = False
         elif node.type == "file_redirect" and _HARMLESS_REDIRECT.fullmatch(_text(node)):
+            seen.append(_text(node))
             continue
-        elif node.type not in _JOINERS:
-            plain = False
-            # The parser leaves some substitutions as text, such as backticks in a here-document.
-            sure &= not (node.type in ("heredoc_body", "word", "regex") and _hides_substitution(node))
+        elif node.type == "redirected_statement":
+            found += _with_words_after_redirects(node)
+        plain &= node.type in _JOINERS
+        sure &= not _hides_substitution(node)
+        seen += [_text(node)] if plain and not children else []
         pending += reversed(children)
+    plain &= "".join("".join(seen).split()) == "".join(line.split())
     return (found, plain) if sure else ([*found, UNKNOWN], False)
 
 
@@ -111,23 +119,31 @@ def _is_plain(command: Node, words: Words) -> bool:
         and words[0] is not None
         and words[0] not in _KEYWORDS
         and "=" not in words[0]
+        and all(part.is_named for part in command.children)  # After == and =~, the parser reads words otherwise.
         and all(_WORD.fullmatch(text := _text(part)) and not text.startswith("#") for part in command.children)
     )
 
 
-def _after_redirects(command: Node) -> Words:
+def _with_words_after_redirects(statement: Node) -> list[Words]:
     """In `git >log push`, the parser takes push for a second place to write to."""
-    outer = command
-    while outer.parent and outer.parent.type in ("list", "pipeline") and not outer.next_sibling:
-        outer = outer.parent
-    redirects = outer.parent.children_by_field_name("redirect") if outer.parent else []
-    extra = (r.children_by_field_name("destination")[1:] + r.children_by_field_name("argument") for r in redirects)
-    return tuple(_word(_text(word)) for words in extra for word in words)
+    extra = []
+    for redirect in statement.children_by_field_name("redirect"):
+        extra += redirect.children_by_field_name("destination")[1:] + redirect.children_by_field_name("argument")
+    last = statement.child_by_field_name("body")
+    while extra and last and last.type in ("list", "pipeline", "negated_command"):
+        last = last.children[-1]
+    parts = [part for part in last.children if part.type != "variable_assignment"] if last else []
+    return [tuple(_word(_text(part)) for part in (*parts, *extra))] if extra else []
 
 
 def _hides_substitution(node: Node) -> bool:
-    start = node.parent.children if node.parent else []
-    if any(part.type == "heredoc_start" and _QUOTED.search(_text(part)) for part in start):
+    """The parser leaves some substitutions as text, such as backticks in a here-document."""
+    if node.type == "heredoc_redirect":
+        parts = {part.type: part for part in node.children}
+        if "heredoc_body" not in parts or _QUOTED.search(_text(parts.get("heredoc_start", node))):
+            return False
+        node = parts["heredoc_body"]
+    elif node.type not in ("word", "regex"):
         return False
     return "`" in _text(node) or ("$(" in _text(node) and not node.children)
 
@@ -139,7 +155,7 @@ def _text(node: Node) -> str:
 def _word(text: str) -> str | None:
     text = text.replace("\\", "")  # Enough to know \rm for rm. A line with a backslash is in doubt in any case.
     bare = _QUOTED.sub("_", text)
-    if not _WORD.fullmatch(text) or _EXPANDS.search(bare[:1000]) or len(bare) > 1000:
+    if len(bare) > 1000 or not _WORD.fullmatch(text) or _EXPANDS.search(bare):
         return None
     return _QUOTED.sub(lambda quoted: quoted[0][1:-1], text)
 
