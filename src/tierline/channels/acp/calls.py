@@ -78,8 +78,8 @@ class Card:
     def asking(self, prompt: str) -> schema.ToolCallUpdate:
         """A title is cut short, so this shows the whole of what would be approved."""
         diffs = self._diffs() if self.changes else []
-        whole = diffs and len(diffs) == len(self.changes)
-        content = [*diffs, *([] if whole else [quoted(self._spelt_out())]), *([quoted(prompt)] if prompt else [])]
+        rest = "" if diffs and len(diffs) == len(self.changes) else self._spelt_out()
+        content = [*diffs, *(quoted(text) for text in (rest, prompt) if text)]
         return schema.ToolCallUpdate(**self._fields(), status="pending", content=content)
 
     def running(self) -> schema.ToolCallProgress:

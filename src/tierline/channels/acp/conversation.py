@@ -8,6 +8,7 @@ from pathlib import Path
 
 from acp import RequestError, schema
 
+from tierline.capabilities.mcp import MCP
 from tierline.channels.acp import asking
 from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import CancelledByUserError, Editor, warning
@@ -64,11 +65,14 @@ class Conversation:
             await self._editor.show([warning("The last turn was interrupted. Send a message to go on.")])
 
     async def close(self) -> None:
+        """End its turn, its background processes and its servers."""
         self.cancel()
         async with self._turn:
             if shell := self.bench.workspace and self.bench.workspace.shell:
                 session = self.bench.session.id
                 await asyncio.gather(*(shell.stop(session, p.id) for p in shell.processes(session) if p.running))
+            toolsets = self.bench._setup.agent.toolsets
+            await asyncio.gather(*(server.close() for server in toolsets if isinstance(server, MCP)))
 
     async def leave(self) -> None:
         """Stop working without withdrawing a question."""
@@ -147,21 +151,29 @@ class Conversation:
         card = self._card(question)
         card.arguments, card.changes = question.arguments, await in_thread(partial(self.bench.preview, question))
         answer = await asking.approve(self._editor, question, card, self.bench.always(question))
-        await self.bench.answer(question, **answer)
+        if problem := await self._answer(question, answer):
+            raise TierlineError(problem)
         return bool(answer["always"])
 
     async def _inquire(self, question: Question, answer: asking.Answer | None = None) -> bool:
         """Returns whether the question is settled. If it is not, the next prompt is its answer."""
         problem = ""
         while answer := answer or await asking.inquire(self._editor, question, self._card(question), problem):
-            try:
-                await self.bench.answer(question, **answer)
-            except UsageError as error:
-                problem, answer = str(error), None
-            if question not in await self.bench.session.questions():
+            if not (problem := await self._answer(question, answer)):
                 return True
+            answer = None
         self._awaited = question
         return False
+
+    async def _answer(self, question: Question, answer: asking.Answer) -> str:
+        """Returns why the question is still open, if it is. Someone else may have settled it in the meantime."""
+        try:
+            await self.bench.answer(question, **answer)
+        except UsageError as error:
+            if question in await self.bench.session.questions():
+                return str(error)
+            await self._editor.show([warning(str(error))])
+        return ""
 
     def _card(self, question: Question) -> Card:
         return self._transcript.card_of(question.path) or Card(
@@ -195,6 +207,10 @@ class Conversation:
         if result.status == "limit":
             reason = "max_tokens" if " tokens." in error else "max_turn_requests"
             await self._editor.show([warning(f"{error.partition(' Resume it')[0]} Send a message to go on.")])
+        elif result.status == "waiting" and result.wake_at and not result.questions:
+            await self._editor.show(
+                [warning(f"The run sleeps until {result.wake_at:%c %Z}. Then run `tierline resume {result.session}`.")]
+            )
         elif result.status == "failed":
             if not (error.endswith(_REFUSED) or self._transcript.reply.stop == "length"):
                 raise TierlineError(error)

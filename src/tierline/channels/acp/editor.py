@@ -19,8 +19,8 @@ Update = (
 )
 
 
-def said(text: str) -> schema.AgentMessageChunk:
-    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text))
+def said(text: str, message: str | None = None) -> schema.AgentMessageChunk:
+    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text), message_id=message)
 
 
 def warning(text: str) -> schema.SessionUpdateNotice:

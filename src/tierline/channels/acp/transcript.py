@@ -12,7 +12,7 @@ from tierline.capabilities.workspace.changes import Change
 from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import Update, said, warning
 from tierline.core import events as e
-from tierline.core.messages import Reply, Usage
+from tierline.core.messages import Attachment, Reply, Usage
 from tierline.core.values import as_text
 
 MAX_LIVE = 4000  # The last characters of a running call's output. Each update repeats them all.
@@ -34,7 +34,7 @@ class Transcript:
         """As `follow`, with the person's own messages, which an editor otherwise has already."""
         if isinstance(event, e.InputReceived) and not event.nudge and _is_main(event.path):
             self.seq = event.seq
-            return list(_message(event))
+            return _message(event)
         return [update for update in self.follow(event) if not isinstance(update, schema.SessionUpdateNotice)]
 
     def follow(self, event: e.Event) -> list[Update]:
@@ -45,29 +45,29 @@ class Transcript:
         main = _is_main(event.path)
         match event:
             case e.ModelStarted() if main:
-                self._streamed.clear()
+                self.reply, self._streamed = Reply(), {}
             case e.TextDelta() | e.ReasoningDelta() if main:
                 self._streamed[type(event)] = self._streamed.get(type(event), 0) + len(event.text)
-                yield said(event.text) if isinstance(event, e.TextDelta) else _thought(event.text)
+                yield (said if isinstance(event, e.TextDelta) else _thought)(event.text, event.path)
             case e.TextReset() if main:  # The protocol has no way to remove a chunk.
                 self._streamed.pop(e.TextDelta, None)
-                yield said("\n\n*(The text above is taken back.)*\n\n")
+                yield said("\n\n*(The text above is taken back.)*\n\n", event.path)
             case e.ModelFinished():
                 self._spent += event.reply.usage
-                yield from self._replied(event.reply) if main and event.error is None else ()
+                yield from self._replied(event.reply, event.path) if main and event.error is None else ()
             case e.RunFinished(status="completed") if event.output not in (None, self.reply.text):
-                yield said(as_text(event.output))
+                yield said(as_text(event.output), event.path)
             case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
                 yield schema.AgentPlanUpdate(entries=[entry for todo in todos if (entry := _entry(todo))])
             case e.Warned():
                 yield from self._warn([event.text])
 
-    def _replied(self, reply: Reply) -> Iterator[Update]:
+    def _replied(self, reply: Reply, path: str) -> Iterator[Update]:
         self.reply = reply
         if reply.reasoning and e.ReasoningDelta not in self._streamed:
-            yield _thought(reply.reasoning)
+            yield _thought(reply.reasoning, path)
         if rest := reply.text[self._streamed.get(e.TextDelta, 0) :]:
-            yield said(rest)
+            yield said(rest, path)
         yield from self._warn(reply.warnings)
         if self._window:
             cost = None if self._spent.usd is None else schema.Cost(amount=self._spent.usd, currency="USD")
@@ -114,18 +114,20 @@ def _is_main(path: str) -> bool:
     return path.count("/") < 2
 
 
-def _thought(text: str) -> Update:
-    return schema.AgentThoughtChunk(content=schema.TextContentBlock(text=text))
+def _thought(text: str, path: str) -> Update:
+    return schema.AgentThoughtChunk(content=schema.TextContentBlock(text=text), message_id=f"{path}/thought")
 
 
-def _message(event: e.InputReceived) -> Iterator[Update]:
-    yield schema.UserMessageChunk(content=schema.TextContentBlock(text=event.text))
-    for file in event.files:
-        if file.media_type.startswith("image/"):
-            data = base64.b64encode(file.data).decode()
-            yield schema.UserMessageChunk(content=schema.ImageContentBlock(data=data, mime_type=file.media_type))
-        else:
-            yield schema.UserMessageChunk(content=schema.TextContentBlock(text=f" [{file.name}]"))
+def _message(event: e.InputReceived) -> list[Update]:
+    blocks: list[schema.TextContentBlock | schema.ImageContentBlock]
+    blocks = [schema.TextContentBlock(text=event.text), *map(_attached, event.files)]
+    return [schema.UserMessageChunk(content=block, message_id=f"input{event.seq}") for block in blocks]
+
+
+def _attached(file: Attachment) -> schema.TextContentBlock | schema.ImageContentBlock:
+    if not file.media_type.startswith("image/"):
+        return schema.TextContentBlock(text=f" [{file.name}]")
+    return schema.ImageContentBlock(data=base64.b64encode(file.data).decode(), mime_type=file.media_type)
 
 
 def _entry(todo: Any) -> schema.PlanEntry | None:

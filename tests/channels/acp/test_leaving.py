@@ -1,0 +1,83 @@
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from acp import RequestError, schema
+
+from tests.capabilities.mcp.servers import PLAIN
+from tests.channels.acp.editor import alive, never, started
+from tests.command import TIERLINE
+from tests.shop import until
+from tierline.testing import call
+
+pytestmark = pytest.mark.slow
+
+
+async def begin(chat):
+    """Start a turn that the editor will not see the end of."""
+    with suppress(ConnectionError):
+        await chat.say("go")
+
+
+async def test_closing_the_pipe_ends_every_process_and_a_question_waits_for_the_next_start(provider, folder, tmp_path):
+    mark = f"mark-{os.urandom(6).hex()}"
+    endless = f"bash -c 'touch $1; sleep 300; :' {mark}"
+    server = schema.McpServerStdio(name="plain", command=sys.executable, args=[PLAIN, mark], env=[])
+    edit = call("edit_file", path="notes.txt", old="milk", new="tea")
+    provider.script(
+        edit, [call("shell", command=f"{endless} one", background=True), call("shell", command=f"{endless} two")]
+    )
+    async with started(provider, tmp_path) as editor:
+        asking, working = await editor.new(folder, never), await editor.new(folder, "once", "once", servers=[server])
+        turns = [asyncio.create_task(begin(asking))]
+        await until(lambda: asking.asked)
+        turns.append(asyncio.create_task(begin(working)))
+        await until((folder / "two").exists)
+        assert len(alive(mark)) >= 3
+    await asyncio.gather(*turns)
+    assert (editor.process.returncode, alive(mark)) == (0, [])
+
+    provider.script("Done.")
+    async with started(provider, tmp_path) as editor:
+        stopped, chat = await editor.load(folder, working.id), await editor.load(folder, asking.id, "once")
+        await until(lambda: chat.text() == "Done.")
+
+        assert [status for _, status in stopped.statuses] == ["completed", "failed"]
+        assert chat.asked[0]["toolCall"] == asking.asked[0]["toolCall"]
+        assert (chat.statuses, (folder / "notes.txt").read_text()) == ([("Edit notes.txt", "completed")], "tea\n")
+
+
+async def test_the_flags_apply_and_a_run_that_was_killed_is_shown_as_interrupted(provider, folder, tmp_path):
+    flags = "--mode", "full", "--sandbox", "off", "--store", str(store := tmp_path / "all.db")
+    provider.script(call("shell", command=f"touch {tmp_path}/outside; sleep 300"), "Going on.")
+    async with started(provider, tmp_path, *flags) as editor:
+        chat = await editor.new(folder)
+        turn = asyncio.create_task(begin(chat))
+        await until((tmp_path / "outside").exists)
+        editor.process.kill()
+        await turn
+    assert (chat.modes.current_mode_id, store.exists()) == ("full", True)
+
+    async with started(provider, tmp_path, *flags) as editor:
+        with pytest.raises(RequestError, match="Open it from there"):
+            await editor.load(tmp_path, chat.id)
+        again = await editor.load(folder, chat.id)
+        assert (again.calls[0]["status"], "was interrupted" in again.text()) == ("failed", True)
+        assert (await again.say("Go on"), "Outcome unknown" in provider.history[2].text) == ("end_turn", True)
+        editor.process.send_signal(signal.SIGTERM)
+        assert await editor.process.wait() == 0
+
+
+def test_standard_output_has_only_protocol_and_a_line_that_is_not_json_is_survived():
+    greeting = {"jsonrpc": "2.0", "id": 7, "method": "initialize", "params": {"protocolVersion": 1}}
+    with subprocess.Popen([TIERLINE, "acp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        print("hello?", json.dumps(greeting), sep="\r\n", file=process.stdin, flush=True)
+        refusal, answer = (json.loads(process.stdout.readline()) for _ in range(2))
+
+        assert (refusal["error"]["code"], answer["id"], answer["result"]["protocolVersion"]) == (-32700, 7, 1)
+        assert (process.communicate()[0], process.returncode) == ("", 0)
