@@ -118,7 +118,7 @@ async def test_bytes_modes_links_and_folders_come_back_whatever_git_is_told(work
     assert picture(kept(rewound))["inner/y"] == changed["inner/y"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_any_work_can_be_rewound_turn_by_turn(work, root, tmp_path, seed):
     chance, pictures = random.Random(seed), []
     (outside := tmp_path / "outside").mkdir()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.command import tierline
 from tests.config.files import agent, skill, write
+from tierline.capabilities.workspace.toolset import FILE_TOOLS, SHELL_TOOLS
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,7 @@ def test_a_trusted_folder_is_listed_with_no_key_and_nothing_starts(folder):
     tierline("trust")
     done = tierline("inspect", "--json")
 
-    built_in = ["read_file", "write_file", "edit_file", "calculate", "now", "write_todos", "ask_user"]
+    built_in = [*FILE_TOOLS, *SHELL_TOOLS, "calculate", "now", "write_todos", "ask_user"]
     assert json.loads(done.stdout) == {
         "tools": [*built_in, "load_skill", "task", "shop:order"],
         "skills": [{"name": "restock", "description": "How to restock."}],

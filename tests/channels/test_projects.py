@@ -143,7 +143,7 @@ def test_a_folder_with_no_tierline_toml_starts_nothing_until_trusted_and_resumes
 
     untrusted, main, buyer, *resumed = ([tool["function"]["name"] for tool in one["tools"]] for one in server.requests)
     assert "DEPOT); skills (restock); agents (buyer). To use them, run `tierline trust`" in wary.stderr
-    assert set(main) - set(untrusted) == {"task", "load_skill", "stock__order", "stock__drop"}
+    assert set(main) - set(untrusted) == {"load_skill", "stock__order", "stock__drop"}
     assert (buyer, resumed) == (["stock__order"], [buyer, main])
     assert [asked.returncode, refused.returncode, done.returncode] == [3, 2, 0]
     assert (folder / "orders.txt").read_text() == "A from Leeds"

@@ -266,3 +266,23 @@ async def test_an_agent_that_is_denied_edits_cannot_patch_either(opened, server)
     agent("reviewer", "disallowedTools: Write, Edit, Bash")
     await turn(await opened(trusted=True), ("task", {"agent": "reviewer", "task": "Look"}))
     assert set(offered(server.requests[1])) == {"calculate", "now", "ask_user", "read_file", "glob", "grep"}
+
+
+async def test_closing_stops_what_runs_in_the_background(opened):
+    bench = await opened(yes=True)
+    await turn(bench, ("shell", {"command": "sleep 60", "background": True}))
+    await bench.close()
+    assert [process.running for process in bench.workspace.shell.processes(bench.session.id)] == [False]
+
+
+async def test_a_strategy_comes_from_the_flag_or_the_file_and_a_session_keeps_its_own(opened):
+    write("tierline.toml", 'strategy = "codeact"\nkeep_last = 4')
+    filed, flagged = await opened(), await opened(strategy="react")
+    await turn(filed), await turn(flagged)
+    write("tierline.toml", 'strategy = "research"')
+    benches = [filed, flagged, await opened(filed.session.id), await opened(flagged.session.id), await opened()]
+    await benches[-1].switch(filed.session.id)
+
+    agents = [bench.session._job.agent for bench in benches]
+    assert [each.strategy.name for each in agents] == ["codeact", "react", "codeact", "react", "codeact"]
+    assert agents[0].keep_last == 4

@@ -5,11 +5,13 @@ No question is answered here without a person, unless its cause is "policy" and 
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
+from tierline.capabilities.mcp import MCP
 from tierline.capabilities.shell import SandboxKind
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.changes import Change
@@ -171,6 +173,12 @@ class Workbench:
 
     async def clear(self) -> None:
         self._id = new_id()
+
+    async def close(self) -> None:
+        """End this conversation's background processes, and the MCP servers. They end with this process anyway."""
+        shell = self.workspace.shell if self.workspace else None
+        stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
+        await asyncio.gather(*stops, *(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))
 
     async def sessions(self, limit: int = 20) -> list[Summary]:
         """The latest of those that `switch` can go to."""

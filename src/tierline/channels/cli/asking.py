@@ -1,6 +1,5 @@
 """Puts a question to the person at the terminal. They see all that they would approve, never a part of it."""
 
-import difflib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -13,20 +12,13 @@ from tierline.core.errors import UsageError
 from tierline.core.forms import choices, fields, typed
 from tierline.core.results import Question
 
-_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-MAX_COMPARED = 5000  # Lines. Comparing more could take minutes, so such a call is shown as it is.
+_DIFF_STYLES = {"+": "green", "-": "red", " ": "dim", "": "dim"}
 
 
 def show_question(screen: Screen, question: Question, changes: Sequence[Change] = ()) -> None:
     title = f"Approve {question.tool}?" if question.kind == "approval" else f"{question.tool} asks:"
     screen.line((f"? {title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
-    diffs = [_diff(change) for change in changes]
-    for change, lines in zip(changes, diffs, strict=True) if all(diffs) else ():
-        fate = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
-        screen.line((f"    {brief(change.path, 4096)}{fate}", "bold"))
-        for line in lines:
-            screen.line((f"    {line}", _DIFF_STYLES.get(line[0], "")))
-    for name, value in () if diffs and all(diffs) else question.arguments.items():
+    for name, value in () if _show_changes(screen, changes) else question.arguments.items():
         if isinstance(value, str) and "\n" in value:
             screen.line((f"    {name}:", "cyan"))
             for line in value.removesuffix("\n").split("\n"):
@@ -43,11 +35,19 @@ def show_question(screen: Screen, question: Question, changes: Sequence[Change] 
             screen.line(f"    {_label(name, field)}")
 
 
-def _diff(change: Change) -> list[str]:
-    before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (change.before, change.after))
-    if min(len(before), len(after)) > MAX_COMPARED:
-        return []
-    return [line.removesuffix("\r") for line in difflib.unified_diff(before, after, lineterm="")][2:]
+def _show_changes(screen: Screen, changes: Sequence[Change]) -> bool:
+    """Returns whether that showed the call. It does not if a file is changed in more than its text."""
+    if not changes or any(change.before == change.after for change in changes):
+        return False
+    from tierline.channels.terminal.diffs import compare
+
+    for change in changes:
+        fate = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
+        screen.line((f"    {change.path}{fate}".replace("\n", "\\n"), "bold"))
+        for sign, number, line in compare(change.before or "", change.after or ""):
+            text = line.removesuffix("\n").removesuffix("\r")
+            screen.line((f"    {number or '⋮':>4} ", "dim"), (sign + text, _DIFF_STYLES[sign]))
+    return True
 
 
 def ask(screen: Screen, question: Question, changes: Sequence[Change], rules: Sequence[str]) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Shows a run as it happens, and sums it up. It knows only what the events say."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -11,6 +12,8 @@ from tierline.core.messages import Usage
 from tierline.core.results import Result
 
 _STYLES = {"completed": "green", "waiting": "yellow", "limit": "yellow"}
+# What does not match is a strategy's worker or a summary, whose words are no part of the answer.
+_OWN_TURN = re.compile(r"[^/]*$|[^/]*/turn\d+($|/call)")
 _TODO_MARKS = {"pending": ("[ ]", ""), "doing": ("[>]", "bold"), "done": ("[x]", "dim")}
 
 
@@ -25,7 +28,7 @@ class Progress:
 
     def show(self, event: e.Event) -> None:
         screen = self._screen
-        indent = "  " * event.path.count("/call")
+        indent = "  " * (event.path.count("/call") + (not _OWN_TURN.match(event.path)))
         match event:
             case e.ModelStarted():
                 if self._trying.get(event.path, event.model) != event.model:
@@ -58,6 +61,8 @@ class Progress:
                 screen.hint(f"{indent}{brief(event.text, 60)}{count}")
             case e.Warned():
                 screen.problem("warning", event.text)
+            case e.ContextCompacted(how="shrink" | "summary" | "list"):
+                screen.line((f"{indent}(the conversation was shortened to fit the model)", "dim"))
             case e.ContextHanded():
                 screen.line((f"{indent[2:]}⇒ {event.agent} takes over", "cyan"))
             case e.ValueRecorded(name=meta.TODOS, value=[*todos]):

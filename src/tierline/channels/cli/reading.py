@@ -71,6 +71,14 @@ def _gist(event: e.Event) -> str:
             return f"{event.status} {brief(event.error or '')}"
         case e.ContextHanded():
             return f"to {event.agent}"
+        case e.ContextCompacted():
+            return f"{event.how}: messages {event.start} to {event.stop}"
+        case e.StrategyStarted():
+            return event.name
+        case e.StrategyFinished():
+            return brief(event.output)
+        case e.SleepStarted():
+            return f"until {event.until.astimezone():%Y-%m-%d %H:%M:%S}"
         case e.ModelStarted():
             return event.model
         case e.ModelFinished(reply=reply):

@@ -110,7 +110,7 @@ async def _watch(progress: Progress, events: AsyncGenerator[Event, None]) -> Res
 
 def _answer(screen: Screen, bench: Workbench, result: Result, shown: set[str]) -> bool:
     """Answer the open questions that can be answered here. Returns whether the run has reason to go on."""
-    answered = not result.questions
+    answered = not (result.questions or result.wake_at)
     for question in result.questions:
         if bench.allows(question):  # By what was said of the one before.
             answered = True
@@ -140,7 +140,9 @@ def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Resul
         else:
             screen.line("  To approve: ", flags.command("approve", *ids, "--resume"))
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
-    if result.status not in ("completed", "waiting"):
+    if result.wake_at:
+        screen.line(f"  It sleeps until {result.wake_at.astimezone():%Y-%m-%d %H:%M:%S}.")
+    if result.status not in ("completed", "waiting") or result.wake_at:
         limit = next((name for name in ("steps", "tokens", "seconds") if f" {name}. Resume" in f"{result.error}"), None)
         screen.line("  To go on: ", flags.command("resume", result.session, *([f"--{limit}", "N"] if limit else [])))
 
