@@ -11,7 +11,7 @@ from acp import RequestError, schema
 
 from tests.capabilities.mcp.servers import PLAIN
 from tests.channels.acp.editor import alive, never, started
-from tests.command import TIERLINE
+from tests.command import TIERLINE, tierline
 from tests.shop import until
 from tierline.testing import call
 
@@ -75,9 +75,15 @@ async def test_the_flags_apply_and_a_run_that_was_killed_is_shown_as_interrupted
 
 def test_standard_output_has_only_protocol_and_a_line_that_is_not_json_is_survived():
     greeting = {"jsonrpc": "2.0", "id": 7, "method": "initialize", "params": {"protocolVersion": 1}}
-    with subprocess.Popen([TIERLINE, "acp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        print("hello?", json.dumps(greeting), sep="\r\n", file=process.stdin, flush=True)
-        refusal, answer = (json.loads(process.stdout.readline()) for _ in range(2))
 
-        assert (refusal["error"]["code"], answer["id"], answer["result"]["protocolVersion"]) == (-32700, 7, 1)
-        assert (process.communicate()[0], process.returncode) == ("", 0)
+    done = tierline("acp", stdin=f"hello?\r\n{json.dumps(greeting)}\r\n")
+
+    refusal, answer = map(json.loads, done.stdout.splitlines())
+    assert (refusal["error"]["code"], answer["id"], answer["result"]["protocolVersion"]) == (-32700, 7, 1)
+    assert done.returncode == 0
+
+
+def test_input_that_is_no_pipe_is_refused():
+    done = subprocess.run([TIERLINE, "acp"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+    assert (done.returncode, done.stdout, "through pipes" in done.stderr) == (2, "", True)

@@ -8,7 +8,7 @@ import threading
 import pytest
 from acp import RequestError, schema
 
-from tests.capabilities.mcp.servers import PLAIN, SERVER, Served
+from tests.capabilities.mcp.servers import PLAIN, Served
 from tests.channels.acp.editor import alive, echo, never
 from tests.command import tierline
 from tests.shop import until
@@ -42,6 +42,12 @@ def options(request):
 def stdio(name, *words, **env):
     variables = [schema.EnvVariable(name=name, value=str(value)) for name, value in env.items()]
     return schema.McpServerStdio(name=name, command=sys.executable, args=list(words), env=variables)
+
+
+@pytest.fixture(scope="module")
+def web(tmp_path_factory):
+    with Served("modern", "streamable-http", tmp_path_factory.mktemp("web") / "effects") as served:
+        yield schema.HttpMcpServer(name="web", url=served.url, headers=[schema.HttpHeader(name="X-Shop", value="1")])
 
 
 @pytest.fixture
@@ -346,6 +352,7 @@ async def test_requests_that_cannot_be_served_say_what_is_wrong(editor, folder, 
         (editor.new(folder / ("x" * 5000)), -32602, "absolute path"),
         (editor.new(tmp_path), -32602, "modle"),
         (editor.load(folder, "gone"), -32002, "has no session"),
+        (editor.load(folder, "a\0b"), -32602, "session id"),
         (agent.prompt(session_id="gone", prompt=[]), -32002, "is not open"),
         (chat.say(" "), -32602, "empty"),
         (chat.say(schema.AudioContentBlock(data="", mime_type="audio/wav")), -32602, "audio"),
@@ -439,9 +446,9 @@ async def test_the_models_question_is_a_form_or_buttons_or_the_next_message(
     assert (chat.answers, "Which drink?" in json.dumps([chat.asked, chat.text()])) == ([], True)
 
 
-async def test_a_servers_form_is_asked_again_until_the_answer_fits(editor, provider, folder):
-    provider.script(call("shop__ship"), echo)
-    chat = await editor.new(folder, "once", "type", "type", servers=[stdio("shop", SERVER, "modern")])
+async def test_a_servers_form_is_asked_again_until_the_answer_fits(editor, provider, folder, web):
+    provider.script(call("web__ship"), echo)
+    chat = await editor.new(folder, "once", "type", "type", servers=[web])
     await chat.set_mode("full")
 
     for message in ("go", "lots", '{"units": 3}'):
@@ -452,16 +459,15 @@ async def test_a_servers_form_is_asked_again_until_the_answer_fits(editor, provi
 
 
 async def test_the_editors_servers_are_reached_by_each_transport_and_a_dead_one_is_reported(
-    editor, provider, folder, tmp_path
+    editor, provider, folder, tmp_path, web
 ):
-    effects = tmp_path / "effects"
     calls = [call("plain__create_issue"), call("web__ship"), call("old__stock", sku="A")]
     provider.script(calls, "Done.")
-    with Served("modern", "streamable-http", effects) as http, Served("legacy", "sse", effects) as sse:
+    with Served("legacy", "sse", tmp_path / "effects") as sse:
         servers = [
             stdio("plain", PLAIN, "local"),
             stdio("dead", "-c", "raise SystemExit('No licence.')"),
-            schema.HttpMcpServer(name="web", url=http.url, headers=[schema.HttpHeader(name="X-Shop", value="1")]),
+            web,
             schema.SseMcpServer(name="old", url=sse.url, headers=[]),
         ]
         await editor.initialize(elicitation={"form": {}}, session={"notices": {}})

@@ -25,6 +25,7 @@ from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
 from tierline.foundation.stores import open_store
 from tierline.governance.modes import MODES
+from tierline.orchestration.commands import checked_id
 
 MAX_LISTED = 200  # Sessions of one folder.
 INVALID, NOT_FOUND, FAILED = -32602, -32002, -32603
@@ -122,7 +123,7 @@ class Server:
         old, store = self._conversations.get(session), self._store(folder)
         if old and old.folder == folder and (old.busy or old.servers == list(servers)):
             return old
-        if not await store.read(session):
+        if not await store.read(checked_id(session)):
             raise RequestError(NOT_FOUND, f"{folder} has no session {session!r:.60}. Start a new one.")
         if (home := (await recorded(store, session)).get("folder", str(folder))) != str(folder):
             raise UsageError(f"Session {session} ran in {home}. Open it from there.")

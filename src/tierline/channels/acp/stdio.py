@@ -3,16 +3,22 @@
 import asyncio
 import os
 import signal
+import stat
 import sys
 from contextlib import suppress
 
 import acp
+from acp.core import AgentSideConnection
 
 from tierline.channels.acp.server import Server
 from tierline.core.errors import UsageError
 
+LAST_ANSWERS = 0.25  # Seconds for requests that came just before the end of input, as from `echo`.
+
 
 def serve(server: Server) -> None:
+    if not all(stat.S_ISFIFO(mode := os.fstat(end).st_mode) or stat.S_ISSOCK(mode) for end in (0, 1)):
+        raise UsageError("`tierline acp` talks to an editor through pipes. To talk to it yourself, run `tierline`.")
     with suppress(asyncio.CancelledError):
         asyncio.run(_serve(server))
 
@@ -22,11 +28,15 @@ async def _serve(server: Server) -> None:
     assert task
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
     reader, writer = await _private_streams()
+    # The SDK answers "method not found" for the parts of its protocol that a server leaves out.
+    connection = AgentSideConnection(server, writer, reader, listening=False)  # type: ignore[arg-type]
     try:
-        # The SDK answers "method not found" for the parts of its protocol that a server leaves out.
-        await acp.run_agent(server, writer, reader)  # type: ignore[arg-type]
+        await connection.listen()
+        if requests := asyncio.all_tasks() - {task}:
+            await asyncio.wait(requests, timeout=LAST_ANSWERS)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        await connection.close()
         await server.close()
 
 
@@ -39,8 +49,6 @@ async def _private_streams() -> tuple[asyncio.StreamReader, asyncio.StreamWriter
     os.dup2(2, 1)
     try:
         return await acp.stdio_streams()
-    except ValueError:
-        raise UsageError("`tierline acp` talks through pipes, not files. Let an editor start it.") from None
     finally:
         if os.name == "posix":  # On Windows the SDK looks these two up at every message.
             sys.stdin, sys.stdout = sys.__stdin__, sys.stderr

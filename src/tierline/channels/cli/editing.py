@@ -20,10 +20,8 @@ def acp(**given: Any) -> int:
     from tierline.channels.acp.server import Server
     from tierline.channels.acp.stdio import serve
 
-    flags, screen = Flags(**given), Screen()
-    if screen.interactive:
-        screen.line("Waiting for an editor on standard input. To talk to the agent yourself, run `tierline`.")
-    serve(Server(flags.project(screen), flags.store))
+    flags = Flags(**given)
+    serve(Server(flags.project(Screen()), flags.store))
     return 0
 
 
