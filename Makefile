@@ -9,7 +9,7 @@ SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
 test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
-.PHONY: demo enterprise test quick sandbox data eval eval-search eval-knowledge fuzz lint format lock
+.PHONY: demo enterprise test quick sandbox data eval eval-strategies eval-search eval-knowledge fuzz lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -43,6 +43,9 @@ data: .venv/ready ## Recorded responses, users' files and tool retrieval, from a
 
 eval: .venv/ready ## Scores the embedded model on small tasks.
 	$(BIN)/python evals/embedded.py
+
+eval-strategies: .venv/ready ## Tries each strategy on the embedded model.
+	$(BIN)/python evals/strategies.py $(ARGS)
 
 eval-search: .venv/ready ## Scores tool search on ToolE.
 	$(BIN)/python evals/tool_search.py "$(DATA)"

@@ -1,7 +1,15 @@
 """A real store whose process dies at a chosen event."""
 
+import itertools
+
 from tierline.core.errors import StoreError
 from tierline.foundation.stores.memory import MemoryStore
+
+
+def nth(place, number):
+    """Picks an event by its type and path, since parallel branches come in another order each time."""
+    seen = itertools.count()
+    return lambda record: (record.type, record.path) == place and next(seen) == number
 
 
 class CrashingStore:

@@ -10,5 +10,6 @@ def test_every_public_name_is_there():
 
 def test_importing_the_package_loads_no_extra():
     heavy = {"mcp", "numpy", "fastembed", "xllamacpp", "pypdf", "markdownify", "genai_prices", "yaml", "aiohttp"}
+    heavy |= {"pydantic_monty", "acp", "prompt_toolkit", "tree_sitter"}
     script = f"import sys; from tierline import *; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

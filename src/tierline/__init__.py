@@ -6,7 +6,7 @@ These names, and those of `tierline.testing`, are the public interface. Other mo
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tierline.capabilities.functions import tool
+from tierline.capabilities.functions import tool, workflow
 from tierline.capabilities.workspace import Workspace
 from tierline.core.context import Context
 from tierline.core.errors import ModelError, SessionBusyError, TierlineError, ToolError
@@ -22,6 +22,7 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.session import Session
 
 if TYPE_CHECKING:
+    from tierline.capabilities.code import Code
     from tierline.capabilities.knowledge import Knowledge
     from tierline.capabilities.mcp import MCP
     from tierline.capabilities.memory import Memory
@@ -30,25 +31,32 @@ if TYPE_CHECKING:
     from tierline.capabilities.web import Web
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.embeddings import Embedder
+    from tierline.orchestration.graph import Graph
+    from tierline.orchestration.strategies.plan import Plan
+    from tierline.orchestration.strategies.research import Research
 
 __all__ = [
     "MCP",
     "Agent",
     "AskUser",
     "Budget",
+    "Code",
     "Context",
     "Embedder",
     "Event",
+    "Graph",
     "Handoff",
     "Knowledge",
     "Memory",
     "Model",
     "ModelError",
+    "Plan",
     "Plugin",
     "Policy",
     "Question",
     "Reply",
     "Request",
+    "Research",
     "Result",
     "Session",
     "SessionBusyError",
@@ -62,16 +70,21 @@ __all__ = [
     "Workspace",
     "serve_mcp",
     "tool",
+    "workflow",
 ]
 
 # Few programs need all of these, so each is loaded at its first use.
 _LATER = {
     "AskUser": "capabilities.meta",
+    "Code": "capabilities.code",
     "Embedder": "foundation.embeddings",
+    "Graph": "orchestration.graph",
     "Handoff": "capabilities.meta",
     "Knowledge": "capabilities.knowledge",
     "MCP": "capabilities.mcp",
     "Memory": "capabilities.memory",
+    "Plan": "orchestration.strategies.plan",
+    "Research": "orchestration.strategies.research",
     "Skills": "capabilities.skills",
     "Todos": "capabilities.meta",
     "Web": "capabilities.web",

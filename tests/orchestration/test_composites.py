@@ -234,11 +234,11 @@ async def test_an_approval_is_not_spent_on_a_step_whose_arguments_have_changed(s
     async def body(ctx: Context):
         return await ctx.call("buy", shop.order, sku="A", units=next(units))
 
-    session, model = flow(body)
+    session, _ = flow(body)
     await session.run("go")
     await session.answer("q1", approve=True)
-    await session.resume()
-    assert (shop.orders, "was another call before the run paused" in results(model)[0]) == ([], True)
+    result = await session.resume()
+    assert (shop.orders, result.status, "its step 'buy' is another one now" in result.error) == ([], "failed", True)
 
 
 async def test_only_a_composite_has_steps(shop):
@@ -246,7 +246,7 @@ async def test_only_a_composite_has_steps(shop):
         return await ctx.call("buy", shop.order, sku="A")
 
     await Agent(model := Scripted(call("sneak"), "ok"), tools=[sneak]).run("go")
-    assert (shop.orders, 'effect="composite"' in results(model)[0]) == ([], True)
+    assert (shop.orders, "@workflow" in results(model)[0]) == ([], True)
 
 
 async def test_endless_nesting_is_refused():

@@ -1,12 +1,11 @@
 """The test of the kernel: an approval inside a composite, inside one of two parallel subagents, across any crash."""
 
 import asyncio
-import itertools
 from collections import Counter
 
 import pytest
 
-from tests.crashing import CrashingStore
+from tests.crashing import CrashingStore, nth
 from tierline import Agent, Context, Policy, TierlineError, ToolError, tool
 from tierline.foundation.stores import open_store
 from tierline.testing import StrictProvider, call
@@ -92,12 +91,6 @@ async def check(world):
     assert max(Counter(event.path for event in events if event.type == "tool.finished").values()) == 1
     assert [event.actor for event in events if event.type == "question.answered"] == ["approver"]
     return {name: world.effects[name] for name in WRITES if outcomes[name] == "unknown"}
-
-
-def nth(place, number):
-    """Picks an event by its type and path, since parallel branches come in another order each time."""
-    seen = itertools.count()
-    return lambda record: (record.type, record.path) == place and next(seen) == number
 
 
 @pytest.mark.parametrize("keep", [True, False], ids=["just after each event", "just before each event"])

@@ -188,7 +188,9 @@ async def test_a_damaged_journal_is_reported_and_what_is_sound_can_go_on(tmp_pat
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"strategy": "codeact"}, "no strategy 'codeact' yet"),
+        ({"strategy": "guess"}, "no strategy 'guess'"),
+        ({"strategy": len}, "declared with @workflow"),
+        ({"keep_last": 0}, "keep_last must be"),
         ({"store": "postgresql://db/runs"}, "no postgresql store yet"),
         ({"tools": [len, "shell"]}, "not a function"),
         ({"tools": [lambda: 1]}, "cannot be the name"),

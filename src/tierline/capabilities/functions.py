@@ -84,6 +84,24 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     return FunctionTool(function, options)
 
 
+class Naming(TypedDict, total=False):
+    name: str
+    description: str
+
+
+@overload
+def workflow(function: Callable[P, R], /, **naming: Unpack[Naming]) -> FunctionTool[P, R]: ...
+@overload
+def workflow(**naming: Unpack[Naming]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Naming]) -> Any:
+    """Declare an async function that acts only through the keyed steps of its `Context`. It is a tool, or a strategy.
+
+    After a pause or a crash it is entered again from the top, and each finished step returns its record.
+    """
+    declare = tool(effect="composite", **naming)
+    return declare(function) if function else declare
+
+
 def to_tool(thing: ToolLike) -> Tool:
     if isinstance(thing, Tool):
         return thing
@@ -95,7 +113,7 @@ def to_tool(thing: ToolLike) -> Tool:
 
 
 def _build(function: Callable[..., Any], options: Options) -> Tool:
-    from tierline.core.signatures import Signature, needed  # Pydantic is slow to import.
+    from tierline.core.signatures import Signature, needed, result_schema  # Pydantic is slow to import.
 
     inner = getattr(function, "func", function)
     name = options.get("name") or str(getattr(inner, "__name__", type(inner).__name__))
@@ -103,7 +121,7 @@ def _build(function: Callable[..., Any], options: Options) -> Tool:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"The tool {name} is a generator. Make it return its result.")
     if effect == "composite" and (options.get("timeout") or not inspect.iscoroutinefunction(function)):
-        raise UsageError(f"The composite {name} must be an async function, with timeouts on its steps only.")
+        raise UsageError(f"The workflow {name} must be an async function, with timeouts on its steps only.")
     if hook and effect != "write":
         raise UsageError(f"Only a write is reconciled, and {name} is declared {effect!r}.")
     if hook and (extra := needed(hook, name) - needed(function, name)):
@@ -122,6 +140,7 @@ def _build(function: Callable[..., Any], options: Options) -> Tool:
         effect,
         timeout=None if effect == "composite" else options.get("timeout", TOOL_TIMEOUT),
         concurrent=options.get("concurrent", False),
+        returns=functools.cache(lambda: result_schema(function)),
         labels=frozenset(label for label in _LABELS if options.get(label)),
     )
 

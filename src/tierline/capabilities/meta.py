@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 from annotated_types import MaxLen
 from typing_extensions import TypedDict
 
 from tierline.capabilities.functions import tool
-from tierline.core.context import AgentSpec, Context
+from tierline.core.context import AgentSpec, Context, Described
 from tierline.core.tools import Tool
 
 TODOS = "todos"  # The session's value that channels display.
@@ -55,20 +55,13 @@ class AskUser:
         return replace(tool(ask_user, effect="composite").as_tool(), pinned=True)
 
 
-class _Agent(Protocol):
-    @property
-    def spec(self) -> AgentSpec: ...
-    @property
-    def description(self) -> str: ...
-
-
 class Handoff:
     """Tools named `handoff_to_NAME`, each of which passes the whole conversation to that agent for good.
 
     To hand back to an agent that is defined later, give a function that returns it.
     """
 
-    def __init__(self, *agents: _Agent | Callable[[], _Agent]) -> None:
+    def __init__(self, *agents: Described | Callable[[], Described]) -> None:
         self._agents = agents
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
@@ -79,7 +72,7 @@ class Handoff:
         return [agent.spec for agent in self._resolved]
 
     @cached_property
-    def _resolved(self) -> list[_Agent]:
+    def _resolved(self) -> list[Described]:
         return [agent() if callable(agent) else agent for agent in self._agents]
 
     @cached_property

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
 from tierline.core.errors import UsageError
-from tierline.core.limits import SEARCH_PAST
+from tierline.core.limits import PAGE, SEARCH_PAST
 from tierline.core.messages import Provider
 from tierline.core.notes import Notes
 from tierline.core.tools import Tool, ToolLike, Toolset
 
 if TYPE_CHECKING:
+    from tierline.core.events import Event
     from tierline.core.output import Output
     from tierline.core.plugin import Plugin
 
 Verdict = Literal["allow", "ask", "deny"]
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Decision(Struct, frozen=True):
@@ -28,6 +34,19 @@ class Decision(Struct, frozen=True):
 
 class Rules(Protocol):
     def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    """How an agent works: the loop with its tools shown another way, or a workflow that is given each request."""
+
+    name: str
+    present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple
+    workflow: Callable[[Any, str], Awaitable[object]] | None = None
+    steps: int = 50  # The budget of an agent that names none.
+
+
+REACT = Strategy("react")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +62,10 @@ class AgentSpec:
     plugins: Sequence[Plugin] = ()
     output: Output | None = None
     search_past: int | None = SEARCH_PAST
+    strategy: Strategy = REACT
+    keep_last: int | None = None
+    page: int | None = PAGE  # Characters of one text that the model is shown at a time. None cuts nothing.
+    part: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
 
     @property
     def secrets(self) -> list[str]:
@@ -59,15 +82,27 @@ class AgentSpec:
                 known = next((known for known in found if known.name == successor.name), None)
                 if known and (known.toolsets, known.instructions) != (successor.toolsets, successor.instructions):
                     raise UsageError(f"Two agents of a handoff are named {known.name}. Give each its own, with name=.")
+                if successor.strategy.workflow:
+                    raise UsageError(f"{successor.name} runs a workflow, so it can be a tool but not take a handoff.")
                 found += [] if known else [successor]
         return {agent.name: agent for agent in found}
+
+
+class Described(Protocol):
+    """An `Agent`, to the tiers below its own."""
+
+    @property
+    def spec(self) -> AgentSpec: ...
+    @property
+    def description(self) -> str: ...
+    def as_tool(self) -> Tool: ...
 
 
 class Context(Protocol):
     """Where a tool or plugin is running. A tool gets it by annotating a parameter with this type.
 
-    The async methods are *keyed steps*, open to tools with `effect="composite"`. Each is recorded under its key, and
-    returns that record when the composite is entered again after a pause or a crash.
+    The async methods are *keyed steps*, open to workflows (tools with `effect="composite"`). Each is recorded under
+    its key, and returns that record when the workflow is entered again after a pause or a crash.
     """
 
     @property
@@ -113,19 +148,54 @@ class Context(Protocol):
     def set(self, name: str, value: object) -> None:
         """Keep a JSON value for the rest of this session. A composite does so inside `record`."""
 
-    async def call(self, key: str, tool: ToolLike, /, **arguments: Any) -> Any:
-        """Call a tool or an agent through the gateway. Returns its result as JSON, or raises `ToolError`."""
+    async def call(self, key: str, tool: ToolLike | str, /, **arguments: Any) -> Any:
+        """Call a tool, or the agent's own tool of that name. Returns its result as JSON, or raises `ToolError`."""
+
+    async def run_agent(self, key: str, task: str, *, agent: Described | None = None, output: Any = str) -> Any:
+        """Give a task to `agent`, and return its typed answer. By default this agent does it, as a plain loop."""
+
+    async def complete(
+        self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: Provider | None = None
+    ) -> Any:
+        """Put one prompt to a model, by default the agent's, with no tools and no history."""
 
     async def ask(
         self, key: str, prompt: str, *, options: Sequence[str] = (), schema: dict[str, Any] | None = None
     ) -> Any:
         """Ask a person for a value or, with a flat JSON `schema`, a form. Raises `ToolError` if they decline."""
 
-    async def complete(self, key: str, prompt: str, *, output: Any = str) -> Any:
-        """Put one prompt to the agent's model, with no tools and no history."""
+    async def confirm(self, key: str, prompt: str) -> bool:
+        """Ask a person for a yes or a no."""
+
+    async def sleep(self, key: str, length: float | timedelta | datetime) -> None:
+        """Wait for some seconds, or until a time. For more than five seconds the run pauses, with a `wake_at`."""
+
+    async def map(
+        self, key: str, function: Callable[[Context, T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
+    ) -> list[R]:
+        """Await `function(ctx, item)` for each item, `limit` at a time, each with keys of its own.
+
+        The results are in the order of the items. If some fail, all still run, and the first one's error is raised.
+        """
+
+    async def record(self, key: str, produce: Callable[[], object]) -> Any:
+        """Fix a value that would differ next time."""
+
+    async def now(self, key: str) -> datetime:
+        """The time, in UTC, when this step was first reached."""
+
+    async def random(self, key: str) -> random.Random:
+        """A generator that gives the same numbers after a resume."""
 
     async def delegate(self, key: str, agent: AgentSpec, task: str) -> Any:
         """Run an agent in a conversation of its own. Returns its answer as JSON, or raises `ToolError`."""
 
-    async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        """Fix a value that would differ next time, such as the time or a random number."""
+
+class Inside(Context, Protocol):
+    """What the runtime's own composites can do besides."""
+
+    def recall(self, path: str) -> Event | None:
+        """The event that ended the step at a path, in this run or an earlier one."""
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Marks long work between steps, which a pause then waits for."""

@@ -14,6 +14,7 @@ from tierline.core.tools import Effect
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 RUNTIME = "runtime"  # The actor of whatever no person asked for.
+Compaction = Literal["plugin", "shrink", "summary", "list", "window"]
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -85,6 +86,7 @@ class RunFinished(Event, frozen=True):
     output: Any = None
     error: str | None = None
     seconds: float | None = None  # Spent so far in the whole run, without the waits for people.
+    wake_at: datetime | None = None
     result: Result | None = None  # Only on the last event of a stream.
 
 
@@ -99,12 +101,17 @@ class ContextChanged(Event, frozen=True):
 
 
 class ContextCompacted(Event, frozen=True):
-    """In the model's view, `messages` take the place of those from `start` up to `stop`."""
+    """In the model's view, `messages` take the place of those from `start` up to `stop`.
+
+    `shrunk` names the events of the results that have become stubs.
+    """
 
     type = "context.compacted"
     start: int
     stop: int
     messages: tuple[Message, ...]
+    how: Compaction = "plugin"
+    shrunk: tuple[int, ...] = ()
 
 
 class ContextHanded(Event, frozen=True):
@@ -112,6 +119,25 @@ class ContextHanded(Event, frozen=True):
 
     type = "context.handed"
     agent: str
+
+
+class StrategyStarted(Event, frozen=True):
+    """A workflow takes this turn of the conversation, in the model's place."""
+
+    type = "strategy.started"
+    name: str
+
+
+class StrategyFinished(Event, frozen=True):
+    type = "strategy.finished"
+    output: Any
+
+
+class SleepStarted(Event, frozen=True):
+    """The sleep is over once a value is recorded at its path."""
+
+    type = "sleep.started"
+    until: datetime
 
 
 class ModelStarted(Event, frozen=True):
@@ -164,6 +190,7 @@ class ToolFinished(Event, frozen=True):
     value: Any
     note: str | None = None
     files: tuple[Attachment, ...] = ()
+    lasting: bool = False
 
 
 class QuestionAsked(Event, frozen=True):

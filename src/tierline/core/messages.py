@@ -89,6 +89,7 @@ class ToolMessage(Encodable, frozen=True, tag="tool", tag_field="role"):
     text: str
     failed: bool = False
     files: tuple[Attachment, ...] = ()
+    seq: int = 0  # The event that holds the whole result. It is not sent.
 
 
 Message = UserMessage | Reply | ToolMessage

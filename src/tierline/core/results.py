@@ -1,5 +1,6 @@
 """Where a run stands, as a caller sees it."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
@@ -41,6 +42,7 @@ class Result(Struct, frozen=True):
     usage: Usage = Usage()
     questions: list[Question] = field(default_factory=list)
     steps: int = 0
+    wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""
@@ -51,4 +53,5 @@ class Result(Struct, frozen=True):
             "error": self.error,
             "usage": msgspec.structs.asdict(self.usage),
             "questions": msgspec.to_builtins(self.questions),
+            **({"wake_at": self.wake_at.isoformat()} if self.wake_at else {}),
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from tierline.core.context import Context
@@ -63,6 +63,15 @@ def caller(function: Callable[..., Any], name: str) -> Callable[[Context, dict[s
 def needed(function: Callable[..., Any], name: str) -> set[str]:
     """The parameters of `function` that must come from a call's arguments."""
     return {p.name for p in _parameters(function, name) if not _is_context(p.annotation)}
+
+
+def result_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """What the function says that it returns, if JSON Schema can say that too."""
+    try:
+        kind = typing.get_type_hints(_source(function), localns={"Context": Context})["return"]
+        return TypeAdapter(kind).json_schema(mode="serialization", schema_generator=_Untitled)
+    except (KeyError, NameError, TypeError, PydanticUserError):
+        return None
 
 
 def _source(function: Callable[..., Any]) -> Any:

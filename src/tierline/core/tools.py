@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
+
+import msgspec
 
 from tierline.core.errors import UsageError
 from tierline.core.limits import TOOL_TIMEOUT
@@ -69,6 +72,9 @@ class Tool:
     effect: Effect = "write"
     timeout: float | None = TOOL_TIMEOUT
     concurrent: bool = False
+    in_order: bool = False  # Whether it takes its turn as a write does, although it is none.
+    lasting: bool = False  # Whether its results are instructions, which no compaction may lose.
+    returns: Callable[[], dict[str, Any] | None] = lambda: None  # Gives the JSON Schema of its result.
     labels: frozenset[str] = frozenset()
     pinned: bool = False  # Whether it stays visible when tool search hides the others.
     source: str = ""  # The server that it comes from, and its name there.
@@ -96,6 +102,11 @@ class Tool:
     def changes_things(self) -> bool:
         return self.effect in ("idempotent", "write")
 
+    @property
+    def alone(self) -> bool:
+        """Whether it waits for the earlier calls of its turn, and holds back the later ones."""
+        return self.in_order or (self.changes_things and not self.concurrent)
+
     def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         """The values that the schema gives to the arguments that were left out."""
         return {
@@ -112,6 +123,26 @@ def qualified(source: str, name: str) -> str:
         return wanted
     legal = re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", wanted)
     return f"{legal if len(legal) <= 57 else legal[:20] + legal[-37:]}_{digest((source, name))[:6]}"
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for found in tools:
+        if named.setdefault(found.name, found) is not found:
+            raise UsageError(f"Two tools are named {found.name}. Give one of them another name, with name=.")
+    return named
+
+
+def told_apart(tools: Iterable[Tool], *taken: str) -> list[Tool]:
+    """Where a server's tool has the name of another, it gets the server's name as well."""
+    unique = list(dict.fromkeys(tools))
+    uses = Counter([*taken, *(found.name for found in unique)])
+    return [
+        replace(found, spec=msgspec.structs.replace(found.spec, name=qualified(found.source, found.alias)))
+        if found.source and uses[found.name] > 1
+        else found
+        for found in unique
+    ]
 
 
 @runtime_checkable

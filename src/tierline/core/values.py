@@ -27,6 +27,14 @@ def plain(value: object) -> Any:
     return result
 
 
+def storable(value: object, what: str) -> Any:
+    """As `plain`, with an error that is a sentence about `what`."""
+    try:
+        return plain(value)
+    except UsageError as error:
+        raise UsageError(f"{what} cannot be recorded: {error}.") from None
+
+
 def map_text(value: Any, change: Callable[[str], str], depth: int = MAX_NESTING) -> Any:
     """Apply `change` to every string in a JSON value."""
     if isinstance(value, str):

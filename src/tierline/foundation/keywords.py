@@ -32,6 +32,10 @@ def searchable(text: str) -> str:
 
 def any_word(query: str) -> str:
     """An FTS5 expression for any word of `query` that tells texts apart. It is empty if the query has no word."""
-    words = list(dict.fromkeys(searchable(query).lower().split()))
-    telling = [word for word in words if word not in _STOP_WORDS] or words
-    return " OR ".join(f'"{word}"' for word in telling[:MAX_WORDS])
+    return " OR ".join(f'"{word}"' for word in telling(query)[:MAX_WORDS])
+
+
+def telling(text: str) -> list[str]:
+    """The different words of a text, without the commonest, unless those are all that it has."""
+    words = list(dict.fromkeys(searchable(text).lower().split()))
+    return [word for word in words if word not in _STOP_WORDS] or words

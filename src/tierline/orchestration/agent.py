@@ -15,7 +15,7 @@ from tierline.core.output import Output
 from tierline.core.plugin import Plugin
 from tierline.core.results import Result
 from tierline.core.store import Store
-from tierline.core.tools import Tool, ToolLike, Toolset
+from tierline.core.tools import Tool, ToolLike, Toolset, by_name
 from tierline.core.values import checked_name
 from tierline.foundation.attachments import Files
 from tierline.foundation.models.model import Model
@@ -25,8 +25,8 @@ from tierline.governance.policy import Policy
 from tierline.orchestration.blocking import block_on
 from tierline.orchestration.commands import new_id
 from tierline.orchestration.drive import Job
-from tierline.orchestration.registry import by_name
 from tierline.orchestration.session import Session
+from tierline.orchestration.strategies import StrategyLike, find
 
 
 class Agent:
@@ -39,10 +39,11 @@ class Agent:
         instructions: The system prompt.
         tools: Functions, tools, toolsets and agents.
         policy: Which calls must be approved or are denied, here and in all subagents. By default all are allowed.
-        budget: The limits of each run, subagents included. By default 50 steps.
+        budget: The limits of each run, subagents included. By default 50 steps, or 200 for research.
         plugins: First listed, outermost.
         output: The type of the answer.
-        strategy: "react", the only one so far.
+        strategy: "react", "codeact", "plan" or "research"; or a `Plan`, `Research`, `Graph` or workflow.
+        keep_last: The model sees only the request and this many of the latest messages, and nothing is summarised.
         search_past: With more tools than this, the model gets a tool to search for them. None shows them all.
         store: A file's path or ":memory:". By default `$TIERLINE_STORE`, or else a file for the current folder,
             kept among the user's data. As a subagent, an agent uses its caller's store and budget.
@@ -60,13 +61,15 @@ class Agent:
         budget: Budget | None = None,
         plugins: Sequence[Plugin] = (),
         output: Any = str,
-        strategy: str = "react",
+        strategy: str | StrategyLike = "react",
+        keep_last: int | None = None,
         search_past: int | None = SEARCH_PAST,
         store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
         tools, plugins = tuple(tools), tuple(plugins)
-        if strategy != "react":
-            raise UsageError(f"There is no strategy {strategy!r} yet. The only one is 'react'.")
+        way = find(strategy)
+        if keep_last is not None and not (type(keep_last) is int and keep_last > 0):
+            raise UsageError(f"keep_last must be a whole number above 0, or None, not {keep_last!r}.")
         for option, value, kind in [("policy", policy, Policy), ("budget", budget, Budget)]:
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{option} must be a {kind.__name__}, not {value!r}.")
@@ -77,7 +80,7 @@ class Agent:
         self.name = checked_name(name, "An agent's name")
         self.description = description
         self.policy = policy or Policy()
-        self.budget = budget or Budget()
+        self.budget = budget or Budget(steps=way.steps)
         self.spec = AgentSpec(
             name=name,
             model=Model(model) if isinstance(model, str | None) else model,
@@ -88,6 +91,8 @@ class Agent:
             plugins=plugins,
             output=Output.of(output),
             search_past=search_past,
+            strategy=way,
+            keep_last=keep_last,
         )
         self.store = open_store(store)
         self._tool: Tool | None = None

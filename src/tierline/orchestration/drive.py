@@ -15,6 +15,7 @@ from tierline.core.events import InputReceived, RunFinished, RunStarted
 from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.governance.budget import Budget
+from tierline.orchestration.compaction import Compactor
 from tierline.orchestration.feed import Feed
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.loop import converse
@@ -56,6 +57,27 @@ async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
     finally:
         await observers.close()
     return msgspec.structs.replace(ending, result=typed(result, job.agent))
+
+
+async def compact(job: Job) -> Result:
+    """Summarise the conversation of a session that is at rest. That is no run, so its status stays as it is."""
+    async with _hold(job.store, job.session) as journal:
+        state = journal.state
+        check_agent(state, job.agent)
+        if not state.run:
+            raise UsageError(f"Session {job.session} has no conversation to compact yet.")
+        if state.root.calls or state.root.task:
+            raise UsageError(f"Session {job.session} is in the middle of a turn. Resume or cancel it first.")
+        run = Run(journal, Observers(None), Budget(steps=None), None)
+        scope = Scope(run, f"run{state.run}", job.agent).entering(job.agent)
+
+        async def summarise() -> None:
+            with run.branch(scope.path):
+                await Compactor(scope, state.root).summarise_all()
+
+        ending = await run.supervise(summarise())
+        await journal.flush()
+    return Result(job.session, ending.status, error=ending.error, usage=state.usage, steps=state.steps)
 
 
 async def take_commands(journal: Journal) -> None:

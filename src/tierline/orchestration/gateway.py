@@ -47,7 +47,7 @@ async def submit(
         call = run.state.calls[scope.path]
         try:
             value = await (passage := _Passage(scope, tool)).go(after)
-            result = finish(run.journal, call, "ok", value, files=passage.files)
+            result = finish(run.journal, call, "ok", value, files=passage.files, lasting=tool.lasting)
         except ToolError as error:
             result = finish(run.journal, call, error.outcome, str(error)[:100_000])
         await run.journal.flush()

@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tierline.core.events import InputDelivered, InputReceived, ToolFinished
-from tierline.core.limits import MAX_CORRECTIONS, PAGE, REPEATS_STOPPED, REPEATS_WARNED
+from tierline.core.events import InputReceived, ToolFinished
+from tierline.core.limits import MAX_CORRECTIONS, REPEATS_STOPPED, REPEATS_WARNED
 from tierline.core.messages import Reply, ToolMessage
 from tierline.core.plugin import overrides, wrap
 from tierline.core.values import plain
+from tierline.orchestration.compaction import Compactor
+from tierline.orchestration.following import check_strategy, follow
 from tierline.orchestration.gateway import submit
-from tierline.orchestration.registry import Registry
+from tierline.orchestration.registry import Registry, gone
 from tierline.orchestration.run import AgentStoppedError
-from tierline.orchestration.step import Step
+from tierline.orchestration.step import NoRoomError, Step
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
@@ -25,9 +28,12 @@ if TYPE_CHECKING:
 
 async def converse(scope: Scope) -> Any:
     """Take the conversation at `scope.path` to its answer, and return that as JSON."""
-    hooks = [plugin.around_run for plugin in scope.spec.plugins if overrides(plugin, "around_run")]
+    plugins = () if scope.spec.part else scope.spec.plugins
+    hooks = [plugin.around_run for plugin in plugins if overrides(plugin, "around_run")]
+    work = partial(follow, scope) if scope.spec.strategy.workflow else _Loop(scope).run
     with scope.run.branch(scope.path):
-        return plain(await wrap(hooks, scope, _Loop(scope).run)())
+        await check_strategy(scope)
+        return plain(await wrap(hooks, scope, work)())
 
 
 class _Loop:
@@ -48,6 +54,7 @@ class _Loop:
         self.scope = self.first if spec is first else self.first.entering(replace(spec, output=first.output))
         self.agent, self.spec = agent, self.scope.spec
         self.registry = Registry(self.spec, self.thread, self.scope.path)
+        self.compactor = Compactor(self.scope, self.thread)
 
     async def run(self) -> Any:
         thread = self.thread
@@ -58,7 +65,7 @@ class _Loop:
             if thread.calls:
                 await self.act()
             elif thread.inbox:
-                self.deliver()
+                self.scope.deliver()
             elif thread.answer:
                 try:
                     return self.read(thread.answer)
@@ -67,7 +74,17 @@ class _Loop:
             elif thread.repeats >= REPEATS_WARNED and isinstance(thread.messages[-1], ToolMessage):
                 self.object_to_repeats()
             else:
-                await Step(self.scope, thread).take(await self.registry.request(self.scope))
+                await self.think()
+
+    async def think(self) -> None:
+        """Get the model's next reply, or else make room for it."""
+        request = await self.registry.request(self.scope)
+        if await self.compactor.make_room(request):
+            return
+        try:
+            await Step(self.scope, self.thread).take(request)
+        except NoRoomError as error:
+            await self.compactor.overflowed(request, str(error))
 
     async def act(self) -> None:
         """Send the last reply's calls through the gateway, all at once, so that their questions are asked together.
@@ -83,24 +100,18 @@ class _Loop:
         async with asyncio.TaskGroup() as group:
             for position, (path, call) in enumerate(self.thread.calls.items()):
                 tool = self.registry.find(call, position)
-                alone = tool.changes_things and not tool.concurrent
-                task = group.create_task(submit(self.scope.at(path), tool, call, tuple(earlier if alone else writes)))
-                earlier.append(task)
-                if alone:
-                    writes.append(task)
+                after = tuple(earlier if tool.alone else writes)
+                earlier.append(group.create_task(submit(self.scope.at(path), tool, call, after)))
+                if tool.alone:
+                    writes.append(earlier[-1])
 
     async def wait_for_missing_tools(self) -> None:
-        """A person's approval is not lost because its tool's server is down just now."""
+        """Neither an approval nor a workflow's progress is lost because a tool is missing just now."""
         for call in (self.scope.run.state.calls[path] for path in self.thread.calls):
             answer = call.response or call.answer
-            if answer and answer.approve and not (call.result or call.effect or call.tool in self.registry):
-                reason = f"A call of {call.tool} was approved, but that tool is gone. Bring it back, and resume."
-                await self.scope.run.halt(self.scope.path, "failed", reason)
-
-    def deliver(self) -> None:
-        # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
-        page = max(1000, min(PAGE, self.spec.model.window or PAGE))
-        self.scope.run.journal.record(InputDelivered(page), self.scope.path)
+            at_stake = call.effect == "composite" or (answer and answer.approve and not call.effect)
+            if at_stake and not call.result and call.tool not in self.registry:
+                await self.scope.run.halt(self.scope.path, "failed", gone(call.tool))
 
     def read(self, answer: Reply) -> Any:
         """Return the answer's value. Raises ValueError, worded for the model, if it is of no use."""

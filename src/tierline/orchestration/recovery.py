@@ -43,25 +43,26 @@ def finish(
     value: object,
     why: str = "its call ended",
     files: tuple[Attachment, ...] = (),
+    lasting: bool = False,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
     if call.editor and call.effect:
         note = f"A person changed the arguments to {as_text(call.arguments):.2000}. Do not try the original ones."
     if call.effect == "composite" or (call.question and not call.answer) or (call.inquiry and not call.response):
-        _close(journal, f"{call.path}/", why)
+        close(journal, f"{call.path}/", why)
         if outcome != "ok" and (doubts := _doubts(journal.state, f"{call.path}/")):
             outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
-    return journal.record(ToolFinished(call.tool, outcome, value, note, files), call.path)
+    return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting), call.path)
 
 
 def abandon(journal: Journal, why: str, actor: str = RUNTIME) -> None:
     """End the run for good, and leave a conversation that can go on."""
-    _close(journal, "", why)
+    close(journal, "", why)
     journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), f"run{journal.state.run}", actor)
 
 
-def _close(journal: Journal, under: str, why: str) -> None:
+def close(journal: Journal, under: str, why: str) -> None:
     """Withdraw the open questions and finish the open calls under a path."""
     for question in list(journal.state.questions.values()):
         if f"{question.path}/".startswith(under):

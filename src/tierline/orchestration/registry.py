@@ -2,20 +2,16 @@
 
 import asyncio
 import difflib
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from tierline.capabilities.functions import to_tool, tool
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.errors import ToolError
 from tierline.core.limits import MAX_CALLS
 from tierline.core.messages import Request, ToolCall, ToolSpec
 from tierline.core.plugin import Plugin, overrides
-from tierline.core.tools import Invocation, Tool, Toolset, qualified
+from tierline.core.tools import Invocation, Tool, Toolset, by_name, told_apart
 from tierline.orchestration.shortlist import SEARCH_TOOLS, Shortlist
 from tierline.orchestration.thread import READ_MORE, Thread
 
@@ -41,8 +37,9 @@ class Registry:
             offered.append(self._read_more)
         if offered != self._offered:
             self._offered = offered
-            tools = _told_apart([*self._spec.tools, *map(to_tool, offered)])
-            self._tools = by_name([*tools, *self._shortlist.offer(tools)])
+            tools = told_apart([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
+            shown = self._spec.strategy.present(tools)
+            self._tools = by_name([*tools, *shown, *self._shortlist.offer(shown)])
 
     async def request(self, ctx: Context) -> Request:
         await self.refresh(ctx)
@@ -74,24 +71,8 @@ class Registry:
         return _refusal(f"Not run. {call.problem}") if call.problem else self._tools[call.name]
 
 
-def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
-    for found in tools:
-        if named.setdefault(found.name, found) is not found:
-            raise UsageError(f"Two tools are named {found.name}. Give one of them another name, with name=.")
-    return named
-
-
-def _told_apart(tools: list[Tool]) -> list[Tool]:
-    """Where a server's tool has the name of another, it gets the server's name as well."""
-    unique = list(dict.fromkeys(tools))
-    uses = Counter([SEARCH_TOOLS, *(found.name for found in unique)])
-    return [
-        replace(found, spec=msgspec.structs.replace(found.spec, name=qualified(found.source, found.alias)))
-        if found.source and uses[found.name] > 1
-        else found
-        for found in unique
-    ]
+def gone(tool: str) -> str:
+    return f"A call of {tool} was approved or under way, but that tool is gone. Bring it back, and resume."
 
 
 def _refusal(message: str) -> Tool:

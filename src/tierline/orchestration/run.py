@@ -11,10 +11,12 @@ import threading
 import traceback
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tierline.core.errors import TierlineError, UsageError, describe
 from tierline.core.events import Event, RunFinished
+from tierline.core.limits import NAP
 from tierline.core.results import Ending, Question
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
@@ -55,6 +57,7 @@ class Run:
         self._asking: set[str] = set()
         self._loose: set[str] = set()
         self._answered: dict[str, asyncio.Event] = {}
+        self._alarms: dict[str, datetime] = {}
         self._halt: RunFinished | None = None
 
     async def supervise(self, work: Coroutine[Any, Any, Any]) -> RunFinished:
@@ -69,6 +72,11 @@ class Run:
                 await asyncio.wait(stopped)
             if not task.cancelled():
                 task.exception()  # Seen, so that asyncio does not report it.
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the run has spent so far."""
+        return self.seconds + self._loop.time() - self._clock
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Start a task that only the end of the run cancels."""
@@ -127,7 +135,20 @@ class Run:
             await self.checkpoint()
         if question.id in self.state.questions:
             answered = self._answered[question.id] = asyncio.Event()
-            await self.wait(question.path, answered.wait())
+            try:
+                await self.wait(question.path, answered.wait())
+            finally:
+                self._answered.pop(question.id, None)
+
+    async def sleep(self, path: str, until: datetime) -> None:
+        """A long sleep lets the run pause. It still ends here if other branches keep the run going until then."""
+        while (left := (until - datetime.now(UTC)).total_seconds()) > NAP:
+            self._alarms[path] = until
+            try:
+                await self.wait(path, asyncio.sleep(left - NAP))
+            finally:
+                del self._alarms[path]
+        await asyncio.sleep(left)
 
     async def halt(self, path: str, status: Ending, reason: str) -> NoReturn:
         """Stop this branch until the run is resumed."""
@@ -180,7 +201,7 @@ class Run:
             if self.state.cancelled_by:
                 return RunFinished("cancelled")
             if await self._stalled():
-                return self._halt or RunFinished("waiting")
+                return self._halt or RunFinished("waiting", wake_at=min(self._alarms.values(), default=None))
         return RunFinished("limit", error=self.budget.out_of_time)
 
     async def _await_attention(self) -> None:
@@ -215,7 +236,7 @@ class Run:
 
     async def _stalled(self) -> bool:
         """Whether every branch waits, and nothing is about to change that."""
-        if not (self._halt or self._answered) or not self._all_in(self._waiting | self._loose):
+        if not (self._halt or self._answered or self._alarms) or not self._all_in(self._waiting | self._loose):
             return False
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):

@@ -14,7 +14,7 @@ from tierline.foundation.attachments import Files, attach
 from tierline.foundation.redaction import Redactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.commands import Commands
-from tierline.orchestration.drive import Job, check_agent, drive, typed
+from tierline.orchestration.drive import Job, check_agent, compact, drive, typed
 from tierline.orchestration.feed import Feed
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.state import State
@@ -47,6 +47,10 @@ class Session(Commands):
     def stream_resume(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         """As `resume`, giving each event as it happens."""
         return _events(replace(self._job, new_budget=budget, deps=deps))
+
+    async def compact(self) -> Result:
+        """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
+        return await compact(self._job)
 
     async def result(self) -> Result:
         return typed(await super().result(), self._job.agent)

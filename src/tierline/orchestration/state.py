@@ -41,6 +41,14 @@ class Call:
     result: e.ToolFinished | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Made:
+    """A keyed step that a composite has made: its first event, and the one that ended it."""
+
+    first: e.Event
+    last: e.Event | None = None
+
+
 class State:
     def __init__(self) -> None:
         self.seq, self.at = 0, e.EPOCH
@@ -51,6 +59,8 @@ class State:
         self.questions: dict[str, Question] = {}  # The open ones.
         self._asked = 0
         self.doubts: dict[str, list[Call]] = {}  # By tool: unknown outcomes that no person has cleared.
+        self.unknown: list[Call] = []  # All the writes whose outcome is unknown.
+        self.made: dict[str, dict[str, Made]] = {}  # By the composite's path, and then the step's.
         self.origin: dict[str, str] = {}
         self._begin(0, None)
 
@@ -63,9 +73,7 @@ class State:
         self.cancelled_by: str | None = None
         self.threads: dict[str, Thread] = {}
         self.calls: dict[str, Call] = {}
-        self.answers: dict[str, e.QuestionAnswered] = {}  # By the path of the step that asked for input.
-        self.recorded: dict[str, e.ValueRecorded] = {}
-        self.root.turns = 0
+        self.root.turns, self.root.requests, self.root.task, self.root.outcome = 0, [], None, None
         self._open: dict[str, Call] = {}
         self._doubts_shown: dict[str, list[Call]] = {}  # By question.
         self._tick = self.at
@@ -84,8 +92,8 @@ class State:
         return f"q{self._asked + 1}"
 
     def result(self) -> Result:
-        output, error = (self.ending.output, self.ending.error) if self.ending else (None, None)
-        return Result(self.session, self.status, output, error, self.usage, list(self.questions.values()), self.steps)
+        end, questions = self.ending or e.RunFinished("waiting"), list(self.questions.values())
+        return Result(self.session, self.status, end.output, end.error, self.usage, questions, self.steps, end.wake_at)
 
     def summary(self) -> Summary:
         return Summary(self.session, self.agent, self.goal, self.status, self.at)
@@ -97,6 +105,9 @@ class State:
         if path not in self.threads:
             self.threads[path] = Thread()
         return self.threads[path]
+
+    def step(self, path: str) -> Made | None:
+        return self.made.get(path.rpartition("/")[0], {}).get(path)
 
     def open_calls(self, under: str) -> list[Call]:
         """The unfinished calls whose paths begin so, each before its own steps."""
@@ -118,6 +129,10 @@ class State:
             self._tick = event.at
         self.seq, self.at = event.seq, event.at
         _FOLDS[event.type.partition(".")[0]](self, event)
+
+    def _note_step(self, event: e.Event, *, last: bool = False) -> None:
+        made = self.made.setdefault(event.path.rpartition("/")[0], {}).setdefault(event.path, Made(event))
+        made.last = event if last else None
 
     def _fold_session(self, event: e.Event) -> None:
         match event:
@@ -149,8 +164,8 @@ class State:
                 self.seconds = self.seconds if event.seconds is None else event.seconds
             case e.ValueRecorded(name=str(name)):
                 self.values[name] = event.value
-            case e.ValueRecorded():
-                self.recorded[event.path] = event
+            case e.ValueRecorded() | e.SleepStarted():
+                self._note_step(event, last=isinstance(event, e.ValueRecorded))
 
     def _fold_conversation(self, event: e.Event) -> None:
         match event:
@@ -166,6 +181,8 @@ class State:
             case e.InputReceived():
                 self.goal = self.goal or event.text[:200]
                 self.thread(event.path).inbox.append(event)
+                if "/" in event.path:
+                    self._note_step(event)
             case e.InputDelivered():
                 self.thread(event.path).deliver(event.page)
             case e.ContextChanged():
@@ -174,14 +191,20 @@ class State:
                 thread.digests = [event.instructions, event.tools, event.output]
                 thread.instructions, tools, thread.output = (self.content[name] for name in thread.digests)
                 thread.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
+                thread.fixed_tokens = len(msgspec.json.encode([thread.instructions, tools])) // 4
             case e.ContextHanded() if caller := self.calls[event.path].thread:
                 caller.next_agent = event.agent
             case e.ContextCompacted():
-                self.thread(event.path).messages[event.start : event.stop] = event.messages
+                self.thread(event.path).compact(event)
+            case e.StrategyStarted():
+                self.thread(event.path.rpartition("/")[0]).task = event
+            case e.StrategyFinished():
+                self.thread(event.path.rpartition("/")[0]).finish_task(event)
 
     def _fold_call(self, event: e.Event) -> None:
         if isinstance(event, e.ToolRequested) and event.path not in self.calls:
             self.calls[event.path] = self._open[event.path] = Call(event.path, event.tool, event.arguments)
+            self._note_step(event)
         call = self.calls[event.path]
         match event:
             case e.ToolRequested():
@@ -198,8 +221,11 @@ class State:
                 del self._open[call.path]
                 if event.outcome == "unknown":
                     self.doubts.setdefault(call.tool, []).append(call)
+                    self.unknown += [call] if call.effect != "composite" else []
                 if call.thread:
                     call.thread.add_result(event)
+                else:
+                    self._note_step(event, last=True)
 
     def _fold_question(self, event: e.Event) -> None:
         call = self.calls.get(event.path)
@@ -213,10 +239,12 @@ class State:
                     call.inquiries += 1
                 elif call:
                     call.question, call.answer = question, None
+                else:
+                    self._note_step(event)
             case e.QuestionAnswered():
                 question = self.questions.pop(event.id)
                 if call is None:
-                    self.answers[event.path] = event
+                    self._note_step(event, last=True)
                     return
                 if question.cause == "tool":
                     call.response = event
@@ -238,8 +266,8 @@ def _question(event: e.QuestionAsked) -> Question:
 # The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.
 _WORK = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
 _FOLDS = {
-    **dict.fromkeys(("session", "run", "cancel", "value"), State._fold_session),
-    **dict.fromkeys(("input", "context", "model"), State._fold_conversation),
+    **dict.fromkeys(("session", "run", "cancel", "value", "sleep"), State._fold_session),
+    **dict.fromkeys(("input", "context", "model", "strategy"), State._fold_conversation),
     "tool": State._fold_call,
     "question": State._fold_question,
 }

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from tierline.core import events as e
 from tierline.core.errors import ModelError
-from tierline.core.messages import Listener, Message, Reply, Request, Usage
+from tierline.core.messages import Listener, Reply, Request, Usage
 from tierline.core.plugin import wrap
 from tierline.core.values import digest
 from tierline.orchestration.run import AgentStoppedError
@@ -17,6 +18,12 @@ from tierline.orchestration.thread import Thread
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
+
+SHARE_SPENT = "Its share of the budget is spent."
+
+
+class NoRoomError(AgentStoppedError):
+    """The request was too long for the model."""
 
 
 class Step(Listener):
@@ -42,7 +49,7 @@ class Step(Listener):
         except ModelError as error:
             if error.outage:  # No other agent could do better, so the whole run stops, and can go on from here.
                 await self._run.halt(self._scope.path, "failed", str(error))
-            raise AgentStoppedError(str(error)) from None
+            raise (NoRoomError if error.kind == "overflow" else AgentStoppedError)(str(error)) from None
         finally:
             for usage in self._spent:
                 self._record(Reply(usage=usage), "A plugin set this reply aside.")
@@ -51,20 +58,33 @@ class Step(Listener):
     async def _send(self, request: Request) -> Reply:
         model = self._scope.spec.model
         self._note_context(request)
-        self._note_messages(request.messages)
+        if self._thread.messages != list(request.messages):  # A plugin has changed them.
+            self._journal.record(self._thread.change_to(request.messages), self._scope.path)
         try:
-            reply = await model.reply(self._thread.request, self)
+            reply = await self._in_time(model.reply(self._thread.request, self))
         except ModelError as error:
             await self.failed(error)
             raise
         self._spent.append(reply.usage)
         return reply
 
+    async def _in_time(self, reply: Awaitable[Reply]) -> Reply:
+        if not (share := self._scope.share) or share.seconds is None:
+            return await reply
+        try:
+            async with asyncio.timeout(share.seconds - self._run.elapsed):
+                return await reply
+        except TimeoutError:
+            await self.failed(ModelError(SHARE_SPENT))
+            raise AgentStoppedError(SHARE_SPENT, "limit") from None
+
     async def attempt(self, model: str) -> None:
         self._run.check()
         self.reset()
         state = self._run.state
         tokens = sum(usage.input_tokens + usage.output_tokens for usage in (state.usage, *self._spent))
+        if (share := self._scope.share) and share.refuses(state.steps, tokens):
+            raise AgentStoppedError(SHARE_SPENT, "limit")
         if reason := self._run.budget.refuses(state.steps, tokens):
             await self._run.halt(self._scope.path, "limit", reason)
         self._journal.record(e.ModelStarted(model), self._path)
@@ -104,19 +124,3 @@ class Step(Listener):
             }
             self._journal.record(e.ContextChanged(names[0], names[1], names[2], content), self._scope.path)
         thread.offered = context
-
-    def _note_messages(self, new: Sequence[Message]) -> None:
-        """Record the span of the conversation that a plugin replaced, if any."""
-        old = self._thread.messages
-        if old == list(new):
-            return
-        start = _common(old, new)
-        kept = _common(old[start:][::-1], new[start:][::-1])
-        change = e.ContextCompacted(start, len(old) - kept, tuple(new[start : len(new) - kept]))
-        self._journal.record(change, self._scope.path)
-
-
-def _common(one: Sequence[Message], other: Sequence[Message]) -> int:
-    """The length of the longest shared beginning."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -1,16 +1,20 @@
-"""One agent's conversation as its model sees it. It only grows, and every call in it is followed by its result."""
+"""One agent's conversation as its model sees it. Every call in it is followed by its result."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tierline.core.events import InputReceived, ToolFinished
+import msgspec
+
+from tierline.core.events import ContextCompacted, InputReceived, StrategyFinished, StrategyStarted, ToolFinished
 from tierline.core.limits import PAGE
 from tierline.core.messages import Message, Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage
 from tierline.core.values import as_text, digest
 
 READ_MORE = "read_more"
+NO_OUTPUT = "(no output)"
+FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
 
 @dataclass(slots=True)
@@ -26,6 +30,14 @@ class Thread:
     turns: int = 0  # Replies in this run.
     calls: dict[str, ToolCall] = field(default_factory=dict)  # The last reply's, by path, until all have finished.
     answer: Reply | None = None  # The last reply, if it called nothing and nothing has followed it.
+    requests: list[InputReceived] = field(default_factory=list)  # What the user wants now, as it was delivered.
+    task: StrategyStarted | None = None  # The workflow that is at work on them, and the last one's answer.
+    outcome: StrategyFinished | None = None
+
+    tokens: int = 0  # A guess at the size of the messages, and at that of the instructions and schemas.
+    fixed_tokens: int = 0
+    scale: float = 1.0  # The provider's last count, over our guess at that request.
+    lasting: dict[str, str] = field(default_factory=dict)  # Results that are instructions, by their call.
 
     agent: str | None = None  # The one that it was handed to, and the one that this turn is handing it to.
     next_agent: str | None = None
@@ -33,6 +45,7 @@ class Thread:
     page: int = PAGE
     cut: dict[int, str] = field(default_factory=dict)  # The whole of each text that was cut, by its event.
 
+    _whole: dict[int, ToolFinished] = field(default_factory=dict)
     _results: dict[str, ToolFinished] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
     _recent: Counter[str] = field(default_factory=Counter)
@@ -51,17 +64,40 @@ class Thread:
 
     def deliver(self, page: int) -> None:
         self.page, self.answer = page, None
-        self.messages += [UserMessage(self._preview(item.text, item.seq), item.files) for item in self.inbox]
+        for item in self.inbox:
+            self._add(self.message_of(item))
+        self.requests += [item for item in self.inbox if not item.nudge]
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []
 
+    def message_of(self, item: InputReceived) -> UserMessage:
+        return UserMessage(self._preview(item.text, item.seq), item.files)
+
+    def change_to(self, new: Sequence[Message]) -> ContextCompacted:
+        """The smallest change that makes these the messages."""
+        old = self.messages
+        start = _common(old, new)
+        kept = _common(old[start:][::-1], new[start:][::-1])
+        return ContextCompacted(start, len(old) - kept, tuple(new[start : len(new) - kept]))
+
+    def compact(self, change: ContextCompacted) -> None:
+        self.tokens += sum(map(tokens, change.messages)) - sum(map(tokens, self.messages[change.start : change.stop]))
+        self.messages[change.start : change.stop] = change.messages
+        self.cut |= {seq: as_text(self._whole[seq].value) for seq in change.shrunk if seq in self._whole}
+
+    def finish_task(self, outcome: StrategyFinished) -> None:
+        self.task, self.outcome, self.requests = None, outcome, []
+        self.add_reply(Reply(as_text(outcome.output).strip() or NO_OUTPUT), "")
+
     def add_reply(self, reply: Reply, path: str) -> None:
+        if reply.usage.input_tokens:  # A count below our guess may be that of a server which cut the prompt short.
+            self.scale = min(4.0, max(1.0, reply.usage.input_tokens / (self.tokens + self.fixed_tokens + 1)))
         self.turns += 1
         self.calls = {f"{path}/call{number}": call for number, call in enumerate(reply.tool_calls)}
         self.answer = None if self.calls else reply
         if self.calls or reply.text.strip():  # Providers refuse a history that has an empty turn.
-            self.messages.append(reply)
+            self._add(reply)
 
     def add_result(self, result: ToolFinished) -> None:
         """Results come in any order. They are shown together, in the order of their calls."""
@@ -72,17 +108,24 @@ class Thread:
         for path, call in self.calls.items():
             result = self._results[path]
             text = "" if result.value is None else as_text(result.value)
-            text = text if text.strip() else "(no output)"  # Providers refuse an empty result.
+            text = text if text.strip() else NO_OUTPUT  # Providers refuse an empty result.
             exchanges.add(digest((call.name, call.arguments, text, result.files)))
             text = self._preview(text if result.outcome == "ok" else f"Error: {text}", result.seq)
             text = f"[{result.note}]\n{text}" if result.note else text
-            self.messages.append(ToolMessage(call.id, call.name, text, result.outcome != "ok", result.files))
+            self._add(ToolMessage(call.id, call.name, text, result.outcome != "ok", result.files, result.seq))
+            self._whole[result.seq] = result
+            if result.lasting:
+                self.lasting[f"{call.name} {as_text(call.arguments)}"] = text
         if not exchanges <= self._seen:
             self.forget_repeats()
         self._seen |= exchanges
         self._recent.update(exchanges)
         self.calls, self._results = {}, {}
         self.agent, self.next_agent = self.next_agent or self.agent, None
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        self.tokens += tokens(message)
 
     def _preview(self, text: str, seq: int) -> str:
         """Keep the end as well as the start: that is where a log has its verdict and a long goal its question."""
@@ -94,3 +137,18 @@ class Thread:
             f"{text[:head]}\n\n[Cut: {len(text) - head - tail:,} of {len(text):,} characters are left out here. "
             f"To read them, call {READ_MORE} with id={seq}, offset={head}.]\n\n{text[-tail:]}"
         )
+
+
+def tokens(message: Message) -> int:
+    """A guess that needs no tokenizer: four bytes to a token."""
+    size = len(message.text.encode(errors="replace"))
+    if not isinstance(message, Reply):
+        return 8 + size // 4 + FILE_TOKENS * len(message.files)
+    size += len(message.reasoning) + sum(60 + len(msgspec.json.encode(call.arguments)) for call in message.tool_calls)
+    return 8 + size // 4
+
+
+def _common(one: Sequence[Message], other: Sequence[Message]) -> int:
+    """The length of the longest shared beginning."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -31,7 +31,7 @@ class Scripted:
     """
 
     name = "scripted"
-    window = None
+    window: int | None = None
     secrets = ()
 
     def __init__(self, *turns: Turn | Brain) -> None:

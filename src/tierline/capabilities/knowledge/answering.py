@@ -1,9 +1,9 @@
 """Answers from passages. No answer is passed on unless it cites passages that it was given, which hold its figures."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tierline.capabilities import citations
 from tierline.capabilities.functions import tool
 from tierline.core.context import AgentSpec, Context
 from tierline.core.messages import Provider
@@ -19,9 +19,6 @@ _RULES = (
     "number of its passage in brackets, like [1]. Write figures as the passages do. "
     f"If they do not hold the answer, reply {NOTHING}."
 )
-_CITATION = re.compile(r"\[(\d{1,9}(?:\s*,\s*\d{1,9})*)\]")
-_FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
-_LIST_NUMBER = re.compile(r"^ *\d{1,2}[.)] ", re.MULTILINE)
 
 Found = Sequence[Mapping[str, str]]
 
@@ -39,7 +36,7 @@ def answer_tool(search: Tool, name: str, description: str, model: Provider | Non
         for key in (f"answer{attempt + 1}" for attempt in range(ATTEMPTS)):
             asked = ctx.delegate(key, AgentSpec(name, model), prompt) if model else ctx.complete(key, prompt)
             reply = str(await asked).strip()
-            cited = sorted({int(number) for group in _CITATION.findall(reply) for number in group.split(",")})
+            cited = citations.cited(reply)
             if reply.upper().strip("*. ").startswith(NOTHING) or (not cited and NOTHING in reply.upper()):
                 return NO_SOURCE
             if not (fault := _fault(reply, cited, passages, question)):
@@ -52,7 +49,7 @@ def answer_tool(search: Tool, name: str, description: str, model: Provider | Non
 
 
 def _fault(reply: str, cited: list[int], passages: Found, question: str) -> str | None:
-    claims = _LIST_NUMBER.sub("", _CITATION.sub(" ", reply))
+    claims = citations.claims(reply)
     if not cited:
         return "That cites no passage. Put a number such as [1] after each fact."
     if not any(map(str.isalnum, claims)):
@@ -60,15 +57,9 @@ def _fault(reply: str, cited: list[int], passages: Found, question: str) -> str 
     if unknown := [number for number in cited if not 1 <= number <= len(passages)]:
         return f"There is no passage [{unknown[0]}]."
     support = " ".join([question, *(f"{_label(passages[n - 1])} {passages[n - 1]['text']}" for n in cited)])
-    given = {_plain(figure) for figure in _FIGURE.findall(support)}
-    if invented := [figure for figure in _FIGURE.findall(claims) if _plain(figure) not in given]:
+    if invented := citations.invented(claims, support):
         return f"The figure {invented[0]} is in no passage that you cite."
     return None
-
-
-def _plain(figure: str) -> str:
-    """1,200.00 and 1200 are one figure, as are 03 and 3."""
-    return re.sub(r"^0+(?=\d)|,(?=\d{3}\b)|\.00?$", "", figure)
 
 
 def _label(passage: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from tierline.capabilities.mcp.calls import Call, Calls
 from tierline.capabilities.mcp.connection import Listing
 from tierline.capabilities.mcp.host import on_host
 from tierline.capabilities.mcp.reading import reading_tools
-from tierline.capabilities.mcp.schemas import checker, shown
+from tierline.capabilities.mcp.schemas import RETURNS, checker, shown, unwrapped
 from tierline.core.context import Context
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Effect, Invocation, Tool, qualified
@@ -76,6 +76,7 @@ def _tool(calls: Calls, listed: types.Tool, terms: Terms) -> Tool:
         bind,
         effect,
         None,  # `Calls` keeps the time, which must not run while a call waits for its turn.
+        returns=lambda: unwrapped((listed.meta or {}).get(RETURNS)),
         labels=_labels(terms.untrusted or bool(hints.open_world_hint)),
         source=terms.label,
         alias=listed.name,

@@ -9,6 +9,15 @@ from tierline.core.errors import ToolError
 from tierline.core.values import digest, plain
 
 Json = dict[str, Any]
+RETURNS = "tierline/returns"  # Where a listed tool keeps the schema of its result.
+
+
+def unwrapped(schema: object) -> Json | None:
+    """A result loses the wrapper of a value that is no object, and so does its schema."""
+    match schema:
+        case {"properties": {"result": dict(inner), **others}, **rest} if not others:
+            return inner | {"$defs": rest.get("$defs")}
+    return schema if isinstance(schema, dict) else None
 
 
 def shown(schema: Json) -> Json:

@@ -18,6 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic import ValidationError
 
 from tierline.capabilities.mcp.address import Address
+from tierline.capabilities.mcp.schemas import RETURNS
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
 from tierline.foundation.hosts import is_loopback
@@ -100,7 +101,8 @@ class Line:
             return
         listed, result["tools"] = result["tools"], []
         for tool in (tool for tool in listed if isinstance(tool, dict)):
-            tool.pop("outputSchema", None)  # Results are not checked against it.
+            # Out of the SDK's sight, which would refuse a result that does not fit it.
+            tool["_meta"] = {RETURNS: tool.pop("outputSchema", None)}
             if isinstance(schema := tool.get("inputSchema") or {}, dict):
                 tool["inputSchema"] = {"type": "object"} | {key: v for key, v in schema.items() if v is not None}
             try:

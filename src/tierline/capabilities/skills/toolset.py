@@ -64,7 +64,7 @@ class Skills:
         tools = [tool(self.load, name="load_skill", description=description, effect="read")]
         if any(map(_other_files, skills)):
             tools.append(tool(self._read, name="read_skill_file", effect="read"))
-        return tuple(replace(made.as_tool(), pinned=True) for made in tools)
+        return tuple(replace(made.as_tool(), pinned=True, lasting=made is tools[0]) for made in tools)
 
     def load(self, name: str) -> str:
         """A skill's instructions, and the names of its other files."""

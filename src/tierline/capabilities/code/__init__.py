@@ -1,0 +1,5 @@
+"""Python that a model writes, in which tools are functions and nothing else can be reached."""
+
+from tierline.capabilities.code.toolset import Code
+
+__all__ = ["Code"]

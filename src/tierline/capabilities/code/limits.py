@@ -1,0 +1,24 @@
+"""The bounds of one script."""
+
+from dataclasses import dataclass
+
+from tierline.core.errors import UsageError
+
+MAX_PRINTED = 1_000_000  # Bytes.
+MAX_CODE = 200_000  # Characters.
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    megabytes: int
+    calls: int
+
+    def __post_init__(self) -> None:
+        for name, kinds in (("seconds", (int, float)), ("megabytes", (int,)), ("calls", (int,))):
+            if not (type(limit := getattr(self, name)) in kinds and 0 < limit <= 1_000_000):
+                raise UsageError(f"A script's {name} must be above 0 and at most 1,000,000, not {limit!r}.")
+
+    @property
+    def out_of_time(self) -> str:
+        return f"A script may compute for {self.seconds:g} s, and sleep for as long. Do less in one."

@@ -1,0 +1,72 @@
+"""One call of `run_code`. Whatever the script does with its results, the model is told what has really happened."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from tierline.capabilities.code import variables
+from tierline.capabilities.code.limits import Limits
+from tierline.capabilities.code.script import Ending, Link, Script, Start
+from tierline.core.context import Inside
+from tierline.core.errors import ToolError
+from tierline.core.events import ToolFinished
+from tierline.core.limits import MAX_FILES
+from tierline.core.tools import Tool, WithFiles
+from tierline.core.values import as_text, digest, storable
+
+
+async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Limits) -> object:
+    conversation = ctx.path.rsplit("/", 2)[0]
+    chain = f"scripts {digest(conversation)}" if "/" in conversation else "scripts"
+
+    def begin() -> Start:
+        previous = msgspec.convert(ctx.get(chain), Link | None)
+        named = {*re.findall(r"\w+", code), *(variables.start_of(ctx, previous).functions if previous else ())}
+        known = {name: found.name for name, found in functions.items() if name in named}
+        return Start(code, known, previous, datetime.now(UTC), os.urandom(8).hex())
+
+    start = msgspec.convert(await ctx.record(variables.START, begin), Start)
+    try:
+        before = await variables.after(ctx, start.previous, limits)
+    except ToolError as error:
+        await ctx.record("lost", lambda: ctx.set(chain, None))
+        raise ToolError(f"{error}\nThis script was not run. Send it again, with all that it needs.") from None
+    script = Script(ctx, ctx.path, start, limits, {found.name: found for found in functions.values()})
+    ending = await script.run(before)
+
+    def end() -> Link | None:
+        link = Link(ctx.path, os.urandom(16).hex()) if ending.variables else None
+        ctx.set(chain, link or start.previous)
+        return link
+
+    if (link := await ctx.record("end", end)) and ending.variables:
+        variables.keep(msgspec.convert(link, Link), ending.variables, replacing=start.previous)
+    return _report(ending, script.calls)
+
+
+def _report(ending: Ending, calls: Sequence[ToolFinished]) -> object:
+    parts = [ending.printed.rstrip("\n")]
+    notes = [f"[{call.tool}: {call.note}]" for call in calls if call.note]
+    notes += [f"[{call.value}]" for call in calls if call.outcome == "unknown" and call.value not in f"{ending.error}"]
+    try:
+        value = storable(ending.value, "The result")
+    except ValueError as error:
+        value, ending.error = None, str(error)
+    if ending.error:
+        made = Counter(call.tool for call in calls if call.outcome == "ok")
+        counts = ", ".join(f"{name} ({count})" for name, count in made.items())
+        parts += [
+            ending.error,
+            *notes,
+            f"These calls did run, so do not repeat those that write: {counts}." * bool(made),
+        ]
+        kept = "What it had assigned is kept." if ending.variables else "Variables are as they were before it."
+        raise ToolError("\n".join(filter(None, [*parts, kept]))[-50_000:])
+    if parts[0] or notes:
+        value = "\n".join(filter(None, [*parts, "" if value is None else as_text(value), *notes]))
+    files = [file.data for call in calls for file in call.files][-MAX_FILES:]
+    return WithFiles(value, files) if files else value

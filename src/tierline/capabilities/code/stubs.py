@@ -1,0 +1,84 @@
+"""A tool as a script's author sees it: an async function, with the types of its schemas."""
+
+import builtins
+import keyword
+from collections.abc import Iterable
+from typing import Any
+
+from tierline.core.tools import Tool
+
+MAX_LEVELS = 6  # Of a type that is written out.
+MAX_TYPE = 2000  # Characters.
+_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None", "array": "list"}
+
+
+def named(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """By their names in Python. A name that Python has a use for gets an underscore."""
+    functions: dict[str, Tool] = {}
+    for found in sorted(tools, key=lambda found: "-" in found.name):
+        name = found.name.replace("-", "_")
+        while keyword.iskeyword(name) or hasattr(builtins, name) or name in functions:
+            name += "_"
+        functions[name] = found
+    return functions
+
+
+def parameters(tool: Tool) -> list[str]:
+    """In the order in which they can be given by position: the required ones first."""
+    schema = tool.spec.parameters
+    return sorted(schema.get("properties") or (), key=lambda name: name not in (schema.get("required") or ()))
+
+
+def stub(name: str, tool: Tool) -> str:
+    schema, returns = tool.spec.parameters, tool.returns()
+    heads, notes = [], [tool.spec.description.strip()]
+    for parameter in parameters(tool):
+        part = schema["properties"][parameter]
+        part = part if isinstance(part, dict) else {}
+        head = f"{parameter}: {_type(part, schema, ())}"
+        if parameter not in (schema.get("required") or ()):
+            head += f" = {part['default']!r}" if "default" in part else " = ..."
+        heads.append(head)
+        notes.append(f"{parameter}: {part['description']}" if part.get("description") else "")
+        if not parameter.isidentifier() or keyword.iskeyword(parameter):
+            notes.append(f"Give {parameter} as **{{{parameter!r}: value}}.")
+    head = f"async def {name}({', '.join(heads)}) -> {_type(returns, returns or {}, ())}:"
+    text = "\n".join(filter(None, notes)).replace("\n", "\n    ")
+    return f'{head}\n    """{text}"""' if text else f"{head} ..."
+
+
+def _type(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> str:
+    """`within` holds the definitions being written out, since one may contain itself."""
+
+    def inner(part: Any, name: str = "") -> str:
+        return _type(part, root, (*within, name)) if len(within) < MAX_LEVELS else "Any"
+
+    def joined(parts: Iterable[str], glue: str) -> str:
+        text = ""
+        for part in parts:
+            if len(text) > MAX_TYPE:
+                return f"{text}{glue}..."
+            text += glue + part if text else part
+        return text
+
+    match schema:
+        case {"$ref": str(name)} if isinstance(known := root.get("$defs"), dict):
+            return "dict" if name in within else inner(known.get(name.rpartition("/")[2]), name)
+        case {"const": value}:
+            return f"Literal[{value!r}]"
+        case {"enum": list(values)}:
+            return f"Literal[{joined(map(repr, values), ', ')}]"
+        case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": [_] as parts}:
+            return joined(map(inner, parts), " | ")
+        case {"properties": dict(fields)} if fields:
+            return f"{{{joined((f'{name!r}: {inner(part)}' for name, part in fields.items()), ', ')}}}"
+        case {"additionalProperties": dict(item)}:
+            return f"dict[str, {inner(item)}]"
+        case {"items": dict(item)}:
+            return f"list[{inner(item)}]"
+        case {"type": list(kinds)}:
+            return " | ".join(_TYPES.get(str(kind), "dict") for kind in kinds)
+        case {"type": str(kind)}:
+            return _TYPES.get(kind, "dict")
+        case _:
+            return "Any"

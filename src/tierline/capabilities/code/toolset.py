@@ -1,0 +1,98 @@
+"""The tool `run_code`. It is an ordinary composite, so each of a script's calls passes the gateway."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, cast
+
+from annotated_types import MaxLen
+
+from tierline.capabilities.code.limits import MAX_CODE, Limits
+from tierline.capabilities.code.stubs import named, stub
+from tierline.capabilities.functions import to_tool, tool
+from tierline.core.context import Context, Inside, Strategy
+from tierline.core.errors import UsageError
+from tierline.core.limits import SEARCH_PAST
+from tierline.core.tools import Tool, ToolLike, Toolset, by_name, told_apart
+from tierline.foundation.extras import require_extra
+
+NAME = "run_code"
+FOUND = 8  # Functions that one search shows.
+GUIDE = """\
+Run a Python script. You get what it prints, and the value of its last expression. Variables last from script to script.
+It is a subset of Python, with no files, network, yield, del, super() or decorated methods. It can import asyncio, \
+json, re, math, datetime, collections, itertools, functools, statistics, decimal, csv and random.
+These functions are defined. Call each with await. One that fails raises RuntimeError, or PermissionError if refused."""
+
+
+class Code:
+    """The tool `run_code(code)`, in whose scripts these tools are async functions.
+
+    Args:
+        tools: Functions, tools, toolsets and agents.
+        seconds: How long one script may compute, and how long it may sleep. Its calls do not count.
+        megabytes: Its memory, with the variables of earlier scripts.
+        calls: How many calls it may make.
+    """
+
+    def __init__(
+        self, tools: Sequence[ToolLike | Toolset] = (), *, seconds: float = 10, megabytes: int = 256, calls: int = 1000
+    ) -> None:
+        require_extra("code", "Running a model's scripts", "pydantic_monty")
+        self._limits = Limits(seconds, megabytes, calls)
+        self._own = list(by_name(to_tool(item) for item in tools if not isinstance(item, Toolset)).values())
+        self._toolsets = [item for item in tools if isinstance(item, Toolset)]
+        self._built: tuple[list[ToolLike], Tool] | None = None
+
+    @property
+    def secrets(self) -> list[str]:
+        return [secret for holder in (*self._own, *self._toolsets) for secret in getattr(holder, "secrets", ())]
+
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        offered = [found for toolset in self._toolsets for found in await toolset.tools(ctx)]
+        if not self._built or self._built[0] != offered:
+            self._built = offered, self._tool(list(map(to_tool, offered)))
+        return [self._built[1]]
+
+    def as_strategy(self) -> Strategy:
+        """CodeAct with these limits: the agent's tools become functions."""
+
+        def present(tools: Sequence[Tool]) -> list[Tool]:
+            # What acts on the conversation stays a tool, as does whatever was made for the model to call itself.
+            direct = [found for found in tools if found.pinned]
+            return [self._tool([found for found in tools if not found.pinned or found.effect == "composite"]), *direct]
+
+        if self._own or self._toolsets:
+            raise UsageError("As a strategy, Code takes the agent's tools. Give them to the Agent.")
+        return Strategy("codeact", present)
+
+    def _tool(self, more: Sequence[Tool]) -> Tool:
+        functions = shown = named(by_name(told_apart([*self._own, *more])).values())
+        if len(functions) > SEARCH_PAST:
+            shown = {"find_functions": _finder(functions)}
+            functions = functions | shown
+
+        async def run_code(ctx: Context, code: Annotated[str, MaxLen(MAX_CODE)]) -> object:
+            from tierline.capabilities.code.running import run  # Monty is slow to import.
+
+            return await run(cast(Inside, ctx), code, functions, self._limits)
+
+        guide = GUIDE if shown else GUIDE.rpartition("\n")[0]
+        description = "\n\n".join([guide, *(stub(name, found) for name, found in shown.items())])
+        built = tool(run_code, effect="composite", name=NAME, description=description).as_tool()
+        return replace(built, pinned=True, in_order=True)
+
+
+def _finder(functions: dict[str, Tool]) -> Tool:
+    from tierline.capabilities.ranking import ToolIndex, default_embedder
+
+    index = ToolIndex([found.spec for found in functions.values()], default_embedder())
+    names = {found.name: name for name, found in functions.items()}
+
+    async def find_functions(query: str) -> str:
+        stubs = [stub(names[found], functions[names[found]]) for found in await index.search(query, FOUND)]
+        return "\n\n".join(stubs) or "No function matches. Try other words."
+
+    description = (
+        f"{len(functions)} more functions are defined. Get the signatures of some by saying what they should do."
+    )
+    return tool(find_functions, effect="read", description=description).as_tool()

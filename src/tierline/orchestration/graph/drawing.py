@@ -1,0 +1,34 @@
+"""A graph as Mermaid text. Names appear only inside quoted labels, where no word of Mermaid's own can break them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tierline.orchestration.graph.edges import END, START, Edge
+
+Outline = tuple[dict[str, Any], list[Edge]]  # The nodes, each with its own outline if it is a graph; and the edges.
+
+
+def mermaid(outline: Outline) -> str:
+    return "\n".join(["flowchart TD", *_lines(outline, "n", "    ")])
+
+
+def _lines(outline: Outline, prefix: str, indent: str) -> Iterator[str]:
+    nodes, edges = outline
+    ids = {name: f"{prefix}{number}" for number, name in enumerate([START, *nodes, END])}
+    for name, id in ids.items():
+        if inner := nodes.get(name):
+            yield f'{indent}subgraph {id}["{name}"]'
+            yield from _lines(inner, f"{id}_", f"{indent}    ")
+            yield f"{indent}end"
+        else:
+            yield f'{indent}{id}["{name}"]' if name in nodes else f'{indent}{id}(["{name}"])'
+    for edge in edges:
+        arrow = "-.->" if edge.router else "==>" if len(edge.sources) > 1 else "-->"
+        for label, target in edge.targets.items():
+            words = "" if label == target else f'|"{_escaped(str(label))}"|'
+            yield f"{indent}{' & '.join(ids[source] for source in edge.sources)} {arrow}{words} {ids[target]}"
+
+
+def _escaped(label: str) -> str:
+    return re.sub(r"[^\w ]", lambda found: f"#{ord(found[0])};", label) or " "

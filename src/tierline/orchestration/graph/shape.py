@@ -1,0 +1,98 @@
+"""A graph's state. It is kept as JSON and built anew for each reader, so a node can change it only by its update."""
+
+import dataclasses
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from typing_extensions import is_typeddict
+
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.output import problems
+from tierline.core.values import storable
+
+Json = dict[str, Any]
+
+
+class Shape:
+    def __init__(self, kind: Any) -> None:
+        if not (
+            isinstance(kind, type)
+            and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind) or is_typeddict(kind))
+        ):
+            raise UsageError(f"A graph's state must be a dataclass, a pydantic model or a TypedDict, not {kind!r}.")
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+            self.schema = self._adapter.json_schema(by_alias=False)
+            hints = typing.get_type_hints(kind, include_extras=True)
+            self._fields: dict[str, TypeAdapter[Any]] = {
+                name: TypeAdapter(_bare(hints[name])) for name in self.schema.get("properties", ())
+            }
+        except (PydanticUserError, NameError) as error:
+            raise UsageError(f"The state {kind.__name__} is not a type that JSON can hold: {error}") from None
+        self._reducers = {name: reducer for name in self._fields if (reducer := _reducer(hints[name]))}
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self._fields)
+
+    def load(self, state: Json) -> Any:
+        try:
+            return self._adapter.validate_json(msgspec.json.encode(state), by_name=True)
+        except ValidationError as error:
+            raise ToolError(f"The state is not valid: {problems(error)}.") from None
+
+    def whole(self, state: Json) -> Json:
+        """With the defaults filled in."""
+        filled: Json = self._adapter.dump_python(self.load(self.update(state)), mode="json", by_alias=False)
+        return filled
+
+    def update(self, given: object) -> Json:
+        """What a node returned, checked and as JSON."""
+        if not isinstance(given, Mapping | None):
+            raise ToolError(f"A node must return a dict of the fields that it changes, or None, not {given!r:.60}.")
+        update: Json = storable(dict(given or {}), "The update")
+        for name, value in update.items():
+            if name not in self._fields:
+                raise ToolError(f"The state has no field {name!r:.60}. It has: {', '.join(self._fields)}.")
+            self._value(name, value)
+        return update
+
+    def merge(self, state: Json, updates: Mapping[str, list[Json]]) -> Json:
+        """Apply the updates of one round, given by node."""
+        merged, writers = dict(state), dict[str, str]()
+        for node, name, value in ((n, *item) for n, made in updates.items() for one in made for item in one.items()):
+            if name not in self._reducers and writers.setdefault(name, node) != node:
+                raise UsageError(
+                    f"{writers[name]} and {node} both set {name} in one round. "
+                    "Give that field a reducer, as in Annotated[list[str], operator.add]."
+                )
+            if name in self._reducers and name in merged:
+                reduced = self._reducers[name](self._value(name, merged[name]), self._value(name, value))
+                value = self._fields[name].dump_python(reduced, mode="json")
+            merged[name] = value
+        self.load(merged)
+        return merged
+
+    def _value(self, name: str, value: Any) -> Any:
+        try:
+            return self._fields[name].validate_json(msgspec.json.encode(value))
+        except ValidationError as error:
+            raise ToolError(f"The value of {name} does not fit the state: {problems(error)}.") from None
+
+
+def _unmarked(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if typing.get_origin(kind) in (typing.Required, typing.NotRequired) else kind
+
+
+def _bare(kind: Any) -> Any:
+    """A field's bounds are for its whole value, and not for what a node adds to that."""
+    kind = _unmarked(kind)
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
+
+
+def _reducer(kind: Any) -> Callable[[Any, Any], Any] | None:
+    marks = getattr(_unmarked(kind), "__metadata__", ())
+    return next((mark for mark in marks if callable(mark) and not isinstance(mark, type)), None)

@@ -1,0 +1,121 @@
+"""A place in a run, and what applies there: all of a `Context` but its keyed steps.
+
+A place only adds to the policies and plugins above it, so handing work down never loosens a rule.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from tierline.core.context import AgentSpec, Rules
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.events import ContextHanded, Event, InputDelivered, ToolProgress, ValueRecorded, Warned
+from tierline.core.limits import MAX_TEXT
+from tierline.core.notes import Notes
+from tierline.core.plugin import Plugin, overrides
+from tierline.core.values import checked_name, digest, plain, storable, well_formed
+from tierline.governance.budget import Budget
+from tierline.orchestration.composite import Composite
+from tierline.orchestration.run import Run
+
+RECORDING = ContextVar("recording", default=False)  # True in the task of a `record` step.
+
+
+class Hooks:
+    """The hooks that also cover subagents, outermost first."""
+
+    def __init__(self, plugins: Sequence[Plugin]) -> None:
+        self.plugins = list({id(plugin): plugin for plugin in plugins}.values())
+        self.prepare_call = [p.prepare_call for p in self.plugins if overrides(p, "prepare_call")]
+        self.around_model = [p.around_model for p in self.plugins if overrides(p, "around_model")]
+        self.around_tool = [p.around_tool for p in self.plugins if overrides(p, "around_tool")]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Place:
+    run: Run
+    path: str
+    spec: AgentSpec
+    policies: tuple[Rules, ...] = ()
+    hooks: Hooks = field(default_factory=lambda: Hooks(()))
+    depth: int = 0
+    share: Budget | None = None  # Of the run's budget. Past it, agents here fail, where the run would pause.
+    composite: Composite | None = None  # The one that runs here, and what its keys begin with.
+    prefix: str = ""
+
+    def at(self, path: str, deeper: int = 0) -> Self:
+        return type(self)(self.run, path, self.spec, self.policies, self.hooks, self.depth + deeper, self.share)
+
+    def entering(self, spec: AgentSpec) -> Self:
+        """The scope of an agent's conversation at this path."""
+        self.run.journal.redactor.learn(spec.secrets)
+        for plugin in spec.plugins:
+            self.run.observers.add(plugin, self.path)
+        policies = (*self.policies, spec.policy) if spec.policy else self.policies
+        return replace(self, spec=spec, policies=policies, hooks=Hooks([*self.hooks.plugins, *spec.plugins]))
+
+    @property
+    def session(self) -> str:
+        return self.run.state.session
+
+    @property
+    def agent(self) -> str:
+        return self.spec.name
+
+    @property
+    def user(self) -> str | None:
+        return self.run.state.user
+
+    @property
+    def deps(self) -> Any:
+        return self.run.deps
+
+    @property
+    def idempotency_key(self) -> str:
+        call = self.run.state.calls.get(self.path)
+        return digest(((call and call.nonce) or self.run.state.nonce, self.path))
+
+    @property
+    def notes(self) -> Notes:
+        return self.run.journal.notes
+
+    def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
+        self.run.show_from_any_thread(ToolProgress(self._clean(text), done, total, path=self.path))
+
+    def warn(self, text: str) -> None:
+        if (text := self._clean(text)) not in self.run.warnings:
+            self.run.warnings.add(text)
+            logging.getLogger("tierline.warnings").warning(text)
+            self.run.show_from_any_thread(Warned(text, path=self.path))
+
+    def hand_over(self, agent: str) -> None:
+        call = self.run.state.calls.get(self.path)
+        if not (call and call.thread) or agent not in self.spec.team:
+            raise UsageError(f"Only a tool that the model calls can hand over, and only to one of {[*self.spec.team]}.")
+        if call.thread.next_agent not in (None, agent):
+            raise ToolError(f"The conversation is already going to {call.thread.next_agent}.")
+        self.run.record_from_any_thread(ContextHanded(agent), self.path)
+
+    def recall(self, path: str) -> Event | None:
+        return made.last if (made := self.run.state.step(path)) else None
+
+    def deliver(self) -> None:
+        """Let the waiting input join the conversation here."""
+        # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
+        page = max(1000, min(most, self.spec.model.window or most)) if (most := self.spec.page) else MAX_TEXT
+        self.run.journal.record(InputDelivered(page), self.path)
+
+    def _clean(self, text: str) -> str:
+        return self.run.journal.redactor.redact(well_formed(text))[:2000]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        values = self.run.state.values
+        return plain(values[name]) if name in values else default
+
+    def set(self, name: str, value: object) -> None:
+        if self.composite and self.composite.open and not RECORDING.get():
+            raise UsageError("A workflow would do this again at every resume. Call ctx.set inside ctx.record.")
+        event = ValueRecorded(storable(value, "The value"), checked_name(name, "A value's name"))
+        self.run.record_from_any_thread(event, self.path)

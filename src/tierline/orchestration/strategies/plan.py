@@ -1,0 +1,211 @@
+"""Plan, carry out, and plan again. A step starts only once all that it needs is done, and none runs twice."""
+
+import asyncio
+import graphlib
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
+
+from tierline.capabilities.functions import tool
+from tierline.capabilities.meta import TODOS
+from tierline.core.context import Strategy
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.output import Output
+from tierline.core.values import as_text
+from tierline.governance.policy import Policy
+from tierline.orchestration.scope import Scope
+from tierline.orchestration.strategies import briefing
+from tierline.orchestration.summaries import clip
+
+ADOPT = "adopt_plan"
+FAILED = "FAILED"
+MAX_STEPS = 30  # Of one plan.
+
+PLAN = (
+    "Plan the work on this request, in as few steps as will do. Each step goes to a worker who has those tools, and "
+    "who sees the results of the steps in its `needs`. Steps that do not need each other run at the same time. "
+    "If no work is needed, give no steps."
+)
+REPLAN = (
+    "Plan the work that is left, with new ids. Repeat nothing that was done, or whose outcome is unknown, or that a "
+    "person refused. If nothing more can be done, give no steps."
+)
+WORK = (
+    "Do only your step; others do the rest. Then reply with its result, and all that later steps need of it. "
+    f"If you could not do it, reply {FAILED} and the reason."
+)
+ANSWER = "The work has ended. Answer the request from these results. Say plainly what was not done."
+
+
+class Step(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    id: int
+    task: Annotated[str, Field(pattern=r"\S")]
+    needs: list[int] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The strategy "plan", with its settings.
+
+    Args:
+        review: Whether a person must approve each plan. They can edit it, or deny it with a reason to get another.
+        replans: How often to plan again after a failure or a denial.
+        parallel: The most steps that run at once.
+    """
+
+    review: bool = False
+    replans: int = 2
+    parallel: int = 4
+
+    def __post_init__(self) -> None:
+        if not (type(self.replans) is type(self.parallel) is int and self.replans >= 0 and self.parallel > 0):
+            raise UsageError("A plan's replans must be a whole number from 0, and its parallel one from 1.")
+
+    def as_strategy(self) -> Strategy:
+        return Strategy("plan", workflow=lambda ctx, goal: _Work(self, ctx).run())
+
+
+@dataclass
+class _Work:
+    settings: Plan
+    ctx: Scope
+    request: str = ""
+    done: dict[int, tuple[str, str]] = field(default_factory=dict)  # The task and its result, by the step's id.
+    setbacks: list[str] = field(default_factory=list)
+    todos: dict[int, dict[str, str]] = field(default_factory=dict)
+
+    async def run(self) -> Any:
+        number, failures = 0, 0
+        while failures <= self.settings.replans:
+            ctx, known = self.ctx.within(f"plan{(number := number + 1)}"), len(self.setbacks)
+            self.request = briefing.request(ctx, await ctx.record("request", self.hear))
+            steps = await self.adopt(ctx, await self.draft(ctx, first=number == 1))
+            if steps is not None and await self.carry_out(ctx, steps):
+                break
+            failures += len(self.setbacks) > known
+        else:
+            self.ctx.warn(f"The work is not complete after {failures} plans. {self.setbacks[-1]:.300}")
+        prompt = "\n\n".join([self.request, self.progress(self.done), ANSWER])
+        adviser = briefing.adviser(self.ctx, self.ctx.spec.output)
+        return await self.ctx.delegate("answer", adviser, prompt, briefing.files(self.ctx))
+
+    def hear(self) -> str:
+        """The request, with what the user has added while the work went on."""
+        thread = briefing.conversation(self.ctx)
+        if thread.inbox:
+            self.ctx.at(self.ctx.path.rpartition("/")[0]).deliver()
+        return "\n\n".join(item.text for item in thread.requests)
+
+    async def draft(self, ctx: Scope, *, first: bool) -> list[Any]:
+        parts = [await briefing.tools(ctx, briefing.worker(ctx)), self.request]
+        parts += [PLAN] if first else [self.progress(self.done), PLAN, REPLAN]
+        planner = briefing.adviser(ctx, Output(_plan_type(self.done)))
+        try:
+            return list((await ctx.delegate("draft", planner, "\n\n".join(parts), briefing.files(ctx)))["steps"])
+        except ToolError as error:
+            ctx.warn(f"No plan could be made{', so the request is one step' if first else ''}. {error}")
+            return [{"id": 1, "task": "Do all that the request asks."}] if first else []
+
+    async def adopt(self, ctx: Scope, draft: list[Any]) -> list[Step] | None:
+        """The plan passes the gateway, so policy can ask about it and a person can edit it, as with any call."""
+        if not draft:
+            return []
+
+        async def adopt_plan(steps: list[Step]) -> list[Step]:
+            return steps
+
+        adopt_plan.__annotations__["steps"] = _steps_type(self.done)
+        asking = replace(ctx, policies=(*ctx.policies, Policy(ask=[ADOPT]))) if self.settings.review else ctx
+        try:
+            adopted = await asking.call("adopt", tool(adopt_plan, effect="read", name=ADOPT), steps=draft)
+        except ToolError as error:
+            self.setbacks.append(f"The plan {as_text(draft)} was not adopted. {error}")
+            return None
+        return [Step(**step) for step in adopted]
+
+    async def carry_out(self, ctx: Scope, steps: list[Step]) -> bool:
+        """Returns whether all the steps are done."""
+        self.todos = {id: todo for id, todo in self.todos.items() if id in self.done}
+        self.todos |= {step.id: {"text": step.task[:500], "status": "pending"} for step in steps}
+        await ctx.record("todos", lambda: ctx.set(TODOS, list(self.todos.values())))
+        places, earlier = asyncio.Semaphore(self.settings.parallel), list(self.done)
+        ended = {step.id: asyncio.Event() for step in steps}
+
+        async def take(step: Step) -> None:
+            for need in (ended[id] for id in step.needs if id in ended):
+                await need.wait()
+            if self.done.keys() >= set(step.needs):
+                async with places:
+                    await self.take(ctx.within(f"step{step.id}"), step, steps, [*earlier, *step.needs])
+            ended[step.id].set()
+
+        async with asyncio.TaskGroup() as group:
+            for step in steps:
+                group.create_task(take(step))
+        return self.done.keys() >= ended.keys()
+
+    async def take(self, ctx: Scope, step: Step, steps: list[Step], shown: Collection[int]) -> None:
+        # What the user has just said may change the plan, so nothing more starts before it is heard.
+        if not await ctx.record("due", lambda: not briefing.conversation(ctx).inbox):
+            return
+        await self.mark(ctx, step, "doing")
+        plan = "\n".join(f"{each.id}. {each.task}" for each in steps)
+        parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), f"Your step is {step.id}: {step.task}"]
+        try:
+            prompt, worker = "\n\n".join(filter(None, [*parts, WORK])), briefing.worker(ctx)
+            result = str(await ctx.delegate("work", worker, prompt, briefing.files(ctx)))
+        except ToolError as error:
+            result = f"{FAILED}: {error}"
+        if failed := result.lstrip("*#_ \n").startswith(FAILED):
+            self.setbacks.append(f"Step {step.id} ({step.task}): {result}{_changes(ctx)}")
+        else:
+            self.done[step.id] = (step.task, result)
+        await self.mark(ctx, step, "pending" if failed else "done")
+
+    async def mark(self, ctx: Scope, step: Step, status: str) -> None:
+        self.todos[step.id]["status"] = status
+        await ctx.record(status, lambda: ctx.set(TODOS, list(self.todos.values())))
+
+    def progress(self, shown: Collection[int]) -> str:
+        entries = [f"Step {id} ({task}) is done: {result}" for id, (task, result) in self.done.items() if id in shown]
+        entries += self.setbacks
+        each = briefing.room(self.ctx) // 3 // max(1, len(entries))
+        text = "\n\n".join(clip(entry, max(200, each)) for entry in entries)
+        return f"<results>\n{text}\n</results>" if text else ""
+
+
+def _changes(ctx: Scope) -> str:
+    """What a failed step did or was refused, from the journal and not from its own account."""
+    under = ctx.path_of("work") + "/"
+    calls = (call for path, call in ctx.run.state.calls.items() if path.startswith(under) and call.result)
+    lines = [
+        f"\n- {call.tool} {as_text(call.arguments):.300}: {call.result.outcome}"
+        for call in calls
+        if call.result and (call.effect in ("write", "idempotent") or call.result.outcome == "denied")
+    ]
+    return "\nIts actions, and how each ended:" + "".join(lines) if lines else ""
+
+
+def _plan_type(done: Collection[int]) -> type[BaseModel]:
+    return create_model("Plan", steps=(_steps_type(done), ...))
+
+
+def _steps_type(done: Collection[int]) -> Any:
+    def check(steps: list[Step]) -> list[Step]:
+        needs = {step.id: step.needs for step in steps}
+        if len(steps) > MAX_STEPS:
+            raise ValueError(f"a plan may have {MAX_STEPS} steps at most")
+        if len(needs) < len(steps) or needs.keys() & done:
+            raise ValueError(f"each step needs an id of its own, above {max(done, default=0)}")
+        if unknown := [id for ids in needs.values() for id in ids if id not in needs and id not in done]:
+            raise ValueError(f"there is no step {unknown[0]} to need")
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(f"these steps wait for each other: {error.args[1]}") from None
+        return steps
+
+    return Annotated[list[Step], AfterValidator(check)]

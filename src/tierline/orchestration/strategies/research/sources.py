@@ -1,0 +1,78 @@
+"""What was retrieved. It is read from the journal, so no model's account of its reading can add to it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tierline.core.values import as_text
+from tierline.foundation.keywords import telling
+from tierline.orchestration.shortlist import SEARCH_TOOLS
+from tierline.orchestration.state import Call
+from tierline.orchestration.thread import READ_MORE
+
+PASSAGE = 900  # Characters.
+MAX_SOURCE = 300_000  # Characters of one result that are looked through.
+_PASSAGES = re.compile(
+    rf"\S.{{0,{PASSAGE}}}(?:\Z|\n\n)|\S.{{0,{PASSAGE}}}(?:\n|[.!?] )|\S.{{0,{PASSAGE}}}\s|\S{{1,{PASSAGE}}}", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    text: str
+
+
+def retrieved(calls: Iterable[Call]) -> list[Source]:
+    """A subagent's answer is no source, though what it read is."""
+    return list(dict.fromkeys(source for call in calls for source in _sources(call) if source.text.strip()))
+
+
+def excerpts(sources: list[Source], topics: list[str], room: int) -> list[Source]:
+    """The passages that bear most on the topics, which take turns to choose, in `room` characters, joined by label."""
+    passages = list(
+        dict.fromkeys((s.label, p.strip()) for s in sources for p in _PASSAGES.findall(s.text[:MAX_SOURCE]))
+    )
+    words = [stems(text) for _, text in passages]
+    uses = Counter(word for each in words for word in each)
+
+    def ranked(topic: str) -> list[int]:
+        wanted = stems(topic)
+        scores = [math.fsum(math.log(1 + len(words) / uses[word]) for word in each & wanted) for each in words]
+        return sorted(range(len(passages)), key=lambda at: -scores[at])
+
+    chosen = set()
+    for at in dict.fromkeys(at for turn in zip(*map(ranked, topics), strict=True) for at in turn):
+        if (cost := sum(map(len, passages[at])) + 12) <= room:
+            room -= cost
+            chosen.add(at)
+    texts: dict[str, list[str]] = {}
+    for label, text in (passages[at] for at in sorted(chosen)):
+        texts.setdefault(label, []).append(text)
+    return [Source(label, "\n".join(parts)) for label, parts in texts.items()]
+
+
+def stems(text: str) -> set[str]:
+    return {word[:5] for word in telling(text)}
+
+
+def _sources(call: Call) -> Iterator[Source]:
+    result = call.result
+    if not result or result.outcome != "ok" or call.effect == "composite" or result.value is None:
+        return
+    if call.tool in (READ_MORE, SEARCH_TOOLS) or result.lasting:
+        return
+    match result.value:
+        case {"passages": [*passages]} if all(isinstance(p, dict) and {"source", "text"} <= p.keys() for p in passages):
+            for passage in passages:
+                place = f" ({passage['place']})" if passage.get("place") else ""
+                yield Source(_line(f"{passage['source']}{place}"), as_text(passage["text"]))
+        case value:
+            address = next((call.arguments[name] for name in ("url", "uri", "path") if name in call.arguments), None)
+            yield Source(_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), as_text(value))
+
+
+def _line(label: str) -> str:
+    return " ".join(label.split())[:2000]

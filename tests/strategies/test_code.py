@@ -1,0 +1,197 @@
+import sys
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+from tests.capabilities.mcp.servers import SERVER
+from tests.shop import of_type, results
+from tierline import MCP, Agent, Code, Policy, Todos, ToolError, tool
+from tierline.capabilities.code import variables
+from tierline.testing import Scripted, call
+
+
+def script(code):
+    return call("run_code", code=code)
+
+
+async def outputs(*codes, tools=(), **limits):
+    model = Scripted(*map(script, codes), "ok")
+    assert (await Agent(model, tools=[Code(tools, **limits)]).run("go")).status == "completed"
+    return results(model)
+
+
+async def test_tools_plain_or_async_and_agents_are_functions_and_the_last_expression_is_the_result(shop):
+    def double(number: int) -> int:
+        return 2 * number
+
+    code = "import asyncio\nf = double\nawait asyncio.gather(stock('A'), f(number=4), clerk('Count'))"
+    clerk = Agent(Scripted("[1, 2]"), name="clerk", output=list[int])
+    assert await outputs(code, "print('a')\n{1, 2}", "x = 1", tools=[shop.stock, double, clerk]) == [
+        "[7,8,[1,2]]",
+        "a\n[1,2]",
+        "(no output)",
+    ]
+
+
+@pytest.mark.slow
+async def test_an_mcp_servers_tools_are_typed_functions():
+    model = Scripted(script("sorted(await stock('A'))"), "ok")
+    await Agent(model, tools=[MCP(command=[sys.executable, SERVER, "modern"])], strategy="codeact").run("go")
+    assert "async def stock(sku: str) -> {'" in model.requests[0].tools[0].description
+    assert results(model)[0].startswith('["')
+
+
+async def test_the_model_is_shown_signatures_and_only_the_tools_that_act_on_the_conversation():
+    class Part(BaseModel):
+        name: str
+        parts: list["Part"] = []
+
+    def find(kind: Literal["bolt", "nut"], limit: int | None = 5) -> list[Part]:
+        """Find parts.
+
+        Args:
+            limit: At most.
+        """
+
+    model = Scripted("ok")
+    await Agent(model, tools=[find, tool(find, name="sum"), tool(find, name="a-b"), Todos()], strategy="codeact").run(
+        "go"
+    )
+
+    code, todos = model.requests[0].tools
+    assert todos.name == "write_todos"
+    assert code.description.split("\n\n")[1] == (
+        "async def find(kind: Literal['bolt', 'nut'], limit: int | None = 5) "
+        "-> list[{'name': str, 'parts': list[dict]}]:\n"
+        '    """Find parts.\n    limit: At most."""'
+    )
+    assert ("def sum_(" in code.description, "def a_b(" in code.description) == (True, True)
+
+
+async def test_past_forty_functions_a_script_searches_for_their_signatures(monkeypatch):
+    monkeypatch.setattr("tierline.capabilities.ranking.default_embedder", lambda: None)
+    many = [
+        tool(lambda: "sunny", name=f"f{n}", description="Tell the weather." if n == 7 else "Other.") for n in range(50)
+    ]
+    found, called = await outputs("await find_functions('weather')", "await f7()", tools=many)
+    assert (found.startswith("async def f7()"), called) == (True, "sunny")
+
+
+async def test_variables_last_over_runs_errors_and_processes_and_no_call_is_made_again(shop):
+    first = (
+        "import random\nreceipt = await order('A')\nluck = random.random()\ndef shout(): return receipt.upper()\nluck"
+    )
+    model = Scripted(script(first), script("later = 2\n1 / 0"), "ok", script("[shout(), later, luck]"), "ok")
+    agent = Agent(model, tools=[shop.order], strategy="codeact")
+    await agent.run("go", session="s")
+    variables._dumps.clear()
+
+    await agent.run("again", session="s")
+
+    assert (results(model)[2], shop.orders) == (f'["ORDERED 1 OF A",2,{results(model)[0]}]', [("A", 1)])
+
+
+async def test_sessions_forks_and_subagents_each_have_their_own_variables():
+    def brain(history):
+        return "ok" if hasattr(history[-1], "call_id") else script(history[-1].text)
+
+    async def value(session, code):
+        await session.run(code)
+        return (await of_type(session, "tool.finished"))[-1].value
+
+    inner = Agent(Scripted(script("x"), lambda history: history[-1].text), name="inner", strategy="codeact")
+    agent = Agent(Scripted(brain), tools=[inner], strategy="codeact")
+    await value(one := agent.session(), "x = [1]")
+    fork = await one.fork()
+    assert (await value(one, "x.append(2)\nx"), await value(fork, "x.append(3)\nx")) == ([1, 2], [1, 3])
+    assert "NameError" in await value(agent.session(), "x")
+    assert "NameError" in await value(one, "await inner('go')")
+
+
+async def test_two_scripts_of_one_turn_run_in_order():
+    model = Scripted([script("import asyncio\nawait asyncio.sleep(0.05)\nx = 1"), script("x + 1")], "ok")
+    await Agent(model, strategy="codeact").run("go")
+    assert results(model)[1] == "2"
+
+
+async def test_an_error_has_its_line_what_was_printed_and_the_calls_that_were_made(shop):
+    (error,) = await outputs("print('began')\nawait order('A')\nawait stock(sku=[])", tools=[shop.order, shop.stock])
+    assert error.split("\n")[:4] == [
+        "Error: began",
+        "Traceback (most recent call last):",
+        "  Script 1, line 3, in <module>",
+        "    await stock(sku=[])",
+    ]
+    assert "RuntimeError: The arguments do not fit stock" in error
+    assert "These calls did run, so do not repeat those that write: order (1)." in error
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("x = [1,\n2", "line 2"),
+        ("order('A')", "Not run, because not awaited: order"),
+        ("await order('A', 1, 2)", "order takes these arguments, once each: sku, units"),
+        ("await order('A', sku='B')", "order takes these arguments"),
+        ("await refund('A')", "NameError: name 'refund' is not defined"),
+        (f"open({__file__!r}).read()", "PermissionError"),
+        ("import pathlib\npathlib.Path('x').write_text('x')", "PermissionError"),
+        ("import os\nos.environ['PATH']", "not supported"),
+        ("import socket", "No module named 'socket'"),
+        ("while True:\n  try: pass\n  except BaseException: pass", "may compute for 0.3 s"),
+        ("import time\ntime.sleep(3600)", "may compute for 0.3 s, and sleep for as long"),
+        ("'a' * 10**10", "MemoryError"),
+        ("def f(): f()\nf()", "RecursionError"),
+        ("while True: print('a' * 1000)", "MemoryError"),
+        ("while True: await stock('A')", "may make 20 calls at most"),
+        ("a = ['x' * 10000]\nfor _ in range(60): a = [a, a]\na", "10,000,000 characters"),
+    ],
+)
+async def test_a_script_that_goes_wrong_or_too_far_is_an_error_and_the_next_one_works(shop, code, error):
+    given = await outputs("kept = 1", code, "kept", tools=[shop.order, shop.stock], seconds=0.3, calls=20)
+    assert (error in given[1], given[2], shop.orders) == (True, "1", []), given[1]
+
+
+async def test_parallel_calls_ask_together_and_a_resumed_script_takes_the_same_turns(shop):
+    code = """
+import asyncio, datetime, random, time
+tag, done = f"{random.random()} {datetime.datetime.now()}", []
+async def buy(sku):
+    try:
+        await order(sku)
+    except PermissionError:
+        sku += " refused"
+    time.sleep(0.001)
+    done.append(sku)
+await asyncio.gather(*[buy(sku) for sku in "ABC"])
+await order(f"{done} {tag}")
+"""
+    model = Scripted(script(code), "ok")
+    session = Agent(model, tools=[shop.order], policy=Policy(ask=["order"]), strategy="codeact").session()
+    assert len((await session.run("go")).questions) == 3
+    for id in ("q3", "q1", "q2"):
+        await session.answer(id, approve=id != "q1")
+        result = await session.resume()
+    (last,) = result.questions
+    await session.answer(last.id, approve=True, arguments=last.arguments | {"units": 2})
+
+    assert last.arguments["sku"].startswith("['C', 'A refused', 'B']")
+    assert ((await session.resume()).status, shop.orders) == (
+        "completed",
+        [("C", 1), ("B", 1), (last.arguments["sku"], 2)],
+    )
+    assert "A person changed the arguments" in results(model)[0]
+
+
+async def test_when_one_of_gathered_calls_fails_the_others_end_and_the_script_can_go_on(shop):
+    code = "import asyncio\ntry: await asyncio.gather(stock([]), order('A'))\nexcept Exception: pass\nawait stock('B')"
+    assert (await outputs(code, tools=[shop.stock, shop.order]), shop.orders) == (["7"], [("A", 1)])
+
+
+async def test_a_script_cannot_hide_an_unknown_outcome():
+    def pay() -> None:
+        raise ToolError("the line dropped", outcome="unknown")
+
+    (given,) = await outputs("try:\n  await pay()\nexcept Exception:\n  pass\n'paid'", tools=[pay])
+    assert given.startswith("paid\n[Outcome unknown: pay")
