@@ -224,10 +224,14 @@ async def test_a_huge_file_is_not_copied_and_so_is_never_removed(work, root):
 
 
 async def test_a_turn_that_only_looks_copies_nothing_and_an_edit_copies_only_its_file(work):
-    await work.turn(("read_file", {"path": "a"}), ("grep", {"pattern": "a"}), sh("ls && git status"))
+    await work.turn(
+        ("read_file", {"path": "a"}), ("grep", {"pattern": "a"}), sh("cd . && find . -name a | wc; git status")
+    )
     assert not (data_folder() / "checkpoints").exists()
     await work.turn(put("a", "new"))
     assert copied().count(" blob ") == 2
+    await work.turn(sh("find . -name b -delete"), sh("echo new > c"))
+    assert (await work.rewind(3)).restored == ["b", "c"]
 
 
 @pytest.mark.parametrize("why", ["home folder", "over 1 files", "over 0 GiB"])

@@ -19,14 +19,17 @@ from tierline.core.events import Event, ValueRecorded
 from tierline.core.messages import ToolCall
 from tierline.core.plugin import Plugin
 from tierline.foundation.threads import in_thread, spawn
-from tierline.governance.modes import Permissions
-from tierline.governance.policy import Policy
+from tierline.governance.command_rules import reading
 
 T = TypeVar("T")
 
 # The session's values that name the latest entries: for a call, and for the time between calls.
 CALL, BACKGROUND = "checkpoint", "checkpoint.background"
-_LOOKING = Permissions(Policy(), "plan")  # It denies all that could change a file.
+
+# Commands that need no checkpoint. A mistake here costs a checkpoint and allows nothing, so the list can be generous.
+_LOOKING = "cat cd cut diff du echo file find grep head ls nl pwd rg stat tail wc which".split()  # noqa: SIM905
+_GIT_LOOKING = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
+_ACTING = ("-exec", "-ok", "-delete", "-fprint", "-fls", "--pre", "--ou", "--open", "-O")
 
 
 class Checkpoints(Plugin):
@@ -51,7 +54,7 @@ class Checkpoints(Plugin):
 
     async def around_tool(self, ctx: Context, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[Any]]) -> Any:
         tool = next((tool for tool in self._workspace.offered if tool.name == call.name), None)
-        if not (tool and self._shadow.git) or _LOOKING.decide(tool, call.arguments).verdict != "deny":
+        if not (tool and tool.changes_things and self._shadow.git) or _only_looks(call.arguments):
             return await proceed(call)
         paths = None
         if "edits" in tool.labels:
@@ -87,7 +90,11 @@ class Checkpoints(Plugin):
 
     async def _open(self, ctx: Context, name: str, paths: Sequence[str] | None) -> str:
         key = new_key()
-        problem = await in_thread(lambda: self._ledger.open(key, paths))
+        notice = asyncio.get_running_loop().call_later(1, ctx.progress, "Taking a checkpoint of the workspace…\n")
+        try:
+            problem = await in_thread(lambda: self._ledger.open(key, paths))
+        finally:
+            notice.cancel()
         ctx.set(name, key)
         _warn(ctx, problem)
         return key
@@ -99,6 +106,15 @@ class Checkpoints(Plugin):
     def _running(self, session: str) -> list[int]:
         shell = self._workspace.shell
         return [process.id for process in shell.processes(session) if process.running] if shell else []
+
+
+def _only_looks(arguments: dict[str, Any]) -> bool:
+    segments = reading(arguments).segments
+    return bool(segments) and all(
+        (words[0] in _LOOKING or (words[0] == "git" and len(words) > 1 and words[1] in _GIT_LOOKING))
+        and not any(word and word.startswith(_ACTING) for word in words)
+        for words in segments
+    )
 
 
 async def _to_its_end(work: Callable[[], T]) -> T:

@@ -25,6 +25,7 @@ class CheckpointError(TierlineError):
 class Shadow:
     def __init__(self, root: Path) -> None:
         self.place = data_folder() / "checkpoints" / f"{root.name[:40]}-{digest(os.fsencode(root))[:12]}"
+        self.known = self.place / "known"  # Which files have their content here already.
         self._repository = self.place / "contents.git"
         # A command can write a program named git into the project, and this one runs outside the sandbox.
         folders = [each for each in os.get_exec_path() if Path(each).is_absolute()]
@@ -40,7 +41,7 @@ class Shadow:
             return True
         self.place.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.place.mkdir(0o700, exist_ok=True)
-        (self.place / "known.json").unlink(missing_ok=True)
+        self.known.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory(dir=self.place) as scratch:
             with self._running(draft := Path(scratch) / "new", "init", "--bare", "--template=", "--object-format=sha1"):
                 pass

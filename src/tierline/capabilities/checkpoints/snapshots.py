@@ -3,7 +3,6 @@
 A file that merely comes into view, as when a command edits .gitignore, is not taken for one that the agent made.
 """
 
-import json
 import os
 import stat
 import threading
@@ -11,8 +10,9 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tierline.capabilities.checkpoints.notes import joined, load, save, split
 from tierline.capabilities.checkpoints.shadow import CheckpointError, Shadow
 from tierline.capabilities.checkpoints.states import MAX_FILE, SECRET, State, parents, read, secrets, statuses
 from tierline.capabilities.workspace import tree
@@ -25,6 +25,7 @@ MAX_BYTES = 1 << 30  # Read for one snapshot.
 REST = 600.0  # Seconds for which a folder that was too large is not tried again.
 
 Statuses = dict[str, os.stat_result]
+Stamped = tuple[int, State]
 
 
 class Snapshot(NamedTuple):
@@ -40,7 +41,7 @@ class Snapshots:
     def __init__(self, boundary: Boundary, shadow: Shadow) -> None:
         self._boundary, self._root, self._shadow = boundary, boundary.root, shadow
         self._lock = threading.Lock()
-        self._known: dict[str, Sequence[Any]] | None = None  # By path, a stamp and the state that goes with it.
+        self._known: dict[str, Stamped] | None = None  # By path, a stamp and the state that goes with it.
         self._named: set[str] = set()  # What a file tool has changed is watched from then on, ignored or not.
         self._refusal = (0.0, "")
 
@@ -109,50 +110,38 @@ class Snapshots:
         if not self._shadow.prepare():
             self._known = {}
         known, settled = self._remembered() if whole else {}, time.time_ns() - SETTLE_NS
-        hidden = secrets(self._boundary, found) | (found.keys() & secret)
-        states, remembered, fresh = dict.fromkeys(hidden, SECRET), {}, {}
-        for path in found.keys() - hidden:
-            status = found[path]
-            stamp = f"{status.st_ino} {status.st_ctime_ns} {status.st_mtime_ns} {status.st_size}"
+        states, remembered, fresh = {}, {}, {}
+        for path, status in found.items():
+            stamp = hash((status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size))
             if (earlier := known.get(path)) and earlier[0] == stamp:
-                states[path], remembered[path] = State(*earlier[1]), earlier
+                states[path], remembered[path] = earlier[1], earlier
             else:
                 fresh[path] = stamp
+        for path in secrets(self._boundary, fresh) | (fresh.keys() & secret):
+            states[path] = SECRET
+            del fresh[path]
         sizes = (found[path].st_size for path in fresh if stat.S_ISREG(found[path].st_mode))
         if sum(size for size in sizes if size <= MAX_FILE) > MAX_BYTES:
             raise self._too_large(f"the workspace's files take over {MAX_BYTES >> 30} GiB")
         with self._shadow.keeping() as keep:
             for path in sorted(fresh):
                 states[path], data = read(self._root, path, found[path])
-                if data is not None and not (path in known and known[path][1][2] == states[path].content):
+                if data is not None and not (path in known and known[path][1].content == states[path].content):
                     keep(data)
                 # A file this young could change again and keep its stamp.
-                remembered[path] = (fresh[path] if found[path].st_ctime_ns < settled else "", states[path])
+                remembered[path] = (fresh[path] if found[path].st_ctime_ns < settled else 0, states[path])
         if whole:
             self._known = remembered
             if len(fresh) * 20 > len(found):  # It only saves the next process some reading.
-                save(self._shadow.place / "known.json", remembered)
+                save(self._shadow.known, (joined(remembered), list(remembered.values())))
         return states
 
-    def _remembered(self) -> dict[str, Sequence[Any]]:
+    def _remembered(self) -> dict[str, Stamped]:
         if self._known is None:
-            try:
-                self._known = json.loads((self._shadow.place / "known.json").read_bytes())
-            except (OSError, ValueError):
-                self._known = {}
-        return self._known or {}
+            paths, stamped = load(self._shadow.known, tuple[bytes, list[Stamped]]) or (b"", [])
+            self._known = dict(zip(split(paths), stamped, strict=True))
+        return self._known
 
     def _too_large(self, reason: str) -> CheckpointError:
         self._refusal = (time.monotonic() + REST, f"{reason}. Name what is not needed in .gitignore")
         return CheckpointError(self._refusal[1])
-
-
-def save(file: Path, value: object) -> None:
-    """This JSON encoder, unlike msgspec's, keeps a file name that is not UTF-8."""
-    file.parent.mkdir(0o700, parents=True, exist_ok=True)
-    draft = file.with_name(f"{os.urandom(8).hex()}.tmp")
-    try:
-        draft.write_text(json.dumps(value, separators=(",", ":")))
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
