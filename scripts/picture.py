@@ -28,8 +28,11 @@ FILES = {
         "def test_discount():\n    assert total([20, 30], discount=10) == 45\n"
     ),
     ".gitignore": "__pycache__/\n.pytest_cache/\n",
-    "tierline.toml": 'model = "openai-chat:scripted"\n\n[model_settings]\nwindow = 128000\n\n'
-    '[policy]\nallow = ["shell(pytest *)"]\n',
+    "pytest.ini": "[pytest]\naddopts = --disable-plugin-autoload -rN\n",
+    "tierline.toml": (
+        'model = "openai-chat:scripted"\n[policy]\nallow = ["shell(pytest *)"]\n'
+        "[model_settings]\nwindow = 128000\nprice = {input = 3, output = 15}\n"
+    ),
 }
 TURNS = [
     ("", call("shell", command="pytest -q --tb=no")),
@@ -65,6 +68,7 @@ def photograph(home: Path) -> list[list]:
         )
         terminal.type("\x1b[B")
         terminal.sees("▸ 1")
+        assert sys.prefix not in terminal.text, "The picture would show a path of this machine."
         return terminal.rows[1 : terminal.text.count("\n") + 1]
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierline import Agent, Context, Todos, tool
+from tierline import Agent, Context, Todos, tool, workflow
 from tierline.capabilities.workspace.changes import Change
 from tierline.channels.terminal import diffs, ink, markdown
 from tierline.channels.terminal.transcript import Transcript
@@ -127,25 +127,29 @@ def test_no_control_code_comes_through_text_a_call_or_a_diff(text, size):
     assert encoded.count("\n") == len(lines)
 
 
+def test_text_that_is_nested_too_deep_to_parse_is_shown_as_it_is():
+    assert ink.plain(streamed(f"{'>' * 30} deep", 100)) == ["", f"● {'>' * 30} deep"]
+
+
 def test_a_colour_code_from_a_model_is_spelt_out():
     assert ink.encode(streamed("a \x1b[31m b", 3), colour=True) == "\n● a \\x1b[31m b\n"
 
 
 def test_a_diff_has_numbers_and_context_and_wraps_long_lines():
     before = "".join(f"line {number}\n" for number in range(1, 31))
-    after = before.replace("line 2\n", f"{'x' * 30}\n").replace("line 30\n", "line 30")
+    after = before.replace("line 2\n", f"{'x' * 30}\n").replace("line 30\n", "line 30 ")
 
-    assert ink.plain(diffs.draw_change(Change("a.txt", before, after), 30)) == [
+    assert ink.plain(diffs.draw_change(Change("a.txt", before, after), 31)) == [
         "a.txt  +2 -2",
         " 1   line 1",
         " 2 - line 2",
-        f" 2 + {'x' * 25}",
-        "     xxxxx",
+        f" 2 + {'x' * 26}",
+        "     xxxx",
         *(f" {number}   line {number}" for number in (3, 4, 5)),
         " ⋮",
         *(f"{number}   line {number}" for number in (27, 28, 29)),
         "30 - line 30",
-        "30 + line 30  (no line break)",
+        "30 + line 30·  (no line break)",
     ]
 
 
@@ -216,8 +220,6 @@ async def test_calls_subagents_and_steps_are_printed_as_a_tree_live_and_from_the
 async def test_a_workflow_in_the_models_place_shows_its_steps_and_its_answer_once():
     async def twice(ctx: Context, goal: str) -> str:
         return f"{await ctx.complete('draft', goal)}, *twice*"
-
-    from tierline import workflow
 
     agent = Agent(Scripted("Hello"), strategy=workflow(twice), store=":memory:")
 

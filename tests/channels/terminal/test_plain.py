@@ -29,11 +29,11 @@ def test_piped_lines_get_plain_answers_and_a_question_exits_with_the_command_tha
     assert offered == "chat-1\n"
 
 
-def test_a_dumb_terminal_gets_prompts_and_questions_without_any_escape_code(folder):
+def test_a_dumb_terminal_gets_no_escape_code_and_takes_no_answer_that_was_typed_ahead(folder):
     with StrictProvider(WRITE, "Written.") as server, Terminal(*using(server), TERM="dumb") as terminal:
         terminal.sees("^>")
         terminal.say("/nothing", "There is no /nothing")
-        terminal.say("Write", r"Approve write_file\?", r"\[l\]ater:")
+        terminal.say("Write\rn", r"Approve write_file\?", r"\[l\]ater:")
         terminal.say("y", "Written.", "\n>$")
         terminal.type("\x04")
         assert terminal.finish() == 0

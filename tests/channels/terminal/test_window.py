@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import journal, tierline, using
+from tests.command import tierline, using
 from tests.terminal import ARMED, DOWN, ENTER, ESC, IDLE, TAB, UP, Terminal
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Usage, UserMessage
@@ -172,6 +172,7 @@ def test_every_command_works_in_a_narrow_window_without_colour(folder):
         terminal.say("\x15/exit")
         assert (terminal.finish(), server.requests[-1]["model"]) == (0, "other")
 
+    assert "<conversation>" not in terminal.raw
     assert "To go on: tierline --session first" in terminal.text
     assert not re.search(r"\x1b\]|\x07|\x1b\[([0-9;]*;)?([349][0-8])(;[0-9;]*)?m", terminal.raw)
 
@@ -195,7 +196,7 @@ def test_a_session_is_taken_up_after_a_pause_a_kill_and_a_limit(folder):
             terminal.type(CTRL_D)
             assert terminal.finish() == 0
 
-    assert [event["tool"] for event in journal("s") if event["type"] == "tool.started"] == ["write_file", "read_file"]
+    assert ((folder / "a").read_text(), len(said(server, "tool")), len(server.requests)) == ("x", 2, 4)
 
 
 TOOLS = '''
@@ -228,7 +229,7 @@ def test_a_person_trusts_the_folder_picks_an_option_and_fills_in_a_form(folder):
         terminal.say("Send again", "Send again", r"Which colour\?", ARMED)
         terminal.type(ESC)
         terminal.sees("Interrupted", IDLE)
-    assert "cancelled" in tierline("sessions").stdout
+        terminal.say("/sessions", " · cancelled · ")
 
 
 def test_a_model_that_cannot_be_used_ends_in_one_message():

@@ -48,6 +48,5 @@ def _open(flags: Flags, id: str | None, latest: bool, screen: Screen) -> Workben
         bench, _ = reopen(screen, flags, id)
     else:
         bench = Workbench(flags.project(screen).start(store, {}), id, yes=flags.yes)
-    usual = bench._setup.budget
-    bench.budget = flags.budget(usual) or usual
+    bench.budget = flags.budget(bench.budget)
     return bench

@@ -41,6 +41,7 @@ class Screen:
         self._rows = Console(file=sys.stdout, soft_wrap=True, highlight=False)
         self._open: str | None = None  # Whose line is not ended yet.
         self._hint = False
+        self._unread = False  # Whether a line has been printed since the last prompt.
         self.interactive = bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
     def answer(self, text: str) -> None:
@@ -60,6 +61,7 @@ class Screen:
         """Print one line to standard error. A part is text, or text and its style."""
         self.end_line()
         self._err.print(_styled(parts))
+        self._unread = True
 
     def row(self, *parts: str | tuple[str, str]) -> None:
         """Print one line of a listing to standard output."""
@@ -80,6 +82,11 @@ class Screen:
 
     def ask(self, prompt: str) -> str:
         self.end_line()
+        if self._unread and self.interactive and sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
+        self._unread = False
         self._err.print(Text(prompt, "bold"), end="")
         if not (line := sys.stdin.readline()):
             self._err.print()

@@ -20,7 +20,7 @@ from tierline.core.values import as_text
 RESULT_LINES = 5
 EDIT_LINES = 16
 TAIL = 2000  # Characters of live output that are kept.
-_BODIES = {"content", "old", "new", "patch", "todos"}  # Arguments that are drawn under the headline, and not in it.
+_BODIES = {"content", "old", "new", "patch", "todos", "options"}  # Too long for a headline, and shown elsewhere.
 _MARKS: dict[Outcome, Part] = {"ok": ("✓ ", "green"), "error": ("✗ ", "red"), "unknown": ("? ", "yellow")}
 _FAILED = re.compile(r"\[exit code -?[1-9]\d*\]$")
 _TODOS = {"pending": ("○ ", ""), "doing": ("▸ ", "bold cyan"), "done": ("✓ ", "dim")}

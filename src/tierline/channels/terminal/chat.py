@@ -14,7 +14,7 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tierline.channels.cli.options import Flags
-from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.screen import Screen, brief
 from tierline.channels.terminal import commands, ink
 from tierline.channels.terminal.dialog import Choice, Dialog
 from tierline.channels.terminal.ink import Part
@@ -160,7 +160,8 @@ class Chat:
     def activity(self) -> list[Part]:
         if not self._task:
             return []
-        doing = "Stopping" if self._task.cancelling() else self._transcript.doing[:45] or "Working"
+        doing = "Compacting the context" if self._transcript.compacting else brief(self._transcript.doing, 45)
+        doing = "Stopping" if self._task.cancelling() else doing or "Working"
         return [doing, (f"  {time.monotonic() - self._since:.0f} s · Esc interrupts", "dim")]
 
     @property
@@ -176,10 +177,12 @@ class Chat:
             return [("starting…", "dim")]
         meter, mode, name = self._transcript.meter, self.bench.mode, self.bench.model.name
         facts = f" · {meter.fullness(self.bench.model.window)} · {meter.cost}"
-        room = max(8, self._window.width - len(f"   · {mode}{facts}"))
+        bare = " · no sandbox" * (self.bench.sandbox == "off")
+        room = max(8, self._window.width - len(f"   · {mode}{bare}{facts}"))
         return [
             (f"{name if len(name) <= room else f'…{name[1 - room :]}'} · ", "dim"),
             (mode, _MODE_STYLES[mode]),
+            (bare, "bold red"),
             (facts, "dim"),
         ]
 

@@ -33,6 +33,8 @@ def draw_rows(rows: Sequence[Row], width: int, *, numbered: bool) -> list[Line]:
             lines.append(ink.row(width, (f"{'⋮':>{digits if numbered else 1}}", "dim")))
             continue
         shown = line.removesuffix("\r\n") if all_crlf else line.removesuffix("\n")
+        if sign != " ":  # Or a change of nothing but trailing spaces could not be seen.
+            shown = shown.rstrip(" \t").ljust(len(shown), "·")
         unended = "  (no line break)" if numbered and sign != " " and not line.endswith("\n") else ""
         body = ink.draw(ink.text((shown, _STYLES[sign]), (unended, "dim")), width - numbered * (digits + 1) - 2)
         body = ink.hang(body or [[]], (f"{sign} ", _STYLES[sign]), "  ")

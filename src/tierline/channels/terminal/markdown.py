@@ -19,7 +19,8 @@ from tierline.channels.terminal.ink import Line
 if TYPE_CHECKING:
     from markdown_it.token import Token
 
-OPEN = 3000  # Characters of one block that may wait for its end. Past that, it is drawn in parts.
+OPEN = 2000  # Characters of one block that may wait for its end. Past that, it is drawn in parts.
+_DEEPEST = 19  # The parser drops whatever is nested further.
 _CARRIED = OPEN // 4  # The longest fence or table head that is repeated before the next part.
 # Rich would drop anything that looks like HTML, such as List<String>, and join lines that a model meant to be apart.
 _READ_AS = {"html_inline": "text", "html_block": "code_block", "softbreak": "hardbreak"}
@@ -85,7 +86,8 @@ class Prose:
         if not source.strip():
             return []
         page = _Page(source)
-        lines = ink.draw(page, width - 2)
+        too_deep = any(token.level >= _DEEPEST for token in page.parsed)
+        lines = ink.draw(ink.text(source) if too_deep else page, width - 2)
         # What follows the last block defines links. Those that use them are drawn already, so the addresses stay.
         end = max((token.map[1] for token in page.parsed if token.map), default=0)
         if definitions := "\n".join(source.split("\n")[end:]).strip():

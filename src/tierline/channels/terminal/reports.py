@@ -62,7 +62,11 @@ async def context(bench: Workbench, store: Store) -> RenderableType:
 
 async def tools(bench: Workbench) -> RenderableType:
     rows = [
-        (tool.name, _VERDICTS[verdict], brief(tool.spec.description.strip().partition("\n")[0].partition(". ")[0], 90))
+        (
+            tool.name,
+            _VERDICTS[verdict],
+            brief(tool.spec.description.strip().partition("\n")[0].partition(". ")[0].rstrip(".:"), 90),
+        )
         for tool, verdict in await bench.tools()
     ]
     return _listing(rows, "The agent has no tools.", "cyan", "", "dim")

@@ -3,6 +3,7 @@
 Calls are printed in the order of their tree, so the work of parallel subagents is never interleaved.
 """
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import unquote
@@ -22,6 +23,7 @@ from tierline.core import events as e
 from tierline.core.values import as_text
 
 MESSAGE_LINES = 30  # Of the user's own message, when it is printed back.
+_SUMMARY = re.compile(r"/summary\d+-[0-9a-f]{6}/")  # The model's work on a compaction, which one line stands for.
 _RAIL = ("  │ ", "dim")
 
 
@@ -40,6 +42,7 @@ class Transcript:
         self.queued: list[str] = []  # Messages in the journal that the model has not been shown yet.
         self.latest = ""  # The whole of the last result or thought.
         self.doing = ""  # The item of the plan that is in hand.
+        self.compacting = False
         self._root = Call("", {})
         self._calls: dict[str, Call] = {}
         self._prose: Prose | None = None
@@ -94,6 +97,9 @@ class Transcript:
                 return
             self.seq = event.seq
             self.meter.count(event)
+        self.compacting = bool(_SUMMARY.search(event.path))
+        if self.compacting:
+            return
         match event.type.partition(".")[0]:
             case "text" | "reasoning" | "model":
                 self._model(event)

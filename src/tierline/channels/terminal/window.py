@@ -15,7 +15,7 @@ from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import ThreadedCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import Condition, has_completions
+from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples
 from prompt_toolkit.layout import AnyContainer, ConditionalContainer, Dimension, HSplit, Layout, VerticalAlign
 from prompt_toolkit.layout import Window as Pane
@@ -166,7 +166,7 @@ class Window:
     def _layout(self) -> Layout:
         search = SearchToolbar(backward_search_prompt="  Search history: ", forward_search_prompt="  Search history: ")
         empty = Condition(lambda: not self.buffer.text)
-        placeholder = ConditionalProcessor(AfterInput(self._placeholder, "class:placeholder"), empty)
+        placeholder = ConditionalProcessor(AfterInput(self._placeholder, "class:placeholder"), empty & ~is_searching)
         prompt = Pane(
             BufferControl(self.buffer, [placeholder], search_buffer_control=search.control, preview_search=True),
             height=Dimension(min=1, max=INPUT_ROWS),

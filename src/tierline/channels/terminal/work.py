@@ -105,7 +105,7 @@ class Work:
         state = await read_state(self._store, self._bench.session.id)
         if state.status != "limit":
             return None
-        limits: dict[str, Any] = state.budget or asdict(self._bench.budget or Budget())
+        limits: dict[str, Any] = state.budget or asdict(self._bench.budget)
         used = {
             "steps": state.steps,
             "tokens": state.usage.input_tokens + state.usage.output_tokens,
