@@ -81,7 +81,12 @@ class Compactor:
             return False
         while stop and isinstance(messages[stop], ToolMessage):
             stop -= 1
-        return self._replace([*self._head(stop), *messages[stop:]], "window")
+        return self._drop(stop)
+
+    def _drop(self, stop: int) -> bool:
+        new = [*self._head(stop), *self._thread.messages[stop:]]
+        opens = new and isinstance(new[0], UserMessage)  # Providers want the user to speak first.
+        return self._replace(new if opens else [UserMessage(summaries.LEFT_OUT), *new], "window")
 
     async def _compact(self, room: float) -> bool:
         messages = self._thread.messages
@@ -105,7 +110,7 @@ class Compactor:
         if _size(old) <= length / 4 + 50:  # A summary could be as long.
             return False
         if self._scope.spec.keep_last:
-            return self._replace([*head, *messages[stop:]], "window")
+            return self._drop(stop)
         written = await self._ask_model(old, head, length, int(4 * room))
         summary = summaries.message(written or summaries.transcript(old, length), length)
         return self._replace([summary, *head, *messages[stop:]], "summary" if written else "list")
@@ -130,8 +135,7 @@ class Compactor:
         plan = scope.get(TODOS) if "/" not in scope.path else None
         shown = {message.text for message in tail}
         kept = summaries.kept(plan, {call: text for call, text in thread.lasting.items() if text not in shown}, unknown)
-        head = [*kept, *(message for message in map(thread.message_of, thread.requests) if message not in tail)]
-        return head or [UserMessage(summaries.LEFT_OUT)]
+        return [*kept, *(message for message in map(thread.message_of, thread.requests) if message not in tail)]
 
     def _stub(self, message: Message, length: int) -> Message:
         if not (isinstance(message, ToolMessage) and message.seq) or message.text in self._thread.lasting.values():

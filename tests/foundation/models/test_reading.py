@@ -221,6 +221,8 @@ WRITTEN = [
     (f"<tool_call>{CALL}</tool_call><tool_response>a.txt</tool_response>Done<tool_call>{CALL}", "", "", LS),
     (f"Sure.\n{XML}\n</tool_call>", "", "Sure.", [("shell", {"command": "12", "limit": 3}, None)]),
     (f"[TOOL_CALLS] [{CALL}]", "", "", LS),
+    ('Look.\nAction: shell\nAction Input: {"command": "ls"}\nObservation: a\nFinal Answer: a', "", "Look.", LS),
+    (f"Action:\n{CALL}\nObservation: a.txt\nAction:\n{CALL}", "", "", LS),
     ('[TOOL_CALLS]shell[ARGS]{"command": "ls"}', "", "", LS),
     ('A ` alone.<tool_call>{"name": "shell"}</tool_call> Wait.', "", "A ` alone.", [("shell", {}, None)]),
     (f"```\ncode\n```\n<tool_call>{CALL}</tool_call>", "", "```\ncode\n```", LS),

@@ -14,7 +14,8 @@ _LANDMARK = re.compile(
       | (?P<result> <tool_response> | ^Observation: )
       | (?: <tool_call>\s*+ )? <function=(?P<xml>[^>\s]{1,64})>
       | \[TOOL_CALLS\] (?P<named>[\w-]{1,64}) \[ARGS\]
-      | (?: <tool_call> | \[TOOL_CALLS\] ) \s*+""",
+      | ^Action: [ ]*+ (?P<acted>[\w-]{1,64}) \s*+ ^Action[ ]Input: \s*+
+      | (?: <tool_call> | \[TOOL_CALLS\] | ^Action: ) \s*+""",
     re.MULTILINE | re.VERBOSE,
 )
 _QUOTING = re.compile(r"""\A(?:[ ]{4}|\t|[ ]*>)|(?:["'`(\u201c\u2018\u00ab]|<code>|<pre>)\Z""")
@@ -59,7 +60,8 @@ def _marked(text: str, tools: Container[str]) -> Iterator[tuple[int, Written]]:
                 return
         else:
             tries -= 1
-            calls, end = _xml(mark["xml"], text, at) if mark["xml"] else _json(text, at, tools, mark["named"])
+            name = mark["named"] or mark["acted"]
+            calls, end = _xml(mark["xml"], text, at) if mark["xml"] else _json(text, at, tools, name)
             at = closed.end() if (closed := _CLOSING.match(text, end)) else end
             in_code = before.count("`") % 2 and "`" in text[at:].partition("\n")[0]
             if not (in_code or _QUOTING.search(before) or _TALKED_ABOUT.match(text, at)):
