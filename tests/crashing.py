@@ -20,7 +20,7 @@ class CrashingStore:
 
     def __init__(self, store=None):
         self.store = store or MemoryStore()
-        self.notes = self.store.notes
+        self.notes, self.ledger = self.store.notes, self.store.ledger
         self.restart()
 
     def restart(self):

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from tierline.core.errors import SessionBusyError, StoreError, UsageError
+from tierline.core.ledger import Ledger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import Notes
 from tierline.core.records import Record
@@ -43,6 +44,10 @@ class Store(Protocol):
     @property
     def notes(self) -> Notes:
         """Long-term memory, which no lease guards because it belongs to no session."""
+
+    @property
+    def ledger(self) -> Ledger:
+        """Daily spending and rates, which belong to no session either."""
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         """Become the session's writer, or raise `SessionBusyError` while a live holder has it (unless `force`).

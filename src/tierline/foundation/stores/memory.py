@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
 from tierline.core.store import Lease, Letter, Summary, busy, fenced, inbox_full
+from tierline.foundation.stores.memory_ledger import MemoryLedger
 from tierline.foundation.stores.memory_notes import MemoryNotes
 
 
@@ -22,7 +23,7 @@ class _Session:
 
 class MemoryStore:
     def __init__(self) -> None:
-        self.notes = MemoryNotes()
+        self.notes, self.ledger = MemoryNotes(), MemoryLedger()
         self._sessions: dict[str, _Session] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # `run_sync` may be called from many threads.

@@ -22,6 +22,7 @@ from tierline.core.records import Record
 from tierline.core.store import Lease, Letter, Summary, busy, fenced, inbox_full
 from tierline.foundation.stores import sqlite_file
 from tierline.foundation.stores.presence import Presence, alive
+from tierline.foundation.stores.sqlite_ledger import SqliteLedger
 from tierline.foundation.stores.sqlite_notes import SqliteNotes
 from tierline.foundation.threads import spawn
 
@@ -46,6 +47,10 @@ class SqliteStore:
     @property
     def notes(self) -> SqliteNotes:
         return SqliteNotes(self._reading, self._writing)  # Kept on self, it would be a cycle that holds the file open.
+
+    @property
+    def ledger(self) -> SqliteLedger:
+        return SqliteLedger(self._writing)
 
     def _reset(self) -> None:
         self._pid = os.getpid()

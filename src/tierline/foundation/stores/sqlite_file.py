@@ -29,6 +29,11 @@ MIGRATIONS = [
         "CREATE TABLE notes (user TEXT, number INTEGER NOT NULL, key TEXT NOT NULL, written TEXT, text TEXT)",
         "CREATE UNIQUE INDEX notes_by_user ON notes (user, number)",
     ],
+    [
+        """CREATE TABLE ledger (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, account TEXT NOT NULL, at REAL NOT NULL, amount REAL NOT NULL)""",
+        "CREATE INDEX ledger_by_account ON ledger (account, at, amount)",
+    ],
 ]
 
 
