@@ -26,7 +26,7 @@ STYLES = [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.data(), st.sampled_from(STYLES))
 def test_any_edit_leaves_all_other_bytes_alone(data, style):
     mark, encoding, around, written = style

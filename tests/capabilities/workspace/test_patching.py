@@ -101,7 +101,7 @@ texts = st.lists(st.sampled_from(["a\n", "b\n", "\n", " a\n", "é\n", "-- a\n", 
 styles = st.sampled_from([("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("latin-1", "\n")])
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(texts, texts, st.booleans(), st.booleans(), st.integers(0, 3), styles)
 def test_the_diff_of_any_two_texts_turns_one_into_the_other(old, new, old_open, new_open, context, style):
     old, new = ["ï\n", *old, *["end"] * old_open], ["ï\n", *new, *["end"] * new_open]

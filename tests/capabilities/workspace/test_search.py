@@ -136,7 +136,7 @@ async def test_a_long_line_is_cut_around_its_match_and_a_large_file_is_named(roo
 
 
 async def test_a_regex_that_would_run_for_ever_is_stopped_with_what_it_found(root, monkeypatch):
-    monkeypatch.setattr(search, "SEARCH_SECONDS", 1.0)
+    monkeypatch.setattr(search, "FILE_SECONDS", 1.0)
     fill(root, {"a": "aab", "b": "a" * 100})
 
     first, note = await found(Workspace(root), "grep", "(a+)+b")

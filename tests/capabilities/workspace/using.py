@@ -2,6 +2,7 @@
 
 import pytest
 
+from tierline.capabilities.workspace.toolset import FILE_TOOLS
 from tierline.core.errors import ToolError
 
 
@@ -22,6 +23,8 @@ class Conversation:
 
 
 async def bound(workspace, tool, /, **arguments):
+    if tool in FILE_TOOLS:  # Making all the tools, and trying out the sandbox, takes longer than most tests.
+        return workspace._tool(tool).bind(arguments)
     return {each.name: each for each in await workspace.tools(None)}[tool].bind(arguments)
 
 

@@ -10,6 +10,8 @@ from tierline.capabilities.workspace.diffs import Hunk
 from tierline.capabilities.workspace.text import Document, Splice
 from tierline.core.errors import ToolError
 
+MAX_SEARCHED = 10**9  # Characters of the file, times the hunks and anchors that are each looked for in it.
+
 _LENIENCY: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip)
 
 
@@ -41,6 +43,8 @@ class _Lines:
 
 def patched(data: bytes, hunks: list[Hunk]) -> bytes:
     document = Document(data)
+    if sum(1 + len(hunk.anchors) for hunk in hunks) * len(document.text) > MAX_SEARCHED:
+        raise ToolError(f"a file this large takes {MAX_SEARCHED // len(document.text)} hunks at a time. Send fewer.")
     lines = lines_of(document.text)
     spellings = [_Lines(lines, spell) for spell in _LENIENCY]
     blocks: list[tuple[int, int, list[str]]] = []

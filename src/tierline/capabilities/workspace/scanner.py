@@ -10,14 +10,15 @@ import os
 import re
 import runpy
 import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 _FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 # These can mean something else in a whole file than in a line, or run on from one line through all the others.
-_NEEDS_LINES = re.compile(r"\[\^|\\[AZzWD]|\(\?[^:Pi]|\(\?i[^):]|[*+?}]\+")
+_NEEDS_LINES = re.compile(r"\[\^|\\[AZzWDn]|\\s\\S|\\S\\s|\(\?[^:Pi]|\(\?i[^):]|[*+?}]\+")
 
 
 def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
@@ -25,7 +26,7 @@ def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> N
     decode, legible, lines_of = decoding["decode"], decoding["legible"], decoding["lines_of"]
     search = re.compile(request["pattern"], re.MULTILINE | (re.IGNORECASE if request["ignore_case"] else 0)).search
     at_once, room = not _NEEDS_LINES.search(request["pattern"]), request["room"]
-    for name in request["names"]:
+    for name in _in_time(request["names"], request["seconds"], request["file_seconds"]):
         if (data := _read(name, request["max_bytes"])) is None:
             report({"name": name})
         elif (decoded := decode(data)) and (text := legible(decoded[2])) and (not at_once or search(text)):
@@ -34,6 +35,19 @@ def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> N
                 report({"name": name, "hits": hits})
                 if (room := room - len(hits)) <= 0:
                     return
+
+
+def _in_time(names: list[str], seconds: float, file_seconds: float) -> Iterator[str]:
+    """The names, until the search or one file has taken too long. Then the process ends."""
+    deadline, wound = time.monotonic() + seconds, float("-inf")
+    for name in names:
+        if (now := time.monotonic()) > deadline:
+            sys.exit(1)
+        if now - wound > file_seconds / 10:
+            # This timer works while a match holds the interpreter, and also when whoever started us has been killed.
+            faulthandler.dump_traceback_later(file_seconds, exit=True)
+            wound = now
+        yield name
 
 
 def _read(name: str, limit: int) -> bytes | None:
@@ -56,8 +70,7 @@ def main() -> None:
         print(json.dumps(entry), flush=True)
 
     request = json.loads(sys.stdin.buffer.read())
-    # This timer works while a match holds the interpreter, and also when whoever started us has been killed.
-    faulthandler.dump_traceback_later(request["seconds"], exit=True)
+    faulthandler.dump_traceback_later(request["seconds"], exit=True)  # Even compiling a pattern can be slow.
     warnings.simplefilter("error", FutureWarning)  # Else [[:digit:]] would quietly mean something else.
     try:
         scan(request, report)

@@ -25,7 +25,8 @@ MAX_WIDTH = 300  # Characters of one line.
 MAX_CONTEXT = 20
 MAX_REGEX = 10_000  # Characters.
 MAX_PATHS = 50_000  # For completion.
-SEARCH_SECONDS = 10.0
+SEARCH_SECONDS = 60.0
+FILE_SECONDS = 5.0  # Only a pattern that backtracks without end takes so long over one file.
 FILES_PER_PROCESS = 2000  # Fewer are searched sooner than another process starts.
 
 # Resolved now, because the link in a virtual environment may lie where a tool can change it.
@@ -71,6 +72,7 @@ class Search:
             "room": MAX_RESULTS + 1,
             "max_bytes": disk.MAX_FILE,
             "seconds": SEARCH_SECONDS,
+            "file_seconds": FILE_SECONDS,
             "decoding": decoding.__file__,
         }
         entries, finished = await self._scan(request, names)
@@ -78,7 +80,7 @@ class Search:
             raise ToolError(f"The pattern is not a regex as Python writes them: {problem}. Escape ( [ . with \\.")
         lines = await in_thread(lambda: self._report(entries, min(max(context, 0), MAX_CONTEXT), files_only))
         if not finished:
-            slow = f"The search was stopped after {SEARCH_SECONDS:g} seconds. Use a simpler pattern or a narrower path."
+            slow = "The search took too long, and was stopped. Use a simpler pattern or a narrower path."
             if not lines:
                 raise ToolError(slow)
             lines.append(f"[{slow}]")
