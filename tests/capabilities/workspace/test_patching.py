@@ -115,6 +115,14 @@ def test_the_diff_of_any_two_texts_turns_one_into_the_other(old, new, old_open, 
     assert patched(saved(old), file.hunks) == saved(new)
 
 
+async def test_a_hunk_that_has_lost_its_one_blank_line_still_goes_before_it(root):
+    put(root / "a", "one\n\ntwo\n")
+
+    await apply(root, "--- a/a\n+++ b/a\n@@ -2 +2,2 @@\n+new\n\n")
+
+    assert contents(root) == {"a": b"one\nnew\n\ntwo\n"}
+
+
 async def test_lines_that_a_hunk_only_quotes_keep_their_bytes(root):
     put(root / "a", b"caf\xe9  \r\n\tone\nkept\r\ntwo")
 

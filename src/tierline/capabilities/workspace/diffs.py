@@ -30,7 +30,7 @@ _SIGNATURE = re.compile(r"\n-- \n\d+\.\d+.*\n*\Z")  # As git format-patch ends.
 class Hunk:
     lines: list[tuple[str, str]] = field(default_factory=list)  # Each is " ", "-" or "+", and the text.
     anchors: list[str] = field(default_factory=list)  # Lines that come before it, such as that of its function.
-    line: int | None = None  # Where it says that it starts.
+    line: int | None = None  # How many lines it says come before it.
     at_end: bool = False
     unended: set[str] = field(default_factory=set)  # The kinds of line that have "No newline at end of file".
 
@@ -165,7 +165,7 @@ def _hunks(path: str, body: list[str], *, anchored: bool = False) -> list[Hunk]:
         if line.startswith("@@"):
             hunks.append(hunk := Hunk(anchors=[] if hunk.lines else hunk.anchors))
             if numbers := _NUMBERS.match(line):
-                hunk.line = int(numbers[1])
+                hunk.line = max(0, int(numbers[1]) - (numbers[2] != "0"))  # An empty range names the line before.
             elif anchored and (anchor := line.removeprefix("@@").strip().removesuffix("@@").strip()).strip("."):
                 hunk.anchors.append(anchor)
         elif line.strip() == "*** End of File":

@@ -59,7 +59,7 @@ def patched(data: bytes, hunks: list[Hunk]) -> bytes:
             hint = hints.for_missing(document.text, "\n".join(old) + "\n")
             raise ToolError(f"the lines that hunk {number} keeps or removes are not in it. {hint}")
         blocks += _blocks(hunk, start)
-        cursor, drift = start + len(old), start - hunk.line + 1 if hunk.line and old else drift
+        cursor, drift = start + len(old), start - hunk.line if hunk.line is not None and old else drift
         if hunk.unended and cursor == len(lines):
             ended = hunk.unended == {"-"}
     blocks.sort(key=lambda block: block[:2])
@@ -89,7 +89,7 @@ def _locate(spellings: list[_Lines], hunk: Hunk, old: list[str], cursor: int, dr
         if anchored and first is not None:
             return first
         if hunk.line is not None:
-            said = max(0, hunk.line - 1 + drift)
+            said = max(0, hunk.line + drift)
             if near := [line for line in (lines.after(old, said), lines.before(old, said)) if line is not None]:
                 return min(near, key=lambda line: abs(line - said))
         elif (first := lines.after(old, 0) if first is None and not anchored else first) is not None:
