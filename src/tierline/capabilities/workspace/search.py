@@ -17,7 +17,7 @@ from tierline.capabilities.workspace.boundary import Boundary
 from tierline.capabilities.workspace.listing import explained
 from tierline.capabilities.workspace.text import Document
 from tierline.core.errors import ToolError
-from tierline.foundation.threads import in_thread
+from tierline.foundation.threads import in_thread, spawn
 
 MAX_RESULTS = 200  # Paths, or matching lines.
 MAX_OUTPUT = 30_000  # Characters of matches, which then fit on one page.
@@ -104,14 +104,12 @@ class Search:
         count = min(os.cpu_count() or 1, 8, len(names) // FILES_PER_PROCESS + 1)
         shares = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
         processes: list[subprocess.Popen[bytes]] = []
+        exchanges = []
         try:
-            processes.extend(self._scanner() for _ in shares)
-            outputs = await asyncio.gather(
-                *(
-                    in_thread(functools.partial(_exchange, process, {**request, "names": share}))
-                    for process, share in zip(processes, shares, strict=True)
-                )
-            )
+            for share in shares:  # Each gets its thread at once, which closes its pipes however this call ends.
+                processes.append(process := self._scanner())
+                exchanges.append(spawn(functools.partial(_exchange, process, {**request, "names": share})))
+            outputs = await asyncio.gather(*map(asyncio.wrap_future, exchanges))
         finally:
             for process in processes:
                 process.kill()
