@@ -46,3 +46,9 @@ def test_the_prompt_shows_a_diff_and_always_is_remembered_until_it_is_forgotten(
         asked = tierline("run", "go", *using(server))
 
     assert (asked.returncode, "+oat oat oat milk" in asked.stderr) == (3, True)
+
+
+def test_serving_with_yes_is_refused_where_commands_would_have_no_sandbox(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = tierline("mcp", "--yes", "--model", "openai-chat:m", "--base-url", "http://127.0.0.1:9")
+    assert (done.returncode, "give --sandbox off" in done.stderr) == (2, True)

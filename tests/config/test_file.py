@@ -47,6 +47,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
         (b'[policy]\ndeny = "order"', "Expected `array`, got `str` - at `policy.deny`"),
         (b"[budget]\nsteps = 0", "steps must be a whole number above 0"),
         (b"[budget]\nusd = 1", "usd cannot be enforced yet"),
+        (b'mode = "yolo"', "mode cannot be 'yolo'. Choose from: plan, ask"),
+        (b'strategy = "guess"', "Choose from: react"),
         (b"\nmodel = local", "not valid TOML.*line 2"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (b"tools = " + b"[" * 5000, "nested too deeply"),

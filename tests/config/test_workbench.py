@@ -103,8 +103,9 @@ async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_or
 
     assert [message["content"] for message in server.requests[-1]["messages"][1:]] == ["one", "Done: one", "again"]
     assert [(each.number, each.text) for each in await bench.turns()] == [(1, "one"), (2, "again")]
-    with pytest.raises(UsageError, match="has turns 1 to 2"):
-        await bench.rewind(3)
+    for number in (0, 3):
+        with pytest.raises(UsageError, match="has turns 1 to 2"):
+            await bench.rewind(number)
     await bench.switch(original)
     assert len(await bench.turns()) == 3
 
@@ -163,7 +164,7 @@ async def test_a_mode_applies_at_once_and_the_model_is_told_of_plan_mode(opened,
         ('mode = "full"\nsandbox = "off"', False, ("ask", "workspace-write")),
         ('mode = "auto-edit"', False, ("ask", "workspace-write")),
         ('mode = "full"\nsandbox = "off"', True, ("full", "off")),
-        ('mode = "plan"\nsandbox = "read-only"\n[memory]', False, ("plan", "read-only")),
+        ('mode = "Plan"\nsandbox = "read-only"\n[memory]', False, ("plan", "read-only")),
     ],
 )
 async def test_a_folder_that_is_not_trusted_can_only_tighten_mode_and_sandbox(opened, settings, trusted, expected):

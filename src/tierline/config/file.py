@@ -18,6 +18,7 @@ from tierline.foundation.models.settings import Settings
 from tierline.governance.budget import Budget
 from tierline.governance.modes import Mode
 from tierline.governance.policy import Policy
+from tierline.orchestration.strategies import NAMES as STRATEGIES
 
 NAME = "tierline.toml"
 MAX_BYTES = 1 << 20
@@ -191,6 +192,9 @@ def _keys(table: dict[str, Any], shape: type[Struct], where: str) -> dict[str, A
 
 
 def _nested(key: str, value: Any, kind: Any) -> Any:
+    choices = STRATEGIES if key == "strategy" else get_args(kind) if get_origin(kind) is Literal else ()
+    if choices and isinstance(value, str) and (value := value.strip().lower()) not in choices:
+        raise UsageError(f"{key} cannot be {value!r:.60}. Choose from: {', '.join(choices)}.")
     shape = next((one for one in (kind, *get_args(kind)) if isinstance(one, type) and issubclass(one, Struct)), None)
     if not shape or not isinstance(value, dict):
         return value

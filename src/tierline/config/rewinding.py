@@ -48,7 +48,8 @@ def turns(events: Sequence[Event]) -> list[Turn]:
 async def rewind(store: Store, session: str, turn: int, checkpoints: Checkpoints | None, *, force: bool) -> Rewound:
     commands = Commands(store, session)
     events = await commands.events()
-    if not 1 <= turn <= len(found := turns(events)):
+    found = turns(events)
+    if not 1 <= turn <= len(found):
         have = f"has turns 1 to {len(found)}" if found else "has no turns yet"
         raise UsageError(f"Session {session} {have}, so it cannot be rewound to turn {turn}.")
     if await store.held(session):

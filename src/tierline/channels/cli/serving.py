@@ -42,6 +42,9 @@ def mcp(port: int | None, host: str, as_agent: bool, **given: Any) -> int:
         project = _ToolsOnly(**vars(project))
     with redirect_stdout(sys.stderr):
         setup = project.start(flags.journals, {})
+    shell = setup.assembly.workspace(setup.agent.model.name).shell if setup.assembly else None
+    if flags.yes and shell and shell.sandbox_problem:
+        raise UsageError(f"{shell.sandbox_problem} To let --yes approve commands without one, give --sandbox off.")
     if whole:
         tool = delegate_tool(setup.agent, flags.python_agent.description if flags.python_agent else "")
         served = AgentSpec(setup.agent.name, setup.agent.model, tools=[tool])
