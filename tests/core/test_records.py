@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tierline.core.errors import StoreError
 from tierline.core.events import EPOCH, ValueRecorded
-from tierline.core.records import GENESIS, Record, seal, stamp, unseal, verified
+from tierline.core.records import GENESIS, Record, first_flaw, seal, stamp, unseal, verified
 
 
 def chain():
@@ -31,12 +31,23 @@ def test_removing_repeating_or_reordering_events_is_found(order):
         list(verified(records[index] for index in order))
 
 
-def test_a_payload_can_be_erased_and_the_chain_still_verifies():
+def test_a_payload_that_was_erased_off_the_record_is_found():
     records = chain()
     records[2] = records[2].erased()
-    assert list(verified(records)) == records
-    with pytest.raises(StoreError, match="erased"):
-        unseal(records[2])
+    assert first_flaw(records) == (3, "was emptied, and no erasure accounts for that")
+
+
+def test_bytes_cannot_move_between_a_payload_and_its_salt():
+    records = chain()
+    records[1] = records[1]._replace(salt=records[1].salt + b"{", payload=records[1].payload[1:])
+    assert first_flaw(records) == (2, "was changed")
+
+
+def test_a_flaw_says_whether_the_event_was_changed_removed_or_moved():
+    a, b, c, d, e = chain()
+    assert first_flaw([a, b._replace(actor="ana"), c, d, e]) == (2, "was changed")
+    assert first_flaw([a, c, d, e]) == (2, "was removed")
+    assert first_flaw([a, c._replace(seq=2), b._replace(seq=3), d, e]) == (2, "was moved")
 
 
 def test_the_same_payload_leaves_a_different_digest_each_time():

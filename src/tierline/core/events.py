@@ -49,6 +49,16 @@ class SessionForked(Event, frozen=True):
     nonce: str
 
 
+class SessionErased(Event, frozen=True):
+    """The actor erased the content of every earlier event. No event follows this one."""
+
+    type = "session.erased"
+    session: str
+    reason: str
+    copied: int = 0  # How many of the events were copies of another session's.
+    spent: tuple[dict[str, Any], ...] = ()  # By day, model and user, so that the accounts still add up.
+
+
 class InputReceived(Event, frozen=True):
     """A goal, a steering message, a subagent's task, or (with `nudge`) the runtime's own word to the model."""
 

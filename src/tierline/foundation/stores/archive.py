@@ -1,0 +1,118 @@
+"""One session as a JSON Lines file: a header, and then a line for each event. What is read from one has been verified.
+
+A payload lies in its line byte for byte as it was hashed, so the file both reads as JSON and proves itself.
+"""
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import msgspec
+
+from tierline.core.errors import StoreError, UsageError
+from tierline.core.events import EPOCH
+from tierline.core.records import MICROSECOND, Record, first_flaw, owner
+
+FORMAT = "tierline.session"
+VERSION = 1
+MAX_BYTES = 1 << 30
+MAX_HEADER = 4096  # So that a large file of another kind is refused at once.
+
+
+class _Format(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Header(_Format):
+    session: str
+    events: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Line(msgspec.Struct, forbid_unknown_fields=True):
+    seq: int
+    type: str
+    path: str
+    actor: str
+    payload: msgspec.Raw
+    at: Annotated[datetime, msgspec.Meta(tz=True)]
+    version: int
+    salt: str
+    hash: str
+
+
+def write(session: str, records: Iterable[Record], file: BinaryIO) -> None:
+    """Write a whole journal to a file that is open in binary mode. One that does not verify is refused."""
+    records = list(records)
+    if flaw := first_flaw(records):
+        raise StoreError(f"Event {flaw.seq} of session {session} {flaw.fate}, so an export of it would not verify.")
+    file.write(msgspec.json.encode(_Header(FORMAT, VERSION, session, len(records))) + b"\n")
+    for r in records:
+        payload = msgspec.Raw(r.payload or b"null")
+        line = _Line(r.seq, r.type, r.path, r.actor, payload, r.time, r.version, r.salt.hex(), r.hash.hex())
+        file.write(msgspec.json.encode(line) + b"\n")
+
+
+def read(path: str | os.PathLike[str]) -> tuple[str, list[Record]]:
+    """The session's id and its records. Raises `UsageError` for any other file, and `StoreError` for a damaged one."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            header = _header(path, file)
+            records = [_record(path, number, line) for number, line in _lines(path, file)]
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    if flaw := first_flaw(records):
+        raise _damaged(path, f"event {flaw.seq} {flaw.fate}")
+    if len(records) != header.events:
+        raise _damaged(path, f"it ends at event {len(records)}, and its first line says {header.events}")
+    if (named := owner(records)) != header.session:
+        raise _damaged(path, f"its first line names session {header.session!r}, and its events are those of {named!r}")
+    return header.session, records
+
+
+def _header(path: Path, file: BinaryIO) -> _Header:
+    line = b""
+    while not line.strip() and (more := file.readline(MAX_HEADER)) and len(line) < MAX_HEADER:
+        line += more.removeprefix(codecs.BOM_UTF8)
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{path} is UTF-16. Save it as UTF-8, or make it with: tierline export SESSION --output FILE")
+    try:
+        found = msgspec.json.decode(line, type=_Format)
+        if found.format == FORMAT and found.version > VERSION:
+            raise UsageError(f"A newer Tierline wrote {path} (format {found.version}). Upgrade to open it.")
+        if found.format == FORMAT:
+            return msgspec.json.decode(line, type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    raise UsageError(f"{path} is not an exported session. Make one with: tierline export SESSION --output FILE")
+
+
+def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, numbered as the events that they should be."""
+    size, number = 0, 0
+    known = os.fstat(file.fileno()).st_size  # Nought for a pipe.
+    for line in iter(partial(file.readline, 1 if known > MAX_BYTES else MAX_BYTES + 1), b""):
+        if max(known, size := size + len(line)) > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20:,} MiB, which is the limit for one session.")
+        if line.strip():
+            yield (number := number + 1), line
+
+
+def _record(path: Path, number: int, text: bytes) -> Record:
+    try:
+        line = msgspec.json.decode(text, type=_Line)
+        payload = msgspec.json.format(line.payload, indent=-1)  # A formatter may have added spaces.
+        envelope = (line.seq, line.type, line.version, (line.at - EPOCH) // MICROSECOND, line.path, line.actor)
+        content = None if payload == b"null" else payload
+        return Record(*envelope, content, bytes.fromhex(line.salt), bytes.fromhex(line.hash))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise _damaged(path, f"event {number} cannot be read ({error})") from None
+
+
+def _damaged(path: Path, what: str) -> StoreError:
+    return StoreError(f"{path} is not as it was exported: {what}. Restore the file, or export the session again.")
