@@ -56,7 +56,8 @@ async def test_an_older_schema_is_migrated(tmp_path, monkeypatch):
     sqlite_file.connect(tmp_path / "s.db").close()
     monkeypatch.setattr(sqlite_file, "MIGRATIONS", [*sqlite_file.MIGRATIONS, ["CREATE TABLE added (x)"]])
     with closing(sqlite_file.connect(tmp_path / "s.db")) as db:
-        assert db.execute("SELECT *, (SELECT count(*) FROM added) FROM pragma_user_version").fetchone() == (2, 0)
+        version = db.execute("SELECT *, (SELECT count(*) FROM added) FROM pragma_user_version").fetchone()
+        assert version == (len(sqlite_file.MIGRATIONS), 0)
 
 
 def test_the_default_store_is_one_file_for_each_folder_outside_it(tmp_path, monkeypatch):

@@ -184,12 +184,14 @@ async def test_each_users_notes_are_bounded_and_removing_one_makes_room(stores):
     assert await notes.add("ada", "more", "More.", NOON) == MAX_NOTES + 1
 
 
-async def test_the_ledger_books_only_what_fits_within_its_span_and_takes_corrections(store):
+async def test_the_ledger_books_only_what_fits_within_its_span_and_takes_corrections(stores):
+    store, other = stores
+
     async def book(amount, at, account="a"):
         return await store.ledger.book(account, amount, limit=10, since=at - 60, at=at)
 
     first = await book(6, 100)
     assert (await book(5, 110), (await book(5, 110, "b")).used) == ((None, 6, 100), 0)
-    await store.ledger.settle(first.number, 2)
+    await other.ledger.settle(first.number, 2)
     assert (await book(8, 120)).number is not None
     assert (await book(3, 161)) == (None, 8, 120)
