@@ -70,14 +70,14 @@ async def read(model, tools=(), **options):
 
 async def test_old_results_shrink_first_and_can_be_read_again_while_the_journal_keeps_them():
     def reread(history):
-        return call("read_more", id=int(re.search(r"id=(\d+)", history[2].text)[1]), offset=0)
+        return call("read_more", id=int(re.search(r"id=(\d+)", history[2].text)[1]), offset=200)
 
     model = Reader(pages(10), window=4000)
     model.turns.insert(-1, reread)
     session, result, how = await read(model)
 
     assert (result.status, set(how), model.refused) == ("completed", {"shrink"}, 0)
-    assert ("Shortened" in texts(model)[2], texts(model)[-1]) == (True, f"{await page(0, 1500)}\n\n[End.]")
+    assert ("Shortened" in texts(model)[2], texts(model)[-1]) == (True, f"{(await page(0, 1500))[200:]}\n\n[End.]")
     assert [event.value for event in await of_type(session, "tool.finished")][:10] == [
         await page(n, 1500) for n in range(10)
     ]
@@ -249,3 +249,40 @@ async def test_two_thousand_steps_fit_eight_thousand_tokens_and_the_late_ones_co
     for costs in (sent, stored):
         quarter = len(costs) // 4
         assert sum(costs[-quarter:]) / sum(costs[quarter : 2 * quarter]) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("stated", "real", "rules"), [(None, 4000, 0), (8000, 8000, 3800)])
+async def test_a_result_can_be_read_to_its_end_in_whatever_room_is_left(stated, real, rules):
+    @tool(effect="read")
+    async def book() -> str:
+        return "".join(f"line {number}\n" for number in range(1200)).replace("line 700\n", "NEEDLE\n")
+
+    def read_on(history):
+        if "NEEDLE" in history[-1].text:
+            return "Found."
+        model.turns.append(read_on)
+        id, offset = re.search(r"(?:id=(\d+), |use )offset=(\d+)", history[-1].text).groups()
+        ids.extend([int(id)] if id else [])
+        return call("read_more", id=ids[-1], offset=int(offset))
+
+    model, ids = Reader([], window=stated, real=real), []
+    model.turns = [call("book"), read_on]
+    _, result, _ = await read(model, [book], instructions="Rule. " * rules, budget=Budget(steps=20))
+    assert result.output == "Found."
+
+
+async def test_in_very_little_room_the_model_is_not_asked_for_a_summary_at_every_step():
+    _, result, _ = await read(Reader(pages(40, 1000), window=8000), instructions="Rule. " * 4800)
+    assert (result.status, result.steps <= 41 + 40 // 4 + 1) == ("completed", True)
+
+
+async def test_one_refusal_by_mistake_does_not_narrow_the_window_for_good():
+    rounds = [*pages(3), ModelError("Too long.", kind="overflow"), *pages(40)[3:]]
+    _, result, how = await read(Reader(rounds, window=200_000))
+    assert (result.status, len(how)) == ("completed", 1)
+
+
+async def test_a_request_that_met_a_limit_is_kept_when_the_next_only_says_to_go_on():
+    session, _, _ = await read(model := Reader(pages(20, 50)), keep_last=4, budget=Budget(steps=5))
+    await session.run("Go on")
+    assert texts(model)[:2] == [GOAL, "Go on"]

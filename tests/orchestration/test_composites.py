@@ -189,7 +189,10 @@ async def test_a_composite_that_fails_does_not_cut_its_live_write_short():
     session, _ = flow(body)
     await session.run("go")
     finished = [(event.tool, event.outcome, event.value) for event in await of_type(session, "tool.finished")]
-    assert finished == [("stall", "ok", "released"), ("flow", "error", "ValueError: oops")]
+    assert finished == [
+        ("stall", "ok", "released"),
+        ("flow", "error", "ValueError: oops\nThese writes were made before that, so do not repeat them: stall (1)."),
+    ]
 
 
 async def test_a_composite_that_ends_on_an_unknown_write_cannot_be_repeated_without_a_person(shop):

@@ -124,7 +124,7 @@ async def test_an_error_has_its_line_what_was_printed_and_the_calls_that_were_ma
         "    await stock(sku=[])",
     ]
     assert "RuntimeError: The arguments do not fit stock" in error
-    assert "These calls did run, so do not repeat those that write: order (1)." in error
+    assert "These writes were made before that, so do not repeat them: order (1)." in error
 
 
 @pytest.mark.parametrize(

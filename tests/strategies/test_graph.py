@@ -1,5 +1,6 @@
 import asyncio
 import operator
+import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -169,3 +170,45 @@ def test_the_drawing_shows_routers_joins_and_subgraphs():
         'n1 & n2 -.->|"say #34;no#34;"| n1',
         "n1 & n2 -.-> n3",
     ]
+
+
+async def test_a_pause_waits_for_a_plain_node_and_neither_that_nor_a_router_runs_again(monkeypatch):
+    monkeypatch.setattr("tierline.orchestration.run.GRACE", 0)
+    ran = []
+
+    def slow(state):
+        time.sleep(0.05)
+        ran.append("slow")
+
+    async def ask(ctx, state):
+        await ctx.confirm("ok", "Go on?")
+
+    def route(state) -> list[Literal["slow", "ask"]]:
+        ran.append("route")
+        return ["slow", "ask"]
+
+    session = Agent(Scripted(), strategy=Graph(Data, [slow, ask], {"start": route, ("slow", "ask"): "end"})).session()
+    await session.answer((await session.run("tides")).questions[0].id, approve=True)
+    assert ((await session.resume()).status, ran) == ("completed", ["route", "slow"])
+
+
+async def test_a_node_that_failed_goes_on_once_it_is_mended_and_repeats_no_write(shop):
+    prices = {}
+
+    async def buy(ctx, state):
+        return {"text": await ctx.call("buy", shop.order, sku="A") + prices["A"]}
+
+    session = Agent(Scripted(), strategy=Graph(Data, [buy], {"start": "buy", "buy": "end"}, output="text")).session()
+    assert (await session.run("tides")).error == "The node buy failed. KeyError: 'A'"
+    prices["A"] = " at 3"
+    assert ((await session.resume()).output, shop.orders) == ("ordered 1 of A at 3", [("A", 1)])
+
+
+def test_a_subgraph_must_merge_a_shared_field_as_its_parent_does():
+    @dataclass
+    class Plain:
+        log: list[str]
+
+    inner = Graph(Plain, logs("a"), {"start": "a", "a": "end"}, name="inner")
+    with pytest.raises(ValueError, match="log must have a reducer both here and in inner"):
+        Graph(Data, [inner], {"start": "inner", "inner": "end"})

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from tests.shop import Stall, of_type, results
+from tests.shop import Stall, results
 from tierline import Agent, Context, Policy, ToolError, workflow
 from tierline.orchestration import composite, run
 from tierline.testing import Scripted, call
@@ -319,13 +319,79 @@ async def test_a_tool_that_is_named_and_missing_is_an_error_and_loses_no_approva
     assert (await paused.resume()).output == "ordered 1 of A"
 
 
-async def test_a_message_sent_meanwhile_is_the_next_request_of_the_same_run():
+async def test_a_workflow_refuses_messages_and_files_that_it_could_not_use(shop):
+    await (paused := session(original, tools=[shop.order])).run("go")
+    with pytest.raises(ValueError, match="takes no messages"):
+        await paused.send("Thanks")
+    with pytest.raises(ValueError, match="takes no files"):
+        await paused.run("go", files=[b"%PDF-1.4"])
+
+
+@pytest.mark.parametrize("delay", [0, 0.05])
+async def test_a_race_between_branches_of_different_depths_has_the_same_winner_after_a_pause(delay):
+    async def quote(name: str, seconds: float):
+        await asyncio.sleep(seconds)
+        return name
+
     async def flow(ctx: Context, goal: str):
-        return await ctx.ask("name", "Name?") if goal == "first" else goal
+        deep = ctx.map("a", lambda ctx, name: ctx.call("quote", quote, name=name, seconds=0), "A")
+        racing = [asyncio.create_task(branch) for branch in (deep, ctx.call("b", quote, name="B", seconds=delay))]
+        winners.append([await next_one for next_one in asyncio.as_completed(racing)])
+        await ctx.confirm("ok", "Go on?")
 
-    await (paused := session(flow)).run("first")
-    await paused.send("second")
-    await paused.answer("q1", value="A")
+    winners = []
+    await (paused := session(flow)).run("go")
+    assert ((await paused.resume()).status, winners[1]) == ("waiting", winners[0])
 
-    assert (await paused.resume()).output == "second"
-    assert [event.output for event in await of_type(paused, "strategy.finished")] == ["A", "second"]
+
+@pytest.mark.parametrize("step", ["call", "confirm"])
+async def test_an_approval_that_comes_after_its_deadline_is_too_late_though_nobody_resumed(shop, step, monkeypatch):
+    monkeypatch.setattr(run, "NAP", -60)
+
+    async def flow(ctx: Context, goal: str):
+        asking = ctx.call("buy", shop.order, sku="A") if step == "call" else ctx.confirm("buy", "Buy?")
+        buy, deadline = map(asyncio.create_task, [asking, ctx.sleep("deadline", -2)])
+        await asyncio.wait([buy, deadline], return_when=asyncio.FIRST_COMPLETED)
+        late = deadline.done() and buy.cancel()
+        await ctx.ask("more", "More?")
+        return late
+
+    await (paused := session(flow, policy=Policy(ask=["order"]))).run("go")
+    await paused.answer("q1", approve=True)
+    monkeypatch.setattr(run, "NAP", 5)
+    await paused.resume()
+    await paused.answer("q2", value="no")
+    assert ((await paused.resume()).output, shop.orders) == (True, [])
+
+
+async def test_a_branch_that_is_slow_between_its_steps_is_not_taken_for_changed_code(shop):
+    async def one(ctx, sku):
+        await asyncio.sleep(0.2 * (sku == "A"))
+        await ctx.call("count", shop.stock, sku=sku)
+        await ctx.record("wait", lambda: asyncio.sleep(0.3 * (sku == "B")))
+
+    async def flow(ctx: Context, goal: str):
+        await ctx.map("all", one, "AB")
+        await ctx.confirm("ok", "Go on?")
+
+    await (paused := session(flow)).run("go")
+    assert (await paused.resume()).status == "waiting"
+
+
+async def test_a_step_inside_a_record_is_refused(shop):
+    async def flow(ctx: Context, goal: str):
+        await ctx.record("outer", lambda: ctx.call("buy", shop.order, sku="A"))
+
+    assert ("is inside ctx.record" in (await session(flow).run("go")).error, shop.orders) == (True, [])
+
+
+async def test_a_workflow_that_fails_as_a_tool_tells_the_model_of_its_writes(shop):
+    @workflow
+    async def restock(ctx: Context):
+        await ctx.call("buy", shop.order, sku="A")
+        raise ToolError("Try again.")
+
+    await Agent(model := Scripted(call("restock"), "ok"), tools=[restock]).run("go")
+    assert results(model) == [
+        "Error: Try again.\nThese writes were made before that, so do not repeat them: order (1)."
+    ]

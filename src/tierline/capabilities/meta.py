@@ -12,6 +12,7 @@ from tierline.capabilities.functions import tool
 from tierline.core.context import AgentSpec, Context, Described
 from tierline.core.tools import Tool
 
+WRITE_TODOS = "write_todos"
 TODOS = "todos"  # The session's value that channels display.
 
 
@@ -33,7 +34,7 @@ class Todos:
             ctx.set(TODOS, todos)
             return f"{sum(todo['status'] == 'done' for todo in todos)} of {len(todos)} done."
 
-        return replace(tool(write_todos, effect="read").as_tool(), pinned=True)
+        return replace(tool(write_todos, effect="read", name=WRITE_TODOS).as_tool(), pinned=True)
 
 
 class AskUser:

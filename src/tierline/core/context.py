@@ -43,6 +43,7 @@ class Strategy:
     name: str
     present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple
     workflow: Callable[[Any, str], Awaitable[object]] | None = None
+    converses: bool = True  # Whether it can use files, and messages that come while it works.
     steps: int = 50  # The budget of an agent that names none.
 
 

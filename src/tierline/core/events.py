@@ -122,6 +122,7 @@ class ContextCompacted(Event, frozen=True):
     messages: tuple[Message, ...]
     how: Compaction = "plugin"
     shrunk: tuple[int, ...] = ()
+    page: int | None = None  # The length at which texts are cut from here on, if that has to be less.
 
 
 class ContextHanded(Event, frozen=True):
@@ -136,11 +137,19 @@ class StrategyStarted(Event, frozen=True):
 
     type = "strategy.started"
     name: str
+    converses: bool = False  # Whether it takes messages while it works.
 
 
 class StrategyFinished(Event, frozen=True):
     type = "strategy.finished"
     output: Any
+
+
+class PartStarted(Event, frozen=True):
+    """A part of a workflow, such as a graph's node. It has ended once a value is recorded at its path."""
+
+    type = "part.started"
+    name: str
 
 
 class SleepStarted(Event, frozen=True):

@@ -49,7 +49,10 @@ class Commands:
     async def send(self, text: str, *, by: str | None = None) -> None:
         """Queue a message. A running agent reads it before its next step; any other, when it next runs."""
         message = InputReceived(checked_text(text, "The message"))
-        if len((await self._existing()).root.inbox) >= MAX_INBOX:
+        state = await self._existing()
+        if state.unfinished and (task := state.root.task) and not task.converses:
+            raise UsageError(f"The workflow {task.name} takes no messages. Answer its questions, or cancel it.")
+        if len(state.root.inbox) >= MAX_INBOX:
             raise inbox_full(self.id)
         await self._post(message, by or "user", wait=False)
 

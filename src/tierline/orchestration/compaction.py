@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
-from tierline.capabilities.meta import TODOS
+from tierline.capabilities.meta import WRITE_TODOS
 from tierline.core.context import AgentSpec
 from tierline.core.errors import ToolError
 from tierline.core.events import Compaction
@@ -21,7 +20,7 @@ from tierline.core.messages import Message, Request, ToolMessage, UserMessage
 from tierline.core.values import digest
 from tierline.orchestration import summaries
 from tierline.orchestration.run import AgentStoppedError
-from tierline.orchestration.thread import READ_MORE, Thread, tokens
+from tierline.orchestration.thread import READ_MORE, Thread, fixed_tokens, tokens
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
@@ -32,14 +31,16 @@ SHRUNK = 0.6  # Shrinking old results is enough if it comes down to this.
 TAIL = 0.3  # The latest rounds, which are left as they are.
 SUMMARY = 0.15
 STUB = 200  # Characters that a shrunk result keeps.
+MIN_TURNS = 4  # From one summary by the model to the next. In less room than that, the list has to do.
 MAX_OVERFLOWS = 8  # In a row.
 
 
 class Compactor:
     def __init__(self, scope: Scope, thread: Thread) -> None:
         self._scope, self._thread = scope, thread
-        self._learnt: float | None = None  # The window in our own tokens, once the model has refused a request.
-        self._overflows = (0, 0)  # The turn of the last one, and their number in it.
+        self._learnt: float | None = None  # The window in our own tokens, once the model has refused in two turns.
+        self._overflows = (-1, 0)  # The turn of the last one, and their number in it.
+        self._summarised = -MIN_TURNS
 
     async def make_room(self, request: Request) -> bool:
         """Compact ahead of the window. Returns whether anything changed."""
@@ -57,8 +58,10 @@ class Compactor:
         """The model refused the request as too long. Make the next one smaller, or stop."""
         thread, (turn, count) = self._thread, self._overflows
         self._overflows = (thread.turns, count + 1 if turn == thread.turns else 1)
-        self._learnt = 0.9 * (thread.tokens + _fixed(request))
-        room = self._learnt - _size(self._head(len(thread.messages))) - _fixed(request)
+        window = 0.9 * (thread.tokens + _fixed(request))
+        if self._learnt or turn not in (-1, thread.turns):  # The first may have been the server's mistake.
+            self._learnt = window
+        room = window - _size(self._head(len(thread.messages))) - _fixed(request)
         if self._overflows[1] > MAX_OVERFLOWS or not await self._compact(max(0.0, room)):
             raise AgentStoppedError(
                 f"{error} Nothing more can be left out: the instructions, tools, request, plan and skills take about "
@@ -94,12 +97,14 @@ class Compactor:
         stop = min(last, _tail(messages, TAIL * room))
         most = _size(self._head(len(messages))) + SHRUNK * room
         shrunk = [*(self._stub(message, STUB) for message in messages[:stop]), *messages[stop:]]
+        page = None
         if _size(messages[last:]) > SHRUNK * room:  # The last round alone is too much. Its results share what there is.
-            each = int(4 * TAIL * room) // (len(messages) - last)
+            page = min(self._thread.page, max(2 * STUB, int(4 * TAIL * room)))
+            each = page // max(1, len(messages) - last - 1)
             shrunk[last:] = [self._stub(message, max(STUB, each)) for message in messages[last:]]
-        if _size(shrunk) <= most and self._replace(shrunk, "shrink"):
+        if _size(shrunk) <= most and self._replace(shrunk, "shrink", page):
             return True
-        if self._replace([*messages[:stop], *shrunk[stop:]], "shrink"):
+        if self._replace([*messages[:stop], *shrunk[stop:]], "shrink", page):
             return True
         return await self._summarise(stop if _size(messages[stop:]) <= SHRUNK * room else len(messages), room)
 
@@ -111,9 +116,13 @@ class Compactor:
             return False
         if self._scope.spec.keep_last:
             return self._drop(stop)
-        written = await self._ask_model(old, head, length, int(4 * room))
+        written = None
+        if self._thread.turns >= self._summarised + MIN_TURNS:
+            self._summarised, written = self._thread.turns, await self._ask_model(old, head, length, int(4 * room))
         summary = summaries.message(written or summaries.transcript(old, length), length)
-        return self._replace([summary, *head, *messages[stop:]], "summary" if written else "list")
+        # A request that came last would read as if nothing had been done about it.
+        new = [summary, *head, *messages[stop:]] if messages[stop:] else [*head, summary]
+        return self._replace(new, "summary" if written else "list")
 
     async def _ask_model(self, old: list[Message], head: list[Message], length: int, most: int) -> str | None:
         """The model's summary, if it gives one that has the parts asked for."""
@@ -132,10 +141,11 @@ class Compactor:
             call for call in scope.run.state.unknown if "/" not in scope.path or call.path.startswith(scope.path)
         ]
         tail = thread.messages[stop:]
-        plan = scope.get(TODOS) if "/" not in scope.path else None
+        plan = thread.latest.get(WRITE_TODOS)
         shown = {message.text for message in tail}
         kept = summaries.kept(plan, {call: text for call, text in thread.lasting.items() if text not in shown}, unknown)
-        return [*kept, *(message for message in map(thread.message_of, thread.requests) if message not in tail)]
+        requests = map(thread.message_of, thread.unsettled + thread.requests)
+        return [*kept, *(message for message in requests if message not in tail)]
 
     def _stub(self, message: Message, length: int) -> Message:
         if not (isinstance(message, ToolMessage) and message.seq) or message.text in self._thread.lasting.values():
@@ -143,17 +153,18 @@ class Compactor:
         if len(message.text) <= length + 200 and not (message.files and length == STUB):
             return message
         files = " Its files are left out." if message.files else ""
-        note = f"[Shortened to save room.{files} To read it all, call {READ_MORE} with id={message.seq}, offset=0.]"
+        rest = f" To read on, call {READ_MORE} with id={message.seq}, offset={length}." * (len(message.text) > length)
+        note = f"[Shortened to save room.{files}{rest}]"
         return replace(message, text=f"{message.text[:length]}\n{note}", files=())
 
-    def _replace(self, new: list[Message], how: Compaction) -> bool:
+    def _replace(self, new: list[Message], how: Compaction, page: int | None = None) -> bool:
         thread = self._thread
         if _size(new) >= thread.tokens:
             return False
         change = thread.change_to(new)
         pairs = zip(thread.messages, new, strict=True) if how == "shrink" else ()
         shrunk = tuple(now.seq for was, now in pairs if now is not was and isinstance(now, ToolMessage))
-        self._scope.run.journal.record(replace(change, how=how, shrunk=shrunk), self._scope.path)
+        self._scope.run.journal.record(replace(change, how=how, shrunk=shrunk, page=page), self._scope.path)
         return True
 
 
@@ -172,4 +183,4 @@ def _size(messages: Sequence[Message]) -> int:
 
 
 def _fixed(request: Request) -> int:
-    return len(msgspec.json.encode([request.instructions, request.tools])) // 4
+    return fixed_tokens(request.instructions, request.tools)

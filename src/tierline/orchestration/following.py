@@ -36,7 +36,8 @@ async def follow(scope: Scope) -> Any:
         elif thread.outcome and thread.answer:
             return thread.outcome.output
         else:
-            run.journal.record(StrategyStarted(scope.spec.strategy.name), f"{scope.path}/turn{thread.turns + 1}")
+            start = StrategyStarted(scope.spec.strategy.name, scope.spec.strategy.converses)
+            run.journal.record(start, f"{scope.path}/turn{thread.turns + 1}")
 
 
 async def _take_turn(turn: Scope, goal: str) -> None:

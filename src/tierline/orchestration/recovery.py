@@ -1,5 +1,6 @@
 """Decides what becomes of a call that did not reach its end. A write is never repeated from here."""
 
+from collections import Counter
 from enum import Enum, auto
 
 from tierline.core.errors import Outcome, ToolError
@@ -51,6 +52,8 @@ def finish(
         note = f"A person changed the arguments to {as_text(call.arguments):.2000}. Do not try the original ones."
     if call.effect == "composite" or (call.question and not call.answer) or (call.inquiry and not call.response):
         close(journal, f"{call.path}/", why)
+        if outcome != "ok" and (made := _writes(journal.state, f"{call.path}/")):
+            value = f"{value}\nThese writes were made before that, so do not repeat them: {made}."
         if outcome != "ok" and (doubts := _doubts(journal.state, f"{call.path}/")):
             outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
     return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting), call.path)
@@ -77,6 +80,12 @@ def close(journal: Journal, under: str, why: str) -> None:
         else:
             error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
         finish(journal, call, error.outcome, str(error), why)
+
+
+def _writes(state: State, under: str) -> str:
+    calls = (call for path, call in state.calls.items() if path.startswith(under) and call.effect == "write")
+    counts = Counter(call.tool for call in calls if call.result and call.result.outcome == "ok")
+    return ", ".join(f"{tool} ({count})" for tool, count in counts.items())
 
 
 def _doubts(state: State, under: str) -> list[str]:

@@ -24,7 +24,7 @@ from tierline.core.values import checked_name, checked_text, storable
 from tierline.orchestration import steps
 from tierline.orchestration.composite import Composite
 from tierline.orchestration.journal import encode
-from tierline.orchestration.place import Place
+from tierline.orchestration.place import RECORDING, Place
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,7 +91,7 @@ class Scope(Place):
 
     async def sleep(self, key: str, length: float | timedelta | datetime) -> None:
         start = e.SleepStarted(_moment(length))
-        await self._step(key, e.SleepStarted, lambda at: steps.sleep(at, start), idle=True)
+        await self._step(key, e.SleepStarted, lambda at: steps.sleep(at, start))
 
     async def map(
         self, key: str, function: Callable[[Scope, T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
@@ -121,6 +121,11 @@ class Scope(Place):
 
     async def random(self, key: str) -> random.Random:
         return random.Random(await self.record(key, lambda: os.urandom(16).hex()))
+
+    async def nest(self, key: str, name: str, body: Callable[[Scope], Awaitable[object]]) -> Any:
+        """Run a part of a workflow, with steps of its own. Its result is recorded, but an error is only raised."""
+        start = e.PartStarted(name)
+        return await self._step(key, start, lambda at: steps.nest(at, start, body))
 
     def busy(self) -> AbstractContextManager[None]:
         return self._running().busy()
@@ -157,19 +162,19 @@ class Scope(Place):
         id = made.first.id if made and isinstance(made.first, e.QuestionAsked) else ""
         asker, prompt = call.tool if call else self.spec.strategy.name, checked_text(prompt, "The question")
         question = e.QuestionAsked(id, kind, "tool", asker, {}, prompt, options, schema)
-        return await self._step(key, question, lambda at: steps.ask(at, question), idle=True)
+        return await self._step(key, question, lambda at: steps.ask(at, question))
 
     async def _step(
         self,
         key: str,
         first: e.Event | type[e.Event],
         work: Callable[[Scope], Awaitable[e.Event]],
-        *,
-        idle: bool = False,
     ) -> Any:
         """`first` is the event that the step begins with or, if its content may vary, the kind of that event."""
         self.run.check()
         composite, path = self._running(), self.path_of(key)
+        if RECORDING.get():
+            raise UsageError(f"The step {key!r} is inside ctx.record, which a resume skips. Make it outside.")
         if self.depth >= MAX_DEPTH:
             raise UsageError(f"Workflows and subagents are nested {MAX_DEPTH} deep, which is the limit.")
 
@@ -179,9 +184,7 @@ class Scope(Place):
                     await composite.changed(path, f"its step {self.prefix + key!r} is another one now")
             return made.last if made and made.last else await work(self.at(path, deeper=1))
 
-        step = composite.start(path, make, idle=idle)
-        await asyncio.wait([step])
-        return steps.value_of(step.result())
+        return steps.value_of(await composite.step(path, make))
 
     def _is_same(self, now: e.Event | type[e.Event], recorded: e.Event) -> bool:
         if isinstance(now, type):

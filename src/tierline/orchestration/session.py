@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-from tierline.core.errors import SessionBusyError
+from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, RunFinished
 from tierline.core.results import Result
 from tierline.core.values import checked_name, checked_text
@@ -81,6 +81,10 @@ class Session(Commands):
     def _with_goal(self, goal: str, user: str | None, deps: Any, files: Files) -> Job:
         user = None if user is None else checked_name(user, "user")
         message = InputReceived(checked_text(goal, "The goal"), files=attach(files))
+        if message.files and not (strategy := self._job.agent.strategy).converses:
+            raise UsageError(
+                f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
+            )
         return replace(self._job, goal=message, user=user, deps=deps)
 
 

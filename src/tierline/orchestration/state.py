@@ -15,7 +15,7 @@ from tierline.core.results import Question, Result, Status
 from tierline.core.store import Summary
 from tierline.core.tools import Effect
 from tierline.core.values import overlay
-from tierline.orchestration.thread import Thread
+from tierline.orchestration.thread import Thread, fixed_tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +73,6 @@ class State:
         self.cancelled_by: str | None = None
         self.threads: dict[str, Thread] = {}
         self.calls: dict[str, Call] = {}
-        self.root.turns, self.root.requests, self.root.task, self.root.outcome = 0, [], None, None
         self._open: dict[str, Call] = {}
         self._doubts_shown: dict[str, list[Call]] = {}  # By question.
         self._tick = self.at
@@ -149,6 +148,7 @@ class State:
                         self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
             case e.RunStarted():
                 if event.run != self.run:
+                    self.root.begin(settled=self.status == "completed")
                     self._begin(event.run, event.user)
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
@@ -164,7 +164,7 @@ class State:
                 self.seconds = self.seconds if event.seconds is None else event.seconds
             case e.ValueRecorded(name=str(name)):
                 self.values[name] = event.value
-            case e.ValueRecorded() | e.SleepStarted():
+            case e.ValueRecorded() | e.SleepStarted() | e.PartStarted():
                 self._note_step(event, last=isinstance(event, e.ValueRecorded))
 
     def _fold_conversation(self, event: e.Event) -> None:
@@ -191,7 +191,7 @@ class State:
                 thread.digests = [event.instructions, event.tools, event.output]
                 thread.instructions, tools, thread.output = (self.content[name] for name in thread.digests)
                 thread.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
-                thread.fixed_tokens = len(msgspec.json.encode([thread.instructions, tools])) // 4
+                thread.fixed_tokens = fixed_tokens(thread.instructions, thread.tools)
             case e.ContextHanded() if caller := self.calls[event.path].thread:
                 caller.next_agent = event.agent
             case e.ContextCompacted():
@@ -266,7 +266,7 @@ def _question(event: e.QuestionAsked) -> Question:
 # The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.
 _WORK = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
 _FOLDS = {
-    **dict.fromkeys(("session", "run", "cancel", "value", "sleep"), State._fold_session),
+    **dict.fromkeys(("session", "run", "cancel", "value", "sleep", "part"), State._fold_session),
     **dict.fromkeys(("input", "context", "model", "strategy"), State._fold_conversation),
     "tool": State._fold_call,
     "question": State._fold_question,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -64,6 +64,15 @@ async def delegate(scope: Scope, task: e.InputReceived) -> e.Event:
         last = _failure(scope, error, f"The agent {scope.spec.name} stopped without an answer. ")
     with scope.run.branch(scope.path):
         return await _end(scope, last)
+
+
+async def nest(scope: Scope, start: e.PartStarted, body: Callable[[Scope], Awaitable[object]]) -> e.Event:
+    with scope.run.branch(scope.path):
+        if not scope.run.state.step(scope.path):
+            scope.run.journal.record(start, scope.path)
+        with scope.run.loosely(scope.path):
+            value = await scope.compose(body)
+        return await _end(scope, e.ValueRecorded(storable(value, "The result")))
 
 
 async def record(scope: Scope, produce: Callable[[], object]) -> e.Event:

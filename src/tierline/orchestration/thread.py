@@ -14,6 +14,7 @@ from tierline.core.values import as_text, digest
 
 READ_MORE = "read_more"
 NO_OUTPUT = "(no output)"
+DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
 FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
 
@@ -31,6 +32,7 @@ class Thread:
     calls: dict[str, ToolCall] = field(default_factory=dict)  # The last reply's, by path, until all have finished.
     answer: Reply | None = None  # The last reply, if it called nothing and nothing has followed it.
     requests: list[InputReceived] = field(default_factory=list)  # What the user wants now, as it was delivered.
+    unsettled: list[InputReceived] = field(default_factory=list)  # What they wanted of runs that did not complete.
     task: StrategyStarted | None = None  # The workflow that is at work on them, and the last one's answer.
     outcome: StrategyFinished | None = None
 
@@ -38,6 +40,7 @@ class Thread:
     fixed_tokens: int = 0
     scale: float = 1.0  # The provider's last count, over our guess at that request.
     lasting: dict[str, str] = field(default_factory=dict)  # Results that are instructions, by their call.
+    latest: dict[str, dict[str, Any]] = field(default_factory=dict)  # By tool, its last good call's arguments.
 
     agent: str | None = None  # The one that it was handed to, and the one that this turn is handing it to.
     next_agent: str | None = None
@@ -45,6 +48,7 @@ class Thread:
     page: int = PAGE
     cut: dict[int, str] = field(default_factory=dict)  # The whole of each text that was cut, by its event.
 
+    _shown: dict[int, UserMessage] = field(default_factory=dict)
     _whole: dict[int, ToolFinished] = field(default_factory=dict)
     _results: dict[str, ToolFinished] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
@@ -62,17 +66,24 @@ class Thread:
     def forget_repeats(self) -> None:
         self._recent.clear()
 
+    def begin(self, *, settled: bool) -> None:
+        """A new run. Its goal may only say to go on, so the first and the latest unsettled requests are kept."""
+        earlier = [] if settled else self.unsettled + self.requests
+        self.unsettled = earlier[:1] + earlier[1:][-3:]
+        self.turns, self.requests, self.task, self.outcome = 0, [], None, None
+
     def deliver(self, page: int) -> None:
         self.page, self.answer = page, None
         for item in self.inbox:
-            self._add(self.message_of(item))
+            self._shown[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
+            self._add(self._shown[item.seq])
         self.requests += [item for item in self.inbox if not item.nudge]
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []
 
     def message_of(self, item: InputReceived) -> UserMessage:
-        return UserMessage(self._preview(item.text, item.seq), item.files)
+        return self._shown[item.seq]
 
     def change_to(self, new: Sequence[Message]) -> ContextCompacted:
         """The smallest change that makes these the messages."""
@@ -84,6 +95,7 @@ class Thread:
     def compact(self, change: ContextCompacted) -> None:
         self.tokens += sum(map(tokens, change.messages)) - sum(map(tokens, self.messages[change.start : change.stop]))
         self.messages[change.start : change.stop] = change.messages
+        self.page = change.page or self.page
         self.cut |= {seq: as_text(self._whole[seq].value) for seq in change.shrunk if seq in self._whole}
 
     def finish_task(self, outcome: StrategyFinished) -> None:
@@ -92,7 +104,8 @@ class Thread:
 
     def add_reply(self, reply: Reply, path: str) -> None:
         if reply.usage.input_tokens:  # A count below our guess may be that of a server which cut the prompt short.
-            self.scale = min(4.0, max(1.0, reply.usage.input_tokens / (self.tokens + self.fixed_tokens + 1)))
+            counted, guessed = reply.usage.input_tokens, self.tokens + self.fixed_tokens
+            self.scale = min(4.0, max(1.0, (counted + DAMPING) / (guessed + DAMPING)))
         self.turns += 1
         self.calls = {f"{path}/call{number}": call for number, call in enumerate(reply.tool_calls)}
         self.answer = None if self.calls else reply
@@ -110,10 +123,13 @@ class Thread:
             text = "" if result.value is None else as_text(result.value)
             text = text if text.strip() else NO_OUTPUT  # Providers refuse an empty result.
             exchanges.add(digest((call.name, call.arguments, text, result.files)))
-            text = self._preview(text if result.outcome == "ok" else f"Error: {text}", result.seq)
+            text = text if result.outcome == "ok" else f"Error: {text}"
+            text = text if result.lasting and len(text) <= 2 * self.page else self._preview(text, result.seq)
             text = f"[{result.note}]\n{text}" if result.note else text
             self._add(ToolMessage(call.id, call.name, text, result.outcome != "ok", result.files, result.seq))
             self._whole[result.seq] = result
+            if result.outcome == "ok":
+                self.latest[call.name] = call.arguments
             if result.lasting:
                 self.lasting[f"{call.name} {as_text(call.arguments)}"] = text
         if not exchanges <= self._seen:
@@ -146,6 +162,10 @@ def tokens(message: Message) -> int:
         return 8 + size // 4 + FILE_TOKENS * len(message.files)
     size += len(message.reasoning) + sum(60 + len(msgspec.json.encode(call.arguments)) for call in message.tool_calls)
     return 8 + size // 4
+
+
+def fixed_tokens(instructions: str, tools: Sequence[ToolSpec]) -> int:
+    return len(msgspec.json.encode([instructions, tools])) // 4
 
 
 def _common(one: Sequence[Message], other: Sequence[Message]) -> int:

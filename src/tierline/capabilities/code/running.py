@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -57,13 +56,7 @@ def _report(ending: Ending, calls: Sequence[ToolFinished]) -> object:
     except ValueError as error:
         value, ending.error = None, str(error)
     if ending.error:
-        made = Counter(call.tool for call in calls if call.outcome == "ok")
-        counts = ", ".join(f"{name} ({count})" for name, count in made.items())
-        parts += [
-            ending.error,
-            *notes,
-            f"These calls did run, so do not repeat those that write: {counts}." * bool(made),
-        ]
+        parts += [ending.error, *notes]
         kept = "What it had assigned is kept." if ending.variables else "Variables are as they were before it."
         raise ToolError("\n".join(filter(None, [*parts, kept]))[-50_000:])
     if parts[0] or notes:

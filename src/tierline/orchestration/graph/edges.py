@@ -22,10 +22,9 @@ class Edge:
     targets: Mapping[Any, str]  # By what the router returns.
     router: Router | None = None
 
-    async def follow(self, state: Callable[[], Any]) -> list[str]:
-        if self.router is None:
-            return list(self.targets.values())
-        chosen = self.router(state())
+    async def route(self, state: object) -> list[str]:
+        assert self.router
+        chosen = self.router(state)
         chosen = await chosen if inspect.isawaitable(chosen) else chosen
         labels = chosen if isinstance(chosen, list) else [chosen]
         if strange := [label for label in labels if label not in list(self.targets)]:

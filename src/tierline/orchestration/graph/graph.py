@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.errors import ToolError, UsageError, describe
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Invocation, Tool, checked_tool_name
 from tierline.foundation.threads import in_thread
@@ -15,6 +16,7 @@ from tierline.orchestration.graph.drawing import mermaid
 from tierline.orchestration.graph.edges import END, START, Edge, Target, read_edges
 from tierline.orchestration.graph.shape import Json, Shape
 from tierline.orchestration.run import AgentStoppedError
+from tierline.orchestration.scope import Scope
 
 
 class Graph:
@@ -75,6 +77,8 @@ class Graph:
         if isinstance(node, Graph):
             if lacking := [f for f in node._shape.schema.get("required", ()) if f not in self._shape.fields]:
                 raise UsageError(f"The subgraph {name} needs the field {lacking[0]}, which this graph's state lacks.")
+            if odd := [f for f in node._shape.fields if not self._shape.merges_as(node._shape, f)]:
+                raise UsageError(f"The field {odd[0]} must have a reducer both here and in {name}, or in neither.")
         elif not callable(node) or _arity(node) not in (1, 2):
             raise UsageError(f"The node {name} must be a function of (state) or (ctx, state), or a graph.")
         self._nodes[checked_tool_name(name)] = node
@@ -83,25 +87,25 @@ class Graph:
         self._shape.whole(arguments)
 
         async def run(ctx: Context) -> Any:
-            state, _ = await self._run(ctx, arguments)
+            state, _ = await self._run(cast(Scope, ctx), arguments)
             return state if self._output is None else state.get(self._output)
 
         return Invocation(arguments, run)
 
-    async def _run(self, ctx: Context, given: Json) -> tuple[Json, list[Json]]:
+    async def _run(self, ctx: Scope, given: Json) -> tuple[Json, list[Json]]:
         """Returns the last state, and all the updates that led to it."""
         state: Json = await ctx.record("state", lambda: self._shape.whole(given))  # A default may be the time.
         arrived: dict[Edge, set[str]] = {edge: set() for edge in self._edges}
         ran, history, ended = [START], list[Json](), False
         for number in range(1, self._limit + 2):
-            due = await self._next(ran, arrived, state)
+            due = await self._next(ctx.within(str(number)), ran, arrived, state)
             ran, ended = [name for name in self._nodes if name in due], ended or END in due
             if not ran:
                 break
             if number > self._limit:
                 message = f"The graph {self.name} met its limit of {self._limit} rounds, with {', '.join(ran)} to run."
                 raise AgentStoppedError(f"{message} Let its cycle end sooner, or raise limit=.", "limit")
-            steps = [ctx.call(f"{number}.{name}", self._step(name, state)) for name in ran]
+            steps = [ctx.nest(f"{number}.{name}", name, partial(self._node, name, state)) for name in ran]
             updates = dict(zip(ran, await _all(ran, steps), strict=True))
             state = self._shape.merge(state, updates)
             history += [update for made in updates.values() for update in made]
@@ -111,34 +115,39 @@ class Graph:
             raise UsageError(f"The graph {self.name} cannot end: a join waits for {absent}, to which no way was taken.")
         return state, history
 
-    async def _next(self, ran: list[str], arrived: dict[Edge, set[str]], state: Json) -> set[str]:
-        due = set()
+    async def _next(self, ctx: Scope, ran: list[str], arrived: dict[Edge, set[str]], state: Json) -> set[str]:
+        due: set[str] = set()
         for edge, came in arrived.items():
             came.update(name for name in ran if name in edge.sources)
             if came.issuperset(edge.sources):
                 came.clear()
-                due.update(await edge.follow(partial(self._shape.load, state)))
+                due.update(await self._route(ctx, edge, state) if edge.router else edge.targets.values())
         return due
 
-    def _step(self, name: str, state: Json) -> Tool:
-        node = self._nodes[name]
+    async def _route(self, ctx: Scope, edge: Edge, state: Json) -> Any:
+        async def choose(ctx: Scope) -> list[str]:
+            with ctx.busy():
+                return await edge.route(self._shape.load(state))
 
-        async def run(ctx: Context) -> list[Json]:
-            if isinstance(node, Graph):  # Its updates are handed up one by one, so that no reducer counts one twice.
-                _, updates = await node._run(ctx, {f: state[f] for f in node._shape.fields if f in state})
-                return [self._shape.update({f: one[f] for f in self._shape.fields if f in one}) for one in updates]
-            call = partial(node, *[ctx, self._shape.load(state)][-_arity(node) :])
+        return await ctx.nest(f"after {' '.join(edge.sources):.150}", "router", choose)
+
+    async def _node(self, name: str, state: Json, ctx: Scope) -> list[Json]:
+        node = self._nodes[name]
+        if isinstance(node, Graph):  # Its updates are handed up one by one, so that no reducer counts one twice.
+            _, updates = await node._run(ctx, {f: state[f] for f in node._shape.fields if f in state})
+            return [self._shape.update({f: one[f] for f in self._shape.fields if f in one}) for one in updates]
+        makes_steps = _arity(node) == 2
+        call = partial(node, *[ctx] * makes_steps, self._shape.load(state))
+        with nullcontext() if makes_steps else ctx.busy():
             update = call() if inspect.iscoroutinefunction(node) else await in_thread(call)
             return [self._shape.update(await update if inspect.isawaitable(update) else update)]
-
-        return Tool(ToolSpec(name, "", {}), lambda arguments: Invocation({}, run), "composite", timeout=None)
 
 
 async def _all(names: list[str], steps: Sequence[Awaitable[Any]]) -> list[Any]:
     results = await asyncio.gather(*steps, return_exceptions=True)
     for name, result in zip(names, results, strict=True):
-        if isinstance(result, ToolError):
-            raise ToolError(f"The node {name} failed. {result}", outcome=result.outcome)
+        if isinstance(result, Exception) and not isinstance(result, AgentStoppedError):
+            raise ToolError(f"The node {name} failed. {describe(result)}") from result
         if isinstance(result, BaseException):
             raise result
     return results

@@ -26,6 +26,8 @@ class Shape:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
             self.schema = self._adapter.json_schema(by_alias=False)
+            if root := self.schema.pop("$ref", None):  # A type that holds itself.
+                self.schema |= self.schema["$defs"][root.rpartition("/")[2]]
             hints = typing.get_type_hints(kind, include_extras=True)
             self._fields: dict[str, TypeAdapter[Any]] = {
                 name: TypeAdapter(_bare(hints[name])) for name in self.schema.get("properties", ())
@@ -37,6 +39,9 @@ class Shape:
     @property
     def fields(self) -> list[str]:
         return list(self._fields)
+
+    def merges_as(self, other: "Shape", name: str) -> bool:
+        return name not in self._fields or (name in self._reducers) == (name in other._reducers)
 
     def load(self, state: Json) -> Any:
         try:

@@ -15,6 +15,7 @@ _PRESETS = {
     "plan": ("orchestration.strategies.plan", "Plan"),
     "research": ("orchestration.strategies.research", "Research"),
 }
+_TYPING = {"type", "$ref", "anyOf", "oneOf", "allOf"}  # A schema with none of these takes anything.
 NAMES = (REACT.name, *_PRESETS)
 
 
@@ -47,20 +48,21 @@ def _of_workflow(flow: Tool) -> Strategy:
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return Strategy(flow.name, workflow=work)
+    return Strategy(flow.name, workflow=work, converses=False)
 
 
 def _reader(flow: Tool) -> Callable[[str], dict[str, Any]]:
     """The goal is the workflow's one text argument. If it needs anything else, the goal gives them all, as JSON."""
     properties = flow.spec.parameters.get("properties", {})
-    needed = flow.spec.parameters.get("required") or list(properties)[:1]
-    if all(properties[name].get("type", "string") == "string" for name in needed) and len(needed) <= 1:
+    texts = [name for name, part in properties.items() if part.get("type") == "string" or not part.keys() & _TYPING]
+    needed = flow.spec.parameters.get("required") or texts
+    if not properties or (len(needed) == 1 and needed[0] in texts):
         return lambda goal: dict.fromkeys(needed, goal)
 
     def from_json(goal: str) -> dict[str, Any]:
         try:
             return msgspec.json.decode(goal, type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError):
-            raise UsageError(f"The goal of {flow.name} must be a JSON object with: {', '.join(needed)}.") from None
+            raise UsageError(f"The goal of {flow.name} must be a JSON object with: {', '.join(properties)}.") from None
 
     return from_json

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tierline.capabilities.meta import WRITE_TODOS
 from tierline.core.context import AgentSpec
 from tierline.core.messages import Attachment
 from tierline.core.output import Output
@@ -43,7 +44,7 @@ def adviser(ctx: Scope, output: Output | None = None) -> AgentSpec:
 
 def worker(ctx: Scope) -> AgentSpec:
     """The agent with its tools. The todo list is the strategy's to keep."""
-    return replace(ctx.worker(None), tools=[found for found in ctx.spec.tools if found.name != "write_todos"])
+    return replace(ctx.worker(None), tools=[found for found in ctx.spec.tools if found.name != WRITE_TODOS])
 
 
 async def tools(ctx: Scope, agent: AgentSpec) -> str:
