@@ -12,6 +12,7 @@ from tierline.channels.cli import (
     completing,
     doctor,
     editing,
+    evaluating,
     inspecting,
     models,
     reading,
@@ -50,7 +51,19 @@ def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) 
     return 0
 
 
-for module in (running, steering, rewinding, reading, models, doctor, serving, editing, inspecting, completing):
+for module in (
+    running,
+    steering,
+    rewinding,
+    reading,
+    models,
+    doctor,
+    serving,
+    editing,
+    evaluating,
+    inspecting,
+    completing,
+):
     for command in module.COMMANDS:
         cli.add_command(command)
 for command in (cli, *cli.commands.values()):

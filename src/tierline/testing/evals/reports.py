@@ -1,0 +1,69 @@
+"""What the attempts add up to. Whatever a model wrote stays text in each format."""
+
+import math
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from tierline.testing.evals.results import Attempt, Comparison, Report, Score, scores
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def report(attempts: Sequence[Attempt], baseline: Sequence[Attempt] | None = None) -> Report:
+    now = scores(attempts)
+    comparison = None if baseline is None else _compare(now, scores(baseline))
+    return Report(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
+
+
+def acceptable(found: Report) -> bool:
+    """Whether all passed or, beside a baseline, nothing is worse, nothing new fails and nothing is unknown."""
+    failing = {score.case for score in found.cases if score.passed < score.attempts}
+    if not found.baseline:
+        return not failing
+    unknown = any(attempt.verdict == "error" for attempt in found.attempts)
+    return not (unknown or found.baseline.worse or failing.intersection(found.baseline.new))
+
+
+def junit(suite: str, attempts: Sequence[Attempt]) -> bytes:
+    verdicts, repeated = [attempt.verdict for attempt in attempts], any(attempt.number > 1 for attempt in attempts)
+    counts = {"tests": len(verdicts), "failures": verdicts.count("failed"), "errors": verdicts.count("error")}
+    root = ElementTree.Element("testsuites")
+    parent = _add(root, "testsuite", name=suite, time=f"{sum(each.seconds for each in attempts):.3f}", **counts)
+    for attempt in attempts:
+        name = f"{attempt.case} [{attempt.number}]" if repeated else attempt.case
+        case = _add(parent, "testcase", classname=suite, name=name, time=f"{attempt.seconds:.3f}")
+        if attempt.failures:
+            kind = "error" if attempt.verdict == "error" else "failure"
+            _add(case, kind, "\n".join(attempt.failures), message=attempt.failures[0])
+        _add(case, "system-out", f"session {attempt.session}\n{attempt.output}")
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _add(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
+    element = ElementTree.SubElement(parent, tag, {name: _legal(str(value)) for name, value in attributes.items()})
+    element.text = _legal(text)
+    return element
+
+
+def _legal(text: str) -> str:
+    """XML has no way to write most control codes, and ElementTree writes them all the same."""
+    return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _compare(now: dict[str, Score], then: dict[str, Score]) -> Comparison:
+    both = [name for name in now if name in then]
+    better = [name for name in both if now[name].rate > then[name].rate]
+    worse = [name for name in both if now[name].rate < then[name].rate]
+    changed = len(better) + len(worse)
+    tail = sum(math.comb(changed, count) for count in range(min(len(better), len(worse)) + 1))
+    return Comparison(
+        passed=sum(then[name].passed for name in both),
+        attempts=sum(then[name].attempts for name in both),
+        better=better,
+        worse=worse,
+        new=[name for name in now if name not in then],
+        not_run=[name for name in then if name not in now],
+        p=min(1.0, 2 * tail / 2**changed),
+    )

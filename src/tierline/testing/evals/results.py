@@ -1,0 +1,110 @@
+"""Results are a line of JSON for each attempt, added as it ends. So an interruption loses only those under way."""
+
+import codecs
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from tierline.core.errors import UsageError
+
+MAX_BYTES = 256 << 20
+
+
+class Attempt(Struct, frozen=True, tag="attempt"):
+    """With the verdict "error", the model or the judge could not be had, so nothing is known of the agent."""
+
+    case: str
+    number: int
+    digest: str  # Of the case, and of the flags that it ran under.
+    verdict: Literal["passed", "failed", "error"]
+    failures: tuple[str, ...]
+    session: str
+    model: str
+    status: str
+    output: str
+    steps: int
+    tokens: int
+    usd: float | None
+    seconds: float
+
+
+class Score(Struct, frozen=True):
+    case: str
+    passed: int
+    attempts: int
+
+    @property
+    def rate(self) -> float:
+        return self.passed / self.attempts
+
+
+class Comparison(Struct, frozen=True):
+    """`passed` and `attempts` are the baseline's, on the cases that both have. `p` is that of a two-sided sign test."""
+
+    passed: int
+    attempts: int
+    better: list[str]
+    worse: list[str]
+    new: list[str]
+    not_run: list[str]
+    p: float
+
+
+class Report(Struct, frozen=True, tag="report"):
+    passed: int
+    cases: list[Score]
+    attempts: list[Attempt]
+    baseline: Comparison | None = None
+
+
+def scores(attempts: Iterable[Attempt]) -> dict[str, Score]:
+    found: dict[str, Score] = {}
+    for attempt in attempts:
+        so_far = found.get(attempt.case) or Score(attempt.case, 0, 0)
+        found[attempt.case] = Score(attempt.case, so_far.passed + (attempt.verdict == "passed"), so_far.attempts + 1)
+    return found
+
+
+def read_results(path: Path) -> list[Attempt]:
+    """From a file of results, or a saved report. Of an attempt that was made again, the last counts."""
+    return _decoded(path, _content(path))
+
+
+def reopen(path: Path) -> list[Attempt]:
+    """The attempts so far. A line that a crash cut short is removed, so that the next can follow."""
+    if not path.exists():
+        return []
+    whole, ending, rest = _content(path).rpartition(b"\n")
+    if not rest.startswith(b'{"type":"attempt"'[: len(rest)]):
+        raise _unreadable(path, "its last line is no result")
+    attempts = _decoded(path, whole)
+    os.truncate(path, len(whole + ending))
+    return attempts
+
+
+def add(path: Path, attempt: Attempt) -> None:
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(attempt) + b"\n")
+
+
+def _content(path: Path) -> bytes:
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise _unreadable(path, f"it must be a file of at most {MAX_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
+def _decoded(path: Path, data: bytes) -> list[Attempt]:
+    try:
+        lines = msgspec.json.Decoder(Attempt | Report).decode_lines(data.removeprefix(codecs.BOM_UTF8))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise _unreadable(path, str(error)) from None
+    every = (each for line in lines for each in (line.attempts if isinstance(line, Report) else [line]))
+    return list({(attempt.case, attempt.number): attempt for attempt in every}.values())
+
+
+def _unreadable(path: Path, why: str) -> UsageError:
+    return UsageError(f"{path} cannot be read as results: {why}. Name a file that --results or --json wrote, in UTF-8.")

@@ -1,0 +1,62 @@
+"""The agent under test, set up anew for each attempt. Its files are those of a scratch folder, never the user's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tierline.capabilities.workspace import Workspace
+from tierline.config.assembly import Assembly
+from tierline.config.project import Project
+from tierline.config.setup import Setup
+from tierline.core.errors import UsageError, describe
+from tierline.core.store import Store
+from tierline.orchestration.agent import Agent
+
+Subject = Callable[[Path], Setup]
+FUNCTION = "Give --agent a function that takes a case's folder and returns the Agent."
+
+
+def subject(project: Project, store: Store, made: object, *, needs_files: bool) -> Subject:
+    """`made` is what --agent names: an agent, a function from a folder to one, or None for the folder's own."""
+    if made is None:
+        own = project.start(store, {})  # Once, since it may ask for trust.
+        return lambda folder: _moved(own, folder)
+    if isinstance(made, Agent):
+        if needs_files:
+            raise UsageError(f"Some cases have files, and this agent cannot be told where they are. {FUNCTION}")
+        if any(isinstance(each, Workspace) for spec in made.spec.team.values() for each in spec.toolsets):
+            raise UsageError(f"This agent's Workspace is a folder of yours, which the cases would change. {FUNCTION}")
+        shared = replace(project, agent=made).start(store, {})
+        return lambda folder: shared
+    return lambda folder: replace(project, agent=_built(made, folder)).start(store, {})
+
+
+def _built(function: object, folder: Path) -> Agent:
+    try:
+        agent = function(folder) if callable(function) else function
+    except Exception as error:
+        raise UsageError(f"The agent could not be made ({describe(error)}). {FUNCTION}") from None
+    if not isinstance(agent, Agent):
+        raise UsageError(f"--agent gives a {type(agent).__name__}. Name an Agent. Or else: {FUNCTION}")
+    return agent
+
+
+def _moved(setup: Setup, folder: Path) -> Setup:
+    assert setup.assembly
+    parts = Assembly(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
+    agent = parts.agent(setup.agent.model, setup.origin.get("strategy"))
+    return _Scratch(
+        setup.project,
+        setup.store,
+        agent,
+        setup.budget,
+        setup.permissions,
+        setup.origin | {"folder": str(folder)},
+        parts,
+    )
+
+
+class _Scratch(Setup):
+    @property
+    def checkpoints(self) -> None:
+        """Nobody rewinds a scratch folder, and its copies would outlast it."""
