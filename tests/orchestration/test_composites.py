@@ -191,7 +191,7 @@ async def test_a_composite_that_fails_does_not_cut_its_live_write_short():
     finished = [(event.tool, event.outcome, event.value) for event in await of_type(session, "tool.finished")]
     assert finished == [
         ("stall", "ok", "released"),
-        ("flow", "error", "ValueError: oops\nThese writes were made before that, so do not repeat them: stall (1)."),
+        ("flow", "error", "ValueError: oops\nThese writes were made before that, so do not repeat them: stall {}."),
     ]
 
 

@@ -124,7 +124,7 @@ async def test_an_error_has_its_line_what_was_printed_and_the_calls_that_were_ma
         "    await stock(sku=[])",
     ]
     assert "RuntimeError: The arguments do not fit stock" in error
-    assert "These writes were made before that, so do not repeat them: order (1)." in error
+    assert 'These writes were made before that, so do not repeat them: order {"sku":"A"}.' in error
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,8 @@ async def test_an_error_has_its_line_what_was_printed_and_the_calls_that_were_ma
     [
         ("x = [1,\n2", "line 2"),
         ("order('A')", "Not run, because not awaited: order"),
+        ("async def main(): await order('A')\nmain()", "because it was not awaited"),
+        ("async def order(sku): return 'ordered'\nawait order('A')", "the function order exists already"),
         ("await order('A', 1, 2)", "order takes these arguments, once each: sku, units"),
         ("await order('A', sku='B')", "order takes these arguments"),
         ("await refund('A')", "NameError: name 'refund' is not defined"),
@@ -186,7 +188,12 @@ await order(f"{done} {tag}")
 
 async def test_when_one_of_gathered_calls_fails_the_others_end_and_the_script_can_go_on(shop):
     code = "import asyncio\ntry: await asyncio.gather(stock([]), order('A'))\nexcept Exception: pass\nawait stock('B')"
-    assert (await outputs(code, tools=[shop.stock, shop.order]), shop.orders) == (["7"], [("A", 1)])
+    assert ((await outputs(code, tools=[shop.stock, shop.order]))[0][0], shop.orders) == ("7", [("A", 1)])
+
+
+async def test_sleeps_side_by_side_count_once_against_the_limit():
+    code = "import asyncio\nlen(await asyncio.gather(*[asyncio.sleep(0.1) for _ in range(30)]))"
+    assert await outputs(code, seconds=1) == ["30"]
 
 
 async def test_a_script_cannot_hide_an_unknown_outcome():

@@ -26,7 +26,8 @@ class Crew:
             self.prompts[step[1]] = asked
             if len(history) == 1:
                 return call("order", sku=step[1])
-            return "FAILED: no stock" if step[1].startswith("x") else history[-1].text
+            failed = step[1].startswith("x")
+            return json.dumps({"result": "no stock" if failed else history[-1].text, "succeeded": not failed})
         if "Plan the work" in asked:
             self.prompts["plan"].append(history[-1].text)
             return json.dumps({"steps": self.plans.pop(0)})
@@ -66,7 +67,7 @@ async def test_after_a_failure_its_dependants_wait_and_the_new_plan_is_told_what
 
     assert (await session(crew, shop).run("Restock")).output == "Finished."
     assert sorted(sku for sku, _ in shop.orders) == ["B", "D", "xA"]
-    assert 'FAILED: no stock\nIts actions, and how each ended:\n- order {"sku":"xA"}: ok' in crew.prompts["plan"][1]
+    assert 'failed: no stock\nIts actions, and how each ended:\n- order {"sku":"xA"}: ok' in crew.prompts["plan"][1]
     assert "Step 2 (B) is done" in crew.prompts["plan"][1]
 
 
@@ -74,7 +75,7 @@ async def test_replanning_ends_with_a_warning_and_an_answer_that_knows_of_the_fa
     crew = Crew(steps((1, "x1")), steps((1, "x2")), steps((1, "never")))
     events = [event async for event in session(crew, shop, Plan(replans=1)).stream("Restock")]
 
-    assert (events[-1].result.status, len(shop.orders), "Step 1 (x2): FAILED" in crew.prompts["answer"][0]) == (
+    assert (events[-1].result.status, len(shop.orders), "Step 1 (x2) failed" in crew.prompts["answer"][0]) == (
         "completed",
         2,
         True,
@@ -130,3 +131,15 @@ async def test_a_later_request_is_planned_with_the_earlier_conversation(shop):
     await planned.run("My depot is Basel")
     await planned.run("Where is it?")
     assert "User: My depot is Basel\nAgent: Finished.\n</earlier_conversation>" in crew.prompts["plan"][1]
+
+
+async def test_a_request_that_replaces_a_paused_plan_is_told_of_the_writes_that_it_made(shop):
+    crew = Crew(steps((1, "A"), (2, "B", 1)), [])
+    planned = session(crew, shop, policy=Policy(ask=["order"]))
+    await planned.run("Restock")
+    await planned.answer("q1", approve=True)
+    await planned.resume()
+
+    await planned.run("Use the other supplier")
+
+    assert 'do not repeat them: order {"sku":"A"}.' in crew.prompts["plan"][1]

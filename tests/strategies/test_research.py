@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tierline import Agent, Budget, Knowledge, Research, tool
-from tierline.orchestration.strategies.research.checking import check
+from tierline.orchestration.strategies.research.checking import Checker
 from tierline.orchestration.strategies.research.sources import Source, excerpts
 from tierline.testing import Scripted, call
 
@@ -17,6 +17,7 @@ PAGES = {
 }
 SOURCES = [Source(*page) for page in PAGES.items()]
 FUNDY, SEVERN = PAGES
+check = Checker(SOURCES, "").check
 
 
 @tool(effect="read")
@@ -131,11 +132,12 @@ async def test_with_nothing_retrieved_nothing_is_passed_off_as_checked():
         "Both ranges, 16.3 and 15 metres, are high [1, 2].",
         'Fundy is "the highest in the world" [1][2].',
         "The Severn has a [bore](https://tides.example/bore) [2].",
-        "| Fundy | 16.3 metres [1] |",
+        "## 7.2 Ranges\n\n| 4 | Fundy | 16.30 metres [1] |",
+        "The range of Fundy is `ranges[0]` [1]. See [above](#top).\n```python\nprint(ranges[7], 42)\n```",
     ],
 )
 def test_what_the_sources_say_passes_unchanged(sound):
-    checked = check(sound, SOURCES, "")
+    checked = check(sound)
     assert (checked.text, checked.faults) == (sound, [])
 
 
@@ -147,6 +149,12 @@ def test_what_the_sources_say_passes_unchanged(sound):
         ("Fundy is the highest [0].", "Fundy is the highest. [unverified]"),
         ("Whales migrate southward yearly [1].", "Whales migrate southward yearly. [unverified]"),
         ('Fundy is "the finest in the world" [1].', 'Fundy is "the finest in the world". [unverified]'),
+        ("Whales sing there [Source 1].", "Whales sing there. [unverified]"),
+        ("Fundy is the highest [1-3].", "Fundy is the highest. [unverified]"),
+        (f"Whales sing ([see]({FUNDY})).", "Whales sing (see). [unverified]"),
+        ("\n| Fundy | 17 [1] |", "\n| Fundy | 17 [unverified] |"),
+        ('<img src="//example.com/x.png">', '<img src="[link removed]">'),
+        ("See example.com/report.", "See [link removed]."),
         ("It drowned 40 people.", "It drowned 40 people. [unverified]"),
         ("See [this](https://example.com/x).", "See this [link removed]."),
         ("See ![](//example.com/x.png)", "See  [link removed]"),
@@ -155,7 +163,7 @@ def test_what_the_sources_say_passes_unchanged(sound):
     ],
 )
 def test_what_they_do_not_say_is_marked_or_removed(claim, left):
-    checked = check(f"The Severn reaches 15 metres [2]. {claim}", SOURCES, "")
+    checked = check(f"The Severn reaches 15 metres [2]. {claim}")
     assert (checked.text, checked.cited, len(checked.faults)) == (f"The Severn reaches 15 metres [2]. {left}", [2], 1)
 
 
@@ -167,7 +175,7 @@ def test_what_they_do_not_say_is_marked_or_removed(claim, left):
     )
 )
 def test_no_report_keeps_a_citation_or_a_link_that_was_not_retrieved(pieces):
-    checked = check("".join(pieces), SOURCES, "")
+    checked = check("".join(pieces))
     assert (set(checked.cited) <= {1, 2}, "bad.example" in checked.text) == (True, False)
 
 
@@ -176,3 +184,23 @@ def test_a_long_page_gives_the_passages_that_bear_on_each_topic():
     page = Source("page", f"{filler}\n\nThe bore travels upstream.\n\n{filler.upper()}\n\nLobsters thrive there.")
     (shown,) = excerpts([page], ["bore", "lobsters"], 2500)
     assert (len(shown.text) <= 2500, "bore travels" in shown.text, "Lobsters" in shown.text) == (True, True, True)
+
+
+async def test_a_query_is_no_evidence_for_itself():
+    @tool(effect="read")
+    async def search(query: str):
+        return f'No results for "{query}".'
+
+    claim = "Ungava reaches 21 metres https://tides.example/ungava"
+    team = Team([[claim]], *[f"{claim} [1]."] * 2, look=lambda query: call("search", query=query))
+    assert (await research(team, tools=[search])).output.startswith(
+        "Ungava reaches 21 metres [link removed]. [unverified]"
+    )
+
+
+async def test_a_typed_answer_loses_the_links_that_were_not_retrieved():
+    def typed(history):
+        return json.dumps([FUNDY, "https://made.example/up"]) if "<report>" in history[0].text else team(history)
+
+    team = Team([[FUNDY]], "Fundy has 16.3 metres [1].")
+    assert (await research(typed, output=list[str])).output == [FUNDY, "[link removed]"]

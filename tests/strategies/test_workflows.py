@@ -393,5 +393,5 @@ async def test_a_workflow_that_fails_as_a_tool_tells_the_model_of_its_writes(sho
 
     await Agent(model := Scripted(call("restock"), "ok"), tools=[restock]).run("go")
     assert results(model) == [
-        "Error: Try again.\nThese writes were made before that, so do not repeat them: order (1)."
+        'Error: Try again.\nThese writes were made before that, so do not repeat them: order {"sku":"A"}.'
     ]

@@ -52,7 +52,8 @@ def brain(way):
             calls = calls[:1] if "Your step is 1" in asked else calls[1:]
         elif way == "codeact":
             calls = [call("run_code", code=SCRIPT)]
-        return calls[len(since)] if len(since) < len(calls) else ANSWER
+        answer = json.dumps({"result": ANSWER, "succeeded": True}) if "Your step is" in asked else ANSWER
+        return calls[len(since)] if len(since) < len(calls) else answer
 
     return reply
 

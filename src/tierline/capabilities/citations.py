@@ -1,27 +1,46 @@
-"""Reads citations such as [2] or [1, 3] in a model's text, and holds its figures against what it cites."""
+"""Reads citations such as [2] or [1, 3] in a model's text, and finds the figures that a text gives."""
 
 import re
 
-CITATION = re.compile(r"\[\^?(\d{1,9}(?:\s*[,;]\s*\d{1,9})*)\]")
+CITATION = re.compile(r"\[(\d{1,9}(?:, \d{1,9})*)\]")
+_WRITTEN = re.compile(
+    r"(?:\[\[?|【)\^?(?:sources? ?)?(\d{1,9}(?: ?[,;\u2013-] ?\d{1,9}){0,30})(?:, pp?\.[^\]\n]{1,12})?(?:\]\]?|】)",
+    re.IGNORECASE,
+)
 _FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
-_LIST_NUMBER = re.compile(r"^[ #*]*\d{1,2}[.)] ", re.MULTILINE)
+_NUMBERING = re.compile(r"^(?:[ *]*+\d{1,2}[.)] |#++ *+\**\d[\d.]*+\)? |\| *+\d{1,2} *+\|)", re.MULTILINE)
+
+
+def tidied(text: str) -> str:
+    """With each citation in the one form, however the model wrote it: [Source 2], [^2], [1-3] or [2, p. 4]."""
+
+    def numbers(written: re.Match[str]) -> str:
+        spans = [[*map(int, re.findall(r"\d+", part))] for part in re.split("[,;]", written[1])]
+        listed = (n for span in spans for n in (range(span[0], span[-1] + 1) if 0 < span[-1] - span[0] < 50 else span))
+        return f"[{', '.join(map(str, listed))}]"
+
+    return _WRITTEN.sub(numbers, text)
 
 
 def cited(text: str) -> list[int]:
-    return sorted({int(number) for group in CITATION.findall(text) for number in re.split("[,;]", group)})
+    return sorted({int(number) for group in CITATION.findall(text) for number in group.split(",")})
 
 
 def claims(text: str) -> str:
     """The text without the numbers that claim nothing."""
-    return _LIST_NUMBER.sub("", CITATION.sub(" ", text))
+    return _NUMBERING.sub("", CITATION.sub(" ", text))
 
 
-def invented(claimed: str, support: str) -> list[str]:
-    """The figures that are claimed, and that the supporting text does not have."""
-    given = {_plain(figure) for figure in _FIGURE.findall(support)}
-    return [figure for figure in _FIGURE.findall(claimed) if _plain(figure) not in given]
+def figures(support: str) -> set[str]:
+    """Also 3.11 for the version 3.11.4."""
+    found = _FIGURE.findall(support)
+    return {*map(_plain, found), *(figure.rpartition(".")[0] for figure in found if figure.count(".") > 1)}
+
+
+def invented(claimed: str, given: set[str]) -> list[str]:
+    return [figure for figure in _FIGURE.findall(claimed) if _plain(figure) not in given and figure not in given]
 
 
 def _plain(figure: str) -> str:
-    """1,200.00 and 1200 are one figure, as are 03 and 3."""
-    return re.sub(r"^0+(?=\d)|,(?=\d{3}\b)|\.00?$", "", figure)
+    """1,200.00 and 1200 are one figure, as are 03 and 3, and 2.50 and 2.5."""
+    return re.sub(r"^0+(?=\d)|,(?=\d{3}\b)|\.00?$|(?<=\.\d)0$", "", figure)

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -15,12 +15,13 @@ from tierline.core.events import InputReceived, RunFinished, RunStarted
 from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.governance.budget import Budget
+from tierline.governance.telemetry import observed
 from tierline.orchestration.compaction import Compactor
 from tierline.orchestration.feed import Feed
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.loop import converse
 from tierline.orchestration.observers import Observers
-from tierline.orchestration.recovery import abandon
+from tierline.orchestration.recovery import abandon, writes
 from tierline.orchestration.run import Run
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.state import State
@@ -42,6 +43,7 @@ class Job:
     user: str | None = None
     deps: Any = None
     origin: dict[str, str] = field(default_factory=dict)
+    begin: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
 
 
 async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
@@ -53,7 +55,8 @@ async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
             journal.redactor.learn(secret for agent in job.agent.team.values() for secret in agent.secrets)
             for plugin in job.agent.plugins:
                 observers.add(plugin, "")
-            ending, result = await _stretch(job, journal, observers)
+            with observed(job.agent, journal) as watch:
+                ending, result = await _stretch(replace(job, agent=watch.agent, begin=watch.begin), journal, observers)
     finally:
         await observers.close()
     return msgspec.structs.replace(ending, result=typed(result, job.agent))
@@ -130,6 +133,8 @@ def _start(job: Job, journal: Journal) -> bool:
     if job.goal is not None:
         if state.unfinished:
             abandon(journal, "a new request replaced the run")
+        if (task := state.root.task) and (made := writes(state, f"{task.path}/")):
+            journal.record(InputReceived(f"[The work on that request was stopped. {made}]", nudge=True))
         journal.record(job.goal, actor=job.user or "user")
     fresh = not state.unfinished and bool(state.root.inbox)
     if not fresh and state.status == "new":
@@ -141,7 +146,8 @@ def _start(job: Job, journal: Journal) -> bool:
     budget = asdict(job.new_budget) if job.new_budget else None
     origin = job.origin if fresh or job.origin else state.origin
     run = state.run + fresh
-    journal.record(RunStarted(run, user, budget, None if origin == state.origin else origin), f"run{run}")
+    started = RunStarted(run, user, budget, None if origin == state.origin else origin, trace=job.begin(run))
+    journal.record(started, f"run{run}")
     return True
 
 

@@ -259,7 +259,7 @@ class _Passage:
         return value
 
     async def timed(self, work: Callable[[Context], Awaitable[object]]) -> object:
-        async with asyncio.timeout(self.tool.timeout):
+        async with asyncio.timeout(self.scope.time_for(self.tool)):
             return await work(self.scope)
 
     async def guarded(self, work: Awaitable[object]) -> Any:

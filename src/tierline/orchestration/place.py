@@ -4,6 +4,7 @@ A place only adds to the policies and plugins above it, so handing work down nev
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from tierline.core.events import ContextHanded, Event, InputDelivered, ToolProgr
 from tierline.core.limits import MAX_TEXT
 from tierline.core.notes import Notes
 from tierline.core.plugin import Plugin, overrides
+from tierline.core.tools import Tool
 from tierline.core.values import checked_name, digest, plain, storable, well_formed
 from tierline.governance.budget import Budget
 from tierline.orchestration.composite import Composite
@@ -100,6 +102,12 @@ class Place:
 
     def recall(self, path: str) -> Event | None:
         return made.last if (made := self.run.state.step(path)) else None
+
+    def time_for(self, tool: Tool) -> float | None:
+        """A read also ends with this place's share of the time. A write that was cut short would be left in doubt."""
+        if tool.effect != "read" or not self.share or self.share.seconds is None:
+            return tool.timeout
+        return min(tool.timeout or math.inf, self.share.seconds - self.run.elapsed)
 
     def deliver(self) -> None:
         """Let the waiting input join the conversation here."""

@@ -1,6 +1,5 @@
 """Decides what becomes of a call that did not reach its end. A write is never repeated from here."""
 
-from collections import Counter
 from enum import Enum, auto
 
 from tierline.core.errors import Outcome, ToolError
@@ -52,8 +51,8 @@ def finish(
         note = f"A person changed the arguments to {as_text(call.arguments):.2000}. Do not try the original ones."
     if call.effect == "composite" or (call.question and not call.answer) or (call.inquiry and not call.response):
         close(journal, f"{call.path}/", why)
-        if outcome != "ok" and (made := _writes(journal.state, f"{call.path}/")):
-            value = f"{value}\nThese writes were made before that, so do not repeat them: {made}."
+        if outcome != "ok" and (made := writes(journal.state, f"{call.path}/")):
+            value = f"{value}\n{made}"
         if outcome != "ok" and (doubts := _doubts(journal.state, f"{call.path}/")):
             outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
     return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting), call.path)
@@ -82,10 +81,14 @@ def close(journal: Journal, under: str, why: str) -> None:
         finish(journal, call, error.outcome, str(error), why)
 
 
-def _writes(state: State, under: str) -> str:
+def writes(state: State, under: str) -> str:
+    """Tells a model of the writes under a path, which it has not seen, so that it does not ask for them again."""
     calls = (call for path, call in state.calls.items() if path.startswith(under) and call.effect == "write")
-    counts = Counter(call.tool for call in calls if call.result and call.result.outcome == "ok")
-    return ", ".join(f"{tool} ({count})" for tool, count in counts.items())
+    made = [
+        f"{call.tool} {as_text(call.arguments):.200}" for call in calls if call.result and call.result.outcome == "ok"
+    ]
+    listed = "; ".join(made if len(made) <= 20 else [*made[:10], f"{len(made) - 20:,} more", *made[-10:]])
+    return listed and f"These writes were made before that, so do not repeat them: {listed}."
 
 
 def _doubts(state: State, under: str) -> list[str]:

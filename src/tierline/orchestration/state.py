@@ -62,6 +62,7 @@ class State:
         self.unknown: list[Call] = []  # All the writes whose outcome is unknown.
         self.made: dict[str, dict[str, Made]] = {}  # By the composite's path, and then the step's.
         self.origin: dict[str, str] = {}
+        self.trace: str | None = None
         self._begin(0, None)
 
     def _begin(self, run: int, user: str | None) -> None:
@@ -152,6 +153,7 @@ class State:
                     self._begin(event.run, event.user)
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
+                self.trace = event.trace
                 if self.ending and self.ending.status == "limit":
                     self.root.forget_repeats()
                 self.ending, self._tick = None, event.at

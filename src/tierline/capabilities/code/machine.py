@@ -4,6 +4,7 @@ Only Monty's blocking interface is used, on threads that end with each call: its
 """
 
 import asyncio
+import math
 import os
 import re
 import signal
@@ -99,6 +100,8 @@ def data(value: object) -> Any:
                 return {str(copy(key, depth + 1)): copy(item, depth + 1) for key, item in part.items()}
             case set() | frozenset():  # Their order would differ from process to process.
                 return sorted((copy(item, depth + 1) for item in part), key=repr)
+            case float() if not math.isfinite(part):  # JSON would make it null.
+                return str(part)
             case list() | tuple():
                 return [copy(item, depth + 1) for item in part]
         return part

@@ -19,6 +19,9 @@ from tierline.core.values import as_text, digest, storable
 
 
 async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Limits) -> object:
+    # The script would then call its own stand-in, and believe that it had acted.
+    if hidden := [name for name in re.findall(r"^(?:async +)?def +(\w+)", code, re.MULTILINE) if name in functions]:
+        raise ToolError(f"Not run: the function {hidden[0]} exists already. Call it, and do not define it.")
     conversation = ctx.path.rsplit("/", 2)[0]
     chain = f"scripts {digest(conversation)}" if "/" in conversation else "scripts"
 
@@ -26,15 +29,15 @@ async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Lim
         previous = msgspec.convert(ctx.get(chain), Link | None)
         named = {*re.findall(r"\w+", code), *(variables.start_of(ctx, previous).functions if previous else ())}
         known = {name: found.name for name, found in functions.items() if name in named}
-        return Start(code, known, previous, datetime.now(UTC), os.urandom(8).hex())
+        return Start(code, known, previous, datetime.now(UTC), os.urandom(8).hex(), limits)
 
     start = msgspec.convert(await ctx.record(variables.START, begin), Start)
     try:
-        before = await variables.after(ctx, start.previous, limits)
+        before = await variables.after(ctx, start.previous)
     except ToolError as error:
         await ctx.record("lost", lambda: ctx.set(chain, None))
         raise ToolError(f"{error}\nThis script was not run. Send it again, with all that it needs.") from None
-    script = Script(ctx, ctx.path, start, limits, {found.name: found for found in functions.values()})
+    script = Script(ctx, ctx.path, start, {found.name: found for found in functions.values()})
     ending = await script.run(before)
 
     def end() -> Link | None:
@@ -44,13 +47,16 @@ async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Lim
 
     if (link := await ctx.record("end", end)) and ending.variables:
         variables.keep(msgspec.convert(link, Link), ending.variables, replacing=start.previous)
-    return _report(ending, script.calls)
+    return _report(ending, script.calls, script.left_early)
 
 
-def _report(ending: Ending, calls: Sequence[ToolFinished]) -> object:
+def _report(ending: Ending, calls: Sequence[ToolFinished], left_early: bool) -> object:
     parts = [ending.printed.rstrip("\n")]
     notes = [f"[{call.tool}: {call.note}]" for call in calls if call.note]
     notes += [f"[{call.value}]" for call in calls if call.outcome == "unknown" and call.value not in f"{ending.error}"]
+    notes += [
+        "[The script ended without awaiting some calls. They ran, but no code that was to follow them.]"
+    ] * left_early
     try:
         value = storable(ending.value, "The result")
     except ValueError as error:

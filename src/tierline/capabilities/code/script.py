@@ -6,7 +6,7 @@ Results reach the script one at a time, in the order in which the journal has th
 import asyncio
 import heapq
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -40,6 +40,7 @@ class Start(Struct, frozen=True):
     previous: Link | None
     at: datetime
     seed: str
+    limits: Limits
 
 
 @dataclass
@@ -53,10 +54,11 @@ class Ending:
 class Script:
     """Without `tools`, this is the script at `path` as it once ran, and its calls are only looked up."""
 
-    def __init__(self, ctx: Inside, path: str, start: Start, limits: Limits, tools: Mapping[str, Tool] | None) -> None:
-        self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, limits, tools
+    def __init__(self, ctx: Inside, path: str, start: Start, tools: Mapping[str, Tool] | None) -> None:
+        self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, start.limits, tools
+        self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
-        self._slept = 0.0
+        self._slept, self._wakes = 0.0, dict[int, float]()  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
         self._keys: dict[int, str] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
@@ -69,8 +71,11 @@ class Script:
 
     async def run(self, variables: bytes | None) -> Ending:
         start, ending = self._start, Ending()
+        slack = 1 if self._tools is not None else 5  # What ran once must run again, also on a slower machine.
         try:
-            async with machine(self._limits, variables, start.at, start.seed) as running:
+            async with machine(
+                replace(self._limits, seconds=min(self._limits.seconds * slack, 1e6)), variables, start.at, start.seed
+            ) as running:
                 sound = True
                 try:
                     ending.value = await self._drive(running)
@@ -119,17 +124,21 @@ class Script:
 
     def _count(self, call: monty.FunctionSnapshot) -> None:
         self._made += 1
-        self._slept += call.args[0] if call.is_os_function else 0
+        self._wakes[call.call_id] = wake = self._slept + (call.args[0] if call.is_os_function else 0)
         if self._made > self._limits.calls:
             raise ScriptError(f"A script may make {self._limits.calls:,} calls at most. Do less in one.", sound=False)
-        if self._slept > self._limits.seconds:
+        if wake > self._limits.seconds:
             raise ScriptError(self._limits.out_of_time, sound=False)
         self._unstarted[call.call_id] = call
 
     async def _result(self, stop: monty.MontyComplete) -> Any:
         if forgotten := sorted({call.function_name for call in self._unstarted.values()}):
             raise ToolError(f"Not run, because not awaited: {', '.join(forgotten)}. Write `await {forgotten[0]}(...)`.")
-        return await in_thread(lambda: data(stop.output))
+        self.left_early = bool(self._running or self._ended)
+        value = await in_thread(lambda: data(stop.output))
+        if isinstance(value, str) and value.startswith("<coroutine "):
+            raise ToolError("The last expression was not run, because it was not awaited.")
+        return value
 
     def _start_calls(self) -> None:
         """All together, so that their questions are asked together."""
@@ -179,6 +188,7 @@ class Script:
                 heapq.heappush(self._ended, (last.seq, id))
 
     async def _outcome(self, id: int) -> monty.ExternalSettledResult:
+        self._slept = max(self._slept, self._wakes[id])
         if id in self._tasks:
             await asyncio.wait([self._tasks[id]])
         match last := self._last(id):

@@ -17,11 +17,13 @@ from tierline.foundation.extras import require_extra
 
 NAME = "run_code"
 FOUND = 8  # Functions that one search shows.
-GUIDE = """\
-Run a Python script. You get what it prints, and the value of its last expression. Variables last from script to script.
-It is a subset of Python, with no files, network, yield, del, super() or decorated methods. It can import asyncio, \
-json, re, math, datetime, collections, itertools, functools, statistics, decimal, csv and random.
-These functions are defined. Call each with await. One that fails raises RuntimeError, or PermissionError if refused."""
+GUIDE = (
+    "Run a Python script. You get what it prints, and the value of its last expression. Variables last from script to "
+    "script.\nIt is a subset of Python, with no files, network, yield, del, super() or decorated methods, and its "
+    "clock stands still. It can import asyncio (gather, sleep), json, re, math, datetime, collections, itertools, "
+    "functools, statistics, decimal, csv and random.\nThe functions below exist already: neither import nor define "
+    "them. Await each call. One that fails raises RuntimeError, or PermissionError if it is refused."
+)
 
 
 class Code:

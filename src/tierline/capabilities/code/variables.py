@@ -7,7 +7,6 @@ import threading
 
 import msgspec
 
-from tierline.capabilities.code.limits import Limits
 from tierline.capabilities.code.script import Link, Script, Start
 from tierline.core.context import Inside
 from tierline.core.errors import ToolError
@@ -26,14 +25,14 @@ def start_of(ctx: Inside, link: Link) -> Start:
     return msgspec.convert(record.value, Start)
 
 
-async def after(ctx: Inside, last: Link | None, limits: Limits) -> bytes | None:
+async def after(ctx: Inside, last: Link | None) -> bytes | None:
     """The variables that a script left. Raises `ToolError` if they cannot be had again."""
     missing, link, variables = [], last, None
     while link and not (variables := _dumps.get(link.id)):
         missing.append((link, start := start_of(ctx, link)))
         link = start.previous
     for link, start in reversed(missing):
-        ending = await Script(ctx, link.path, start, limits, None).run(variables)
+        ending = await Script(ctx, link.path, start, None).run(variables)
         if not (variables := ending.variables):
             raise ToolError(f"The variables of earlier scripts are lost. {ending.error}")
     if last and variables:

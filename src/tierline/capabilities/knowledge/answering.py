@@ -35,7 +35,7 @@ def answer_tool(search: Tool, name: str, description: str, model: Provider | Non
         prompt = "\n\n".join([_RULES, *listed, f"Question: {question}"])
         for key in (f"answer{attempt + 1}" for attempt in range(ATTEMPTS)):
             asked = ctx.delegate(key, AgentSpec(name, model), prompt) if model else ctx.complete(key, prompt)
-            reply = str(await asked).strip()
+            reply = citations.tidied(str(await asked).strip())
             cited = citations.cited(reply)
             if reply.upper().strip("*. ").startswith(NOTHING) or (not cited and NOTHING in reply.upper()):
                 return NO_SOURCE
@@ -57,7 +57,7 @@ def _fault(reply: str, cited: list[int], passages: Found, question: str) -> str 
     if unknown := [number for number in cited if not 1 <= number <= len(passages)]:
         return f"There is no passage [{unknown[0]}]."
     support = " ".join([question, *(f"{_label(passages[n - 1])} {passages[n - 1]['text']}" for n in cited)])
-    if invented := citations.invented(claims, support):
+    if invented := citations.invented(claims, citations.figures(support)):
         return f"The figure {invented[0]} is in no passage that you cite."
     return None
 

@@ -42,9 +42,9 @@ def adviser(ctx: Scope, output: Output | None = None) -> AgentSpec:
     return AgentSpec(ctx.agent, ctx.spec.model, ctx.spec.instructions, output=output, page=None)
 
 
-def worker(ctx: Scope) -> AgentSpec:
+def worker(ctx: Scope, output: Output | None = None) -> AgentSpec:
     """The agent with its tools. The todo list is the strategy's to keep."""
-    return replace(ctx.worker(None), tools=[found for found in ctx.spec.tools if found.name != WRITE_TODOS])
+    return replace(ctx.worker(output), tools=[found for found in ctx.spec.tools if found.name != WRITE_TODOS])
 
 
 async def tools(ctx: Scope, agent: AgentSpec) -> str:

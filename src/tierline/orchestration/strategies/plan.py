@@ -20,7 +20,6 @@ from tierline.orchestration.strategies import briefing
 from tierline.orchestration.summaries import clip
 
 ADOPT = "adopt_plan"
-FAILED = "FAILED"
 MAX_STEPS = 30  # Of one plan.
 
 PLAN = (
@@ -33,8 +32,8 @@ REPLAN = (
     "person refused. If nothing more can be done, give no steps."
 )
 WORK = (
-    "Do only your step; others do the rest. Then reply with its result, and all that later steps need of it. "
-    f"If you could not do it, reply {FAILED} and the reason."
+    "Do only your step; others do the rest. Then give its result, with all that later steps need of it, and say "
+    "whether it succeeded. If it did not, the result is the reason."
 )
 ANSWER = "The work has ended. Answer the request from these results. Say plainly what was not done."
 
@@ -44,6 +43,11 @@ class Step(BaseModel):
     id: int
     task: Annotated[str, Field(pattern=r"\S")]
     needs: list[int] = []
+
+
+class Outcome(BaseModel):
+    result: str
+    succeeded: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,15 +159,15 @@ class _Work:
         plan = "\n".join(f"{each.id}. {each.task}" for each in steps)
         parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), f"Your step is {step.id}: {step.task}"]
         try:
-            prompt, worker = "\n\n".join(filter(None, [*parts, WORK])), briefing.worker(ctx)
-            result = str(await ctx.delegate("work", worker, prompt, briefing.files(ctx)))
+            prompt, worker = "\n\n".join(filter(None, [*parts, WORK])), briefing.worker(ctx, Output(Outcome))
+            outcome = Outcome(**await ctx.delegate("work", worker, prompt, briefing.files(ctx)))
         except ToolError as error:
-            result = f"{FAILED}: {error}"
-        if failed := result.lstrip("*#_ \n").startswith(FAILED):
-            self.setbacks.append(f"Step {step.id} ({step.task}): {result}{_changes(ctx)}")
+            outcome = Outcome(result=str(error), succeeded=False)
+        if outcome.succeeded:
+            self.done[step.id] = (step.task, outcome.result)
         else:
-            self.done[step.id] = (step.task, result)
-        await self.mark(ctx, step, "pending" if failed else "done")
+            self.setbacks.append(f"Step {step.id} ({step.task}) failed: {outcome.result}{_changes(ctx)}")
+        await self.mark(ctx, step, "done" if outcome.succeeded else "pending")
 
     async def mark(self, ctx: Scope, step: Step, status: str) -> None:
         self.todos[step.id]["status"] = status

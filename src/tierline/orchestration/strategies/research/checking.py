@@ -5,6 +5,7 @@ This compares words, figures, quotations and links. It cannot tell that a senten
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from tierline.capabilities import citations
 from tierline.orchestration.strategies.research.sources import Source, stems
@@ -13,15 +14,20 @@ UNVERIFIED = "[unverified]"
 NO_LINK = "[link removed]"
 SHARED = 0.3  # The least part of a sentence's words that its sources must have.
 
-_CITED = r"(?: ?\[\^?\d[\d,; ]{0,60}\])*"
+_CITED = rf"(?: ?{citations.CITATION.pattern}){{0,30}}+"
 _SENTENCE = re.compile(
-    rf"(?:^[ #*]*\d+[.)] +)?\S(?:.*?(?:[.!?][\"”')*]*{_CITED}(?=\s+[^\sa-z\[]|\s*$)|。{_CITED})|.*)", re.MULTILINE
+    rf"(?:^[ #*]*+\d[\d.]*+\)? )?\S(?:.*?(?:[.!?][\"”')*]{{0,4}}{_CITED}(?= +[^ a-z\[]| *$)|。{_CITED})|.*)"
 )
-_URL = re.compile(r"(?:https?://|www\.)(?:[^\s<>\"'`()\[\]\\]|\([^\s()]*\))+", re.IGNORECASE)
-_LINK = re.compile(r"!?\[([^\[\]\n]*)\]\(((?:[^\s()]|\([^\s()]*\))*)(?: \"[^\"\n]*\")?\)")
+_URL = re.compile(
+    r"(?:(?i:https?://|www\.)|(?<![\w:/])//(?=\w)|(?<![\w./@-])(?=[a-z0-9][a-z0-9.-]{0,99}\.[a-z]{2,20}/\w))"
+    r"(?:[^\s<>\"'`()\[\]\\|]|\([^\s()]{0,99}\))+(?<![.,;:!?*])"
+)
+_LINK = re.compile(r"!?\[([^\[\]\n]{0,300})\]\( ?((?:[^\s()]|\([^\s()]{0,99}\)){0,2000}+)[^()\n]{0,200}\)")
+_CODE = re.compile(r"^ *```(?s:.*?)(?:^ *```|\Z)|`[^`\n]+`", re.MULTILINE)
+_HIDDEN = "\ue000"  # Stands for a piece of code while the prose around it is checked.
 _QUOTATION = re.compile(r"[\"“]([^\"“”\n]+)[\"”]")
 _OWN_LIST = re.compile(
-    r"^[#* ]*(?:sources|references|bibliography|citations)[*: ]*\n(?:\s*^ *(?:[-*\[]|\d+[.)]).*)*",
+    r"^[#* ]*+(?:sources|references|bibliography|citations|works cited)[*: ]*+\n\n?(?:[^#\n].*\n?|\n(?=[-*\[\d]))*",
     re.IGNORECASE | re.MULTILINE,
 )
 
@@ -33,55 +39,86 @@ class Checked:
     cited: list[int]
 
 
-def check(report: str, sources: list[Source], question: str) -> Checked:
-    everything = "\n".join(f"{source.label}\n{source.text}" for source in sources)
-    known = {_address(url) for url in _URL.findall(everything)} | {_address(source.label) for source in sources}
-    faults: list[str] = []
+@dataclass
+class _Evidence:
+    text: str
 
-    def link(found: re.Match[str]) -> str:
-        if _address(found[2]) in known:
+    @cached_property
+    def figures(self) -> set[str]:
+        return citations.figures(self.text)
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return stems(self.text)
+
+    @cached_property
+    def words(self) -> str:
+        return _words(self.text)
+
+
+class Checker:
+    def __init__(self, sources: list[Source], question: str) -> None:
+        self._sources = [_Evidence(source.evidence) for source in sources]
+        self._question = _Evidence(question)
+        self._fetched = {_address(source.label): n for n, source in enumerate(sources, 1) if source.named}
+        self._known = {_address(url) for source in sources for url in _URL.findall(source.text)} | self._fetched.keys()
+
+    def check(self, report: str) -> Checked:
+        faults: list[str] = []
+        text = self.without_strange_links(_OWN_LIST.sub("", report.replace(_HIDDEN, "")), faults)
+        code, text = iter(_CODE.findall(text)), citations.tidied(_CODE.sub(_HIDDEN, text))
+        # A citation on a line of its own belongs to what came before it.
+        lines = re.sub(rf"\n\n?(?=\[\d){_CITED}(?= *$)", lambda found: f" {found[0].strip()}", text, flags=re.MULTILINE)
+        text = "\n".join(self._line(line, faults) for line in lines.split("\n"))
+        if not (cited := citations.cited(text)):
+            faults.append("No statement is supported by a source. Put a number such as [1] after each.")
+        return Checked(re.sub(_HIDDEN, lambda _: next(code), text).strip(), faults, cited)
+
+    def without_strange_links(self, text: str, faults: list[str]) -> str:
+        def is_known(url: str) -> bool:
+            if not (known := url.startswith("#") or _address(url) in self._known):
+                faults.append(f"The link {url:.200} is in no source.")
+            return known
+
+        def link(found: re.Match[str]) -> str:
+            if not is_known(found[2]):
+                return f"[{found[1]}] {NO_LINK}" if found[1].isdigit() else f"{found[1]} {NO_LINK}"
+            if number := self._fetched.get(_address(found[2])):  # A link to a source cites it.
+                return f"[{number}]" if found[1].isdigit() else f"{found[1]} [{number}]"
             return found[0].removeprefix("!")  # An image would be fetched when the report is shown.
-        faults.append(f"The link {found[2]:.200} is in no source.")
-        return f"{found[1]} {NO_LINK}"
 
-    def url(found: re.Match[str]) -> str:
-        if _address(found[0]) in known:
-            return found[0]
-        faults.append(f"The link {found[0]:.200} is in no source.")
-        return NO_LINK + found[0][len(found[0].rstrip(".,;:!?*")) :]
+        return _URL.sub(lambda found: found[0] if is_known(found[0]) else NO_LINK, _LINK.sub(link, text))
 
-    def sentence(found: re.Match[str]) -> str:
-        if not (fault := _fault(found[0], sources, everything, question)):
-            return found[0]
-        faults.append(f'"{found[0]:.200}": {fault}')
-        return f"{re.sub(r' *' + citations.CITATION.pattern, '', found[0]).rstrip()} {UNVERIFIED}".lstrip()
+    def _line(self, line: str, faults: list[str]) -> str:
+        def judged(sentence: str) -> str:
+            if not (fault := self._fault(sentence)):
+                return sentence
+            faults.append(f'"{sentence.replace(_HIDDEN, "..."):.200}": {fault}')
+            return f"{re.sub(' ?' + citations.CITATION.pattern, '', sentence).rstrip()} {UNVERIFIED}"
 
-    text = _URL.sub(url, _LINK.sub(link, _OWN_LIST.sub("", report)))
-    # A citation that stands on a line of its own belongs to what came before it.
-    text = _SENTENCE.sub(
-        sentence, re.sub(rf"(?<=\S)[ \n]+(?=\[\^?\d[\d,; ]*\]{_CITED} *$)", " ", text, flags=re.MULTILINE)
-    )
-    if not (cited := citations.cited(text)):
-        faults.append("No statement is supported by a source. Put a number such as [1] after each.")
-    return Checked(text.strip(), faults, cited)
+        if line.startswith("|") and line.rstrip().endswith("|"):  # After a table's last bar, a mark would not be shown.
+            row = line.rstrip().removesuffix("|")
+            return line if (marked := judged(row)) == row else f"{marked} |"
+        return _SENTENCE.sub(lambda found: judged(found[0]), line)
 
-
-def _fault(sentence: str, sources: list[Source], everything: str, question: str) -> str | None:
-    numbers = citations.cited(sentence)
-    if unknown := [number for number in numbers if not 1 <= number <= len(sources)]:
-        return f"there is no source [{unknown[0]}]."
-    claims = _URL.sub(" ", citations.claims(sentence)).replace(NO_LINK, " ")
-    support = "\n".join(f"{sources[n - 1].label}\n{sources[n - 1].text}" for n in numbers) or everything
-    where = "the sources that it cites" if numbers else "any source"
-    if invented := citations.invented(claims, f"{question} {support}"):
-        return f"the figure {invented[0]} is not in {where}."
-    for quotation in _QUOTATION.findall(claims):
-        if len(quotation.split()) >= 3 and _words(quotation) not in _words(f"{question} {support}"):
-            return f"its quotation is not in {where}."
-    words = stems(claims)
-    if numbers and (not words or len(words & stems(support)) < SHARED * len(words)):
-        return "the sources that it cites do not speak of this."
-    return None
+    def _fault(self, sentence: str) -> str | None:
+        numbers = citations.cited(sentence)
+        if unknown := [number for number in numbers if not 1 <= number <= len(self._sources)]:
+            return f"there is no source [{unknown[0]}]."
+        claims = _URL.sub(" ", citations.claims(sentence)).replace(NO_LINK, " ")
+        support = [self._sources[number - 1] for number in numbers] or self._sources
+        where, given = "the sources that it cites" if numbers else "any source", [self._question, *support]
+        for figure in citations.invented(claims, set()):
+            if all(citations.invented(figure, each.figures) for each in given):
+                return f"the figure {figure} is not in {where}."
+        for quotation in map(_words, _QUOTATION.findall(claims)):
+            if quotation.count(" ") >= 2 and not any(quotation in each.words for each in given):
+                return f"its quotation is not in {where}."
+        words = stems(claims)
+        shared = sum(any(word in each.stems for each in support) for word in words)
+        if numbers and shared < max(SHARED * len(words), _HIDDEN not in claims):
+            return "the sources that it cites do not speak of this."
+        return None
 
 
 def _words(text: str) -> str:
@@ -89,4 +126,4 @@ def _words(text: str) -> str:
 
 
 def _address(url: str) -> str:
-    return re.sub(r"^(https?://)?(www\.)?", "", url.partition("#")[0].rstrip(".,;:!?*/"), flags=re.IGNORECASE)
+    return re.sub(r"^(https?:)?(//)?(www\.)?", "", url.partition("#")[0].rstrip(".,;:!?*/"), flags=re.IGNORECASE)

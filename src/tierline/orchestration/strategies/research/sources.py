@@ -23,6 +23,11 @@ _PASSAGES = re.compile(
 class Source:
     label: str
     text: str
+    named: bool = True  # Whether its label is a file or an address. If not, it holds the model's own words.
+
+    @property
+    def evidence(self) -> str:
+        return f"{self.label}\n{self.text}" if self.named else self.text
 
 
 def retrieved(calls: Iterable[Call]) -> list[Source]:
@@ -51,7 +56,8 @@ def excerpts(sources: list[Source], topics: list[str], room: int) -> list[Source
     texts: dict[str, list[str]] = {}
     for label, text in (passages[at] for at in sorted(chosen)):
         texts.setdefault(label, []).append(text)
-    return [Source(label, "\n".join(parts)) for label, parts in texts.items()]
+    named = {source.label: source.named for source in sources}
+    return [Source(label, "\n".join(parts), named[label]) for label, parts in texts.items()]
 
 
 def stems(text: str) -> set[str]:
@@ -71,7 +77,20 @@ def _sources(call: Call) -> Iterator[Source]:
                 yield Source(_line(f"{passage['source']}{place}"), as_text(passage["text"]))
         case value:
             address = next((call.arguments[name] for name in ("url", "uri", "path") if name in call.arguments), None)
-            yield Source(_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), as_text(value))
+            text = "\n".join(_leaves(value, ""))
+            for asked in () if address else _leaves(list(call.arguments.values()), ""):
+                text = text.replace(f'"{asked}"', "").replace(f"for {asked}", "") if " " in asked else text  # An echo.
+            yield Source(_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), text, bool(address))
+
+
+def _leaves(value: object, name: str) -> Iterator[str]:
+    """JSON as lines of plain text, in which a quotation or a figure stands as a writer would copy it."""
+    if isinstance(value, dict):
+        yield from (line for key, item in value.items() for line in _leaves(item, f"{key}: "))
+    elif isinstance(value, list):
+        yield from (line for item in value for line in _leaves(item, name))
+    else:
+        yield name + as_text(value)
 
 
 def _line(label: str) -> str:

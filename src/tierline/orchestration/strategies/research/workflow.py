@@ -13,11 +13,13 @@ from tierline.core.context import AgentSpec, Strategy
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.output import Output
 from tierline.core.tools import Tool
+from tierline.core.values import map_text
+from tierline.foundation.threads import in_thread
 from tierline.governance.budget import Budget
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.step import SHARE_SPENT
 from tierline.orchestration.strategies import briefing
-from tierline.orchestration.strategies.research.checking import UNVERIFIED, Checked, check
+from tierline.orchestration.strategies.research.checking import UNVERIFIED, Checked, Checker
 from tierline.orchestration.strategies.research.sources import Source, excerpts, retrieved
 from tierline.orchestration.summaries import clip
 
@@ -80,14 +82,18 @@ class _Study:
     async def run(self) -> Any:
         typed = self.ctx.spec.output
         await self.search(self.sharing(SEARCH_SHARE, spare_steps=2 + bool(typed)))
-        report = await self.report(self.sharing(REPORT_SHARE, spare_steps=bool(typed)))
+        # On the record, since their numbers must stay the same if the run is resumed with another model.
+        sources = [Source(**source) for source in await self.ctx.record("sources", self.sources)]
+        checker = Checker(sources, self.goal)
+        report = await self.report(self.sharing(REPORT_SHARE, spare_steps=bool(typed)), sources, checker)
         if self.cut_short:
             self.ctx.warn(CUT_SHORT)
             report = f"{CUT_SHORT}\n\n{report}"
         if not typed:
             return report
         prompt = f"{self.request}\n\n<report>\n{report}\n</report>\n\nAnswer the request from this report alone."
-        return await self.ctx.delegate("answer", briefing.adviser(self.ctx, typed), prompt)
+        answer = await self.ctx.delegate("answer", briefing.adviser(self.ctx, typed), prompt)
+        return map_text(answer, lambda text: checker.without_strange_links(text, []))
 
     @property
     def request(self) -> str:
@@ -142,32 +148,30 @@ class _Study:
         entries = (clip(f"{question}\n{notes or '(Not answered.)'}", each) for question, notes in self.findings.items())
         return "<findings>\n" + "\n\n".join(entries) + "\n</findings>"
 
-    async def report(self, ctx: Scope) -> str:
-        # On the record, since their numbers must stay the same if the run is resumed with another model.
-        sources = [Source(**source) for source in await ctx.record("sources", self.sources)]
+    async def report(self, ctx: Scope, sources: list[Source], checker: Checker) -> str:
         if not sources:
             notes = [f"{question}\n{notes} {UNVERIFIED}" for question, notes in self.findings.items() if notes]
-            unchecked = check("\n\n".join(notes), [], self.goal).text
+            unchecked = checker.check("\n\n".join(notes)).text
             return f"No source was retrieved, so nothing could be checked.\n\n{unchecked}".strip()
         listed = "\n\n".join(f"[{number}] {source.label}\n{source.text}" for number, source in enumerate(sources, 1))
         prompt = "\n\n".join([f"<sources>\n{listed}\n</sources>", self.found(5), self.request, WRITE])
         if not (draft := await self.attempt(ctx, "report", briefing.adviser(ctx), prompt)):
             return _extracts(sources)
-        best = check(draft, sources, self.goal)
+        best = checker.check(draft)
         if best.faults:
             faults = "\n".join(f"- {fault}" for fault in best.faults[:20])
             prompt += (
                 f"\n\nYou wrote:\n{clip(draft, briefing.room(ctx) // 4)}\n\nA check found:\n{faults}\nWrite it again."
             )
             with suppress(ToolError):
-                second = check(await ctx.delegate("correction", briefing.adviser(ctx), prompt), sources, self.goal)
+                second = checker.check(await ctx.delegate("correction", briefing.adviser(ctx), prompt))
                 best = min(second, best, key=lambda checked: (not checked.cited, len(checked.faults)))
         return _with_sources(best, sources)
 
-    def sources(self) -> list[Source]:
-        calls = (call for path, call in self.ctx.run.state.calls.items() if path.startswith(f"{self.ctx.path}/"))
+    async def sources(self) -> list[Source]:
+        calls = [call for path, call in self.ctx.run.state.calls.items() if path.startswith(f"{self.ctx.path}/")]
         topics = [f"{question} {notes}" for question, notes in self.findings.items()]
-        return excerpts(retrieved(calls), topics, briefing.room(self.ctx) * 3 // 5)
+        return await in_thread(lambda: excerpts(retrieved(calls), topics, briefing.room(self.ctx) * 3 // 5))
 
 
 def _is_for_reading(tool: Tool) -> bool:
