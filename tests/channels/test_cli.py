@@ -41,7 +41,7 @@ def test_with_no_terminal_a_question_exits_at_once_and_the_printed_command_answe
 
     assert (done.returncode, done.stdout, (folder / "copy.txt").read_text()) == (0, "Copied it.\n", "milk\n")
     assert "tools: read_file, write_file" in done.stderr
-    assert "q1 approved by reviewer" in tierline("log", approve[2], "--store", "../s.db").stdout
+    assert "q1 approved by reviewer" in tierline("log", approve[2], "--flat", "--store", "../s.db").stdout
 
 
 def test_json_is_one_object_and_a_denial_reaches_the_model(folder):

@@ -1,16 +1,27 @@
 """The commands that read the store. They run nothing, and need no model or configuration."""
 
-import click
+import json
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 
+import click
+import msgspec
+
+from tierline.channels.cli.gist import gist
 from tierline.channels.cli.options import Flags, json_option, store_option
-from tierline.channels.cli.progress import tokens
-from tierline.channels.cli.screen import Screen, brief, signature
+from tierline.channels.cli.outline import Outline
+from tierline.channels.cli.screen import Screen, brief
+from tierline.channels.cli.tree import Tree
 from tierline.core import events as e
+from tierline.core.errors import StoreError, UsageError
+from tierline.core.messages import Reply, Request, ToolMessage
+from tierline.core.records import Record, erasure
 from tierline.core.store import Store, Summary
 from tierline.core.values import checked_name
 from tierline.orchestration.blocking import block_on
 from tierline.orchestration.drive import no_session
 from tierline.orchestration.journal import history
+from tierline.orchestration.requests import requests
 
 
 @click.command()
@@ -42,79 +53,95 @@ async def _summaries(store: Store, limit: int) -> list[Summary]:
 
 @click.command()
 @click.argument("session")
+@click.option("--flat", is_flag=True, help="List the events, one a line, in place of the tree.")
+@click.option("--request", "number", type=click.IntRange(1), metavar="N", help="Show all that model request N held.")
 @store_option
-@click.option("--json", "as_json", is_flag=True, help="Print each event whole, as a line of JSON.")
-def log(session: str, store: str | None, as_json: bool) -> None:
-    """Show the journal of a SESSION, checking its hash chain on the way."""
+@click.option("--json", "as_json", is_flag=True, help="Print each event whole, or the request, as a line of JSON.")
+def log(session: str, flat: bool, number: int | None, store: str | None, as_json: bool) -> None:
+    """Draw what a SESSION did and where it stands, checking its hash chain on the way."""
     screen = Screen()
-    if not (records := block_on(Flags(store).existing_journals().read(checked_name(session, "A session id")))):
+    records, held = block_on(_read(Flags(store).existing_journals(), checked_name(session, "A session id")))
+    if not records:
         raise no_session(session)
-    for event in history(records):
-        if as_json:
-            screen.json(event.to_dict())
+    if number:
+        _show_request(screen, records, number, as_json)
+    elif erased := erasure(records):
+        for record in records[:-1]:
+            _show_envelope(screen, record, as_json)
+        _show_event(screen, erased, as_json)
+    elif flat or as_json:
+        for event in history(records):
+            _show_event(screen, event, as_json)
+    else:
+        outline = Outline()
+        try:
+            for event in history(records):
+                outline.add(event)
+        except StoreError:  # A tree of what is left would show a run that stopped where it did not.
+            screen.line("To see the events before the fault, add --flat.")
+            raise
+        Tree(outline, held, datetime.now(UTC)).draw(screen)
+
+
+async def _read(store: Store, session: str) -> tuple[Sequence[Record], bool]:
+    """A run that starts or ends during the read is not taken for one that died."""
+    held = await store.held(session)
+    return await store.read(session), held or await store.held(session)
+
+
+def _show_event(screen: Screen, event: e.Event, as_json: bool) -> None:
+    if as_json:
+        screen.json(event.to_dict())
+    else:
+        _row(screen, event.seq, event.at, event.type, event.path, gist(event))
+
+
+def _show_envelope(screen: Screen, record: Record, as_json: bool) -> None:
+    if as_json:
+        place = {"seq": record.seq, "at": record.time, "path": record.path, "actor": record.actor}
+        screen.json({"type": record.type, **msgspec.to_builtins(place), "erased": True})
+    else:
+        _row(screen, record.seq, record.time, record.type, record.path, f"{record.actor}: (erased)")
+
+
+def _row(screen: Screen, seq: int, at: datetime, type: str, path: str, said: str) -> None:
+    screen.row((f"{seq:4} {at.astimezone():%H:%M:%S} ", "dim"), (f"{type:17} ", "cyan"), (f"{path:16} ", "dim"), said)
+
+
+def _show_request(screen: Screen, records: Sequence[Record], number: int, as_json: bool) -> None:
+    count = 0
+    for count, (started, request) in enumerate(requests(history(records)), 1):
+        if count == number and as_json:
+            return screen.json({"model": started.model, "path": started.path, **msgspec.to_builtins(request)})
+        if count == number:
+            screen.row((f"request {number} to {started.model} at {started.path}", "bold"))
+            for heading, text in _sections(request):
+                screen.row((f"\n── {heading}", "cyan"))
+                screen.answer(f"{text}\n")
+            return None
+    raise UsageError(f"There is no request {number}: this session has made {count}. The tree numbers them.")
+
+
+def _sections(request: Request) -> Iterator[tuple[str, str]]:
+    if request.instructions:
+        yield "instructions", request.instructions
+    for tool in request.tools:
+        yield f"tool {tool.name}", f"{tool.description}\n{_json(tool.parameters)}"
+    if request.output:
+        yield "output schema", _json(request.output)
+    for message in request.messages:
+        if isinstance(message, Reply):
+            yield from [("reasoning", message.reasoning)] if message.reasoning else []
+            calls = [f"→ {call.name} {_json(call.arguments)} ({call.id})" for call in message.tool_calls]
+            yield "assistant", "\n".join(filter(None, [message.text, *calls]))
         else:
-            when = f"{event.seq:4} {event.at.astimezone():%H:%M:%S} "
-            screen.row((when, "dim"), (f"{event.type:17} ", "cyan"), (f"{event.path:16} ", "dim"), _gist(event))
+            files = [f"[{file.name}: {file.media_type}, {len(file.data):,} bytes]" for file in message.files]
+            heading = f"result of {message.name} ({message.call_id})" if isinstance(message, ToolMessage) else "user"
+            yield heading, "\n".join([message.text, *files])
 
 
-def _gist(event: e.Event) -> str:
-    match event:
-        case e.SessionCreated():
-            return f"agent {event.agent}, {event.at.astimezone():%Y-%m-%d}"
-        case e.SessionForked():
-            return f"from {event.parent}"
-        case e.InputReceived():
-            return f"{event.actor}: {brief(event.text)}{''.join(f' [{brief(file.name)}]' for file in event.files)}"
-        case e.CancelRequested():
-            return f"by {event.actor}"
-        case e.RunFinished():
-            return f"{event.status} {brief(event.error or '')}"
-        case e.ContextHanded():
-            return f"to {event.agent}"
-        case e.ContextCompacted():
-            return f"{event.how}: messages {event.start} to {event.stop}"
-        case e.StrategyStarted():
-            return event.name
-        case e.StrategyFinished():
-            return brief(event.output)
-        case e.SleepStarted():
-            return f"until {event.until.astimezone():%Y-%m-%d %H:%M:%S}"
-        case e.ModelStarted():
-            return event.model
-        case e.ModelFinished(reply=reply):
-            said = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
-            notes = [*(f"repaired: {note}" for note in reply.repairs), *(f"warning: {note}" for note in reply.warnings)]
-            return f"\n{' ' * 14}".join([f"{brief(said)} ({tokens(reply.usage)})", *notes])
-        case e.ToolRequested():
-            return signature(event.tool, event.arguments)
-        case e.ToolDecided():
-            return f"{event.verdict} (rule: {brief(event.rule)})"
-        case e.ToolStarted():
-            return f"{event.tool} ({event.effect})"
-        case e.ToolReconciled():
-            return "it took effect" if event.happened else "it did not take effect"
-        case e.ToolFinished():
-            return f"{event.outcome}: {brief(event.value)}"
-        case e.QuestionAsked():
-            return f"{event.id} {brief(event.prompt)}"
-        case e.QuestionAnswered():
-            return f"{event.id} {_verdict(event)}"
-        case e.ValueRecorded(failed=True):
-            return f"failed: {brief(event.value)}"
-        case e.ValueRecorded():
-            return f"{event.name or 'step'} = {brief(event.value)}"
-        case _:
-            return ""
-
-
-def _verdict(answer: e.QuestionAnswered) -> str:
-    if answer.withdrawn:
-        return f"withdrawn, because {answer.reason}"
-    verb = "denied" if not answer.approve else "approved" if answer.value in (None, {}) else "answered"
-    detail = answer.arguments or answer.value or answer.reason
-    return (
-        f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}{f': {brief(detail)}' if detail else ''}"
-    )
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 COMMANDS = (sessions, log)

@@ -14,6 +14,7 @@ from tierline.core.tools import ToolLike, Toolset
 from tierline.foundation.extras import require_extra
 from tierline.governance.budget import Budget
 from tierline.governance.policy import Policy
+from tierline.governance.telemetry import switch
 from tierline.orchestration.agent import Agent
 
 LOOPBACK = "127.0.0.1"
@@ -69,6 +70,7 @@ def serve(service: Service, port: int | None, host: str, token: str | None) -> N
     require_extra("mcp", "Serving MCP", "mcp")
     from tierline.channels.mcp_server.transports import over_http, over_stdio
 
+    switch.is_on(service.agent.name)  # The SDK opens its span, in the client's trace, before any run begins.
     if port is not None:
         over_http(service, host, port, token)
     elif host != LOOPBACK or token is not None:

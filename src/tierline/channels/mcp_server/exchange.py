@@ -37,9 +37,9 @@ class Exchange:
         self._service, self._ctx, self._params = service, ctx, params
         self._state = msgspec.json.decode(params.request_state, type=_State) if params.request_state else None
         self._call = ToolCall(params.name, plain(params.arguments or {}), "call")
-        self._session = service.session(self._call, self._state.session if self._state else None)
         client = ctx.session.client_params
         self._by = "mcp:" + "".join(filter(str.isprintable, client.client_info.name[:100] if client else "client"))
+        self._session = service.session(self._call, self._state.session if self._state else None, self._by)
         self._finished: e.ToolFinished | None = None  # Set if the call ends during this request.
         self._problems: dict[str, str] = {}  # Why an answer was refused, by question.
         self._progress: float | None = None

@@ -13,6 +13,7 @@ from tierline.core.tools import Tool
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores.memory import MemoryStore
 from tierline.governance.budget import Budget
+from tierline.governance.telemetry import unobserved
 from tierline.orchestration.commands import new_id
 from tierline.orchestration.drive import Job
 from tierline.orchestration.registry import Registry
@@ -38,19 +39,20 @@ class Service:
         if len(self.agent.team) > 1:
             raise UsageError("A client's call has no conversation to hand over. Serve the agent that has the Handoff.")
 
-    def session(self, call: ToolCall, id: str | None = None) -> Session:
+    def session(self, call: ToolCall, id: str | None, client: str) -> Session:
         agent = self.agent
         if own := [tool for tool in agent.tools if tool.name == call.name]:  # No other schema is then journalled.
             agent = replace(agent, tools=own, toolsets=())
         relay = Relay(call, self.agent.model, [*self.agent.secrets, *self.secrets])
         agent = replace(agent, name=f"mcp:{agent.name}", model=relay, instructions=INSTRUCTIONS, search_past=None)
-        return Session(Job(self.store, id or new_id(), agent, self.budget))
+        return Session(Job(self.store, id or new_id(), agent, self.budget, origin={"client": client}))
 
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
         survey = _Survey(replace(self.agent, search_past=None))
         job = Job(MemoryStore(), new_id(), replace(self.agent, plugins=[survey]), Budget())
-        result = await Session(job).run("List the tools.", deps=self.deps)
+        with unobserved():
+            result = await Session(job).run("List the tools.", deps=self.deps)
         if result.status != "completed":
             raise UsageError(f"The tools cannot be listed. {result.error}")
         return survey.found

@@ -20,6 +20,7 @@ from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.results import listed
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
+from tierline.governance.telemetry import switch
 
 T = TypeVar("T")
 STATE_SECONDS = 7 * 24 * 3600.0  # How long a client has to answer.
@@ -101,3 +102,4 @@ class _Tasks:
         finally:
             if self._running:
                 await asyncio.wait(self._running, timeout=ENDING_SECONDS)
+            switch.finish()  # Uvicorn ends the process by the signal that stopped it, so no exit handler runs.

@@ -1,0 +1,71 @@
+"""What an event says, in a line. Text of any length is cut to fit."""
+
+from tierline.channels.cli.progress import tokens
+from tierline.channels.cli.screen import brief, signature
+from tierline.core import events as e
+from tierline.core.messages import Reply
+
+
+def gist(event: e.Event) -> str:
+    match event:
+        case e.SessionCreated():
+            return f"agent {event.agent}, {event.at.astimezone():%Y-%m-%d}"
+        case e.SessionForked():
+            return f"from {event.parent}"
+        case e.SessionErased():
+            return f"by {event.actor}: {brief(event.reason)}"
+        case e.InputReceived():
+            return f"{event.actor}: {brief(event.text)}{''.join(f' [{brief(file.name)}]' for file in event.files)}"
+        case e.CancelRequested():
+            return f"by {event.actor}"
+        case e.RunFinished():
+            return f"{event.status} {brief(event.error or '')}"
+        case e.ContextHanded():
+            return f"to {event.agent}"
+        case e.ContextCompacted():
+            return f"{event.how}: messages {event.start} to {event.stop}"
+        case e.StrategyStarted() | e.PartStarted():
+            return event.name
+        case e.StrategyFinished():
+            return brief(event.output)
+        case e.SleepStarted():
+            return f"until {event.until.astimezone():%Y-%m-%d %H:%M:%S}"
+        case e.ModelStarted():
+            return event.model
+        case e.ModelFinished(reply=reply):
+            said = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
+            return f"\n{' ' * 14}".join([f"{brief(said)} ({tokens(reply.usage)})", *notes(reply)])
+        case e.ToolRequested():
+            return signature(event.tool, event.arguments)
+        case e.ToolDecided():
+            return f"{event.verdict} (rule: {brief(event.rule)})"
+        case e.ToolStarted():
+            return f"{event.tool} ({event.effect})"
+        case e.ToolReconciled():
+            return "it took effect" if event.happened else "it did not take effect"
+        case e.ToolFinished():
+            return f"{event.outcome}: {brief(event.value)}"
+        case e.QuestionAsked():
+            return f"{event.id} {brief(event.prompt)}"
+        case e.QuestionAnswered():
+            return f"{event.id} {_verdict(event)}"
+        case e.ValueRecorded(failed=True):
+            return f"failed: {brief(event.value)}"
+        case e.ValueRecorded():
+            return f"{event.name or 'step'} = {brief(event.value)}"
+        case _:
+            return ""
+
+
+def notes(reply: Reply) -> list[str]:
+    return [*(f"repaired: {note}" for note in reply.repairs), *(f"warning: {note}" for note in reply.warnings)]
+
+
+def _verdict(answer: e.QuestionAnswered) -> str:
+    if answer.withdrawn:
+        return f"withdrawn, because {answer.reason}"
+    verb = "denied" if not answer.approve else "approved" if answer.value in (None, {}) else "answered"
+    detail = answer.arguments or answer.value or answer.reason
+    return (
+        f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}{f': {brief(detail)}' if detail else ''}"
+    )

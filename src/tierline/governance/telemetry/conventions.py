@@ -1,0 +1,91 @@
+"""The GenAI conventions for models and content. They still change, so names are spelt out and not imported."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tierline.core.messages import Message, Reply, Request, ToolMessage, Usage
+from tierline.core.values import as_text
+from tierline.governance.telemetry.switch import setting
+
+Attributes = dict[str, Any]
+
+OPERATION, AGENT, TOOL, ERROR = "gen_ai.operation.name", "gen_ai.agent.name", "gen_ai.tool.name", "error.type"
+OUTCOME = "tierline.outcome"
+MAX_TEXT = 8000  # Characters of one text.
+MAX_MESSAGES = 30  # The latest of a request. Each request repeats the last, so all of them would grow as a square.
+
+_PROVIDERS = {
+    **dict.fromkeys(("azure", "azure-chat"), "azure.ai.openai"),
+    **dict.fromkeys(("bedrock", "bedrock-openai", "bedrock-anthropic"), "aws.bedrock"),
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "openai-chat": "openai",
+    "xai": "x_ai",
+}
+
+
+def wants_content() -> bool:
+    return setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in ("span_only", "span_and_event", "true")
+
+
+def model(spec: str) -> Attributes:
+    provider, _, name = spec.partition(":")
+    return {
+        OPERATION: "chat",
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": name or provider,
+    }
+
+
+def usage(spent: Usage) -> Attributes:
+    details = {
+        "gen_ai.usage.cache_read.input_tokens": spent.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": spent.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": spent.reasoning_tokens,
+        "tierline.usage.usd": spent.usd,
+    }
+    counts = {"gen_ai.usage.input_tokens": spent.input_tokens, "gen_ai.usage.output_tokens": spent.output_tokens}
+    return counts | {name: value for name, value in details.items() if value}
+
+
+def finish_reason(reply: Reply) -> str:
+    return "length" if reply.stop == "length" else "tool_call" if reply.tool_calls else "stop"
+
+
+def sent(request: Request) -> Attributes:
+    found = {"gen_ai.input.messages": _json([_message(one) for one in request.messages[-MAX_MESSAGES:]])}
+    if request.instructions:
+        found["gen_ai.system_instructions"] = _json([{"type": "text", "content": text(request.instructions)}])
+    return found
+
+
+def answered(reply: Reply) -> Attributes:
+    return {"gen_ai.output.messages": _json([_message(reply) | {"finish_reason": finish_reason(reply)}])}
+
+
+def text(value: object) -> str:
+    whole = as_text(value)
+    return whole if len(whole) <= MAX_TEXT else f"{whole[: MAX_TEXT - 1]}…"
+
+
+def _message(message: Message) -> dict[str, Any]:
+    role = "assistant" if isinstance(message, Reply) else "tool" if isinstance(message, ToolMessage) else "user"
+    return {"role": role, "parts": list(_parts(message))}
+
+
+def _parts(message: Message) -> Iterator[dict[str, Any]]:
+    if isinstance(message, ToolMessage):
+        yield {"type": "tool_call_response", "id": message.call_id, "response": text(message.text)}
+        return
+    if isinstance(message, Reply) and message.reasoning:
+        yield {"type": "reasoning", "content": text(message.reasoning)}
+    if message.text:
+        yield {"type": "text", "content": text(message.text)}
+    for call in message.tool_calls if isinstance(message, Reply) else ():
+        arguments = call.arguments if len(as_text(call.arguments)) <= MAX_TEXT else text(call.arguments)
+        yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}
+
+
+def _json(items: Sequence[object]) -> str:
+    return json.dumps(items, ensure_ascii=False)

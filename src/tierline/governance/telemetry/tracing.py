@@ -1,0 +1,158 @@
+"""Turns one stretch of a run into spans. Events open and end them, and the hooks only make the right one current.
+
+A span is current only inside a hook, on the run's own tasks. So none is left attached to a stream's reader.
+"""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context as Ambient
+from opentelemetry.trace import Link
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from tierline.core import events as e
+from tierline.core.context import Context
+from tierline.core.messages import Reply, Request, ToolCall
+from tierline.core.plugin import Plugin
+from tierline.governance.telemetry import conventions
+from tierline.governance.telemetry.conventions import AGENT, ERROR, OUTCOME, TOOL, text
+from tierline.governance.telemetry.source import Source
+from tierline.governance.telemetry.spans import Node, Spans, nanoseconds
+
+_W3C = TraceContextTextMapPropagator()
+
+
+class Tracing(Plugin):
+    def __init__(self, agent: str, journal: Source) -> None:
+        self._agent, self._state = agent, journal.state
+        self._content = conventions.wants_content()
+        self._spans = Spans(journal, self._content)
+        self._root, self._begun = "", 0  # The run's path, and the last event before this stretch of it.
+        self._started: dict[str, int] = {}  # When each call's tool began.
+
+    def begin(self, run: int) -> str | None:
+        """A later stretch is linked to the one before. It joins that one's trace, unless its caller has a span."""
+        earlier = _context(self._state.trace if run == self._state.run else None)
+        links = [] if earlier is None else [Link(trace.get_current_span(earlier).get_span_context())]
+        has_caller = trace.get_current_span().get_span_context().is_valid
+        parent = None if has_caller else earlier or _context(os.environ.get("TRACEPARENT"))
+        self._root, self._begun = f"run{run}", self._state.seq
+        carrier: dict[str, str] = {}
+        _W3C.inject(carrier, trace.set_span_in_context(self._spans.root(self._root, self._agent, parent, links).span))
+        return carrier.get("traceparent")
+
+    def end(self) -> None:
+        """Only a run whose store has failed has any span open by now."""
+        self._spans.close(self._root, time.time_ns(), "failed")
+
+    async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        return await _within(self._spans.at(ctx.path, time.time_ns()), proceed)
+
+    async def around_model(
+        self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        node = self._enter(ctx, f"{ctx.path}/turn{self._state.thread(ctx.path).turns + 1}", time.time_ns())
+        reply: Reply = await _within(node, lambda: proceed(request))
+        return reply
+
+    async def around_tool(self, ctx: Context, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[Any]]) -> Any:
+        asked = self._state.calls[ctx.path].request  # It may not have been stored yet.
+        start = nanoseconds(asked.at) if asked and asked.seq > self._begun else time.time_ns()
+        return await _within(self._enter(ctx, ctx.path, start), lambda: proceed(call))
+
+    def _enter(self, ctx: Context, path: str, start: int) -> Node:
+        node = self._spans.at(path, start)
+        node.span.set_attribute(AGENT, ctx.agent)
+        self._spans.name_agent(path, ctx.agent)
+        return node
+
+    def hear(self, event: e.Event) -> None:
+        spans, path, at = self._spans, event.path, nanoseconds(event.at)
+        if self._root not in spans.open or event.seq <= self._begun:
+            return
+        match event:
+            case e.RunStarted(user=str(user)):
+                spans.open[path].span.set_attribute("user.id", user)
+            case e.RunFinished():
+                spans.close(path, at, event.status, event.error)
+            case e.ModelStarted():
+                self._attempt(event, at)
+            case e.ModelFinished():
+                self._reply(event, at)
+            case e.ToolDecided():
+                rule = {"tierline.rule": text(event.rule)} if self._content else {}
+                spans.at(path, at).span.set_attributes({"tierline.verdict": event.verdict, **rule})
+            case e.ToolStarted():
+                self._started[path] = at
+                spans.at(path, at)
+            case e.ToolFinished():
+                self._result(event, at)
+            case e.QuestionAsked():
+                facts = {"tierline.question": event.id, "tierline.cause": event.cause}
+                spans.at(path, at).span.add_event(event.type, facts, at)
+            case e.QuestionAnswered() if node := spans.open.get(path):
+                node.span.add_event(event.type, {"tierline.question": event.id, "tierline.approved": event.approve}, at)
+                if node.kind != "tool":
+                    spans.close(path, at, "cancelled" if event.withdrawn else "ok" if event.approve else "denied")
+            case e.ToolRequested() | e.StrategyStarted() | e.PartStarted() | e.SleepStarted():
+                spans.at(path, at)
+            case e.InputReceived() if "/" in path:
+                spans.at(path, at)
+            case e.ValueRecorded(name=None):
+                spans.close(path, at, "error" if event.failed else "ok", event.value)
+            case e.StrategyFinished():
+                spans.close(path, at, "ok")
+
+    def _attempt(self, event: e.ModelStarted, at: int) -> None:
+        labels = conventions.model(event.model)
+        name, step = f"chat {labels['gen_ai.request.model']}", self._spans.at(event.path, at)
+        node = self._spans.under(step, f"{event.path}/%{event.seq}", "chat", name, labels, at)
+        if self._content and node.span.is_recording():
+            node.span.set_attributes(conventions.sent(self._state.thread(event.path.rpartition("/")[0]).request))
+
+    def _reply(self, event: e.ModelFinished, at: int) -> None:
+        step, reply = self._spans.open.get(event.path), event.reply
+        attempts = [path for path, node in step.children.items() if node.kind == "chat"] if step else []
+        if not attempts:  # An MCP client's call is passed on with no model.
+            return
+        node = self._spans.open[attempts[0]]
+        node.span.set_attributes(conventions.usage(reply.usage))
+        if event.error is None:
+            node.span.set_attribute("gen_ai.response.finish_reasons", [conventions.finish_reason(reply)])
+            node.span.set_attributes(conventions.answered(reply) if self._content else {})
+        for kind, count in (("input", reply.usage.input_tokens), ("output", reply.usage.output_tokens)):
+            if count:
+                self._spans.meters.tokens.record(count, node.labels | {"gen_ai.token.type": kind})
+        self._spans.close(attempts[0], at, "ok" if event.error is None else "error", event.error)
+
+    def _result(self, event: e.ToolFinished, at: int) -> None:
+        node, call = self._spans.at(event.path, at), self._state.calls[event.path]
+        facts = {
+            "gen_ai.tool.type": "function",
+            "tierline.effect": call.effect,
+            "tierline.approved": call.answer and call.answer.approve,
+        }
+        if self._content:
+            facts["gen_ai.tool.call.arguments"] = text(call.arguments)
+            facts["gen_ai.tool.call.result"] = text(event.value)
+        node.span.set_attributes({name: value for name, value in facts.items() if value is not None})
+        start = self._started.pop(event.path, node.start if call.effect else at)
+        labels = node.labels | {OUTCOME: event.outcome}
+        labels |= {} if call.decision else {TOOL: "_OTHER"}  # The model may have made the name up.
+        labels |= {ERROR: event.outcome} if event.outcome in ("error", "unknown") else {}
+        self._spans.meters.tool.record(max(0, at - start) / 1e9, labels)
+        self._spans.close(event.path, at, event.outcome, event.value)
+
+
+async def _within(node: Node, work: Callable[[], Awaitable[Any]]) -> Any:
+    """An exception is not recorded from here: it has not been redacted, and a pause arrives as one."""
+    with trace.use_span(node.span, record_exception=False, set_status_on_exception=False):
+        return await work()
+
+
+def _context(traceparent: str | None) -> Ambient | None:
+    found = _W3C.extract({"traceparent": traceparent or ""})
+    return found if trace.get_current_span(found).get_span_context().is_valid else None
