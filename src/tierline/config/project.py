@@ -221,6 +221,7 @@ class Project:
             "base_url": (base_url or "").partition("?")[0],
             "fallback": " ".join(self._fallback(recorded)),
             "mode": mode,
+            "writes": "ask",  # Unlike in the library, which a replay has to know.
             "strategy": strategy,
         }
         return Setup(self, store, spec, agent.budget, permissions, _recordable(origin))

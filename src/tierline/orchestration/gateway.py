@@ -260,7 +260,7 @@ class _Passage:
 
     async def timed(self, work: Callable[[Context], Awaitable[object]]) -> object:
         async with asyncio.timeout(self.scope.time_for(self.tool)):
-            return await work(self.scope)
+            return await self.scope.perform(work)
 
     async def guarded(self, work: Awaitable[object]) -> Any:
         """Await users' code. What comes out is a value fit for the journal or a ToolError, or a cancellation."""

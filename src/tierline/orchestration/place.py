@@ -5,7 +5,7 @@ A place only adds to the policies and plugins above it, so handing work down nev
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -102,6 +102,10 @@ class Place:
 
     def recall(self, path: str) -> Event | None:
         return made.last if (made := self.run.state.step(path)) else None
+
+    async def perform(self, work: Callable[[Any], Awaitable[object]]) -> object:
+        """Run a tool's own code, which is all that a replay has to take the place of."""
+        return await work(self)
 
     def time_for(self, tool: Tool) -> float | None:
         """A read also ends with this place's share of the time. A write that was cut short would be left in doubt."""

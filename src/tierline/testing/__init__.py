@@ -1,6 +1,7 @@
 """Test an agent without a real model: script the replies, in process or behind a strict server on loopback."""
 
+from tierline.testing.replay import replay
 from tierline.testing.scripted import Scripted, call
 from tierline.testing.strict import StrictProvider
 
-__all__ = ["Scripted", "StrictProvider", "call"]
+__all__ = ["Scripted", "StrictProvider", "call", "replay"]

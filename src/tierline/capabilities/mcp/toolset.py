@@ -4,8 +4,9 @@ import asyncio
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 PATIENCE = 3.0  # Seconds that a step waits for a server that has failed before. The attempt goes on after that.
 MAX_REST = 60.0  # Seconds between attempts.
+# Gives the tools of a server, by its name and label, where none may start. That reaches one inside any other toolset.
+STAND_IN: ContextVar[Callable[[Context, str, str], Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
 
 
 class MCP:
@@ -88,6 +91,8 @@ class MCP:
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
+        if stand_in := STAND_IN.get():
+            return await stand_in(ctx, self.name, self.name or self._address.label)
         now = time.monotonic()
         if not (self._offered and now < self._offered[0].expires) and (now >= self._rest_until or self._required):
             await self._refresh()

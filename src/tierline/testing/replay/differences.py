@@ -1,0 +1,75 @@
+"""What counts as the same event, and how a difference reads. Times, ids and the folder's own path never count."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tierline.core import events as e
+from tierline.core.values import map_text
+
+MAX_LINES, MAX_WIDTH = 120, 400
+MAX_COMPARED = 2000  # Lines of each side, from the first that differs. The time for a diff grows with their square.
+_UNCOUNTED = ("seq", "at", "path", "actor", "id", "expires", "seconds", "wake_at", "result", "shrunk")
+# A text that was cut is named by the number of its event, which depends on how parallel branches interleave.
+_CUT = re.compile(r"(?<=read_more with id=)\d+")
+_SUMMARY = re.compile(r"(/summary\d+)-[0-9a-f]{6}(?=/)")
+_SUBJECTS = {"model": "request", "tool": "call", "question": "question", "run": "ending", "strategy": "answer"}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    headline: str
+    diff: Sequence[str]
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *self.diff])
+
+
+def place(path: str) -> str:
+    return _SUMMARY.sub(r"\1", path)
+
+
+def view(event: e.Event) -> dict[str, Any]:
+    """The part of an event that is compared."""
+    fields = {name: value for name, value in event.to_dict().items() if name not in _UNCOUNTED and value is not None}
+    if isinstance(event, e.ContextCompacted):
+        fields["messages"] = [{k: v for k, v in each.items() if k != "seq"} for each in fields["messages"]]
+    return fields
+
+
+def levelled(fields: dict[str, Any], folder: str | None) -> Any:
+    folder = folder if folder and len(folder) > 1 else None
+    return map_text(fields, lambda text: _CUT.sub("N", text.replace(folder, "FOLDER") if folder else text), depth=-1)
+
+
+def divergence(recorded: e.Event, then: dict[str, Any], path: str, now: dict[str, Any]) -> Divergence:
+    """`recorded` is what the file has next, and `now` is what happened at `path` in its stead."""
+    if (place(recorded.path), recorded.type) == (place(path), now.get("type")):
+        subject = "decision" if isinstance(recorded, e.ToolDecided) else _SUBJECTS.get(recorded.type.split(".")[0])
+        headline = f"The {subject or recorded.type} at {path} differs from event {recorded.seq}."
+    else:
+        instead = f"{now['type']} at {path}" if now else "nothing more happens"
+        headline = f"Event {recorded.seq} is {recorded.type} at {recorded.path}. Now: {instead}."
+    before, after = list(_lines(then)), list(_lines(now))
+    same = next((at for at, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), None)
+    part = slice(first := max(0, (min(len(before), len(after)) if same is None else same) - 3), first + MAX_COMPARED)
+    lines = list(difflib.unified_diff(before[part], after[part], "recorded", "now", lineterm=""))
+    shown = ["@@" if line.startswith("@@") else line for line in lines[:MAX_LINES]]
+    return Divergence(headline, shown + [f"… and {len(lines) - MAX_LINES:,} more lines"] * (len(lines) > MAX_LINES))
+
+
+def _lines(value: Any, label: str = "") -> Iterator[str]:
+    """Each line names its whole place, since a diff shows little of what is around it."""
+    if isinstance(value, dict) and (value or not label):
+        for name, item in value.items():
+            yield from _lines(item, f"{label}.{name}" if label else name)
+    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        for number, item in enumerate(value):
+            yield from _lines(item, f"{label}[{number}]")
+    else:
+        for line in value.splitlines(keepends=True) if isinstance(value, str) and value else [value]:
+            text = json.dumps(line, ensure_ascii=False)
+            yield from (f"{label:.200}: {text[at : at + MAX_WIDTH]}" for at in range(0, len(text), MAX_WIDTH))

@@ -1,0 +1,114 @@
+"""An exported session, cut into stretches: each from a start or resumption to the next stop.
+
+A stretch is replayed on the recorded events before it. So a crash, a fork or a command between two needs no acting out.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tierline.core import events as e
+from tierline.core.errors import UsageError
+from tierline.foundation.stores import archive
+from tierline.orchestration.journal import history
+
+# Endings that the world brought about, and not the agent: the clock, other sessions' spending, a server that was down.
+_OUTSIDE = re.compile(r"limit of \S+ seconds|a day\b|It is required: start it")
+_SET_ASIDE = "A plugin set this reply aside."
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """`ending` is None if it was cut short from outside. All that is known is then what it had done so far."""
+
+    start: e.RunStarted
+    origin: dict[str, str]
+    events: Sequence[e.Event]
+    ending: e.RunFinished | None
+
+
+class Recording:
+    def __init__(self, file: str | os.PathLike[str]) -> None:
+        self.session, records = archive.read(file)
+        self.events = list(history(records))
+        self.contexts: dict[int, e.ContextChanged] = {}  # The one in force at each request, by the request's seq.
+        self.content: dict[str, Any] = {}
+        self.model: str | None = None  # The first that was asked.
+        latest: dict[str, e.ContextChanged] = {}
+        for event in self.events:
+            match event:
+                case e.ContextChanged():
+                    self.content |= event.content
+                    latest[conversation(event.path)] = event
+                case e.ModelStarted():
+                    self.model = self.model or event.model
+                    if context := latest.get(conversation(parent(event.path))):
+                        self.contexts[event.seq] = context
+                case e.ModelFinished() if event.error == _SET_ASIDE:
+                    raise UsageError(
+                        f"A plugin set the reply of event {event.seq} aside, so {os.fspath(file)} does not have it. "
+                        "Fork the session before that request, and export the fork."
+                    )
+        self.stretches = list(_stretches(self.events))
+        if not self.stretches:
+            raise UsageError(f"Session {self.session} had not run when it was exported, so there is nothing to replay.")
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def conversation(path: str) -> str:
+    """The root's conversation spans runs."""
+    return path if "/" in path else ""
+
+
+def is_command(event: e.Event) -> bool:
+    """Whether it came through the inbox."""
+    if isinstance(event, e.QuestionAnswered):
+        return not event.withdrawn
+    return isinstance(event, e.InputReceived) and not event.path
+
+
+def _stretches(events: list[e.Event]) -> Iterator[Stretch]:
+    origin: dict[str, str] = {}
+    for start in (event for event in events if isinstance(event, e.RunStarted)):
+        origin, stop = origin if start.origin is None else start.origin, start.seq
+        while stop < len(events) and not isinstance(events[stop], _STOPS):
+            stop += 1
+        own, last = events[start.seq : stop], events[min(stop, len(events) - 1)]
+        ending = last if isinstance(last, e.RunFinished) else None
+        if ending and ending.status == "cancelled":
+            while own and _is_closing(own[-1]):
+                own.pop()
+        if ending and (ending.status == "cancelled" or _OUTSIDE.search(ending.error or "")):
+            ending = None
+        yield Stretch(start, origin, list(_with_messages_late(own)), ending)
+
+
+_STOPS = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
+
+
+def _is_closing(event: e.Event) -> bool:
+    """Whether a cancel may have written it."""
+    match event:
+        case e.QuestionAnswered():
+            return event.withdrawn
+        case e.ToolFinished():
+            return event.outcome in ("cancelled", "unknown")
+    return is_command(event) or (isinstance(event, e.ValueRecorded) and event.name is not None)
+
+
+def _with_messages_late(events: Sequence[e.Event]) -> Iterator[e.Event]:
+    """A message counts from its delivery. If it came any sooner in a replay, it might catch an earlier step."""
+    waiting: list[e.Event] = []
+    for event in events:
+        if isinstance(event, e.InputReceived) and is_command(event):
+            waiting.append(event)
+            continue
+        if isinstance(event, e.InputDelivered) and not conversation(event.path):
+            yield from waiting
+            waiting = []
+        yield event

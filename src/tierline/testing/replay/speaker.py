@@ -1,0 +1,59 @@
+"""A model that only says what the file has. A failure is raised so that the run takes the turn that it took then."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from tierline.core import events as e
+from tierline.core.errors import ModelError, ModelFailure
+from tierline.core.messages import Listener, Provider, Reply, Request
+from tierline.orchestration.thread import Thread
+from tierline.testing.replay.differences import place
+from tierline.testing.replay.tape import Tape
+
+_NO_ROOM = "Nothing more can be left out"
+
+
+class Speaker:
+    """For the conversation at one path. All but its replies, such as its window and price, is today's model's."""
+
+    secrets: Sequence[str] = ()
+
+    def __init__(self, model: Provider, tape: Tape, path: str, thread: Thread) -> None:
+        self._model: Provider = model._model if isinstance(model, Speaker) else model
+        self._tape, self._path, self._thread = tape, path, thread
+        self.name, self.window, self.secrets = model.name, model.window, model.secrets
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    async def reply(self, request: Request, listener: Listener) -> Reply:
+        tape, turn = self._tape, f"{self._path}/turn{self._thread.turns + 1}"
+        while True:
+            if tape.next_at(turn):
+                await tape.turn(turn)
+            elif (ending := tape.stretch.ending) and ending.status == "limit":  # Other branches got the last steps.
+                await tape.until(len(tape.events))
+            await listener.attempt(self.name)
+            ended = await tape.result(turn)
+            if isinstance(ended, e.ModelFinished) and ended.error is None:
+                return ended.reply
+            error = ModelError(getattr(ended, "error", ""), kind=(kind := self._failure(turn)) or "transport")
+            if kind:
+                raise error
+            await listener.failed(error)
+
+    def _failure(self, turn: str) -> ModelFailure | None:
+        """The kind of a failure is not journalled, but shows in what followed it. None if that was another attempt."""
+        own = (event for event in self._tape.ahead if f"{place(event.path)}/".startswith(f"{place(self._path)}/"))
+        match next(islice(own, 1, None), None):
+            case e.ModelStarted(path=path) if place(path) == place(turn):
+                return None
+            case e.ValueRecorded(failed=True, value=reason):
+                return "overflow" if _NO_ROOM in reason else "request"
+            case None if "/" in self._path:  # Only an outage stops a subagent and records no failure.
+                return "transport"
+            case None:
+                ending = self._tape.stretch.ending
+                return "overflow" if ending and _NO_ROOM in (ending.error or "") else "request"
+        return "overflow"

@@ -1,0 +1,200 @@
+"""Holds one stretch of a replay to its recording. Events are compared by path, so parallel branches cannot confuse it.
+
+What comes from outside is let in only once all that preceded it has happened again, so each race has the same winner.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tierline.core import events as e
+from tierline.orchestration.state import State
+from tierline.testing.replay.differences import Divergence, divergence, levelled, place, view
+from tierline.testing.replay.recording import Recording, Stretch, is_command, parent
+
+SLACK = 2.0  # Seconds by which two sleeps may differ. Each is measured from its event, which comes a moment later.
+
+
+class Tape:
+    def __init__(self, recording: Recording, stretch: Stretch, state: State, folder: str | None) -> None:
+        self.recording, self.stretch, self._state, self._folder = recording, stretch, state, folder
+        self.events: list[e.Event] = []  # Those that must happen again, and the commands, in order.
+        self.divergence: Divergence | None = None
+        self.over = asyncio.Event()  # Set at a divergence, and when a stretch that was cut short has got that far.
+        self.progress = self.busy = 0
+        self.served = False  # Whether an MCP server has been stood in for.
+        self._by_path: dict[str, deque[int]] = defaultdict(deque)
+        self._carried: dict[int, e.Event] = {}  # What tools and recorded steps wrote as they ran.
+        self._sort(stretch)
+        self._cursor, self._met = 0, set[int]()
+        self._gates: dict[int, list[asyncio.Future[None]]] = defaultdict(list)
+        self._given: dict[str, e.Event] = {}  # By path: the result that has been let in, and is yet to be recorded.
+        self._started: set[str] = set()
+        self._advance()
+
+    def _sort(self, stretch: Stretch) -> None:
+        in_workflow = bool(self._state.root.task)
+        for event in stretch.events:
+            at_root = event.path.count("/") == 1
+            if at_root and isinstance(event, e.StrategyStarted | e.StrategyFinished):
+                in_workflow = isinstance(event, e.StrategyStarted)
+            queue = self._by_path[place(event.path)]
+            again = isinstance(event, e.ToolStarted) and queue and isinstance(self.events[queue[-1]], e.ToolStarted)
+            if _is_carried(event, in_workflow):
+                self._carried[event.seq] = event
+            elif not (again or isinstance(event, e.ContextChanged)):
+                queue.append(len(self.events))
+                self.events.append(event)
+
+    @property
+    def ahead(self) -> Iterator[e.Event]:
+        return (self.events[at] for at in range(self._cursor, len(self.events)) if at not in self._met)
+
+    @property
+    def command(self) -> e.Event | None:
+        """The answer or message that is due."""
+        return event if (event := next(self.ahead, None)) and is_command(event) and not self.divergence else None
+
+    def next_at(self, path: str) -> e.Event | None:
+        return self.events[queue[0]] if (queue := self._by_path.get(place(path))) else None
+
+    async def turn(self, path: str) -> e.Event:
+        """Wait until the next event at this path is due. If there is none, the stretch stopped before it came."""
+        queue = self._by_path.get(place(path))
+        await self.until(queue[0] if queue else len(self.events) + 1)
+        assert queue
+        return self.events[queue[0]]
+
+    async def result(self, path: str) -> e.Event:
+        """As `turn`. What is next recorded at the path is then taken from the file."""
+        self._given[path] = event = await self.turn(path)
+        return event
+
+    async def until(self, index: int) -> None:
+        if self._cursor < index or self.divergence:
+            self._gates[index].append(gate := asyncio.get_running_loop().create_future())
+            await gate
+
+    def hurry(self) -> bool:
+        """Let the first that waits go out of turn, since what it waits for does not come. Returns whether one did."""
+        if waiting := [index for index in self._gates if index < len(self.events)]:
+            self._open(min(waiting))
+        return bool(waiting)
+
+    def take(self, event: e.Event, path: str) -> list[e.Event]:
+        """What to journal for an event of today's. The last is that event, or the file's own in its place."""
+        if _is_carried(event, bool(self._state.root.task)):
+            twins = (seq for seq, old in self._carried.items() if (old.path, _name(old)) == (path, _name(event)))
+            self._carried.pop(next(twins, 0), None)
+            return [event]
+        if isinstance(event, e.ContextChanged) or self.divergence:  # The first counts as a part of its request.
+            return [event]
+        if isinstance(event, e.ToolStarted) and path in self._started:  # A plugin tries the call again.
+            return [event]
+        (self._started.add if isinstance(event, e.ToolStarted) else self._started.discard)(path)
+        given = self._given.pop(path, None)
+        if given and type(given) is type(event) and not _refused(event, given):
+            self._meet(path)
+            return [*self._carry(given), msgspec.structs.replace(given, seq=0, at=e.EPOCH, path="", actor=e.RUNTIME)]
+        if expected := self.next_at(path) or (self.stretch.ending and next(self.ahead, self.stretch.ending)):
+            self._compare(expected, event, path)
+        return [event]
+
+    def end(self, ending: e.RunFinished | None) -> None:
+        """Today's stretch has ended so or, with None, has come to a standstill."""
+        if self.divergence or not (expected := next(self.ahead, self.stretch.ending)):
+            return
+        then, now = self._view(expected), levelled(view(ending), self._folder) if ending else {}
+        if then != now:
+            self.divergence = divergence(expected, then, self.stretch.start.path, now)
+
+    def _compare(self, expected: e.Event, event: e.Event, path: str) -> None:
+        alike = type(expected) is type(event) and place(expected.path) == place(path)
+        if alike and (is_command(expected) or self._is_plainly_same(expected, event, path)):
+            return self._meet(path)
+        then = self._view(expected)
+        now = levelled(self._request(path) if isinstance(event, e.ModelStarted) else view(event), self._folder)
+        if alike and self.served and {"run_code", "search_tools"} & {*then.get("tools", ())}:
+            now["tools"] = then["tools"]  # The journal has a server's tools only as the model was shown them.
+        if alike and then == now:
+            return self._meet(path)
+        self.divergence = divergence(expected, then, path, now)
+        self.over.set()
+        return None
+
+    def _is_plainly_same(self, expected: e.Event, event: e.Event, path: str) -> bool:
+        if isinstance(expected, e.SleepStarted) and isinstance(event, e.SleepStarted):
+            length = event.until - self._state.at
+            return event.until == expected.until or abs(length - (expected.until - expected.at)).total_seconds() < SLACK
+        if isinstance(expected, e.ModelStarted):
+            old = self.recording.contexts.get(expected.seq)
+            return self._state.thread(parent(path)).digests == (
+                [old.instructions, old.tools, old.output] if old else []
+            )
+        return False
+
+    def _view(self, recorded: e.Event) -> Any:
+        fields = view(recorded)
+        if old := self.recording.contexts.get(recorded.seq):
+            fields = _request(*(self.recording.content[name] for name in (old.instructions, old.tools, old.output)))
+        return levelled(fields, self.stretch.origin.get("folder"))
+
+    def _request(self, path: str) -> dict[str, Any]:
+        """Its messages need no comparing: they are the fold of events that have been compared."""
+        thread = self._state.thread(parent(path))
+        return _request(thread.instructions, msgspec.to_builtins(thread.tools), thread.output)
+
+    def _carry(self, result: e.Event) -> Iterator[e.Event]:
+        due = []
+        for event in self._carried.values():
+            if event.seq > result.seq:
+                break
+            if isinstance(event, e.ValueRecorded | e.InputDelivered) or event.path == result.path:
+                due.append(event.seq)
+        return map(self._carried.pop, due)
+
+    def _meet(self, path: str) -> None:
+        self._met.add(self._by_path[place(path)].popleft())
+        self.progress += 1
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._cursor in self._met:
+            self._cursor += 1
+            self._open(self._cursor)
+        if self._cursor == len(self.events) and not self.stretch.ending:
+            self.over.set()
+
+    def _open(self, index: int) -> None:
+        for gate in self._gates.pop(index, ()):
+            if not gate.done():
+                gate.set_result(None)
+
+
+def _request(instructions: str, tools: Any, output: Any) -> dict[str, Any]:
+    named = {tool["name"]: {key: tool[key] for key in ("description", "parameters")} for tool in tools}
+    fields = {"instructions": instructions, "tools": dict(sorted(named.items())), "output": output}
+    return {"type": e.ModelStarted.type, **fields}
+
+
+def _is_carried(event: e.Event, in_workflow: bool) -> bool:
+    match event:
+        case e.ValueRecorded():
+            return event.name is not None
+        case e.InputDelivered():  # A workflow hears a message inside a recorded step.
+            return in_workflow and bool(event.seq) and "/" not in event.path
+    return isinstance(event, e.ContextHanded | e.ToolReconciled)
+
+
+def _name(event: e.Event) -> tuple[str, str | None]:
+    return event.type, getattr(event, "name", None)
+
+
+def _refused(event: e.Event, given: e.Event) -> bool:
+    """Whether a plugin now turns down a result that was accepted."""
+    if isinstance(event, e.ToolFinished) and isinstance(given, e.ToolFinished):
+        return given.outcome == "ok" != event.outcome
+    return isinstance(event, e.ModelFinished) and bool(event.error) and not getattr(given, "error", None)
