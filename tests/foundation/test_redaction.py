@@ -2,9 +2,9 @@ import logging
 
 import pytest
 
-from tierline import Agent, Model, tool
-from tierline.foundation.redaction import Redactor, names_secret
-from tierline.testing import StrictProvider, call
+from tierline import Agent, Model, Policy, WithFiles, tool
+from tierline.foundation.redaction import Redactor, checked_pattern, names_secret
+from tierline.testing import Scripted, StrictProvider, call
 
 KEY, TOKEN = "sk-model-0123456789", 'tok"en\\0123456789'
 
@@ -51,3 +51,24 @@ def test_the_environment_gives_up_its_keys_but_not_the_settings_that_only_sound_
         monkeypatch.setenv(name, value)
 
     assert [name for name, value in values.items() if Redactor().redact(value) != value] == secret
+
+
+async def test_what_a_pattern_matches_reaches_neither_the_journal_nor_the_model(tmp_path):
+    def card() -> object:
+        return WithFiles({"number": "4111 1111 1111 1111", "note": 'pin="ab\\cd"'}, [b"%PDF-1.4 4111 1111 1111 1111"])
+
+    model = Scripted(call("card"), "Done.")
+    policy = Policy(redact=[r"\b(\d{4} ){3}\d{4}\b", r'pin="[^"]*"'])
+    session = Agent(model, tools=[card], policy=policy).session()
+    await session.run("My card is 5500 0000 0000 0004")
+
+    goal, _, result = model.requests[-1].messages
+    assert (goal.text, result.text) == ("My card is [redacted]", '{"number":"[redacted]","note":"[redacted]"}')
+    assert result.files[0].data.endswith(b"1111")  # Files are not searched.
+    assert "5500" not in str([getattr(event, "text", "") for event in await session.events()])
+
+
+@pytest.mark.parametrize("pattern", ["(", "x*", r"\w+", "[0-9a-f]{32}", 7])
+def test_a_pattern_that_is_broken_or_would_take_the_journals_own_words_is_refused(pattern):
+    with pytest.raises(ValueError, match=r"regular expression|prefix"):
+        checked_pattern(pattern)

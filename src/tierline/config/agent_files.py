@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierline.config.tool_names import listed, ours
-from tierline.core.context import Verdict
+from tierline.core.rules import Verdict
 from tierline.foundation.front_matter import Document, folded, read_document
 from tierline.foundation.user_files import Problem, UnusableError
 

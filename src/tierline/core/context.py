@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
-
-from msgspec import Struct
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tierline.core.errors import UsageError
 from tierline.core.limits import PAGE, SEARCH_PAST
 from tierline.core.messages import Provider
 from tierline.core.notes import Notes
+from tierline.core.rules import Rules
 from tierline.core.tools import Tool, ToolLike, Toolset
 
 if TYPE_CHECKING:
@@ -22,18 +21,8 @@ if TYPE_CHECKING:
     from tierline.core.output import Output
     from tierline.core.plugin import Plugin
 
-Verdict = Literal["allow", "ask", "deny"]
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Decision(Struct, frozen=True):
-    verdict: Verdict
-    rule: str  # What decided it, in words for the journal.
-
-
-class Rules(Protocol):
-    def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +122,13 @@ class Context(Protocol):
     @property
     def notes(self) -> Notes:
         """What the store keeps across sessions."""
+
+    @property
+    def taint(self) -> str | None:
+        """What untrusted text had been read when this call was made, if any."""
+
+    def distrust(self, source: str) -> None:
+        """Say that this call's result holds a stranger's text, although its tool is not labelled `untrusted`."""
 
     def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
         """Tell whoever is watching how far a call has got. This is not journalled."""

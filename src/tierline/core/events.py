@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from tierline.core.context import Verdict
 from tierline.core.errors import Outcome
 from tierline.core.messages import Attachment, Message, Reply
 from tierline.core.results import Cause, Ending, Result
+from tierline.core.rules import Verdict
 from tierline.core.tools import Effect
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -47,6 +47,7 @@ class SessionForked(Event, frozen=True):
     session: str
     parent: str
     nonce: str
+    imported: bool = False  # They came from a file that nobody vouched for, so the session never goes on.
 
 
 class SessionErased(Event, frozen=True):
@@ -88,6 +89,8 @@ class RunStarted(Event, frozen=True):
     user: str | None = None
     budget: dict[str, Any] | None = None  # Replaces the agent's own for the rest of the run.
     origin: dict[str, str] | None = None  # What a channel needs to build the agent again, when that changes.
+    roles: tuple[str, ...] = ()  # The user's.
+    trace: str | None = None  # The W3C traceparent of this stretch's span, if it is traced.
 
 
 class RunFinished(Event, frozen=True):
@@ -132,6 +135,13 @@ class ContextHanded(Event, frozen=True):
     agent: str
 
 
+class ContextTainted(Event, frozen=True):
+    """The call at this path reads what a stranger may have written. Whoever gets its result is tainted."""
+
+    type = "context.tainted"
+    source: str
+
+
 class StrategyStarted(Event, frozen=True):
     """A workflow takes this turn of the conversation, in the model's place."""
 
@@ -164,6 +174,7 @@ class ModelStarted(Event, frozen=True):
 
     type = "model.started"
     model: str
+    reserved: float = 0.0  # Dollars. They count as spent until the attempt has finished.
 
 
 class ModelFinished(Event, frozen=True):
@@ -223,6 +234,8 @@ class QuestionAsked(Event, frozen=True):
     options: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
     state: Any = None  # Of a tool that stopped to ask. Until it starts again, it counts as not started.
+    expires: datetime | None = None
+    roles: tuple[str, ...] = ()  # Those that whoever approves must have.
 
 
 class QuestionAnswered(Event, frozen=True):
@@ -236,6 +249,7 @@ class QuestionAnswered(Event, frozen=True):
     value: Any = None
     automatic: bool = False
     withdrawn: bool = False
+    roles: tuple[str, ...] = ()
 
 
 class ValueRecorded(Event, frozen=True):

@@ -1,6 +1,6 @@
 """What a model is sent and what it answers, in no provider's format. All of it is frozen, so it is encoded once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -110,10 +110,24 @@ class Request(Struct, frozen=True):
     instructions: str = ""
     tools: Sequence[ToolSpec] = ()
     output: dict[str, Any] | None = None
+    max_tokens: int | None = None  # In place of the model's own setting, when the budget can pay for no more.
 
     def replace(self, **changes: Any) -> "Request":
         """A copy with some fields changed."""
         return Request(**{name: getattr(self, name) for name in self.__struct_fields__} | changes)
+
+
+class Terms(Struct, frozen=True):
+    """What a request to a model costs, and how many it may be sent."""
+
+    usd: Callable[[Usage], float | None] = lambda usage: None
+    max_tokens: int | None = None
+    min_tokens: int = 256  # A reply that is allowed less would be of no use.
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+NO_TERMS, FREE = Terms(), Terms(lambda usage: 0.0)
 
 
 class Listener:
@@ -131,8 +145,11 @@ class Listener:
     async def failed(self, error: ModelError) -> None:
         """An attempt failed, and another will follow."""
 
-    async def attempt(self, model: str) -> None:
-        """An attempt is about to start. This does not return when the budget is spent."""
+    async def attempt(self, model: str, terms: Terms = NO_TERMS) -> int | None:
+        """An attempt is about to start. Returns the most tokens that its reply may have, if there is such a limit.
+
+        This waits while the model's rate is used up, and does not return when the budget is spent.
+        """
 
 
 class Provider(Protocol):

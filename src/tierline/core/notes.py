@@ -13,12 +13,13 @@ class Note(NamedTuple):
     number: int  # Counts from 1 for each user, and is never given out again.
     text: str
     written: datetime
+    taint: str | None = None  # What untrusted text had been read when it was written.
 
 
 class Notes(Protocol):
     """A `user` of None is an owner like any other, whom no name equals. A store's failure is a `StoreError`."""
 
-    async def add(self, user: str | None, key: str, text: str, written: datetime) -> int:
+    async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
         """Keep a note and return its number, or raise `UsageError` if the user has `MAX_NOTES`.
 
         Nothing is added for a text that the user has, or for a `key` that has added a note, even one since removed.

@@ -7,16 +7,18 @@ chain still verifies, and what is left does not let anyone test guesses at it.
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple, cast
 
 import msgspec
 
 from tierline.core.errors import StoreError
-from tierline.core.events import EPOCH, STORED, Event, SessionErased
+from tierline.core.events import EPOCH, STORED, Event, SessionErased, SessionForked
 
 GENESIS = bytes(32)
 _SALT = 16
+_LATEST = 1 << 57  # In the year 6536. Much later, and it could not be shown as a date.
 MICROSECOND = timedelta(microseconds=1)
 
 
@@ -69,7 +71,7 @@ def first_flaw(records: Sequence[Record]) -> Flaw | None:
 def verified(records: Iterable[Record]) -> Iterator[Record]:
     """Yield a journal's records from its start, and raise at the first that is not as it was written."""
     records = list(records)
-    refuse_erased(records)
+    _refuse_erased(records)
     flaw = first_flaw(records)
     yield from records[: flaw.seq - 1] if flaw else records
     if flaw:
@@ -90,12 +92,32 @@ def erasure(records: Sequence[Record]) -> SessionErased | None:
     return cast(SessionErased, unseal(records[-1]))
 
 
-def refuse_erased(records: Sequence[Record]) -> None:
-    if event := erasure(records):
+def imported(records: Sequence[Record]) -> SessionForked | None:
+    """The event that ends a journal which was imported only to be read."""
+    if records and records[-1].type == SessionForked.type:
+        with suppress(StoreError):  # Damage is for `verified` to report, with the way round it.
+            event = cast(SessionForked, unseal(records[-1]))
+            return event if event.imported else None
+    return None
+
+
+def live(records: Sequence[Record]) -> Sequence[Record]:
+    """Return a journal's records, unless it is one that nothing may go on from."""
+    _refuse_erased(records)
+    if event := imported(records):
         raise StoreError(
-            f"Session {event.session} was erased by {event.actor} on {event.at:%Y-%m-%d} ({event.reason}), so it "
-            "cannot be read or go on. Start a session with another id."
+            f"Session {event.session} was imported to be read, so it cannot go on. If you trust its file as you "
+            "would a program: tierline import FILE --trust --session NEW"
         )
+    return records
+
+
+def copied(records: Sequence[Record]) -> int:
+    """How many of a sound journal's events are copies of another session's. An import under its own id has none."""
+    if event := erasure(records):
+        return event.copied
+    forks = (cast(SessionForked, unseal(record)) for record in reversed(records) if record.type == SessionForked.type)
+    return next((fork.seq - 1 for fork in forks if fork.parent != fork.session), 0)
 
 
 def unseal(record: Record) -> Event:
@@ -119,10 +141,19 @@ def stamp(event: Event, seq: int, at: datetime, path: str, actor: str) -> Event:
     return msgspec.structs.replace(event, seq=seq, at=at, path=path, actor=actor)
 
 
+def _refuse_erased(records: Sequence[Record]) -> None:
+    if event := erasure(records):
+        raise StoreError(
+            f"Session {event.session} was erased by {event.actor} on {event.at:%Y-%m-%d} ({event.reason}), so it "
+            "cannot be read or go on. Start a session with another id."
+        )
+
+
 def _follows(previous: bytes, record: Record) -> bool:
     # Unless the salt's length is fixed, bytes could move between it and the payload, and the hash would not change.
     sized = len(record.salt) == (len(GENESIS) if record.payload is None else _SALT)
-    return sized and record.hash == _hash(previous, record[:6], record.payload, record.salt)
+    dated = type(record.at) is type(record.version) is int and 0 <= record.at < _LATEST
+    return sized and dated and record.hash == _hash(previous, record[:6], record.payload, record.salt)
 
 
 def _fate(records: Sequence[Record], seq: int, previous: bytes) -> str:

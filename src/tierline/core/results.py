@@ -30,6 +30,8 @@ class Question(Struct, frozen=True, omit_defaults=True):
     prompt: str
     options: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
+    expires: datetime | None = None
+    roles: tuple[str, ...] = ()  # Those that whoever approves must have.
 
 
 class Result(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What the kernel asks of a store: journals with one writer each, and an inbox for everyone else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -9,6 +9,8 @@ from tierline.core.ledger import Ledger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import Notes
 from tierline.core.records import Record
+
+IDS_PAGE = 1000
 
 
 class Lease(NamedTuple):
@@ -83,6 +85,30 @@ class Store(Protocol):
 
     async def sessions(self, limit: int) -> Sequence[Summary]:
         """The sessions most recently updated, newest first."""
+
+    async def ids(self, after: str, limit: int) -> Sequence[str]:
+        """The next ids after `after`, in the order of their code points, of sessions with records or a summary."""
+
+    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+        """Make each record its `erased()` form, empty the inbox and append this one: all or nothing, as `append`."""
+
+    async def remove(self, lease: Lease) -> None:
+        """Delete the session and its inbox, if the lease still stands. No lease on it counts for its next namesake."""
+
+    async def reclaim(self) -> None:
+        """Leave no copy of what was erased or removed in the store's own files, and give the space back."""
+
+
+async def every_id(store: Store) -> AsyncIterator[str]:
+    """All the sessions, however many, a page at a time."""
+    after = ""
+    while True:
+        page = await store.ids(after, IDS_PAGE)
+        for id in page:
+            yield id
+        if len(page) < IDS_PAGE:
+            return
+        after = page[-1]
 
 
 def busy(session: str) -> SessionBusyError:

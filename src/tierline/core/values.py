@@ -1,7 +1,7 @@
 """Whatever is journalled is plain JSON first, so a program sees the same value live as on resume."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -74,6 +74,12 @@ def checked_name(name: object, what: str) -> str:
     if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME or not name.isprintable():
         raise UsageError(f"{what} must be 1 to {MAX_NAME} printable characters, not {name!r:.60}.")
     return name
+
+
+def checked_roles(roles: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(roles, str):
+        raise UsageError(f"roles must be a list. Write roles=[{roles!r}].")
+    return tuple(checked_name(role, "A role").strip().casefold() for role in roles)
 
 
 def checked_text(text: object, what: str) -> str:

@@ -1,4 +1,4 @@
-"""Keys that this process knows never reach the journal, and so never reach a model, a screen or a log."""
+"""Known keys, and secrets of a stated pattern, never reach the journal, nor so a model or a log."""
 
 import os
 import re
@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 from msgspec.json import encode
 
-from tierline.core.values import well_formed
+from tierline.core.context import AgentSpec
+from tierline.core.errors import UsageError
+from tierline.core.values import digest, well_formed
 
 MARK = "[redacted]"
 MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words that ordinary text has too.
@@ -27,6 +29,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
+        self._patterns: dict[re.Pattern[str], None] = {}
         values = (os.environ[name] for name in os.environ if names_secret(name, ambient=True))
         self.learn(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
 
@@ -35,10 +38,29 @@ class Redactor:
             if len(secret := well_formed(secret.strip())) >= shortest:
                 self._secrets[secret] = encode(secret)[1:-1]
 
+    def learn_of(self, agent: AgentSpec) -> None:
+        self.learn(agent.secrets)
+        self._patterns |= dict.fromkeys(map(re.compile, agent.policy.redact if agent.policy else ()))
+
     def finds(self, json: bytes) -> bool:
-        return any(spelling in json for spelling in self._secrets.values())
+        """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
+        return bool(self._patterns) or any(spelling in json for spelling in self._secrets.values())
 
     def redact(self, text: str) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):  # One may be part of another.
             text = text.replace(secret, MARK)
+        for pattern in self._patterns:
+            text = pattern.sub(MARK, text)
         return text
+
+
+def checked_pattern(pattern: object) -> str:
+    """A pattern for secrets must not also take the journal's own words and digests."""
+    try:
+        compiled = re.compile(pattern)  # type: ignore[call-overload]
+    except (re.error, TypeError) as error:
+        raise UsageError(f"{pattern!r:.80} is not a regular expression: {error}.") from None
+    ours = ["", "completed", "assistant", "run1/turn1/call0", *(digest(n) + digest(-n)[:8] for n in (1, 2, 3))]
+    if any(map(compiled.search, ours)):
+        raise UsageError(f"The pattern {pattern!r:.80} would also redact ordinary words or digests. Give it a prefix.")
+    return str(pattern)

@@ -12,20 +12,20 @@ class Budget:
     Args:
         steps: Model requests.
         tokens: Input and output together. Checked before each request, so those under way may pass it.
-        usd: Not available yet.
+        usd: Dollars. The most that a request could cost is reserved before it, so the cap is not passed.
         seconds: Time spent running, which leaves out time spent paused.
+        usd_per_day: Dollars for all the runs of one `user` in one store that have this limit, from midnight UTC.
     """
 
     steps: int | None = 50
     tokens: int | None = None
     usd: float | None = None
     seconds: float | None = None
+    usd_per_day: float | None = None
 
     def __post_init__(self) -> None:
-        if self.usd is not None:
-            raise UsageError("A budget in usd cannot be enforced yet. Limit tokens instead.")
-        for name, kinds in (("steps", (int,)), ("tokens", (int,)), ("seconds", (int, float))):
-            limit = getattr(self, name)
+        for name, limit in vars(self).items():
+            kinds = (int,) if name in ("steps", "tokens") else (int, float)
             if limit is not None and not (type(limit) in kinds and 0 < limit < 2**63):
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
@@ -37,6 +37,10 @@ class Budget:
         if self.tokens is not None and tokens >= self.tokens:
             return _met(f"{self.tokens:,} tokens")
         return None
+
+    @property
+    def out_of_money(self) -> str:
+        return _met(f"{self.usd:g} usd")
 
     @property
     def out_of_time(self) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from tierline.core.context import Decision
 from tierline.core.errors import UsageError
+from tierline.core.rules import Caller, Containment, Decision
 from tierline.core.tools import Tool
 from tierline.governance.command_rules import SHELL, allowing, reading
 from tierline.governance.commands import Words
-from tierline.governance.policy import Policy
+from tierline.governance.policy import NOBODY, Policy
 
 Mode = Literal["plan", "ask", "auto-edit", "full"]
 MODES: dict[Mode, str] = {
@@ -47,14 +47,24 @@ class Permissions:
             raise UsageError(f"There is no mode named {mode!r}. Choose from: {', '.join(MODES)}.")
         self.policy, self.mode = policy, mode
 
-    def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision:
+    @property
+    def redact(self) -> Sequence[str]:
+        return self.policy.redact
+
+    def containment(self, tool: Tool) -> Containment | None:
+        return self.policy.containment(tool)
+
+    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        return self.policy.idle(tools, complete=complete)
+
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
         mode, writes = self.mode, self.policy.writes or "ask"
         if mode == "plan" and tool.changes_things and not _only_looks(tool, arguments):
             return Decision("deny", _PLAN)
         if writes == "ask" and (mode in ("plan", "full") or (mode == "auto-edit" and "edits" in tool.labels)):
-            decision = replace(self.policy, writes="allow").decide(tool, arguments)
+            decision = replace(self.policy, writes="allow").decide(tool, arguments, caller)
             return Decision("allow", f"{mode} mode") if decision.rule == "allow writes" else decision
-        return replace(self.policy, writes=writes).decide(tool, arguments)
+        return replace(self.policy, writes=writes).decide(tool, arguments, caller)
 
 
 def suggest(tool: str, arguments: dict[str, Any]) -> list[str]:

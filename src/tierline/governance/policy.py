@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tierline.core.context import Decision, Rules, Verdict
 from tierline.core.errors import UsageError, describe
+from tierline.core.rules import Caller, Containment, Decision, Rules, Verdict
 from tierline.core.tools import Tool
 from tierline.governance.command_rules import SHELL, allowing, catching, command_rules
 
 STRICTEST_FIRST: tuple[Verdict, ...] = ("deny", "ask", "allow")
+NOBODY = Caller()
 UNRESTRICTED = Decision("allow", "default")
 
 
@@ -26,6 +27,9 @@ class Policy:
     ask: Sequence[str] = ()
     deny: Sequence[str] = ()
     writes: Verdict | None = None
+    taint: Containment | None = None
+    taint_exempt: Sequence[str] = ()
+    redact: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for verdict in STRICTEST_FIRST:
@@ -38,11 +42,17 @@ class Policy:
         if self.writes not in (None, *STRICTEST_FIRST):
             raise UsageError(f"Policy's writes must be one of {STRICTEST_FIRST}, not {self.writes!r}.")
 
-    def decide(self, tool: Tool, arguments: dict[str, Any]) -> Decision:
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
         decision = self._by_rule(tool, arguments) or self._by_default(tool)
         if decision.verdict != "deny" and "unconfined" in tool.labels:
             return Decision("ask", "there is no sandbox here")
         return decision
+
+    def containment(self, tool: Tool) -> Containment | None:
+        return "off" if any(matches(pattern, tool.name) for pattern in self.taint_exempt) else self.taint
+
+    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        return []
 
     def _by_rule(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
         runs_commands = SHELL in tool.spellings or "command" in tool.labels
@@ -68,10 +78,23 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name.lower(), pattern.strip().lower())
 
 
-def strictest(policies: Sequence[Rules], tool: Tool, arguments: dict[str, Any]) -> Decision:
+def strictest(policies: Sequence[Rules], tool: Tool, arguments: dict[str, Any], caller: Caller) -> Decision:
     """Judge a call by its agent's policy and by those of all the agents above it. A policy that fails, denies."""
     try:
-        decisions = [policy.decide(tool, arguments) for policy in policies]
-        return min(decisions, key=lambda decision: STRICTEST_FIRST.index(decision.verdict), default=UNRESTRICTED)
+        return combined([policy.decide(tool, arguments, caller) for policy in policies])
     except Exception as error:
         return Decision("deny", f"the policy failed: {describe(error)}")
+
+
+def combined(decisions: Sequence[Decision]) -> Decision:
+    """The strictest verdict, on the terms of all."""
+    if len(decisions) < 2:
+        return decisions[0] if decisions else UNRESTRICTED
+    first = min(decisions, key=lambda decision: STRICTEST_FIRST.index(decision.verdict))
+    return Decision(
+        first.verdict,
+        first.rule,
+        min((decision.expires for decision in decisions if decision.expires), default=None),
+        tuple(dict.fromkeys(role for decision in decisions for role in decision.approvers)),
+        tuple(dict.fromkeys(rate for decision in decisions for rate in decision.rates)),
+    )

@@ -105,7 +105,14 @@ class Agent:
         return Session(Job(self.store, new_id() if id is None else id, self.spec, self.budget))
 
     async def run(
-        self, goal: str, *, session: str | None = None, user: str | None = None, deps: Any = None, files: Files = ()
+        self,
+        goal: str,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+        deps: Any = None,
+        files: Files = (),
     ) -> Result:
         """Work on a goal until it is done or must stop.
 
@@ -113,22 +120,37 @@ class Agent:
             goal: What to do.
             session: The conversation to go on with. By default a new one.
             user: Whom the run is for. It is journalled, and tools can read it from their `Context`.
+            roles: That user's, which policy reads.
             deps: Anything that tools need from their `Context`. It is not journalled, so give it again on resume.
             files: Images and PDFs that go with the goal, as paths or bytes.
         """
-        return await self.session(session).run(goal, user=user, deps=deps, files=files)
+        return await self.session(session).run(goal, user=user, roles=roles, deps=deps, files=files)
 
     def run_sync(
-        self, goal: str, *, session: str | None = None, user: str | None = None, deps: Any = None, files: Files = ()
+        self,
+        goal: str,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+        deps: Any = None,
+        files: Files = (),
     ) -> Result:
         """As `run`, but blocking. Ctrl-C cancels the run and is then raised."""
-        return block_on(self.run(goal, session=session, user=user, deps=deps, files=files))
+        return block_on(self.run(goal, session=session, user=user, roles=roles, deps=deps, files=files))
 
     def stream(
-        self, goal: str, *, session: str | None = None, user: str | None = None, deps: Any = None, files: Files = ()
+        self,
+        goal: str,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+        deps: Any = None,
+        files: Files = (),
     ) -> AsyncGenerator[Event, None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
-        return self.session(session).stream(goal, user=user, deps=deps, files=files)
+        return self.session(session).stream(goal, user=user, roles=roles, deps=deps, files=files)
 
     def as_tool(self) -> Tool:
         self._tool = self._tool or delegate_tool(self.spec, self.description)

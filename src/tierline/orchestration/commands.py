@@ -4,6 +4,7 @@ import asyncio
 import getpass
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,14 +14,14 @@ from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered
 from tierline.core.forms import filled
 from tierline.core.limits import MAX_INBOX
-from tierline.core.records import stamp
+from tierline.core.records import live, stamp
 from tierline.core.results import Question, Result
 from tierline.core.store import Store, inbox_full
-from tierline.core.values import checked_name, checked_text, plain
+from tierline.core.values import checked_name, checked_roles, checked_text, plain
 from tierline.foundation.redaction import Redactor
 from tierline.orchestration.drive import no_session, take_commands
 from tierline.orchestration.journal import Journal, encode, history, letter, read_state
-from tierline.orchestration.state import Call, State
+from tierline.orchestration.state import Call, State, refusal
 
 RECEIPT_SECONDS = 5.0  # How long to wait for a running session to take a command. It stays in the inbox after that.
 
@@ -65,6 +66,7 @@ class Commands:
         reason: str | None = None,
         value: Any = None,
         by: str | None = None,
+        roles: Sequence[str] = (),
         automatic: bool = False,
     ) -> None:
         """Answer a question. This does not resume the run, but one that is still going carries on at once.
@@ -76,6 +78,7 @@ class Commands:
             reason: With a denial, what to tell the model.
             value: The answer to a request for input. For a form, an object, or the value of its one field.
             by: Who answered, for the record. By default the user that this process runs as.
+            roles: Theirs, if the question demands some. The program that calls this vouches for them.
             automatic: That no person looked. Only a question whose cause is "policy" can be answered so.
         """
         state = await self._existing()
@@ -86,12 +89,18 @@ class Commands:
         if approve and asked.schema is not None:
             value = filled(asked.schema, plain(value))
         answer = QuestionAnswered(
-            question, bool(approve), plain(arguments), plain(reason), plain(value), automatic=automatic
+            question,
+            bool(approve),
+            plain(arguments),
+            plain(reason),
+            plain(value),
+            automatic=automatic,
+            roles=checked_roles(roles),
         )
         _check(asked, answer, approve)
         if answer.arguments is not None:
             _check_names(state.calls[asked.path], answer.arguments)
-        actor = by or _login()
+        actor = by or login()
         await self._post(answer, actor, wait=True)
         events = await self.events(after=state.seq)
         taken = _answer_to(question, events)  # Another may have come first.
@@ -100,11 +109,11 @@ class Commands:
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the run, if there is one. Its questions are withdrawn, and the conversation can go on afterwards."""
-        await self._post(CancelRequested((await self._existing()).run), by or _login(), wait=True)
+        await self._post(CancelRequested((await self._existing()).run), by or login(), wait=True)
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Commands":
         """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way."""
-        records = list(await self._store.read(self.id))
+        records = list(live(await self._store.read(self.id)))
         if not records:
             raise no_session(self.id)
         if at is not None and not 1 <= at <= len(records):
@@ -144,7 +153,7 @@ class Commands:
 
 async def approve_unseen(store: Store, session: str, question: str) -> None:
     """Approve for a caller that is reading the run's stream, which then has no need to pause or to be read again."""
-    await store.post(session, letter(QuestionAnswered(question, approve=True, automatic=True), _login(), Redactor()))
+    await store.post(session, letter(QuestionAnswered(question, approve=True, automatic=True), login(), Redactor()))
 
 
 def new_id() -> str:
@@ -161,8 +170,8 @@ def _check(question: Question, answer: QuestionAnswered, approve: object) -> Non
     if not isinstance(approve, bool):
         wanted = "approve=True or approve=False" if question.kind == "approval" else "a value, or approve=False"
         raise UsageError(f"Question {question.id} needs {wanted}.")
-    if answer.automatic and question.cause != "policy":
-        raise UsageError(f"Question {question.id} has the cause {question.cause!r}, so a person must answer it.")
+    if reason := refusal(question, answer):
+        raise UsageError(reason)
     if question.kind == "input" and answer.approve and answer.value is None:
         raise UsageError(f"Question {question.id} asks for a value, not an approval: {question.prompt}")
     if question.kind == "approval" and question.schema is None and answer.value is not None:
@@ -195,7 +204,7 @@ def _closed(session: str, question: str, events: list[Event]) -> UsageError:
     return UsageError(f"Question {question} was {fate}.")
 
 
-def _login() -> str:
+def login() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError, ImportError):  # A container may run as a user that has no name.

@@ -43,6 +43,7 @@ class Job:
     user: str | None = None
     deps: Any = None
     origin: dict[str, str] = field(default_factory=dict)
+    roles: tuple[str, ...] = ()
     begin: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
 
 
@@ -52,7 +53,8 @@ async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
     try:
         async with _hold(job.store, job.session) as journal:
             journal.on_stored = observers.stored
-            journal.redactor.learn(secret for agent in job.agent.team.values() for secret in agent.secrets)
+            for agent in job.agent.team.values():
+                journal.redactor.learn_of(agent)
             for plugin in job.agent.plugins:
                 observers.add(plugin, "")
             with observed(job.agent, journal) as watch:
@@ -146,7 +148,9 @@ def _start(job: Job, journal: Journal) -> bool:
     budget = asdict(job.new_budget) if job.new_budget else None
     origin = job.origin if fresh or job.origin else state.origin
     run = state.run + fresh
-    started = RunStarted(run, user, budget, None if origin == state.origin else origin, trace=job.begin(run))
+    roles = job.roles if job.goal is not None else state.roles if user == state.user else ()
+    changed = None if origin == state.origin else origin
+    started = RunStarted(run, user, budget, changed, roles=roles, trace=job.begin(run))
     journal.record(started, f"run{run}")
     return True
 

@@ -2,9 +2,9 @@
 
 1. A call that has finished returns its record. One that was interrupted goes by the recovery rule.
 2. Its arguments are validated, and plugins may change or veto them.
-3. Policy decides, and the decision is recorded.
+3. Policy decides, with what the caller has read in mind, and the decision is recorded.
 4. If a person must approve, the call waits. Stages 2 and 3 come again on waking.
-5. The start is recorded (for a write, on the disk itself), and the tool runs under its timeout.
+5. It waits for its rate. The start is recorded (for a write, on the disk itself), and it runs under its timeout.
    A tool may stop to ask a person. It then counts as not started, and comes to this stage again with the answer.
 6. The result is recorded, and the caller gets that record.
 """
@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from tierline.core.context import Context, Decision
+from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.events import QuestionAsked, ToolDecided, ToolFinished, ToolReconciled, ToolRequested, ToolStarted
 from tierline.core.forms import is_confirmation
@@ -23,10 +24,13 @@ from tierline.core.limits import MAX_INQUIRIES
 from tierline.core.messages import Attachment, ToolCall
 from tierline.core.plugin import wrap
 from tierline.core.results import Cause
+from tierline.core.rules import Decision, Rate
 from tierline.core.tools import Inquiry, Invocation, Tool, WithFiles
 from tierline.core.values import as_text, overlay, plain
 from tierline.foundation.attachments import attach
-from tierline.governance.policy import strictest
+from tierline.governance.pacing import paced
+from tierline.governance.policy import combined, strictest
+from tierline.governance.taint import suspicion
 from tierline.orchestration.recovery import Recovery, finish, recovery, unknown
 
 if TYPE_CHECKING:
@@ -63,6 +67,8 @@ class _Passage:
         self.call = scope.run.state.calls[scope.path]
         self.entered = False
         self.returned = False
+        self.rates: Sequence[Rate] = ()
+        self.suspicion: str | None = None  # Why a person must look, if untrusted text may have caused the call.
         self.files: tuple[Attachment, ...] = ()
         self.doubt: ToolError | None = None  # Set for as long as it is unknown whether a write took effect.
 
@@ -97,15 +103,24 @@ class _Passage:
                     "Find another way, or stop and say what you need.",
                     outcome="denied",
                 )
+            self.rates = decision.rates
+            if (
+                call.question
+                and not call.effect
+                and call.question.expires
+                and call.question.expires <= datetime.now(UTC)
+            ):
+                raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
             if call.question and not answer:
                 await self.run.wait_for_answer(call.question)
             elif not call.effect and (doubts := self.run.state.doubts.get(call.tool)):
                 earlier = f"{call.tool} {as_text(doubts[-1].arguments):.500}"
-                self.ask(
-                    invocation, "unknown_outcome", f"Nobody knows whether this earlier call took effect: {earlier}"
-                )
-            elif decision.verdict == "ask" and not answer:
-                self.ask(invocation, "policy", f"Policy asks before this call ({decision.rule}).")
+                prompt = f"Nobody knows whether this earlier call took effect: {earlier}"
+                self.ask(invocation, decision, "unknown_outcome", f"{prompt} {self.suspicion or ''}".strip())
+            elif self.suspicion and not (answer and not answer.automatic):
+                self.ask(invocation, decision, "taint", self.suspicion)
+            elif decision.verdict == "ask" and not (answer and set(answer.roles) >= set(decision.approvers)):
+                self.ask(invocation, decision, "policy", f"Policy asks before this call ({decision.rule}).")
             else:
                 return invocation
 
@@ -120,8 +135,12 @@ class _Passage:
             if call.decision is None and prepared != invocation.arguments:
                 changed = overlay(call.arguments, invocation.arguments, prepared)
                 invocation = self.bind(changed)
-            decision = strictest(self.scope.policies, self.tool, invocation.arguments)
-        if decision != call.decision:
+            decision = strictest(self.scope.policies, self.tool, invocation.arguments, self.scope.caller)
+        if call.taint and decision.verdict != "deny":
+            evidence = self.run.state.taints.evidence
+            self.suspicion = suspicion(self.scope.policies, self.tool, invocation.arguments, call.taint, evidence)
+            decision = combined([Decision("ask", f"tainted by {call.taint}"), decision]) if self.suspicion else decision
+        if Decision(decision.verdict, decision.rule) != call.decision:
             self.journal.record(ToolDecided(decision.verdict, decision.rule, changed), call.path)
         return invocation, decision
 
@@ -155,11 +174,20 @@ class _Passage:
             arguments = plain(call.arguments)
         return arguments
 
-    def ask(self, invocation: Invocation, cause: Cause, prompt: str) -> None:
+    def ask(self, invocation: Invocation, decision: Decision, cause: Cause, prompt: str) -> None:
         if defaults := self.tool.defaults(invocation.arguments):
             prompt += f" Left at their defaults: {as_text(defaults)}"
-        id = self.run.state.next_question
-        question = QuestionAsked(id, "approval", cause, self.call.tool, invocation.arguments, prompt)
+        expires = datetime.now(UTC) + timedelta(seconds=decision.expires) if decision.expires else None
+        question = QuestionAsked(
+            self.run.state.next_question,
+            "approval",
+            cause,
+            self.call.tool,
+            invocation.arguments,
+            prompt,
+            expires=expires,
+            roles=decision.approvers,
+        )
         self.journal.record(question, self.call.path)
 
     async def execute(self, invocation: Invocation) -> Any:
@@ -217,11 +245,19 @@ class _Passage:
 
     async def start(self, invocation: Invocation) -> object:
         work = await self.work(invocation)
+        if not self.rates or self.tool.effect == "composite":
+            return await self.perform(work)
+        async with paced(self.rates, self.journal.ledger):
+            return await self.perform(work)
+
+    async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
         self.run.check()
         name, effect = self.tool.name, self.tool.effect
         if effect != "composite":
             self.run.insist(self.call.path)
         if not (effect == "composite" and self.call.effect):
+            if "untrusted" in self.tool.labels:
+                self.scope.distrust(f"{name} {as_text(self.call.arguments):.200} at {self.call.path}")
             self.journal.record(ToolStarted(name, effect), self.call.path)
         await self.journal.flush(sync=effect == "write")
         if effect == "composite":

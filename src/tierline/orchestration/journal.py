@@ -15,8 +15,9 @@ import msgspec
 
 from tierline.core import events as e
 from tierline.core.errors import StoreError
+from tierline.core.ledger import Ledger
 from tierline.core.notes import Notes
-from tierline.core.records import GENESIS, Record, decode, seal, stamp, unseal, verified
+from tierline.core.records import GENESIS, Record, decode, live, seal, stamp, unseal, verified
 from tierline.core.store import Lease, Letter, Store
 from tierline.core.values import map_text, well_formed
 from tierline.foundation.redaction import Redactor
@@ -53,7 +54,7 @@ class Journal:
         lease = await store.acquire(session, on_letter)
         try:
             journal = cls(store, lease, attention)
-            journal._fold(await store.read(session))
+            journal._fold(live(await store.read(session)))
             yield journal
         finally:
             with suppress(StoreError):  # What was stored stands, and the lease ends with the process.
@@ -62,6 +63,10 @@ class Journal:
     @property
     def notes(self) -> Notes:
         return self._store.notes
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._store.ledger
 
     def create(self, agent: str) -> None:
         self.record(e.SessionCreated(self._lease.session, agent, nonce=os.urandom(16).hex()))
@@ -159,6 +164,10 @@ def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:
         payload = msgspec.json.encode(event)
         if not redactor.finds(payload):
             return event, payload
-    fields = map_text(msgspec.to_builtins(event), lambda text: redactor.redact(well_formed(text)), depth=-1)
+    fields = map_text(
+        msgspec.to_builtins(event, builtin_types=(bytes, datetime)),
+        lambda text: redactor.redact(well_formed(text)),
+        depth=-1,
+    )
     payload = msgspec.json.encode(fields)
     return msgspec.json.decode(payload, type=type(event)), payload

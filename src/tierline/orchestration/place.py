@@ -10,12 +10,21 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tierline.core.context import AgentSpec, Rules
+from tierline.core.context import AgentSpec
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.events import ContextHanded, Event, InputDelivered, ToolProgress, ValueRecorded, Warned
+from tierline.core.events import (
+    ContextHanded,
+    ContextTainted,
+    Event,
+    InputDelivered,
+    ToolProgress,
+    ValueRecorded,
+    Warned,
+)
 from tierline.core.limits import MAX_TEXT
 from tierline.core.notes import Notes
 from tierline.core.plugin import Plugin, overrides
+from tierline.core.rules import Caller, Rules
 from tierline.core.tools import Tool
 from tierline.core.values import checked_name, digest, plain, storable, well_formed
 from tierline.governance.budget import Budget
@@ -43,20 +52,24 @@ class Place:
     policies: tuple[Rules, ...] = ()
     hooks: Hooks = field(default_factory=lambda: Hooks(()))
     depth: int = 0
+    agents: tuple[str, ...] = ()  # From the root down.
     share: Budget | None = None  # Of the run's budget. Past it, agents here fail, where the run would pause.
     composite: Composite | None = None  # The one that runs here, and what its keys begin with.
     prefix: str = ""
 
     def at(self, path: str, deeper: int = 0) -> Self:
-        return type(self)(self.run, path, self.spec, self.policies, self.hooks, self.depth + deeper, self.share)
+        return type(self)(
+            self.run, path, self.spec, self.policies, self.hooks, self.depth + deeper, self.agents, self.share
+        )
 
     def entering(self, spec: AgentSpec) -> Self:
         """The scope of an agent's conversation at this path."""
-        self.run.journal.redactor.learn(spec.secrets)
+        self.run.journal.redactor.learn_of(spec)
         for plugin in spec.plugins:
             self.run.observers.add(plugin, self.path)
+        hooks = Hooks([*self.hooks.plugins, *spec.plugins])
         policies = (*self.policies, spec.policy) if spec.policy else self.policies
-        return replace(self, spec=spec, policies=policies, hooks=Hooks([*self.hooks.plugins, *spec.plugins]))
+        return replace(self, spec=spec, policies=policies, hooks=hooks, agents=(*self.agents, spec.name))
 
     @property
     def session(self) -> str:
@@ -82,6 +95,17 @@ class Place:
     @property
     def notes(self) -> Notes:
         return self.run.journal.notes
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.agents, self.run.state.roles)
+
+    @property
+    def taint(self) -> str | None:
+        return call.taint if (call := self.run.state.calls.get(self.path)) else self.run.state.taints.at(self.path)
+
+    def distrust(self, source: str) -> None:
+        self.run.record_from_any_thread(ContextTainted(self._clean(source)), self.path)
 
     def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
         self.run.show_from_any_thread(ToolProgress(self._clean(text), done, total, path=self.path))

@@ -38,8 +38,17 @@ class Registry:
         if offered != self._offered:
             self._offered = offered
             tools = told_apart([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
+            self._report_idle_rules(ctx, tools)
             shown = self._spec.strategy.present(tools)
             self._tools = by_name([*tools, *shown, *self._shortlist.offer(shown)])
+
+    def _report_idle_rules(self, ctx: Context, tools: list[Tool]) -> None:
+        """A misspelt rule guards nothing. What a subagent, script or workflow can call is not known here."""
+        spec = self._spec
+        hides = any(found.effect == "composite" and (found.in_order or not found.pinned) for found in tools)
+        complete = not (hides or spec.strategy.workflow or len(spec.team) > 1)
+        for problem in spec.policy.idle(tools, complete=complete) if spec.policy else ():
+            ctx.warn(problem)
 
     async def request(self, ctx: Context) -> Request:
         await self.refresh(ctx)

@@ -48,6 +48,7 @@ class Run:
         self.budget = budget
         self.deps = deps
         self.stopping = False
+        self.requests: dict[asyncio.Future[None], int] = {}  # Those under way, each with a guess at its tokens.
         self.warnings: set[str] = set()
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self.seconds, self._clock = self.state.seconds, self._loop.time()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import random
+import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -120,7 +120,7 @@ class Scope(Place):
         return datetime.fromisoformat(await self.record(key, lambda: datetime.now(UTC)))
 
     async def random(self, key: str) -> random.Random:
-        return random.Random(await self.record(key, lambda: os.urandom(16).hex()))
+        return random.Random(await self.record(key, lambda: secrets.randbits(63)))
 
     async def nest(self, key: str, name: str, body: Callable[[Scope], Awaitable[object]]) -> Any:
         """Run a part of a workflow, with steps of its own. Its result is recorded, but an error is only raised."""

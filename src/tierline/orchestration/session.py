@@ -1,7 +1,7 @@
 """A conversation with an agent. The object holds nothing: any process can make another, at any later time."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, RunFinished
 from tierline.core.results import Result
-from tierline.core.values import checked_name, checked_text
+from tierline.core.values import checked_name, checked_roles, checked_text
 from tierline.foundation.attachments import Files, attach
 from tierline.foundation.redaction import Redactor
 from tierline.governance.budget import Budget
@@ -30,19 +30,21 @@ class Session(Commands):
     def __repr__(self) -> str:
         return f"Session({self.id!r})"
 
-    async def run(self, goal: str, *, user: str | None = None, deps: Any = None, files: Files = ()) -> Result:
+    async def run(
+        self, goal: str, *, user: str | None = None, roles: Sequence[str] = (), deps: Any = None, files: Files = ()
+    ) -> Result:
         """Work on a new goal. If the last run is unfinished, it is cancelled and its questions are withdrawn."""
-        return await _result(self._with_goal(goal, user, deps, files))
+        return await _result(self._with_goal(goal, user, roles, deps, files))
 
     async def resume(self, *, budget: Budget | None = None, deps: Any = None) -> Result:
         """Go on after a pause, a limit, a failure or a crash. `budget` is the run's new total."""
         return await _result(replace(self._job, new_budget=budget, deps=deps))
 
     def stream(
-        self, goal: str, *, user: str | None = None, deps: Any = None, files: Files = ()
+        self, goal: str, *, user: str | None = None, roles: Sequence[str] = (), deps: Any = None, files: Files = ()
     ) -> AsyncGenerator[Event, None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
-        return _events(self._with_goal(goal, user, deps, files))
+        return _events(self._with_goal(goal, user, roles, deps, files))
 
     def stream_resume(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         """As `resume`, giving each event as it happens."""
@@ -75,17 +77,17 @@ class Session(Commands):
 
     def _redactor(self) -> Redactor:
         redactor = Redactor()
-        redactor.learn(self._job.agent.secrets)
+        redactor.learn_of(self._job.agent)
         return redactor
 
-    def _with_goal(self, goal: str, user: str | None, deps: Any, files: Files) -> Job:
+    def _with_goal(self, goal: str, user: str | None, roles: Sequence[str], deps: Any, files: Files) -> Job:
         user = None if user is None else checked_name(user, "user")
         message = InputReceived(checked_text(goal, "The goal"), files=attach(files))
         if message.files and not (strategy := self._job.agent.strategy).converses:
             raise UsageError(
                 f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
             )
-        return replace(self._job, goal=message, user=user, deps=deps)
+        return replace(self._job, goal=message, user=user, roles=checked_roles(roles), deps=deps)
 
 
 async def _result(job: Job) -> Result:

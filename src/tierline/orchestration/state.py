@@ -4,17 +4,19 @@ Every prefix of a journal folds to a state that the loop can go on from, which i
 """
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.context import Decision
 from tierline.core.messages import ToolSpec, Usage
 from tierline.core.results import Question, Result, Status
+from tierline.core.rules import Decision
 from tierline.core.store import Summary
 from tierline.core.tools import Effect
-from tierline.core.values import overlay
+from tierline.core.values import as_text, overlay
+from tierline.orchestration.taints import Taints
 from tierline.orchestration.thread import Thread, fixed_tokens
 
 
@@ -36,6 +38,7 @@ class Call:
     inquiries: int = 0
     effect: Effect | None = None  # Set once it has started.
     attempts: int = 0
+    taint: str | None = None  # What its caller had read when it made the call.
     outlived: bool = False  # Its run stopped without it while its process lived, so it may still be going on.
     nonce: str | None = None
     result: e.ToolFinished | None = None
@@ -61,15 +64,18 @@ class State:
         self.doubts: dict[str, list[Call]] = {}  # By tool: unknown outcomes that no person has cleared.
         self.unknown: list[Call] = []  # All the writes whose outcome is unknown.
         self.made: dict[str, dict[str, Made]] = {}  # By the composite's path, and then the step's.
+        self.taints = Taints()
         self.origin: dict[str, str] = {}
         self.trace: str | None = None
-        self._begin(0, None)
+        self._begin(0, None, ())
 
-    def _begin(self, run: int, user: str | None) -> None:
+    def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
         """Start the part of the state that belongs to one run."""
-        self.run, self.user = run, user
+        self.run, self.user, self.roles = run, user, roles
         self.budget: dict[str, Any] | None = None
         self.steps, self.usage, self.seconds = 0, Usage(), 0.0
+        self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
+        self._reserved: dict[str, list[float]] = {}
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
         self.threads: dict[str, Thread] = {}
@@ -117,7 +123,8 @@ class State:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
         match letter:
             case e.QuestionAnswered():
-                return letter.id in self.questions
+                asked = self.questions.get(letter.id)
+                return asked is not None and not refusal(asked, letter)
             case e.CancelRequested():
                 return letter.run == self.run and self.unfinished
             case _:
@@ -131,8 +138,13 @@ class State:
         _FOLDS[event.type.partition(".")[0]](self, event)
 
     def _note_step(self, event: e.Event, *, last: bool = False) -> None:
-        made = self.made.setdefault(event.path.rpartition("/")[0], {}).setdefault(event.path, Made(event))
-        made.last = event if last else None
+        composite = event.path.rpartition("/")[0]
+        if event.path not in (steps := self.made.setdefault(composite, {})):
+            steps[event.path] = Made(event)
+            self.taints.pass_down(composite, event.path)
+        if last:
+            steps[event.path].last = event
+            self.taints.pass_up(event.path, composite)
 
     def _fold_session(self, event: e.Event) -> None:
         match event:
@@ -150,7 +162,7 @@ class State:
             case e.RunStarted():
                 if event.run != self.run:
                     self.root.begin(settled=self.status == "completed")
-                    self._begin(event.run, event.user)
+                    self._begin(event.run, event.user, event.roles)
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
@@ -173,18 +185,26 @@ class State:
         match event:
             case e.ModelStarted():
                 self.steps += 1
+                if event.reserved:
+                    self.usd += event.reserved
+                    self._reserved.setdefault(event.path, []).append(event.reserved)
             case e.ModelFinished():
                 self.usage += event.reply.usage
+                self.usd += (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
                 if event.error is None:
-                    thread = self.thread(event.path.rpartition("/")[0])
+                    thread = self.thread(conversation := event.path.rpartition("/")[0])
                     thread.add_reply(event.reply, event.path)
                     for path, call in thread.calls.items():
-                        self.calls[path] = self._open[path] = Call(path, call.name, call.arguments, thread)
+                        self._add_call(Call(path, call.name, call.arguments, thread), conversation)
             case e.InputReceived():
                 self.goal = self.goal or event.text[:200]
                 self.thread(event.path).inbox.append(event)
                 if "/" in event.path:
                     self._note_step(event)
+                elif not event.nudge:
+                    self.taints.evidence.said.append(event.text)
+            case e.ContextTainted():
+                self.taints.mark(event.path, event.source)
             case e.InputDelivered():
                 self.thread(event.path).deliver(event.page)
             case e.ContextChanged():
@@ -199,13 +219,19 @@ class State:
             case e.ContextCompacted():
                 self.thread(event.path).compact(event)
             case e.StrategyStarted():
-                self.thread(event.path.rpartition("/")[0]).task = event
+                self.thread(conversation := event.path.rpartition("/")[0]).task = event
+                self.taints.pass_down(conversation, event.path)
             case e.StrategyFinished():
-                self.thread(event.path.rpartition("/")[0]).finish_task(event)
+                self.thread(conversation := event.path.rpartition("/")[0]).finish_task(event)
+                self.taints.pass_up(event.path, conversation)
+
+    def _add_call(self, call: Call, caller: str) -> None:
+        self.calls[call.path] = self._open[call.path] = call
+        call.taint = self.taints.pass_down(caller, call.path)
 
     def _fold_call(self, event: e.Event) -> None:
         if isinstance(event, e.ToolRequested) and event.path not in self.calls:
-            self.calls[event.path] = self._open[event.path] = Call(event.path, event.tool, event.arguments)
+            self._add_call(Call(event.path, event.tool, event.arguments), event.path.rpartition("/")[0])
             self._note_step(event)
         call = self.calls[event.path]
         match event:
@@ -224,8 +250,10 @@ class State:
                 if event.outcome == "unknown":
                     self.doubts.setdefault(call.tool, []).append(call)
                     self.unknown += [call] if call.effect != "composite" else []
+                self.taints.witness(call.path, call.arguments, call.effect, event)
                 if call.thread:
                     call.thread.add_result(event)
+                    self.taints.pass_up(call.path, call.path.rsplit("/", 2)[0])
                 else:
                     self._note_step(event, last=True)
 
@@ -245,6 +273,7 @@ class State:
                     self._note_step(event)
             case e.QuestionAnswered():
                 question = self.questions.pop(event.id)
+                self.taints.evidence.said += [as_text(given) for given in (event.value, event.arguments) if given]
                 if call is None:
                     self._note_step(event, last=True)
                     return
@@ -259,6 +288,17 @@ class State:
                     # The person could not know of one that came after the question.
                     known = self._doubts_shown[event.id]
                     self.doubts[call.tool] = [doubt for doubt in self.doubts[call.tool] if doubt not in known]
+
+
+def refusal(question: Question, answer: e.QuestionAnswered) -> str | None:
+    """Why an approval does not count, if it does not. Anyone may deny."""
+    if answer.approve and question.expires and question.expires <= datetime.now(UTC):
+        return f"Question {question.id} expired at {question.expires:%Y-%m-%d %H:%M:%S} UTC. Resume without it."
+    if answer.approve and (lacking := [role for role in question.roles if role not in answer.roles]):
+        return f"Question {question.id} must be approved by someone with the role {lacking[0]}."
+    if answer.automatic and (question.cause != "policy" or question.roles):
+        return f"Question {question.id} has the cause {question.cause!r}, so a person must answer it."
+    return None
 
 
 def _question(event: e.QuestionAsked) -> Question:

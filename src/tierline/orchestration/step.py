@@ -10,16 +10,15 @@ import msgspec
 
 from tierline.core import events as e
 from tierline.core.errors import ModelError
-from tierline.core.messages import Listener, Reply, Request, Usage
+from tierline.core.messages import FREE, NO_TERMS, Listener, Reply, Request, Terms, Usage
 from tierline.core.plugin import wrap
 from tierline.core.values import digest
 from tierline.orchestration.run import AgentStoppedError
+from tierline.orchestration.spending import SHARE_SPENT, Spending
 from tierline.orchestration.thread import Thread
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
-
-SHARE_SPENT = "Its share of the budget is spent."
 
 
 class NoRoomError(AgentStoppedError):
@@ -31,6 +30,7 @@ class Step(Listener):
         self._scope, self._thread = scope, thread
         self._run, self._journal = scope.run, scope.run.journal
         self._path = f"{scope.path}/turn{thread.turns + 1}"
+        self._spending = Spending(scope, thread, self._path)
         self._streamed: list[str] = []
         self._spent: list[Usage] = []  # By replies that have come and are not yet recorded.
 
@@ -40,7 +40,8 @@ class Step(Listener):
         try:
             reply = await wrap(self._scope.hooks.around_model, self._scope, self._send)(request)
             if not self._spent:  # A plugin answered for the model. It still counts, or a loop of them would never end.
-                await self.attempt(model.name)
+                await self.attempt(model.name, FREE)
+                await self._spending.settle(Usage())
                 self._spent.append(Usage())
             if reply.text != "".join(self._streamed):
                 self.reset()
@@ -51,6 +52,7 @@ class Step(Listener):
                 await self._run.halt(self._scope.path, "failed", str(error))
             raise (NoRoomError if error.kind == "overflow" else AgentStoppedError)(str(error)) from None
         finally:
+            self._spending.release()
             for usage in self._spent:
                 self._record(Reply(usage=usage), "A plugin set this reply aside.")
         self._record(reply)
@@ -65,6 +67,7 @@ class Step(Listener):
         except ModelError as error:
             await self.failed(error)
             raise
+        await self._spending.settle(reply.usage)
         self._spent.append(reply.usage)
         return reply
 
@@ -78,20 +81,18 @@ class Step(Listener):
             await self.failed(ModelError(SHARE_SPENT))
             raise AgentStoppedError(SHARE_SPENT, "limit") from None
 
-    async def attempt(self, model: str) -> None:
+    async def attempt(self, model: str, terms: Terms = NO_TERMS) -> int | None:
         self._run.check()
         self.reset()
-        state = self._run.state
-        tokens = sum(usage.input_tokens + usage.output_tokens for usage in (state.usage, *self._spent))
-        if (share := self._scope.share) and share.refuses(state.steps, tokens):
-            raise AgentStoppedError(SHARE_SPENT, "limit")
-        if reason := self._run.budget.refuses(state.steps, tokens):
-            await self._run.halt(self._scope.path, "limit", reason)
-        self._journal.record(e.ModelStarted(model), self._path)
+        with self._run.branch(self._path):
+            most = await self._spending.reserve(model, terms, self._spent)
+        self._journal.record(e.ModelStarted(model, self._spending.usd), self._path)
         await self._journal.flush()
+        return most
 
     async def failed(self, error: ModelError) -> None:
         self.reset()
+        await self._spending.settle(error.usage or Usage())
         self._record(Reply(usage=error.usage or Usage()), str(error))
         await self._journal.flush()
 

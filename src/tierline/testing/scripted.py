@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelError
-from tierline.core.messages import Listener, Message, Reply, Request, ToolCall, Usage
+from tierline.core.messages import FREE, Listener, Message, Reply, Request, ToolCall, Usage
 from tierline.core.values import plain
 
 # Text to answer with, a call, several calls (and text) in one reply, a whole Reply, or an error to raise.
@@ -39,7 +39,7 @@ class Scripted:
         self.requests: list[Request] = []
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        await listener.attempt(self.name)
+        await listener.attempt(self.name, FREE)
         self.requests.append(request)
         await asyncio.sleep(0)  # Others get a turn, as they would while a real model thinks.
         number = sum(isinstance(message, Reply) for message in request.messages)

@@ -28,7 +28,7 @@ async def remember(ctx: Context, text: str) -> str:
         raise ToolError("The note is empty. Give the fact to keep.")
     if len(text) > MAX_NOTE:
         raise ToolError(f"The note has {len(text):,} characters, and the limit is {MAX_NOTE:,}. Shorten or split it.")
-    number = await ctx.notes.add(ctx.user, ctx.idempotency_key, text, datetime.now(UTC))
+    number = await ctx.notes.add(ctx.user, ctx.idempotency_key, text, datetime.now(UTC), ctx.taint)
     return f"Kept as note {number}."
 
 
@@ -43,6 +43,8 @@ async def recall(ctx: Context, query: str = "", limit: int = 10) -> str:
         return "There are no notes."
     if not (found := await in_thread(lambda: ranked(notes, query))):
         return "No note has those words. Try others, or no query for the latest notes."
+    if tainted := next((note for note in found[:limit] if note.taint), None):
+        ctx.distrust(f"note {tainted.number}, which was written after {tainted.taint}")
     lines = [f"Note {note.number} ({note.written:%Y-%m-%d}): {note.text}" for note in found[:limit]]
     if len(found) > limit:
         lines.append(f"({len(found) - limit:,} more. Use other keywords, or a higher limit.)")

@@ -12,11 +12,13 @@ from tierline.core.errors import ModelError, UsageError
 from tierline.core.events import Event, ReasoningDelta, TextDelta, TextReset
 from tierline.core.limits import MAX_CORRECTIONS
 from tierline.core.messages import (
+    NO_TERMS,
     Listener,
     Message,
     Provider,
     Reply,
     Request,
+    Terms,
     ToolCall,
     ToolMessage,
     ToolSpec,
@@ -160,7 +162,7 @@ class _Tally(Listener):
     async def failed(self, error: ModelError) -> None:
         self.usage += error.usage or Usage()
 
-    async def attempt(self, model: str) -> None:
+    async def attempt(self, model: str, terms: Terms = NO_TERMS) -> None:
         self.reset()
         self.model = model
 

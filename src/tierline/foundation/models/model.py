@@ -35,6 +35,7 @@ class Model:
         extra_body: More fields for the request, merged into ours. None takes one away.
         price: Dollars for a million tokens of `input`, `output`, `cache_read` and `cache_write`.
         window: The context size in tokens.
+        requests_per_minute, tokens_per_minute: For all the agents of one store together. A request waits its turn.
     """
 
     def __init__(

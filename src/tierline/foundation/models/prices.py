@@ -24,7 +24,10 @@ class Prices:
         return self._settings.window or (self._listed[1].context_window if self._listed else None)
 
     def priced(self, usage: Usage) -> Usage:
-        return replace(usage, usd=_own(self._settings.price, usage) if self._settings.price else self._cost(usage))
+        return replace(usage, usd=self.usd(usage))
+
+    def usd(self, usage: Usage) -> float | None:
+        return _own(self._settings.price, usage) if self._settings.price else self._cost(usage)
 
     def _cost(self, usage: Usage) -> float | None:
         if not self._listed:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from tierline.core.errors import ModelError
-from tierline.core.messages import Listener, Reply, Request
+from tierline.core.messages import Listener, Reply, Request, Terms
 from tierline.core.values import digest
 from tierline.foundation.models.account import Account
 from tierline.foundation.models.protocols import DIALECTS
@@ -37,6 +37,14 @@ class Remote:
         self._dialect = DIALECTS[entry.protocol](model, entry, account.settings, origin)
         self._endpoint = account.endpoint(self._dialect.path, self._dialect.headers)
         self._warned = False
+        settings = account.settings
+        self._terms = Terms(
+            self._prices.usd,
+            settings.max_tokens,
+            256 + (settings.reasoning if isinstance(settings.reasoning, int) else 0),
+            settings.requests_per_minute,
+            settings.tokens_per_minute,
+        )
 
     @property
     def window(self) -> int | None:
@@ -46,9 +54,9 @@ class Remote:
         """Make one attempt, and another for each optional field that the server refuses."""
         dialect, dig = self._dialect, not self._account.first_party
         while True:
-            await listener.attempt(self.name)
+            most = await listener.attempt(self.name, self._terms) or dialect.settings.max_tokens
             draft = Draft(request, listener, thinking=dig, calls=dig and dialect.settings.tool_choice != "none")
-            body = dialect.body(request)
+            body = dialect.body(request.replace(max_tokens=most) if most else request)
             for field in sorted(dialect.refused):
                 draft.repaired(f"The server refuses {field}, so it was left out.")
             try:
@@ -63,7 +71,7 @@ class Remote:
             else:
                 if dialect.refused > self._dialect.refused:  # Only now is it known that those were the fault.
                     self._dialect = dialect
-                if reply.usage.output_tokens == dialect.settings.max_tokens and not reply.tool_calls:
+                if reply.usage.output_tokens == most and not reply.tool_calls:
                     reply = msgspec.structs.replace(reply, stop="length")  # Not every server says so.
                 usage, warnings = self._prices.priced(reply.usage), self._warnings(request, reply, len(body))
                 return msgspec.structs.replace(reply, origin=dialect.origin, usage=usage, warnings=warnings)

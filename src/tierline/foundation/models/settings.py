@@ -37,6 +37,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     extra_body: dict[str, Any] = field(default_factory=dict)
     price: Price | None = None
     window: _Count | None = None
+    requests_per_minute: _Count | None = None
+    tokens_per_minute: _Count | None = None
 
 
 class Options(TypedDict, total=False):
@@ -55,6 +57,8 @@ class Options(TypedDict, total=False):
     extra_body: Mapping[str, Any]
     price: Mapping[str, float] | None
     window: int | None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
 
 
 def checked_settings(options: Mapping[str, Any]) -> Settings:

@@ -20,7 +20,7 @@ class MemoryNotes:
         self._owners: defaultdict[str | None, _Owner] = defaultdict(_Owner)
         self._lock = threading.Lock()
 
-    async def add(self, user: str | None, key: str, text: str, written: datetime) -> int:
+    async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
         with self._lock:
             owner = self._owners[user]
             same = (note.number for note in owner.notes.values() if note.text == text)
@@ -29,7 +29,7 @@ class MemoryNotes:
             if len(owner.notes) >= MAX_NOTES:
                 raise notes_full()
             number = owner.numbers[key] = len(owner.numbers) + 1
-            owner.notes[number] = Note(number, text, written)
+            owner.notes[number] = Note(number, text, written, taint)
             return number
 
     async def read(self, user: str | None) -> Sequence[Note]:

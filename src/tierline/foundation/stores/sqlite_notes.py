@@ -16,7 +16,7 @@ class SqliteNotes:
     _reading: Access
     _writing: Access
 
-    async def add(self, user: str | None, key: str, text: str, written: datetime) -> int:
+    async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
         with self._writing() as db:
             same = "SELECT number FROM notes WHERE user IS ? AND (key = ? OR text = ?) ORDER BY key != ?"
             if found := db.execute(same, (user, key, text, key)).fetchone():
@@ -24,17 +24,20 @@ class SqliteNotes:
             ever, kept = db.execute("SELECT count(*), count(text) FROM notes WHERE user IS ?", (user,)).fetchone()
             if kept >= MAX_NOTES:
                 raise notes_full()
-            db.execute("INSERT INTO notes VALUES (?, ?, ?, ?, ?)", (user, ever + 1, key, written.isoformat(), text))
+            row = (user, ever + 1, key, written.isoformat(), text, taint)
+            db.execute("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", row)
             return int(ever + 1)
 
     async def read(self, user: str | None) -> Sequence[Note]:
         with self._reading() as db:
-            query = "SELECT number, text, written FROM notes WHERE user IS ? AND text NOTNULL ORDER BY number DESC"
-            return [Note(number, text, datetime.fromisoformat(at)) for number, text, at in db.execute(query, (user,))]
+            query = "SELECT number, text, written, taint FROM notes WHERE user IS ? AND text NOTNULL ORDER BY 1 DESC"
+            return [
+                Note(n, text, datetime.fromisoformat(at), taint) for n, text, at, taint in db.execute(query, (user,))
+            ]
 
     async def remove(self, user: str | None, number: int) -> bool:
         if number.bit_length() > 63:  # More than SQLite can be asked about.
             return False
         with self._writing() as db:
-            erase = "UPDATE notes SET text = NULL, written = NULL WHERE user IS ? AND number = ?"
+            erase = "UPDATE notes SET text = NULL, written = NULL, taint = NULL WHERE user IS ? AND number = ?"
             return db.execute(erase, (user, number)).rowcount > 0

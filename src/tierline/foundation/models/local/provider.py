@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelError, UsageError
-from tierline.core.messages import Listener, Reply, Request, ToolCall, ToolSpec, UserMessage
+from tierline.core.messages import FREE, Listener, Reply, Request, ToolCall, ToolSpec, UserMessage
 from tierline.core.values import map_text, plain, well_formed
 from tierline.foundation.extras import require_extra
 from tierline.foundation.models.local.answers import CLOSE, OPEN, AnswerStream, ThoughtStream, answer_name
@@ -48,7 +48,7 @@ class Local:
         self.window = WINDOW if self._repo == DEFAULT else None  # Another model's is known once it has loaded.
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        await listener.attempt(self.name)
+        await listener.attempt(self.name, FREE)
         if isinstance(last := request.messages[-1], UserMessage) and last.files:
             raise ModelError("The embedded model reads text only. Name a model that takes images and PDFs.")
         server = await serve(self._path, self._repo)

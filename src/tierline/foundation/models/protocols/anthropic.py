@@ -48,7 +48,7 @@ class Messages(Dialect):
         return {
             "model": self.model,
             "stream": True,
-            "max_tokens": settings.max_tokens or max(MAX_TOKENS, budget + 8000),
+            "max_tokens": request.max_tokens or settings.max_tokens or max(MAX_TOKENS, budget + 8000),
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "stop_sequences": settings.stop,

@@ -38,7 +38,8 @@ class ChatCompletions(Dialect):
             "model": self.model,
             "stream": True,
             "stream_options": {"include_usage": True} if usage else None,
-            "max_tokens" if entry.max_tokens_field in self.refused else entry.max_tokens_field: settings.max_tokens,
+            "max_tokens" if entry.max_tokens_field in self.refused else entry.max_tokens_field: request.max_tokens
+            or settings.max_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "stop": settings.stop,

@@ -40,7 +40,7 @@ class Gemini(Dialect):
         turns = groupby(zip(request.messages, self.history(request.messages), strict=True), lambda side: type(side[0]))
         return {
             "generationConfig": {
-                "maxOutputTokens": settings.max_tokens,
+                "maxOutputTokens": request.max_tokens or settings.max_tokens,
                 "temperature": settings.temperature,
                 "topP": settings.top_p,
                 "stopSequences": settings.stop,

@@ -36,7 +36,7 @@ class Responses(Dialect):
             "stream": True,
             "store": False,
             "include": None if "include" in self.refused else ["reasoning.encrypted_content"],
-            "max_output_tokens": settings.max_tokens,
+            "max_output_tokens": request.max_tokens or settings.max_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "reasoning": {"effort": settings.reasoning, "summary": "auto" if summary else None},

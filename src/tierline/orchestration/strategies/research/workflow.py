@@ -17,14 +17,14 @@ from tierline.core.values import map_text
 from tierline.foundation.threads import in_thread
 from tierline.governance.budget import Budget
 from tierline.orchestration.scope import Scope
-from tierline.orchestration.step import SHARE_SPENT
+from tierline.orchestration.spending import SHARE_SPENT
 from tierline.orchestration.strategies import briefing
 from tierline.orchestration.strategies.research.checking import UNVERIFIED, Checked, Checker
 from tierline.orchestration.strategies.research.sources import Source, excerpts, retrieved
 from tierline.orchestration.summaries import clip
 
 STEPS = 200  # The default budget.
-SEARCH_SHARE, REPORT_SHARE = 0.7, 0.95  # Of the tokens and the seconds.
+SEARCH_SHARE, REPORT_SHARE = 0.7, 0.95  # Of the tokens, the dollars and the seconds.
 
 SPLIT = (
     "Split this request into at most {breadth} questions that can be looked into separately with those tools, and that "
@@ -104,6 +104,7 @@ class _Study:
         share = Budget(
             steps=whole.steps and max(1, whole.steps - spare_steps),
             tokens=whole.tokens and max(1, int(whole.tokens * part)),
+            usd=whole.usd and whole.usd * part,
             seconds=whole.seconds and whole.seconds * part,
         )
         return replace(self.ctx, share=share)

@@ -1,0 +1,156 @@
+"""The most that a request could cost is reserved before it, and settled after. So parallel ones pass no cap together.
+
+A request that does not fit waits for those under way. Alone, it is given a shorter reply, or else its branch stops.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from tierline.core.messages import Terms, Usage
+from tierline.core.results import Ending
+from tierline.governance.pacing import book
+from tierline.orchestration.run import AgentStoppedError
+from tierline.orchestration.thread import Thread
+
+if TYPE_CHECKING:
+    from tierline.orchestration.scope import Scope
+
+SHARE_SPENT = "Its share of the budget is spent."
+REPLY = 8192  # Tokens that a reply may have under a cap in dollars, unless the model has its own max_tokens.
+PREAMBLE = 500  # Tokens that a provider adds to a request.
+DAY = 86_400
+
+
+class Spending:
+    """For the attempts of one step."""
+
+    def __init__(self, scope: Scope, thread: Thread, path: str) -> None:
+        self._scope, self._run, self._thread, self._path = scope, scope.run, thread, path
+        self._under_way: asyncio.Future[None] | None = None
+        self._entries: dict[str, int] = {}  # In the ledger, by what they count.
+        self.usd = 0.0
+
+    async def reserve(self, model: str, terms: Terms, unrecorded: Sequence[Usage]) -> int | None:
+        """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
+        run, ledger = self._run, self._run.journal.ledger
+        self.release()
+        guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
+        await self._check_counts(unrecorded)
+        if terms.requests_per_minute:
+            await book(ledger, f"requests {model}", 1, terms.requests_per_minute)
+        if terms.tokens_per_minute:
+            amount = guess + (terms.max_tokens or 0)
+            self._entries["tokens"] = await book(ledger, f"tokens {model}", amount, terms.tokens_per_minute)
+        most = None
+        if run.budget.usd_per_day:
+            most = await self._book_the_day(model, terms, guess, run.budget.usd_per_day)
+        while True:
+            await self._check_counts(unrecorded)
+            if not (run.budget.usd or most):
+                break
+            if fitting := await self._fit(model, terms, guess, most):
+                most = fitting
+                break
+        self._under_way = asyncio.get_running_loop().create_future()
+        run.requests[self._under_way] = guess
+        return most
+
+    async def settle(self, usage: Usage) -> None:
+        entries, self._entries = self._entries, {}
+        amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usage.usd or 0.0}
+        for name, number in entries.items():
+            await self._run.journal.ledger.settle(number, amounts[name])
+        self.release()
+
+    def release(self) -> None:
+        if self._under_way:
+            del self._run.requests[self._under_way]
+            self._under_way.set_result(None)
+            self._under_way, self.usd = None, 0.0
+
+    async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
+        run, share = self._run, self._scope.share
+        while True:
+            tokens = sum(usage.input_tokens + usage.output_tokens for usage in (run.state.usage, *unrecorded))
+            if share and share.refuses(run.state.steps, tokens):
+                await self._stop("limit", None)
+            if reason := run.budget.refuses(run.state.steps, tokens):
+                await self._stop("limit", reason)
+            limit = (share or run.budget).tokens
+            if limit is None or tokens + sum(run.requests.values()) < limit:
+                return
+            await self._wait_for_another()
+
+    async def _fit(self, model: str, terms: Terms, guess: int, most: int | None) -> int | None:
+        """The reply that the run can pay for. None after a wait, which may have changed anything."""
+        run, share = self._run, self._scope.share
+        cap = (share and share.usd) or run.budget.usd or math.inf
+        wanted = most or self._wanted(terms, guess)
+        length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
+        if length < wanted and run.requests:
+            await self._wait_for_another()
+            return None
+        if not length:
+            await self._stop("limit", None if share and share.usd else run.budget.out_of_money)
+        self.usd = usd
+        return length
+
+    async def _book_the_day(self, model: str, terms: Terms, guess: int, cap: float) -> int:
+        run, wanted = self._run, self._wanted(terms, guess)
+        account, left = f"usd {run.state.user!r}", cap
+        while True:
+            length, usd = await self._affordable(model, terms, guess, wanted, left)
+            if length < wanted and run.requests:
+                await self._wait_for_another()
+                left = cap
+                continue
+            if not length:
+                whose = f"{run.state.user}'s" if run.state.user else "The"
+                await self._stop("limit", f"{whose} limit of {cap:g} usd a day is met. Resume after midnight UTC.")
+            now = time.time()
+            booking = await run.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
+            if booking.number is not None:
+                self._entries["usd"] = booking.number
+                return length
+            left = min(cap - booking.used, math.nextafter(usd, -math.inf))
+
+    def _wanted(self, terms: Terms, guess: int) -> int:
+        room = (self._scope.spec.model.window or math.inf) - 2 * guess
+        return terms.max_tokens or max(terms.min_tokens, int(min(REPLY + terms.min_tokens - 256, room)))
+
+    async def _affordable(self, model: str, terms: Terms, guess: int, wanted: int, left: float) -> tuple[int, float]:
+        """The longest reply, up to the one wanted, that so many dollars pay for at worst, and that price."""
+        # Twice the guess is a token for every two bytes. A write to the cache costs more than a plain read.
+        prompt = 2 * guess + PREAMBLE
+
+        def worst(reply: int) -> float | None:
+            prices = [terms.usd(Usage(prompt, reply, cache_write_tokens=cached)) for cached in (0, prompt)]
+            return None if None in prices else max(filter(None, prices), default=0.0)
+
+        least = min(wanted, terms.min_tokens)
+        if (high := worst(wanted)) is None or (low := worst(least)) is None:
+            await self._stop(
+                "failed",
+                f"The price of {model} is not known, so a cap in dollars cannot be kept. Give it in dollars for a "
+                'million tokens: Model(..., price={"input": 3, "output": 15}), or price under [model_settings].',
+            )
+        if high <= left:
+            return wanted, high
+        if low > left:
+            return 0, 0.0
+        return least + int((wanted - least) * (left - low) / (high - low)), left
+
+    async def _wait_for_another(self) -> None:
+        await asyncio.wait(self._run.requests, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _stop(self, status: Ending, reason: str | None) -> NoReturn:
+        """With no reason, it is only this place's share that is spent."""
+        await self.settle(Usage())
+        if reason is None:
+            raise AgentStoppedError(SHARE_SPENT, "limit")
+        await self._run.halt(self._path, status, reason)

@@ -1,0 +1,126 @@
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.crashing import CrashingStore
+from tests.shop import of_type
+from tierline import Agent, Budget, ModelError, Reply
+from tierline.core.messages import Usage
+from tierline.governance import pacing
+from tierline.testing import Scripted, StrictProvider, call
+
+PRICE = {"input": 1, "output": 100}
+LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+
+
+def allowed(body):
+    return next(
+        value for part in (body, body.get("generationConfig", {})) for key, value in part.items() if key in LIMITS
+    )
+
+
+def spendthrift(server):
+    """Each reply is as long as its request allows, and none is the last."""
+
+    def brain(history):
+        if history[0].text == "Lead":
+            calls = tuple(call("worker", task=f"Part {number}") for number in range(5))
+            return Reply(tool_calls=calls, usage=Usage(100, 10))
+        return Reply(tool_calls=(call("tick", at=len(history)),), usage=Usage(100, allowed(server().requests[-1])))
+
+    return brain
+
+
+async def tick(at: int):
+    return at
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic", "gemini"])
+async def test_five_parallel_subagents_under_one_cap_come_near_it_and_do_not_pass_it(protocol):
+    with StrictProvider(spendthrift(lambda: server), protocol=protocol) as server:
+        model = server.model(price=PRICE, max_tokens=1000)
+        lead = Agent(model, tools=[Agent(model, name="worker", tools=[tick])], budget=Budget(usd=0.76))
+        result = await lead.run("Lead")
+
+    assert (result.status, result.error) == (
+        "limit",
+        "The run met its limit of 0.76 usd. Resume it with a larger budget.",
+    )
+    assert 0.73 < result.usage.usd <= 0.76
+    assert [allowed(body) == 1000 for body in server.requests] == [True] * 8 + [False]
+
+
+async def test_under_a_cap_a_reply_has_a_limit_even_if_the_model_has_none_and_a_larger_cap_lets_the_run_go_on():
+    with StrictProvider(spendthrift(lambda: server)) as server:
+        session = Agent(server.model(price=PRICE), tools=[tick], budget=Budget(usd=1)).session()
+        first, second = await session.run("Work"), await session.resume(budget=Budget(usd=2))
+    assert (allowed(server.requests[0]), first.usage.usd <= 1 < second.usage.usd <= 2) == (8192, True)
+
+
+async def test_a_cap_with_an_unknown_price_is_an_error_before_any_request_that_says_how_to_set_one():
+    with StrictProvider("Hi.") as server:
+        result = await Agent(server.model(), budget=Budget(usd=1)).run("Hi")
+    assert (result.status, server.requests, 'price={"input": 3, "output": 15}' in result.error) == ("failed", [], True)
+
+
+async def test_a_fallback_is_reserved_at_its_own_price():
+    with StrictProvider(ModelError("Down.", kind="transport")) as cheap, StrictProvider("Hi.") as dear:
+        model = cheap.model(price=PRICE, fallback=dear.model(name="dear", price={"input": 1e4, "output": 1e4}))
+        result = await Agent(model, budget=Budget(usd=1)).run("Hi")
+    assert (result.status, len(cheap.requests), dear.requests) == ("limit", 1, [])
+
+
+async def test_a_request_that_a_crash_cut_off_counts_as_spent():
+    store = CrashingStore()
+    with StrictProvider("Hi.") as server:
+        session = Agent(server.model(price=PRICE, max_tokens=1000), budget=Budget(usd=0.11), store=store).session()
+        store.crash_at(lambda record: record.type == "model.finished")
+        await session.run("Hi")
+        store.restart()
+        assert ((await session.resume()).status, len(server.requests)) == ("limit", 1)
+
+
+async def test_a_users_sessions_share_a_daily_cap_which_is_theirs_alone_and_ends_at_midnight(tmp_path, monkeypatch):
+    with StrictProvider(spendthrift(lambda: server)) as server:
+
+        def agent():
+            model = server.model(price=PRICE, max_tokens=256)
+            return Agent(model, tools=[tick], budget=Budget(usd_per_day=0.1), store=tmp_path / "runs.db")
+
+        results = await asyncio.gather(*(agent().run("Work", user="clerk") for _ in range(3)))
+        assert {result.error for result in results} == {
+            "clerk's limit of 0.1 usd a day is met. Resume after midnight UTC."
+        }
+        assert 0.07 < sum(result.usage.usd or 0 for result in results) <= 0.1
+        assert ((await agent().run("Work", user="clerk")).steps, (await agent().run("Work", user="buyer")).steps) == (
+            0,
+            3,
+        )
+
+        monkeypatch.setattr("tierline.orchestration.spending.time", SimpleNamespace(time=lambda: time.time() + 86_400))
+        assert (await agent().run("Work", user="clerk")).steps == 3
+
+
+async def test_parallel_requests_do_not_all_start_on_the_last_of_the_tokens():
+    worker = Agent(Scripted(Reply("Done.", usage=Usage(1000, 0))), name="worker")
+    lead = Scripted([call("worker", task="x" * 4000)] * 5)
+    result = await Agent(lead, tools=[worker], budget=Budget(tokens=1500)).run("go")
+    assert (result.status, result.steps) == ("limit", 3)
+
+
+@pytest.mark.parametrize("rate", [{"requests_per_minute": 2}, {"tokens_per_minute": 2500, "max_tokens": 1000}])
+async def test_requests_past_a_models_rate_wait_for_the_minute_across_sessions(rate, tmp_path, monkeypatch):
+    clock = SimpleNamespace(time=lambda: now)
+    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(pacing, "POLL", 0.001)
+    now = 0.0
+    with StrictProvider(Reply("Hi.", usage=Usage(10, 999))) as server:
+        sessions = [Agent(server.model(**rate), store=tmp_path / "runs.db").session() for _ in range(3)]
+        await asyncio.gather(*(session.run("Hi") for session in sessions[:2]))
+        third = asyncio.create_task(sessions[2].run("Hi"))
+        await asyncio.wait([third], timeout=0.1)
+        assert (len(server.requests), await of_type(sessions[2], "model.started")) == (2, [])
+        now = 61.0
+        assert (await third).output == "Hi."
