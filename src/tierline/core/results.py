@@ -1,6 +1,6 @@
 """Where a run stands, as a caller sees it."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 import msgspec
@@ -32,6 +32,10 @@ class Question(Struct, frozen=True, omit_defaults=True):
     schema: dict[str, Any] | None = None
     expires: datetime | None = None
     roles: tuple[str, ...] = ()  # Those that whoever approves must have.
+
+    @property
+    def expired(self) -> bool:
+        return self.expires is not None and self.expires <= datetime.now(UTC)
 
 
 class Result(Struct, frozen=True):

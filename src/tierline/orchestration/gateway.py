@@ -104,12 +104,7 @@ class _Passage:
                     outcome="denied",
                 )
             self.rates = decision.rates
-            if (
-                call.question
-                and not call.effect
-                and call.question.expires
-                and call.question.expires <= datetime.now(UTC)
-            ):
+            if call.question and call.question.expired and not call.effect:
                 raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
             if call.question and not answer:
                 await self.run.wait_for_answer(call.question)
@@ -139,7 +134,9 @@ class _Passage:
         if call.taint and decision.verdict != "deny":
             evidence = self.run.state.taints.evidence
             self.suspicion = suspicion(self.scope.policies, self.tool, invocation.arguments, call.taint, evidence)
-            decision = combined([Decision("ask", f"tainted by {call.taint}"), decision]) if self.suspicion else decision
+            if self.suspicion:
+                also = f", and {decision.rule}" if decision.verdict == "ask" else ""
+                decision = combined([Decision("ask", f"tainted by {call.taint}{also}"), decision])
         if Decision(decision.verdict, decision.rule) != call.decision:
             self.journal.record(ToolDecided(decision.verdict, decision.rule, changed), call.path)
         return invocation, decision

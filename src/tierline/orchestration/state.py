@@ -4,7 +4,6 @@ Every prefix of a journal folds to a state that the loop can go on from, which i
 """
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -292,7 +291,7 @@ class State:
 
 def refusal(question: Question, answer: e.QuestionAnswered) -> str | None:
     """Why an approval does not count, if it does not. Anyone may deny."""
-    if answer.approve and question.expires and question.expires <= datetime.now(UTC):
+    if answer.approve and question.expired:
         return f"Question {question.id} expired at {question.expires:%Y-%m-%d %H:%M:%S} UTC. Resume without it."
     if answer.approve and (lacking := [role for role in question.roles if role not in answer.roles]):
         return f"Question {question.id} must be approved by someone with the role {lacking[0]}."
