@@ -9,7 +9,7 @@ SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
 test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
-.PHONY: demo enterprise test quick sandbox data eval eval-strategies eval-search eval-knowledge fuzz lint format lock
+.PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge fuzz lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -41,8 +41,16 @@ data: .venv/ready ## Recorded responses, users' files and tool retrieval, from a
 	@test -d "$(DATA)" || { echo "Name the folder: make data DATA=FOLDER"; exit 1; }
 	$(BIN)/pytest -q tests/data --data="$(DATA)"
 
-eval: .venv/ready ## Scores the embedded model on small tasks.
-	$(BIN)/python evals/embedded.py
+SET ?= held-out
+eval: .venv/ready ## Scores the embedded model on small file tasks. To tune, give SET=development.
+	$(BIN)/tierline eval evals/tasks/files/$(SET).toml --config evals/tasks/files/tierline.toml --jobs 1 $(ARGS) || [ $$? = 1 ]
+
+# An interrupted run goes on where it stopped. To start again, delete build/evals. Failed cases are a score, not an error.
+TOOL_TASKS = evals/tasks/$(SET).toml --agent evals/tasks/shop.py:agent --jobs 1 --resume $(ARGS)
+eval-tools: .venv/ready ## The tool tasks: on the embedded model's weights under plain `tools`, and then on the model itself.
+	$(BIN)/python evals/baseline.py $(TOOL_TASKS) --results build/evals/$(SET)-baseline.jsonl || [ $$? = 1 ]
+	$(BIN)/tierline eval $(TOOL_TASKS) --results build/evals/$(SET)-embedded.jsonl \
+		--baseline build/evals/$(SET)-baseline.jsonl || [ $$? = 1 ]
 
 eval-strategies: .venv/ready ## Tries each strategy on the embedded model.
 	$(BIN)/python evals/strategies.py $(ARGS)

@@ -88,6 +88,8 @@ def _case(number: int, defaults: dict[str, Any], table: Any) -> Case:
         given = plain(defaults | _keys(table, Case.__struct_fields__))  # TOML's dates become text, as in a journal.
         for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never"}:
             given[key] = given[key] if isinstance(given[key], list) else [given[key]]
+        if isinstance(files := given.get("files"), dict) and any(isinstance(text, dict) for text in files.values()):
+            raise UsageError('a file needs text, and its name needs quotes, as in files."a.txt" = "one".')
         given |= {key: [_call(each) for each in given[key]] for key in ("calls", "never") if key in given}
         given |= {"output": _match(given["output"])} if "output" in given else {}
         return msgspec.convert(given | {"leaves": _matches(given.get("leaves", {}))}, Case)
