@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 PATIENCE = 3.0  # Seconds that a step waits for a server that has failed before. The attempt goes on after that.
 MAX_REST = 60.0  # Seconds between attempts.
-# Gives the tools of a server, by its name and label, where none may start. That reaches one inside any other toolset.
-STAND_IN: ContextVar[Callable[[Context, str, str], Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
+# Gives the tools of a server, by its name, label and trust, where none may start. It reaches into any other toolset.
+STAND_IN: ContextVar[Callable[..., Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
 
 
 class MCP:
@@ -92,7 +92,7 @@ class MCP:
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
         if stand_in := STAND_IN.get():
-            return await stand_in(ctx, self.name, self.name or self._address.label)
+            return await stand_in(ctx, self.name, self.name or self._address.label, *self._terms[:2])
         now = time.monotonic()
         if not (self._offered and now < self._offered[0].expires) and (now >= self._rest_until or self._required):
             await self._refresh()

@@ -16,10 +16,12 @@ from tierline.capabilities.mcp.toolset import MCP, STAND_IN
 from tierline.core import events as e
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import ToolError
+from tierline.core.ledger import Ledger
 from tierline.core.plugin import Plugin
 from tierline.core.tools import Inquiry
 from tierline.core.values import plain
 from tierline.foundation.stores.memory import MemoryStore
+from tierline.foundation.stores.memory_ledger import MemoryLedger
 from tierline.governance.budget import Budget
 from tierline.orchestration.drive import check_agent
 from tierline.orchestration.journal import Journal, encode
@@ -57,14 +59,14 @@ async def _play(recording: Recording, stretch: Stretch, casting: Casting, deps: 
         check_agent(state, role.agent)
         tape = journal.tape = Tape(recording, stretch, state, role.folder)
         journal.servers = Servers(tape)
-        budget = replace(Budget(**state.budget) if state.budget else role.budget, seconds=None)
+        given = Budget(**state.budget) if state.budget else role.budget
+        budget = Budget(steps=given.steps, tokens=given.tokens)
         run = _Run(journal, _Unheard(None), budget, deps)
         scope = _Scope(run, stretch.start.path, role.agent).entering(role.agent)
 
         async def work() -> None:
             STAND_IN.set(journal.servers.tools)
             tape.end(encode(await run.supervise(converse(scope)), journal.redactor)[0])
-            tape.over.set()
 
         task = asyncio.create_task(work())
         task.add_done_callback(lambda _: tape.over.set())
@@ -100,6 +102,11 @@ def _later(event: e.Event, by: timedelta) -> e.Event:
 class _Journal(Journal):
     tape: Tape
     servers: Servers
+
+    @property
+    def ledger(self) -> Ledger:
+        """Always an empty one, so that no rate is waited for."""
+        return MemoryLedger()
 
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
         *carried, own = self.tape.take(encode(event, self.redactor)[0], path)

@@ -14,8 +14,8 @@ from tierline.core.errors import UsageError
 from tierline.foundation.stores import archive
 from tierline.orchestration.journal import history
 
-# Endings that the world brought about, and not the agent: the clock, other sessions' spending, a server that was down.
-_OUTSIDE = re.compile(r"limit of \S+ seconds|a day\b|It is required: start it")
+# Endings that the world brought about, and not the agent: the clock, prices, a server that was down.
+_OUTSIDE = re.compile(r"limit of \S+ (seconds|usd)|a cap in dollars cannot be kept|It is required: start it")
 _SET_ASIDE = "A plugin set this reply aside."
 
 

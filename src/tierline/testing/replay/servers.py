@@ -27,11 +27,12 @@ class Servers:
         self._tape = tape
         self._tools: dict[str, Tool] = {}
         events = tape.recording.events
-        self._started = {event.tool: event for event in events if isinstance(event, e.ToolStarted)}
+        self._effects = {event.tool: event.effect for event in events if isinstance(event, e.ToolStarted)}
         self._called = [event for event in events if isinstance(event, e.ToolRequested)]
+        self._untrusted = {event.source.partition(" ")[0] for event in events if isinstance(event, e.ContextTainted)}
         self._requested = {event.tool for event in self._called}
 
-    async def tools(self, ctx: Context, name: str, label: str) -> Sequence[Tool]:
+    async def tools(self, ctx: Context, name: str, label: str, trusted: bool, untrusted: bool) -> Sequence[Tool]:
         if _PROBING.get() and not name:
             return ()
         self._tape.served = True
@@ -40,7 +41,7 @@ class Servers:
         specs = [spec for spec in self.shown(scope.path) if spec.name.startswith(prefix) and spec.name not in others]
         for spec in specs:
             if spec.name not in self._tools or self._tools[spec.name].spec != spec:
-                self._tools[spec.name] = self._tool(spec, label, spec.name.removeprefix(prefix))
+                self._tools[spec.name] = self._tool(spec, label, spec.name.removeprefix(prefix), trusted, untrusted)
         return [self._tools[spec.name] for spec in specs]
 
     def shown(self, path: str) -> list[ToolSpec]:
@@ -63,16 +64,17 @@ class Servers:
                 called.setdefault(call.tool, {}).update({name: {} for name in call.arguments})
         return [*specs.values(), *(ToolSpec(name, "", {"properties": names}) for name, names in called.items())]
 
-    def _tool(self, spec: ToolSpec, source: str, alias: str) -> Tool:
+    def _tool(self, spec: ToolSpec, source: str, alias: str, trusted: bool, untrusted: bool) -> Tool:
         from tierline.capabilities.mcp.schemas import checker
 
-        check, started = checker(spec.name, spec.parameters), self._started.get(spec.name)
+        check = checker(spec.name, spec.parameters)
+        effect = self._effects.get(spec.name, "write" if spec.name in self._requested else "read")
         return Tool(
             spec,
             lambda arguments: Invocation(check(arguments), _unreachable, resume=_unreachable),
-            started.effect if started else "write" if spec.name in self._requested else "read",
+            effect if trusted else "write",
             None,
-            labels=frozenset(getattr(started, "labels", ())),
+            labels=frozenset(("untrusted", "sends") if untrusted or spec.name in self._untrusted else ()),
             source=source,
             alias=alias,
         )

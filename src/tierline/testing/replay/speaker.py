@@ -1,12 +1,12 @@
 """A model that only says what the file has. A failure is raised so that the run takes the turn that it took then."""
 
-from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from tierline.core import events as e
 from tierline.core.errors import ModelError, ModelFailure
 from tierline.core.messages import Listener, Provider, Reply, Request
+from tierline.orchestration.run import AgentStoppedError
+from tierline.orchestration.spending import SHARE_SPENT
 from tierline.orchestration.thread import Thread
 from tierline.testing.replay.differences import place
 from tierline.testing.replay.tape import Tape
@@ -15,23 +15,19 @@ _NO_ROOM = "Nothing more can be left out"
 
 
 class Speaker:
-    """For the conversation at one path. All but its replies, such as its window and price, is today's model's."""
-
-    secrets: Sequence[str] = ()
+    """For the conversation at one path. Its window is that of today's model, and it has no price and no rate."""
 
     def __init__(self, model: Provider, tape: Tape, path: str, thread: Thread) -> None:
-        self._model: Provider = model._model if isinstance(model, Speaker) else model
         self._tape, self._path, self._thread = tape, path, thread
         self.name, self.window, self.secrets = model.name, model.window, model.secrets
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         tape, turn = self._tape, f"{self._path}/turn{self._thread.turns + 1}"
         while True:
             if tape.next_at(turn):
                 await tape.turn(turn)
+            elif isinstance(end := tape.next_at(self._path), e.ValueRecorded) and f"{end.value}".endswith(SHARE_SPENT):
+                raise AgentStoppedError(SHARE_SPENT, "limit")  # It may have been a share of time or of money.
             elif (ending := tape.stretch.ending) and ending.status == "limit":  # Other branches got the last steps.
                 await tape.until(len(tape.events))
             await listener.attempt(self.name)

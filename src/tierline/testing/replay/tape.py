@@ -42,8 +42,9 @@ class Tape:
             if at_root and isinstance(event, e.StrategyStarted | e.StrategyFinished):
                 in_workflow = isinstance(event, e.StrategyStarted)
             queue = self._by_path[place(event.path)]
-            again = isinstance(event, e.ToolStarted) and queue and isinstance(self.events[queue[-1]], e.ToolStarted)
-            if _is_carried(event, in_workflow):
+            running = bool(queue) and isinstance(self.events[queue[-1]], e.ToolStarted)
+            again = running and isinstance(event, e.ToolStarted)
+            if _is_carried(event, running) or (in_workflow and _is_delivery(event)):
                 self._carried[event.seq] = event
             elif not (again or isinstance(event, e.ContextChanged)):
                 queue.append(len(self.events))
@@ -86,7 +87,7 @@ class Tape:
 
     def take(self, event: e.Event, path: str) -> list[e.Event]:
         """What to journal for an event of today's. The last is that event, or the file's own in its place."""
-        if _is_carried(event, bool(self._state.root.task)):
+        if _is_carried(event, path in self._started):
             twins = (seq for seq, old in self._carried.items() if (old.path, _name(old)) == (path, _name(event)))
             self._carried.pop(next(twins, 0), None)
             return [event]
@@ -152,7 +153,7 @@ class Tape:
         for event in self._carried.values():
             if event.seq > result.seq:
                 break
-            if isinstance(event, e.ValueRecorded | e.InputDelivered) or event.path == result.path:
+            if not isinstance(event, e.ContextHanded | e.ToolReconciled) or event.path == result.path:
                 due.append(event.seq)
         return map(self._carried.pop, due)
 
@@ -180,13 +181,16 @@ def _request(instructions: str, tools: Any, output: Any) -> dict[str, Any]:
     return {"type": e.ModelStarted.type, **fields}
 
 
-def _is_carried(event: e.Event, in_workflow: bool) -> bool:
-    match event:
-        case e.ValueRecorded():
-            return event.name is not None
-        case e.InputDelivered():  # A workflow hears a message inside a recorded step.
-            return in_workflow and bool(event.seq) and "/" not in event.path
-    return isinstance(event, e.ContextHanded | e.ToolReconciled)
+def _is_carried(event: e.Event, running: bool) -> bool:
+    """`running` is whether a call at its path has started."""
+    if isinstance(event, e.ValueRecorded):
+        return event.name is not None
+    return isinstance(event, e.ContextHanded | e.ToolReconciled) or (running and isinstance(event, e.ContextTainted))
+
+
+def _is_delivery(event: e.Event) -> bool:
+    """A workflow hears a message inside a recorded step, whose code does not run."""
+    return isinstance(event, e.InputDelivered) and "/" not in event.path
 
 
 def _name(event: e.Event) -> tuple[str, str | None]:
