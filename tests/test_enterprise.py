@@ -1,6 +1,7 @@
 """The reference deployment as it is shipped: two servers and the `tierline` command, each in a process of its own."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -18,6 +19,7 @@ from mcp import Client
 from mcp_types import ElicitResult
 
 from tests.command import tierline
+from tests.otlp import receiving
 from tierline import Agent
 from tierline.config.file import read_config
 from tierline.testing import Scripted
@@ -193,6 +195,39 @@ def test_an_order_left_for_later_at_the_terminal_is_approved_after_everything_ha
     session = re.search(r"--resume (\w+), in place", said)[1]
     done = subprocess.run(start(company.state, "--resume", session, "--answer", "yes"), capture_output=True, text=True)
     assert (done.returncode, books(company.state), listening(done.stdout)) == (0, (50, [("SKU-200", 43)]), [])
+
+
+def traced(state, *words, **options):
+    with receiving() as receiver:
+        env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
+        done = subprocess.run(start(state, *words, **options), env=env, capture_output=True, text=True)
+    assert (done.returncode, "opentelemetry" in done.stderr.lower()) == (0, False), done.stderr
+    assert len({span.trace for span in receiver.spans}) == 1
+    assert len({receiver.ancestry(span)[0].id for span in receiver.spans}) == 1
+    assert [span.name for span in receiver.spans if span.failed] == []
+    return receiver
+
+
+def test_the_agent_its_approval_and_the_server_send_one_connected_trace_from_three_processes(tmp_path):
+    receiver = traced(tmp_path, "--answer", "yes")
+
+    (order,) = [span for span in receiver.spans if span.name == "execute_tool record_order"]
+    line = receiver.ancestry(order)
+    assert [(span.service, span.name) for span in line] == [
+        ("tierline", "invoke_agent agent"),
+        ("tierline", "invoke_agent agent"),
+        ("tierline", "step"),
+        ("tierline", f"execute_tool {ORDER}"),
+        ("tierline", "MCP send tools/call place_purchase_order"),
+        ("operations", "tools/call place_purchase_order"),
+        ("operations", "invoke_agent mcp:operations"),
+        ("operations", "step"),
+        ("operations", "execute_tool place_purchase_order"),
+        ("operations", "execute_tool record_order"),
+    ]
+    assert len({span.process for span in line}) == 3
+    assert "invoke_agent report-writer" in {span.name for span in receiver.spans}
+    assert (b"SKU-200" in receiver.raw, "gen_ai.execute_tool.duration" in receiver.metrics) == (False, True)
 
 
 def test_a_port_that_is_taken_is_named_with_the_flag_that_changes_it(tmp_path):

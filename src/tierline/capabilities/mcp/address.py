@@ -12,6 +12,7 @@ from tierline.core.errors import UsageError
 from tierline.core.values import digest
 from tierline.foundation.redaction import names_secret
 
+GATEWAYS = "TIERLINE_GATEWAYS"  # The variable that tells a server which gateways it was started under.
 _TOKEN = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{16,}")  # Some services put the key in the path.
 
 

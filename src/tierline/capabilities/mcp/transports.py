@@ -17,11 +17,12 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import ValidationError
 
-from tierline.capabilities.mcp.address import Address
+from tierline.capabilities.mcp.address import GATEWAYS, Address
 from tierline.capabilities.mcp.schemas import RETURNS
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
 from tierline.foundation.hosts import is_loopback
+from tierline.foundation.redaction import Redactor
 
 _LOST = rb"session|not initiali[sz]ed"
 MAX_EVENT = 64 << 20  # Bytes of one message in an event stream.
@@ -46,6 +47,7 @@ class Line:
             with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for item in incoming:
                     self._mend(getattr(getattr(item, "message", None), "result", None))
+                    self._redact(getattr(getattr(item, "message", None), "error", None))
                     await sender.send(item)
             self._on_end()
 
@@ -62,7 +64,8 @@ class Line:
         if address.command:
             keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
             program, *words = [*keeper, *address.command] if os.name == "posix" else address.command
-            server = StdioServerParameters(command=program, args=words, env=dict(address.env), cwd=address.cwd)
+            env = {**address.env, **({GATEWAYS: os.environ[GATEWAYS]} if GATEWAYS in os.environ else {})}
+            server = StdioServerParameters(command=program, args=words, env=env, cwd=address.cwd)
             return stdio_client(server, self._errors)
         if self.transport == "sse":
             return sse_client(address.url, httpx_client_factory=self._client, max_sse_event_size=MAX_EVENT)
@@ -95,6 +98,13 @@ class Line:
         in_session = response.status_code == 400 and "mcp-session-id" in response.request.headers
         if in_session and (b"jsonrpc" not in (said := (await response.aread()).lower()) or re.search(_LOST, said)):
             response.status_code = 404  # Many servers say 400 for a session that they have forgotten.
+
+    def _redact(self, error: types.ErrorData | None) -> None:
+        """A server may quote the key that it refuses, and the SDK puts these words on its span."""
+        if error:
+            redactor = Redactor()
+            redactor.learn(self._address.secrets)
+            error.message = redactor.redact(error.message)
 
     def _mend(self, result: object) -> None:
         if not isinstance(result, dict) or not isinstance(result.get("tools"), list):

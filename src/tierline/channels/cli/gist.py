@@ -20,6 +20,8 @@ def gist(event: e.Event) -> str:
             return f"by {event.actor}"
         case e.RunFinished():
             return f"{event.status} {brief(event.error or '')}"
+        case e.ContextTainted():
+            return brief(event.source)
         case e.ContextHanded():
             return f"to {event.agent}"
         case e.ContextCompacted():

@@ -65,6 +65,8 @@ class Outline:
                 self._at(event, "step", f"agent {_key(event.path)}: {brief(event.text, 60)}")
             case e.InputReceived() if not event.path and not (self.run and self.run.outcome is None):
                 self._goal = brief(event.text, 60)
+            case e.ContextTainted():
+                self._note(event, f"untrusted: {gist(event)}")
             case e.SessionForked() | e.InputReceived() | e.CancelRequested() | e.ContextCompacted() | e.ContextHanded():
                 self._note(event, f"{event.type} {gist(event)}")
 

@@ -22,14 +22,17 @@ class Tree:
         for node in self.outline.root.children:
             self._draw(screen, node, "", "")
         run = self.outline.run
-        if run and run.outcome not in ("completed", "cancelled"):
+        if not run or run.outcome in ("completed", "cancelled"):
+            return
+        ends, quiet = list(_open_ends(run)), f"The last event was {self._since(run.last)} ago."
+        if ends or not run.outcome:
             screen.row("")
-            if self._died:
-                screen.row((f"Its process died. The last event was {self._since(run.last)} ago.", "bold red"))
-            for node in _open_ends(run):
-                screen.row(
-                    (f"{self._state(node).capitalize()}: ", "bold yellow"), node.label, (f" at {node.path}", "dim")
-                )
+        if self._died:
+            screen.row((f"Its process died. {quiet}", "bold red"))
+        elif not (ends or run.outcome):  # As before a retry, or while a server starts.
+            screen.row((f"Running, between steps. {quiet}", "bold yellow"))
+        for node in ends:
+            screen.row((f"{self._state(node).capitalize()}: ", "bold yellow"), node.label, (f" at {node.path}", "dim"))
 
     @property
     def _died(self) -> bool:

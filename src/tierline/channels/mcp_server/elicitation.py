@@ -13,12 +13,17 @@ from tierline.core.results import Question
 _ANSWER = "answer"
 
 
-def form(question: Question, problem: str | None = None) -> types.ElicitRequestFormParams:
+def form(session: str, question: Question, problem: str | None = None) -> types.ElicitRequestFormParams:
     """`problem` is why the last answer was refused."""
     lines = [problem, question.prompt]
     if question.kind == "approval":
         arguments = json.dumps(question.arguments, ensure_ascii=False)
         lines.insert(1, f"Approve {question.tool} with the arguments {arguments}?")
+    if question.roles:  # A client cannot vouch for one.
+        roles = ", ".join(question.roles)
+        lines.append(
+            f"Someone with the role {roles} must first approve {question.id} of session {session}, on the server."
+        )
     if question.options:
         lines.append(f"Likely answers: {', '.join(question.options)}")
     schema = question.schema

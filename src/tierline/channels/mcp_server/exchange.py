@@ -6,6 +6,7 @@ it, which it does once, and not because the state is valid, which it stays.
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import UTC, datetime
 
 import mcp_types as types
 import msgspec
@@ -132,12 +133,13 @@ class Exchange:
                 await self._session.cancel(by=self._by)
                 raise
             await self._answer(question, response)
-            if question not in await self._session.questions():
+            expired = question.expires and question.expires <= datetime.now(UTC)  # Going on then denies the call.
+            if expired or question not in await self._session.questions():
                 return None
         return self._problems.get(question.id)
 
     def _form(self, question: Question) -> types.ElicitRequestFormParams:
-        return elicitation.form(question, self._problems.get(question.id))
+        return elicitation.form(self._session.id, question, self._problems.get(question.id))
 
     async def _answer(self, question: Question, response: types.ElicitResult) -> None:
         try:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from tierline.core import events as e
-from tierline.core.context import Decision
 from tierline.core.messages import Request, ToolCall
 from tierline.core.records import Record
+from tierline.core.rules import Decision
 from tierline.core.tools import Effect
 from tierline.foundation.redaction import Redactor
 

@@ -74,8 +74,10 @@ class Tracing(Plugin):
         if self._root not in spans.open or event.seq <= self._begun:
             return
         match event:
-            case e.RunStarted(user=str(user)):
-                spans.open[path].span.set_attribute("user.id", user)
+            case e.RunStarted():
+                spans.open[path].span.set_attributes({"user.id": event.user} if event.user else {})
+                if task := self._state.thread(path).task:  # The workflow goes on, even if it makes no new step.
+                    spans.at(task.path, at)
             case e.RunFinished():
                 spans.close(path, at, event.status, event.error)
             case e.ModelStarted():
@@ -133,7 +135,7 @@ class Tracing(Plugin):
         facts = {
             "gen_ai.tool.type": "function",
             "tierline.effect": call.effect,
-            "tierline.approved": call.answer and call.answer.approve,
+            "tierline.approved": call.answer.approve if call.answer else None,
         }
         if self._content:
             facts["gen_ai.tool.call.arguments"] = text(call.arguments)
