@@ -7,7 +7,8 @@ from typing import Any
 
 from tierline.core.events import ToolFinished
 from tierline.core.tools import Effect
-from tierline.governance.taint import Evidence, Exchange
+from tierline.governance.evidence import Evidence
+from tierline.orchestration.thread import READ_MORE
 
 
 class Taints:
@@ -15,6 +16,7 @@ class Taints:
         self.evidence = Evidence()
         self._sources: dict[str, str] = {}  # By path. The root's conversation spans runs, and has the empty one.
         self._readers: set[str] = set()  # The calls that read untrusted text themselves.
+        self._swayed: set[str] = set()  # The steps that were started by a caller who had.
 
     def at(self, path: str) -> str | None:
         return self._sources.get(path if "/" in path else "")
@@ -26,6 +28,7 @@ class Taints:
     def pass_down(self, caller: str, path: str) -> str | None:
         if source := self.at(caller):
             self._sources[path] = source
+            self._swayed.add(path)
         return source
 
     def pass_up(self, path: str, caller: str) -> None:
@@ -33,8 +36,12 @@ class Taints:
             self._sources.setdefault(caller if "/" in caller else "", source)
 
     def witness(self, path: str, arguments: dict[str, Any], effect: Effect | None, result: ToolFinished) -> None:
-        """A write's result may only echo its arguments, and a composite's is a model's or a program's own account."""
-        if path in self._readers:
-            self.evidence.untrusted.append(Exchange(result.tool, arguments, result.value))
-        elif effect == "read" and result.outcome == "ok":
-            self.evidence.trusted.append(Exchange(result.tool, arguments, result.value))
+        """A composite's result is a model's or a program's own account, and a further page may be of any text."""
+        if effect and effect != "composite" and result.tool != READ_MORE:
+            self.evidence.witness(
+                arguments,
+                result.value if result.outcome == "ok" else None,
+                wrote=effect != "read",
+                untrusted=path in self._readers,
+                swayed=path in self._swayed,
+            )
