@@ -39,9 +39,7 @@ def measure(name: str, base: float | None, **settings: str) -> float:
         [sys.executable, __file__, "once"], env=env, capture_output=True, text=True, check=True
     ).stdout
     step, ended = map(float, printed.split())
-    print(
-        f"{name:20} {step * 1e6:5.0f} µs a step ({step / (base or step):.1f}x), exit in {time.time() - ended:.1f} s"
-    )
+    print(f"{name:20} {step * 1e6:5.0f} µs a step ({step / (base or step):.1f}x), exit in {time.time() - ended:.1f} s")
     return step
 
 
