@@ -38,14 +38,14 @@ def test_the_prompt_shows_a_diff_and_always_is_remembered_until_it_is_forgotten(
     edit = call("edit_file", path="notes.txt", old="milk", new="oat milk")
     with StrictProvider(edit, "Done.") as server:
         with at_terminal("run", "go", *using(server)) as terminal:
-            terminal.expect(r"(?s)notes\.txt.*-milk.*\+oat milk.*in this project: edit_file.*\[a\]lways")
+            terminal.expect(r"(?s)notes\.txt.*- milk.*\+ oat milk.*in this project: edit_file.*\[a\]lways")
             terminal.sendline("a")
             terminal.expect(pexpect.EOF)
         assert (tierline("run", "go", *using(server)).returncode, tierline("allowed").stdout) == (0, "edit_file\n")
         tierline("allowed", "--forget", "edit_file")
         asked = tierline("run", "go", *using(server))
 
-    assert (asked.returncode, "+oat oat oat milk" in asked.stderr) == (3, True)
+    assert (asked.returncode, "+ oat oat oat milk" in asked.stderr) == (3, True)
 
 
 def test_serving_with_yes_is_refused_where_commands_would_have_no_sandbox(monkeypatch, tmp_path):

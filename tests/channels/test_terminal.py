@@ -19,7 +19,7 @@ def finish(terminal):
 
 def test_a_person_approves_denies_and_edits(folder):
     with StrictProvider(WRITES, "Done.") as server, at_terminal("run", "go", *using(server)) as terminal:
-        terminal.expect(r"(?s)Approve write_file\?.*a \(new\).*\+one.*\+two.*" + PROMPT)
+        terminal.expect(r"(?s)Approve write_file\?.*new file.*\+ one.*\+ two.*" + PROMPT)
         for typed, then in [
             ("", PROMPT),
             ("Y", PROMPT),

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from tests.config.files import agent, skill, write
 from tests.pictures import commit_all, git, picture
@@ -17,6 +18,7 @@ from tierline.config.project import Project
 from tierline.config.workbench import Workbench
 from tierline.core.errors import UsageError
 from tierline.core.messages import UserMessage
+from tierline.core.results import Question
 from tierline.foundation.sandboxes.sandbox import Sandbox
 from tierline.foundation.stores import open_store
 from tierline.testing import StrictProvider, call
@@ -287,3 +289,15 @@ async def test_a_strategy_comes_from_the_flag_or_the_file_and_a_session_keeps_it
     agents = [bench.session._job.agent for bench in benches]
     assert [each.strategy.name for each in agents] == ["codeact", "react", "codeact", "react", "codeact"]
     assert agents[0].keep_last == 4
+
+
+async def test_neither_yes_nor_always_answers_for_a_role_or_for_untrusted_text(opened):
+    bench = await opened(yes=True)
+    routine = Question("q1", "approval", "policy", "run1/turn1/call0", *WRITE, "Policy asks.")
+    questions = [routine, replace(routine, roles=("finance",)), replace(routine, cause="taint")]
+
+    assert [(bench.allows(one), bench.always(one)) for one in questions] == [
+        (True, ["write_file"]),
+        (False, []),
+        (False, []),
+    ]

@@ -16,6 +16,7 @@ from tierline.core.errors import UsageError
 from tierline.foundation.user_files import UnusableError
 
 MAX_SERVERS = 100
+EDITOR = Path("the editor")  # In place of a file. An editor has filled in its variables, so each $ is meant as it is.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Server:
 
     def arguments(self, folder: Path) -> dict[str, Any]:
         """What `MCP` takes. Raises UnusableError, which names every variable that is unset."""
-        table, variables = self.table, Variables(folder, self.inputs)
+        table, variables = self.table, (_Verbatim if self.file == EDITOR else Variables)(folder, self.inputs)
         from_file = self._from_env_file(folder, variables)
         env = from_file | {name: variables.fill(_text(value)) for name, value in table.env.items()}
         variables.values = env | variables.values  # The other settings may refer to these.
@@ -108,6 +109,11 @@ class Server:
             return list(words) or [command]
         except ValueError:
             raise self.unusable("Its command has a quote that is never closed. Close it.") from None
+
+
+class _Verbatim(Variables):
+    def _value(self, found: re.Match[str]) -> str:
+        return found[0]
 
 
 def _grant(oauth: bool | OAuthTable, variables: Variables) -> bool | dict[str, Any]:

@@ -1,6 +1,6 @@
 """One conversation in one folder, with all that a person can do to it. Every interactive channel is a client of this.
 
-No question is answered here without a person, unless its cause is "policy" and its call is not an unconfined command.
+Only a question whose cause is "policy" is answered without a person, and none for a role or an unconfined command.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from tierline.config.allowances import Allowances
 from tierline.config.project import Project
 from tierline.config.rewinding import Rewound, Turn, rewind, turns
 from tierline.config.setup import Setup, recorded
-from tierline.core.context import Verdict
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import Provider
 from tierline.core.results import Question
+from tierline.core.rules import Verdict
 from tierline.core.store import Store, Summary
 from tierline.core.tools import Tool
 from tierline.foundation.attachments import Files
@@ -31,8 +31,6 @@ from tierline.governance.budget import Budget
 from tierline.governance.modes import Mode, covers, suggest
 from tierline.orchestration.commands import approve_unseen, new_id
 from tierline.orchestration.session import Session
-
-__all__ = ["Rewound", "Turn", "Workbench"]
 
 MAX_SEARCHED = 200  # Of the latest sessions in a store that several folders share, for those of one folder.
 
@@ -57,7 +55,7 @@ class Workbench:
     ) -> Workbench:
         """A new conversation, a stored one, or with `latest` the folder's last one, if it has any."""
         if latest and session is None:
-            session = next((found.session for found in await _sessions(store, project, 1)), None)
+            session = next((found.session for found in await sessions_of(store, project, 1)), None)
         origin = {} if session is None else await recorded(store, session)
         setup = project.start(store, {}) if session is None else project.resume(store, session, origin)
         return cls(setup, session or new_id(), budget=budget, yes=yes)
@@ -182,7 +180,7 @@ class Workbench:
 
     async def sessions(self, limit: int = 20) -> list[Summary]:
         """The latest of those that `switch` can go to."""
-        return await _sessions(self._setup.store, self._setup.project, limit)
+        return await sessions_of(self._setup.store, self._setup.project, limit)
 
     async def tools(self) -> list[tuple[Tool, Verdict]]:
         """Each with the verdict on a call that no rule singles out. This starts the MCP servers, to ask for theirs."""
@@ -216,15 +214,18 @@ class Workbench:
     def _routine(self, question: Question | QuestionAsked) -> bool:
         shell = self.workspace.shell if self.workspace else None
         unconfined = [tool.name for tool in shell.tools if "unconfined" in tool.labels] if shell else []
-        return question.cause == "policy" and question.tool not in unconfined
+        return question.cause == "policy" and not question.roles and question.tool not in unconfined
 
 
-async def _sessions(store: Store, project: Project, limit: int) -> list[Summary]:
+async def sessions_of(store: Store, project: Project, limit: int) -> list[Summary]:
+    """A project's latest. This builds no agent, so it needs no model, key or trust."""
     name, folder = (project.agent.name, None) if project.agent else ("agent", str(project.folder))
     found: list[Summary] = []
     for summary in await store.sessions(max(limit, MAX_SEARCHED)):
         if len(found) == limit:
             break
+        if summary.status in ("erased", "imported"):  # Neither can go on.
+            continue
         if summary.agent == name and (await recorded(store, summary.session)).get("folder") == folder:
             left = summary.status == "running" and not await store.held(summary.session)
             found.append(summary._replace(status="interrupted") if left else summary)

@@ -24,7 +24,10 @@ async def begin(chat):
         await chat.say("go")
 
 
-async def test_closing_the_pipe_ends_every_process_and_a_question_waits_for_the_next_start(provider, folder, tmp_path):
+async def test_a_closed_pipe_ends_every_process_and_the_next_start_takes_up_what_that_and_a_kill_left(
+    provider, folder, tmp_path
+):
+    store = "--store", str(tmp_path / "all.db")
     mark = f"mark-{os.urandom(6).hex()}"
     endless = f"bash -c 'touch $1; sleep 300; :' {mark}"
     server = schema.McpServerStdio(name="plain", command=sys.executable, args=[PLAIN, mark], env=[])
@@ -32,7 +35,7 @@ async def test_closing_the_pipe_ends_every_process_and_a_question_waits_for_the_
     provider.script(
         edit, [call("shell", command=f"{endless} one", background=True), call("shell", command=f"{endless} two")]
     )
-    async with started(provider, tmp_path) as editor:
+    async with started(provider, tmp_path, *store) as editor:
         asking, working = await editor.new(folder, never), await editor.new(folder, "once", "once", servers=[server])
         turns = [asyncio.create_task(begin(asking))]
         await until(lambda: asking.asked)
@@ -42,8 +45,16 @@ async def test_closing_the_pipe_ends_every_process_and_a_question_waits_for_the_
     await asyncio.gather(*turns)
     assert (editor.process.returncode, alive(mark)) == (0, [])
 
-    provider.script("Done.")
-    async with started(provider, tmp_path) as editor:
+    provider.script(call("shell", command=f"touch {tmp_path}/outside; sleep 300"), "Done.", "Going on.")
+    async with started(provider, tmp_path, *store, "--mode", "full", "--sandbox", "off") as editor:
+        killed = await editor.new(folder)
+        turn = asyncio.create_task(begin(killed))
+        await until((tmp_path / "outside").exists)
+        editor.process.kill()
+        await turn
+    assert (killed.modes.current_mode_id, (tmp_path / "all.db").exists()) == ("full", True)
+
+    async with started(provider, tmp_path, *store) as editor:
         stopped, chat = await editor.load(folder, working.id), await editor.load(folder, asking.id, "once")
         await until(lambda: chat.text() == "Done.")
 
@@ -51,36 +62,24 @@ async def test_closing_the_pipe_ends_every_process_and_a_question_waits_for_the_
         assert chat.asked[0]["toolCall"] == asking.asked[0]["toolCall"]
         assert (chat.statuses, (folder / "notes.txt").read_text()) == ([("Edit notes.txt", "completed")], "tea\n")
 
-
-async def test_the_flags_apply_and_a_run_that_was_killed_is_shown_as_interrupted(provider, folder, tmp_path):
-    flags = "--mode", "full", "--sandbox", "off", "--store", str(store := tmp_path / "all.db")
-    provider.script(call("shell", command=f"touch {tmp_path}/outside; sleep 300"), "Going on.")
-    async with started(provider, tmp_path, *flags) as editor:
-        chat = await editor.new(folder)
-        turn = asyncio.create_task(begin(chat))
-        await until((tmp_path / "outside").exists)
-        editor.process.kill()
-        await turn
-    assert (chat.modes.current_mode_id, store.exists()) == ("full", True)
-
-    async with started(provider, tmp_path, *flags) as editor:
         with pytest.raises(RequestError, match="Open it from there"):
-            await editor.load(tmp_path, chat.id)
-        again = await editor.load(folder, chat.id)
+            await editor.load(tmp_path, killed.id)
+        again = await editor.load(folder, killed.id)
         assert (again.calls[0]["status"], "was interrupted" in again.text()) == ("failed", True)
         assert (await again.say("Go on"), "Outcome unknown" in provider.history[2].text) == ("end_turn", True)
         editor.process.send_signal(signal.SIGTERM)
         assert await editor.process.wait() == 0
 
 
-def test_standard_output_has_only_protocol_and_a_line_that_is_not_json_is_survived():
+def test_standard_output_has_only_protocol_a_line_that_is_not_json_is_survived_and_listing_needs_no_model(folder):
     greeting = {"jsonrpc": "2.0", "id": 7, "method": "initialize", "params": {"protocolVersion": 1}}
+    listing = greeting | {"id": 8, "method": "session/list", "params": {"cwd": str(folder)}}
 
-    done = tierline("acp", stdin=f"hello?\r\n{json.dumps(greeting)}\r\n")
+    done = tierline("acp", "--model", "nobody:x", stdin=f"hello?\r\n{json.dumps(greeting)}\r\n{json.dumps(listing)}\n")
 
-    refusal, answer = map(json.loads, done.stdout.splitlines())
+    refusal, answer, listed = map(json.loads, done.stdout.splitlines())
     assert (refusal["error"]["code"], answer["id"], answer["result"]["protocolVersion"]) == (-32700, 7, 1)
-    assert done.returncode == 0
+    assert (listed["result"], done.returncode) == ({"sessions": []}, 0)
 
 
 def test_input_that_is_no_pipe_is_refused():

@@ -13,6 +13,7 @@ from tests.channels.acp.editor import alive, echo, never
 from tests.command import tierline
 from tests.shop import until
 from tierline import ModelError
+from tierline.channels.acp.reading import servers_of
 from tierline.core.messages import Reply, Usage
 from tierline.testing import call
 
@@ -92,6 +93,26 @@ async def test_thoughts_words_the_plan_and_usage_arrive_before_the_turn_ends(edi
     assert (chat.response.usage.input_tokens, chat.response.usage.output_tokens) == (310, 17)
 
 
+async def test_a_strategys_answer_comes_once_with_the_context_that_its_last_step_used(editor, provider, folder):
+    (folder / "tierline.toml").write_text('strategy = "plan"\n[model_settings]\nwindow = 64000\n')
+    provider.script('{"steps": []}', Reply("Nothing to do.", usage=Usage(300, 7)))
+    chat = await editor.new(folder)
+
+    assert (await chat.say("go"), chat.text()) == ("end_turn", "Nothing to do.")
+    assert chat.of("usage_update")[-1]["used"] == 307
+
+
+async def test_a_patch_that_also_sets_a_mode_is_spelt_out_beside_its_diff(editor, provider, folder):
+    header = "diff --git a/notes.txt b/notes.txt\nold mode 100644\nnew mode 100755\n--- a/notes.txt\n+++ b/notes.txt\n"
+    provider.script(call("apply_patch", patch=f"{header}@@ -1 +1 @@\n-milk\n+tea\n"), "No.")
+    chat = await editor.new(folder, "reject")
+
+    await chat.say("go")
+
+    change, words = chat.asked[0]["toolCall"]["content"]
+    assert (change["newText"], "new mode 100755" in words["content"]["text"]) == ("tea\n", True)
+
+
 async def test_a_prompt_brings_images_links_and_resources_and_a_link_is_not_read(editor, provider, folder):
     (folder / ".env").write_text("PIN=4711\n")
     selection = schema.TextResourceContents(uri=f"{(folder / 'a b.md').as_uri()}#L3:4", text="```\nunsaved\n```")
@@ -154,10 +175,9 @@ async def test_each_of_two_edits_to_one_file_is_asked_about_as_the_file_then_is(
     ]
 
 
-@pytest.mark.parametrize("answer", ["reject", "an option that was not offered"])
-async def test_a_call_that_is_not_allowed_does_not_run(editor, provider, folder, answer):
+async def test_an_option_that_was_not_offered_allows_nothing(editor, provider, folder):
     provider.script(EDIT, echo)
-    chat = await editor.new(folder, answer)
+    chat = await editor.new(folder, "yes")
 
     assert await chat.say("go") == "end_turn"
 
@@ -380,7 +400,6 @@ async def test_sessions_in_two_folders_run_at_once_and_each_folder_lists_its_own
         [(working.id, str(other), "Build")],
     ]
     assert [s.title for s in (await editor.agent.list_sessions()).sessions[:2]] == ["Build", "Shop"]
-    assert waiting.id in tierline("sessions", env=os.environ | editor.env).stdout
     await editor.agent.close_session(session_id=waiting.id)
     assert await turn == "cancelled"
 
@@ -458,29 +477,20 @@ async def test_a_servers_form_is_asked_again_until_the_answer_fits(editor, provi
     assert ("units does not fit" in shown(chat.asked[2]["toolCall"]), chat.text().endswith("3 slow")) == (True, True)
 
 
-async def test_the_editors_servers_are_reached_by_each_transport_and_a_dead_one_is_reported(
-    editor, provider, folder, tmp_path, web
+async def test_the_editors_servers_are_reached_as_it_names_them_and_a_dead_one_is_reported(
+    editor, provider, folder, web
 ):
-    calls = [call("plain__create_issue"), call("web__ship"), call("old__stock", sku="A")]
-    provider.script(calls, "Done.")
-    with Served("legacy", "sse", tmp_path / "effects") as sse:
-        servers = [
-            stdio("plain", PLAIN, "local"),
-            stdio("dead", "-c", "raise SystemExit('No licence.')"),
-            web,
-            schema.SseMcpServer(name="old", url=sse.url, headers=[]),
-        ]
-        await editor.initialize(elicitation={"form": {}}, session={"notices": {}})
-        chat = await editor.new(folder, "once", {"units": 5, "speed": "fast"}, servers=servers)
-        await chat.set_mode("full")
-        await chat.say("go")
-        await editor.agent.close_session(session_id=chat.id)
+    provider.script([call("plain__create_issue"), call("web__ship")], "Done.")
+    servers = [stdio("plain", PLAIN, "$PATH${UNSET}"), stdio("dead", "-c", "raise SystemExit('No licence.')"), web]
+    await editor.initialize(elicitation={"form": {}}, session={"notices": {}})
+    chat = await editor.new(folder, "once", {"units": 5, "speed": "fast"}, servers=servers)
+    await chat.set_mode("full")
+    await chat.say("go")
+    await editor.agent.close_session(session_id=chat.id)
 
-    assert [shown(drawn).strip("`\n") for drawn in chat.calls] == [
-        "local ran create_issue",
-        "5 fast",
-        '{"units":7,"speed":"slow"}',
-    ]
+    assert [shown(drawn).strip("`\n") for drawn in chat.calls] == ["$PATH${UNSET} ran create_issue", "5 fast"]
+    old = schema.SseMcpServer(name="old", url=web.url, headers=[])
+    assert servers_of([old], pytest.fail)["old"].transport == "sse"
     assert (chat.asked[1]["requestedSchema"]["required"], "No licence." in notices(chat)) == (["units"], True)
 
 

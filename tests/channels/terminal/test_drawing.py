@@ -1,15 +1,20 @@
 import re
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierline import Agent, Context, Todos, tool, workflow
+from tierline import Agent, Context, Graph, Todos, tool, workflow
 from tierline.capabilities.workspace.changes import Change
+from tierline.channels.cli.asking import show_question
+from tierline.channels.cli.progress import Progress
+from tierline.channels.cli.screen import Screen
 from tierline.channels.terminal import diffs, ink, markdown
 from tierline.channels.terminal.transcript import Transcript
 from tierline.core import events as e
 from tierline.core.messages import Reply
+from tierline.core.results import Question
 from tierline.testing import Scripted, call
 
 ANSWER = """# Title
@@ -226,6 +231,62 @@ async def test_a_workflow_in_the_models_place_shows_its_steps_and_its_answer_onc
     live = printed([event async for event in agent.stream("Greet", session="s")])
 
     assert live == printed(await agent.session("s").events()) == "> Greet\n\n✓ draft Greet\n  └ Hello\n\n● Hello, twice"
+
+
+async def test_a_plan_shows_its_list_once_its_steps_without_their_prompts_and_the_context_of_the_last():
+    def brain(past):
+        if "Plan the work" in past[0].text:
+            return "Hmm" if len(past) == 1 else '{"steps": [{"id": 1, "task": "Count"}]}'
+        return '{"result": "Three", "succeeded": true}' if "Your step is" in past[0].text else "It is 3"
+
+    transcript = Transcript(lambda: 60)
+    async for event in Agent(Scripted(brain), strategy="plan", store=":memory:").stream("How many?"):
+        transcript.show(event)
+    lines = [re.sub(r"( · | {2})[\d.]+ s$", "", line) for line in ink.plain(transcript.take()) if line]
+
+    assert (lines[1], lines[2].startswith("  │ Told the model")) == ("◆ plan1.draft", True)
+    assert lines[-5:] == ["☰ Plan", "  ○ Count", "✓ plan1.step1.work Count  Three", "✓ answer  It is 3", "● It is 3"]
+    assert transcript.meter.fullness(100) == "20% of context"
+
+
+async def test_a_graph_shows_its_nodes_the_answers_to_its_questions_and_when_it_wakes():
+    @dataclass
+    class Order:
+        item: str
+
+    async def count(ctx: Context, state: Order):
+        return {"item": await ctx.ask("units", "How many?")}
+
+    async def wait(ctx: Context, state: Order):
+        await ctx.sleep("a day", 86400)
+
+    graph = Graph(Order, nodes=[count, wait], edges={"start": "count", "count": "wait", "wait": "end"})
+    session = Agent(Scripted(), strategy=graph, store=":memory:").session()
+    await session.answer((await session.run("tea")).questions[0].id, value="3")
+    wake_at = (await session.resume()).wake_at
+
+    assert printed(await session.events()).split("\n\n")[1:] == [
+        "◆ count\n  │ Answered: 3\n  └ Done",
+        f"  It sleeps until {wake_at.astimezone():%Y-%m-%d %H:%M:%S}.",
+    ]
+
+
+def test_a_warning_that_every_run_repeats_is_printed_once(capsys):
+    events = [e.Warned("No server."), e.Warned("No key."), e.Warned("No server.")]
+    progress = Progress(Screen(), stream_answer=True)
+    for event in events:
+        progress.show(event)
+
+    assert printed(events) == "! No server.\n\n! No key."
+    assert capsys.readouterr().err.count("No server.") == 1
+
+
+def test_a_question_on_plain_lines_shows_a_changed_line_end_a_mode_and_where_untrusted_text_came_from(capsys):
+    question = Question("q1", "approval", "taint", "run1", "apply_patch", {"patch": "new mode 100755"}, "From the web.")
+
+    show_question(Screen(), question, [Change("a", "x\n", "x\r\n")])
+
+    assert re.search(r"(?s)1 \+ x\\r.*new mode 100755.*From the web", capsys.readouterr().err)
 
 
 def test_thinking_a_retry_and_a_compaction_each_leave_a_quiet_line():

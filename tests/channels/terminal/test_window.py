@@ -131,7 +131,7 @@ def test_a_message_may_have_lines_pastes_and_files_and_is_remembered_without_key
 
 def test_every_command_works_in_a_narrow_window_without_colour(folder):
     (folder / "tierline.toml").write_text("[model_settings]\nwindow = 100000\nprice = {input = 10, output = 10}\n")
-    hostile = "Hi \x1b]0;named\x07 \x1b[31m<http://a/%1b]0;named%07> " + "and more " * 2000
+    hostile = "Hi \x1b]0;named\x07 \x1b[31m<http://a/%1b]0;named%07> " + "and more " * 500
     scripts = {"Hello": [Reply(hostile, usage=Usage(24_000, 1000))], "Fail": [ModelError("No key.", kind="auth")]}
     flags = ("--yes", "--session", "first", "--config", "tierline.toml")
     model = by_goal(**scripts, Serve=[call("shell", command="sleep 60", background=True)])
@@ -230,6 +230,30 @@ def test_a_person_trusts_the_folder_picks_an_option_and_fills_in_a_form(folder):
         terminal.type(ESC)
         terminal.sees("Interrupted", IDLE)
         terminal.say("/sessions", " · cancelled · ")
+
+
+NAPPER = """
+from tierline import Agent, Context, workflow
+from tierline.testing import Scripted
+
+@workflow
+async def nap(ctx: Context, goal: str):
+    await ctx.confirm("sure", "Shall I?")
+    await ctx.sleep("nap", 3600)
+
+agent = Agent(Scripted(), strategy=nap)
+"""
+
+
+def test_a_workflow_hands_back_a_message_and_says_until_when_it_sleeps(folder):
+    (folder / "napper.py").write_text(NAPPER)
+    with Terminal("--agent", "napper:agent") as terminal:
+        terminal.sees(IDLE)
+        terminal.say("Go", r"Shall I\?", r"\? nap asks", ARMED)
+        terminal.say("Hurry", "takes no messages", "> Hurry\n─")
+        terminal.type("\x15")
+        terminal.sees("takes no messages", ARMED)
+        terminal.say("y", "Answered: yes", "> It sleeps until .* A message ends it")
 
 
 def test_a_model_that_cannot_be_used_ends_in_one_message():

@@ -11,6 +11,7 @@ from typing import Any
 from acp import schema
 
 from tierline.capabilities.workspace.changes import Change
+from tierline.channels.cli.asking import tells_all
 from tierline.channels.cli.screen import brief, safe, signature
 from tierline.core.limits import PAGE
 from tierline.core.values import as_text
@@ -78,7 +79,7 @@ class Card:
     def asking(self, prompt: str) -> schema.ToolCallUpdate:
         """A title is cut short, so this shows the whole of what would be approved."""
         diffs = self._diffs() if self.changes else []
-        rest = "" if diffs and len(diffs) == len(self.changes) else self._spelt_out()
+        rest = "" if len(diffs) == len(self.changes) and tells_all(self.changes, self.arguments) else self._spelt_out()
         content = [*diffs, *(quoted(text) for text in (rest, prompt) if text)]
         return schema.ToolCallUpdate(**self._fields(), status="pending", content=content)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from acp import RequestError, schema
 
-from tierline.capabilities.mcp import MCP
 from tierline.channels.acp import asking
 from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import CancelledByUserError, Editor, warning
 from tierline.channels.acp.reading import McpServer
 from tierline.channels.acp.transcript import Transcript
+from tierline.channels.cli.progress import limit_met, sleeps
 from tierline.config.workbench import Workbench
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event, ModelFinished, RunFinished
@@ -68,11 +68,7 @@ class Conversation:
         """End its turn, its background processes and its servers."""
         self.cancel()
         async with self._turn:
-            if shell := self.bench.workspace and self.bench.workspace.shell:
-                session = self.bench.session.id
-                await asyncio.gather(*(shell.stop(session, p.id) for p in shell.processes(session) if p.running))
-            toolsets = self.bench._setup.agent.toolsets
-            await asyncio.gather(*(server.close() for server in toolsets if isinstance(server, MCP)))
+            await self.bench.close()
 
     async def leave(self) -> None:
         """Stop working without withdrawing a question."""
@@ -205,11 +201,11 @@ class Conversation:
         error, usage = result.error or "", result.usage
         reason: schema.StopReason = "cancelled" if result.status == "cancelled" else "end_turn"
         if result.status == "limit":
-            reason = "max_tokens" if " tokens." in error else "max_turn_requests"
+            reason = "max_tokens" if limit_met(error) == "tokens" else "max_turn_requests"
             await self._editor.show([warning(f"{error.partition(' Resume it')[0]} Send a message to go on.")])
         elif result.status == "waiting" and result.wake_at and not result.questions:
             await self._editor.show(
-                [warning(f"The run sleeps until {result.wake_at:%c %Z}. Then run `tierline resume {result.session}`.")]
+                [warning(f"{sleeps(result.wake_at)}. Then run `tierline resume {result.session}`.")]
             )
         elif result.status == "failed":
             if not (error.endswith(_REFUSED) or self._transcript.reply.stop == "length"):

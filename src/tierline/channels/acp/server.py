@@ -1,7 +1,6 @@
 """The protocol's methods. Each session has its own folder, and a mistake in one request spoils no other."""
 
 import asyncio
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,12 +17,10 @@ from tierline.channels.acp.reading import Block, McpServer, folder_of, message_o
 from tierline.channels.cli.screen import brief
 from tierline.config.project import Project
 from tierline.config.setup import recorded
-from tierline.config.workbench import Workbench
+from tierline.config.workbench import Workbench, sessions_of
 from tierline.core.errors import TierlineError, UsageError
-from tierline.core.store import Store, Summary
-from tierline.core.values import digest
-from tierline.foundation.folders import data_folder
-from tierline.foundation.stores import open_store
+from tierline.core.store import Store
+from tierline.foundation.stores import open_store, store_location
 from tierline.governance.modes import MODES
 from tierline.orchestration.commands import checked_id
 
@@ -83,7 +80,11 @@ class Server:
         """Each folder may have a store of its own. So where none is named, these are the folders in use."""
         with _explained():
             folders = {folder_of(cwd)} if cwd else {self._project.folder, *self._folders}
-            found = [(summary, folder) for folder in folders for summary in await self._list(folder)]
+            found = [
+                (summary, folder)
+                for folder in folders
+                for summary in await sessions_of(self._store(folder), replace(self._project, folder=folder), MAX_LISTED)
+            ]
         return schema.ListSessionsResponse(
             sessions=[
                 schema.SessionInfo(
@@ -133,15 +134,9 @@ class Server:
             await old.close()
         return conversation
 
-    async def _list(self, folder: Path) -> list[Summary]:
-        project = replace(self._project, consent=lambda *_: False, warn=lambda _: None, folder=folder)
-        return await (await Workbench.open(project, self._store(folder))).sessions(MAX_LISTED)
-
     def _store(self, folder: Path) -> Store:
         """The one that `tierline run` would use there."""
-        own = data_folder() / "stores" / f"{folder.name[:40]}-{digest(os.fsencode(folder))[:12]}.db"
-        location = self._named_store or os.environ.get("TIERLINE_STORE") or str(own)
-        if location not in self._stores:
+        if (location := store_location(self._named_store, folder)) not in self._stores:
             self._stores[location] = open_store(location)
         return self._stores[location]
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import stat
 import sys
 from contextlib import suppress
 
@@ -11,14 +10,11 @@ import acp
 from acp.core import AgentSideConnection
 
 from tierline.channels.acp.server import Server
-from tierline.core.errors import UsageError
 
 LAST_ANSWERS = 0.25  # Seconds for requests that came just before the end of input, as from `echo`.
 
 
 def serve(server: Server) -> None:
-    if not all(stat.S_ISFIFO(mode := os.fstat(end).st_mode) or stat.S_ISSOCK(mode) for end in (0, 1)):
-        raise UsageError("`tierline acp` talks to an editor through pipes. To talk to it yourself, run `tierline`.")
     with suppress(asyncio.CancelledError):
         asyncio.run(_serve(server))
 

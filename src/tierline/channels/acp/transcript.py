@@ -11,8 +11,9 @@ from tierline.capabilities import meta
 from tierline.capabilities.workspace.changes import Change
 from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import Update, said, warning
+from tierline.channels.terminal.meter import Meter
 from tierline.core import events as e
-from tierline.core.messages import Attachment, Reply, Usage
+from tierline.core.messages import Attachment, Reply
 from tierline.core.values import as_text
 
 MAX_LIVE = 4000  # The last characters of a running call's output. Each update repeats them all.
@@ -27,7 +28,7 @@ class Transcript:
         self.previews: dict[str, Sequence[Change]] = {}  # For calls that are about to be requested.
         self.reply = Reply()  # The main agent's last.
         self._streamed: dict[type[e.Event], int] = {}  # Characters of its next reply that have been shown.
-        self._spent = Usage()
+        self._meter = Meter()
         self._warned: set[str] = set()
 
     def replay(self, event: e.Event) -> list[Update]:
@@ -39,6 +40,7 @@ class Transcript:
 
     def follow(self, event: e.Event) -> list[Update]:
         self.seq = max(self.seq, event.seq)
+        self._meter.count(event)
         return [*self._of_words(event), *self._of_calls(event)]
 
     def _of_words(self, event: e.Event) -> Iterator[Update]:
@@ -46,17 +48,24 @@ class Transcript:
         match event:
             case e.ModelStarted() if main:
                 self.reply, self._streamed = Reply(), {}
-            case e.TextDelta() | e.ReasoningDelta() if main:
+            case e.StrategyFinished() if main:
+                self.reply = Reply(as_text(event.output))
+                yield said(self.reply.text, event.path)
+            case e.TextDelta() | e.ReasoningDelta() if main and not self._meter.workflow:
                 self._streamed[type(event)] = self._streamed.get(type(event), 0) + len(event.text)
                 yield (said if isinstance(event, e.TextDelta) else _thought)(event.text, event.path)
             case e.TextReset() if main:  # The protocol has no way to remove a chunk.
                 self._streamed.pop(e.TextDelta, None)
                 yield said("\n\n*(The text above is taken back.)*\n\n", event.path)
-            case e.ModelFinished():
-                self._spent += event.reply.usage
-                yield from self._replied(event.reply, event.path) if main and event.error is None else ()
-            case e.RunFinished(status="completed") if event.output not in (None, self.reply.text):
-                yield said(as_text(event.output), event.path)
+            case e.ModelFinished(error=None):
+                yield from self._replied(event.reply, event.path) if main else ()
+                yield from self._warn(event.reply.warnings)
+                if self._window and (used := self._meter.context):
+                    cost = None if (usd := self._meter.usage.usd) is None else schema.Cost(amount=usd, currency="USD")
+                    yield schema.UsageUpdate(used=used, size=self._window, cost=cost)
+            case e.RunFinished(status="completed") if event.output is not None:
+                if (answer := as_text(event.output)) != self.reply.text:
+                    yield said(answer, event.path)
             case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
                 yield schema.AgentPlanUpdate(entries=[entry for todo in todos if (entry := _entry(todo))])
             case e.Warned():
@@ -68,11 +77,6 @@ class Transcript:
             yield _thought(reply.reasoning, path)
         if rest := reply.text[self._streamed.get(e.TextDelta, 0) :]:
             yield said(rest, path)
-        yield from self._warn(reply.warnings)
-        if self._window:
-            cost = None if self._spent.usd is None else schema.Cost(amount=self._spent.usd, currency="USD")
-            used = reply.usage.input_tokens + reply.usage.output_tokens
-            yield schema.UsageUpdate(used=used, size=self._window, cost=cost)
 
     def _warn(self, texts: Sequence[str]) -> list[Update]:
         new = [text for text in texts if text not in self._warned]

@@ -1,6 +1,8 @@
 """Puts a question to the person at the terminal. They see all that they would approve, never a part of it."""
 
 import json
+import re
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +14,14 @@ from tierline.core.errors import UsageError
 from tierline.core.forms import choices, fields, typed
 from tierline.core.results import Question
 
-_DIFF_STYLES = {"+": "green", "-": "red", " ": "dim", "": "dim"}
+_SETS_MODE = re.compile(r"^[ \t]*new (mode|file mode \d*755)", re.MULTILINE)
 
 
 def show_question(screen: Screen, question: Question, changes: Sequence[Change] = ()) -> None:
     title = f"Approve {question.tool}?" if question.kind == "approval" else f"{question.tool} asks:"
     screen.line((f"? {title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
-    for name, value in () if _show_changes(screen, changes) else question.arguments.items():
+    _show_changes(screen, changes)
+    for name, value in () if tells_all(changes, question.arguments) else question.arguments.items():
         if isinstance(value, str) and "\n" in value:
             screen.line((f"    {name}:", "cyan"))
             for line in value.removesuffix("\n").split("\n"):
@@ -35,19 +38,18 @@ def show_question(screen: Screen, question: Question, changes: Sequence[Change] 
             screen.line(f"    {_label(name, field)}")
 
 
-def _show_changes(screen: Screen, changes: Sequence[Change]) -> bool:
-    """Returns whether that showed the call. It does not if a file is changed in more than its text."""
-    if not changes or any(change.before == change.after for change in changes):
-        return False
-    from tierline.channels.terminal.diffs import compare
+def tells_all(changes: Sequence[Change], arguments: dict[str, Any]) -> bool:
+    """Whether a diff can stand for its call. It cannot if more than text changes, such as a file's mode."""
+    textual = bool(changes) and all(change.before != change.after for change in changes)
+    return textual and not _SETS_MODE.search(str(arguments.get("patch")))
 
+
+def _show_changes(screen: Screen, changes: Sequence[Change]) -> None:
     for change in changes:
-        fate = " (new)" if change.before is None else " (deleted)" if change.after is None else ""
-        screen.line((f"    {change.path}{fate}".replace("\n", "\\n"), "bold"))
-        for sign, number, line in compare(change.before or "", change.after or ""):
-            text = line.removesuffix("\n").removesuffix("\r")
-            screen.line((f"    {number or '⋮':>4} ", "dim"), (sign + text, _DIFF_STYLES[sign]))
-    return True
+        from tierline.channels.terminal.diffs import draw_change
+
+        for line in draw_change(change, shutil.get_terminal_size((200, 24)).columns - 5):
+            screen.line("    ", *((part.text, str(part.style or "")) for part in line))
 
 
 def ask(screen: Screen, question: Question, changes: Sequence[Change], rules: Sequence[str]) -> dict[str, Any] | None:

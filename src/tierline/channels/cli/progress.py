@@ -23,7 +23,8 @@ class Progress:
         self._stream_answer = stream_answer
         self._started: dict[str, datetime] = {}
         self._trying: dict[str, str] = {}  # The model last tried for each step that has no reply yet.
-        self._warned = False
+        self._warned: set[str] = set()
+        self._todos: list[object] = []
         self.answered = False  # Whether the text last streamed is the root agent's answer.
 
     def show(self, event: e.Event) -> None:
@@ -49,9 +50,7 @@ class Progress:
             case e.ModelFinished():
                 screen.end_line()
                 self._trying.pop(event.path, None)
-                for warning in () if self._warned else event.reply.warnings:
-                    self._warned = True
-                    screen.problem("warning", warning)
+                self._warn(*event.reply.warnings)
             case e.InputReceived(nudge=True):
                 screen.line((f"{indent}! told the model: {brief(event.text[1:-1], 200)}", "yellow"))
             case e.ToolRequested():
@@ -60,18 +59,29 @@ class Progress:
                 count = f" {event.done:g}/{event.total:g}" if event.done is not None and event.total else ""
                 screen.hint(f"{indent}{brief(event.text, 60)}{count}")
             case e.Warned():
-                screen.problem("warning", event.text)
+                self._warn(event.text)
+            case e.PartStarted():
+                screen.line(indent[2:], ("◆ ", "cyan"), brief(event.name))
             case e.ContextCompacted(how="shrink" | "summary" | "list"):
                 screen.line((f"{indent}(the conversation was shortened to fit the model)", "dim"))
             case e.ContextHanded():
                 screen.line((f"{indent[2:]}⇒ {event.agent} takes over", "cyan"))
             case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
                 for todo in todos:
-                    self._todo(todo, indent)
+                    if todo not in self._todos:  # Only what is new, as a list changes with each of its items.
+                        self._todo(todo, indent)
+                self._todos = todos
             case e.ToolStarted():
                 self._started[event.path] = event.at
             case e.ToolFinished():
                 self._finished(event, indent[2:])
+
+    def _warn(self, *texts: str) -> None:
+        """Each once, although a run meets the same trouble again after every question."""
+        for text in texts:
+            if text not in self._warned:
+                self._warned.add(text)
+                self._screen.problem("warning", text)
 
     def _todo(self, todo: object, indent: str) -> None:
         match todo:
@@ -96,8 +106,8 @@ def sum_up(screen: Screen, result: Result, events: Sequence[e.Event]) -> None:
     errors += sum(isinstance(event, e.ModelFinished) and event.error is not None for event in own)
     tools = ", ".join(f"{name} ({count})" if count > 1 else name for name, count in used.items()) or "none"
     facts = [
-        _counted(result.steps, "step"),
-        _counted(errors, "error"),
+        counted(result.steps, "step"),
+        counted(errors, "error"),
         f"tools: {tools}",
         f"tokens: {tokens(result.usage)}",
         *([f"${result.usage.usd:.4f}"] if result.usage.usd else []),
@@ -113,9 +123,19 @@ def tokens(usage: Usage) -> str:
     return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
 
 
+def limit_met(error: str | None) -> str | None:
+    """Which of a budget's limits stopped a run, by its name as a field and as a flag."""
+    found = re.search(r" (steps|tokens|usd|seconds)\. Resume", error or "")
+    return found[1] if found else None
+
+
+def sleeps(until: datetime) -> str:
+    return f"It sleeps until {until.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,7 +10,7 @@ import click
 
 from tierline.channels.cli.asking import ask, show_question
 from tierline.channels.cli.options import Flags, run_options
-from tierline.channels.cli.progress import Progress, sum_up
+from tierline.channels.cli.progress import Progress, limit_met, sleeps, sum_up
 from tierline.channels.cli.screen import Screen
 from tierline.config.setup import recorded
 from tierline.config.workbench import Workbench
@@ -65,9 +65,8 @@ def reopen(screen: Screen, flags: Flags, id: str) -> tuple[Workbench, Budget | N
     """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
     store, project = flags.existing_journals(), flags.project(screen)
     origin = block_on(recorded(store, checked_name(id, "A session id")))
-    with suppress(
-        OSError
-    ):  # The user's own tools open files by relative paths. A folder that is gone is reported next.
+    # The user's own tools open files by relative paths. A folder that is gone is reported next.
+    with suppress(OSError):
         os.chdir(project.folder if project.agent else origin.get("folder", project.folder))
     with redirect_stdout(sys.stderr):
         setup = project.resume(store, id, origin)
@@ -141,9 +140,9 @@ def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Resul
             screen.line("  To approve: ", flags.command("approve", *ids, "--resume"))
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
     if result.wake_at:
-        screen.line(f"  It sleeps until {result.wake_at.astimezone():%Y-%m-%d %H:%M:%S}.")
+        screen.line(f"  {sleeps(result.wake_at)}.")
     if result.status not in ("completed", "waiting") or result.wake_at:
-        limit = next((name for name in ("steps", "tokens", "seconds") if f" {name}. Resume" in f"{result.error}"), None)
+        limit = limit_met(result.error)
         screen.line("  To go on: ", flags.command("resume", result.session, *([f"--{limit}", "N"] if limit else [])))
 
 

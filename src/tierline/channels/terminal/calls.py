@@ -33,7 +33,7 @@ class Call:
     children: deque[Call | Text] = field(default_factory=deque)  # Those that are not printed yet.
     started: datetime | None = None
     seconds: float = 0.0
-    step: bool = False  # Whether it is a conversation in a workflow, which ends with its answer.
+    step: bool = False  # Whether it is a workflow's conversation or part, which ends with a value at its path.
     reads: bool = False
     asking: bool = False
     reviewed: bool = False  # Whether a person has just been shown all of it.

@@ -14,6 +14,7 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tierline.channels.cli.options import Flags
+from tierline.channels.cli.progress import sleeps
 from tierline.channels.cli.screen import Screen, brief
 from tierline.channels.terminal import commands, ink
 from tierline.channels.terminal.dialog import Choice, Dialog
@@ -55,7 +56,7 @@ class Chat:
         self._arrived = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._since = 0.0
-        self._goal: tuple[str, int] | None = None  # The message in hand, and how far the journal was before it.
+        self._goal: tuple[str, int] | None = None  # The message in hand, and how many were recorded before it.
         self._standing = "new"
         self._window = Window(self)
         self._transcript = self._window.transcript
@@ -137,7 +138,8 @@ class Chat:
 
     async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
         self._transcript.replay(await self.bench.session.events(), REPLAYED if replay else 0)
-        self._window.restore(draft)
+        if draft not in map(as_typed, self._transcript.queued):  # A turn may have begun with a message that waited.
+            self._window.restore(draft)
         await self._take_stock()
         self._firm = False
         if self._standing == "waiting" and not (self._leaving or draft):
@@ -153,21 +155,26 @@ class Chat:
     @property
     def pending(self) -> list[str]:
         """The messages that the model has yet to see."""
-        goal = [self._goal[0]] if self._goal and self._goal[1] == self._transcript.seq else []
-        return [*map(as_typed, self._transcript.queued), *goal, *filter(None, self._typed)]
+        return [*map(as_typed, self._transcript.queued), *filter(None, [self._unrecorded, *self._typed])]
+
+    @property
+    def _unrecorded(self) -> str:
+        return self._goal[0] if self._goal and self._goal[1] == self._transcript.heard else ""
 
     @property
     def activity(self) -> list[Part]:
         if not self._task:
             return []
-        doing = "Compacting the context" if self._transcript.compacting else brief(self._transcript.doing, 45)
+        doing = "Compacting the context" if self._transcript.compacting else brief(self._transcript.tree.doing, 45)
         doing = "Stopping" if self._task.cancelling() else doing or "Working"
         return [doing, (f"  {time.monotonic() - self._since:.0f} s · Esc interrupts", "dim")]
 
     @property
     def invitation(self) -> str:
         if self._task:
-            return "Type to steer it"
+            return "Type to steer it" if self._transcript.converses else "This workflow takes no messages"
+        if wake_at := self._transcript.wake_at:
+            return f"{sleeps(wake_at)}. Then press Enter. A message ends it"
         if self._transcript.queued:
             return "Enter sends what is queued"
         return _UNFINISHED.get(self._standing, "Ask anything. @ names a file, / a command")
@@ -219,7 +226,7 @@ class Chat:
         elif self._task:
             await self._reporting(partial(self._steer, text), text)
         elif text:
-            self._goal = text, self._transcript.seq
+            self._goal = text, self._transcript.heard
             self._start(partial(self._work.begin, text))
         elif self._transcript.queued or self._standing in _UNFINISHED:
             self._start(self._work.go_on)
@@ -244,8 +251,7 @@ class Chat:
         await self._reporting(self._take_stock)
 
     def _ended(self, _: object) -> None:
-        if self._goal and self._goal[1] == self._transcript.seq:
-            self._window.restore(self._goal[0])
+        self._window.restore(self._unrecorded)
         self._task = self._goal = None
         self._arrived.set()
 

@@ -146,7 +146,7 @@ async def _rewind(desk: Desk, argument: str) -> None:
         turn = turns[at].number
     if not (rewound := await desk.bench.rewind(turn, force=bool(words[2]))).done:
         _say(desk, f"These files have changed since the agent wrote them: {reports.some(rewound.conflicts)}.")
-        _say(desk, f"Nothing is rewound. To overwrite those changes: /rewind {turn} force")
+        _say(desk, " ".join([*rewound.notes, f"Nothing is rewound. To overwrite those changes: /rewind {turn} force"]))
         return
     files = f"Restored {reports.some(rewound.restored)}." if rewound.restored else "No file was changed."
     _say(desk, " ".join([f"Rewound to before turn {turn}.", files, *rewound.notes]))

@@ -9,13 +9,16 @@ class Meter:
         self.usage = Usage()
         self.steps = 0
         self.context: int | None = 0  # Tokens in the conversation. After a compaction, unknown until the next reply.
+        self.workflow = False  # Whether one has the turn. Each step is then a conversation, and the latest counts.
 
     def count(self, event: e.Event) -> None:
         match event:
+            case e.StrategyStarted() | e.ModelStarted() if event.path.count("/") == 1:
+                self.workflow = isinstance(event, e.StrategyStarted)
             case e.ModelFinished(reply=reply):
                 self.usage += reply.usage
                 self.steps += 1
-                if event.error is None and event.path.count("/") == 1:
+                if event.error is None and (self.workflow or event.path.count("/") == 1):
                     self.context = reply.usage.input_tokens + reply.usage.output_tokens
             case e.ContextCompacted() if "/" not in event.path:
                 self.context = None

@@ -1,7 +1,6 @@
 """Puts a run's question to the person. All that they would approve is printed first, however long it is."""
 
 import json
-import re
 from functools import partial
 from typing import Any
 
@@ -44,7 +43,7 @@ async def decide(window: Window, bench: Workbench, question: Question) -> Answer
 
 
 async def _approve(window: Window, bench: Workbench, asked: Question) -> Answer:
-    question, unbidden = asked, True
+    question = asked
     await _show(window, bench, question)
     while True:
         edited = question.arguments if question.arguments != asked.arguments else None
@@ -56,10 +55,11 @@ async def _approve(window: Window, bench: Workbench, asked: Question) -> Answer:
             *([Choice("Edit it first", "edit")] if question.cause != "tool" and question.arguments else []),
         ]
         title = f"Allow {question.tool} {brief(subject(question.arguments), 50)}".rstrip()
-        chosen = await window.ask(Dialog(f"{title}?", choices, unbidden=unbidden))
+        title = f"{question.tool} asks" if question.cause == "tool" else f"{title}?"
+        chosen = await window.ask(Dialog(title, choices, unbidden=True))
         match choices[chosen].word if isinstance(chosen, int) else None:
             case "yes" | "always" as word:
-                window.transcript.reviewed(question.path)
+                window.transcript.tree.reviewed(question.path)
                 return {"approve": True, "always": word == "always", "arguments": edited}
             case "no":
                 reason = await window.ask(Dialog("Why not, or what should it do instead? (optional)", free=True))
@@ -73,9 +73,8 @@ async def _approve(window: Window, bench: Workbench, asked: Question) -> Answer:
 
 async def _show(window: Window, bench: Workbench, question: Question) -> None:
     width = window.width - 2
-    above = "".join(
-        f"{call.name} {brief(subject(call.arguments), 30)} → " for call in window.transcript.lineage(question.path)
-    )
+    callers = window.transcript.tree.lineage(question.path)
+    above = "".join(f"{call.name} {brief(subject(call.arguments), 30)}".rstrip() + " → " for call in callers)
     lines = ink.draw(ink.text((above, "dim"), (question.tool, "bold")), width)
     lines += await in_thread(partial(_body, bench, question, width))
     notes = [question.prompt] if question.cause != "policy" else []
@@ -88,18 +87,13 @@ async def _show(window: Window, bench: Workbench, question: Question) -> None:
 def _body(bench: Workbench, question: Question, width: int) -> list[Line]:
     changes = bench.preview(question)
     lines = [line for change in changes for line in [[], *draw_change(change, width)]][1:]
-    # A diff shows text. For a change to anything else, such as a file's mode, the arguments follow it.
-    if changes and all(one.before != one.after for one in changes) and not _sets_mode(question):
+    if asking.tells_all(changes, question.arguments):
         return lines
     for name, value in question.arguments.items():
         if value is not None:
             label = ("$ " if name == "command" else f"{brief(name, 30)}: ", "dim")
             lines += ink.draw(ink.text(_as_typed(value)), width, label) or [ink.row(width, label)]
     return lines
-
-
-def _sets_mode(question: Question) -> bool:
-    return bool(re.search(r"^[ \t]*new (mode|file mode \d*755)", str(question.arguments.get("patch")), re.MULTILINE))
 
 
 async def _edit(window: Window, arguments: dict[str, Any]) -> dict[str, Any]:

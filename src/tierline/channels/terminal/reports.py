@@ -51,12 +51,13 @@ async def context(bench: Workbench, store: Store) -> RenderableType:
             sizes["Replies"] += len(message.text) + len(msgspec.json.encode(message.tool_calls))
         else:
             sizes["Tool results" if isinstance(message, ToolMessage) else "Your messages"] += len(message.text)
-    used = meter.context or sizes.total() // 4  # A token is about four characters.
+    counted = None if meter.workflow else meter.context
+    used = counted or sizes.total() // 4  # A token is about four characters.
     room = f"of {window:,} tokens ({used / window:.0%})" if window else "tokens, of a window whose size is not known"
     shares = {name: size / sizes.total() for name, size in sizes.items() if thread.messages}
     rows = [(name, f"≈ {rounded(round(used * share))}", "█" * round(20 * share)) for name, share in shares.items()]
     return Group(
-        ink.text(f"{'' if meter.context or not used else 'About '}{used:,} {room}"), ink.grid(rows, "dim", "", "cyan")
+        ink.text(f"{'' if counted or not used else 'About '}{used:,} {room}"), ink.grid(rows, "dim", "", "cyan")
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from tierline.channels.terminal import ink
+from tierline.channels.cli.progress import limit_met
 from tierline.channels.terminal.mentions import Message, with_files
 from tierline.channels.terminal.questions import decide
 from tierline.channels.terminal.relay import Relay
@@ -93,23 +93,16 @@ class Work:
                 except UsageError as error:  # Someone else was quicker, or the answer does not fit.
                     self._transcript.problem("warning", str(error))
             return bool(answer)
-        if result.wake_at:
-            self._transcript.say(ink.text((f"The workflow sleeps until {result.wake_at.astimezone():%c}.", "dim")))
         async with self._sending:
             await self.catch_up()
             self.steerable = result.status == "completed" and bool(self._transcript.queued)
             return self.steerable
 
     async def _larger_budget(self) -> Budget | None:
-        """After a limit, as much again as the run has used."""
+        """After a limit, twice that limit. One that outlasts the run, as a day's does, stays."""
         state = await read_state(self._store, self._bench.session.id)
-        if state.status != "limit":
+        if state.status != "limit" or not (name := limit_met(state.result().error)):
             return None
         limits: dict[str, Any] = state.budget or asdict(self._bench.budget)
-        used = {
-            "steps": state.steps,
-            "tokens": state.usage.input_tokens + state.usage.output_tokens,
-            "seconds": state.seconds,
-        }
-        limits = limits | {name: max(limits[name], 2 * spent) for name, spent in used.items() if limits[name]}
-        return Budget(**limits)
+        used = state.usage.input_tokens + state.usage.output_tokens if name == "tokens" else 0  # It may be well past.
+        return Budget(**limits | {name: limits[name] and 2 * max(limits[name], used)})

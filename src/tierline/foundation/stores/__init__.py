@@ -23,9 +23,9 @@ def open_store(where: str | os.PathLike[str] | Store | None) -> Store:
     return SqliteStore.at(Path(os.path.expanduser(location)).resolve())
 
 
-def store_location(where: str | os.PathLike[str] | None) -> str:
-    """The store that was named, else `$TIERLINE_STORE`, else the current folder's own file in the user's data."""
+def store_location(where: str | os.PathLike[str] | None, folder: Path | None = None) -> str:
+    """The store that was named, else `$TIERLINE_STORE`, else the own file of a folder, by default the current one."""
     if named := os.fspath(where or "") or os.environ.get("TIERLINE_STORE"):
         return named
-    folder = Path.cwd()
+    folder = folder or Path.cwd()
     return str(data_folder() / "stores" / f"{folder.name[:40]}-{digest(os.fsencode(folder))[:12]}.db")
