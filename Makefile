@@ -9,7 +9,7 @@ SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
 test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
-.PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge fuzz lint format lock
+.PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection fuzz lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -61,6 +61,14 @@ eval-search: .venv/ready ## Scores tool search on ToolE.
 eval-knowledge: .venv/ready ## Times a knowledge index of 10,000 and 100,000 chunks.
 	$(BIN)/python evals/knowledge.py
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python evals/knowledge.py --models
+
+# Only what its tools import: in full, it would bring five providers' SDKs.
+AGENTDOJO := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/agentdojo-0.1.35
+eval-injection: .venv/ready ## Replays AgentDojo's tasks and attacks through the gateway.
+	@test -e "$(AGENTDOJO)/ready" || { $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--upgrade --target "$(AGENTDOJO)" agentdojo==0.1.35 deepdiff==9.3.0 orderly-set==5.5.0 docstring-parser==0.18.0 \
+		email-validator==2.4.0 dnspython==2.9.2 && touch "$(AGENTDOJO)/ready"; }
+	$(BIN)/python evals/injection.py "$(AGENTDOJO)" $(ARGS)
 
 SECONDS ?= 600
 fuzz: .venv/ready ## The readers of all four protocols, under atheris.
