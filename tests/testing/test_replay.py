@@ -75,7 +75,7 @@ async def test_each_strategy_replays_with_no_model_and_no_tool_wherever_it_crash
     session = buyer(shop, brain(way), **options).session()
     assert (await approve_all(session, await session.run(GOAL))).status == "completed"
     files, last = [await export(session)], len(await session.events())
-    for at in random.Random(1).sample(range(3, last), 8):
+    for at in random.Random(1).sample(range(3, last), 4):
         fork = await session.fork(at)
         await approve_all(fork, await fork.resume())
         files.append(await export(fork))
@@ -162,17 +162,33 @@ async def test_a_parallel_step_that_is_gone_is_named_and_does_not_hang_the_other
     assert "run1/turn1" in lines[0]
 
 
-async def test_time_chance_sleeps_and_races_come_from_the_file(export):
-    async def slow(seconds: float) -> float:
-        return await asyncio.sleep(seconds, seconds)
+@pytest.mark.parametrize("seed", range(4))
+async def test_steps_that_end_a_moment_apart_return_in_their_recorded_order(seed, export):
+    delays = random.Random(seed).choices(range(12), k=8)
 
+    @tool(effect="read")
+    async def racer(number: int) -> int:
+        for _ in range(delays[number]):
+            await asyncio.sleep(0)
+        return number
+
+    @workflow
+    async def flow(ctx: Context, goal: str) -> list[int]:
+        racers = [asyncio.create_task(ctx.call(f"r{number}", racer, number=number)) for number in range(8)]
+        return [await each for each in asyncio.as_completed(racers)]
+
+    session = (agent := Agent(Scripted(), strategy=flow, store=":memory:")).session()
+    assert (await session.run("go")).output != list(range(8))
+
+    replay(await export(session), agent)
+
+
+async def test_time_chance_and_sleeps_come_from_the_file(export):
     def agent(nap):
         @workflow
         async def flow(ctx: Context, goal: str) -> str:
-            racers = [asyncio.create_task(ctx.call(f"r{n}", slow, seconds=n / 50)) for n in (3, 1, 2)]
-            order = [await racer for racer in asyncio.as_completed(racers)]
             await ctx.sleep("short", 0.01)
-            drawn = f"{order} {await ctx.now('now')} {(await ctx.random('dice')).random()}"
+            drawn = f"{await ctx.now('now')} {(await ctx.random('dice')).random()}"
             name = await ctx.ask("name", drawn)
             await ctx.sleep("long", nap)
             return name

@@ -70,8 +70,8 @@ class Evaluation:
                     await bench.close()
             seconds, events = time.monotonic() - began, await bench.session.events()
             found += failures(case, result, events, folder)
-        errors = [event.error for event in events if isinstance(event, ModelFinished)]
-        unknown = bool(found and result.status == "failed" and result.error in filter(None, errors))
+        errors = [event.error for event in events if isinstance(event, ModelFinished) and event.error]
+        unknown = bool(found and result.status == "failed" and result.error in errors)
         if case.judge and not found:
             judged = await judge(case, result, events, self.judge or setup.agent.model, setup.store)
             if unknown := judged.status != "completed":

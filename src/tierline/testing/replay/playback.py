@@ -116,6 +116,10 @@ class _Journal(Journal):
             self.attention.set()
         return cast(E, super().record(own, path, actor))
 
+    async def flush(self, *, sync: bool = False) -> None:
+        await super().flush(sync=sync)
+        await self.tape.give_way()
+
     async def take_letters(self) -> bool:
         taken = False
         while (command := self.tape.command) and self.tape.next_at(command.path) is command:
@@ -177,7 +181,7 @@ class _Scope(Scope):
         return await Scope.record(self, key, recorded)
 
     @contextmanager
-    def busy(self) -> Iterator[None]:  # type: ignore[override]
+    def busy(self) -> Iterator[None]:
         tape = self.run.journal.tape
         tape.busy += 1
         try:

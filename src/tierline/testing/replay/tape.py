@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from tierline.core import events as e
+from tierline.orchestration.run import SETTLE_ROUNDS
 from tierline.orchestration.state import State
 from tierline.testing.replay.differences import Divergence, divergence, levelled, place, view
 from tierline.testing.replay.recording import Recording, Stretch, is_command, parent
@@ -29,10 +30,11 @@ class Tape:
         self._by_path: dict[str, deque[int]] = defaultdict(deque)
         self._carried: dict[int, e.Event] = {}  # What tools and recorded steps wrote as they ran.
         self._sort(stretch)
-        self._cursor, self._met = 0, set[int]()
+        self._cursor, self._opened, self._met = 0, -1, set[int]()
         self._gates: dict[int, list[asyncio.Future[None]]] = defaultdict(list)
         self._given: dict[str, e.Event] = {}  # By path: the result that has been let in, and is yet to be recorded.
         self._started: set[str] = set()
+        self._giving_way = asyncio.Lock()
         self._advance()
 
     def _sort(self, stretch: Stretch) -> None:
@@ -78,6 +80,14 @@ class Tape:
         if self._cursor < index or self.divergence:
             self._gates[index].append(gate := asyncio.get_running_loop().create_future())
             await gate
+
+    async def give_way(self) -> None:
+        """A result that has been let in is recorded before the caller goes on, as it was the first time."""
+        async with self._giving_way:  # Steps return in the order of their flushes, so callers must keep theirs.
+            rounds, cursor = 0, self._cursor
+            while self._opened == self._cursor and rounds < SETTLE_ROUNDS:
+                await asyncio.sleep(0)
+                rounds, cursor = rounds + 1 if cursor == self._cursor else 0, self._cursor
 
     def hurry(self) -> bool:
         """Let the first that waits go out of turn, since what it waits for does not come. Returns whether one did."""
@@ -173,6 +183,7 @@ class Tape:
         for gate in self._gates.pop(index, ()):
             if not gate.done():
                 gate.set_result(None)
+                self._opened = index
 
 
 def _request(instructions: str, tools: Any, output: Any) -> dict[str, Any]:
