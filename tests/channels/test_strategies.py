@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 
 def crew(history):
     if "Your step is" in history[0].text:
-        return call("shell", command="echo eggs >> notes.txt") if len(history) == 1 else "Added."
+        added = json.dumps({"result": "Added.", "succeeded": True})
+        return call("shell", command="echo eggs >> notes.txt") if len(history) == 1 else added
     return json.dumps({"steps": [{"id": 1, "task": "Add eggs"}]}) if "Plan the work" in history[0].text else "All done."
 
 
