@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tierline.capabilities.functions import tool, workflow
-from tierline.capabilities.workspace import Workspace
 from tierline.core.context import Context
 from tierline.core.errors import ModelError, SessionBusyError, TierlineError, ToolError
 from tierline.core.events import Event
@@ -18,17 +17,20 @@ from tierline.core.tools import WithFiles
 from tierline.foundation.models.model import Model
 from tierline.governance.budget import Budget
 from tierline.governance.policy import Policy
+from tierline.governance.rule import Rule
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.session import Session
 
 if TYPE_CHECKING:
     from tierline.capabilities.code import Code
+    from tierline.capabilities.guardrails import Guardrails
     from tierline.capabilities.knowledge import Knowledge
     from tierline.capabilities.mcp import MCP
     from tierline.capabilities.memory import Memory
     from tierline.capabilities.meta import AskUser, Handoff, Todos
     from tierline.capabilities.skills import Skills
     from tierline.capabilities.web import Web
+    from tierline.capabilities.workspace import Workspace
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.embeddings import Embedder
     from tierline.orchestration.graph import Graph
@@ -45,6 +47,7 @@ __all__ = [
     "Embedder",
     "Event",
     "Graph",
+    "Guardrails",
     "Handoff",
     "Knowledge",
     "Memory",
@@ -58,6 +61,7 @@ __all__ = [
     "Request",
     "Research",
     "Result",
+    "Rule",
     "Session",
     "SessionBusyError",
     "Skills",
@@ -79,6 +83,7 @@ _LATER = {
     "Code": "capabilities.code",
     "Embedder": "foundation.embeddings",
     "Graph": "orchestration.graph",
+    "Guardrails": "capabilities.guardrails",
     "Handoff": "capabilities.meta",
     "Knowledge": "capabilities.knowledge",
     "MCP": "capabilities.mcp",
@@ -88,6 +93,7 @@ _LATER = {
     "Skills": "capabilities.skills",
     "Todos": "capabilities.meta",
     "Web": "capabilities.web",
+    "Workspace": "capabilities.workspace",
     "serve_mcp": "channels.mcp_server",
 }
 

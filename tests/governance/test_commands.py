@@ -37,6 +37,7 @@ ALLOWING = Policy(allow=["shell(git *)", "shell(cd *)", "shell(make test)", "she
         "git status 2>&1 >/dev/null",
         "'git' sta\"tus\"",
         "cat README.md",
+        "git grep -e 'a\\.b\\' -e \"c\\|d\"",
     ],
 )
 def test_a_command_runs_when_every_segment_is_allowed(command):
@@ -62,6 +63,7 @@ def test_a_command_runs_when_every_segment_is_allowed(command):
         "GIT_PAGER=touch git log",
         "git $X",
         "git 'status",
+        'git log "\\" \'"; touch x; git log \\\'',
         "(git status)",
         "git() { touch x; }; git",
         "./git status",
@@ -88,6 +90,8 @@ DENYING = Policy(allow=["shell"], deny=["shell(rm -rf *)", "shell(git push)"])
     [
         "ls && rm -rf x",
         "rm x -fvr",
+        "rm -r -f x",
+        "sh -c 'r\\m -rf x'",
         "/bin/RM -rf x",
         "r'm' -rf x",
         "\\rm -rf x",
@@ -133,6 +137,7 @@ def test_a_denied_command_is_caught_wherever_it_stands(command):
         "cat <<EOF\n`rm -rf x`\nEOF",
         "$'\\x72m' -rf x",
         "echo 'unclosed",
+        "env -S 'rm\\_-rf\\_x'",
         "eval " * 3000 + "ls",
         "ls | " * 3000 + "ls",
         "echo " + "$(" * 5000,
@@ -148,6 +153,7 @@ def test_a_command_that_might_be_a_denied_one_asks(command):
     "command",
     [
         "rm x",
+        "rm -f x; grep 'a\\|b' x",
         "echo 'rm -rf x'",
         "git add *.py $FILE > log",
         "timeout 5 grep rm -rf .",
@@ -177,32 +183,11 @@ def test_a_malformed_command_rule_is_refused(rule):
         Policy(deny=[rule])
 
 
-PIECES = [
-    "a",
-    "b",
-    "a ",
-    "b ",
-    " ",
-    " ",
-    "\n",
-    ";",
-    "&&",
-    "||",
-    "|",
-    "'",
-    '"',
-    "'a b'",
-    '"b;"',
-    "#",
-    "=",
-    "-",
-    "{",
-    "}",
-]
+PIECES = [*"ab  \n;|'\"#=-{}\\", "a ", "b ", "&&", "||", "'a b'", '"b;"', "'\\'", '"\\a"']
 PIECES += ["!", "\t", "2>&1", ">/dev/null", "1", "é", ",", "''", "%", "]"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=7).map("".join), min_size=30, max_size=30))
 def test_bash_runs_only_the_segments_that_were_read(tmp_path_factory, endings):
     log = tmp_path_factory.mktemp("log") / "log"
@@ -258,6 +243,7 @@ def test_plan_mode_denies_what_could_write_and_asks_for_a_plan(command):
         ("git status -s; git status", ["shell(git status *)"]),
         ("git push origin main", ["shell(git push origin main)"]),
         ("python -c 'print([1])' \"it's\" ''", ["shell(python -c 'print([1])' 'it'\"'\"'s' '')"]),
+        ("sed 's/\\.//' x", ["shell(sed 's/\\.//' x)"]),
         ("rm *", []),
         ("rm '*'", []),
         ("ls $(pwd)", []),

@@ -37,6 +37,8 @@ class CommandRule:
         if not _like(program(self.words) or "", program(command)):
             return False
         wanted, given = self.words[1:], command[1:]
+        if letters := "".join(word[1:] for word in given if word and re.fullmatch(r"-[A-Za-z]{1,2}", word)):
+            given = (*given, f"-{letters}")  # So -r -f is -rf.
         subcommand = next((word for word in wanted if not word.startswith("-")), None)
         for word in wanted:
             place = leading(given) if word == subcommand else given

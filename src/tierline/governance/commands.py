@@ -27,6 +27,9 @@ _EXPANDS = re.compile(r"[*?\[]|(?:^|[=:])~|\{.*(?:,|\.\.)")
 _HARMLESS_REDIRECT = re.compile(r"[12]?>&[12]|[12]?> ?/dev/null|< ?/dev/null")
 # The parser and bash disagree about each of these.
 _MISREAD = re.compile(r"[\\\x00-\x08\x0b-\x1f\x7f\ufeff]|[^\S \t\n]")
+# A line whose backslashes are all in quotes and escape nothing, as in grep 'a\.b'. They are read as letters.
+_INERT = re.compile(r"""(?:'[^']*'|"(?:[^"\\$`]|\\[^"\\$`\n])*+"|[^'"\\$`#<(])*+""")
+_BACKSLASH = "\ue000"
 _JOINERS = {"program", "list", "pipeline", "redirected_statement", "&&", "||", "|", ";"}
 _KEYWORDS = {"time", "coproc", "!", "{", "}", "do", "done", "then", "else", "elif", "fi", "esac", "in", "function"}
 _BUILTINS = {"declaration_command", "unset_command"}  # The grammar does not count export and unset as commands.
@@ -80,10 +83,13 @@ def _parsed(line: str) -> tuple[list[Words], bool]:
     import tree_sitter
     import tree_sitter_bash
 
+    ambiguous = _BACKSLASH in line
+    if _INERT.fullmatch(line):
+        line = line.replace("\\", _BACKSLASH)
     start = "|".join(line[:MAX_READ].split("|")[:MAX_PIPES])
     source = start.replace("\\\n", "").encode(errors="replace")
     root = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source).root_node
-    sure = not (start != line or root.has_error or _MISREAD.search(line))
+    sure = not (ambiguous or start != line or root.has_error or _MISREAD.search(line))
     found, plain = list[Words](), True
     seen = []  # The parser can drop a word without an error, such as the dash in `cat - 2>&1`.
     pending = [root]
@@ -157,7 +163,7 @@ def _word(text: str) -> str | None:
     bare = _QUOTED.sub("_", text)
     if len(bare) > 1000 or not _WORD.fullmatch(text) or _EXPANDS.search(bare):
         return None
-    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], text)
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], text).replace(_BACKSLASH, "\\")
 
 
 def _wrapped(words: Words) -> Iterator[Words]:
@@ -179,7 +185,7 @@ def _wrapped(words: Words) -> Iterator[Words]:
         yield ("exec", *rest[1:])
     elif name in _WRAPPERS and not (name == "command" and rest[:1] in (("-v",), ("-V",))):
         for start, word in enumerate(leading(rest) if name not in ("flock", "chroot") else rest):
-            if word and " " in word:  # As after env -S.
+            if word and (" " in word or "\\" in word):  # As after env -S.
                 yield from _script((word.removeprefix("-S").removeprefix("--split-string="),))
             elif not (word and word.startswith("-")):
                 yield rest[start:] + (UNKNOWN if name == "xargs" else ())

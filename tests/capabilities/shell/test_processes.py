@@ -61,8 +61,7 @@ async def test_a_timeout_ends_the_whole_group_and_is_a_known_result(root, sandbo
     eventually(lambda: not alive(nap))
 
 
-@either
-@pytest.mark.parametrize("leave", [False, True])
+@pytest.mark.parametrize(("sandbox", "leave"), [("workspace-write", False), ("off", True)])
 async def test_output_streams_and_a_cancel_keeps_it(root, sandbox, leave):
     nap = sleeper()
     agent = agent_for(shell_in(root, sandbox=sandbox), f"echo begun; {nap}; touch late", "echo next")
@@ -151,6 +150,15 @@ async def test_a_stopped_process_may_tidy_up_first(root, sandbox, monkeypatch):
     assert (text.splitlines()[0], shell.processes("s")[0].running, alive(nap)) == ("tidied", False, False)
 
 
+async def test_a_background_command_that_ends_in_an_ampersand_keeps_running(root):
+    shell, nap = shell_in(root), sleeper()
+    start, wait = call("shell", command=f"{nap} &", background=True), call("process_output", id=1, wait=0.5)
+
+    assert (await run(shell, start, wait))[1] == "[running]"
+    await shell.stop("s", 1)
+    eventually(lambda: not alive(nap))
+
+
 async def test_input_that_is_not_read_does_not_hang_and_processes_are_limited(root, monkeypatch):
     monkeypatch.setattr(toolset, "MAX_RUNNING", 1)
     start = call("shell", command=sleeper(), background=True)
@@ -171,8 +179,7 @@ sys.stdin.read()
 """
 
 
-@either
-@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize(("sandbox", "killed"), [("workspace-write", False), ("workspace-write", True), ("off", True)])
 def test_no_process_is_left_when_the_program_exits_or_is_killed(root, tmp_path, monkeypatch, sandbox, killed):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

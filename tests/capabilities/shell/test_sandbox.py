@@ -8,10 +8,10 @@ import venv
 
 import pytest
 
-from tests.commanding import agent_for, eventually, run, shell_in
-from tierline import Policy
+from tests.commanding import agent_for, run, shell_in
+from tierline import Agent, Policy, Workspace
 from tierline.capabilities.shell import guarding
-from tierline.testing import call
+from tierline.testing import Scripted, call
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +93,7 @@ async def test_a_guarded_name_that_was_free_or_a_link_is_put_right_and_nothing_i
     (root / ".mcp.json").symlink_to("real.json")
     shell = shell_in(root, read_only=["tierline.toml", ".mcp.json", ".vscode/mcp.json"])
 
-    (text,) = await run(shell, "echo x > tierline.toml; ln -sf /dev/null .mcp.json; ln -s ~/editor .vscode; mkdir .git")
+    (text,) = await run(shell, "echo x > tierline.toml; ln -sf /dev/null .mcp.json; ln -s ~/editor .vscode; touch .git")
 
     assert "Only a person may change tierline.toml" in text
     aside = {f"{name}.blocked" for name in (".git", ".mcp.json", ".vscode", "tierline.toml")}
@@ -208,10 +208,24 @@ async def test_without_a_sandbox_it_says_so_and_every_command_asks(root, tmp_pat
     assert (off.sandbox_problem, await run(off, "echo $SOME_SERVICE")) == (None, ["hunter2\n[exit code 0]"])
 
 
-async def test_what_a_background_process_made_under_a_guarded_name_is_reported_at_the_next_command(root, caplog):
-    shell = shell_in(root, read_only=["tierline.toml"])
-    await run(shell, call("shell", command="touch tierline.toml; read x", background=True))
-    eventually((root / "tierline.toml").exists)
-    await shell.stop("s", 1)
-    await run(shell, "true")
-    assert ("now named tierline.toml.blocked" in caplog.text, (root / "tierline.toml").exists()) == (True, False)
+async def test_what_the_user_makes_beside_a_background_process_is_kept_and_a_move_is_told(root, caplog):
+    workspace = Workspace(root)
+    await run(workspace.shell, call("shell", command="read x", background=True))
+    git(root, "init")
+    git(root, "remote", "add", "origin", "../elsewhere")
+    write(root, {"tierline.toml": "mine"})
+    await workspace.shell.stop("s", 1)
+
+    await Agent(Scripted("Hello."), tools=[workspace], store=":memory:").run("Hello")
+
+    assert [path.name for path in root.rglob("*.blocked")] == ["tierline.toml.blocked"]
+    assert "now named tierline.toml.blocked. A person who made it can rename it back" in caplog.text
+    git(root, "remote", "get-url", "origin")
+
+
+async def test_a_new_repository_stays_without_what_would_start_a_program(root):
+    commit = "git -c user.name=A -c user.email=a@example.com commit --allow-empty -m First"
+    await run(shell_in(root), f"git init; {commit}; touch .git/hooks/pre-push; git config core.fsmonitor true")
+
+    assert {path.name for path in root.rglob("*.blocked")} == {"config.blocked", "pre-push.blocked"}
+    git(root, "log")

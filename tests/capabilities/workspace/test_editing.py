@@ -119,8 +119,9 @@ async def test_parallel_edits_of_one_file_all_land_whatever_they_call_it(root):
     ]
     shared = Conversation()
 
-    await asyncio.gather(*(edit.run(shared) for edit in edits))
+    results = await asyncio.gather(*(edit.run(shared) for edit in edits))
 
+    assert [result for result in results if "Other changes" in result] == []
     assert file.read_text() == "".join(f"{n}\n" for n in range(20))
 
 
@@ -186,7 +187,7 @@ async def test_a_file_takes_one_short_value_and_reading_it_again_records_nothing
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("latin-1", "\n")])
-async def test_a_file_that_was_read_is_rewritten_in_its_own_style_and_any_other_as_given(root, encoding, ending):
+async def test_a_file_is_rewritten_in_its_own_style_whether_or_not_it_was_read(root, encoding, ending):
     fill(root, dict.fromkeys("ab", f"é{ending}".encode(encoding)))
     workspace, ctx = Workspace(root), Conversation()
     await use(workspace, "read_file", ctx, path="a")
@@ -194,7 +195,7 @@ async def test_a_file_that_was_read_is_rewritten_in_its_own_style_and_any_other_
     for name in "ab":
         await use(workspace, "write_file", ctx, path=name, content="ü\n")
 
-    assert contents(root) == {"a": f"ü{ending}".encode(encoding), "b": "ü\n".encode()}
+    assert contents(root) == dict.fromkeys("ab", f"ü{ending}".encode(encoding))
 
 
 @pytest.mark.parametrize(

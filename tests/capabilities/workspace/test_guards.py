@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -139,3 +140,28 @@ def test_a_link_put_into_a_path_after_it_was_judged_is_not_followed(root):
             disk.commit({real: disk.Write(b"old", b"new")})
 
     assert contents(outside.parent) == {"a": b"old"}
+
+
+async def test_what_only_looks_like_a_secret_can_be_exposed_to_every_tool(root):
+    fill(root, {"tests/a.key": "plain\n", ".env.test": "plain\n", "tests/kept.key": "sesame", ".env": "sesame"})
+    (root / "link.key").symlink_to(".env")
+    workspace = Workspace(root, expose=["tests/*.key", ".env.test", "link.key"], protect=["tests/kept.key"])
+
+    await use(workspace, "edit_file", path="tests/a.key", old="plain", new="new")
+
+    assert workspace.paths() == [".env.test", "tests/a.key"]
+    assert await use(workspace, "shell", command="cat .env* link.key tests/*") == "plain\nnew\n[exit code 0]"
+
+
+async def test_a_folder_that_cannot_be_listed_is_hidden_from_commands(root, monkeypatch):
+    fill(root, {"locked/.env": "sesame", "open": "plain"})
+    scandir = os.scandir
+
+    def refusing(folder):  # The system refuses root nothing.
+        if folder == str(root / "locked"):
+            raise PermissionError
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+
+    assert await use(Workspace(root), "shell", command="cat locked/.env open 2>&-") == "plain\n[exit code 1]"

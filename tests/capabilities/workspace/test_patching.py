@@ -126,7 +126,7 @@ async def test_a_hunk_that_has_lost_its_one_blank_line_still_goes_before_it(root
 async def test_lines_that_a_hunk_only_quotes_keep_their_bytes(root):
     put(root / "a", b"caf\xe9  \r\n\tone\nkept\r\ntwo")
 
-    await apply(root, enveloped("*** Update File: a\n café\n-    one\n+\t1\n kept\n-two\n+2\n"))
+    await apply(root, enveloped("*** Update File: a\n café\n-\tone \n+\t1\n kept\n-two\n+2\n"))
 
     assert contents(root) == {"a": b"caf\xe9  \r\n\t1\nkept\r\n2"}
 
@@ -195,3 +195,11 @@ async def test_a_rename_that_fails_halfway_is_undone(root, monkeypatch):
 )
 async def test_a_patch_that_cannot_be_read_is_refused_before_anyone_is_asked(root, patch, advice):
     assert advice in await failure(bound(Workspace(root), "apply_patch", patch=patch))
+
+
+@pytest.mark.parametrize("hunk", ["-    echo 1\n+    echo 2\n", "-echo 1\n+echo 2\n", "     echo 1\n+    echo 2\n"])
+async def test_a_hunk_with_the_wrong_indentation_is_refused_and_shown_the_right_one(root, hunk):
+    file = put(root / "Makefile", "all:\n\techo 1\n")
+
+    assert "\techo 1" in await failure(apply(root, enveloped(f"*** Update File: Makefile\n@@\n{hunk}")))
+    assert file.read_text() == "all:\n\techo 1\n"

@@ -182,3 +182,16 @@ async def test_pipes_and_names_that_cannot_be_typed_are_passed_over(root):
 
     assert await found(Workspace(root), "grep", "hit") == ["a:1:hit"]
     assert await found(Workspace(root), "glob", "*") == ["a"]
+
+
+@pytest.mark.parametrize("place", ["main", "linked"])
+async def test_a_tracked_file_is_found_although_it_is_ignored(root, place):
+    fill(root / "main", dict.fromkeys(["out/kept", "out/gone", "old/a"], "hit") | {".gitignore": "out\nold\n"})
+    commit = ["-c", "user.name=A", "-c", "user.email=a@example.com", "commit", "-m", "First"]
+    for step in (["init"], ["add", "-f", "."], commit, ["worktree", "add", "../linked"]):
+        git(root / "main", *step)
+    (root / place / "out/gone").rename(root / place / "out/made")
+    (root / place / "old").rename(root / "outside")
+    (root / place / "old").symlink_to(root / "outside")
+
+    assert Workspace(root / place).paths() == [".gitignore", "out/kept"]

@@ -5,7 +5,6 @@ Git is given bytes and never a path, and it reads no settings, so no hook, filte
 
 import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from typing import IO
 from tierline.core.errors import TierlineError
 from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
+from tierline.foundation.sandboxes.toolchains import find_program
 
 
 class CheckpointError(TierlineError):
@@ -27,13 +27,7 @@ class Shadow:
         self.place = data_folder() / "checkpoints" / f"{root.name[:40]}-{digest(os.fsencode(root))[:12]}"
         self.known = self.place / "known"  # Which files have their content here already.
         self._repository = self.place / "contents.git"
-        # A command can write a program named git into the project, and this one runs outside the sandbox.
-        folders = [each for each in os.get_exec_path() if Path(each).is_absolute()]
-        outside = [
-            each for each in folders if root == Path(root.anchor) or not Path(each).resolve().is_relative_to(root)
-        ]
-        self._path = os.pathsep.join(outside)
-        self.git = shutil.which("git", path=self._path)
+        self.git = find_program("git", root)
 
     def prepare(self) -> bool:
         """Make the repository if it is not there. Returns whether it was."""
@@ -83,7 +77,7 @@ class Shadow:
         if not self.git:
             raise CheckpointError("git is not installed")
         inherited = {name: os.environ[name] for name in ("SYSTEMROOT", "DEVELOPER_DIR") if name in os.environ}
-        settings = {"GIT_DIR": str(repository), "GIT_CONFIG_NOSYSTEM": "1", "HOME": str(self.place), "PATH": self._path}
+        settings = {"GIT_DIR": str(repository), "GIT_CONFIG_NOSYSTEM": "1", "HOME": str(self.place), "PATH": os.defpath}
         with tempfile.TemporaryFile(dir=self.place) as complaints:
             with (
                 suppress(BrokenPipeError),  # Then git has failed, and says why.

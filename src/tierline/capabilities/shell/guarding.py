@@ -1,11 +1,13 @@
 """What the workspace guards from the file tools, it guards from confined commands too.
 
 A mount needs something to sit on, so it can protect neither a name that is still free nor a link. Those are noted
-before a command, and put right after it. Nothing is deleted in doing so.
+before a command, and put right after it. The user may have made the change, so nothing is deleted, no history is
+moved, and all that is done is told.
 """
 
 import itertools
 import os
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +18,14 @@ from tierline.foundation.sandboxes.toolchains import real
 from tierline.foundation.sandboxes.view import Access
 
 MAX_GUARDED = 1000  # Paths that exist. Each is a mount, and bubblewrap slows with the square of their number.
+# A line of git's settings that starts no program, as init, clone and remote write them.
+_PLAIN_SETTING = re.compile(
+    r'\[(core|user|init|extensions|pull|push|lfs|(remote|branch) "[^"\\]*")\]|(repositoryformatversion|filemode|bare'
+    r"|logallrefupdates|ignorecase|precomposeunicode|symlinks|autocrlf|objectformat|refstorage|name|email|url|fetch"
+    r"|remote|merge|rebase|vscode-merge-base) = .*|",
+    re.IGNORECASE,
+)
+_IDLE_HOOKS = (".sample", ".blocked")
 _restoring = threading.Lock()
 
 
@@ -45,7 +55,11 @@ class Guard:
     def restore(self) -> str:
         """Undo what appeared under a guarded name. Returns what to tell the model and the user, if anything."""
         with _restoring:
-            return " ".join(filter(None, (self._restored(*place) for place in sorted(self._links.items()))))
+            places, git = dict(self._links), self._root / ".git"
+            if git in places and not places[git] and not _link(git) and os.path.isdir(git):  # noqa: PTH112
+                del places[git]  # A new repository stays, less whatever would make git start a program.
+                places |= dict.fromkeys(_programs(git))
+            return " ".join(filter(None, (self._restored(*place) for place in sorted(places.items()))))
 
     def _restrict(self, read_only: set[Path], hidden: set[Path]) -> None:
         read_only = {path for path in read_only if hidden.isdisjoint((path, *path.parents))}
@@ -86,8 +100,24 @@ class Guard:
                 place.symlink_to(link)
         except OSError as error:
             return f"{name} changed while a command ran, and could not be put back ({error.strerror}). Check it."
-        done = f"it is now named {aside.name}" if moved else "it was put back"
+        done = f"it is now named {aside.name}. A person who made it can rename it back" if moved else "it was put back"
         return f"Only a person may change {name}. That happened while a command ran, so {done}."
+
+
+def _programs(git: Path) -> list[Path]:
+    """The parts of a repository that can name a program."""
+    hooks, config = git / "hooks", git / "config"
+    found = [git / "commondir", git / "config.worktree"]
+    try:
+        found += [hooks] if _link(hooks) else [h for h in hooks.iterdir() if not h.suffix.startswith(_IDLE_HOOKS)]
+    except OSError:
+        found.append(hooks)
+    try:
+        small = not _link(config) and config.is_file() and config.stat().st_size < 100_000
+        plain = small and all(_PLAIN_SETTING.fullmatch(line.strip()) for line in config.read_text("utf-8").split("\n"))
+    except (OSError, ValueError):
+        plain = False
+    return found if plain else [*found, config]
 
 
 def _link(path: Path) -> str | None:

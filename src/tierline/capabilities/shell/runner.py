@@ -44,7 +44,8 @@ class Runner:
         """Blocks while the workspace is surveyed."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
-        arguments = [self._shell, "-c", "--", command]
+        # Models also put & after a server, which would then end at once, with its shell.
+        arguments = [self._shell, "-c", "--", f"trap wait EXIT; {command}" if background else command]
         afterwards: Callable[[], str] = str
         try:
             if self._sandbox and not self._sandbox.problem:

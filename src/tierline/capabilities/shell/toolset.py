@@ -91,21 +91,27 @@ class Shell:
         process.stop()
         await asyncio.wrap_future(process.ended)
 
+    def warn(self, ctx: Context) -> None:
+        """Tell the user what was set aside as a background process ended, whichever session it was of."""
+        for known in list(self._background.values()):
+            for _, process in list(known.values()):
+                if note := process.take_note():
+                    ctx.warn(note)
+
     @property
     def _terms(self) -> str:
         if not self.confined:
             return ""
         writes = "the workspace (not .git) and /tmp" if self._writes else "/tmp"
-        return f" Sandboxed: it can write only {writes}{'' if self._network else ', and has no network'}."
+        network = "" if self._network else ", has no network"
+        return f" Sandboxed: it can write only {writes}{network}, and sees secret files as empty."
 
     async def _shell(self, ctx: Context, command: str, timeout: float = 120, background: bool = False) -> str:
         """Run a bash command in the workspace, in a new shell with no input. All that it starts ends with it, or after
         timeout seconds. For a server or a watcher, set background."""
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
-        for _, earlier in self._background.get(ctx.session, {}).values():
-            if note := earlier.take_note():
-                ctx.warn(note)
+        self.warn(ctx)
         starting = spawn(lambda: self._runner.start(ctx.session, command, background=background))
         try:
             process = await asyncio.wrap_future(starting)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
@@ -25,6 +25,7 @@ class Boundary:
         write: Iterable[PathName] | None,
         protect: Iterable[PathName],
         read_only: Iterable[PathName] = (),
+        expose: Iterable[PathName] = (),
         own: Path | None = None,  # Our data, which is protected unless the workspace lies in it.
     ) -> None:
         self.root = _real(os.path.expanduser(root))
@@ -38,6 +39,8 @@ class Boundary:
             self.protected.append(_real(own))
         self._protected, self._read_only = list(map(_folded, self.protected)), list(map(_folded, self.read_only))
         self._folded_root = _folded(self.root)
+        # Links are not followed, or one that is named like a fixture would expose whatever it leads to.
+        self._exposed = [_folded(path) for path in self._located(expose, "expose", os.path.normpath)]
 
     def admit(self, path: str, access: Access) -> Path:
         """Return the real path that `path` leads to, or refuse it."""
@@ -85,6 +88,11 @@ class Boundary:
         special = (*protected, *guards.KEY_FOLDERS, ".git")
         return not any(folded_name(part).startswith(special) for part in folder.split("/"))
 
+    def why_hidden(self, parts: tuple[str, ...], real: Path) -> str | None:
+        """`parts` is a folded path from the workspace's folder, and `real` is where it leads."""
+        exposed = any(_under(_folded(real), pattern) for pattern in self._exposed)
+        return guards.why_private(parts, real) or (None if exposed else guards.why_secret(parts, real))
+
     def name(self, real: Path) -> str:
         return real.relative_to(self.root).as_posix()
 
@@ -110,7 +118,7 @@ class Boundary:
             if access != "read" and any(_under(each, pattern) for pattern in self._read_only):
                 return "only a person may change it"
             inside = each.is_relative_to(self._folded_root)
-            if reason := guards.why_hidden(each.parts[len(self.root.parts) if inside else 1 :], real):
+            if reason := self.why_hidden(each.parts[len(self.root.parts) if inside else 1 :], real):
                 return reason
         return None
 
@@ -123,11 +131,13 @@ class Boundary:
                 raise UsageError(f"{option} names {folder}, which is a file. Name a folder.")
         return folders
 
-    def _located(self, names: Iterable[PathName], option: str) -> list[Path]:
+    def _located(
+        self, names: Iterable[PathName], option: str, resolve: Callable[[Path], str] = os.path.realpath
+    ) -> list[Path]:
         if isinstance(names, str | os.PathLike):
             raise UsageError(f"{option} must be a list. Write {option}=[{os.fspath(names)!r}].")
         try:
-            return [_real(self.root / name) for name in names]
+            return [Path(resolve(self.root / name)) for name in names]
         except (TypeError, ValueError):
             raise UsageError(f"{option} must be a list of paths, not {names!r}.") from None
 

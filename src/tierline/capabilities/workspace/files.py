@@ -34,12 +34,12 @@ class Files:
     def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create or overwrite a text file."""
         name, plan = self._make(ctx, [(path, "write")], lambda plan: plan.write(path, content))
-        return f"Wrote {name} ({plan.size():,} bytes).{plan.remember()}"
+        return f"Wrote {name} ({plan.size():,} bytes)."
 
     def edit_file(self, ctx: Context, path: str, old: str, new: str, replace_all: bool = False) -> str:
         """Replace the one exact match of old in a file with new."""
         name, plan = self._make(ctx, [(path, "edit")], lambda plan: plan.edit(path, old, new, replace_all))
-        return f"Edited and saved {name}.{plan.remember()}"
+        return f"Edited and saved {name}.{plan.warning()}"
 
     def apply_patch(self, ctx: Context, patch: str) -> str:
         """Apply a unified diff to several files, wholly or not at all. It can add, delete and rename."""
@@ -50,7 +50,7 @@ class Files:
             if error.outcome == "unknown":
                 raise
             raise ToolError(f"No file was changed. {error}") from None
-        return f"Applied the patch: {plan.summary() or 'it changes nothing'}.{plan.remember()}"
+        return f"Applied the patch: {plan.summary() or 'it changes nothing'}.{plan.warning()}"
 
     def _make(
         self, ctx: Context, paths: Iterable[tuple[str, Access]], work_out: Callable[[Plan], None]

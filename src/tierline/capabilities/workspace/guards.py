@@ -45,15 +45,17 @@ def notable(name: str) -> bool:
     return not (name.endswith(_SOURCE) and name[0] != ".") and bool(_NOTABLE.fullmatch(name))
 
 
-def why_hidden(parts: tuple[str, ...], real: Path) -> str | None:
-    """`parts` is a path from the workspace's folder, and `real` is where it leads."""
+def why_private(parts: tuple[str, ...], real: Path) -> str | None:
+    """Git's own files, and ours. Unlike a secret, these cannot be exposed."""
+    if ".git" in parts[:-1] and ("logs" in parts or parts[-1].startswith(("config", "fetch_head"))):
+        return "git keeps tokens there, with the addresses of remotes"
+    return "it is protected" if _is_store(real) else None
+
+
+def why_secret(parts: tuple[str, ...], real: Path) -> str | None:
     name = parts[-1] if parts else ""
     if any(folder in parts for folder in KEY_FOLDERS):
         return "that folder holds secrets"
-    if ".git" in parts[:-1] and ("logs" in parts or name.startswith(("config", "fetch_head"))):
-        return "git keeps tokens there, with the addresses of remotes"
-    if _is_store(real):
-        return "it is protected"
     if not notable(name) or name.endswith(_TEMPLATES) or os.path.isdir(real):  # noqa: PTH112 (it never raises)
         return None
     if re.fullmatch(_ENV, name):

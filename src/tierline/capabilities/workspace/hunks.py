@@ -12,6 +12,7 @@ from tierline.core.errors import ToolError
 
 MAX_SEARCHED = 10**9  # Characters of the file, times the hunks and anchors that are each looked for in it.
 
+# The last is for anchors alone. A hunk that has the wrong indentation would give its new lines the wrong one too.
 _LENIENCY: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip)
 
 
@@ -82,7 +83,7 @@ def _locate(spellings: list[_Lines], hunk: Hunk, old: list[str], cursor: int, dr
         if hunk.line is not None:
             return max(0, min(hunk.line + drift, count))
         return cursor if anchored and not hunk.at_end else count
-    for lines in spellings:
+    for lines in spellings[:-1]:
         if (hunk.at_end or hunk.unended) and lines.before(old, count) == count - len(old):
             return count - len(old)
         first = lines.after(old, cursor)

@@ -33,7 +33,7 @@ class Plan:
     def write(self, path: str, content: str) -> None:
         with self._at(path, "write") as real:
             before, data = self._held(real), content.encode()
-            if before and self._recall and self._recall.knows(real) and text.is_text(before):
+            if before and text.is_text(before):
                 data = text.Document(before).rewritten(content)
             if data != before:
                 self._require_seen(real)
@@ -69,12 +69,12 @@ class Plan:
         except disk.WriteError as error:
             with explained(self._boundary, error.real, "write"):
                 raise error.__cause__ or error from None
-
-    def remember(self) -> str:
-        """Note what was written, and return a warning of the files that hold more than the model knows."""
         for real, write in self._writes.items():
             if self._recall and real not in self._unseen:
                 self._recall.note(real, write.after)
+
+    def warning(self) -> str:
+        """Of the files that hold more than the model knows."""
         names = ", ".join(sorted(map(self._boundary.name, self._unseen)))
         return f" Other changes were made to {names} since you read it, and are kept." if names else ""
 

@@ -17,9 +17,6 @@ class Recall:
         found = _SUBAGENT.match(ctx.path)
         self._conversation = found[1] if found else ""
 
-    def knows(self, real: Path) -> bool:
-        return self._ctx.get(self._key(real)) is not None
-
     def outdated(self, real: Path, data: bytes | None) -> bool:
         """Whether the file holds something that this conversation has not seen, although it has seen the file."""
         return data is not None and self._ctx.get(self._key(real)) not in (None, _fingerprint(data))

@@ -39,19 +39,33 @@ class Survey:
         hidden = [each for path in boundary.protected for each in (path, *_matches(path.parent, f"{path.name}-*"))]
         fixed = [each for path in boundary.read_only for each in _matches(Path(path.anchor), *path.parts[1:])]
         fixed += [boundary.root.joinpath(*parts) for parts in (["tierline.toml"], [".mcp.json"], *guards.MCP_FILES)]
-        for path in self._notable():
+        notable, unlisted = self._walk()
+        hidden += unlisted
+        for path in notable:
             real = Path(os.path.realpath(path))
             parts = tuple(map(folded_name, path.relative_to(boundary.root).parts))
-            if guards.why_hidden(parts, real):
+            if boundary.why_hidden(parts, real):
                 hidden.append(real)
             elif guards.why_fixed(parts):
                 fixed.append(path)
             if parts[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
                 files = (file for name in ("config*", "FETCH_HEAD", "*credentials") for file in _in_git(real, name))
                 hidden += filter(guards.holds_a_git_token, files)
-        return Guarded(sorted(filter(os.path.lexists, set(hidden))), sorted(set(fixed)))
+        return Guarded(sorted(set(filter(None, map(self._cover, hidden)))), sorted(set(fixed)))
 
-    def _notable(self) -> Iterator[Path]:
+    def _cover(self, path: Path) -> Path | None:
+        """What to cover in order to hide `path`: itself or, if it is out of reach, the nearest folder that is not."""
+        try:
+            path.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:
+            return self._cover(path.parent) if self._boundary.root in path.parents else None
+        return path
+
+    def _walk(self) -> tuple[list[Path], list[Path]]:
+        """The files of note, and the folders that cannot be listed: a command could open one up, with chmod."""
+        notable, unlisted = list[Path](), list[Path]()
         known, waiting = dict[str, _Folder](), [str(self._boundary.root)]
         while waiting:
             if len(known) == MAX_FOLDERS:
@@ -59,17 +73,20 @@ class Survey:
             try:
                 found = self._listed(folder := waiting.pop())
             except OSError:
+                unlisted.append(Path(folder))
                 continue
             known[folder] = found
             waiting += found.folders
-            yield from map(Path, found.notable)
+            notable += map(Path, found.notable)
         self._known = known
+        return notable, unlisted
 
     def _listed(self, folder: str) -> _Folder:
         status = os.lstat(folder)
         stamp = (status.st_ino, status.st_ctime_ns)  # Unlike the time of modification, no program can set this one.
         if (known := self._known.get(folder)) and known.stamp == stamp:
             return known
+        os.lstat(f"{folder}/.")  # Without the right to enter a folder, its names can be listed but not looked at.
         found = _Folder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [])
         with os.scandir(folder) as entries:
             for entry in entries:

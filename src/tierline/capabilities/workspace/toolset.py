@@ -1,8 +1,10 @@
 """The workspace's tools. Each path is checked before anyone is asked to approve the call, and again when it runs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,7 @@ class Workspace:
         write: Likewise for writing. Editing needs both.
         protect: Files and folders that no tool may read or write. Each also covers its siblings named `<name>-*`.
         read_only: Files and folders that no tool may write. A `*` stands for any part of one name.
+        expose: Files and folders that only look like secrets, such as test keys, and are not guarded. `*` as above.
         tools: The names of the tools to offer. By default all that have a folder to work in.
         sandbox: What commands may do. With "read-only", no other tool writes either.
         network: Whether commands in the sandbox may use the network.
@@ -56,11 +59,12 @@ class Workspace:
         write: Iterable[PathName] | None = None,
         protect: Iterable[PathName] = (),
         read_only: Iterable[PathName] = (),
+        expose: Iterable[PathName] = (),
         tools: Iterable[str] | None = None,
         sandbox: SandboxKind = "workspace-write",
         network: bool = False,
     ) -> None:
-        boundary = self._boundary = Boundary(path, read, write, protect, read_only, own=data_folder())
+        boundary = self._boundary = Boundary(path, read, write, protect, read_only, expose, own=data_folder())
         self._files, self._search = Files(boundary), Search(boundary)
         if isinstance(tools, str):
             raise UsageError(f"tools must be a list. Write tools=[{tools!r}].")
@@ -99,6 +103,8 @@ class Workspace:
         return [*self._names, *(name for name in SHELL_TOOLS if name in self._commands)]
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        if self.shell:
+            self.shell.warn(ctx)
         return self.offered
 
     @functools.cached_property
@@ -145,7 +151,21 @@ class Workspace:
             self._admit(name, invocation.arguments)
             return invocation
 
-        return dataclasses.replace(unchecked, bind=bind, labels=frozenset(() if access == "read" else ["edits"]))
+        labels, touches = frozenset(() if access == "read" else ["edits"]), functools.partial(self._touches, name)
+        return dataclasses.replace(unchecked, bind=bind, labels=labels, touches=touches)
+
+    def _touches(self, name: str, arguments: dict[str, Any]) -> tuple[str, list[str]]:
+        """Both ends of a link count, since a rule may name either."""
+        given = [arguments.get("path", ".")]
+        if name == "apply_patch":
+            given = [path for path, _ in touched(diffs.parse(arguments["patch"]))]
+        elif name in ("glob", "grep"):
+            with contextlib.suppress(ToolError):  # Then the search fails, and reads nothing.
+                given = self._search._names(given[0], arguments.get("glob" if name == "grep" else "pattern", "")) or given
+        root = os.path.join(self.root, "")  # noqa: PTH118 (Path takes much longer, and a search has many files)
+        ends = (end(os.path.join(root, path)) for path in given for end in (os.path.realpath, os.path.normpath))  # noqa: PTH118
+        inside = (end[len(root) :].replace(os.sep, "/") for end in ends if f"{end}{os.sep}".startswith(root))
+        return self.root.as_posix(), list(dict.fromkeys(inside))
 
     def _admit(self, name: str, arguments: dict[str, Any]) -> None:
         if name == "apply_patch":

@@ -1,16 +1,17 @@
-"""Lists the files that .gitignore leaves, with git's own reading of it, whether or not there is a repository.
+"""Lists the files that are tracked or that .gitignore leaves, as git reads it, whether or not there is a repository.
 
 Git is given an empty repository of ours and no configuration, so nothing in the folder can make it run a program.
 """
 
 import os
-import shutil
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tierline.core.errors import ToolError
+from tierline.foundation.sandboxes.toolchains import find_program, git_folder, real
 
 LISTING_SECONDS = 20.0
 
@@ -28,29 +29,39 @@ def files(root: Path, start: Path) -> list[str]:
         while waiting:
             top, folder = waiting.pop()
             prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-            for name in git.run(top, folder, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]:
+            for name in (*git.listed(top, folder, "--others"), *git.tracked_but_ignored(top, folder)):
                 if not name.endswith("/"):
                     found.append(prefix + name)
                 elif folder / name != folder:  # A repository within, whose own rules apply.
                     waiting.append((folder / name, folder / name))
-    return sorted(found)
+    return sorted(set(found))
 
 
 class _Git:
     def __init__(self, root: Path, empty: Path) -> None:
-        # A folder such as .venv/bin is often on the PATH, and a tool can write there.
-        outside = [each for each in os.get_exec_path() if Path(each).is_absolute() and not _inside(each, root)]
-        if not (program := shutil.which("git", path=os.pathsep.join([*outside, os.defpath]))):
+        if not (program := find_program("git", root)):
             raise ToolError("Searching needs git, which is not installed. Ask for it, or list folders with read_file.")
         self._program, self._empty, self._deadline = program, empty, time.monotonic() + LISTING_SECONDS
         (empty / "objects").mkdir()
         (empty / "refs").mkdir()
         (empty / "HEAD").write_bytes(b"ref: refs/heads/main\n")
 
-    def run(self, top: Path, folder: Path, *arguments: str) -> str:
+    def listed(self, top: Path, folder: Path, *options: str, index: Path | None = None) -> list[str]:
+        return self.run(top, folder, "ls-files", "-z", "--exclude-standard", *options, index=index).split("\0")[:-1]
+
+    def tracked_but_ignored(self, top: Path, folder: Path) -> list[str]:
+        names = []
+        if os.path.isfile(index := git_folder(top) / "index"):  # noqa: PTH113
+            with suppress(ToolError):  # Some kinds of index cannot be read apart from their repository.
+                names = self.listed(top, folder, "--cached", "--ignored", index=index)
+        # The index also names what has been deleted, or has become a folder, or now lies behind a link.
+        return [name for name in names if real(path := folder / name) == path and os.path.isfile(path)]  # noqa: PTH113
+
+    def run(self, top: Path, folder: Path, *arguments: str, index: Path | None = None) -> str:
         excludes = top / ".git/info/exclude"
         setting = f"core.excludesFile={excludes if os.path.isfile(excludes) else os.devnull}"  # noqa: PTH113
         environment = {name: os.environ[name] for name in ("SYSTEMROOT", "DEVELOPER_DIR") if name in os.environ}
+        environment["GIT_INDEX_FILE"] = str(index or self._empty / "index")
         try:
             done = subprocess.run(
                 [self._program, f"--git-dir={self._empty}", f"--work-tree={top}", "-c", setting, *arguments],
@@ -65,7 +76,3 @@ class _Git:
         if done.returncode not in (0, 1):
             raise ToolError(f"Git could not list the files: {done.stderr.decode(errors='replace').strip():.300}")
         return os.fsdecode(done.stdout)
-
-
-def _inside(path: str, root: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(root)

@@ -1,6 +1,7 @@
 """The parts of a hidden home that a project needs in order to build. A link in the workspace cannot add a secret."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,10 +25,10 @@ def real(path: str | Path) -> Path:
 def find_program(name: str, root: Path) -> str | None:
     """A program that will run unconfined, and so must not come from the workspace, as from an active .venv."""
     for folder in os.get_exec_path():
-        path = Path(folder, name)
-        outside = root == root.parent or not any(each.is_relative_to(root) for each in (path, real(path)))
-        if path.is_absolute() and outside and os.access(path, os.X_OK) and path.is_file():
-            return str(path)
+        if (found := shutil.which(name, path=folder)) and (path := Path(found)).is_absolute():
+            places = (path, real(path.parent), real(path))
+            if root == root.parent or not any(place.is_relative_to(root) for place in places):
+                return found
     return None
 
 
@@ -50,11 +51,20 @@ def repository(root: Path) -> Iterator[Path]:
     if top is None:
         return
     yield top
-    with suppress(OSError, ValueError), (top / ".git").open(encoding="utf-8") as link:
-        own = real(top / link.readline(4096).removeprefix("gitdir:").strip())
+    if (own := git_folder(top)) != top / ".git":
         shared = own.parent.parent if own.parent.name == "worktrees" else own
-        if (own / "HEAD").is_file() and (shared / "objects").is_dir():
-            yield shared
+        with suppress(OSError):
+            if (own / "HEAD").is_file() and (shared / "objects").is_dir():
+                yield shared
+
+
+def git_folder(top: Path) -> Path:
+    """Where git keeps a working tree's index. In a linked worktree or a submodule, .git is a file that names it."""
+    with suppress(OSError, ValueError):
+        if (top / ".git").is_file():  # Opening a pipe would block.
+            with (top / ".git").open(encoding="utf-8") as link:
+                return real(top / link.readline(4096).removeprefix("gitdir:").strip())
+    return top / ".git"
 
 
 def git_settings(root: Path) -> list[tuple[str, str]]:
