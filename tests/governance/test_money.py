@@ -91,7 +91,7 @@ async def test_a_users_sessions_share_a_daily_cap_which_is_theirs_alone_and_ends
 
         results = await asyncio.gather(*(agent().run("Work", user="clerk") for _ in range(3)))
         assert {result.error for result in results} == {
-            "clerk's limit of 0.1 usd a day is met. Resume after midnight UTC."
+            "The user's limit of 0.1 usd a day is met. Resume after midnight UTC."
         }
         assert 0.07 < sum(result.usage.usd or 0 for result in results) <= 0.1
         assert ((await agent().run("Work", user="clerk")).steps, (await agent().run("Work", user="buyer")).steps) == (

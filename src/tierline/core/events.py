@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from tierline.core.errors import Outcome
+from tierline.core.errors import ModelFailure, Outcome
 from tierline.core.messages import Attachment, Message, Reply
-from tierline.core.results import Cause, Ending, Result
+from tierline.core.results import Cause, Ending, Result, Stop
 from tierline.core.rules import Verdict
 from tierline.core.tools import Effect
 
@@ -100,6 +100,7 @@ class RunFinished(Event, frozen=True):
     error: str | None = None
     seconds: float | None = None  # Spent so far in the whole run, without the waits for people.
     wake_at: datetime | None = None
+    cause: Stop | None = None
     result: Result | None = None  # Only on the last event of a stream.
 
 
@@ -183,6 +184,7 @@ class ModelFinished(Event, frozen=True):
     type = "model.finished"
     reply: Reply
     error: str | None = None
+    failure: ModelFailure | None = None  # Its kind, unless it is only that a plugin set the reply aside.
 
 
 class ToolRequested(Event, frozen=True):

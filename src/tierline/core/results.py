@@ -6,12 +6,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from tierline.core.errors import ModelFailure
 from tierline.core.messages import Usage
 from tierline.core.values import plain
 
 Ending = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 # A run returns an Ending. A session that is only looked at may also be under way, left by a dead process, or unused.
 Status = Ending | Literal["running", "interrupted", "new"]
+Limit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
+Stop = Limit | ModelFailure | Literal["price"]
 Cause = Literal["policy", "unknown_outcome", "taint", "tool"]
 
 
@@ -49,6 +52,7 @@ class Result(Struct, frozen=True):
     questions: list[Question] = field(default_factory=list)
     steps: int = 0
     wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
+    cause: Stop | None = None  # The budget's limit that was met, or the kind of the model's failure.
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""

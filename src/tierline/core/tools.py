@@ -80,6 +80,8 @@ class Tool:
     source: str = ""  # The server that it comes from, and its name there.
     alias: str = ""
     secrets: Sequence[str] = ()  # Keys that it holds, to be kept out of the journal.
+    # For valid arguments, a folder and the paths from there of the files that the call would really touch.
+    touches: Callable[[dict[str, Any]], tuple[str, Sequence[str]]] | None = None
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)

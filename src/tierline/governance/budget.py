@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tierline.core.errors import UsageError
+from tierline.core.results import Limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,22 +31,14 @@ class Budget:
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
 
-    def refuses(self, steps: int, tokens: int) -> str | None:
-        """Why no further request may start, given what has been spent."""
+    def refuses(self, steps: int, tokens: int) -> Limit | None:
+        """The limit that lets no further request start, given what has been spent."""
         if self.steps is not None and steps >= self.steps:
-            return _met(f"{self.steps:,} steps")
-        if self.tokens is not None and tokens >= self.tokens:
-            return _met(f"{self.tokens:,} tokens")
-        return None
+            return "steps"
+        return "tokens" if self.tokens is not None and tokens >= self.tokens else None
 
-    @property
-    def out_of_money(self) -> str:
-        return _met(f"{self.usd:g} usd")
-
-    @property
-    def out_of_time(self) -> str:
-        return _met(f"{self.seconds:g} seconds")
-
-
-def _met(limit: str) -> str:
-    return f"The run met its limit of {limit}. Resume it with a larger budget."
+    def met(self, limit: Limit) -> str:
+        amount = f"{getattr(self, limit):,.15g}"
+        if limit == "usd_per_day":
+            return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."
+        return f"The run met its limit of {amount} {limit}. Resume it with a larger budget."

@@ -65,7 +65,8 @@ class Compactor:
         if self._overflows[1] > MAX_OVERFLOWS or not await self._compact(max(0.0, room)):
             raise AgentStoppedError(
                 f"{error} Nothing more can be left out: the instructions, tools, request, plan and skills take about "
-                f"{thread.tokens + _fixed(request):,} tokens. Use fewer of them."
+                f"{thread.tokens + _fixed(request):,} tokens. Use fewer of them.",
+                cause="overflow",
             )
 
     async def summarise_all(self) -> None:

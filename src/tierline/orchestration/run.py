@@ -17,7 +17,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from tierline.core.errors import TierlineError, UsageError, describe
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import NAP
-from tierline.core.results import Ending, Question
+from tierline.core.results import Ending, Question, Stop
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.observers import Observers
@@ -34,9 +34,9 @@ GRACE = 1.0
 class AgentStoppedError(TierlineError):
     """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
 
-    def __init__(self, message: str, status: Literal["limit", "failed"] = "failed") -> None:
+    def __init__(self, message: str, status: Literal["limit", "failed"] = "failed", cause: Stop | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.cause = status, cause
 
 
 class Run:
@@ -151,9 +151,9 @@ class Run:
                 del self._alarms[path]
         await asyncio.sleep(left)
 
-    async def halt(self, path: str, status: Ending, reason: str) -> NoReturn:
+    async def halt(self, path: str, status: Ending, reason: str, cause: Stop | None = None) -> NoReturn:
         """Stop this branch until the run is resumed."""
-        self._halt = self._halt or RunFinished(status, error=reason)
+        self._halt = self._halt or RunFinished(status, error=reason, cause=cause)
         while True:
             await self.wait(path, asyncio.Event().wait())
 
@@ -203,7 +203,7 @@ class Run:
                 return RunFinished("cancelled")
             if await self._stalled():
                 return self._halt or RunFinished("waiting", wake_at=min(self._alarms.values(), default=None))
-        return RunFinished("limit", error=self.budget.out_of_time)
+        return RunFinished("limit", error=self.budget.met("seconds"), cause="seconds")
 
     async def _await_attention(self) -> None:
         """Wait for something to look at, or for the deadline. The clock stands still while only a person is awaited."""
@@ -223,7 +223,7 @@ class Run:
             case None:
                 return RunFinished("completed", task.result())
             case AgentStoppedError():
-                return RunFinished(error.status, error=str(error))
+                return RunFinished(error.status, error=str(error), cause=error.cause)
             case Exception():
                 return RunFinished("failed", error=self.explain(f"run{self.state.run}", error))
             case _:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from tierline.core.messages import Terms, Usage
-from tierline.core.results import Ending
+from tierline.core.results import Limit
 from tierline.governance.pacing import book
 from tierline.orchestration.run import AgentStoppedError
 from tierline.orchestration.thread import Thread
@@ -78,9 +78,9 @@ class Spending:
         while True:
             tokens = sum(usage.input_tokens + usage.output_tokens for usage in (run.state.usage, *unrecorded))
             if share and share.refuses(run.state.steps, tokens):
-                await self._stop("limit", None)
-            if reason := run.budget.refuses(run.state.steps, tokens):
-                await self._stop("limit", reason)
+                await self._stop(None)
+            if met := run.budget.refuses(run.state.steps, tokens):
+                await self._stop(met)
             limit = (share or run.budget).tokens
             if limit is None or tokens + sum(run.requests.values()) < limit:
                 return
@@ -96,7 +96,7 @@ class Spending:
             await self._wait_for_another()
             return None
         if not length:
-            await self._stop("limit", None if share and share.usd else run.budget.out_of_money)
+            await self._stop(None if share and share.usd else "usd")
         self.usd = usd
         return length
 
@@ -110,8 +110,7 @@ class Spending:
                 left = cap
                 continue
             if not length:
-                whose = f"{run.state.user}'s" if run.state.user else "The"
-                await self._stop("limit", f"{whose} limit of {cap:g} usd a day is met. Resume after midnight UTC.")
+                await self._stop("usd_per_day")
             now = time.time()
             booking = await run.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
             if booking.number is not None:
@@ -134,10 +133,12 @@ class Spending:
 
         least = min(wanted, terms.min_tokens)
         if (high := worst(wanted)) is None or (low := worst(least)) is None:
-            await self._stop(
+            await self._run.halt(
+                self._path,
                 "failed",
                 f"The price of {model} is not known, so a cap in dollars cannot be kept. Give it in dollars for a "
                 'million tokens: Model(..., price={"input": 3, "output": 15}), or price under [model_settings].',
+                "price",
             )
         if high <= left:
             return wanted, high
@@ -148,9 +149,9 @@ class Spending:
     async def _wait_for_another(self) -> None:
         await asyncio.wait(self._run.requests, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _stop(self, status: Ending, reason: str | None) -> NoReturn:
-        """With no reason, it is only this place's share that is spent."""
+    async def _stop(self, limit: Limit | None) -> NoReturn:
+        """With no limit of the run's, it is only this place's share that is spent."""
         await self.settle(Usage())
-        if reason is None:
+        if limit is None:
             raise AgentStoppedError(SHARE_SPENT, "limit")
-        await self._run.halt(self._path, status, reason)
+        await self._run.halt(self._path, "limit", self._run.budget.met(limit), limit)

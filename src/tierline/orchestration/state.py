@@ -98,7 +98,9 @@ class State:
 
     def result(self) -> Result:
         end, questions = self.ending or e.RunFinished("waiting"), list(self.questions.values())
-        return Result(self.session, self.status, end.output, end.error, self.usage, questions, self.steps, end.wake_at)
+        return Result(
+            self.session, self.status, end.output, end.error, self.usage, questions, self.steps, end.wake_at, end.cause
+        )
 
     def summary(self) -> Summary:
         return Summary(self.session, self.agent, self.goal, self.status, self.at)

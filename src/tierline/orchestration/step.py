@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import ModelError
+from tierline.core.errors import ModelError, ModelFailure
 from tierline.core.messages import FREE, NO_TERMS, Listener, Reply, Request, Terms, Usage
 from tierline.core.plugin import wrap
 from tierline.core.values import digest
@@ -49,8 +49,10 @@ class Step(Listener):
             reply = msgspec.structs.replace(reply, usage=self._spent.pop())
         except ModelError as error:
             if error.outage:  # No other agent could do better, so the whole run stops, and can go on from here.
-                await self._run.halt(self._scope.path, "failed", str(error))
-            raise (NoRoomError if error.kind == "overflow" else AgentStoppedError)(str(error)) from None
+                await self._run.halt(self._scope.path, "failed", str(error), error.kind)
+            raise (NoRoomError if error.kind == "overflow" else AgentStoppedError)(
+                str(error), "failed", error.kind
+            ) from None
         finally:
             self._spending.release()
             for usage in self._spent:
@@ -93,7 +95,7 @@ class Step(Listener):
     async def failed(self, error: ModelError) -> None:
         self.reset()
         await self._spending.settle(error.usage or Usage())
-        self._record(Reply(usage=error.usage or Usage()), str(error))
+        self._record(Reply(usage=error.usage or Usage()), str(error), error.kind)
         await self._journal.flush()
 
     def text(self, text: str) -> None:
@@ -109,8 +111,8 @@ class Step(Listener):
             self._streamed.clear()
             self._run.observers.live(e.TextReset(self._scope.agent, path=self._path))
 
-    def _record(self, reply: Reply, error: str | None = None) -> None:
-        self._journal.record(e.ModelFinished(reply, error), self._path, "model")
+    def _record(self, reply: Reply, error: str | None = None, failure: ModelFailure | None = None) -> None:
+        self._journal.record(e.ModelFinished(reply, error, failure), self._path, "model")
 
     def _note_context(self, request: Request) -> None:
         """Record the instructions and schemas if they are new to this conversation."""

@@ -13,14 +13,12 @@ from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import CancelledByUserError, Editor, warning
 from tierline.channels.acp.reading import McpServer
 from tierline.channels.acp.transcript import Transcript
-from tierline.channels.cli.progress import limit_met, sleeps
+from tierline.channels.cli.progress import sleeps
 from tierline.config.workbench import Workbench
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event, ModelFinished, RunFinished
 from tierline.core.results import Question, Result
 from tierline.foundation.threads import in_thread
-
-_REFUSED = "Reword the request."  # How the error ends when a model refuses. A result has no other sign of it.
 
 
 class Conversation:
@@ -201,16 +199,16 @@ class Conversation:
         error, usage = result.error or "", result.usage
         reason: schema.StopReason = "cancelled" if result.status == "cancelled" else "end_turn"
         if result.status == "limit":
-            reason = "max_tokens" if limit_met(error) == "tokens" else "max_turn_requests"
+            reason = "max_tokens" if result.cause == "tokens" else "max_turn_requests"
             await self._editor.show([warning(f"{error.partition(' Resume it')[0]} Send a message to go on.")])
         elif result.status == "waiting" and result.wake_at and not result.questions:
             await self._editor.show(
                 [warning(f"{sleeps(result.wake_at)}. Then run `tierline resume {result.session}`.")]
             )
         elif result.status == "failed":
-            if not (error.endswith(_REFUSED) or self._transcript.reply.stop == "length"):
+            if not (result.cause == "refusal" or self._transcript.reply.stop == "length"):
                 raise TierlineError(error)
-            reason = "refusal" if error.endswith(_REFUSED) else "max_tokens"
+            reason = "refusal" if result.cause == "refusal" else "max_tokens"
             await self._editor.show([warning(error)])
         spent = schema.Usage(
             total_tokens=usage.input_tokens + usage.output_tokens,

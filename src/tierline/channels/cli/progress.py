@@ -123,10 +123,9 @@ def tokens(usage: Usage) -> str:
     return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
 
 
-def limit_met(error: str | None) -> str | None:
-    """Which of a budget's limits stopped a run, by its name as a field and as a flag."""
-    found = re.search(r" (steps|tokens|usd|seconds)\. Resume", error or "")
-    return found[1] if found else None
+def limit_met(result: Result) -> str | None:
+    """The limit that stopped a run, if a flag of that name can raise it."""
+    return result.cause if result.cause in ("steps", "tokens", "usd", "seconds") else None
 
 
 def sleeps(until: datetime) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import ask, show_question
-from tierline.channels.cli.options import Flags, run_options
+from tierline.channels.cli.options import LIMITS, Flags, role_option, run_options
 from tierline.channels.cli.progress import Progress, limit_met, sleeps, sum_up
 from tierline.channels.cli.screen import Screen
 from tierline.config.setup import recorded
@@ -34,8 +34,12 @@ EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 @click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
 @click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
 @click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
+@click.option("--user", metavar="NAME", help="Whom the run is for: for the record, memory and the daily cap.")
+@role_option
 @run_options
-def run(goal: str, session: str | None, files: tuple[str, ...], **given: Any) -> int:
+def run(
+    goal: str, session: str | None, files: tuple[str, ...], user: str | None, roles: tuple[str, ...], **given: Any
+) -> int:
     """Work on one GOAL. A GOAL of - is read from standard input."""
     flags, screen = Flags(**given), Screen()
     goal = checked_text(_read_stdin() if goal == "-" else goal, "The goal")
@@ -44,7 +48,7 @@ def run(goal: str, session: str | None, files: tuple[str, ...], **given: Any) ->
     with redirect_stdout(sys.stderr):
         setup = flags.project(screen).start(flags.journals, origin)
     bench = Workbench(setup, id, budget=flags.budget(setup.budget), yes=flags.yes)
-    events, model = bench.run(goal, files), bench.model
+    events, model = bench.run(goal, files, user=user, roles=roles), bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
     unusual = [f" · mode {bench.mode}" * (bench.mode != "ask"), " · no sandbox" * (bench.sandbox == "off")]
     screen.line((f"session {id} · {model.name}{why}{''.join(unusual)}", "dim"))
@@ -113,7 +117,7 @@ def _answer(screen: Screen, bench: Workbench, result: Result, shown: set[str]) -
     for question in result.questions:
         if bench.allows(question):  # By what was said of the one before.
             answered = True
-        elif screen.interactive and question.id not in shown:
+        elif screen.interactive and question.id not in shown and not question.roles:
             shown.add(question.id)
             if answer := ask(screen, question, bench.preview(question), bench.always(question)):
                 answered = True
@@ -137,12 +141,13 @@ def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Resul
         if question.kind == "input":
             screen.line("  To answer:  ", flags.command("answer", *ids, "VALUE", "--resume"))
         else:
-            screen.line("  To approve: ", flags.command("approve", *ids, "--resume"))
+            roles = [word for role in question.roles for word in ("--role", role)]
+            screen.line("  To approve: ", flags.command("approve", *ids, *roles, "--resume"))
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
     if result.wake_at:
         screen.line(f"  {sleeps(result.wake_at)}.")
     if result.status not in ("completed", "waiting") or result.wake_at:
-        limit = limit_met(result.error)
+        limit = limit_met(result)
         screen.line("  To go on: ", flags.command("resume", result.session, *([f"--{limit}", "N"] if limit else [])))
 
 

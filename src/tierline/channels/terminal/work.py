@@ -101,7 +101,7 @@ class Work:
     async def _larger_budget(self) -> Budget | None:
         """After a limit, twice that limit. One that outlasts the run, as a day's does, stays."""
         state = await read_state(self._store, self._bench.session.id)
-        if state.status != "limit" or not (name := limit_met(state.result().error)):
+        if state.status != "limit" or not (name := limit_met(state.result())):
             return None
         limits: dict[str, Any] = state.budget or asdict(self._bench.budget)
         used = state.usage.input_tokens + state.usage.output_tokens if name == "tokens" else 0  # It may be well past.

@@ -4,7 +4,6 @@ A stretch is replayed on the recorded events before it. So a crash, a fork or a 
 """
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,8 @@ from tierline.foundation.stores import archive
 from tierline.orchestration.journal import history
 
 # Endings that the world brought about, and not the agent: the clock, prices, a server that was down.
-_OUTSIDE = re.compile(r"limit of \S+ (seconds|usd)|a cap in dollars cannot be kept|It is required: start it")
-_SET_ASIDE = "A plugin set this reply aside."
+_OUTSIDE = ("seconds", "usd", "usd_per_day", "price")
+_SERVER_DOWN = "It is required: start it"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Recording:
                     self.model = self.model or event.model
                     if context := latest.get(conversation(parent(event.path))):
                         self.contexts[event.seq] = context
-                case e.ModelFinished() if event.error == _SET_ASIDE:
+                case e.ModelFinished() if event.error and not event.failure:
                     raise UsageError(
                         f"A plugin set the reply of event {event.seq} aside, so {os.fspath(file)} does not have it. "
                         "Fork the session before that request, and export the fork."
@@ -83,7 +82,7 @@ def _stretches(events: list[e.Event]) -> Iterator[Stretch]:
         if ending and ending.status == "cancelled":
             while own and _is_closing(own[-1]):
                 own.pop()
-        if ending and (ending.status == "cancelled" or _OUTSIDE.search(ending.error or "")):
+        if ending and (ending.status == "cancelled" or ending.cause in _OUTSIDE or _SERVER_DOWN in f"{ending.error}"):
             ending = None
         yield Stretch(start, origin, list(_with_messages_late(own)), ending)
 

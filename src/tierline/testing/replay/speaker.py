@@ -3,15 +3,13 @@
 from itertools import islice
 
 from tierline.core import events as e
-from tierline.core.errors import ModelError, ModelFailure
+from tierline.core.errors import ModelError
 from tierline.core.messages import Listener, Provider, Reply, Request
 from tierline.orchestration.run import AgentStoppedError
 from tierline.orchestration.spending import SHARE_SPENT
 from tierline.orchestration.thread import Thread
 from tierline.testing.replay.differences import place
 from tierline.testing.replay.tape import Tape
-
-_NO_ROOM = "Nothing more can be left out"
 
 
 class Speaker:
@@ -34,22 +32,12 @@ class Speaker:
             ended = await tape.result(turn)
             if isinstance(ended, e.ModelFinished) and ended.error is None:
                 return ended.reply
-            error = ModelError(getattr(ended, "error", ""), kind=(kind := self._failure(turn)) or "transport")
-            if kind:
+            error = ModelError(getattr(ended, "error", ""), kind=getattr(ended, "failure", None) or "transport")
+            if not self._was_tried_again(turn):
                 raise error
             await listener.failed(error)
 
-    def _failure(self, turn: str) -> ModelFailure | None:
-        """The kind of a failure is not journalled, but shows in what followed it. None if that was another attempt."""
+    def _was_tried_again(self, turn: str) -> bool:
         own = (event for event in self._tape.ahead if f"{place(event.path)}/".startswith(f"{place(self._path)}/"))
-        match next(islice(own, 1, None), None):
-            case e.ModelStarted(path=path) if place(path) == place(turn):
-                return None
-            case e.ValueRecorded(failed=True, value=reason):
-                return "overflow" if _NO_ROOM in reason else "request"
-            case None if "/" in self._path:  # Only an outage stops a subagent and records no failure.
-                return "transport"
-            case None:
-                ending = self._tape.stretch.ending
-                return "overflow" if ending and _NO_ROOM in (ending.error or "") else "request"
-        return "overflow"
+        after = next(islice(own, 1, None), None)
+        return isinstance(after, e.ModelStarted) and place(after.path) == place(turn)
