@@ -63,3 +63,15 @@ class CrashingStore:
 
     async def sessions(self, limit):
         return await self.store.sessions(limit)
+
+    async def ids(self, after, limit):
+        return await self.store.ids(after, limit)
+
+    async def erase(self, lease, record, summary):
+        await self.store.erase(lease, record, summary)
+
+    async def remove(self, lease):
+        await self.store.remove(lease)
+
+    async def reclaim(self):
+        await self.store.reclaim()

@@ -11,7 +11,7 @@ from tierline.core.errors import StoreError
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import MAX_NOTES, Note
 from tierline.core.records import Record
-from tierline.core.store import Letter, Summary
+from tierline.core.store import Letter, Summary, every_id
 from tierline.foundation.stores.memory import MemoryStore
 from tierline.foundation.stores.sqlite import SqliteStore
 from tierline.foundation.threads import in_thread
@@ -195,3 +195,60 @@ async def test_the_ledger_books_only_what_fits_within_its_span_and_takes_correct
     await other.ledger.settle(first.number, 2)
     assert (await book(8, 120)).number is not None
     assert (await book(3, 161)) == (None, 8, 120)
+
+
+async def test_every_session_is_listed_in_order_however_many_pages_that_takes(stores, monkeypatch):
+    store, other = stores
+    monkeypatch.setattr("tierline.core.store.IDS_PAGE", 2)
+    for id in ("é", "b", "🙂", "B", "a b", "\uff21"):
+        await store.append(await store.acquire(id, ignore), [record(1)])
+    await store.acquire("only leased", ignore)
+
+    assert await other.ids("B", 2) == ["a b", "b"]
+    assert [id async for id in every_id(other)] == ["B", "a b", "b", "é", "\uff21", "🙂"]
+
+
+async def two_sessions(store):
+    leases = [await store.acquire(id, ignore) for id in ("one", "two")]
+    for lease in leases:
+        await store.append(lease, [record(1), record(2)], summary=Summary(lease.session, "a", "Goal", "waiting", NOON))
+        await store.post(lease.session, LETTER)
+    return leases[0]
+
+
+async def test_erasing_empties_the_payloads_inbox_and_summary_of_one_session(stores):
+    store, other = stores
+    summary = Summary("one", "", "", "erased", NOON + timedelta(hours=1))
+    await store.erase(await two_sessions(store), record(3), summary)
+    await store.reclaim()
+
+    assert await other.read("one") == [record(1).erased(), record(2).erased(), record(3)]
+    assert (await other.inbox("one"), await other.sessions(1)) == ({}, [summary])
+    assert (await other.read("two"), len(await other.inbox("two"))) == ([record(1), record(2)], 1)
+
+
+async def test_removing_leaves_nothing_of_one_session(stores):
+    store, other = stores
+    await store.remove(await two_sessions(store))
+    await store.reclaim()
+
+    assert (await other.read("one"), await other.inbox("one"), await other.held("one")) == ([], {}, False)
+    assert (await other.ids("", 9), [found.session for found in await other.sessions(9)]) == (["two"], ["two"])
+    assert (await other.read("two"), len(await other.inbox("two"))) == ([record(1), record(2)], 1)
+
+
+async def test_a_lost_lease_neither_erases_nor_removes_nor_counts_for_a_namesake(stores):
+    store, other = stores
+    old = await two_sessions(store)
+    taken = await other.acquire("one", ignore, force=True)
+    for attempt in (store.erase(old, record(3), Summary("one", "", "", "erased", NOON)), store.remove(old)):
+        with pytest.raises(StoreError, match="taken over"):
+            await attempt
+    assert await other.read("one") == [record(1), record(2)]
+
+    await other.remove(taken)
+    await other.acquire("one", ignore)
+    with pytest.raises(StoreError, match="taken over"):
+        await store.append(old, [record(1)])
+    await other.release(taken)
+    assert await store.held("one")

@@ -115,4 +115,6 @@ def _record(path: Path, number: int, text: bytes) -> Record:
 
 
 def _damaged(path: Path, what: str) -> StoreError:
-    return StoreError(f"{path} is not as it was exported: {what}. Restore the file, or export the session again.")
+    return StoreError(
+        f"{path} is not as it was exported: {what}. Restore it or export it again, and let no formatter sort its keys."
+    )

@@ -1,5 +1,6 @@
 """A store that lasts as long as the process, and otherwise behaves as the others do."""
 
+import heapq
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -33,7 +34,7 @@ class MemoryStore:
             found = self._sessions.setdefault(session, _Session())
             if found.on_letter and not force:
                 raise busy(session)
-            found.epoch += 1
+            found.epoch = next(self._numbers)
             found.on_letter = on_letter
             return Lease(session, found.epoch)
 
@@ -49,9 +50,7 @@ class MemoryStore:
         self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
     ) -> None:
         with self._lock:
-            found = self._find(lease.session)
-            if found.epoch != lease.epoch or not found.on_letter:
-                raise fenced(lease.session)
+            found = self._leased(lease)
             found.records += records
             found.summary = summary or found.summary
             for number in taken:
@@ -81,6 +80,31 @@ class MemoryStore:
         with self._lock:
             summaries = [found.summary for found in self._sessions.values() if found.summary]
         return sorted(summaries, key=lambda summary: summary.updated, reverse=True)[:limit]
+
+    async def ids(self, after: str, limit: int) -> Sequence[str]:
+        with self._lock:
+            kept = (id for id, found in self._sessions.items() if id > after and (found.records or found.summary))
+            return heapq.nsmallest(limit, kept)
+
+    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+        with self._lock:
+            found = self._leased(lease)
+            found.records = [*map(Record.erased, found.records), record]
+            found.inbox, found.summary = {}, summary
+
+    async def remove(self, lease: Lease) -> None:
+        with self._lock:
+            self._leased(lease)
+            del self._sessions[lease.session]
+
+    async def reclaim(self) -> None:
+        """There are no files."""
+
+    def _leased(self, lease: Lease) -> _Session:
+        found = self._find(lease.session)
+        if found.epoch != lease.epoch or not found.on_letter:
+            raise fenced(lease.session)
+        return found
 
     def _find(self, session: str) -> _Session:
         return self._sessions.get(session) or _Session()

@@ -24,7 +24,7 @@ from tierline.foundation.stores import sqlite_file
 from tierline.foundation.stores.presence import Presence, alive
 from tierline.foundation.stores.sqlite_ledger import SqliteLedger
 from tierline.foundation.stores.sqlite_notes import SqliteNotes
-from tierline.foundation.threads import spawn
+from tierline.foundation.threads import in_thread, spawn
 
 POLL_SECONDS = 0.05  # How soon a holder hears of a letter from another process.
 
@@ -68,9 +68,9 @@ class SqliteStore:
             if not force and self._held(db, session):
                 raise busy(session)
             (epoch,) = db.execute(
-                "INSERT INTO sessions (name, epoch, holder) VALUES (?, 1, ?) "
+                "INSERT INTO sessions (name, epoch, holder) VALUES (?, ?, ?) "
                 "ON CONFLICT (name) DO UPDATE SET epoch = epoch + 1, holder = excluded.holder RETURNING epoch",
-                (session, self._presence.token),
+                (session, time.time_ns(), self._presence.token),  # Past the epochs of a namesake that was removed.
             ).fetchone()
             lease = Lease(session, epoch)
             self._listeners[lease] = on_letter
@@ -93,17 +93,9 @@ class SqliteStore:
         self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
     ) -> None:
         with self._writing() as db:
-            found = db.execute("SELECT id FROM sessions WHERE name = ? AND epoch = ? AND holder NOTNULL", lease)
-            if not (key := found.fetchone()):
-                raise fenced(lease.session)
-            db.executemany("INSERT INTO events VALUES (?,?,?,?,?,?,?,?,?,?)", [key + record for record in records])
+            _append(db, _leased(db, lease), records, summary)
             for number in taken:
                 db.execute("DELETE FROM inbox WHERE number = ?", (number,))
-            if summary:
-                db.execute(
-                    "UPDATE sessions SET agent = ?, goal = ?, status = ?, updated = ? WHERE id = ?",
-                    (summary.agent, summary.goal, summary.status, summary.updated.isoformat(), *key),
-                )
 
     async def sync(self) -> None:
         try:
@@ -113,12 +105,7 @@ class SqliteStore:
 
     async def read(self, session: str, after: int = 0) -> Sequence[Record]:
         with self._reading() as db:
-            rows = db.execute(
-                "SELECT seq, type, version, at, path, actor, CAST(payload AS BLOB), CAST(salt AS BLOB), hash"
-                " FROM events WHERE session = (SELECT id FROM sessions WHERE name = ?) AND seq > ? ORDER BY seq",
-                (session, after),
-            )
-            return list(map(Record._make, rows))
+            return _read(db, session, after)
 
     async def post(self, session: str, letter: Letter) -> int:
         with self._writing() as db:
@@ -142,6 +129,36 @@ class SqliteStore:
                 (limit,),
             )
             return [Summary._make((*row[:4], datetime.fromisoformat(row[4]))) for row in rows]
+
+    async def ids(self, after: str, limit: int) -> Sequence[str]:
+        with self._reading() as db:
+            rows = db.execute(
+                "SELECT name FROM sessions WHERE name > ? AND typeof(name) = 'text' "
+                "AND (updated NOTNULL OR EXISTS (SELECT * FROM events WHERE session = id)) ORDER BY name LIMIT ?",
+                (after, limit),
+            )
+            return [id for (id,) in rows]
+
+    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+        with self._writing() as db:
+            key = _leased(db, lease)
+            digests = [(old.erased().salt, key, old.seq) for old in _read(db, lease.session, 0)]
+            db.executemany("UPDATE events SET payload = NULL, salt = ? WHERE session = ? AND seq = ?", digests)
+            db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
+            _append(db, key, [record], summary)
+
+    async def remove(self, lease: Lease) -> None:
+        with self._writing() as db:
+            key = _leased(db, lease)
+            db.execute("DELETE FROM events WHERE session = ?", (key,))
+            db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
+            db.execute("DELETE FROM sessions WHERE id = ?", (key,))
+
+    async def reclaim(self) -> None:
+        try:
+            await in_thread(lambda: sqlite_file.rewrite(self.path))
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from None
 
     def _held(self, db: sqlite3.Connection, session: str) -> bool:
         holder, epoch = db.execute("SELECT holder, epoch FROM sessions WHERE name = ?", (session,)).fetchone() or (
@@ -198,6 +215,34 @@ class SqliteStore:
 
     def _failure(self, error: Exception) -> StoreError:
         return StoreError(f"The store {self.path} cannot be used: {error}. Put that right, or name another store.")
+
+
+def _leased(db: sqlite3.Connection, lease: Lease) -> int:
+    """The session's key, if the lease stands."""
+    found = db.execute("SELECT id FROM sessions WHERE name = ? AND epoch = ? AND holder NOTNULL", lease).fetchone()
+    if not found:
+        raise fenced(lease.session)
+    return int(found[0])
+
+
+def _append(db: sqlite3.Connection, key: int, records: Sequence[Record], summary: Summary | None) -> None:
+    db.executemany("INSERT INTO events VALUES (?,?,?,?,?,?,?,?,?,?)", [(key, *record) for record in records])
+    if summary:
+        db.execute(
+            "UPDATE sessions SET agent = ?, goal = ?, status = ?, updated = ? WHERE id = ?",
+            (summary.agent, summary.goal, summary.status, summary.updated.isoformat(), key),
+        )
+
+
+def _read(db: sqlite3.Connection, session: str, after: int) -> list[Record]:
+    # SQLite lets any column hold any type, and some bytes are hashed as the text that is their base64.
+    rows = db.execute(
+        "SELECT seq, CAST(type AS TEXT), version, at, CAST(path AS TEXT), CAST(actor AS TEXT),"
+        " CAST(payload AS BLOB), CAST(salt AS BLOB), hash"
+        " FROM events WHERE session = (SELECT id FROM sessions WHERE name = ?) AND seq > ? ORDER BY seq",
+        (session, after),
+    )
+    return list(map(Record._make, rows))
 
 
 def _close(db: sqlite3.Connection, lock: "threading.RLock", owner: int) -> None:

@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from tierline.core.errors import StoreError
@@ -33,6 +34,7 @@ MIGRATIONS = [
         """CREATE TABLE ledger (
             number INTEGER PRIMARY KEY AUTOINCREMENT, account TEXT NOT NULL, at REAL NOT NULL, amount REAL NOT NULL)""",
         "CREATE INDEX ledger_by_account ON ledger (account, at, amount)",
+        "ALTER TABLE notes ADD COLUMN taint TEXT",
     ],
 ]
 
@@ -42,6 +44,7 @@ def connect(path: Path) -> sqlite3.Connection:
     with suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
     db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db.text_factory = partial(str, errors="replace")  # Damaged text is for the chain to find, and to name its event.
     try:
         db.execute("PRAGMA synchronous = NORMAL")
         version = _version(db, path)
@@ -63,6 +66,17 @@ def sync(path: Path) -> None:
         os.fsync(log)
     finally:
         os.close(log)
+
+
+def rewrite(path: Path) -> None:
+    """Make the file again from its live rows, and empty its log. Deleted rows linger in both until then."""
+    with closing(connect(path)) as db:
+        db.execute("VACUUM")
+        if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            raise StoreError(
+                f"Another program is reading {path}, so what was deleted is still in its files. "
+                "Close that program, and give the same command again."
+            )
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

@@ -1,0 +1,138 @@
+"""`tierline audit`. A journal that does not verify is never passed off as evidence: it is named, and the exit is 1."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from tierline.channels.cli.options import Flags, json_option, store_option
+from tierline.channels.cli.progress import counted
+from tierline.channels.cli.screen import Screen, safe
+from tierline.channels.cli.writing import output_option, written
+from tierline.core.errors import StoreError, UsageError
+from tierline.core.records import Record
+from tierline.core.values import as_text
+from tierline.governance.audit import calls, checking
+from tierline.governance.audit.heads import KEY_VARIABLE, HeadsWriter, load_key, read_heads
+from tierline.orchestration.blocking import block_on
+
+sessions_argument = click.argument("session", nargs=-1)
+key_option = click.option(
+    "--key-file", type=Path, metavar="FILE", help=f"The file that holds the key. By default the key is ${KEY_VARIABLE}."
+)
+# A spreadsheet would take these for a formula, a number or a date, or drop their first character.
+_NOT_TEXT = re.compile(r"\s*[-=+@'＝＋－＠]|\s|[\d.,:/eE%$ -]+$")  # noqa: RUF001
+
+
+@click.group()
+def audit() -> None:
+    """List every call and approval, and prove that the journals are as they were written."""
+
+
+@audit.command()
+@sessions_argument
+@click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="By default jsonl, or csv for a .csv file.")
+@output_option
+@store_option
+def export(session: tuple[str, ...], kind: str | None, output: str | None, store: str | None) -> int:
+    """Write a row for each call. It has the decision, approval and outcome. No SESSION means all."""
+    as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
+    journals = checking.journals(Flags(store).existing_journals(), session)
+    # Without the mark, Excel reads a file in the local code page.
+    header = "\ufeff" * bool(output and output != "-") + _csv_line(calls.Row.__struct_fields__)
+    with written(output) as file:
+
+        def write(id: str, records: Sequence[Record]) -> None:
+            for row in msgspec.to_builtins(calls.rows(id, records)):
+                file.write((_csv_line(row.values()) if as_csv else json.dumps(row) + "\n").encode())
+
+        file.write(header.encode() if as_csv else b"")
+        return block_on(each_sound(journals, write))
+
+
+@audit.command()
+@sessions_argument
+@click.option("--heads", type=Path, metavar="FILE", help="Also hold the journals to what `audit head` wrote.")
+@key_option
+@store_option
+@json_option
+def verify(
+    session: tuple[str, ...], heads: Path | None, key_file: Path | None, store: str | None, as_json: bool
+) -> int:
+    """Check the journals. Names the first event that was changed, removed or moved. No SESSION means all."""
+    if key_file and not heads:
+        raise UsageError("A key is only of use with --heads FILE. Make that file with: tierline audit head")
+    kept = read_heads(load_key(key_file), heads) if heads else ()
+    screen, report = Screen(), block_on(checking.verify(Flags(store).existing_journals(), session, kept))
+    erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
+    if as_json:
+        faults = [fault._asdict() for fault in report.faults]
+        screen.json(msgspec.to_builtins({"ok": not faults} | vars(report) | {"erased": erased, "faults": faults}))
+        return int(bool(faults))
+    for one in report.erased:
+        screen.row(f"Session {one.session}: erased by {one.actor} at {one.at:%Y-%m-%d %H:%M} UTC ({one.reason}).")
+    for fault in report.faults:
+        screen.row(("FAILED ", "bold red"), str(fault))
+    if not report.faults:
+        screen.row(("OK ", "bold green"), f"{counted(report.sessions, 'session')}, {counted(report.events, 'event')}.")
+        screen.row(_coverage(report) if heads else "Without --heads, a journal that was rebuilt or cut short passes.")
+    return int(bool(report.faults))
+
+
+@audit.command()
+@sessions_argument
+@key_option
+@output_option
+@store_option
+def head(session: tuple[str, ...], key_file: Path | None, output: str | None, store: str | None) -> int:
+    """Write where the SESSIONs, or all, end now, under a key. Keep the file away from the store."""
+    key, journals = load_key(key_file), checking.journals(Flags(store).existing_journals(), session)
+    with written(output) as file:
+        heads = HeadsWriter(key, file)
+        code = block_on(each_sound(journals, lambda id, records: heads.add(id, records[-1])))
+        heads.end()
+    Screen().line(f"Wrote {counted(heads.count, 'head')}. To use them: tierline audit verify --heads FILE")
+    return code
+
+
+async def each_sound(journals: AsyncIterator[checking.Checked], use: Callable[[str, Sequence[Record]], None]) -> int:
+    """Use each journal that verifies, and report the others. Returns the exit code."""
+    code = 0
+    async for session, records, fault in journals:
+        try:
+            if not fault:
+                use(session, records)
+        except StoreError as error:  # Such as an event of a later release.
+            fault = checking.Fault(session, None, str(error))
+        if fault:
+            Screen().problem("error", f"{fault} It is left out.")
+            code = 1
+    return code
+
+
+def _coverage(report: checking.Report) -> str:
+    unheaded = report.sessions - report.heads
+    return f"Matching a head: {report.heads:,}, of which {report.grown:,} went on after it. With no head: {unheaded:,}."
+
+
+def _csv_line(values: Iterable[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_cell, values))
+    return line.getvalue()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=safe(as_text(value)) != as_text(value))
+    if isinstance(value, str):
+        return "'" * bool(_NOT_TEXT.match(value)) + safe(value)
+    return "" if value is None else as_text(value)
+
+
+COMMANDS = (audit,)

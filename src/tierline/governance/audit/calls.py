@@ -1,0 +1,111 @@
+"""One row for each call in a journal, at any depth: what was asked for, who let it through, and what came of it."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct, field
+
+from tierline.core import events as e
+from tierline.core.records import Record, copied, unseal
+
+# Said elsewhere in a row, or no part of the evidence.
+_NOT_IN_TRAIL = ("path", "tool", "state", "schema", "options")
+
+
+class Row(Struct):
+    """A call may be decided and asked about more than once. The columns hold the last time, and `trail` all of them."""
+
+    session: str
+    seq: int
+    path: str
+    user: str | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None  # As they were requested.
+    changed_arguments: dict[str, Any] | None = None  # As a plugin or a person left them.
+    effect: str | None = None
+    decision: str | None = None
+    rule: str | None = None
+    question: str | None = None
+    cause: str | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    approver: str | None = None
+    automatic: bool | None = None
+    reason: str | None = None
+    outcome: str | None = None
+    requested_at: datetime | None = None
+    decided_at: datetime | None = None
+    asked_at: datetime | None = None
+    answered_at: datetime | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    copied: bool = False  # All of it happened in the session that this one was forked from.
+    erased: bool = False
+    trail: list[dict[str, Any]] = field(default_factory=list)
+
+
+_TIMES = {
+    e.ToolRequested.type: "requested_at",
+    e.ToolDecided.type: "decided_at",
+    e.QuestionAsked.type: "asked_at",
+    e.QuestionAnswered.type: "answered_at",
+    e.ToolStarted.type: "started_at",
+    e.ToolFinished.type: "finished_at",
+}
+
+
+def rows(session: str, records: Sequence[Record]) -> list[Row]:
+    """The calls of a sound journal, and the questions that workflows asked, in the order in which they began."""
+    found: dict[str, Row] = {}
+    users: dict[str, str | None] = {}  # By the run's path.
+    unsent: dict[str, dict[str, Any]] = {}  # The arguments of calls that have not reached the gateway, by path.
+    copies = copied(records)
+    for record in records:
+        event = unseal(record) if record.payload else None
+        if isinstance(event, e.RunStarted):
+            users.setdefault(event.path, event.user)
+        elif isinstance(event, e.ModelFinished) and event.error is None:
+            unsent |= {f"{event.path}/call{n}": call.arguments for n, call in enumerate(event.reply.tool_calls)}
+        elif record.type.startswith(("tool.", "question.")):
+            if record.path not in found:
+                user, arguments = users.get(record.path.partition("/")[0]), unsent.pop(record.path, None)
+                found[record.path] = Row(session, record.seq, record.path, user, arguments=arguments)
+            row = found[record.path]
+            row.copied, row.erased = record.seq <= copies, event is None
+            _add_envelope(row, record)
+            if event:
+                _add_content(row, event)
+    return list(found.values())
+
+
+def _add_envelope(row: Row, record: Record) -> None:
+    """Who and when, which an erasure leaves."""
+    if record.type in _TIMES:
+        setattr(row, _TIMES[record.type], record.time)
+    if record.type == e.QuestionAsked.type:
+        row.answer = row.approver = row.automatic = row.reason = row.answered_at = None
+    elif record.type == e.QuestionAnswered.type:
+        row.approver = record.actor
+
+
+def _add_content(row: Row, event: e.Event) -> None:
+    match event:
+        case e.ToolRequested():
+            row.tool, row.arguments = event.tool, event.arguments
+            return
+        case e.ToolFinished():
+            row.tool, row.outcome = event.tool, event.outcome
+            return
+        case e.ToolDecided():
+            row.decision, row.rule = event.verdict, event.rule
+        case e.QuestionAsked():
+            row.tool, row.question, row.cause, row.prompt = event.tool, event.id, event.cause, event.prompt
+        case e.QuestionAnswered():
+            row.answer = "withdrawn" if event.withdrawn else "approved" if event.approve else "denied"
+            row.automatic, row.reason = event.automatic, event.reason
+        case e.ToolStarted():
+            row.effect = event.effect
+    if isinstance(event, e.ToolDecided | e.QuestionAnswered) and event.arguments is not None:
+        row.changed_arguments = event.arguments
+    row.trail.append({name: value for name, value in event.to_dict().items() if name not in _NOT_IN_TRAIL})

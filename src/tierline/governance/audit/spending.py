@@ -1,0 +1,78 @@
+"""What a journal's model requests cost. A price that is not known is counted apart, and never as nothing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import date
+from typing import NamedTuple
+
+import msgspec
+
+from tierline.core import events as e
+from tierline.core.errors import StoreError
+from tierline.core.records import Record, copied, erasure, unseal
+
+_READ = (e.RunStarted.type, e.ModelStarted.type, e.ModelFinished.type)
+
+
+class Account(NamedTuple):
+    day: date  # In UTC, when the request began.
+    model: str
+    user: str | None
+
+
+class Spend(msgspec.Struct, frozen=True):
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    known_usd: float = 0.0
+    unpriced: int = 0  # The requests that `known_usd` leaves out.
+
+    def __add__(self, other: "Spend") -> "Spend":
+        return Spend(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+
+
+class _Kept(Spend, frozen=True, kw_only=True):
+    day: date
+    model: str
+    user: str | None
+
+
+def spending(records: Sequence[Record]) -> dict[Account, Spend]:
+    """What a sound journal's own requests used. Those that a fork copied belong to the session that made them."""
+    if erased := erasure(records):
+        try:
+            kept = msgspec.convert(erased.spent, list[_Kept])
+        except msgspec.ValidationError as error:
+            raise StoreError(
+                f"Session {erased.session} has an erasure that Tierline did not write ({error})."
+            ) from None
+        return {
+            Account(one.day, one.model, one.user): msgspec.convert(one, Spend, from_attributes=True) for one in kept
+        }
+    spent: defaultdict[Account, Spend] = defaultdict(Spend)
+    users: dict[int, str | None] = {}
+    begun: dict[str, Account] = {}  # By path.
+    copies, user = copied(records), None
+    for event in (unseal(record) for record in records if record.type in _READ):
+        match event:
+            case e.RunStarted():
+                user = users.setdefault(event.run, event.user)
+            case e.ModelStarted() if event.seq > copies:
+                # One that was cut off may have been charged for, so it stays unpriced unless it finishes.
+                account = begun[event.path] = Account(event.at.date(), event.model, user)
+                spent[account] += Spend(requests=1, unpriced=1)
+            case e.ModelFinished() if event.path in begun:
+                usage = event.reply.usage
+                refused = event.error is not None and not (usage.input_tokens or usage.output_tokens)
+                priced = usage.usd is not None or refused
+                spent[begun.pop(event.path)] += Spend(
+                    0, usage.input_tokens, usage.output_tokens, usage.usd or 0, -priced
+                )
+    return spent
+
+
+def to_keep(records: Sequence[Record]) -> tuple[dict[str, object], ...]:
+    """A journal's spending, as the event that erases it records it."""
+    return tuple(
+        msgspec.to_builtins(key._asdict()) | msgspec.to_builtins(used) for key, used in spending(records).items()
+    )
