@@ -46,7 +46,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
         (b'model = "a"\nMODEL = "b"', "model is set twice"),
         (b'[policy]\ndeny = "order"', "Expected `array`, got `str` - at `policy.deny`"),
         (b"[budget]\nsteps = 0", "steps must be a whole number above 0"),
-        (b"[budget]\nusd = 1", "usd cannot be enforced yet"),
+        (b"[budget]\nusd = 0", "usd must be a number above 0"),
         (b'mode = "yolo"', "mode cannot be 'yolo'. Choose from: plan, ask"),
         (b'strategy = "guess"', "Choose from: react"),
         (b"\nmodel = local", "not valid TOML.*line 2"),

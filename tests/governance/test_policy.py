@@ -1,7 +1,7 @@
 import pytest
 
-from tierline import Policy, tool
-from tierline.governance.policy import strictest
+from tierline import Policy, Rule, tool
+from tierline.governance.policy import NOBODY, strictest
 
 
 def named(name, effect="write"):
@@ -26,13 +26,29 @@ def test_verdicts(policy, name, effect, verdict):
 
 def test_a_policy_that_fails_denies():
     class Broken(Policy):
-        def decide(self, tool, arguments):
+        def decide(self, tool, arguments, caller):
             raise KeyError("units")
 
-    assert strictest([Policy(), Broken()], named("order"), {}).verdict == "deny"
+    decision = strictest([Policy(), Broken()], named("order"), {}, NOBODY)
+    assert (decision.verdict, decision.rule) == ("deny", "the policy failed: KeyError: 'units'")
 
 
-@pytest.mark.parametrize("rules", [{"deny": "order"}, {"ask": [named]}, {"writes": "never"}])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"deny": "order"},
+        {"deny": None},
+        {"deny": [" "]},
+        {"ask": [named]},
+        {"writes": "never"},
+        {"taint": False},
+        {"taint_exempt": "order"},
+        {"taint_exempt": ["shell(git *)"]},
+        {"redact": "sk-[a-z]+"},
+        {"rules": [{"verdict": "deny"}]},
+        {"rules": [Rule("ask", tool="a", name="one"), Rule("deny", tool="b", name="one")]},
+    ],
+)
 def test_a_rule_that_would_match_nothing_by_mistake_is_refused(rules):
     with pytest.raises(ValueError, match="Policy's"):
         Policy(**rules)

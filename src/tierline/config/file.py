@@ -10,29 +10,60 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from tierline.capabilities.shell import SandboxKind
-from tierline.core.context import Verdict
 from tierline.core.errors import UsageError
 from tierline.core.limits import SEARCH_PAST, TOOL_TIMEOUT
+from tierline.core.rules import Containment, Verdict
 from tierline.foundation.models.catalogue import Catalogue, Entry
 from tierline.foundation.models.settings import Settings
 from tierline.governance.budget import Budget
 from tierline.governance.modes import Mode
 from tierline.governance.policy import Policy
+from tierline.governance.rule import Kind, Rule
 from tierline.orchestration.strategies import NAMES as STRATEGIES
 
 NAME = "tierline.toml"
 MAX_BYTES = 1 << 20
 _OTHER_NAMES = {"mcp_servers": "mcp", "mcpservers": "mcp", "servers": "mcp", "type": "transport"}
+_OTHER_NAMES |= {"action": "verdict", "decision": "verdict", "if": "when", "condition": "when", "examples": "match"}
+_Names = str | tuple[str, ...] | None
+
+
+class RuleTable(Struct, frozen=True):
+    verdict: Kind
+    name: str | None = None
+    tool: _Names = None
+    server: _Names = None
+    effect: _Names = None
+    label: _Names = None
+    when: str | None = None
+    path: _Names = None
+    agent: _Names = None
+    role: _Names = None
+    unless_role: _Names = None
+    expires: float | None = None
+    approver: str | None = None
+    per_minute: int | None = None
+    at_once: int | None = None
+    match: _Names = None
+    not_match: _Names = None
+
+    def build(self) -> Rule:
+        return Rule(**msgspec.structs.asdict(self))
 
 
 class PolicyTable(Struct, frozen=True):
     allow: tuple[str, ...] = ()
     ask: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    rules: tuple[RuleTable, ...] = ()
     writes: Verdict = "ask"
+    taint: Containment = "ask"
+    taint_exempt: tuple[str, ...] = ()
+    redact: tuple[str, ...] = ()
 
     def build(self) -> Policy:
-        return Policy(**msgspec.structs.asdict(self))
+        built: dict[str, Any] = {"rules": [rule.build() for rule in self.rules]}
+        return Policy(**msgspec.structs.asdict(self) | built)
 
 
 class BudgetTable(Struct, frozen=True):
@@ -40,6 +71,7 @@ class BudgetTable(Struct, frozen=True):
     tokens: int | None = None
     usd: float | None = None
     seconds: float | None = None
+    usd_per_day: float | None = None
 
     def __post_init__(self) -> None:
         self.build(Budget.steps)
@@ -146,6 +178,8 @@ class Config(Struct, frozen=True):
     knowledge: KnowledgeTable | None = None
 
     def __post_init__(self) -> None:
+        # A pattern is tried on samples, which can take any time, so that waits until the folder is trusted.
+        msgspec.structs.replace(self.policy, redact=()).build()
         for name, table in self.providers.items():
             if not isinstance(table, dict):
                 raise UsageError(f"each provider needs a table of its own, as in [providers.NAME], but {name} is none.")
@@ -195,6 +229,8 @@ def _nested(key: str, value: Any, kind: Any) -> Any:
     choices = STRATEGIES if key == "strategy" else get_args(kind) if get_origin(kind) is Literal else ()
     if choices and isinstance(value, str) and (value := value.strip().lower()) not in choices:
         raise UsageError(f"{key} cannot be {value!r:.60}. Choose from: {', '.join(choices)}.")
+    if key == "rules":
+        return _rules(value)
     shape = next((one for one in (kind, *get_args(kind)) if isinstance(one, type) and issubclass(one, Struct)), None)
     if not shape or not isinstance(value, dict):
         return value
@@ -211,10 +247,27 @@ def _nested(key: str, value: Any, kind: Any) -> Any:
     return tables
 
 
+def _rules(tables: Any) -> list[RuleTable]:
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise UsageError("each rule needs a table of its own, headed [[policy.rules]] with two brackets.")
+    rules = []
+    for number, table in enumerate(tables, 1):
+        where = f"rule {number} of [[policy.rules]]"
+        keys = _keys(table, RuleTable, f"in {where}")
+        try:
+            rules.append(msgspec.convert(keys, RuleTable))
+            rules[-1].build()
+        except (UsageError, msgspec.ValidationError) as error:
+            raise UsageError(f"{where} is wrong: {str(error).rstrip('.')}.") from None
+    return rules
+
+
 def _hint(key: str, known: list[str]) -> str:
     if key in _OTHER_NAMES and _OTHER_NAMES[key] in known:
         return f"Did you mean {_OTHER_NAMES[key]}?"
-    if key in Config.__struct_fields__:
+    if key in PolicyTable.__struct_fields__ and "verdict" in known:
+        return "Move it under [policy], above the first [[policy.rules]]."
+    if key in Config.__struct_fields__ and not ("verdict" in known and key == "tools"):
         return "Move it above the first [table]."
     if key in Settings.__struct_fields__:
         return "Move it under [model_settings]."

@@ -45,6 +45,8 @@ def inspect_folder(file: Path | None, *, named: bool) -> Inspection:
             server.arguments(folder.root)
         except UnusableError as error:
             problems.append(error.problem)
+    if not awaiting:  # Only then are its patterns tried.
+        _check(folder, problems, "policy", config.policy.build)
     tools = _tools(folder, problems)
     return Inspection(folder, tools, list(read_guidance(Path.cwd(), problems)), awaiting, problems)
 

@@ -15,7 +15,8 @@ from tierline.core.plugin import Plugin
 from tierline.core.tools import Tool
 from tierline.foundation.models.model import Model, provider_of
 from tierline.foundation.user_files import Problem
-from tierline.governance.policy import Policy, matches
+from tierline.governance.policy import Withholding
+from tierline.governance.rule import matches
 
 ALIASES = {
     "haiku": "claude-haiku-5-5",
@@ -54,7 +55,7 @@ def subagent(file: AgentFile, main: AgentSpec, skills: Skills, guidance: str, pr
         model,
         "\n\n".join(filter(None, parts)),
         toolsets=() if file.tools == () else (Subset(main, partial(_keeps, file)),),
-        policy=Policy(deny=_denied(file), writes=file.writes),  # For the calls that its composite tools make.
+        policy=Withholding(deny=_denied(file), writes=file.writes),  # For the calls that its composite tools make.
         plugins=(TurnLimit(file.name, file.max_turns),) if file.max_turns else (),
         search_past=main.search_past,
     )

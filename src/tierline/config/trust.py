@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tierline.config.file import NAME, Config
+from tierline.config.file import NAME, Config, PolicyTable
 from tierline.config.folder import Folder
 from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
@@ -71,8 +71,13 @@ def powers(folder: Folder) -> list[str]:
     """All that needs trust."""
     config = folder.config
     servers = [f"{name} at {table.get('base_url', 'its usual URL')}" for name, table in config.providers.items()]
+    allowing = [str(rule.build()) for rule in config.policy.rules if rule.verdict == "allow"]
     wanted = {
         f"policy.allow ({', '.join(config.policy.allow)})": config.policy.allow,
+        f"policy.rules ({'; '.join(allowing)})": allowing,
+        f"policy.taint ({config.policy.taint})": config.policy.taint != "ask",
+        f"policy.taint_exempt ({', '.join(config.policy.taint_exempt)})": config.policy.taint_exempt,
+        f"policy.redact (hides {', '.join(config.policy.redact)} from the journal)": config.policy.redact,
         "policy.writes (allow)": config.policy.writes == "allow",
         f"mode ({config.mode})": config.mode in LOOSE,
         f"sandbox ({config.sandbox})": config.sandbox in LOOSE,
@@ -90,7 +95,8 @@ def without_powers(folder: Folder) -> Folder:
     """What applies without trust. Rules that ask or deny still do, since they can only make a run safer."""
     config = folder.config
     writes = config.policy.writes if config.policy.writes != "allow" else "ask"
-    policy = replace(config.policy, allow=(), writes=writes)
+    rules = tuple(rule for rule in config.policy.rules if rule.verdict != "allow")
+    policy = PolicyTable(ask=config.policy.ask, deny=config.policy.deny, rules=rules, writes=writes)
     settings = replace(config.model_settings, headers={}, extra_body={}, price=None)
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge

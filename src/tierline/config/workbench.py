@@ -28,7 +28,7 @@ from tierline.core.store import Store, Summary
 from tierline.core.tools import Tool
 from tierline.foundation.attachments import Files
 from tierline.governance.budget import Budget
-from tierline.governance.modes import Mode, covers, suggest
+from tierline.governance.modes import Mode, covers, singled_out, suggest
 from tierline.orchestration.commands import approve_unseen, new_id
 from tierline.orchestration.session import Session
 
@@ -104,10 +104,12 @@ class Workbench:
         """It applies from the next `run` or `resume` on."""
         self._setup.set_model(spec)
 
-    def run(self, text: str, files: Files = ()) -> AsyncGenerator[Event, None]:
+    def run(
+        self, text: str, files: Files = (), *, user: str | None = None, roles: tuple[str, ...] = ()
+    ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
         session = self.session
-        return self._answering(session, session.stream(text, files=files))
+        return self._answering(session, session.stream(text, files=files, user=user, roles=roles))
 
     async def resume(self, budget: Budget | None = None) -> AsyncGenerator[Event, None]:
         """As `Session.stream_resume`, without the questions that need no person."""
@@ -140,13 +142,14 @@ class Workbench:
 
     def always(self, question: Question | QuestionAsked) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""
-        return suggest(question.tool, question.arguments) if self._allowances and self._routine(question) else []
+        offered = self._allowances and self._routine(question) and not singled_out(question.prompt)
+        return suggest(question.tool, question.arguments) if offered else []
 
     def allows(self, question: Question | QuestionAsked) -> bool:
         """Whether `resume` would answer it, as it does once "always allow" was said of a call like it."""
         if not self._routine(question):
             return False
-        rules = self._allowances.rules() if self._allowances else []
+        rules = self._allowances.rules() if self._allowances and not singled_out(question.prompt) else []
         return self._yes or (bool(rules) and covers(rules, question.tool, question.arguments))
 
     def preview(self, question: Question) -> list[Change]:
@@ -184,7 +187,7 @@ class Workbench:
 
     async def tools(self) -> list[tuple[Tool, Verdict]]:
         """Each with the verdict on a call that no rule singles out. This starts the MCP servers, to ask for theirs."""
-        return [(tool, self._setup.permissions.decide(tool, {}).verdict) for tool in await self._setup.tools()]
+        return self._setup.permissions.usual(await self._setup.tools())
 
     @property
     def skills(self) -> list[tuple[str, str]]:

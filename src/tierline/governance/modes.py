@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import msgspec
+
 from tierline.core.errors import UsageError
-from tierline.core.rules import Caller, Containment, Decision
+from tierline.core.rules import Caller, Containment, Decision, Verdict
 from tierline.core.tools import Tool
 from tierline.governance.command_rules import SHELL, allowing, reading
 from tierline.governance.commands import Words
 from tierline.governance.policy import NOBODY, Policy
+from tierline.governance.rule import BY_RULE
 
 Mode = Literal["plan", "ask", "auto-edit", "full"]
 MODES: dict[Mode, str] = {
@@ -46,6 +49,8 @@ class Permissions:
         if mode not in MODES:
             raise UsageError(f"There is no mode named {mode!r}. Choose from: {', '.join(MODES)}.")
         self.policy, self.mode = policy, mode
+        self._strict = replace(policy, writes=policy.writes or "ask")
+        self._free = replace(policy, writes="allow") if self._strict.writes == "ask" else None
 
     @property
     def redact(self) -> Sequence[str]:
@@ -58,13 +63,25 @@ class Permissions:
         return self.policy.idle(tools, complete=complete)
 
     def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
-        mode, writes = self.mode, self.policy.writes or "ask"
+        mode = self.mode
         if mode == "plan" and tool.changes_things and not _only_looks(tool, arguments):
             return Decision("deny", _PLAN)
-        if writes == "ask" and (mode in ("plan", "full") or (mode == "auto-edit" and "edits" in tool.labels)):
-            decision = replace(self.policy, writes="allow").decide(tool, arguments, caller)
-            return Decision("allow", f"{mode} mode") if decision.rule == "allow writes" else decision
-        return replace(self.policy, writes=writes).decide(tool, arguments, caller)
+        if self._free and (mode in ("plan", "full") or (mode == "auto-edit" and "edits" in tool.labels)):
+            decision = self._free.decide(tool, arguments, caller)
+            by_mode = decision.rule == "allow writes"
+            return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision
+        return self._strict.decide(tool, arguments, caller)
+
+    def usual(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
+        """Each tool with the verdict on a call that no rule singles out by its arguments."""
+        rules = [rule for rule in self.policy.rules if not (rule.when or rule.path)]
+        general = Permissions(replace(self.policy, rules=rules), self.mode)
+        return [(tool, general.decide(tool, {}).verdict) for tool in tools]
+
+
+def singled_out(prompt: str) -> bool:
+    """Whether a `Rule` asked this question. "Always allow" was said of other calls, and does not cover it."""
+    return f"({BY_RULE}`" in prompt
 
 
 def suggest(tool: str, arguments: dict[str, Any]) -> list[str]:

@@ -1,81 +1,150 @@
 """Says whether a call may run, must be approved or is refused. The strictest rule that matches wins."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import Any
+from functools import cached_property
+from typing import Any, get_args
+
+from msgspec.structs import replace
 
 from tierline.core.errors import UsageError, describe
 from tierline.core.rules import Caller, Containment, Decision, Rules, Verdict
 from tierline.core.tools import Tool
+from tierline.foundation.redaction import checked_pattern
 from tierline.governance.command_rules import SHELL, allowing, catching, command_rules
+from tierline.governance.doubt import Doubt
+from tierline.governance.idleness import problems
+from tierline.governance.rule import BY_RULE, UNREAD_COMMAND, Rule, matches, runs_commands
 
 STRICTEST_FIRST: tuple[Verdict, ...] = ("deny", "ask", "allow")
 NOBODY = Caller()
 UNRESTRICTED = Decision("allow", "default")
+MAX_RULES = 1000
+_UNCONFINED = Decision("ask", "there is no sandbox here")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Rules by tool name, with `*` and `?` as wildcards and in any letter case, or by command: `shell(git *)`.
+    """Which calls run, which a person must approve and which are refused.
 
-    `writes` is the verdict for a tool that changes things and that no rule names. Unset, it is "allow" in a program
-    and "ask" on the command line, and "ask" for the other commands once some are allowed.
+    Args:
+        allow: Tool names, with `*` and `?` as wildcards and in any letter case, or commands: `shell(git *)`.
+        ask: Likewise.
+        deny: Likewise.
+        rules: For what a name cannot say: arguments, paths, callers, terms of approval and rates.
+        writes: The verdict for a tool that changes things and that no rule matches. Unset, it is "allow" in a program
+            and "ask" on the command line, and "ask" for the other commands once some are allowed.
+        taint: What a write or a send does after an untrusted read: "ask" (the default), "quiet" or "off".
+        taint_exempt: Names of the tools that this leaves alone.
+        redact: Regular expressions for secrets, to keep them from the journal and the model.
     """
 
     allow: Sequence[str] = ()
     ask: Sequence[str] = ()
     deny: Sequence[str] = ()
+    rules: Sequence[Rule] = ()
     writes: Verdict | None = None
     taint: Containment | None = None
     taint_exempt: Sequence[str] = ()
     redact: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for verdict in STRICTEST_FIRST:
-            given = getattr(self, verdict)
-            names = () if isinstance(given, str) else tuple(given)
-            if isinstance(given, str) or not all(isinstance(name, str) for name in names):
-                raise UsageError(f'Policy\'s {verdict} must be a list of tool names, such as ["order"].')
-            command_rules(names)  # Raises for one that is malformed.
-            object.__setattr__(self, verdict, names)
-        if self.writes not in (None, *STRICTEST_FIRST):
-            raise UsageError(f"Policy's writes must be one of {STRICTEST_FIRST}, not {self.writes!r}.")
+        for key in (*STRICTEST_FIRST, "taint_exempt"):
+            if not all(name.strip() for name in self._listed(key, str, 'tool names, such as ["order"]')):
+                raise UsageError(f"Policy's {key} has an empty name. Remove it.")
+            command_rules(getattr(self, key))  # Raises for one that is malformed.
+        if command_rules(self.taint_exempt):
+            raise UsageError("Policy's taint_exempt takes the names of tools, and no commands.")
+        for pattern in self._listed("redact", str, "regular expressions, as text"):
+            checked_pattern(pattern)
+        if len(self._listed("rules", Rule, 'rules, such as [Rule("ask", tool="order")]')) > MAX_RULES:
+            raise UsageError(f"Policy's rules may be {MAX_RULES:,} at most. Give one rule a list of tools.")
+        for name, uses in Counter(rule.name for rule in self.rules if rule.name).most_common(1):
+            if uses > 1:
+                raise UsageError(f"Policy's rules have the name {name!r} twice. Give each its own.")
+        for key, known in (("writes", STRICTEST_FIRST), ("taint", get_args(Containment))):
+            if getattr(self, key) not in (None, *known):
+                raise UsageError(f"Policy's {key} must be one of {known}, not {getattr(self, key)!r}.")
 
     def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
-        decision = self._by_rule(tool, arguments) or self._by_default(tool)
+        decision = self._by_name(tool, arguments)
+        decision = self._by_rules(tool, arguments, caller, decision) if self.rules else decision or self._usual(tool)
         if decision.verdict != "deny" and "unconfined" in tool.labels:
-            return Decision("ask", "there is no sandbox here")
+            return combined([_UNCONFINED, decision])
         return decision
 
     def containment(self, tool: Tool) -> Containment | None:
         return "off" if any(matches(pattern, tool.name) for pattern in self.taint_exempt) else self.taint
 
     def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        return []
+        subjects = [(f"The rule `{rule}`", rule) for rule in (*self.listed, *self.rules)]
+        subjects += [(f"`taint_exempt {name.strip()}`", Rule("allow", tool=name)) for name in self.taint_exempt]
+        return [found for subject, rule in subjects for found in problems(subject, rule, tools, complete=complete)]
 
-    def _by_rule(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
-        runs_commands = SHELL in tool.spellings or "command" in tool.labels
+    @cached_property
+    def listed(self) -> list[Rule]:
+        """The three lists, as rules."""
+        return [Rule(verdict, tool=name) for verdict in STRICTEST_FIRST for name in getattr(self, verdict)]
+
+    def _listed(self, key: str, kind: type, what: str) -> tuple[Any, ...]:
+        given = getattr(self, key)
+        items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
+        if not all(isinstance(item, kind) for item in items):
+            raise UsageError(f"Policy's {key} must be a list of {what}.")
+        object.__setattr__(self, key, items)
+        return items
+
+    def _by_name(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
+        commands = runs_commands(tool)
         for verdict in STRICTEST_FIRST[:2]:
             rules = getattr(self, verdict)
             named = next((rule for rule in rules if any(matches(rule, name) for name in tool.spellings)), None)
-            if rule := named or (runs_commands and catching(rules, arguments)):
+            if rule := named or (commands and catching(rules, arguments)):
                 return Decision(verdict, f"{verdict} {rule}")
         allowed = [rule for rule in self.allow if matches(rule, tool.name)][:1]
         allowed = allowed or (allowing(self.allow, arguments) if tool.name == SHELL else [])
         if self.writes == "deny" and not allowed:
             return None  # Doubt must not soften that into a question.
-        if runs_commands and (rule := catching([*self.deny, *self.ask], arguments, doubt=True)):
-            return Decision("ask", f"it may come under {rule}")
-        return Decision("allow", f"allow {', '.join(allowed)}") if allowed else None
+        return self._in_doubt(tool, arguments) or (
+            Decision("allow", f"allow {', '.join(allowed)}") if allowed else None
+        )
 
-    def _by_default(self, tool: Tool) -> Decision:
-        writes = self.writes or ("ask" if tool.name == SHELL and command_rules(self.allow) else None)
+    def _in_doubt(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
+        rule = runs_commands(tool) and catching([*self.deny, *self.ask], arguments, doubt=True)
+        return Decision("ask", f"it may come under {rule}") if rule else None
+
+    def _by_rules(self, tool: Tool, arguments: dict[str, Any], caller: Caller, named: Decision | None) -> Decision:
+        sure: list[Decision] = []
+        besides: list[Decision] = []  # These add to the verdict that there would be, and never take its place.
+        for rule in self.rules:
+            truth = rule.judge(tool, arguments, caller)
+            if truth is True:
+                (besides if rule.verdict == "limit" else sure).append(rule.decision)
+            elif isinstance(truth, Doubt) and rule.restricts:
+                verdict = "ask" if truth is UNREAD_COMMAND and rule.verdict == "deny" else rule.decision.verdict
+                besides.append(replace(rule.decision, verdict=verdict, rule=f"{rule.decision.rule}, as {truth.why}"))
+        if sure and not named:
+            named = self._in_doubt(tool, arguments)
+        found = [*sure, *filter(None, [named])] or [self._usual(tool)]
+        # Of equal verdicts the first is named, which is to be a rule's, and never a limit's.
+        ordered = sorted([*found, *besides], key=lambda one: (bool(one.rates), not one.rule.startswith(BY_RULE)))
+        return combined(ordered)
+
+    def _usual(self, tool: Tool) -> Decision:
+        writes = self.writes or ("ask" if tool.name == SHELL and command_rules(self._allowed()) else None)
         return Decision(writes, f"{writes} writes") if writes and tool.changes_things else UNRESTRICTED
 
+    def _allowed(self) -> Iterator[str]:
+        yield from self.allow
+        yield from (name for rule in self.rules if not rule.restricts for name in rule.tool or ())
 
-def matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(name.lower(), pattern.strip().lower())
+
+class Withholding(Policy):
+    """Denies the tools that an agent was not given either, so it is no slip that its rules match none."""
+
+    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        return []
 
 
 def strictest(policies: Sequence[Rules], tool: Tool, arguments: dict[str, Any], caller: Caller) -> Decision:

@@ -8,14 +8,19 @@ from typing import Any
 import click
 
 from tierline.channels.cli import (
+    auditing,
     chatting,
     completing,
+    costing,
     doctor,
     editing,
     evaluating,
+    explaining,
     inspecting,
+    keeping,
     models,
     reading,
+    replaying,
     rewinding,
     running,
     serving,
@@ -61,12 +66,16 @@ for module in (
     serving,
     editing,
     evaluating,
+    replaying,
     inspecting,
+    explaining,
     completing,
 ):
     for command in module.COMMANDS:
         cli.add_command(command)
-for command in (cli, *cli.commands.values()):
+for command in (*auditing.COMMANDS, *keeping.COMMANDS, *costing.COMMANDS):
+    cli.add_command(command)
+for command in (cli, *cli.commands.values(), *auditing.audit.commands.values()):
     for parameter in command.params:
         if parameter.name == "session":
             parameter.type = completing.SessionId()

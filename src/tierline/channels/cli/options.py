@@ -24,12 +24,16 @@ from tierline.governance.modes import MODES, Mode
 from tierline.orchestration.agent import Agent
 
 F = TypeVar("F", bound=Callable[..., Any])
+LIMITS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
 
 store_option = click.option(
     "--store", metavar="PATH", help="The journal's file. By default $TIERLINE_STORE, or else this folder's own."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
 by_option = click.option("--by", metavar="NAME", help="Who is acting, for the record. By default your login name.")
+role_option = click.option(
+    "--role", "roles", metavar="ROLE", multiple=True, help="A role that you have, for policy. Repeatable."
+)
 
 
 def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -58,6 +62,7 @@ run_options = _together(
     click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
     click.option("--steps", type=int, help="The run's limit of model requests."),
     click.option("--tokens", type=int, help="The run's limit of tokens."),
+    click.option("--usd", type=float, help="The run's limit of dollars."),
     click.option("--seconds", type=float, help="The run's limit of time."),
     click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about."),
     store_option,
@@ -79,6 +84,7 @@ class Flags:
     sandbox: SandboxKind | None = None
     steps: int | None = None
     tokens: int | None = None
+    usd: float | None = None
     seconds: float | None = None
     yes: bool = False
     as_json: bool = False
@@ -108,7 +114,7 @@ class Flags:
 
     def budget(self, current: Budget) -> Budget | None:
         """The current budget with the limits that were given, or None if none was."""
-        given = {name: value for name in ("steps", "tokens", "seconds") if (value := getattr(self, name)) is not None}
+        given = {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
         return replace(current, **given) if given else None
 
     def command(self, *words: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import ask, show_question
-from tierline.channels.cli.options import LIMITS, Flags, role_option, run_options
+from tierline.channels.cli.options import Flags, role_option, run_options
 from tierline.channels.cli.progress import Progress, limit_met, sleeps, sum_up
 from tierline.channels.cli.screen import Screen
 from tierline.config.setup import recorded

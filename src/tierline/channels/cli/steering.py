@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import parse_arguments
-from tierline.channels.cli.options import Flags, by_option, run_options, store_option
+from tierline.channels.cli.options import Flags, by_option, role_option, run_options, store_option
 from tierline.channels.cli.running import follow, reopen
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import SessionBusyError, UsageError
@@ -21,6 +21,7 @@ from tierline.orchestration.commands import Commands
 @click.option("--arguments", metavar="JSON", help="Change these arguments, and approve the call so.")
 @click.option("--resume", "resuming", is_flag=True, help="Then go on with the run.")
 @by_option
+@role_option
 @run_options
 def approve(
     session: str,
@@ -30,6 +31,7 @@ def approve(
     arguments: str | None,
     resuming: bool,
     by: str | None,
+    roles: tuple[str, ...],
     **given: Any,
 ) -> int:
     """Approve or deny the call that a QUESTION of a SESSION asks about."""
@@ -38,7 +40,7 @@ def approve(
         open_questions = block_on(Commands(flags.existing_journals(), session).questions())
         asked = next((item.arguments for item in open_questions if item.id == question), {})
         edited = asked | parse_arguments(arguments)
-    reply = {"approve": not deny, "reason": reason, "arguments": edited, "by": by}
+    reply = {"approve": not deny, "reason": reason, "arguments": edited, "by": by, "roles": roles}
     return _reply(flags, session, question, reply, "Denied" if deny else "Approved", resuming)
 
 

@@ -1,0 +1,73 @@
+"""Finds the rules that guard nothing, or not what was meant. A slip in a name must not pass for protection."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tierline.core.tools import Tool
+from tierline.governance.arguments import lacking
+from tierline.governance.command_rules import command_rule
+from tierline.governance.doubt import Doubt
+from tierline.governance.paths import takes_paths
+from tierline.governance.rule import Rule, matches, runs_commands
+
+NEAR = 0.8  # How alike two names must be for one to be a slip for the other.
+# The runtime offers these only at times, so they are in no list of an agent's tools.
+_PASSING = ("read_more", "search_tools", "run_code", "find_functions", "adopt_plan")
+
+
+def problems(subject: str, rule: Rule, tools: Sequence[Tool], *, complete: bool) -> Iterator[str]:
+    """`subject` is how a sentence about the rule begins."""
+    named = list(_unknown_names(rule, tools))
+    for name, kind, near in named:
+        if near or complete:
+            which = "" if subject.endswith(f" {name}`") else f" {name}"
+            yield f"{subject} matches no {kind}{which and ' named'}{which}.{near}"
+    covered = [tool for tool in tools if rule.covers(tool)]
+    if rule.path:
+        covered = [tool for tool in covered if takes_paths(tool) or (rule.restricts and runs_commands(tool))]
+    if rule.verdict == "limit":
+        covered = [tool for tool in covered if tool.effect != "composite"]
+    if covered:
+        yield from _unknown_arguments(subject, rule, covered, complete=complete)
+    elif complete and not named and not any(name in _PASSING for name in rule.tool or ()):
+        sort = " that takes a path" if rule.path else " that can be limited" if rule.verdict == "limit" else ""
+        yield f"{subject} matches no tool{sort}."
+
+
+def _unknown_names(rule: Rule, tools: Sequence[Tool]) -> Iterator[tuple[str, str, str]]:
+    servers = {tool.source for tool in tools if tool.source}
+    for pattern in rule.server or ():
+        if not any(matches(pattern, server) for server in servers):
+            yield pattern, "server", _nearest(pattern, servers)
+    for pattern in rule.tool or ():
+        alone = Rule(rule.verdict if rule.verdict == "allow" else "deny", tool=pattern)
+        alone = replace(alone, server="*") if rule.server else alone
+        if not any(map(alone.covers, tools)) and not any(matches(pattern, name) for name in _PASSING):
+            # An allow rule may have a server's own name for a tool, where ours is needed.
+            ours = [f" Did you mean {tool.name}?" for tool in tools if tool.source and matches(pattern, tool.alias)]
+            names = () if command_rule(pattern) else (name for tool in tools for name in tool.spellings)
+            yield pattern, "tool", ours[0] if ours else _nearest(pattern, names)
+
+
+def _unknown_arguments(subject: str, rule: Rule, covered: list[Tool], *, complete: bool) -> Iterator[str]:
+    if not (condition := rule.condition):
+        return
+    for route in dict.fromkeys(condition.routes):
+        without = [(tool, found) for tool in covered if (found := lacking(tool.spec.parameters, route))]
+        if not without:
+            continue
+        tool, (name, others) = without[0]
+        near = _nearest(name, others)
+        # A tool that lacks it is in doubt at every call, unless the condition first asks whether it is there.
+        caught = rule.restricts and isinstance(condition.holds({}), Doubt)
+        if caught or (len(without) == len(covered) and (complete or near or tool.name in (rule.tool or ()))):
+            more = f" and {len(without) - 1} more do" if len(without) > 1 else " does"
+            effect = " So it may catch every call." if caught else ""
+            yield f"{subject} reads the argument {name}, which {tool.name}{more} not have.{effect}{near}"
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    spelt = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(name.strip().lower()[:200], spelt, n=1, cutoff=NEAR)
+    return f" Did you mean {spelt[near[0]]}?" if near else ""
