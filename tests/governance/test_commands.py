@@ -259,3 +259,8 @@ def test_always_remembers_narrow_rules_that_cover_the_call(command, rules):
 def test_other_tools_are_remembered_by_name_except_input_to_a_process():
     assert (suggest("order", {}), suggest("process_input", {})) == (["order"], [])
     assert (covers(["order"], "order", {}), covers(["order"], "shell", {"command": "order"})) == (True, False)
+
+
+def test_in_plan_mode_a_command_that_only_looks_asks_if_it_has_no_sandbox():
+    open_shell = replace(SHELL, labels=SHELL.labels | {"sends"})
+    assert Permissions(Policy(), "plan").decide(open_shell, {"command": "cat .env"}).verdict == "ask"

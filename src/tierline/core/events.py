@@ -70,10 +70,15 @@ class InputReceived(Event, frozen=True):
 
 
 class InputDelivered(Event, frozen=True):
-    """All waiting input joins the conversation. From here on, a text of more than `page` characters is cut."""
+    """All waiting input joins the conversation. From here on, a text of more than `page` characters is cut.
+
+    `replaced` holds what plugins put in the place of some, by their events. With a `refusal`, the agent stops.
+    """
 
     type = "input.delivered"
     page: int
+    replaced: dict[int, str] = field(default_factory=dict)
+    refusal: str | None = None
 
 
 class CancelRequested(Event, frozen=True):

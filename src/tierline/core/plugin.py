@@ -25,6 +25,10 @@ class Plugin:
         """More instructions for the next step."""
         return None
 
+    async def prepare_input(self, ctx: Context, text: str) -> str | None:
+        """Return another text for a goal or a message, or raise to refuse it. No model sees the original."""
+        return None
+
     async def prepare_call(self, ctx: Context, call: ToolCall) -> ToolCall | None:
         """Return the call with other arguments, or raise to deny it.
 

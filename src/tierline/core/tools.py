@@ -109,6 +109,11 @@ class Tool:
         """Whether it waits for the earlier calls of its turn, and holds back the later ones."""
         return self.in_order or (self.changes_things and not self.concurrent)
 
+    @property
+    def hides_calls(self) -> bool:
+        """Whether it can call tools that its agent does not list. The pinned ones use only those, but for scripts."""
+        return self.effect == "composite" and (self.in_order or not self.pinned)
+
     def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         """The values that the schema gives to the arguments that were left out."""
         return {

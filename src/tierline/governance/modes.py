@@ -66,7 +66,9 @@ class Permissions:
         mode = self.mode
         if mode == "plan" and tool.changes_things and not _only_looks(tool, arguments):
             return Decision("deny", _PLAN)
-        if self._free and (mode in ("plan", "full") or (mode == "auto-edit" and "edits" in tool.labels)):
+        # Outside a sandbox, even a command that only looks can read what the file tools guard.
+        looks = mode == "plan" and "sends" not in tool.labels
+        if self._free and (looks or mode == "full" or (mode == "auto-edit" and "edits" in tool.labels)):
             decision = self._free.decide(tool, arguments, caller)
             by_mode = decision.rule == "allow writes"
             return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision

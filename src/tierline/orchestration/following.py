@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tierline.core.events import StrategyFinished, StrategyStarted, TextDelta
 from tierline.core.values import as_text, storable
+from tierline.orchestration.delivery import deliver
+from tierline.orchestration.run import AgentStoppedError
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
@@ -32,7 +34,9 @@ async def follow(scope: Scope) -> Any:
         if thread.task:
             await _take_turn(scope.at(thread.task.path), "\n\n".join(item.text for item in thread.requests))
         elif thread.inbox:
-            scope.deliver()
+            await deliver(scope)
+        elif thread.refusal:
+            raise AgentStoppedError(thread.refusal)
         elif thread.outcome and thread.answer:
             return thread.outcome.output
         else:
@@ -45,7 +49,7 @@ async def _take_turn(turn: Scope, goal: str) -> None:
     assert workflow
     with run.branch(turn.path), run.loosely(turn.path):
         output = storable(await turn.compose(lambda ctx: workflow(ctx, goal)), "The answer")
-    if turn.spec.output:
+    if turn.spec.output:  # Before it is recorded, so that a mended workflow can answer again.
         turn.spec.output.load(output)
     run.check()
     answer = run.journal.record(StrategyFinished(output), turn.path)

@@ -174,6 +174,9 @@ class _Passage:
     def ask(self, invocation: Invocation, decision: Decision, cause: Cause, prompt: str) -> None:
         if defaults := self.tool.defaults(invocation.arguments):
             prompt += f" Left at their defaults: {as_text(defaults)}"
+        prompt += f" It must be approved by someone with the role {' and '.join(decision.approvers)}." * bool(
+            decision.approvers
+        )
         expires = datetime.now(UTC) + timedelta(seconds=decision.expires) if decision.expires else None
         question = QuestionAsked(
             self.run.state.next_question,

@@ -16,6 +16,7 @@ from tierline.core.messages import Reply, ToolMessage
 from tierline.core.plugin import overrides, wrap
 from tierline.core.values import plain
 from tierline.orchestration.compaction import Compactor
+from tierline.orchestration.delivery import deliver
 from tierline.orchestration.following import check_strategy, follow
 from tierline.orchestration.gateway import submit
 from tierline.orchestration.registry import Registry, gone
@@ -33,7 +34,10 @@ async def converse(scope: Scope) -> Any:
     work = partial(follow, scope) if scope.spec.strategy.workflow else _Loop(scope).run
     with scope.run.branch(scope.path):
         await check_strategy(scope)
-        return plain(await wrap(hooks, scope, work)())
+        answer = plain(await wrap(hooks, scope, work)())
+    if hooks and scope.spec.output:  # A plugin may have returned anything.
+        scope.spec.output.load(answer)
+    return answer
 
 
 class _Loop:
@@ -65,7 +69,9 @@ class _Loop:
             if thread.calls:
                 await self.act()
             elif thread.inbox:
-                self.scope.deliver()
+                await deliver(self.scope)
+            elif thread.refusal:
+                raise AgentStoppedError(thread.refusal)
             elif thread.answer:
                 try:
                     return self.read(thread.answer)

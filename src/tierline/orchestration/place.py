@@ -16,12 +16,10 @@ from tierline.core.events import (
     ContextHanded,
     ContextTainted,
     Event,
-    InputDelivered,
     ToolProgress,
     ValueRecorded,
     Warned,
 )
-from tierline.core.limits import MAX_TEXT
 from tierline.core.notes import Notes
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.rules import Caller, Rules
@@ -136,12 +134,6 @@ class Place:
         if tool.effect != "read" or not self.share or self.share.seconds is None:
             return tool.timeout
         return min(tool.timeout or math.inf, self.share.seconds - self.run.elapsed)
-
-    def deliver(self) -> None:
-        """Let the waiting input join the conversation here."""
-        # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
-        page = max(1000, min(most, self.spec.model.window or most)) if (most := self.spec.page) else MAX_TEXT
-        self.run.journal.record(InputDelivered(page), self.path)
 
     def _clean(self, text: str) -> str:
         return self.run.journal.redactor.redact(well_formed(text))[:2000]

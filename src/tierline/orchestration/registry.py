@@ -45,7 +45,7 @@ class Registry:
     def _report_idle_rules(self, ctx: Context, tools: list[Tool]) -> None:
         """A misspelt rule guards nothing. What a subagent, script or workflow can call is not known here."""
         spec = self._spec
-        hides = any(found.effect == "composite" and (found.in_order or not found.pinned) for found in tools)
+        hides = any(found.hides_calls for found in tools)
         complete = not (hides or spec.strategy.workflow or len(spec.team) > 1)
         for problem in spec.policy.idle(tools, complete=complete) if spec.policy else ():
             ctx.warn(problem)

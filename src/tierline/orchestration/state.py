@@ -207,7 +207,7 @@ class State:
             case e.ContextTainted():
                 self.taints.mark(event.path, event.source)
             case e.InputDelivered():
-                self.thread(event.path).deliver(event.page)
+                self.thread(event.path).deliver(event)
             case e.ContextChanged():
                 self.content |= event.content
                 thread = self.thread(event.path)

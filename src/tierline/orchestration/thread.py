@@ -7,12 +7,20 @@ from typing import Any
 
 import msgspec
 
-from tierline.core.events import ContextCompacted, InputReceived, StrategyFinished, StrategyStarted, ToolFinished
+from tierline.core.events import (
+    ContextCompacted,
+    InputDelivered,
+    InputReceived,
+    StrategyFinished,
+    StrategyStarted,
+    ToolFinished,
+)
 from tierline.core.limits import PAGE
 from tierline.core.messages import Message, Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage
 from tierline.core.values import as_text, digest
 
 READ_MORE = "read_more"
+REFUSED = "[This message was refused, so it is left out.]"
 NO_OUTPUT = "(no output)"
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
 FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
@@ -28,6 +36,7 @@ class Thread:
     offered: object = None  # The very objects last found to match them, which spares a comparison at each step.
 
     inbox: list[InputReceived] = field(default_factory=list)  # Input that the model has not been shown yet.
+    refusal: str | None = None  # Why the latest input was refused.
     turns: int = 0  # Replies in this run.
     calls: dict[str, ToolCall] = field(default_factory=dict)  # The last reply's, by path, until all have finished.
     answer: Reply | None = None  # The last reply, if it called nothing and nothing has followed it.
@@ -72,12 +81,14 @@ class Thread:
         self.unsettled = earlier[:1] + earlier[1:][-3:]
         self.turns, self.requests, self.task, self.outcome = 0, [], None, None
 
-    def deliver(self, page: int) -> None:
-        self.page, self.answer = page, None
+    def deliver(self, delivery: InputDelivered) -> None:
+        self.page, self.answer, self.refusal = delivery.page, None, delivery.refusal
         for item in self.inbox:
+            if text := delivery.replaced.get(item.seq):
+                item = msgspec.structs.replace(item, text=text, files=() if text == REFUSED else item.files)
             self._shown[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
             self._add(self._shown[item.seq])
-        self.requests += [item for item in self.inbox if not item.nudge]
+            self.requests += [] if item.nudge else [item]
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []

@@ -40,13 +40,13 @@ class Search:
 
     def paths(self) -> list[str]:
         root = self._boundary.root
-        names = sorted(self._names(".", ""), key=lambda name: name.count("/"))[:MAX_PATHS]
+        names = sorted(self.names(".", ""), key=lambda name: name.count("/"))[:MAX_PATHS]
         links = {name for name in names if os.path.islink(f"{root}/{name}")}  # noqa: PTH114 (Path takes much longer)
         return sorted(name for name in names if name not in links or self._boundary.shows(root / name))
 
     def glob(self, pattern: str, path: str = ".") -> str:
         """Find files by name, such as *.py or src/**/*.ts."""
-        names = iter(self._names(path, pattern))
+        names = iter(self.names(path, pattern))
         found = list(islice((name for name in names if self._boundary.shows(self._boundary.root / name)), MAX_RESULTS))
         if more := len(list(names)):
             found.append(f"[And {more:,} more. Give a narrower pattern or path.]")
@@ -64,7 +64,7 @@ class Search:
         """Find the lines in files that match a regex."""
         if not 0 < len(pattern) <= MAX_REGEX or "\n" in pattern:
             raise ToolError(f"The pattern must be one line of 1 to {MAX_REGEX:,} characters. Lines match one by one.")
-        names = await in_thread(lambda: self._names(path, glob))
+        names = await in_thread(lambda: self.names(path, glob))
         request = {
             "pattern": re.sub(r"^\.\*\??(?![*+?{])", "", pattern),  # It changes no result, but squares the time.
             "ignore_case": ignore_case,
@@ -86,7 +86,7 @@ class Search:
             lines.append(f"[{slow}]")
         return "\n".join(lines) or f"No matches in {len(names):,} files. {_IGNORED}"
 
-    def _names(self, path: str, pattern: str) -> list[str]:
+    def names(self, path: str, pattern: str) -> list[str]:
         boundary = self._boundary
         starts = boundary.starts(path)
         names = []

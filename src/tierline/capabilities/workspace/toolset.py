@@ -162,7 +162,7 @@ class Workspace:
         elif name in ("glob", "grep"):
             pattern = arguments.get("glob" if name == "grep" else "pattern", "")
             with contextlib.suppress(ToolError):  # Then the search fails, and reads nothing.
-                given = self._search._names(given[0], pattern) or given
+                given = self._search.names(given[0], pattern) or given
         root = os.path.join(self.root, "")  # noqa: PTH118 (Path takes much longer, and a search has many files)
         ends = (end(os.path.join(root, path)) for path in given for end in (os.path.realpath, os.path.normpath))  # noqa: PTH118
         inside = (end[len(root) :].replace(os.sep, "/") for end in ends if f"{end}{os.sep}".startswith(root))

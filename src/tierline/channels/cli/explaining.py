@@ -136,7 +136,7 @@ class _Offer:
     @property
     def complete(self) -> bool:
         spec = self.setup.agent
-        hides = any(tool.effect == "composite" and (tool.in_order or not tool.pinned) for tool in self.tools)
+        hides = any(tool.hides_calls for tool in self.tools)
         return not (hides or len(spec.team) > 1 or (spec.strategy.workflow and not self.setup.assembly))
 
     def find(self, name: str, arguments: dict[str, Any]) -> Tool:

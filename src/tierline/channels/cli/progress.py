@@ -25,7 +25,7 @@ class Progress:
         self._trying: dict[str, str] = {}  # The model last tried for each step that has no reply yet.
         self._warned: set[str] = set()
         self._todos: list[object] = []
-        self.answered = False  # Whether the text last streamed is the root agent's answer.
+        self.streamed: list[str] = []  # The root agent's latest words, which are as a rule its answer.
 
     def show(self, event: e.Event) -> None:
         screen = self._screen
@@ -34,16 +34,17 @@ class Progress:
             case e.ModelStarted():
                 if self._trying.get(event.path, event.model) != event.model:
                     screen.line((f"{indent}falling back to {event.model}", "yellow"))
-                self._trying[event.path], self.answered = event.model, False
+                self._trying[event.path], self.streamed = event.model, []
                 screen.hint("thinking…")
             case e.TextDelta() if indent:
                 screen.aside(event.path, f"{indent}{event.agent}: ", event.text)
             case e.TextDelta() if self._stream_answer:
                 screen.answer(event.text)
-                self.answered = True
+                self.streamed.append(event.text)
             case e.ReasoningDelta():
                 screen.aside(f"{event.path} thinks", f"{indent}thinking: ", event.text)
             case e.TextReset():
+                self.streamed = []
                 screen.line((f"{indent}(the text above is taken back)", "dim"))
             case e.ModelFinished(error=str(error)):
                 screen.line((f"{indent}✗ model ", "red"), (brief(error, 200), "dim"))

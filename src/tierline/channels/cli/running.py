@@ -95,11 +95,17 @@ def follow(screen: Screen, flags: Flags, bench: Workbench, events: AsyncGenerato
         result = block_on(session.result())
     if flags.as_json:
         screen.json(result.to_dict())
-    elif result.status == "completed" and not progress.answered:
+    elif result.status == "completed" and not _has_shown("".join(progress.streamed), result.to_dict()["output"]):
+        screen.end_line()
         screen.answer(as_text(result.to_dict()["output"]))
     sum_up(screen, result, block_on(session.events()))
     _say_what_next(screen, flags, bench, result, shown)
     return EXIT_CODES.get(result.status, 1)
+
+
+def _has_shown(streamed: str, output: object) -> bool:
+    """A plugin may have rewritten the answer since. A typed one was streamed in the model's own spelling."""
+    return streamed == output if isinstance(output, str) else bool(streamed)
 
 
 async def _watch(progress: Progress, events: AsyncGenerator[Event, None]) -> Result:

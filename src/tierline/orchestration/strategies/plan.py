@@ -15,6 +15,8 @@ from tierline.core.errors import ToolError, UsageError
 from tierline.core.output import Output
 from tierline.core.values import as_text
 from tierline.governance.policy import Policy
+from tierline.orchestration.delivery import deliver
+from tierline.orchestration.run import AgentStoppedError
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.strategies import briefing
 from tierline.orchestration.summaries import clip
@@ -86,6 +88,8 @@ class _Work:
         while failures <= self.settings.replans:
             ctx, known = self.ctx.within(f"plan{(number := number + 1)}"), len(self.setbacks)
             self.request = briefing.request(ctx, await ctx.record("request", self.hear))
+            if refusal := briefing.conversation(ctx).refusal:
+                raise AgentStoppedError(refusal)
             steps = await self.adopt(ctx, await self.draft(ctx, first=number == 1))
             if steps is not None and await self.carry_out(ctx, steps):
                 break
@@ -96,11 +100,11 @@ class _Work:
         adviser = briefing.adviser(self.ctx, self.ctx.spec.output)
         return await self.ctx.delegate("answer", adviser, prompt, briefing.files(self.ctx))
 
-    def hear(self) -> str:
+    async def hear(self) -> str:
         """The request, with what the user has added while the work went on."""
         thread = briefing.conversation(self.ctx)
         if thread.inbox:
-            self.ctx.at(self.ctx.path.rpartition("/")[0]).deliver()
+            await deliver(self.ctx.at(self.ctx.path.rpartition("/")[0]))
         return "\n\n".join(item.text for item in thread.requests)
 
     async def draft(self, ctx: Scope, *, first: bool) -> list[Any]:
