@@ -15,7 +15,7 @@ from tierline.config.assembly import Assembly
 from tierline.config.file import NAME, Config, ServerTable, read_config
 from tierline.config.folder import Folder, read_folder, with_user_skills
 from tierline.config.imports import load_object
-from tierline.config.servers import Server
+from tierline.config.servers import EDITOR, Server
 from tierline.config.setup import Setup
 from tierline.core.errors import UsageError
 from tierline.core.messages import Provider
@@ -195,7 +195,7 @@ class Project:
         return Setup(self, store, spec, assembly.budget(spec), permissions, _recordable(origin), assembly)
 
     def _with_servers(self, folder: Folder) -> Folder:
-        given = [Server(name, table, Path("the editor"), None) for name, table in self.servers.items()]
+        given = [Server(name, table, EDITOR, None) for name, table in self.servers.items()]
         # One of the folder's that gives way stays listed, so that its env file stays hidden.
         own = [one.adjusted({"enabled": False}) if one.name in self.servers else one for one in folder.servers]
         return replace(folder, servers=[*own, *given])

@@ -14,7 +14,7 @@ from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import UsageError
 from tierline.core.events import RunStarted, SessionForked
 from tierline.core.messages import Provider
-from tierline.core.records import unseal
+from tierline.core.records import erasure, live, unseal
 from tierline.core.store import Store
 from tierline.core.tools import Tool
 from tierline.governance.budget import Budget
@@ -102,7 +102,7 @@ class _Outside:
 
 async def recorded(store: Store, session: str) -> dict[str, str]:
     """A session's origin. One that was forked from before its parent's first run has that of the parent."""
-    if not (records := await store.read(session)):
+    if not (records := live(await store.read(session))):
         raise no_session(session)
     seen = {session}
     while not any(record.type == RunStarted.type for record in records):
@@ -110,7 +110,8 @@ async def recorded(store: Store, session: str) -> dict[str, str]:
         if not parents or parents[-1] in seen:
             return {}
         seen.add(parents[-1])
-        records = await store.read(parents[-1])
+        if erasure(records := await store.read(parents[-1])):
+            return {}
     starts = (cast(RunStarted, unseal(record)) for record in reversed(records) if record.type == RunStarted.type)
     # Some origin is returned of any session that has run, so that it is never taken for a new one.
     return next((start.origin for start in starts if start.origin), None) or {"model": ""}

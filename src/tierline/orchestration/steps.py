@@ -61,7 +61,7 @@ async def delegate(scope: Scope, task: e.InputReceived) -> e.Event:
     try:
         last = e.ValueRecorded(await converse(scope))
     except Exception as error:
-        last = _failure(scope, error, f"The agent {scope.spec.name} stopped without an answer. ")
+        last = _failure(scope, error, f"The agent {scope.spec.name!r} stopped without an answer. ")
     with scope.run.branch(scope.path):
         return await _end(scope, last)
 
