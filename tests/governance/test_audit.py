@@ -16,9 +16,12 @@ from tierline.core.errors import StoreError, UsageError
 from tierline.core.records import GENESIS, Record
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.sqlite import SqliteStore
+from tierline.governance.audit.calls import rows
 from tierline.governance.audit.checking import verify
 from tierline.governance.audit.heads import HeadsWriter, load_key, read_heads
+from tierline.orchestration.drive import Job
 from tierline.orchestration.keeping import erase
+from tierline.orchestration.session import Session
 
 IDS = ("done", "erased", "fork", "waiting")
 
@@ -196,3 +199,13 @@ def test_heads_and_their_key_survive_an_editor(kept, tmp_path):
 def test_heads_of_the_first_format_are_still_read():
     heads = read_heads(KEY.encode(), Path(__file__).parents[1] / "fixtures/heads-1.jsonl")
     assert [head.session for head in heads] == ["restock"]
+
+
+async def test_a_row_names_the_client_that_called_and_the_roles_of_the_approver(tmp_path):
+    store = open_store(tmp_path / "runs.db")
+    served = Session(Job(store, "served", (agent := manager(store)).spec, agent.budget, origin={"client": "mcp:desk"}))
+    await served.run("Top up A-17")
+    await served.answer("q1", approve=True, by="approver", roles=["finance"])
+    await served.resume()
+    found = [(row.tool, row.client, row.approver_roles) for row in rows("served", await store.read("served"))]
+    assert found == [("stock", "mcp:desk", None), ("buyer", "mcp:desk", None), ("order", "mcp:desk", ["finance"])]

@@ -20,6 +20,7 @@ class Row(Struct):
     seq: int
     path: str
     user: str | None = None
+    client: str | None = None  # The MCP client that made the call, by the name that it gave.
     tool: str | None = None
     arguments: dict[str, Any] | None = None  # As they were requested.
     changed_arguments: dict[str, Any] | None = None  # As a plugin or a person left them.
@@ -31,6 +32,7 @@ class Row(Struct):
     prompt: str | None = None
     answer: str | None = None
     approver: str | None = None
+    approver_roles: list[str] | None = None
     automatic: bool | None = None
     reason: str | None = None
     outcome: str | None = None
@@ -59,18 +61,20 @@ def rows(session: str, records: Sequence[Record]) -> list[Row]:
     """The calls of a sound journal, and the questions that workflows asked, in the order in which they began."""
     found: dict[str, Row] = {}
     users: dict[str, str | None] = {}  # By the run's path.
+    client: str | None = None
     unsent: dict[str, dict[str, Any]] = {}  # The arguments of calls that have not reached the gateway, by path.
     copies = copied(records)
     for record in records:
         event = unseal(record) if record.payload else None
         if isinstance(event, e.RunStarted):
             users.setdefault(event.path, event.user)
+            client = client if event.origin is None else event.origin.get("client")
         elif isinstance(event, e.ModelFinished) and event.error is None:
             unsent |= {f"{event.path}/call{n}": call.arguments for n, call in enumerate(event.reply.tool_calls)}
         elif record.type.startswith(("tool.", "question.")):
             if record.path not in found:
                 user, arguments = users.get(record.path.partition("/")[0]), unsent.pop(record.path, None)
-                found[record.path] = Row(session, record.seq, record.path, user, arguments=arguments)
+                found[record.path] = Row(session, record.seq, record.path, user, client, arguments=arguments)
             row = found[record.path]
             row.copied, row.erased = record.seq <= copies, event is None
             _add_envelope(row, record)
@@ -84,7 +88,7 @@ def _add_envelope(row: Row, record: Record) -> None:
     if record.type in _TIMES:
         setattr(row, _TIMES[record.type], record.time)
     if record.type == e.QuestionAsked.type:
-        row.answer = row.approver = row.automatic = row.reason = row.answered_at = None
+        row.answer = row.approver = row.approver_roles = row.automatic = row.reason = row.answered_at = None
     elif record.type == e.QuestionAnswered.type:
         row.approver = record.actor
 
@@ -103,7 +107,7 @@ def _add_content(row: Row, event: e.Event) -> None:
             row.tool, row.question, row.cause, row.prompt = event.tool, event.id, event.cause, event.prompt
         case e.QuestionAnswered():
             row.answer = "withdrawn" if event.withdrawn else "approved" if event.approve else "denied"
-            row.automatic, row.reason = event.automatic, event.reason
+            row.approver_roles, row.automatic, row.reason = list(event.roles), event.automatic, event.reason
         case e.ToolStarted():
             row.effect = event.effect
     if isinstance(event, e.ToolDecided | e.QuestionAnswered) and event.arguments is not None:
