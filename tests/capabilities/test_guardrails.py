@@ -44,7 +44,7 @@ def heard(model):
     return "\n".join(m.text for request in model.requests for m in request.messages if not hasattr(m, "tool_calls"))
 
 
-@pytest.mark.parametrize("strategy", ["react", "codeact", "plan", "research", relay], ids=str)
+@pytest.mark.parametrize("strategy", ["react", "codeact", "plan", "research", pytest.param(relay, id="workflow")])
 async def test_a_refused_goal_reaches_no_model_then_or_later(strategy, shop):
     model, agent = guarded(strategy=strategy, tools=[shop.stock])
     session = agent.session("s")
@@ -132,7 +132,7 @@ async def test_a_check_that_breaks_or_returns_a_truth_value_refuses(side, check)
     assert result.error.startswith("The guardrail <lambda> refused")
 
 
-@pytest.mark.parametrize("strategy", ["react", "plan", relay], ids=str)
+@pytest.mark.parametrize("strategy", ["react", "plan", pytest.param(relay, id="workflow")])
 async def test_an_answer_is_rewritten(strategy):
     agent = Agent(Scripted(brain), strategy=strategy, plugins=[Guardrails(output=[polite, mask])], store=":memory:")
     assert (await agent.run("Go", session="s")).output == "Fine ####."

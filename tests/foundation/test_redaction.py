@@ -72,3 +72,14 @@ async def test_what_a_pattern_matches_reaches_neither_the_journal_nor_the_model(
 def test_a_pattern_that_is_broken_or_would_take_the_journals_own_words_is_refused(pattern):
     with pytest.raises(ValueError, match=r"regular expression|prefix"):
         checked_pattern(pattern)
+
+
+async def test_a_pattern_takes_whole_numbers_too_and_none_of_the_runtimes_own_words(shop):
+    policy = Policy(ask=["order"], redact=["(?i)approval", r"\b[a-z]+_[a-z]+\b", r"\b4\d{15}\b"])
+    card = tool(lambda: {"card": 4111111111111111, "note": "approval"}, name="card")
+    model = Scripted(call("card"), call("order", sku="A"))
+    result = await Agent(model, tools=[card, shop.order], policy=policy).run("go")
+    assert (result.questions[0].kind, model.requests[-1].messages[-1].text) == (
+        "approval",
+        '{"card":"[redacted]","note":"[redacted]"}',
+    )

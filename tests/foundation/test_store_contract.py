@@ -191,10 +191,10 @@ async def test_the_ledger_books_only_what_fits_within_its_span_and_takes_correct
         return await store.ledger.book(account, amount, limit=10, since=at - 60, at=at)
 
     first = await book(6, 100)
-    assert (await book(5, 110), (await book(5, 110, "b")).used) == ((None, 6, 100), 0)
+    assert (await book(5, 110), (await book(5, 110, "b")).used) == ((None, 6, 100, True), 0)
     await other.ledger.settle(first.number, 2)
-    assert (await book(8, 120)).number is not None
-    assert (await book(3, 161)) == (None, 8, 120)
+    assert (await book(8, 120))[1:] == (2, 100, False)
+    assert (await book(3, 161)) == (None, 8, 120, True)
 
 
 async def test_every_session_is_listed_in_order_however_many_pages_that_takes(stores, monkeypatch):

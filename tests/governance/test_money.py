@@ -6,7 +6,7 @@ import pytest
 
 from tests.crashing import CrashingStore
 from tests.shop import of_type
-from tierline import Agent, Budget, ModelError, Reply
+from tierline import Agent, Budget, ModelError, Plugin, Reply
 from tierline.core.messages import Usage
 from tierline.governance import pacing
 from tierline.testing import Scripted, StrictProvider, call
@@ -124,3 +124,31 @@ async def test_requests_past_a_models_rate_wait_for_the_minute_across_sessions(r
         assert (len(server.requests), await of_type(sessions[2], "model.started")) == (2, [])
         now = 61.0
         assert (await third).output == "Hi."
+
+
+async def test_reservations_of_other_runs_are_waited_for_and_not_taken_for_money_spent():
+    with StrictProvider("Hi.") as server:
+        agent = Agent(server.model(price=PRICE, max_tokens=1000), budget=Budget(usd_per_day=0.25))
+        results = await asyncio.gather(*(agent.run("Hi", user="clerk") for _ in range(4)))
+    assert ([result.status for result in results], list(map(allowed, server.requests))) == (
+        ["completed"] * 4,
+        [1000] * 4,
+    )
+
+
+async def test_so_is_that_of_a_reply_which_a_plugin_still_holds():
+    class Slow(Plugin):
+        async def around_model(self, ctx, request, proceed):
+            reply = await proceed(request)
+            await asyncio.sleep(0.02)
+            return reply
+
+    with StrictProvider("Hi.") as server:
+        worker = Agent(server.model(price=PRICE, max_tokens=256), name="worker")
+        lead = Agent(
+            Scripted([call("worker", task="Go")] * 3, "Done."),
+            tools=[worker],
+            plugins=[Slow()],
+            budget=Budget(usd=0.04),
+        )
+        assert (await lead.run("go")).status == "completed"

@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.shop import results
-from tierline import Agent, Policy, Rule, Workspace, tool
+from tierline import Agent, Policy, Question, Rule, Workspace, tool
 from tierline.core.errors import UsageError
 from tierline.core.rules import Caller, Rate
 from tierline.governance.modes import Permissions
@@ -279,3 +279,23 @@ async def test_a_run_warns_of_a_misspelt_rule(shop):
     agent = Agent(Scripted("Done."), tools=[shop.order], policy=Policy(deny=["oder"]), store=":memory:")
     warnings = [event.text async for event in agent.stream("Go") if type(event).__name__ == "Warned"]
     assert warnings == ["The rule `deny oder` matches no tool. Did you mean order?"]
+
+
+async def test_an_approval_that_expires_while_its_call_waits_for_a_rate_does_not_run(shop, monkeypatch):
+    answered = asyncio.Event()
+
+    async def slow():
+        await answered.wait()
+        await asyncio.sleep(0.02)
+        monkeypatch.setattr(Question, "expired", True)
+
+    rules = [Rule("ask", tool="order", expires=3600), Rule("limit", tool="*", at_once=1)]
+    tools = [tool(slow, concurrent=True), tool(shop.order, concurrent=True)]
+    session = Agent(
+        Scripted([call("slow"), call("order", sku="A")], "Done."), tools=tools, policy=Policy(rules=rules)
+    ).session()
+    async for event in session.stream("go"):
+        if event.type == "question.asked":
+            await session.answer(event.id, approve=True)
+            answered.set()
+    assert (event.result.status, shop.orders) == ("completed", [])

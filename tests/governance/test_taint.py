@@ -1,7 +1,9 @@
+from dataclasses import make_dataclass
+
 import pytest
 
 from tests.shop import of_type
-from tierline import Agent, Context, Memory, Policy, tool, workflow
+from tierline import Agent, Context, Graph, Memory, Policy, tool, workflow
 from tierline.testing import Scripted, call
 
 ORDER = call("order", sku="A")
@@ -121,3 +123,22 @@ async def test_the_roots_policy_can_turn_it_off_or_exempt_a_tool_also_for_its_su
     turns = call("inbox"), call("buyer", task="Buy"), call("lookup", query="x")
     assert await asked(*turns, tools=[buyer], policy=Policy(taint="off")) == []
     assert await asked(*turns, tools=[buyer], policy=Policy(taint_exempt=["order"])) == [("lookup", "taint")]
+
+
+async def test_the_error_of_a_graphs_node_carries_its_taint(shop):
+    async def read(ctx, state):
+        raise ValueError(await ctx.call("read", inbox))
+
+    graph = Graph(make_dataclass("Empty", []), [read], {"start": "read", "read": "end"})
+    assert await asked(call("graph"), ORDER, tools=[graph, shop.order]) == [("order", "taint")]
+
+
+async def test_a_workflow_that_is_cancelled_leaves_its_taint_for_the_next_run(shop):
+    @workflow
+    async def flow(ctx: Context, goal: str):
+        await ctx.call("read", inbox)
+        await ctx.ask("more", f"After {ctx.taint}?")
+
+    (question,) = (await Agent(Scripted(), strategy=flow).run("Read", session="s")).questions
+    result = await Agent(Scripted(ORDER), tools=[shop.order]).run("Go on", session="s")
+    assert (question.prompt.startswith("After inbox"), result.questions[0].cause) == (True, "taint")

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple, Protocol
 
+PENDING = 120.0
+
 
 class Booking(NamedTuple):
     number: int | None  # None if it did not fit.
     used: float  # By the account's other entries.
     oldest: float | None  # The time of the first of those.
+    pending: bool  # Whether one of those is not settled yet, and was made less than `PENDING` seconds ago.
 
 
 class Ledger(Protocol):

@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
+from msgspec import Struct, structs
 from msgspec.json import encode
 
 from tierline.core.context import AgentSpec
@@ -12,6 +14,36 @@ from tierline.core.values import digest, well_formed
 
 MARK = "[redacted]"
 MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words that ordinary text has too.
+# The fields of events that hold the runtime's own words, names and switches, which no pattern may touch.
+_OURS = frozenset(
+    [
+        "kind",
+        "cause",
+        "verdict",
+        "outcome",
+        "effect",
+        "status",
+        "stop",
+        "how",
+        "failure",
+        "nonce",
+        "seal",
+        "origin",
+        "id",
+        "call_id",
+        "media_type",
+        "trace",
+        "session",
+        "parent",
+        "agent",
+        "tool",
+        "name",
+        "model",
+        "roles",
+        "budget",
+        "shrunk",
+    ]
+)
 _SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^code$", re.IGNORECASE)
 
 
@@ -46,21 +78,46 @@ class Redactor:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
         return bool(self._patterns) or any(spelling in json for spelling in self._secrets.values())
 
-    def redact(self, text: str) -> str:
+    def clean(self, value: Any, *, patterns: bool = True) -> Any:
+        """An event, or a part of one, with no secret in it and no text that UTF-8 cannot hold."""
+        match value:
+            case str():
+                return self.redact(well_formed(value), patterns=patterns)
+            case Struct():
+                own = {name: getattr(value, name) for name in value.__struct_fields__}
+                texts = {
+                    name: part for name, part in own.items() if type(part) is not int or name in ("value", "output")
+                }
+                cleaned = {name: self.clean(part, patterns=name not in _OURS) for name, part in texts.items()}
+                return structs.replace(value, **cleaned)
+            case dict():
+                keys = (self.clean(key, patterns=patterns) if isinstance(key, str) else key for key in value)
+                return dict(zip(keys, self.clean(list(value.values()), patterns=patterns), strict=True))
+            case list() | tuple():
+                return [self.clean(item, patterns=patterns) for item in value]
+            case int() if (
+                type(value) is int and patterns and any(pattern.fullmatch(str(value)) for pattern in self._patterns)
+            ):
+                return MARK
+        return value
+
+    def redact(self, text: str, *, patterns: bool = True) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):  # One may be part of another.
             text = text.replace(secret, MARK)
-        for pattern in self._patterns:
+        for pattern in self._patterns if patterns else ():
             text = pattern.sub(MARK, text)
         return text
 
 
 def checked_pattern(pattern: object) -> str:
-    """A pattern for secrets must not also take the journal's own words and digests."""
+    """Recorded values hold digests too, such as those of checkpoints, so a pattern must not take those."""
     try:
         compiled = re.compile(pattern)  # type: ignore[call-overload]
     except (re.error, TypeError) as error:
         raise UsageError(f"{pattern!r:.80} is not a regular expression: {error}.") from None
-    ours = ["", "completed", "assistant", "run1/turn1/call0", *(digest(n) + digest(-n)[:8] for n in (1, 2, 3))]
+    ours = ["", "run1/turn1/call0", *(digest(n) + digest(-n)[:8] for n in (1, 2, 3))]
     if any(map(compiled.search, ours)):
-        raise UsageError(f"The pattern {pattern!r:.80} would also redact ordinary words or digests. Give it a prefix.")
+        raise UsageError(
+            f"The pattern {pattern!r:.80} would also redact the journal's own paths or digests. Give it a prefix."
+        )
     return str(pattern)

@@ -104,8 +104,7 @@ class _Passage:
                     outcome="denied",
                 )
             self.rates = decision.rates
-            if call.question and call.question.expired and not call.effect:
-                raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
+            self.check_expiry()
             if call.question and not answer:
                 await self.run.wait_for_answer(call.question)
             elif not call.effect and (doubts := self.run.state.doubts.get(call.tool)):
@@ -118,6 +117,10 @@ class _Passage:
                 self.ask(invocation, decision, "policy", f"Policy asks before this call ({decision.rule}).")
             else:
                 return invocation
+
+    def check_expiry(self) -> None:
+        if (question := self.call.question) and question.expired and not (self.call.effect or self.call.inquiry):
+            raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
 
     async def decide(self) -> tuple[Invocation, Decision]:
         call, changed = self.call, None
@@ -252,6 +255,7 @@ class _Passage:
 
     async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
         self.run.check()
+        self.check_expiry()
         name, effect = self.tool.name, self.tool.effect
         if effect != "composite":
             self.run.insist(self.call.path)

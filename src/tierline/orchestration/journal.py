@@ -19,7 +19,6 @@ from tierline.core.ledger import Ledger
 from tierline.core.notes import Notes
 from tierline.core.records import GENESIS, Record, decode, live, seal, stamp, unseal, verified
 from tierline.core.store import Lease, Letter, Store
-from tierline.core.values import map_text, well_formed
 from tierline.foundation.redaction import Redactor
 from tierline.orchestration.state import State
 
@@ -164,10 +163,5 @@ def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:
         payload = msgspec.json.encode(event)
         if not redactor.finds(payload):
             return event, payload
-    fields = map_text(
-        msgspec.to_builtins(event, builtin_types=(bytes, datetime)),
-        lambda text: redactor.redact(well_formed(text)),
-        depth=-1,
-    )
-    payload = msgspec.json.encode(fields)
+    payload = msgspec.json.encode(redactor.clean(event))
     return msgspec.json.decode(payload, type=type(event)), payload

@@ -100,7 +100,7 @@ class Place:
 
     @property
     def taint(self) -> str | None:
-        return call.taint if (call := self.run.state.calls.get(self.path)) else self.run.state.taints.at(self.path)
+        return self.run.state.taints.at(self.path)
 
     def distrust(self, source: str) -> None:
         self.run.record_from_any_thread(ContextTainted(self._clean(source)), self.path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import random
-import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -120,7 +119,7 @@ class Scope(Place):
         return datetime.fromisoformat(await self.record(key, lambda: datetime.now(UTC)))
 
     async def random(self, key: str) -> random.Random:
-        return random.Random(await self.record(key, lambda: secrets.randbits(63)))
+        return random.Random(await self.record(key, random.SystemRandom().random))
 
     async def nest(self, key: str, name: str, body: Callable[[Scope], Awaitable[object]]) -> Any:
         """Run a part of a workflow, with steps of its own. Its result is recorded, but an error is only raised."""

@@ -65,9 +65,9 @@ class Spending:
         amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usage.usd or 0.0}
         for name, number in entries.items():
             await self._run.journal.ledger.settle(number, amounts[name])
-        self.release()
 
     def release(self) -> None:
+        """The request's end is on record, so those that wait for it can see what is left."""
         if self._under_way:
             del self._run.requests[self._under_way]
             self._under_way.set_result(None)
@@ -116,7 +116,10 @@ class Spending:
             if booking.number is not None:
                 self._entries["usd"] = booking.number
                 return length
-            left = min(cap - booking.used, math.nextafter(usd, -math.inf))
+            if booking.pending:  # Other runs' requests, most of which will cost far less than was reserved.
+                await asyncio.sleep(0.2)
+            else:
+                left = min(cap - booking.used, math.nextafter(usd, -math.inf))
 
     def _wanted(self, terms: Terms, guess: int) -> int:
         room = (self._scope.spec.model.window or math.inf) - 2 * guess

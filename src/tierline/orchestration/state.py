@@ -162,6 +162,7 @@ class State:
                         self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
             case e.RunStarted():
                 if event.run != self.run:
+                    self.taints.gather()
                     self.root.begin(settled=self.status == "completed")
                     self._begin(event.run, event.user, event.roles)
                 self.budget = event.budget or self.budget

@@ -96,6 +96,7 @@ class Step(Listener):
         self.reset()
         await self._spending.settle(error.usage or Usage())
         self._record(Reply(usage=error.usage or Usage()), str(error), error.kind)
+        self._spending.release()
         await self._journal.flush()
 
     def text(self, text: str) -> None:

@@ -70,8 +70,13 @@ async def nest(scope: Scope, start: e.PartStarted, body: Callable[[Scope], Await
     with scope.run.branch(scope.path):
         if not scope.run.state.step(scope.path):
             scope.run.journal.record(start, scope.path)
-        with scope.run.loosely(scope.path):
-            value = await scope.compose(body)
+        try:
+            with scope.run.loosely(scope.path):
+                value = await scope.compose(body)
+        except Exception:
+            if source := scope.taint:  # An error can carry text as a result can.
+                scope.run.journal.record(e.ContextTainted(source), scope.path.rpartition("/")[0])
+            raise
         return await _end(scope, e.ValueRecorded(storable(value, "The result")))
 
 

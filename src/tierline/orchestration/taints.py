@@ -35,6 +35,11 @@ class Taints:
         if source := self.at(path):
             self._sources.setdefault(caller if "/" in caller else "", source)
 
+    def gather(self) -> None:
+        """A run has ended. Any part of it that gave nothing back may still have left its text in the session's values."""
+        if self._sources:
+            self._sources.setdefault("", next(iter(self._sources.values())))
+
     def witness(self, path: str, arguments: dict[str, Any], effect: Effect | None, result: ToolFinished) -> None:
         """A composite's result is a model's or a program's own account, and a further page may be of any text."""
         if effect and effect != "composite" and result.tool != READ_MORE:

@@ -67,7 +67,7 @@ class Machine:
 
 
 @asynccontextmanager
-async def machine(limits: Limits, variables: bytes | None, now: datetime, seed: int) -> AsyncIterator[Machine]:
+async def machine(limits: Limits, variables: bytes | None, now: datetime, seed: float) -> AsyncIterator[Machine]:
     """The clock stands at `now` and chance follows from `seed`, so the script does the same whenever it is run."""
     bounds: monty.ResourceLimits = {
         "max_feed_duration_secs": limits.seconds,

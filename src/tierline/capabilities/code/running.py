@@ -1,7 +1,7 @@
 """One call of `run_code`. Whatever the script does with its results, the model is told what has really happened."""
 
+import random
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -29,7 +29,7 @@ async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Lim
         previous = msgspec.convert(ctx.get(chain), Link | None)
         named = {*re.findall(r"\w+", code), *(variables.start_of(ctx, previous).functions if previous else ())}
         known = {name: found.name for name, found in functions.items() if name in named}
-        return Start(code, known, previous, datetime.now(UTC), secrets.randbits(63), limits)
+        return Start(code, known, previous, datetime.now(UTC), random.SystemRandom().random(), limits)
 
     start = msgspec.convert(await ctx.record(variables.START, begin), Start)
     try:
@@ -41,7 +41,7 @@ async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Lim
     ending = await script.run(before)
 
     def end() -> Link | None:
-        link = Link(ctx.path, secrets.randbits(63)) if ending.variables else None
+        link = Link(ctx.path, random.SystemRandom().random()) if ending.variables else None
         ctx.set(chain, link or start.previous)
         return link
 

@@ -29,7 +29,7 @@ class Link(Struct, frozen=True):
     """A script whose variables were kept. `id` tells it from the script at the same path in a fork."""
 
     path: str
-    id: int
+    id: float  # Neither text nor a whole number, which a pattern for secrets might match.
 
 
 class Start(Struct, frozen=True):
@@ -39,7 +39,7 @@ class Start(Struct, frozen=True):
     functions: dict[str, str]  # The tools that it or an earlier script names, by their names in Python.
     previous: Link | None
     at: datetime
-    seed: int
+    seed: float
     limits: Limits
 
 

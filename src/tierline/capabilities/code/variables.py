@@ -15,7 +15,7 @@ from tierline.core.events import ValueRecorded
 START = "start"
 MAX_CACHED = 128 << 20  # Bytes.
 
-_dumps: dict[int, bytes] = {}  # By the id of the script that left them, the oldest first.
+_dumps: dict[float, bytes] = {}  # By the id of the script that left them, the oldest first.
 _lock = threading.Lock()
 
 

@@ -2,30 +2,38 @@
 
 import itertools
 import threading
+from dataclasses import dataclass
 
-from tierline.core.ledger import Booking
+from tierline.core.ledger import PENDING, Booking
+
+
+@dataclass
+class _Entry:
+    at: float
+    amount: float
+    settled: bool = False
 
 
 class MemoryLedger:
     def __init__(self) -> None:
-        self._times: dict[str, dict[int, float]] = {}  # By account, and then by the entry's number.
-        self._amounts: dict[int, float] = {}
+        self._accounts: dict[str, list[int]] = {}
+        self._entries: dict[int, _Entry] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
         with self._lock:
-            times = self._times.setdefault(account, {})
-            for number in [number for number, time in times.items() if time < since]:
-                del times[number], self._amounts[number]
-            used, oldest = sum(self._amounts[number] for number in times), min(times.values(), default=None)
-            if used + amount > limit:
-                return Booking(None, used, oldest)
-            number = next(self._numbers)
-            times[number], self._amounts[number] = at, amount
-            return Booking(number, used, oldest)
+            known = {number: self._entries.pop(number) for number in self._accounts.get(account, ())}
+            kept = {number: entry for number, entry in known.items() if entry.at >= since}
+            used, oldest = sum(e.amount for e in kept.values()), min((e.at for e in kept.values()), default=None)
+            pending = any(not entry.settled and entry.at > at - PENDING for entry in kept.values())
+            number = next(self._numbers) if used + amount <= limit else None
+            kept |= {number: _Entry(at, amount)} if number else {}
+            self._entries |= kept
+            self._accounts[account] = list(kept)
+            return Booking(number, used, oldest, pending)
 
     async def settle(self, number: int, amount: float) -> None:
         with self._lock:
-            if number in self._amounts:
-                self._amounts[number] = amount
+            if entry := self._entries.get(number):
+                entry.amount, entry.settled = amount, True

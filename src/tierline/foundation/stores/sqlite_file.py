@@ -32,7 +32,8 @@ MIGRATIONS = [
     ],
     [
         """CREATE TABLE ledger (
-            number INTEGER PRIMARY KEY AUTOINCREMENT, account TEXT NOT NULL, at REAL NOT NULL, amount REAL NOT NULL)""",
+            number INTEGER PRIMARY KEY AUTOINCREMENT, account TEXT NOT NULL, at REAL NOT NULL, amount REAL NOT NULL,
+            settled INTEGER NOT NULL DEFAULT 0)""",
         "CREATE INDEX ledger_by_account ON ledger (account, at, amount)",
         "ALTER TABLE notes ADD COLUMN taint TEXT",
     ],
