@@ -17,6 +17,7 @@ from tierline import (
     Budget,
     Code,
     Context,
+    Guardrails,
     Handoff,
     Model,
     ModelError,
@@ -457,3 +458,19 @@ async def test_a_tools_own_question_and_a_check_after_a_crash_come_from_the_file
     replay(await export(crashed), agent)
 
     assert ran == ["begin", "go on", "check"]
+
+
+def refuse(value):
+    raise ValueError("Not here.")
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.parametrize("check", [str.upper, refuse])
+async def test_a_guarded_session_replays_and_a_guardrail_that_is_taken_away_diverges(side, check, shop, export):
+    guarded = {"plugins": [Guardrails(**{side: [check]})]}
+    session = buyer(shop, *TURNS, **guarded).session()
+    assert (await session.run(GOAL)).status == ("failed" if check is refuse else "completed")
+    file = await export(session)
+
+    replay(file, buyer(Shop(), **guarded))
+    assert divergence(file, buyer(Shop()))

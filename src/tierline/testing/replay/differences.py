@@ -37,6 +37,8 @@ def view(event: e.Event) -> dict[str, Any]:
     fields = {name: value for name, value in event.to_dict().items() if name not in _UNCOUNTED and value is not None}
     if isinstance(event, e.ContextCompacted):
         fields["messages"] = [{k: v for k, v in each.items() if k != "seq"} for each in fields["messages"]]
+    elif isinstance(event, e.InputDelivered) and event.replaced:  # Its keys are numbers of events, which may shift.
+        fields["replaced"] = list(event.replaced.values())
     return fields
 
 
