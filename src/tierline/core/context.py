@@ -125,7 +125,7 @@ class Context(Protocol):
 
     @property
     def taint(self) -> str | None:
-        """Where the untrusted text came from that this call, or its caller before it, has read. None if from nowhere."""
+        """Where the untrusted text came from that this call, or its caller before it, has read, if any."""
 
     def distrust(self, source: str) -> None:
         """Say that this call's result holds a stranger's text, although its tool is not labelled `untrusted`."""

@@ -15,35 +15,11 @@ from tierline.core.values import digest, well_formed
 MARK = "[redacted]"
 MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words that ordinary text has too.
 # The fields of events that hold the runtime's own words, names and switches, which no pattern may touch.
-_OURS = frozenset(
-    [
-        "kind",
-        "cause",
-        "verdict",
-        "outcome",
-        "effect",
-        "status",
-        "stop",
-        "how",
-        "failure",
-        "nonce",
-        "seal",
-        "origin",
-        "id",
-        "call_id",
-        "media_type",
-        "trace",
-        "session",
-        "parent",
-        "agent",
-        "tool",
-        "name",
-        "model",
-        "roles",
-        "budget",
-        "shrunk",
-    ]
-)
+_OURS = {
+    *("kind", "cause", "verdict", "outcome", "effect", "status", "stop", "how", "failure", "media_type", "shrunk"),
+    *("nonce", "seal", "origin", "id", "call_id", "trace", "session", "parent"),
+    *("agent", "tool", "name", "model", "roles", "budget"),
+}
 _SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^code$", re.IGNORECASE)
 
 

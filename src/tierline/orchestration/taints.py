@@ -36,7 +36,7 @@ class Taints:
             self._sources.setdefault(caller if "/" in caller else "", source)
 
     def gather(self) -> None:
-        """A run has ended. Any part of it that gave nothing back may still have left its text in the session's values."""
+        """A run has ended. A part of it that gave nothing back may still have left text in the session's values."""
         if self._sources:
             self._sources.setdefault("", next(iter(self._sources.values())))
 
