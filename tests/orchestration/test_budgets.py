@@ -102,7 +102,8 @@ async def test_waiting_for_a_person_takes_none_of_the_time(shop, where, monkeypa
 
 
 @pytest.mark.parametrize(
-    "limits", [{"usd": -1}, {"usd_per_day": "1"}, {"steps": 0}, {"steps": "9"}, {"tokens": 1.5}, {"seconds": float("nan")}]
+    "limits",
+    [{"usd": -1}, {"usd_per_day": "1"}, {"steps": 0}, {"steps": "9"}, {"tokens": 1.5}, {"seconds": float("nan")}],
 )
 def test_a_limit_that_cannot_be_enforced_is_refused(limits):
     with pytest.raises(ValueError, match=next(iter(limits))):
