@@ -6,7 +6,7 @@ import pytest
 
 from tests.audited import KEY, command, completed, manager, sql, waiting
 from tests.command import tierline
-from tierline import Agent, Context, ModelError, Policy, Reply, workflow
+from tierline import Agent, Context, ModelError, Plugin, Policy, Reply, workflow
 from tierline.core.messages import Usage
 from tierline.foundation.stores import open_store
 from tierline.testing import Scripted, call
@@ -197,3 +197,40 @@ async def test_an_unknown_price_is_never_shown_as_zero(store):
     ]
     assert [line.split("  ")[-1] for line in table.out.splitlines()[2:]] == ["unknown", "unknown", "$0.1000 + unknown"]
     assert "4 requests is not known" in table.err
+
+
+async def test_a_reply_that_a_plugin_set_aside_is_paid_for_too(store):
+    class SecondOpinion(Plugin):
+        async def around_model(self, ctx, request, proceed):
+            await proceed(request)
+            return await proceed(request)
+
+    model = Scripted(Reply("Done.", usage=Usage(1000, 100, 0.25)))
+    result = await Agent(model, plugins=[SecondOpinion()], store=store).run("One")
+
+    total = command("cost", "--json").rows[0]["total"]
+    assert (columns([total], "requests", "input_tokens", "usd"), result.usage.usd) == ([(2, 2000, 0.5)], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "usage", "usd", "known"),
+    [
+        ("rate", None, 0, 0),
+        ("transport", None, None, None),
+        ("malformed", None, None, None),
+        ("malformed", Usage(1000, 100, 0.1), 0.1, 0.1),
+        ("transport", Usage(1000, 1, 0.1), None, 0.1),
+    ],
+)
+async def test_a_failed_request_is_free_only_if_it_was_turned_down(store, kind, usage, usd, known):
+    (error := ModelError("It failed.", kind=kind)).usage = usage
+    await priced(store, "large", error).run("One")
+
+    assert columns([command("cost", "--json").rows[0]["total"]], "usd", "known_usd") == [(usd, known)]
+
+
+def test_a_store_that_is_gone_does_not_verify_and_its_empty_export_says_why():
+    verified, exported = command("audit", "verify"), command("audit", "export")
+
+    assert (verified.code, "no sessions in this store" in verified.out) == (1, True)
+    assert (exported.out, "no sessions in this store" in exported.err) == ("", True)

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -235,3 +236,13 @@ async def test_age_is_counted_from_the_last_event():
 async def test_a_prune_that_is_not_clear_removes_nothing(store, words):
     await completed(store, "s")
     assert (command("prune", *words.split()).code, await ids(store)) == (2, ["s"])
+
+
+async def test_erasing_names_the_forks_that_still_have_a_copy(store):
+    await (await (await completed(store, "s")).fork(id="child")).fork(id="grandchild")
+    await (await completed(store, "other")).fork(id="unrelated")
+
+    def named(id):
+        return re.findall(r"Session (\w+) was forked", command("erase", id, "--reason", "Asked").err)
+
+    assert [named("s"), named("child"), named("s")] == [["child", "grandchild"], ["grandchild"], ["grandchild"]]

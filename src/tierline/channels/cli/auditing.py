@@ -103,7 +103,7 @@ def head(session: tuple[str, ...], key_file: Path | None, output: str | None, st
 
 async def each_sound(journals: AsyncIterator[checking.Checked], use: Callable[[str, Sequence[Record]], None]) -> int:
     """Use each journal that verifies, and report the others. Returns the exit code."""
-    code = 0
+    code, session = 0, None
     async for session, records, fault in journals:
         try:
             if not fault:
@@ -113,6 +113,8 @@ async def each_sound(journals: AsyncIterator[checking.Checked], use: Callable[[s
         if fault:
             Screen().problem("error", f"{fault} It is left out.")
             code = 1
+    if session is None:
+        Screen().problem("warning", checking.EMPTY)
     return code
 
 

@@ -68,7 +68,7 @@ def cost(
         if total.unpriced:
             screen.line(
                 f"The cost of {counted(total.unpriced, 'request')} is not known: the model had no price, or the "
-                "request was cut off. To price later ones, set price in [model_settings] or Model(price=...)."
+                "request broke off. To price later ones, set price in [model_settings] or Model(price=...)."
             )
     return code
 
@@ -76,7 +76,7 @@ def cost(
 def _fields(spend: Spend) -> dict[str, Any]:
     known = round(spend.known_usd, 12)  # Without the dust of adding floats.
     return msgspec.structs.asdict(spend) | {
-        "known_usd": None if spend.requests and spend.unpriced == spend.requests else known,
+        "known_usd": None if spend.requests and spend.unpriced == spend.requests and not known else known,
         "usd": None if spend.unpriced else known,
     }
 

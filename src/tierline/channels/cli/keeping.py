@@ -15,7 +15,7 @@ from tierline.channels.cli.screen import Screen, safe
 from tierline.channels.cli.writing import output_option, written
 from tierline.core.errors import UsageError
 from tierline.foundation.stores import archive
-from tierline.governance.audit.checking import journals
+from tierline.governance.audit.checking import copies_of, journals
 from tierline.orchestration import keeping
 from tierline.orchestration.blocking import block_on
 from tierline.orchestration.commands import login
@@ -72,9 +72,16 @@ def erase(session: str, reason: str, yes: bool, by: str | None, store: str | Non
     screen = Screen()
     if screen.interactive and not yes:
         click.confirm(f"Erase the content of session {safe(session)}? It cannot be undone.", abort=True, err=True)
-    event = block_on(keeping.erase(Flags(store).existing_journals(), session, by=by or login(), reason=reason))
+    kept = Flags(store).existing_journals()
+    event = block_on(keeping.erase(kept, session, by=by or login(), reason=reason))
     screen.line(f"Session {session} was erased by {event.actor} at {event.at:%Y-%m-%d %H:%M} UTC ({event.reason}).")
-    screen.line(("That does not reach its forks, notes, checkpoints, exports or backups.", "dim"))
+    screen.line(("That does not reach its notes, checkpoints, exports or backups.", "dim"))
+
+    async def name_forks() -> None:
+        async for fork in copies_of(kept, session):
+            screen.problem("warning", f"Session {fork} was forked from it, and still has a copy. Erase that too.")
+
+    block_on(name_forks())
 
 
 @click.command()

@@ -1,15 +1,18 @@
 """Whether journals are as they were written. One that is damaged, however badly, is named and hides no other."""
 
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.events import SessionErased
-from tierline.core.records import Record, erasure, first_flaw, owner
+from tierline.core.events import SessionErased, SessionForked
+from tierline.core.records import Record, erasure, first_flaw, owner, unseal
 from tierline.core.store import Store, every_id
 from tierline.core.values import checked_name
 from tierline.governance.audit.heads import Head
+
+EMPTY = "There are no sessions in this store. Check the folder, --store and $TIERLINE_STORE."
 
 
 class Fault(NamedTuple):
@@ -80,7 +83,18 @@ async def verify(store: Store, named: Collection[str] = (), heads: Iterable[Head
         report.faults.append(Fault(None, None, str(error)))
     if missing and not report.faults:
         raise _unknown(missing)
+    if not (report.sessions or report.faults):  # A wrong folder, or a store that was deleted, must not pass.
+        report.faults.append(Fault(None, None, EMPTY))
     return report
+
+
+async def copies_of(store: Store, session: str) -> AsyncIterator[str]:
+    """The sessions that still hold events of this one: its forks, theirs, and its imports under other ids."""
+    async for other in every_id(store):
+        with suppress(StoreError):
+            named = (r for r in await store.read(other) if r.payload and r.type == SessionForked.type)
+            if any(cast(SessionForked, unseal(record)).parent == session for record in named):
+                yield other
 
 
 def _count(report: Report, checked: Checked) -> None:

@@ -12,6 +12,7 @@ from tierline.core.errors import StoreError
 from tierline.core.records import Record, copied, erasure, unseal
 
 _READ = (e.RunStarted.type, e.ModelStarted.type, e.ModelFinished.type)
+_TURNED_DOWN = ("auth", "quota", "rate", "overflow", "request")  # Failures that come before a model does any work.
 
 
 class Account(NamedTuple):
@@ -25,7 +26,7 @@ class Spend(msgspec.Struct, frozen=True):
     input_tokens: int = 0
     output_tokens: int = 0
     known_usd: float = 0.0
-    unpriced: int = 0  # The requests that `known_usd` leaves out.
+    unpriced: int = 0  # The requests that `known_usd` leaves out, in whole or in part.
 
     def __add__(self, other: "Spend") -> "Spend":
         return Spend(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
@@ -51,24 +52,31 @@ def spending(records: Sequence[Record]) -> dict[Account, Spend]:
         }
     spent: defaultdict[Account, Spend] = defaultdict(Spend)
     users: dict[int, str | None] = {}
-    begun: dict[str, Account] = {}  # By path.
+    begun: defaultdict[str, list[Account]] = defaultdict(
+        list
+    )  # By path. A plugin may ask again before one is recorded.
     copies, user = copied(records), None
     for event in (unseal(record) for record in records if record.type in _READ):
         match event:
             case e.RunStarted():
                 user = users.setdefault(event.run, event.user)
+                begun.clear()
             case e.ModelStarted() if event.seq > copies:
                 # One that was cut off may have been charged for, so it stays unpriced unless it finishes.
-                account = begun[event.path] = Account(event.at.date(), event.model, user)
+                begun[event.path].append(account := Account(event.at.date(), event.model, user))
                 spent[account] += Spend(requests=1, unpriced=1)
-            case e.ModelFinished() if event.path in begun:
-                usage = event.reply.usage
-                refused = event.error is not None and not (usage.input_tokens or usage.output_tokens)
-                priced = usage.usd is not None or refused
-                spent[begun.pop(event.path)] += Spend(
-                    0, usage.input_tokens, usage.output_tokens, usage.usd or 0, -priced
-                )
+            case e.ModelFinished() if begun.get(event.path):
+                usage, account = event.reply.usage, begun[event.path].pop(-1 if event.failure else 0)
+                spent[account] += Spend(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, -_is_priced(event))
     return spent
+
+
+def _is_priced(event: e.ModelFinished) -> bool:
+    """A provider may charge for all of a reply that timed out or broke off, whatever it had counted by then."""
+    usage = event.reply.usage
+    if event.failure in _TURNED_DOWN and not (usage.input_tokens or usage.output_tokens):
+        return True
+    return usage.usd is not None and event.failure != "transport"
 
 
 def to_keep(records: Sequence[Record]) -> tuple[dict[str, object], ...]:
