@@ -3,6 +3,8 @@ import json
 import re
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -10,7 +12,7 @@ from click.testing import CliRunner
 
 from tests.shop import Stall
 from tests.strategies.ways import GOAL, WAYS, brain
-from tierline import Agent, Context, Policy, TierlineError, workflow
+from tierline import Agent, Context, Policy, Rule, TierlineError, workflow
 from tierline.channels.cli import cli
 from tierline.testing import Scripted, call
 
@@ -134,3 +136,19 @@ async def test_a_request_is_shown_whole_and_text_stays_text(shop):
     assert not any(line.startswith("lines") for line in log())
     with pytest.raises(TierlineError, match="no request 3: this session has made 2"):
         log("--request", "3")
+
+
+@pytest.mark.parametrize(
+    ("terms", "said"),
+    [
+        ({"approver": "finance"}, "Waiting for a person with the role finance for T"),
+        ({"expires": 1}, "Expired 2 h ago"),
+    ],
+)
+async def test_a_question_says_who_must_answer_it_or_that_nobody_can_any_more(shop, terms, said, monkeypatch):
+    policy = Policy(rules=[Rule("ask", tool="order", **terms)])
+    await agent(call("order", sku="A", units=1), tools=[shop.order], policy=policy).run("Go", session="s")
+    later = datetime.now(UTC) + timedelta(hours=2.1 if "expires" in terms else 0)
+    monkeypatch.setattr("tierline.channels.cli.reading.datetime", SimpleNamespace(now=lambda _: later))
+
+    assert log()[-1].startswith(f"{said}: q1")

@@ -24,6 +24,7 @@ class Node:
     usage: Usage = field(default_factory=Usage)
     children: list["Node"] = field(default_factory=list)
     working: datetime | None = None  # Since when its model or tool has been at work, in the latest stretch.
+    asked: e.QuestionAsked | None = None
 
 
 class Outline:
@@ -100,7 +101,7 @@ class Outline:
                 attempt.working = event.at
                 self._attempts.setdefault(event.path, []).append(attempt)
             case e.ModelFinished() if self._attempts.get(event.path):
-                attempt = self._attempts[event.path].pop(0)
+                attempt = self._attempts[event.path].pop(-1 if event.failure else 0)
                 attempt.outcome = "ok" if event.error is None else "error"
                 attempt.last, attempt.usage = event.at, event.reply.usage
                 attempt.detail = brief(event.error or event.reply.text)
@@ -108,7 +109,7 @@ class Outline:
             case e.QuestionAsked():
                 is_step = event.path not in self._nodes
                 node = self._at(event, "question") if is_step else self._leaf(event, "question", "")
-                node.label = f"{event.id} {brief(event.prompt)}"
+                node.label, node.asked = f"{event.id} {brief(event.prompt)}", event
                 self._questions[event.id] = node
             case e.QuestionAnswered():
                 node = self._questions.pop(event.id)

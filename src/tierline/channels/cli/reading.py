@@ -38,8 +38,9 @@ def sessions(limit: int, store: str | None, as_json: bool) -> None:
     else:
         width = max(len("SESSION"), *(len(summary.session) for summary in found))
         screen.row((f"{'SESSION':{width}}  {'STATUS':11}  {'UPDATED':16}  GOAL", "bold"))
-        for id, _, goal, status, updated in found:
-            screen.row(f"{id:{width}}  {status:11}  {updated.astimezone():%Y-%m-%d %H:%M}  {brief(goal, 60)}")
+        for one in found:
+            when = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
+            screen.row(f"{one.session:{width}}  {one.status:11}  {when}  {brief(one.goal, 60)}")
 
 
 async def _summaries(store: Store, limit: int) -> list[Summary]:

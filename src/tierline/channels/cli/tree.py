@@ -6,7 +6,7 @@ from datetime import datetime
 
 from tierline.channels.cli.outline import Node, Outline
 from tierline.channels.cli.progress import duration, tokens
-from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.screen import Screen, brief
 
 _STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
 
@@ -58,8 +58,11 @@ class Tree:
         assert run
         if node.path.partition("/")[0] != run.path or run.outcome in ("completed", "cancelled"):
             return "cancelled"
-        if node.kind == "question":
-            return f"waiting for a person for {self._since(node.start)}"
+        if asked := node.asked:
+            if asked.expires and asked.expires <= self.now:
+                return f"expired {self._since(asked.expires)} ago"
+            role = f" with the role {brief(' and '.join(asked.roles))}" if asked.roles else ""
+            return f"waiting for a person{role} for {self._since(node.start)}"
         if node.kind == "sleep":
             return f"asleep for {self._since(node.start)}"
         ends = list(_open_ends(node))
