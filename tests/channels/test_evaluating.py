@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.audited import command
 from tests.command import TIERLINE, tierline, using
 from tierline.testing import StrictProvider, call
 
@@ -76,4 +77,22 @@ def test_an_interrupted_run_goes_on_without_making_an_attempt_again(folder):
     assert [json.loads(line)["verdict"] for line in (folder / "r.jsonl").read_text().splitlines()] == [
         "passed",
         "failed",
+    ]
+
+
+def test_attempts_have_the_roles_and_the_cap_in_dollars_that_are_given(folder, own_environment):
+    (folder / "cases.toml").write_text(CASES)
+    (folder / "tierline.toml").write_text(
+        "model_settings.price = { input = 3, output = 15 }\n"
+        'policy.rules = [{ verdict = "deny", effect = "write", unless_role = "editor" }]'
+    )
+    with StrictProvider(brain) as server:
+        words = ("eval", "cases.toml", "--only", "does", "--config", "tierline.toml", "--json", *using(server))
+        flags = [(), ("--role", "editor"), ("--role", "editor", "--usd", 0.0001)]
+        made = [command(*words, *more).rows[0]["attempts"][0] for more in flags]
+
+    assert [(each["verdict"], each["status"]) for each in made] == [
+        ("failed", "completed"),
+        ("passed", "completed"),
+        ("failed", "limit"),
     ]

@@ -62,6 +62,9 @@ def shop_agent(*turns):
         ('calls = [{ tool = "order", outcome = "denied" }]\ndeny = "order"', None),
         ('never = ["order"]\ndeny = "order"', "It should not have called order(sku='A-17', units=3) [denied]."),
         ('never = [{ tool = "order", arguments.units = 4 }]', None),
+        ('never = ["oder"]', "The case rules out oder, and the agent has no such tool. Did you mean order?"),
+        ('no_other = ["Order"]', "Did you mean order?"),
+        ('never = ["shell", "delete_*"]', None),
         ('no_other = ["order"]', "It should not have called order"),
         ('no_other = ["order"]\ncalls = ["order"]', None),
         ("approve = []", "The status is waiting, not completed. The case does not answer this about order"),
@@ -186,6 +189,23 @@ def test_only_what_is_worse_or_new_fails_beside_a_baseline():
     assert [reports.acceptable(reports.report(now + more, before)) for more in others] == [True, False, False, False]
     six = [[attempt(name, verdict) for name in "abcdef"] for verdict in ("passed", "failed")]
     assert reports.report(*six).baseline.p == 2 / 64
+
+
+def test_an_outage_in_the_baseline_excuses_no_failure():
+    before = [attempt("a", "error"), attempt("b", "error"), attempt("b", "passed", 2)]
+    now = [attempt("a", "failed"), attempt("b", "failed"), attempt("b", "passed", 2)]
+
+    found = reports.report(now, before)
+
+    assert (found.baseline.new, found.baseline.worse, reports.acceptable(found)) == (["a"], ["b"], False)
+
+
+async def test_an_outage_is_not_the_failure_that_a_case_expects(cases):
+    (case,) = cases(f'{HEAD}status = "failed"')
+
+    made = await evaluation(shop_agent(ModelError("No key.", kind="auth"))).attempt(case, 1)
+
+    assert (made.verdict, made.failures) == ("error", ("The request to the model failed. No key.",))
 
 
 def test_what_a_model_wrote_stays_text_in_junit():

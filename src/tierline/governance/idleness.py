@@ -39,7 +39,7 @@ def _unknown_names(rule: Rule, tools: Sequence[Tool]) -> Iterator[tuple[str, str
     servers = {tool.source for tool in tools if tool.source}
     for pattern in rule.server or ():
         if not any(matches(pattern, server) for server in servers):
-            yield pattern, "server", _nearest(pattern, servers)
+            yield pattern, "server", nearest(pattern, servers)
     for pattern in rule.tool or ():
         alone = Rule(rule.verdict if rule.verdict == "allow" else "deny", tool=pattern)
         alone = replace(alone, server="*") if rule.server else alone
@@ -47,7 +47,7 @@ def _unknown_names(rule: Rule, tools: Sequence[Tool]) -> Iterator[tuple[str, str
             # An allow rule may have a server's own name for a tool, where ours is needed.
             ours = [f" Did you mean {tool.name}?" for tool in tools if tool.source and matches(pattern, tool.alias)]
             names = () if command_rule(pattern) else (name for tool in tools for name in tool.spellings)
-            yield pattern, "tool", ours[0] if ours else _nearest(pattern, names)
+            yield pattern, "tool", ours[0] if ours else nearest(pattern, names)
 
 
 def _unknown_arguments(subject: str, rule: Rule, covered: list[Tool], *, complete: bool) -> Iterator[str]:
@@ -58,7 +58,7 @@ def _unknown_arguments(subject: str, rule: Rule, covered: list[Tool], *, complet
         if not without:
             continue
         tool, (name, others) = without[0]
-        near = _nearest(name, others)
+        near = nearest(name, others)
         # A tool that lacks it is in doubt at every call, unless the condition first asks whether it is there.
         caught = rule.restricts and isinstance(condition.holds({}), Doubt)
         if caught or (len(without) == len(covered) and (complete or near or tool.name in (rule.tool or ()))):
@@ -67,7 +67,8 @@ def _unknown_arguments(subject: str, rule: Rule, covered: list[Tool], *, complet
             yield f"{subject} reads the argument {name}, which {tool.name}{more} not have.{effect}{near}"
 
 
-def _nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A question to end a sentence with, if the name looks like a slip for one that is known."""
     spelt = {each.lower(): each for each in known}
     near = difflib.get_close_matches(name.strip().lower()[:200], spelt, n=1, cutoff=NEAR)
     return f" Did you mean {spelt[near[0]]}?" if near else ""

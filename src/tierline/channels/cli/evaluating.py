@@ -12,11 +12,19 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from tierline.channels.cli.options import Flags, json_option, model_options, permission_options, store_option
+from tierline.channels.cli.options import (
+    Flags,
+    json_option,
+    model_options,
+    permission_options,
+    role_option,
+    store_option,
+)
 from tierline.channels.cli.progress import duration
 from tierline.channels.cli.screen import Screen, brief
 from tierline.config.imports import load_object
 from tierline.core.errors import UsageError
+from tierline.core.values import checked_roles
 from tierline.foundation.folders import data_folder
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores.memory import MemoryStore
@@ -51,7 +59,9 @@ _STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 @click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
 @click.option("--steps", type=int, help="Each attempt's limit of model requests.")
 @click.option("--tokens", type=int, help="Each attempt's limit of tokens.")
+@click.option("--usd", type=float, help="Each attempt's limit of dollars.")
 @click.option("--seconds", type=float, help="Each attempt's limit of time.")
+@role_option
 @store_option
 @json_option
 def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: bool, **given: Any) -> int:
@@ -59,6 +69,7 @@ def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: 
     from tierline.testing.evals import cases, reports, results
 
     named, junit, baseline, judge = (given.pop(name) for name in ("results", "junit", "baseline", "judge"))
+    roles = checked_roles(given.pop("roles"))
     flags, screen = Flags(**given), Screen()
     chosen = _chosen(cases.read_cases(file), only, repeat)
     before = results.read_results(baseline) if baseline else None
@@ -69,7 +80,7 @@ def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: 
             raise UsageError(f"The JUnit report would replace {junit}. Name another file.")
         _touch(junit)
     with redirect_stdout(sys.stderr):  # What a tool prints is no part of the report.
-        flags, evaluation = _evaluation(screen, flags, chosen, judge)
+        flags, evaluation = _evaluation(screen, flags, chosen, judge, roles)
         path = _results_file(named, resume)
         wanted = [(case, number) for number in range(1, repeat + 1) for case in chosen]
         try:
@@ -100,19 +111,22 @@ def _chosen(cases: list[Case], only: tuple[str, ...], repeat: int) -> list[Case]
     return chosen
 
 
-def _evaluation(screen: Screen, flags: Flags, cases: list[Case], judge: str | None) -> tuple[Flags, Evaluation]:
+def _evaluation(
+    screen: Screen, flags: Flags, cases: list[Case], judge: str | None, roles: tuple[str, ...]
+) -> tuple[Flags, Evaluation]:
     from tierline.testing.evals.running import Evaluation
     from tierline.testing.evals.subject import subject
 
     flags.budget(Budget())
     made = load_object(flags.agent, Path.cwd()) if flags.agent else None
     # A server's port may be another after a restart, and the rest has no bearing on a result.
-    setting = asdict(replace(flags, base_url=None, store=None, wire_log=None, as_json=False)) | {"judge": judge}
+    setting = asdict(replace(flags, base_url=None, store=None, wire_log=None, as_json=False))
+    setting = {name: value for name, value in (setting | {"judge": judge, "roles": roles}).items() if value}
     flags = replace(flags, agent=None)  # So its sessions go where `tierline log` looks, whatever store it names.
     project = flags.project(screen)
     under_test = subject(project, flags.journals, made, needs_files=any(case.files or case.leaves for case in cases))
     model = Model(judge, providers=project.settings().providers) if judge else None
-    return flags, Evaluation(under_test, {name: value for name, value in setting.items() if value}, flags.budget, model)
+    return flags, Evaluation(under_test, setting, flags.budget, model, roles)
 
 
 def _results_file(named: Path | None, resume: bool) -> Path:

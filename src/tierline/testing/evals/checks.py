@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tierline.core.events import Event
+from tierline.core.events import ContextChanged, Event
 from tierline.core.results import Result
 from tierline.core.values import as_text, plain
 from tierline.foundation.user_files import UnusableError, read_text
+from tierline.governance.idleness import nearest
 from tierline.orchestration.state import Call as Made
 from tierline.orchestration.state import State
 from tierline.testing.evals.cases import MAX_BYTES, Call, Case
@@ -18,11 +19,21 @@ def failures(case: Case, result: Result, events: Sequence[Event], folder: Path) 
     state = State()
     for event in events:
         state.apply(event)
-    return [*_ending(case, result), *_calls(case, list(state.calls.values())), *_files(case, folder)]
+    lists = {event.tools for event in events if isinstance(event, ContextChanged)}
+    offered = {tool["name"] for name in lists for tool in state.content[name]}
+    made = list(state.calls.values())
+    return [*_slips(case, offered), *_ending(case, result), *_calls(case, made), *_files(case, folder)]
 
 
 def named(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _slips(case: Case, offered: set[str]) -> Iterator[str]:
+    """A ban on a misspelt tool would always pass. A name like no other may be a tool that the model was not shown."""
+    for name in dict.fromkeys([*(call.tool for call in case.never), *case.no_other]):
+        if not any(named(tool, [name]) for tool in offered) and (near := nearest(name, offered)):
+            yield f"The case rules out {name}, and the agent has no such tool.{near}"
 
 
 def _ending(case: Case, result: Result) -> Iterator[str]:

@@ -11,8 +11,9 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U001
 
 
 def report(attempts: Sequence[Attempt], baseline: Sequence[Attempt] | None = None) -> Report:
-    now = scores(attempts)
-    comparison = None if baseline is None else _compare(now, scores(baseline))
+    """An error in the baseline is left out. As a failure, it would excuse every later one."""
+    now, then = scores(attempts), scores(attempt for attempt in baseline or () if attempt.verdict != "error")
+    comparison = None if baseline is None else _compare(now, then)
     return Report(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
 
 

@@ -40,6 +40,7 @@ class Evaluation:
     flags: object = None
     budget: Callable[[Budget], Budget | None] = lambda own: None
     judge: Provider | None = None
+    roles: tuple[str, ...] = ()
 
     def digest(self, case: Case) -> str:
         return digest([msgspec.to_builtins(case), self.flags])[:12]
@@ -64,14 +65,15 @@ class Evaluation:
             setup, began = self.subject(folder), time.monotonic()
             bench = Workbench(setup, f"eval-{new_id()}", budget=self.budget(setup.budget))
             try:
-                result, found = await _converse(case, setup, bench)
+                result, found = await _converse(case, setup, bench, self.roles)
             finally:
                 if setup.assembly:  # The servers of an agent in Python may be shared with other attempts.
                     await bench.close()
             seconds, events = time.monotonic() - began, await bench.session.events()
             found += failures(case, result, events, folder)
         errors = [event.error for event in events if isinstance(event, ModelFinished) and event.error]
-        unknown = bool(found and result.status == "failed" and result.error in errors)
+        if unknown := result.status == "failed" and result.error in errors:  # Also where the case expects a failure.
+            found = found or [f"The request to the model failed. {result.error}"]
         if case.judge and not found:
             judged = await judge(case, result, events, self.judge or setup.agent.model, setup.store)
             if unknown := judged.status != "completed":
@@ -106,11 +108,11 @@ def _filled(scratch: str, case: Case) -> Path:
     return folder
 
 
-async def _converse(case: Case, setup: Setup, bench: Workbench) -> tuple[Result, list[str]]:
+async def _converse(case: Case, setup: Setup, bench: Workbench, roles: tuple[str, ...]) -> tuple[Result, list[str]]:
     """Returns where the run stopped, and any answer of the case's that was refused."""
     session, answers = bench.session, iter(case.answers)
     routine = Workbench(setup, session.id, yes=True).allows  # A case may approve what --yes may.
-    events = session.stream(case.goal)
+    events = session.stream(case.goal, roles=roles)
     while True:
         async with aclosing(events):
             async for _ in events:
