@@ -102,6 +102,18 @@ def test_check_exits_with_1_for_an_idle_rule():
     assert done.stdout.endswith("which order does not have. So it may catch every call. Did you mean quantity?\n")
 
 
+@pytest.mark.parametrize(
+    ("agent", "ending"),
+    [("Explore", None), ("*", None), ("explor", "named explor. Did you mean explore?"), ("buyer", "named buyer.")],
+)
+def test_check_names_a_rule_for_an_agent_that_there_is_not(agent, ending):
+    write("tierline.toml", RULES.replace('role = "intern"', f'agent = "{agent}"'))
+
+    problems = json.loads(policy("check", *NAMED, "--json").stdout)["problems"]
+
+    assert [problem.partition("matches no agent ")[2] for problem in problems] == [ending] * bool(ending)
+
+
 def test_a_run_has_a_user_and_roles_and_so_has_its_approver(folder):
     with StrictProvider(call("order", quantity=200), "Done.") as server:
         who = ("--user", "shift-1", "--role", "Clerk")

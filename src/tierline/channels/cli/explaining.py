@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,8 +26,9 @@ from tierline.foundation.stores import open_store
 from tierline.governance.arguments import read_call
 from tierline.governance.doubt import Doubt
 from tierline.governance.evidence import Evidence
+from tierline.governance.idleness import nearest
 from tierline.governance.policy import Policy, strictest
-from tierline.governance.rule import Rule, imagined
+from tierline.governance.rule import Rule, imagined, matches
 from tierline.governance.taint import suspicion
 from tierline.orchestration.blocking import block_on
 
@@ -90,10 +92,10 @@ def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: 
 @config_option
 @json_option
 def check(**given: Any) -> int:
-    """List the rules that match no tool, or read an argument that is not there. Exits with 1 if there are any."""
+    """List the rules that match no tool or agent, or read an argument that is not there. Exits with 1 if any do."""
     flags, screen = Flags(**given), Screen()
     agent = _Offer.of(flags, screen, ())
-    problems = agent.setup.permissions.idle(agent.tools, complete=agent.complete)
+    problems = [*agent.setup.permissions.idle(agent.tools, complete=agent.complete), *agent.unknown_agents()]
     if flags.as_json:
         screen.json({"problems": problems, "complete": agent.complete})
         return int(bool(problems))
@@ -138,6 +140,16 @@ class _Offer:
         spec = self.setup.agent
         hides = any(tool.hides_calls for tool in self.tools)
         return not (hides or len(spec.team) > 1 or (spec.strategy.workflow and not self.setup.assembly))
+
+    def unknown_agents(self) -> Iterator[str]:
+        """A subagent written in Python is a tool of its name. Those that a strategy makes are in no list."""
+        spec, assembly = self.setup.agent, self.setup.assembly
+        known = {spec.name, *spec.team, *(tool.name for tool in self.tools if tool.hides_calls)}
+        known |= {file.name for file in assembly.agents(spec.model.name)} if assembly else set()
+        for rule in self.rules:
+            for name in (name for name in rule.agent or () if not any(matches(name, each) for each in known)):
+                if (near := nearest(name, known)) or (self.complete and not spec.strategy.workflow):
+                    yield f"The rule `{rule}` matches no agent named {name}.{near}"
 
     def find(self, name: str, arguments: dict[str, Any]) -> Tool:
         found = [tool for tool in self.tools if tool.name == name] or [t for t in self.tools if name in t.spellings]
