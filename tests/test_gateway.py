@@ -107,3 +107,15 @@ async def test_an_approval_that_comes_too_late_denies_the_call(shop, era):
 
     async with Client(guarded(shop, expires=0.2)[0], mode=era, elicitation_callback=person) as client:
         assert (outcome(await client.call_tool("order", {"sku": "A"})), shop.orders) == ("denied", [])
+
+
+async def test_an_approval_shows_what_is_hidden_in_its_arguments(shop):
+    shown = []
+
+    async def person(context, form):
+        shown.append(form.message)
+        return DECLINE
+
+    async with Client(guarded(shop)[0], elicitation_callback=person) as client:
+        await client.call_tool("order", {"sku": "Größe\u202e71-A\U000e0041"})
+    assert r'"sku": "Größe\u202e71-A\udb40\udc41"' in shown[0]
