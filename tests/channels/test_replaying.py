@@ -47,5 +47,7 @@ def test_an_agent_in_python_needs_no_key_and_is_held_to_the_command_lines_approv
     replay("s.jsonl", "replayed_shop:agent")
 
     assert (folder / "ordered").read_text() == "A"
+    both = tierline("replay", "notes.txt", "s.jsonl", "--agent", "replayed_shop:agent")
+    assert (both.returncode, "notes.txt is not an exported" in both.stderr, both.stdout[:4]) == (2, True, "same")
     unnamed = tierline("replay", "s.jsonl")
     assert (unnamed.returncode, "Name it with --agent" in unnamed.stderr) == (2, True)
