@@ -34,6 +34,15 @@ def shop():
 
 
 @pytest.fixture
+def postgres_url():
+    """An empty database on a real server. A test that takes it is slow."""
+    from tests.postgres import database
+
+    with database() as url:
+        yield url
+
+
+@pytest.fixture
 async def wire():
     yield (server := await Wire().start())
     await server.stop()

@@ -2,35 +2,31 @@
 
 import asyncio
 import threading
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
+from tests.records import LETTER, NOON, ignore, record, until
 from tierline import SessionBusyError
 from tierline.core.errors import StoreError
+from tierline.core.events import TextDelta, TextReset, ToolProgress
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import MAX_NOTES, Note
-from tierline.core.records import Record
-from tierline.core.store import Letter, Summary, every_id
+from tierline.core.store import Summary, every_id
 from tierline.foundation.stores.memory import MemoryStore
+from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite import SqliteStore
 from tierline.foundation.threads import in_thread
 
-LETTER = Letter("input.received", 1, "user", b'{"text":"hi"}')
-NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
 
-
-def record(seq):
-    return Record(seq, "value.recorded", 1, 10**15 + seq, "run1/é", "runtime", b'{"value":1}', b"\0salt", b"\xffhash")
-
-
-def ignore():
-    pass
-
-
-@pytest.fixture(params=["memory", "sqlite", "sqlite, two connections"])
+@pytest.fixture(
+    params=["memory", "sqlite", "sqlite, two connections", pytest.param("postgres", marks=pytest.mark.slow)]
+)
 def stores(request, tmp_path):
     """A store, and the same store as another client sees it."""
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres_url")
+        return PostgresStore(url), PostgresStore(url)
     first = MemoryStore() if request.param == "memory" else SqliteStore(tmp_path / "a folder?" / "s#1.db")
     return first, SqliteStore(first.path) if "two" in request.param else first
 
@@ -252,3 +248,90 @@ async def test_a_lost_lease_neither_erases_nor_removes_nor_counts_for_a_namesake
         await store.append(old, [record(1)])
     await other.release(taken)
     assert await store.held("one")
+
+
+async def listed(store, *summaries):
+    for summary in summaries:
+        lease = await store.acquire(summary.session, ignore)
+        await store.append(lease, [], summary=summary)
+        await store.release(lease)
+    return summaries
+
+
+async def test_a_summary_comes_back_whole_and_the_next_one_replaces_all_of_it(stores):
+    store, other = stores
+    due = (NOON + timedelta(microseconds=1)).astimezone(timezone(timedelta(hours=-7)))
+    full = Summary("s", "a\0gent", "é\0🙂", "waiting", NOON, "cle\0rk", 2, due)
+    await store.acquire("only leased", ignore)
+    for summary in (full, Summary("s", "", "", "completed", NOON)):
+        await listed(store, summary)
+        assert await other.summary("s") == summary
+    assert (await other.summary("only leased"), await other.summary("none")) == (None, None)
+
+
+async def test_sessions_are_filtered_by_owner_and_by_questions_before_the_limit(stores):
+    store, other = stores
+    rows = [("a", "clerk", 1), ("b", "clerk", 0), ("c", "Clerk", 3), ("d", "", 0), ("e", None, 0)]
+    a, b, c, d, _ = await listed(store, *(Summary(id, "a", "Goal", "waiting", NOON, *rest) for id, *rest in rows))
+
+    assert [await other.sessions(9, owner=owner) for owner in ("clerk", "", "%")] == [[b, a], [d], []]
+    assert (await other.sessions(9, asking=True), await other.sessions(1, owner="clerk", asking=True)) == ([c, a], [a])
+
+
+async def test_pages_of_sessions_miss_none_and_repeat_none_though_their_times_are_equal(stores):
+    store, other = stores
+    times = {"é": 0, "b": 0, "🙂": 0, "B": 0, "\uff21": 0, "a": 0.5, "z": -1}
+    await listed(store, *(Summary(id, "a", "Goal", "new", NOON + timedelta(seconds=n)) for id, n in times.items()))
+
+    seen, before = [], None
+    while page := await other.sessions(2, before=before):
+        seen += [one.session for one in page]
+        before = page[-1].updated, page[-1].session
+    assert seen == ["a", "🙂", "\uff21", "é", "b", "B", "z"]
+
+
+async def test_due_sessions_are_those_of_the_agents_that_nobody_holds_the_longest_due_first(stores):
+    store, other = stores
+    rows = [("now", "a", 0), ("old", "b", -2), ("held", "a", -3), ("later", "a", 1), ("foreign", "c", -4)]
+    summaries = [Summary(id, agent, "", "running", NOON, due=NOON + timedelta(hours=n)) for id, agent, n in rows]
+    now, old, held, *_ = await listed(store, *summaries, Summary("never", "a", "", "completed", NOON))
+    lease = await store.acquire("held", ignore)
+
+    for one in (store, other):
+        assert (await one.due(["a", "b"], NOON, 9), await one.due({"a", "b"}, NOON, 1)) == ([old, now], [old])
+    await store.release(lease)
+    assert (await other.due(["a"], NOON, 9), await other.due([], NOON, 9)) == ([held, now], [])
+
+
+async def test_a_watcher_hears_of_appends_and_erasure_in_its_own_session_until_it_leaves(stores):
+    store, other = stores
+    lease, heard, stays, elsewhere = await store.acquire("s", ignore), [], [], []
+    async with other.watch("s", stays.append), other.watch("another", elsewhere.append):
+        async with other.watch("s", heard.append):
+            await store.append(lease, [record(1), record(2)])
+            await until(lambda: 2 in heard)
+        await store.erase(lease, record(3), Summary("s", "", "", "erased", NOON))
+        await until(lambda: 3 in stays)
+    assert (set(heard), elsewhere) == ({2}, [])
+
+
+async def test_live_events_reach_each_watcher_of_the_same_process_at_once_and_only_once(stores):
+    store, other = stores
+    events = [TextDelta("a\0", "agent", path="p"), TextReset("agent", path="p"), ToolProgress("Half", 1, 2, path="q")]
+    lease, first, second, elsewhere, far = await store.acquire("s", ignore), [], [], [], []
+    async with store.watch("s", first.append), store.watch("s", second.append), other.watch("s", far.append):
+        async with store.watch("another", elsewhere.append):
+            for event in events:
+                store.announce("s", event)
+        assert (first, second, elsewhere) == (events, events, [])
+        await store.append(lease, [record(1)])
+        await until(lambda: 1 in far)
+    assert ([news for news in first if news != 1], await other.read("s")) == (events, [record(1)])
+
+
+async def test_text_with_nul_comes_back_from_a_record_and_a_letter(stores):
+    store, other = stores
+    odd, letter = record(1)._replace(path="run1/\0", actor="a\0b"), LETTER._replace(actor="a\0b")
+    await store.append(await store.acquire("s", ignore), [odd])
+    number = await store.post("s", letter)
+    assert (await other.read("s"), await other.inbox("s")) == ([odd], {number: letter})

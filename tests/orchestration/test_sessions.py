@@ -191,7 +191,7 @@ async def test_a_damaged_journal_is_reported_and_what_is_sound_can_go_on(tmp_pat
         ({"strategy": "guess"}, "no strategy 'guess'"),
         ({"strategy": len}, "declared with @workflow"),
         ({"keep_last": 0}, "keep_last must be"),
-        ({"store": "postgresql://db/runs"}, "no postgresql store yet"),
+        ({"store": "mysql://db/runs"}, "no mysql store"),
         ({"tools": [len, "shell"]}, "not a function"),
         ({"tools": [lambda: 1]}, "cannot be the name"),
         ({"policy": {"ask": ["order"]}}, "must be a Policy"),

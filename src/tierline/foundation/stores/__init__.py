@@ -3,23 +3,28 @@
 import os
 from pathlib import Path
 
-from tierline.core.errors import UsageError
 from tierline.core.store import Store
 from tierline.core.values import digest
+from tierline.foundation.extras import require_extra
 from tierline.foundation.folders import data_folder
 from tierline.foundation.stores.memory import MemoryStore
+from tierline.foundation.stores.postgres.address import is_postgres, refuse_url
 from tierline.foundation.stores.sqlite import SqliteStore
 
 
 def open_store(where: str | os.PathLike[str] | Store | None) -> Store:
-    """Return the store at a path, or in ":memory:". Nothing is touched until it is used."""
+    """Return the store at a path or a postgresql:// URL, or in ":memory:". Nothing is touched until it is used."""
     if isinstance(where, Store):
         return where
     location = store_location(where)
     if location == ":memory:":
         return MemoryStore()
-    if "://" in location:
-        raise UsageError(f"There is no {location.partition(':')[0]} store yet. Give a file's path, or ':memory:'.")
+    if is_postgres(location):
+        require_extra("postgres", "A Postgres store", "psycopg")
+        from tierline.foundation.stores.postgres.store import PostgresStore
+
+        return PostgresStore.at(location)
+    refuse_url(location, "store")
     return SqliteStore.at(Path(os.path.expanduser(location)).resolve())
 
 

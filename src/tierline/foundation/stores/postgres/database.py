@@ -1,0 +1,237 @@
+"""Pooled connections to one database. Work is tried again through an outage, so all of it must be safe to repeat.
+
+The connections live on an event loop of their own, on a daemon thread. So any loop may use them, a caller that is
+cancelled or blocked disturbs none, and nothing has to be closed before the process exits. The pool is not psycopg's,
+which keeps the reason for a failed connection to its log, and waits ever longer while a server restarts.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from tierline.core.errors import StoreError
+from tierline.foundation.stores.postgres.address import Address, malformed
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+Connection = psycopg.AsyncConnection[Row]
+
+POOL = 8  # Connections of one process to one database.
+PATIENCE = 30.0  # Seconds that an outage is waited out, and that one statement may take.
+FIRST_PATIENCE = 3.0  # For a server that has never answered. Its address may be wrong.
+PAUSE = 0.2  # Between attempts.
+
+_DEFAULTS = {"connect_timeout": "5", "application_name": "tierline"}
+# Only `off` is overruled: every other value of synchronous_commit waits for the server's own disk.
+_SETTINGS = """
+    SET idle_in_transaction_session_timeout = '5s'; SET default_transaction_isolation = 'read committed';
+    SET tcp_user_timeout = '30s'; SET tcp_keepalives_idle = 30; SET jit = off;
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+_HOPELESS = re.compile("password|does not exist|pg_hba|invalid")  # A failure to connect has no code.
+
+
+class Database:
+    """`prepare` is given each new connection. All but `query`, `call` and `submit` are for the database's own loop."""
+
+    def __init__(self, address: Address, prepare: Callable[[Connection], Awaitable[None]]) -> None:
+        try:
+            self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(address.url) | {"client_encoding": "UTF8"}
+        except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
+            raise malformed() from None
+        self.address, self._prepare = address, prepare
+        self._idle: list[Connection] = []
+        self._places = asyncio.Semaphore(POOL)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._answered = False
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child, which has its parent's sockets and not its thread."""
+        return self._pid != os.getpid()
+
+    async def query(self, query: str, **values: object) -> list[Row]:
+        return await self.call(self.rows(query, values))
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """If the caller is cancelled, the work goes on without it."""
+        return await asyncio.wrap_future(self.submit(work))
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+
+        def end(task: asyncio.Task[T]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled():
+                future.set_exception(StoreError(f"The connection to {self.address} was closed."))
+            elif error := task.exception():
+                future.set_exception(error)
+            else:
+                future.set_result(task.result())
+
+        def begin() -> None:
+            home.databases.add(self)
+            self._tasks.add(task := asyncio.create_task(work))
+            task.add_done_callback(end)
+
+        home = _Home.get()
+        home.loop.call_soon_threadsafe(begin, context=contextvars.Context())
+        return future
+
+    async def rows(self, query: str, values: dict[str, object], patience: float | None = None) -> list[Row]:
+        """Run one statement. Its `%(again)s` says whether an earlier attempt may have been committed."""
+        again = False
+
+        async def attempt(db: Connection) -> list[Row]:
+            nonlocal again
+            given, again = values | {"again": again}, True
+            with watched(db):
+                cursor = await db.execute(query, given, binary=True)
+                return await cursor.fetchall() if cursor.rownumber is not None else []
+
+        return await self.using(attempt, patience)
+
+    async def using(self, work: Callable[[Connection], Awaitable[T]], patience: float | None = None) -> T:
+        async def attempt() -> T:
+            db = self._idle.pop() if self._idle else await self.connect()
+            try:
+                return await work(db)
+            finally:
+                self._idle.append(db)
+                if db.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                    await self._drain()  # The others have probably been cut off too.
+
+        return await self.patiently(attempt, patience)
+
+    async def patiently(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
+        deadline = None
+        while True:
+            try:
+                async with self._places:
+                    return await attempt()
+            except psycopg.Error as error:
+                if patience is None:
+                    patience = PATIENCE if self._answered else FIRST_PATIENCE
+                deadline = deadline or time.monotonic() + patience
+                if not _passing(error) or time.monotonic() >= deadline:
+                    raise self._failure(error) from None
+            await asyncio.sleep(PAUSE)
+
+    async def connect(self) -> Connection:
+        db = await psycopg.AsyncConnection.connect(autocommit=True, **self._parameters)
+        try:
+            with watched(db):
+                await db.execute(_SETTINGS)
+                await self._prepare(db)
+        except BaseException:
+            await db.close()
+            raise
+        self._answered = True
+        return db
+
+    async def close(self) -> None:
+        """End all work, and hang up. Later work connects again."""
+        others = self._tasks - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._drain()
+        _Home.get().databases.discard(self)
+
+    def discard(self) -> None:
+        if not self.inherited and _Home.current:
+            self.submit(self.close())
+
+    async def _drain(self) -> None:
+        while self._idle:
+            await self._idle.pop().close()
+
+    def _failure(self, error: psycopg.Error) -> StoreError:
+        reason = (error.diag.message_primary or str(error)).partition("\n")[0].removeprefix("connection failed: ")
+        return StoreError(
+            f"The database {self.address} cannot be used: {' '.join(reason.split())}. Put that right, or name another."
+        )
+
+
+class _Home:
+    """The loop. Its thread keeps the open databases alive, so that none is collected, with a warning, at exit."""
+
+    current: "_Home | None" = None
+    lock = threading.Lock()
+
+    def __init__(self) -> None:
+        self.loop = asyncio.SelectorEventLoop()  # On Windows, psycopg cannot use the usual one.
+        self.databases: set[Database] = set()
+        threading.Thread(target=self._run, name="tierline-postgres", daemon=True).start()
+
+    def _run(self) -> None:
+        self.loop.run_forever()
+
+    @classmethod
+    def get(cls) -> "_Home":
+        if not cls.current:
+            with cls.lock:
+                cls.current = cls.current or cls()
+        return cls.current
+
+    @classmethod
+    def forget(cls) -> None:
+        _inherited.append(cls.current)  # To collect it would unregister the parent's sockets from their selector.
+        cls.current, cls.lock = None, threading.Lock()
+
+
+_inherited: list[_Home | None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Home.forget)
+
+
+def disconnect(url: str) -> None:
+    """Close this process's connections to a database, as before it is dropped."""
+    for database in list(_Home.get().databases):
+        if database.address.url == url:
+            database.submit(database.close()).exception()
+
+
+@contextmanager
+def watched(db: Connection) -> Iterator[None]:
+    """Cut the connection if the server says nothing for too long. A request to cancel would get no answer either."""
+
+    def cut() -> None:
+        with suppress(OSError, psycopg.Error), socket.fromfd(db.fileno(), socket.AF_INET, socket.SOCK_STREAM) as end:
+            end.shutdown(socket.SHUT_RDWR)
+
+    timer = asyncio.get_running_loop().call_later(PATIENCE, cut)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def raw(text: str) -> bytes:
+    """Postgres's text holds no NUL, and sorts by a locale. UTF-8 as bytes holds all, and sorts by code point."""
+    return text.encode(errors="surrogatepass")
+
+
+def text(data: bytes) -> str:
+    try:
+        return data.decode(errors="surrogatepass")
+    except UnicodeDecodeError:  # Damage is for the chain to find, and to name its event.
+        return data.decode(errors="replace")
+
+
+def _passing(error: psycopg.Error) -> bool:
+    if error.sqlstate:  # A lost connection, a deadlock, a shutdown, or one of our timeouts.
+        return error.sqlstate.startswith(("08", "40", "57P", "25P03", "25P04"))
+    return isinstance(error, psycopg.OperationalError) and not _HOPELESS.search(str(error))

@@ -1,0 +1,131 @@
+"""The one connection on which a process shows that it lives, and listens. What a notification misses, a beat finds."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from threading import Lock
+
+import psycopg
+
+from tierline.core.errors import StoreError, describe
+from tierline.core.store import Lease, News
+from tierline.foundation.stores.postgres import news
+from tierline.foundation.stores.postgres.database import PAUSE, Connection, Database, raw, text, watched
+from tierline.foundation.stores.watchers import Watchers
+
+BEAT = 1.0  # Seconds. After six without one, the schema's `alive` gives the process up.
+LETTERS = "tierline_letters"
+
+log = logging.getLogger("tierline")
+
+# A lost beat costs nothing, so none waits for the disk.
+_OPEN = f"""
+    SET synchronous_commit = off; SET idle_session_timeout = '30s'; LISTEN {LETTERS}; LISTEN {news.CHANNEL};
+    DELETE FROM tierline.holders WHERE token IN (
+        SELECT token FROM tierline.holders WHERE beat < now() - interval '1 hour' FOR UPDATE SKIP LOCKED)"""
+_BEAT = """
+    WITH beaten AS (
+        INSERT INTO tierline.holders VALUES (%s, pg_backend_pid(), clock_timestamp())
+        ON CONFLICT (token) DO UPDATE SET backend = excluded.backend, beat = excluded.beat)
+    SELECT DISTINCT session, NULL::bigint FROM tierline.inbox WHERE session = ANY (%s::bytea[])
+    UNION ALL
+    SELECT name, coalesce((SELECT max(seq) FROM tierline.events WHERE session = id), 0)
+    FROM tierline.sessions WHERE name = ANY (%s::bytea[])"""
+
+
+class Line:
+    def __init__(self, database: Database) -> None:
+        self.database, self.token, self.watchers = database, secrets.randbits(63), Watchers()
+        self.sender = news.Sender(database, self.token, self.watchers)
+        self.holders: dict[Lease, Callable[[], None]] = {}
+        self._receiver = news.Receiver(self.token, self.watchers, self._tell)
+        self._heads: dict[str, int] = {}  # At the last beat.
+        self._told: dict[str, int] = {}
+        self._opening: Future[None] | None = None
+        self._lock = Lock()
+
+    async def open(self) -> None:
+        """From its first success on, the line is kept up."""
+        with self._lock:
+            opening = self._opening
+            if not opening or (opening.done() and opening.exception()):
+                opening = self._opening = self.database.submit(self._open())
+        await asyncio.wrap_future(opening)
+
+    async def _open(self) -> None:
+        self.database.submit(self._keep(await self.database.patiently(self._connect)))
+
+    async def _connect(self) -> Connection:
+        db = await self.database.connect()
+        try:
+            with watched(db):
+                await db.execute(_OPEN)
+            await self._beat(db)
+        except BaseException:
+            await db.close()
+            raise
+        return db
+
+    async def _keep(self, db: Connection) -> None:
+        try:
+            while True:
+                with suppress(psycopg.Error, StoreError):  # The holders will meet the error themselves.
+                    if db.closed:
+                        db = await self._connect()
+                        self._catch_up()
+                    await self._listen(db)
+                await db.close()
+                await asyncio.sleep(PAUSE)
+        finally:
+            self._opening = None
+            await db.close()
+
+    async def _listen(self, db: Connection) -> None:
+        while True:
+            async with aclosing(db.notifies(timeout=BEAT)) as notices:
+                async for notice in notices:
+                    if notice.channel == LETTERS:
+                        self._ring({notice.payload})
+                    else:
+                        self._receiver.hear(notice.payload)
+            self._catch_up()  # A beat late, so that a `seq` does not overtake the text that came before it.
+            await self._beat(db)
+
+    async def _beat(self, db: Connection) -> None:
+        held, followed = [raw(lease.session) for lease in list(self.holders)], list(map(raw, self.watchers.sessions))
+        with watched(db):
+            rows = await (await db.execute(_BEAT, [self.token, held, followed])).fetchall()
+        self._ring({_digest(name) for name, head in rows if head is None})
+        self._heads = {text(name): head for name, head in rows if head is not None}
+        self._told = {name: min(head, self._told.get(name, 0)) for name, head in self._heads.items()}
+
+    def _catch_up(self) -> None:
+        for session, head in self._heads.items():
+            if head > self._told.get(session, 0):
+                self._tell(session, head)
+
+    def _tell(self, session: str, heard: News) -> None:
+        if isinstance(heard, int):
+            self._told[session] = heard
+        _guarded(lambda: self.watchers.tell(session, heard))
+
+    def _ring(self, digests: set[str]) -> None:
+        for lease, on_letter in self.holders.copy().items() if digests else ():
+            if _digest(raw(lease.session)) in digests:
+                _guarded(on_letter)
+
+
+def _digest(name: bytes) -> str:
+    return hashlib.sha256(name).hexdigest()
+
+
+def _guarded(callback: Callable[[], None]) -> None:
+    """Every lease of the process hangs on this line, so no listener may break it."""
+    try:
+        callback()
+    except Exception as error:
+        log.warning("A listener to the store failed: %s", describe(error))

@@ -1,0 +1,56 @@
+"""Notes in a table beside the journal. Every statement names the owner, and no user is an owner that no name equals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from tierline.core.notes import MAX_NOTES, Note, notes_full
+from tierline.foundation.stores.postgres import database
+from tierline.foundation.stores.postgres.database import Database, raw
+
+
+@dataclass(frozen=True)
+class PostgresNotes:
+    _database: Database
+
+    async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
+        ((number,),) = await self._database.query(
+            "SELECT tierline.note(%(owner)s, %(key)s, %(written)s, %(text)s, %(taint)s, %(most)s)",
+            owner=_owner(user),
+            key=raw(key),
+            written=written.isoformat(),
+            text=raw(text),
+            taint=None if taint is None else raw(taint),
+            most=MAX_NOTES,
+        )
+        if number is None:
+            raise notes_full()
+        return int(number)
+
+    async def read(self, user: str | None) -> Sequence[Note]:
+        rows = await self._database.query(
+            "SELECT number, text, written, taint FROM tierline.notes WHERE owner = %(owner)s AND text NOTNULL "
+            "ORDER BY number DESC",
+            owner=_owner(user),
+        )
+        return [
+            Note(number, database.text(text), datetime.fromisoformat(at), _optional(taint))
+            for number, text, at, taint in rows
+        ]
+
+    async def remove(self, user: str | None, number: int) -> bool:
+        if number.bit_length() > 63:
+            return False
+        erase = (
+            "UPDATE tierline.notes SET text = NULL, written = NULL, taint = NULL "
+            "WHERE owner = %(owner)s AND number = %(number)s RETURNING 1"
+        )
+        return bool(await self._database.query(erase, owner=_owner(user), number=number))
+
+
+def _owner(user: str | None) -> bytes:
+    return b"" if user is None else b"user " + raw(user)
+
+
+def _optional(data: bytes | None) -> str | None:
+    return None if data is None else database.text(data)

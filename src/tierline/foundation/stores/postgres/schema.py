@@ -1,0 +1,45 @@
+"""Brings a database to the schema that we know: once, however many processes start together, and never backwards."""
+
+from importlib.resources import files
+
+from tierline.core.errors import StoreError
+from tierline.foundation.stores.postgres.address import Address
+from tierline.foundation.stores.postgres.database import Connection
+
+# Entry N takes the schema from version N to N + 1. Released entries never change.
+MIGRATIONS = [(files(__package__) / name).read_text(encoding="utf-8") for name in ("schema_1.sql",)]
+LOCK = int.from_bytes(b"Tierline")  # Held by whoever changes a schema of ours.
+
+
+async def migrate(address: Address, db: Connection) -> None:
+    if await _version(address, db) == len(MIGRATIONS):
+        return
+    async with db.transaction():
+        await db.execute("SELECT pg_advisory_xact_lock(%s)", [LOCK])
+        version = await _version(address, db)  # Another process may have been quicker.
+        await create_schema(db, "tierline")
+        for migration in MIGRATIONS[version:]:
+            await db.execute(migration.encode())
+        await db.execute("UPDATE tierline.schema_version SET version = %s", [len(MIGRATIONS)])
+
+
+async def create_schema(db: Connection, name: str) -> None:
+    """`IF NOT EXISTS` would ask for a right that the owner of a schema, made for them, need not have."""
+    if not await (await db.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [name])).fetchone():
+        await db.execute(f"CREATE SCHEMA {name}".encode())
+
+
+async def tables(db: Connection, schema: str) -> set[str]:
+    found = await db.execute("SELECT tablename::text FROM pg_tables WHERE schemaname = %s", [schema])
+    return {name for (name,) in await found.fetchall()}
+
+
+async def _version(address: Address, db: Connection) -> int:
+    if not (names := await tables(db, "tierline")):
+        return 0
+    if "schema_version" not in names:
+        raise StoreError(f"The schema tierline of {address} holds another program's tables. Name another database.")
+    ((version,),) = await (await db.execute("SELECT max(version) FROM tierline.schema_version")).fetchall()
+    if version > len(MIGRATIONS):
+        raise StoreError(f"A newer Tierline wrote {address} (schema {version}). Upgrade to open it.")
+    return int(version)

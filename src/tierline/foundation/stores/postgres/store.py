@@ -1,0 +1,207 @@
+"""The store that many machines share. Each change is one statement, which is on the server's disk when it returns."""
+
+import asyncio
+import math
+import threading
+import uuid
+import weakref
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import ClassVar
+
+from tierline.core.errors import StoreError
+from tierline.core.events import Event
+from tierline.core.limits import MAX_INBOX
+from tierline.core.records import Record
+from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
+from tierline.foundation.stores.postgres import news, schema, summaries
+from tierline.foundation.stores.postgres.address import Address
+from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text
+from tierline.foundation.stores.postgres.ledger import PostgresLedger
+from tierline.foundation.stores.postgres.line import Line
+from tierline.foundation.stores.postgres.notes import PostgresNotes
+
+RELEASE_SECONDS = 5.0  # How long a caller waits for a release. It is tried for as long as the process lives.
+
+_APPEND = """SELECT tierline.append(
+    %(name)s, %(epoch)s, %(claim)s, %(erase)s, %(taken)s::bigint[],
+    %(seq)b::bigint[], %(type)b::text[], %(version)b::integer[], %(at)b::bigint[], %(path)b::bytea[],
+    %(actor)b::bytea[], %(payload)b::bytea[], %(salt)b::bytea[], %(hash)b::bytea[],
+    %(agent)s, %(goal)s, %(status)s, %(updated)s, %(owner)s, %(questions)s, %(due)s)"""
+_RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name = %(name)s AND claim = %(claim)s"
+
+
+class PostgresStore:
+    _shared: ClassVar[weakref.WeakValueDictionary[str, "PostgresStore"]] = weakref.WeakValueDictionary()
+    _sharing: ClassVar[threading.RLock] = threading.RLock()
+
+    @classmethod
+    def at(cls, url: str) -> "PostgresStore":
+        """The one store of this process for `url`, so that its agents share a pool and a heartbeat."""
+        with cls._sharing:
+            store = cls._shared[url] = cls._shared.get(url) or cls(url)
+            return store
+
+    def __init__(self, url: str) -> None:
+        self.address = Address(url)
+        self._reset()
+
+    def _reset(self) -> None:
+        database = Database(self.address, partial(schema.migrate, self.address))
+        self._own, self._claims, self._epochs = Line(database), dict[Lease, uuid.UUID](), dict[str, int]()
+        weakref.finalize(self, database.discard).atexit = False
+
+    @property
+    def _line(self) -> Line:
+        if self._own.database.inherited:
+            self._reset()
+        return self._own
+
+    @property
+    def _database(self) -> Database:
+        return self._line.database
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return self.address.secrets
+
+    @property
+    def notes(self) -> PostgresNotes:
+        return PostgresNotes(self._database)
+
+    @property
+    def ledger(self) -> PostgresLedger:
+        return PostgresLedger(self._database)
+
+    async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
+        line, claim = self._line, uuid.uuid4()
+        await line.open()
+        values = {"name": raw(session), "holder": line.token, "claim": claim, "force": force}
+        query = "SELECT tierline.acquire(%(name)s, %(holder)s, %(claim)s, %(force)s)"
+        asked = line.database.submit(line.database.rows(query, values))
+        try:
+            ((epoch,),) = await asyncio.wrap_future(asked)
+        except BaseException:  # It may be granted all the same, to a process that lives and would never let go.
+            asked.add_done_callback(lambda _: self._let_go(session, claim))
+            raise
+        if epoch is None:
+            raise busy(session)
+        lease = Lease(session, epoch)
+        self._claims[lease], self._epochs[session], line.holders[lease] = claim, epoch, on_letter
+        return lease
+
+    async def release(self, lease: Lease) -> None:
+        self._line.holders.pop(lease, None)
+        if self._epochs.get(lease.session) == lease.epoch:
+            self._epochs.pop(lease.session, None)
+        if claim := self._claims.pop(lease, None):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    await asyncio.wrap_future(self._let_go(lease.session, claim))
+
+    async def held(self, session: str) -> bool:
+        query = "SELECT 1 FROM tierline.sessions WHERE name = %(name)s AND (holder = %(us)s OR tierline.alive(holder))"
+        return bool(await self._database.query(query, name=raw(session), us=self._line.token))
+
+    async def append(
+        self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
+    ) -> None:
+        await self._append(lease, records, taken, summary, erase=False)
+
+    async def sync(self) -> None:
+        """Every append has waited for the disk already."""
+
+    async def read(self, session: str, after: int = 0) -> Sequence[Record]:
+        rows = await self._database.query(
+            "SELECT seq, type, version, at, path, actor, payload, salt, hash FROM tierline.events "
+            "WHERE session = (SELECT id FROM tierline.sessions WHERE name = %(name)s) AND seq > %(after)s ORDER BY seq",
+            name=raw(session),
+            after=after,
+        )
+        return [Record._make((*row[:4], text(row[4]), text(row[5]), *row[6:])) for row in rows]
+
+    async def post(self, session: str, letter: Letter) -> int:
+        query = "SELECT tierline.post(%(key)s, %(name)s, %(type)s, %(version)s, %(actor)s, %(payload)s, %(most)s)"
+        values = letter._asdict() | {"actor": raw(letter.actor)}
+        ((number,),) = await self._database.query(query, key=uuid.uuid4(), name=raw(session), most=MAX_INBOX, **values)
+        if number is None:
+            raise inbox_full(session)
+        return int(number)
+
+    async def inbox(self, session: str) -> dict[int, Letter]:
+        query = "SELECT number, type, version, actor, payload FROM tierline.inbox WHERE session = %(name)s ORDER BY 1"
+        rows = await self._database.query(query, name=raw(session))
+        return {number: Letter(type, version, text(actor), payload) for number, type, version, actor, payload in rows}
+
+    @asynccontextmanager
+    async def watch(self, session: str, on_news: Callable[[News], None]) -> AsyncIterator[None]:
+        async with self._line.watchers.watch(session, news.without_holes(on_news)):
+            await self._line.open()
+            yield
+
+    def announce(self, session: str, event: Event) -> None:
+        self._line.sender.announce(session, self._epochs.get(session, 0), event)
+
+    async def summary(self, session: str) -> Summary | None:
+        return await summaries.one(self._database, session)
+
+    async def sessions(
+        self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
+    ) -> Sequence[Summary]:
+        return await summaries.latest(self._database, limit, owner, asking, before)
+
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+        return await summaries.due(self._database, self._line.token, agents, until, limit)
+
+    async def ids(self, after: str, limit: int) -> Sequence[str]:
+        rows = await self._database.query(
+            "SELECT name FROM tierline.sessions WHERE name > %(after)s "
+            "AND (updated NOTNULL OR (SELECT max(seq) FROM tierline.events WHERE session = id) NOTNULL) "
+            "ORDER BY name LIMIT %(limit)s",
+            after=raw(after),
+            limit=limit,
+        )
+        return [text(name) for (name,) in rows]
+
+    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+        await self._append(lease, [record], (), summary, erase=True)
+
+    async def remove(self, lease: Lease) -> None:
+        query = "SELECT tierline.remove(%(name)s, %(epoch)s, %(claim)s, %(again)s)"
+        if await self._database.query(query, **self._proof(lease)) != [(True,)]:
+            raise fenced(lease.session)
+
+    async def reclaim(self) -> None:
+        """Frees the old rows to be overwritten. `VACUUM FULL` would leave no copy, and stop every run meanwhile."""
+
+        async def vacuum(db: Connection) -> None:
+            await db.execute("VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions")
+
+        await self._database.call(self._database.using(vacuum))
+
+    async def _append(
+        self, lease: Lease, records: Sequence[Record], taken: Sequence[int], summary: Summary | None, *, erase: bool
+    ) -> None:
+        columns = {name: [record[at] for record in records] for at, name in enumerate(Record._fields)}
+        texts = {"path": [raw(record.path) for record in records], "actor": [raw(record.actor) for record in records]}
+        values = self._proof(lease) | columns | texts | summaries.values(summary)
+        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=list(taken), **values)
+        if fate == "fenced":
+            raise fenced(lease.session)
+        if fate == "astray":
+            raise StoreError(
+                f"The database no longer has all that was written of session {lease.session}, as after a restore or "
+                "a failover. Check what its tools did since the last event that is left, before you resume it."
+            )
+        if records:
+            self._line.sender.reached(lease.session, records[-1].seq)
+
+    def _proof(self, lease: Lease) -> dict[str, object]:
+        return {"name": raw(lease.session), "epoch": lease.epoch, "claim": self._claims.get(lease)}
+
+    def _let_go(self, session: str, claim: uuid.UUID) -> Future[list[Row]]:
+        values = {"name": raw(session), "claim": claim}
+        return self._database.submit(self._database.rows(_RELEASE, values, patience=math.inf))

@@ -1,0 +1,1 @@
+"""Real servers on this machine, for trying a fleet and for tests."""

@@ -1,0 +1,134 @@
+"""A real Postgres with pgvector on loopback. It asks for a password, and never runs as root."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tierline.core.errors import UsageError
+from tierline.testing.cluster.programs import installed, run
+
+PACKAGES = ("postgresql=18", "pgvector")
+START_SECONDS = 60.0
+
+
+def install(cache: Path | None = None) -> Path:
+    """The folder of Postgres's programs, which are fetched from conda-forge the first time."""
+    if cache and not _reachable(cache):
+        cache = None
+    if not cache and os.geteuid() == 0:  # Root's home is closed to the server's user, as a rule.
+        cache = Path("/var/cache/tierline")
+    return installed(PACKAGES, cache)
+
+
+class Postgres:
+    """A server whose files lie in `folder`. Under root, every user must be able to pass through the folders above it.
+
+    `settings` are Postgres's own, such as `max_connections="200"`. Port 0 is any that is free.
+    """
+
+    def __init__(self, folder: Path, port: int = 0, *, programs: Path | None = None, **settings: str) -> None:
+        self.folder, self.port = folder.absolute(), port or _free_port()
+        self._programs, self._settings = programs or install(), settings
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def password(self) -> str:
+        return (self.folder / "password").read_text()
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://tierline:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def start(self) -> None:
+        """Return once it takes connections. The data of an earlier start is kept."""
+        if self._process and self._process.poll() is None:
+            return
+        if not (self.folder / "data").exists():
+            self._create()
+        settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""} | self._settings
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        with (self.folder / "log").open("ab") as log:
+            # In a session of its own, so that Ctrl-C reaches its clients first.
+            self._process = subprocess.Popen(
+                [self._programs / "postgres", "-D", self.folder / "data", *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **self._unprivileged(),
+            )
+        try:
+            self._wait(self._process)
+        except BaseException:
+            self.stop(crash=True)
+            raise
+
+    def stop(self, *, crash: bool = False) -> None:
+        """With `crash`, it writes nothing more, and has to recover from its log at the next start."""
+        if process := self._process:
+            process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+            process.wait()
+            self._process = None
+
+    def restart(self, *, crash: bool = False, pause: float = 0.0) -> None:
+        self.stop(crash=crash)
+        time.sleep(pause)
+        self.start()
+
+    def _create(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not _reachable(self.folder.parent):
+            raise UsageError(
+                f"Postgres does not run as root, and other users cannot reach {self.folder}. "
+                "Name a folder that they can, such as one in /var/lib."
+            )
+        self.folder.chmod(0o700)
+        password, draft = self.folder / "password", self.folder / "draft"
+        password.write_text(secrets.token_hex(16))
+        how = self._unprivileged()
+        for path in (self.folder, password) if "user" in how else ():
+            os.chown(path, how["user"], how["group"], follow_symlinks=False)
+        shutil.rmtree(draft, ignore_errors=True)  # What an interrupted attempt left.
+        flags = ("--username=tierline", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
+        run(self._programs / "initdb", "-D", draft, f"--pwfile={password}", *flags, **how)
+        draft.rename(self.folder / "data")
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> None:
+        """The file's first line is the server's process, and its eighth is its state."""
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(FileNotFoundError):
+                lines = (self.folder / "data" / "postmaster.pid").read_text().splitlines()
+                if len(lines) > 7 and (lines[0], lines[7].strip()) == (str(process.pid), "ready"):
+                    return
+            time.sleep(0.02)
+        said = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-5:])
+        raise UsageError(f"Postgres did not start on port {self.port}. Its log, in {self.folder}, ends:\n{said}")
+
+    def _unprivileged(self) -> dict[str, Any]:
+        if os.geteuid():
+            return {"cwd": self.folder}
+        import pwd  # Windows has none.
+
+        try:
+            user = pwd.getpwnam("postgres")
+        except KeyError:
+            user = pwd.getpwnam("nobody")
+        return {"cwd": self.folder, "user": user.pw_uid, "group": user.pw_gid, "extra_groups": [], "env": {}}
+
+
+def _reachable(folder: Path) -> bool:
+    """Whether the server's user can pass through it."""
+    folders = (one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
+    return os.geteuid() != 0 or all(one.stat().st_mode & 0o001 for one in folders)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,35 @@
+"""Programs from conda-forge. Each set is installed once, into a cache, and is whole or absent."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tierline.core.errors import UsageError
+from tierline.foundation.folders import cache_folder
+
+
+def installed(packages: Sequence[str], cache: Path | None = None) -> Path:
+    """The `bin` folder that has these packages' programs."""
+    import fcntl  # Windows has none.
+
+    folder = (cache or cache_folder()) / "programs" / re.sub(r"[^\w.]+", "-", " ".join(packages))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with Path(f"{folder}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "ready").exists():
+            if not shutil.which("micromamba"):
+                raise UsageError(f"It takes micromamba to fetch {' and '.join(packages)}. Install it, and try again.")
+            shutil.rmtree(folder, ignore_errors=True)  # What an interrupted attempt left.
+            where = ("-r", folder, "-p", folder / "env", "--override-channels", "-c", "conda-forge")
+            run("micromamba", "create", "-qy", *where, *packages, umask=0o022)
+            (folder / "ready").touch()
+    return folder / "env" / "bin"
+
+
+def run(*words: str | Path, **how: Any) -> None:
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **how)
+    if done.returncode:
+        raise UsageError(f"`{' '.join(map(str, words))}` failed:\n{done.stderr[-2000:]}")

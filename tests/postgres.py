@@ -1,0 +1,48 @@
+"""One real Postgres for each test process, and fresh databases on it. The fixture `postgres_url` gives one."""
+
+import atexit
+import functools
+import itertools
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+
+from tierline.foundation.folders import cache_folder
+from tierline.foundation.stores.postgres.database import disconnect
+from tierline.testing.cluster.postgres import Postgres, install
+
+CACHE = cache_folder()  # Fixed on import, before a test can move the user's folders.
+_numbers = itertools.count()
+
+
+@functools.cache
+def server() -> Postgres:
+    """No test cuts the power, so it does not wait for the disk."""
+    folder = Path(tempfile.mkdtemp(prefix="tierline-postgres-"))
+    atexit.register(shutil.rmtree, folder)
+    postgres = Postgres(folder, programs=install(CACHE), fsync="off", max_connections="200")
+    postgres.start()
+    atexit.register(postgres.stop, crash=True)
+    return postgres
+
+
+def sql(url, query, values=None):
+    with psycopg.connect(url, autocommit=True) as db:
+        cursor = db.execute(query, values)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def database():
+    """The URL of an empty database."""
+    name, postgres = f"test{next(_numbers)}", server()
+    sql(postgres.url(), f"CREATE DATABASE {name} STRATEGY file_copy")
+    try:
+        yield postgres.url(name)
+    finally:
+        disconnect(postgres.url(name))
+        postgres.start()  # The test may have stopped it.
+        sql(postgres.url(), f"DROP DATABASE {name} (FORCE)")

@@ -1,0 +1,24 @@
+"""What the tests of stores put into them."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from tierline.core.records import Record
+from tierline.core.store import Letter
+
+LETTER = Letter("input.received", 1, "user", b'{"text":"hi"}')
+NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+
+
+def record(seq):
+    return Record(seq, "value.recorded", 1, 10**15 + seq, "run1/é", "runtime", b'{"value":1}', b"\0salt", b"\xffhash")
+
+
+def ignore():
+    pass
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
