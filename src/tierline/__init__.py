@@ -22,6 +22,7 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.session import Session
 
 if TYPE_CHECKING:
+    from tierline.capabilities.a2a import RemoteAgent
     from tierline.capabilities.code import Code
     from tierline.capabilities.guardrails import Guardrails
     from tierline.capabilities.knowledge import Knowledge
@@ -31,8 +32,11 @@ if TYPE_CHECKING:
     from tierline.capabilities.skills import Skills
     from tierline.capabilities.web import Web
     from tierline.capabilities.workspace import Workspace
+    from tierline.channels.http import http_app
+    from tierline.channels.hub import Caller, Hub
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.embeddings import Embedder
+    from tierline.orchestration.flowgram import FlowGram
     from tierline.orchestration.graph import Graph
     from tierline.orchestration.strategies.plan import Plan
     from tierline.orchestration.strategies.research import Research
@@ -42,13 +46,16 @@ __all__ = [
     "Agent",
     "AskUser",
     "Budget",
+    "Caller",
     "Code",
     "Context",
     "Embedder",
     "Event",
+    "FlowGram",
     "Graph",
     "Guardrails",
     "Handoff",
+    "Hub",
     "Knowledge",
     "Memory",
     "Model",
@@ -57,6 +64,7 @@ __all__ = [
     "Plugin",
     "Policy",
     "Question",
+    "RemoteAgent",
     "Reply",
     "Request",
     "Research",
@@ -72,6 +80,7 @@ __all__ = [
     "Web",
     "WithFiles",
     "Workspace",
+    "http_app",
     "serve_mcp",
     "tool",
     "workflow",
@@ -80,20 +89,25 @@ __all__ = [
 # Few programs need all of these, so each is loaded at its first use.
 _LATER = {
     "AskUser": "capabilities.meta",
+    "Caller": "channels.hub",
     "Code": "capabilities.code",
     "Embedder": "foundation.embeddings",
+    "FlowGram": "orchestration.flowgram",
     "Graph": "orchestration.graph",
     "Guardrails": "capabilities.guardrails",
     "Handoff": "capabilities.meta",
+    "Hub": "channels.hub",
     "Knowledge": "capabilities.knowledge",
     "MCP": "capabilities.mcp",
     "Memory": "capabilities.memory",
     "Plan": "orchestration.strategies.plan",
+    "RemoteAgent": "capabilities.a2a",
     "Research": "orchestration.strategies.research",
     "Skills": "capabilities.skills",
     "Todos": "capabilities.meta",
     "Web": "capabilities.web",
     "Workspace": "capabilities.workspace",
+    "http_app": "channels.http",
     "serve_mcp": "channels.mcp_server",
 }
 

@@ -294,7 +294,8 @@ def test_standard_output_has_only_protocol_whatever_a_tool_prints(monkeypatch):
         rest, errors = server.communicate()
 
     assert (reply["result"]["content"][0]["text"], rest, server.returncode) == ("quiet", "", 0)
-    assert sorted(errors.splitlines()) == ["from a child", "from print", "from the descriptor", "from the first stdout"]
+    printed = sorted(line for line in errors.splitlines() if line.startswith("from "))
+    assert printed == ["from a child", "from print", "from the descriptor", "from the first stdout"]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_a_pattern_to_redact_is_tried_only_once_the_folder_is_trusted(folder):
     write("tierline.toml", "[policy]\nredact = ['[a-z]+']")
     assert inspect_folder(folder / "tierline.toml", named=False).problems == []
     (problem,) = inspect_folder(folder / "tierline.toml", named=True).problems
-    assert "ordinary words" in problem.message
+    assert "the journal's own paths" in problem.message
 
 
 @pytest.mark.parametrize(

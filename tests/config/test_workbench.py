@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -65,7 +66,8 @@ def offered(request):
     return [item["function"]["name"] for item in request.get("tools", [])]
 
 
-async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores_the_repository(folder):
+async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores_the_repository(folder, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # So the sandbox shows it.
     write("prices.py", b"# caf\xc3\xa9\r\ndef total(a, b):\r\n    return a - b\r\n").chmod(0o754)
     write("check.py", "from prices import total\nassert total(2, 3) == 5\n")
     write("old/notes.txt", "stale"), commit_all(folder), write("draft.txt", "not committed")

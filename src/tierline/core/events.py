@@ -38,6 +38,8 @@ class SessionCreated(Event, frozen=True):
     session: str
     agent: str
     nonce: str  # Sets this session's idempotency keys apart from those of any other with the same id.
+    owner: str | None = None  # The user that it was created for, who also owns its forks.
+    hosted: bool = False  # Whether a server or worker goes on with it whenever it has something to do.
 
 
 class SessionForked(Event, frozen=True):
@@ -61,12 +63,18 @@ class SessionErased(Event, frozen=True):
 
 
 class InputReceived(Event, frozen=True):
-    """A goal, a steering message, a subagent's task, or (with `nudge`) the runtime's own word to the model."""
+    """A goal, a steering message, a subagent's task, or (with `nudge`) the runtime's own word to the model.
+
+    If a message starts a run, that has the sender's `roles`, and goes `without` those tools.
+    """
 
     type = "input.received"
     text: str
     nudge: bool = False
     files: tuple[Attachment, ...] = ()
+    key: str | None = None  # Of the commands with one key, only the first counts.
+    roles: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
 
 
 class InputDelivered(Event, frozen=True):
@@ -84,6 +92,15 @@ class InputDelivered(Event, frozen=True):
 class CancelRequested(Event, frozen=True):
     type = "cancel.requested"
     run: int
+    key: str | None = None
+
+
+class ResumeRequested(Event, frozen=True):
+    """Asks whoever hosts the session's agent to go on. From here on, the session is hosted."""
+
+    type = "resume.requested"
+    budget: dict[str, Any] | None = None
+    key: str | None = None
 
 
 class RunStarted(Event, frozen=True):
@@ -96,6 +113,7 @@ class RunStarted(Event, frozen=True):
     origin: dict[str, str] | None = None  # What a channel needs to build the agent again, when that changes.
     roles: tuple[str, ...] = ()  # The user's.
     trace: str | None = None  # The W3C traceparent of this stretch's span, if it is traced.
+    without: tuple[str, ...] = ()  # The tools that are switched off, at any depth.
 
 
 class RunFinished(Event, frozen=True):

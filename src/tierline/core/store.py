@@ -1,16 +1,20 @@
 """What the kernel asks of a store: journals with one writer each, and an inbox for everyone else."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from tierline.core.errors import SessionBusyError, StoreError, UsageError
+from tierline.core.events import Event
 from tierline.core.ledger import Ledger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import Notes
 from tierline.core.records import Record
 
 IDS_PAGE = 1000
+# What a session's watchers hear: that its journal has reached this `seq`, or an event that is live only.
+News = int | Event
 
 
 class Lease(NamedTuple):
@@ -37,6 +41,9 @@ class Summary(NamedTuple):
     goal: str
     status: str
     updated: datetime
+    owner: str | None = None
+    questions: int = 0  # The open ones.
+    due: datetime | None = None  # Since when a hosted session has had something to do, or when it next will.
 
 
 @runtime_checkable
@@ -68,7 +75,8 @@ class Store(Protocol):
     ) -> None:
         """Add the records and remove the `taken` letters, all or nothing, if the lease still stands.
 
-        What is appended survives the death of the process.
+        What is appended survives the death of the process. If it is cancelled, it may still take effect, and the
+        next append may begin with the same records.
         """
 
     async def sync(self) -> None:
@@ -83,8 +91,25 @@ class Store(Protocol):
     async def inbox(self, session: str) -> dict[int, Letter]:
         """The letters that wait, oldest first."""
 
-    async def sessions(self, limit: int) -> Sequence[Summary]:
-        """The sessions most recently updated, newest first."""
+    def watch(self, session: str, on_news: Callable[[News], None]) -> AbstractAsyncContextManager[None]:
+        """From entry to exit, `on_news` is called, from any thread, soon after any process appends to the session.
+
+        It may hear one number for several appends, and a number more than once.
+        """
+
+    def announce(self, session: str, event: Event) -> None:
+        """Pass a live event to the session's watchers, in order, without waiting. Other processes may never hear it."""
+
+    async def summary(self, session: str) -> Summary | None:
+        """The last one that was appended."""
+
+    async def sessions(
+        self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
+    ) -> Sequence[Summary]:
+        """The sessions, by `(updated, session)` from the greatest down: all, or an owner's, or those with questions."""
+
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+        """These agents' sessions that are due by then and have no live holder, the longest due first."""
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
         """The next ids after `after`, in the order of their code points, of sessions with records or a summary."""

@@ -51,10 +51,7 @@ class Commands:
         """Queue a message. A running agent reads it before its next step; any other, when it next runs."""
         message = InputReceived(checked_text(text, "The message"))
         state = await self._existing()
-        if state.unfinished and (task := state.root.task) and not task.converses:
-            raise UsageError(f"The workflow {task.name} takes no messages. Answer its questions, or cancel it.")
-        if len(state.root.inbox) >= MAX_INBOX:
-            raise inbox_full(self.id)
+        check_room(state, going_on=state.unfinished)
         await self._post(message, by or "user", wait=False)
 
     async def answer(
@@ -134,6 +131,17 @@ class Commands:
             raise no_session(self.id)
         return state
 
+    async def _create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
+        """Make the session, unless someone else has been quicker."""
+        while not await self._store.summary(self.id):
+            with suppress(SessionBusyError):
+                async with Journal.open(self._store, self.id) as journal:
+                    if not journal.state.seq:
+                        journal.create(agent, owner, hosted=hosted)
+                        await journal.flush()
+                return
+            await asyncio.sleep(0.005)
+
     def _redactor(self) -> Redactor:
         return Redactor()
 
@@ -154,6 +162,14 @@ class Commands:
 async def approve_unseen(store: Store, session: str, question: str) -> None:
     """Approve for a caller that is reading the run's stream, which then has no need to pause or to be read again."""
     await store.post(session, letter(QuestionAnswered(question, approve=True, automatic=True), login(), Redactor()))
+
+
+def check_room(state: State, *, going_on: bool) -> None:
+    """Whether a session can take a message. With `going_on`, its last run is the one that would read it."""
+    if going_on and (task := state.root.task) and not task.converses:
+        raise UsageError(f"The workflow {task.name} takes no messages. Answer its questions, or cancel it.")
+    if len(state.root.inbox) >= MAX_INBOX:
+        raise inbox_full(state.session)
 
 
 def new_id() -> str:

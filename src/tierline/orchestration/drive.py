@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -45,23 +46,26 @@ class Job:
     origin: dict[str, str] = field(default_factory=dict)
     roles: tuple[str, ...] = ()
     begin: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
+    # A host is given each run as it starts. What a host cancels is left to go on elsewhere.
+    host: Callable[[Run], None] | None = None
 
 
 async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
     """Run until the next stop. Returns the last event, with the result attached."""
-    observers = Observers(stream)
-    try:
-        async with _hold(job.store, job.session) as journal:
-            journal.on_stored = observers.stored
-            for agent in job.agent.team.values():
-                journal.redactor.learn_of(agent)
-            for plugin in job.agent.plugins:
-                observers.add(plugin, "")
-            with observed(job.agent, journal) as watch:
-                ending, result = await _stretch(replace(job, agent=watch.agent, begin=watch.begin), journal, observers)
-    finally:
-        await observers.close()
+    async with _observed(job, stream) as held:
+        ending, result = await _stretch(*held)
     return msgspec.structs.replace(ending, result=typed(result, job.agent))
+
+
+async def advance(job: Job, stream: Feed | None = None) -> datetime | None:
+    """Run until the next stop, but only if the session has something to do. Returns when it next has."""
+    async with _observed(job, stream) as (job, journal, observers):
+        check_agent(journal.state, job.agent)
+        await take_commands(journal)
+        due = journal.state.agenda.due
+        if due and due <= datetime.now(UTC) and _start(job, journal):
+            await _work(job, journal, observers)
+        return journal.state.agenda.due
 
 
 async def compact(job: Job) -> Result:
@@ -117,7 +121,7 @@ async def _stretch(job: Job, journal: Journal, observers: Observers) -> tuple[Ru
     if not state.seq:
         if job.goal is None:
             raise no_session(job.session)
-        journal.create(job.agent.name)
+        journal.create(job.agent.name, job.user)
     try:
         await take_commands(journal)
         if _start(job, journal):
@@ -132,37 +136,53 @@ async def _stretch(job: Job, journal: Journal, observers: Observers) -> tuple[Ru
 def _start(job: Job, journal: Journal) -> bool:
     """Record the start of a new run, or of the next stretch of this one. Returns False if there is nothing to do."""
     state = journal.state
-    if job.goal is not None:
+    if job.goal is not None or (job.host and _overtaken(state)):
         if state.unfinished:
             abandon(journal, "a new request replaced the run")
         if (task := state.root.task) and (made := writes(state, f"{task.path}/")):
             journal.record(InputReceived(f"[The work on that request was stopped. {made}]", nudge=True))
+    if job.goal is not None:
         journal.record(job.goal, actor=job.user or "user")
     fresh = not state.unfinished and bool(state.root.inbox)
     if not fresh and state.status == "new":
         raise UsageError(f"Session {job.session} has nothing to do yet. Give it a goal.")
     if not fresh and state.status == "completed":
         return False
-    senders = [message.actor for message in state.root.inbox if fresh and message.actor != "user"]
-    user = job.user if job.goal is not None else senders[-1] if senders else state.user
+    user, roles, without = (job.user, job.roles, ()) if job.goal is not None else _asker(state, fresh)
     budget = asdict(job.new_budget) if job.new_budget else None
     origin = job.origin if fresh or job.origin else state.origin
     run = state.run + fresh
-    roles = job.roles if job.goal is not None else state.roles if user == state.user else ()
     changed = None if origin == state.origin else origin
-    started = RunStarted(run, user, budget, changed, roles=roles, trace=job.begin(run))
+    started = RunStarted(run, user, budget, changed, roles=roles, trace=job.begin(run), without=without)
     journal.record(started, f"run{run}")
     return True
+
+
+def _overtaken(state: State) -> bool:
+    """Whether a message has come for a run that cannot go on by itself. It is then a new goal."""
+    ending = state.ending
+    return bool(ending and ending.status in ("limit", "failed") and any(m.seq > ending.seq for m in state.root.inbox))
+
+
+def _asker(state: State, fresh: bool) -> tuple[str | None, tuple[str, ...], tuple[str, ...]]:
+    """The user, roles and switched-off tools of a run that queued messages start, or of one that goes on."""
+    for message in reversed(state.root.inbox) if fresh else ():
+        if not message.nudge and (message.roles or message.actor != "user"):
+            return message.actor, message.roles or (state.roles if message.actor == state.user else ()), message.without
+    return state.user, state.roles, () if fresh else state.without
 
 
 async def _work(job: Job, journal: Journal, observers: Observers) -> None:
     state = journal.state
     run = Run(journal, observers, Budget(**state.budget) if state.budget else job.budget, job.deps)
     scope = Scope(run, f"run{state.run}", job.agent).entering(job.agent)
+    if job.host:
+        job.host(run)
     try:
         ending = await run.supervise(converse(scope))
     except asyncio.CancelledError:
-        abandon(journal, CANCELLED)
+        if not job.host:
+            abandon(journal, CANCELLED)
         await journal.flush()
         raise
     if state.cancelled_by or ending.status == "cancelled":
@@ -170,6 +190,22 @@ async def _work(job: Job, journal: Journal, observers: Observers) -> None:
     else:
         journal.record(msgspec.structs.replace(ending, seconds=round(run.seconds, 3)), scope.path)
     await journal.flush()
+
+
+@asynccontextmanager
+async def _observed(job: Job, stream: Feed | None) -> AsyncIterator[tuple[Job, Journal, Observers]]:
+    observers = Observers(stream)
+    try:
+        async with _hold(job.store, job.session) as journal:
+            journal.on_stored = observers.stored
+            for agent in job.agent.team.values():
+                journal.redactor.learn_of(agent)
+            for plugin in job.agent.plugins:
+                observers.add(plugin, "")
+            with observed(job.agent, journal) as watch:
+                yield replace(job, agent=watch.agent, begin=watch.begin), journal, observers
+    finally:
+        await observers.close()
 
 
 @asynccontextmanager

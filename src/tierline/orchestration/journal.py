@@ -36,7 +36,7 @@ class Journal:
         self._records: list[Record] = []  # Recorded and not yet stored.
         self._taken: list[int] = []
         self._last_letter = 0
-        self._listed: tuple[str, str] | None = None
+        self._listed: tuple[object, ...] = ()
         self._lock = asyncio.Lock()
         self._failure: StoreError | None = None
 
@@ -67,8 +67,8 @@ class Journal:
     def ledger(self) -> Ledger:
         return self._store.ledger
 
-    def create(self, agent: str) -> None:
-        self.record(e.SessionCreated(self._lease.session, agent, nonce=os.urandom(16).hex()))
+    def create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
+        self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted))
 
     def fork(self, records: list[Record]) -> None:
         """Begin with the records of another session. They keep their hashes, which prove where they came from."""
@@ -93,6 +93,8 @@ class Journal:
                 raise self._failure
             try:
                 await self._append()
+            except asyncio.CancelledError:  # The next flush sends the same records again.
+                raise
             except BaseException as error:
                 self._fail(error if isinstance(error, StoreError) else StoreError("The journal was interrupted."))
                 raise
@@ -123,9 +125,14 @@ class Journal:
             return
         records, taken = self._records, self._taken
         self._records, self._taken = [], []
-        listing = (self.state.status, self.state.goal)
-        summary = self.state.summary() if listing != self._listed else None
-        await self._store.append(self._lease, records, taken=taken, summary=summary)
+        state = self.state
+        listing = (state.status, state.goal, state.agenda.hosted and state.agenda.due, *state.questions)
+        summary = state.summary() if listing != self._listed else None
+        try:
+            await self._store.append(self._lease, records, taken=taken, summary=summary)
+        except asyncio.CancelledError:
+            self._records, self._taken, self._listed = records + self._records, taken + self._taken, ()
+            raise
         self._listed = listing
         self.on_stored(records)
 

@@ -60,7 +60,10 @@ async def adopt(store: Store, session: str, records: Sequence[Record], *, by: st
         state = _folded(records)
         fork = e.SessionForked(session, state.session, os.urandom(16).hex(), imported=not trusted)
         records = [*records, _after(records, fork, checked_name(by, "by"))]
-        summary = Summary(session, state.agent, state.goal, state.status if trusted else "imported", records[-1].time)
+        summary = Summary(session, state.agent, state.goal, "imported", records[-1].time)
+        if trusted:
+            state.apply(unseal(records[-1]))
+            summary = state.summary()
     with suppress(SessionBusyError):
         async with _holding(store, checked_id(session)) as lease:
             if not await store.read(session):

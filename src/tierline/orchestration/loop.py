@@ -57,7 +57,7 @@ class _Loop:
             )
         self.scope = self.first if spec is first else self.first.entering(replace(spec, output=first.output))
         self.agent, self.spec = agent, self.scope.spec
-        self.registry = Registry(self.spec, self.thread, self.scope.path)
+        self.registry = Registry(self.spec, self.thread, self.scope.path, self.scope.run.state.without)
         self.compactor = Compactor(self.scope, self.thread)
 
     async def run(self) -> Any:

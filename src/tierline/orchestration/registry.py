@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,8 @@ from tierline.orchestration.thread import READ_MORE, Thread
 
 
 class Registry:
-    def __init__(self, spec: AgentSpec, thread: Thread, path: str) -> None:
-        self._spec, self._thread = spec, thread
+    def __init__(self, spec: AgentSpec, thread: Thread, path: str, without: Collection[str] = ()) -> None:
+        self._spec, self._thread, self._without = spec, thread, without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
         self._advisers = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None
@@ -39,6 +40,7 @@ class Registry:
             self._offered = offered
             tools = told_apart([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
             self._report_idle_rules(ctx, tools)
+            tools = [found for found in tools if found.name not in self._without]
             shown = self._spec.strategy.present(tools)
             self._tools = by_name([*tools, *shown, *self._shortlist.offer(shown)])
 

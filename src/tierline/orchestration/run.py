@@ -60,6 +60,7 @@ class Run:
         self._answered: dict[str, asyncio.Event] = {}
         self._alarms: dict[str, datetime] = {}
         self._halt: RunFinished | None = None
+        self._leaving = False
 
     async def supervise(self, work: Coroutine[Any, Any, Any]) -> RunFinished:
         """Run the tree until it ends or must stop. When this returns or raises, all its tasks have ended."""
@@ -73,6 +74,11 @@ class Run:
                 await asyncio.wait(stopped)
             if not task.cancelled():
                 task.exception()  # Seen, so that asyncio does not report it.
+
+    def leave(self) -> None:
+        """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
+        self._leaving = True
+        self.journal.attention.set()
 
     @property
     def elapsed(self) -> float:
@@ -95,7 +101,7 @@ class Run:
             yield
         finally:
             self._branches.remove(path)
-            if self._waiting or self._asking:
+            if self._waiting or self._asking or self._leaving:
                 self.journal.attention.set()
 
     @contextmanager
@@ -201,6 +207,8 @@ class Run:
             await self._take_letters()
             if self.state.cancelled_by:
                 return RunFinished("cancelled")
+            if self._leaving and not any(call.effect == "write" for call in self.state.open_calls("")):
+                raise asyncio.CancelledError
             if await self._stalled():
                 return self._halt or RunFinished("waiting", wake_at=min(self._alarms.values(), default=None))
         return RunFinished("limit", error=self.budget.met("seconds"), cause="seconds")

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from tierline.core.errors import SessionBusyError, UsageError
+from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, RunFinished
 from tierline.core.results import Result
 from tierline.core.values import checked_name, checked_roles, checked_text
@@ -16,7 +16,6 @@ from tierline.governance.budget import Budget
 from tierline.orchestration.commands import Commands
 from tierline.orchestration.drive import Job, check_agent, compact, drive, typed
 from tierline.orchestration.feed import Feed
-from tierline.orchestration.journal import Journal
 from tierline.orchestration.state import State
 
 
@@ -60,11 +59,7 @@ class Session(Commands):
     async def send(self, text: str, *, by: str | None = None) -> None:
         checked_text(text, "The message")
         if not (await self._state()).seq:
-            with suppress(SessionBusyError):  # Then its first run is creating it.
-                async with Journal.open(self._store, self.id) as journal:
-                    if not journal.state.seq:
-                        journal.create(self._job.agent.name)
-                        await journal.flush()
+            await self._create(self._job.agent.name, None if by is None else checked_name(by, "by"))
         await super().send(text, by=by)
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":

@@ -15,6 +15,7 @@ from tierline.core.rules import Decision
 from tierline.core.store import Summary
 from tierline.core.tools import Effect
 from tierline.core.values import as_text, overlay
+from tierline.orchestration.agenda import CONCERNS, Agenda
 from tierline.orchestration.taints import Taints
 from tierline.orchestration.thread import Thread, fixed_tokens
 
@@ -55,6 +56,8 @@ class State:
     def __init__(self) -> None:
         self.seq, self.at = 0, e.EPOCH
         self.session = self.agent = self.nonce = self.goal = ""
+        self.owner: str | None = None
+        self.agenda = Agenda()
         self.root = Thread()
         self.content: dict[str, Any] = {}  # Instructions and schemas, by digest.
         self.values: dict[str, Any] = {}
@@ -71,6 +74,7 @@ class State:
     def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
         """Start the part of the state that belongs to one run."""
         self.run, self.user, self.roles = run, user, roles
+        self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
         self.steps, self.usage, self.seconds = 0, Usage(), 0.0
         self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
@@ -103,7 +107,8 @@ class State:
         )
 
     def summary(self) -> Summary:
-        return Summary(self.session, self.agent, self.goal, self.status, self.at)
+        due = self.agenda.due if self.agenda.hosted else None
+        return Summary(self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due)
 
     def thread(self, path: str) -> Thread:
         """The conversation at a path. The root's spans runs; a subagent's lies under the call that started it."""
@@ -122,12 +127,19 @@ class State:
 
     def admits(self, letter: e.Event) -> bool:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
+        agenda = self.agenda
         match letter:
+            case e.InputReceived(key=key) | e.CancelRequested(key=key) | e.ResumeRequested(key=key) if (
+                key in agenda.keys
+            ):
+                return False
             case e.QuestionAnswered():
                 asked = self.questions.get(letter.id)
                 return asked is not None and not refusal(asked, letter)
             case e.CancelRequested():
-                return letter.run == self.run and self.unfinished
+                return letter.run == self.run and (self.unfinished or bool(agenda.hosted and agenda.due))
+            case e.ResumeRequested():
+                return not agenda.hosted if agenda.due and not self.ending else self.unfinished or bool(agenda.due)
             case _:
                 return True
 
@@ -136,7 +148,9 @@ class State:
             self.seconds += max(0.0, (event.at - self._tick).total_seconds())
             self._tick = event.at
         self.seq, self.at = event.seq, event.at
-        _FOLDS[event.type.partition(".")[0]](self, event)
+        _FOLDS[kind := event.type.partition(".")[0]](self, event)
+        if kind in CONCERNS:
+            self.agenda.apply(event)
 
     def _note_step(self, event: e.Event, *, last: bool = False) -> None:
         composite = event.path.rpartition("/")[0]
@@ -151,6 +165,7 @@ class State:
         match event:
             case e.SessionCreated():
                 self.session, self.agent, self.nonce = event.session, event.agent, event.nonce
+                self.owner = event.owner
             case e.SessionForked():
                 self.session, self.nonce = event.session, event.nonce
                 for call in self.calls.values():
@@ -165,6 +180,7 @@ class State:
                     self.taints.gather()
                     self.root.begin(settled=self.status == "completed")
                     self._begin(event.run, event.user, event.roles)
+                    self.without = event.without
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
@@ -173,6 +189,8 @@ class State:
                 self.ending, self._tick = None, event.at
             case e.CancelRequested():
                 self.cancelled_by = event.actor
+            case e.ResumeRequested():
+                self.budget = event.budget or self.budget
             case e.RunFinished():
                 self.ending, self.cancelled_by = event, None
                 for call in self._open.values():
@@ -310,7 +328,7 @@ def _question(event: e.QuestionAsked) -> Question:
 # The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.
 _WORK = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
 _FOLDS = {
-    **dict.fromkeys(("session", "run", "cancel", "value", "sleep", "part"), State._fold_session),
+    **dict.fromkeys(("session", "run", "cancel", "resume", "value", "sleep", "part"), State._fold_session),
     **dict.fromkeys(("input", "context", "model", "strategy"), State._fold_conversation),
     "tool": State._fold_call,
     "question": State._fold_question,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 async def call(scope: Scope, tool: Tool | str, request: ToolCall) -> e.Event:
     if isinstance(tool, str):
         with scope.run.branch(scope.path):
-            registry = Registry(scope.spec, Thread(), scope.path)
+            registry = Registry(scope.spec, Thread(), scope.path, scope.run.state.without)
             await registry.refresh(scope)
             if tool not in registry and scope.run.state.step(scope.path):
                 await scope.run.halt(scope.path, "failed", gone(tool))

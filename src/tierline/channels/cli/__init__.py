@@ -23,6 +23,7 @@ from tierline.channels.cli import (
     replaying,
     rewinding,
     running,
+    service,
     serving,
     steering,
 )
@@ -63,6 +64,7 @@ for module in (
     reading,
     models,
     doctor,
+    service,
     serving,
     editing,
     evaluating,

@@ -36,18 +36,18 @@ role_option = click.option(
 )
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 config_option = click.option("--config", metavar="FILE", help="Use and trust this file, in place of ./tierline.toml.")
-model_options = _together(
+model_options = together(
     click.option("--model", metavar="SPEC", help="PROVIDER:NAME, or local. `tierline models` lists the providers."),
     click.option("--base-url", metavar="URL", help="The server, such as http://127.0.0.1:8080/v1."),
     click.option("--wire-log", metavar="FILE", help="Add each raw request and response to this file, without keys."),
     config_option,
 )
-permission_options = _together(
+permission_options = together(
     click.option("--mode", type=click.Choice(list(MODES)), help="How much may happen unasked. By default ask."),
     click.option(
         "--sandbox",
@@ -55,15 +55,18 @@ permission_options = _together(
         help="What commands can change. By default workspace-write.",
     ),
 )
-run_options = _together(
-    model_options,
-    permission_options,
-    click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
-    click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
+budget_options = together(
     click.option("--steps", type=int, help="The run's limit of model requests."),
     click.option("--tokens", type=int, help="The run's limit of tokens."),
     click.option("--usd", type=float, help="The run's limit of dollars."),
     click.option("--seconds", type=float, help="The run's limit of time."),
+)
+run_options = together(
+    model_options,
+    permission_options,
+    click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
+    click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
+    budget_options,
     click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about."),
     store_option,
     json_option,

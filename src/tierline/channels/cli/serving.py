@@ -15,7 +15,8 @@ from tierline.capabilities.mcp import MCP
 from tierline.capabilities.mcp.address import GATEWAYS
 from tierline.channels.cli.options import Flags, model_options, permission_options, store_option
 from tierline.channels.cli.screen import Screen
-from tierline.channels.mcp_server import LOOPBACK, serve
+from tierline.channels.listening import LOOPBACK
+from tierline.channels.mcp_server import serve
 from tierline.channels.mcp_server.relay import NoModel, Service
 from tierline.config.project import Project
 from tierline.core.context import AgentSpec

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tierline.channels.listening import LOOPBACK
 from tierline.channels.mcp_server.relay import Service, usual_model
 from tierline.core.errors import UsageError
 from tierline.core.messages import Provider
@@ -16,8 +17,6 @@ from tierline.governance.budget import Budget
 from tierline.governance.policy import Policy
 from tierline.governance.telemetry import switch
 from tierline.orchestration.agent import Agent
-
-LOOPBACK = "127.0.0.1"
 
 
 def serve_mcp(

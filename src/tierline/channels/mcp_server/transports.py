@@ -5,7 +5,6 @@ import hmac
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 from contextlib import redirect_stdout, suppress
@@ -18,6 +17,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tierline.channels.listening import is_no_cancellation, listen
 from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.server import build
 from tierline.core.errors import UsageError
@@ -53,8 +53,8 @@ def over_http(service: Service, host: str, port: int, token: str | None) -> None
     app = server.streamable_http_app(transport_security=_security(host, shown), max_request_body_size=MAX_REQUEST)
     guarded = _Bearer(app, token) if token else app
     config = uvicorn.Config(guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=LAST_CALLS)
-    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
-    with _listen(host, port) as listener:
+    logging.getLogger("uvicorn.error").addFilter(is_no_cancellation)
+    with listen(host, port) as listener:
         url = f"http://{shown}:{listener.getsockname()[1]}/mcp"
         access = "Clients need the token." if token else "It is open to all on this machine: set $TIERLINE_TOKEN."
         print(f"Serving {service.agent.name} at {url}\n{access}", file=sys.stderr, flush=True)
@@ -90,21 +90,3 @@ def _security(host: str, shown: str) -> TransportSecuritySettings:
     names = [name + port for name in {"localhost", "127.0.0.1", "[::1]", shown} for port in ("", ":*")]
     origins = [f"http://{name}" for name in names]
     return TransportSecuritySettings(allowed_hosts=names, allowed_origins=origins, validate_host=is_loopback(host))
-
-
-def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """Uvicorn reports each request that it cancels on its way out as a crash."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    if not 0 <= port <= 65535:
-        raise UsageError(f"A port is from 1 to 65535, or 0 for any that is free, and not {port}.")
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise UsageError(f"Cannot listen on port {port} of {host} ({reason}). Name another port or host.") from None
-    # Connections inherit this. Without it, a reply's body waits for the client to acknowledge its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -3,14 +3,18 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 
+from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, Summary, busy, fenced, inbox_full
+from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
 from tierline.foundation.stores.memory_ledger import MemoryLedger
 from tierline.foundation.stores.memory_notes import MemoryNotes
+from tierline.foundation.stores.watchers import Watchers
 
 
 @dataclass
@@ -26,6 +30,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self.notes, self.ledger = MemoryNotes(), MemoryLedger()
         self._sessions: dict[str, _Session] = {}
+        self._watchers = Watchers()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # `run_sync` may be called from many threads.
 
@@ -55,6 +60,8 @@ class MemoryStore:
             found.summary = summary or found.summary
             for number in taken:
                 del found.inbox[number]
+        if records:
+            self._watchers.tell(lease.session, records[-1].seq)
 
     async def sync(self) -> None:
         """There is no disk."""
@@ -76,10 +83,29 @@ class MemoryStore:
     async def inbox(self, session: str) -> dict[int, Letter]:
         return self._find(session).inbox.copy()
 
-    async def sessions(self, limit: int) -> Sequence[Summary]:
+    def watch(self, session: str, on_news: Callable[[News], None]) -> AbstractAsyncContextManager[None]:
+        return self._watchers.watch(session, on_news)
+
+    def announce(self, session: str, event: Event) -> None:
+        self._watchers.tell(session, event)
+
+    async def summary(self, session: str) -> Summary | None:
+        return self._find(session).summary
+
+    async def sessions(
+        self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
+    ) -> Sequence[Summary]:
         with self._lock:
             summaries = [found.summary for found in self._sessions.values() if found.summary]
-        return sorted(summaries, key=lambda summary: summary.updated, reverse=True)[:limit]
+        wanted = (one for one in summaries if owner in (None, one.owner) and (one.questions or not asking))
+        earlier = (one for one in wanted if not before or (one.updated, one.session) < before)
+        return heapq.nlargest(limit, earlier, key=lambda one: (one.updated, one.session))
+
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+        with self._lock:
+            free = [found.summary for found in self._sessions.values() if found.summary and not found.on_letter]
+        due = ((one.due, one) for one in free if one.agent in agents and one.due and one.due <= until)
+        return [one for _, one in heapq.nsmallest(limit, due)]
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
         with self._lock:
@@ -91,6 +117,7 @@ class MemoryStore:
             found = self._leased(lease)
             found.records = [*map(Record.erased, found.records), record]
             found.inbox, found.summary = {}, summary
+        self._watchers.tell(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
         with self._lock:

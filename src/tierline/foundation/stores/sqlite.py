@@ -10,23 +10,26 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
+from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar
 
 from tierline.core.errors import StoreError
+from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, Summary, busy, fenced, inbox_full
-from tierline.foundation.stores import sqlite_file
+from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
+from tierline.foundation.stores import sqlite_file, sqlite_summaries
 from tierline.foundation.stores.presence import Presence, alive
 from tierline.foundation.stores.sqlite_ledger import SqliteLedger
 from tierline.foundation.stores.sqlite_notes import SqliteNotes
+from tierline.foundation.stores.watchers import Watchers
 from tierline.foundation.threads import in_thread, spawn
 
-POLL_SECONDS = 0.05  # How soon a holder hears of a letter from another process.
+POLL_SECONDS = 0.05  # How soon a letter or an append from another process is heard of.
 
 
 class SqliteStore:
@@ -58,6 +61,7 @@ class SqliteStore:
         self._presence: Presence | None = None
         self._lock = threading.RLock()
         self._listeners: dict[Lease, Callable[[], None]] = {}
+        self._watchers = Watchers()
         self._polling = False
         self._sync_lock = threading.Lock()
         self._commits = self._synced = 0
@@ -74,9 +78,7 @@ class SqliteStore:
             ).fetchone()
             lease = Lease(session, epoch)
             self._listeners[lease] = on_letter
-            if not self._polling:
-                self._polling = True
-                spawn(self._poll)
+            self._start_polling()
         return lease
 
     async def release(self, lease: Lease) -> None:
@@ -96,6 +98,8 @@ class SqliteStore:
             _append(db, _leased(db, lease), records, summary)
             for number in taken:
                 db.execute("DELETE FROM inbox WHERE number = ?", (number,))
+        if records:
+            self._watchers.tell(lease.session, records[-1].seq)
 
     async def sync(self) -> None:
         try:
@@ -121,14 +125,30 @@ class SqliteStore:
             query = "SELECT number, type, version, actor, payload FROM inbox WHERE session = ? ORDER BY number"
             return {row[0]: Letter(*row[1:]) for row in db.execute(query, (session,))}
 
-    async def sessions(self, limit: int) -> Sequence[Summary]:
+    @asynccontextmanager
+    async def watch(self, session: str, on_news: Callable[[News], None]) -> AsyncIterator[None]:
+        async with self._watchers.watch(session, on_news):
+            with self._reading():
+                self._start_polling()
+            yield
+
+    def announce(self, session: str, event: Event) -> None:
+        self._watchers.tell(session, event)
+
+    async def summary(self, session: str) -> Summary | None:
         with self._reading() as db:
-            rows = db.execute(
-                "SELECT name, agent, goal, status, updated FROM sessions WHERE updated NOTNULL "
-                "ORDER BY updated DESC LIMIT ?",
-                (limit,),
-            )
-            return [Summary._make((*row[:4], datetime.fromisoformat(row[4]))) for row in rows]
+            return sqlite_summaries.one(db, session)
+
+    async def sessions(
+        self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
+    ) -> Sequence[Summary]:
+        with self._reading() as db:
+            return sqlite_summaries.latest(db, limit, owner, asking, before)
+
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+        with self._reading() as db:
+            held = partial(self._holds, cache(partial(alive, self.path)))
+            return sqlite_summaries.due(db, agents, until, limit, held)
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
         with self._reading() as db:
@@ -146,6 +166,7 @@ class SqliteStore:
             db.executemany("UPDATE events SET payload = NULL, salt = ? WHERE session = ? AND seq = ?", digests)
             db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
             _append(db, key, [record], summary)
+        self._watchers.tell(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
         with self._writing() as db:
@@ -161,13 +182,13 @@ class SqliteStore:
             raise self._failure(error) from None
 
     def _held(self, db: sqlite3.Connection, session: str) -> bool:
-        holder, epoch = db.execute("SELECT holder, epoch FROM sessions WHERE name = ?", (session,)).fetchone() or (
-            None,
-            0,
-        )
+        found = db.execute("SELECT epoch, holder FROM sessions WHERE name = ?", (session,)).fetchone()
+        return bool(found) and self._holds(partial(alive, self.path), session, *found)
+
+    def _holds(self, lives: Callable[[str | None], bool], session: str, epoch: int, holder: str | None) -> bool:
         if self._presence and holder == self._presence.token:
             return Lease(session, epoch) in self._listeners
-        return alive(self.path, holder)
+        return lives(holder)
 
     def _sync(self, wanted: int) -> None:
         with self._sync_lock:
@@ -176,16 +197,27 @@ class SqliteStore:
                 sqlite_file.sync(self.path)
                 self._synced = covered
 
+    def _start_polling(self) -> None:
+        if not self._polling:
+            self._polling = True
+            spawn(self._poll)
+
     def _poll(self) -> None:
-        """One thread watches the inbox for all the sessions held here, and ends when there are none."""
+        """One thread looks out for all the sessions that are held or watched here, and ends when there are none."""
+        version, heads = None, dict[str, int]()
         while True:
             time.sleep(POLL_SECONDS)
             with self._lock:
-                if not self._listeners:
+                if not (self._listeners or self._watchers):
                     self._polling = False
                     return
                 with suppress(StoreError), self._reading() as db:  # The holders will meet the error themselves.
                     self._ring({session for (session,) in db.execute("SELECT DISTINCT session FROM inbox")})
+                    # That number changes only when another connection commits.
+                    if self._watchers and version != (version := db.execute("PRAGMA data_version").fetchone()):
+                        told, heads = heads, sqlite_summaries.heads(db, self._watchers.sessions)
+                        for session, seq in heads.items() - told.items():
+                            self._watchers.tell(session, seq)
 
     def _ring(self, sessions: set[str]) -> None:
         for lease, on_letter in self._listeners.items() if sessions else ():
@@ -228,10 +260,7 @@ def _leased(db: sqlite3.Connection, lease: Lease) -> int:
 def _append(db: sqlite3.Connection, key: int, records: Sequence[Record], summary: Summary | None) -> None:
     db.executemany("INSERT INTO events VALUES (?,?,?,?,?,?,?,?,?,?)", [(key, *record) for record in records])
     if summary:
-        db.execute(
-            "UPDATE sessions SET agent = ?, goal = ?, status = ?, updated = ? WHERE id = ?",
-            (summary.agent, summary.goal, summary.status, summary.updated.isoformat(), key),
-        )
+        sqlite_summaries.write(db, key, summary)
 
 
 def _read(db: sqlite3.Connection, session: str, after: int) -> list[Record]:

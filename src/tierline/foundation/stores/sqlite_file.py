@@ -36,6 +36,15 @@ MIGRATIONS = [
             settled INTEGER NOT NULL DEFAULT 0)""",
         "CREATE INDEX ledger_by_account ON ledger (account, at, amount)",
         "ALTER TABLE notes ADD COLUMN taint TEXT",
+        "ALTER TABLE sessions ADD COLUMN owner TEXT",
+        "ALTER TABLE sessions ADD COLUMN questions INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE sessions ADD COLUMN due TEXT",
+        """UPDATE sessions SET questions = (
+            SELECT total(type = 'question.asked') - total(type = 'question.answered')
+            FROM events WHERE session = id)""",
+        "CREATE INDEX sessions_by_owner ON sessions (owner, updated) WHERE owner NOTNULL",
+        "CREATE INDEX sessions_that_ask ON sessions (updated) WHERE questions > 0",
+        "CREATE INDEX sessions_by_due ON sessions (due) WHERE due NOTNULL",
     ],
 ]
 

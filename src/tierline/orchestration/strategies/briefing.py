@@ -49,6 +49,7 @@ def worker(ctx: Scope, output: Output | None = None) -> AgentSpec:
 
 async def tools(ctx: Scope, agent: AgentSpec) -> str:
     with ctx.busy():  # Servers may have to start.
-        offered = (await Registry(replace(agent, search_past=None), Thread(), ctx.path).request(ctx)).tools
+        registry = Registry(replace(agent, search_past=None), Thread(), ctx.path, ctx.run.state.without)
+        offered = (await registry.request(ctx)).tools
     lines = menu({spec.name: spec.description.strip().partition("\n")[0] for spec in offered})
     return f"<tools>\n{summaries.clip(lines, room(ctx) // 4) or 'None.'}\n</tools>"

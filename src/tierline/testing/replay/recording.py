@@ -68,7 +68,7 @@ def is_command(event: e.Event) -> bool:
     """Whether it came through the inbox."""
     if isinstance(event, e.QuestionAnswered):
         return not event.withdrawn
-    return isinstance(event, e.InputReceived) and not event.path
+    return isinstance(event, e.InputReceived | e.ResumeRequested) and not event.path
 
 
 def _stretches(events: list[e.Event]) -> Iterator[Stretch]:

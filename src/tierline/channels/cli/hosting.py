@@ -1,0 +1,69 @@
+"""The flags of the commands that host agents, and the hub that they stand for. Each serves what `run` would use."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import click
+
+from tierline.channels.cli.options import (
+    Flags,
+    budget_options,
+    model_options,
+    permission_options,
+    store_option,
+    together,
+)
+from tierline.channels.cli.screen import Screen
+from tierline.channels.hub import Hub, Served
+from tierline.config.setup import Setup
+from tierline.config.workbench import Workbench
+from tierline.governance.budget import Budget
+from tierline.orchestration.drive import Job
+
+hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = together(
+    click.option("--agent", "agents", metavar="MODULE:NAME", multiple=True, help="An Agent in Python. Repeatable."),
+    click.option("--strategy", metavar="NAME", help="How the agent works: react, codeact, plan or research."),
+    model_options,
+    permission_options,
+    click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
+    budget_options,
+    store_option,
+    click.option(
+        "--drain", type=click.FloatRange(0), default=25, metavar="SECONDS", help="The time that runs get at shutdown."
+    ),
+)
+
+
+def open_hub(agents: tuple[str, ...], drain: float, **given: Any) -> Hub:
+    """Takes the values of `hosted_options`."""
+    screen, every = Screen(), [Flags(agent=agent, **given) for agent in agents or (None,)]
+    logging.getLogger("tierline.warnings").addHandler(_Warnings(screen))
+    served = []
+    for flags in every:
+        with redirect_stdout(sys.stderr):
+            setup = flags.project(screen).start(every[0].journals, {})
+        for notice in Workbench(setup, "none").notices:
+            screen.problem("warning", notice)
+        job = partial(_job, setup, flags.budget(setup.budget) or setup.budget)
+        served.append(Served(job, flags.python_agent.description if flags.python_agent else ""))
+    return Hub(served, drain=drain)
+
+
+def _job(setup: Setup, budget: Budget, session: str) -> Job:
+    return replace(setup.job(session), budget=budget)
+
+
+class _Warnings(logging.Handler):
+    """No screen follows a hosted run, and its warnings may quote a model or a server."""
+
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._screen.problem("warning", record.getMessage())

@@ -1,0 +1,87 @@
+"""`tierline serve`, and the tokens that let people in."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tierline.capabilities.workspace import Workspace
+from tierline.channels.cli.hosting import hosted_options, open_hub
+from tierline.channels.cli.screen import Screen
+from tierline.channels.http import REQUESTS_PER_MINUTE, http_app
+from tierline.channels.http.access_file import read_access, usual_file
+from tierline.channels.hub import Caller, Hub
+from tierline.channels.listening import LOOPBACK, listen
+from tierline.core.errors import UsageError
+from tierline.foundation.extras import require_extra
+from tierline.foundation.hosts import is_loopback
+
+access_option = click.option("--access", metavar="FILE", help="Tokens and OIDC. By default a file among your data.")
+
+
+@click.command()
+@click.option("--port", type=int, default=8000, help="By default 8000. 0 is any that is free.")
+@click.option("--host", default=LOOPBACK, metavar="ADDRESS", help="The address to listen on. By default loopback.")
+@access_option
+@click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A name of this server. Repeatable.")
+@click.option("--allow-origin", "origins", metavar="URL", multiple=True, help="A site that may call it. Repeatable.")
+@click.option("--rate", type=int, default=REQUESTS_PER_MINUTE, help="Requests a minute for each user. By default 600.")
+@hosted_options
+def serve(
+    port: int, host: str, access: str | None, hosts: tuple[str, ...], origins: tuple[str, ...], rate: int, **given: Any
+) -> int:
+    """Serve agents over HTTP: the API, the Agent Lab, AG-UI and A2A."""
+    require_extra("serve", "Serving HTTP", "fastapi", "jwt", "ag_ui", "uvicorn")
+    from tierline.channels.http.access import Access
+    from tierline.channels.http.server import Server
+
+    hub, tokens = open_hub(**given), Access(access)
+    _check_out_of_reach(tokens.path, hub)
+    app = http_app(hub, tokens.identify, hosts=hosts, origins=origins, requests_per_minute=rate)
+    with listen(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        print(f"Serving {', '.join(hub.agents)} at {url}", file=sys.stderr)
+        tokens.announce(url)
+        if not is_loopback(host):
+            Screen().problem("warning", "This is plain HTTP. Put a proxy with TLS in front, or tokens can be read.")
+        with suppress(KeyboardInterrupt):
+            Server(app, hub).run([listener])
+    return 0
+
+
+@click.command()
+@click.argument("name")
+@click.option("--role", "roles", metavar="ROLE", multiple=True, help="user (the default), approver, admin or your own.")
+@access_option
+def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
+    """Make a token for NAME, and print it. Only its hash is kept."""
+    require_extra("serve", "Serving HTTP", "jwt")
+    from tierline.channels.http.access import hashed, new_token
+
+    Caller(name, roles)
+    path, made = Path(os.path.expanduser(access)) if access else usual_file(), new_token()
+    if path.exists():
+        read_access(path)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    path.touch(0o600)
+    entry = {"name": name, "roles": roles or ("user",), "sha256": hashed(made)}
+    with path.open("a", encoding="utf-8") as file:
+        file.write("\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in entry.items()))
+    Screen().row(made)
+    Screen().line((f"Its hash is in {path}. To revoke it, delete it there.", "dim"))
+
+
+def _check_out_of_reach(file: Path, hub: Hub) -> None:
+    """An agent that could edit the file could make any of its users an admin."""
+    real = Path(os.path.realpath(file))
+    for served in hub.agents.values() if file != usual_file() else ():
+        for toolset in served.spec.toolsets:
+            if isinstance(toolset, Workspace) and real.is_relative_to(toolset.root):
+                raise UsageError(f"{file} lies in the workspace of {served.name}, which could change it. Move it out.")
+
+
+COMMANDS = (serve, token)

@@ -1,0 +1,48 @@
+"""The HTTP service. FastAPI is imported only once an app is made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from tierline.channels.hub import Caller, Hub
+from tierline.foundation.extras import require_extra
+from tierline.orchestration.agent import Agent
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+Identify = Callable[[str], Awaitable[Caller | None]]
+REQUESTS_PER_MINUTE = 600
+
+
+def http_app(
+    hub: Hub | Agent | Sequence[Agent],
+    access: str | os.PathLike[str] | Identify | None = None,
+    *,
+    hosts: Sequence[str] = (),
+    origins: Sequence[str] = (),
+    requests_per_minute: int = REQUESTS_PER_MINUTE,
+) -> FastAPI:
+    """An ASGI app with the API, the Agent Lab, AG-UI and A2A, to run or to mount in your own.
+
+    Args:
+        hub: A hub, or the agents to make one of.
+        access: A file of hashed tokens and OIDC settings, or an async function from a bearer token to its `Caller`,
+            or to None. By default `$TIERLINE_TOKEN` and the file that `tierline token` writes. If there is neither,
+            a token is made and printed.
+        hosts: The server's names. Addresses and "localhost" are always accepted.
+        origins: Other sites whose pages may call it, such as "https://app.example.com".
+        requests_per_minute: For each user. An admin has a hundred times as many.
+    """
+    require_extra("serve", "Serving HTTP", "fastapi", "jwt", "ag_ui")
+    from tierline.channels.http.access import Access
+    from tierline.channels.http.app import build
+    from tierline.channels.http.gate import Rules
+
+    if not callable(access):
+        access = (chosen := Access(access)).identify
+        chosen.announce(None)
+    rules = Rules(access, hosts, origins, requests_per_minute)
+    return build(hub if isinstance(hub, Hub) else Hub(hub), rules)

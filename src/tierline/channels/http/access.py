@@ -1,0 +1,76 @@
+"""Turns a bearer token into its caller. Only hashes are kept, and there is no setting under which all get in."""
+
+import hashlib
+import logging
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from tierline.channels.http.access_file import AccessFile, read_access, usual_file
+from tierline.channels.http.oidc import Issuer
+from tierline.channels.hub import Caller
+from tierline.core.errors import UsageError
+from tierline.orchestration.commands import login
+
+log = logging.getLogger("tierline.warnings")
+
+
+class Access:
+    """The file is read again whenever it changes, so a token that is taken out of it stops working at once."""
+
+    def __init__(self, file: str | os.PathLike[str] | None) -> None:
+        self.path = Path(os.path.expanduser(file)).absolute() if file else usual_file()
+        self._stamp = self._changed()
+        self._issuer: Issuer | None = None
+        self._use(read_access(self.path) if file or self._stamp else AccessFile())
+        own = os.environ.get("TIERLINE_TOKEN", "").strip()
+        if not (own.isascii() and own.isprintable()):
+            raise UsageError("$TIERLINE_TOKEN must be printable ASCII. `openssl rand -hex 32` makes a good one.")
+        self.made = None if own or self._callers or self._issuer else new_token()
+        self._own = hashed(token) if (token := own or self.made) else None
+
+    async def identify(self, token: str) -> Caller | None:
+        if self._stamp != (stamp := self._changed()):
+            self._stamp = stamp
+            try:
+                self._use(read_access(self.path))
+            except UsageError as error:
+                self._use(AccessFile())
+                log.warning("%s Until then, none of its tokens is accepted.", error)
+        if (digest := hashed(token)) == self._own:
+            return Caller(login(), ["admin"])
+        if caller := self._callers.get(digest):
+            return caller
+        return await self._issuer.identify(token) if self._issuer else None
+
+    def announce(self, url: str | None) -> None:
+        """Say how to get in. A token that was made is shown here, and nowhere else."""
+        if self.made:
+            way = f"Open {url}/#token={self.made}" if url else f"This server's token is {self.made}"
+            print(f"{way}\nIt lasts until the server stops. To keep one, set $TIERLINE_TOKEN.", file=sys.stderr)
+        elif url:
+            sources = ["$TIERLINE_TOKEN"] * bool(self._own) + [str(self.path)] * bool(self._callers or self._issuer)
+            print(f"Clients need a token from {' or '.join(sources)}.", file=sys.stderr)
+        sys.stderr.flush()
+
+    def _use(self, settings: AccessFile) -> None:
+        self._callers = {token.sha256.lower(): Caller(token.name, token.roles) for token in settings.token}
+        if not (self._issuer and self._issuer.settings == settings.oidc):
+            self._issuer = Issuer(settings.oidc) if settings.oidc else None
+
+    def _changed(self) -> tuple[int, ...] | None:
+        try:
+            found = self.path.stat()
+        except OSError:
+            return None
+        return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def new_token() -> str:
+    return f"tl_{secrets.token_urlsafe(32)}"
+
+
+def hashed(token: str) -> str:
+    """A token is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,0 +1,69 @@
+"""The file of tokens and OIDC settings. Whatever is wrong in it is an error, and never a wider door."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tierline.channels.hub import Caller
+from tierline.core.errors import UsageError
+from tierline.foundation.folders import data_folder
+from tierline.foundation.hosts import is_loopback
+from tierline.foundation.user_files import UnusableError, read_text
+
+MAX_BYTES = 8 << 20
+Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Token(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
+    roles: tuple[str, ...] = ("user",)
+
+    def __post_init__(self) -> None:
+        Caller(self.name, self.roles)
+
+
+class Oidc(msgspec.Struct, forbid_unknown_fields=True):
+    issuer: str
+    audience: Text
+    name_claim: Text = "sub"
+    roles_claim: Text = "roles"
+    roles: tuple[str, ...] = ("user",)  # Those of everyone whom the issuer vouches for.
+
+    def __post_init__(self) -> None:
+        Caller("anyone", self.roles)
+        checked_url(self.issuer)
+
+
+class AccessFile(msgspec.Struct, forbid_unknown_fields=True):
+    token: tuple[Token, ...] = ()
+    oidc: Oidc | None = None
+
+    def __post_init__(self) -> None:
+        if len({token.sha256.lower() for token in self.token}) < len(self.token):
+            raise UsageError("Two tokens have the same sha256")
+
+
+def usual_file() -> Path:
+    """Among the user's data, which no workspace tool and no sandboxed command can reach."""
+    return data_folder() / "access.toml"
+
+
+def read_access(path: Path) -> AccessFile:
+    try:
+        return msgspec.convert(tomllib.loads(read_text(path, MAX_BYTES)), AccessFile)
+    except UnusableError as error:
+        raise UsageError(str(error)) from None
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}. Put that right.") from None
+
+
+def checked_url(url: str) -> str:
+    """Keys that came over plain HTTP could be anyone's."""
+    parts = urlsplit(url)
+    if not (parts.hostname and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname)))):
+        raise UsageError(f"{url!r:.100} must be an https URL")
+    return url

@@ -1,0 +1,67 @@
+"""Puts the routes together, all behind the one gate. Every refusal is `{"error": ...}`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from tierline.channels.http import bodies, sessions
+from tierline.channels.http.gate import Gate, Rules, problem
+from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.core.errors import SessionBusyError, TierlineError, UsageError
+
+STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
+
+
+def build(hub: Hub, rules: Rules) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with hub:
+            yield
+
+    app = _Described(
+        title="Tierline",
+        version=version("tierline"),
+        lifespan=lifespan,
+        docs_url=None,  # Those pages load their scripts from a CDN.
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": bodies.Problem}, 503: {"model": bodies.Problem}},
+        exception_handlers=dict.fromkeys((TierlineError, HTTPException, RequestValidationError), _refuse),
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.add_api_route("/healthz", health, openapi_extra={"security": []})
+    app.include_router(sessions.router)
+    app.add_middleware(Gate, hub, rules)
+    if rules.origins:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        app.add_middleware(CORSMiddleware, rules.origins, **everything)  # type: ignore[arg-type]
+    return app
+
+
+async def health() -> dict[str, str]:
+    """Whether the process answers."""
+    return {"status": "ok"}
+
+
+class _Described(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The token is the gate's business, so no route declares it."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"token": []}]
+        return schema
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, f"{error.detail}.", dict(error.headers or {}))
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}." for fault in error.errors()[:10])
+        return problem(422, " ".join(faults))
+    return problem(next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 503), str(error))

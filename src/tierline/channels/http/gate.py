@@ -1,0 +1,188 @@
+"""Stands before every route, whatever its protocol. A request is turned away before any of its body is read."""
+
+import asyncio
+import ipaddress
+import json
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tierline.channels.http import Identify
+from tierline.channels.hub import Caller, Hub
+from tierline.core.errors import TierlineError, UsageError
+
+MAX_BODY = 16 << 20
+BODY_SECONDS = 60.0
+MAX_OPEN = 100  # Requests and streams of one user at once.
+ADMINS_SHARE = 100
+
+
+@dataclass(frozen=True)
+class Rules:
+    identify: Identify
+    hosts: Sequence[str]
+    origins: Sequence[str]
+    per_minute: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.hosts, str) or isinstance(self.origins, str):
+            raise UsageError("hosts and origins must be lists.")
+        if self.per_minute < 1:
+            raise UsageError(f"The requests a minute must be 1 or more, not {self.per_minute}.")
+        for origin in self.origins:
+            if (parts := urlsplit(origin)).scheme not in ("http", "https") or parts.path.strip("/") or "*" in origin:
+                raise UsageError(f"{origin!r} is not an origin. Write it as https://app.example.com.")
+        object.__setattr__(self, "origins", [origin.rstrip("/").lower() for origin in self.origins])
+        object.__setattr__(self, "hosts", [_name(host) for host in self.hosts])
+
+
+class RefusedError(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        self.response = problem(status, message, headers)
+
+
+def problem(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps({"error": message}), status, headers, "application/json")
+
+
+@dataclass
+class _Use:
+    left: float
+    at: float
+    open: int = 0
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, hub: Hub, rules: Rules) -> None:
+        self._app, self._hub, self._rules = app, hub, rules
+        self._uses: dict[str, _Use] = {}
+        self._tidied = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "http":
+            self._hub.start()  # An app that is mounted in another hears of no lifespan.
+            try:
+                await self._admit(scope, receive, partial(_with_headers, send))
+            except RefusedError as refusal:
+                await refusal.response(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        reads = scope["method"] in ("GET", "HEAD")
+        if not (reads and path == "/healthz"):  # A load balancer asks under any name.
+            self._check_site(headers)
+        if reads and (path in ("/healthz", "/") or path.startswith("/lab/")):
+            await self._app(scope, receive, send)
+            return
+        caller = await self._identify(headers)
+        use = self._count(caller)
+        try:
+            body = await _body(headers, receive)
+            state = {"hub": self._hub, "caller": caller, "still": partial(self._still, headers, caller)}
+            await self._app({**scope, "state": scope.get("state", {}) | state}, _Again(body, receive), send)
+        finally:
+            use.open -= 1
+
+    def _check_site(self, headers: Headers) -> None:
+        """Against DNS rebinding, and against other sites' pages."""
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        if (name := _name(host)) not in ("localhost", *self._rules.hosts) and not _is_address(name):
+            raise RefusedError(421, f"This server is not {name!r:.80}. If it is, start it with --allow-host.")
+        if origin and origin not in (f"http://{host}", f"https://{host}", *self._rules.origins):
+            raise RefusedError(403, f"Pages of {origin!r:.80} may not call this server. See --allow-origin.")
+
+    async def _identify(self, headers: Headers) -> Caller:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        try:
+            caller = await self._rules.identify(token.strip()) if scheme.lower() == "bearer" and token.strip() else None
+        except TierlineError as error:
+            raise RefusedError(503, str(error)) from None
+        if not isinstance(caller, Caller):
+            message = "Send a valid token as `Authorization: Bearer TOKEN`."
+            raise RefusedError(401, message, {"WWW-Authenticate": "Bearer"})
+        return caller
+
+    async def _still(self, headers: Headers, caller: Caller) -> bool:
+        """Whether the token that opened a stream still stands for the same caller."""
+        try:
+            return await self._identify(headers) == caller
+        except RefusedError:
+            return False
+
+    def _count(self, caller: Caller) -> _Use:
+        now, share = time.monotonic(), ADMINS_SHARE if "admin" in caller.roles else 1
+        rate = self._rules.per_minute * share
+        if now - self._tidied > 60:
+            self._uses = {name: use for name, use in self._uses.items() if use.open or now - use.at < 60}
+            self._tidied = now
+        use = self._uses.setdefault(caller.name, _Use(rate, now))
+        use.left, use.at = min(rate, use.left + (now - use.at) * rate / 60), now
+        if use.left < 1:
+            wait = str(math.ceil((1 - use.left) * 60 / rate))
+            raise RefusedError(429, f"You may make {rate:,} requests a minute. Wait {wait} s.", {"Retry-After": wait})
+        if use.open >= MAX_OPEN * share:
+            raise RefusedError(429, f"You have {use.open:,} requests open. Close some streams.", {"Retry-After": "1"})
+        use.left -= 1
+        use.open += 1
+        return use
+
+
+async def _body(headers: Headers, receive: Receive) -> bytes:
+    too_large = RefusedError(413, f"A request may have {MAX_BODY >> 20} MiB. Send less at once.")
+    if (length := headers.get("content-length", "")).isdecimal() and (len(length) > 18 or int(length) > MAX_BODY):
+        raise too_large
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while more:
+                if (message := await receive())["type"] != "http.request":
+                    raise RefusedError(400, "The request was cut short.")
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MAX_BODY:
+                    raise too_large
+    except TimeoutError:
+        raise RefusedError(408, f"A request's body has to arrive within {BODY_SECONDS:g} s.") from None
+    return bytes(body)
+
+
+class _Again:
+    """Gives the body that was read, and then whatever follows it."""
+
+    def __init__(self, body: bytes, receive: Receive) -> None:
+        self._messages: list[Message] = [{"type": "http.request", "body": body}]
+        self._receive = receive
+
+    async def __call__(self) -> Message:
+        return self._messages.pop() if self._messages else await self._receive()
+
+
+async def _with_headers(send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        usual = {b"x-content-type-options": b"nosniff", b"cache-control": b"no-store"}
+        own = list(message.get("headers", ()))
+        message["headers"] = own + [pair for pair in usual.items() if pair[0] not in dict(own)]
+    await send(message)
+
+
+def _name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(name).version)
+    except ValueError:
+        return False

@@ -1,0 +1,47 @@
+"""Server-sent events. Only a stored event has an id, so a client that comes back with its last one misses none."""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+
+import msgspec
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from tierline.core.errors import TierlineError
+from tierline.core.events import Event
+
+RECHECK_SECONDS = 10.0  # A token that has expired or was revoked keeps a stream open for about so long.
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    def __init__(self, content: AsyncGenerator[bytes, None], status_code: int = 200) -> None:
+        super().__init__(content, status_code, {"X-Accel-Buffering": "no"})
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._content):
+            await super().__call__(scope, receive, send)
+
+
+async def frames(
+    batches: AsyncGenerator[list[Event], None], still: Callable[[], Awaitable[bool]]
+) -> AsyncGenerator[bytes, None]:
+    checked = time.monotonic()
+    async with aclosing(batches):
+        try:
+            async for batch in batches:
+                if time.monotonic() - checked > RECHECK_SECONDS:
+                    if not await still():
+                        return
+                    checked = time.monotonic()
+                yield b"".join(map(_frame, batch)) or b":\n\n"  # A comment keeps proxies from closing the stream.
+        except TierlineError as error:
+            yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
+
+
+def _frame(event: Event) -> bytes:
+    id = b"id: %d\n" % event.seq if event.seq else b""
+    return b"%bevent: %b\ndata: %b\n\n" % (id, event.type.encode(), msgspec.json.encode(event.to_dict()))

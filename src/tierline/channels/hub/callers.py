@@ -1,0 +1,60 @@
+"""Who is asking, and what that lets them reach. Another user's session looks the same as none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tierline.core.errors import UsageError
+from tierline.core.events import RUNTIME, QuestionAsked
+from tierline.core.results import Question
+from tierline.core.store import Summary
+from tierline.core.values import checked_name, checked_roles
+
+MAX_ROLES = 200
+
+
+class NotFoundError(UsageError):
+    """There is no such thing, or none that this caller may know of."""
+
+
+class ForbiddenError(UsageError):
+    """The caller lacks a role."""
+
+
+class ConflictError(UsageError):
+    """The session's state does not allow the command."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A person or program whose identity a channel has checked.
+
+    Args:
+        name: Owns their sessions and memory, and stands in the journal for what they do.
+        roles: A "user" has sessions. An "approver" sees and answers all approvals. An "admin" is both, and reaches
+            every session. Any other is for policy to read.
+    """
+
+    name: str
+    roles: Sequence[str] = ("user",)
+
+    def __post_init__(self) -> None:
+        if checked_name(self.name, "A caller's name") in (RUNTIME, "model"):
+            raise UsageError(f"The name {self.name!r} stands for Tierline or its model in a journal. Choose another.")
+        if len(roles := checked_roles(self.roles)) > MAX_ROLES:
+            raise UsageError(f"A caller may have {MAX_ROLES} roles, and {self.name} has {len(roles)}.")
+        implied = ("user", "approver") if "admin" in roles else ()
+        object.__setattr__(self, "roles", tuple(dict.fromkeys([*roles, *implied])))
+
+    def require(self, role: str, act: str) -> None:
+        if role not in self.roles:
+            raise ForbiddenError(f"To {act} takes the role {role}, which {self.name} does not have.")
+
+    def reaches(self, session: Summary) -> bool:
+        return "admin" in self.roles or ("user" in self.roles and session.owner == self.name)
+
+    def sees(self, session: Summary, question: Question | QuestionAsked) -> bool:
+        return self.reaches(session) or ("approver" in self.roles and question.kind == "approval")
+
+
+def no_session(session: str) -> NotFoundError:
+    return NotFoundError(f"You have no session {session}. Check the id, or start one under another.")

@@ -1,0 +1,86 @@
+"""Gets a session that is due advanced. The journal says what is due, so a wake-up that is lost only costs a moment."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection
+from datetime import UTC, datetime, timedelta
+from typing import Protocol
+
+from tierline.channels.hub.runner import Runner
+from tierline.core.errors import SessionBusyError, TierlineError, describe
+from tierline.core.store import Store
+
+MAX_RUNS = 2000  # At once in one process. Others wait their turn, in the store.
+SWEEP_SECONDS = 0.5
+RETRY_SECONDS = 30.0  # After a session could not be advanced.
+log = logging.getLogger("tierline.warnings")
+
+
+class Engine(Protocol):
+    async def wake(self, session: str, agent: str) -> None: ...
+
+    async def run(self) -> None:
+        """Whatever it does by itself, until it is cancelled."""
+
+    async def drain(self, seconds: float) -> None: ...
+
+
+class InProcess:
+    def __init__(self, store: Store, runner: Runner) -> None:
+        self._store, self._runner = store, runner
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._again: set[str] = set()
+        self._failed: dict[str, float] = {}  # When each may be tried again.
+
+    async def wake(self, session: str, agent: str) -> None:
+        self._failed.pop(session, None)
+        if session in self._tasks:
+            self._again.add(session)
+        elif len(self._tasks) < MAX_RUNS:
+            # Without the context of the request that happened to wake it.
+            self._tasks[session] = asyncio.create_task(self._work(session, agent), context=contextvars.Context())
+
+    async def run(self) -> None:
+        async def wake_unless_failing(session: str, agent: str) -> None:
+            if self._failed.get(session, 0) < time.monotonic():
+                await self.wake(session, agent)
+
+        await sweep(self._store, self._runner.agents, wake_unless_failing, SWEEP_SECONDS)
+
+    async def drain(self, seconds: float) -> None:
+        self._again.clear()
+        await asyncio.sleep(0)  # Those that were just woken begin.
+        await self._runner.drain(seconds)
+
+    async def _work(self, session: str, agent: str) -> None:
+        try:
+            await self._runner.advance(session, agent)
+            while session in self._again:
+                self._again.remove(session)
+                await self._runner.advance(session, agent)
+        except SessionBusyError:
+            pass  # Its holder takes the commands, and what that leaves is swept up.
+        except Exception as error:
+            self._failed[session] = time.monotonic() + RETRY_SECONDS
+            log.warning("Session %s cannot go on, and will be tried again: %s", session, describe(error))
+        finally:
+            del self._tasks[session]
+            self._again.discard(session)
+
+
+async def sweep(
+    store: Store, agents: Collection[str], wake: Callable[[str, str], Awaitable[None]], every: float, grace: float = 0
+) -> None:
+    """For ever, wake the sessions that have been due for `grace` seconds and that nobody holds."""
+    problem = None
+    while True:
+        try:
+            for found in await store.due(list(agents), datetime.now(UTC) - timedelta(seconds=grace), MAX_RUNS):
+                await wake(found.session, found.agent)
+            problem = None
+        except TierlineError as error:
+            if problem != (problem := str(error)):
+                log.warning("%s", problem)
+        await asyncio.sleep(every)

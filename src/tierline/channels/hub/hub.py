@@ -1,0 +1,293 @@
+"""Agents as a service. Every command names its caller, and no run depends on whoever started or reads it."""
+
+import asyncio
+import contextvars
+import os
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from datetime import datetime
+from typing import Any, Self
+
+import msgspec
+
+from tierline.channels.hub.callers import Caller, ConflictError, NotFoundError, no_session
+from tierline.channels.hub.engine import Engine, InProcess
+from tierline.channels.hub.following import Follower, Until, standing
+from tierline.channels.hub.runner import Runner, Served
+from tierline.channels.hub.steering import Steering, scoped
+from tierline.core.errors import SessionBusyError, UsageError
+from tierline.core.events import Event, InputReceived, QuestionAnswered, QuestionAsked
+from tierline.core.results import Question, Result
+from tierline.core.store import Store, Summary
+from tierline.core.tools import checked_tool_name
+from tierline.core.values import checked_text, digest, plain
+from tierline.foundation.attachments import Files, attach
+from tierline.foundation.stores import open_store
+from tierline.governance.budget import Budget
+from tierline.orchestration.agent import Agent
+from tierline.orchestration.commands import checked_id, new_id
+
+MAX_INBOX_SESSIONS = 500
+MAX_WITHOUT = 1000
+
+
+class Hub:
+    """Runs agents' sessions in the background, for any number of channels. Use it with `async with`.
+
+    Args:
+        agents: One or several, with different names. The first is the default.
+        store: Where all their sessions are kept. By default the first agent's store.
+        deps: Anything that tools need from their `Context`.
+        drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
+    """
+
+    def __init__(
+        self,
+        agents: Agent | Sequence[Agent | Served],
+        *,
+        store: str | os.PathLike[str] | Store | None = None,
+        deps: Any = None,
+        drain: float = 25.0,
+    ) -> None:
+        if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
+            raise UsageError("A hub needs at least one agent.")
+        own = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
+        self.store, self.drain, self._deps = open_store(store or own), drain, deps
+        self.agents: dict[str, Served] = {}
+        for agent in agents:
+            self.add(agent)
+        self.runner = Runner(self.agents)
+        self.engine: Engine = InProcess(self.store, self.runner)
+        self._sweeper: asyncio.Task[None] | None = None
+        self._closed = False
+        self._followers: set[Follower] = set()
+        self._questions: dict[Summary, list[Question]] = {}
+
+    def add(self, agent: Agent | Served) -> None:
+        served = Served.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
+        if self.agents.setdefault(served.name, served) is not served:
+            raise UsageError(f"Two agents are named {served.name}. Give each its own, with name=.")
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._closed, sweeper, self._sweeper = True, self._sweeper, None
+        if sweeper:
+            sweeper.cancel()
+            await asyncio.wait([sweeper])
+            await self.engine.drain(self.drain)
+        for follower in self._followers:
+            follower.close()
+
+    def start(self) -> None:
+        """Begin to pick up the sessions that are due, unless that has begun or the hub has closed."""
+        if not (self._closed or (self._sweeper and not self._sweeper.done())):
+            self._sweeper = asyncio.create_task(self.engine.run(), context=contextvars.Context())
+
+    def new_id(self, caller: Caller, key: str | None = None) -> str:
+        """An id for a new session. It is the same for the same idempotency key."""
+        return new_id() if key is None else digest(scoped(caller, key))[:20]
+
+    async def send(
+        self,
+        caller: Caller,
+        session: str,
+        text: str,
+        *,
+        agent: str | None = None,
+        key: str | None = None,
+        without: Sequence[str] = (),
+        files: Files = (),
+    ) -> int:
+        """Store a message, in a new session if there is none of that id. Returns the `seq` to follow from.
+
+        It starts a run, or steers the one that is going. A run that waits reads it once it has its answers.
+        """
+        caller.require("user", "send a message")
+        if len(without) > MAX_WITHOUT:
+            raise UsageError(f"At most {MAX_WITHOUT:,} tools can be switched off.")
+        text, off = checked_text(text, "The message"), tuple(map(checked_tool_name, without))
+        message = InputReceived(text, False, attach(files), scoped(caller, key), tuple(caller.roles), off)
+        if not await self.store.summary(checked_id(session)):
+            await Steering(self.store, session, self.served(agent).spec).create(caller)
+        found, steering = await self._own(caller, session, to_run=True)
+        if agent not in (None, found.agent):
+            raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
+        if message.files and steering.agent and not steering.agent.strategy.converses:
+            raise UsageError(f"The workflow {steering.agent.strategy.name} takes no files.")
+        after = await steering.tell(message, caller)
+        await self._wake(caller, steering)
+        return after
+
+    async def answer(
+        self,
+        caller: Caller,
+        session: str,
+        question: str,
+        approve: bool | None = None,
+        *,
+        arguments: dict[str, Any] | None = None,
+        reason: str | None = None,
+        value: Any = None,
+    ) -> int:
+        """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
+        found = await self._find(session)
+        steering = self._steering(found)
+        events = await steering.events() if caller.reaches(found) or "approver" in caller.roles else []
+        asked = next((one for one in events if isinstance(one, QuestionAsked) and one.id == question), None)
+        if not (asked and caller.sees(found, asked)):
+            if not caller.reaches(found):
+                raise no_session(session)
+            raise NotFoundError(f"Session {session} has no question {question!r:.60}. Look at its open questions.")
+        for role in ("approver", *asked.roles) if asked.kind == "approval" and approve is not False else ():
+            caller.require(role, f"approve {question}")
+        _check_usable(found)
+        try:
+            given = {"arguments": arguments, "reason": reason, "value": value}
+            await steering.answer(question, approve, **given, by=caller.name, roles=caller.roles)
+        except UsageError as error:
+            if any(still.id == question for still in await steering.questions()):
+                raise
+            answers = [one for one in await steering.events() if isinstance(one, QuestionAnswered)]
+            taken = next(one for one in reversed(answers) if one.id == question)
+            wanted = (caller.name, approve is not False, plain(arguments), asked.schema or plain(value))
+            if (taken.actor, taken.approve, taken.arguments, asked.schema or taken.value) != wanted:
+                raise ConflictError(str(error)) from None
+            return taken.seq - 1
+        await self._wake(caller, steering)
+        return len(events)
+
+    async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
+        """Stop the run, if there is one, and withdraw its questions."""
+        await (await self._own(caller, session, to_steer=True))[1].stop(caller, scoped(caller, key))
+
+    async def resume(
+        self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
+    ) -> int:
+        """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget."""
+        _, steering = await self._own(caller, session, to_run=True)
+        if budget:
+            caller.require("admin", "change a budget")
+        after = await steering.go_on(caller, budget, scoped(caller, key))
+        await self._wake(caller, steering)
+        return after
+
+    async def fork(
+        self, caller: Caller, session: str, at: int | None = None, *, id: str | None = None, key: str | None = None
+    ) -> str:
+        """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
+        _, steering = await self._own(caller, session, to_steer=True)
+        id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_id(id)
+        try:
+            await steering.fork(at, id=id)
+        except (UsageError, SessionBusyError) as error:
+            if not (taken := await self.store.summary(id)):
+                raise
+            forked = await self._steering(taken).events() if key and caller.reaches(taken) else []
+            if not any(getattr(one, "parent", None) == session for one in forked):
+                raise ConflictError(str(error)) from None
+        return id
+
+    async def result(self, caller: Caller, session: str) -> Result:
+        """Where a session stands. It is "running" from the moment that it has something to do."""
+        found, steering = await self._own(caller, session)
+        about_to = found.due and await standing(self.store, found) == "running"
+        result = await steering.result()
+        if about_to and result.status != "running":  # What it shows may be from the last stretch.
+            now = await self.store.summary(session)
+            if not (now and now.due and await standing(self.store, now) == "running"):
+                return await steering.result()
+            return msgspec.structs.replace(result, status="running", output=None, error=None, wake_at=None, cause=None)
+        return result
+
+    async def events(self, caller: Caller, session: str, after: int = 0) -> list[Event]:
+        return await (await self._own(caller, session))[1].events(after)
+
+    async def follow(
+        self, caller: Caller, session: str, after: int = 0, *, until: Until = "pause"
+    ) -> AsyncGenerator[Event, None]:
+        """The stored events past `after`, once each and in order, with the live ones between them.
+
+        It ends when the session is at rest or the hub closes. With "end" it stays through a wait for a person.
+        A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
+        """
+        async with aclosing(self.batches(caller, session, after, until)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def batches(
+        self, caller: Caller, session: str, after: int, until: Until
+    ) -> AsyncGenerator[list[Event], None]:
+        """As `follow`, with the events that are ready together, and an empty list now and then if there are none."""
+        await self.summary(caller, session)
+        self._followers.add(follower := Follower(self.store, session, after))
+        try:
+            async with aclosing(follower.batches(until, lambda: self.runner.drafts(session))) as batches:
+                async for batch in batches:
+                    yield batch
+        finally:
+            self._followers.remove(follower)
+
+    async def summary(self, caller: Caller, session: str) -> Summary:
+        if not caller.reaches(found := await self._find(session)):
+            raise no_session(session)
+        return found
+
+    async def sessions(
+        self, caller: Caller, limit: int = 50, before: tuple[datetime, str] | None = None
+    ) -> list[Summary]:
+        """The caller's own or, for an admin, all. The latest come first."""
+        if "user" not in caller.roles:
+            return []
+        found = await self.store.sessions(limit, owner=None if "admin" in caller.roles else caller.name, before=before)
+        return [one._replace(status=await standing(self.store, one)) for one in found]
+
+    async def inbox(self, caller: Caller) -> list[tuple[Summary, Question]]:
+        """The open questions of the caller's sessions and, for an approver, all open approvals. The latest first."""
+        owner = None if "approver" in caller.roles else caller.name
+        asking = await self.store.sessions(MAX_INBOX_SESSIONS, owner=owner, asking=True)
+        known = {one: self._questions.get(one) or await self._steering(one).questions() for one in asking}
+        self._questions = dict(list((self._questions | known).items())[-2 * MAX_INBOX_SESSIONS :])
+        return [(one, question) for one in asking for question in known[one] if caller.sees(one, question)]
+
+    def served(self, agent: str | None) -> Served:
+        if agent is not None and agent not in self.agents:
+            raise NotFoundError(f"There is no agent {agent!r:.60} here. There is: {', '.join(self.agents)}.")
+        return self.agents[agent or next(iter(self.agents))]
+
+    async def _find(self, session: str) -> Summary:
+        found = await self.store.summary(checked_id(session))
+        if not found or found.status == "erased":
+            raise no_session(session)
+        return found
+
+    async def _own(
+        self, caller: Caller, session: str, *, to_steer: bool = False, to_run: bool = False
+    ) -> tuple[Summary, Steering]:
+        found = await self.summary(caller, session)
+        if to_steer or to_run:
+            _check_usable(found)
+        if to_run and found.agent not in self.agents:
+            raise ConflictError(f"Session {session} belongs to the agent {found.agent}, which is not served here.")
+        return found, self._steering(found)
+
+    def _steering(self, found: Summary) -> Steering:
+        served = self.agents.get(found.agent)
+        return Steering(self.store, found.session, served.spec if served else None)
+
+    async def _wake(self, caller: Caller, steering: Steering) -> None:
+        if steering.agent:
+            self.start()
+            if not (found := await self.store.summary(steering.id)) or not found.due:
+                await steering.host(caller)
+            if not self._closed:
+                await self.engine.wake(steering.id, steering.agent.name)
+
+
+def _check_usable(found: Summary) -> None:
+    if found.status == "imported":
+        raise ConflictError(f"Session {found.session} was imported to be read, so it cannot go on.")

@@ -1,0 +1,111 @@
+"""Takes sessions to their next stop, for a server or a worker. What it leaves unfinished is as after a crash."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from tierline.core import events as e
+from tierline.core.context import AgentSpec
+from tierline.core.store import Store
+from tierline.orchestration.agent import Agent
+from tierline.orchestration.drive import Job, advance
+from tierline.orchestration.feed import Feed
+from tierline.orchestration.run import Run
+
+
+@dataclass(frozen=True)
+class Served:
+    """An agent that is served. `job` is what it does in a session."""
+
+    job: Callable[[str], Job]
+    description: str = ""
+
+    @classmethod
+    def of(cls, agent: Agent, store: Store, deps: Any = None) -> "Served":
+        return cls(partial(Job, store, agent=agent.spec, budget=agent.budget, deps=deps), agent.description)
+
+    @property
+    def spec(self) -> AgentSpec:
+        return self.job("").agent
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass
+class Draft:
+    """What a request to a model has streamed so far, for a reader who comes late."""
+
+    started: int
+    deltas: list[e.Event] = field(default_factory=list)
+
+
+class Relay(Feed):
+    """Passes a run's live events to the store's watchers. The run never waits for any of them."""
+
+    def __init__(self, store: Store, session: str) -> None:
+        super().__init__()
+        self.drafts: dict[str, Draft] = {}
+        self.run: Run | None = None
+        self._store, self._session = store, session
+
+    def push(self, event: e.Event) -> None:
+        if not event.seq:
+            if draft := self.drafts.get(event.path):
+                draft.deltas.append(event)
+            self._store.announce(self._session, event)
+        elif isinstance(event, e.ModelStarted):
+            self.drafts[event.path] = Draft(event.seq)
+        elif isinstance(event, e.ModelFinished):
+            self.drafts.pop(event.path, None)
+
+
+class Runner:
+    def __init__(self, agents: Mapping[str, Served]) -> None:
+        self.agents = agents
+        self._running: dict[asyncio.Task[Any], Relay] = {}
+        self._relays: dict[str, Relay] = {}
+        self._leaving = False
+
+    def drafts(self, session: str) -> dict[str, Draft]:
+        return relay.drafts if (relay := self._relays.get(session)) else {}
+
+    async def advance(self, session: str, agent: str) -> datetime | None:
+        """Returns when the session is next due. It ends in a cancellation if `drain` leaves its run."""
+        job, task = self.agents[agent].job(session), asyncio.current_task()
+        assert task
+        relay = self._running[task] = Relay(job.store, session)
+
+        def host(run: Run) -> None:
+            relay.run, self._relays[session] = run, relay
+            if self._leaving:
+                run.leave()
+
+        try:
+            return await advance(replace(job, host=host), relay)
+        finally:
+            del self._running[task]
+            if self._relays.get(session) is relay:
+                del self._relays[session]
+
+    async def drain(self, seconds: float) -> None:
+        """Give the runs a third of the time to reach a stop, and their writes the rest."""
+        deadline = time.monotonic() + seconds
+        await self._wait(seconds / 3)
+        self._leaving = True
+        for relay in self._running.values():
+            if relay.run:
+                relay.run.leave()
+        await self._wait(deadline - time.monotonic())
+        if tasks := [task for task in self._running if task.cancel()]:
+            await asyncio.wait(tasks)
+        self._leaving = False
+
+    async def _wait(self, seconds: float) -> None:
+        if self._running:
+            await asyncio.wait(self._running, timeout=max(0, seconds))

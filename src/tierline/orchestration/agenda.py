@@ -1,0 +1,51 @@
+"""The part of the fold that says when a session has something to do. A host needs nothing else to know it."""
+
+from datetime import datetime
+
+from tierline.core import events as e
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self.hosted = False
+        self.keys: dict[str, int] = {}  # The events of the commands that had one.
+        self._stirred: datetime | None = None
+        self._alarms: dict[str, datetime] = {}  # A sleep's end, and by question, when it expires.
+        self._waiting = self._unread = False
+
+    @property
+    def due(self) -> datetime | None:
+        """Since when there has been work, or else when there next will be without anybody's word."""
+        return self._stirred or (min(self._alarms.values(), default=None) if self._waiting else None)
+
+    def apply(self, event: e.Event) -> None:
+        if isinstance(event, e.InputReceived | e.CancelRequested | e.ResumeRequested) and event.key:
+            self.keys[event.key] = event.seq
+        match event:
+            case e.SessionCreated():
+                self.hosted = event.hosted
+            case e.SessionForked():  # A copy does nothing until it is told to.
+                self._stirred, self._waiting = None, False
+            case e.InputReceived(path="", nudge=False):
+                self._unread = True
+                self._stirred = self._stirred or (None if self._waiting else event.at)
+            case e.InputDelivered() if "/" not in event.path:
+                self._unread = False
+            case e.ResumeRequested():
+                self.hosted, self._stirred = True, self._stirred or event.at
+            case e.RunStarted():
+                self._stirred, self._waiting = self._stirred or event.at, False
+                # This stretch deals with those that have passed. Kept, one could start stretches for ever.
+                self._alarms = {id: time for id, time in self._alarms.items() if id and time > event.at}
+            case e.RunFinished():
+                self._stirred = event.at if event.status == "completed" and self._unread else None
+                self._waiting = event.status == "waiting"
+                self._alarms |= {"": event.wake_at} if event.wake_at else {}
+            case e.QuestionAsked(expires=datetime() as expires):
+                self._alarms[event.id] = expires
+            case e.QuestionAnswered():
+                self._alarms.pop(event.id, None)
+                self._stirred = self._stirred or (None if event.withdrawn else event.at)
+
+
+CONCERNS = frozenset({"session", "input", "cancel", "resume", "run", "question"})  # The kinds of event that it reads.
