@@ -27,12 +27,14 @@ from tierline import (
     tool,
     workflow,
 )
+from tierline.channels.mcp_server.relay import Service
+from tierline.config.project import Project
 from tierline.core.errors import UsageError
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Inquiry, Invocation, Tool
 from tierline.foundation.stores import archive
 from tierline.testing import Scripted, StrictProvider, call, replay
-from tierline.testing.replay.casting import from_code
+from tierline.testing.replay.casting import from_code, from_folder
 from tierline.testing.replay.playback import _later, first_divergence
 from tierline.testing.replay.recording import Recording, _stretches
 
@@ -379,6 +381,24 @@ async def test_an_mcp_server_is_not_started(name, options, turns, shop, export, 
 
     assert '+verdict: "deny"' in divergence(file, agent(unused, deny=["create_issue"]))
     assert not mark.exists()
+
+
+@pytest.mark.slow
+async def test_a_run_that_stopped_for_a_server_that_was_down_replays(shop, export):
+    agent = buyer(shop, "Hi.", tools=[server := MCP(command=[sys.executable, "-c", ""], name="hub", required=True)])
+    assert (await (session := agent.session()).run("Hello")).status == "failed"
+    await server.close()
+
+    assert await first_divergence(Recording(await export(session)), from_code(agent)) is None
+
+
+async def test_a_call_of_an_mcp_client_is_refused_as_no_agents_run(shop, export):
+    agent = buyer(shop)
+    session = Service(agent.spec, agent.store, agent.budget).session(call("stock", sku="A"), None, "mcp:desk")
+    await session.run("stock")
+
+    with pytest.raises(UsageError, match="one call of an MCP client"):
+        from_folder(Project(lambda *_: False), Recording(await export(session)))
 
 
 async def test_what_cannot_be_replayed_is_refused_with_the_reason(shop, export):

@@ -54,6 +54,11 @@ def from_folder(project: Project, recording: Recording) -> Casting:
         return found, found.permissions.mode
 
     def role(origin: dict[str, str]) -> Role:
+        if "client" in origin:
+            raise UsageError(
+                f"Session {recording.session} is one call of an MCP client, and has no agent to replay. "
+                "To try a policy on that call: tierline policy explain CALL"
+            )
         if "folder" not in origin:
             raise UsageError(f"An agent written in Python ran {recording.session}. Name it with --agent MODULE:NAME.")
         found, usual = setup(origin["model"], origin.get("strategy"), origin.get("sandbox"))
