@@ -1,11 +1,13 @@
-"""What telemetry adds to a step, as ratios in one run: off, and on with a collector that never answers."""
+"""What telemetry adds to a step, as ratios in one run: off, and on with a collector that answers or never does."""
 
 import asyncio
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from tierline import Agent, Budget, tool
 from tierline.testing import Scripted, call
@@ -33,6 +35,13 @@ async def step_seconds() -> float:
     return min(times) / STEPS
 
 
+class Collector(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response_only(200)
+        self.end_headers()
+
+
 def measure(name: str, base: float | None, **settings: str) -> float:
     env = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")} | settings
     printed = subprocess.run(
@@ -47,5 +56,9 @@ if __name__ == "__main__" and sys.argv[1:]:
     print(asyncio.run(step_seconds()), time.time())
 elif __name__ == "__main__":
     off = measure("off", None)
+    with HTTPServer(("127.0.0.1", 0), Collector) as live:
+        threading.Thread(target=live.serve_forever, daemon=True).start()
+        measure("on, live collector", off, OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{live.server_port}")
+        live.shutdown()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         measure("on, silent collector", off, OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}")
