@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tierline.capabilities.a2a import RemoteAgent
 from tierline.capabilities.calculator import calculate
 from tierline.capabilities.checkpoints import Checkpoints
 from tierline.capabilities.clock import now
@@ -21,7 +22,7 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
 from tierline.config.agent_files import AgentFile
-from tierline.config.file import Config
+from tierline.config.file import Config, table_lines
 from tierline.config.folder import Folder, read_guidance
 from tierline.config.imports import load_object
 from tierline.config.instructions import BRIEF, BUILT_IN_AGENTS, PlanMode, coding
@@ -120,6 +121,7 @@ class Assembly:
             *_optional(folder),
             *(load_object(reference, folder.root) for reference in folder.config.tools),
             *filter(None, (_server(server, folder.root, self.problems) for server in folder.enabled_servers)),
+            *remote_agents(folder, self.problems),
         ]
 
 
@@ -142,6 +144,19 @@ def meta_tools(config: Config, model: str) -> list[Todos | AskUser]:
     usual = provider_of(model) != "local"  # The embedded model's prompt has to stay short.
     switches: list[tuple[bool | None, Todos | AskUser]] = [(config.todos, Todos()), (config.ask_user, AskUser())]
     return [tool for wanted, tool in switches if (usual if wanted is None else wanted)]
+
+
+def remote_agents(folder: Folder, problems: list[Problem]) -> Iterator[RemoteAgent]:
+    for name, table in folder.config.a2a.items():
+        try:
+            token = os.environ.get(table.token_env, "").strip() if table.token_env else None
+            if token == "":
+                raise UsageError("Set the variable that its token_env names.")
+            yield RemoteAgent(table.url, name=name, description=table.description, token=token, timeout=table.timeout)
+        except UsageError as error:
+            assert folder.file
+            line = table_lines(folder.file).get(f"a2a.{name.lower()}")
+            problems.append(Problem(folder.file, line, f"The remote agent {name} cannot be used. {error}"))
 
 
 def _codes(config: Config, model: str) -> bool:

@@ -127,6 +127,13 @@ class ServerTable(Struct, frozen=True, omit_defaults=True):
             raise UsageError("A server's settings cannot hold a NUL character. Remove it")
 
 
+class RemoteAgentTable(Struct, frozen=True):
+    url: str
+    token_env: str | None = None  # The variable that holds its bearer token.
+    description: str | None = None
+    timeout: Annotated[float, Meta(gt=0, lt=2**31)] = TOOL_TIMEOUT
+
+
 class MemoryTable(Struct, frozen=True):
     enabled: bool = True
 
@@ -169,6 +176,7 @@ class Config(Struct, frozen=True):
     budget: BudgetTable = field(default_factory=BudgetTable)
     workspace: WorkspaceTable = field(default_factory=WorkspaceTable)
     mcp: dict[str, ServerTable] = field(default_factory=dict)
+    a2a: dict[str, RemoteAgentTable] = field(default_factory=dict)
     todos: bool | None = None  # Unset, these two are on with any model but the embedded one.
     ask_user: bool | None = None
     user_skills: bool = True

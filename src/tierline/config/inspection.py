@@ -10,7 +10,7 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
 from tierline.config import trust
-from tierline.config.assembly import agents_of, meta_tools, workspace_tools
+from tierline.config.assembly import agents_of, meta_tools, remote_agents, workspace_tools
 from tierline.config.file import Config, read_config, table_lines
 from tierline.config.folder import Folder, read_folder, read_guidance, with_user_skills
 from tierline.core.errors import UsageError
@@ -73,7 +73,7 @@ def _tools(folder: Folder, problems: list[Problem]) -> list[str]:
             require_extra("mcp", "Every MCP server", "mcp")
         except UsageError as error:
             problems.append(Problem(server.file, None, str(error)))
-    return [*names, *config.tools]
+    return [*names, *(remote.name for remote in remote_agents(folder, problems)), *config.tools]
 
 
 def _workspace(config: Config, model: str) -> Workspace:

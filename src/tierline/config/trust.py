@@ -58,6 +58,10 @@ def tool_sources(folder: Folder) -> list[str]:
     wanted = {
         f"tools (runs {', '.join(config.tools)})": config.tools,
         **{f"MCP server {server.name} ({server.summary})": True for server in folder.enabled_servers},
+        **{
+            f"remote agent {name} (calls {table.url}, with {table.token_env or 'no token'})": True
+            for name, table in config.a2a.items()
+        },
         f"skills ({_some([skill.name for skill in folder.skills])})": folder.skills,
         f"agents ({_some([agent.name for agent in folder.agents])})": folder.agents,
         f"web (reaches {', '.join(reach)})": web,
@@ -100,7 +104,7 @@ def without_powers(folder: Folder) -> Folder:
     settings = replace(config.model_settings, headers={}, extra_body={}, price=None)
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
-    config = replace(config, mcp={}, memory=None, web=None, knowledge=knowledge)
+    config = replace(config, mcp={}, a2a={}, memory=None, web=None, knowledge=knowledge)
     usual = {name: getattr(Config(), name) for name in ("mode", "sandbox") if getattr(config, name) in LOOSE}
     config = replace(config, workspace=replace(config.workspace, network=False), **usual)
     servers = [server.adjusted({"enabled": False}) for server in folder.servers]  # Their env files stay hidden.

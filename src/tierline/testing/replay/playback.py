@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 import msgspec
 
+from tierline.capabilities.a2a.toolset import RECORDED
 from tierline.capabilities.delegate import Subset
 from tierline.capabilities.mcp.toolset import MCP, STAND_IN
 from tierline.core import events as e
@@ -66,6 +67,7 @@ async def _play(recording: Recording, stretch: Stretch, casting: Casting, deps: 
 
         async def work() -> None:
             STAND_IN.set(journal.servers.tools)
+            RECORDED.set(journal.servers.shown)
             tape.end(encode(await run.supervise(converse(scope)), journal.redactor)[0])
 
         task = asyncio.create_task(work())

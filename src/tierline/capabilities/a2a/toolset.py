@@ -1,0 +1,138 @@
+"""A remote agent as one tool. The tool is there even while the agent is away, so no waiting call is ever lost."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tierline.capabilities.a2a.address import Address
+from tierline.capabilities.a2a.sdk import load_sdk
+from tierline.capabilities.functions import tool
+from tierline.core.context import Context
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.limits import TOOL_TIMEOUT
+from tierline.core.messages import ToolSpec
+from tierline.core.tools import Invocation, Tool, checked_tool_name
+from tierline.foundation.extras import require_extra
+
+if TYPE_CHECKING:
+    from a2a.types import AgentCard
+
+CARD_SECONDS = 5.0  # That a card may take.
+REST_SECONDS = 60.0  # Before a step asks again for a card that did not come. A call always asks.
+MAX_DESCRIPTION = 2000  # Characters that a card may put before the model.
+# Gives the tools that a model was shown at a path, where no server may be asked.
+RECORDED: ContextVar[Callable[[str], Sequence[ToolSpec]] | None] = ContextVar("recorded", default=None)
+
+
+class RemoteAgent:
+    """An agent that speaks A2A, as a tool with one argument, `task`. Its questions become this session's.
+
+    Args:
+        url: Where its card is: below this at `/.well-known/agent-card.json`, or here if this ends in `.json`.
+        name: The tool's. It is never taken from the card, because policy goes by it.
+        description: What the model is told of it. By default what its card says.
+        token: Sent as a bearer token, to the origin of `url` and no other.
+        headers: Sent in the same way.
+        timeout: Seconds for a call, without the time that it waits for a person.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        name: str = "remote_agent",
+        description: str | None = None,
+        token: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = TOOL_TIMEOUT,
+    ) -> None:
+        require_extra("a2a", "A remote agent", "a2a")
+        if timeout is not None and not timeout > 0:
+            raise UsageError("A remote agent's timeout must be more than 0 seconds, or None.")
+        if token is not None and not token.strip():
+            raise UsageError("A remote agent's token is empty. Give one, or leave it out.")
+        bearer = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        if token and any(given.lower() == "authorization" for given in headers or ()):
+            raise UsageError("Give a remote agent a token or an Authorization header, not both.")
+        self.name, self._address = checked_tool_name(name), Address(url.strip(), {**(headers or {}), **bearer})
+        self.secrets = self._address.secrets
+        load_sdk()
+        self._description, self._timeout = description, timeout
+        self._card: AgentCard | None = None
+        self._rest_until = 0.0
+        self._offered: Tool | None = None
+
+    def __repr__(self) -> str:
+        return f"RemoteAgent({self._address.url!r}, name={self.name!r})"
+
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        description = self._description or await self._describe(ctx) or f"Hand a task to the agent {self.name}."
+        if not self._offered or self._offered.spec.description != description:
+            spec = msgspec.structs.replace(self._declared.spec, description=description)
+            self._offered = replace(self._declared, spec=spec, bind=self._bind, secrets=self.secrets)
+        return [self._offered]
+
+    async def _describe(self, ctx: Context) -> str | None:
+        if recorded := RECORDED.get():
+            return next((spec.description for spec in recorded(ctx.path) if spec.name == self.name), None)
+        if not self._card and time.monotonic() >= self._rest_until:
+            try:
+                await self._read_card()
+            except ToolError as error:
+                self._rest_until = time.monotonic() + REST_SECONDS
+                ctx.warn(f"{error} A call of it will try again.")
+        if not self._card:
+            return None
+        about = self._card.description
+        skills = [f"- {skill.name}: {skill.description}" for skill in self._card.skills if skill.description != about]
+        return "\n".join([about, *skills]).strip()[:MAX_DESCRIPTION]
+
+    async def _read_card(self) -> "AgentCard":
+        from tierline.capabilities.a2a.link import read_card, reason
+
+        try:
+            async with asyncio.timeout(CARD_SECONDS):
+                self._card = await read_card(self._address)
+        except Exception as error:
+            where = self._address.card
+            raise ToolError(f"The remote agent {self.name} has no usable card at {where}: {reason(error)}.") from None
+        return self._card
+
+    @cached_property
+    def _declared(self) -> Tool:
+        def delegate(task: str) -> None:
+            """
+            Args:
+                task: All that the agent needs to know. It cannot see this conversation.
+            """
+
+        declared = tool(delegate, name=self.name, timeout=self._timeout, untrusted=True, sends=True).as_tool()
+        return replace(declared, returns=lambda: None)
+
+    def _bind(self, arguments: dict[str, Any]) -> Invocation:
+        arguments = self._declared.bind(arguments).arguments
+        if not arguments["task"].strip():
+            raise ToolError("The task is empty. Say what the agent should do.")
+
+        async def run(ctx: Context) -> object:
+            from tierline.capabilities.a2a.calls import Call
+
+            card = self._card or await self._read_card()
+            return await Call(self.name, self._address, card, ctx).begin(arguments["task"])
+
+        return Invocation(arguments, run, resume=self._resume)
+
+    async def _resume(self, ctx: Context, state: dict[str, Any], form: dict[str, Any] | None) -> object:
+        from tierline.capabilities.a2a.calls import Call, undelivered
+
+        try:
+            card = self._card or await self._read_card()
+        except ToolError as error:
+            return undelivered(self.name, state, form, str(error).rstrip("."))
+        return await Call(self.name, self._address, card, ctx).resume(state, form)
