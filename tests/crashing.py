@@ -61,8 +61,20 @@ class CrashingStore:
     async def inbox(self, session):
         return await self.store.inbox(session)
 
-    async def sessions(self, limit):
-        return await self.store.sessions(limit)
+    def watch(self, session, on_news):
+        return self.store.watch(session, on_news)
+
+    def announce(self, session, event):
+        self.store.announce(session, event)
+
+    async def summary(self, session):
+        return await self.store.summary(session)
+
+    async def sessions(self, limit, **filters):
+        return await self.store.sessions(limit, **filters)
+
+    async def due(self, agents, until, limit):
+        return await self.store.due(agents, until, limit)
 
     async def ids(self, after, limit):
         return await self.store.ids(after, limit)
