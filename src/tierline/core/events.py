@@ -275,6 +275,7 @@ class QuestionAnswered(Event, frozen=True):
     automatic: bool = False
     withdrawn: bool = False
     roles: tuple[str, ...] = ()
+    key: str | None = None  # Names the message that it came in.
 
 
 class ValueRecorded(Event, frozen=True):

@@ -65,6 +65,7 @@ class Commands:
         by: str | None = None,
         roles: Sequence[str] = (),
         automatic: bool = False,
+        key: str | None = None,
     ) -> None:
         """Answer a question. This does not resume the run, but one that is still going carries on at once.
 
@@ -77,6 +78,7 @@ class Commands:
             by: Who answered, for the record. By default the user that this process runs as.
             roles: Theirs, if the question demands some. The program that calls this vouches for them.
             automatic: That no person looked. Only a question whose cause is "policy" can be answered so.
+            key: Recorded, so that a channel whose answers do not name their question can tell a repeat.
         """
         state = await self._existing()
         if not (asked := state.questions.get(question)):
@@ -93,6 +95,7 @@ class Commands:
             plain(value),
             automatic=automatic,
             roles=checked_roles(roles),
+            key=key,
         )
         _check(asked, answer, approve)
         if answer.arguments is not None:

@@ -132,6 +132,7 @@ class Hub:
         arguments: dict[str, Any] | None = None,
         reason: str | None = None,
         value: Any = None,
+        key: str | None = None,
     ) -> int:
         """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
         found = await self._find(session)
@@ -146,7 +147,7 @@ class Hub:
             caller.require(role, f"approve {question}")
         _check_usable(found)
         try:
-            given = {"arguments": arguments, "reason": reason, "value": value}
+            given = {"arguments": arguments, "reason": reason, "value": value, "key": scoped(caller, key)}
             await steering.answer(question, approve, **given, by=caller.name, roles=caller.roles)
         except UsageError as error:
             if any(still.id == question for still in await steering.questions()):
