@@ -1,6 +1,7 @@
 """Whatever is journalled is plain JSON first, so a program sees the same value live as on resume."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -62,6 +63,12 @@ def well_formed(text: str) -> str:
 def as_text(value: Any) -> str:
     """A recorded value as a model or a person reads it."""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def visible(arguments: dict[str, Any]) -> str:
+    """As JSON, with escapes for what a client would not show, and for the marks that would reorder what it shows."""
+    text = json.dumps(arguments, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def digest(value: object) -> str:

@@ -37,7 +37,7 @@ async def listening(app, sock=None):
 
 class Supplier(AgentExecutor):
     def __init__(self):
-        self.url, self.down = "", False
+        self.url, self.down, self.release = "", False, asyncio.Event()
         self.messages, self.headers, self.cancelled = [], [], []
 
     @property
@@ -65,7 +65,8 @@ class Supplier(AgentExecutor):
         elif word == "fail":
             await task.failed(saying("No stock."))
         elif word == "stall":
-            await asyncio.Event().wait()
+            await self.release.wait()
+            await task.complete(saying("Released."))
         elif word == "count":
             await task.add_artifact([new_data_part({"units": 3})])
             await task.complete()

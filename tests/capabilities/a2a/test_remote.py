@@ -132,6 +132,17 @@ async def test_a_cancel_is_passed_on(supplier):
     assert (event.result.status, len(supplier.cancelled), await outcomes(agent)) == ("cancelled", 1, ["unknown"])
 
 
+async def test_a_task_is_waited_for_through_an_outage():
+    async with supplying(streaming=False) as supplier:
+        running = asyncio.create_task(buyer(supplier.url, "stall").run("Buy"))
+        await until(lambda: len(supplier.headers) >= 3)
+        supplier.down, requests = True, len(supplier.headers)
+        await until(lambda: len(supplier.headers) > requests)
+        supplier.down = False
+        supplier.release.set()
+        assert ((await running).output, supplier.heard) == ("Released.", ["stall"])
+
+
 async def test_a_timeout_is_passed_on_as_a_cancel(supplier):
     await (agent := buyer(supplier.url, "stall", timeout=1)).run("Buy", session="s")
     await until(lambda: supplier.cancelled)

@@ -44,6 +44,7 @@ class Call:
     def __init__(self, name: str, address: Address, card: AgentCard, ctx: Context) -> None:
         self._name, self._address, self._card, self._ctx = name, address, card, ctx
         self._task = ""
+        self._heard = asyncio.Event()
         self._round = 0
         self._sent = False  # Whether the message of this stretch may have had an effect.
 
@@ -80,9 +81,21 @@ class Call:
         return await self._exchange(client, Message(task_id=task.id, context_id=task.context_id, parts=[reply]))
 
     async def _exchange(self, client: Client, message: Message | None) -> Task | Message:
-        try:
+        async def carry() -> Task | Message:
             return (message and await self._send(client, message)) or await self._await_rest(client)
+
+        work = asyncio.create_task(carry())
+        work.add_done_callback(lambda _: self._heard.set())
+        try:
+            return await asyncio.shield(work)
         except asyncio.CancelledError:
+            try:
+                if not self._task:  # It takes the task's id to cancel it.
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._heard.wait(), CANCEL_SECONDS)
+            finally:
+                work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
             await self._cancel()
             raise
 
@@ -93,27 +106,27 @@ class Call:
         # The task's id is needed soon, to cancel by. An answer has it, and an early look could show the old question.
         wishes = SendMessageConfiguration(return_immediately=not (streams or self._task), history_length=0)
         events = client.send_message(SendMessageRequest(message=message, configuration=wishes))
-        self._sent, heard = True, False
+        self._sent, last = True, None
         try:
             async with aclosing(cast(AsyncGenerator[StreamResponse], events)) as stream:
                 async for event in stream:
                     if event.HasField("message"):
                         return event.message
-                    heard, update = True, event.status_update
+                    last, update = event, event.status_update
                     self._task = self._task or event.task.id or update.task_id or event.artifact_update.task_id
-                    if not streams and event.task.status.state in _AT_REST:
-                        return event.task
+                    self._heard.set()
                     if update.status.state in _AT_REST:
                         break
                     if note := text_of(update.status.message.parts):
                         self._ctx.progress(note)
         except Exception as error:
-            self._sent = heard or not refused(error)
+            self._sent = last is not None or not refused(error)
             if not (self._sent and self._task):
                 raise
-        if not self._task:
+            return None
+        if not (last and self._task):
             raise ToolError("it answered with neither a task nor a message")
-        return None
+        return last.task if last.task.status.state in _AT_REST else None
 
     async def _await_rest(self, client: Client) -> Task:
         pause, seen = 0.05, time.monotonic()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict, ParseDict
 
@@ -10,14 +11,18 @@ from tierline.core.values import as_text
 
 QUESTIONS = "application/vnd.tierline.questions+json"
 _EXACT = 2**53
+_DEPTH = 25  # Each level is three of the hundred that protobuf allows.
 
 
 def data_part(value: Any, media_type: str = "application/json") -> Part:
+    """A value that protobuf would change or refuse goes as JSON text."""
+    if not _fits(value, _DEPTH):
+        return Part(text=msgspec.json.encode(value).decode(), media_type=media_type)
     return ParseDict({"data": value, "mediaType": media_type}, Part())
 
 
 def data_of(part: Part) -> Any:
-    return _whole(MessageToDict(part.data))
+    return _whole(MessageToDict(part.data)) if part.HasField("data") else msgspec.json.decode(part.text)
 
 
 def text_of(parts: Iterable[Part], joint: str = "\n") -> str:
@@ -37,6 +42,13 @@ def _words(part: Part) -> str:
             return f"\n[File {part.filename or part.media_type} of {len(part.raw):,} bytes, which is not shown]\n"
         case _:
             return part.text
+
+
+def _fits(value: Any, depth: int) -> bool:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_fits(item, depth - 1) for item in items)
+    return not isinstance(value, int) or abs(value) <= _EXACT
 
 
 def _whole(value: Any) -> Any:

@@ -43,7 +43,7 @@ def asked(task: Task) -> Asked:
     message = task.status.message
     for part in message.parts:
         if part.media_type == QUESTIONS:
-            with suppress(msgspec.ValidationError, LookupError, TypeError):
+            with suppress(msgspec.DecodeError, RecursionError, LookupError, TypeError):
                 first = msgspec.convert(data_of(part)["questions"][0], Asked)
                 return msgspec.structs.replace(first, mark=digest((first.id, first.text)))
     text = text_of(message.parts) or "It needs more input, and does not say what."

@@ -1,6 +1,5 @@
 """A question as a form that any client can show. Only an acceptance, with nothing in it that says no, approves."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import mcp_types as types
 
 from tierline.core.forms import fields
 from tierline.core.results import Question
+from tierline.core.values import visible
 
 _ANSWER = "answer"
 
@@ -17,7 +17,7 @@ def form(session: str, question: Question, problem: str | None = None) -> types.
     """`problem` is why the last answer was refused."""
     lines = [problem, question.prompt]
     if question.kind == "approval":
-        lines.insert(1, f"Approve {question.tool} with the arguments {_visible(question.arguments)}?")
+        lines.insert(1, f"Approve {question.tool} with the arguments {visible(question.arguments)}?")
     if question.roles:  # A client cannot vouch for one.
         roles = ", ".join(question.roles)
         lines.append(
@@ -30,12 +30,6 @@ def form(session: str, question: Question, problem: str | None = None) -> types.
         schema = {"properties": {_ANSWER: {"type": "string", "title": "Answer"}}, "required": [_ANSWER]}
     schema = {"type": "object", "properties": {}} | (schema or {})
     return types.ElicitRequestFormParams(message="\n".join(filter(None, lines)), requested_schema=schema)
-
-
-def _visible(arguments: dict[str, Any]) -> str:
-    """As JSON, with escapes for what a client would not show, and for the marks that would reorder what it shows."""
-    text = json.dumps(arguments, ensure_ascii=False)
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def answer(question: Question, response: types.ElicitResult) -> dict[str, Any]:

@@ -1,0 +1,33 @@
+"""The hub's agents over A2A 1.0. These routes stand behind the HTTP gate, and load the SDK at their first use."""
+
+from importlib.util import find_spec
+
+from fastapi import APIRouter, Request, Response
+
+from tierline.capabilities.a2a.sdk import load_sdk
+
+CARD = "/.well-known/agent-card.json"
+
+
+def routes() -> APIRouter:
+    """None, without the `a2a` extra. A2A has a schema of its own, so they are no part of the OpenAPI one."""
+    router = APIRouter(include_in_schema=False)
+    if find_spec("a2a") and find_spec("sse_starlette"):
+        router.add_api_route(CARD, a2a_card)
+        router.add_api_route(f"/a2a/{{agent}}{CARD}", a2a_card)
+        router.add_api_route("/a2a/{agent}", a2a_call, methods=["POST"])
+    return router
+
+
+async def a2a_card(request: Request) -> Response:
+    load_sdk()
+    from tierline.channels.a2a.card import card
+
+    return card(request, request.state.hub.served(request.path_params.get("agent")))
+
+
+async def a2a_call(request: Request, agent: str) -> Response:
+    load_sdk()
+    from tierline.channels.a2a.handler import dispatch
+
+    return await dispatch(request, request.state.hub.served(agent).name)

@@ -1,0 +1,146 @@
+"""One caller's commands to one agent. Each goes through the hub, which alone decides what the caller may reach."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from a2a.types import Message, Role
+from a2a.utils import errors
+
+from tierline.capabilities.a2a.parts import text_of
+from tierline.channels.a2a import asking
+from tierline.channels.a2a.showing import Update, Updates
+from tierline.channels.a2a.tasks import Context, Work
+from tierline.channels.http.streaming import RECHECK_SECONDS
+from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.channels.hub.steering import scoped
+from tierline.core.errors import UsageError
+from tierline.core.values import digest
+from tierline.foundation.attachments import attach
+
+MAX_LISTED = 200  # Sessions that a list of tasks is drawn from. Each one's journal is read.
+
+
+@dataclass(frozen=True)
+class Place:
+    """A task, and the fold that it is a part of. `problem` is why the message that led here was not taken."""
+
+    context: Context
+    work: Work
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Desk:
+    hub: Hub
+    caller: Caller
+    agent: str
+
+    async def find(self, id: str) -> Place:
+        with suppress(UsageError):
+            context = await self._context(id.rpartition(":")[0])
+            for work in context.tasks:
+                if work.id == id:
+                    return Place(context, work)
+        raise errors.TaskNotFoundError(f"You have no task {id!r:.80} with the agent {self.agent}.")
+
+    async def tasks(self, session: str) -> list[Work]:
+        """Those of one context or, if none is named, of the latest."""
+        latest = () if session else await self.hub.sessions(self.caller, MAX_LISTED)
+        found = []
+        for id in [session] if session else [one.session for one in latest if one.agent == self.agent]:
+            with suppress(NotFoundError):
+                found += (await self._context(id)).tasks
+            await asyncio.sleep(0)
+        return found
+
+    async def take(self, message: Message) -> Place:
+        if message.role != Role.ROLE_USER:
+            raise errors.InvalidParamsError("A message to an agent has the role ROLE_USER.")
+        key = digest(("a2a", self.agent, message.message_id))
+        return await (self._reply if message.task_id else self._begin)(message, key)
+
+    async def cancel(self, id: str) -> Work:
+        if (work := (await self.find(id)).work).over:
+            raise errors.TaskNotCancelableError(f"The task has already ended as {work.phase}.")
+        await self.hub.cancel(self.caller, work.session)
+        place = await self.find(id)
+        if not place.work.over:  # Its tools get a moment to stop.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RECHECK_SECONDS), aclosing(self.follow(place, _always)) as updates:
+                    async for _ in updates:
+                        pass
+        return place.work
+
+    async def follow(self, place: Place, still: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Update, None]:
+        """Keep `place` up to date until its task next comes to rest, the hub closes or the reader is not `still`."""
+        context, work, checked = place.context, place.work, time.monotonic()
+        updates = Updates(work)
+        after = context.streaming - 1 if context.streaming else context.seq  # Only then is its text given in full.
+        async with aclosing(self.hub.batches(self.caller, work.session, after, "end")) as batches:
+            async for batch in batches:
+                if time.monotonic() - checked > RECHECK_SECONDS:
+                    if not await still():
+                        return
+                    checked = time.monotonic()
+                for event in batch:
+                    if 0 < event.seq <= context.seq:
+                        continue
+                    before = work.phase
+                    if event.seq:
+                        context.apply(event)
+                    for update in updates.of(event):
+                        yield update
+                    if work.at_rest and work.phase != before:
+                        return
+
+    async def _begin(self, message: Message, key: str) -> Place:
+        session, stored = message.context_id or self.hub.new_id(self.caller, key), scoped(self.caller, key)
+        with suppress(NotFoundError):
+            context = await self._context(session)
+            if (live := context.live) and not context.having(stored):
+                raise errors.UnsupportedOperationError(
+                    f"This context has the unfinished task {live.id}. Answer it with its taskId, wait or cancel it."
+                )
+        binary = [part.HasField("raw") and not part.media_type.startswith("text/") for part in message.parts]
+        files = [part.raw for part, is_file in zip(message.parts, binary, strict=True) if is_file]
+        text = text_of(part for part, is_file in zip(message.parts, binary, strict=True) if not is_file)
+        try:
+            attach(files)
+        except UsageError as error:
+            raise errors.ContentTypeNotSupportedError(str(error)) from None
+        await self.hub.send(self.caller, session, text, agent=self.agent, key=key, files=files)
+        context = await self._context(session)
+        if not (work := context.having(stored)):
+            raise errors.InternalError("The message is stored, but its session is busy. Send it again with this id.")
+        return Place(context, work)
+
+    async def _reply(self, message: Message, key: str) -> Place:
+        place = await self.find(message.task_id)
+        work = place.work
+        if message.context_id not in ("", work.session):
+            raise errors.InvalidParamsError(f"That task is in the context {work.session}.")
+        if place.context.having(scoped(self.caller, key)):
+            return place
+        if work.phase != "input_required":
+            then = "Send a message with its contextId alone to go on" if work.over else "Wait for it, or cancel it"
+            raise errors.UnsupportedOperationError(f"The task is {work.phase}, and asks nothing. {then}.")
+        try:
+            question, answer = asking.read(message, work, self.caller.name)
+            given = {"arguments": answer.arguments, "reason": answer.reason, "value": answer.value}
+            await self.hub.answer(self.caller, work.session, question, answer.approve, **given, key=key)
+        except UsageError as error:
+            now = await self.find(work.id)
+            return Place(now.context, now.work, str(error))
+        return await self.find(work.id)
+
+    async def _context(self, session: str) -> Context:
+        if (await self.hub.summary(self.caller, session)).agent != self.agent:
+            raise NotFoundError(f"The context {session} belongs to another agent.")
+        return Context(session, await self.hub.events(self.caller, session))
+
+
+async def _always() -> bool:
+    return True

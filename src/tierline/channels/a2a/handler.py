@@ -1,0 +1,138 @@
+"""The SDK's dispatcher reads and writes JSON-RPC, and this answers it. It lasts for one request, and keeps nothing."""
+
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from datetime import UTC
+from typing import NoReturn
+
+from a2a import types
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import RequestHandler
+from a2a.server.routes.common import ServerCallContextBuilder
+from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
+from a2a.utils import errors
+from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
+from a2a.utils.proto_utils import validate_proto_required_fields
+from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
+from fastapi import Request, Response
+
+from tierline.channels.a2a import showing
+from tierline.channels.a2a.desk import Desk, Place
+from tierline.channels.a2a.tasks import Work
+from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError
+from tierline.core.errors import TierlineError, UsageError
+
+Stream = AsyncGenerator[types.Task | showing.Update, None]
+_ERRORS: dict[type[Exception], type[errors.A2AError]] = {
+    NotFoundError: errors.TaskNotFoundError,
+    ForbiddenError: errors.InvalidRequestError,
+    ConflictError: errors.InvalidRequestError,
+    UsageError: errors.InvalidParamsError,
+    TierlineError: errors.InternalError,
+}
+# A client's mistake is for the client to read. The SDK would log it too, with a traceback.
+logging.getLogger(JsonRpcDispatcher.__module__).addFilter(lambda record: str(record.msg).startswith("Unhandled"))
+
+
+async def dispatch(request: Request, agent: str) -> Response:
+    handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent))
+    return await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request)
+
+
+class _VersionOnly(ServerCallContextBuilder):
+    """The SDK is not given the token."""
+
+    def build(self, request: Request) -> ServerCallContext:
+        version = request.headers.get("a2a-version") or request.query_params.get("A2A-Version")
+        return ServerCallContext(state={"headers": {"a2a-version": version}})
+
+
+class _Handler(RequestHandler):
+    def __init__(self, request: Request, desk: Desk) -> None:
+        self._request, self._desk = request, desk
+
+    async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
+        with _translated():
+            place = await self._take(params)
+            if not (place.work.at_rest or params.configuration.return_immediately):
+                async for _ in self._desk.follow(place, self._awaited):
+                    pass
+            return apply_history_length(showing.task(place.work, place.problem), params.configuration)
+
+    async def on_message_send_stream(self, params: types.SendMessageRequest, context: ServerCallContext) -> Stream:
+        with _translated():
+            place = await self._take(params)
+            yield apply_history_length(showing.task(place.work, place.problem), params.configuration)
+            if not place.work.at_rest:
+                async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
+                    async for update in updates:
+                        yield update
+
+    async def on_subscribe_to_task(self, params: types.SubscribeToTaskRequest, context: ServerCallContext) -> Stream:
+        with _translated():
+            if (place := await self._desk.find(params.id)).work.over:
+                raise errors.UnsupportedOperationError(f"The task has ended as {place.work.phase}. Use GetTask.")
+            yield showing.task(place.work)
+            async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
+        validate_history_length(params)
+        with _translated():
+            return apply_history_length(showing.task((await self._desk.find(params.id)).work), params)
+
+    async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
+        with _translated():
+            return showing.task(await self._desk.cancel(params.id))
+
+    async def on_list_tasks(
+        self, params: types.ListTasksRequest, context: ServerCallContext
+    ) -> types.ListTasksResponse:
+        validate_history_length(params)
+        validate_page_size(size := params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE)
+        if (token := params.page_token) and not token.partition(" ")[0].isdecimal():
+            raise errors.InvalidParamsError("That pageToken is not one that this server gave.")
+        since = params.status_timestamp_after.ToDatetime(UTC)
+        with _translated():
+            found = await self._desk.tasks(params.context_id)
+        found = [work for work in found if work.updated >= since and params.status in (0, showing.state(work))]
+        rest = sorted((work for work in found if not token or _order(work) < token), key=_order, reverse=True)
+        return types.ListTasksResponse(
+            tasks=[apply_history_length(showing.task(work), params) for work in rest[:size]],
+            next_page_token=_order(rest[size - 1]) if len(rest) > size else "",
+            page_size=size,
+            total_size=len(found),
+        )
+
+    async def _no_push(self, params: object, context: ServerCallContext) -> NoReturn:
+        raise errors.PushNotificationNotSupportedError
+
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _no_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _no_push
+
+    async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> NoReturn:
+        raise errors.UnsupportedOperationError("This agent has only the one card.")
+
+    async def _take(self, params: types.SendMessageRequest) -> Place:
+        if params.configuration.HasField("task_push_notification_config"):
+            raise errors.PushNotificationNotSupportedError
+        validate_proto_required_fields(params)
+        validate_history_length(params.configuration)
+        return await self._desk.take(params.message)
+
+    async def _awaited(self) -> bool:
+        return await self._request.state.still() and not await self._request.is_disconnected()
+
+
+def _order(work: Work) -> str:
+    return f"{work.updated:%Y%m%d%H%M%S%f} {work.id}"
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except TierlineError as error:
+        raise next(theirs for ours, theirs in _ERRORS.items() if isinstance(error, ours))(str(error)) from None

@@ -1,0 +1,87 @@
+"""A task as A2A has it. What is streamed is a draft of one artifact, which the recorded answer replaces at the end."""
+
+from collections.abc import Iterator
+
+from a2a import types
+
+from tierline.capabilities.a2a.parts import data_part
+from tierline.channels.a2a.asking import ask
+from tierline.channels.a2a.tasks import Work
+from tierline.core import events as e
+from tierline.core.values import digest
+
+Update = types.TaskStatusUpdateEvent | types.TaskArtifactUpdateEvent
+ANSWER = "answer"
+
+
+def state(work: Work) -> types.TaskState:
+    return getattr(types.TaskState, f"TASK_STATE_{work.phase.upper()}")  # type: ignore[no-any-return]
+
+
+def task(work: Work, problem: str | None = None) -> types.Task:
+    history = [_message(work, [types.Part(text=said.text)], said.seq, types.Role.ROLE_USER) for said in work.messages]
+    artifacts = [_answer(work)] if work.phase == "completed" else []
+    return types.Task(
+        id=work.id, context_id=work.session, status=_status(work, problem), artifacts=artifacts, history=history
+    )
+
+
+class Updates:
+    """Turns what a reader hears into updates. It is given each event after the task has taken it in."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, self._phase = work, work.phase
+        self._drafting: str | None = None  # The request whose text the artifact holds.
+
+    def of(self, event: e.Event) -> Iterator[Update]:
+        work = self._work
+        match event:
+            case e.TextDelta() if event.path.count("/") == 1:  # A subagent's text is not the answer.
+                yield self._artifact(_draft(event.text), append=self._drafting == event.path)
+                self._drafting = event.path
+            case e.TextReset() if event.path == self._drafting:
+                self._drafting = None
+                yield self._artifact(_draft(""))
+            case e.ToolStarted():
+                note = _message(work, [types.Part(text=f"Calling {event.tool}.")], event.seq)
+                yield self._update(types.TaskStatus(state=state(work), message=note, timestamp=event.at))
+        if self._phase != work.phase:
+            self._phase = work.phase
+            if work.phase == "completed":
+                yield self._artifact(_answer(work), last=True)
+            yield self._update(_status(work))
+
+    def _artifact(self, artifact: types.Artifact, *, append: bool = False, last: bool = False) -> Update:
+        return types.TaskArtifactUpdateEvent(
+            task_id=self._work.id, context_id=self._work.session, artifact=artifact, append=append, last_chunk=last
+        )
+
+    def _update(self, status: types.TaskStatus) -> Update:
+        return types.TaskStatusUpdateEvent(task_id=self._work.id, context_id=self._work.session, status=status)
+
+
+def _status(work: Work, problem: str | None = None) -> types.TaskStatus:
+    parts, ending = [], work.ending
+    if work.phase == "input_required":
+        parts = ask(work, problem)
+    elif ending and ending.error:
+        parts = [types.Part(text=ending.error)]
+    elif ending and ending.wake_at:
+        parts = [types.Part(text=f"Sleeping until {ending.wake_at.isoformat()}.")]
+    message = _message(work, parts, (work.updated, problem)) if parts else None
+    return types.TaskStatus(state=state(work), message=message, timestamp=work.updated)
+
+
+def _message(work: Work, parts: list[types.Part], mark: object, role: types.Role | None = None) -> types.Message:
+    id, role = digest((work.id, mark)), role or types.Role.ROLE_AGENT
+    return types.Message(message_id=id, task_id=work.id, context_id=work.session, role=role, parts=parts)
+
+
+def _draft(text: str) -> types.Artifact:
+    return types.Artifact(artifact_id=ANSWER, parts=[types.Part(text=text)])
+
+
+def _answer(work: Work) -> types.Artifact:
+    output = work.ending.output if work.ending else None
+    part = types.Part(text=output) if isinstance(output, str) else data_part(output)
+    return types.Artifact(artifact_id=ANSWER, name=ANSWER, parts=[part])

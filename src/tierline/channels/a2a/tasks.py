@@ -1,0 +1,101 @@
+"""A session's journal, folded into tasks. Nothing else is kept, so every process and channel sees the same ones.
+
+A task is named by the event that opened it, because a client needs the id before its run has a number.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from tierline.core import events as e
+
+Phase = Literal["submitted", "working", "input_required", "completed", "failed", "canceled"]
+_ENDS: dict[str, Phase] = {"completed": "completed", "cancelled": "canceled", "failed": "failed", "limit": "failed"}
+
+
+@dataclass(eq=False)
+class Work:
+    """One task."""
+
+    session: str
+    opened: int
+    updated: datetime
+    phase: Phase = "submitted"
+    messages: list[e.InputReceived] = field(default_factory=list)
+    questions: dict[str, e.QuestionAsked] = field(default_factory=dict)  # The open ones, oldest first.
+    answers: list[e.QuestionAnswered] = field(default_factory=list)
+    ending: e.RunFinished | None = None
+    cancelling: bool = False
+
+    @property
+    def id(self) -> str:
+        return f"{self.session}:{self.opened}"
+
+    @property
+    def over(self) -> bool:
+        return self.phase in _ENDS.values()
+
+    @property
+    def at_rest(self) -> bool:
+        return self.over or self.phase == "input_required"
+
+
+class Context:
+    """The tasks of one session, oldest first."""
+
+    def __init__(self, session: str, events: list[e.Event]) -> None:
+        self.session, self.seq = session, 0
+        self.tasks: list[Work] = []
+        self.streaming: int | None = None  # The event that began the agent's own request, while that is under way.
+        self._run = 0
+        self._unread: list[e.InputReceived] = []
+        for event in events:
+            self.apply(event)
+
+    @property
+    def live(self) -> Work | None:
+        return self.tasks[-1] if self.tasks and not self.tasks[-1].over else None
+
+    def having(self, key: str | None) -> Work | None:
+        """The task that took the message with this key."""
+        for work in reversed(self.tasks):
+            if any(said.key == key for said in work.messages) or any(said.key == key for said in work.answers):
+                return work
+        return None
+
+    def apply(self, event: e.Event) -> None:
+        self.seq, work = event.seq, self.live
+        match event:
+            case e.InputReceived(path="", nudge=False):
+                (work or self._open(event)).messages.append(event)
+                self._unread.append(event)
+            case e.InputDelivered() if "/" not in event.path:
+                self._unread = []
+            case e.ModelStarted() | e.ModelFinished() if event.path.count("/") == 1:
+                self.streaming = event.seq if isinstance(event, e.ModelStarted) else None
+            case e.RunStarted():
+                if not work and event.run != self._run:  # For messages that came too late for the last run.
+                    self._open(event).messages += self._unread
+                self._run, self.tasks[-1].ending = event.run, None
+                _move(self.tasks[-1], "working", event)
+            case e.CancelRequested() if work:
+                work.cancelling = True
+            case e.QuestionAsked() if work:
+                work.questions[event.id] = event
+            case e.QuestionAnswered() if self.tasks:
+                self.tasks[-1].questions.pop(event.id, None)
+                self.tasks[-1].answers.append(event)
+                if work and work.phase == "input_required":
+                    _move(work, "working", event)
+            # Before a task has started, what ends is the run that it replaces.
+            case e.RunFinished() if work and (work.phase != "submitted" or work.cancelling):
+                work.ending = event
+                _move(work, _ENDS.get(event.status, "input_required" if work.questions else "working"), event)
+
+    def _open(self, event: e.Event) -> Work:
+        self.tasks.append(work := Work(self.session, event.seq, event.at))
+        return work
+
+
+def _move(work: Work, phase: Phase, event: e.Event) -> None:
+    work.phase, work.updated = phase, event.at
