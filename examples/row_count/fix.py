@@ -40,7 +40,7 @@ def brain(history: Sequence[Any]) -> Any:
             return 'Fixed: the page now prints "80,000 rows", and the tests pass.'
 
 
-def build(site: Path, model: Model | Scripted, *, can_test: bool = True) -> Agent:
+def tools_for(site: Path) -> tuple[Workspace, Any]:
     # This runs code that the model has edited, with no sandbox. Use a model that you would trust with that.
     @tool(effect="idempotent", timeout=90)
     def run_tests() -> str:
@@ -50,7 +50,11 @@ def build(site: Path, model: Model | Scripted, *, can_test: bool = True) -> Agen
         )
         return done.stdout + done.stderr
 
-    files = Workspace(site, write=["web"], tools=["read_file", "write_file", "edit_file"])
+    return Workspace(site, write=["web"], tools=["read_file", "write_file", "edit_file"]), run_tests
+
+
+def build(site: Path, model: Model | Scripted, *, can_test: bool = True) -> Agent:
+    files, run_tests = tools_for(site)
     tools = [files, *([run_tests] if can_test else [])]
     return Agent(model, name="fixer", instructions=INSTRUCTIONS, tools=tools, budget=Budget(steps=12), store=":memory:")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -73,7 +74,7 @@ class Setup:
             self.origin["strategy"] = origin.get("strategy", "")
 
     async def tools(self) -> list[Tool]:
-        listing = Subset(self.agent, lambda _: True).tools(cast(Context, _Outside(self.project)))
+        listing = Subset(self.agent, lambda _: True).tools(cast(Context, Outside(self.project.warn)))
         return [to_tool(found) for found in await listing]
 
     def _rebuild(self, model: Provider, strategy: str | None) -> None:
@@ -86,15 +87,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class _Outside:
+class Outside:
     """As much of a Context as toolsets need to list their tools outside a run."""
 
-    project: Project
+    warn: Callable[[str], object]
+    user: str | None = None
+    deps: Any = None
     session = ""
-    user = deps = None
-
-    def warn(self, text: str) -> None:
-        self.project.warn(text)
 
     def get(self, name: str, default: Any = None) -> Any:
         return default

@@ -34,6 +34,7 @@ class Strategy:
     workflow: Callable[[Any, str], Awaitable[object]] | None = None
     converses: bool = True  # Whether it can use files, and messages that come while it works.
     steps: int = 50  # The budget of an agent that names none.
+    chart: dict[str, Any] | None = None  # As a tool's.
 
 
 REACT = Strategy("react")

@@ -82,6 +82,7 @@ class Tool:
     secrets: Sequence[str] = ()  # Keys that it holds, to be kept out of the journal.
     # For valid arguments, a folder and the paths from there of the files that the call would really touch.
     touches: Callable[[dict[str, Any]], tuple[str, Sequence[str]]] | None = None
+    chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)

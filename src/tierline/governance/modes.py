@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from tierline.core.errors import UsageError
-from tierline.core.rules import Caller, Containment, Decision, Verdict
+from tierline.core.rules import Caller, Containment, Decision, Rules, Verdict
 from tierline.core.tools import Tool
 from tierline.governance.command_rules import SHELL, allowing, reading
 from tierline.governance.commands import Words
@@ -76,9 +76,17 @@ class Permissions:
 
     def usual(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
         """Each tool with the verdict on a call that no rule singles out by its arguments."""
-        rules = [rule for rule in self.policy.rules if not (rule.when or rule.path)]
-        general = Permissions(replace(self.policy, rules=rules), self.mode)
-        return [(tool, general.decide(tool, {}).verdict) for tool in tools]
+        general = in_general(self)
+        return [(tool, general.decide(tool, {}, NOBODY).verdict) for tool in tools]
+
+
+def in_general(rules: Rules) -> Rules:
+    """Without the rules that single out a call by its arguments."""
+    policy = rules.policy if isinstance(rules, Permissions) else rules
+    if not isinstance(policy, Policy):
+        return rules
+    general = replace(policy, rules=[rule for rule in policy.rules if not (rule.when or rule.path)])
+    return Permissions(general, rules.mode) if isinstance(rules, Permissions) else general
 
 
 def singled_out(prompt: str) -> bool:

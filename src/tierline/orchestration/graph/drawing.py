@@ -1,4 +1,4 @@
-"""A graph as Mermaid text. Names appear only inside quoted labels, where no word of Mermaid's own can break them."""
+"""A graph as JSON, or as Mermaid text. There a name is only ever in quotes, so no word of Mermaid's can break it."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,20 @@ from typing import Any
 from tierline.orchestration.graph.edges import END, START, Edge
 
 Outline = tuple[dict[str, Any], list[Edge]]  # The nodes, each with its own outline if it is a graph; and the edges.
+
+
+def chart(name: str, outline: Outline) -> dict[str, Any]:
+    nodes, edges = outline
+    ways = [
+        {
+            "sources": edge.sources,
+            "targets": [{"node": to, "label": None if key == to else str(key)} for key, to in edge.targets.items()],
+            "routed": edge.router is not None,
+        }
+        for edge in edges
+    ]
+    parts = [{"name": key, "graph": inner and chart(key, inner)} for key, inner in nodes.items()]
+    return {"name": name, "nodes": parts, "edges": ways}
 
 
 def mermaid(outline: Outline) -> str:

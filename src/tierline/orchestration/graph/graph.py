@@ -12,7 +12,7 @@ from tierline.core.errors import ToolError, UsageError, describe
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Invocation, Tool, checked_tool_name
 from tierline.foundation.threads import in_thread
-from tierline.orchestration.graph.drawing import mermaid
+from tierline.orchestration.graph.drawing import chart, mermaid
 from tierline.orchestration.graph.edges import END, START, Edge, Target, read_edges
 from tierline.orchestration.graph.shape import Json, Shape
 from tierline.orchestration.run import AgentStoppedError
@@ -57,8 +57,8 @@ class Graph:
             self._add(key, node)
         self._edges = read_edges(edges, self._nodes)
         returns = self._shape.schema if output is None else None
-        spec = ToolSpec(name, description, self._shape.schema)
-        self._tool = Tool(spec, self._bind, "composite", timeout=None, returns=lambda: returns)
+        spec, drawn = ToolSpec(name, description, self._shape.schema), chart(name, self._outline())
+        self._tool = Tool(spec, self._bind, "composite", timeout=None, returns=lambda: returns, chart=drawn)
 
     def as_tool(self) -> Tool:
         return self._tool

@@ -48,7 +48,7 @@ def _of_workflow(flow: Tool) -> Strategy:
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return Strategy(flow.name, workflow=work, converses=False)
+    return Strategy(flow.name, workflow=work, converses=False, chart=flow.chart)
 
 
 def _reader(flow: Tool) -> Callable[[str], dict[str, Any]]:

@@ -1,0 +1,69 @@
+"""The row-count example in the Agent Lab. Choose the scripted brain or a live model, and watch it work.
+
+Each session has its own copy of `site`, and an edit waits for your approval.
+"""
+
+import argparse
+import asyncio
+import secrets
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fix import GOAL, INSTRUCTIONS, brain, tools_for
+
+from tierline import Agent, Budget, Caller, Context, Model, Policy, http_app
+from tierline.testing import Scripted
+
+
+class Sites:
+    """A toolset that gives each session the tools of a fresh site."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._tools: dict[str, Any] = {}
+
+    async def tools(self, ctx: Context) -> Sequence[Any]:
+        if ctx.session not in self._tools:
+            site = shutil.copytree(Path(__file__).with_name("site"), self._scratch / str(len(self._tools)))
+            self._tools[ctx.session] = tools_for(Path(site))
+        files, run_tests = self._tools[ctx.session]
+        return [run_tests, *await files.tools(ctx)]
+
+
+async def unhurried(history: Sequence[Any]) -> Any:
+    await asyncio.sleep(0.3)  # Long enough to see each step arrive.
+    return brain(history)
+
+
+def agents(scratch: Path, model: Model) -> list[Agent]:
+    policy = Policy(ask=["edit_file", "write_file"])
+    shared = {"instructions": INSTRUCTIONS, "tools": [Sites(scratch)], "policy": policy, "budget": Budget(steps=12)}
+    choices = [
+        ("scripted", Scripted(unhurried), "A few lines of Python choose each move. It needs no key."),
+        ("live", model, "A real model chooses each move."),
+    ]
+    return [Agent(model, name=name, description=about, store=":memory:", **shared) for name, model, about in choices]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="the live model; by default that of your key, or else the embedded one")
+    parser.add_argument("--base-url")
+    parser.add_argument("--port", type=int, default=8000)
+    flags, token = parser.parse_args(), secrets.token_urlsafe(32)
+
+    async def identify(given: str) -> Caller | None:
+        return Caller("you", ["admin"]) if secrets.compare_digest(given.encode(), token.encode()) else None
+
+    with tempfile.TemporaryDirectory() as scratch:
+        app = http_app(agents(Path(scratch), Model(flags.model, base_url=flags.base_url)), identify)
+        print(f"Open http://127.0.0.1:{flags.port}/#token={token}\nand send: {GOAL}", flush=True)
+        uvicorn.run(app, port=flags.port, log_level="warning", timeout_graceful_shutdown=1)
+
+
+if __name__ == "__main__":
+    main()
