@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Path, Query, Request, Response
 from tierline.channels.http import bodies
 from tierline.channels.http.bodies import MAX_SEQ
 from tierline.channels.http.given import TheCaller, TheHub, TheKey
-from tierline.channels.http.streaming import EventStream, frames
+from tierline.channels.http.streaming import EVENTS, EventStream, frames
 from tierline.channels.hub import NotFoundError
 from tierline.channels.hub.following import Until
 from tierline.core.errors import UsageError
@@ -72,7 +72,7 @@ async def answer_question(hub: TheHub, caller: TheCaller, id: str, question: str
     return _json({"session": id, "question": question, "after": after})
 
 
-@router.get("/sessions/{id}/events", response_class=EventStream)
+@router.get("/sessions/{id}/events", response_class=Response, responses={200: EVENTS})
 async def follow_events(
     request: Request,
     hub: TheHub,

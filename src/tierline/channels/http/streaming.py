@@ -12,6 +12,8 @@ from tierline.core.errors import TierlineError
 from tierline.core.events import Event
 
 RECHECK_SECONDS = 10.0  # A token that has expired or was revoked keeps a stream open for about so long.
+_FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
+EVENTS = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}  # For OpenAPI.
 
 
 class EventStream(StreamingResponse):

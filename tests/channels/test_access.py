@@ -1,0 +1,137 @@
+import hashlib
+import time
+
+import jwt
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tierline import Caller
+from tierline.channels.http import oidc
+from tierline.channels.http.access import Access
+from tierline.core.errors import TierlineError, UsageError
+
+HASH = hashlib.sha256(b"opensesame").hexdigest()
+CLERK = f'[[token]]\nname = "clerk"\nsha256 = "{HASH}"\n'
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "access.toml"
+
+
+async def test_with_nothing_configured_a_token_is_made_and_no_other_gets_in():
+    access = Access(None)
+    assert "admin" in (await access.identify(access.made)).roles
+    assert [await access.identify(token) for token in ("", "None", Access(None).made)] == [None] * 3
+
+
+async def test_a_file_as_people_save_it_gives_its_callers_and_a_change_counts_at_once(file, caplog):
+    text = f'# Ours\n\n[[token]]\nname = "clerk"\nroles = ["User", "Finance"]\nsha256 = "{HASH.upper()}"\n'
+    file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    access = Access(file)
+    assert (access.made, await access.identify(HASH)) == (None, None)
+    assert await access.identify("opensesame") == Caller("clerk", ["user", "finance"])
+
+    for text, expected in [("", None), (CLERK, Caller("clerk")), (CLERK + "[[", None)]:
+        file.write_text(text)
+        assert await access.identify("opensesame") == expected
+    assert "none of its tokens is accepted" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "cannot be read"),
+        (CLERK + 'role = "admin"', "unknown field `role`"),
+        (CLERK + 'roles = "admin"', "Expected `array`"),
+        (CLERK.replace(HASH, "opensesame"), "sha256"),
+        (CLERK + CLERK, "same sha256"),
+        ('[oidc]\nissuer = "https://id.example"', "audience"),
+        ('[oidc]\nissuer = "http://id.example"\naudience = "a"', "https"),
+    ],
+)
+def test_a_wrong_file_is_an_error_that_names_the_cause(file, text, words):
+    if text:
+        file.write_text(text)
+    with pytest.raises(UsageError, match=words):
+        Access(file)
+
+
+class Provider:
+    def __init__(self):
+        self.keys, self.fetches, self.down = {"one": ec.generate_private_key(ec.SECP256R1())}, 0, False
+
+    async def describe(self, request):
+        if self.down:
+            raise web.HTTPServiceUnavailable
+        return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/keys"})
+
+    async def publish(self, request):
+        self.fetches += 1
+        public = jwt.algorithms.ECAlgorithm.to_jwk
+        keys = [public(key.public_key(), as_dict=True) | {"kid": id} for id, key in self.keys.items()]
+        return web.json_response({"keys": [*keys, {"kty": "oct", "kid": "shared", "k": "A" * 43}]})
+
+    def token(self, kid="one", key=None, algorithm="ES256", **claims):
+        claims = {"iss": self.url, "aud": "agents", "sub": "clerk", "exp": time.time() + 60} | claims
+        key = self.keys["one" if kid not in self.keys else kid] if key is None else key
+        return jwt.encode({k: v for k, v in claims.items() if v is not None}, key, algorithm, {"kid": kid})
+
+
+@pytest.fixture
+async def provider(file):
+    provider, app = Provider(), web.Application()
+    app.router.add_get("/.well-known/openid-configuration", provider.describe)
+    app.router.add_get("/keys", provider.publish)
+    async with TestServer(app) as server:
+        provider.url = str(server.make_url(""))
+        file.write_text(f'[oidc]\nissuer = "{provider.url}"\naudience = "agents"\nroles_claim = "realm.roles"\n')
+        yield provider
+
+
+async def test_only_a_current_token_of_the_issuer_for_this_audience_gets_in(provider, file):
+    access = Access(file)
+    wrong = [
+        provider.token(aud="another"),
+        provider.token(aud=None),
+        provider.token(iss="https://elsewhere.example"),
+        provider.token(exp=time.time() - 60),
+        provider.token(exp=None),
+        provider.token(nbf=time.time() + 600),
+        provider.token(sub=None),
+        provider.token(sub="runtime"),
+        provider.token(realm={"roles": [7]}),
+        provider.token(key=ec.generate_private_key(ec.SECP256R1())),
+        provider.token(key="", algorithm="none"),
+        provider.token(key=bytes(32), algorithm="HS256"),
+        provider.token("shared", key=bytes(32), algorithm="HS256"),
+        provider.token("invented"),
+        "a.b.c",
+    ]
+    assert [await access.identify(token) for token in wrong] == [None] * len(wrong)
+    assert await access.identify(provider.token(realm={"roles": ["Approver"]})) == Caller("clerk", ["user", "approver"])
+    assert (provider.fetches, access.made) == (1, None)
+
+
+async def test_an_address_is_a_name_only_once_it_is_verified(provider, file):
+    file.write_text(file.read_text() + 'name_claim = "email"')
+    access, address = Access(file), "clerk@shop.example"
+    found = [await access.identify(provider.token(email=address, email_verified=sure)) for sure in (None, False, True)]
+    assert found == [None, None, Caller(address)]
+
+
+async def test_a_new_key_is_fetched_and_known_ones_outlast_an_outage_for_a_while(provider, file, monkeypatch):
+    monkeypatch.setattr(oidc, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(oidc, "FRESH_SECONDS", 0)
+    access = Access(file)
+    await access.identify(provider.token())
+    provider.keys["two"] = ec.generate_private_key(ec.SECP256R1())
+    assert await access.identify(provider.token("two")) == Caller("clerk")
+    provider.down = True
+    assert await access.identify(provider.token("two")) == Caller("clerk")
+
+    monkeypatch.setattr(oidc, "STALE_SECONDS", 0)
+    with pytest.raises(TierlineError, match="cannot be had"):
+        await access.identify(provider.token())
