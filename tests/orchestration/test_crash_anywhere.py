@@ -1,6 +1,7 @@
 """The test of the kernel: an approval inside a composite, inside one of two parallel subagents, across any crash."""
 
 import asyncio
+import itertools
 from collections import Counter
 
 import pytest
@@ -93,9 +94,20 @@ async def check(world):
     return {name: world.effects[name] for name in WRITES if outcomes[name] == "unknown"}
 
 
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def empty_store(request, tmp_path):
+    url, numbers = request.param == "postgres" and request.getfixturevalue("postgres_url"), itertools.count()
+
+    async def empty():
+        store = open_store(url or (tmp_path / f"{next(numbers)}.db" if request.param == "sqlite" else ":memory:"))
+        await store.remove(await store.acquire("order-7", lambda: None))
+        return CrashingStore(store)
+
+    return empty
+
+
 @pytest.mark.parametrize("keep", [True, False], ids=["just after each event", "just before each event"])
-@pytest.mark.parametrize("kind", ["memory", "sqlite"])
-async def test_a_crash_at_every_boundary_repeats_no_write_and_leaves_every_request_valid(kind, keep, tmp_path):
+async def test_a_crash_at_every_boundary_repeats_no_write_and_leaves_every_request_valid(empty_store, keep):
     with StrictProvider(brain) as server:
         world = World(server, CrashingStore())
         await world.carry_on()
@@ -104,8 +116,8 @@ async def test_a_crash_at_every_boundary_repeats_no_write_and_leaves_every_reque
         boundaries = [(place, number) for place, count in places.items() for number in range(count)]
 
         in_doubt = set()
-        for index, boundary in enumerate(boundaries):
-            store = CrashingStore(open_store(tmp_path / f"{index}.db" if kind == "sqlite" else ":memory:"))
+        for boundary in boundaries:
+            store = await empty_store()
             world = World(server, store)
             store.crash_at(nth(*boundary), keep=keep)
             await world.carry_on()

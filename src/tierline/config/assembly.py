@@ -191,6 +191,7 @@ def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
             embedder="local" if table.embedder is True else table.embedder or None,
             mask=table.mask,
             rerank=table.rerank,
+            store=table.store,
             exclude=[*table.exclude, *hidden],
             **described,
         )

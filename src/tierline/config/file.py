@@ -15,6 +15,7 @@ from tierline.core.limits import SEARCH_PAST, TOOL_TIMEOUT
 from tierline.core.rules import Containment, Verdict
 from tierline.foundation.models.catalogue import Catalogue, Entry
 from tierline.foundation.models.settings import Settings
+from tierline.foundation.stores.postgres.address import Address
 from tierline.governance.budget import Budget
 from tierline.governance.modes import Mode
 from tierline.governance.policy import Policy
@@ -153,8 +154,11 @@ class KnowledgeTable(Struct, frozen=True):
     rerank: bool = False
     exclude: tuple[str, ...] = ()
     answer: bool = False
+    store: str | None = None
 
     def __post_init__(self) -> None:
+        if self.store is not None and Address(self.store).has_secret:
+            raise UsageError("store must not hold a password. Put that in $PGPASSWORD or ~/.pgpass.")
         if not self.path.strip() or "\0" in self.path:
             raise UsageError('Name the folder of documents, as in path = "docs"')
 

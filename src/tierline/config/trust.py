@@ -55,6 +55,7 @@ def tool_sources(folder: Folder) -> list[str]:
     reach = ["the public web", *(["private addresses"] if web and web.allow_private else [])]
     reach += [web.search_url] if web and web.search_url else []
     embedder = config.knowledge.embedder if config.knowledge and config.knowledge.embedder else "nothing"
+    kept = f", into {config.knowledge.store}" if config.knowledge and config.knowledge.store else ""
     wanted = {
         f"tools (runs {', '.join(config.tools)})": config.tools,
         **{f"MCP server {server.name} ({server.summary})": True for server in folder.enabled_servers},
@@ -66,7 +67,7 @@ def tool_sources(folder: Folder) -> list[str]:
         f"agents ({_some([agent.name for agent in folder.agents])})": folder.agents,
         f"web (reaches {', '.join(reach)})": web,
         "memory (your notes from other sessions)": config.memory and config.memory.enabled,
-        f"knowledge (reads {folder.knowledge}, and embeds it with {embedder})": _reaches_outside(folder),
+        f"knowledge (reads {folder.knowledge}, and embeds it with {embedder}{kept})": _reaches_outside(folder),
     }
     return [setting for setting, value in wanted.items() if value]
 
@@ -114,7 +115,8 @@ def without_powers(folder: Folder) -> Folder:
 def _reaches_outside(folder: Folder) -> bool:
     if not (folder.knowledge and (table := folder.config.knowledge)):
         return False
-    return table.embedder not in ("local", True, False) or not folder.knowledge.is_relative_to(folder.root.resolve())
+    remote = bool(table.store) or table.embedder not in ("local", True, False)
+    return remote or not folder.knowledge.is_relative_to(folder.root.resolve())
 
 
 def _some(names: list[str]) -> str:

@@ -12,6 +12,14 @@ class Booking(NamedTuple):
     pending: bool  # Whether one of those is not settled yet, and was made less than `PENDING` seconds ago.
 
 
+class Entry(NamedTuple):
+    number: int
+    account: str
+    at: float
+    amount: float
+    settled: bool
+
+
 class Ledger(Protocol):
     """Times are seconds since 1970. A store's failure is a `StoreError`."""
 

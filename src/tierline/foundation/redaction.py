@@ -21,6 +21,7 @@ _OURS = {
     *("agent", "tool", "name", "model", "roles", "budget"),
 }
 _SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^code$", re.IGNORECASE)
+_kept: set[str] = set()
 
 
 def names_secret(name: str, *, ambient: bool = False) -> bool:
@@ -32,6 +33,11 @@ def names_secret(name: str, *, ambient: bool = False) -> bool:
     return any(not ambient or word.end() == len(name) for word in _SECRET_WORD.finditer(name))
 
 
+def keep_secret(secrets: Iterable[str]) -> None:
+    """Tell every later redactor of this process. For what belongs to no one agent, such as a store's password."""
+    _kept.update(secrets)
+
+
 class Redactor:
     """Knows the secrets in the environment, and those that it is told."""
 
@@ -40,6 +46,7 @@ class Redactor:
         self._patterns: dict[re.Pattern[str], None] = {}
         values = (os.environ[name] for name in os.environ if names_secret(name, ambient=True))
         self.learn(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
+        self.learn(_kept.copy())
 
     def learn(self, secrets: Iterable[str], shortest: int = MIN_LENGTH) -> None:
         for secret in secrets:

@@ -45,7 +45,7 @@ class Agent:
         strategy: "react", "codeact", "plan" or "research"; or a `Plan`, `Research`, `Graph` or workflow.
         keep_last: The model sees only the request and this many of the latest messages, and nothing is summarised.
         search_past: With more tools than this, the model gets a tool to search for them. None shows them all.
-        store: A file's path or ":memory:". By default `$TIERLINE_STORE`, or else a file for the current folder,
+        store: A path, a postgresql:// URL or ":memory:". By default `$TIERLINE_STORE`, or a file for this folder,
             kept among the user's data. As a subagent, an agent uses its caller's store and budget.
     """
 

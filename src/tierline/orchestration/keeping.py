@@ -34,7 +34,7 @@ async def erase(store: Store, session: str, *, by: str, reason: str) -> e.Sessio
     by, reason = checked_name(by, "by"), checked_name(reason, "The reason")
     if not await store.read(checked_id(session)):
         raise no_session(session)
-    async with _holding(store, session) as lease:
+    async with holding(store, session) as lease:
         _, records, fault = await check(store, session)
         if fault:  # Erasing would put some kinds of damage on the record as if they were its own.
             raise StoreError(f"{fault} It can only be removed whole: tierline prune SESSION --status damaged")
@@ -65,7 +65,7 @@ async def adopt(store: Store, session: str, records: Sequence[Record], *, by: st
             state.apply(unseal(records[-1]))
             summary = state.summary()
     with suppress(SessionBusyError):
-        async with _holding(store, checked_id(session)) as lease:
+        async with holding(store, checked_id(session)) as lease:
             if not await store.read(session):
                 await store.append(lease, records, summary=summary)
                 await store.sync()
@@ -87,7 +87,7 @@ async def prune(
             continue
         if not dry_run:
             try:
-                async with _holding(store, session, force=held) as lease:
+                async with holding(store, session, force=held) as lease:
                     if not due(found := _standing(await check(store, session), held)):  # It may have gone on since.
                         continue
                     await store.remove(lease)
@@ -134,7 +134,7 @@ def _after(records: Sequence[Record], event: e.Event, actor: str) -> Record:
 
 
 @asynccontextmanager
-async def _holding(store: Store, session: str, *, force: bool = False) -> AsyncIterator[Lease]:
+async def holding(store: Store, session: str, *, force: bool = False) -> AsyncIterator[Lease]:
     lease = await store.acquire(session, lambda: None, force=force)
     try:
         yield lease

@@ -44,6 +44,11 @@ def write(folder):
     return write
 
 
+@pytest.fixture(params=["sqlite", pytest.param("pgvector", marks=pytest.mark.slow)])
+def index(request, tmp_path):
+    return tmp_path / "index.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+
+
 @pytest.fixture
-def knowledge(folder, embedder, tmp_path):
-    return lambda **options: Knowledge(folder, **{"embedder": embedder, "store": tmp_path / "index.db", **options})
+def knowledge(folder, embedder, index):
+    return lambda **options: Knowledge(folder, **{"embedder": embedder, "store": index, **options})

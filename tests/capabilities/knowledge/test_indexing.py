@@ -8,9 +8,19 @@ from contextlib import closing
 
 import pytest
 
+from tests.postgres import sql
 from tierline import Knowledge, ModelError, TierlineError
 from tierline.capabilities.knowledge import folder as walking
 from tierline.capabilities.knowledge.indexing import Report
+
+only_sqlite = pytest.mark.parametrize("index", ["sqlite"], indirect=True)
+
+
+def stored(index):
+    if isinstance(index, str):
+        tables = "tierline_knowledge_1.documents d FULL JOIN tierline_knowledge_1.chunks ON d.id = document"
+        return str(sql(index, f"SELECT source, place, text, words FROM {tables}")).encode()
+    return b"".join(file.read_bytes() for file in index.parent.glob("index.db*"))
 
 
 async def sources(knowledge, query):
@@ -93,18 +103,18 @@ async def test_a_name_that_is_not_utf8_is_indexed(knowledge, write):
 
 
 async def test_masking_comes_before_the_store_and_the_embedder_and_erases_the_old_index(
-    knowledge, write, embedder, tmp_path
+    knowledge, write, embedder, index
 ):
     write({"from zelda@example.com.md": "# zelda@example.com\nRefunds: zelda@example.com or +44 20 7946 0958"})
     plain = knowledge(refresh=False)
     await plain.index()
-    assert b"zelda" in (tmp_path / "index.db").read_bytes()
+    assert b"zelda" in stored(index)
     embedder.seen.clear()
 
     (found,) = await knowledge(mask=True).search("refunds zelda@example.com")
 
     assert (found.source, found.place, found.text) == ("from [email]", "[email]", "Refunds: [email] or [phone]")
-    kept = b"".join(file.read_bytes() for file in tmp_path.glob("index.db*")) + str(embedder.seen).encode()
+    kept = stored(index) + str(embedder.seen).encode()
     assert (b"zelda" in kept, b"7946" in kept) == (False, False)
     with pytest.raises(TierlineError, match="Call index"):
         await plain.search("refunds")
@@ -161,6 +171,7 @@ async def test_the_index_is_private_in_the_cache_and_may_be_deleted(folder, writ
     assert await sources(found, "apple") == ["a.txt"]
 
 
+@only_sqlite
 async def test_an_index_of_another_version_is_made_again(knowledge, write, tmp_path):
     write({"a.txt": "apples"})
     await knowledge().index()
@@ -169,6 +180,7 @@ async def test_an_index_of_another_version_is_made_again(knowledge, write, tmp_p
     assert await knowledge().index() == Report(added=["a.txt"])
 
 
+@only_sqlite
 async def test_a_file_that_is_not_an_index_is_left_alone(knowledge, tmp_path):
     with closing(sqlite3.connect(tmp_path / "index.db")) as db:
         db.execute("CREATE TABLE documents (a)")

@@ -23,6 +23,7 @@ from tierline.foundation.embeddings import Embedder
 from tierline.foundation.extras import require_extra
 from tierline.foundation.folders import cache_folder
 from tierline.foundation.models.model import Model
+from tierline.foundation.stores.postgres.address import is_postgres, refuse_url
 from tierline.foundation.turns import Turns
 
 MAX_QUERY = 2000  # Characters.
@@ -43,7 +44,7 @@ class Knowledge:
         rerank: Put the best passages in order with a cross-encoder, which takes longer.
         exclude: Patterns for files and folders to leave out, such as `drafts` or `*.json`.
         refresh: Look for changes before every search. Otherwise only `index` does.
-        store: A file for the index, or a store. By default a file for this folder in the user's cache.
+        store: A file or a postgresql:// URL for the index, or a store. By default a file in the user's cache.
     """
 
     def __init__(
@@ -65,14 +66,8 @@ class Knowledge:
             raise UsageError(f"{root} is not a folder. Name the folder that holds the documents.")
         if isinstance(exclude, str):
             raise UsageError(f"exclude must be a list. Write exclude=[{exclude!r}].")
-        if store is None:
-            store = cache_folder() / "knowledge" / f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.db"
-        if isinstance(store, str | os.PathLike):
-            from tierline.foundation.stores.sqlite_knowledge import SqliteKnowledge  # It imports numpy.
-
-            if store == ":memory:":
-                raise UsageError("A knowledge index cannot be kept in memory. Name a file, or leave store out.")
-            store = SqliteKnowledge(Path(os.path.expanduser(store)).absolute())
+        if store is None or isinstance(store, str | os.PathLike):
+            store = _index(store, hashlib.sha256(os.fsencode(root)).hexdigest()[:32])
         embedder = Embedder(embedder) if isinstance(embedder, str) else embedder
         patterns = [PurePosixPath(pattern).as_posix() for pattern in exclude]
         self._indexer = Indexer(root, patterns, store, embedder, bool(mask))
@@ -157,6 +152,21 @@ class Knowledge:
             notes.append(f"Nothing matches. Try other words{'' if where == Filter() else ', or no filter'}.")
         passages = [{"source": each.source, "place": each.place, "text": each.text} for each in found]
         return {"passages": passages, **({"note": " ".join(notes)} if notes else {})}
+
+
+def _index(where: PathName | None, folder: str) -> KnowledgeStore:
+    location = os.fspath(cache_folder() / "knowledge" / f"{folder}.db" if where is None else where)
+    if is_postgres(location):
+        require_extra("postgres", "A knowledge index in Postgres", "psycopg")
+        from tierline.foundation.stores.postgres.knowledge import PostgresKnowledge
+
+        return PostgresKnowledge(location, folder)
+    from tierline.foundation.stores.sqlite_knowledge import SqliteKnowledge  # It imports numpy.
+
+    refuse_url(location, "index")
+    if location == ":memory:":
+        raise UsageError("A knowledge index cannot be kept in memory. Name a file, or leave store out.")
+    return SqliteKnowledge(Path(os.path.expanduser(location)).absolute())
 
 
 def _show(ctx: Context, source: str, done: float, total: int) -> None:

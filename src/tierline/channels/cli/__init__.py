@@ -26,6 +26,8 @@ from tierline.channels.cli import (
     service,
     serving,
     steering,
+    storing,
+    telegram,
 )
 from tierline.channels.cli.options import Flags, run_options
 from tierline.channels.cli.screen import Screen
@@ -66,6 +68,7 @@ for module in (
     doctor,
     service,
     serving,
+    telegram,
     editing,
     evaluating,
     replaying,
@@ -75,7 +78,7 @@ for module in (
 ):
     for command in module.COMMANDS:
         cli.add_command(command)
-for command in (*auditing.COMMANDS, *keeping.COMMANDS, *costing.COMMANDS):
+for command in (*auditing.COMMANDS, *keeping.COMMANDS, *costing.COMMANDS, *storing.COMMANDS):
     cli.add_command(command)
 for command in (cli, *cli.commands.values(), *auditing.audit.commands.values()):
     for parameter in command.params:

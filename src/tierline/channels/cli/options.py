@@ -18,6 +18,7 @@ from tierline.channels.cli.screen import Screen
 from tierline.config.project import Project, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
+from tierline.foundation.stores.postgres.address import Address, is_postgres
 from tierline.foundation.stores.sqlite import SqliteStore
 from tierline.governance.budget import Budget
 from tierline.governance.modes import MODES, Mode
@@ -27,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 LIMITS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
 
 store_option = click.option(
-    "--store", metavar="PATH", help="The journal's file. By default $TIERLINE_STORE, or else this folder's own."
+    "--store", metavar="PATH", help="A file or a postgresql:// URL. By default $TIERLINE_STORE, or this folder's own."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
 by_option = click.option("--by", metavar="NAME", help="Who is acting, for the record. By default your login name.")
@@ -121,6 +122,8 @@ class Flags:
         return replace(current, **given) if given else None
 
     def command(self, *words: str) -> str:
-        """A command for this store and agent, ready to paste."""
+        """A command for this store and agent, ready to paste. It leaves a URL's password to $PGPASSWORD."""
         store = ["--store", str(self.journals.path)] if self.store and isinstance(self.journals, SqliteStore) else []
+        if self.store and is_postgres(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
+            store = ["--store", str(Address(self.store))]
         return shlex.join(["tierline", *words, *store, *(["--agent", self.agent] if self.agent else [])])

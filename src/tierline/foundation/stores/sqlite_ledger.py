@@ -1,8 +1,9 @@
 """The ledger in a table beside the journal. A booking is one write transaction, so processes take turns at it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tierline.core.ledger import PENDING, Booking
+from tierline.core.ledger import PENDING, Booking, Entry
 from tierline.foundation.stores.sqlite_notes import Access
 
 
@@ -23,3 +24,13 @@ class SqliteLedger:
     async def settle(self, number: int, amount: float) -> None:
         with self._writing() as db:
             db.execute("UPDATE ledger SET amount = ?, settled = 1 WHERE number = ?", (amount, number))
+
+    async def entries(self) -> list[Entry]:
+        with self._writing() as db:
+            rows = db.execute("SELECT number, account, at, amount, settled FROM ledger ORDER BY number")
+            return [Entry._make((*row[:4], bool(row[4]))) for row in rows]
+
+    async def enter(self, entries: Sequence[Entry]) -> None:
+        """Add another store's entries, under new numbers and whatever the limits."""
+        with self._writing() as db:
+            db.executemany("INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?)", [entry[1:] for entry in entries])

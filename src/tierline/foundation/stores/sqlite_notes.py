@@ -41,3 +41,12 @@ class SqliteNotes:
         with self._writing() as db:
             erase = "UPDATE notes SET text = NULL, written = NULL, taint = NULL WHERE user IS ? AND number = ?"
             return db.execute(erase, (user, number)).rowcount > 0
+
+    async def entries(self) -> list[tuple[str | None, str, Note | None]]:
+        """Every user and key, in the order of the numbers, with the note unless it was removed."""
+        with self._reading() as db:
+            rows = db.execute("SELECT user, key, number, text, written, taint FROM notes ORDER BY user, number")
+            return [
+                (user, key, None if text is None else Note(number, text, datetime.fromisoformat(at), taint))
+                for user, key, number, text, at, taint in rows
+            ]

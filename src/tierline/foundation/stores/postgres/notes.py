@@ -8,6 +8,8 @@ from tierline.core.notes import MAX_NOTES, Note, notes_full
 from tierline.foundation.stores.postgres import database
 from tierline.foundation.stores.postgres.database import Database, raw
 
+_USER = b"user "
+
 
 @dataclass(frozen=True)
 class PostgresNotes:
@@ -33,10 +35,7 @@ class PostgresNotes:
             "ORDER BY number DESC",
             owner=_owner(user),
         )
-        return [
-            Note(number, database.text(text), datetime.fromisoformat(at), _optional(taint))
-            for number, text, at, taint in rows
-        ]
+        return [_note(*row) for row in rows]
 
     async def remove(self, user: str | None, number: int) -> bool:
         if number.bit_length() > 63:
@@ -47,10 +46,19 @@ class PostgresNotes:
         )
         return bool(await self._database.query(erase, owner=_owner(user), number=number))
 
+    async def entries(self) -> list[tuple[str | None, str, Note | None]]:
+        """Every user and key, in the order of the numbers, with the note unless it was removed."""
+        query = "SELECT owner, key, number, text, written, taint FROM tierline.notes ORDER BY owner, number"
+        return [
+            (database.text(owner[len(_USER) :]) if owner else None, database.text(key), row[2] and _note(*row))
+            for owner, key, *row in await self._database.query(query)
+        ]
+
 
 def _owner(user: str | None) -> bytes:
-    return b"" if user is None else b"user " + raw(user)
+    return b"" if user is None else _USER + raw(user)
 
 
-def _optional(data: bytes | None) -> str | None:
-    return None if data is None else database.text(data)
+def _note(number: int, text: bytes, written: str, taint: bytes | None) -> Note:
+    source = None if taint is None else database.text(taint)
+    return Note(number, database.text(text), datetime.fromisoformat(written), source)

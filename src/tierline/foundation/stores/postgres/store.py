@@ -65,10 +65,6 @@ class PostgresStore:
         return self._line.database
 
     @property
-    def secrets(self) -> Sequence[str]:
-        return self.address.secrets
-
-    @property
     def notes(self) -> PostgresNotes:
         return PostgresNotes(self._database)
 
