@@ -295,6 +295,8 @@ async def test_a_faulty_request_gets_the_error_that_the_protocol_names(shop, cap
         ("SendMessage", message(parts="Count"), -32602),
         ("SendStreamingMessage", message(taskId="none:2"), -32001),
         ("SendMessage", message() | {"configuration": {"taskPushNotificationConfig": {}}}, -32003),
+        ("SendMessage", message(parts=[{"data": float("nan")}]), -32700),
+        ("GetTask", {"id": "\ud800"}, -32700),
         ("GetTask", {"id": "\0"}, -32001),
         ("ListTasks", {"pageSize": 101}, -32602),
         ("ListTasks", {"pageToken": "next"}, -32602),

@@ -1,14 +1,17 @@
 """The SDK's dispatcher reads and writes JSON-RPC, and this answers it. It lasts for one request, and keeps nothing."""
 
 import logging
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from datetime import UTC
 from typing import NoReturn
 
+import msgspec
 from a2a import types
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import RequestHandler
+from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.common import ServerCallContextBuilder
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
@@ -16,6 +19,7 @@ from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
 from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
 from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 
 from tierline.channels.a2a import showing
 from tierline.channels.a2a.desk import Desk, Place
@@ -36,6 +40,10 @@ logging.getLogger(JsonRpcDispatcher.__module__).addFilter(lambda record: str(rec
 
 
 async def dispatch(request: Request, agent: str) -> Response:
+    try:  # The SDK's parser lets NaN and lone surrogates in, and then fails on them.
+        msgspec.json.decode((await request.body()).removeprefix(BOM_UTF8))
+    except (ValueError, RecursionError) as error:
+        return JSONResponse(build_error_response(None, errors.JSONParseError(f"The body is not JSON: {error}.")))
     handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent))
     return await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request)
 
