@@ -10,6 +10,7 @@ from typing import NoReturn
 import msgspec
 from a2a import types
 from a2a.server.context import ServerCallContext
+from a2a.server.jsonrpc_models import JSONParseError
 from a2a.server.request_handlers import RequestHandler
 from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.common import ServerCallContextBuilder
@@ -43,7 +44,7 @@ async def dispatch(request: Request, agent: str) -> Response:
     try:  # The SDK's parser lets NaN and lone surrogates in, and then fails on them.
         msgspec.json.decode((await request.body()).removeprefix(BOM_UTF8))
     except (ValueError, RecursionError) as error:
-        return JSONResponse(build_error_response(None, errors.JSONParseError(f"The body is not JSON: {error}.")))
+        return JSONResponse(build_error_response(None, JSONParseError(message=f"The body is not JSON: {error}.")))
     handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent))
     return await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request)
 
