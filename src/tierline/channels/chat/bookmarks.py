@@ -1,0 +1,61 @@
+"""How far each chat has been told, kept in the journal's own store. It holds ids, and none of what was said."""
+
+import os
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct, field
+
+from tierline.core.errors import UsageError
+from tierline.core.notes import MAX_NOTES, Notes
+
+
+class Seat(Struct, frozen=True, array_like=True):
+    """One person in one chat, or in one topic of a forum."""
+
+    chat: int
+    topic: int | None
+    user: int
+
+
+class Bookmark(Struct):
+    session: str = ""
+    number: int = 0  # The id of its first message, which stands for it in buttons. 0 while there is no session.
+    heard: int = 0  # The id of the last message that was dealt with.
+    start: int = 0  # Nothing that may still change began before this event.
+    shown: int = 0  # The chat shows the journal up to this event.
+    messages: dict[str, list[int]] = field(default_factory=dict)  # Of each post that is not done with.
+
+
+class Bookmarks:
+    """They are notes, of owners that no user can be, because a user's name has no tab."""
+
+    def __init__(self, notes: Notes, bot: int) -> None:
+        self._notes, self._owner = notes, f"telegram\t{bot}"
+
+    async def seats(self) -> list[Seat]:
+        return [msgspec.json.decode(note.text, type=Seat) for note in await self._notes.read(self._owner)]
+
+    async def add(self, seat: Seat) -> None:
+        try:
+            await self._notes.add(self._owner, _json(seat), _json(seat), datetime.now(UTC))
+        except UsageError:
+            raise UsageError(f"This bot is in {MAX_NOTES:,} conversations, which is the limit.") from None
+
+    async def read(self, seat: Seat) -> Bookmark:
+        notes = await self._notes.read(self._owner_of(seat))
+        return msgspec.json.decode(notes[0].text, type=Bookmark) if notes else Bookmark()
+
+    async def write(self, seat: Seat, bookmark: Bookmark) -> None:
+        owner = self._owner_of(seat)
+        kept = await self._notes.add(owner, os.urandom(8).hex(), _json(bookmark), datetime.now(UTC))
+        for note in await self._notes.read(owner):
+            if note.number != kept:
+                await self._notes.remove(owner, note.number)
+
+    def _owner_of(self, seat: Seat) -> str:
+        return f"{self._owner}\t{_json(seat)}"
+
+
+def _json(value: Struct) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,130 @@
+"""The messages that a client should hold by now. Each change comes with the events that make it in the client."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ag_ui import core as ui
+
+from tierline.core.values import as_text
+
+Events = Iterator[ui.BaseEvent]
+_CLIENTS_OWN = ("system", "developer")  # They never reach the model, but a snapshot does not take them away.
+
+
+class Messages:
+    def __init__(self) -> None:
+        self.held: dict[str, ui.Message] = {}
+        self._open: dict[str, list[str]] = {}  # The pieces of each message that is still being written.
+        self._functions: dict[str, ui.FunctionCall] = {}
+
+    def write(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> Events:
+        """Add to a message, and begin it if it is new."""
+        if not text:
+            return
+        where: dict[str, Any] = {"message_id": message.id, "subagent_run_id": message.subagent_run_id}
+        if message.id not in self._open:
+            self.held[message.id], self._open[message.id] = message, []
+            if isinstance(message, ui.ReasoningMessage):
+                yield from (ui.ReasoningStartEvent(**where), ui.ReasoningMessageStartEvent(role="reasoning", **where))
+            else:
+                yield ui.TextMessageStartEvent(role=message.role, **where)
+        self._open[message.id].append(text)
+        kind = ui.ReasoningMessageContentEvent if message.role == "reasoning" else ui.TextMessageContentEvent
+        yield kind(delta=text, **where)
+
+    def complete(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> Events:
+        """Make this the whole of a message, whatever was streamed of it."""
+        if not text.startswith(self.written(message.id)):
+            yield from self.retract(message.id)
+        yield from self.write(message, text[len(self.written(message.id)) :])
+        yield from self.end(message.id)
+
+    def written(self, id: str) -> str:
+        return "".join(self._open.get(id, ()))
+
+    def end(self, id: str) -> Events:
+        if id not in self._open:
+            return
+        message = self.held[id]
+        message.content = "".join(self._open.pop(id))
+        where: dict[str, Any] = {"message_id": id, "subagent_run_id": message.subagent_run_id}
+        if message.role == "reasoning":
+            yield from (ui.ReasoningMessageEndEvent(**where), ui.ReasoningEndEvent(**where))
+        else:
+            yield ui.TextMessageEndEvent(**where)
+
+    def retract(self, *ids: str) -> Events:
+        """Take back those that are unfinished. The protocol's only means of that is a snapshot."""
+        unfinished = [id for id in ids if id in self._open]
+        for id in unfinished:
+            yield from self.end(id)
+            if isinstance(message := self.held[id], ui.ReasoningMessage):
+                message.content = ""  # A client keeps its reasoning if a snapshot has none.
+            else:
+                del self.held[id]
+        if unfinished:
+            yield self.snapshot()
+
+    def retract_all(self) -> Events:
+        return self.retract(*self._open)
+
+    def call(self, holder: str, id: str, tool: str, arguments: dict[str, Any], subagent: str | None) -> Events:
+        message = self.held.setdefault(holder, ui.AssistantMessage(id=holder, subagent_run_id=subagent))
+        assert isinstance(message, ui.AssistantMessage)
+        function = self._functions[id] = ui.FunctionCall(name=tool, arguments=as_text(arguments))
+        message.tool_calls = [*(message.tool_calls or ()), ui.ToolCall(id=id, function=function)]
+        where: dict[str, Any] = {"tool_call_id": id, "subagent_run_id": subagent}
+        yield ui.ToolCallStartEvent(tool_call_name=tool, parent_message_id=holder, **where)
+        yield ui.ToolCallArgsEvent(delta=function.arguments, **where)
+        yield ui.ToolCallEndEvent(**where)
+
+    def has_call(self, id: str) -> bool:
+        return id in self._functions
+
+    def change_arguments(self, id: str, arguments: dict[str, Any]) -> Events:
+        self._functions[id].arguments = as_text(arguments)
+        yield self.snapshot()
+
+    def result(self, call: str, text: str, outcome: str, subagent: str | None) -> Events:
+        fields: dict[str, Any] = {"tool_call_id": call, "content": text, "subagent_run_id": subagent}
+        id, fields["metadata"] = f"{call}#result", {"outcome": outcome}
+        self.held[id] = ui.ToolMessage(id=id, **fields)
+        yield ui.ToolCallResultEvent(message_id=id, role="tool", **fields)
+
+    def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> Events:
+        """Bring a client that holds `theirs` up to date. Of those, `new` are on their way into the journal."""
+        own = {message.id: message for message in theirs if message.role in _CLIENTS_OWN}
+        self.held = own | self.held | {message.id: message for message in new}
+        for message in theirs:  # The journal's copy of one with files only names them.
+            if isinstance(message.content, list) and message.role == "user" and message.id in self.held:
+                self.held[message.id] = message
+        thoughts = [message for message in theirs if isinstance(message, ui.ReasoningMessage)]
+        for thought in thoughts:  # It may have been cut off with the client's last connection.
+            self.held.setdefault(thought.id, thought.model_copy(update={"content": ""}))
+        ours = list(self.held.values())
+        if _gist(theirs) == _gist(ours) and all(self.held[one.id].content == one.content for one in thoughts):
+            return
+        # A client puts what is new to it last. So it first has to let go of whatever belongs after that.
+        known = {message.id for message in theirs}
+        gap = next((at for at, message in enumerate(ours) if message.id not in known and _has_place(message)), None)
+        if gap is not None and any(message.id in known and _has_place(message) for message in ours[gap:]):
+            yield ui.MessagesSnapshotEvent(messages=ours[:gap])
+        yield self.snapshot()
+
+    def snapshot(self) -> ui.MessagesSnapshotEvent:
+        for id in self._open:
+            self.held[id].content = self.written(id)
+        return ui.MessagesSnapshotEvent(messages=list(self.held.values()))
+
+
+def _has_place(message: ui.Message) -> bool:
+    """Clients move a result next to its call, and many do not send reasoning back."""
+    return message.role in ("user", "assistant")
+
+
+def _gist(messages: Sequence[ui.Message]) -> object:
+    def calls(message: ui.Message) -> list[tuple[str, str]]:
+        return [(call.id, call.function.arguments) for call in getattr(message, "tool_calls", None) or ()]
+
+    said = [(message.id, message.content or "", calls(message)) for message in messages if _has_place(message)]
+    return said, {message.id for message in messages if message.role == "tool"}
