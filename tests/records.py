@@ -1,6 +1,5 @@
 """What the tests of stores put into them."""
 
-import asyncio
 from datetime import UTC, datetime
 
 from tierline.core.records import Record
@@ -16,9 +15,3 @@ def record(seq):
 
 def ignore():
     pass
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)

@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from tests.records import LETTER, NOON, ignore, record, until
+from tests.records import LETTER, NOON, ignore, record
+from tests.shop import until
 from tierline import SessionBusyError
 from tierline.core.errors import StoreError
 from tierline.core.events import TextDelta, TextReset, ToolProgress

@@ -8,6 +8,7 @@ which keeps the reason for a failed connection to its log, and waits ever longer
 import asyncio
 import concurrent.futures
 import contextvars
+import math
 import os
 import re
 import socket
@@ -116,6 +117,7 @@ class Database:
         return await self.patiently(attempt, patience)
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
+        """With endless patience, every failure is waited out. Otherwise only those that tend to pass."""
         deadline = None
         while True:
             try:
@@ -125,7 +127,7 @@ class Database:
                 if patience is None:
                     patience = PATIENCE if self._answered else FIRST_PATIENCE
                 deadline = deadline or time.monotonic() + patience
-                if not _passing(error) or time.monotonic() >= deadline:
+                if time.monotonic() >= deadline or not (_passing(error) or patience == math.inf):
                     raise self._failure(error) from None
             await asyncio.sleep(PAUSE)
 

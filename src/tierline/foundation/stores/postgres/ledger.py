@@ -10,7 +10,7 @@ from tierline.foundation.stores.postgres.database import Database, raw, text
 BATCH = 1000
 _ENTER = """
     INSERT INTO tierline.ledger (key, account, at, amount, settled)
-    SELECT %(key)s, * FROM unnest(%(account)s::bytea[], %(at)s::float8[], %(amount)s::float8[], %(settled)s::bool[])
+    SELECT %(key)s, * FROM unnest(%(account)b::bytea[], %(at)s::float8[], %(amount)s::float8[], %(settled)s::bool[])
     WHERE NOT (%(again)s AND EXISTS (SELECT FROM tierline.ledger WHERE key = %(key)s))"""
 
 

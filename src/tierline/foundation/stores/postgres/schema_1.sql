@@ -39,6 +39,12 @@ CREATE TABLE tierline.ledger (
     at float8 NOT NULL, amount float8 NOT NULL, settled boolean NOT NULL DEFAULT false);
 CREATE INDEX ledger_by_account ON tierline.ledger (sha256(account), at);
 
+-- The planner's samples would outlast an erasure.
+ALTER TABLE tierline.events ALTER payload SET STATISTICS 0, ALTER salt SET STATISTICS 0;
+ALTER TABLE tierline.inbox ALTER payload SET STATISTICS 0;
+ALTER TABLE tierline.sessions ALTER goal SET STATISTICS 0;
+ALTER TABLE tierline.notes ALTER text SET STATISTICS 0;
+
 -- A killed process loses its connection, and a frozen one stops beating. After a restart, all get time to come back.
 CREATE FUNCTION tierline.alive(_token bigint) RETURNS boolean LANGUAGE plpgsql STRICT AS $$
 BEGIN
