@@ -8,7 +8,6 @@ from tierline.channels.chat import cards
 from tierline.channels.chat.board import Board
 from tierline.channels.chat.bookmarks import Bookmark, Bookmarks, Seat
 from tierline.channels.chat.bot_api import BotApi, Place
-from tierline.channels.chat.pages import Page
 from tierline.channels.chat.posts import Post, Posts
 from tierline.channels.hub import Caller, Hub
 from tierline.channels.hub.callers import NotFoundError
@@ -91,9 +90,8 @@ class Conversation:
     async def _turn_to(self, number: int) -> None:
         """What the chat still lacks of the old session is shown as notices are: once, unless the bot stops first."""
         self._stop_reading()
+        self._posts.withdraw("the conversation was left")  # A cancel may still be on its way into the journal.
         for key, post in self._posts.posts.items():
-            if not isinstance(post.content, str):  # Its buttons would lead nowhere.
-                post.content = tuple(Page(page.text) for page in post.content)
             self._notices[left := f"{self.mark.number} {key}"] = post
             self._board.rename(key, left)
         self.mark.number, self.mark.start, self.mark.shown = number, 0, 0

@@ -65,6 +65,10 @@ class Posts:
             case e.RunFinished():
                 self._end(event)
 
+    def withdraw(self, why: str) -> None:
+        for id in list(self._questions):
+            self.follow(e.QuestionAnswered(id, approve=False, reason=why, withdrawn=True))
+
     def _say(self, event: e.Event, text: str) -> None:
         """Every attempt at a turn writes over the same post."""
         reply = self.posts.setdefault(event.path, Post())

@@ -16,6 +16,7 @@ class Messages:
         self.held: dict[str, ui.Message] = {}
         self._open: dict[str, list[str]] = {}  # The pieces of each message that is still being written.
         self._functions: dict[str, ui.FunctionCall] = {}
+        self._behind = False  # Whether the client has yet to hear of a change.
 
     def write(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> Events:
         """Add to a message, and begin it if it is new."""
@@ -68,6 +69,11 @@ class Messages:
     def retract_all(self) -> Events:
         return self.retract(*self._open)
 
+    def settle(self) -> Events:
+        yield from self.retract_all()
+        if self._behind:
+            yield self.snapshot()
+
     def call(self, holder: str, id: str, tool: str, arguments: dict[str, Any], subagent: str | None) -> Events:
         message = self.held.setdefault(holder, ui.AssistantMessage(id=holder, subagent_run_id=subagent))
         assert isinstance(message, ui.AssistantMessage)
@@ -81,9 +87,9 @@ class Messages:
     def has_call(self, id: str) -> bool:
         return id in self._functions
 
-    def change_arguments(self, id: str, arguments: dict[str, Any]) -> Events:
-        self._functions[id].arguments = as_text(arguments)
-        yield self.snapshot()
+    def change_arguments(self, id: str, arguments: dict[str, Any]) -> None:
+        """The client hears of it from `settle`. A plugin may change every call, and a snapshot is the whole history."""
+        self._functions[id].arguments, self._behind = as_text(arguments), True
 
     def result(self, call: str, text: str, outcome: str, subagent: str | None) -> Events:
         fields: dict[str, Any] = {"tool_call_id": call, "content": text, "subagent_run_id": subagent}
@@ -93,6 +99,7 @@ class Messages:
 
     def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> Events:
         """Bring a client that holds `theirs` up to date. Of those, `new` are on their way into the journal."""
+        self._behind = False
         own = {message.id: message for message in theirs if message.role in _CLIENTS_OWN}
         self.held = own | self.held | {message.id: message for message in new}
         for message in theirs:  # The journal's copy of one with files only names them.
@@ -112,6 +119,7 @@ class Messages:
         yield self.snapshot()
 
     def snapshot(self) -> ui.MessagesSnapshotEvent:
+        self._behind = False
         for id in self._open:
             self.held[id].content = self.written(id)
         return ui.MessagesSnapshotEvent(messages=list(self.held.values()))

@@ -55,7 +55,7 @@ class Transcript:
                 yield told
 
     def end(self, result: Result) -> Events:
-        yield from self.messages.retract_all()
+        yield from self.messages.settle()
         yield from self._subagents.suspend(result.questions)
         run: dict[str, Any] = {"thread_id": self._given.thread_id, "run_id": self._given.run_id}
         match result.status:
@@ -125,7 +125,7 @@ class Transcript:
                 holder = self._replies.get(event.path.rpartition("/")[0], f"{event.path}#{event.seq}")
                 yield from self.messages.call(holder, event.path, event.tool, event.arguments, owner)
             case e.ToolDecided(arguments=dict(changed)) | e.QuestionAnswered(arguments=dict(changed)) if known:
-                yield from self.messages.change_arguments(event.path, changed)
+                self.messages.change_arguments(event.path, changed)
             case e.ToolProgress() if known:
                 value = {"toolCallId": event.path, "text": event.text, "done": event.done, "total": event.total}
                 yield ui.CustomEvent(name="tierline.progress", value=value, subagent_run_id=owner)
