@@ -106,7 +106,7 @@ async def trial(sessions: int, *, crash: bool) -> bool:
     mock, app, ids = Mock(sessions), web.Application(), [f"s{n}" for n in range(sessions)]
     app.router.add_post("/chat/completions", mock.complete)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "served.py").write_text(AGENT)  # noqa: ASYNC240
+        Path(folder, "served.py").write_text(AGENT)
         async with TestServer(app) as server:
             await (service := Service(folder, str(server.make_url("")))).start()
             options = {"connector": aiohttp.TCPConnector(limit=0), "headers": {"Authorization": f"Bearer {TOKEN}"}}
@@ -123,7 +123,7 @@ async def trial(sessions: int, *, crash: bool) -> bool:
                 await service.kill()
         seconds, store = time.monotonic() - began, open_store(f"{folder}/runs.db")
         stored = [[record.seq for record in await store.read(id)] for id in ids]
-        writes = Counter(Path(folder, "orders").read_text().split())  # noqa: ASYNC240
+        writes = Counter(Path(folder, "orders").read_text().split())
         completed = sum(one.status == "completed" for one in await store.sessions(sessions))
     wrong, twice = sum(seen != own for (seen, _), own in zip(got, stored, strict=True)), writes.total() - len(writes)
     print(

@@ -23,7 +23,7 @@ PROVIDERS_OWN.discard("HF_TOKEN")
 def own_environment(tmp_path_factory, monkeypatch):
     """No test sees the user's keys or touches the user's journals."""
     for name in list(os.environ):
-        if name.startswith(("TIERLINE_", "OTEL_", "TRACEPARENT")) or name in PROVIDERS_OWN:
+        if name.startswith(("TIERLINE_", "OTEL_", "TEMPORAL_", "TRACEPARENT")) or name in PROVIDERS_OWN:
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
 

@@ -65,7 +65,7 @@ class SessionErased(Event, frozen=True):
 class InputReceived(Event, frozen=True):
     """A goal, a steering message, a subagent's task, or (with `nudge`) the runtime's own word to the model.
 
-    If a message starts a run, that has the sender's `roles`, and goes `without` those tools.
+    If a message starts a run, that has the sender's `roles` and any `budget`, and goes `without` those tools.
     """
 
     type = "input.received"
@@ -75,6 +75,7 @@ class InputReceived(Event, frozen=True):
     key: str | None = None  # Of the commands with one key, only the first counts.
     roles: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
+    budget: dict[str, Any] | None = None
 
 
 class InputDelivered(Event, frozen=True):

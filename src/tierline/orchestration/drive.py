@@ -148,13 +148,12 @@ def _start(job: Job, journal: Journal) -> bool:
         raise UsageError(f"Session {job.session} has nothing to do yet. Give it a goal.")
     if not fresh and state.status == "completed":
         return False
-    user, roles, without = (job.user, job.roles, ()) if job.goal is not None else _asker(state, fresh)
-    budget = asdict(job.new_budget) if job.new_budget else None
+    asked = _asked(job, state, fresh)
+    budget = asdict(job.new_budget) if job.new_budget else asked.budget
     origin = job.origin if fresh or job.origin else state.origin
-    run = state.run + fresh
     changed = None if origin == state.origin else origin
-    started = RunStarted(run, user, budget, changed, roles=roles, trace=job.begin(run), without=without)
-    journal.record(started, f"run{run}")
+    started = msgspec.structs.replace(asked, budget=budget, origin=changed, trace=job.begin(asked.run))
+    journal.record(started, f"run{asked.run}")
     return True
 
 
@@ -164,12 +163,17 @@ def _overtaken(state: State) -> bool:
     return bool(ending and ending.status in ("limit", "failed") and any(m.seq > ending.seq for m in state.root.inbox))
 
 
-def _asker(state: State, fresh: bool) -> tuple[str | None, tuple[str, ...], tuple[str, ...]]:
-    """The user, roles and switched-off tools of a run that queued messages start, or of one that goes on."""
-    for message in reversed(state.root.inbox) if fresh else ():
-        if not message.nudge and (message.roles or message.actor != "user"):
-            return message.actor, message.roles or (state.roles if message.actor == state.user else ()), message.without
-    return state.user, state.roles, () if fresh else state.without
+def _asked(job: Job, state: State, fresh: bool) -> RunStarted:
+    """Whom the stretch is for, and on what terms: as the goal says, or the last queued message, or as before."""
+    if job.goal is not None:
+        return RunStarted(state.run + 1, job.user, roles=job.roles)
+    if not fresh:
+        return RunStarted(state.run, state.user, roles=state.roles, without=state.without)
+    messages = [message for message in state.root.inbox if not message.nudge] or state.root.inbox
+    named = next((message for message in reversed(messages) if message.roles or message.actor != "user"), None)
+    user = named.actor if named else state.user
+    roles = (named and named.roles) or (state.roles if user == state.user else ())
+    return RunStarted(state.run + 1, user, messages[-1].budget, roles=roles, without=messages[-1].without)
 
 
 async def _work(job: Job, journal: Journal, observers: Observers) -> None:

@@ -53,7 +53,8 @@ async def submit(
             value = await (passage := _Passage(scope, tool)).go(after)
             result = finish(run.journal, call, "ok", value, files=passage.files, lasting=tool.lasting)
         except ToolError as error:
-            result = finish(run.journal, call, error.outcome, str(error)[:100_000])
+            why = "it expired" if call.question and call.question.expired else "its call ended"
+            result = finish(run.journal, call, error.outcome, str(error)[:100_000], why)
         await run.journal.flush()
         return result
 

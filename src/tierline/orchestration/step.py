@@ -80,7 +80,7 @@ class Step(Listener):
             async with asyncio.timeout(share.seconds - self._run.elapsed):
                 return await reply
         except TimeoutError:
-            await self.failed(ModelError(SHARE_SPENT))
+            await self.failed(ModelError(SHARE_SPENT, kind="transport"))
             raise AgentStoppedError(SHARE_SPENT, "limit") from None
 
     async def attempt(self, model: str, terms: Terms = NO_TERMS) -> int | None:

@@ -13,6 +13,7 @@ import click
 from tierline.channels.cli.options import (
     Flags,
     budget_options,
+    fleet_options,
     model_options,
     permission_options,
     store_option,
@@ -22,6 +23,7 @@ from tierline.channels.cli.screen import Screen
 from tierline.channels.hub import Hub, Served
 from tierline.config.setup import Setup
 from tierline.config.workbench import Workbench
+from tierline.core.errors import UsageError
 from tierline.governance.budget import Budget
 from tierline.orchestration.drive import Job
 
@@ -33,14 +35,21 @@ hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = together(
     click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
     budget_options,
     store_option,
+    fleet_options,
     click.option(
         "--drain", type=click.FloatRange(0), default=25, metavar="SECONDS", help="The time that runs get at shutdown."
+    ),
+    click.option("--flowgram", is_flag=True, help="Also run the documents of the FlowGram editor, as tasks."),
+    click.option(
+        "--flowgram-host", "reach", metavar="HOST[:PORT]", multiple=True, help="One that they may reach. Repeatable."
     ),
 )
 
 
-def open_hub(agents: tuple[str, ...], drain: float, **given: Any) -> Hub:
+def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple[str, ...], **given: Any) -> Hub:
     """Takes the values of `hosted_options`."""
+    if reach and not flowgram:
+        raise UsageError("--flowgram-host has no effect by itself. Add --flowgram.")
     screen, every = Screen(), [Flags(agent=agent, **given) for agent in agents or (None,)]
     logging.getLogger("tierline.warnings").addHandler(_Warnings(screen))
     served = []
@@ -51,7 +60,12 @@ def open_hub(agents: tuple[str, ...], drain: float, **given: Any) -> Hub:
             screen.problem("warning", notice)
         job = partial(_job, setup, flags.budget(setup.budget) or setup.budget)
         served.append(Served(job, flags.python_agent.description if flags.python_agent else ""))
-    return Hub(served, drain=drain)
+    hub = Hub(served, drain=drain, temporal=every[0].temporal, queue=every[0].queue)
+    if flowgram:
+        from tierline.channels.flowgram import add_flowgram
+
+        add_flowgram(hub, reach)
+    return hub
 
 
 def _job(setup: Setup, budget: Budget, session: str) -> Job:

@@ -15,6 +15,7 @@ import click
 from tierline.capabilities.shell import SandboxKind
 from tierline.channels.cli.asking import consent
 from tierline.channels.cli.screen import Screen
+from tierline.channels.fleet import QUEUE
 from tierline.config.project import Project, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
@@ -56,6 +57,10 @@ permission_options = together(
         help="What commands can change. By default workspace-write.",
     ),
 )
+fleet_options = together(
+    click.option("--temporal", envvar="TIERLINE_TEMPORAL", metavar="HOST:PORT", help="The server of a fleet."),
+    click.option("--queue", envvar="TIERLINE_QUEUE", default=QUEUE, metavar="NAME", help="The fleet's name there."),
+)
 budget_options = together(
     click.option("--steps", type=int, help="The run's limit of model requests."),
     click.option("--tokens", type=int, help="The run's limit of tokens."),
@@ -92,6 +97,8 @@ class Flags:
     seconds: float | None = None
     yes: bool = False
     as_json: bool = False
+    temporal: str | None = None
+    queue: str = QUEUE
 
     @cached_property
     def python_agent(self) -> Agent | None:
@@ -126,4 +133,5 @@ class Flags:
         store = ["--store", str(self.journals.path)] if self.store and isinstance(self.journals, SqliteStore) else []
         if self.store and is_postgres(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
             store = ["--store", str(Address(self.store))]
-        return shlex.join(["tierline", *words, *store, *(["--agent", self.agent] if self.agent else [])])
+        fleet = ["--temporal", self.temporal, *["--queue", self.queue] * (self.queue != QUEUE)] if self.temporal else []
+        return shlex.join(["tierline", *words, *store, *fleet, *(["--agent", self.agent] if self.agent else [])])

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import ask, show_question
-from tierline.channels.cli.options import Flags, role_option, run_options
+from tierline.channels.cli.options import Flags, fleet_options, role_option, run_options
 from tierline.channels.cli.progress import Progress, limit_met, sleeps, sum_up
 from tierline.channels.cli.screen import Screen
-from tierline.config.setup import recorded
+from tierline.config.setup import Setup, recorded
 from tierline.config.workbench import Workbench
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, RunFinished
@@ -36,6 +36,7 @@ EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 @click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
 @click.option("--user", metavar="NAME", help="Whom the run is for: for the record, memory and the daily cap.")
 @role_option
+@fleet_options
 @run_options
 def run(
     goal: str, session: str | None, files: tuple[str, ...], user: str | None, roles: tuple[str, ...], **given: Any
@@ -47,16 +48,18 @@ def run(
     origin = block_on(recorded(flags.journals, id)) if block_on(flags.journals.read(id)) else {}
     with redirect_stdout(sys.stderr):
         setup = flags.project(screen).start(flags.journals, origin)
-    bench = Workbench(setup, id, budget=flags.budget(setup.budget), yes=flags.yes)
+    bench = _bench(screen, flags, setup, id, flags.budget(setup.budget))
     events, model = bench.run(goal, files, user=user, roles=roles), bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
     unusual = [f" · mode {bench.mode}" * (bench.mode != "ask"), " · no sandbox" * (bench.sandbox == "off")]
-    screen.line((f"session {id} · {model.name}{why}{''.join(unusual)}", "dim"))
+    how = f"workers at {flags.temporal}" if flags.temporal else f"{model.name}{why}{''.join(unusual)}"
+    screen.line((f"session {id} · {how}", "dim"))
     return follow(screen, flags, bench, events)
 
 
 @click.command()
 @click.argument("session")
+@fleet_options
 @run_options
 def resume(session: str, **given: Any) -> int:
     """Go on with a SESSION after a question, a limit, a failure or a crash."""
@@ -71,11 +74,22 @@ def reopen(screen: Screen, flags: Flags, id: str) -> tuple[Workbench, Budget | N
     origin = block_on(recorded(store, checked_name(id, "A session id")))
     # The user's own tools open files by relative paths. A folder that is gone is reported next.
     with suppress(OSError):
-        os.chdir(project.folder if project.agent else origin.get("folder", project.folder))
+        os.chdir(project.folder if project.agent or flags.temporal else origin.get("folder", project.folder))
     with redirect_stdout(sys.stderr):
-        setup = project.resume(store, id, origin)
+        setup = project.start(store, {}) if flags.temporal else project.resume(store, id, origin)
     limits = block_on(read_state(store, id)).budget
-    return Workbench(setup, id, yes=flags.yes), flags.budget(Budget(**limits) if limits else setup.budget)
+    return _bench(screen, flags, setup, id, None), flags.budget(Budget(**limits) if limits else setup.budget)
+
+
+def _bench(screen: Screen, flags: Flags, setup: Setup, id: str, budget: Budget | None) -> Workbench:
+    if not flags.temporal:
+        return Workbench(setup, id, budget=budget, yes=flags.yes)
+    from tierline.channels.cli.submitting import Submitted
+
+    for name in ("model", "base_url", "fallback", "strategy", "mode", "sandbox", "wire_log"):
+        if getattr(flags, name):
+            screen.problem("warning", f"The workers go by their own --{name.replace('_', '-')}, and not by this one.")
+    return Submitted(setup, id, flags.temporal, flags.queue, budget=budget, yes=flags.yes)
 
 
 def follow(screen: Screen, flags: Flags, bench: Workbench, events: AsyncGenerator[Event, None]) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import parse_arguments
-from tierline.channels.cli.options import Flags, by_option, role_option, run_options, store_option
+from tierline.channels.cli.options import Flags, by_option, fleet_options, role_option, run_options, store_option
 from tierline.channels.cli.running import follow, reopen
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import SessionBusyError, UsageError
@@ -22,6 +22,7 @@ from tierline.orchestration.commands import Commands
 @click.option("--resume", "resuming", is_flag=True, help="Then go on with the run.")
 @by_option
 @role_option
+@fleet_options
 @run_options
 def approve(
     session: str,
@@ -50,6 +51,7 @@ def approve(
 @click.argument("value")
 @click.option("--resume", "resuming", is_flag=True, help="Then go on with the run.")
 @by_option
+@fleet_options
 @run_options
 def answer(session: str, question: str, value: str, resuming: bool, by: str | None, **given: Any) -> int:
     """Give the VALUE that a QUESTION of a SESSION asks for."""
@@ -64,7 +66,10 @@ def _reply(flags: Flags, id: str, question: str, reply: dict[str, Any], done: st
         result = block_on(commands.result())
         if flags.as_json:
             screen.json(result.to_dict())
-        going_on = "The run is going on." if result.status == "running" else f"To go on: {flags.command('resume', id)}"
+        hosted = (found := block_on(flags.journals.summary(id))) and found.due
+        going_on = f"To go on: {flags.command('resume', id)}"
+        if hosted or result.status == "running":
+            going_on = "Its server or a worker goes on with the run." if hosted else "The run is going on."
         screen.line(f"{done} {question}. {going_on}")
         return 0
     bench, budget = reopen(screen, flags, id)  # First, so that a mistake in the flags leaves the question open.

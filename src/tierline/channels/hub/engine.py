@@ -4,13 +4,13 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
 from tierline.channels.hub.runner import Runner
 from tierline.core.errors import SessionBusyError, TierlineError, describe
-from tierline.core.store import Store
+from tierline.core.store import Store, Summary
 
 MAX_RUNS = 2000  # At once in one process. Others wait their turn, in the store.
 SWEEP_SECONDS = 0.5
@@ -43,11 +43,11 @@ class InProcess:
             self._tasks[session] = asyncio.create_task(self._work(session, agent), context=contextvars.Context())
 
     async def run(self) -> None:
-        async def wake_unless_failing(session: str, agent: str) -> None:
-            if self._failed.get(session, 0) < time.monotonic():
-                await self.wake(session, agent)
-
-        await sweep(self._store, self._runner.agents, wake_unless_failing, SWEEP_SECONDS)
+        async for due in sweeps(self._store, self._runner.agents, SWEEP_SECONDS):
+            self._failed = {id: retry for id, retry in self._failed.items() if retry > time.monotonic()}
+            for found in due:
+                if found.session not in self._failed and found.session not in self._tasks:
+                    await self.wake(found.session, found.agent)
 
     async def drain(self, seconds: float) -> None:
         self._again.clear()
@@ -70,15 +70,14 @@ class InProcess:
             self._again.discard(session)
 
 
-async def sweep(
-    store: Store, agents: Collection[str], wake: Callable[[str, str], Awaitable[None]], every: float, grace: float = 0
-) -> None:
-    """For ever, wake the sessions that have been due for `grace` seconds and that nobody holds."""
+async def sweeps(
+    store: Store, agents: Collection[str], every: float, grace: float = 0
+) -> AsyncIterator[Sequence[Summary]]:
+    """Again and again, the sessions that have been due for `grace` seconds and that nobody holds."""
     problem = None
     while True:
         try:
-            for found in await store.due(list(agents), datetime.now(UTC) - timedelta(seconds=grace), MAX_RUNS):
-                await wake(found.session, found.agent)
+            yield await store.due(list(agents), datetime.now(UTC) - timedelta(seconds=grace), MAX_RUNS)
             problem = None
         except TierlineError as error:
             if problem != (problem := str(error)):

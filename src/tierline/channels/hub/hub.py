@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
+from tierline.channels.fleet import QUEUE, fleet_at
 from tierline.channels.hub.callers import Caller, ConflictError, NotFoundError, no_session
 from tierline.channels.hub.engine import Engine, InProcess
 from tierline.channels.hub.following import Follower, Until, standing
@@ -39,6 +40,8 @@ class Hub:
         store: Where all their sessions are kept. By default the first agent's store.
         deps: Anything that tools need from their `Context`.
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
+        temporal: A Temporal server's HOST:PORT. The sessions are then run by `tierline worker`, and none here.
+        queue: The name that sets this deployment apart from others on that server.
     """
 
     def __init__(
@@ -48,6 +51,8 @@ class Hub:
         store: str | os.PathLike[str] | Store | None = None,
         deps: Any = None,
         drain: float = 25.0,
+        temporal: str | None = None,
+        queue: str = QUEUE,
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
@@ -57,7 +62,7 @@ class Hub:
         for agent in agents:
             self.add(agent)
         self.runner = Runner(self.agents)
-        self.engine: Engine = InProcess(self.store, self.runner)
+        self.engine: Engine = fleet_at(temporal, queue, self.store) if temporal else InProcess(self.store, self.runner)
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
         self._followers: set[Follower] = set()
@@ -112,13 +117,13 @@ class Hub:
         text, off = checked_text(text, "The message"), tuple(map(checked_tool_name, without))
         message = InputReceived(text, False, attach(files), scoped(caller, key), tuple(caller.roles), off)
         if not await self.store.summary(checked_id(session)):
-            await Steering(self.store, session, self.served(agent).spec).create(caller)
+            await Steering(self.store, session).create(self.served(agent).name, caller.name)
         found, steering = await self._own(caller, session, to_run=True)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
         if message.files and steering.agent and not steering.agent.strategy.converses:
             raise UsageError(f"The workflow {steering.agent.strategy.name} takes no files.")
-        after = await steering.tell(message, caller)
+        after = await steering.tell(message, caller.name)
         await self._wake(caller, steering)
         return after
 
@@ -163,7 +168,7 @@ class Hub:
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions."""
-        await (await self._own(caller, session, to_steer=True))[1].stop(caller, scoped(caller, key))
+        await (await self._own(caller, session, to_steer=True))[1].stop(caller.name, scoped(caller, key))
 
     async def resume(
         self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
@@ -172,7 +177,7 @@ class Hub:
         _, steering = await self._own(caller, session, to_run=True)
         if budget:
             caller.require("admin", "change a budget")
-        after = await steering.go_on(caller, budget, scoped(caller, key))
+        after = await steering.go_on(caller.name, budget, scoped(caller, key))
         await self._wake(caller, steering)
         return after
 
@@ -283,8 +288,7 @@ class Hub:
     async def _wake(self, caller: Caller, steering: Steering) -> None:
         if steering.agent:
             self.start()
-            if not (found := await self.store.summary(steering.id)) or not found.due:
-                await steering.host(caller)
+            await steering.host(caller.name)
             if not self._closed:
                 await self.engine.wake(steering.id, steering.agent.name)
 

@@ -17,15 +17,14 @@ from tierline.orchestration.journal import encode
 class Steering(Commands):
     """`agent` is None if this process does not serve the session's."""
 
-    def __init__(self, store: Store, id: str, agent: AgentSpec | None) -> None:
+    def __init__(self, store: Store, id: str, agent: AgentSpec | None = None) -> None:
         super().__init__(store, id)
         self.agent = agent
 
-    async def create(self, owner: Caller) -> None:
-        assert self.agent
-        await self._create(self.agent.name, owner.name, hosted=True)
+    async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
+        await self._create(agent, owner, hosted=hosted)
 
-    async def tell(self, message: InputReceived, caller: Caller) -> int:
+    async def tell(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
         state = await self._existing()
         if message.key and (seq := state.agenda.keys.get(message.key)):
@@ -37,26 +36,28 @@ class Steering(Commands):
             check_room(state, going_on=state.status in ("running", "waiting"))
         except UsageError as error:
             raise ConflictError(str(error)) from None
-        await self._post(message, caller.name, wait=True)
+        await self._post(message, by, wait=True)
         return state.seq
 
-    async def host(self, caller: Caller) -> None:
+    async def host(self, by: str) -> None:
         """Take over a session that began elsewhere, if it now has something to do."""
+        if (found := await self._store.summary(self.id)) and found.due:
+            return
         agenda = (await self._existing()).agenda
         if agenda.due and not agenda.hosted:
-            await self._post(ResumeRequested(), caller.name, wait=True)
+            await self._post(ResumeRequested(), by, wait=True)
 
-    async def go_on(self, caller: Caller, budget: Budget | None, key: str | None) -> int:
+    async def go_on(self, by: str, budget: Budget | None, key: str | None) -> int:
         state = await self._existing()
-        await self._post(ResumeRequested(asdict(budget) if budget else None, key), caller.name, wait=True)
+        await self._post(ResumeRequested(asdict(budget) if budget else None, key), by, wait=True)
         return state.seq
 
-    async def stop(self, caller: Caller, key: str | None) -> None:
+    async def stop(self, by: str, key: str | None) -> None:
         before = await self._existing()
-        await self._post(CancelRequested(before.run, key), caller.name, wait=True)
+        await self._post(CancelRequested(before.run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
         if before.agenda.due and not before.unfinished and (now := await self._existing()).run == before.run + 1:
-            await self._post(CancelRequested(now.run, key), caller.name, wait=True)
+            await self._post(CancelRequested(now.run, key), by, wait=True)
 
     def _redactor(self) -> Redactor:
         redactor = Redactor()

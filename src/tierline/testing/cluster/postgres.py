@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tierline.core.errors import UsageError
-from tierline.testing.cluster.programs import installed, run
+from tierline.testing.cluster.programs import free_port, installed, run
 
 PACKAGES = ("postgresql=18", "pgvector")
 START_SECONDS = 60.0
@@ -34,7 +33,7 @@ class Postgres:
     """
 
     def __init__(self, folder: Path, port: int = 0, *, programs: Path | None = None, **settings: str) -> None:
-        self.folder, self.port = folder.absolute(), port or _free_port()
+        self.folder, self.port = folder.absolute(), port or free_port()
         self._programs, self._settings = programs or install(), settings
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -127,8 +126,3 @@ def _reachable(folder: Path) -> bool:
     """Whether the server's user can pass through it."""
     folders = (one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
     return os.geteuid() != 0 or all(one.stat().st_mode & 0o001 for one in folders)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

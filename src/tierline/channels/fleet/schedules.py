@@ -1,0 +1,119 @@
+"""An agent on a cron. Temporal keeps the times; the goal stays in the store, in a session that never runs."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple, cast
+
+import msgspec
+from temporalio import client as temporal
+from temporalio.service import RPCError, RPCStatusCode
+
+from tierline.channels.fleet.client import Fleet
+from tierline.channels.fleet.workflows import TASK_TIMEOUT, Firing, FiringWorkflow
+from tierline.channels.hub.steering import Steering
+from tierline.core.errors import UsageError
+from tierline.core.events import EPOCH, InputReceived, SessionCreated
+from tierline.core.store import Store
+from tierline.core.tools import LEGAL_NAME
+from tierline.core.values import digest
+from tierline.orchestration.commands import new_id
+from tierline.orchestration.journal import history
+
+
+class Listed(NamedTuple):
+    name: str
+    agent: str
+    when: str
+    goal: str
+    next: datetime | None
+
+
+class Schedules:
+    def __init__(self, fleet: Fleet, store: Store) -> None:
+        self._fleet, self._store = fleet, store
+
+    async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
+        fleet, id, template = self._fleet, self._id(name), Steering(self._store, f"schedule-{name}-{new_id()}")
+        action = temporal.ScheduleActionStartWorkflow(
+            FiringWorkflow.run,
+            Firing(fleet.queue, template.id),
+            id=id,
+            task_queue=fleet.queue_of(agent),
+            task_timeout=TASK_TIMEOUT,
+        )
+        spec = temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=zone)
+        # Paused until its goal is stored, so that a cron which is refused leaves nothing behind.
+        state = temporal.ScheduleState(note=f"{cron} ({zone})", paused=True)
+        with fleet.errors():
+            try:
+                handle = await (await fleet.client()).create_schedule(id, temporal.Schedule(action, spec, state=state))
+            except temporal.ScheduleAlreadyRunningError:
+                raise UsageError(f"There is already a schedule {name}. Remove it first.") from None
+            except RPCError as error:
+                if error.status is RPCStatusCode.INVALID_ARGUMENT:
+                    raise UsageError(f"{error.message.rstrip('.')}. Write the times as in '0 9 * * MON-FRI'.") from None
+                raise
+            try:
+                await template.create(agent, user, hosted=False)
+                await template.tell(goal, user or "user")
+            except BaseException:
+                await handle.delete()
+                raise
+            await handle.unpause(note=state.note)
+
+    async def all(self) -> list[Listed]:
+        found, prefix = [], self._id("x").removesuffix("x")
+        with self._fleet.errors():
+            client = await self._fleet.client()
+            async for entry in await client.list_schedules():
+                if entry.id.startswith(prefix):
+                    with suppress(UsageError):  # The list is a moment behind.
+                        found.append(await self.describe(entry.id.removeprefix(prefix)))
+        return sorted(found)
+
+    async def describe(self, name: str) -> Listed:
+        described = await self._described(name)
+        action = cast(temporal.ScheduleActionStartWorkflow, described.schedule.action)
+        (firing,) = await described.data_converter.decode(action.args, [Firing])
+        kept = await self._store.summary(firing.template)
+        agent, goal = (kept.agent, kept.goal) if kept else ("", "(not in this store)")
+        times = [] if described.schedule.state.paused else described.info.next_action_times
+        return Listed(name, agent, described.schedule.state.note or "", goal, min(times, default=None))
+
+    async def fire(self, name: str) -> None:
+        await self._described(name)
+        with self._fleet.errors():
+            await (await self._fleet.client()).get_schedule_handle(self._id(name)).trigger()
+
+    async def remove(self, name: str) -> None:
+        await self._described(name)
+        with self._fleet.errors():
+            await (await self._fleet.client()).get_schedule_handle(self._id(name)).delete()
+
+    async def _described(self, name: str) -> temporal.ScheduleDescription:
+        with self._fleet.errors():
+            try:
+                return await (await self._fleet.client()).get_schedule_handle(self._id(name)).describe()
+            except RPCError as error:
+                if error.status is RPCStatusCode.NOT_FOUND:
+                    raise UsageError(f"There is no schedule {name}. `tierline schedule list` shows them.") from None
+                raise
+
+    def _id(self, name: str) -> str:
+        if not LEGAL_NAME.fullmatch(name):
+            raise UsageError(
+                f"A schedule's name is a letter, then up to 63 letters, digits, _ and -: not {name!r:.80}."
+            )
+        return f"{self._fleet.queue}:{name}"
+
+
+async def begin(store: Store, template: str, firing: str) -> str:
+    """Give one firing its session, and return that. To do so again changes nothing."""
+    match list(history(await store.read(template)))[:2]:
+        case [SessionCreated() as created, InputReceived() as goal]:
+            # With a part that nobody can foresee, or a user could create the session first and be given the goal.
+            session = Steering(store, f"{firing.partition(':')[2]}-{digest((created.nonce, firing))[:8]}")
+            await session.create(created.agent, created.owner)
+            await session.tell(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
+            return session.id
+    raise UsageError("The session that held a schedule's goal is gone. Remove the schedule, and add it again.")
