@@ -58,7 +58,7 @@ async def main():
         async with serving_http(agents(scratch)) as service, launched() as browser:
             for goal in ("Draft the release notes", "Explain the page's footer"):
                 await service.post("/v1/sessions", {"text": goal, "agent": "writer"}, by="root")
-            page = await browser.new_page(viewport={"width": 1440, "height": 940}, device_scale_factor=1.5)
+            page = await browser.new_page(viewport={"width": 1520, "height": 1000}, device_scale_factor=1.5)
             await page.goto(f"{service.url}/#token={token('root')}")
             await page.get_by_role("textbox", name="Message").fill(GOAL)
             await page.keyboard.press("Enter")

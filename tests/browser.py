@@ -35,11 +35,12 @@ async def launched():
         yield browser
 
 
-async def violations(page) -> list[str]:
+async def violations(page, *, colours_only=False) -> list[str]:
     """What axe finds wrong with the page as it stands."""
     if not await page.evaluate("'axe' in window"):
         await page.evaluate((npm_package(AXE) / "axe.min.js").read_text(encoding="utf-8"))
-    found = await page.evaluate("axe.run({resultTypes: ['violations']}).then((report) => report.violations)")
+    options = {"resultTypes": ["violations"]} | ({"runOnly": ["color-contrast"]} if colours_only else {})
+    found = await page.evaluate("(options) => axe.run(options).then((report) => report.violations)", options)
     return [f"{rule['id']}: {node['html']:.120} {node['failureSummary']}" for rule in found for node in rule["nodes"]]
 
 

@@ -9,13 +9,16 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import uvicorn
 from fix import GOAL, INSTRUCTIONS, brain, tools_for
 
-from tierline import Agent, Budget, Caller, Context, Model, Policy, http_app
+from tierline import Agent, Budget, Caller, Context, Hub, Model, Policy, http_app
+from tierline.channels.http.server import Server
+from tierline.channels.listening import LOOPBACK, listen
+from tierline.core.errors import UsageError
 from tierline.testing import Scripted
 
 
@@ -57,13 +60,17 @@ def main() -> None:
     flags, token = parser.parse_args(), secrets.token_urlsafe(32)
 
     async def identify(given: str) -> Caller | None:
-        return Caller("you", ["admin"]) if secrets.compare_digest(given.encode(), token.encode()) else None
+        return Caller("developer", ["admin"]) if secrets.compare_digest(given.encode(), token.encode()) else None
 
-    with tempfile.TemporaryDirectory() as scratch:
-        app = http_app(agents(Path(scratch), Model(flags.model, base_url=flags.base_url)), identify)
-        print(f"Open http://127.0.0.1:{flags.port}/#token={token}\nand send: {GOAL}", flush=True)
-        uvicorn.run(app, port=flags.port, log_level="warning", timeout_graceful_shutdown=1)
+    with tempfile.TemporaryDirectory() as scratch, listen(LOOPBACK, flags.port) as port, suppress(KeyboardInterrupt):
+        hub = Hub(agents(Path(scratch), Model(flags.model, base_url=flags.base_url)), drain=1)
+        server = Server(http_app(hub, identify), hub)
+        print(f"Open http://{LOOPBACK}:{port.getsockname()[1]}/#token={token}\nand send: {GOAL}", flush=True)
+        server.run([port])
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UsageError as error:
+        raise SystemExit(f"error: {error}") from None

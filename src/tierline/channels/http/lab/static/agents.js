@@ -4,6 +4,7 @@ import { get, path } from "./api.js";
 import { complain } from "./parts.js";
 
 const CHOICES = `tierline choices ${location.pathname}`;
+const RETRY = 10_000;
 
 export class Agents {
   #described = new Map();
@@ -33,7 +34,10 @@ export class Agents {
         this.#described.set(name, agent);
         this.#changed();
       };
-      get(path`agents/${name}`).then(keep, complain);
+      get(path`agents/${name}`).then(keep, (error) => {
+        if (error.status !== 404) setTimeout(() => this.#described.delete(name), RETRY);
+        complain(error);
+      });
     }
     return this.#described.get(name);
   }

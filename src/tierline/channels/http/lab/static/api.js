@@ -59,7 +59,7 @@ export async function follow(session, reader, signal) {
 async function* batches(body) {
   const chunks = body.pipeThrough(new TextDecoderStream()).getReader();
   let begun = "";
-  for (let chunk; !(chunk = await chunks.read().catch(() => ({ done: true }))).done; ) {
+  for (let chunk; !(chunk = await chunks.read().catch(() => ({ done: true }))).done;) {
     const lines = chunk.value.split("\n");
     lines[0] = begun + lines[0];
     begun = lines.pop();

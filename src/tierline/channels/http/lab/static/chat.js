@@ -40,10 +40,16 @@ export class Chat {
   draw() {
     const { items } = this.#lab.session.conversation;
     if (this.#following) this.#first = Math.max(this.#first, items.length - PAGE);
-    const changes = [this.#drawItems(items.slice(this.#first)), this.#drawQuestions(), this.#drawTodos(), this.#drawStatus()];
+    const changes = [
+      this.#drawItems(items.slice(this.#first)),
+      this.#drawQuestions(),
+      this.#drawTodos(),
+      this.#drawStatus(),
+    ];
     byId("earlier").hidden = !this.#first;
     say(byId("earlier"), `Show earlier (${this.#first.toLocaleString("en")})`);
-    if (this.#following && changes.includes(true) && items.length) this.#scroller.scrollTop = this.#scroller.scrollHeight;
+    if (this.#following && changes.includes(true) && items.length)
+      this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
   #drawItems(items) {
@@ -56,7 +62,10 @@ export class Chat {
       [view.version, changed] = [version, true];
       view.update?.();
     }
-    arrange(byId("items"), [...this.#views.values()].map((view) => view.element));
+    arrange(
+      byId("items"),
+      [...this.#views.values()].map((view) => view.element),
+    );
     return changed;
   }
 
@@ -78,7 +87,13 @@ export class Chat {
     this.#todos = todos;
     const done = todos.filter((todo) => todo.status === "done").length;
     const doing = todos.find((todo) => todo.status === "doing");
-    const summary = h("span.line", null, h("b", null, "Plan"), chip(`${done} of ${todos.length}`), h("small", null, doing?.text));
+    const summary = h(
+      "span.line",
+      null,
+      h("b", null, "Plan"),
+      chip(`${done} of ${todos.length}`),
+      h("small", null, doing?.text),
+    );
     const row = ({ status, text }) => h("li", { "data-status": status }, mark(status), text);
     const plan = fold(summary, () => h("ul", { tabindex: 0, "aria-label": "Plan" }, todos.map(row)));
     plan.open = byId("todos").firstChild?.open ?? false;
@@ -114,7 +129,12 @@ export class Chat {
       h(
         "label.card",
         null,
-        h("input", { type: "radio", name: "agent", checked: name === agents.chosen, onchange: () => agents.choose(name) }),
+        h("input", {
+          type: "radio",
+          name: "agent",
+          checked: name === agents.chosen,
+          onchange: () => agents.choose(name),
+        }),
         h("span", null, h("b", null, name), h("small", null, description)),
         chip(model),
       );

@@ -30,7 +30,12 @@ export class Details {
     [this.#span, this.#shown] = [span, state];
     if (!span) return;
     const why = "Starts a new session with all that came before this";
-    const fork = h("button", { title: why, onclick: action(() => session.fork(span.seq - 1)) }, icon("fork"), "Fork from here");
+    const fork = h(
+      "button",
+      { title: why, onclick: action(() => session.fork(span.seq - 1)) },
+      icon("fork"),
+      "Fork from here",
+    );
     const close = h("button.ghost", { "aria-label": "Close the details", onclick: this.#close }, icon("close"));
     put(
       panel,
@@ -41,7 +46,8 @@ export class Details {
 
   #load(span) {
     const element = h("div", null, h("p.note", null, "Loading the request…"));
-    const load = () => this.#lab.session.request(span.seq).then(requestView, (error) => h("p.problem", null, error.message));
+    const load = () =>
+      this.#lab.session.request(span.seq).then(requestView, (error) => h("p.problem", null, error.message));
     setTimeout(async () => span === this.#span && put(element, await load()), SETTLE);
     return element;
   }
@@ -62,7 +68,11 @@ function facts(span, spans) {
     Path: span.path,
   };
   const given = Object.entries(known).filter(([, value]) => value);
-  return h("dl.facts", null, given.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))));
+  return h(
+    "dl.facts",
+    null,
+    given.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))),
+  );
 }
 
 function content({ kind, input, output, outcome, reply }) {
@@ -76,14 +86,20 @@ function content({ kind, input, output, outcome, reply }) {
 
 function message({ text, reasoning, tool_calls: calls = [], files = [] }) {
   const called = calls.map((call) => block(`${call.name} ${json(call.arguments ?? {})}`));
-  return [reasoning && labelled("Thinking", block(reasoning)), text && block(text), ...called, ...files.map((file) => chip(file.name))].filter(Boolean);
+  return [
+    reasoning && labelled("Thinking", block(reasoning)),
+    text && block(text),
+    ...called,
+    ...files.map((file) => chip(file.name)),
+  ].filter(Boolean);
 }
 
 function requestView(request) {
   const { instructions, tools, output, messages } = request;
   const part = (name, about, build) => fold(h("span.line", null, h("b", null, name), h("small", null, about)), build);
   const names = (items) => brief(items.map((item) => item.name).join(", "));
-  const turn = (one) => part(one.name ?? one.role, brief(one.text ?? "") || `→ ${names(one.tool_calls ?? [])}`, () => message(one));
+  const turn = (one) =>
+    part(one.name ?? one.role, brief(one.text ?? "") || `→ ${names(one.tool_calls ?? [])}`, () => message(one));
   const latest = (stop) => {
     const start = Math.max(0, stop - PAGE);
     const more = h("button.link", { onclick: () => more.replaceWith(...latest(start)) }, `Show earlier (${start})`);

@@ -1,13 +1,19 @@
 // The fields of a question. One that was not touched gives back exactly the value that it was made from.
 
 import { h, newId } from "./dom.js";
-import { hidesText, json, parse } from "./format.js";
+import { count, hidesText, json, parse } from "./format.js";
+
+const ROWS = 8; // A value with more may have to be scrolled, so its label says how long it is.
 
 /** An argument of a call. Text is edited as text, unless it holds characters that only JSON's escapes would show. */
 export function argumentField(name, value) {
   const isText = typeof value === "string" && !hidesText(value);
   const shown = isText ? value : json(value);
-  const control = h("textarea.code", { rows: Math.min(12, shown.split("\n").length), spellcheck: "false" }, shown);
+  const lines = shown.split("\n").length;
+  const rows = lines + Math.floor(shown.length / 60);
+  const control = h("textarea.code", { rows: Math.min(ROWS, rows), spellcheck: "false" }, shown);
+  const size = rows > ROWS && `${count(lines)} lines, ${count(shown.length)} characters`;
+  const hint = [typeof value === "string" && !isText && "as JSON", size].filter(Boolean).join(", ");
   const edited = () => control.value !== shown;
   const read = () => {
     try {
@@ -17,7 +23,7 @@ export function argumentField(name, value) {
       throw new Error(`The value of ${name} is not valid JSON. Put text in double quotes.`);
     }
   };
-  return { name, edited, read, element: field(name, control, typeof value === "string" && !isText && "as JSON") };
+  return { name, edited, read, element: field(name, control, hint) };
 }
 
 /** A field of a flat JSON Schema. The server checks its value, and converts a number. */
@@ -40,7 +46,8 @@ function formControl(schema) {
     const option = ({ const: value, title }, index) =>
       h("option", { value: index, selected: [schema.default].flat().includes(value) }, String(title ?? value));
     const select = h("select", { multiple }, !multiple && h("option", { value: "" }, "Choose…"), choices.map(option));
-    const picked = () => [...select.selectedOptions].filter(({ value }) => value).map(({ value }) => choices[value].const);
+    const picked = () =>
+      [...select.selectedOptions].filter(({ value }) => value).map(({ value }) => choices[value].const);
     return [select, () => (multiple ? picked() : picked()[0])];
   }
   const type = ["integer", "number"].includes(schema.type) ? "number" : "text";
@@ -50,5 +57,10 @@ function formControl(schema) {
 
 export function field(label, control, hint) {
   control.id = newId();
-  return h("div.field", null, h("label.label", { for: control.id }, label, hint && h("small", null, ` ${hint}`)), control);
+  return h(
+    "div.field",
+    null,
+    h("label.label", { for: control.id }, label, hint && h("small", null, ` (${hint})`)),
+    control,
+  );
 }

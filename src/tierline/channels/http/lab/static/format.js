@@ -1,7 +1,8 @@
 // Numbers and values as a person reads them. What is shown of a value is all that the value holds.
 
 // Characters that are not drawn, or that reorder their neighbours. A line feed and a tab are not among them.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
+const UNSEEN =
+  /[\0-\x08\x0b-\x1f\x7f-\x9f\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
 
 export const hidesText = (text) => text.search(UNSEEN) >= 0;
 
@@ -20,7 +21,10 @@ export function parse(text) {
 export const asText = (value) => (typeof value === "string" ? value : json(value));
 
 export function brief(value, most = 120) {
-  const text = (typeof value === "string" ? value : json(value, 0)).slice(0, most * 4).replace(/\s+/g, " ").trim();
+  const text = (typeof value === "string" ? value : json(value, 0))
+    .slice(0, most * 4)
+    .replace(/\s+/g, " ")
+    .trim();
   return text.length > most ? `${text.slice(0, most - 1)}…` : text;
 }
 

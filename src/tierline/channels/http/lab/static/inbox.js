@@ -21,9 +21,13 @@ export class Inbox {
     const { questions } = await get("questions");
     say(byId("waiting"), questions.length ? String(questions.length) : "");
     if (byId("inbox").hidden) return;
-    const keyed = questions.slice(0, MOST).map((question) => [JSON.stringify([question.session, question.id]), question]);
-    this.#cards = new Map(keyed.map(([key, question]) => [key, this.#cards.get(key) ?? this.#card(question)]));
-    const rest = questions.length > MOST ? [h("p.note", null, `${questions.length - MOST} more wait behind these.`)] : [];
+    const open = new Map(questions.map((one) => [JSON.stringify([one.session, one.id]), one]).reverse());
+    for (const key of this.#cards.keys()) if (!open.has(key)) this.#cards.delete(key);
+    // What is new goes last, so that it never slides under a pointer that is on its way to Approve.
+    for (const [key, question] of open) {
+      if (this.#cards.size < MOST && !this.#cards.has(key)) this.#cards.set(key, this.#card(question));
+    }
+    const rest = open.size > MOST ? [h("p.note", null, `${open.size - MOST} more wait behind these.`)] : [];
     const none = () => empty("inbox", "Nothing is waiting", "Approvals and questions from every session appear here.");
     arrange(byId("asked"), questions.length ? [...this.#cards.values(), ...rest] : [none()]);
   }

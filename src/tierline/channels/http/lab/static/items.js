@@ -10,12 +10,22 @@ import { block, chip, fold, labelled, mark, tone } from "./parts.js";
 export const itemView = (item, spans) => ({ user, reply, call, note })[item.kind](item, spans);
 
 function user({ text, files = [] }) {
-  return { element: h("div.user.verbatim", null, h("span.unseen", null, "You: "), text, files.map((file) => chip(file.name))) };
+  return {
+    element: h(
+      "div.user.verbatim",
+      null,
+      h("span.unseen", null, "You: "),
+      text,
+      files.map((file) => chip(file.name)),
+    ),
+  };
 }
 
 function note({ text, state, session }) {
   const link = session && h("a", { href: linkTo(session) }, session);
-  return { element: h("p.note", { "data-tone": state && tone(state) }, state && mark(state), h("span", null, text, link)) };
+  return {
+    element: h("p.note", { "data-tone": state && tone(state) }, state && mark(state), h("span", null, text, link)),
+  };
 }
 
 function reply(item) {
@@ -56,7 +66,14 @@ function call(item, spans) {
   const update = () => {
     const detail = !span.outcome && item.progress ? brief(item.progress) : span.detail;
     const time = span.outcome && h("small.time", null, duration(spans.length(span)));
-    put(line, mark(spans.state(span)), caller && chip(caller.name), h("code", null, span.name), h("small", null, detail), time);
+    put(
+      line,
+      mark(spans.state(span)),
+      caller && chip(caller.name),
+      h("code", null, span.name),
+      h("small", null, detail),
+      time,
+    );
     element.refill();
   };
   return { element, update };

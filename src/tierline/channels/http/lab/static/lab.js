@@ -74,7 +74,9 @@ export class Lab {
 
   #draw() {
     const { session, tabs } = this;
-    const title = place().inbox ? "Inbox" : brief(session.goal) || (session.id ? `Session ${session.id}` : "New session");
+    const title = place().inbox
+      ? "Inbox"
+      : brief(session.goal) || (session.id ? `Session ${session.id}` : "New session");
     const status = session.offline ? "reconnecting" : session.status;
     say(byId("title"), title);
     say(document.querySelector("title"), `${brief(title, 40)} · Agent Lab`);

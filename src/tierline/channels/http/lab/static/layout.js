@@ -1,7 +1,7 @@
 // Places a graph in rows, so that every arrow points down but those that close a cycle. Those go round the side.
 
 export const [WIDTH, HEIGHT] = [148, 38];
-const [ACROSS, DOWN, LANE] = [20, 42, 22];
+const [ACROSS, DOWN, LANE] = [20, 44, 40];
 
 /** `arrows` have a `from` and a `to`. Returns the corner of each node, the curve of each arrow, and the size of all. */
 export function layout(names, arrows) {
@@ -9,16 +9,22 @@ export function layout(names, arrows) {
   const rows = [];
   for (const name of names) (rows[rank.get(name)] ??= []).push(name);
   const round = arrows.filter(({ from, to }) => rank.get(to) !== rank.get(from) + 1);
-  const [left, right] = [true, false].map((back) => round.filter(({ from, to }) => rank.get(to) <= rank.get(from) === back));
+  const [left, right] = [true, false].map((back) =>
+    round.filter(({ from, to }) => rank.get(to) <= rank.get(from) === back),
+  );
   const inner = Math.max(...rows.filter(Boolean).map((row) => row.length)) * (WIDTH + ACROSS) - ACROSS;
-  const margin = (Math.max(left.length, right.length) + 1) * LANE;
+  const margin = (Math.max(left.length, right.length) + 0.5) * LANE;
   const corners = new Map();
   rows.forEach((row, depth) => {
     const start = margin + (inner - row.length * (WIDTH + ACROSS) + ACROSS) / 2;
-    row.forEach((name, index) => corners.set(name, { x: start + index * (WIDTH + ACROSS), y: DOWN / 2 + depth * (HEIGHT + DOWN) }));
+    row.forEach((name, index) =>
+      corners.set(name, { x: start + index * (WIDTH + ACROSS), y: DOWN / 2 + depth * (HEIGHT + DOWN) }),
+    );
   });
   const lane = (arrow) =>
-    left.includes(arrow) ? margin - (left.indexOf(arrow) + 1) * LANE : margin + inner + (right.indexOf(arrow) + 1) * LANE;
+    left.includes(arrow)
+      ? margin - (left.indexOf(arrow) + 1) * LANE
+      : margin + inner + (right.indexOf(arrow) + 1) * LANE;
   const curves = arrows.map((arrow) => {
     const [from, to] = [corners.get(arrow.from), corners.get(arrow.to)];
     return round.includes(arrow) ? around(from, to, lane(arrow), left.includes(arrow) ? -1 : 1) : down(from, to);
@@ -39,7 +45,8 @@ function ranks(names, arrows) {
   names.forEach(visit);
   const rank = new Map(names.map((name) => [name, 0]));
   finished.forEach((name, index) => {
-    for (const to of targets(name)) if (finished.indexOf(to) > index) rank.set(to, Math.max(rank.get(to), rank.get(name) + 1));
+    for (const to of targets(name))
+      if (finished.indexOf(to) > index) rank.set(to, Math.max(rank.get(to), rank.get(name) + 1));
   });
   const last = names.at(-1);
   return rank.set(last, 1 + Math.max(...names.filter((name) => name !== last).map((name) => rank.get(name))));

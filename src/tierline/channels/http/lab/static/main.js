@@ -17,7 +17,8 @@ async function enter() {
 
 function refuse(error) {
   if (error?.status === 401) forgetToken();
-  byId("refused").textContent = error?.status === 401 ? "The server does not accept that token." : (error?.message ?? "");
+  byId("refused").textContent =
+    error?.status === 401 ? "The server does not accept that token." : (error?.message ?? "");
   byId("door").hidden = false;
   byId("token").focus();
 }

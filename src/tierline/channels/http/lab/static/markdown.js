@@ -107,11 +107,19 @@ function table(lines, at) {
     const cell = (text, index) => h(text ? tag : "td", { style: { "text-align": sides[index] } }, inline(text));
     return h("tr", null, cells(line).slice(0, sides.length).map(cell));
   };
-  const body = () => h("tbody", null, lines.slice(at + 2, end).map((line) => row("td", line)));
+  const body = () =>
+    h(
+      "tbody",
+      null,
+      lines.slice(at + 2, end).map((line) => row("td", line)),
+    );
   return [end, () => h("div.wide", { tabindex: 0 }, h("table", null, h("thead", null, row("th", lines[at])), body()))];
 }
 
 function cells(line) {
-  const parts = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const parts = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return parts.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }

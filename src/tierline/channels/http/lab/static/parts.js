@@ -47,7 +47,11 @@ export function icon(name) {
 
 /** A state as a shape, a colour and a word, since no one of them reaches every reader. */
 export function mark(state) {
-  return h("span.mark", { "data-tone": tone(state), role: "img", "aria-label": state, title: state }, icon(tone(state)));
+  return h(
+    "span.mark",
+    { "data-tone": tone(state), role: "img", "aria-label": state, title: state },
+    icon(tone(state)),
+  );
 }
 
 export const chip = (text, state) => h("span.chip", { "data-tone": state && tone(state) }, text);

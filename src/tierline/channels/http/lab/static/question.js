@@ -29,28 +29,51 @@ export function questionCard(session, question, me, answered) {
   const option = (value) => h("button", { type: "button", onclick: answer(() => ({ value })) }, value);
   return h(
     "form.question.card",
-    { onsubmit: answer(() => ({ approve: true, ...read() })) },
+    { onsubmit: answer(() => ({ approve: true, ...read() })), onclick: ignoreSecond },
     h("h3", null, icon("question"), h("span", null, title)),
     h(question.cause === "policy" ? "small.verbatim" : "p.verbatim", null, question.prompt),
     question.expires && h("small", null, `Expires ${new Date(question.expires).toLocaleString()}`),
     question.options?.length > 0 && h("div.row.options", null, question.options.map(option)),
     body,
-    !mayAgree && h("small", null, `To approve this takes the role ${lacking.join(" and ")}. It is in every approver's inbox.`),
+    !mayAgree &&
+      h("small", null, `To approve this takes the role ${lacking.join(" and ")}. It is in every approver's inbox.`),
     problem,
-    h("div.row", null, reason, h("button", { type: "button", onclick: deny }, no), h("button.primary", { disabled: !mayAgree }, yes)),
+    h(
+      "div.row",
+      null,
+      reason,
+      h("button", { type: "button", onclick: deny }, no),
+      h("button.primary", { disabled: !mayAgree }, yes),
+    ),
   );
+}
+
+/** By the second click of a double one, the next question may have taken this one's place. */
+function ignoreSecond(event) {
+  if (event.detail > 1 && event.target.matches(".primary")) event.preventDefault();
 }
 
 function approval(question) {
   const words = { yes: "Approve", no: "Deny" };
   const given = Object.entries(question.arguments ?? {});
-  if (question.cause === "tool") { // The call has begun, so its arguments can no longer change.
+  if (question.cause === "tool") {
+    // The call has begun, so its arguments can no longer change.
     const { body, read } = question.schema ? form(question.schema) : { read: () => ({}) };
-    return { ...words, read, title: [h("code", null, question.tool), " asks to go on"], body: [given.length > 0 && block(question.arguments), body] };
+    return {
+      ...words,
+      read,
+      title: [h("code", null, question.tool), " asks to go on"],
+      body: [given.length > 0 && block(question.arguments), body],
+    };
   }
   const fields = given.map(([name, value]) => argumentField(name, value));
   const read = () => (fields.some((one) => one.edited()) ? { arguments: values(fields) } : {});
-  return { ...words, read, title: ["Run ", h("code", null, question.tool), "?"], body: fields.map((one) => one.element) };
+  return {
+    ...words,
+    read,
+    title: ["Run ", h("code", null, question.tool), "?"],
+    body: fields.map((one) => one.element),
+  };
 }
 
 function inquiry(question) {

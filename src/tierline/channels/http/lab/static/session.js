@@ -65,6 +65,7 @@ export class Session {
     this.spans.add(event);
     if (event.type === "session.created") this.agent = event.agent;
     if (/^(run|session)\./.test(event.type)) this.#due = false;
+    if (event.type === "resume.requested") this.#due = true;
     if (event.type !== "input.received" || event.path) return;
     this.goal ||= event.text;
     this.#due = this.spans.run?.outcome !== "waiting";

@@ -26,7 +26,11 @@ export class Sidebar {
     if (before || this.#links.size <= sessions.length) this.#next = next;
     for (const summary of sessions) this.#list(summary);
     const listed = [...this.#links.values()].sort((one, other) => other.updated - one.updated);
-    arrange(byId("sessions"), listed.map(({ item }) => item));
+    arrange(
+      byId("sessions"),
+      listed.map(({ item }) => item),
+    );
+    byId("listed").hidden = !listed.length;
     byId("older").hidden = !this.#next;
     this.point();
   }
@@ -44,7 +48,8 @@ export class Sidebar {
     const item = known?.item ?? h("li", null, h("a.entry", { href: linkTo(session) }));
     const [title, facts] = [brief(goal, 80) || session, `${agent} · ${ago(updated)}`];
     const shown = JSON.stringify([status, title, facts]);
-    if (shown !== known?.shown) put(item.firstChild, mark(status), h("div", null, h("b", null, title), h("small", null, facts)));
+    if (shown !== known?.shown)
+      put(item.firstChild, mark(status), h("div", null, h("b", null, title), h("small", null, facts)));
     this.#links.set(session, { item, shown, updated: Date.parse(updated) });
   }
 

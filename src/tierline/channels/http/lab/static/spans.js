@@ -3,7 +3,11 @@
 import { brief, gist } from "./format.js";
 
 const parentOf = (path) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
-const keyOf = (path) => path.slice(path.lastIndexOf("/") + 1).replaceAll("%2F", "/").replaceAll("%25", "%");
+const keyOf = (path) =>
+  path
+    .slice(path.lastIndexOf("/") + 1)
+    .replaceAll("%2F", "/")
+    .replaceAll("%25", "%");
 const noUsage = () => ({ input: 0, output: 0, usd: 0, unpriced: false });
 
 export class Spans {
@@ -41,7 +45,8 @@ export class Spans {
 
   add(event) {
     const at = Date.parse(event.at);
-    if (this.working && !["run.started", "session.forked"].includes(event.type)) this.clock += Math.max(0, at - this.#at);
+    if (this.working && !["run.started", "session.forked"].includes(event.type))
+      this.clock += Math.max(0, at - this.#at);
     this.#at = at;
     this.#addFrame(event);
     this.#addExchange(event);
@@ -152,7 +157,9 @@ export class Spans {
       case "strategy.finished":
         return this.#end(span, "ok", event.output);
       case "sleep.started":
-        return this.#span(event, "sleep", keyOf(event.path), { input: `until ${new Date(event.until).toLocaleString()}` });
+        return this.#span(event, "sleep", keyOf(event.path), {
+          input: `until ${new Date(event.until).toLocaleString()}`,
+        });
       case "question.answered":
         return event.arguments && Object.assign(span, { input: event.arguments, detail: gist(event.arguments) });
       case "value.recorded":

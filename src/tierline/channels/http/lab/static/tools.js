@@ -39,7 +39,9 @@ export class Tools {
     const { agents } = this.#lab;
     const id = newId();
     const onchange = (event) => agents.switch(agent, name, event.target.checked);
-    const signature = Object.keys(parameters.properties ?? {}).map((key) => (parameters.required?.includes(key) ? key : `${key}?`));
+    const signature = Object.keys(parameters.properties ?? {}).map((key) =>
+      parameters.required?.includes(key) ? key : `${key}?`,
+    );
     const [does, policy] = [chip(effect), chip(VERDICTS[verdict], verdict)];
     [does.title, policy.title] = [EFFECTS[effect], rule];
     return h(
@@ -52,7 +54,14 @@ export class Tools {
         h("input", { id, type: "checkbox", role: "switch", checked: !agents.without(agent).includes(name), onchange }),
       ),
       description && h("p.verbatim", null, description),
-      h("div.row.options", null, policy, does, labels.map((label) => chip(label)), rule !== "default" && h("small", null, `by ${rule}`)),
+      h(
+        "div.row.options",
+        null,
+        policy,
+        does,
+        labels.map((label) => chip(label)),
+        rule !== "default" && h("small", null, `Rule: ${rule}`),
+      ),
       fold(h("span.line", null, "Schema", h("small.code", null, `(${signature.join(", ")})`)), () => block(parameters)),
     );
   }

@@ -27,12 +27,15 @@ export class Trace {
       this.#following = this.#tree.scrollHeight - this.#tree.scrollTop - this.#tree.clientHeight < ROW;
       lab.draw();
     };
-    put(byId("no-trace"), empty("request", "No steps yet", "Each request, call and subagent appears here as it happens."));
+    put(
+      byId("no-trace"),
+      empty("request", "No steps yet", "Each request, call and subagent appears here as it happens."),
+    );
   }
 
   select(span) {
-    for (let above = span.parent; above; above = above.parent) this.#closed.delete(above);
-    [this.#selected, this.#seq] = [span, -1];
+    for (let above = span.parent; above; above = above.parent) if (this.#closed.has(above)) this.#fold(above, false);
+    this.#selected = span;
     this.draw();
     const top = this.#rows.indexOf(span) * ROW;
     this.#tree.scrollTop = Math.max(top + ROW - this.#tree.clientHeight, Math.min(this.#tree.scrollTop, top));
@@ -50,7 +53,10 @@ export class Trace {
     const rows = this.#rows.slice(first, first + Math.ceil(this.#tree.clientHeight / ROW) + 2 * SPARE);
     this.#views = new Map(rows.map((span) => [span, this.#views.get(span) ?? this.#view(span)]));
     rows.forEach((span, index) => this.#update(span, first + index, spans));
-    arrange(byId("rows"), rows.map((span) => this.#views.get(span).element));
+    arrange(
+      byId("rows"),
+      rows.map((span) => this.#views.get(span).element),
+    );
     const active = this.#views.get(this.#selected)?.element.id;
     if (active) this.#tree.setAttribute("aria-activedescendant", active);
     else this.#tree.removeAttribute("aria-activedescendant");
@@ -92,11 +98,22 @@ export class Trace {
     bar.style.setProperty("--from", Math.min(1, (span.start - span.run.start) / whole));
     bar.style.setProperty("--length", Math.min(1, spans.length(span) / whole));
     const shown = JSON.stringify([state, span.detail]);
-    if (shown !== view.shown) { // Only then, or a click could begin on one node and end on its replacement.
+    if (shown !== view.shown) {
+      // Only then, or a click could begin on one node and end on its replacement.
       view.shown = shown;
       view.cells = figures.map(() => h("span.figure"));
-      const name = [h("span.twisty", null, icon("chevron")), icon(span.kind), h("b", null, span.name), h("small", null, span.detail)];
-      const label = h("span.line", { style: { "--depth": Math.min(8, span.depth - 1) } }, name, span.kind !== "note" && mark(state));
+      const name = [
+        h("span.twisty", null, icon("chevron")),
+        icon(span.kind),
+        h("b", null, span.name),
+        h("small", null, span.detail),
+      ];
+      const label = h(
+        "span.line",
+        { style: { "--depth": Math.min(8, span.depth - 1) } },
+        name,
+        span.kind !== "note" && mark(state),
+      );
       put(element, label, h("span.track", null, bar), view.cells);
     }
     view.cells.forEach((cell, column) => (cell.textContent = figures[column]));
@@ -104,6 +121,7 @@ export class Trace {
 
   #fold(span, closed) {
     this.#closed[closed ? "add" : "delete"](span);
+    this.#seq = -1;
     return span;
   }
 
@@ -144,5 +162,8 @@ function drawTotals(spans) {
     Tokens: count(usage.input + usage.output),
     Cost: cost(usage),
   };
-  put(byId("totals"), Object.entries(totals).map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))));
+  put(
+    byId("totals"),
+    Object.entries(totals).map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))),
+  );
 }
