@@ -9,6 +9,10 @@ from tests.command import tierline, using
 from tests.postgres import server
 from tests.records import NOON, ignore
 from tests.test_stored_formats import manager
+from tierline import TierlineError
+from tierline.config.file import read_config
+from tierline.config.folder import Folder
+from tierline.config.trust import powers
 from tierline.core.events import InputReceived
 from tierline.core.store import every_id
 from tierline.foundation.redaction import Redactor
@@ -116,3 +120,15 @@ def test_a_printed_command_leaves_out_the_password_and_works_with_pgpassword(pos
         monkeypatch.setenv("PGPASSWORD", server().password)
         (command,) = (line.partition("To approve:")[2] for line in done.stderr.splitlines() if "To approve:" in line)
         assert "Refunds take 30 days." in tierline(*shlex.split(command)[1:], "--config", "a.toml").stdout
+
+
+def test_an_index_in_a_database_needs_trust_and_its_password_stays_out_of_the_file(folder):
+    table = '[knowledge]\npath = "."\nstore = "postgresql://{}@127.0.0.1/runs"'
+    (folder / "tierline.toml").write_text(table.format("clerk"))
+    (power,) = powers(Folder(folder, config=read_config(folder / "tierline.toml")))
+    assert "into postgresql://clerk@127.0.0.1/runs" in power
+
+    (folder / "tierline.toml").write_text(table.format("clerk:sesame"))
+    with pytest.raises(TierlineError, match="PGPASSWORD") as failure:
+        read_config(folder / "tierline.toml")
+    assert "sesame" not in str(failure.value)

@@ -157,7 +157,7 @@ class KnowledgeTable(Struct, frozen=True):
     store: str | None = None
 
     def __post_init__(self) -> None:
-        if self.store is not None and Address(self.store).has_secret:
+        if self.store is not None and Address(self.store).secrets:
             raise UsageError("store must not hold a password. Put that in $PGPASSWORD or ~/.pgpass.")
         if not self.path.strip() or "\0" in self.path:
             raise UsageError('Name the folder of documents, as in path = "docs"')

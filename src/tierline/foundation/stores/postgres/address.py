@@ -4,7 +4,6 @@ import re
 from urllib.parse import unquote
 
 from tierline.core.errors import UsageError
-from tierline.foundation.redaction import keep_secret
 
 _URL = re.compile(
     r"(?P<scheme>postgres(?:ql)?)://(?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/?]*))?@)?"
@@ -44,9 +43,8 @@ class Address:
         query = "&".join("".join(pair) for pair in pairs if pair not in hidden)
         written = [secret for secret in (found["password"], *(pair[2] for pair in hidden)) if secret]
         self.url = scheme + url[len(scheme) :]
-        self.has_secret = bool(written)
-        if written:  # A short password is redacted only as a part of the URL, since ordinary text may have it too.
-            keep_secret([url, *written, *map(unquote, written)])
+        # A short password is redacted only as a part of the URL, since ordinary text may have it too.
+        self.secrets = (url, *written, *map(unquote, written)) if written else ()
         self._shown = f"{scheme}://{user}{found['place']}{'?' * bool(query)}{query}"
 
     def __repr__(self) -> str:

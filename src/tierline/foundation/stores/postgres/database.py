@@ -22,6 +22,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from tierline.core.errors import StoreError
+from tierline.foundation.redaction import keep_secret
 from tierline.foundation.stores.postgres.address import Address, malformed
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Database:
             self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(address.url) | {"client_encoding": "UTF8"}
         except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
             raise malformed() from None
+        keep_secret(address.secrets)
         self.address, self._prepare = address, prepare
         self._idle: list[Connection] = []
         self._places = asyncio.Semaphore(POOL)

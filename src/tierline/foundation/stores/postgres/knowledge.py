@@ -67,10 +67,12 @@ _PASSAGES = (
 _MATCHING = f"""
     WITH terms AS (SELECT DISTINCT (ts_lexize('{OURS}.stem', word))[1] AS term FROM unnest(%(words)s::text[]) word),
     whole AS (SELECT count(*)::float8 AS total, avg(length)::float8 AS mean FROM {_CHUNKS}),
+    found AS MATERIALIZED (
+        SELECT id, document, length, term, cardinality(array_positions(words, term))::float8 AS times
+        FROM terms JOIN {OURS}.chunks ON words @> ARRAY[term]),
     hits AS (
-        SELECT chunks.id, length, {_ADMITTED} AS admitted, cardinality(array_positions(words, term))::float8 AS times,
-            count(*) OVER (PARTITION BY term)::float8 AS spread
-        FROM {_CHUNKS} JOIN terms ON words @> ARRAY[term]),
+        SELECT found.id, length, times, {_ADMITTED} AS admitted, count(*) OVER (PARTITION BY term)::float8 AS spread
+        FROM found JOIN {OURS}.documents ON documents.id = document AND folder = %(folder)s),
     best AS (
         SELECT id, sum(greatest(ln((total - spread + 0.5) / (spread + 0.5)), 1e-6)
             * times * 2.2 / (times + 1.2 * (0.25 + 0.75 * length / mean))) AS score
