@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tierline.capabilities.skills import Skills
     from tierline.capabilities.web import Web
     from tierline.capabilities.workspace import Workspace
+    from tierline.channels.flowgram import add_flowgram
     from tierline.channels.http import http_app
     from tierline.channels.hub import Caller, Hub
     from tierline.channels.mcp_server import serve_mcp
@@ -80,6 +81,7 @@ __all__ = [
     "Web",
     "WithFiles",
     "Workspace",
+    "add_flowgram",
     "http_app",
     "serve_mcp",
     "tool",
@@ -107,6 +109,7 @@ _LATER = {
     "Todos": "capabilities.meta",
     "Web": "capabilities.web",
     "Workspace": "capabilities.workspace",
+    "add_flowgram": "channels.flowgram",
     "http_app": "channels.http",
     "serve_mcp": "channels.mcp_server",
 }

@@ -58,7 +58,7 @@ async def follow(url: URL, reach: Reach) -> Response:
 
 async def get(url: URL, reach: Reach | None) -> Response:
     """Get `url` from an address within `reach`. None is for a URL that the programmer gave."""
-    guard = _Guard(reach) if reach and not reach.exempts(url.raw_host or "") else None
+    guard = Guard(reach) if reach and not reach.exempts(url.raw_host or "") else None
     try:
         return await _exchange(url, guard)
     except aiohttp.ClientConnectorCertificateError:
@@ -84,7 +84,7 @@ async def get(url: URL, reach: Reach | None) -> Response:
         raise ToolError(f"{url.host} sent a broken response ({type(error).__name__}). Try again later.") from None
 
 
-class _Guard:
+class Guard:
     """Makes the sockets of one request. It notes a refusal, because aiohttp reports only the last failure."""
 
     def __init__(self, reach: Reach) -> None:
@@ -99,7 +99,7 @@ class _Guard:
         return socket.socket(family, kind, protocol)
 
 
-async def _exchange(url: URL, guard: _Guard | None) -> Response:
+async def _exchange(url: URL, guard: Guard | None) -> Response:
     proxy = None if guard else proxy_for(url)  # A proxy picks the address itself, where the guard cannot see it.
     tls = certificates() if url.scheme == "https" else True
     connector = aiohttp.TCPConnector(socket_factory=guard, ssl=tls)

@@ -1,0 +1,108 @@
+"""FlowGram's task API, where its editor looks for it. The hub decides who may reach a task."""
+
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, Field
+
+from tierline.channels.flowgram.report import outputs_of, report_of
+from tierline.channels.flowgram.tasks import AGENT, Tasks
+from tierline.channels.http.given import TheCaller, TheHub, TheKey
+from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.core.results import Result
+from tierline.foundation.threads import in_thread
+from tierline.orchestration.flowgram.document import DocumentError
+
+TaskId = Annotated[str, Query(alias="taskID")]
+
+
+class Submission(BaseModel):
+    document: str = Field(alias="schema", description="The editor's JSON, in a string.")
+    inputs: dict[str, Any] = {}
+
+
+class Task(BaseModel):
+    id: str = Field(alias="taskID")
+
+
+def routes(hub: Hub) -> APIRouter:
+    """None, unless the hub has been given tasks."""
+    router = APIRouter(prefix="/api", tags=["flowgram"], route_class=_Route)
+    if not isinstance(tasks := hub.agents.get(AGENT), Tasks):
+        return router
+
+    @router.post("/task/validate")
+    async def validate_task(caller: TheCaller, body: Submission) -> dict[str, Any]:
+        """Whether a document can run with these inputs and, if not, each node that is wrong and why."""
+        try:
+            await tasks.desk.accept(caller, body.document, body.inputs)
+        except DocumentError as error:
+            return {"valid": False, "errors": error.problems}
+        return {"valid": True}
+
+    @router.post("/task/run")
+    async def run_task(caller: TheCaller, body: Submission, key: TheKey = None) -> Task:
+        """Start a task. Its id is that of a session."""
+        goal, id = await tasks.desk.accept(caller, body.document, body.inputs), hub.new_id(caller, key)
+        await hub.send(caller, id, goal, agent=AGENT, key=key)
+        return Task(taskID=id)
+
+    router.get("/task/report")(report_task)
+    router.get("/task/result")(task_result)
+    router.put("/task/cancel")(cancel_task)
+    router.get("/info")(server_info)
+    return router
+
+
+async def report_task(hub: TheHub, caller: TheCaller, id: TaskId) -> Response:
+    """The status of the task, and of each node with its inputs and outputs."""
+    result, events = await _result(hub, caller, id), await hub.events(caller, id)
+    return _json(await in_thread(lambda: report_of(result, events)))
+
+
+async def task_result(hub: TheHub, caller: TheCaller, id: TaskId) -> Response:
+    """The outputs, which are empty until the task has succeeded."""
+    return _json(outputs_of(await _result(hub, caller, id)))
+
+
+async def cancel_task(hub: TheHub, caller: TheCaller, body: Task) -> dict[str, bool]:
+    """Stop the task, unless it has ended, and withdraw its questions."""
+    if (await _result(hub, caller, body.id)).status != "failed":  # Its report would no longer say why.
+        await hub.cancel(caller, body.id)
+    return {"success": True}
+
+
+async def server_info() -> dict[str, str]:
+    """What runs the tasks."""
+    about = {"name": "tierline", "title": "Tierline", "description": "Runs FlowGram documents as durable workflows."}
+    return about | {"runtime": "python", "version": version("tierline"), "time": datetime.now(UTC).isoformat()}
+
+
+async def _result(hub: Hub, caller: Caller, id: str) -> Result:
+    if (await hub.summary(caller, id)).agent != AGENT:
+        raise NotFoundError(f"Session {id} is not a FlowGram task. Read it under /v1/sessions.")
+    return await hub.result(caller, id)
+
+
+def _json(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def with_codes(request: Request) -> Response:
+            """The editor tells a refusal by its `code`, and does not look at the status."""
+            try:
+                return await handle(request)
+            except (NotFoundError, DocumentError) as error:
+                status, code = (404, "NOT_FOUND") if isinstance(error, NotFoundError) else (400, "BAD_REQUEST")
+                return _json({"error": str(error), "message": str(error), "code": code}, status)
+
+        return with_codes

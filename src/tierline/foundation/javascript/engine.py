@@ -1,0 +1,63 @@
+"""A program that runs one script and exits. The script is given its parameters as JSON, and no function of the host.
+
+The request comes on standard input. The answer is "=" and the result as JSON, or "!" and the reason for none.
+"""
+
+import contextlib
+import json
+import sys
+from typing import Any
+
+OVERHEAD = 512 << 20  # Bytes of address space for Python and its copies of the texts.
+# The script runs as a function's body, so that its own names cannot clash with these. The answer is joined, because
+# a long text that + has made is a rope, which the binding cannot read.
+_START = """
+((source, params) => {
+    let answer = null;
+    const {stringify} = JSON, say = (...parts) => { answer = parts.join("") };
+    const find = new Function(`"use strict";${source}\n;return typeof main === "function" ? main : null`);
+    (async () => {
+        const main = find();
+        if (!main) throw "It has no function main({ params })";
+        say("=", stringify(await main({params: JSON.parse(params)})) ?? "null");
+    })().catch(error => say("!", error ?? "out of memory"));
+    return () => answer;
+})
+"""
+
+
+def confine(seconds: int, memory: int) -> None:
+    """The system's limits also hold where the engine misses its own, and after the parent has been killed."""
+    if sys.platform != "win32":
+        import resource
+
+        limits = {
+            resource.RLIMIT_CPU: (seconds, seconds + 1),
+            resource.RLIMIT_AS: (memory + OVERHEAD,) * 2,
+            **dict.fromkeys((resource.RLIMIT_CORE, resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC), (0, 0)),
+        }
+        for kind, limit in limits.items():
+            with contextlib.suppress(ValueError, OSError):  # It is lower already, or this system lacks it.
+                resource.setrlimit(kind, limit)
+
+
+def answer(request: dict[str, Any]) -> str:
+    sys.path.append(request["folder"])
+    engine = __import__("_quickjs")  # The package around it would start a thread.
+    confine(request["seconds"], request["memory"])
+    context = engine.Context()
+    context.set_memory_limit(request["memory"])
+    context.set_max_stack_size(request["stack"])
+    try:
+        poll = context.eval(_START)(request["source"], request["params"])
+        while (text := poll()) is None and context.execute_pending_job():
+            pass
+    except (engine.JSException, MemoryError, UnicodeError) as error:
+        return "!" + (str(error).partition("\n")[0] or "out of memory")
+    if not isinstance(text, str):
+        return "!It waits for a promise that nothing can settle"
+    return text if len(text) <= request["room"] else f"!Its result has more than {request['room']:,} characters"
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(answer(json.loads(sys.stdin.buffer.read())).encode(errors="replace"))

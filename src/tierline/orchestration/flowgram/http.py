@@ -1,0 +1,163 @@
+"""The http node is a call of `http_get` or `http_send`. Its arguments are the whole request, but for the keys."""
+
+import re
+from typing import Annotated, Any, Literal, cast, get_args
+from urllib.parse import quote, quote_plus, urlencode
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tierline.core.context import Context
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.messages import ToolSpec
+from tierline.core.tools import Invocation, Tool
+from tierline.core.values import map_text
+from tierline.foundation.redaction import MARK, names_secret
+from tierline.orchestration.flowgram.node import ACT, Draft, Keys, Node, is_blank
+from tierline.orchestration.flowgram.schemas import Json
+from tierline.orchestration.flowgram.values import Constant, Template, Value, read_value, written
+from tierline.orchestration.scope import Scope
+
+Method = Literal["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"]
+SHORTEST_KEY = 8  # Shorter values are settings or placeholders.
+_URLENCODED = "x-www-form-urlencoded"
+_MEDIA_TYPES = {
+    "JSON": "application/json",
+    "raw-text": "text/plain",
+    "binary": "application/octet-stream",
+    _URLENCODED: f"application/{_URLENCODED}",
+}
+_FORMS = {"form-data": "body.formData", _URLENCODED: "body.xWwwFormUrlencoded"}
+_ORIGIN = re.compile(r"\s*\w+://[^/?#]+(?=[/?#])")
+
+
+class _Patience(Struct, rename="camel"):
+    timeout: Annotated[float, Meta(gt=0, le=600_000)] = 10_000  # Milliseconds.
+    retry_times: Annotated[int, Meta(ge=0, le=10)] = 0
+
+
+class _Arguments(Struct, forbid_unknown_fields=True):
+    method: Method
+    url: str
+    headers: dict[str, str] | None = None
+    body: str | None = None
+    form: dict[str, str] | None = None
+
+
+_PARAMETERS = msgspec.json.schema_components([_Arguments])[1]["_Arguments"]
+
+
+class Http(Node):
+    gives, acts = ("statusCode", "headers", "body"), True
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._hosts, self._patience = draft.hosts, draft.get("timeout", _Patience, _Patience())
+        self._method = draft.get("api.method", str, "GET").upper()
+        if self._method not in get_args(Method):
+            raise UsageError(f"Its method is {self._method!r:.40}. Choose from: {', '.join(get_args(Method))}.")
+        self._kind = "none" if self._method in ("GET", "HEAD") else draft.get("body.bodyType", str, "none")
+        self.values = {
+            "method": Constant(self._method),
+            "url": read_value(draft.raw("api.url"), "url", setting="url"),
+            "headers": _without_keys(draft, "headers"),
+            "params": _without_keys(draft, "params"),
+            "body": _body(draft, self._kind),
+        }
+        self.require("url")
+        match self.values["url"]:
+            case Constant(url):
+                self._check(str(url))
+            case Template([str(start), *_]) if origin := _ORIGIN.match(start):
+                self._check(origin[0])
+
+    async def act(self, ctx: Scope, inputs: Json, keys: Keys) -> Json:
+        from tierline.capabilities.web.download import checked_url  # aiohttp is slow to import.
+
+        params = {name: text for name, text in _texts(inputs["params"]).items() if text}
+        url, headers = checked_url(written(inputs.get("url"))).update_query(params), _texts(inputs["headers"])
+        if self._kind in _MEDIA_TYPES and "content-type" not in map(str.lower, headers):
+            headers["Content-Type"] = _MEDIA_TYPES[self._kind]
+        arguments: Json = {"method": self._method, "url": str(url)} | ({"headers": headers} if headers else {})
+        if self._kind == "form-data":
+            arguments["form"] = _texts(inputs["body"])
+        elif self._kind != "none":
+            body = inputs.get("body")
+            arguments["body"] = urlencode(_texts(inputs["body"])) if self._kind == _URLENCODED else written(body)
+        return cast(Json, await ctx.call(ACT, self._tool(keys, str(url.origin())), **arguments))
+
+    def _check(self, url: str) -> None:
+        from tierline.capabilities.web.download import checked_url
+
+        if refusal := self._hosts.refusal(checked_url(url)):
+            raise ToolError(refusal)
+
+    def _tool(self, keys: Keys, origin: str) -> Tool:
+        from tierline.capabilities.web.download import checked_url
+        from tierline.capabilities.web.sending import Outgoing, check_headers, send
+
+        reads = self._method == "GET"
+
+        def bind(arguments: Json) -> Invocation:
+            given = msgspec.convert(arguments, _Arguments)
+            if (given.method == "GET") != reads:
+                raise ToolError("A GET and a write cannot be changed into each other.")
+            self._check(given.url)
+            url = checked_url(given.url)
+            ours = keys if str(url.origin()) == origin else {}  # An approver may have changed the URL.
+            headers = (given.headers or {}) | _restored(given.headers or {}, "headers", ours)
+            check_headers(headers)
+            url = url.update_query(_restored(dict(url.query), "params", ours))
+            request = Outgoing(given.method, url, headers, given.body, given.form, self._patience.timeout / 1000)
+
+            async def run(ctx: Context) -> Any:
+                try:
+                    response = await send(request, self._hosts, self._patience.retry_times)
+                except ToolError as error:
+                    raise ToolError(_hidden(str(error), keys), outcome=error.outcome) from None
+                return map_text(response, lambda text: _hidden(text, keys))
+
+            return Invocation(arguments, run)
+
+        spec = ToolSpec("http_get" if reads else "http_send", "Make an HTTP request.", _PARAMETERS)
+        labels = frozenset({"untrusted", "sends"})
+        return Tool(spec, bind, "read" if reads else "write", timeout=None, labels=labels)
+
+
+def _body(draft: Draft, kind: str) -> Value:
+    if kind in _FORMS:
+        return draft.fields(f"{_FORMS[kind]}Values", _FORMS[kind])
+    if kind not in ("none", *_MEDIA_TYPES):
+        raise UsageError(f"Its bodyType is {kind!r:.40}. Choose from: none, {', '.join(_MEDIA_TYPES | _FORMS)}.")
+    # The interface has raw text in `rawText`, and FlowGram's own runtime looks for it in `json`.
+    places = {"none": [], "JSON": ["json"], "raw-text": ["rawText", "json"], "binary": ["binary"]}[kind]
+    raw = next(filter(None, (draft.raw(f"body.{place}") for place in places)), None)
+    body = read_value(raw, "body", setting="json" if kind == "JSON" else "text")
+    if kind == "JSON" and is_blank(body):
+        raise UsageError('Its JSON body is empty. Fill that in, or choose the bodyType "none".')
+    return body
+
+
+def _without_keys(draft: Draft, group: str) -> dict[str, Value]:
+    values = draft.fields(f"{group}Values", group)
+    for name, value in values.items():
+        named = name.lower().endswith("authorization") or names_secret(name, ambient=True)
+        if named and isinstance(value, Constant) and len(key := written(value.value)) >= SHORTEST_KEY:
+            values[name] = draft.withhold(f"{group}Values", name, key)
+    return values
+
+
+def _restored(given: dict[str, str], group: str, keys: Keys) -> dict[str, str]:
+    return {name: key for name, text in given.items() if text == MARK and (key := keys.get(f"{group}Values.{name}"))}
+
+
+def _hidden(text: str, keys: Keys) -> str:
+    """Servers quote the keys that they are sent, with or without the scheme."""
+    for key in keys.values():
+        for form in (key, key.rpartition(" ")[2], quote_plus(key), quote(key), quote_plus(key, safe="/:@?")):
+            text = text.replace(form, MARK) if len(form) >= SHORTEST_KEY else text
+    return text
+
+
+def _texts(fields: Json) -> dict[str, str]:
+    return {name: written(value) for name, value in fields.items()}
