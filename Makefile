@@ -9,7 +9,8 @@ SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
 test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
-.PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection fuzz lint format lock
+.PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection \
+	bench bench-service bench-fleet fuzz fuzz-api lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -69,6 +70,18 @@ eval-injection: .venv/ready ## Replays AgentDojo's tasks and attacks through the
 		--upgrade --target "$(AGENTDOJO)" agentdojo==0.1.35 deepdiff==9.3.0 orderly-set==5.5.0 docstring-parser==0.18.0 \
 		email-validator==2.4.0 dnspython==2.9.2 && touch "$(AGENTDOJO)/ready"; }
 	$(BIN)/python evals/injection.py "$(AGENTDOJO)" $(ARGS)
+
+bench: .venv/ready ## What Tierline and its peers cost. For the choices, give ARGS=--help.
+	@$(BIN)/python -m bench $(ARGS)
+
+bench-service: .venv/ready ## A thousand streaming sessions on one server, also with a kill -9 half-way.
+	$(BIN)/python evals/service.py $(ARGS)
+
+bench-fleet: .venv/ready ## Three workers, Postgres and Temporal, each of which fails in its turn.
+	$(BIN)/python evals/chaos.py $(ARGS)
+
+fuzz-api: .venv/ready ## The HTTP API under schemathesis, for longer than the tests give it.
+	FUZZ_EXAMPLES=200 $(BIN)/pytest -q --timeout 0 tests/channels/test_serve.py -k schemathesis
 
 SECONDS ?= 600
 fuzz: .venv/ready ## The readers of all four protocols, under atheris.

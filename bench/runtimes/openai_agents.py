@@ -1,0 +1,28 @@
+"""The OpenAI Agents SDK on Chat Completions, with tracing off. It persists with `SQLiteSession`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, nullcontext
+
+from agents import Agent, OpenAIChatCompletionsModel, Runner, SQLiteSession, function_tool, set_tracing_disabled
+from openai import AsyncOpenAI
+
+from bench.job import MAX_STEPS, STORE, TIMEOUT, Job, Run, lookup
+
+set_tracing_disabled(True)
+
+
+def served(job: Job) -> OpenAIChatCompletionsModel:
+    return OpenAIChatCompletionsModel("mock", AsyncOpenAI(base_url=job.url, api_key="none", timeout=TIMEOUT))
+
+
+@asynccontextmanager
+async def build(job: Job) -> AsyncIterator[Run]:
+    agent = Agent(name="bench", model=served(job), tools=[function_tool(lookup)])
+
+    async def run(session: str, prompt: str | None) -> str:
+        with closing(SQLiteSession(session, STORE / "agents.db")) if job.persist else nullcontext() as store:
+            events = Runner.run_streamed(agent, prompt or [], max_turns=MAX_STEPS, session=store).stream_events()
+            raw = (event.data async for event in events if event.type == "raw_response_event")
+            return "".join([data.delta async for data in raw if data.type == "response.output_text.delta"])
+
+    yield run
