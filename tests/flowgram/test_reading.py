@@ -23,6 +23,7 @@ def nested(depth):
     [
         ([], 'The document must be an object with "nodes"'),
         (document([E]), "The document: It needs one start node, and has none."),
+        (document([start(a=["String"]), E]), "Node start (start): Its outputs have the type 'String'."),
         (document([S, S, E]), "Two nodes have the id start."),
         (document([S, {"id": "x"}, E]), "Node x is not as the editor writes it: Object missing required field `type`"),
         (between(node("a.b", "llm")), "Node 'a.b' needs another id"),

@@ -5,7 +5,7 @@ import pytest
 from tests.flowgram.drawing import document, end, http, llm, ref, start, text
 from tests.flowgram.site import open_site
 from tests.wire import says
-from tierline import Policy
+from tierline import FlowGram, Policy, TierlineError
 from tierline.capabilities.web import sending
 
 KEY = "sk-of-the-document-0123"
@@ -121,6 +121,11 @@ async def test_a_named_api_host_gets_the_documents_key_and_never_ours(run, site,
     session, result = await run(asking(site, apiKey=key), hosts=[site.host])
     assert (result.output, site.headers[0].get("Authorization")) == ({"said": "theirs 0.5 Be brief. hi"}, sent)
     assert ("our-own" in str(site.headers), KEY in await journal(session)) == (False, False)
+
+
+def test_a_temperature_that_is_text_is_refused_before_the_run(site):
+    with pytest.raises(TierlineError, match=r"Node a \(llm\): Its temperature must be a number"):
+        FlowGram(asking(site, temperature="0.5"), hosts=[site.host])
 
 
 async def test_a_key_that_the_model_quotes_is_struck_out(run, wire):

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 
 import pytest
 
@@ -34,6 +35,21 @@ async def test_a_script_that_never_ends_is_stopped_and_holds_up_no_other(monkeyp
     assert (await run_main("const main = () => 7 // Done.", {}), endless.done()) == (7, False)
     with pytest.raises(ToolError, match="limit of 1 seconds"):
         await endless
+
+
+async def test_a_script_that_is_cancelled_leaves_no_process(monkeypatch):
+    started, create = asyncio.Queue(), asyncio.create_subprocess_exec
+
+    async def noting(*words, **options):
+        started.put_nowait(process := await create(*words, **options))
+        return process
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", noting)
+    endless = asyncio.create_task(run_main("function main() { for (;;); }", {}))
+    process = await started.get()
+    endless.cancel()
+    await asyncio.wait([endless])
+    assert process.returncode == -signal.SIGKILL
 
 
 async def test_a_script_has_nothing_of_the_host_and_its_parameters_stay_data():

@@ -10,7 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tierline.channels.http import bodies, sessions
+from tierline.channels import a2a
+from tierline.channels.http import agui, bodies, flowgram, inspecting, lab, sessions
 from tierline.channels.http.gate import Gate, Rules, problem
 from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundError
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError
@@ -37,6 +38,11 @@ def build(hub: Hub, rules: Rules) -> FastAPI:
     )
     app.add_api_route("/healthz", health, openapi_extra={"security": []})
     app.include_router(sessions.router)
+    app.include_router(agui.router)
+    app.include_router(inspecting.router)
+    app.include_router(lab.router)
+    app.include_router(a2a.routes())
+    app.include_router(flowgram.routes(hub))
     app.add_middleware(Gate, hub, rules)
     if rules.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}

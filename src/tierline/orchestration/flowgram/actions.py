@@ -11,7 +11,7 @@ from tierline.foundation.javascript import require_engine, run_main
 from tierline.foundation.models.model import Model
 from tierline.foundation.redaction import Redactor
 from tierline.orchestration.flowgram.node import ACT, Draft, Keys, Node, is_blank
-from tierline.orchestration.flowgram.schemas import Json
+from tierline.orchestration.flowgram.schemas import Json, is_number, shown
 from tierline.orchestration.flowgram.values import NOTHING, Constant, written
 from tierline.orchestration.scope import Scope
 
@@ -38,6 +38,9 @@ class Llm(Node):
         self.require("prompt")
         if self._url:
             self.require("modelName")
+            warmth = self.values.get("temperature")
+            if isinstance(warmth, Constant) and not (warmth.value is None or is_number(warmth.value)):
+                raise UsageError(f"Its temperature must be a number, not {shown(warmth.value)}.")
         else:
             draft.keys.clear()
             self.values = {name: self.values[name] for name in ("systemPrompt", "prompt") if name in self.values}

@@ -6,12 +6,15 @@ from tierline.core.errors import UsageError
 from tierline.core.limits import MAX_NESTING
 from tierline.orchestration.flowgram.conditions import ELSE, OPERATORS, UNARY, holds
 from tierline.orchestration.flowgram.node import Draft, Node, converted
-from tierline.orchestration.flowgram.schemas import Json, Schema
+from tierline.orchestration.flowgram.schemas import TYPES, Json, Schema
 from tierline.orchestration.flowgram.values import NOTHING, Ref, Value, read_value
 
 
 class Start(Node):
-    pass
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        if (strange := next(self.outputs.strange_types(), None)) is not None:
+            raise UsageError(f"Its outputs have the type {strange!r:.40}. Choose from: {', '.join(TYPES)}.")
 
 
 class End(Node):

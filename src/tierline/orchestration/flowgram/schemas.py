@@ -19,6 +19,7 @@ _KINDS: dict[str, type | tuple[type, ...]] = {
     "array": list,
     "object": dict,
 }
+TYPES = (*_KINDS, *_STANDARD)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\dT")
 
 
@@ -59,6 +60,14 @@ class Schema(Struct, frozen=True, rename="camel"):
             for name, item in value.items():
                 if isinstance(part := self.properties.get(name, self.additional_properties), Schema):
                     yield from part.problems(item, prefix + name)
+
+    def strange_types(self) -> Iterator[str]:
+        """Those that nothing could be checked against."""
+        if self.type is not None and self.type not in TYPES:
+            yield self.type
+        for part in (*self.properties.values(), self.items, self.additional_properties):
+            if isinstance(part, Schema):
+                yield from part.strange_types()
 
     def standard(self) -> Json:
         """As JSON Schema that a model's provider accepts."""
