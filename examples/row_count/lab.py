@@ -5,20 +5,16 @@ Each session has its own copy of `site`, and an edit waits for your approval.
 
 import argparse
 import asyncio
-import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fix import GOAL, INSTRUCTIONS, brain, tools_for
 
-from tierline import Agent, Budget, Caller, Context, Hub, Model, Policy, http_app
-from tierline.channels.http.server import Server
-from tierline.channels.listening import LOOPBACK, listen
-from tierline.core.errors import UsageError
+from tierline import Agent, Budget, Context, Hub, Model, Policy, TierlineError, serve_http
 from tierline.testing import Scripted
 
 
@@ -57,20 +53,14 @@ def main() -> None:
     parser.add_argument("--model", help="the live model; by default that of your key, or else the embedded one")
     parser.add_argument("--base-url")
     parser.add_argument("--port", type=int, default=8000)
-    flags, token = parser.parse_args(), secrets.token_urlsafe(32)
-
-    async def identify(given: str) -> Caller | None:
-        return Caller("developer", ["admin"]) if secrets.compare_digest(given.encode(), token.encode()) else None
-
-    with tempfile.TemporaryDirectory() as scratch, listen(LOOPBACK, flags.port) as port, suppress(KeyboardInterrupt):
-        hub = Hub(agents(Path(scratch), Model(flags.model, base_url=flags.base_url)), drain=1)
-        server = Server(http_app(hub, identify), hub)
-        print(f"Open http://{LOOPBACK}:{port.getsockname()[1]}/#token={token}\nand send: {GOAL}", flush=True)
-        server.run([port])
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"In the Lab, send: {GOAL}", file=sys.stderr)
+        serve_http(Hub(agents(Path(scratch), Model(flags.model, base_url=flags.base_url)), drain=1), port=flags.port)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except UsageError as error:
+    except TierlineError as error:
         raise SystemExit(f"error: {error}") from None

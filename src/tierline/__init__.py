@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tierline.capabilities.web import Web
     from tierline.capabilities.workspace import Workspace
     from tierline.channels.flowgram import add_flowgram
-    from tierline.channels.http import http_app
+    from tierline.channels.http import http_app, serve_http
     from tierline.channels.hub import Caller, Hub
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.embeddings import Embedder
@@ -83,6 +83,7 @@ __all__ = [
     "Workspace",
     "add_flowgram",
     "http_app",
+    "serve_http",
     "serve_mcp",
     "tool",
     "workflow",
@@ -111,6 +112,7 @@ _LATER = {
     "Workspace": "capabilities.workspace",
     "add_flowgram": "channels.flowgram",
     "http_app": "channels.http",
+    "serve_http": "channels.http",
     "serve_mcp": "channels.mcp_server",
 }
 

@@ -82,7 +82,7 @@ def test_a_run_is_approved_at_the_command_line_and_goes_on_by_itself_in_the_next
 
 
 def test_with_nothing_configured_it_prints_a_link_and_schemathesis_finds_no_server_error():
-    with serve("--flowgram") if "--flowgram" in tierline("serve", "-h").stdout else serve() as server:
+    with serve("--flowgram") as server:
         token = re.search(rf"Open {server.url}/#token=(\S+)", server.said.read_text())[1]
         with client(server, token) as http:
             http.post("/v1/sessions/s/messages", json={"text": "Hi", "agent": "greeter"})
@@ -93,10 +93,11 @@ def test_with_nothing_configured_it_prints_a_link_and_schemathesis_finds_no_serv
             '[dictionaries.known]\nvalues = ["s", "w", "q1", "greeter"]\n[parameters]\n"query.until" = "pause"\n'
             + "".join(f'"path.{name}" = {{ dictionary = "known", probability = 0.7 }}\n' for name in ("id", "question"))
         )
-        examples = os.environ.get("FUZZ_EXAMPLES", "10")
+        examples = os.environ.get("FUZZ_EXAMPLES", "15")
+        phases = "coverage,fuzzing" if "FUZZ_EXAMPLES" in os.environ else "fuzzing"
         flags = ["--checks", "not_a_server_error,response_schema_conformance", "--max-examples", examples]
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *flags]
-        more = ["--seed", "1", "--phases", "coverage,fuzzing", "-H", f"Authorization: Bearer {token}"]
+        more = ["--seed", "1", "--phases", phases, "-H", f"Authorization: Bearer {token}"]
         done = subprocess.run([*command, *more], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr

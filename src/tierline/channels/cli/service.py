@@ -2,23 +2,18 @@
 
 import json
 import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tierline.capabilities.workspace import Workspace
 from tierline.channels.cli.hosting import hosted_options, open_hub
 from tierline.channels.cli.screen import Screen
-from tierline.channels.http import REQUESTS_PER_MINUTE, http_app
+from tierline.channels.http import REQUESTS_PER_MINUTE, serve_http
 from tierline.channels.http.access_file import read_access, usual_file
-from tierline.channels.hub import Caller, Hub
-from tierline.channels.listening import LOOPBACK, listen
-from tierline.core.errors import UsageError
+from tierline.channels.hub import Caller
+from tierline.channels.listening import LOOPBACK
 from tierline.foundation.extras import require_extra
-from tierline.foundation.hosts import is_loopback
 
 access_option = click.option("--access", metavar="FILE", help="Tokens and OIDC. By default a file among your data.")
 
@@ -35,21 +30,7 @@ def serve(
     port: int, host: str, access: str | None, hosts: tuple[str, ...], origins: tuple[str, ...], rate: int, **given: Any
 ) -> int:
     """Serve agents over HTTP: the API, the Agent Lab, AG-UI and A2A."""
-    require_extra("serve", "Serving HTTP", "fastapi", "jwt", "ag_ui", "uvicorn")
-    from tierline.channels.http.access import Access
-    from tierline.channels.http.server import Server
-
-    hub, tokens = open_hub(**given), Access(access)
-    _check_out_of_reach(tokens.path, hub)
-    app = http_app(hub, tokens.identify, hosts=hosts, origins=origins, requests_per_minute=rate)
-    with listen(host, port) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        print(f"Serving {', '.join(hub.agents)} at {url}", file=sys.stderr)
-        tokens.announce(url)
-        if not is_loopback(host):
-            Screen().problem("warning", "This is plain HTTP. Put a proxy with TLS in front, or tokens can be read.")
-        with suppress(KeyboardInterrupt):
-            Server(app, hub).run([listener])
+    serve_http(open_hub(**given), access, port=port, host=host, hosts=hosts, origins=origins, requests_per_minute=rate)
     return 0
 
 
@@ -73,15 +54,6 @@ def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
         file.write("\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in entry.items()))
     Screen().row(made)
     Screen().line((f"Its hash is in {path}. To revoke it, delete it there.", "dim"))
-
-
-def _check_out_of_reach(file: Path, hub: Hub) -> None:
-    """An agent that could edit the file could make any of its users an admin."""
-    real = Path(os.path.realpath(file))
-    for served in hub.agents.values() if file != usual_file() else ():
-        for toolset in served.spec.toolsets:
-            if isinstance(toolset, Workspace) and real.is_relative_to(toolset.root):
-                raise UsageError(f"{file} lies in the workspace of {served.name}, which could change it. Move it out.")
 
 
 COMMANDS = (serve, token)

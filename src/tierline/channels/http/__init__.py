@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tierline.channels.hub import Caller, Hub
+from tierline.channels.listening import LOOPBACK
 from tierline.foundation.extras import require_extra
 from tierline.orchestration.agent import Agent
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 Identify = Callable[[str], Awaitable[Caller | None]]
 REQUESTS_PER_MINUTE = 600
+_MODULES = ("fastapi", "jwt", "ag_ui", "uvicorn")
 
 
 def http_app(
@@ -36,13 +38,35 @@ def http_app(
         origins: Other sites whose pages may call it, such as "https://app.example.com".
         requests_per_minute: For each user. An admin has a hundred times as many.
     """
-    require_extra("serve", "Serving HTTP", "fastapi", "jwt", "ag_ui")
+    require_extra("serve", "Serving HTTP", *_MODULES)
     from tierline.channels.http.access import Access
     from tierline.channels.http.app import build
     from tierline.channels.http.gate import Rules
 
+    hub = hub if isinstance(hub, Hub) else Hub(hub)
     if not callable(access):
-        access = (chosen := Access(access)).identify
-        chosen.announce(None)
-    rules = Rules(access, hosts, origins, requests_per_minute)
-    return build(hub if isinstance(hub, Hub) else Hub(hub), rules)
+        access = (tokens := Access(access, hub)).identify
+        tokens.announce(None)
+    return build(hub, Rules(access, hosts, origins, requests_per_minute))
+
+
+def serve_http(
+    hub: Hub | Agent | Sequence[Agent],
+    access: str | os.PathLike[str] | Identify | None = None,
+    *,
+    port: int = 8000,
+    host: str = LOOPBACK,
+    hosts: Sequence[str] = (),
+    origins: Sequence[str] = (),
+    requests_per_minute: int = REQUESTS_PER_MINUTE,
+) -> None:
+    """Serve `http_app` until the process is told to stop, and then drain. Port 0 is any that is free."""
+    require_extra("serve", "Serving HTTP", *_MODULES)
+    from tierline.channels.http.access import Access
+    from tierline.channels.http.server import run
+
+    hub, tokens = hub if isinstance(hub, Hub) else Hub(hub), None
+    if not callable(access):
+        access = (tokens := Access(access, hub)).identify
+    app = http_app(hub, access, hosts=hosts, origins=origins, requests_per_minute=requests_per_minute)
+    run(app, hub, host, port, tokens)

@@ -7,9 +7,10 @@ import secrets
 import sys
 from pathlib import Path
 
+from tierline.capabilities.workspace import Workspace
 from tierline.channels.http.access_file import AccessFile, read_access, usual_file
 from tierline.channels.http.oidc import Issuer
-from tierline.channels.hub import Caller
+from tierline.channels.hub import Caller, Hub
 from tierline.core.errors import UsageError
 from tierline.orchestration.commands import login
 
@@ -19,8 +20,10 @@ log = logging.getLogger("tierline.warnings")
 class Access:
     """The file is read again whenever it changes, so a token that is taken out of it stops working at once."""
 
-    def __init__(self, file: str | os.PathLike[str] | None) -> None:
+    def __init__(self, file: str | os.PathLike[str] | None, hub: Hub | None = None) -> None:
         self.path = Path(os.path.expanduser(file)).absolute() if file else usual_file()
+        if hub:
+            _check_out_of_reach(self.path, hub)
         self._stamp = self._changed()
         self._issuer: Issuer | None = None
         self._use(read_access(self.path) if file or self._stamp else AccessFile())
@@ -65,6 +68,15 @@ class Access:
         except OSError:
             return None
         return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def _check_out_of_reach(file: Path, hub: Hub) -> None:
+    """An agent that could edit the file could make any of its users an admin."""
+    real = Path(os.path.realpath(file))
+    for served in hub.agents.values() if file != usual_file() else ():
+        for toolset in served.spec.toolsets:
+            if isinstance(toolset, Workspace) and real.is_relative_to(toolset.root):
+                raise UsageError(f"{file} lies in the workspace of {served.name}, which could change it. Move it out.")
 
 
 def new_token() -> str:

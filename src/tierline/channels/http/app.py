@@ -17,6 +17,7 @@ from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundEr
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError
 
 STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
+PROBLEM = {"content": {"application/json": {"schema": bodies.Problem.model_json_schema()}}}
 
 
 def build(hub: Hub, rules: Rules) -> FastAPI:
@@ -32,7 +33,7 @@ def build(hub: Hub, rules: Rules) -> FastAPI:
         docs_url=None,  # Those pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"model": bodies.Problem}, 503: {"model": bodies.Problem}},
+        responses={"4XX": PROBLEM, 503: PROBLEM},
         exception_handlers=dict.fromkeys((TierlineError, HTTPException, RequestValidationError), _refuse),
         generate_unique_id_function=lambda route: route.name,
     )

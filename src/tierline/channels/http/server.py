@@ -2,14 +2,30 @@
 
 import logging
 import socket
+import sys
+from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from tierline.channels.http.access import Access
 from tierline.channels.hub import Hub
-from tierline.channels.listening import is_no_cancellation
+from tierline.channels.listening import is_no_cancellation, listen
+from tierline.foundation.hosts import is_loopback
 
 LAST_REQUESTS = 3  # Seconds that requests get once the runs have drained.
+
+
+def run(app: ASGIApp, hub: Hub, host: str, port: int, tokens: Access | None) -> None:
+    with listen(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        print(f"Serving {', '.join(hub.agents)} at {url}", file=sys.stderr, flush=True)
+        if tokens:
+            tokens.announce(url)
+        if not is_loopback(host):
+            print("This is plain HTTP. Put a proxy with TLS in front, or tokens can be read.", file=sys.stderr)
+        with suppress(KeyboardInterrupt):
+            Server(app, hub).run([listener])
 
 
 class Server(uvicorn.Server):

@@ -1,22 +1,22 @@
 """AG-UI 1.0. A thread is a session, and a run is one look at it: the work does not end with the connection."""
 
 from ag_ui.core import RunAgentInput
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
 from tierline.channels.http.agui.exchange import Exchange
 from tierline.channels.http.given import TheCaller, TheHub
-from tierline.channels.http.streaming import EventStream
+from tierline.channels.http.streaming import EVENTS, EventStream
 
 router = APIRouter(prefix="/ag-ui", tags=["AG-UI"])
 
 
-@router.post("", response_class=EventStream)
+@router.post("", response_class=Response, responses={200: EVENTS})
 async def run_default_agent(request: Request, hub: TheHub, caller: TheCaller, body: RunAgentInput) -> EventStream:
     """Run the default agent, for an AG-UI client."""
     return await run_agent(request, hub, caller, hub.served(None).name, body)
 
 
-@router.post("/{agent}", response_class=EventStream)
+@router.post("/{agent}", response_class=Response, responses={200: EVENTS})
 async def run_agent(request: Request, hub: TheHub, caller: TheCaller, agent: str, body: RunAgentInput) -> EventStream:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
     exchange = await Exchange.open(hub, caller, hub.served(agent).name, body)
