@@ -13,17 +13,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from bench import speed, verdicts
+from bench import crashes, growth, page, speed
 from bench.environments import ROOT, python
 from bench.rig import Rig, model
 from bench.roster import FLOORS, RUNTIMES
 
-SUITES = {"speed": (speed, verdicts.sections)}
+SUITES = {"speed": speed, "growth": growth, "crashes": crashes}
 OFFLINE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
 
 
 def arguments() -> argparse.Namespace:
-    listed = "; ".join(f"{name}: {' '.join(suite.CELLS)}" for name, (suite, _) in SUITES.items())
+    listed = "; ".join(f"{name}: {' '.join(suite.CELLS)}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser("python -m bench", description="Measures Tierline and its peers.")
     add = parser.add_argument
     add("cells", nargs="*", default=["speed"], help=f"all, suites or cells; by default speed. {listed}")
@@ -34,12 +34,16 @@ def arguments() -> argparse.Namespace:
     add("--profile", action="store_true", help="save cProfile's account of each cell, which spoils its figure")
     add("--here", action="store_true", help="install nothing, and use this interpreter")
     add("--out", type=Path, default=ROOT / "build" / "bench", help="the folder for the results (build/bench)")
+    add("--publish", action="store_true", help="put the results in bench/results and docs/performance.md")
     given = parser.parse_args()
-    known = {"all", *SUITES, *(cell for suite, _ in SUITES.values() for cell in suite.CELLS)}
+    known = {"all", *SUITES, *(cell for suite in SUITES.values() for cell in suite.CELLS)}
     if unknown := set(given.cells) - known:
         parser.error(f"There is no cell {min(unknown)}. Choose from {listed}.")
     if min(given.samples, given.shrink) < 1:
         parser.error("--samples and --shrink must be 1 or more.")
+    partial = given.runtimes or given.shrink > 1 or given.profile or given.here or {*given.cells} - {"all", *SUITES}
+    if given.publish and partial:
+        parser.error("--publish takes whole suites, with no --runtimes, --shrink, --profile or --here.")
     if sys.platform != "linux":
         parser.error("The benchmark needs Linux.")
     given.runtimes = [*given.runtimes, *FLOORS * ("floors" in given.runtimes)] if given.runtimes else list(RUNTIMES)
@@ -80,10 +84,10 @@ def failed(found: Any, ours: bool = False) -> bool:
     return isinstance(found, list) and any(failed(item, ours) for item in found)
 
 
-def main() -> int:
+def main() -> None:
     given = arguments()
     plan = {}
-    for name, (suite, _) in SUITES.items():
+    for name, suite in SUITES.items():
         cells = [cell for cell in suite.CELLS if {"all", name, cell} & {*given.cells}]
         if cells and (runtimes := [runtime for runtime in suite.ENTRANTS if runtime in given.runtimes]):
             plan[name] = cells, runtimes
@@ -99,19 +103,22 @@ def main() -> int:
     with model() as url:
         rig = Rig(url, given.samples, given.shrink, given.thorough, out if given.profile else None, given.here)
         for name, (cells, runtimes) in plan.items():
-            suite, sections = SUITES[name]
             results = {"machine": machine(), "samples": rig.samples, "shrink": rig.shrink}
             results["labels"] = {key: runtime.label for key, runtime in RUNTIMES.items() if key in runtimes}
-            results["cells"] = suite.measure(rig, cells, runtimes)
+            results["cells"] = SUITES[name].measure(rig, cells, runtimes)
             (file := out / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
-            print("", *filter(None, sections(results).values()), f"Saved as {file}", sep="\n\n", flush=True)
+            print("", *filter(None, page.SECTIONS[name](results).values()), f"Saved as {file}", sep="\n\n", flush=True)
             wrong |= failed(results["cells"])
     if rig.shrink > 1:
         print(f"Every size was divided by {rig.shrink}, so titles and verdicts do not apply.")
     if wrong:
         raise SystemExit("Tierline failed a check. The results have the error.")
-    return 0
+    if given.publish:
+        page.RESULTS.mkdir(exist_ok=True)
+        for name in plan:
+            shutil.copy(out / f"{name}.json", page.RESULTS)
+        page.write()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -11,6 +11,7 @@ MAX_STEPS = 100_000
 TIMEOUT = 600.0  # The openai SDK's 5 s to connect would turn a busy machine into failed runs.
 STORE = Path("store")  # In the scratch folder where a process starts, like the next.
 EFFECTS = Path("effects")
+ERRAND = "bench errand"  # The prompt at which a manager delegates, and its clerk calls `lookup` and then `order`.
 
 Run = Callable[[str, str | None], Awaitable[str]]
 
@@ -38,11 +39,17 @@ class Job:
 
     @property
     def prompt(self) -> str:
+        if self.entry == "approval":
+            return ERRAND
         return f"bench steps={self.steps} chunks={self.chunks} latency={self.latency}"
 
     @property
     def answer(self) -> str:
-        """What the model says if every result was in its last request."""
+        """What the model says if every result was in its last request, or the status of a run that is to stop."""
+        if self.entry == "approval":
+            return "seen=2" if self.resume else "waiting"
+        if self.entry == "stop_short":
+            return "limit"
         return f"seen={self.steps}" + " tok" * (self.chunks - 1)
 
 
@@ -70,3 +77,8 @@ async def lookup(key: str) -> str:
     if key == Tally.job.hang_at:
         await asyncio.sleep(TIMEOUT)
     return result
+
+
+async def order(key: str) -> str:
+    """Order a key."""
+    return look_up(key)

@@ -14,6 +14,8 @@ import time
 from functools import cache, partial
 from pathlib import Path
 
+from bench.job import ERRAND
+
 SCRIPT = re.compile(rb"bench steps=(\d+) chunks=(\d+) latency=(\d+)")
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 STREAM = re.compile(rb'"stream": ?true')
@@ -73,6 +75,19 @@ def turn(body: bytes, steps: int, chunks: int) -> tuple[list[str], Call | None]:
     return words, ("final_answer", '{"answer": "done"}') if b'"final_answer"' in body else None
 
 
+def errand(body: bytes) -> tuple[list[str], Call | None]:
+    """As the clerk, makes two calls. As the manager, uses the tool that it has to delegate, and repeats the answer."""
+    request = json.loads(body)
+    tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in request["tools"]}
+    if "order" in tools:
+        done = body.count(TAG)
+        return ([f"seen={done}"], None) if done > 1 else ([], (["lookup", "order"][done], f'{{"key": "k{done + 1}"}}'))
+    if request["messages"][-1]["role"] == "tool":
+        return re.findall(r"seen=\d+", json.dumps(request["messages"][-1]))[:1] or ["The clerk gave no answer."], None
+    name = next(name for name in tools if name == "clerk" or name.startswith("delegate"))
+    return [], (name, json.dumps({key: "clerk" if key == "member_id" else ERRAND for key in tools[name]["required"]}))
+
+
 def note(log: Path, body: bytes) -> None:
     with log.open("a") as file:
         file.write(json.dumps({"time": time.time(), "body": json.loads(body)}) + "\n")
@@ -83,15 +98,16 @@ async def serve(log: Path | None, reader: asyncio.StreamReader, writer: asyncio.
         while True:
             length = LENGTH.search(await reader.readuntil(b"\r\n\r\n"))
             body = await reader.readexactly(int(length[1])) if length else b""
-            if not (script := SCRIPT.search(body)):
+            if not (script := SCRIPT.search(body)) and ERRAND.encode() not in body:
                 writer.write(WHOLE_HEAD % (b"400 Bad Request", 2) + b"{}")
                 continue
             if log:
                 note(log, body)
-            steps, chunks, latency = map(int, script.groups())
+            steps, chunks, latency = map(int, script.groups()) if script else (0, 0, 0)
             if latency:
                 await asyncio.sleep(latency / 1000)
-            writer.write((streamed if STREAM.search(body) else whole)(next(numbers), *turn(body, steps, chunks)))
+            reply = turn(body, steps, chunks) if script else errand(body)
+            writer.write((streamed if STREAM.search(body) else whole)(next(numbers), *reply))
             await writer.drain()
     except (asyncio.IncompleteReadError, ConnectionError):
         pass

@@ -113,3 +113,9 @@ def finish(process: subprocess.Popen[str], patience: float = PATIENCE) -> str:
         finally:
             process.kill()
     return f"exit {process.returncode}: {errors.strip()[-600:]}" if process.returncode else output
+
+
+def progress(sample: Sample) -> str:
+    if "error" in sample:
+        return f"FAILED {sample['error']}"
+    return f"{sample['cpu']:.3f} s of CPU" if "cpu" in sample else f"stopped after {sample['stopped']:.1f} s of CPU"

@@ -1,4 +1,4 @@
-"""The comparison with peers. Runtimes take turns within a cell, so that a change in the machine's load meets them all."""
+"""The comparison with peers. Runtimes take turns within a cell, so that a change of load meets them all."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from bench.job import Job
-from bench.rig import Rig, Sample
+from bench.rig import Rig, Sample, progress
 from bench.roster import PERSISTING, RUNTIMES, TIMED
 
 BEHIND = 1.5  # In a long cell, a peer is stopped at this multiple of the fastest peer's CPU.
@@ -67,9 +67,3 @@ def fastest(samples: dict[str, list[Sample]]) -> float:
     """The least CPU of a peer so far, or 0."""
     peers = [own for runtime, own in samples.items() if RUNTIMES[runtime].kind == "peer" and own]
     return min((median(one["cpu"] for one in own) for own in peers if "cpu" in own[-1]), default=0.0)
-
-
-def progress(sample: Sample) -> str:
-    if "error" in sample:
-        return f"FAILED {sample['error']}"
-    return f"{sample['cpu']:.3f} s of CPU" if "cpu" in sample else f"stopped after {sample['stopped']:.1f} s of CPU"

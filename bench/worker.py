@@ -31,16 +31,16 @@ def profiled(file: str) -> Iterator[None]:
     profile.dump_stats(file)
 
 
-async def laps(job: Job, run: Run) -> str | None:
+async def laps(job: Job, run: Run) -> dict[str, str] | None:
     """Makes the runs, and says what went wrong, if anything."""
     prompt, expected = None if job.resume else job.prompt, job.answer
     for lap in range(job.laps):
         runs = [run(f"s{lap * job.together + number}", prompt) for number in range(job.together)]
         for answer in await asyncio.gather(*runs, return_exceptions=True):
             if answer != expected:
-                return f"after {Tally.calls} calls: {answer!r:.300}"
+                return {"error": f"after {Tally.calls} calls: {answer!r:.300}", "answer": str(answer)[:300]}
     calls = 0 if job.resume else job.steps * job.together * job.laps
-    return None if job.traced or Tally.calls == calls else f"{Tally.calls} calls were made, not {calls}"
+    return None if job.traced or Tally.calls == calls else {"error": f"{Tally.calls} calls were made, not {calls}"}
 
 
 async def measure(module: Any, job: Job) -> dict[str, Any]:
@@ -57,10 +57,10 @@ async def measure(module: Any, job: Job) -> dict[str, Any]:
             cpu_end, wall_end = time.process_time(), time.monotonic()
         signal.setitimer(signal.ITIMER_PROF, 0)
         peak = peak_mib()
-        if not error and hasattr(module, "check"):
-            error = await module.check(job)
+        if not error and hasattr(module, "check") and (missing := await module.check(job)):
+            error = {"error": missing}
     if error:
-        return {"error": error}
+        return error
     return {
         "cpu": cpu_end - cpu,
         "wall": wall_end - wall,

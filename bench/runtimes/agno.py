@@ -7,7 +7,7 @@ from typing import Any
 from agno.agent import Agent
 from agno.models.openai import OpenAIChat
 
-from bench.job import STORE, TIMEOUT, Job, Run, lookup
+from bench.job import STORE, TIMEOUT, Job, Run, lookup, order
 
 
 def served(job: Job) -> OpenAIChat:
@@ -32,5 +32,25 @@ async def build(job: Job) -> AsyncIterator[Run]:
         else:
             events = agent.arun(prompt, session_id=session, stream=True)
         return "".join([event.content or "" async for event in events if event.event in ("RunContent", "RunError")])
+
+    yield run
+
+
+@asynccontextmanager
+async def approval(job: Job) -> AsyncIterator[Run]:
+    from agno.team import Team
+    from agno.tools import tool
+
+    tools, db = [lookup, tool(requires_confirmation=True)(order)], database()
+    clerk = Agent(id="clerk", name="clerk", model=served(job), tools=tools, db=db, telemetry=False)
+    team = Team(id="manager", model=served(job), members=[clerk], db=db, telemetry=False)
+
+    async def run(session: str, prompt: str | None) -> str:
+        if prompt:
+            return "waiting" if (await team.arun(prompt, session_id=session)).is_paused else "ended"
+        paused = await team.aget_last_run_output(session_id=session)
+        (requirement,) = paused.active_requirements
+        requirement.confirm()
+        return (await team.acontinue_run(run_id=paused.run_id, requirements=[requirement], session_id=session)).content
 
     yield run

@@ -11,7 +11,7 @@ from langchain.agents import AgentState, create_agent
 from langchain_core.messages import AIMessageChunk
 from langchain_openai import ChatOpenAI
 
-from bench.job import MAX_STEPS, STORE, Job, Run, lookup
+from bench.job import MAX_STEPS, STORE, Job, Run, lookup, order
 
 
 def served(job: Job) -> ChatOpenAI:
@@ -48,5 +48,28 @@ async def build(job: Job) -> AsyncIterator[Run]:
             config = {"recursion_limit": MAX_STEPS, "configurable": {"thread_id": session}}
             events = agent.astream(state, config, stream_mode="messages")
             return "".join([chunk.content async for chunk, _ in events if isinstance(chunk, AIMessageChunk)])
+
+        yield run
+
+
+@asynccontextmanager
+async def approval(job: Job) -> AsyncIterator[Run]:
+    from langchain.agents.middleware import HumanInTheLoopMiddleware
+    from langgraph.types import Command
+
+    inner = create_agent(served(job), [lookup, order], middleware=[HumanInTheLoopMiddleware({"order": True})])
+
+    async def clerk(task: str) -> str:
+        """Hand a task to the clerk."""
+        return (await inner.ainvoke({"messages": [{"role": "user", "content": task}]}))["messages"][-1].content
+
+    async with checkpointer() as saver:
+        manager = create_agent(served(job), [clerk], checkpointer=saver)
+
+        async def run(session: str, prompt: str | None) -> str:
+            approve = Command(resume={"decisions": [{"type": "approve"}]})
+            given = {"messages": [{"role": "user", "content": prompt}]} if prompt else approve
+            state = await manager.ainvoke(given, {"configurable": {"thread_id": session}})
+            return "waiting" if "__interrupt__" in state else state["messages"][-1].content
 
         yield run

@@ -7,7 +7,7 @@ from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPar
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from bench.job import MAX_STEPS, STORE, TIMEOUT, Job, Run, lookup
+from bench.job import MAX_STEPS, STORE, TIMEOUT, Job, Run, lookup, order
 
 LIMITS = UsageLimits(request_limit=MAX_STEPS)
 
@@ -46,3 +46,30 @@ async def build(job: Job) -> AsyncIterator[Run]:
         return "".join(text)
 
     yield run
+
+
+@asynccontextmanager
+async def approval(job: Job) -> AsyncIterator[Run]:
+    """A run ends at its question and is continued from its history, so the clerk's tool passes both along."""
+    from pydantic_ai import ApprovalRequired, DeferredToolRequests, DeferredToolResults, RunContext, Tool
+    from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+    async def advance(agent: Agent, prompt: str | None) -> str:
+        saved, earlier = STORE / f"{agent.name}.json", {}
+        if prompt is None:
+            history = ModelMessagesTypeAdapter.validate_json(saved.read_bytes())
+            approved = DeferredToolResults(approvals={call.tool_call_id: True for call in history[-1].tool_calls})
+            earlier = {"message_history": history, "deferred_tool_results": approved}
+        result = await agent.run(prompt, output_type=[str, DeferredToolRequests], **earlier)
+        saved.write_bytes(result.all_messages_json())
+        return result.output if isinstance(result.output, str) else "waiting"
+
+    async def clerk(ctx: RunContext, task: str) -> str:
+        """Hand a task to the clerk."""
+        if (answer := await advance(inner, None if ctx.tool_call_approved else task)) == "waiting":
+            raise ApprovalRequired
+        return answer
+
+    inner = Agent(served(job), name="clerk", tools=[lookup, Tool(order, requires_approval=True)])
+    manager = Agent(served(job), name="manager", tools=[clerk])
+    yield lambda session, prompt: advance(manager, prompt)
