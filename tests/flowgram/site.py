@@ -35,6 +35,8 @@ class Site:
                 return web.Response(status=302, headers={"Location": request.query["to"]})
             case "/large":
                 return web.Response(body=b"x" * 5_000_000)
+            case "/coded":
+                return web.Response(body=b"a-bc", content_type="text/plain", charset=request.query["charset"])
             case "/mirror":
                 return web.Response(text=f"{request.headers.get('Authorization')} {request.query.get('api_key')}")
         return web.json_response(seen, status=404 if request.path == "/missing" else 200, headers={"X-Site": "here"})

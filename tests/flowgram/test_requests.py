@@ -132,3 +132,30 @@ async def test_a_key_that_the_model_quotes_is_struck_out(run, wire):
     wire.responses.append(says(f"You sent {KEY}."))
     session, result = await run(asking(wire, apiKey=KEY), hosts=["127.0.0.1"])
     assert (result.output, KEY in await journal(session)) == ({"said": "You sent [redacted]."}, False)
+
+
+@pytest.mark.parametrize(("given", "sent"), [('1, "admin": true', '1, "admin": true'), ("Hi", "Hi"), ("[1]", [1])])
+async def test_a_text_outside_a_json_string_is_one_value(run, site, given, sent):
+    body = {"bodyType": "JSON", "json": text('{"n": {{start.n}}}')}
+    await run(one(http("h", "POST", site.url, body), n="string"), {"n": given}, hosts=[site.host])
+    assert json.loads(site.requests[0]["body"]) == {"n": sent}
+
+
+@pytest.mark.parametrize("id", ["..", "7/../../admin", "%2e%2E/admin"])
+async def test_a_value_cannot_lead_out_of_the_path_that_it_is_put_in(run, site, id):
+    drawn = one(http("h", "GET", site.url + "/items/{{start.id}}"), id="string")
+    _, result = await run(drawn, {"id": id}, hosts=[site.host])
+    assert ("out of the path" in result.error, site.requests) == (True, [])
+
+
+async def test_keys_go_to_a_host_that_a_value_chose_only_if_it_is_listed_by_name(run, site):
+    drawn = one(http("h", "GET", "http://{{start.host}}/", headers={"Authorization": KEY}), host="string")
+    _, refused = await run(drawn, {"host": site.host}, hosts=["*"])
+    await run(drawn, {"host": site.host}, hosts=[site.host])
+    assert ("keys are not sent" in refused.error, [sent["Authorization"] for sent in site.headers]) == (True, [KEY])
+
+
+@pytest.mark.parametrize(("charset", "read"), [("punycode", "a-bc"), ("utf-16-be", "\u612d\u6263")])
+async def test_a_response_is_read_in_its_charset_unless_only_python_has_that(run, site, charset, read):
+    _, result = await run(one(http("h", "GET", f"{site.url}/coded?charset={charset}")), hosts=[site.host])
+    assert result.output["body"] == read

@@ -12,6 +12,7 @@ from tests.channels.serving_http import Service, serving_http, token
 from tests.command import TIERLINE
 from tests.flowgram.drawing import document, end, http, llm, loop, ref, start, use
 from tierline import Agent, Budget, Hub, Policy, Rule, add_flowgram
+from tierline.channels.flowgram import tasks
 from tierline.testing import Scripted
 
 pytestmark = pytest.mark.slow
@@ -75,7 +76,8 @@ async def test_only_its_owner_finds_a_task_and_cancelling_it_withdraws_its_quest
         for request in [*asked, ("PUT", "/api/task/cancel", {"taskID": id})]:
             status, body = await service.ask(*request, by="other")
             assert (status, body["code"], (await service.ask(*request, by=None))[0]) == (404, "NOT_FOUND", 401)
-        assert (await service.post("/api/task/run", task(ORDERS), by="manager"))[0] == 403
+        status, body = await service.post("/api/task/run", task(ORDERS), by="manager")
+        assert (status, body["code"]) == (403, "FORBIDDEN")
 
         assert await service.ask("PUT", "/api/task/cancel", {"taskID": id}) == (200, {"success": True})
         await service.settled(id)
@@ -155,6 +157,30 @@ async def test_a_documents_key_is_never_stored_so_after_a_restart_its_owner_send
         assert (await service.settled(id))["output"] == {"said": "theirs None hi"}
     assert ([headers["Authorization"] for headers in site.headers], len(shop.orders)) == ([f"Bearer {KEY}"], 1)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == []
+
+
+async def test_a_waiting_task_keeps_its_own_key_whatever_is_sent_after_it(site, monkeypatch):
+    def keyed(key):
+        return document([start(), http("h", "POST", site.url, headers={"Authorization": key}), end()])
+
+    monkeypatch.setattr(tasks, "MAX_KEPT", 4)
+    async with serving([site.host], policy=Policy(ask=["http_send"])) as service:
+        id = await begin(service, keyed("the-key-for-tests"))
+        await service.post("/api/task/validate", task(keyed("the-key-for-real")))
+        for number in range(5):
+            await service.post("/api/task/validate", task(keyed(f"another-key-{number}")), by="other")
+        await service.post(f"/v1/sessions/{id}/questions/q1", {"approve": True}, by="manager")
+        await service.settled(id)
+    assert [headers["Authorization"] for headers in site.headers] == ["the-key-for-tests"]
+
+
+async def test_a_cancel_after_a_limit_leaves_the_reason_in_the_report():
+    async with serving(budget=Budget(steps=1)) as service:
+        id = await begin(service, document([start(), llm("a", "?"), llm("b", "?"), end()]))
+        await service.ask("PUT", "/api/task/cancel", {"taskID": id})
+        await service.settled(id)
+        status, _, found = await report(service, id)
+    assert (status, "step" in found["messages"]["error"][0]["message"]) == ("failed", True)
 
 
 @asynccontextmanager

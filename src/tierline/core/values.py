@@ -57,7 +57,7 @@ def overlay(raw: dict[str, Any], shown: dict[str, Any], edited: dict[str, Any]) 
 
 def well_formed(text: str) -> str:
     """Replace the lone surrogates that Python makes of undecodable file names and arguments. UTF-8 has none."""
-    return text.encode(errors="replace").decode()
+    return text if text.isascii() and type(text) is str else text.encode(errors="replace").decode()
 
 
 def as_text(value: Any) -> str:
@@ -65,10 +65,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def visible(arguments: dict[str, Any]) -> str:
+def visible(arguments: dict[str, Any], indent: int | None = None) -> str:
     """As JSON, with escapes for what a client would not show, and for the marks that would reorder what it shows."""
-    text = json.dumps(arguments, ensure_ascii=False)
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    lines = json.dumps(arguments, ensure_ascii=False, indent=indent).split("\n")
+    return "\n".join("".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line) for line in lines)
 
 
 def digest(value: object) -> str:

@@ -314,3 +314,31 @@ async def test_a_faulty_request_gets_the_error_that_the_protocol_names(shop, cap
         assert await code("SendMessage", message(), "0.3") == -32009
         assert (await service.get("/v1/sessions"))[1]["sessions"] == []
     assert "Traceback" not in caplog.text
+
+
+async def test_a_stream_that_ends_without_an_answer_leaves_no_draft_in_its_place(shop):
+    heard = asyncio.Event()
+
+    async def late(messages):
+        await heard.wait()
+        return ["It is ordered.", ORDER]
+
+    async with serving_http(buyer(shop, late)) as service, peer(service.url, streaming=True) as root:
+        await anext(events := root.stream("Top up"))
+        await until(lambda: service.hub._followers)
+        heard.set()
+        chunks = [part.text async for event in events for part in event.artifact_update.artifact.parts]
+    assert chunks == ["It", " is", " ordered.", ""]
+
+
+async def test_a_form_is_told_in_words_with_its_choices():
+    @workflow
+    async def restock(ctx: Context, goal: str) -> object:
+        size = {"type": "string", "enum": ["S", "M"], "description": "Of the box."}
+        return await ctx.ask("what", "Which?", schema={"properties": {"size": size}})
+
+    async with (
+        serving_http(Agent(Scripted(), strategy=restock, store=":memory:")) as service,
+        peer(service.url) as root,
+    ):
+        assert said(await root.say("Top up")) == "Which?\nsize (S | M) Of the box."

@@ -31,10 +31,16 @@ async def telegram():
 
 @asynccontextmanager
 async def bot(telegram, agent, users=USERS):
-    async with BotApi(TOKEN, telegram.url, PACE) as api, Hub(agent, drain=0) as hub:
+    async with Hub(agent, drain=0) as hub, bot_on(hub, telegram, users):
+        yield hub
+
+
+@asynccontextmanager
+async def bot_on(hub, telegram, users):
+    async with BotApi(TOKEN, telegram.url, PACE) as api:
         running = asyncio.create_task(Bot(hub, api, users).run())
         try:
-            yield hub
+            yield
             await settled(telegram)
         finally:
             running.cancel()
@@ -414,3 +420,21 @@ async def test_a_wrong_token_and_a_second_poller_stop_the_bot_with_the_reason(te
     async with BotApi(TOKEN, telegram.url, PACE) as api, Hub(echo()) as hub:
         with pytest.raises(UsageError, match="Another program, or a webhook"):
             await Bot(hub, api, USERS).run()
+
+
+async def test_the_inbox_has_what_a_person_may_see_of_other_channels_and_is_never_shown_in_a_group(telegram):
+    agent = Agent(Scripted(call("ask_user", question="Which?"), lambda messages: messages[-1].text), tools=[AskUser()])
+    async with bot(telegram, agent) as hub:
+        await hub.send(USERS[CLERK], "elsewhere", "Go")
+        _ = [event async for event in hub.follow(ROOT, "elsewhere")]
+        for user, chat in ((MANAGER, None), (CLERK, GROUP), (CLERK, None)):
+            telegram.say(user, "/inbox", chat)
+        card = await telegram.shows(CLERK, "in the session elsewhere of clerk:\n\nWhich?")
+        telegram.say(CLERK, "The blue one", reply_to_message=card)
+        await telegram.shows(CLERK, "Your answer was taken.")
+        _ = [event async for event in hub.follow(ROOT, "elsewhere")]
+        assert (await hub.result(ROOT, "elsewhere")).output == "The blue one"
+        assert "no longer open" in await telegram.toast(telegram.press(CLERK, card, "Decline"))
+
+    assert telegram.texts(MANAGER) == ["No question waits for you."]
+    assert telegram.texts(GROUP) == ["Everyone here would read your inbox. Ask for it in a private chat."]

@@ -4,8 +4,10 @@ Requests share nothing, and a header goes only to the origin that it was written
 """
 
 import asyncio
+import codecs
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -24,6 +26,8 @@ _DEFAULTS = {"user-agent": "tierline", "accept-encoding": "gzip, deflate"}
 _NAME, _VALUE = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+"), re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
 # These say which site a request is for, and where it ends.
 _FRAMING = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect")
+# Python has these codecs too. The first two take quadratic time, and the others make text that is not Unicode.
+_NO_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
 
 
 class Outgoing(NamedTuple):
@@ -145,7 +149,7 @@ def _lowered(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _text(content: bytearray, charset: str | None) -> str:
-    try:
-        return content.decode(charset or "utf-8", "replace").removeprefix("\ufeff")
-    except (LookupError, ValueError):
-        return content.decode("utf-8-sig", "replace")
+    with suppress(LookupError, ValueError):
+        if charset and codecs.lookup(charset).name not in _NO_CHARSETS:
+            return content.decode(charset, "replace").removeprefix("\ufeff")
+    return content.decode("utf-8-sig", "replace")

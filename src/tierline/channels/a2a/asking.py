@@ -8,9 +8,9 @@ from a2a.types import Message, Part
 
 from tierline.capabilities.a2a.parts import QUESTIONS, data_of, data_part, text_of
 from tierline.channels.a2a.tasks import Work
+from tierline.channels.hub.wording import form_lines
 from tierline.core.errors import UsageError
 from tierline.core.events import QuestionAsked
-from tierline.core.forms import fields
 from tierline.core.values import visible
 
 _YES, _NO = ("yes", "y", "approve", "approved"), ("no", "n", "deny", "denied")
@@ -31,16 +31,17 @@ class Answer(msgspec.Struct, forbid_unknown_fields=True):
 def ask(work: Work, problem: str | None) -> list[Part]:
     """The first question in words, and all of them as data. `problem` is why the last reply was not taken."""
     first, *others = work.questions.values()
-    how = "Reply yes or no." if first.kind == "approval" else None
-    if first.kind == "input" and len(form := fields(first.schema)) > 1:
-        how = f"Reply with a JSON object of: {', '.join(form)}."
+    form = form_lines(first.schema)
+    how = (
+        ["Reply yes or no."] if first.kind == "approval" else ["Reply with a JSON object of:"] * (len(form) > 1) + form
+    )
     more = f"This is the first of {len(others) + 1} questions." if others else None
     listed = [
         {name: value for name, value in question.to_dict().items() if name in _SHOWN} | {"text": _words(question)}
         for question in (first, *others)
     ]
     listed[0] |= {"problem": problem} if problem else {}
-    text = "\n".join(filter(None, [problem, _words(first), more, how]))
+    text = "\n".join(filter(None, [problem, _words(first), more, *how]))
     return [Part(text=text), data_part({"questions": listed}, QUESTIONS)]
 
 

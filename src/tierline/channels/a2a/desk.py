@@ -1,8 +1,7 @@
 """One caller's commands to one agent. Each goes through the hub, which alone decides what the caller may reach."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -13,13 +12,14 @@ from tierline.capabilities.a2a.parts import text_of
 from tierline.channels.a2a import asking
 from tierline.channels.a2a.showing import Update, Updates
 from tierline.channels.a2a.tasks import Context, Work
-from tierline.channels.http.streaming import RECHECK_SECONDS
 from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.channels.hub.rechecking import Still, rechecked
 from tierline.channels.hub.steering import scoped
 from tierline.core.errors import UsageError
 from tierline.core.values import digest
 from tierline.foundation.attachments import attach
 
+STOP_SECONDS = 10.0  # That a cancel waits for the task's tools to stop.
 MAX_LISTED = 200  # Sessions that a list of tasks is drawn from. Each one's journal is read.
 
 
@@ -67,24 +67,21 @@ class Desk:
             raise errors.TaskNotCancelableError(f"The task has already ended as {work.phase}.")
         await self.hub.cancel(self.caller, work.session)
         place = await self.find(id)
-        if not place.work.over:  # Its tools get a moment to stop.
+        if not place.work.over:
             with suppress(TimeoutError):
-                async with asyncio.timeout(RECHECK_SECONDS), aclosing(self.follow(place, _always)) as updates:
+                async with asyncio.timeout(STOP_SECONDS), aclosing(self.follow(place)) as updates:
                     async for _ in updates:
                         pass
         return place.work
 
-    async def follow(self, place: Place, still: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Update, None]:
-        """Keep `place` up to date until its task next comes to rest, the hub closes or the reader is not `still`."""
-        context, work, checked = place.context, place.work, time.monotonic()
+    async def follow(self, place: Place, still: Still | None = None) -> AsyncGenerator[Update, None]:
+        """Keep `place` up to date until its task next comes to rest, or the hub closes."""
+        context, work = place.context, place.work
         updates = Updates(work)
         after = context.streaming - 1 if context.streaming else context.seq  # Only then is its text given in full.
-        async with aclosing(self.hub.batches(self.caller, work.session, after, "end")) as batches:
+        every = self.hub.batches(self.caller, work.session, after, "end")
+        async with aclosing(rechecked(every, still) if still else every) as batches:
             async for batch in batches:
-                if time.monotonic() - checked > RECHECK_SECONDS:
-                    if not await still():
-                        return
-                    checked = time.monotonic()
                 for event in batch:
                     if 0 < event.seq <= context.seq:
                         continue
@@ -140,7 +137,3 @@ class Desk:
         if (await self.hub.summary(self.caller, session)).agent != self.agent:
             raise NotFoundError(f"The context {session} belongs to another agent.")
         return Context(session, await self.hub.events(self.caller, session))
-
-
-async def _always() -> bool:
-    return True

@@ -3,7 +3,7 @@
 import logging
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC
 from typing import NoReturn
 
@@ -65,8 +65,9 @@ class _Handler(RequestHandler):
         with _translated():
             place = await self._take(params)
             if not (place.work.at_rest or params.configuration.return_immediately):
-                async for _ in self._desk.follow(place, self._awaited):
-                    pass
+                with suppress(ForbiddenError):  # An error here would say that the message was not taken.
+                    async for _ in self._desk.follow(place, self._awaited):
+                        pass
             return apply_history_length(showing.task(place.work, place.problem), params.configuration)
 
     async def on_message_send_stream(self, params: types.SendMessageRequest, context: ServerCallContext) -> Stream:

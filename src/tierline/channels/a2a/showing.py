@@ -1,4 +1,4 @@
-"""A task as A2A has it. What is streamed is a draft of one artifact, which the recorded answer replaces at the end."""
+"""A task as A2A has it. What is streamed is a draft of one artifact, and only a recorded answer outlasts it."""
 
 from collections.abc import Iterator
 
@@ -31,17 +31,19 @@ class Updates:
 
     def __init__(self, work: Work) -> None:
         self._work, self._phase = work, work.phase
-        self._drafting: str | None = None  # The request whose text the artifact holds.
+        self._drafted = False  # Whether the client's artifact holds a draft,
+        self._growing = False  # and whether that is of the attempt under way.
 
     def of(self, event: e.Event) -> Iterator[Update]:
-        work = self._work
+        work, main = self._work, event.path.count("/") == 1  # A subagent's text is not the answer.
         match event:
-            case e.TextDelta() if event.path.count("/") == 1:  # A subagent's text is not the answer.
-                yield self._artifact(_draft(event.text), append=self._drafting == event.path)
-                self._drafting = event.path
-            case e.TextReset() if event.path == self._drafting:
-                self._drafting = None
-                yield self._artifact(_draft(""))
+            case e.ModelStarted() if main:
+                self._growing = False
+            case e.TextDelta() if main:
+                yield self._artifact(_draft(event.text), append=self._growing)
+                self._drafted = self._growing = True
+            case e.TextReset() if main:
+                yield from self._retract()
             case e.ToolStarted():
                 note = _message(work, [types.Part(text=f"Calling {event.tool}.")], event.seq)
                 yield self._update(types.TaskStatus(state=state(work), message=note, timestamp=event.at))
@@ -49,7 +51,14 @@ class Updates:
             self._phase = work.phase
             if work.phase == "completed":
                 yield self._artifact(_answer(work), last=True)
+            elif work.at_rest:
+                yield from self._retract()
             yield self._update(_status(work))
+
+    def _retract(self) -> Iterator[Update]:
+        if self._drafted:
+            self._drafted = self._growing = False
+            yield self._artifact(_draft(""))
 
     def _artifact(self, artifact: types.Artifact, *, append: bool = False, last: bool = False) -> Update:
         return types.TaskArtifactUpdateEvent(

@@ -16,7 +16,9 @@ from tierline.core.results import Question
 
 log = logging.getLogger("tierline.warnings")
 MAX_STRANGERS = 100  # That are named in the log.
-HELP = "Say what you want done.\n/new starts a new conversation.\n/cancel stops the work."
+MAX_INBOX = 10  # Questions that /inbox shows at once.
+HELP = "Say what you want done.\n/new starts a new conversation.\n/cancel stops the work.\n/inbox shows open questions."
+TAKEN = "Your answer was taken."  # A question from /inbox has no other way to show that.
 _COMMAND = re.compile(r"/(\w+)(?:@(\w+))?(?:\s+|$)")
 
 
@@ -91,6 +93,8 @@ class Bot:
             case "cancel":
                 if not await conversation.cancel():
                     conversation.notice("There is nothing to cancel.")
+            case "inbox":
+                await self._show_inbox(conversation)
             case "new":
                 await conversation.leave()
                 conversation.notice("This is a new conversation.")
@@ -99,17 +103,30 @@ class Bot:
             case _:
                 await self._take(conversation, said, said.text)
 
+    async def _show_inbox(self, conversation: Conversation) -> None:
+        if conversation.seat.chat != conversation.seat.user:
+            raise UsageError("Everyone here would read your inbox. Ask for it in a private chat.")
+        waiting = await self._hub.inbox(conversation.caller)
+        for session, question in waiting[:MAX_INBOX]:
+            conversation.notice(cards.inbox_card(session, question).pages)
+        if (more := len(waiting) - MAX_INBOX) > 0:
+            conversation.notice(f"And {more:,} more. Answer these, and send /inbox again.")
+        elif not waiting:
+            conversation.notice("No question waits for you.")
+
     async def _take(self, conversation: Conversation, said: Said, text: str) -> None:
         """Text answers the request for input that it replies to, or the only one that its writer has been shown."""
         result = await conversation.result()
         questions = result.questions if result else []
-        asked = await self._find(said.place.chat, said.about[0]) if said.about else None
+        asked = await self._find(conversation.caller, said.place.chat, said.about[0]) if said.about else None
         if not (said.about or said.forwarded) and len(questions) == 1 and conversation.was_shown(questions[0], said.id):
-            asked = conversation, questions[0], {}
+            asked = conversation.session, questions[0], {}
         if asked and asked[1].kind == "input":
             conversation.mark.heard = said.id  # An answer has no key. Delivered again, it would pass for a message.
             await conversation.keep()
-            await self._hub.answer(conversation.caller, asked[0].session, asked[1].id, value=text)
+            await self._hub.answer(conversation.caller, asked[0], asked[1].id, value=text)
+            if asked[0] != conversation.session:
+                conversation.notice(TAKEN)
             return
         await conversation.send(text, said.id, result)
         if questions:
@@ -117,21 +134,24 @@ class Bot:
 
     async def _press(self, pressed: Pressed, caller: Caller) -> None:
         try:
-            if not (found := await self._find(pressed.chat, pressed.data)):
+            if not (found := await self._find(caller, pressed.chat, pressed.data)):
                 raise UsageError("This question is no longer open.")
-            conversation, question, answer = found
-            await self._hub.answer(caller, conversation.session, question.id, **answer)
+            session, question, answer = found
+            await self._hub.answer(caller, session, question.id, **answer)
         except UsageError as error:
             await self._api.acknowledge(pressed, str(error))
         else:
-            await self._api.acknowledge(pressed)
+            await self._api.acknowledge(pressed, TAKEN * pressed.data.startswith(cards.INBOX))
 
-    async def _find(self, chat: int, data: str) -> tuple[Conversation, Question, dict[str, Any]] | None:
-        """A client can send any data. It counts only if an open question of this chat has a button with just that."""
+    async def _find(self, caller: Caller, chat: int, data: str) -> tuple[str, Question, dict[str, Any]] | None:
+        """A client can send any data. It counts only if an open question of this chat or inbox has a button with it."""
+        for session, question in await self._hub.inbox(caller) if data.startswith(cards.INBOX) else ():
+            if answer := cards.inbox_card(session, question).answers.get(data):
+                return session.session, question, answer
         for conversation in self._conversations.values():
             if (conversation.seat.chat, str(conversation.mark.number)) == (chat, cards.session_number(data)):
                 result = await conversation.result()
                 for question in result.questions if result else ():
                     if answer := cards.card(question, conversation.mark.number).answers.get(data):
-                        return conversation, question, answer
+                        return conversation.session, question, answer
         return None

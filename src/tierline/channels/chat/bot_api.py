@@ -128,9 +128,9 @@ class BotApi:
         with suppress(errors.TelegramError):
             await self._bot.send_chat_action(place.chat, "typing", message_thread_id=place.topic)
 
-    async def acknowledge(self, pressed: Pressed, problem: str = "") -> None:
-        """Stop the button's spinner, and show the problem to whoever pressed it."""
-        text = problem.encode("utf-16-le", "replace")[: 2 * MAX_TOAST].decode("utf-16-le", "ignore")
+    async def acknowledge(self, pressed: Pressed, note: str = "") -> None:
+        """Stop the button's spinner, and show the note to whoever pressed it."""
+        text = note.encode("utf-16-le", "replace")[: 2 * MAX_TOAST].decode("utf-16-le", "ignore")
         with suppress(errors.TelegramError):  # A press that waited for a restart is too old for this.
             await self._bot.answer_callback_query(pressed.id, text or None, show_alert=bool(text))
 

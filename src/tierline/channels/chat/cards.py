@@ -1,17 +1,19 @@
 """A question as messages with buttons. There is no button to approve what the messages do not show whole."""
 
-import json
 from typing import Any, NamedTuple
 
 from tierline.channels.chat.pages import MAX_UNITS, Button, Page, cut
 from tierline.channels.cli.screen import brief, safe
+from tierline.channels.hub.wording import form_lines
 from tierline.core.events import QuestionAnswered, QuestionAsked
 from tierline.core.forms import choices, fields
 from tierline.core.results import Question
-from tierline.core.values import as_text, digest
+from tierline.core.store import Summary
+from tierline.core.values import as_text, digest, visible
 
 MAX_PAGES = 8
 MAX_OPTIONS = 20
+INBOX = "i"  # Begins the data of the buttons that /inbox shows.
 LABEL = 40  # Characters that a button has room for.
 _ROOM = 700  # Units of the last page that are kept for what became of the question.
 Asked = Question | QuestionAsked
@@ -22,9 +24,9 @@ class Card(NamedTuple):
     answers: dict[str, dict[str, Any]]  # By a button's data, the arguments for `Hub.answer`.
 
 
-def card(question: Asked, number: int) -> Card:
+def card(question: Asked, number: int | str, heading: str = "") -> Card:
     """A button's data names the session's `number` and all of the question, so it fits no other, and keeps no state."""
-    pieces, whole = cut(_text(question), MAX_PAGES, MAX_UNITS - _ROOM)
+    pieces, whole = cut(heading + _text(question), MAX_PAGES, MAX_UNITS - _ROOM)
     offers: list[tuple[str, dict[str, Any]]]
     if question.kind == "input":
         offers = [(_label(at, value), {"value": value}) for at, value in enumerate(_likely(question) if whole else ())]
@@ -39,6 +41,12 @@ def card(question: Asked, number: int) -> Card:
     buttons = tuple(Button(label, f"{number}:{question.id}:{seal}:{at}") for at, (label, _) in enumerate(offers))
     answers = {button.data: answer for button, (_, answer) in zip(buttons, offers, strict=True)}
     return Card((*map(Page, texts[:-1]), Page(texts[-1], buttons)), answers)
+
+
+def inbox_card(session: Summary, question: Question) -> Card:
+    """For a question of any session, which need not be a chat's."""
+    heading = safe(f"From {session.agent}, in the session {session.session} of {session.owner}:")
+    return card(question, INBOX + digest(session.session)[:20], f"{heading}\n\n")
 
 
 def closed(pages: tuple[Page, ...], question: QuestionAsked, answer: QuestionAnswered) -> tuple[Page, ...]:
@@ -59,24 +67,14 @@ def session_number(data: str) -> str:
 
 def _text(question: Asked) -> str:
     if question.kind == "approval":
-        parts = [f"Approve {_visible(question.tool)}?", safe(question.prompt)]
+        parts = [safe(f"Approve {question.tool}?"), safe(question.prompt)]
         if question.arguments or question.cause != "tool":
-            lines = json.dumps(question.arguments, ensure_ascii=False, indent=2).split("\n")
-            parts.append("\n".join(["Arguments:", *map(_visible, lines)]))
+            parts.append(f"Arguments:\n{visible(question.arguments, indent=2)}")
         return "\n\n".join(parts)
-    form = fields(question.schema)
-    lines = [
-        f"{name} ({' | '.join(map(str, choices(field))) or field.get('type')}) {field.get('description', '')}".strip()
-        for name, field in form.items()
-    ]
-    lines += [f"{at + 1}. {as_text(value)}" for at, value in enumerate(_likely(question)) if not _fits(value)]
+    form = form_lines(question.schema)
+    lines = form + [f"{at + 1}. {as_text(value)}" for at, value in enumerate(_likely(question)) if not _fits(value)]
     how = "Reply to this message" + (" with a JSON object." if len(form) > 1 else " to answer.")
     return safe("\n\n".join(filter(None, [question.prompt, "\n".join(lines), how])))
-
-
-def _visible(line: str) -> str:
-    """With JSON's escape in the place of each character that cannot be seen, or that reorders others."""
-    return line if line.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)
 
 
 def _likely(question: Asked) -> list[Any]:

@@ -8,9 +8,9 @@ from tierline.channels.chat import cards
 from tierline.channels.chat.board import Board
 from tierline.channels.chat.bookmarks import Bookmark, Bookmarks, Seat
 from tierline.channels.chat.bot_api import BotApi, Place
+from tierline.channels.chat.pages import Page
 from tierline.channels.chat.posts import Post, Posts
-from tierline.channels.hub import Caller, Hub
-from tierline.channels.hub.callers import NotFoundError
+from tierline.channels.hub import Caller, Hub, NotFoundError
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.results import Question, Result
 
@@ -78,9 +78,9 @@ class Conversation:
         ids = self.mark.messages.get(question.id, [])
         return len(ids) == len(cards.card(question, self.mark.number).pages) and ids[-1] < before
 
-    def notice(self, text: str) -> None:
+    def notice(self, content: str | tuple[Page, ...]) -> None:
         if len(self._notices) < MAX_NOTICES:
-            self._notices.setdefault(f"notice {self.mark.heard} {len(self._notices)}", Post(text, final=True))
+            self._notices.setdefault(f"notice {self.mark.heard} {len(self._notices)}", Post(content, final=True))
             self._changed.set()
 
     async def keep(self) -> None:

@@ -1,5 +1,6 @@
 """A task is a session whose goal holds its document and inputs. The document's keys stay behind, in memory."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +15,7 @@ from tierline.core.errors import UsageError
 from tierline.core.values import as_text, digest, storable
 from tierline.foundation.threads import in_thread
 from tierline.orchestration.drive import Job
-from tierline.orchestration.flowgram.document import parse, read_document
+from tierline.orchestration.flowgram.document import Document, parse, read_document
 from tierline.orchestration.flowgram.node import Keys
 from tierline.orchestration.flowgram.walk import Walk
 from tierline.orchestration.scope import Scope
@@ -44,7 +45,7 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
 class Goal(msgspec.Struct):
     inputs: dict[str, Any]
     schema: dict[str, Any]
-    keys: str = ""  # What they are remembered under. It is made from the document without them.
+    keys: str = ""  # What they are remembered under. See `_label`.
 
 
 class Desk:
@@ -56,14 +57,15 @@ class Desk:
         """The goal for a task, or else `DocumentError`."""
         caller.require("user", "send a document")
         document = await in_thread(lambda: read_document(parse(schema), self._hosts))
-        goal = Goal(storable(inputs, "The inputs"), document.source, digest(document.source) if document.keys else "")
+        goal = Goal(storable(inputs, "The inputs"), document.source, _label(document))
         if len(as_text(document.keys)) > MAX_KEY_BYTES:
             raise UsageError(f"The document's keys have more than {MAX_KEY_BYTES:,} characters. Use fewer.")
         if document.keys:
             self._keys.pop((caller.name, goal.keys), None)
             self._keys[caller.name, goal.keys] = document.keys
             if len(self._keys) > MAX_KEPT:
-                del self._keys[next(iter(self._keys))]
+                ((most, _),) = Counter(name for name, _ in self._keys).most_common(1)  # Nobody pushes another's out.
+                del self._keys[next(place for place in self._keys if place[0] == most)]
         await in_thread(lambda: document.checked(goal.inputs))
         return as_text(goal)
 
@@ -81,6 +83,11 @@ class Desk:
 @dataclass(frozen=True)
 class Tasks(Served):
     desk: Desk = field(kw_only=True)
+
+
+def _label(document: Document) -> str:
+    """Sixteen bits tell a test key from a live one in the same document, and are too few to give either away."""
+    return f"{digest(document.source)}-{digest(document.keys)[:4]}" if document.keys else ""
 
 
 def read_goal(text: str) -> Goal | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
+from http import HTTPStatus
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from tierline.channels.flowgram.report import outputs_of, report_of
 from tierline.channels.flowgram.tasks import AGENT, Tasks
 from tierline.channels.http.given import TheCaller, TheHub, TheKey
 from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.core.errors import TierlineError
 from tierline.core.results import Result
 from tierline.foundation.threads import in_thread
 from tierline.orchestration.flowgram.document import DocumentError
@@ -72,7 +74,7 @@ async def task_result(hub: TheHub, caller: TheCaller, id: TaskId) -> Response:
 
 async def cancel_task(hub: TheHub, caller: TheCaller, body: Task) -> dict[str, bool]:
     """Stop the task, unless it has ended, and withdraw its questions."""
-    if (await _result(hub, caller, body.id)).status != "failed":  # Its report would no longer say why.
+    if (await _result(hub, caller, body.id)).status not in ("failed", "limit"):  # Its report would no longer say why.
         await hub.cancel(caller, body.id)
     return {"success": True}
 
@@ -101,8 +103,8 @@ class _Route(APIRoute):
             """The editor tells a refusal by its `code`, and does not look at the status."""
             try:
                 return await handle(request)
-            except (NotFoundError, DocumentError) as error:
-                status, code = (404, "NOT_FOUND") if isinstance(error, NotFoundError) else (400, "BAD_REQUEST")
-                return _json({"error": str(error), "message": str(error), "code": code}, status)
+            except TierlineError as error:
+                status = HTTPStatus((await request.app.exception_handlers[TierlineError](request, error)).status_code)
+                return _json({"error": str(error), "message": str(error), "code": status.name}, status)
 
         return with_codes

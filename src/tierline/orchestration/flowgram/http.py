@@ -65,17 +65,24 @@ class Http(Node):
             "body": _body(draft, self._kind),
         }
         self.require("url")
+        self._host_is_written = True
         match self.values["url"]:
             case Constant(url):
                 self._check(str(url))
             case Template([str(start), *_]) if origin := _ORIGIN.match(start):
                 self._check(origin[0])
+            case _:
+                self._host_is_written = False
 
     async def act(self, ctx: Scope, inputs: Json, keys: Keys) -> Json:
         from tierline.capabilities.web.download import checked_url  # aiohttp is slow to import.
 
         params = {name: text for name, text in _texts(inputs["params"]).items() if text}
         url, headers = checked_url(written(inputs.get("url"))).update_query(params), _texts(inputs["headers"])
+        if keys and not (self._host_is_written or self._hosts.names(url)):
+            raise ToolError(
+                f"A value chose the host {url.host}, so its keys are not sent there. Have it listed by name."
+            )
         if self._kind in _MEDIA_TYPES and "content-type" not in map(str.lower, headers):
             headers["Content-Type"] = _MEDIA_TYPES[self._kind]
         arguments: Json = {"method": self._method, "url": str(url)} | ({"headers": headers} if headers else {})

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 
-from tierline.core.errors import UsageError
+from tierline.core.errors import ToolError, UsageError
 from tierline.core.values import as_text
 from tierline.orchestration.flowgram.schemas import Schema
 
@@ -114,8 +115,23 @@ def _rendered(template: Template, find: Lookup) -> Iterator[str]:
             in_string ^= _QUOTE.findall(part).count('"') % 2 == 1
             yield part
         elif template.setting == "json":
-            yield msgspec.json.encode(written(find(part))).decode()[1:-1] if in_string else as_text(find(part))
+            yield msgspec.json.encode(written(find(part))).decode()[1:-1] if in_string else _json(find(part))
         elif template.setting == "url" and number:  # What comes first is the address itself.
-            yield quote(written(find(part)), safe="%" if in_query else "%/:")
+            yield quote(written(find(part)), safe="%") if in_query else _in_path(written(find(part)), part)
         else:
             yield written(find(part))
+
+
+def _json(value: Any) -> str:
+    """A text that is JSON already, as a model may write it, goes in as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            msgspec.json.decode(value, type=msgspec.Raw)
+            return value
+    return msgspec.json.encode(value).decode()
+
+
+def _in_path(text: str, ref: Ref) -> str:
+    if ".." in unquote(text).split("/"):
+        raise ToolError(f'{ref} has a ".." that would lead out of the path in its url. Give it another value.')
+    return quote(text, safe="%/:")

@@ -1,7 +1,6 @@
 """One request and its stream. Sent twice, a request changes nothing more, and only follows the session again."""
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
@@ -10,8 +9,8 @@ from ag_ui.encoder import EventEncoder
 
 from tierline.channels.http.agui import interrupts, reading
 from tierline.channels.http.agui.transcript import INPUT, Transcript, warning
-from tierline.channels.http.streaming import RECHECK_SECONDS
 from tierline.channels.hub import Caller, ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.channels.hub.rechecking import Still, rechecked
 from tierline.channels.hub.steering import scoped
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event, QuestionAnswered
@@ -48,23 +47,18 @@ class Exchange:
         await exchange._take(agent, journal, result)
         return exchange
 
-    async def frames(self, still: Callable[[], Awaitable[bool]]) -> AsyncGenerator[bytes, None]:
-        """`still` says whether the caller's token is still good."""
+    async def frames(self, still: Still) -> AsyncGenerator[bytes, None]:
         transcript = self._transcript
         yield _encode([*transcript.begin(self._sent), *map(warning, self._warnings)])
         if self._refusal:
             yield _encode([self._refusal])
             return
-        result, checked = Result(self._session, "new"), time.monotonic()
+        result = Result(self._session, "new")
         try:
             while transcript.seq or self._sent:
-                seq = transcript.seq
-                async with aclosing(self._hub.batches(self._caller, self._session, seq, "pause")) as batches:
+                batches = rechecked(self._hub.batches(self._caller, self._session, transcript.seq, "pause"), still)
+                async with aclosing(batches):
                     async for batch in batches:
-                        if time.monotonic() - checked > RECHECK_SECONDS:
-                            if not await still():
-                                raise ForbiddenError("The token is no longer valid. The run goes on without you.")
-                            checked = time.monotonic()
                         yield _encode(told for event in batch for told in transcript.follow(event)) or b":\n\n"
                 result = await self._hub.result(self._caller, self._session)
                 # Another channel may have stirred the session since, and the ending must be that of what was told.

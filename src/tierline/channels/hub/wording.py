@@ -1,0 +1,14 @@
+"""A form in words, for the channels that can only show text. Nobody has to guess a field or a choice."""
+
+from typing import Any
+
+from tierline.core.forms import choices, fields
+
+
+def form_lines(schema: dict[str, Any] | None) -> list[str]:
+    """A line for each field, with its choices or type, and its description."""
+    return [f"{name} ({_kind(field)}) {field.get('description', '')}".strip() for name, field in fields(schema).items()]
+
+
+def _kind(field: dict[str, Any]) -> str:
+    return " | ".join(map(str, choices(field))) or str(field.get("type", "any"))
