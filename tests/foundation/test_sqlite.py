@@ -8,7 +8,10 @@ from contextlib import closing
 import pytest
 
 from tierline import Agent, Budget, SessionBusyError, TierlineError, tool
+from tierline.core.errors import StoreError
+from tierline.core.records import Record
 from tierline.foundation.stores import open_store, sqlite_file
+from tierline.foundation.stores.sqlite import CROWD, SqliteStore
 from tierline.testing import Scripted, call
 
 
@@ -130,3 +133,41 @@ async def test_the_store_grows_in_step_with_the_run(tmp_path):
             )
     assert sizes[0] < 350_000
     assert sizes[1] < 4 * sizes[0]
+
+
+async def crowded(store):
+    """Leases of so many sessions that their appends share commits."""
+    return [await store.acquire(f"s{number}", lambda: None) for number in range(CROWD + 2)]
+
+
+def first(seq=1):
+    return Record(seq, "value.recorded", 1, 0, "", "runtime", b"{}", bytes(16), bytes(32))
+
+
+async def test_in_a_shared_commit_an_append_that_is_refused_takes_no_other_with_it(tmp_path):
+    store = SqliteStore.at(tmp_path / "runs.db")
+    leases = await crowded(store)
+    await store.append(leases[1], [first()])
+    await store.acquire("s0", lambda: None, force=True)
+
+    ends = await asyncio.gather(*(store.append(lease, [first()]) for lease in leases), return_exceptions=True)
+
+    assert [type(end) for end in ends[:2]] == [StoreError] * 2
+    assert ("taken over" in str(ends[0]), set(ends[2:])) == (True, {None})
+    assert [len(await store.read(lease.session)) for lease in leases] == [0] + [1] * (CROWD + 1)
+
+
+@pytest.mark.parametrize("rounds", [1, 2], ids=["before the commit", "after it"])
+async def test_an_append_that_was_cancelled_in_a_shared_commit_can_be_sent_again(tmp_path, rounds):
+    store = SqliteStore.at(tmp_path / "runs.db")
+    lease, *_ = await crowded(store)
+    appending = asyncio.create_task(store.append(lease, [first()]))
+    for _ in range(rounds):
+        await asyncio.sleep(0)
+    appending.cancel()
+    await asyncio.wait([appending])
+    assert (appending.cancelled(), len(await store.read("s0"))) == (True, rounds - 1)
+
+    await store.append(lease, [first(), first(2)])
+
+    assert [record.seq for record in await store.read("s0")] == [1, 2]

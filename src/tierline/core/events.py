@@ -17,7 +17,7 @@ RUNTIME = "runtime"  # The actor of whatever no person asked for.
 Compaction = Literal["plugin", "shrink", "summary", "list", "window"]
 
 
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):  # No event is part of a cycle.
     """The envelope, which the journal fills in. A live event is never stored and has `seq` 0."""
 
     type: ClassVar[str]

@@ -46,7 +46,7 @@ class Attachment(Struct, frozen=True):
     name: str
 
 
-class ToolCall(Struct, frozen=True, omit_defaults=True):
+class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):
     """A call as it was asked for. `id` is the provider's and goes back to it; the runtime keys calls by path."""
 
     name: str

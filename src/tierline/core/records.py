@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from tierline.core.errors import StoreError
 from tierline.core.events import EPOCH, STORED, Event, SessionErased, SessionForked
@@ -50,7 +51,7 @@ def seal(event: Event, payload: bytes, previous: bytes) -> Record:
     """Chain an event, whose envelope is filled in, to the hash of the one before it."""
     envelope = (event.seq, event.type, event.version, (event.at - EPOCH) // MICROSECOND, event.path, event.actor)
     salt = os.urandom(_SALT)
-    return Record(*envelope, payload, salt, _hash(previous, envelope, payload, salt))
+    return tuple.__new__(Record, (*envelope, payload, salt, _hash(previous, envelope, payload, salt)))
 
 
 def first_flaw(records: Sequence[Record]) -> Flaw | None:
@@ -121,10 +122,10 @@ def copied(records: Sequence[Record]) -> int:
 
 
 def unseal(record: Record) -> Event:
-    if record.payload is None:
-        raise StoreError(f"The content of event {record.seq} was erased, so this session cannot go on.")
-    event = decode(record.type, record.version, record.payload)
-    return stamp(event, record.seq, record.time, record.path, record.actor)
+    seq, type, version, at, path, actor, payload, _, _ = record
+    if payload is None:
+        raise StoreError(f"The content of event {seq} was erased, so this session cannot go on.")
+    return replace(decode(type, version, payload), seq=seq, at=EPOCH + timedelta(0, 0, at), path=path, actor=actor)
 
 
 def decode(type: str, version: int, payload: bytes) -> Event:
@@ -138,7 +139,7 @@ def decode(type: str, version: int, payload: bytes) -> Event:
 
 
 def stamp(event: Event, seq: int, at: datetime, path: str, actor: str) -> Event:
-    return msgspec.structs.replace(event, seq=seq, at=at, path=path, actor=actor)
+    return replace(event, seq=seq, at=at, path=path, actor=actor)
 
 
 def _refuse_erased(records: Sequence[Record]) -> None:

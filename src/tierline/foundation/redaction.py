@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
@@ -24,6 +25,7 @@ _SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^co
 _kept: set[str] = set()
 
 
+@lru_cache(4096)
 def names_secret(name: str, *, ambient: bool = False) -> bool:
     """Whether a header, flag or variable of this name holds a secret.
 
@@ -59,7 +61,7 @@ class Redactor:
 
     def finds(self, json: bytes) -> bool:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
-        return bool(self._patterns) or any(spelling in json for spelling in self._secrets.values())
+        return bool(self._patterns) or any(map(json.__contains__, self._secrets.values()))
 
     def clean(self, value: Any, *, patterns: bool = True) -> Any:
         """An event, or a part of one, with no secret in it and no text that UTF-8 cannot hold."""

@@ -1,37 +1,48 @@
 """Events on their way to one reader. Writing never blocks, and the run can wait for the reader to catch up."""
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncGenerator
 
 from tierline.core.events import Event
 
 
 class Feed:
     def __init__(self) -> None:
-        self._events: deque[Event] = deque()
-        self._arrived = asyncio.Event()
+        self.behind = False  # Whether the reader has yet to deal with some event.
+        self._events: list[Event] = []
         self._closed = False
-        self.drained = asyncio.Event()  # Set while the reader has dealt with every event.
-        self.drained.set()
+        self._reader: asyncio.Future[None] | None = None
+        self._writers: list[asyncio.Future[None]] = []
 
     def push(self, event: Event) -> None:
         if not self._closed:
             self._events.append(event)
-            self.drained.clear()
-            self._arrived.set()
+            if not self.behind:
+                self.behind = True
+                _wake(self._reader)
 
     def close(self) -> None:
-        """The reader gets what is here, and then its loop ends."""
+        """The reader gets what is here, and then nothing."""
         self._closed = True
-        self._arrived.set()
+        _wake(self._reader)
 
-    async def read(self) -> AsyncGenerator[Event, None]:
-        while True:
-            while self._events:
-                yield self._events.popleft()
-            self.drained.set()
-            if self._closed:
-                return
-            self._arrived.clear()
-            await self._arrived.wait()
+    async def take(self) -> list[Event]:
+        """The next events, or none once it is closed. To ask is to have dealt with the last."""
+        if not self._events:
+            self.behind = False
+            while self._writers:
+                _wake(self._writers.pop(0))
+            if not self._closed:
+                self._reader = asyncio.get_running_loop().create_future()
+                await self._reader
+        events, self._events = self._events, []
+        return events
+
+    def caught_up(self) -> asyncio.Future[None]:
+        """For a reader that is `behind`."""
+        self._writers.append(waiter := asyncio.get_running_loop().create_future())
+        return waiter
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter and not waiter.done():
+        waiter.set_result(None)

@@ -9,7 +9,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import msgspec
 
@@ -17,7 +17,7 @@ from tierline.core import events as e
 from tierline.core.errors import StoreError
 from tierline.core.ledger import Ledger
 from tierline.core.notes import Notes
-from tierline.core.records import GENESIS, Record, decode, live, seal, stamp, unseal, verified
+from tierline.core.records import GENESIS, Record, decode, live, seal, unseal, verified
 from tierline.core.store import Lease, Letter, Store
 from tierline.foundation.redaction import Redactor
 from tierline.orchestration.state import State
@@ -37,7 +37,7 @@ class Journal:
         self._taken: list[int] = []
         self._last_letter = 0
         self._listed: tuple[object, ...] = ()
-        self._lock = asyncio.Lock()
+        self._appending: list[asyncio.Future[None]] | None = None  # During an append, those that wait for its end.
         self._failure: StoreError | None = None
 
     @classmethod
@@ -79,25 +79,22 @@ class Journal:
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
         """Add an event. Returns it as it will be read back: stamped, and with secrets redacted."""
         clean, payload = encode(event, self.redactor)
-        stamped = stamp(clean, self.state.seq + 1, datetime.now(UTC), path, actor)
+        stamped = msgspec.structs.replace(clean, seq=self.state.seq + 1, at=datetime.now(UTC), path=path, actor=actor)
         record = seal(stamped, payload, self._head)
         self.state.apply(stamped)
         self._head = record.hash
         self._records.append(record)
-        return cast(E, stamped)
+        return stamped
 
     async def flush(self, *, sync: bool = False) -> None:
         """Store what has been recorded. With `sync`, it also survives a power cut."""
-        async with self._lock:
-            if self._failure:
-                raise self._failure
-            try:
-                await self._append()
-            except asyncio.CancelledError:  # The next flush sends the same records again.
-                raise
-            except BaseException as error:
-                self._fail(error if isinstance(error, StoreError) else StoreError("The journal was interrupted."))
-                raise
+        while self._appending is not None:
+            self._appending.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+        if self._failure:
+            raise self._failure
+        if self._records or self._taken:
+            await self._append()
         try:
             if sync:
                 await self._store.sync()
@@ -121,20 +118,27 @@ class Journal:
         return bool(fresh)
 
     async def _append(self) -> None:
-        if not self._records and not self._taken:
-            return
         records, taken = self._records, self._taken
-        self._records, self._taken = [], []
+        waiting: list[asyncio.Future[None]] = []
+        self._records, self._taken, self._appending = [], [], waiting
         state = self.state
         listing = (state.status, state.goal, state.agenda.hosted and state.agenda.due, *state.questions)
         summary = state.summary() if listing != self._listed else None
         try:
             await self._store.append(self._lease, records, taken=taken, summary=summary)
-        except asyncio.CancelledError:
+            self._listed = listing
+            self.on_stored(records)
+        except asyncio.CancelledError:  # The next flush sends the same records again.
             self._records, self._taken, self._listed = records + self._records, taken + self._taken, ()
             raise
-        self._listed = listing
-        self.on_stored(records)
+        except BaseException as error:
+            self._fail(error if isinstance(error, StoreError) else StoreError("The journal was interrupted."))
+            raise
+        finally:
+            self._appending = None
+            for turn in waiting:
+                if not turn.done():
+                    turn.set_result(None)
 
     def _fail(self, error: StoreError) -> None:
         """The state is now ahead of the store, so nothing more may be done on the strength of it."""
@@ -166,9 +170,11 @@ def letter(event: e.Event, actor: str, redactor: Redactor) -> Letter:
 
 def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:
     """Return the event without secrets or text that UTF-8 cannot hold, and its payload."""
-    with suppress(UnicodeEncodeError):
+    try:
         payload = msgspec.json.encode(event)
         if not redactor.finds(payload):
             return event, payload
+    except UnicodeEncodeError:
+        pass
     payload = msgspec.json.encode(redactor.clean(event))
     return msgspec.json.decode(payload, type=type(event)), payload

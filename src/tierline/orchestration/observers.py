@@ -42,21 +42,24 @@ class Observers:
                     feed.push(unseal(record))
 
     async def catch_up(self) -> None:
-        if self._stream:
-            await self._stream.drained.wait()
+        if self._stream and self._stream.behind:
+            await self._stream.caught_up()
         for feed, _ in list(self._plugins.values()):
-            await feed.drained.wait()
+            if feed.behind:
+                await feed.caught_up()
 
     async def close(self) -> None:
         """Return once the plugins have heard everything."""
         for feed, _ in self._plugins.values():
             feed.close()
-        await asyncio.gather(*self._tasks)
+        if self._tasks:
+            await asyncio.gather(*self._tasks)
 
 
 async def _tell(plugin: Plugin, feed: Feed) -> None:
-    async for event in feed.read():
-        try:
-            await plugin.on_event(event)
-        except Exception as error:
-            log.warning("%s.on_event failed on %s: %s", type(plugin).__name__, event.type, describe(error))
+    while events := await feed.take():
+        for event in events:
+            try:
+                await plugin.on_event(event)
+            except Exception as error:
+                log.warning("%s.on_event failed on %s: %s", type(plugin).__name__, event.type, describe(error))

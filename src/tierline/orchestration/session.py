@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -98,8 +97,8 @@ async def _events(job: Job) -> AsyncGenerator[Event, None]:
     try:
         # This stretch's own ending is held back until the session is free, so that its reader can resume at once.
         ending: Event | None = None
-        async with aclosing(feed.read()) as events:
-            async for event in events:
+        while events := await feed.take():
+            for event in events:
                 if ending:
                     yield ending
                 ending = event if type(event) is RunFinished else None

@@ -49,7 +49,8 @@ class Spending:
         most = None
         if run.budget.usd_per_day:
             most = await self._book_the_day(model, terms, guess, run.budget.usd_per_day)
-        while True:
+        waited = terms.requests_per_minute or terms.tokens_per_minute
+        while waited or run.budget.usd or most:
             await self._check_counts(unrecorded)
             if not (run.budget.usd or most):
                 break
@@ -76,7 +77,8 @@ class Spending:
     async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
         run, share = self._run, self._scope.share
         while True:
-            tokens = sum(usage.input_tokens + usage.output_tokens for usage in (run.state.usage, *unrecorded))
+            spent = sum(unrecorded, run.state.usage)
+            tokens = spent.input_tokens + spent.output_tokens
             if share and share.refuses(run.state.steps, tokens):
                 await self._stop(None)
             if met := run.budget.refuses(run.state.steps, tokens):

@@ -65,7 +65,8 @@ class Step(Listener):
         if self._thread.messages != list(request.messages):  # A plugin has changed them.
             self._journal.record(self._thread.change_to(request.messages), self._scope.path)
         try:
-            reply = await self._in_time(model.reply(self._thread.request, self))
+            asking, share = model.reply(self._thread.request, self), self._scope.share
+            reply = await (self._within(share.seconds, asking) if share and share.seconds is not None else asking)
         except ModelError as error:
             await self.failed(error)
             raise
@@ -73,11 +74,9 @@ class Step(Listener):
         self._spent.append(reply.usage)
         return reply
 
-    async def _in_time(self, reply: Awaitable[Reply]) -> Reply:
-        if not (share := self._scope.share) or share.seconds is None:
-            return await reply
+    async def _within(self, seconds: float, reply: Awaitable[Reply]) -> Reply:
         try:
-            async with asyncio.timeout(share.seconds - self._run.elapsed):
+            async with asyncio.timeout(seconds - self._run.elapsed):
                 return await reply
         except TimeoutError:
             await self.failed(ModelError(SHARE_SPENT, kind="transport"))
@@ -102,7 +101,7 @@ class Step(Listener):
     def text(self, text: str) -> None:
         if text:
             self._streamed.append(text)
-            self._run.observers.live(e.TextDelta(text, self._scope.agent, path=self._path))
+            self._run.observers.live(e.TextDelta(text, self._scope.spec.name, path=self._path))
 
     def reasoning(self, text: str) -> None:
         self._run.observers.live(e.ReasoningDelta(text, self._scope.agent, path=self._path))

@@ -10,8 +10,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -21,14 +21,17 @@ from tierline.core.errors import StoreError
 from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
+from tierline.core.store import Lease, Letter, News, Summary, busy, inbox_full
 from tierline.foundation.stores import sqlite_file, sqlite_summaries
 from tierline.foundation.stores.presence import Presence, alive
+from tierline.foundation.stores.sqlite_access import Access
+from tierline.foundation.stores.sqlite_appends import Append, Appends, leased, write
 from tierline.foundation.stores.sqlite_ledger import SqliteLedger
 from tierline.foundation.stores.sqlite_notes import SqliteNotes
 from tierline.foundation.stores.watchers import Watchers
 from tierline.foundation.threads import in_thread, spawn
 
+CROWD = 8  # Sessions running at once, from which it pays for their appends to wait for each other.
 POLL_SECONDS = 0.05  # How soon a letter or an append from another process is heard of.
 
 
@@ -39,7 +42,7 @@ class SqliteStore:
     def at(cls, path: Path) -> "SqliteStore":
         """The one store of this process for `path`, so that its agents share a connection and its syncs."""
         store = cls._shared.get(path)
-        if store is None or (store._db and not path.exists()):
+        if store is None or (store._access.db and not path.exists()):
             store = cls._shared[path] = cls(path)
         return store
 
@@ -56,15 +59,14 @@ class SqliteStore:
         return SqliteLedger(self._writing)
 
     def _reset(self) -> None:
-        self._pid = os.getpid()
-        self._db: sqlite3.Connection | None = None
+        self._access = Access(self.path)
+        self._appends = Appends(self._access)
         self._presence: Presence | None = None
-        self._lock = threading.RLock()
         self._listeners: dict[Lease, Callable[[], None]] = {}
         self._watchers = Watchers()
         self._polling = False
         self._sync_lock = threading.Lock()
-        self._commits = self._synced = 0
+        self._synced = 0
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         with self._writing() as db:
@@ -84,6 +86,7 @@ class SqliteStore:
     async def release(self, lease: Lease) -> None:
         with self._reading():  # First, so that a release which cannot be written still frees the session here.
             self._listeners.pop(lease, None)
+            self._appends.unheard.pop(lease, None)
         with self._writing() as db:
             db.execute("UPDATE sessions SET holder = NULL WHERE name = ? AND epoch = ?", lease)
 
@@ -94,18 +97,22 @@ class SqliteStore:
     async def append(
         self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
     ) -> None:
-        with self._writing() as db:
-            _append(db, _leased(db, lease), records, summary)
-            for number in taken:
-                db.execute("DELETE FROM inbox WHERE number = ?", (number,))
+        self._reading()
+        appends = self._appends
+        stored = appends.unheard.get(lease)
+        append = Append(lease, [one for one in records if one.seq > stored] if stored else records, taken, summary)
+        if len(self._listeners) < CROWD:
+            appends.now(append)
+        else:
+            await appends.together(append)
         if records:
             self._watchers.tell(lease.session, records[-1].seq)
 
     async def sync(self) -> None:
         try:
-            await asyncio.to_thread(self._sync, self._commits)
+            await asyncio.to_thread(self._sync, self._access.commits)
         except OSError as error:
-            raise self._failure(error) from None
+            raise self._access.failure(error) from None
 
     async def read(self, session: str, after: int = 0) -> Sequence[Record]:
         with self._reading() as db:
@@ -161,16 +168,16 @@ class SqliteStore:
 
     async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
         with self._writing() as db:
-            key = _leased(db, lease)
+            key = leased(db, lease)
             digests = [(old.erased().salt, key, old.seq) for old in _read(db, lease.session, 0)]
             db.executemany("UPDATE events SET payload = NULL, salt = ? WHERE session = ? AND seq = ?", digests)
             db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
-            _append(db, key, [record], summary)
+            write(db, Append(lease, [record], (), summary))
         self._watchers.tell(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
         with self._writing() as db:
-            key = _leased(db, lease)
+            key = leased(db, lease)
             db.execute("DELETE FROM events WHERE session = ?", (key,))
             db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
             db.execute("DELETE FROM sessions WHERE id = ?", (key,))
@@ -179,7 +186,7 @@ class SqliteStore:
         try:
             await in_thread(lambda: sqlite_file.rewrite(self.path))
         except (sqlite3.Error, OSError) as error:
-            raise self._failure(error) from None
+            raise self._access.failure(error) from None
 
     def _held(self, db: sqlite3.Connection, session: str) -> bool:
         found = db.execute("SELECT epoch, holder FROM sessions WHERE name = ?", (session,)).fetchone()
@@ -193,7 +200,7 @@ class SqliteStore:
     def _sync(self, wanted: int) -> None:
         with self._sync_lock:
             if self._synced < wanted:
-                covered = self._commits
+                covered = self._access.commits
                 sqlite_file.sync(self.path)
                 self._synced = covered
 
@@ -207,7 +214,7 @@ class SqliteStore:
         version, heads = None, dict[str, int]()
         while True:
             time.sleep(POLL_SECONDS)
-            with self._lock:
+            with self._access.lock:
                 if not (self._listeners or self._watchers):
                     self._polling = False
                     return
@@ -224,43 +231,13 @@ class SqliteStore:
             if lease.session in sessions:
                 on_letter()
 
-    @contextmanager
-    def _reading(self) -> Iterator[sqlite3.Connection]:
-        if self._pid != os.getpid():  # SQLite's connections and locks do not survive a fork.
+    def _reading(self) -> Access:
+        if self._access.pid != os.getpid():  # SQLite's connections and locks do not survive a fork.
             self._reset()
-        with self._lock:
-            try:
-                if self._db is None:
-                    self._db = sqlite_file.connect(self.path)
-                    weakref.finalize(self, _close, self._db, self._lock, self._pid)
-                yield self._db
-            except (sqlite3.Error, OSError) as error:
-                raise self._failure(error) from None
+        return self._access
 
-    @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._reading() as db:
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                yield db
-            self._commits += 1
-
-    def _failure(self, error: Exception) -> StoreError:
-        return StoreError(f"The store {self.path} cannot be used: {error}. Put that right, or name another store.")
-
-
-def _leased(db: sqlite3.Connection, lease: Lease) -> int:
-    """The session's key, if the lease stands."""
-    found = db.execute("SELECT id FROM sessions WHERE name = ? AND epoch = ? AND holder NOTNULL", lease).fetchone()
-    if not found:
-        raise fenced(lease.session)
-    return int(found[0])
-
-
-def _append(db: sqlite3.Connection, key: int, records: Sequence[Record], summary: Summary | None) -> None:
-    db.executemany("INSERT INTO events VALUES (?,?,?,?,?,?,?,?,?,?)", [(key, *record) for record in records])
-    if summary:
-        sqlite_summaries.write(db, key, summary)
+    def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
+        return self._reading().transaction()
 
 
 def _read(db: sqlite3.Connection, session: str, after: int) -> list[Record]:
@@ -272,9 +249,3 @@ def _read(db: sqlite3.Connection, session: str, after: int) -> list[Record]:
         (session, after),
     )
     return list(map(Record._make, rows))
-
-
-def _close(db: sqlite3.Connection, lock: "threading.RLock", owner: int) -> None:
-    if os.getpid() == owner:
-        with lock:
-            db.close()

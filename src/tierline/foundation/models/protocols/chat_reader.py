@@ -13,23 +13,23 @@ from tierline.foundation.models.transport.faults import Fault, reported
 ECHO = "$echo"  # Among a reply's fields, this names the one that its reasoning came in.
 
 
-class _Function(Struct):
+class _Function(Struct, gc=False):
     name: str | None = None
     arguments: Any = None
 
 
-class _Fragment(Struct):
+class _Fragment(Struct, gc=False):
     index: int | None = None
     id: str | int | None = None
     function: _Function | None = None
 
 
-class _Content(Struct):
+class _Content(Struct, gc=False):
     text: str | None = None
     thinking: "str | list[_Content] | None" = None
 
 
-class _Delta(Struct):
+class _Delta(Struct, gc=False):
     content: str | list[_Content] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -39,13 +39,13 @@ class _Delta(Struct):
     tool_calls: list[dict[str, Any]] | None = None
 
 
-class _Details(Struct):
+class _Details(Struct, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
-class _Usage(Struct):
+class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -54,7 +54,7 @@ class _Usage(Struct):
     completion_tokens_details: _Details | None = None
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None  # In a reply that is not streamed.
     finish_reason: str | None = None
@@ -62,7 +62,7 @@ class _Choice(Struct):
     error: Any = None
 
 
-class _Chunk(Struct):
+class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: "_Chunk | None" = None
@@ -74,6 +74,8 @@ class _Chunk(Struct):
 
 
 _CHUNK, _FRAGMENT = Shape(_Chunk, "Chat Completions"), Shape(_Fragment, "Chat Completions")
+_KNOWN = frozenset({"index", "id", "type", "function"})  # The fields of a fragment. Any other goes back as it came.
+_EMPTY = (None, _Delta(), _Delta(""))
 _BROKEN = ("error", "network_error", "insufficient_system_resource", "abort")
 
 
@@ -104,7 +106,7 @@ class ChatReader:
             if "error" in (chunk.object, chunk.type) or isinstance(chunk.message, str) or chunk.detail:
                 raise reported(data)
             return False
-        self._streamed = self._streamed or choice.delta not in (None, _Delta(), _Delta(""))
+        self._streamed = self._streamed or choice.delta not in _EMPTY
         whole = None if self._streamed else choice.message  # Some repeat it all at the end.
         if delta := whole or choice.delta:
             self._add(delta, whole=bool(whole))
@@ -176,8 +178,8 @@ class ChatReader:
         call.name += "" if name == call.name else name
         if arguments:
             call.arguments.append(arguments)
-        known = ("index", "id", "type", "function")
-        self._extras[call] |= {key: value for key, value in raw.items() if key not in known and value is not None}
+        if not raw.keys() <= _KNOWN:
+            self._extras[call] |= {key: value for key, value in raw.items() if key not in _KNOWN and value is not None}
 
     def _continued(self, index: int | None, id: str, name: str, arguments: str) -> OpenCall | None:
         """The call that a fragment belongs to, or None if it opens one."""

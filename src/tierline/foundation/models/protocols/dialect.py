@@ -32,6 +32,8 @@ from tierline.foundation.models.settings import Settings
 
 Json = dict[str, Any]
 _kept = cast(Callable[[Encodable], dict[object, Any]], vars)  # Its bytes, by dialect.
+_NO_REPLY = Reply()
+_SHORT_ID, _ID = re.compile(r"[A-Za-z0-9]{9}"), re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 class Reader(Protocol):
@@ -102,9 +104,16 @@ class Dialect(ABC):
 
     def history(self, messages: Sequence[Message]) -> list[Raw]:
         """For each message, its items with commas between."""
-        encoded: list[Any] = [_kept(message).get(self) for message in messages]
-        reply, ids = Reply(), _Ids(messages, self.origin, short=self.entry.short_call_ids)
-        first = next((at for at, known in enumerate(encoded) if known is None), len(encoded))
+        if not (messages := tuple(messages)):
+            return []
+        # The first message keeps the last history that it began, which as a rule this one extends.
+        rest, earlier = _kept(messages[0]).get((self,), ((), []))
+        earlier = earlier if messages[1 : len(earlier)] == rest else []
+        encoded: list[Any] = earlier + [_kept(message).get(self) for message in messages[len(earlier) :]]
+        reply, ids = _NO_REPLY, _Ids(messages, self.origin, short=self.entry.short_call_ids)
+        first = len(earlier)
+        while first < len(encoded) and encoded[first] is not None:
+            first += 1
         while 0 < first < len(messages) and isinstance(messages[first], ToolMessage):
             first -= 1
         for at in range(first, len(messages)):
@@ -122,6 +131,7 @@ class Dialect(ABC):
                     )
             if encoded[at] is None:
                 encoded[at] = _kept(message)[self] = Raw(encode(items)[1:-1])
+        _kept(messages[0])[self,] = messages[1:], encoded.copy()
         return encoded
 
     def _bridge(self) -> list[Json]:
@@ -195,7 +205,7 @@ class _Ids:
 
     def __init__(self, messages: Sequence[Message], origin: str, *, short: bool) -> None:
         self._messages, self._origin = messages, origin
-        self._legal = re.compile(r"[A-Za-z0-9]{9}" if short else r"[A-Za-z0-9_-]{1,40}").fullmatch
+        self._legal = (_SHORT_ID if short else _ID).fullmatch
         self._first_use: dict[str, int] = {}
 
     def renamed(self, at: int) -> dict[str, str]:

@@ -29,7 +29,7 @@ def read_arguments(text: str, schema: dict[str, Any]) -> tuple[dict[str, Any], b
 def loads(text: str) -> Any:
     """As `json.loads`, but it lets a line break stand in a string, as small models write it, and refuses NaN."""
     try:
-        return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+        return _LENIENT.decode(text)
     except RecursionError:
         raise ValueError(f"they are nested more than {MAX_NESTING} levels deep") from None
 
@@ -75,3 +75,6 @@ def _choices(schema: Any, root: dict[str, Any], depth: int) -> list[dict[str, An
 def _admits_text(schema: dict[str, Any]) -> bool:
     kinds = schema.get("type", "string")
     return "string" in kinds if isinstance(kinds, list) else kinds == "string"
+
+
+_LENIENT = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)

@@ -40,10 +40,10 @@ class Draft:
         self.typed = request.output is not None
         self._request, self._listener = request, listener
         self._find_thinking, self._find_calls = thinking, calls and bool(request.tools)
-        self._reasoning: list[str] = []
         self._repairs: dict[str, None] = {}
         self._half = ""  # Of a surrogate pair.
-        self._prose = Prose(listener, self.reason, thinking=thinking, calls=self._find_calls)
+        self._prose = Prose(listener, thinking=thinking, calls=self._find_calls)
+        self.reason, self._reasoning = self._prose.reason, self._prose.reasoning
 
     def write(self, text: str) -> None:
         if self._half or not text.isascii():
@@ -52,11 +52,6 @@ class Draft:
                 text, self._half = text[:-1], text[-1]
             text = mended(text)
         self._prose.feed(text)
-
-    def reason(self, text: str) -> None:
-        if text:
-            self._reasoning.append(text)
-            self._listener.reasoning(mended(text))
 
     def count(self, *, input: int, output: int, cache_read: int = 0, cache_write: int = 0, reasoning: int = 0) -> None:
         """Servers that report usage more than once send running totals, so each report replaces the last."""

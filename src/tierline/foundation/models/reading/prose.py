@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from tierline.core.messages import Listener
+from tierline.foundation.models.reading.decoding import mended
 
 _OPENING = re.compile(r"<(think|thinking)>")
 _OPENINGS = ("<think>", "<thinking>")
@@ -13,18 +14,25 @@ _CALLS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
 class Prose:
     """Sorts streamed text into reasoning and answer. From the first sign of a call, the answer is held back."""
 
-    def __init__(self, listener: Listener, reason: Callable[[str], None], *, thinking: bool, calls: bool) -> None:
+    def __init__(self, listener: Listener, *, thinking: bool, calls: bool) -> None:
         self.heard: list[str] = []  # By the listener, as the answer.
         self.held: list[str] = []
         self.thought = False
-        self._listener, self._reason, self._calls = listener, reason, calls
+        self.reasoning: list[str] = []
+        self._listener, self._calls = listener, calls
         self.unclosed = ""  # The tag that would end the thinking.
         self.feed: Callable[[str], None] = self._start if thinking else self._answering
 
+    def reason(self, text: str) -> None:
+        if text:
+            self.reasoning.append(text)
+            self._listener.reasoning(mended(text))
+
     def finish(self) -> str:
         """Return the whole answer."""
+        self.feed = self.held.append  # A method of its own is a cycle, which would hold the request until a collection.
         if self.unclosed:  # It never stopped thinking.
-            self._reason("".join(self.held))
+            self.reason("".join(self.held))
             self.held.clear()
         return "".join(self.heard + self.held)
 
@@ -45,7 +53,7 @@ class Prose:
 
     def _thinking(self, piece: str) -> None:
         thought, closed, rest = (self._take() + piece).partition(self.unclosed)
-        self._reason(thought if closed else self._hold_ending(thought, (self.unclosed,)))
+        self.reason(thought if closed else self._hold_ending(thought, (self.unclosed,)))
         if closed:
             self.unclosed, self.feed = "", self._after_thinking
             self._after_thinking(rest)
