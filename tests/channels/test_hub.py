@@ -1,5 +1,6 @@
 import asyncio
-from contextlib import aclosing
+import sqlite3
+from contextlib import aclosing, closing
 from datetime import timedelta
 
 import pytest
@@ -7,11 +8,15 @@ import pytest
 from tests.channels.serving_http import CALLERS
 from tests.shop import Stall, results, until
 from tierline import Agent, AskUser, Budget, Caller, Context, Hub, Policy, Rule, tool, workflow
-from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError, engine, following
+from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError, engine, folds, following
+from tierline.channels.hub.steering import scoped
 from tierline.core.errors import UsageError
+from tierline.core.events import CancelRequested, InputReceived
 from tierline.core.messages import FREE, Reply
+from tierline.foundation.redaction import Redactor
 from tierline.foundation.stores import archive, open_store
-from tierline.orchestration import run
+from tierline.orchestration import commands, drive, run
+from tierline.orchestration.journal import Journal, letter
 from tierline.testing import Scripted, call, replay
 
 CLERK, OTHER, MANAGER, ROOT = CALLERS.values()
@@ -170,11 +175,11 @@ async def test_closing_lets_a_write_end_and_the_next_hub_goes_on_from_there(stor
     await hub.send(CLERK, "s", "Go")
     await write.entered.wait()
     hub.runner._wait = lambda seconds, wait=hub.runner._wait: wait(seconds if seconds > 15 else 0)  # No grace.
-    closing = asyncio.create_task(hub.__aexit__())
+    leaving = asyncio.create_task(hub.__aexit__())
     await asyncio.sleep(0.05)
-    assert not closing.done()
+    assert not leaving.done()
     write.release.set()
-    await closing
+    await leaving
     assert (await agent.session("s").result()).status == "interrupted"
 
     read.release.set()
@@ -288,6 +293,139 @@ async def test_sessions_past_the_limit_of_runs_wait_their_turn(store, monkeypatc
         assert stall.runs <= 2
         stall.release.set()
         assert [(await settled(hub, id)).output for id in "abcde"] == ["Done."] * 5
+
+
+async def test_a_run_that_an_admin_starts_in_a_users_session_has_the_users_name_and_roles(store):
+    async with Hub(Agent(Scripted("One.", "Two."), store=store)) as hub:
+        for caller in (CLERK, ROOT):
+            await hub.send(caller, "s", "Go")
+            await settled(hub)
+        events = await hub.events(CLERK, "s")
+
+    assert [(e.user, e.roles) for e in events if e.type == "run.started"] == [("clerk", ("user",))] * 2
+    assert [e.actor for e in events if e.type == "input.received"] == ["clerk", "root"]
+
+
+@pytest.mark.parametrize("asker", ["strategy", "tool", "policy"])
+async def test_no_fork_lets_a_user_spend_an_approval_twice(shop, store, asker):
+    @workflow
+    async def buy(ctx: Context, goal: str) -> str:
+        """Buy."""
+        if asker == "policy" or await ctx.confirm("sure", "Buy?"):
+            await ctx.call("order", "order", sku="A-17")
+        return "Bought."
+
+    model, policy = Scripted(call("buy", goal="Go"), "Done."), Policy(ask=["buy"] if asker == "policy" else [])
+    how = {"strategy": buy, "tools": [shop.order]} if asker == "strategy" else {"tools": [buy, shop.order]}
+    async with Hub(Agent(model, policy=policy, store=store, **how)) as hub:
+        await hub.send(CLERK, "s", "Buy")
+        await settled(hub)
+        await hub.answer(MANAGER, "s", "q1", True)
+        await settled(hub)
+        refused = []
+        for event in await hub.events(CLERK, "s"):
+            try:
+                await hub.resume(CLERK, fork := await hub.fork(CLERK, "s", event.seq))
+                await settled(hub, fork)
+            except ForbiddenError:
+                refused.append(event.seq)
+
+        assert (len(shop.orders), event.seq in refused) == (1, False)
+        assert await hub.fork(ROOT, "s", refused[0])
+
+
+async def test_a_fork_from_just_before_a_run_answers_its_message_when_it_is_resumed(store):
+    async with Hub(Agent(Scripted("One.", "Two."), store=store)) as hub:
+        for output in ("One.", "Two."):
+            after = await hub.send(CLERK, "s", "Go")
+            await settled(hub)
+            await hub.resume(CLERK, fork := await hub.fork(CLERK, "s", after + 1))
+            assert (await settled(hub, fork)).output == output
+
+
+async def test_a_message_that_is_taken_together_with_the_cancel_before_it_starts_a_run(buyer, store):
+    async with Hub(buyer) as hub:
+        await hub.send(CLERK, "s", "Order 3")
+        await settled(hub)
+        await store.post("s", letter(CancelRequested(1), "clerk", Redactor()))
+        await hub.send(CLERK, "s", "Never mind")
+        assert (await settled(hub)).status == "completed"
+
+
+async def test_a_cancel_that_a_crash_cut_short_is_finished_by_the_next_hub(buyer, store):
+    async with Hub(buyer) as hub:
+        await hub.send(CLERK, "s", "Order 3")
+        await settled(hub)
+    async with Journal.open(store, "s") as journal:
+        journal.record(CancelRequested(1), actor="clerk")
+        await journal.flush()
+    async with Hub(buyer) as hub:
+        assert (await settled(hub)).status == "cancelled"
+
+
+async def test_a_message_that_its_sessions_holder_never_took_is_not_left_lying(store, monkeypatch):
+    monkeypatch.setattr(commands, "RECEIPT_SECONDS", 0)
+    monkeypatch.setattr(drive, "PATIENCE", 0)
+    model = Scripted("One.", "Two.")
+    async with Hub(Agent(model, store=store)) as hub:
+        await hub.send(CLERK, "s", "Go")
+        await settled(hub)
+        async with Journal.open(store, "s"):
+            await hub.send(CLERK, "s", "Again")
+            await asyncio.sleep(0.05)
+        await until(lambda: len(model.requests) == 2)
+
+
+async def test_of_two_messages_that_come_at_once_with_one_key_the_second_is_refused(buyer, store):
+    async with Hub(buyer) as hub:
+        await hub.send(CLERK, "s", "Order 3")
+        await settled(hub)
+        await store.post("s", letter(InputReceived("One", key=scoped(CLERK, "k")), "clerk", Redactor()))
+        with pytest.raises(ConflictError, match="idempotency key"):
+            await hub.send(CLERK, "s", "Two", key="k")
+
+
+async def test_a_damaged_session_does_not_hide_the_approvals_of_others(buyer, tmp_path, caplog):
+    async with Hub(buyer) as hub:
+        for id in "st":
+            await hub.send(CLERK, id, "Order 3")
+            await settled(hub, id)
+        with closing(sqlite3.connect(tmp_path / "runs.db")) as db, db:
+            db.execute("UPDATE events SET actor = 'x' WHERE session = (SELECT id FROM sessions WHERE name = 's')")
+
+        assert [[one.session for one, _ in await hub.inbox(MANAGER)] for _ in range(2)] == [["t"]] * 2
+        assert caplog.text.count("Session s is left out") == 1
+
+
+async def test_a_look_at_a_long_session_reads_only_what_is_new_and_never_shows_its_namesake(buyer, store, monkeypatch):
+    monkeypatch.setattr(folds, "MIN_EVENTS", 1)
+    read, counts = store.read, []
+
+    async def counting(session, after=0):
+        counts.append(len(records := await read(session, after)))
+        return records
+
+    async with Hub(buyer) as hub:
+        await hub.send(CLERK, "s", "Order 3")
+        await settled(hub)
+        await hub.answer(MANAGER, "s", "q1", True)
+        result = await settled(hub)
+        monkeypatch.setattr(store, "read", counting)
+        assert (await hub.result(CLERK, "s"), counts) == (result, [1])
+        assert result == await buyer.session("s").result()
+
+        await store.remove(await store.acquire("s", lambda: None))
+        await hub.send(OTHER, "s", "Order 3")
+        assert (await settled(hub, "s", OTHER)).status == "waiting"
+
+
+async def test_an_edit_that_leaves_out_an_argument_is_refused_and_the_question_stays_open(buyer):
+    async with Hub(buyer) as hub:
+        await hub.send(CLERK, "s", "Order 3")
+        await settled(hub)
+        with pytest.raises(UsageError, match="needs 'sku'"):
+            await hub.answer(MANAGER, "s", "q1", True, arguments={"units": 2})
+        assert len(await hub.inbox(MANAGER)) == 1
 
 
 def test_what_a_hub_cannot_be_made_of_is_refused(buyer):

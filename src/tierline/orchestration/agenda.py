@@ -11,7 +11,7 @@ class Agenda:
         self.keys: dict[str, int] = {}  # The events of the commands that had one.
         self._stirred: datetime | None = None
         self._alarms: dict[str, datetime] = {}  # A sleep's end, and by question, when it expires.
-        self._waiting = self._unread = False
+        self._waiting = self._unread = self._cancelling = False
 
     @property
     def due(self) -> datetime | None:
@@ -33,13 +33,15 @@ class Agenda:
                 self._unread = False
             case e.ResumeRequested():
                 self.hosted, self._stirred = True, self._stirred or event.at
+            case e.CancelRequested():  # It stops what was said before it, and not what is said next.
+                self._cancelling, self._unread, self._stirred = True, False, self._stirred or event.at
             case e.RunStarted():
                 self._stirred, self._waiting = self._stirred or event.at, False
                 # This stretch deals with those that have passed. Kept, one could start stretches for ever.
                 self._alarms = {id: time for id, time in self._alarms.items() if id and time > event.at}
             case e.RunFinished():
-                self._stirred = event.at if event.status == "completed" and self._unread else None
-                self._waiting = event.status == "waiting"
+                self._stirred = event.at if self._unread and (event.status == "completed" or self._cancelling) else None
+                self._waiting, self._cancelling = event.status == "waiting", False
                 self._alarms |= {"": event.wake_at} if event.wake_at else {}
             case e.QuestionAsked(expires=datetime() as expires):
                 self._alarms[event.id] = expires

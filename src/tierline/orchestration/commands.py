@@ -100,9 +100,9 @@ class Commands:
         _check(asked, answer, approve)
         if answer.arguments is not None:
             _check_names(state.calls[asked.path], answer.arguments)
-        actor = by or login()
+        actor, before = by or login(), state.seq
         await self._post(answer, actor, wait=True)
-        events = await self.events(after=state.seq)
+        events = await self.events(after=before)
         taken = _answer_to(question, events)  # Another may have come first.
         if taken and taken != stamp(encode(answer, self._redactor())[0], taken.seq, taken.at, taken.path, actor):
             raise _closed(self.id, question, events)
@@ -203,13 +203,15 @@ def _check(question: Question, answer: QuestionAnswered, approve: object) -> Non
 
 
 def _check_names(call: Call, arguments: dict[str, Any]) -> None:
-    """Catch a misspelt name while the question is still open. The values are for the tool to judge."""
+    """Catch a misspelt or missing name while the question is still open. The values are for the tool to judge."""
     schema = next(
         (tool.parameters for tool in (call.thread.tools if call.thread else ()) if tool.name == call.tool), {}
     )
     names = list(schema.get("properties", ()))
     if schema.get("additionalProperties") is False and (strange := arguments.keys() - set(names)):
         raise UsageError(f"{call.tool} has no parameter {min(strange)!r:.60}. It has: {', '.join(names) or 'none'}.")
+    if missing := [name for name in schema.get("required", ()) if name not in arguments]:
+        raise UsageError(f"{call.tool} needs {missing[0]!r:.60}. Give all the arguments, and not only those to change.")
 
 
 def _answer_to(question: str, events: list[Event]) -> QuestionAnswered | None:

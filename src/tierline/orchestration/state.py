@@ -139,7 +139,9 @@ class State:
             case e.CancelRequested():
                 return letter.run == self.run and (self.unfinished or bool(agenda.hosted and agenda.due))
             case e.ResumeRequested():
-                return not agenda.hosted if agenda.due and not self.ending else self.unfinished or bool(agenda.due)
+                if agenda.due and not self.ending:
+                    return not agenda.hosted
+                return self.unfinished or bool(agenda.due) or any(not message.nudge for message in self.root.inbox)
             case _:
                 return True
 

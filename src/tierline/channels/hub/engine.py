@@ -5,6 +5,7 @@ import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
@@ -33,6 +34,7 @@ class InProcess:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
         self._failed: dict[str, float] = {}  # When each may be tried again.
+        self._draining = False
 
     async def wake(self, session: str, agent: str) -> None:
         self._failed.pop(session, None)
@@ -43,6 +45,7 @@ class InProcess:
             self._tasks[session] = asyncio.create_task(self._work(session, agent), context=contextvars.Context())
 
     async def run(self) -> None:
+        self._draining = False
         async for due in sweeps(self._store, self._runner.agents, SWEEP_SECONDS):
             self._failed = {id: retry for id, retry in self._failed.items() if retry > time.monotonic()}
             for found in due:
@@ -50,18 +53,20 @@ class InProcess:
                     await self.wake(found.session, found.agent)
 
     async def drain(self, seconds: float) -> None:
-        self._again.clear()
+        self._draining = True
         await asyncio.sleep(0)  # Those that were just woken begin.
         await self._runner.drain(seconds)
 
     async def _work(self, session: str, agent: str) -> None:
         try:
-            await self._runner.advance(session, agent)
-            while session in self._again:
-                self._again.remove(session)
-                await self._runner.advance(session, agent)
-        except SessionBusyError:
-            pass  # Its holder takes the commands, and what that leaves is swept up.
+            while True:
+                self._again.discard(session)
+                with suppress(SessionBusyError):  # What its holder leaves due is swept up.
+                    await self._runner.advance(session, agent)
+                letters = await self._store.inbox(session)  # No sweep sees one that came too late for its holder.
+                if self._draining or not (letters or session in self._again):
+                    break
+                await asyncio.sleep(0)  # SQLite never gives way by itself.
         except Exception as error:
             self._failed[session] = time.monotonic() + RETRY_SECONDS
             log.warning("Session %s cannot go on, and will be tried again: %s", session, describe(error))

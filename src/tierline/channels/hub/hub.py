@@ -13,11 +13,13 @@ import msgspec
 from tierline.channels.fleet import QUEUE, fleet_at
 from tierline.channels.hub.callers import Caller, ConflictError, NotFoundError, no_session
 from tierline.channels.hub.engine import Engine, InProcess
+from tierline.channels.hub.folds import Folds
 from tierline.channels.hub.following import Follower, Until, standing
+from tierline.channels.hub.inbox import Inbox
 from tierline.channels.hub.runner import Runner, Served
 from tierline.channels.hub.steering import Steering, scoped
 from tierline.core.errors import SessionBusyError, UsageError
-from tierline.core.events import Event, InputReceived, QuestionAnswered, QuestionAsked
+from tierline.core.events import Event, InputReceived, QuestionAnswered
 from tierline.core.results import Question, Result
 from tierline.core.store import Store, Summary
 from tierline.core.tools import checked_tool_name
@@ -28,7 +30,6 @@ from tierline.governance.budget import Budget
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.commands import checked_id, new_id
 
-MAX_INBOX_SESSIONS = 500
 MAX_WITHOUT = 1000
 
 
@@ -66,7 +67,8 @@ class Hub:
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
         self._followers: set[Follower] = set()
-        self._questions: dict[Summary, list[Question]] = {}
+        self._folds = Folds(self.store)
+        self._inbox = Inbox(self.store, self._folds)
 
     def add(self, agent: Agent | Served) -> None:
         served = Served.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
@@ -142,8 +144,8 @@ class Hub:
         """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
         found = await self._find(session)
         steering = self._steering(found)
-        events = await steering.events() if caller.reaches(found) or "approver" in caller.roles else []
-        asked = next((one for one in events if isinstance(one, QuestionAsked) and one.id == question), None)
+        may = caller.reaches(found) or "approver" in caller.roles
+        asked, after = await steering.question(question) if may else (None, 0)
         if not (asked and caller.sees(found, asked)):
             if not caller.reaches(found):
                 raise no_session(session)
@@ -164,7 +166,7 @@ class Hub:
                 raise ConflictError(str(error)) from None
             return taken.seq - 1
         await self._wake(caller, steering)
-        return len(events)
+        return after
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions."""
@@ -186,6 +188,9 @@ class Hub:
     ) -> str:
         """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
         _, steering = await self._own(caller, session, to_steer=True)
+        for asked in await steering.lasting_approvals(at):
+            for role in ("approver", *asked.roles):
+                caller.require(role, f"fork where the approval {asked.id} would count a second time")
         id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_id(id)
         try:
             await steering.fork(at, id=id)
@@ -254,11 +259,7 @@ class Hub:
 
     async def inbox(self, caller: Caller) -> list[tuple[Summary, Question]]:
         """The open questions of the caller's sessions and, for an approver, all open approvals. The latest first."""
-        owner = None if "approver" in caller.roles else caller.name
-        asking = await self.store.sessions(MAX_INBOX_SESSIONS, owner=owner, asking=True)
-        known = {one: self._questions.get(one) or await self._steering(one).questions() for one in asking}
-        self._questions = dict(list((self._questions | known).items())[-2 * MAX_INBOX_SESSIONS :])
-        return [(one, question) for one in asking for question in known[one] if caller.sees(one, question)]
+        return await self._inbox.of(caller)
 
     def served(self, agent: str | None) -> Served:
         if agent is not None and agent not in self.agents:
@@ -283,7 +284,7 @@ class Hub:
 
     def _steering(self, found: Summary) -> Steering:
         served = self.agents.get(found.agent)
-        return Steering(self.store, found.session, served.spec if served else None)
+        return Steering(self.store, found.session, served.spec if served else None, self._folds)
 
     async def _wake(self, caller: Caller, steering: Steering) -> None:
         if steering.agent:

@@ -1,25 +1,53 @@
-"""A session's commands, for callers who may send one twice. Each is in the journal before it is acknowledged."""
+"""A session's commands, for callers who may send one twice. Each is stored before it is acknowledged."""
 
 from dataclasses import asdict
 
 from tierline.channels.hub.callers import Caller, ConflictError
+from tierline.channels.hub.folds import Folds
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
-from tierline.core.events import CancelRequested, InputReceived, ResumeRequested
+from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered, QuestionAsked, ResumeRequested
+from tierline.core.records import unseal
+from tierline.core.results import Question
 from tierline.core.store import Store
 from tierline.core.values import checked_name, digest
 from tierline.foundation.redaction import Redactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.commands import Commands, check_room
 from tierline.orchestration.journal import encode
+from tierline.orchestration.state import State
 
 
 class Steering(Commands):
     """`agent` is None if this process does not serve the session's."""
 
-    def __init__(self, store: Store, id: str, agent: AgentSpec | None = None) -> None:
+    def __init__(self, store: Store, id: str, agent: AgentSpec | None = None, folds: Folds | None = None) -> None:
         super().__init__(store, id)
-        self.agent = agent
+        self.agent, self._folds = agent, folds or Folds(store)
+
+    async def events(self, after: int = 0) -> list[Event]:
+        return list(map(unseal, await self._store.read(self.id, after))) if after > 0 else await super().events()
+
+    async def question(self, id: str) -> tuple[Question | QuestionAsked | None, int]:
+        """One that is open or has been, and the `seq` that the journal has reached."""
+        if asked := (state := await self._state()).questions.get(id):
+            return asked, state.seq
+        events = await self.events()
+        return next((one for one in events if isinstance(one, QuestionAsked) and one.id == id), None), len(events)
+
+    async def lasting_approvals(self, at: int | None) -> list[Question]:
+        """Those that a fork there would go on under. They are for all of a workflow, and are not asked again."""
+        state, given = State(), []
+        for event in (await self.events())[:at]:
+            if isinstance(event, QuestionAnswered) and event.approve and state.questions[event.id].kind == "approval":
+                given.append((state.run, state.questions[event.id]))
+            state.apply(event)
+
+        def lasts(path: str) -> bool:
+            call = state.calls.get(path) or state.calls.get(path.rpartition("/")[0])
+            return call is None or (call.effect == "composite" and not call.result)
+
+        return [asked for run, asked in given if run == state.run and state.unfinished and lasts(asked.path)]
 
     async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
         await self._create(agent, owner, hosted=hosted)
@@ -27,17 +55,20 @@ class Steering(Commands):
     async def tell(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
         state = await self._existing()
-        if message.key and (seq := state.agenda.keys.get(message.key)):
-            first, again = (await self.events(seq - 1))[0], encode(message, self._redactor())[0]
+        after = state.agenda.keys.get(message.key or "", 0) - 1
+        if after < 0:
+            after = state.seq
+            try:
+                check_room(state, going_on=state.status in ("running", "waiting"))
+            except UsageError as error:
+                raise ConflictError(str(error)) from None
+            await self._post(message, by, wait=True)
+        if message.key:  # Another request with the key may have come first, also just now.
+            again = encode(message, self._redactor())[0]
+            first = next((one for one in await self.events(after) if getattr(one, "key", None) == message.key), again)
             if not (isinstance(first, InputReceived) and (first.text, first.files) == (again.text, again.files)):
                 raise ConflictError("That idempotency key was used for another request. Give each its own.")
-            return seq - 1
-        try:
-            check_room(state, going_on=state.status in ("running", "waiting"))
-        except UsageError as error:
-            raise ConflictError(str(error)) from None
-        await self._post(message, by, wait=True)
-        return state.seq
+        return after
 
     async def host(self, by: str) -> None:
         """Take over a session that began elsewhere, if it now has something to do."""
@@ -48,16 +79,20 @@ class Steering(Commands):
             await self._post(ResumeRequested(), by, wait=True)
 
     async def go_on(self, by: str, budget: Budget | None, key: str | None) -> int:
-        state = await self._existing()
+        after = (await self._existing()).seq
         await self._post(ResumeRequested(asdict(budget) if budget else None, key), by, wait=True)
-        return state.seq
+        return after
 
     async def stop(self, by: str, key: str | None) -> None:
-        before = await self._existing()
-        await self._post(CancelRequested(before.run, key), by, wait=True)
+        state = await self._existing()
+        run, about_to = state.run, state.agenda.due and not state.unfinished
+        await self._post(CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
-        if before.agenda.due and not before.unfinished and (now := await self._existing()).run == before.run + 1:
-            await self._post(CancelRequested(now.run, key), by, wait=True)
+        if about_to and (await self._existing()).run == run + 1:
+            await self._post(CancelRequested(run + 1, key), by, wait=True)
+
+    async def _state(self) -> State:
+        return await self._folds.state(self.id)
 
     def _redactor(self) -> Redactor:
         redactor = Redactor()

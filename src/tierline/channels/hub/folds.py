@@ -1,0 +1,51 @@
+"""The states of long sessions, kept between requests. A look at one then costs only what has happened since the last.
+
+They are only for reading. Whoever holds a session folds and verifies its whole journal, as ever.
+"""
+
+from dataclasses import dataclass, field
+
+from tierline.core.records import Record, unseal
+from tierline.core.store import Store
+from tierline.orchestration.journal import history
+from tierline.orchestration.state import State
+
+MIN_EVENTS = 200  # A shorter journal is folded in a few milliseconds.
+MAX_WEIGHT = 32 << 20
+_EVENT = 500  # About what an event weighs besides its payload.
+
+
+@dataclass
+class _Fold:
+    last: Record
+    weight: int = 0
+    state: State = field(default_factory=State)
+
+
+class Folds:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._kept: dict[str, _Fold] = {}  # The longest unused come first.
+
+    async def state(self, session: str) -> State:
+        """Others share it, so it may have moved on after any `await`."""
+        fold = self._kept.get(session)
+        anchor = fold.last if fold else None
+        records = await self._store.read(session, anchor.seq - 1 if anchor else 0)
+        if fold and not (records and records[0] == anchor):  # It was erased, or its id is now another's.
+            self._kept.pop(session, None)
+            return await self.state(session)
+        if not records:
+            return State()
+        self._kept.pop(session, None)  # It comes back only if all goes well.
+        events = map(unseal, records) if fold else history(records)
+        fold = fold or _Fold(records[0])
+        for record, event in zip(records, events, strict=True):
+            if record.seq > fold.state.seq:
+                fold.state.apply(event)
+                fold.last, fold.weight = record, fold.weight + _EVENT + len(record.payload or b"")
+        if fold.state.seq >= MIN_EVENTS:
+            self._kept[session] = fold
+            while sum(kept.weight for kept in self._kept.values()) > MAX_WEIGHT:
+                del self._kept[next(iter(self._kept))]
+        return fold.state
