@@ -7,10 +7,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tierline import Caller
+from tierline import Agent, Caller
 from tierline.channels.http import oidc
 from tierline.channels.http.access import Access
 from tierline.core.errors import TierlineError, UsageError
+from tierline.testing import Scripted
 
 HASH = hashlib.sha256(b"opensesame").hexdigest()
 CLERK = f'[[token]]\nname = "clerk"\nsha256 = "{HASH}"\n'
@@ -25,6 +26,12 @@ async def test_with_nothing_configured_a_token_is_made_and_no_other_gets_in():
     access = Access(None)
     assert "admin" in (await access.identify(access.made)).roles
     assert [await access.identify(token) for token in ("", "None", Access(None).made)] == [None] * 3
+
+
+async def test_a_token_that_was_made_stays_out_of_the_journal():
+    made, agent = Access(None).made, Agent(Scripted("No."), store=":memory:")
+    await agent.run(f"Is it http://localhost:8000/#token={made}?", session="s")
+    assert made not in str(await agent.session("s").events())
 
 
 async def test_a_file_as_people_save_it_gives_its_callers_and_a_change_counts_at_once(file, caplog):

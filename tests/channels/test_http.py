@@ -8,8 +8,9 @@ import pytest
 from fastapi import FastAPI
 
 from tests.channels.serving_http import bearer, identify, serving_http
+from tests.flowgram.drawing import document, end, ref, start, use
 from tests.shop import Stall, until
-from tierline import Agent, Memory, Policy
+from tierline import Agent, Hub, Memory, Policy, add_flowgram
 from tierline.channels.http import gate, streaming
 from tierline.testing import Scripted, call
 
@@ -88,6 +89,7 @@ async def test_cancel_fork_resume_and_the_pages_of_the_list(waiting):
     status, fork = await waiting.post("/v1/sessions/private/fork", {"at": 3, "id": "copy"})
     assert (status, fork["status"]) == (201, "interrupted")
     assert (await waiting.post("/v1/sessions/private/fork", {"id": "copy"}))[0] == 409
+    assert [(await waiting.post("/v1/sessions/private/fork", {"id": id}))[0] for id in ("a/b", "..")] == [400] * 2
     assert (await waiting.post("/v1/sessions/copy/resume", {"steps": 9}))[0] == 403
     assert (await waiting.post("/v1/sessions/copy/resume", {"steps": 9}, by="root"))[0] == 202
     assert (await waiting.settled("copy"))["status"] == "waiting"
@@ -121,24 +123,36 @@ def routes(app):
     return sorted(described | plain)
 
 
-async def test_every_route_is_closed_without_a_token_and_shows_another_user_nothing(waiting, buyer):
-    before, opened = await buyer.session("private").events(), []
-    bodies = {"messages": {"text": "Mine now"}, "q1": {"approve": False}}
-    names = {"id": "private", "question": "q1", "seq": "5", "number": "1", "name": "agent", "agent": "agent"}
-    for method, template in routes(waiting.app):
-        path = re.sub(r"{(\w+).*?}", lambda found: names.get(found[1], "index.html"), template)
-        body = bodies.get(path.rpartition("/")[2], {}) if method == "POST" else None
-        for by in (None, "nobody", "other"):
-            async with waiting.http.request(method, waiting.url + path, json=body, headers=bearer(by)) as reply:
-                assert "secret" not in await reply.text(), (method, path, by)
-                if by != "other" and reply.status != 401:
-                    opened.append(template.partition("{")[0])
-                elif by == "other" and "{id}" in template:
-                    assert reply.status == 404, (method, path)
+async def test_every_route_is_closed_without_a_token_and_shows_another_user_nothing(buyer):
+    add_flowgram(hub := Hub(buyer, drain=0.3))
+    drawn = document([start(sku="string"), use("buy", "order", sku=ref("start.sku")), end(done=True)])
+    async with serving_http(hub) as service:
+        await service.post("/v1/sessions/private/messages", {"text": "Order the secret"})
+        submission = {"schema": json.dumps(drawn), "inputs": {"sku": "secret"}}
+        task = (await service.post("/api/task/run", submission))[1]
+        ids = ("private", task["taskID"])
+        assert [(await service.settled(id))["status"] for id in ids] == ["waiting"] * 2
+        before, opened, hidden = [await hub.store.read(id) for id in ids], set(), set()
+        bodies = {"messages": {"text": "Mine now"}, "q1": {"approve": False}}
+        names = {"id": "private", "question": "q1", "seq": "5", "number": "1", "name": "agent", "agent": "agent"}
+        for method, template in routes(service.app):
+            path = re.sub(r"{(\w+).*?}", lambda found: names.get(found[1], "index.html"), template)
+            body = {"POST": bodies.get(path.rpartition("/")[2], {}), "PUT": task}.get(method)
+            for by in (None, "nobody", "other"):
+                given = {"json": body, "params": task, "headers": bearer(by)}
+                async with service.http.request(method, service.url + path, **given) as reply:
+                    assert "secret" not in await reply.text(), (method, path, by)
+                    if by != "other" and reply.status != 401:
+                        opened.add(template.partition("{")[0])
+                    elif by == "other" and reply.status == 404:
+                        hidden.add(template)
 
-    assert set(opened) <= {"/", "/healthz", "/lab/"}
-    assert len(routes(waiting.app)) > 14
-    assert await buyer.session("private").events() == before
+        private = {template for _, template in routes(service.app) if "{id}" in template}
+        assert opened <= {"/", "/healthz", "/lab/"}
+        assert hidden >= private | {"/api/task/report", "/api/task/result", "/api/task/cancel"}
+        assert len(private) > 7
+        assert "secret" in str(await service.get(f"/api/task/report?taskID={task['taskID']}"))
+        assert [await hub.store.read(id) for id in ids] == before
 
 
 @pytest.mark.parametrize(
@@ -203,6 +217,12 @@ async def test_a_bad_body_is_refused_with_its_cause_and_leaves_nothing(service, 
     async with service.http.post(f"{service.url}/v1/sessions/s/messages", data=data, headers=headers) as reply:
         assert (reply.status, words in (await reply.json())["error"]) == (status, True), await reply.text()
     assert await service.hub.store.sessions(1) == []
+
+
+async def test_json_that_is_sent_as_a_form_is_told_which_header_it_lacks(service):
+    headers = bearer("clerk") | {"Content-Type": "application/x-www-form-urlencoded"}  # As `curl -d` sends it.
+    async with service.http.post(f"{service.url}/v1/sessions", data=b'{"text": "Go"}', headers=headers) as reply:
+        assert (reply.status, "Content-Type: application/json" in (await reply.json())["error"]) == (415, True)
 
 
 async def test_only_true_approves(waiting, shop):

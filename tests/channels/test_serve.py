@@ -108,3 +108,10 @@ def test_what_cannot_be_served_is_refused_before_it_listens():
     model = ("--model", "ollama:any", "--port", "0")
     assert "lies in the workspace" in tierline("serve", *model, "--access", "access.toml").stderr
     assert "not an origin" in tierline("serve", *model, "--allow-origin", "*").stderr
+
+
+def test_no_token_is_made_that_could_do_nothing_or_would_spoil_its_file():
+    (file := Path("access.toml")).write_text("token = []\n")
+    for flags, words in [(["--role", "finance"], "--role user"), ([], "[[token]]")]:
+        refused = tierline("token", "clerk", "--access", str(file), *flags)
+        assert (refused.stdout, words in refused.stderr, file.read_text()) == ("", True, "token = []\n")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import click
 from tierline.channels.cli.hosting import hosted_options, open_hub
 from tierline.channels.cli.screen import Screen
 from tierline.channels.http import REQUESTS_PER_MINUTE, serve_http
-from tierline.channels.http.access_file import read_access, usual_file
+from tierline.channels.http.access_file import MAX_BYTES, read_access, usual_file
 from tierline.channels.hub import Caller
 from tierline.channels.listening import LOOPBACK
+from tierline.core.errors import UsageError
 from tierline.foundation.extras import require_extra
+from tierline.foundation.user_files import read_text
 
 access_option = click.option("--access", metavar="FILE", help="Tokens and OIDC. By default a file among your data.")
 
@@ -43,15 +46,21 @@ def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
     require_extra("serve", "Serving HTTP", "jwt")
     from tierline.channels.http.access import hashed, new_token
 
-    Caller(name, roles)
+    if not {"user", "approver"} & set(Caller(name, roles := roles or ("user",)).roles):
+        raise UsageError("With only those roles, the token could do nothing. Add --role user or --role approver.")
     path, made = Path(os.path.expanduser(access)) if access else usual_file(), new_token()
+    fields = {"name": name, "roles": roles, "sha256": hashed(made)}
+    entry = "\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in fields.items())
     if path.exists():
         read_access(path)
+        try:  # A file that this broke would shut everyone out.
+            tomllib.loads(read_text(path, MAX_BYTES) + entry)
+        except tomllib.TOMLDecodeError:
+            raise UsageError(f"Nothing can be added to `token = [...]` in {path}. Use [[token]] tables.") from None
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     path.touch(0o600)
-    entry = {"name": name, "roles": roles or ("user",), "sha256": hashed(made)}
     with path.open("a", encoding="utf-8") as file:
-        file.write("\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in entry.items()))
+        file.write(entry)
     Screen().row(made)
     Screen().line((f"Its hash is in {path}. To revoke it, delete it there.", "dim"))
 

@@ -12,6 +12,7 @@ from tierline.channels.http.access_file import AccessFile, read_access, usual_fi
 from tierline.channels.http.oidc import Issuer
 from tierline.channels.hub import Caller, Hub
 from tierline.core.errors import UsageError
+from tierline.foundation.redaction import keep_secret
 from tierline.orchestration.commands import login
 
 log = logging.getLogger("tierline.warnings")
@@ -31,6 +32,7 @@ class Access:
         if not (own.isascii() and own.isprintable()):
             raise UsageError("$TIERLINE_TOKEN must be printable ASCII. `openssl rand -hex 32` makes a good one.")
         self.made = None if own or self._callers or self._issuer else new_token()
+        keep_secret([self.made] if self.made else [])  # As $TIERLINE_TOKEN is, for its name.
         self._own = hashed(token) if (token := own or self.made) else None
 
     async def identify(self, token: str) -> Caller | None:

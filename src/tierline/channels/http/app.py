@@ -65,10 +65,12 @@ class _Described(FastAPI):
         return schema
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return problem(error.status_code, f"{error.detail}.", dict(error.headers or {}))
     if isinstance(error, RequestValidationError):
+        if isinstance(error.body, bytes) and "json" not in request.headers.get("content-type", ""):
+            return problem(415, "Send the body as JSON, with `Content-Type: application/json`.")
         faults = (f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}." for fault in error.errors()[:10])
         return problem(422, " ".join(faults))
     return problem(next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 503), str(error))

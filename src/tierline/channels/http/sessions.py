@@ -113,6 +113,8 @@ async def fork_session(
 ) -> Response:
     """Copy a session. The copy does nothing until it gets a message or an answer, or is resumed."""
     body = body or bodies.Fork(at=None)
+    if body.id and ("/" in body.id or body.id in (".", "..")):
+        raise UsageError(f"No URL could name a session {body.id!r:.60}. Give the fork another id.")
     return _json((await hub.result(caller, await hub.fork(caller, id, body.at, id=body.id, key=key))).to_dict(), 201)
 
 
