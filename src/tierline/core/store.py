@@ -121,7 +121,10 @@ class Store(Protocol):
         """Delete the session and its inbox, if the lease still stands. No lease on it counts for its next namesake."""
 
     async def reclaim(self) -> None:
-        """Leave no copy of what was erased or removed in the store's own files, and give the space back."""
+        """Give up the space of what was erased or removed.
+
+        A store that owns its files leaves no copy in them. A server may keep one until it uses that space again.
+        """
 
 
 async def every_id(store: Store) -> AsyncIterator[str]:

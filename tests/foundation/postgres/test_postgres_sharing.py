@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 
 import pytest
 
@@ -105,6 +106,27 @@ async def test_a_watcher_that_raises_and_a_strangers_notification_do_not_break_t
 async def test_bookings_from_two_processes_at_once_never_pass_the_limit(store, other):
     asked = [(store, other)[n % 2].ledger.book("usd", 1, limit=10, since=0, at=1) for n in range(40)]
     assert sum(booking.number is not None for booking in await asyncio.gather(*asked)) == 10
+
+
+async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_letter(store, other, monkeypatch):
+    rows, read, entered, release = store._database.rows, [], threading.Event(), threading.Event()
+
+    async def late(query, values):
+        read.append(found := await rows(query, values))
+        entered.set()
+        await asyncio.to_thread(release.wait)
+        return found
+
+    monkeypatch.setattr(store._database, "rows", late)
+    early = asyncio.create_task(store.inbox("a"))
+    await until(entered.is_set)
+    a, b = await other.post("a", LETTER), await other.post("b", LETTER)
+    leaver, *readers = (asyncio.create_task(store.inbox(id)) for id in "aabc")
+    await asyncio.sleep(0)
+    leaver.cancel()
+    release.set()
+
+    assert (await asyncio.gather(early, *readers), len(read)) == ([{}, {a: LETTER}, {b: LETTER}, {}], 2)
 
 
 async def test_a_store_that_nothing_refers_to_hangs_up(postgres_url):

@@ -24,6 +24,7 @@ from psycopg.conninfo import conninfo_to_dict
 from tierline.core.errors import StoreError
 from tierline.foundation.redaction import keep_secret
 from tierline.foundation.stores.postgres.address import Address, malformed
+from tierline.foundation.stores.postgres.columns import Array, ArrayDumper
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -135,6 +136,7 @@ class Database:
 
     async def connect(self) -> Connection:
         db = await psycopg.AsyncConnection.connect(autocommit=True, **self._parameters)
+        db.adapters.register_dumper(Array, ArrayDumper)
         try:
             with watched(db):
                 await db.execute(_SETTINGS)

@@ -15,6 +15,7 @@ from tierline.core.errors import StoreError, describe
 from tierline.core.store import Lease, News
 from tierline.foundation.stores.postgres import news
 from tierline.foundation.stores.postgres.database import PAUSE, Connection, Database, raw, text, watched
+from tierline.foundation.stores.postgres.inboxes import Inboxes
 from tierline.foundation.stores.watchers import Watchers
 
 BEAT = 1.0  # Seconds. After six without one, the schema's `alive` gives the process up.
@@ -41,6 +42,7 @@ class Line:
     def __init__(self, database: Database) -> None:
         self.database, self.token, self.watchers = database, secrets.randbits(63), Watchers()
         self.sender = news.Sender(database, self.token, self.watchers)
+        self.inboxes = Inboxes(database)
         self.holders: dict[Lease, Callable[[], None]] = {}
         self._receiver = news.Receiver(self.token, self.watchers, self._tell)
         self._heads: dict[str, int] = {}  # At the last beat.

@@ -19,6 +19,7 @@ from tierline.core.records import Record
 from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
 from tierline.foundation.stores.postgres import news, schema, summaries
 from tierline.foundation.stores.postgres.address import Address
+from tierline.foundation.stores.postgres.columns import bigints, columns
 from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text
 from tierline.foundation.stores.postgres.ledger import PostgresLedger
 from tierline.foundation.stores.postgres.line import Line
@@ -27,7 +28,7 @@ from tierline.foundation.stores.postgres.notes import PostgresNotes
 RELEASE_SECONDS = 5.0  # How long a caller waits for a release. It is tried for as long as the process lives.
 
 _APPEND = """SELECT tierline.append(
-    %(name)s, %(epoch)s, %(claim)s, %(erase)s, %(taken)s::bigint[],
+    %(name)s, %(epoch)s, %(claim)s, %(erase)s, %(taken)b::bigint[],
     %(seq)b::bigint[], %(type)b::text[], %(version)b::integer[], %(at)b::bigint[], %(path)b::bytea[],
     %(actor)b::bytea[], %(payload)b::bytea[], %(salt)b::bytea[], %(hash)b::bytea[],
     %(agent)s, %(goal)s, %(status)s, %(updated)s, %(owner)s, %(questions)s, %(due)s)"""
@@ -128,9 +129,7 @@ class PostgresStore:
         return int(number)
 
     async def inbox(self, session: str) -> dict[int, Letter]:
-        query = "SELECT number, type, version, actor, payload FROM tierline.inbox WHERE session = %(name)s ORDER BY 1"
-        rows = await self._database.query(query, name=raw(session))
-        return {number: Letter(type, version, text(actor), payload) for number, type, version, actor, payload in rows}
+        return await self._line.inboxes.read(session)
 
     @asynccontextmanager
     async def watch(self, session: str, on_news: Callable[[News], None]) -> AsyncIterator[None]:
@@ -181,10 +180,8 @@ class PostgresStore:
     async def _append(
         self, lease: Lease, records: Sequence[Record], taken: Sequence[int], summary: Summary | None, *, erase: bool
     ) -> None:
-        columns = {name: [record[at] for record in records] for at, name in enumerate(Record._fields)}
-        texts = {"path": [raw(record.path) for record in records], "actor": [raw(record.actor) for record in records]}
-        values = self._proof(lease) | columns | texts | summaries.values(summary)
-        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=list(taken), **values)
+        values = self._proof(lease) | columns(records) | summaries.values(summary)
+        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=bigints(taken), **values)
         if fate == "fenced":
             raise fenced(lease.session)
         if fate == "astray":
