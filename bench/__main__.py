@@ -19,7 +19,7 @@ from bench.rig import Rig, model
 from bench.roster import FLOORS, RUNTIMES
 
 SUITES = {"speed": speed, "growth": growth, "crashes": crashes}
-OFFLINE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+OFFLINE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--unshare-pid", "--proc", "/proc", "--die-with-parent"]
 
 
 def arguments() -> argparse.Namespace:

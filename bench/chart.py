@@ -18,8 +18,8 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 } .strong { font-weight: 
 
 def panel(figure: Figure, results: Results) -> Iterator[str]:
     """Bars from zero, on a linear scale. That of a peer which was stopped is faint, and ends where it was stopped."""
-    stopped = {name: figure.values(results, name, "stopped") if figure.field == "cpu" else [] for name in SHOWN}
-    lengths = {name: figure.of(results, name) or sum(stopped[name]) for name in SHOWN}
+    stopped = {name: figure.stopped(results, name) for name in SHOWN}
+    lengths = {name: figure.of(results, name) or stopped[name] for name in SHOWN}
     scale = BAR / (max(lengths.values()) or 1)
     yield f'<text class="strong" y="14">{escape(figure.title)}, {figure.unit}</text>'
     for row, name in enumerate(name for name in SHOWN if name in results["labels"]):

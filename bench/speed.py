@@ -10,7 +10,7 @@ from bench.job import Job
 from bench.rig import Rig, Sample, progress
 from bench.roster import PERSISTING, RUNTIMES, TIMED
 
-BEHIND = 1.5  # In a long cell, a peer is stopped at this multiple of the fastest peer's CPU.
+BEHIND = 1.25  # In a long cell, a peer is stopped at this multiple of the fastest peer's CPU.
 
 
 class Cell(NamedTuple):

@@ -34,15 +34,21 @@ class Figure(NamedTuple):
     def of(self, results: Results, runtime: str) -> float | None:
         return median(values) if (values := self.values(results, runtime)) else None
 
+    def stopped(self, results: Results, runtime: str) -> float:
+        """The least that this figure would have been for a peer that was stopped, or 0."""
+        return sum(self.values(results, runtime, "stopped")) if self.field == "cpu" else 0
+
     def text(self, results: Results, runtime: str) -> str:
         if values := self.values(results, runtime):
             return number(median(values))
-        if stopped := self.values(results, runtime, "stopped"):
-            return f"over {number(stopped[0])}" if self.field == "cpu" else "stopped"
+        if self.values(results, runtime, "stopped"):
+            return f"over {number(least)}" if (least := self.stopped(results, runtime)) else "stopped"
         return "fails" if results["cells"].get(self.cell, {}).get("samples", {}).get(runtime) else ""
 
     def best_peer(self, results: Results) -> tuple[float, str] | None:
-        peers = [(self.of(results, name), name) for name, runtime in RUNTIMES.items() if runtime.kind == "peer"]
+        """A peer that was stopped counts at what it had used, so stopping one never adds to our lead."""
+        names = [name for name, runtime in RUNTIMES.items() if runtime.kind == "peer"]
+        peers = [(self.of(results, name) or self.stopped(results, name), name) for name in names]
         return min(((value, name) for value, name in peers if value), default=None)
 
 
