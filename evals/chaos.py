@@ -41,7 +41,6 @@ def note(file: str, *words: object) -> None:
 @tool(effect="read")
 async def pick(ctx: Context) -> str:
     """Fetch the goods, which takes a while."""
-    note("picks", os.getpid())
     await asyncio.sleep(2)
     return "picked"
 
@@ -49,6 +48,7 @@ async def pick(ctx: Context) -> str:
 async def ship(ctx: Context) -> str:
     """Send them."""
     note("writes", ctx.session, "ship")
+    note("ships", os.getpid())
     await asyncio.sleep(1)
     return "shipped"
 
@@ -102,10 +102,10 @@ class Cluster:
         path = self.folder / file
         return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
-    async def strike(self, fault: str, picks: int) -> None:
-        """Wait for a worker to be in the middle of a session, and then let it or a server fail."""
-        await until(lambda: asyncio.sleep(0, len(self.lines("picks")) > picks))
-        victim = next(worker for worker in self.workers if str(worker.pid) == self.lines("picks")[-1][0])
+    async def strike(self, fault: str, ships: int) -> None:
+        """Wait for a worker to be in the middle of a write, and then let it or a server fail."""
+        await until(lambda: asyncio.sleep(0, len(self.lines("ships")) > ships))
+        victim = next(worker for worker in self.workers if str(worker.pid) == self.lines("ships")[-1][0])
         self.faults.append((datetime.now(UTC), fault))
         if fault == "kill":
             victim.kill()
@@ -148,20 +148,21 @@ async def until(condition: Callable[[], Awaitable[object]]) -> None:
 async def upheaval(cluster: Cluster, sessions: int, faults: Sequence[str], takeover: float) -> bool:
     began, approver = time.monotonic(), asyncio.create_task(cluster.approve())
     for number, fault in enumerate(faults):
-        picks = len(cluster.lines("picks"))
+        ships = len(cluster.lines("ships"))
         for id in range(number, sessions, len(faults)):
             await cluster.hub.send(CLERK, f"s{id}", "Deliver")
-        await cluster.strike(fault, max(picks + sessions // len(faults) - 1, len(cluster.lines("picks"))))
+        await cluster.strike(fault, ships + sessions // len(faults) // 2)
         await until(cluster.at_rest)
     approver.cancel()
     print(f"{sessions} sessions through {', '.join(faults)} in {time.monotonic() - began:.0f} s")
-    return await judge(cluster, takeover)
+    return await judge(cluster, sessions, takeover)
 
 
-async def judge(cluster: Cluster, takeover: float) -> bool:
+async def judge(cluster: Cluster, sessions: int, takeover: float) -> bool:
     authors = {(at, int(seq)): pid for pid, at, seq in cluster.lines("appends")}
     takeovers: dict[str, list[float]] = defaultdict(list)
     flawed = mixed = unknown = 0
+    heard = len(authors)
     for found in (summaries := await cluster.all()):
         flawed += bool(first_flaw(await cluster.hub.store.read(found.session)))
         stretch: set[str] | None = None  # The processes that wrote the stretch which is open.
@@ -171,17 +172,25 @@ async def judge(cluster: Cluster, takeover: float) -> bool:
                     at, fault = max(fault for fault in cluster.faults if fault[0] < event.at)
                     takeovers[fault].append((event.at - at).total_seconds())
                 stretch = set()
-            if author := authors.get((event.at.isoformat(), event.seq)):
+            if author := authors.pop((event.at.isoformat(), event.seq), None):
                 mixed += stretch is not None and len(stretch := stretch | {author}) > 1
             unknown += getattr(event, "outcome", None) == "unknown"
             stretch = None if event.type == "run.finished" else stretch
     statuses, writes = Counter(one.status for one in summaries), Counter(map(tuple, cluster.lines("writes")))
     twice, slowest = writes.total() - len(writes), max(itertools.chain(*takeovers.values()), default=0)
     print(f"  {dict(statuses)}; {len(writes)} writes, {twice} twice, {unknown} of unknown outcome")
+    allowed = {(one.session, "ship") for one in summaries}
+    allowed |= {(one.session, "pay") for one in summaries if not one.session.endswith("9")}
+    missing, unapproved = max(0, len(allowed - writes.keys()) - unknown), len(writes.keys() - allowed)
+    print(f"  {missing} writes are missing, and {unapproved} ran without approval")
     print(f"  {flawed} chains fail to verify; {mixed} events from a worker that had been replaced")
+    print(f"  {len(authors)} of {heard} events that a worker took for stored are in no journal")
     for fault, times in takeovers.items():
         print(f"  {fault}: {len(times)} sessions taken over, after {min(times):.1f} to {max(times):.1f} s")
-    return statuses.keys() <= {"completed", "waiting"} and not (twice or flawed or mixed) and slowest < takeover
+    # A run that saw nothing, or whose faults hit nothing, would keep every promise.
+    tried = heard > 0 and takeovers.keys() >= {fault for _, fault in cluster.faults} & {"kill", "freeze"}
+    ended = statuses["completed"] + statuses["waiting"] == sessions
+    return tried and ended and not any((twice, missing, unapproved, flawed, mixed, authors)) and slowest < takeover
 
 
 async def crowd(cluster: Cluster, sessions: int) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import ssl
 import subprocess
 import sys
@@ -24,12 +25,14 @@ from tests.command import TIERLINE, tierline
 from tests.postgres import CACHE
 from tests.shop import Stall, results
 from tierline import Agent, Context, Hub, Policy, workflow
+from tierline.channels.cli.running import cancel_and_wait
+from tierline.channels.fleet import client as client_module
 from tierline.channels.fleet import fleet_at, worker, workflows
 from tierline.channels.fleet.client import FleetError
 from tierline.channels.fleet.schedules import Schedules
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
-from tierline.orchestration import run
+from tierline.orchestration import keeping, run
 from tierline.testing import Scripted, call
 
 pytestmark = pytest.mark.slow
@@ -160,6 +163,92 @@ async def test_a_schedule_gives_its_goal_to_new_sessions_of_its_user_until_it_is
         )
 
 
+async def closed(hub):
+    """The statuses of the fleet's workflows, once none is open."""
+    while not (found := [one.status for one, _ in await histories(hub)]) or WorkflowExecutionStatus.RUNNING in found:
+        await asyncio.sleep(0.1)
+    return found
+
+
+async def test_a_workflow_that_no_worker_takes_does_not_stall_another_agents_session_of_that_id(buyer, place):
+    async with working(buyer, place), Hub(buyer, **place) as hub:
+        await hub.engine.signal("s", "misspelt")
+        await hub.send(CLERK, "s", "Order")
+        assert (await settled(hub)).status == "waiting"
+
+
+async def test_a_session_that_was_erased_before_its_wake_up_is_not_tried_for_ever(buyer, place):
+    async with Hub(buyer, **place) as hub:
+        await hub.send(CLERK, "s", "Order")
+        await keeping.erase(hub.store, "s", by="clerk", reason="Asked")
+        async with working(buyer, place):
+            assert await closed(hub) == [WorkflowExecutionStatus.COMPLETED]
+
+
+async def test_a_worker_on_another_store_says_so_and_gives_the_session_back(
+    buyer, place, monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setattr(worker, "SEARCHES", 2)
+    async with working(Agent(Scripted(), store=tmp_path / "other.db"), place), Hub(buyer, **place) as hub:
+        await hub.send(CLERK, "s", "Order")
+        assert await closed(hub) == [WorkflowExecutionStatus.FAILED]
+    assert caplog.text.count("give each store its own --queue") == 2
+
+
+async def test_a_schedule_with_no_worker_says_so_and_refuses_a_turn_that_would_be_skipped(postgres_url, place):
+    flags = ("--store", postgres_url, "--temporal", place["temporal"], "--queue", place["queue"])
+    added = await asyncio.to_thread(tierline, "schedule", "add", "rare", "0 9 30 2 *", "Order", *flags)
+    assert f"No worker of {place['queue']}/agent" in added.stderr
+
+    hub = Hub(Agent(Scripted(), store=postgres_url), **place)
+    await (schedules := Schedules(hub.engine, hub.store)).fire("rare")
+    while not await histories(hub):
+        await asyncio.sleep(0.1)
+    with pytest.raises(UsageError, match="still runs"):
+        await schedules.fire("rare")
+    assert (await schedules.describe("rare"))[-2:] == (None, False)
+
+
+@pytest.mark.parametrize(("listens", "why"), [(False, "Connection refused"), (True, "no answer")])
+async def test_a_wrong_address_is_refused_in_plain_words(buyer, monkeypatch, listens, why):
+    monkeypatch.setattr(client_module, "CONNECT_SECONDS", 0.2 if listens else 60)
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        if listens:
+            held.listen()
+        with pytest.raises(FleetError, match=rf"cannot be used \({why}\)"):
+            await fleet_at(f"127.0.0.1:{held.getsockname()[1]}", "any", buyer.store).client()
+
+
+async def test_ctrl_c_reports_a_workers_run_only_once_it_has_stopped(postgres_url, place):
+    entered = asyncio.Event()
+
+    async def linger() -> None:
+        """Take a while to stop."""
+        entered.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.3)
+
+    agent = Agent(Scripted(call("linger")), tools=[linger], policy=Policy(allow=["linger"]), store=postgres_url)
+    async with working(agent, place), Hub(agent, **place) as hub:
+        await hub.send(CLERK, "s", "Go")
+        await entered.wait()
+        assert (await cancel_and_wait(agent.session("s"))).status == "cancelled"
+
+
+def test_ctrl_c_before_temporal_has_answered_is_no_error(tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        flags = ["--agent", "agents:buyer", "--store", "runs.db", "--temporal", f"127.0.0.1:{mute.getsockname()[1]}"]
+        words = [TIERLINE, "run", "Order", *flags]
+        with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE) as command, mute.accept()[0]:
+            command.send_signal(signal.SIGINT)
+            said = command.communicate()[1]
+    assert (command.returncode, b"error" in said) == (130, False), said
+
+
 @asynccontextmanager
 async def tls_before(address, authority):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -236,11 +325,14 @@ def test_one_command_starts_a_cluster_whose_workers_take_runs_and_schedules(tmp_
                 assert [done.returncode for done in (waiting, limited, ended)] == [3, 4, 0]
                 assert (json.loads(waiting.stdout)["questions"][0]["tool"], ended.stdout) == ("order", "Ordered.\n")
                 assert tierline("run", "Order", "--yes", *named).stdout == "Ordered.\n"
+                tierline("run", "Order", "--session", "c", *named)
+                tierline("cancel", "c")
+                assert "To go on: tierline run GOAL --session c" in tierline("resume", "c", *named).stderr
                 assert "first runs" in tierline("schedule", "add", "daily", "0 9 * * *", "Order", *named).stderr
                 reply = httpx2.get(f"{link[1]}/v1/sessions/s", headers={"Authorization": f"Bearer {link[2]}"})
                 assert (reply.json()["output"], Path("orders").read_text()) == ("Ordered.", "A-17\n" * 2)
             finally:
-                cluster.send_signal(signal.SIGTERM)
+                cluster.send_signal(signal.SIGHUP)  # As when its terminal closes.
         assert (cluster.returncode, Path(data, "postgres/data/postmaster.pid").exists()) == (0, False)
     assert "Traceback" not in said.read_text()
 

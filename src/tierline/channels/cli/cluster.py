@@ -34,7 +34,8 @@ def cluster(workers: int, port: int, data: str | None, flags: tuple[str, ...]) -
 
     screen, folder = Screen(), Path(os.path.expanduser(data)).absolute() if data else _usual_folder()
     screen.line((f"Starting Postgres and Temporal in {folder}. The first time, they are downloaded.", "dim"))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # A terminal that closes reaches none of what this starts.
+        signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as started:
         postgres, temporal = Postgres(folder / "postgres"), Temporal(folder / "temporal")
         for server in (postgres, temporal):

@@ -74,6 +74,12 @@ def _schedules(flags: Flags) -> Schedules:
     return Schedules(fleet, flags.journals)
 
 
+def _warn_if_unserved(schedules: Schedules, agent: str) -> None:
+    if not block_on(schedules.fleet.has_workers(agent)):
+        queue = schedules.fleet.queue_of(agent)
+        Screen().problem("warning", f"No worker of {queue} is running. Start one, or check --agent and --queue.")
+
+
 @schedule.command()
 @click.argument("name")
 @click.argument("cron")
@@ -90,6 +96,7 @@ def add(name: str, cron: str, goal: str, timezone: str, user: str | None, roles:
     block_on(schedules.add(name, cron, timezone, agent, message, None if user is None else checked_name(user, "user")))
     first = block_on(schedules.describe(name)).next
     Screen().line(f"Added {name}. " + (f"It first runs at {first:%Y-%m-%d %H:%M} UTC." if first else "It never runs."))
+    _warn_if_unserved(schedules, agent)
 
 
 @schedule.command("list")
@@ -104,7 +111,7 @@ def list_schedules(**given: Any) -> None:
     elif not found:
         screen.line("There are no schedules. Add one with: tierline schedule add NAME CRON GOAL")
     for one in () if flags.as_json else found:
-        next = f"next {one.next:%Y-%m-%d %H:%M} UTC" if one.next else "paused"
+        next = f"next {one.next:%Y-%m-%d %H:%M} UTC" if one.next else "paused" if one.paused else "never"
         screen.row("  ".join([one.name, one.when, next, one.agent, " ".join(one.goal.split())[:60]]))
 
 
@@ -113,8 +120,10 @@ def list_schedules(**given: Any) -> None:
 @schedule_options
 def run_now(name: str, **given: Any) -> None:
     """Run a schedule once, now."""
-    block_on(_schedules(Flags(**given)).fire(name))
+    block_on((schedules := _schedules(Flags(**given))).fire(name))
     Screen().line(f"Started {name}. `tierline sessions` shows its session.")
+    if agent := block_on(schedules.describe(name)).agent:
+        _warn_if_unserved(schedules, agent)
 
 
 @schedule.command()

@@ -1,7 +1,9 @@
 """The commands that run a session. With no terminal they never wait for a person: they say how to answer, and exit."""
 
+import asyncio
 import os
 import sys
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, redirect_stdout, suppress
 from typing import Any
@@ -23,7 +25,7 @@ from tierline.foundation.models.model import Model
 from tierline.foundation.stores.memory import MemoryStore
 from tierline.governance.budget import Budget
 from tierline.orchestration.blocking import block_on
-from tierline.orchestration.commands import new_id
+from tierline.orchestration.commands import RECEIPT_SECONDS, Commands, new_id
 from tierline.orchestration.journal import read_state
 
 EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
@@ -105,8 +107,9 @@ def follow(screen: Screen, flags: Flags, bench: Workbench, events: AsyncGenerato
                 result = block_on(_watch(progress, bench.resume()))
     except KeyboardInterrupt:
         screen.line()
-        block_on(session.cancel())  # It may have been waiting at a prompt.
-        result = block_on(session.result())
+        if not block_on(session.events()):  # It had not begun.
+            return EXIT_CODES["cancelled"]
+        result = block_on(cancel_and_wait(session))
     if flags.as_json:
         screen.json(result.to_dict())
     elif result.status == "completed" and not _has_shown("".join(progress.streamed), result.to_dict()["output"]):
@@ -115,6 +118,15 @@ def follow(screen: Screen, flags: Flags, bench: Workbench, events: AsyncGenerato
     sum_up(screen, result, block_on(session.events()))
     _say_what_next(screen, flags, bench, result, shown)
     return EXIT_CODES.get(result.status, 1)
+
+
+async def cancel_and_wait(session: Commands) -> Result:
+    """The run may be at a prompt, or on a worker, which takes the command a moment before it stops."""
+    await session.cancel()
+    deadline = time.monotonic() + RECEIPT_SECONDS
+    while (result := await session.result()).status == "running" and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    return result
 
 
 def _has_shown(streamed: str, output: object) -> bool:
@@ -166,7 +178,9 @@ def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Resul
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
     if result.wake_at:
         screen.line(f"  {sleeps(result.wake_at)}.")
-    if result.status not in ("completed", "waiting") or result.wake_at:
+    if result.status == "cancelled" and flags.temporal:  # Workers take up no run that was cancelled.
+        screen.line("  To go on: ", flags.command("run", "GOAL", "--session", result.session))
+    elif result.status not in ("completed", "waiting") or result.wake_at:
         limit = limit_met(result)
         screen.line("  To go on: ", flags.command("resume", result.session, *([f"--{limit}", "N"] if limit else [])))
 

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
@@ -17,11 +20,16 @@ from tierline.channels.fleet.workflows import TASK_TIMEOUT, SessionWorkflow, wor
 from tierline.core.errors import TierlineError, UsageError
 
 WAKE_SECONDS = 3.0
+CONNECT_SECONDS = 10.0
 log = logging.getLogger("tierline.warnings")
 
 
 class FleetError(TierlineError):
     """Temporal cannot be reached, or refuses."""
+
+
+class NotHereError(TierlineError):
+    """A worker was given a session that its store does not have."""
 
 
 class Fleet:
@@ -44,8 +52,17 @@ class Fleet:
         if not self._client:
             with self.errors():
                 settings = ClientConfig.load_client_connect_config() | {"target_host": self.address}
-                self._client = await Client.connect(**settings, runtime=_runtime())
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    self._client = await Client.connect(**settings, runtime=_runtime())
         return self._client
+
+    async def has_workers(self, agent: str) -> bool:
+        """Whether any has asked for this agent's work in the last few minutes."""
+        with self.errors():
+            client, queue = await self.client(), TaskQueue(name=self.queue_of(agent))
+            kind = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
+            asked = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=queue, task_queue_type=kind)
+            return bool((await client.workflow_service.describe_task_queue(asked)).pollers)
 
     async def wake(self, session: str, agent: str) -> None:
         try:
@@ -62,7 +79,7 @@ class Fleet:
                 await (await self.client()).start_workflow(
                     SessionWorkflow.run,
                     session,
-                    id=workflow_id(self.queue, session),
+                    id=workflow_id(self.queue_of(agent), session),
                     task_queue=self.queue_of(agent),
                     task_timeout=TASK_TIMEOUT,
                     start_signal="wake",
@@ -83,7 +100,8 @@ class Fleet:
         except TierlineError:
             raise
         except (RPCError, RuntimeError, TimeoutError, ValueError, OSError) as error:
-            why = " ".join(str(error).split())[:300].rstrip(".") or "no answer"
+            said = re.findall(r'message: "([^"]+)"', str(error))  # The SDK's core prints its errors as structs.
+            why = " ".join((said[-1] if said else str(error)).split())[:300].rstrip(".") or "no answer"
             raise FleetError(
                 f"Temporal at {self.address} cannot be used ({why}). Check the address and the TEMPORAL_ variables."
             ) from None

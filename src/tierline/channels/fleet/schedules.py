@@ -8,8 +8,8 @@ import msgspec
 from temporalio import client as temporal
 from temporalio.service import RPCError, RPCStatusCode
 
-from tierline.channels.fleet.client import Fleet
-from tierline.channels.fleet.workflows import TASK_TIMEOUT, Firing, FiringWorkflow
+from tierline.channels.fleet.client import Fleet, NotHereError
+from tierline.channels.fleet.workflows import TASK_TIMEOUT, FiringWorkflow
 from tierline.channels.hub.steering import Steering
 from tierline.core.errors import UsageError
 from tierline.core.events import EPOCH, InputReceived, SessionCreated
@@ -19,6 +19,8 @@ from tierline.core.values import digest
 from tierline.orchestration.commands import new_id
 from tierline.orchestration.journal import history
 
+_HOW = "Write the times as in '0 9 * * MON-FRI', and the zone as in Europe/Zurich."
+
 
 class Listed(NamedTuple):
     name: str
@@ -26,17 +28,18 @@ class Listed(NamedTuple):
     when: str
     goal: str
     next: datetime | None
+    paused: bool
 
 
 class Schedules:
     def __init__(self, fleet: Fleet, store: Store) -> None:
-        self._fleet, self._store = fleet, store
+        self.fleet, self._store = fleet, store
 
     async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
-        fleet, id, template = self._fleet, self._id(name), Steering(self._store, f"schedule-{name}-{new_id()}")
+        fleet, id, template = self.fleet, self._id(name), Steering(self._store, f"schedule-{name}-{new_id()}")
         action = temporal.ScheduleActionStartWorkflow(
             FiringWorkflow.run,
-            Firing(fleet.queue, template.id),
+            template.id,
             id=id,
             task_queue=fleet.queue_of(agent),
             task_timeout=TASK_TIMEOUT,
@@ -51,7 +54,7 @@ class Schedules:
                 raise UsageError(f"There is already a schedule {name}. Remove it first.") from None
             except RPCError as error:
                 if error.status is RPCStatusCode.INVALID_ARGUMENT:
-                    raise UsageError(f"{error.message.rstrip('.')}. Write the times as in '0 9 * * MON-FRI'.") from None
+                    raise UsageError(f"{error.message.rstrip('.')}. {_HOW}") from None
                 raise
             try:
                 await template.create(agent, user, hosted=False)
@@ -63,8 +66,8 @@ class Schedules:
 
     async def all(self) -> list[Listed]:
         found, prefix = [], self._id("x").removesuffix("x")
-        with self._fleet.errors():
-            client = await self._fleet.client()
+        with self.fleet.errors():
+            client = await self.fleet.client()
             async for entry in await client.list_schedules():
                 if entry.id.startswith(prefix):
                     with suppress(UsageError):  # The list is a moment behind.
@@ -74,26 +77,28 @@ class Schedules:
     async def describe(self, name: str) -> Listed:
         described = await self._described(name)
         action = cast(temporal.ScheduleActionStartWorkflow, described.schedule.action)
-        (firing,) = await described.data_converter.decode(action.args, [Firing])
-        kept = await self._store.summary(firing.template)
+        (template,) = await described.data_converter.decode(action.args, [str])
+        kept = await self._store.summary(template)
         agent, goal = (kept.agent, kept.goal) if kept else ("", "(not in this store)")
-        times = [] if described.schedule.state.paused else described.info.next_action_times
-        return Listed(name, agent, described.schedule.state.note or "", goal, min(times, default=None))
+        state = described.schedule.state
+        times = [] if state.paused else described.info.next_action_times
+        return Listed(name, agent, state.note or "", goal, min(times, default=None), state.paused)
 
     async def fire(self, name: str) -> None:
-        await self._described(name)
-        with self._fleet.errors():
-            await (await self._fleet.client()).get_schedule_handle(self._id(name)).trigger()
+        if (await self._described(name)).info.running_actions:  # Temporal would skip this turn, without a word.
+            raise UsageError(f"The last turn of {name} still runs, or waits for a worker. Try again when it has ended.")
+        with self.fleet.errors():
+            await (await self.fleet.client()).get_schedule_handle(self._id(name)).trigger()
 
     async def remove(self, name: str) -> None:
         await self._described(name)
-        with self._fleet.errors():
-            await (await self._fleet.client()).get_schedule_handle(self._id(name)).delete()
+        with self.fleet.errors():
+            await (await self.fleet.client()).get_schedule_handle(self._id(name)).delete()
 
     async def _described(self, name: str) -> temporal.ScheduleDescription:
-        with self._fleet.errors():
+        with self.fleet.errors():
             try:
-                return await (await self._fleet.client()).get_schedule_handle(self._id(name)).describe()
+                return await (await self.fleet.client()).get_schedule_handle(self._id(name)).describe()
             except RPCError as error:
                 if error.status is RPCStatusCode.NOT_FOUND:
                     raise UsageError(f"There is no schedule {name}. `tierline schedule list` shows them.") from None
@@ -104,7 +109,7 @@ class Schedules:
             raise UsageError(
                 f"A schedule's name is a letter, then up to 63 letters, digits, _ and -: not {name!r:.80}."
             )
-        return f"{self._fleet.queue}:{name}"
+        return f"{self.fleet.queue}:{name}"
 
 
 async def begin(store: Store, template: str, firing: str) -> str:
@@ -116,4 +121,4 @@ async def begin(store: Store, template: str, firing: str) -> str:
             await session.create(created.agent, created.owner)
             await session.tell(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
             return session.id
-    raise UsageError("The session that held a schedule's goal is gone. Remove the schedule, and add it again.")
+    raise NotHereError("It holds a schedule's goal, and is not in this store. If it was pruned, add the schedule anew.")

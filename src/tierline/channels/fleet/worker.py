@@ -14,12 +14,12 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
-from tierline.channels.fleet.client import Fleet, FleetError
+from tierline.channels.fleet.client import Fleet, FleetError, NotHereError
 from tierline.channels.fleet.schedules import begin
 from tierline.channels.fleet.workflows import FiringWorkflow, SessionWorkflow
 from tierline.channels.hub import Hub
 from tierline.channels.hub.engine import sweeps
-from tierline.core.errors import SessionBusyError, UsageError, describe
+from tierline.core.errors import SessionBusyError, describe
 from tierline.core.store import Summary
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ LEASE_SECONDS = 8.0  # How long to wait for a holder to let go or be given up. A
 SWEEP_SECONDS = 1.0
 AGAIN_SECONDS = 30.0  # Before a session that stays due, as in a backlog, is woken once more.
 WAKES_AT_ONCE = 20
+SEARCHES = 10  # Attempts at a session that a worker's store lacks. Another's may have it, or it was removed.
 log = logging.getLogger("tierline.warnings")
 
 
@@ -68,7 +69,7 @@ def _worker(client: Client, hub: Hub, queue: str, agent: str, slots: int) -> Wor
     async def begin_firing(template: str) -> str:
         beginning = asyncio.create_task(begin(hub.store, template, activity.info().workflow_id or ""))
         await asyncio.wait([beginning])
-        return _without_content(beginning, template, final=UsageError)
+        return _without_content(beginning, template)
 
     few = PollerBehaviorSimpleMaximum(2)  # A worker that freezes takes a task with it for each poll that is open.
     return Worker(
@@ -88,6 +89,10 @@ def _worker(client: Client, hub: Hub, queue: str, agent: str, slots: int) -> Wor
 
 async def _advance(hub: Hub, session: str, agent: str) -> float | None:
     """Returns when the session is next due."""
+    if not (found := await hub.store.summary(session)):
+        raise NotHereError("It is not in this store. Unless it was removed, give each store its own --queue.")
+    if found.agent != agent:  # It was erased, or its id is now another's. To try again would never help.
+        return None
     deadline = time.monotonic() + LEASE_SECONDS
     while time.monotonic() < deadline:
         if activity.is_worker_shutdown():
@@ -98,7 +103,7 @@ async def _advance(hub: Hub, session: str, agent: str) -> float | None:
     return None
 
 
-def _without_content(done: asyncio.Task[T], session: str, final: type[Exception] | tuple[()] = ()) -> T:
+def _without_content(done: asyncio.Task[T], session: str) -> T:
     """An error's words may quote the session, so they go to the log here, and Temporal gets only its kind."""
     if not (error := done.exception()):
         return done.result()
@@ -106,7 +111,7 @@ def _without_content(done: asyncio.Task[T], session: str, final: type[Exception]
     raise ApplicationError(
         "See the worker's log.",
         type=type(error).__name__,
-        non_retryable=isinstance(error, final),
+        non_retryable=isinstance(error, NotHereError) and activity.info().attempt >= SEARCHES,
         category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it again, with a traceback.
     )
 

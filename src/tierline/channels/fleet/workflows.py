@@ -1,7 +1,6 @@
 """What Temporal runs. Histories that are open at an upgrade are replayed on this code, so change it with a patch."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio import workflow
@@ -46,32 +45,26 @@ class SessionWorkflow:
         workflow.continue_as_new(session)
 
 
-@dataclass
-class Firing:
-    """`template` is the session that holds a schedule's goal."""
-
-    queue: str
-    template: str
-
-
 @workflow.defn(name="tierline.firing", sandboxed=False)
 class FiringWorkflow:
     """One turn of a schedule. It lasts until its session is at rest, which is what keeps turns from overlapping."""
 
     @workflow.run
-    async def run(self, firing: Firing) -> None:
+    async def run(self, template: str) -> None:
+        """`template` is the session that holds the schedule's goal."""
         session: str = await workflow.execute_activity(
-            "begin", firing.template, start_to_close_timeout=timedelta(seconds=45), retry_policy=RETRY
+            "begin", template, start_to_close_timeout=timedelta(seconds=45), retry_policy=RETRY
         )
         with suppress(WorkflowAlreadyStartedError):  # A sweep was quicker.
             await workflow.execute_child_workflow(
                 SessionWorkflow.run,
                 session,
-                id=workflow_id(firing.queue, session),
+                id=workflow_id(workflow.info().task_queue, session),
                 task_timeout=TASK_TIMEOUT,
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,
             )
 
 
-def workflow_id(queue: str, session: str) -> str:
-    return f"{queue}/{session}"
+def workflow_id(task_queue: str, session: str) -> str:
+    """With the agent's queue in it. Otherwise a workflow that no worker takes would swallow a namesake's wake-ups."""
+    return f"{task_queue}/{session}"
