@@ -288,6 +288,16 @@ async def test_the_trace_is_read_with_the_keyboard_and_forks_from_a_step(lab, sh
     assert shop.lookups == ["A-17"]
 
 
+async def test_a_fork_that_ends_with_a_message_can_be_resumed(lab):
+    await lab.serve(agent("Hello."))
+    await lab.service.post("/v1/sessions/s/messages", {"text": "Hi"})
+    await lab.service.post("/v1/sessions/s/fork", {"at": 2})
+    await lab.page.goto(f"{lab.url}/#token={token('clerk')}")
+    await lab.page.locator("#sessions a:not([href$='=s'], [href$='/s'])").click()
+    await lab.press("Resume the run")
+    await expect(lab.chat).to_contain_text(re.compile("Forked from .*Hello."))
+
+
 async def test_a_run_is_stopped_and_a_failure_is_shown(lab):
     await lab.open(agent(call("stall"), ModelError("The model is away."), tools=[Stall("read").tool]))
     await lab.send("Go")

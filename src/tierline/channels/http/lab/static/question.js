@@ -36,7 +36,7 @@ export function questionCard(session, question, me, answered) {
     question.options?.length > 0 && h("div.row.options", null, question.options.map(option)),
     body,
     !mayAgree &&
-      h("small", null, `To approve this takes the role ${lacking.join(" and ")}. It is in every approver's inbox.`),
+      h("small", null, `To approve takes the role ${lacking.join(" and the role ")}. It is in every approver's inbox.`),
     problem,
     h(
       "div.row",

@@ -64,6 +64,7 @@ export class Session {
     this.seq = event.seq;
     this.spans.add(event);
     if (event.type === "session.created") this.agent = event.agent;
+    if (event.type === "session.forked" && this.#due) this.#stranded = event.seq; // It has a message to answer.
     if (/^(run|session)\./.test(event.type)) this.#due = false;
     if (event.type === "resume.requested") this.#due = true;
     if (event.type !== "input.received" || event.path) return;

@@ -60,7 +60,7 @@ export class Tools {
         policy,
         does,
         labels.map((label) => chip(label)),
-        rule !== "default" && h("small", null, `Rule: ${rule}`),
+        rule !== "default" && h("small", null, `Rule: ${rule.replace(/^the rule `(.*)`$/, "$1")}`),
       ),
       fold(h("span.line", null, "Schema", h("small.code", null, `(${signature.join(", ")})`)), () => block(parameters)),
     );
