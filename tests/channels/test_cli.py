@@ -7,6 +7,7 @@ import pytest
 
 from tests.command import TIERLINE, journal, tierline, using
 from tierline import ModelError, Reply
+from tierline.channels.cli import cli
 from tierline.testing import StrictProvider, call
 
 pytestmark = pytest.mark.slow
@@ -162,3 +163,10 @@ def test_a_mistake_gets_a_message_and_exit_code_2(words, complaint, folder):
     done = tierline(*words)
     assert (done.returncode, done.stdout, complaint in done.stderr) == (2, "", True)
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_help_lists_each_command_once_under_a_heading_with_its_whole_first_sentence():
+    shown = tierline("--help").stdout.partition("\nRun and steer:\n")[2]
+
+    assert sorted(re.findall(r"^  (\w+)", shown, re.MULTILINE)) == sorted(cli.commands)
+    assert "..." not in shown

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from tests.shop import results
 from tierline import Agent, Policy, Question, Rule, Workspace, tool
 from tierline.core.errors import UsageError
-from tierline.core.rules import Caller, Rate
+from tierline.core.rules import Rate, Requester
 from tierline.governance.modes import Permissions
 from tierline.testing import Scripted, call
 
@@ -27,7 +27,7 @@ SERVED = replace(tool(order, name="erp__order", effect="idempotent").as_tool(), 
 TOOLS = [ORDER, COPY, SHELL, STOCK, SERVED]
 
 
-def verdict(rule, found=ORDER, caller=Caller(), writes=None, **arguments):  # noqa: B008
+def verdict(rule, found=ORDER, caller=Requester(), writes=None, **arguments):  # noqa: B008
     return Policy(rules=[rule], writes=writes).decide(found, arguments, caller).verdict
 
 
@@ -70,7 +70,7 @@ def test_defaults_count_as_given_at_any_depth():
 
 
 def test_delegating_escapes_no_rule_and_inherits_no_allowance():
-    below = Caller(("agent", "Buyer", "clerk"))
+    below = Requester(("agent", "Buyer", "clerk"))
     assert verdict(Rule("deny", agent="buyer"), caller=below) == "deny"
     assert [verdict(Rule("allow", agent=name), caller=below, writes="ask") for name in ("buyer", "clerk")] == [
         "ask",

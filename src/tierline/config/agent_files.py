@@ -133,9 +133,8 @@ def _all_understood(document: Document) -> bool:
             continue
         if _RESTRICTS.search(key) or difflib.get_close_matches(key, ["tools", "readonly"], cutoff=0.75):
             understood = False
-            _no_tools(
-                document, key, f"{field.key:.64} may be a restriction. Use tools or disallowedTools in its place."
-            )
+            fix = f"{field.key:.64} may be a restriction. Use tools or disallowedTools in its place."
+            _no_tools(document, key, fix)
         elif key == "mcpservers":
             document.note(key, "An agent's own servers are not started. Declare them in tierline.toml.")
         else:

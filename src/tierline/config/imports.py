@@ -21,9 +21,8 @@ def load_object(reference: str, folder: Path) -> Any:
     try:
         found = importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        own = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).is_relative_to(folder)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
         own = [frame for frame in own if "site-packages" not in frame.filename and frame.filename != __file__]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         raise UsageError(f"{module} could not be imported from {folder}: {describe(error)}{where}") from None

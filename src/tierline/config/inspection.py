@@ -68,11 +68,11 @@ def _tools(folder: Folder, problems: list[Problem]) -> list[str]:
     if (documents := folder.knowledge) and config.knowledge:
         names += ["search_knowledge", *(["answer_question"] if config.knowledge.answer else [])]
         check("knowledge", lambda: Knowledge(documents, embedder=None))
-    for server in folder.enabled_servers[:1]:
+    if servers := folder.enabled_servers:
         try:
             require_extra("mcp", "Every MCP server", "mcp")
         except UsageError as error:
-            problems.append(Problem(server.file, None, str(error)))
+            problems.append(Problem(servers[0].file, None, str(error)))
     return [*names, *(remote.name for remote in remote_agents(folder, problems)), *config.tools]
 
 

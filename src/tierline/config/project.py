@@ -15,6 +15,7 @@ from tierline.config.assembly import Assembly
 from tierline.config.file import NAME, Config, ServerTable, read_config
 from tierline.config.folder import Folder, read_folder, with_user_skills
 from tierline.config.imports import load_object
+from tierline.config.no_model import NoModel
 from tierline.config.servers import EDITOR, Server
 from tierline.config.setup import Setup
 from tierline.core.errors import UsageError
@@ -46,6 +47,7 @@ class Project:
     mode: Mode | None = None
     sandbox: SandboxKind | None = None
     servers: Mapping[str, ServerTable] = field(default_factory=dict)  # The user's own, so they need no trust.
+    needs_model: bool = True  # If not, one that cannot be set up fails only the call that turns to it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "folder", Path(os.path.realpath(self.folder)))  # Trust and sessions go by this path.
@@ -71,7 +73,13 @@ class Project:
             return self._from_code(self.agent, store, recorded)
         folder, trusted = self._read(self.file, None)
         config = folder.config
-        model = self._model(self.model or config.model or recorded.get("model"), config.base_url, config, recorded)
+        model: Model | NoModel
+        try:
+            model = self._model(self.model or config.model or recorded.get("model"), config.base_url, config, recorded)
+        except UsageError as error:
+            if self.needs_model:
+                raise
+            model = NoModel(str(error))
         strategy = self.strategy or config.strategy or recorded.get("strategy")
         return self._from_folder(folder, trusted, model, strategy, store, recorded)
 
@@ -86,9 +94,8 @@ class Project:
         if not Path(recorded["folder"]).is_dir():
             raise UsageError(f"Session {session} ran in {recorded['folder']}, which is gone. Restore it.")
         there = replace(self, folder=Path(recorded["folder"]))
-        folder, trusted = there._read(
-            self.config or (Path(recorded["config"]) if "config" in recorded else None), recorded
-        )
+        file = self.config or (Path(recorded["config"]) if "config" in recorded else None)
+        folder, trusted = there._read(file, recorded)
         url = folder.config.base_url or ""  # The record has no query, so the file's URL serves if it is the same.
         same_url = url.partition("?")[0].rstrip("/") == recorded.get("base_url")
         model = self._model(self.model or recorded["model"], url if same_url else None, folder.config, recorded)
@@ -101,7 +108,7 @@ class Project:
         config = config if config and config.model else Config(providers=config.providers if config else {})
         return replace(self, base_url=None)._model(spec, config.base_url, config, {})
 
-    def model_origin(self, model: Model, config: Config | None, recorded: dict[str, str]) -> dict[str, str]:
+    def model_origin(self, model: Model | NoModel, config: Config | None, recorded: dict[str, str]) -> dict[str, str]:
         # A provider of the file's own is looked up again each time, or its new key could go to its old server.
         own = config and provider_of(model.name) in map(str.lower, config.providers)
         named = self.base_url or (config and config.base_url) or recorded.get("base_url")
@@ -166,11 +173,18 @@ class Project:
                     f"The session names the {name} {setting:.40}, which you never chose. To use it, give --{name}."
                 )
                 continue
-            choices |= {name: setting} if setting else {}
+            if setting:
+                choices[name] = setting
         return choices
 
     def _from_folder(
-        self, folder: Folder, trusted: bool, model: Model, strategy: str | None, store: Store, recorded: dict[str, str]
+        self,
+        folder: Folder,
+        trusted: bool,
+        model: Model | NoModel,
+        strategy: str | None,
+        store: Store,
+        recorded: dict[str, str],
     ) -> Setup:
         config, chosen = folder.config, self._chosen(str(self.folder), recorded)
         origin = {

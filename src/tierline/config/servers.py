@@ -39,11 +39,8 @@ class Server:
         """All that a person should know before trusting it."""
         table = self.table
         program = [table.command] if isinstance(table.command, str) else table.command
-        does = (
-            f"runs {' '.join([*program, *table.args])}"
-            if table.command
-            else f"calls {str(table.url).partition('?')[0]}"
-        )
+        url = str(table.url).partition("?")[0]
+        does = f"runs {' '.join([*program, *table.args])}" if table.command else f"calls {url}"
         given = [*table.env, *table.headers, *filter(None, [table.env_file, "OAuth" if table.oauth else None])]
         return does + (f", with {', '.join(given)}" if given else "")
 

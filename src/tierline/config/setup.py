@@ -19,7 +19,7 @@ from tierline.core.records import erasure, live, unseal
 from tierline.core.store import Store
 from tierline.core.tools import Tool
 from tierline.governance.budget import Budget
-from tierline.governance.modes import MODES, Mode, Permissions
+from tierline.governance.modes import Mode, Permissions, checked_mode
 from tierline.orchestration.drive import Job, no_session
 from tierline.orchestration.strategies import find
 
@@ -52,9 +52,7 @@ class Setup:
         return Job(self.store, session, agent, self.budget, origin=origin)
 
     def set_mode(self, mode: Mode) -> None:
-        if mode not in MODES:
-            raise UsageError(f"There is no mode {mode!r:.40}. The modes are: {', '.join(MODES)}.")
-        trust.choose(self.origin.get("folder", self.agent.name), mode)
+        trust.choose(self.origin.get("folder", self.agent.name), checked_mode(mode))
         self.permissions.mode = self.origin["mode"] = mode
 
     def set_model(self, spec: str) -> None:

@@ -69,9 +69,7 @@ def _model(named: str, main: Provider) -> Provider:
             return main
         pinned = os.environ.get(f"ANTHROPIC_DEFAULT_{named.upper()}_MODEL") if named in ALIASES else None
         named = f"anthropic:{pinned or ALIASES.get(named, named)}"
-    if named == main.name:
-        return main
-    return main.replace(named, price=None, window=None)  # Those two describe the main model.
+    return main if named == main.name else main.replace(named)
 
 
 def _keeps(file: AgentFile, tool: Tool) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from tierline.capabilities.mcp import MCP
-from tierline.capabilities.shell import SandboxKind
+from tierline.capabilities.shell import SandboxKind, Shell
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.changes import Change
 from tierline.config.allowances import Allowances
@@ -28,7 +28,8 @@ from tierline.core.store import Store, Summary
 from tierline.core.tools import Tool
 from tierline.foundation.attachments import Files
 from tierline.governance.budget import Budget
-from tierline.governance.modes import Mode, covers, singled_out, suggest
+from tierline.governance.modes import Mode, covers, suggest
+from tierline.governance.policy import singled_out
 from tierline.orchestration.commands import approve_unseen, new_id
 from tierline.orchestration.session import Session
 
@@ -82,9 +83,13 @@ class Workbench:
         return next((found for found in self._setup.agent.toolsets if isinstance(found, Workspace)), None)
 
     @property
+    def shell(self) -> Shell | None:
+        return self.workspace.shell if self.workspace else None
+
+    @property
     def notices(self) -> list[str]:
         """What the user would otherwise count on, and does not have."""
-        shell, checkpoints = self.workspace and self.workspace.shell, self._setup.checkpoints
+        shell, checkpoints = self.shell, self._setup.checkpoints
         return [part for part in (shell and shell.sandbox_problem, checkpoints and checkpoints.problem) if part]
 
     @property
@@ -177,7 +182,7 @@ class Workbench:
 
     async def close(self) -> None:
         """End this conversation's background processes, and the MCP servers. They end with this process anyway."""
-        shell = self.workspace.shell if self.workspace else None
+        shell = self.shell
         stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
         await asyncio.gather(*stops, *(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))
 
@@ -215,8 +220,7 @@ class Workbench:
                     yield event
 
     def _routine(self, question: Question | QuestionAsked) -> bool:
-        shell = self.workspace.shell if self.workspace else None
-        unconfined = [tool.name for tool in shell.tools if "unconfined" in tool.labels] if shell else []
+        unconfined = [tool.name for tool in self.shell.tools if "unconfined" in tool.labels] if self.shell else []
         return question.cause == "policy" and not question.roles and question.tool not in unconfined
 
 
@@ -230,6 +234,11 @@ async def sessions_of(store: Store, project: Project, limit: int) -> list[Summar
         if summary.status in ("erased", "imported"):  # Neither can go on.
             continue
         if summary.agent == name and (await recorded(store, summary.session)).get("folder") == folder:
-            left = summary.status == "running" and not await store.held(summary.session)
-            found.append(summary._replace(status="interrupted") if left else summary)
+            found.append(await as_it_stands(store, summary))
     return found
+
+
+async def as_it_stands(store: Store, summary: Summary) -> Summary:
+    """A run whose process died is still stored as running."""
+    died = summary.status == "running" and not await store.held(summary.session)
+    return summary._replace(status="interrupted") if died else summary

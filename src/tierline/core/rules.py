@@ -11,7 +11,7 @@ Verdict = Literal["allow", "ask", "deny"]
 Containment = Literal["ask", "quiet", "off"]  # Of writes and sends after an untrusted read, the strictest first.
 
 
-class Caller(Struct, frozen=True):
+class Requester(Struct, frozen=True):
     """Who makes a call: the agents from the root down, and the roles of the run's user."""
 
     agents: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class Rules(Protocol):
     def redact(self) -> Sequence[str]:
         """Regular expressions for the secrets to keep out of the journal."""
 
-    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller, /) -> Decision: ...
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Requester, /) -> Decision: ...
 
     def containment(self, tool: Tool) -> Containment | None:
         """None leaves it to the policies above, and at the root means "ask"."""

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tierline.core.errors import UsageError
@@ -64,6 +64,13 @@ def lacking(root: Schema, route: Route) -> tuple[str, list[str]] | None:
             return None if is_open else (key, [name for fields in known for name in fields])
         schema = {"anyOf": found}
     return None
+
+
+def members(value: Any) -> Iterable[Any]:
+    """The values directly inside a JSON object or array. Nothing else has any."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def _shapes(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:

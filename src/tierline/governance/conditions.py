@@ -88,7 +88,8 @@ class Condition:
         return lambda given: doubt if (found := compare(one(given), other(given))) is None else found != flipped
 
     def _text_test(self, fits: Callable[[str, str], bool], value: ast.expr, pattern: ast.expr) -> _Test:
-        read, patterns = self._reader(value), found if isinstance(found := literal(pattern), list) else [found]
+        read, written = self._reader(value), literal(pattern)
+        patterns = written if isinstance(written, list) else [written]
         if not (patterns and all(isinstance(each, str) for each in patterns)):
             raise self._wrong(f"{ast.unparse(pattern)} must be text in quotes, or a list of such.")
         doubt = Doubt(f"{ast.unparse(value)} is not text, or differs only in case or spacing")

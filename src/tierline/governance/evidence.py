@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+from tierline.governance.arguments import members
 from tierline.governance.targets import Target, Words, is_time, name_parts, takes_id, texts, words
 
 MAX_WORDS = 50_000  # Of one message or result. Those after them vouch for nothing.
@@ -103,7 +104,7 @@ def _records(value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         own = next((item for key, item in value.items() if name_parts(key) == ["id"]), None)
         if isinstance(own, str | int) and (id := str(own)).replace("-", "").replace("_", "").isalnum():
             yield next(words(id)), value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for item in members(value):
         yield from _records(item)
 
 

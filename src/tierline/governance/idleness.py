@@ -21,8 +21,8 @@ def problems(subject: str, rule: Rule, tools: Sequence[Tool], *, complete: bool)
     named = list(_unknown_names(rule, tools))
     for name, kind, near in named:
         if near or complete:
-            which = "" if subject.endswith(f" {name}`") else f" {name}"
-            yield f"{subject} matches no {kind}{which and ' named'}{which}.{near}"
+            which = "" if subject.endswith(f" {name}`") else f" named {name}"
+            yield f"{subject} matches no {kind}{which}.{near}"
     covered = [tool for tool in tools if rule.covers(tool)]
     if rule.path:
         covered = [tool for tool in covered if takes_paths(tool) or (rule.restricts and runs_commands(tool))]

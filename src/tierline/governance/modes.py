@@ -8,12 +8,11 @@ from typing import Any, Literal
 import msgspec
 
 from tierline.core.errors import UsageError
-from tierline.core.rules import Caller, Containment, Decision, Rules, Verdict
+from tierline.core.rules import Containment, Decision, Requester, Rules, Verdict
 from tierline.core.tools import Tool
 from tierline.governance.command_rules import SHELL, allowing, reading
 from tierline.governance.commands import Words
 from tierline.governance.policy import NOBODY, Policy
-from tierline.governance.rule import BY_RULE
 
 Mode = Literal["plan", "ask", "auto-edit", "full"]
 MODES: dict[Mode, str] = {
@@ -46,9 +45,7 @@ class Permissions:
     """A policy under a mode. The mode is read at each decision, so it can change during a run."""
 
     def __init__(self, policy: Policy, mode: Mode = "ask") -> None:
-        if mode not in MODES:
-            raise UsageError(f"There is no mode named {mode!r}. Choose from: {', '.join(MODES)}.")
-        self.policy, self.mode = policy, mode
+        self.policy, self.mode = policy, checked_mode(mode)
         self._strict = replace(policy, writes=policy.writes or "ask")
         self._free = replace(policy, writes="allow") if self._strict.writes == "ask" else None
 
@@ -62,7 +59,7 @@ class Permissions:
     def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
         return self.policy.idle(tools, complete=complete)
 
-    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Requester = NOBODY) -> Decision:
         mode = self.mode
         if mode == "plan" and tool.changes_things and not _only_looks(tool, arguments):
             return Decision("deny", _PLAN)
@@ -80,6 +77,12 @@ class Permissions:
         return [(tool, general.decide(tool, {}, NOBODY).verdict) for tool in tools]
 
 
+def checked_mode(name: str) -> Mode:
+    if name not in MODES:
+        raise UsageError(f"There is no mode {name!r:.40}. The modes are: {', '.join(MODES)}.")
+    return name
+
+
 def in_general(rules: Rules) -> Rules:
     """Without the rules that single out a call by its arguments."""
     policy = rules.policy if isinstance(rules, Permissions) else rules
@@ -87,11 +90,6 @@ def in_general(rules: Rules) -> Rules:
         return rules
     general = replace(policy, rules=[rule for rule in policy.rules if not (rule.when or rule.path)])
     return Permissions(general, rules.mode) if isinstance(rules, Permissions) else general
-
-
-def singled_out(prompt: str) -> bool:
-    """Whether a `Rule` asked this question. "Always allow" was said of other calls, and does not cover it."""
-    return f"({BY_RULE}`" in prompt
 
 
 def suggest(tool: str, arguments: dict[str, Any]) -> list[str]:

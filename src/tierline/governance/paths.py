@@ -9,6 +9,7 @@ from typing import Any
 
 from tierline.core.errors import UsageError
 from tierline.core.tools import Tool
+from tierline.governance.arguments import members
 from tierline.governance.doubt import Doubt, Truth, every, some
 
 MAX_PATH = 4096  # Characters.
@@ -30,7 +31,8 @@ class Glob:
         self._broad, self._absolute = broad, bool(_ABSOLUTE.match(text))
         parts = self._split(text)
         anywhere = parts and "/" not in text.rstrip("/")
-        self._parts = [*["**"] * bool(anywhere), *parts, *["**"] * (broad or text.endswith("/") or not parts)]
+        all_under = broad or text.endswith("/") or not parts
+        self._parts = [*(["**"] if anywhere else []), *parts, *(["**"] if all_under else [])]
 
     def covers_real(self, root: str, name: str) -> bool:
         """For a path whose place is known. To restrict, /docs also means the folder's own, as it does to git."""
@@ -90,7 +92,7 @@ def _paths(value: Any, name: str = "") -> Iterator[Any]:
             yield from _paths(item, name)
     elif isinstance(value, dict):
         inner = [path for key, item in value.items() for path in _paths(item, key)]
-        yield from inner or [value] * _is_path(name)
+        yield from inner or ([value] if _is_path(name) else [])
     elif not isinstance(value, bool) and (_is_path(name) or (isinstance(value, str) and _may_be_path(name))):
         yield value
 
@@ -98,7 +100,7 @@ def _paths(value: Any, name: str = "") -> Iterator[Any]:
 def _names(schema: Any) -> Iterator[str]:
     if isinstance(schema, dict):
         yield from schema["properties"] if isinstance(schema.get("properties"), dict) else ()
-    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+    for inner in members(schema):
         yield from _names(inner)
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from tierline.core.errors import UsageError, describe
-from tierline.core.rules import Caller, Containment, Decision, Rules, Verdict
+from tierline.core.rules import Containment, Decision, Requester, Rules, Verdict
 from tierline.core.tools import Tool
 from tierline.foundation.redaction import checked_pattern
 from tierline.governance.command_rules import SHELL, allowing, catching, command_rules
@@ -18,10 +18,11 @@ from tierline.governance.idleness import problems
 from tierline.governance.rule import BY_RULE, UNREAD_COMMAND, Rule, matches, runs_commands
 
 STRICTEST_FIRST: tuple[Verdict, ...] = ("deny", "ask", "allow")
-NOBODY = Caller()
+NOBODY = Requester()
 UNRESTRICTED = Decision("allow", "default")
 MAX_RULES = 1000
 _UNCONFINED = Decision("ask", "there is no sandbox here")
+_ASKS = "Policy asks before this call"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ class Policy:
             if getattr(self, key) not in (None, *known):
                 raise UsageError(f"Policy's {key} must be one of {known}, not {getattr(self, key)!r}.")
 
-    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Caller = NOBODY) -> Decision:
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Requester = NOBODY) -> Decision:
         decision = self._by_name(tool, arguments)
         decision = self._by_rules(tool, arguments, caller, decision) if self.rules else decision or self._usual(tool)
         if decision.verdict != "deny" and "unconfined" in tool.labels:
@@ -97,7 +98,7 @@ class Policy:
 
     def _by_name(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
         commands = runs_commands(tool)
-        for verdict in STRICTEST_FIRST[:2]:
+        for verdict in ("deny", "ask"):
             rules = getattr(self, verdict)
             named = next((rule for rule in rules if any(matches(rule, name) for name in tool.spellings)), None)
             if rule := named or (commands and catching(rules, arguments)):
@@ -106,15 +107,14 @@ class Policy:
         allowed = allowed or (allowing(self.allow, arguments) if tool.name == SHELL else [])
         if self.writes == "deny" and not allowed:
             return None  # Doubt must not soften that into a question.
-        return self._in_doubt(tool, arguments) or (
-            Decision("allow", f"allow {', '.join(allowed)}") if allowed else None
-        )
+        by_list = Decision("allow", f"allow {', '.join(allowed)}") if allowed else None
+        return self._in_doubt(tool, arguments) or by_list
 
     def _in_doubt(self, tool: Tool, arguments: dict[str, Any]) -> Decision | None:
         rule = runs_commands(tool) and catching([*self.deny, *self.ask], arguments, doubt=True)
         return Decision("ask", f"it may come under {rule}") if rule else None
 
-    def _by_rules(self, tool: Tool, arguments: dict[str, Any], caller: Caller, named: Decision | None) -> Decision:
+    def _by_rules(self, tool: Tool, arguments: dict[str, Any], caller: Requester, named: Decision | None) -> Decision:
         sure: list[Decision] = []
         besides: list[Decision] = []  # These add to the verdict that there would be, and never take its place.
         for rule in self.rules:
@@ -147,12 +147,22 @@ class Withholding(Policy):
         return []
 
 
-def strictest(policies: Sequence[Rules], tool: Tool, arguments: dict[str, Any], caller: Caller) -> Decision:
+def strictest(policies: Sequence[Rules], tool: Tool, arguments: dict[str, Any], caller: Requester) -> Decision:
     """Judge a call by its agent's policy and by those of all the agents above it. A policy that fails, denies."""
     try:
         return combined([policy.decide(tool, arguments, caller) for policy in policies])
     except Exception as error:
         return Decision("deny", f"the policy failed: {describe(error)}")
+
+
+def prompt_for(decision: Decision) -> str:
+    """What the person who is asked is told. A question's record has no other trace of its decision."""
+    return f"{_ASKS} ({decision.rule})."
+
+
+def singled_out(prompt: str) -> bool:
+    """Whether a `Rule` made the decision behind this prompt. "Always allow" was said of other calls."""
+    return prompt.startswith(f"{_ASKS} ({BY_RULE}")
 
 
 def combined(decisions: Sequence[Decision]) -> Decision:

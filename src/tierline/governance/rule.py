@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.messages import ToolSpec
-from tierline.core.rules import Caller, Decision, Rate
+from tierline.core.rules import Decision, Rate, Requester
 from tierline.core.tools import LEGAL_NAME, Effect, Invocation, Tool
 from tierline.core.values import checked_name
 from tierline.governance.arguments import lacking, read_call, with_defaults
@@ -98,7 +98,8 @@ class Rule:
         if self.when:
             text = self.when if isinstance(self.when, str) else f"{getattr(self.when, '__name__', 'a function')}()"
             parts.append(f"when {' '.join(text.split())}")
-        parts += [f"{getattr(self, key)} {key.replace('_', ' ')}" for key in list(_TERMS)[2:] if getattr(self, key)]
+        rates = {"per minute": self.per_minute, "at once": self.at_once}
+        parts += [f"{most} {unit}" for unit, most in rates.items() if most]
         return f"{self.verdict} {', '.join(parts).removeprefix('tool ')}"
 
     @property
@@ -117,14 +118,14 @@ class Rule:
             return Decision("allow", words, rates=(Rate(str(self), self.per_minute, self.at_once),))
         return Decision(self.verdict, words, self.expires, (self.approver.strip().casefold(),) if self.approver else ())
 
-    def judge(self, tool: Tool, arguments: dict[str, Any], caller: Caller) -> Truth:
+    def judge(self, tool: Tool, arguments: dict[str, Any], caller: Requester) -> Truth:
         return self.covers(tool) and self.binds(caller) and self._fits(tool, arguments)
 
     def covers(self, tool: Tool) -> bool:
         """Whether it is for this tool, whatever the call."""
         return self._names(tool) and self._describes(tool)
 
-    def binds(self, caller: Caller) -> bool:
+    def binds(self, caller: Requester) -> bool:
         agents = caller.agents if self.restricts else caller.agents[-1:]
         return (
             (not self.agent or any(matches(pattern, name) for pattern in self.agent for name in agents))
@@ -145,9 +146,8 @@ class Rule:
 
     def _describes(self, tool: Tool) -> bool:
         effects = (tool.effect, "write") if self.restricts and tool.changes_things else (tool.effect,)
-        return (not self.effect or any(effect in self.effect for effect in effects)) and (
-            not self.label or not tool.labels.isdisjoint(self.label)
-        )
+        has_effect = not self.effect or any(effect in self.effect for effect in effects)
+        return has_effect and (not self.label or not tool.labels.isdisjoint(self.label))
 
     def _fits(self, tool: Tool, arguments: dict[str, Any]) -> Truth:
         if self.when or self.path:

@@ -18,10 +18,10 @@ def suspicion(
     # A subagent's policy can only tighten the root's.
     modes = [policy.containment(tool) or ("off" if depth else "ask") for depth, policy in enumerate(policies)]
     mode = min(modes, key=get_args(Containment).index, default="ask")
-    doubt = "" if mode == "ask" else _doubt(tool, arguments, evidence) if mode == "quiet" else None
-    if doubt is None:
-        return None
-    return f"Untrusted text may have caused this call. It came from {taint}. {doubt}".strip()
+    warning = f"Untrusted text may have caused this call. It came from {taint}."
+    if mode == "quiet" and (doubt := _doubt(tool, arguments, evidence)):
+        return f"{warning} {doubt}"
+    return warning if mode == "ask" else None
 
 
 def _doubt(tool: Tool, arguments: dict[str, Any], evidence: Evidence) -> str | None:

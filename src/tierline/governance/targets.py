@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tierline.core.tools import Tool
 from tierline.core.values import as_text
+from tierline.governance.arguments import members
 
 NAME_WORDS = 4  # A longer value is free text.
 
@@ -113,5 +114,5 @@ def _offered(schema: dict[str, Any]) -> Iterator[str]:
 def _schemas(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for item in members(value):
         yield from _schemas(item)

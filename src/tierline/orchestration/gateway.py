@@ -29,7 +29,7 @@ from tierline.core.tools import Inquiry, Invocation, Tool, WithFiles
 from tierline.core.values import as_text, overlay, plain
 from tierline.foundation.attachments import attach
 from tierline.governance.pacing import paced
-from tierline.governance.policy import combined, strictest
+from tierline.governance.policy import combined, prompt_for, strictest
 from tierline.governance.taint import suspicion
 from tierline.orchestration.recovery import Recovery, finish, recovery, unknown
 
@@ -115,7 +115,7 @@ class _Passage:
             elif self.suspicion and not (answer and not answer.automatic):
                 self.ask(invocation, decision, "taint", self.suspicion)
             elif decision.verdict == "ask" and not (answer and set(answer.roles) >= set(decision.approvers)):
-                self.ask(invocation, decision, "policy", f"Policy asks before this call ({decision.rule}).")
+                self.ask(invocation, decision, "policy", prompt_for(decision))
             else:
                 return invocation
 

@@ -22,7 +22,7 @@ from tierline.core.events import (
 )
 from tierline.core.notes import Notes
 from tierline.core.plugin import Plugin, overrides
-from tierline.core.rules import Caller, Rules
+from tierline.core.rules import Requester, Rules
 from tierline.core.tools import Tool
 from tierline.core.values import checked_name, digest, plain, storable, well_formed
 from tierline.governance.budget import Budget
@@ -95,8 +95,8 @@ class Place:
         return self.run.journal.notes
 
     @property
-    def caller(self) -> Caller:
-        return Caller(self.agents, self.run.state.roles)
+    def caller(self) -> Requester:
+        return Requester(self.agents, self.run.state.roles)
 
     @property
     def taint(self) -> str | None:

@@ -170,9 +170,8 @@ class Conversation:
         return ""
 
     def _card(self, question: Question) -> Card:
-        return self._transcript.card_of(question.path) or Card(
-            question.path, question.tool, question.arguments, self.folder
-        )
+        known = self._transcript.card_of(question.path)
+        return known or Card(question.path, question.tool, question.arguments, self.folder)
 
     async def _follow(self, events: AsyncGenerator[Event, None]) -> Result:
         async with aclosing(events):
@@ -192,7 +191,8 @@ class Conversation:
                     self._transcript.previews[f"{event.path}/call{number}"] = changes
 
     async def _show_warnings(self) -> None:
-        texts, self._warnings[:] = list(dict.fromkeys(self._warnings)), []
+        texts = list(dict.fromkeys(self._warnings))
+        self._warnings.clear()
         await self._editor.show(map(warning, texts))
 
     async def _ending(self, result: Result) -> schema.PromptResponse:
@@ -202,9 +202,8 @@ class Conversation:
             reason = "max_tokens" if result.cause == "tokens" else "max_turn_requests"
             await self._editor.show([warning(f"{error.partition(' Resume it')[0]} Send a message to go on.")])
         elif result.status == "waiting" and result.wake_at and not result.questions:
-            await self._editor.show(
-                [warning(f"{sleeps(result.wake_at)}. Then run `tierline resume {result.session}`.")]
-            )
+            advice = f"{sleeps(result.wake_at)}. Then run `tierline resume {result.session}`."
+            await self._editor.show([warning(advice)])
         elif result.status == "failed":
             if not (result.cause == "refusal" or self._transcript.reply.stop == "length"):
                 raise TierlineError(error)

@@ -21,7 +21,7 @@ from tierline.config.workbench import Workbench, sessions_of
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.store import Store
 from tierline.foundation.stores import open_store, store_location
-from tierline.governance.modes import MODES
+from tierline.governance.modes import MODES, checked_mode
 from tierline.orchestration.commands import checked_id
 
 MAX_LISTED = 200  # Sessions of one folder.
@@ -95,10 +95,8 @@ class Server:
         )
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
-        bench = self._find(session_id).bench
-        if not (mode := next((mode for mode in MODES if mode == mode_id), None)):
-            raise RequestError(INVALID, f"There is no mode {mode_id!r:.60}. The modes are: {', '.join(MODES)}.")
-        bench.set_mode(mode)
+        with _explained():
+            self._find(session_id).bench.set_mode(checked_mode(mode_id))
 
     async def prompt(self, session_id: str, prompt: Sequence[Block], **_: Any) -> schema.PromptResponse:
         conversation = self._find(session_id)

@@ -31,19 +31,39 @@ from tierline.channels.cli import (
     storing,
     telegram,
 )
-from tierline.channels.cli.options import Flags, run_options
+from tierline.channels.cli.options import Flags, run_options, strategy_option
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import TierlineError
 
+SECTIONS = {
+    "Run and steer": (running, steering, rewinding),
+    "Set up and check": (inspecting, explaining, models, doctor, completing),
+    "Read and keep sessions": (reading, costing, auditing, keeping, storing),
+    "Test an agent": (replaying, evaluating),
+    "Serve people and programs": (service, serving, editing, telegram),
+    "Scale out": (fleet, cluster),
+}
+
+
+class _Sectioned(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for heading, modules in SECTIONS.items():
+            commands = (command for module in modules for command in module.COMMANDS)
+            with formatter.section(heading):
+                formatter.write_dl([(one.name.ljust(width), one.get_short_help_str(limit=200)) for one in commands])
+
 
 @click.group(
+    cls=_Sectioned,
+    commands=[command for modules in SECTIONS.values() for module in modules for command in module.COMMANDS],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.option("--continue", "-c", "latest", is_flag=True, help="Go on with this folder's last conversation.")
 @click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
-@click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
+@strategy_option
 @run_options
 @click.version_option(package_name="tierline")
 @click.pass_context
@@ -61,33 +81,7 @@ def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) 
     return 0
 
 
-for module in (
-    running,
-    steering,
-    rewinding,
-    reading,
-    models,
-    doctor,
-    fleet,
-    cluster,
-    service,
-    serving,
-    telegram,
-    editing,
-    evaluating,
-    replaying,
-    inspecting,
-    explaining,
-    completing,
-):
-    for command in module.COMMANDS:
-        cli.add_command(command)
-for command in (*auditing.COMMANDS, *keeping.COMMANDS, *costing.COMMANDS, *storing.COMMANDS):
-    cli.add_command(command)
-for command in (cli, *cli.commands.values(), *auditing.audit.commands.values()):
-    for parameter in command.params:
-        if parameter.name == "session":
-            parameter.type = completing.SessionId()
+completing.offer_sessions(cli)
 
 
 def main() -> None:

@@ -69,10 +69,8 @@ def ask(screen: Screen, question: Question, changes: Sequence[Change], rules: Se
                 case "a" | "always" if rules:
                     return {"approve": True, "always": True}
                 case "y" | "yes":
-                    return {
-                        "approve": True,
-                        "value": _fill(screen, question.schema or {}) if question.kind == "input" else None,
-                    }
+                    form = _fill(screen, question.schema or {}) if question.kind == "input" else None
+                    return {"approve": True, "value": form}
                 case "n" | "no":
                     return {"approve": False, "reason": screen.ask("  Reason for the model (optional): ") or None}
                 case "e" | "edit" if edit:

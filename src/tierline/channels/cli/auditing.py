@@ -45,7 +45,7 @@ def export(session: tuple[str, ...], kind: str | None, output: str | None, store
     as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
     journals = checking.journals(Flags(store).existing_journals(), session)
     # Without the mark, Excel reads a file in the local code page.
-    header = "\ufeff" * bool(output and output != "-") + _csv_line(calls.Row.__struct_fields__)
+    header = ("\ufeff" if output and output != "-" else "") + _csv_line(calls.Row.__struct_fields__)
     with written(output) as file:
 
         def write(id: str, records: Sequence[Record]) -> None:
@@ -133,7 +133,7 @@ def _cell(value: Any) -> str:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=safe(as_text(value)) != as_text(value))
     if isinstance(value, str):
-        return "'" * bool(_NOT_TEXT.match(value)) + safe(value)
+        return f"'{safe(value)}" if _NOT_TEXT.match(value) else safe(value)
     return "" if value is None else as_text(value)
 
 

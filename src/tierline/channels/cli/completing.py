@@ -24,6 +24,16 @@ class SessionId(click.types.StringParamType):
         return [CompletionItem(one.session, help=safe(brief(one.goal, 50))) for one in fitting]
 
 
+def offer_sessions(command: click.Command) -> None:
+    """Complete each parameter named `session`, of this command and of all under it."""
+    for parameter in command.params:
+        if parameter.name == "session":
+            parameter.type = SessionId()
+    if isinstance(command, click.Group):
+        for inner in command.commands.values():
+            offer_sessions(inner)
+
+
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context

@@ -34,9 +34,8 @@ def doctor(context: int | None, **given: Any) -> int:
     budget = config.model_settings.reasoning
     probes, why = Probes(model, context, budget if isinstance(budget, int) else 0), _why(flags, config, model)
     show = screen.line if flags.as_json else screen.row
-    show(
-        "Probing ", (model.name, "bold"), f" {f'at {model.base_url}' if model.base_url else 'on this machine'} ({why})"
-    )
+    where = f"at {model.base_url}" if model.base_url else "on this machine"
+    show("Probing ", (model.name, "bold"), f" {where} ({why})")
 
     async def watch() -> list[Finding]:
         findings = []
@@ -69,9 +68,9 @@ def _why(flags: Flags, config: Config, model: Model) -> str:
         return "named by --model"
     if config.model:
         return f"named in {flags.config or NAME}"
-    return (
-        f"because {model.chosen_by} is set" if model.chosen_by else "because no model is named and no key chooses one"
-    )
+    if model.chosen_by:
+        return f"because {model.chosen_by} is set"
+    return "because no model is named and no key chooses one"
 
 
 COMMANDS = (doctor,)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tierline.channels.cli.options import Flags, model_options, permission_options, store_option
+from tierline.channels.cli.options import Flags, fallback_option, model_options, permission_options, store_option
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import UsageError
 from tierline.foundation.extras import require_extra
@@ -14,7 +14,7 @@ from tierline.foundation.extras import require_extra
 
 @click.command()
 @model_options
-@click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable.")
+@fallback_option
 @permission_options
 @store_option
 def acp(**given: Any) -> int:

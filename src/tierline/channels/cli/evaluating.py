@@ -14,11 +14,13 @@ import msgspec
 
 from tierline.channels.cli.options import (
     Flags,
+    fallback_option,
     json_option,
     model_options,
     permission_options,
     role_option,
     store_option,
+    strategy_option,
 )
 from tierline.channels.cli.progress import duration
 from tierline.channels.cli.screen import Screen, brief
@@ -54,9 +56,9 @@ _STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 @click.option("--judge", metavar="SPEC", help="The model that judges. By default the agent's own.")
 @model_options
 @permission_options
-@click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable.")
+@fallback_option
 @click.option("--agent", metavar="MODULE:NAME", help="An Agent, or a function from a case's folder to one.")
-@click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
+@strategy_option
 @click.option("--steps", type=int, help="Each attempt's limit of model requests.")
 @click.option("--tokens", type=int, help="Each attempt's limit of tokens.")
 @click.option("--usd", type=float, help="Each attempt's limit of dollars.")

@@ -18,7 +18,7 @@ from tierline.config.project import Project
 from tierline.config.setup import Setup
 from tierline.config.subagents import subagent
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.rules import Caller, Rules
+from tierline.core.rules import Requester, Rules
 from tierline.core.tools import Tool, told_apart
 from tierline.core.values import checked_name, checked_roles
 from tierline.foundation.models.model import provider_of
@@ -59,7 +59,9 @@ def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: 
     flags, screen = Flags(**given), Screen()
     name, arguments = read_call(call)
     agent = _Offer.of(flags, screen, chain)
-    caller = Caller((agent.setup.agent.name, *(checked_name(one, "An agent") for one in chain)), checked_roles(roles))
+    caller = Requester(
+        (agent.setup.agent.name, *(checked_name(one, "An agent") for one in chain)), checked_roles(roles)
+    )
     tool = agent.find(name, arguments)
     try:
         arguments = tool.bind(arguments).arguments if tool in agent.tools else arguments
@@ -178,7 +180,7 @@ async def _listed(agent: Setup, root: Setup) -> list[Tool]:
                 await toolset.close()
 
 
-def _finding(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: Caller) -> dict[str, Any]:
+def _finding(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: Requester) -> dict[str, Any]:
     truth = rule.judge(tool, arguments, caller)
     why = truth.why if isinstance(truth, Doubt) else None if rule.binds(caller) else "it is for another agent or role"
     state = "doubt" if isinstance(truth, Doubt) else "yes" if truth else "no"

@@ -68,6 +68,5 @@ def _verdict(answer: e.QuestionAnswered) -> str:
         return f"withdrawn, because {answer.reason}"
     verb = "denied" if not answer.approve else "approved" if answer.value in (None, {}) else "answered"
     detail = answer.arguments or answer.value or answer.reason
-    return (
-        f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}{f': {brief(detail)}' if detail else ''}"
-    )
+    said = f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}"
+    return f"{said}: {brief(detail)}" if detail else said

@@ -124,7 +124,7 @@ def prune(
 
     count = block_on(show(keeping.prune(Flags(store).existing_journals(), session, status, before, dry_run=dry_run)))
     screen.line(f"{'Would remove' if dry_run else 'Removed'} {counted(count, 'session')}.")
-    if kept := len(set(session)) - count if session else 0:
+    if session and (kept := len(set(session)) - count):
         screen.line(f"Kept {kept} of those named, for their age or status. --status names others, such as waiting.")
 
 

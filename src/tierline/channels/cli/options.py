@@ -36,6 +36,12 @@ by_option = click.option("--by", metavar="NAME", help="Who is acting, for the re
 role_option = click.option(
     "--role", "roles", metavar="ROLE", multiple=True, help="A role that you have, for policy. Repeatable."
 )
+fallback_option = click.option(
+    "--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."
+)
+strategy_option = click.option(
+    "--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research."
+)
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -70,7 +76,7 @@ budget_options = together(
 run_options = together(
     model_options,
     permission_options,
-    click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
+    fallback_option,
     click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
     budget_options,
     click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about."),
@@ -133,5 +139,6 @@ class Flags:
         store = ["--store", str(self.journals.path)] if self.store and isinstance(self.journals, SqliteStore) else []
         if self.store and is_postgres(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
             store = ["--store", str(Address(self.store))]
-        fleet = ["--temporal", self.temporal, *["--queue", self.queue] * (self.queue != QUEUE)] if self.temporal else []
+        queue = ["--queue", self.queue] if self.queue != QUEUE else []
+        fleet = ["--temporal", self.temporal, *queue] if self.temporal else []
         return shlex.join(["tierline", *words, *store, *fleet, *(["--agent", self.agent] if self.agent else [])])

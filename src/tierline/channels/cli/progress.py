@@ -114,9 +114,8 @@ def sum_up(screen: Screen, result: Result, events: Sequence[e.Event]) -> None:
         *([f"${result.usage.usd:.4f}"] if result.usage.usd else []),
         f"session {result.session}",
     ]
-    screen.line(
-        (result.status, f"bold {_STYLES.get(result.status, 'red')}"), ("".join(f" · {fact}" for fact in facts), "dim")
-    )
+    status = (result.status, f"bold {_STYLES.get(result.status, 'red')}")
+    screen.line(status, ("".join(f" · {fact}" for fact in facts), "dim"))
 
 
 def tokens(usage: Usage) -> str:

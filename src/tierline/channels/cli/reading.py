@@ -12,6 +12,7 @@ from tierline.channels.cli.options import Flags, json_option, store_option
 from tierline.channels.cli.outline import Outline
 from tierline.channels.cli.screen import Screen, brief
 from tierline.channels.cli.tree import Tree
+from tierline.config.workbench import as_it_stands
 from tierline.core import events as e
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.messages import Reply, Request, ToolMessage
@@ -44,12 +45,7 @@ def sessions(limit: int, store: str | None, as_json: bool) -> None:
 
 
 async def _summaries(store: Store, limit: int) -> list[Summary]:
-    return [
-        found._replace(status="interrupted")
-        if found.status == "running" and not await store.held(found.session)
-        else found
-        for found in await store.sessions(limit)
-    ]
+    return [await as_it_stands(store, found) for found in await store.sessions(limit)]
 
 
 @click.command()
@@ -132,7 +128,8 @@ def _sections(request: Request) -> Iterator[tuple[str, str]]:
         yield "output schema", _json(request.output)
     for message in request.messages:
         if isinstance(message, Reply):
-            yield from [("reasoning", message.reasoning)] if message.reasoning else []
+            if message.reasoning:
+                yield "reasoning", message.reasoning
             calls = [f"→ {call.name} {_json(call.arguments)} ({call.id})" for call in message.tool_calls]
             yield "assistant", "\n".join(filter(None, [message.text, *calls]))
         else:

@@ -32,7 +32,8 @@ def rewind(session: str, turn: int | None, force: bool, store: str | None) -> in
     rewound = block_on(rewinding.rewind(journals, session, turn, stored_checkpoints(journals, origin), force=force))
     if rewound.done:
         _list(screen, "Restored:" if rewound.restored else "No file was restored.", rewound.restored)
-        _list(screen, "Your own changes were overwritten in:" * bool(rewound.conflicts), rewound.conflicts)
+        if rewound.conflicts:
+            _list(screen, "Your own changes were overwritten in:", rewound.conflicts)
     else:
         _list(screen, "Nothing was rewound, because these files may hold changes of your own:", rewound.conflicts)
     for note in rewound.notes:
@@ -47,8 +48,7 @@ def rewind(session: str, turn: int | None, force: bool, store: str | None) -> in
 
 
 def _list(screen: Screen, title: str, paths: list[str]) -> None:
-    if title:
-        screen.line((title, "bold"))
+    screen.line((title, "bold"))
     for path in paths[:MAX_LISTED]:
         screen.line(f"    {path}".replace("\n", "\\n"))
     if len(paths) > MAX_LISTED:

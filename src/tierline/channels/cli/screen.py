@@ -10,6 +10,8 @@ from rich.text import Text
 
 from tierline.core.values import as_text
 
+Part = str | tuple[str, str]  # Text, or text and its style.
+
 # Control codes other than tab and newline, and the marks that reorder text on screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -57,15 +59,15 @@ class Screen:
         self._err.print(Text(safe(text), "dim italic"), end="")
         self._open = speaker
 
-    def line(self, *parts: str | tuple[str, str]) -> None:
-        """Print one line to standard error. A part is text, or text and its style."""
+    def line(self, *parts: Part) -> None:
+        """Print one line to standard error."""
         self.end_line()
-        self._err.print(_styled(parts))
+        self._err.print(styled(*parts))
         self._unread = True
 
-    def row(self, *parts: str | tuple[str, str]) -> None:
+    def row(self, *parts: Part) -> None:
         """Print one line of a listing to standard output."""
-        self._rows.print(_styled(parts))
+        self._rows.print(styled(*parts))
 
     def json(self, value: Any) -> None:
         print(json.dumps(value), file=self._out, flush=True)
@@ -110,5 +112,6 @@ class Screen:
         return True
 
 
-def _styled(parts: tuple[str | tuple[str, str], ...]) -> Text:
+def styled(*parts: Part) -> Text:
+    """Control codes are spelt out before any wrapping, as they take up room."""
     return Text.assemble(*(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts))

@@ -6,23 +6,21 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import click
 
 from tierline.capabilities.delegate import delegate_tool
 from tierline.capabilities.mcp import MCP
 from tierline.capabilities.mcp.address import GATEWAYS
-from tierline.channels.cli.options import Flags, model_options, permission_options, store_option
+from tierline.channels.cli.options import Flags, fallback_option, model_options, permission_options, store_option
 from tierline.channels.cli.screen import Screen
 from tierline.channels.listening import LOOPBACK
 from tierline.channels.mcp_server import serve
-from tierline.channels.mcp_server.relay import NoModel, Service
-from tierline.config.project import Project
+from tierline.channels.mcp_server.relay import Service
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.values import digest
-from tierline.foundation.models.model import Model
 
 
 @click.command()
@@ -33,7 +31,7 @@ from tierline.foundation.models.model import Model
 @click.option("--agent", metavar="MODULE:NAME", help="Serve an Agent written in Python as one tool.")
 @model_options
 @permission_options
-@click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable.")
+@fallback_option
 @click.option("--steps", type=int, help="Each call's limit of model requests.")
 @click.option("--tokens", type=int, help="Each call's limit of tokens.")
 @click.option("--seconds", type=float, help="Each call's limit of time.")
@@ -47,7 +45,7 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
     if gateway and whole:
         raise UsageError("--gateway serves other servers' tools, so it does not go with --as-agent or --agent.")
     if not (whole or flags.model):
-        project = _ToolsOnly(**vars(project))
+        project = replace(project, needs_model=False)
     with redirect_stdout(sys.stderr):
         setup = project.start(flags.journals, {})
     shell = setup.assembly.workspace(setup.agent.model.name).shell if setup.assembly else None
@@ -62,16 +60,6 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
         served = _own_tools(setup.agent)
     serve(Service(served, setup.store, flags.budget(setup.budget) or setup.budget, yes=flags.yes), port, host, None)
     return 0
-
-
-class _ToolsOnly(Project):
-    """A project that can do without its model, as when the client that starts the server passes on no keys."""
-
-    def _model(self, *args: Any, **kwargs: Any) -> Model:
-        try:
-            return super()._model(*args, **kwargs)
-        except UsageError as error:
-            return cast(Model, NoModel(str(error)))
 
 
 def _own_tools(agent: AgentSpec) -> AgentSpec:

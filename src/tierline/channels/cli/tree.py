@@ -6,7 +6,7 @@ from datetime import datetime
 
 from tierline.channels.cli.outline import Node, Outline
 from tierline.channels.cli.progress import duration, tokens
-from tierline.channels.cli.screen import Screen, brief
+from tierline.channels.cli.screen import Part, Screen, brief
 
 _STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
 
@@ -39,7 +39,7 @@ class Tree:
         return bool(self.outline.run and self.outline.run.outcome is None and not self.held)
 
     def _draw(self, screen: Screen, node: Node, branch: str, under: str) -> None:
-        parts: list[str | tuple[str, str]] = [(branch, "dim"), (node.label, _label_style(node))]
+        parts: list[Part] = [(branch, "dim"), (node.label, _label_style(node))]
         if node.outcome:
             parts.append((f"  {node.outcome}", _STYLES.get(node.outcome, "yellow")))
         elif node.kind not in ("group", "note"):

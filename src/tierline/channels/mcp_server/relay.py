@@ -1,13 +1,15 @@
 """A client's call is an ordinary session, whose model only passes that call on. So the kernel has no special case."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tierline.config.no_model import NoModel
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import ModelError, UsageError
+from tierline.core.errors import UsageError
 from tierline.core.messages import Listener, Provider, Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
+from tierline.core.rules import Containment, Decision, Requester, Rules
 from tierline.core.store import Store
 from tierline.core.tools import Tool
 from tierline.foundation.models.model import Model
@@ -34,13 +36,15 @@ class Service:
     deps: Any = None
     yes: bool = False  # Whether to approve, unseen, what policy would ask about.
     secrets: Sequence[str] = ()
+    _reported: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         if len(self.agent.team) > 1:
             raise UsageError("A client's call has no conversation to hand over. Serve the agent that has the Handoff.")
 
     def session(self, call: ToolCall, id: str | None, client: str) -> Session:
-        agent = self.agent
+        # A call's session may have only its own tool, beside which a rule for any other would seem idle.
+        agent = replace(self.agent, policy=self.agent.policy and _Reporting(self.agent.policy, None))
         if own := [tool for tool in agent.tools if tool.name == call.name]:  # No other schema is then journalled.
             agent = replace(agent, tools=own, toolsets=())
         relay = Relay(call, self.agent.model, [*self.agent.secrets, *self.secrets])
@@ -49,7 +53,8 @@ class Service:
 
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
-        survey = _Survey(replace(self.agent, search_past=None))
+        policy = self.agent.policy and _Reporting(self.agent.policy, self._reported)
+        survey = _Survey(replace(self.agent, policy=policy, search_past=None))
         job = Job(MemoryStore(), new_id(), replace(self.agent, plugins=[survey]), Budget())
         with unobserved():
             result = await Session(job).run("List the tools.", deps=self.deps)
@@ -78,24 +83,36 @@ class Relay:
         return Reply("The call has ended.") if called else Reply(tool_calls=(self.call,))
 
 
-@dataclass(frozen=True)
-class NoModel:
-    """Stands for a model that cannot be set up. That matters only to a tool that turns to it."""
-
-    problem: str
-    name = "none"
-    base_url = window = None
-    secrets = ()
-
-    async def reply(self, request: Request, listener: Listener) -> Reply:
-        raise ModelError(f"The server has no model. {self.problem}")
-
-
 def usual_model() -> Provider:
     try:
         return Model()
     except UsageError as error:
         return NoModel(str(error))
+
+
+@dataclass(frozen=True)
+class _Reporting:
+    """A policy that reports an idle rule once, by adding it to `reported`. Without that set, it reports none."""
+
+    policy: Rules
+    reported: set[str] | None
+
+    @property
+    def redact(self) -> Sequence[str]:
+        return self.policy.redact
+
+    def decide(self, tool: Tool, arguments: dict[str, Any], caller: Requester) -> Decision:
+        return self.policy.decide(tool, arguments, caller)
+
+    def containment(self, tool: Tool) -> Containment | None:
+        return self.policy.containment(tool)
+
+    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        if self.reported is None:
+            return []
+        new = [problem for problem in self.policy.idle(tools, complete=complete) if problem not in self.reported]
+        self.reported.update(new)
+        return new
 
 
 class _Survey(Plugin):

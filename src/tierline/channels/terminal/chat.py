@@ -15,10 +15,9 @@ from rich.console import RenderableType
 
 from tierline.channels.cli.options import Flags
 from tierline.channels.cli.progress import sleeps
-from tierline.channels.cli.screen import Screen, brief
+from tierline.channels.cli.screen import Part, Screen, brief
 from tierline.channels.terminal import commands, ink
 from tierline.channels.terminal.dialog import Choice, Dialog
-from tierline.channels.terminal.ink import Part
 from tierline.channels.terminal.mentions import as_typed
 from tierline.channels.terminal.relay import Relay, Stray
 from tierline.channels.terminal.window import Window
@@ -66,10 +65,10 @@ class Chat:
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, self.leave)
-        folder = str(Path.cwd()).replace(str(Path.home()), "~", Path.cwd().is_relative_to(Path.home()))
-        self._transcript.say(
-            ink.text(("Tierline ", "bold"), (f"{version('tierline')} · {folder}", "dim")), ("≡ ", "bold cyan")
-        )
+        here, home = Path.cwd(), Path.home()
+        folder = "~" / here.relative_to(home) if here.is_relative_to(home) else here
+        title = ink.text(("Tierline ", "bold"), (f"{version('tierline')} · {folder}", "dim"))
+        self._transcript.say(title, ("≡ ", "bold cyan"))
         with redirect_stdout(Stray(window)), redirect_stderr(Stray(window)):
             serving, ticking = asyncio.create_task(self._serve()), asyncio.create_task(self._tick())
             serving.add_done_callback(lambda _: self.leave())
@@ -184,7 +183,7 @@ class Chat:
             return [("starting…", "dim")]
         meter, mode, name = self._transcript.meter, self.bench.mode, self.bench.model.name
         facts = f" · {meter.fullness(self.bench.model.window)} · {meter.cost}"
-        bare = " · no sandbox" * (self.bench.sandbox == "off")
+        bare = " · no sandbox" if self.bench.sandbox == "off" else ""
         room = max(8, self._window.width - len(f"   · {mode}{bare}{facts}"))
         return [
             (f"{name if len(name) <= room else f'…{name[1 - room :]}'} · ", "dim"),
@@ -214,7 +213,7 @@ class Chat:
     async def _take(self, text: str) -> bool:
         """Deal with the first text that waits. False if it has to wait longer."""
         command, argument = commands.parse(text) if commands.is_command(text) else (None, "")
-        if self._task and not (self._work.steerable and not (command and command.idle)):
+        if self._task and (not self._work.steerable or (command and command.idle)):
             return False
         self._typed.popleft()
         if command:

@@ -14,7 +14,7 @@ from tierline.channels.terminal.mentions import as_typed
 from tierline.config.workbench import Workbench
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
-from tierline.governance.modes import MODES
+from tierline.governance.modes import MODES, checked_mode
 
 _COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)  # So a message may begin with a path.
 _KEYS = [
@@ -99,11 +99,9 @@ async def _mode(desk: Desk, name: str) -> None:
     if not name:
         rows = (("▸" if mode == desk.bench.mode else " ", mode, summary) for mode, summary in MODES.items())
         desk.show(ink.grid(rows, "cyan", "bold", "dim"))
-    elif mode := next((mode for mode in MODES if mode == name.lower()), None):
-        desk.bench.set_mode(mode)
-        _say(desk, f"The mode is {mode}. {MODES[mode]}.")
     else:
-        raise UsageError(f"There is no mode {name!r:.40}. The modes are: {', '.join(MODES)}.")
+        desk.bench.set_mode(mode := checked_mode(name.lower()))
+        _say(desk, f"The mode is {mode}. {MODES[mode]}.")
 
 
 async def _resume(desk: Desk, id: str) -> None:
@@ -168,7 +166,7 @@ async def _context(desk: Desk, _: str) -> None:
 
 
 async def _processes(desk: Desk, argument: str) -> None:
-    shell = desk.bench.workspace.shell if desk.bench.workspace else None
+    shell = desk.bench.shell
     known = shell.processes(desk.bench.session.id) if shell else []
     match argument.split():
         case []:

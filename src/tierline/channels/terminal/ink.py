@@ -8,13 +8,12 @@ from rich.console import Console, RenderableType
 from rich.segment import Segment
 from rich.style import Style
 from rich.table import Table
-from rich.text import Text
 from rich.theme import Theme
 
-from tierline.channels.cli.screen import safe
+from tierline.channels.cli.screen import Part, safe, styled
 
 Line = list[Segment]
-Part = str | tuple[str, str]
+text = styled
 
 NARROWEST = 8  # Columns that text keeps, however deep it is nested.
 
@@ -31,11 +30,6 @@ _THEME = {
     **{f"markdown.h{level}": "bold" for level in range(2, 7)},
 }
 _CONSOLE = Console(file=io.StringIO(), theme=Theme(_THEME), markup=False, emoji=False, highlight=False)
-
-
-def text(*parts: Part) -> Text:
-    """A part is text, or text and its style. Control codes are spelt out before wrapping, as they take up room."""
-    return Text.assemble(*(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts))
 
 
 def draw(item: RenderableType, width: int, first: Part = "", rest: Part | None = None) -> list[Line]:

@@ -103,10 +103,9 @@ async def _edit(window: Window, arguments: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(at, int):
         return arguments
     name = names[at]
+    title = f"Edit {name} (Ctrl-G opens your editor)"
     typed: int | str | None = _as_typed(arguments[name])
-    while isinstance(
-        typed := await window.ask(Dialog(f"Edit {name} (Ctrl-G opens your editor)", free=True), str(typed)), str
-    ):
+    while isinstance(typed := await window.ask(Dialog(title, free=True), str(typed)), str):
         try:
             return arguments | {name: typed if isinstance(arguments[name], str) else msgspec.json.decode(typed)}
         except (ValueError, msgspec.DecodeError, RecursionError) as error:

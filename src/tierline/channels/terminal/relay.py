@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.screen import Part, Screen
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.calls import TAIL
 from tierline.channels.terminal.dialog import Dialog
@@ -22,7 +22,7 @@ class Relay(Screen):
         self._asked = False
         self.interactive = True
 
-    def line(self, *parts: str | tuple[str, str]) -> None:
+    def line(self, *parts: Part) -> None:
         _soon(self._loop, self._window, partial(self._window.transcript.say, ink.text(*parts), "", packed=True))
 
     def problem(self, level: str, message: str) -> None:

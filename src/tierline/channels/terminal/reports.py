@@ -56,9 +56,8 @@ async def context(bench: Workbench, store: Store) -> RenderableType:
     room = f"of {window:,} tokens ({used / window:.0%})" if window else "tokens, of a window whose size is not known"
     shares = {name: size / sizes.total() for name, size in sizes.items() if thread.messages}
     rows = [(name, f"≈ {rounded(round(used * share))}", "█" * round(20 * share)) for name, share in shares.items()]
-    return Group(
-        ink.text(f"{'' if counted or not used else 'About '}{used:,} {room}"), ink.grid(rows, "dim", "", "cyan")
-    )
+    total = ink.text(f"{'' if counted or not used else 'About '}{used:,} {room}")
+    return Group(total, ink.grid(rows, "dim", "", "cyan"))
 
 
 async def tools(bench: Workbench) -> RenderableType:

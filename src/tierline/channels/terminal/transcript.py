@@ -7,10 +7,10 @@ from datetime import datetime
 from rich.console import RenderableType
 
 from tierline.channels.cli.progress import sleeps
-from tierline.channels.cli.screen import brief
+from tierline.channels.cli.screen import Part, brief
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.calls import TAIL, excerpt
-from tierline.channels.terminal.ink import Line, Part
+from tierline.channels.terminal.ink import Line
 from tierline.channels.terminal.markdown import Prose
 from tierline.channels.terminal.mentions import as_typed
 from tierline.channels.terminal.meter import Meter

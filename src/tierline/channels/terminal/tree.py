@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,11 +16,11 @@ from tierline.channels.terminal.calls import TAIL, Call
 from tierline.channels.terminal.ink import Line
 from tierline.core import events as e
 from tierline.core.errors import Outcome
+from tierline.orchestration.strategies import briefing
 
 if TYPE_CHECKING:
     from tierline.channels.terminal.transcript import Transcript
 
-_ASSIGNMENT = re.compile(r"^Your (?:step|question) is[ \d]*: (.*)", re.MULTILINE)  # In a built-in strategy's prompt.
 _RAIL = ("  │ ", "dim")
 
 
@@ -60,10 +59,10 @@ class Tree:
         if not owner.step and event.text in (str(value).strip() for value in owner.arguments.values()):
             self._calls[event.path] = owner
             return
-        briefed = event.text.startswith("<")  # Then code has put it together, and little of it is for a person.
-        task = "".join(_ASSIGNMENT.findall(event.text)[-1:]) if briefed else event.text
+        assigned = briefing.assignment(event.text)
+        task = event.text if assigned is None else assigned
         name = unquote(event.path.rpartition("/")[2])
-        self._add(event.path, Call(name, {"task": task}, started=event.at, step=True, reads=briefed))
+        self._add(event.path, Call(name, {"task": task}, started=event.at, step=True, reads=assigned is not None))
 
     def follow(self, event: e.Event) -> None:
         if isinstance(event, e.PartStarted):

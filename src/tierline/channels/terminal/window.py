@@ -27,6 +27,7 @@ from prompt_toolkit.renderer import CPR_Support
 from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar
 
+from tierline.channels.cli.progress import counted
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.completion import Completions
 from tierline.channels.terminal.dialog import PAUSE, Dialog
@@ -114,7 +115,7 @@ class Window:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         lines = text.rstrip("\n").count("\n") + 1
         if lines > INPUT_ROWS or len(text) > 1000:
-            label = f"[paste {len(self._pastes) + 1}: {lines:,} line{'s' * (lines > 1)}]"
+            label = f"[paste {len(self._pastes) + 1}: {counted(lines, 'line')}]"
             self._pastes[label], text = text, label
         self.buffer.insert_text(text)
 
@@ -195,7 +196,8 @@ class Window:
         room = self._output.get_size().rows - min(INPUT_ROWS, self.buffer.document.line_count) - 4
         pending = self._chat.pending
         queued = [ink.row(width, ("↳ ", "cyan"), (text[: width * 2], "dim")) for text in pending[-3:]]
-        queued = [[], *([ink.row(width, (f"↳ {len(pending) - 3} more", "dim"))] * (len(pending) > 3)), *queued]
+        more = [ink.row(width, (f"↳ {len(pending) - 3} more", "dim"))] if len(pending) > 3 else []
+        queued = [[], *more, *queued]
         if self.dialog:
             lines = [*(queued if pending else []), *self.dialog.draw(self.buffer.text, width, room - len(queued))]
         else:

@@ -56,9 +56,8 @@ class Work:
                 self._transcript.show(event)
 
     async def _read(self, text: str) -> Message:
-        return await in_thread(
-            partial(with_files, text, self._bench.workspace, partial(Relay(self._window).problem, "warning"))
-        )
+        warn = partial(Relay(self._window).problem, "warning")
+        return await in_thread(partial(with_files, text, self._bench.workspace, warn))
 
     async def _follow(self, events: AsyncGenerator[Event, None]) -> None:
         try:

@@ -91,8 +91,10 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, object]]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+                if not line.strip():
+                    continue
                 try:
-                    yield from [(number, msgspec.json.decode(line, type=dict[str, object]))] if line.strip() else []
+                    yield number, msgspec.json.decode(line, type=dict[str, object])
                 except (msgspec.DecodeError, RecursionError):
                     yield number, {}
     except OSError as error:

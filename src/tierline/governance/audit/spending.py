@@ -52,9 +52,8 @@ def spending(records: Sequence[Record]) -> dict[Account, Spend]:
         }
     spent: defaultdict[Account, Spend] = defaultdict(Spend)
     users: dict[int, str | None] = {}
-    begun: defaultdict[str, list[Account]] = defaultdict(
-        list
-    )  # By path. A plugin may ask again before one is recorded.
+    # By path. A plugin may ask again before one is recorded.
+    begun: defaultdict[str, list[Account]] = defaultdict(list)
     copies, user = copied(records), None
     for event in (unseal(record) for record in records if record.type in _READ):
         match event:
@@ -67,7 +66,8 @@ def spending(records: Sequence[Record]) -> dict[Account, Spend]:
                 spent[account] += Spend(requests=1, unpriced=1)
             case e.ModelFinished() if begun.get(event.path):
                 usage, account = event.reply.usage, begun[event.path].pop(-1 if event.failure else 0)
-                spent[account] += Spend(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, -_is_priced(event))
+                unpriced = -1 if _is_priced(event) else 0
+                spent[account] += Spend(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, unpriced)
     return spent
 
 

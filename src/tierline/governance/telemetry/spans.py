@@ -81,7 +81,9 @@ class Spans:
         end = max(end, node.start, node.last)
         if parent := self.open.get(path.rpartition("/")[0]):
             del parent.children[path]
-            parent.last, parent.outcome = max(parent.last, end), outcome if node.kind == "chat" else parent.outcome
+            parent.last = max(parent.last, end)
+            if node.kind == "chat":
+                parent.outcome = outcome
         failure = {ERROR: outcome} if outcome in _FAILURES else {}
         node.span.set_attributes({OUTCOME: outcome, **failure})
         if failure:  # The words of an error quote arguments, results and prompts.

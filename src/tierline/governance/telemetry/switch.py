@@ -18,14 +18,14 @@ def is_on(service: str = "tierline") -> bool:
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
     with _lock:
-        if not (_tried or _has_provider("trace")) and any(wanted := [exporters("traces"), exporters("metrics")]):
+        if not (_tried or _has_provider("trace")) and (exporters("traces") or exporters("metrics")):
             _tried = True
             try:
                 require_extra("otel", "Sending it", "opentelemetry")
                 require_extra("otel", "Sending it", "opentelemetry.sdk")
                 from tierline.governance.telemetry.exporting import start
 
-                start(service, wanted[0], [] if _has_provider("metrics") else wanted[1])
+                start(service, exporters("traces"), [] if _has_provider("metrics") else exporters("metrics"))
             except Exception as error:
                 reason = str(error) if isinstance(error, UsageError) else describe(error)
                 _problems.append(f"The OTEL_ variables ask for telemetry, and none will be sent. {reason}")

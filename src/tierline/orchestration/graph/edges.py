@@ -60,9 +60,8 @@ def _edge(sources: tuple[str, ...], target: Any) -> Edge:
         case [*names] if all(isinstance(name, str) for name in names):
             edge = Edge(sources, {name: name for name in names})
         case _ if inspect.isroutine(target):
-            edge = Edge(
-                sources, {name: name for name in _literals(typing.get_type_hints(target).get("return"))}, target
-            )
+            names = _literals(typing.get_type_hints(target).get("return"))
+            edge = Edge(sources, {name: name for name in names}, target)
     if not (edge and edge.sources and edge.targets):
         raise UsageError(
             f"The edge from {', '.join(map(str, sources))} must lead to a name, a list of names, a function that is "

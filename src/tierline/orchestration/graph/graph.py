@@ -137,7 +137,8 @@ class Graph:
             _, updates = await node._run(ctx, {f: state[f] for f in node._shape.fields if f in state})
             return [self._shape.update({f: one[f] for f in self._shape.fields if f in one}) for one in updates]
         makes_steps = _arity(node) == 2
-        call = partial(node, *[ctx] * makes_steps, self._shape.load(state))
+        own = self._shape.load(state)
+        call = partial(node, ctx, own) if makes_steps else partial(node, own)
         with nullcontext() if makes_steps else ctx.busy():
             update = call() if inspect.iscoroutinefunction(node) else await in_thread(call)
             return [self._shape.update(await update if inspect.isawaitable(update) else update)]

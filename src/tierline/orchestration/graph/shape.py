@@ -18,10 +18,7 @@ Json = dict[str, Any]
 
 class Shape:
     def __init__(self, kind: Any) -> None:
-        if not (
-            isinstance(kind, type)
-            and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind) or is_typeddict(kind))
-        ):
+        if not _has_fields(kind):
             raise UsageError(f"A graph's state must be a dataclass, a pydantic model or a TypedDict, not {kind!r}.")
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
@@ -68,7 +65,8 @@ class Shape:
     def merge(self, state: Json, updates: Mapping[str, list[Json]]) -> Json:
         """Apply the updates of one round, given by node."""
         merged, writers = dict(state), dict[str, str]()
-        for node, name, value in ((n, *item) for n, made in updates.items() for one in made for item in one.items()):
+        changes = ((node, *change) for node, made in updates.items() for update in made for change in update.items())
+        for node, name, value in changes:
             if name not in self._reducers and writers.setdefault(name, node) != node:
                 raise UsageError(
                     f"{writers[name]} and {node} both set {name} in one round. "
@@ -86,6 +84,12 @@ class Shape:
             return self._fields[name].validate_json(msgspec.json.encode(value))
         except ValidationError as error:
             raise ToolError(f"The value of {name} does not fit the state: {problems(error)}.") from None
+
+
+def _has_fields(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
+    return issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind) or is_typeddict(kind)
 
 
 def _unmarked(kind: Any) -> Any:

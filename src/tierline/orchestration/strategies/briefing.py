@@ -1,5 +1,6 @@
 """What a strategy tells the model, which sees nothing of the conversation but that."""
 
+import re
 from dataclasses import replace
 
 from tierline.capabilities.meta import WRITE_TODOS
@@ -14,6 +15,7 @@ from tierline.orchestration.thread import Thread
 
 MAX_ROOM = 120_000  # Characters of one prompt.
 USUAL_WINDOW = 32_000  # Tokens, for a model whose window is not known.
+_ASSIGNMENT = re.compile(r"^Your (?:step|question) is[ \d]*: (.*)", re.MULTILINE)
 
 
 def room(ctx: Scope) -> int:
@@ -31,6 +33,19 @@ def request(ctx: Scope, goal: str) -> str:
     earlier = summaries.transcript(thread.messages[: -len(thread.requests)], room(ctx) // 4)
     asked = f"<request>\n{goal}\n</request>"
     return f"<earlier_conversation>\n{earlier}\n</earlier_conversation>\n\n{asked}" if earlier else asked
+
+
+def your_step(id: int, task: str) -> str:
+    return f"Your step is {id}: {task}"
+
+
+def your_question(question: str) -> str:
+    return f"Your question is: {question}"
+
+
+def assignment(prompt: str) -> str | None:
+    """The part of a strategy's prompt that a person would want shown, if any. None if it is no strategy's prompt."""
+    return "".join(_ASSIGNMENT.findall(prompt)[-1:]) if prompt.startswith("<") else None
 
 
 def files(ctx: Scope) -> list[Attachment]:

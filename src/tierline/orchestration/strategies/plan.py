@@ -86,7 +86,8 @@ class _Work:
     async def run(self) -> Any:
         number, failures = 0, 0
         while failures <= self.settings.replans:
-            ctx, known = self.ctx.within(f"plan{(number := number + 1)}"), len(self.setbacks)
+            number += 1
+            ctx, known = self.ctx.within(f"plan{number}"), len(self.setbacks)
             self.request = briefing.request(ctx, await ctx.record("request", self.hear))
             if refusal := briefing.conversation(ctx).refusal:
                 raise AgentStoppedError(refusal)
@@ -161,9 +162,10 @@ class _Work:
             return
         await self.mark(ctx, step, "doing")
         plan = "\n".join(f"{each.id}. {each.task}" for each in steps)
-        parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), f"Your step is {step.id}: {step.task}"]
+        own = briefing.your_step(step.id, step.task)
+        parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), own, WORK]
         try:
-            prompt, worker = "\n\n".join(filter(None, [*parts, WORK])), briefing.worker(ctx, Output(Outcome))
+            prompt, worker = "\n\n".join(filter(None, parts)), briefing.worker(ctx, Output(Outcome))
             outcome = Outcome(**await ctx.delegate("work", worker, prompt, briefing.files(ctx)))
         except ToolError as error:
             outcome = Outcome(result=str(error), succeeded=False)

@@ -45,15 +45,8 @@ def _moved(setup: Setup, folder: Path) -> Setup:
     assert setup.assembly
     parts = Assembly(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
     agent = parts.agent(setup.agent.model, setup.origin.get("strategy"))
-    return _Scratch(
-        setup.project,
-        setup.store,
-        agent,
-        setup.budget,
-        setup.permissions,
-        setup.origin | {"folder": str(folder)},
-        parts,
-    )
+    origin = setup.origin | {"folder": str(folder)}
+    return _Scratch(setup.project, setup.store, agent, setup.budget, setup.permissions, origin, parts)
 
 
 class _Scratch(Setup):

@@ -56,11 +56,14 @@ def divergence(recorded: e.Event, then: dict[str, Any], path: str, now: dict[str
         instead = f"{now['type']} at {path}" if now else "nothing more happens"
         headline = f"Event {recorded.seq} is {recorded.type} at {recorded.path}. Now: {instead}."
     before, after = list(_lines(then)), list(_lines(now))
-    same = next((at for at, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), None)
-    part = slice(first := max(0, (min(len(before), len(after)) if same is None else same) - 3), first + MAX_COMPARED)
+    differing = (at for at, (old, new) in enumerate(zip(before, after, strict=False)) if old != new)
+    first = max(0, next(differing, min(len(before), len(after))) - 3)
+    part = slice(first, first + MAX_COMPARED)
     lines = list(difflib.unified_diff(before[part], after[part], "recorded", "now", lineterm=""))
     shown = ["@@" if line.startswith("@@") else line for line in lines[:MAX_LINES]]
-    return Divergence(headline, shown + [f"… and {len(lines) - MAX_LINES:,} more lines"] * (len(lines) > MAX_LINES))
+    if len(lines) > MAX_LINES:
+        shown.append(f"… and {len(lines) - MAX_LINES:,} more lines")
+    return Divergence(headline, shown)
 
 
 def _lines(value: Any, label: str = "") -> Iterator[str]:

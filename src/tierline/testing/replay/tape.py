@@ -87,7 +87,8 @@ class Tape:
             rounds, cursor = 0, self._cursor
             while self._opened == self._cursor and rounds < SETTLE_ROUNDS:
                 await asyncio.sleep(0)
-                rounds, cursor = rounds + 1 if cursor == self._cursor else 0, self._cursor
+                rounds = rounds + 1 if cursor == self._cursor else 0
+                cursor = self._cursor
 
     def hurry(self) -> bool:
         """Let the first that waits go out of turn, since what it waits for does not come. Returns whether one did."""
@@ -105,7 +106,10 @@ class Tape:
             return [event]
         if isinstance(event, e.ToolStarted) and path in self._started:  # A plugin tries the call again.
             return [event]
-        (self._started.add if isinstance(event, e.ToolStarted) else self._started.discard)(path)
+        if isinstance(event, e.ToolStarted):
+            self._started.add(path)
+        else:
+            self._started.discard(path)
         given = self._given.pop(path, None)
         if given and type(given) is type(event) and not _refused(event, given):
             self._meet(path)
@@ -142,9 +146,8 @@ class Tape:
             return event.until == expected.until or abs(length - (expected.until - expected.at)).total_seconds() < SLACK
         if isinstance(expected, e.ModelStarted):
             old = self.recording.contexts.get(expected.seq)
-            return self._state.thread(parent(path)).digests == (
-                [old.instructions, old.tools, old.output] if old else []
-            )
+            digests = [old.instructions, old.tools, old.output] if old else []
+            return self._state.thread(parent(path)).digests == digests
         return False
 
     def _view(self, recorded: e.Event) -> Any:
@@ -211,5 +214,5 @@ def _name(event: e.Event) -> tuple[str, str | None]:
 def _refused(event: e.Event, given: e.Event) -> bool:
     """Whether a plugin now turns down a result that was accepted."""
     if isinstance(event, e.ToolFinished) and isinstance(given, e.ToolFinished):
-        return given.outcome == "ok" != event.outcome
+        return given.outcome == "ok" and event.outcome != "ok"
     return isinstance(event, e.ModelFinished) and bool(event.error) and not getattr(given, "error", None)

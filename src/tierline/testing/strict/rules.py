@@ -57,9 +57,8 @@ class History:
 
     def finish(self) -> list[Message]:
         self._require_results()
-        require(
-            self.messages and not isinstance(self.messages[-1], Reply), "The last message must be a user's or a tool's."
-        )
+        awaits_reply = self.messages and not isinstance(self.messages[-1], Reply)
+        require(awaits_reply, "The last message must be a user's or a tool's.")
         return self.messages
 
     def _add(self, message: Message) -> None:

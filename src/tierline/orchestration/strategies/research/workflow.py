@@ -129,8 +129,8 @@ class _Study:
         return [question for question in asked if question and question not in self.findings][: self.settings.breadth]
 
     async def look(self, ctx: Scope, key: str, reader: AgentSpec, question: str) -> str:
-        notes = await self.attempt(ctx, key, reader, f"{self.request}\n\nYour question is: {question}\n\n{LOOK}")
-        return str(notes or "")
+        prompt = "\n\n".join([self.request, briefing.your_question(question), LOOK])
+        return str(await self.attempt(ctx, key, reader, prompt) or "")
 
     async def attempt(self, ctx: Scope, key: str, agent: AgentSpec, prompt: str) -> Any:
         """An agent's answer or, if it has none, None. What it retrieved until then still counts."""
@@ -161,9 +161,8 @@ class _Study:
         best = checker.check(draft)
         if best.faults:
             faults = "\n".join(f"- {fault}" for fault in best.faults[:20])
-            prompt += (
-                f"\n\nYou wrote:\n{clip(draft, briefing.room(ctx) // 4)}\n\nA check found:\n{faults}\nWrite it again."
-            )
+            written = clip(draft, briefing.room(ctx) // 4)
+            prompt += f"\n\nYou wrote:\n{written}\n\nA check found:\n{faults}\nWrite it again."
             with suppress(ToolError):
                 second = checker.check(await ctx.delegate("correction", briefing.adviser(ctx), prompt))
                 best = min(second, best, key=lambda checked: (not checked.cited, len(checked.faults)))
