@@ -99,7 +99,7 @@ async def get_agent(hub: TheHub, caller: TheCaller, name: str) -> AgentDetails:
     job, warnings, redactor = served.job(""), list[str](), Redactor()
     tools = await _tools(job.agent, Outside(warnings.append, caller.name, job.deps))
     decide = in_general(job.agent.policy or Policy()).decide
-    asker = rules.Caller((name,), tuple(caller.roles))
+    asker = rules.Requester((name,), tuple(caller.roles))
     charts = [job.agent.strategy.chart, *(tool.chart for tool in tools)]
     redactor.learn_of(job.agent)
     return AgentDetails(
