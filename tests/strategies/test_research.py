@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierline import Agent, Budget, Knowledge, Research, tool
+from tierline import Agent, Budget, Knowledge, Research, Workspace, tool
 from tierline.orchestration.strategies.research.checking import Checker
 from tierline.orchestration.strategies.research.sources import Source, excerpts
 from tierline.testing import Scripted, call
@@ -83,6 +83,16 @@ async def test_a_page_that_could_not_be_fetched_is_no_source_and_the_writer_gets
     ]
     assert "there is no source [2]" in team.written[1]
     assert "unverified" not in (await research(Team([[FUNDY]], bad, "Fundy has 16.3 metres [1]."))).output
+
+
+async def test_a_researcher_can_read_a_workspace_but_reach_no_command_or_process(tmp_path):
+    (tmp_path / "fundy.txt").write_text(PAGES[FUNDY])
+    model = Scripted(
+        Team([["fundy.txt"]], "Fundy has 16.3 metres [1].", look=lambda path: call("read_file", path=path))
+    )
+    result = await Agent(model, tools=[Workspace(tmp_path)], strategy="research").run("Where are tides highest?")
+    assert result.output.endswith("[1] fundy.txt")
+    assert {tool.name for request in model.requests for tool in request.tools} == {"read_file", "glob", "grep"}
 
 
 async def test_passages_of_a_folder_are_cited_by_file_and_place(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tierline.capabilities.delegate import Subset
+from tierline.capabilities.workspace.toolset import SHELL_TOOLS
 from tierline.core.context import AgentSpec, Strategy
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.output import Output
@@ -176,7 +177,7 @@ class _Study:
 
 def _is_for_reading(tool: Tool) -> bool:
     """An MCP tool or a plain function may only read although it does not say so. Policy judges those."""
-    return not tool.labels & {"edits", "command"} and not tool.name.startswith("handoff_to_")
+    return not (tool.labels & {"edits", "command"} or tool.name in SHELL_TOOLS or tool.name.startswith("handoff_to_"))
 
 
 def _with_sources(report: Checked, sources: Sequence[Source]) -> str:
