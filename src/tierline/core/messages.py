@@ -95,6 +95,11 @@ class ToolMessage(Encodable, frozen=True, tag="tool", tag_field="role"):
 Message = UserMessage | Reply | ToolMessage
 
 
+def never_blank(text: str) -> str:
+    """Providers refuse a message or a result that has no text."""
+    return text if text.strip() else "(no output)"
+
+
 class ToolSpec(Encodable, frozen=True):
     """What the model sees of a tool. `parameters` is a JSON Schema of an object."""
 

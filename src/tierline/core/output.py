@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tierline.core.errors import UsageError
+from tierline.core.messages import Reply
 from tierline.core.values import as_text, plain
 
 if TYPE_CHECKING:
@@ -49,6 +50,12 @@ class Output:
             return self._adapter.validate_json(msgspec.json.encode(value))
         except ValidationError as error:
             raise UsageError(f"The answer does not fit the schema: {problems(error)}.") from None
+
+
+def require_whole(answer: Reply) -> None:
+    """Raises ValueError, worded for the model, if it did not get to the end of its answer."""
+    if answer.stop == "length":
+        raise ValueError("The answer was cut off by the output limit. It has to be shorter.")
 
 
 def problems(error: "ValidationError") -> str:

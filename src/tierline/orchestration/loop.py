@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tierline.core.events import InputReceived, ToolFinished
 from tierline.core.limits import MAX_CORRECTIONS, REPEATS_STOPPED, REPEATS_WARNED
 from tierline.core.messages import Reply, ToolMessage
+from tierline.core.output import require_whole
 from tierline.core.plugin import overrides, wrap
 from tierline.core.values import plain
 from tierline.orchestration.compaction import Compactor
@@ -121,8 +122,7 @@ class _Loop:
 
     def read(self, answer: Reply) -> Any:
         """Return the answer's value. Raises ValueError, worded for the model, if it is of no use."""
-        if answer.stop == "length":
-            raise ValueError("The answer was cut off by the output limit. It has to be shorter.")
+        require_whole(answer)
         if not answer.text.strip():
             raise ValueError("The reply was empty.")
         return self.spec.output.extract(answer.text) if self.spec.output else answer.text

@@ -16,12 +16,11 @@ from tierline.core.events import (
     ToolFinished,
 )
 from tierline.core.limits import PAGE
-from tierline.core.messages import Message, Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage
+from tierline.core.messages import Message, Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage, never_blank
 from tierline.core.values import as_text, digest
 
 READ_MORE = "read_more"
 REFUSED = "[This message was refused, so it is left out.]"
-NO_OUTPUT = "(no output)"
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
 FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
@@ -111,7 +110,7 @@ class Thread:
 
     def finish_task(self, outcome: StrategyFinished) -> None:
         self.task, self.outcome, self.requests = None, outcome, []
-        self.add_reply(Reply(as_text(outcome.output).strip() or NO_OUTPUT), "")
+        self.add_reply(Reply(never_blank(as_text(outcome.output).strip())), "")
 
     def add_reply(self, reply: Reply, path: str) -> None:
         if reply.usage.input_tokens:  # A count below our guess may be that of a server which cut the prompt short.
@@ -132,7 +131,7 @@ class Thread:
         for path, call in self.calls.items():
             result = self._results[path]
             text = "" if result.value is None else as_text(result.value)
-            text = text if text.strip() else NO_OUTPUT  # Providers refuse an empty result.
+            text = never_blank(text)
             exchanges.add(digest((call.name, call.arguments, text, result.files)))
             text = text if result.outcome == "ok" else f"Error: {text}"
             text = text if result.lasting and len(text) <= 2 * self.page else self._preview(text, result.seq)

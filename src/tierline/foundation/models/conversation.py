@@ -24,8 +24,9 @@ from tierline.core.messages import (
     ToolSpec,
     Usage,
     UserMessage,
+    never_blank,
 )
-from tierline.core.output import Output
+from tierline.core.output import Output, require_whole
 from tierline.core.tools import Adaptable, checked_tool_name
 from tierline.core.values import as_text, checked_text, plain, well_formed
 from tierline.foundation.attachments import Files, attach
@@ -118,7 +119,9 @@ class Chat:
         finally:
             self._busy = False
             self.usage += tally.usage
-        self.messages += [*news, reply] if reply.text.strip() or reply.tool_calls else news  # An empty turn is refused.
+        self.messages += news
+        if reply.text.strip() or reply.tool_calls:  # An empty turn is refused.
+            self.messages.append(reply)
         calls, notes = list(reply.tool_calls), (reply.repairs, reply.warnings)
         return Completion(reply.text, reply.reasoning, calls, tally.usage, value, reply.stop, tally.model, *notes)
 
@@ -131,12 +134,13 @@ class Chat:
             if shape is None or reply.tool_calls:
                 return reply, None if shape else reply.text
             try:
-                if reply.stop == "length":
-                    raise ValueError("The answer was cut off by the output limit. It has to be shorter.")
+                require_whole(reply)
                 return reply, shape.load(shape.extract(reply.text))
             except ValueError as error:
                 problem = str(error)
-            messages += [*([reply] if reply.text.strip() else []), UserMessage(f"[{problem} Answer again.]")]
+            if reply.text.strip():
+                messages.append(reply)
+            messages.append(UserMessage(f"[{problem} Answer again.]"))
         raise ModelError(f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}", kind="malformed")
 
 
@@ -182,7 +186,7 @@ def _message(item: Message | Mapping[str, Any]) -> Message:
 def _result(call: ToolCall, result: object) -> ToolMessage:
     failed = isinstance(result, Exception)
     text = as_text(plain(f"Error: {result}" if failed else result))
-    return ToolMessage(call.id, call.name, text if text.strip() else "(no output)", failed)
+    return ToolMessage(call.id, call.name, never_blank(text), failed)
 
 
 def _spec(offer: Offer) -> ToolSpec:
