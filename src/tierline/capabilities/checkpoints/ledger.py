@@ -26,6 +26,11 @@ class _Opened(Struct, frozen=True):
     unseen: bytes
     at: int
 
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "_Opened":
+        watched, states, unseen, at = snapshot
+        return cls(watched is None, joined(watched or ()), joined(states), [*states.values()], joined(unseen), at)
+
     def snapshot(self) -> Snapshot:
         states = dict(zip(split(self.paths), self.states, strict=True))
         return Snapshot(None if self.whole else split(self.watched), states, split(self.unseen), self.at)
@@ -56,11 +61,8 @@ class Ledger:
     def open(self, key: str, watched: Sequence[str] | None) -> str | None:
         """Begin to watch some paths, or the whole folder. Returns why that cannot be done, if it cannot."""
         try:
-            _, states, unseen, at = before = self._snapshots.take(watched)
-            opened = _Opened(
-                watched is None, joined(watched or ()), joined(states), [*states.values()], joined(unseen), at
-            )
-            save(self._place / key, Entry(opened=opened))
+            before = self._snapshots.take(watched)
+            save(self._place / key, Entry(opened=_Opened.of(before)))
         except (CheckpointError, OSError) as error:
             return self._miss(key, error)
         self._open[key] = before
@@ -69,7 +71,8 @@ class Ledger:
     def close(self, key: str) -> str | None:
         """Record what has changed since, unless that is done. Returns why it cannot be, if it cannot."""
         with self._closing:
-            sure = bool(before := self._open.pop(key, None))
+            before = self._open.pop(key, None)
+            sure = before is not None
             if not before:
                 if not (opened := self._load(key).opened):
                     return None

@@ -58,11 +58,11 @@ class Restoration:
             raise UsageError(f"Nothing was rewound, because contents are missing from {self._shadow.place}.")
         notes = [f"Some changes are not undone. They have no checkpoint, because {why}." for why in self._missed]
         if self._uncovered:
-            names = ", ".join(self._uncovered[:MAX_NAMED]) + ", …" * (len(self._uncovered) > MAX_NAMED)
+            names = ", ".join(self._uncovered[:MAX_NAMED]) + (", …" if len(self._uncovered) > MAX_NAMED else "")
             notes.append(f"Not restored, being secret, over {MAX_FILE >> 20} MiB, unreadable or special: {names}.")
         if self._targets and (kept := self._carry_out()):
             notes.append(f"The files as they were before this rewind are kept in {kept}. Copy back any that you need.")
-        files = [path for path, target in self._targets.items() if {_kind(target), self._kind(path)} - {"folder", None}]
+        files = [path for path, target in self._targets.items() if _is_file(target) or _is_file(self._now.get(path))]
         return Restored(sorted(files), sorted(self.conflicts), True, notes)
 
     def _judge(self, path: str, history: list[tuple[State | None, State | None]], *, sure: bool) -> None:
@@ -76,13 +76,13 @@ class Restoration:
         self._targets[path] = target
         explained = {target, *(after for _, after in history)}
         foreign = not sure or not {now, *(before for before, _ in history)} <= explained
-        if foreign and {_kind(now), _kind(target)} - {"folder", None}:
+        if foreign and (_is_file(now) or _is_file(target)):
             self.conflicts.add(path)
 
     def _make_way(self, path: str, target: State) -> None:
         """Find what stands where a folder has to be, or lies in a folder that has to become a file."""
         for above in parents(path):
-            if self._kind(above) not in ("folder", None) and above not in self._targets:
+            if _is_file(self._now.get(above)) and above not in self._targets:
                 self._targets[above] = None
                 self.conflicts.add(above)
         if target.kind != "folder" and self._kind(path) == "folder":
@@ -159,3 +159,8 @@ class Restoration:
 
 def _kind(state: State | None) -> str | None:
     return state.kind if state else None
+
+
+def _is_file(state: State | None) -> bool:
+    """Of any kind, links and pipes included."""
+    return state is not None and state.kind != "folder"

@@ -15,7 +15,8 @@ from typing import IO
 from tierline.core.errors import TierlineError
 from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
-from tierline.foundation.sandboxes.toolchains import find_program
+from tierline.foundation.git import bare_environment
+from tierline.foundation.paths import find_program
 
 
 class CheckpointError(TierlineError):
@@ -76,8 +77,7 @@ class Shadow:
     def _running(self, repository: Path, *words: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         if not self.git:
             raise CheckpointError("git is not installed")
-        inherited = {name: os.environ[name] for name in ("SYSTEMROOT", "DEVELOPER_DIR") if name in os.environ}
-        settings = {"GIT_DIR": str(repository), "GIT_CONFIG_NOSYSTEM": "1", "HOME": str(self.place), "PATH": os.defpath}
+        settings = {"GIT_DIR": str(repository), "HOME": str(self.place), "PATH": os.defpath}
         with tempfile.TemporaryFile(dir=self.place) as complaints:
             with (
                 suppress(BrokenPipeError),  # Then git has failed, and says why.
@@ -87,7 +87,7 @@ class Shadow:
                     stdout=subprocess.PIPE,
                     stderr=complaints,
                     cwd=self.place,
-                    env=inherited | settings,
+                    env=bare_environment() | settings,
                     start_new_session=True,  # Ctrl-C is when a checkpoint is needed most.
                 ) as git,
             ):

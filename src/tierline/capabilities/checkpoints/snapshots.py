@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from tierline.capabilities.checkpoints.notes import joined, load, save, split
@@ -19,6 +18,7 @@ from tierline.capabilities.workspace import tree
 from tierline.capabilities.workspace.boundary import Boundary
 from tierline.capabilities.workspace.survey import SETTLE_NS
 from tierline.core.errors import ToolError
+from tierline.foundation.paths import real_path
 
 MAX_FILES = 200_000
 MAX_BYTES = 1 << 30  # Read for one snapshot.
@@ -47,7 +47,8 @@ class Snapshots:
 
     def take(self, paths: Sequence[str] | None) -> Snapshot:
         with self._lock:
-            at, unseen = time.time_ns(), list[str]()
+            at = time.time_ns()
+            unseen: list[str] = []
             self._named.update(paths or ())
             found = statuses(self._root, paths) if paths is not None else self._all(self._named, unseen)
             return Snapshot(paths, self._states(found, (), whole=paths is None), unseen, at)
@@ -61,12 +62,13 @@ class Snapshots:
                 if path in unseen or (found[path].st_ctime_ns < before.at and not unseen.isdisjoint(parents(path))):
                     del found[path]
             new = self._states(found, (path for path in old if old[path] == SECRET), whole=before.paths is None)
-        return {path: pair for path in old.keys() | new.keys() if len({*(pair := (old.get(path), new.get(path)))}) == 2}
+        differing = (path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
+        return {path: (old.get(path), new.get(path)) for path in differing}
 
     def _all(self, also: Iterable[str], unseen: list[str]) -> Statuses:
         if time.monotonic() < self._refusal[0]:
             raise CheckpointError(self._refusal[1])
-        if Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(self._root):
+        if real_path(os.path.expanduser("~")).is_relative_to(self._root):
             raise CheckpointError("the workspace is, or holds, your home folder. Work in a project's own")
         try:
             listed = set(tree.files(self._root, self._root))
@@ -109,7 +111,8 @@ class Snapshots:
     def _states(self, found: Statuses, secret: Iterable[str], *, whole: bool) -> dict[str, State]:
         if not self._shadow.prepare():
             self._known = {}
-        known, settled = self._remembered() if whole else {}, time.time_ns() - SETTLE_NS
+        known = self._remembered() if whole else {}
+        settled = time.time_ns() - SETTLE_NS
         states, remembered, fresh = {}, {}, {}
         for path, status in found.items():
             stamp = hash((status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size))

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from tierline.capabilities.checkpoints.shadow import name_of
 from tierline.capabilities.workspace.boundary import Boundary
+from tierline.foundation.paths import careful_opener
 
 MAX_FILE = 32 << 20  # Bytes.
-_CAREFULLY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class State(NamedTuple):
@@ -58,7 +58,7 @@ def read(root: Path, path: str, status: os.stat_result) -> tuple[State, bytes | 
             data = os.fsencode(os.readlink(place))  # noqa: PTH115 (a Path would drop a trailing slash)
             return State("link", 0, name_of(data)), data
         if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE:
-            with open(place, "rb", opener=lambda name, flags: os.open(name, flags | _CAREFULLY)) as file:
+            with open(place, "rb", opener=careful_opener) as file:
                 data = file.read(status.st_size) or b""
             return State("file", mode, name_of(data)), data
     except OSError:

@@ -13,13 +13,18 @@ _START = re.compile(r"[.!?]\s+(?=\S)|\n(?=\S)")
 def pieces(text: str) -> Iterator[str]:
     start = 0
     while len(text) - start > SIZE:
-        ends = (
-            found.end() for kind in _BREAKS for found in [*kind.finditer(text, start + SIZE // 3, start + SIZE)][-1:]
-        )
-        end = next(ends, start + SIZE)
+        end = _cut(text, start)
         if piece := text[start:end].strip():
             yield piece
         again = [] if text.endswith("\n\n", 0, end) else [*_START.finditer(text, end - OVERLAP, end)]
         start = again[-1].end() if again else end
     if piece := text[start:].strip():
         yield piece
+
+
+def _cut(text: str, start: int) -> int:
+    """Where a piece ends: at the last break of the strongest kind that leaves it a third full."""
+    for kind in _BREAKS:
+        if found := list(kind.finditer(text, start + SIZE // 3, start + SIZE)):
+            return found[-1].end()
+    return start + SIZE

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tierline.core.errors import UsageError
 from tierline.foundation.documents import FORMATS, UnreadableError
+from tierline.foundation.paths import careful_opener
 
 MAX_ENTRIES = 100_000  # Files and folders that are looked at.
 MAX_BYTES = 50_000_000  # In one file.
@@ -73,9 +74,8 @@ def survey(root: Path, exclude: Sequence[str]) -> Survey:
 
 def content(path: Path) -> bytes:
     """The file may have become a link or a pipe since the survey."""
-    flags = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
     try:
-        with open(path, "rb", opener=lambda name, usual: os.open(name, usual | flags)) as file:
+        with open(path, "rb", opener=careful_opener) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or os.path.realpath(path) != str(path):
                 raise UnreadableError("it is no longer a plain file in the folder. Index again.")

@@ -67,17 +67,18 @@ class Indexer:
         )
         if report.removed:
             await self.store.remove(known.keys() - files.keys())
-        due = [
-            key for key, file in files.items() if not (file.stamp and key in known and known[key].stamp == file.stamp)
-        ]
+        stamps = {key: document.stamp for key, document in known.items()}
+        due = [key for key, file in files.items() if not file.stamp or file.stamp != stamps.get(key)]
         has_news = False  # Files that were only touched are not worth a word.
         for done, key in enumerate(due):
             old, source = known.get(key), self.shown(files[key].name)
             tell = partial(_advance, progress, source, done, len(due))
             new = known[key] = await self._update(key, source, files[key], old, tell)
-            if not new.problem and not (old and old.digest == new.digest):
+            differs = old is None or old.digest != new.digest
+            if differs and not new.problem:
                 (report.changed if old and not old.problem else report.added).append(source)
-            if has_news := has_news or not (old and old.digest == new.digest):
+            has_news = has_news or differs
+            if has_news:
                 tell(1)
         report.problems.update({known[key].source: known[key].problem for key in files if known[key].problem})
         return report

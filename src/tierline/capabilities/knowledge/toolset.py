@@ -23,13 +23,12 @@ from tierline.foundation.embeddings import Embedder
 from tierline.foundation.extras import require_extra
 from tierline.foundation.folders import cache_folder
 from tierline.foundation.models.model import Model
+from tierline.foundation.paths import PathName, real_path
 from tierline.foundation.stores.postgres.address import is_postgres, refuse_url
 from tierline.foundation.turns import Turns
 
 MAX_QUERY = 2000  # Characters.
 MAX_WARNINGS = 10  # Files that a run is told of by name.
-
-PathName = str | os.PathLike[str]
 
 
 class Knowledge:
@@ -61,7 +60,7 @@ class Knowledge:
         store: PathName | KnowledgeStore | None = None,
     ) -> None:
         require_extra("knowledge", "Knowledge", "fastembed", "markdownify", "pypdf", "docx")
-        root = Path(os.path.realpath(os.path.expanduser(path)))
+        root = real_path(os.path.expanduser(path))
         if not root.is_dir():
             raise UsageError(f"{root} is not a folder. Name the folder that holds the documents.")
         if isinstance(exclude, str):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierline.core.errors import ToolError
-from tierline.foundation.sandboxes.toolchains import real
+from tierline.foundation.paths import overlap, real_path
 from tierline.foundation.sandboxes.view import Access
 
 MAX_GUARDED = 1000  # Paths that exist. Each is a mount, and bubblewrap slows with the square of their number.
@@ -41,13 +41,13 @@ class Guard:
     def __init__(self, root: Path, readable: Sequence[Path], writable: Sequence[Path], guarded: Guarded) -> None:
         self._root = root
         # A folder that has become a link since it was allowed would carry its access elsewhere.
-        readable, writable = ([path for path in paths if real(path) == path] for paths in (readable, writable))
+        readable, writable = ([path for path in paths if real_path(path) == path] for paths in (readable, writable))
         # No mount can be written and not read, so a command gets neither.
-        self._writable = [f for f in writable if _within(f, readable)] + [f for f in readable if _within(f, writable)]
+        self._writable = overlap(writable, readable)
         self.access: dict[Path, Access] = {root: "none", **dict.fromkeys(readable, "read")}
         self.access |= dict.fromkeys(self._writable, "write")
         read_only = [root / ".git", *guarded.read_only]
-        self._restrict({real(path) for path in read_only}, {real(path) for path in guarded.hidden})
+        self._restrict({real_path(path) for path in read_only}, {real_path(path) for path in guarded.hidden})
         self.missing = [f for f in self._writable if self.access[f] == "write" and not os.path.lexists(f)]
         places = {place for path in read_only for place in self._unmountable(path)}
         self._links = {place: _link(place) for place in places}
@@ -63,8 +63,8 @@ class Guard:
 
     def _restrict(self, read_only: set[Path], hidden: set[Path]) -> None:
         read_only = {path for path in read_only if hidden.isdisjoint((path, *path.parents))}
-        for kind, paths in (("read", read_only), ("none", hidden)):
-            access: Access = "read" if kind == "read" else "none"
+        restrictions: dict[Access, set[Path]] = {"read": read_only, "none": hidden}
+        for access, paths in restrictions.items():
             for folder in self.access:
                 if not paths.isdisjoint((folder, *folder.parents)) and self.access[folder] != "none":
                     self.access[folder] = access
@@ -81,8 +81,8 @@ class Guard:
 
     def _unmountable(self, path: Path) -> list[Path]:
         """The links on the way to it, and where it would be if it is missing."""
-        links = [real(each.parent) / each.name for each in (path, *path.parents) if _link(each)]
-        missing = [] if os.path.lexists(real(path)) else [real(path)]
+        links = [real_path(each.parent) / each.name for each in (path, *path.parents) if _link(each)]
+        missing = [] if os.path.lexists(real_path(path)) else [real_path(path)]
         return [place for place in (*links, *missing) if self._is_writable(place.parent)]
 
     def _restored(self, place: Path, link: str | None) -> str:
@@ -125,7 +125,3 @@ def _link(path: Path) -> str | None:
         return str(path.readlink())
     except OSError:
         return None
-
-
-def _within(path: Path, folders: Sequence[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)

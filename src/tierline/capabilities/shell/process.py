@@ -32,7 +32,7 @@ for file in $(grep -lsF "$2" /proc/[0-9]*/environ); do file=${file%/*}; kill -s 
 class Process:
     """`afterwards` is called once nothing of it is left, and returns what else the model has to be told."""
 
-    def __init__(self, launch: Launch, folder: Path, *, stdin: bool, afterwards: Callable[[], str]) -> None:
+    def __init__(self, launch: Launch, folder: Path, *, stdin: bool, afterwards: Callable[[], str] | None) -> None:
         self.output, self.recent = Output(HEAD, TAIL), Output(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
@@ -101,7 +101,7 @@ class Process:
             finally:
                 self._reaper.communicate(b"\n")
                 child.kill()
-        self.note = self._afterwards()
+        self.note = self._afterwards() if self._afterwards else ""
         self.exit_code = 128 - child.returncode if child.returncode < 0 else child.returncode
 
     def _drain(self, selector: selectors.BaseSelector, pipe: IO[bytes], until: float) -> None:

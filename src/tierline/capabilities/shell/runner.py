@@ -14,9 +14,9 @@ from pathlib import Path
 from tierline.capabilities.shell.guarding import Guard
 from tierline.capabilities.shell.process import Process
 from tierline.core.errors import ToolError
+from tierline.foundation.paths import find_program, real_path
 from tierline.foundation.sandboxes.environment import inherited
 from tierline.foundation.sandboxes.sandbox import Room, Sandbox
-from tierline.foundation.sandboxes.toolchains import find_program, real
 from tierline.foundation.sandboxes.view import Launch
 
 # Nobody is there to page, edit or answer.
@@ -46,7 +46,7 @@ class Runner:
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
         # Models also put & after a server, which would then end at once, with its shell.
         arguments = [self._shell, "-c", "--", f"trap wait EXIT; {command}" if background else command]
-        afterwards: Callable[[], str] = str
+        afterwards = None
         try:
             if self._sandbox and not self._sandbox.problem:
                 guard, room = self._guard(), self._room(session, self._sandbox, serving=background)
@@ -55,9 +55,8 @@ class Runner:
                 launch = self._sandbox.launch(arguments, guard.access, room, UNATTENDED)
                 afterwards = guard.restore
             else:
-                launch = Launch(
-                    arguments, (inherited(network=True) if self._sandbox else dict(os.environ)) | UNATTENDED
-                )
+                environment = inherited(network=True) if self._sandbox else dict(os.environ)
+                launch = Launch(arguments, environment | UNATTENDED)
             process = Process(launch, self._root, stdin=background, afterwards=afterwards)
         except OSError as error:
             raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
@@ -72,7 +71,7 @@ class Runner:
     def _room(self, session: str, sandbox: Sandbox, *, serving: bool) -> Room:
         with _lock:
             if session not in self._rooms or not self._rooms[session].intact:
-                _folders.append(folder := real(tempfile.mkdtemp(prefix="tierline-")))
+                _folders.append(folder := real_path(tempfile.mkdtemp(prefix="tierline-")))
                 self._rooms[session] = sandbox.furnish(folder)
             if serving:
                 sandbox.connect(self._rooms[session])

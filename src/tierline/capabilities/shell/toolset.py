@@ -16,8 +16,8 @@ from tierline.capabilities.shell.runner import Runner
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import Effect, Invocation, Tool
+from tierline.foundation.paths import real_path
 from tierline.foundation.sandboxes.sandbox import Sandbox
-from tierline.foundation.sandboxes.toolchains import real
 from tierline.foundation.threads import spawn
 
 SandboxKind = Literal["read-only", "workspace-write", "off"]
@@ -53,8 +53,8 @@ class Shell:
     ) -> None:
         if sandbox not in SANDBOXES:
             raise UsageError(f"There is no sandbox named {sandbox!r}. Choose from: {', '.join(SANDBOXES)}.")
-        root, readable = real(root), [real(folder) for folder in readable]
-        writable = [] if sandbox == "read-only" else [real(folder) for folder in writable]
+        root, readable = real_path(root), [real_path(folder) for folder in readable]
+        writable = [] if sandbox == "read-only" else [real_path(folder) for folder in writable]
         self._network, self._writes = network, bool(writable)
         self._sandbox = None if sandbox == "off" else Sandbox(root, network=network)
         self._runner = Runner(root, self._sandbox, lambda: Guard(root, readable, writable, guarded()))
@@ -72,8 +72,9 @@ class Shell:
 
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
-        reach = {"unconfined": bool(self.sandbox_problem), "sends": self._network or not self.confined}
-        labels = {label for label, applies in reach.items() if applies}
+        labels = {"unconfined"} if self.sandbox_problem else set()
+        if self._network or not self.confined:
+            labels.add("sends")
         return (
             _tool(self._shell, "write", {"command", *labels}, self._terms),
             _tool(self._process_output, "read", set()),

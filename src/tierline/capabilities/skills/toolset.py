@@ -11,13 +11,14 @@ from pathlib import Path
 from tierline.capabilities.functions import tool
 from tierline.capabilities.skills.finding import Skill, find_skills
 from tierline.capabilities.workspace import disk, text
-from tierline.capabilities.workspace.boundary import Boundary, PathName
+from tierline.capabilities.workspace.boundary import Boundary
 from tierline.capabilities.workspace.listing import listing
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import Tool
 from tierline.foundation.front_matter import read_document
 from tierline.foundation.menus import menu
+from tierline.foundation.paths import PathName
 from tierline.foundation.user_files import Problem, UnusableError, files_under, is_folder
 
 MAX_LISTED = 50  # Of a skill's other files.

@@ -9,9 +9,9 @@ from typing import Literal
 
 from tierline.capabilities.workspace import guards
 from tierline.core.errors import ToolError, UsageError
+from tierline.foundation.paths import PathName, is_within, overlap, real_path
 
 Access = Literal["read", "write", "edit"]
-PathName = str | os.PathLike[str]
 
 MAX_PATH = 4096  # Characters.
 _UNTYPABLE = re.compile("[\0-\x1f\ud800-\udfff]")  # Control characters, and bytes of a name that are not UTF-8.
@@ -28,15 +28,15 @@ class Boundary:
         expose: Iterable[PathName] = (),
         own: Path | None = None,  # Our data, which is protected unless the workspace lies in it.
     ) -> None:
-        self.root = _real(os.path.expanduser(root))
+        self.root = real_path(os.path.expanduser(root))
         if not self.root.is_dir():
             raise UsageError(f"The workspace {self.root} is not a folder. Create it, or name another.")
         readable, writable = self._allowed(read, "read"), self._allowed(write, "write")
-        editable = [f for f in readable if _within(f, writable)] + [f for f in writable if _within(f, readable)]
+        editable = overlap(readable, writable)
         self.folders: dict[Access, list[Path]] = {"read": readable, "write": writable, "edit": editable}
         self.protected, self.read_only = self._located(protect, "protect"), self._located(read_only, "read_only")
-        if own and not self.root.is_relative_to(_real(own)):
-            self.protected.append(_real(own))
+        if own and not self.root.is_relative_to(real_path(own)):
+            self.protected.append(real_path(own))
         self._protected, self._read_only = list(map(_folded, self.protected)), list(map(_folded, self.read_only))
         self._folded_root = _folded(self.root)
         # Links are not followed, or one that is named like a fixture would expose whatever it leads to.
@@ -48,7 +48,7 @@ class Boundary:
             raise ToolError(f"{path!r:.80} is not a path. Use at most {MAX_PATH:,} characters, on one line.")
         if access != "read" and path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Add the name of a file; missing folders are made for it.")
-        if reason := self._objection(path, real := _real(self.root / path), access):
+        if reason := self._objection(path, real := real_path(self.root / path), access):
             raise ToolError(
                 f"Cannot {access} {path}: {reason}. You may {access} other files in {self.describe(access)}, "
                 "by paths relative to the workspace."
@@ -57,15 +57,15 @@ class Boundary:
 
     def shows(self, path: Path) -> bool:
         """Whether a listing or an error may mention `path`."""
-        return not self._objection(str(path), _real(path), "read")
+        return not self._objection(str(path), real_path(path), "read")
 
     def starts(self, path: str) -> list[Path]:
         """Where a search of `path` begins: there, or in the folders below it that may be read."""
         below = set[Path]()
         is_path = len(path) <= MAX_PATH and not _UNTYPABLE.search(path)
-        if is_path and not _within(real := _real(self.root / path), self.folders["read"]):
+        if is_path and not is_within(real := real_path(self.root / path), self.folders["read"]):
             below = {each for each in self.folders["read"] if each.is_relative_to(real) and each.exists()}
-            below = {each for each in below if real.is_relative_to(self.root) and not _within(each, below - {each})}
+            below = {each for each in below if real.is_relative_to(self.root) and not is_within(each, below - {each})}
         starts = sorted(below) or [self.admit(path, "read")]
         if any(".git" in map(folded_name, start.relative_to(self.root).parts) for start in starts):
             raise ToolError(f"Cannot search {path}: it is inside .git. Use git's own commands.")
@@ -103,13 +103,13 @@ class Boundary:
 
     def _objection(self, path: str, real: Path, access: Access) -> str | None:
         # Whoever writes ~/notes means a home folder, and would get a folder named ~.
-        if Path(path).parts[:1] == ("~",) or not _within(real, self.folders[access]):
+        if Path(path).parts[:1] == ("~",) or not is_within(real, self.folders[access]):
             return "it is outside the allowed folders"
         # At a loop, realpath gives up and leaves the links after it unresolved.
-        if _real(real) != real:
+        if real_path(real) != real:
             return "its links form a loop"
         folded = _folded(real)
-        if _within(folded, self._protected) or any(_is_sibling(folded, kept) for kept in self._protected):
+        if is_within(folded, self._protected) or any(_is_sibling(folded, kept) for kept in self._protected):
             return "it is protected"
         # A link may have the harmless name or the special one, so both ends count.
         for each in dict.fromkeys([folded, _folded(Path(os.path.normpath(self.root / path)))]):
@@ -140,14 +140,6 @@ class Boundary:
             return [Path(resolve(self.root / name)) for name in names]
         except (TypeError, ValueError):
             raise UsageError(f"{option} must be a list of paths, not {names!r}.") from None
-
-
-def _real(path: PathName) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises at a loop, in some versions of Python.
-
-
-def _within(path: Path, folders: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
 
 
 def _under(path: Path, pattern: Path) -> bool:

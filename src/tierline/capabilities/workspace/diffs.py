@@ -64,19 +64,21 @@ def parse(patch: str) -> list[FilePatch]:
 
 def _diff_starts(lines: list[str]) -> list[int]:
     starts: list[int] = []
-    announced, old, new = False, 0, 0
+    announced = False  # Whether a "diff" line has begun this file's part already.
+    old, new = 0, 0  # The lines that the hunk's header says are still to come, on each side.
     for number, line in enumerate(lines):
         if line.startswith("diff "):
             starts.append(number)
             announced, old, new = True, 0, 0
         elif line.startswith("@@"):
             counts = _NUMBERS.match(line)
-            announced, old, new = False, *((int(counts[2] or 1), int(counts[3] or 1)) if counts else (0, 0))
+            old, new = (int(counts[2] or 1), int(counts[3] or 1)) if counts else (0, 0)
+            announced = False
         elif [each[:3] for each in lines[number : number + 2]] == ["---", "+++"] and _names_files(lines, number):
             # Removing "-- a" and adding "++ b" at the end of a hunk looks just like a header.
             if not announced and ((old, new) != (1, 1) or "/" in line):
                 starts.append(number)
-            announced, old, new = False, old - 1, new
+            announced, old = False, old - 1
         else:
             old, new = old - (line[:1] != "+"), new - (line[:1] != "-")
     return starts

@@ -15,12 +15,11 @@ from pathlib import Path
 
 from tierline.core.errors import ToolError
 from tierline.core.limits import MAX_TEXT
+from tierline.foundation.paths import NO_LINK, NO_WAIT
 
 MAX_FILE = MAX_TEXT  # Bytes. No character takes less than one, so the text of any such file fits in a result.
 
-_NO_LINK = getattr(os, "O_NOFOLLOW", 0)
-_NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # Merely opening a pipe can block for ever.
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0) | _NO_LINK
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0) | NO_LINK
 
 # Shared by every workspace in the process, since two may overlap. A fixed number needs no cleaning up.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
@@ -95,7 +94,6 @@ class _Place:
         self.real = real
         self._folder: int | None = None  # Windows cannot open one, and goes by whole paths.
         self._name = str(real)
-        self._opened = False
         self._tidying = ExitStack()
 
     def __enter__(self) -> "_Place":
@@ -146,18 +144,21 @@ class _Place:
         else:
             os.replace(draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
         # Make that survive a power cut, where the system can. It has happened either way.
-        with suppress(OSError), ExitStack() as stack:
-            stack.callback(os.close, folder := self._opener(str(Path(self._name).parent), os.O_RDONLY))
-            os.fsync(folder)
+        with suppress(OSError):
+            folder = self._opener(str(Path(self._name).parent), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def _opener(self, name: str, flags: int, mode: int = 0o666) -> int:
-        return os.open(name, flags | _NO_LINK | _NO_WAIT, mode, dir_fd=self._folder)
+        return os.open(name, flags | NO_LINK | NO_WAIT, mode, dir_fd=self._folder)
 
     def _open(self, *, make: bool) -> None:
         if sys.platform == "win32":
             if make:
                 self.real.parent.mkdir(parents=True, exist_ok=True)
-        elif not self._opened:
+        elif self._folder is None:
             folder, self._name = os.open(self.real.anchor, _FOLDER), self.real.name
             try:
                 for part in self.real.parent.parts[1:]:
@@ -169,7 +170,7 @@ class _Place:
                     os.close(above)
             finally:
                 self._tidying.callback(os.close, folder)
-            self._folder, self._opened = folder, True
+            self._folder = folder
 
     def _replaceable(self) -> os.stat_result | None:
         try:

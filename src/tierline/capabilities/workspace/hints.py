@@ -21,8 +21,9 @@ def for_missing(text: str, old: str, new: str = "") -> str:
         cause = "`new` is there already, so this edit may have been made. "
     else:
         cause = ""
-    start = _by_lines(lines, wanted)
-    if (start := _by_words(lines, wanted) if start is None else start) is None:
+    if (start := _by_lines(lines, wanted)) is None:
+        start = _by_words(lines, wanted)
+    if start is None:
         return f"{cause}Read the file, and copy the text exactly."
     # In a long passage, the part to show is where it first differs.
     same = next((n for n, (a, b) in enumerate(zip(wanted, lines[start:], strict=False)) if a != b), 0)

@@ -60,7 +60,9 @@ def patched(data: bytes, hunks: list[Hunk]) -> bytes:
             hint = hints.for_missing(document.text, "\n".join(old) + "\n")
             raise ToolError(f"the lines that hunk {number} keeps or removes are not in it. {hint}")
         blocks += _blocks(hunk, start)
-        cursor, drift = start + len(old), start - hunk.line if hunk.line is not None and old else drift
+        cursor = start + len(old)
+        if hunk.line is not None and old:
+            drift = start - hunk.line
         if hunk.unended and cursor == len(lines):
             ended = hunk.unended == {"-"}
     blocks.sort(key=lambda block: block[:2])
@@ -75,8 +77,9 @@ def _locate(spellings: list[_Lines], hunk: Hunk, old: list[str], cursor: int, dr
         # The hunk before may lie in the same function, whose line is then behind the cursor.
         tries = (spellings[-1].after([anchor], cursor), *(spellings[0].mentioning(anchor, at) for at in (cursor, 0)))
         found = next((line for line in tries if line is not None), None)
-        if anchored := found is not None:
-            cursor = max(cursor, found or 0) if old else (found or 0) + 1
+        anchored = found is not None
+        if found is not None:
+            cursor = max(cursor, found) if old else found + 1
     if not old:
         if hunk.anchors and not anchored:
             raise ToolError(f"goes after {hunk.anchors[-1]!r:.200}, which is not in it. Quote the lines around it.")
@@ -93,7 +96,10 @@ def _locate(spellings: list[_Lines], hunk: Hunk, old: list[str], cursor: int, dr
             said = max(0, hunk.line + drift)
             if near := [line for line in (lines.after(old, said), lines.before(old, said)) if line is not None]:
                 return min(near, key=lambda line: abs(line - said))
-        elif (first := lines.after(old, 0) if first is None and not anchored else first) is not None:
+            continue
+        if first is None and not anchored:
+            first = lines.after(old, 0)
+        if first is not None:
             if (second := lines.after(old, first + 1)) is not None:
                 raise ToolError(f"fits at lines {first + 1} and {second + 1}. Quote more of the lines around it.")
             return first

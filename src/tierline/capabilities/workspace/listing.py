@@ -63,8 +63,7 @@ def _hint(boundary: Boundary, missing: Path) -> str | None:
 
 def _labels(boundary: Boundary, entries: list[Path], limit: int) -> list[str]:
     rest = iter(entries)
-    labels = [
-        f"{entry.name}/" if entry.is_dir() else entry.name for entry in islice(filter(boundary.shows, rest), limit)
-    ]
+    shown = islice(filter(boundary.shows, rest), limit)
+    labels = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in shown]
     more = len(list(rest))
     return [*labels, f"(and {more:,} more)"] if more else labels

@@ -115,7 +115,10 @@ class Plan:
         if mode is None and self._writes[real].before is None:
             return 0o755 if file.executable else None
         mode = stat.S_IMODE(real.stat().st_mode) if mode is None else mode
-        return mode if file.executable is None else mode | (mode & 0o444) >> 2 if file.executable else mode & ~0o111
+        if file.executable is None:
+            return mode
+        readers = (mode & 0o444) >> 2  # Whoever may read it may run it.
+        return mode | readers if file.executable else mode & ~0o111
 
     def _move(self, source: Path, file: FilePatch, data: bytes | None, mode: int | None) -> None:
         with self._at(file.target or "", "edit") as target:
@@ -159,8 +162,11 @@ class Plan:
         self._writes[real] = disk.Write(self._writes[real].before, data, mode)
 
     def _changed(self) -> dict[Path, disk.Write]:
-        writes = self._writes.items()
-        return {real: each for real, each in writes if each.before != each.after or None not in (each.mode, each.after)}
+        return {
+            real: write
+            for real, write in self._writes.items()
+            if write.before != write.after or (write.after is not None and write.mode is not None)
+        }
 
 
 def _previewed(data: bytes | None) -> str | None:

@@ -58,7 +58,10 @@ def _read(name: str, limit: int) -> bytes | None:
         return b""
     try:
         size = os.fstat(file).st_size
-        return os.read(file, size) if size <= limit else b"" if b"\0" in os.read(file, 8000) else None
+        if size <= limit:
+            return os.read(file, size)
+        is_binary = b"\0" in os.read(file, 8000)  # It would not have been searched at any size.
+        return b"" if is_binary else None
     except OSError:
         return b""
     finally:

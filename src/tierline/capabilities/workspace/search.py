@@ -148,7 +148,8 @@ class Search:
         for number in sorted(near):
             line, mark = lines[number], ":" if number in columns else "-"
             start = max(0, min(columns.get(number, 0) - MAX_WIDTH // 3, len(line) - MAX_WIDTH))
-            shown = f"{'…' * (start > 0)}{line[start : start + MAX_WIDTH]}{'…' * (start + MAX_WIDTH < len(line))}"
+            end = start + MAX_WIDTH
+            shown = ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
             yield f"{entry['name']}{mark}{number + 1}{mark}{shown}", number in columns
 
 

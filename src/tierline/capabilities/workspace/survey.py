@@ -13,6 +13,7 @@ from tierline.capabilities.shell import Guarded
 from tierline.capabilities.workspace import guards
 from tierline.capabilities.workspace.boundary import Boundary, folded_name
 from tierline.core.errors import ToolError
+from tierline.foundation.paths import real_path
 
 MAX_FOLDERS = 500_000
 SETTLE_NS = 2 * 10**9  # The coarsest clock of a file system. A folder this young can change again and keep its time.
@@ -42,7 +43,7 @@ class Survey:
         notable, unlisted = self._walk()
         hidden += unlisted
         for path in notable:
-            real = Path(os.path.realpath(path))
+            real = real_path(path)
             parts = tuple(map(folded_name, path.relative_to(boundary.root).parts))
             if boundary.why_hidden(parts, real):
                 hidden.append(real)
@@ -92,7 +93,8 @@ class Survey:
             for entry in entries:
                 name = folded_name(entry.name)
                 if name not in _SPECIAL and entry.is_dir(follow_symlinks=False):
-                    found.folders.extend([] if name in _INSTALLED else [entry.path])
+                    if name not in _INSTALLED:
+                        found.folders.append(entry.path)
                 elif name in _SPECIAL or guards.notable(name):
                     found.notable.append(entry.path)
                     if name.endswith("-wal"):  # A store may have any name, and is known by its log.

@@ -12,7 +12,7 @@ from typing import Any
 from tierline.capabilities.functions import tool
 from tierline.capabilities.shell import SandboxKind, Shell
 from tierline.capabilities.workspace import diffs
-from tierline.capabilities.workspace.boundary import Access, Boundary, PathName
+from tierline.capabilities.workspace.boundary import Access, Boundary
 from tierline.capabilities.workspace.changes import Change
 from tierline.capabilities.workspace.files import Files
 from tierline.capabilities.workspace.plan import Plan, touched
@@ -22,6 +22,7 @@ from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import Invocation, Tool
 from tierline.foundation.folders import data_folder
+from tierline.foundation.paths import PathName
 
 FILE_TOOLS: dict[str, Access] = {
     "read_file": "read",
@@ -89,7 +90,9 @@ class Workspace:
             guarded=Survey(boundary).guarded,
         )
         # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
-        self._commands = set(SHELL_TOOLS if folders["edit"] else ()) if wanted is None else wanted & {*SHELL_TOOLS}
+        if wanted is None:
+            wanted = set(SHELL_TOOLS) if folders["edit"] else set()
+        self._commands = wanted.intersection(SHELL_TOOLS)
         self.shell = shell if self._commands else None
 
     @property

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tierline.core.errors import ToolError
-from tierline.foundation.sandboxes.toolchains import find_program, git_folder, real
+from tierline.foundation.git import bare_environment, git_folder, top_of
+from tierline.foundation.paths import find_program, real_path
 
 LISTING_SECONDS = 20.0
 
@@ -20,7 +21,7 @@ def files(root: Path, start: Path) -> list[str]:
     """The files and links under `start`, in order, by their paths from `root`."""
     with tempfile.TemporaryDirectory(prefix="tierline-") as empty:
         git = _Git(root, Path(empty))
-        top = next((folder for folder in (start, *start.parents) if os.path.lexists(folder / ".git")), root)
+        top = top_of(start) or root
         # Whoever names an ignored folder, or works in one, wants to see what it holds.
         for folder in dict.fromkeys([root, start]):
             if top in folder.parents and git.run(top, folder, "check-ignore", "--no-index", "."):
@@ -55,18 +56,17 @@ class _Git:
             with suppress(ToolError):  # Some kinds of index cannot be read apart from their repository.
                 names = self.listed(top, folder, "--cached", "--ignored", index=index)
         # The index also names what has been deleted, or has become a folder, or now lies behind a link.
-        return [name for name in names if real(path := folder / name) == path and os.path.isfile(path)]  # noqa: PTH113
+        return [name for name in names if _is_plain_file(folder / name)]
 
     def run(self, top: Path, folder: Path, *arguments: str, index: Path | None = None) -> str:
         excludes = top / ".git/info/exclude"
         setting = f"core.excludesFile={excludes if os.path.isfile(excludes) else os.devnull}"  # noqa: PTH113
-        environment = {name: os.environ[name] for name in ("SYSTEMROOT", "DEVELOPER_DIR") if name in os.environ}
-        environment["GIT_INDEX_FILE"] = str(index or self._empty / "index")
+        variables = {"GIT_INDEX_FILE": str(index or self._empty / "index"), "GIT_CONFIG_GLOBAL": os.devnull}
         try:
             done = subprocess.run(
                 [self._program, f"--git-dir={self._empty}", f"--work-tree={top}", "-c", setting, *arguments],
                 cwd=folder,
-                env={**environment, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull},
+                env=bare_environment() | variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=self._deadline - time.monotonic(),
@@ -76,3 +76,7 @@ class _Git:
         if done.returncode not in (0, 1):
             raise ToolError(f"Git could not list the files: {done.stderr.decode(errors='replace').strip():.300}")
         return os.fsdecode(done.stdout)
+
+
+def _is_plain_file(path: Path) -> bool:
+    return real_path(path) == path and os.path.isfile(path)  # noqa: PTH113

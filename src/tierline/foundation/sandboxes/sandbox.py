@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from tierline.foundation.git import git_settings, repository
+from tierline.foundation.paths import find_program, real_path
 from tierline.foundation.sandboxes import bubblewrap, seatbelt, seccomp
 from tierline.foundation.sandboxes.environment import inherited
 from tierline.foundation.sandboxes.loopback import shared_loopback
-from tierline.foundation.sandboxes.toolchains import find_program, git_settings, real, repository, toolchains
+from tierline.foundation.sandboxes.toolchains import toolchains
 from tierline.foundation.sandboxes.view import Access, Launch, View
 
 _PRIVATE = ("/home", "/root", "/Users", "/run", "/var/tmp")
@@ -32,7 +34,7 @@ class Room:
     @property
     def intact(self) -> bool:
         """Systems clear out old temporary files, and a command whose workspace is /tmp can put links in their place."""
-        return all(real(path) == path and path.exists() for path in (self.folder / "tmp", self.folder / "empty"))
+        return all(real_path(path) == path and path.exists() for path in (self.folder / "tmp", self.folder / "empty"))
 
 
 class Sandbox:
@@ -54,7 +56,7 @@ class Sandbox:
         except (OSError, subprocess.TimeoutExpired) as error:
             failure = str(error)
         advice = " This system may forbid user namespaces, as many containers do." if self._bwrap else ""
-        return failure and f"it does not start ({failure:.300}).{advice}"
+        return f"it does not start ({failure:.300}).{advice}" if failure else None
 
     def launch(
         self, command: list[str], access: Mapping[Path, Access], room: Room, variables: Mapping[str, str]
@@ -91,7 +93,9 @@ class Sandbox:
 
     def _probe(self) -> str | None:
         with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
-            launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, self.furnish(real(folder)), {})
+            launch = self.launch(
+                ["/bin/sh", "-c", "echo ready"], {self._root: "read"}, self.furnish(real_path(folder)), {}
+            )
             try:
                 ended = subprocess.run(
                     launch.arguments,
@@ -124,26 +128,28 @@ class Sandbox:
         own = [os.path.expanduser("~")]
         with suppress(KeyError):  # A container may run as a number that has no account.
             own.append(pwd.getpwuid(os.getuid()).pw_dir)
-        folders = dict.fromkeys(real(folder) for folder in (*own, *_PRIVATE))
+        folders = dict.fromkeys(real_path(folder) for folder in (*own, *_PRIVATE))
         return tuple(f for f in folders if os.access(f, os.F_OK) and f not in (f.parent, bubblewrap.TMP, Path("/dev")))
 
     @cached_property
     def _surroundings(self) -> dict[Path, Access]:
         """Found once, before any command has run, so that no command can widen what the next one sees."""
         root, homes = self._root, self._homes
-        rules: dict[Path, Access] = {real(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)}
-        ignored = (real(os.path.expanduser(path)) for name, path in self._git_settings if name == "core.excludesfile")
-        needed = {*toolchains(root, homes), *repository(root), *ignored, *map(real, _SYSTEM_NEEDS)}
+        rules: dict[Path, Access] = {real_path(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)}
+        ignored = (
+            real_path(os.path.expanduser(path)) for name, path in self._git_settings if name == "core.excludesfile"
+        )
+        needed = {*toolchains(root, homes), *repository(root), *ignored, *map(real_path, _SYSTEM_NEEDS)}
         out_of_sight = (*homes, bubblewrap.TMP)
-        needed = {path for path in needed if not any(folder.is_relative_to(real(path)) for folder in out_of_sight)}
+        needed = {path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in out_of_sight)}
         for path in needed:
             hidden = any(folder in path.parents for folder in out_of_sight) and needed.isdisjoint(path.parents)
             if hidden and os.access(path, os.R_OK) and not path.is_relative_to(root):
                 rules[path] = "read"
         for top in needed.intersection(root.parents):
-            rules |= {real(path): "none" for path in top.glob(".env*") if path.is_file()}
+            rules |= {real_path(path): "none" for path in top.glob(".env*") if path.is_file()}
         if root in homes:  # It cannot be hidden whole, but its keys and start-up files can.
             kept = {root / ".git", *(path for path in needed if path.parent == root)}
-            rules |= {real(path): "read" if path in kept else "none" for path in root.glob(".*")}
+            rules |= {real_path(path): "read" if path in kept else "none" for path in root.glob(".*")}
             rules |= {path: "read" for path in needed if root in path.parents and path.exists()}
         return rules
