@@ -2,6 +2,7 @@
 
 import re
 
+MAX_SPAN = 50  # Two numbers that lie further apart are not taken for a range.
 CITATION = re.compile(r"\[(\d{1,9}(?:, \d{1,9})*)\]")
 _WRITTEN = re.compile(
     r"(?:\[\[?|【)\^?(?:sources? ?)?(\d{1,9}(?: ?[,;\u2013-] ?\d{1,9}){0,30})(?:, pp?\.[^\]\n]{1,12})?(?:\]\]?|】)",
@@ -15,8 +16,10 @@ def tidied(text: str) -> str:
     """With each citation in the one form, however the model wrote it: [Source 2], [^2], [1-3] or [2, p. 4]."""
 
     def numbers(written: re.Match[str]) -> str:
-        spans = [[*map(int, re.findall(r"\d+", part))] for part in re.split("[,;]", written[1])]
-        listed = (n for span in spans for n in (range(span[0], span[-1] + 1) if 0 < span[-1] - span[0] < 50 else span))
+        listed: list[int] = []
+        for part in re.split("[,;]", written[1]):
+            ends = [int(number) for number in re.findall(r"\d+", part)]
+            listed += range(ends[0], ends[-1] + 1) if 0 < ends[-1] - ends[0] < MAX_SPAN else ends
         return f"[{', '.join(map(str, listed))}]"
 
     return _WRITTEN.sub(numbers, text)

@@ -20,9 +20,8 @@ def delegate_tool(agent: AgentSpec, description: str) -> Tool:
 
     description = description or f"Hand a task to the agent {agent.name}."
     built = tool(delegate, effect="composite", name=agent.name, description=description).as_tool()
-    return replace(
-        built, secrets=agent.secrets, returns=lambda: agent.output.schema if agent.output else {"type": "string"}
-    )
+    schema = agent.output.schema if agent.output else {"type": "string"}
+    return replace(built, secrets=agent.secrets, returns=lambda: schema)
 
 
 def task_tool(agents: Sequence[tuple[AgentSpec, str]]) -> Tool:

@@ -87,6 +87,5 @@ def _handoff(name: str, description: str) -> Tool:
         return f"The conversation is now with {name}."
 
     description = f"Pass this conversation to {name}, who then answers the user. {description}".strip()
-    return replace(
-        tool(handoff, effect="read", name=f"handoff_to_{name}", description=description).as_tool(), pinned=True
-    )
+    built = tool(handoff, effect="read", name=f"handoff_to_{name}", description=description).as_tool()
+    return replace(built, pinned=True)

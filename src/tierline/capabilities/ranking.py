@@ -88,9 +88,7 @@ class ToolIndex:
         try:
             if self._vectors is None:
                 known = await cache.vectors(self._embedder, (text for spec in self._specs for text in texts_of(spec)))
-                self._vectors = await in_thread(
-                    lambda: [_blend(*map(known.__getitem__, texts_of(s))) for s in self._specs]
-                )
+                self._vectors = await in_thread(lambda: [_blend(spec, known) for spec in self._specs])
             asked = await self._embedder.embed([query, *clauses(query)])
         except (TierlineError, ImportError) as error:
             cache.failed_at = time.monotonic()
@@ -141,16 +139,22 @@ def _parameters(spec: ToolSpec) -> str:
     )
 
 
-def _blend(name: Sequence[float], description: Sequence[float]) -> Vector:
-    return _unit([NAME_WEIGHT * a + b for a, b in zip(_unit(name), _unit(description), strict=True)])
+def _blend(spec: ToolSpec, vectors: dict[str, Sequence[float]]) -> Vector:
+    name, description = (_unit(vectors[text]) for text in texts_of(spec))
+    return _unit([NAME_WEIGHT * a + b for a, b in zip(name, description, strict=True)])
 
 
 def _closeness(tools: Sequence[Vector], asked: Sequence[Sequence[float]]) -> list[float]:
     # The cosine of unit vectors, by way of the one loop over floats that the standard library has in C.
     whole, *parts = ([1 - math.dist(vector, tool) ** 2 / 2 for tool in tools] for vector in map(_unit, asked))
-    # Each clause is marked down by half of its best match, so that one strong clause does not take every place.
-    levelled = [[score - best / 2 for score in part] for part in parts or [whole] for best in [max(part)]]
+    levelled = map(_levelled, parts or [whole])
     return [(1 - CLAUSE_WEIGHT) * own + CLAUSE_WEIGHT * max(rest) for own, *rest in zip(whole, *levelled, strict=True)]
+
+
+def _levelled(scores: list[float]) -> list[float]:
+    """Each clause is marked down by half of its best match, so that one strong clause does not take every place."""
+    best = max(scores)
+    return [score - best / 2 for score in scores]
 
 
 def _unit(vector: Sequence[float]) -> Vector:

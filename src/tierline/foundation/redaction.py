@@ -35,6 +35,11 @@ def names_secret(name: str, *, ambient: bool = False) -> bool:
     return any(not ambient or word.end() == len(name) for word in _SECRET_WORD.finditer(name))
 
 
+def secrets_among(named: Iterable[tuple[str, str]]) -> list[str]:
+    """The values whose names say that they are secret, without a scheme such as `Bearer`."""
+    return [value.rpartition(" ")[2] for name, value in named if names_secret(name)]
+
+
 def keep_secret(secrets: Iterable[str]) -> None:
     """Tell every later redactor of this process. For what belongs to no one agent, such as a store's password."""
     _kept.update(secrets)
@@ -69,21 +74,19 @@ class Redactor:
             case str():
                 return self.redact(well_formed(value), patterns=patterns)
             case Struct():
-                own = {name: getattr(value, name) for name in value.__struct_fields__}
-                texts = {
-                    name: part for name, part in own.items() if type(part) is not int or name in ("value", "output")
+                cleaned = {
+                    name: self.clean(part, patterns=name not in _OURS)
+                    for name, part in structs.asdict(value).items()
+                    if type(part) is not int or name in ("value", "output")  # Other numbers are the runtime's counts.
                 }
-                cleaned = {name: self.clean(part, patterns=name not in _OURS) for name, part in texts.items()}
                 return structs.replace(value, **cleaned)
             case dict():
                 keys = (self.clean(key, patterns=patterns) if isinstance(key, str) else key for key in value)
                 return dict(zip(keys, self.clean(list(value.values()), patterns=patterns), strict=True))
             case list() | tuple():
                 return [self.clean(item, patterns=patterns) for item in value]
-            case int() if (
-                type(value) is int and patterns and any(pattern.fullmatch(str(value)) for pattern in self._patterns)
-            ):
-                return MARK
+            case int() if patterns and type(value) is int:
+                return MARK if any(pattern.fullmatch(str(value)) for pattern in self._patterns) else value
         return value
 
     def redact(self, text: str, *, patterns: bool = True) -> str:

@@ -39,9 +39,8 @@ class _CrossEncoder:
         embedded = [self._weights[f"embeddings.{name}_embeddings.weight"][ids] for name, ids in parts.items()]
         state = self._normed("embeddings", np.sum(embedded, axis=0))
         for layer in (f"encoder.layer.{number}" for number in range(self._config["num_hidden_layers"])):
-            attended = self._linear(
-                f"{layer}.attention.output.dense", self._attention(f"{layer}.attention.self", state)
-            )
+            mixed = self._attention(f"{layer}.attention.self", state)
+            attended = self._linear(f"{layer}.attention.output.dense", mixed)
             state = self._normed(f"{layer}.attention.output", state + attended)
             wide = _gelu(self._linear(f"{layer}.intermediate.dense", state))
             state = self._normed(f"{layer}.output", state + self._linear(f"{layer}.output.dense", wide))
@@ -97,12 +96,12 @@ def _model() -> _CrossEncoder:
 def _tensors(file: Path) -> dict[str, Matrix]:
     data = file.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
-    return {
-        name.removeprefix("bert."): np.frombuffer(data, "<f4", math.prod(shape), start + offset).reshape(shape).copy()
-        for name, entry in json.loads(data[8:start]).items()
-        if entry.get("dtype") == "F32"
-        for shape, offset in [(entry["shape"], entry["data_offsets"][0])]
-    }
+    tensors = {}
+    for name, entry in json.loads(data[8:start]).items():
+        if entry.get("dtype") == "F32":
+            numbers = np.frombuffer(data, "<f4", math.prod(entry["shape"]), start + entry["data_offsets"][0])
+            tensors[name.removeprefix("bert.")] = numbers.reshape(entry["shape"]).copy()
+    return tensors
 
 
 def _gelu(x: Matrix) -> Matrix:

@@ -6,6 +6,7 @@ from tierline.core.errors import UsageError
 
 MAX_PRINTED = 1_000_000  # Bytes.
 MAX_CODE = 200_000  # Characters.
+MAX_LIMIT = 1_000_000  # For each of those below.
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, kinds in (("seconds", (int, float)), ("megabytes", (int,)), ("calls", (int,))):
-            if not (type(limit := getattr(self, name)) in kinds and 0 < limit <= 1_000_000):
-                raise UsageError(f"A script's {name} must be above 0 and at most 1,000,000, not {limit!r}.")
+            if not (type(limit := getattr(self, name)) in kinds and 0 < limit <= MAX_LIMIT):
+                raise UsageError(f"A script's {name} must be above 0 and at most {MAX_LIMIT:,}, not {limit!r}.")
 
     @property
     def out_of_time(self) -> str:

@@ -54,9 +54,8 @@ def _report(ending: Ending, calls: Sequence[ToolFinished], left_early: bool) -> 
     parts = [ending.printed.rstrip("\n")]
     notes = [f"[{call.tool}: {call.note}]" for call in calls if call.note]
     notes += [f"[{call.value}]" for call in calls if call.outcome == "unknown" and call.value not in f"{ending.error}"]
-    notes += [
-        "[The script ended without awaiting some calls. They ran, but no code that was to follow them.]"
-    ] * left_early
+    if left_early:
+        notes.append("[The script ended without awaiting some calls. They ran, but no code that was to follow them.]")
     try:
         value = storable(ending.value, "The result")
     except ValueError as error:

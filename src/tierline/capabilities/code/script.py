@@ -14,7 +14,7 @@ from typing import Any
 import pydantic_monty as monty
 from msgspec import Struct
 
-from tierline.capabilities.code.limits import Limits
+from tierline.capabilities.code.limits import MAX_LIMIT, Limits
 from tierline.capabilities.code.machine import Machine, ScriptError, Stop, data, machine
 from tierline.capabilities.code.stubs import parameters
 from tierline.core.context import Inside
@@ -58,9 +58,10 @@ class Script:
         self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, start.limits, tools
         self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
-        self._slept, self._wakes = 0.0, dict[int, float]()  # Sleeps side by side count once.
+        self._slept = 0.0  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
         self._keys: dict[int, str] = {}
+        self._wakes: dict[int, float] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._running: set[int] = set()
         self._ended: list[tuple[int, int]] = []  # A heap, by the event that ended each.
@@ -72,10 +73,9 @@ class Script:
     async def run(self, variables: bytes | None) -> Ending:
         start, ending = self._start, Ending()
         slack = 1 if self._tools is not None else 5  # What ran once must run again, also on a slower machine.
+        limits = replace(self._limits, seconds=min(self._limits.seconds * slack, MAX_LIMIT))
         try:
-            async with machine(
-                replace(self._limits, seconds=min(self._limits.seconds * slack, 1e6)), variables, start.at, start.seed
-            ) as running:
+            async with machine(limits, variables, start.at, start.seed) as running:
                 sound = True
                 try:
                     ending.value = await self._drive(running)
@@ -175,8 +175,9 @@ class Script:
                 raise ScriptError("The script waits for something that is not going to happen.", sound=False)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             self._notice(self._running.copy())
-            for task in () if self._ended else done:
-                task.result()
+            if not self._ended:
+                for task in done:  # One that ended with nothing on the record has an error to raise.
+                    task.result()
         id = heapq.heappop(self._ended)[1]
         outcome = await self._outcome(id)
         return lambda: stop.resume({id: outcome}) if id in stop.pending_call_ids else stop.resume({})

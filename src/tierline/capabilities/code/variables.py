@@ -14,6 +14,7 @@ from tierline.core.events import ValueRecorded
 
 START = "start"
 MAX_CACHED = 128 << 20  # Bytes.
+MAX_DUMPS = 1000
 
 _dumps: dict[float, bytes] = {}  # By the id of the script that left them, the oldest first.
 _lock = threading.Lock()
@@ -29,7 +30,8 @@ async def after(ctx: Inside, last: Link | None) -> bytes | None:
     """The variables that a script left. Raises `ToolError` if they cannot be had again."""
     missing, link, variables = [], last, None
     while link and not (variables := _dumps.get(link.id)):
-        missing.append((link, start := start_of(ctx, link)))
+        start = start_of(ctx, link)
+        missing.append((link, start))
         link = start.previous
     for link, start in reversed(missing):
         ending = await Script(ctx, link.path, start, None).run(variables)
@@ -45,5 +47,5 @@ def keep(link: Link, variables: bytes, *, replacing: Link | None = None) -> None
         _dumps.pop((replacing or link).id, None)
         _dumps[link.id] = variables
         size = sum(map(len, _dumps.values()))
-        while len(_dumps) > 1 and (size > MAX_CACHED or len(_dumps) > 1000):
+        while len(_dumps) > 1 and (size > MAX_CACHED or len(_dumps) > MAX_DUMPS):
             size -= len(_dumps.pop(next(iter(_dumps))))

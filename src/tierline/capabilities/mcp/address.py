@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from tierline.core.errors import UsageError
 from tierline.core.values import digest
-from tierline.foundation.redaction import names_secret
+from tierline.foundation.redaction import secrets_among
 
 GATEWAYS = "TIERLINE_GATEWAYS"  # The variable that tells a server which gateways it was started under.
 _TOKEN = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{16,}")  # Some services put the key in the path.
@@ -60,7 +60,6 @@ class Address:
         named = [*self.env.items(), *self.headers.items(), *parse_qsl(parts.query), *grant.items()]
         words = [part for word in self.command for part in word.split("=", 1)]
         named += [(flag, value) for flag, value in pairwise(words) if flag.startswith("-") or flag.isupper()]
-        found = [
-            str(value).rpartition(" ")[2] for name, value in named if names_secret(name) and "/" not in str(value)[:2]
-        ]
+        # The path of a key is not the key.
+        found = secrets_among((name, str(value)) for name, value in named if "/" not in str(value)[:2])
         return [*found, *_TOKEN.findall(parts.path), *filter(None, [parts.password])]

@@ -112,7 +112,8 @@ class Connection:
                         resources = bool((await client.list_resources()).resources)
                         resources = resources or bool((await client.list_resource_templates()).resource_templates)
             listing = Listing(tools, prompts, resources, link.line.dropped.copy())
-            listing.expires *= changes == self._changes
+            if changes != self._changes:  # It changed while it was being read.
+                listing.expires = 0
             return listing
 
         try:
@@ -134,7 +135,9 @@ class Connection:
                 try:
                     await self._hold(line, opening, closing)
                 except Exception as error:
-                    why = why if line.status and transport == "sse" and not address.transport else _reason(error, line)
+                    was_a_guess = transport == "sse" and not address.transport
+                    if not (was_a_guess and line.status):  # Then the first refusal says more.
+                        why = _reason(error, line)
                 if opening.done() or line.status not in (400, 404, 405):  # Those are how an SSE server answers a POST.
                     break
             closing.set()
@@ -187,10 +190,10 @@ class Connection:
 
 async def pages(method: Callable[..., Awaitable[Any]], name: str) -> list[Any]:
     items: list[Any] = []
-    cursors: dict[str | None, None] = {}
+    cursors: set[str | None] = set()
     cursor = None
     while cursor not in cursors and max(len(items), len(cursors)) < MAX_LISTED:
-        cursors[cursor] = None
+        cursors.add(cursor)
         page = await method(cursor=cursor)
         items += getattr(page, name)
         cursor = page.next_cursor or None

@@ -1,7 +1,6 @@
 """What a server returned, as a tool's result. Its data reaches the model once, and never as base64."""
 
 import base64
-import binascii
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,10 +18,12 @@ def result_of(result: types.CallToolResult) -> object:
     value = content_of(result.content, result.structured_content)
     if result.is_error:  # A server that is Tierline says when it does not know itself.
         outcome: Outcome = "unknown" if (result.meta or {}).get("tierline/outcome") == "unknown" else "error"
-        raise ToolError(
-            as_text(value.value if isinstance(value, WithFiles) else value) or "The tool failed.", outcome=outcome
-        )
+        raise ToolError(text_of(value) or "The tool failed.", outcome=outcome)
     return value
+
+
+def text_of(value: object) -> str:
+    return as_text(value.value if isinstance(value, WithFiles) else value)
 
 
 def content_of(blocks: Iterable[Any], structured: Any = None) -> object:
@@ -46,7 +47,7 @@ def content_of(blocks: Iterable[Any], structured: Any = None) -> object:
 def _file(encoded: str, stated: str | None, files: list[bytes]) -> str:
     try:
         data = base64.b64decode(encoded)
-    except (binascii.Error, ValueError):
+    except ValueError:
         data = b""
     fits = len(files) < MAX_FILES and sum(map(len, files)) + len(data) <= MAX_FILE_BYTES
     if fits and (kind := media_type(data)):

@@ -82,7 +82,8 @@ def _flat(root: Json) -> Json:
     top = (_target(root, str(root.get("$ref"))) or {}) | {key: item for key, item in root.items() if key != "$ref"}
     properties = dict(top.get("properties") or {})
     for key in ("allOf", "anyOf", "oneOf"):
-        for part in parts if isinstance(parts := top.pop(key, None), list) else ():
+        parts = top.pop(key, None)
+        for part in parts if isinstance(parts, list) else ():
             part = (_target(root, str(part.get("$ref"))) or part) if isinstance(part, dict) else {}
             properties = (part["properties"] if isinstance(part.get("properties"), dict) else {}) | properties
     return top | {"type": "object", "properties": properties}
@@ -93,6 +94,6 @@ def _target(root: Json, reference: str) -> Json | None:
     node: Any = root if first == "#" else None
     for step in steps:
         if isinstance(node, list):
-            node = dict(zip(map(str, range(len(node))), node, strict=True))
+            node = {str(at): item for at, item in enumerate(node)}
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node if isinstance(node, dict) else None

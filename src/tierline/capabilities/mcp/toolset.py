@@ -10,15 +10,15 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tierline.capabilities.mcp import host
 from tierline.capabilities.mcp.address import Address
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.limits import TOOL_TIMEOUT
-from tierline.core.tools import Tool, WithFiles
-from tierline.core.values import as_text, checked_name
+from tierline.core.tools import Tool
+from tierline.core.values import checked_name
 from tierline.foundation.extras import require_extra
 
 if TYPE_CHECKING:
@@ -29,6 +29,12 @@ PATIENCE = 3.0  # Seconds that a step waits for a server that has failed before.
 MAX_REST = 60.0  # Seconds between attempts.
 # Gives the tools of a server, by its name, label and trust, where none may start. It reaches into any other toolset.
 STAND_IN: ContextVar[Callable[..., Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
+
+
+class _Offered(NamedTuple):
+    listing: "Listing"
+    tools: list[Tool]
+    dropped: list[str]
 
 
 class MCP:
@@ -81,8 +87,8 @@ class MCP:
         self.secrets = self._address.secrets
         self._title = f'MCP server "{name}"' if name else "The MCP server"
         self._keep, self._exclude, self._required = ("*",) if tools is None else tuple(tools), tuple(exclude), required
-        self._terms = (trusted, untrusted, timeout)
-        self._offered: tuple[Listing, list[Tool], list[str]] | None = None
+        self._trusted, self._untrusted, self._timeout = trusted, untrusted, timeout
+        self._offered: _Offered | None = None
         self._attempt: Future[Listing] | None = None
         self._problem, self._failures, self._rest_until = "", 0, 0.0
 
@@ -92,9 +98,10 @@ class MCP:
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
         if stand_in := STAND_IN.get():
-            return await stand_in(ctx, self.name, self.name or self._address.label, *self._terms[:2])
+            return await stand_in(ctx, self.name, self._label, self._trusted, self._untrusted)
         now = time.monotonic()
-        if not (self._offered and now < self._offered[0].expires) and (now >= self._rest_until or self._required):
+        is_fresh = self._offered and now < self._offered.listing.expires
+        if not is_fresh and (now >= self._rest_until or self._required):
             await self._refresh()
         if not self._offered:
             if self._required:
@@ -103,20 +110,24 @@ class MCP:
                 f"{self._problem}.\nGoing on without its tools. Start it, or mark it required to stop here instead."
             )
             return ()
-        if dropped := self._offered[2]:
+        if dropped := self._offered.dropped:
             ctx.warn(f"{self._title} lists tools that cannot be read, so they are left out: {', '.join(dropped)}.")
-        return self._offered[1]
+        return self._offered.tools
 
     async def prompt(self, name: str, /, **arguments: str) -> str:
         """The text of one of the server's prompts, to use as a goal or as instructions."""
+        from tierline.capabilities.mcp.content import text_of
         from tierline.capabilities.mcp.reading import prompt
 
-        found = await host.on_host(prompt(self._calls.connection, name, arguments))
-        return as_text(found.value if isinstance(found, WithFiles) else found)
+        return text_of(await host.on_host(prompt(self._calls.connection, name, arguments)))
 
     async def close(self) -> None:
         """End the connection now. A later use opens another."""
         await host.on_host(self._calls.connection.close())
+
+    @property
+    def _label(self) -> str:
+        return self.name or self._address.label
 
     @cached_property
     def _calls(self) -> "Calls":
@@ -140,11 +151,14 @@ class MCP:
             self._rest_until = time.monotonic() + min(MAX_REST, 2.0 ** min(self._failures, 10) - 1)
             self._failures += 1
         else:
-            terms = Terms(self.name, self.name or self._address.label, self._wanted, *self._terms)
-            self._offered = (attempt.result(), *offers(self._calls, attempt.result(), terms))
+            terms = Terms(self.name, self._label, self._wanted, self._trusted, self._untrusted, self._timeout)
+            self._offered = _Offered(attempt.result(), *offers(self._calls, attempt.result(), terms))
             self._failures, self._rest_until = 0, 0.0
         self._attempt = None if attempt.done() else attempt
 
     def _wanted(self, name: str) -> bool:
-        keep, drop = (any(fnmatchcase(name.lower(), p.lower()) for p in group) for group in (self._keep, self._exclude))
-        return keep and not drop
+        return _matches(name, self._keep) and not _matches(name, self._exclude)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)

@@ -1,6 +1,7 @@
 """Ranks one user's notes by keywords, in an index that lasts for one query.
 
 A lasting index would keep the words of forgotten notes, and would let one user's notes weigh on another's ranking.
+Knowing the query, this one can afford pairs of characters, which `foundation.keywords` would have to store.
 """
 
 import operator

@@ -28,6 +28,10 @@ class Response(NamedTuple):
     charset: str | None
     body: bytes  # Empty unless it succeeded.
 
+    @property
+    def busy(self) -> bool:
+        return self.status == 429 or self.status >= 500
+
 
 def checked_url(text: str, base: URL | None = None) -> URL:
     if len(text) > MAX_URL:

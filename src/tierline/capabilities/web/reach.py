@@ -40,10 +40,12 @@ class Reach:
 
     def _allow(self, entry: str) -> None:
         with suppress(ValueError):
-            return self._networks.append(ip_network(entry))
+            self._networks.append(ip_network(entry))
+            return
         with suppress(UnicodeError):
             if _HOST.fullmatch(host := entry.encode("idna").decode().lower().removesuffix(".")):
-                return self._hosts.add(host)
+                self._hosts.add(host)
+                return
         raise UsageError(
             f"allow_private cannot hold {entry!r}. Give a host, an address or a network, with no scheme, port or "
             "wildcard, as in wiki.example.com, 10.1.2.3 or 10.1.0.0/16."
@@ -53,7 +55,8 @@ class Reach:
 def _public(ip: IPv4Address | IPv6Address) -> bool:
     if isinstance(ip, IPv6Address):
         # A gateway passes these on to the IPv4 address that they hold.
-        if inner := IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.sixtofour:
+        inner = IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.sixtofour
+        if inner:
             return _public(inner)
         if ip not in _UNICAST:
             return False

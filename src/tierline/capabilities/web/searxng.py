@@ -44,9 +44,7 @@ async def search(url: URL, query: str) -> str:
             "Ask the user to add json to search.formats in its settings.yml."
         )
     if response.status != 200:
-        advice = (
-            "Try again later." if response.status == 429 or response.status >= 500 else "Tell the user to check it."
-        )
+        advice = "Try again later." if response.busy else "Tell the user to check it."
         raise ToolError(f"The server at search_url answered {response.status}. {advice}")
     try:
         found = msgspec.convert(json.loads(response.body), _Results)  # msgspec's own decoder refuses NaN.

@@ -45,7 +45,7 @@ class Web:
 
         response = await follow(checked_url(url), self._reach)
         if response.status >= 300:
-            advice = "Try again later." if response.status == 429 or response.status >= 500 else "Try another page."
+            advice = "Try again later." if response.busy else "Try another page."
             raise ToolError(f"{response.url} answered {response.status}. {advice}")
         return await text_of(response)
 

@@ -36,8 +36,8 @@ def labelled(rows: list[Row]) -> Iterator[tuple[int, str]]:
     filled = [sum(map(bool, cells)) for _, cells in rows[:SAMPLE]]
     usual = sorted(filled)[len(filled) // 2] if filled else 0
     start = next((at for at, count in enumerate(filled) if count > usual / 2), 0)
-    is_lone = start == len(rows) - 1
-    for number, cells in rows[: start + is_lone]:
+    unlabelled = rows if start == len(rows) - 1 else rows[:start]  # A header with no rows under it is only a row.
+    for number, cells in unlabelled:
         yield number, "; ".join(filter(None, cells))
     for number, cells in rows[start + 1 :]:
         names = iter(rows[start][1])
@@ -116,5 +116,7 @@ def _grouped(unit: str, records: Iterable[tuple[int, str]]) -> Iterator[Section]
         if text and len(text) + len(record) > GROUP:
             yield section()
             text = ""
-        first, last, text = first if text else number, number, f"{text}\n\n{record}".strip()
+        if not text:
+            first = number
+        last, text = number, f"{text}\n\n{record}".strip()
     yield section()

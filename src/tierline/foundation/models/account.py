@@ -11,7 +11,7 @@ from tierline.foundation.models.prices import Prices
 from tierline.foundation.models.settings import Settings
 from tierline.foundation.models.transport.faults import Fault
 from tierline.foundation.models.transport.http import Endpoint
-from tierline.foundation.redaction import names_secret
+from tierline.foundation.redaction import secrets_among
 
 _KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
 
@@ -34,7 +34,7 @@ class Account:
         self._key = entry.key if api_key is None else api_key.strip()
         self._headers = {name: expand(value, provider) for name, value in entry.headers.items()} | settings.headers
         named = [*self._headers.items(), *parse_qsl(self._url.partition("?")[2])]
-        hidden = [value.rpartition(" ")[2] for name, value in named if names_secret(name)]
+        hidden = secrets_among(named)
         self.secrets = (self._key, *hidden)
         if self._at_home and entry.key_names and not (self._key or hidden or entry.key_optional):
             raise UsageError(

@@ -31,7 +31,8 @@ async def first_reply(chain: Sequence[Link], request: Request, listener: Listene
     failures: dict[str, str] = {}
     while True:
         link, retries, not_before = plan.popleft()
-        name, hurried = link.provider.name, bool(plan) and link.provider.name not in failures
+        name = link.provider.name
+        hurried = bool(plan) and name not in failures
         if (pause := not_before - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         try:

@@ -63,12 +63,13 @@ def listed_models(provider: str) -> list[dict[str, Any]]:
     rows = []
     for model in (model for listed in get_snapshot().providers if listed.id == provider for model in listed.models):
         prices = model.get_prices(datetime.now(UTC))
-        rates: list[Any] = [getattr(rate, "base", rate) for rate in (prices.input_mtok, prices.output_mtok)]
-        dollars = {
-            side: None if rate is None else float(rate) for side, rate in zip(("input", "output"), rates, strict=True)
-        }
+        dollars = {"input": _lowest(prices.input_mtok), "output": _lowest(prices.output_mtok)}
         rows.append({"name": model.id, "window": model.context_window, **dollars})
     return rows
+
+
+def _lowest(rate: Any) -> float | None:
+    return None if rate is None else float(getattr(rate, "base", rate))
 
 
 def _own(price: Price, usage: Usage) -> float:

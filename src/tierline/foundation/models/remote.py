@@ -30,14 +30,13 @@ class Remote:
         self.name = f"{account.provider}:{model}"
         self.secrets = account.secrets
         self._account, self._prices = account, account.prices(model)
-        origin = digest((self.name, account.entry.protocol, account.base_url))[:8]
-        entry = account.entry
+        entry, settings = account.entry, account.settings
+        origin = digest((self.name, entry.protocol, account.base_url))[:8]
         if entry.own_models and not re.match(entry.own_models, model) and not account.first_party:
             entry = msgspec.structs.replace(entry, max_tokens_field="max_tokens")  # Some servers ignore the newer name.
-        self._dialect = DIALECTS[entry.protocol](model, entry, account.settings, origin)
+        self._dialect = DIALECTS[entry.protocol](model, entry, settings, origin)
         self._endpoint = account.endpoint(self._dialect.path, self._dialect.headers)
         self._warned = False
-        settings = account.settings
         self._terms = Terms(
             self._prices.usd,
             settings.max_tokens,

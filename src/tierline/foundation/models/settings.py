@@ -62,7 +62,8 @@ class Options(TypedDict, total=False):
 
 
 def checked_settings(options: Mapping[str, Any]) -> Settings:
-    for name in options.keys() - Settings.__struct_fields__:
+    if unknown := options.keys() - Settings.__struct_fields__:
+        name = min(unknown)
         near = difflib.get_close_matches(name, Settings.__struct_fields__, n=1)
         hint = f"Did you mean {near[0]}?" if near else "A provider's own field goes in extra_body."
         raise TypeError(f"A model has no setting {name!r}. {hint}")

@@ -33,13 +33,13 @@ class ChatCompletions(Dialect):
             raise self.lacks("reasoning")
         system = [{"role": "system", "content": request.instructions}] if request.instructions else []
         usage = entry.stream_usage and "stream_options" not in self.refused
+        limit_field = "max_tokens" if entry.max_tokens_field in self.refused else entry.max_tokens_field
         named = choice not in (None, "auto", "none", "required")
         return {
             "model": self.model,
             "stream": True,
             "stream_options": {"include_usage": True} if usage else None,
-            "max_tokens" if entry.max_tokens_field in self.refused else entry.max_tokens_field: request.max_tokens
-            or settings.max_tokens,
+            limit_field: request.max_tokens or settings.max_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "stop": settings.stop,

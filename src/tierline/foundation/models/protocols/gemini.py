@@ -78,7 +78,8 @@ class Gemini(Dialect):
         return [*files, {"text": message.text}]
 
     def assistant(self, reply: Reply) -> list[Json]:
-        parts, stand_in = [], {} if self.owns(reply) else {"thoughtSignature": UNSIGNED}
+        parts = []
+        stand_in = {} if self.owns(reply) else {"thoughtSignature": UNSIGNED}
         for text, call, fields in self.pieces(reply):
             if call:
                 id = {"id": call.id} if "functionCall" in fields else {}  # Only an id that it gave is sent back.

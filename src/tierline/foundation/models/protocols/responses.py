@@ -66,9 +66,8 @@ class Responses(Dialect):
                 items.append(fields)
             elif "id" in fields:
                 content = [{"type": "output_text", "text": text, "annotations": []}]
-                items.append(
-                    {"type": "message", "role": "assistant", "status": "completed", "content": content} | fields
-                )
+                message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
+                items.append(message | fields)
             elif text:
                 items.append({"type": "message", "role": "assistant", "content": text} | fields)
         while items[1:] and items[-1].get("type") == "reasoning":  # It is refused without the item that it led to.
@@ -132,6 +131,7 @@ class _Event(Struct):
 
 
 _EVENT, _ITEM = Shape(_Event, "Responses"), Shape(_Item, "Responses")
+_GAP = "\n\n"  # Between the messages of one reply.
 
 
 class _Reader:
@@ -145,7 +145,7 @@ class _Reader:
 
     def _begin_message(self, item: Json) -> None:
         self._aside = self._draft.typed and item.get("phase") == "commentary"  # It would spoil the JSON of the answer.
-        self._say("\n\n" if self._said else "")
+        self._say(_GAP if self._said else "")
 
     def _say(self, text: str) -> None:
         self._said = self._said or (bool(text) and not self._aside)
@@ -171,7 +171,9 @@ class _Reader:
                 self._added[str(event.item.get("id") or len(self._added))] = event.item, []
             case "function_call_arguments.delta" | "function_call_arguments.done" if self._added:
                 pieces = self._added.get(event.item_id, next(reversed(self._added.values())))[1]
-                pieces[len(pieces) if event.arguments is None else 0 :] = [as_json(event.arguments) or delta]
+                if event.arguments is not None:  # They are whole, and replace their pieces.
+                    pieces.clear()
+                pieces.append(as_json(event.arguments) or delta)
             case "output_item.done" if event.item:
                 self._done.append(event.item)
             case "completed" | "incomplete" | "failed" as status:
@@ -193,25 +195,26 @@ class _Reader:
 
     def _add(self, item: _Item, raw: Json) -> None:
         draft, text = self._draft, "".join(part.text or "" for part in item.content or ())
-        fields = {key: raw[key] for key in ("phase", "id")[: 1 if self._orphaned else 2] if raw.get(key)}
+        echoed = ("phase",) if self._orphaned else ("phase", "id")
+        fields = {key: raw[key] for key in echoed if raw.get(key)}
         if refusal := "".join(part.refusal or "" for part in item.content or ()):
             raise Fault("refusal", f"refused: {refusal}")
         if item.type == "message":
             if not self._wrote:
                 self._begin_message(raw)
                 self._say(text)
-            gap = 2 * any(part.length for part in draft.parts)
+            gap = len(_GAP) if any(part.length for part in draft.parts) else 0
             aside = draft.typed and raw.get("phase") == "commentary"
             draft.parts.append(Part("opaque", raw) if aside else Part("text", fields, gap + len(text)))
         elif item.type == "function_call":
             closed = item.status != "in_progress" and max(len(self._done), len(self._output)) >= len(self._added)
             problem = CUT_OFF if item.status == "incomplete" else None
-            draft.calls.append(
-                OpenCall(item.call_id or "", item.name or "", [as_json(item.arguments)], problem, closed)
-            )
+            call = OpenCall(item.call_id or "", item.name or "", [as_json(item.arguments)], problem, closed)
+            draft.calls.append(call)
             draft.parts.append(Part("call", fields))
         else:
-            draft.reason("" if self._reasoned else "\n\n".join(part.text or "" for part in item.summary or ()) or text)
+            summary = "\n\n".join(part.text or "" for part in item.summary or ())
+            draft.reason("" if self._reasoned else summary or text)
             # An id alone names what the server has not kept, and the ids of the items after it would ask for that.
             self._orphaned = not (item.encrypted_content or text)
             if not self._orphaned:

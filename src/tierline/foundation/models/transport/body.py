@@ -46,9 +46,8 @@ class Body:
     def end(self) -> None:
         if not self._whole:
             try:
-                self.feed(
-                    b"\n\n"
-                )  # The standard drops an event that no blank line ends, but servers end their last so.
+                # The standard drops an event that no blank line ends, but servers end their last so.
+                self.feed(b"\n\n")
             except Fault as fault:
                 fault.of_the_line = fault.status is None and fault.kind == "transport"  # It was cut short.
                 raise

@@ -11,6 +11,8 @@ from typing import Any
 
 from tierline.core.errors import ModelFailure
 
+MAX_ERROR = 100_000  # Bytes of an error that are read.
+
 ADVICE: dict[ModelFailure, str] = {
     "auth": "Check the API key.",
     "quota": "Check the account's credit.",
@@ -52,7 +54,7 @@ class Fault(Exception):
 
 def reported(body: bytes, status: int | None = None, headers: Mapping[str, str] | None = None) -> Fault:
     """Read an error response or, without a `status`, an error that arrived inside a 200."""
-    text, headers = body[:100_000].decode(errors="replace"), headers or {}
+    text, headers = body[:MAX_ERROR].decode(errors="replace"), headers or {}
     error = _innermost(text)
     names = [str(error[key]) for key in ("code", "type", "status") if error.get(key)]
     message = error.get("message") or error.get("detail") or error.get("error") or text

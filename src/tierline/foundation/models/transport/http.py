@@ -14,7 +14,7 @@ from tierline.core.errors import ModelError, UsageError
 from tierline.core.values import well_formed
 from tierline.foundation.models.transport.body import Body, Take
 from tierline.foundation.models.transport.connections import pool
-from tierline.foundation.models.transport.faults import ADVICE, Fault, reported
+from tierline.foundation.models.transport.faults import ADVICE, MAX_ERROR, Fault, reported
 from tierline.foundation.models.transport.network import certificates, proxy_for
 from tierline.foundation.models.transport.wirelog import WireLog
 from tierline.foundation.redaction import MARK, Redactor
@@ -22,7 +22,6 @@ from tierline.foundation.redaction import MARK, Redactor
 LINGER = 0.2  # Seconds to wait for a response to close after its last event, so that its connection can be used again.
 TRAILER = 3.0  # Seconds to wait, once a reply is whole, for the usage that may follow it.
 SHORTEST_KEY = 8  # Shorter ones are placeholders.
-MAX_ERROR = 100_000  # Bytes of an error response that are read.
 _HEADER = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+:[ -~]*")
 
 
@@ -53,10 +52,11 @@ class Endpoint:
         self._tls = certificates() if base.scheme == "https" else None
         self._log = None
         if wire_log:
-            (redactor := Redactor()).learn(secrets, SHORTEST_KEY)
+            redactor = Redactor()
+            redactor.learn(secrets, SHORTEST_KEY)
             self._log = WireLog(wire_log, redactor)
 
-    async def post(self, request: bytes, take: Take, whole: Callable[[], object] = bool) -> None:
+    async def post(self, request: bytes, take: Take, whole: Callable[[], object] = lambda: False) -> None:
         """Give `take` the data of each event, or the whole body if the server answers with plain JSON.
 
         Once `whole` is true, little more is waited for.
@@ -90,7 +90,8 @@ class Endpoint:
         error = ModelError(
             message, kind=fault.kind, retry_after=fault.retry_after, status=fault.status, code=fault.code
         )
-        error.transient = error.transient if fault.retry is None else fault.retry
+        if fault.retry is not None:
+            error.transient = fault.retry
         return error
 
     async def _exchange(self, request: bytes, body: Body, whole: Callable[[], object]) -> None:
