@@ -13,7 +13,7 @@ from tierline.channels.acp.calls import Card
 from tierline.channels.acp.editor import CancelledByUserError, Editor, warning
 from tierline.channels.acp.reading import McpServer
 from tierline.channels.acp.transcript import Transcript
-from tierline.channels.cli.progress import sleeps
+from tierline.channels.cli.wording import sleeps
 from tierline.config.workbench import Workbench
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event, ModelFinished, RunFinished

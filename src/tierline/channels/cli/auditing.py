@@ -12,8 +12,8 @@ import click
 import msgspec
 
 from tierline.channels.cli.options import Flags, json_option, store_option
-from tierline.channels.cli.progress import counted
 from tierline.channels.cli.screen import Screen, safe
+from tierline.channels.cli.wording import counted
 from tierline.channels.cli.writing import output_option, written
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.records import Record

@@ -11,8 +11,8 @@ from rich.cells import cell_len
 
 from tierline.channels.cli.auditing import each_sound, sessions_argument
 from tierline.channels.cli.options import Flags, json_option, store_option
-from tierline.channels.cli.progress import counted
 from tierline.channels.cli.screen import Screen, brief
+from tierline.channels.cli.wording import counted
 from tierline.core.errors import UsageError
 from tierline.core.records import Record
 from tierline.governance.audit.checking import journals

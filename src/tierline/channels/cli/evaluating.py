@@ -22,8 +22,8 @@ from tierline.channels.cli.options import (
     store_option,
     strategy_option,
 )
-from tierline.channels.cli.progress import duration
 from tierline.channels.cli.screen import Screen, brief
+from tierline.channels.cli.wording import duration
 from tierline.config.imports import load_object
 from tierline.core.errors import UsageError
 from tierline.core.values import checked_roles

@@ -1,7 +1,7 @@
 """What an event says, in a line. Text of any length is cut to fit."""
 
-from tierline.channels.cli.progress import tokens
 from tierline.channels.cli.screen import brief, signature
+from tierline.channels.cli.wording import tokens
 from tierline.core import events as e
 from tierline.core.messages import Reply
 

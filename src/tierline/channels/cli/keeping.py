@@ -10,8 +10,8 @@ import msgspec
 
 from tierline.channels.cli.auditing import sessions_argument
 from tierline.channels.cli.options import Flags, by_option, json_option, store_option
-from tierline.channels.cli.progress import counted
 from tierline.channels.cli.screen import Screen, safe
+from tierline.channels.cli.wording import counted
 from tierline.channels.cli.writing import output_option, written
 from tierline.core.errors import UsageError
 from tierline.foundation.stores import archive

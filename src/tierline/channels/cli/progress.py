@@ -7,8 +7,8 @@ from datetime import datetime
 
 from tierline.capabilities import meta
 from tierline.channels.cli.screen import Screen, brief, signature
+from tierline.channels.cli.wording import counted, duration, tokens
 from tierline.core import events as e
-from tierline.core.messages import Usage
 from tierline.core.results import Result
 
 _STYLES = {"completed": "green", "waiting": "yellow", "limit": "yellow"}
@@ -118,23 +118,6 @@ def sum_up(screen: Screen, result: Result, events: Sequence[e.Event]) -> None:
     screen.line(status, ("".join(f" · {fact}" for fact in facts), "dim"))
 
 
-def tokens(usage: Usage) -> str:
-    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
-    return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
-
-
 def limit_met(result: Result) -> str | None:
     """The limit that stopped a run, if a flag of that name can raise it."""
     return result.cause if result.cause in ("steps", "tokens", "usd", "seconds") else None
-
-
-def sleeps(until: datetime) -> str:
-    return f"It sleeps until {until.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

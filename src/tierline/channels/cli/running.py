@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 from tierline.channels.cli.asking import ask, show_question
-from tierline.channels.cli.options import Flags, fleet_options, role_option, run_options
-from tierline.channels.cli.progress import Progress, limit_met, sleeps, sum_up
+from tierline.channels.cli.options import Flags, fleet_options, role_option, run_options, strategy_option
+from tierline.channels.cli.progress import Progress, limit_met, sum_up
 from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.wording import sleeps
 from tierline.config.setup import Setup, recorded
 from tierline.config.workbench import Workbench
 from tierline.core.errors import UsageError
@@ -34,7 +35,7 @@ EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 @click.command()
 @click.argument("goal")
 @click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
-@click.option("--strategy", metavar="NAME", help="How the agent works: react (the default), codeact, plan or research.")
+@strategy_option
 @click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
 @click.option("--user", metavar="NAME", help="Whom the run is for: for the record, memory and the daily cap.")
 @role_option
@@ -53,8 +54,9 @@ def run(
     bench = _bench(screen, flags, setup, id, flags.budget(setup.budget))
     events, model = bench.run(goal, files, user=user, roles=roles), bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
-    unusual = [f" · mode {bench.mode}" * (bench.mode != "ask"), " · no sandbox" * (bench.sandbox == "off")]
-    how = f"workers at {flags.temporal}" if flags.temporal else f"{model.name}{why}{''.join(unusual)}"
+    unusual = f" · mode {bench.mode}" if bench.mode != "ask" else ""
+    unusual += " · no sandbox" if bench.sandbox == "off" else ""
+    how = f"workers at {flags.temporal}" if flags.temporal else f"{model.name}{why}{unusual}"
     screen.line((f"session {id} · {how}", "dim"))
     return follow(screen, flags, bench, events)
 

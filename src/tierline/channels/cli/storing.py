@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from tierline.channels.cli.progress import counted
 from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.wording import counted
 from tierline.core.errors import UsageError
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.sqlite import SqliteStore

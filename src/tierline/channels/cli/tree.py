@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.channels.cli.outline import Node, Outline
-from tierline.channels.cli.progress import duration, tokens
 from tierline.channels.cli.screen import Part, Screen, brief
+from tierline.channels.cli.wording import duration, tokens
 
 _STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
 

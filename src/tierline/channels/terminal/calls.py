@@ -10,8 +10,8 @@ from typing import Any
 
 from rich.text import Text
 
-from tierline.channels.cli.progress import duration
 from tierline.channels.cli.screen import Part, brief
+from tierline.channels.cli.wording import duration
 from tierline.channels.terminal import diffs, ink
 from tierline.channels.terminal.ink import Line
 from tierline.core.errors import Outcome

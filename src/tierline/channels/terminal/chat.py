@@ -14,8 +14,8 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tierline.channels.cli.options import Flags
-from tierline.channels.cli.progress import sleeps
 from tierline.channels.cli.screen import Part, Screen, brief
+from tierline.channels.cli.wording import sleeps
 from tierline.channels.terminal import commands, ink
 from tierline.channels.terminal.dialog import Choice, Dialog
 from tierline.channels.terminal.mentions import as_typed

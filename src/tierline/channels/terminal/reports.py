@@ -7,8 +7,8 @@ import msgspec
 from rich.console import Group, RenderableType
 
 from tierline.capabilities.shell import ProcessInfo
-from tierline.channels.cli.progress import tokens
 from tierline.channels.cli.screen import brief
+from tierline.channels.cli.wording import tokens
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.mentions import as_typed
 from tierline.channels.terminal.meter import Meter, rounded

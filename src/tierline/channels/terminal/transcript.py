@@ -6,8 +6,8 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
-from tierline.channels.cli.progress import sleeps
 from tierline.channels.cli.screen import Part, brief
+from tierline.channels.cli.wording import sleeps
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.calls import TAIL, excerpt
 from tierline.channels.terminal.ink import Line

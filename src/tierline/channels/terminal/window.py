@@ -27,7 +27,7 @@ from prompt_toolkit.renderer import CPR_Support
 from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar
 
-from tierline.channels.cli.progress import counted
+from tierline.channels.cli.wording import counted
 from tierline.channels.terminal import ink
 from tierline.channels.terminal.completion import Completions
 from tierline.channels.terminal.dialog import PAUSE, Dialog
