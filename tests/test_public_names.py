@@ -2,10 +2,15 @@ import subprocess
 import sys
 
 import tierline
+from tests.surface import FILE, surface
 
 
 def test_every_public_name_is_there():
     assert [name for name in tierline.__all__ if getattr(tierline, name).__name__ != name] == []
+
+
+def test_names_flags_and_routes_are_as_they_were_pinned():
+    assert surface() == FILE.read_text(encoding="utf-8"), "If the change is meant, run: python -m tests.surface"
 
 
 def test_importing_the_package_loads_no_extra():

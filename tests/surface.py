@@ -1,0 +1,130 @@
+"""All that other programs rely on, as text. It has no annotations or values, which Python's versions spell apart.
+
+To accept a change: python -m tests.surface
+"""
+
+import ast
+import inspect
+from pathlib import Path
+
+import click
+from fastapi.routing import iter_route_contexts
+
+import tierline
+import tierline.testing
+from tierline.channels.cli import cli
+
+FILE = Path(__file__).with_name("fixtures") / "surface.txt"
+
+# What one package needs of another's class. No page tells a user of these, so they may change.
+EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
+UNDOCUMENTED = {
+    "Agent": {"spec"},
+    "Budget": {"met", "refuses"},
+    "Caller": {"reaches", "require", "sees"},
+    "Context": {"delegate", "hand_over"},
+    "Handoff": {"successors"},
+    "Hub": {"agents", "batches", "drain", "engine", "new_id", "runner", "served", "start"},
+    "MCP": {"close"},
+    "Model": {"chosen_by", "reply"},
+    "ModelError": {"outage", "transient"},
+    "Policy": {"containment", "decide", "idle", "listed"},
+    "Question": {"expired"},
+    "Reply": {"seal"},
+    "Rule": {"binds", "condition", "covers", "decision", "judge", "restricts"},
+    "Scripted": {"reply"},
+    "Skills": {"load", "of", "offered"},
+    "Workspace": {"names", "offered", "root"},
+}
+
+
+def surface():
+    sections = {
+        "tierline": _names(tierline),
+        "tierline.testing": _names(tierline.testing),
+        "Commands": _commands(cli, "tierline"),
+        "HTTP routes": _routes(),
+    }
+    return "\n".join(f"# {title}\n\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections.items())
+
+
+def _names(module):
+    for name in module.__all__:
+        found = getattr(module, name)
+        if not inspect.isclass(found):
+            yield _function(name, found)
+            continue
+        bases = [base.__name__ for base in found.__mro__[1:] if base.__name__ in (*tierline.__all__, "Exception")]
+        yield f"class {name}{_constructor(found)}" + (f" < {bases[0]}" if bases else "")
+        for member in sorted(_members(found) - EVERYWHERE - UNDOCUMENTED.get(name, set())):
+            value = getattr(found, member, None)
+            yield f"    {_function(member, value) if inspect.isfunction(value) or inspect.ismethod(value) else member}"
+
+
+def _members(kind):
+    names = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith("tierline"):
+            names |= {*vars(base), *inspect.get_annotations(base), *_assigned(base)}
+    return {name for name in names if not name.startswith("_") or name in ("__enter__", "__aenter__")}
+
+
+def _assigned(kind):
+    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def _constructor(kind):
+    inherited = issubclass(kind, Exception) and not inspect.isfunction(kind.__init__)
+    return "" if inherited or kind is tierline.Context else _parameters(kind)
+
+
+def _function(name, function):
+    return f"{'async def' if inspect.iscoroutinefunction(function) else 'def'} {name}{_parameters(function)}"
+
+
+def _parameters(function):
+    bare = [
+        one.replace(annotation=one.empty, default=one.empty if one.default is one.empty else ...)
+        for one in inspect.signature(function).parameters.values()
+        if one.name != "self"
+    ]
+    return str(inspect.Signature(bare)).replace("=Ellipsis", "=...")
+
+
+def _commands(command, path):
+    yield " ".join([path, *(_argument(one) for one in command.params if isinstance(one, click.Argument))])
+    yield from sorted(f"    {_flag(one)}" for one in command.params if isinstance(one, click.Option))
+    for name, inner in sorted(getattr(command, "commands", {}).items()):
+        yield from _commands(inner, f"{path} {name}")
+
+
+def _argument(argument):
+    word = _value(argument, argument.name.upper()) + ("..." if argument.nargs == -1 else "")
+    return word if argument.required else f"[{word}]"
+
+
+def _flag(option):
+    notes = {"(required)": option.required, "(repeatable)": option.multiple, f"(${option.envvar})": option.envvar}
+    value = [] if option.is_flag else [_value(option, "VALUE")]
+    return " ".join([", ".join(option.opts + option.secondary_opts), *value, *filter(notes.get, notes)])
+
+
+def _value(parameter, usual):
+    return "|".join(parameter.type.choices) if isinstance(parameter.type, click.Choice) else usual
+
+
+def _routes():
+    async def nobody(token):
+        return None
+
+    hub = tierline.Hub(tierline.Agent(tierline.testing.Scripted(), store=":memory:"))
+    tierline.add_flowgram(hub)
+    routes = iter_route_contexts(tierline.http_app(hub, nobody).routes)
+    return [f"{method:6} {path}" for path, method in sorted({(one.path, m) for one in routes for m in one.methods})]
+
+
+if __name__ == "__main__":
+    FILE.write_text(surface(), encoding="utf-8")
