@@ -20,7 +20,7 @@ class CrashingStore:
 
     def __init__(self, store=None):
         self.store = store or MemoryStore()
-        self.notes, self.ledger = self.store.notes, self.store.ledger
+        self.notes, self.ledger, self.leases_lapse = self.store.notes, self.store.ledger, self.store.leases_lapse
         self.restart()
 
     def restart(self):

@@ -28,8 +28,8 @@ from tierline import Agent, Context, Hub, Policy, workflow
 from tierline.channels.cli.running import cancel_and_wait
 from tierline.channels.fleet import client as client_module
 from tierline.channels.fleet import fleet_at, worker, workflows
-from tierline.channels.fleet.client import FleetError
-from tierline.channels.fleet.schedules import Schedules
+from tierline.channels.fleet.client import FleetError, NotHereError
+from tierline.channels.fleet.schedules import Schedules, begin
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
 from tierline.orchestration import keeping, run
@@ -249,6 +249,12 @@ def test_ctrl_c_before_temporal_has_answered_is_no_error(tmp_path):
     assert (command.returncode, b"error" in said) == (130, False), said
 
 
+async def test_a_firing_cannot_run_the_goal_of_an_ordinary_session_again(buyer):
+    await buyer.run("Order", session="s")
+    with pytest.raises(NotHereError):
+        await begin(buyer.store, "s", "queue:firing")
+
+
 @asynccontextmanager
 async def tls_before(address, authority):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -327,7 +333,7 @@ def test_one_command_starts_a_cluster_whose_workers_take_runs_and_schedules(tmp_
                 assert tierline("run", "Order", "--yes", *named).stdout == "Ordered.\n"
                 tierline("run", "Order", "--session", "c", *named)
                 tierline("cancel", "c")
-                assert "To go on: tierline run GOAL --session c" in tierline("resume", "c", *named).stderr
+                assert tierline("resume", "c", *named).returncode in (0, 3)  # And not 130: the run goes on.
                 assert "first runs" in tierline("schedule", "add", "daily", "0 9 * * *", "Order", *named).stderr
                 reply = httpx2.get(f"{link[1]}/v1/sessions/s", headers={"Authorization": f"Bearer {link[2]}"})
                 assert (reply.json()["output"], Path("orders").read_text()) == ("Ordered.", "A-17\n" * 2)

@@ -11,7 +11,8 @@ from tests.channels.serving_http import bearer, identify, serving_http
 from tests.flowgram.drawing import document, end, ref, start, use
 from tests.shop import Stall, until
 from tierline import Agent, Hub, Memory, Policy, add_flowgram
-from tierline.channels.http import gate, streaming
+from tierline.channels.http import gate
+from tierline.channels.hub import rechecking
 from tierline.testing import Scripted, call
 
 
@@ -232,7 +233,7 @@ async def test_only_true_approves(waiting, shop):
 
 
 async def test_a_stream_ends_when_its_token_is_revoked(buyer, monkeypatch):
-    monkeypatch.setattr(streaming, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(rechecking, "RECHECK_SECONDS", 0)
     revoked = []
 
     async def access(token):
@@ -246,7 +247,7 @@ async def test_a_stream_ends_when_its_token_is_revoked(buyer, monkeypatch):
             if event.get("status") == "waiting":
                 revoked.append("token-of-clerk")
                 await service.post("/v1/sessions/s/questions/q1", {"approve": True}, by="root")
-        assert seen[-1] == "waiting"
+        assert (seen[-2], "no longer valid" in event["error"]) == ("waiting", True)
 
 
 async def test_it_works_mounted_in_another_app_whose_own_routes_stay_its_own(buyer):

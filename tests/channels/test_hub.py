@@ -130,6 +130,10 @@ async def test_a_cancel_that_is_sent_again_spares_the_next_run(store):
         await hub.cancel(CLERK, "s", key="c")
         assert (await hub.result(CLERK, "s")).status == "running"
 
+        await hub.cancel(CLERK, "s")
+        await hub.resume(CLERK, "s")
+        await until(lambda: stall.runs == 2)
+
 
 async def test_of_two_users_who_take_one_id_at_once_only_one_has_it(buyer):
     async with Hub(buyer) as hub:

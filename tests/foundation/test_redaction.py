@@ -46,6 +46,8 @@ def test_a_setting_given_for_a_server_is_secret_by_any_part_of_its_name(name):
 
 def test_the_environment_gives_up_its_keys_but_not_the_settings_that_only_sound_like_them(monkeypatch, tmp_path):
     secret = ["SHOP_APIKEY", "AWS_SECRET_ACCESS_KEY", "SHOP_SECRET", "PGPASSWORD", "SHOP_KEY", "npm_config__auth"]
+    secret += ["SECRET_KEY_BASE", "DB_PASS", "GPG_PASSPHRASE", "AWS_CREDENTIALS"]
+    monkeypatch.setenv("PROXY_BYPASS", "/value-of-GIT_AUTHOR_NAME")
     values = {name: f"/value-of-{name}" for name in (*secret, "GIT_AUTHOR_NAME", "KEY_VAULT_URL", "SSH_AUTH_SOCK")}
     for name, value in (values := values | {"DEPLOY_KEY": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)

@@ -11,6 +11,7 @@ from tests.shop import until
 from tierline import SessionBusyError
 from tierline.core.errors import StoreError
 from tierline.core.events import TextDelta, TextReset, ToolProgress
+from tierline.core.ledger import MERGE_EVERY
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import MAX_NOTES, Note
 from tierline.core.store import Summary, every_id
@@ -336,3 +337,17 @@ async def test_text_with_nul_comes_back_from_a_record_and_a_letter(stores):
     await store.append(await store.acquire("s", ignore), [odd])
     number = await store.post("s", letter)
     assert (await other.read("s"), await other.inbox("s")) == ([odd], {number: letter})
+
+
+async def test_a_busy_account_keeps_its_sum_while_its_old_entries_become_one(stores):
+    ledger = stores[0].ledger
+    unsettled = await ledger.book("day", 0.5, limit=1e6, since=0, at=1)
+    await ledger.settle((await ledger.book("other", 7, limit=1e6, since=0, at=1)).number, 7)
+    for second in range(2, MERGE_EVERY + 10):
+        await ledger.settle((await ledger.book("day", 3, limit=1e6, since=0, at=second)).number, 1)
+    await ledger.settle(unsettled.number, 0)
+
+    late = {"limit": 1e6, "at": 1000}
+    assert (await ledger.book("day", 0, since=0, **late)).used == MERGE_EVERY + 8
+    assert (await ledger.book("day", 0, since=2, **late)).oldest > 100
+    assert (await ledger.book("other", 0, since=0, **late)).used == 7

@@ -124,6 +124,21 @@ async def test_a_reconcile_hook_asks_the_outside_system(store, finding, told, re
     assert [sku for _, sku in seen].count("A") == 2
 
 
+@pytest.mark.slow
+async def test_where_a_holder_may_only_be_frozen_no_trace_of_its_write_proves_nothing(postgres_url):
+    stall = Stall(reconcile=lambda: None)
+    agent = Agent(Scripted(call("stall"), call("stall"), "Done."), tools=[stall.tool], store=postgres_url)
+    frozen = asyncio.create_task(agent.run("Pay", session="s"))
+    await stall.entered.wait()
+    await agent.store.release(await agent.store.acquire("s", lambda: None, force=True))
+
+    result = await agent.session("s").resume()
+    stall.release.set()
+
+    assert ([asked.cause for asked in result.questions], stall.runs) == (["unknown_outcome"], 1)
+    assert (await frozen).status == "failed"
+
+
 @pytest.mark.parametrize("hook", [{}, {"reconcile": lambda: None}], ids=["no hook", "not there yet"])
 async def test_a_write_that_times_out_is_unknown_and_holds_back_the_next_one_of_its_turn(hook):
     stall = Stall(timeout=0.01, **hook)

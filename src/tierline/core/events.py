@@ -115,6 +115,7 @@ class RunStarted(Event, frozen=True):
     roles: tuple[str, ...] = ()  # The user's.
     trace: str | None = None  # The W3C traceparent of this stretch's span, if it is traced.
     without: tuple[str, ...] = ()  # The tools that are switched off, at any depth.
+    displaces: bool = False  # Whether the process of the last stretch, which recorded no end, may still be alive.
 
 
 class RunFinished(Event, frozen=True):

@@ -3,6 +3,9 @@
 from typing import NamedTuple, Protocol
 
 PENDING = 120.0
+# At one settlement in so many, a store makes one entry of that account's settled ones that are so many seconds older.
+# No rate looks that far back, and a day's spending stays quick to add up.
+MERGE_EVERY, MERGE_AGE = 251, 120.0
 
 
 class Booking(NamedTuple):

@@ -51,6 +51,10 @@ class Store(Protocol):
     """Every method raises `StoreError` when the store itself fails."""
 
     @property
+    def leases_lapse(self) -> bool:
+        """Whether a holder can lose its lease by silence. If not, one that has lost it is known to be dead."""
+
+    @property
     def notes(self) -> Notes:
         """Long-term memory, which no lease guards because it belongs to no session."""
 

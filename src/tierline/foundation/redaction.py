@@ -21,7 +21,10 @@ _OURS = {
     *("nonce", "seal", "origin", "id", "call_id", "trace", "session", "parent"),
     *("agent", "tool", "name", "model", "roles", "budget"),
 }
-_SECRET_WORD = re.compile("auth|key|token|secret|passw(?:or)?d?|cookie|^sig$|^code$", re.IGNORECASE)
+_SECRET_WORD = re.compile(
+    "auth|key(?:_base)?|token|secret|pass(?:w(?:or)?d?|phrase)|(?<![a-z])pass$|credentials?|cookie|^sig$|^code$",
+    re.IGNORECASE,
+)
 _kept: set[str] = set()
 
 

@@ -23,7 +23,8 @@ from tierline.orchestration.drive import no_session, take_commands
 from tierline.orchestration.journal import Journal, encode, history, letter, read_state
 from tierline.orchestration.state import Call, State, refusal
 
-RECEIPT_SECONDS = 5.0  # How long to wait for a running session to take a command. It stays in the inbox after that.
+# How long to wait for a session's holder to take a command, which is longer than a frozen one keeps its lease.
+RECEIPT_SECONDS = 8.0  # The command stays in the inbox after that.
 
 
 class Commands:

@@ -152,7 +152,9 @@ def _start(job: Job, journal: Journal) -> bool:
     budget = asdict(job.new_budget) if job.new_budget else asked.budget
     origin = job.origin if fresh or job.origin else state.origin
     changed = None if origin == state.origin else origin
-    started = msgspec.structs.replace(asked, budget=budget, origin=changed, trace=job.begin(asked.run))
+    displaces = state.status == "running" and job.store.leases_lapse
+    trace = job.begin(asked.run)
+    started = msgspec.structs.replace(asked, budget=budget, origin=changed, trace=trace, displaces=displaces)
     journal.record(started, f"run{asked.run}")
     return True
 

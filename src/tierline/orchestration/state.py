@@ -141,7 +141,8 @@ class State:
             case e.ResumeRequested():
                 if agenda.due and not self.ending:
                     return not agenda.hosted
-                return self.unfinished or bool(agenda.due) or any(not message.nudge for message in self.root.inbox)
+                stopped = self.unfinished or self.status == "cancelled"
+                return stopped or bool(agenda.due) or any(not message.nudge for message in self.root.inbox)
             case _:
                 return True
 
@@ -186,6 +187,8 @@ class State:
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
+                if event.displaces:
+                    self._outlive_open_calls()
                 if self.ending and self.ending.status == "limit":
                     self.root.forget_repeats()
                 self.ending, self._tick = None, event.at
@@ -195,13 +198,16 @@ class State:
                 self.budget = event.budget or self.budget
             case e.RunFinished():
                 self.ending, self.cancelled_by = event, None
-                for call in self._open.values():
-                    call.outlived = call.effect is not None
+                self._outlive_open_calls()
                 self.seconds = self.seconds if event.seconds is None else event.seconds
             case e.ValueRecorded(name=str(name)):
                 self.values[name] = event.value
             case e.ValueRecorded() | e.SleepStarted() | e.PartStarted():
                 self._note_step(event, last=isinstance(event, e.ValueRecorded))
+
+    def _outlive_open_calls(self) -> None:
+        for call in self._open.values():
+            call.outlived = call.effect is not None
 
     def _fold_conversation(self, event: e.Event) -> None:
         match event:

@@ -13,10 +13,12 @@ import click
 from tierline.channels.cli.options import (
     Flags,
     budget_options,
+    fallback_option,
     fleet_options,
     model_options,
     permission_options,
     store_option,
+    strategy_option,
     together,
 )
 from tierline.channels.cli.screen import Screen
@@ -29,10 +31,10 @@ from tierline.orchestration.drive import Job
 
 hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = together(
     click.option("--agent", "agents", metavar="MODULE:NAME", multiple=True, help="An Agent in Python. Repeatable."),
-    click.option("--strategy", metavar="NAME", help="How the agent works: react, codeact, plan or research."),
+    strategy_option,
     model_options,
     permission_options,
-    click.option("--fallback", metavar="SPEC", multiple=True, help="A model to try if that one fails. Repeatable."),
+    fallback_option,
     budget_options,
     store_option,
     fleet_options,

@@ -180,9 +180,7 @@ def _say_what_next(screen: Screen, flags: Flags, bench: Workbench, result: Resul
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
     if result.wake_at:
         screen.line(f"  {sleeps(result.wake_at)}.")
-    if result.status == "cancelled" and flags.temporal:  # Workers take up no run that was cancelled.
-        screen.line("  To go on: ", flags.command("run", "GOAL", "--session", result.session))
-    elif result.status not in ("completed", "waiting") or result.wake_at:
+    if result.status not in ("completed", "waiting") or result.wake_at:
         limit = limit_met(result)
         screen.line("  To go on: ", flags.command("resume", result.session, *([f"--{limit}", "N"] if limit else [])))
 

@@ -21,6 +21,8 @@ from tierline.orchestration.journal import history
 
 _HOW = "Write the times as in '0 9 * * MON-FRI', and the zone as in Europe/Zurich."
 
+PREFIX = "schedule-"  # Of the sessions that hold goals.
+
 
 class Listed(NamedTuple):
     name: str
@@ -36,7 +38,7 @@ class Schedules:
         self.fleet, self._store = fleet, store
 
     async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
-        fleet, id, template = self.fleet, self._id(name), Steering(self._store, f"schedule-{name}-{new_id()}")
+        fleet, id, template = self.fleet, self._id(name), Steering(self._store, f"{PREFIX}{name}-{new_id()}")
         action = temporal.ScheduleActionStartWorkflow(
             FiringWorkflow.run,
             template.id,
@@ -115,7 +117,8 @@ class Schedules:
 async def begin(store: Store, template: str, firing: str) -> str:
     """Give one firing its session, and return that. To do so again changes nothing."""
     match list(history(await store.read(template)))[:2]:
-        case [SessionCreated() as created, InputReceived() as goal]:
+        # Only what `add` made, or whoever reaches Temporal could have any session's goal run again.
+        case [SessionCreated(hosted=False) as created, InputReceived() as goal] if created.session.startswith(PREFIX):
             # With a part that nobody can foresee, or a user could create the session first and be given the goal.
             session = Steering(store, f"{firing.partition(':')[2]}-{digest((created.nonce, firing))[:8]}")
             await session.create(created.agent, created.owner)

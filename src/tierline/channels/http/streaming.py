@@ -1,17 +1,16 @@
 """Server-sent events. Only a stored event has an id, so a client that comes back with its last one misses none."""
 
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import msgspec
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tierline.channels.hub.rechecking import Batches, Still, rechecked
 from tierline.core.errors import TierlineError
 from tierline.core.events import Event
 
-RECHECK_SECONDS = 10.0  # A token that has expired or was revoked keeps a stream open for about so long.
 _FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
 EVENTS = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}  # For OpenAPI.
 
@@ -28,17 +27,10 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def frames(
-    batches: AsyncGenerator[list[Event], None], still: Callable[[], Awaitable[bool]]
-) -> AsyncGenerator[bytes, None]:
-    checked = time.monotonic()
-    async with aclosing(batches):
+async def frames(batches: Batches, still: Still) -> AsyncGenerator[bytes, None]:
+    async with aclosing(rechecked(batches, still)) as allowed:
         try:
-            async for batch in batches:
-                if time.monotonic() - checked > RECHECK_SECONDS:
-                    if not await still():
-                        return
-                    checked = time.monotonic()
+            async for batch in allowed:
                 yield b"".join(map(_frame, batch)) or b":\n\n"  # A comment keeps proxies from closing the stream.
         except TierlineError as error:
             yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})

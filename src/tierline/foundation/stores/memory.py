@@ -27,6 +27,8 @@ class _Session:
 
 
 class MemoryStore:
+    leases_lapse = False
+
     def __init__(self) -> None:
         self.notes, self.ledger = MemoryNotes(), MemoryLedger()
         self._sessions: dict[str, _Session] = {}

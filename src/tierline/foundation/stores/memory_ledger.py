@@ -4,7 +4,7 @@ import itertools
 import threading
 from dataclasses import dataclass
 
-from tierline.core.ledger import PENDING, Booking
+from tierline.core.ledger import MERGE_AGE, MERGE_EVERY, PENDING, Booking
 
 
 @dataclass
@@ -37,3 +37,11 @@ class MemoryLedger:
         with self._lock:
             if entry := self._entries.get(number):
                 entry.amount, entry.settled = amount, True
+            if entry and number % MERGE_EVERY == 0:
+                self._merge(next(own for own in self._accounts.values() if number in own), entry.at - MERGE_AGE)
+
+    def _merge(self, numbers: list[int], before: float) -> None:
+        old = {n for n in numbers if self._entries[n].settled and self._entries[n].at < before}
+        if entries := [self._entries.pop(number) for number in old]:
+            self._entries[min(old)] = _Entry(max(e.at for e in entries), sum(e.amount for e in entries), settled=True)
+            numbers[:] = [number for number in numbers if number in self._entries]

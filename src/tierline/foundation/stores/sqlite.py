@@ -36,6 +36,7 @@ POLL_SECONDS = 0.05  # How soon a letter or an append from another process is he
 
 
 class SqliteStore:
+    leases_lapse = False
     _shared: ClassVar[weakref.WeakValueDictionary[Path, "SqliteStore"]] = weakref.WeakValueDictionary()
 
     @classmethod

@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tierline.core.ledger import PENDING, Booking, Entry
+from tierline.core.ledger import MERGE_AGE, MERGE_EVERY, PENDING, Booking, Entry
 from tierline.foundation.stores.sqlite_notes import Access
+
+_TAKE_OLD = """
+    DELETE FROM ledger WHERE settled AND account = (SELECT account FROM ledger WHERE number = ?1)
+    AND at < (SELECT at FROM ledger WHERE number = ?1) - ?2 RETURNING account, at, amount"""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class SqliteLedger:
     async def settle(self, number: int, amount: float) -> None:
         with self._writing() as db:
             db.execute("UPDATE ledger SET amount = ?, settled = 1 WHERE number = ?", (amount, number))
+            if number % MERGE_EVERY == 0 and (old := db.execute(_TAKE_OLD, (number, MERGE_AGE)).fetchall()):
+                accounts, times, amounts = zip(*old, strict=True)
+                db.execute("INSERT INTO ledger VALUES (NULL, ?, ?, ?, 1)", (accounts[0], max(times), sum(amounts)))
 
     async def entries(self) -> list[Entry]:
         with self._writing() as db:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tierline.core.ledger import PENDING, Booking, Entry
+from tierline.core.ledger import MERGE_AGE, MERGE_EVERY, PENDING, Booking, Entry
 from tierline.foundation.stores.postgres.database import Database, raw, text
 
 BATCH = 1000
@@ -12,6 +12,15 @@ _ENTER = """
     INSERT INTO tierline.ledger (key, account, at, amount, settled)
     SELECT %(key)s, * FROM unnest(%(account)b::bytea[], %(at)s::float8[], %(amount)s::float8[], %(settled)s::bool[])
     WHERE NOT (%(again)s AND EXISTS (SELECT FROM tierline.ledger WHERE key = %(key)s))"""
+_MERGE = """
+    WITH merged AS (
+        DELETE FROM tierline.ledger WHERE number IN (
+            SELECT early.number FROM tierline.ledger early, tierline.ledger late
+            WHERE late.number = %(number)s AND sha256(early.account) = sha256(late.account)
+            AND early.settled AND early.at < late.at - %(age)s FOR UPDATE OF early SKIP LOCKED)
+        RETURNING account, at, amount)
+    INSERT INTO tierline.ledger (account, at, amount, settled)
+    SELECT account, max(at), sum(amount), true FROM merged GROUP BY account"""
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class PostgresLedger:
     async def settle(self, number: int, amount: float) -> None:
         correct = "UPDATE tierline.ledger SET amount = %(amount)s, settled = true WHERE number = %(number)s"
         await self._database.query(correct, amount=amount, number=number)
+        if number % MERGE_EVERY == 0:
+            await self._database.query(_MERGE, number=number, age=MERGE_AGE)
 
     async def entries(self) -> list[Entry]:
         rows = await self._database.query("SELECT number, account, at, amount, settled FROM tierline.ledger ORDER BY 1")

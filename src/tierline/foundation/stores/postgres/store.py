@@ -36,6 +36,7 @@ _RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name 
 
 
 class PostgresStore:
+    leases_lapse = True
     _shared: ClassVar[weakref.WeakValueDictionary[str, "PostgresStore"]] = weakref.WeakValueDictionary()
     _sharing: ClassVar[threading.RLock] = threading.RLock()
 
