@@ -1,6 +1,7 @@
 import pytest
 
 from tierline.core.messages import Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage
+from tierline.foundation.models.local.answers import INTENT
 from tierline.foundation.models.local.grammar import opening
 from tierline.foundation.models.local.prompt import Prompter
 
@@ -29,4 +30,16 @@ def test_without_tools_an_answer_is_plain_text():
 def test_a_thought_opens_one_way_after_the_user_and_another_after_a_result():
     asked = [UserMessage("Time?")]
 
-    assert (opening(asked), opening([*asked, ToolMessage("1", "now", "Noon")])) == ("First, I need to", "Now")
+    assert (opening(asked), opening([*asked, ToolMessage("1", "now", "Noon")])) == ("First, I need to ", "Now ")
+
+
+def test_the_example_shows_thoughts_as_the_grammar_has_them_and_ends_in_the_answer():
+    tools = [ToolSpec("final_answer", "", {})]
+    asked, told = [UserMessage("Time?")], [ToolMessage("1", "now", "Noon")]
+
+    system = Prompter("", ()).turns(Request(asked, tools=tools))[0]["content"]
+
+    first, *later = [line for line in system.splitlines() if INTENT in line]
+    assert first.startswith(opening(asked))
+    assert all(line.startswith(opening(told)) for line in later)
+    assert later[-1].endswith(f"{INTENT} final_answer_ tool.")

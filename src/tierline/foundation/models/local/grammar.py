@@ -20,7 +20,8 @@ _FORMATS = ("date", "time", "date-time", "duration", "uuid")
 
 def opening(messages: Sequence[Message]) -> str:
     """How the next thought begins. Left to begin as it likes, a small model skips to the last step and guesses."""
-    return "Now" if messages and isinstance(messages[-1], ToolMessage) else "First, I need to"
+    # The space ends the word. A model that wants "No" would otherwise run on into one such as "Nowoocommerce".
+    return "Now " if messages and isinstance(messages[-1], ToolMessage) else "First, I need to "
 
 
 def call_grammar(tools: Sequence[ToolSpec], output: dict[str, Any] | None, opening: str) -> str:

@@ -10,6 +10,7 @@ from tierline.foundation.models.local.signatures import signature
 _OVERRIDE = "/system_override"
 _SWITCHES = (_OVERRIDE, "/think", "/no_think")  # SmolLM3's template obeys these in a system message.
 
+# Without the example, the model names its tool twice in a thought, and goes on calling when the work is done.
 GUIDE = """\
 You have these tools, and no others:
 {tools}
@@ -20,7 +21,14 @@ In each turn, say your next step in one short sentence, then make one call:
 {{"name": <tool>, "arguments": <object>}}
 </tool_call>
 
-Never guess a value that a tool can give you. Use the results that you already have."""
+Never guess a value that a tool can give you. Use the results that you already have. \
+Do nothing that the user did not ask for.
+
+An example of the sentences, with other tools, for "Raise the heating in the study by 2 degrees":
+First, I need to find the id of the study. I will use the find_room tool.
+Now I have the id R4, but not its temperature. I will use the get_heating tool.
+Now I can set R4 to 18 + 2 = 20. I will use the set_heating tool.
+Now the heating is raised, so the request is done. I will use the {answer} tool."""
 
 
 class Prompter:
