@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -25,6 +26,7 @@ def own_environment(tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("TIERLINE_", "OTEL_", "TEMPORAL_", "TRACEPARENT")) or name in PROVIDERS_OWN:
             monkeypatch.delenv(name)
+    logging.root.setLevel(logging.WARNING)  # The MCP SDK's server lowers it for the whole process.
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
 
 

@@ -194,25 +194,26 @@ async def test_a_user_past_the_rate_or_with_too_many_streams_is_told_to_wait_and
 
 async def chunks():
     for _ in range(3):
-        yield b" " * 1000
+        yield b" " * 100_000
 
 
 @pytest.mark.parametrize(
     ("data", "status", "words"),
     [
-        (b" " * 3000, 413, "may have"),
+        (b" " * 300_000, 413, "may have"),
         (chunks, 413, "may have"),
         (b'{"text": "  "}', 400, "is empty"),
         (b'{"txt": "Go"}', 422, "body.txt"),
         (b'{"text": "Go"', 422, "JSON"),
         (b'{"text": "\xff"}', 400, "parsing the body"),
-        (b"[" * 1900, 400, "parsing the body"),
+        (b"[" * 150_000, 400, "parsing the body"),
         (b'{"text": "Go", "agent": "\\ud800"}', 404, "no agent"),
         (b'{"text": "Go", "files": ["%b"]}' % base64.b64encode(b"plain"), 400, "not a PNG"),
     ],
+    ids=lambda value: str(value)[:30] if isinstance(value, bytes) else None,
 )
 async def test_a_bad_body_is_refused_with_its_cause_and_leaves_nothing(service, monkeypatch, data, status, words):
-    monkeypatch.setattr(gate, "MAX_BODY", 2000)
+    monkeypatch.setattr(gate, "MAX_BODY", 200_000)
     headers = bearer("clerk") | {"Content-Type": "application/json"}
     data = data() if callable(data) else data
     async with service.http.post(f"{service.url}/v1/sessions/s/messages", data=data, headers=headers) as reply:

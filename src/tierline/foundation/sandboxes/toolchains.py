@@ -18,11 +18,13 @@ USUAL = (
 
 def toolchains(root: Path, homes: tuple[Path, ...]) -> Iterator[Path]:
     yield from (home / name for home in homes for name in USUAL)
-    for folder in (real_path(entry) for entry in os.get_exec_path() if Path(entry).is_absolute()):
+    on_path = [real_path(entry) for entry in os.get_exec_path() if Path(entry).is_absolute()]
+    for folder in on_path:
         if not folder.is_relative_to(root):
             whole = folder.name == "bin" and folder.parent.name != ".local" and os.path.isdir(folder.parent / "lib")  # noqa: PTH112
             yield from (folder, folder.parent) if whole else (folder,)
-    for environment in (root / ".venv", root / "venv", Path(os.environ.get("VIRTUAL_ENV") or root / "env")):
+    own = (root / ".venv", root / "venv", Path(os.environ.get("VIRTUAL_ENV") or root / "env"))
+    for environment in (*own, *(folder.parent for folder in on_path if os.path.lexists(folder.parent / "pyvenv.cfg"))):
         prefix = real_path(environment / "bin/python").parent.parent
         with suppress(OSError):
             if any(prefix.glob("lib/python3*/os.py")):

@@ -87,8 +87,8 @@ def _precision(tensor: _Tensor, usual: Precision) -> Precision:
 
 def _quantised(tensor: _Tensor, precision: Precision, config: dict[str, Any]) -> NDArray[Any]:
     width = tensor.shape[-1]
-    rows = np.fromfile(tensor.file, _STORED[tensor.dtype], math.prod(tensor.shape), offset=tensor.offset)
-    rows = rows.reshape(-1, width)
+    flat = np.fromfile(tensor.file, _STORED[tensor.dtype], math.prod(tensor.shape), offset=tensor.offset)
+    rows: NDArray[Any] = flat.reshape(-1, width)
     if tensor.name.endswith(("q_proj.weight", "k_proj.weight")):
         # `transformers` rotates the two halves of a head against each other; llama.cpp rotates neighbours.
         halves = np.arange(len(rows)).reshape(-1, 2, _head_size(config) // 2)
