@@ -32,6 +32,7 @@ if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(MODULES.split()))  # None there makes an import fail.
     socket.socketpair = partial(socket.socketpair, socket.AF_UNIX)  # Windows has one of its own, which asyncio needs.
     os.process_cpu_count = os.cpu_count  # As it is defined where there is no sched_getaffinity.
+    os.supports_dir_fd.clear()  # So that shutil takes the way that it takes on Windows.
     for module, names in NAMES.items():
         for name in names.split():
             vars(module).pop(name, None)
