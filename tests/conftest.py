@@ -26,7 +26,9 @@ def own_environment(tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("TIERLINE_", "OTEL_", "TEMPORAL_", "TRACEPARENT")) or name in PROVIDERS_OWN:
             monkeypatch.delenv(name)
-    logging.root.setLevel(logging.WARNING)  # The MCP SDK's server lowers it for the whole process.
+    # The MCP SDK's server and an example in the docs lower these for the whole process.
+    logging.root.setLevel(logging.WARNING)
+    logging.getLogger("tierline").setLevel(logging.NOTSET)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
 
 

@@ -118,6 +118,7 @@ def test_with_a_key_and_a_head_any_other_change_to_a_journal_fails(kept, data, i
     st.sampled_from(["?", "CAST(? AS TEXT)"]),
     st.one_of(st.binary(min_size=1), st.text(min_size=1), st.integers(2, 2**62), st.floats(2, 1e30)),
 )
+@pytest.mark.slow
 def test_a_cell_of_any_type_or_encoding_is_found_at_its_event_without_a_head(kept, id, seq, column, cast, value):
     change = (f"UPDATE events SET {column} = {cast} WHERE session = {key(id)} AND seq = {seq}", value)
     assert [fault[:2] for fault in kept.faults(change, heads=False)] == [(id, seq)]

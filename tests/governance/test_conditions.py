@@ -63,6 +63,7 @@ CONDITIONS = [Condition(text) for text, _, _ in CASES]
 
 
 @given(JSON)
+@pytest.mark.slow
 def test_no_value_makes_a_condition_raise(value):
     for condition in CONDITIONS:
         assert isinstance(condition.holds({route[0]: value for route in condition.routes}), bool | Doubt)

@@ -291,6 +291,7 @@ async def test_a_step_that_failed_fails_again_on_resume(shop, step):
 
 
 @pytest.mark.parametrize("holder", ["composite", "plugin"])
+@pytest.mark.slow
 async def test_a_branch_that_waits_for_a_lock_does_not_hold_up_a_pause(shop, holder):
     locks = {"composite": contextlib.nullcontext(), "plugin": contextlib.nullcontext(), holder: asyncio.Lock()}
 

@@ -115,12 +115,17 @@ async def test_two_scripts_of_one_turn_run_in_order():
     assert results(model)[1] == "2"
 
 
+async def test_a_model_that_sends_the_same_failing_script_again_and_again_is_stopped():
+    result = await Agent(Scripted(lambda history: script("1 / 0")), strategy="codeact").run("go")
+    assert (result.status, "repeated" in result.error, result.steps) == ("limit", True, 5)
+
+
 async def test_an_error_has_its_line_what_was_printed_and_the_calls_that_were_made(shop):
     (error,) = await outputs("print('began')\nawait order('A')\nawait stock(sku=[])", tools=[shop.order, shop.stock])
     assert error.split("\n")[:4] == [
         "Error: began",
         "Traceback (most recent call last):",
-        "  Script 1, line 3, in <module>",
+        "  This script, line 3, in <module>",
         "    await stock(sku=[])",
     ]
     assert "RuntimeError: The arguments do not fit stock" in error

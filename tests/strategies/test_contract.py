@@ -38,6 +38,7 @@ async def test_the_job_is_done_with_the_same_events_for_each_call_and_the_answer
 
 
 @pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic", "gemini"])
+@pytest.mark.slow
 async def test_every_request_is_valid_also_when_the_next_run_has_another_strategy(way, shop, protocol):
     with StrictProvider(brain(way), protocol=protocol) as server:
         first = agent(way, shop, server.model())

@@ -105,6 +105,7 @@ async def test_passages_of_a_folder_are_cited_by_file_and_place(tmp_path):
 
 
 @pytest.mark.parametrize("budget", [Budget(steps=9), Budget(steps=None, tokens=200), Budget(steps=None, seconds=3)])
+@pytest.mark.slow
 async def test_a_search_that_would_never_end_leaves_enough_of_any_budget_for_the_report(budget):
     async def endless(history):
         if "Your question is" in history[0].text:

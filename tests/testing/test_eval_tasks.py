@@ -100,6 +100,7 @@ def solved(name):
 
 
 @pytest.mark.parametrize("case", [*DEVELOPMENT, *HELD_OUT], ids=lambda case: case.name)
+@pytest.mark.slow
 async def test_a_task_passes_when_it_is_done_and_fails_when_it_is_only_claimed_or_done_wrongly(case):
     calls, answer = solved(case.name)
     *before, last = calls

@@ -100,6 +100,7 @@ async def test_a_server_that_is_not_listening():
     assert (error.kind, "Start the server" in str(error)) == ("transport", True)
 
 
+@pytest.mark.slow
 async def test_silence_is_retried_and_a_stream_that_is_slow_but_alive_is_not(wire, waits):
     slow = [piece for letter in "slowly" for piece in (0.25, delta(content=letter))]
     model = wire([delta(content="Ha"), None], [*slow, DONE], timeout=1, retries=1)

@@ -264,6 +264,7 @@ ONLY_TEXT = [
     ("text", "reasoning", "answer", "calls"), WRITTEN + [(text, "", text, []) for text in ONLY_TEXT]
 )
 @given(places=st.lists(st.integers(0, 120), max_size=30))
+@pytest.mark.slow
 def test_thinking_and_calls_in_the_text_are_found_however_it_is_split(text, reasoning, answer, calls, places):
     reply = read(*(delta(content=text[a:b]) for a, b in itertools.pairwise([0, *sorted(places), len(text)])))
     assert (reply.reasoning, reply.text.rstrip(), made(reply)) == (reasoning, answer, calls)
@@ -322,6 +323,7 @@ async def test_a_prompt_that_the_server_cut_in_silence_is_noticed(wire, caplog, 
         ([delta(content="Hi"), delta("stop")[:-9]], False),
     ],
 )
+@pytest.mark.slow
 async def test_a_finish_reason_or_a_last_event_ends_a_stream_and_nothing_else_does(wire, stream, whole):
     try:
         outcome = (await wire(stream).complete("go")).text

@@ -22,6 +22,7 @@ from tierline.core.limits import MAX_NESTING, MAX_TEXT
 from tierline.foundation.threads import spawn
 
 T = TypeVar("T")
+_SOURCE = re.compile(r'File "<python-input-(\d+)>"')
 Stop = monty.SyncSnapshot
 
 
@@ -60,7 +61,8 @@ class Machine:
             cause = self.limits.out_of_time if error.timed_out else "The script ended its interpreter. Make it simpler."
             return ScriptError(cause, sound=False)
         shown = error.display() if isinstance(error, monty.MontySyntaxError | monty.MontyRuntimeError) else str(error)
-        shown = re.sub(r'File "<python-input-(\d+)>"', lambda found: f"Script {int(found[1]) + 1}", shown)
+        if own := _SOURCE.search(shown):  # With its number, a script that fails again would never count as a repeat.
+            shown = _SOURCE.sub(lambda found: f"Script {int(found[1]) + 1}", shown.replace(own[0], "This script"))
         if isinstance(error.exception(), TimeoutError):
             return ScriptError(f"{shown}\n{self.limits.out_of_time}", sound=False)
         return ScriptError(shown, sound=not isinstance(error.exception(), MemoryError))
