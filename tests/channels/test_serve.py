@@ -69,7 +69,7 @@ def test_a_run_is_approved_at_the_command_line_and_goes_on_by_itself_in_the_next
         assert tierline("approve", "s", "q1", "--by", "manager").returncode == 0
         appears("waiting")
         server.process.send_signal(ending)
-        server.process.wait()
+        assert server.process.wait() == (0 if ending == signal.SIGTERM else -ending)
     Path("delivered").touch()
 
     with serve() as server, client(server, token) as http:

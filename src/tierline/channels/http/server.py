@@ -1,9 +1,11 @@
 """Runs the app on uvicorn. When it is told to stop, readers stay connected while the runs drain."""
 
 import logging
+import signal
 import socket
 import sys
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -24,7 +26,10 @@ def run(app: ASGIApp, hub: Hub, host: str, port: int, tokens: Access | None) -> 
             tokens.announce(url)
         if not is_loopback(host):
             print("This is plain HTTP. Put a proxy with TLS in front, or tokens can be read.", file=sys.stderr)
-        with suppress(KeyboardInterrupt):
+        with ExitStack() as stack, suppress(KeyboardInterrupt):
+            # Uvicorn raises the signal again once it has drained. Left to kill, it would skip the exit handlers.
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
             Server(app, hub).run([listener])
 
 
