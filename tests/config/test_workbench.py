@@ -72,7 +72,8 @@ async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores
     write("check.py", "from prices import total\nassert total(2, 3) == 5\n")
     write("old/notes.txt", "stale"), commit_all(folder), write("draft.txt", "not committed")
     git(folder, "add", "draft.txt")
-    before, test = picture(folder), call("shell", command=f"{sys.executable} check.py")
+    # With no bytecode, which would pass for current after an edit of the same length in the same second.
+    before, test = picture(folder), call("shell", command=f"{sys.executable} -B check.py")
     script = (
         test,
         call("read_file", path="prices.py"),

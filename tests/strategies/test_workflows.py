@@ -155,12 +155,15 @@ async def test_a_sleep_of_no_length_is_refused(length):
 
 
 async def test_a_map_keeps_to_its_limit_and_to_the_order_of_its_items():
-    running, most = set(), 0
+    running, most, full = set(), 0, asyncio.Event()
 
     async def square(number: int):
         nonlocal most
         running.add(number)
         most = max(most, len(running))
+        if most == 3:
+            full.set()
+        await full.wait()
         await asyncio.sleep(0.001 * (number % 3))
         running.remove(number)
         return number**2
