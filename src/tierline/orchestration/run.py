@@ -72,8 +72,6 @@ class Run:
             self.stopping = True
             if stopped := [branch for branch in self._tasks if branch.cancel()]:
                 await asyncio.wait(stopped)
-            if not task.cancelled():
-                task.exception()  # Seen, so that asyncio does not report it.
 
     def leave(self) -> None:
         """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
@@ -89,8 +87,13 @@ class Run:
         """Start a task that only the end of the run cancels."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # Seen, so that asyncio does not report it if a stop leaves nobody to await it.
 
     @contextmanager
     def branch(self, path: str) -> Iterator[None]:
