@@ -80,13 +80,15 @@ def _fetch(repo: str, patterns: list[str], folder: Path) -> None:
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError
 
+    from tierline.foundation.hub_listing import listing
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ModelError(f"{folder} cannot be made ({error.strerror}). Set XDG_CACHE_HOME to another folder.") from None
     try:
-        revision = hub.model_info(repo, timeout=30).sha
-        for file in hub.list_repo_files(repo, revision=revision):
+        revision, files = listing(repo)
+        for file in files:
             if any(fnmatch(file, pattern) for pattern in patterns):
                 hub.hf_hub_download(repo, file, revision=revision, local_dir=folder)
         (folder / _WHOLE).touch()

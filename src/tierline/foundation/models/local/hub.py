@@ -16,6 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import tqdm
 
 from tierline.core.errors import ModelError, describe
+from tierline.foundation.hub_listing import listing
 from tierline.foundation.models.local.checkpoint import DESCRIPTION, Checkpoint, refusal
 from tierline.foundation.models.local.convert import convert, converted_size
 from tierline.foundation.models.local.reports import Notice, Progress, Tell, size
@@ -103,9 +104,7 @@ class _Files:
 
     def __init__(self, repo: str, folder: Path, tell: Tell) -> None:
         self._repo, self._folder, self._tell = repo, folder, tell
-        self._revision = hub.model_info(repo, timeout=30).sha
-        listed = hub.list_repo_tree(repo, recursive=True, revision=self._revision)
-        self.sizes = {file.path: file.size for file in listed if isinstance(file, hub.RepoFile)}
+        self._revision, self.sizes = listing(repo)
         folder.mkdir(exist_ok=True)
 
     def announce(self, names: Collection[str], target: Path, converted: int = 0) -> None:

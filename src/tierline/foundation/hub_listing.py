@@ -1,0 +1,21 @@
+"""What a repository on the model hub holds. Downloads name one commit, so the files of two versions are never mixed."""
+
+from typing import NamedTuple
+
+import huggingface_hub as hub
+
+SECONDS = 30
+
+
+class Listing(NamedTuple):
+    commit: str | None
+    sizes: dict[str, int]
+
+
+def listing(repo: str) -> Listing:
+    """The commit is the one that a file is served from. A mirror may describe a repository by one that it lacks."""
+    hub.model_info(repo, timeout=SECONDS)  # The next call has no time limit, and would wait for a silent host for ever.
+    sizes = {f.path: f.size for f in hub.list_repo_tree(repo, recursive=True) if isinstance(f, hub.RepoFile)}
+    if not sizes:
+        return Listing(None, sizes)
+    return Listing(hub.get_hf_file_metadata(hub.hf_hub_url(repo, min(sizes)), timeout=SECONDS).commit_hash, sizes)
