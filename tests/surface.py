@@ -6,15 +6,26 @@ To accept a change: python -m tests.surface
 import ast
 import inspect
 from pathlib import Path
+from typing import Literal, Unpack, get_args, get_origin
 
 import click
 from fastapi.routing import iter_route_contexts
 
 import tierline
 import tierline.testing
+from tierline.capabilities.knowledge.indexing import Report
+from tierline.capabilities.workspace.changes import Change
 from tierline.channels.cli import cli
+from tierline.core import events, messages
+from tierline.core.knowledge import Passage
+from tierline.core.store import Summary
+from tierline.foundation.models.conversation import Chat, Completion
 
 FILE = Path(__file__).with_name("fixtures") / "surface.txt"
+
+# Users are handed these, and never name them.
+RETURNED = [Change, Chat, Completion, Passage, Report, Summary]
+RETURNED += [messages.Attachment, messages.ToolMessage, messages.ToolSpec, messages.Usage, messages.UserMessage]
 
 # What one package needs of another's class. No page tells a user of these, so they may change.
 EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
@@ -42,6 +53,8 @@ def surface():
     sections = {
         "tierline": _names(tierline),
         "tierline.testing": _names(tierline.testing),
+        "Returned": [line for kind in RETURNED for line in (f"class {kind.__name__}", *_documented(kind))],
+        "Events": _events(),
         "Commands": _commands(cli, "tierline"),
         "HTTP routes": _routes(),
     }
@@ -56,9 +69,26 @@ def _names(module):
             continue
         bases = [base.__name__ for base in found.__mro__[1:] if base.__name__ in (*tierline.__all__, "Exception")]
         yield f"class {name}{_constructor(found)}" + (f" < {bases[0]}" if bases else "")
-        for member in sorted(_members(found) - EVERYWHERE - UNDOCUMENTED.get(name, set())):
-            value = getattr(found, member, None)
-            yield f"    {_function(member, value) if inspect.isfunction(value) or inspect.ismethod(value) else member}"
+        yield from _documented(found)
+
+
+def _documented(kind):
+    for member in sorted(_members(kind) - EVERYWHERE - UNDOCUMENTED.get(kind.__name__, set())):
+        value = getattr(kind, member, None)
+        yield f"    {_function(member, value) if inspect.isfunction(value) or inspect.ismethod(value) else member}"
+
+
+def _events():
+    for kind in events.Event.__subclasses__():
+        if kind.__module__ == events.__name__:
+            yield kind.type
+            for name, annotation in inspect.get_annotations(kind).items():
+                yield f"    {name} {'|'.join(sorted(_choices(annotation)))}".rstrip()
+
+
+def _choices(annotation):
+    inner = get_args(annotation)
+    return set(inner) if get_origin(annotation) is Literal else set().union(*map(_choices, inner))
 
 
 def _members(kind):
@@ -91,7 +121,14 @@ def _parameters(function):
         for one in inspect.signature(function).parameters.values()
         if one.name != "self"
     ]
-    return str(inspect.Signature(bare)).replace("=Ellipsis", "=...")
+    return str(inspect.Signature(bare)).replace("=Ellipsis", "=...") + _keywords(function)
+
+
+def _keywords(function):
+    """The names that `**options` takes."""
+    hints = [one.annotation for one in inspect.signature(function).parameters.values()]
+    names = [name for hint in hints if get_origin(hint) is Unpack for name in get_args(hint)[0].__annotations__]
+    return f" with {', '.join(sorted(names))}" if names else ""
 
 
 def _commands(command, path):

@@ -15,6 +15,7 @@ def test_names_flags_and_routes_are_as_they_were_pinned():
 
 def test_importing_the_package_loads_no_extra():
     heavy = {"mcp", "numpy", "fastembed", "xllamacpp", "pypdf", "markdownify", "genai_prices", "yaml", "aiohttp"}
-    heavy |= {"pydantic_monty", "acp", "prompt_toolkit", "tree_sitter"}
+    heavy |= {"pydantic_monty", "acp", "prompt_toolkit", "tree_sitter", "fastapi", "uvicorn", "a2a", "telegram"}
+    heavy |= {"psycopg", "temporalio", "opentelemetry", "huggingface_hub"}
     script = f"import sys; from tierline import *; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -1,6 +1,7 @@
 """What a release stored opens whole in every later one.
 
 To keep the store of a new format: python -m tests.test_stored_formats tests/fixtures/store-N.db
+For a new type, version or field of an event, add a line to events-1.jsonl in which no field has its default.
 """
 
 import asyncio
@@ -13,16 +14,21 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.shop import Shop
 from tierline import Agent, Policy
+from tierline.core.events import STORED
 from tierline.core.notes import Note
+from tierline.core.records import decode
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.sqlite_file import MIGRATIONS
 from tierline.testing import Scripted, call
 
-STORES = sorted((Path(__file__).parent / "fixtures").glob("store-*.db"))
+FIXTURES = Path(__file__).with_name("fixtures")
+STORES = sorted(FIXTURES.glob("store-*.db"))
+EVENTS = [json.loads(line) for line in (FIXTURES / "events-1.jsonl").read_text("utf-8").splitlines()]
 NOTE = Note(2, "Orders from the Zürich depot.", datetime(2026, 12, 1, 9, 30, tzinfo=UTC))
 
 
@@ -55,6 +61,20 @@ def holds(now, then):
     if isinstance(then, list):
         return len(now) == len(then) and all(map(holds, now, then))
     return now == then
+
+
+def test_every_field_of_every_stored_event_is_in_a_fixture():
+    kept = {(event["type"], event["version"], field) for event in EVENTS for field in event["payload"]}
+    today = {(name, kind.version, field) for name, kind in STORED.items() for field in kind.__struct_fields__}
+
+    assert {field for _, _, field in today - kept} == {"seq", "at", "path", "actor", "result"}  # Not in a payload.
+
+
+@pytest.mark.parametrize("stored", EVENTS, ids=lambda event: event["type"])
+def test_a_stored_event_keeps_every_field(stored):
+    event = decode(stored["type"], stored["version"], json.dumps(stored["payload"]).encode())
+
+    assert holds(json.loads(msgspec.json.encode(event)), stored["payload"])
 
 
 def test_every_format_has_a_store():
