@@ -1,9 +1,12 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from tests.command import tierline, using
-from tierline.testing import StrictProvider, call, replay
+from tests.test_docs import ROOT, blocks
+from tierline.testing import StrictProvider, call
 
 pytestmark = pytest.mark.slow
 
@@ -35,19 +38,21 @@ def test_the_folders_agent_replays_in_another_checkout_and_touches_no_file(folde
     assert '+instructions: "Copy \\u001b[2J nothing."' in changed.stdout.splitlines()
 
 
-def test_an_agent_in_python_needs_no_key_and_is_held_to_the_command_lines_approvals(folder, monkeypatch):
-    (folder / "replayed_shop.py").write_text(AGENT)
+def test_an_agent_in_python_needs_no_key_and_is_held_to_the_command_lines_approvals(folder):
+    (folder / "shop.py").write_text(AGENT)
     with StrictProvider(call("order", sku="A"), "Done.", protocol="anthropic") as server:
         account = os.environ | {"ANTHROPIC_BASE_URL": server.base_url, "ANTHROPIC_API_KEY": "only-for-the-run"}
-        tierline("run", "Buy", "--session", "s", "--yes", "--agent", "replayed_shop:agent", env=account)
-    tierline("export", "s", "--output", "s.jsonl")
-    monkeypatch.syspath_prepend(folder)
+        tierline("run", "Buy", "--session", "s", "--yes", "--agent", "shop:agent", env=account)
+    (folder / "tests").mkdir()
+    tierline("export", "s", "--output", "tests/restock.jsonl")
+    (example,) = blocks(ROOT / "docs/replay.md", "py")
+    (folder / "test_restock.py").write_text(example)
 
-    assert tierline("replay", "s.jsonl", "--agent", "replayed_shop:agent").returncode == 0
-    replay("s.jsonl", "replayed_shop:agent")
+    assert tierline("replay", "tests/restock.jsonl", "--agent", "shop:agent").returncode == 0
+    assert subprocess.run([sys.executable, "-m", "pytest", "test_restock.py"]).returncode == 0
 
     assert (folder / "ordered").read_text() == "A"
-    both = tierline("replay", "notes.txt", "s.jsonl", "--agent", "replayed_shop:agent")
+    both = tierline("replay", "notes.txt", "tests/restock.jsonl", "--agent", "shop:agent")
     assert (both.returncode, "notes.txt is not an exported" in both.stderr, both.stdout[:4]) == (2, True, "same")
-    unnamed = tierline("replay", "s.jsonl")
+    unnamed = tierline("replay", "tests/restock.jsonl")
     assert (unnamed.returncode, "Name it with --agent" in unnamed.stderr) == (2, True)
