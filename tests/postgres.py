@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 
 from tierline.foundation.folders import cache_folder
-from tierline.foundation.stores.postgres.database import disconnect
+from tierline.foundation.stores.postgres.database import _Home
 from tierline.testing.cluster.postgres import Postgres, install
 
 CACHE = cache_folder()  # Fixed on import, before a test can move the user's folders.
@@ -46,3 +46,10 @@ def database():
         disconnect(postgres.url(name))
         postgres.start()  # The test may have stopped it.
         sql(postgres.url(), f"DROP DATABASE {name} (FORCE)")
+
+
+def disconnect(url):
+    """Close this process's connections to a database, as before it is dropped."""
+    for database in list(_Home.get().databases):
+        if database.address.url == url:
+            database.submit(database.close()).exception()

@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 from tierline.core.errors import ModelError
 
+FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
+
 
 class Encodable(Struct, frozen=True, dict=True, omit_defaults=True):
     """Part of a request. It is sent again at every step, so each encoder keeps its bytes in `vars()` of it."""

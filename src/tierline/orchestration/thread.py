@@ -16,13 +16,22 @@ from tierline.core.events import (
     ToolFinished,
 )
 from tierline.core.limits import PAGE
-from tierline.core.messages import Message, Reply, Request, ToolCall, ToolMessage, ToolSpec, UserMessage, never_blank
+from tierline.core.messages import (
+    FILE_TOKENS,
+    Message,
+    Reply,
+    Request,
+    ToolCall,
+    ToolMessage,
+    ToolSpec,
+    UserMessage,
+    never_blank,
+)
 from tierline.core.values import as_text, digest
 
 READ_MORE = "read_more"
 REFUSED = "[This message was refused, so it is left out.]"
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
-FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
 
 @dataclass(slots=True)

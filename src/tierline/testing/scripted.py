@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from operator import countOf
 from typing import Any
 
 from msgspec.structs import replace
@@ -42,7 +43,7 @@ class Scripted:
         await listener.attempt(self.name, FREE)
         self.requests.append(request)
         await asyncio.sleep(0)  # Others get a turn, as they would while a real model thinks.
-        number = sum(isinstance(message, Reply) for message in request.messages)
+        number = countOf(map(type, request.messages), Reply)
         if len(self._turns) == 1 and callable(self._turns[0]):
             turn: Any = self._turns[0]
         elif number < len(self._turns):

@@ -3,8 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.postgres import server
-from tierline.foundation.stores.postgres.database import disconnect
+from tests.postgres import disconnect, server
 from tierline.foundation.stores.postgres.store import PostgresStore
 
 SYNC, READY = b"S\0\0\0\4", b"Z\0\0\0\5I"  # The ends of a request and of its reply.

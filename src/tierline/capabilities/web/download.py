@@ -16,7 +16,7 @@ from tierline.foundation.models.transport.network import certificates, proxy_for
 MAX_BYTES = 10_000_000  # Of a body, once it is decompressed.
 MAX_REDIRECTS = 10
 MAX_URL = 8000
-_REDIRECTS = (301, 302, 303, 307, 308)
+REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "tierline", "Accept-Encoding": "gzip, deflate"}
 
 
@@ -116,5 +116,5 @@ async def _exchange(url: URL, guard: Guard | None) -> Response:
             body += chunk
             if len(body) > MAX_BYTES:
                 raise ToolError(f"{url} has more than {MAX_BYTES:,} bytes, which is the limit. Try a smaller page.")
-        location = response.headers.get("Location") if response.status in _REDIRECTS else None
+        location = response.headers.get("Location") if response.status in REDIRECTS else None
         return Response(url, response.status, location, response.content_type, response.charset, bytes(body))

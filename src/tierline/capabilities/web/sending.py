@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
-from tierline.capabilities.web.download import MAX_REDIRECTS, Guard, checked_url
+from tierline.capabilities.web.download import MAX_REDIRECTS, REDIRECTS, Guard, checked_url
 from tierline.capabilities.web.hosts import Hosts
 from tierline.capabilities.web.reach import Reach
 from tierline.core.errors import ToolError
@@ -21,7 +21,6 @@ from tierline.foundation.models.transport.network import certificates, proxy_for
 
 MAX_BYTES = 4_000_000  # Of a response's body, once it is decompressed.
 BACKOFF = 1.0  # Seconds before the first retry. Each later one waits twice as long.
-_REDIRECTS = (301, 302, 303, 307, 308)
 _DEFAULTS = {"user-agent": "tierline", "accept-encoding": "gzip, deflate"}
 _NAME, _VALUE = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+"), re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
 # These say which site a request is for, and where it ends.
@@ -62,7 +61,7 @@ async def send(request: Outgoing, hosts: Hosts, retries: int) -> dict[str, Any]:
             raise ToolError(refusal)
         response = await _persist(request, hosts, retries)
         location = response["headers"].get("location")
-        if not (request.method == "GET" and response["statusCode"] in _REDIRECTS and location):
+        if not (request.method == "GET" and response["statusCode"] in REDIRECTS and location):
             return response
         hop = checked_url(location, request.url)
         request = request._replace(url=hop, headers=request.headers if hop.origin() == request.url.origin() else {})

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from tierline.core.errors import UsageError
-from tierline.core.messages import Listener, Part, Reply, Request, ToolCall, Usage
+from tierline.core.messages import FILE_TOKENS, Listener, Part, Reply, Request, ToolCall, Usage
 from tierline.core.values import digest, plain
 from tierline.foundation.models.reading.arguments import CUT_OFF, read_arguments
 from tierline.foundation.models.reading.decoding import mended
@@ -17,7 +17,6 @@ from tierline.foundation.models.reading.written import written_calls
 from tierline.foundation.models.transport.faults import Fault
 
 _UNOPENED = re.compile(r"\n</think>\n")
-FILE_TOKENS = 1500  # A guess, for a server that does not count.
 
 
 @dataclass(eq=False)

@@ -203,13 +203,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Home.forget)
 
 
-def disconnect(url: str) -> None:
-    """Close this process's connections to a database, as before it is dropped."""
-    for database in list(_Home.get().databases):
-        if database.address.url == url:
-            database.submit(database.close()).exception()
-
-
 @contextmanager
 def watched(db: Connection) -> Iterator[None]:
     """Cut the connection if the server says nothing for too long. A request to cancel would get no answer either."""
