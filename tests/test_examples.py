@@ -46,6 +46,7 @@ async def test_the_agent_cannot_fix_the_tests_instead(site):
     assert not passes(site)
 
 
+@pytest.mark.slow
 def test_the_row_count_script_runs_against_a_server():
     with StrictProvider(FIX["brain"]) as server:
         command = [

@@ -120,6 +120,7 @@ async def test_a_store_whose_pages_are_damaged_fails_without_a_traceback(store, 
         assert (code, out[:6]) == (1, "FAILED")
 
 
+@pytest.mark.slow
 async def test_the_installed_command_keeps_heads_and_finds_a_cut_chain_by_them(store, folder):
     events = await (await completed(store, "s")).events()
     (folder / "key").write_text(f"{KEY}\n")

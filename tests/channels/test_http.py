@@ -15,6 +15,8 @@ from tierline.channels.http import gate
 from tierline.channels.hub import rechecking
 from tierline.testing import Scripted, call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def buyer(shop, tmp_path):

@@ -185,6 +185,7 @@ async def test_a_file_that_verifies_but_is_no_run_is_refused(store):
     assert ("Event 2 of the file does not follow" in command("import", "s.jsonl").err, await ids(store)) == (True, [])
 
 
+@pytest.mark.slow
 async def test_at_a_terminal_erasing_asks_first(store):
     await completed(store, "s")
     with at_terminal("erase", "s", "--reason", "Asked") as terminal:

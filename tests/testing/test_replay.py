@@ -367,6 +367,7 @@ async def test_what_tools_and_plugins_keep_in_the_session_is_the_same_in_a_repla
         ("hub", {"strategy": "codeact"}, [call("run_code", code="await hub__create_issue(title='x')")]),
     ],
 )
+@pytest.mark.slow
 async def test_an_mcp_server_is_not_started(name, options, turns, shop, export, tmp_path):
     def agent(server, **policy):
         return buyer(shop, *turns, "Filed.", tools=[shop.stock, server], policy=Policy(**policy), **options)

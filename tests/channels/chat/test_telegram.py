@@ -16,6 +16,8 @@ from tierline.channels.chat.bot_api import BotApi, Pace
 from tierline.core.errors import StoreError, UsageError
 from tierline.testing import Scripted, call
 
+pytestmark = pytest.mark.slow
+
 CLERK, MANAGER, STRANGER, GROUP = 11, 22, 33, -1001234567890
 USERS = {CLERK: Caller("clerk"), MANAGER: Caller("manager", ["user", "approver"])}
 ROOT = Caller("root", ["admin"])

@@ -54,12 +54,14 @@ async def test_an_unknown_model_is_refused_with_the_nearest_name():
         await Embedder("local:BAAI/bge-smal-en-v1.5").embed(["cat"])
 
 
+@pytest.mark.slow
 def test_a_first_use_with_no_network_says_so(tmp_path, no_hub):
     done = in_a_new_process(XDG_CACHE_HOME=str(tmp_path), HF_ENDPOINT=no_hub)
     assert re.fullmatch(r"transport \S+ could not be downloaded .* The first use needs the network.*\n", done.stdout)
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_made_names_the_variable_that_moves_it(tmp_path, no_hub):
     (tmp_path / "file").touch()
     assert "Set XDG_CACHE_HOME" in in_a_new_process(XDG_CACHE_HOME=str(tmp_path / "file"), HF_ENDPOINT=no_hub).stdout
