@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,8 +21,14 @@ PROVIDERS_OWN = {name for entry in Catalogue().entries.values() for name in (*en
 PROVIDERS_OWN.discard("HF_TOKEN")
 
 
+@pytest.fixture(scope="session")
+def data_homes(tmp_path_factory):
+    """Apart from pytest's numbered folders, all of which it lists to number the next."""
+    return tmp_path_factory.mktemp("data")
+
+
 @pytest.fixture(autouse=True)
-def own_environment(tmp_path_factory, monkeypatch):
+def own_environment(data_homes, monkeypatch):
     """No test sees the user's keys or touches the user's journals."""
     for name in list(os.environ):
         if name.startswith(("TIERLINE_", "OTEL_", "TEMPORAL_", "TRACEPARENT")) or name in PROVIDERS_OWN:
@@ -29,7 +36,7 @@ def own_environment(tmp_path_factory, monkeypatch):
     # The MCP SDK's server and an example in the docs lower these for the whole process.
     logging.root.setLevel(logging.WARNING)
     logging.getLogger("tierline").setLevel(logging.NOTSET)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+    monkeypatch.setenv("XDG_DATA_HOME", tempfile.mkdtemp(dir=data_homes))
 
 
 @pytest.fixture
