@@ -93,12 +93,16 @@ def verdicts(results: Results) -> str:
         spread = f" ({number(min(values))} to {number(max(values))})" if values[1:] else ""
         lead = best and best[0] / ours
         peer = f"{number(best[0])}, {results['labels'][best[1]]}" if best else ""
-        against = [peer, f"{lead:.1f}{TIMES}" if lead else "", *targets(figure, results, ours, lead)]
+        rounds = (
+            [theirs / own for theirs, own in zip(figure.values(results, best[1]), values, strict=False)] if best else []
+        )
+        swing = f" ({min(rounds):.1f} to {max(rounds):.1f})" if rounds[1:] else ""
+        against = [peer, f"{lead:.1f}{TIMES}{swing}" if lead else "", *targets(figure, results, ours, lead)]
         rows.append([f"{figure.title}, {figure.unit}", number(ours) + spread, *against])
         if figure is STEP and (floor := figure.of(results, "floor-journal")):
             near = judged(f"within {NEAR_FLOOR}{TIMES}", ours <= NEAR_FLOOR * floor)
             rows.append(["The same, over the journalled bare loop", f"{ours / floor:.2f}{TIMES}", "", "", "", near])
-    return table(["Cell", "Tierline (range)", "Best peer", "Lead", "Must", "Aim"], rows)
+    return table(["Cell", "Tierline (range)", "Best peer", "Lead (by round)", "Must", "Aim"], rows)
 
 
 def grid(results: Results, figures: tuple[Figure, ...]) -> str:
