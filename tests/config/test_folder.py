@@ -50,6 +50,18 @@ async def test_knowledge_that_reaches_outside_the_folder_needs_trust(folder, tmp
     assert "search_knowledge" not in await tools(start(False))
 
 
+async def test_memorys_embedder_is_shown_for_trust_and_its_key_is_a_secret(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdef")
+    file = write("tierline.toml", '[memory]\nembedder = "openai:any"')
+
+    assert "embedded with openai:any" in inspect_folder(file, named=False).awaiting_trust[0]
+    assert key in [secret for toolset in start().toolsets for secret in getattr(toolset, "secrets", ())]
+    assert "by meaning" in (await tools(start()))["recall"].spec.description
+
+    write("tierline.toml", '[memory]\nembedder = "openai"')
+    assert "embedding models" in str(inspect_folder(file, named=False).problems)
+
+
 def test_the_embedded_model_gets_no_meta_tools_unless_it_is_told_to():
     assert meta_tools(Config(), "local:some/model") == []
     assert [tool.as_tool().name for tool in meta_tools(Config(todos=True), "local")] == ["write_todos"]

@@ -163,6 +163,24 @@ async def test_removing_a_note_says_the_same_twice_and_reaches_nobody_elses(stor
     assert ([await other.notes.remove("ada", 1) for _ in range(2)], await store.notes.read("ada")) == ([True, True], [])
 
 
+async def test_a_notes_vector_is_compared_only_for_its_user_and_recipe_and_goes_when_the_note_does(stores):
+    store, other = stores
+    for user in ("ada", None):
+        for text in ("Tea.", "Gin.", "Milk."):
+            await store.notes.add(user, text, text, NOON)
+    await store.notes.keep_vectors("ada", "flat", {1: [1.0, 0.0], 2: [0.6, -0.8], 3: [0.0, 1.0], 9: [1.0, 0.0]})
+    await store.notes.keep_vectors("ada", "deep", {3: [0.0, 0.0, 1.0]})
+
+    assert await other.notes.cosines("ada", "flat", [0.0, 1.0]) == pytest.approx({1: 0, 2: -0.8})
+    assert await other.notes.cosines("ada", "deep", [0.0, 0.6, 0.8]) == pytest.approx({3: 0.8})
+    assert await other.notes.cosines(None, "flat", [0.0, 1.0]) == {}
+
+    await other.notes.remove("ada", 2)
+    assert list(await store.notes.cosines("ada", "flat", [0.0, 1.0])) == [1]
+    await store.notes.keep_vectors("ada", "flat", {2: [0.6, -0.8]})  # From a search that began before the removal.
+    assert list(await store.notes.cosines("ada", "flat", [0.0, 1.0])) == [1]
+
+
 async def test_notes_from_many_threads_each_get_a_number_of_their_own(stores):
     def add(n):
         return asyncio.run(stores[n % 2].notes.add(None, str(n), f"Note {n}", NOON))

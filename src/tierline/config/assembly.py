@@ -22,7 +22,7 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
 from tierline.config.agent_files import AgentFile
-from tierline.config.file import Config, table_lines
+from tierline.config.file import Config, embedder_name, table_lines
 from tierline.config.folder import Folder, read_guidance
 from tierline.config.imports import load_object
 from tierline.config.instructions import BRIEF, BUILT_IN_AGENTS, PlanMode, coding
@@ -179,7 +179,7 @@ def _own(store: Store) -> list[Path]:
 def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
     config = folder.config
     if config.memory and config.memory.enabled:
-        yield Memory()
+        yield Memory(embedder=embedder_name(config.memory.embedder))
     if config.web and config.web.enabled:
         yield Web(config.web.search_url, config.web.allow_private)
     if (documents := folder.knowledge) and (table := config.knowledge):
@@ -188,7 +188,7 @@ def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
         described: dict[str, Any] = {"description": table.description} if table.description else {}
         knowledge = Knowledge(
             documents,
-            embedder="local" if table.embedder is True else table.embedder or None,
+            embedder=embedder_name(table.embedder),
             mask=table.mask,
             rerank=table.rerank,
             store=table.store,

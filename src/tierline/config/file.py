@@ -135,8 +135,13 @@ class RemoteAgentTable(Struct, frozen=True):
     timeout: Annotated[float, Meta(gt=0, lt=2**31)] = TOOL_TIMEOUT
 
 
+def embedder_name(setting: str | bool) -> str | None:
+    return "local" if setting is True else setting or None
+
+
 class MemoryTable(Struct, frozen=True):
     enabled: bool = True
+    embedder: str | bool = False  # To recall by meaning too.
 
 
 class WebTable(Struct, frozen=True):

@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tierline.config.file import NAME, Config, PolicyTable
+from tierline.config.file import NAME, Config, PolicyTable, embedder_name
 from tierline.config.folder import Folder
 from tierline.core.values import digest
 from tierline.foundation.folders import data_folder
@@ -56,6 +56,8 @@ def tool_sources(folder: Folder) -> list[str]:
     reach += [web.search_url] if web and web.search_url else []
     embedder = config.knowledge.embedder if config.knowledge and config.knowledge.embedder else "nothing"
     kept = f", into {config.knowledge.store}" if config.knowledge and config.knowledge.store else ""
+    recaller = config.memory and embedder_name(config.memory.embedder)
+    embedded = f", embedded with {recaller}" if recaller else ""
     wanted = {
         f"tools (runs {', '.join(config.tools)})": config.tools,
         **{f"MCP server {server.name} ({server.summary})": True for server in folder.enabled_servers},
@@ -66,7 +68,7 @@ def tool_sources(folder: Folder) -> list[str]:
         f"skills ({_some([skill.name for skill in folder.skills])})": folder.skills,
         f"agents ({_some([agent.name for agent in folder.agents])})": folder.agents,
         f"web (reaches {', '.join(reach)})": web,
-        "memory (your notes from other sessions)": config.memory and config.memory.enabled,
+        f"memory (your notes from other sessions{embedded})": config.memory and config.memory.enabled,
         f"knowledge (reads {folder.knowledge}, and embeds it with {embedder}{kept})": _reaches_outside(folder),
     }
     return [setting for setting, value in wanted.items() if value]

@@ -1,6 +1,7 @@
 """What outlasts a session: notes, each of which belongs to one user and is reached only through that user."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
@@ -31,6 +32,20 @@ class Notes(Protocol):
 
     async def remove(self, user: str | None, number: int) -> bool:
         """Erase a note, all but its number and key. Returns whether the user ever had it, so a repeat says the same."""
+
+    async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        """Give notes, by number, these vectors of length 1 in place of any others. A removed note gets none.
+
+        `recipe` names what made them, since only vectors of one recipe can be compared.
+        """
+
+    async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
+        """How near `vector`, of length 1, is to each of the user's notes that has one of this recipe, by number."""
+
+
+def cosine(one: Sequence[float], other: Sequence[float]) -> float:
+    """Of two vectors of length 1."""
+    return sum(map(operator.mul, one, other), 0.0)
 
 
 def notes_full() -> UsageError:

@@ -58,7 +58,7 @@ async def test_another_programs_tables_are_left_alone(store, postgres_url):
         await store.read("s")
 
 
-async def test_the_store_needs_only_a_schema_of_its_own_and_the_index_says_that_it_needs_pgvector(
+async def test_the_store_needs_only_a_schema_of_its_own_and_searches_by_meaning_say_that_they_need_pgvector(
     postgres_url, other, tmp_path
 ):
     sql(postgres_url, "CREATE ROLE clerk LOGIN PASSWORD 'p@ss/w d'; CREATE SCHEMA tierline AUTHORIZATION clerk")
@@ -70,6 +70,9 @@ async def test_the_store_needs_only_a_schema_of_its_own_and_the_index_says_that_
     assert (await other.held("s"), await store.held("another")) == (True, True)
     with pytest.raises(TierlineError, match="CREATE EXTENSION vector"):
         await Knowledge(tmp_path, embedder=None, store=url).index()
+    await store.notes.remove("ada", await store.notes.add("ada", "key", NOTE.text, NOTE.written))
+    with pytest.raises(TierlineError, match="CREATE EXTENSION vector"):
+        await store.notes.cosines("ada", "flat", [1.0])
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import operator
 import re
 import sqlite3
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from tierline.core.notes import Note
+from tierline.foundation.blending import blended
 
 MAX_WORDS = 100  # Of a query. The rest are not searched for.
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, in which spaces do not mark off words.
@@ -21,8 +22,11 @@ _UNSPACED = re.compile(
 _TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 
 
-def ranked(notes: Sequence[Note], query: str) -> Sequence[Note]:
-    """The notes that share a word with `query`, the best first. Ties keep their order, as do all if it has no words."""
+def ranked(notes: Sequence[Note], query: str, cosines: Mapping[int, float] | None = None) -> Sequence[Note]:
+    """The notes that share a word with `query` or are near it by their numbers' `cosines`, the best first.
+
+    Ties keep their order, as do all if it has no words.
+    """
     spaced = _UNSPACED.sub(lambda run: " ".join(["", *_pieces(run[0]), ""]), _words(query))
     if not (wanted := dict.fromkeys(spaced.split()[:MAX_WORDS])):
         return notes
@@ -36,8 +40,10 @@ def ranked(notes: Sequence[Note], query: str) -> Sequence[Note]:
         db.execute(f"CREATE VIRTUAL TABLE notes USING fts5 (text, content = '', tokenize = \"{_TOKENIZER}\")")
         db.executemany("INSERT INTO notes (rowid, text) VALUES (?, ?)", enumerate(texts))
         any_word = " OR ".join(f'"{word}"' for word in wanted)  # No word holds a quote, so none can be syntax.
-        found = db.execute("SELECT rowid FROM notes WHERE notes MATCH ? ORDER BY bm25(notes), rowid", (any_word,))
-        return [notes[index] for (index,) in found]
+        found = db.execute("SELECT rowid, -bm25(notes) FROM notes WHERE notes MATCH ?", (any_word,)).fetchall()
+    near = {index: cosines.get(note.number, 0.0) for index, note in enumerate(notes)} if cosines else {}
+    scores = blended(dict(found), near)
+    return [notes[index] for index in sorted(scores, key=lambda index: (-scores[index], index))]
 
 
 def _words(text: str) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from tierline.capabilities.functions import tool
+from tierline.capabilities.memory.meaning import cosines
 from tierline.capabilities.memory.ranking import ranked
 from tierline.core.context import Context
 from tierline.core.errors import ToolError
 from tierline.core.tools import Tool
+from tierline.foundation.embeddings import Embedder
 from tierline.foundation.threads import in_thread
 
 MAX_NOTE = 2000  # Characters in a note, or in a query.
@@ -15,10 +17,43 @@ MAX_RECALLED = 100
 
 
 class Memory:
-    """The tools `remember`, `recall` and `forget`. Notes lie in the agent's store, and belong to the run's `user`."""
+    """The tools `remember`, `recall` and `forget`. Notes lie in the agent's store, and belong to the run's `user`.
+
+    Args:
+        embedder: An `Embedder` or its name, to recall by meaning as well as by keywords.
+    """
+
+    def __init__(self, *, embedder: Embedder | str | None = None) -> None:
+        self._embedder = Embedder(embedder) if isinstance(embedder, str) else embedder
+        by = "meaning or keywords" if self._embedder else "keywords"
+        description = f"Find notes from earlier conversations by {by}. With no query, list the latest."
+        self._tool = tool(self._recall, name="recall", description=description, effect="read", private=True)
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return self._embedder.secrets if self._embedder else ()
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        return [remember.as_tool(), recall.as_tool(), forget.as_tool()]
+        return [remember.as_tool(), self._tool.as_tool(), forget.as_tool()]
+
+    async def _recall(self, ctx: Context, query: str = "", limit: int = 10) -> str:
+        if len(query) > MAX_NOTE:
+            raise ToolError(f"The query is longer than {MAX_NOTE:,} characters. Give a few keywords.")
+        if not 1 <= limit <= MAX_RECALLED:
+            raise ToolError(f"Give a limit from 1 to {MAX_RECALLED}.")
+        if not (notes := await ctx.notes.read(ctx.user)):
+            return "There are no notes."
+        near = None
+        if self._embedder and query.strip():
+            near = await cosines(ctx.notes, ctx.user, notes, query, self._embedder)
+        if not (found := await in_thread(lambda: ranked(notes, query, near))):
+            return "No note has those words. Try others, or no query for the latest notes."
+        if tainted := next((note for note in found[:limit] if note.taint), None):
+            ctx.distrust(f"note {tainted.number}, which was written after {tainted.taint}")
+        lines = [f"Note {note.number} ({note.written:%Y-%m-%d}): {note.text}" for note in found[:limit]]
+        if len(found) > limit:
+            lines.append(f"({len(found) - limit:,} more. Use other keywords, or a higher limit.)")
+        return "\n".join(lines)
 
 
 @tool(effect="idempotent")
@@ -30,25 +65,6 @@ async def remember(ctx: Context, text: str) -> str:
         raise ToolError(f"The note has {len(text):,} characters, and the limit is {MAX_NOTE:,}. Shorten or split it.")
     number = await ctx.notes.add(ctx.user, ctx.idempotency_key, text, datetime.now(UTC), ctx.taint)
     return f"Kept as note {number}."
-
-
-@tool(effect="read", private=True)
-async def recall(ctx: Context, query: str = "", limit: int = 10) -> str:
-    """Find notes from earlier conversations by keywords. With no query, list the latest."""
-    if len(query) > MAX_NOTE:
-        raise ToolError(f"The query is longer than {MAX_NOTE:,} characters. Give a few keywords.")
-    if not 1 <= limit <= MAX_RECALLED:
-        raise ToolError(f"Give a limit from 1 to {MAX_RECALLED}.")
-    if not (notes := await ctx.notes.read(ctx.user)):
-        return "There are no notes."
-    if not (found := await in_thread(lambda: ranked(notes, query))):
-        return "No note has those words. Try others, or no query for the latest notes."
-    if tainted := next((note for note in found[:limit] if note.taint), None):
-        ctx.distrust(f"note {tainted.number}, which was written after {tainted.taint}")
-    lines = [f"Note {note.number} ({note.written:%Y-%m-%d}): {note.text}" for note in found[:limit]]
-    if len(found) > limit:
-        lines.append(f"({len(found) - limit:,} more. Use other keywords, or a higher limit.)")
-    return "\n".join(lines)
 
 
 @tool(effect="idempotent")

@@ -2,17 +2,18 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tierline.core.notes import MAX_NOTES, Note, notes_full
+from tierline.core.notes import MAX_NOTES, Note, cosine, notes_full
 
 
 @dataclass
 class _Owner:
     numbers: dict[str, int] = field(default_factory=dict)  # By key, of removed notes too.
     notes: dict[int, Note] = field(default_factory=dict)
+    vectors: dict[int, tuple[str, Sequence[float]]] = field(default_factory=dict)  # Each with its recipe.
 
 
 class MemoryNotes:
@@ -40,4 +41,15 @@ class MemoryNotes:
         with self._lock:
             owner = self._owners[user]
             owner.notes.pop(number, None)
+            owner.vectors.pop(number, None)
             return 1 <= number <= len(owner.numbers)
+
+    async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        with self._lock:
+            owner = self._owners[user]
+            owner.vectors |= {number: (recipe, vector) for number, vector in vectors.items() if number in owner.notes}
+
+    async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
+        with self._lock:
+            kept = self._owners[user].vectors.items()
+            return {number: cosine(vector, other) for number, (made_by, other) in kept if made_by == recipe}

@@ -36,6 +36,8 @@ MIGRATIONS = [
             settled INTEGER NOT NULL DEFAULT 0)""",
         "CREATE INDEX ledger_by_account ON ledger (account, at, amount)",
         "ALTER TABLE notes ADD COLUMN taint TEXT",
+        "ALTER TABLE notes ADD COLUMN recipe TEXT",
+        "ALTER TABLE notes ADD COLUMN embedding BLOB",
         "ALTER TABLE sessions ADD COLUMN owner TEXT",
         "ALTER TABLE sessions ADD COLUMN questions INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE sessions ADD COLUMN due TEXT",

@@ -1,12 +1,14 @@
 """Notes in a table beside the journal. Every statement names the user, and no user is NULL, which equals no name."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierline.core.notes import MAX_NOTES, Note, notes_full
+from tierline.core.notes import MAX_NOTES, Note, cosine, notes_full
+from tierline.foundation.threads import in_thread
 
 Access = Callable[[], AbstractContextManager[sqlite3.Connection]]
 
@@ -25,7 +27,7 @@ class SqliteNotes:
             if kept >= MAX_NOTES:
                 raise notes_full()
             row = (user, ever + 1, key, written.isoformat(), text, taint)
-            db.execute("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", row)
+            db.execute("INSERT INTO notes (user, number, key, written, text, taint) VALUES (?, ?, ?, ?, ?, ?)", row)
             return int(ever + 1)
 
     async def read(self, user: str | None) -> Sequence[Note]:
@@ -39,8 +41,24 @@ class SqliteNotes:
         if number.bit_length() > 63:  # More than SQLite can be asked about.
             return False
         with self._writing() as db:
-            erase = "UPDATE notes SET text = NULL, written = NULL, taint = NULL WHERE user IS ? AND number = ?"
+            erase = (
+                "UPDATE notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
+                "WHERE user IS ? AND number = ?"
+            )
             return db.execute(erase, (user, number)).rowcount > 0
+
+    async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        rows = [(recipe, struct.pack(f"<{len(vector)}f", *vector), user, number) for number, vector in vectors.items()]
+        with self._writing() as db:
+            keep = "UPDATE notes SET recipe = ?, embedding = ? WHERE user IS ? AND number = ? AND text NOTNULL"
+            db.executemany(keep, rows)
+
+    async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
+        with self._reading() as db:
+            query = "SELECT number, embedding FROM notes WHERE user IS ? AND recipe = ?"
+            rows = db.execute(query, (user, recipe)).fetchall()
+        unpack = struct.Struct(f"<{len(vector)}f").unpack
+        return await in_thread(lambda: {number: cosine(vector, unpack(packed)) for number, packed in rows})
 
     async def entries(self) -> list[tuple[str | None, str, Note | None]]:
         """Every user and key, in the order of the numbers, with the note unless it was removed."""

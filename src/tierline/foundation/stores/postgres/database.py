@@ -14,7 +14,8 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from array import array
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -228,6 +229,11 @@ def text(data: bytes) -> str:
         return data.decode(errors="surrogatepass")
     except UnicodeDecodeError:  # Damage is for the chain to find, and to name its event.
         return data.decode(errors="replace")
+
+
+def vector_text(vector: Sequence[float]) -> str:
+    """As pgvector reads it."""
+    return f"[{','.join(f'{number:.9g}' for number in array('f', vector))}]"
 
 
 def _passing(error: psycopg.Error) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import psycopg
 from msgspec.structs import asdict
 
 from tierline.core.errors import StoreError
@@ -18,7 +17,7 @@ from tierline.core.knowledge import Chunk, Document, Filter, Passage
 from tierline.foundation.keywords import MAX_WORDS, searchable, telling
 from tierline.foundation.stores.postgres import schema
 from tierline.foundation.stores.postgres.address import Address
-from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text, watched
+from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text, vector_text, watched
 from tierline.foundation.threads import in_thread
 
 T = TypeVar("T")
@@ -141,7 +140,7 @@ class PostgresKnowledge:
         return await self._passages(_MATCHING, where, limit, words=words) if words else []
 
     async def nearest(self, vector: Sequence[float], where: Filter, limit: int) -> Sequence[Passage]:
-        return await self._passages(_NEAREST, where, limit, vector=_written(vector))
+        return await self._passages(_NEAREST, where, limit, vector=vector_text(vector))
 
     async def _passages(self, query: str, where: Filter, limit: int, **values: object) -> list[Passage]:
         admitted = {"under": raw(f"{where.under}/"), "kinds": list(where.kinds), "after": where.modified_after}
@@ -186,28 +185,18 @@ async def _create(address: Address, db: Connection) -> None:
         await db.execute("SELECT pg_advisory_xact_lock(%s)", [schema.LOCK])
         if await schema.tables(db, OURS):  # Another process was quicker.
             return
-        try:
-            await db.execute("CREATE EXTENSION IF NOT EXISTS vector")
-        except (psycopg.NotSupportedError, psycopg.ProgrammingError, psycopg.errors.UndefinedFile):
-            raise StoreError(
-                f"A knowledge index in {address} needs pgvector. Install it on the server, and have a superuser run "
-                "this in that database: CREATE EXTENSION vector"
-            ) from None
+        await schema.require_pgvector(address, db, "A knowledge index")
         await schema.create_schema(db, OURS)
         await db.execute(_TABLES)
 
 
 def _columns(document: Document, chunks: Sequence[Chunk]) -> dict[str, Any]:
     return {
-        "vectors": [_written(chunk.vector) if len(chunk.vector) else None for chunk in chunks],
+        "vectors": [vector_text(chunk.vector) if len(chunk.vector) else None for chunk in chunks],
         "words": [" ".join(_folded(searchable(f"{document.source} {one.place} {one.text}"))) for one in chunks],
         "places": [raw(chunk.place) for chunk in chunks],
         "texts": [raw(chunk.text) for chunk in chunks],
     }
-
-
-def _written(vector: Sequence[float]) -> str:
-    return f"[{','.join(f'{number:.9g}' for number in array('f', vector))}]"
 
 
 def _folded(words: str) -> list[str]:

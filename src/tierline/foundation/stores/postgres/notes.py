@@ -1,12 +1,13 @@
 """Notes in a table beside the journal. Every statement names the owner, and no user is an owner that no name equals."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.core.notes import MAX_NOTES, Note, notes_full
-from tierline.foundation.stores.postgres import database
-from tierline.foundation.stores.postgres.database import Database, raw
+from tierline.foundation.stores.postgres import database, schema
+from tierline.foundation.stores.postgres.database import Connection, Database, raw, vector_text, watched
+from tierline.foundation.threads import in_thread
 
 _USER = b"user "
 
@@ -41,10 +42,40 @@ class PostgresNotes:
         if number.bit_length() > 63:
             return False
         erase = (
-            "UPDATE tierline.notes SET text = NULL, written = NULL, taint = NULL "
+            "UPDATE tierline.notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
             "WHERE owner = %(owner)s AND number = %(number)s RETURNING 1"
         )
         return bool(await self._database.query(erase, owner=_owner(user), number=number))
+
+    async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        await self._require_pgvector()
+        await self._database.query(
+            "UPDATE tierline.notes SET recipe = %(recipe)s, embedding = given.embedding::vector::real[] "
+            "FROM unnest(%(numbers)s::bigint[], %(vectors)b::text[]) AS given (number, embedding) "
+            "WHERE owner = %(owner)s AND notes.number = given.number AND text NOTNULL",
+            owner=_owner(user),
+            recipe=raw(recipe),
+            numbers=list(vectors),
+            vectors=await in_thread(lambda: [vector_text(vector) for vector in vectors.values()]),
+        )
+
+    async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
+        await self._require_pgvector()
+        rows = await self._database.query(
+            "SELECT number, -(embedding::vector <#> (SELECT %(vector)s::vector)) FROM tierline.notes "
+            "WHERE owner = %(owner)s AND recipe = %(recipe)s",
+            owner=_owner(user),
+            recipe=raw(recipe),
+            vector=vector_text(vector),
+        )
+        return dict(rows)
+
+    async def _require_pgvector(self) -> None:
+        async def require(db: Connection) -> None:
+            with watched(db):
+                await schema.require_pgvector(self._database.address, db, "Recall by meaning")
+
+        await self._database.call(self._database.using(require))
 
     async def entries(self) -> list[tuple[str | None, str, Note | None]]:
         """Every user and key, in the order of the numbers, with the note unless it was removed."""

@@ -2,6 +2,8 @@
 
 from importlib.resources import files
 
+import psycopg
+
 from tierline.core.errors import StoreError
 from tierline.foundation.stores.postgres.address import Address
 from tierline.foundation.stores.postgres.database import Connection
@@ -27,6 +29,21 @@ async def create_schema(db: Connection, name: str) -> None:
     """`IF NOT EXISTS` would ask for a right that the owner of a schema, made for them, need not have."""
     if not await (await db.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [name])).fetchone():
         await db.execute(f"CREATE SCHEMA {name}".encode())
+
+
+async def require_pgvector(address: Address, db: Connection, feature: str) -> None:
+    """Create the extension if it is missing, or say that `feature` needs it."""
+    if await (await db.execute("SELECT 1 FROM pg_extension WHERE extname = 'vector'")).fetchone():
+        return
+    async with db.transaction():
+        await db.execute("SELECT pg_advisory_xact_lock(%s)", [LOCK])
+        try:
+            await db.execute("CREATE EXTENSION IF NOT EXISTS vector")
+        except (psycopg.NotSupportedError, psycopg.ProgrammingError, psycopg.errors.UndefinedFile):
+            raise StoreError(
+                f"{feature} in {address} needs pgvector. Install it on the server, and have a superuser run "
+                "this in that database: CREATE EXTENSION vector"
+            ) from None
 
 
 async def tables(db: Connection, schema: str) -> set[str]:

@@ -30,9 +30,10 @@ CREATE TABLE tierline.inbox (
 CREATE TABLE tierline.receipts (key uuid PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL);
 CREATE INDEX receipts_by_age ON tierline.receipts (at);
 
+-- An embedding is cast to a vector when it is searched, so that only those who search by meaning need pgvector.
 CREATE TABLE tierline.notes (
     owner bytea NOT NULL, number bigint NOT NULL, key bytea NOT NULL, written text, text bytea, taint bytea,
-    PRIMARY KEY (owner, number));
+    recipe bytea, embedding real[], PRIMARY KEY (owner, number));
 
 CREATE TABLE tierline.ledger (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, key uuid, account bytea NOT NULL,
@@ -43,7 +44,7 @@ CREATE INDEX ledger_by_account ON tierline.ledger (sha256(account), at);
 ALTER TABLE tierline.events ALTER payload SET STATISTICS 0, ALTER salt SET STATISTICS 0;
 ALTER TABLE tierline.inbox ALTER payload SET STATISTICS 0;
 ALTER TABLE tierline.sessions ALTER goal SET STATISTICS 0;
-ALTER TABLE tierline.notes ALTER text SET STATISTICS 0;
+ALTER TABLE tierline.notes ALTER text SET STATISTICS 0, ALTER embedding SET STATISTICS 0;
 
 -- A killed process loses its connection, and a frozen one stops beating. After a restart, all get time to come back.
 CREATE FUNCTION tierline.alive(_token bigint) RETURNS boolean LANGUAGE plpgsql STRICT AS $$
