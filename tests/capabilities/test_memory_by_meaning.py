@@ -3,6 +3,9 @@ import pytest
 from tests.embedding import Words
 from tests.records import NOON
 from tierline import Agent, Memory, ModelError
+from tierline.capabilities.memory.ranking import ranked
+from tierline.core.notes import Note
+from tierline.foundation.embeddings.embedder import BATCH
 from tierline.foundation.stores import open_store
 from tierline.testing import Scripted, call
 
@@ -45,20 +48,32 @@ async def test_a_note_is_embedded_once_for_each_embedder_and_a_listing_embeds_no
     await keep(store, "Two cats.")
     await recall(store, first, "cats")
 
-    assert await recall(store, first, " ") == ["Two cats.", "Green tea."]
+    assert await recall(store, first, " * ") == ["Two cats.", "Green tea."]
     assert first.seen == ["tea", "Green tea.", "cats", "Two cats."]
     assert await recall(store, narrower, "beverage") == ["Green tea."]
 
 
-async def test_an_embedder_that_fails_gives_an_error_and_loses_no_note(store):
-    class Down(Words):
+async def test_an_embedder_that_fails_gives_an_error_and_what_it_had_made_is_kept(store):
+    class Rationed(Synonyms):
         async def embed(self, texts):
-            raise ModelError("The embedder is down.")
+            if len(self.seen) > BATCH:
+                raise ModelError("The embedder is down.")
+            return await super().embed(texts)
 
-    await keep(store, "Green tea.")
+    await keep(store, "Green tea.", *["Bolts" + "!" * n for n in range(BATCH)])
 
-    assert "The embedder is down." in (await recall(store, Down(), "tea"))[0]
-    assert await recall(store, Synonyms(), "beverage") == ["Green tea."]
+    assert "The embedder is down." in (await recall(store, Rationed(), "tea"))[0]
+    assert await recall(store, again := Rationed(), "beverage") == ["Green tea."]
+    assert again.seen == ["tea", "Green tea."]
+
+
+def test_the_best_match_by_keywords_is_not_buried_under_notes_that_are_nearer():
+    orders = [Note(n, f"Order {41000 + n} was shipped.", NOON) for n in range(1, 16)]
+    dinner = Note(16, "The booking for dinner is 88213.", NOON)
+
+    found = ranked([*orders, dinner], "88213", {note.number: 0.3 for note in orders} | {16: 0.06})
+
+    assert found == [orders[0], dinner, *orders[1:]]
 
 
 @pytest.mark.model

@@ -62,6 +62,17 @@ async def test_memorys_embedder_is_shown_for_trust_and_its_key_is_a_secret(monke
     assert "embedding models" in str(inspect_folder(file, named=False).problems)
 
 
+@pytest.mark.parametrize("table", ["[memory]", '[knowledge]\npath = "."'])
+@pytest.mark.parametrize("provider", ["openai", "corp"])
+def test_an_embedder_uses_the_files_providers(monkeypatch, table, provider):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-the-usual-server")
+    monkeypatch.setenv("GATEWAY_KEY", "sk-for-the-gateway")
+    server = f'[providers.{provider}]\nbase_url = "https://gateway.invalid/v1"\nkey_env = "GATEWAY_KEY"'
+    write("tierline.toml", f'{table}\nembedder = "{provider}:any"\n{server}')
+
+    assert "sk-for-the-gateway" in [key for toolset in start().toolsets for key in getattr(toolset, "secrets", ())]
+
+
 def test_the_embedded_model_gets_no_meta_tools_unless_it_is_told_to():
     assert meta_tools(Config(), "local:some/model") == []
     assert [tool.as_tool().name for tool in meta_tools(Config(todos=True), "local")] == ["write_todos"]

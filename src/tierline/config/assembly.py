@@ -33,6 +33,7 @@ from tierline.core.errors import UsageError
 from tierline.core.messages import Provider
 from tierline.core.store import Store
 from tierline.core.tools import ToolLike, Toolset
+from tierline.foundation.embeddings import Embedder
 from tierline.foundation.folders import data_folder
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.stores.sqlite import SqliteStore
@@ -179,7 +180,7 @@ def _own(store: Store) -> list[Path]:
 def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
     config = folder.config
     if config.memory and config.memory.enabled:
-        yield Memory(embedder=embedder_name(config.memory.embedder))
+        yield Memory(embedder=embedder_of(config.memory.embedder, config))
     if config.web and config.web.enabled:
         yield Web(config.web.search_url, config.web.allow_private)
     if (documents := folder.knowledge) and (table := config.knowledge):
@@ -188,7 +189,7 @@ def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
         described: dict[str, Any] = {"description": table.description} if table.description else {}
         knowledge = Knowledge(
             documents,
-            embedder=embedder_name(table.embedder),
+            embedder=embedder_of(table.embedder, config),
             mask=table.mask,
             rerank=table.rerank,
             store=table.store,
@@ -198,6 +199,12 @@ def _optional(folder: Folder) -> Iterator[ToolLike | Toolset]:
         yield knowledge
         if table.answer:
             yield knowledge.answer_tool()
+
+
+def embedder_of(setting: str | bool, config: Config) -> Embedder | str | None:
+    """A server is the one that `[providers]` gives. A local one stays a name, for Knowledge to ask for its extra."""
+    name = embedder_name(setting)
+    return Embedder(name, providers=config.providers) if name and provider_of(name) != "local" else name
 
 
 def _server(server: Server, root: Path, problems: list[Problem]) -> Toolset | None:

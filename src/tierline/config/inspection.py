@@ -11,8 +11,8 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
 from tierline.config import trust
-from tierline.config.assembly import agents_of, meta_tools, remote_agents, workspace_tools
-from tierline.config.file import Config, embedder_name, read_config, table_lines
+from tierline.config.assembly import agents_of, embedder_of, meta_tools, remote_agents, workspace_tools
+from tierline.config.file import Config, read_config, table_lines
 from tierline.config.folder import Folder, read_folder, read_guidance, with_user_skills
 from tierline.core.errors import UsageError
 from tierline.foundation.extras import require_extra
@@ -63,7 +63,7 @@ def _tools(folder: Folder, problems: list[Problem]) -> list[str]:
     names += ["task"] if agents_of(folder, model) else []
     if (memory := config.memory) and memory.enabled:
         names += ["remember", "recall", "forget"]
-        check("memory", lambda: Memory(embedder=embedder_name(memory.embedder)))
+        check("memory", lambda: Memory(embedder=embedder_of(memory.embedder, config)))
     if (web := config.web) and web.enabled:
         names += ["web_fetch", *(["web_search"] if web.search_url else [])]
         check("web", lambda: Web(web.search_url, web.allow_private))

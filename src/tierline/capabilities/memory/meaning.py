@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tierline.core.notes import Note, Notes
 from tierline.foundation.embeddings import Embedder
+from tierline.foundation.embeddings.embedder import BATCH
 
 
 async def cosines(
@@ -13,10 +14,12 @@ async def cosines(
     (vector,) = map(_unit, await embedder.embed([query]))
     recipe = f"{embedder.name} {len(vector)}"
     found = await store.cosines(user, recipe, vector)
-    if not (missing := {note.number: note.text for note in notes if note.number not in found}):
+    if not (missing := [note for note in notes if note.number not in found]):
         return found
-    made = map(_unit, await embedder.embed(missing.values()))
-    await store.keep_vectors(user, recipe, dict(zip(missing, made, strict=True)))
+    for start in range(0, len(missing), BATCH):  # Each is kept at once, so that a failure wastes no earlier one.
+        batch = missing[start : start + BATCH]
+        made = zip(batch, await embedder.embed(note.text for note in batch), strict=True)
+        await store.keep_vectors(user, recipe, {note.number: _unit(each) for note, each in made})
     return await store.cosines(user, recipe, vector)
 
 

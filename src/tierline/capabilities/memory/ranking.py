@@ -25,7 +25,8 @@ _TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 def ranked(notes: Sequence[Note], query: str, cosines: Mapping[int, float] | None = None) -> Sequence[Note]:
     """The notes that share a word with `query` or are near it by their numbers' `cosines`, the best first.
 
-    Ties keep their order, as do all if it has no words.
+    Ties keep their order, as do all if it has no words. The best by keywords is first or second, since to an embedder
+    a code or a rare name means little.
     """
     spaced = _UNSPACED.sub(lambda run: " ".join(["", *_pieces(run[0]), ""]), _words(query))
     if not (wanted := dict.fromkeys(spaced.split()[:MAX_WORDS])):
@@ -40,10 +41,17 @@ def ranked(notes: Sequence[Note], query: str, cosines: Mapping[int, float] | Non
         db.execute(f"CREATE VIRTUAL TABLE notes USING fts5 (text, content = '', tokenize = \"{_TOKENIZER}\")")
         db.executemany("INSERT INTO notes (rowid, text) VALUES (?, ?)", enumerate(texts))
         any_word = " OR ".join(f'"{word}"' for word in wanted)  # No word holds a quote, so none can be syntax.
-        found = db.execute("SELECT rowid, -bm25(notes) FROM notes WHERE notes MATCH ?", (any_word,)).fetchall()
+        search = "SELECT rowid, -bm25(notes) FROM notes WHERE notes MATCH ? ORDER BY 2 DESC, rowid"
+        found = db.execute(search, (any_word,)).fetchall()
     near = {index: cosines.get(note.number, 0.0) for index, note in enumerate(notes)} if cosines else {}
     scores = blended(dict(found), near)
-    return [notes[index] for index in sorted(scores, key=lambda index: (-scores[index], index))]
+    order = sorted(scores, key=lambda index: (-scores[index], index))
+    exact = [index for index, _ in found[:1]]
+    return [notes[index] for index in dict.fromkeys([*order[:1], *exact, *order])]
+
+
+def has_words(query: str) -> bool:
+    return bool(_words(query).split())
 
 
 def _words(text: str) -> str:

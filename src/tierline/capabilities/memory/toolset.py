@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from tierline.capabilities.functions import tool
 from tierline.capabilities.memory.meaning import cosines
-from tierline.capabilities.memory.ranking import ranked
+from tierline.capabilities.memory.ranking import has_words, ranked
 from tierline.core.context import Context
 from tierline.core.errors import ToolError
 from tierline.core.tools import Tool
@@ -44,7 +44,7 @@ class Memory:
         if not (notes := await ctx.notes.read(ctx.user)):
             return "There are no notes."
         near = None
-        if self._embedder and query.strip():
+        if self._embedder and has_words(query):
             near = await cosines(ctx.notes, ctx.user, notes, query, self._embedder)
         if not (found := await in_thread(lambda: ranked(notes, query, near))):
             return "No note has those words. Try others, or no query for the latest notes."
