@@ -15,7 +15,10 @@ class Encodable(Struct, frozen=True, dict=True, omit_defaults=True):
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens spent. Input includes the cache's, and output includes reasoning. `usd` is None if a price is unknown."""
+    """Tokens spent. Input includes the cache's, and output includes reasoning. `usd` is None if a price is unknown.
+
+    `web_searches` and `containers` count what a provider charges a fee for when it runs its own tools.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -23,6 +26,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    web_searches: int = 0
+    containers: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         if self == _NOTHING or other == _NOTHING:
@@ -34,6 +39,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.web_searches + other.web_searches,
+            self.containers + other.containers,
         )
 
 
@@ -57,6 +64,25 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):
     problem: str | None = None  # Why the arguments could not be read. Such a call never runs.
 
 
+class ServerToolCall(Struct, frozen=True, omit_defaults=True):
+    """A use of a tool that the provider ran itself, after `position` characters of the reply's text."""
+
+    name: str  # "web_search", "web_fetch", "code_execution", or the provider's name for any other.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    result: str = ""  # As far as the provider shows it: the addresses that it found, or what the code printed.
+    position: int = 0
+
+
+class Citation(Struct, frozen=True, omit_defaults=True):
+    """A source for `text[start:end]` of a reply. `quote` is the source's own wording, if the provider gives it."""
+
+    url: str = ""
+    title: str = ""
+    quote: str = ""
+    start: int = 0
+    end: int = 0
+
+
 class UserMessage(Encodable, frozen=True, tag="user", tag_field="role"):
     text: str
     files: tuple[Attachment, ...] = ()
@@ -71,18 +97,23 @@ class Part(Struct, frozen=True, omit_defaults=True):
 
 
 class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
-    """`parts` are sent back only to the model and server of `origin`, and only while `seal` is their digest."""
+    """`parts` are sent back only to the model and server of `origin`, and only while `seal` is their digest.
+
+    A reply that stops with "pause" is unfinished. The provider goes on with it when it is sent back as it stands.
+    """
 
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     usage: Usage = Usage()
-    stop: Literal["end", "length"] = "end"
+    stop: Literal["end", "length", "pause"] = "end"
     origin: str = ""
     parts: tuple[Part, ...] = ()
     seal: str = ""
     repairs: tuple[str, ...] = ()  # What had to be put right in order to read it.
     warnings: tuple[str, ...] = ()  # What the user should put right.
+    server_tool_calls: tuple[ServerToolCall, ...] = ()
+    citations: tuple[Citation, ...] = ()
 
 
 class ToolMessage(Encodable, frozen=True, tag="tool", tag_field="role"):

@@ -83,6 +83,7 @@ class Tool:
     # For valid arguments, a folder and the paths from there of the files that the call would really touch.
     touches: Callable[[dict[str, Any]], tuple[str, Sequence[str]]] | None = None
     chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
+    instructions: str = ""  # For the system prompt while it is offered. Those that several tools share stand once.
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)

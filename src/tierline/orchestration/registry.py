@@ -24,6 +24,7 @@ class Registry:
         self._advisers = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None
         self._tools: dict[str, Tool] = {}
+        self._tool_instructions: list[str] = []
         self._shortlist = Shortlist(path, spec.search_past)
         self._read_more: Tool | None = None
 
@@ -41,6 +42,7 @@ class Registry:
             tools = told_apart([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
             self._report_idle_rules(ctx, tools)
             tools = [found for found in tools if found.name not in self._without]
+            self._tool_instructions = list(dict.fromkeys(found.instructions for found in tools))
             shown = self._spec.strategy.present(tools)
             self._tools = by_name([*tools, *shown, *self._shortlist.offer(shown)])
 
@@ -55,7 +57,8 @@ class Registry:
     async def request(self, ctx: Context) -> Request:
         await self.refresh(ctx)
         output = self._spec.output
-        parts = [self._spec.instructions, *[await plugin.instructions(ctx) for plugin in self._advisers]]
+        advice = [await plugin.instructions(ctx) for plugin in self._advisers]
+        parts = [self._spec.instructions, *self._tool_instructions, *advice]
         instructions = "\n\n".join(filter(None, [*parts, output.instructions if output else None]))
         tools = self._shortlist.visible(ctx)
         return Request(tuple(self._thread.messages), instructions, tools, output.schema if output else None)
