@@ -6,10 +6,12 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.clouds import go_offline
 from tests.shop import Shop
 from tests.wire import Wire
 from tierline.foundation.models.catalogue import Catalogue
 
+go_offline()  # Before any test module is imported, and before fixtures of a wider scope start processes.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
