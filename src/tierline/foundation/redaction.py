@@ -12,6 +12,7 @@ from msgspec.json import encode
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.values import digest, well_formed
+from tierline.foundation.kept_secrets import KeptSecrets
 
 MARK = "[redacted]"
 MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words that ordinary text has too.
@@ -25,7 +26,9 @@ _SECRET_WORD = re.compile(
     "auth|key(?:_base)?|token|secret|pass(?:w(?:or)?d?|phrase)|(?<![a-z])pass$|credentials?|cookie|^sig$|^code$",
     re.IGNORECASE,
 )
-_kept: set[str] = set()
+_kept = KeptSecrets()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_kept.renew_lock)
 
 
 @lru_cache(4096)
@@ -44,19 +47,23 @@ def secrets_among(named: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def keep_secret(secrets: Iterable[str]) -> None:
-    """Tell every later redactor of this process. For what belongs to no one agent, such as a store's password."""
-    _kept.update(secrets)
+    """Tell every redactor of this process, also those in use. For a store's password, or a token that is renewed.
+
+    It is cheap to tell them again, and a secret that is told at each use is never dropped for newer ones.
+    """
+    for secret in secrets:
+        if len(secret := well_formed(secret.strip())) >= MIN_LENGTH:
+            _kept.add(secret)
 
 
 class Redactor:
-    """Knows the secrets in the environment, and those that it is told."""
+    """Knows the secrets in the environment, those of `keep_secret`, and those that it is told."""
 
     def __init__(self) -> None:
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
         self._patterns: dict[re.Pattern[str], None] = {}
         values = (os.environ[name] for name in os.environ if names_secret(name, ambient=True))
         self.learn(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
-        self.learn(_kept.copy())
 
     def learn(self, secrets: Iterable[str], shortest: int = MIN_LENGTH) -> None:
         for secret in secrets:
@@ -69,7 +76,9 @@ class Redactor:
 
     def finds(self, json: bytes) -> bool:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
-        return bool(self._patterns) or any(map(json.__contains__, self._secrets.values()))
+        if self._patterns or any(map(json.__contains__, self._secrets.values())):
+            return True
+        return bool(_kept and _kept.found_in(json))
 
     def clean(self, value: Any, *, patterns: bool = True) -> Any:
         """An event, or a part of one, with no secret in it and no text that UTF-8 cannot hold."""
@@ -93,7 +102,8 @@ class Redactor:
         return value
 
     def redact(self, text: str, *, patterns: bool = True) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):  # One may be part of another.
+        kept = _kept.found_in(encode(well_formed(text))) if _kept and len(text) >= MIN_LENGTH else ()
+        for secret in sorted((*self._secrets, *kept), key=len, reverse=True):  # One may be part of another.
             text = text.replace(secret, MARK)
         for pattern in self._patterns if patterns else ():
             text = pattern.sub(MARK, text)
