@@ -8,6 +8,7 @@ from tierline.core.errors import ModelError, UsageError
 from tierline.core.values import well_formed
 from tierline.foundation.embeddings.local import DEFAULT, Local
 from tierline.foundation.models.catalogue import Catalogue
+from tierline.foundation.models.credentials.credential import ApiKey
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.models.settings import checked_settings
 
@@ -38,7 +39,8 @@ class Embedder:
     Args:
         spec: `local`, `local:HUB/REPO` for another of fastembed's models, or `provider:name` for a server.
         base_url: The server, as for a `Model`.
-        api_key: By default the provider's variable, such as `$OPENAI_API_KEY`.
+        api_key: Text, or a function that is asked before each request. By default the provider's variable, such as
+            `$OPENAI_API_KEY`, or else the cloud's default credentials.
         dimensions: The length of vector to ask a server for.
         batch_size: The most texts in one request.
         providers: More providers, or changes to known ones, as tierline.toml's `[providers]` has them.
@@ -52,7 +54,7 @@ class Embedder:
         spec: str = "local",
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         dimensions: int | None = None,
         batch_size: int = BATCH,
         providers: Mapping[str, Mapping[str, Any]] | None = None,

@@ -7,13 +7,14 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from tierline.core.errors import UsageError
 
+Cloud = Literal["aws", "google", "azure"]
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -21,7 +22,7 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     """One provider. docs/providers.md explains each field."""
 
     base_url: str
-    protocol: Literal["chat", "responses", "anthropic", "gemini"] = "chat"
+    protocol: Literal["chat", "responses", "anthropic", "gemini", "converse"] = "chat"
     base_url_env: str | None = None
     key_env: tuple[str, ...] | str = ()
     key_optional: bool = False
@@ -38,6 +39,13 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     short_call_ids: bool = False
     reply_after_results: bool = False
     cache_control: bool = False
+    cloud: Cloud | None = None
+    scope: str = ""
+    host_env: str | None = None
+    token_env: str | None = None
+    headers_env: str | None = None
+    timeout: Annotated[float, Meta(gt=0, lt=2**31)] = 300.0
+    timeout_header: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -53,6 +61,10 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     def key(self) -> str:
         return next(filter(None, (os.environ.get(name, "").strip() for name in self.key_names)), "")
 
+    @property
+    def token(self) -> str:
+        return os.environ.get(self.token_env or "", "").strip()
+
 
 class Catalogue:
     """The built-in providers, after the user's own. One of those that has a built-in name changes that entry."""
@@ -63,7 +75,7 @@ class Catalogue:
             if not re.fullmatch(r"[a-z0-9_.-]{1,64}", name := written.lower()) or name == "local":
                 raise UsageError(f"{written!r} cannot name a provider. Use letters, digits and hyphens, and not local.")
             try:
-                self.entries[name] = msgspec.convert(msgspec.to_builtins(_built_in().get(name, {})) | table, Entry)
+                self.entries[name] = _changed(_built_in().get(name), table)
             except (msgspec.ValidationError, TypeError) as error:
                 raise UsageError(f"The provider {name} is wrong: {str(error).replace('`$.', '`')}.") from None
         self.entries |= {name: entry for name, entry in _built_in().items() if name not in self.entries}
@@ -100,9 +112,28 @@ def expand(template: str, provider: str) -> str:
     def value(found: re.Match[str]) -> str:
         if not (text := os.environ.get(found[1], "").strip()):
             raise UsageError(f"The provider {provider} needs the variable {found[1]}. Set it.")
-        return text.rstrip("/") if template.startswith("/", found.end()) else text
+        rest = template[found.end() :]
+        return _without_overlap(text.rstrip("/"), rest) if rest.startswith("/") else text
 
     return _VARIABLE.sub(value, template)
+
+
+def _without_overlap(url: str, path: str) -> str:
+    """Consoles show an endpoint with or without the path that follows it, or the start of that path."""
+    while path:
+        if url.endswith(path) and not url.endswith(f"/{path}"):
+            return url.removesuffix(path)
+        path = path.rpartition("/")[0]
+    return url
+
+
+def _changed(known: Entry | None, table: Mapping[str, Any]) -> Entry:
+    fields = msgspec.to_builtins(known or {})
+    if known and "base_url" in table:
+        fields.pop("host_env", None)  # The table names the server.
+        if known.cloud:
+            fields["key_optional"] = True  # It may be a gateway that takes no credentials.
+    return msgspec.convert(fields | table, Entry)
 
 
 @cache

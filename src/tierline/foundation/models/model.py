@@ -26,7 +26,7 @@ class Model:
         wire_log: A file for raw requests and responses, with keys redacted. By default `$TIERLINE_WIRE_LOG`.
         providers: More providers, or changes to known ones, as tierline.toml's `[providers]` has them.
         retries: Further attempts after a failure that may pass. By default 2.
-        timeout: Seconds that a server may stay silent. By default 300.
+        timeout: Seconds that a server may stay silent. By default 300, and for Gemini 1,200.
         temperature, top_p, max_tokens, stop: Sampling.
         reasoning: An effort, from "none" to "max", or a budget of tokens.
         tool_choice: "auto", "none", "required" or a tool's name. The last two hold until results are sent.
@@ -75,7 +75,8 @@ class Model:
         self._chain = [Link(provider, settings.retries)]
         for other in [fallback] if isinstance(fallback, Model | str) else fallback:
             if isinstance(other, str):
-                other = Model(other, retries=settings.retries, timeout=settings.timeout, **self._shared)
+                patience = {name: value for name, value in self._given.items() if name in ("retries", "timeout")}
+                other = Model(other, **patience, **self._shared)
             self._chain += other._chain
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from tierline.core.errors import UsageError
 
@@ -15,17 +15,22 @@ _Amount = Annotated[float, Meta(ge=0, lt=2**31)]
 
 
 class Price(Struct, frozen=True, forbid_unknown_fields=True):
-    """Dollars for a million tokens. The cache's cost as much as other input unless they are named."""
+    """Dollars for a million tokens. The cache's cost as much as other input unless they are named.
+
+    `web_search` and `container` are dollars for each one. By default they are the provider's published fees.
+    """
 
     input: _Amount
     output: _Amount = 0.0
     cache_read: _Amount | None = None
     cache_write: _Amount | None = None
+    web_search: _Amount | None = None
+    container: _Amount | None = None
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
     retries: Annotated[int, Meta(ge=0, le=100)] = 2
-    timeout: Annotated[float, Meta(gt=0, lt=2**31)] | None = 300.0
+    timeout: Annotated[float, Meta(gt=0, lt=2**31)] | UnsetType | None = UNSET  # By default the provider's.
     temperature: _Amount | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     max_tokens: _Count | None = None

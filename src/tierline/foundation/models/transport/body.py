@@ -1,8 +1,12 @@
-"""A response is read for what it is, not for what its Content-Type says: events, or one JSON document."""
+"""A response is read for what it is, not for what its Content-Type says: events, or one JSON document.
+
+The events are server-sent events, or AWS's binary frames.
+"""
 
 import codecs
 from collections.abc import Callable
 
+from tierline.foundation.models.transport import eventstream
 from tierline.foundation.models.transport.faults import Fault, reported
 from tierline.foundation.models.transport.sse import EventParser
 
@@ -15,27 +19,52 @@ Take = Callable[[bytes], bool]
 class Body:
     """The body of a 200, fed in pieces of any size."""
 
-    def __init__(self, take: Take) -> None:
+    def __init__(self, take: Take, content_type: str = "") -> None:
         self.done = False
         self._take = take
         self._size = 0
         self._held = bytearray()  # Until the first character shows what this is. After that, all of a document.
         self._parser: EventParser | None = None
+        self._frames: eventstream.FrameParser | None = None
+        self._said_to_be_frames = content_type == eventstream.CONTENT_TYPE
         self._whole = False
 
     def feed(self, chunk: bytes) -> None:
         self._size += len(chunk)
         if self._size > MAX_REPLY:
             raise Fault("request", f"sent more than {MAX_REPLY >> 20} MiB, so the reply was dropped", "Set max_tokens.")
-        if self._parser is None:
+        if self._parser is None and self._frames is None:
             self._held += chunk
-            if self._whole or not (first := chunk.lstrip(codecs.BOM_UTF8 + b" \t\r\n")[:1]):
+            if self._whole or not self._recognise(chunk):
                 return
-            self._whole = first in b"{[<"
-            if self._whole:
-                return
-            self._parser, chunk = EventParser(), bytes(self._held)
-        for name, data in self._parser.feed(chunk):
+            chunk = bytes(self._held)
+        if self._frames:
+            for document in self._frames.feed(chunk):
+                self.done = self.done or self._take(document)
+                if self.done:
+                    return
+        elif self._parser:
+            self._feed_events(self._parser, chunk)
+
+    def _recognise(self, chunk: bytes) -> bool:
+        """Choose a parser, if the body has events and enough of it has come to show which kind."""
+        if self._held.startswith(b"\0") and len(self._held) < eventstream.PRELUDE and not self._said_to_be_frames:
+            return False
+        if eventstream.starts_with_frame(self._held):
+            self._frames = eventstream.FrameParser()
+            return True
+        if not (first := chunk.lstrip(codecs.BOM_UTF8 + b" \t\r\n")[:1]):
+            return False
+        if first in b"{[<" and not self._held.startswith(b"\0"):
+            self._whole = True
+        elif self._said_to_be_frames:
+            self._frames = eventstream.FrameParser()
+        else:
+            self._parser = EventParser()
+        return not self._whole
+
+    def _feed_events(self, parser: EventParser, chunk: bytes) -> None:
+        for name, data in parser.feed(chunk):
             if self.done:
                 return
             if name == b"error":
@@ -44,6 +73,9 @@ class Body:
                 self.done = self._take(data)
 
     def end(self) -> None:
+        if self._frames:
+            self._frames.end()
+            return
         if not self._whole:
             try:
                 # The standard drops an event that no blank line ends, but servers end their last so.

@@ -4,14 +4,16 @@ import asyncio
 import io
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.values import well_formed
+from tierline.foundation.models.credentials.credential import Credential
 from tierline.foundation.models.transport.body import Body, Take
 from tierline.foundation.models.transport.connections import pool
 from tierline.foundation.models.transport.faults import ADVICE, MAX_ERROR, Fault, reported
@@ -23,30 +25,33 @@ LINGER = 0.2  # Seconds to wait for a response to close after its last event, so
 TRAILER = 3.0  # Seconds to wait, once a reply is whole, for the usage that may follow it.
 SHORTEST_KEY = 8  # Shorter ones are placeholders.
 _HEADER = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+:[ -~]*")
+_DEFAULT_HEADERS = {"content-type": "application/json", "user-agent": "tierline"}
+_PATH_CHARACTERS = "/%:@!$&'()*+,;="  # With the percent sign, so that what is encoded already is sent as it was given.
 
 
 class Endpoint:
-    """A URL that takes JSON. `timeout` bounds silence, not the whole reply. `secrets` stay out of errors and logs."""
+    """A URL that takes JSON. `timeout` bounds silence, not the whole reply. `secrets` stay out of errors and logs.
+
+    `headers` are the user's, which win over those of the protocol and of the credential.
+    """
 
     def __init__(
         self,
         base_url: str,
         path: str,
         *,
+        credential: Callable[[], Awaitable[Credential]],
         headers: Mapping[str, str],
         secrets: Sequence[str],
         timeout: float | None,
         wire_log: str | None = None,
     ) -> None:
-        base, (path, _, query) = _checked(base_url), path.partition("?")
-        self._url = base.with_path(f"{base.path.rstrip('/')}/{path}", keep_query=True).update_query(query)
-        self.where = str(self._url.with_query(None))
-        for name, value in headers.items():
-            if not _HEADER.fullmatch(f"{name}:{value}") or ":" in name:
-                raise UsageError(f"The API key or header {name!r} has a character that HTTP forbids. Copy it again.")
-        self._headers = {"content-type": "application/json", "user-agent": "tierline"}
-        self._headers |= {name.lower(): value for name, value in headers.items()}
-        self._secrets = [secret for secret in secrets if len(secret) >= SHORTEST_KEY]
+        self._base = base = _checked(base_url)
+        self._path = path
+        self._address_under("")
+        self._credential = credential
+        self._headers = checked_headers(headers)
+        self._secrets = secrets
         self._timeout = aiohttp.ClientTimeout(sock_connect=min(30, timeout or 30), sock_read=timeout)
         self._proxy = proxy_for(base)
         self._tls = certificates() if base.scheme == "https" else None
@@ -56,13 +61,33 @@ class Endpoint:
             redactor.learn(secrets, SHORTEST_KEY)
             self._log = WireLog(wire_log, redactor)
 
-    async def post(self, request: bytes, take: Take, whole: Callable[[], object] = lambda: False) -> None:
+    async def post(
+        self,
+        request: bytes,
+        take: Take,
+        whole: Callable[[], object] = lambda: False,
+        *,
+        credential: Credential | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         """Give `take` the data of each event, or the whole body if the server answers with plain JSON.
 
-        Once `whole` is true, little more is waited for.
+        Once `whole` is true, little more is waited for. `headers` are the protocol's, for this request. Without a
+        `credential`, the account is asked for one.
         """
+        credential = credential or await self._credential()
+        if credential.path_prefix != self._path_prefix:
+            self._address_under(credential.path_prefix)
+        sent: Mapping[str, str] = self._merged(credential, headers or {})
+        if credential.sign:
+            sent = credential.sign(self._url, sent, request)
         try:
-            await self._exchange(request, Body(take), whole)
+            await self._exchange(request, sent, credential, take, whole)
+        except Fault as fault:
+            fault.what = _without(credential.secrets, fault.what)
+            if fault.kind == "auth" and credential.on_rejected:
+                credential.on_rejected(fault)
+            raise
         except TimeoutError:
             advice = "Try again, or raise the model's timeout."
             raise Fault("transport", "did not answer in time", advice, of_the_line=True) from None
@@ -80,9 +105,8 @@ class Endpoint:
             raise Fault("transport", f"broke off ({type(error).__name__})", of_the_line=True) from None
 
     def explain(self, fault: Fault) -> ModelError:
-        what = well_formed(fault.what)
-        for secret in self._secrets:  # Servers quote the key that they refuse.
-            what = what.replace(secret, MARK)
+        # Servers quote the key that they refuse.
+        what = Redactor().redact(_without(self._secrets, well_formed(fault.what)))
         what = " ".join(what[:600].split()).rstrip(".:")
         if fault.retry_after and fault.retry_after >= 1:
             what += f". It asks for a wait of {fault.retry_after:,.0f} seconds"
@@ -94,15 +118,37 @@ class Endpoint:
             error.transient = fault.retry
         return error
 
-    async def _exchange(self, request: bytes, body: Body, whole: Callable[[], object]) -> None:
+    def _address_under(self, prefix: str) -> None:
+        path, _, query = self._path.partition("?")
+        path = f"{self._base.raw_path.rstrip('/')}/{quote(prefix + path, safe=_PATH_CHARACTERS)}"
+        self._path_prefix = prefix
+        self._url = self._base.with_path(path, encoded=True, keep_query=True).update_query(query)
+        self.where = str(self._url.with_query(None))
+
+    def _merged(self, credential: Credential, protocols: Mapping[str, str]) -> dict[str, str]:
+        ours = {name.lower(): value for name, value in protocols.items()}
+        merged = {**_DEFAULT_HEADERS, **credential.headers, **ours, **self._headers}
+        if "anthropic-beta" in ours and "anthropic-beta" in self._headers:
+            betas = f"{ours['anthropic-beta']},{self._headers['anthropic-beta']}".replace(" ", "").split(",")
+            merged["anthropic-beta"] = ",".join(dict.fromkeys(filter(None, betas)))
+        return merged
+
+    async def _exchange(
+        self,
+        request: bytes,
+        headers: Mapping[str, str],
+        credential: Credential,
+        take: Take,
+        whole: Callable[[], object],
+    ) -> None:
         exchange, received = "", bytearray()
         if self._log:
             exchange = os.urandom(4).hex()
-            self._log.write(exchange, self._headers, request, url=self.where)
+            self._log.write(exchange, headers, _without(credential.secrets, _text(request)), url=self.where)
         posting = (await pool()).post(
             self._url,
             data=request if len(request) < 2**20 else io.BytesIO(request),  # aiohttp sends that in pieces.
-            headers=self._headers,
+            headers=headers,
             timeout=self._timeout,
             proxy=self._proxy,
             ssl=self._tls or True,
@@ -111,10 +157,11 @@ class Endpoint:
         async with asyncio.timeout(self._timeout.sock_read) as deadline, posting as response:
             deadline.reschedule(None)  # It was for a server that does not even read the request.
             try:
-                await self._read(response, body, whole, received)
+                await self._read(response, Body(take, response.content_type), whole, received)
             finally:
                 if self._log:
-                    self._log.write(exchange, response.headers, bytes(received), status=response.status)
+                    text = _without(credential.secrets, _text(received))
+                    self._log.write(exchange, response.headers, text, status=response.status)
 
     async def _read(
         self, response: aiohttp.ClientResponse, body: Body, whole: Callable[[], object], received: bytearray
@@ -137,6 +184,25 @@ class Endpoint:
         elif not content.is_eof():
             with suppress(TimeoutError, aiohttp.ClientError):
                 await asyncio.wait_for(content.wait_eof(), LINGER)
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The same headers, with their names in lower case."""
+    for name, value in headers.items():
+        if not _HEADER.fullmatch(f"{name}:{value}") or ":" in name:
+            raise UsageError(f"The API key or header {name!r} has a character that HTTP forbids. Copy it again.")
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _text(body: bytes | bytearray) -> str:
+    return body.decode(errors="replace")
+
+
+def _without(secrets: Sequence[str], text: str) -> str:
+    for secret in secrets:
+        if len(secret) >= SHORTEST_KEY:
+            text = text.replace(secret, MARK)
+    return text
 
 
 def _checked(base_url: str) -> URL:

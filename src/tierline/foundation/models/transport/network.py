@@ -10,6 +10,8 @@ from yarl import URL
 from tierline.core.errors import UsageError
 from tierline.foundation.hosts import is_loopback
 
+_BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
 
 def proxy_for(url: URL) -> str | None:
     """aiohttp's own `trust_env` would look this up on a thread at every request, and would also send ~/.netrc."""
@@ -22,9 +24,14 @@ def proxy_for(url: URL) -> str | None:
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
+def certificate_file() -> str | None:
+    """The file of certificate authorities that the environment names, for a library that takes no SSL context."""
+    return next(filter(None, map(os.environ.get, _BUNDLE_VARIABLES)), None)
+
+
 def certificates() -> ssl.SSLContext:
-    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-    bundle = next(filter(None, map(os.environ.get, names)), None)
+    names = _BUNDLE_VARIABLES
+    bundle = certificate_file()
     try:
         return _context(bundle, os.environ.get("SSL_CERT_DIR") or None)
     except OSError as error:

@@ -10,7 +10,10 @@ from typing import Any
 from tierline.core.errors import UsageError
 from tierline.foundation.redaction import MARK, Redactor
 
-_PLAIN = ("accept", "anthropic-", "content-", "retry-after", "user-agent", "x-ratelimit-", "x-request-id", "request-id")
+_PLAIN = (
+    *("accept", "anthropic-", "content-", "retry-after", "user-agent", "x-ratelimit-", "x-request-id", "request-id"),
+    *("x-amz-date", "x-amzn-errortype", "x-amzn-requestid", "x-goog-user-project", "x-server-timeout"),
+)
 
 
 class WireLog:
@@ -18,11 +21,11 @@ class WireLog:
         self._path, self._redactor = Path(os.path.expanduser(path)).absolute(), redactor
         self._append(b"")
 
-    def write(self, exchange: str, headers: Mapping[str, str], body: bytes, **facts: Any) -> None:
+    def write(self, exchange: str, headers: Mapping[str, str], body: str, **facts: Any) -> None:
         """`exchange` pairs a response with its request. Only headers that are known to be harmless keep a value."""
         entry = {"at": datetime.now(UTC).isoformat(), "exchange": exchange, **facts}
         entry["headers"] = {name: value if name.lower().startswith(_PLAIN) else MARK for name, value in headers.items()}
-        entry["body"] = self._redactor.redact(body.decode(errors="replace"))
+        entry["body"] = self._redactor.redact(body)
         self._append(f"{json.dumps(entry)}\n".encode())
 
     def _append(self, line: bytes) -> None:
