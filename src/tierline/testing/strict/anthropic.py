@@ -4,24 +4,25 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from tierline.core.errors import ModelError
-from tierline.core.messages import Attachment, Reply, Request, ToolCall, ToolSpec, Usage
-from tierline.testing.strict import rules
+from tierline.core.messages import Attachment, Message, Reply, Request, ServerToolCall, ToolCall, ToolSpec, Usage
+from tierline.testing.strict import anthropic_tools, claude, claude_models, claude_thinking, gemini, rules
+from tierline.testing.strict.caching import Block, Prompt
 from tierline.testing.strict.rules import History, RejectedError, require
-from tierline.testing.strict.thoughts import Thoughts
+from tierline.testing.strict.services import Service
 from tierline.testing.strict.wire import Exchange, Failure, Json, Stop, named_event, parts, pieces
 
-PROVIDER = "anthropic"
-ROOT = ""
 ROUTE = re.compile(r"/v1/messages(?:\?.*)?")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _ID = re.compile(r"[A-Za-z0-9_-]+")
-_OLD, _NEW = "2023-06-01", "2026-10-21"
+_OLD = "2023-06-01"
+_NEW = "2026-10-21"
+_VERTEX = "vertex-2023-10-16"
 _NOT_STRICT = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "maxItems", "oneOf"}
-_STOP = {"end": "end_turn", "calls": "tool_use", "length": "max_tokens", "refusal": "refusal"}
+_STOP = {"end": "end_turn", "calls": "tool_use", "length": "max_tokens", "refusal": "refusal", "pause": "pause_turn"}
 _ERRORS = {
     "auth": (401, "authentication_error"),
     "quota": (402, "billing_error"),
@@ -30,41 +31,108 @@ _ERRORS = {
 }
 
 
-def failure(error: ModelError) -> Failure:
+def failure(error: ModelError, service: Service) -> Failure:
+    if service.cloud == "google" and error.kind == "auth":  # Google answers before Claude is asked.
+        return gemini.failure(error, service)
     status, type = _ERRORS.get(error.kind, (400, "invalid_request_error"))
-    message = f"prompt is too long: {error}" if error.kind == "overflow" else str(error)
+    message = str(error)
+    if not isinstance(error, RejectedError):
+        message = f"prompt is too long: {error}" if error.kind == "overflow" else message
+    elif error.status:
+        status = error.status
+        type = error.code or type
     body = {"type": "error", "error": {"type": type, "message": message}, "request_id": "req_strict"}
     return Failure(status, body, error.retry_after)
 
 
+def too_long(tokens: int, window: int) -> str:
+    return f"prompt is too long: {tokens} tokens > {window} maximum"
+
+
 def read(exchange: Exchange) -> Request:
-    body, history = exchange.body, History(_NAME)
     require(exchange.headers["x-api-key"] or exchange.headers["Authorization"], "There is no API key.", "auth")
-    _check_settings(body, exchange.headers["anthropic-version"])
-    system = parts(body.get("system") or [])
-    turns = [(message["role"], parts(message["content"])) for message in body["messages"]]
-    require(all(blocks for _, blocks in turns), "The content of a message is empty.")
-    _check_blocks([body, *system, *body.get("tools", ()), *(block for _, blocks in turns for block in blocks)])
-    system = [*system, *(block for role, blocks in turns if role == "system" for block in blocks)]
+    return read_body(exchange, _version(exchange))
+
+
+def _version(exchange: Exchange) -> str:
+    body = exchange.body
+    if exchange.service.cloud == "google":
+        require("model" not in body, "model: Extra inputs are not permitted")
+        require("anthropic_version" in body, "anthropic_version: Field required")
+        require(body["anthropic_version"] in (_VERTEX, _NEW), f"anthropic_version must be {_VERTEX} or {_NEW}.")
+        return str(body["anthropic_version"])
+    version = exchange.headers["anthropic-version"]
+    require(version in (_OLD, _NEW), f"The header anthropic-version must be {_OLD} or {_NEW}.")
+    return str(version)
+
+
+def read_body(exchange: Exchange, version: str = _OLD) -> Request:
+    """Apply the rules of the model itself, which hold behind Converse too."""
+    body = exchange.body
+    require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
+    if model := claude_models.find(exchange.name):
+        claude.check(exchange, model)
+    _check_settings(body, version)
+    tools = _tools(exchange)
+    require(all(parts(message["content"]) for message in body["messages"]), "The content of a message is empty.")
+    _check_blocks(body)
+    anthropic_tools.check_history(exchange)
+    if model:
+        claude_thinking.check(exchange)
+    history = read_history(exchange)
+    claude_thinking.require_returned(exchange, history)
+    system = [*parts(body.get("system") or [])]
+    system += [block for _, role, block in claude.message_blocks(body) if role == "system"]
+    format = body.get("output_config", {}).get("format")
+    return Request(history, _text(system), tools, _strict(format["schema"]) if format else None)
+
+
+def read_history(exchange: Exchange) -> list[Message]:
+    history = History(_NAME, exchange.thoughts.pauses)
+    turns = [(message["role"], parts(message["content"])) for message in exchange.body["messages"]]
     spoken = (turn for turn in turns if turn[0] != "system")
     for role, group in groupby(spoken, lambda turn: turn[0]):  # Neighbours of one role count as one turn.
         if role == "assistant":
-            history.reply(_reply([block for _, blocks in group for block in blocks], exchange.thoughts))
+            history.reply(_reply([block for _, blocks in group for block in blocks], exchange))
             continue
         require(role == "user", f"A message has the unknown role {role!r}.")
         for _, blocks in group:
             _read_user(blocks, history)
-    exchange.thoughts.require_returned(history.finish())
-    format = body.get("output_config", {}).get("format")
-    output = _strict(format["schema"]) if format else None
-    return Request(history.messages, _text(system), _tools(body), output)
+    return history.finish()
 
 
-def _check_settings(body: Json, version: str | None) -> None:
-    require(version in (_OLD, _NEW), f"The header anthropic-version must be {_OLD} or {_NEW}.")
-    require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required.")
+def prompt(exchange: Exchange) -> Prompt:
+    """The order, and the settings that the messages' cache depends on, are from Anthropic's guide to caching."""
+    body = exchange.body
+    shared = [*body.get("tools", ()), *parts(body.get("system") or [])]
+    blocks = [Block(claude.content(block), bool(block.get("cache_control"))) for block in shared]
+    thinking = body.get("thinking") or {}
+    model = claude_models.find(exchange.name)
+    settings = [
+        body.get("tool_choice", {"type": "auto"}),
+        claude.thinking_type(body, model) if model else thinking.get("type"),
+        thinking.get("budget_tokens"),
+        body.get("output_config", {}).get("effort"),
+    ]
+    blocks.append(Block(settings, joined=True))
+    dropped = claude_thinking.dropped(exchange)
+    last_type = ""
+    for path, _, block in claude.message_blocks(body):
+        if path in dropped:
+            continue
+        # Bedrock counts each of a run of calls or results. Anthropic counts the run once.
+        run = block["type"] == last_type and last_type in ("tool_use", "tool_result")
+        marked = bool(block.get("cache_control"))
+        blocks.append(Block(claude.content(block), marked, joined=run and exchange.service.cloud != "aws"))
+        last_type = block["type"]
+    if body.get("cache_control"):
+        blocks[-1] = blocks[-1]._replace(breakpoint=True)
+    return Prompt(blocks, minimum=model.cache_minimum if model else 1024)
+
+
+def _check_settings(body: Json, version: str) -> None:
     for name in ("temperature", "top_p", "top_k"):
-        require(version == _OLD or name not in body, f"{name} is not supported under anthropic-version {_NEW}.")
+        require(version != _NEW or name not in body, f"{name} is not supported under anthropic-version {_NEW}.")
     rules.check_range(body, "temperature", 0, 1)
     rules.check_range(body, "top_p", 0, 1)
     require(all(stop.strip() for stop in body.get("stop_sequences", ())), "A stop sequence is only whitespace.")
@@ -74,11 +142,16 @@ def _check_settings(body: Json, version: str | None) -> None:
         require(body.get("top_p", 1) >= 0.95, "top_p must be 0.95 or more with thinking.")
     if thinking["type"] == "enabled":
         require(1024 <= thinking["budget_tokens"] < body["max_tokens"], "budget_tokens: from 1024, under max_tokens.")
-        forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-        require(not forced, "Thinking may not be enabled when tool_choice forces tool use.")
+        require(not claude.forces_tool(body), "Thinking may not be enabled when tool_choice forces tool use.")
 
 
-def _check_blocks(blocks: list[Json]) -> None:
+def _check_blocks(body: Json) -> None:
+    blocks = [body, *parts(body.get("system") or []), *body.get("tools", ())]
+    for message in body["messages"]:
+        content = parts(message["content"])
+        # Citations and server calls cut a reply's text into blocks, of which some may be only a space.
+        cut = any(block.get("citations") or block["type"] == "server_tool_use" for block in content)
+        blocks += [block for block in content if not (cut and block.get("text", "").isspace())]
     require(sum(bool(block.get("cache_control")) for block in blocks) <= 4, "There may be 4 cache_control at most.")
     require(all(block["text"].strip() for block in blocks if block.get("type") == "text"), "A text block is empty.")
     ids = [block["id"] for block in blocks if block.get("type") == "tool_use"]
@@ -87,14 +160,19 @@ def _check_blocks(blocks: list[Json]) -> None:
         require(_ID.fullmatch(id), f"The id {id!r} is illegal.")
 
 
-def _tools(body: Json) -> list[ToolSpec]:
+def _tools(exchange: Exchange) -> list[ToolSpec]:
     tools = []
-    for tool in body.get("tools", ()):
+    typed = []
+    for index, tool in enumerate(exchange.body.get("tools", ())):
+        if tool.get("type") not in (None, "custom"):
+            anthropic_tools.declare(exchange, tool, f"tools.{index}")
+            typed.append(ToolSpec(tool["name"], "", {"type": "object"}))
+            continue
         schema = _strict(tool["input_schema"]) if tool.get("strict") else tool["input_schema"]
         tools.append(ToolSpec(tool["name"], tool.get("description", ""), schema))
-    choice = body.get("tool_choice", {"type": "auto"})
-    require(tools or choice["type"] in ("auto", "none"), "There is a tool choice without tools.")
-    rules.check_tools(tools, _NAME, [choice["name"]] if choice["type"] == "tool" else [])
+    choice = exchange.body.get("tool_choice", {"type": "auto"})
+    require(tools or typed or choice["type"] in ("auto", "none"), "There is a tool choice without tools.")
+    rules.check_tools([*tools, *typed], _NAME, [choice["name"]] if choice["type"] == "tool" else [])
     return tools
 
 
@@ -141,32 +219,38 @@ def _file(block: Json) -> Attachment:
     return file
 
 
-def _reply(blocks: list[Json], thoughts: Thoughts) -> Reply:
-    reasoning, calls = "", []
+def _reply(blocks: list[Json], exchange: Exchange) -> Reply:
+    text = ""
+    reasoning = ""
+    calls = []
+    server_calls: list[ServerToolCall] = []
     for block in blocks:
         match block["type"]:
-            case "thinking":
-                require(thoughts.unseal(block["signature"]) == block["thinking"], "Invalid signature for this text.")
-                require(blocks[0]["type"].endswith("thinking"), "Thinking must come first in its message.")
-                reasoning += block["thinking"]
-            case "redacted_thinking":
-                reasoning += thoughts.unseal(block["data"])
+            case "thinking" | "redacted_thinking":
+                reasoning += claude_thinking.reasoning(exchange, block)
+                anywhere = server_calls or exchange.thoughts.pauses or claude_models.find(exchange.name)
+                require(anywhere or claude_thinking.is_thinking(blocks[0]), "Thinking must come first in its message.")
+            case "text":
+                text += block["text"]
             case "tool_use":
                 calls.append(ToolCall(block["name"], block["input"], block["id"]))
+            case "server_tool_use":
+                server_calls.append(anthropic_tools.script_call(block, len(text)))
             case type:
-                require(type == "text", f"An assistant's message has a block of the unknown type {type!r}.")
-    return Reply(_text(blocks), reasoning, tuple(calls))
+                known = anthropic_tools.is_result(block)
+                require(known, f"An assistant's message has a block of the unknown type {type!r}.")
+    paused = blocks[-1]["type"] == "server_tool_use" and not calls
+    stop: Literal["pause", "end"] = "pause" if paused else "end"
+    return Reply(text, reasoning, tuple(calls), stop=stop, server_tool_calls=tuple(server_calls))
 
 
 def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
-    content: list[Json] = []
-    if reply.reasoning:
-        signature = exchange.thoughts.seal(reply.reasoning)
-        content.append({"type": "thinking", "thinking": reply.reasoning, "signature": signature})
-    if reply.text:
-        content.append({"type": "text", "text": reply.text})
+    content = anthropic_tools.opening(exchange, reply)
+    if stop != "refusal":
+        content += claude_thinking.blocks(exchange, reply, content)
+    content += anthropic_tools.content(exchange, reply)
     content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in reply.tool_calls]
-    return {
+    message = {
         "id": "msg_strict",
         "type": "message",
         "role": "assistant",
@@ -174,8 +258,14 @@ def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
         "content": content,
         "stop_reason": _STOP[stop],
         "stop_sequence": None,
-        "usage": _usage(reply.usage),
+        "usage": _usage(reply.usage) | anthropic_tools.usage(exchange, reply, content),
     }
+    if claude.BINDING_BETA in claude.betas(exchange):
+        message["input_transformations"] = [
+            {"type": "thinking_dropped", "path": path, "reason": "prefix_binding_mismatch"}
+            for path in claude_thinking.dropped(exchange)
+        ]
+    return message | anthropic_tools.container(exchange, content)
 
 
 def _usage(usage: Usage) -> Json:
@@ -193,7 +283,8 @@ def stream(exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
         return named_event({"type": type} | fields)
 
     message = whole(exchange, reply, stop)
-    so_far = message["usage"] | {"output_tokens": 1, "output_tokens_details": None}
+    end = {name: message.pop(name) for name in ("stop_reason", "container") if name in message}
+    so_far = _usage(reply.usage) | {"output_tokens": 1, "output_tokens_details": None}
     yield event("message_start", message=message | {"content": [], "stop_reason": None, "usage": so_far})
     yield event("ping")
     for index, block in enumerate(message["content"]):
@@ -201,7 +292,7 @@ def stream(exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
         yield event("content_block_start", index=index, content_block=block | blank)
         yield from (event("content_block_delta", index=index, delta=delta) for delta in deltas)
         yield event("content_block_stop", index=index)
-    yield event("message_delta", delta={"stop_reason": _STOP[stop], "stop_sequence": None}, usage=message["usage"])
+    yield event("message_delta", delta=end | {"stop_sequence": None}, usage=message["usage"])
     yield event("message_stop")
 
 
@@ -213,7 +304,11 @@ def _growth(block: Json) -> tuple[Json, list[Json]]:
             signature = {"type": "signature_delta", "signature": block["signature"]}
             return {"thinking": "", "signature": ""}, [*deltas, signature]
         case "text":
-            return {"text": ""}, [{"type": "text_delta", "text": piece} for piece in pieces(block["text"])]
-        case _:
+            cited = [{"type": "citations_delta", "citation": citation} for citation in block.get("citations", ())]
+            deltas = [{"type": "text_delta", "text": piece} for piece in pieces(block["text"])]
+            return {"text": ""} | ({"citations": []} if cited else {}), [*cited, *deltas]
+        case "tool_use" | "server_tool_use":
             arguments = pieces(json.dumps(block["input"])) if block["input"] else []
             return {"input": {}}, [{"type": "input_json_delta", "partial_json": piece} for piece in ["", *arguments]]
+        case _:  # The result of a server tool comes whole.
+            return {}, []

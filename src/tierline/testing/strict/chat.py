@@ -5,32 +5,42 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tierline.core.messages import Reply, Request, ToolCall, ToolSpec, Usage
-from tierline.testing.strict import openai, rules
+from tierline.core.messages import Attachment, Reply, Request, ToolCall, ToolSpec, Usage
+from tierline.testing.strict import openai, openai_models, rules
+from tierline.testing.strict.caching import Prompt
 from tierline.testing.strict.rules import History, RejectedError, require
 from tierline.testing.strict.wire import Exchange, Json, Stop, parts, pieces
 
-PROVIDER = "openai-chat"
-ROOT = "/v1"
-ROUTE = re.compile(r"/v1/chat/completions(?:\?.*)?")
+ROUTE = re.compile(r"/chat/completions(?:\?.*)?")
 
 _FINISH = {"end": "stop", "calls": "tool_calls", "length": "length", "refusal": "content_filter"}
 
 failure = openai.failure
 
 
+def too_long(tokens: int, window: int) -> str:
+    return (
+        f"This model's maximum context length is {window} tokens. However, your messages resulted in {tokens} tokens."
+    )
+
+
+def prompt(exchange: Exchange) -> Prompt:
+    return openai.prompt(exchange, exchange.body["messages"])
+
+
 def read(exchange: Exchange) -> Request:
     body, history, instructions = exchange.body, History(openai.NAME), ""
     _check_settings(body)
+    openai_models.check(exchange, body.get("reasoning_effort"), [tool["function"] for tool in body.get("tools", ())])
     for index, message in enumerate(body["messages"]):
         match message["role"]:
             case "system" | "developer":
                 require(index == 0, f"Message {index} is a system message, but not the first.")
                 instructions = _filled(message)
             case "user":
-                _read_user(message["content"], history)
+                _read_user(exchange, message["content"], history, f"messages.{index}.user")
             case "assistant":
-                history.reply(_reply(message))
+                history.reply(_reply(exchange, message, f"messages.{index}.assistant"))
             case "tool":
                 history.result(message["tool_call_id"], _filled(message))
             case role:
@@ -67,14 +77,23 @@ def _filled(message: Json) -> str:
     return text
 
 
-def _read_user(content: Any, history: History) -> None:
+def _read_user(exchange: Exchange, content: Any, history: History, path: str) -> None:
     texts, files = [], []
     for part in parts(content):
         match part["type"]:
             case "text":
                 texts.append(part["text"])
             case "image_url":
-                files.append(openai.image(part["image_url"]["url"]))
+                files.append(openai.image(exchange, part["image_url"]["url"]))
+            case "file" if exchange.host == "azure":
+                message = "Invalid Value: 'file'. This model does not support file content types."
+                raise RejectedError(message, code="invalid_value", param="messages")
+            case "file" if exchange.host == "mistral":  # Its files are uploaded first.
+                if "file_id" not in part:
+                    raise RejectedError("file_id: Field required", status=422, param=f"{path}.content.file.file_id")
+                files.append(Attachment(b"", "*/*", part["file_id"]))
+            case "document_url" if exchange.host == "mistral":
+                files.append(_document(part["document_url"], part.get("document_name") or ""))
             case "file":
                 files.append(openai.file(part["file"]))
             case type:
@@ -82,18 +101,40 @@ def _read_user(content: Any, history: History) -> None:
     history.user(texts, files)
 
 
-def _reply(message: Json) -> Reply:
+def _document(url: str, name: str) -> Attachment:
+    if url.startswith(("http://", "https://")):
+        return Attachment(b"", "*/*", url)  # It is never fetched.
+    return openai.inline(url, name)
+
+
+def _reply(exchange: Exchange, message: Json, path: str) -> Reply:
     require(message.get("tool_calls") != [], "A list of calls is empty.")
     made = [(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
     require(all(len(id) <= 40 for id, _ in made), "The id of a call may have 40 characters at most.")
     calls = tuple(ToolCall(function["name"], json.loads(function["arguments"]), id) for id, function in made)
-    return Reply(_text(message.get("content")), message.get("reasoning_content") or "", calls)
+    if exchange.host != "mistral":
+        return Reply(_text(message.get("content")), message.get("reasoning_content") or "", calls)
+    for name in ("reasoning_content", "reasoning"):
+        if name in message:
+            raise RejectedError(f"{name}: Extra inputs are not permitted", status=422, param=f"{path}.{name}")
+    chunks = parts(message.get("content") or "")
+    thoughts = [inner["text"] for chunk in chunks if chunk["type"] == "thinking" for inner in chunk["thinking"]]
+    return Reply(_text([chunk for chunk in chunks if chunk["type"] != "thinking"]), "".join(thoughts), calls)
+
+
+def _thinking(exchange: Exchange, text: str) -> Json:
+    """Mistral's thinking is a chunk of the content (mistralai's ThinkChunk)."""
+    if exchange.host == "mistral":
+        return {"content": [{"type": "thinking", "thinking": parts(text)}]}
+    return {"reasoning_content": text}
 
 
 def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
     message: Json = {"role": "assistant", "content": reply.text or None}
     if reply.reasoning:
-        message["reasoning_content"] = reply.reasoning
+        message |= _thinking(exchange, reply.reasoning)
+        if reply.text and isinstance(message["content"], list):
+            message["content"] += parts(reply.text)
     if reply.tool_calls:
         message["tool_calls"] = [_call(call, json.dumps(call.arguments)) for call in reply.tool_calls]
     choice = {"index": 0, "message": message, "finish_reason": _FINISH[stop]}
@@ -108,14 +149,14 @@ def stream(exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
         return event(choices=[{"index": 0, "delta": delta, "finish_reason": finish}], usage=None)
 
     yield chunk(role="assistant", content=None)
-    yield from (chunk(reasoning_content=piece) for piece in pieces(reply.reasoning))
+    yield from (chunk(**_thinking(exchange, piece)) for piece in pieces(reply.reasoning))
     yield from (chunk(content=piece) for piece in pieces(reply.text))
     for index, call in enumerate(reply.tool_calls):
         yield chunk(tool_calls=[{"index": index} | _call(call, "")])
         for piece in pieces(json.dumps(call.arguments)):
             yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
     yield chunk(_FINISH[stop])
-    if (exchange.body.get("stream_options") or {}).get("include_usage"):
+    if exchange.host == "mistral" or (exchange.body.get("stream_options") or {}).get("include_usage"):
         yield event(choices=[], usage=_usage(reply.usage))
     yield "data: [DONE]\n\n"
 

@@ -1,21 +1,24 @@
 """Gemini's generateContent. Calls need no ids, so results are counted. A model that signs wants it back."""
 
 import base64
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
+from msgspec.structs import replace
+
 from tierline.core.errors import ModelError
-from tierline.core.messages import Reply, Request, ToolCall, ToolSpec, Usage
-from tierline.testing.strict import rules
-from tierline.testing.strict.rules import History, require
+from tierline.core.messages import Reply, Request, ServerToolCall, ToolCall, ToolSpec, Usage
+from tierline.testing.strict import gemini_models, gemini_tools, images, rules, server_tools
+from tierline.testing.strict.caching import Block, Prompt
+from tierline.testing.strict.rules import History, RejectedError, require
+from tierline.testing.strict.services import Service
 from tierline.testing.strict.thoughts import Thoughts
 from tierline.testing.strict.wire import Exchange, Failure, Json, Stop, pieces
 
-PROVIDER = "gemini"
-ROOT = ""
 ROUTE = re.compile(
     r"/v1(?:beta)?/models/(?P<model>[^/:]+):(?:(?P<stream>streamGenerateContent\?(?:.*&)?alt=sse.*)|generateContent.*)"
 )
@@ -25,14 +28,18 @@ _UNNAMED = re.compile(r"call_\d+_\d+")  # The id of a call that the script gave 
 _SKIP = (b"skip_thought_signature_validator", b"context_engineering_is_the_way_to_go")
 _PLACEHOLDERS = {form.decode() for words in _SKIP for form in (words, base64.b64encode(words))}
 _NOT_OPENAPI = {"$schema", "$ref", "$defs", "const", "examples", "exclusiveMinimum", "exclusiveMaximum"}
-_FINISH = {"end": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}
+_FINISH = {"end": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY", "pause": "CONTINUATION"}
 _RPC = "type.googleapis.com/google.rpc."
 
 
-def failure(error: ModelError) -> Failure:
+def failure(error: ModelError, service: Service) -> Failure:
     code, status, message = 400, "INVALID_ARGUMENT", str(error)
     details: list[Json] = []
     match error.kind:
+        case "auth" if service.cloud == "google":
+            code = 401
+            status = "UNAUTHENTICATED"
+            message = f"Request had invalid authentication credentials. {error}"
         case "auth":
             message = f"API key not valid. {error}"
             details.append({"@type": f"{_RPC}ErrorInfo", "reason": "API_KEY_INVALID", "domain": "googleapis.com"})
@@ -43,36 +50,73 @@ def failure(error: ModelError) -> Failure:
             details.append({"@type": f"{_RPC}QuotaFailure", "violations": [{"quotaId": quota}]})
         case "transport":
             code, status = 503, "UNAVAILABLE"
-        case "overflow":
+        case "overflow" if not isinstance(error, RejectedError):
             message = f"The input token count exceeds the maximum number of tokens allowed. {error}"
     if error.retry_after is not None:
         details.append({"@type": f"{_RPC}RetryInfo", "retryDelay": f"{error.retry_after:g}s"})
     return Failure(code, {"error": {"code": code, "message": message, "status": status, "details": details}})
 
 
+def too_long(tokens: int, window: int) -> str:
+    return f"The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window})."
+
+
+def prompt(exchange: Exchange) -> Prompt:
+    body = _fields(exchange.body)
+    contents = (body.get("systemInstruction"), body.get("tools"), *body["contents"])
+    return Prompt([Block(content) for content in contents], automatic=True, reports_writes=False)
+
+
 def read(exchange: Exchange) -> Request:
-    body, history, thoughts = _fields(exchange.body), History(_NAME), exchange.thoughts
+    body = _fields(exchange.body)
+    thoughts = exchange.thoughts
+    # A search comes back only in some requests, so a paused reply is known by its text.
+    pauses = {place: replace(paused, server_tool_calls=()) for place, paused in list(thoughts.pauses.items())}
+    history = History(_NAME, pauses)
+    model = gemini_models.find(exchange.name)
+    if model and model.since_gemini_3:
+        thoughts.signing = True
     require(exchange.headers["x-goog-api-key"] or exchange.headers["Authorization"], "There is no API key.", "auth")
     turns = [(content.get("role", "user"), _parts(content)) for content in body["contents"]]
     signed = set()
     for role, group in groupby(turns, lambda turn: turn[0]):
         if role == "model":  # A streamed reply may come back as one content for each chunk.
             parts = [part for _, parts in group for part in parts]
-            if next((part for part in parts if "functionCall" in part), {}).get("thoughtSignature"):
-                signed.add(len(history.messages))
             history.reply(_reply(parts, thoughts))
+            if next((part for part in parts if "functionCall" in part), {}).get("thoughtSignature"):
+                signed.add(len(history.messages) - 1)
             continue
         require(role == "user", f"A content has the unknown role {role!r}.")
         for _, parts in group:
-            _read_user(parts, history)
+            _read_user(parts, history, decode_images=model is not None)
+    history.messages += [Reply(text, stop="pause") for text in _continued(exchange)]
     for index, reply, made in thoughts.open_calls(history.finish()):
         require(
             index in signed or not thoughts.signing or None in made,
             f"The call of {reply.tool_calls[0].name} lacks a thought_signature, which must be passed back with it.",
         )
     system = _parts(body["systemInstruction"]) if "systemInstruction" in body else []
-    output = _read_settings(_fields(body.get("generationConfig", {})))
-    return Request(history.messages, "".join(part["text"] for part in system), _tools(body), output)
+    settings = _fields(body.get("generationConfig", {}))
+    output = _read_settings(settings)
+    if model:
+        gemini_models.check_thinking(exchange, model, _fields(settings.get("thinkingConfig", {})))
+    return Request(history.messages, "".join(part["text"] for part in system), _tools(exchange, body), output)
+
+
+def _continued(exchange: Exchange) -> list[str]:
+    """The texts so far of a reply that goes on. Its request is sent again unchanged, with the token added."""
+    if not (token := _fields(exchange.body).get("continuationToken")):
+        return []
+    try:
+        contents, *texts = json.loads(exchange.thoughts.unseal(token))
+    except (RejectedError, ValueError):
+        raise RejectedError("The continuation token is invalid.") from None
+    require(contents == _contents_digest(exchange), "The continuation token belongs to other contents.")
+    return list(texts)
+
+
+def _contents_digest(exchange: Exchange) -> str:
+    return hashlib.sha256(json.dumps(exchange.body["contents"], sort_keys=True).encode()).hexdigest()
 
 
 def _fields(message: Json) -> Json:
@@ -98,14 +142,19 @@ def _read_settings(settings: Json) -> Json | None:
     return schema
 
 
-def _tools(body: Json) -> list[ToolSpec]:
+def _tools(exchange: Exchange, body: Json) -> list[ToolSpec]:
+    declared = [_fields(tool) for tool in body.get("tools", ())]
+    config = _fields(body.get("toolConfig", {}))
+    gemini_tools.declare(exchange, declared, config)
     tools = []
-    for tool in body.get("tools", ()):
-        for function in map(_fields, _fields(tool).get("functionDeclarations", ())):
+    for tool in declared:
+        for function in map(_fields, tool.get("functionDeclarations", ())):
+            if gemini_models.find(exchange.name):
+                gemini_models.check_parameter_names(function)
             rules.check_keywords(function.get("parameters"), _NOT_OPENAPI | {"additionalProperties"})
             schema = function.get("parametersJsonSchema") or function.get("parameters") or {"type": "object"}
             tools.append(ToolSpec(function["name"], function.get("description", ""), schema))
-    choice = _fields(_fields(body.get("toolConfig", {})).get("functionCallingConfig", {}))
+    choice = _fields(config.get("functionCallingConfig", {}))
     require(tools or choice.get("mode") != "ANY", "There is a tool choice without tools.")
     chosen = choice.get("allowedFunctionNames", ())
     require(not chosen or choice.get("mode") in ("ANY", "VALIDATED"), "allowedFunctionNames needs the mode ANY.")
@@ -113,7 +162,7 @@ def _tools(body: Json) -> list[ToolSpec]:
     return tools
 
 
-def _read_user(parts: list[Json], history: History) -> None:
+def _read_user(parts: list[Json], history: History, decode_images: bool) -> None:
     results = [part["functionResponse"] for part in parts if "functionResponse" in part]
     require(
         not results or not history.waiting or len(results) == len(history.waiting),
@@ -130,6 +179,9 @@ def _read_user(parts: list[Json], history: History) -> None:
     if rest:
         blobs = [_fields(part["inlineData"]) for part in rest if "inlineData" in part]
         files = [rules.attachment(blob["data"], blob["mimeType"]) for blob in blobs]
+        for file in files:
+            decodable = decode_images and file.media_type in rules.IMAGES
+            require(not decodable or images.longest_side(file.data), "Unable to process input image.")
         history.user([part["text"] for part in rest if "text" in part], files)
 
 
@@ -148,34 +200,47 @@ def _reply(parts: list[Json], thoughts: Thoughts) -> Reply:
     made = [part["functionCall"] for part in parts if "functionCall" in part]
     # Ids may be missing or repeated, so each gets its position.
     calls = (ToolCall(c["name"], c.get("args", {}), f"{c.get('id', '')}#{number}") for number, c in enumerate(made))
-    return Reply("".join(part.get("text", "") for part in parts if not part.get("thought")), reasoning, tuple(calls))
+    text = "".join(part.get("text", "") for part in parts if not part.get("thought"))
+    return Reply(text, reasoning, tuple(calls), server_tool_calls=gemini_tools.script_calls(parts))
 
 
 def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
-    parts = _written(exchange, reply, [reply.reasoning] if reply.reasoning else [], [reply.text] if reply.text else [])
-    return _response(exchange, parts, _usage(reply.usage), finishReason=_FINISH[stop])
+    parts = _written(exchange, reply, lambda text: [text] if text else [])
+    return _response(exchange, parts, _usage(reply.usage), **_ending(exchange, reply, stop))
 
 
 def stream(exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
     so_far = {"promptTokenCount": reply.usage.input_tokens, "totalTokenCount": reply.usage.input_tokens}
-    parts = _written(exchange, reply, pieces(reply.reasoning), pieces(reply.text))
     last = [] if stop == "refusal" else [{"text": ""}]
-    chunks = [_response(exchange, [part], so_far) for part in parts]
-    chunks.append(_response(exchange, last, _usage(reply.usage), finishReason=_FINISH[stop]))
+    chunks = [_response(exchange, [part], so_far) for part in _written(exchange, reply, pieces)]
+    chunks.append(_response(exchange, last, _usage(reply.usage), **_ending(exchange, reply, stop)))
     return (f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
 
 
-def _written(exchange: Exchange, reply: Reply, thoughts: list[str], texts: list[str]) -> list[Json]:
+def _ending(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
+    fields = {"finishReason": _FINISH[stop]} | gemini_tools.metadata(exchange, reply)
+    if stop == "pause":
+        so_far = [_contents_digest(exchange), *_continued(exchange), reply.text]
+        fields["continuationToken"] = exchange.thoughts.seal(json.dumps(so_far))
+    return fields
+
+
+def _written(exchange: Exchange, reply: Reply, cut: Callable[[str], list[str]]) -> list[Json]:
     calls: list[Json] = [
         {"functionCall": {"name": c.name, "args": c.arguments} | ({} if _UNNAMED.fullmatch(c.id) else {"id": c.id})}
         for c in reply.tool_calls
     ]
-    words: list[Json] = [{"text": text} for text in texts]
+    said: list[Json] = []
+    for step in server_tools.in_order(reply):
+        if isinstance(step, ServerToolCall):
+            said += gemini_tools.call_parts(exchange, step)
+        else:
+            said += [{"text": text} for text in cut(reply.text[step])]
     if reply.reasoning or (calls and exchange.thoughts.signing):
-        words = words if words or calls else [{"text": ""}]
-        first = (calls or words)[0]  # Of parallel calls, only one is signed.
+        said = said if said or calls else [{"text": ""}]
+        first = (calls or said)[0]  # Of parallel calls, only one is signed.
         first["thoughtSignature"] = exchange.thoughts.seal(reply.reasoning)
-    return [*({"text": thought, "thought": True} for thought in thoughts), *words, *calls]
+    return [*({"text": thought, "thought": True} for thought in cut(reply.reasoning)), *said, *calls]
 
 
 def _response(exchange: Exchange, parts: list[Json], usage: Json, **fields: Any) -> Json:

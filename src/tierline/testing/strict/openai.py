@@ -4,9 +4,11 @@ import re
 
 from tierline.core.errors import ModelError
 from tierline.core.messages import Attachment, ToolSpec
-from tierline.testing.strict import rules
-from tierline.testing.strict.rules import require
-from tierline.testing.strict.wire import Failure, Json
+from tierline.testing.strict import images, openai_models, rules
+from tierline.testing.strict.caching import Block, Prompt
+from tierline.testing.strict.rules import RejectedError, require
+from tierline.testing.strict.services import Service
+from tierline.testing.strict.wire import Exchange, Failure, Json
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -20,10 +22,26 @@ _ERRORS = {
 }
 
 
-def failure(error: ModelError) -> Failure:
+def failure(error: ModelError, service: Service) -> Failure:
     status, type, code = _ERRORS.get(error.kind, (400, "invalid_request_error", None))
-    body = {"error": {"message": str(error), "type": type, "param": None, "code": code}}
-    return Failure(status, body, error.retry_after)
+    fields: Json = {"message": str(error), "type": type, "param": None, "code": code}
+    if isinstance(error, RejectedError):
+        status = error.status or status
+        fields |= {"param": error.param, "code": error.code or code}
+    if service.name != "mistral":
+        return Failure(status, {"error": fields}, error.retry_after)
+    if status == 422:  # Mistral lists the fields that fail validation.
+        fields["message"] = {"detail": [{"loc": ["body", *fields["param"].split(".")], "msg": str(error)}]}
+    return Failure(status, {"object": "error"} | fields, error.retry_after)
+
+
+def prompt(exchange: Exchange, items: list[Json], instructions: str = "") -> Prompt:
+    """Some models read the field `instructions` after the input, and so never cache it."""
+    model = openai_models.find(exchange)
+    last = model is not None and not model.caches_instructions
+    blocks = [Block(content) for content in (exchange.body.get("tools"), "" if last else instructions, *items)]
+    writes = model is not None and model.reports_cache_writes
+    return Prompt(blocks, automatic=True, reports_writes=writes, uncached=instructions if last else "")
 
 
 def check_sampling(body: Json) -> None:
@@ -48,23 +66,25 @@ def output(format: Json) -> Json:
     return schema
 
 
-def image(url: str) -> Attachment:
+def image(exchange: Exchange, url: str) -> Attachment:
     if url.startswith(("http://", "https://")):
         return Attachment(b"", "image/*", url)  # It is never fetched.
-    found = _inline(url, "")
+    found = inline(url, "")
     require(found.media_type in rules.IMAGES, f"{found.media_type} is not a supported type of image.")
+    if openai_models.find(exchange) and not images.longest_side(found.data):
+        raise RejectedError("You uploaded an unsupported image.", code="image_parse_error")
     return found
 
 
 def file(part: Json) -> Attachment:
     require(part.get("filename"), "A file that is sent as data needs a filename.")
-    return _inline(part["file_data"], part["filename"])
+    return inline(part["file_data"], part["filename"])
 
 
-def _inline(url: str, name: str) -> Attachment:
+def inline(url: str, name: str) -> Attachment:
     found = _DATA_URL.fullmatch(url)
     if not found:
-        raise rules.RejectedError("A file must be sent as a data URL in base64.")
+        raise RejectedError("A file must be sent as a data URL in base64.")
     return rules.attachment(found[2], found[1], name)
 
 

@@ -7,20 +7,33 @@ from itertools import groupby
 from typing import Any
 from uuid import uuid4
 
-from tierline.core.messages import Reply, Request, ToolCall, ToolSpec, Usage
-from tierline.testing.strict import openai, rules
+from tierline.core.messages import Reply, Request, ServerToolCall, ToolCall, ToolSpec, Usage
+from tierline.testing.strict import openai, openai_models, responses_tools, rules, server_tools
+from tierline.testing.strict.caching import Prompt
 from tierline.testing.strict.rules import History, RejectedError, require
 from tierline.testing.strict.thoughts import Thoughts
 from tierline.testing.strict.wire import Exchange, Json, Stop, named_event, parts, pieces
 
-PROVIDER = "openai"
-ROOT = "/v1"
-ROUTE = re.compile(r"/v1/responses(?:\?.*)?")
+ROUTE = re.compile(r"/responses(?:\?.*)?")
 
-_PREFIXES = {"reasoning": "rs", "function_call": "fc", "message": "msg"}
+_PREFIXES = {
+    "reasoning": "rs",
+    "function_call": "fc",
+    "message": "msg",
+    "web_search_call": "ws",
+    "code_interpreter_call": "ci",
+}
 _INCOMPLETE = {"length": "max_output_tokens", "refusal": "content_filter"}
 
 failure = openai.failure
+
+
+def too_long(tokens: int, window: int) -> str:
+    return "Your input exceeds the context window of this model. Please adjust your input and try again."
+
+
+def prompt(exchange: Exchange) -> Prompt:
+    return openai.prompt(exchange, _input(exchange.body), exchange.body.get("instructions") or "")
 
 
 def read(exchange: Exchange) -> Request:
@@ -29,8 +42,9 @@ def read(exchange: Exchange) -> Request:
     require("stop" not in body, "Unknown parameter: 'stop'.")
     openai.check_sampling(body)
     rules.check_range(body, "max_output_tokens", 16)
-    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
-    items = [{"type": "message"} | item for item in items]
+    functions = [tool for tool in body.get("tools", ()) if tool["type"] == "function"]
+    openai_models.check(exchange, (body.get("reasoning") or {}).get("effort"), functions)
+    items = _input(body)
     _check_ids(items)
     instructions = [body.get("instructions") or ""]
     for by_model, group in groupby(items, _by_model):
@@ -43,15 +57,20 @@ def read(exchange: Exchange) -> Request:
             elif item["role"] in ("system", "developer"):
                 instructions.append(_text(item["content"], "input_text"))
             else:
-                _read_user(item, history)
+                _read_user(exchange, item, history)
     exchange.thoughts.require_returned(history.finish())
     format = body.get("text", {}).get("format", {})
     output = openai.output(format) if format.get("type") == "json_schema" else None
-    return Request(history.messages, "\n".join(filter(None, instructions)), _tools(body), output)
+    return Request(history.messages, "\n".join(filter(None, instructions)), _tools(exchange), output)
+
+
+def _input(body: Json) -> list[Json]:
+    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+    return [{"type": "message"} | item for item in items]
 
 
 def _by_model(item: Json) -> bool:
-    return item["type"] in ("reasoning", "function_call") or item.get("role") == "assistant"
+    return item["type"] in ("reasoning", "function_call", *responses_tools.CALLS) or item.get("role") == "assistant"
 
 
 def _check_ids(items: list[Json]) -> None:
@@ -63,11 +82,16 @@ def _check_ids(items: list[Json]) -> None:
     require(all(len(item.get("call_id", "")) <= 64 for item in items), "A call_id may have 64 characters at most.")
 
 
-def _tools(body: Json) -> list[ToolSpec]:
+def _tools(exchange: Exchange) -> list[ToolSpec]:
+    body = exchange.body
+    for index, tool in enumerate(body.get("tools", ())):
+        if tool["type"] != "function":
+            responses_tools.declare(exchange, tool, f"tools[{index}]")
     tools = [openai.tool(tool) for tool in body.get("tools", ()) if tool["type"] == "function"]
     choice = body.get("tool_choice")
     require(body.get("tools") or choice != "required", "There is a tool choice without tools.")
-    rules.check_tools(tools, openai.NAME, [choice["name"]] if isinstance(choice, dict) else [])
+    named = isinstance(choice, dict) and choice.get("type", "function") == "function"
+    rules.check_tools(tools, openai.NAME, [body["tool_choice"]["name"]] if named else [])
     return tools
 
 
@@ -77,7 +101,7 @@ def _text(content: Any, type: str) -> str:
     return "".join(part["text"] for part in found)
 
 
-def _read_user(item: Json, history: History) -> None:
+def _read_user(exchange: Exchange, item: Json, history: History) -> None:
     require(item["role"] == "user", f"An item has the unknown role {item['role']!r}.")
     texts, files = [], []
     for part in parts(item["content"], "input_text"):
@@ -85,7 +109,7 @@ def _read_user(item: Json, history: History) -> None:
             case "input_text":
                 texts.append(part["text"])
             case "input_image":
-                files.append(openai.image(part["image_url"]))
+                files.append(openai.image(exchange, part["image_url"]))
             case "input_file":
                 files.append(openai.file(part))
             case type:
@@ -98,7 +122,10 @@ def _reply(items: list[Json], thoughts: Thoughts) -> Reply:
         items[-1]["type"] != "reasoning",
         f"Item {items[-1].get('id')!r} of type 'reasoning' was provided without its required following item.",
     )
-    text, reasoning, calls = "", "", []
+    text = ""
+    reasoning = ""
+    calls = []
+    server_calls = []
     for item in items:
         match item["type"]:
             case "reasoning":
@@ -107,9 +134,11 @@ def _reply(items: list[Json], thoughts: Thoughts) -> Reply:
                 reasoning += thoughts.unseal(item["encrypted_content"])
             case "function_call":
                 calls.append(ToolCall(item["name"], json.loads(item["arguments"]), item["call_id"]))
+            case type if type in responses_tools.CALLS:
+                server_calls.append(responses_tools.script_call(item, len(text)))
             case _:
                 text += _text(item["content"], "output_text")
-    return Reply(text, reasoning, tuple(calls))
+    return Reply(text, reasoning, tuple(calls), server_tool_calls=tuple(server_calls))
 
 
 def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
@@ -122,7 +151,7 @@ def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
         "status": "incomplete" if reason else "completed",
         "error": None,
         "incomplete_details": {"reason": reason} if reason else None,
-        "output": list(_items(reply, exchange.thoughts)),
+        "output": list(_items(exchange, reply)),
         "parallel_tool_calls": True,
         "tool_choice": exchange.body.get("tool_choice", "auto"),
         "tools": exchange.body.get("tools", []),
@@ -130,16 +159,20 @@ def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
     }
 
 
-def _items(reply: Reply, thoughts: Thoughts) -> Iterator[Json]:
+def _items(exchange: Exchange, reply: Reply) -> Iterator[Json]:
     def item(type: str, **fields: Any) -> Json:
         return {"id": f"{_PREFIXES[type]}_{uuid4().hex}", "type": type} | fields
 
     if reply.reasoning:
         summary = [{"type": "summary_text", "text": reply.reasoning}]
-        yield item("reasoning", summary=summary, encrypted_content=thoughts.seal(reply.reasoning))
-    if reply.text:
-        content = [{"type": "output_text", "text": reply.text, "annotations": [], "logprobs": []}]
-        phase = "commentary" if reply.tool_calls else "final_answer"
+        yield item("reasoning", summary=summary, encrypted_content=exchange.thoughts.seal(reply.reasoning))
+    for step in server_tools.in_order(reply):
+        if isinstance(step, ServerToolCall):
+            yield item(status="completed", **responses_tools.item(exchange, step, reply))
+            continue
+        annotations = responses_tools.annotations(reply, step)
+        content = [{"type": "output_text", "text": reply.text[step], "annotations": annotations, "logprobs": []}]
+        phase = "commentary" if reply.tool_calls or step.stop < len(reply.text) else "final_answer"
         yield item("message", role="assistant", status="completed", phase=phase, content=content)
     for call in reply.tool_calls:
         arguments = json.dumps(call.arguments)
@@ -179,13 +212,18 @@ def _unfinished(item: Json) -> Json:
         return {"summary": [], "encrypted_content": item["encrypted_content"][:16]}
     if item["type"] == "message":
         return {"status": "in_progress", "content": []}
-    return {"status": "in_progress", "arguments": ""}
+    if item["type"] == "function_call":
+        return {"status": "in_progress", "arguments": ""}
+    return {"status": "in_progress"} | ({"code": "", "outputs": None} if "code" in item else {})
 
 
 def _growth(item: Json) -> Iterator[tuple[str, Json]]:
     if item["type"] == "function_call":
         yield from (("function_call_arguments.delta", {"delta": piece}) for piece in pieces(item["arguments"]))
         yield "function_call_arguments.done", {"arguments": item["arguments"]}
+        return
+    if item["type"] in responses_tools.CALLS:
+        yield from responses_tools.progress(item)
         return
     where: Json
     if item["type"] == "reasoning":
@@ -195,7 +233,12 @@ def _growth(item: Json) -> Iterator[tuple[str, Json]]:
         part, where = item["content"][0], {"content_index": 0}
         outer, inner = "content_part", "output_text"
     within: Json = where | ({"logprobs": []} if "logprobs" in part else {})
-    yield f"{outer}.added", where | {"part": part | {"text": ""}}
+    yield (
+        f"{outer}.added",
+        where | {"part": part | {"text": ""} | ({"annotations": []} if "annotations" in part else {})},
+    )
     yield from ((f"{inner}.delta", within | {"delta": piece}) for piece in pieces(part["text"]))
+    for index, annotation in enumerate(part.get("annotations", ())):
+        yield "output_text.annotation.added", where | {"annotation_index": index, "annotation": annotation}
     yield f"{inner}.done", within | {"text": part["text"]}
     yield f"{outer}.done", where | {"part": part}

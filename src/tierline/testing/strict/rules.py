@@ -3,22 +3,35 @@
 import base64
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from tierline.core.errors import ModelFailure
+from msgspec.structs import replace
+
+from tierline.core.errors import ModelError, ModelFailure
 from tierline.core.messages import Attachment, Message, Reply, ToolMessage, ToolSpec, UserMessage
 
 IMAGES = {"image/png": rb"\x89PNG", "image/jpeg": rb"\xff\xd8\xff", "image/gif": rb"GIF8", "image/webp": rb"RIFF"}
 PDF = "application/pdf"
 
+_Row = TypeVar("_Row")
+Place = tuple[int, str]
 
-class RejectedError(Exception):
-    """A request that a real provider would refuse."""
 
-    def __init__(self, message: str, kind: ModelFailure = "request") -> None:
-        super().__init__(message)
-        self.kind = kind
+class RejectedError(ModelError):
+    """A request that a real provider would refuse. The keywords replace what the protocol reports for its kind."""
+
+    def __init__(
+        self,
+        message: str,
+        kind: ModelFailure = "request",
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        param: str | None = None,
+    ) -> None:
+        super().__init__(message, kind=kind, status=status, code=code)
+        self.param = param
 
 
 def require(condition: object, otherwise: str, kind: ModelFailure = "request") -> None:
@@ -26,13 +39,25 @@ def require(condition: object, otherwise: str, kind: ModelFailure = "request") -
         raise RejectedError(otherwise, kind)
 
 
+def by_prefix(table: Mapping[str, _Row], name: str) -> _Row | None:
+    """The row whose key is the longest start of a model's name."""
+    key = max((key for key in table if name.startswith(key)), key=len, default=None)
+    return None if key is None else table[key]
+
+
+def place(history: Sequence[Message]) -> Place:
+    """Recognise the point after these messages in a later request."""
+    return len(history), history[-1].text if history else ""
+
+
 class History:
     """A conversation as it is read from a request. Each call has one result, before anything else is said."""
 
-    def __init__(self, names: re.Pattern[str]) -> None:
+    def __init__(self, names: re.Pattern[str], pauses: Mapping[Place, Reply] | None = None) -> None:
         self.messages: list[Message] = []
         self.waiting: dict[str, str] = {}  # Names of calls, by id.
         self._names = names
+        self._pauses = pauses or {}
 
     def user(self, texts: Sequence[str], files: Sequence[Attachment] = ()) -> None:
         text = "\n".join(texts)
@@ -40,8 +65,14 @@ class History:
         self._add(UserMessage(text, files=tuple(files)))
 
     def reply(self, reply: Reply) -> None:
+        # A client joins a paused reply to its continuation. To the script they are two turns.
+        while (paused := self._pauses.get(place(self.messages))) and (rest := _after(paused, reply)):
+            self._add(paused)
+            reply = rest
+            if not (reply.text or reply.tool_calls or reply.server_tool_calls):
+                return
         calls = {call.id: call.name for call in reply.tool_calls}
-        require(calls or reply.text.strip(), "An assistant's message is empty.")
+        require(calls or reply.text.strip() or reply.server_tool_calls, "An assistant's message is empty.")
         require(all(calls) and len(calls) == len(reply.tool_calls), "The calls of a message need an id each.")
         for call in reply.tool_calls:
             require(self._names.fullmatch(call.name), f"A message calls the illegal name {call.name!r}.")
@@ -57,7 +88,8 @@ class History:
 
     def finish(self) -> list[Message]:
         self._require_results()
-        awaits_reply = self.messages and not isinstance(self.messages[-1], Reply)
+        last = self.messages[-1] if self.messages else Reply()
+        awaits_reply = not isinstance(last, Reply) or last.stop == "pause"
         require(awaits_reply, "The last message must be a user's or a tool's.")
         return self.messages
 
@@ -67,6 +99,19 @@ class History:
 
     def _require_results(self) -> None:
         require(not self.waiting, f"There is a call without a result: {sorted(self.waiting)}.")
+
+
+def _after(paused: Reply, joined: Reply) -> Reply | None:
+    """What was added to a paused reply, or None if the other does not begin with it."""
+    calls = len(paused.server_tool_calls)
+    if not joined.text.startswith(paused.text) or len(joined.server_tool_calls) < calls:
+        return None
+    return replace(
+        joined,
+        text=joined.text.removeprefix(paused.text),
+        reasoning=joined.reasoning.removeprefix(paused.reasoning),
+        server_tool_calls=joined.server_tool_calls[calls:],
+    )
 
 
 def check_tools(tools: Sequence[ToolSpec], names: re.Pattern[str], chosen: Sequence[str] = ()) -> None:

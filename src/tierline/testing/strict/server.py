@@ -1,57 +1,92 @@
-"""One script, served in any of four protocols. A request that breaks a rule never reaches the script."""
+"""One script, served in any of five protocols. A request that breaks a rule never reaches the script."""
 
 import asyncio
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from email.message import Message as Headers
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+from msgspec.structs import replace
 
 from tierline.core.errors import ModelError, UsageError
-from tierline.core.messages import Listener, Reply
+from tierline.core.messages import Listener, Reply, Request
 from tierline.foundation.models.model import Model
 from tierline.testing.scripted import Brain, Scripted, Turn
-from tierline.testing.strict import anthropic, chat, gemini, responses
-from tierline.testing.strict.rules import RejectedError
+from tierline.testing.strict import anthropic, chat, converse, gemini, responses, server_tools, services
+from tierline.testing.strict.caching import PromptCache
+from tierline.testing.strict.credentials import Credentials
+from tierline.testing.strict.rules import RejectedError, require
+from tierline.testing.strict.services import WireProtocol
 from tierline.testing.strict.thoughts import Thoughts
 from tierline.testing.strict.wire import Dialect, Exchange, Stop
 
-_DIALECTS: dict[str, Dialect] = {"chat": chat, "responses": responses, "anthropic": anthropic, "gemini": gemini}
+_DIALECTS: dict[str, Dialect] = {
+    "chat": chat,
+    "responses": responses,
+    "anthropic": anthropic,
+    "gemini": gemini,
+    "converse": converse,
+}
+_CAN_PAUSE = ("anthropic", "gemini")
+_UNSCRIPTED_TOKENS = ((0, 0), (10, 10))  # Of a bare `Reply`, and of any other turn.
 
 
 class _Response(NamedTuple):
     status: int
     headers: dict[str, str]
-    pieces: Iterable[str]
+    pieces: Iterable[str | bytes]
 
 
 class StrictProvider:
     """Serves a script, as `Scripted` takes it, for the length of a `with` block.
 
-    `base_url` is what the protocol's official SDK takes. `requests` holds the body of each request and `headers` its
-    headers, whose names may be given in any case. `rejections` holds the reason for each request that broke a rule.
-    A scripted `ModelError` is sent as that protocol reports such a failure.
+    `base_url` is what the protocol's official SDK takes. `requests` holds the body of each request, `paths` its path,
+    and `headers` its headers, whose names may be given in any case. `rejections` holds the reason for each request
+    that broke a rule. A request that names a known model is held to that model's rules too. A scripted `ModelError`
+    is sent as that protocol reports such a failure.
+
+    Args:
+        protocol: By default "chat", or the provider's.
+        provider: The entry of the catalogue that the server stands for, such as "mistral" or "vertex".
+        token: The only bearer token that is accepted, or a function that gives it for each request.
+        aws_secret_key: Bedrock's requests must be signed with this key, unless they have the `token`.
+        count_tokens: Report usage from the size of each request, with a prompt cache, unless the script gives it.
+        window: Refuse a request of more tokens than this.
     """
 
     def __init__(
-        self, *turns: Turn | Brain, protocol: Literal["chat", "responses", "anthropic", "gemini"] = "chat"
+        self,
+        *turns: Turn | Brain,
+        protocol: WireProtocol | None = None,
+        provider: str | None = None,
+        token: str | Callable[[], str] | None = None,
+        aws_secret_key: str | None = None,
+        count_tokens: bool = False,
+        window: int | None = None,
     ) -> None:
-        if protocol not in _DIALECTS:
-            raise UsageError(f"{protocol!r} is not a protocol. Use one of {', '.join(_DIALECTS)}.")
-        self._dialect = _DIALECTS[protocol]
+        self._service = services.find(protocol, provider)
+        if aws_secret_key is not None and self._service.cloud != "aws":
+            raise UsageError(f"{self._service.name} takes no AWS signature. Name one of the Bedrock providers.")
+        self._dialect = _DIALECTS[self._service.protocol]
+        self._credentials = Credentials(token, aws_secret_key)
+        self._cache = PromptCache() if count_tokens else None
+        self._window = window
         self._script = Scripted(*turns)
         self._thoughts: dict[str, Thoughts] = {}
         self._lock = threading.Lock()
         self.requests: list[Any] = []
+        self.paths: list[str] = []
         self.headers: list[Headers] = []
         self.rejections: list[str] = []
 
     def __enter__(self) -> Self:
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.provider = self
-        self.base_url = f"http://127.0.0.1:{self._server.server_port}{self._dialect.ROOT}"
+        self.base_url = f"http://127.0.0.1:{self._server.server_port}{self._service.root}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
@@ -60,53 +95,83 @@ class StrictProvider:
         self._server.server_close()
 
     def model(self, retries: int = 0, name: str = "strict", **options: Any) -> Model:
-        """A model that talks to this server. The options are `Model`'s."""
+        """A model that talks to this server. The options are `Model`'s, so `api_key=None` leaves the key out."""
         options = {"base_url": self.base_url, "api_key": "none"} | options
-        return Model(f"{self._dialect.PROVIDER}:{name}", retries=retries, **options)
+        return Model(f"{self._service.name}:{name}", retries=retries, **options)
 
     def _respond(self, path: str, headers: Headers, raw: bytes) -> _Response:
-        dialect = self._dialect
-        route = dialect.ROUTE.fullmatch(path)
+        root = self._service.root
+        pattern = self._service.route or self._dialect.ROUTE
+        route = pattern.fullmatch(path, len(root)) if path.startswith(root) else None
         if not route:
-            return _json(404, {"error": {"message": f"No such route. This server has {dialect.ROUTE.pattern}"}})
+            return _json(404, {"error": {"message": f"No such route. This server has {root}{pattern.pattern}"}})
         try:
-            exchange = self._receive(route.groupdict(), headers, json.loads(raw))
-            request = dialect.read(exchange)
+            exchange = self._receive(path, route.groupdict(), headers, raw)
+            request = self._dialect.read(exchange)
+            self._check_window(exchange)
         except RejectedError as error:
-            return self._reject(ModelError(str(error), kind=error.kind))
+            return self._reject(error)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return self._reject(ModelError(f"Malformed request: {error!r}"))
-        stop: Stop
-        try:
-            reply = asyncio.run(self._script.reply(request, Listener()))
-            stop = "length" if reply.stop == "length" else "calls" if reply.tool_calls else "end"
-        except ModelError as error:
-            if error.kind != "refusal":
-                return self._fail(error)
-            reply, stop = Reply(), "refusal"  # To every protocol, a refusal is a reply like another.
-        exchange.thoughts.note(request.messages, reply)
-        if exchange.streaming:
-            return _Response(200, {"Content-Type": "text/event-stream"}, dialect.stream(exchange, reply, stop))
-        return _json(200, dialect.whole(exchange, reply, stop))
+            return self._reject(RejectedError(f"Malformed request: {error!r}"))
+        return self._answer(exchange, request)
 
-    def _receive(self, route: dict[str, Any], headers: Headers, body: Any) -> Exchange:
+    def _receive(self, path: str, route: dict[str, Any], headers: Headers, raw: bytes) -> Exchange:
+        body = json.loads(raw)
         with self._lock:
             self.requests.append(body)
+            self.paths.append(path)
             self.headers.append(headers)
-        asked = body | route  # Gemini has these two in its path.
-        model = asked.get("model")
-        if not model:
-            raise RejectedError("No model is named.")
-        thoughts = self._thoughts.setdefault(model, Thoughts(f"{self._dialect.PROVIDER}:{model}"))
-        return Exchange(model, bool(asked.get("stream")), headers, body, thoughts)
+        self._credentials.check(self._service, path, headers, raw)
+        asked = body | route  # Some services have the model, and whether to stream, in the path.
+        require(asked.get("model"), "No model is named.")
+        model = unquote(asked["model"])
+        thoughts = self._thoughts.setdefault(model, Thoughts(f"{self._service.name}:{model}"))
+        return Exchange(self._service, model, bool(asked.get("stream")), headers, body, len(raw), thoughts)
 
-    def _reject(self, error: ModelError) -> _Response:
+    def _check_window(self, exchange: Exchange) -> None:
+        if self._window is not None:
+            tokens = self._dialect.prompt(exchange).tokens
+            require(tokens <= self._window, self._dialect.too_long(tokens, self._window), "overflow")
+
+    def _answer(self, exchange: Exchange, request: Request) -> _Response:
+        binary = self._service.protocol == "converse"
+        headers = {"Content-Type": converse.STREAM_TYPE if binary else "text/event-stream"}
+        stop: Stop
+        try:
+            reply = self._reply(exchange, request)
+            stop = "calls" if reply.stop == "end" and reply.tool_calls else reply.stop
+        except ModelError as error:
+            if binary and exchange.streaming and (frames := converse.failure_in_stream(error)):
+                return _Response(200, headers, frames)
+            if error.kind != "refusal":
+                return self._fail(error)
+            reply = Reply()
+            stop = "refusal"  # To every protocol, a refusal is a reply like another.
+        exchange.thoughts.note(request.messages, reply)
+        if exchange.streaming:
+            return _Response(200, headers, self._dialect.stream(exchange, reply, stop))
+        return _json(200, self._dialect.whole(exchange, reply, stop))
+
+    def _reply(self, exchange: Exchange, request: Request) -> Reply:
+        """The script's next turn, as far as this service could have said it."""
+        reply = asyncio.run(self._script.reply(request, Listener()))
+        reply = server_tools.only_declared(reply, exchange.server_tools)
+        if reply.stop == "pause" and (reply.tool_calls or self._service.protocol not in _CAN_PAUSE):
+            reply = replace(reply, stop="end")
+        if self._cache:
+            counted = self._cache.count(exchange.model, self._dialect.prompt(exchange), reply)
+            if (reply.usage.input_tokens, reply.usage.output_tokens) in _UNSCRIPTED_TOKENS:
+                return counted
+        return reply
+
+    def _reject(self, error: RejectedError) -> _Response:
         self.rejections.append(str(error))
         return self._fail(error)
 
     def _fail(self, error: ModelError) -> _Response:
-        failure = self._dialect.failure(error)
+        failure = self._dialect.failure(error, self._service)
         response = _json(failure.status, failure.body)
+        response.headers.update(failure.headers)
         if failure.retry_after is not None:
             response.headers["Retry-After"] = f"{failure.retry_after:g}"
         return response
@@ -134,7 +199,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             for piece in response.pieces:
-                self.wfile.write(piece.encode())
+                self.wfile.write(piece if isinstance(piece, bytes) else piece.encode())
 
     def log_message(self, format: str, *args: Any) -> None:
         """Stay quiet."""

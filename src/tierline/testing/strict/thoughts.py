@@ -5,19 +5,21 @@ import hmac
 import json
 from collections.abc import Iterator, Sequence
 
-from tierline.core.messages import Message, Reply, UserMessage
-from tierline.testing.strict.rules import RejectedError, from_base64, require
+from tierline.core.messages import Message, Reply, ServerToolCall, UserMessage
+from tierline.testing.strict.rules import Place, RejectedError, from_base64, place, require
 
 _TAG = 32  # Bytes.
 
 
 class Thoughts:
-    """One model's seal, and what it thought before each of its calls."""
+    """One model's seal, what it thought before each of its calls, and where it paused."""
 
     def __init__(self, model: str) -> None:
         self._key = model.encode()
         self._made: dict[str, set[str | None]] = {}  # None is for calls made before the model first reasoned.
         self.signing = False
+        self.pauses: dict[Place, Reply] = {}
+        self.paused_calls: dict[str, ServerToolCall] = {}  # By the id under which each was sent.
 
     def seal(self, reasoning: str) -> str:
         """A token that stands for the reasoning, as a signature or as encrypted content."""
@@ -36,6 +38,8 @@ class Thoughts:
     def note(self, history: Sequence[Message], reply: Reply) -> None:
         if reply.reasoning:
             self.signing = True
+        if reply.stop == "pause":
+            self.pauses[place(history)] = reply
         if reply.tool_calls:
             self._made.setdefault(_place(history, reply), set()).add(reply.reasoning if self.signing else None)
 
@@ -62,4 +66,4 @@ class Thoughts:
 def _place(history: Sequence[Message], reply: Reply) -> str:
     """Recognise a reply when it comes back. Ids and names will not do: a client may have to rewrite them."""
     arguments = [call.arguments for call in reply.tool_calls]
-    return json.dumps([len(history), history[-1].text if history else "", arguments], sort_keys=True)
+    return json.dumps([*place(history), arguments], sort_keys=True)

@@ -2,51 +2,71 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from email.message import Message as Headers
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Request
+from tierline.testing.strict import services
+from tierline.testing.strict.caching import Prompt
+from tierline.testing.strict.services import Service
 from tierline.testing.strict.thoughts import Thoughts
 
 Json = dict[str, Any]
-Stop = Literal["end", "calls", "length", "refusal"]
+Stop = Literal["end", "calls", "length", "refusal", "pause"]
 
 
 @dataclass(frozen=True)
 class Exchange:
     """One request as it came, with the memory of the model that it names."""
 
+    service: Service
     model: str
     streaming: bool
     headers: Headers
     body: Json
+    size: int  # Of the body, in bytes.
     thoughts: Thoughts
+    server_tools: dict[str, Json] = field(default_factory=dict)  # `read` adds each declaration, by the script's name.
+
+    @property
+    def name(self) -> str:
+        """The model's name as its maker spells it."""
+        return services.bare_name(self.model)
+
+    @property
+    def host(self) -> str:
+        return services.host(self.service, self.model)
 
 
 class Failure(NamedTuple):
     status: int
     body: Json
     retry_after: float | None = None  # For the header.
+    headers: Mapping[str, str] = {}
 
 
 class Dialect(Protocol):
-    PROVIDER: str  # As in a model's spec.
-    ROOT: str  # The part of the path that the official SDK takes with its base URL.
-    ROUTE: re.Pattern[str]
+    ROUTE: re.Pattern[str]  # The path after the service's root.
 
     def read(self, exchange: Exchange) -> Request:
         """Translate the request for the script, or raise `RejectedError`."""
 
-    def stream(self, exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
-        """The reply as server-sent events."""
+    def prompt(self, exchange: Exchange) -> Prompt:
+        """The request in the order in which the service counts and caches it."""
+
+    def too_long(self, tokens: int, window: int) -> str:
+        """The service's words for a request that does not fit the context window."""
+
+    def stream(self, exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str] | Iterator[bytes]:
+        """The reply as server-sent events, or as binary frames."""
 
     def whole(self, exchange: Exchange, reply: Reply, stop: Stop) -> Json:
         """The reply as one body."""
 
-    def failure(self, error: ModelError) -> Failure:
+    def failure(self, error: ModelError, service: Service) -> Failure:
         """The error as this service reports it."""
 
 

@@ -1,0 +1,21 @@
+"""Decodes an image, as a provider must before it can show it to a model."""
+
+import io
+import sys
+
+_DECODED_UP_TO = 8000  # Pixels on a side. Of a larger image, only the header is read.
+
+
+def longest_side(data: bytes) -> int | None:
+    """In pixels, or None if the image does not decode."""
+    from PIL import Image  # Most tests send no image.
+
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            if max(image.size) <= _DECODED_UP_TO:
+                image.load()
+            return max(image.size)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        return sys.maxsize
+    except (OSError, SyntaxError, ValueError):
+        return None
