@@ -19,7 +19,11 @@ settings.load_profile("seeded")
 # A job in the background ignores Ctrl-C, and so would every process that a test starts in order to interrupt it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The hub's token is also what downloads the test models.
-PROVIDERS_OWN = {name for entry in Catalogue().entries.values() for name in (*entry.key_names, entry.base_url_env)}
+PROVIDERS_OWN = {
+    name
+    for entry in Catalogue().entries.values()
+    for name in (*entry.key_names, entry.base_url_env, entry.host_env, entry.token_env, entry.headers_env)
+}
 PROVIDERS_OWN.discard("HF_TOKEN")
 
 
