@@ -96,7 +96,7 @@ def read(protocol: str, body: bytes, size: int) -> Reply | str:
     assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply
     if reply.text.strip() or reply.tool_calls:
         results = [ToolMessage(call.id, call.name, "ok") for call in reply.tool_calls]
-        json.loads(dialect.body(Request([UserMessage("go"), reply, *results])))
+        json.loads(dialect.write(Request([UserMessage("go"), reply, *results]), {}).body)
     return msgspec.structs.replace(reply, tool_calls=[(call.name, call.arguments) for call in reply.tool_calls])
 
 

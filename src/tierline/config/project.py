@@ -146,8 +146,8 @@ class Project:
             configured_url = None
         recorded_url = recorded.get("base_url") if provider == provider_of(recorded.get("model", "-")) else None
         settings = {} if other else msgspec.to_builtins(config.model_settings)
-        if config.model not in (None, spec):  # These two are facts about one model.
-            settings |= {"price": None, "window": None}
+        if config.model not in (None, spec):  # These are facts about one model.
+            settings |= {"price": None, "window": None, "base_model": None}
         return Model(
             spec,
             base_url=self.base_url or configured_url or recorded_url,

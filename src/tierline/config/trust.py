@@ -94,6 +94,8 @@ def powers(folder: Folder) -> list[str]:
         "model_settings.headers": config.model_settings.headers,
         "model_settings.extra_body": config.model_settings.extra_body,
         "model_settings.price": config.model_settings.price,
+        "model_settings.base_model": config.model_settings.base_model,
+        "model_settings.server_tools": config.model_settings.server_tools,
     }
     return [*tool_sources(folder), *(setting for setting, value in wanted.items() if value)]
 
@@ -104,7 +106,7 @@ def without_powers(folder: Folder) -> Folder:
     writes = config.policy.writes if config.policy.writes != "allow" else "ask"
     rules = tuple(rule for rule in config.policy.rules if rule.verdict != "allow")
     policy = PolicyTable(ask=config.policy.ask, deny=config.policy.deny, rules=rules, writes=writes)
-    settings = replace(config.model_settings, headers={}, extra_body={}, price=None)
+    settings = replace(config.model_settings, headers={}, extra_body={}, price=None, base_model=None, server_tools=())
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
     config = replace(config, mcp={}, a2a={}, memory=None, web=None, knowledge=knowledge)

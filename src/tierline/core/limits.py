@@ -11,6 +11,7 @@ MAX_CALLS = 256  # Tool calls in one reply.
 MAX_DEPTH = 32  # Composites and subagents inside one another.
 MAX_ATTEMPTS = 3  # Starts of one interrupted call that is safe to repeat.
 MAX_CORRECTIONS = 2  # Times in a row that an unusable answer is sent back.
+MAX_PAUSES = 20  # Times that one reply is continued, where no budget counts them as steps.
 MAX_INQUIRIES = 50  # Questions that one call may stop to ask.
 NAP = 5.0  # Seconds of a workflow's sleep that are spent in the process. A longer one pauses the run.
 SEARCH_PAST = 40  # Tools that a model sees before it has to search for them.

@@ -1,17 +1,22 @@
 """What a model is sent and what it answers, in no provider's format. All of it is frozen, so it is encoded once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, cast
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tierline.core.errors import ModelError
+from tierline.core.values import digest
 
 FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
 
 class Encodable(Struct, frozen=True, dict=True, omit_defaults=True):
-    """Part of a request. It is sent again at every step, so each encoder keeps its bytes in `vars()` of it."""
+    """Part of a request. It is sent again at every step, so each encoder keeps its bytes in `cache_of` it."""
+
+
+cache_of = cast(Callable[[Encodable], dict[object, Any]], vars)
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -114,6 +119,37 @@ class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
     warnings: tuple[str, ...] = ()  # What the user should put right.
     server_tool_calls: tuple[ServerToolCall, ...] = ()
     citations: tuple[Citation, ...] = ()
+    provider_state: dict[str, Any] = field(default_factory=dict)  # What the next request to `origin` has to know.
+
+    files: ClassVar[tuple[Attachment, ...]] = ()
+
+    @property
+    def final_text(self) -> str:
+        """The text after the last use of a server tool. What came before that only announces the work."""
+        return self.text[self.server_tool_calls[-1].position :] if self.server_tool_calls else self.text
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether its parts are as the provider sent them. They are not if a secret was redacted from them."""
+        return not self.parts or self.seal == digest(self.parts)
+
+    def continued_by(self, rest: "Reply") -> "Reply":
+        """A paused reply and its continuation, as the one turn that they are to the provider."""
+        shift = len(self.text)
+        calls = (replace(call, position=call.position + shift) for call in rest.server_tool_calls)
+        citations = (replace(cited, start=cited.start + shift, end=cited.end + shift) for cited in rest.citations)
+        if self.origin == rest.origin and self.parts and self.is_sealed and rest.is_sealed:
+            parts = (*self.parts, *(rest.parts or [Part("text", length=len(rest.text))]))
+            rest = replace(rest, parts=parts, seal=digest(parts))
+        return replace(
+            rest,
+            text=self.text + rest.text,
+            reasoning=self.reasoning + rest.reasoning,
+            usage=self.usage + rest.usage,
+            warnings=self.warnings + rest.warnings,
+            server_tool_calls=(*self.server_tool_calls, *calls),
+            citations=(*self.citations, *citations),
+        )
 
 
 class ToolMessage(Encodable, frozen=True, tag="tool", tag_field="role"):
@@ -163,6 +199,9 @@ class Terms(Struct, frozen=True):
     min_tokens: int = 256  # A reply that is allowed less would be of no use.
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
+    account: str = ""  # Whose rates those are: a digest of the server and the key.
+    output_limit: int | None = None  # The tokens that a reply may take without `max_tokens`, if that is known.
+    server_tools: Usage = Usage()  # What is set aside for the provider's own tools.
 
 
 NO_TERMS, FREE = Terms(), Terms(lambda usage: 0.0)

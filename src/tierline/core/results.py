@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tierline.core.errors import ModelFailure
-from tierline.core.messages import Usage
+from tierline.core.messages import Citation, Usage
 from tierline.core.values import plain
 
 Ending = Literal["completed", "waiting", "limit", "cancelled", "failed"]
@@ -16,6 +16,7 @@ Status = Ending | Literal["running", "interrupted", "new"]
 Limit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
 Stop = Limit | ModelFailure | Literal["price"]
 Cause = Literal["policy", "unknown_outcome", "taint", "tool"]
+_FEES = ("web_searches", "containers")  # Shown only if there are any.
 
 
 class Question(Struct, frozen=True, omit_defaults=True):
@@ -53,15 +54,18 @@ class Result(Struct, frozen=True):
     steps: int = 0
     wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
     cause: Stop | None = None  # The budget's limit that was met, or the kind of the model's failure.
+    citations: tuple[Citation, ...] = ()  # The sources that the provider's own tools gave for the answer.
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""
+        usage = msgspec.structs.asdict(self.usage)
         return {
             "session": self.session,
             "status": self.status,
             "output": plain(self.output),
             "error": self.error,
-            "usage": msgspec.structs.asdict(self.usage),
+            "usage": {name: count for name, count in usage.items() if count or name not in _FEES},
             "questions": msgspec.to_builtins(self.questions),
             **({"wake_at": self.wake_at.isoformat()} if self.wake_at else {}),
+            **({"citations": [msgspec.structs.asdict(cited) for cited in self.citations]} if self.citations else {}),
         }

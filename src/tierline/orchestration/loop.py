@@ -27,6 +27,8 @@ from tierline.orchestration.step import NoRoomError, Step
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
 
+MORE_ROOM = "Thinking counts towards that limit: raise max_tokens or the cap in dollars, or lower reasoning."
+
 
 async def converse(scope: Scope) -> Any:
     """Take the conversation at `scope.path` to its answer, and return that as JSON."""
@@ -125,11 +127,14 @@ class _Loop:
         require_whole(answer)
         if not answer.text.strip():
             raise ValueError("The reply was empty.")
-        return self.spec.output.extract(answer.text) if self.spec.output else answer.text
+        return self.spec.output.extract(answer.final_text) if self.spec.output else answer.text
 
     def correct(self, problem: str) -> None:
         if self.corrections == MAX_CORRECTIONS:
-            raise AgentStoppedError(f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}")
+            advice = f" {MORE_ROOM}" if self.thread.cut_off_at else ""
+            raise AgentStoppedError(
+                f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}{advice}"
+            )
         self.corrections += 1
         self.nudge(f"{problem} Answer again.")
 

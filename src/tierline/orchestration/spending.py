@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
 
 SHARE_SPENT = "Its share of the budget is spent."
-REPLY = 8192  # Tokens that a reply may have under a cap in dollars, unless the model has its own max_tokens.
+REPLY = 8192  # Tokens that a reply has under a cap in dollars, unless its model may need more.
 PREAMBLE = 500  # Tokens that a provider adds to a request.
 DAY = 86_400
 
@@ -42,10 +42,11 @@ class Spending:
         guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
         await self._check_counts(unrecorded)
         if terms.requests_per_minute:
-            await book(ledger, f"requests {model}", 1, terms.requests_per_minute)
+            await book(ledger, f"requests {model} {terms.account}", 1, terms.requests_per_minute)
         if terms.tokens_per_minute:
             amount = guess + (terms.max_tokens or 0)
-            self._entries["tokens"] = await book(ledger, f"tokens {model}", amount, terms.tokens_per_minute)
+            account = f"tokens {model} {terms.account}"
+            self._entries["tokens"] = await book(ledger, account, amount, terms.tokens_per_minute)
         most = None
         if run.budget.usd_per_day:
             most = await self._book_the_day(model, terms, guess, run.budget.usd_per_day)
@@ -92,7 +93,7 @@ class Spending:
         """The reply that the run can pay for. None after a wait, which may have changed anything."""
         run, share = self._run, self._scope.share
         cap = (share and share.usd) or run.budget.usd or math.inf
-        wanted = most or self._wanted(terms, guess)
+        wanted = most or await self._wanted(model, terms, guess, cap - run.state.usd)
         length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
         if length < wanted and run.requests:
             await self._wait_for_another()
@@ -103,9 +104,12 @@ class Spending:
         return length
 
     async def _book_the_day(self, model: str, terms: Terms, guess: int, cap: float) -> int:
-        run, wanted = self._run, self._wanted(terms, guess)
+        run = self._run
         account, left = f"usd {run.state.user!r}", cap
+        unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
         while True:
+            run_has = (run.budget.usd or math.inf) - run.state.usd
+            wanted = await self._wanted(model, terms, guess, min(unbooked, run_has))
             length, usd = await self._affordable(model, terms, guess, wanted, left)
             if length < wanted and run.requests:
                 await self._wait_for_another()
@@ -118,14 +122,27 @@ class Spending:
             if booking.number is not None:
                 self._entries["usd"] = booking.number
                 return length
-            if booking.pending:  # Other runs' requests, most of which will cost far less than was reserved.
+            if cap - booking.used < unbooked:
+                unbooked = cap - booking.used
+            elif booking.pending:  # Other runs' requests, most of which will cost far less than was reserved.
                 await asyncio.sleep(0.2)
             else:
                 left = min(cap - booking.used, math.nextafter(usd, -math.inf))
 
-    def _wanted(self, terms: Terms, guess: int) -> int:
+    async def _wanted(self, model: str, terms: Terms, guess: int, left: float) -> int:
+        """A reply's limit. Thinking counts towards it, so it is the model's own, as far as half of `left` pays.
+
+        The other half is for requests that run beside this one. After a reply that was cut off, none is held back.
+        """
+        if terms.max_tokens:
+            return terms.max_tokens
+        usual = REPLY + terms.min_tokens - 256
+        cut_off_at = self._thread.cut_off_at
+        wanted = terms.output_limit or max(usual, 4 * cut_off_at)
+        if wanted > usual and not cut_off_at:
+            wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left / 2))[0])
         room = (self._scope.spec.model.window or math.inf) - 2 * guess
-        return terms.max_tokens or max(terms.min_tokens, int(min(REPLY + terms.min_tokens - 256, room)))
+        return max(terms.min_tokens, int(min(wanted, room)))
 
     async def _affordable(self, model: str, terms: Terms, guess: int, wanted: int, left: float) -> tuple[int, float]:
         """The longest reply, up to the one wanted, that so many dollars pay for at worst, and that price."""
@@ -133,7 +150,8 @@ class Spending:
         prompt = 2 * guess + PREAMBLE
 
         def worst(reply: int) -> float | None:
-            prices = [terms.usd(Usage(prompt, reply, cache_write_tokens=cached)) for cached in (0, prompt)]
+            usages = (Usage(prompt, reply, cache_write_tokens=cached) for cached in (0, prompt))
+            prices = [terms.usd(usage + terms.server_tools) for usage in usages]
             return None if None in prices else max(filter(None, prices), default=0.0)
 
         least = min(wanted, terms.min_tokens)

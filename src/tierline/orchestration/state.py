@@ -102,8 +102,18 @@ class State:
 
     def result(self) -> Result:
         end, questions = self.ending or e.RunFinished("waiting"), list(self.questions.values())
+        answer = self.root.answer if self.status == "completed" else None
         return Result(
-            self.session, self.status, end.output, end.error, self.usage, questions, self.steps, end.wake_at, end.cause
+            self.session,
+            self.status,
+            end.output,
+            end.error,
+            self.usage,
+            questions,
+            self.steps,
+            end.wake_at,
+            end.cause,
+            answer.citations if answer else (),
         )
 
     def summary(self) -> Summary:
@@ -222,6 +232,8 @@ class State:
                 if event.error is None:
                     thread = self.thread(conversation := event.path.rpartition("/")[0])
                     thread.add_reply(event.reply, event.path)
+                    if uses := event.reply.server_tool_calls:
+                        self.taints.mark_conversation(conversation, f"the provider's {uses[0].name}")
                     for path, call in thread.calls.items():
                         self._add_call(Call(path, call.name, call.arguments, thread), conversation)
             case e.InputReceived():

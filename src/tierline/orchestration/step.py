@@ -58,6 +58,8 @@ class Step(Listener):
             for usage in self._spent:
                 self._record(Reply(usage=usage), "A plugin set this reply aside.")
         self._record(reply)
+        for warning in reply.warnings:
+            self._run.observers.live(e.Warned(self._journal.redactor.redact(warning), path=self._path))
 
     async def _send(self, request: Request) -> Reply:
         model = self._scope.spec.model

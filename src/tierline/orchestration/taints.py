@@ -25,6 +25,10 @@ class Taints:
         self._sources[path if "/" in path else ""] = source
         self._readers.add(path)
 
+    def mark_conversation(self, path: str, source: str) -> None:
+        """Its model has read the text itself, through a tool of its provider's."""
+        self._sources.setdefault(path if "/" in path else "", source)
+
     def pass_down(self, caller: str, path: str) -> str | None:
         if source := self.at(caller):
             self._sources[path] = source

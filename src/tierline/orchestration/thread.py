@@ -56,6 +56,7 @@ class Thread:
     tokens: int = 0  # A guess at the size of the messages, and at that of the instructions and schemas.
     fixed_tokens: int = 0
     scale: float = 1.0  # The provider's last count, over our guess at that request.
+    cut_off_at: int = 0  # The tokens of the last reply, if that met its limit.
     lasting: dict[str, str] = field(default_factory=dict)  # Results that are instructions, by their call.
     latest: dict[str, dict[str, Any]] = field(default_factory=dict)  # By tool, its last good call's arguments.
 
@@ -122,13 +123,20 @@ class Thread:
         self.add_reply(Reply(never_blank(as_text(outcome.output).strip())), "")
 
     def add_reply(self, reply: Reply, path: str) -> None:
-        if reply.usage.input_tokens:  # A count below our guess may be that of a server which cut the prompt short.
+        # A server that runs tools counts the prompt again after each of them.
+        if reply.usage.input_tokens and not reply.server_tool_calls:
+            # A count below our guess may be that of a server which cut the prompt short.
             counted, guessed = reply.usage.input_tokens, self.tokens + self.fixed_tokens
             self.scale = min(4.0, max(1.0, (counted + DAMPING) / (guessed + DAMPING)))
         self.turns += 1
+        self.cut_off_at = reply.usage.output_tokens if reply.stop == "length" else 0
+        if self.messages and isinstance(paused := self.messages[-1], Reply) and paused.stop == "pause":
+            self.tokens -= tokens(self.messages.pop())
+            reply = paused.continued_by(reply)
         self.calls = {f"{path}/call{number}": call for number, call in enumerate(reply.tool_calls)}
-        self.answer = None if self.calls else reply
-        if self.calls or reply.text.strip():  # Providers refuse a history that has an empty turn.
+        is_unfinished = bool(self.calls) or reply.stop == "pause"
+        self.answer = None if is_unfinished else reply
+        if is_unfinished or reply.text.strip():  # Providers refuse a history that has an empty turn.
             self._add(reply)
 
     def add_result(self, result: ToolFinished) -> None:
@@ -180,6 +188,8 @@ def tokens(message: Message) -> int:
     if not isinstance(message, Reply):
         return 8 + size // 4 + FILE_TOKENS * len(message.files)
     size += len(message.reasoning) + sum(60 + len(msgspec.json.encode(call.arguments)) for call in message.tool_calls)
+    if message.server_tool_calls:  # Their results go back with it.
+        size += len(msgspec.json.encode(message.parts))
     return 8 + size // 4
 
 

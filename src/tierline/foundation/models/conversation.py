@@ -10,14 +10,16 @@ from msgspec import Struct
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.events import Event, ReasoningDelta, TextDelta, TextReset
-from tierline.core.limits import MAX_CORRECTIONS
+from tierline.core.limits import MAX_CORRECTIONS, MAX_PAUSES
 from tierline.core.messages import (
     NO_TERMS,
+    Citation,
     Listener,
     Message,
     Provider,
     Reply,
     Request,
+    ServerToolCall,
     Terms,
     ToolCall,
     ToolMessage,
@@ -47,6 +49,8 @@ class Completion(Struct, frozen=True):
     model: str
     repairs: tuple[str, ...]
     warnings: tuple[str, ...]
+    citations: tuple[Citation, ...] = ()
+    server_tool_calls: tuple[ServerToolCall, ...] = ()
 
 
 class Completed(Event, frozen=True):
@@ -122,20 +126,30 @@ class Chat:
         self.messages += news
         if reply.text.strip() or reply.tool_calls:  # An empty turn is refused.
             self.messages.append(reply)
-        calls, notes = list(reply.tool_calls), (reply.repairs, reply.warnings)
-        return Completion(reply.text, reply.reasoning, calls, tally.usage, value, reply.stop, tally.model, *notes)
+        return Completion(
+            reply.text,
+            reply.reasoning,
+            list(reply.tool_calls),
+            tally.usage,
+            value,
+            "end" if reply.stop == "end" else "length",
+            tally.model,
+            reply.repairs,
+            tuple(tally.warnings),
+            reply.citations,
+            reply.server_tool_calls,
+        )
 
     async def _answer(self, messages: list[Message], shape: Output | None, tally: "_Tally") -> tuple[Reply, Any]:
         instructions = "\n\n".join(filter(None, [self._instructions, shape.instructions if shape else ""]))
         for _ in range(MAX_CORRECTIONS + 1):
             request = Request(tuple(messages), instructions, self._tools, shape.schema if shape else None)
-            reply = await self._model.reply(request, tally)
-            tally.usage += reply.usage
+            reply = await self._whole_reply(request, tally)
             if shape is None or reply.tool_calls:
                 return reply, None if shape else reply.text
             try:
                 require_whole(reply)
-                return reply, shape.load(shape.extract(reply.text))
+                return reply, shape.load(shape.extract(reply.final_text))
             except ValueError as error:
                 problem = str(error)
             if reply.text.strip():
@@ -143,11 +157,34 @@ class Chat:
             messages.append(UserMessage(f"[{problem} Answer again.]"))
         raise ModelError(f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}", kind="malformed")
 
+    async def _whole_reply(self, request: Request, tally: "_Tally") -> Reply:
+        reply = tally.count(await self._model.reply(request, tally))
+        for _ in range(MAX_PAUSES):
+            if reply.stop != "pause":
+                break
+            tally.keep(reply.text)
+            rest = await self._model.reply(request.replace(messages=(*request.messages, reply)), tally)
+            reply = reply.continued_by(tally.count(rest))
+        tally.keep(None)
+        return reply
+
 
 class _Tally(Listener):
     def __init__(self, emit: Callable[[Event], None] | None) -> None:
         self.usage, self.model = Usage(), ""
+        self.warnings: list[str] = []
         self._emit, self._said = emit, False
+        self._kept = ""
+
+    def count(self, reply: Reply) -> Reply:
+        self.usage += reply.usage
+        self.warnings += reply.warnings
+        return reply
+
+    def keep(self, text: str | None) -> None:
+        """The text of a paused reply stands while it is continued. None says that the reply has ended."""
+        self._said = text is None and (self._said or bool(self._kept))
+        self._kept = text or ""
 
     def text(self, text: str) -> None:
         if self._emit and text:
@@ -162,6 +199,8 @@ class _Tally(Listener):
         if self._emit and self._said:
             self._said = False
             self._emit(TextReset(""))
+            if self._kept:
+                self._emit(TextDelta(self._kept, ""))
 
     async def failed(self, error: ModelError) -> None:
         self.usage += error.usage or Usage()

@@ -11,6 +11,7 @@ from tierline.foundation.attachments import Files
 from tierline.foundation.models.catalogue import Catalogue
 from tierline.foundation.models.chain import Link, first_reply
 from tierline.foundation.models.conversation import Chat, Completion, Offer
+from tierline.foundation.models.credentials.credential import ApiKey
 from tierline.foundation.models.settings import Options, checked_settings
 
 
@@ -21,7 +22,8 @@ class Model:
         spec: Such as `anthropic:NAME`, `ollama:NAME` or `local`. By default `$TIERLINE_MODEL`, or else the usual model
             of the first provider whose key is set, or else `local`.
         base_url: The server, as that provider's own SDK takes it.
-        api_key: By default the provider's variable, such as `$OPENAI_API_KEY`.
+        api_key: Text, or a function (sync or async) that is asked before each request. By default the provider's
+            variable, such as `$OPENAI_API_KEY`, or else the default credentials of its cloud.
         fallback: Models to try, in order, when this one fails. One given as a spec shares `retries` and `timeout`.
         wire_log: A file for raw requests and responses, with keys redacted. By default `$TIERLINE_WIRE_LOG`.
         providers: More providers, or changes to known ones, as tierline.toml's `[providers]` has them.
@@ -35,7 +37,12 @@ class Model:
         extra_body: More fields for the request, merged into ours. None takes one away.
         price: Dollars for a million tokens of `input`, `output`, `cache_read` and `cache_write`.
         window: The context size in tokens.
-        requests_per_minute, tokens_per_minute: For all the agents of one store together. A request waits its turn.
+        requests_per_minute, tokens_per_minute: For all the agents of one store that use one key. A request waits.
+        server_tools: The provider's own "web_search", "web_fetch" and "code_execution", as a list, or as a mapping to
+            the provider's options for each. They run outside the gateway, so no policy applies to them.
+        base_model: The model behind a deployment's name or an ARN. It decides the prices and what is sent.
+
+    A setting that the model does not accept is mapped to the nearest that it does, or left out, with one warning.
     """
 
     def __init__(
@@ -43,7 +50,7 @@ class Model:
         spec: str | None = None,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         fallback: "Sequence[Model | str] | Model | str" = (),
         wire_log: str | os.PathLike[str] | None = None,
         providers: Mapping[str, Mapping[str, Any]] | None = None,
@@ -98,7 +105,7 @@ class Model:
         """A model like this one, but for the changes. One of another provider takes over no server, key or setting."""
         kept = self._given if spec is None or provider_of(spec) == provider_of(self.name) else {}
         if spec not in (None, self.name):
-            kept = {name: value for name, value in kept.items() if name not in ("price", "window")}
+            kept = {name: value for name, value in kept.items() if name not in ("price", "window", "base_model")}
         return Model(spec or self.name, **self._shared | kept | changes)
 
     async def complete(

@@ -3,112 +3,239 @@
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from tierline.core.errors import ModelError
-from tierline.core.messages import Listener, Reply, Request, Terms
+from tierline.core.errors import ModelError, UsageError
+from tierline.core.messages import Listener, Reply, Request, Terms, Usage
 from tierline.core.values import digest
 from tierline.foundation.models.account import Account
+from tierline.foundation.models.context_size import MORE_CONTEXT, SMALL_WINDOW, OllamaWindow, lost_prompt_warning
+from tierline.foundation.models.credentials.credential import Credential
+from tierline.foundation.models.files import FittedFiles, fit_files
+from tierline.foundation.models.profiles import profile_for
 from tierline.foundation.models.protocols import DIALECTS
-from tierline.foundation.models.protocols.dialect import Reader
+from tierline.foundation.models.protocols.dialect import MAX_SERVER_TOOL_USES, Dialect, Reader, WireRequest
 from tierline.foundation.models.reading.draft import Draft
+from tierline.foundation.models.refusals import RequestPlan, alternatives
 from tierline.foundation.models.transport.faults import Fault
 from tierline.foundation.models.transport.http import Endpoint
 
 log = logging.getLogger("tierline.warnings")
 
-MORE_CONTEXT = (
-    "Raise the server's context size. For Ollama, start it with OLLAMA_CONTEXT_LENGTH=32768, "
-    "or set num_ctx in a Modelfile; for llama.cpp, use --ctx-size; in LM Studio, set the context length."
-)
+MAX_RECOVERIES = 8  # Changed requests that follow one that was refused.
+REASONING_TOKENS = 32_000  # Room for the reply of a model that thinks, if its own limit is not known.
+SERVER_RESULT_TOKENS = 8000  # About what one use of a server tool adds to the prompt.
+OLLAMA_PORT = 11434
+
+
+class _Route:
+    """One protocol to the model. Its dialect is replaced when a refusal has shown what the server does not take."""
+
+    def __init__(self, account: Account, model: str, protocol: str) -> None:
+        entry, settings = account.entry, account.settings
+        if entry.own_models and not re.match(entry.own_models, model) and not account.first_party:
+            entry = replace(entry, max_tokens_field="max_tokens")  # Some servers ignore the newer name.
+        origin = digest((f"{account.provider}:{model}", protocol, account.base_url))[:8]
+        profile = profile_for(account.provider, protocol, settings.base_model or model)
+        self.dialect = DIALECTS[protocol](model, entry, settings, origin, profile)
+        self.endpoint = account.endpoint(self.dialect.path)
+
+
+class _Prepared(NamedTuple):
+    plan: RequestPlan
+    files: FittedFiles
+    wire: WireRequest
 
 
 class Remote:
     def __init__(self, account: Account, model: str) -> None:
         self.name = f"{account.provider}:{model}"
         self.secrets = account.secrets
-        self._account, self._prices = account, account.prices(model)
-        entry, settings = account.entry, account.settings
-        origin = digest((self.name, entry.protocol, account.base_url))[:8]
-        if entry.own_models and not re.match(entry.own_models, model) and not account.first_party:
-            entry = msgspec.structs.replace(entry, max_tokens_field="max_tokens")  # Some servers ignore the newer name.
-        self._dialect = DIALECTS[entry.protocol](model, entry, settings, origin)
-        self._endpoint = account.endpoint(self._dialect.path, self._dialect.headers)
-        self._warned = False
-        self._terms = Terms(
-            self._prices.usd,
-            settings.max_tokens,
-            256 + (settings.reasoning if isinstance(settings.reasoning, int) else 0),
-            settings.requests_per_minute,
-            settings.tokens_per_minute,
-        )
+        self._account = account
+        self._prices = account.prices(account.settings.base_model or model)
+        self._route = _Route(account, model, account.entry.protocol)
+        dialect = self._route.dialect
+        if not dialect.profile.known and (lacking := next(iter(dialect.adapted.changes), None)):
+            raise UsageError(
+                f"The {account.entry.protocol} protocol has no {lacking}. If your server has a field for it, put that "
+                "in extra_body. If this is a known model under another name, give its usual name as base_model."
+            )
+        # Chat Completions serves some models only without tools, and the same server has Responses for the rest.
+        needs_responses = dialect.profile.tools_with_reasoning == "never" and "none" not in dialect.profile.efforts
+        self._route_for_tools = _Route(account, model, "responses") if needs_responses else None
+        is_ollama = dialect.profile.ask_ollama_for_window or f":{OLLAMA_PORT}/" in account.base_url
+        self._ollama = OllamaWindow(account.base_url, model) if is_ollama and account.base_url.endswith("/v1") else None
+        self._warned: set[str] = set()
 
     @property
     def window(self) -> int | None:
-        return self._prices.window
+        windows = (self._prices.window, self._ollama.tokens if self._ollama else None)
+        return min(filter(None, windows), default=None)
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        """Make one attempt, and another for each optional field that the server refuses."""
-        dialect, dig = self._dialect, not self._account.first_party
-        while True:
-            most = await listener.attempt(self.name, self._terms) or dialect.settings.max_tokens
-            draft = Draft(request, listener, thinking=dig, calls=dig and dialect.settings.tool_choice != "none")
-            body = dialect.body(request.replace(max_tokens=most) if most else request)
-            for field in sorted(dialect.refused):
-                draft.repaired(f"The server refuses {field}, so it was left out.")
+        if request.tools and self._route_for_tools:
             try:
-                reply = await receive(self._endpoint, body, dialect.reader(draft), draft)
+                return await self._reply(self._route_for_tools, request, listener)
+            except ModelError as error:
+                if error.status not in (404, 405):
+                    raise
+                await listener.failed(error)
+            # A gateway that has only Chat Completions may translate the request itself.
+            reply = await self._reply(self._route, request, listener)
+            self._route_for_tools = None
+            return reply
+        return await self._reply(self._route, request, listener)
+
+    async def _reply(self, route: _Route, request: Request, listener: Listener) -> Reply:
+        """Make one attempt, and another for each refusal that a change to the request may overcome."""
+        first = plan = RequestPlan.following(request, route.dialect)
+        tried: set[int] = set()
+        while True:
+            credential, limited = await self._start_attempt(route, plan.dialect, request, listener)
+            prepared = await _prepare(plan, limited)
+            tried.add(hash(prepared.wire.body))
+            draft = self._draft(prepared, listener)
+            try:
+                reply = await self._exchange(route.endpoint, prepared, credential, draft)
             except Fault as fault:
-                error = self._account.explain(self._endpoint, fault)
-                error.usage = draft.usage and self._prices.priced(draft.usage)
-                if not (refused := _refused(dialect.OPTIONAL, error, body) - dialect.refused):
+                error = self._account.explain(route.endpoint, fault)
+                error.usage = draft.usage and self._prices.priced(draft.spent())
+                other = await _next_plan(prepared, limited, fault, tried) if len(tried) <= MAX_RECOVERIES else None
+                if other is None:
                     raise error from None
-                dialect = replace(dialect, refused=dialect.refused | refused)
+                plan = other
                 await listener.failed(error)
             else:
-                if dialect.refused > self._dialect.refused:  # Only now is it known that those were the fault.
-                    self._dialect = dialect
-                if reply.usage.output_tokens == most and not reply.tool_calls:
-                    reply = msgspec.structs.replace(reply, stop="length")  # Not every server says so.
-                usage, warnings = self._prices.priced(reply.usage), self._warnings(request, reply, len(body))
-                return msgspec.structs.replace(reply, origin=dialect.origin, usage=usage, warnings=warnings)
+                if plan.dialect is not first.dialect:  # Only now is it known that those were the fault.
+                    route.dialect = plan.dialect
+                return self._finished(reply, prepared, request)
 
-    def _warnings(self, request: Request, reply: Reply, size: int) -> tuple[str, ...]:
-        """Some servers drop part of a long prompt and answer 200. Only their count of its tokens shows it."""
-        counted = reply.usage.input_tokens
-        if not 256 <= counted < size / 6:  # No window is smaller, and a token is about four bytes.
-            return ()
-        words = " ".join([request.instructions, *(message.text for message in request.messages)]).encode().split()
-        least = max(len(words), sum(map(len, words)) // 8)
-        if counted >= 0.9 * least:
-            return ()
-        warning = f"{self.name} read {counted:,} tokens of a prompt that has at least {least:,}. {MORE_CONTEXT}"
-        if not self._warned:
+    async def _start_attempt(
+        self, route: _Route, dialect: Dialect, request: Request, listener: Listener
+    ) -> tuple[Credential, Request]:
+        """Wait for the key's turn, and return the request with the limit that the budget sets on its reply."""
+        try:
+            credential = await self._account.credential()
+        except Fault as fault:
+            await listener.attempt(self.name, Terms(lambda usage: 0.0))  # So that its failure is on record.
+            raise self._account.explain(route.endpoint, fault) from None
+        most = await listener.attempt(self.name, self._terms(dialect, credential))
+        return credential, request.replace(max_tokens=most) if most else request
+
+    def _terms(self, dialect: Dialect, credential: Credential) -> Terms:
+        settings = dialect.settings
+        budget = settings.reasoning if isinstance(settings.reasoning, int) else 0
+        return Terms(
+            self._prices.usd,
+            settings.max_tokens,
+            256 + budget,
+            settings.requests_per_minute,
+            settings.tokens_per_minute,
+            credential.identity,
+            dialect.profile.max_output_tokens or (REASONING_TOKENS + budget if dialect.adapted.reasons else None),
+            _server_tool_allowance(settings.server_tools),
+        )
+
+    def _draft(self, prepared: _Prepared, listener: Listener) -> Draft:
+        dialect, wire = prepared.plan.dialect, prepared.wire
+        dig = not self._account.first_party
+        draft = Draft(wire.request, listener, thinking=dig, calls=dig and dialect.settings.tool_choice != "none")
+        draft.state |= {**prepared.plan.state, "continuation": None}
+        for field in sorted(dialect.refused):
+            draft.repaired(f"The server refuses {field}, so it was left out.")
+        return draft
+
+    async def _exchange(self, endpoint: Endpoint, prepared: _Prepared, credential: Credential, draft: Draft) -> Reply:
+        wire = prepared.wire
+        if self._ollama:
+            await self._ollama.check(wire.request, {**credential.headers, **self._account.settings.headers})
+        reader = prepared.plan.dialect.reader(draft)
+        reply = await receive(endpoint, wire.body, reader, draft, credential, wire.headers)
+        if self._ollama:
+            self._ollama.count(wire.request, reply.usage.input_tokens)
+        return reply
+
+    def _finished(self, reply: Reply, prepared: _Prepared, request: Request) -> Reply:
+        dialect, wire = prepared.plan.dialect, prepared.wire
+        state = reply.provider_state | {"prefix": wire.prefix, "refused_files": prepared.files.refused}
+        # Not every server says that a reply met its limit.
+        is_cut = reply.stop == "end" and not reply.tool_calls and reply.usage.output_tokens == dialect.limit(wire)
+        return replace(
+            reply,
+            tool_calls=tuple(dialect.from_model(call, request.tools) for call in reply.tool_calls),
+            usage=self._prices.priced(reply.usage),
+            stop="length" if is_cut else reply.stop,
+            origin=dialect.origin,
+            warnings=self._warnings(reply, prepared),
+            provider_state={name: value for name, value in state.items() if value},
+        )
+
+    def _warnings(self, reply: Reply, prepared: _Prepared) -> tuple[str, ...]:
+        """What concerns the model is said once. What a reply has missed is said with that reply."""
+        wire = prepared.wire
+        window = self._ollama.tokens if self._ollama else None
+        standing = [f"{self.name} does not take {what}, so {outcome}." for what, outcome in wire.changes.items()]
+        if window and window < SMALL_WINDOW and wire.request.tools:
+            standing.append(f"{self.name} has room for only {window:,} tokens, so it forgets early. {MORE_CONTEXT}")
+        warnings = [warning for warning in standing if warning not in self._warned]
+        self._warned.update(warnings)
+        new_from = prepared.plan.new_from
+        warnings += [
+            f"{self.name} was not shown {omitted.file.name}: {reason}."
+            for omitted, reason in prepared.files.omitted
+            if omitted.at >= new_from or omitted.digest in prepared.plan.newly_refused
+        ]
+        for warning in warnings:
             log.warning(warning)
-        self._warned = True
-        return (warning,)
+        counted = reply.usage.input_tokens
+        if lost := lost_prompt_warning(self.name, wire.request, counted, len(wire.body), is_exact=bool(window)):
+            if MORE_CONTEXT not in self._warned:
+                log.warning(lost)
+            self._warned.add(MORE_CONTEXT)
+            warnings.append(lost)
+        return tuple(warnings)
 
 
-async def receive(endpoint: Endpoint, body: bytes, reader: Reader, draft: Draft) -> Reply:
+async def _prepare(plan: RequestPlan, request: Request) -> _Prepared:
+    files = await fit_files(request.messages, plan.dialect.profile.files, plan.refused_files)
+    if files.messages is not request.messages:
+        request = request.replace(messages=files.messages)
+    return _Prepared(plan, files, plan.dialect.write(request, plan.state))
+
+
+async def _next_plan(refused: _Prepared, request: Request, fault: Fault, tried: set[int]) -> RequestPlan | None:
+    for plan in alternatives(refused.plan, refused.wire, refused.files, fault):
+        if hash((await _prepare(plan, request)).wire.body) not in tried:
+            return plan
+    return None
+
+
+def _server_tool_allowance(tools: Any) -> Usage:
+    """The fees and tokens of as many uses as a request allows."""
+    uses = {name: options.get("max_uses") or MAX_SERVER_TOOL_USES for name, options in tools.items()}
+    return Usage(
+        input_tokens=SERVER_RESULT_TOKENS * max(uses.values(), default=0),
+        web_searches=uses.get("web_search", 0),
+        containers=int("code_execution" in uses),
+    )
+
+
+async def receive(
+    endpoint: Endpoint,
+    body: bytes,
+    reader: Reader,
+    draft: Draft,
+    credential: Credential | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Reply:
     """Post a request and put its reply together. Raises `Fault`."""
     try:
-        await endpoint.post(body, reader.take, lambda: draft.stop)
+        await endpoint.post(body, reader.take, lambda: draft.stop, credential=credential, headers=headers)
     except Fault as fault:
         if draft.stop is None or not fault.of_the_line:
             raise
         draft.repaired("The connection failed after the reply was whole.")
     reader.close()
     return draft.reply(len(body))
-
-
-def _refused(optional: Mapping[str, str], error: ModelError, body: bytes) -> set[str]:
-    if error.kind != "request" or error.status not in (400, 422):
-        return set()
-    words = str(error).partition(" ")[2]  # Without the address.
-    return {
-        field
-        for field, pattern in optional.items()
-        if re.search(pattern, words, re.IGNORECASE) and f'"{field}":'.encode() in body
-    }

@@ -10,6 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from tierline.core.errors import UsageError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ServerTool = Literal["web_search", "web_fetch", "code_execution"]
 _Count = Annotated[int, Meta(gt=0, lt=2**31)]
 _Amount = Annotated[float, Meta(ge=0, lt=2**31)]
 
@@ -44,6 +45,8 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     window: _Count | None = None
     requests_per_minute: _Count | None = None
     tokens_per_minute: _Count | None = None
+    server_tools: tuple[ServerTool, ...] | dict[ServerTool, dict[str, Any]] = ()
+    base_model: str | None = None
 
 
 class Options(TypedDict, total=False):
@@ -64,6 +67,8 @@ class Options(TypedDict, total=False):
     window: int | None
     requests_per_minute: int | None
     tokens_per_minute: int | None
+    server_tools: Sequence[ServerTool] | Mapping[ServerTool, Mapping[str, Any]]
+    base_model: str | None
 
 
 def checked_settings(options: Mapping[str, Any]) -> Settings:

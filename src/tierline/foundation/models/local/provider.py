@@ -12,6 +12,7 @@ from tierline.core.errors import ModelError, UsageError
 from tierline.core.messages import FREE, Listener, Reply, Request, ToolCall, ToolSpec, UserMessage
 from tierline.core.values import map_text, plain, well_formed
 from tierline.foundation.extras import require_extra
+from tierline.foundation.models.credentials.credential import Credential
 from tierline.foundation.models.local.answers import CLOSE, OPEN, AnswerStream, ThoughtStream, answer_name
 from tierline.foundation.models.local.engine import KEY, serve
 from tierline.foundation.models.local.grammar import call_grammar, json_grammar, opening
@@ -135,9 +136,11 @@ class _Port(Endpoint):
 
     def __init__(self, url: str) -> None:
         # With no timeout, since a long prompt is minutes of silence.
-        headers = {"authorization": f"Bearer {KEY}"}
-        super().__init__(url, "v1/chat/completions", headers=headers, secrets=[KEY], timeout=None)
+        super().__init__(url, "v1/chat/completions", credential=self._key, headers={}, secrets=[KEY], timeout=None)
         self.where = "The embedded model"
+
+    async def _key(self) -> Credential:
+        return Credential("local", {"authorization": f"Bearer {KEY}"})
 
     async def ask(self, body: bytes, listener: Listener) -> Reply:
         draft = Draft(Request(()), listener, thinking=False)

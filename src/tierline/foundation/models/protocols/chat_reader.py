@@ -11,6 +11,7 @@ from tierline.foundation.models.reading.draft import Draft, OpenCall
 from tierline.foundation.models.transport.faults import Fault, reported
 
 ECHO = "$echo"  # Among a reply's fields, this names the one that its reasoning came in.
+THINKING_CHUNK = "content"  # Mistral's comes among the chunks of the text.
 
 
 class _Function(Struct, gc=False):
@@ -128,7 +129,7 @@ class ChatReader:
         draft.calls = calls
         if self._details:
             self._fields["reasoning_details"] = [_joined(fragments) for fragments in self._details]
-        if self._details or not calls:
+        if self._details or not (calls or self._fields.get(ECHO) == THINKING_CHUNK):
             self._fields.pop(ECHO, None)
         draft.parts = [Part("opaque", self._fields), *(Part("call", self._extras[call]) for call in calls)]
 
@@ -141,7 +142,8 @@ class ChatReader:
             draft.write(content)
         elif isinstance(content, list):
             for part in content:
-                inner = part.thinking
+                if inner := part.thinking:
+                    self._fields[ECHO] = THINKING_CHUNK
                 draft.reason("".join(item.text or "" for item in inner) if isinstance(inner, list) else inner or "")
                 draft.write(part.text or "")
         if delta.refusal:
@@ -175,7 +177,7 @@ class ChatReader:
         self._by_index[fragment.index] = self._by_index[None] = call
         call.id = call.id or id
         self._by_id[call.id] = call
-        call.name += "" if name == call.name else name
+        call.name = self._longer_name(call.name, name) or call.name + ("" if name == call.name else name)
         if arguments:
             call.arguments.append(arguments)
         if not raw.keys() <= _KNOWN:
@@ -192,6 +194,10 @@ class ChatReader:
             if id and call.id and id != call.id:
                 self._draft.repaired("The fragments of a call had different ids, and were joined.")
             return call
+        is_unfinished = not self._draft.offers(call.name)
+        is_same_call = not call.arguments and id in ("", call.id)
+        if self._longer_name(call.name, name) and (is_unfinished or is_same_call):
+            return call
         # Some servers number every call 0, or none at all. With no id either, only a finished call is followed by one.
         finished = not id and bool(call.arguments) and call.arguments[-1].endswith("}") and arguments.startswith("{")
         renamed = name != call.name and (call.arguments or self._draft.offers(call.name))
@@ -199,6 +205,13 @@ class ChatReader:
             self._draft.repaired("Calls came without indexes of their own, and were told apart.")
             return None
         return call
+
+    def _longer_name(self, start: str, piece: str) -> str | None:
+        """A name may come in pieces, or again each time that it has grown. Either leads towards a tool's name."""
+        if not (start and piece) or (piece == start and self._draft.offers(start)):
+            return None
+        grown = [piece] if piece.startswith(start) and piece != start else []
+        return next(filter(self._draft.begins_a_name, [start + piece, *grown]), None)
 
     def _count(self, usage: _Usage) -> None:
         read, written = usage.prompt_tokens_details or _Details(), usage.completion_tokens_details or _Details()

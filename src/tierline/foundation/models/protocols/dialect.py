@@ -1,20 +1,19 @@
-"""A protocol as it is spoken to one model. Each message is encoded once, and what is opaque goes only to its origin."""
+"""A wire protocol as it is spoken to one model. What is opaque in a reply goes back only to its origin."""
 
 import base64
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, cast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import msgspec
 from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tierline.core.errors import ModelError, UsageError
+from tierline.core.errors import ModelError
 from tierline.core.messages import (
     Attachment,
-    Encodable,
     Message,
     Reply,
     Request,
@@ -22,18 +21,21 @@ from tierline.core.messages import (
     ToolMessage,
     ToolSpec,
     UserMessage,
+    cache_of,
 )
-from tierline.core.tools import LEGAL_NAME
-from tierline.core.values import digest
 from tierline.foundation.models.catalogue import Entry
-from tierline.foundation.models.protocols.schemas import strict
+from tierline.foundation.models.compatibility import AdaptedSettings
+from tierline.foundation.models.profiles import Profile
+from tierline.foundation.models.protocols.history import encode_history
+from tierline.foundation.models.protocols.schemas import strict, unions
+from tierline.foundation.models.protocols.tool_schemas import PortableTool
 from tierline.foundation.models.reading.draft import Draft
 from tierline.foundation.models.settings import Settings
 
 Json = dict[str, Any]
-_kept = cast(Callable[[Encodable], dict[object, Any]], vars)  # Its bytes, by dialect.
-_NO_REPLY = Reply()
-_SHORT_ID, _ID = re.compile(r"[A-Za-z0-9]{9}"), re.compile(r"[A-Za-z0-9_-]{1,40}")
+MAX_SERVER_TOOL_USES = 5  # In one request, unless the tool's options say otherwise.
+CACHE_LOOKBACK = 18  # Content blocks. A provider looks for a cached prompt only about 20 back from a breakpoint.
+_GO_ON = UserMessage("[Your last message was interrupted. Go on from exactly where it ends.]")
 
 
 class Reader(Protocol):
@@ -52,34 +54,47 @@ class Piece(NamedTuple):
     fields: Json
 
 
+@dataclass(slots=True)
+class WireRequest:
+    """A request on its way to the server. Its tools are as the model sees them, and `history` is its messages."""
+
+    request: Request
+    state: Mapping[str, Any]  # The `provider_state` of the model's last reply.
+    tools: list[Raw]
+    history: list[Raw]  # For each message, its items with commas between.
+    prefix: str  # A digest of the prompt, if the model binds its thinking to that.
+    changes: dict[str, str]  # To the settings, as `AdaptedSettings` has them.
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+
+
 @dataclass(eq=False)
 class Dialect(ABC):
     # Fields that we can do without, each with the words in which a server refuses it. Then it joins `refused`.
     OPTIONAL: ClassVar[Mapping[str, str]] = {}
+    SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {}
 
     model: str
     entry: Entry
-    settings: Settings
+    given: Settings
     origin: str
+    profile: Profile = field(default_factory=Profile)
     refused: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        self.body(Request([UserMessage("?")]))  # A setting that the protocol lacks is refused now.
+        self.adapted = AdaptedSettings(self.given, self.profile)
+        self.settings = self.adapted.settings
 
     @property
     @abstractmethod
     def path(self) -> str: ...
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return {}
-
     @abstractmethod
     def reader(self, draft: Draft) -> Reader: ...
 
     @abstractmethod
-    def request(self, request: Request) -> Json:
-        """The body. None and empty objects are left out of it."""
+    def body(self, wire: WireRequest) -> Json:
+        """None and empty objects are left out of it. This also sets the request's headers."""
 
     @abstractmethod
     def tool(self, tool: ToolSpec) -> Json: ...
@@ -93,74 +108,64 @@ class Dialect(ABC):
     @abstractmethod
     def result(self, message: ToolMessage, reply: Reply) -> list[Json]: ...
 
-    def body(self, request: Request) -> bytes:
-        return encode(_merged(self.request(request), self.settings.extra_body))
+    def write(self, request: Request, state: Mapping[str, Any]) -> WireRequest:
+        offered = () if self.settings.tool_choice == "none" and not self.profile.tool_choice_none else request.tools
+        portable = [self._portable(tool) for tool in offered]
+        tools = [encoded for _, encoded in portable]
+        messages = request.messages
+        last = messages[-1] if messages else None
+        if isinstance(last, Reply) and not (self.owns(last) and self.can_continue(last, state)):
+            messages = (*messages, _GO_ON)
+        seed = None
+        if self.profile.binds_thinking or "salt" in state:
+            seed = encode([state.get("salt"), request.instructions, tools, self.settings.server_tools])
+        history, prefix = encode_history(self, messages, offered, seed)
+        shown = Request(
+            messages, request.instructions, [tool.spec for tool, _ in portable], request.output, request.max_tokens
+        )
+        wire = WireRequest(shown, state, tools, history, prefix, dict(self.adapted.changes))
+        wire.body = encode(merged(self.body(wire), self.settings.extra_body))
+        return wire
 
-    def tools(self, request: Request) -> list[Raw] | None:
-        for tool in request.tools:
-            if self not in _kept(tool):
-                _kept(tool)[self] = Raw(encode(self.tool(tool)))
-        return [_kept(tool)[self] for tool in request.tools] or None
+    def to_model(self, call: ToolCall, tools: Sequence[ToolSpec]) -> ToolCall:
+        """The call with its arguments under the names that the model knows."""
+        tool = next((tool for tool in tools if tool.name == call.name), None)
+        return replace(call, arguments=self._portable(tool)[0].to_model(call.arguments)) if tool else call
 
-    def history(self, messages: Sequence[Message]) -> list[Raw]:
-        """For each message, its items with commas between."""
-        if not (messages := tuple(messages)):
-            return []
-        # The first message keeps the last history that it began, which as a rule this one extends.
-        rest, earlier = _kept(messages[0]).get((self,), ((), []))
-        earlier = earlier if messages[1 : len(earlier)] == rest else []
-        encoded: list[Any] = earlier + [_kept(message).get(self) for message in messages[len(earlier) :]]
-        reply, ids = _NO_REPLY, _Ids(messages, self.origin, short=self.entry.short_call_ids)
-        first = len(earlier)
-        while first < len(encoded) and encoded[first] is not None:
-            first += 1
-        while 0 < first < len(messages) and isinstance(messages[first], ToolMessage):
-            first -= 1
-        for at in range(first, len(messages)):
-            match message := messages[at]:
-                case Reply():
-                    reply, renamed = message, ids.renamed(at)
-                    items = None if encoded[at] else self.assistant(_sendable(message, renamed))
-                case ToolMessage():
-                    id = renamed.get(message.call_id, message.call_id) if reply.tool_calls else message.call_id
-                    items = self.result(replace(message, call_id=id, name=_legal(message.name)), reply)
-                    items += self._after_results(messages, at)
-                case UserMessage():
-                    items = (self._bridge() if at and type(messages[at - 1]) is ToolMessage else []) + self.user(
-                        message
-                    )
-            if encoded[at] is None:
-                encoded[at] = _kept(message)[self] = Raw(encode(items)[1:-1])
-        _kept(messages[0])[self,] = messages[1:], encoded.copy()
-        return encoded
+    def from_model(self, call: ToolCall, tools: Sequence[ToolSpec]) -> ToolCall:
+        """The call with its arguments under their real names."""
+        tool = next((tool for tool in tools if tool.name == call.name), None)
+        return replace(call, arguments=self._portable(tool)[0].from_model(call.arguments)) if tool else call
 
-    def _bridge(self) -> list[Json]:
-        """What stands between results and a user's message, for a server that insists on a reply there."""
-        return self.assistant(Reply("I have the results.")) if self.entry.reply_after_results else []
-
-    def _after_results(self, messages: Sequence[Message], at: int) -> list[Json]:
-        """Files follow the last result of their turn, as from the user, since not every protocol's result holds any."""
-        if at + 1 < len(messages) and isinstance(messages[at + 1], ToolMessage):
-            return []
-        files: list[Attachment] = []
-        while isinstance(result := messages[at], ToolMessage):
-            files[:0], at = result.files, at - 1
-        if not files:
-            return []
-        if self.refused & {"image_url", "file"}:
-            return self._bridge() + self.user(UserMessage("[The results have files that this model cannot be shown.]"))
-        return self._bridge() + self.user(UserMessage("[These are the files of the results.]", tuple(files)))
+    def _portable(self, tool: ToolSpec) -> tuple[PortableTool, Raw]:
+        cache = cache_of(tool)
+        if self not in cache:
+            portable = PortableTool(tool, self.profile.property_name)
+            cache[self] = portable, Raw(encode(self.tool(portable.spec)))
+        found: tuple[PortableTool, Raw] = cache[self]
+        return found
 
     def owns(self, reply: Reply) -> bool:
         """Whether this model made the reply, and no secret has been redacted from what it signed."""
-        return reply.origin == self.origin and (not reply.parts or reply.seal == digest(reply.parts))
+        return reply.origin == self.origin and reply.is_sealed
+
+    def can_continue(self, reply: Reply, state: Mapping[str, Any]) -> bool:
+        """Whether the server goes on with this paused reply of its own, with no word from the user."""
+        return False
+
+    def without_thinking(self, reply: Reply) -> Reply:
+        """One of the model's own replies, without what the server would check against a signature."""
+        return replace(reply, origin="", parts=())
+
+    def unpaired_parts(self, messages: Sequence[Message], at: int) -> tuple[int, ...]:
+        """The parts of a reply of its own that the server would refuse, as their other half is missing."""
+        return ()
 
     def pieces(self, reply: Reply) -> Iterator[Piece]:
         """The reply in the order in which it came. Its text and calls are today's: a plugin may have changed them."""
-        parts = reply.parts if self.owns(reply) else ()
-        texts = sum(part.kind == "text" for part in parts)
+        texts = sum(part.kind == "text" for part in reply.parts)
         text, calls = reply.text, list(reply.tool_calls)
-        for part in parts:
+        for part in reply.parts:
             if part.kind == "text":
                 texts -= 1
                 length = part.length if texts else len(text)
@@ -174,73 +179,70 @@ class Dialect(ABC):
             yield Piece(text, None, {})
         yield from (Piece(None, call, {}) for call in calls)
 
+    def limit(self, wire: WireRequest) -> int | None:
+        """The most tokens that the request allows its reply."""
+        wanted = wire.request.max_tokens or self.settings.max_tokens
+        return wanted and min(wanted, self.profile.max_output_tokens or wanted)
+
     def choice(self, request: Request) -> str | None:
         """The tool choice. One that forces a call lapses once the results are in, or no run could ever end."""
         choice = self.settings.tool_choice
-        if not request.tools or (choice != "none" and isinstance(request.messages[-1], ToolMessage)):
+        if not request.tools or (choice != "none" and type(request.messages[-1]) is not UserMessage):
             return None
         if choice not in (None, "auto", "none", "required") and all(tool.name != choice for tool in request.tools):
             raise ModelError(f"tool_choice names {choice!r}, and there is no such tool. Correct the name.")
-        return choice
+        return None if choice == "auto" and not self.profile.tool_choice_none else choice
 
     def schema(self, request: Request, field: str) -> Raw | None:
         """The schema of the answer, if the server can be asked to enforce it under this field."""
-        wanted = request.output and self.entry.structured == "schema" and field not in self.refused
-        return strict(request.output) if wanted and request.output else None
+        enforces = self.entry.structured == "schema" and self.profile.structured_output and field not in self.refused
+        schema = strict(request.output) if enforces and request.output else None
+        return Raw(encode(schema)) if schema and unions(schema) <= self.profile.max_unions else None
 
-    def lacks(self, setting: str) -> UsageError:
-        value = getattr(self.settings, setting)
-        return UsageError(
-            f"The {self.entry.protocol} protocol has no {setting}={value!r}. If your server has a field for it, "
-            "put that in extra_body."
-        )
+    def server_tools(self, wire: WireRequest) -> dict[str, Json]:
+        """The provider's own tools that the request can have, each with the user's options for it."""
+        assert isinstance(self.settings.server_tools, dict)
+        usable: dict[str, Json] = {}
+        for name, options in self.settings.server_tools.items():
+            if any(tool.name == name for tool in wire.request.tools):
+                wire.changes[f"the server tool {name} beside a tool of that name"] = "it is left out"
+            elif wire.tools and not self.profile.server_tools_with_functions:
+                wire.changes[f"the server tool {name} beside other tools"] = "it is left out"
+            else:
+                usable[name] = options
+        return usable
 
 
 def data_url(file: Attachment) -> str:
     return f"data:{file.media_type};base64,{base64.b64encode(file.data).decode()}"
 
 
-class _Ids:
-    """A model gets its own call ids back as they were. Another's are replaced where they are illegal or repeated."""
-
-    def __init__(self, messages: Sequence[Message], origin: str, *, short: bool) -> None:
-        self._messages, self._origin = messages, origin
-        self._legal = (_SHORT_ID if short else _ID).fullmatch
-        self._first_use: dict[str, int] = {}
-
-    def renamed(self, at: int) -> dict[str, str]:
-        reply = self._messages[at]
-        if not isinstance(reply, Reply) or reply.origin == self._origin or not reply.tool_calls:
-            return {}
-        self._first_use = self._first_use or {
-            call.id: place
-            for place, message in reversed(list(enumerate(self._messages)))
-            if isinstance(message, Reply)
-            for call in message.tool_calls
-        }
-        ids = (call.id for call in reply.tool_calls)
-        return {id: digest((at, id))[:9] for id in ids if not self._legal(id) or self._first_use[id] != at}
+def decoded(items: Raw) -> list[Json]:
+    """An encoded message or tool again, so that a cache breakpoint can be set in a copy of it."""
+    return msgspec.json.decode(b"[" + bytes(items) + b"]", type=list[Json])
 
 
-def _sendable(reply: Reply, ids: Mapping[str, str]) -> Reply:
-    calls = (replace(call, id=ids.get(call.id, call.id), name=_legal(call.name)) for call in reply.tool_calls)
-    return replace(reply, tool_calls=tuple(calls))
+def distant_cache_end(messages: Sequence[Message]) -> int | None:
+    """The message that ended the last request, if so much has been added that the provider would not find it."""
+    blocks = 0
+    for at in reversed(range(1, len(messages))):
+        message = messages[at]
+        if isinstance(message, Reply):
+            blocks += max(len(message.parts), 1 + len(message.tool_calls))
+            return at - 1 if blocks > CACHE_LOOKBACK and not isinstance(messages[at - 1], Reply) else None
+        blocks += 1 + len(message.files)
+    return None
 
 
-def _legal(name: str) -> str:
-    """A model may invent a name that its own server then refuses to take back."""
-    return name if LEGAL_NAME.fullmatch(name) else re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", name)[:64]
-
-
-def _merged(ours: Json, extra: Mapping[str, Any]) -> Json:
+def merged(ours: Json, extra: Mapping[str, Any]) -> Json:
     """The user's fields join ours: objects are merged, lists are extended, and None takes a field away."""
-    merged = {}
+    result = {}
     for name, value in {**ours, **extra}.items():
         own = ours.get(name)
         if isinstance(value, dict) and isinstance(own, dict):
-            value = _merged(own, extra.get(name, {})) or None
+            value = merged(own, extra.get(name, {})) or None
         elif isinstance(value, list) and isinstance(own, list) and name in extra:
             value = own + value
         if value is not None:
-            merged[name] = value
-    return merged
+            result[name] = value
+    return result

@@ -8,11 +8,11 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tierline.core.messages import Part, Reply, Request, ToolMessage, ToolSpec, UserMessage
-from tierline.foundation.models.protocols.dialect import Dialect, Json, Reader
+from tierline.core.messages import Citation, Part, Reply, ServerToolCall, ToolMessage, ToolSpec, UserMessage
+from tierline.foundation.models.protocols.dialect import Dialect, Json, Reader, WireRequest
 from tierline.foundation.models.protocols.schemas import for_gemini
 from tierline.foundation.models.reading.arguments import as_json
-from tierline.foundation.models.reading.decoding import Shape
+from tierline.foundation.models.reading.decoding import Shape, mended
 from tierline.foundation.models.reading.draft import Draft, OpenCall
 from tierline.foundation.models.transport.faults import Fault, reported
 
@@ -21,26 +21,45 @@ UNSIGNED = "skip_thought_signature_validator"  # Stands for the signature of a c
 
 class Gemini(Dialect):
     OPTIONAL: ClassVar[Mapping[str, str]] = {"responseJsonSchema": "response_?(json_?)?schema|json mode"}
+    SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {
+        "web_search": {"googleSearch": {}},
+        "web_fetch": {"urlContext": {}},
+        "code_execution": {"codeExecution": {}},
+    }
 
     @property
     def path(self) -> str:
         name = self.model if self.model.startswith(("models/", "tunedModels/")) else f"models/{self.model}"
-        return f"v1beta/{name.replace('?', '')}:streamGenerateContent?alt=sse"
+        root = "publishers/google" if self.entry.cloud == "google" else "v1beta"
+        return f"{root}/{name.replace('?', '')}:streamGenerateContent?alt=sse"
 
     def reader(self, draft: Draft) -> Reader:
-        return _Reader(draft)
+        return _Reader(draft, fee_per_search=self.profile.fee_per_search)
 
-    def request(self, request: Request) -> Json:
-        settings, choice, tools = self.settings, self.choice(request), self.tools(request)
+    def body(self, wire: WireRequest) -> Json:
+        request, settings = wire.request, self.settings
+        choice = self.choice(request)
+        server_tools = self.server_tools(wire)
+        # Gemini has no limit on their uses.
+        options = {name: {key: more[key] for key in more if key != "max_uses"} for name, more in server_tools.items()}
+        tools: list[Json] = [dict.fromkeys(self.SERVER_TOOLS[name], more) for name, more in options.items()]
+        tools += [{"functionDeclarations": wire.tools}] if wire.tools else []
+        is_mixed = bool(server_tools and wire.tools) and self.entry.cloud != "google"  # Vertex AI lacks the field.
         # Models before Gemini 3 refuse a schema beside tools.
         typed = request.output and not tools and "responseJsonSchema" not in self.refused
-        mode = {None: None, "auto": "AUTO", "none": "NONE"}.get(choice, "ANY")
+        mode = {None: None, "auto": None if is_mixed else "AUTO", "none": "NONE"}.get(choice, "ANY")
         names = [choice] if mode == "ANY" and choice != "required" else None
         # The results of one turn's calls have to be in one content, and text in another.
-        turns = groupby(zip(request.messages, self.history(request.messages), strict=True), lambda side: type(side[0]))
+        sides = list(zip(request.messages, wire.history, strict=True))
+        token = None
+        if sides and isinstance(request.messages[-1], Reply):  # A paused reply goes on from its token alone.
+            token = wire.state.get("continuation")
+            sides.pop()
+        turns = groupby(sides, lambda side: type(side[0]))
         return {
+            "continuationToken": token,
             "generationConfig": {
-                "maxOutputTokens": request.max_tokens or settings.max_tokens,
+                "maxOutputTokens": self.limit(wire),
                 "temperature": settings.temperature,
                 "topP": settings.top_p,
                 "stopSequences": settings.stop,
@@ -48,8 +67,11 @@ class Gemini(Dialect):
                 "responseMimeType": "application/json" if typed else None,
                 "responseJsonSchema": Raw(encode(for_gemini(request.output))) if typed else None,
             },
-            "toolConfig": {"functionCallingConfig": {"mode": mode, "allowedFunctionNames": names}},
-            "tools": tools and [{"functionDeclarations": tools}],
+            "toolConfig": {
+                "functionCallingConfig": {"mode": mode, "allowedFunctionNames": names},
+                "includeServerSideToolInvocations": is_mixed or None,
+            },
+            "tools": tools or None,
             "systemInstruction": {"parts": [{"text": request.instructions}] if request.instructions else None},
             "contents": [
                 {"role": "model" if kind is Reply else "user", "parts": [parts for _, parts in turn]}
@@ -63,12 +85,13 @@ class Gemini(Dialect):
                 return {}
             case "none":
                 return {"thinkingBudget": 0}
-            case "max":
-                raise self.lacks("reasoning")
             case int(budget):
                 return {"includeThoughts": True, "thinkingBudget": budget}
             case level:
                 return {"includeThoughts": True, "thinkingLevel": level.upper()}
+
+    def can_continue(self, reply: Reply, state: Mapping[str, Any]) -> bool:
+        return bool(state.get("continuation"))
 
     def tool(self, tool: ToolSpec) -> Json:
         return {"name": tool.name, "description": tool.description, "parametersJsonSchema": for_gemini(tool.parameters)}
@@ -79,7 +102,7 @@ class Gemini(Dialect):
 
     def assistant(self, reply: Reply) -> list[Json]:
         parts = []
-        stand_in = {} if self.owns(reply) else {"thoughtSignature": UNSIGNED}
+        stand_in = {} if reply.origin else {"thoughtSignature": UNSIGNED}
         for text, call, fields in self.pieces(reply):
             if call:
                 id = {"id": call.id} if "functionCall" in fields else {}  # Only an id that it gave is sent back.
@@ -90,7 +113,7 @@ class Gemini(Dialect):
         return parts
 
     def result(self, message: ToolMessage, reply: Reply) -> list[Json]:
-        with_ids = self.owns(reply) and any("functionCall" in part.fields for part in reply.parts)
+        with_ids = any("functionCall" in part.fields for part in reply.parts)
         response = {"name": message.name, "response": {"error" if message.failed else "output": message.text}}
         return [{"functionResponse": response | {"id": message.call_id} if with_ids else response}]
 
@@ -106,6 +129,40 @@ class _Part(Struct, rename="camel"):
     thought: bool | None = None
     thought_signature: str | None = None
     function_call: _Call | None = None
+    executable_code: Json | None = None
+    code_execution_result: Json | None = None
+    tool_response: Json | None = None
+
+
+class _Web(Struct, rename="camel"):
+    uri: str | None = None
+    title: str | None = None
+    retrieved_url: str | None = None
+
+
+class _Source(Struct):
+    web: _Web | None = None
+
+
+class _Segment(Struct, rename="camel"):
+    start_index: int | None = None  # In bytes.
+    end_index: int | None = None
+    text: str | None = None
+
+
+class _Support(Struct, rename="camel"):
+    segment: _Segment | None = None
+    grounding_chunk_indices: list[int] | None = None
+
+
+class _Grounding(Struct, rename="camel"):
+    web_search_queries: list[str] | None = None
+    grounding_chunks: list[_Source] | None = None
+    grounding_supports: list[_Support] | None = None
+
+
+class _UrlContext(Struct, rename="camel"):
+    url_metadata: list[_Web] | None = None
 
 
 class _Content(Struct):
@@ -116,6 +173,9 @@ class _Candidate(Struct, rename="camel"):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
+    continuation_token: str | None = None
+    grounding_metadata: _Grounding | None = None
+    url_context_metadata: _UrlContext | None = None
 
 
 class _Usage(Struct, rename="camel"):
@@ -142,8 +202,18 @@ _MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_
 
 
 class _Reader:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, *, fee_per_search: bool) -> None:
         self._draft = draft
+        self._fee_per_search = fee_per_search
+        self._text: list[str] = []
+        self._code: Json = {}  # The latest that the server ran.
+        self._token: str | None = None
+        self._has_tool_response = False
+        # What the server read, without repeats.
+        self._queries: dict[str, None] = {}
+        self._fetched: dict[str, None] = {}
+        self._sources: list[_Web] = []
+        self._supports: list[_Support] = []
 
     def take(self, data: bytes) -> bool:
         if data == b"[DONE]":
@@ -164,11 +234,32 @@ class _Reader:
             for candidate in (chunk.candidates or ())[:1]:
                 for part in (candidate.content and candidate.content.parts) or ():
                     self._add(_PART.convert(part), part)
+                self._add_grounding(candidate)
                 self._finish(candidate)
         return False  # There is no last event, and usage may follow the finish reason.
 
     def close(self) -> None:
-        """Nothing waits for the end."""
+        draft = self._draft
+        found = "\n".join(dict.fromkeys(source.uri for source in self._sources if source.uri))
+        read = [ServerToolCall("web_fetch", {"url": url}) for url in self._fetched]
+        if self._queries or ((found or self._has_tool_response) and not read):
+            read.insert(0, ServerToolCall("web_search", {"queries": list(self._queries)}, found))
+        draft.server_tool_calls[:0] = read
+        draft.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
+        text = "".join(self._text)
+        for support in self._supports:
+            span = _span(text, support.segment or _Segment())
+            cited = (self._sources[n] for n in support.grounding_chunk_indices or () if 0 <= n < len(self._sources))
+            draft.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
+
+    def _add_grounding(self, candidate: _Candidate) -> None:
+        if grounding := candidate.grounding_metadata:
+            self._queries |= dict.fromkeys(filter(None, grounding.web_search_queries or ()))
+            # A support numbers the sources of all the chunks so far.
+            self._sources += [source.web or _Web() for source in grounding.grounding_chunks or ()]
+            self._supports += grounding.grounding_supports or ()
+        if pages := candidate.url_context_metadata:
+            self._fetched |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
 
     def _add(self, part: _Part, raw: Json) -> None:
         draft, parts = self._draft, self._draft.parts
@@ -178,10 +269,17 @@ class _Reader:
             parts.append(Part("call", fields | {"functionCall": {}} if call.id else fields))
         elif part.thought or part.text is None:
             draft.reason(part.text or "")
+            self._code = part.executable_code or self._code
+            self._has_tool_response = self._has_tool_response or part.tool_response is not None
+            if part.code_execution_result is not None:
+                output = str(part.code_execution_result.get("output") or "")
+                position = sum(map(len, self._text))
+                draft.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
             if fields or (raw and not part.thought):
                 parts.append(Part("opaque", raw))
         else:
             draft.write(part.text)
+            self._text.append(part.text)
             if not fields and parts and parts[-1].kind == "text" and not parts[-1].fields:
                 parts[-1] = replace(parts[-1], length=parts[-1].length + len(part.text))
             else:
@@ -189,15 +287,28 @@ class _Reader:
 
     def _finish(self, candidate: _Candidate) -> None:
         reason = candidate.finish_reason
+        self._token = candidate.continuation_token or self._token
         what = f"stopped with {reason}: {candidate.finish_message or ''}"
         match reason:
             case None | "" | "FINISH_REASON_UNSPECIFIED":
                 pass
             case "STOP":
                 self._draft.stop = "end"
+            case "CONTINUATION" if self._token:
+                self._draft.state["continuation"] = mended(self._token)
+                self._draft.stop = "pause"
             case "MAX_TOKENS" | "CONTINUATION":
                 self._draft.stop = "length"
             case "MISSING_THOUGHT_SIGNATURE":
                 raise Fault("request", what, "Check that no proxy drops fields, or start a new session.")
             case _:
                 raise Fault("malformed" if reason in _MALFORMED else "refusal", what)
+
+
+def _span(text: str, segment: _Segment) -> tuple[int, int]:
+    """A segment's place in characters. Its offsets count bytes, and from the start of its own part."""
+    data = text.encode(errors="replace")
+    start = len(data[: segment.start_index or 0].decode(errors="ignore"))
+    if segment.text and (found := text.find(segment.text, start)) >= 0:
+        return found, found + len(segment.text)
+    return start, len(data[: segment.end_index or 0].decode(errors="ignore"))

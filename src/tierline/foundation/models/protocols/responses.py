@@ -5,46 +5,78 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tierline.core.messages import Attachment, Part, Reply, Request, ToolMessage, ToolSpec, UserMessage
+from tierline.core.messages import (
+    Attachment,
+    Citation,
+    Part,
+    Reply,
+    ServerToolCall,
+    ToolMessage,
+    ToolSpec,
+    UserMessage,
+)
 from tierline.core.values import as_text
-from tierline.foundation.models.protocols.dialect import Dialect, Json, Reader, data_url
+from tierline.foundation.models.protocols.dialect import (
+    MAX_SERVER_TOOL_USES,
+    Dialect,
+    Json,
+    Reader,
+    WireRequest,
+    data_url,
+    merged,
+)
 from tierline.foundation.models.reading.arguments import CUT_OFF, as_json
 from tierline.foundation.models.reading.decoding import Shape
 from tierline.foundation.models.reading.draft import Draft, OpenCall
 from tierline.foundation.models.transport.faults import Fault, reported
 
+_SERVER_RESULTS = {"web_search": "web_search_call.action.sources", "code_execution": "code_interpreter_call.outputs"}
+
 
 class Responses(Dialect):
     OPTIONAL: ClassVar[Mapping[str, str]] = {
         "include": r"encrypted.content is not supported|\binclude\b",
+        "max_tool_calls": "max_tool_calls",
         "summary": r"reasoning.summar",
         "format": r"text\.format|response_format|json_schema|grammar",
+    }
+    SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {
+        "web_search": {"type": "web_search"},
+        "code_execution": {"type": "code_interpreter", "container": {"type": "auto"}},
     }
     path = "responses"
 
     def reader(self, draft: Draft) -> Reader:
         return _Reader(draft)
 
-    def request(self, request: Request) -> Json:
-        settings, choice, schema = self.settings, self.choice(request), self.schema(request, "format")
-        if settings.stop or isinstance(settings.reasoning, int):
-            raise self.lacks("stop" if settings.stop else "reasoning")
+    def body(self, wire: WireRequest) -> Json:
+        request, settings = wire.request, self.settings
+        choice = self.choice(request)
+        schema = self.schema(request, "format")
+        server_tools = self.server_tools(wire)
+        # The limit on uses is the request's here, and not each tool's.
+        uses = [options.get("max_uses") or MAX_SERVER_TOOL_USES for options in server_tools.values()]
+        declared = [merged(self.SERVER_TOOLS[name], more | {"max_uses": None}) for name, more in server_tools.items()]
+        included = ["reasoning.encrypted_content", *(_SERVER_RESULTS[name] for name in server_tools)]
+        as_input = self.profile.instructions_as_input and request.instructions
+        opening = [{"role": "developer", "content": request.instructions}] if as_input else []
         summary = settings.reasoning not in (None, "none") and "summary" not in self.refused
         named = choice not in (None, "auto", "none", "required")
         return {
             "model": self.model,
             "stream": True,
             "store": False,
-            "include": None if "include" in self.refused else ["reasoning.encrypted_content"],
-            "max_output_tokens": request.max_tokens or settings.max_tokens,
+            "include": None if "include" in self.refused else included,
+            "max_output_tokens": self.limit(wire),
+            "max_tool_calls": None if "max_tool_calls" in self.refused else max(uses, default=None),
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "reasoning": {"effort": settings.reasoning, "summary": "auto" if summary else None},
             "text": {"format": schema and {"type": "json_schema", "name": "answer", "strict": True, "schema": schema}},
             "tool_choice": {"type": "function", "name": choice} if named else choice,
-            "tools": self.tools(request),
-            "instructions": request.instructions or None,
-            "input": self.history(request.messages),
+            "tools": [*declared, *wire.tools] or None,
+            "instructions": None if as_input else request.instructions or None,
+            "input": [*opening, *wire.history],
         }
 
     def tool(self, tool: ToolSpec) -> Json:
@@ -84,9 +116,18 @@ def _file(file: Attachment) -> Json:
     return {"type": "input_file", "filename": file.name, "file_data": data_url(file)}
 
 
+class _Annotation(Struct):
+    type: str = ""
+    url: str | None = None
+    title: str | None = None
+    start_index: int | None = None
+    end_index: int | None = None
+
+
 class _Text(Struct):
     text: str | None = None
     refusal: str | None = None
+    annotations: list[_Annotation] | None = None
 
 
 class _Item(Struct):
@@ -192,6 +233,36 @@ class _Reader:
                 self._add(_ITEM.convert(raw), raw)
             else:  # A tool that the server ran itself.
                 self._draft.parts.append(Part("opaque", raw))
+                self._add_server_call(raw)
+
+    def _add_server_call(self, item: Json) -> None:
+        draft = self._draft
+        position = sum(part.length for part in draft.parts)
+        match item:
+            case {"type": "web_search_call"}:
+                action = item["action"] if isinstance(item.get("action"), dict) else {}
+                arguments = {name: value for name, value in action.items() if name not in ("type", "sources")}
+                is_search = action.get("type", "search") == "search"  # It also opens pages, for no fee.
+                draft.web_searches += is_search
+                name = "web_search" if is_search else "web_fetch"
+                call = ServerToolCall(name, arguments, _lines(action.get("sources"), "url"), position)
+            case {"type": "code_interpreter_call"}:
+                draft.use_container(str(item.get("container_id") or ""))
+                arguments = {"code": item.get("code") or ""}
+                call = ServerToolCall("code_execution", arguments, _lines(item.get("outputs"), "logs"), position)
+            case {"type": str(kind)} if kind.endswith(("_call", "_results")):
+                call = ServerToolCall(kind.removesuffix("_call"), position=position)
+            case _:
+                return
+        draft.server_tool_calls.append(call)
+
+    def _cite(self, contents: list[_Text], start: int) -> None:
+        for content in contents:
+            for note in content.annotations or ():
+                if note.url:
+                    span = start + (note.start_index or 0), start + (note.end_index or 0)
+                    self._draft.citations.append(Citation(note.url, note.title or "", "", *span))
+            start += len(content.text or "")
 
     def _add(self, item: _Item, raw: Json) -> None:
         draft, text = self._draft, "".join(part.text or "" for part in item.content or ())
@@ -205,6 +276,8 @@ class _Reader:
                 self._say(text)
             gap = len(_GAP) if any(part.length for part in draft.parts) else 0
             aside = draft.typed and raw.get("phase") == "commentary"
+            if not aside:
+                self._cite(item.content or [], gap + sum(part.length for part in draft.parts))
             draft.parts.append(Part("opaque", raw) if aside else Part("text", fields, gap + len(text)))
         elif item.type == "function_call":
             closed = item.status != "in_progress" and max(len(self._done), len(self._output)) >= len(self._added)
@@ -237,3 +310,8 @@ class _Reader:
         self._draft.stop = "length" if "incomplete" in (status, response.status) else "end"
         self._output = response.output or []
         return True
+
+
+def _lines(items: Any, key: str) -> str:
+    listed = items if isinstance(items, list) else []
+    return "\n".join(str(item[key]) for item in listed if isinstance(item, dict) and item.get(key))

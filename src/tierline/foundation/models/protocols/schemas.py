@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from msgspec import Raw
-from msgspec.json import encode
-
 _FORMATS = ("date-time", "date", "time", "duration", "email", "uuid")
 _NOT_FOR_GEMINI = ("$schema", "title", "examples", "discriminator", "exclusiveMinimum", "exclusiveMaximum")
 
@@ -13,12 +10,12 @@ class _OpenError(Exception):
     """The schema allows values that no strict schema can."""
 
 
-def strict(schema: dict[str, Any]) -> Raw | None:
+def strict(schema: dict[str, Any]) -> dict[str, Any] | None:
     """The schema with every object closed and every property required, or None if that would refuse good answers."""
     if isinstance(reference := schema.get("$ref"), str):  # A recursive type. The root itself must be an object.
         schema = {"$defs": schema["$defs"], **schema["$defs"][reference.rpartition("/")[2]]}
     try:
-        return Raw(encode(_strict(schema))) if schema.get("type") == "object" else None
+        return _strict(schema) if schema.get("type") == "object" else None
     except _OpenError:
         return None
 
@@ -43,6 +40,23 @@ def _strict(schema: Any) -> dict[str, Any]:
     if "$defs" in schema:
         kept["$defs"] = {name: _strict(part) for name, part in schema["$defs"].items()}
     return kept
+
+
+def unions(schema: dict[str, Any]) -> int:
+    """The union types in a strict schema. A definition counts wherever it is used, as it does for Anthropic."""
+    counted: dict[str, int] = {}
+
+    def count(part: dict[str, Any]) -> int:
+        if "$ref" in part:
+            name = part["$ref"].rpartition("/")[2]
+            if name not in counted:
+                counted[name] = 0  # For a reference to it from inside.
+                counted[name] = count(schema.get("$defs", {}).get(name, {}))
+            return counted[name]
+        inner = [*part.get("anyOf", ()), *part.get("properties", {}).values(), *filter(None, [part.get("items")])]
+        return ("anyOf" in part) + sum(map(count, inner))
+
+    return count(schema)
 
 
 def for_gemini(schema: Any) -> Any:

@@ -3,12 +3,23 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tierline.core.errors import UsageError
-from tierline.core.messages import FILE_TOKENS, Listener, Part, Reply, Request, ToolCall, Usage
+from tierline.core.messages import (
+    FILE_TOKENS,
+    Citation,
+    Listener,
+    Part,
+    Reply,
+    Request,
+    ServerToolCall,
+    ToolCall,
+    Usage,
+)
 from tierline.core.values import digest, plain
 from tierline.foundation.models.reading.arguments import CUT_OFF, read_arguments
 from tierline.foundation.models.reading.decoding import mended
@@ -16,6 +27,8 @@ from tierline.foundation.models.reading.prose import Prose
 from tierline.foundation.models.reading.written import written_calls
 from tierline.foundation.models.transport.faults import Fault
 
+T = TypeVar("T")
+MAX_SERVER_RESULT = 10_000  # Characters of a server tool's result that are kept in readable form.
 _UNOPENED = re.compile(r"\n</think>\n")
 
 
@@ -35,7 +48,12 @@ class Draft:
         self.calls: list[OpenCall] = []
         self.parts: list[Part] = []
         self.usage: Usage | None = None
-        self.stop: Literal["end", "length"] | None = None  # Until the server says, the reply is not whole.
+        self.stop: Literal["end", "length", "pause"] | None = None  # Until the server says, the reply is not whole.
+        self.server_tool_calls: list[ServerToolCall] = []
+        self.citations: list[Citation] = []
+        self.web_searches = 0
+        self.state: dict[str, Any] = {}  # Becomes the reply's `provider_state`.
+        self._containers = 0
         self.typed = request.output is not None
         self._request, self._listener = request, listener
         self._find_thinking, self._find_calls = thinking, calls and bool(request.tools)
@@ -57,8 +75,26 @@ class Draft:
         a, b, *details = (min(max(n, 0), 10**12) for n in (input, output, cache_read, cache_write, reasoning))
         self.usage = Usage(a, b, None, *details)
 
+    def use_container(self, id: str | None) -> None:
+        """Note where the server ran code. There is a fee for each container that it starts."""
+        if id and id != self.state.get("container"):
+            self.state["container"] = mended(id)
+            self._containers += 1
+
+    def spent(self) -> Usage:
+        searches = min(max(self.web_searches, 0), 10**6)
+        return replace(self.usage or Usage(), web_searches=searches, containers=self._containers)
+
+    @property
+    def earlier(self) -> Reply:
+        """The last reply of the history, whose uses of server tools this one may finish."""
+        return next((message for message in reversed(self._request.messages) if isinstance(message, Reply)), Reply())
+
     def offers(self, name: str) -> bool:
         return any(tool.name == name for tool in self._request.tools)
+
+    def begins_a_name(self, text: str) -> bool:
+        return any(tool.name.startswith(text) for tool in self._request.tools)
 
     def repaired(self, what: str) -> None:
         self._repairs[what] = None
@@ -74,13 +110,25 @@ class Draft:
         reasoning = mended("".join(self._reasoning))
         if self.usage is None:  # A token budget must hold all the same, so guess four characters to a token.
             received = len(text) + len(reasoning) + sum(len(piece) for call in self.calls for piece in call.arguments)
-            files = [file for message in self._request.messages for file in getattr(message, "files", ())]
+            files = [file for message in self._request.messages for file in message.files]
             self.count(input=sent // 4 + sum(FILE_TOKENS - len(file.data) // 3 for file in files), output=received // 4)
             self.repaired("The server reported no usage, so it was estimated.")
-        assert self.usage
-        parts = self._parts()
-        seal = digest(parts) if parts else ""
-        return Reply(text, reasoning, calls, self.usage, self.stop, "", parts, seal, tuple(self._repairs))
+        # Without any field of the provider's, the layout says nothing that the text and calls do not.
+        parts = _storable(self.parts, Part) if any(part.fields for part in self.parts) else ()
+        server_calls = [replace(call, result=call.result[:MAX_SERVER_RESULT]) for call in self.server_tool_calls]
+        return Reply(
+            text,
+            reasoning,
+            calls,
+            self.spent(),
+            "end" if self.stop == "pause" and calls else self.stop,
+            parts=parts,
+            seal=digest(parts) if parts else "",
+            repairs=tuple(self._repairs),
+            server_tool_calls=_storable(server_calls, ServerToolCall),
+            citations=_storable(self.citations, Citation),
+            provider_state=self.state,
+        )
 
     def _text(self) -> str:
         text, heard = self._prose.finish(), "".join(self._prose.heard)
@@ -144,14 +192,12 @@ class Draft:
             self.repaired("Arguments that came as strings of JSON were decoded.")
         return arguments
 
-    def _parts(self) -> tuple[Part, ...]:
-        """The layout, unless it says nothing that the text and calls do not."""
-        if not any(part.fields for part in self.parts):
-            return ()
-        try:
-            return msgspec.convert(plain(self.parts), tuple[Part, ...])
-        except UsageError as error:
-            raise Fault("request", f"sent a reply that cannot be kept: {error}", "Set max_tokens.") from None
+
+def _storable(items: list[T], kind: type[T]) -> tuple[T, ...]:
+    try:
+        return tuple(msgspec.convert(item, kind) for item in plain(items)) if items else ()
+    except UsageError as error:
+        raise Fault("request", f"sent a reply that cannot be kept: {error}", "Set max_tokens.") from None
 
 
 def new_call_id() -> str:

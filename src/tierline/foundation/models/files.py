@@ -1,0 +1,174 @@
+"""The images and PDFs of a request, brought within a provider's limits.
+
+A file that cannot be sent is replaced by a note, so it never fails a later request. Only the files of the message that
+is being answered are indispensable: an answer that ignored those would be wrong.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import compress, count
+from operator import attrgetter
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
+
+from tierline.core.errors import ModelError
+from tierline.core.messages import Attachment, Message, ToolMessage, UserMessage, cache_of
+from tierline.foundation.models.profiles import FileLimits
+from tierline.foundation.threads import in_thread
+
+_REFUSED = "the provider refused it"
+_NO_ROOM = "the conversation has more files than the model takes"
+
+
+class SentFile(NamedTuple):
+    at: int  # Its message's place in the history.
+    digest: str
+    file: Attachment
+
+    @property
+    def is_image(self) -> bool:
+        return self.file.media_type.startswith("image/")
+
+
+class FittedFiles(NamedTuple):
+    messages: Sequence[Message]
+    sent: list[SentFile]
+    refused: list[str]  # The digests of the refused files that the history still has.
+    omitted: list[tuple[SentFile, str]]  # Each with the reason.
+
+    def suspects(self, new_from: int, message: str) -> Iterator[list[SentFile]]:
+        """The files that may have caused a refusal, in ever wider groups. Those before `new_from` passed before."""
+        new = [sent for sent in self.sent if sent.at >= new_from]
+        words = message.lower()
+        images = "image" in words
+        documents = any(word in words for word in ("pdf", "document"))
+        if images != documents:
+            new = [sent for sent in new if sent.is_image == images]
+        if len(new) > 1 and (broken := [sent for sent in new if sent.is_image and not _is_readable(sent.file)]):
+            yield self._dispensable(broken)
+        yield self._dispensable(new)
+        if images or documents:
+            yield self._dispensable([sent for sent in self.sent if images == documents or sent.is_image == images])
+
+    def new_documents(self, new_from: int) -> list[SentFile]:
+        return self._dispensable([sent for sent in self.sent if sent.at >= new_from and not sent.is_image])
+
+    @property
+    def needs_images(self) -> bool:
+        return any(sent.is_image and _is_being_answered(self.messages, sent.at) for sent in self.sent)
+
+    def _dispensable(self, files: list[SentFile]) -> list[SentFile]:
+        return [sent for sent in files if not _is_being_answered(self.messages, sent.at)]
+
+
+async def fit_files(messages: Sequence[Message], limits: FileLimits, refused: Collection[str]) -> FittedFiles:
+    """Raises `ModelError` if the message that is being answered has a kind of file that the model does not take."""
+    places = list(compress(count(), map(attrgetter("files"), messages)))
+    if not places:
+        return FittedFiles(messages, [], [], [])
+    files = [SentFile(at, *fitted) for at in places for fitted in await _fitted(messages[at], limits)]
+    files = _named_apart(files)
+    reasons = _reasons_to_omit(files, limits, refused, last=len(messages) - 1)
+    for n, sent in enumerate(files):
+        if reasons[n] and _is_being_answered(messages, sent.at):
+            if not _takes_kind(sent, limits):
+                raise ModelError(f"{sent.file.name} cannot be sent: {reasons[n]}. Use another model or provider.")
+            reasons[n] = ""  # The provider has the last word on its own limits.
+    by_message: dict[int, list[tuple[Attachment, str]]] = {at: [] for at in places}
+    for sent, reason in zip(files, reasons, strict=True):
+        by_message[sent.at].append((sent.file, reason))
+    changed = list(messages)
+    for at, outcomes in by_message.items():
+        changed[at] = _with_files(cast(UserMessage | ToolMessage, messages[at]), tuple(outcomes))
+    outcome = list(zip(files, reasons, strict=True))
+    return FittedFiles(
+        changed,
+        [sent for sent, reason in outcome if not reason],
+        sorted({sent.digest for sent, reason in outcome if reason == _REFUSED}),
+        [(sent, reason) for sent, reason in outcome if reason],
+    )
+
+
+def _is_being_answered(messages: Sequence[Message], at: int) -> bool:
+    return at == len(messages) - 1 and isinstance(messages[at], UserMessage)
+
+
+async def _fitted(message: Message, limits: FileLimits) -> list[tuple[str, Attachment]]:
+    cache = cache_of(message)
+    if limits not in cache:
+        cache[limits] = await in_thread(partial(_fit_each, message.files, limits))
+    return cast(list[tuple[str, Attachment]], cache[limits])
+
+
+def _fit_each(files: Sequence[Attachment], limits: FileLimits) -> list[tuple[str, Attachment]]:
+    from tierline.foundation.models.images import fit_image  # Pillow is loaded only when there is a file.
+
+    fitted = []
+    for file in files:
+        is_image = file.media_type.startswith("image/") and limits.image_types
+        fitted.append((hashlib.sha256(file.data).hexdigest()[:16], fit_image(file, limits) if is_image else file))
+    return fitted
+
+
+def _is_readable(file: Attachment) -> bool:
+    from tierline.foundation.models.images import is_readable
+
+    return is_readable(file)
+
+
+def _named_apart(files: list[SentFile]) -> list[SentFile]:
+    """Bedrock refuses two documents with one name."""
+    uses: Counter[str] = Counter()
+    named = []
+    for sent in files:
+        name = sent.file.name
+        uses[name] += 1
+        if uses[name] > 1 and not sent.is_image:
+            sent = sent._replace(file=replace(sent.file, name=f"({uses[name]}) {name}"))
+        named.append(sent)
+    return named
+
+
+def _reasons_to_omit(files: list[SentFile], limits: FileLimits, refused: Collection[str], last: int) -> list[str]:
+    """For each file, why it cannot be sent, or nothing. Where there are too many, the oldest give way."""
+    reasons = [_REFUSED if sent.digest in refused else _objection(sent, limits) for sent in files]
+    for is_image, most in ((True, limits.images), (False, limits.documents)):
+        kept = [n for n, sent in enumerate(files) if not reasons[n] and sent.is_image == is_image]
+        if (excess := len(kept) - most) > 0:
+            # A fifth more goes at once, so that the start of the prompt, and with it the cache, lasts for a while.
+            step = max(1, most // 5)
+            for rank, n in enumerate(kept[: -(-excess // step) * step]):
+                if rank < excess or files[n].at != last:
+                    reasons[n] = _NO_ROOM
+    room = limits.total_bytes
+    for n in reversed(range(len(files))):
+        if not reasons[n]:
+            room -= len(files[n].file.data)
+            reasons[n] = _NO_ROOM if room < 0 else ""
+    return reasons
+
+
+def _takes_kind(sent: SentFile, limits: FileLimits) -> bool:
+    return bool(limits.image_types if sent.is_image else limits.documents)
+
+
+def _objection(sent: SentFile, limits: FileLimits) -> str:
+    if not _takes_kind(sent, limits):
+        return f"this model takes no {'images' if sent.is_image else 'PDFs'} from this provider"
+    most = min(limits.total_bytes, limits.image_bytes) if sent.is_image else limits.total_bytes
+    return f"it is larger than the provider's limit of {most / 1e6:g} MB" if len(sent.file.data) > most else ""
+
+
+def _with_files(message: UserMessage | ToolMessage, outcomes: tuple[tuple[Attachment, str], ...]) -> Message:
+    """The same object for the same outcomes, so that it is encoded only once."""
+    if outcomes == tuple((file, "") for file in message.files):
+        return message
+    cache = cache_of(message)
+    if outcomes not in cache:
+        notes = [f"[The file {file.name} is left out: {reason}.]" for file, reason in outcomes if reason]
+        kept = tuple(file for file, reason in outcomes if not reason)
+        cache[outcomes] = replace(message, text="\n".join([message.text, *notes]), files=kept)
+    return cast(Message, cache[outcomes])

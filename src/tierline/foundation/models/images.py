@@ -1,0 +1,76 @@
+"""Scales and converts an image until it is within a provider's limits. One that already is stays byte for byte."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from PIL import GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from tierline.core.messages import Attachment
+from tierline.foundation.models.profiles import FileLimits
+
+MAX_PIXELS = 170_000_000  # A larger image is not decoded: that would take too much memory.
+# Image.open would try every decoder that Pillow has, and warn of any image of over 89 million pixels.
+_DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+    "image/png": PngImagePlugin.PngImageFile,
+    "image/jpeg": JpegImagePlugin.JpegImageFile,
+    "image/gif": GifImagePlugin.GifImageFile,
+    "image/webp": WebPImagePlugin.WebPImageFile,
+}
+_UNREADABLE = (KeyError, OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+
+def fit_image(file: Attachment, limits: FileLimits) -> Attachment:
+    """An image that cannot be read is returned as it is, for the provider to judge."""
+    try:
+        with _opened(file) as image:
+            accepted = file.media_type in limits.image_types and len(file.data) <= limits.image_bytes
+            if accepted and max(image.size) <= limits.image_side and not _is_animated(image):
+                return file
+            return _reencoded(image, file, limits)
+    except _UNREADABLE:
+        return file
+
+
+def is_readable(file: Attachment) -> bool:
+    try:
+        with _opened(file) as image:
+            image.load()
+    except _UNREADABLE:
+        return False
+    return True
+
+
+@contextmanager
+def _opened(file: Attachment) -> Iterator[Image.Image]:
+    with _DECODERS[file.media_type](io.BytesIO(file.data)) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError("The image is too large to decode.")
+        yield image
+
+
+def _is_animated(image: Image.Image) -> bool:
+    """OpenAI refuses an animated GIF, and the others read only its first frame."""
+    return image.format == "GIF" and getattr(image, "is_animated", False)
+
+
+def _reencoded(source: Image.Image, file: Attachment, limits: FileLimits) -> Attachment:
+    side = min(limits.image_side, max(source.size))
+    source.draft("RGB", (side, side))  # A JPEG can be decoded at a fraction of its size.
+    image = ImageOps.exif_transpose(source).convert("RGBA" if source.has_transparency_data else "RGB")
+    # PNG keeps the text in a screenshot sharp, so JPEG is only for photographs and for what is too large otherwise.
+    formats = ["JPEG"] if file.media_type == "image/jpeg" else ["PNG", "JPEG"]
+    while True:
+        image.thumbnail((side, side), Image.Resampling.LANCZOS)
+        for format in formats:
+            data = io.BytesIO()
+            (image if format == "PNG" else _on_white(image)).save(data, format, quality=85)
+            if data.tell() <= limits.image_bytes:
+                return Attachment(data.getvalue(), f"image/{format.lower()}", file.name)
+        side = side * 3 // 4
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode == "RGB":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

@@ -1,0 +1,175 @@
+"""A tool's schema in a form that providers accept, and the mapping of its arguments to that form and back.
+
+One tool that breaks a provider's rule fails every request that offers it. The tool itself, policy and the journal only
+ever see the real names, and the arguments are still validated against the real schema.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from tierline.core.messages import ToolSpec
+from tierline.core.values import digest
+
+Json = dict[str, Any]
+_BRANCHES = ("allOf", "anyOf", "oneOf")
+_NOT_AT_THE_TOP = (*_BRANCHES, "$ref", "not", "enum")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_SCHEMAS = (*_BRANCHES, "items", "prefixItems", "additionalProperties", "contains", "not", "if", "then", "else")
+
+
+class PortableTool:
+    """`spec` is what the model is shown. `legal_name` is the provider's pattern for the name of a property."""
+
+    def __init__(self, tool: ToolSpec, legal_name: str | None) -> None:
+        self._schema = _plain_object(tool.parameters)
+        names = dict.fromkeys(_property_names(self._schema))
+        self._aliases = _aliases(names, re.compile(legal_name)) if legal_name else {}
+        self._real_names = {alias: name for name, alias in self._aliases.items()}
+        parameters = _with_aliases(self._schema, self._aliases) if self._aliases else self._schema
+        self.spec = replace(tool, parameters=parameters)
+
+    def to_model(self, arguments: Json) -> Json:
+        return _renamed_arguments(arguments, self._schema, self._aliases)
+
+    def from_model(self, arguments: Json) -> Json:
+        return _renamed_arguments(arguments, self.spec.parameters, self._real_names)
+
+
+def _plain_object(schema: Json) -> Json:
+    """Anthropic and OpenAI refuse a union at the top. There, the properties of all its branches stand together."""
+    if schema.get("type") == "object" and schema.keys().isdisjoint(_NOT_AT_THE_TOP):
+        return schema
+    variants: dict[str, list[Any]] = {}
+    for part in _expanded([schema], schema):
+        for name, inner in _mapping(part.get("properties")).items():
+            if inner not in variants.setdefault(name, []):
+                variants[name].append(inner)
+    plain = {key: value for key, value in schema.items() if key not in (*_NOT_AT_THE_TOP, "discriminator")}
+    plain["type"] = "object"
+    plain["properties"] = {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in variants.items()}
+    if required := _required(schema, schema, depth=8):
+        plain["required"] = required
+    choices = [_required(branch, schema, depth=8) for key in _BRANCHES[1:] for branch in _list(schema.get(key))]
+    if choices and all(choices):
+        hint = f"Give all of one of these sets: {'; '.join(', '.join(choice) for choice in choices)}."
+        plain["description"] = f"{plain.get('description', '')} {hint}".strip()
+    return plain
+
+
+def _required(schema: Any, root: Json, depth: int) -> list[str]:
+    """The properties that every value of the schema has."""
+    if not (isinstance(schema, dict) and depth):
+        return []
+    names = [name for name in _list(schema.get("required")) if isinstance(name, str)]
+    for part in (_target(schema, root), *_list(schema.get("allOf"))):
+        names += _required(part, root, depth - 1)
+    for key in _BRANCHES[1:]:
+        if choices := [_required(branch, root, depth - 1) for branch in _list(schema.get(key))]:
+            names += [name for name in choices[0] if all(name in choice for choice in choices)]
+    return list(dict.fromkeys(names))
+
+
+def _property_names(schema: Any) -> Iterator[str]:
+    if isinstance(schema, list):
+        for inner in schema:
+            yield from _property_names(inner)
+    elif isinstance(schema, dict):
+        yield from _mapping(schema.get("properties"))
+        for key in _SCHEMA_MAPS:
+            yield from _property_names(list(_mapping(schema.get(key)).values()))
+        yield from _property_names([schema[key] for key in _SCHEMAS if key in schema])
+
+
+def _aliases(names: Mapping[str, None], legal: re.Pattern[str]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    taken = set(names)
+    for name in names:
+        if not legal.fullmatch(name):
+            alias = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")
+            if alias in taken or not legal.fullmatch(alias):
+                alias = f"p_{alias[:54]}_{digest(name)[:6]}"
+            aliases[name] = alias
+            taken.add(alias)
+    return aliases
+
+
+def _with_aliases(schema: Any, aliases: Mapping[str, str]) -> Any:
+    if isinstance(schema, list):
+        return [_with_aliases(inner, aliases) for inner in schema]
+    if not isinstance(schema, dict):
+        return schema
+    changed = dict(schema)
+    for key in schema.keys() & _SCHEMAS:
+        changed[key] = _with_aliases(schema[key], aliases)
+    for key in schema.keys() & _SCHEMA_MAPS:
+        changed[key] = {name: _with_aliases(inner, aliases) for name, inner in _mapping(schema[key]).items()}
+    if "properties" in changed:
+        pairs = changed["properties"].items()
+        changed["properties"] = {aliases.get(name, name): _labelled(inner, name, aliases) for name, inner in pairs}
+    if isinstance(schema.get("required"), list):
+        changed["required"] = [aliases.get(str(name), name) for name in schema["required"]]
+    if isinstance(reference := schema.get("$ref"), str):
+        steps = reference.split("/")
+        pairs = zip(["", *steps], steps, strict=False)
+        changed["$ref"] = "/".join(aliases.get(step, step) if last == "properties" else step for last, step in pairs)
+    return changed
+
+
+def _labelled(schema: Any, name: str, aliases: Mapping[str, str]) -> Any:
+    """The tool's description may speak of the property by its real name."""
+    if name not in aliases or not isinstance(schema, dict):
+        return schema
+    return schema | {"description": f"Stands for {name}. {schema.get('description', '')}".strip()}
+
+
+def _renamed_arguments(arguments: Json, schema: Json, names: Mapping[str, str]) -> Json:
+    def renamed(value: Any, schemas: list[Any]) -> Any:
+        parts = list(_expanded(schemas, schema))
+        if isinstance(value, list):
+            inner = [item for part in parts for key in ("items", "prefixItems") for item in _list(part.get(key))]
+            return [renamed(item, inner) for item in value]
+        if not isinstance(value, dict):
+            return value
+        others = [part.get("additionalProperties") for part in parts]
+        others += [inner for part in parts for inner in _mapping(part.get("patternProperties")).values()]
+        result = {}
+        for key, item in value.items():
+            declared = [part["properties"][key] for part in parts if key in _mapping(part.get("properties"))]
+            # The keys of a free-form mapping are data, and keep their spelling.
+            result[names.get(key, key) if declared else key] = renamed(item, declared or others)
+        return result
+
+    return renamed(arguments, [schema]) if names else arguments
+
+
+def _expanded(schemas: list[Any], root: Json) -> Iterator[Json]:
+    """The schemas with all that they refer to and all their branches, each once."""
+    waiting = list(schemas)
+    seen: set[int] = set()
+    for schema in waiting:
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            waiting.append(_target(schema, root))
+            waiting.extend(inner for key in (*_BRANCHES, "then", "else") for inner in _list(schema.get(key)))
+
+
+def _target(schema: Json, root: Json) -> Any:
+    reference = schema.get("$ref")
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    found: Any = root
+    for step in reference.split("/")[1:]:
+        found = _mapping(found).get(step.replace("~1", "/").replace("~0", "~"))
+    return found
+
+
+def _mapping(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,138 @@
+"""Recovery from a refused request: the changes that may get it accepted, going by the server's own words.
+
+This serves models that have no profile, profiles that are outdated, and what no profile can foresee, such as a broken
+file. What concerns the model is kept for this process. What concerns one conversation is kept in its next reply.
+"""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tierline.core.messages import Reply, Request
+from tierline.foundation.models.compatibility import EFFORTS
+from tierline.foundation.models.files import FittedFiles, SentFile
+from tierline.foundation.models.profiles import Profile
+from tierline.foundation.models.protocols.dialect import Dialect, WireRequest
+from tierline.foundation.models.settings import Settings
+from tierline.foundation.models.transport.faults import Fault
+
+_STALE_THINKING = (
+    r"bound to a different conversation|invalid .?signature|(corrupt\w*|invalid) thought.signature"
+    r"|thought.signature is not valid|invalid_encrypted_content|encrypted content .{0,80}could not be"
+    r"|thinking.{0,80}cannot be modified"
+)
+_USUAL_EFFORTS = ("low", "medium", "high")
+_SERVER_TOOLS = {
+    "web_search": r"web_search|google_?search|search grounding",
+    "web_fetch": r"web_fetch|url_?context",
+    "code_execution": r"code[_ ]?(execution|interpreter)",
+}
+_NO_IMAGES = (
+    r"(not|n't) (support|accept)\w* (image|vision|multimodal)|not an? (multimodal|vision)|content must be a string"
+    r"|(images?|image.input|image_url|vision|multimodal)\W+(\w+ ){0,2}(not (supported|enabled)|only supported)"
+    r"|unknown variant .image_url"
+)
+
+
+class RequestPlan(NamedTuple):
+    """How a request is to be written."""
+
+    dialect: Dialect
+    state: Mapping[str, Any]  # The `provider_state` of the model's last reply.
+    new_from: int  # The first message that the model has not accepted before.
+    newly_refused: frozenset[str] = frozenset()  # Digests of files.
+
+    @classmethod
+    def following(cls, request: Request, dialect: Dialect) -> "RequestPlan":
+        for at in reversed(range(len(request.messages))):
+            if isinstance(message := request.messages[at], Reply) and message.origin == dialect.origin:
+                return cls(dialect, message.provider_state, at + 1)
+        return cls(dialect, {}, 0)
+
+    @property
+    def refused_files(self) -> frozenset[str]:
+        return self.newly_refused.union(self.state.get("refused_files", ()))
+
+    def with_profile(self, **changes: Any) -> "RequestPlan":
+        profile = replace(self.dialect.profile, **changes)
+        return self._replace(dialect=dataclasses.replace(self.dialect, profile=profile))
+
+    def without_files(self, files: list[SentFile]) -> "RequestPlan":
+        return self._replace(newly_refused=self.newly_refused.union(sent.digest for sent in files))
+
+
+def alternatives(plan: RequestPlan, wire: WireRequest, files: FittedFiles, fault: Fault) -> Iterator[RequestPlan]:
+    """The plans that may overcome a failure, the likeliest first. Some of them may change nothing."""
+    dialect = plan.dialect
+    message = f"{fault.code or ''} {fault.what[:2000]}".lower()
+    if re.search(_NO_IMAGES, message) and not files.needs_images:  # llama.cpp says so in a 500.
+        yield plan.with_profile(files=replace(dialect.profile.files, image_types=()))
+    if fault.kind == "overflow":  # Compaction takes a PDF for one page, and keeps a user's files.
+        yield plan.without_files(files.new_documents(plan.new_from))
+    if fault.kind == "refusal" and "image" in message:
+        yield from map(plan.without_files, files.suspects(plan.new_from, message))
+    if fault.kind != "request" or fault.status not in (400, 415, 422):
+        return
+    if re.search(_STALE_THINKING, message):
+        # Under a new salt, no earlier reply's digest agrees with the prompt, in this request or in any later one.
+        yield plan._replace(state={**plan.state, "salt": os.urandom(4).hex()})
+    for name in ("container", "continuation"):  # These expire.
+        if name in message:
+            yield plan._replace(state={**plan.state, name: None})
+    optional = (field for field, pattern in dialect.OPTIONAL.items() if re.search(pattern, message))
+    if refused := {field for field in optional if f'"{field}":'.encode() in wire.body}:
+        yield plan._replace(dialect=dataclasses.replace(dialect, refused=dialect.refused | refused))
+    sent = replace(dialect.settings, max_tokens=dialect.limit(wire))
+    yield from (plan.with_profile(**changes) for changes in _readings(dialect.profile, sent, message))
+    yield from map(plan.without_files, files.suspects(plan.new_from, message))
+
+
+def _readings(profile: Profile, sent: Settings, message: str) -> Iterator[dict[str, Any]]:
+    """What a refusal may say of the model's profile. `sent` are the settings that the request had."""
+
+    def names(pattern: str) -> bool:
+        return bool(re.search(pattern, message))
+
+    if names(r"temperature|top_?p\b"):
+        if sent.temperature is not None and sent.top_p is not None and names(r"\bboth\b|only one"):
+            yield {"temperature_with_top_p": False}
+        yield {"sampling": "never"}
+    if names(r"tool_?choice|function.?calling.?(config|mode)|forc\w+ tool"):
+        yield {"forced_tool": "never", "tool_choice_none": sent.tool_choice != "none"}
+    if names(r"\bstop(_?sequences)?\b"):
+        yield {"stop": False}
+    if names(r"max\w*_?tokens|(output|completion) tokens|maximum tokens") and not names("budget"):
+        numbers = [int(digits.replace(",", "")) for digits in re.findall(r"(?<![\w.-])\d[\d,]{2,9}\b", message)]
+        if limits := [number for number in numbers if 1024 <= number < (sent.max_tokens or 0)]:
+            yield {"max_output_tokens": max(limits) - names(r"exclusive")}
+    if names(r"propert(y|ies).{0,40}(key|name|pattern)"):
+        yield {"property_name": "[A-Za-z_][A-Za-z0-9_]{0,63}"}
+    if names(r"function tools") and names("reasoning"):
+        yield {"tools_with_reasoning": "never", "thinks_by_default": True}
+    elif names(r"reasoning|thinking|effort|budget") and not names("signature"):
+        yield from _reasoning_readings(profile, sent, message)
+    for name, pattern in _SERVER_TOOLS.items():
+        if names(pattern):
+            yield {"server_tools": tuple(tool for tool in profile.server_tools if tool != name)}
+
+
+def _reasoning_readings(profile: Profile, sent: Settings, message: str) -> Iterator[dict[str, Any]]:
+    refused = sent.reasoning
+    if refused is None:
+        yield {"thinks_by_default": False}
+    elif isinstance(refused, int):
+        yield {"thinking_budget": ()}
+    else:
+        if "between_tools" in message:
+            yield {"thinking_off": "between_tools"}
+        accepted = [effort for effort in profile.efforts if effort != refused]
+        if listed := tuple(effort for effort in accepted if re.search(rf"\b{effort}\b", message)):
+            yield {"efforts": listed}
+        elif refused not in _USUAL_EFFORTS and "adaptive thinking is not" not in message:
+            yield {"efforts": tuple(effort for effort in accepted if effort in EFFORTS[: EFFORTS.index("xhigh")])}
+        # Without any effort, a budget of tokens is the nearest, for a model that has not refused one.
+        yield {"efforts": tuple(effort for effort in accepted if effort == "none")}
