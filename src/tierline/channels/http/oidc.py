@@ -8,11 +8,13 @@ from typing import Any
 import aiohttp
 import jwt
 import msgspec
+from yarl import URL
 
 from tierline.channels.http.access_file import Oidc, checked_url
 from tierline.channels.hub import Caller
 from tierline.core.errors import TierlineError, UsageError, describe
 from tierline.foundation.models.transport.connections import pool
+from tierline.foundation.models.transport.network import certificates, proxy_for
 
 MAX_TOKEN = 16_384
 MAX_DOCUMENT = 1 << 20
@@ -77,7 +79,15 @@ class Issuer:
 
 async def _document(url: str) -> dict[str, Any]:
     timeout = aiohttp.ClientTimeout(total=10)
-    async with (await pool()).get(url, timeout=timeout, allow_redirects=False, raise_for_status=True) as response:
+    getting = (await pool()).get(
+        url,
+        timeout=timeout,
+        proxy=proxy_for(URL(url)),
+        ssl=certificates(),
+        allow_redirects=False,
+        raise_for_status=True,
+    )
+    async with getting as response:
         try:
             await response.content.readexactly(MAX_DOCUMENT + 1)
         except asyncio.IncompleteReadError as end:

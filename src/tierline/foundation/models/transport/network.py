@@ -1,8 +1,12 @@
 """The machine's own proxy and certificate settings, read once for each endpoint."""
 
+import ipaddress
 import os
+import re
 import ssl
+import sys
 import urllib.request
+from contextlib import suppress
 from functools import cache
 
 from yarl import URL
@@ -11,17 +15,37 @@ from tierline.core.errors import UsageError
 from tierline.foundation.hosts import is_loopback
 
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
 
 def proxy_for(url: URL) -> str | None:
     """aiohttp's own `trust_env` would look this up on a thread at every request, and would also send ~/.netrc."""
-    if is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
-        return None
+    host = (url.raw_host or "").rstrip(".")
     proxies = urllib.request.getproxies()
+    exemptions = proxies.get("no", "").lower().replace(",", " ").split()
+    if is_loopback(host) or any(_exempts(entry, host, url.port) for entry in exemptions):
+        return None
+    if urllib.request.proxy_bypass(f"{url.host}:{url.port}"):  # It knows the system's settings on macOS and Windows.
+        return None
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if proxy and proxy.startswith("socks"):
         raise UsageError(f"SOCKS proxies are not supported. Set {url.scheme.upper()}_PROXY to an HTTP proxy.")
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _exempts(entry: str, host: str, port: int | None) -> bool:
+    """Whether one entry of NO_PROXY covers a host. urllib takes neither ranges nor wildcards. No name is looked up."""
+    if with_port := _WITH_PORT.fullmatch(entry):
+        if int(with_port[2]) != port:
+            return False
+        entry = with_port[1]
+    if entry == "*":
+        return True
+    with suppress(ValueError):
+        network = ipaddress.ip_network(re.sub(r"[\[\]]", "", entry), strict=False)
+        return ipaddress.ip_address(host) in network
+    domain = entry.lstrip("*").strip(".")
+    return host.endswith(f".{domain}") or (host == domain and not entry.startswith("*."))
 
 
 def certificate_file() -> str | None:
@@ -30,14 +54,21 @@ def certificate_file() -> str | None:
 
 
 def certificates() -> ssl.SSLContext:
-    names = _BUNDLE_VARIABLES
+    """Trusts the authorities that the environment names, or else those that the system does."""
     bundle = certificate_file()
     try:
         return _context(bundle, os.environ.get("SSL_CERT_DIR") or None)
     except OSError as error:
-        raise UsageError(f"The certificates in {bundle} cannot be read ({error}). Check {', '.join(names)}.") from None
+        names = ", ".join(_BUNDLE_VARIABLES)
+        raise UsageError(f"The certificates in {bundle} cannot be read ({error}). Check {names}.") from None
 
 
 @cache
 def _context(file: str | None, folder: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=file, capath=folder)
+    # On Linux, OpenSSL's file is the system's store, and truststore would load it again for every connection.
+    openssl_has_them = sys.platform not in ("darwin", "win32") and ssl.get_default_verify_paths().cafile
+    if file or folder or openssl_has_them:
+        return ssl.create_default_context(cafile=file, capath=folder)
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
