@@ -1,12 +1,13 @@
 """Lists what can be named as a model. It calls no server, and shows whether a key is set but never the key."""
 
+import re
 from typing import Any
 
 import click
 
 from tierline.channels.cli.options import Flags, config_option, json_option
 from tierline.channels.cli.screen import Screen
-from tierline.foundation.models.catalogue import Catalogue, Entry
+from tierline.foundation.models.catalogue import CLOUD_CREDENTIALS, Catalogue, Entry
 from tierline.foundation.models.prices import listed_models
 
 
@@ -26,10 +27,15 @@ def models(provider: str | None, config: str | None, as_json: bool) -> None:
     elif (name := provider.partition(":")[0].lower()) == "local":
         rows, footer = [], "Name local, local:PATH.gguf or local:HUB/REPO. These cost nothing."
     else:
-        prices = catalogue.find(f"{name}:NAME")[1].prices
-        rows = [row | {"name": f"{name}:{row['name']}"} for row in listed_models(prices)] if prices else []
+        entry = catalogue.find(f"{name}:NAME")[1]
+        rows = [row | {"name": f"{name}:{row['name']}"} for row in _models(entry)]
         footer = "Dollars for a million tokens, from genai-prices." if rows else f"No prices are known for {name}."
-        footer += f" Any model that it serves can be named as {name}:NAME."
+        if entry.cloud == "azure":
+            footer += f" Name your deployment, as {name}:DEPLOYMENT, and its model in base_model if they differ."
+        else:
+            footer += f" Any model that it serves can be named as {name}:NAME."
+        if entry.cloud == "aws":
+            footer += " The Bedrock console has the exact ids for your region."
     if as_json:
         screen.json(rows)
         return
@@ -42,14 +48,40 @@ def models(provider: str | None, config: str | None, as_json: bool) -> None:
     screen.line((footer, "dim"))
 
 
+def _models(entry: Entry) -> list[dict[str, Any]]:
+    if not entry.prices:
+        return []
+    rows = listed_models(entry.prices, resold=entry.cloud is not None, also=entry.default_model)
+    if entry.cloud == "aws":  # The list has one row for all the regional inference profiles.
+        rows = [row | {"name": re.sub(r"^regional\.", "us.", row["name"])} for row in rows]
+    if entry.cloud and entry.protocol != "converse":  # A cloud serves Claude over Anthropic's protocol, and no other.
+        rows = [row for row in rows if ("claude" in row["name"]) == (entry.protocol == "anthropic")]
+        rows = [row for row in rows if re.match(entry.own_models, row["name"])]
+    return rows
+
+
 def _provider(name: str, entry: Entry) -> dict[str, Any]:
-    key = {"key_env": list(entry.key_names), "key_set": bool(entry.key), "key_optional": entry.key_optional}
-    return {"name": name, "protocol": entry.protocol, "base_url": entry.base_url.partition("?")[0], **key}
+    by_token = entry.token_env if entry.token and not entry.key else None
+    return {
+        "name": name,
+        "protocol": entry.protocol,
+        "base_url": entry.base_url.partition("?")[0],
+        "key_env": [by_token, *entry.key_names] if by_token else list(entry.key_names),
+        "key_set": bool(entry.key or entry.token),
+        "key_optional": entry.key_optional,
+        "cloud": entry.cloud,
+    }
 
 
 def _provider_cells(row: dict[str, Any]) -> tuple[str, ...]:
-    key = row["key_env"][0] if row["key_env"] and (row["key_set"] or not row["key_optional"]) else "none needed"
-    return row["name"], row["protocol"], f"{key} (set)" if row["key_set"] else key, row["base_url"]
+    variables = row["key_env"][:1]
+    if row["key_set"]:
+        key = f"{variables[0]} (set)"
+    elif row["cloud"]:
+        key = " or ".join([CLOUD_CREDENTIALS[row["cloud"]], *variables])
+    else:
+        key = variables[0] if variables and not row["key_optional"] else "none needed"
+    return row["name"], row["protocol"], key, row["base_url"]
 
 
 def _model_cells(row: dict[str, Any]) -> tuple[str, ...]:

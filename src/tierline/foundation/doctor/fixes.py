@@ -3,9 +3,16 @@
 import re
 
 from tierline.core.errors import ModelError
+from tierline.foundation.models.catalogue import Catalogue
 from tierline.foundation.models.model import provider_of
+from tierline.foundation.models.transport.faults import ADVICE
 
 _SERVERS = {"ollama": "Ollama", "llamacpp": "llama.cpp", "vllm": "vLLM"}
+_NOT_FOUND = {
+    "aws": "Check the model's id, and that this endpoint of Bedrock serves it in this region.",
+    "google": "Check the model's name, the project, and that GOOGLE_CLOUD_LOCATION serves the model.",
+    "azure": "Check the resource's endpoint, and that it has a deployment of this name.",
+}
 
 
 class Fixes:
@@ -23,6 +30,8 @@ class Fixes:
 
     def __init__(self, model: str) -> None:
         self._provider = provider_of(model)
+        entry = Catalogue().entries.get(self._provider)
+        self._cloud = entry.cloud if entry else None
         self.tools = self._for_each(
             "Use a model that was trained for tools.",
             ollama="`ollama show MODEL` has to list tools among its capabilities.",
@@ -39,10 +48,12 @@ class Fixes:
             llamacpp="set extra_body = { parallel_tool_calls = true } under [model_settings] in tierline.toml.",
         )
         self.schema = "Use a stronger model, or a server and protocol that apply JSON schemas."
-        if self._provider != "local":
+        if self._provider != "local" and not self._cloud:
             self.schema += " llama.cpp and Ollama do so over Chat Completions (openai-chat:NAME)."
         self.context = self._for_each(
-            "Raise the server's context size, or use a model with more room.",
+            "Use a model with more room."
+            if self._cloud
+            else "Raise the server's context size, or use a model with more room.",
             ollama="start it with OLLAMA_CONTEXT_LENGTH=64000, or put PARAMETER num_ctx 64000 in a Modelfile; "
             "a request to /v1 cannot set it.",
             llamacpp="raise --ctx-size.",
@@ -55,8 +66,12 @@ class Fixes:
         if not what:
             return advice, "Put that right and run this again."
         on_topic = error.status == 500 and re.search(topic, what.partition(" ")[2], re.IGNORECASE)
+        if error.status and advice != ADVICE[error.kind] and error.kind in ("request", "overflow"):
+            return f"{what}.", advice  # The error is a known one, with a remedy of its own.
         if fix and (error.kind in ("request", "malformed") or on_topic):
             advice = fix
+        elif error.status in (404, 405) and self._cloud:
+            advice = _NOT_FOUND[self._cloud]
         elif error.status in (404, 405):
             ending = "has no /v1" if self._provider == "anthropic" else "ends in /v1"
             advice = f"Check that the server has a model of this name, and the base URL: as a rule it {ending}."
@@ -85,6 +100,6 @@ class Fixes:
         return None
 
     def _for_each(self, general: str, **specific: str) -> str:
-        known = self._provider in _SERVERS or self._provider == "local"
+        known = self._provider in _SERVERS or self._provider == "local" or self._cloud
         names = [name for name in specific if name == self._provider or not known]
         return " ".join([general, *(f"For {_SERVERS[name]}, {specific[name]}" for name in names)])

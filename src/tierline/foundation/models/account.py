@@ -69,7 +69,7 @@ class Account:
         self._key_variable = entry.token_env if token else next(iter(entry.key_names), None)
         self.secrets = (self._key, *self._hidden)
         self._fixed = self._with_key(self._key, "authorization" if token else self._key_header(key))
-        self._cloud = None if self._key or self._function else self._without_key()
+        self._cloud = None if self._key or self._function else self._without_key(declined=api_key == "")
 
     @property
     def first_party(self) -> bool:
@@ -104,7 +104,7 @@ class Account:
     def prices(self, model: str) -> Prices:
         """Another server may be a gateway to the provider, but may also serve a model that the provider never had."""
         listed = self._at_home or re.match(self.entry.own_models, model.removeprefix("models/"))
-        return Prices(self.entry.prices if listed else None, model, self.settings)
+        return Prices(self.entry.prices, model, self.settings, listed=bool(listed))
 
     def explain(self, endpoint: Endpoint, fault: Fault) -> ModelError:
         if fault.kind == "auth" and not fault.advice:
@@ -126,13 +126,15 @@ class Account:
         headers = checked_headers({header: f"Bearer {key}" if header == "authorization" else key} if key else {})
         return Credential(digest(ascii((self.base_url, key, self._hidden)))[:16], headers, (key,))
 
-    def _without_key(self) -> CloudCredentials | None:
+    def _without_key(self, *, declined: bool) -> CloudCredentials | None:
         entry = self.entry
         required = self._at_home and not (self._hidden or entry.key_optional)
         if not entry.cloud:
             if required and entry.key_names:
                 advice = f"Set {entry.key_names[0]}, or give the base URL of a server that needs none."
                 raise UsageError(f"{self.provider} needs a key. {advice}")
+            return None
+        if declined and not required:  # An empty key says that the gateway is to get nothing.
             return None
         if self._headers.keys() & {"authorization", "api-key", "x-api-key", "x-goog-api-key", self._key_header("")}:
             return None  # The user's own header authenticates.

@@ -15,6 +15,7 @@ from msgspec import Meta, Struct, field
 from tierline.core.errors import UsageError
 
 Cloud = Literal["aws", "google", "azure"]
+CLOUD_CREDENTIALS = {"aws": "AWS credentials", "google": "Google credentials", "azure": "Microsoft Entra"}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 

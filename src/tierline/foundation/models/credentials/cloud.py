@@ -15,7 +15,7 @@ from tierline.core.errors import UsageError
 from tierline.core.values import digest
 from tierline.foundation.extras import require_extra
 from tierline.foundation.hosts import is_loopback
-from tierline.foundation.models.catalogue import Cloud, Entry
+from tierline.foundation.models.catalogue import CLOUD_CREDENTIALS, Cloud, Entry
 from tierline.foundation.models.credentials import aws
 from tierline.foundation.models.credentials.credential import Credential, Signer
 from tierline.foundation.models.credentials.tokens import CacheKey, Token, TokenCache, token_cache
@@ -27,7 +27,6 @@ class Library(NamedTuple):
     extra: str
     modules: tuple[str, ...]  # A package stands before its modules, as looking for those imports it.
     variables: tuple[str, ...]  # How the names of those that it reads begin.
-    credentials: str  # What the cloud calls them.
     permission: str  # What to check when the server rejects them.
 
 
@@ -36,21 +35,18 @@ LIBRARIES: dict[Cloud, Library] = {
         "bedrock",
         ("botocore",),
         ("AWS_", "BOTO_"),
-        "AWS credentials",
         "Check that the AWS credentials are current, and that their IAM policy lets them invoke this model here.",
     ),
     "google": Library(
         "vertex",
         ("google", "google.auth", "requests"),
         ("GOOGLE_", "GCLOUD_", "GCE_", "CLOUDSDK_"),
-        "Google credentials",
         "Check that the project has the Vertex AI API enabled, and that the account has the role Vertex AI User in it.",
     ),
     "azure": Library(
         "azure",
         ("azure", "azure.identity"),
         ("AZURE_", "IDENTITY_", "MSI_"),
-        "Microsoft Entra",
         "Check the token's tenant and scope, and that the identity has a role such as Cognitive Services User here.",
     ),
 }
@@ -82,7 +78,7 @@ class CloudCredentials:
         except UsageError:
             if not optional:
                 raise
-            advice = f"Install tierline[{self._library.extra}] to use {self._library.credentials}."
+            advice = f"Install tierline[{self._library.extra}] to use {CLOUD_CREDENTIALS[cloud]}."
             self._unusable = Fault("auth", "", advice)
 
     async def get(self) -> Credential:
@@ -138,7 +134,7 @@ class CloudCredentials:
         def rejected(fault: Fault) -> None:
             if cache:
                 cache.discard(None)
-            fault.what = f"{fault.what[:200].rstrip('. ')}. No credentials were sent"
+            fault.what = f"{fault.what.rstrip('. ')}. No credentials were sent"
             if reason.what:
                 fault.what += f": it {reason.what.replace('was not asked', 'got none')}"
             fault.kind = reason.kind

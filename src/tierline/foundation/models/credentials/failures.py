@@ -2,7 +2,7 @@
 
 import re
 
-from tierline.foundation.redaction import MARK
+from tierline.foundation.redaction import MARK, Redactor
 
 # Such a secret was never handed to us, so no redactor knows it. A file's path starts with a slash, and is kept.
 _OPAQUE = re.compile(r"(?<![\w+/=-])(?!/)(?=[\w+/=-]*\d)[\w+/=-]{24,}")
@@ -10,7 +10,8 @@ _LONGEST = 400
 
 
 def summary(text: str) -> str:
-    return _OPAQUE.sub(MARK, " ".join(text[: 10 * _LONGEST].split()))[:_LONGEST].rstrip(".")
+    text = " ".join(Redactor().redact(text)[: 10 * _LONGEST].split())
+    return _OPAQUE.sub(MARK, text)[:_LONGEST].rstrip(".")
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -55,7 +55,7 @@ KNOWN_ERRORS = (
     KnownError(
         r"on-demand throughput isn.t supported",
         "request",
-        "Name the model's inference profile, which is its id after a prefix such as us., eu. or global.",
+        "Name the model's inference profile, whose id starts with an area, as in us.MODEL or global.MODEL.",
     ),
     KnownError(r"use case details have not been submitted", "auth", "Submit the use case form in the Bedrock console."),
     KnownError(
