@@ -65,6 +65,38 @@ async def test_the_server_and_key_come_from_the_providers_own_variables(
     assert (wire.paths, wire.headers[0][header[0]]) == ([path], header[1])
 
 
+@pytest.mark.parametrize("ending", ["", "/", "/openai", "/openai/v1", "/openai/v1/"])
+def test_azures_endpoint_may_have_its_path_already(monkeypatch, ending):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", f"https://openai{ending}")
+    assert Model("azure:m", api_key=KEY).base_url == "https://openai/openai/v1"
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        ("", "http://127.0.0.1:11434/v1"),
+        ("0.0.0.0", "http://127.0.0.1:11434/v1"),
+        ("[::]:9000", "http://127.0.0.1:9000/v1"),
+        (":9000", "http://127.0.0.1:9000/v1"),
+        (' "gpu.test" ', "http://gpu.test:11434/v1"),
+        ("gpu.test:9000/", "http://gpu.test:9000/v1"),
+        ("::1", "http://[::1]:11434/v1"),
+        ("http://gpu.test", "http://gpu.test/v1"),
+        ("https://gpu.test/ollama/v1", "https://gpu.test/ollama/v1"),
+    ],
+)
+def test_ollamas_host_is_read_as_its_own_client_reads_it(monkeypatch, host, url):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert Model("ollama:m").base_url == url
+
+
+def test_a_base_url_wins_over_ollamas_host_which_must_otherwise_be_one(monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", "gpu.test:port")
+    assert Model("ollama:m", providers={"ollama": HERE}).base_url == Model("ollama:m", **HERE).base_url
+    with pytest.raises(ValueError, match="OLLAMA_HOST is not a host"):
+        Model("ollama:m")
+
+
 async def test_a_users_own_provider(wire, monkeypatch):
     monkeypatch.setenv("ACME_KEY", "k")
     monkeypatch.setenv("ACME_TEAM", "blue")
@@ -149,6 +181,6 @@ def test_prices_are_not_loaded_for_a_model_that_can_have_none():
     script = """if True:
         import sys, tierline
         assert tierline.Model("openai-chat:qwen3", base_url="http://127.0.0.1/v1").window is None
-        assert tierline.Model("anthropic:claude-sonnet-4-5", api_key="k").name
+        assert tierline.Model("anthropic:claude-sonnet-5-6", api_key="k").name
         print(sys.modules.keys() & {"genai_prices", "openai", "anthropic", "numpy"})"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -93,6 +93,90 @@ async def test_a_failure_is_typed_and_says_what_to_do(wire, provider, response, 
     assert (error.kind, words in str(error)) == (kind, True)
 
 
+def aws(status, name, message):
+    headers = {"x-amzn-ErrorType": f"{name}:http://internal.amazon.com/coral/"}
+    return web.json_response({"message": message}, status=status, headers=headers)
+
+
+def google(code, status, message, reason=""):
+    return web.json_response(
+        [{"error": {"code": code, "status": status, "message": message, "details": [{"reason": reason}]}}], status=code
+    )
+
+
+TOO_LARGE = "Request too large for gpt-4o in organization org-a on tokens per min (TPM): Limit 30000, Requested 35000."
+
+
+@pytest.mark.parametrize(
+    ("response", "kind", "advice"),
+    [
+        (refuses(429, TOO_LARGE, code="rate_limit_exceeded"), "overflow", "in a minute"),
+        (refuses(429, "Rate limit reached on tokens per min (TPM): Limit 30000, Used 29000."), "rate", "Wait"),
+        (refuses(429, code="credit_balance_exhausted"), "quota", "credit"),
+        (refuses(429, code="organization_spend_limit_exceeded"), "quota", "spend or usage limit"),
+        (refuses(429, code="project_spend_limit_exceeded"), "quota", "spend or usage limit"),
+        (refuses(429, code="organization_usage_limit_exceeded"), "quota", "spend or usage limit"),
+        (
+            refuses(429, headers={"x-should-retry": "true"}, details={"error_code": "enforced_spend_limit_reached"}),
+            "quota",
+            "until it resets",
+        ),
+        (refuses(400, "You have reached your specified workspace API usage limits."), "quota", "usage limit"),
+        (refuses(429, code="1113"), "quota", "balance"),
+        (refuses(429, code=1321), "quota", "plan"),
+        (refuses(429, code="1302"), "rate", "Wait"),
+        (refuses(429, type="exceeded_current_quota_error"), "quota", "credit"),
+        (google(400, "FAILED_PRECONDITION", "Please enable billing on your project."), "quota", "Enable billing"),
+        (google(400, "FAILED_PRECONDITION", "User location is not supported."), "request", "Check"),
+        (google(403, "PERMISSION_DENIED", "No.", "BILLING_DISABLED"), "quota", "Enable billing"),
+        (google(403, "PERMISSION_DENIED", "No.", "SERVICE_DISABLED"), "auth", "Enable this API"),
+        (google(404, "NOT_FOUND", "Publisher Model `projects/p/m` was not found."), "request", "Model Garden"),
+        (google(429, "RESOURCE_EXHAUSTED", "Quota exceeded for aiplatform.googleapis.com/x"), "rate", "more quota"),
+        (aws(400, "ValidationException", "Input Tokens Exceeded"), "overflow", "too long"),
+        (
+            aws(400, "ValidationException", "With on-demand throughput isn\u2019t supported."),
+            "request",
+            "inference profile",
+        ),
+        (aws(400, "ServiceQuotaExceededException", "No."), "quota", "Service Quotas"),
+        (aws(429, "ThrottlingException", "Too many tokens, please wait."), "rate", "Wait"),
+        (aws(429, "ThrottlingException", "Too many tokens per day, please wait."), "quota", "daily"),
+        (aws(424, "ModelErrorException", "No."), "transport", "Try again"),
+        (aws(408, "ModelTimeoutException", "No."), "transport", "Try again"),
+        (aws(403, "ExpiredTokenException", "No."), "auth", "Renew"),
+        (aws(403, "InvalidSignatureException", "Signature expired: 20260101T000000Z"), "auth", "clock"),
+        (refuses(404, code="DeploymentNotFound"), "request", "name of a deployment"),
+        (refuses(403, code="AuthenticationTypeDisabled"), "auth", "Microsoft Entra"),
+        (
+            refuses(400, "Token tenant differs.", code="Tenant provided in token does not match resource token"),
+            "auth",
+            "tenant",
+        ),
+        (refuses(400, code="content_filter"), "refusal", "Reword"),
+        *(
+            ([event(type="response.failed", response={"error": {"code": code, "message": "No."}})], kind, "")
+            for code, kind in {
+                "image_too_large": "request",
+                "image_parse_error": "request",
+                "data_residency_mismatch": "request",
+                "image_content_policy_violation": "refusal",
+            }.items()
+        ),
+    ],
+)
+async def test_an_error_whose_status_misleads_is_sorted_by_its_code_and_names_its_remedy(wire, response, kind, advice):
+    error = await failure(wire(response, spec="openai:m"))
+    assert (error.kind, error.transient) == (kind, kind in ("rate", "transport"))
+    assert advice in str(error).rpartition(". ")[2]
+
+
+async def test_a_request_larger_than_a_minutes_tokens_leads_to_compaction(wire):
+    session = Agent(wire(says("word " * 4000), refuses(429, TOO_LARGE), says("Summary."), says("Done."))).session()
+    await session.run("One")
+    assert (await session.run("Two")).status == "completed"
+    assert len(json.dumps(wire.bodies[-1])) < len(json.dumps(wire.bodies[1])) / 2
+
+
 async def test_a_server_that_is_not_listening():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
