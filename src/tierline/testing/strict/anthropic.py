@@ -122,7 +122,8 @@ def prompt(exchange: Exchange) -> Prompt:
             continue
         # Bedrock counts each of a run of calls or results. Anthropic counts the run once.
         run = block["type"] == last_type and last_type in ("tool_use", "tool_result")
-        marked = bool(block.get("cache_control"))
+        inside = parts(block.get("content") or []) if block["type"] == "tool_result" else []
+        marked = any(one.get("cache_control") for one in (block, *inside))
         blocks.append(Block(claude.content(block), marked, joined=run and exchange.service.cloud != "aws"))
         last_type = block["type"]
     if body.get("cache_control"):

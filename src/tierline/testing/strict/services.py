@@ -54,7 +54,7 @@ _CLOUDS = (
 _HOSTS = {
     "openai": r"(chat)?gpt-(?!oss)|o\d",
     "groq": r"gpt-oss",
-    "mistral": r"mistral-|magistral-|codestral-",
+    "mistral": r"(mistral|magistral)-(large|medium|small)",
     "moonshot": r"kimi-",
     "deepseek": r"deepseek-",
     "meta": r"muse-",
