@@ -1,6 +1,6 @@
-"""Node 22 and npm packages for the tests. Each is installed once, into the user's cache, and is whole or absent.
+"""Node 22, npm packages and old Python ones. Each is installed once, into the user's cache, and is whole or absent.
 
-They come from the registries that npm and micromamba are set up to use.
+They come from the registries that npm, pip and micromamba are set up to use.
 """
 
 import functools
@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from filelock import FileLock
@@ -42,6 +43,16 @@ def npm_package(spec: str) -> Path:
         _run("npm", *NPM_INSTALL, "--ignore-scripts", "--prefix", folder, spec, env=env)
 
     return _once(spec, install) / "node_modules" / re.sub(r"(?<=.)@.*", "", spec)
+
+
+def python_with(*requirements: str) -> Path:
+    """The Python of a virtual environment that has only these packages. Pin their versions."""
+
+    def install(folder: Path) -> None:
+        _run(sys.executable, "-m", "venv", folder)
+        _run(folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements)
+
+    return _once(" ".join([sys.implementation.cache_tag, *requirements]), install) / "bin/python"
 
 
 def _from_conda_forge() -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx2
 import jwt
-from mcp.client.oauth import BrowserAuth, RegisteredClient, ServerSettings
+from mcp.client.oauth import BrowserAuth
 
 from tierline import MCP, Agent
 from tierline.testing import Scripted, call
@@ -36,8 +36,7 @@ def oauth(scenario, url, given):
     if scenario == "auth/basic-cimd":
         return BrowserAuth("Tierline", client_metadata_url=METADATA_URL)
     if scenario == "auth/pre-registration":
-        client = RegisteredClient(**{name: given[name] for name in ("issuer", "client_id", "client_secret")})
-        return BrowserAuth("Tierline", server_settings={url: ServerSettings(client=client)})
+        return {name: given[name] for name in ("client_id", "client_secret")}
     if not scenario.startswith("auth/client-credentials"):
         return scenario.startswith("auth/")
 
@@ -102,7 +101,7 @@ class Scenarios(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 
 if __name__ == "__main__":
-    for module in ("tierline.capabilities.mcp.offers", "jsonschema", "httpcore2"):  # So that no fork has to.
+    for module in ("tierline.capabilities.mcp.pool", "jsonschema", "httpcore2"):  # So that no fork has to.
         importlib.import_module(module)
     # The mock servers have no TLS, and each HTTP client would spend a tenth of a second loading certificates.
     os.environ.pop("SSL_CERT_FILE", None)

@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 from msgspec.structs import replace
 
+from tests.capabilities.mcp.loose_servers import on_stdio
 from tests.capabilities.mcp.servers import PLAIN
 from tests.shop import Shop, Stall, of_type
 from tests.strategies.ways import GOAL, WAYS, brain
@@ -382,6 +383,25 @@ async def test_an_mcp_server_is_not_started(name, options, turns, shop, export, 
 
     assert '+verdict: "deny"' in divergence(file, agent(unused, deny=["create_issue"]))
     assert not mark.exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"search_past": 1}, {"strategy": "codeact"}])
+@pytest.mark.parametrize("names", [["hub"], [None], [None, "hub", None]])
+@pytest.mark.slow
+async def test_the_instructions_of_mcp_servers_are_taken_from_the_file(names, options, shop, export):
+    def agent(servers):
+        return buyer(shop, "Hi.", tools=[shop.stock, *servers], **options)
+
+    def absent(**settings):
+        return [MCP(command=["nowhere", str(at)], name=name, **settings) for at, name in enumerate(names)]
+
+    setups = [{"instructions": f"Rule {at}.", "tools/list": {"tools": [{"name": f"t{at}"}]}} for at in range(3)]
+    servers = [on_stdio(setup, name=name) for setup, name in zip(setups, names, strict=False)]
+    await (session := agent(servers).session()).run("Hello")
+
+    replay(file := await export(session), agent(absent()))
+
+    assert '-instructions: "Rule 0.\\n"' in divergence(file, agent(absent(instructions=False)))
 
 
 @pytest.mark.slow

@@ -174,7 +174,8 @@ async def test_a_server_that_dies_in_a_write_is_started_again_and_the_write_is_n
     before, died, after = await values([stdio], call("slow", seconds=0), call("die"), call("slow", seconds=0))
     assert (before != after, "Outcome unknown" in died, lines(effects)) == (True, True, ["died"])
     os.kill(after, signal.SIGKILL)
-    await until(stdio._calls.connection._closing.is_set)
+    (client,) = stdio._router.pool._clients.values()
+    await until(client.calls.connection._closing.is_set)
     assert isinstance((await values([stdio], call("slow", seconds=0)))[0], int)
 
 

@@ -1,5 +1,6 @@
 """How to reach one server, checked before anything starts. Its keys appear in no message."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Address:
     headers: Mapping[str, str]
     transport: str | None
     oauth: Any
+    startup_timeout: float
 
     def __post_init__(self) -> None:
         if bool(self.url) == bool(self.command):
@@ -37,10 +39,13 @@ class Address:
             )
         if self.command and (self.headers or self.oauth):
             raise UsageError("headers and oauth are for a URL. A command gets its keys in env.")
-        if not all(isinstance(value, str) for value in (*self.env.values(), *self.headers.values())):
+        if not all(isinstance(value, str) for value in self.env.values()):
             raise UsageError("The values of an MCP server's env and headers must be text.")
-        if not all(f"{name}{value}".isprintable() for name, value in self.headers.items()):
-            raise UsageError("A header of an MCP server has a character that HTTP forbids. Copy it again.")
+        check_headers(self.headers)
+        if not 0 < self.startup_timeout < math.inf:
+            raise UsageError("An MCP server's startup_timeout must be a number of seconds, more than 0.")
+        if isinstance(self.oauth, Mapping) and self.oauth.get("client_secret") and not self.oauth.get("client_id"):
+            raise UsageError("oauth has a client_secret, so it needs the client_id too.")
 
     @property
     def where(self) -> str:
@@ -63,3 +68,19 @@ class Address:
         # The path of a key is not the key.
         found = secrets_among((name, str(value)) for name, value in named if "/" not in str(value)[:2])
         return [*found, *_TOKEN.findall(parts.path), *filter(None, [parts.password])]
+
+
+def check_headers(headers: object) -> None:
+    if not isinstance(headers, Mapping):
+        raise UsageError(f"An MCP server's headers must be a mapping, not {type(headers).__name__}.")
+    if not all(isinstance(value, str) for value in headers.values()):
+        raise UsageError("The values of an MCP server's env and headers must be text.")
+    if not all(f"{name}{value}".isprintable() for name, value in headers.items()):
+        raise UsageError("A header of an MCP server has a character that HTTP forbids. Copy it again.")
+
+
+def uses_client_credentials(oauth: Mapping[str, Any]) -> bool:
+    """Whether these settings sign in with no browser."""
+    has_proof = oauth.get("client_secret") or oauth.get("assertion_provider")
+    has_callback = oauth.get("callback_port") or oauth.get("redirect_uri")
+    return bool(oauth.get("issuer") and has_proof and not has_callback)

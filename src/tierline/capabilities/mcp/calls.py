@@ -6,7 +6,7 @@ Before that, the server asks in the middle of the call, which has to stay open h
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -58,6 +58,10 @@ class Calls:
         self._parked: dict[str, _Open] = {}
         self._turn = asyncio.Lock()
 
+    @property
+    def waits_for_people(self) -> bool:
+        return bool(self._parked)
+
     async def begin(self, call: Call, known: Json | None = None) -> object:
         """`known` has answers that were given but never reached the server, by the digest of their question."""
         known = known or {}
@@ -79,7 +83,8 @@ class Calls:
         if "afresh" in state:
             return await self._afresh(call, state["afresh"], refused=form is None, agreed=True)
         try:
-            return await self._rounds(call, state, {state["asked"]: response})
+            if (await self.connection.link()).modern:  # An earlier protocol would take the answer for a new call.
+                return await self._rounds(call, state, {state["asked"]: response})
         except ToolError as error:
             if not (isinstance(error.__cause__, MCPError) and "requeststate" in str(error.__cause__).lower()):
                 raise
@@ -193,6 +198,10 @@ class Calls:
         prompt = f"{question['message']}\nOpen this, then approve: {question['url']}" if "url" in question else None
         schema = question.get("requestedSchema") or {"type": "object", "properties": {}}
         return Inquiry(prompt or question["message"], schema, state | {"asked": digest(question)})
+
+
+# Runs work on the host loop, with the calls of the connection that belongs to a context's run.
+UseCalls = Callable[[Context, Callable[[Calls], Awaitable[Any]]], Awaitable[Any]]
 
 
 async def _send(link: Link, current: Callable[[], Call], **more: Any) -> Any:

@@ -38,7 +38,7 @@ def content_of(blocks: Iterable[Any], structured: Any = None) -> object:
             case _:
                 encoded = getattr(item, "data", None) or getattr(item, "blob", "")
                 texts.append(_file(encoded, item.mime_type, files))
-                if structured is not None and encoded[:200] in as_text(structured):
+                if structured is not None and encoded and encoded[:200] in as_text(structured):
                     structured = None  # It only repeats the blocks.
     value = "\n".join(texts) if structured is None else _with_data(texts, structured)
     return WithFiles(value, files) if files else value
@@ -46,7 +46,7 @@ def content_of(blocks: Iterable[Any], structured: Any = None) -> object:
 
 def _file(encoded: str, stated: str | None, files: list[bytes]) -> str:
     try:
-        data = base64.b64decode(encoded)
+        data = base64.b64decode(f"{encoded}==", altchars=b"-_")  # Also with no padding, or in the alphabet for URLs.
     except ValueError:
         data = b""
     fits = len(files) < MAX_FILES and sum(map(len, files)) + len(data) <= MAX_FILE_BYTES
@@ -65,7 +65,7 @@ def _with_data(texts: list[str], data: Any) -> object:
             data = inner
             same += [inner, *inner] if isinstance(inner, list) else [inner]
     known = set(map(digest, same))
-    other = [text for text in texts if digest(text) not in known and digest(_parsed(text)) not in known]
+    other = [text for text in texts if text and digest(text) not in known and digest(_parsed(text)) not in known]
     return "\n".join([*other, as_text(data)]) if other else data
 
 

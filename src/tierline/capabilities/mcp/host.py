@@ -1,11 +1,13 @@
-"""One event loop, on a thread of its own, owns every connection. So a server outlasts a run and its loop."""
+"""One event loop, on a thread of its own, owns every connection. So a server outlasts a run and its loop.
+
+A forked child gets a loop of its own, and never touches its parent's: they share pipes, sockets and a selector.
+"""
 
 import asyncio
 import atexit
 import concurrent.futures
 import os
 from collections.abc import Coroutine
-from functools import cache
 from typing import Any, TypeVar
 
 from tierline.foundation.threads import spawn
@@ -14,8 +16,31 @@ T = TypeVar("T")
 CLOSING_SECONDS = 6.0  # At exit, for all servers together. A server's keeper ends whatever is left after that.
 
 
+class _Host:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.loop = asyncio.new_event_loop()
+        self.owners: dict[asyncio.Task[None], asyncio.Event] = {}
+
+    def run(self) -> None:
+        # A fork never unwinds this frame. So in a child it keeps the parent's connections from being finalized.
+        self.loop.run_forever()
+
+    def stop(self) -> None:
+        if self.pid == os.getpid():
+            concurrent.futures.wait([start(self._close_all())], CLOSING_SECONDS)
+
+    async def _close_all(self) -> None:
+        for closing in self.owners.values():
+            closing.set()
+        await asyncio.gather(*self.owners, return_exceptions=True)
+
+
+_hosts: dict[int, _Host] = {}  # By process id.
+
+
 def start(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(work, _host().loop)
 
 
 async def on_host(work: Coroutine[Any, Any, T]) -> T:
@@ -23,19 +48,17 @@ async def on_host(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(start(work))
 
 
-@cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    spawn(loop.run_forever)
-    atexit.register(lambda: pid == os.getpid() and concurrent.futures.wait([start(_close_all())], CLOSING_SECONDS))
-    return loop
+def owners() -> dict[asyncio.Task[None], asyncio.Event]:
+    """What ends each open connection. Only the task that opened one may close it, so that task is asked to."""
+    return _host().owners
 
 
-# What ends each open connection. Only the task that opened one may close it, so that task is asked to.
-owners: dict[asyncio.Task[None], asyncio.Event] = {}
-
-
-async def _close_all() -> None:
-    for closing in owners.values():
-        closing.set()
-    await asyncio.gather(*owners, return_exceptions=True)
+def _host() -> _Host:
+    if os.getpid() not in _hosts:
+        new = _Host()
+        if _hosts.setdefault(new.pid, new) is new:  # No lock, since a fork could inherit one that is held.
+            spawn(new.run)
+            atexit.register(new.stop)
+        else:
+            new.loop.close()
+    return _hosts[os.getpid()]

@@ -1,56 +1,59 @@
 """A server's list, as tools. What it says of a tool can make rules stricter; only a trusted one can loosen them."""
 
-from collections.abc import Callable
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 import mcp_types as types
 import msgspec
 
-from tierline.capabilities.mcp.calls import Call, Calls
+from tierline.capabilities.mcp.calls import Call, UseCalls
 from tierline.capabilities.mcp.connection import Listing
-from tierline.capabilities.mcp.host import on_host
+from tierline.capabilities.mcp.instructions import labelled
 from tierline.capabilities.mcp.reading import reading_tools
+from tierline.capabilities.mcp.results import LEFT_OUT, UNREADABLE
 from tierline.capabilities.mcp.schemas import RETURNS, checker, shown, unwrapped
+from tierline.capabilities.mcp.terms import Terms
 from tierline.core.context import Context
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Effect, Invocation, Tool, qualified
-from tierline.core.values import well_formed
 
 MAX_DESCRIPTION = 10_000  # Characters.
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the user has said of a server."""
+class Offered:
+    listing: Listing
+    tools: list[Tool]
+    left_out: dict[str, list[str]]  # The names of tools, by the reason.
 
-    name: str
-    label: str
-    wanted: Callable[[str], bool]
-    trusted: bool
-    untrusted: bool
-    timeout: float | None
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() < self.listing.expires
 
 
-def offers(calls: Calls, listing: Listing, terms: Terms) -> tuple[list[Tool], list[str]]:
-    """Return the tools, and the names of those that had to be left out."""
+def offers(use: UseCalls, terms: Terms, listing: Listing) -> Offered:
     tools: dict[str, Tool] = {}
-    dropped = set(listing.dropped)
-    for listed in listing.tools:
+    left_out: dict[str, list[str]] = {}
+    for listed in (listed for listed in listing.tools if terms.wants(listed.name)):
+        reason = (listed.meta or {}).get(LEFT_OUT)
         try:
-            if terms.wanted(listed.name) and listed.name not in tools:
-                tools[listed.name] = _tool(calls, listed, terms)
+            if not reason:
+                tools[listed.name] = _tool(use, listed, terms)
         except (ValueError, TypeError):
-            dropped.add(listed.name)
-    for own in reading_tools(calls.connection, listing):
-        if terms.wanted(own.name) and own.name not in tools:
+            reason = UNREADABLE
+        if reason:
+            left_out.setdefault(reason, []).append(listed.name)
+    for own in reading_tools(use, listing):
+        if terms.wants(own.name) and own.name not in tools:
             spec = msgspec.structs.replace(own.spec, name=qualified(terms.name, own.name))
             labels = _labels(terms.untrusted)
             tools[own.name] = replace(own, spec=spec, source=terms.label, alias=own.name, labels=labels)
-    return list(tools.values()), sorted(filter(terms.wanted, dropped))
+    instructions = labelled(terms.name, listing.instructions) if terms.shows_instructions else ""
+    return Offered(listing, [replace(tool, instructions=instructions) for tool in tools.values()], left_out)
 
 
-def _tool(calls: Calls, listed: types.Tool, terms: Terms) -> Tool:
+def _tool(use: UseCalls, listed: types.Tool, terms: Terms) -> Tool:
     hints = listed.annotations or types.ToolAnnotations()
     effect: Effect = "write"
     if terms.trusted:
@@ -66,11 +69,11 @@ def _tool(calls: Calls, listed: types.Tool, terms: Terms) -> Tool:
 
         return Invocation(
             arguments,
-            lambda ctx: on_host(calls.begin(call(ctx))),
-            resume=lambda ctx, state, form: on_host(calls.resume(call(ctx), state, form)),
+            lambda ctx: use(ctx, lambda calls: calls.begin(call(ctx))),
+            resume=lambda ctx, state, form: use(ctx, lambda calls: calls.resume(call(ctx), state, form)),
         )
 
-    description = well_formed(listed.description or listed.title or "")[:MAX_DESCRIPTION]
+    description = (listed.description or "")[:MAX_DESCRIPTION]
     return Tool(
         ToolSpec(name, description, shown(listed.input_schema)),
         bind,

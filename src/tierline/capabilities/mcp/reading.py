@@ -7,28 +7,29 @@ from typing import Any
 from mcp.shared.exceptions import MCPError
 
 from tierline.capabilities.functions import tool
+from tierline.capabilities.mcp.calls import UseCalls
 from tierline.capabilities.mcp.connection import Connection, Link, Listing, pages
 from tierline.capabilities.mcp.content import content_of
-from tierline.capabilities.mcp.host import on_host
+from tierline.core.context import Context
 from tierline.core.tools import Tool
 
 
-def reading_tools(connection: Connection, listing: Listing) -> Iterator[Tool]:
-    async def ask(request: Callable[[Link], Awaitable[Any]]) -> Any:
-        return await on_host(connection.ask(request))
+def reading_tools(use: UseCalls, listing: Listing) -> Iterator[Tool]:
+    async def ask(ctx: Context, request: Callable[[Link], Awaitable[Any]]) -> Any:
+        return await use(ctx, lambda calls: calls.connection.ask(request))
 
-    async def list_resources() -> list[dict[str, Any]]:
+    async def list_resources(ctx: Context) -> list[dict[str, Any]]:
         """List the server's resources, and the templates of further URIs."""
-        found = await ask(_resources)
+        found = await ask(ctx, _resources)
         shown = {"uri", "uri_template", "name", "description"}
         return [item.model_dump(mode="json", include=shown, exclude_none=True) for item in found]
 
-    async def read_resource(uri: str) -> object:
+    async def read_resource(ctx: Context, uri: str) -> object:
         """Read one of the server's resources."""
-        return content_of((await ask(lambda link: link.client.read_resource(uri))).contents)
+        return content_of((await ask(ctx, lambda link: link.client.read_resource(uri))).contents)
 
-    async def get_prompt(name: str, arguments: dict[str, str] | None = None) -> object:
-        return await on_host(prompt(connection, name, arguments or {}))
+    async def get_prompt(ctx: Context, name: str, arguments: dict[str, str] | None = None) -> object:
+        return await use(ctx, lambda calls: prompt(calls.connection, name, arguments or {}))
 
     if listing.has_resources:
         yield from (tool(function, effect="read").as_tool() for function in (list_resources, read_resource))
@@ -47,7 +48,11 @@ async def prompt(connection: Connection, name: str, arguments: dict[str, str]) -
 
 
 async def _resources(link: Link) -> list[Any]:
-    found = await pages(link.client.list_resources, "resources")
+    """A server may have only one of the two lists, and refuse the other."""
+    try:
+        found = await pages(link.client.list_resources, "resources", "uri")
+    except MCPError:
+        return await pages(link.client.list_resource_templates, "resource_templates", "uri_template")
     with suppress(MCPError):
-        found += await pages(link.client.list_resource_templates, "resource_templates")
+        found += await pages(link.client.list_resource_templates, "resource_templates", "uri_template")
     return found

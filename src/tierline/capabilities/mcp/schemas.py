@@ -1,15 +1,32 @@
 """A server's schema, made fit for every provider: an object at the top, and no reference that leads nowhere."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
+from tierline.capabilities.mcp.drafts import upgraded
 from tierline.core.errors import ToolError
 from tierline.core.values import digest, plain
 
 Json = dict[str, Any]
 RETURNS = "tierline/returns"  # Where a listed tool keeps the schema of its result.
+
+
+def input_schema(listed: object) -> Json | None:
+    """A listed tool's schema in draft 2020-12, or None if it describes no object."""
+    try:
+        schema = json.loads(listed) if isinstance(listed, str) else listed or {}
+        if not isinstance(schema, dict) or not isinstance(schema.get("properties") or {}, dict):
+            return None
+        top = upgraded(schema)
+    except (ValueError, RecursionError):
+        return None
+    assert isinstance(top, dict)
+    return {"type": "object"} | top | {"type": "object"} if "object" in top.get("type", "object") else None
 
 
 def unwrapped(schema: object) -> Json | None:
@@ -57,12 +74,11 @@ def checker(name: str, schema: Json) -> Callable[[Json], Json]:
     """
 
     def faults(arguments: Json) -> list[Any]:
-        from jsonschema.validators import validator_for
         from referencing import Registry
 
         try:
             # An empty registry, or a reference to a URL would be fetched.
-            return list(validator_for(schema)(schema, registry=Registry()).iter_errors(arguments))
+            return list(_validator()(schema, registry=Registry()).iter_errors(arguments))
         except Exception:  # The schema is at fault, so the server has to judge.
             return []
 
@@ -75,6 +91,22 @@ def checker(name: str, schema: Json) -> Callable[[Json], Json]:
         return arguments
 
     return check
+
+
+@cache
+def _validator() -> Any:
+    from jsonschema import Draft202012Validator, ValidationError
+    from jsonschema.validators import extend
+
+    def multiple_of(validator: Any, step: float, number: Any, schema: Json) -> Iterator[ValidationError]:
+        """In decimal, as the numbers were written. In binary, 19.99 is no multiple of 0.01."""
+        if validator.is_type(number, "number"):
+            quotient = Fraction(str(number)) / Fraction(str(step))
+            tolerance = 0 if isinstance(step, int) else 1e-9  # A step such as a third has no exact decimal.
+            if abs(quotient - round(quotient)) > tolerance:
+                yield ValidationError(f"{number!r} is not a multiple of {step}")
+
+    return extend(Draft202012Validator, {"multipleOf": multiple_of})  # type: ignore[no-untyped-call]
 
 
 def _flat(root: Json) -> Json:

@@ -1,19 +1,19 @@
-"""An MCP server as a toolset. One that is down costs only its own tools, and does not hold up every step."""
+"""An MCP server as a toolset. One that is down costs only its own tools."""
 
-import asyncio
 import os
-import time
+import re
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextvars import ContextVar
-from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from tierline.capabilities.mcp import host
 from tierline.capabilities.mcp.address import Address
+from tierline.capabilities.mcp.headers import HeadersFunction, Identity, RunHeaders
+from tierline.capabilities.mcp.router import ConnectionRouter
+from tierline.capabilities.mcp.terms import Terms
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.limits import TOOL_TIMEOUT
@@ -22,19 +22,12 @@ from tierline.core.values import checked_name
 from tierline.foundation.extras import require_extra
 
 if TYPE_CHECKING:
-    from tierline.capabilities.mcp.calls import Calls
-    from tierline.capabilities.mcp.connection import Listing
+    from tierline.capabilities.mcp.offers import Offered
 
-PATIENCE = 3.0  # Seconds that a step waits for a server that has failed before. The attempt goes on after that.
-MAX_REST = 60.0  # Seconds between attempts.
-# Gives the tools of a server, by its name, label and trust, where none may start. It reaches into any other toolset.
-STAND_IN: ContextVar[Callable[..., Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
-
-
-class _Offered(NamedTuple):
-    listing: "Listing"
-    tools: list[Tool]
-    dropped: list[str]
+STARTUP_SECONDS = 30.0
+SIGN_IN_SECONDS = 300.0
+# Gives the tools of a server where none may start. It reaches into any other toolset.
+STAND_IN: ContextVar[Callable[[Context, Terms], Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
 
 
 class MCP:
@@ -46,16 +39,23 @@ class MCP:
         name: Goes before each tool's own name, as in `NAME__tool`.
         env: For the command. Of this process's variables it gets only a few, such as PATH and HOME.
         cwd: The command's folder. By default the current one.
-        headers: For the URL.
+        headers: For the URL. A function of the run's `Context`, sync or async, is asked before each step and each
+            call. Each user then has a connection and a list of tools of their own.
         transport: "http" or "sse". By default the first, and the second if the server does not know that.
-        oauth: True to sign in with a browser; a mapping of `issuer`, `client_id`, `client_secret` and `scopes` for
-            client credentials; or any `httpx2.Auth`.
+        oauth: True to sign in with a browser, a mapping, or any `httpx2.Auth`. The mapping may have `client_id`,
+            `client_secret`, `issuer`, `scopes`, and `callback_port` or `redirect_uri`. With an issuer, a secret and no
+            callback it uses client credentials, and otherwise the browser.
         tools: Patterns for the tools to offer, by the server's own names. By default all.
         exclude: Patterns for those to leave out.
         trusted: Believe the server where it says that a tool only reads or is idempotent. Otherwise each is a write.
         untrusted: Label all its tools `untrusted` and `sends`.
         required: Fail the run if the server is down, and do not go on without it.
         timeout: Seconds for a call, without the time that it waits for a person.
+        startup_timeout: Seconds for an attempt to connect, and again to list the tools. By default 30, or 300 with
+            `oauth`, since it includes signing in.
+        instructions: Put the server's instructions in the system prompt, labelled as its own text. Those of an
+            `untrusted` server are always left out.
+        user_header: The name of a header in which to send the run's user. A run with no user cannot use the server.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class MCP:
         name: str | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | HeadersFunction | None = None,
         transport: Literal["http", "sse", "stdio"] | None = None,
         oauth: Any = False,
         tools: Sequence[str] | None = None,
@@ -75,22 +75,50 @@ class MCP:
         untrusted: bool = False,
         required: bool = False,
         timeout: float | None = TOOL_TIMEOUT,
+        startup_timeout: float | None = None,
+        instructions: bool = True,
+        user_header: str | None = None,
     ) -> None:
         require_extra("mcp", "An MCP server", "mcp")
         if any(isinstance(given, str) for given in (command, tools, exclude)):
             raise UsageError('command, tools and exclude are lists, such as command=["npx", "server"].')
         if timeout is not None and not timeout > 0:
             raise UsageError("An MCP server's timeout must be more than 0 seconds, or None.")
-        words, folder = tuple(str(word) for word in command or ()), Path(cwd or ".").absolute()
-        self._address = Address((url or "").strip(), words, env or {}, folder, headers or {}, transport, oauth)
+        if not isinstance(instructions, bool):
+            raise UsageError("instructions is True or False: whether the model is shown the server's own.")
+        if command and (callable(headers) or user_header):
+            raise UsageError("headers and user_header are for a URL. A command gets its keys in env.")
+        if user_header is not None and not re.fullmatch(r"[\w-]+", user_header, re.ASCII):
+            raise UsageError('user_header is the name of a header, such as "X-User".')
+        if startup_timeout is None:
+            startup_timeout = SIGN_IN_SECONDS if oauth else STARTUP_SECONDS
+        self._address = Address(
+            url=(url or "").strip(),
+            command=tuple(str(word) for word in command or ()),
+            env=env or {},
+            cwd=Path(cwd or ".").absolute(),
+            headers={} if callable(headers) else headers or {},
+            transport=transport,
+            oauth=oauth,
+            startup_timeout=startup_timeout,
+        )
         self.name = "" if name is None else checked_name(name, "An MCP server's name")
         self.secrets = self._address.secrets
         self._title = f'MCP server "{name}"' if name else "The MCP server"
-        self._keep, self._exclude, self._required = ("*",) if tools is None else tuple(tools), tuple(exclude), required
-        self._trusted, self._untrusted, self._timeout = trusted, untrusted, timeout
-        self._offered: _Offered | None = None
-        self._attempt: Future[Listing] | None = None
-        self._problem, self._failures, self._rest_until = "", 0, 0.0
+        self._required = required
+        self._terms = Terms(
+            name=self.name,
+            label=self.name or self._address.label,
+            keep=("*",) if tools is None else tuple(tools),
+            exclude=tuple(exclude),
+            trusted=trusted,
+            untrusted=untrusted,
+            instructions=instructions,
+            timeout=timeout,
+        )
+        run_headers = RunHeaders(self._title, headers if callable(headers) else None, user_header, startup_timeout)
+        self._router = ConnectionRouter(self._title, self._address, run_headers)
+        weakref.finalize(self, self._router.abandon).atexit = False
 
     def __repr__(self) -> str:
         return f"MCP({self.name or self._address.where!r})"
@@ -98,67 +126,39 @@ class MCP:
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
         if stand_in := STAND_IN.get():
-            return await stand_in(ctx, self.name, self._label, self._trusted, self._untrusted)
-        now = time.monotonic()
-        is_fresh = self._offered and now < self._offered.listing.expires
-        if not is_fresh and (now >= self._rest_until or self._required):
-            await self._refresh()
-        if not self._offered:
+            return await stand_in(ctx, self._terms)
+        try:
+            offered = await self._offered(ctx)
+        except ToolError as error:
             if self._required:
-                raise ToolError(f"{self._problem}. It is required: start it, and resume.")
-            ctx.warn(
-                f"{self._problem}.\nGoing on without its tools. Start it, or mark it required to stop here instead."
-            )
+                raise ToolError(f"{error}. It is required: start it, and resume.") from None
+            ctx.warn(f"{error}.\nGoing on without its tools. Start it, or mark it required to stop here instead.")
             return ()
-        if dropped := self._offered.dropped:
-            ctx.warn(f"{self._title} lists tools that cannot be read, so they are left out: {', '.join(dropped)}.")
-        return self._offered.tools
+        for reason, names in offered.left_out.items():
+            ctx.warn(f"{self._title} lists tools that {reason}, so they are left out: {', '.join(sorted(names))}.")
+        return offered.tools
 
     async def prompt(self, name: str, /, **arguments: str) -> str:
         """The text of one of the server's prompts, to use as a goal or as instructions."""
         from tierline.capabilities.mcp.content import text_of
         from tierline.capabilities.mcp.reading import prompt
 
-        return text_of(await host.on_host(prompt(self._calls.connection, name, arguments)))
+        if self._router.headers.depend_on_run:
+            raise UsageError(f"{self._title} has headers that depend on a run. Use its get_prompt tool inside one.")
+        work = self._router.pool.use(Identity(), lambda client: prompt(client.calls.connection, name, arguments))
+        return text_of(await host.on_host(work))
 
     async def close(self) -> None:
-        """End the connection now. A later use opens another."""
-        await host.on_host(self._calls.connection.close())
+        """End the connections now. A later use opens another."""
+        await host.on_host(self._router.pool.close())
 
-    @property
-    def _label(self) -> str:
-        return self.name or self._address.label
+    async def _offered(self, ctx: Context) -> "Offered":
+        from tierline.capabilities.mcp.offers import offers
 
-    @cached_property
-    def _calls(self) -> "Calls":
-        from tierline.capabilities.mcp.calls import Calls
-
-        calls = Calls(self._title, self._address)
-        weakref.finalize(self, lambda: host.start(calls.connection.close())).atexit = False
-        return calls
-
-    async def _refresh(self) -> None:
-        from tierline.capabilities.mcp.offers import Terms, offers
-
-        attempt = self._attempt = self._attempt or host.start(self._calls.connection.refresh())
-        waiting = asyncio.wrap_future(attempt)
-        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.wait([waiting], timeout=PATIENCE if self._failures and not self._required else None)
-        if self._attempt is not attempt:  # Another session has dealt with it.
-            return
-        if not attempt.done() or attempt.exception():
-            self._problem = str(attempt.exception()) if attempt.done() else self._problem
-            self._rest_until = time.monotonic() + min(MAX_REST, 2.0 ** min(self._failures, 10) - 1)
-            self._failures += 1
-        else:
-            terms = Terms(self.name, self._label, self._wanted, self._trusted, self._untrusted, self._timeout)
-            self._offered = _Offered(attempt.result(), *offers(self._calls, attempt.result(), terms))
-            self._failures, self._rest_until = 0, 0.0
-        self._attempt = None if attempt.done() else attempt
-
-    def _wanted(self, name: str) -> bool:
-        return _matches(name, self._keep) and not _matches(name, self._exclude)
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+        identity = await self._router.headers.identity(ctx)
+        pool = self._router.pool
+        if offered := pool.fresh(identity):
+            return offered
+        build = partial(offers, self._router.use, self._terms)
+        required = self._required
+        return await host.on_host(pool.use(identity, lambda client: client.tools(build, required=required)))

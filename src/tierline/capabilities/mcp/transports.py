@@ -1,43 +1,48 @@
-"""The SDK's three transports, watched: we learn when one ends, and one bad tool does not spoil a whole list."""
+"""One attempt at a connection, over one of the SDK's three transports. We learn how it fails, and when it ends."""
 
+import asyncio
 import logging
-import os
 import re
-import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any, TextIO
 
 import anyio
 import httpx2
 import mcp_types as types
-from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from pydantic import ValidationError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from tierline.capabilities.mcp.address import GATEWAYS, Address
-from tierline.capabilities.mcp.schemas import RETURNS
-from tierline.core.errors import UsageError
-from tierline.foundation.folders import data_folder
+from tierline.capabilities.mcp.address import Address
+from tierline.capabilities.mcp.decoding import MAX_MESSAGE, Json
+from tierline.capabilities.mcp.http import LenientClient
+from tierline.capabilities.mcp.oauth import authentication
+from tierline.capabilities.mcp.results import normalized
+from tierline.capabilities.mcp.stdio import stdio_transport
 from tierline.foundation.hosts import is_loopback
 from tierline.foundation.redaction import Redactor
 
+PROBE_SECONDS = 10.0  # The longest wait for an answer to `server/discover`, before `initialize` is sent.
+REPEAT_SECONDS = 1.0  # Before the probe is repeated on stdio.
 _LOST = rb"session|not initiali[sz]ed"
-MAX_EVENT = 64 << 20  # Bytes of one message in an event stream.
 
 # Or each line of noise from a server is a traceback on the user's terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class Line:
-    """One attempt at a connection. `status` is the last HTTP error, and `dropped` names unreadable tools."""
+    """`status` is the last HTTP error. `probe_broke` is whether an HTTP server broke down at `server/discover`."""
 
     def __init__(self, address: Address, transport: str, errors: TextIO, on_end: Callable[[], None]) -> None:
-        self.status, self.server_errors = 0, 0
-        self.dropped: set[str] = set()
-        self._address, self.transport, self._errors, self._on_end = address, transport, errors, on_end
+        self.transport = transport
+        self.status = 0
+        self.server_errors = 0
+        self.probe_broke = False
+        self._address = address
+        self._errors = errors
+        self._on_end = on_end
+        self._error_without_id = asyncio.Event()
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -46,8 +51,8 @@ class Line:
         async def relay(incoming: Any) -> None:
             with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for item in incoming:
-                    self._mend(getattr(getattr(item, "message", None), "result", None))
-                    self._redact(getattr(getattr(item, "message", None), "error", None))
+                    if isinstance(message := getattr(item, "message", None), types.JSONRPCError):
+                        self._note_error(message)
                     await sender.send(item)
             self._on_end()
 
@@ -59,16 +64,46 @@ class Line:
                 finally:
                     group.cancel_scope.cancel()
 
+    async def middleware(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
+        """Wraps each request of the SDK's client."""
+        # With OAuth the probe may wait for a person, and only the SDK's own clock stops for that.
+        if message.method == "server/discover" and not self._address.oauth:
+            return normalized(message.method, await self._probe(lambda: send(message)))
+        return normalized(message.method, await send(message))
+
+    async def _probe(self, send: Callable[[], Awaitable[Json]]) -> Json:
+        """Raises MCPError if no answer is to be expected, upon which the SDK goes on to `initialize`."""
+        patience = min(PROBE_SECONDS, self._address.startup_timeout / 3)
+
+        async def repeat() -> Json:
+            # After a method that they do not know, early Python SDKs exit only once another line arrives.
+            await asyncio.sleep(REPEAT_SECONDS)
+            return await send()
+
+        async def rejected() -> Json:
+            await self._error_without_id.wait()
+            raise MCPError(types.INVALID_REQUEST, "The server did not understand server/discover")
+
+        waits = [send(), rejected(), *([repeat()] if self.transport == "stdio" else [])]
+        tasks = [asyncio.ensure_future(wait) for wait in waits]
+        try:
+            await asyncio.wait(tasks, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            if not (first := next((task for task in tasks if task.done()), None)):
+                raise MCPError(types.REQUEST_TIMEOUT, "The server did not answer server/discover")
+            error = first.exception()
+            dropped = isinstance(error, ConnectionClosedError) and isinstance(error.__cause__, httpx2.RequestError)
+            self.probe_broke = self.status == 500 or (dropped and not is_unreachable(error))
+            return first.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
     def _open(self) -> AbstractAsyncContextManager[Any]:
-        address = self._address
-        if address.command:
-            keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
-            program, *words = [*keeper, *address.command] if os.name == "posix" else address.command
-            env = {**address.env, **({GATEWAYS: os.environ[GATEWAYS]} if GATEWAYS in os.environ else {})}
-            server = StdioServerParameters(command=program, args=words, env=env, cwd=address.cwd)
-            return stdio_client(server, self._errors)
+        if self.transport == "stdio":
+            return stdio_transport(self._address, self._errors)
         if self.transport == "sse":
-            return sse_client(address.url, httpx_client_factory=self._client, max_sse_event_size=MAX_EVENT)
+            return sse_client(self._address.url, httpx_client_factory=self._client, max_sse_event_size=MAX_MESSAGE)
         return self._streamable()
 
     @asynccontextmanager
@@ -76,22 +111,22 @@ class Line:
         async with (
             self._client() as http,
             streamable_http_client(
-                self._address.url, http_client=http, max_sse_event_size=MAX_EVENT, keep_open_on_network_error=True
+                self._address.url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
             ) as streams,
         ):
             yield streams
 
     def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
         address = self._address
-        return httpx2.AsyncClient(
+        return LenientClient(
             headers=dict(address.headers),
-            auth=_auth(address),
+            auth=authentication(address),
             timeout=httpx2.Timeout(30, read=None),  # A tool has its own timeout, and a person has none.
             trust_env=not is_loopback(httpx2.URL(address.url).host),
-            event_hooks={"response": [self._note]},
+            event_hooks={"response": [self._note_response]},
         )
 
-    async def _note(self, response: httpx2.Response) -> None:
+    async def _note_response(self, response: httpx2.Response) -> None:
         if response.is_error:
             self.status = response.status_code
             self.server_errors += response.is_server_error
@@ -99,41 +134,15 @@ class Line:
         if in_session and (b"jsonrpc" not in (said := (await response.aread()).lower()) or re.search(_LOST, said)):
             response.status_code = 404  # Many servers say 400 for a session that they have forgotten.
 
-    def _redact(self, error: types.ErrorData | None) -> None:
-        """A server may quote the key that it refuses, and the SDK puts these words on its span."""
-        if error:
-            redactor = Redactor()
-            redactor.learn(self._address.secrets)
-            error.message = redactor.redact(error.message)
-
-    def _mend(self, result: object) -> None:
-        if not isinstance(result, dict) or not isinstance(result.get("tools"), list):
-            return
-        listed, result["tools"] = result["tools"], []
-        for tool in (tool for tool in listed if isinstance(tool, dict)):
-            # Out of the SDK's sight, which would refuse a result that does not fit it.
-            tool["_meta"] = {RETURNS: tool.pop("outputSchema", None)}
-            if isinstance(schema := tool.get("inputSchema") or {}, dict):
-                tool["inputSchema"] = {"type": "object"} | {key: v for key, v in schema.items() if v is not None}
-            try:
-                schema = types.Tool.model_validate(tool, by_name=False).input_schema
-                readable = schema["type"] == "object" and isinstance(schema.get("properties", {}), dict)
-            except ValidationError:
-                readable = False
-            if readable and isinstance(schema.get("required", []), list):
-                result["tools"].append(tool)
-            else:
-                self.dropped.add(str(tool.get("name")))
+    def _note_error(self, message: types.JSONRPCError) -> None:
+        if message.id is None:
+            self._error_without_id.set()
+        # A server may quote the key that it refuses, and the SDK puts these words on its span.
+        redactor = Redactor()
+        redactor.learn(self._address.secrets)
+        message.error.message = redactor.redact(message.error.message)
 
 
-def _auth(address: Address) -> httpx2.Auth | None:
-    if not address.oauth or isinstance(address.oauth, httpx2.Auth):
-        return address.oauth or None
-    from mcp.client.oauth import BrowserAuth, ClientCredentialsAuth, FileOAuthStore
-
-    if not isinstance(address.oauth, Mapping):
-        return BrowserAuth("Tierline", store=FileOAuthStore(data_folder() / "oauth", encryption_key=None))
-    try:
-        return ClientCredentialsAuth(address.url, **{"scopes": [], **address.oauth})
-    except TypeError:
-        raise UsageError("oauth is true, or has an issuer, a client_id, a client_secret and perhaps scopes") from None
+def is_unreachable(error: BaseException | None) -> bool:
+    """Whether a request failed before it was sent."""
+    return error is not None and isinstance(error.__cause__ or error, httpx2.ConnectError | httpx2.ConnectTimeout)

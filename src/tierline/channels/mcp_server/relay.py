@@ -77,7 +77,7 @@ class Relay:
         return self.model.window
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
-        if INSTRUCTIONS not in request.instructions:
+        if not request.instructions.startswith(INSTRUCTIONS):  # Further on, it could be a server's text.
             return await self.model.reply(request, listener)
         called = any(isinstance(message, Reply) for message in request.messages)
         return Reply("The call has ended.") if called else Reply(tool_calls=(self.call,))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import mcp_types as types
 from mcp.server import Server
-from mcp.server.context import ServerRequestContext
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.shared.exceptions import MCPError
 
@@ -25,6 +25,7 @@ from tierline.governance.telemetry import switch
 T = TypeVar("T")
 STATE_SECONDS = 7 * 24 * 3600.0  # How long a client has to answer.
 ENDING_SECONDS = 5.0  # For cancelled runs, when the server stops.
+INSTRUCTIONS_SECONDS = 5.0  # That a handshake waits for the servers behind this one. Clients give up after ten.
 KEY_BYTES = 32
 
 
@@ -47,10 +48,21 @@ def build(service: Service) -> Server[Any]:
             raise MCPError(types.INVALID_PARAMS, f"The call cannot be recorded: {error}.") from None
         return await tasks.run(exchange.respond())
 
+    async def add_instructions(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+        """Those that come with the tools, such as another server's, are known only once the tools are listed."""
+        result = await call_next(ctx)
+        if ctx.method not in ("initialize", "server/discover") or not isinstance(result, dict):
+            return result
+        tools = service.agent.tools
+        if service.agent.toolsets:
+            with suppress(UsageError, TimeoutError):
+                tools = await asyncio.wait_for(tasks.run(service.tools()), INSTRUCTIONS_SECONDS)
+        parts = dict.fromkeys(filter(None, [service.agent.instructions, *(tool.instructions for tool in tools)]))
+        return result | {"instructions": "\n\n".join(parts)} if parts else result
+
     server: Server[Any] = Server(
         name,
         version=version("tierline"),
-        instructions=service.agent.instructions or None,
         lifespan=tasks.lifespan,
         get_tool_input_schema=schemas.get,
         on_list_tools=list_tools,
@@ -58,6 +70,7 @@ def build(service: Service) -> Server[Any]:
     )
     security = RequestStateSecurity(keys=[sealing_key(data_folder() / "mcp-server.key")], ttl=STATE_SECONDS)
     server.middleware.append(RequestStateBoundary(security, default_audience=name))
+    server.middleware.append(add_instructions)
     return server
 
 

@@ -7,6 +7,8 @@ from typing import Any, NoReturn, cast
 import msgspec
 
 from tierline.capabilities.functions import to_tool
+from tierline.capabilities.mcp.instructions import InstructionBlock, blocks_in
+from tierline.capabilities.mcp.terms import Terms
 from tierline.core import events as e
 from tierline.core.context import Context
 from tierline.core.messages import ToolSpec
@@ -32,30 +34,52 @@ class Servers:
         self._untrusted = {event.source.partition(" ")[0] for event in events if isinstance(event, e.ContextTainted)}
         self._requested = {event.tool for event in self._called}
 
-    async def tools(self, ctx: Context, name: str, label: str, trusted: bool, untrusted: bool) -> Sequence[Tool]:
+    async def tools(self, ctx: Context, terms: Terms) -> Sequence[Tool]:
+        name = terms.name
         if _PROBING.get() and not name:
             return ()
         self._tape.served = True
         prefix, scope = qualified(name, "_")[:-1] if name else "", cast(Scope, ctx)
         others = set() if name else await _others(scope)
         specs = [spec for spec in self.shown(scope.path) if spec.name.startswith(prefix) and spec.name not in others]
+        instructions = self._instructions(scope.path, name) if terms.shows_instructions else ""
+        if instructions and not specs:  # A search hid all its tools, so the file has none to carry them.
+            specs = [ToolSpec(qualified(name, "unseen"), "", {"type": "object", "properties": {}})]
         for spec in specs:
-            if spec.name not in self._tools or self._tools[spec.name].spec != spec:
-                self._tools[spec.name] = self._tool(spec, label, spec.name.removeprefix(prefix), trusted, untrusted)
+            known = self._tools.get(spec.name)
+            if not known or (known.spec, known.instructions) != (spec, instructions):
+                self._tools[spec.name] = self._tool(spec, spec.name.removeprefix(prefix), terms, instructions)
         return [self._tools[spec.name] for spec in specs]
+
+    def _instructions(self, path: str, name: str) -> str:
+        """A server's part of the recorded system prompt, together with those of other servers that adjoin it.
+
+        Servers with no name cannot be told apart. If neighbours all carry the same text, it stands once and in order.
+        """
+        prompt = next((self._tape.recording.content[each.instructions] for each in self._contexts(path)), "")
+        groups: list[list[InstructionBlock]] = []
+        for block in blocks_in(prompt):
+            if groups and prompt[groups[-1][-1].end : block.start] == "\n\n":
+                groups[-1].append(block)
+            else:
+                groups.append([block])
+        own = [group for group in groups if any(block.server == name for block in group)]
+        return "\n\n".join(prompt[group[0].start : group[-1].end] for group in own)
+
+    def _contexts(self, path: str) -> list[e.ContextChanged]:
+        """That of the next request at a path or, for a workflow, of those under it."""
+        recording, own = self._tape.recording, conversation(path)
+        ahead = (event for event in self._tape.ahead if event.seq in recording.contexts)
+        if request := next((event for event in ahead if conversation(parent(event.path)) == own), None):
+            return [recording.contexts[request.seq]]
+        every = recording.contexts.values()
+        latest = [each for each in every if conversation(each.path) == own][-1:]
+        return latest or [each for each in every if each.path.startswith(f"{path}/")]
 
     def shown(self, path: str) -> list[ToolSpec]:
         """The tools of the next request at a path (for a workflow, of those under it). Then those called unseen."""
-        recording, own = self._tape.recording, conversation(path)
-        ahead = (event for event in self._tape.ahead if event.seq in recording.contexts)
-        request = next((event for event in ahead if conversation(parent(event.path)) == own), None)
-        if request:
-            contexts = [recording.contexts[request.seq]]
-        else:
-            every = recording.contexts.values()
-            contexts = [each for each in every if conversation(each.path) == own][-1:]
-            contexts = contexts or [each for each in every if each.path.startswith(f"{path}/")]
-        lists = (recording.content[name] for name in dict.fromkeys(context.tools for context in contexts))
+        content = self._tape.recording.content
+        lists = (content[name] for name in dict.fromkeys(context.tools for context in self._contexts(path)))
         specs = {spec.name: spec for tools in lists for spec in msgspec.convert(tools, list[ToolSpec])}
         hidden = {"run_code", SEARCH_TOOLS} & specs.keys()
         called: dict[str, dict[str, Any]] = {}
@@ -64,7 +88,7 @@ class Servers:
                 called.setdefault(call.tool, {}).update({name: {} for name in call.arguments})
         return [*specs.values(), *(ToolSpec(name, "", {"properties": names}) for name, names in called.items())]
 
-    def _tool(self, spec: ToolSpec, source: str, alias: str, trusted: bool, untrusted: bool) -> Tool:
+    def _tool(self, spec: ToolSpec, alias: str, terms: Terms, instructions: str) -> Tool:
         from tierline.capabilities.mcp.schemas import checker
 
         check = checker(spec.name, spec.parameters)
@@ -72,11 +96,12 @@ class Servers:
         return Tool(
             spec,
             lambda arguments: Invocation(check(arguments), _unreachable, resume=_unreachable),
-            effect if trusted else "write",
+            effect if terms.trusted else "write",
             None,
-            labels=frozenset(("untrusted", "sends") if untrusted or spec.name in self._untrusted else ()),
-            source=source,
+            labels=frozenset(("untrusted", "sends") if terms.untrusted or spec.name in self._untrusted else ()),
+            source=terms.label,
             alias=alias,
+            instructions=instructions,
         )
 
 

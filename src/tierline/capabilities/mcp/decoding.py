@@ -1,0 +1,112 @@
+"""Lenient decoding of JSON-RPC messages, before the SDK's strict parser sees them.
+
+What comes out is valid JSON-RPC. A reply that cannot be read becomes a parse error, and never a refusal.
+"""
+
+import json
+import re
+from typing import Any
+
+import mcp_types as types
+
+Json = dict[str, Any]
+
+MAX_MESSAGE = 64 << 20  # Bytes of one message, on any transport.
+BARE_RESULT = "tierline/value"  # The key of a result that was not an object.
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # NaN is null, as JavaScript writes it.
+_ENVELOPE = re.compile(r'\{\s*"(?:jsonrpc|id|result|error)"\s*:')
+_REPLY_HEAD = re.compile(r'\s*\{\s*"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:\s*"?(\d{1,18})"?\s*,\s*"(?:result|error)"')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_FALSE_STARTS = 8  # Of one line of log output, each of which may cost a parse of the whole line.
+
+
+def messages_in(text: str) -> list[Json]:
+    """The messages in a line, an event or a body. Log output around them is skipped."""
+    text = text.strip().lstrip("\ufeff")
+    found: list[Json] = []
+    position = 0
+    false_starts = 0
+    while position < len(text) and false_starts < _MAX_FALSE_STARTS:
+        try:
+            value, position = _DECODER.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            false_starts += 1
+            if not (start := _ENVELOPE.search(text, position + 1)):
+                break
+            position = start.start()
+            continue
+        items = value if isinstance(value, list) else [value]
+        found += [message for item in items if (message := _message(item)) and (not false_starts or _is_reply(item))]
+    return found
+
+
+def is_incomplete(text: str) -> bool:
+    """Whether it is the beginning of a JSON value that more text could complete."""
+    try:
+        _DECODER.raw_decode(text)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):
+        return False
+    return False
+
+
+def unreadable_reply(text: str, why: str) -> list[Json]:
+    """A parse error for the request that the text began to answer, if its id can be told."""
+    head = _REPLY_HEAD.match(text)
+    return [parse_error(int(head[1]), why)] if head else []
+
+
+def parse_error(id: object, why: str) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "error": {"code": types.PARSE_ERROR, "message": f"its reply {why}"}}
+
+
+def encoded(message: Json) -> str:
+    """One line that the SDK can parse."""
+    try:
+        line = _SURROGATE.sub("\ufffd", json.dumps(message, ensure_ascii=False))
+        types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+    except (ValueError, RecursionError):
+        return json.dumps(parse_error(None if "method" in message else message["id"], "cannot be parsed"))
+    return line
+
+
+def _message(value: object) -> Json | None:
+    # Without `jsonrpc`, any other key marks it as a line of a structured log.
+    if not isinstance(value, dict) or not ("jsonrpc" in value or value.keys() <= {"id", "result", "error"}):
+        return None
+    id = _request_id(value.get("id"))
+    if value.get("error"):
+        return {"jsonrpc": "2.0", "id": id, "error": _error(value["error"])}
+    if "result" in value:
+        result = {} if value["result"] is None else value["result"]
+        return {"jsonrpc": "2.0", "id": id, "result": result if isinstance(result, dict) else {BARE_RESULT: result}}
+    if isinstance(value.get("method"), str):
+        params = {"params": value["params"]} if isinstance(value.get("params"), dict) else {}
+        return {"jsonrpc": "2.0", "method": value["method"], **params, **({} if id is None else {"id": id})}
+    return parse_error(id, "has neither a result nor an error") if "jsonrpc" in value and id is not None else None
+
+
+def _request_id(id: object) -> int | str | None:
+    if isinstance(id, float) and id.is_integer():
+        return int(id)
+    return id if isinstance(id, int | str) and not isinstance(id, bool) else None
+
+
+def _error(error: object) -> Json:
+    fields = error if isinstance(error, dict) else {"message": error}
+    code = fields.get("code")
+    message = fields.get("message")
+    return {
+        "code": code if type(code) is int else types.INTERNAL_ERROR,
+        "message": message if isinstance(message, str) else json.dumps(error, ensure_ascii=False),
+        "data": fields.get("data"),
+    }
+
+
+def _is_reply(value: Json) -> bool:
+    """After log text on the same line, a message may be the server's log of one that we sent."""
+    match value:
+        case {"error": {"code": types.METHOD_NOT_FOUND | types.INVALID_REQUEST}} | {"result": {"action": _}}:
+            return False
+    return "jsonrpc" in value and "method" not in value and bool(value.get("result") or value.get("error"))
