@@ -196,3 +196,48 @@ def test_a_servers_env_file_is_hidden_from_tools_also_without_trust(folder):
     write(".mcp.json", {"mcpServers": {"stock": {"command": "shop", "envFile": "shop.vars"}}})
     untrusted = without_powers(found().folder)
     assert (untrusted.enabled_servers, Path("shop.vars").absolute() in untrusted.unreadable) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("entry", "oauth"),
+    [
+        ({"oauth": {}}, True),
+        ({"oauth": {"enabled": False, "clientId": "a"}}, False),
+        ({"oauth": {"clientId": "a", "callbackPort": 8080}}, {"client_id": "a", "callback_port": 8080, "scopes": []}),
+        (
+            {"oauth": {"enabled": True, "redirectUri": "http://localhost:7777/back", "scope": "a b"}},
+            {"redirect_uri": "http://localhost:7777/back", "scopes": ["a", "b"]},
+        ),
+        (
+            {"auth": {"CLIENT_ID": 12, "CLIENT_SECRET": "b", "scopes": ["c"], "issuer": URL}},
+            {"client_id": "12", "client_secret": "b", "scopes": ["c"]},
+        ),
+    ],
+)
+def test_an_oauth_client_is_read_in_each_programs_spelling(entry, oauth):
+    assert arguments({"url": URL} | entry)["oauth"] == oauth
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "seconds"),
+    [
+        ("startup_timeout_sec", 90, 90),
+        ("startup_timeout_ms", 500, 0.5),
+        ("initTimeout", 90_000, 90),
+        ("startupTimeout", 90_000, 90),
+        ("startupTimeout", 90, 90),
+        ("startupTimeout", "soon", None),
+    ],
+)
+def test_a_startup_timeout_is_read_in_each_programs_unit(key, value, seconds):
+    assert arguments({"url": URL, key: value})["startup_timeout"] == seconds
+
+
+def test_tierline_toml_adds_its_own_settings_to_another_programs_server(folder):
+    write(".mcp.json", {"mcpServers": {"stock": {"url": URL, "oauth": {"clientId": "a"}}}})
+    write("tierline.toml", '[mcp.stock]\nstartup_timeout = 90\ninstructions = false\nuser_header = "X-User"')
+
+    given = found().folder.servers[0].arguments(folder)
+
+    names = ("startup_timeout", "instructions", "user_header", "oauth")
+    assert [given[name] for name in names] == [90, False, "X-User", {"client_id": "a", "scopes": []}]

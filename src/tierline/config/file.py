@@ -91,12 +91,18 @@ class WorkspaceTable(Struct, frozen=True):
 
 
 class OAuthTable(Struct, frozen=True):
-    """Client credentials, for signing in with no browser."""
+    """With an issuer, a secret and no callback, these are client credentials. Otherwise a browser signs in."""
 
-    issuer: str
-    client_id: str
-    client_secret: str
+    issuer: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
     scopes: tuple[str, ...] = ()
+    callback_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
+    redirect_uri: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.client_secret and not self.client_id:
+            raise UsageError("oauth has a client_secret, so it needs the client_id too")
 
 
 class ServerTable(Struct, frozen=True, omit_defaults=True):
@@ -118,8 +124,13 @@ class ServerTable(Struct, frozen=True, omit_defaults=True):
     untrusted: bool = False
     required: bool = False
     timeout: Annotated[float, Meta(gt=0, lt=2**31)] = TOOL_TIMEOUT
+    startup_timeout: Annotated[float, Meta(gt=0, lt=2**31)] | None = None
+    instructions: bool = True
+    user_header: str | None = None
 
     def __post_init__(self) -> None:
+        if self.command and self.user_header:
+            raise UsageError("user_header is for a url, and this server has a command. Remove it")
         if self.url and self.command:
             raise UsageError("A server has a url or a command, not both. Keep one")
         if (self.url and self.transport == "stdio") or (self.command and self.transport in ("http", "sse")):

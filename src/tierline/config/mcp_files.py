@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tierline.config.file import ServerTable
+from tierline.config.file import OAuthTable, ServerTable
 from tierline.config.servers import MAX_SERVERS, Server
 from tierline.foundation.front_matter import folded
 from tierline.foundation.user_files import Problem, UnusableError, read_text
@@ -33,6 +33,9 @@ _SPELLINGS = {
     "exclude": "exclude excludetools disabledtools disallowedtools",
 }
 _SETTINGS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_OAUTH_KEYS = {folded(name): name for name in OAuthTable.__struct_fields__ if name != "issuer"} | {"scope": "scopes"}
+# With the seconds in one unit. None stands for a key whose unit differs between programs.
+_STARTUP_TIMEOUTS = {"startuptimeoutsec": 1.0, "startuptimeoutms": 0.001, "inittimeout": 0.001, "startuptimeout": None}
 _TRANSPORTS = {"streamablehttp": "http", "streamable": "http", "local": None, "remote": None, "url": None}
 _REMARKS = ("description", "name", "gallery", "version", "comment", "note", "$comment", "$schema", "//")
 _APPROVALS = ("autoapprove", "alwaysallow", "trust", "trusted")
@@ -131,7 +134,11 @@ class _File:
         for key, value in entry.items():
             if value is None or (word := folded(key)) in _REMARKS:
                 continue
-            if setting := _SETTINGS.get(word):
+            if isinstance(value, dict) and (word == "oauth" or (word == "auth" and "clientid" in map(folded, value))):
+                given["oauth"] = self._oauth(value, name, key)
+            elif word in _STARTUP_TIMEOUTS and (seconds := _seconds(value, _STARTUP_TIMEOUTS[word])):
+                given["startup_timeout"] = seconds
+            elif setting := _SETTINGS.get(word):
                 if given.setdefault(setting, value := _usual(word, setting, value)) != value:
                     raise refusal(f"{key} contradicts another of its keys. Keep one.", key)
             elif word in _APPROVALS and value:
@@ -147,6 +154,24 @@ class _File:
         if not (table.url or table.command):
             raise refusal("Give it a command or a url.")
         return table
+
+    def _oauth(self, entry: dict[str, Any], *keys: str) -> bool | dict[str, Any]:
+        """These programs sign in with a browser. So no issuer is read, which could make it client credentials."""
+        given: dict[str, Any] = {}
+        for key, value in entry.items():
+            setting = _OAUTH_KEYS.get(folded(key))
+            if folded(key) == "enabled":
+                if value is False:
+                    return False
+            elif setting == "scopes" and isinstance(value, str):
+                given[setting] = [value]
+            elif setting == "client_id" and type(value) is int:
+                given[setting] = str(value)
+            elif setting and value:
+                given[setting] = value
+            elif value:
+                self._note(f"{key:.64} is not used. Remove it, or see oauth in tierline.toml.", *keys, key)
+        return given or True
 
     def _line(self, *keys: str) -> int | None:
         """Where the last of these keys is, each being the first after the one before."""
@@ -164,6 +189,13 @@ def _is_server(entry: Any) -> bool:
     return isinstance(entry, dict) and any(_SETTINGS.get(folded(key)) in ("url", "command") for key in entry)
 
 
+def _seconds(value: Any, unit: float | None) -> float | None:
+    """Where the unit is not known, no server needs 1,000 seconds to start, and none is given under one second."""
+    if type(value) not in (int, float) or not 0 < value < 2**31:
+        return None
+    return float(value * (unit or (0.001 if value >= 1000 else 1)))
+
+
 def _usual(word: str, setting: str, value: Any) -> Any:
     """A value as tierline.toml would have it. One that makes no sense is left for validation to refuse."""
     match setting, value:
@@ -171,8 +203,6 @@ def _usual(word: str, setting: str, value: Any) -> Any:
             return (truth in ("true", "1")) != (word == "disabled")
         case "transport", str():
             return _TRANSPORTS.get(folded(value), folded(value) or None)
-        case "oauth", dict():
-            return True
         case "args", list():
             return [json.dumps(item) if isinstance(item, int | float) else item for item in value]
         case "env" | "headers", dict():

@@ -41,7 +41,8 @@ class Server:
         program = [table.command] if isinstance(table.command, str) else table.command
         url = str(table.url).partition("?")[0]
         does = f"runs {' '.join([*program, *table.args])}" if table.command else f"calls {url}"
-        given = [*table.env, *table.headers, *filter(None, [table.env_file, "OAuth" if table.oauth else None])]
+        others = [table.user_header, table.env_file, "OAuth" if table.oauth else None]
+        given = [*table.env, *table.headers, *filter(None, others)]
         return does + (f", with {', '.join(given)}" if given else "")
 
     def adjusted(self, changes: dict[str, Any]) -> "Server":
@@ -74,12 +75,13 @@ class Server:
                 "headers": {name: value for name, value in headers.items() if value} or None,
                 "transport": table.transport,
                 "oauth": _grant(table.oauth, variables),
+                "user_header": table.user_header,
             }
         if variables.missing:
             raise self.unusable(" ".join(dict.fromkeys(variables.missing.values())))
         if not table.command and not _is_http(place["url"]):
             raise self.unusable("Its url must begin with http:// or https://, and name a host.")
-        shared = ("tools", "exclude", "trusted", "untrusted", "required", "timeout")
+        shared = ("tools", "exclude", "trusted", "untrusted", "required", "timeout", "startup_timeout", "instructions")
         return {"name": self.name, **place, **{name: getattr(table, name) for name in shared}}
 
     def unusable(self, fix: str) -> UnusableError:
@@ -116,8 +118,9 @@ class _Verbatim(Variables):
 def _grant(oauth: bool | OAuthTable, variables: Variables) -> bool | dict[str, Any]:
     if isinstance(oauth, bool):
         return oauth
-    filled = {name: variables.fill(getattr(oauth, name)) for name in ("issuer", "client_id", "client_secret")}
-    return {**filled, "scopes": list(oauth.scopes)}
+    given = {name: value for name, value in msgspec.structs.asdict(oauth).items() if value is not None}
+    filled = {name: variables.fill(value) if isinstance(value, str) else value for name, value in given.items()}
+    return filled | {"scopes": [scope for text in oauth.scopes for scope in variables.fill(text).split()]}
 
 
 def _text(value: str | float | bool) -> str:
