@@ -173,7 +173,8 @@ async def test_the_configured_model_is_probed_with_no_retry_fallback_or_forced_c
 
     assert done.stdout.startswith(f"Probing ollama:m at {server.url}/v1 (named in tierline.toml)\n")
     assert done.stdout.endswith(" · $0.0181\n")
-    sent = [(body["model"], body["temperature"], body.get("tool_choice")) for body in server.bodies]
+    chats = [body for body in server.bodies if "messages" in body]  # Ollama is also asked for its context window.
+    sent = [(body["model"], body["temperature"], body.get("tool_choice")) for body in chats]
     assert sent == [("m", 0.5, None)] * 5
 
 

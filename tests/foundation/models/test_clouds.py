@@ -9,7 +9,7 @@ import sys
 import pytest
 from aiohttp import web
 
-from tests.clouds import aws_role, entra_application, google_service_account, loopback_only, signed_for
+from tests.clouds import aws_role, entra_application, frame, google_service_account, loopback_only, signed_for
 from tests.wire import DONE, KEY, Wire, delta, event, fragment, refuses, says
 from tierline import Agent, Embedder, Model, ModelError, tool
 from tierline.foundation.models.account import Account
@@ -84,6 +84,19 @@ async def test_a_converse_request_has_the_path_that_botocore_sends_and_a_signatu
         client.close()
     assert wire.paths[0] == f"{wire.paths[1]}-stream"
     assert signatures(wire, role.keys) == [("us-east-1", "bedrock")] * 2
+
+
+async def test_a_model_on_converse_answers_a_signed_request_with_frames(wire):
+    frames = [
+        frame("contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": "Hi"}}),
+        frame("messageStop", {"stopReason": "end_turn"}),
+        frame("metadata", {"usage": {"inputTokens": 1000, "outputTokens": 0}}),
+    ]
+    with aws_role() as role:
+        answer = await keyless(wire, "bedrock-converse:us.amazon.nova-pro-v1:0", frames).complete("go")
+    assert (answer.text, answer.usage.usd) == ("Hi", pytest.approx(0.0008))
+    assert wire.paths == ["/model/us.amazon.nova-pro-v1%3A0/converse-stream"]
+    assert signatures(wire, role.keys) == [("us-east-1", "bedrock")]
 
 
 @pytest.mark.parametrize(

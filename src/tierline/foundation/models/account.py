@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
 from msgspec import UNSET
@@ -90,12 +89,12 @@ class Account:
                 raise Fault("auth", "needs a project, and the credentials name none", "Set GOOGLE_CLOUD_PROJECT.")
         return credential
 
-    def endpoint(self, path: str, headers: Mapping[str, str] | None = None) -> Endpoint:
+    def endpoint(self, path: str) -> Endpoint:
         return Endpoint(
             self._url,
             path,
             credential=self.credential,
-            headers={**(headers or {}), **self._headers},
+            headers=self._headers,
             secrets=self.secrets,
             timeout=self._timeout,
             wire_log=self._wire_log or os.environ.get("TIERLINE_WIRE_LOG"),
