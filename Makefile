@@ -7,10 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 # Where bubblewrap goes if the system has none, and this is not root. A system's own comes first.
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
-test quick sandbox: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
+test quick sandbox live: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
 .PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection \
-	bench bench-service bench-fleet fuzz fuzz-api lint format lock
+	live bench bench-service bench-fleet fuzz fuzz-api lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -70,6 +70,9 @@ eval-injection: .venv/ready ## Replays AgentDojo's tasks and attacks through the
 		--upgrade --target "$(AGENTDOJO)" agentdojo==0.1.35 deepdiff==9.3.0 orderly-set==5.5.0 docstring-parser==0.18.0 \
 		email-validator==2.4.0 dnspython==2.9.2 && touch "$(AGENTDOJO)/ready"; }
 	$(BIN)/python evals/injection.py "$(AGENTDOJO)" $(ARGS)
+
+live: .venv/ready ## Checks each provider whose key is set, which costs money. For the choices, give ARGS=--help.
+	@$(BIN)/python -m evals.live $(ARGS)
 
 bench: .venv/ready ## What Tierline and its peers cost. For the choices, give ARGS=--help.
 	@$(BIN)/python -m bench $(ARGS)

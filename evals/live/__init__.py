@@ -1,0 +1,1 @@
+"""`make live`: checks Tierline against real models. docs/live.md is the manual."""
