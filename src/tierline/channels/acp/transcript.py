@@ -27,6 +27,8 @@ class Transcript:
         self.cards: dict[str, Card] = {}  # The calls that are not finished.
         self.previews: dict[str, Sequence[Change]] = {}  # For calls that are about to be requested.
         self.reply = Reply()  # The main agent's last.
+        self._paused = ""  # The text of the paused replies that it went on from, which is a part of the answer.
+        self._unfinished = ""  # The same for the next reply.
         self._streamed: dict[type[e.Event], int] = {}  # Characters of its next reply that have been shown.
         self._meter = Meter()
         self._warned: set[str] = set()
@@ -64,7 +66,7 @@ class Transcript:
                     cost = None if (usd := self._meter.usage.usd) is None else schema.Cost(amount=usd, currency="USD")
                     yield schema.UsageUpdate(used=used, size=self._window, cost=cost)
             case e.RunFinished(status="completed") if event.output is not None:
-                if (answer := as_text(event.output)) != self.reply.text:
+                if (answer := as_text(event.output)) != self._paused + self.reply.text:
                     yield said(answer, event.path)
             case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
                 yield schema.AgentPlanUpdate(entries=[entry for todo in todos if (entry := _entry(todo))])
@@ -73,6 +75,8 @@ class Transcript:
 
     def _replied(self, reply: Reply, path: str) -> Iterator[Update]:
         self.reply = reply
+        self._paused = self._unfinished
+        self._unfinished = self._paused + reply.text if reply.stop == "pause" else ""
         if reply.reasoning and e.ReasoningDelta not in self._streamed:
             yield _thought(reply.reasoning, path)
         if rest := reply.text[self._streamed.get(e.TextDelta, 0) :]:

@@ -52,7 +52,8 @@ class Posts:
             case e.TextReset() if event.path == self._answering:
                 self._reply.content = ""
             case e.ModelFinished() if main:
-                self._say(event, "" if event.error else event.reply.text)
+                is_draft = event.error or event.reply.stop == "pause"  # The answer will have a paused reply's text.
+                self._say(event, "" if is_draft else event.reply.text)
             case e.StrategyFinished() if main:
                 self._say(event, as_text(event.output))
             case e.QuestionAsked():

@@ -60,7 +60,15 @@ def gist(event: e.Event) -> str:
 
 
 def notes(reply: Reply) -> list[str]:
-    return [*(f"repaired: {note}" for note in reply.repairs), *(f"warning: {note}" for note in reply.warnings)]
+    repairs = (f"repaired: {note}" for note in reply.repairs)
+    return [*server_tool_notes(reply), *repairs, *(f"warning: {note}" for note in reply.warnings)]
+
+
+def server_tool_notes(reply: Reply) -> list[str]:
+    """What the provider's own tools did, and the sources that the reply cites."""
+    calls = [f"the provider ran {signature(call.name, call.arguments)}" for call in reply.server_tool_calls]
+    sources = dict.fromkeys(f"{brief(cited.title)} {brief(cited.url, 2000)}".strip() for cited in reply.citations)
+    return calls + [f"source: {source}" for source in sources if source]
 
 
 def _verdict(answer: e.QuestionAnswered) -> str:

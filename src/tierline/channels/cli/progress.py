@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tierline.capabilities import meta
+from tierline.channels.cli.gist import server_tool_notes
 from tierline.channels.cli.screen import Screen, brief, signature
 from tierline.channels.cli.wording import counted, duration, tokens
 from tierline.core import events as e
@@ -26,6 +27,7 @@ class Progress:
         self._warned: set[str] = set()
         self._todos: list[object] = []
         self.streamed: list[str] = []  # The root agent's latest words, which are as a rule its answer.
+        self._paused: list[str] = []  # Those of a reply that the provider has yet to finish.
 
     def show(self, event: e.Event) -> None:
         screen = self._screen
@@ -34,7 +36,7 @@ class Progress:
             case e.ModelStarted():
                 if self._trying.get(event.path, event.model) != event.model:
                     screen.line((f"{indent}falling back to {event.model}", "yellow"))
-                self._trying[event.path], self.streamed = event.model, []
+                self._trying[event.path], self.streamed = event.model, [*self._paused]
                 screen.hint("thinking…")
             case e.TextDelta() if indent:
                 screen.aside(event.path, f"{indent}{event.agent}: ", event.text)
@@ -44,12 +46,17 @@ class Progress:
             case e.ReasoningDelta():
                 screen.aside(f"{event.path} thinks", f"{indent}thinking: ", event.text)
             case e.TextReset():
-                self.streamed = []
+                self.streamed = [*self._paused]
                 screen.line((f"{indent}(the text above is taken back)", "dim"))
             case e.ModelFinished(error=str(error)):
                 screen.line((f"{indent}✗ model ", "red"), (brief(error, 200), "dim"))
             case e.ModelFinished():
-                screen.end_line()
+                if not indent:
+                    self._paused = [*self.streamed] if event.reply.stop == "pause" else []
+                if indent or not self._paused:
+                    screen.end_line()
+                for note in server_tool_notes(event.reply):
+                    screen.line((f"{indent}{note}", "dim"))
                 self._trying.pop(event.path, None)
                 self._warn(*event.reply.warnings)
             case e.InputReceived(nudge=True):

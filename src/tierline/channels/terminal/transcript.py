@@ -6,6 +6,7 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
+from tierline.channels.cli.gist import server_tool_notes
 from tierline.channels.cli.screen import Part, brief
 from tierline.channels.cli.wording import sleeps
 from tierline.channels.terminal import ink
@@ -196,6 +197,8 @@ class Transcript:
             self._answered = not reply.tool_calls
         elif reply.tool_calls and reply.text.strip():
             self.tree.note(event.path, brief(reply.text, 200), "dim italic")
+        for note in server_tool_notes(reply):
+            self.tree.note(event.path, note)
         self._warn(*reply.warnings)
 
     def _answer(self, text: str) -> None:

@@ -32,6 +32,7 @@ class Transcript:
         self.messages, self._subagents = Messages(), Subagents()
         self._replies: dict[str, str] = {}  # By turn, the message of its latest attempt.
         self._attempts: set[str] = set()  # The turns whose model is answering.
+        self._paused = ""  # The text of a reply that the provider has yet to finish.
         self._answer = ""
         self._todos: Any = None
         for event in journal:
@@ -97,7 +98,9 @@ class Transcript:
                 yield from messages.retract(id)
             case e.ModelFinished(error=None):
                 self._attempts.discard(event.path)
-                self._answer = self._answer if owner else event.reply.text
+                if not owner:
+                    self._answer = self._paused + event.reply.text
+                    self._paused = self._answer if event.reply.stop == "pause" else ""
                 yield from messages.complete(_thought(id, owner), event.reply.reasoning)
                 yield from messages.complete(_said(id, owner), event.reply.text)
                 yield from map(warning, event.reply.warnings)
@@ -115,7 +118,7 @@ class Transcript:
             case e.ValueRecorded(name=meta.TODOS):
                 self._todos = event.value
                 yield ui.StateSnapshotEvent(snapshot=self._state | {meta.TODOS: event.value})
-            case e.Warned():
+            case e.Warned() if event.path not in self._replies:  # A model's are sent with its reply.
                 yield warning(event.text)
 
     def _of_calls(self, event: e.Event, owner: str | None) -> Events:

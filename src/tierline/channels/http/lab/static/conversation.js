@@ -14,6 +14,7 @@ export class Conversation {
   #calls = new Map();
   #answered = new Set();
   #answer = null;
+  #paused = ""; // The text of a reply that the provider has yet to finish.
 
   constructor(spans) {
     this.#spans = spans;
@@ -81,11 +82,15 @@ export class Conversation {
     return this.#drafts.get(path);
   }
 
-  #settle(path, draft, { text = "", reasoning = "" }) {
+  #settle(path, draft, { text = "", reasoning = "", stop, server_tool_calls = [], citations = [] }) {
     this.#change(draft, { text, reasoning, draft: false });
     this.#drafts.delete(path);
     this.#answered.add(path);
-    this.#answer = text;
+    this.#answer = this.#paused + text;
+    this.#paused = stop === "pause" ? this.#answer : "";
+    for (const call of server_tool_calls) this.#note(`The provider ran ${call.name} ${asText(call.arguments ?? {})}`);
+    const sources = new Set(citations.map(({ title = "", url = "" }) => `${title} ${url}`.trim()));
+    for (const source of sources) this.#note(`Source: ${source}`);
   }
 
   #finish({ status, output, error, wake_at }) {
