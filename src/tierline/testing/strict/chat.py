@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tierline.core.messages import Attachment, Reply, Request, ToolCall, ToolSpec, Usage
-from tierline.testing.strict import openai, openai_models, rules
+from tierline.testing.strict import openai, openai_models, openrouter, rules
 from tierline.testing.strict.caching import Prompt
 from tierline.testing.strict.rules import History, RejectedError, require
 from tierline.testing.strict.wire import Exchange, Json, Stop, parts, pieces
@@ -40,15 +40,17 @@ def read(exchange: Exchange) -> Request:
             case "user":
                 _read_user(exchange, message["content"], history, f"messages.{index}.user")
             case "assistant":
-                history.reply(_reply(exchange, message, f"messages.{index}.assistant"))
+                history.reply(_reply(exchange, message, index))
             case "tool":
                 history.result(message["tool_call_id"], _filled(message))
             case role:
                 raise RejectedError(f"Message {index} has the unknown role {role!r}.")
-    exchange.thoughts.require_returned(history.finish())
+    messages = history.finish()
+    if not openrouter.claude_model(exchange):
+        exchange.thoughts.require_returned(messages)
     format = body.get("response_format", {})
     output = openai.output(format["json_schema"]) if format.get("type") == "json_schema" else None
-    return Request(history.messages, instructions, _tools(body), output)
+    return Request(messages, instructions, _tools(body), output)
 
 
 def _check_settings(body: Json) -> None:
@@ -107,13 +109,16 @@ def _document(url: str, name: str) -> Attachment:
     return openai.inline(url, name)
 
 
-def _reply(exchange: Exchange, message: Json, path: str) -> Reply:
+def _reply(exchange: Exchange, message: Json, index: int) -> Reply:
     require(message.get("tool_calls") != [], "A list of calls is empty.")
     made = [(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
     require(all(len(id) <= 40 for id, _ in made), "The id of a call may have 40 characters at most.")
     calls = tuple(ToolCall(function["name"], json.loads(function["arguments"]), id) for id, function in made)
+    if openrouter.claude_model(exchange):
+        return Reply(_text(message.get("content")), openrouter.reasoning(exchange, index), calls)
     if exchange.host != "mistral":
-        return Reply(_text(message.get("content")), message.get("reasoning_content") or "", calls)
+        return Reply(_text(message.get("content")), message.get(_reasoning_field(exchange)) or "", calls)
+    path = f"messages.{index}.assistant"
     for name in ("reasoning_content", "reasoning"):
         if name in message:
             raise RejectedError(f"{name}: Extra inputs are not permitted", status=422, param=f"{path}.{name}")
@@ -126,7 +131,14 @@ def _thinking(exchange: Exchange, text: str) -> Json:
     """Mistral's thinking is a chunk of the content (mistralai's ThinkChunk)."""
     if exchange.host == "mistral":
         return {"content": [{"type": "thinking", "thinking": parts(text)}]}
-    return {"reasoning_content": text}
+    if openrouter.claude_model(exchange):
+        return openrouter.details(exchange, text)
+    return {_reasoning_field(exchange): text}
+
+
+def _reasoning_field(exchange: Exchange) -> str:
+    """From cerebras-cloud-sdk 2.0.0 and Ollama's openai/openai.go."""
+    return "reasoning" if exchange.service.name in ("cerebras", "ollama") else "reasoning_content"
 
 
 def whole(exchange: Exchange, reply: Reply, stop: Stop) -> Json:
@@ -149,7 +161,9 @@ def stream(exchange: Exchange, reply: Reply, stop: Stop) -> Iterator[str]:
         return event(choices=[{"index": 0, "delta": delta, "finish_reason": finish}], usage=None)
 
     yield chunk(role="assistant", content=None)
-    yield from (chunk(**_thinking(exchange, piece)) for piece in pieces(reply.reasoning))
+    is_signed = reply.reasoning and openrouter.claude_model(exchange)  # A signature covers the whole text.
+    thoughts = [reply.reasoning] if is_signed else pieces(reply.reasoning)
+    yield from (chunk(**_thinking(exchange, piece)) for piece in thoughts)
     yield from (chunk(content=piece) for piece in pieces(reply.text))
     for index, call in enumerate(reply.tool_calls):
         yield chunk(tool_calls=[{"index": index} | _call(call, "")])

@@ -1,0 +1,47 @@
+"""Claude through OpenRouter: its signed thinking is in `reasoning_details`, and Anthropic's binding still holds."""
+
+import hashlib
+import json
+
+from tierline.testing.strict import claude_models
+from tierline.testing.strict.rules import require
+from tierline.testing.strict.wire import Exchange, Json, parts
+
+
+def claude_model(exchange: Exchange) -> claude_models.ClaudeModel | None:
+    """The Claude that the request is for, if it goes through OpenRouter, which writes a version with a dot."""
+    return claude_models.find(exchange.name.replace(".", "-")) if exchange.service.name == "openrouter" else None
+
+
+def details(exchange: Exchange, reasoning: str) -> Json:
+    """The fields of a reply that hold its thinking."""
+    signature = exchange.thoughts.seal(json.dumps([reasoning, _prefix(exchange, len(exchange.body["messages"]))]))
+    detail = {"type": "reasoning.text", "text": reasoning, "signature": signature, "index": 0}
+    return {"reasoning": reasoning, "reasoning_details": [detail]}
+
+
+def reasoning(exchange: Exchange, index: int) -> str:
+    """The thinking that came back with a message."""
+    model = claude_model(exchange)
+    invalid = f"messages.{index}.content.0: Invalid `signature` in `thinking` block."
+    thoughts = []
+    for detail in exchange.body["messages"][index].get("reasoning_details", ()):
+        text, prefix = json.loads(exchange.thoughts.unseal(detail["signature"]))
+        require(text == detail["text"], invalid)
+        is_bound = model and model.binds_thinking and prefix != _prefix(exchange, index)
+        require(not is_bound, f"{invalid} The block is bound to a different conversation.")
+        thoughts.append(text)
+    return "".join(thoughts)
+
+
+def _prefix(exchange: Exchange, index: int) -> str:
+    """A digest of the tools and of the messages before `index`, without their thinking and cache markers."""
+    messages = [
+        [
+            message["role"],
+            [{key: part[key] for key in part if key != "cache_control"} for part in parts(message["content"] or "")],
+            message.get("tool_calls"),
+        ]
+        for message in exchange.body["messages"][:index]
+    ]
+    return hashlib.sha256(json.dumps([exchange.body.get("tools"), messages], sort_keys=True).encode()).hexdigest()[:12]
