@@ -16,7 +16,7 @@ import pexpect
 ROUNDS = 15
 LIMIT = 3.0
 LIBRARIES = [sys.executable, "-c", "import prompt_toolkit, rich.markdown"]
-TIERLINE = [str(Path(sys.executable).with_name("tierline")), "--model", "anthropic:claude-sonnet-4-5"]
+TIERLINE = [str(Path(sys.executable).with_name("tierline")), "--model", "anthropic:claude-sonnet-5-6"]
 
 
 def timed(command: list[str], scratch: Path, *signs: object) -> list[float]:

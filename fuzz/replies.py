@@ -28,9 +28,15 @@ TEXT = [
 ANY = ("<any>",)
 CALL = {"id": str, "index": int, "extra": ANY, "function": {"name": str, "arguments": str}}
 DELTA = {"content": str, "reasoning": str, "tool_calls": [CALL], "reasoning_details": [{"text": str, "index": int}]}
-ITEM = {"type": ("message", "function_call", "reasoning"), "id": str, "call_id": str, "name": str, "arguments": str}
-ITEM |= {"content": [{"text": str}], "encrypted_content": str}
+ITEM = {"type": ("message", "function_call", "reasoning", "web_search_call", "code_interpreter_call"), "id": str}
+ITEM |= {"call_id": str, "name": str, "arguments": str, "action": {"type": str, "sources": ANY}, "container_id": str}
+ITEM |= {"content": [{"text": str, "annotations": [{"url": str, "start_index": int}]}], "encrypted_content": str}
 BLOCK = {"type": ("text", "thinking", "tool_use", "server_tool_use"), "id": str, "name": str, "input": ANY}
+BLOCK |= {"tool_use_id": str, "content": {"url": str, "content": {"title": str}}, "citations": [{"url": str}]}
+CHANGE = {"text": str, "toolUse": {"toolUseId": str, "name": str, "input": str}}
+CHANGE |= {"reasoningContent": {"text": str, "signature": str, "redactedContent": str}}
+SUPPORT = {"segment": {"startIndex": int, "text": str}, "groundingChunkIndices": [int]}
+GROUNDING = {"webSearchQueries": [str], "groundingChunks": [{"web": {"uri": str}}], "groundingSupports": [SUPPORT]}
 PART = {"text": str, "thought": ANY, "thoughtSignature": str, "functionCall": {"id": str, "name": str, "args": ANY}}
 EVENTS = {
     "chat": {
@@ -55,11 +61,28 @@ EVENTS = {
         "index": int,
         "content_block": BLOCK,
         "message": {"content": [BLOCK], "usage": {"input_tokens": int}},
-        "delta": {"text": str, "thinking": str, "signature": str, "partial_json": str, "stop_reason": ("max_tokens",)},
+        "delta": {
+            **dict.fromkeys(("text", "thinking", "signature", "partial_json"), str),
+            "stop_reason": ("max_tokens", "pause_turn"),
+            "container": {"id": str},
+        },
     },
     "gemini": {
-        "candidates": [{"content": {"parts": [PART]}, "finishReason": (None, "STOP", "MAX_TOKENS")}],
+        "candidates": [
+            {
+                "content": {"parts": [PART]},
+                "finishReason": (None, "STOP", "MAX_TOKENS", "CONTINUATION"),
+                "continuationToken": str,
+                "groundingMetadata": GROUNDING,
+            }
+        ],
         "usageMetadata": {"promptTokenCount": int},
+    },
+    "converse": {
+        "contentBlockDelta": {"contentBlockIndex": int, "delta": CHANGE},
+        "contentBlockStop": {"contentBlockIndex": int},
+        "messageStop": {"stopReason": ("end_turn", "max_tokens", "content_filtered")},
+        "metadata": {"usage": {"inputTokens": int}},
     },
 }
 
@@ -96,7 +119,7 @@ def read(protocol: str, body: bytes, size: int) -> Reply | str:
     assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply
     if reply.text.strip() or reply.tool_calls:
         results = [ToolMessage(call.id, call.name, "ok") for call in reply.tool_calls]
-        json.loads(dialect.write(Request([UserMessage("go"), reply, *results]), {}).body)
+        json.loads(dialect.write(Request([UserMessage("go"), reply, *results]), reply.provider_state).body)
     return msgspec.structs.replace(reply, tool_calls=[(call.name, call.arguments) for call in reply.tool_calls])
 
 

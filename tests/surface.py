@@ -41,7 +41,7 @@ UNDOCUMENTED = {
     "ModelError": {"outage", "transient"},
     "Policy": {"containment", "decide", "idle", "listed"},
     "Question": {"expired"},
-    "Reply": {"seal"},
+    "Reply": {"seal", "is_sealed", "provider_state", "continued_by", "final_text", "files"},
     "Rule": {"binds", "condition", "covers", "decision", "judge", "restricts"},
     "Scripted": {"reply"},
     "Skills": {"load", "of", "offered"},

@@ -152,3 +152,64 @@ async def test_so_is_that_of_a_reply_which_a_plugin_still_holds():
             budget=Budget(usd=0.04),
         )
         assert (await lead.run("go")).status == "completed"
+
+
+def thinker(server, needs):
+    """A model that thinks for so many tokens before it says anything."""
+
+    def brain(history):
+        if (most := allowed(server().requests[-1])) < needs:
+            return Reply(reasoning="Hmm", stop="length", usage=Usage(100, most))
+        return Reply("Solved.", "Hmm", usage=Usage(100, needs))
+
+    return brain
+
+
+@pytest.mark.parametrize("budget", [Budget(usd=50), Budget(usd_per_day=50)], ids=["run", "day"])
+@pytest.mark.parametrize(
+    "spec",
+    ["anthropic:claude-sonnet-5-5", "openai:gpt-6.2-sol", "gemini:gemini-4-hydrogen", "deepseek:deepseek-v4-pro"],
+)
+async def test_a_cap_leaves_a_model_room_to_think(spec, budget):
+    provider, _, name = spec.partition(":")
+    with StrictProvider(thinker(lambda: server, 100_000), provider=provider) as server:
+        model = server.model(name=name, price={"input": 3, "output": 15})
+        result = await Agent(model, budget=budget).run("Prove it")
+    assert (result.output, result.steps) == ("Solved.", 1)
+
+
+async def test_half_of_a_small_cap_is_held_back_until_a_reply_is_cut_off():
+    with StrictProvider(thinker(lambda: server, 10**6), provider="anthropic") as server:
+        model = server.model(name="claude-sonnet-5-5", price={"input": 0, "output": 10})
+        result = await Agent(model, budget=Budget(usd=1)).run("Prove it")
+    assert [round(allowed(body), -2) for body in server.requests] == [50_000, 50_000]
+    assert (result.status, result.usage.usd <= 1) == ("limit", True)
+
+
+async def test_an_unknown_model_gets_more_room_after_a_reply_that_was_cut_off():
+    with StrictProvider(thinker(lambda: server, 20_000)) as server:
+        result = await Agent(server.model(price=PRICE), budget=Budget(usd=50)).run("Prove it")
+    assert (result.output, [allowed(body) for body in server.requests]) == ("Solved.", [8192, 32_768])
+
+
+async def test_a_model_that_is_always_cut_off_fails_with_the_remedy():
+    with StrictProvider(thinker(lambda: server, 20_000)) as server:
+        result = await Agent(server.model(max_tokens=1000)).run("Prove it")
+    assert (result.status, "raise max_tokens" in result.error) == ("failed", True)
+
+
+@pytest.mark.parametrize("limit", [{"requests_per_minute": 1}, {"tokens_per_minute": 1}], ids=str)
+async def test_each_key_has_a_rate_of_its_own(limit, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(pacing, "asyncio", SimpleNamespace(sleep=sleep))
+    keys = iter(["key-of-acme", "key-of-bolt", "key-of-acme"])
+    with StrictProvider("Hi.") as server:
+        agent = Agent(server.model(api_key=lambda: next(keys), **limit))
+        assert ([(await agent.run("Hi")).status for _ in range(2)], waits) == (["completed"] * 2, [])
+        await asyncio.gather(asyncio.create_task(agent.run("Hi")), return_exceptions=True)
+    assert (len(server.requests), len(waits)) == (2, 1)

@@ -20,7 +20,7 @@ from tierline.governance.rule import matches
 
 ALIASES = {
     "haiku": "claude-haiku-5-5",
-    "sonnet": "claude-sonnet-5-5",
+    "sonnet": "claude-sonnet-5-6",
     "opus": "claude-opus-5-5",
     "fable": "claude-fable-5-2",
 }

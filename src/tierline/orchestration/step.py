@@ -10,7 +10,7 @@ import msgspec
 
 from tierline.core import events as e
 from tierline.core.errors import ModelError, ModelFailure
-from tierline.core.messages import FREE, NO_TERMS, Listener, Reply, Request, Terms, Usage
+from tierline.core.messages import FREE, NO_TERMS, Listener, Reply, Request, ServerToolCall, Terms, Usage
 from tierline.core.plugin import wrap
 from tierline.core.values import digest
 from tierline.orchestration.run import AgentStoppedError
@@ -33,6 +33,7 @@ class Step(Listener):
         self._spending = Spending(scope, thread, self._path)
         self._streamed: list[str] = []
         self._spent: list[Usage] = []  # By replies that have come and are not yet recorded.
+        self._received: list[Reply] = []
 
     async def take(self, request: Request) -> None:
         """Get a reply into the conversation, or stop."""
@@ -46,7 +47,7 @@ class Step(Listener):
             if reply.text != "".join(self._streamed):
                 self.reset()
                 self.text(reply.text)
-            reply = msgspec.structs.replace(reply, usage=self._spent.pop())
+            reply = msgspec.structs.replace(reply, usage=self._spent.pop(), server_tool_calls=self._server_calls(reply))
         except ModelError as error:
             if error.outage:  # No other agent could do better, so the whole run stops, and can go on from here.
                 await self._run.halt(self._scope.path, "failed", str(error), error.kind)
@@ -74,7 +75,16 @@ class Step(Listener):
             raise
         await self._spending.settle(reply.usage)
         self._spent.append(reply.usage)
+        self._received.append(reply)
         return reply
+
+    def _server_calls(self, reply: Reply) -> tuple[ServerToolCall, ...]:
+        """Whatever a plugin makes of the replies, what the provider's tools read stays on record, and taints."""
+        return tuple(
+            call if received.text == reply.text else msgspec.structs.replace(call, position=0)
+            for received in self._received or [reply]
+            for call in received.server_tool_calls
+        )
 
     async def _within(self, seconds: float, reply: Awaitable[Reply]) -> Reply:
         try:

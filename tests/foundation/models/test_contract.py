@@ -6,7 +6,8 @@ from itertools import pairwise, product
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.testing.samples import PDF, PNG, PROTOCOLS
+from tests.testing import samples
+from tests.testing.samples import PDF, PNG
 from tierline import Agent, ModelError, Policy, tool
 from tierline.core.messages import Reply, ToolCall, ToolMessage, Usage
 from tierline.testing import StrictProvider, call
@@ -14,7 +15,8 @@ from tierline.testing.strict.thoughts import Thoughts
 
 pytestmark = pytest.mark.slow
 
-HISTORY = {"chat": "messages", "responses": "input", "anthropic": "messages", "gemini": "contents"}
+PROTOCOLS = [*samples.PROTOCOLS, "converse"]
+HISTORY = {"responses": "input", "gemini": "contents"}
 SCRIPT = (
     Reply("Let me look.", "Count both first.", (call("stock", sku="Ä-17"), call("stock", sku="B-2"), call("audit"))),
     Reply("", "One of them is low.", (call("order", sku="B-2", units=3),)),
@@ -87,7 +89,7 @@ def assert_each_extends_the_last(server, protocol):
         return {name: value for name, value in pairs if name != "cache_control"}
 
     bodies = [json.loads(json.dumps(body), object_pairs_hook=unmarked) for body in server.requests]
-    key = HISTORY[protocol]
+    key = HISTORY.get(protocol, "messages")
     for earlier, later in pairwise(bodies):
         assert json.dumps(later | {key: later[key][: len(earlier[key])]}) == json.dumps(earlier)
 
@@ -227,7 +229,8 @@ async def test_input_includes_the_cache_and_output_includes_reasoning(protocol, 
     script = Reply("", "Count.", (call("stock", sku="A"),), each), Reply("Seven.", usage=each)
     with StrictProvider(*script, protocol=protocol) as server:
         result = await buyer(server.model(), shop).run("go")
-    assert result.usage == Usage(200, 80, cache_read_tokens=120, cache_write_tokens=2 * written, reasoning_tokens=50)
+    reasoning = 0 if protocol == "converse" else 50  # Converse does not count it apart.
+    assert result.usage == Usage(200, 80, None, 120, 2 * written, reasoning)
 
 
 class Line(BaseModel):

@@ -44,7 +44,7 @@ def lost_prompt_warning(model: str, request: Request, counted: int, size: int, *
     if not (1 if is_exact else 256) <= counted < size / 5:  # A token is about four bytes.
         return None
     least = least_tokens(request)
-    if counted >= 0.85 * least:
+    if counted + 32 >= 0.85 * least:
         return None
     return f"{model} read {counted:,} tokens of a prompt that has at least {least:,}. {MORE_CONTEXT}"
 

@@ -104,6 +104,9 @@ def _readings(profile: Profile, sent: Settings, message: str) -> Iterator[dict[s
     if names(r"tool_?choice|function.?calling.?(config|mode)|forc\w+ tool"):
         yield {"forced_tool": "never", "tool_choice_none": sent.tool_choice != "none"}
     if names(r"\bstop(_?sequences)?\b"):
+        counts = [int(digits) for digits in re.findall(r"\b\d{1,2}\b", message)]
+        if fewer := [count for count in counts if 0 < count < len(sent.stop or ())]:
+            yield {"max_stop_sequences": max(fewer)}
         yield {"stop": False}
     if names(r"max\w*_?tokens|(output|completion) tokens|maximum tokens") and not names("budget"):
         numbers = [int(digits.replace(",", "")) for digits in re.findall(r"(?<![\w.-])\d[\d,]{2,9}\b", message)]
@@ -113,7 +116,7 @@ def _readings(profile: Profile, sent: Settings, message: str) -> Iterator[dict[s
         yield {"property_name": "[A-Za-z_][A-Za-z0-9_]{0,63}"}
     if names(r"function tools") and names("reasoning"):
         yield {"tools_with_reasoning": "never", "thinks_by_default": True}
-    elif names(r"reasoning|thinking|effort|budget") and not names("signature"):
+    elif names(f"reasoning|thinking|effort|budget|'{sent.reasoning or 'effort'}'") and not names("signature"):
         yield from _reasoning_readings(profile, sent, message)
     for name, pattern in _SERVER_TOOLS.items():
         if names(pattern):

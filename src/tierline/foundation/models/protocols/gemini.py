@@ -309,6 +309,6 @@ def _span(text: str, segment: _Segment) -> tuple[int, int]:
     """A segment's place in characters. Its offsets count bytes, and from the start of its own part."""
     data = text.encode(errors="replace")
     start = len(data[: segment.start_index or 0].decode(errors="ignore"))
-    if segment.text and (found := text.find(segment.text, start)) >= 0:
+    if segment.text and (found := text.find(segment.text, max(0, start - len(segment.text) + 1))) >= 0:
         return found, found + len(segment.text)
     return start, len(data[: segment.end_index or 0].decode(errors="ignore"))
