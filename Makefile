@@ -87,7 +87,7 @@ fuzz-api: .venv/ready ## The HTTP API under schemathesis, for longer than the te
 	FUZZ_EXAMPLES=200 $(BIN)/pytest -q --timeout 0 tests/channels/test_serve.py -k schemathesis
 
 SECONDS ?= 600
-fuzz: .venv/ready ## The readers of all four protocols, under atheris.
+fuzz: .venv/ready ## The readers of all five protocols, under atheris.
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check atheris
 	@mkdir -p build/fuzz
 	$(BIN)/python fuzz/replies.py build/fuzz -artifact_prefix=build/ -max_total_time=$(SECONDS) -timeout=10 -len_control=0
