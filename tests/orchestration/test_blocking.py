@@ -88,6 +88,23 @@ def test_a_script_ends_without_closing_anything_and_without_a_warning(code):
     assert (output, [line for line in errors.splitlines() if not line.startswith(slow_callbacks)]) == ("ok\n", [])
 
 
+def test_a_parent_goes_on_after_its_forked_child_has_run_and_exited():
+    code = """
+import gc, os, sys, warnings
+warnings.filterwarnings("ignore", ".*multi-threaded")
+agent = Agent(agent.spec.model, store=":memory:")
+agent.run_sync("go")
+if not os.fork():
+    print(Agent(agent.spec.model, store=":memory:").run_sync("go").output)
+    gc.collect()
+    sys.exit()
+os.wait()
+print(asyncio.run(asyncio.to_thread(Agent(agent.spec.model).run_sync, "go")).output)
+"""
+    with StrictProvider("ok") as server, python(code, server) as process:
+        assert process.communicate()[0] == "ok\nok\n"
+
+
 def test_importing_the_package_loads_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", "import sys, tierline; print(*sys.modules)"], text=True)
     assert {"aiohttp", "click", "numpy", "pydantic", "rich", "xllamacpp"} & set(loaded.split()) == set()

@@ -7,10 +7,10 @@ calls, so that connections and other objects tied to one, ours or the user's, st
 import asyncio
 import atexit
 import concurrent.futures
-import os
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from tierline.foundation.forks import abandon_in_child
 from tierline.foundation.threads import spawn
 
 T = TypeVar("T")
@@ -51,5 +51,4 @@ def _close_idle() -> None:
 
 
 atexit.register(_close_idle)
-if hasattr(os, "register_at_fork"):  # A child would share its parent's sockets.
-    os.register_at_fork(after_in_child=_idle.clear)
+abandon_in_child(_idle)

@@ -18,7 +18,7 @@ server = MCP(**json.loads(sys.argv[1]), timeout=20)
 
 def server_pid(tools):
     model = Scripted(call("slow", seconds=0), lambda history: history[-1].text)
-    print(asyncio.run(Agent(model, tools=tools, store=":memory:").run("go")).output, flush=True)
+    print(Agent(model, tools=tools, store=":memory:").run_sync("go").output, flush=True)
 
 server_pid([server])
 listed = asyncio.run(server.tools(None))

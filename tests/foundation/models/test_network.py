@@ -43,3 +43,18 @@ def test_on_a_mac_the_systems_store_is_used_unless_certificates_are_named(monkey
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     assert (type(system), system.verify_mode, system.check_hostname) == (truststore.SSLContext, ssl.CERT_REQUIRED, True)
     assert type(network.certificates()) is ssl.SSLContext
+
+
+@pytest.mark.parametrize(("url", "is_direct"), [("http://10.1.2.3/mcp", True), ("http://11.1.2.3/mcp", False)])
+async def test_an_mcp_server_in_a_range_of_no_proxy_is_reached_directly(monkeypatch, tmp_path, url, is_direct):
+    """Only the choice of transport is looked at. Nothing connects."""
+    import httpx2
+
+    from tierline.capabilities.mcp.address import Address
+    from tierline.capabilities.mcp.transports import Line
+
+    monkeypatch.setenv("HTTP_PROXY", "http://proxy.invalid:3128")
+    monkeypatch.setenv("NO_PROXY", "10.0.0.0/8")
+    address = Address(url, (), {}, tmp_path, {}, None, False, 30)
+    async with Line(address, "http", sys.stderr, lambda: None)._client() as client:
+        assert (client._transport_for_url(httpx2.URL(url)) is client._transport) == is_direct

@@ -13,6 +13,7 @@ import mcp_types as types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from yarl import URL
 
 from tierline.capabilities.mcp.address import Address
 from tierline.capabilities.mcp.decoding import MAX_MESSAGE, Json
@@ -21,6 +22,7 @@ from tierline.capabilities.mcp.oauth import authentication
 from tierline.capabilities.mcp.results import normalized
 from tierline.capabilities.mcp.stdio import stdio_transport
 from tierline.foundation.hosts import is_loopback
+from tierline.foundation.models.transport.network import bypasses_proxy, certificates
 from tierline.foundation.redaction import Redactor
 
 PROBE_SECONDS = 10.0  # The longest wait for an answer to `server/discover`, before `initialize` is sent.
@@ -118,11 +120,15 @@ class Line:
 
     def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
         address = self._address
+        url = URL(address.url)
         return LenientClient(
             headers=dict(address.headers),
             auth=authentication(address),
             timeout=httpx2.Timeout(30, read=None),  # A tool has its own timeout, and a person has none.
-            trust_env=not is_loopback(httpx2.URL(address.url).host),
+            trust_env=not is_loopback(url.host or ""),
+            # httpx knows no ranges in NO_PROXY. A server's OAuth issuer may still need the proxy.
+            mounts={f"all://{url.host_subcomponent}": None} if bypasses_proxy(url) else None,
+            verify=certificates(),
             event_hooks={"response": [self._note_response]},
         )
 

@@ -6,7 +6,10 @@ from collections.abc import AsyncGenerator
 
 import aiohttp
 
+from tierline.foundation.forks import abandon_in_child
+
 _pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+abandon_in_child(_pools)
 
 
 async def pool() -> aiohttp.ClientSession:
@@ -25,7 +28,7 @@ async def _close_with(loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSe
     try:
         yield
     finally:
-        del _pools[loop]
+        _pools.pop(loop, None)
         await session.close()
 
 

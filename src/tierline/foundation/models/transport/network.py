@@ -20,17 +20,21 @@ _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
 def proxy_for(url: URL) -> str | None:
     """aiohttp's own `trust_env` would look this up on a thread at every request, and would also send ~/.netrc."""
-    host = (url.raw_host or "").rstrip(".")
+    if bypasses_proxy(url):
+        return None
     proxies = urllib.request.getproxies()
-    exemptions = proxies.get("no", "").lower().replace(",", " ").split()
-    if is_loopback(host) or any(_exempts(entry, host, url.port) for entry in exemptions):
-        return None
-    if urllib.request.proxy_bypass(f"{url.host}:{url.port}"):  # It knows the system's settings on macOS and Windows.
-        return None
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if proxy and proxy.startswith("socks"):
         raise UsageError(f"SOCKS proxies are not supported. Set {url.scheme.upper()}_PROXY to an HTTP proxy.")
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def bypasses_proxy(url: URL) -> bool:
+    host = (url.raw_host or "").rstrip(".")
+    exemptions = urllib.request.getproxies().get("no", "").lower().replace(",", " ").split()
+    if is_loopback(host) or any(_exempts(entry, host, url.port) for entry in exemptions):
+        return True
+    return bool(urllib.request.proxy_bypass(f"{url.host}:{url.port}"))  # It has the settings of macOS and Windows.
 
 
 def _exempts(entry: str, host: str, port: int | None) -> bool:
