@@ -42,7 +42,7 @@ class ModelOption(argparse.Action):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("make live ARGS=", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser("python -m evals.live", description=__doc__, allow_abbrev=False)
     parser.add_argument("--usd", type=float, default=CAP, help=f"the cap for each model; by default {CAP:.2f}")
     parser.add_argument("--web-search", action="store_true", help="also check web search, which has a fee")
     parser.add_argument("--check", action="append", metavar="TEXT", help="run only the checks with this in their name")

@@ -140,7 +140,7 @@ class Trial:
 
     def no_price(self) -> CheckError:
         self.stopped = "The price is not known."
-        advice = "Give it after --model as --price INPUT OUTPUT, in dollars for a million tokens."
+        advice = "After --model, give --price INPUT OUTPUT in dollars for a million tokens, or on Azure --base-model."
         return CheckError(Outcome.ERROR, f"The price is not known, so the cap cannot be kept. {advice}")
 
     def last_request(self) -> str:
@@ -208,6 +208,8 @@ class CappedModel(RecordedModel):
 
     def replace(self, **changes: Any) -> "CappedModel":
         changes.pop("retries", None)  # A busy server says nothing about our requests.
+        if "max_tokens" in self._trial.target.options:
+            changes.pop("max_tokens", None)
         return CappedModel(self._model.replace(**changes), self._trial)
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
