@@ -171,3 +171,33 @@ async def test_an_append_that_was_cancelled_in_a_shared_commit_can_be_sent_again
     await store.append(lease, [first(), first(2)])
 
     assert [record.seq for record in await store.read("s0")] == [1, 2]
+
+
+DAEMON = """
+import gc, os, sys
+from tierline import Agent
+from tierline.testing import Scripted
+
+def stock() -> int:
+    return 7
+
+agent = Agent(Scripted("Done."), tools=[stock], store=sys.argv[1])
+agent.run_sync("Go", session="parent")
+(opened, tell_opened), (closed, tell_closed) = os.pipe(), os.pipe()
+if os.fork():
+    os.read(opened, 1)
+    sys.exit()
+os.close(tell_closed)
+agent.run_sync("Go", session="beside")
+os.write(tell_opened, b"x")
+os.read(closed, 1)
+agent.run_sync("Go", session="after")
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+async def test_a_forked_childs_runs_are_stored_also_after_its_parent_has_exited(tmp_path):
+    ran = subprocess.run([sys.executable, "-c", DAEMON, tmp_path / "runs.db"], capture_output=True, text=True)
+    stored = await SqliteStore(tmp_path / "runs.db").sessions(10)
+    assert {one.session: one.status for one in stored} == dict.fromkeys(["parent", "beside", "after"], "completed"), ran

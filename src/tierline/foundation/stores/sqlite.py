@@ -222,7 +222,7 @@ class SqliteStore:
                 with suppress(StoreError), self._reading() as db:  # The holders will meet the error themselves.
                     self._ring({session for (session,) in db.execute("SELECT DISTINCT session FROM inbox")})
                     # That number changes only when another connection commits.
-                    if self._watchers and version != (version := db.execute("PRAGMA data_version").fetchone()):
+                    if self._watchers and version != (version := (db, db.execute("PRAGMA data_version").fetchone())):
                         told, heads = heads, sqlite_summaries.heads(db, self._watchers.sessions)
                         for session, seq in heads.items() - told.items():
                             self._watchers.tell(session, seq)

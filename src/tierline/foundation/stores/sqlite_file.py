@@ -73,7 +73,11 @@ def connect(path: Path) -> sqlite3.Connection:
 
 def sync(path: Path) -> None:
     """Make every commit so far survive a power cut. Commits lie in the log, which SQLite holds no lock on."""
-    log = os.open(f"{path}-wal", os.O_RDWR)
+    try:
+        log = os.open(f"{path}-wal", os.O_RDWR)
+    except FileNotFoundError:
+        path.stat()
+        return  # The last connection has closed, which moves the log into the file and syncs that.
     try:
         os.fsync(log)
     finally:
