@@ -178,11 +178,11 @@ async def test_a_cap_leaves_a_model_room_to_think(spec, budget):
     assert (result.output, result.steps) == ("Solved.", 1)
 
 
-async def test_half_of_a_small_cap_is_held_back_until_a_reply_is_cut_off():
+async def test_most_of_a_small_cap_is_held_back_until_a_reply_is_cut_off():
     with StrictProvider(thinker(lambda: server, 10**6), provider="anthropic") as server:
         model = server.model(name="claude-sonnet-5-5", price={"input": 0, "output": 10})
         result = await Agent(model, budget=Budget(usd=1)).run("Prove it")
-    assert [round(allowed(body), -2) for body in server.requests] == [50_000, 50_000]
+    assert [round(allowed(body), -2) for body in server.requests] == [10_000, 90_000]
     assert (result.status, result.usage.usd <= 1) == ("limit", True)
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SHARE_SPENT = "Its share of the budget is spent."
 REPLY = 8192  # Tokens that a reply has under a cap in dollars, unless its model may need more.
+FIRST_SHARE = 0.1  # Of the money that is left, for a reply that may need more.
 PREAMBLE = 500  # Tokens that a provider adds to a request.
 DAY = 86_400
 
@@ -130,9 +131,10 @@ class Spending:
                 left = min(cap - booking.used, math.nextafter(usd, -math.inf))
 
     async def _wanted(self, model: str, terms: Terms, guess: int, left: float) -> int:
-        """A reply's limit. Thinking counts towards it, so it is the model's own, as far as half of `left` pays.
+        """A reply's limit. Thinking counts towards it, so it is the model's own, as far as a share of `left` pays.
 
-        The other half is for requests that run beside this one. After a reply that was cut off, none is held back.
+        The rest is for requests that run beside this one, and is not lost if this one is cancelled. After a reply that
+        was cut off, none is held back.
         """
         if terms.max_tokens:
             return terms.max_tokens
@@ -140,7 +142,7 @@ class Spending:
         cut_off_at = self._thread.cut_off_at
         wanted = terms.output_limit or max(usual, 4 * cut_off_at)
         if wanted > usual and not cut_off_at:
-            wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left / 2))[0])
+            wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left * FIRST_SHARE))[0])
         room = (self._scope.spec.model.window or math.inf) - 2 * guess
         return max(terms.min_tokens, int(min(wanted, room)))
 
