@@ -1,5 +1,6 @@
 """One agent's conversation as its model sees it. Every call in it is followed by its result."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ from tierline.core.values import as_text, digest
 READ_MORE = "read_more"
 REFUSED = "[This message was refused, so it is left out.]"
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
+_BASE64_PDF = re.compile(rb'"JVBERi[\w+/=]*"')
 
 
 @dataclass(slots=True)
@@ -189,7 +191,8 @@ def tokens(message: Message) -> int:
         return 8 + size // 4 + FILE_TOKENS * len(message.files)
     size += len(message.reasoning) + sum(60 + len(msgspec.json.encode(call.arguments)) for call in message.tool_calls)
     if message.server_tool_calls:  # Their results go back with it.
-        size += len(msgspec.json.encode(message.parts))
+        parts, documents = _BASE64_PDF.subn(b"", msgspec.json.encode(message.parts))
+        size += len(parts) + 4 * FILE_TOKENS * documents
     return 8 + size // 4
 
 

@@ -448,3 +448,19 @@ def test_a_key_loads_none_of_the_clouds_libraries():
         print(json.dumps([name for name in ("botocore", "azure.identity", "google.auth") if name in sys.modules]))"""
     environment = os.environ | {"AWS_REGION": "us-east-1", "AZURE_OPENAI_ENDPOINT": "https://127.0.0.1:1"}
     assert json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment)) == []
+
+
+async def test_an_empty_key_also_keeps_entras_token_from_the_environments_endpoint(wire, monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", wire.url)
+    with entra_application():
+        await wire(says("Hi"), spec="azure-chat:m", base_url=None, api_key="").complete("go")
+    assert "Authorization" not in wire.headers[0]
+
+
+async def test_aws_keys_from_a_file_with_windows_line_ends_sign_as_clean_ones_do(wire, monkeypatch):
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN"):
+        monkeypatch.setenv(f"AWS_{name}", f"{name}_0123456789\r")
+    monkeypatch.setenv("AWS_REGION", "us-east-1\r")
+    await keyless(wire, "bedrock:m", says("Hi")).complete("go")
+    assert "Credential=ACCESS_KEY_ID_0123456789/" in wire.headers[0]["Authorization"]
+    assert tokens_sent(wire) == ["SESSION_TOKEN_0123456789"]

@@ -113,6 +113,7 @@ async def test_the_users_headers_win_over_the_protocols_but_betas_are_joined(wir
 
 
 async def test_a_gateway_that_is_set_up_for_anthropics_sdk_gets_its_token_and_headers(wire, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", wire.url)
     monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", KEY)
     monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: a: b\nnothing\nX-Gateway-Key: gate-0123456789\nX-Own: 1")
     options = {"spec": "anthropic:m", "api_key": None, "headers": {"x-own": "2"}}
@@ -136,3 +137,11 @@ async def test_a_providers_timeout_holds_unless_the_user_gives_one(wire):
     assert "did not answer in time" in str(await failure(wire([None], **hasty)))
     wire.responses.clear()
     assert (await wire([0.05, *says("Hi")], timeout=300, **hasty).complete("go")).text == "Hi"
+
+
+async def test_the_environments_headers_reach_no_other_server_and_replace_no_given_key(wire, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: a\nX-Api-Key: gate-0123456789")
+    for url in ("https://gateway.test", wire.url):
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        await failure(wire(refuses(401), spec="anthropic:m"))
+    assert [(sent.get("X-Team"), sent["x-api-key"]) for sent in wire.headers] == [(None, KEY), ("a", KEY)]

@@ -2,9 +2,10 @@
 
 import io
 import random
+import warnings
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.testing.samples import PDF, PNG
 from tests.wire import DONE, fragment, refuses, says
@@ -168,3 +169,51 @@ async def test_bedrock_gets_the_same_oddly_named_document_twice(tmp_path):
         for _ in range(2):
             await session.run("Read", files=[path])
     assert (server.rejections, [len(files) for files in seen]) == ([], [1, 2])
+
+
+async def test_a_refusal_of_one_images_format_does_not_blind_other_sessions(wire):
+    shoot = [fragment({"number": 0}, "shoot", id="a"), DONE]
+    model = wire(shoot, refuses(400, "The image format is not supported"), says("No."), shoot, says("Seen."))
+    for shot in (PNG, picture(2, 2)):
+        assert (await Agent(model, tools=[camera([shot])]).run("Look")).status == "completed"
+    assert ["image_url" in str(body) for body in wire.bodies] == [False, True, False, False, True]
+
+
+async def test_the_fallback_keeps_the_users_image_for_the_whole_run(wire):
+    server, seen = watched(call("shoot", number=0), provider="anthropic")
+    with server:
+        model = wire(spec="groq:openai/gpt-oss-120b", fallback=server.model(**CLAUDE))
+        assert (await Agent(model, tools=[camera([])]).run("Look", files=[PNG])).output == "Seen."
+    assert (wire.bodies, [len(files) for files in seen]) == ([], [1, 1])
+
+
+async def test_a_small_pdf_is_not_blamed_for_a_long_conversation(wire):
+    model = wire(says("Long. " * 3000), [fragment({"number": 0}, "shoot", id="a"), DONE])
+    wire.responses += [refuses(400, "prompt is too long"), says("A summary."), says("Read.")]
+    session = Agent(model, tools=[camera([PDF])]).session()
+    await session.run("Talk")
+    assert ((await session.run("Read")).output, "file_data" in str(wire.bodies[-1])) == ("Read.", True)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_photograph_with_damaged_metadata_is_still_scaled(seed):
+    (exif := Image.Exif()).update({0x0112: 6, 0x010F: "Maker", 0x011A: 72.0, 0x0128: 2})
+    data, chance = bytearray(exif.tobytes()), random.Random(seed)
+    for _ in range(3):
+        data[chance.randrange(14, len(data))] = chance.randrange(13)
+    photo = Attachment(picture(400, 200, "JPEG", exif=bytes(data)), "image/jpeg", "photo.jpg")
+    with warnings.catch_warnings(action="ignore"):
+        assert max(opened(fit_image(photo, FileLimits(image_side=100))).size) == 100
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.frombytes("RGB", (3, 2), bytes(range(18))).save(data := io.BytesIO(), "WEBP", exif=exif, lossless=True)
+    fitted = fit_image(Attachment(data.getvalue(), "image/webp", "a.webp"), FileLimits(image_types=("image/png",)))
+    assert opened(fitted).tobytes() == ImageOps.exif_transpose(Image.open(data)).tobytes()
+
+
+def test_a_scan_in_16_bit_grey_keeps_its_shade():
+    scan = Attachment(picture(300, 30, mode="I;16", color=0x4000), "image/png", "scan.png")
+    assert opened(fit_image(scan, FileLimits(image_side=100))).getpixel((5, 5)) == (64, 64, 64)

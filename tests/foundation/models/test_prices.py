@@ -81,3 +81,9 @@ def test_searches_and_containers_add_their_fees(spec, price, search, container):
 def test_the_list_of_a_providers_models_has_the_corrections_too():
     assert {"name": "gpt-5.4-mini", "window": 272_000, "input": 0.75, "output": 4.5} in listed_models("openai")
     assert "claude-sonnet-5-6" in [row["name"] for row in listed_models("anthropic", also="claude-sonnet-5-6")]
+
+
+@pytest.mark.parametrize("name", ["claude-haiku-4-5", "claude-sonnet-5-6", "claude-opus-5-5"])
+def test_a_write_to_the_cache_for_an_hour_costs_twice_as_much_as_input(name):
+    hourly = prices(f"anthropic:{name}", extra_body={"cache_control": {"ttl": "1h"}})
+    assert hourly.usd(Usage(1000, cache_write_tokens=1000)) == pytest.approx(2 * hourly.usd(Usage(1000)))

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tests.wire import refuses, says
-from tierline import Agent, Model, ModelError
+from tierline import Agent, Budget, Model, ModelError
 from tierline.core.messages import Reply
 from tierline.foundation.models.catalogue import Catalogue
 from tierline.foundation.models.profiles import Profile, _rules, profile_for
@@ -161,15 +161,18 @@ async def test_a_users_own_thinking_field_is_sent_as_it_is():
     assert server.requests[0]["thinking"] == {"type": "disabled"}
 
 
-async def test_tools_go_over_responses_for_a_model_that_takes_none_over_chat():
+@pytest.mark.parametrize(("name", "reasoning"), [("gpt-6.2-sol", None), ("gpt-5.4", "high")])
+async def test_tools_go_over_responses_for_a_model_that_takes_none_over_chat(name, reasoning):
     with StrictProvider(Reply("", "Count.", (call("stock", sku="A"),)), "Seven.", provider="openai") as server:
-        model = Model("openai-chat:gpt-6.2-sol", base_url=server.base_url, api_key="none")
+        model = Model(f"openai-chat:{name}", base_url=server.base_url, api_key="none", reasoning=reasoning)
         result = await Agent(model, tools=[stock]).run("Count")
     assert (result.output, server.rejections, server.paths) == ("Seven.", [], ["/v1/responses"] * 2)
 
 
-async def test_a_gateway_without_responses_is_still_asked_over_chat(wire):
-    model = wire(refuses(404), says("One."), says("Two."), spec="openai-chat:gpt-6.2-sol")
+@pytest.mark.parametrize("status", [400, 403, 404, 501])
+@pytest.mark.parametrize("name", ["gpt-6.2-sol", "gpt-5.4"])
+async def test_a_gateway_without_responses_is_still_asked_over_chat(wire, name, status):
+    model = wire(refuses(status), says("One."), says("Two."), spec=f"openai-chat:{name}", reasoning="high")
     assert [(await model.complete("Count", tools=[stock])).text for _ in range(2)] == ["One.", "Two."]
     assert wire.paths == ["/responses", "/chat/completions", "/chat/completions"]
 
@@ -223,3 +226,44 @@ async def test_a_refusal_that_no_change_overcomes_is_reported_and_teaches_nothin
         await model.complete("Hi")
     await model.complete("Hi")
     assert [body.get("temperature") for body in wire.bodies] == [0.2, None, 0.2]
+
+
+async def test_a_change_that_did_not_help_is_undone(wire):
+    refusal = "stop is not supported, whatever the temperature"
+    model = wire(refuses(400, refusal), refuses(400, refusal), says("Hi"), temperature=0.2, stop=["END"])
+    await model.complete("Hi")
+    assert (wire.bodies[-1]["temperature"], "stop" in wire.bodies[-1]) == (0.2, False)
+
+
+async def test_a_models_name_in_a_refusal_is_not_taken_for_a_setting(wire):
+    model = wire(refuses(400, "qwen3-thinking is not loaded"), spec="openai-chat:qwen3-thinking", reasoning="high")
+    with pytest.raises(ModelError, match="not loaded"):
+        await model.complete("Hi")
+    assert len(wire.bodies) == 1
+
+
+async def test_reasoning_that_extra_body_switches_off_does_not_cost_other_settings():
+    with StrictProvider(call("stock", sku="A"), provider="deepseek") as server:
+        model = server.model(
+            name="deepseek-v4-pro", tool_choice="required", extra_body={"thinking": {"type": "disabled"}}
+        )
+        reply = await model.complete("Count", tools=[stock])
+    assert (server.rejections, reply.warnings, server.requests[0]["tool_choice"]) == ([], (), "required")
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "This model's maximum context length is 8192 tokens. However, you requested 32100 tokens "
+        "(100 in the messages, 32000 in the completion).",
+        "'max_tokens' or 'max_completion_tokens' is too large: 32000. This model's maximum context length is 8192 "
+        "tokens and your request has 100 input tokens.",
+    ],
+)
+async def test_a_limit_on_the_reply_that_fills_a_small_window_is_lowered(wire, refusal):
+    model = wire(
+        refuses(400, refusal), says("One."), says("Two."), reasoning="high", price={"input": 0.1, "output": 0.1}
+    )
+    agent = Agent(model, budget=Budget(usd=1))
+    assert [(await agent.run("Hi")).output for _ in range(2)] == ["One.", "Two."]
+    assert [body["max_tokens"] for body in wire.bodies] == [32_000, 4096, 4096]

@@ -1,5 +1,6 @@
 """A provider's own tools are opt-in, journalled, paid for within the budget, and their results taint."""
 
+import base64
 import json
 import os
 
@@ -11,7 +12,8 @@ from tests.command import tierline
 from tests.foundation.models.sdk_types import faults
 from tests.shop import of_type
 from tierline import Agent, Budget, Plugin
-from tierline.core.messages import Citation, Reply, ServerToolCall, Usage
+from tierline.core.messages import FILE_TOKENS, Citation, Part, Reply, ServerToolCall, Usage
+from tierline.orchestration.thread import tokens
 from tierline.testing import StrictProvider, call
 
 MODELS = {"anthropic": "claude-sonnet-5-5", "openai": "gpt-6.2-sol", "gemini": "gemini-4-hydrogen"}
@@ -203,3 +205,9 @@ def test_the_command_shows_the_search_and_its_source_and_the_answer_once_and_the
     (tmp_path / "s.jsonl").write_text(tierline("export", "s", **place).stdout)
     replayed = tierline("replay", "s.jsonl", "--config", config, **place)
     assert replayed.returncode == 0, replayed.stdout + replayed.stderr
+
+
+def test_a_pdf_that_the_provider_fetched_counts_as_a_file_and_not_as_its_base64():
+    source = {"type": "base64", "data": base64.b64encode(b"%PDF-1.7" + bytes(10**6)).decode()}
+    part = Part("opaque", {"type": "web_fetch_tool_result", "content": {"content": {"source": source}}})
+    assert tokens(Reply(parts=(part,), server_tool_calls=(SEARCH,))) == pytest.approx(FILE_TOKENS, abs=100)

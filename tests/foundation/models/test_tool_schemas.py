@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, create_model
 
 from tests.wire import DONE, fragment
@@ -106,3 +107,23 @@ async def test_a_calls_name_may_come_in_pieces(wire, pieces):
     stream = [*(fragment("", name, index=0, id=id) for name, id in pieces), fragment('{"path": "a"}', index=0), DONE]
     reply = await wire(stream).complete("Read", tools=[{"name": name} for name in ("read", "read_file", "file")])
     assert [(made.name, made.arguments) for made in reply.tool_calls] == [("read_file", {"path": "a"})]
+
+
+def test_a_reference_into_a_branch_at_the_top_still_leads_somewhere():
+    address = {"type": "object", "properties": {"zip code": {"type": "string"}}}
+    union = {
+        "anyOf": [
+            {"type": "object", "properties": {"home": address}},
+            {"type": "object", "properties": {"work": {"$ref": "#/anyOf/0/properties/home"}}},
+        ]
+    }
+    tool = PortableTool(ToolSpec("t", "", union), LEGAL)
+    assert not Draft202012Validator(tool.spec.parameters).is_valid({"work": {"zip_code": 1}})
+    assert tool.from_model({"work": {"zip_code": "1"}}) == {"work": {"zip code": "1"}}
+
+
+def test_a_reference_through_a_list_is_followed():
+    first = {"anyOf": [{"type": "object", "properties": {"zip code": {}}}, {"type": "null"}]}
+    schema = {"type": "object", "properties": {"home": first, "work": {"$ref": "#/properties/home/anyOf/0"}}}
+    tool = PortableTool(ToolSpec("t", "", schema), LEGAL)
+    assert tool.from_model({"work": {"zip_code": "1"}}) == {"work": {"zip code": "1"}}

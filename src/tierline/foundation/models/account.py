@@ -23,6 +23,7 @@ from tierline.foundation.redaction import secrets_among
 
 CREDENTIAL_TIMEOUT = 60.0  # Seconds for a key function or a cloud's library, unless the model's timeout is shorter.
 _KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_AUTHENTICATING = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 _GOOGLE_API_KEY = re.compile(r"AIza|AQ\.")
 _JWT = re.compile(r"eyJ[\w-]*\.[\w-]+\.")
 
@@ -48,7 +49,8 @@ class Account:
         self._timeout = entry.timeout if settings.timeout is UNSET else settings.timeout
         self._credential_timeout = min(self._timeout or CREDENTIAL_TIMEOUT, CREDENTIAL_TIMEOUT)
 
-        base_url = base_url or os.environ.get(entry.base_url_env or "")
+        environment_url = os.environ.get(entry.base_url_env or "")
+        base_url = base_url or environment_url
         self._url = (base_url or default_url(provider, entry)).strip()
         self._at_home = not base_url or _without_query(self._url) == entry.base_url.rstrip("/")
         self._vertex = vertex_address(self._url, entry, given=bool(base_url)) if entry.cloud == "google" else None
@@ -56,7 +58,10 @@ class Account:
             self._url = self._vertex.url
         self.base_url = _without_query(self._url)
 
-        self._headers = _own_headers(provider, entry, settings, self._timeout)
+        # The environment's headers may hold a gateway's key, so they go only to the environment's server.
+        is_its_server = _without_query((environment_url or entry.base_url).strip()) == self.base_url
+        self._headers = _environment_headers(entry, with_key=api_key is None) if is_its_server else {}
+        self._headers |= _own_headers(provider, entry, settings, self._timeout)
         self._hidden = secrets_among([*self._headers.items(), *parse_qsl(self._url.partition("?")[2])])
         self._function = api_key if callable(api_key) else None
         key = api_key.strip() if isinstance(api_key, str) else ""
@@ -133,9 +138,9 @@ class Account:
                 advice = f"Set {entry.key_names[0]}, or give the base URL of a server that needs none."
                 raise UsageError(f"{self.provider} needs a key. {advice}")
             return None
-        if declined and not required:  # An empty key says that the gateway is to get nothing.
+        if declined:  # An empty key says that the server is to get nothing.
             return None
-        if self._headers.keys() & {"authorization", "api-key", "x-api-key", "x-goog-api-key", self._key_header("")}:
+        if self._headers.keys() & {*_AUTHENTICATING, self._key_header("")}:
             return None  # The user's own header authenticates.
         return CloudCredentials(
             self.provider,
@@ -153,14 +158,16 @@ def _without_query(url: str) -> str:
     return url.partition("?")[0].rstrip("/")
 
 
+def _environment_headers(entry: Entry, *, with_key: bool) -> dict[str, str]:
+    lines = (line.partition(":") for line in os.environ.get(entry.headers_env or "", "").splitlines())
+    headers = checked_headers({name.strip(): value.strip() for name, colon, value in lines if colon})
+    return {name: value for name, value in headers.items() if with_key or name not in _AUTHENTICATING}
+
+
 def _own_headers(provider: str, entry: Entry, settings: Settings, timeout: float | None) -> dict[str, str]:
     headers = {}
     if entry.timeout_header:
         # The server's limit is on the whole reply and ours is on silence, so a short timeout must not lower it.
         headers[entry.timeout_header] = str(math.ceil(max(entry.timeout, timeout or 0)))
-    for line in os.environ.get(entry.headers_env or "", "").splitlines():
-        name, colon, value = line.partition(":")
-        if colon:
-            headers[name.strip()] = value.strip()
     headers |= {name: expand(value, provider) for name, value in entry.headers.items()}
     return checked_headers(headers) | checked_headers(settings.headers)

@@ -1,6 +1,7 @@
 """Maps a user's settings to the nearest that a model accepts. Each change that makes a difference has a warning."""
 
 import math
+import re
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -27,7 +28,9 @@ class AdaptedSettings:
 
     @property
     def reasons(self) -> bool:
-        """Whether the model will think before it answers."""
+        """Whether the model is known to think before it answers. That is not known if `extra_body` has a say."""
+        if _sets_reasoning(self.settings.extra_body):
+            return False
         reasoning = self.settings.reasoning
         return self._profile.thinks_by_default if reasoning is None else reasoning != "none"
 
@@ -107,6 +110,13 @@ def _nearest_reasoning(wanted: Effort | int, profile: Profile) -> Effort | int |
         wanted = min(EFFORTS[1:], key=lambda effort: abs(math.log(BUDGETS[effort] / tokens)))
     rank = EFFORTS.index(wanted)
     return min(reversed(levels), key=lambda effort: abs(EFFORTS.index(effort) - rank), default=None)
+
+
+def _sets_reasoning(fields: dict[str, Any]) -> bool:
+    return any(
+        re.search("thinking|reasoning", name) or (isinstance(value, dict) and _sets_reasoning(value))
+        for name, value in fields.items()
+    )
 
 
 def _unless_one(value: float | None) -> float | None:

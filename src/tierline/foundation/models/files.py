@@ -53,15 +53,20 @@ class FittedFiles(NamedTuple):
         if images or documents:
             yield self._dispensable([sent for sent in self.sent if images == documents or sent.is_image == images])
 
-    def new_documents(self, new_from: int) -> list[SentFile]:
-        return self._dispensable([sent for sent in self.sent if sent.at >= new_from and not sent.is_image])
+    def heavy_documents(self, new_from: int) -> list[SentFile]:
+        """The new PDFs, if they outweigh the text. Otherwise a compaction is the way to make room."""
+        new = self._dispensable([sent for sent in self.sent if sent.at >= new_from and not sent.is_image])
+        text = sum(len(message.text) for message in self.messages)
+        return new if sum(len(sent.file.data) for sent in new) > text else []
 
-    @property
-    def needs_images(self) -> bool:
-        return any(sent.is_image and _is_being_answered(self.messages, sent.at) for sent in self.sent)
+    def can_omit_all_images(self, new_from: int) -> bool:
+        """They cannot go if the answer needs one, and need not go if the model has accepted one."""
+        images = [sent for sent in self.sent if sent.is_image]
+        return self._dispensable(images) == images and all(sent.at >= new_from for sent in images)
 
     def _dispensable(self, files: list[SentFile]) -> list[SentFile]:
-        return [sent for sent in files if not _is_being_answered(self.messages, sent.at)]
+        answered = _being_answered(self.messages)
+        return [sent for sent in files if sent.at != answered]
 
 
 async def fit_files(messages: Sequence[Message], limits: FileLimits, refused: Collection[str]) -> FittedFiles:
@@ -72,11 +77,13 @@ async def fit_files(messages: Sequence[Message], limits: FileLimits, refused: Co
     files = [SentFile(at, *fitted) for at in places for fitted in await _fitted(messages[at], limits)]
     files = _named_apart(files)
     reasons = _reasons_to_omit(files, limits, refused, last=len(messages) - 1)
+    answered = _being_answered(messages)
     for n, sent in enumerate(files):
-        if reasons[n] and _is_being_answered(messages, sent.at):
+        if reasons[n] and sent.at == answered:
             if not _takes_kind(sent, limits):
                 raise ModelError(f"{sent.file.name} cannot be sent: {reasons[n]}. Use another model or provider.")
-            reasons[n] = ""  # The provider has the last word on its own limits.
+            if answered == len(messages) - 1:
+                reasons[n] = ""  # The provider has the last word on its own limits.
     by_message: dict[int, list[tuple[Attachment, str]]] = {at: [] for at in places}
     for sent, reason in zip(files, reasons, strict=True):
         by_message[sent.at].append((sent.file, reason))
@@ -92,8 +99,9 @@ async def fit_files(messages: Sequence[Message], limits: FileLimits, refused: Co
     )
 
 
-def _is_being_answered(messages: Sequence[Message], at: int) -> bool:
-    return at == len(messages) - 1 and isinstance(messages[at], UserMessage)
+def _being_answered(messages: Sequence[Message]) -> int | None:
+    """The place of the user's last message. Rounds of tool calls may have followed it."""
+    return next((at for at in reversed(range(len(messages))) if isinstance(messages[at], UserMessage)), None)
 
 
 async def _fitted(message: Message, limits: FileLimits) -> list[tuple[str, Attachment]]:

@@ -2,9 +2,9 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from PIL import GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from tierline.core.messages import Attachment
 from tierline.foundation.models.profiles import FileLimits
@@ -17,7 +17,16 @@ _DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "image/gif": GifImagePlugin.GifImageFile,
     "image/webp": WebPImagePlugin.WebPImageFile,
 }
-_UNREADABLE = (KeyError, OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+# What turns an image upright, by its EXIF orientation. ImageOps.exif_transpose fails on any other tag that is damaged.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def fit_image(file: Attachment, limits: FileLimits) -> Attachment:
@@ -28,7 +37,7 @@ def fit_image(file: Attachment, limits: FileLimits) -> Attachment:
             if accepted and max(image.size) <= limits.image_side and not _is_animated(image):
                 return file
             return _reencoded(image, file, limits)
-    except _UNREADABLE:
+    except Exception:  # Pillow's decoders raise errors of every kind on a damaged file.
         return file
 
 
@@ -36,7 +45,7 @@ def is_readable(file: Attachment) -> bool:
     try:
         with _opened(file) as image:
             image.load()
-    except _UNREADABLE:
+    except Exception:
         return False
     return True
 
@@ -57,7 +66,9 @@ def _is_animated(image: Image.Image) -> bool:
 def _reencoded(source: Image.Image, file: Attachment, limits: FileLimits) -> Attachment:
     side = min(limits.image_side, max(source.size))
     source.draft("RGB", (side, side))  # A JPEG can be decoded at a fraction of its size.
-    image = ImageOps.exif_transpose(source).convert("RGBA" if source.has_transparency_data else "RGB")
+    image = _with_8_bits(source).convert("RGBA" if source.has_transparency_data else "RGB")
+    with suppress(Exception):  # It has no orientation, or none that can be read.
+        image = image.transpose(_UPRIGHT[source.getexif()[ExifTags.Base.Orientation]])
     # PNG keeps the text in a screenshot sharp, so JPEG is only for photographs and for what is too large otherwise.
     formats = ["JPEG"] if file.media_type == "image/jpeg" else ["PNG", "JPEG"]
     while True:
@@ -68,6 +79,11 @@ def _reencoded(source: Image.Image, file: Attachment, limits: FileLimits) -> Att
             if data.tell() <= limits.image_bytes:
                 return Attachment(data.getvalue(), f"image/{format.lower()}", file.name)
         side = side * 3 // 4
+
+
+def _with_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip 16-bit grey at 255, and so turn nearly all of it white."""
+    return image.point(lambda level: level / 256) if image.mode == "I;16" else image
 
 
 def _on_white(image: Image.Image) -> Image.Image:

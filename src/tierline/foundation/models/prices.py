@@ -25,7 +25,7 @@ class _Listing(NamedTuple):
         rate = getattr(self.model.get_prices(datetime.now(UTC)), unit)
         return None if rate is None else float(getattr(rate, "base", rate))
 
-    def usd(self, usage: Usage) -> float:
+    def usd(self, usage: Usage, *, caches_for_an_hour: bool) -> float:
         import genai_prices
 
         counts = genai_prices.Usage(
@@ -33,6 +33,7 @@ class _Listing(NamedTuple):
             output_tokens=usage.output_tokens,
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
+            cache_write_1h_tokens=usage.cache_write_tokens if caches_for_an_hour else 0,
         )
         return float(self.model.calc_price(counts, self.provider).total_price)
 
@@ -61,6 +62,8 @@ class Prices:
         self._model = model.lower()
         self._settings = settings
         self._listed = listed
+        marker = settings.extra_body.get("cache_control")
+        self._caches_for_an_hour = isinstance(marker, dict) and marker.get("ttl") == "1h"
 
     @property
     def window(self) -> int | None:
@@ -75,9 +78,11 @@ class Prices:
         if rates is None:
             return None
         if isinstance(rates, Price):
+            if self._caches_for_an_hour and rates.cache_write and not self._settings.price:
+                rates = replace(rates, cache_write=2 * rates.input)  # Anthropic's rate for every model.
             return _at_price(rates, usage) + self._fees(usage)
         # The list has models with no figures, which it prices at nothing.
-        return (rates.usd(usage) + self._fees(usage)) or None
+        return (rates.usd(usage, caches_for_an_hour=self._caches_for_an_hour) + self._fees(usage)) or None
 
     def _fees(self, usage: Usage) -> float:
         if not (usage.web_searches or usage.containers):

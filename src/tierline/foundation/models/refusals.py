@@ -36,6 +36,8 @@ _NO_IMAGES = (
     r"|(images?|image.input|image_url|vision|multimodal)\W+(\w+ ){0,2}(not (supported|enabled)|only supported)"
     r"|unknown variant .image_url"
 )
+_ONE_IMAGE = r"format|size|dimension|pixel|animat|(mime|media|image|file).type|png|jpe?g|gif|webp"
+_WINDOW = r"context (?:length|window|size) (?:is|of) (?:only )?(\d[\d,]{3,9})"
 
 
 class RequestPlan(NamedTuple):
@@ -69,11 +71,18 @@ def alternatives(plan: RequestPlan, wire: WireRequest, files: FittedFiles, fault
     """The plans that may overcome a failure, the likeliest first. Some of them may change nothing."""
     dialect = plan.dialect
     message = f"{fault.code or ''} {fault.what[:2000]}".lower()
-    if re.search(_NO_IMAGES, message) and not files.needs_images:  # llama.cpp says so in a 500.
+    if len(dialect.model) > 3:  # A name such as "qwen3-thinking" says nothing of the fault.
+        message = re.sub(rf"(?<![\w-]){re.escape(dialect.model.lower())}(?![\w-])", "it", message)
+    lacks_vision = re.search(_NO_IMAGES, message) and not re.search(_ONE_IMAGE, message)
+    if lacks_vision and files.can_omit_all_images(plan.new_from):  # llama.cpp says so in a 500.
         yield plan.with_profile(files=replace(dialect.profile.files, image_types=()))
-    if fault.kind == "overflow":  # Compaction takes a PDF for one page, and keeps a user's files.
-        yield plan.without_files(files.new_documents(plan.new_from))
-    if fault.kind == "refusal" and "image" in message:
+    if fault.kind == "overflow":
+        if window := re.search(_WINDOW, message):  # vLLM and others count the reply's limit towards the window.
+            half = int(window[1].replace(",", "")) // 2
+            if 0 < half < (dialect.limit(wire) or 0):
+                yield plan.with_profile(max_output_tokens=half)
+        yield plan.without_files(files.heavy_documents(plan.new_from))  # Compaction takes a PDF for one page.
+    if (fault.kind == "refusal" and "image" in message) or re.search(_NO_IMAGES, message):
         yield from map(plan.without_files, files.suspects(plan.new_from, message))
     if fault.kind != "request" or fault.status not in (400, 415, 422):
         return

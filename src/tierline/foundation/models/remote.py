@@ -62,9 +62,8 @@ class Remote:
                 f"The {account.entry.protocol} protocol has no {lacking}. If your server has a field for it, put that "
                 "in extra_body. If this is a known model under another name, give its usual name as base_model."
             )
-        # Chat Completions serves some models only without tools, and the same server has Responses for the rest.
-        needs_responses = dialect.profile.tools_with_reasoning == "never" and "none" not in dialect.profile.efforts
-        self._route_for_tools = _Route(account, model, "responses") if needs_responses else None
+        self._route_for_tools = _Route(account, model, "responses") if _needs_responses(dialect) else None
+        self._has_responses = False
         is_ollama = dialect.profile.ask_ollama_for_window or f":{OLLAMA_PORT}/" in account.base_url
         self._ollama = OllamaWindow(account.base_url, model) if is_ollama and account.base_url.endswith("/v1") else None
         self._warned: set[str] = set()
@@ -76,22 +75,33 @@ class Remote:
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         if request.tools and self._route_for_tools:
-            try:
-                return await self._reply(self._route_for_tools, request, listener)
-            except ModelError as error:
-                if error.status not in (404, 405):
-                    raise
-                await listener.failed(error)
-            # A gateway that has only Chat Completions may translate the request itself.
-            reply = await self._reply(self._route, request, listener)
-            self._route_for_tools = None
-            return reply
+            return await self._reply_over_responses(self._route_for_tools, request, listener)
         return await self._reply(self._route, request, listener)
+
+    async def _reply_over_responses(self, route: _Route, request: Request, listener: Listener) -> Reply:
+        """A gateway that has only Chat Completions is asked there, as it may translate the request itself."""
+        try:
+            reply = await self._reply(route, request, listener)
+        except ModelError as error:
+            if self._has_responses or not (error.kind == "request" or error.status in (403, 501)):
+                raise
+            refusal = error
+        else:
+            self._has_responses = True
+            return reply
+        await listener.failed(refusal)
+        try:
+            reply = await self._reply(self._route, request, listener)
+        except ModelError as error:
+            raise (refusal if error.kind == "request" and refusal.status == 400 else error) from None
+        self._route_for_tools = None
+        return reply
 
     async def _reply(self, route: _Route, request: Request, listener: Listener) -> Reply:
         """Make one attempt, and another for each refusal that a change to the request may overcome."""
         first = plan = RequestPlan.following(request, route.dialect)
         tried: set[int] = set()
+        refused: dict[str, list[_Prepared]] = {}  # By the server's words.
         while True:
             credential, limited = await self._start_attempt(route, plan.dialect, request, listener)
             prepared = await _prepare(plan, limited)
@@ -102,7 +112,9 @@ class Remote:
             except Fault as fault:
                 error = self._account.explain(route.endpoint, fault)
                 error.usage = draft.usage and self._prices.priced(draft.spent())
-                other = await _next_plan(prepared, limited, fault, tried) if len(tried) <= MAX_RECOVERIES else None
+                alike = refused.setdefault(fault.what, [])
+                alike.append(prepared)
+                other = await _next_plan(alike, limited, fault, tried) if len(tried) <= MAX_RECOVERIES else None
                 if other is None:
                     raise error from None
                 plan = other
@@ -205,11 +217,20 @@ async def _prepare(plan: RequestPlan, request: Request) -> _Prepared:
     return _Prepared(plan, files, plan.dialect.write(request, plan.state))
 
 
-async def _next_plan(refused: _Prepared, request: Request, fault: Fault, tried: set[int]) -> RequestPlan | None:
-    for plan in alternatives(refused.plan, refused.wire, refused.files, fault):
-        if hash((await _prepare(plan, request)).wire.body) not in tried:
-            return plan
+async def _next_plan(alike: list[_Prepared], request: Request, fault: Fault, tried: set[int]) -> RequestPlan | None:
+    """`alike` were refused in the same words. Starting from the first undoes a change that did not help."""
+    for refused in alike:
+        for plan in alternatives(refused.plan, refused.wire, refused.files, fault):
+            if hash((await _prepare(plan, request)).wire.body) not in tried:
+                return plan
     return None
+
+
+def _needs_responses(dialect: Dialect) -> bool:
+    """Whether tools have to go to the same server's Responses API, as the model has to reason or was asked to."""
+    rule = dialect.profile.tools_with_reasoning
+    cannot_stop = rule == "never" and "none" not in dialect.profile.efforts
+    return cannot_stop or (rule != "always" and dialect.settings.reasoning not in (None, "none"))
 
 
 def _server_tool_allowance(tools: Any) -> Usage:

@@ -38,6 +38,9 @@ class Source:
         if self._credentials is None:
             raise NoCredentialsError
         keys = self._credentials.get_frozen_credentials()
+        # A variable from a file with Windows line ends has a carriage return, which no header may hold.
+        parts = {name: getattr(keys, name) for name in ("access_key", "secret_key", "token")}
+        keys = keys._replace(**{name: value and value.strip() for name, value in parts.items()})
         return Token(
             principal=self._profile if keys.token else keys.access_key,  # Temporary keys change at each renewal.
             secrets=(keys.secret_key, keys.token or ""),

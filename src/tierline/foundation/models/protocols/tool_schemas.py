@@ -16,6 +16,7 @@ from tierline.core.values import digest
 Json = dict[str, Any]
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _NOT_AT_THE_TOP = (*_BRANCHES, "$ref", "not", "enum")
+_INTO_A_BRANCH = re.compile(r"#/(allOf|anyOf|oneOf)/(\d{1,6})(.*)")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _SCHEMAS = (*_BRANCHES, "items", "prefixItems", "additionalProperties", "contains", "not", "if", "then", "else")
 
@@ -42,6 +43,7 @@ def _plain_object(schema: Json) -> Json:
     """Anthropic and OpenAI refuse a union at the top. There, the properties of all its branches stand together."""
     if schema.get("type") == "object" and schema.keys().isdisjoint(_NOT_AT_THE_TOP):
         return schema
+    schema = _with_branches_defined(schema)
     variants: dict[str, list[Any]] = {}
     for part in _expanded([schema], schema):
         for name, inner in _mapping(part.get("properties")).items():
@@ -57,6 +59,31 @@ def _plain_object(schema: Json) -> Json:
         hint = f"Give all of one of these sets: {'; '.join(', '.join(choice) for choice in choices)}."
         plain["description"] = f"{plain.get('description', '')} {hint}".strip()
     return plain
+
+
+def _with_branches_defined(schema: Json) -> Json:
+    """A reference into a branch at the top, such as `#/anyOf/0`, is pointed at a copy of that branch in `$defs`."""
+    wanted: set[tuple[str, int]] = set()
+
+    def repointed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [repointed(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        result = {key: repointed(item) for key, item in value.items()}
+        if found := _INTO_A_BRANCH.fullmatch(str(value.get("$ref"))):
+            wanted.add((found[1], int(found[2])))
+            result["$ref"] = f"#/$defs/{found[1]}_{found[2]}{found[3]}"
+        return result
+
+    changed: Json = repointed(schema)
+    copies = {
+        f"{key}_{n}": branch
+        for key in _BRANCHES
+        for n, branch in enumerate(_list(changed.get(key)))
+        if (key, n) in wanted
+    }
+    return changed | {"$defs": _mapping(changed.get("$defs")) | copies} if copies else schema
 
 
 def _required(schema: Any, root: Json, depth: int) -> list[str]:
@@ -163,6 +190,8 @@ def _target(schema: Json, root: Json) -> Any:
         return None
     found: Any = root
     for step in reference.split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(n): item for n, item in enumerate(found)}
         found = _mapping(found).get(step.replace("~1", "/").replace("~0", "~"))
     return found
 
