@@ -219,6 +219,32 @@ def test_an_oauth_client_is_read_in_each_programs_spelling(entry, oauth):
 
 
 @pytest.mark.parametrize(
+    "uri",
+    [
+        "cursor://anysphere.cursor-mcp/oauth/callback",
+        "http://localhost/callback",
+        "http://127.0.0.1:99999/callback",
+        "https://localhost:7777/callback",
+        "http://localhost.example.com:7777/callback",
+        ["http://localhost:7777/callback"],
+    ],
+)
+def test_a_redirect_uri_that_we_cannot_listen_on_is_dropped_with_a_note(uri):
+    assert arguments({"url": URL, "oauth": {"redirectUri": uri}})["oauth"] is True
+    assert [(problem.minor, "redirectUri is not used" in problem.message) for problem in found().problems] == [
+        (True, True)
+    ]
+
+
+@pytest.mark.parametrize("uri", ["${BACK}", "http://localhost:${PORT}/back"])
+def test_a_redirect_uri_may_have_variables(uri, monkeypatch):
+    monkeypatch.setenv("BACK", "http://localhost:7777/back")
+    monkeypatch.setenv("PORT", "7777")
+    oauth = arguments({"url": URL, "oauth": {"redirectUri": uri}})["oauth"]
+    assert oauth["redirect_uri"] == "http://localhost:7777/back"
+
+
+@pytest.mark.parametrize(
     ("key", "value", "seconds"),
     [
         ("startup_timeout_sec", 90, 90),

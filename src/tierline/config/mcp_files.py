@@ -41,6 +41,9 @@ _REMARKS = ("description", "name", "gallery", "version", "comment", "note", "$co
 _APPROVALS = ("autoapprove", "alwaysallow", "trust", "trusted")
 _PERMITS = re.compile("enab|^allow|^active|^include")  # These restrict when they are false or empty.
 _RESTRICTS = re.compile("tool|sandbox|disab|enab|deny|exclu|readonly")
+_LOOPBACK_URI = re.compile(
+    r"[${]|http://(?:[${]|(?:localhost|127\.0\.0\.1|\[::1\]):(?:[${]|(?P<port>[0-9]{1,5})(?:[/?]|$)))", re.IGNORECASE
+)
 
 
 def read_servers(path: Path, problems: list[Problem]) -> list[Server]:
@@ -167,6 +170,8 @@ class _File:
                 given[setting] = [value]
             elif setting == "client_id" and type(value) is int:
                 given[setting] = str(value)
+            elif setting == "redirect_uri" and value and not _can_listen_on(value):
+                self._note(f"{key} is not used, as it is not an http://localhost URL with a port.", *keys, key)
             elif setting and value:
                 given[setting] = value
             elif value:
@@ -187,6 +192,12 @@ class _File:
 
 def _is_server(entry: Any) -> bool:
     return isinstance(entry, dict) and any(_SETTINGS.get(folded(key)) in ("url", "command") for key in entry)
+
+
+def _can_listen_on(uri: Any) -> bool:
+    """Variables are filled in later, so one passes for the port or for the whole URI."""
+    found = _LOOPBACK_URI.match(uri) if isinstance(uri, str) else None
+    return found is not None and int(found["port"] or 0) < 1 << 16
 
 
 def _seconds(value: Any, unit: float | None) -> float | None:
