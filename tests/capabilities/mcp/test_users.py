@@ -142,6 +142,33 @@ async def test_the_values_are_kept_out_of_the_journal_and_the_users_name_is_not(
 
 
 @pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("X-Tenant", "northwind-traders-2024", False),
+        ("X-Workspace", "3f2b8c1e-7a4d-4e9b-b6c2-5d1f0a9e8c7b", False),
+        ("X-Locale", "en-GB,en;q=0.9,de;q=0.8", False),
+        ("X-Api-Key", "correct-horse-battery", True),
+        ("X-Signature", "v1.9f86d081884c7d659a2feaa0c55ad015", True),
+    ],
+)
+async def test_only_a_value_that_is_named_or_shaped_like_a_secret_is_redacted_for_others(desk, name, value, is_secret):
+    await who(desk.connect(headers=lambda ctx: {name: value}), user="ann")
+
+    result = await Agent(Scripted(f"It is {value}")).run("go", user="bob")
+
+    assert result.output == f"It is {'[redacted]' if is_secret else value}"
+
+
+async def test_a_token_in_the_error_of_a_headers_function_is_not_shown(desk):
+    def expired(ctx):
+        raise ValueError("The refresh token rt_4eC39HqLyjWDarjtT1zdp7dc has expired")
+
+    result = await agent([desk.connect(required=True, headers=expired)]).run("go")
+
+    assert "The refresh token [redacted] has expired" in result.error
+
+
+@pytest.mark.parametrize(
     ("options", "why"),
     [
         ({"headers": lambda ctx: {}["token"]}, "KeyError"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -9,14 +10,16 @@ from urllib.parse import quote
 from tierline.capabilities.mcp.address import check_headers
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, describe
-from tierline.foundation.redaction import keep_secret
+from tierline.foundation.models.credentials.failures import summary
+from tierline.foundation.redaction import keep_secret, secrets_among
 from tierline.foundation.threads import in_thread
 
 HeadersFunction = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 MAX_HEADERS = 64 << 10  # Characters in the names and values that a function returns.
-_PUBLIC = ("accept", "content-", "user-agent")  # Their values are ordinary words, which must stay readable.
 _SCHEMES = ("bearer", "basic", "token")
+_TOKEN_CHARACTERS = re.compile(r"[\w+/=.~-]+")
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{16,}")
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,14 @@ class RunHeaders:
                 headers = await returned if inspect.isawaitable(returned) else returned
             check_headers(headers)
         except Exception as error:
-            raise ToolError(f"{self.title} has no headers for this run ({describe(error):.200})") from None
+            raise ToolError(f"{self.title} has no headers for this run ({summary(describe(error))})") from None
         if sum(len(name) + len(value) for name, value in headers.items()) > MAX_HEADERS:
             raise ToolError(f"{self.title} has headers of more than {MAX_HEADERS:,} characters for this run")
         return {name.lower(): value.strip() for name, value in headers.items()}
 
 
 def _secrets(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list[str]:
-    """Every value counts, whatever its header is named, but for the names that the journal itself needs."""
+    """These are redacted from every user's runs, so an ordinary value, such as a tenant's name, must not be one."""
     values = []
     for name, value in headers.items():
         scheme, _, credentials = value.partition(" ")
@@ -75,6 +78,12 @@ def _secrets(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list
             values += [cookie.partition("=")[2] for cookie in value.split(";")]
         elif credentials and (name == "authorization" or scheme.lower() in _SCHEMES):
             values.append(credentials)
-        elif not name.startswith(_PUBLIC):
-            values.append(value)
+        else:
+            values += [value] if _looks_like_token(value) else secrets_among([(name, value)])
     return [value for value in values if value not in public]
+
+
+def _looks_like_token(value: str) -> bool:
+    """Whether it has a long run of both letters and digits, which names and UUIDs do not."""
+    words = _LONG_WORD.findall(value) if _TOKEN_CHARACTERS.fullmatch(value) else []
+    return any(not (word.isalpha() or word.isdigit()) for word in words)
