@@ -2,6 +2,7 @@
 
 SETUP is JSON. Under a method's name it has the result, and under "first" what becomes of a first request that is not
 `initialize`. The tool `say` answers with its argument `reply`, in which ID stands for the request's id.
+With "unterminated", a call's reply has no newline, and the server then does as that says: "stay" or "exit".
 """
 
 import json
@@ -34,7 +35,7 @@ def answer(setup, request):
     } | setup
     key = f"{method} {params['cursor']}" if "cursor" in params else method
     reply = {"result": results[key]} if key in results else {"error": {"code": -32601, "message": "Method not found"}}
-    return json.dumps({"jsonrpc": "2.0", "id": request["id"]} | reply).encode()
+    return json.dumps(setup.get("envelope", {"jsonrpc": "2.0"}) | {"id": request["id"]} | reply).encode()
 
 
 def serve(setup):
@@ -48,8 +49,12 @@ def serve(setup):
         if first == "hang":
             time.sleep(600)
         if "id" in request and "method" in request and first != "ignore":
-            sys.stdout.buffer.write((filled(first, request) if first else answer(setup, request)) + b"\n")
+            unterminated = request["method"] == "tools/call" and setup.get("unterminated")
+            reply = filled(first, request) if first else answer(setup, request)
+            sys.stdout.buffer.write(reply if unterminated else reply + b"\n")
             sys.stdout.flush()
+            if unterminated == "exit":
+                return
 
 
 if __name__ == "__main__":

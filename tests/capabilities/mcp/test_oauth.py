@@ -7,10 +7,11 @@ import pytest
 from aiohttp import web
 
 from tests.capabilities.mcp.loose_servers import listening, streamable
-from tests.capabilities.mcp.servers import offered
+from tests.capabilities.mcp.servers import offered, values
 from tests.config.files import write
 from tierline import MCP
 from tierline.config.inspection import inspect_folder
+from tierline.testing import call
 
 
 class Provider:
@@ -21,6 +22,7 @@ class Provider:
         self.authorizations = []
         self.grants = []
         self.token = None
+        self.refuses = False
 
     async def mcp(self, request):
         if request.headers.get("Authorization") == f"Bearer {self.token}":
@@ -41,6 +43,8 @@ class Provider:
         raise web.HTTPFound(f"{query['redirect_uri']}?code=c&state={query['state']}")
 
     async def issue(self, request):
+        if self.refuses:
+            return web.json_response({"error": "invalid_client"}, status=401)
         form = await request.post()
         basic = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Basic ")).decode()
         self.grants.append((form["grant_type"], form.get("client_secret") or basic.partition(":")[2]))
@@ -112,3 +116,15 @@ async def test_with_an_issuer_the_secret_goes_to_no_other(provider):
     (warning,) = await names(url=f"{provider.url}/mcp", oauth=oauth | {"redirect_uri": "http://127.0.0.1:0/back"})
 
     assert ("signing in failed" in warning, provider.grants) == (True, [])
+
+
+async def test_a_write_for_which_signing_in_fails_is_a_plain_failure(provider):
+    server = MCP(f"{provider.url}/mcp", oauth={"issuer": provider.url, "client_id": "ours", "client_secret": "hunter2"})
+    await offered([server])
+    provider.token = "revoked"
+    provider.refuses = True
+
+    (value,) = await values([server], call("say"))
+
+    await server.close()
+    assert ("invalid_client" in value, "Outcome unknown" in value) == (True, False)

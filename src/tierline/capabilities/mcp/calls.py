@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import mcp_types as types
-from mcp.shared.exceptions import MCPError
+from mcp.shared.exceptions import MCPError, SessionNotFoundError
 from pydantic import ValidationError
 
 from tierline.capabilities.mcp.address import Address
@@ -208,6 +208,8 @@ async def _send(link: Link, current: Callable[[], Call], **more: Any) -> Any:
     async def progress(progress: float, total: float | None, message: str | None) -> None:
         current().ctx.progress(message or current().name, done=progress, total=total)
 
+    if link.closing.is_set():  # It was lost while the call waited for its turn.
+        raise SessionNotFoundError(types.CONNECTION_CLOSED, "The connection closed before the call was sent")
     call, session = current(), link.client.session
     async with asyncio.timeout(call.timeout if link.modern else None):  # An older call stays open over its questions.
         return await session.call_tool(call.name, call.arguments, None, progress, allow_input_required=True, **more)

@@ -89,7 +89,6 @@ class Connection:
         """Make a request. It is sent a second time only if the first is known not to have reached the server."""
         for again in (True, False):
             link = await self.link()
-            failures = link.line.server_errors
             try:
                 return await request(link)
             except ValidationError:
@@ -99,20 +98,22 @@ class Connection:
                 if unsent:
                     link.closing.set()
                 if not (unsent and again):
-                    raise self._failure(error, link, unsent, failures) from error
+                    raise self._failure(error, unsent) from error
         raise AssertionError
 
-    def _failure(self, error: MCPError, link: Link, unsent: bool, failures: int) -> ToolError:
+    def _failure(self, error: MCPError, unsent: bool) -> ToolError:
         if isinstance(error, ConnectionClosedError) and not unsent:
             return ToolError(f"{self.title} went away before it answered", outcome="unknown")
-        # A gateway may give up on a call that the server behind it finishes, and an answer may not be readable.
-        if link.line.server_errors != failures or error.code == types.PARSE_ERROR:
+        if error.code == types.PARSE_ERROR:
             return ToolError(f"{self.title} failed: {error}", outcome="unknown")
         return ToolError(f"{self.title} refused: {error}")
 
     async def refresh(self) -> Listing:
+        """Its failure is never an unknown outcome: listing changes nothing, and a call that waits for it is unsent."""
         try:
             self.listing = await self.ask(self._list)
+        except ToolError as error:
+            raise ToolError(str(error)) from None
         except (TimeoutError, ValueError) as error:
             raise ToolError(f"{self.title} did not list its tools ({describe(error):.200})") from None
         return self.listing

@@ -5,6 +5,7 @@ What comes out is valid JSON-RPC. A reply that cannot be read becomes a parse er
 
 import json
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import mcp_types as types
@@ -14,30 +15,59 @@ Json = dict[str, Any]
 MAX_MESSAGE = 64 << 20  # Bytes of one message, on any transport.
 BARE_RESULT = "tierline/value"  # The key of a result that was not an object.
 _DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # NaN is null, as JavaScript writes it.
-_ENVELOPE = re.compile(r'\{\s*"(?:jsonrpc|id|result|error)"\s*:')
+_VALUE_START = re.compile(r'(?:\[\s*)?\{\s*(?:"|$)')
 _REPLY_HEAD = re.compile(r'\s*\{\s*"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:\s*"?(\d{1,18})"?\s*,\s*"(?:result|error)"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_FALSE_STARTS = 8  # Of one line of log output, each of which may cost a parse of the whole line.
 
 
-def messages_in(text: str) -> list[Json]:
-    """The messages in a line, an event or a body. Log output around them is skipped."""
-    text = text.strip().lstrip("\ufeff")
-    found: list[Json] = []
+@dataclass
+class Scan:
+    """What a line, an event or a body holds. Nothing inside another JSON value counts, even if that is cut short."""
+
+    messages: list[Json] = field(default_factory=list)
+    has_version: bool = False  # Whether any of `messages` came with its `jsonrpc` member.
+    after_log: Json | None = None  # A complete JSON-RPC response that follows log text, and ends the text.
+    unfinished: int | None = None  # Where a value starts that more text could complete.
+
+
+def scan(text: str) -> Scan:
+    found = Scan()
     position = 0
     false_starts = 0
-    while position < len(text) and false_starts < _MAX_FALSE_STARTS:
+    has_log = False
+    while false_starts < _MAX_FALSE_STARTS and (start := _VALUE_START.search(text, position)):
+        has_log = has_log or bool(text[position : start.start()].lstrip("\ufeff").strip())
+        found.after_log = None
         try:
-            value, position = _DECODER.raw_decode(text, position)
-        except (ValueError, RecursionError):
-            false_starts += 1
-            if not (start := _ENVELOPE.search(text, position + 1)):
+            value, position = _DECODER.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            if _needs_more(error):
+                found.unfinished = start.start()
                 break
-            position = start.start()
+            position = error.pos
+            false_starts += 1
+            has_log = True
             continue
-        items = value if isinstance(value, list) else [value]
-        found += [message for item in items if (message := _message(item)) and (not false_starts or _is_reply(item))]
+        except (ValueError, RecursionError):
+            break
+        for item in value if isinstance(value, list) else [value]:
+            if not (message := _message(item)):
+                has_log = True
+            elif not has_log:
+                found.messages.append(message)
+                found.has_version |= "jsonrpc" in item
+            elif item.get("jsonrpc") == "2.0" and "method" not in item and item.keys() & {"result", "error"}:
+                found.after_log = message
+    if text[position:].strip():
+        found.after_log = None
     return found
+
+
+def messages_in(text: str) -> list[Json]:
+    """The messages in an event or a body."""
+    found = scan(text)
+    return [*found.messages, found.after_log] if found.after_log else found.messages
 
 
 def is_incomplete(text: str) -> bool:
@@ -45,10 +75,14 @@ def is_incomplete(text: str) -> bool:
     try:
         _DECODER.raw_decode(text)
     except json.JSONDecodeError as error:
-        return error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated string")
+        return _needs_more(error)
     except (ValueError, RecursionError):
         return False
     return False
+
+
+def _needs_more(error: json.JSONDecodeError) -> bool:
+    return error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated string")
 
 
 def unreadable_reply(text: str, why: str) -> list[Json]:
@@ -102,11 +136,3 @@ def _error(error: object) -> Json:
         "message": message if isinstance(message, str) else json.dumps(error, ensure_ascii=False),
         "data": fields.get("data"),
     }
-
-
-def _is_reply(value: Json) -> bool:
-    """After log text on the same line, a message may be the server's log of one that we sent."""
-    match value:
-        case {"error": {"code": types.METHOD_NOT_FOUND | types.INVALID_REQUEST}} | {"result": {"action": _}}:
-            return False
-    return "jsonrpc" in value and "method" not in value and bool(value.get("result") or value.get("error"))

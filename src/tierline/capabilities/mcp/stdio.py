@@ -3,34 +3,71 @@
 The SDK has no hook before its parser but the name of a text encoding. So the lenient decoder is registered as one.
 """
 
+import asyncio
 import codecs
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+import anyio
+import mcp_types as types
 from mcp import StdioServerParameters, stdio_client
+from mcp.shared.message import SessionMessage
 
 from tierline.capabilities.mcp.address import GATEWAYS, Address
-from tierline.capabilities.mcp.decoding import MAX_MESSAGE, Json, encoded, is_incomplete, messages_in, unreadable_reply
+from tierline.capabilities.mcp.decoding import MAX_MESSAGE, Json, Scan, encoded, is_incomplete, scan, unreadable_reply
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 MAX_LINES = 10_000  # Of one message that is indented, or has line breaks inside its strings.
+FALLBACK_SECONDS = 0.5  # That a reply after log text waits for one on a line of its own.
 _ENCODING = "tierline_json_rpc"
+_FALLBACK = "tierline/fallback"  # The notification that carries such a reply through the SDK's parser.
 _OPENING = re.compile(r'\{(?:\s*$|\s*"(?:jsonrpc|id|result|error)")')
+_CLIENT_METHODS = ("initialize", "server/", "tools/", "prompts/", "resources/", "subscriptions/")
 
 
-def stdio_transport(address: Address, errors: TextIO) -> AbstractAsyncContextManager[Any]:
+@asynccontextmanager
+async def stdio_transport(address: Address, errors: TextIO) -> AsyncIterator[tuple[Any, Any]]:
     keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
     program, *words = [*keeper, *address.command] if os.name == "posix" else address.command
     env = {**address.env, **({GATEWAYS: os.environ[GATEWAYS]} if GATEWAYS in os.environ else {})}
     server = StdioServerParameters(command=program, args=words, env=env, cwd=address.cwd, encoding=_ENCODING)
-    return stdio_client(server, errors)
+    sender, receiver = anyio.create_memory_object_stream[Any](0)
+    with sender, receiver:
+        async with stdio_client(server, errors) as (incoming, outgoing), anyio.create_task_group() as group:
+            group.start_soon(_delay_fallbacks, incoming, sender)
+            try:
+                yield receiver, outgoing
+            finally:
+                group.cancel_scope.cancel()
+
+
+async def _delay_fallbacks(incoming: Any, sender: Any) -> None:
+    """The SDK uses the first reply to a request, and ignores a later one."""
+    ended = asyncio.Event()
+
+    async def send_later(reply: object) -> None:
+        with anyio.move_on_after(FALLBACK_SECONDS):
+            await ended.wait()
+        with suppress(ValueError):
+            await sender.send(SessionMessage(types.jsonrpc_message_adapter.validate_python(reply, by_name=False)))
+
+    with sender:
+        async with anyio.create_task_group() as group:
+            async for item in incoming:
+                message = getattr(item, "message", None)
+                if isinstance(message, types.JSONRPCNotification) and message.method == _FALLBACK:
+                    group.start_soon(send_later, message.params)
+                else:
+                    await sender.send(item)
+            ended.set()
 
 
 class StdoutDecoder(codecs.IncrementalDecoder):
@@ -39,36 +76,53 @@ class StdoutDecoder(codecs.IncrementalDecoder):
     def __init__(self, errors: str = "replace") -> None:
         super().__init__(errors)
         self._line = bytearray()
-        self._unfinished: list[str] = []  # The lines so far of a message that has several.
+        self._unfinished: list[str] = []  # The lines so far of a message that has several, from its opening brace.
         self._unfinished_size = 0
+        self._log_prefix = ""  # What came before that brace.
+        self._writes_version = False
+        self._asked: deque[object] = deque(maxlen=100)  # The ids of the server's own requests.
 
     def decode(self, input: "ReadableBuffer", final: bool = False) -> str:
-        return "".join(f"{encoded(message)}\n" for message in self._messages(bytes(input)))
+        chunk = bytes(input) + b"\n" if final else bytes(input)
+        return "".join(f"{encoded(message)}\n" for message in self._messages(chunk))
 
     def _messages(self, chunk: bytes) -> Iterator[Json]:
         *ends, rest = chunk.split(b"\n")
         for end in ends:
             self._append(end)
-            line = self._line.decode(errors="replace").lstrip("\ufeff")
-            too_large = len(self._line) > MAX_MESSAGE
-            self._line.clear()
-            yield from unreadable_reply(line, "is too large") if too_large else self._read(line)
+            yield from self._end_line()
         self._append(rest)
+        if rest.endswith(b"}") and not self._unfinished:  # A whole message need not wait for its newline.
+            found = scan(self._line.decode(errors="replace"))
+            if found.has_version and found.unfinished is None:
+                yield from self._end_line()
 
     def _append(self, part: bytes) -> None:
         if len(self._line) <= MAX_MESSAGE:
             self._line += part
 
+    def _end_line(self) -> list[Json]:
+        line = self._line.decode(errors="replace").lstrip("\ufeff")
+        too_large = len(self._line) > MAX_MESSAGE
+        self._line.clear()
+        return unreadable_reply(line, "is too large") if too_large else self._read(line)
+
     def _read(self, line: str) -> list[Json]:
         # An indented line is a part of the message under way, even if it would pass for one.
-        is_inner = self._unfinished and line[:1].isspace() and '"jsonrpc"' not in line
-        if not is_inner and (found := messages_in(line)):
+        if self._unfinished and line[:1].isspace():
+            return self._continue(line)
+        found = scan(line)
+        if messages := self._accepted(found):
             self._unfinished = []
-            return found
-        if _OPENING.match(line) and is_incomplete(line):
-            self._unfinished = [line]
-            self._unfinished_size = len(line)
-            return []
+            return messages
+        start = found.unfinished
+        if start is not None and _OPENING.match(line, start):
+            may_continue = start and self._unfinished and is_incomplete("\n".join([*self._unfinished, line]))
+            if not may_continue:
+                self._log_prefix = line[:start]
+                self._unfinished = [line[start:]]
+                self._unfinished_size = len(line)
+                return []
         return self._continue(line) if self._unfinished else unreadable_reply(line, "is not JSON")
 
     def _continue(self, line: str) -> list[Json]:
@@ -79,11 +133,30 @@ class StdoutDecoder(codecs.IncrementalDecoder):
         may_end = line.rstrip() == "}" or (line.rstrip().endswith("}") and '"' in line)
         if not (too_large or may_end):
             return []
-        text = "\n".join(self._unfinished)
-        if not too_large and is_incomplete(text):
+        text = self._log_prefix + "\n".join(self._unfinished)
+        found = scan(text)
+        if not too_large and found.unfinished == len(self._log_prefix):
             return []
         self._unfinished = []
-        return messages_in(text) or unreadable_reply(text, "is too large" if too_large else "is not JSON")
+        return self._accepted(found) or unreadable_reply(text, "is too large" if too_large else "is not JSON")
+
+    def _accepted(self, found: Scan) -> list[Json]:
+        """Leaves out what may be the server's log of a record, or of a message that we sent."""
+        self._writes_version |= found.has_version
+        messages = found.messages if found.has_version or not self._writes_version else []
+        messages = [each for each in messages if not each.get("method", "").startswith(_CLIENT_METHODS)]
+        self._asked.extend(each["id"] for each in messages if "method" in each and "id" in each)
+        if (reply := found.after_log) and reply["id"] is not None and not self._may_be_our_answer(reply):
+            messages.append({"jsonrpc": "2.0", "method": _FALLBACK, "params": reply})
+        return messages
+
+    def _may_be_our_answer(self, reply: Json) -> bool:
+        match reply:
+            case {"result": {"action": _}}:
+                return True
+            case {"error": {"code": types.METHOD_NOT_FOUND | types.INVALID_REQUEST}}:
+                return reply["id"] in self._asked
+        return reply.get("result") == {} and reply["id"] in self._asked
 
 
 def _find_codec(name: str) -> codecs.CodecInfo | None:

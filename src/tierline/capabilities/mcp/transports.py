@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TextIO
@@ -27,7 +26,6 @@ from tierline.foundation.redaction import Redactor
 
 PROBE_SECONDS = 10.0  # The longest wait for an answer to `server/discover`, before `initialize` is sent.
 REPEAT_SECONDS = 1.0  # Before the probe is repeated on stdio.
-_LOST = rb"session|not initiali[sz]ed"
 
 # Or each line of noise from a server is a traceback on the user's terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -39,7 +37,6 @@ class Line:
     def __init__(self, address: Address, transport: str, errors: TextIO, on_end: Callable[[], None]) -> None:
         self.transport = transport
         self.status = 0
-        self.server_errors = 0
         self.probe_broke = False
         self._address = address
         self._errors = errors
@@ -135,10 +132,6 @@ class Line:
     async def _note_response(self, response: httpx2.Response) -> None:
         if response.is_error:
             self.status = response.status_code
-            self.server_errors += response.is_server_error
-        in_session = response.status_code == 400 and "mcp-session-id" in response.request.headers
-        if in_session and (b"jsonrpc" not in (said := (await response.aread()).lower()) or re.search(_LOST, said)):
-            response.status_code = 404  # Many servers say 400 for a session that they have forgotten.
 
     def _note_error(self, message: types.JSONRPCError) -> None:
         if message.id is None:
@@ -150,5 +143,8 @@ class Line:
 
 
 def is_unreachable(error: BaseException | None) -> bool:
-    """Whether a request failed before it was sent."""
-    return error is not None and isinstance(error.__cause__ or error, httpx2.ConnectError | httpx2.ConnectTimeout)
+    """Whether a request failed before it was sent. One whose stream cannot be resumed has been sent."""
+    cause = error and (error.__cause__ or error)
+    if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        return False
+    return "last-event-id" not in cause.request.headers
