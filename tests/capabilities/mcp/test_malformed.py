@@ -91,13 +91,14 @@ async def test_a_loose_error_is_an_error_in_the_servers_words(kind):
         '{"jsonrpc": "2.0", "id": ID, "result": null, "error": {"code": "E1", "message": "No stock."}}',
         reply({"content": "No stock.", "isError": 1}),
         reply({"structuredContent": {"why": "No stock."}, "isError": "true"}),
+        reply({"error": "No stock."}),
     ]
 
     async with connected(kind, timeout=20) as server:
         await (session := agent([server], say(*replies)).session()).run("go")
 
     finished = await of_type(session, "tool.finished")
-    assert [(event.outcome, "No stock." in event.value) for event in finished] == [("error", True)] * 4
+    assert [(event.outcome, "No stock." in event.value) for event in finished] == [("error", True)] * 5
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,6 @@ NOT_OURS = [
     DONE.replace("ID", "9999"),
     f'{{"jsonrpc": "2.0", "id": ID, "result": {{"structuredContent": {error("An old one.")}',
     f'{{"trace": [{DONE}, ',
-    '{"jsonrpc": "2.0", "id": ID, "result": {"error": "Upstream timed out."}}',
 ]
 
 

@@ -66,8 +66,8 @@ def _call_result(result: Json) -> Json:
         is_pending = result.get("resultType") not in (None, "complete") or "taskId" in _object(result.get("task"))
         if is_pending or _flag(flag) is None:
             raise ToolError("The server's answer does not say how the call ended", outcome="unknown")
-        if (error := result.get("error")) and not _flag(flag):  # Its envelope says success, and its body failure.
-            raise ToolError(f"The server's result has an error in place of content: {_shown(error)}", outcome="unknown")
+        if flag is None and result.get("error"):  # The server put its error where the result belongs.
+            flag = True
         data = _stray_data(result)
     if content and data in ({}, []):  # Some serializers write every field.
         data = None
