@@ -122,6 +122,7 @@ TOO_LARGE = "Request too large for gpt-4o in organization org-a on tokens per mi
             "until it resets",
         ),
         (refuses(400, "You have reached your specified workspace API usage limits."), "quota", "usage limit"),
+        (refuses(500, "image input is not supported - hint"), "request", "vision"),
         (refuses(429, code="1113"), "quota", "balance"),
         (refuses(429, code=1321), "quota", "plan"),
         (refuses(429, code="1302"), "rate", "Wait"),

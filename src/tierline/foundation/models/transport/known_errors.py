@@ -27,6 +27,8 @@ KNOWN_ERRORS = (
     KnownError(r"(spend|usage)_limit_(exceeded|reached)", "quota", _SPEND_LIMIT),
     KnownError(r"reached your specified .{0,40}usage limits", "quota", _SPEND_LIMIT),
     KnownError(r"data_residency_mismatch", "request", "Use the base URL of the project's data residency region."),
+    # llama.cpp, in a 500
+    KnownError(r"image input is not supported", "request", "Use a model with vision, and give the server its mmproj."),
     # Z.ai, whose codes for a limit that passes are 1302 and 1305
     KnownError(r"^(1113|130[89]|131[013-9]|132[01]) ", "quota", "Check the account's balance, and its plan's limits."),
     # Gemini and Vertex AI
