@@ -20,7 +20,7 @@ from tests.channels.serving_http import serving_http, token
 from tests.shop import Stall, results, until
 from tierline import Agent, AskUser, Budget, Context, Graph, Policy, Todos, workflow
 from tierline.core.errors import ModelError
-from tierline.core.messages import FREE, Reply, Usage
+from tierline.core.messages import FREE, Citation, Reply, ServerToolCall, Usage
 from tierline.testing import Scripted, StrictProvider, call
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -504,3 +504,16 @@ async def test_a_session_of_thousands_of_events_puts_only_what_is_in_sight_in_th
     await expect(lab.rows.first).to_contain_text("Run 1")
     await lab.page.get_by_role("button", name="Show earlier").click()
     await expect(lab.chat.locator("> *")).to_have_count(120)
+
+
+async def test_a_providers_own_search_and_its_sources_are_shown(lab):
+    url = "https://example.com/hinges"
+    search = ServerToolCall("web_search", {"query": "hinge prices"}, url)
+    found = Reply("A hinge costs 4.", server_tool_calls=(search,), citations=(Citation(url, "<b>Hinges</b>", end=16),))
+    with StrictProvider(found, provider="anthropic") as server:
+        await lab.open(agent(model=server.model(name="claude-sonnet-5-5", server_tools=["web_search"])))
+        await lab.send("What does a hinge cost?")
+        await lab.reaches("completed")
+    for text in ("hinge prices", "A hinge costs 4.", "<b>Hinges</b>"):
+        await expect(lab.chat).to_contain_text(text)
+    await lab.inspect("sources")
