@@ -269,13 +269,13 @@ async def test_the_next_step_reads_only_what_is_new(model, only, monkeypatch, ch
     only(choice)
     usages = []
 
-    async def post(self, body, on_data, whole, real=provider._Port.post):
+    async def post(self, body, on_data, whole, real=provider._Port.post, **options):
         def spy(data):
             if b'"usage"' in data:
                 usages.append(json.loads(data)["usage"])
             return on_data(data)
 
-        await real(self, body, spy, whole)
+        await real(self, body, spy, whole, **options)
 
     monkeypatch.setattr(provider._Port, "post", post)
     request = ask(tools=[WEATHER])
