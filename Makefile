@@ -22,7 +22,7 @@ test: lint sandbox ## Everything, with the real model.
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not model'
 	$(BIN)/pytest -m model
 
-quick: .venv/ready sandbox ## The unit tests, in under a minute.
+quick: .venv/ready sandbox ## The unit tests, in about a minute.
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m 'not slow and not model'
 
 sandbox: ## On Linux, installs bubblewrap if it is missing, and checks that it works.

@@ -105,13 +105,13 @@ class Remote:
         while True:
             credential, limited = await self._start_attempt(route, plan.dialect, request, listener)
             prepared = await _prepare(plan, limited)
-            tried.add(hash(prepared.wire.body))
             draft = self._draft(prepared, listener)
             try:
                 reply = await self._exchange(route.endpoint, prepared, credential, draft)
             except Fault as fault:
                 error = self._account.explain(route.endpoint, fault)
                 error.usage = draft.usage and self._prices.priced(draft.spent())
+                tried.add(hash(prepared.wire.body))
                 alike = refused.setdefault(fault.what, [])
                 alike.append(prepared)
                 other = await _next_plan(alike, limited, fault, tried) if len(tried) <= MAX_RECOVERIES else None
