@@ -267,3 +267,19 @@ async def test_a_limit_on_the_reply_that_fills_a_small_window_is_lowered(wire, r
     agent = Agent(model, budget=Budget(usd=1))
     assert [(await agent.run("Hi")).output for _ in range(2)] == ["One.", "Two."]
     assert [body["max_tokens"] for body in wire.bodies] == [32_000, 4096, 4096]
+
+
+async def test_extra_body_does_not_hide_that_a_model_always_reasons():
+    with StrictProvider("Hi.", provider="openai") as server:
+        extra_body = {"reasoning": {"summary": "detailed"}}
+        await server.model(name="gpt-6.2-sol", temperature=0.2, extra_body=extra_body).complete("Hi")
+    assert (server.rejections, "temperature" in server.requests[0]) == ([], False)
+
+
+@pytest.mark.parametrize("reasoning", [None, "high"])
+async def test_reasoning_that_extra_body_sets_has_room_under_a_cap(wire, reasoning):
+    model = wire(
+        says("Hi."), reasoning=reasoning, extra_body={"enable_thinking": True}, price={"input": 1, "output": 1}
+    )
+    await Agent(model, budget=Budget(usd=1)).run("Hi")
+    assert wire.bodies[0]["max_tokens"] == 32_000

@@ -28,11 +28,15 @@ class AdaptedSettings:
 
     @property
     def reasons(self) -> bool:
-        """Whether the model is known to think before it answers. That is not known if `extra_body` has a say."""
-        if _sets_reasoning(self.settings.extra_body):
-            return False
-        reasoning = self.settings.reasoning
-        return self._profile.thinks_by_default if reasoning is None else reasoning != "none"
+        """Whether the model is known to think before it answers. `extra_body` may switch that off, if anything can."""
+        if self.settings.reasoning is not None:
+            return self.settings.reasoning != "none"
+        may_be_off = "none" in self._profile.efforts and _sets_reasoning(self.settings.extra_body)
+        return self._profile.thinks_by_default and not may_be_off
+
+    @property
+    def may_reason(self) -> bool:
+        return self.reasons or _sets_reasoning(self.settings.extra_body)
 
     def _change(self, name: str, value: Any, condition: str = "") -> None:
         given = getattr(self.settings, name)

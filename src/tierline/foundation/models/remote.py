@@ -146,7 +146,7 @@ class Remote:
             settings.requests_per_minute,
             settings.tokens_per_minute,
             credential.identity,
-            dialect.profile.max_output_tokens or (REASONING_TOKENS + budget if dialect.adapted.reasons else None),
+            dialect.profile.max_output_tokens or (REASONING_TOKENS + budget if dialect.adapted.may_reason else None),
             _server_tool_allowance(settings.server_tools),
         )
 
