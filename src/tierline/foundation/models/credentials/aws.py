@@ -20,7 +20,7 @@ NAME_A_REGION = "Set AWS_REGION, or give your AWS profile a region."
 _HOST = re.compile(r"(?:^|\.)bedrock-(runtime|mantle)(?:-fips)?\.([a-z]+(?:-[a-z]+)+-\d+)\.")
 
 
-class Source:
+class AwsTokenSource:
     def __init__(self, scope: str) -> None:
         self._credentials: Any = None
         self._profile = ""

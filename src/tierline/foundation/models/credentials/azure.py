@@ -24,7 +24,7 @@ _MAY_PASS = re.compile(
 logging.getLogger("azure.identity").addHandler(logging.NullHandler())
 
 
-class Source:
+class AzureTokenSource:
     def __init__(self, scope: str) -> None:
         self._scope = scope or "https://cognitiveservices.azure.com/.default"
         self._chain: Any = None

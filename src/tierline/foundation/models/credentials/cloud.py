@@ -16,14 +16,15 @@ from tierline.core.values import digest
 from tierline.foundation.extras import require_extra
 from tierline.foundation.hosts import is_loopback
 from tierline.foundation.models.catalogue import CLOUD_CREDENTIALS, Cloud, Entry
-from tierline.foundation.models.credentials import aws
+from tierline.foundation.models.credentials import aws, azure, google
 from tierline.foundation.models.credentials.credential import Credential, Signer
-from tierline.foundation.models.credentials.tokens import CacheKey, Token, TokenCache, token_cache
+from tierline.foundation.models.credentials.tokens import CacheKey, Token, TokenCache, TokenSource, token_cache
 from tierline.foundation.models.transport.faults import Fault
 from tierline.foundation.redaction import keep_secret
 
 
 class Library(NamedTuple):
+    source: Callable[[str], TokenSource]
     extra: str
     modules: tuple[str, ...]  # A package stands before its modules, as looking for those imports it.
     variables: tuple[str, ...]  # How the names of those that it reads begin.
@@ -32,18 +33,21 @@ class Library(NamedTuple):
 
 LIBRARIES: dict[Cloud, Library] = {
     "aws": Library(
+        aws.AwsTokenSource,
         "bedrock",
         ("botocore",),
         ("AWS_", "BOTO_"),
         "Check that the AWS credentials are current, and that their IAM policy lets them invoke this model here.",
     ),
     "google": Library(
+        google.GoogleTokenSource,
         "vertex",
         ("google", "google.auth", "requests"),
         ("GOOGLE_", "GCLOUD_", "GCE_", "CLOUDSDK_"),
         "Check that the project has the Vertex AI API enabled, and that the account has the role Vertex AI User in it.",
     ),
     "azure": Library(
+        azure.AzureTokenSource,
         "azure",
         ("azure", "azure.identity"),
         ("AZURE_", "IDENTITY_", "MSI_"),
@@ -106,7 +110,7 @@ class CloudCredentials:
         starts = (*self._library.variables, "HOME", "SSL_CERT_")
         variables = sorted(item for item in os.environ.items() if item[0].startswith(starts))
         scope = "" if self._cloud == "aws" else self._entry.scope
-        return CacheKey(self._cloud, scope, digest(ascii(variables)))
+        return CacheKey(self._library.source, scope, digest(ascii(variables)))
 
     @cached_property
     def _in_the_clear(self) -> Fault | None:

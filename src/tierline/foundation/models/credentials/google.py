@@ -10,7 +10,7 @@ from tierline.foundation.models.transport.network import certificate_file
 SIGN_IN = "Run `gcloud auth application-default login`, or name a key file in GOOGLE_APPLICATION_CREDENTIALS."
 
 
-class Source:
+class GoogleTokenSource:
     def __init__(self, scope: str) -> None:
         self._scope = scope or "https://www.googleapis.com/auth/cloud-platform"
         self._credentials: Any = None

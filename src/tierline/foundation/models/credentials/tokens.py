@@ -1,7 +1,6 @@
 """The cache of the clouds' tokens. All the models, event loops and threads of a process share one renewal."""
 
 import asyncio
-import importlib
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -36,7 +35,7 @@ class TokenSource(Protocol):
 
 
 class CacheKey(NamedTuple):
-    cloud: str  # The module of this package that has its `Source`.
+    source: Callable[[str], TokenSource]  # It is given the scope.
     scope: str
     environment: str  # A digest of the variables that choose the credentials.
 
@@ -84,7 +83,7 @@ class TokenCache:
 
     def _fetch(self) -> Token | Fault:
         # It is put back only if it works, so that a source that hangs or has found nothing is not asked again.
-        source = self._source or importlib.import_module(f"{__package__}.{self._key.cloud}").Source(self._key.scope)
+        source = self._source or self._key.source(self._key.scope)
         self._source = None
         try:
             token = source.fetch()
