@@ -73,8 +73,8 @@ def alternatives(plan: RequestPlan, wire: WireRequest, files: FittedFiles, fault
     message = f"{fault.code or ''} {fault.what[:2000]}".lower()
     if len(dialect.model) > 3:  # A name such as "qwen3-thinking" says nothing of the fault.
         message = re.sub(rf"(?<![\w-]){re.escape(dialect.model.lower())}(?![\w-])", "it", message)
-    lacks_vision = re.search(_NO_IMAGES, message) and not re.search(_ONE_IMAGE, message)
-    if lacks_vision and files.can_omit_all_images(plan.new_from):  # llama.cpp says so in a 500.
+    refuses_images = re.search(_NO_IMAGES, message)  # With any status, as llama.cpp says so in a 500.
+    if refuses_images and not re.search(_ONE_IMAGE, message) and files.can_omit_all_images(plan.new_from):
         yield plan.with_profile(files=replace(dialect.profile.files, image_types=()))
     if fault.kind == "overflow":
         if window := re.search(_WINDOW, message):  # vLLM and others count the reply's limit towards the window.
@@ -82,7 +82,7 @@ def alternatives(plan: RequestPlan, wire: WireRequest, files: FittedFiles, fault
             if 0 < half < (dialect.limit(wire) or 0):
                 yield plan.with_profile(max_output_tokens=half)
         yield plan.without_files(files.heavy_documents(plan.new_from))  # Compaction takes a PDF for one page.
-    if (fault.kind == "refusal" and "image" in message) or re.search(_NO_IMAGES, message):
+    if (fault.kind == "refusal" and "image" in message) or refuses_images:
         yield from map(plan.without_files, files.suspects(plan.new_from, message))
     if fault.kind != "request" or fault.status not in (400, 415, 422):
         return
