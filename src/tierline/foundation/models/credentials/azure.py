@@ -19,13 +19,13 @@ _MAY_PASS = re.compile(
     r"|temporarily.unavailable|server_error|HTTP Error: 5\d\d|too many 5\d\d",
     re.IGNORECASE,
 )
-
-# Python would print its warnings, which repeat our error, and also when a gateway needs no token.
-logging.getLogger("azure.identity").addHandler(logging.NullHandler())
+_NULL_HANDLER = logging.NullHandler()
 
 
 class AzureTokenSource:
     def __init__(self, scope: str) -> None:
+        # Python would print its warnings, which repeat our error, and also when a gateway needs no token.
+        logging.getLogger("azure.identity").addHandler(_NULL_HANDLER)
         self._scope = scope or "https://cognitiveservices.azure.com/.default"
         self._chain: Any = None
 
