@@ -14,7 +14,7 @@ from tierline.core.events import TextDelta, TextReset, ToolProgress
 from tierline.core.ledger import MERGE_EVERY
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import MAX_NOTES, Note
-from tierline.core.store import Summary, every_id
+from tierline.core.store import Summary, every_id, read_page
 from tierline.foundation.stores.memory import MemoryStore
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite import SqliteStore
@@ -369,3 +369,24 @@ async def test_a_busy_account_keeps_its_sum_while_its_old_entries_become_one(sto
     assert (await ledger.book("day", 0, since=0, **late)).used == MERGE_EVERY + 8
     assert (await ledger.book("day", 0, since=2, **late)).oldest > 100
     assert (await ledger.book("other", 0, since=0, **late)).used == 7
+
+
+class UnpagedStore:
+    """A user's store, which has `read` alone."""
+
+    def __init__(self, store):
+        self.read = store.read
+
+
+@pytest.mark.parametrize("paged", [True, False])
+async def test_a_page_has_the_records_that_fit_and_at_least_one(stores, paged):
+    store, other = stores
+    sizes = [1000, 1000, 5000, 1000, 1000]
+    records = [record(seq)._replace(payload=b"x" * size) for seq, size in enumerate(sizes, 1)]
+    await store.append(await store.acquire("s", ignore), records)
+    reader = other if paged else UnpagedStore(other)
+
+    pages = [await read_page(reader, "s", after, 2500) for after in (0, 2, 3, 5)]
+
+    assert pages == [records[:2], records[2:3], records[3:], []]
+    assert await read_page(reader, "none", 0, 2500) == []

@@ -1,6 +1,6 @@
 """What the kernel asks of a store: journals with one writer each, and an inbox for everyone else."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -13,6 +13,7 @@ from tierline.core.notes import Notes
 from tierline.core.records import Record
 
 IDS_PAGE = 1000
+RECORD_OVERHEAD = 48  # Bytes of salt and hash. They count towards a page, so that one of erased records ends too.
 # What a session's watchers hear: that its journal has reached this `seq`, or an event that is live only.
 News = int | Event
 
@@ -129,6 +130,34 @@ class Store(Protocol):
 
         A store that owns its files leaves no copy in them. A server may keep one until it uses that space again.
         """
+
+
+@runtime_checkable
+class PagedStore(Protocol):
+    """A store that can read a part of a journal without loading the rest. A `Store` need not be one."""
+
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+        """The first of the records that `read` would return, as many as `page_length` allows."""
+
+
+async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+    """The next records after `after`: as many as fit into `max_bytes`, and at least one unless there is none."""
+    if isinstance(store, PagedStore):
+        return await store.read_page(session, after, max_bytes)
+    records = await store.read(session, after)
+    return records[: page_length((len(record.payload or b"") for record in records), max_bytes)]
+
+
+def page_length(payload_sizes: Iterable[int], max_bytes: int) -> int:
+    """How many records make a page. It looks at no more than one size beyond those."""
+    count = 0
+    total = 0
+    for size in payload_sizes:
+        total += size + RECORD_OVERHEAD
+        if count and total > max_bytes:
+            break
+        count += 1
+    return count
 
 
 async def every_id(store: Store) -> AsyncIterator[str]:

@@ -11,7 +11,7 @@ from datetime import datetime
 from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
+from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full, page_length
 from tierline.foundation.stores.memory_ledger import MemoryLedger
 from tierline.foundation.stores.memory_notes import MemoryNotes
 from tierline.foundation.stores.watchers import Watchers
@@ -70,6 +70,11 @@ class MemoryStore:
 
     async def read(self, session: str, after: int = 0) -> Sequence[Record]:
         return self._find(session).records[after:]
+
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+        records = self._find(session).records
+        sizes = (len(records[index].payload or b"") for index in range(after, len(records)))
+        return records[after : after + page_length(sizes, max_bytes)]
 
     async def post(self, session: str, letter: Letter) -> int:
         with self._lock:

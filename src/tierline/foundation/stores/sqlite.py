@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from tierline.core.errors import StoreError
 from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, News, Summary, busy, inbox_full
+from tierline.core.store import Lease, Letter, News, Summary, busy, inbox_full, page_length
 from tierline.foundation.stores import sqlite_file, sqlite_summaries
 from tierline.foundation.stores.presence import Presence, alive
 from tierline.foundation.stores.sqlite_access import Access
@@ -33,6 +33,8 @@ from tierline.foundation.threads import in_thread, spawn
 
 CROWD = 8  # Sessions running at once, from which it pays for their appends to wait for each other.
 POLL_SECONDS = 0.05  # How soon a letter or an append from another process is heard of.
+
+_EVENTS = "FROM events WHERE session = (SELECT id FROM sessions WHERE name = ?) AND seq > ? ORDER BY seq"
 
 
 class SqliteStore:
@@ -118,6 +120,13 @@ class SqliteStore:
     async def read(self, session: str, after: int = 0) -> Sequence[Record]:
         with self._reading() as db:
             return _read(db, session, after)
+
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+        with self._reading() as db:
+            # SQLite knows the length of a blob without reading it.
+            with closing(db.execute(f"SELECT coalesce(length(payload), 0) {_EVENTS}", (session, after))) as sizes:
+                count = page_length((size for (size,) in sizes), max_bytes)
+            return _read(db, session, after, count)
 
     async def post(self, session: str, letter: Letter) -> int:
         with self._writing() as db:
@@ -241,12 +250,11 @@ class SqliteStore:
         return self._reading().transaction()
 
 
-def _read(db: sqlite3.Connection, session: str, after: int) -> list[Record]:
+def _read(db: sqlite3.Connection, session: str, after: int, limit: int = -1) -> list[Record]:
     # SQLite lets any column hold any type, and some bytes are hashed as the text that is their base64.
     rows = db.execute(
         "SELECT seq, CAST(type AS TEXT), version, at, CAST(path AS TEXT), CAST(actor AS TEXT),"
-        " CAST(payload AS BLOB), CAST(salt AS BLOB), hash"
-        " FROM events WHERE session = (SELECT id FROM sessions WHERE name = ?) AND seq > ? ORDER BY seq",
-        (session, after),
+        f" CAST(payload AS BLOB), CAST(salt AS BLOB), hash {_EVENTS} LIMIT ?",
+        (session, after, limit),
     )
     return list(map(Record._make, rows))

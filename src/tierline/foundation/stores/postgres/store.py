@@ -16,7 +16,7 @@ from tierline.core.errors import StoreError
 from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import Record
-from tierline.core.store import Lease, Letter, News, Summary, busy, fenced, inbox_full
+from tierline.core.store import RECORD_OVERHEAD, Lease, Letter, News, Summary, busy, fenced, inbox_full
 from tierline.foundation.stores.postgres import news, schema, summaries
 from tierline.foundation.stores.postgres.address import Address
 from tierline.foundation.stores.postgres.columns import bigints, columns
@@ -32,6 +32,18 @@ _APPEND = """SELECT tierline.append(
     %(seq)b::bigint[], %(type)b::text[], %(version)b::integer[], %(at)b::bigint[], %(path)b::bytea[],
     %(actor)b::bytea[], %(payload)b::bytea[], %(salt)b::bytea[], %(hash)b::bytea[],
     %(agent)s, %(goal)s, %(status)s, %(updated)s, %(owner)s, %(questions)s, %(due)s)"""
+# It walks the index only as far as the page goes, and `octet_length` does not fetch a long payload.
+_PAGE = """
+    WITH RECURSIVE page (session, seq, records, bytes) AS (
+        SELECT id, %(after)s::bigint, 0, 0::bigint FROM tierline.sessions WHERE name = %(name)s
+        UNION ALL
+        SELECT page.session, following.seq, records + 1, bytes + size FROM page, LATERAL (
+            SELECT seq, coalesce(octet_length(payload), 0) + %(overhead)s AS size FROM tierline.events
+            WHERE session = page.session AND seq > page.seq ORDER BY seq LIMIT 1) following
+        WHERE records = 0 OR bytes + size <= %(max_bytes)s)
+    SELECT seq, type, version, at, path, actor, payload, salt, hash FROM tierline.events
+    WHERE session = (SELECT session FROM page LIMIT 1) AND seq > %(after)s AND seq <= (SELECT max(seq) FROM page)
+    ORDER BY seq"""
 _RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name = %(name)s AND claim = %(claim)s"
 
 
@@ -119,7 +131,13 @@ class PostgresStore:
             name=raw(session),
             after=after,
         )
-        return [Record._make((*row[:4], text(row[4]), text(row[5]), *row[6:])) for row in rows]
+        return list(map(_record, rows))
+
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+        rows = await self._database.query(
+            _PAGE, name=raw(session), after=after, overhead=RECORD_OVERHEAD, max_bytes=max_bytes
+        )
+        return list(map(_record, rows))
 
     async def post(self, session: str, letter: Letter) -> int:
         query = "SELECT tierline.post(%(key)s, %(name)s, %(type)s, %(version)s, %(actor)s, %(payload)s, %(most)s)"
@@ -199,3 +217,7 @@ class PostgresStore:
     def _let_go(self, session: str, claim: uuid.UUID) -> Future[list[Row]]:
         values = {"name": raw(session), "claim": claim}
         return self._database.submit(self._database.rows(_RELEASE, values, patience=math.inf))
+
+
+def _record(row: Row) -> Record:
+    return Record._make((*row[:4], text(row[4]), text(row[5]), *row[6:]))
