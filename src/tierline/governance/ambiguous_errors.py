@@ -1,0 +1,303 @@
+"""Tells whether an exception leaves it open that a request arrived and took effect.
+
+A network error is ambiguous unless something shows that the request never left. No client library is imported:
+an exception is known by the names of its classes, by its attributes, and by the functions in its traceback.
+"""
+
+import errno
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from itertools import islice
+from types import FrameType, TracebackType
+from typing import Any
+
+from tierline.core.errors import ToolError
+
+MAX_LINKED_ERRORS = 10_000
+_MAX_WRAPPERS = 32
+
+
+class RequestFate(Enum):
+    AMBIGUOUS = auto()
+    NETWORK = auto()  # Ambiguous, unless all that it wraps is UNSENT.
+    UNSENT = auto()
+    SILENT = auto()  # It says nothing of a lost request, though an exception behind it may.
+
+
+# By package, the classes that decide. The first of an exception's classes that is named here counts, and "*" is any
+# package, which covers the SDKs that use the customary names.
+_CLASSES = {
+    RequestFate.AMBIGUOUS: {
+        "*": "IncompleteRead IncompleteReadError RemoteProtocolError ReadError WriteError WriteTimeout DecodingError",
+        "aiohttp": "ClientPayloadError ServerDisconnectedError SocketTimeoutError HttpProcessingError",
+        "azure": "DecodeError",
+        "botocore": "ResponseParserError ResponseStreamingError ChecksumError FlexibleChecksumError",
+        "http": "BadStatusLine LineTooLong",
+        "httplib2": "FailedToDecompressContent",
+        "pymongo": "WriteConcernError ExecutionTimeout",
+        "redis": "InvalidResponse",
+        "requests": "ChunkedEncodingError ContentDecodingError",
+        "subprocess": "TimeoutExpired",
+        "urllib": "ContentTooShortError",
+        "urllib3": "DecodeError",
+    },
+    RequestFate.NETWORK: {
+        "*": "TimeoutError Timeout TimeoutException ReadTimeout ReadTimeoutError RequestTimeout RequestTimeoutError "
+        "APITimeoutError DeadlineExceeded TimedOut ConnectionError APIConnectionError ConnectionClosed "
+        "ConnectionClosedError ConnectionLost NetworkError TransportError SSLError SSLException",
+        "aiohttp": "ClientConnectionError",
+        "aiosmtplib": "SMTPServerDisconnected",
+        "anyio": "BrokenResourceError EndOfStream",
+        "azure": "ServiceRequestError ServiceResponseError",
+        "botocore": "HTTPClientError",
+        "pymongo": "ConnectionFailure",
+        "smtplib": "SMTPServerDisconnected",
+        "urllib3": "ProtocolError",
+    },
+    RequestFate.UNSENT: {
+        "*": "ConnectError ConnectTimeout ConnectTimeoutError PoolTimeout InvalidURL UnsupportedProtocol "
+        "LocalProtocolError",
+        "aiohttp": "ClientConnectorError ConnectionTimeoutError ClientHttpProxyError ServerFingerprintMismatch",
+        "botocore": "EndpointConnectionError",
+        "builtins": "ConnectionRefusedError",
+        "httpcore": "ProxyError",
+        "httpx": "ProxyError",
+        "pymongo": "ServerSelectionTimeoutError WaitQueueTimeoutError NotPrimaryError",
+        "redis": "AuthenticationError AuthorizationError BusyLoadingError MaxConnectionsError",
+        "requests": "MissingSchema InvalidSchema InvalidHeader",
+        "socket": "gaierror herror",
+        "sqlalchemy": "TimeoutError",  # Its pool's.
+        "ssl": "SSLCertVerificationError",
+        "urllib3": "EmptyPoolError LocationValueError",
+    },
+}
+_FATES = {
+    (package, name): fate
+    for fate, packages in _CLASSES.items()
+    for package, names in packages.items()
+    for name in names.split()
+}
+
+# By package, the functions that run before a request is written. Many libraries raise one class for a connection
+# that could not be made and for one that was lost, and only the traceback tells the two apart.
+_CONNECTING = {
+    "asyncio": "create_connection create_unix_connection start_tls",
+    "asyncpg": "connect",
+    "http": "connect",
+    "MySQLdb": "Connect",
+    "psycopg": "connect",
+    "psycopg2": "connect",
+    "pymysql": "connect",
+    "redis": "connect connect_check_health get_connection",
+    "smtplib": "connect ehlo helo starttls login mail rcpt",
+    "socket": "create_connection",
+    "ssl": "do_handshake",
+    "urllib3": "connect",
+}
+
+# Every other 5xx is ambiguous. A gateway sends 502 and 504, and Cloudflare 520, 522 and 524, when it has lost the
+# origin's reply. Stripe says to treat a 500 as indeterminate. Envoy answers 503 when the origin resets a connection,
+# and Google says of its 503 that a write is not always safe to retry. A 408 means that the request was incomplete.
+_REFUSING_5XX = {
+    *(501, 505, 511),  # The method, the version or the network's login is refused.
+    *(521, 523, 525, 526),  # Cloudflare could not connect to the origin.
+    529,  # Overloaded.
+}
+# UNKNOWN, INTERNAL and DATA_LOSS are gRPC's 500.
+_AMBIGUOUS_GRPC = {"DEADLINE_EXCEEDED", "UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DATA_LOSS"}
+# A lost connection, a server that shuts down, "statement completion unknown", and ODBC's timeout.
+_AMBIGUOUS_SQLSTATE = re.compile(r"08(?!001|004|P01)...|57P0[12]|40003|HYT00")
+# A server that shuts down, has killed the connection or has gone away, and a connection lost during a query.
+_AMBIGUOUS_MYSQL = {1053, 1927, 2006, 2013, 2055}
+_NETWORK_ERRNOS = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ENETRESET}
+_GATEWAY_PAGE = re.compile(r"\b5(0[0234]|2[024])\b|bad gateway|gateway time-?out|upstream", re.IGNORECASE)
+
+
+def ambiguous_cause(error: BaseException) -> BaseException | None:
+    """The exception in `error` which means that a request may have taken effect, or None for a plain failure.
+
+    It looks through causes, contexts (even suppressed ones), groups, and exceptions that are held as arguments or
+    attributes. If it cannot look at them all, the answer is `error` itself. It never raises.
+    """
+    if type(error) is TimeoutError:
+        return error
+    return _or(error, lambda: _search(error))
+
+
+def _search(error: BaseException) -> BaseException | None:
+    # With each exception goes whether a client has wrapped it as a failure to connect.
+    queue = deque([(error, False)])
+    seen = {(id(error), False): error}
+    while queue:
+        current, connecting = queue.popleft()
+        fate = _fate(current)
+        if fate is RequestFate.AMBIGUOUS:
+            return current
+        excused = connecting and _package(type(current)) in ("builtins", "ssl", "anyio")
+        if fate is RequestFate.NETWORK and not excused and not _wraps_only_unsent(current):
+            return current
+        wrapped = _wrapped(current)
+        # The operating system's errors wrap nothing: what is behind a refused connection is an earlier attempt.
+        explains = excused or (fate is RequestFate.UNSENT and _package(type(current)) != "builtins")
+        links = [(inner, explains) for inner in wrapped]
+        context = _read(current, "__context__")
+        if context is not None and not any(context is inner for inner in wrapped):
+            links.append((context, False))
+        for inner, explained in links:
+            if (id(inner), explained) not in seen:
+                seen[id(inner), explained] = inner
+                queue.append((inner, explained))
+        if len(seen) > MAX_LINKED_ERRORS:
+            return error
+    return None
+
+
+def _wraps_only_unsent(error: BaseException) -> bool:
+    pending = [error]
+    for _ in range(_MAX_WRAPPERS):
+        current = pending.pop()
+        fate = _fate(current)
+        if fate is not RequestFate.UNSENT:
+            wrapped = _wrapped(current)
+            if fate is RequestFate.AMBIGUOUS or not wrapped:
+                return False
+            pending += wrapped
+        if not pending:
+            return True
+    return False
+
+
+def _wrapped(error: BaseException) -> list[BaseException]:
+    """The exceptions that this one reports, as opposed to an earlier failure that was being handled."""
+    held = [_read(error, "__cause__"), _read(error, "args"), _read(error, "exceptions")]
+    held += _or([], lambda: list(vars(error).values()))
+    context = _read(error, "__context__")
+    catcher = next(_frames(context), None)
+    if catcher and _package(catcher) == _package(type(error)):
+        held.append(context)
+    found: dict[int, BaseException] = {}
+    for value in held:
+        items = value[: MAX_LINKED_ERRORS + 1] if type(value) in (list, tuple) else [value]
+        found |= {id(item): item for item in items if issubclass(type(item), BaseException)}
+    return list(found.values())
+
+
+def _fate(error: BaseException) -> RequestFate:
+    if issubclass(type(error), ToolError):
+        return RequestFate.AMBIGUOUS if _read(error, "outcome") == "unknown" else RequestFate.SILENT
+    if any(frame.f_code.co_name in _CONNECTING.get(_package(frame), "").split() for frame in _frames(error)):
+        return RequestFate.UNSENT
+    classes = [(_package(base), base.__name__) for base in type(error).__mro__]
+    for package, name in classes:
+        if fate := _FATES.get((package, name)) or _FATES.get(("*", name)):
+            return fate
+    for judge in (_grpc_fate, _database_fate, _response_fate):
+        if fate := judge(error, classes):
+            return fate
+    if ("builtins", "OSError") in classes and _number(error, "errno") in _NETWORK_ERRNOS:
+        return RequestFate.NETWORK
+    return RequestFate.SILENT
+
+
+def _grpc_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+    if ("google", "GoogleAPICallError") in classes and _package(type(_read(error, "__cause__"))) == "grpc":
+        return RequestFate.SILENT  # Its status is a translation of the cause, which says more.
+    if ("grpc", "RpcError") not in classes:
+        return None
+    code = _or("UNKNOWN", lambda: str(error.code().name))
+    # gRPC tells a connection that was never made from one that was lost only in these words.
+    unconnected = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+    if code == "UNAVAILABLE" and _or(False, lambda: str(error.details()).startswith(unconnected)):
+        return RequestFate.UNSENT
+    return RequestFate.AMBIGUOUS if code in _AMBIGUOUS_GRPC else RequestFate.SILENT
+
+
+def _database_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+    package, name = classes[0]
+    first = _or(None, lambda: error.args[0])
+    lost = _read(error, "connection_invalidated") is True  # SQLAlchemy's verdict, for any driver.
+    if package in ("pymysql", "MySQLdb", "mysql"):
+        lost = type(first) is int and first in _AMBIGUOUS_MYSQL
+    states = [_read(error, "sqlstate"), _read(error, "pgcode"), first if package == "pyodbc" else None]
+    if state := next((state for state in states if type(state) is str), None):
+        lost = lost or bool(_AMBIGUOUS_SQLSTATE.fullmatch(state))
+    elif package in ("psycopg", "psycopg2"):
+        lost = name in ("OperationalError", "DatabaseError")  # With no SQLSTATE, it is not the server's answer.
+    elif ("pymongo", "BulkWriteError") in classes:
+        lost = _or(False, lambda: bool(error.details["writeConcernErrors"]))
+    return RequestFate.AMBIGUOUS if lost else None
+
+
+def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+    status = _status(error)
+    unreadable = ("aiohttp", "ContentTypeError") in classes
+    # A reply that could not be parsed, from the frame of `response.json()`. After a 2xx, the write did take effect.
+    for frame in _frames(error):
+        if frame.f_code.co_name == "json" and (answered := _status(frame.f_locals.get("self"))):
+            status = answered
+            unreadable = True
+    if ("tenacity", "RetryError") in classes:
+        status = _or(None, lambda: _status(error.last_attempt.result(0)) if not error.last_attempt.failed else None)
+    elif ("urllib3", "ResponseError") in classes:  # The status that used up the retries is only in the message.
+        status = _or(None, lambda: int(re.findall(r"\d{3}", error.args[0])[0]))
+    elif status is None and any(name == "JSONDecodeError" for _, name in classes):
+        page = _read(error, "doc")
+        if type(page) is str and not page.lstrip().startswith(("{", "[")) and _GATEWAY_PAGE.search(page[:4096]):
+            return RequestFate.AMBIGUOUS
+    if status is None:
+        return None
+    lost = (status >= 500 and status not in _REFUSING_5XX) or (unreadable and status < 400)
+    return RequestFate.AMBIGUOUS if lost else RequestFate.SILENT
+
+
+def _status(holder: Any) -> int | None:
+    """The HTTP status of a response, or of an exception that has one or holds a response."""
+    response = _read(holder, "response")
+    candidates = [
+        _number(owner, name)
+        for owner in (holder, response, _read(holder, "resp"))
+        for name in ("status_code", "status", "http_status", "statusCode")
+    ]
+    if type(response) is dict:  # botocore's.
+        candidates.append(_or(None, lambda: int(response["ResponseMetadata"]["HTTPStatusCode"])))
+    if _package(type(holder)) in ("google", "urllib"):
+        candidates.append(_number(holder, "code"))
+    if _package(type(holder)) == "xmlrpc":
+        candidates.append(_number(holder, "errcode"))
+    return next((status for status in candidates if status and 200 <= status < 600), None)
+
+
+def _frames(error: object) -> Iterator[FrameType]:
+    """From the frame that caught an exception to the one that raised it."""
+
+    def walk(traceback: object) -> Iterator[FrameType]:
+        while type(traceback) is TracebackType:
+            yield traceback.tb_frame
+            traceback = traceback.tb_next
+
+    return islice(walk(_read(error, "__traceback__")), 1_000)
+
+
+def _package(place: type | FrameType) -> str:
+    module = place.f_globals.get("__name__") if isinstance(place, FrameType) else _read(place, "__module__")
+    package = module.partition(".")[0] if type(module) is str else ""
+    return {"httpx2": "httpx", "httpcore2": "httpcore"}.get(package, package)
+
+
+def _number(holder: object, name: str) -> int | None:
+    value = _read(holder, name)
+    return _or(None, lambda: int(value) if isinstance(value, int | str) else None)
+
+
+def _read(holder: object, name: str) -> Any:
+    return _or(None, lambda: getattr(holder, name, None))
+
+
+def _or(default: Any, read: Callable[[], Any]) -> Any:
+    """An exception's attributes are other people's code, which may raise anything."""
+    try:
+        return read()
+    except BaseException:
+        return default
