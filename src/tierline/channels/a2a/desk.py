@@ -1,9 +1,10 @@
 """One caller's commands to one agent. Each goes through the hub, which alone decides what the caller may reach."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from a2a.types import Message, Role
 from a2a.utils import errors
@@ -13,20 +14,24 @@ from tierline.channels.a2a import asking
 from tierline.channels.a2a.showing import Update, Updates
 from tierline.channels.a2a.tasks import Context, Work
 from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.hub.rechecking import Still, rechecked
 from tierline.channels.hub.steering import scoped
+from tierline.channels.memory_quota import MemoryClaim
 from tierline.core.errors import UsageError
 from tierline.core.values import digest
 from tierline.foundation.attachments import attach
 
 STOP_SECONDS = 10.0  # That a cancel waits for the task's tools to stop.
 MAX_LISTED = 200  # Sessions that a list of tasks is drawn from. Each one's journal is read.
+_COPIES = 5  # Of a task that is being sent, the SDK keeps a protobuf, a dict, its JSON and a frame.
 
 
 @dataclass(frozen=True)
 class Place:
     """A task, and the fold that it is a part of. `problem` is why the message that led here was not taken."""
 
+    journal: JournalReader
     context: Context
     work: Work
     problem: str | None = None
@@ -37,24 +42,42 @@ class Desk:
     hub: Hub
     caller: Caller
     agent: str
+    claim: MemoryClaim
 
-    async def find(self, id: str) -> Place:
+    async def find(self, id: str, key: str | None = None) -> Place:
+        """With a `key`, the context also remembers the task that took that message."""
+
+        def wanted(work: Work) -> bool:
+            return work.id == id or (key is not None and work.took(key))
+
         with suppress(UsageError):
-            context = await self._context(id.rpartition(":")[0])
+            journal, context = await self._context(id.rpartition(":")[0], wanted)
             for work in context.tasks:
                 if work.id == id:
-                    return Place(context, work)
+                    return Place(journal, context, work)
         raise errors.TaskNotFoundError(f"You have no task {id!r:.80} with the agent {self.agent}.")
 
     async def tasks(self, session: str) -> list[Work]:
-        """Those of one context or, if none is named, of the latest."""
+        """Those of one context or, if none is named, of the latest, without their content."""
         latest = () if session else await self.hub.sessions(self.caller, MAX_LISTED)
         found = []
         for id in [session] if session else [one.session for one in latest if one.agent == self.agent]:
             with suppress(NotFoundError):
-                found += (await self._context(id)).tasks
-            await asyncio.sleep(0)
+                _, context = await self._context(id, lambda work: False)
+                for work in context.tasks:
+                    work.forget_content()
+                    found.append(work)
         return found
+
+    async def with_content(self, listed: Sequence[Work]) -> list[Work]:
+        await self.claim.hold("listed", _COPIES * sum(work.size for work in listed))
+        ids = {work.id for work in listed}
+        found: dict[str, Work] = {}
+        for session in {work.session for work in listed}:
+            with suppress(NotFoundError):
+                _, context = await self._context(session, lambda work: work.id in ids)
+                found |= {work.id: work for work in context.tasks if work.id in ids}
+        return [found[work.id] for work in listed if work.id in found]
 
     async def take(self, message: Message) -> Place:
         if message.role != Role.ROLE_USER:
@@ -79,7 +102,7 @@ class Desk:
         context, work = place.context, place.work
         updates = Updates(work)
         after = context.streaming - 1 if context.streaming else context.seq  # Only then is its text given in full.
-        every = self.hub.batches(self.caller, work.session, after, "end")
+        every = self.hub.batches(self.caller, place.journal, after, "end")
         async with aclosing(rechecked(every, still) if still else every) as batches:
             async for batch in batches:
                 for event in batch:
@@ -92,11 +115,12 @@ class Desk:
                         yield update
                     if work.at_rest and work.phase != before:
                         return
+                await self._claim_for(context)
 
     async def _begin(self, message: Message, key: str) -> Place:
         session, stored = message.context_id or self.hub.new_id(self.caller, key), scoped(self.caller, key)
         with suppress(NotFoundError):
-            context = await self._context(session)
+            _, context = await self._context(session, lambda work: work.took(stored))
             if (live := context.live) and not context.having(stored):
                 raise errors.UnsupportedOperationError(
                     f"This context has the unfinished task {live.id}. Answer it with its taskId, wait or cancel it."
@@ -109,13 +133,13 @@ class Desk:
         except UsageError as error:
             raise errors.ContentTypeNotSupportedError(str(error)) from None
         await self.hub.send(self.caller, session, text, agent=self.agent, key=key, files=files)
-        context = await self._context(session)
+        journal, context = await self._context(session, lambda work: work.took(stored))
         if not (work := context.having(stored)):
             raise errors.InternalError("The message is stored, but its session is busy. Send it again with this id.")
-        return Place(context, work)
+        return Place(journal, context, work)
 
     async def _reply(self, message: Message, key: str) -> Place:
-        place = await self.find(message.task_id)
+        place = await self.find(message.task_id, scoped(self.caller, key))
         work = place.work
         if message.context_id not in ("", work.session):
             raise errors.InvalidParamsError(f"That task is in the context {work.session}.")
@@ -130,10 +154,16 @@ class Desk:
             await self.hub.answer(self.caller, work.session, question, answer.approve, **given, key=key)
         except UsageError as error:
             now = await self.find(work.id)
-            return Place(now.context, now.work, str(error))
+            return replace(now, problem=str(error))
         return await self.find(work.id)
 
-    async def _context(self, session: str) -> Context:
+    async def _context(self, session: str, wanted: Callable[[Work], bool]) -> tuple[JournalReader, Context]:
+        journal = await self.hub.reader(self.caller, session, self.claim)
         if (await self.hub.summary(self.caller, session)).agent != self.agent:
             raise NotFoundError(f"The context {session} belongs to another agent.")
-        return Context(session, await self.hub.events(self.caller, session))
+        context = Context(session, wanted)
+        await journal.replay(context.apply, partial(self._claim_for, context))
+        return journal, context
+
+    async def _claim_for(self, context: Context) -> None:
+        await self.claim.hold("tasks", _COPIES * context.weight)

@@ -27,7 +27,9 @@ from tierline.channels.a2a.desk import Desk, Place
 from tierline.channels.a2a.tasks import Work
 from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError
 from tierline.core.errors import TierlineError, UsageError
+from tierline.core.store import page_length
 
+MAX_PAGE_BYTES = 4 << 20  # Of a list of tasks, which has at least one.
 Stream = AsyncGenerator[types.Task | showing.Update, None]
 _ERRORS: dict[type[Exception], type[errors.A2AError]] = {
     NotFoundError: errors.TaskNotFoundError,
@@ -45,7 +47,7 @@ async def dispatch(request: Request, agent: str) -> Response:
         msgspec.json.decode((await request.body()).removeprefix(BOM_UTF8))
     except (ValueError, RecursionError) as error:
         return JSONResponse(build_error_response(None, JSONParseError(message=f"The body is not JSON: {error}.")))
-    handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent))
+    handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent, request.state.claim))
     return await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request)
 
 
@@ -109,9 +111,12 @@ class _Handler(RequestHandler):
             found = await self._desk.tasks(params.context_id)
         found = [work for work in found if work.updated >= since and params.status in (0, showing.state(work))]
         rest = sorted((work for work in found if not token or _order(work) < token), key=_order, reverse=True)
+        count = page_length((work.size for work in rest[:size]), MAX_PAGE_BYTES)
+        with _translated():
+            page = await self._desk.with_content(rest[:count])
         return types.ListTasksResponse(
-            tasks=[apply_history_length(showing.task(work), params) for work in rest[:size]],
-            next_page_token=_order(rest[size - 1]) if len(rest) > size else "",
+            tasks=[apply_history_length(showing.task(work), params) for work in page],
+            next_page_token=_order(rest[count - 1]) if len(rest) > count else "",
             page_size=size,
             total_size=len(found),
         )

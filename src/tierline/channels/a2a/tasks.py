@@ -3,14 +3,19 @@
 A task is named by the event that opened it, because a client needs the id before its run has a number.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
+
+import msgspec
 
 from tierline.core import events as e
 
 Phase = Literal["submitted", "working", "input_required", "completed", "failed", "canceled"]
 _ENDS: dict[str, Phase] = {"completed": "completed", "cancelled": "canceled", "failed": "failed", "limit": "failed"}
+_KEPT = (e.InputReceived, e.QuestionAsked, e.QuestionAnswered, e.RunFinished)
+_TASK_BYTES = 100
 
 
 @dataclass(eq=False)
@@ -26,6 +31,7 @@ class Work:
     answers: list[e.QuestionAnswered] = field(default_factory=list)
     ending: e.RunFinished | None = None
     cancelling: bool = False
+    size: int = 0  # About the bytes of its content. It stays when that is forgotten.
 
     @property
     def id(self) -> str:
@@ -39,18 +45,33 @@ class Work:
     def at_rest(self) -> bool:
         return self.over or self.phase == "input_required"
 
+    def took(self, key: str | None) -> bool:
+        return any(said.key == key for said in self.messages) or any(said.key == key for said in self.answers)
+
+    def forget_content(self) -> None:
+        self.messages = []
+        self.answers = []
+        self.questions = {}
+        self.ending = None
+
 
 class Context:
-    """The tasks of one session, oldest first."""
+    """The tasks of one session, oldest first. Only the latest and those that are `wanted` keep their content."""
 
-    def __init__(self, session: str, events: list[e.Event]) -> None:
-        self.session, self.seq = session, 0
+    def __init__(self, session: str, wanted: Callable[[Work], bool]) -> None:
+        self.session = session
+        self.seq = 0
+        self._wanted = wanted
+        self._kept = 0  # The size of the earlier tasks that were wanted.
         self.tasks: list[Work] = []
         self.streaming: int | None = None  # The event that began the agent's own request, while that is under way.
         self._run = 0
         self._unread: list[e.InputReceived] = []
-        for event in events:
-            self.apply(event)
+
+    @property
+    def weight(self) -> int:
+        """About the bytes that it holds."""
+        return self._kept + sum(work.size for work in self.tasks[-1:]) + _TASK_BYTES * len(self.tasks)
 
     @property
     def live(self) -> Work | None:
@@ -58,10 +79,7 @@ class Context:
 
     def having(self, key: str | None) -> Work | None:
         """The task that took the message with this key."""
-        for work in reversed(self.tasks):
-            if any(said.key == key for said in work.messages) or any(said.key == key for said in work.answers):
-                return work
-        return None
+        return next((work for work in reversed(self.tasks) if work.took(key)), None)
 
     def apply(self, event: e.Event) -> None:
         self.seq, work = event.seq, self.live
@@ -91,8 +109,15 @@ class Context:
             case e.RunFinished() if work and (work.phase != "submitted" or work.cancelling):
                 work.ending = event
                 _move(work, _ENDS.get(event.status, "input_required" if work.questions else "working"), event)
+        if self.tasks and isinstance(event, _KEPT):
+            self.tasks[-1].size += len(msgspec.json.encode(event))
 
     def _open(self, event: e.Event) -> Work:
+        for previous in self.tasks[-1:]:
+            if self._wanted(previous):
+                self._kept += previous.size
+            else:
+                previous.forget_content()
         self.tasks.append(work := Work(self.session, event.seq, event.at))
         return work
 

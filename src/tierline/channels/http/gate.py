@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tierline.channels.http import Identify
 from tierline.channels.hub import Caller, Hub
+from tierline.channels.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
 from tierline.core.errors import TierlineError, UsageError
 
 MAX_BODY = 16 << 20
@@ -56,6 +57,7 @@ def problem(status: int, message: str, headers: dict[str, str] | None = None) ->
 class _Use:
     left: float
     at: float
+    memory: MemoryQuota
     open: int = 0
 
 
@@ -85,12 +87,15 @@ class Gate:
             return
         caller = await self._identify(headers)
         use = self._count(caller)
+        claim = MemoryClaim(use.memory)
         try:
             body = await _body(headers, receive)
-            state = {"hub": self._hub, "caller": caller, "still": partial(self._still, headers, caller)}
+            state = {"hub": self._hub, "caller": caller, "claim": claim}
+            state["still"] = partial(self._still, headers, caller)
             await self._app({**scope, "state": scope.get("state", {}) | state}, _Again(body, receive), send)
         finally:
             use.open -= 1
+            claim.release()
 
     def _check_site(self, headers: Headers) -> None:
         """Against DNS rebinding, and against other sites' pages."""
@@ -124,7 +129,7 @@ class Gate:
         if now - self._tidied > 60:
             self._uses = {name: use for name, use in self._uses.items() if use.open or now - use.at < 60}
             self._tidied = now
-        use = self._uses.setdefault(caller.name, _Use(rate, now))
+        use = self._uses.setdefault(caller.name, _Use(rate, now, MemoryQuota(QUOTA_BYTES * share)))
         use.left, use.at = min(rate, use.left + (now - use.at) * rate / 60), now
         if use.left < 1:
             wait = str(math.ceil((1 - use.left) * 60 / rate))

@@ -83,8 +83,9 @@ async def follow_events(
     last: Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=MAX_SEQ)] = None,
 ) -> Response:
     """The session's events, as server-sent events. The stream ends at the run's end, at its next pause, or never."""
-    await hub.summary(caller, id)
-    return EventStream(frames(hub.batches(caller, id, after if last is None else last, until), request.state.still))
+    journal = await hub.reader(caller, id, request.state.claim)
+    batches = hub.batches(caller, journal, after if last is None else last, until)
+    return EventStream(frames(batches, request.state.still))
 
 
 @router.post("/sessions/{id}/cancel", response_model=bodies.Session)

@@ -1,6 +1,6 @@
 """Server-sent events. Only a stored event has an id, so a client that comes back with its last one misses none."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 import msgspec
@@ -11,6 +11,7 @@ from tierline.channels.hub.rechecking import Batches, Still, rechecked
 from tierline.core.errors import TierlineError
 from tierline.core.events import Event
 
+PIECE_BYTES = 64 << 10
 _FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
 EVENTS = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}  # For OpenAPI.
 
@@ -31,9 +32,25 @@ async def frames(batches: Batches, still: Still) -> AsyncGenerator[bytes, None]:
     async with aclosing(rechecked(batches, still)) as allowed:
         try:
             async for batch in allowed:
-                yield b"".join(map(_frame, batch)) or b":\n\n"  # A comment keeps proxies from closing the stream.
+                for piece in pieces(_frames(batch)):
+                    yield piece
         except TierlineError as error:
             yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
+
+
+def pieces(frames: bytes) -> Iterator[bytes]:
+    """Starlette keeps the last thing that it sent until it gets the next, so that has to be small."""
+    if not frames:
+        yield b":\n\n"  # A comment keeps proxies from closing the stream.
+    for start in range(0, len(frames), PIECE_BYTES):
+        yield frames[start : start + PIECE_BYTES]
+
+
+def _frames(batch: list[Event]) -> bytes:
+    """Empties the batch, so that a slow reader holds its events only once."""
+    encoded = b"".join(map(_frame, batch))
+    batch.clear()
+    return encoded
 
 
 def _frame(event: Event) -> bytes:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
+from tierline.channels.hub.journal_reader import PAGE_BYTES, JournalReader
 from tierline.channels.hub.runner import Draft
 from tierline.core import events as e
 from tierline.core.records import Record, unseal
@@ -19,20 +20,29 @@ from tierline.core.store import News, Store, Summary
 
 Until = Literal["pause", "end", "never"]
 MAX_BEHIND = 2000  # Pieces of news. Past that, a reader loses the live ones.
+MAX_TEXT_BEHIND = 500_000  # And past so many characters of them.
 QUIET_SECONDS = 15.0
 _ALL = sys.maxsize
 _DELTAS = (e.TextDelta, e.ReasoningDelta, e.TextReset)
 
 
 class Follower:
-    def __init__(self, store: Store, session: str, after: int) -> None:
-        self._store, self._session, self._last = store, session, after
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+    """`journal` is for a caller that has read some of the session already, and must go on in the same one."""
+
+    def __init__(self, store: Store, session: str, after: int, journal: JournalReader | None = None) -> None:
+        self._store = store
+        self._session = session
+        self._last = after
+        self._journal = journal or JournalReader(store, session)
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self._news: deque[News] = deque([_ALL])
+        self._text_behind = 0  # Characters of the live events in `_news`.
         self._arrived = asyncio.Event()
         self._ahead: deque[Record] = deque()  # Read, but live events that came before them are still to be given.
         self._whole: set[str] = set()  # The attempts of which this reader has missed no delta.
         self._joined: dict[int, str] = {}  # Those that it found already started.
+        self._more = False  # Whether the last batch ended because it was full.
         self._closed = False
 
     def close(self) -> None:
@@ -43,34 +53,57 @@ class Follower:
     async def batches(
         self, until: Until, drafts: Callable[[], dict[str, Draft]]
     ) -> AsyncGenerator[list[e.Event], None]:
-        """Events as they come, and an empty list after a while without any."""
+        """Events as they come, and an empty list after a while without any.
+
+        Raises `SessionRemovedError` if the session is pruned.
+        """
+        await self._journal.confirm()
         async with self._store.watch(self._session, self._hear):
-            for path, draft in drafts().items():
-                if draft.started > self._last:  # Otherwise the reader may have some of it already.
-                    self._whole.add(path)
-                    self._news = deque([_ALL, *draft.deltas, *(n for n in self._news if not _is_delta_of(n, path))])
+            self._join(drafts())
             look = True
-            while not self._closed:
-                batch = await self._take()
-                if batch or not look:
-                    yield batch
-                look = look or not batch or any(isinstance(event, e.RunFinished) for event in batch)
-                if look and await self._over(until):
-                    break
-                look = False
-                await self._wait()
-            if batch := await self._take(_ALL):
-                yield batch
+            try:
+                while not self._closed:
+                    batch = await self._take()
+                    quiet = not batch
+                    stopped = any(isinstance(event, e.RunFinished | e.SessionErased) for event in batch)
+                    if batch or not look:
+                        yield batch
+                    del batch
+                    await self._let_go()
+                    look = look or quiet or stopped
+                    if self._more:
+                        continue
+                    if look and await self._over(until):
+                        break
+                    look = False
+                    await self._wait()
+                self._news.append(_ALL)
+                self._more = True
+                while self._more:
+                    if batch := await self._take():
+                        yield batch
+                    del batch
+                    await self._let_go()
+            finally:
+                self._journal.release()
+
+    def _join(self, drafts: dict[str, Draft]) -> None:
+        for path, draft in drafts.items():
+            if draft.started > self._last:  # Otherwise the reader may have some of it already.
+                self._whole.add(path)
+                self._news = deque([_ALL, *draft.deltas, *(n for n in self._news if not _is_delta_of(n, path))])
 
     def _hear(self, news: News) -> None:
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._hear, news)
             return
-        if len(self._news) >= MAX_BEHIND:
+        if len(self._news) >= MAX_BEHIND or self._text_behind > MAX_TEXT_BEHIND:
             self._news = deque([_ALL])
+            self._text_behind = 0
             self._whole.clear()
         self._news.append(news)
+        self._text_behind += len(getattr(news, "text", ""))
         self._arrived.set()
 
     async def _wait(self) -> None:
@@ -82,19 +115,38 @@ class Follower:
             finally:
                 timer.cancel()
 
-    async def _take(self, *more: News) -> list[e.Event]:
+    async def _let_go(self) -> None:
+        self._journal.release()
+        if self._more:
+            await asyncio.sleep(0)  # SQLite never gives way by itself.
+
+    async def _take(self) -> list[e.Event]:
+        """What the news amounts to, up to about a page of it."""
         batch: list[e.Event] = []
-        news, self._news = [*self._news, *more], deque()
-        for item in news:
+        only_deltas = True
+        self._more = False
+        while news := self._news:
+            item = news[0]
+            only_deltas = only_deltas and isinstance(item, _DELTAS)
             if isinstance(item, int):
-                batch += await self._stored(item)
-            elif item.path in self._whole or not isinstance(item, _DELTAS):
-                batch.append(item)
+                batch += self._stored(item)
+                if item > self._last and not self._ahead:
+                    if self._journal.loaded >= PAGE_BYTES // 2:
+                        self._more = True
+                        break
+                    self._ahead += await self._journal.read_unconfirmed(self._last)
+                    if self._ahead:
+                        continue
+            else:
+                self._text_behind = max(0, self._text_behind - len(getattr(item, "text", "")))
+                if item.path in self._whole or not isinstance(item, _DELTAS):
+                    batch.append(item)
+            news.popleft()
+        if not only_deltas:  # A delta comes after the news that its request has started, which was confirmed.
+            await self._journal.confirm()
         return batch
 
-    async def _stored(self, upto: int) -> list[e.Event]:
-        if upto > (read := self._ahead[-1].seq if self._ahead else self._last):
-            self._ahead += await self._store.read(self._session, read)
+    def _stored(self, upto: int) -> list[e.Event]:
         if path := self._joined.pop(upto, None):  # Its start is heard of only now, so all its deltas are to come.
             self._whole.add(path)
         events = []
@@ -111,7 +163,8 @@ class Follower:
         return events
 
     async def _over(self, until: Until) -> bool:
-        if not (found := await self._store.summary(self._session)):
+        found = await self._store.summary(self._session)
+        if not found or found.status == "erased":
             return True
         status = await standing(self._store, found)
         return until != "never" and status != "running" and (until == "pause" or status != "waiting")

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any, Self
 
@@ -16,8 +16,10 @@ from tierline.channels.hub.engine import Engine, InProcess
 from tierline.channels.hub.folds import Folds
 from tierline.channels.hub.following import Follower, Until, standing
 from tierline.channels.hub.inbox import Inbox
+from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
 from tierline.channels.hub.runner import Runner, Served
 from tierline.channels.hub.steering import Steering, scoped
+from tierline.channels.memory_quota import MemoryClaim
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, QuestionAnswered
 from tierline.core.results import Question, Result
@@ -215,29 +217,46 @@ class Hub:
         return result
 
     async def events(self, caller: Caller, session: str, after: int = 0) -> list[Event]:
-        return await (await self._own(caller, session))[1].events(after)
+        journal = await self.reader(caller, session)
+        events = await Steering(self.store, session).events(after)
+        await journal.confirm()
+        return events
+
+    async def reader(self, caller: Caller, session: str, claim: MemoryClaim | None = None) -> JournalReader:
+        """For a channel that reads a session more than once, or in pages. It never reads a later one of that id."""
+        journal = JournalReader(self.store, checked_id(session), claim)
+        try:
+            await journal.confirm()  # First, so that the owner who is checked is that of the session which is read.
+        except SessionRemovedError:
+            raise no_session(session) from None
+        await self.summary(caller, session)
+        return journal
 
     async def follow(
         self, caller: Caller, session: str, after: int = 0, *, until: Until = "pause"
     ) -> AsyncGenerator[Event, None]:
         """The stored events past `after`, once each and in order, with the live ones between them.
 
-        It ends when the session is at rest or the hub closes. With "end" it stays through a wait for a person.
-        A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
+        It ends when the session is at rest or removed, or the hub closes. With "end" it stays through a wait for a
+        person. A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
         """
-        async with aclosing(self.batches(caller, session, after, until)) as batches:
-            async for batch in batches:
-                for event in batch:
-                    yield event
+        with suppress(SessionRemovedError):
+            async with aclosing(self.batches(caller, session, after, until)) as batches:
+                async for batch in batches:
+                    for event in batch:
+                        yield event
 
     async def batches(
-        self, caller: Caller, session: str, after: int, until: Until
+        self, caller: Caller, session: str | JournalReader, after: int, until: Until
     ) -> AsyncGenerator[list[Event], None]:
-        """As `follow`, with the events that are ready together, and an empty list now and then if there are none."""
-        await self.summary(caller, session)
-        self._followers.add(follower := Follower(self.store, session, after))
+        """As `follow`, with the events that are ready together, and an empty list now and then if there are none.
+
+        `session` may be the caller's `reader`. If the session is removed, this raises `NotFoundError`.
+        """
+        journal = await self.reader(caller, session) if isinstance(session, str) else session
+        self._followers.add(follower := Follower(self.store, journal.session, after, journal))
         try:
-            async with aclosing(follower.batches(until, lambda: self.runner.drafts(session))) as batches:
+            async with aclosing(follower.batches(until, lambda: self.runner.drafts(journal.session))) as batches:
                 async for batch in batches:
                     yield batch
         finally:

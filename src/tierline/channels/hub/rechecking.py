@@ -13,7 +13,7 @@ Still = Callable[[], Awaitable[bool]]
 
 
 async def rechecked(batches: Batches, still: Still) -> Batches:
-    """Raises `ForbiddenError` once the caller's token is not `still` good."""
+    """Raises `ForbiddenError` once the caller's token is not `still` good. A batch is emptied after use."""
     checked = time.monotonic()
     async with aclosing(batches):
         async for batch in batches:
@@ -22,3 +22,4 @@ async def rechecked(batches: Batches, still: Still) -> Batches:
                     raise ForbiddenError("The token is no longer valid. The run goes on: follow it with a new one.")
                 checked = time.monotonic()
             yield batch
+            batch.clear()  # Each generator on its way still refers to it, for as long as the stream is quiet.

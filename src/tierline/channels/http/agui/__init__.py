@@ -19,5 +19,5 @@ async def run_default_agent(request: Request, hub: TheHub, caller: TheCaller, bo
 @router.post("/{agent}", response_class=Response, responses={200: EVENTS})
 async def run_agent(request: Request, hub: TheHub, caller: TheCaller, agent: str, body: RunAgentInput) -> EventStream:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
-    exchange = await Exchange.open(hub, caller, hub.served(agent).name, body)
+    exchange = await Exchange.open(hub, caller, hub.served(agent).name, body, request.state.claim)
     return EventStream(exchange.frames(request.state.still))

@@ -1,7 +1,8 @@
 """One request and its stream. Sent twice, a request changes nothing more, and only follows the session again."""
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import Any, Self
 
 from ag_ui import core as ui
@@ -9,72 +10,101 @@ from ag_ui.encoder import EventEncoder
 
 from tierline.channels.http.agui import interrupts, reading
 from tierline.channels.http.agui.transcript import INPUT, Transcript, warning
+from tierline.channels.http.streaming import pieces
 from tierline.channels.hub import Caller, ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.hub.rechecking import Still, rechecked
 from tierline.channels.hub.steering import scoped
+from tierline.channels.memory_quota import MemoryClaim
 from tierline.core.errors import TierlineError, UsageError
-from tierline.core.events import Event, QuestionAnswered
-from tierline.core.results import Result
+from tierline.core.events import Event
+from tierline.core.results import Question, Result
 
 _ENCODER = EventEncoder()
+_COPIES = 2  # The messages, and a snapshot of them on its way out.
 
 
 class Exchange:
-    def __init__(self, hub: Hub, caller: Caller, given: ui.RunAgentInput, journal: Sequence[Event]) -> None:
-        self._hub, self._caller, self._given, self._session = hub, caller, given, given.thread_id
+    def __init__(self, hub: Hub, caller: Caller, given: ui.RunAgentInput, claim: MemoryClaim) -> None:
+        self._hub = hub
+        self._caller = caller
+        self._given = given
+        self._claim = claim
+        self._session = given.thread_id
         names = {scoped(caller, reading.key(one)): one.id for one in given.messages if one.role == "user"}
-        self._transcript = Transcript(given, names, journal)
+        self._transcript = Transcript(given, names)
+        self._journal: JournalReader | None = None
+        self._pauses = interrupts.PauseHistory()
         self._sent: list[ui.UserMessage] = []
         self._warnings = [f"The client's {part} never reach the agent." for part in reading.ignored(given)]
         self._refusal: ui.RunErrorEvent | None = None
 
     @classmethod
-    async def open(cls, hub: Hub, caller: Caller, agent: str, given: ui.RunAgentInput) -> Self:
+    async def open(cls, hub: Hub, caller: Caller, agent: str, given: ui.RunAgentInput, claim: MemoryClaim) -> Self:
         """Gives the hub what is new. The protocol has a wrong answer refused in the stream, and the rest raises."""
         caller.require("user", "run a thread")
         reading.check(given)
-        journal, result = [], Result(given.thread_id, "new")
-        try:
-            found = await hub.summary(caller, given.thread_id)
-        except NotFoundError:
-            if given.resume:
-                raise
-        else:
-            if found.agent != agent:
-                raise ConflictError(f"Thread {found.session} belongs to the agent {found.agent}. Start another.")
-            result, journal = await hub.result(caller, found.session), await hub.events(caller, found.session)
-        exchange = cls(hub, caller, given, journal)
-        await exchange._take(agent, journal, result)
+        exchange = cls(hub, caller, given, claim)
+        await exchange._take(agent, await exchange._recall(agent))
+        if exchange._sent and not exchange._journal:
+            exchange._journal = await hub.reader(caller, given.thread_id, claim)
         return exchange
 
     async def frames(self, still: Still) -> AsyncGenerator[bytes, None]:
-        transcript = self._transcript
-        yield _encode([*transcript.begin(self._sent), *map(warning, self._warnings)])
-        if self._refusal:
-            yield _encode([self._refusal])
-            return
-        result = Result(self._session, "new")
+        for piece in _encode(chain(self._transcript.begin(self._sent), map(warning, self._warnings))):
+            yield piece
         try:
-            while transcript.seq or self._sent:
-                batches = rechecked(self._hub.batches(self._caller, self._session, transcript.seq, "pause"), still)
-                async with aclosing(batches):
-                    async for batch in batches:
-                        yield _encode(told for event in batch for told in transcript.follow(event)) or b":\n\n"
-                result = await self._hub.result(self._caller, self._session)
-                # Another channel may have stirred the session since, and the ending must be that of what was told.
-                if not await self._hub.events(self._caller, self._session, transcript.seq):
-                    break
-            yield _encode(transcript.end(result))
+            if self._refusal:
+                ending: Iterable[ui.BaseEvent] = [self._refusal]
+            elif not (journal := self._journal):
+                ending = self._transcript.end(Result(self._session, "new"))
+            else:
+                while True:
+                    batches = rechecked(self._hub.batches(self._caller, journal, self._transcript.seq, "pause"), still)
+                    async with aclosing(batches):
+                        async for batch in batches:
+                            for piece in _encode(told for event in batch for told in self._transcript.follow(event)):
+                                yield piece
+                            await self._claim_transcript()
+                    result = await self._hub.result(self._caller, self._session)
+                    # Another channel may have stirred the session since, and the ending must be that of what was told.
+                    if not await journal.has_more(self._transcript.seq):
+                        break
+                ending = self._transcript.end(result)
         except TierlineError as error:
-            yield _encode([ui.RunErrorEvent(message=str(error), code="unfinished")])
+            ending = [ui.RunErrorEvent(message=str(error), code="unfinished")]
+        for piece in _encode(ending):
+            yield piece
 
-    async def _take(self, agent: str, journal: Sequence[Event], result: Result) -> None:
+    async def _recall(self, agent: str) -> Sequence[Question]:
+        """Fold what the thread has so far, if there is one. Returns its open questions."""
+        try:
+            self._journal = await self._hub.reader(self._caller, self._session, self._claim)
+        except NotFoundError:
+            if self._given.resume:
+                raise
+            return []
+        if (found := await self._hub.summary(self._caller, self._session)).agent != agent:
+            raise ConflictError(f"Thread {found.session} belongs to the agent {found.agent}. Start another.")
+        questions = (await self._hub.result(self._caller, self._session)).questions
+        await self._journal.replay(self._recall_event, self._claim_transcript)
+        return questions
+
+    def _recall_event(self, event: Event) -> None:
+        self._transcript.recall(event)
+        self._pauses.apply(event)
+
+    async def _claim_transcript(self) -> None:
+        """The protocol corrects a client only by a snapshot of all messages, so they stay for the whole stream."""
+        await self._claim.hold("transcript", _COPIES * self._transcript.messages.weight)
+
+    async def _take(self, agent: str, questions: Sequence[Question]) -> None:
         held, tail = self._transcript.messages.held, reading.unanswered(self._given)
         new = [message for message in tail if message.id not in held]
         if len(new) > reading.MAX_NEW:
             raise UsageError(f"A run may bring {reading.MAX_NEW} new messages, and this one has {len(new):,}.")
         try:
-            answers = self._answers(journal, result, bool(new))
+            answers = self._answers(questions, bool(new))
         except UsageError as error:
             return self._refuse(error)
         # The last is sent even if it is known, so that the hub can object to an id that is used for another text.
@@ -89,17 +119,16 @@ class Exchange:
             self._refuse(error)
         return None
 
-    def _answers(self, journal: Sequence[Event], result: Result, speaks: bool) -> dict[str, dict[str, Any]]:
+    def _answers(self, questions: Sequence[Question], speaks: bool) -> dict[str, dict[str, Any]]:
         entries = {entry.interrupt_id: entry for entry in self._given.resume or ()}
         if len(entries) < len(self._given.resume or ()):
             raise UsageError("An interrupt is answered twice. Give each one entry.")
         if entries or speaks:
-            interrupts.check_covered(journal, result.questions, entries.keys())
-        still_open = {question.id: question for question in result.questions if question.id in entries}
-        for event in journal:
-            if isinstance(event, QuestionAnswered) and event.id in entries and event.id not in still_open:
-                fate = f"withdrawn, because {event.reason}" if event.withdrawn else f"answered by {event.actor}"
-                self._warnings.append(f"Question {event.id} was already {fate}.")
+            self._pauses.check_covered(questions, entries.keys())
+        still_open = {question.id: question for question in questions if question.id in entries}
+        for id, fate in self._pauses.fates.items():
+            if id in entries and id not in still_open:
+                self._warnings.append(f"Question {id} was already {fate}.")
         return {id: interrupts.answer(entries[id], question) for id, question in still_open.items()}
 
     async def _answer(self, question: str, answer: dict[str, Any]) -> None:
@@ -113,6 +142,6 @@ class Exchange:
         self._refusal = ui.RunErrorEvent(message=str(error), code=code)
 
 
-def _encode(events: Iterable[ui.BaseEvent]) -> bytes:
+def _encode(events: Iterable[ui.BaseEvent]) -> Iterator[bytes]:
     """Each at once, because a snapshot shares its messages with those that go on changing."""
-    return "".join(map(_ENCODER.encode, events)).encode()
+    return pieces(b"".join(_ENCODER.encode(event).encode() for event in events))

@@ -6,7 +6,7 @@ from typing import Any
 from ag_ui import core as ui
 
 from tierline.core.errors import UsageError
-from tierline.core.events import Event, QuestionAsked, RunFinished
+from tierline.core.events import Event, QuestionAnswered, QuestionAsked, RunFinished
 from tierline.core.results import Question
 
 _APPROVAL = {
@@ -55,21 +55,36 @@ def answer(entry: ui.ResumeEntry, question: Question) -> dict[str, Any]:
     )
 
 
-def check_covered(journal: Sequence[Event], still_open: Sequence[Question], answered: Set[str]) -> None:
-    """The protocol wants a pause's interrupts answered together. The client cannot know those of a later pause."""
-    pause: set[str] = set()
-    for event in journal:
-        if isinstance(event, QuestionAsked):
-            pause.add(event.id)
-        elif isinstance(event, RunFinished) and answered and answered <= pause:
-            break
-    if strange := answered - pause:
-        raise UsageError(f"This thread has no interrupt {min(strange)!r:.60}.")
-    if left := [question.id for question in still_open if question.id in pause - answered]:
-        raise UsageError(
-            f"This thread waits for an answer to {', '.join(left)}, so nothing of this run was taken. "
-            "Answer each in `resume`. A run with no new message gives the interrupts again."
-        )
+class PauseHistory:
+    """Which questions a thread has had at each of its pauses, and what became of them."""
+
+    def __init__(self) -> None:
+        self.fates: dict[str, str] = {}  # Each ends the sentence "The question was already ...".
+        self._pause_of: dict[str, int] = {}
+        self._pauses = 0
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case QuestionAsked():
+                self._pause_of.setdefault(event.id, self._pauses)
+            case QuestionAnswered(withdrawn=True):
+                self.fates[event.id] = f"withdrawn, because {event.reason}"
+            case QuestionAnswered():
+                self.fates[event.id] = f"answered by {event.actor}"
+            case RunFinished():
+                self._pauses += 1
+
+    def check_covered(self, still_open: Sequence[Question], answered: Set[str]) -> None:
+        """The protocol wants a pause's interrupts answered together. The client cannot know those of a later pause."""
+        if strange := answered - self._pause_of.keys():
+            raise UsageError(f"This thread has no interrupt {min(strange)!r:.60}.")
+        latest = max((self._pause_of[id] for id in answered), default=self._pauses)
+        due = {id for id, pause in self._pause_of.items() if pause <= latest} - set(answered)
+        if left := [question.id for question in still_open if question.id in due]:
+            raise UsageError(
+                f"This thread waits for an answer to {', '.join(left)}, so nothing of this run was taken. "
+                "Answer each in `resume`. A run with no new message gives the interrupts again."
+            )
 
 
 def _reason(question: Question) -> str:

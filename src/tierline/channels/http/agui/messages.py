@@ -8,12 +8,14 @@ from ag_ui import core as ui
 from tierline.core.values import as_text
 
 Events = Iterator[ui.BaseEvent]
+_MESSAGE_BYTES = 500
 _CLIENTS_OWN = ("system", "developer")  # They never reach the model, but a snapshot does not take them away.
 
 
 class Messages:
     def __init__(self) -> None:
         self.held: dict[str, ui.Message] = {}
+        self.weight = 0  # About the bytes that those take.
         self._open: dict[str, list[str]] = {}  # The pieces of each message that is still being written.
         self._functions: dict[str, ui.FunctionCall] = {}
         self._behind = False  # Whether the client has yet to hear of a change.
@@ -25,11 +27,13 @@ class Messages:
         where: dict[str, Any] = {"message_id": message.id, "subagent_run_id": message.subagent_run_id}
         if message.id not in self._open:
             self.held[message.id], self._open[message.id] = message, []
+            self.weight += _MESSAGE_BYTES
             if isinstance(message, ui.ReasoningMessage):
                 yield from (ui.ReasoningStartEvent(**where), ui.ReasoningMessageStartEvent(role="reasoning", **where))
             else:
                 yield ui.TextMessageStartEvent(role=message.role, **where)
         self._open[message.id].append(text)
+        self.weight += len(text)
         kind = ui.ReasoningMessageContentEvent if message.role == "reasoning" else ui.TextMessageContentEvent
         yield kind(delta=text, **where)
 
@@ -78,6 +82,7 @@ class Messages:
         message = self.held.setdefault(holder, ui.AssistantMessage(id=holder, subagent_run_id=subagent))
         assert isinstance(message, ui.AssistantMessage)
         function = self._functions[id] = ui.FunctionCall(name=tool, arguments=as_text(arguments))
+        self.weight += _MESSAGE_BYTES + len(function.arguments)
         message.tool_calls = [*(message.tool_calls or ()), ui.ToolCall(id=id, function=function)]
         where: dict[str, Any] = {"tool_call_id": id, "subagent_run_id": subagent}
         yield ui.ToolCallStartEvent(tool_call_name=tool, parent_message_id=holder, **where)
@@ -95,6 +100,7 @@ class Messages:
         fields: dict[str, Any] = {"tool_call_id": call, "content": text, "subagent_run_id": subagent}
         id, fields["metadata"] = f"{call}#result", {"outcome": outcome}
         self.held[id] = ui.ToolMessage(id=id, **fields)
+        self.weight += _MESSAGE_BYTES + len(text)
         yield ui.ToolCallResultEvent(message_id=id, role="tool", **fields)
 
     def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> Events:

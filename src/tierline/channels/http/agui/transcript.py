@@ -25,7 +25,7 @@ def warning(text: str) -> ui.CustomEvent:
 class Transcript:
     """`names` has the ids that the client gave its messages, by their keys in the journal."""
 
-    def __init__(self, given: ui.RunAgentInput, names: Mapping[str | None, str], journal: Sequence[e.Event]) -> None:
+    def __init__(self, given: ui.RunAgentInput, names: Mapping[str | None, str]) -> None:
         self._given, self._names = given, names
         self._state: dict[str, Any] = given.state if isinstance(given.state, dict) else {}
         self.seq = 0
@@ -35,11 +35,13 @@ class Transcript:
         self._paused = ""  # The text of a reply that the provider has yet to finish.
         self._answer = ""
         self._todos: Any = None
-        for event in journal:
-            deque(self.follow(event), maxlen=0)
-        self._subagents.new_stream()
+
+    def recall(self, event: e.Event) -> None:
+        """Take in an event from before this stream."""
+        deque(self.follow(event), maxlen=0)
 
     def begin(self, new: Sequence[ui.UserMessage]) -> Events:
+        self._subagents.new_stream()
         yield ui.RunStartedEvent(
             thread_id=self._given.thread_id, run_id=self._given.run_id, protocol_version=ui.PROTOCOL_VERSION
         )
