@@ -14,6 +14,7 @@ from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.results import Question, Result
 from tierline.core.tools import WithFiles
+from tierline.foundation.log_escaping import escape_own_logs
 from tierline.foundation.models.model import Model
 from tierline.governance.budget import Budget
 from tierline.governance.policy import Policy
@@ -88,6 +89,8 @@ __all__ = [
     "tool",
     "workflow",
 ]
+
+escape_own_logs()
 
 # Few programs need all of these, so each is loaded at its first use.
 _LATER = {

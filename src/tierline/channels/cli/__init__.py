@@ -34,6 +34,7 @@ from tierline.channels.cli import (
 from tierline.channels.cli.options import Flags, run_options, strategy_option
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import TierlineError
+from tierline.foundation.log_escaping import escape_record
 
 SECTIONS = {
     "Run and steer": (running, steering, rewinding),
@@ -86,6 +87,8 @@ completing.offer_sessions(cli)
 
 def main() -> None:
     logging.getLogger("tierline.warnings").addHandler(logging.NullHandler())  # The screen shows those.
+    if logging.lastResort:  # It prints what libraries log, and they quote clients and servers too.
+        logging.lastResort.addFilter(escape_record)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
             stream.reconfigure(errors="replace")

@@ -1,23 +1,19 @@
 """`tierline audit`. A journal that does not verify is never passed off as evidence: it is named, and the exit is 1."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
 
+from tierline.channels.cli.csv_output import csv_line
 from tierline.channels.cli.options import Flags, json_option, store_option
-from tierline.channels.cli.screen import Screen, safe
+from tierline.channels.cli.screen import Screen
 from tierline.channels.cli.wording import counted
 from tierline.channels.cli.writing import output_option, written
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.records import Record
-from tierline.core.values import as_text
 from tierline.governance.audit import calls, checking
 from tierline.governance.audit.heads import KEY_VARIABLE, HeadsWriter, load_key, read_heads
 from tierline.orchestration.blocking import block_on
@@ -26,8 +22,6 @@ sessions_argument = click.argument("session", nargs=-1)
 key_option = click.option(
     "--key-file", type=Path, metavar="FILE", help=f"The file that holds the key. By default the key is ${KEY_VARIABLE}."
 )
-# A spreadsheet would take these for a formula, a number or a date, or drop their first character.
-_NOT_TEXT = re.compile(r"\s*[-=+@'＝＋－＠]|\s|[\d.,:/eE%$ -]+$")  # noqa: RUF001
 
 
 @click.group()
@@ -45,12 +39,12 @@ def export(session: tuple[str, ...], kind: str | None, output: str | None, store
     as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
     journals = checking.journals(Flags(store).existing_journals(), session)
     # Without the mark, Excel reads a file in the local code page.
-    header = ("\ufeff" if output and output != "-" else "") + _csv_line(calls.Row.__struct_fields__)
+    header = ("\ufeff" if output and output != "-" else "") + csv_line(calls.Row.__struct_fields__)
     with written(output) as file:
 
         def write(id: str, records: Sequence[Record]) -> None:
             for row in msgspec.to_builtins(calls.rows(id, records)):
-                file.write((_csv_line(row.values()) if as_csv else json.dumps(row) + "\n").encode())
+                file.write((csv_line(row.values()) if as_csv else json.dumps(row) + "\n").encode())
 
         file.write(header.encode() if as_csv else b"")
         return block_on(each_sound(journals, write))
@@ -121,20 +115,6 @@ async def each_sound(journals: AsyncIterator[checking.Checked], use: Callable[[s
 def _coverage(report: checking.Report) -> str:
     unheaded = report.sessions - report.heads
     return f"Matching a head: {report.heads:,}, of which {report.grown:,} went on after it. With no head: {unheaded:,}."
-
-
-def _csv_line(values: Iterable[Any]) -> str:
-    line = io.StringIO()
-    csv.writer(line).writerow(map(_cell, values))
-    return line.getvalue()
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=safe(as_text(value)) != as_text(value))
-    if isinstance(value, str):
-        return f"'{safe(value)}" if _NOT_TEXT.match(value) else safe(value)
-    return "" if value is None else as_text(value)
 
 
 COMMANDS = (audit,)

@@ -1,7 +1,6 @@
 """All that the command line prints. Text from a model, a tool or a file stays text: it cannot drive the terminal."""
 
 import json
-import re
 import sys
 from typing import Any
 
@@ -9,15 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from tierline.core.values import as_text
+from tierline.foundation.escaping import escape_controls
 
 Part = str | tuple[str, str]  # Text, or text and its style.
 
-# Control codes other than tab and newline, and the marks that reorder text on screen.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def safe(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+safe = escape_controls
 
 
 def brief(value: Any, width: int = 100) -> str:

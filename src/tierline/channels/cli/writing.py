@@ -1,24 +1,34 @@
 """Where a command's file goes. It is private, replaces no other, and is not left half written."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import click
 
 from tierline.core.errors import UsageError
+from tierline.foundation.escaping import escape_json
 
 output_option = click.option("--output", "-o", metavar="FILE", help="A new file to write. By default, standard output.")
+
+
+class _TerminalOutput(io.RawIOBase):
+    """Standard output at a terminal. Each write is whole lines of JSON, or of text that is escaped already."""
+
+    def write(self, lines: bytes, /) -> int:  # type: ignore[override]
+        sys.stdout.buffer.write(escape_json(lines))
+        return len(lines)
 
 
 @contextmanager
 def written(name: str | None) -> Iterator[BinaryIO]:
     if name is None or name == "-":
-        yield sys.stdout.buffer
+        yield cast(BinaryIO, _TerminalOutput()) if sys.stdout.isatty() else sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
     path = Path(os.path.expanduser(name))
