@@ -1,12 +1,10 @@
 import hashlib
 import time
 
-import jwt
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.issuer import local_issuer
 from tierline import Agent, Caller
 from tierline.channels.http import oidc
 from tierline.channels.http.access import Access
@@ -66,34 +64,9 @@ def test_a_wrong_file_is_an_error_that_names_the_cause(file, text, words):
         Access(file)
 
 
-class Provider:
-    def __init__(self):
-        self.keys, self.fetches, self.down = {"one": ec.generate_private_key(ec.SECP256R1())}, 0, False
-
-    async def describe(self, request):
-        if self.down:
-            raise web.HTTPServiceUnavailable
-        return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/keys"})
-
-    async def publish(self, request):
-        self.fetches += 1
-        public = jwt.algorithms.ECAlgorithm.to_jwk
-        keys = [public(key.public_key(), as_dict=True) | {"kid": id} for id, key in self.keys.items()]
-        return web.json_response({"keys": [*keys, {"kty": "oct", "kid": "shared", "k": "A" * 43}]})
-
-    def token(self, kid="one", key=None, algorithm="ES256", **claims):
-        claims = {"iss": self.url, "aud": "agents", "sub": "clerk", "exp": time.time() + 60} | claims
-        key = self.keys["one" if kid not in self.keys else kid] if key is None else key
-        return jwt.encode({k: v for k, v in claims.items() if v is not None}, key, algorithm, {"kid": kid})
-
-
 @pytest.fixture
 async def provider(file):
-    provider, app = Provider(), web.Application()
-    app.router.add_get("/.well-known/openid-configuration", provider.describe)
-    app.router.add_get("/keys", provider.publish)
-    async with TestServer(app) as server:
-        provider.url = str(server.make_url(""))
+    async with local_issuer() as provider:
         file.write_text(f'[oidc]\nissuer = "{provider.url}"\naudience = "agents"\nroles_claim = "realm.roles"\n')
         yield provider
 

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from tierline.channels.http import open_issuers
 from tierline.channels.hub import Caller
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
@@ -15,6 +16,11 @@ from tierline.foundation.user_files import UnusableError, read_text
 
 MAX_BYTES = 8 << 20
 Text = Annotated[str, msgspec.Meta(min_length=1)]
+Domain = Annotated[str, msgspec.Meta(pattern=r"^[\w-]+(\.[\w-]+)*$")]
+ClaimValue = Text | bool | int
+_NOT_EMPTY = msgspec.Meta(min_length=1)  # An empty list could be read as nobody, or as everybody.
+# Anyone's token can have the value that is asked of these.
+_COMMON_CLAIMS = frozenset({"iss", "aud", "azp", "email_verified", "ver"})
 
 
 class Token(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,11 +37,28 @@ class Oidc(msgspec.Struct, forbid_unknown_fields=True):
     audience: Text
     name_claim: Text = "sub"
     roles_claim: Text = "roles"
-    roles: tuple[str, ...] = ("user",)  # Those of everyone whom the issuer vouches for.
+    roles: tuple[str, ...] = ("user",)  # Those of everyone who gets in.
+    # A token has to meet every requirement that is set.
+    allowed_domains: Annotated[tuple[Domain, ...], _NOT_EMPTY] = ()
+    allowed_names: Annotated[tuple[Text, ...], _NOT_EMPTY] = ()
+    required_claims: dict[Text, ClaimValue | Annotated[tuple[ClaimValue, ...], _NOT_EMPTY]] = {}
 
     def __post_init__(self) -> None:
         Caller("anyone", self.roles)
+        if self.issuer == open_issuers.GOOGLE_WITHOUT_SCHEME:
+            self.issuer = open_issuers.GOOGLE
         checked_url(self.issuer)
+        if open_issuers.is_entra_alias(self.issuer):
+            raise UsageError(
+                f"{self.issuer} stands for any Microsoft account, and is the issuer of no token. "
+                'Name your own tenant: issuer = "https://login.microsoftonline.com/YOUR-TENANT-ID/v2.0"'
+            )
+        is_narrowed = self.allowed_domains or self.allowed_names or self.required_claims.keys() - _COMMON_CLAIMS
+        if not is_narrowed and (suggestion := open_issuers.suggested_requirement(self.issuer)):
+            raise UsageError(
+                f"Anyone can get a token from {self.issuer}, so [oidc] has to say who gets in, with allowed_domains, "
+                f"allowed_names or required_claims. For example, add: {suggestion}"
+            )
 
 
 class AccessFile(msgspec.Struct, forbid_unknown_fields=True):

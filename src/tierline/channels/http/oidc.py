@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from typing import Any
 
 import aiohttp
@@ -11,6 +12,8 @@ import msgspec
 from yarl import URL
 
 from tierline.channels.http.access_file import Oidc, checked_url
+from tierline.channels.http.oidc_claims import TokenRefusedError, caller_for, quoted
+from tierline.channels.http.open_issuers import GOOGLE, GOOGLE_WITHOUT_SCHEME
 from tierline.channels.hub import Caller
 from tierline.core.errors import TierlineError, UsageError, describe
 from tierline.foundation.models.transport.connections import pool
@@ -22,33 +25,75 @@ FRESH_SECONDS = 600.0
 RETRY_SECONDS = 10.0  # So that tokens with invented key ids cannot make us flood the issuer.
 STALE_SECONDS = 3600.0  # For so long, keys outlast an issuer that does not answer.
 LEEWAY = 30
+LOG_SECONDS = 60.0
 log = logging.getLogger("tierline.warnings")
+
+
+class RefusalLog:
+    """One line a minute for each kind of refusal, so that junk tokens neither flood the log nor hide a real fault."""
+
+    def __init__(self) -> None:
+        self._logged_at: dict[str, float] = {}
+        self._left_out: Counter[str] = Counter()
+
+    def write(self, refusal: TokenRefusedError) -> None:
+        now = time.monotonic()
+        if now - self._logged_at.get(refusal.kind, -float("inf")) < LOG_SECONDS:
+            self._left_out[refusal.kind] += 1
+            return
+        self._logged_at[refusal.kind] = now
+        left_out = self._left_out.pop(refusal.kind, 0)
+        others = f" Refusals like it that were not logged: {left_out:,}." if left_out else ""
+        log.warning("A token was refused. %s%s", str(refusal), others)
 
 
 class Issuer:
     def __init__(self, settings: Oidc) -> None:
         self.settings = settings
         self._keys: list[jwt.PyJWK] = []
-        self._fetched = self._tried = -float("inf")
+        self._fetched = -float("inf")
+        self._tried = -float("inf")
         self._lock = asyncio.Lock()
+        self._refusals = RefusalLog()
 
     async def identify(self, token: str) -> Caller | None:
         try:
-            if len(token) <= MAX_TOKEN and (key := await self._key(jwt.get_unverified_header(token).get("kid"))):
-                checks = {"audience": self.settings.audience, "issuer": self.settings.issuer, "leeway": LEEWAY}
-                return self._caller(jwt.decode(token, key, options={"require": ["exp"]}, **checks))  # type: ignore[arg-type]
-        except (jwt.PyJWTError, UsageError):
-            pass
-        return None
+            return caller_for(await self._verified_claims(token), self.settings)
+        except TokenRefusedError as refusal:
+            self._refusals.write(refusal)
+            return None
 
-    def _caller(self, claims: dict[str, Any]) -> Caller | None:
-        settings = self.settings
-        if settings.name_claim == "email" and claims.get("email_verified") is not True:
-            return None  # At many issuers, anyone can type in any address.
-        roles = _claim(claims, settings.roles_claim) or []
-        roles = roles.split() if isinstance(roles, str) else roles
-        name = _claim(claims, settings.name_claim)
-        return Caller(name, [*settings.roles, *roles]) if isinstance(roles, list) else None
+    async def _verified_claims(self, token: str) -> dict[str, Any]:
+        key_id = _key_id(token)
+        if not (key := await self._key(key_id)):
+            raise TokenRefusedError("key", f"The issuer publishes no signing key with the id {quoted(key_id)}.")
+        issuers = [self.settings.issuer]
+        if self.settings.issuer == GOOGLE:
+            issuers.append(GOOGLE_WITHOUT_SCHEME)
+        try:
+            return jwt.decode(
+                token, key, audience=self.settings.audience, issuer=issuers, leeway=LEEWAY, options={"require": ["exp"]}
+            )
+        except jwt.PyJWTError as error:
+            raise TokenRefusedError(type(error).__name__, self._explain(error, token)) from None
+
+    def _explain(self, error: jwt.PyJWTError, token: str) -> str:
+        """PyJWT checks claims after the signature, so those that are quoted here are the issuer's words."""
+        match error:
+            case jwt.InvalidAudienceError():
+                return f"Its aud is {_quoted_claim(token, 'aud')}, and audience is set to {self.settings.audience!r}."
+            case jwt.InvalidIssuerError():
+                return f"Its iss is {_quoted_claim(token, 'iss')}, and issuer is set to {self.settings.issuer!r}."
+            case jwt.MissingRequiredClaimError():
+                return f"It has no {error.claim} claim."
+            case jwt.ExpiredSignatureError():
+                return "It has expired."
+            case jwt.ImmatureSignatureError():
+                return "It is not valid yet. Check this machine's clock."
+            case jwt.InvalidSignatureError() | jwt.InvalidAlgorithmError():
+                return "Its signature is not the issuer's."
+            case _:
+                return f"It is malformed: {quoted(str(error))}."
 
     async def _key(self, id: str | None) -> jwt.PyJWK | None:
         if time.monotonic() - self._fetched > FRESH_SECONDS or not self._known(id):
@@ -77,6 +122,19 @@ class Issuer:
         self._tried = time.monotonic()
 
 
+def _key_id(token: str) -> str | None:
+    if len(token) > MAX_TOKEN:
+        raise TokenRefusedError("size", f"It has more than {MAX_TOKEN:,} characters.")
+    try:
+        return jwt.get_unverified_header(token).get("kid")
+    except jwt.PyJWTError:
+        raise TokenRefusedError("format", "It is neither a token of the access file nor a JWT.") from None
+
+
+def _quoted_claim(token: str, name: str) -> str:
+    return quoted(jwt.decode(token, options={"verify_signature": False}).get(name))
+
+
 async def _document(url: str) -> dict[str, Any]:
     timeout = aiohttp.ClientTimeout(total=10)
     getting = (await pool()).get(
@@ -93,12 +151,3 @@ async def _document(url: str) -> dict[str, Any]:
         except asyncio.IncompleteReadError as end:
             return msgspec.json.decode(end.partial, type=dict[str, Any])
     raise UsageError(f"{url} has more than {MAX_DOCUMENT >> 20} MiB")
-
-
-def _claim(claims: Any, name: str) -> Any:
-    """A claim of that very name, such as a URL, or else one inside others, as in realm_access.roles."""
-    if name in claims:
-        return claims[name]
-    for part in name.split("."):
-        claims = claims.get(part) if isinstance(claims, dict) else None
-    return claims
