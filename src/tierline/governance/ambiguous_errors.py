@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from itertools import islice
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from tierline.core.errors import ToolError
+
+T = TypeVar("T")
+D = TypeVar("D")
 
 MAX_LINKED_ERRORS = 10_000
 _MAX_WRAPPERS = 32
@@ -30,12 +33,14 @@ class RequestFate(Enum):
 # package, which covers the SDKs that use the customary names.
 _CLASSES = {
     RequestFate.AMBIGUOUS: {
-        "*": "IncompleteRead IncompleteReadError RemoteProtocolError ReadError WriteError WriteTimeout DecodingError",
+        "*": "IncompleteRead IncompleteReadError RemoteProtocolError",
         "aiohttp": "ClientPayloadError ServerDisconnectedError SocketTimeoutError HttpProcessingError",
         "azure": "DecodeError",
         "botocore": "ResponseParserError ResponseStreamingError ChecksumError FlexibleChecksumError",
         "http": "BadStatusLine LineTooLong",
+        "httpcore": "ReadError WriteError",
         "httplib2": "FailedToDecompressContent",
+        "httpx": "ReadError WriteError DecodingError",
         "pymongo": "WriteConcernError ExecutionTimeout",
         "redis": "InvalidResponse",
         "requests": "ChunkedEncodingError ContentDecodingError",
@@ -46,7 +51,7 @@ _CLASSES = {
     RequestFate.NETWORK: {
         "*": "TimeoutError Timeout TimeoutException ReadTimeout ReadTimeoutError RequestTimeout RequestTimeoutError "
         "APITimeoutError DeadlineExceeded TimedOut ConnectionError APIConnectionError ConnectionClosed "
-        "ConnectionClosedError ConnectionLost NetworkError TransportError SSLError SSLException",
+        "ConnectionClosedError ConnectError ConnectionLost NetworkError TransportError SSLError SSLException",
         "aiohttp": "ClientConnectionError",
         "aiosmtplib": "SMTPServerDisconnected",
         "anyio": "BrokenResourceError EndOfStream",
@@ -57,14 +62,13 @@ _CLASSES = {
         "urllib3": "ProtocolError",
     },
     RequestFate.UNSENT: {
-        "*": "ConnectError ConnectTimeout ConnectTimeoutError PoolTimeout InvalidURL UnsupportedProtocol "
-        "LocalProtocolError",
+        "*": "ConnectTimeout ConnectTimeoutError PoolTimeout InvalidURL",
         "aiohttp": "ClientConnectorError ConnectionTimeoutError ClientHttpProxyError ServerFingerprintMismatch",
         "botocore": "EndpointConnectionError",
         "builtins": "ConnectionRefusedError",
-        "httpcore": "ProxyError",
-        "httpx": "ProxyError",
-        "pymongo": "ServerSelectionTimeoutError WaitQueueTimeoutError NotPrimaryError",
+        "httpcore": "ConnectError ProxyError UnsupportedProtocol LocalProtocolError",
+        "httpx": "ConnectError ProxyError UnsupportedProtocol LocalProtocolError",
+        "pymongo": "ServerSelectionTimeoutError WaitQueueTimeoutError",
         "redis": "AuthenticationError AuthorizationError BusyLoadingError MaxConnectionsError",
         "requests": "MissingSchema InvalidSchema InvalidHeader",
         "socket": "gaierror herror",
@@ -192,7 +196,9 @@ def _fate(error: BaseException) -> RequestFate:
     classes = [(_package(base), base.__name__) for base in type(error).__mro__]
     for package, name in classes:
         if fate := _FATES.get((package, name)) or _FATES.get(("*", name)):
-            return fate
+            # Some SDKs give a 408 the name of a timeout, or derive all their errors from a TransportError.
+            refused = fate is RequestFate.NETWORK and 400 <= (_status(error) or 0) < 500
+            return RequestFate.SILENT if refused else fate
     for judge in (_grpc_fate, _database_fate, _response_fate):
         if fate := judge(error, classes):
             return fate
@@ -295,7 +301,7 @@ def _read(holder: object, name: str) -> Any:
     return _or(None, lambda: getattr(holder, name, None))
 
 
-def _or(default: Any, read: Callable[[], Any]) -> Any:
+def _or(default: D, read: Callable[[], T]) -> T | D:
     """An exception's attributes are other people's code, which may raise anything."""
     try:
         return read()
