@@ -1,4 +1,6 @@
+import asyncio
 import sys
+from dataclasses import make_dataclass
 from typing import Literal
 
 import pytest
@@ -8,6 +10,7 @@ from tests.capabilities.mcp.servers import SERVER
 from tests.shop import of_type, results
 from tierline import MCP, Agent, Code, Policy, Todos, ToolError, tool
 from tierline.capabilities.code import variables
+from tierline.capabilities.code.limits import Limits
 from tierline.testing import Scripted, call
 
 
@@ -207,3 +210,91 @@ async def test_a_script_cannot_hide_an_unknown_outcome():
 
     (given,) = await outputs("try:\n  await pay()\nexcept Exception:\n  pass\n'paid'", tools=[pay])
     assert given.startswith("paid\n[Outcome unknown: pay")
+
+
+TOO_MUCH = "The arguments and results of a script's calls may take 1 MiB."
+
+
+@pytest.fixture
+def small_call_data(monkeypatch):
+    monkeypatch.setattr(Limits, "call_data", 1 << 20)
+
+
+@tool(effect="read")
+def length(value: object) -> int:
+    return len(value)
+
+
+@tool(effect="read")
+async def page() -> str:
+    await asyncio.sleep(0)
+    return "x" * 300_000
+
+
+@tool(effect="read")
+async def report() -> object:
+    return make_dataclass("Report", ["text"])("x" * 300_000)
+
+
+@tool(effect="read")
+def broken() -> str:
+    raise ToolError("x" * 50_000)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "for _ in range(50): await length('x' * 300_000)",
+        "for _ in range(50): await length([[]] * 10_000)",
+        "await asyncio.gather(*[length('x' * 300_000) for _ in range(50)])",
+        "for _ in range(50): await page()",
+        "await asyncio.gather(*[page() for _ in range(50)])",
+        "await asyncio.gather(*[report() for _ in range(50)])",
+        "for _ in range(50):\n  try: await broken()\n  except BaseException: pass",
+    ],
+)
+async def test_the_journal_keeps_only_so_much_of_one_scripts_calls(small_call_data, code):
+    model = Scripted(script("import asyncio\nkept = 1"), script(code), script("kept, len(await page())"), "ok")
+    session = Agent(model, tools=[length, page, report, broken], strategy="codeact").session()
+
+    await session.run("go")
+
+    kept = sum(len(str(event.arguments)) for event in await of_type(session, "tool.requested"))
+    kept += sum(len(str(event.value)) for event in await of_type(session, "tool.finished"))
+    assert TOO_MUCH in results(model)[1]
+    assert (results(model)[2], kept < 1_500_000) == ("[1,300000]", True)
+
+
+async def test_a_write_whose_result_does_not_fit_is_still_reported_as_made(small_call_data):
+    def export(name: str) -> str:
+        return "x" * 2_000_000
+
+    (given,) = await outputs("try: await export('a')\nexcept BaseException: pass\nawait export('b')", tools=[export])
+
+    assert TOO_MUCH in given
+    assert given.endswith('do not repeat them: export {"name":"a"}.')
+
+
+async def test_a_resumed_script_meets_the_limit_on_data_at_the_same_call(small_call_data, shop):
+    model = Scripted(script("for n in range(9):\n  await page()\n  await order(str(n))"), "ok")
+    session = Agent(model, tools=[page, shop.order], policy=Policy(ask=["order"]), strategy="codeact").session()
+
+    result = await session.run("go")
+    while result.questions:
+        await session.answer(result.questions[0].id, approve=True)
+        result = await session.resume()
+
+    assert (TOO_MUCH in results(model)[0], shop.orders) == (True, [("0", 1), ("1", 1), ("2", 1)])
+
+
+async def test_a_script_that_was_recorded_with_no_limit_on_data_gives_its_variables_again(monkeypatch):
+    model = Scripted(script("pages = [await page() for _ in range(9)]"), "ok", script("len(pages)"), "ok")
+    session = Agent(model, tools=[page], strategy="codeact").session()
+    monkeypatch.setattr(Limits, "call_data", None)
+    await session.run("go")
+
+    monkeypatch.setattr(Limits, "call_data", 1 << 20)
+    variables._dumps.clear()
+    await session.run("again")
+
+    assert results(model)[-1] == "9"

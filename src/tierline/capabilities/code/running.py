@@ -29,7 +29,8 @@ async def run(ctx: Inside, code: str, functions: Mapping[str, Tool], limits: Lim
         previous = msgspec.convert(ctx.get(chain), Link | None)
         named = {*re.findall(r"\w+", code), *(variables.start_of(ctx, previous).functions if previous else ())}
         known = {name: found.name for name, found in functions.items() if name in named}
-        return Start(code, known, previous, datetime.now(UTC), random.SystemRandom().random(), limits)
+        seed = random.SystemRandom().random()
+        return Start(code, known, previous, datetime.now(UTC), seed, limits, limits.call_data)
 
     start = msgspec.convert(await ctx.record(variables.START, begin), Start)
     try:

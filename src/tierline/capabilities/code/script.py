@@ -14,6 +14,7 @@ from typing import Any
 import pydantic_monty as monty
 from msgspec import Struct
 
+from tierline.capabilities.code.call_data import NOT_KEPT, CallData, with_admitted_results
 from tierline.capabilities.code.limits import MAX_LIMIT, Limits
 from tierline.capabilities.code.machine import Machine, ScriptError, Stop, data, machine
 from tierline.capabilities.code.stubs import parameters
@@ -41,6 +42,7 @@ class Start(Struct, frozen=True):
     at: datetime
     seed: float
     limits: Limits
+    call_data: int | None = None  # Bytes. A script that was recorded without this limit must run again without it.
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Script:
         self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, start.limits, tools
         self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
+        self._data = CallData(start.call_data)
         self._slept = 0.0  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
         self._keys: dict[int, str] = {}
@@ -129,7 +132,14 @@ class Script:
             raise ScriptError(f"A script may make {self._limits.calls:,} calls at most. Do less in one.", sound=False)
         if wake > self._limits.seconds:
             raise ScriptError(self._limits.out_of_time, sound=False)
+        if not self._data.add_arguments((call.args, call.kwargs)):
+            raise self._too_much_data()
         self._unstarted[call.call_id] = call
+
+    def _too_much_data(self) -> ScriptError:
+        limit = f"{(self._start.call_data or 0) >> 20:,} MiB"
+        advice = "Pass less, ask for less, or do less in one."
+        return ScriptError(f"The arguments and results of a script's calls may take {limit}. {advice}", sound=False)
 
     async def _result(self, stop: monty.MontyComplete) -> Any:
         if forgotten := sorted({call.function_name for call in self._unstarted.values()}):
@@ -161,7 +171,9 @@ class Script:
         except TierlineError:
             await self._ctx.record(key, read)  # It fails again, on the record.
         else:
-            await self._ctx.call(key, tools.get(name, name), **arguments)
+            admit = partial(self._data.admit_result, call.call_id)
+            tool = with_admitted_results(tools[name], admit) if name in tools else name
+            await self._ctx.call(key, tool, **arguments)
 
     async def _answer(self, stop: Stop) -> Callable[[], Stop]:
         if isinstance(stop, monty.FunctionSnapshot):  # A sleep that blocks the whole script.
@@ -187,12 +199,17 @@ class Script:
             if last := self._last(id):
                 self._running.remove(id)
                 heapq.heappush(self._ended, (last.seq, id))
+                if isinstance(last, ToolFinished):
+                    self._data.note_result(id, (last.value, last.files))
 
     async def _outcome(self, id: int) -> monty.ExternalSettledResult:
         self._slept = max(self._slept, self._wakes[id])
         if id in self._tasks:
             await asyncio.wait([self._tasks[id]])
-        match last := self._last(id):
+        last = self._last(id)
+        if not self._data.deliver_result(id) or (isinstance(last, ToolFinished) and last.value == NOT_KEPT):
+            raise self._too_much_data()
+        match last:
             case ToolFinished(outcome="ok") | ValueRecorded(failed=False):
                 return {"return_value": plain(last.value)}
             case ToolFinished(outcome="denied"):

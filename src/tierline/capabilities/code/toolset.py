@@ -32,7 +32,8 @@ class Code:
     Args:
         tools: Functions, tools, toolsets and agents.
         seconds: How long one script may compute, and how long it may sleep. Its calls do not count.
-        megabytes: Its memory, with the variables of earlier scripts.
+        megabytes: Its memory, with the variables of earlier scripts. The arguments and results of its calls may take
+            a quarter of that, and 64 MiB at least.
         calls: How many calls it may make.
     """
 
