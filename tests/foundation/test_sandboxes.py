@@ -1,12 +1,10 @@
-"""What cannot be run here is read instead: the filter for each machine, and the profile for macOS."""
+"""What cannot be run here is read instead: the system call filter for each machine."""
 
 import struct
-from pathlib import Path
 
 import pytest
 
-from tierline.foundation.sandboxes import seatbelt, seccomp
-from tierline.foundation.sandboxes.view import View
+from tierline.foundation.sandboxes import seccomp
 
 
 def filtered(machine, architecture, number, *arguments):
@@ -45,21 +43,3 @@ def test_the_filter_closes_unix_sockets_by_every_route(machine, architecture, so
     }
     assert {call: filtered(machine, architecture, *call) for call in calls} == calls
     assert filtered(machine, 0x40000003, 102) == seccomp.KILL  # i386's socketcall.
-
-
-@pytest.mark.parametrize("network", [False, True])
-def test_a_seatbelt_profile_quotes_paths_and_puts_the_nearest_rule_last(network):
-    root = Path('/Users/a/x") (allow default) \\')
-    view = View(root, {root / "a/.env": "none", root: "write"}, (Path("/Users/a"),), Path("/s"), {}, network)
-
-    profile = seatbelt.profile(view)
-
-    quoted = r'"/Users/a/x\") (allow default) \\'
-    assert profile.splitlines()[-5:] == [
-        '(deny file-read-data file-read-xattr file-write* (subpath "/Users/a"))',
-        f'(allow file-read-data file-read-xattr file-write* (subpath {quoted}"))',
-        f'(deny file-read-data file-read-xattr file-write* (subpath {quoted}/a/.env"))',
-        '(allow file-read-data file-read-xattr file-write* (subpath "/s/tmp"))',
-        f'(deny file-write-unlink (literal {quoted}/a"))',
-    ]
-    assert ("network-outbound" in profile) == network

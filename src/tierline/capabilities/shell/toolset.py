@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -103,7 +104,8 @@ class Shell:
     def _terms(self) -> str:
         if not self.confined:
             return ""
-        writes = "the workspace (not .git) and /tmp" if self._writes else "/tmp"
+        temporary = "$TMPDIR" if sys.platform == "darwin" else "/tmp"  # Seatbelt cannot give it a /tmp of its own.
+        writes = f"the workspace (not .git) and {temporary}" if self._writes else temporary
         network = "" if self._network else ", has no network"
         return f" Sandboxed: it can write only {writes}{network}, and sees secret files as empty."
 
