@@ -11,7 +11,6 @@ from tests.shop import until
 from tierline import SessionBusyError
 from tierline.core.errors import StoreError
 from tierline.core.events import TextDelta, TextReset, ToolProgress
-from tierline.core.ledger import MERGE_EVERY
 from tierline.core.limits import MAX_INBOX
 from tierline.core.notes import MAX_NOTES, Note
 from tierline.core.store import Summary, every_id, read_page
@@ -361,12 +360,12 @@ async def test_a_busy_account_keeps_its_sum_while_its_old_entries_become_one(sto
     ledger = stores[0].ledger
     unsettled = await ledger.book("day", 0.5, limit=1e6, since=0, at=1)
     await ledger.settle((await ledger.book("other", 7, limit=1e6, since=0, at=1)).number, 7)
-    for second in range(2, MERGE_EVERY + 10):
+    for second in range(2, 260):
         await ledger.settle((await ledger.book("day", 3, limit=1e6, since=0, at=second)).number, 1)
     await ledger.settle(unsettled.number, 0)
 
     late = {"limit": 1e6, "at": 1000}
-    assert (await ledger.book("day", 0, since=0, **late)).used == MERGE_EVERY + 8
+    assert (await ledger.book("day", 0, since=0, **late)).used == 258
     assert (await ledger.book("day", 0, since=2, **late)).oldest > 100
     assert (await ledger.book("other", 0, since=0, **late)).used == 7
 

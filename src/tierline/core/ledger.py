@@ -3,16 +3,13 @@
 from typing import NamedTuple, Protocol
 
 PENDING = 120.0
-# At one settlement in so many, a store makes one entry of that account's settled ones that are so many seconds older.
-# No rate looks that far back, and a day's spending stays quick to add up.
-MERGE_EVERY, MERGE_AGE = 251, 120.0
 
 
 class Booking(NamedTuple):
     number: int | None  # None if it did not fit.
     used: float  # By the account's other entries.
     oldest: float | None  # The time of the first of those.
-    pending: bool  # Whether one of those is not settled yet, and was made less than `PENDING` seconds ago.
+    pending: bool  # Whether one of those is not settled yet, and is dated within `PENDING` seconds of now.
 
 
 class Entry(NamedTuple):
@@ -27,10 +24,12 @@ class Ledger(Protocol):
     """Times are seconds since 1970. A store's failure is a `StoreError`."""
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
-        """Add an entry if, with the account's entries from `since` on, it is within `limit`. Earlier ones are dropped.
+        """Add an entry if, with the account's entries from `since` on, it is within `limit`.
 
-        The check and the entry are one act, whatever other processes do.
+        The check and the entry are one act, whatever other processes do. The clock may be wrong, so earlier entries
+        are merged by day and kept for a while. Entries later than `at` count until `since` passes the first booking
+        or refusal that followed them.
         """
 
     async def settle(self, number: int, amount: float) -> None:
-        """Correct an entry, now that the true amount is known."""
+        """Correct an entry, now that the true amount is known. One that was merged already stays as it was booked."""

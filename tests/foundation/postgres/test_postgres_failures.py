@@ -140,8 +140,8 @@ async def test_a_long_outage_is_an_error_and_the_release_still_gets_through_afte
 async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, other):
     store, erased = network.store, Summary("mark", "", "", "erased", NOON)
 
-    async def unanswered(work):
-        network.fail(b"mark", "lose the reply")
+    async def unanswered(work, word=b"mark"):
+        network.fail(word, "lose the reply")
         done = await work
         assert (network.word, network.failed.is_set()) == (None, True)
         return done
@@ -155,7 +155,7 @@ async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, 
     await unanswered(store.remove(lease))
 
     assert await unanswered(store.notes.add("mark", "key", "Tea.", NOON)) == 1
-    assert await unanswered(store.ledger.book("mark", 1, limit=1, since=0, at=9)) == (1, 0, None, False)
+    assert await unanswered(store.ledger.book("mark", 1, limit=1, since=0, at=9), b"ledger") == (1, 0, None, False)
     await unanswered(store.ledger.enter([Entry(7, "mark", 8, 2, True)]))
     assert await other.ledger.entries() == [(1, "mark", 9, 1, False), (2, "mark", 8, 2, True)]
 

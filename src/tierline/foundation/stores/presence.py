@@ -1,16 +1,23 @@
 """Tells whether a lease's holder is alive, at once and without trusting clocks or process ids.
 
 A holder keeps an empty file locked beside the store, and the operating system drops that lock when the process dies.
-SQLite takes the lock, because it does so correctly on every platform, and between threads too.
+A holder is dead only if its file is unlocked or gone. If that cannot be found out, it counts as alive.
 """
 
 import glob
 import os
+import re
 import sqlite3
 import time
 import weakref
 from contextlib import closing, suppress
+from io import FileIO
 from pathlib import Path
+
+from tierline.foundation.stores.damage import warn_once
+from tierline.foundation.stores.file_locks import lock_file
+
+_TOKEN = re.compile("[0-9a-f]{16}")
 
 
 class Presence:
@@ -19,21 +26,48 @@ class Presence:
     def __init__(self, store: Path) -> None:
         _sweep(store)
         self.token = os.urandom(8).hex()
-        path = _file(store, self.token)
-        path.touch(0o600)
-        lock = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        weakref.finalize(self, _leave, lock, path, os.getpid())
+        self._path = _file(store, self.token)
+        self._leave = self._enter()
+
+    def renew(self) -> None:
+        """Make the file again if something has deleted it, such as a cleaner of temporary files."""
+        if _missing(self._path):
+            self._leave()
+            self._leave = self._enter()
+
+    def _enter(self) -> "weakref.finalize[..., Presence]":
+        self._path.touch(0o600)
+        try:
+            lock = lock_file(self._path) or _lock_through_sqlite(self._path)
+        except BaseException:
+            self._path.unlink(missing_ok=True)
+            raise
+        return weakref.finalize(self, _leave, lock, self._path, os.getpid())
 
 
-def alive(store: Path, token: str | None) -> bool:
-    if token is None:
+def alive(store: Path, token: object) -> bool:
+    """SQLite does the probing, because it sees each kind of lock that a holder of any version takes."""
+    if not isinstance(token, str) or not _TOKEN.fullmatch(token):
         return False
+    path = _file(store, token)
     try:
-        with closing(sqlite3.connect(f"{_file(store, token).as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
             probe.execute("PRAGMA schema_version")
-    except sqlite3.OperationalError as error:
-        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    except (sqlite3.Error, OSError) as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            return True
+        if _missing(path):
+            return False
+        warn_once(f"{path} cannot be checked ({error}), so its process counts as alive. If it has ended, delete that.")
+        return True
+    return False
+
+
+def _missing(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
     return False
 
 
@@ -41,10 +75,22 @@ def _file(store: Path, token: str) -> Path:
     return store.with_name(f"{store.name}-holder-{token}")
 
 
-def _leave(lock: sqlite3.Connection, path: Path, owner: int) -> None:
+def _lock_through_sqlite(path: Path) -> sqlite3.Connection:
+    """On Windows, this lock belongs to its handle, and no child inherits it."""
+    lock = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    try:
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def _leave(lock: FileIO | sqlite3.Connection, path: Path, owner: int) -> None:
     if os.getpid() == owner:  # A forked child inherits the object, but the file is still its parent's.
         lock.close()
-        path.unlink(missing_ok=True)
+        with suppress(OSError):  # Windows refuses while another process probes it. A later sweep removes it.
+            path.unlink()
 
 
 def _sweep(store: Path) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import sqlite3
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -26,19 +27,22 @@ class Append(NamedTuple):
 class Appends:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._waiting: dict[asyncio.AbstractEventLoop, list[tuple[Append, asyncio.Future[None]]]] = {}
+        self._waiting: dict[asyncio.AbstractEventLoop, list[tuple[Append, asyncio.Future[bool]]]] = {}
         # How far a journal got through an append whose caller was cancelled, and will send it again.
         self.unheard: dict[Lease, int] = {}
 
-    def now(self, append: Append) -> None:
+    def _now(self, append: Append) -> None:
         access = self._access
         if append.taken or append.summary or not 0 < len(append.records) <= FEW:
             with access.transaction() as db:
                 write(db, append)
         else:
-            with access as db:
+            with access as db, access.guard:
                 _insert(db, append.lease, append.records)
                 access.commits += 1
+
+    async def alone(self, append: Append) -> None:
+        await self._access.in_turn(partial(self._now, append))
 
     async def together(self, append: Append) -> None:
         """In one commit with the others that this round of the event loop brings."""
@@ -50,29 +54,23 @@ class Appends:
         try:
             await stored
         except asyncio.CancelledError:
-            if append.records and not stored.cancelled() and not stored.exception():
+            if append.records and not stored.cancelled() and stored.result():
                 self.unheard[append.lease] = append.records[-1].seq
             raise
+        if not stored.result():  # Alone, it waits for a lock, or shows whether the fault is its own.
+            await self.alone(append)
 
     def _commit(self, loop: asyncio.AbstractEventLoop) -> None:
         waiting = [(append, stored) for append, stored in self._waiting.pop(loop) if not stored.cancelled()]
-        begun, failure = False, None
-        try:
-            with self._access.transaction() as db:
-                begun = True
-                for append, _ in waiting:
-                    write(db, append)
-        except Exception as error:
-            failure = error
-        for append, stored in waiting:
-            try:
-                if failure and not begun:  # The store is locked or gone, and each would wait to learn the same.
-                    raise failure
-                if failure:  # Nothing was stored. Whose fault that is shows when each is tried alone.
-                    self.now(append)
-                stored.set_result(None)
-            except Exception as error:
-                stored.set_exception(error)
+        committed = False
+        if not self._access.writes_are_waiting:
+            with suppress(Exception):
+                with self._access.transaction() as db:
+                    for append, _ in waiting:
+                        write(db, append)
+                committed = True
+        for _, stored in waiting:
+            stored.set_result(committed)
 
 
 def write(db: sqlite3.Connection, append: Append) -> None:

@@ -1,16 +1,18 @@
 """Opens a store's file: private to its owner, of a schema that we know, and never another program's database."""
 
+import errno
 import os
 import sqlite3
-import time
-from contextlib import closing, suppress
+import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from tierline.core.errors import StoreError
+from tierline.foundation.stores.file_locks import unsupported
 
 APPLICATION_ID = int.from_bytes(b"Tier")
-BUSY_SECONDS = 10.0
+BUSY_SECONDS = 10.0  # How long another connection's lock is waited for.
 
 # Entry N takes the schema from version N to N + 1. Released entries never change.
 MIGRATIONS = [
@@ -52,19 +54,23 @@ MIGRATIONS = [
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    """Neither this nor the connection waits for a lock: both raise SQLITE_BUSY, and can be tried again."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
-    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
     db.text_factory = partial(str, errors="replace")  # Damaged text is for the chain to find, and to name its event.
     try:
         db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA fullfsync = ON")  # Only macOS heeds these two.
+        db.execute("PRAGMA checkpoint_fullfsync = ON")
         version = _version(db, path)
         if version == 0:
             path.chmod(0o600)  # The user may have made the empty file. SQLite gives its other files the same mode.
-        _use_wal(db)
+        db.execute("PRAGMA journal_mode = WAL")
         if version < len(MIGRATIONS):
             _migrate(db, path)
+        db.execute("PRAGMA schema_version").fetchall()  # A read opens the log, if nothing has yet.
     except BaseException:
         db.close()
         raise
@@ -79,20 +85,37 @@ def sync(path: Path) -> None:
         path.stat()
         return  # The last connection has closed, which moves the log into the file and syncs that.
     try:
-        os.fsync(log)
+        _flush_to_disk(log)
     finally:
         os.close(log)
 
 
-def rewrite(path: Path) -> None:
-    """Make the file again from its live rows, and empty its log. Deleted rows linger in both until then."""
-    with closing(connect(path)) as db:
-        db.execute("VACUUM")
-        if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-            raise StoreError(
-                f"Another program is reading {path}, so what was deleted is still in its files. "
-                "Close that program, and give the same command again."
-            )
+def rewrite(db: sqlite3.Connection, path: Path) -> None:
+    """Make the file again from its live rows, and empty its log. Deleted rows linger in both until then.
+
+    It waits for other connections, so it belongs on a thread and a connection of its own.
+    """
+    db.execute(f"PRAGMA busy_timeout = {int(BUSY_SECONDS * 1000)}")
+    db.execute("VACUUM")
+    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        raise StoreError(
+            f"Another program is reading {path}, so what was deleted is still in its files. "
+            "Close that program, and give the same command again."
+        )
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl  # Windows has none.
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if not (unsupported(error) or error.errno == errno.ENOTTY):  # Some file systems have only fsync.
+                raise
+    os.fsync(descriptor)
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:
@@ -104,19 +127,6 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
     if version > len(MIGRATIONS):
         raise StoreError(f"A newer Tierline wrote {path} (schema {version}). Upgrade to open it.")
     return int(version)
-
-
-def _use_wal(db: sqlite3.Connection) -> None:
-    """When several processes meet on a new file, SQLite refuses this change without waiting."""
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:

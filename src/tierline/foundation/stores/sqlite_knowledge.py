@@ -176,7 +176,7 @@ class SqliteKnowledge:
 
         try:
             return await in_thread(run)
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:  # The last two come of damaged rows.
             raise StoreError(
                 f"The index {self.path} cannot be used ({error}). Check its disk, or name another file as its store. "
                 "A damaged index can be deleted, and is then made again."

@@ -3,68 +3,90 @@
 import sqlite3
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from tierline.core.notes import MAX_NOTES, Note, cosine, notes_full
+from tierline.foundation.stores.damage import as_text, sound_note, warn_once
+from tierline.foundation.stores.sqlite_access import Access
 from tierline.foundation.threads import in_thread
 
-Access = Callable[[], AbstractContextManager[sqlite3.Connection]]
+_NUMBERED = "typeof(number) = 'integer'"
 
 
 @dataclass(frozen=True)
 class SqliteNotes:
-    _reading: Access
-    _writing: Access
+    _access: Callable[[], Access]
 
     async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
-        with self._writing() as db:
-            same = "SELECT number FROM notes WHERE user IS ? AND (key = ? OR text = ?) ORDER BY key != ?"
+        def add(db: sqlite3.Connection) -> int:
+            same = (
+                f"SELECT number FROM notes WHERE user IS ? AND (key = ? OR text = ?) AND {_NUMBERED} ORDER BY key != ?"
+            )
             if found := db.execute(same, (user, key, text, key)).fetchone():
                 return int(found[0])
-            ever, kept = db.execute("SELECT count(*), count(text) FROM notes WHERE user IS ?", (user,)).fetchone()
+            ever, highest, kept = db.execute(
+                f"SELECT count(*), max(CASE WHEN {_NUMBERED} THEN number ELSE 0 END), count(text) "
+                "FROM notes WHERE user IS ?",
+                (user,),
+            ).fetchone()
             if kept >= MAX_NOTES:
                 raise notes_full()
-            row = (user, ever + 1, key, written.isoformat(), text, taint)
+            number: int = max(ever, highest or 0) + 1
+            row = (user, number, key, written.isoformat(), text, taint)
             db.execute("INSERT INTO notes (user, number, key, written, text, taint) VALUES (?, ?, ?, ?, ?, ?)", row)
-            return int(ever + 1)
+            return number
+
+        return await self._access().write(add)
 
     async def read(self, user: str | None) -> Sequence[Note]:
-        with self._reading() as db:
-            query = "SELECT number, text, written, taint FROM notes WHERE user IS ? AND text NOTNULL ORDER BY 1 DESC"
-            return [
-                Note(n, text, datetime.fromisoformat(at), taint) for n, text, at, taint in db.execute(query, (user,))
-            ]
+        query = "SELECT number, text, written, taint FROM notes WHERE user IS ? AND text NOTNULL ORDER BY 1 DESC"
+        return [sound_note(self._access().path, user, *row) for row in await self._numbered_rows(query, user)]
 
     async def remove(self, user: str | None, number: int) -> bool:
         if number.bit_length() > 63:  # More than SQLite can be asked about.
             return False
-        with self._writing() as db:
-            erase = (
-                "UPDATE notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
-                "WHERE user IS ? AND number = ?"
-            )
-            return db.execute(erase, (user, number)).rowcount > 0
+        erase = (
+            "UPDATE notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
+            "WHERE user IS ? AND number = ?"
+        )
+        return await self._access().write(lambda db: db.execute(erase, (user, number)).rowcount > 0)
 
     async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
         rows = [(recipe, struct.pack(f"<{len(vector)}f", *vector), user, number) for number, vector in vectors.items()]
-        with self._writing() as db:
-            keep = "UPDATE notes SET recipe = ?, embedding = ? WHERE user IS ? AND number = ? AND text NOTNULL"
-            db.executemany(keep, rows)
+        keep = "UPDATE notes SET recipe = ?, embedding = ? WHERE user IS ? AND number = ? AND text NOTNULL"
+        await self._access().write(lambda db: db.executemany(keep, rows).close())
 
     async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
-        with self._reading() as db:
-            query = "SELECT number, embedding FROM notes WHERE user IS ? AND recipe = ?"
-            rows = db.execute(query, (user, recipe)).fetchall()
-        unpack = struct.Struct(f"<{len(vector)}f").unpack
-        return await in_thread(lambda: {number: cosine(vector, unpack(packed)) for number, packed in rows})
+        """A damaged vector counts as none, so that it is made again."""
+        layout = struct.Struct(f"<{len(vector)}f")
+        query = (
+            "SELECT number, embedding FROM notes "
+            "WHERE user IS ? AND recipe = ? AND typeof(embedding) = 'blob' AND length(embedding) = ?"
+        )
+        rows = await self._numbered_rows(query, user, recipe, layout.size)
+        found = await in_thread(lambda: {number: cosine(vector, layout.unpack(packed)) for number, packed in rows})
+        return {number: value for number, value in found.items() if abs(value) <= 2}
 
     async def entries(self) -> list[tuple[str | None, str, Note | None]]:
         """Every user and key, in the order of the numbers, with the note unless it was removed."""
-        with self._reading() as db:
-            rows = db.execute("SELECT user, key, number, text, written, taint FROM notes ORDER BY user, number")
-            return [
-                (user, key, None if text is None else Note(number, text, datetime.fromisoformat(at), taint))
-                for user, key, number, text, at, taint in rows
-            ]
+        query = "SELECT number, text, written, taint, user, key FROM notes ORDER BY user, number"
+        path = self._access().path
+        return [
+            (
+                None if user is None else as_text(user),
+                as_text(key),
+                None if text is None else sound_note(path, user, number, text, written, taint),
+            )
+            for number, text, written, taint, user, key in await self._numbered_rows(query)
+        ]
+
+    async def _numbered_rows(self, query: str, *values: object) -> list[Any]:
+        """The first column is the note's number. A note without one could never be removed, so it is left out."""
+        access = self._access()
+        rows = await access.read(lambda db: db.execute(query, values).fetchall())
+        numbered = [row for row in rows if isinstance(row[0], int)]
+        if len(numbered) < len(rows):
+            warn_once(f"A note in {access.path} has a damaged number, and is left out.")
+        return numbered

@@ -104,7 +104,7 @@ class Postgres:
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(FileNotFoundError):
                 lines = (self.folder / "data" / "postmaster.pid").read_text().splitlines()
-                if len(lines) > 7 and (lines[0], lines[7].strip()) == (str(process.pid), "ready"):
+                if len(lines) > 7 and lines[0] == str(process.pid) and lines[7].strip() in ("ready", "standby"):
                     return
             time.sleep(0.02)
         said = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-5:])

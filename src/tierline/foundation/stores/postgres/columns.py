@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from psycopg import adapt, postgres, pq
+from psycopg import abc, adapt, postgres, pq
 
 from tierline.core.records import Record
 
@@ -23,6 +23,15 @@ class ArrayDumper(adapt.Dumper):
 
     def dump(self, obj: Array) -> bytes:
         return obj
+
+
+class LenientTextLoader(adapt.Loader):
+    """One damaged value must not fail a statement that reads many sessions' rows."""
+
+    format = pq.Format.BINARY
+
+    def load(self, data: abc.Buffer) -> str:
+        return str(data, errors="replace")
 
 
 def columns(records: Sequence[Record]) -> dict[str, Array]:

@@ -17,15 +17,17 @@ import time
 from array import array
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from tierline.core.errors import StoreError
+from tierline.core.errors import StoreError, TierlineError
 from tierline.foundation.redaction import keep_secret
 from tierline.foundation.stores.postgres.address import Address, malformed
-from tierline.foundation.stores.postgres.columns import Array, ArrayDumper
+from tierline.foundation.stores.postgres.columns import Array, ArrayDumper, LenientTextLoader
+from tierline.foundation.stores.postgres.pooler import pooler_refused, refuse_shared_connections
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -43,6 +45,10 @@ _SETTINGS = """
     SET tcp_user_timeout = '30s'; SET tcp_keepalives_idle = 30; SET jit = off;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 _HOPELESS = re.compile("password|does not exist|pg_hba|invalid")  # A failure to connect has no code.
+_NO_WRITER = re.compile("read-only|hot standby")
+_NOT_PRIMARY = ("25006", "55000")  # A read-only transaction, or recovery in progress.
+_PASSING = ("08", "40", "57P", "25P03", "25P04", *_NOT_PRIMARY)  # A lost connection, a deadlock, a shutdown, a timeout.
+_SHARED_CONNECTION = ("26000", "42P05")  # A prepared statement is missing, or another client has made it.
 
 
 class Database:
@@ -56,6 +62,10 @@ class Database:
         keep_secret(address.secrets)
         self.address, self._prepare = address, prepare
         self._idle: list[Connection] = []
+        self._current: set[Connection] = set()  # Those in use or idle that may be used again.
+        self._unshared = False  # Whether the server is known to give each client a connection of its own.
+        self._checking = asyncio.Lock()
+        self._writable = False  # Whether the latest connection could write.
         self._places = asyncio.Semaphore(POOL)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._answered = False
@@ -111,12 +121,20 @@ class Database:
     async def using(self, work: Callable[[Connection], Awaitable[T]], patience: float | None = None) -> T:
         async def attempt() -> T:
             db = self._idle.pop() if self._idle else await self.connect()
+            self._current.add(db)
+            sound = True
             try:
                 return await work(db)
+            except psycopg.Error as error:
+                sound = error.sqlstate not in _NOT_PRIMARY  # After a failover, it may lead to a standby.
+                raise
             finally:
-                self._idle.append(db)
-                if db.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
-                    await self._drain()  # The others have probably been cut off too.
+                if db in self._current and sound and db.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+                    self._idle.append(db)
+                else:
+                    await db.close()
+                    if db in self._current:  # The others have probably met the same fate.
+                        await self.retire_connections()
 
         return await self.patiently(attempt, patience)
 
@@ -133,19 +151,62 @@ class Database:
                 deadline = deadline or time.monotonic() + patience
                 if time.monotonic() >= deadline or not (_passing(error) or patience == math.inf):
                     raise self._failure(error) from None
+            except TierlineError:
+                if patience != math.inf:
+                    raise
+            except (ValueError, OverflowError) as error:  # A value that cannot be sent, or a damaged one.
+                raise StoreError(f"The database {self.address} cannot be used: {error}.") from None
             await asyncio.sleep(PAUSE)
 
     async def connect(self) -> Connection:
-        db = await psycopg.AsyncConnection.connect(autocommit=True, **self._parameters)
+        db = await (self._dial() if self._unshared else self._dial_and_check())
         db.adapters.register_dumper(Array, ArrayDumper)
+        db.adapters.register_loader("text", LenientTextLoader)
         try:
             with watched(db):
                 await db.execute(_SETTINGS)
+                writable = await is_writable(db)
                 await self._prepare(db)
+            if writable != self._writable:  # Or a read could go to a standby, and miss what was just written.
+                self._writable = writable
+                await self.retire_connections()
         except BaseException:
             await db.close()
             raise
-        self._answered = True
+        self._answered = self._answered or writable
+        return db
+
+    async def retire_connections(self) -> None:
+        """Close the idle ones now, and the others when their work ends."""
+        idle = self._idle
+        self._idle = []
+        self._current.clear()
+        for db in idle:
+            await db.close()
+
+    async def _dial(self) -> Connection:
+        """Of the hosts and addresses that the URL names, the one that takes writes, or else any."""
+        connect = partial(psycopg.AsyncConnection.connect, autocommit=True, **self._parameters)
+        if "target_session_attrs" in self._parameters or "PGTARGETSESSIONATTRS" in os.environ:
+            return await connect()
+        try:
+            return await connect(target_session_attrs="read-write")
+        except psycopg.OperationalError as error:
+            if not _NO_WRITER.search(str(error)):
+                raise
+        return await connect()
+
+    async def _dial_and_check(self) -> Connection:
+        db = await self._dial()
+        try:
+            async with self._checking:
+                if not self._unshared:
+                    with watched(db):
+                        await refuse_shared_connections(self.address, db, self._dial)
+                    self._unshared = True
+        except BaseException:
+            await db.close()
+            raise
         return db
 
     async def close(self) -> None:
@@ -154,18 +215,16 @@ class Database:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        await self._drain()
+        await self.retire_connections()
         _Home.get().databases.discard(self)
 
     def discard(self) -> None:
         if not self.inherited and _Home.current:
             self.submit(self.close())
 
-    async def _drain(self) -> None:
-        while self._idle:
-            await self._idle.pop().close()
-
     def _failure(self, error: psycopg.Error) -> StoreError:
+        if error.sqlstate in _SHARED_CONNECTION:  # The pooler's mode was changed after the check.
+            return pooler_refused(self.address)
         reason = (error.diag.message_primary or str(error)).partition("\n")[0].removeprefix("connection failed: ")
         return StoreError(
             f"The database {self.address} cannot be used: {' '.join(reason.split())}. Put that right, or name another."
@@ -205,18 +264,22 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def watched(db: Connection) -> Iterator[None]:
+def watched(db: Connection, seconds: float | None = None) -> Iterator[None]:
     """Cut the connection if the server says nothing for too long. A request to cancel would get no answer either."""
 
     def cut() -> None:
         with suppress(OSError, psycopg.Error), socket.fromfd(db.fileno(), socket.AF_INET, socket.SOCK_STREAM) as end:
             end.shutdown(socket.SHUT_RDWR)
 
-    timer = asyncio.get_running_loop().call_later(PATIENCE, cut)
+    timer = asyncio.get_running_loop().call_later(seconds or PATIENCE, cut)
     try:
         yield
     finally:
         timer.cancel()
+
+
+async def is_writable(db: Connection) -> bool:
+    return await (await db.execute("SHOW transaction_read_only")).fetchall() == [("off",)]
 
 
 def raw(text: str) -> bytes:
@@ -237,6 +300,6 @@ def vector_text(vector: Sequence[float]) -> str:
 
 
 def _passing(error: psycopg.Error) -> bool:
-    if error.sqlstate:  # A lost connection, a deadlock, a shutdown, or one of our timeouts.
-        return error.sqlstate.startswith(("08", "40", "57P", "25P03", "25P04"))
+    if error.sqlstate:
+        return error.sqlstate.startswith(_PASSING)
     return isinstance(error, psycopg.OperationalError) and not _HOPELESS.search(str(error))

@@ -1,26 +1,76 @@
-"""The ledger in a table beside the journal. Processes take turns at an account, and a booking tried twice is one."""
+"""The ledger in a table beside the journal. Processes take turns at an account, and a booking tried twice is one.
+
+The statements follow `ledger_rules`. The schema's function `book`, which deletes what has left the span, is kept only
+for processes of the first release. It takes the same lock.
+"""
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tierline.core.ledger import MERGE_AGE, MERGE_EVERY, PENDING, Booking, Entry
-from tierline.foundation.stores.postgres.database import Database, raw, text
+import psycopg
+
+from tierline.core.errors import StoreError
+from tierline.core.ledger import PENDING, Booking, Entry
+from tierline.foundation.stores.ledger_rules import (
+    CLOCK_SLACK,
+    DAY,
+    KEPT_DAYS,
+    LARGEST,
+    MERGE_AFTER,
+    MERGE_AGE,
+    report_damage,
+    sound_entry,
+)
+from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text, watched
 
 BATCH = 1000
 _ENTER = """
     INSERT INTO tierline.ledger (key, account, at, amount, settled)
     SELECT %(key)s, * FROM unnest(%(account)b::bytea[], %(at)s::float8[], %(amount)s::float8[], %(settled)s::bool[])
     WHERE NOT (%(again)s AND EXISTS (SELECT FROM tierline.ledger WHERE key = %(key)s))"""
-_MERGE = """
-    WITH merged AS (
-        DELETE FROM tierline.ledger WHERE number IN (
-            SELECT early.number FROM tierline.ledger early, tierline.ledger late
-            WHERE late.number = %(number)s AND sha256(early.account) = sha256(late.account)
-            AND early.settled AND early.at < late.at - %(age)s FOR UPDATE OF early SKIP LOCKED)
-        RETURNING account, at, amount)
-    INSERT INTO tierline.ledger (account, at, amount, settled)
-    SELECT account, max(at), sum(amount), true FROM merged GROUP BY account"""
+_LOCK = "SELECT pg_advisory_xact_lock(hashtext('tierline.ledger'), hashtext(encode(%(account)s, 'hex')))"
+# An entry without a key is the sum of several bookings. NaN is greater than any number, so it is out of range too.
+_OURS = "sha256(account) = sha256(%(account)s)"
+_LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHERE {_OURS} AND at < %(since)s::float8)"
+_FUTURE = f"at > %(at)s::float8 + {CLOCK_SLACK}"
+_AMOUNT = f"CASE WHEN amount BETWEEN 0 AND {LARGEST} THEN amount ELSE 0 END"
+_MERGEABLE = f"""CASE WHEN {_FUTURE} THEN at > %(at)s::float8 + {MERGE_AGE} AND number <= last_expired
+    ELSE at < %(at)s::float8 - {MERGE_AGE} AND (settled OR at < %(since)s::float8) END"""
+_ENTRIES = f"tierline.ledger, (SELECT {_LAST_EXPIRED} OFFSET 0) span (last_expired) WHERE {_OURS}"
+_BOOK = f"""
+    WITH totals AS (
+        SELECT max(number) FILTER (WHERE key = %(key)s) AS booked,
+            coalesce(sum({_AMOUNT}) FILTER (WHERE counts), 0) AS used,
+            min(least(at, {LARGEST})) FILTER (WHERE counts) AS oldest,
+            bool_or(counts AND NOT settled AND abs(at - %(at)s::float8) < {PENDING}) AS pending,
+            max(number) FILTER (WHERE {_FUTURE}) = max(number) AS ends_in_future,
+            count(*) FILTER (WHERE key NOTNULL AND {_MERGEABLE}) AS mergeable,
+            bool_or(counts AND (amount NOT BETWEEN 0 AND {LARGEST} OR at > {LARGEST})) AS damaged
+        FROM (
+            SELECT *, key IS DISTINCT FROM %(key)s
+                AND CASE WHEN {_FUTURE} THEN number > last_expired ELSE at >= %(since)s::float8 END AS counts
+            FROM {_ENTRIES}) entries),
+    added AS (
+        INSERT INTO tierline.ledger (key, account, at, amount, settled)
+        SELECT CASE WHEN fits THEN %(key)s ELSE gen_random_uuid() END, %(account)s, %(at)s::float8,
+            CASE WHEN fits THEN %(amount)s::float8 ELSE 0 END, NOT fits
+        FROM (SELECT *, used + %(amount)s::float8 <= %(limit)s::float8 AS fits FROM totals) verdict
+        WHERE booked ISNULL AND (fits OR ends_in_future) RETURNING number, settled)
+    SELECT coalesce(booked, (SELECT number FROM added WHERE NOT settled)), used, oldest, pending, mergeable, damaged
+    FROM totals"""
+_MERGE = f"""
+    WITH old AS (SELECT number, at, amount FROM {_ENTRIES} AND {_MERGEABLE} FOR UPDATE OF ledger),
+    days AS (
+        SELECT max(number) AS number, max(at) AS at, sum({_AMOUNT}) AS amount,
+            row_number() OVER (ORDER BY max(number) DESC) AS rank
+        FROM old GROUP BY floor(at / {DAY}), at < %(since)s::float8, {_FUTURE}),
+    kept AS (
+        UPDATE tierline.ledger SET key = NULL, at = days.at, amount = days.amount, settled = true FROM days
+        WHERE ledger.number = days.number
+        AND (rank <= {KEPT_DAYS} OR days.at BETWEEN %(since)s::float8 AND %(at)s::float8) RETURNING ledger.number)
+    DELETE FROM tierline.ledger WHERE number = ANY (ARRAY(SELECT number FROM old EXCEPT SELECT number FROM kept))"""
 
 
 @dataclass(frozen=True)
@@ -28,27 +78,26 @@ class PostgresLedger:
     _database: Database
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
-        (row,) = await self._database.query(
-            "SELECT * FROM tierline.book(%(key)s, %(account)s, %(amount)s, %(limit)s, %(since)s, %(at)s, %(recent)s)",
-            key=uuid.uuid4(),
-            account=raw(account),
-            amount=amount,
-            limit=limit,
-            since=since,
-            at=at,
-            recent=at - PENDING,
-        )
-        return Booking(*row)
+        values = {"key": uuid.uuid4(), "account": raw(account), "since": since, "at": at}
+        (row,) = await self._locked(_BOOK, values | {"amount": amount, "limit": limit})
+        number, used, oldest, pending, mergeable, damaged = row
+        if damaged:
+            report_damage(self._database.address, account)
+        if mergeable > MERGE_AFTER:
+            with suppress(StoreError):  # The booking stands, and the next one merges.
+                await self._locked(_MERGE, values)
+        return Booking(number, used, oldest, bool(pending))
 
     async def settle(self, number: int, amount: float) -> None:
-        correct = "UPDATE tierline.ledger SET amount = %(amount)s, settled = true WHERE number = %(number)s"
-        await self._database.query(correct, amount=amount, number=number)
-        if number % MERGE_EVERY == 0:
-            await self._database.query(_MERGE, number=number, age=MERGE_AGE)
+        await self._database.query(
+            "UPDATE tierline.ledger SET amount = %(amount)s, settled = true WHERE number = %(number)s AND key NOTNULL",
+            amount=amount,
+            number=number,
+        )
 
     async def entries(self) -> list[Entry]:
         rows = await self._database.query("SELECT number, account, at, amount, settled FROM tierline.ledger ORDER BY 1")
-        return [Entry(number, text(account), *rest) for number, account, *rest in rows]
+        return [sound_entry(number, text(account), *rest) for number, account, *rest in rows]
 
     async def enter(self, entries: Sequence[Entry]) -> None:
         """Add another store's entries, under new numbers and whatever the limits."""
@@ -56,3 +105,18 @@ class PostgresLedger:
             _, accounts, at, amount, settled = map(list, zip(*entries[start : start + BATCH], strict=True))
             account = list(map(raw, accounts))
             await self._database.query(_ENTER, key=uuid.uuid4(), account=account, at=at, amount=amount, settled=settled)
+
+    async def _locked(self, statement: str, values: dict[str, object]) -> list[Row]:
+        """Run a statement under the account's lock.
+
+        Both go in one message, so a client that freezes holds no lock. They are two statements, so the second sees
+        all that was committed while the first waited.
+        """
+
+        async def attempt(db: Connection) -> list[Row]:
+            with watched(db):
+                cursor = await psycopg.AsyncClientCursor(db).execute(f"{_LOCK}; {statement}", values)
+                cursor.nextset()
+                return await cursor.fetchall() if cursor.rownumber is not None else []
+
+        return await self._database.call(self._database.using(attempt))

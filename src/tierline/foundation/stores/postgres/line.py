@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import logging
+import math
 import secrets
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
@@ -14,11 +16,21 @@ import psycopg
 from tierline.core.errors import StoreError, describe
 from tierline.core.store import Lease, News
 from tierline.foundation.stores.postgres import news
-from tierline.foundation.stores.postgres.database import PAUSE, Connection, Database, raw, text, watched
+from tierline.foundation.stores.postgres.database import (
+    PAUSE,
+    Connection,
+    Database,
+    Row,
+    is_writable,
+    raw,
+    text,
+    watched,
+)
 from tierline.foundation.stores.postgres.inboxes import Inboxes
 from tierline.foundation.stores.watchers import Watchers
 
 BEAT = 1.0  # Seconds. After six without one, the schema's `alive` gives the process up.
+SILENCE = 6.0  # Seconds without an answer to a beat, after which the line is made again.
 LETTERS = "tierline_letters"
 
 log = logging.getLogger("tierline")
@@ -37,6 +49,23 @@ _BEAT = """
     SELECT name, coalesce((SELECT max(seq) FROM tierline.events WHERE session = id), 0)
     FROM tierline.sessions WHERE name = ANY (%s::bytea[])"""
 
+_RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name = %(name)s AND claim = %(claim)s"
+# A promoted standby has none of the old primary's connections, so `alive` would give every holder up at once. Those
+# who were beating at the end get one beat more, in the name of a process of the server's own.
+_GRACE = """
+    UPDATE tierline.holders SET beat = clock_timestamp(),
+        backend = coalesce((SELECT min(pid) FROM pg_stat_activity WHERE datid ISNULL), pg_backend_pid())
+    WHERE beat BETWEEN pg_last_xact_replay_timestamp() - interval '6 s' AND pg_last_xact_replay_timestamp()
+    AND beat > pg_postmaster_start_time()"""
+
+
+async def keep_leases_through_failover(db: Connection) -> None:
+    """For each new connection, before it can take a session."""
+    replayed = await (await db.execute("SELECT pg_last_xact_replay_timestamp() NOTNULL")).fetchall()
+    if replayed == [(True,)] and await is_writable(db):
+        with suppress(psycopg.errors.InsufficientPrivilege):  # A role that only reads takes no session.
+            await db.execute(_GRACE)
+
 
 class Line:
     def __init__(self, database: Database) -> None:
@@ -44,6 +73,7 @@ class Line:
         self.sender = news.Sender(database, self.token, self.watchers)
         self.inboxes = Inboxes(database)
         self.holders: dict[Lease, Callable[[], None]] = {}
+        self.claims: set[uuid.UUID] = set()  # Of the leases that are held or being asked for.
         self._receiver = news.Receiver(self.token, self.watchers, self._tell)
         self._heads: dict[str, int] = {}  # At the last beat.
         self._told: dict[str, int] = {}
@@ -57,6 +87,11 @@ class Line:
             if not opening or (opening.done() and opening.exception()):
                 opening = self._opening = self.database.submit(self._open())
         await asyncio.wrap_future(opening)
+
+    def let_go(self, name: bytes, claim: uuid.UUID) -> Future[list[Row]]:
+        """End a claim on a session. That is tried until it is written."""
+        self.claims.discard(claim)
+        return self.database.submit(self.database.rows(_RELEASE, {"name": name, "claim": claim}, patience=math.inf))
 
     async def _open(self) -> None:
         self.database.submit(self._keep(await self.database.patiently(self._connect)))
@@ -79,12 +114,21 @@ class Line:
                     if db.closed:
                         db = await self._connect()
                         self._catch_up()
+                        await self.database.retire_connections()  # They may still lead to a former primary.
+                        self.database.submit(self._repeat_lost_releases())
                     await self._listen(db)
                 await db.close()
                 await asyncio.sleep(PAUSE)
         finally:
             self._opening = None
             await db.close()
+
+    async def _repeat_lost_releases(self) -> None:
+        """A standby that was behind when it was promoted has leases which this process has ended."""
+        query = "SELECT name, claim FROM tierline.sessions WHERE holder = %(us)s"
+        for name, claim in await self.database.rows(query, {"us": self.token}, patience=math.inf):
+            if claim not in self.claims:
+                self.let_go(name, claim)
 
     async def _listen(self, db: Connection) -> None:
         while True:
@@ -99,7 +143,7 @@ class Line:
 
     async def _beat(self, db: Connection) -> None:
         held, followed = [raw(lease.session) for lease in list(self.holders)], list(map(raw, self.watchers.sessions))
-        with watched(db):
+        with watched(db, SILENCE):
             rows = await (await db.execute(_BEAT, [self.token, held, followed])).fetchall()
         self._ring({_digest(name) for name, head in rows if head is None})
         self._heads = {text(name): head for name, head in rows if head is not None}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.core.notes import MAX_NOTES, Note, notes_full
+from tierline.foundation.stores.damage import sound_note
 from tierline.foundation.stores.postgres import database, schema
 from tierline.foundation.stores.postgres.database import Connection, Database, raw, vector_text, watched
 from tierline.foundation.threads import in_thread
@@ -36,7 +37,7 @@ class PostgresNotes:
             "ORDER BY number DESC",
             owner=_owner(user),
         )
-        return [_note(*row) for row in rows]
+        return [self._note(user, *row) for row in rows]
 
     async def remove(self, user: str | None, number: int) -> bool:
         if number.bit_length() > 63:
@@ -63,7 +64,9 @@ class PostgresNotes:
         await self._require_pgvector()
         rows = await self._database.query(
             "SELECT number, -(embedding::vector <#> (SELECT %(vector)s::vector)) FROM tierline.notes "
-            "WHERE owner = %(owner)s AND recipe = %(recipe)s",
+            "WHERE owner = %(owner)s AND recipe = %(recipe)s AND array_dims(embedding) = %(dimensions)s "
+            "AND 2 >= ALL (embedding) AND -2 <= ALL (embedding)",  # A damaged vector counts as none, and is made again.
+            dimensions=f"[1:{len(vector)}]",
             owner=_owner(user),
             recipe=raw(recipe),
             vector=vector_text(vector),
@@ -80,16 +83,17 @@ class PostgresNotes:
     async def entries(self) -> list[tuple[str | None, str, Note | None]]:
         """Every user and key, in the order of the numbers, with the note unless it was removed."""
         query = "SELECT owner, key, number, text, written, taint FROM tierline.notes ORDER BY owner, number"
-        return [
-            (database.text(owner[len(_USER) :]) if owner else None, database.text(key), row[2] and _note(*row))
-            for owner, key, *row in await self._database.query(query)
-        ]
+        entries = []
+        for owner, key, number, text, written, taint in await self._database.query(query):
+            user = database.text(owner[len(_USER) :]) if owner else None
+            note = None if text is None else self._note(user, number, text, written, taint)
+            entries.append((user, database.text(key), note))
+        return entries
+
+    def _note(self, user: str | None, number: int, text: bytes, written: str | None, taint: bytes | None) -> Note:
+        source = None if taint is None else database.text(taint)
+        return sound_note(self._database.address, user, number, database.text(text), written, source)
 
 
 def _owner(user: str | None) -> bytes:
     return b"" if user is None else _USER + raw(user)
-
-
-def _note(number: int, text: bytes, written: str, taint: bytes | None) -> Note:
-    source = None if taint is None else database.text(taint)
-    return Note(number, database.text(text), datetime.fromisoformat(written), source)

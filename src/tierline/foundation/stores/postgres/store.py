@@ -1,12 +1,10 @@
 """The store that many machines share. Each change is one statement, which is on the server's disk when it returns."""
 
 import asyncio
-import math
 import threading
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -22,7 +20,7 @@ from tierline.foundation.stores.postgres.address import Address
 from tierline.foundation.stores.postgres.columns import bigints, columns
 from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text
 from tierline.foundation.stores.postgres.ledger import PostgresLedger
-from tierline.foundation.stores.postgres.line import Line
+from tierline.foundation.stores.postgres.line import Line, keep_leases_through_failover
 from tierline.foundation.stores.postgres.notes import PostgresNotes
 
 RELEASE_SECONDS = 5.0  # How long a caller waits for a release. It is tried for as long as the process lives.
@@ -44,7 +42,6 @@ _PAGE = """
     SELECT seq, type, version, at, path, actor, payload, salt, hash FROM tierline.events
     WHERE session = (SELECT session FROM page LIMIT 1) AND seq > %(after)s AND seq <= (SELECT max(seq) FROM page)
     ORDER BY seq"""
-_RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name = %(name)s AND claim = %(claim)s"
 
 
 class PostgresStore:
@@ -64,7 +61,7 @@ class PostgresStore:
         self._reset()
 
     def _reset(self) -> None:
-        database = Database(self.address, partial(schema.migrate, self.address))
+        database = Database(self.address, partial(_prepare, self.address))
         self._own, self._claims, self._epochs = Line(database), dict[Lease, uuid.UUID](), dict[str, int]()
         weakref.finalize(self, database.discard).atexit = False
 
@@ -91,13 +88,15 @@ class PostgresStore:
         await line.open()
         values = {"name": raw(session), "holder": line.token, "claim": claim, "force": force}
         query = "SELECT tierline.acquire(%(name)s, %(holder)s, %(claim)s, %(force)s)"
+        line.claims.add(claim)
         asked = line.database.submit(line.database.rows(query, values))
         try:
             ((epoch,),) = await asyncio.wrap_future(asked)
         except BaseException:  # It may be granted all the same, to a process that lives and would never let go.
-            asked.add_done_callback(lambda _: self._let_go(session, claim))
+            asked.add_done_callback(lambda _: line.let_go(raw(session), claim))
             raise
         if epoch is None:
+            line.claims.discard(claim)
             raise busy(session)
         lease = Lease(session, epoch)
         self._claims[lease], self._epochs[session], line.holders[lease] = claim, epoch, on_letter
@@ -110,7 +109,7 @@ class PostgresStore:
         if claim := self._claims.pop(lease, None):
             with suppress(TimeoutError):
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    await asyncio.wrap_future(self._let_go(lease.session, claim))
+                    await asyncio.wrap_future(self._line.let_go(raw(lease.session), claim))
 
     async def held(self, session: str) -> bool:
         query = "SELECT 1 FROM tierline.sessions WHERE name = %(name)s AND (holder = %(us)s OR tierline.alive(holder))"
@@ -171,14 +170,7 @@ class PostgresStore:
         return await summaries.due(self._database, self._line.token, agents, until, limit)
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
-        rows = await self._database.query(
-            "SELECT name FROM tierline.sessions WHERE name > %(after)s "
-            "AND (updated NOTNULL OR (SELECT max(seq) FROM tierline.events WHERE session = id) NOTNULL) "
-            "ORDER BY name LIMIT %(limit)s",
-            after=raw(after),
-            limit=limit,
-        )
-        return [text(name) for (name,) in rows]
+        return await summaries.ids(self._database, after, limit)
 
     async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
         await self._append(lease, [record], (), summary, erase=True)
@@ -214,9 +206,10 @@ class PostgresStore:
     def _proof(self, lease: Lease) -> dict[str, object]:
         return {"name": raw(lease.session), "epoch": lease.epoch, "claim": self._claims.get(lease)}
 
-    def _let_go(self, session: str, claim: uuid.UUID) -> Future[list[Row]]:
-        values = {"name": raw(session), "claim": claim}
-        return self._database.submit(self._database.rows(_RELEASE, values, patience=math.inf))
+
+async def _prepare(address: Address, db: Connection) -> None:
+    await schema.migrate(address, db)
+    await keep_leases_through_failover(db)
 
 
 def _record(row: Row) -> Record:
