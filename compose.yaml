@@ -2,6 +2,7 @@
 #   AGENT_FOLDER=./shop AGENT=shop:agent POSTGRES_PASSWORD=... TIERLINE_TOKEN=... docker compose up
 x-tierline: &tierline
   build: .
+  init: true # Reaps what commands and MCP servers leave behind.
   restart: unless-stopped
   stop_grace_period: 40s # More than --drain.
   volumes: ["${AGENT_FOLDER:?the folder of the agent's code}:/agent:ro"]

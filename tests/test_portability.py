@@ -1,16 +1,34 @@
 """The base install needs no module, function or signal that only Unix has. Their absence is simulated."""
 
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.command import using
+from tierline.channels.cli import cluster
+from tierline.core.errors import UsageError
 from tierline.testing import StrictProvider, call
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parents[1]
+# The modules whose guard against Windows is one that mypy cannot follow.
+GUARDED = {
+    "capabilities/checkpoints/restoring.py": "It suppresses the AttributeError.",
+    "capabilities/mcp/keeper.py": "It is started only on POSIX.",
+    "capabilities/shell/process.py": "The runner refuses to start a command.",
+    "channels/cli/cluster.py": "The command refuses to start.",
+    "foundation/javascript/running.py": "Only a signal gives a negative exit code.",
+    "foundation/sandboxes/sandbox.py": "It reports that there is no sandbox.",
+    "testing/cluster/postgres.py": "`tierline cluster` refuses to start.",
+    "testing/cluster/programs.py": "`tierline cluster` refuses to start.",
+}
 COMMAND = "from tierline.channels.cli import main; main()"
 PROGRAM = """
 import asyncio
@@ -57,3 +75,31 @@ def test_the_command_runs_an_agent_that_writes_a_file(tmp_path):
 
     assert (done.returncode, done.stdout) == (0, "Written.\n"), done.stderr
     assert (tmp_path / "hello.txt").read_text() == "hi"
+
+
+def test_a_cluster_is_refused_on_windows_with_advice(monkeypatch):
+    monkeypatch.setattr(cluster, "sys", SimpleNamespace(platform="win32"))
+
+    with pytest.raises(UsageError, match="run it under WSL 2"):
+        cluster.cluster.main([], standalone_mode=False)
+
+
+@pytest.mark.timeout(600)
+def test_no_module_uses_a_name_that_windows_lacks_without_a_guard():
+    mypy = [sys.executable, "-m", "mypy", "--platform", "win32", "--cache-dir", ".mypy_cache/win32"]
+
+    report = subprocess.run(mypy, cwd=ROOT, capture_output=True, text=True)
+
+    found = re.findall(
+        r'^src/tierline/(\S+):\d+: error: Module (?:"\w+" )?has no attribute', report.stdout, re.MULTILINE
+    )
+    assert set(found) == set(GUARDED), report.stdout + report.stderr
+
+
+@pytest.mark.parametrize(("platform", "needed"), [("win32", True), ("linux", False), ("darwin", False)])
+def test_time_zones_are_installed_where_the_system_has_none(platform, needed):
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+    (tzdata,) = (one for one in map(Requirement, dependencies) if one.name == "tzdata")
+
+    assert tzdata.marker.evaluate({"sys_platform": platform}) == needed

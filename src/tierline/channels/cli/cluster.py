@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from tierline.channels.cli.screen import Screen
+from tierline.core.errors import UsageError
 from tierline.core.values import digest
 from tierline.foundation.extras import require_extra
 from tierline.foundation.folders import data_folder
@@ -27,6 +28,8 @@ def cluster(workers: int, port: int, data: str | None, flags: tuple[str, ...]) -
 
     FLAGS, such as --agent and --model, go to the workers and to `serve`. The servers come from conda-forge.
     """
+    if sys.platform == "win32":
+        raise UsageError("A cluster needs Linux or macOS. On Windows, run it under WSL 2.")
     for extra, module in (("postgres", "psycopg"), ("temporal", "temporalio"), ("serve", "fastapi")):
         require_extra(extra, "A cluster", module)
     from tierline.testing.cluster.postgres import Postgres
