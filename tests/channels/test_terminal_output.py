@@ -6,7 +6,6 @@ import pytest
 
 from tests.audited import completed
 from tests.command import at_terminal, tierline
-from tierline.foundation.escaping import unescape_json
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +35,6 @@ async def test_json_at_a_terminal_has_no_control_code_and_the_same_value(folder,
 async def test_an_export_that_is_copied_from_a_terminal_verifies(folder):
     await completed(folder / "s.db", "s", sku=TEXT)
 
-    (folder / "copy.jsonl").write_bytes(unescape_json(shown("export", "s", "--store", "s.db").encode()))
+    (folder / "copy.jsonl").write_text(shown("export", "s", "--store", "s.db"), encoding="utf-8")
 
     assert tierline("import", "copy.jsonl", "--store", "other.db").stdout == "s\n"

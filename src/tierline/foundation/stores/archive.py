@@ -16,6 +16,7 @@ import msgspec
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.events import EPOCH
 from tierline.core.records import MICROSECOND, Record, first_flaw, owner
+from tierline.foundation.escaping import unescape_json
 
 FORMAT = "tierline.session"
 VERSION = 1
@@ -107,6 +108,7 @@ def _record(path: Path, number: int, text: bytes) -> Record:
     try:
         line = msgspec.json.decode(text, type=_Line)
         payload = msgspec.json.format(line.payload, indent=-1)  # A formatter may have added spaces.
+        payload = unescape_json(payload)  # It may have been copied from a terminal.
         envelope = (line.seq, line.type, line.version, (line.at - EPOCH) // MICROSECOND, line.path, line.actor)
         content = None if payload == b"null" else payload
         return Record(*envelope, content, bytes.fromhex(line.salt), bytes.fromhex(line.hash))
