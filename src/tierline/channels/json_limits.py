@@ -1,0 +1,55 @@
+"""Measures a client's JSON before anything parses it.
+
+Parsing and validating cost time and memory for each value, on the event loop, and 16 MiB can hold eight million values.
+This check makes a few passes over the bytes, and builds nothing for a value.
+"""
+
+import json
+from itertools import accumulate
+
+from tierline.core.errors import UsageError
+
+MAX_VALUES = 100_000
+MAX_TEXT_VALUES = 250_000  # A FlowGram document of the largest size fits.
+MAX_LEVELS = 200
+MAX_DIGITS = 1000  # The time that it takes to read an integer grows with the square of its length.
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+class JsonLimitError(UsageError):
+    """The JSON has too many values, too many levels or too long a number."""
+
+
+def check_json(data: bytes, what: str = "The request", max_values: int = MAX_VALUES) -> int:
+    """Returns about how many values there are. Whether it is JSON at all is for the parser to say."""
+    if not json.detect_encoding(data).startswith("utf-8"):  # Python's parser would take it, and it is not measured.
+        raise JsonLimitError(f"{what} is not in UTF-8.")
+    too_many = JsonLimitError(f"{what} has more than {max_values:,} JSON values. Send less at once.")
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * max_values:  # A value has at most two strings: its key and itself.
+        raise too_many
+    structure = b"".join(unescaped.split(b'"')[::2])
+    brackets = structure.translate(None, _NOT_BRACKETS)
+    values = 1 + structure.count(b",") + len(brackets) // 2
+    if values > max_values:
+        raise too_many
+    if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_LEVELS:
+        raise JsonLimitError(f"{what} is nested more than {MAX_LEVELS} levels deep.")
+    if b"0" * (MAX_DIGITS + 1) in structure.translate(_DIGITS_AS_ZEROS):
+        raise JsonLimitError(f"{what} has a number of more than {MAX_DIGITS:,} digits.")
+    return values
+
+
+def check_json_text(text: str, what: str) -> None:
+    """For a text that is parsed later if it looks like JSON, such as a workflow's goal."""
+    if text.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
+        check_json(text.encode(errors="replace"), what, MAX_TEXT_VALUES)
+
+
+def check_form_answer(answer: object) -> None:
+    """A form takes JSON in a text, and a list as a text with commas."""
+    texts = answer.values() if isinstance(answer, dict) else [answer]
+    if sum(text.count(mark) for text in texts if isinstance(text, str) for mark in ",[{") > MAX_VALUES:
+        raise JsonLimitError(f"The answer has more than {MAX_VALUES:,} commas and brackets. Send less at once.")
