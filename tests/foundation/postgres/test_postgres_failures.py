@@ -225,3 +225,9 @@ def test_a_script_runs_again_and_again_forks_and_exits_without_closing_anything(
     command = [sys.executable, "-X", "dev", "-W", "error", "-c", SCRIPT, postgres_url]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.splitlines()) == (0, "", ["Heard 1", "Heard 3", "Heard 5"])
+
+
+async def test_a_connection_still_books_after_its_prepared_statements_were_dropped(store):
+    await store.ledger.book("usd", 1, limit=9, since=0, at=1)
+    await store._database.query("DEALLOCATE ALL")
+    assert (await store.ledger.book("usd", 1, limit=9, since=0, at=1)).used == 1

@@ -46,9 +46,15 @@ class ByteRange:
 WHOLE_FILE = ByteRange(0, 0)
 
 
+class _LockableFile(FileIO):
+    def __del__(self) -> None:
+        """It may have to stay open until the process ends, which deserves no warning."""
+        self.close()
+
+
 def open_for_locking(path: Path) -> FileIO:
     """No child process keeps the file open, so its locks end with this process."""
-    file = FileIO(path, "r+")
+    file = _LockableFile(path, "r+")
     _files.add(file)
     return file
 

@@ -28,6 +28,7 @@ class _Session:
 
 class MemoryStore:
     leases_lapse = False
+    process_id = "memory"
 
     def __init__(self) -> None:
         self.notes, self.ledger = MemoryNotes(), MemoryLedger()
@@ -35,6 +36,10 @@ class MemoryStore:
         self._watchers = Watchers()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # `run_sync` may be called from many threads.
+
+    def has_ended(self, process_id: str) -> bool:
+        """The store ends with its process."""
+        return False
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         with self._lock:

@@ -26,12 +26,13 @@ class Presence:
     def __init__(self, store: Path) -> None:
         _sweep(store)
         self.token = os.urandom(8).hex()
+        self._store = store
         self._path = _file(store, self.token)
         self._leave = self._enter()
 
     def renew(self) -> None:
         """Make the file again if something has deleted it, such as a cleaner of temporary files."""
-        if _missing(self._path):
+        if _missing(self._path) and not _missing(self._store):
             self._leave()
             self._leave = self._enter()
 

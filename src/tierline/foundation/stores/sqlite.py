@@ -36,6 +36,8 @@ from tierline.foundation.threads import spawn
 CROWD = 8  # Sessions running at once, from which it pays for their appends to wait for each other.
 POLL_SECONDS = 0.05  # How soon a letter or an append from another process is heard of.
 BRIEF_PATIENCE = 2.0  # Seconds that a release or a repair waits for a lock. Both are tried again later.
+LARGE_STORE = 2000  # Sessions, beyond which not every sweep looks for due times that are damaged.
+DUE_CHECK_SECONDS = 60.0
 
 _ACQUIRE = """
     INSERT INTO sessions (name, epoch, holder) VALUES (?, ?, ?)
@@ -71,6 +73,13 @@ class SqliteStore:
     def ledger(self) -> SqliteLedger:
         return SqliteLedger(self._own_access)
 
+    @property
+    def process_id(self) -> str | None:
+        return self._presence.token if self._presence else None
+
+    def has_ended(self, process_id: str) -> bool:
+        return process_id != self.process_id and not alive(self.path, process_id)
+
     def _reset(self) -> None:
         self._access = Access(self.path)
         self._appends = Appends(self._access)
@@ -81,6 +90,7 @@ class SqliteStore:
         self._polling = False
         self._sync_lock = threading.Lock()
         self._synced = 0
+        self._next_due_check = time.monotonic()
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         access = self._own_access()
@@ -188,6 +198,10 @@ class SqliteStore:
         )
 
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+        if time.monotonic() >= self._next_due_check:
+            await self._listed(sqlite_summaries.unreadable_due)
+            if await self._own_access().read(sqlite_summaries.highest_key) > LARGE_STORE:
+                self._next_due_check = time.monotonic() + DUE_CHECK_SECONDS
         held = partial(self._holds, cache(partial(alive, self.path)))
         return await self._listed(lambda db, left_out: sqlite_summaries.due(db, agents, until, limit, held, left_out))
 

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -93,11 +94,11 @@ class Access:
         return bool(self._queues) and asyncio.get_running_loop() in self._queues
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def attempt() -> T:
-            with self as db:
-                return work(db)
-
-        return await _retry(attempt, time.monotonic() + sqlite_file.BUSY_SECONDS)
+        try:
+            return self._read_now(work)
+        except SqliteLockedError:
+            pass
+        return await _retry(partial(self._read_now, work), time.monotonic() + sqlite_file.BUSY_SECONDS)
 
     async def write(self, work: Callable[[sqlite3.Connection], T], patience: float | None = None) -> T:
         def attempt() -> T:
@@ -141,6 +142,10 @@ class Access:
                 "end that program."
             )
         return StoreError(f"The store {self.path} cannot be used: {error}. Put that right, or name another store.")
+
+    def _read_now(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        with self as db:
+            return work(db)
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite_file.connect(self.path)

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
@@ -41,8 +41,8 @@ class Appends:
                 _insert(db, append.lease, append.records)
                 access.commits += 1
 
-    async def alone(self, append: Append) -> None:
-        await self._access.in_turn(partial(self._now, append))
+    def alone(self, append: Append) -> Awaitable[None]:
+        return self._access.in_turn(partial(self._now, append))
 
     async def together(self, append: Append) -> None:
         """In one commit with the others that this round of the event loop brings."""

@@ -19,7 +19,7 @@ _WANTED = "id NOT IN (SELECT value FROM json_each(:left_out))"
 _UNDATED = "updated ISNULL AND status NOTNULL"
 _UNREADABLE_DUE = """
     SELECT id FROM sessions INDEXED BY sessions_by_due
-    WHERE due NOTNULL AND (typeof(due) != 'text' OR julianday(due) ISNULL OR due >= ':')"""
+    WHERE due NOTNULL AND (typeof(due) != 'text' OR length(due) NOT IN (25, 32) OR julianday(due) ISNULL)"""
 _OUTLINE = """
     SELECT type, at, CASE WHEN type IN (SELECT value FROM json_each(?)) THEN payload END
     FROM events WHERE session = ? ORDER BY seq"""
@@ -71,8 +71,17 @@ def due(
     ours = "agent IN (SELECT value FROM json_each(:agents)) OR typeof(agent) != 'text'"
     rows = db.execute(f"{_SELECT} WHERE due <= :until AND ({ours}) AND {_WANTED} ORDER BY due", given).fetchall()
     free = (row for row in rows if not held(_name(row[1], row[2]), row[-2], row[-1]))
-    unreadable = db.execute(f"{_SELECT} WHERE id IN ({_UNREADABLE_DUE}) AND {_WANTED}", given)
-    return _rows(islice(free, limit)) | _damaged(unreadable)
+    return _rows(islice(free, limit))
+
+
+def unreadable_due(db: sqlite3.Connection, left_out: Collection[int]) -> ListingRows:
+    """The rows that `due` might never find. This looks at every session that is due at any time."""
+    query = f"{_SELECT} WHERE id IN ({_UNREADABLE_DUE}) AND {_WANTED}"
+    return _damaged(db.execute(query, {"left_out": json.dumps(list(left_out))}))
+
+
+def highest_key(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT coalesce(max(id), 0) FROM sessions").fetchone()[0])
 
 
 def ids(db: sqlite3.Connection, store: object, after: str, limit: int) -> list[str]:

@@ -5,6 +5,7 @@ for processes of the first release. It takes the same lock.
 """
 
 import uuid
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,30 +34,30 @@ _ENTER = """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('tierline.ledger'), hashtext(encode(%(account)s, 'hex')))"
 # An entry without a key is the sum of several bookings. NaN is greater than any number, so it is out of range too.
 _OURS = "sha256(account) = sha256(%(account)s)"
-_LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHERE {_OURS} AND at < %(since)s::float8)"
-_FUTURE = f"at > %(at)s::float8 + {CLOCK_SLACK}"
+_LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHERE {_OURS} AND at < %(since)s)"
+_FUTURE = f"at > %(at)s + {CLOCK_SLACK}"
 _AMOUNT = f"CASE WHEN amount BETWEEN 0 AND {LARGEST} THEN amount ELSE 0 END"
-_MERGEABLE = f"""CASE WHEN {_FUTURE} THEN at > %(at)s::float8 + {MERGE_AGE} AND number <= last_expired
-    ELSE at < %(at)s::float8 - {MERGE_AGE} AND (settled OR at < %(since)s::float8) END"""
+_MERGEABLE = f"""CASE WHEN {_FUTURE} THEN at > %(at)s + {MERGE_AGE} AND number <= last_expired
+    ELSE at < %(at)s - {MERGE_AGE} AND (settled OR at < %(since)s) END"""
 _ENTRIES = f"tierline.ledger, (SELECT {_LAST_EXPIRED} OFFSET 0) span (last_expired) WHERE {_OURS}"
 _BOOK = f"""
     WITH totals AS (
         SELECT max(number) FILTER (WHERE key = %(key)s) AS booked,
             coalesce(sum({_AMOUNT}) FILTER (WHERE counts), 0) AS used,
             min(least(at, {LARGEST})) FILTER (WHERE counts) AS oldest,
-            bool_or(counts AND NOT settled AND abs(at - %(at)s::float8) < {PENDING}) AS pending,
+            bool_or(counts AND NOT settled AND abs(at - %(at)s) < {PENDING}) AS pending,
             max(number) FILTER (WHERE {_FUTURE}) = max(number) AS ends_in_future,
             count(*) FILTER (WHERE key NOTNULL AND {_MERGEABLE}) AS mergeable,
             bool_or(counts AND (amount NOT BETWEEN 0 AND {LARGEST} OR at > {LARGEST})) AS damaged
         FROM (
             SELECT *, key IS DISTINCT FROM %(key)s
-                AND CASE WHEN {_FUTURE} THEN number > last_expired ELSE at >= %(since)s::float8 END AS counts
+                AND CASE WHEN {_FUTURE} THEN number > last_expired ELSE at >= %(since)s END AS counts
             FROM {_ENTRIES}) entries),
     added AS (
         INSERT INTO tierline.ledger (key, account, at, amount, settled)
-        SELECT CASE WHEN fits THEN %(key)s ELSE gen_random_uuid() END, %(account)s, %(at)s::float8,
-            CASE WHEN fits THEN %(amount)s::float8 ELSE 0 END, NOT fits
-        FROM (SELECT *, used + %(amount)s::float8 <= %(limit)s::float8 AS fits FROM totals) verdict
+        SELECT CASE WHEN fits THEN %(key)s ELSE gen_random_uuid() END, %(account)s, %(at)s,
+            CASE WHEN fits THEN %(amount)s ELSE 0 END, NOT fits
+        FROM (SELECT *, used + %(amount)s <= %(limit)s AS fits FROM totals) verdict
         WHERE booked ISNULL AND (fits OR ends_in_future) RETURNING number, settled)
     SELECT coalesce(booked, (SELECT number FROM added WHERE NOT settled)), used, oldest, pending, mergeable, damaged
     FROM totals"""
@@ -65,12 +66,22 @@ _MERGE = f"""
     days AS (
         SELECT max(number) AS number, max(at) AS at, sum({_AMOUNT}) AS amount,
             row_number() OVER (ORDER BY max(number) DESC) AS rank
-        FROM old GROUP BY floor(at / {DAY}), at < %(since)s::float8, {_FUTURE}),
+        FROM old GROUP BY floor(at / {DAY}), at < %(since)s, {_FUTURE}),
     kept AS (
         UPDATE tierline.ledger SET key = NULL, at = days.at, amount = days.amount, settled = true FROM days
         WHERE ledger.number = days.number
-        AND (rank <= {KEPT_DAYS} OR days.at BETWEEN %(since)s::float8 AND %(at)s::float8) RETURNING ledger.number)
+        AND (rank <= {KEPT_DAYS} OR days.at BETWEEN %(since)s AND %(at)s) RETURNING ledger.number)
     DELETE FROM tierline.ledger WHERE number = ANY (ARRAY(SELECT number FROM old EXCEPT SELECT number FROM kept))"""
+
+# They take longer to plan than to run. psycopg prepares only a statement that is sent alone, so they are prepared here.
+_TYPES = {"key": "uuid", "account": "bytea", "since": "float8", "at": "float8", "amount": "float8", "limit": "float8"}
+_PLACES = {name: f"${place}" for place, name in enumerate(_TYPES, 1)}
+_PREPARE = f"""
+    PREPARE tierline_book ({", ".join(_TYPES.values())}) AS {_BOOK % _PLACES};
+    PREPARE tierline_merge ({", ".join(_TYPES.values())}) AS {_MERGE % _PLACES}"""
+_ARGUMENTS = ", ".join(f"%({name})s" for name in _TYPES)
+
+_prepared = weakref.WeakSet[Connection]()
 
 
 @dataclass(frozen=True)
@@ -78,14 +89,21 @@ class PostgresLedger:
     _database: Database
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
-        values = {"key": uuid.uuid4(), "account": raw(account), "since": since, "at": at}
-        (row,) = await self._locked(_BOOK, values | {"amount": amount, "limit": limit})
+        values = {
+            "key": uuid.uuid4(),
+            "account": raw(account),
+            "since": since,
+            "at": at,
+            "amount": amount,
+            "limit": limit,
+        }
+        (row,) = await self._locked("tierline_book", values)
         number, used, oldest, pending, mergeable, damaged = row
         if damaged:
             report_damage(self._database.address, account)
         if mergeable > MERGE_AFTER:
             with suppress(StoreError):  # The booking stands, and the next one merges.
-                await self._locked(_MERGE, values)
+                await self._locked("tierline_merge", values)
         return Booking(number, used, oldest, bool(pending))
 
     async def settle(self, number: int, amount: float) -> None:
@@ -107,15 +125,24 @@ class PostgresLedger:
             await self._database.query(_ENTER, key=uuid.uuid4(), account=account, at=at, amount=amount, settled=settled)
 
     async def _locked(self, statement: str, values: dict[str, object]) -> list[Row]:
-        """Run a statement under the account's lock.
+        """Run a prepared statement under the account's lock.
 
         Both go in one message, so a client that freezes holds no lock. They are two statements, so the second sees
         all that was committed while the first waited.
         """
+        query = f"{_LOCK}; EXECUTE {statement} ({_ARGUMENTS})"
 
         async def attempt(db: Connection) -> list[Row]:
             with watched(db):
-                cursor = await psycopg.AsyncClientCursor(db).execute(f"{_LOCK}; {statement}", values)
+                cursor = psycopg.AsyncClientCursor(db)
+                if db not in _prepared:
+                    await cursor.execute(_PREPARE)
+                    _prepared.add(db)
+                try:
+                    await cursor.execute(query, values)
+                except psycopg.errors.InvalidSqlStatementName:  # After a rollback, psycopg deallocates them all.
+                    await cursor.execute(_PREPARE)
+                    await cursor.execute(query, values)
                 cursor.nextset()
                 return await cursor.fetchall() if cursor.rownumber is not None else []
 
