@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from tierline.capabilities.shell import SandboxKind
+from tierline.config.toml_text import parse_toml
 from tierline.core.errors import UsageError
 from tierline.core.limits import SEARCH_PAST, TOOL_TIMEOUT
 from tierline.core.rules import Containment, Verdict
@@ -222,11 +222,9 @@ def read_config(path: Path) -> Config:
             raise UsageError("there is no such file. Name another with --config.")
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"it is larger than {MAX_BYTES >> 20} MiB.")
-        return msgspec.convert(_keys(tomllib.loads(path.read_text("utf-8-sig")), Config, "at the top"), Config)
+        return msgspec.convert(_keys(parse_toml(path.read_text("utf-8-sig")), Config, "at the top"), Config)
     except UnicodeDecodeError:
         raise UsageError(f"{path}: it is not UTF-8. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: it is not valid TOML: {error}.") from None
     except RecursionError:
         raise UsageError(f"{path}: its values are nested too deeply.") from None
     except (OSError, ValueError, msgspec.ValidationError) as error:

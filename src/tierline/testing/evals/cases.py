@@ -1,13 +1,13 @@
 """Reads a file of cases. A key that is misspelt is an error, because ignoring one would drop a check."""
 
 import difflib
-import tomllib
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from tierline.config.toml_text import parse_toml
 from tierline.core.errors import Outcome, UsageError
 from tierline.core.results import Ending
 from tierline.core.values import checked_name, checked_text, plain
@@ -16,6 +16,8 @@ from tierline.testing.evals.matching import Match
 
 MAX_BYTES = 8 << 20
 MAX_CALLS = 100  # That one case expects.
+MAX_DEFAULTS = 256 << 20  # Bytes of the copies of [defaults], of which each case has one.
+_VALUE_BYTES = 100  # About what a value takes besides its text.
 
 
 class Call(Struct, frozen=True):
@@ -62,11 +64,13 @@ class Case(Struct, frozen=True):
 
 def read_cases(path: Path) -> list[Case]:
     try:
-        top = _keys(tomllib.loads(read_text(path, MAX_BYTES)), ("defaults", "case"))
+        top = _keys(parse_toml(read_text(path, MAX_BYTES)), ("defaults", "case"))
         tables = top.get("case")
         if not (tables and isinstance(tables, list)):
             raise UsageError("it has no cases. Begin each with a line [[case]].")
         defaults = _keys(top.get("defaults", {}), Case.__struct_fields__)
+        if len(tables) * _size(defaults) > MAX_DEFAULTS:
+            raise UsageError(f"its defaults, copied to every case, take over {MAX_DEFAULTS >> 20} MiB. Split it.")
         cases: dict[str, Case] = {}
         for number, table in enumerate(tables, 1):
             case = _case(number, defaults, table)
@@ -75,12 +79,16 @@ def read_cases(path: Path) -> list[Case]:
         return list(cases.values())
     except UnusableError as error:
         raise UsageError(str(error)) from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: it is not valid TOML: {error}.") from None
     except RecursionError:
         raise UsageError(f"{path}: its values are nested too deeply.") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return _size([*value, *value.values()])
+    return _VALUE_BYTES + (sum(map(_size, value)) if isinstance(value, list) else len(str(value)))
 
 
 def _case(number: int, defaults: dict[str, Any], table: Any) -> Case:
