@@ -13,11 +13,21 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tierline.foundation.documents.section import MAX_CHARACTERS, Section, UnreadableError, decoded, too_long
+from tierline.foundation.documents.section import (
+    MAX_CHARACTERS,
+    MAX_PARTS,
+    Section,
+    UnreadableError,
+    check_count,
+    decoded,
+    too_long,
+)
 
 GROUP = 700  # Characters of neighbouring records that make one section.
 SAMPLE = 50  # Rows that decide the delimiter and the header.
 _DECLARED = re.compile(r"sep=(.)\n")  # Excel's first line.
+_DELIMITERS = "\t;,|"
+_EMPTY_ROWS = re.compile(rf"^[{_DELIMITERS} \n]+\n", re.MULTILINE)  # A spreadsheet may export a million of them.
 
 Row = tuple[int, list[str]]  # Its number in a spreadsheet, and its cells.
 
@@ -25,10 +35,16 @@ Row = tuple[int, list[str]]  # Its number in a spreadsheet, and its cells.
 def table(content: bytes) -> Iterator[Section]:
     text = io.StringIO(decoded(content), newline=None).read()
     if declared := _DECLARED.match(text):
-        text, delimiter = text[declared.end() :], declared[1]
-    else:
-        delimiter = max("\t;,|", key=lambda each: _regularity(text, each))
+        text = text[declared.end() :]
+    delimiters = declared[1] if declared else _DELIMITERS
+    check_count(_most_cells(text, delimiters), MAX_PARTS, "cells")
+    delimiter = max(delimiters, key=lambda each: _regularity(text, each))
     return _grouped("row", labelled(list(_rows(text, delimiter))))
+
+
+def _most_cells(text: str, delimiters: str) -> int:
+    filled = _EMPTY_ROWS.sub("", text)
+    return filled.count("\n") + max(map(filled.count, delimiters))
 
 
 def labelled(rows: list[Row]) -> Iterator[tuple[int, str]]:
@@ -72,12 +88,14 @@ def document(content: bytes) -> Iterator[Section]:
 
 
 def lines(content: bytes) -> Iterator[Section]:
+    check_count(content.count(b"\n"), MAX_PARTS, "lines")
     numbered = enumerate(io.StringIO(decoded(content), newline=None), 1)
     return _grouped("line", ((n, _flat(_parsed(line.rstrip(), n - 1))) for n, line in numbered if line.strip()))
 
 
 def _parsed(text: str, lines_before: int) -> Any:
     """An object is a tuple of pairs, which keeps both values of a name that is there twice."""
+    check_count(sum(map(text.count, ",[{")), MAX_PARTS, "values")
     try:
         return json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str, strict=False)
     except json.JSONDecodeError as error:

@@ -1,16 +1,21 @@
 """PDF and Word files. Both are compressed, so what they unpack to is bounded too."""
 
 import io
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
+from tierline.foundation.documents import pdf_worker
 from tierline.foundation.documents.data import labelled
 from tierline.foundation.documents.prose import Line, outlined
-from tierline.foundation.documents.section import Section, UnreadableError
+from tierline.foundation.documents.section import MAX_CHARACTERS, Section, UnreadableError, check_count
 
 MAX_PAGES = 5000
 MAX_UNPACKED = 200_000_000  # Bytes in a Word file.
+MAX_XML_NODES = 3_000_000  # Its elements and attributes.
 
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _MARKS = {f"{_W}tab": " ", f"{_W}br": "\n", f"{_W}cr": "\n", f"{_W}noBreakHyphen": "-", f"{_W}p": "\n"}
@@ -18,19 +23,17 @@ _HEADING = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
 
 
 def pdf(content: bytes) -> Iterator[Section]:
-    from pypdf import PdfReader
-
-    reader = PdfReader(io.BytesIO(content))
-    if reader.is_encrypted and not reader.decrypt(""):
-        raise UnreadableError("it needs a password. Save a copy without one.")
-    if len(reader.pages) > MAX_PAGES:
-        raise UnreadableError(f"it has {len(reader.pages):,} pages, and the limit is {MAX_PAGES:,}. Split it.")
-    has_text = False
-    for number, page in enumerate(reader.pages, 1):
-        yield Section(f"page {number}", text := page.extract_text())
-        has_text = has_text or bool(text.strip())
-    if not has_text:
+    # -P keeps this folder off the path, where its modules could hide the libraries' own.
+    command = [sys.executable, "-P", pdf_worker.__file__, str(MAX_PAGES), str(MAX_CHARACTERS)]
+    ended = subprocess.run(command, input=content, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=False)
+    if ended.returncode:
+        raise UnreadableError("it takes too much time or memory to read. Split it, or save it again.")
+    outcome = json.loads(ended.stdout)
+    if "refusal" in outcome:
+        raise UnreadableError(outcome["refusal"])
+    if not any(map(str.strip, outcome["pages"])):
         raise UnreadableError("its pages have no text. If it is a scan, put it through OCR.")
+    return (Section(f"page {number}", text) for number, text in enumerate(outcome["pages"], 1))
 
 
 def docx(content: bytes) -> Iterator[Section]:
@@ -41,10 +44,27 @@ def docx(content: bytes) -> Iterator[Section]:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
             raise UnreadableError(f"it unpacks to more than {MAX_UNPACKED:,} bytes. Split it.")
+        nodes = 0
+        for member in archive.infolist():
+            with archive.open(member) as part:
+                nodes += _xml_nodes(part)
+        check_count(nodes, MAX_XML_NODES, "elements and attributes")
     document = Document(io.BytesIO(content))
     named = ((style.style_id, _HEADING.fullmatch(style.name or "")) for style in document.styles)
     levels = {style: 1 + int(heading[1] or 0) for style, heading in named if heading}
     return outlined(_lines(document.element.body, levels))
+
+
+def _xml_nodes(part: IO[bytes]) -> int:
+    """About how many a parser would make of it, which is none of an image."""
+    block = part.read(1 << 20)
+    if block.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")[:1] not in (b"<", b""):
+        return 0
+    nodes = 0
+    while block:
+        nodes += block.count(b"<") - block.count(b"</") + block.count(b"=")
+        block = part.read(1 << 20)
+    return nodes
 
 
 def _lines(parent: Any, levels: dict[str, int]) -> Iterator[Line]:

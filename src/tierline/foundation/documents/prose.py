@@ -4,13 +4,15 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 
-from tierline.foundation.documents.section import Section, decoded
+from tierline.foundation.documents.section import MAX_PARTS, Section, check_count, decoded
 
 MAX_HEADING = 200  # Characters. A longer one is taken for text.
+MAX_TAGS = 500_000  # In HTML, opening and closing.
 
 Line = tuple[int, str]  # The level of a heading, or 0, and its text.
 _HEADING = re.compile(r" {0,3}(#{1,6})\s+(\S.*)")
 _UNDERLINE = re.compile(r"={3,}|-{3,}")
+_LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Those of str.splitlines.
 _FENCE = re.compile(r"`{3,}(?!.*`)|~{3,}")
 
 
@@ -26,6 +28,7 @@ def html(content: bytes) -> Iterator[Section]:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
+    check_count(content.count(b"<"), MAX_TAGS, "tags")
     page = BeautifulSoup(io.BytesIO(content), "lxml")
     for tag in page.find_all(["script", "style", "template", "svg", "nav"]):
         tag.extract()
@@ -64,6 +67,7 @@ def _section(above: dict[int, str], body: list[str], has_parts: bool) -> Section
 
 
 def _lines(markdown: str) -> list[Line]:
+    check_count(sum(map(markdown.count, _LINE_ENDS)) - markdown.count("\r\n"), MAX_PARTS, "lines")
     lines: list[Line] = []
     fence = ""
     for line in map(str.rstrip, markdown.splitlines()):

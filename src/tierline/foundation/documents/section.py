@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tierline.core.errors import TierlineError
 
 MAX_CHARACTERS = 10_000_000  # Of text from one file.
+MAX_PARTS = 2_000_000  # Lines, cells or values. Each takes far more memory, once parsed, than its text.
 
 
 class Section(NamedTuple):
@@ -18,6 +19,12 @@ class UnreadableError(TierlineError):
 
 def too_long() -> UnreadableError:
     return UnreadableError(f"it has more than {MAX_CHARACTERS:,} characters of text. Split it.")
+
+
+def check_count(count: int, limit: int, what: str) -> None:
+    """For a count that is taken before the file is parsed."""
+    if count > limit:
+        raise UnreadableError(f"it has more than {limit:,} {what}. Split it.")
 
 
 def decoded(content: bytes) -> str:
