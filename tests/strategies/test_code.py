@@ -298,3 +298,29 @@ async def test_a_script_that_was_recorded_with_no_limit_on_data_gives_its_variab
     await session.run("again")
 
     assert results(model)[-1] == "9"
+
+
+async def test_only_so_many_reads_of_a_script_run_at_once_and_all_can_be_asked_about():
+    running = []
+    most = []
+
+    @tool(effect="read")
+    async def look(number: int) -> int:
+        running.append(number)
+        await asyncio.sleep(0.01)
+        most.append(len(running))
+        running.remove(number)
+        return 1
+
+    model = Scripted(script("import asyncio\nsum(await asyncio.gather(*[look(n) for n in range(40)]))"), "ok")
+    session = Agent(model, tools=[look], policy=Policy(ask=["look"]), strategy="codeact").session()
+
+    asked = []
+    result = await session.run("go")
+    while result.questions:
+        asked.append(len(result.questions))
+        for question in result.questions:
+            await session.answer(question.id, approve=True)
+        result = await session.resume()
+
+    assert (results(model), asked, max(most) <= 32) == (["40"], [32, 8], True)

@@ -8,6 +8,7 @@ MAX_PRINTED = 1_000_000  # Bytes.
 MAX_CODE = 200_000  # Characters.
 MAX_LIMIT = 1_000_000  # For each of those below.
 MAX_CALL_DATA = 64 << 20  # Bytes of the arguments and results of one script's calls, unless its memory is raised.
+MAX_PARALLEL_READS = 32  # A result takes memory before it can be measured.
 
 
 @dataclass(frozen=True)

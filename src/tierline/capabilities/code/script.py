@@ -6,6 +6,7 @@ Results reach the script one at a time, in the order in which the journal has th
 import asyncio
 import heapq
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -15,7 +16,7 @@ import pydantic_monty as monty
 from msgspec import Struct
 
 from tierline.capabilities.code.call_data import NOT_KEPT, CallData, with_admitted_results
-from tierline.capabilities.code.limits import MAX_LIMIT, Limits
+from tierline.capabilities.code.limits import MAX_LIMIT, MAX_PARALLEL_READS, Limits
 from tierline.capabilities.code.machine import Machine, ScriptError, Stop, data, machine
 from tierline.capabilities.code.stubs import parameters
 from tierline.core.context import Inside
@@ -61,6 +62,7 @@ class Script:
         self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
         self._data = CallData(start.call_data)
+        self._reads = asyncio.Semaphore(MAX_PARALLEL_READS if start.call_data else start.limits.calls)
         self._slept = 0.0  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
         self._keys: dict[int, str] = {}
@@ -173,7 +175,9 @@ class Script:
         else:
             admit = partial(self._data.admit_result, call.call_id)
             tool = with_admitted_results(tools[name], admit) if name in tools else name
-            await self._ctx.call(key, tool, **arguments)
+            waits = name in tools and tools[name].effect == "read" and not self._last(call.call_id)
+            async with self._reads if waits else nullcontext():
+                await self._ctx.call(key, tool, **arguments)
 
     async def _answer(self, stop: Stop) -> Callable[[], Stop]:
         if isinstance(stop, monty.FunctionSnapshot):  # A sleep that blocks the whole script.
