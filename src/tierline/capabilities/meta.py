@@ -14,10 +14,13 @@ from tierline.core.tools import Tool
 
 WRITE_TODOS = "write_todos"
 TODOS = "todos"  # The session's value that channels display.
+MAX_TODOS = 100
+MAX_TODO_TEXT = 500  # Characters.
+MAX_OPTIONS = 20  # Of one question.
 
 
 class Todo(TypedDict):
-    text: Annotated[str, MaxLen(500)]
+    text: Annotated[str, MaxLen(MAX_TODO_TEXT)]
     status: Literal["pending", "doing", "done"]
 
 
@@ -29,7 +32,7 @@ class Todos:
 
     @cached_property
     def _tool(self) -> Tool:
-        async def write_todos(ctx: Context, todos: Annotated[list[Todo], MaxLen(100)]) -> str:
+        async def write_todos(ctx: Context, todos: Annotated[list[Todo], MaxLen(MAX_TODOS)]) -> str:
             """Show the user your plan for a task of several steps. Send the whole list again whenever it changes."""
             ctx.set(TODOS, todos)
             return f"{sum(todo['status'] == 'done' for todo in todos)} of {len(todos)} done."
@@ -45,7 +48,9 @@ class AskUser:
 
     @cached_property
     def _tool(self) -> Tool:
-        async def ask_user(ctx: Context, question: str, options: Annotated[list[str], MaxLen(20)] | None = None) -> Any:
+        async def ask_user(
+            ctx: Context, question: str, options: Annotated[list[str], MaxLen(MAX_OPTIONS)] | None = None
+        ) -> Any:
             """Ask the user what only they can know or decide.
 
             Args:

@@ -17,6 +17,7 @@ from tierline.foundation.user_files import Problem, UnusableError, read_text
 
 FILES = (".mcp.json", ".vscode/mcp.json", ".cursor/mcp.json")
 MAX_BYTES = 64 << 10  # The parser for files with comments is slow.
+MAX_NAME = 64  # Characters in a server's name.
 
 _SPELLINGS = {
     "url": "url serverurl httpurl baseurl",
@@ -131,8 +132,8 @@ class _File:
 
         if not _is_server(entry):
             raise refusal("Give it a command or a url.")
-        if not 0 < len(name) <= 64 or not name.isprintable():
-            raise refusal("Give it a name of at most 64 printable characters.")
+        if not 0 < len(name) <= MAX_NAME or not name.isprintable():
+            raise refusal(f"Give it a name of at most {MAX_NAME} printable characters.")
         given: dict[str, Any] = {}
         for key, value in entry.items():
             if value is None or (word := folded(key)) in _REMARKS:

@@ -1,7 +1,8 @@
 """A hunk is applied where its lines are, or not at all. Lines that it only quotes keep their bytes."""
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from tierline.capabilities.workspace import hints
@@ -22,7 +23,7 @@ class _Lines:
     def __init__(self, lines: list[str], spell: Callable[[str], str]) -> None:
         self._spell = spell
         self._joined = "\n".join(["", *map(spell, lines), ""])
-        self.starts = [0, *accumulate(len(spell(line)) + 1 for line in lines)]
+        self.starts = array("q", accumulate((len(spell(line)) + 1 for line in lines), initial=0))
 
     def after(self, wanted: list[str], line: int) -> int | None:
         return self._number(self._joined.find(self._needle(wanted), self.starts[min(line, len(self.starts) - 1)]))
@@ -116,7 +117,7 @@ def _blocks(hunk: Hunk, line: int) -> Iterator[tuple[int, int, list[str]]]:
         line = end
 
 
-def _splices(text: str, starts: list[int], blocks: list[tuple[int, int, list[str]]], ended: bool) -> list[Splice]:
+def _splices(text: str, starts: Sequence[int], blocks: list[tuple[int, int, list[str]]], ended: bool) -> list[Splice]:
     """The blocks as changes to the text. Those that reach its end become one, which settles the last newline."""
     splices = [Splice(starts[first], starts[end], "".join(f"{line}\n" for line in new)) for first, end, new in blocks]
     start, tail = starts[-1], list[str]()

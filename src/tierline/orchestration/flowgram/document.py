@@ -25,7 +25,8 @@ MAX_NODES = 1000
 MAX_EDGES = 10_000
 MAX_LOOPS = 8  # Inside one another.
 MAX_PROBLEMS = 20  # That are told at once.
-_ID = re.compile(r"[^.\s{}]{1,100}")  # A template could not name any other.
+MAX_ID = 100  # Characters.
+_ID = re.compile(r"[^.\s{}]+")  # A template could not name any other.
 _ANYWHERE: dict[str, type[Node]] = {
     "llm": actions.Llm,
     "condition": logic.Condition,
@@ -131,9 +132,12 @@ class _Reader:
         for number, raw in enumerate(owner.blocks or (), 1):
             name = raw.get("id") if isinstance(raw, dict) else None
             entry = converted(raw, Entry, f"Node {name or f'number {number}'!s:.100}{within}")
-            if not (_ID.fullmatch(entry.id) and entry.id.isprintable()) or entry.id == GLOBAL:
+            if (
+                not (len(entry.id) <= MAX_ID and _ID.fullmatch(entry.id) and entry.id.isprintable())
+                or entry.id == GLOBAL
+            ):
                 raise UsageError(
-                    f"Node {entry.id!r:.110} needs another id, of 1 to 100 characters with no dot or space."
+                    f"Node {entry.id!r:.110} needs another id, of 1 to {MAX_ID} characters with no dot or space."
                 )
             if self._entries.setdefault(entry.id, entry) is not entry:
                 raise UsageError(f"Two nodes have the id {entry.id}. Give each its own.")

@@ -19,6 +19,9 @@ from tierline.orchestration.flowgram.values import Constant, Template, Value, re
 from tierline.orchestration.scope import Scope
 
 Method = Literal["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"]
+MAX_SECONDS = 600
+DEFAULT_SECONDS = 10
+MAX_RETRIES = 10
 SHORTEST_KEY = 8  # Shorter values are settings or placeholders.
 _URLENCODED = "x-www-form-urlencoded"
 _MEDIA_TYPES = {
@@ -32,8 +35,8 @@ _ORIGIN = re.compile(r"\s*\w+://[^/?#]+(?=[/?#])")
 
 
 class _Patience(Struct, rename="camel"):
-    timeout: Annotated[float, Meta(gt=0, le=600_000)] = 10_000  # Milliseconds.
-    retry_times: Annotated[int, Meta(ge=0, le=10)] = 0
+    timeout: Annotated[float, Meta(gt=0, le=MAX_SECONDS * 1000)] = DEFAULT_SECONDS * 1000  # Milliseconds.
+    retry_times: Annotated[int, Meta(ge=0, le=MAX_RETRIES)] = 0
 
 
 class _Arguments(Struct, forbid_unknown_fields=True):
