@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tests.shop import Stall, results
 from tierline import Agent, Context, Policy, ToolError, workflow
-from tierline.orchestration import composite, run
+from tierline.orchestration import run
 from tierline.testing import Scripted, call
 
 ECHO = Scripted(lambda history: f"<{history[-1].text}>")
@@ -16,11 +16,6 @@ ECHO = Scripted(lambda history: f"<{history[-1].text}>")
 
 class Verdict(BaseModel):
     team: Literal["billing", "support"]
-
-
-@pytest.fixture(autouse=True)
-def little_patience(monkeypatch):
-    monkeypatch.setattr(composite, "PATIENCE", 0.05)
 
 
 def session(function, model=ECHO, store=None, **options):

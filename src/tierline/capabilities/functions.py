@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from tierline.core.context import Context
-from tierline.core.errors import UsageError
+from tierline.core.errors import ToolError, UsageError
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
+from tierline.core.sizes import SizeMeter
 from tierline.core.tools import Adaptable, Effect, Invocation, Tool, ToolLike
 from tierline.foundation.threads import in_thread
 
@@ -151,8 +152,17 @@ def _runner(function: Callable[..., Any], name: str) -> Callable[[dict[str, Any]
     fill, is_async = caller(function, name), inspect.iscoroutinefunction(function)
 
     async def run(values: dict[str, Any], ctx: Context) -> object:
-        call = fill(ctx, values)
-        result = call() if is_async else await in_thread(call)
+        result = fill(ctx, values)() if is_async else await in_thread(lambda: _drained(fill(ctx, values)(), name))
         return await result if inspect.isawaitable(result) else result
 
     return run
+
+
+def _drained(result: object, name: str) -> object:
+    """A cursor or a generator does its work as it is read. That belongs on the tool's thread, and in its timeout."""
+    if not isinstance(result, Iterator) or inspect.isawaitable(result):
+        return result
+    try:
+        return SizeMeter().collect(result)
+    except UsageError as error:
+        raise ToolError(f"{name} did run, but its result cannot be kept: {error}. Ask for less.") from None

@@ -118,7 +118,7 @@ class Context(Protocol):
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this call, and different for every other call."""
+        """The same on every attempt at this call, and when a person approves a repeat of it. Otherwise unique."""
 
     @property
     def notes(self) -> Notes:

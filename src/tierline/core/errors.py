@@ -1,6 +1,6 @@
 """Every error that the runtime raises on purpose. Each message says what happened and what to do next."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 if TYPE_CHECKING:
     from tierline.core.messages import Usage
@@ -32,6 +32,9 @@ class ToolError(TierlineError):
     """
 
     def __init__(self, message: str, *, outcome: Outcome = "error") -> None:
+        if outcome not in get_args(Outcome):  # It may be a slip for "unknown", so it must not count as a failure.
+            message = f"{message} (Its outcome {outcome!r:.40} is none of {', '.join(get_args(Outcome))}.)"
+            outcome = "unknown"
         super().__init__(message)
         self.outcome = outcome
 
@@ -41,6 +44,7 @@ class ModelError(TierlineError):
 
     `status` and `code` are the server's own, `retry_after` is the wait that it asked for, in seconds, and `usage` is
     what it counted all the same. `transient` says whether the same request may succeed in a moment.
+    `unmetered` says that the server was at work on a reply, and may charge for more than `usage`.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class ModelError(TierlineError):
         self.kind, self.retry_after, self.status, self.code = kind, retry_after, status, code
         self.transient = kind in ("rate", "transport", "malformed")
         self.usage: Usage | None = None
+        self.unmetered = False
 
     @property
     def outage(self) -> bool:
@@ -67,6 +72,8 @@ def describe(error: BaseException) -> str:
     """Our own errors read as sentences; any other needs its type to make sense."""
     if isinstance(error, BaseExceptionGroup):
         return "; ".join(map(describe, error.exceptions))
-    if isinstance(error, TierlineError):
-        return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    try:
+        words = str(error)
+    except Exception:
+        return type(error).__name__
+    return words if isinstance(error, TierlineError) else f"{type(error).__name__}: {words}".removesuffix(": ")

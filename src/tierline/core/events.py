@@ -50,6 +50,7 @@ class SessionForked(Event, frozen=True):
     parent: str
     nonce: str
     imported: bool = False  # They came from a file that nobody vouched for, so the session never goes on.
+    spent: tuple[str, ...] = ()  # The questions whose approval was for a whole workflow, and does not count here.
 
 
 class SessionErased(Event, frozen=True):
@@ -102,6 +103,7 @@ class ResumeRequested(Event, frozen=True):
     type = "resume.requested"
     budget: dict[str, Any] | None = None
     key: str | None = None
+    roles: tuple[str, ...] | None = None  # The actor's, if they are known.
 
 
 class RunStarted(Event, frozen=True):
@@ -116,6 +118,8 @@ class RunStarted(Event, frozen=True):
     trace: str | None = None  # The W3C traceparent of this stretch's span, if it is traced.
     without: tuple[str, ...] = ()  # The tools that are switched off, at any depth.
     displaces: bool = False  # Whether the process of the last stretch, which recorded no end, may still be alive.
+    process: str | None = None  # This stretch's, if the store can tell when it has ended.
+    listed: tuple[str, ...] = ()  # The people whose roles were looked up, and found.
 
 
 class RunFinished(Event, frozen=True):
@@ -210,6 +214,7 @@ class ModelFinished(Event, frozen=True):
     reply: Reply
     error: str | None = None
     failure: ModelFailure | None = None  # Its kind, unless it is only that a plugin set the reply aside.
+    unmetered: bool = False  # It broke off before its usage came, so its reservation stays spent.
 
 
 class ToolRequested(Event, frozen=True):
@@ -229,6 +234,7 @@ class ToolStarted(Event, frozen=True):
     type = "tool.started"
     tool: str
     effect: Effect
+    idempotency_key: str | None = None  # That of the unknown write which it repeats.
 
 
 class ToolReconciled(Event, frozen=True):
@@ -263,6 +269,7 @@ class QuestionAsked(Event, frozen=True):
     state: Any = None  # Of a tool that stopped to ask. Until it starts again, it counts as not started.
     expires: datetime | None = None
     roles: tuple[str, ...] = ()  # Those that whoever approves must have.
+    defaults: dict[str, Any] | None = None  # For a call's approval: what the prompt says of the arguments left out.
 
 
 class QuestionAnswered(Event, frozen=True):

@@ -18,3 +18,7 @@ SEARCH_PAST = 40  # Tools that a model sees before it has to search for them.
 REPEATS_WARNED = 3  # Identical calls with identical results, and nothing new between them.
 REPEATS_STOPPED = 5
 TOOL_TIMEOUT = 600.0  # Seconds, unless the tool names its own.
+CANCEL_GRACE = 8.0  # Seconds that a tool or workflow has to end once it is cancelled.
+REPLAY_TIMEOUT = 120.0  # Seconds that a resumed workflow may wait, outside its steps, before the next recorded one.
+MAX_BUSY_ITERATIONS = 10_000  # Of the event loop, in a row, in which a workflow's own code holds back a step's result.
+MAX_CRASHES = 4  # Starts of a hosted run in a row that get nothing done and record no end.

@@ -15,7 +15,7 @@ Ending = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 Status = Ending | Literal["running", "interrupted", "new"]
 Limit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
 Stop = Limit | ModelFailure | Literal["price"]
-Cause = Literal["policy", "unknown_outcome", "taint", "tool"]
+Cause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
 _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
 

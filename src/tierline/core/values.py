@@ -2,30 +2,46 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from tierline.core.errors import UsageError
+from tierline.core.errors import UsageError, describe
 from tierline.core.limits import MAX_NAME, MAX_NESTING, MAX_TEXT
+from tierline.core.sizes import SizeMeter
 
 
 def plain(value: object) -> Any:
     """Return a copy of `value` as it would come back from the journal."""
     if isinstance(value, str):
-        result: Any = well_formed(value)
-        size = len(result)
+        size = len(value)
     else:
-        try:
-            builtins = msgspec.to_builtins(value, str_keys=True, enc_hook=_foreign)
-            encoded = msgspec.json.encode(map_text(builtins, well_formed))
-            result, size = msgspec.json.decode(encoded), len(encoded)
-        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-            raise UsageError(f"it cannot be stored as JSON ({error})") from None
+        encoded = _encode(value)
+        size = len(encoded) if len(encoded) <= MAX_TEXT else len(encoded.decode())
     if size > MAX_TEXT:
         raise UsageError(f"it has {size:,} characters, and the limit is {MAX_TEXT:,}")
-    return result
+    try:
+        return well_formed(value) if isinstance(value, str) else msgspec.json.decode(encoded)
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise _unstorable(error) from None
+
+
+def _encode(value: object) -> bytes:
+    meter = SizeMeter()
+    try:
+        meter.measure(value)
+        builtins = msgspec.to_builtins(value, str_keys=True, enc_hook=partial(_foreign, meter))
+        return msgspec.json.encode(builtins if meter.is_json else map_text(builtins, well_formed))
+    except UsageError:
+        raise
+    except Exception as error:  # A generator or a serialiser may raise anything.
+        raise _unstorable(error) from None
+
+
+def _unstorable(error: Exception) -> UsageError:
+    return UsageError(f"it cannot be stored as JSON ({describe(error)})")
 
 
 def storable(value: object, what: str) -> Any:
@@ -100,7 +116,10 @@ def checked_text(text: object, what: str) -> str:
     return well_formed(trimmed)
 
 
-def _foreign(value: object) -> Any:
+def _foreign(meter: SizeMeter, value: object) -> Any:
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(value, by_alias=True, fallback=str)
+    if isinstance(value, Iterator):
+        return meter.collect(value)
+    meter.measure(converted := to_jsonable_python(value, by_alias=True, fallback=str))
+    return converted

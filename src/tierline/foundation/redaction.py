@@ -20,6 +20,7 @@ MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words tha
 _OURS = {
     *("kind", "cause", "verdict", "outcome", "effect", "status", "stop", "how", "failure", "media_type", "shrunk"),
     *("nonce", "seal", "origin", "id", "call_id", "trace", "session", "parent"),
+    *("process", "idempotency_key", "spent"),
     *("agent", "tool", "name", "model", "roles", "budget"),
 }
 _SECRET_WORD = re.compile(

@@ -12,7 +12,7 @@ class Budget:
 
     Args:
         steps: Model requests.
-        tokens: Input and output together. Checked before each request, so those under way may pass it.
+        tokens: Input and output together. Checked before each request, so the last one may pass it.
         usd: Dollars. The most that a request could cost is reserved before it, so the cap is not passed.
         seconds: Time spent running, which leaves out time spent paused.
         usd_per_day: Dollars for all the runs of one `user` in one store that have this limit, from midnight UTC.

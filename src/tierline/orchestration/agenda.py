@@ -1,8 +1,9 @@
 """The part of the fold that says when a session has something to do. A host needs nothing else to know it."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from tierline.core import events as e
+from tierline.core.store import Summary
 
 
 class Agenda:
@@ -17,6 +18,11 @@ class Agenda:
     def due(self) -> datetime | None:
         """Since when there has been work, or else when there next will be without anybody's word."""
         return self._stirred or (min(self._alarms.values(), default=None) if self._waiting else None)
+
+    @property
+    def is_due(self) -> bool:
+        """Work that has come is due whatever the clock says, which may have been set back since."""
+        return bool(self._stirred or (self.due and self.due <= datetime.now(UTC)))
 
     def apply(self, event: e.Event) -> None:
         if isinstance(event, e.InputReceived | e.CancelRequested | e.ResumeRequested) and event.key:
@@ -48,6 +54,11 @@ class Agenda:
             case e.QuestionAnswered():
                 self._alarms.pop(event.id, None)
                 self._stirred = self._stirred or (None if event.withdrawn else event.at)
+
+
+def is_due(listed: Summary) -> bool:
+    """As `Agenda.is_due`, from a listing."""
+    return bool(listed.due and listed.due <= max(datetime.now(UTC), listed.updated))
 
 
 CONCERNS = frozenset({"session", "input", "cancel", "resume", "run", "question"})  # The kinds of event that it reads.

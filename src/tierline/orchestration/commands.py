@@ -3,7 +3,6 @@
 import asyncio
 import getpass
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from tierline.core.errors import SessionBusyError, UsageError
-from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered
+from tierline.core.events import RUNTIME, CancelRequested, Event, InputReceived, QuestionAnswered
 from tierline.core.forms import filled
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import live, stamp
@@ -25,6 +24,7 @@ from tierline.orchestration.state import Call, State, refusal
 
 # How long to wait for a session's holder to take a command, which is longer than a frozen one keeps its lease.
 RECEIPT_SECONDS = 8.0  # The command stays in the inbox after that.
+_DROPPED = "The session did not take the answer. Look at its open questions."
 
 
 class Commands:
@@ -70,6 +70,8 @@ class Commands:
     ) -> None:
         """Answer a question. This does not resume the run, but one that is still going carries on at once.
 
+        It returns only if this answer counts. `SessionBusyError` means that this is not known yet.
+
         Args:
             question: The question's id.
             approve: Whether the call may run. False also declines a request for input.
@@ -102,10 +104,11 @@ class Commands:
         if answer.arguments is not None:
             _check_names(state.calls[asked.path], answer.arguments)
         actor, before = by or login(), state.seq
-        await self._post(answer, actor, wait=True)
+        was_read = await self._post(answer, actor, wait=True)
         events = await self.events(after=before)
-        taken = _answer_to(question, events)  # Another may have come first.
-        if taken and taken != stamp(encode(answer, self._redactor())[0], taken.seq, taken.at, taken.path, actor):
+        if not (taken := _answer_to(question, events)):
+            raise UsageError(refusal(asked, answer) or _DROPPED) if was_read else _unconfirmed(self.id, question)
+        if taken != stamp(encode(answer, self._redactor())[0], taken.seq, taken.at, taken.path, actor):
             raise _closed(self.id, question, events)
 
     async def cancel(self, *, by: str | None = None) -> None:
@@ -114,6 +117,9 @@ class Commands:
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Commands":
         """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way."""
+        return Commands(self._store, await self._fork(at, id))
+
+    async def _fork(self, at: int | None, id: str | None, *, by: str = RUNTIME, reapproved: bool = False) -> str:
         records = list(live(await self._store.read(self.id)))
         if not records:
             raise no_session(self.id)
@@ -123,9 +129,9 @@ class Commands:
         async with Journal.open(self._store, id) as journal:
             if journal.state.seq:
                 raise UsageError(f"There is already a session {id}. Give the fork another id.")
-            journal.fork(records[:at])
+            journal.fork(records[:at], by, reapproved=reapproved)
             await journal.flush()
-        return Commands(self._store, id)
+        return id
 
     async def _state(self) -> State:
         return await read_state(self._store, self.id)
@@ -149,18 +155,23 @@ class Commands:
     def _redactor(self) -> Redactor:
         return Redactor()
 
-    async def _post(self, event: Event, actor: str, *, wait: bool) -> None:
-        """Leave a command in the inbox. If nobody holds the session, hold it for a moment and journal the command."""
+    async def _post(self, event: Event, actor: str, *, wait: bool) -> bool:
+        """Leave a command in the inbox. If nobody holds the session, hold it for a moment and journal the command.
+
+        Returns whether it has left the inbox.
+        """
         number = await self._store.post(self.id, letter(event, checked_name(actor, "by"), self._redactor()))
-        deadline = time.monotonic() + RECEIPT_SECONDS
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + RECEIPT_SECONDS
         while number in await self._store.inbox(self.id):
             with suppress(SessionBusyError):
                 async with Journal.open(self._store, self.id) as journal:
                     await take_commands(journal)
-                return
-            if not wait or time.monotonic() > deadline:
-                return
+                return True
+            if not wait or loop.time() > deadline:
+                return False
             await asyncio.sleep(0.005)
+        return True
 
 
 async def approve_unseen(store: Store, session: str, question: str) -> None:
@@ -217,6 +228,13 @@ def _check_names(call: Call, arguments: dict[str, Any]) -> None:
 
 def _answer_to(question: str, events: list[Event]) -> QuestionAnswered | None:
     return next((e for e in reversed(events) if isinstance(e, QuestionAnswered) and e.id == question), None)
+
+
+def _unconfirmed(session: str, question: str) -> SessionBusyError:
+    return SessionBusyError(
+        f"The process that runs session {session} does not respond, so your answer to {question} is not confirmed. "
+        "It is queued, and will count only if no other came first. Look at the session's events before you rely on it."
+    )
 
 
 def _closed(session: str, question: str, events: list[Event]) -> UsageError:

@@ -1,6 +1,7 @@
 """One entry into a composite. Before it does anything new, it must retrace all that the journal says it has done.
 
-Steps return one at a time, in the order in which they first ended, so code that races them takes the same turns again.
+Steps return one at a time, in the order of their last events, and each only when the composite's own tasks have nothing
+left to run. So code that races them takes the same turns again, however deep its branches are.
 Code that does not make a recorded step has changed, and might make a write again under another key. The run then stops.
 """
 
@@ -11,22 +12,25 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from tierline.core import limits
 from tierline.core.errors import UsageError
 from tierline.core.events import QuestionAnswered, QuestionAsked, SleepStarted
 from tierline.orchestration.recovery import close
-from tierline.orchestration.run import SETTLE_ROUNDS, Run
+from tierline.orchestration.run import Run
 from tierline.orchestration.state import Made
+from tierline.orchestration.task_tracking import TaskTracker
 
 T = TypeVar("T")
-PATIENCE = 1.0  # Seconds, of which so many may pass with no recorded step made:
-ALONE, AMONG_TASKS = 2, 20  # in code of one task, and in code whose other tasks may be slow on their way to one.
+POLL_SECONDS = 0.01
 
 
 class Composite:
     def __init__(self, run: Run, path: str) -> None:
-        self._run, self._path, self._body = run, path, asyncio.current_task()
+        self._run = run
+        self._path = path
         made = run.state.made.get(path, {})
         self._unclaimed = dict.fromkeys(made)
         self._ended = _endings(made)
@@ -34,8 +38,13 @@ class Composite:
         self._turns: dict[str, asyncio.Future[None]] = {}  # Of the steps that wait for earlier ones to be retraced.
         self._keys: set[str] = set()
         self._steps: dict[str, asyncio.Task[Any]] = {}  # Those under way.
-        self._exit = asyncio.Lock()
-        self._busy, self._numbers = 0, itertools.count()
+        self._dropped: set[str] = set()
+        self._watchdog: asyncio.Task[None] | None = None
+        self.mismatch: str | None = None  # Why the run stops, once the code is known to have changed.
+        self._busy = 0
+        self._numbers = itertools.count()
+        self.tracker = TaskTracker(run.tracker)
+        self.tracker.records_waits = bool(made)
         self.open = True
 
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -45,8 +54,8 @@ class Composite:
             raise UsageError(f"Two steps have the key {key!r}. Give each its own, such as f'{key}-{{number}}'.")
         self._keys.add(path)
         self._unclaimed.pop(path, None)
-        spans = ALONE if asyncio.current_task() is self._body else AMONG_TASKS
-        step = self._run.spawn(self._in_turn(path, work, spans))
+        self.tracker.records_waits = bool(self._unclaimed)
+        step = self._run.spawn(partial(self._in_turn, path, work))
         self._steps[path] = step
         step.add_done_callback(lambda _: self._steps.pop(path))
         try:
@@ -55,6 +64,10 @@ class Composite:
             self._drop(path)
             raise
         return step.result()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -66,10 +79,8 @@ class Composite:
             self._busy -= 1
 
     async def check_retraced(self, how: str) -> None:
-        """The composite's own code has ended. Its other tasks may be just about to make their steps."""
-        for _ in range(SETTLE_ROUNDS if self._unclaimed else 0):
-            await asyncio.sleep(0)
-        if self._unclaimed:
+        """The composite's own code has ended. Its other tasks may be on their way to their steps."""
+        if await self._find_missing_step():
             await self.changed(self._path, f"it {how} before its step {self._missing}")
 
     async def end(self) -> None:
@@ -80,6 +91,7 @@ class Composite:
         await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
     async def changed(self, branch: str, what: str) -> NoReturn:
+        self._stop_replay(what)
         await self._run.halt(
             branch,
             "failed",
@@ -100,52 +112,91 @@ class Composite:
             return
         if isinstance(made.first, QuestionAsked | SleepStarted) or (call and call.question and not call.effect):
             step.cancel()
+            self._dropped.add(path)
             close(run.journal, f"{path}/", "its workflow went on without it")
             asyncio.get_running_loop().call_soon(self._pass_on, path)
 
-    async def _in_turn(self, path: str, work: Callable[[], Coroutine[Any, Any, T]], spans: int) -> T:
-        if not (self._order[0] == path if path in self._ended else not (self._order or self._unclaimed)):
-            await self._await_turn(path, spans)
-        if path not in self._ended:
+    async def _in_turn(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        is_replayed = path in self._ended
+        if not (self._order[0] == path if is_replayed else not (self._order or self._unclaimed)):
+            await self._await_turn(path)
+        if not is_replayed:
             self._pass_on(path)
         result = await work()
         with self._run.branch(path):
-            await self._exit.acquire()
-        self._leave(path, SETTLE_ROUNDS // 2 if self._order or len(self._steps) > 1 else 0)
+            if not is_replayed and (earlier := self._step_before(path)):
+                await asyncio.wait([earlier])
+            await self.tracker.idle()
+        self._pass_on(path)
         return result
 
-    def _leave(self, path: str, rounds: int) -> None:
-        """A result climbs through the composite's own tasks before the next may follow it."""
-        if rounds:
-            asyncio.get_running_loop().call_soon(self._leave, path, rounds - 1)
-        else:
-            self._exit.release()
-            self._pass_on(path)
+    def _step_before(self, path: str) -> asyncio.Task[Any] | None:
+        """The one that ended just before, if it has yet to return. An answer takes longer to return than a result."""
+        while (made := self._run.state.step(path)) and made.ended_after:
+            path = made.ended_after
+            if path not in self._dropped:
+                return self._steps.get(path)
+        return None
 
-    async def _await_turn(self, path: str, spans: int) -> None:
-        turn, waited = self._turns.setdefault(path, asyncio.get_running_loop().create_future()), 0
+    async def _await_turn(self, path: str) -> None:
         with self._run.branch(path):
-            while not turn.done():
-                progress = (len(self._order), len(self._unclaimed))
-                await asyncio.wait([turn], timeout=PATIENCE)
-                waited = 0 if self._busy or progress != (len(self._order), len(self._unclaimed)) else waited + 1
-                if waited == spans and not turn.done():
-                    await self.changed(path, f"it no longer makes its step {self._missing}")
+            if not self.mismatch:
+                self._watchdog = self._watchdog or self._run.spawn(self._watch_replay)
+                self._turns[path] = turn = asyncio.get_running_loop().create_future()
+                await asyncio.wait([turn])
+            if self.mismatch:
+                await self.changed(path, self.mismatch)
+            if path not in self._ended:
+                await self.tracker.idle()  # The last recorded result may be the reason to drop this step.
 
     def _pass_on(self, path: str) -> None:
         if self._ended.pop(path, None) is not None:
             self._order.remove(path)
-        for waiting in [self._order[0]] if self._order else [] if self._unclaimed else list(self._turns):
-            if turn := self._turns.pop(waiting, None):
+        if self._order:
+            self._wake([self._order[0]])
+        elif not self._unclaimed:
+            self._wake(list(self._turns))
+
+    def _wake(self, paths: list[str]) -> None:
+        for path in paths:
+            if turn := self._turns.pop(path, None):
                 turn.set_result(None)
 
+    def _stop_replay(self, why: str) -> None:
+        self.mismatch = self.mismatch or why
+        self._wake(list(self._turns))
 
-def _endings(made: Mapping[str, Made]) -> dict[str, float]:
+    async def _watch_replay(self) -> None:
+        if why := await self._find_missing_step():
+            self._stop_replay(why)
+
+    async def _find_missing_step(self) -> str | None:
+        """Wait until the code has made all its recorded steps. If it is not going to, say so."""
+        loop = asyncio.get_running_loop()
+        left, since = len(self._unclaimed), loop.time()
+        while self._unclaimed:
+            await self.tracker.idle()
+            if self.mismatch or not self._unclaimed:
+                break
+            is_returning = bool(self._order) and self._order[0] not in self._unclaimed
+            if is_returning or self._busy or len(self._unclaimed) < left:
+                left, since = len(self._unclaimed), loop.time()
+            elif self.tracker.is_blocked(on=self._steps.values()):
+                return f"it no longer makes its step {self._missing}"
+            elif loop.time() - since > limits.REPLAY_TIMEOUT:
+                return f"it has not made its step {self._missing} in {limits.REPLAY_TIMEOUT:g} seconds"
+            await asyncio.sleep(POLL_SECONDS)
+        return self.mismatch
+
+
+def _endings(made: Mapping[str, Made]) -> dict[str, tuple[float, datetime]]:
     """Where each step that has ended did so. A sleep ends at its time, even if nobody resumed the run until later."""
-    ends: dict[str, float] = {path: step.last.seq for path, step in made.items() if step.last}
+    ends: dict[str, tuple[float, datetime]] = {
+        path: (step.last.seq, step.last.at) for path, step in made.items() if step.last
+    }
     answers = [step.last for step in made.values() if isinstance(step.last, QuestionAnswered)]
     for path, step in made.items():
         if isinstance(start := step.first, SleepStarted) and (step.last or start.until <= datetime.now(UTC)):
             late = (a.seq - 0.5 for a in answers if a.seq > start.seq and a.at - start.until > timedelta(seconds=1))
-            ends[path] = min([ends.get(path, math.inf), *late])
+            ends[path] = (min([step.last.seq if step.last else math.inf, *late]), start.until)
     return ends

@@ -1,7 +1,7 @@
 """Holds a session for one stretch of a run. However that ends, the journal says how before the lease is let go."""
 
 import asyncio
-import time
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -12,23 +12,27 @@ import msgspec
 
 from tierline.core.context import AgentSpec
 from tierline.core.errors import SessionBusyError, StoreError, UsageError
-from tierline.core.events import InputReceived, RunFinished, RunStarted
+from tierline.core.events import InputReceived, ResumeRequested, RunFinished, RunStarted
+from tierline.core.liveness import is_dead, process_id
 from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.governance.budget import Budget
 from tierline.governance.telemetry import observed
 from tierline.orchestration.compaction import Compactor
+from tierline.orchestration.crash_loops import alone_if_last_attempt, set_aside
 from tierline.orchestration.feed import Feed
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.loop import converse
 from tierline.orchestration.observers import Observers
 from tierline.orchestration.recovery import abandon, writes
+from tierline.orchestration.roles import CurrentRoles, RoleDirectory
 from tierline.orchestration.run import Run
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.state import State
 
 PATIENCE = 0.5  # Seconds to wait for a session that a command, or a run that is just ending, still holds.
 CANCELLED = "the run was cancelled"
+log = logging.getLogger("tierline.warnings")
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,13 @@ class Job:
     user: str | None = None
     deps: Any = None
     origin: dict[str, str] = field(default_factory=dict)
-    roles: tuple[str, ...] = ()
+    roles: tuple[str, ...] | None = None  # The user's. By default as they last were.
+    roles_for: RoleDirectory | None = None
     begin: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
     # A host is given each run as it starts. What a host cancels is left to go on elsewhere.
     host: Callable[[Run], None] | None = None
+    run_type: type[Run] = Run  # A test tool may put subclasses in their place.
+    scope_type: type[Scope] = Scope
 
 
 async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
@@ -60,12 +67,21 @@ async def drive(job: Job, stream: Feed | None = None) -> RunFinished:
 async def advance(job: Job, stream: Feed | None = None) -> datetime | None:
     """Run until the next stop, but only if the session has something to do. Returns when it next has."""
     async with _observed(job, stream) as (job, journal, observers):
-        check_agent(journal.state, job.agent)
-        await take_commands(journal)
-        due = journal.state.agenda.due
-        if due and due <= datetime.now(UTC) and _start(job, journal):
-            await _work(job, journal, observers)
-        return journal.state.agenda.due
+        state = journal.state
+        check_agent(state, job.agent)
+        async with alone_if_last_attempt(state):
+            await take_commands(journal)
+            if ending := set_aside(state):
+                log.warning("Session %s: %s", state.session, ending.error)
+                journal.record(ending, f"run{state.run}")
+                await journal.flush()
+            if state.agenda.is_due and await _start(job, journal):
+                await journal.flush()  # So that a start which kills the process is counted.
+                await _work(job, journal, observers)
+            else:
+                await journal.mend_listing()
+        due = state.agenda.due
+        return min(due, datetime.now(UTC)) if due and state.agenda.is_due else due
 
 
 async def compact(job: Job) -> Result:
@@ -84,7 +100,7 @@ async def compact(job: Job) -> Result:
             with run.branch(scope.path):
                 await Compactor(scope, state.root).summarise_all()
 
-        ending = await run.supervise(summarise())
+        ending = await run.supervise(summarise)
         await journal.flush()
     return Result(job.session, ending.status, error=ending.error, usage=state.usage, steps=state.steps)
 
@@ -124,7 +140,7 @@ async def _stretch(job: Job, journal: Journal, observers: Observers) -> tuple[Ru
         journal.create(job.agent.name, job.user)
     try:
         await take_commands(journal)
-        if _start(job, journal):
+        if await _start(job, journal):
             await _work(job, journal, observers)
     except StoreError as error:  # This cannot be journalled. The run goes on from the last event that was.
         failed = Result(job.session, "failed", error=str(error), usage=state.usage, steps=state.steps)
@@ -133,9 +149,10 @@ async def _stretch(job: Job, journal: Journal, observers: Observers) -> tuple[Ru
     return state.ending, state.result()
 
 
-def _start(job: Job, journal: Journal) -> bool:
+async def _start(job: Job, journal: Journal) -> bool:
     """Record the start of a new run, or of the next stretch of this one. Returns False if there is nothing to do."""
     state = journal.state
+    current = await CurrentRoles.look_up(state, job.roles_for)
     if job.goal is not None or (job.host and _overtaken(state)):
         if state.unfinished:
             abandon(journal, "a new request replaced the run")
@@ -152,11 +169,25 @@ def _start(job: Job, journal: Journal) -> bool:
     budget = asdict(job.new_budget) if job.new_budget else asked.budget
     origin = job.origin if fresh or job.origin else state.origin
     changed = None if origin == state.origin else origin
-    displaces = state.status == "running" and job.store.leases_lapse
-    trace = job.begin(asked.run)
-    started = msgspec.structs.replace(asked, budget=budget, origin=changed, trace=trace, displaces=displaces)
+    roles = current.of(asked.user, asked.roles if job.roles is None else job.roles)
+    has_lost_access = "user" in asked.roles and "user" not in current.of(asked.user, asked.roles)
+    current.ask_again(journal)
+    started = msgspec.structs.replace(
+        asked,
+        budget=budget,
+        origin=changed,
+        roles=asked.roles if has_lost_access else roles,
+        trace=job.begin(asked.run),
+        displaces=state.status == "running" and not is_dead(job.store, state.process),
+        process=process_id(job.store),
+        listed=tuple(name for name in current.by_name if name not in state.listed),
+    )
     journal.record(started, f"run{asked.run}")
-    return True
+    if has_lost_access:
+        reason = f"{asked.user} no longer has the role user, so their run cannot go on. Give it back, or cancel."
+        journal.record(RunFinished("failed", error=reason), f"run{asked.run}")
+        await journal.flush()
+    return not has_lost_access
 
 
 def _overtaken(state: State) -> bool:
@@ -168,28 +199,30 @@ def _overtaken(state: State) -> bool:
 def _asked(job: Job, state: State, fresh: bool) -> RunStarted:
     """Whom the stretch is for, and on what terms: as the goal says, or the last queued message, or as before."""
     if job.goal is not None:
-        return RunStarted(state.run + 1, job.user, roles=job.roles)
+        return RunStarted(state.run + 1, job.user)
     if not fresh:
-        return RunStarted(state.run, state.user, roles=state.roles, without=state.without)
+        return RunStarted(state.run, state.user, roles=state.latest_roles, without=state.without)
     messages = [message for message in state.root.inbox if not message.nudge] or state.root.inbox
     named = next((message for message in reversed(messages) if message.roles or message.actor != "user"), None)
     user = named.actor if named else state.user
     if job.host and state.owner:  # The owner can read and steer the run, so it must not have the rights of another.
         named, user = next((one for one in reversed(messages) if one.actor == state.owner), None), state.owner
-    roles = (named and named.roles) or (state.roles if user == state.user else ())
+    roles = (named and named.roles) or (state.latest_roles if user == state.user else ())
     return RunStarted(state.run + 1, user, messages[-1].budget, roles=roles, without=messages[-1].without)
 
 
 async def _work(job: Job, journal: Journal, observers: Observers) -> None:
     state = journal.state
-    run = Run(journal, observers, Budget(**state.budget) if state.budget else job.budget, job.deps)
-    scope = Scope(run, f"run{state.run}", job.agent).entering(job.agent)
+    run = job.run_type(journal, observers, Budget(**state.budget) if state.budget else job.budget, job.deps)
+    scope = job.scope_type(run, f"run{state.run}", job.agent).entering(job.agent)
     if job.host:
         job.host(run)
     try:
-        ending = await run.supervise(converse(scope))
+        ending = await run.supervise(lambda: converse(scope))
     except asyncio.CancelledError:
-        if not job.host:
+        if job.host:
+            journal.record(ResumeRequested())  # Tells the next host that this was no crash.
+        else:
             abandon(journal, CANCELLED)
         await journal.flush()
         raise
@@ -218,14 +251,15 @@ async def _observed(job: Job, stream: Feed | None) -> AsyncIterator[tuple[Job, J
 
 @asynccontextmanager
 async def _hold(store: Store, session: str) -> AsyncIterator[Journal]:
-    deadline = time.monotonic() + PATIENCE
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + PATIENCE
     async with AsyncExitStack() as stack:
         while True:
             try:
                 journal = await stack.enter_async_context(Journal.open(store, session))
                 break
             except SessionBusyError:
-                if time.monotonic() > deadline:
+                if loop.time() > deadline:
                     raise
                 await asyncio.sleep(0.02)
         yield journal

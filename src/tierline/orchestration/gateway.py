@@ -4,7 +4,8 @@
 2. Its arguments are validated, and plugins may change or veto them.
 3. Policy decides, with what the caller has read in mind, and the decision is recorded.
 4. If a person must approve, the call waits. Stages 2 and 3 come again on waking.
-5. It waits for its rate. The start is recorded (for a write, on the disk itself), and it runs under its timeout.
+5. It waits for its rate, and goes back to stage 2 if a write of the same tool has meanwhile ended unknown. The start
+   is recorded (for a write, on the disk itself), and it runs under its timeout.
    A tool may stop to ask a person. It then counts as not started, and comes to this stage again with the answer.
 6. The result is recorded, and the caller gets that record.
 """
@@ -13,25 +14,29 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from datetime import UTC, datetime, timedelta
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.errors import ToolError, UsageError, describe
 from tierline.core.events import QuestionAsked, ToolDecided, ToolFinished, ToolReconciled, ToolRequested, ToolStarted
 from tierline.core.forms import is_confirmation
 from tierline.core.limits import MAX_INQUIRIES
 from tierline.core.messages import Attachment, ToolCall
 from tierline.core.plugin import wrap
-from tierline.core.results import Cause
 from tierline.core.rules import Decision, Rate
 from tierline.core.tools import Inquiry, Invocation, Tool, WithFiles
 from tierline.core.values import as_text, overlay, plain
 from tierline.foundation.attachments import attach
+from tierline.governance.ambiguous_errors import ambiguous_cause
 from tierline.governance.pacing import paced
-from tierline.governance.policy import combined, prompt_for, strictest
+from tierline.governance.policy import combined, strictest
 from tierline.governance.taint import suspicion
+from tierline.orchestration.approvals import Approval
 from tierline.orchestration.recovery import Recovery, finish, recovery, unknown
+from tierline.orchestration.task_tracking import TaskTracker
+from tierline.orchestration.user_code import run_user_code
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
@@ -54,7 +59,7 @@ async def submit(
             result = finish(run.journal, call, "ok", value, files=passage.files, lasting=tool.lasting)
         except ToolError as error:
             why = "it expired" if call.question and call.question.expired else "its call ended"
-            result = finish(run.journal, call, error.outcome, str(error)[:100_000], why)
+            result = finish(run.journal, call, error.outcome, describe(error)[:100_000], why)
         await run.journal.flush()
         return result
 
@@ -67,11 +72,16 @@ class _Passage:
         self.run, self.journal = scope.run, scope.run.journal
         self.call = scope.run.state.calls[scope.path]
         self.entered = False
+        self.held_back = False  # Whether it was about to start when an unknown outcome came in its way.
         self.returned = False
         self.rates: Sequence[Rate] = ()
         self.suspicion: str | None = None  # Why a person must look, if untrusted text may have caused the call.
         self.files: tuple[Attachment, ...] = ()
         self.doubt: ToolError | None = None  # Set for as long as it is unknown whether a write took effect.
+
+    @property
+    def approval(self) -> Approval:
+        return Approval(self.journal, self.tool, self.call, self.bind)
 
     async def go(self, after: Sequence[asyncio.Task[Any]]) -> Any:
         match recovery(self.call, self.tool.effect):
@@ -84,7 +94,14 @@ class _Passage:
                 if not all(task.done() for task in after):
                     await self.run.wait(self.call.path, asyncio.wait(after))
                     invocation = await self.authorise()  # An earlier write may have ended in doubt.
-                return await self.execute(invocation)
+                while True:
+                    try:
+                        return await self.execute(invocation)
+                    except ToolError:
+                        if not self.held_back:
+                            raise
+                    self.entered = self.held_back = False
+                    invocation = await self.authorise()
 
     async def authorise(self) -> Invocation:
         call = self.call
@@ -108,14 +125,8 @@ class _Passage:
             self.check_expiry()
             if call.question and not answer:
                 await self.run.wait_for_answer(call.question)
-            elif not call.effect and (doubts := self.run.state.doubts.get(call.tool)):
-                earlier = f"{call.tool} {as_text(doubts[-1].arguments):.500}"
-                prompt = f"Nobody knows whether this earlier call took effect: {earlier}"
-                self.ask(invocation, decision, "unknown_outcome", f"{prompt} {self.suspicion or ''}".strip())
-            elif self.suspicion and not (answer and not answer.automatic):
-                self.ask(invocation, decision, "taint", self.suspicion)
-            elif decision.verdict == "ask" and not (answer and set(answer.roles) >= set(decision.approvers)):
-                self.ask(invocation, decision, "policy", prompt_for(decision))
+            elif why := self.approval.reason_to_ask(invocation, decision, self.suspicion):
+                self.approval.ask(invocation, decision, why)
             else:
                 return invocation
 
@@ -125,10 +136,10 @@ class _Passage:
 
     async def decide(self) -> tuple[Invocation, Decision]:
         call, changed = self.call, None
-        invocation = self.invocation()
+        invocation = self.approval.invocation()
         try:
             prepared = await self.prepare(invocation.arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             decision = Decision("deny", f"a plugin refused it: {self.run.explain(call.path, error)}")
         else:
             if call.decision is None and prepared != invocation.arguments:
@@ -145,24 +156,10 @@ class _Passage:
             self.journal.record(ToolDecided(decision.verdict, decision.rule, changed), call.path)
         return invocation, decision
 
-    def invocation(self) -> Invocation:
-        """What a person approved is what runs, even if validation would now read "tomorrow" as another day."""
-        invocation = self.bind(self.call.arguments)
-        question, answer = self.call.question, self.call.answer
-        if not (question and answer):
-            return invocation
-        approved = question.arguments if answer.arguments is None else answer.arguments
-        seen = [item for item in approved.items() if item in question.arguments.items()]
-        if any(item not in invocation.arguments.items() for item in seen):
-            invocation = self.bind(approved)
-        if any(item not in invocation.arguments.items() for item in seen):
-            raise ToolError("The arguments no longer mean what was approved, so it was not run. Call it again.")
-        return invocation
-
     def bind(self, arguments: dict[str, Any]) -> Invocation:
         try:
             return self.tool.bind(arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             edit = f"A person changed the arguments to {as_text(arguments):.2000}. " if self.call.editor else ""
             raise ToolError(edit + self.run.explain(self.call.path, error)) from None
 
@@ -174,25 +171,6 @@ class _Passage:
                 raise UsageError("a plugin may change a call's arguments, but not its tool")
             arguments = plain(call.arguments)
         return arguments
-
-    def ask(self, invocation: Invocation, decision: Decision, cause: Cause, prompt: str) -> None:
-        if defaults := self.tool.defaults(invocation.arguments):
-            prompt += f" Left at their defaults: {as_text(defaults)}"
-        prompt += f" It must be approved by someone with the role {' and '.join(decision.approvers)}." * bool(
-            decision.approvers
-        )
-        expires = datetime.now(UTC) + timedelta(seconds=decision.expires) if decision.expires else None
-        question = QuestionAsked(
-            self.run.state.next_question,
-            "approval",
-            cause,
-            self.call.tool,
-            invocation.arguments,
-            prompt,
-            expires=expires,
-            roles=decision.approvers,
-        )
-        self.journal.record(question, self.call.path)
 
     async def execute(self, invocation: Invocation) -> Any:
         """Run the tool inside the plugins. Whatever they do, the result tells the truth about a write."""
@@ -249,12 +227,17 @@ class _Passage:
 
     async def start(self, invocation: Invocation) -> object:
         work = await self.work(invocation)
-        if not self.rates or self.tool.effect == "composite":
-            return await self.perform(work)
-        async with paced(self.rates, self.journal.ledger):
-            return await self.perform(work)
+        if self.tool.effect == "composite":
+            return await self.perform(work, invocation)
+        async with paced(self.rates, self.journal.ledger) if self.rates else nullcontext():
+            if not self.call.effect:
+                await self.run.wait_for_interrupted(self.call)
+            if self.approval.unknown_outcome(invocation):
+                self.held_back = True
+                raise ToolError(f"An earlier call of {self.call.tool} has an unknown outcome, so this one was not run.")
+            return await self.perform(work, invocation)
 
-    async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
+    async def perform(self, work: Callable[[Context], Awaitable[object]], invocation: Invocation) -> object:
         self.run.check()
         self.check_expiry()
         name, effect = self.tool.name, self.tool.effect
@@ -263,33 +246,45 @@ class _Passage:
         if not (effect == "composite" and self.call.effect):
             if "untrusted" in self.tool.labels:
                 self.scope.distrust(f"{name} {as_text(self.call.arguments):.200} at {self.call.path}")
-            self.journal.record(ToolStarted(name, effect), self.call.path)
+            self.journal.record(ToolStarted(name, effect, self.approval.inherited_key(invocation)), self.call.path)
         await self.journal.flush(sync=effect == "write")
         if effect == "composite":
             return await self.scope.compose(work)
         self.doubt = unknown(name, "was interrupted") if effect == "write" else None
         try:
-            value = await self.timed(work)
-        except TimeoutError:
-            if effect != "write":
-                raise ToolError(f"{name} timed out. Try a smaller request, or another way.") from None
-            self.doubt = unknown(name, "timed out")
-            raise self.doubt from None
-        except (Exception, SystemExit) as error:
-            unsure = isinstance(error, ToolError) and error.outcome == "unknown"
-            self.doubt = unknown(name, f"could not tell how it ended ({error})") if unsure else None
-            if unsure and effect != "write":  # It does no harm to call it again.
-                self.doubt = None
-                raise ToolError(str(error)) from None
-            raise
-        self.doubt, self.returned = None, True
+            value = await self.timed(partial(self.scope.perform, work))
+            self.doubt, self.returned = None, True
+        except Exception as error:
+            self.doubt = None
+            failure = self.failure(error)
+            if failure is error:
+                raise
+            raise failure from None
+        finally:
+            if self.doubt:
+                self.run.interrupted.append(self.call)
         return value
+
+    def failure(self, error: Exception) -> Exception:
+        """What the call ends with, now that its tool has raised. A write is left in doubt if it may have arrived."""
+        name, is_timeout = self.tool.name, isinstance(error, TimeoutError)
+        if self.tool.effect != "write":  # It does no harm to call it again.
+            if is_timeout:
+                return ToolError(f"{name} timed out. Try a smaller request, or another way.")
+            return ToolError(str(error)) if isinstance(error, ToolError) and error.outcome == "unknown" else error
+        if not (cause := ambiguous_cause(error)):
+            return error
+        words = self.run.explain(self.call.path, error)
+        if describe(cause) not in words:
+            words = f"{words}, after {describe(cause)}"
+        self.doubt = unknown(name, "timed out" if is_timeout else f"could not tell how it ended ({words:.2000})")
+        return self.doubt
 
     async def reconcile(self, doubt: ToolError, *, ended: bool) -> Any:
         """Ask the outside system about a write. Unless the write has `ended`, "it did not happen" may yet change."""
         try:
-            hook = self.invocation().reconcile
-            value = await self.guarded(self.timed(hook)) if hook else None
+            hook = self.approval.invocation().reconcile
+            value = await self.guarded(self.timed(partial(self.scope.reconcile, hook))) if hook else None
         except ToolError as error:
             raise ToolError(f"{doubt} (Checking failed: {error})", outcome="unknown") from None
         if not hook or (value is None and not ended):
@@ -299,9 +294,9 @@ class _Passage:
             raise ToolError(f"{self.call.tool} was interrupted, and a check shows no effect. It is safe to call again.")
         return value
 
-    async def timed(self, work: Callable[[Context], Awaitable[object]]) -> object:
+    async def timed(self, start: Callable[[], Awaitable[object]]) -> object:
         async with asyncio.timeout(self.scope.time_for(self.tool)):
-            return await self.scope.perform(work)
+            return await run_user_code(start, TaskTracker(self.run.tracker), f"The tool {self.call.tool}")
 
     async def guarded(self, work: Awaitable[object]) -> Any:
         """Await users' code. What comes out is a value fit for the journal or a ToolError, or a cancellation."""

@@ -5,6 +5,7 @@ that has been recorded, in one transaction, and comes before every action.
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -14,15 +15,18 @@ from typing import TypeVar
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import StoreError
+from tierline.core.errors import StoreError, UsageError
 from tierline.core.ledger import Ledger
 from tierline.core.notes import Notes
 from tierline.core.records import GENESIS, Record, decode, live, seal, unseal, verified
 from tierline.core.store import Lease, Letter, Store
+from tierline.foundation.inquiries import cancel_inquiries
 from tierline.foundation.redaction import Redactor
+from tierline.orchestration.forks import fork_event
 from tierline.orchestration.state import State
 
 E = TypeVar("E", bound=e.Event)
+log = logging.getLogger("tierline.warnings")
 
 
 class Journal:
@@ -39,6 +43,7 @@ class Journal:
         self._listed: tuple[object, ...] = ()
         self._appending: list[asyncio.Future[None]] | None = None  # During an append, those that wait for its end.
         self._failure: StoreError | None = None
+        self._found = 0  # The events that were there already.
 
     @classmethod
     @asynccontextmanager
@@ -51,13 +56,14 @@ class Journal:
                 loop.call_soon_threadsafe(attention.set)
 
         lease = await store.acquire(session, on_letter)
+        journal = cls(store, lease, attention)
         try:
-            journal = cls(store, lease, attention)
             journal._fold(live(await store.read(session)))
             yield journal
         finally:
             with suppress(StoreError):  # What was stored stands, and the lease ends with the process.
                 await store.release(lease)
+        await journal.tell_abandoned_tools()
 
     @property
     def notes(self) -> Notes:
@@ -70,11 +76,11 @@ class Journal:
     def create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
         self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted))
 
-    def fork(self, records: list[Record]) -> None:
+    def fork(self, records: list[Record], actor: str, *, reapproved: bool) -> None:
         """Begin with the records of another session. They keep their hashes, which prove where they came from."""
         self._fold(records)
         self._records += records
-        self.record(e.SessionForked(self._lease.session, self.state.session, nonce=os.urandom(16).hex()))
+        self.record(fork_event(self.state, self._lease.session, reapproved=reapproved), actor=actor)
 
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
         """Add an event. Returns it as it will be read back: stamped, and with secrets redacted."""
@@ -108,14 +114,25 @@ class Journal:
         fresh = [number for number in letters if number > self._last_letter]
         for number in fresh:
             letter = letters[number]
-            event = decode(letter.type, letter.version, letter.payload)
-            if self.state.admits(event):
+            event = _read_letter(letter, self._lease.session)
+            if event and self.state.admits(event):
                 path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
                 self.record(event, path, letter.actor)
             self._taken.append(number)
             self._last_letter = number
         await self.flush(sync=bool(fresh))
         return bool(fresh)
+
+    async def mend_listing(self) -> None:
+        """A listing that was damaged may say that the session is due, and would have it woken for ever."""
+        listed, summary = await self._store.summary(self._lease.session), self.state.summary()
+        if self.state.seq and listed and listed.due != summary.due:
+            await self._store.append(self._lease, [], summary=summary)
+
+    async def tell_abandoned_tools(self) -> None:
+        """Of the calls that ended during this hold, while they waited for an answer."""
+        if self.state.abandoned and not self._failure:
+            await cancel_inquiries(asked for seq, asked in self.state.abandoned if seq > self._found)
 
     async def _append(self) -> None:
         records, taken = self._records, self._taken
@@ -149,6 +166,19 @@ class Journal:
         for record in verified(records):
             self.state.apply(unseal(record))
             self._head = record.hash
+        self._found = self.state.seq
+
+
+def _read_letter(letter: Letter, session: str) -> e.Event | None:
+    """One that is damaged is dropped, or it would fail every later command. That of a newer release has to wait."""
+    kind = e.STORED.get(letter.type)
+    try:
+        return decode(letter.type, letter.version, letter.payload)
+    except StoreError as error:
+        if kind is None or letter.version > kind.version:
+            raise
+        log.warning("A command for session %s cannot be read, so it was dropped. %s", session, error)
+        return None
 
 
 def history(records: Iterable[Record]) -> Iterator[e.Event]:
@@ -169,12 +199,17 @@ def letter(event: e.Event, actor: str, redactor: Redactor) -> Letter:
 
 
 def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:
-    """Return the event without secrets or text that UTF-8 cannot hold, and its payload."""
+    """Return the event without secrets or text that UTF-8 cannot hold, and its payload.
+
+    It is read back here, since an event that could not be would make its whole session unreadable.
+    """
     try:
-        payload = msgspec.json.encode(event)
-        if not redactor.finds(payload):
-            return event, payload
-    except UnicodeEncodeError:
-        pass
-    payload = msgspec.json.encode(redactor.clean(event))
-    return msgspec.json.decode(payload, type=type(event)), payload
+        with suppress(UnicodeEncodeError):
+            payload = msgspec.json.encode(event)
+            if not redactor.finds(payload):
+                msgspec.json.decode(payload, type=type(event))
+                return event, payload
+        payload = msgspec.json.encode(redactor.clean(event))
+        return msgspec.json.decode(payload, type=type(event)), payload
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise UsageError(f"This {event.type} event cannot be recorded: {error}.") from None

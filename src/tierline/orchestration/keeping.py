@@ -1,6 +1,5 @@
 """Erases, imports and prunes sessions. Each holds the session's lease, so none happens under a run or by halves."""
 
-import os
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from tierline.governance.audit.checking import Checked, check, journals
 from tierline.governance.audit.spending import to_keep
 from tierline.orchestration.commands import checked_id
 from tierline.orchestration.drive import no_session
+from tierline.orchestration.forks import fork_event
 from tierline.orchestration.journal import encode, history
 from tierline.orchestration.state import State
 
@@ -58,7 +58,7 @@ async def adopt(store: Store, session: str, records: Sequence[Record], *, by: st
         summary = Summary(session, "", "", "erased", erased.at)
     else:
         state = _folded(records)
-        fork = e.SessionForked(session, state.session, os.urandom(16).hex(), imported=not trusted)
+        fork = fork_event(state, session, imported=not trusted)
         records = [*records, _after(records, fork, checked_name(by, "by"))]
         summary = Summary(session, state.agent, state.goal, "imported", records[-1].time)
         if trusted:

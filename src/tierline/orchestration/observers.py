@@ -61,5 +61,5 @@ async def _tell(plugin: Plugin, feed: Feed) -> None:
         for event in events:
             try:
                 await plugin.on_event(event)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 log.warning("%s.on_event failed on %s: %s", type(plugin).__name__, event.type, describe(error))

@@ -88,7 +88,7 @@ class Place:
     @property
     def idempotency_key(self) -> str:
         call = self.run.state.calls.get(self.path)
-        return digest(((call and call.nonce) or self.run.state.nonce, self.path))
+        return call.idempotency_key if call and call.nonce else digest((self.run.state.nonce, self.path))
 
     @property
     def notes(self) -> Notes:
@@ -128,6 +128,10 @@ class Place:
     async def perform(self, work: Callable[[Any], Awaitable[object]]) -> object:
         """Run a tool's own code, which is all that a replay has to take the place of."""
         return await work(self)
+
+    async def reconcile(self, hook: Callable[[Any], Awaitable[object]]) -> object:
+        """Run a tool's `reconcile` hook."""
+        return await self.perform(hook)
 
     def time_for(self, tool: Tool) -> float | None:
         """A read also ends with this place's share of the time. A write that was cut short would be left in doubt."""

@@ -9,11 +9,12 @@ import asyncio
 import logging
 import threading
 import traceback
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, NoReturn, TypeVar
 
+from tierline.core import limits
 from tierline.core.errors import TierlineError, UsageError, describe
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import NAP
@@ -21,12 +22,13 @@ from tierline.core.results import Ending, Question, Stop
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.observers import Observers
+from tierline.orchestration.state import Call
+from tierline.orchestration.task_tracking import TaskTracker, tracking
+from tierline.orchestration.user_code import mark_seen, without_exit
 
 T = TypeVar("T")
 log = logging.getLogger("tierline")
 
-# Rounds of the event loop in which a result climbs through a composite's own tasks and starts its next step.
-SETTLE_ROUNDS = 24
 # Seconds that a pause allows code between steps. It may be waiting for a lock that a waiting branch holds.
 GRACE = 1.0
 
@@ -48,12 +50,15 @@ class Run:
         self.budget = budget
         self.deps = deps
         self.stopping = False
-        self.requests: dict[asyncio.Future[None], int] = {}  # Those under way, each with a guess at its tokens.
+        self.requests: dict[asyncio.Future[None], int] = {}  # Those under way, each with the most tokens it may take.
         self.warnings: set[str] = set()
+        self.tracker = TaskTracker()
+        # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
+        self.interrupted = [call for call in self.state.open_calls("") if call.effect == "write"]
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self.seconds, self._clock = self.state.seconds, self._loop.time()
         self._branches: set[str] = set()  # The paths of all that is under way.
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         self._waiting: set[str] = set()
         self._asking: set[str] = set()
         self._loose: set[str] = set()
@@ -62,16 +67,18 @@ class Run:
         self._halt: RunFinished | None = None
         self._leaving = False
 
-    async def supervise(self, work: Coroutine[Any, Any, Any]) -> RunFinished:
+    async def supervise(self, work: Callable[[], Awaitable[Any]]) -> RunFinished:
         """Run the tree until it ends or must stop. When this returns or raises, all its tasks have ended."""
-        task = self.spawn(work)
-        task.add_done_callback(lambda _: self.journal.attention.set())
-        try:
-            return await self._watch(task)
-        finally:
-            self.stopping = True
-            if stopped := [branch for branch in self._tasks if branch.cancel()]:
-                await asyncio.wait(stopped)
+        with tracking():
+            task = self.spawn(work)
+            task.add_done_callback(lambda _: self.journal.attention.set())
+            try:
+                return await self._watch(task)
+            finally:
+                self.stopping = True
+                if stopped := [branch for branch in self._tasks if branch.cancel()]:
+                    # Tools and workflows are closed well before this. A plugin that still goes on can start nothing.
+                    await asyncio.wait(stopped, timeout=2 * limits.CANCEL_GRACE)
 
     def leave(self) -> None:
         """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
@@ -83,17 +90,16 @@ class Run:
         """Seconds that the run has spent so far."""
         return self.seconds + self._loop.time() - self._clock
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """Start a task that only the end of the run cancels."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
+        task = self.tracker.create_task(without_exit(work))
+        self._tasks[task] = None
         task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # Seen, so that asyncio does not report it if a stop leaves nobody to await it.
+        del self._tasks[task]
+        mark_seen(task)  # A stop may leave nobody to await it.
 
     @contextmanager
     def branch(self, path: str) -> Iterator[None]:
@@ -149,6 +155,18 @@ class Run:
                 await self.wait(question.path, answered.wait())
             finally:
                 self._answered.pop(question.id, None)
+
+    async def wait_for_interrupted(self, call: Call) -> None:
+        """Wait until each write of the same tool that was cut short has its result, which may be an unknown outcome."""
+
+        def is_pending() -> bool:
+            self.interrupted = [other for other in self.interrupted if not other.result]
+            return any(other.tool == call.tool for other in self.interrupted)
+
+        if is_pending():
+            with self._among(self._waiting, call.path):
+                while is_pending():  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
 
     async def sleep(self, path: str, until: datetime) -> None:
         """A long sleep lets the run pause. It still ends here if other branches keep the run going until then."""
@@ -243,7 +261,7 @@ class Run:
     async def _take_letters(self) -> None:
         if await self.journal.take_letters():
             self.journal.attention.set()
-        for id in self._answered.keys() - self.state.questions.keys():
+        for id in [id for id in self._answered if id not in self.state.questions]:
             self._answered.pop(id).set()
 
     async def _stalled(self) -> bool:
@@ -253,8 +271,7 @@ class Run:
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.journal.attention.wait(), GRACE)
-        for _ in range(SETTLE_ROUNDS):
-            await asyncio.sleep(0)
+        await self.tracker.idle()
         return not self.journal.attention.is_set() and self._all_in(self._waiting | self._loose)
 
     def _all_in(self, paths: set[str]) -> bool:

@@ -24,6 +24,7 @@ from tierline.orchestration import steps
 from tierline.orchestration.composite import Composite
 from tierline.orchestration.journal import encode
 from tierline.orchestration.place import RECORDING, Place
+from tierline.orchestration.user_code import run_user_code
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +38,7 @@ class Scope(Place):
         composite = self.composite = Composite(self.run, self.path)
         try:
             try:
-                value = await body(self)
+                value = await run_user_code(lambda: body(self), composite.tracker, f"The workflow at {self.path}")
             except Exception as error:
                 await composite.check_retraced(f"failed ({describe(error):.500})")
                 raise
@@ -170,6 +171,8 @@ class Scope(Place):
         work: Callable[[Scope], Awaitable[e.Event]],
     ) -> Any:
         """`first` is the event that the step begins with or, if its content may vary, the kind of that event."""
+        if self.run.stopping or self.run.state.cancelled_by:
+            await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
         self.run.check()
         composite, path = self._running(), self.path_of(key)
         if RECORDING.get():

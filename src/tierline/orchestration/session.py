@@ -34,9 +34,14 @@ class Session(Commands):
         """Work on a new goal. If the last run is unfinished, it is cancelled and its questions are withdrawn."""
         return await _result(self._with_goal(goal, user, roles, deps, files))
 
-    async def resume(self, *, budget: Budget | None = None, deps: Any = None) -> Result:
-        """Go on after a pause, a limit, a failure or a crash. `budget` is the run's new total."""
-        return await _result(replace(self._job, new_budget=budget, deps=deps))
+    async def resume(
+        self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
+    ) -> Result:
+        """Go on after a pause, a limit, a failure or a crash.
+
+        `budget` is the run's new total. `roles` are its user's, if they have changed.
+        """
+        return await _result(self._resumed(budget, deps, roles))
 
     def stream(
         self, goal: str, *, user: str | None = None, roles: Sequence[str] = (), deps: Any = None, files: Files = ()
@@ -44,9 +49,11 @@ class Session(Commands):
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
         return _events(self._with_goal(goal, user, roles, deps, files))
 
-    def stream_resume(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
+    def stream_resume(
+        self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
+    ) -> AsyncGenerator[Event, None]:
         """As `resume`, giving each event as it happens."""
-        return _events(replace(self._job, new_budget=budget, deps=deps))
+        return _events(self._resumed(budget, deps, roles))
 
     async def compact(self) -> Result:
         """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
@@ -73,6 +80,10 @@ class Session(Commands):
         redactor = Redactor()
         redactor.learn_of(self._job.agent)
         return redactor
+
+    def _resumed(self, budget: Budget | None, deps: Any, roles: Sequence[str] | None) -> Job:
+        job = replace(self._job, new_budget=budget, deps=deps)
+        return job if roles is None else replace(job, roles=checked_roles(roles))
 
     def _with_goal(self, goal: str, user: str | None, roles: Sequence[str], deps: Any, files: Files) -> Job:
         user = None if user is None else checked_name(user, "user")

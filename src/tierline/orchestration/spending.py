@@ -34,6 +34,7 @@ class Spending:
         self._scope, self._run, self._thread, self._path = scope, scope.run, thread, path
         self._under_way: asyncio.Future[None] | None = None
         self._entries: dict[str, int] = {}  # In the ledger, by what they count.
+        self._booked_usd = 0.0
         self.usd = 0.0
 
     async def reserve(self, model: str, terms: Terms, unrecorded: Sequence[Usage]) -> int | None:
@@ -60,12 +61,14 @@ class Spending:
                 most = fitting
                 break
         self._under_way = asyncio.get_running_loop().create_future()
-        run.requests[self._under_way] = guess
+        run.requests[self._under_way] = 2 * guess + (most or terms.max_tokens or terms.output_limit or REPLY)
         return most
 
-    async def settle(self, usage: Usage) -> None:
+    async def settle(self, usage: Usage, *, unmetered: bool = False) -> None:
+        """A reply that broke off may have gone on at the server, so all that was reserved for it counts as spent."""
         entries, self._entries = self._entries, {}
-        amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usage.usd or 0.0}
+        usd = max(usage.usd or 0.0, self._booked_usd if unmetered else 0.0)
+        amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usd}
         for name, number in entries.items():
             await self._run.journal.ledger.settle(number, amounts[name])
 
@@ -122,6 +125,7 @@ class Spending:
             booking = await run.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
             if booking.number is not None:
                 self._entries["usd"] = booking.number
+                self._booked_usd = usd
                 return length
             if cap - booking.used < unbooked:
                 unbooked = cap - booking.used

@@ -14,7 +14,7 @@ from tierline.core.results import Question, Result, Status
 from tierline.core.rules import Decision
 from tierline.core.store import Summary
 from tierline.core.tools import Effect
-from tierline.core.values import as_text, overlay
+from tierline.core.values import as_text, digest, overlay
 from tierline.orchestration.agenda import CONCERNS, Agenda
 from tierline.orchestration.taints import Taints
 from tierline.orchestration.thread import Thread, fixed_tokens
@@ -31,8 +31,10 @@ class Call:
     request: e.ToolRequested | None = None
     decision: Decision | None = None
     question: Question | None = None  # The latest, and its answer.
+    asked: e.QuestionAsked | None = None
     answer: e.QuestionAnswered | None = None
     editor: str | None = None
+    unedited: dict[str, Any] | None = None  # The arguments before that answer changed them.
     inquiry: e.QuestionAsked | None = None  # The latest question of the tool's own, and its answer.
     response: e.QuestionAnswered | None = None
     inquiries: int = 0
@@ -40,8 +42,13 @@ class Call:
     attempts: int = 0
     taint: str | None = None  # What its caller had read when it made the call.
     outlived: bool = False  # Its run stopped without it while its process lived, so it may still be going on.
-    nonce: str | None = None
+    nonce: str | None = None  # That of the session in which it first started.
+    inherited_key: str | None = None
     result: e.ToolFinished | None = None
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.inherited_key or digest((self.nonce, self.path))
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +57,7 @@ class Made:
 
     first: e.Event
     last: e.Event | None = None
+    ended_after: str | None = None  # The path of the composite's step that ended just before it.
 
 
 class State:
@@ -65,7 +73,14 @@ class State:
         self._asked = 0
         self.doubts: dict[str, list[Call]] = {}  # By tool: unknown outcomes that no person has cleared.
         self.unknown: list[Call] = []  # All the writes whose outcome is unknown.
+        self.unresolved: dict[str, list[Call]] = {}  # By tool: those that no repeat has since carried out.
+        self.abandoned: list[tuple[int, e.QuestionAsked]] = []  # Inquiries, by the event that ended their call.
+        self._forked_at = 0
+        self.listed: set[str] = set()  # The people whom a directory of roles has known.
+        self.process: str | None = None  # That of the last stretch.
+        self.fruitless_starts = 0  # The stretches in a row that got nothing done, and recorded no end.
         self.made: dict[str, dict[str, Made]] = {}  # By the composite's path, and then the step's.
+        self._last_ended: dict[str, str] = {}  # By the composite's path.
         self.taints = Taints()
         self.origin: dict[str, str] = {}
         self.trace: str | None = None
@@ -74,11 +89,15 @@ class State:
     def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
         """Start the part of the state that belongs to one run."""
         self.run, self.user, self.roles = run, user, roles
+        self.latest_roles = roles  # The user's, by their latest command. They count from the next stretch.
         self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
         self.steps, self.usage, self.seconds = 0, Usage(), 0.0
         self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
         self._reserved: dict[str, list[float]] = {}
+        self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
+        self.approved: dict[str, e.QuestionAsked] = {}
+        self.inherited: list[tuple[str, e.QuestionAsked]] = []  # Given before a fork, each for the paths that begin so.
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
         self.threads: dict[str, Thread] = {}
@@ -135,6 +154,13 @@ class State:
         """The unfinished calls whose paths begin so, each before its own steps."""
         return [call for path, call in self._open.items() if path.startswith(under)]
 
+    def outermost_composite(self, path: str) -> str | None:
+        """The highest one, at or above a path, that can still go on."""
+        if (task := self.root.task) and path.startswith(f"{task.path}/"):
+            return task.path
+        composites = (call.path for call in self._open.values() if call.effect == "composite")
+        return next((above for above in composites if f"{path}/".startswith(f"{above}/")), None)
+
     def admits(self, letter: e.Event) -> bool:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
         agenda = self.agenda
@@ -164,6 +190,16 @@ class State:
         _FOLDS[kind := event.type.partition(".")[0]](self, event)
         if kind in CONCERNS:
             self.agenda.apply(event)
+            if event.actor == self.user:
+                self._note_roles(event)
+
+    def _note_roles(self, command: e.Event) -> None:
+        """Only a service knows all of a caller's roles. A program that answers may name only those that it needs."""
+        match command:
+            case e.InputReceived(roles=roles) | e.QuestionAnswered(roles=roles) if roles and self.agenda.hosted:
+                self.latest_roles = roles
+            case e.ResumeRequested(roles=tuple(roles)):
+                self.latest_roles = roles
 
     def _note_step(self, event: e.Event, *, last: bool = False) -> None:
         composite = event.path.rpartition("/")[0]
@@ -172,6 +208,10 @@ class State:
             self.taints.pass_down(composite, event.path)
         if last:
             steps[event.path].last = event
+            steps[event.path].ended_after = self._last_ended.get(composite)
+            self._last_ended[composite] = event.path
+            if getattr(event, "outcome", "ok") == "ok":
+                self.fruitless_starts = 0
             self.taints.pass_up(event.path, composite)
 
     def _fold_session(self, event: e.Event) -> None:
@@ -180,14 +220,7 @@ class State:
                 self.session, self.agent, self.nonce = event.session, event.agent, event.nonce
                 self.owner = event.owner
             case e.SessionForked():
-                self.session, self.nonce = event.session, event.nonce
-                for call in self.calls.values():
-                    # The parent may have spent this approval since, and one approval is for one call.
-                    if call.question and call.answer and call.answer.approve and not (call.effect or call.result):
-                        self.questions[call.question.id] = call.question
-                        call.answer = call.editor = None
-                    if call.inquiry and call.response and call.response.approve and not (call.effect or call.result):
-                        self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
+                self._fold_fork(event)
             case e.RunStarted():
                 if event.run != self.run:
                     self.taints.gather()
@@ -197,6 +230,10 @@ class State:
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
+                self.roles = self.latest_roles = event.roles
+                self.listed.update(event.listed)
+                self.process = event.process
+                self.fruitless_starts += 1
                 if event.displaces:
                     self._outlive_open_calls()
                 if self.ending and self.ending.status == "limit":
@@ -206,14 +243,33 @@ class State:
                 self.cancelled_by = event.actor
             case e.ResumeRequested():
                 self.budget = event.budget or self.budget
+                self.fruitless_starts = 0
+                if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
+                    self._outlive_open_calls()
             case e.RunFinished():
                 self.ending, self.cancelled_by = event, None
+                self.fruitless_starts = 0
                 self._outlive_open_calls()
                 self.seconds = self.seconds if event.seconds is None else event.seconds
             case e.ValueRecorded(name=str(name)):
                 self.values[name] = event.value
             case e.ValueRecorded() | e.SleepStarted() | e.PartStarted():
                 self._note_step(event, last=isinstance(event, e.ValueRecorded))
+
+    def _fold_fork(self, event: e.SessionForked) -> None:
+        """The parent goes on by itself. It may finish the writes that are under way, and spend any approval."""
+        self.session, self.nonce = event.session, event.nonce
+        self._forked_at, self.fruitless_starts = event.seq, 0
+        self._outlive_open_calls()
+        spent = (self.approved[id] for id in event.spent)
+        self.inherited = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
+        for call in (call for call in self._open.values() if not call.effect):
+            if call.question and call.answer and call.answer.approve:
+                self.questions[call.question.id] = call.question
+                call.answer = call.editor = None
+                call.arguments = call.arguments if call.unedited is None else call.unedited
+            if call.inquiry and call.response and call.response.approve:
+                self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
 
     def _outlive_open_calls(self) -> None:
         for call in self._open.values():
@@ -228,7 +284,8 @@ class State:
                     self._reserved.setdefault(event.path, []).append(event.reserved)
             case e.ModelFinished():
                 self.usage += event.reply.usage
-                self.usd += (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
+                excess = (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
+                self.usd += max(0, excess) if event.unmetered else excess
                 if event.error is None:
                     thread = self.thread(conversation := event.path.rpartition("/")[0])
                     thread.add_reply(event.reply, event.path)
@@ -283,19 +340,32 @@ class State:
                     call.arguments = event.arguments
             case e.ToolStarted():
                 call.effect, call.nonce = event.effect, call.nonce or self.nonce
+                call.inherited_key = call.inherited_key or event.idempotency_key
                 call.attempts += 1
             case e.ToolFinished():
                 call.result = event
                 del self._open[call.path]
-                if event.outcome == "unknown":
-                    self.doubts.setdefault(call.tool, []).append(call)
-                    self.unknown += [call] if call.effect != "composite" else []
+                self._note_outcome(call, event)
                 self.taints.witness(call.path, call.arguments, call.effect, event)
                 if call.thread:
                     call.thread.add_result(event)
                     self.taints.pass_up(call.path, call.path.rsplit("/", 2)[0])
                 else:
                     self._note_step(event, last=True)
+
+    def _note_outcome(self, call: Call, result: e.ToolFinished) -> None:
+        if result.outcome == "unknown":
+            self.doubts.setdefault(call.tool, []).append(call)
+            if call.effect != "composite":
+                self.unknown.append(call)
+                self.unresolved.setdefault(call.tool, []).append(call)
+        elif result.outcome == "ok":
+            self.fruitless_starts = 0
+            if call.asked and (earlier := self.unresolved.get(call.tool)):
+                self.unresolved[call.tool] = [first for first in earlier if not _repeats(call, first)]
+        # One that was asked before a fork belongs to the parent.
+        if call.inquiry and not call.effect and call.inquiry.seq > self._forked_at:
+            self.abandoned.append((result.seq, call.inquiry))
 
     def _fold_question(self, event: e.Event) -> None:
         call = self.calls.get(event.path)
@@ -304,16 +374,21 @@ class State:
                 question = self.questions[event.id] = _question(event)
                 self._doubts_shown[event.id] = self.doubts.get(event.tool, []).copy()
                 self._asked += 1
+                if event.kind == "approval":
+                    self._approvals[event.id] = event
                 if call and event.cause == "tool":
                     call.inquiry, call.response, call.effect, call.attempts = event, None, None, 0
                     call.inquiries += 1
                 elif call:
-                    call.question, call.answer = question, None
+                    call.question, call.asked = question, event
+                    call.answer = call.unedited = None
                 else:
                     self._note_step(event)
             case e.QuestionAnswered():
                 question = self.questions.pop(event.id)
                 self.taints.evidence.said += [as_text(given) for given in (event.value, event.arguments) if given]
+                if event.approve and event.id in self._approvals:
+                    self.approved[event.id] = self._approvals[event.id]
                 if call is None:
                     self._note_step(event, last=True)
                     return
@@ -322,12 +397,22 @@ class State:
                     return
                 call.answer = event
                 if event.arguments is not None:
+                    call.unedited = call.arguments
                     call.arguments = overlay(call.arguments, question.arguments, event.arguments)
                     call.editor = event.actor
                 if event.approve and question.cause == "unknown_outcome":
                     # The person could not know of one that came after the question.
                     known = self._doubts_shown[event.id]
                     self.doubts[call.tool] = [doubt for doubt in self.doubts[call.tool] if doubt not in known]
+                if event.approve and question.cause == "fork":
+                    self.inherited = [entry for entry in self.inherited if not call.path.startswith(entry[0])]
+
+
+def _repeats(call: Call, first: Call) -> bool:
+    if call.inherited_key:
+        return call.inherited_key == first.idempotency_key
+    # An older release gave the repeat a key of its own.
+    return bool(call.asked and call.asked.cause == "unknown_outcome") and call.arguments == first.arguments
 
 
 def refusal(question: Question, answer: e.QuestionAnswered) -> str | None:

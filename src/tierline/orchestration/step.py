@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import ModelError, ModelFailure
+from tierline.core.errors import ModelError
 from tierline.core.messages import FREE, NO_TERMS, Listener, Reply, Request, ServerToolCall, Terms, Usage
 from tierline.core.plugin import wrap
 from tierline.core.values import digest
@@ -105,8 +105,10 @@ class Step(Listener):
 
     async def failed(self, error: ModelError) -> None:
         self.reset()
-        await self._spending.settle(error.usage or Usage())
-        self._record(Reply(usage=error.usage or Usage()), str(error), error.kind)
+        usage = error.usage or Usage()
+        await self._spending.settle(usage, unmetered=error.unmetered)
+        failure = e.ModelFinished(Reply(usage=usage), str(error), error.kind, error.unmetered)
+        self._journal.record(failure, self._path, "model")
         self._spending.release()
         await self._journal.flush()
 
@@ -123,8 +125,8 @@ class Step(Listener):
             self._streamed.clear()
             self._run.observers.live(e.TextReset(self._scope.agent, path=self._path))
 
-    def _record(self, reply: Reply, error: str | None = None, failure: ModelFailure | None = None) -> None:
-        self._journal.record(e.ModelFinished(reply, error, failure), self._path, "model")
+    def _record(self, reply: Reply, error: str | None = None) -> None:
+        self._journal.record(e.ModelFinished(reply, error), self._path, "model")
 
     def _note_context(self, request: Request) -> None:
         """Record the instructions and schemas if they are new to this conversation."""

@@ -86,7 +86,7 @@ async def record(scope: Scope, produce: Callable[[], object]) -> e.Event:
         try:
             value = produce()
             last = e.ValueRecorded(storable(await value if inspect.isawaitable(value) else value, "The value"))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             last = _failure(scope, error)
         return await _end(scope, last)
 
@@ -111,7 +111,7 @@ async def _end(scope: Scope, last: e.ValueRecorded) -> e.Event:
     return recorded
 
 
-def _failure(scope: Scope, error: Exception, preface: str = "") -> e.ValueRecorded:
+def _failure(scope: Scope, error: BaseException, preface: str = "") -> e.ValueRecorded:
     """A failure is recorded too. The composite has acted on it, and must take the same turn next time."""
     scope.run.check()
     reason = preface + scope.run.explain(scope.path, error)

@@ -145,9 +145,7 @@ class Call:
 
     async def _cancel(self) -> None:
         if self._task:
-            with suppress(Exception):
-                async with asyncio.timeout(CANCEL_SECONDS), connect(self._address, self._card) as client:
-                    await client.cancel_task(CancelTaskRequest(id=self._task))
+            await cancel_task(self._address, self._card, self._task)
 
     async def _outcome(self, ending: Task | Message) -> object:
         if isinstance(ending, Message):
@@ -169,12 +167,19 @@ class Call:
             await self._cancel()
             raise ToolError(f"{self._name} asked a question of over {MAX_QUESTION:,} characters, so it was cancelled.")
         state = {"task": self._task, "mark": question.mark, "round": self._round + 1}
-        return Inquiry(prompt, question.form, state | {"prompt": prompt, "form": question.form})
+        state |= {"server": digest(self._address.url), "prompt": prompt, "form": question.form}
+        return Inquiry(prompt, question.form, state)
 
     def _failure(self, error: Exception) -> ToolError:
         task = f" in its task {self._task:.200}" if self._task else ""
         message = f"The remote agent {self._name} failed{task}: {reason(error)}.{elsewhere(self._address, self._card)}"
         return ToolError(message, outcome="unknown" if self._sent else "error")
+
+
+async def cancel_task(address: Address, card: AgentCard, task: str) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(CANCEL_SECONDS), connect(address, card) as client:
+            await client.cancel_task(CancelTaskRequest(id=task))
 
 
 def declined(name: str) -> ToolError:

@@ -18,7 +18,9 @@ from tierline.core.errors import ToolError, UsageError
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import Invocation, Tool, checked_tool_name
+from tierline.core.values import digest
 from tierline.foundation.extras import require_extra
+from tierline.foundation.inquiries import CANCELLERS
 
 if TYPE_CHECKING:
     from a2a.types import AgentCard
@@ -28,6 +30,11 @@ REST_SECONDS = 60.0  # Before a step asks again for a card that did not come. A 
 MAX_DESCRIPTION = 2000  # Characters that a card may put before the model.
 # Gives the tools that a model was shown at a path, where no server may be asked.
 RECORDED: ContextVar[Callable[[str], Sequence[ToolSpec]] | None] = ContextVar("recorded", default=None)
+
+
+def is_remote_task(state: object) -> bool:
+    """Whether this is the state of an inquiry that a remote agent made."""
+    return isinstance(state, dict) and {"task", "mark"} <= state.keys()
 
 
 class RemoteAgent:
@@ -67,6 +74,7 @@ class RemoteAgent:
         self._card: AgentCard | None = None
         self._rest_until = 0.0
         self._offered: Tool | None = None
+        CANCELLERS.add(self)
 
     def __repr__(self) -> str:
         return f"RemoteAgent({self._address.url!r}, name={self.name!r})"
@@ -77,6 +85,14 @@ class RemoteAgent:
             spec = msgspec.structs.replace(self._declared.spec, description=description)
             self._offered = replace(self._declared, spec=spec, bind=self._bind, secrets=self.secrets)
         return [self._offered]
+
+    async def cancel_inquiry(self, tool: str, state: Any) -> None:
+        """Cancel the remote task of a call that was given up while it waited for a person."""
+        from tierline.capabilities.a2a.calls import cancel_task
+
+        ours = digest(self._address.url)
+        if tool == self.name and is_remote_task(state) and state.get("server", ours) == ours:
+            await cancel_task(self._address, self._card or await self._read_card(), state["task"])
 
     async def _describe(self, ctx: Context) -> str | None:
         if recorded := RECORDED.get():

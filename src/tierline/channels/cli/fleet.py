@@ -17,6 +17,7 @@ from tierline.channels.hub import Hub
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
 from tierline.core.values import checked_name, checked_roles, checked_text
+from tierline.foundation.extras import require_extra
 from tierline.orchestration.blocking import block_on
 
 if TYPE_CHECKING:
@@ -30,12 +31,18 @@ NO_ADDRESS = "Name the Temporal server with --temporal HOST:PORT. To try it on t
 @click.option(
     "--slots", type=click.IntRange(1, 10_000), default=200, help="Runs of each agent at once. By default 200."
 )
+@click.option("--access", metavar="FILE", help="The server's file of tokens, so that revoked roles stop counting.")
 @hosted_options
-def worker(slots: int, temporal: str | None, queue: str, **given: Any) -> int:
+def worker(slots: int, access: str | None, temporal: str | None, queue: str, **given: Any) -> int:
     """Run the sessions that `serve`, `run` and schedules hand to Temporal."""
     if not temporal:
         raise UsageError(NO_ADDRESS)
     hub = open_hub(temporal=None, queue=queue, **given)
+    if access:
+        require_extra("serve", "Reading an access file", "jwt")
+        from tierline.channels.http.access import Access
+
+        Access(access, hub)  # The hub keeps it, as its directory of roles.
     asyncio.run(_work(hub, fleet_at(temporal, queue, hub.store), slots))
     return 0
 

@@ -4,13 +4,23 @@ from typing import Any
 
 import click
 
+from tierline.capabilities.a2a.toolset import is_remote_task
 from tierline.channels.cli.asking import parse_arguments
-from tierline.channels.cli.options import Flags, by_option, fleet_options, role_option, run_options, store_option
+from tierline.channels.cli.options import (
+    Flags,
+    by_option,
+    config_option,
+    fleet_options,
+    role_option,
+    run_options,
+    store_option,
+)
 from tierline.channels.cli.running import follow, reopen
 from tierline.channels.cli.screen import Screen
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.orchestration.blocking import block_on
 from tierline.orchestration.commands import Commands
+from tierline.orchestration.journal import read_state
 
 
 @click.command()
@@ -85,15 +95,24 @@ def _reply(flags: Flags, id: str, question: str, reply: dict[str, Any], done: st
 @click.command()
 @click.argument("session")
 @by_option
+@config_option
+@click.option("--agent", metavar="MODULE:NAME", help="Its Agent, if that is written in Python and has remote agents.")
 @store_option
-def cancel(session: str, by: str | None, store: str | None) -> None:
+def cancel(session: str, by: str | None, **given: Any) -> None:
     """Stop the run of a SESSION, and withdraw its questions."""
-    commands = Commands(Flags(store).existing_journals(), session)
+    flags, screen = Flags(**given), Screen()
+    commands = Commands(flags.existing_journals(), session)
     status = block_on(commands.result()).status
     if status in ("new", "completed", "cancelled"):
         raise UsageError(f"Session {session} is {status}, so there is nothing to cancel.")
+    calls = block_on(read_state(flags.existing_journals(), session)).open_calls("")
+    if remote := [call.tool for call in calls if call.inquiry and is_remote_task(call.inquiry.state)]:
+        try:  # Only the agent has the remote one's address and token.
+            commands = reopen(screen, flags, session)[0].session
+        except UsageError as error:
+            screen.problem("warning", f"The task of the remote agent {remote[0]} is left waiting. {error}")
     block_on(commands.cancel(by=by))
-    Screen().line(f"Cancelled session {session}.")
+    screen.line(f"Cancelled session {session}.")
 
 
 @click.command()

@@ -25,6 +25,8 @@ class Access:
         self.path = Path(os.path.expanduser(file)).absolute() if file else usual_file()
         if hub:
             _check_out_of_reach(self.path, hub)
+            hub.runner.roles_for = hub.runner.roles_for or self.roles_for
+        self._problem: UsageError | None = None
         self._stamp = self._changed()
         self._issuer: Issuer | None = None
         self._use(read_access(self.path) if file or self._stamp else AccessFile())
@@ -36,18 +38,22 @@ class Access:
         self._own = hashed(token) if (token := own or self.made) else None
 
     async def identify(self, token: str) -> Caller | None:
-        if self._stamp != (stamp := self._changed()):
-            self._stamp = stamp
-            try:
-                self._use(read_access(self.path))
-            except UsageError as error:
-                self._use(AccessFile())
-                log.warning("%s Until then, none of its tokens is accepted.", error)
+        self._refresh()
         if (digest := hashed(token)) == self._own:
             return Caller(login(), ["admin"])
         if caller := self._callers.get(digest):
             return caller
         return await self._issuer.identify(token) if self._issuer else None
+
+    async def roles_for(self, name: str) -> list[str] | None:
+        """Those of all their tokens. While the file cannot be read, nobody's are known, and runs wait."""
+        self._refresh()
+        if self._problem:
+            raise UsageError(str(self._problem))
+        callers = [caller for caller in self._callers.values() if caller.name == name]
+        if self._own and name == login():
+            callers.append(Caller(name, ["admin"]))
+        return [role for caller in callers for role in caller.roles] if callers else None
 
     def announce(self, url: str | None) -> None:
         """Say how to get in. A token that was made is shown here, and nowhere else."""
@@ -58,6 +64,16 @@ class Access:
             sources = ["$TIERLINE_TOKEN"] * bool(self._own) + [str(self.path)] * bool(self._callers or self._issuer)
             print(f"Clients need a token from {' or '.join(sources)}.", file=sys.stderr)
         sys.stderr.flush()
+
+    def _refresh(self) -> None:
+        if self._stamp != (stamp := self._changed()):
+            self._stamp, self._problem = stamp, None
+            try:
+                self._use(read_access(self.path))
+            except UsageError as error:
+                self._problem = error
+                self._use(AccessFile())
+                log.warning("%s Until then, none of its tokens is accepted.", error)
 
     def _use(self, settings: AccessFile) -> None:
         self._callers = {token.sha256.lower(): Caller(token.name, token.roles) for token in settings.token}

@@ -8,6 +8,7 @@ from tierline.core.events import RUNTIME, QuestionAsked
 from tierline.core.results import Question
 from tierline.core.store import Summary
 from tierline.core.values import checked_name, checked_roles
+from tierline.orchestration.roles import with_implied_roles
 
 MAX_ROLES = 200
 
@@ -42,8 +43,7 @@ class Caller:
             raise UsageError(f"The name {self.name!r} stands for Tierline or its model in a journal. Choose another.")
         if len(roles := checked_roles(self.roles)) > MAX_ROLES:
             raise UsageError(f"A caller may have {MAX_ROLES} roles, and {self.name} has {len(roles)}.")
-        implied = ("user", "approver") if "admin" in roles else ()
-        object.__setattr__(self, "roles", tuple(dict.fromkeys([*roles, *implied])))
+        object.__setattr__(self, "roles", with_implied_roles(roles))
 
     def require(self, role: str, act: str) -> None:
         if role not in self.roles:

@@ -2,19 +2,22 @@
 
 import asyncio
 import contextvars
+import itertools
 import logging
-import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
 from tierline.channels.hub.runner import Runner
-from tierline.core.errors import SessionBusyError, TierlineError, describe
+from tierline.core.errors import SessionBusyError, describe
 from tierline.core.store import Store, Summary
+from tierline.orchestration.agenda import is_due
 
 MAX_RUNS = 2000  # At once in one process. Others wait their turn, in the store.
 SWEEP_SECONDS = 0.5
+FULL_SWEEP_EVERY = 20  # Sweeps. That one also finds work whose time is ahead, since the clock was set back.
+_END_OF_TIME = datetime(9000, 1, 1, tzinfo=UTC)
 RETRY_SECONDS = 30.0  # After a session could not be advanced.
 log = logging.getLogger("tierline.warnings")
 
@@ -47,7 +50,8 @@ class InProcess:
     async def run(self) -> None:
         self._draining = False
         async for due in sweeps(self._store, self._runner.agents, SWEEP_SECONDS):
-            self._failed = {id: retry for id, retry in self._failed.items() if retry > time.monotonic()}
+            now = asyncio.get_running_loop().time()
+            self._failed = {id: retry for id, retry in self._failed.items() if retry > now}
             for found in due:
                 if found.session not in self._failed and found.session not in self._tasks:
                     await self.wake(found.session, found.agent)
@@ -68,7 +72,7 @@ class InProcess:
                     break
                 await asyncio.sleep(0)  # SQLite never gives way by itself.
         except Exception as error:
-            self._failed[session] = time.monotonic() + RETRY_SECONDS
+            self._failed[session] = asyncio.get_running_loop().time() + RETRY_SECONDS
             log.warning("Session %s cannot go on, and will be tried again: %s", session, describe(error))
         finally:
             del self._tasks[session]
@@ -80,11 +84,17 @@ async def sweeps(
 ) -> AsyncIterator[Sequence[Summary]]:
     """Again and again, the sessions that have been due for `grace` seconds and that nobody holds."""
     problem = None
-    while True:
+    for number in itertools.count():
+        now = datetime.now(UTC)
         try:
-            yield await store.due(list(agents), datetime.now(UTC) - timedelta(seconds=grace), MAX_RUNS)
-            problem = None
-        except TierlineError as error:
-            if problem != (problem := str(error)):
+            due = list(await store.due(list(agents), now - timedelta(seconds=grace), MAX_RUNS))
+            if number % FULL_SWEEP_EVERY == 0:
+                later = await store.due(list(agents), _END_OF_TIME, MAX_RUNS)
+                due += [found for found in later if found.due and found.due > datetime.now(UTC) and is_due(found)]
+        except Exception as error:  # Whatever is wrong with the store, the sweeps must go on once it is put right.
+            if problem != (problem := describe(error)):
                 log.warning("%s", problem)
+        else:
+            problem = None
+            yield due
         await asyncio.sleep(every)

@@ -9,7 +9,6 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Literal
 
 from tierline.channels.hub.journal_reader import PAGE_BYTES, JournalReader
@@ -17,6 +16,7 @@ from tierline.channels.hub.runner import Draft
 from tierline.core import events as e
 from tierline.core.records import Record, unseal
 from tierline.core.store import News, Store, Summary
+from tierline.orchestration.agenda import is_due
 
 Until = Literal["pause", "end", "never"]
 MAX_BEHIND = 2000  # Pieces of news. Past that, a reader loses the live ones.
@@ -172,7 +172,7 @@ class Follower:
 
 async def standing(store: Store, found: Summary) -> str:
     """A session's status. One that is about to run counts as running, and one that nobody will run does not."""
-    if found.due and found.due <= datetime.now(UTC):
+    if is_due(found):
         return "running"
     if found.status != "running" or await store.held(found.session):
         return found.status

@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from tierline.channels.fleet import QUEUE, fleet_at
-from tierline.channels.hub.callers import Caller, ConflictError, NotFoundError, no_session
+from tierline.channels.hub.callers import Caller, ConflictError, ForbiddenError, NotFoundError, no_session
 from tierline.channels.hub.engine import Engine, InProcess
 from tierline.channels.hub.folds import Folds
 from tierline.channels.hub.following import Follower, Until, standing
@@ -19,6 +19,7 @@ from tierline.channels.hub.inbox import Inbox
 from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
 from tierline.channels.hub.runner import Runner, Served
 from tierline.channels.hub.steering import Steering, scoped
+from tierline.channels.json_limits import check_form_answer, check_json_text
 from tierline.channels.memory_quota import MemoryClaim
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, QuestionAnswered
@@ -31,6 +32,7 @@ from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.commands import checked_id, new_id
+from tierline.orchestration.roles import RoleDirectory
 
 MAX_WITHOUT = 1000
 
@@ -45,6 +47,8 @@ class Hub:
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
         temporal: A Temporal server's HOST:PORT. The sessions are then run by `tierline worker`, and none here.
         queue: The name that sets this deployment apart from others on that server.
+        roles_for: An async function from a name to that person's roles today, or to None if it has no such person.
+            It is asked whenever a run starts or goes on, so that revoked roles stop counting.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Hub:
         drain: float = 25.0,
         temporal: str | None = None,
         queue: str = QUEUE,
+        roles_for: RoleDirectory | None = None,
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
@@ -64,7 +69,7 @@ class Hub:
         self.agents: dict[str, Served] = {}
         for agent in agents:
             self.add(agent)
-        self.runner = Runner(self.agents)
+        self.runner = Runner(self.agents, roles_for)
         self.engine: Engine = fleet_at(temporal, queue, self.store) if temporal else InProcess(self.store, self.runner)
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
@@ -127,6 +132,8 @@ class Hub:
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
         if message.files and steering.agent and not steering.agent.strategy.converses:
             raise UsageError(f"The workflow {steering.agent.strategy.name} takes no files.")
+        if steering.agent and steering.agent.strategy.workflow:
+            check_json_text(text, "The message")
         after = await steering.tell(message, caller.name)
         await self._wake(caller, steering)
         return after
@@ -155,6 +162,8 @@ class Hub:
         for role in ("approver", *asked.roles) if asked.kind == "approval" and approve is not False else ():
             caller.require(role, f"approve {question}")
         _check_usable(found)
+        if asked.schema:
+            check_form_answer(value)
         try:
             given = {"arguments": arguments, "reason": reason, "value": value, "key": scoped(caller, key)}
             await steering.answer(question, approve, **given, by=caller.name, roles=caller.roles)
@@ -181,7 +190,7 @@ class Hub:
         _, steering = await self._own(caller, session, to_run=True)
         if budget:
             caller.require("admin", "change a budget")
-        after = await steering.go_on(caller.name, budget, scoped(caller, key))
+        after = await steering.go_on(caller.name, budget, scoped(caller, key), tuple(caller.roles))
         await self._wake(caller, steering)
         return after
 
@@ -190,12 +199,11 @@ class Hub:
     ) -> str:
         """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
         _, steering = await self._own(caller, session, to_steer=True)
-        for asked in await steering.lasting_approvals(at):
-            for role in ("approver", *asked.roles):
-                caller.require(role, f"fork where the approval {asked.id} would count a second time")
         id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_id(id)
         try:
-            await steering.fork(at, id=id)
+            await steering.fork_as(caller, at, id)
+        except ForbiddenError:
+            raise
         except (UsageError, SessionBusyError) as error:
             if not (taken := await self.store.summary(id)):
                 raise

@@ -16,6 +16,8 @@ from tierline.core.records import GENESIS, Record, _follows, unseal, verified
 from tierline.core.store import Store, read_page
 
 PAGE_BYTES = 128 << 10
+_COPIES = 2  # As events, and as they are sent.
+_EVENT_BYTES = 500  # About what an event takes besides its payload.
 _ANCHOR_BYTES = 2000  # The anchor is read again and again, so only a small record becomes it.
 
 
@@ -48,9 +50,9 @@ class JournalReader:
         """The next page. Nobody may see it before `confirm` has passed."""
         records = await read_page(self._store, self.session, after, PAGE_BYTES)
         self.loaded += sum(len(record.payload or b"") for record in records)
-        if not self.claim.try_hold("pages", self.loaded):
+        if not self.claim.try_hold("pages", _COPIES * self.loaded):
             del records  # Or waiting for room would take the room.
-            await self.claim.hold("pages", self.loaded)
+            await self.claim.hold("pages", _COPIES * self.loaded)
             records = await read_page(self._store, self.session, after, PAGE_BYTES)
         if records and len(records[-1].payload or b"") <= _ANCHOR_BYTES:
             self._next_anchor = records[-1]
@@ -80,6 +82,19 @@ class JournalReader:
             await self.confirm()
         finally:
             self.release()
+
+    async def load(self) -> list[Event]:
+        """All the events, for a reply that needs them together. They stay charged to the claim."""
+        events: list[Event] = []
+        size = 0
+
+        async def charge() -> None:
+            nonlocal size
+            size += self.loaded
+            await self.claim.hold("events", _COPIES * size + _EVENT_BYTES * len(events))
+
+        await self.replay(events.append, charge)
+        return events
 
     async def has_more(self, after: int) -> bool:
         found = bool(await read_page(self._store, self.session, after, 1))

@@ -1,7 +1,6 @@
 """Takes sessions to their next stop, for a server or a worker. What it leaves unfinished is as after a crash."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -14,6 +13,7 @@ from tierline.core.store import Store
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.drive import Job, advance
 from tierline.orchestration.feed import Feed
+from tierline.orchestration.roles import RoleDirectory
 from tierline.orchestration.run import Run
 
 
@@ -66,8 +66,9 @@ class Relay(Feed):
 
 
 class Runner:
-    def __init__(self, agents: Mapping[str, Served]) -> None:
+    def __init__(self, agents: Mapping[str, Served], roles_for: RoleDirectory | None = None) -> None:
         self.agents = agents
+        self.roles_for = roles_for
         self._running: dict[asyncio.Task[Any], Relay] = {}
         self._relays: dict[str, Relay] = {}
         self._leaving = False
@@ -87,7 +88,7 @@ class Runner:
                 run.leave()
 
         try:
-            return await advance(replace(job, host=host), relay)
+            return await advance(replace(job, host=host, roles_for=self.roles_for), relay)
         finally:
             del self._running[task]
             if self._relays.get(session) is relay:
@@ -95,13 +96,14 @@ class Runner:
 
     async def drain(self, seconds: float) -> None:
         """Give the runs a third of the time to reach a stop, and their writes the rest."""
-        deadline = time.monotonic() + seconds
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
         await self._wait(seconds / 3)
         self._leaving = True
         for relay in self._running.values():
             if relay.run:
                 relay.run.leave()
-        await self._wait(deadline - time.monotonic())
+        await self._wait(deadline - loop.time())
         if tasks := [task for task in self._running if task.cancel()]:
             await asyncio.wait(tasks)
         self._leaving = False

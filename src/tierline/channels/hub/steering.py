@@ -6,7 +6,7 @@ from tierline.channels.hub.callers import Caller, ConflictError
 from tierline.channels.hub.folds import Folds
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
-from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered, QuestionAsked, ResumeRequested
+from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAsked, ResumeRequested
 from tierline.core.records import unseal
 from tierline.core.results import Question
 from tierline.core.store import Store
@@ -14,6 +14,7 @@ from tierline.core.values import checked_name, digest
 from tierline.foundation.redaction import Redactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.commands import Commands, check_room
+from tierline.orchestration.forks import lasting_approvals
 from tierline.orchestration.journal import encode
 from tierline.orchestration.state import State
 
@@ -35,19 +36,15 @@ class Steering(Commands):
         events = await self.events()
         return next((one for one in events if isinstance(one, QuestionAsked) and one.id == id), None), len(events)
 
-    async def lasting_approvals(self, at: int | None) -> list[Question]:
-        """Those that a fork there would go on under. They are for all of a workflow, and are not asked again."""
-        state, given = State(), []
-        for event in (await self.events())[:at]:
-            if isinstance(event, QuestionAnswered) and event.approve and state.questions[event.id].kind == "approval":
-                given.append((state.run, state.questions[event.id]))
+    async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
+        """Past a workflow's approval, to fork is to approve again. The copy ends where this was checked."""
+        state, events = State(), await self.events()
+        for event in events[:at]:
             state.apply(event)
-
-        def lasts(path: str) -> bool:
-            call = state.calls.get(path) or state.calls.get(path.rpartition("/")[0])
-            return call is None or (call.effect == "composite" and not call.result)
-
-        return [asked for run, asked in given if run == state.run and state.unfinished and lasts(asked.path)]
+        for asked in lasting_approvals(state):
+            for role in ("approver", *asked.roles):
+                caller.require(role, f"fork where the approval {asked.id} would count a second time")
+        await self._fork(len(events) if at is None else at, id, by=caller.name, reapproved=True)
 
     async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
         await self._create(agent, owner, hosted=hosted)
@@ -78,9 +75,9 @@ class Steering(Commands):
         if agenda.due and not agenda.hosted:
             await self._post(ResumeRequested(), by, wait=True)
 
-    async def go_on(self, by: str, budget: Budget | None, key: str | None) -> int:
+    async def go_on(self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None) -> int:
         after = (await self._existing()).seq
-        await self._post(ResumeRequested(asdict(budget) if budget else None, key), by, wait=True)
+        await self._post(ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
         return after
 
     async def stop(self, by: str, key: str | None) -> None:

@@ -110,6 +110,7 @@ class Remote:
                 reply = await self._exchange(route.endpoint, prepared, credential, draft)
             except Fault as fault:
                 error = self._account.explain(route.endpoint, fault)
+                error.unmetered = draft.broke_off(len(prepared.wire.body)) or fault.is_silence
                 error.usage = draft.usage and self._prices.priced(draft.spent())
                 tried.add(hash(prepared.wire.body))
                 alike = refused.setdefault(fault.what, [])

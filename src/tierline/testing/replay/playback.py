@@ -31,6 +31,7 @@ from tierline.orchestration.observers import Observers
 from tierline.orchestration.run import Run
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.shortlist import SEARCH_TOOLS
+from tierline.orchestration.task_tracking import TaskTracker
 from tierline.testing.replay.casting import Casting
 from tierline.testing.replay.differences import Divergence
 from tierline.testing.replay.recording import Recording, Stretch
@@ -63,12 +64,13 @@ async def _play(recording: Recording, stretch: Stretch, casting: Casting, deps: 
         given = Budget(**state.budget) if state.budget else role.budget
         budget = Budget(steps=given.steps, tokens=given.tokens)
         run = _Run(journal, _Unheard(None), budget, deps)
+        journal.tracker = run.tracker
         scope = _Scope(run, stretch.start.path, role.agent).entering(role.agent)
 
         async def work() -> None:
             STAND_IN.set(journal.servers.tools)
             RECORDED.set(journal.servers.shown)
-            tape.end(encode(await run.supervise(converse(scope)), journal.redactor)[0])
+            tape.end(encode(await run.supervise(lambda: converse(scope)), journal.redactor)[0])
 
         task = asyncio.create_task(work())
         task.add_done_callback(lambda _: tape.over.set())
@@ -104,6 +106,7 @@ def _later(event: e.Event, by: timedelta) -> e.Event:
 class _Journal(Journal):
     tape: Tape
     servers: Servers
+    tracker: TaskTracker
 
     @property
     def ledger(self) -> Ledger:
@@ -120,7 +123,10 @@ class _Journal(Journal):
 
     async def flush(self, *, sync: bool = False) -> None:
         await super().flush(sync=sync)
-        await self.tape.give_way()
+        await self.tape.give_way(self.tracker)
+
+    async def tell_abandoned_tools(self) -> None:
+        """That would reach a real server."""
 
     async def take_letters(self) -> bool:
         taken = False

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from tierline.core import events as e
-from tierline.orchestration.run import SETTLE_ROUNDS
 from tierline.orchestration.state import State
+from tierline.orchestration.task_tracking import TaskTracker
 from tierline.testing.replay.differences import Divergence, divergence, levelled, place, view
 from tierline.testing.replay.recording import Recording, Stretch, is_command, parent
 
@@ -81,14 +81,11 @@ class Tape:
             self._gates[index].append(gate := asyncio.get_running_loop().create_future())
             await gate
 
-    async def give_way(self) -> None:
+    async def give_way(self, tracker: TaskTracker) -> None:
         """A result that has been let in is recorded before the caller goes on, as it was the first time."""
         async with self._giving_way:  # Steps return in the order of their flushes, so callers must keep theirs.
-            rounds, cursor = 0, self._cursor
-            while self._opened == self._cursor and rounds < SETTLE_ROUNDS:
-                await asyncio.sleep(0)
-                rounds = rounds + 1 if cursor == self._cursor else 0
-                cursor = self._cursor
+            if self._opened == self._cursor:
+                await tracker.idle(unless=lambda: self._opened != self._cursor)
 
     def hurry(self) -> bool:
         """Let the first that waits go out of turn, since what it waits for does not come. Returns whether one did."""
@@ -131,6 +128,8 @@ class Tape:
         if alike and (is_command(expected) or self._is_plainly_same(expected, event, path)):
             return self._meet(path)
         then = self._view(expected)
+        if isinstance(expected, e.QuestionAsked) and isinstance(event, e.QuestionAsked):
+            event = _as_once_worded(event, expected)
         now = levelled(self._request(path) if isinstance(event, e.ModelStarted) else view(event), self._folder)
         if alike and self.served and {"run_code", "search_tools"} & {*then.get("tools", ())}:
             now["tools"] = then["tools"]  # The journal has a server's tools only as the model was shown them.
@@ -193,6 +192,12 @@ def _request(instructions: str, tools: Any, output: Any) -> dict[str, Any]:
     named = {tool["name"]: {key: tool[key] for key in ("description", "parameters")} for tool in tools}
     fields = {"instructions": instructions, "tools": dict(sorted(named.items())), "output": output}
     return {"type": e.ModelStarted.type, **fields}
+
+
+def _as_once_worded(now: e.QuestionAsked, then: e.QuestionAsked) -> e.QuestionAsked:
+    """A release that recorded no defaults also ended its prompts sooner."""
+    is_older = then.defaults is None and now.defaults is not None and now.prompt.startswith(then.prompt)
+    return msgspec.structs.replace(now, prompt=then.prompt) if is_older else now
 
 
 def _is_carried(event: e.Event, running: bool) -> bool:

@@ -108,10 +108,8 @@ class Draft:
             self.calls[-1].problem = CUT_OFF
         calls = self._close_calls()
         reasoning = mended("".join(self._reasoning))
-        if self.usage is None:  # A token budget must hold all the same, so guess four characters to a token.
-            received = len(text) + len(reasoning) + sum(len(piece) for call in self.calls for piece in call.arguments)
-            files = [file for message in self._request.messages for file in message.files]
-            self.count(input=sent // 4 + sum(FILE_TOKENS - len(file.data) // 3 for file in files), output=received // 4)
+        if self.usage is None:
+            self._estimate(sent, len(text) + len(reasoning))
             self.repaired("The server reported no usage, so it was estimated.")
         # Without any field of the provider's, the layout says nothing that the text and calls do not.
         parts = _storable(self.parts, Part) if any(part.fields for part in self.parts) else ()
@@ -129,6 +127,23 @@ class Draft:
             citations=_storable(self.citations, Citation),
             provider_state=self.state,
         )
+
+    def broke_off(self, sent: int) -> bool:
+        """Count what has come of a reply that has no end. Returns whether anything has."""
+        characters = sum(map(len, (*self._prose.heard, *self._reasoning)))
+        if self.stop or not (characters or self.calls or self.parts):
+            return False
+        reported = self.usage
+        self._estimate(sent, characters)
+        if reported and self.usage:
+            self.usage = replace(reported, output_tokens=max(reported.output_tokens, self.usage.output_tokens))
+        return True
+
+    def _estimate(self, sent: int, characters: int) -> None:
+        """A token budget must hold without the server's count too, so guess four characters to a token."""
+        received = characters + sum(len(piece) for call in self.calls for piece in call.arguments)
+        files = [file for message in self._request.messages for file in message.files]
+        self.count(input=sent // 4 + sum(FILE_TOKENS - len(file.data) // 3 for file in files), output=received // 4)
 
     def _text(self) -> str:
         text, heard = self._prose.finish(), "".join(self._prose.heard)

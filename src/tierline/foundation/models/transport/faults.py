@@ -62,6 +62,7 @@ class Fault(Exception):
     retry_after: float | None = None
     retry: bool | None = None  # Set if the server itself says whether to.
     of_the_line: bool = False  # Whether the connection failed, and not the server's work.
+    is_silence: bool = False  # Whether the request was sent, and the server then said nothing for too long.
 
 
 def reported(body: bytes, status: int | None = None, headers: Mapping[str, str] | None = None) -> Fault:

@@ -88,9 +88,10 @@ class Endpoint:
             if fault.kind == "auth" and credential.on_rejected:
                 credential.on_rejected(fault)
             raise
-        except TimeoutError:
+        except TimeoutError as error:
             advice = "Try again, or raise the model's timeout."
-            raise Fault("transport", "did not answer in time", advice, of_the_line=True) from None
+            was_sent = not isinstance(error, aiohttp.ConnectionTimeoutError)
+            raise Fault("transport", "did not answer in time", advice, of_the_line=True, is_silence=was_sent) from None
         except aiohttp.ClientConnectorCertificateError as error:
             advice = "If your network has a certificate authority of its own, name its file in SSL_CERT_FILE."
             what = f"has a certificate that is not trusted ({error.certificate_error})"

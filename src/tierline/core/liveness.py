@@ -1,0 +1,28 @@
+"""Whether the process that began a write is dead. Only then does "no trace of it" prove that the write is over."""
+
+from typing import Protocol, runtime_checkable
+
+from tierline.core.store import Store
+
+
+@runtime_checkable
+class ProcessRegistry(Protocol):
+    """A store that can tell whether a process which once held a lease has ended."""
+
+    @property
+    def process_id(self) -> str | None:
+        """Names this process, while it holds a lease."""
+
+    def has_ended(self, process_id: str) -> bool:
+        """False if that is not certain."""
+
+
+def process_id(store: Store) -> str | None:
+    return store.process_id if isinstance(store, ProcessRegistry) else None
+
+
+def is_dead(store: Store, process: str | None) -> bool:
+    """`process` has lost or given up its lease. Without a name, the store's word on its leases is all there is."""
+    if process and isinstance(store, ProcessRegistry):
+        return store.has_ended(process)
+    return not store.leases_lapse
