@@ -1,0 +1,70 @@
+"""Tries an agent under crashes and lost replies. Its own tools, workflows and model run, on a journal in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from tierline.core.results import Question
+    from tierline.orchestration.agent import Agent
+
+FailureKind = Literal["repeated_write", "no_replay", "effect_outside_step", "no_recovery"]
+
+
+@dataclass(frozen=True)
+class CrashFailure:
+    """`trial` says where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone."""
+
+    kind: FailureKind
+    trial: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  To run only this trial: crash_test(..., only={self.trial!r})"
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class CrashReport:
+    """`trials` counts the runs with a fault. A failure that several of them show is listed once, with the first."""
+
+    trials: int
+    failures: list[CrashFailure]
+
+    def __str__(self) -> str:
+        return "\n".join([f"Trials: {self.trials}. Failures: {len(self.failures)}.", *map(str, self.failures)])
+
+
+async def crash_test(
+    make_agent: Callable[[], Agent | Awaitable[Agent]],
+    goal: str,
+    *,
+    deps: Any = None,
+    user: str | None = None,
+    roles: Iterable[str] = (),
+    answer: Callable[[Question], Any] | None = None,
+    effects: Callable[[], Iterable[object]] | None = None,
+    only: str | None = None,
+) -> CrashReport:
+    """Run a goal once for each place where its process could die, and once for each write whose reply could be lost.
+
+    Each trial is resumed to its end. The tools really run, many times, so point them at a test system.
+
+    Args:
+        make_agent: Builds the agent, once for each trial. Reset your test system here.
+        goal: What the agent is to do.
+        deps: For the agent's tools.
+        user: Whom the runs are for.
+        roles: That user's.
+        answer: Given each question, returns True or False for an approval, and otherwise the value. By default all is
+            approved, and a request for input gets its first option. The repeat of an unknown write is always denied.
+        effects: Lists what has happened in your test system, such as its payments. An item that a trial has more often
+            than the run without faults is a failure. This finds a write that is declared a read, too.
+        only: The `trial` of a failure.
+    """
+    from tierline.testing.crashes.trials import CrashTest
+
+    return await CrashTest(make_agent, goal, deps, user, roles, answer, effects).run(only)

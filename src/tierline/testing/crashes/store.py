@@ -1,0 +1,50 @@
+"""A store in memory whose process can be made to die at a chosen event."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from tierline.core.errors import StoreError
+from tierline.core.records import Record
+from tierline.core.store import Lease, Summary
+from tierline.foundation.stores.memory import MemoryStore
+
+
+class DyingStore(MemoryStore):
+    """A *boundary* lies before and after each commit. It is named by an event, as commits differ from run to run."""
+
+    def __init__(self, fatal: str | None) -> None:
+        super().__init__()
+        self.boundaries: list[str] = []
+        self.is_dead = False
+        self.has_died = False
+        self._fatal = fatal
+        self._seen = Counter[tuple[str, str]]()
+
+    def has_ended(self, process_id: str) -> bool:
+        return self.has_died
+
+    async def append(
+        self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
+    ) -> None:
+        places = [self._place(record) for record in records]
+        self._pass([f"crash before {place}" for place in places])
+        await super().append(lease, records, taken=taken, summary=summary)
+        self._pass([f"crash after {place}" for place in reversed(places)])
+
+    def _place(self, record: Record) -> str:
+        self._seen[record.type, record.path] += 1
+        count = self._seen[record.type, record.path]
+        place = f"{record.type} at {record.path}" if record.path else record.type
+        return place if count == 1 else f"{place} #{count}"
+
+    def _pass(self, names: list[str]) -> None:
+        self.boundaries += names[:1]
+        if self._fatal in names:
+            self.boundaries.append(self._fatal)
+            self._fatal, self.is_dead, self.has_died = None, True, True
+        if self.is_dead:
+            raise StoreError("The crash test has stopped this run.")
+
+    async def sync(self) -> None:
+        await asyncio.sleep(0)  # As a disk would, it lets parallel branches go on.
