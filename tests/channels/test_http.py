@@ -208,7 +208,7 @@ async def chunks():
         (b'{"txt": "Go"}', 422, "body.txt"),
         (b'{"text": "Go"', 422, "JSON"),
         (b'{"text": "\xff"}', 400, "parsing the body"),
-        (b"[" * 150_000, 400, "parsing the body"),
+        (b"[" * 150_000, 400, "levels deep"),
         (b'{"text": "Go", "agent": "\\ud800"}', 404, "no agent"),
         (b'{"text": "Go", "files": ["%b"]}' % base64.b64encode(b"plain"), 400, "not a PNG"),
     ],

@@ -11,8 +11,9 @@ from tierline.core.errors import UsageError
 
 MAX_VALUES = 100_000
 MAX_TEXT_VALUES = 250_000  # A FlowGram document of the largest size fits.
-MAX_LEVELS = 200
-MAX_DIGITS = 1000  # The time that it takes to read an integer grows with the square of its length.
+MAX_LEVELS = 256
+MAX_LONG_DIGITS = 10_000  # In all long numbers together. Reading one takes time by the square of its length.
+_LONG_NUMBER = b"0" * 100
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -37,8 +38,8 @@ def check_json(data: bytes, what: str = "The request", max_values: int = MAX_VAL
         raise too_many
     if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_LEVELS:
         raise JsonLimitError(f"{what} is nested more than {MAX_LEVELS} levels deep.")
-    if b"0" * (MAX_DIGITS + 1) in structure.translate(_DIGITS_AS_ZEROS):
-        raise JsonLimitError(f"{what} has a number of more than {MAX_DIGITS:,} digits.")
+    if structure.translate(_DIGITS_AS_ZEROS).count(_LONG_NUMBER) * len(_LONG_NUMBER) > MAX_LONG_DIGITS:
+        raise JsonLimitError(f"{what} has more than {MAX_LONG_DIGITS:,} digits in very long numbers.")
     return values
 
 

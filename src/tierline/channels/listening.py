@@ -8,6 +8,7 @@ import socket
 from tierline.core.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+UNREAD_SECONDS = 120
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,6 +22,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise UsageError(f"Cannot listen on port {port} of {host} ({reason}). Name another port or host.") from None
     # Connections inherit this. Without it, a reply's body waits for the client to acknowledge its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Otherwise a closed connection stays until its client has read the rest.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     return listener
 
 

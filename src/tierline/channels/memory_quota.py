@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tierline.core.errors import TierlineError
 
-QUOTA_BYTES = 64 << 20
+QUOTA_BYTES = 128 << 20
 FREE_BYTES = 1 << 20  # A request may always hold so much. The limit on open requests bounds the sum.
 WAIT_SECONDS = 60.0
 
@@ -24,7 +24,7 @@ class MemoryQuota:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.waiting = 0
-        self.unsent = 0  # Bytes of whole replies that clients have yet to take.
+        self.unsent = 0  # Bytes of large replies that clients have yet to take.
         self._held: dict[MemoryClaim, int] = {}  # Those that have held memory longest come first.
         self._freed = asyncio.Event()
 

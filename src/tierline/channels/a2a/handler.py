@@ -1,16 +1,13 @@
 """The SDK's dispatcher reads and writes JSON-RPC, and this answers it. It lasts for one request, and keeps nothing."""
 
 import logging
-from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC
 from typing import NoReturn
 
-import msgspec
 from a2a import types
 from a2a.server.context import ServerCallContext
-from a2a.server.jsonrpc_models import JSONParseError
 from a2a.server.request_handlers import RequestHandler
 from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.common import ServerCallContextBuilder
@@ -24,6 +21,7 @@ from fastapi.responses import JSONResponse
 
 from tierline.channels.a2a import showing
 from tierline.channels.a2a.desk import Desk, Place
+from tierline.channels.a2a.request_limits import refusal, with_brief_error
 from tierline.channels.a2a.tasks import Work
 from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError
 from tierline.core.errors import TierlineError, UsageError
@@ -43,12 +41,10 @@ logging.getLogger(JsonRpcDispatcher.__module__).addFilter(lambda record: str(rec
 
 
 async def dispatch(request: Request, agent: str) -> Response:
-    try:  # The SDK's parser lets NaN and lone surrogates in, and then fails on them.
-        msgspec.json.decode((await request.body()).removeprefix(BOM_UTF8))
-    except (ValueError, RecursionError) as error:
-        return JSONResponse(build_error_response(None, JSONParseError(message=f"The body is not JSON: {error}.")))
+    if refused := refusal(await request.body()):
+        return JSONResponse(build_error_response(*refused))
     handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent, request.state.claim))
-    return await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request)
+    return with_brief_error(await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request))
 
 
 class _VersionOnly(ServerCallContextBuilder):

@@ -10,6 +10,7 @@ import acp
 from acp.core import AgentSideConnection
 
 from tierline.channels.acp.server import Server
+from tierline.channels.acp.transport import LimitedTransport
 
 LAST_ANSWERS = 0.25  # Seconds for requests that came just before the end of input, as from `echo`.
 
@@ -25,7 +26,7 @@ async def _serve(server: Server) -> None:
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
     reader, writer = await _private_streams()
     # The SDK answers "method not found" for the parts of its protocol that a server leaves out.
-    connection = AgentSideConnection(server, writer, reader, listening=False)  # type: ignore[arg-type]
+    connection = AgentSideConnection(server, LimitedTransport(reader, writer), listening=False)  # type: ignore[arg-type]
     try:
         await connection.listen()
         if requests := asyncio.all_tasks() - {task}:

@@ -10,12 +10,13 @@ import msgspec
 
 from tierline.capabilities.web.hosts import Hosts
 from tierline.channels.hub import Caller, Hub, Served
+from tierline.channels.json_limits import JsonLimitError, check_json_text
 from tierline.core.context import Strategy
 from tierline.core.errors import UsageError
 from tierline.core.values import as_text, digest, storable
 from tierline.foundation.threads import in_thread
 from tierline.orchestration.drive import Job
-from tierline.orchestration.flowgram.document import Document, parse, read_document
+from tierline.orchestration.flowgram.document import Document, DocumentError, parse, read_document
 from tierline.orchestration.flowgram.node import Keys
 from tierline.orchestration.flowgram.walk import Walk
 from tierline.orchestration.scope import Scope
@@ -56,6 +57,10 @@ class Desk:
     async def accept(self, caller: Caller, schema: str, inputs: dict[str, Any]) -> str:
         """The goal for a task, or else `DocumentError`."""
         caller.require("user", "send a document")
+        try:
+            check_json_text(schema, "The document")
+        except JsonLimitError as error:
+            raise DocumentError([str(error)]) from None
         document = await in_thread(lambda: read_document(parse(schema), self._hosts))
         goal = Goal(storable(inputs, "The inputs"), document.source, _label(document))
         if len(as_text(document.keys)) > MAX_KEY_BYTES:

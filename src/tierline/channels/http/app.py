@@ -11,9 +11,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tierline.channels import a2a
+from tierline.channels.asgi_limits import problem
 from tierline.channels.http import agui, bodies, flowgram, inspecting, lab, sessions
-from tierline.channels.http.gate import Gate, Rules, problem
+from tierline.channels.http.gate import Gate, Rules
 from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.channels.memory_quota import MemoryQuotaError
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError
 
 STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
@@ -73,4 +75,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
             return problem(415, "Send the body as JSON, with `Content-Type: application/json`.")
         faults = (f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}." for fault in error.errors()[:10])
         return problem(422, " ".join(faults))
+    if isinstance(error, MemoryQuotaError):
+        return problem(429, str(error), {"Retry-After": "1"})
     return problem(next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 503), str(error))

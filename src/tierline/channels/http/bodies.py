@@ -1,20 +1,37 @@
 """What the API takes and gives. A key that is misspelt is refused, since it could be the one that says no."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from tierline.core.limits import MAX_FILES
 from tierline.core.results import Cause, Status
 
 MAX_SEQ = 2**31 - 1
+MAX_FAULTS = 1000
 Whole = Annotated[int, Strict(), Field(ge=1, le=MAX_SEQ)]
 Positive = Annotated[float, Strict(), Field(gt=0, le=1e15)]
 
 
+def few_faults(body: Any, validate: Callable[[Any], Any]) -> Any:
+    """Finding a fault is cheap. FastAPI then describes each one, which is not."""
+    try:
+        return validate(body)
+    except ValidationError as error:
+        if error.error_count() <= MAX_FAULTS:
+            raise
+        raise ValueError(f"it has {error.error_count():,} faults") from None
+
+
 class Given(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_few_faults(cls, body: Any, validate: Callable[[Any], Any]) -> Any:
+        return few_faults(body, validate)
 
 
 class Message(Given):

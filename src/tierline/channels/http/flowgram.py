@@ -61,9 +61,11 @@ def routes(hub: Hub) -> APIRouter:
     return router
 
 
-async def report_task(hub: TheHub, caller: TheCaller, id: TaskId) -> Response:
+async def report_task(request: Request, hub: TheHub, caller: TheCaller, id: TaskId) -> Response:
     """The status of the task, and of each node with its inputs and outputs."""
-    result, events = await _result(hub, caller, id), await hub.events(caller, id)
+    journal = await hub.reader(caller, id, request.state.claim)
+    result = await _result(hub, caller, id)
+    events = await journal.load()
     return _json(await in_thread(lambda: report_of(result, events)))
 
 

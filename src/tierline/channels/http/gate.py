@@ -1,8 +1,6 @@
 """Stands before every route, whatever its protocol. A request is turned away before any of its body is read."""
 
-import asyncio
 import ipaddress
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -11,16 +9,15 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tierline.channels.asgi_limits import RefusedError, limited
 from tierline.channels.http import Identify
 from tierline.channels.hub import Caller, Hub
 from tierline.channels.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
 from tierline.core.errors import TierlineError, UsageError
 
 MAX_BODY = 16 << 20
-BODY_SECONDS = 60.0
 MAX_OPEN = 100  # Requests and streams of one user at once.
 ADMINS_SHARE = 100
 
@@ -42,15 +39,6 @@ class Rules:
                 raise UsageError(f"{origin!r} is not an origin. Write it as https://app.example.com.")
         object.__setattr__(self, "origins", [origin.rstrip("/").lower() for origin in self.origins])
         object.__setattr__(self, "hosts", [_name(host) for host in self.hosts])
-
-
-class RefusedError(Exception):
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        self.response = problem(status, message, headers)
-
-
-def problem(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps({"error": message}), status, headers, "application/json")
 
 
 @dataclass
@@ -88,14 +76,12 @@ class Gate:
         caller = await self._identify(headers)
         use = self._count(caller)
         claim = MemoryClaim(use.memory)
+        state = {"hub": self._hub, "caller": caller, "claim": claim, "still": partial(self._still, headers, caller)}
         try:
-            body = await _body(headers, receive)
-            state = {"hub": self._hub, "caller": caller, "claim": claim}
-            state["still"] = partial(self._still, headers, caller)
-            await self._app({**scope, "state": scope.get("state", {}) | state}, _Again(body, receive), send)
+            async with limited(scope, receive, send, claim, MAX_BODY) as (body, reply):
+                await self._app({**scope, "state": scope.get("state", {}) | state}, body, reply)
         finally:
             use.open -= 1
-            claim.release()
 
     def _check_site(self, headers: Headers) -> None:
         """Against DNS rebinding, and against other sites' pages."""
@@ -139,36 +125,6 @@ class Gate:
         use.left -= 1
         use.open += 1
         return use
-
-
-async def _body(headers: Headers, receive: Receive) -> bytes:
-    too_large = RefusedError(413, f"A request may have {MAX_BODY >> 20} MiB. Send less at once.")
-    if (length := headers.get("content-length", "")).isdecimal() and (len(length) > 18 or int(length) > MAX_BODY):
-        raise too_large
-    body, more = bytearray(), True
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while more:
-                if (message := await receive())["type"] != "http.request":
-                    raise RefusedError(400, "The request was cut short.")
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-                if len(body) > MAX_BODY:
-                    raise too_large
-    except TimeoutError:
-        raise RefusedError(408, f"A request's body has to arrive within {BODY_SECONDS:g} s.") from None
-    return bytes(body)
-
-
-class _Again:
-    """Gives the body that was read, and then whatever follows it."""
-
-    def __init__(self, body: bytes, receive: Receive) -> None:
-        self._messages: list[Message] = [{"type": "http.request", "body": body}]
-        self._receive = receive
-
-    async def __call__(self) -> Message:
-        return self._messages.pop() if self._messages else await self._receive()
 
 
 async def _with_headers(send: Send, message: Message) -> None:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, cast
 
 import msgspec
-from fastapi import APIRouter, Path, Response
+from fastapi import APIRouter, Path, Request, Response
 from pydantic import BaseModel, Field
 
 from tierline.capabilities.functions import to_tool
@@ -111,9 +111,12 @@ async def get_agent(hub: TheHub, caller: TheCaller, name: str) -> AgentDetails:
 
 
 @router.get("/sessions/{id}/requests/{seq}", response_model=ModelRequest)
-async def get_request(hub: TheHub, caller: TheCaller, id: str, seq: Annotated[int, Path(ge=1, le=MAX_SEQ)]) -> Response:
+async def get_request(
+    http: Request, hub: TheHub, caller: TheCaller, id: str, seq: Annotated[int, Path(ge=1, le=MAX_SEQ)]
+) -> Response:
     """What the model was sent at the `model.started` event of this `seq`, as `tierline log --request` has it."""
-    for started, request in requests((await hub.events(caller, id))[:seq]):
+    journal = await hub.reader(caller, id, http.state.claim)
+    for started, request in requests((await journal.load())[:seq]):
         if started.seq == seq:
             sent = {"model": started.model, "path": started.path, **msgspec.to_builtins(request)}
             return Response(msgspec.json.encode(sent), media_type="application/json")

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from tierline.channels.asgi_limits import is_no_dropped_reply
 from tierline.channels.http.access import Access
 from tierline.channels.hub import Hub
 from tierline.channels.listening import is_no_cancellation, listen
@@ -36,6 +37,7 @@ def run(app: ASGIApp, hub: Hub, host: str, port: int, tokens: Access | None) -> 
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, hub: Hub) -> None:
         logging.getLogger("uvicorn.error").addFilter(is_no_cancellation)
+        logging.getLogger("uvicorn.error").addFilter(is_no_dropped_reply)
         quiet = {"log_config": None, "access_log": False, "server_header": False}
         super().__init__(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=LAST_REQUESTS, **quiet))  # type: ignore[arg-type]
         self._hub = hub

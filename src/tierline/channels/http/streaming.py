@@ -7,11 +7,11 @@ import msgspec
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tierline.channels.asgi_limits import PIECE_BYTES
 from tierline.channels.hub.rechecking import Batches, Still, rechecked
 from tierline.core.errors import TierlineError
 from tierline.core.events import Event
 
-PIECE_BYTES = 64 << 10
 _FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
 EVENTS = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}  # For OpenAPI.
 
