@@ -19,6 +19,7 @@ from pydantic import ValidationError
 from tierline.capabilities.mcp.address import Address
 from tierline.capabilities.mcp.connection import Connection, Link
 from tierline.capabilities.mcp.content import result_of
+from tierline.capabilities.mcp.taint import is_tainted
 from tierline.core.context import Context
 from tierline.core.errors import Outcome, ToolError
 from tierline.core.tools import Inquiry
@@ -37,10 +38,17 @@ class Call:
     reads: bool
     timeout: float | None
     ctx: Context
+    meta: Json
+    on_taint: Callable[[], object]
 
     @property
     def run(self) -> tuple[str, str]:
         return self.ctx.session, self.ctx.path.partition("/")[0]
+
+    def result(self, result: types.CallToolResult) -> object:
+        if is_tainted(result.meta):
+            self.on_taint()
+        return result_of(result)
 
 
 @dataclass(eq=False)
@@ -116,14 +124,14 @@ class Calls:
             more = partial(_send, current=lambda: call, input_responses=given or None, request_state=state["state"])
             result = await self.connection.ask(more)
             if not isinstance(result, types.InputRequiredResult):
-                return result_of(result)
+                return call.result(result)
             state = _state(result)
         raise ToolError(f"{self.connection.title} asked to be called again {MAX_ROUNDS} times", outcome="unknown")
 
     async def _first(self, link: Link, call: Call) -> object:
         if link.modern:
             result = await _send(link, lambda: call)
-            return result if isinstance(result, types.InputRequiredResult) else result_of(result)
+            return result if isinstance(result, types.InputRequiredResult) else call.result(result)
         opened = _Open(call)
 
         def send() -> None:
@@ -168,7 +176,7 @@ class Calls:
                 opened.task.cancel()
                 raise
             if opened.task.done():
-                return result_of(opened.task.result())
+                return opened.call.result(opened.task.result())
             question, opened.answer = asked.result()
         self._parked[token := os.urandom(8).hex()] = opened
         if len(self._parked) > MAX_PARKED:
@@ -211,6 +219,7 @@ async def _send(link: Link, current: Callable[[], Call], **more: Any) -> Any:
     if link.closing.is_set():  # It was lost while the call waited for its turn.
         raise SessionNotFoundError(types.CONNECTION_CLOSED, "The connection closed before the call was sent")
     call, session = current(), link.client.session
+    more["meta"] = dict(call.meta) or None
     async with asyncio.timeout(call.timeout if link.modern else None):  # An older call stays open over its questions.
         return await session.call_tool(call.name, call.arguments, None, progress, allow_input_required=True, **more)
 

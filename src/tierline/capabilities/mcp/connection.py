@@ -113,10 +113,12 @@ class Connection:
         try:
             self.listing = await self.ask(self._list)
         except ToolError as error:
-            raise ToolError(str(error)) from None
+            problem = str(error)
         except (TimeoutError, ValueError) as error:
-            raise ToolError(f"{self.title} did not list its tools ({describe(error):.200})") from None
-        return self.listing
+            problem = f"{self.title} did not list its tools ({describe(error):.200})"
+        else:
+            return self.listing
+        raise ToolError(problem)  # Outside the handlers, since the gateway looks for a lost reply in its context.
 
     async def _list(self, link: Link) -> Listing:
         changes = self._changes

@@ -1,18 +1,21 @@
 """A server's list, as tools. What it says of a tool can make rules stricter; only a trusted one can loosen them."""
 
+import threading
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import mcp_types as types
 import msgspec
 
-from tierline.capabilities.mcp.calls import Call, UseCalls
+from tierline.capabilities.mcp.calls import Call, Calls, UseCalls
 from tierline.capabilities.mcp.connection import Listing
 from tierline.capabilities.mcp.instructions import labelled
 from tierline.capabilities.mcp.reading import reading_tools
 from tierline.capabilities.mcp.results import LEFT_OUT, UNREADABLE
 from tierline.capabilities.mcp.schemas import RETURNS, checker, shown, unwrapped
+from tierline.capabilities.mcp.taint import LABELS, call_meta
 from tierline.capabilities.mcp.terms import Terms
 from tierline.core.context import Context
 from tierline.core.messages import ToolSpec
@@ -60,17 +63,28 @@ def _tool(use: UseCalls, listed: types.Tool, terms: Terms) -> Tool:
         effect = "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
     name = qualified(terms.name, listed.name)
     check = checker(name, listed.input_schema)
+    stated_labels = (listed.meta or {}).get(LABELS)
+    labels = _labels(terms.untrusted or bool(hints.open_world_hint)) | frozenset(stated_labels or ())
 
     def bind(arguments: dict[str, Any]) -> Invocation:
         arguments = check(arguments)
 
-        def call(ctx: Context) -> Call:
-            return Call(listed.name, arguments, effect != "write", effect == "read", terms.timeout, ctx)
+        async def send(ctx: Context, work: Callable[[Calls, Call], Awaitable[object]]) -> object:
+            tainted = threading.Event()  # It is set on the connections' thread, which must not wait for a journal.
+            meta = call_meta(ctx, server_marks_results=stated_labels is not None)
+            call = Call(
+                listed.name, arguments, effect != "write", effect == "read", terms.timeout, ctx, meta, tainted.set
+            )
+            try:
+                return await use(ctx, lambda calls: work(calls, call))
+            finally:  # An error can carry text as a result can.
+                if tainted.is_set() and "untrusted" not in labels:
+                    ctx.distrust(f"the result of {name} at {ctx.path}, which its server marked as untrusted")
 
         return Invocation(
             arguments,
-            lambda ctx: use(ctx, lambda calls: calls.begin(call(ctx))),
-            resume=lambda ctx, state, form: use(ctx, lambda calls: calls.resume(call(ctx), state, form)),
+            lambda ctx: send(ctx, Calls.begin),
+            resume=lambda ctx, state, form: send(ctx, lambda calls, call: calls.resume(call, state, form)),
         )
 
     description = (listed.description or "")[:MAX_DESCRIPTION]
@@ -80,7 +94,7 @@ def _tool(use: UseCalls, listed: types.Tool, terms: Terms) -> Tool:
         effect,
         None,  # `Calls` keeps the time, which must not run while a call waits for its turn.
         returns=lambda: unwrapped((listed.meta or {}).get(RETURNS)),
-        labels=_labels(terms.untrusted or bool(hints.open_world_hint)),
+        labels=labels,
         source=terms.label,
         alias=listed.name,
     )

@@ -12,6 +12,7 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, OLDEST_SUPPORTED_VERS
 
 from tierline.capabilities.mcp.decoding import BARE_RESULT, Json
 from tierline.capabilities.mcp.schemas import RETURNS, input_schema
+from tierline.capabilities.mcp.taint import LABELS, shared_labels
 from tierline.core.errors import ToolError
 from tierline.core.values import map_text
 
@@ -128,6 +129,7 @@ def _tool(item: Json) -> Json:
     schema = input_schema(_field(item, "inputSchema") or item.get("parameters"))
     needs_tasks = _field(item.get("execution"), "taskSupport") == "required"
     hints = item.get("annotations")
+    labels = _object(item.get("_meta")).get(LABELS)
     return {
         "name": _text(item["name"]),
         "description": _text(item.get("description")) or _text(item.get("title")),
@@ -140,6 +142,7 @@ def _tool(item: Json) -> Json:
         },
         # The output schema is kept from the SDK, which would refuse a result that does not fit it.
         "_meta": {
+            LABELS: shared_labels(labels) if labels is not None else None,
             RETURNS: _field(item, "outputSchema"),
             LEFT_OUT: UNREADABLE if schema is None else NEEDS_TASKS if needs_tasks else None,
         },

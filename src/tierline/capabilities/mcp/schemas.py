@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cache
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ from tierline.core.values import digest, plain
 
 Json = dict[str, Any]
 RETURNS = "tierline/returns"  # Where a listed tool keeps the schema of its result.
+MAX_FAULTS = 1000  # Of one call's arguments. The search for more stops there.
 
 
 def input_schema(listed: object) -> Json | None:
@@ -78,7 +80,7 @@ def checker(name: str, schema: Json) -> Callable[[Json], Json]:
 
         try:
             # An empty registry, or a reference to a URL would be fetched.
-            return list(_validator()(schema, registry=Registry()).iter_errors(arguments))
+            return list(islice(_validator()(schema, registry=Registry()).iter_errors(arguments), MAX_FAULTS))
         except Exception:  # The schema is at fault, so the server has to judge.
             return []
 

@@ -14,7 +14,9 @@ from mcp.server.context import ServerRequestContext
 from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from tierline.capabilities.mcp.taint import CARRIES_TAINT, TAINTED, is_tainted
 from tierline.channels.mcp_server import elicitation, results
+from tierline.channels.mcp_server.client_taint import InheritedTaint, TaintedClients, brings_taint
 from tierline.channels.mcp_server.relay import CALL_PATH, Service
 from tierline.core import events as e
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError, describe
@@ -25,6 +27,7 @@ from tierline.core.values import as_text, plain
 from tierline.orchestration.commands import approve_unseen
 
 Response = types.CallToolResult | types.InputRequiredResult
+_CALLERS_TAINT = "something that the MCP client has read"
 _FORMS = types.ClientCapabilities(elicitation=types.ElicitationCapability(form=types.FormElicitationCapability()))
 
 
@@ -34,13 +37,19 @@ class _State(msgspec.Struct, frozen=True):
 
 
 class Exchange:
-    def __init__(self, service: Service, ctx: ServerRequestContext, params: types.CallToolRequestParams) -> None:
+    def __init__(
+        self, service: Service, clients: TaintedClients, ctx: ServerRequestContext, params: types.CallToolRequestParams
+    ) -> None:
         self._service, self._ctx, self._params = service, ctx, params
         self._state = msgspec.json.decode(params.request_state, type=_State) if params.request_state else None
         self._call = ToolCall(params.name, plain(params.arguments or {}), "call")
         client = ctx.session.client_params
         self._by = "mcp:" + "".join(filter(str.isprintable, client.client_info.name[:100] if client else "client"))
         self._session = service.session(self._call, self._state.session if self._state else None, self._by)
+        self._clients = clients
+        self._scope = clients.scope_of(ctx)
+        self._inherited: str | None = None  # The source of the taint that the client brings.
+        self._tainted = False  # Whether the reply may hold untrusted text.
         self._finished: e.ToolFinished | None = None  # Set if the call ends during this request.
         self._problems: dict[str, str] = {}  # Why an answer was refused, by question.
         self._progress: float | None = None
@@ -48,17 +57,25 @@ class Exchange:
     async def respond(self) -> Response:
         id = self._session.id
         try:
-            return await self._respond()
+            response = await self._respond()
         except SessionBusyError:
-            return results.failure(id, "This call is already running, and was not started again.", "repeated")
+            response = results.failure(id, "This call is already running, and was not started again.", "repeated")
         except TierlineError as error:
-            return results.failure(id, str(error))
+            response = results.failure(id, str(error))
+        if self._tainted:
+            response.meta = (response.meta or {}) | {TAINTED: True}
+        return response
 
     async def _respond(self) -> Response:
+        source = _CALLERS_TAINT if is_tainted(self._ctx.meta) else await self._clients.source(self._scope)
+        self._inherited = source
+        if source:
+            self._session = self._service.session(self._call, self._session.id, self._by, [InheritedTaint(source)])
         session, deps = self._session, self._service.deps
         if not self._state:
-            goal = f"{self._call.name:.200} {as_text(self._call.arguments):.200}"
-            result = await self._follow(session.stream(goal, deps=deps))
+            # A goal counts as the user's own words, which vouch for a call's targets in the quiet mode.
+            arguments = "(tainted)" if source else as_text(self._call.arguments)
+            result = await self._follow(session.stream(f"{self._call.name:.200} {arguments:.200}", deps=deps))
         elif record := await self._record():
             return results.repeated(session.id, record)
         else:
@@ -83,6 +100,7 @@ class Exchange:
         """Read one stretch of the run. If the client cancels, the stream is closed, and that cancels the run."""
         async with aclosing(events):
             async for event in events:
+                await self._note_taint(event)
                 match event:
                     case e.ToolFinished() if event.path == CALL_PATH:
                         self._finished = event
@@ -94,6 +112,13 @@ class Exchange:
         assert event.result
         return event.result
 
+    async def _note_taint(self, event: e.Event) -> None:
+        """The client is marked before it is sent any of the text, which progress and questions can carry too."""
+        if brings_taint(event, self._inherited) and not self._tainted:
+            self._tainted = True
+            if (self._ctx.meta or {}).get(CARRIES_TAINT) is not True:
+                await self._clients.mark(self._scope, self._session.id)
+
     async def _report(self, event: e.ToolProgress) -> None:
         """The protocol wants a number that grows with each report, which several tools together do not give."""
         last = self._progress
@@ -103,6 +128,8 @@ class Exchange:
 
     async def _record(self) -> e.ToolFinished | None:
         events = await self._session.events()
+        for event in events:
+            await self._note_taint(event)
         return next((event for event in events if isinstance(event, e.ToolFinished) and event.path == CALL_PATH), None)
 
     def _input_required(self, questions: list[Question]) -> types.InputRequiredResult:

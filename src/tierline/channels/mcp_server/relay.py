@@ -35,20 +35,21 @@ class Service:
     budget: Budget
     deps: Any = None
     yes: bool = False  # Whether to approve, unseen, what policy would ask about.
-    secrets: Sequence[str] = ()
+    token: str | None = None
     _reported: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         if len(self.agent.team) > 1:
             raise UsageError("A client's call has no conversation to hand over. Serve the agent that has the Handoff.")
 
-    def session(self, call: ToolCall, id: str | None, client: str) -> Session:
+    def session(self, call: ToolCall, id: str | None, client: str, outermost: Sequence[Plugin] = ()) -> Session:
         # A call's session may have only its own tool, beside which a rule for any other would seem idle.
         agent = replace(self.agent, policy=self.agent.policy and _Reporting(self.agent.policy, None))
         if own := [tool for tool in agent.tools if tool.name == call.name]:  # No other schema is then journalled.
             agent = replace(agent, tools=own, toolsets=())
-        relay = Relay(call, self.agent.model, [*self.agent.secrets, *self.secrets])
+        relay = Relay(call, self.agent.model, [*self.agent.secrets, *filter(None, [self.token])])
         agent = replace(agent, name=f"mcp:{agent.name}", model=relay, instructions=INSTRUCTIONS, search_past=None)
+        agent = replace(agent, plugins=[*outermost, *agent.plugins])
         return Session(Job(self.store, id or new_id(), agent, self.budget, origin={"client": client}))
 
     async def tools(self) -> list[Tool]:
@@ -71,10 +72,7 @@ class Relay:
     model: Provider
     secrets: Sequence[str]
     name = "relay"
-
-    @property
-    def window(self) -> int | None:
-        return self.model.window
+    window = None  # With one, a large call would be summarised away, and then made again.
 
     async def reply(self, request: Request, listener: Listener) -> Reply:
         if not request.instructions.startswith(INSTRUCTIONS):  # Further on, it could be a server's text.

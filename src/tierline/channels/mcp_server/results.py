@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import mcp_types as types
 
+from tierline.capabilities.mcp.taint import LABELS, shared_labels
 from tierline.core.events import ToolFinished
 from tierline.core.messages import Attachment
 from tierline.core.tools import Tool
@@ -23,7 +24,10 @@ def listed(tool: Tool) -> types.Tool:
         open_world_hint=None if tool.effect == "composite" and not outward else outward,  # Its steps may be anything.
     )
     schema = {"type": "object"} | tool.spec.parameters
-    return types.Tool(name=tool.name, description=tool.spec.description, input_schema=schema, annotations=hints)
+    meta = {LABELS: shared_labels(tool.labels)}
+    return types.Tool(
+        name=tool.name, description=tool.spec.description, input_schema=schema, annotations=hints, _meta=meta
+    )
 
 
 def result(session: str, finished: ToolFinished) -> types.CallToolResult:

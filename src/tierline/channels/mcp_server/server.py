@@ -15,6 +15,7 @@ from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.shared.exceptions import MCPError
 
+from tierline.channels.mcp_server.client_taint import TaintedClients
 from tierline.channels.mcp_server.exchange import Exchange, Response
 from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.results import listed
@@ -31,6 +32,7 @@ KEY_BYTES = 32
 
 def build(service: Service) -> Server[Any]:
     name, tasks = service.agent.name, _Tasks()
+    clients = TaintedClients(service.store, service.token)
     schemas = {tool.name: tool.spec.parameters for tool in service.agent.tools}  # For the SDK's check of headers.
 
     async def list_tools(ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
@@ -43,7 +45,7 @@ def build(service: Service) -> Server[Any]:
 
     async def call_tool(ctx: ServerRequestContext, params: types.CallToolRequestParams) -> Response:
         try:
-            exchange = Exchange(service, ctx, params)
+            exchange = Exchange(service, clients, ctx, params)
         except UsageError as error:
             raise MCPError(types.INVALID_PARAMS, f"The call cannot be recorded: {error}.") from None
         return await tasks.run(exchange.respond())

@@ -7,23 +7,32 @@ import os
 import signal
 import sys
 import threading
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
+from typing import Any
 
+import anyio
+import mcp_types as types
 import uvicorn
 from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
+from mcp.shared.message import SessionMessage
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tierline.channels.asgi_limits import RefusedError, is_no_dropped_reply, limited
 from tierline.channels.listening import is_no_cancellation, listen
 from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.server import build
+from tierline.channels.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
+from tierline.channels.stdio_limits import checked_lines
 from tierline.core.errors import UsageError
 from tierline.foundation.hosts import is_loopback
 
 MAX_REQUEST = 4 * 2**20  # Bytes in the body of one HTTP request.
+SERVER_QUOTA = 2 * QUOTA_BYTES
 LAST_CALLS = 3  # Seconds that a server which is told to stop gives the calls under way, before it cancels them.
 
 
@@ -31,7 +40,11 @@ def over_stdio(service: Service) -> None:
     server = build(service)
 
     async def serve() -> None:
-        async with stdio_server() as (reader, writer):  # From here, descriptor 1 leads to standard error.
+        async def reply(refusal: dict[str, Any]) -> None:
+            await writer.send(SessionMessage(types.JSONRPCError.model_validate(refusal)))
+
+        lines: Any = (line.decode(errors="replace") async for line in checked_lines(stdin.read1, reply))
+        async with stdio_server(lines) as (reader, writer):  # From here, descriptor 1 leads to standard error.
             own = sys.stdout
             try:
                 with redirect_stdout(sys.stderr):
@@ -41,19 +54,34 @@ def over_stdio(service: Service) -> None:
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A cancellation would wait for the next line of input.
-    asyncio.run(serve())
+    with _private_stdin() as stdin:
+        asyncio.run(serve())
+
+
+@contextmanager
+def _private_stdin() -> Iterator[anyio.AsyncFile[bytes]]:
+    """Move the pipe to a descriptor of its own, so that no tool or child process can read the protocol."""
+    private = os.dup(0)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    try:
+        yield anyio.wrap_file(os.fdopen(private, "rb", closefd=False))  # A thread may still be blocked on it.
+    finally:
+        os.dup2(private, 0)
 
 
 def over_http(service: Service, host: str, port: int, token: str | None) -> None:
     token = _checked_token(token)
     if not (token or is_loopback(host)):
         raise UsageError(f"Other machines could reach {host or 'every address'}. Set $TIERLINE_TOKEN, or use loopback.")
-    server = build(replace(service, secrets=[token] if token else []))
+    server = build(replace(service, token=token))
     shown = f"[{host}]" if ":" in host else host
     app = server.streamable_http_app(transport_security=_security(host, shown), max_request_body_size=MAX_REQUEST)
-    guarded = _Bearer(app, token) if token else app
+    guarded = _Bearer(_Limited(app), token) if token else _Limited(app)
     config = uvicorn.Config(guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=LAST_CALLS)
     logging.getLogger("uvicorn.error").addFilter(is_no_cancellation)
+    logging.getLogger("uvicorn.error").addFilter(is_no_dropped_reply)
     with listen(host, port) as listener:
         url = f"http://{shown}:{listener.getsockname()[1]}/mcp"
         access = "Clients need the token." if token else "It is open to all on this machine: set $TIERLINE_TOKEN."
@@ -76,6 +104,24 @@ class _Bearer:
                 message = "Send this server's token as `Authorization: Bearer TOKEN`."
                 app = PlainTextResponse(message, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send)
+
+
+class _Limited:
+    """The server has one token, so its clients are one user, and share one quota."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._quota = MemoryQuota(SERVER_QUOTA)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        try:
+            async with limited(scope, receive, send, MemoryClaim(self._quota), MAX_REQUEST) as (body, reply):
+                await self._app(scope, body, reply)
+        except RefusedError as refusal:
+            await refusal.response(scope, receive, send)
 
 
 def _checked_token(given: str | None) -> str | None:

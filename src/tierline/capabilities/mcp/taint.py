@@ -1,0 +1,36 @@
+"""How taint and labels cross MCP, in `_meta`. What the other end says there can only add to them.
+
+Taint crosses as a flag. Its source may quote a call's arguments, which are none of the other end's business.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tierline.core.context import Context
+
+TAINTED = "tierline/tainted"  # On a call, its caller has read untrusted text. On a result, it may hold some.
+CARRIES_TAINT = "tierline/carriesTaint"  # On a call: the client will say so itself if the result taints a later one.
+LABELS = "tierline/labels"  # On a listed tool.
+SHARED_LABELS = frozenset(("untrusted", "private", "sends"))  # The others describe this machine, and some allow.
+
+
+def is_tainted(meta: Mapping[str, Any] | None) -> bool:
+    return bool((meta or {}).get(TAINTED))
+
+
+def shared_labels(stated: object) -> list[str]:
+    return sorted(label for label in SHARED_LABELS if label in stated) if isinstance(stated, list | frozenset) else []
+
+
+def call_meta(ctx: Context, *, server_marks_results: bool) -> dict[str, Any]:
+    flags = {TAINTED: bool(_callers_taint(ctx)), CARRIES_TAINT: server_marks_results}
+    return {key: True for key, is_set in flags.items() if is_set}
+
+
+def _callers_taint(ctx: Any) -> str | None:
+    """`ctx.taint` also counts the call's own label, so by it even the first call of an untrusted tool is tainted."""
+    try:
+        source: str | None = ctx.run.state.calls[ctx.path].taint
+    except (AttributeError, KeyError):
+        source = ctx.taint
+    return source
