@@ -11,6 +11,7 @@ from tierline.core.errors import ToolError, UsageError
 MAX_RESULTS = 10
 MAX_QUERY = 500
 MAX_SNIPPET = 500
+MAX_CONTAINERS = 500_000  # Objects and lists in an answer. Each takes far more memory than its text.
 
 
 class _Result(msgspec.Struct):
@@ -46,6 +47,8 @@ async def search(url: URL, query: str) -> str:
     if response.status != 200:
         advice = "Try again later." if response.busy else "Tell the user to check it."
         raise ToolError(f"The server at search_url answered {response.status}. {advice}")
+    if response.body.count(b"{") + response.body.count(b"[") > MAX_CONTAINERS:
+        raise ToolError("The server at search_url answered with far too much. Tell the user to check it.")
     try:
         found = msgspec.convert(json.loads(response.body), _Results)  # msgspec's own decoder refuses NaN.
     except (ValueError, RecursionError):

@@ -25,7 +25,10 @@ _HEADING = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
 def pdf(content: bytes) -> Iterator[Section]:
     # -P keeps this folder off the path, where its modules could hide the libraries' own.
     command = [sys.executable, "-P", pdf_worker.__file__, str(MAX_PAGES), str(MAX_CHARACTERS)]
-    ended = subprocess.run(command, input=content, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=False)
+    # In a session of its own: a Ctrl-C that ended it would be remembered as a problem of the file.
+    ended = subprocess.run(
+        command, input=content, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True, check=False
+    )
     if ended.returncode:
         raise UnreadableError("it takes too much time or memory to read. Split it, or save it again.")
     outcome = json.loads(ended.stdout)
