@@ -7,10 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 # Where bubblewrap goes if the system has none, and this is not root. A system's own comes first.
 BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblewrap
-test quick sandbox live: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
+test quick sandbox live limits: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
 .PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection \
-	live bench bench-service bench-fleet fuzz fuzz-api lint format lock
+	live bench bench-service bench-fleet fuzz fuzz-api limits simulate lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
@@ -85,6 +85,12 @@ bench-fleet: .venv/ready ## Three workers, Postgres and Temporal, each of which 
 
 fuzz-api: .venv/ready ## The HTTP API under schemathesis, for longer than the tests give it.
 	FUZZ_EXAMPLES=200 $(BIN)/pytest -q --timeout 0 tests/channels/test_serve.py -k schemathesis
+
+limits: .venv/ready sandbox ## Tries the limits of size and nesting, under caps on memory and processor time. Linux only.
+	$(BIN)/python -m tests.limits.sweep $(ARGS)
+
+simulate: .venv/ready ## 10,000 seeded histories of commands and faults, on every store. For the choices, give ARGS=--help.
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 SECONDS ?= 600
 fuzz: .venv/ready ## The readers of all five protocols, under atheris.

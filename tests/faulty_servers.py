@@ -60,17 +60,19 @@ def unanswering_port():
         yield listener.getsockname()[1]
 
 
-def _read_request(connection):
+def read_request(connection):
+    """The path and the body of an HTTP request."""
     with connection.makefile("rb") as request:
+        path = request.readline().decode().partition(" ")[2].partition(" ")[0]
         length = 0
         while line := request.readline().strip().lower():
             if line.startswith(b"content-length:"):
                 length = int(line.partition(b":")[2])
-        request.read(length)
+        return path, request.read(length)
 
 
 def _fail_http(connection, fault):
-    _read_request(connection)
+    read_request(connection)
     head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
     match fault:
         case "hang":
