@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import socket
@@ -20,9 +21,10 @@ from mcp_types import ElicitResult
 
 from tests.command import tierline
 from tests.otlp import receiving
-from tierline import Agent
+from tierline import MCP, Agent, Skills
+from tierline.capabilities.calculator import calculate
 from tierline.config.file import read_config
-from tierline.testing import Scripted
+from tierline.testing import Scripted, crash_test
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -118,6 +120,19 @@ def company(served, monkeypatch):
     sql(served.state, "DELETE FROM orders")
     sql(served.state, "UPDATE stock SET units = 7 WHERE sku = 'SKU-200'")
     return served
+
+
+async def test_under_the_crash_test_the_operations_server_takes_no_order_twice(company):
+    brain = runpy.run_path(str(company.folder / "brain.py"))["brain"]
+    operations = MCP(f"http://127.0.0.1:{company.ports['OPERATIONS_PORT']}/mcp", name="operations", trusted=True)
+
+    def make_agent():
+        sql(company.state, "UPDATE stock SET units = 7 WHERE sku = 'SKU-200'")
+        return Agent(Scripted(brain), tools=[operations, Skills(company.folder / "skills"), calculate])
+
+    report = await crash_test(make_agent, "Restock SKU-200", effects=lambda: books(company.state)[1])
+
+    assert (report.failures, report.trials > 30, set(books(company.state)[1])) == ([], True, {("SKU-200", 43)})
 
 
 async def test_the_agent_orders_43_a_person_approves_from_another_process_and_the_writer_reports(company):

@@ -8,7 +8,7 @@ import pexpect
 import pytest
 
 from tests.shop import of_type
-from tierline.testing import Scripted, StrictProvider, call
+from tierline.testing import Scripted, StrictProvider, call, crash_test
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FIX = runpy.run_path(str(EXAMPLES / "row_count/fix.py"))
@@ -33,6 +33,20 @@ async def test_the_row_count_is_fixed_in_five_steps(site):
     assert [event.tool for event in finished] == ["run_tests", "read_file", "edit_file", "run_tests"]
     assert "'80,000 row'" in finished[0].value
     assert (result.status, result.steps, passes(site)) == ("completed", 5, True)
+
+
+@pytest.mark.slow
+async def test_the_row_count_agent_passes_the_crash_test(tmp_path):
+    sites = []
+
+    def make_agent():
+        sites.append(Path(shutil.copytree(EXAMPLES / "row_count/site", tmp_path / str(len(sites)))))
+        return FIX["build"](sites[-1], Scripted(FIX["brain"]))
+
+    report = await crash_test(make_agent, FIX["GOAL"])
+
+    assert (report.failures, report.trials > 30) == ([], True)
+    assert {(site / "web/page.py").read_text().count("count == 1") for site in sites} <= {0, 1}
 
 
 async def test_without_run_tests_the_agent_stops_and_says_what_it_needs(site):

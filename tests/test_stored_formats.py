@@ -17,14 +17,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from tests import released_sessions
 from tests.shop import Shop
 from tierline import Agent, Policy
 from tierline.core.events import STORED
 from tierline.core.notes import Note
 from tierline.core.records import decode
-from tierline.foundation.stores import open_store
+from tierline.foundation.stores import archive, open_store
 from tierline.foundation.stores.sqlite_file import MIGRATIONS
-from tierline.testing import Scripted, call
+from tierline.testing import Scripted, call, replay
 
 FIXTURES = Path(__file__).with_name("fixtures")
 STORES = sorted(FIXTURES.glob("store-*.db"))
@@ -102,6 +103,23 @@ async def test_stored_notes_keep_their_owners_and_a_forgotten_one_stays_forgotte
         [NOTE],
         [Note(1, "Closed on Sundays.", NOTE.written)],
     )
+
+
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("approvals-*/*.jsonl")), ids=lambda file: file.stem)
+def test_an_export_with_defaults_a_repeat_or_a_fork_replays(file):
+    replay(file, released_sessions.agents([])[file.stem])
+
+
+@pytest.mark.parametrize(("rush", "orders", "questions"), [(False, [("A", False)], 0), (True, [], 1)])
+async def test_a_stored_approval_counts_unless_a_default_has_changed(rush, orders, questions):
+    agent = released_sessions.agents(made := [], rush=rush)["approved"]
+    id, records = archive.read(FIXTURES / "approvals-06fc7a2/approved.jsonl")
+    await agent.store.append(lease := await agent.store.acquire(id, lambda: None), records)
+    await agent.store.release(lease)
+
+    result = await agent.session(id).resume()
+
+    assert (made, len(result.questions)) == (orders, questions)
 
 
 if __name__ == "__main__":

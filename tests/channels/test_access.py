@@ -5,11 +5,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.issuer import local_issuer
-from tierline import Agent, Caller
+from tierline import Agent, Caller, Hub, Policy
 from tierline.channels.http import oidc
 from tierline.channels.http.access import Access
 from tierline.core.errors import TierlineError, UsageError
-from tierline.testing import Scripted
+from tierline.testing import Scripted, call
 
 HASH = hashlib.sha256(b"opensesame").hexdigest()
 CLERK = f'[[token]]\nname = "clerk"\nsha256 = "{HASH}"\n'
@@ -115,3 +115,21 @@ async def test_a_new_key_is_fetched_and_known_ones_outlast_an_outage_for_a_while
     monkeypatch.setattr(oidc, "STALE_SECONDS", 0)
     with pytest.raises(TierlineError, match="cannot be had"):
         await access.identify(provider.token())
+
+
+@pytest.mark.parametrize(("text", "status"), [(CLERK, "completed"), ("", "failed")], ids=["kept", "deleted"])
+async def test_the_run_of_a_user_whose_token_was_deleted_stops_also_after_a_restart(file, shop, text, status):
+    model = Scripted(call("order", sku="A"), "Done.")
+    agent = Agent(model, tools=[shop.order], policy=Policy(ask=["order"]), store=":memory:")
+    file.write_text(CLERK)
+    async with Hub(agent) as hub:
+        await hub.send(await Access(file, hub).identify("opensesame"), "s", "Order")
+        _ = [event async for event in hub.follow(Caller("clerk"), "s")]
+    file.write_text(text)
+
+    async with Hub(agent) as hub:
+        Access(file, hub)
+        await hub.answer(Caller("manager", ["approver"]), "s", "q1", True)
+        _ = [event async for event in hub.follow(Caller("clerk"), "s")]
+
+    assert ((await agent.session("s").result()).status, bool(shop.orders)) == (status, status == "completed")

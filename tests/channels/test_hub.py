@@ -4,6 +4,7 @@ from contextlib import aclosing, closing
 from datetime import timedelta
 
 import pytest
+import time_machine
 
 from tests.channels.serving_http import CALLERS
 from tests.shop import Stall, results, until
@@ -12,6 +13,7 @@ from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError, 
 from tierline.channels.hub.steering import scoped
 from tierline.core.errors import UsageError
 from tierline.core.events import CancelRequested, InputReceived
+from tierline.core.limits import MAX_CRASHES
 from tierline.core.messages import FREE, Reply
 from tierline.foundation.redaction import Redactor
 from tierline.foundation.stores import archive, open_store
@@ -438,3 +440,38 @@ def test_what_a_hub_cannot_be_made_of_is_refused(buyer):
             make()
     with pytest.raises(UsageError, match="stands for Tierline"):
         Caller("runtime")
+
+
+@pytest.mark.parametrize("woken", ["by the sweep", "by a command"])
+async def test_a_run_goes_on_after_the_clock_is_set_back(store, woken):
+    stall = Stall("read")
+    agent = Agent(Scripted(call("stall"), "Done."), tools=[stall.tool], store=store)
+    with time_machine.travel(timedelta(hours=1)):
+        async with Hub(agent, drain=0.01) as hub:
+            await hub.send(CLERK, "s", "Go")
+            await stall.entered.wait()
+    stall.release.set()
+
+    async with Hub(agent) as hub:
+        if woken == "by a command":
+            await hub.resume(CLERK, "s")
+        assert (await settled(hub)).output == "Done."
+
+
+async def test_drains_never_set_a_session_aside(store):
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    async def slow(history):
+        entered.set()
+        await release.wait()
+        return "Done."
+
+    for _ in range(MAX_CRASHES + 1):
+        entered.clear()
+        async with Hub(Agent(Scripted(slow), store=store), drain=0.01) as hub:
+            await hub.send(CLERK, "s", "Go", key="once")
+            await entered.wait()
+    release.set()
+
+    async with Hub(Agent(Scripted(slow), store=store)) as hub:
+        assert (await settled(hub)).output == "Done."

@@ -1,12 +1,15 @@
 import asyncio
+import json
 import time
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from tests.crashing import CrashingStore
 from tests.shop import of_type
-from tierline import Agent, Budget, ModelError, Plugin, Reply
+from tierline import Agent, Budget, Model, ModelError, Plugin, Reply
 from tierline.core.messages import Usage
 from tierline.governance import pacing
 from tierline.testing import Scripted, StrictProvider, call
@@ -213,3 +216,31 @@ async def test_each_key_has_a_rate_of_its_own(limit, monkeypatch):
         assert ([(await agent.run("Hi")).status for _ in range(2)], waits) == (["completed"] * 2, [])
         await asyncio.gather(asyncio.create_task(agent.run("Hi")), return_exceptions=True)
     assert (len(server.requests), len(waits)) == (2, 1)
+
+
+async def test_five_parallel_subagents_pass_a_cap_on_tokens_by_one_request_at_most():
+    with StrictProvider(spendthrift(lambda: server)) as server:
+        model = server.model(max_tokens=1000)
+        lead = Agent(model, tools=[Agent(model, name="worker", tools=[tick])], budget=Budget(tokens=2000))
+        result = await lead.run("Lead")
+
+    assert (result.cause, result.usage.input_tokens + result.usage.output_tokens) == ("tokens", 110 + 2 * 1100)
+
+
+@pytest.mark.parametrize("cap", [{"usd": 0.25}, {"usd_per_day": 0.25}, {"tokens": 2000}], ids=str)
+async def test_a_stream_that_breaks_before_its_usage_counts_towards_every_cap(cap):
+    async def reply(request):
+        generated.append(allowed(await request.json()))
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        chunk = {"choices": [{"index": 0, "delta": {"content": "word" * generated[-1]}}]}
+        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        return response
+
+    generated = []
+    async with RawTestServer(reply) as server:
+        model = Model("openai-chat:m", base_url=str(server.make_url("/v1")), price=PRICE, max_tokens=1000, retries=0)
+        session = Agent(model, budget=Budget(**cap), store=":memory:").session()
+        results = [await session.run("Write", user="clerk"), *[await session.resume() for _ in range(4)]]
+
+    assert (results[0].cause, results[-1].cause, 2000 <= sum(generated) <= 2500) == ("transport", *cap, True)

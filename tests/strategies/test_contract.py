@@ -9,7 +9,7 @@ from tests.crashing import CrashingStore, nth
 from tests.shop import Shop, Stall, of_type
 from tests.strategies.ways import ANSWER, GOAL, WAYS, brain
 from tierline import Agent, Budget, ModelError, Plugin, Policy, TierlineError, tool
-from tierline.testing import Scripted, StrictProvider, call
+from tierline.testing import Scripted, StrictProvider, call, crash_test
 
 pytestmark = pytest.mark.parametrize("way", WAYS)
 ORDER = [("A-17", 3)]
@@ -181,3 +181,10 @@ async def test_a_crash_at_every_boundary_repeats_no_write(way, keep):
             assert (await session.result()).output.startswith(ANSWER), boundary
             seen.add((outcome, len(shop.orders)))
     assert (seen, server.rejections) == ({("ok", 1), ("unknown", 0 if keep else 1)}, [])
+
+
+@pytest.mark.slow
+async def test_it_passes_the_crash_test(way, shop):
+    report = await crash_test(lambda: agent(way, shop, policy=Policy(ask=["order"])), GOAL, effects=lambda: shop.orders)
+
+    assert (report.failures, report.trials > 20) == ([], True)

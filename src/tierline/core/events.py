@@ -254,6 +254,7 @@ class ToolFinished(Event, frozen=True):
     note: str | None = None
     files: tuple[Attachment, ...] = ()
     lasting: bool = False
+    may_have_arrived: bool = False  # Of an idempotent call that failed. Its repeat then has the same idempotency key.
 
 
 class QuestionAsked(Event, frozen=True):

@@ -36,6 +36,7 @@ class Question(Struct, frozen=True, omit_defaults=True):
     schema: dict[str, Any] | None = None
     expires: datetime | None = None
     roles: tuple[str, ...] = ()  # Those that whoever approves must have.
+    defaults: dict[str, Any] | None = None  # What the call runs with besides its arguments.
 
     @property
     def expired(self) -> bool:

@@ -69,7 +69,8 @@ class Approval:
         answer = call.answer
         if answer and call.asked and not self._has_defaults_as_shown(call.asked, invocation):
             prompt = f"The defaults of {call.tool} have changed since this call was approved.{also}"
-            return ReasonToAsk(call.asked.cause, prompt, call.asked.roles)
+            rule = f"{prompt_for(decision)} " if call.asked.cause == "policy" else ""
+            return ReasonToAsk(call.asked.cause, rule + prompt, call.asked.roles)
         if suspicion and not (answer and not answer.automatic):
             return ReasonToAsk("taint", suspicion)
         if decision.verdict == "ask" and not (answer and set(answer.roles) >= set(decision.approvers)):
@@ -85,14 +86,14 @@ class Approval:
         if call.effect:
             return None
         informed = call.asked.seq if call.asked and call.answer and call.asked.cause == "unknown_outcome" else 0
-        unseen = [first for first in self._repeated(invocation) if first.result and first.result.seq > informed]
+        unseen = [first for first in self._unknown_twins(invocation) if first.result and first.result.seq > informed]
         if not (doubts := self._state.doubts.get(call.tool) or unseen):
             return None
         earlier = f"{call.tool} {as_text(doubts[-1].arguments):.500}"
         return f"Nobody knows whether this earlier call took effect: {earlier}"
 
     def inherited_key(self, invocation: Invocation) -> str | None:
-        """The idempotency key of the unknown write that this call repeats, so that the other side can tell."""
+        """The idempotency key of the call that this one repeats, so that the other side can tell."""
         if self._call.nonce or not (keys := [first.idempotency_key for first in self._repeated(invocation)]):
             return None
         in_use = {other.inherited_key for other in self._state.open_calls("")}
@@ -107,7 +108,7 @@ class Approval:
             prompt += f" It must be approved by someone with the role {' and '.join(roles)}."
         if inner := {name: value for name, value in defaults.items() if name not in outer}:
             prompt += f" Left at their defaults inside the arguments: {as_text(inner)}"
-        if self._repeated(invocation):
+        if any(first.effect == "write" for first in self._repeated(invocation)):
             prompt += " This call repeats one whose outcome is unknown, and gets that one's idempotency key."
         question = QuestionAsked(
             self._state.next_question,
@@ -140,8 +141,18 @@ class Approval:
     def _inherited_roles(self) -> tuple[str, ...]:
         return tuple(role for asked in self._inherited() for role in asked.roles)
 
+    def _unknown_twins(self, invocation: Invocation) -> list[Call]:
+        """The unknown writes that this call repeats, or would have repeated if a person had not changed them."""
+        same = self._repeated(invocation)
+        return [
+            first
+            for first in self._state.unresolved.get(self._call.tool, ())
+            if first.effect == "write"
+            and (first in same or (first.request and first.request.arguments == self._call.arguments))
+        ]
+
     def _repeated(self, invocation: Invocation) -> list[Call]:
-        """The unknown writes that are this same call, however their arguments were spelt."""
+        """The calls that may have arrived and are this same one, however their arguments were spelt."""
         return [
             first
             for first in self._state.unresolved.get(self._call.tool, ())

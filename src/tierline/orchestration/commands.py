@@ -24,7 +24,7 @@ from tierline.orchestration.state import Call, State, refusal
 
 # How long to wait for a session's holder to take a command, which is longer than a frozen one keeps its lease.
 RECEIPT_SECONDS = 8.0  # The command stays in the inbox after that.
-_DROPPED = "The session did not take the answer. Look at its open questions."
+_DROPPED = "The session did not take the answer, or has been removed since. Look at its open questions."
 
 
 class Commands:
@@ -53,7 +53,7 @@ class Commands:
         message = InputReceived(checked_text(text, "The message"))
         state = await self._existing()
         check_room(state, going_on=state.unfinished)
-        await self._post(message, by or "user", wait=False)
+        await self._post(state, message, by or "user", wait=False)
 
     async def answer(
         self,
@@ -104,7 +104,7 @@ class Commands:
         if answer.arguments is not None:
             _check_names(state.calls[asked.path], answer.arguments)
         actor, before = by or login(), state.seq
-        was_read = await self._post(answer, actor, wait=True)
+        was_read = await self._post(state, answer, actor, wait=True)
         events = await self.events(after=before)
         if not (taken := _answer_to(question, events)):
             raise UsageError(refusal(asked, answer) or _DROPPED) if was_read else _unconfirmed(self.id, question)
@@ -113,7 +113,8 @@ class Commands:
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the run, if there is one. Its questions are withdrawn, and the conversation can go on afterwards."""
-        await self._post(CancelRequested((await self._existing()).run), by or login(), wait=True)
+        state = await self._existing()
+        await self._post(state, CancelRequested(state.run), by or login(), wait=True)
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Commands":
         """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way."""
@@ -155,12 +156,14 @@ class Commands:
     def _redactor(self) -> Redactor:
         return Redactor()
 
-    async def _post(self, event: Event, actor: str, *, wait: bool) -> bool:
+    async def _post(self, state: State, event: Event, actor: str, *, wait: bool) -> bool:
         """Leave a command in the inbox. If nobody holds the session, hold it for a moment and journal the command.
 
         Returns whether it has left the inbox.
         """
-        number = await self._store.post(self.id, letter(event, checked_name(actor, "by"), self._redactor()))
+        number = await self._store.post(
+            self.id, letter(event, checked_name(actor, "by"), self._redactor(), state.nonce)
+        )
         loop = asyncio.get_running_loop()
         deadline = loop.time() + RECEIPT_SECONDS
         while number in await self._store.inbox(self.id):

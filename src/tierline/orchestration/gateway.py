@@ -54,12 +54,14 @@ async def submit(
         if not (call and call.request):
             run.journal.record(ToolRequested(request.name, request.arguments), scope.path, actor)
         call = run.state.calls[scope.path]
+        passage = _Passage(scope, tool)
         try:
-            value = await (passage := _Passage(scope, tool)).go(after)
+            value = await passage.go(after)
             result = finish(run.journal, call, "ok", value, files=passage.files, lasting=tool.lasting)
         except ToolError as error:
             why = "it expired" if call.question and call.question.expired else "its call ended"
-            result = finish(run.journal, call, error.outcome, describe(error)[:100_000], why)
+            words = describe(error)[:100_000]
+            result = finish(run.journal, call, error.outcome, words, why, cut_short=passage.cut_short)
         await run.journal.flush()
         return result
 
@@ -74,6 +76,7 @@ class _Passage:
         self.entered = False
         self.held_back = False  # Whether it was about to start when an unknown outcome came in its way.
         self.returned = False
+        self.cut_short = self.call.attempts > 0  # Whether any attempt may have arrived without an answer.
         self.rates: Sequence[Rate] = ()
         self.suspicion: str | None = None  # Why a person must look, if untrusted text may have caused the call.
         self.files: tuple[Attachment, ...] = ()
@@ -268,11 +271,13 @@ class _Passage:
     def failure(self, error: Exception) -> Exception:
         """What the call ends with, now that its tool has raised. A write is left in doubt if it may have arrived."""
         name, is_timeout = self.tool.name, isinstance(error, TimeoutError)
+        cause = ambiguous_cause(error)
+        self.cut_short = self.cut_short or cause is not None
         if self.tool.effect != "write":  # It does no harm to call it again.
             if is_timeout:
                 return ToolError(f"{name} timed out. Try a smaller request, or another way.")
             return ToolError(str(error)) if isinstance(error, ToolError) and error.outcome == "unknown" else error
-        if not (cause := ambiguous_cause(error)):
+        if cause is None:
             return error
         words = self.run.explain(self.call.path, error)
         if describe(cause) not in words:

@@ -10,7 +10,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -114,7 +114,7 @@ class Journal:
         fresh = [number for number in letters if number > self._last_letter]
         for number in fresh:
             letter = letters[number]
-            event = _read_letter(letter, self._lease.session)
+            event = _read_letter(letter, self.state)
             if event and self.state.admits(event):
                 path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
                 self.record(event, path, letter.actor)
@@ -169,16 +169,25 @@ class Journal:
         self._found = self.state.seq
 
 
-def _read_letter(letter: Letter, session: str) -> e.Event | None:
-    """One that is damaged is dropped, or it would fail every later command. That of a newer release has to wait."""
+class _Addressee(msgspec.Struct):
+    session_nonce: Any = None
+
+
+def _read_letter(letter: Letter, state: State) -> e.Event | None:
+    """None if it was meant for a session that has been removed since, and whose id may now be another's.
+
+    One that is damaged is dropped too, or it would fail every later command. That of a newer release has to wait.
+    """
     kind = e.STORED.get(letter.type)
     try:
-        return decode(letter.type, letter.version, letter.payload)
+        event = decode(letter.type, letter.version, letter.payload)
     except StoreError as error:
         if kind is None or letter.version > kind.version:
             raise
-        log.warning("A command for session %s cannot be read, so it was dropped. %s", session, error)
+        log.warning("A command for session %s cannot be read, so it was dropped. %s", state.session, error)
         return None
+    nonce = msgspec.json.decode(letter.payload, type=_Addressee).session_nonce
+    return event if state.seq and nonce in (None, state.nonce) else None
 
 
 def history(records: Iterable[Record]) -> Iterator[e.Event]:
@@ -194,8 +203,10 @@ async def read_state(store: Store, session: str) -> State:
     return state
 
 
-def letter(event: e.Event, actor: str, redactor: Redactor) -> Letter:
-    return Letter(event.type, event.version, actor, encode(event, redactor)[1])
+def letter(event: e.Event, actor: str, redactor: Redactor, nonce: str | None = None) -> Letter:
+    """With a `nonce`, it counts only for the session that has that one."""
+    fields = msgspec.json.decode(encode(event, redactor)[1])
+    return Letter(event.type, event.version, actor, msgspec.json.encode(fields | {"session_nonce": nonce}))
 
 
 def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:

@@ -44,6 +44,8 @@ def finish(
     why: str = "its call ended",
     files: tuple[Attachment, ...] = (),
     lasting: bool = False,
+    *,
+    cut_short: bool = False,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
@@ -55,7 +57,8 @@ def finish(
             value = f"{value}\n{made}"
         if outcome != "ok" and (doubts := _doubts(journal.state, f"{call.path}/")):
             outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
-    return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting), call.path)
+    may_have_arrived = cut_short and call.effect == "idempotent"
+    return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived), call.path)
 
 
 def abandon(journal: Journal, why: str, actor: str = RUNTIME) -> None:
@@ -78,7 +81,7 @@ def close(journal: Journal, under: str, why: str) -> None:
             error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
         else:
             error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
-        finish(journal, call, error.outcome, str(error), why)
+        finish(journal, call, error.outcome, str(error), why, cut_short=True)
 
 
 def writes(state: State, under: str) -> str:

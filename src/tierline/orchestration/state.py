@@ -73,7 +73,9 @@ class State:
         self._asked = 0
         self.doubts: dict[str, list[Call]] = {}  # By tool: unknown outcomes that no person has cleared.
         self.unknown: list[Call] = []  # All the writes whose outcome is unknown.
-        self.unresolved: dict[str, list[Call]] = {}  # By tool: those that no repeat has since carried out.
+        self.unresolved: dict[
+            str, list[Call]
+        ] = {}  # By tool: the calls that may have arrived, until a repeat succeeds.
         self.abandoned: list[tuple[int, e.QuestionAsked]] = []  # Inquiries, by the event that ended their call.
         self._forked_at = 0
         self.listed: set[str] = set()  # The people whom a directory of roles has known.
@@ -359,9 +361,11 @@ class State:
             if call.effect != "composite":
                 self.unknown.append(call)
                 self.unresolved.setdefault(call.tool, []).append(call)
+        elif result.may_have_arrived:
+            self.unresolved.setdefault(call.tool, []).append(call)
         elif result.outcome == "ok":
             self.fruitless_starts = 0
-            if call.asked and (earlier := self.unresolved.get(call.tool)):
+            if (call.asked or call.inherited_key) and (earlier := self.unresolved.get(call.tool)):
                 self.unresolved[call.tool] = [first for first in earlier if not _repeats(call, first)]
         # One that was asked before a fork belongs to the parent.
         if call.inquiry and not call.effect and call.inquiry.seq > self._forked_at:
@@ -427,7 +431,8 @@ def refusal(question: Question, answer: e.QuestionAnswered) -> str | None:
 
 
 def _question(event: e.QuestionAsked) -> Question:
-    return msgspec.convert(event, Question, from_attributes=True)
+    question = msgspec.convert(event, Question, from_attributes=True)
+    return msgspec.structs.replace(question, defaults=event.defaults or None)
 
 
 # The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.

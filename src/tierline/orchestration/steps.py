@@ -17,7 +17,9 @@ from tierline.orchestration.gateway import submit
 from tierline.orchestration.loop import converse
 from tierline.orchestration.place import RECORDING
 from tierline.orchestration.registry import Registry, gone
+from tierline.orchestration.task_tracking import TaskTracker
 from tierline.orchestration.thread import Thread
+from tierline.orchestration.user_code import run_user_code
 
 if TYPE_CHECKING:
     from tierline.orchestration.scope import Scope
@@ -81,12 +83,15 @@ async def nest(scope: Scope, start: e.PartStarted, body: Callable[[Scope], Await
 
 
 async def record(scope: Scope, produce: Callable[[], object]) -> e.Event:
+    async def value_to_record() -> object:
+        return await value if inspect.isawaitable(value := produce()) else value
+
     with scope.run.branch(scope.path):
         RECORDING.set(True)
         try:
-            value = produce()
-            last = e.ValueRecorded(storable(await value if inspect.isawaitable(value) else value, "The value"))
-        except (Exception, SystemExit) as error:
+            value = await run_user_code(value_to_record, TaskTracker(scope.run.tracker), f"The step at {scope.path}")
+            last = e.ValueRecorded(storable(value, "The value"))
+        except Exception as error:
             last = _failure(scope, error)
         return await _end(scope, last)
 
@@ -111,7 +116,7 @@ async def _end(scope: Scope, last: e.ValueRecorded) -> e.Event:
     return recorded
 
 
-def _failure(scope: Scope, error: BaseException, preface: str = "") -> e.ValueRecorded:
+def _failure(scope: Scope, error: Exception, preface: str = "") -> e.ValueRecorded:
     """A failure is recorded too. The composite has acted on it, and must take the same turn next time."""
     scope.run.check()
     reason = preface + scope.run.explain(scope.path, error)

@@ -1,5 +1,8 @@
 import asyncio
 import gzip
+import os
+import sys
+from pathlib import Path
 
 import pytest
 from opentelemetry import trace
@@ -244,3 +247,31 @@ def test_a_folder_declares_one_and_needs_trust_for_it(tmp_path, monkeypatch):
     assert found.awaiting_trust == ["remote agent supplier (calls http://127.0.0.1:9, with SUPPLIER)"]
     assert without_powers(read_folder(tmp_path, file, read_config(file))).config.a2a == {}
     assert TOKEN in agent.secrets
+
+
+@pytest.mark.parametrize("how", ["cancel", "new goal", "answered", "fork"])
+async def test_giving_up_a_call_that_waits_cancels_its_remote_task_unless_that_is_the_parents(supplier, how):
+    inner = buyer(supplier.url, "ask")
+    session = Agent(
+        Scripted(call("agent", task="Buy"), "Done."), name="lead", tools=[inner], store=":memory:"
+    ).session()
+    await session.run("Buy")
+    if how == "answered":
+        await session.answer("q1", value="red")
+    session = await session.fork() if how == "fork" else session
+
+    await (session.run("Never mind") if how == "new goal" else session.cancel())
+
+    assert len(supplier.cancelled) == (0 if how == "fork" else 1)
+
+
+async def test_the_cancel_command_ends_the_remote_task(supplier, tmp_path):
+    source = f"from tests.capabilities.a2a.test_remote import buyer\nagent = buyer({supplier.url!r}, 'ask', 'runs.db')"
+    (tmp_path / "app.py").write_text(source)
+    await buyer(supplier.url, "ask", tmp_path / "runs.db").run("Buy", session="s")
+    command = [sys.executable, "-m", "tierline", "cancel", "s", "--agent", "app:agent"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+
+    process = await asyncio.create_subprocess_exec(*command, cwd=tmp_path, env=environment)
+
+    assert (await process.wait(), len(supplier.cancelled)) == (0, 1)

@@ -21,7 +21,8 @@ async def approve(editor: Editor, question: Question, card: Card, rules: list[st
     """`rules` is what "always" would remember."""
     always = [_option("always", f"Always allow {', '.join(rules)}", "allow_always")] if rules else []
     options = [_option("once", "Allow once", "allow_once"), *always, _option("reject", "Reject", "reject_once")]
-    why = "" if question.cause == "policy" else "\n".join([question.prompt, *_fields(question)])
+    is_plain = question.cause == "policy" and not (question.defaults and card.kind == "other")
+    why = "" if is_plain else "\n".join([question.prompt, *_fields(question)])
     chosen = await editor.choose(card.asking(why), options)
     return {"approve": chosen in ("once", "always"), "always": chosen == "always"}
 

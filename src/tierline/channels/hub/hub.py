@@ -311,7 +311,7 @@ class Hub:
 
     def _steering(self, found: Summary) -> Steering:
         served = self.agents.get(found.agent)
-        return Steering(self.store, found.session, served.spec if served else None, self._folds)
+        return Steering(self.store, found.session, served.spec if served else None, self._folds, found)
 
     async def _wake(self, caller: Caller, steering: Steering) -> None:
         if steering.agent:

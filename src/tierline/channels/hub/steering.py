@@ -2,14 +2,14 @@
 
 from dataclasses import asdict
 
-from tierline.channels.hub.callers import Caller, ConflictError
+from tierline.channels.hub.callers import Caller, ConflictError, no_session
 from tierline.channels.hub.folds import Folds
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAsked, ResumeRequested
 from tierline.core.records import unseal
 from tierline.core.results import Question
-from tierline.core.store import Store
+from tierline.core.store import Store, Summary
 from tierline.core.values import checked_name, digest
 from tierline.foundation.redaction import Redactor
 from tierline.governance.budget import Budget
@@ -20,10 +20,21 @@ from tierline.orchestration.state import State
 
 
 class Steering(Commands):
-    """`agent` is None if this process does not serve the session's."""
+    """`agent` is None if this process does not serve the session's.
 
-    def __init__(self, store: Store, id: str, agent: AgentSpec | None = None, folds: Folds | None = None) -> None:
+    `checked` is the listing by which a caller was let in. A session of another owner that takes the id is not found.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        id: str,
+        agent: AgentSpec | None = None,
+        folds: Folds | None = None,
+        checked: Summary | None = None,
+    ) -> None:
         super().__init__(store, id)
+        self._checked = checked
         self.agent, self._folds = agent, folds or Folds(store)
 
     async def events(self, after: int = 0) -> list[Event]:
@@ -59,7 +70,7 @@ class Steering(Commands):
                 check_room(state, going_on=state.status in ("running", "waiting"))
             except UsageError as error:
                 raise ConflictError(str(error)) from None
-            await self._post(message, by, wait=True)
+            await self._post(state, message, by, wait=True)
         if message.key:  # Another request with the key may have come first, also just now.
             again = encode(message, self._redactor())[0]
             first = next((one for one in await self.events(after) if getattr(one, "key", None) == message.key), again)
@@ -71,25 +82,29 @@ class Steering(Commands):
         """Take over a session that began elsewhere, if it now has something to do."""
         if (found := await self._store.summary(self.id)) and found.due:
             return
-        agenda = (await self._existing()).agenda
-        if agenda.due and not agenda.hosted:
-            await self._post(ResumeRequested(), by, wait=True)
+        state = await self._existing()
+        if state.agenda.due and not state.agenda.hosted:
+            await self._post(state, ResumeRequested(), by, wait=True)
 
     async def go_on(self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None) -> int:
-        after = (await self._existing()).seq
-        await self._post(ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
+        state = await self._existing()
+        after = state.seq
+        await self._post(state, ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
         return after
 
     async def stop(self, by: str, key: str | None) -> None:
         state = await self._existing()
         run, about_to = state.run, state.agenda.due and not state.unfinished
-        await self._post(CancelRequested(run, key), by, wait=True)
+        await self._post(state, CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
         if about_to and (await self._existing()).run == run + 1:
-            await self._post(CancelRequested(run + 1, key), by, wait=True)
+            await self._post(state, CancelRequested(run + 1, key), by, wait=True)
 
     async def _state(self) -> State:
-        return await self._folds.state(self.id)
+        state = await self._folds.state(self.id)
+        if self._checked and (not state.seq or state.owner != self._checked.owner):
+            raise no_session(self.id)
+        return state
 
     def _redactor(self) -> Redactor:
         redactor = Redactor()

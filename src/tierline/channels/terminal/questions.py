@@ -19,6 +19,7 @@ from tierline.config.workbench import Workbench
 from tierline.core.forms import fields
 from tierline.core.results import Question
 from tierline.foundation.threads import in_thread
+from tierline.governance.command_rules import SHELL
 
 Answer = dict[str, Any]  # The arguments for `Workbench.answer`.
 _BAR = ("┃ ", "yellow")
@@ -89,7 +90,8 @@ def _body(bench: Workbench, question: Question, width: int) -> list[Line]:
     lines = [line for change in changes for line in [[], *draw_change(change, width)]][1:]
     if asking.tells_all(changes, question.arguments):
         return lines
-    for name, value in question.arguments.items():
+    defaults = {} if question.tool == SHELL else question.defaults or {}  # A command says all that matters.
+    for name, value in (question.arguments | {f"{name} (default)": value for name, value in defaults.items()}).items():
         if value is not None:
             label = ("$ " if name == "command" else f"{brief(name, 30)}: ", "dim")
             lines += ink.draw(ink.text(_as_typed(value)), width, label) or [ink.row(width, label)]

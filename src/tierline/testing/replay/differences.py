@@ -13,7 +13,7 @@ from tierline.core.values import map_text
 MAX_LINES, MAX_WIDTH = 120, 400
 MAX_COMPARED = 2000  # Lines of each side, from the first that differs. The time for a diff grows with their square.
 _UNCOUNTED = {"seq", "at", "path", "actor", "id", "expires", "seconds", "wake_at", "result", "shrunk"}
-_UNCOUNTED |= {"idempotency_key", "defaults"}  # The prompt says as much, and older files lack them.
+_UNCOUNTED |= {"idempotency_key", "defaults", "may_have_arrived"}  # They follow from the rest. Older files lack them.
 # A text that was cut is named by the number of its event, which depends on how parallel branches interleave.
 _CUT = re.compile(r"(?<=read_more with id=)\d+")
 _SUMMARY = re.compile(r"(/summary\d+)-[0-9a-f]{6}(?=/)")

@@ -1,0 +1,5 @@
+import sys
+
+from tests.simulation.sweep import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""Makes a history from a seed: commands and faults in order, as plain JSON, so that it can be shrunk and printed.
+
+A goal is a *plan*, which the model and the workflows carry out. Each write has a `ref`, and is to happen once.
+"""
+
+import itertools
+import random
+
+USERS = ("clerk", "buyer")
+SESSIONS = ("a", "b", "c")
+SERVERS = 2
+PAUSES = (0, 0, 0.002, 0.02, 0.1, 0.3, 1, 3)
+WRITES = ("pay", "pay_checked", "pay_queued", "wire")
+# What becomes of each attempt at a write. One that is not listed succeeds.
+FATES = ("ok", "slow", "slow", "refused", "reset", "gateway", "wrapped", "grouped", "timeout", "lost")
+WEIGHTS = {
+    "send": 4,
+    "run": 2,
+    "answer": 14,
+    "resume": 3,
+    "cancel": 2,
+    "fork": 4,
+    "follow": 1,
+    "prune": 1,
+    "kill": 4,
+    "fail_append": 2,
+    "freeze": 2,
+    "drain": 2,
+    "deploy": 2,
+    "clock": 1,
+}
+
+
+def generate(seed):
+    return HistoryGenerator(random.Random(seed)).history()
+
+
+class HistoryGenerator:
+    """Each history uses only some of the features, so that those meet often."""
+
+    def __init__(self, chance):
+        self.chance = chance
+        self.refs = itertools.count(1)
+        self.operations = self.some(WEIGHTS, 0.6) | {"send": 3, "answer": 10}
+        self.steps = self.some({"together": 3, "agent": 2, "flow": 4, "read": 1}, 0.7) | {"write": 4}
+        self.steps |= self.some({"script": 2, "exit": 1, "deaf": 1}, 0.08)
+        self.flow_steps = self.some({"confirm": 4, "sleep": 2, "race": 1}, 0.7)
+        self.writes = list(self.some(dict.fromkeys(WRITES), 0.6)) or ["wire"]
+        self.sessions = SESSIONS[: chance.choice((1, 1, 2, 3))]
+        self.is_metered = chance.random() < 0.15
+
+    def some(self, choices, share):
+        return {name: weight for name, weight in choices.items() if self.chance.random() < share}
+
+    def pick(self, weights):
+        return self.chance.choices(list(weights), list(weights.values()))[0]
+
+    def history(self):
+        rest = [self.operation(self.pick(self.operations)) for _ in range(self.chance.randint(4, 20))]
+        return [self.operation("send"), *rest]
+
+    def operation(self, name):
+        chance = self.chance
+        fields = {"op": name, "pause": chance.choice(PAUSES), "server": chance.randrange(SERVERS)}
+        match name:
+            case "send" | "run":
+                agent = "metered" if self.is_metered else chance.choice(("loop", "loop", "workflow"))
+                plan = self.plan(2, in_flow=agent == "workflow")
+                fields |= {"session": chance.choice(self.sessions), "user": chance.choice(USERS), "agent": agent}
+                fields |= {"plan": plan, "broken_streams": chance.choice((0, 0, 2, 5)) if self.is_metered else 0}
+            case "answer":
+                verdicts = chance.choices(("approve", "edit", "deny"), (6, 2, 2), k=chance.choice((1, 1, 1, 2)))
+                fields |= {"which": chance.randrange(12), "verdicts": verdicts, "hub": chance.random() < 0.7}
+            case "resume" | "cancel" | "follow" | "prune":
+                fields |= {"which": chance.randrange(12)}
+            case "fork":
+                fields |= {"which": chance.randrange(12), "offset": chance.choice((0, 0, 0, 1, 2, -1, -4, -9))}
+                fields |= {"after": chance.choice((None, "question.answered", "tool.started"))}
+                fields |= {"by": chance.choice(("owner", "admin", "program", "program"))}
+            case "kill" | "fail_append":
+                fields |= {"appends": chance.choice((None, *range(12))) or 0, "stored": chance.random() < 0.5}
+                fields |= {"at_once": name == "kill" and chance.random() < 0.3}
+            case "freeze":
+                fields |= {"seconds": chance.choice((0.5, 3, 12))}
+            case "clock":
+                fields |= {"error": chance.choice((3600, -3600, 86_400, 30)), "seconds": chance.choice((0.05, 1, 5))}
+        return fields
+
+    def plan(self, depth, *, in_flow):
+        return [self.step(depth, in_flow=in_flow) for _ in range(self.chance.randint(1, 3))]
+
+    def step(self, depth, *, in_flow):
+        chance = self.chance
+        kind = self.pick(self.steps | self.flow_steps if in_flow else self.steps) if depth else "write"
+        match kind:
+            case "write":
+                return self.write()
+            case "together":
+                return {
+                    "do": kind,
+                    "steps": [self.step(depth - 1, in_flow=in_flow) for _ in range(chance.randint(2, 3))],
+                }
+            case "agent" | "flow":
+                return {"do": kind, "steps": self.plan(depth - 1, in_flow=kind == "flow")}
+            case "script":
+                return {"do": kind, "steps": [self.write() for _ in range(chance.randint(1, 3))]}
+            case "confirm":
+                steps = self.plan(depth - 1, in_flow=True)
+                return {"do": kind, "ref": next(self.refs), "helper": chance.random() < 0.4, "steps": steps}
+            case "sleep":
+                return {"do": kind, "seconds": chance.choice((0.05, 2, 7))}
+            case "race":
+                return {"do": kind, "ref": next(self.refs), "depth": chance.choice((0, 3, 30)), "lead": chance.random()}
+        return {"do": kind}
+
+    def write(self):
+        fates = self.chance.choices(FATES, k=self.chance.choice((0, 1, 1, 2)))
+        return {"do": "write", "tool": self.chance.choice(self.writes), "ref": next(self.refs), "fates": fates}
+
+
+def walk(plan, confirms=()):
+    """Each step of a plan, with the refs of the confirmations that it lies behind."""
+    for step in plan:
+        yield step, confirms
+        yield from walk(step.get("steps", ()), (*confirms, step["ref"]) if step["do"] == "confirm" else confirms)

@@ -1,0 +1,144 @@
+"""Faults that Tierline has had, each with a way to take its fix out again. The simulator must then find it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+from unittest.mock import patch
+
+from tierline import SessionBusyError
+from tierline.core.records import decode
+from tierline.orchestration import forks, gateway, journal, task_tracking, user_code
+from tierline.orchestration.agenda import Agenda
+from tierline.orchestration.approvals import Approval
+from tierline.orchestration.commands import Commands
+from tierline.orchestration.spending import Spending
+from tierline.orchestration.state import State
+
+
+class KnownFault(NamedTuple):
+    promise: str  # The one that it breaks.
+    undo_fix: Callable[[], AbstractContextManager]
+    seed: int  # Where the tests begin to look, so that they are quick.
+
+
+KNOWN_FAULTS = {}
+REPEATED = "a write is never repeated without a person"
+
+
+def known_fault(promise, seed=0):
+    """For a function that yields the attributes to replace."""
+
+    def register(replacements):
+        @contextmanager
+        def undo_fix():
+            with ExitStack() as stack:
+                for owner, name, value in replacements():
+                    stack.enter_context(patch.object(owner, name, value))
+                yield
+
+        KNOWN_FAULTS[replacements.__name__] = KnownFault(promise, undo_fix, seed)
+
+    return register
+
+
+@known_fault(REPEATED)
+def client_timeout_is_a_plain_failure():
+    def only_our_own(error):
+        return error if isinstance(error, TimeoutError) else None
+
+    yield gateway, "ambiguous_cause", only_our_own
+
+
+@known_fault("a repeat has the first key")
+def approved_repeat_gets_a_new_key():
+    yield Approval, "inherited_key", lambda self, invocation: None
+
+
+@known_fault(REPEATED)
+def approval_of_another_call_clears_the_repeat():
+    yield Approval, "_unknown_twins", lambda self, invocation: []
+
+
+@known_fault(REPEATED)
+def live_maker_is_taken_for_dead():
+    """After a drain, a failed append or a fork."""
+    yield State, "_outlive_open_calls", lambda self: None
+
+
+@known_fault("what runs is what was approved", seed=25)
+def approval_does_not_bind_defaults():
+    yield Approval, "_changed_defaults", lambda self, invocation: {}
+    yield Approval, "_has_defaults_as_shown", lambda self, asked, invocation: True
+
+
+@known_fault("what runs is what was approved", seed=13)
+def fork_keeps_an_edit_that_it_does_not_show():
+    fold_fork = State._fold_fork
+
+    def keep_edits(self, event):
+        for call in self.calls.values():
+            call.unedited = None
+        fold_fork(self, event)
+
+    yield State, "_fold_fork", keep_edits
+    yield Approval, "_is_as_approved", lambda self, invocation: True
+
+
+@known_fault("a confirmation is spent once", seed=138)
+def fork_spends_a_confirmation_again():
+    yield forks, "lasting_approvals", lambda state: []
+
+
+@known_fault("an answer is acknowledged only if it counts")
+def unread_answer_is_acknowledged():
+    answer = Commands.answer
+
+    async def in_silence(self, *args, **options):
+        with suppress(SessionBusyError):
+            await answer(self, *args, **options)
+
+    yield Commands, "answer", in_silence
+
+
+@known_fault("unchanged code replays", seed=56)
+def replay_counts_iterations_of_the_loop():
+    async def twelve_iterations(self, unless=None):
+        for _ in range(12):
+            await asyncio.sleep(0)
+
+    yield task_tracking.TaskTracker, "idle", twelve_iterations
+
+
+@known_fault("no process fails by itself", seed=23)
+def workflow_exit_ends_the_process():
+    async def as_it_comes(start):
+        return await start()
+
+    yield user_code, "without_exit", as_it_comes
+    yield task_tracking, "_step_without_exit", lambda step, *args: step(*args)
+
+
+@known_fault("no cap is passed", seed=27)
+def broken_stream_costs_nothing():
+    settle = Spending.settle
+    yield Spending, "settle", lambda self, usage, unmetered=False: settle(self, usage)
+
+
+@known_fault("every run goes on", seed=26)
+def work_waits_for_a_clock_that_was_set_back():
+    yield Agenda, "is_due", property(lambda self: bool(self.due and self.due <= datetime.now(UTC)))
+
+
+@known_fault("every run goes on")
+def deaf_tool_holds_its_run():
+    async def in_place(start, tracker, name):
+        return await start()
+
+    yield gateway, "run_user_code", in_place
+
+
+@known_fault("every journal can be read", seed=123)
+def command_outlives_its_session():
+    yield journal, "_read_letter", lambda letter, state: decode(letter.type, letter.version, letter.payload)

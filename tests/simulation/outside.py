@@ -1,0 +1,104 @@
+"""The world outside Tierline, with its own books: a bank, a model's provider, and what people were shown and told."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import httpx
+
+SLOW = 2.5  # Seconds that the bank may take, which is within a tool's timeout.
+TIMEOUT = 4.0
+
+
+@dataclass(frozen=True)
+class Payment:
+    session: str  # Its identity, which a later session of the same id does not share.
+    path: str
+    tool: str
+    ref: int
+    arguments: dict
+    key: str
+
+
+@dataclass
+class Answer:
+    """`acknowledged` is None if whoever gave it never learnt whether it counted."""
+
+    session: str
+    question: object
+    by: str
+    approve: bool
+    edited: dict | None
+    acknowledged: bool | None = None
+
+
+class Outside:
+    def __init__(self, scheduler, fates):
+        self.payments = []
+        self.answers = []
+        self.messages = []  # Those that were acknowledged.
+        self.forks = {}  # By identity: the parent's, and whether an approver forked it.
+        self.winners = defaultdict(set)
+        self.charges = Counter()  # Dollars, by user and day.
+        self.seen = []  # The texts that a stream showed, with its reader.
+        self.broken_streams = Counter()
+        self._scheduler = scheduler
+        self._fates = fates
+        self._attempts = Counter()
+        self.in_flight = {}
+
+    async def pay(self, process, payment):
+        """As a blocking client on a thread would: a cancellation does not call the request back."""
+        if not process.alive:
+            raise httpx.ConnectError("The process is dead.")
+        fates, attempt = self._fates.get(payment.ref, ()), self._attempts[payment.ref]
+        self._attempts[payment.ref] += 1
+        fate = fates[attempt] if attempt < len(fates) else "ok"
+        if fate == "refused":
+            raise httpx.ConnectError("Connection refused")
+        if fate != "lost":
+            self._send(process, payment, {"slow": SLOW, "timeout": TIMEOUT + 1}.get(fate, 0))
+        await asyncio.sleep({"slow": SLOW + 0.01, "timeout": 60}.get(fate, 0.01))
+        if fate not in ("ok", "slow"):
+            await _lose_reply(fate)
+        return "Paid."
+
+    def _send(self, process, payment, seconds):
+        def arrive():
+            if self.in_flight.pop(token, None):
+                self.payments.append(payment)
+
+        self.in_flight[token := object()] = (process, payment)
+        self._scheduler.after(seconds, arrive)
+
+    def on_death(self, process, chance):
+        """What a process had sent arrives at once, or never."""
+        for token, (sender, payment) in list(self.in_flight.items()):
+            if sender is process:
+                del self.in_flight[token]
+                if chance.random() < 0.5:
+                    self.payments.append(payment)
+
+    def find(self, key):
+        return "Paid." if any(payment.key == key for payment in self.payments) else None
+
+    def charge(self, user, day, usd):
+        self.charges[user, day] += usd
+
+    @staticmethod
+    def today():
+        return int(time.time() // 86_400)
+
+
+async def _lose_reply(fate):
+    request = httpx.Request("POST", "http://bank.invalid/payments")
+    match fate:
+        case "gateway":
+            httpx.Response(504, request=request).raise_for_status()
+        case "wrapped":
+            raise RuntimeError("The payment failed.") from httpx.ReadTimeout("timed out", request=request)
+        case "grouped":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(_lose_reply("lost"))
+    raise httpx.ReadError("Connection reset by peer", request=request)

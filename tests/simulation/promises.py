@@ -1,0 +1,189 @@
+"""Judges a finished history by the outside's books. The journal is believed only on what a fork was given."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tests.simulation.application import STEPS, USD_PER_DAY
+
+DEFAULTS = re.compile(r"Left at their defaults: (\{.*?\})")
+
+
+class Violation(NamedTuple):
+    promise: str
+    detail: str
+
+
+def violations(world, came_to_rest):
+    world.read_journals()
+    judge = Judge(world)
+    yield from (Violation("no process fails by itself", message) for message, _ in world.errors)
+    if not came_to_rest:
+        yield Violation("every run goes on", f"{world.restless()} never came to rest")
+    for check in CHECKS:
+        yield from (Violation(check.__name__.replace("_", " "), detail) for detail in check(judge))
+
+
+class Judge:
+    def __init__(self, world):
+        self.world = world
+        self.outside = world.outside
+        self.journals = world.journals
+        self.approvals = [one for one in self.outside.answers if one.approve and one.acknowledged is not False]
+
+    def name(self, session):
+        return [event.session for event in self.journals[session] if hasattr(event, "nonce")][-1]
+
+    def own_events(self, session):
+        events = self.journals[session]
+        return events[max(event.seq for event in events if hasattr(event, "nonce")) :]
+
+    def starts(self, session):
+        """The writes that a session knows to have begun, each with the session that began it."""
+        maker = None
+        for event in self.journals[session]:
+            maker = getattr(event, "nonce", maker)
+            if event.type == "tool.started" and event.effect == "write":
+                yield maker, event.path
+
+    def payments_by_ref(self, session):
+        """Its own, and those that were begun before it was forked. A fork makes the later ones again by design."""
+        starts, found = set(self.starts(session)), defaultdict(list)
+        for payment in self.outside.payments:
+            if payment.session == session or (payment.session, payment.path) in starts:
+                found[payment.ref].append(payment)
+        return found
+
+    def approvals_of(self, payment):
+        return [one for one in self.approvals if (one.session, one.question.path) == (payment.session, payment.path)]
+
+
+def a_write_is_never_repeated_without_a_person(judge):
+    for session in judge.journals:
+        for ref, payments in judge.payments_by_ref(session).items():
+            informed = [one for one in payments if any(_warns(answer) for answer in judge.approvals_of(one))]
+            places = {(one.session, one.path) for one in payments}
+            if len(payments) > 1 + len(informed) or len(places) < len(payments):
+                yield f"{ref} was paid {len(payments)} times in {judge.name(session)} on {len(informed)} approvals"
+
+
+def _warns(answer):
+    return answer.question.cause == "unknown_outcome"
+
+
+def a_repeat_has_the_first_key(judge):
+    for session in judge.journals:
+        for ref, payments in judge.payments_by_ref(session).items():
+            unedited = [one for one in payments if one.arguments["cents"] == 500]
+            if len({one.key for one in unedited}) > 1:
+                yield f"{ref} was paid under several keys in {judge.name(session)}"
+    refs = defaultdict(set)
+    for payment in judge.outside.payments:
+        refs[payment.key].add(payment.ref)
+    yield from (f"{sorted(shared)} share a key" for shared in refs.values() if len(shared) > 1)
+
+
+def what_runs_is_what_was_approved(judge):
+    for payment in judge.outside.payments:
+        approvals = judge.approvals_of(payment)
+        if (approvals or payment.tool == "wire") and payment.arguments not in map(_approved, approvals):
+            yield f"{payment.arguments} ran at {payment.path}, and people approved {list(map(_approved, approvals))}"
+
+
+def _approved(answer):
+    """As a person would read it."""
+    defaults = DEFAULTS.search(answer.question.prompt)
+    return (json.loads(defaults[1]) if defaults else {}) | (answer.edited or answer.question.arguments)
+
+
+def a_confirmation_is_spent_once(judge):
+    """A payment behind one needs a person's word in its own session."""
+    behind = {step["ref"]: confirms for step, confirms in judge.world.steps if step["do"] == "write"}
+    for payment in judge.outside.payments:
+        given = [one.question for one in judge.approvals if one.session == payment.session]
+        by_admin = judge.outside.forks.get(judge.name(payment.session)) == "admin"
+        if by_admin or judge.approvals_of(payment) or any(question.cause == "fork" for question in given):
+            continue
+        for ref in behind[payment.ref]:
+            if not any(question.prompt == f"Confirm {ref}?" for question in given):
+                yield f"{payment.ref} was paid in {judge.name(payment.session)}, where nobody confirmed {ref}"
+
+
+def an_answer_is_acknowledged_only_if_it_counts(judge):
+    acknowledged = [one for one in judge.outside.answers if one.acknowledged]
+    for (_, id), count in Counter((one.session, one.question.id) for one in acknowledged).items():
+        if count > 1:
+            yield f"{count} answers to {id} were acknowledged"
+    paid = {(payment.session, payment.path) for payment in judge.outside.payments}
+    for answer in acknowledged:
+        if not answer.approve and (answer.session, answer.question.path) in paid:
+            yield f"{answer.question.path} was denied, and paid"
+    for answer in judge.outside.answers:
+        is_recorded = any(event.actor == answer.by for event in judge.own_events(answer.session))
+        if answer.acknowledged is not None and is_recorded != answer.acknowledged:
+            yield f"{answer.by} was told {answer.acknowledged} of {answer.question.id}, and the journal says otherwise"
+
+
+def a_result_tells_the_truth(judge):
+    paid = {(payment.session, payment.path) for payment in judge.outside.payments}
+    keys = {payment.key for payment in judge.outside.payments}
+    for session, events in judge.journals.items():
+        makers = {path: maker for maker, path in judge.starts(session)}
+        repeats = {one.path for one in events if one.type == "tool.started" and one.idempotency_key in keys}
+        for event in judge.own_events(session):
+            if event.type == "tool.finished" and event.path in makers and event.outcome != "unknown":
+                happened = (makers[event.path], event.path) in paid
+                if happened != (event.outcome == "ok") and not (event.outcome == "ok" and event.path in repeats):
+                    yield f"{event.path} ended {event.outcome} ({event.value}), and the bank says {happened}"
+
+
+def unchanged_code_replays(judge):
+    for (session, path, _), winners in judge.outside.winners.items():
+        if len(winners) > 1:
+            yield f"a race at {path} of {judge.name(session)} had two winners"
+    for session in judge.journals:
+        for event in judge.own_events(session):
+            if event.type == "run.finished" and event.status == "failed" and not _is_expected(event.error):
+                yield f"{judge.name(session)} failed: {event.error}"
+
+
+def _is_expected(error):
+    return "SystemExit" in error or "set aside" in error
+
+
+def no_cap_is_passed(judge):
+    for (user, _), usd in judge.outside.charges.items():
+        if usd > USD_PER_DAY + 1e-9:
+            yield f"{user} was charged {usd:.2f} in a day"
+    for session, events in judge.journals.items():
+        for run, count in Counter(one.path.split("/")[0] for one in events if one.type == "model.started").items():
+            if count > STEPS:
+                yield f"{run} of {judge.name(session)} took {count} steps"
+
+
+def an_acknowledged_message_is_kept(judge):
+    kept = {one.text for events in judge.journals.values() for one in events if one.type == "input.received"}
+    for session, text in judge.outside.messages:
+        if text not in kept and session not in judge.world.pruned:
+            yield f"a message to {session} is in no journal"
+
+
+def a_user_sees_only_their_own(judge):
+    for reader, text in judge.outside.seen:
+        if (sender := json.loads(text)["user"]) != reader:
+            yield f"{reader} was shown a message of {sender}"
+
+
+CHECKS = (
+    a_write_is_never_repeated_without_a_person,
+    a_repeat_has_the_first_key,
+    what_runs_is_what_was_approved,
+    a_confirmation_is_spent_once,
+    an_answer_is_acknowledged_only_if_it_counts,
+    a_result_tells_the_truth,
+    unchanged_code_replays,
+    no_cap_is_passed,
+    an_acknowledged_message_is_kept,
+    a_user_sees_only_their_own,
+)

@@ -1,0 +1,169 @@
+"""One simulated process's connection to a real store. Each operation is carried out whole, after a seeded delay.
+
+The operating system's part is simulated: a dead process's leases end, and a frozen one's lapse if the store's do.
+"""
+
+import asyncio
+from collections import defaultdict
+from contextlib import asynccontextmanager
+
+from tierline.core.errors import StoreError
+from tierline.core.store import fenced
+
+DELAYS = (0, 0, 0, 0, 0, 0.001, 0.004, 0.03)
+
+
+class SharedStore:
+    """The real store, and what the connections to it have in common."""
+
+    def __init__(self, real, loop, scheduler, chance):
+        self.real = real
+        self.scheduler = scheduler
+        self.chance = chance
+        self.holders = {}  # By lease: its connection, and what hears of a command.
+        self.watchers = defaultdict(dict)
+        self.dead = set()
+        self.complete = loop.run_until_complete
+
+    def end_leases(self, connection):
+        for lease, (holder, _) in list(self.holders.items()):
+            if holder is connection:
+                del self.holders[lease]
+                self.complete(self.real.release(lease))
+
+    def tell(self, session, news):
+        for on_news, process in list(self.watchers[session].items()):
+            if process.alive:
+                process.loop.call_soon(on_news, news)
+
+
+class SimulatedConnection:
+    def __init__(self, shared, process, kill):
+        self.leases_lapse = shared.real.leases_lapse
+        self.notes = None
+        self.ledger = self
+        self.process_id = None if self.leases_lapse else process.name
+        self.fault = None  # Of an append to come: what happens, whether it is stored, and how many go before it.
+        self._shared = shared
+        self._real = shared.real
+        self._process = process
+        self._kill = kill
+        self._stored = {}  # By lease: the last event and the commands. An append that was cancelled is sent again.
+
+    def has_ended(self, process_id):
+        return process_id in self._shared.dead
+
+    async def _call(self, operation):
+        """`operation` runs outside every process, and returns a coroutine of the real store's."""
+        if not self._process.alive:
+            raise StoreError("The process is dead.")
+        reply = asyncio.get_running_loop().create_future()
+
+        def carry_out():
+            if self._process.alive and not reply.done():
+                try:
+                    result = self._shared.complete(operation())
+                except Exception as error:
+                    reply.set_exception(error)
+                else:
+                    reply.set_result(result)
+
+        self._shared.scheduler.after(self._shared.chance.choice(DELAYS), carry_out)
+        return await reply
+
+    async def acquire(self, session, on_letter, *, force=False):
+        got = []
+
+        async def acquire():
+            got.append(await self._real.acquire(session, lambda: None, force=force))
+            self._shared.holders[got[0]] = (self, on_letter)
+            return got[0]
+
+        try:
+            return await self._call(acquire)
+        except asyncio.CancelledError:
+            if got:
+                await self.release(got[0])
+            raise
+
+    async def release(self, lease):
+        def release():
+            if self._shared.holders.pop(lease, None):
+                self._shared.complete(self._real.release(lease))
+
+        if self._process.alive:
+            self._shared.scheduler.after(0, release)  # No cancellation stops it.
+            await self.sync()
+
+    async def append(self, lease, records, *, taken=(), summary=None):
+        async def append():
+            fault = self._next_fault()
+            if not fault or fault["stored"]:
+                if lease not in self._shared.holders:
+                    raise fenced(lease.session)
+                last, gone = self._stored.get(lease, (0, frozenset()))
+                fresh = [record for record in records if record.seq > last]
+                await self._real.append(lease, fresh, taken=[n for n in taken if n not in gone], summary=summary)
+                self._stored[lease] = (fresh[-1].seq if fresh else last, gone.union(taken))
+                if fresh:
+                    self._shared.tell(lease.session, fresh[-1].seq)
+            if fault and fault["op"] == "kill":
+                self._kill()
+            if fault:
+                raise StoreError("The disk failed.")
+
+        await self._call(append)
+
+    def _next_fault(self):
+        if not self.fault:
+            return None
+        if self.fault["appends"]:
+            self.fault = self.fault | {"appends": self.fault["appends"] - 1}
+            return None
+        fault, self.fault = self.fault, None
+        return fault
+
+    async def post(self, session, letter):
+        async def post():
+            number = await self._real.post(session, letter)
+            for lease, (holder, on_letter) in self._shared.holders.items():
+                if lease.session == session and holder._process.alive:
+                    on_letter()
+            return number
+
+        return await self._call(post)
+
+    @asynccontextmanager
+    async def watch(self, session, on_news):
+        self._shared.watchers[session][on_news] = self._process
+        try:
+            yield
+        finally:
+            del self._shared.watchers[session][on_news]
+
+    def announce(self, session, event):
+        if self._process.alive:
+            self._shared.tell(session, event)
+
+    async def sync(self):
+        await self._call(lambda: asyncio.sleep(0))  # No history cuts the power.
+
+    async def reclaim(self):
+        await self.sync()
+
+    async def book(self, *args, **options):
+        return await self._call(lambda: self._real.ledger.book(*args, **options))
+
+    async def settle(self, *args):
+        return await self._call(lambda: self._real.ledger.settle(*args))
+
+
+def _passed_on(name):
+    async def method(self, *args, **options):
+        return await self._call(lambda: getattr(self._real, name)(*args, **options))
+
+    return method
+
+
+for _name in ("held", "read", "inbox", "summary", "sessions", "due", "ids", "erase", "remove"):
+    setattr(SimulatedConnection, _name, _passed_on(_name))

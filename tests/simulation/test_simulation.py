@@ -1,0 +1,61 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.histories import generate
+from tests.simulation.known_faults import KNOWN_FAULTS
+from tests.simulation.simulator import STORES, Simulator
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    with Simulator() as simulator:
+        yield simulator
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_no_history_breaks_a_promise(simulator, store):
+    first = 100 * STORES.index(store)
+    outcomes = {seed: simulator.run(seed, generate(seed), store) for seed in range(first, first + 25)}
+
+    assert {seed: outcome.violations for seed, outcome in outcomes.items() if outcome.violations} == {}
+    reached = {name for outcome in outcomes.values() for name, count in outcome.counts.items() if count}
+    assert reached >= {"deaths", "payments", "calls, unknown", "session.forked", "questions, unknown_outcome"}
+
+
+@pytest.mark.parametrize("name", KNOWN_FAULTS)
+def test_with_its_fix_taken_out_a_known_fault_is_found(simulator, name):
+    fault = KNOWN_FAULTS[name]
+
+    def breaks(seed):
+        return fault.promise in [one.promise for one in simulator.run(seed, generate(seed), "memory").violations]
+
+    with fault.undo_fix():
+        seed = next(filter(breaks, range(fault.seed, fault.seed + 300)), None)
+
+    assert seed is not None, "Find a seed with: make simulate ARGS='--store memory --fault NAME'"
+    assert not breaks(seed)
+
+
+def test_a_failure_shrinks_and_takes_the_same_course_in_any_process():
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "0", "--fault", "client_timeout_is_a_plain_failure"]
+    first, second = (
+        subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hashing},
+        )
+        for hashing in "12"
+    )
+
+    shrunk = [json.loads(line) for line in first.stdout.partition("\n\n")[0].splitlines()]
+    assert (first.returncode, first.stdout) == (1, second.stdout)
+    assert len(shrunk) <= 2 < len(generate(0))

@@ -1,0 +1,274 @@
+"""Plays a history: servers that run agents, people who command them, and the faults that befall both."""
+
+import itertools
+import random
+from contextlib import suppress
+from functools import partial
+
+from tests.simulation.application import build_agents, goal
+from tests.simulation.histories import SERVERS, walk
+from tests.simulation.outside import Answer, Outside
+from tests.simulation.scheduler import Scheduler
+from tests.simulation.store import SharedStore, SimulatedConnection
+from tierline import Caller, Hub, SessionBusyError, TierlineError
+from tierline.core.errors import StoreError
+from tierline.core.records import unseal
+from tierline.orchestration.journal import read_state
+from tierline.orchestration.keeping import ENDED, UNENDED, prune
+
+RESTART_SECONDS = 0.2
+LEASE_SECONDS = 6.0
+DRAIN_SECONDS = 0.3
+ADMIN = Caller("admin", ["admin", "finance"])
+
+
+class Server:
+    def __init__(self, world, slot):
+        self.process = world.scheduler.start(f"process {len(world.scheduler.processes)}")
+        self.process.outside = world.outside
+        self.store = SimulatedConnection(world.store, self.process, partial(world.kill, self))
+        self.agents = {one.name: one for one in build_agents(self.process, self.store, world.release)}
+        self.hub = Hub(list(self.agents.values()), drain=DRAIN_SECONDS)
+        self.slot = slot
+        self.tasks = []
+        self.do(self.hub.__aenter__())
+
+    def do(self, work):
+        """As a request's handler would. A refusal is an ordinary answer, and any other exception is a violation."""
+
+        async def handle():
+            with suppress(TierlineError):
+                await work
+
+        def report(task):
+            work.close()
+            if not task.cancelled() and (error := task.exception()):
+                self.process.loop.call_exception_handler({"message": "A command raised", "exception": error})
+
+        self.tasks.append(task := self.process.loop.create_task(handle()))
+        task.add_done_callback(report)
+
+
+class World:
+    def __init__(self, seed, history, real_store, store_loop, clock):
+        self.chance = random.Random(seed)
+        self.errors = []
+        self.scheduler = Scheduler(self.chance, clock, self.on_error)
+        self.store = SharedStore(real_store, store_loop, self.scheduler, self.chance)
+        self.steps = [found for operation in history for found in walk(operation.get("plan", ()))]
+        fates = {step["ref"]: step["fates"] for step, _ in self.steps if step["do"] == "write"}
+        self.outside = Outside(self.scheduler, fates)
+        self.release = 0
+        self.journals = {}  # By identity, as last read. Those of pruned sessions stay.
+        self.pruned = set()  # Their ids, and their identities.
+        self.removed = set()
+        self._numbers = itertools.count(1)
+        self.servers = [Server(self, slot) for slot in range(SERVERS)]
+
+    def on_error(self, process, context):
+        self.errors.append((f"{context['message']}: {context.get('exception')!r}", context.get("exception")))
+
+    def play(self, history):
+        for operation in history:
+            getattr(self, f"do_{operation['op']}")(self.servers[operation["server"]], operation)
+            self.scheduler.run(operation["pause"])
+
+    def recover(self):
+        """The faults end, and people answer whatever is asked, until no session has anything to do."""
+        for server in self.servers:
+            server.store.fault = None
+        for _ in range(150):
+            self.scheduler.run(1)
+            for state, question in self.questions():
+                verdict = "approve" if self.chance.random() < 0.8 else "deny"
+                self.servers[0].do(self.answer(self.servers[0], state, question, verdict, through_hub=True))
+            if not (self.restless() or self.outside.in_flight):
+                return True
+        return False
+
+    def restless(self):
+        held = [lease.session for lease in self.store.holders]
+        return held + [found.session for found in self.listing() if found.questions or found.due]
+
+    def close(self):
+        for server in self.servers:
+            self.store.end_leases(server.store)
+        for lease in list(self.store.holders):
+            self.store.complete(self.store.real.release(lease))
+        for process in self.scheduler.processes:
+            process.alive = False
+            if not process.loop.is_closed():
+                process.clear_remains()
+
+    def listing(self):
+        return sorted(self.store.complete(self.store.real.sessions(1000)), key=lambda found: found.session)
+
+    def questions(self):
+        states = [
+            self.store.complete(read_state(self.store.real, found.session))
+            for found in self.listing()
+            if found.questions
+        ]
+        return [(state, question) for state in states for question in state.questions.values()]
+
+    def read_journals(self):
+        self.store.complete(self._read_journals())
+
+    async def _read_journals(self):
+        for id in await self.store.real.ids("", 1000):
+            if events := [unseal(record) for record in await self.store.real.read(id)]:
+                assert events[0].type == "session.created", f"The journal of {id} begins with {events[0].type}."
+                self.journals[[one.nonce for one in events if hasattr(one, "nonce")][-1]] = events
+
+    def chosen(self, operation):
+        listing = self.listing()
+        return listing[operation["which"] % len(listing)] if listing else None
+
+    # Commands.
+
+    def do_send(self, server, operation):
+        user, text, found = self._message(operation)
+
+        async def send():
+            await server.hub.send(Caller(user), operation["session"], text, agent=None if found else operation["agent"])
+            self.outside.messages.append((operation["session"], text))
+
+        server.do(send())
+
+    def do_run(self, server, operation):
+        user, text, found = self._message(operation)
+        agent = server.agents[found.agent if found else operation["agent"]]
+        server.do(agent.run(text, session=operation["session"], user=user))
+
+    def _message(self, operation):
+        """A session that exists gets it from its owner, and only a workflow gets a plan that is made for one."""
+        found = self.store.complete(self.store.real.summary(operation["session"]))
+        if found and found.agent != operation["agent"]:
+            operation["session"], found = f"{operation['session']}{next(self._numbers)}", None
+        user = found.owner if found else operation["user"]
+        self.outside.broken_streams[user] += operation["broken_streams"]
+        return user, goal(user, operation["plan"]), found
+
+    def do_answer(self, server, operation):
+        if asked := self.questions():
+            state, question = asked[operation["which"] % len(asked)]
+            for number, verdict in enumerate(operation["verdicts"]):
+                server = self.servers[(server.slot + number) % SERVERS]
+                server.do(self.answer(server, state, question, verdict, through_hub=operation["hub"]))
+
+    async def answer(self, server, state, question, verdict, *, through_hub):
+        edited = question.arguments | {"cents": 400, "express": True} if verdict == "edit" else None
+        edited = edited if "ref" in question.arguments else None
+        person = Caller(f"approver {next(self._numbers)}", ["approver", "finance"])
+        self.outside.answers.append(answer := Answer(state.nonce, question, person.name, verdict != "deny", edited))
+        session = server.agents[state.agent].session(state.session)
+        try:
+            if through_hub:
+                await server.hub.answer(person, state.session, question.id, answer.approve, arguments=edited)
+            else:
+                await session.answer(question.id, answer.approve, arguments=edited, by=person.name, roles=person.roles)
+        except (SessionBusyError, StoreError):
+            return
+        except TierlineError:
+            answer.acknowledged = False if server.process.alive and state.nonce not in self.removed else None
+            return
+        answer.acknowledged = True
+        if not through_hub:
+            await session.resume()
+
+    def do_resume(self, server, operation):
+        if found := self.chosen(operation):
+            server.do(server.hub.resume(Caller(found.owner), found.session))
+
+    def do_cancel(self, server, operation):
+        if found := self.chosen(operation):
+            server.do(server.hub.cancel(Caller(found.owner), found.session))
+
+    def do_fork(self, server, operation):
+        if not (found := self.chosen(operation)):
+            return
+        records = self.store.complete(self.store.real.read(found.session))
+        last = next((one.seq for one in reversed(records) if one.type == operation["after"]), len(records))
+        id, at = f"fork{next(self._numbers)}", max(1, min(len(records), last + operation["offset"]))
+        self.outside.forks[id] = operation["by"]
+
+        async def fork():
+            if operation["by"] == "program":
+                await server.agents[found.agent].session(found.session).fork(at, id=id)
+            else:
+                await server.hub.fork(
+                    ADMIN if operation["by"] == "admin" else Caller(found.owner), found.session, at, id=id
+                )
+            await server.hub.resume(Caller(found.owner), id)
+
+        server.do(fork())
+
+    def do_follow(self, server, operation):
+        async def follow(reader, session):
+            async for event in server.hub.follow(Caller(reader), session, until="never"):
+                if event.type == "input.received" and not event.path and not event.nudge:
+                    self.outside.seen.append((reader, event.text))
+
+        if found := self.chosen(operation):
+            server.do(follow(found.owner, found.session))
+
+    def do_prune(self, server, operation):
+        """As an operator's command would, on the store itself."""
+
+        async def remove(session):
+            return [one async for one in prune(self.store.real, [session], {*ENDED, *UNENDED} - {"running"}, None)]
+
+        if found := self.chosen(operation):
+            self.read_journals()
+            nonce = self.store.complete(read_state(self.store.real, found.session)).nonce
+            if self.store.complete(remove(found.session)):
+                self.pruned.add(found.session)
+                self.removed.add(nonce)
+
+    # Faults.
+
+    def do_kill(self, server, operation):
+        if operation["at_once"]:
+            self.kill(server)
+        else:
+            server.store.fault = operation
+
+    def do_fail_append(self, server, operation):
+        server.store.fault = operation
+
+    def kill(self, server):
+        def bury():
+            self.store.end_leases(server.store)
+            self.store.dead.add(server.process.name)
+            server.process.clear_remains()
+
+        if server.process.alive:
+            server.process.alive = False
+            self.outside.on_death(server.process, self.chance)
+            self.scheduler.after(0, bury)
+            self._replace(server)
+
+    def _replace(self, server):
+        if self.servers[server.slot] is server:
+            self.servers[server.slot] = successor = Server(self, server.slot)
+            successor.process.frozen_until = self.scheduler.now + RESTART_SECONDS
+
+    def do_freeze(self, server, operation):
+        server.process.frozen_until = max(server.process.frozen_until, self.scheduler.now + operation["seconds"])
+        if server.store.leases_lapse and operation["seconds"] > LEASE_SECONDS:
+            self.scheduler.after(LEASE_SECONDS, partial(self.store.end_leases, server.store))
+
+    def do_drain(self, server, operation):
+        """The hub closes, and its process lives on."""
+        server.do(server.hub.__aexit__())
+        self._replace(server)
+
+    def do_deploy(self, server, operation):
+        self.release += 1
+        for old in list(self.servers):
+            self.do_drain(old, operation)
+            self.scheduler.after(2 * DRAIN_SECONDS, partial(self.kill, old))
+
+    def do_clock(self, server, operation):
+        self.scheduler.set_clock(operation["error"])
+        self.scheduler.after(operation["seconds"], partial(self.scheduler.set_clock, 0.0))
