@@ -87,6 +87,8 @@ def _fail_http(connection, fault):
             connection.sendall(head + b'Content-Length: 100\r\n\r\n{"id":')
         case "short chunk":
             connection.sendall(head + b'Transfer-Encoding: chunked\r\n\r\n64\r\n{"id":')
+        case "short body of no length":
+            connection.sendall(head + b'\r\n{"id":')
         case "stalled body":
             connection.sendall(head + b'Content-Length: 100\r\n\r\n{"id":')
             wait_for_close(connection)
@@ -113,6 +115,17 @@ def _fail_tls(connection, fault):
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
         case _:
             raise ValueError(fault)
+
+
+@contextmanager
+def redirecting_url(status, target):
+    def redirect(connection):
+        read_request(connection)
+        head = f"HTTP/1.1 {status} Moved\r\nLocation: {target}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+        connection.sendall(head.encode())
+
+    with tcp_server(redirect) as port:
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextmanager

@@ -257,3 +257,10 @@ def test_the_example_in_the_docs_loads(tmp_path):
     (tmp_path / "access.toml").write_text(re.search(r"```toml access.toml\n(\[oidc\].*?)```", page, re.DOTALL)[1])
 
     assert read_access(tmp_path / "access.toml").oidc.required_claims == {"groups": ("support", "finance")}
+
+
+def test_an_access_file_is_measured_before_it_is_parsed(tmp_path):
+    (file := tmp_path / "access.toml").write_text("a." * 200 + "a = 1")
+
+    with pytest.raises(UsageError, match=r"access\.toml: a key has more than 100 parts"):
+        read_access(file)

@@ -1,6 +1,7 @@
 """Real clients against real servers that fail: which of their exceptions leave a write's outcome open."""
 
 import asyncio
+import io
 import json
 import smtplib
 import socket
@@ -29,7 +30,7 @@ from azure.core import PipelineClient
 from azure.core.pipeline.policies import RetryPolicy
 from azure.core.rest import HttpRequest
 
-from tests.faulty_servers import faulty_url, refusing_port, reset, tcp_server, wait_for_close
+from tests.faulty_servers import faulty_url, redirecting_url, refusing_port, reset, tcp_server, wait_for_close
 from tests.postgres import sql
 from tierline import ToolError
 from tierline.governance.ambiguous_errors import MAX_LINKED_ERRORS, ambiguous_cause
@@ -198,6 +199,52 @@ def test_a_page_that_is_not_json_is_judged_by_its_status(library):
             library.post(url).json()
 
     assert [status for status in (200, 403, 502) if is_ambiguous(pay, status)] == [200, 502]
+
+
+def load_with_urllib(method, url):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, method=method)) as response:
+            json.load(response)
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise
+
+
+def load_with_aiohttp(method, url):
+    async def load():
+        async with aiohttp.request(method, url) as response:
+            response.raise_for_status()
+
+    asyncio.run(load())
+
+
+FOLLOWERS = {
+    "urllib": load_with_urllib,
+    "requests": lambda method, url: requests.request(method, url).raise_for_status(),
+    "requests json": lambda method, url: requests.request(method, url).json(),
+    "httpx": lambda method, url: httpx.request(method, url, verify=TLS, follow_redirects=True).raise_for_status(),
+    "httpx, not following": lambda method, url: httpx.request(method, url, verify=TLS).raise_for_status(),
+    "aiohttp": load_with_aiohttp,
+}
+
+
+@pytest.mark.parametrize("fault", ["refused", 404])
+@pytest.mark.parametrize("client", FOLLOWERS.values(), ids=FOLLOWERS)
+def test_a_write_that_was_redirected_to_its_result_has_arrived(client, fault):
+    def follow(method, status):
+        with faulty_url(fault) as target, redirecting_url(status, target) as url:
+            client(method, url)
+
+    arrived = [("POST", 302), ("POST", 303)]
+    harmless = [("POST", 301), ("POST", 307), ("POST", 308), ("GET", 302), ("GET", 303)]
+
+    assert [case for case in arrived + harmless if is_ambiguous(follow, *case)] == arrived
+
+
+def test_json_that_is_loaded_from_a_response_is_ambiguous_if_it_was_cut_short():
+    with faulty_url("short body of no length") as url:
+        assert is_ambiguous(load_with_urllib, "POST", url)
+    assert not is_ambiguous(json.load, io.StringIO('{"id":'))
 
 
 def test_text_that_is_not_json_is_ambiguous_only_if_it_is_a_gateways_page():

@@ -44,5 +44,8 @@ for request in map(json.loads, sys.stdin):
         reply = json.dumps({"jsonrpc": "2.0", "id": request["id"], **body})
         if request["method"] == "tools/call" and KIND in ("bytes", "lines", "values"):
             reply_at_length(reply)
+        elif request["method"] == "tools/call" and KIND in ("numbers", "objects"):
+            unit = "0.5," if KIND == "numbers" else '{"a":"bc"},'
+            print(reply[:-2], ',"_meta":{"a":[', unit * SIZE, "0]}}}", flush=True)
         else:
             print(reply, flush=True)

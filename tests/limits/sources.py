@@ -36,6 +36,7 @@ SOURCES = {
     "Runs: A goal or message": ["core.limits: MAX_TEXT"],
     "Runs: A goal, message or result, as the model sees it": ["core.limits: PAGE"],
     "Runs: Images and PDFs in one message": ["core.limits: MAX_FILES, MAX_FILE_BYTES"],
+    "Runs: The events of one session": ["core.limits: MAX_SESSION_BYTES"],
     "Runs: Messages waiting for one session": ["core.limits: MAX_INBOX"],
     "Runs: A session id, step key, user, approver, or reason for erasing": ["core.limits: MAX_NAME"],
     "Runs: Calls in one reply": ["core.limits: MAX_CALLS"],
@@ -46,9 +47,19 @@ SOURCES = {
     "Runs: Starts of an interrupted call that is safe to repeat": ["core.limits: MAX_ATTEMPTS"],
     "Runs: Requests in a row that overflow the model's window": ["orchestration.compaction: MAX_OVERFLOWS"],
     "Runs: Starts of a hosted run in a row whose process stops before any progress": ["core.limits: MAX_CRASHES"],
+    "Runs: Time for a tool or workflow to end once it is cancelled": ["core.limits: CANCEL_GRACE"],
+    "Runs: A resumed workflow's wait, outside its steps, before its next recorded step": [
+        "core.limits: REPLAY_TIMEOUT"
+    ],
+    "Runs: Iterations of the event loop in a row in which a workflow's own code is busy": [
+        "core.limits: MAX_BUSY_ITERATIONS"
+    ],
     "Runs: A summary of old rounds": ["orchestration.summaries: MAX_LENGTH"],
     "Tools: A name": [TOOL_NAME],
     "Tools: A call's arguments or result": ["core.limits: MAX_TEXT, MAX_NESTING"],
+    "Tools: JSON in a reply from an MCP server or a remote agent": [
+        "capabilities.reply_limits: MAX_VALUES, MAX_CONTAINERS"
+    ],
     "Tools: A call's time": ["core.limits: TOOL_TIMEOUT"],
     "Tools: Exceptions that are linked to the one that a write raised": [
         "governance.ambiguous_errors: MAX_LINKED_ERRORS"
@@ -156,6 +167,8 @@ SOURCES = {
     "MCP client: Calls that wait for people on one older server": ["capabilities.mcp.calls: MAX_PARKED"],
     "MCP server: An HTTP request": ["channels.mcp_server.transports: MAX_REQUEST"],
     "MCP server: A message on stdio": ["channels.stdio_limits: MAX_LINE"],
+    "MCP server: JSON in a message": ["channels.stdio_limits: MAX_VALUES"],
+    "MCP server: Memory that all open HTTP requests hold": ["channels.mcp_server.transports: SERVER_QUOTA"],
     "MCP server: A handshake's wait for the instructions of servers behind it": [
         "channels.mcp_server.server: INSTRUCTIONS_SECONDS"
     ],
@@ -238,6 +251,12 @@ SOURCES = {
         "channels.http: REQUESTS_PER_MINUTE",
         "channels.http.gate: MAX_OPEN, ADMINS_SHARE",
     ],
+    "Service: Memory that one user's open requests hold": [
+        "channels.http.gate: QUOTA_BYTES, ADMINS_SHARE",
+        "channels.memory_quota: FREE_BYTES",
+    ],
+    "Service: One user's large replies that are still unread": ["channels.memory_quota: QUOTA_BYTES // 2"],
+    "Service: A client that reads nothing of its reply": ["channels.asgi_limits: STALL_SECONDS, CROWDED_STALL_SECONDS"],
     "Service: A page of sessions; tools in `without`; a caller's roles": [
         Written("channels/http/sessions.py", r"limit: .*?le=(\d+)"),
         "channels.hub.hub: MAX_WITHOUT",
@@ -270,6 +289,11 @@ SOURCES = {
     "A2A: A remote question": ["capabilities.a2a.questions: MAX_QUESTION"],
     "A2A: An outage during a remote task": ["capabilities.a2a.calls: OUTAGE_SECONDS"],
     "A2A: Sessions that `ListTasks` reads without a `contextId`": ["channels.a2a.desk: MAX_LISTED"],
+    "A2A: A page of `ListTasks`": [
+        "channels.a2a.handler: DEFAULT_LIST_TASKS_PAGE_SIZE",
+        Given("The A2A SDK sets it."),
+        "channels.a2a.handler: MAX_PAGE_BYTES",
+    ],
     "A2A: A request to the server; its id": ["channels.a2a.request_limits: MAX_VALUES, MAX_ID"],
     "A2A: A data part that the server sends": ["capabilities.a2a.parts: _DEPTH, _EXACT"],
     "Telegram: A message": ["channels.chat.pages: MAX_UNITS"],
@@ -280,10 +304,16 @@ SOURCES = {
     "Telegram: Messages and edits": ["channels.chat.bot_api: 1 / Pace().chat, 60 / Pace().group, 1 / Pace().overall"],
     "Telegram: Conversations of one bot": ["core.notes: MAX_NOTES"],
     "SQLite: Another process's lock on the store": ["foundation.stores.sqlite_file: BUSY_SECONDS"],
+    "SQLite: The wait for that lock, to release a session": ["foundation.stores.sqlite: BRIEF_PATIENCE"],
     "Postgres: Connections": ["foundation.stores.postgres.database: POOL + 1, POOL"],
+    "Postgres: A failover or an outage": ["foundation.stores.postgres.database: PATIENCE, FIRST_PATIENCE"],
     "Postgres: One statement": ["foundation.stores.postgres.database: PATIENCE"],
     "Postgres: One append, which is a whole session in a copy or an import": [Given("Postgres sets it.")],
     "Postgres: Live events that a process has not yet sent": ["foundation.stores.postgres.news: MAX_WAITING"],
+    "Ledger: Past days of spending that an account keeps": ["foundation.stores.ledger_rules: KEPT_DAYS"],
+    "Ledger: The wait for a rate by the minute, after the clock steps back": [
+        Given("It is twice the minute of a rate.")
+    ],
     "Fleet: A worker's runs of each agent at once": [
         Written("channels/cli/fleet.py", r'"--slots".*default=(\w+)'),
         Written("channels/cli/fleet.py", r'"--slots".*IntRange\(1, (\w+)'),
@@ -340,7 +370,6 @@ UNDOCUMENTED = {
     "It is the size of a cache or a page, so nothing is lost past it": [
         "capabilities.code.variables: MAX_CACHED, MAX_DUMPS",
         "capabilities.ranking: MAX_CACHED",
-        "channels.a2a.handler: MAX_PAGE_BYTES",
         "channels.hub.folds: MAX_WEIGHT",
         "foundation.stores.postgres.news: MAX_STREAMS",
     ],
@@ -354,7 +383,6 @@ UNDOCUMENTED = {
     "It tunes a guess or a search": [
         "capabilities.citations: MAX_SPAN",
         "config.workbench: MAX_SEARCHED",
-        "core.limits: MAX_BUSY_ITERATIONS",
         "foundation.documents.prose: MAX_HEADING",
         "governance.evidence: MAX_TITLE",
         "testing.crashes.outside_effects: MAX_OBJECTS, MAX_COMPARED",

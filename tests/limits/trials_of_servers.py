@@ -86,6 +86,10 @@ trial("mcp description", "MCP client: A description", 0, CUT, mcp_description, t
 trial("mcp message", MESSAGE, 0, "error: unknown.*too large", lambda n: use(mcp("bytes", n), "t0"), times=30)
 trial("mcp lines", MESSAGE, 1, "error: unknown.*too large", lambda n: use(mcp("lines", n), "t0"), slack=1)
 costly("mcp message of lists", MESSAGE, 0, lambda n: use(mcp("values", n), "t0"))
+REPLY_JSON = "Tools: JSON in a reply"
+TOO_MANY = "error: unknown.*has more than"
+trial("mcp numbers", REPLY_JSON, 0, TOO_MANY, lambda n: use(mcp("numbers", n), "t0"), times=4, slack=100)
+trial("mcp objects", REPLY_JSON, 1, TOO_MANY, lambda n: use(mcp("objects", n), "t0"), times=5, slack=100)
 
 
 async def remote(work, answer=None, card_size=0, description="An agent."):
@@ -113,12 +117,20 @@ def delegate_raw(answer, **options):
     return remote(lambda agent: use(agent, "remote_agent", task="Go."), answer, **options)
 
 
-def remote_lists(size):
+def remote_data(items):
     def answer(envelope):
         start, end = json.dumps(envelope | {"result": {"message": message({"data": ["@"]})}}).split('"@"')
-        return 200, {"Content-Type": "application/json"}, [filled(size, "[],", start, f"0{end}")]
+        return 200, {"Content-Type": "application/json"}, [items(start, f"0{end}")]
 
     return delegate_raw(answer)
+
+
+def remote_lists(size):
+    return remote_data(lambda start, end: filled(size, "[],", start, end))
+
+
+def remote_items(unit, count):
+    return remote_data(lambda start, end: start + unit * count + end)
 
 
 async def remote_description(size):
@@ -146,6 +158,8 @@ trial("a2a card", "A2A: A remote card", 0, "larger than 1 MiB", lambda n: delega
 trial("a2a description", "A2A: A remote card", 2, CUT, remote_description)
 trial("a2a response", "A2A: A remote response", 0, "error: unknown.*larger than", lambda n: delegate(DONE, n))
 costly("a2a response of lists", "A2A: A remote response", 0, remote_lists)
+costly("a2a numbers", REPLY_JSON, 0, lambda n: remote_items("0.5,", n - 100))
+costly("a2a objects", REPLY_JSON, 1, lambda n: remote_items('{"a":"bc"},', n - 100))
 trial("a2a question", "A2A: A remote question", 0, "a question of over", remote_question, slack=1000)
 
 

@@ -8,6 +8,7 @@ import json
 from itertools import accumulate
 
 from tierline.core.errors import UsageError
+from tierline.foundation.json_size import without_escapes, without_strings
 
 MAX_VALUES = 100_000
 MAX_TEXT_VALUES = 250_000  # A FlowGram document of the largest size fits.
@@ -28,10 +29,10 @@ def check_json(data: bytes, what: str = "The request", max_values: int = MAX_VAL
     if not json.detect_encoding(data).startswith("utf-8"):  # Python's parser would take it, and it is not measured.
         raise JsonLimitError(f"{what} is not in UTF-8.")
     too_many = JsonLimitError(f"{what} has more than {max_values:,} JSON values. Send less at once.")
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = without_escapes(data)
     if unescaped.count(b'"') > 4 * max_values:  # A value has at most two strings: its key and itself.
         raise too_many
-    structure = b"".join(unescaped.split(b'"')[::2])
+    structure = without_strings(unescaped)
     brackets = structure.translate(None, _NOT_BRACKETS)
     values = 1 + structure.count(b",") + len(brackets) // 2
     if values > max_values:

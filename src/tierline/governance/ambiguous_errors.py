@@ -109,6 +109,14 @@ _REFUSING_5XX = {
     *(521, 523, 525, 526),  # Cloudflare could not connect to the origin.
     529,  # Overloaded.
 }
+# A server answers a write with these to point at its result. With 301, 307 and 308 it has not taken the request.
+_SEE_RESULT = (302, 303)
+# By package and function, the local variable in which a client keeps the redirects that it has followed.
+_REDIRECT_HISTORIES = {
+    ("aiohttp", "_request"): "history",
+    ("httpx", "_send_handling_redirects"): "history",
+    ("requests", "resolve_redirects"): "hist",
+}
 # UNKNOWN, INTERNAL and DATA_LOSS are gRPC's 500.
 _AMBIGUOUS_GRPC = {"DEADLINE_EXCEEDED", "UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DATA_LOSS"}
 # A lost connection, a server that shuts down, "statement completion unknown", and ODBC's timeout.
@@ -191,6 +199,8 @@ def _wrapped(error: BaseException) -> list[BaseException]:
 def _fate(error: BaseException) -> RequestFate:
     if issubclass(type(error), ToolError):
         return RequestFate.AMBIGUOUS if _read(error, "outcome") == "unknown" else RequestFate.SILENT
+    if any(status in _SEE_RESULT and method not in ("GET", "HEAD") for method, status in _exchanges(error)):
+        return RequestFate.AMBIGUOUS  # Whatever became of the next request, this one arrived.
     if any(frame.f_code.co_name in _CONNECTING.get(_package(frame), "").split() for frame in _frames(error)):
         return RequestFate.UNSENT
     classes = [(_package(base), base.__name__) for base in type(error).__mro__]
@@ -205,6 +215,32 @@ def _fate(error: BaseException) -> RequestFate:
     if ("builtins", "OSError") in classes and _number(error, "errno") in _NETWORK_ERRNOS:
         return RequestFate.NETWORK
     return RequestFate.SILENT
+
+
+def _exchanges(error: BaseException) -> Iterator[tuple[str, int | None]]:
+    """The method and the status of each HTTP request that is known to have been answered on the way to an error."""
+    last = [error, _read(error, "response"), *map(_parsed_response, _frames(error))]
+    histories = [last, *(_read(response, "history") for response in last)]
+    for frame in _frames(error):
+        place = (_package(frame), frame.f_code.co_name)
+        if place in _REDIRECT_HISTORIES:
+            histories.append(frame.f_locals.get(_REDIRECT_HISTORIES[place]))
+        elif place == ("urllib", "http_error_302"):  # It handles every redirect.
+            yield _or("", frame.f_locals["req"].get_method), frame.f_locals["code"]
+    for history in histories:
+        for response in history if type(history) in (list, tuple) else ():
+            method = _read(_read(response, "request"), "method") or _read(_read(response, "request_info"), "method")
+            if type(method) is str:
+                yield method, _status(response)
+
+
+def _parsed_response(frame: FrameType) -> object:
+    """What is being parsed, if this is the frame of `response.json()` or of `json.load(response)`."""
+    if frame.f_code.co_name == "json":
+        return frame.f_locals.get("self")
+    if frame.f_code.co_name == "load" and _package(frame) in ("json", "simplejson"):
+        return frame.f_locals.get("fp")
+    return None
 
 
 def _grpc_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
@@ -239,9 +275,9 @@ def _database_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
 def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
     status = _status(error)
     unreadable = ("aiohttp", "ContentTypeError") in classes
-    # A reply that could not be parsed, from the frame of `response.json()`. After a 2xx, the write did take effect.
+    # A reply that could not be parsed. After a 2xx, the write did take effect.
     for frame in _frames(error):
-        if frame.f_code.co_name == "json" and (answered := _status(frame.f_locals.get("self"))):
+        if answered := _status(_parsed_response(frame)):
             status = answered
             unreadable = True
     if ("tenacity", "RetryError") in classes:

@@ -11,9 +11,11 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from tests.capabilities.a2a.plain import bound, listening, supplying
+from tests.faulty_servers import faulty_url
 from tests.shop import of_type, results, until
 from tierline import Agent, Policy, RemoteAgent
-from tierline.capabilities.a2a import link
+from tierline.capabilities import reply_limits
+from tierline.capabilities.a2a import link, toolset
 from tierline.config.file import read_config
 from tierline.config.folder import read_folder
 from tierline.config.inspection import inspect_folder
@@ -275,3 +277,37 @@ async def test_the_cancel_command_ends_the_remote_task(supplier, tmp_path):
     process = await asyncio.create_subprocess_exec(*command, cwd=tmp_path, env=environment)
 
     assert (await process.wait(), len(supplier.cancelled)) == (0, 1)
+
+
+@pytest.mark.parametrize("fault", ["hang", "reset", "short body", 200, 502])
+async def test_a_card_that_cannot_be_read_is_a_plain_failure(fault, monkeypatch):
+    monkeypatch.setattr(toolset, "CARD_SECONDS", 0.2)
+
+    with faulty_url(fault) as url:
+        await (agent := buyer(url, "one", description="Sells.")).run("Buy", session="s")
+
+    assert await outcomes(agent) == ["error"]
+
+
+async def test_a_refusal_that_cannot_be_passed_on_is_a_plain_failure(supplier):
+    session = (agent := buyer(supplier.url, "ask")).session("s")
+    (question,) = (await session.run("Buy")).questions
+    supplier.down = True
+
+    await session.answer(question.id, approve=False)
+    await session.resume()
+
+    assert await outcomes(agent) == ["error"]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_an_answer_of_too_many_values_leaves_the_outcome_unknown(streaming, monkeypatch):
+    async with supplying(streaming=streaming) as supplier:
+        agent = buyer(supplier.url, "one")
+        await agent.run("Buy", session="reads the card")
+        monkeypatch.setattr(reply_limits, "MAX_VALUES", 3)
+
+        result = await agent.run("Buy", session="s")
+
+    assert await outcomes(agent) == ["unknown"]
+    assert "more than 3 JSON values" in result.output

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from contextlib import asynccontextmanager
@@ -11,9 +12,10 @@ from aiohttp import web
 
 from tests.capabilities.mcp import loose
 from tests.capabilities.mcp.loose_servers import connected, listening, streamable
-from tests.capabilities.mcp.servers import agent, lines, values
+from tests.capabilities.mcp.servers import agent, lines, offered, values
 from tests.shop import of_type, until
 from tierline import MCP, ToolError
+from tierline.capabilities import reply_limits
 from tierline.testing import call
 
 pytestmark = pytest.mark.slow
@@ -330,3 +332,45 @@ async def test_a_write_that_waited_for_its_turn_while_the_server_died_is_sent_to
         os.kill(int(pid), signal.SIGKILL)
 
         assert (await unanswered, await waiting, len(lines(effects))) == (["unknown"], ["ok"], 3)
+
+
+async def test_a_write_that_never_gets_its_turn_is_a_plain_failure():
+    async with connected("stdio", {}, timeout=0.5) as server:
+        await offered([server])
+        (client,) = server._router.pool._clients.values()
+        await client.calls._turn.acquire()
+
+        assert await outcomes(server) == ["error"]
+
+
+async def test_a_write_whose_headers_timed_out_is_a_plain_failure():
+    tokens = ["for the list"]
+
+    def headers(ctx):
+        if not tokens:
+            raise TimeoutError
+        return {"X-Token": tokens.pop()}
+
+    async with serving(first_call_gets(200, DONE), headers=headers) as (server, remote):
+        assert (await outcomes(server), remote.calls) == (["error"], 0)
+
+
+@pytest.mark.parametrize("kind", ["stdio", "json", "events", "sse"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        '{"jsonrpc": "2.0", "id": ID, "result": {"structuredContent": ROWS}}',
+        '{"result": {"structuredContent": ROWS}, "jsonrpc": "2.0", "id": ID}',
+    ],
+)
+async def test_a_reply_of_too_many_lists_is_unknown_but_a_text_of_them_is_not(kind, template, monkeypatch):
+    monkeypatch.setattr(reply_limits, "MAX_CONTAINERS", 100)
+    rows = str([[]] * 100)
+
+    async with connected(kind, {}) as server:
+        text, lists = await values(
+            [server], *(call("say", reply=template.replace("ROWS", r)) for r in (f'["{rows}"]', rows))
+        )
+
+    assert text == [rows]
+    assert re.search("Outcome unknown.*more than 100 JSON lists", lists)

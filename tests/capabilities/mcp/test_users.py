@@ -182,3 +182,22 @@ async def test_a_run_with_no_usable_headers_does_not_reach_the_server(desk, opti
     result = await agent([desk.connect(required=True, **options)]).run("go")
 
     assert (result.status, why in result.error, desk.most_open) == ("failed", True, 0)
+
+
+async def test_a_write_that_finds_no_free_connection_is_a_plain_failure(desk, monkeypatch):
+    server = desk.connect(headers=by_user, startup_timeout=2)
+    monkeypatch.setattr(pool, "MAX_CONNECTIONS", 1)
+    kept = []
+
+    class Keeping:
+        async def tools(self, ctx):
+            kept[:] = kept or await server.tools(ctx)
+            return kept
+
+    await who(Keeping(), user="ann")
+    (client,) = server._router.pool._clients.values()
+    client.in_use += 1
+
+    result = await agent([Keeping()], call("who")).run("go", user="bob")
+
+    assert result.output == "Error: The MCP server is busy: all its connections are in use"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.commanding import agent_for, alive, eventually, finished, run, shell_in, sleeper
+from tests.shop import until
 from tierline.capabilities.shell import ProcessInfo, process, toolset
 from tierline.capabilities.shell.output import Output
 from tierline.testing import call
@@ -193,3 +194,14 @@ def test_no_process_is_left_when_the_program_exits_or_is_killed(root, tmp_path, 
         assert (*program.communicate(), program.returncode) == ("", "", -signal.SIGKILL if killed else 0)
     eventually(lambda: not alive(nap))
     assert killed or not list(scratch.iterdir())
+
+
+async def test_input_to_a_process_that_has_closed_its_end_is_a_plain_failure(root):
+    shell = shell_in(root, sandbox="off")
+    await run(shell, call("shell", command="exec 0<&-; touch closed; sleep 600", background=True))
+    await until((root / "closed").exists)
+
+    (refusal,) = await run(shell, call("process_input", id=1, text="a\n"))
+    await shell.stop("s", 1)
+
+    assert refusal.startswith("Process 1 takes no more input.")

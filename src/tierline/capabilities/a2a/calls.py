@@ -53,8 +53,10 @@ class Call:
             async with connect(self._address, self._card) as client:
                 ending = await self._exchange(client, Message(parts=[Part(text=text)]))
         except Exception as error:
-            raise self._failure(error) from None
-        return await self._outcome(ending)
+            failure = error
+        else:
+            return await self._outcome(ending)
+        raise self._failure(failure)  # Outside the handler, since the gateway looks for a lost reply in its context.
 
     async def resume(self, state: Json, form: Json | None) -> object:
         self._task, self._round = state["task"], state["round"]
@@ -62,13 +64,15 @@ class Call:
             async with connect(self._address, self._card) as client:
                 ending = await self._answer(client, state["mark"], form)
         except Exception as error:
-            if self._sent or not curable(error):
-                raise self._failure(error) from None
-            return undelivered(self._name, state, form, reason(error))
-        if ending is None:
-            await self._cancel()
-            raise declined(self._name)
-        return await self._outcome(ending)
+            failure = error
+        else:
+            if ending is None:
+                await self._cancel()
+                raise declined(self._name)
+            return await self._outcome(ending)
+        if self._sent or not curable(failure):
+            raise self._failure(failure)
+        return undelivered(self._name, state, form, reason(failure))
 
     async def _answer(self, client: Client, mark: str, form: Json | None) -> Task | Message | None:
         """Someone may have answered over there since, or in a fork of this session. The answer is then dropped."""

@@ -12,7 +12,9 @@ from a2a.utils import errors
 from yarl import URL
 
 from tierline.capabilities.a2a.address import Address
+from tierline.capabilities.reply_limits import reply_excess, size_excess
 from tierline.core.errors import ToolError, describe
+from tierline.foundation.json_size import JsonSize
 from tierline.foundation.models.transport.network import certificates, proxy_for
 
 MAX_CARD = 1 << 20  # Bytes.
@@ -47,12 +49,42 @@ class _Bounded(httpx.AsyncByteStream):
         await self._body.aclose()
 
 
+class _MeasuredJson(httpx.AsyncByteStream):
+    """A body is measured whole. A stream of events is measured as it comes, with the content of its strings."""
+
+    def __init__(self, body: httpx.AsyncByteStream, *, is_events: bool) -> None:
+        self._body = body
+        self._is_events = is_events
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self._is_events:
+            size = JsonSize()
+            async for chunk in self._body:
+                size = size.plus(chunk)
+                _refuse(size_excess(size))
+                yield chunk
+        else:
+            whole = b"".join([chunk async for chunk in self._body])
+            _refuse(reply_excess(whole))
+            yield whole
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
+
+
+def _refuse(excess: str | None) -> None:
+    if excess:
+        raise ToolError(f"its answer {excess}")
+
+
 def _http(address: Address, limit: int) -> httpx.AsyncClient:
     async def bound(response: httpx.Response) -> None:
         if response.headers.get("content-encoding", "identity") != "identity":  # It could unpack to any size.
             raise ToolError("its answer is compressed, which was not asked for")
         assert isinstance(response.stream, httpx.AsyncByteStream)
-        response.stream = _Bounded(response.stream, limit)
+        is_events = "text/event-stream" in response.headers.get("content-type", "").lower()
+        response.stream = _MeasuredJson(_Bounded(response.stream, limit), is_events=is_events)
+        response.encoding = "utf-8"  # In another charset, it would not be the text that was measured.
 
     headers = {"Accept-Encoding": "identity", **{name: value.strip() for name, value in address.headers.items()}}
     with suppress(ImportError):
@@ -99,7 +131,7 @@ def refused(error: BaseException) -> bool:
     """Whether it is certain that the request had no effect."""
     match cause := _cause(error):
         case httpx.HTTPStatusError():
-            return cause.response.status_code < 500
+            return cause.response.status_code < 500 and cause.response.status_code != httpx.codes.SEE_OTHER
         case _:
             return isinstance(error, _REFUSALS) or isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
 

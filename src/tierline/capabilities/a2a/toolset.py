@@ -116,9 +116,10 @@ class RemoteAgent:
             async with asyncio.timeout(CARD_SECONDS):
                 self._card = await read_card(self._address)
         except Exception as error:
-            where = self._address.card
-            raise ToolError(f"The remote agent {self.name} has no usable card at {where}: {reason(error)}.") from None
-        return self._card
+            problem = f"The remote agent {self.name} has no usable card at {self._address.card}: {reason(error)}."
+        else:
+            return self._card
+        raise ToolError(problem)  # Outside the handler, since the gateway looks for a lost reply in its context.
 
     @cached_property
     def _declared(self) -> Tool:

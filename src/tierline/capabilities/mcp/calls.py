@@ -158,11 +158,9 @@ class Calls:
         """A question does not say which call it is from, so calls that may write take turns."""
         async with AsyncExitStack() as stack:
             if not opened.call.reads:
-                try:
-                    await asyncio.wait_for(self._turn.acquire(), opened.call.timeout)
-                except TimeoutError:
+                if not await self._take_turn(opened.call.timeout):
                     outcome: Outcome = "unknown" if opened.answer else "error"
-                    raise ToolError(f"{self.connection.title} is busy with other calls.", outcome=outcome) from None
+                    raise ToolError(f"{self.connection.title} is busy with other calls.", outcome=outcome)
                 stack.callback(self._turn.release)
             self._working.add(opened)
             stack.callback(self._working.remove, opened)
@@ -182,6 +180,13 @@ class Calls:
         if len(self._parked) > MAX_PARKED:
             self._drop(next(iter(self._parked)))
         return self._inquiry(question, {"open": token})
+
+    async def _take_turn(self, timeout: float | None) -> bool:
+        """It does not raise, since the gateway would take a timeout in an error's context for a lost reply."""
+        try:
+            return await asyncio.wait_for(self._turn.acquire(), timeout)
+        except TimeoutError:
+            return False
 
     def _drop(self, token: str) -> None:
         opened = self._parked.pop(token)

@@ -10,6 +10,8 @@ from typing import Any
 
 import mcp_types as types
 
+from tierline.capabilities.reply_limits import reply_excess
+
 Json = dict[str, Any]
 
 MAX_MESSAGE = 64 << 20  # Bytes of one message, on any transport.
@@ -17,6 +19,8 @@ BARE_RESULT = "tierline/value"  # The key of a result that was not an object.
 _DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # NaN is null, as JavaScript writes it.
 _VALUE_START = re.compile(r'(?:\[\s*)?\{\s*(?:"|$)')
 _REPLY_HEAD = re.compile(r'\s*\{\s*"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:\s*"?(\d{1,18})"?\s*,\s*"(?:result|error)"')
+_RESULT_FIRST = re.compile(r'\s*\{\s*"result"\s*:')  # As the TypeScript SDK writes it, with the id last.
+_REPLY_TAIL = re.compile(r'"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:\s*"?(\d{1,18})"?\s*\}\s*$')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_FALSE_STARTS = 8  # Of one line of log output, each of which may cost a parse of the whole line.
 
@@ -29,16 +33,25 @@ class Scan:
     has_version: bool = False  # Whether any of `messages` came with its `jsonrpc` member.
     after_log: Json | None = None  # A complete JSON-RPC response that follows log text, and ends the text.
     unfinished: int | None = None  # Where a value starts that more text could complete.
+    excess: str | None = None  # What it has too much of to be parsed.
 
 
 def scan(text: str) -> Scan:
+    if excess := _excess(text):
+        return Scan(excess=excess)
     found = Scan()
+    is_measured_as_log = False
     position = 0
     false_starts = 0
     has_log = False
     while false_starts < _MAX_FALSE_STARTS and (start := _VALUE_START.search(text, position)):
         has_log = has_log or bool(text[position : start.start()].lstrip("\ufeff").strip())
         found.after_log = None
+        if has_log and not is_measured_as_log:  # One quote in a log would hide all that follows it from the count.
+            found.excess = _excess(text[start.start() :], only_json=False)
+            is_measured_as_log = True
+            if found.excess:
+                break
         try:
             value, position = _DECODER.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
@@ -64,14 +77,22 @@ def scan(text: str) -> Scan:
     return found
 
 
-def messages_in(text: str) -> list[Json]:
-    """The messages in an event or a body."""
+def _excess(text: str, *, only_json: bool = True) -> str | None:
+    return reply_excess(text.encode(errors="replace"), only_json=only_json)
+
+
+def messages_in(text: str, id: object) -> list[Json]:
+    """The messages in an event or a body, which belongs to the request with this `id` if that is known."""
     found = scan(text)
+    if found.excess and not found.messages:
+        return unreadable_reply(text, found.excess) if id is None else [parse_error(id, found.excess)]
     return [*found.messages, found.after_log] if found.after_log else found.messages
 
 
 def is_incomplete(text: str) -> bool:
     """Whether it is the beginning of a JSON value that more text could complete."""
+    if _excess(text):
+        return False
     try:
         _DECODER.raw_decode(text)
     except json.JSONDecodeError as error:
@@ -87,8 +108,8 @@ def _needs_more(error: json.JSONDecodeError) -> bool:
 
 def unreadable_reply(text: str, why: str) -> list[Json]:
     """A parse error for the request that the text began to answer, if its id can be told."""
-    head = _REPLY_HEAD.match(text)
-    return [parse_error(int(head[1]), why)] if head else []
+    id = _REPLY_TAIL.search(text[-200:]) if _RESULT_FIRST.match(text) else _REPLY_HEAD.match(text)
+    return [parse_error(int(id[1]), why)] if id else []
 
 
 def parse_error(id: object, why: str) -> Json:

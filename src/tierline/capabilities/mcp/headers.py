@@ -63,10 +63,12 @@ class RunHeaders:
                 headers = await returned if inspect.isawaitable(returned) else returned
             check_headers(headers)
         except Exception as error:
-            raise ToolError(f"{self.title} has no headers for this run ({summary(describe(error))})") from None
-        if sum(len(name) + len(value) for name, value in headers.items()) > MAX_HEADERS:
-            raise ToolError(f"{self.title} has headers of more than {MAX_HEADERS:,} characters for this run")
-        return {name.lower(): value.strip() for name, value in headers.items()}
+            problem = f"{self.title} has no headers for this run ({summary(describe(error))})"
+        else:
+            if sum(len(name) + len(value) for name, value in headers.items()) <= MAX_HEADERS:
+                return {name.lower(): value.strip() for name, value in headers.items()}
+            problem = f"{self.title} has headers of more than {MAX_HEADERS:,} characters for this run"
+        raise ToolError(problem)  # Outside the handler, since the gateway looks for a lost reply in its context.
 
 
 def _secrets(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list[str]:

@@ -55,7 +55,7 @@ class LenientClient(httpx2.AsyncClient):
     def _outcome(self, response: httpx2.Response, id: object, text: str | None) -> tuple[int, Json | None]:
         """The status and the reply that the SDK is to see."""
         status = response.status_code
-        replies = [message for message in messages_in(text or "") if "method" not in message]
+        replies = [message for message in messages_in(text or "", id) if "method" not in message]
         ours: Json | None = next((reply | {"id": id} for reply in reversed(replies) if _answers(reply, id)), None)
         if ours and (response.is_success or "result" in ours):
             return 200, ours
@@ -140,7 +140,7 @@ class _EventStream(httpx2.AsyncByteStream):
         terminated = _with_body(self._response, 200, _EVENT_STREAM, body)
         terminated.encoding = "utf-8-sig"
         async for event in httpx2.EventSource(terminated, max_event_size=MAX_MESSAGE):
-            messages = messages_in(event.data) if event.event == "message" else []
+            messages = messages_in(event.data, self._id) if event.event == "message" else []
             if body.has_ended and not messages:  # It was cut short, and a resumed stream has to bring it again.
                 continue
             payloads = [event.data.replace("\n", "")]

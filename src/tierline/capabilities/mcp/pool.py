@@ -6,6 +6,7 @@ A client that is in use is never closed to make room. Only `fresh` may be called
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -57,16 +58,16 @@ class ClientPool:
 
     async def _make_room(self, identity: Identity) -> ServerClient | None:
         """Returns the client that was removed, for the caller to close."""
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(self._address.startup_timeout):
                 while competing := self._competing(identity):
                     if idle := [other for other in competing if not self._clients[other].in_use]:
                         return self._clients.pop(min(idle, key=self._worth))
                     self._released.clear()
                     await self._released.wait()
-        except TimeoutError:
-            raise ToolError(f"{self._title} is busy: all its connections are in use") from None
-        return None
+                return None
+        # Outside any handler, since the gateway would take a timeout in its context for a lost reply.
+        raise ToolError(f"{self._title} is busy: all its connections are in use")
 
     def _competing(self, identity: Identity) -> list[Identity]:
         """Those of which one has to go before this one gets a client. Empty if there is room."""

@@ -123,7 +123,7 @@ class StdoutDecoder(codecs.IncrementalDecoder):
                 self._unfinished = [line[start:]]
                 self._unfinished_size = len(line)
                 return []
-        return self._continue(line) if self._unfinished else unreadable_reply(line, "is not JSON")
+        return self._continue(line) if self._unfinished else unreadable_reply(line, found.excess or "is not JSON")
 
     def _continue(self, line: str) -> list[Json]:
         self._unfinished.append(line)
@@ -138,7 +138,8 @@ class StdoutDecoder(codecs.IncrementalDecoder):
         if not too_large and found.unfinished == len(self._log_prefix):
             return []
         self._unfinished = []
-        return self._accepted(found) or unreadable_reply(text, "is too large" if too_large else "is not JSON")
+        why = "is too large" if too_large else found.excess or "is not JSON"
+        return self._accepted(found) or unreadable_reply(text, why)
 
     def _accepted(self, found: Scan) -> list[Json]:
         """Leaves out what may be the server's log of a record, or of a message that we sent."""

@@ -148,7 +148,9 @@ class Shell:
         try:
             sent = process.send(data, close=close)
         except (OSError, ValueError):
-            raise ToolError(f"Process {id} takes no more input.\n{_report(ctx, process)}") from None
+            sent = None
+        if sent is None:  # Outside the handler, since the gateway would take a broken pipe for a lost reply.
+            raise ToolError(f"Process {id} takes no more input.\n{_report(ctx, process)}")
         try:
             await _follow(ctx, process, SETTLE)
         except asyncio.CancelledError:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from tierline.channels.http import REQUESTS_PER_MINUTE, serve_http
 from tierline.channels.http.access_file import MAX_BYTES, read_access, usual_file
 from tierline.channels.hub import Caller
 from tierline.channels.listening import LOOPBACK
+from tierline.config.toml_text import parse_toml
 from tierline.core.errors import UsageError
 from tierline.foundation.extras import require_extra
 from tierline.foundation.user_files import read_text
@@ -54,9 +54,10 @@ def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
     if path.exists():
         read_access(path)
         try:  # A file that this broke would shut everyone out.
-            tomllib.loads(read_text(path, MAX_BYTES) + entry)
-        except tomllib.TOMLDecodeError:
-            raise UsageError(f"Nothing can be added to `token = [...]` in {path}. Use [[token]] tables.") from None
+            parse_toml(read_text(path, MAX_BYTES) + entry)
+        except UsageError as error:
+            problem = f"With one more token in {path}, {error}"
+            raise UsageError(f"{problem} Nothing can be added to `token = [...]`. Use [[token]] tables.") from None
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     path.touch(0o600)
     with path.open("a", encoding="utf-8") as file:

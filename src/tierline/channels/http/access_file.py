@@ -1,6 +1,5 @@
 """The file of tokens and OIDC settings. Whatever is wrong in it is an error, and never a wider door."""
 
-import tomllib
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -9,6 +8,7 @@ import msgspec
 
 from tierline.channels.http import open_issuers
 from tierline.channels.hub import Caller
+from tierline.config.toml_text import parse_toml
 from tierline.core.errors import UsageError
 from tierline.foundation.folders import data_folder
 from tierline.foundation.hosts import is_loopback
@@ -77,10 +77,12 @@ def usual_file() -> Path:
 
 def read_access(path: Path) -> AccessFile:
     try:
-        return msgspec.convert(tomllib.loads(read_text(path, MAX_BYTES)), AccessFile)
+        return msgspec.convert(parse_toml(read_text(path, MAX_BYTES)), AccessFile)
     except UnusableError as error:
         raise UsageError(str(error)) from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except (msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"{path}: {error}. Put that right.") from None
 
 
