@@ -1,5 +1,6 @@
 """An approval covers all that will run, is spent once, and counts only while its approver may give it."""
 
+import math
 from typing import Literal
 
 import pytest
@@ -25,7 +26,7 @@ def purging(store, ran, default):
     return Agent(model, tools=[purge], policy=Policy(ask=["purge"]), store=store).session("s")
 
 
-@pytest.mark.parametrize(("then", "now"), [(True, False), (True, None)])
+@pytest.mark.parametrize(("then", "now"), [(True, False), (True, None), (math.inf, math.inf)])
 async def test_the_default_that_was_shown_runs_after_a_release_changes_it(then, now):
     store, ran = MemoryStore(), []
     await purging(store, ran, then).run("Tidy")
@@ -78,6 +79,21 @@ def test_only_the_member_of_a_union_that_was_given_has_defaults():
 
     schema = tool(pay).as_tool().spec.parameters
     assert defaults_of(schema, {"method": {"kind": "transfer"}}) == {"cents": 1, "method.instant": False}
+
+
+@pytest.mark.parametrize(
+    ("how", "defaults"),
+    [({"by": "noon"}, {"how.fee": 90}), ({}, {"how.fee": {"anyOf": [0, 90]}, "how.by": "evening"})],
+)
+def test_a_union_without_tags_shows_every_default_that_may_apply(how, defaults):
+    standard = create_model("Standard", fee=(int, 0))
+    express = create_model("Express", fee=(int, 90), by=(str, "evening"))
+
+    def ship(how: standard | express, pair: tuple[standard, express] | None = None): ...
+
+    schema = tool(ship).as_tool().spec.parameters
+    assert defaults_of(schema, {"how": how}) == defaults
+    assert defaults_of(schema, {"pair": [{"fee": 1}, {"by": "noon"}]}) == {"pair[].fee": 90}
 
 
 async def test_a_fork_does_not_keep_an_edit_that_its_question_does_not_show():
@@ -248,3 +264,4 @@ async def test_an_approval_for_a_session_that_is_removed_meanwhile_reaches_no_ot
         await session.answer("q1", True)
 
     assert (await of_type(session, "question.answered"), len(await session.questions())) == ([], has_namesake)
+    assert len(await store.sessions(10)) == has_namesake

@@ -26,7 +26,8 @@ def short_grace(monkeypatch):
 
 @swallows_closing
 @pytest.mark.parametrize("effect", ["read", "write"])
-async def test_a_tool_that_swallows_its_cancellation_is_closed(effect):
+@pytest.mark.parametrize("in_a_task", [False, True])
+async def test_a_tool_that_swallows_its_cancellation_is_closed(effect, in_a_task):
     before = asyncio.all_tasks()
 
     async def poll():
@@ -36,8 +37,11 @@ async def test_a_tool_that_swallows_its_cancellation_is_closed(effect):
             except BaseException:
                 continue
 
-    model = Scripted(call("poll"), "Done.")
-    result = await Agent(model, tools=[tool(poll, effect=effect, timeout=0.02)], store=":memory:").run("Go")
+    async def start():
+        await (asyncio.gather(poll()) if in_a_task else poll())
+
+    model = Scripted(call("start"), "Done.")
+    result = await Agent(model, tools=[tool(start, effect=effect, timeout=0.02)], store=":memory:").run("Go")
 
     assert (result.status, "timed out" in results(model)[0]) == ("completed", True)
     assert asyncio.all_tasks() == before
@@ -188,6 +192,25 @@ async def test_a_damaged_command_is_dropped_and_the_next_one_counts(shop):
     await agent.session("s").answer("q1", False)
 
     assert ((await agent.session("s").resume()).status, shop.orders) == ("completed", [])
+
+
+async def test_a_session_stops_growing_at_its_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SESSION_BYTES", 100_000)
+
+    async def read(page: int):
+        await asyncio.sleep(0)
+        return "x" * 40_000
+
+    model = Scripted([call("read", page=page) for page in range(20)], "Done.")
+    session = Agent(model, tools=[tool(read, effect="read")], store=":memory:").session()
+
+    result = await session.run("Read")
+
+    outcomes = [event.outcome for event in await session.events() if event.type == "tool.finished"]
+    assert (result.status, "the limit of 0.1 MB" in result.error, outcomes.count("ok")) == ("failed", True, 3)
+    for command in (session.send, session.run):
+        with pytest.raises(ValueError, match="Start another"):
+            await command("More")
 
 
 HOST = """

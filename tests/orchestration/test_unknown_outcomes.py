@@ -165,3 +165,16 @@ async def test_the_repeat_of_an_idempotent_call_that_may_have_arrived_has_its_ke
 
     assert (result.status, len({key for _, key in bank.requests})) == ("completed", keys)
     assert bank.requests[1] != bank.requests[2]
+
+
+async def test_a_write_that_times_out_is_unknown_whatever_its_clean_up_raises():
+    async def pay():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            raise ToolError("The payment failed.")
+
+    session = Agent(Scripted(call("pay"), "Done."), tools=[tool(pay, timeout=0.01)], store=":memory:").session()
+    await session.run("Pay")
+
+    assert await first_outcome(session) == "unknown"

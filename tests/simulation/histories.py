@@ -44,7 +44,7 @@ class HistoryGenerator:
         self.operations = self.some(WEIGHTS, 0.6) | {"send": 3, "answer": 10}
         self.steps = self.some({"together": 3, "agent": 2, "flow": 4, "read": 1}, 0.7) | {"write": 4}
         self.steps |= self.some({"script": 2, "exit": 1, "deaf": 1}, 0.08)
-        self.flow_steps = self.some({"confirm": 4, "sleep": 2, "race": 1}, 0.7)
+        self.flow_steps = self.some({"confirm": 8, "sleep": 2, "race": 2}, 0.7)
         self.writes = list(self.some(dict.fromkeys(WRITES), 0.6)) or ["wire"]
         self.sessions = SESSIONS[: chance.choice((1, 1, 2, 3))]
         self.is_metered = chance.random() < 0.15
@@ -75,13 +75,13 @@ class HistoryGenerator:
                 fields |= {"which": chance.randrange(12)}
             case "fork":
                 fields |= {"which": chance.randrange(12), "offset": chance.choice((0, 0, 0, 1, 2, -1, -4, -9))}
-                fields |= {"after": chance.choice((None, "question.answered", "tool.started"))}
+                fields |= {"after": chance.choice((None, "question.answered", "question.answered", "tool.started"))}
                 fields |= {"by": chance.choice(("owner", "admin", "program", "program"))}
             case "kill" | "fail_append":
                 fields |= {"appends": chance.choice((None, *range(12))) or 0, "stored": chance.random() < 0.5}
                 fields |= {"at_once": name == "kill" and chance.random() < 0.3}
             case "freeze":
-                fields |= {"seconds": chance.choice((0.5, 3, 12))}
+                fields |= {"seconds": chance.choice((0.5, 3, 12, 12)), "at_question": chance.random() < 0.6}
             case "clock":
                 fields |= {"error": chance.choice((3600, -3600, 86_400, 30)), "seconds": chance.choice((0.05, 1, 5))}
         return fields

@@ -127,14 +127,16 @@ def an_answer_is_acknowledged_only_if_it_counts(judge):
 
 def a_result_tells_the_truth(judge):
     paid = {(payment.session, payment.path) for payment in judge.outside.payments}
-    keys = {payment.key for payment in judge.outside.payments}
+    refs = {payment.ref for payment in judge.outside.payments}
     for session, events in judge.journals.items():
         makers = {path: maker for maker, path in judge.starts(session)}
-        repeats = {one.path for one in events if one.type == "tool.started" and one.idempotency_key in keys}
+        requests = {one.path: one.arguments.get("ref") for one in events if one.type == "tool.requested"}
+        # A hook also finds another attempt that had the same key.
+        found = {one.path for one in events if one.type == "tool.reconciled" and requests[one.path] in refs}
         for event in judge.own_events(session):
             if event.type == "tool.finished" and event.path in makers and event.outcome != "unknown":
                 happened = (makers[event.path], event.path) in paid
-                if happened != (event.outcome == "ok") and not (event.outcome == "ok" and event.path in repeats):
+                if happened != (event.outcome == "ok") and not (event.outcome == "ok" and event.path in found):
                     yield f"{event.path} ended {event.outcome} ({event.value}), and the bank says {happened}"
 
 

@@ -44,6 +44,7 @@ class SimulatedConnection:
         self.ledger = self
         self.process_id = None if self.leases_lapse else process.name
         self.fault = None  # Of an append to come: what happens, whether it is stored, and how many go before it.
+        self.on_question = None  # Called once, when a question has been stored.
         self._shared = shared
         self._real = shared.real
         self._process = process
@@ -107,6 +108,9 @@ class SimulatedConnection:
                 self._stored[lease] = (fresh[-1].seq if fresh else last, gone.union(taken))
                 if fresh:
                     self._shared.tell(lease.session, fresh[-1].seq)
+                if self.on_question and any(record.type == "question.asked" for record in fresh):
+                    self.on_question()
+                    self.on_question = None
             if fault and fault["op"] == "kill":
                 self._kill()
             if fault:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -63,9 +64,12 @@ class World:
         self.pruned = set()  # Their ids, and their identities.
         self.removed = set()
         self._numbers = itertools.count(1)
+        self._last_answered = None
         self.servers = [Server(self, slot) for slot in range(SERVERS)]
 
     def on_error(self, process, context):
+        if "never retrieved" in context["message"] and isinstance(context["exception"], StoreError):
+            return  # A workflow's own task that nobody awaited, after a failed append.
         self.errors.append((f"{context['message']}: {context.get('exception')!r}", context.get("exception")))
 
     def play(self, history):
@@ -76,15 +80,23 @@ class World:
     def recover(self):
         """The faults end, and people answer whatever is asked, until no session has anything to do."""
         for server in self.servers:
-            server.store.fault = None
+            server.store.fault = server.store.on_question = None
         for _ in range(150):
             self.scheduler.run(1)
             for state, question in self.questions():
                 verdict = "approve" if self.chance.random() < 0.8 else "deny"
                 self.servers[0].do(self.answer(self.servers[0], state, question, verdict, through_hub=True))
+            self._skip_long_sleep()
             if not (self.restless() or self.outside.in_flight):
                 return True
         return False
+
+    def _skip_long_sleep(self):
+        """One that began while the clock was fast ends by that clock."""
+        for found in self.listing():
+            is_asleep = found.status == "waiting" and found.due and found.due > found.updated
+            if is_asleep and (left := found.due.timestamp() - time.time()) > 20:
+                self.scheduler.set_clock(self.scheduler.clock_error + left)
 
     def restless(self):
         held = [lease.session for lease in self.store.holders]
@@ -152,6 +164,7 @@ class World:
     def do_answer(self, server, operation):
         if asked := self.questions():
             state, question = asked[operation["which"] % len(asked)]
+            self._last_answered = state.session
             for number, verdict in enumerate(operation["verdicts"]):
                 server = self.servers[(server.slot + number) % SERVERS]
                 server.do(self.answer(server, state, question, verdict, through_hub=operation["hub"]))
@@ -187,6 +200,8 @@ class World:
     def do_fork(self, server, operation):
         if not (found := self.chosen(operation)):
             return
+        if operation["after"] == "question.answered" and self._last_answered:
+            found = self.store.complete(self.store.real.summary(self._last_answered)) or found
         records = self.store.complete(self.store.real.read(found.session))
         last = next((one.seq for one in reversed(records) if one.type == operation["after"]), len(records))
         id, at = f"fork{next(self._numbers)}", max(1, min(len(records), last + operation["offset"]))
@@ -206,7 +221,7 @@ class World:
     def do_follow(self, server, operation):
         async def follow(reader, session):
             async for event in server.hub.follow(Caller(reader), session, until="never"):
-                if event.type == "input.received" and not event.path and not event.nudge:
+                if event.type == "input.received" and event.roles:  # A program may write into any session.
                     self.outside.seen.append((reader, event.text))
 
         if found := self.chosen(operation):
@@ -254,6 +269,12 @@ class World:
             successor.process.frozen_until = self.scheduler.now + RESTART_SECONDS
 
     def do_freeze(self, server, operation):
+        if operation["at_question"]:  # While it still holds the session, and people can see the question.
+            server.store.on_question = partial(self.freeze, server, operation)
+        else:
+            self.freeze(server, operation)
+
+    def freeze(self, server, operation):
         server.process.frozen_until = max(server.process.frozen_until, self.scheduler.now + operation["seconds"])
         if server.store.leases_lapse and operation["seconds"] > LEASE_SECONDS:
             self.scheduler.after(LEASE_SECONDS, partial(self.store.end_leases, server.store))

@@ -1,6 +1,7 @@
 """A workflow takes the same turns on resume, and changed code is told from slow code, on any event loop."""
 
 import asyncio
+import contextvars
 import time
 
 import pytest
@@ -101,10 +102,6 @@ async def by_wait(ctx, step):
     await asyncio.wait([asyncio.create_task(step)])
 
 
-async def by_completion(ctx, step):
-    _ = [await one for one in asyncio.as_completed([step])]
-
-
 async def by_map(ctx, step):
     await ctx.map("all", lambda ctx, item: step, [1])
 
@@ -123,7 +120,7 @@ def paused_and_renamed(run, wait):
     return run(release("new").resume())
 
 
-@pytest.mark.parametrize("wait", [by_gather, by_group, by_wait, by_completion, by_map])
+@pytest.mark.parametrize("wait", [by_gather, by_group, by_wait, by_map])
 def test_a_renamed_step_is_found_with_no_clock(run, wait, monkeypatch):
     monkeypatch.setattr(limits, "REPLAY_TIMEOUT", float("inf"))
 
@@ -141,7 +138,7 @@ def test_code_that_waits_for_something_else_for_ever_meets_the_limit(run, monkey
     assert "it has not made its step 'old' in 0.05 seconds" in paused_and_renamed(run, beside_a_lock).error
 
 
-@pytest.mark.parametrize("slow", ["sleep", "thread", "timeout"])
+@pytest.mark.parametrize("slow", ["sleep", "thread", "timeout", "executor", "foreign task"])
 def test_slow_code_is_not_taken_for_changed_code(run, slow):
     async def flow(ctx: Context, goal: str):
         later = asyncio.create_task(ctx.call("later", quote, name="B", seconds=0.2))
@@ -152,6 +149,11 @@ def test_slow_code_is_not_taken_for_changed_code(run, slow):
                 await asyncio.to_thread(time.sleep, 0.05)
             case "timeout":
                 await asyncio.wait([later], timeout=0.05)
+            case "executor":
+                await next(asyncio.as_completed([asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.05)]))
+            case "foreign task":
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(asyncio.sleep(0.05), context=contextvars.Context())
         await ctx.call("sooner", quote, name="A")
         await later
         await ctx.confirm("ok", "Go on?")
@@ -169,3 +171,30 @@ def test_a_workflow_that_polls_without_sleeping_still_gets_its_results(run):
         return step.result()
 
     assert run(session(flow).run("go")).output == "A"
+
+
+@pytest.mark.parametrize("fallback", [None, 0, 0.3])
+def test_a_step_that_timed_out_does_so_again(run, fallback):
+    async def flow(ctx: Context, goal: str):
+        try:
+            vendor = await asyncio.wait_for(ctx.call("slow", quote, name="A", seconds=0.15), 0.03)
+        except TimeoutError:
+            vendor = "nobody" if fallback is None else await ctx.call("other", quote, name="B", seconds=fallback)
+        await ctx.confirm("ok", "Go on?")
+        return vendor
+
+    run((paused := session(flow)).run("go"))
+    run(paused.answer("q1", True))
+
+    assert run(paused.resume()).output == ("nobody" if fallback is None else "B")
+
+
+def test_the_loop_still_takes_its_arguments_by_name(run):
+    async def flow(ctx: Context, goal: str):
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        loop.call_later(
+            delay=0, callback=lambda: loop.call_at(when=0, callback=lambda: loop.call_soon(callback=done.set))
+        )
+        return await loop.create_task(coro=done.wait())
+
+    assert run(session(flow).run("go")).output is True

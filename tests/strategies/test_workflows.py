@@ -393,3 +393,20 @@ async def test_a_workflow_that_fails_as_a_tool_tells_the_model_of_its_writes(sho
     assert results(model) == [
         'Error: Try again.\nThese writes were made before that, so do not repeat them: order {"sku":"A"}.'
     ]
+
+
+async def test_a_fork_between_a_cancel_and_the_next_goal_runs_no_workflow_on_an_empty_goal(shop):
+    goals = []
+
+    async def flow(ctx: Context, goal: str):
+        goals.append(goal)
+        await ctx.call("buy", shop.order, sku="A")
+        return await ctx.confirm("more", "More?")
+
+    await (first := session(flow)).run("go")
+    await first.run("again")
+    note = next(event for event in await first.events() if getattr(event, "nudge", False))
+
+    result = await (await first.fork(note.seq)).resume()
+
+    assert (result.status, goals) == ("completed", ["go", "again", "go"])

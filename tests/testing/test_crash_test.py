@@ -3,6 +3,7 @@ import logging
 import socket
 import uuid
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 
@@ -56,25 +57,41 @@ async def test_a_reconcile_hook_that_misses_the_write_repeats_it_and_that_trial_
     def make_agent():
         return Agent(Scripted(retrying), tools=[tool(Bank().refund, reconcile=lambda: None)])
 
-    (failure,) = (await crash_test(make_agent, "Refund order 12")).failures
+    failure, missed = failures = (await crash_test(make_agent, "Refund order 12")).failures
     alone = await crash_test(make_agent, "Refund order 12", only=failure.trial)
 
     assert (failure.kind, failure.trial) == ("repeated_write", "crash before tool.finished at run1/turn1/call0")
     assert 'refund {"order":12} ran 2 times' in str(failure)
     assert f"only={failure.trial!r}" in str(failure)
-    assert (alone.trials, alone.failures) == (1, [failure])
+    assert (alone.trials, alone.failures) == (1, failures)
+    assert "finds no trace of a write that was made" in missed.message
 
 
-async def test_a_write_that_is_declared_idempotent_is_found_by_its_effects():
+@pytest.mark.parametrize(
+    ("hook", "words"), [(lambda: 1 / 0, "raises ZeroDivisionError"), (lambda: False, "returns False")]
+)
+async def test_a_reconcile_hook_that_raises_or_invents_a_write_is_reported(hook, words):
+    model = Scripted(call("refund", order=12), "Done.")
+
+    report = await crash_test(lambda: Agent(model, tools=[tool(Bank().refund, reconcile=hook)]), "Refund")
+
+    assert (kinds(report), words in str(report)) == (["no_recovery"], True)
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+async def test_a_write_that_is_declared_idempotent_is_found_by_its_effects(has_ids):
     bank = Bank()
 
     def make_agent():
         return Agent(Scripted(retrying), tools=[tool(bank.refund, effect="idempotent")])
 
-    report = await crash_test(make_agent, "Refund", effects=lambda: [order for order, _ in bank.refunds])
+    async def effects():
+        return [(id, order) if has_ids else order for id, (order, _) in enumerate(bank.refunds)]
+
+    report = await crash_test(make_agent, "Refund", effects=effects)
 
     assert kinds(report) == ["repeated_write"]
-    assert "12 happened 2 times" in str(report)
+    assert ("2 effects and not 1" if has_ids else "12 happened 2 times") in str(report)
 
 
 async def test_a_workflow_that_falls_back_to_another_tool_after_a_lost_reply_is_found_by_its_effects():
@@ -113,9 +130,11 @@ def count():
     COUNT += 1
 
 
-@pytest.mark.parametrize("effect", ["file", "thread", "socket", "list", "attribute", "number", "task"])
+@pytest.mark.parametrize("effect", ["file", "thread", "socket", "list", "attribute", "number", "task", "tool", "mock"])
 async def test_an_effect_outside_a_step_is_reported(effect, tmp_path):
     bank = Bank()
+
+    mail, mock = tool(lambda: SENT.append("mail"), name="mail"), Mock()
 
     async def send():
         SENT.append("mail")
@@ -134,6 +153,10 @@ async def test_an_effect_outside_a_step_is_reported(effect, tmp_path):
                 bank.refund(ctx, 12)
             case "number":
                 count()
+            case "tool":
+                mail()
+            case "mock":
+                mock.send("mail")
             case "task":
                 await asyncio.gather(send())
         return await ctx.record("done", lambda: True)
@@ -142,6 +165,7 @@ async def test_an_effect_outside_a_step_is_reported(effect, tmp_path):
         report = await crash_test(flow_agent(flow), "Send")
 
     named = {"list": "`SENT`", "task": "`SENT`", "attribute": "`bank.refunds`", "number": "`COUNT`"}
+    named |= {"tool": "`SENT`", "mock": "`mock`"}
     assert kinds(report) == ["effect_outside_step"]
     assert named.get(effect, "thread" if effect == "thread" else __file__) in str(report)
 

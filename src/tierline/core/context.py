@@ -190,7 +190,11 @@ class Context(Protocol):
 
 
 class Inside(Context, Protocol):
-    """What the runtime's own composites can do besides."""
+    """What the runtime's own tools can do besides."""
+
+    @property
+    def callers_taint(self) -> str | None:
+        """As `taint`, without what this call reads itself."""
 
     def recall(self, path: str) -> Event | None:
         """The event that ended the step at a path, in this run or an earlier one."""

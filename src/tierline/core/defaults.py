@@ -7,29 +7,51 @@ Schema = dict[str, Any]
 
 
 def defaults_of(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
-    """By name, such as `rush`, `order.rush` or `lines[].unit`. A default of null counts as none."""
-    found: dict[str, Any] = {}
+    """By name, such as `rush`, `order.rush` or `lines[].unit`. A default of null counts as none.
+
+    Where the members of a union that may apply have different ones, all are given, as `{"anyOf": [...]}`.
+    """
+    found: dict[str, list[Any]] = {}
 
     def visit(schemas: list[Any], value: Any, prefix: str) -> None:
         options = _alternatives(schemas, schema)
         if isinstance(value, list):
-            items = [option["items"] for option in options if "items" in option]
-            for item in value if items else ():
+            for index, item in enumerate(value):
                 if isinstance(item, dict | list):
-                    visit(items, item, f"{prefix.removesuffix('.')}[].")
+                    visit([_item_schema(option, index) for option in options], item, f"{prefix.removesuffix('.')}[].")
             return
-        options = [option for option in options if not prefix or _fits(option, value)]
+        options = _best_fits(options, value) if prefix else options
         for option in options:
             for name, field in _properties(option).items():
                 if name not in value and isinstance(field, dict) and field.get("default") is not None:
-                    found.setdefault(prefix + name, field["default"])
+                    known = found.setdefault(prefix + name, [])
+                    known += [] if field["default"] in known else [field["default"]]
         for name, item in value.items():
             if isinstance(item, dict | list):
-                fields = [_properties(option).get(name, option.get("additionalProperties")) for option in options]
-                visit(fields, item, f"{prefix}{name}.")
+                visit([field for option in options for field in _field_schemas(option, name)], item, f"{prefix}{name}.")
 
     visit([schema], arguments, "")
-    return found
+    return {name: values[0] if len(values) == 1 else {"anyOf": values} for name, values in found.items()}
+
+
+def _item_schema(schema: Schema, index: int) -> Any:
+    first = schema.get("prefixItems")
+    return first[index] if isinstance(first, list) and index < len(first) else schema.get("items")
+
+
+def _field_schemas(schema: Schema, name: str) -> list[Any]:
+    """A server's patterns are not run, so any of them may apply."""
+    if name in _properties(schema):
+        return [_properties(schema)[name]]
+    patterns = schema.get("patternProperties")
+    return [schema.get("additionalProperties"), *(patterns.values() if isinstance(patterns, dict) else ())]
+
+
+def _best_fits(options: list[Schema], value: dict[str, Any]) -> list[Schema]:
+    """As validation does, this prefers the members of a union that know every field that was given."""
+    fitting = [option for option in options if _fits(option, value)]
+    whole = [option for option in fitting if _properties(option) and value.keys() <= _properties(option).keys()]
+    return whole if whole and not any("allOf" in option for option in options) else fitting
 
 
 def _properties(schema: Schema) -> Schema:

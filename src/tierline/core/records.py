@@ -59,7 +59,7 @@ def first_flaw(records: Sequence[Record]) -> Flaw | None:
     previous = GENESIS
     erased = len(records) - 1 if records and records[-1].type == SessionErased.type else 0
     for seq, record in enumerate(records, 1):
-        if record.seq != seq or not _follows(previous, record):
+        if record.seq != seq or not follows(previous, record):
             return Flaw(seq, _fate(records, seq, previous))
         if record.payload is None and seq > erased:
             return Flaw(seq, "was emptied, and no erasure accounts for that")
@@ -150,7 +150,7 @@ def _refuse_erased(records: Sequence[Record]) -> None:
         )
 
 
-def _follows(previous: bytes, record: Record) -> bool:
+def follows(previous: bytes, record: Record) -> bool:
     # Unless the salt's length is fixed, bytes could move between it and the payload, and the hash would not change.
     sized = len(record.salt) == (len(GENESIS) if record.payload is None else _SALT)
     dated = type(record.at) is type(record.version) is int and 0 <= record.at < _LATEST
@@ -160,7 +160,7 @@ def _follows(previous: bytes, record: Record) -> bool:
 def _fate(records: Sequence[Record], seq: int, previous: bytes) -> str:
     """What became of the event that belongs at `seq`."""
     for place, record in enumerate(records[seq - 1 :], seq):
-        if _follows(previous, record._replace(seq=seq)):
+        if follows(previous, record._replace(seq=seq)):
             return "was changed" if place == seq else "was moved"
     return "was changed" if records[seq - 1].seq == seq else "was removed"
 

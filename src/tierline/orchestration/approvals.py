@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 from tierline.core.defaults import defaults_of
 from tierline.core.errors import ToolError
@@ -15,7 +15,7 @@ from tierline.core.events import QuestionAsked
 from tierline.core.results import Cause
 from tierline.core.rules import Decision
 from tierline.core.tools import Invocation, Tool
-from tierline.core.values import as_text
+from tierline.core.values import as_text, plain
 from tierline.governance.policy import prompt_for
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.state import Call
@@ -171,8 +171,8 @@ class Approval:
 
     def _defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """As the journal would have them."""
-        defaults: dict[str, Any] = self._journal.redactor.clean(defaults_of(self._tool.spec.parameters, arguments))
-        return defaults
+        defaults = plain(defaults_of(self._tool.spec.parameters, arguments))
+        return cast(dict[str, Any], self._journal.redactor.clean(defaults))
 
     def _changed_defaults(self, invocation: Invocation) -> dict[str, Any]:
         """The parameters whose default is no longer the one that was shown, with that one."""

@@ -20,7 +20,7 @@ from tierline.core.values import checked_name, checked_roles, checked_text, plai
 from tierline.foundation.redaction import Redactor
 from tierline.orchestration.drive import no_session, take_commands
 from tierline.orchestration.journal import Journal, encode, history, letter, read_state
-from tierline.orchestration.state import Call, State, refusal
+from tierline.orchestration.state import Call, State, refusal, session_full
 
 # How long to wait for a session's holder to take a command, which is longer than a frozen one keeps its lease.
 RECEIPT_SECONDS = 8.0  # The command stays in the inbox after that.
@@ -186,6 +186,8 @@ def check_room(state: State, *, going_on: bool) -> None:
     """Whether a session can take a message. With `going_on`, its last run is the one that would read it."""
     if going_on and (task := state.root.task) and not task.converses:
         raise UsageError(f"The workflow {task.name} takes no messages. Answer its questions, or cancel it.")
+    if state.is_full:
+        raise UsageError(session_full(state.session))
     if len(state.root.inbox) >= MAX_INBOX:
         raise inbox_full(state.session)
 

@@ -7,6 +7,7 @@ Code that does not make a recorded step has changed, and might make a write agai
 
 import asyncio
 import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.errors import UsageError
-from tierline.core.events import QuestionAnswered, QuestionAsked, SleepStarted
+from tierline.core.events import QuestionAnswered, QuestionAsked, SleepStarted, ValueRecorded
 from tierline.orchestration.recovery import close
 from tierline.orchestration.run import Run
 from tierline.orchestration.state import Made
@@ -25,6 +26,9 @@ from tierline.orchestration.task_tracking import TaskTracker
 
 T = TypeVar("T")
 POLL_SECONDS = 0.01
+SLOW_REPLAY_SECONDS = 5.0  # After which the user is told what the run waits for.
+_ABANDONED = "tierline.abandoned "  # With a step's path, the name of a value of the session.
+log = logging.getLogger("tierline.warnings")
 
 
 class Composite:
@@ -44,7 +48,7 @@ class Composite:
         self._busy = 0
         self._numbers = itertools.count()
         self.tracker = TaskTracker(run.tracker)
-        self.tracker.records_waits = bool(made)
+        self.tracker.records_timers = bool(made)
         self.open = True
 
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -54,14 +58,18 @@ class Composite:
             raise UsageError(f"Two steps have the key {key!r}. Give each its own, such as f'{key}-{{number}}'.")
         self._keys.add(path)
         self._unclaimed.pop(path, None)
-        self.tracker.records_waits = bool(self._unclaimed)
+        timers = self.tracker.pending_timers() if self._run.state.values.get(_ABANDONED + path) else set()
+        self.tracker.records_timers = bool(self._unclaimed)
         step = self._run.spawn(partial(self._in_turn, path, work))
         self._steps[path] = step
         step.add_done_callback(lambda _: self._steps.pop(path))
         try:
             await asyncio.wait([step])
+            while timers & self.tracker.pending_timers():  # noqa: ASYNC110
+                await asyncio.sleep(POLL_SECONDS)  # It came too late the first time, so its caller must time out again.
         except asyncio.CancelledError:
             self._drop(path)
+            self._note_abandoned(path)
             raise
         return step.result()
 
@@ -115,6 +123,13 @@ class Composite:
             self._dropped.add(path)
             close(run.journal, f"{path}/", "its workflow went on without it")
             asyncio.get_running_loop().call_soon(self._pass_on, path)
+
+    def _note_abandoned(self, path: str) -> None:
+        """Its caller has given up, as after a timeout, and it runs on to a result that nobody sees."""
+        run, made = self._run, self._run.state.step(path)
+        is_running = made and not made.last and path not in self._dropped
+        if is_running and not (run.stopping or run.state.cancelled_by or _ABANDONED + path in run.state.values):
+            run.journal.record(ValueRecorded(True, _ABANDONED + path), self._path)
 
     async def _in_turn(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         is_replayed = path in self._ended
@@ -173,7 +188,7 @@ class Composite:
     async def _find_missing_step(self) -> str | None:
         """Wait until the code has made all its recorded steps. If it is not going to, say so."""
         loop = asyncio.get_running_loop()
-        left, since = len(self._unclaimed), loop.time()
+        left, since, has_warned = len(self._unclaimed), loop.time(), False
         while self._unclaimed:
             await self.tracker.idle()
             if self.mismatch or not self._unclaimed:
@@ -185,6 +200,9 @@ class Composite:
                 return f"it no longer makes its step {self._missing}"
             elif loop.time() - since > limits.REPLAY_TIMEOUT:
                 return f"it has not made its step {self._missing} in {limits.REPLAY_TIMEOUT:g} seconds"
+            elif loop.time() - since > SLOW_REPLAY_SECONDS and not has_warned:
+                has_warned = True
+                log.warning("The workflow at %s has yet to make its recorded step %s.", self._path, self._missing)
             await asyncio.sleep(POLL_SECONDS)
         return self.mismatch
 

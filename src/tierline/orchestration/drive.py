@@ -28,7 +28,7 @@ from tierline.orchestration.recovery import abandon, writes
 from tierline.orchestration.roles import CurrentRoles, RoleDirectory
 from tierline.orchestration.run import Run
 from tierline.orchestration.scope import Scope
-from tierline.orchestration.state import State
+from tierline.orchestration.state import State, session_full
 
 PATIENCE = 0.5  # Seconds to wait for a session that a command, or a run that is just ending, still holds.
 CANCELLED = "the run was cancelled"
@@ -152,6 +152,8 @@ async def _stretch(job: Job, journal: Journal, observers: Observers) -> tuple[Ru
 async def _start(job: Job, journal: Journal) -> bool:
     """Record the start of a new run, or of the next stretch of this one. Returns False if there is nothing to do."""
     state = journal.state
+    if job.goal is not None and state.is_full:
+        raise UsageError(session_full(state.session))
     current = await CurrentRoles.look_up(state, job.roles_for)
     if job.goal is not None or (job.host and _overtaken(state)):
         if state.unfinished:
@@ -160,7 +162,9 @@ async def _start(job: Job, journal: Journal) -> bool:
             journal.record(InputReceived(f"[The work on that request was stopped. {made}]", nudge=True))
     if job.goal is not None:
         journal.record(job.goal, actor=job.user or "user")
-    fresh = not state.unfinished and bool(state.root.inbox)
+    # The runtime's own note on a cancelled run is no request.
+    requests = [message for message in state.root.inbox if not (message.nudge and state.status == "cancelled")]
+    fresh = not state.unfinished and bool(requests)
     if not fresh and state.status == "new":
         raise UsageError(f"Session {job.session} has nothing to do yet. Give it a goal.")
     if not fresh and state.status == "completed":

@@ -37,7 +37,7 @@ async def follow(scope: Scope) -> Any:
             await deliver(scope)
         elif thread.refusal:
             raise AgentStoppedError(thread.refusal)
-        elif thread.outcome and thread.answer:
+        elif thread.outcome and (thread.answer or not thread.requests):
             return thread.outcome.output
         else:
             start = StrategyStarted(scope.spec.strategy.name, scope.spec.strategy.converses)

@@ -52,6 +52,7 @@ async def submit(
         return call.result
     with run.branch(scope.path):
         if not (call and call.request):
+            await run.halt_if_full(scope.path)
             run.journal.record(ToolRequested(request.name, request.arguments), scope.path, actor)
         call = run.state.calls[scope.path]
         passage = _Passage(scope, tool)
@@ -316,6 +317,8 @@ class _Passage:
             self.run.check()
             raise ToolError(self.run.explain(self.call.path, error)) from None
         try:
+            if self.run.state.is_full:  # It was not when the call began.
+                raise UsageError("the session has reached its limit of size")
             return plain(value)
         except UsageError as error:
             raise ToolError(f"The result cannot be kept: {error}. Ask for less.") from None

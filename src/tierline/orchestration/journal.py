@@ -88,6 +88,7 @@ class Journal:
         stamped = msgspec.structs.replace(clean, seq=self.state.seq + 1, at=datetime.now(UTC), path=path, actor=actor)
         record = seal(stamped, payload, self._head)
         self.state.apply(stamped)
+        self.state.size += len(payload)
         self._head = record.hash
         self._records.append(record)
         return stamped
@@ -140,7 +141,7 @@ class Journal:
         self._records, self._taken, self._appending = [], [], waiting
         state = self.state
         listing = (state.status, state.goal, state.agenda.hosted and state.agenda.due, *state.questions)
-        summary = state.summary() if listing != self._listed else None
+        summary = state.summary() if state.seq and listing != self._listed else None
         try:
             await self._store.append(self._lease, records, taken=taken, summary=summary)
             self._listed = listing
@@ -165,6 +166,7 @@ class Journal:
     def _fold(self, records: Iterable[Record]) -> None:
         for record in verified(records):
             self.state.apply(unseal(record))
+            self.state.size += len(record.payload or b"")
             self._head = record.hash
         self._found = self.state.seq
 
@@ -197,9 +199,10 @@ def history(records: Iterable[Record]) -> Iterator[e.Event]:
 
 async def read_state(store: Store, session: str) -> State:
     """Where a session stands, without holding it."""
-    state = State()
-    for event in history(await store.read(session)):
+    state, records = State(), await store.read(session)
+    for event in history(records):
         state.apply(event)
+    state.size = sum(len(record.payload or b"") for record in records)
     return state
 
 

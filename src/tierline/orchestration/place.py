@@ -102,6 +102,12 @@ class Place:
     def taint(self) -> str | None:
         return self.run.state.taints.at(self.path)
 
+    @property
+    def callers_taint(self) -> str | None:
+        """As `taint`, without what this call reads itself."""
+        call = self.run.state.calls.get(self.path)
+        return call.taint if call else self.taint
+
     def distrust(self, source: str) -> None:
         self.run.record_from_any_thread(ContextTainted(self._clean(source)), self.path)
 

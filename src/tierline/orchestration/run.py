@@ -22,7 +22,7 @@ from tierline.core.results import Ending, Question, Stop
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.observers import Observers
-from tierline.orchestration.state import Call
+from tierline.orchestration.state import Call, session_full
 from tierline.orchestration.task_tracking import TaskTracker, tracking
 from tierline.orchestration.user_code import mark_seen, without_exit
 
@@ -139,6 +139,10 @@ class Run:
         await self.observers.catch_up()
         await self._take_letters()
         self.check()
+
+    async def halt_if_full(self, path: str) -> None:
+        if self.state.is_full:
+            await self.halt(path, "failed", session_full(self.state.session))
 
     async def wait(self, path: str, until: Awaitable[object]) -> None:
         """Wait for something that cannot happen unless another branch or a person acts."""

@@ -41,6 +41,7 @@ class Spending:
         """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
         run, ledger = self._run, self._run.journal.ledger
         self.release()
+        await run.halt_if_full(self._path)
         guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
         await self._check_counts(unrecorded)
         if terms.requests_per_minute:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tierline.core import events as e
+from tierline.core import limits
 from tierline.core.messages import ToolSpec, Usage
 from tierline.core.results import Question, Result, Status
 from tierline.core.rules import Decision
@@ -64,6 +65,7 @@ class State:
     def __init__(self) -> None:
         self.seq, self.at = 0, e.EPOCH
         self.session = self.agent = self.nonce = self.goal = ""
+        self.size = 0  # Bytes of the events' payloads. Whoever folds their records counts them.
         self.owner: str | None = None
         self.agenda = Agenda()
         self.root = Thread()
@@ -116,6 +118,10 @@ class State:
     def unfinished(self) -> bool:
         """Whether the run stopped short, and may have left calls open."""
         return self.status not in ("new", "completed", "cancelled")
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= limits.MAX_SESSION_BYTES
 
     @property
     def next_question(self) -> str:
@@ -417,6 +423,11 @@ def _repeats(call: Call, first: Call) -> bool:
         return call.inherited_key == first.idempotency_key
     # An older release gave the repeat a key of its own.
     return bool(call.asked and call.asked.cause == "unknown_outcome") and call.arguments == first.arguments
+
+
+def session_full(session: str) -> str:
+    size = f"{limits.MAX_SESSION_BYTES / 1e6:g} MB"
+    return f"Session {session} has reached the limit of {size}. Start another, or fork it at an earlier event."
 
 
 def refusal(question: Question, answer: e.QuestionAnswered) -> str | None:

@@ -87,6 +87,7 @@ async def record(scope: Scope, produce: Callable[[], object]) -> e.Event:
         return await value if inspect.isawaitable(value := produce()) else value
 
     with scope.run.branch(scope.path):
+        await scope.run.halt_if_full(scope.path)
         RECORDING.set(True)
         try:
             value = await run_user_code(value_to_record, TaskTracker(scope.run.tracker), f"The step at {scope.path}")

@@ -15,6 +15,7 @@ from tierline.core.limits import MAX_BUSY_ITERATIONS
 
 T = TypeVar("T")
 _Context = contextvars.Context | None
+_Callback = Callable[..., object]
 
 
 class TaskTracker:
@@ -25,13 +26,19 @@ class TaskTracker:
         self.scheduled = 0  # Callbacks so far.
         self.tasks: set[asyncio.Task[Any]] = set()
         self.timers: dict[object, asyncio.TimerHandle] = {}
-        self.records_waits = False  # Whether `tasks` and `timers` are kept, which only `is_blocked` needs.
+        self.records_timers = False
+        self.is_detached = False
+        self._polls = False  # Whether its code was still running when the last wait for it gave up.
         self.run_step: Callable[..., None] = _step_without_exit  # Runs each step of users' tasks.
 
     def create_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         context = contextvars.copy_context()
         context.run(_TRACKER.set, self)
         return asyncio.create_task(work, context=context)
+
+    def detach(self) -> None:
+        """The code has ended. What it leaves running in the background is no longer its parent's concern."""
+        self.is_detached = True
 
     async def idle(self, unless: Callable[[], bool] = lambda: False) -> None:
         """Return once none of its callbacks is ready to run.
@@ -41,19 +48,25 @@ class TaskTracker:
         own = _TRACKER.get()
         _TRACKER.set(self.parent)  # This wait is no work of its own.
         try:
-            for _ in range(MAX_BUSY_ITERATIONS):  # Code that polls with `sleep(0)` is never idle.
+            # Code that polls with `sleep(0)` is never idle, and is not waited for so long again.
+            for _ in range(MAX_BUSY_ITERATIONS // 100 if self._polls else MAX_BUSY_ITERATIONS):
                 before = self.scheduled
                 await asyncio.sleep(0)
                 if self.scheduled == before or unless():
+                    self._polls = False
                     return
+            self._polls = True
         finally:
             _TRACKER.set(own)
 
+    def pending_timers(self) -> set[object]:
+        self.timers = {key: timer for key, timer in self.timers.items() if not timer.cancelled()}
+        return set(self.timers)
+
     def is_blocked(self, on: Collection[asyncio.Task[Any]]) -> bool:
         """Whether it is certain that its code cannot go on before one of the tasks `on` ends."""
-        self.timers = {key: timer for key, timer in self.timers.items() if not timer.cancelled()}
         known = {*self.tasks, *on}
-        return not self.timers and all(task.done() or _awaits_only(task, known) for task in self.tasks)
+        return not self.pending_timers() and all(task.done() or _awaits_only(task, known) for task in self.tasks)
 
 
 _TRACKER: contextvars.ContextVar[TaskTracker | None] = contextvars.ContextVar("task_tracker", default=None)
@@ -83,11 +96,13 @@ class _LoopHooks:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
         self._call_soon = loop.call_soon
+        self._call_at = loop.call_at
+        self._call_later = loop.call_later
         self._attributes = vars(loop)
         self._hooks: dict[str, Callable[..., Any]] = {
             "call_soon": self.call_soon,
-            "call_at": partial(_start_timer, loop.call_at),
-            "call_later": partial(_start_timer, loop.call_later),
+            "call_at": self.call_at,
+            "call_later": self.call_later,
             "create_task": partial(_create_task, loop.create_task),
         }
         self._replaced = {name: self._attributes[name] for name in self._hooks if name in self._attributes}
@@ -104,10 +119,18 @@ class _LoopHooks:
         if tracker := _tracker_in(context):
             tracker.scheduled += 1
             if tracker.parent:
-                tracker.parent.scheduled += 1
+                tracker.parent.scheduled += 0 if tracker.is_detached else 1
                 if isinstance(getattr(callback, "__self__", None), asyncio.Task):
                     return self._call_soon(tracker.run_step, callback, *args, context=context)
         return self._call_soon(callback, *args, context=context)
+
+    def call_at(self, when: float, callback: _Callback, *args: object, context: _Context = None) -> asyncio.TimerHandle:
+        return _start_timer(self._call_at, when, callback, *args, context=context)
+
+    def call_later(
+        self, delay: float, callback: _Callback, *args: object, context: _Context = None
+    ) -> asyncio.TimerHandle:
+        return _start_timer(self._call_later, delay, callback, *args, context=context)
 
 
 def _tracker_in(context: _Context) -> TaskTracker | None:
@@ -122,7 +145,7 @@ def _step_without_exit(step: Callable[..., object], *args: object) -> None:
 
 def _create_task(create: Callable[..., asyncio.Task[Any]], coro: Any, **options: Any) -> asyncio.Task[Any]:
     task = create(coro, **options)
-    if (tracker := _tracker_in(options.get("context"))) and tracker.records_waits:
+    if (tracker := _tracker_in(options.get("context"))) and tracker.parent:
         tracker.tasks.add(task)
         task.add_done_callback(tracker.tasks.discard)
     return task
@@ -136,7 +159,7 @@ def _start_timer(
     context: _Context = None,
 ) -> asyncio.TimerHandle:
     tracker = _tracker_in(context)
-    if not (tracker and tracker.records_waits):
+    if not (tracker and tracker.records_timers):
         return start(when, callback, *args, context=context)
 
     def fire() -> None:
@@ -157,8 +180,10 @@ def _awaits_only(task: asyncio.Task[Any], known: set[asyncio.Task[Any]]) -> bool
         match frame.f_globals.get("__name__"), frame.f_code.co_name:
             case "asyncio.tasks", "_wait":
                 return _are_among(frame.f_locals.get("fs", [waiter]), known)
-            case ("asyncio.tasks", "_wait_for_one") | ("asyncio.taskgroups", "__aexit__"):
-                return True
+            case "asyncio.tasks", "_wait_for_one":  # Before Python 3.13, `as_completed` hides its tasks.
+                return _are_among(getattr(frame.f_locals.get("self"), "_todo", [waiter]), known)
+            case "asyncio.taskgroups", "__aexit__":
+                return _are_among(getattr(frame.f_locals.get("self"), "_tasks", [waiter]), known)
         coroutine = coroutine.cr_await
     return _are_among([waiter], known)
 

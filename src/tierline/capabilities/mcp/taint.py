@@ -4,9 +4,9 @@ Taint crosses as a flag. Its source may quote a call's arguments, which are none
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-from tierline.core.context import Context
+from tierline.core.context import Context, Inside
 
 TAINTED = "tierline/tainted"  # On a call, its caller has read untrusted text. On a result, it may hold some.
 CARRIES_TAINT = "tierline/carriesTaint"  # On a call: the client will say so itself if the result taints a later one.
@@ -23,14 +23,5 @@ def shared_labels(stated: object) -> list[str]:
 
 
 def call_meta(ctx: Context, *, server_marks_results: bool) -> dict[str, Any]:
-    flags = {TAINTED: bool(_callers_taint(ctx)), CARRIES_TAINT: server_marks_results}
+    flags = {TAINTED: bool(cast(Inside, ctx).callers_taint), CARRIES_TAINT: server_marks_results}
     return {key: True for key, is_set in flags.items() if is_set}
-
-
-def _callers_taint(ctx: Any) -> str | None:
-    """`ctx.taint` also counts the call's own label, so by it even the first call of an untrusted tool is tainted."""
-    try:
-        source: str | None = ctx.run.state.calls[ctx.path].taint
-    except (AttributeError, KeyError):
-        source = ctx.taint
-    return source

@@ -113,7 +113,8 @@ class _Attempt:
                 if len(content) > MAX_BYTES:
                     raise ToolError(
                         f"{url.host} answered {response.status} with more than {MAX_BYTES:,} bytes, which is the "
-                        "limit. Ask for less."
+                        "limit. Ask for less.",
+                        outcome="error" if method == "GET" else "unknown",
                     )
             named = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
             return {"statusCode": response.status, "headers": named, "body": _text(content, response.charset)}

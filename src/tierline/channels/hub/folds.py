@@ -43,6 +43,7 @@ class Folds:
         for record, event in zip(records, events, strict=True):
             if record.seq > fold.state.seq:
                 fold.state.apply(event)
+                fold.state.size += len(record.payload or b"")
                 fold.last, fold.weight = record, fold.weight + _EVENT + len(record.payload or b"")
         if fold.state.seq >= MIN_EVENTS:
             self._kept[session] = fold

@@ -12,7 +12,7 @@ from tierline.channels.hub.callers import NotFoundError
 from tierline.channels.memory_quota import MemoryClaim
 from tierline.core.errors import StoreError
 from tierline.core.events import Event
-from tierline.core.records import GENESIS, Record, _follows, unseal, verified
+from tierline.core.records import GENESIS, Record, follows, unseal, verified
 from tierline.core.store import Store, read_page
 
 PAGE_BYTES = 128 << 10
@@ -71,7 +71,7 @@ class JournalReader:
                 await self.confirm()
                 for record in records:
                     seq += 1
-                    if record.seq != seq or record.payload is None or not _follows(previous, record):
+                    if record.seq != seq or record.payload is None or not follows(previous, record):
                         await self._raise_flaw()
                     apply(unseal(record))
                     previous = record.hash

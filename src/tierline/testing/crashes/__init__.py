@@ -46,7 +46,7 @@ async def crash_test(
     user: str | None = None,
     roles: Iterable[str] = (),
     answer: Callable[[Question], Any] | None = None,
-    effects: Callable[[], Iterable[object]] | None = None,
+    effects: Callable[[], Iterable[object] | Awaitable[Iterable[object]]] | None = None,
     only: str | None = None,
 ) -> CrashReport:
     """Run a goal once for each place where its process could die, and once for each write whose reply could be lost.
@@ -61,8 +61,8 @@ async def crash_test(
         roles: That user's.
         answer: Given each question, returns True or False for an approval, and otherwise the value. By default all is
             approved, and a request for input gets its first option. The repeat of an unknown write is always denied.
-        effects: Lists what has happened in your test system, such as its payments. An item that a trial has more often
-            than the run without faults is a failure. This finds a write that is declared a read, too.
+        effects: Lists what has happened in your test system, such as its payments. A trial that has more items than
+            the run without faults, or one item more often, fails. This finds a write that is declared a read, too.
         only: The `trial` of a failure.
     """
     from tierline.testing.crashes.trials import CrashTest

@@ -11,12 +11,14 @@ from datetime import datetime
 from typing import TypeVar
 
 from tierline.core.context import Context
+from tierline.core.errors import describe
 from tierline.core.events import EPOCH
 from tierline.core.values import as_text
 from tierline.orchestration.composite import Composite
 from tierline.orchestration.run import Run
 from tierline.orchestration.scope import Scope
 from tierline.orchestration.task_tracking import current_tracker
+from tierline.testing.crashes import FailureKind
 from tierline.testing.crashes.outside_effects import ON_EFFECT, SharedState
 
 T = TypeVar("T")
@@ -29,7 +31,8 @@ class Observation:
     now: datetime = EPOCH  # Long sleeps that end by then are over.
     lost_replies: list[str] = field(default_factory=list)  # The names of the trials that this run offers.
     writes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # The paths of each, by its call.
-    has_reconciled: bool = False
+    has_lost_write: bool = False  # Whether one was cut short, and its hook found no trace of it.
+    wrong_hooks: dict[str, FailureKind] = field(default_factory=dict)
     running: set[asyncio.Task[object]] = field(default_factory=set)
     effects: dict[str, None] = field(default_factory=dict)  # Outside steps, as sentences.
     mismatches: dict[str, str] = field(default_factory=dict)  # By the workflow's path.
@@ -72,8 +75,22 @@ class ObservedScope(Scope):
         return value
 
     async def reconcile(self, hook: Callable[[Context], Awaitable[object]]) -> object:
-        OBSERVATION.get().has_reconciled = True
-        return await hook(self)
+        observation, call = OBSERVATION.get(), self.run.state.calls[self.path]
+        was_made = any(self.path in paths for paths in observation.writes.values())
+        subject = f"The reconcile hook of {call.tool}"
+        try:
+            found = await hook(self)
+        except Exception as error:
+            observation.wrong_hooks[f"{subject} raises {describe(error):.300}"] = "no_recovery"
+            raise
+        if was_made and found is None:
+            missed = f"{subject} finds no trace of a write that was made, so the model is told to make it again."
+            observation.wrong_hooks[missed] = "repeated_write"
+        elif found is not None and not was_made:
+            invented = f"{subject} returns {found!r:.100} for a write that was never made. It must return None then."
+            observation.wrong_hooks[invented] = "no_recovery"
+        observation.has_lost_write |= found is None
+        return found
 
     async def compose(self, body: Callable[[Scope], Awaitable[T]]) -> T:
         async def observed(scope: Scope) -> T:

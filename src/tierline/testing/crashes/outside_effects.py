@@ -11,10 +11,13 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
+from unittest.mock import NonCallableMock
+
+from tierline.capabilities.functions import FunctionTool
 
 MAX_OBJECTS = 100_000  # That are searched for the agent's functions, and for what those share.
 MAX_COMPARED = 1000  # Items of a dict. A larger one is compared by its length.
@@ -95,6 +98,10 @@ class SharedState:
             return [(name, value.__self__), (name, value.__func__)]
         elif isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
             return self._watch_function(value)
+        elif isinstance(value, FunctionTool | partial):
+            return [(name, value.__wrapped__ if isinstance(value, FunctionTool) else value.func)]  # type: ignore[attr-defined]
+        elif isinstance(value, NonCallableMock):
+            self._watched.append((name, lambda: len(value.mock_calls)))
         elif _is_users_object(value):
             return [(name, vars(value)), *((f"{name}.{field}", item) for field, item in vars(value).items())]
         return ()

@@ -25,6 +25,7 @@ NO_FAULT = "no fault"
 MAX_RESUMES = 1000  # Of one trial.
 SESSION = "crash-test"
 _NOT_AGAIN = "The earlier call may have taken effect."
+_DECLARE_A_WRITE = "Declare the tool that does it a write, or have it use ctx.idempotency_key."
 _INTO_A_STEP = "Move that into a tool, and call it with ctx.call."
 
 
@@ -45,11 +46,14 @@ class CrashTest:
     user: str | None
     roles: Iterable[str]
     answer: Callable[[Question], Any] | None
-    effects: Callable[[], Iterable[object]] | None
+    effects: Callable[[], Any] | None
 
     async def run(self, only: str | None) -> CrashReport:
         if not callable(self.make_agent):
             raise UsageError("crash_test takes a function that builds the agent, such as `lambda: agent`.")
+        for name, function in (("answer", self.answer), ("effects", self.effects)):
+            if not (function is None or callable(function)):
+                raise UsageError(f"{name}= takes a function, not {function!r:.60}.")
         self.roles = checked_roles(self.roles)
         listen_for_effects()
         usual = await asyncio.create_task(self._trial(None))
@@ -62,20 +66,23 @@ class CrashTest:
             faults = [] if only == NO_FAULT else [only]
 
         failures: dict[object, CrashFailure] = {}
+        trials = 0
         for fault in [NO_FAULT, *faults]:
             outcome = usual if fault == NO_FAULT else await asyncio.create_task(self._trial(fault))
-            if only == fault != NO_FAULT and fault not in outcome.observation.lost_replies + outcome.boundaries:
+            was_reached = fault in outcome.observation.lost_replies + outcome.boundaries
+            trials += was_reached
+            if only == fault != NO_FAULT and not was_reached:
                 raise UsageError(f"The run never comes to the place of the trial {only!r:.200}.")
             for kind, subject, message in _failures(outcome, usual):
                 failures.setdefault((kind, subject), CrashFailure(kind, fault, f"{fault}: {message}"))
-        return CrashReport(len(faults), list(failures.values()))
+        return CrashReport(trials, list(failures.values()))
 
     async def _trial(self, fault: str | None) -> TrialOutcome:
         """It has a task of its own, for its context."""
-        agent = await made if inspect.isawaitable(made := self.make_agent()) else made
+        agent = await _awaited(self.make_agent())
         if not isinstance(agent, Agent):
             raise UsageError(f"make_agent must return an Agent, not {agent!r:.60}.")
-        store, effects_before = DyingStore(fault), self._effects()
+        store, effects_before = DyingStore(fault), await self._effects()
         OBSERVATION.set(observation := Observation(fault, SharedState(agent.spec, self.deps)))
         job = Job(store, SESSION, agent.spec, agent.budget, run_type=ObservedRun, scope_type=ObservedScope)
         session = Session(job)
@@ -85,8 +92,8 @@ class CrashTest:
             await asyncio.gather(*observation.running, return_exceptions=True)
             store.is_dead = False
             if (state := await read_state(store, SESSION)).status not in ("new", "running", "waiting"):
-                effects = self._effects() - effects_before
-                was_cut_short = bool(state.unknown) or observation.has_reconciled
+                effects = await self._effects() - effects_before
+                was_cut_short = bool(state.unknown) or observation.has_lost_write
                 return TrialOutcome(state.result(), observation, store.boundaries, effects, was_cut_short)
         raise UsageError(f"The run was resumed {MAX_RESUMES:,} times, and still waits. Give it a goal that has an end.")
 
@@ -107,7 +114,7 @@ class CrashTest:
         if question.cause == "unknown_outcome" and _is_repeat(state, question):
             return await session.answer(question.id, False, reason=_NOT_AGAIN, by="crash test")
         if self.answer:
-            given = await reply if inspect.isawaitable(reply := self.answer(question)) else reply
+            given = await _awaited(self.answer(question))
         elif question.kind == "approval" or question.options:
             given = question.kind == "approval" or question.options[0]
         else:
@@ -116,8 +123,12 @@ class CrashTest:
             return await session.answer(question.id, given, by="crash test", roles=question.roles)
         return await session.answer(question.id, value=given, by="crash test")
 
-    def _effects(self) -> Counter[str]:
-        return Counter(map(repr, self.effects())) if self.effects else Counter()
+    async def _effects(self) -> Counter[str]:
+        return Counter(map(repr, await _awaited(self.effects()) if self.effects else ()))
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
 
 
 def _is_repeat(state: State, question: Question) -> bool:
@@ -137,8 +148,16 @@ def _failures(outcome: TrialOutcome, usual: TrialOutcome) -> Iterator[tuple[Fail
             yield "repeated_write", call, f"The write {call} ran {times}. {advice}"
     for effect, count in outcome.effects.items():
         if count > (expected := max(1, usual.effects[effect])):
-            advice = "Declare the tool that does it a write, or have it use ctx.idempotency_key."
-            yield "repeated_write", effect, f"{effect:.300} happened {count} times and not {expected}. {advice}"
+            yield (
+                "repeated_write",
+                effect,
+                f"{effect:.300} happened {count} times and not {expected}. {_DECLARE_A_WRITE}",
+            )
+    if outcome.effects.total() > usual.effects.total() and max(outcome.effects.values()) == 1:  # Rows with ids differ.
+        counts = f"{outcome.effects.total()} effects and not {usual.effects.total()}"
+        yield "repeated_write", "", f"There were {counts}: {', '.join(outcome.effects):.500}. {_DECLARE_A_WRITE}"
+    for message, kind in seen.wrong_hooks.items():
+        yield kind, message, message
     for effect in seen.effects:
         yield "effect_outside_step", effect, f"{effect} {_INTO_A_STEP}"
     for workflow, why in seen.mismatches.items():
