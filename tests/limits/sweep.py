@@ -158,9 +158,11 @@ def _run_here(name):
         if not re.search(refusal, outcome := _outcome(attempt, size)):
             sys.exit(f"Past the limit: {outcome:.600}")
     used = resource.getrusage(resource.RUSAGE_SELF)
-    if used.ru_maxrss << 10 > 0.9 * MEMORY:  # A MemoryError may have been caught, and reported in other words.
-        sys.exit(f"It took {used.ru_maxrss >> 10} MiB, which is nearly all that it had: {outcome:.300}")
-    print(f"{used.ru_utime + used.ru_stime:4.1f} s {used.ru_maxrss >> 10:4} MiB  {outcome[:70]!r}")
+    # In KiB. `ru_maxrss` would count the peak of the process that started this one.
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+    if peak << 10 > 0.9 * MEMORY:  # A MemoryError may have been caught, and reported in other words.
+        sys.exit(f"It took {peak >> 10} MiB, which is nearly all that it had: {outcome:.300}")
+    print(f"{used.ru_utime + used.ru_stime:4.1f} s {peak >> 10:4} MiB  {outcome[:70]!r}")
 
 
 def main(chosen):

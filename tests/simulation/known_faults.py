@@ -27,7 +27,7 @@ KNOWN_FAULTS = {}
 REPEATED = "a write is never repeated without a person"
 
 
-def known_fault(promise, seed=0):
+def known_fault(promise):
     """For a function that yields the attributes to replace."""
 
     def register(replacements):
@@ -56,12 +56,12 @@ def approved_repeat_gets_a_new_key():
     yield Approval, "inherited_key", lambda self, invocation: None
 
 
-@known_fault(REPEATED)
+@known_fault(REPEATED, seed=15)
 def approval_of_another_call_clears_the_repeat():
     yield Approval, "_unknown_twins", lambda self, invocation: []
 
 
-@known_fault(REPEATED)
+@known_fault(REPEATED, seed=9)
 def live_maker_is_taken_for_dead():
     """After a drain, a failed append or a fork."""
     yield State, "_outlive_open_calls", lambda self: None
@@ -86,12 +86,12 @@ def fork_keeps_an_edit_that_it_does_not_show():
     yield Approval, "_is_as_approved", lambda self, invocation: True
 
 
-@known_fault("a confirmation is spent once", seed=138)
+@known_fault("a confirmation is spent once", seed=31)
 def fork_spends_a_confirmation_again():
     yield forks, "lasting_approvals", lambda state: []
 
 
-@known_fault("an answer is acknowledged only if it counts")
+@known_fault("an answer is acknowledged only if it counts", seed=255)
 def unread_answer_is_acknowledged():
     answer = Commands.answer
 
@@ -102,7 +102,7 @@ def unread_answer_is_acknowledged():
     yield Commands, "answer", in_silence
 
 
-@known_fault("unchanged code replays", seed=56)
+@known_fault("unchanged code replays", seed=3)
 def replay_counts_iterations_of_the_loop():
     async def twelve_iterations(self, unless=None):
         for _ in range(12):
@@ -111,7 +111,7 @@ def replay_counts_iterations_of_the_loop():
     yield task_tracking.TaskTracker, "idle", twelve_iterations
 
 
-@known_fault("no process fails by itself", seed=23)
+@known_fault("no process fails by itself")
 def workflow_exit_ends_the_process():
     async def as_it_comes(start):
         return await start()
@@ -120,18 +120,18 @@ def workflow_exit_ends_the_process():
     yield task_tracking, "_step_without_exit", lambda step, *args: step(*args)
 
 
-@known_fault("no cap is passed", seed=27)
+@known_fault("no cap is passed", seed=7)
 def broken_stream_costs_nothing():
     settle = Spending.settle
     yield Spending, "settle", lambda self, usage, unmetered=False: settle(self, usage)
 
 
-@known_fault("every run goes on", seed=26)
+@known_fault("every run goes on", seed=468)
 def work_waits_for_a_clock_that_was_set_back():
     yield Agenda, "is_due", property(lambda self: bool(self.due and self.due <= datetime.now(UTC)))
 
 
-@known_fault("every run goes on")
+@known_fault("every run goes on", seed=16)
 def deaf_tool_holds_its_run():
     async def in_place(start, tracker, name):
         return await start()
@@ -139,6 +139,6 @@ def deaf_tool_holds_its_run():
     yield gateway, "run_user_code", in_place
 
 
-@known_fault("every journal can be read", seed=123)
+@known_fault("every journal can be read", seed=298)
 def command_outlives_its_session():
     yield journal, "_read_letter", lambda letter, state: decode(letter.type, letter.version, letter.payload)

@@ -228,12 +228,15 @@ class World:
             server.do(follow(found.owner, found.session))
 
     def do_prune(self, server, operation):
-        """As an operator's command would, on the store itself."""
+        """As an operator's command would, on the store itself. It may meet a user's command half-way."""
 
         async def remove(session):
             return [one async for one in prune(self.store.real, [session], {*ENDED, *UNENDED} - {"running"}, None)]
 
         if found := self.chosen(operation):
+            if operation["which"] % 2:
+                server.do(server.hub.cancel(Caller(found.owner), found.session))
+                self.scheduler.run(operation["which"] / 1000)
             self.read_journals()
             nonce = self.store.complete(read_state(self.store.real, found.session)).nonce
             if self.store.complete(remove(found.session)):

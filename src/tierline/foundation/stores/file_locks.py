@@ -9,11 +9,11 @@ import os
 import struct
 import sys
 import weakref
+from functools import cache
+from importlib import import_module
 from io import FileIO
 from pathlib import Path
-
-if sys.platform != "win32":
-    import fcntl
+from types import ModuleType
 
 _F_OFD_SETLK = 37  # Linux's. A Python that was built with old headers has no name for it.
 _F_RDLCK = 0
@@ -25,6 +25,14 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _files = weakref.WeakSet[FileIO]()
 
 
+@cache
+def _fcntl() -> ModuleType:
+    try:
+        return import_module("fcntl")
+    except ImportError:  # Windows has none.
+        raise OSError(errno.ENOSYS, "This system has no fcntl") from None
+
+
 class ByteRange:
     """Bytes that Linux can lock for one open file. A conflict raises `BlockingIOError`. A length of 0 has no end."""
 
@@ -34,13 +42,13 @@ class ByteRange:
         self._unlocked = _FLOCK.pack(_F_UNLCK, os.SEEK_SET, start, length, 0)
 
     def share(self, file: FileIO) -> None:
-        fcntl.fcntl(file, _F_OFD_SETLK, self._shared)
+        _fcntl().fcntl(file, _F_OFD_SETLK, self._shared)
 
     def lock(self, file: FileIO) -> None:
-        fcntl.fcntl(file, _F_OFD_SETLK, self._exclusive)
+        _fcntl().fcntl(file, _F_OFD_SETLK, self._exclusive)
 
     def unlock(self, file: FileIO) -> None:
-        fcntl.fcntl(file, _F_OFD_SETLK, self._unlocked)
+        _fcntl().fcntl(file, _F_OFD_SETLK, self._unlocked)
 
 
 WHOLE_FILE = ByteRange(0, 0)
@@ -68,6 +76,7 @@ def lock_file(path: Path) -> FileIO | None:
         if sys.platform == "linux":  # Its flock does not conflict with POSIX locks. That of macOS and the BSDs does.
             WHOLE_FILE.lock(file)
         else:
+            fcntl = _fcntl()
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         file.close()
