@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from importlib import import_module
+from pathlib import Path
 
 from tests.limits.document import ROOT
 from tests.limits.trial import LIMITS, TRIALS

@@ -27,7 +27,7 @@ KNOWN_FAULTS = {}
 REPEATED = "a write is never repeated without a person"
 
 
-def known_fault(promise):
+def known_fault(promise, seed=0):
     """For a function that yields the attributes to replace."""
 
     def register(replacements):

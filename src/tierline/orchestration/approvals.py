@@ -83,7 +83,7 @@ class Approval:
         Any approval clears the tool. An exact repeat still asks, unless the person knew of the first one's outcome.
         """
         call = self._call
-        if call.effect:
+        if call.effect or not (self._state.doubts or self._state.unresolved):
             return None
         informed = call.asked.seq if call.asked and call.answer and call.asked.cause == "unknown_outcome" else 0
         unseen = [first for first in self._unknown_twins(invocation) if first.result and first.result.seq > informed]

@@ -234,7 +234,7 @@ class _Passage:
         if self.tool.effect == "composite":
             return await self.perform(work, invocation)
         async with paced(self.rates, self.journal.ledger) if self.rates else nullcontext():
-            if not self.call.effect:
+            if self.run.interrupted and not self.call.effect:
                 await self.run.wait_for_interrupted(self.call)
             if self.approval.unknown_outcome(invocation):
                 self.held_back = True

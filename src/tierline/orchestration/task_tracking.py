@@ -24,7 +24,8 @@ class TaskTracker:
     def __init__(self, parent: "TaskTracker | None" = None) -> None:
         self.parent = parent
         self.scheduled = 0  # Callbacks so far.
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.tasks: list[asyncio.Task[Any]] = []  # Some may have ended.
+        self._prune_at = 64
         self.timers: dict[object, asyncio.TimerHandle] = {}
         self.records_timers = False
         self.is_detached = False
@@ -36,9 +37,16 @@ class TaskTracker:
         context.run(_TRACKER.set, self)
         return asyncio.create_task(work, context=context)
 
+    def add(self, task: asyncio.Task[Any]) -> None:
+        self.tasks.append(task)
+        if len(self.tasks) >= self._prune_at:
+            self.tasks = [task for task in self.tasks if not task.done()]
+            self._prune_at = 64 + 2 * len(self.tasks)
+
     def detach(self) -> None:
         """The code has ended. What it leaves running in the background is no longer its parent's concern."""
         self.is_detached = True
+        self.tasks = [task for task in self.tasks if not task.done()]  # Their contexts would make a cycle with it.
 
     async def idle(self, unless: Callable[[], bool] = lambda: False) -> None:
         """Return once none of its callbacks is ready to run.
@@ -116,7 +124,7 @@ class _LoopHooks:
                     self._attributes[name] = self._replaced[name]
 
     def call_soon(self, callback: Callable[..., object], *args: object, context: _Context = None) -> asyncio.Handle:
-        if tracker := _tracker_in(context):
+        if tracker := _TRACKER.get() if context is None else context.get(_TRACKER):
             tracker.scheduled += 1
             if tracker.parent:
                 tracker.parent.scheduled += 0 if tracker.is_detached else 1
@@ -146,8 +154,7 @@ def _step_without_exit(step: Callable[..., object], *args: object) -> None:
 def _create_task(create: Callable[..., asyncio.Task[Any]], coro: Any, **options: Any) -> asyncio.Task[Any]:
     task = create(coro, **options)
     if (tracker := _tracker_in(options.get("context"))) and tracker.parent:
-        tracker.tasks.add(task)
-        task.add_done_callback(tracker.tasks.discard)
+        tracker.add(task)
     return task
 
 

@@ -17,26 +17,45 @@ log = logging.getLogger("tierline.warnings")
 async def run_user_code(start: Callable[[], Awaitable[T]], tracker: TaskTracker, name: str) -> T:
     """Await the code in a task of its own. A cancellation is passed on, and code that ignores it is closed."""
     task = tracker.create_task(without_exit(start))
-    task.add_done_callback(lambda _: tracker.detach())
+    try:
+        await _ended(task)
+    except asyncio.CancelledError:
+        if not task.cancel():  # It has just ended, so it cannot pass the cancellation back.
+            mark_seen(task)
+            raise
+        await _await_cancelled(task, tracker, name)
+    finally:
+        tracker.detach()
+    return task.result()
+
+
+def _ended(task: asyncio.Task[Any]) -> asyncio.Future[None]:
+    """As `asyncio.wait([task])`, at less cost. To cancel it leaves the task alone."""
+    future: asyncio.Future[None] = task.get_loop().create_future()
+    task.add_done_callback(lambda _: future.done() or future.set_result(None))
+    return future
+
+
+async def _await_cancelled(task: asyncio.Task[Any], tracker: TaskTracker, name: str) -> None:
     loop = asyncio.get_running_loop()
-    deadline = None
-    while not task.done():
+    deadline = loop.time() + limits.CANCEL_GRACE
+    while not task.done() and loop.time() < deadline:
         try:
-            await asyncio.wait([task], timeout=deadline and deadline - loop.time())
+            await asyncio.wait([task], timeout=deadline - loop.time())
         except asyncio.CancelledError:
-            if not task.cancel():  # It has just ended, so it cannot pass the cancellation back.
+            if not task.cancel():
                 mark_seen(task)
                 raise
-            deadline = deadline or loop.time() + limits.CANCEL_GRACE
-            continue
-        if not task.done():
-            log.warning("%s ignored its cancellation for %g seconds, so it was closed.", name, limits.CANCEL_GRACE)
-            for deaf in [task, *(other for other in tracker.tasks if other is not task and other.cancelling())]:
-                _close(deaf)
-            raise asyncio.CancelledError
-    if deadline and not task.cancelled() and (error := task.exception()) and not _reports_cancellation(error):
+        else:
+            break
+    if not task.done():
+        log.warning("%s ignored its cancellation for %g seconds, so it was closed.", name, limits.CANCEL_GRACE)
+        others = [other for other in tracker.tasks if other is not task and other.cancelling() and not other.done()]
+        for deaf in [task, *others]:
+            _close(deaf)
+        raise asyncio.CancelledError
+    if not task.cancelled() and (error := task.exception()) and not _reports_cancellation(error):
         raise asyncio.CancelledError from error  # Whatever its clean-up raised, it was cut short.
-    return task.result()
 
 
 async def without_exit(start: Callable[[], Awaitable[T]]) -> T:
