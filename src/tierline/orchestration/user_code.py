@@ -32,7 +32,7 @@ async def run_user_code(start: Callable[[], Awaitable[T]], tracker: TaskTracker,
 def _ended(task: asyncio.Task[Any]) -> asyncio.Future[None]:
     """As `asyncio.wait([task])`, at less cost. To cancel it leaves the task alone."""
     future: asyncio.Future[None] = task.get_loop().create_future()
-    task.add_done_callback(lambda _: future.done() or future.set_result(None))
+    task.add_done_callback(lambda _: None if future.done() else future.set_result(None))
     return future
 
 
