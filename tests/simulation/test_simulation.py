@@ -29,6 +29,11 @@ def test_no_history_breaks_a_promise(simulator, store):
     assert reached >= {"deaths", "payments", "calls, unknown", "session.forked", "questions, unknown_outcome"}
 
 
+@pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite")])
+def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
+    assert simulator.run(seed, generate(seed), store).violations == []
+
+
 @pytest.mark.parametrize("name", KNOWN_FAULTS)
 def test_with_its_fix_taken_out_a_known_fault_is_found(simulator, name):
     fault = KNOWN_FAULTS[name]

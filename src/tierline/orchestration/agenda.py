@@ -24,6 +24,10 @@ class Agenda:
         """Work that has come is due whatever the clock says, which may have been set back since."""
         return bool(self._stirred or (self.due and self.due <= datetime.now(UTC)))
 
+    def due_as_of(self, latest: datetime) -> datetime | None:
+        """For a listing, where work that has come is told from a sleep by being no later than the `latest` event."""
+        return min(self._stirred, latest) if self._stirred else self.due
+
     def apply(self, event: e.Event) -> None:
         if isinstance(event, e.InputReceived | e.CancelRequested | e.ResumeRequested) and event.key:
             self.keys[event.key] = event.seq

@@ -144,7 +144,7 @@ class State:
         )
 
     def summary(self) -> Summary:
-        due = self.agenda.due if self.agenda.hosted else None
+        due = self.agenda.due_as_of(self.at) if self.agenda.hosted else None
         return Summary(self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due)
 
     def thread(self, path: str) -> Thread:

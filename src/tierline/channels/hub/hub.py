@@ -171,7 +171,8 @@ class Hub:
             if any(still.id == question for still in await steering.questions()):
                 raise
             answers = [one for one in await steering.events() if isinstance(one, QuestionAnswered)]
-            taken = next(one for one in reversed(answers) if one.id == question)
+            if not (taken := next((one for one in reversed(answers) if one.id == question), None)):
+                raise ConflictError(str(error)) from None  # The session was removed meanwhile.
             wanted = (caller.name, approve is not False, plain(arguments), asked.schema or plain(value))
             if (taken.actor, taken.approve, taken.arguments, asked.schema or taken.value) != wanted:
                 raise ConflictError(str(error)) from None
