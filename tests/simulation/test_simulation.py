@@ -29,7 +29,7 @@ def test_no_history_breaks_a_promise(simulator, store):
     assert reached >= {"deaths", "payments", "calls, unknown", "session.forked", "questions, unknown_outcome"}
 
 
-@pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite")])
+@pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite"), (9789, "postgres")])
 def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
     assert simulator.run(seed, generate(seed), store).violations == []
 

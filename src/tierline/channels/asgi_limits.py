@@ -22,7 +22,7 @@ _BODY_COPIES = 3  # As it came, parsed and validated.
 _VALUE_BYTES = 200
 
 
-class RefusedError(Exception):
+class RequestRefusedError(Exception):
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         self.response = problem(status, message, headers)
 
@@ -35,7 +35,7 @@ def problem(status: int, message: str, headers: dict[str, str] | None = None) ->
 async def limited(
     scope: Scope, receive: Receive, send: Send, claim: MemoryClaim, max_body: int
 ) -> AsyncIterator[tuple[Receive, Send]]:
-    """Raises `RefusedError` for a body that costs too much. The block is cancelled if the client stops reading."""
+    """Raises `RequestRefusedError` for too costly a body. The block is cancelled if the client stops reading."""
     stalled = asyncio.timeout(None)
     reply = _PacedReply(scope, send, claim.quota, stalled)
     try:
@@ -59,7 +59,7 @@ async def _measured_body(headers: Headers, receive: Receive, claim: MemoryClaim,
     too_large = f"A request may have {max_body >> 20} MiB. Send less at once."
     length = headers.get("content-length", "")
     if length.isdecimal() and (len(length) > 18 or int(length) > max_body):
-        raise RefusedError(413, too_large)
+        raise RequestRefusedError(413, too_large)
     body = bytearray()
     more = True
     try:
@@ -67,22 +67,22 @@ async def _measured_body(headers: Headers, receive: Receive, claim: MemoryClaim,
         async with asyncio.timeout(BODY_SECONDS):
             while more:
                 if (message := await receive())["type"] != "http.request":
-                    raise RefusedError(400, "The request was cut short.")
+                    raise RequestRefusedError(400, "The request was cut short.")
                 body += message.get("body", b"")
                 more = message.get("more_body", False)
                 if len(body) > max_body:
-                    raise RefusedError(413, too_large)
+                    raise RequestRefusedError(413, too_large)
                 if not length.isdecimal():
                     await claim.hold("body", _BODY_COPIES * len(body))
         whole = bytes(body)
         body.clear()
         await claim.hold("values", _VALUE_BYTES * check_json(whole))
     except TimeoutError:
-        raise RefusedError(408, f"A request's body has to arrive within {BODY_SECONDS:g} s.") from None
+        raise RequestRefusedError(408, f"A request's body has to arrive within {BODY_SECONDS:g} s.") from None
     except JsonLimitError as error:
-        raise RefusedError(400, str(error)) from None
+        raise RequestRefusedError(400, str(error)) from None
     except MemoryQuotaError as error:
-        raise RefusedError(429, str(error), {"Retry-After": "1"}) from None
+        raise RequestRefusedError(429, str(error), {"Retry-After": "1"}) from None
     return whole
 
 

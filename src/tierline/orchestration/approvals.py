@@ -60,12 +60,12 @@ class Approval:
     def reason_to_ask(self, invocation: Invocation, decision: Decision, suspicion: str | None) -> ReasonToAsk | None:
         """`suspicion` says why a person must look, if untrusted text may have caused the call."""
         call, also = self._call, f" {suspicion}" if suspicion else ""
-        if prompt := self.unknown_outcome(invocation):
-            return ReasonToAsk("unknown_outcome", prompt + also, self._inherited_roles())
         if inherited := self._inherited():
             given = "; ".join(f"{asked.tool}: {asked.prompt:.300}" for asked in inherited[:10])
             prompt = f"This session is a fork, and what was approved before it does not count here again ({given})."
-            return ReasonToAsk("fork", prompt + also, self._inherited_roles())
+            return ReasonToAsk("fork", prompt + also, tuple(role for asked in inherited for role in asked.roles))
+        if warning := self.unknown_outcome(invocation):
+            return ReasonToAsk("unknown_outcome", warning + also)
         answer = call.answer
         if answer and call.asked and not self._has_defaults_as_shown(call.asked, invocation):
             prompt = f"The defaults of {call.tool} have changed since this call was approved.{also}"
@@ -138,17 +138,14 @@ class Approval:
             return ()
         return [asked for under, asked in self._state.inherited if call.path.startswith(under)]
 
-    def _inherited_roles(self) -> tuple[str, ...]:
-        return tuple(role for asked in self._inherited() for role in asked.roles)
-
     def _unknown_twins(self, invocation: Invocation) -> list[Call]:
-        """The unknown writes that this call repeats, or would have repeated if a person had not changed them."""
-        same = self._repeated(invocation)
+        """The unknown writes that this call repeats, or would repeat if a person had changed neither."""
+        same, spellings = self._repeated(invocation), _spellings(self._call)
         return [
             first
             for first in self._state.unresolved.get(self._call.tool, ())
             if first.effect == "write"
-            and (first in same or (first.request and first.request.arguments == self._call.arguments))
+            and (first in same or any(arguments in spellings for arguments in _spellings(first)))
         ]
 
     def _repeated(self, invocation: Invocation) -> list[Call]:
@@ -191,3 +188,8 @@ class Approval:
         now = self._defaults(asked.arguments)
         changed = {name for name in {*now, *asked.defaults} if now.get(name) != asked.defaults.get(name)}
         return changed <= invocation.arguments.keys()
+
+
+def _spellings(call: Call) -> list[dict[str, Any]]:
+    """Its arguments as they are, and as they were requested."""
+    return [call.arguments, call.request.arguments] if call.request else [call.arguments]

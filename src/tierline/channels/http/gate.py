@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tierline.channels.asgi_limits import RefusedError, limited
+from tierline.channels.asgi_limits import RequestRefusedError, limited
 from tierline.channels.http import Identify
 from tierline.channels.hub import Caller, Hub
 from tierline.channels.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
@@ -62,7 +62,7 @@ class Gate:
             self._hub.start()  # An app that is mounted in another hears of no lifespan.
             try:
                 await self._admit(scope, receive, partial(_with_headers, send))
-            except RefusedError as refusal:
+            except RequestRefusedError as refusal:
                 await refusal.response(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,26 +87,26 @@ class Gate:
         """Against DNS rebinding, and against other sites' pages."""
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if (name := _name(host)) not in ("localhost", *self._rules.hosts) and not _is_address(name):
-            raise RefusedError(421, f"This server is not {name!r:.80}. If it is, start it with --allow-host.")
+            raise RequestRefusedError(421, f"This server is not {name!r:.80}. If it is, start it with --allow-host.")
         if origin and origin not in (f"http://{host}", f"https://{host}", *self._rules.origins):
-            raise RefusedError(403, f"Pages of {origin!r:.80} may not call this server. See --allow-origin.")
+            raise RequestRefusedError(403, f"Pages of {origin!r:.80} may not call this server. See --allow-origin.")
 
     async def _identify(self, headers: Headers) -> Caller:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         try:
             caller = await self._rules.identify(token.strip()) if scheme.lower() == "bearer" and token.strip() else None
         except TierlineError as error:
-            raise RefusedError(503, str(error)) from None
+            raise RequestRefusedError(503, str(error)) from None
         if not isinstance(caller, Caller):
             message = "Send a valid token as `Authorization: Bearer TOKEN`."
-            raise RefusedError(401, message, {"WWW-Authenticate": "Bearer"})
+            raise RequestRefusedError(401, message, {"WWW-Authenticate": "Bearer"})
         return caller
 
     async def _still(self, headers: Headers, caller: Caller) -> bool:
         """Whether the token that opened a stream still stands for the same caller."""
         try:
             return await self._identify(headers) == caller
-        except RefusedError:
+        except RequestRefusedError:
             return False
 
     def _count(self, caller: Caller) -> _Use:
@@ -119,9 +119,13 @@ class Gate:
         use.left, use.at = min(rate, use.left + (now - use.at) * rate / 60), now
         if use.left < 1:
             wait = str(math.ceil((1 - use.left) * 60 / rate))
-            raise RefusedError(429, f"You may make {rate:,} requests a minute. Wait {wait} s.", {"Retry-After": wait})
+            raise RequestRefusedError(
+                429, f"You may make {rate:,} requests a minute. Wait {wait} s.", {"Retry-After": wait}
+            )
         if use.open >= MAX_OPEN * share:
-            raise RefusedError(429, f"You have {use.open:,} requests open. Close some streams.", {"Retry-After": "1"})
+            raise RequestRefusedError(
+                429, f"You have {use.open:,} requests open. Close some streams.", {"Retry-After": "1"}
+            )
         use.left -= 1
         use.open += 1
         return use

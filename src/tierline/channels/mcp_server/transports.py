@@ -22,7 +22,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tierline.channels.asgi_limits import RefusedError, is_no_dropped_reply, limited
+from tierline.channels.asgi_limits import RequestRefusedError, is_no_dropped_reply, limited
 from tierline.channels.listening import is_no_cancellation, listen
 from tierline.channels.mcp_server.relay import Service
 from tierline.channels.mcp_server.server import build
@@ -120,7 +120,7 @@ class _Limited:
         try:
             async with limited(scope, receive, send, MemoryClaim(self._quota), MAX_REQUEST) as (body, reply):
                 await self._app(scope, body, reply)
-        except RefusedError as refusal:
+        except RequestRefusedError as refusal:
             await refusal.response(scope, receive, send)
 
 
