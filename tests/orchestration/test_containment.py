@@ -1,6 +1,7 @@
 """No tool, workflow, plugin or slip of type may hang a run, end its process or ruin its session."""
 
 import asyncio
+import gc
 import itertools
 import subprocess
 import sys
@@ -15,16 +16,12 @@ from tierline.core.messages import Reply, Usage
 from tierline.core.store import Letter
 from tierline.testing import Scripted, call
 
-# Python reports a coroutine that also swallows its closing.
-swallows_closing = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
     monkeypatch.setattr(limits, "CANCEL_GRACE", 0.05)
 
 
-@swallows_closing
 @pytest.mark.parametrize("effect", ["read", "write"])
 @pytest.mark.parametrize("in_a_task", [False, True])
 async def test_a_tool_that_swallows_its_cancellation_is_closed(effect, in_a_task):
@@ -45,9 +42,9 @@ async def test_a_tool_that_swallows_its_cancellation_is_closed(effect, in_a_task
 
     assert (result.status, "timed out" in results(model)[0]) == ("completed", True)
     assert asyncio.all_tasks() == before
+    gc.collect()  # Nothing of it runs again.
 
 
-@swallows_closing
 async def test_a_workflow_that_retries_through_a_pause_still_pauses_and_goes_on(shop):
     @workflow
     async def stubborn(ctx: Context, goal: str):

@@ -1,6 +1,7 @@
 """Runs a tool or a workflow so that it can neither end the process nor outlast its cancellation."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -75,12 +76,24 @@ def _reports_cancellation(error: BaseException) -> bool:
 def _close(task: asyncio.Task[Any]) -> None:
     """Left running, it would go on acting, and `asyncio.run` would wait for it for ever."""
     coroutine: Any = task.get_coro()
+    chain = [coroutine]
+    while inspect.iscoroutine(inner := getattr(chain[-1], "cr_await", None)):
+        chain.append(inner)
     with suppress(Exception, asyncio.CancelledError):
         coroutine.close()
+    for survivor in (one for one in chain if getattr(one, "cr_frame", None)):
+        _never_finalize(survivor)
     task.add_done_callback(mark_seen)
     task.cancel()
     if getattr(coroutine, "cr_frame", None):  # It has swallowed that too. As a finished task, it is not run again.
         asyncio.Future.cancel(task)
+
+
+def _never_finalize(coroutine: object) -> None:
+    """To collect it would run its retry loop again. With no event loop to yield to, as at exit, that never ends."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(coroutine))
 
 
 def mark_seen(task: asyncio.Task[Any]) -> None:
