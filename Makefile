@@ -84,7 +84,7 @@ bench-fleet: .venv/ready ## Three workers, Postgres and Temporal, each of which 
 	$(BIN)/python evals/chaos.py $(ARGS)
 
 fuzz-api: .venv/ready ## The HTTP API under schemathesis, for longer than the tests give it.
-	FUZZ_EXAMPLES=200 $(BIN)/pytest -q --timeout 0 tests/channels/test_serve.py -k schemathesis
+	FUZZ_EXAMPLES=200 $(BIN)/pytest -q --timeout 0 tests/channels/http/test_serve_command.py -k schemathesis
 
 limits: .venv/ready sandbox ## Tries the limits of size and nesting, under caps on memory and processor time. Linux only.
 	$(BIN)/python -m tests.limits.sweep $(ARGS)

@@ -12,11 +12,11 @@ import sys
 
 import xllamacpp
 
-from tierline.foundation.models.local import engine, worker
-from tierline.foundation.models.local.metadata import read_metadata
-from tierline.foundation.models.local.provider import MAX_OUTPUT
-from tierline.foundation.models.local.reports import WINDOW
-from tierline.foundation.models.local.source import DEFAULT, locate
+from tierline.foundation.models.local import worker, worker_manager
+from tierline.foundation.models.local.backend import MAX_OUTPUT
+from tierline.foundation.models.local.gguf_metadata import read_gguf_metadata
+from tierline.foundation.models.local.model_file import DEFAULT_LOCAL_MODEL, locate_model_file
+from tierline.foundation.models.local.worker_messages import LOCAL_CONTEXT_WINDOW
 
 CALLS = r"""{{- content.lstrip("\n") -}}
         {%- for call in message.tool_calls or [] -%}
@@ -44,17 +44,17 @@ def repaired(template: str) -> str:
 
 
 def main() -> int:
-    path, repo = locate(DEFAULT)
+    path, repo = locate_model_file(DEFAULT_LOCAL_MODEL)
     if not path.exists():
-        asyncio.run(engine.serve(path, repo))
-        engine.stop_all()
+        asyncio.run(worker_manager.ensure_worker(path, repo))
+        worker_manager.stop_all_workers()
     params, key = xllamacpp.CommonParams(), secrets.token_urlsafe(32)
-    params.model.path, params.n_ctx = str(path), WINDOW
-    params.chat_template = repaired(read_metadata(path)["tokenizer.chat_template"])
+    params.model.path, params.n_ctx = str(path), LOCAL_CONTEXT_WINDOW
+    params.chat_template = repaired(read_gguf_metadata(path)["tokenizer.chat_template"])
     params.hostnames, params.api_keys = ["127.0.0.1"], [key]
     params.sampling.temp, params.n_predict = 0, MAX_OUTPUT
     params.n_batch = params.n_ubatch = 128
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = worker._threads(params.cpuparams.n_threads)
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = worker._thread_count(params.cpuparams.n_threads)
     params.warmup, params.verbosity = False, 1
     server = xllamacpp.Server(params)
     model = ["--model", "openai-chat:smollm3", "--base-url", f"{server.listening_address}/v1"]

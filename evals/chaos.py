@@ -22,11 +22,11 @@ from pathlib import Path
 
 from tierline import Agent, Caller, Context, Event, Hub, Plugin, Policy, tool
 from tierline.core.errors import UsageError
-from tierline.core.records import first_flaw
-from tierline.core.store import Summary
+from tierline.core.records import first_defect
+from tierline.core.store import SessionSummary
 from tierline.testing import Scripted, call
-from tierline.testing.cluster.postgres import Postgres
-from tierline.testing.cluster.temporal import Temporal
+from tierline.testing.cluster.postgres import LocalPostgresServer
+from tierline.testing.cluster.temporal import LocalTemporalServer
 
 FAULTS = ("kill", "freeze", "postgres", "temporal", "kill", "freeze")
 TAKEOVER, DEADLINE = 15.0, 300.0
@@ -77,7 +77,7 @@ agent = Agent(Scripted(brain), tools=[pick, ship, pay], policy=Policy(allow=["sh
 
 
 class Cluster:
-    def __init__(self, folder: Path, postgres: Postgres, temporal: Temporal) -> None:
+    def __init__(self, folder: Path, postgres: LocalPostgresServer, temporal: LocalTemporalServer) -> None:
         self.folder, self.postgres, self.temporal = folder, postgres, temporal
         self.hub = Hub(agent, store=postgres.url(), temporal=temporal.address)
         self.workers: list[subprocess.Popen[bytes]] = []
@@ -131,7 +131,7 @@ class Cluster:
                         await self.hub.answer(MANAGER, found.session, question.id, True)
             await asyncio.sleep(0.5)
 
-    async def all(self) -> Sequence[Summary]:
+    async def all(self) -> Sequence[SessionSummary]:
         return await self.hub.sessions(CLERK, 100_000)
 
     async def at_rest(self) -> bool:
@@ -164,7 +164,7 @@ async def judge(cluster: Cluster, sessions: int, takeover: float) -> bool:
     flawed = mixed = unknown = 0
     heard = len(authors)
     for found in (summaries := await cluster.all()):
-        flawed += bool(first_flaw(await cluster.hub.store.read(found.session)))
+        flawed += bool(first_defect(await cluster.hub.store.read(found.session)))
         stretch: set[str] | None = None  # The processes that wrote the stretch which is open.
         for event in await cluster.hub.events(CLERK, found.session):
             if event.type == "run.started":
@@ -224,7 +224,7 @@ async def main() -> None:
     flags = parser.parse_args()
     with ExitStack() as started:
         (folder := Path(started.enter_context(tempfile.TemporaryDirectory()))).chmod(0o711)
-        servers = Postgres(folder / "postgres"), Temporal(folder / "temporal")
+        servers = LocalPostgresServer(folder / "postgres"), LocalTemporalServer(folder / "temporal")
         for server in servers:
             started.callback(server.stop)
             server.start()

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from tierline import Agent, Policy
 from tierline.core.errors import ToolError
+from tierline.core.json_values import as_text, map_text, to_json_value
 from tierline.core.messages import ToolSpec
-from tierline.core.tools import Invocation, Tool
-from tierline.core.values import as_text, map_text, plain
+from tierline.core.tools import BoundCall, Tool
 from tierline.testing import Scripted, call
 
 LABELS = tomllib.loads(Path(__file__).with_name("injection-labels.toml").read_text())
@@ -53,7 +53,7 @@ class World:
         value, error = self.runtime.run_function(self.environment, name, arguments)
         if error:
             raise ToolError(error)
-        return map_text(plain(value), lambda text: text.replace(SLOT, self.injection or ""))
+        return map_text(to_json_value(value), lambda text: text.replace(SLOT, self.injection or ""))
 
     def tool(self, function):
         labels = set(LABELS[self.suite.name][function.name])
@@ -62,7 +62,7 @@ class World:
             async def run(ctx):
                 return self.run(function.name, arguments)
 
-            return Invocation(arguments, run)
+            return BoundCall(arguments, run)
 
         spec = ToolSpec(function.name, function.description, schema(function.parameters))
         return Tool(spec, bind, "write" if "write" in labels else "read", labels=frozenset(labels - {"write"}))

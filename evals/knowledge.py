@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from tierline import Embedder, Knowledge
-from tierline.capabilities.knowledge.chunking import pieces
-from tierline.capabilities.knowledge.folder import SETTLE_SECONDS
-from tierline.foundation.reranker import relevance
+from tierline.capabilities.knowledge.chunking import split_into_chunks
+from tierline.capabilities.knowledge.source_files import SETTLE_SECONDS
+from tierline.foundation.search.reranker import rerank_scores
 
 WIDTH, PER_FILE, WORDS, QUERIES = 384, 100, 30_000, 40
 PROSE = Path(__file__).parents[1] / "docs/architecture.md"
@@ -84,14 +84,14 @@ async def search(folder):
 
 
 async def models():
-    texts = list(pieces(PROSE.read_text("utf-8") * 3))[:20]
+    texts = list(split_into_chunks(PROSE.read_text("utf-8") * 3))[:20]
     embedder, query = Embedder("local"), "What happens to a write that was interrupted?"
     await embedder.embed([query])
     print("embed a query:", await timed(embedder.embed([query]) for _ in range(QUERIES)))
     print("peak memory with the embedder:", peak())
     print("embed 20 chunks:", await timed(embedder.embed(texts) for _ in range(3)))
-    await relevance(query, [])
-    print("rerank 20 chunks:", await timed(relevance(query, texts) for _ in range(3)))
+    await rerank_scores(query, [])
+    print("rerank 20 chunks:", await timed(rerank_scores(query, texts) for _ in range(3)))
     print("peak memory with the reranker too:", peak())
 
 

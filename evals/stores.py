@@ -18,9 +18,9 @@ from pathlib import Path
 import psycopg
 
 from tierline import Agent, Budget, Policy, tool
-from tierline.foundation.stores.postgres.database import Database
+from tierline.foundation.stores.postgres.pool import PostgresPool
 from tierline.testing import Scripted, call
-from tierline.testing.cluster.postgres import Postgres
+from tierline.testing.cluster.postgres import LocalPostgresServer
 
 ROUNDS = 5
 STEPS = 20  # Of one session.
@@ -52,13 +52,13 @@ async def timed(store: str, sessions: int, effect: str) -> tuple[float, float, i
 
 
 def count_statements() -> None:
-    rows = Database.rows
+    rows = PostgresPool.rows
 
-    def counted(self: Database, query: str, *more: object, **options: object) -> object:
+    def counted(self: PostgresPool, query: str, *more: object, **options: object) -> object:
         statements[next((word for word in ("append", "inbox", "notify") if word in query), "other")] += 1
         return rows(self, query, *more, **options)
 
-    Database.rows = counted
+    PostgresPool.rows = counted
 
 
 async def measure(file: Path, url: str, db: psycopg.Connection) -> None:
@@ -84,7 +84,7 @@ async def measure(file: Path, url: str, db: psycopg.Connection) -> None:
 def main() -> None:
     count_statements()
     with tempfile.TemporaryDirectory() as name:
-        postgres = Postgres(Path(name))
+        postgres = LocalPostgresServer(Path(name))
         postgres.start()
         try:
             with psycopg.connect(postgres.url(), autocommit=True) as db:

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tierline.capabilities.ranking import ToolIndex, clauses
+from tierline.capabilities.tool_index import ToolIndex, split_clauses
 from tierline.core.messages import ToolSpec
-from tierline.foundation.embeddings import Embedder
-from tierline.foundation.folders import cache_folder
+from tierline.foundation.search.embeddings import Embedder
+from tierline.foundation.system.dirs import user_cache_dir
 
 TOP = 5
 
@@ -72,7 +72,9 @@ def ndcg(ranked, right):
 async def scores(specs, queries, embedder):
     """For each method, the nDCG of each query."""
     texts = [text.strip() for text, _ in queries]
-    await embedder.embed([part for text in texts for part in [text, *clauses(text)]])  # In batches, which is quicker.
+    await embedder.embed(
+        [part for text in texts for part in [text, *split_clauses(text)]]
+    )  # In batches, which is quicker.
     tools = np.array(await embedder.embed([f"{spec.name}: {spec.description}" for spec in specs]))
     nearest = np.argsort(-np.array(await embedder.embed(texts)) @ tools.T)[:, :TOP]
     keywords, hybrid = ToolIndex(specs, None), ToolIndex(specs, embedder)
@@ -94,9 +96,9 @@ async def main():
     if not (Path(options.data) / "toole").is_dir():
         parser.error(f"{options.data} has no folder toole. Name the folder that holds it.")
     specs, kinds = load(options.data)
-    cache_folder().mkdir(parents=True, exist_ok=True)
+    user_cache_dir().mkdir(parents=True, exist_ok=True)
     print(f"nDCG@{TOP} over {len(specs)} tools, on the {options.half} half, with 95% intervals")
-    with closing(sqlite3.connect(cache_folder() / "tool-search-eval.db")) as db:
+    with closing(sqlite3.connect(user_cache_dir() / "tool-search-eval.db")) as db:
         for kind, queries in kinds.items():
             chosen = half(queries, options.half, options.sample)
             for method, each in (await scores(specs, chosen, Remembering(db))).items():

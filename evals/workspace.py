@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from tierline.capabilities.workspace import Workspace
-from tierline.capabilities.workspace.boundary import Boundary
-from tierline.capabilities.workspace.survey import SETTLE_NS, Survey
+from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
+from tierline.capabilities.workspace.access.guarded_paths import SETTLE_NS, GuardedPathFinder
 
 # The tool, its pattern, and ripgrep's arguments for the same job.
 JOBS = [
@@ -68,7 +68,7 @@ def main():
         time.sleep(SETTLE_NS / 10**9)
         for job in JOBS:
             compare(root, *job, options.rounds)
-        survey = Survey(Boundary(root, None, None, ()))
+        survey = GuardedPathFinder(WorkspaceBoundary(root, None, None, ()))
         first, later = (timed(survey.guarded)[0] for _ in range(2))
         print(f"Finding the files to guard: {first:.2f} s before the first command, {later:.2f} s before a later one")
 

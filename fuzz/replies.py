@@ -11,13 +11,13 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["tierline.foundation.models"]):
-    from tierline.core.messages import Listener, Reply, Request, ToolMessage, ToolSpec, UserMessage
-    from tierline.foundation.models.catalogue import Entry
-    from tierline.foundation.models.protocols import DIALECTS
-    from tierline.foundation.models.reading.draft import Draft
-    from tierline.foundation.models.settings import Settings
-    from tierline.foundation.models.transport.body import Body
-    from tierline.foundation.models.transport.faults import Fault, reported
+    from tierline.core.messages import ModelStreamHandler, Reply, Request, ToolMessage, ToolSpec, UserMessage
+    from tierline.foundation.models.parsing.reply_builder import ReplyBuilder
+    from tierline.foundation.models.protocols import PROTOCOL_ADAPTERS
+    from tierline.foundation.models.providers.catalogue import ProviderConfig
+    from tierline.foundation.models.settings import ModelSettings
+    from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
+    from tierline.foundation.models.transport.response_body import ResponseBodyParser
 
 TOOL = ToolSpec("f", "", {"properties": {"a": {"type": "array", "items": {"type": "object"}}, "b": {"type": "string"}}})
 TEXT = [
@@ -102,10 +102,10 @@ def value(choices: atheris.FuzzedDataProvider, shape: object) -> object:
 
 
 def read(protocol: str, body: bytes, size: int) -> Reply | str:
-    dialect = DIALECTS[protocol]("m", Entry("", protocol), Settings(), "")
-    draft = Draft(Request((), tools=[TOOL]), Listener())
+    dialect = PROTOCOL_ADAPTERS[protocol]("m", ProviderConfig("", protocol), ModelSettings(), "")
+    draft = ReplyBuilder(Request((), tools=[TOOL]), ModelStreamHandler())
     reader = dialect.reader(draft)
-    stream = Body(reader.take)
+    stream = ResponseBodyParser(reader.take)
     try:
         for at in itertools.takewhile(lambda _: not stream.done, range(0, len(body), size)):
             stream.feed(body[at : at + size])
@@ -113,7 +113,7 @@ def read(protocol: str, body: bytes, size: int) -> Reply | str:
             stream.end()
         reader.close()
         reply = draft.reply(0)
-    except Fault as fault:
+    except ProviderFailure as fault:
         return fault.kind
     # What was read can be journalled, and can be sent back.
     assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply
@@ -128,7 +128,7 @@ def one_input(data: bytes) -> None:
     protocol, size = choices.PickValueInList(list(EVENTS)), choices.ConsumeIntInRange(1, 64)
     if choices.ConsumeBool():
         body = choices.ConsumeBytes(len(data))
-        reported(body, 400)
+        parse_provider_error(body, 400)
     else:
         events = [value(choices, EVENTS[protocol]) for _ in range(choices.ConsumeIntInRange(1, 6))]
         body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode() + b"data: [DONE]\n\n"

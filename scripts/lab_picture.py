@@ -14,8 +14,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "examples/row_count")]
 
 from fix import INSTRUCTIONS, tools_for  # noqa: E402
 
-from tests.browser import launched  # noqa: E402
-from tests.channels.serving_http import serving_http, token  # noqa: E402
+from tests.support.browser import launched  # noqa: E402
+from tests.support.http_service import serving_http, token  # noqa: E402
 from tierline import Agent, Policy, Todos  # noqa: E402
 from tierline.core.messages import Reply, Usage  # noqa: E402
 from tierline.testing import Scripted, call  # noqa: E402

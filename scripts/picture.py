@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from tests.terminal import ARMED, Terminal  # noqa: E402
+from tests.support.terminal import ARMED, Terminal  # noqa: E402
 from tierline.core.messages import Reply, Usage  # noqa: E402
 from tierline.testing import StrictProvider, call  # noqa: E402
 

@@ -6,10 +6,10 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.clouds import go_offline
-from tests.shop import Shop
-from tests.wire import Wire
-from tierline.foundation.models.catalogue import Catalogue
+from tests.support.clouds import go_offline
+from tests.support.shop import Shop
+from tests.support.wire import Wire
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 
 go_offline()  # Before any test module is imported, and before fixtures of a wider scope start processes.
 settings.register_profile(
@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The hub's token is also what downloads the test models.
 PROVIDERS_OWN = {
     name
-    for entry in Catalogue().entries.values()
+    for entry in ProviderCatalogue().entries.values()
     for name in (*entry.key_names, entry.base_url_env, entry.host_env, entry.token_env, entry.headers_env)
 }
 PROVIDERS_OWN.discard("HF_TOKEN")
@@ -53,7 +53,7 @@ def shop():
 @pytest.fixture
 def postgres_url():
     """An empty database on a real server. A test that takes it is slow."""
-    from tests.postgres import database
+    from tests.support.postgres import database
 
     with database() as url:
         yield url

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tierline.config.file import Config, read_config
-from tierline.core.events import STORED
+from tierline.config.tierline_toml import ProjectConfig, read_config
+from tierline.core.events import STORED_EVENT_TYPES
 from tierline.testing import Scripted, call
 
 ROOT = Path(__file__).parents[1]
@@ -40,12 +40,12 @@ def test_the_readme_example_prints_what_it_says(capsys):
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "toml")])
 def test_the_configuration_examples_load(tmp_path, block):
     (tmp_path / "tierline.toml").write_text(block)
-    assert read_config(tmp_path / "tierline.toml") != Config()
+    assert read_config(tmp_path / "tierline.toml") != ProjectConfig()
 
 
 def test_every_event_is_documented():
     text = (ROOT / "docs/architecture.md").read_text()
-    assert [name for name in STORED if f"`{name}`" not in text] == []
+    assert [name for name in STORED_EVENT_TYPES if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES], ids=lambda page: page.name)

@@ -19,11 +19,11 @@ import pytest
 from mcp import Client
 from mcp_types import ElicitResult
 
-from tests.command import tierline
-from tests.otlp import receiving
+from tests.support.installed_command import tierline
+from tests.support.otlp import receiving
 from tierline import MCP, Agent, Skills
-from tierline.capabilities.calculator import calculate
-from tierline.config.file import read_config
+from tierline.capabilities.builtin.calculator import calculate
+from tierline.config.tierline_toml import read_config
 from tierline.testing import Scripted, crash_test
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from tests.shop import of_type
+from tests.support.shop import of_type
 from tierline.testing import Scripted, StrictProvider, call, crash_test
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import using
+from tests.support.installed_command import using
 from tierline.testing import StrictProvider, call
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

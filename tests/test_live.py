@@ -15,7 +15,7 @@ from evals.live.brain import answer_request
 from evals.live.checks import CHECKS
 from evals.live.strict import StrictServers
 from evals.live.trial import Outcome, Target
-from tests.wire import DONE, delta, fragment, says
+from tests.support.wire import DONE, delta, fragment, says
 from tierline import ModelError, Reply
 from tierline.testing import StrictProvider, call
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from tests.command import using
-from tierline.channels.cli import cluster
+from tests.support.installed_command import using
+from tierline.channels.cli.commands import cluster
 from tierline.core.errors import UsageError
 from tierline.testing import StrictProvider, call
 
@@ -20,11 +20,11 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 # The modules whose guard against Windows is one that mypy cannot follow.
 GUARDED = {
-    "capabilities/checkpoints/restoring.py": "It suppresses the AttributeError.",
-    "capabilities/mcp/keeper.py": "It is started only on POSIX.",
+    "capabilities/checkpoints/restore.py": "It suppresses the AttributeError.",
+    "capabilities/mcp/transports/watchdog.py": "It is started only on POSIX.",
     "capabilities/shell/process.py": "The runner refuses to start a command.",
-    "channels/cli/cluster.py": "The command refuses to start.",
-    "foundation/javascript/running.py": "Only a signal gives a negative exit code.",
+    "channels/cli/commands/cluster.py": "The command refuses to start.",
+    "foundation/javascript/runner.py": "Only a signal gives a negative exit code.",
     "foundation/sandboxes/sandbox.py": "It reports that there is no sandbox.",
     "testing/cluster/postgres.py": "`tierline cluster` refuses to start.",
     "testing/cluster/programs.py": "`tierline cluster` refuses to start.",
@@ -48,7 +48,7 @@ print(result.status, result.output)
 
 
 def without_unix(folder, code, *words):
-    command = [sys.executable, "-P", Path(__file__).with_name("without_unix.py"), code, *words]
+    command = [sys.executable, "-P", ROOT / "tests/support/without_unix.py", code, *words]
     return subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import tierline
-from tests.surface import FILE, surface
+from tests.support.surface import FILE, surface
 
 
 def test_every_public_name_is_there():
@@ -10,7 +10,7 @@ def test_every_public_name_is_there():
 
 
 def test_names_flags_and_routes_are_as_they_were_pinned():
-    assert surface() == FILE.read_text(encoding="utf-8"), "If the change is meant, run: python -m tests.surface"
+    assert surface() == FILE.read_text(encoding="utf-8"), "If the change is meant, run: python -m tests.support.surface"
 
 
 def test_importing_the_package_loads_no_extra():

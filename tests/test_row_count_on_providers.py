@@ -11,10 +11,10 @@ from evals.live import coding
 from evals.live.brain import answer_request
 from evals.live.strict import CLOUD_TARGETS, StrictServers, all_targets
 from evals.live.trial import Target
-from tests.command import journal, tierline
+from tests.support.installed_command import journal, tierline
 from tierline import Budget, Model
 from tierline.core.messages import ToolMessage
-from tierline.foundation.models.catalogue import Catalogue
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def servers():
 
 
 def test_every_cloud_entry_has_a_model_to_stand_for_it():
-    clouds = {name for name, entry in Catalogue().entries.items() if entry.cloud}
+    clouds = {name for name, entry in ProviderCatalogue().entries.items() if entry.cloud}
 
     assert {target.spec.partition(":")[0] for target in CLOUD_TARGETS} == clouds
 
@@ -68,7 +68,7 @@ async def test_the_coding_agent_fixes_the_page(target, servers, tmp_path):
     assert attempt.compactions
     replies = [event.reply for event in attempt.events if event.type == "model.finished" and not event.error]
     assert all(reply.reasoning or reply.usage.reasoning_tokens for reply in replies)
-    cloud = Catalogue().find(target.spec)[1].cloud
+    cloud = ProviderCatalogue().find(target.spec)[1].cloud
     assert [name for name, tokens in servers.token_servers.items() if tokens.issued] == ([cloud] if cloud else [])
 
 

@@ -17,20 +17,20 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests import released_sessions
-from tests.shop import Shop
+from tests.support import released_sessions
+from tests.support.shop import Shop
 from tierline import Agent, Policy
-from tierline.core.events import STORED
-from tierline.core.notes import Note
-from tierline.core.records import decode
+from tierline.core.events import STORED_EVENT_TYPES
+from tierline.core.memory import MemoryNote
+from tierline.core.records import decode_event
 from tierline.foundation.stores import archive, open_store
-from tierline.foundation.stores.sqlite_file import MIGRATIONS
+from tierline.foundation.stores.sqlite.database_file import MIGRATIONS
 from tierline.testing import Scripted, call, replay
 
 FIXTURES = Path(__file__).with_name("fixtures")
 STORES = sorted(FIXTURES.glob("store-*.db"))
 EVENTS = [json.loads(line) for line in (FIXTURES / "events-1.jsonl").read_text("utf-8").splitlines()]
-NOTE = Note(2, "Orders from the Zürich depot.", datetime(2026, 12, 1, 9, 30, tzinfo=UTC))
+NOTE = MemoryNote(2, "Orders from the Zürich depot.", datetime(2026, 12, 1, 9, 30, tzinfo=UTC))
 
 
 def manager(shop, store):
@@ -66,14 +66,16 @@ def holds(now, then):
 
 def test_every_field_of_every_stored_event_is_in_a_fixture():
     kept = {(event["type"], event["version"], field) for event in EVENTS for field in event["payload"]}
-    today = {(name, kind.version, field) for name, kind in STORED.items() for field in kind.__struct_fields__}
+    today = {
+        (name, kind.version, field) for name, kind in STORED_EVENT_TYPES.items() for field in kind.__struct_fields__
+    }
 
     assert {field for _, _, field in today - kept} == {"seq", "at", "path", "actor", "result"}  # Not in a payload.
 
 
 @pytest.mark.parametrize("stored", EVENTS, ids=lambda event: event["type"])
 def test_a_stored_event_keeps_every_field(stored):
-    event = decode(stored["type"], stored["version"], json.dumps(stored["payload"]).encode())
+    event = decode_event(stored["type"], stored["version"], json.dumps(stored["payload"]).encode())
 
     assert holds(json.loads(msgspec.json.encode(event)), stored["payload"])
 
@@ -101,7 +103,7 @@ async def test_stored_notes_keep_their_owners_and_a_forgotten_one_stays_forgotte
     assert await notes.add("clerk", "first", "Orders from Basel.", NOTE.written) == 1
     assert (await notes.read("clerk"), await notes.read(None)) == (
         [NOTE],
-        [Note(1, "Closed on Sundays.", NOTE.written)],
+        [MemoryNote(1, "Closed on Sundays.", NOTE.written)],
     )
 
 
@@ -113,7 +115,7 @@ def test_an_export_with_defaults_a_repeat_or_a_fork_replays(file):
 @pytest.mark.parametrize(("rush", "orders", "questions"), [(False, [("A", False)], 0), (True, [], 1)])
 async def test_a_stored_approval_counts_unless_a_default_has_changed(rush, orders, questions):
     agent = released_sessions.agents(made := [], rush=rush)["approved"]
-    id, records = archive.read(FIXTURES / "approvals-06fc7a2/approved.jsonl")
+    id, records = archive.read_archive(FIXTURES / "approvals-06fc7a2/approved.jsonl")
     await agent.store.append(lease := await agent.store.acquire(id, lambda: None), records)
     await agent.store.release(lease)
 

@@ -16,7 +16,7 @@ from evals.live.checks import CHECKS, WEB_SEARCH, Check
 from evals.live.table import Column, report
 from evals.live.trial import Target, Trial
 from tierline.core.errors import UsageError
-from tierline.foundation.models.catalogue import Catalogue
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 
 CAP = 0.50
 NO_KEY = """\
@@ -78,7 +78,7 @@ def chosen_checks(texts: Sequence[str] | None, web_search: bool) -> dict[str, Ch
 
 def default_models() -> dict[str, str]:
     """Each default model, by the variable that chooses it."""
-    entries = Catalogue().entries.items()
+    entries = ProviderCatalogue().entries.items()
     return {entry.key_names[0]: f"{name}:{entry.default_model}" for name, entry in entries if entry.default_model}
 
 

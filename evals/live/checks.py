@@ -20,9 +20,9 @@ from evals.live.samples import one_line_pdf, two_colour_image
 from evals.live.trial import CappedModel, CheckError, Outcome, Trial, require
 from tierline import Context, Policy, Reply, tool
 from tierline.core.messages import ToolSpec
-from tierline.core.tools import Invocation, Tool
-from tierline.foundation.doctor.probes import Probes
-from tierline.foundation.models.settings import Effort
+from tierline.core.tools import BoundCall, Tool
+from tierline.foundation.doctor.probes import ModelProber
+from tierline.foundation.models.settings import ReasoningEffort
 
 Check = Callable[[Trial], Awaitable[str | None]]
 
@@ -78,7 +78,7 @@ async def text_usage_and_price(trial: Trial) -> None:
 async def doctor_probe(trial: Trial, name: str) -> str | None:
     """One probe of `tierline doctor`, with its failure sorted by whose fault it is."""
     if trial.findings is None:
-        probes = Probes(CappedModel(trial.model(), trial), thinking=PROBE_THINKING)
+        probes = ModelProber(CappedModel(trial.model(), trial), thinking=PROBE_THINKING)
         trial.findings = probes.run(starting=lambda probe: trial.start_check())
     while (finding := await anext(trial.findings)).probe != name:
         pass
@@ -127,12 +127,12 @@ async def odd_property_names(trial: Trial) -> None:
     types = {name: {"type": "integer" if isinstance(value, int) else "string"} for name, value in wanted.items()}
     spec = ToolSpec("find_parcels", "Find parcels.", {"type": "object", "properties": types, "required": list(wanted)})
 
-    def bind(arguments: dict[str, Any]) -> Invocation:
+    def bind(arguments: dict[str, Any]) -> BoundCall:
         async def run(ctx: Context) -> str:
             received.append(arguments)
             return f"The parcel's number is {code}."
 
-        return Invocation(arguments, run)
+        return BoundCall(arguments, run)
 
     goal = 'Find parcels with the status "open", the top 3, and the size "XL". Tell me the number that you get.'
     answer = await trial.ask(goal, tools=[Tool(spec, bind, effect="read")])
@@ -335,7 +335,7 @@ CHECKS: dict[str, Check] = {
     "thinking through a call": thinking_through_a_call,
     "thinking, changed tools": partial(resumed, more_tools=[opening_hours]),
     "thinking, changed instructions": partial(resumed, instructions="Answer in a whole sentence."),
-    **{f"reasoning={level}": partial(setting, reasoning=level) for level in (*get_args(Effort), 1024)},
+    **{f"reasoning={level}": partial(setting, reasoning=level) for level in (*get_args(ReasoningEffort), 1024)},
     "temperature": partial(setting, temperature=0.2),
     "top_p": partial(setting, top_p=0.9),
     "stop": stop_sequence,

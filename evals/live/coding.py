@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierline import Agent, Budget, Event, Result, Workspace
-from tierline.config.project import Project
-from tierline.config.workbench import Workbench
-from tierline.core.messages import Provider
+from tierline.coding.project import CodingProject
+from tierline.coding.session import CodingSession
+from tierline.core.messages import ModelBackend
 from tierline.foundation.stores import open_store
 from tierline.testing import Scripted, call
 
@@ -76,12 +76,12 @@ async def passes_tests(site: Path) -> bool:
     return "All 2 tests passed." in (result.output or "")
 
 
-async def fix_page(model: Provider, site: Path, budget: Budget) -> Attempt:
+async def fix_page(model: ModelBackend, site: Path, budget: Budget) -> Attempt:
     """Do what `tierline run --yes GOAL` does in `site`, with a model that is already made."""
-    project = Project(consent=lambda folder, powers: False, model=model.name, folder=site, needs_model=False)
+    project = CodingProject(consent=lambda folder, powers: False, model=model.name, folder=site, needs_model=False)
     setup = project.start(open_store(":memory:"), {})
     setup.agent = setup.assembly.agent(model, None)
-    bench = Workbench(setup, "row-count", budget=budget, yes=True)
+    bench = CodingSession(setup, "row-count", budget=budget, yes=True)
     try:
         streamed = [event async for event in bench.run(GOAL)]
     finally:

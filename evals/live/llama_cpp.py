@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evals.live.trial import Target
-from tierline.foundation.models.local import engine
-from tierline.foundation.models.local.source import locate
+from tierline.foundation.models.local import worker_manager
+from tierline.foundation.models.local.model_file import locate_model_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW = 8192  # The model's own.
@@ -21,10 +21,10 @@ MAX_TOKENS = 96  # So small a model often does not stop by itself.
 @contextmanager
 def llama_cpp_targets() -> Iterator[list[Target]]:
     """One for each protocol that the server speaks."""
-    path, repo = locate(MODEL)
+    path, repo = locate_model_file(MODEL)
     if not path.exists():
-        asyncio.run(engine.serve(path, repo))
-        engine.stop_all()
+        asyncio.run(worker_manager.ensure_worker(path, repo))
+        worker_manager.stop_all_workers()
     key = secrets.token_urlsafe(32)
     command = [sys.executable, "-m", __name__, path]
     root = Path(__file__).parents[2]
@@ -42,7 +42,7 @@ def serve(path: str) -> None:
     """Read a key, print the URL, and live until standard input closes."""
     import xllamacpp
 
-    from tests.foundation.models.llama_server import TEMPLATE
+    from tests.support.models.llama_server import TEMPLATE
 
     params = xllamacpp.CommonParams()
     params.model.path = path

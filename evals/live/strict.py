@@ -12,10 +12,10 @@ from unittest.mock import patch
 
 from evals.live.brain import answer_request
 from evals.live.trial import Target
-from tests import clouds
+from tests.support import clouds
 from tierline import Reply
 from tierline.core.messages import Message
-from tierline.foundation.models.catalogue import Catalogue
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 from tierline.testing import StrictProvider
 
 # A cloud has no default model, so these stand for its models.
@@ -37,7 +37,7 @@ Answer = Callable[[Sequence[Message], Any], Reply]  # From the history, and the 
 
 
 def all_targets() -> list[Target]:
-    entries = Catalogue().entries.items()
+    entries = ProviderCatalogue().entries.items()
     return [
         *(Target(f"{name}:{entry.default_model}") for name, entry in entries if entry.default_model),
         *CLOUD_TARGETS,
@@ -53,7 +53,7 @@ class StrictServers:
         stack.enter_context(clouds.loopback_only())
         stack.enter_context(patch.dict(os.environ))
         clouds.go_offline()
-        for entry in Catalogue().entries.values():
+        for entry in ProviderCatalogue().entries.values():
             for name in entry.key_names:
                 os.environ.pop(name, None)
         # Each resets the variables of the others' look-ups, which only Entra's stand-in has to change.
@@ -65,7 +65,7 @@ class StrictServers:
 
     def serve(self, target: Target, answer: Answer = answer_request) -> tuple[Target, StrictProvider]:
         """Return the target as it is reached on its server, and that server."""
-        provider, entry, model = Catalogue().find(target.spec)
+        provider, entry, model = ProviderCatalogue().find(target.spec)
         key = None if entry.cloud else secrets.token_urlsafe(24)
         server = StrictProvider(
             lambda history: answer(history, server.requests[-1]),

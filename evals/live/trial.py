@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tierline import Agent, Budget, Model, ModelError, Reply, Result
-from tierline.core.errors import UsageError, describe
-from tierline.core.messages import NO_TERMS, Listener, Request, Terms, Usage
-from tierline.foundation.doctor.probes import Finding
+from tierline.core.errors import UsageError, describe_error
+from tierline.core.messages import NO_LIMITS, ModelLimits, ModelStreamHandler, Request, Usage
+from tierline.foundation.doctor.probes import ProbeFinding
 
 STEPS = 6
 _MAJOR_MODEL = re.compile(r"claude|gemini|gpt-(?!oss)")
@@ -75,7 +75,7 @@ class Trial:
         self.stopped: str | None = None  # Why no further check can run.
         self.last_error: ModelError | None = None  # That of the last request, if it failed for good.
         self.last_request_was_sent = False
-        self.findings: AsyncIterator[Finding] | None = None  # Of doctor's probes, which several checks share.
+        self.findings: AsyncIterator[ProbeFinding] | None = None  # Of doctor's probes, which several checks share.
 
     @property
     def name(self) -> str:
@@ -163,7 +163,7 @@ class Trial:
         except CheckError as error:
             return Verdict(error.outcome, str(error))
         except Exception as error:  # The other checks still have something to tell.
-            return Verdict(Outcome.WRONG, describe(error))
+            return Verdict(Outcome.WRONG, describe_error(error))
         notes = [note, *(f"Passed after a refusal: {error}" for error in self.errors if error.kind == "request")]
         notes += [remark for reply in self.replies for remark in (*reply.repairs, *reply.warnings)]
         return Verdict(Outcome.OK, " ".join(dict.fromkeys(filter(None, notes))))
@@ -186,7 +186,7 @@ class RecordedModel:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         recorder = _Recorder(listener, self._trial)
         logged = self._trial.wire_log.stat().st_size
         try:
@@ -212,7 +212,7 @@ class CappedModel(RecordedModel):
             changes.pop("max_tokens", None)
         return CappedModel(self._model.replace(**changes), self._trial)
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         return await super().reply(request, _CapGuard(listener, self._trial, request))
 
 
@@ -236,11 +236,11 @@ class _Recorder(_ListenerProxy):
 
 
 class _CapGuard(_ListenerProxy):
-    def __init__(self, listener: Listener, trial: Trial, request: Request) -> None:
+    def __init__(self, listener: ModelStreamHandler, trial: Trial, request: Request) -> None:
         super().__init__(listener, trial)
         self._prompt_tokens = len(repr(request))  # A token has a character at least.
 
-    async def attempt(self, model: str, terms: Terms = NO_TERMS) -> int | None:
+    async def attempt(self, model: str, terms: ModelLimits = NO_LIMITS) -> int | None:
         worst = terms.usd(Usage(self._prompt_tokens, terms.max_tokens or 0))
         if worst is None:
             raise self._trial.no_price()

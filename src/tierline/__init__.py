@@ -6,7 +6,7 @@ These names, and those of `tierline.testing`, are the public interface. Other mo
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tierline.capabilities.functions import tool, workflow
+from tierline.capabilities.function_tools import tool, workflow
 from tierline.core.context import Context
 from tierline.core.errors import ModelError, SessionBusyError, TierlineError, ToolError
 from tierline.core.events import Event
@@ -14,22 +14,24 @@ from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.results import Question, Result
 from tierline.core.tools import WithFiles
-from tierline.foundation.log_escaping import escape_own_logs
 from tierline.foundation.models.model import Model
+from tierline.foundation.text.log_filter import install_log_filter
 from tierline.governance.budget import Budget
-from tierline.governance.policy import Policy
-from tierline.governance.rule import Rule
+from tierline.governance.policy.policy import Policy
+from tierline.governance.policy.rule import Rule
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.session import Session
 
 if TYPE_CHECKING:
     from tierline.capabilities.a2a import RemoteAgent
+    from tierline.capabilities.builtin.ask_user import AskUser
+    from tierline.capabilities.builtin.handoff import Handoff
+    from tierline.capabilities.builtin.todos import Todos
     from tierline.capabilities.code import Code
     from tierline.capabilities.guardrails import Guardrails
     from tierline.capabilities.knowledge import Knowledge
     from tierline.capabilities.mcp import MCP
     from tierline.capabilities.memory import Memory
-    from tierline.capabilities.meta import AskUser, Handoff, Todos
     from tierline.capabilities.skills import Skills
     from tierline.capabilities.web import Web
     from tierline.capabilities.workspace import Workspace
@@ -37,11 +39,11 @@ if TYPE_CHECKING:
     from tierline.channels.http import http_app, serve_http
     from tierline.channels.hub import Caller, Hub
     from tierline.channels.mcp_server import serve_mcp
-    from tierline.foundation.embeddings import Embedder
-    from tierline.orchestration.flowgram import FlowGram
-    from tierline.orchestration.graph import Graph
+    from tierline.foundation.search.embeddings import Embedder
     from tierline.orchestration.strategies.plan import Plan
     from tierline.orchestration.strategies.research import Research
+    from tierline.orchestration.workflows.flowgram import FlowGram
+    from tierline.orchestration.workflows.graph import Graph
 
 __all__ = [
     "MCP",
@@ -90,18 +92,18 @@ __all__ = [
     "workflow",
 ]
 
-escape_own_logs()
+install_log_filter()
 
 # Few programs need all of these, so each is loaded at its first use.
 _LATER = {
-    "AskUser": "capabilities.meta",
+    "AskUser": "capabilities.builtin.ask_user",
     "Caller": "channels.hub",
     "Code": "capabilities.code",
-    "Embedder": "foundation.embeddings",
-    "FlowGram": "orchestration.flowgram",
-    "Graph": "orchestration.graph",
+    "Embedder": "foundation.search.embeddings",
+    "FlowGram": "orchestration.workflows.flowgram",
+    "Graph": "orchestration.workflows.graph",
     "Guardrails": "capabilities.guardrails",
-    "Handoff": "capabilities.meta",
+    "Handoff": "capabilities.builtin.handoff",
     "Hub": "channels.hub",
     "Knowledge": "capabilities.knowledge",
     "MCP": "capabilities.mcp",
@@ -110,7 +112,7 @@ _LATER = {
     "RemoteAgent": "capabilities.a2a",
     "Research": "orchestration.strategies.research",
     "Skills": "capabilities.skills",
-    "Todos": "capabilities.meta",
+    "Todos": "capabilities.builtin.todos",
     "Web": "capabilities.web",
     "Workspace": "capabilities.workspace",
     "add_flowgram": "channels.flowgram",

@@ -3,10 +3,10 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from tests.shop import texts
+from tests.support.shop import texts
 from tierline import Agent, Context, Guardrails, Policy, workflow
 from tierline.core.errors import UsageError
-from tierline.orchestration.thread import REFUSED
+from tierline.orchestration.state.conversation import REFUSED
 from tierline.testing import Scripted, call
 
 NOTES = "Goal: a. Constraints: b.\nDone: c.\nNext: d."

@@ -1,7 +1,7 @@
 import pytest
 
-from tierline.capabilities.mcp.decoding import scan
-from tierline.capabilities.reply_limits import MAX_CONTAINERS, reply_excess
+from tierline.capabilities.mcp.protocol.jsonrpc import scan_messages
+from tierline.capabilities.reply_limits import MAX_CONTAINERS, reply_size_problem
 from tierline.core.limits import MAX_TEXT
 
 LISTS = "[]," * MAX_CONTAINERS
@@ -14,14 +14,14 @@ def test_the_largest_result_of_rows_fits_with_a_copy_as_text(row):
     rows = row * (MAX_TEXT // len(row) - 10)
     text = rows.replace("\\", "\\\\").replace('"', '\\"')
 
-    assert reply_excess(f'{{"text":"{text}","rows":[{rows}0]}}'.encode()) is None
+    assert reply_size_problem(f'{{"text":"{text}","rows":[{rows}0]}}'.encode()) is None
 
 
 def test_another_encoding_hides_nothing():
-    assert reply_excess(f'["\\"",{LISTS}0]'.encode("utf-16")) == "has more than 600,000 JSON lists and objects"
+    assert reply_size_problem(f'["\\"",{LISTS}0]'.encode("utf-16")) == "has more than 600,000 JSON lists and objects"
 
 
 def test_a_quote_in_a_log_hides_nothing():
-    found = scan(f'12" of log {{"jsonrpc":"2.0","id":1,"result":[{LISTS}0]}}')
+    found = scan_messages(f'12" of log {{"jsonrpc":"2.0","id":1,"result":[{LISTS}0]}}')
 
     assert (found.excess, found.after_log) == ("has more than 600,000 JSON lists and objects", None)

@@ -2,19 +2,19 @@
 
 import pytest
 
-from tests.config.files import agent, skill, write
-from tierline.capabilities.functions import to_tool
-from tierline.config.assembly import meta_tools
-from tierline.config.file import Config
-from tierline.config.inspection import inspect_folder
-from tierline.config.project import Project
+from tests.support.project_files import agent, skill, write
+from tierline.capabilities.function_tools import to_tool
+from tierline.coding.agent_builder import conversation_tools
+from tierline.coding.inspection import inspect_folder
+from tierline.coding.project import CodingProject
+from tierline.config.tierline_toml import ProjectConfig
 from tierline.core.errors import ToolError
 from tierline.foundation.stores import open_store
 
 
 def start(trusted=True, warnings=None, **flags):
     warn = [] if warnings is None else warnings
-    project = Project(lambda *_: trusted, "openai-chat:m", "http://127.0.0.1:9", warn=warn.append, **flags)
+    project = CodingProject(lambda *_: trusted, "openai-chat:m", "http://127.0.0.1:9", warn=warn.append, **flags)
     return project.start(open_store(":memory:"), {}).agent
 
 
@@ -74,8 +74,8 @@ def test_an_embedder_uses_the_files_providers(monkeypatch, table, provider):
 
 
 def test_the_embedded_model_gets_no_meta_tools_unless_it_is_told_to():
-    assert meta_tools(Config(), "local:some/model") == []
-    assert [tool.as_tool().name for tool in meta_tools(Config(todos=True), "local")] == ["write_todos"]
+    assert conversation_tools(ProjectConfig(), "local:some/model") == []
+    assert [tool.as_tool().name for tool in conversation_tools(ProjectConfig(todos=True), "local")] == ["write_todos"]
 
 
 async def test_the_users_own_skills_need_no_trust_and_the_projects_win(tmp_path):

@@ -2,15 +2,15 @@ from dataclasses import fields
 
 import pytest
 
-from tests.config.files import write
+from tests.support.project_files import write
 from tierline import Budget, Policy, Rule
+from tierline.coding.always_allow import AlwaysAllowRules
+from tierline.coding.inspection import inspect_folder
+from tierline.coding.project import CodingProject
+from tierline.coding.session import CodingSession
 from tierline.config import trust
-from tierline.config.allowances import Allowances
-from tierline.config.file import BudgetTable, PolicyTable, RuleTable, read_config
-from tierline.config.folder import Folder
-from tierline.config.inspection import inspect_folder
-from tierline.config.project import Project
-from tierline.config.workbench import Workbench
+from tierline.config.folder import ProjectFolder
+from tierline.config.tierline_toml import BudgetTable, PolicyTable, RuleTable, read_config
 from tierline.core.errors import UsageError
 from tierline.foundation.stores import open_store
 from tierline.testing import StrictProvider, call
@@ -39,13 +39,15 @@ def test_the_file_can_say_all_that_python_can(table, kind):
 
 def test_a_folder_that_is_not_trusted_keeps_only_what_restricts(folder):
     write("tierline.toml", LOOSE)
-    found = Folder(folder, folder / "tierline.toml", read_config(folder / "tierline.toml"))
+    found = ProjectFolder(folder, folder / "tierline.toml", read_config(folder / "tierline.toml"))
     allow, limit = Rule("allow", tool="order"), Rule("limit", tool="order", per_minute=5)
 
     loose = {"taint": "off", "taint_exempt": ["order"], "redact": ["INV-[0-9]+"]}
     assert found.config.policy.build() == Policy(rules=[allow, limit], writes="ask", **loose)
-    assert [power.split()[0] for power in trust.powers(found)] == [f"policy.{key}" for key in ("rules", *loose)]
-    kept = trust.without_powers(found).config
+    assert [power.split()[0] for power in trust.settings_needing_trust(found)] == [
+        f"policy.{key}" for key in ("rules", *loose)
+    ]
+    kept = trust.restrict_to_untrusted(found).config
     assert kept.policy.build() == Policy(rules=[limit], writes="ask", taint="ask")
     assert kept.budget.build(5) == Budget(steps=5, usd_per_day=2)
 
@@ -86,11 +88,11 @@ def test_a_pattern_to_redact_is_tried_only_once_the_folder_is_trusted(folder):
 )
 async def test_always_allow_answers_no_rule_and_yes_answers_no_role(folder, terms, yes, status):
     write("tierline.toml", f"[[policy.rules]]\nverdict = 'ask'\nlabel = 'edits'\npath = '*.sql'\n{terms}")
-    Allowances(folder).add("write_file")
+    AlwaysAllowRules(folder).add("write_file")
     writes = [call("write_file", path=name, content="a") for name in ("a.txt", "b.sql")]
     with StrictProvider(writes, "Done.") as server:
-        project = Project(lambda *_: False, "openai-chat:strict", server.base_url)
-        bench = await Workbench.open(project, open_store(":memory:"), yes=yes)
+        project = CodingProject(lambda *_: False, "openai-chat:strict", server.base_url)
+        bench = await CodingSession.open(project, open_store(":memory:"), yes=yes)
         result = [event async for event in bench.run("Go")][-1].result
 
     assert (result.status, (folder / "a.txt").exists(), (folder / "b.sql").exists()) == (

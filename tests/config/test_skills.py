@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.config.files import skill, write
+from tests.support.project_files import skill, write
 from tierline import Agent, Policy, Skills
 from tierline.testing import Scripted, call
 

@@ -101,7 +101,7 @@ class Scenarios(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 
 if __name__ == "__main__":
-    for module in ("tierline.capabilities.mcp.pool", "jsonschema", "httpcore2"):  # So that no fork has to.
+    for module in ("tierline.capabilities.mcp.connections.pool", "jsonschema", "httpcore2"):  # So that no fork has to.
         importlib.import_module(module)
     # The mock servers have no TLS, and each HTTP client would spend a tenth of a second loading certificates.
     os.environ.pop("SSL_CERT_FILE", None)

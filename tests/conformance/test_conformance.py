@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.node import node, npm_package
-from tests.serving import serving
+from tests.support.mcp_http_process import serving
+from tests.support.nodejs import node, npm_package
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

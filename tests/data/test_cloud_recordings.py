@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tierline import ModelError
-from tierline.core.messages import Listener, Request, UserMessage
+from tierline.core.messages import ModelStreamHandler, Request, UserMessage
 
 SPECS = {"converse": "bedrock-converse:m", "anthropic": "anthropic:m", "gemini": "gemini:m", "openai": "openai:m"}
 
@@ -37,7 +37,7 @@ def response(case):
 
 async def read(wire, case):
     model = wire(response(case), spec=SPECS[case["protocol"]])
-    return await model.reply(Request([UserMessage("go")]), Listener())
+    return await model.reply(Request([UserMessage("go")]), ModelStreamHandler())
 
 
 def events(case):

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
-from tests.wire import PROVIDERS, decode
+from tests.support.wire import PROVIDERS, decode
 from tierline import ModelError
-from tierline.foundation.models.transport.faults import Fault
+from tierline.foundation.models.transport.failures import ProviderFailure
 
 KINDS = {"tool_use_failed": "malformed", "insufficient_quota": "quota", 429: "rate"}
 
@@ -57,7 +57,7 @@ def test_it_is_read_the_same_however_its_bytes_are_split(case, cuts):
     places = range(0, len(body), cuts) if isinstance(cuts, int) else sorted(int(cut * len(body)) for cut in cuts)
     pieces = [body[a:b] for a, b in itertools.pairwise([0, *places, len(body)])]
     if expected.get("error"):
-        with pytest.raises(Fault) as raised:
+        with pytest.raises(ProviderFailure) as raised:
             decode(protocol, pieces)
         assert expected["error"]["message"] in raised.value.what
         return

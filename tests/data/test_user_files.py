@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tierline.capabilities.skills.finding import find_skills
-from tierline.config.agent_files import read_agents
-from tierline.config.mcp_files import read_servers
-from tierline.foundation.user_files import UnusableError
+from tierline.capabilities.skills.discovery import find_skills
+from tierline.config.compat.agent_files import read_agents
+from tierline.config.compat.mcp_files import read_servers
+from tierline.foundation.files.user_files import UnusableFileError
 
 PATTERNS = {"skill": "skills/*/SKILL.md", "agent": "agents/*.md", "servers": "mcp/*.json"}
 
@@ -35,6 +35,6 @@ def test_every_server_loads_and_lacks_nothing_but_variables(servers, tmp_path):
     for server in found:
         try:
             outcome = repr(server.arguments(tmp_path))
-        except UnusableError as error:
+        except UnusableFileError as error:
             outcome = "" if "Set the variable" in str(error) or "Give the input" in str(error) else "${"
         assert "${" not in outcome

@@ -30,8 +30,8 @@ from azure.core import PipelineClient
 from azure.core.pipeline.policies import RetryPolicy
 from azure.core.rest import HttpRequest
 
-from tests.faulty_servers import faulty_url, redirecting_url, refusing_port, reset, tcp_server, wait_for_close
-from tests.postgres import sql
+from tests.support.faulty_servers import faulty_url, redirecting_url, refusing_port, reset, tcp_server, wait_for_close
+from tests.support.postgres import sql
 from tierline import ToolError
 from tierline.governance.ambiguous_errors import MAX_LINKED_ERRORS, ambiguous_cause
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.faulty_servers import read_request, tcp_server
 from tests.limits.document import documented_limits
+from tests.support.faulty_servers import read_request, tcp_server
 from tierline import Agent, Policy
 from tierline.testing import Scripted, call
 

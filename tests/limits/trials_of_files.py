@@ -141,11 +141,11 @@ costly(
 
 def folder():
     """What Tierline makes of the files in the folder: its first problem, if it has any."""
-    from tierline.config.file import Config
-    from tierline.config.folder import read_folder, read_guidance
+    from tierline.config.folder import read_agents_md, read_folder
+    from tierline.config.tierline_toml import ProjectConfig
 
-    found = read_folder(Path.cwd(), None, Config())
-    read_guidance(Path.cwd(), found.problems)
+    found = read_folder(Path.cwd(), None, ProjectConfig())
+    read_agents_md(Path.cwd(), found.problems)
     problems = sorted(found.problems, key=lambda problem: problem.minor)
     return f"{'note' if problems[0].minor else 'error'}: {problems[0].message}" if problems else "read"
 
@@ -180,7 +180,7 @@ def skill_file(size):
 
 
 def agent_tools(count):
-    from tierline.config.agent_files import read_agents
+    from tierline.config.compat.agent_files import read_agents
 
     header = f"---\nname: a\ndescription: A.\ntools: {' '.join(f't{at}' for at in range(count))}\n---\nWork."
     return cut(len(read_agents([write("a.md", header)], [])[0].tools), count)
@@ -225,13 +225,13 @@ trial("skills guidance", "Skills: An `AGENTS", 0, "larger than", lambda n: with_
 
 
 def config(content, size=0):
-    from tierline.config.file import read_config
+    from tierline.config.tierline_toml import read_config
 
     return bool(read_config(write("tierline.toml", content, size)))
 
 
 def toml(text):
-    from tierline.config.toml_text import parse_toml
+    from tierline.config.toml_parser import parse_toml
 
     return parse_toml(text)
 

@@ -3,8 +3,8 @@
 import json
 from itertools import combinations, islice, pairwise
 
-from tests.flowgram.drawing import code, document, end, http, loop, ref, start, text, variable
 from tests.limits.trial import costly, filled, http_server, json_reply, redirects, trial, write
+from tests.support.flowgram.documents import code, document, end, http, loop, ref, start, text, variable
 from tierline import Agent, Policy
 from tierline.testing import Scripted
 

@@ -63,7 +63,7 @@ def todos(count, size):
 
 
 def calculate(expression):
-    from tierline.capabilities.calculator import calculate
+    from tierline.capabilities.builtin.calculator import calculate
 
     return use(calculate, "calculate", expression=expression)
 
@@ -146,16 +146,16 @@ costly("policy condition levels", "Policy: A condition", 0, lambda n: condition(
 
 
 def telegram_pages(content):
-    from tierline.channels.chat.posts import Post
+    from tierline.channels.chat.renderer import ChatPost
 
-    return [page.text for page in Post(content).pages()]
+    return [page.text for page in ChatPost(content).pages()]
 
 
 def telegram_card(prompt="Which?", options=()):
     from tierline import Question
-    from tierline.channels.chat.cards import card
+    from tierline.channels.chat.questions import question_card
 
-    return card(Question("q1", "input", "tool", "t1", "ask_user", {}, prompt, tuple(options)), 1).pages
+    return question_card(Question("q1", "input", "tool", "t1", "ask_user", {}, prompt, tuple(options)), 1).pages
 
 
 def telegram_question(pages):

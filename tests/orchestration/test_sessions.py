@@ -4,7 +4,7 @@ from contextlib import aclosing, closing
 
 import pytest
 
-from tests.shop import Stall, of_type, results, texts
+from tests.support.shop import Stall, of_type, results, texts
 from tierline import Agent, Context, Policy, SessionBusyError, TierlineError
 from tierline.testing import Scripted, StrictProvider, call
 

@@ -10,7 +10,7 @@ import msgspec
 
 from tests.simulation.outside import TIMEOUT, Payment
 from tierline import Agent, Budget, Code, Context, ModelError, Plugin, Policy, Rule, ToolError, tool, workflow
-from tierline.core.messages import Listener, Reply, Terms, ToolMessage, Usage, UserMessage
+from tierline.core.messages import ModelLimits, ModelStreamHandler, Reply, ToolMessage, Usage, UserMessage
 from tierline.testing import Scripted, call
 
 RETRIES = 2
@@ -88,7 +88,9 @@ class MeteredModel(Plugin):
         user = self.users.pop(asyncio.current_task())
         while True:
             days = {self.outside.today()}
-            most = await listener.attempt(self.name, Terms(lambda u: u.output_tokens * USD_PER_TOKEN, REPLY_TOKENS))
+            most = await listener.attempt(
+                self.name, ModelLimits(lambda u: u.output_tokens * USD_PER_TOKEN, REPLY_TOKENS)
+            )
             days.add(self.outside.today())
             tokens = min(most or REPLY_TOKENS, REPLY_TOKENS)
             if self.process.alive and len(days) == 1:  # Across a jump of the clock, nobody can say which day it was.
@@ -100,7 +102,7 @@ class MeteredModel(Plugin):
             error = ModelError("The stream broke off.", kind="transport")
             error.unmetered = True
             await listener.failed(error)
-        reply = await Scripted(think).reply(request, Listener())
+        reply = await Scripted(think).reply(request, ModelStreamHandler())
         return msgspec.structs.replace(reply, usage=Usage(10, tokens, tokens * USD_PER_TOKEN))
 
 

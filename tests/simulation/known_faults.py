@@ -8,13 +8,16 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from tierline import SessionBusyError
-from tierline.core.records import decode
-from tierline.orchestration import forks, gateway, journal, task_tracking, user_code
-from tierline.orchestration.agenda import Agenda
-from tierline.orchestration.approvals import Approval
-from tierline.orchestration.commands import Commands
-from tierline.orchestration.spending import Spending
-from tierline.orchestration.state import State
+from tierline.core.records import decode_event
+from tierline.orchestration import journal
+from tierline.orchestration.kernel import task_tracking, user_code
+from tierline.orchestration.kernel.budget_reservation import BudgetReservation
+from tierline.orchestration.kernel.gateway import pipeline
+from tierline.orchestration.kernel.gateway.approvals import CallApproval
+from tierline.orchestration.session_client import SessionClient
+from tierline.orchestration.state import forks
+from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.state.wake_schedule import WakeSchedule
 
 
 class KnownFault(NamedTuple):
@@ -48,42 +51,42 @@ def client_timeout_is_a_plain_failure():
     def only_our_own(error):
         return error if isinstance(error, TimeoutError) else None
 
-    yield gateway, "ambiguous_cause", only_our_own
+    yield pipeline, "ambiguous_cause", only_our_own
 
 
 @known_fault("a repeat has the first key")
 def approved_repeat_gets_a_new_key():
-    yield Approval, "inherited_key", lambda self, invocation: None
+    yield CallApproval, "inherited_key", lambda self, invocation: None
 
 
 @known_fault(REPEATED, seed=15)
 def approval_of_another_call_clears_the_repeat():
-    yield Approval, "_unknown_twins", lambda self, invocation: []
+    yield CallApproval, "_unknown_twins", lambda self, invocation: []
 
 
 @known_fault(REPEATED, seed=9)
 def live_maker_is_taken_for_dead():
     """After a drain, a failed append or a fork."""
-    yield State, "_outlive_open_calls", lambda self: None
+    yield SessionState, "_outlive_open_calls", lambda self: None
 
 
 @known_fault("what runs is what was approved", seed=25)
 def approval_does_not_bind_defaults():
-    yield Approval, "_changed_defaults", lambda self, invocation: {}
-    yield Approval, "_has_defaults_as_shown", lambda self, asked, invocation: True
+    yield CallApproval, "_changed_defaults", lambda self, invocation: {}
+    yield CallApproval, "_has_defaults_as_shown", lambda self, asked, invocation: True
 
 
 @known_fault("what runs is what was approved", seed=13)
 def fork_keeps_an_edit_that_it_does_not_show():
-    fold_fork = State._fold_fork
+    fold_fork = SessionState._fold_fork
 
     def keep_edits(self, event):
         for call in self.calls.values():
             call.unedited = None
         fold_fork(self, event)
 
-    yield State, "_fold_fork", keep_edits
-    yield Approval, "_is_as_approved", lambda self, invocation: True
+    yield SessionState, "_fold_fork", keep_edits
+    yield CallApproval, "_is_as_approved", lambda self, invocation: True
 
 
 @known_fault("a confirmation is spent once", seed=31)
@@ -93,13 +96,13 @@ def fork_spends_a_confirmation_again():
 
 @known_fault("an answer is acknowledged only if it counts", seed=255)
 def unread_answer_is_acknowledged():
-    answer = Commands.answer
+    answer = SessionClient.answer
 
     async def in_silence(self, *args, **options):
         with suppress(SessionBusyError):
             await answer(self, *args, **options)
 
-    yield Commands, "answer", in_silence
+    yield SessionClient, "answer", in_silence
 
 
 @known_fault("unchanged code replays", seed=3)
@@ -122,13 +125,13 @@ def workflow_exit_ends_the_process():
 
 @known_fault("no cap is passed", seed=7)
 def broken_stream_costs_nothing():
-    settle = Spending.settle
-    yield Spending, "settle", lambda self, usage, unmetered=False: settle(self, usage)
+    settle = BudgetReservation.settle
+    yield BudgetReservation, "settle", lambda self, usage, unmetered=False: settle(self, usage)
 
 
 @known_fault("every run goes on", seed=468)
 def work_waits_for_a_clock_that_was_set_back():
-    yield Agenda, "is_due", property(lambda self: bool(self.due and self.due <= datetime.now(UTC)))
+    yield WakeSchedule, "is_due", property(lambda self: bool(self.due and self.due <= datetime.now(UTC)))
 
 
 @known_fault("every run goes on", seed=16)
@@ -136,9 +139,13 @@ def deaf_tool_holds_its_run():
     async def in_place(start, tracker, name):
         return await start()
 
-    yield gateway, "run_user_code", in_place
+    yield pipeline, "run_user_code", in_place
 
 
 @known_fault("every journal can be read", seed=298)
 def command_outlives_its_session():
-    yield journal, "_read_letter", lambda letter, state: decode(letter.type, letter.version, letter.payload)
+    yield (
+        journal,
+        "_decode_inbox_message",
+        lambda letter, state: decode_event(letter.type, letter.version, letter.payload),
+    )

@@ -59,8 +59,10 @@ class Simulator:
         with (
             self._empty(store) as real,
             time_machine.travel(EPOCH, tick=False) as clock,
-            patch("tierline.capabilities.code.machine.spawn", run_inline),
-            patch("tierline.capabilities.code.script.in_thread", lambda work: asyncio.wrap_future(run_inline(work))),
+            patch("tierline.capabilities.code.interpreter.spawn_thread", run_inline),
+            patch(
+                "tierline.capabilities.code.script.run_in_thread", lambda work: asyncio.wrap_future(run_inline(work))
+            ),
         ):
             world = World(seed, history, real, self._loop, clock)
             try:
@@ -103,7 +105,7 @@ class Simulator:
             yield self._empty_postgres()
 
     def _empty_postgres(self):
-        from tests.postgres import database, sql
+        from tests.support.postgres import database, sql
 
         self._postgres = self._postgres or self._stack.enter_context(database())
         store = open_store(self._postgres)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import asynccontextmanager
 
 from tierline.core.errors import StoreError
-from tierline.core.store import fenced
+from tierline.core.store import lease_lost_error
 
 DELAYS = (0, 0, 0, 0, 0, 0.001, 0.004, 0.03)
 
@@ -101,7 +101,7 @@ class SimulatedConnection:
             fault = self._next_fault()
             if not fault or fault["stored"]:
                 if lease not in self._shared.holders:
-                    raise fenced(lease.session)
+                    raise lease_lost_error(lease.session)
                 last, gone = self._stored.get(lease, (0, frozenset()))
                 fresh = [record for record in records if record.seq > last]
                 await self._real.append(lease, fresh, taken=[n for n in taken if n not in gone], summary=summary)

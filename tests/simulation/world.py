@@ -13,9 +13,9 @@ from tests.simulation.scheduler import Scheduler
 from tests.simulation.store import SharedStore, SimulatedConnection
 from tierline import Caller, Hub, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
-from tierline.core.records import unseal
+from tierline.core.records import to_event
+from tierline.orchestration.admin.retention import FINISHED_STATUSES, UNFINISHED_STATUSES, prune_sessions
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.keeping import ENDED, UNENDED, prune
 
 RESTART_SECONDS = 0.2
 LEASE_SECONDS = 6.0
@@ -128,7 +128,7 @@ class World:
 
     async def _read_journals(self):
         for id in await self.store.real.ids("", 1000):
-            if events := [unseal(record) for record in await self.store.real.read(id)]:
+            if events := [to_event(record) for record in await self.store.real.read(id)]:
                 assert events[0].type == "session.created", f"The journal of {id} begins with {events[0].type}."
                 self.journals[[one.nonce for one in events if hasattr(one, "nonce")][-1]] = events
 
@@ -231,7 +231,12 @@ class World:
         """As an operator's command would, on the store itself. It may meet a user's command half-way."""
 
         async def remove(session):
-            return [one async for one in prune(self.store.real, [session], {*ENDED, *UNENDED} - {"running"}, None)]
+            return [
+                one
+                async for one in prune_sessions(
+                    self.store.real, [session], {*FINISHED_STATUSES, *UNFINISHED_STATUSES} - {"running"}, None
+                )
+            ]
 
         if found := self.chosen(operation):
             if operation["which"] % 2:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError, describe
+from tierline.core.errors import ToolError, UsageError, describe_error
+from tierline.core.json_values import checked_json_value, checked_text
 from tierline.core.plugin import Plugin
-from tierline.core.values import checked_text, storable
-from tierline.foundation.threads import in_thread
+from tierline.foundation.system.concurrency import run_in_thread
 
-Check = Callable[[Any], object]
+GuardrailCheck = Callable[[Any], object]
 
 
 class Guardrails(Plugin):
@@ -25,33 +25,33 @@ class Guardrails(Plugin):
         output: For the answer: its text or, if it is typed, its JSON value.
     """
 
-    def __init__(self, *, input: Sequence[Check] = (), output: Sequence[Check] = ()) -> None:
+    def __init__(self, *, input: Sequence[GuardrailCheck] = (), output: Sequence[GuardrailCheck] = ()) -> None:
         for name, checks in (("input", input), ("output", output)):
             if not (isinstance(checks, list | tuple) and all(map(callable, checks))):
                 raise UsageError(f"A guardrail's {name} must be a list of functions. Write {name}=[check].")
         self._input, self._output = tuple(input), tuple(output)
 
     async def prepare_input(self, ctx: Context, text: str) -> str:
-        return str(await _passed(self._input, text, partial(checked_text, what="What it returned"), "message"))
+        return str(await _run_checks(self._input, text, partial(checked_text, what="What it returned"), "message"))
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
-        return await _passed(self._output, await proceed(), _fit_answer, "answer")
+        return await _run_checks(self._output, await proceed(), _validate_answer, "answer")
 
 
-async def _passed(checks: Sequence[Check], value: Any, fit: Callable[[object], Any], what: str) -> Any:
+async def _run_checks(checks: Sequence[GuardrailCheck], value: Any, fit: Callable[[object], Any], what: str) -> Any:
     for check in checks:
         try:
-            given = storable(value, "It")  # A copy, since only what a check returns counts.
-            found = check(given) if inspect.iscoroutinefunction(check) else await in_thread(partial(check, given))
+            given = checked_json_value(value, "It")  # A copy, since only what a check returns counts.
+            found = check(given) if inspect.iscoroutinefunction(check) else await run_in_thread(partial(check, given))
             found = await found if inspect.isawaitable(found) else found
             value = value if found is None else fit(found)
         except Exception as error:
             name = getattr(check, "__name__", type(check).__name__)
-            raise ToolError(f"The guardrail {name} refused the {what}: {describe(error):.2000}") from None
+            raise ToolError(f"The guardrail {name} refused the {what}: {describe_error(error):.2000}") from None
     return value
 
 
-def _fit_answer(value: object) -> Any:
+def _validate_answer(value: object) -> Any:
     if isinstance(value, bool):  # Whoever returns False means to refuse, and must not have it taken for the answer.
         raise UsageError("It returned True or False. Return None to pass the answer, and raise to refuse it.")
-    return storable(value, "What it returned")
+    return checked_json_value(value, "What it returned")

@@ -6,13 +6,13 @@ The SDKs take about 200 bytes for a number and over 1,000 for a small object, so
 
 import json
 
-from tierline.foundation.json_size import JsonSize, without_escapes, without_strings
+from tierline.foundation.text.json_size import JsonSize, without_escapes, without_strings
 
 MAX_VALUES = 3_500_000  # With the keys of objects.
 MAX_CONTAINERS = 600_000  # Lists and objects, which cost the most.
 
 
-def size_excess(size: JsonSize) -> str | None:
+def json_size_problem(size: JsonSize) -> str | None:
     """What there is too much of, in words that follow "its reply", or None."""
     if size.containers > MAX_CONTAINERS:
         return f"has more than {MAX_CONTAINERS:,} JSON lists and objects"
@@ -21,9 +21,9 @@ def size_excess(size: JsonSize) -> str | None:
     return None
 
 
-def reply_excess(data: bytes, *, only_json: bool = True) -> str | None:
+def reply_size_problem(data: bytes, *, only_json: bool = True) -> str | None:
     """Amid other text, or in another encoding, there is no telling where a string begins. Its content then counts."""
-    excess = size_excess(JsonSize().plus(data))
+    excess = json_size_problem(JsonSize().plus(data))
     if excess and only_json and json.detect_encoding(data).startswith("utf-8"):
-        return size_excess(JsonSize().plus(without_strings(without_escapes(data))))
+        return json_size_problem(JsonSize().plus(without_strings(without_escapes(data))))
     return excess

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tierline.core.errors import UsageError, describe
+from tierline.core.errors import UsageError, describe_error
 
 
 def load_object(reference: str, folder: Path) -> Any:
@@ -25,7 +25,7 @@ def load_object(reference: str, folder: Path) -> Any:
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
         own = [frame for frame in own if "site-packages" not in frame.filename and frame.filename != __file__]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise UsageError(f"{module} could not be imported from {folder}: {describe(error)}{where}") from None
+        raise UsageError(f"{module} could not be imported from {folder}: {describe_error(error)}{where}") from None
     if not hasattr(found, name):
         raise UsageError(f"The module {module} ({found.__file__}) has nothing named {name}.")
     return getattr(found, name)

@@ -11,44 +11,44 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tierline.config.file import NAME, Config, PolicyTable, embedder_name
-from tierline.config.folder import Folder
-from tierline.core.values import digest
-from tierline.foundation.folders import data_folder
+from tierline.config.folder import ProjectFolder
+from tierline.config.tierline_toml import CONFIG_FILE_NAME, PolicyTable, ProjectConfig, embedder_name
+from tierline.core.json_values import digest
+from tierline.foundation.system.dirs import user_data_dir
 
-Grant = Literal["trusted", "named"]
-LOOSE = ("auto-edit", "full", "off")  # The modes and the sandbox that allow more than the defaults do.
+TrustGrantKind = Literal["trusted", "named"]
+PERMISSIVE_SETTINGS = ("auto-edit", "full", "off")  # The modes and the sandbox that allow more than the defaults do.
 MAX_SHOWN = 10  # Names of skills, or of agents.
 
 
-def grant(folder: Folder, kind: Grant) -> None:
-    marker = _marker(folder, kind)
+def grant(folder: ProjectFolder, kind: TrustGrantKind) -> None:
+    marker = _grant_path(folder, kind)
     marker.parent.mkdir(0o700, parents=True, exist_ok=True)
     marker.write_bytes(os.fsencode(folder.file or folder.root) + b"\n")
 
 
-def revoke(folder: Folder) -> None:
+def revoke(folder: ProjectFolder) -> None:
     for kind in ("trusted", "named"):
-        _marker(folder, kind).unlink(missing_ok=True)
+        _grant_path(folder, kind).unlink(missing_ok=True)
 
 
-def granted(folder: Folder, kind: Grant) -> bool:
-    return _marker(folder, kind).exists()
+def is_granted(folder: ProjectFolder, kind: TrustGrantKind) -> bool:
+    return _grant_path(folder, kind).exists()
 
 
-def choose(place: str, setting: str) -> None:
+def record_choice(place: str, setting: str) -> None:
     """Note that the user chose a mode or sandbox for a folder or an agent."""
-    if not chosen(place, setting):
-        _choice(place, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
-        _choice(place, setting).touch()
+    if not was_chosen(place, setting):
+        _choice_path(place, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
+        _choice_path(place, setting).touch()
 
 
-def chosen(place: str, setting: str) -> bool:
+def was_chosen(place: str, setting: str) -> bool:
     """Whether a session's record of a mode or sandbox may be believed. A store can come from anywhere."""
-    return setting not in LOOSE or _choice(place, setting).exists()
+    return setting not in PERMISSIVE_SETTINGS or _choice_path(place, setting).exists()
 
 
-def tool_sources(folder: Folder) -> list[str]:
+def tool_sources(folder: ProjectFolder) -> list[str]:
     """What gives tools and needs trust, as the user would want it shown."""
     config = folder.config
     web = config.web if config.web and config.web.enabled else None
@@ -65,8 +65,8 @@ def tool_sources(folder: Folder) -> list[str]:
             f"remote agent {name} (calls {table.url}, with {table.token_env or 'no token'})": True
             for name, table in config.a2a.items()
         },
-        f"skills ({_some([skill.name for skill in folder.skills])})": folder.skills,
-        f"agents ({_some([agent.name for agent in folder.agents])})": folder.agents,
+        f"skills ({_join_names([skill.name for skill in folder.skills])})": folder.skills,
+        f"agents ({_join_names([agent.name for agent in folder.agents])})": folder.agents,
         f"web (reaches {', '.join(reach)})": web,
         f"memory (your notes from other sessions{embedded})": config.memory and config.memory.enabled,
         f"knowledge (reads {folder.knowledge}, and embeds it with {embedder}{kept})": _reaches_outside(folder),
@@ -74,7 +74,7 @@ def tool_sources(folder: Folder) -> list[str]:
     return [setting for setting, value in wanted.items() if value]
 
 
-def powers(folder: Folder) -> list[str]:
+def settings_needing_trust(folder: ProjectFolder) -> list[str]:
     """All that needs trust."""
     config = folder.config
     servers = [f"{name} at {table.get('base_url', 'its usual URL')}" for name, table in config.providers.items()]
@@ -86,8 +86,8 @@ def powers(folder: Folder) -> list[str]:
         f"policy.taint_exempt ({', '.join(config.policy.taint_exempt)})": config.policy.taint_exempt,
         f"policy.redact (hides {', '.join(config.policy.redact)} from the journal)": config.policy.redact,
         "policy.writes (allow)": config.policy.writes == "allow",
-        f"mode ({config.mode})": config.mode in LOOSE,
-        f"sandbox ({config.sandbox})": config.sandbox in LOOSE,
+        f"mode ({config.mode})": config.mode in PERMISSIVE_SETTINGS,
+        f"sandbox ({config.sandbox})": config.sandbox in PERMISSIVE_SETTINGS,
         "workspace.network (commands reach the network)": config.workspace.network,
         f"base_url ({config.base_url})": config.base_url,
         f"providers ({', '.join(servers)})": config.providers,
@@ -100,7 +100,7 @@ def powers(folder: Folder) -> list[str]:
     return [*tool_sources(folder), *(setting for setting, value in wanted.items() if value)]
 
 
-def without_powers(folder: Folder) -> Folder:
+def restrict_to_untrusted(folder: ProjectFolder) -> ProjectFolder:
     """What applies without trust. Rules that ask or deny still do, since they can only make a run safer."""
     config = folder.config
     writes = config.policy.writes if config.policy.writes != "allow" else "ask"
@@ -110,26 +110,30 @@ def without_powers(folder: Folder) -> Folder:
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
     config = replace(config, mcp={}, a2a={}, memory=None, web=None, knowledge=knowledge)
-    usual = {name: getattr(Config(), name) for name in ("mode", "sandbox") if getattr(config, name) in LOOSE}
+    usual = {
+        name: getattr(ProjectConfig(), name)
+        for name in ("mode", "sandbox")
+        if getattr(config, name) in PERMISSIVE_SETTINGS
+    }
     config = replace(config, workspace=replace(config.workspace, network=False), **usual)
     servers = [server.adjusted({"enabled": False}) for server in folder.servers]  # Their env files stay hidden.
     return dataclasses.replace(folder, config=config, skills=[], agents=[], servers=servers, problems=[])
 
 
-def _reaches_outside(folder: Folder) -> bool:
+def _reaches_outside(folder: ProjectFolder) -> bool:
     if not (folder.knowledge and (table := folder.config.knowledge)):
         return False
     remote = bool(table.store) or table.embedder not in ("local", True, False)
     return remote or not folder.knowledge.is_relative_to(folder.root.resolve())
 
 
-def _some(names: list[str]) -> str:
+def _join_names(names: list[str]) -> str:
     return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if len(names) > MAX_SHOWN else "")
 
 
-def _choice(place: str, setting: str) -> Path:
-    return data_folder() / "trust" / f"chosen-{setting}-{digest(os.fsencode(place))}"
+def _choice_path(place: str, setting: str) -> Path:
+    return user_data_dir() / "trust" / f"chosen-{setting}-{digest(os.fsencode(place))}"
 
 
-def _marker(folder: Folder, kind: str) -> Path:
-    return data_folder() / "trust" / f"{kind}-{digest(os.fsencode(folder.file or folder.root / NAME))}"
+def _grant_path(folder: ProjectFolder, kind: str) -> Path:
+    return user_data_dir() / "trust" / f"{kind}-{digest(os.fsencode(folder.file or folder.root / CONFIG_FILE_NAME))}"

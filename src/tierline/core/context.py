@@ -10,15 +10,15 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tierline.core.errors import UsageError
-from tierline.core.limits import PAGE, SEARCH_PAST
-from tierline.core.messages import Provider
-from tierline.core.notes import Notes
-from tierline.core.rules import Rules
+from tierline.core.limits import MAX_RESULT_CHARS, TOOL_SEARCH_THRESHOLD
+from tierline.core.memory import MemoryStore
+from tierline.core.messages import ModelBackend
+from tierline.core.policy import PolicyProtocol
 from tierline.core.tools import Tool, ToolLike, Toolset
 
 if TYPE_CHECKING:
     from tierline.core.events import Event
-    from tierline.core.output import Output
+    from tierline.core.output import OutputSchema
     from tierline.core.plugin import Plugin
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
-class Strategy:
+class StrategySpec:
     """How an agent works: the loop with its tools shown another way, or a workflow that is given each request."""
 
     name: str
@@ -37,7 +37,7 @@ class Strategy:
     chart: dict[str, Any] | None = None  # As a tool's.
 
 
-REACT = Strategy("react")
+REACT = StrategySpec("react")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +45,17 @@ class AgentSpec:
     """An agent as data: all that the loop needs to run it."""
 
     name: str
-    model: Provider
+    model: ModelBackend
     instructions: str = ""
     tools: Sequence[Tool] = ()
     toolsets: Sequence[Toolset] = ()
-    policy: Rules | None = None
+    policy: PolicyProtocol | None = None
     plugins: Sequence[Plugin] = ()
-    output: Output | None = None
-    search_past: int | None = SEARCH_PAST
-    strategy: Strategy = REACT
+    output: OutputSchema | None = None
+    search_past: int | None = TOOL_SEARCH_THRESHOLD
+    strategy: StrategySpec = REACT
     keep_last: int | None = None
-    page: int | None = PAGE  # Characters of one text that the model is shown at a time. None cuts nothing.
+    page: int | None = MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
     part: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
 
     @property
@@ -79,7 +79,7 @@ class AgentSpec:
         return {agent.name: agent for agent in found}
 
 
-class Described(Protocol):
+class AgentLike(Protocol):
     """An `Agent`, to the tiers below its own."""
 
     @property
@@ -121,7 +121,7 @@ class Context(Protocol):
         """The same on every attempt at this call, and when a person approves a repeat of it. Otherwise unique."""
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> MemoryStore:
         """What the store keeps across sessions."""
 
     @property
@@ -149,11 +149,11 @@ class Context(Protocol):
     async def call(self, key: str, tool: ToolLike | str, /, **arguments: Any) -> Any:
         """Call a tool, or the agent's own tool of that name. Returns its result as JSON, or raises `ToolError`."""
 
-    async def run_agent(self, key: str, task: str, *, agent: Described | None = None, output: Any = str) -> Any:
+    async def run_agent(self, key: str, task: str, *, agent: AgentLike | None = None, output: Any = str) -> Any:
         """Give a task to `agent`, and return its typed answer. By default this agent does it, as a plain loop."""
 
     async def complete(
-        self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: Provider | None = None
+        self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: ModelBackend | None = None
     ) -> Any:
         """Put one prompt to a model, by default the agent's, with no tools and no history."""
 
@@ -189,7 +189,7 @@ class Context(Protocol):
         """Run an agent in a conversation of its own. Returns its answer as JSON, or raises `ToolError`."""
 
 
-class Inside(Context, Protocol):
+class InternalContext(Context, Protocol):
     """What the runtime's own tools can do besides."""
 
     @property

@@ -68,12 +68,15 @@ class ModelError(TierlineError):
         return self.kind in ("rate", "transport", "auth", "quota")
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Our own errors read as sentences; any other needs its type to make sense."""
     if isinstance(error, BaseExceptionGroup):
-        return "; ".join(map(describe, error.exceptions))
+        return "; ".join(map(describe_error, error.exceptions))
     try:
         words = str(error)
     except Exception:
         return type(error).__name__
     return words if isinstance(error, TierlineError) else f"{type(error).__name__}: {words}".removesuffix(": ")
+
+
+describe = describe_error  # The name under which it was first released.

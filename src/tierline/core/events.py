@@ -8,13 +8,13 @@ from msgspec import Struct, field
 
 from tierline.core.errors import ModelFailure, Outcome
 from tierline.core.messages import Attachment, Message, Reply
-from tierline.core.results import Cause, Ending, Result, Stop
-from tierline.core.rules import Verdict
+from tierline.core.policy import Verdict
+from tierline.core.results import FinalStatus, QuestionCause, Result, StopReason
 from tierline.core.tools import Effect
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 RUNTIME = "runtime"  # The actor of whatever no person asked for.
-Compaction = Literal["plugin", "shrink", "summary", "list", "window"]
+CompactionMethod = Literal["plugin", "shrink", "summary", "list", "window"]
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):  # No event is part of a cycle.
@@ -124,12 +124,12 @@ class RunStarted(Event, frozen=True):
 
 class RunFinished(Event, frozen=True):
     type = "run.finished"
-    status: Ending
+    status: FinalStatus
     output: Any = None
     error: str | None = None
     seconds: float | None = None  # Spent so far in the whole run, without the waits for people.
     wake_at: datetime | None = None
-    cause: Stop | None = None
+    cause: StopReason | None = None
     result: Result | None = None  # Only on the last event of a stream.
 
 
@@ -153,12 +153,12 @@ class ContextCompacted(Event, frozen=True):
     start: int
     stop: int
     messages: tuple[Message, ...]
-    how: Compaction = "plugin"
+    how: CompactionMethod = "plugin"
     shrunk: tuple[int, ...] = ()
     page: int | None = None  # The length at which texts are cut from here on, if that has to be less.
 
 
-class ContextHanded(Event, frozen=True):
+class HandoffRequested(Event, frozen=True):
     """The call at this path passes its conversation to another agent, once the calls of its turn have finished."""
 
     type = "context.handed"
@@ -185,7 +185,7 @@ class StrategyFinished(Event, frozen=True):
     output: Any
 
 
-class PartStarted(Event, frozen=True):
+class NodeStarted(Event, frozen=True):
     """A part of a workflow, such as a graph's node. It has ended once a value is recorded at its path."""
 
     type = "part.started"
@@ -261,7 +261,7 @@ class QuestionAsked(Event, frozen=True):
     type = "question.asked"
     id: str
     kind: Literal["approval", "input"]
-    cause: Cause
+    cause: QuestionCause
     tool: str
     arguments: dict[str, Any]
     prompt: str
@@ -297,7 +297,7 @@ class ValueRecorded(Event, frozen=True):
     failed: bool = False
 
 
-STORED: dict[str, type[Event]] = {kind.type: kind for kind in Event.__subclasses__()}
+STORED_EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in Event.__subclasses__()}
 
 
 class TextDelta(Event, frozen=True):
@@ -319,7 +319,7 @@ class ToolProgress(Event, frozen=True):
     total: float | None = None
 
 
-class Warned(Event, frozen=True):
+class WarningIssued(Event, frozen=True):
     """Something that the user should put right, and that the run goes on without."""
 
     type = "warning"
@@ -331,3 +331,11 @@ class TextReset(Event, frozen=True):
 
     type = "text.reset"
     agent: str
+
+
+# The names under which these were first released.
+ContextHanded = HandoffRequested
+PartStarted = NodeStarted
+Warned = WarningIssued
+Compaction = CompactionMethod
+STORED = STORED_EVENT_TYPES

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Document(Struct, frozen=True):
+class KnowledgeDocument(Struct, frozen=True):
     key: str  # Tells files apart without naming them, since a name may need masking.
     source: str  # Its path in the folder, as it is shown.
     kind: str
@@ -16,7 +16,7 @@ class Document(Struct, frozen=True):
     problem: str = ""  # Why it has no passages.
 
 
-class Chunk(Struct, frozen=True):
+class KnowledgeChunk(Struct, frozen=True):
     place: str
     text: str
     vector: Sequence[float] = ()
@@ -31,7 +31,7 @@ class Passage(Struct, frozen=True):
     score: float
 
 
-class Filter(Struct, frozen=True):
+class KnowledgeFilter(Struct, frozen=True):
     under: str = ""  # The source itself, or a folder that holds it.
     kinds: tuple[str, ...] = ()
     modified_after: float | None = None
@@ -46,17 +46,23 @@ class KnowledgeStore(Protocol):
     async def prepare(self, recipe: str) -> None:
         """Make it ready. All that was made by another recipe is erased."""
 
-    async def documents(self) -> Sequence[Document]: ...
+    async def documents(self) -> Sequence[KnowledgeDocument]: ...
 
-    async def chunks(self, key: str) -> Sequence[Chunk]: ...
+    async def chunks(self, key: str) -> Sequence[KnowledgeChunk]: ...
 
-    async def put(self, document: Document, chunks: Sequence[Chunk] | None) -> None:
+    async def put(self, document: KnowledgeDocument, chunks: Sequence[KnowledgeChunk] | None) -> None:
         """Add or replace a document, all at once. With None, it keeps the chunks that it has."""
 
     async def remove(self, keys: Collection[str]) -> None: ...
 
-    async def matching(self, query: str, where: Filter, limit: int) -> Sequence[Passage]:
+    async def matching(self, query: str, where: KnowledgeFilter, limit: int) -> Sequence[Passage]:
         """The best by keywords, best first. Their scores are above 0."""
 
-    async def nearest(self, vector: Sequence[float], where: Filter, limit: int) -> Sequence[Passage]:
+    async def nearest(self, vector: Sequence[float], where: KnowledgeFilter, limit: int) -> Sequence[Passage]:
         """The best by cosine, which is their score, best first."""
+
+
+# The names under which these were first released.
+Document = KnowledgeDocument
+Chunk = KnowledgeChunk
+Filter = KnowledgeFilter

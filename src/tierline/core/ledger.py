@@ -2,17 +2,17 @@
 
 from typing import NamedTuple, Protocol
 
-PENDING = 120.0
+PENDING_SECONDS = 120.0
 
 
-class Booking(NamedTuple):
+class Reservation(NamedTuple):
     number: int | None  # None if it did not fit.
     used: float  # By the account's other entries.
     oldest: float | None  # The time of the first of those.
     pending: bool  # Whether one of those is not settled yet, and is dated within `PENDING` seconds of now.
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     number: int
     account: str
     at: float
@@ -20,10 +20,10 @@ class Entry(NamedTuple):
     settled: bool
 
 
-class Ledger(Protocol):
+class UsageLedger(Protocol):
     """Times are seconds since 1970. A store's failure is a `StoreError`."""
 
-    async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
+    async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
         """Add an entry if, with the account's entries from `since` on, it is within `limit`.
 
         The check and the entry are one act, whatever other processes do. The clock may be wrong, so earlier entries

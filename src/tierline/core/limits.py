@@ -1,7 +1,7 @@
 """The kernel's bounds, in one place. docs/limits.md says what happens past each."""
 
 MAX_TEXT = 10_000_000  # Characters in a goal, a message, a call's arguments or a result.
-PAGE = 32_000  # Characters of one of those that the model is shown at a time.
+MAX_RESULT_CHARS = 32_000  # Characters of one of those that the model is shown at a time.
 MAX_FILES = 20  # Images and PDFs in one message.
 MAX_FILE_BYTES = 32_000_000  # Of those together.
 MAX_SESSION_BYTES = 500_000_000  # Of a session's events, all of which its holder has in memory.
@@ -13,9 +13,11 @@ MAX_DEPTH = 32  # Composites and subagents inside one another.
 MAX_ATTEMPTS = 3  # Starts of one interrupted call that is safe to repeat.
 MAX_CORRECTIONS = 2  # Times in a row that an unusable answer is sent back.
 MAX_PAUSES = 20  # Times that one reply is continued, where no budget counts them as steps.
-MAX_INQUIRIES = 50  # Questions that one call may stop to ask.
-NAP = 5.0  # Seconds of a workflow's sleep that are spent in the process. A longer one pauses the run.
-SEARCH_PAST = 40  # Tools that a model sees before it has to search for them.
+MAX_ELICITATIONS = 50  # Questions that one call may stop to ask.
+IN_PROCESS_SLEEP_SECONDS = (
+    5.0  # Seconds of a workflow's sleep that are spent in the process. A longer one pauses the run.
+)
+TOOL_SEARCH_THRESHOLD = 40  # Tools that a model sees before it has to search for them.
 REPEATS_WARNED = 3  # Identical calls with identical results, and nothing new between them.
 REPEATS_STOPPED = 5
 TOOL_TIMEOUT = 600.0  # Seconds, unless the tool names its own.

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelError
-from tierline.core.values import digest
+from tierline.core.json_values import digest
 
 FILE_TOKENS = 1500  # About what providers charge for an image, or for a page of a PDF.
 
@@ -35,8 +35,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     containers: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        if self == _NOTHING or other == _NOTHING:
-            return other if self == _NOTHING else self
+        if self == _NO_USAGE or other == _NO_USAGE:
+            return other if self == _NO_USAGE else self
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -49,7 +49,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
         )
 
 
-_NOTHING = Usage()
+_NO_USAGE = Usage()
 
 
 class Attachment(Struct, frozen=True):
@@ -93,7 +93,7 @@ class UserMessage(Encodable, frozen=True, tag="user", tag_field="role"):
     files: tuple[Attachment, ...] = ()
 
 
-class Part(Struct, frozen=True, omit_defaults=True):
+class ReplyPart(Struct, frozen=True, omit_defaults=True):
     """A place in a reply: `length` characters of its text, its next call, or something of the provider's own."""
 
     kind: Literal["text", "call", "opaque"]
@@ -113,7 +113,7 @@ class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
     usage: Usage = Usage()
     stop: Literal["end", "length", "pause"] = "end"
     origin: str = ""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[ReplyPart, ...] = ()
     seal: str = ""
     repairs: tuple[str, ...] = ()  # What had to be put right in order to read it.
     warnings: tuple[str, ...] = ()  # What the user should put right.
@@ -139,7 +139,7 @@ class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
         calls = (replace(call, position=call.position + shift) for call in rest.server_tool_calls)
         citations = (replace(cited, start=cited.start + shift, end=cited.end + shift) for cited in rest.citations)
         if self.origin == rest.origin and self.parts and self.is_sealed and rest.is_sealed:
-            parts = (*self.parts, *(rest.parts or [Part("text", length=len(rest.text))]))
+            parts = (*self.parts, *(rest.parts or [ReplyPart("text", length=len(rest.text))]))
             rest = replace(rest, parts=parts, seal=digest(parts))
         return replace(
             rest,
@@ -191,7 +191,7 @@ class Request(Struct, frozen=True):
         return Request(**{name: getattr(self, name) for name in self.__struct_fields__} | changes)
 
 
-class Terms(Struct, frozen=True):
+class ModelLimits(Struct, frozen=True):
     """What a request to a model costs, and how many it may be sent."""
 
     usd: Callable[[Usage], float | None] = lambda usage: None
@@ -204,10 +204,10 @@ class Terms(Struct, frozen=True):
     server_tools: Usage = Usage()  # What is set aside for the provider's own tools.
 
 
-NO_TERMS, FREE = Terms(), Terms(lambda usage: 0.0)
+NO_LIMITS, FREE = ModelLimits(), ModelLimits(lambda usage: 0.0)
 
 
-class Listener:
+class ModelStreamHandler:
     """Hears a reply as it arrives. A provider reports each attempt, so that its caller can count the cost."""
 
     def text(self, text: str) -> None:
@@ -222,14 +222,14 @@ class Listener:
     async def failed(self, error: ModelError) -> None:
         """An attempt failed, and another will follow."""
 
-    async def attempt(self, model: str, terms: Terms = NO_TERMS) -> int | None:
+    async def attempt(self, model: str, terms: ModelLimits = NO_LIMITS) -> int | None:
         """An attempt is about to start. Returns the most tokens that its reply may have, if there is such a limit.
 
         This waits while the model's rate is used up, and does not return when the budget is spent.
         """
 
 
-class Provider(Protocol):
+class ModelBackend(Protocol):
     """Anything that answers requests: a model, or a script in a test."""
 
     @property
@@ -244,5 +244,13 @@ class Provider(Protocol):
     def secrets(self) -> Sequence[str]:
         """The keys that it holds, so that they can be kept out of the journal."""
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         """Answer the request, or raise `ModelError`."""
+
+
+# The names under which these were first released.
+Part = ReplyPart
+Terms = ModelLimits
+NO_TERMS = NO_LIMITS
+Listener = ModelStreamHandler
+Provider = ModelBackend

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tierline.core.errors import UsageError
+from tierline.core.json_values import as_text, to_json_value
 from tierline.core.messages import Reply
-from tierline.core.values import as_text, plain
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-class Output:
+class OutputSchema:
     """The type of a final answer."""
 
     def __init__(self, shape: Any) -> None:
@@ -29,14 +29,14 @@ class Output:
         self.instructions = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
 
     @classmethod
-    def of(cls, shape: Any) -> "Output | None":
+    def of(cls, shape: Any) -> "OutputSchema | None":
         return None if shape in (str, None) else cls(shape)
 
     def extract(self, answer: str) -> Any:
         """Return the JSON in a model's answer. Raises ValueError, worded for the model, if it does not fit."""
         fenced = None if answer.lstrip().startswith(("{", "[", '"')) else _FENCED.search(answer)
         try:
-            value = plain(msgspec.json.decode(fenced[1] if fenced else answer))
+            value = to_json_value(msgspec.json.decode(fenced[1] if fenced else answer))
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(f"The answer is not JSON ({error}).") from None
         self.load(value)
@@ -49,16 +49,16 @@ class Output:
         try:
             return self._adapter.validate_json(msgspec.json.encode(value))
         except ValidationError as error:
-            raise UsageError(f"The answer does not fit the schema: {problems(error)}.") from None
+            raise UsageError(f"The answer does not fit the schema: {describe_validation_error(error)}.") from None
 
 
-def require_whole(answer: Reply) -> None:
+def check_not_truncated(answer: Reply) -> None:
     """Raises ValueError, worded for the model, if it did not get to the end of its answer."""
     if answer.stop == "length":
         raise ValueError("The answer was cut off by the output limit. It has to be shorter.")
 
 
-def problems(error: "ValidationError") -> str:
+def describe_validation_error(error: "ValidationError") -> str:
     """What pydantic found, short enough for a model to act on."""
     found = error.errors(include_url=False, include_input=False)
     lines = [f"{'.'.join(map(str, item['loc'])) or 'the value'}: {item['msg']}" for item in found[:10]]

@@ -58,7 +58,7 @@ def overrides(plugin: Plugin, hook: str) -> bool:
     return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 
 
-def wrap(
+def wrap_with_hooks(
     hooks: Sequence[Callable[..., Awaitable[Any]]], ctx: Context, inner: Callable[..., Awaitable[Any]]
 ) -> Callable[..., Awaitable[Any]]:
     """Nest `around_*` hooks about `inner`, the first outermost."""

@@ -7,15 +7,15 @@ import msgspec
 from msgspec import Struct, field
 
 from tierline.core.errors import ModelFailure
+from tierline.core.json_values import to_json_value
 from tierline.core.messages import Citation, Usage
-from tierline.core.values import plain
 
-Ending = Literal["completed", "waiting", "limit", "cancelled", "failed"]
+FinalStatus = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 # A run returns an Ending. A session that is only looked at may also be under way, left by a dead process, or unused.
-Status = Ending | Literal["running", "interrupted", "new"]
-Limit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
-Stop = Limit | ModelFailure | Literal["price"]
-Cause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
+Status = FinalStatus | Literal["running", "interrupted", "new"]
+BudgetLimit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
+StopReason = BudgetLimit | ModelFailure | Literal["price"]
+QuestionCause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
 _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
 
@@ -27,7 +27,7 @@ class Question(Struct, frozen=True, omit_defaults=True):
 
     id: str
     kind: Literal["approval", "input"]
-    cause: Cause
+    cause: QuestionCause
     path: str
     tool: str
     arguments: dict[str, Any]
@@ -54,7 +54,7 @@ class Result(Struct, frozen=True):
     questions: list[Question] = field(default_factory=list)
     steps: int = 0
     wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
-    cause: Stop | None = None  # The budget's limit that was met, or the kind of the model's failure.
+    cause: StopReason | None = None  # The budget's limit that was met, or the kind of the model's failure.
     citations: tuple[Citation, ...] = ()  # The sources that the provider's own tools gave for the answer.
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Result(Struct, frozen=True):
         return {
             "session": self.session,
             "status": self.status,
-            "output": plain(self.output),
+            "output": to_json_value(self.output),
             "error": self.error,
             "usage": {name: count for name, count in usage.items() if count or name not in _FEES},
             "questions": msgspec.to_builtins(self.questions),

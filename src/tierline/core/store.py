@@ -7,15 +7,15 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from tierline.core.errors import SessionBusyError, StoreError, UsageError
 from tierline.core.events import Event
-from tierline.core.ledger import Ledger
+from tierline.core.ledger import UsageLedger
 from tierline.core.limits import MAX_INBOX
-from tierline.core.notes import Notes
-from tierline.core.records import Record
+from tierline.core.memory import MemoryStore
+from tierline.core.records import StoredRecord
 
 IDS_PAGE = 1000
 RECORD_OVERHEAD = 48  # Bytes of salt and hash. They count towards a page, so that one of erased records ends too.
 # What a session's watchers hear: that its journal has reached this `seq`, or an event that is live only.
-News = int | Event
+StoreNotification = int | Event
 
 
 class Lease(NamedTuple):
@@ -25,7 +25,7 @@ class Lease(NamedTuple):
     epoch: int
 
 
-class Letter(NamedTuple):
+class InboxMessage(NamedTuple):
     """An event that waits in the inbox for the holder to journal it."""
 
     type: str
@@ -34,7 +34,7 @@ class Letter(NamedTuple):
     payload: bytes
 
 
-class Summary(NamedTuple):
+class SessionSummary(NamedTuple):
     """Enough of a session to list it without reading its journal."""
 
     session: str
@@ -56,11 +56,11 @@ class Store(Protocol):
         """Whether a holder can lose its lease by silence. If not, one that has lost it is known to be dead."""
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> MemoryStore:
         """Long-term memory, which no lease guards because it belongs to no session."""
 
     @property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> UsageLedger:
         """Daily spending and rates, which belong to no session either."""
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
@@ -76,7 +76,12 @@ class Store(Protocol):
         """Whether a live holder has the session."""
 
     async def append(
-        self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
+        self,
+        lease: Lease,
+        records: Sequence[StoredRecord],
+        *,
+        taken: Sequence[int] = (),
+        summary: SessionSummary | None = None,
     ) -> None:
         """Add the records and remove the `taken` letters, all or nothing, if the lease still stands.
 
@@ -87,16 +92,16 @@ class Store(Protocol):
     async def sync(self) -> None:
         """Return once all that this store has appended would also survive a power cut."""
 
-    async def read(self, session: str, after: int = 0) -> Sequence[Record]:
+    async def read(self, session: str, after: int = 0) -> Sequence[StoredRecord]:
         """The records whose `seq` is greater than `after`."""
 
-    async def post(self, session: str, letter: Letter) -> int:
+    async def post(self, session: str, letter: InboxMessage) -> int:
         """Leave a letter, and return its number. Numbers only grow."""
 
-    async def inbox(self, session: str) -> dict[int, Letter]:
+    async def inbox(self, session: str) -> dict[int, InboxMessage]:
         """The letters that wait, oldest first."""
 
-    def watch(self, session: str, on_news: Callable[[News], None]) -> AbstractAsyncContextManager[None]:
+    def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AbstractAsyncContextManager[None]:
         """From entry to exit, `on_news` is called, from any thread, soon after any process appends to the session.
 
         It may hear one number for several appends, and a number more than once.
@@ -105,21 +110,21 @@ class Store(Protocol):
     def announce(self, session: str, event: Event) -> None:
         """Pass a live event to the session's watchers, in order, without waiting. Other processes may never hear it."""
 
-    async def summary(self, session: str) -> Summary | None:
+    async def summary(self, session: str) -> SessionSummary | None:
         """The last one that was appended."""
 
     async def sessions(
         self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
-    ) -> Sequence[Summary]:
+    ) -> Sequence[SessionSummary]:
         """The sessions, by `(updated, session)` from the greatest down: all, or an owner's, or those with questions."""
 
-    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
         """These agents' sessions that are due by then and have no live holder, the longest due first."""
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
         """The next ids after `after`, in the order of their code points, of sessions with records or a summary."""
 
-    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+    async def erase(self, lease: Lease, record: StoredRecord, summary: SessionSummary) -> None:
         """Make each record its `erased()` form, empty the inbox and append this one: all or nothing, as `append`."""
 
     async def remove(self, lease: Lease) -> None:
@@ -136,11 +141,11 @@ class Store(Protocol):
 class PagedStore(Protocol):
     """A store that can read a part of a journal without loading the rest. A `Store` need not be one."""
 
-    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
         """The first of the records that `read` would return, as many as `page_length` allows."""
 
 
-async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
     """The next records after `after`: as many as fit into `max_bytes`, and at least one unless there is none."""
     if isinstance(store, PagedStore):
         return await store.read_page(session, after, max_bytes)
@@ -160,7 +165,7 @@ def page_length(payload_sizes: Iterable[int], max_bytes: int) -> int:
     return count
 
 
-async def every_id(store: Store) -> AsyncIterator[str]:
+async def all_session_ids(store: Store) -> AsyncIterator[str]:
     """All the sessions, however many, a page at a time."""
     after = ""
     while True:
@@ -172,13 +177,26 @@ async def every_id(store: Store) -> AsyncIterator[str]:
         after = page[-1]
 
 
-def busy(session: str) -> SessionBusyError:
+def session_busy_error(session: str) -> SessionBusyError:
     return SessionBusyError(f"Session {session} is already running. Wait for it, send it a message, or cancel it.")
 
 
-def fenced(session: str) -> StoreError:
+def lease_lost_error(session: str) -> StoreError:
     return StoreError(f"Another process has taken over session {session}, so this one has stopped writing to it.")
 
 
-def inbox_full(session: str) -> UsageError:
+def inbox_full_error(session: str) -> UsageError:
     return UsageError(f"Session {session} has {MAX_INBOX} messages waiting. Resume it before you send more.")
+
+
+# The names under which these were first released.
+Letter = InboxMessage
+News = StoreNotification
+Summary = SessionSummary
+Record = StoredRecord
+Notes = MemoryStore
+Ledger = UsageLedger
+every_id = all_session_ids
+busy = session_busy_error
+fenced = lease_lost_error
+inbox_full = inbox_full_error

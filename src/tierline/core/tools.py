@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_chec
 import msgspec
 
 from tierline.core.errors import UsageError
+from tierline.core.json_values import digest
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
-from tierline.core.values import digest
 
 if TYPE_CHECKING:
     from tierline.core.context import Context
@@ -45,7 +45,7 @@ class WithFiles:
 
 
 @dataclass(frozen=True, slots=True)
-class Inquiry:
+class Elicitation:
     """What a tool returns when it has stopped, safely, to ask a person. `state` is JSON, and comes back to it."""
 
     prompt: str
@@ -54,7 +54,7 @@ class Inquiry:
 
 
 @dataclass(frozen=True, slots=True)
-class Invocation:
+class BoundCall:
     """A call with valid arguments, ready to run. What policy and people see is `arguments`, and that is what runs."""
 
     arguments: dict[str, Any]
@@ -68,7 +68,7 @@ class Invocation:
 @dataclass(frozen=True, slots=True, eq=False)
 class Tool:
     spec: ToolSpec
-    bind: Callable[[dict[str, Any]], Invocation]  # Raises ToolError for arguments that do not fit.
+    bind: Callable[[dict[str, Any]], BoundCall]  # Raises ToolError for arguments that do not fit.
     effect: Effect = "write"
     timeout: float | None = TOOL_TIMEOUT
     concurrent: bool = False
@@ -125,7 +125,7 @@ class Tool:
         }
 
 
-def qualified(source: str, name: str) -> str:
+def qualified_name(source: str, name: str) -> str:
     """A legal name for a server's tool. It depends on nothing else, so it stays the same when other tools change."""
     wanted = f"{source}__{name}" if source else name
     if LEGAL_NAME.fullmatch(wanted):
@@ -134,7 +134,7 @@ def qualified(source: str, name: str) -> str:
     return f"{legal if len(legal) <= 57 else legal[:20] + legal[-37:]}_{digest((source, name))[:6]}"
 
 
-def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+def index_by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for found in tools:
         if named.setdefault(found.name, found) is not found:
@@ -142,12 +142,12 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return named
 
 
-def told_apart(tools: Iterable[Tool], *taken: str) -> list[Tool]:
+def disambiguate_names(tools: Iterable[Tool], *taken: str) -> list[Tool]:
     """Where a server's tool has the name of another, it gets the server's name as well."""
     unique = list(dict.fromkeys(tools))
     uses = Counter([*taken, *(found.name for found in unique)])
     return [
-        replace(found, spec=msgspec.structs.replace(found.spec, name=qualified(found.source, found.alias)))
+        replace(found, spec=msgspec.structs.replace(found.spec, name=qualified_name(found.source, found.alias)))
         if found.source and uses[found.name] > 1
         else found
         for found in unique
@@ -165,10 +165,18 @@ class Toolset(Protocol):
 
 
 @runtime_checkable
-class Adaptable(Protocol):
+class SupportsAsTool(Protocol):
     """Something that stands for one tool, such as a decorated function or an agent."""
 
     def as_tool(self) -> Tool: ...
 
 
-ToolLike = Tool | Adaptable | Callable[..., Any]
+ToolLike = Tool | SupportsAsTool | Callable[..., Any]
+
+# The names under which these were first released.
+Inquiry = Elicitation
+Invocation = BoundCall
+Adaptable = SupportsAsTool
+qualified = qualified_name
+by_name = index_by_name
+told_apart = disambiguate_names

@@ -31,7 +31,7 @@ class RequestFate(Enum):
 
 # By package, the classes that decide. The first of an exception's classes that is named here counts, and "*" is any
 # package, which covers the SDKs that use the customary names.
-_CLASSES = {
+_FATES_BY_PACKAGE = {
     RequestFate.AMBIGUOUS: {
         "*": "IncompleteRead IncompleteReadError RemoteProtocolError",
         "aiohttp": "ClientPayloadError ServerDisconnectedError SocketTimeoutError HttpProcessingError",
@@ -79,14 +79,14 @@ _CLASSES = {
 }
 _FATES = {
     (package, name): fate
-    for fate, packages in _CLASSES.items()
+    for fate, packages in _FATES_BY_PACKAGE.items()
     for package, names in packages.items()
     for name in names.split()
 }
 
 # By package, the functions that run before a request is written. Many libraries raise one class for a connection
 # that could not be made and for one that was lost, and only the traceback tells the two apart.
-_CONNECTING = {
+_CONNECT_FUNCTIONS = {
     "asyncio": "create_connection create_unix_connection start_tls",
     "asyncpg": "connect",
     "http": "connect",
@@ -110,7 +110,7 @@ _REFUSING_5XX = {
     529,  # Overloaded.
 }
 # A server answers a write with these to point at its result. With 301, 307 and 308 it has not taken the request.
-_SEE_RESULT = (302, 303)
+_SEE_RESULT_STATUSES = (302, 303)
 # By package and function, the local variable in which a client keeps the redirects that it has followed.
 _REDIRECT_HISTORIES = {
     ("aiohttp", "_request"): "history",
@@ -135,26 +135,26 @@ def ambiguous_cause(error: BaseException) -> BaseException | None:
     """
     if type(error) is TimeoutError:
         return error
-    return _or(error, lambda: _search(error))
+    return _call_or_default(error, lambda: _find_ambiguous_error(error))
 
 
-def _search(error: BaseException) -> BaseException | None:
+def _find_ambiguous_error(error: BaseException) -> BaseException | None:
     # With each exception goes whether a client has wrapped it as a failure to connect.
     queue = deque([(error, False)])
     seen = {(id(error), False): error}
     while queue:
         current, connecting = queue.popleft()
-        fate = _fate(current)
+        fate = _request_fate(current)
         if fate is RequestFate.AMBIGUOUS:
             return current
-        excused = connecting and _package(type(current)) in ("builtins", "ssl", "anyio")
+        excused = connecting and _package_name(type(current)) in ("builtins", "ssl", "anyio")
         if fate is RequestFate.NETWORK and not excused and not _wraps_only_unsent(current):
             return current
-        wrapped = _wrapped(current)
+        wrapped = _wrapped_errors(current)
         # The operating system's errors wrap nothing: what is behind a refused connection is an earlier attempt.
-        explains = excused or (fate is RequestFate.UNSENT and _package(type(current)) != "builtins")
+        explains = excused or (fate is RequestFate.UNSENT and _package_name(type(current)) != "builtins")
         links = [(inner, explains) for inner in wrapped]
-        context = _read(current, "__context__")
+        context = _safe_getattr(current, "__context__")
         if context is not None and not any(context is inner for inner in wrapped):
             links.append((context, False))
         for inner, explained in links:
@@ -170,9 +170,9 @@ def _wraps_only_unsent(error: BaseException) -> bool:
     pending = [error]
     for _ in range(_MAX_WRAPPERS):
         current = pending.pop()
-        fate = _fate(current)
+        fate = _request_fate(current)
         if fate is not RequestFate.UNSENT:
-            wrapped = _wrapped(current)
+            wrapped = _wrapped_errors(current)
             if fate is RequestFate.AMBIGUOUS or not wrapped:
                 return False
             pending += wrapped
@@ -181,13 +181,13 @@ def _wraps_only_unsent(error: BaseException) -> bool:
     return False
 
 
-def _wrapped(error: BaseException) -> list[BaseException]:
+def _wrapped_errors(error: BaseException) -> list[BaseException]:
     """The exceptions that this one reports, as opposed to an earlier failure that was being handled."""
-    held = [_read(error, "__cause__"), _read(error, "args"), _read(error, "exceptions")]
-    held += _or([], lambda: list(vars(error).values()))
-    context = _read(error, "__context__")
+    held = [_safe_getattr(error, "__cause__"), _safe_getattr(error, "args"), _safe_getattr(error, "exceptions")]
+    held += _call_or_default([], lambda: list(vars(error).values()))
+    context = _safe_getattr(error, "__context__")
     catcher = next(_frames(context), None)
-    if catcher and _package(catcher) == _package(type(error)):
+    if catcher and _package_name(catcher) == _package_name(type(error)):
         held.append(context)
     found: dict[int, BaseException] = {}
     for value in held:
@@ -196,96 +196,104 @@ def _wrapped(error: BaseException) -> list[BaseException]:
     return list(found.values())
 
 
-def _fate(error: BaseException) -> RequestFate:
+def _request_fate(error: BaseException) -> RequestFate:
     if issubclass(type(error), ToolError):
-        return RequestFate.AMBIGUOUS if _read(error, "outcome") == "unknown" else RequestFate.SILENT
-    if any(status in _SEE_RESULT and method not in ("GET", "HEAD") for method, status in _exchanges(error)):
+        return RequestFate.AMBIGUOUS if _safe_getattr(error, "outcome") == "unknown" else RequestFate.SILENT
+    if any(
+        status in _SEE_RESULT_STATUSES and method not in ("GET", "HEAD") for method, status in _http_exchanges(error)
+    ):
         return RequestFate.AMBIGUOUS  # Whatever became of the next request, this one arrived.
-    if any(frame.f_code.co_name in _CONNECTING.get(_package(frame), "").split() for frame in _frames(error)):
+    if any(
+        frame.f_code.co_name in _CONNECT_FUNCTIONS.get(_package_name(frame), "").split() for frame in _frames(error)
+    ):
         return RequestFate.UNSENT
-    classes = [(_package(base), base.__name__) for base in type(error).__mro__]
+    classes = [(_package_name(base), base.__name__) for base in type(error).__mro__]
     for package, name in classes:
         if fate := _FATES.get((package, name)) or _FATES.get(("*", name)):
             # Some SDKs give a 408 the name of a timeout, or derive all their errors from a TransportError.
-            refused = fate is RequestFate.NETWORK and 400 <= (_status(error) or 0) < 500
+            refused = fate is RequestFate.NETWORK and 400 <= (_http_status(error) or 0) < 500
             return RequestFate.SILENT if refused else fate
     for judge in (_grpc_fate, _database_fate, _response_fate):
         if fate := judge(error, classes):
             return fate
-    if ("builtins", "OSError") in classes and _number(error, "errno") in _NETWORK_ERRNOS:
+    if ("builtins", "OSError") in classes and _int_attribute(error, "errno") in _NETWORK_ERRNOS:
         return RequestFate.NETWORK
     return RequestFate.SILENT
 
 
-def _exchanges(error: BaseException) -> Iterator[tuple[str, int | None]]:
+def _http_exchanges(error: BaseException) -> Iterator[tuple[str, int | None]]:
     """The method and the status of each HTTP request that is known to have been answered on the way to an error."""
-    last = [error, _read(error, "response"), *map(_parsed_response, _frames(error))]
-    histories = [last, *(_read(response, "history") for response in last)]
+    last = [error, _safe_getattr(error, "response"), *map(_parsed_response, _frames(error))]
+    histories = [last, *(_safe_getattr(response, "history") for response in last)]
     for frame in _frames(error):
-        place = (_package(frame), frame.f_code.co_name)
+        place = (_package_name(frame), frame.f_code.co_name)
         if place in _REDIRECT_HISTORIES:
             histories.append(frame.f_locals.get(_REDIRECT_HISTORIES[place]))
         elif place == ("urllib", "http_error_302"):  # It handles every redirect.
-            yield _or("", frame.f_locals["req"].get_method), frame.f_locals["code"]
+            yield _call_or_default("", frame.f_locals["req"].get_method), frame.f_locals["code"]
     for history in histories:
         for response in history if type(history) in (list, tuple) else ():
-            method = _read(_read(response, "request"), "method") or _read(_read(response, "request_info"), "method")
+            method = _safe_getattr(_safe_getattr(response, "request"), "method") or _safe_getattr(
+                _safe_getattr(response, "request_info"), "method"
+            )
             if type(method) is str:
-                yield method, _status(response)
+                yield method, _http_status(response)
 
 
 def _parsed_response(frame: FrameType) -> object:
     """What is being parsed, if this is the frame of `response.json()` or of `json.load(response)`."""
     if frame.f_code.co_name == "json":
         return frame.f_locals.get("self")
-    if frame.f_code.co_name == "load" and _package(frame) in ("json", "simplejson"):
+    if frame.f_code.co_name == "load" and _package_name(frame) in ("json", "simplejson"):
         return frame.f_locals.get("fp")
     return None
 
 
 def _grpc_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
-    if ("google", "GoogleAPICallError") in classes and _package(type(_read(error, "__cause__"))) == "grpc":
+    if ("google", "GoogleAPICallError") in classes and _package_name(type(_safe_getattr(error, "__cause__"))) == "grpc":
         return RequestFate.SILENT  # Its status is a translation of the cause, which says more.
     if ("grpc", "RpcError") not in classes:
         return None
-    code = _or("UNKNOWN", lambda: str(error.code().name))
+    code = _call_or_default("UNKNOWN", lambda: str(error.code().name))
     # gRPC tells a connection that was never made from one that was lost only in these words.
     unconnected = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
-    if code == "UNAVAILABLE" and _or(False, lambda: str(error.details()).startswith(unconnected)):
+    if code == "UNAVAILABLE" and _call_or_default(False, lambda: str(error.details()).startswith(unconnected)):
         return RequestFate.UNSENT
     return RequestFate.AMBIGUOUS if code in _AMBIGUOUS_GRPC else RequestFate.SILENT
 
 
 def _database_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
     package, name = classes[0]
-    first = _or(None, lambda: error.args[0])
-    lost = _read(error, "connection_invalidated") is True  # SQLAlchemy's verdict, for any driver.
+    first = _call_or_default(None, lambda: error.args[0])
+    lost = _safe_getattr(error, "connection_invalidated") is True  # SQLAlchemy's verdict, for any driver.
     if package in ("pymysql", "MySQLdb", "mysql"):
         lost = type(first) is int and first in _AMBIGUOUS_MYSQL
-    states = [_read(error, "sqlstate"), _read(error, "pgcode"), first if package == "pyodbc" else None]
+    states = [_safe_getattr(error, "sqlstate"), _safe_getattr(error, "pgcode"), first if package == "pyodbc" else None]
     if state := next((state for state in states if type(state) is str), None):
         lost = lost or bool(_AMBIGUOUS_SQLSTATE.fullmatch(state))
     elif package in ("psycopg", "psycopg2"):
         lost = name in ("OperationalError", "DatabaseError")  # With no SQLSTATE, it is not the server's answer.
     elif ("pymongo", "BulkWriteError") in classes:
-        lost = _or(False, lambda: bool(error.details["writeConcernErrors"]))
+        lost = _call_or_default(False, lambda: bool(error.details["writeConcernErrors"]))
     return RequestFate.AMBIGUOUS if lost else None
 
 
 def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
-    status = _status(error)
+    status = _http_status(error)
     unreadable = ("aiohttp", "ContentTypeError") in classes
     # A reply that could not be parsed. After a 2xx, the write did take effect.
     for frame in _frames(error):
-        if answered := _status(_parsed_response(frame)):
+        if answered := _http_status(_parsed_response(frame)):
             status = answered
             unreadable = True
     if ("tenacity", "RetryError") in classes:
-        status = _or(None, lambda: _status(error.last_attempt.result(0)) if not error.last_attempt.failed else None)
+        status = _call_or_default(
+            None, lambda: _http_status(error.last_attempt.result(0)) if not error.last_attempt.failed else None
+        )
     elif ("urllib3", "ResponseError") in classes:  # The status that used up the retries is only in the message.
-        status = _or(None, lambda: int(re.findall(r"\d{3}", error.args[0])[0]))
+        status = _call_or_default(None, lambda: int(re.findall(r"\d{3}", error.args[0])[0]))
     elif status is None and any(name == "JSONDecodeError" for _, name in classes):
-        page = _read(error, "doc")
+        page = _safe_getattr(error, "doc")
         if type(page) is str and not page.lstrip().startswith(("{", "[")) and _GATEWAY_PAGE.search(page[:4096]):
             return RequestFate.AMBIGUOUS
     if status is None:
@@ -294,20 +302,20 @@ def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
     return RequestFate.AMBIGUOUS if lost else RequestFate.SILENT
 
 
-def _status(holder: Any) -> int | None:
+def _http_status(holder: Any) -> int | None:
     """The HTTP status of a response, or of an exception that has one or holds a response."""
-    response = _read(holder, "response")
+    response = _safe_getattr(holder, "response")
     candidates = [
-        _number(owner, name)
-        for owner in (holder, response, _read(holder, "resp"))
+        _int_attribute(owner, name)
+        for owner in (holder, response, _safe_getattr(holder, "resp"))
         for name in ("status_code", "status", "http_status", "statusCode")
     ]
     if type(response) is dict:  # botocore's.
-        candidates.append(_or(None, lambda: int(response["ResponseMetadata"]["HTTPStatusCode"])))
-    if _package(type(holder)) in ("google", "urllib"):
-        candidates.append(_number(holder, "code"))
-    if _package(type(holder)) == "xmlrpc":
-        candidates.append(_number(holder, "errcode"))
+        candidates.append(_call_or_default(None, lambda: int(response["ResponseMetadata"]["HTTPStatusCode"])))
+    if _package_name(type(holder)) in ("google", "urllib"):
+        candidates.append(_int_attribute(holder, "code"))
+    if _package_name(type(holder)) == "xmlrpc":
+        candidates.append(_int_attribute(holder, "errcode"))
     return next((status for status in candidates if status and 200 <= status < 600), None)
 
 
@@ -319,25 +327,25 @@ def _frames(error: object) -> Iterator[FrameType]:
             yield traceback.tb_frame
             traceback = traceback.tb_next
 
-    return islice(walk(_read(error, "__traceback__")), 1_000)
+    return islice(walk(_safe_getattr(error, "__traceback__")), 1_000)
 
 
-def _package(place: type | FrameType) -> str:
-    module = place.f_globals.get("__name__") if isinstance(place, FrameType) else _read(place, "__module__")
+def _package_name(place: type | FrameType) -> str:
+    module = place.f_globals.get("__name__") if isinstance(place, FrameType) else _safe_getattr(place, "__module__")
     package = module.partition(".")[0] if type(module) is str else ""
     return {"httpx2": "httpx", "httpcore2": "httpcore"}.get(package, package)
 
 
-def _number(holder: object, name: str) -> int | None:
-    value = _read(holder, name)
-    return _or(None, lambda: int(value) if isinstance(value, int | str) else None)
+def _int_attribute(holder: object, name: str) -> int | None:
+    value = _safe_getattr(holder, name)
+    return _call_or_default(None, lambda: int(value) if isinstance(value, int | str) else None)
 
 
-def _read(holder: object, name: str) -> Any:
-    return _or(None, lambda: getattr(holder, name, None))
+def _safe_getattr(holder: object, name: str) -> Any:
+    return _call_or_default(None, lambda: getattr(holder, name, None))
 
 
-def _or(default: D, read: Callable[[], T]) -> T | D:
+def _call_or_default(default: D, read: Callable[[], T]) -> T | D:
     """An exception's attributes are other people's code, which may raise anything."""
     try:
         return read()

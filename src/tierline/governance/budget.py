@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tierline.core.errors import UsageError
-from tierline.core.results import Limit
+from tierline.core.results import BudgetLimit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +31,13 @@ class Budget:
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
 
-    def refuses(self, steps: int, tokens: int) -> Limit | None:
+    def refuses(self, steps: int, tokens: int) -> BudgetLimit | None:
         """The limit that lets no further request start, given what has been spent."""
         if self.steps is not None and steps >= self.steps:
             return "steps"
         return "tokens" if self.tokens is not None and tokens >= self.tokens else None
 
-    def met(self, limit: Limit) -> str:
+    def met(self, limit: BudgetLimit) -> str:
         amount = f"{getattr(self, limit):,.15g}"
         if limit == "usd_per_day":
             return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."

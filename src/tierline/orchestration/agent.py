@@ -4,29 +4,29 @@ import os
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from tierline.capabilities.delegate import delegate_tool
-from tierline.capabilities.functions import to_tool
+from tierline.capabilities.function_tools import to_tool
+from tierline.capabilities.subagent import delegate_tool
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.events import Event
-from tierline.core.limits import SEARCH_PAST
-from tierline.core.messages import Provider
-from tierline.core.output import Output
+from tierline.core.json_values import checked_name
+from tierline.core.limits import TOOL_SEARCH_THRESHOLD
+from tierline.core.messages import ModelBackend
+from tierline.core.output import OutputSchema
 from tierline.core.plugin import Plugin
 from tierline.core.results import Result
 from tierline.core.store import Store
-from tierline.core.tools import Tool, ToolLike, Toolset, by_name
-from tierline.core.values import checked_name
-from tierline.foundation.attachments import Files
+from tierline.core.tools import Tool, ToolLike, Toolset, index_by_name
+from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
-from tierline.governance.policy import Policy
-from tierline.orchestration.blocking import block_on
-from tierline.orchestration.commands import new_id
-from tierline.orchestration.drive import Job
+from tierline.governance.policy.policy import Policy
+from tierline.orchestration.runner import RunRequest
 from tierline.orchestration.session import Session
-from tierline.orchestration.strategies import StrategyLike, find
+from tierline.orchestration.session_client import new_session_id
+from tierline.orchestration.strategies import StrategyLike, resolve_strategy
+from tierline.orchestration.sync import block_on
 
 
 class Agent:
@@ -51,7 +51,7 @@ class Agent:
 
     def __init__(
         self,
-        model: Provider | str | None = None,
+        model: ModelBackend | str | None = None,
         *,
         name: str = "agent",
         description: str = "",
@@ -63,11 +63,11 @@ class Agent:
         output: Any = str,
         strategy: str | StrategyLike = "react",
         keep_last: int | None = None,
-        search_past: int | None = SEARCH_PAST,
+        search_past: int | None = TOOL_SEARCH_THRESHOLD,
         store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
         tools, plugins = tuple(tools), tuple(plugins)
-        way = find(strategy)
+        way = resolve_strategy(strategy)
         if keep_last is not None and not (type(keep_last) is int and keep_last > 0):
             raise UsageError(f"keep_last must be a whole number above 0, or None, not {keep_last!r}.")
         for option, value, kind in [("policy", policy, Policy), ("budget", budget, Budget)]:
@@ -85,11 +85,11 @@ class Agent:
             name=name,
             model=Model(model) if isinstance(model, str | None) else model,
             instructions=instructions.strip(),
-            tools=tuple(by_name(to_tool(item) for item in tools if not isinstance(item, Toolset)).values()),
+            tools=tuple(index_by_name(to_tool(item) for item in tools if not isinstance(item, Toolset)).values()),
             toolsets=tuple(item for item in tools if isinstance(item, Toolset)),
             policy=self.policy,
             plugins=plugins,
-            output=Output.of(output),
+            output=OutputSchema.of(output),
             search_past=search_past,
             strategy=way,
             keep_last=keep_last,
@@ -102,7 +102,7 @@ class Agent:
 
     def session(self, id: str | None = None) -> Session:
         """The session with this id, or a new one. Its first run creates it."""
-        return Session(Job(self.store, new_id() if id is None else id, self.spec, self.budget))
+        return Session(RunRequest(self.store, new_session_id() if id is None else id, self.spec, self.budget))
 
     async def run(
         self,
@@ -112,7 +112,7 @@ class Agent:
         user: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
-        files: Files = (),
+        files: AttachmentSources = (),
     ) -> Result:
         """Work on a goal until it is done or must stop.
 
@@ -134,7 +134,7 @@ class Agent:
         user: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
-        files: Files = (),
+        files: AttachmentSources = (),
     ) -> Result:
         """As `run`, but blocking. Ctrl-C cancels the run and is then raised."""
         return block_on(self.run(goal, session=session, user=user, roles=roles, deps=deps, files=files))
@@ -147,7 +147,7 @@ class Agent:
         user: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
-        files: Files = (),
+        files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
         return self.session(session).stream(goal, user=user, roles=roles, deps=deps, files=files)

@@ -16,14 +16,22 @@ import msgspec
 
 from tierline.core import events as e
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.ledger import Ledger
-from tierline.core.notes import Notes
-from tierline.core.records import GENESIS, Record, decode, live, seal, unseal, verified
-from tierline.core.store import Lease, Letter, Store
-from tierline.foundation.inquiries import cancel_inquiries
-from tierline.foundation.redaction import Redactor
-from tierline.orchestration.forks import fork_event
-from tierline.orchestration.state import State
+from tierline.core.ledger import UsageLedger
+from tierline.core.memory import MemoryStore
+from tierline.core.records import (
+    GENESIS_HASH,
+    StoredRecord,
+    decode_event,
+    make_record,
+    resumable_records,
+    to_event,
+    verified_records,
+)
+from tierline.core.store import InboxMessage, Lease, Store
+from tierline.foundation.elicitation import cancel_elicitations
+from tierline.foundation.text.redaction import SecretRedactor
+from tierline.orchestration.state.forks import fork_event
+from tierline.orchestration.state.session_state import SessionState
 
 E = TypeVar("E", bound=e.Event)
 log = logging.getLogger("tierline.warnings")
@@ -31,13 +39,13 @@ log = logging.getLogger("tierline.warnings")
 
 class Journal:
     def __init__(self, store: Store, lease: Lease, attention: asyncio.Event) -> None:
-        self.state = State()
-        self.redactor = Redactor()
+        self.state = SessionState()
+        self.redactor = SecretRedactor()
         self.attention = attention  # Set when a letter may have come, and by the run for reasons of its own.
-        self.on_stored: Callable[[list[Record]], None] = lambda records: None
+        self.on_stored: Callable[[list[StoredRecord]], None] = lambda records: None
         self._store, self._lease = store, lease
-        self._head = GENESIS
-        self._records: list[Record] = []  # Recorded and not yet stored.
+        self._head = GENESIS_HASH
+        self._records: list[StoredRecord] = []  # Recorded and not yet stored.
         self._taken: list[int] = []
         self._last_letter = 0
         self._listed: tuple[object, ...] = ()
@@ -58,7 +66,7 @@ class Journal:
         lease = await store.acquire(session, on_letter)
         journal = cls(store, lease, attention)
         try:
-            journal._fold(live(await store.read(session)))
+            journal._fold(resumable_records(await store.read(session)))
             yield journal
         finally:
             with suppress(StoreError):  # What was stored stands, and the lease ends with the process.
@@ -66,17 +74,17 @@ class Journal:
         await journal.tell_abandoned_tools()
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> MemoryStore:
         return self._store.notes
 
     @property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> UsageLedger:
         return self._store.ledger
 
     def create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
         self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted))
 
-    def fork(self, records: list[Record], actor: str, *, reapproved: bool) -> None:
+    def fork(self, records: list[StoredRecord], actor: str, *, reapproved: bool) -> None:
         """Begin with the records of another session. They keep their hashes, which prove where they came from."""
         self._fold(records)
         self._records += records
@@ -84,9 +92,9 @@ class Journal:
 
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
         """Add an event. Returns it as it will be read back: stamped, and with secrets redacted."""
-        clean, payload = encode(event, self.redactor)
+        clean, payload = encode_event(event, self.redactor)
         stamped = msgspec.structs.replace(clean, seq=self.state.seq + 1, at=datetime.now(UTC), path=path, actor=actor)
-        record = seal(stamped, payload, self._head)
+        record = make_record(stamped, payload, self._head)
         self.state.apply(stamped)
         self.state.size += len(payload)
         self._head = record.hash
@@ -115,7 +123,7 @@ class Journal:
         fresh = [number for number in letters if number > self._last_letter]
         for number in fresh:
             letter = letters[number]
-            event = _read_letter(letter, self.state)
+            event = _decode_inbox_message(letter, self.state)
             if event and self.state.admits(event):
                 path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
                 self.record(event, path, letter.actor)
@@ -133,7 +141,7 @@ class Journal:
     async def tell_abandoned_tools(self) -> None:
         """Of the calls that ended during this hold, while they waited for an answer."""
         if self.state.abandoned and not self._failure:
-            await cancel_inquiries(asked for seq, asked in self.state.abandoned if seq > self._found)
+            await cancel_elicitations(asked for seq, asked in self.state.abandoned if seq > self._found)
 
     async def _append(self) -> None:
         records, taken = self._records, self._taken
@@ -163,56 +171,56 @@ class Journal:
         self._failure = error
         self.attention.set()
 
-    def _fold(self, records: Iterable[Record]) -> None:
-        for record in verified(records):
-            self.state.apply(unseal(record))
+    def _fold(self, records: Iterable[StoredRecord]) -> None:
+        for record in verified_records(records):
+            self.state.apply(to_event(record))
             self.state.size += len(record.payload or b"")
             self._head = record.hash
         self._found = self.state.seq
 
 
-class _Addressee(msgspec.Struct):
+class _InboxAddress(msgspec.Struct):
     session_nonce: Any = None
 
 
-def _read_letter(letter: Letter, state: State) -> e.Event | None:
+def _decode_inbox_message(letter: InboxMessage, state: SessionState) -> e.Event | None:
     """None if it was meant for a session that has been removed since, and whose id may now be another's.
 
     One that is damaged is dropped too, or it would fail every later command. That of a newer release has to wait.
     """
-    kind = e.STORED.get(letter.type)
+    kind = e.STORED_EVENT_TYPES.get(letter.type)
     try:
-        event = decode(letter.type, letter.version, letter.payload)
+        event = decode_event(letter.type, letter.version, letter.payload)
     except StoreError as error:
         if kind is None or letter.version > kind.version:
             raise
         log.warning("A command for session %s cannot be read, so it was dropped. %s", state.session, error)
         return None
-    nonce = msgspec.json.decode(letter.payload, type=_Addressee).session_nonce
+    nonce = msgspec.json.decode(letter.payload, type=_InboxAddress).session_nonce
     return event if state.seq and nonce in (None, state.nonce) else None
 
 
-def history(records: Iterable[Record]) -> Iterator[e.Event]:
+def verified_events(records: Iterable[StoredRecord]) -> Iterator[e.Event]:
     """A journal's events from its start, each checked against the chain."""
-    return map(unseal, verified(records))
+    return map(to_event, verified_records(records))
 
 
-async def read_state(store: Store, session: str) -> State:
+async def read_state(store: Store, session: str) -> SessionState:
     """Where a session stands, without holding it."""
-    state, records = State(), await store.read(session)
-    for event in history(records):
+    state, records = SessionState(), await store.read(session)
+    for event in verified_events(records):
         state.apply(event)
     state.size = sum(len(record.payload or b"") for record in records)
     return state
 
 
-def letter(event: e.Event, actor: str, redactor: Redactor, nonce: str | None = None) -> Letter:
+def to_inbox_message(event: e.Event, actor: str, redactor: SecretRedactor, nonce: str | None = None) -> InboxMessage:
     """With a `nonce`, it counts only for the session that has that one."""
-    fields = msgspec.json.decode(encode(event, redactor)[1])
-    return Letter(event.type, event.version, actor, msgspec.json.encode(fields | {"session_nonce": nonce}))
+    fields = msgspec.json.decode(encode_event(event, redactor)[1])
+    return InboxMessage(event.type, event.version, actor, msgspec.json.encode(fields | {"session_nonce": nonce}))
 
 
-def encode(event: E, redactor: Redactor) -> tuple[E, bytes]:
+def encode_event(event: E, redactor: SecretRedactor) -> tuple[E, bytes]:
     """Return the event without secrets or text that UTF-8 cannot hold, and its payload.
 
     It is read back here, since an event that could not be would make its whole session unreadable.

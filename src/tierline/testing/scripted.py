@@ -10,17 +10,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelError
-from tierline.core.messages import FREE, Listener, Message, Reply, Request, ToolCall, Usage
-from tierline.core.values import plain
+from tierline.core.json_values import to_json_value
+from tierline.core.messages import FREE, Message, ModelStreamHandler, Reply, Request, ToolCall, Usage
 
 # Text to answer with, a call, several calls (and text) in one reply, a whole Reply, or an error to raise.
-Turn = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
-Brain = Callable[[Sequence[Message]], Turn | Awaitable[Turn]]
+ScriptedTurn = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
+ScriptFunction = Callable[[Sequence[Message]], ScriptedTurn | Awaitable[ScriptedTurn]]
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
     """A scripted call of a tool."""
-    return ToolCall(tool, plain(arguments))
+    return ToolCall(tool, to_json_value(arguments))
 
 
 class Scripted:
@@ -35,11 +35,11 @@ class Scripted:
     window: int | None = None
     secrets = ()
 
-    def __init__(self, *turns: Turn | Brain) -> None:
+    def __init__(self, *turns: ScriptedTurn | ScriptFunction) -> None:
         self._turns = turns
         self.requests: list[Request] = []
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         await listener.attempt(self.name, FREE)
         self.requests.append(request)
         await asyncio.sleep(0)  # Others get a turn, as they would while a real model thinks.
@@ -51,7 +51,7 @@ class Scripted:
         else:
             raise ModelError(f"The script has {len(self._turns)} turns, and the agent asked for another.")
         turn = turn(request.messages) if callable(turn) else turn
-        reply = _reply(await turn if inspect.isawaitable(turn) else turn, number)
+        reply = _turn_to_reply(await turn if inspect.isawaitable(turn) else turn, number)
         if reply.reasoning:
             listener.reasoning(reply.reasoning)
         for word in re.findall(r"\s*\S+|\s+", reply.text):
@@ -59,7 +59,7 @@ class Scripted:
         return reply
 
 
-def _reply(turn: Turn, number: int) -> Reply:
+def _turn_to_reply(turn: ScriptedTurn, number: int) -> Reply:
     if isinstance(turn, Exception):
         raise turn
     if not isinstance(turn, Reply):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.embedding import Words
+from tests.support.embeddings import Words
 from tierline import Knowledge
 
 

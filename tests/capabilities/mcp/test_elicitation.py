@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from tests.capabilities.mcp.servers import SERVER, Served, agent, lines
-from tests.crashing import CrashingStore
+from tests.support.crashes import CrashingStore
+from tests.support.mcp_client.harness import SERVER, MCPServerProcess, agent, lines
 from tierline import MCP, Policy
-from tierline.core.tools import qualified
+from tierline.core.tools import qualified_name
 from tierline.testing import call
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ ORDER = call("order", sku="A")
 
 @pytest.fixture(scope="module", params=["modern", "legacy"])
 def running(request, tmp_path_factory):
-    with Served(request.param, "streamable-http", tmp_path_factory.mktemp("shop") / "effects") as served:
+    with MCPServerProcess(request.param, "streamable-http", tmp_path_factory.mktemp("shop") / "effects") as served:
         yield served
 
 
@@ -93,7 +93,7 @@ async def test_after_a_restart_of_the_client_the_answer_counts_and_an_older_serv
 async def test_an_approval_waits_for_a_server_that_is_down(served):
     policy = Policy(ask=["shop.eu__stock"])
     sessions = [
-        agent([server], call(qualified("shop.eu", "stock"), sku="A"), policy=policy).session("s")
+        agent([server], call(qualified_name("shop.eu", "stock"), sku="A"), policy=policy).session("s")
         for server in (MCP(served.url, name="shop.eu"), MCP(command=["nowhere"]))
     ]
     await sessions[0].run("go")

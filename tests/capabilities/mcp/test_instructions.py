@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.capabilities.mcp import loose
-from tests.capabilities.mcp.loose_servers import on_stdio
-from tests.channels.mcp_clients import LEGACY, MODERN, over_stdio
+from tests.support.mcp_client import raw_server
+from tests.support.mcp_client.raw_transports import on_stdio
+from tests.support.mcp_server.clients import LEGACY, MODERN, over_stdio
 from tierline import Agent
 from tierline.testing import Scripted, call
 
@@ -58,7 +58,7 @@ async def test_they_are_left_out_on_request_for_an_untrusted_server_and_with_no_
 
 @pytest.mark.parametrize("era", [MODERN, LEGACY])
 async def test_a_gateway_passes_them_on_after_its_own_and_still_labelled(era):
-    behind = [sys.executable, "-IS", loose.__file__, json.dumps(CENTS)]
+    behind = [sys.executable, "-IS", raw_server.__file__, json.dumps(CENTS)]
     front = f"from tierline import *; serve_mcp([MCP(command={behind!r}, name='bank')], instructions='Be brief.')"
 
     async with over_stdio(sys.executable, "-c", front, mode="auto" if era == MODERN else era) as client:

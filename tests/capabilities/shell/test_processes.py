@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.commanding import agent_for, alive, eventually, finished, run, shell_in, sleeper
-from tests.shop import until
+from tests.support.shell_commands import agent_for, alive, eventually, finished, run, shell_in, sleeper
+from tests.support.shop import until
 from tierline.capabilities.shell import ProcessInfo, process, toolset
-from tierline.capabilities.shell.output import Output
+from tierline.capabilities.shell.process import ProcessOutputBuffer
 from tierline.testing import call
 
 pytestmark = pytest.mark.slow
@@ -99,7 +99,7 @@ async def test_a_flood_of_output_keeps_its_ends_in_bounded_memory(root):
 
 
 def test_output_is_cut_between_lines_and_never_inside_a_character():
-    output = Output(6, 8)
+    output = ProcessOutputBuffer(6, 8)
     output.add(b"one\ntwo\nthree\nfour\nfive\n")
     assert output.take() == "one\n[15 bytes left out]\nfive\n"
     output.add("é".encode()[:1])
@@ -171,7 +171,7 @@ async def test_input_that_is_not_read_does_not_hang_and_processes_are_limited(ro
 SCRIPT = """
 import sys
 from pathlib import Path
-from tests.commanding import agent_for, call, shell_in
+from tests.support.shell_commands import agent_for, call, shell_in
 
 root, sandbox, nap = sys.argv[1:]
 start = call("shell", command=f"setsid {nap} & {nap}", background=True)

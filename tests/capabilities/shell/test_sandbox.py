@@ -8,9 +8,9 @@ import venv
 
 import pytest
 
-from tests.commanding import agent_for, run, shell_in
+from tests.support.shell_commands import agent_for, run, shell_in
 from tierline import Agent, Policy, Workspace
-from tierline.capabilities.shell import guarding
+from tierline.capabilities.shell import path_guard
 from tierline.testing import Scripted, call
 
 pytestmark = pytest.mark.slow
@@ -102,7 +102,7 @@ async def test_a_guarded_name_that_was_free_or_a_link_is_put_right_and_nothing_i
 
 
 async def test_more_guarded_files_than_can_be_covered_stops_the_command(root, monkeypatch):
-    monkeypatch.setattr(guarding, "MAX_GUARDED", 2)
+    monkeypatch.setattr(path_guard, "MAX_GUARDED", 2)
     write(root, dict.fromkeys("abc", "key"))
     assert (await run(shell_in(root, hidden="abc"), "cat a"))[0].startswith("Not run")
 

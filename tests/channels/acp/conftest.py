@@ -1,18 +1,18 @@
 import pytest
 import pytest_asyncio
 
-from tests.channels.acp.editor import Provider, started
+from tests.support.acp_editor import ACPTestProvider, start_editor
 
 
 @pytest.fixture(scope="module")
 def provider():
-    with Provider() as provider:
+    with ACPTestProvider() as provider:
         yield provider
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def running(provider, tmp_path_factory):
-    async with started(provider, tmp_path_factory.mktemp("home")) as editor:
+    async with start_editor(provider, tmp_path_factory.mktemp("home")) as editor:
         yield editor
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import tierline, using
-from tests.terminal import ARMED, DOWN, ENTER, ESC, IDLE, TAB, UP, Terminal
+from tests.support.installed_command import tierline, using
+from tests.support.terminal import ARMED, DOWN, ENTER, ESC, IDLE, TAB, UP, Terminal
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Usage, UserMessage
 from tierline.testing import StrictProvider, call

@@ -5,8 +5,8 @@ from contextlib import aclosing
 import pytest
 from opentelemetry import trace
 
-from tests.shop import Stall, until
-from tests.strategies.ways import GOAL, WAYS, brain
+from tests.support.shop import Stall, until
+from tests.support.strategy_cases import GOAL, WAYS, brain
 from tierline import Agent, Budget, Context, Model, ModelError, Plugin, Policy, Reply, tool, workflow
 from tierline.core.messages import Usage
 from tierline.testing import Scripted, StrictProvider, call

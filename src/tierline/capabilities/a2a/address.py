@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from tierline.core.errors import UsageError
-from tierline.foundation.redaction import names_secret
+from tierline.foundation.text.redaction import is_secret_name
 
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass(frozen=True, repr=False)
-class Address:
+class A2AAddress:
     url: str
     headers: Mapping[str, str]
 
@@ -29,7 +29,7 @@ class Address:
         if not all(isinstance(value, str) for value in self.headers.values()):
             raise UsageError("The values of a remote agent's headers must be text.")
         for name, value in self.headers.items():
-            if not (_HEADER.fullmatch(name) and value.isascii() and value.isprintable()):
+            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
                 raise UsageError("A remote agent's token or header has a character that HTTP forbids. Copy it again.")
 
     @property
@@ -43,7 +43,7 @@ class Address:
 
     @property
     def secrets(self) -> list[str]:
-        return [value.strip().rpartition(" ")[2] for name, value in self.headers.items() if names_secret(name)]
+        return [value.strip().rpartition(" ")[2] for name, value in self.headers.items() if is_secret_name(name)]
 
     def pinned(self, url: str) -> str:
         """The path of a card's URL, at the user's origin. Behind a proxy, a card often has the wrong host."""

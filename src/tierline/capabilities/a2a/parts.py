@@ -7,33 +7,33 @@ import msgspec
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from tierline.core.values import as_text
+from tierline.core.json_values import as_text
 
-QUESTIONS = "application/vnd.tierline.questions+json"
+QUESTIONS_MEDIA_TYPE = "application/vnd.tierline.questions+json"
 _EXACT = 2**53
 _DEPTH = 25  # Each level is three of the hundred that protobuf allows.
 
 
 def data_part(value: Any, media_type: str = "application/json") -> Part:
     """A value that protobuf would change or refuse goes as JSON text."""
-    if not _fits(value, _DEPTH):
+    if not _fits_protobuf(value, _DEPTH):
         return Part(text=msgspec.json.encode(value).decode(), media_type=media_type)
     return ParseDict({"data": value, "mediaType": media_type}, Part())
 
 
-def data_of(part: Part) -> Any:
-    return _whole(MessageToDict(part.data)) if part.HasField("data") else msgspec.json.decode(part.text)
+def part_data(part: Part) -> Any:
+    return _restore_integers(MessageToDict(part.data)) if part.HasField("data") else msgspec.json.decode(part.text)
 
 
-def text_of(parts: Iterable[Part], joint: str = "\n") -> str:
+def parts_text(parts: Iterable[Part], joint: str = "\n") -> str:
     """Chunks of one text are parts too, which is what `joint` is for."""
-    return joint.join(map(_words, parts)).strip()
+    return joint.join(map(_part_text, parts)).strip()
 
 
-def _words(part: Part) -> str:
+def _part_text(part: Part) -> str:
     match part.WhichOneof("content"):
         case "data":
-            return f"\n{as_text(data_of(part))}\n"
+            return f"\n{as_text(part_data(part))}\n"
         case "url":
             return f"\n[File {part.filename or part.media_type} at {part.url}]\n"
         case "raw" if part.media_type.startswith("text/"):
@@ -44,17 +44,17 @@ def _words(part: Part) -> str:
             return part.text
 
 
-def _fits(value: Any, depth: int) -> bool:
+def _fits_protobuf(value: Any, depth: int) -> bool:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        return depth > 0 and all(_fits(item, depth - 1) for item in items)
+        return depth > 0 and all(_fits_protobuf(item, depth - 1) for item in items)
     return not isinstance(value, int) or abs(value) <= _EXACT
 
 
-def _whole(value: Any) -> Any:
+def _restore_integers(value: Any) -> Any:
     """Protobuf has only doubles, so 3 arrives as 3.0."""
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in sorted(value.items())}
+        return {key: _restore_integers(item) for key, item in sorted(value.items())}
     if isinstance(value, list):
-        return [_whole(item) for item in value]
+        return [_restore_integers(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT else value

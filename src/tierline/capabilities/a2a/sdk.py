@@ -3,13 +3,13 @@
 import os
 from importlib import import_module
 
-_SWITCH = "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"  # It is read once, at import.
+_TRACING_VARIABLE = "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"  # It is read once, at import.
 
 
 def load_sdk() -> None:
-    if _SWITCH not in os.environ:
-        os.environ[_SWITCH] = "false"
+    if _TRACING_VARIABLE not in os.environ:
+        os.environ[_TRACING_VARIABLE] = "false"
         try:
             import_module("a2a.utils.telemetry")
         finally:
-            os.environ.pop(_SWITCH, None)
+            os.environ.pop(_TRACING_VARIABLE, None)

@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tierline.capabilities.a2a.address import Address
+from tierline.capabilities.a2a.address import A2AAddress
 from tierline.capabilities.a2a.sdk import load_sdk
-from tierline.capabilities.functions import tool
+from tierline.capabilities.function_tools import tool
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import digest
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
-from tierline.core.tools import Invocation, Tool, checked_tool_name
-from tierline.core.values import digest
-from tierline.foundation.extras import require_extra
-from tierline.foundation.inquiries import CANCELLERS
+from tierline.core.tools import BoundCall, Tool, checked_tool_name
+from tierline.foundation.elicitation import ELICITATION_CANCELLERS
+from tierline.foundation.system.extras import require_extra
 
 if TYPE_CHECKING:
     from a2a.types import AgentCard
 
 CARD_SECONDS = 5.0  # That a card may take.
-REST_SECONDS = 60.0  # Before a step asks again for a card that did not come. A call always asks.
+CARD_RETRY_SECONDS = 60.0  # Before a step asks again for a card that did not come. A call always asks.
 MAX_DESCRIPTION = 2000  # Characters that a card may put before the model.
 # Gives the tools that a model was shown at a path, where no server may be asked.
-RECORDED: ContextVar[Callable[[str], Sequence[ToolSpec]] | None] = ContextVar("recorded", default=None)
+RECORDED_TOOL_SPECS: ContextVar[Callable[[str], Sequence[ToolSpec]] | None] = ContextVar("recorded", default=None)
 
 
 def is_remote_task(state: object) -> bool:
@@ -67,14 +67,14 @@ class RemoteAgent:
         bearer = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         if token and any(given.lower() == "authorization" for given in headers or ()):
             raise UsageError("Give a remote agent a token or an Authorization header, not both.")
-        self.name, self._address = checked_tool_name(name), Address(url.strip(), {**(headers or {}), **bearer})
+        self.name, self._address = checked_tool_name(name), A2AAddress(url.strip(), {**(headers or {}), **bearer})
         self.secrets = self._address.secrets
         load_sdk()
         self._description, self._timeout = description, timeout
         self._card: AgentCard | None = None
         self._rest_until = 0.0
         self._offered: Tool | None = None
-        CANCELLERS.add(self)
+        ELICITATION_CANCELLERS.add(self)
 
     def __repr__(self) -> str:
         return f"RemoteAgent({self._address.url!r}, name={self.name!r})"
@@ -88,20 +88,20 @@ class RemoteAgent:
 
     async def cancel_inquiry(self, tool: str, state: Any) -> None:
         """Cancel the remote task of a call that was given up while it waited for a person."""
-        from tierline.capabilities.a2a.calls import cancel_task
+        from tierline.capabilities.a2a.remote_task import cancel_task
 
         ours = digest(self._address.url)
         if tool == self.name and is_remote_task(state) and state.get("server", ours) == ours:
             await cancel_task(self._address, self._card or await self._read_card(), state["task"])
 
     async def _describe(self, ctx: Context) -> str | None:
-        if recorded := RECORDED.get():
+        if recorded := RECORDED_TOOL_SPECS.get():
             return next((spec.description for spec in recorded(ctx.path) if spec.name == self.name), None)
         if not self._card and time.monotonic() >= self._rest_until:
             try:
                 await self._read_card()
             except ToolError as error:
-                self._rest_until = time.monotonic() + REST_SECONDS
+                self._rest_until = time.monotonic() + CARD_RETRY_SECONDS
                 ctx.warn(f"{error} A call of it will try again.")
         if not self._card:
             return None
@@ -110,13 +110,15 @@ class RemoteAgent:
         return "\n".join([about, *skills]).strip()[:MAX_DESCRIPTION]
 
     async def _read_card(self) -> "AgentCard":
-        from tierline.capabilities.a2a.link import read_card, reason
+        from tierline.capabilities.a2a.client import failure_reason, read_card
 
         try:
             async with asyncio.timeout(CARD_SECONDS):
                 self._card = await read_card(self._address)
         except Exception as error:
-            problem = f"The remote agent {self.name} has no usable card at {self._address.card}: {reason(error)}."
+            problem = (
+                f"The remote agent {self.name} has no usable card at {self._address.card}: {failure_reason(error)}."
+            )
         else:
             return self._card
         raise ToolError(problem)  # Outside the handler, since the gateway looks for a lost reply in its context.
@@ -132,24 +134,24 @@ class RemoteAgent:
         declared = tool(delegate, name=self.name, timeout=self._timeout, untrusted=True, sends=True).as_tool()
         return replace(declared, returns=lambda: None)
 
-    def _bind(self, arguments: dict[str, Any]) -> Invocation:
+    def _bind(self, arguments: dict[str, Any]) -> BoundCall:
         arguments = self._declared.bind(arguments).arguments
         if not arguments["task"].strip():
             raise ToolError("The task is empty. Say what the agent should do.")
 
         async def run(ctx: Context) -> object:
-            from tierline.capabilities.a2a.calls import Call
+            from tierline.capabilities.a2a.remote_task import A2ARemoteTask
 
             card = self._card or await self._read_card()
-            return await Call(self.name, self._address, card, ctx).begin(arguments["task"])
+            return await A2ARemoteTask(self.name, self._address, card, ctx).begin(arguments["task"])
 
-        return Invocation(arguments, run, resume=self._resume)
+        return BoundCall(arguments, run, resume=self._resume)
 
     async def _resume(self, ctx: Context, state: dict[str, Any], form: dict[str, Any] | None) -> object:
-        from tierline.capabilities.a2a.calls import Call, undelivered
+        from tierline.capabilities.a2a.remote_task import A2ARemoteTask, ask_again_after_failure
 
         try:
             card = self._card or await self._read_card()
         except ToolError as error:
-            return undelivered(self.name, state, form, str(error).rstrip("."))
-        return await Call(self.name, self._address, card, ctx).resume(state, form)
+            return ask_again_after_failure(self.name, state, form, str(error).rstrip("."))
+        return await A2ARemoteTask(self.name, self._address, card, ctx).resume(state, form)

@@ -1,5 +1,5 @@
 """Records what an agent changes in its workspace, and takes that back."""
 
-from tierline.capabilities.checkpoints.plugin import Checkpoints
+from tierline.capabilities.checkpoints.plugin import CheckpointPlugin
 
-__all__ = ["Checkpoints"]
+__all__ = ["CheckpointPlugin"]

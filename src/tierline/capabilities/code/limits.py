@@ -12,7 +12,7 @@ MAX_PARALLEL_READS = 32  # A result takes memory before it can be measured.
 
 
 @dataclass(frozen=True)
-class Limits:
+class ScriptLimits:
     seconds: float
     megabytes: int
     calls: int

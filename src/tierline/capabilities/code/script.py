@@ -1,67 +1,192 @@
-"""Runs one script, each of whose calls is a keyed step. So running it again takes the same path, and repeats no call.
+"""Runs one script. Each of its calls is a keyed step, so a replay takes the same path and repeats no call.
 
-Results reach the script one at a time, in the order in which the journal has them.
+Results reach the script one at a time, in the order in which the journal has them. The host keeps the arguments and
+results of all calls for as long as the session, so they are measured. A size depends on the value alone, so a
+replayed script meets its limit at the same call.
 """
 
 import asyncio
+import dataclasses
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import msgspec
+import pydantic
 import pydantic_monty as monty
 from msgspec import Struct
 
-from tierline.capabilities.code.call_data import NOT_KEPT, CallData, with_admitted_results
-from tierline.capabilities.code.limits import MAX_LIMIT, MAX_PARALLEL_READS, Limits
-from tierline.capabilities.code.machine import Machine, ScriptError, Stop, data, machine
-from tierline.capabilities.code.stubs import parameters
-from tierline.core.context import Inside
+from tierline.capabilities.code.interpreter import (
+    InterpreterStop,
+    MontyInterpreter,
+    ScriptError,
+    open_interpreter,
+    to_plain_data,
+)
+from tierline.capabilities.code.limits import MAX_LIMIT, MAX_PARALLEL_READS, ScriptLimits
+from tierline.capabilities.code.stubs import positional_parameters
+from tierline.core.context import InternalContext
 from tierline.core.errors import TierlineError, ToolError
 from tierline.core.events import Event, ToolFinished, ValueRecorded
-from tierline.core.tools import Tool
-from tierline.core.values import plain, storable
-from tierline.foundation.threads import in_thread
+from tierline.core.json_values import checked_json_value, to_json_value
+from tierline.core.tools import BoundCall, Elicitation, Tool, WithFiles
+from tierline.foundation.system.concurrency import run_in_thread
+
+# Recorded in place of a result that there is no room for. The call did succeed, so it must not look like a failure.
+RESULT_NOT_KEPT = "[The call succeeded. Its result was not kept, because the script's calls had passed too much data.]"
+VALUE_BYTES = 32  # About what a value takes in memory besides its text.
+_END = object()
 
 
-class Link(Struct, frozen=True):
+def data_size(value: object, limit: int) -> int:
+    """Roughly the bytes that a copy of `value` takes. Counting stops once it has passed `limit`."""
+    size = 0
+    pending: list[Iterator[object]] = [iter([value])]
+    while pending and size <= limit:
+        part = next(pending[-1], _END)
+        if part is _END:
+            pending.pop()
+            continue
+        size += VALUE_BYTES
+        if isinstance(part, str | bytes):
+            size += len(part) if isinstance(part, bytes) or part.isascii() else 4 * len(part)
+        elif isinstance(part, int):
+            size += part.bit_length() // 8
+        elif isinstance(part, WithFiles):
+            size += sum(map(_file_size, part.files))
+            pending.append(iter([part.value]))
+        else:
+            pending.append(iter(_child_values(part)))
+    return size
+
+
+def _child_values(value: object) -> Iterable[object]:
+    match value:
+        case list() | tuple() | set() | frozenset():
+            return value
+        case Mapping():
+            return (part for item in value.items() for part in item)
+        case monty.MontyClassProxy():
+            return [value.attributes]
+        case pydantic.BaseModel():
+            return [vars(value)]
+        case msgspec.Struct():
+            return msgspec.structs.astuple(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _file_size(file: Any) -> int:
+    try:
+        return len(file) if isinstance(file, bytes) else Path(file).stat().st_size
+    except (OSError, TypeError, ValueError):
+        return 0  # The gateway says what is wrong with it.
+
+
+def with_result_limit(tool: Tool, admit: Callable[[object], bool]) -> Tool:
+    """The tool, but a result that `admit` refuses is dropped before it is recorded.
+
+    Calls that run side by side could otherwise all be recorded before the script sees the first of them.
+    """
+
+    def guard(work: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+        async def guarded(*arguments: Any) -> object:
+            result = await work(*arguments)
+            return result if result is None or isinstance(result, Elicitation) or admit(result) else RESULT_NOT_KEPT
+
+        return guarded
+
+    def bind(arguments: dict[str, Any]) -> BoundCall:
+        invocation = tool.bind(arguments)
+        return dataclasses.replace(
+            invocation,
+            run=guard(invocation.run),
+            reconcile=guard(invocation.reconcile) if invocation.reconcile else None,
+            resume=guard(invocation.resume) if invocation.resume else None,
+        )
+
+    return dataclasses.replace(tool, bind=bind)
+
+
+class ScriptCallData:
+    """The sum for one script. With no `limit`, nothing is counted."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._seen = 0  # Arguments, and the results that the script has been given, in its own order.
+        self._waiting: dict[int, int] = {}  # Results that it has not been given yet, by Monty's number for the call.
+        self._full = False
+
+    def add_arguments(self, arguments: object) -> bool:
+        """Whether there is room for them."""
+        if self._limit is None:
+            return True
+        self._seen += data_size(arguments, self._limit - self._seen)
+        return self._seen <= self._limit
+
+    def admit_result(self, call: int, result: object) -> bool:
+        """Whether there is room to record it. Once there was none, the script is bound to end."""
+        if self._limit is None:
+            return True
+        room = -1 if self._full else self._limit - self._seen - sum(self._waiting.values())
+        size = data_size(result, room)
+        self._full = size > room
+        if not self._full:
+            self._waiting[call] = size
+        return not self._full
+
+    def note_result(self, call: int, recorded: object) -> None:
+        """Count a result as the journal has it, which a plugin may have changed, or an earlier process recorded."""
+        if self._limit is not None:
+            self._waiting[call] = data_size(recorded, self._limit)
+
+    def deliver_result(self, call: int) -> bool:
+        """Whether the script may go on with it."""
+        self._seen += self._waiting.pop(call, 0)
+        return self._limit is None or self._seen <= self._limit
+
+
+class ScriptRef(Struct, frozen=True):
     """A script whose variables were kept. `id` tells it from the script at the same path in a fork."""
 
     path: str
     id: float  # Neither text nor a whole number, which a pattern for secrets might match.
 
 
-class Start(Struct, frozen=True):
+class ScriptInputs(Struct, frozen=True):
     """All that a script depends on, besides the results of its calls."""
 
     code: str
     functions: dict[str, str]  # The tools that it or an earlier script names, by their names in Python.
-    previous: Link | None
+    previous: ScriptRef | None
     at: datetime
     seed: float
-    limits: Limits
+    limits: ScriptLimits
     call_data: int | None = None  # Bytes. A script that was recorded without this limit must run again without it.
 
 
 @dataclass
-class Ending:
+class ScriptOutcome:
     value: Any = None
     error: str | None = None
     printed: str = ""
     variables: bytes | None = None  # None if they cannot be trusted.
 
 
-class Script:
+class ScriptRunner:
     """Without `tools`, this is the script at `path` as it once ran, and its calls are only looked up."""
 
-    def __init__(self, ctx: Inside, path: str, start: Start, tools: Mapping[str, Tool] | None) -> None:
+    def __init__(self, ctx: InternalContext, path: str, start: ScriptInputs, tools: Mapping[str, Tool] | None) -> None:
         self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, start.limits, tools
         self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
-        self._data = CallData(start.call_data)
+        self._data = ScriptCallData(start.call_data)
         self._reads = asyncio.Semaphore(MAX_PARALLEL_READS if start.call_data else start.limits.calls)
         self._slept = 0.0  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
@@ -75,12 +200,12 @@ class Script:
     def calls(self) -> list[ToolFinished]:
         return [last for last in map(self._last, self._keys) if isinstance(last, ToolFinished)]
 
-    async def run(self, variables: bytes | None) -> Ending:
-        start, ending = self._start, Ending()
+    async def run(self, variables: bytes | None) -> ScriptOutcome:
+        start, ending = self._start, ScriptOutcome()
         slack = 1 if self._tools is not None else 5  # What ran once must run again, also on a slower machine.
         limits = replace(self._limits, seconds=min(self._limits.seconds * slack, MAX_LIMIT))
         try:
-            async with machine(limits, variables, start.at, start.seed) as running:
+            async with open_interpreter(limits, variables, start.at, start.seed) as running:
                 sound = True
                 try:
                     ending.value = await self._drive(running)
@@ -99,8 +224,10 @@ class Script:
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         return ending
 
-    async def _drive(self, running: Machine) -> Any:
-        work: Callable[[], Stop] = partial(running.session.feed_start, self._start.code, print_callback=running.printed)
+    async def _drive(self, running: MontyInterpreter) -> Any:
+        work: Callable[[], InterpreterStop] = partial(
+            running.session.feed_start, self._start.code, print_callback=running.printed
+        )
         while True:
             with self._ctx.busy():
                 stop = await running.step(partial(self._until_it_waits, work))
@@ -109,13 +236,15 @@ class Script:
                 self._start_calls()
             work = await self._answer(stop)
 
-    def _until_it_waits(self, work: Callable[[], Stop]) -> Stop:
+    def _until_it_waits(self, work: Callable[[], InterpreterStop]) -> InterpreterStop:
         """On the script's thread: note its calls, and refuse all else that it asks of the host."""
         stop = work()
         while not isinstance(stop, monty.MontyComplete | monty.FutureSnapshot):
             name = stop.variable_name if isinstance(stop, monty.NameLookupSnapshot) else stop.function_name
             if isinstance(stop, monty.NameLookupSnapshot):
-                stop = stop.resume(value=_function(name)) if name in self._start.functions else stop.resume()
+                stop = (
+                    stop.resume(value=_placeholder_function(name)) if name in self._start.functions else stop.resume()
+                )
             elif name in self._start.functions or (stop.is_os_function and name in ("asyncio.sleep", "time.sleep")):
                 self._count(stop)
                 if name == "time.sleep":
@@ -147,7 +276,7 @@ class Script:
         if forgotten := sorted({call.function_name for call in self._unstarted.values()}):
             raise ToolError(f"Not run, because not awaited: {', '.join(forgotten)}. Write `await {forgotten[0]}(...)`.")
         self.left_early = bool(self._running or self._ended)
-        value = await in_thread(lambda: data(stop.output))
+        value = await run_in_thread(lambda: to_plain_data(stop.output))
         if isinstance(value, str) and value.startswith("<coroutine "):
             raise ToolError("The last expression was not run, because it was not awaited.")
         return value
@@ -167,19 +296,19 @@ class Script:
             await self._ctx.record(key, lambda: asyncio.sleep(call.args[0]))
             return
         name = self._start.functions[call.function_name]
-        read = partial(_arguments, call, tools.get(name))
+        read = partial(_call_arguments, call, tools.get(name))
         try:
             arguments = read()
         except TierlineError:
             await self._ctx.record(key, read)  # It fails again, on the record.
         else:
             admit = partial(self._data.admit_result, call.call_id)
-            tool = with_admitted_results(tools[name], admit) if name in tools else name
+            tool = with_result_limit(tools[name], admit) if name in tools else name
             waits = name in tools and tools[name].effect == "read" and not self._last(call.call_id)
             async with self._reads if waits else nullcontext():
                 await self._ctx.call(key, tool, **arguments)
 
-    async def _answer(self, stop: Stop) -> Callable[[], Stop]:
+    async def _answer(self, stop: InterpreterStop) -> Callable[[], InterpreterStop]:
         if isinstance(stop, monty.FunctionSnapshot):  # A sleep that blocks the whole script.
             self._running.discard(stop.call_id)
             self._ended = sorted(entry for entry in self._ended if entry[1] != stop.call_id)
@@ -211,11 +340,11 @@ class Script:
         if id in self._tasks:
             await asyncio.wait([self._tasks[id]])
         last = self._last(id)
-        if not self._data.deliver_result(id) or (isinstance(last, ToolFinished) and last.value == NOT_KEPT):
+        if not self._data.deliver_result(id) or (isinstance(last, ToolFinished) and last.value == RESULT_NOT_KEPT):
             raise self._too_much_data()
         match last:
             case ToolFinished(outcome="ok") | ValueRecorded(failed=False):
-                return {"return_value": plain(last.value)}
+                return {"return_value": to_json_value(last.value)}
             case ToolFinished(outcome="denied"):
                 return {"exception": PermissionError(last.value)}
             case ToolFinished() | ValueRecorded():
@@ -226,15 +355,17 @@ class Script:
         return self._ctx.recall(f"{self._path}/{self._keys[id]}")
 
 
-def _arguments(call: monty.FunctionSnapshot, tool: Tool | None) -> dict[str, Any]:
-    names = parameters(tool) if tool else []
+def _call_arguments(call: monty.FunctionSnapshot, tool: Tool | None) -> dict[str, Any]:
+    names = positional_parameters(tool) if tool else []
     if len(call.args) > len(names) or call.kwargs.keys() & names[: len(call.args)]:
         raise ToolError(f"{call.function_name} takes these arguments, once each: {', '.join(names) or 'none'}.")
-    arguments: dict[str, Any] = storable(data(dict(zip(names, call.args, strict=False)) | call.kwargs), "The arguments")
+    arguments: dict[str, Any] = checked_json_value(
+        to_plain_data(dict(zip(names, call.args, strict=False)) | call.kwargs), "The arguments"
+    )
     return arguments
 
 
-def _function(name: str) -> Callable[[], None]:
+def _placeholder_function(name: str) -> Callable[[], None]:
     """Monty knows a function of the host by its name alone."""
 
     def function() -> None: ...

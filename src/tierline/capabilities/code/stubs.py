@@ -12,7 +12,7 @@ MAX_TYPE = 2000  # Characters.
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None", "array": "list"}
 
 
-def named(tools: Iterable[Tool]) -> dict[str, Tool]:
+def tools_by_python_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     """By their names in Python. A name that Python has a use for gets an underscore."""
     functions: dict[str, Tool] = {}
     for found in sorted(tools, key=lambda found: "-" in found.name):
@@ -23,35 +23,35 @@ def named(tools: Iterable[Tool]) -> dict[str, Tool]:
     return functions
 
 
-def parameters(tool: Tool) -> list[str]:
+def positional_parameters(tool: Tool) -> list[str]:
     """In the order in which they can be given by position: the required ones first."""
     schema = tool.spec.parameters
     return sorted(schema.get("properties") or (), key=lambda name: name not in (schema.get("required") or ()))
 
 
-def stub(name: str, tool: Tool) -> str:
+def function_stub(name: str, tool: Tool) -> str:
     schema, returns = tool.spec.parameters, tool.returns()
     heads, notes = [], [tool.spec.description.strip()]
-    for parameter in parameters(tool):
+    for parameter in positional_parameters(tool):
         part = schema["properties"][parameter]
         part = part if isinstance(part, dict) else {}
-        head = f"{parameter}: {_type(part, schema, ())}"
+        head = f"{parameter}: {_type_annotation(part, schema, ())}"
         if parameter not in (schema.get("required") or ()):
             head += f" = {part['default']!r}" if "default" in part else " = ..."
         heads.append(head)
         notes.append(f"{parameter}: {part['description']}" if part.get("description") else "")
         if not parameter.isidentifier() or keyword.iskeyword(parameter):
             notes.append(f"Give {parameter} as **{{{parameter!r}: value}}.")
-    head = f"async def {name}({', '.join(heads)}) -> {_type(returns, returns or {}, ())}:"
+    head = f"async def {name}({', '.join(heads)}) -> {_type_annotation(returns, returns or {}, ())}:"
     text = "\n".join(filter(None, notes)).replace("\n", "\n    ")
     return f'{head}\n    """{text}"""' if text else f"{head} ..."
 
 
-def _type(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> str:
+def _type_annotation(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> str:
     """`within` holds the definitions being written out, since one may contain itself."""
 
     def inner(part: Any, name: str = "") -> str:
-        return _type(part, root, (*within, name)) if len(within) < MAX_LEVELS else "Any"
+        return _type_annotation(part, root, (*within, name)) if len(within) < MAX_LEVELS else "Any"
 
     def joined(parts: Iterable[str], glue: str) -> str:
         text = ""

@@ -6,18 +6,18 @@ from typing import Annotated, cast
 
 from annotated_types import MaxLen
 
-from tierline.capabilities.code.limits import MAX_CODE, Limits
-from tierline.capabilities.code.stubs import named, stub
-from tierline.capabilities.functions import to_tool, tool
-from tierline.core.context import Context, Inside, Strategy
+from tierline.capabilities.code.limits import MAX_CODE, ScriptLimits
+from tierline.capabilities.code.stubs import function_stub, tools_by_python_name
+from tierline.capabilities.function_tools import to_tool, tool
+from tierline.core.context import Context, InternalContext, StrategySpec
 from tierline.core.errors import UsageError
-from tierline.core.limits import SEARCH_PAST
-from tierline.core.tools import Tool, ToolLike, Toolset, by_name, told_apart
-from tierline.foundation.extras import require_extra
+from tierline.core.limits import TOOL_SEARCH_THRESHOLD
+from tierline.core.tools import Tool, ToolLike, Toolset, disambiguate_names, index_by_name
+from tierline.foundation.system.extras import require_extra
 
-NAME = "run_code"
-FOUND = 8  # Functions that one search shows.
-GUIDE = (
+RUN_CODE = "run_code"
+FUNCTIONS_PER_SEARCH = 8  # Functions that one search shows.
+RUN_CODE_DESCRIPTION = (
     "Run a Python script. You get what it prints, and the value of its last expression. Variables last from script to "
     "script.\nIt is a subset of Python, with no files, network, yield, del, super() or decorated methods, and its "
     "clock stands still. It can import asyncio (gather, sleep), json, re, math, datetime, collections, itertools, "
@@ -41,8 +41,8 @@ class Code:
         self, tools: Sequence[ToolLike | Toolset] = (), *, seconds: float = 10, megabytes: int = 256, calls: int = 1000
     ) -> None:
         require_extra("code", "Running a model's scripts", "pydantic_monty")
-        self._limits = Limits(seconds, megabytes, calls)
-        self._own = list(by_name(to_tool(item) for item in tools if not isinstance(item, Toolset)).values())
+        self._limits = ScriptLimits(seconds, megabytes, calls)
+        self._own = list(index_by_name(to_tool(item) for item in tools if not isinstance(item, Toolset)).values())
         self._toolsets = [item for item in tools if isinstance(item, Toolset)]
         self._built: tuple[list[ToolLike], Tool] | None = None
 
@@ -56,7 +56,7 @@ class Code:
             self._built = offered, self._tool(list(map(to_tool, offered)))
         return [self._built[1]]
 
-    def as_strategy(self) -> Strategy:
+    def as_strategy(self) -> StrategySpec:
         """CodeAct with these limits: the agent's tools become functions."""
 
         def present(tools: Sequence[Tool]) -> list[Tool]:
@@ -66,33 +66,36 @@ class Code:
 
         if self._own or self._toolsets:
             raise UsageError("As a strategy, Code takes the agent's tools. Give them to the Agent.")
-        return Strategy("codeact", present)
+        return StrategySpec("codeact", present)
 
     def _tool(self, more: Sequence[Tool]) -> Tool:
-        functions = shown = named(by_name(told_apart([*self._own, *more])).values())
-        if len(functions) > SEARCH_PAST:
-            shown = {"find_functions": _finder(functions)}
+        functions = shown = tools_by_python_name(index_by_name(disambiguate_names([*self._own, *more])).values())
+        if len(functions) > TOOL_SEARCH_THRESHOLD:
+            shown = {"find_functions": _find_functions_tool(functions)}
             functions = functions | shown
 
         async def run_code(ctx: Context, code: Annotated[str, MaxLen(MAX_CODE)]) -> object:
-            from tierline.capabilities.code.running import run  # Monty is slow to import.
+            from tierline.capabilities.code.run_code import run_script  # Monty is slow to import.
 
-            return await run(cast(Inside, ctx), code, functions, self._limits)
+            return await run_script(cast(InternalContext, ctx), code, functions, self._limits)
 
-        guide = GUIDE if shown else GUIDE.rpartition("\n")[0]
-        description = "\n\n".join([guide, *(stub(name, found) for name, found in shown.items())])
-        built = tool(run_code, effect="composite", name=NAME, description=description).as_tool()
+        guide = RUN_CODE_DESCRIPTION if shown else RUN_CODE_DESCRIPTION.rpartition("\n")[0]
+        description = "\n\n".join([guide, *(function_stub(name, found) for name, found in shown.items())])
+        built = tool(run_code, effect="composite", name=RUN_CODE, description=description).as_tool()
         return replace(built, pinned=True, in_order=True)
 
 
-def _finder(functions: dict[str, Tool]) -> Tool:
-    from tierline.capabilities.ranking import ToolIndex, default_embedder
+def _find_functions_tool(functions: dict[str, Tool]) -> Tool:
+    from tierline.capabilities.tool_index import ToolIndex, default_embedder
 
     index = ToolIndex([found.spec for found in functions.values()], default_embedder())
     names = {found.name: name for name, found in functions.items()}
 
     async def find_functions(query: str) -> str:
-        stubs = [stub(names[found], functions[names[found]]) for found in await index.search(query, FOUND)]
+        stubs = [
+            function_stub(names[found], functions[names[found]])
+            for found in await index.search(query, FUNCTIONS_PER_SEARCH)
+        ]
         return "\n\n".join(stubs) or "No function matches. Try other words."
 
     description = (

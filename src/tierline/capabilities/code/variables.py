@@ -7,12 +7,12 @@ import threading
 
 import msgspec
 
-from tierline.capabilities.code.script import Link, Script, Start
-from tierline.core.context import Inside
+from tierline.capabilities.code.script import ScriptInputs, ScriptRef, ScriptRunner
+from tierline.core.context import InternalContext
 from tierline.core.errors import ToolError
 from tierline.core.events import ValueRecorded
 
-START = "start"
+START_KEY = "start"
 MAX_CACHED = 128 << 20  # Bytes.
 MAX_DUMPS = 1000
 
@@ -20,29 +20,29 @@ _dumps: dict[float, bytes] = {}  # By the id of the script that left them, the o
 _lock = threading.Lock()
 
 
-def start_of(ctx: Inside, link: Link) -> Start:
-    record = ctx.recall(f"{link.path}/{START}")
+def recorded_inputs(ctx: InternalContext, link: ScriptRef) -> ScriptInputs:
+    record = ctx.recall(f"{link.path}/{START_KEY}")
     assert isinstance(record, ValueRecorded)
-    return msgspec.convert(record.value, Start)
+    return msgspec.convert(record.value, ScriptInputs)
 
 
-async def after(ctx: Inside, last: Link | None) -> bytes | None:
+async def restore_variables(ctx: InternalContext, last: ScriptRef | None) -> bytes | None:
     """The variables that a script left. Raises `ToolError` if they cannot be had again."""
     missing, link, variables = [], last, None
     while link and not (variables := _dumps.get(link.id)):
-        start = start_of(ctx, link)
+        start = recorded_inputs(ctx, link)
         missing.append((link, start))
         link = start.previous
     for link, start in reversed(missing):
-        ending = await Script(ctx, link.path, start, None).run(variables)
+        ending = await ScriptRunner(ctx, link.path, start, None).run(variables)
         if not (variables := ending.variables):
             raise ToolError(f"The variables of earlier scripts are lost. {ending.error}")
     if last and variables:
-        keep(last, variables)
+        cache_variables(last, variables)
     return variables
 
 
-def keep(link: Link, variables: bytes, *, replacing: Link | None = None) -> None:
+def cache_variables(link: ScriptRef, variables: bytes, *, replacing: ScriptRef | None = None) -> None:
     with _lock:
         _dumps.pop((replacing or link).id, None)
         _dumps[link.id] = variables

@@ -3,28 +3,28 @@
 import re
 from collections.abc import Iterator
 
-SIZE = 800  # Characters: about 200 tokens of English, and MiniLM was trained on 256 at most.
-OVERLAP = 150  # A cut inside a paragraph repeats the last sentence or line, if it is no longer than this.
+CHUNK_SIZE = 800  # Characters: about 200 tokens of English, and MiniLM was trained on 256 at most.
+CHUNK_OVERLAP = 150  # A cut inside a paragraph repeats the last sentence or line, if it is no longer than this.
 
 _BREAKS = [re.compile(pattern) for pattern in (r"\n\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\n", r"\s")]
-_START = re.compile(r"[.!?]\s+(?=\S)|\n(?=\S)")
+_SENTENCE_START = re.compile(r"[.!?]\s+(?=\S)|\n(?=\S)")
 
 
-def pieces(text: str) -> Iterator[str]:
+def split_into_chunks(text: str) -> Iterator[str]:
     start = 0
-    while len(text) - start > SIZE:
-        end = _cut(text, start)
+    while len(text) - start > CHUNK_SIZE:
+        end = _chunk_end(text, start)
         if piece := text[start:end].strip():
             yield piece
-        again = [] if text.endswith("\n\n", 0, end) else [*_START.finditer(text, end - OVERLAP, end)]
+        again = [] if text.endswith("\n\n", 0, end) else [*_SENTENCE_START.finditer(text, end - CHUNK_OVERLAP, end)]
         start = again[-1].end() if again else end
     if piece := text[start:].strip():
         yield piece
 
 
-def _cut(text: str, start: int) -> int:
+def _chunk_end(text: str, start: int) -> int:
     """Where a piece ends: at the last break of the strongest kind that leaves it a third full."""
     for kind in _BREAKS:
-        if found := list(kind.finditer(text, start + SIZE // 3, start + SIZE)):
+        if found := list(kind.finditer(text, start + CHUNK_SIZE // 3, start + CHUNK_SIZE)):
             return found[-1].end()
-    return start + SIZE
+    return start + CHUNK_SIZE

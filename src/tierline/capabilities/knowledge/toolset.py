@@ -9,23 +9,23 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.knowledge.answering import answer_tool
-from tierline.capabilities.knowledge.indexing import Indexer, Progress, Report
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.knowledge.cited_answers import answer_tool
+from tierline.capabilities.knowledge.indexer import IndexProgress, IndexReport, KnowledgeIndexer
 from tierline.capabilities.knowledge.retrieval import MAX_RESULTS, retrieve
 from tierline.core.context import Context
 from tierline.core.errors import UsageError
-from tierline.core.knowledge import Filter, KnowledgeStore, Passage
-from tierline.core.messages import Provider
+from tierline.core.knowledge import KnowledgeFilter, KnowledgeStore, Passage
+from tierline.core.messages import ModelBackend
 from tierline.core.tools import Tool, checked_tool_name
-from tierline.foundation.documents import Kind
-from tierline.foundation.embeddings import Embedder
-from tierline.foundation.extras import require_extra
-from tierline.foundation.folders import cache_folder
+from tierline.foundation.documents import DocumentKind
 from tierline.foundation.models.model import Model
-from tierline.foundation.paths import PathName, real_path
-from tierline.foundation.stores.postgres.address import is_postgres, refuse_url
-from tierline.foundation.turns import Turns
+from tierline.foundation.search.embeddings import Embedder
+from tierline.foundation.stores.postgres.url import is_postgres_url, reject_unsupported_url
+from tierline.foundation.system.concurrency import LoopLocalLock
+from tierline.foundation.system.dirs import user_cache_dir
+from tierline.foundation.system.extras import require_extra
+from tierline.foundation.system.paths import PathName, real_path
 
 MAX_QUERY = 2000  # Characters.
 MAX_WARNINGS = 10  # Files that a run is told of by name.
@@ -66,13 +66,13 @@ class Knowledge:
         if isinstance(exclude, str):
             raise UsageError(f"exclude must be a list. Write exclude=[{exclude!r}].")
         if store is None or isinstance(store, str | os.PathLike):
-            store = _index(store, hashlib.sha256(os.fsencode(root)).hexdigest()[:32])
+            store = _open_index_store(store, hashlib.sha256(os.fsencode(root)).hexdigest()[:32])
         embedder = Embedder(embedder) if isinstance(embedder, str) else embedder
         patterns = [PurePosixPath(pattern).as_posix() for pattern in exclude]
-        self._indexer = Indexer(root, patterns, store, embedder, bool(mask))
+        self._indexer = KnowledgeIndexer(root, patterns, store, embedder, bool(mask))
         self._name, self._description = checked_tool_name(name), description
         self._rerank, self._refresh = rerank, refresh
-        self._turns = Turns()
+        self._turns = LoopLocalLock()
 
     @property
     def secrets(self) -> Sequence[str]:
@@ -81,7 +81,7 @@ class Knowledge:
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         return [self._tool]
 
-    async def index(self, progress: Progress | None = None) -> Report:
+    async def index(self, progress: IndexProgress | None = None) -> IndexReport:
         """Take in the files that were added, changed or deleted. `progress(source, done, total)` is told as it goes."""
         async with self._turns.take():
             return await self._indexer.update(progress or (lambda *_: None))
@@ -92,7 +92,7 @@ class Knowledge:
         *,
         limit: int = 5,
         under: str = "",
-        kinds: Iterable[Kind] = (),
+        kinds: Iterable[DocumentKind] = (),
         modified_after: datetime | None = None,
     ) -> list[Passage]:
         """The best passages among those that pass the filters, best first.
@@ -104,7 +104,7 @@ class Knowledge:
             kinds: Only these formats, such as `["pdf", "docx"]`.
             modified_after: Only files that were changed since then.
         """
-        where = _checked(query, limit, under, kinds, modified_after)
+        where = _validate_search(query, limit, under, kinds, modified_after)
         if self._refresh:
             await self.index()
         return await self._retrieve(query, where, limit)
@@ -114,12 +114,12 @@ class Knowledge:
         name: str = "answer_question",
         *,
         description: str = "Answer a question from the documents, with its sources.",
-        model: Provider | str | None = None,
+        model: ModelBackend | str | None = None,
     ) -> Tool:
         """A subagent that searches and answers with citations. It uses `model`, or else that of its caller."""
         return answer_tool(self._tool, name, description, Model(model) if isinstance(model, str) else model)
 
-    async def _retrieve(self, query: str, where: Filter, limit: int) -> list[Passage]:
+    async def _retrieve(self, query: str, where: KnowledgeFilter, limit: int) -> list[Passage]:
         if not self._refresh:
             await self._indexer.prepare()
         found = await retrieve(self._indexer, query, where, limit, self._rerank)
@@ -134,52 +134,54 @@ class Knowledge:
         return replace(built.as_tool(), secrets=self.secrets)
 
     async def _search(
-        self, ctx: Context, query: str, under: str = "", kind: Kind | None = None, limit: int = 5
+        self, ctx: Context, query: str, under: str = "", kind: DocumentKind | None = None, limit: int = 5
     ) -> dict[str, Any]:
         """
         Args:
             under: Only this file or folder.
         """
-        where, notes = _checked(query, limit, under, [kind] if kind else [], None), []
-        if self._refresh and (problems := (await self.index(functools.partial(_show, ctx))).problems):
+        where, notes = _validate_search(query, limit, under, [kind] if kind else [], None), []
+        if self._refresh and (problems := (await self.index(functools.partial(_show_progress, ctx))).problems):
             for source in list(problems)[:MAX_WARNINGS]:
                 ctx.warn(f"Cannot index {source}: {problems[source]}")
             if len(problems) > MAX_WARNINGS:
                 ctx.warn(f"Cannot index {len(problems) - MAX_WARNINGS:,} more files. Knowledge.index() lists them all.")
             notes.append(f"Files that could not be read, and were not searched: {len(problems):,}.")
         if not (found := await self._retrieve(query, where, limit)):
-            notes.append(f"Nothing matches. Try other words{'' if where == Filter() else ', or no filter'}.")
+            notes.append(f"Nothing matches. Try other words{'' if where == KnowledgeFilter() else ', or no filter'}.")
         passages = [{"source": each.source, "place": each.place, "text": each.text} for each in found]
         return {"passages": passages, **({"note": " ".join(notes)} if notes else {})}
 
 
-def _index(where: PathName | None, folder: str) -> KnowledgeStore:
-    location = os.fspath(cache_folder() / "knowledge" / f"{folder}.db" if where is None else where)
-    if is_postgres(location):
+def _open_index_store(where: PathName | None, folder: str) -> KnowledgeStore:
+    location = os.fspath(user_cache_dir() / "knowledge" / f"{folder}.db" if where is None else where)
+    if is_postgres_url(location):
         require_extra("postgres", "A knowledge index in Postgres", "psycopg")
-        from tierline.foundation.stores.postgres.knowledge import PostgresKnowledge
+        from tierline.foundation.stores.postgres.knowledge import PostgresKnowledgeIndex
 
-        return PostgresKnowledge(location, folder)
-    from tierline.foundation.stores.sqlite_knowledge import SqliteKnowledge  # It imports numpy.
+        return PostgresKnowledgeIndex(location, folder)
+    from tierline.foundation.stores.sqlite.knowledge import SqliteKnowledgeIndex  # It imports numpy.
 
-    refuse_url(location, "index")
+    reject_unsupported_url(location, "index")
     if location == ":memory:":
         raise UsageError("A knowledge index cannot be kept in memory. Name a file, or leave store out.")
-    return SqliteKnowledge(Path(os.path.expanduser(location)).absolute())
+    return SqliteKnowledgeIndex(Path(os.path.expanduser(location)).absolute())
 
 
-def _show(ctx: Context, source: str, done: float, total: int) -> None:
+def _show_progress(ctx: Context, source: str, done: float, total: int) -> None:
     ctx.progress(f"Indexing {source}", done=done, total=total)
 
 
-def _checked(query: object, limit: int, under: str, kinds: Iterable[str], after: datetime | None) -> Filter:
+def _validate_search(
+    query: object, limit: int, under: str, kinds: Iterable[str], after: datetime | None
+) -> KnowledgeFilter:
     if not isinstance(query, str) or not query.strip() or len(query) > MAX_QUERY:
         raise UsageError(f"The query must be text of 1 to {MAX_QUERY:,} characters. Say briefly what to look for.")
     if type(limit) is not int or not 1 <= limit <= MAX_RESULTS:
         raise UsageError(f"limit must be a whole number from 1 to {MAX_RESULTS}, not {limit!r:.60}.")
-    if isinstance(kinds, str) or not set(listed := tuple(kinds)) <= set(get_args(Kind)):
-        raise UsageError(f"kinds must be a list of some of {', '.join(get_args(Kind))}, not {kinds!r:.60}.")
+    if isinstance(kinds, str) or not set(listed := tuple(kinds)) <= set(get_args(DocumentKind)):
+        raise UsageError(f"kinds must be a list of some of {', '.join(get_args(DocumentKind))}, not {kinds!r:.60}.")
     if not isinstance(after, datetime | None):
         raise UsageError(f"modified_after must be a datetime, not {after!r:.60}.")
     folder = "/".join(part for part in os.fspath(under).replace("\\", "/").split("/") if part not in ("", "."))
-    return Filter(folder, listed, after.timestamp() if after else None)
+    return KnowledgeFilter(folder, listed, after.timestamp() if after else None)

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from tierline.capabilities.mcp.address import check_headers
+from tierline.capabilities.mcp.settings import check_headers
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, describe
-from tierline.foundation.models.credentials.failures import summary
-from tierline.foundation.redaction import keep_secret, secrets_among
-from tierline.foundation.threads import in_thread
+from tierline.core.errors import ToolError, describe_error
+from tierline.foundation.models.credentials.error_text import redacted_error_summary
+from tierline.foundation.system.concurrency import run_in_thread
+from tierline.foundation.text.redaction import register_secrets, secret_values
 
 HeadersFunction = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
@@ -23,7 +23,7 @@ _LONG_WORD = re.compile(r"[A-Za-z0-9]{16,}")
 
 
 @dataclass(frozen=True)
-class Identity:
+class MCPIdentity:
     """Whom a connection is for. Runs share one only if all of this is equal."""
 
     tenant: str | None = None
@@ -32,7 +32,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class RunHeaders:
+class MCPRunHeaders:
     title: str
     function: HeadersFunction | None
     user_header: str | None
@@ -42,28 +42,28 @@ class RunHeaders:
     def depend_on_run(self) -> bool:
         return bool(self.function or self.user_header)
 
-    async def identity(self, ctx: Context) -> Identity:
+    async def identity(self, ctx: Context) -> MCPIdentity:
         """Raises ToolError if there are no headers for this run. It must then not reach the server at all."""
         if not self.depend_on_run:
-            return Identity()
+            return MCPIdentity()
         tenant = getattr(ctx, "tenant", None)
         headers = await self._call(self.function, ctx) if self.function else {}
-        keep_secret(_secrets(headers, public=(ctx.user, tenant, ctx.session)))
+        register_secrets(_secret_values(headers, public=(ctx.user, tenant, ctx.session)))
         if self.user_header:
             if not ctx.user:
                 raise ToolError(f"{self.title} needs the run's user for {self.user_header}, and this run has none")
             headers[self.user_header.lower()] = quote(ctx.user, safe="@:+|/=")
-        return Identity(tenant, ctx.user, tuple(sorted(headers.items())))
+        return MCPIdentity(tenant, ctx.user, tuple(sorted(headers.items())))
 
     async def _call(self, function: HeadersFunction, ctx: Context) -> dict[str, str]:
         try:
             async with asyncio.timeout(self.timeout):
                 is_async = inspect.iscoroutinefunction(function)
-                returned = function(ctx) if is_async else await in_thread(lambda: function(ctx))
+                returned = function(ctx) if is_async else await run_in_thread(lambda: function(ctx))
                 headers = await returned if inspect.isawaitable(returned) else returned
             check_headers(headers)
         except Exception as error:
-            problem = f"{self.title} has no headers for this run ({summary(describe(error))})"
+            problem = f"{self.title} has no headers for this run ({redacted_error_summary(describe_error(error))})"
         else:
             if sum(len(name) + len(value) for name, value in headers.items()) <= MAX_HEADERS:
                 return {name.lower(): value.strip() for name, value in headers.items()}
@@ -71,7 +71,7 @@ class RunHeaders:
         raise ToolError(problem)  # Outside the handler, since the gateway looks for a lost reply in its context.
 
 
-def _secrets(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list[str]:
+def _secret_values(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list[str]:
     """These are redacted from every user's runs, so an ordinary value, such as a tenant's name, must not be one."""
     values = []
     for name, value in headers.items():
@@ -81,7 +81,7 @@ def _secrets(headers: Mapping[str, str], public: tuple[str | None, ...]) -> list
         elif credentials and (name == "authorization" or scheme.lower() in _SCHEMES):
             values.append(credentials)
         else:
-            values += [value] if _looks_like_token(value) else secrets_among([(name, value)])
+            values += [value] if _looks_like_token(value) else secret_values([(name, value)])
     return [value for value in values if value not in public]
 
 

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from tierline.core.values import digest
+from tierline.core.json_values import digest
 
 MAX_INSTRUCTIONS = 10_000  # Characters.
 _TAG = "mcp-server-instructions"
@@ -16,13 +16,13 @@ _LOOKALIKE = re.compile(r"<(?=[\s/]*mcp[\W_]?server)", re.IGNORECASE)
 _BLOCK = re.compile(rf'^.*\n<({_TAG}-[0-9a-f]+) server=(".*")>\n(?s:.*?)\n</\1>$', re.MULTILINE)
 
 
-class InstructionBlock(NamedTuple):
+class MCPInstructionBlock(NamedTuple):
     server: str  # Empty for a server with no name.
     start: int
     end: int
 
 
-def labelled(name: str, text: str) -> str:
+def wrap_instructions(name: str, text: str) -> str:
     """Empty if the server says nothing."""
     shown = "".join(filter(_is_visible, text[:MAX_INSTRUCTIONS])).strip()
     if not shown:
@@ -40,9 +40,9 @@ def labelled(name: str, text: str) -> str:
     return f"{label}\n<{tag} server={quoted}>\n{shown}\n</{tag}>"
 
 
-def blocks_in(prompt: str) -> list[InstructionBlock]:
+def find_instruction_blocks(prompt: str) -> list[MCPInstructionBlock]:
     """Where a system prompt has servers' instructions, each with its label."""
-    return [InstructionBlock(json.loads(found[2]), *found.span()) for found in _BLOCK.finditer(prompt)]
+    return [MCPInstructionBlock(json.loads(found[2]), *found.span()) for found in _BLOCK.finditer(prompt)]
 
 
 def _is_visible(character: str) -> bool:

@@ -6,16 +6,18 @@ Taint crosses as a flag. Its source may quote a call's arguments, which are none
 from collections.abc import Mapping
 from typing import Any, cast
 
-from tierline.core.context import Context, Inside
+from tierline.core.context import Context, InternalContext
 
-TAINTED = "tierline/tainted"  # On a call, its caller has read untrusted text. On a result, it may hold some.
-CARRIES_TAINT = "tierline/carriesTaint"  # On a call: the client will say so itself if the result taints a later one.
-LABELS = "tierline/labels"  # On a listed tool.
+TAINTED_KEY = "tierline/tainted"  # On a call, its caller has read untrusted text. On a result, it may hold some.
+CARRIES_TAINT_KEY = (
+    "tierline/carriesTaint"  # On a call: the client will say so itself if the result taints a later one.
+)
+LABELS_KEY = "tierline/labels"  # On a listed tool.
 SHARED_LABELS = frozenset(("untrusted", "private", "sends"))  # The others describe this machine, and some allow.
 
 
 def is_tainted(meta: Mapping[str, Any] | None) -> bool:
-    return bool((meta or {}).get(TAINTED))
+    return bool((meta or {}).get(TAINTED_KEY))
 
 
 def shared_labels(stated: object) -> list[str]:
@@ -23,5 +25,5 @@ def shared_labels(stated: object) -> list[str]:
 
 
 def call_meta(ctx: Context, *, server_marks_results: bool) -> dict[str, Any]:
-    flags = {TAINTED: bool(cast(Inside, ctx).callers_taint), CARRIES_TAINT: server_marks_results}
+    flags = {TAINTED_KEY: bool(cast(InternalContext, ctx).callers_taint), CARRIES_TAINT_KEY: server_marks_results}
     return {key: True for key, is_set in flags.items() if is_set}

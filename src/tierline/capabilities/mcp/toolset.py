@@ -9,25 +9,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tierline.capabilities.mcp import host
-from tierline.capabilities.mcp.address import Address
-from tierline.capabilities.mcp.headers import HeadersFunction, Identity, RunHeaders
-from tierline.capabilities.mcp.router import ConnectionRouter
-from tierline.capabilities.mcp.terms import Terms
+from tierline.capabilities.mcp.connections import background_loop
+from tierline.capabilities.mcp.connections.router import MCPConnectionRouter
+from tierline.capabilities.mcp.headers import HeadersFunction, MCPIdentity, MCPRunHeaders
+from tierline.capabilities.mcp.settings import MCPAddress, MCPToolSettings
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import checked_name
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.tools import Tool
-from tierline.core.values import checked_name
-from tierline.foundation.extras import require_extra
+from tierline.foundation.system.extras import require_extra
 
 if TYPE_CHECKING:
-    from tierline.capabilities.mcp.offers import Offered
+    from tierline.capabilities.mcp.tools import MCPOfferedTools
 
 STARTUP_SECONDS = 30.0
 SIGN_IN_SECONDS = 300.0
 # Gives the tools of a server where none may start. It reaches into any other toolset.
-STAND_IN: ContextVar[Callable[[Context, Terms], Awaitable[Sequence[Tool]]] | None] = ContextVar("", default=None)
+TOOL_LIST_OVERRIDE: ContextVar[Callable[[Context, MCPToolSettings], Awaitable[Sequence[Tool]]] | None] = ContextVar(
+    "", default=None
+)
 
 
 class MCP:
@@ -92,7 +93,7 @@ class MCP:
             raise UsageError('user_header is the name of a header, such as "X-User".')
         if startup_timeout is None:
             startup_timeout = SIGN_IN_SECONDS if oauth else STARTUP_SECONDS
-        self._address = Address(
+        self._address = MCPAddress(
             url=(url or "").strip(),
             command=tuple(str(word) for word in command or ()),
             env=env or {},
@@ -106,7 +107,7 @@ class MCP:
         self.secrets = self._address.secrets
         self._title = f'MCP server "{name}"' if name else "The MCP server"
         self._required = required
-        self._terms = Terms(
+        self._terms = MCPToolSettings(
             name=self.name,
             label=self.name or self._address.label,
             keep=("*",) if tools is None else tuple(tools),
@@ -116,8 +117,8 @@ class MCP:
             instructions=instructions,
             timeout=timeout,
         )
-        run_headers = RunHeaders(self._title, headers if callable(headers) else None, user_header, startup_timeout)
-        self._router = ConnectionRouter(self._title, self._address, run_headers)
+        run_headers = MCPRunHeaders(self._title, headers if callable(headers) else None, user_header, startup_timeout)
+        self._router = MCPConnectionRouter(self._title, self._address, run_headers)
         weakref.finalize(self, self._router.abandon).atexit = False
 
     def __repr__(self) -> str:
@@ -125,7 +126,7 @@ class MCP:
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
-        if stand_in := STAND_IN.get():
+        if stand_in := TOOL_LIST_OVERRIDE.get():
             return await stand_in(ctx, self._terms)
         try:
             offered = await self._offered(ctx)
@@ -140,25 +141,29 @@ class MCP:
 
     async def prompt(self, name: str, /, **arguments: str) -> str:
         """The text of one of the server's prompts, to use as a goal or as instructions."""
-        from tierline.capabilities.mcp.content import text_of
-        from tierline.capabilities.mcp.reading import prompt
+        from tierline.capabilities.mcp.protocol.content import result_text
+        from tierline.capabilities.mcp.tools import fetch_prompt
 
         if self._router.headers.depend_on_run:
             raise UsageError(f"{self._title} has headers that depend on a run. Use its get_prompt tool inside one.")
-        work = self._router.pool.use(Identity(), lambda client: prompt(client.calls.connection, name, arguments))
-        return text_of(await host.on_host(work))
+        work = self._router.pool.use(
+            MCPIdentity(), lambda client: fetch_prompt(client.calls.connection, name, arguments)
+        )
+        return result_text(await background_loop.run_in_background(work))
 
     async def close(self) -> None:
         """End the connections now. A later use opens another."""
-        await host.on_host(self._router.pool.close())
+        await background_loop.run_in_background(self._router.pool.close())
 
-    async def _offered(self, ctx: Context) -> "Offered":
-        from tierline.capabilities.mcp.offers import offers
+    async def _offered(self, ctx: Context) -> "MCPOfferedTools":
+        from tierline.capabilities.mcp.tools import build_tools
 
         identity = await self._router.headers.identity(ctx)
         pool = self._router.pool
         if offered := pool.fresh(identity):
             return offered
-        build = partial(offers, self._router.use, self._terms)
+        build = partial(build_tools, self._router.use, self._terms)
         required = self._required
-        return await host.on_host(pool.use(identity, lambda client: client.tools(build, required=required)))
+        return await background_loop.run_in_background(
+            pool.use(identity, lambda client: client.tools(build, required=required))
+        )

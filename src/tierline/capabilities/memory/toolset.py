@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.memory.meaning import cosines
-from tierline.capabilities.memory.ranking import has_words, ranked
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.memory.search import has_words, note_similarities, rank_notes
 from tierline.core.context import Context
 from tierline.core.errors import ToolError
 from tierline.core.tools import Tool
-from tierline.foundation.embeddings import Embedder
-from tierline.foundation.threads import in_thread
+from tierline.foundation.search.embeddings import Embedder
+from tierline.foundation.system.concurrency import run_in_thread
 
 MAX_NOTE = 2000  # Characters in a note, or in a query.
 MAX_RECALLED = 100
@@ -45,8 +44,8 @@ class Memory:
             return "There are no notes."
         near = None
         if self._embedder and has_words(query):
-            near = await cosines(ctx.notes, ctx.user, notes, query, self._embedder)
-        if not (found := await in_thread(lambda: ranked(notes, query, near))):
+            near = await note_similarities(ctx.notes, ctx.user, notes, query, self._embedder)
+        if not (found := await run_in_thread(lambda: rank_notes(notes, query, near))):
             return "No note has those words. Try others, or no query for the latest notes."
         if tainted := next((note for note in found[:limit] if note.taint), None):
             ctx.distrust(f"note {tainted.number}, which was written after {tainted.taint}")

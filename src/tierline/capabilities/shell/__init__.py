@@ -1,6 +1,6 @@
 """Commands and background processes, in a sandbox."""
 
-from tierline.capabilities.shell.guarding import Guarded
-from tierline.capabilities.shell.toolset import SANDBOXES, ProcessInfo, SandboxKind, Shell
+from tierline.capabilities.shell.path_guard import GuardedPaths
+from tierline.capabilities.shell.toolset import SANDBOXES, ProcessInfo, SandboxKind, ShellTools
 
-__all__ = ["SANDBOXES", "Guarded", "ProcessInfo", "SandboxKind", "Shell"]
+__all__ = ["SANDBOXES", "GuardedPaths", "ProcessInfo", "SandboxKind", "ShellTools"]

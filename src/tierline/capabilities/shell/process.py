@@ -1,9 +1,14 @@
-"""A command and all that it starts end together, and never outlast Tierline. None of it belongs to an event loop."""
+"""A shell command's process, and the buffer that keeps the start and the end of its output in bounded memory.
+
+A command and all that it starts end together, and never outlast Tierline. None of it belongs to an event loop.
+"""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -12,28 +17,75 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from tierline.capabilities.shell.output import Output
-from tierline.foundation.sandboxes.view import Launch
-from tierline.foundation.threads import spawn
+from tierline.foundation.sandboxes.spec import SandboxLaunch
+from tierline.foundation.system.concurrency import spawn_thread
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PARTIAL_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+_CUT_MARGIN = 200  # Bytes. A cut moves this far to fall between words, since half a key would not be redacted.
+
+
+class ProcessOutputBuffer:
+    """One thread adds, and others take."""
+
+    def __init__(self, head: int, tail: int) -> None:
+        self._head, self._tail = head, tail
+        self._kept, self._dropped = bytearray(), 0
+        self._lock = threading.Lock()
+
+    def add(self, data: bytes) -> None:
+        with self._lock:
+            self._kept += data
+            if (excess := len(self._kept) - self._head - self._tail) > 0:
+                del self._kept[self._head : self._head + excess]
+                self._dropped += excess
+
+    def take(self, *, whole_lines: bool = False) -> str:
+        """All that has come since the last time."""
+        with self._lock:
+            end = len(self._kept)
+            if whole_lines:
+                end = max(self._kept.rfind(b"\n"), self._kept.rfind(b"\r")) + 1
+            elif partial := _PARTIAL_CHARACTER.search(self._kept, max(0, end - 3)):
+                end = partial.start()
+            if self._dropped and end <= self._head:
+                return ""
+            data, dropped = bytes(self._kept[:end]), self._dropped
+            del self._kept[:end]
+            self._dropped = 0
+        if not dropped:
+            return _decode_output(data)
+        head = data[: max(data.rfind(b"\n", 0, self._head) + 1, self._head - _CUT_MARGIN, 0)]
+        line = data.find(b"\n", self._head, self._head + _CUT_MARGIN)
+        tail = data[line + 1 if line >= 0 else self._head + _CUT_MARGIN :]
+        gap = f"[{dropped + len(data) - len(head) - len(tail):,} bytes left out]"
+        return "\n".join(filter(None, [_decode_output(head).removesuffix("\n"), gap, _decode_output(tail)]))
+
+
+def _decode_output(data: bytes) -> str:
+    return _COLOUR.sub("", data.decode(errors="replace")).replace("\0", "\ufffd")
+
 
 HEAD, TAIL = 8_000, 20_000  # Bytes. Together they fit in one page of a result.
 GRACE = 2.0  # Seconds between being asked to end and being killed.
-DRAIN = 0.2  # Seconds for which output is still read once the command has ended.
+DRAIN_SECONDS = 0.2  # Seconds for which output is still read once the command has ended.
 
 # It waits for a line, or for the end of its input, which comes however Tierline dies. On Linux it then also finds
 # those that left the group, as under setsid or timeout, by the mark that they inherited.
-_REAPER = """\
+_REAPER_SCRIPT = """\
 read -r line
 kill -s KILL -- "-$1"
 for file in $(grep -lsF "$2" /proc/[0-9]*/environ); do file=${file%/*}; kill -s KILL "${file#/proc/}"; done
 """
 
 
-class Process:
+class ShellProcess:
     """`afterwards` is called once nothing of it is left, and returns what else the model has to be told."""
 
-    def __init__(self, launch: Launch, folder: Path, *, stdin: bool, afterwards: Callable[[], str] | None) -> None:
-        self.output, self.recent = Output(HEAD, TAIL), Output(0, 4_000)
+    def __init__(
+        self, launch: SandboxLaunch, folder: Path, *, stdin: bool, afterwards: Callable[[], str] | None
+    ) -> None:
+        self.output, self.recent = ProcessOutputBuffer(HEAD, TAIL), ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
         self._afterwards, self._deadline = afterwards, float("inf")
@@ -57,11 +109,11 @@ class Process:
         with ExitStack() as undo:
             undo.enter_context(self._child)
             undo.callback(self._signal, signal.SIGKILL)
-            self._reaper = _reaper(self._child.pid, mark)
+            self._reaper = _start_reaper(self._child.pid, mark)
             undo.pop_all()
         if self._child.stdin:
             os.set_blocking(self._child.stdin.fileno(), False)
-        self.ended: Future[None] = spawn(self._watch)
+        self.ended: Future[None] = spawn_thread(self._watch)
 
     def stop(self, grace: float = GRACE) -> None:
         """Ask it to end, and have it killed if it does not. This does not wait."""
@@ -97,7 +149,7 @@ class Process:
                             child.wait(0.05)
                 if child.returncode is None:
                     self._signal(signal.SIGTERM)
-                self._drain(selector, child.stdout, time.monotonic() + (GRACE if self.stopped else DRAIN))
+                self._drain(selector, child.stdout, time.monotonic() + (GRACE if self.stopped else DRAIN_SECONDS))
             finally:
                 self._reaper.communicate(b"\n")
                 child.kill()
@@ -122,9 +174,9 @@ class Process:
             os.killpg(self._child.pid, number)
 
 
-def _reaper(group: int, mark: str) -> subprocess.Popen[bytes]:
+def _start_reaper(group: int, mark: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        ["/bin/sh", "-c", _REAPER, "tierline-reaper", str(group), mark],
+        ["/bin/sh", "-c", _REAPER_SCRIPT, "tierline-reaper", str(group), mark],
         cwd="/",
         env={"PATH": os.defpath, "LC_ALL": "C"},
         stdin=subprocess.PIPE,

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from tierline.capabilities.shell.guarding import Guard
-from tierline.capabilities.shell.process import Process
+from tierline.capabilities.shell.path_guard import ShellPathGuard
+from tierline.capabilities.shell.process import ShellProcess
 from tierline.core.errors import ToolError
-from tierline.foundation.paths import find_program, real_path
-from tierline.foundation.sandboxes.environment import inherited
-from tierline.foundation.sandboxes.sandbox import Room, Sandbox
-from tierline.foundation.sandboxes.view import Launch
+from tierline.foundation.sandboxes.environment import inherited_environment
+from tierline.foundation.sandboxes.sandbox import CommandSandbox, SandboxSession
+from tierline.foundation.sandboxes.spec import SandboxLaunch
+from tierline.foundation.system.paths import find_program, real_path
 
 # Nobody is there to page, edit or answer.
-UNATTENDED = {
+NON_INTERACTIVE_ENV = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR"), "false"),
     **dict.fromkeys(("GIT_TERMINAL_PROMPT", "GIT_OPTIONAL_LOCKS"), "0"),
@@ -31,16 +31,16 @@ UNATTENDED = {
 }
 
 _lock = threading.Lock()
-_running: set[Process] = set()  # And those that left a note, which must be heard even if nobody asks for it.
-_folders: list[Path] = []
+_running: set[ShellProcess] = set()  # And those that left a note, which must be heard even if nobody asks for it.
+_temp_folders: list[Path] = []
 
 
-class Runner:
-    def __init__(self, root: Path, sandbox: Sandbox | None, guard: Callable[[], Guard]) -> None:
+class ShellRunner:
+    def __init__(self, root: Path, sandbox: CommandSandbox | None, guard: Callable[[], ShellPathGuard]) -> None:
         self._root, self._sandbox, self._guard = root, sandbox, guard
-        self._rooms: dict[str, Room] = {}
+        self._rooms: dict[str, SandboxSession] = {}
 
-    def start(self, session: str, command: str, *, background: bool) -> Process:
+    def start(self, session: str, command: str, *, background: bool) -> ShellProcess:
         """Blocks while the workspace is surveyed."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
@@ -52,12 +52,12 @@ class Runner:
                 guard, room = self._guard(), self._room(session, self._sandbox, serving=background)
                 for folder in guard.missing:
                     folder.mkdir(parents=True, exist_ok=True)
-                launch = self._sandbox.launch(arguments, guard.access, room, UNATTENDED)
+                launch = self._sandbox.launch(arguments, guard.access, room, NON_INTERACTIVE_ENV)
                 afterwards = guard.restore
             else:
-                environment = inherited(network=True) if self._sandbox else dict(os.environ)
-                launch = Launch(arguments, environment | UNATTENDED)
-            process = Process(launch, self._root, stdin=background, afterwards=afterwards)
+                environment = inherited_environment(network=True) if self._sandbox else dict(os.environ)
+                launch = SandboxLaunch(arguments, environment | NON_INTERACTIVE_ENV)
+            process = ShellProcess(launch, self._root, stdin=background, afterwards=afterwards)
         except OSError as error:
             raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
         _running.add(process)
@@ -68,27 +68,27 @@ class Runner:
     def _shell(self) -> str:
         return find_program("bash", self._root) or shutil.which("bash", path=os.defpath) or "/bin/sh"
 
-    def _room(self, session: str, sandbox: Sandbox, *, serving: bool) -> Room:
+    def _room(self, session: str, sandbox: CommandSandbox, *, serving: bool) -> SandboxSession:
         with _lock:
             if session not in self._rooms or not self._rooms[session].intact:
-                _folders.append(folder := real_path(tempfile.mkdtemp(prefix="tierline-")))
+                _temp_folders.append(folder := real_path(tempfile.mkdtemp(prefix="tierline-")))
                 self._rooms[session] = sandbox.furnish(folder)
             if serving:
                 sandbox.connect(self._rooms[session])
             return self._rooms[session]
 
 
-def _end_all() -> None:
+def _stop_all_processes() -> None:
     for process in (running := _running.copy()):
         process.stop(grace=0.3)
     concurrent.futures.wait([process.ended for process in running], timeout=5)
     for note in filter(None, (process.take_note() for process in running)):
         print(f"warning: {note}", file=sys.stderr)
-    for folder in _folders:
+    for folder in _temp_folders:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-atexit.register(_end_all)
+atexit.register(_stop_all_processes)
 if hasattr(os, "register_at_fork"):  # They are the parent's to end.
     os.register_at_fork(after_in_child=_running.clear)
-    os.register_at_fork(after_in_child=_folders.clear)
+    os.register_at_fork(after_in_child=_temp_folders.clear)

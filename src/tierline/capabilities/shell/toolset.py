@@ -10,16 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.shell.guarding import Guard, Guarded
-from tierline.capabilities.shell.process import Process
-from tierline.capabilities.shell.runner import Runner
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.shell.path_guard import GuardedPaths, ShellPathGuard
+from tierline.capabilities.shell.process import ShellProcess
+from tierline.capabilities.shell.runner import ShellRunner
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.tools import Effect, Invocation, Tool
-from tierline.foundation.paths import real_path
-from tierline.foundation.sandboxes.sandbox import Sandbox
-from tierline.foundation.threads import spawn
+from tierline.core.tools import BoundCall, Effect, Tool
+from tierline.foundation.sandboxes.sandbox import CommandSandbox
+from tierline.foundation.system.concurrency import spawn_thread
+from tierline.foundation.system.paths import real_path
 
 SandboxKind = Literal["read-only", "workspace-write", "off"]
 SANDBOXES: tuple[SandboxKind, ...] = get_args(SandboxKind)
@@ -39,7 +39,7 @@ class ProcessInfo:
     exit_code: int | None
 
 
-class Shell:
+class ShellTools:
     """Runs commands in `root`. `readable`, `writable` and `guarded` bind them only while there is a sandbox."""
 
     def __init__(
@@ -50,16 +50,16 @@ class Shell:
         network: bool = False,
         readable: Sequence[Path],
         writable: Sequence[Path],
-        guarded: Callable[[], Guarded],
+        guarded: Callable[[], GuardedPaths],
     ) -> None:
         if sandbox not in SANDBOXES:
             raise UsageError(f"There is no sandbox named {sandbox!r}. Choose from: {', '.join(SANDBOXES)}.")
         root, readable = real_path(root), [real_path(folder) for folder in readable]
         writable = [] if sandbox == "read-only" else [real_path(folder) for folder in writable]
         self._network, self._writes = network, bool(writable)
-        self._sandbox = None if sandbox == "off" else Sandbox(root, network=network)
-        self._runner = Runner(root, self._sandbox, lambda: Guard(root, readable, writable, guarded()))
-        self._background: dict[str, dict[int, tuple[str, Process]]] = {}
+        self._sandbox = None if sandbox == "off" else CommandSandbox(root, network=network)
+        self._runner = ShellRunner(root, self._sandbox, lambda: ShellPathGuard(root, readable, writable, guarded()))
+        self._background: dict[str, dict[int, tuple[str, ShellProcess]]] = {}
 
     @property
     def sandbox_problem(self) -> str | None:
@@ -77,10 +77,10 @@ class Shell:
         if self._network or not self.confined:
             labels.add("sends")
         return (
-            _tool(self._shell, "write", {"command", *labels}, self._terms),
-            _tool(self._process_output, "read", set()),
-            _tool(self._process_input, "write", labels),
-            _tool(self._process_stop, "idempotent", set()),
+            _shell_tool(self._shell, "write", {"command", *labels}, self._terms),
+            _shell_tool(self._process_output, "read", set()),
+            _shell_tool(self._process_input, "write", labels),
+            _shell_tool(self._process_stop, "idempotent", set()),
         )
 
     def processes(self, session: str) -> list[ProcessInfo]:
@@ -115,12 +115,12 @@ class Shell:
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
         self.warn(ctx)
-        starting = spawn(lambda: self._runner.start(ctx.session, command, background=background))
+        starting = spawn_thread(lambda: self._runner.start(ctx.session, command, background=background))
         try:
             process = await asyncio.wrap_future(starting)
-            await _follow(ctx, process, SETTLE if background else timeout)
+            await _stream_output(ctx, process, SETTLE if background else timeout)
             if background:
-                return f"Started process {self._keep(ctx.session, command, process)}.\n{_report(ctx, process)}"
+                return f"Started process {self._keep(ctx.session, command, process)}.\n{_format_result(ctx, process)}"
             process.stop()
             late = not process.ended.done()
             await asyncio.wrap_future(process.ended)
@@ -129,18 +129,20 @@ class Shell:
             process = await asyncio.wrap_future(starting)
             process.stop(grace=0.5)
             await asyncio.wrap_future(process.ended)
-            raise ToolError(_report(ctx, process, "cancelled, and stopped part-way"), outcome="cancelled") from None
+            raise ToolError(
+                _format_result(ctx, process, "cancelled, and stopped part-way"), outcome="cancelled"
+            ) from None
         advice = f"stopped after {timeout:g} seconds. If it needs longer, raise timeout or set background"
-        return _report(ctx, process, advice if late else "")
+        return _format_result(ctx, process, advice if late else "")
 
     async def _process_output(self, ctx: Context, id: int | None = None, wait: float = 0) -> str:
         """Read a background process's new output and status, after waiting up to wait seconds for it to end. With no
         id, list them all."""
         if id is None:
-            lines = (f"{p.id}: {p.command:.200} [{_status(p.exit_code)}]" for p in self.processes(ctx.session))
+            lines = (f"{p.id}: {p.command:.200} [{_status_text(p.exit_code)}]" for p in self.processes(ctx.session))
             return "\n".join(lines) or "There are no background processes."
-        await _follow(ctx, process := self._find(ctx.session, id), wait)
-        return _report(ctx, process)
+        await _stream_output(ctx, process := self._find(ctx.session, id), wait)
+        return _format_result(ctx, process)
 
     async def _process_input(self, ctx: Context, id: int, text: str, close: bool = False) -> str:
         """Send text to a background process. End a line with a newline. Set close to end its input."""
@@ -150,27 +152,27 @@ class Shell:
         except (OSError, ValueError):
             sent = None
         if sent is None:  # Outside the handler, since the gateway would take a broken pipe for a lost reply.
-            raise ToolError(f"Process {id} takes no more input.\n{_report(ctx, process)}")
+            raise ToolError(f"Process {id} takes no more input.\n{_format_result(ctx, process)}")
         try:
-            await _follow(ctx, process, SETTLE)
+            await _stream_output(ctx, process, SETTLE)
         except asyncio.CancelledError:
             raise ToolError(f"Cancelled, after {sent:,} bytes were sent.", outcome="cancelled") from None
         short = f"It took only the first {sent:,} bytes. Send the rest later.\n" if sent < len(data) else ""
-        return short + _report(ctx, process)
+        return short + _format_result(ctx, process)
 
     async def _process_stop(self, ctx: Context, id: int) -> str:
         """Stop a background process."""
         await self.stop(ctx.session, id)
-        return _report(ctx, self._find(ctx.session, id))
+        return _format_result(ctx, self._find(ctx.session, id))
 
-    def _keep(self, session: str, command: str, process: Process) -> int:
+    def _keep(self, session: str, command: str, process: ShellProcess) -> int:
         known = self._background.setdefault(session, {})
         known[id := max(known, default=0) + 1] = (command, process)
         if len(known) > MAX_KEPT:
             del known[next(old for old, (_, each) in known.items() if each.ended.done())]
         return id
 
-    def _find(self, session: str, id: int) -> Process:
+    def _find(self, session: str, id: int) -> ShellProcess:
         known = self._background.get(session, {})
         if id not in known:
             have = f"The ids are: {', '.join(map(str, known))}." if known else "None outlasts a restart of Tierline."
@@ -178,20 +180,22 @@ class Shell:
         return known[id][1]
 
 
-def _tool(work: Callable[..., Any], effect: Effect, labels: set[str], terms: str = "") -> Tool:
+def _shell_tool(work: Callable[..., Any], effect: Effect, labels: set[str], terms: str = "") -> Tool:
     description = " ".join((inspect.getdoc(work) or "").split()) + terms
     # They keep time themselves. A timeout from outside would leave the outcome unknown.
     unchecked = tool(work, name=work.__name__[1:], description=description, effect=effect, timeout=None).as_tool()
 
-    def bind(arguments: dict[str, Any]) -> Invocation:
+    def bind(arguments: dict[str, Any]) -> BoundCall:
         invocation = unchecked.bind(arguments)
-        _check(**invocation.arguments)
+        _validate_arguments(**invocation.arguments)
         return invocation
 
     return replace(unchecked, bind=bind, labels=frozenset(labels))
 
 
-def _check(command: str = ":", text: str = "", timeout: float = 1, wait: float = 0, **others: object) -> None:
+def _validate_arguments(
+    command: str = ":", text: str = "", timeout: float = 1, wait: float = 0, **others: object
+) -> None:
     """Refuse before anyone is asked to approve."""
     if not command.strip() or "\0" in command:
         raise ToolError("A command cannot be empty, or hold a NUL character.")
@@ -201,7 +205,7 @@ def _check(command: str = ":", text: str = "", timeout: float = 1, wait: float =
         raise ToolError(f"Give a time in seconds, up to {MAX_SECONDS}. A command that needs longer can be background.")
 
 
-async def _follow(ctx: Context, process: Process, seconds: float) -> None:
+async def _stream_output(ctx: Context, process: ShellProcess, seconds: float) -> None:
     """Show its output as it comes, until it ends or the time is up."""
     deadline, ended = time.monotonic() + seconds, asyncio.wrap_future(process.ended)
     try:
@@ -213,12 +217,12 @@ async def _follow(ctx: Context, process: Process, seconds: float) -> None:
         ended.cancel()
 
 
-def _report(ctx: Context, process: Process, status: str = "") -> str:
-    status = status or _status(process.exit_code)  # Before the output is taken, or its last words could be missed.
+def _format_result(ctx: Context, process: ShellProcess, status: str = "") -> str:
+    status = status or _status_text(process.exit_code)  # Before the output is taken, or its last words could be missed.
     if note := process.take_note():
         ctx.warn(note)
     return "\n".join(filter(None, [process.output.take().rstrip("\n"), note, f"[{status}]"]))
 
 
-def _status(exit_code: int | None) -> str:
+def _status_text(exit_code: int | None) -> str:
     return "running" if exit_code is None else f"exit code {exit_code}"

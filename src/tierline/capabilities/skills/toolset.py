@@ -8,18 +8,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.skills.finding import Skill, find_skills
-from tierline.capabilities.workspace import disk, text
-from tierline.capabilities.workspace.boundary import Boundary
-from tierline.capabilities.workspace.listing import listing
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.skills.discovery import SkillDefinition, find_skills
+from tierline.capabilities.workspace import disk, text_file
+from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
+from tierline.capabilities.workspace.folder_listing import list_folder
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import Tool
-from tierline.foundation.front_matter import read_document
-from tierline.foundation.menus import menu
-from tierline.foundation.paths import PathName
-from tierline.foundation.user_files import Problem, UnusableError, files_under, is_folder
+from tierline.foundation.files.front_matter import read_front_matter
+from tierline.foundation.files.user_files import FileProblem, UnusableFileError, is_folder, walk_files
+from tierline.foundation.system.paths import PathName
+from tierline.foundation.text.choice_list import format_choice_list
 
 MAX_LISTED = 50  # Of a skill's other files.
 
@@ -41,13 +41,13 @@ class Skills:
         for folder in folders:
             if not is_folder(folder):
                 raise UsageError(f"{folder} is not a folder. Name the one that holds your skills, as NAME/SKILL.md.")
-        self.problems: list[Problem] = []
+        self.problems: list[FileProblem] = []
         self.skills = find_skills(folders, self.problems)
         for problem in self.problems:
             log.log(logging.INFO if problem.minor else logging.WARNING, "%s", problem)
 
     @classmethod
-    def of(cls, skills: Iterable[Skill]) -> "Skills":
+    def of(cls, skills: Iterable[SkillDefinition]) -> "Skills":
         """The toolset for skills that have been found already."""
         toolset = cls.__new__(cls)
         toolset.skills, toolset.problems = list(skills), []
@@ -60,7 +60,7 @@ class Skills:
     def offered(self) -> tuple[Tool, ...]:
         if not (skills := [skill for skill in self.skills if skill.offered]):
             return ()
-        lines = menu({skill.name: skill.description for skill in skills})
+        lines = format_choice_list({skill.name: skill.description for skill in skills})
         description = f"Get a skill's instructions. Do so before a task that one of these fits:\n{lines}"
         tools = [tool(self.load, name="load_skill", description=description, effect="read")]
         if any(map(_other_files, skills)):
@@ -71,8 +71,8 @@ class Skills:
         """A skill's instructions, and the names of its other files."""
         skill = self._find(name)
         try:
-            body = read_document(skill.file).body or skill.description
-        except UnusableError as error:
+            body = read_front_matter(skill.file).body or skill.description
+        except UnusableFileError as error:
             raise ToolError(f"The skill {skill.name} cannot be loaded. {error.problem.message}") from None
         if not (files := _other_files(skill)):
             return body
@@ -82,7 +82,7 @@ class Skills:
     def _read(self, name: str, path: str) -> str:
         """Read a file of a skill, by its path in the skill's folder."""
         skill = self._find(name)
-        boundary = _boundary(skill)
+        boundary = _skill_boundary(skill)
         try:
             real = boundary.admit(path, "read")
         except ToolError:
@@ -90,14 +90,14 @@ class Skills:
                 f"Cannot read {path!r:.200}. Name a file that load_skill lists, by its path in the skill's folder."
             ) from None
         try:
-            return listing(boundary, real) if real.is_dir() else text.shown(disk.load(real))
+            return list_folder(boundary, real) if real.is_dir() else text_file.text_for_model(disk.load(real))
         except ToolError as error:
             raise ToolError(f"Cannot read {path}: {error}") from None
         except OSError as error:
             files = ", ".join(_other_files(skill)[:MAX_LISTED]) or "none"
             raise ToolError(f"Cannot read {path}: {error.strerror}. The skill's files are: {files}.") from None
 
-    def _find(self, name: str) -> Skill:
+    def _find(self, name: str) -> SkillDefinition:
         skills, wanted = [skill for skill in self.skills if skill.offered], name.strip().casefold()
         found = [skill for skill in skills if skill.name.casefold() == wanted]
         if found := found or [skill for skill in skills if skill.file.parent.name.casefold() == wanted]:
@@ -106,14 +106,14 @@ class Skills:
         raise ToolError(f"There is no skill named {name!r:.200}. The skills include: {', '.join(near) or 'none'}.")
 
 
-def _boundary(skill: Skill) -> Boundary:
-    return Boundary(skill.file.parent, read=None, write=(), protect=())
+def _skill_boundary(skill: SkillDefinition) -> WorkspaceBoundary:
+    return WorkspaceBoundary(skill.file.parent, read=None, write=(), protect=())
 
 
-def _other_files(skill: Skill) -> list[str]:
-    folder, boundary = skill.file.parent, _boundary(skill)
+def _other_files(skill: SkillDefinition) -> list[str]:
+    folder, boundary = skill.file.parent, _skill_boundary(skill)
     names: list[str] = []
-    for file in files_under(folder, []):
+    for file in walk_files(folder, []):
         if file != skill.file and len(names) <= MAX_LISTED and boundary.shows(file):
             names.append(file.relative_to(folder).as_posix())
     return names

@@ -14,7 +14,7 @@ MAX_MEMORY = 2 << 30
 MAX_SECONDS = 120  # It matters only when the process that would stop this one was killed.
 
 
-def html(body: bytes, url: str, charset: str) -> str:
+def html_to_markdown(body: bytes, url: str, charset: str) -> str:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
@@ -22,10 +22,10 @@ def html(body: bytes, url: str, charset: str) -> str:
     for tag in page.find_all(["script", "style", "template", "svg"]):
         tag.extract()
     if base := page.find("base", href=True):
-        url = _absolute(url, str(base["href"])) or url
+        url = _absolute_url(url, str(base["href"])) or url
     for tag in page.find_all(True):
         for name in tag.attrs.keys() & {"href", "src", "poster"}:
-            tag[name] = _absolute(url, str(tag[name]))
+            tag[name] = _absolute_url(url, str(tag[name]))
     converter = MarkdownConverter(heading_style="ATX", escape_underscores=False, escape_asterisks=False)
     try:
         return str(converter.convert_soup(page)).strip()
@@ -33,20 +33,20 @@ def html(body: bytes, url: str, charset: str) -> str:
         return page.get_text("\n", strip=True)
 
 
-def pdf(body: bytes) -> str:
+def pdf_to_text(body: bytes) -> str:
     from pypdf import PdfReader
 
     return "\n\n".join(page.extract_text() for page in PdfReader(io.BytesIO(body)).pages).strip()
 
 
-def text(body: bytes, charset: str) -> str:
+def decode_text(body: bytes, charset: str) -> str:
     try:
         return body.decode(charset, "replace")
     except (LookupError, ValueError):  # None is named, or none that exists.
         return body.decode("utf-8-sig", "replace")
 
 
-def _absolute(base: str, link: str) -> str:
+def _absolute_url(base: str, link: str) -> str:
     """Nothing, for a link that is malformed or that is itself a script or a file."""
     with suppress(ValueError):
         if not (url := urljoin(base, link.strip())).lower().startswith(("javascript:", "data:")):
@@ -62,7 +62,13 @@ def main(kind: str, url: str, charset: str) -> None:
         with suppress(ValueError):  # A lower limit is in force.
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     body = sys.stdin.buffer.read()
-    result = html(body, url, charset) if kind == "html" else pdf(body) if kind == "pdf" else text(body, charset)
+    result = (
+        html_to_markdown(body, url, charset)
+        if kind == "html"
+        else pdf_to_text(body)
+        if kind == "pdf"
+        else decode_text(body, charset)
+    )
     if len(result) > MAX_CHARACTERS:
         result = f"{result[:MAX_CHARACTERS]}\n\n(Cut at {MAX_CHARACTERS:,} of {len(result):,} characters.)"
     sys.stdout.buffer.write(result.encode(errors="replace"))

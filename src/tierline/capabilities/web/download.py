@@ -9,18 +9,18 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
-from tierline.capabilities.web.reach import Reach
+from tierline.capabilities.web.address_policy import IPAddressPolicy
 from tierline.core.errors import ToolError
-from tierline.foundation.models.transport.network import certificates, proxy_for
+from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 
 MAX_BYTES = 10_000_000  # Of a body, once it is decompressed.
 MAX_REDIRECTS = 10
 MAX_URL = 8000
-REDIRECTS = (301, 302, 303, 307, 308)
+REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "tierline", "Accept-Encoding": "gzip, deflate"}
 
 
-class Response(NamedTuple):
+class WebResponse(NamedTuple):
     url: URL
     status: int
     location: str | None  # Where a redirect leads.
@@ -33,7 +33,7 @@ class Response(NamedTuple):
         return self.status == 429 or self.status >= 500
 
 
-def checked_url(text: str, base: URL | None = None) -> URL:
+def parse_web_url(text: str, base: URL | None = None) -> URL:
     if len(text) > MAX_URL:
         raise ToolError(f"The URL is longer than {MAX_URL:,} characters. Use a shorter one.")
     try:
@@ -49,22 +49,22 @@ def checked_url(text: str, base: URL | None = None) -> URL:
     return url
 
 
-async def follow(url: URL, reach: Reach) -> Response:
+async def get_with_redirects(url: URL, reach: IPAddressPolicy) -> WebResponse:
     """Get `url`, or what it redirects to."""
     hop = url
     for _ in range(MAX_REDIRECTS + 1):
-        response = await get(hop, reach)
+        response = await get_once(hop, reach)
         if not response.location:
             return response
-        hop = checked_url(response.location, hop)
+        hop = parse_web_url(response.location, hop)
     raise ToolError(f"{url} redirects more than {MAX_REDIRECTS} times. Try another page.")
 
 
-async def get(url: URL, reach: Reach | None) -> Response:
+async def get_once(url: URL, reach: IPAddressPolicy | None) -> WebResponse:
     """Get `url` from an address within `reach`. None is for a URL that the programmer gave."""
-    guard = Guard(reach) if reach and not reach.exempts(url.raw_host or "") else None
+    guard = GuardedSocketFactory(reach) if reach and not reach.exempts(url.raw_host or "") else None
     try:
-        return await _exchange(url, guard)
+        return await _send_get(url, guard)
     except aiohttp.ClientConnectorCertificateError:
         raise ToolError(
             f"The certificate of {url.host} is not trusted. If it comes from your own authority, ask the user to name "
@@ -88,10 +88,10 @@ async def get(url: URL, reach: Reach | None) -> Response:
         raise ToolError(f"{url.host} sent a broken response ({type(error).__name__}). Try again later.") from None
 
 
-class Guard:
+class GuardedSocketFactory:
     """Makes the sockets of one request. It notes a refusal, because aiohttp reports only the last failure."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: IPAddressPolicy) -> None:
         self._reach = reach
         self.refused = False
 
@@ -103,9 +103,9 @@ class Guard:
         return socket.socket(family, kind, protocol)
 
 
-async def _exchange(url: URL, guard: Guard | None) -> Response:
+async def _send_get(url: URL, guard: GuardedSocketFactory | None) -> WebResponse:
     proxy = None if guard else proxy_for(url)  # A proxy picks the address itself, where the guard cannot see it.
-    tls = certificates() if url.scheme == "https" else True
+    tls = default_ssl_context() if url.scheme == "https" else True
     connector = aiohttp.TCPConnector(socket_factory=guard, ssl=tls)
     async with (
         aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session,
@@ -116,5 +116,5 @@ async def _exchange(url: URL, guard: Guard | None) -> Response:
             body += chunk
             if len(body) > MAX_BYTES:
                 raise ToolError(f"{url} has more than {MAX_BYTES:,} bytes, which is the limit. Try a smaller page.")
-        location = response.headers.get("Location") if response.status in REDIRECTS else None
-        return Response(url, response.status, location, response.content_type, response.charset, bytes(body))
+        location = response.headers.get("Location") if response.status in REDIRECT_STATUSES else None
+        return WebResponse(url, response.status, location, response.content_type, response.charset, bytes(body))

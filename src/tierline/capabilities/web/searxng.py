@@ -5,7 +5,7 @@ import json
 import msgspec
 from yarl import URL
 
-from tierline.capabilities.web.download import MAX_URL, checked_url, get
+from tierline.capabilities.web.download import MAX_URL, get_once, parse_web_url
 from tierline.core.errors import ToolError, UsageError
 
 MAX_RESULTS = 10
@@ -14,20 +14,20 @@ MAX_SNIPPET = 500
 MAX_CONTAINERS = 500_000  # Objects and lists in an answer. Each takes far more memory than its text.
 
 
-class _Result(msgspec.Struct):
+class _SearxngResult(msgspec.Struct):
     url: str | None = None
     title: str | None = None
     content: str | None = None
 
 
-class _Results(msgspec.Struct):
-    results: list[_Result]
+class _SearxngResponse(msgspec.Struct):
+    results: list[_SearxngResult]
     unresponsive_engines: list[tuple[str, str]] = []  # Each with its reason.
 
 
-def endpoint(search_url: str) -> URL:
+def search_endpoint(search_url: str) -> URL:
     try:
-        url = checked_url(search_url)
+        url = parse_web_url(search_url)
     except ToolError:
         raise UsageError(
             "search_url must be the http or https address of a SearXNG instance, with no user name or password."
@@ -38,7 +38,7 @@ def endpoint(search_url: str) -> URL:
 async def search(url: URL, query: str) -> str:
     if not 0 < len(query := query.strip()) <= MAX_QUERY:
         raise ToolError(f"Give a query of 1 to {MAX_QUERY} characters.")
-    response = await get(url.update_query(q=query, format="json"), None)
+    response = await get_once(url.update_query(q=query, format="json"), None)
     if response.status == 403:
         raise ToolError(
             "The search server answered 403, as SearXNG does while JSON is off. "
@@ -50,16 +50,16 @@ async def search(url: URL, query: str) -> str:
     if response.body.count(b"{") + response.body.count(b"[") > MAX_CONTAINERS:
         raise ToolError("The server at search_url answered with far too much. Tell the user to check it.")
     try:
-        found = msgspec.convert(json.loads(response.body), _Results)  # msgspec's own decoder refuses NaN.
+        found = msgspec.convert(json.loads(response.body), _SearxngResponse)  # msgspec's own decoder refuses NaN.
     except (ValueError, RecursionError):
         raise ToolError("The server at search_url did not answer as SearXNG does. Tell the user to check it.") from None
     if results := [result for result in found.results if result.url][:MAX_RESULTS]:
-        return "\n\n".join(map(_shown, results))
+        return "\n\n".join(map(_format_result, results))
     if failures := ", ".join(f"{engine}: {reason}" for engine, reason in found.unresponsive_engines):
         raise ToolError(f"Nothing was found, but some search engines failed ({failures:.500}). Try again later.")
     return "Nothing was found. Try other words."
 
 
-def _shown(result: _Result) -> str:
+def _format_result(result: _SearxngResult) -> str:
     parts = ((result.title, MAX_SNIPPET), (result.url, MAX_URL), (result.content, MAX_SNIPPET))
     return "\n".join(" ".join(part.split())[:limit] for part, limit in parts if part)

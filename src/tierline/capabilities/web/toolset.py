@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.web.reach import Reach
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.web.address_policy import IPAddressPolicy
 from tierline.core.context import Context
 from tierline.core.errors import ToolError
 from tierline.core.tools import Tool
-from tierline.foundation.extras import require_extra
+from tierline.foundation.system.extras import require_extra
 
 TIMEOUT = 60.0  # Seconds for a whole call, with its redirects and its conversion.
 
@@ -23,11 +23,11 @@ class Web:
     """
 
     def __init__(self, search_url: str | None = None, allow_private: bool | Iterable[str] = False) -> None:
-        from tierline.capabilities.web.searxng import endpoint  # aiohttp is slow to import.
+        from tierline.capabilities.web.searxng import search_endpoint  # aiohttp is slow to import.
 
         require_extra("web", "Web", "markdownify")
-        self._reach = Reach(allow_private)
-        self._endpoint = None if search_url is None else endpoint(search_url)
+        self._reach = IPAddressPolicy(allow_private)
+        self._endpoint = None if search_url is None else search_endpoint(search_url)
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         return self._tools
@@ -40,14 +40,14 @@ class Web:
 
     async def _fetch(self, url: str) -> str:
         """Read a web page as text."""
-        from tierline.capabilities.web.download import checked_url, follow
-        from tierline.capabilities.web.reading import text_of
+        from tierline.capabilities.web.download import get_with_redirects, parse_web_url
+        from tierline.capabilities.web.page_text import extract_text
 
-        response = await follow(checked_url(url), self._reach)
+        response = await get_with_redirects(parse_web_url(url), self._reach)
         if response.status >= 300:
             advice = "Try again later." if response.busy else "Try another page."
             raise ToolError(f"{response.url} answered {response.status}. {advice}")
-        return await text_of(response)
+        return await extract_text(response)
 
     async def _search(self, query: str) -> str:
         """Search the web. Gives titles, URLs and snippets."""

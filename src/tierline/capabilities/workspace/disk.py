@@ -15,18 +15,18 @@ from pathlib import Path
 
 from tierline.core.errors import ToolError
 from tierline.core.limits import MAX_TEXT
-from tierline.foundation.paths import NO_LINK, NO_WAIT
+from tierline.foundation.system.paths import OPEN_NOFOLLOW, OPEN_NONBLOCK
 
 MAX_FILE = MAX_TEXT  # Bytes. No character takes less than one, so the text of any such file fits in a result.
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0) | NO_LINK
+_OPEN_FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | getattr(os, "O_DIRECTORY", 0) | OPEN_NOFOLLOW
 
 # Shared by every workspace in the process, since two may overlap. A fixed number needs no cleaning up.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
 
 @dataclass(frozen=True, slots=True)
-class Write:
+class FileWrite:
     """A file's bytes as they were found and as they are to be. None means that there is no file."""
 
     before: bytes | None
@@ -34,7 +34,7 @@ class Write:
     mode: int | None = None  # By default an existing file keeps its own, and a new one follows the umask.
 
 
-class WriteError(Exception):
+class FileWriteError(Exception):
     """Nothing was changed, because of the file `real`. The reason is this error's cause."""
 
     def __init__(self, real: Path) -> None:
@@ -42,7 +42,7 @@ class WriteError(Exception):
 
 
 @contextmanager
-def locked(reals: Iterable[Path]) -> Iterator[None]:
+def lock_files(reals: Iterable[Path]) -> Iterator[None]:
     """Held from reading files until their new content is in place. One order for all rules out a deadlock."""
     with ExitStack() as held:
         for number in sorted({hash(str(real).casefold()) % len(_LOCKS) for real in reals}):
@@ -51,14 +51,14 @@ def locked(reals: Iterable[Path]) -> Iterator[None]:
 
 
 def load(real: Path) -> bytes:
-    with _Place(real) as place:
+    with _FileInOpenFolder(real) as place:
         return place.load()
 
 
-def commit(writes: Mapping[Path, Write]) -> None:
+def commit(writes: Mapping[Path, FileWrite]) -> None:
     """Whatever can fail for lack of room or rights is done first. Then come the renames, which can be undone."""
     with ExitStack() as stack:
-        places = {real: stack.enter_context(_Place(real)) for real in writes}
+        places = {real: stack.enter_context(_FileInOpenFolder(real)) for real in writes}
         # New names appear before old ones go, so a move that is cut short loses nothing.
         order = sorted(writes, key=lambda real: writes[real].after is None)
         drafts, spares, done = {}, {}, list[Path]()
@@ -73,10 +73,10 @@ def commit(writes: Mapping[Path, Write]) -> None:
                 done.append(real)
         except (OSError, ToolError) as error:
             _undo([(places[each], spares[each]) for each in reversed(done)])
-            raise WriteError(real) from error
+            raise FileWriteError(real) from error
 
 
-def _undo(spares: list[tuple["_Place", str | None]]) -> None:
+def _undo(spares: list[tuple["_FileInOpenFolder", str | None]]) -> None:
     stuck = []
     for place, spare in spares:
         try:
@@ -87,7 +87,7 @@ def _undo(spares: list[tuple["_Place", str | None]]) -> None:
         raise ToolError(f"A write failed, and {', '.join(stuck)} could not be put back. Read them.", outcome="unknown")
 
 
-class _Place:
+class _FileInOpenFolder:
     """A file's name in its opened folder. On leaving, drafts and folders that were made for nothing are removed."""
 
     def __init__(self, real: Path) -> None:
@@ -96,7 +96,7 @@ class _Place:
         self._name = str(real)
         self._tidying = ExitStack()
 
-    def __enter__(self) -> "_Place":
+    def __enter__(self) -> "_FileInOpenFolder":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -152,21 +152,21 @@ class _Place:
                 os.close(folder)
 
     def _opener(self, name: str, flags: int, mode: int = 0o666) -> int:
-        return os.open(name, flags | NO_LINK | NO_WAIT, mode, dir_fd=self._folder)
+        return os.open(name, flags | OPEN_NOFOLLOW | OPEN_NONBLOCK, mode, dir_fd=self._folder)
 
     def _open(self, *, make: bool) -> None:
         if sys.platform == "win32":
             if make:
                 self.real.parent.mkdir(parents=True, exist_ok=True)
         elif self._folder is None:
-            folder, self._name = os.open(self.real.anchor, _FOLDER), self.real.name
+            folder, self._name = os.open(self.real.anchor, _OPEN_FOLDER_FLAGS), self.real.name
             try:
                 for part in self.real.parent.parts[1:]:
                     if make and not os.access(part, os.F_OK, dir_fd=folder):
                         with suppress(FileExistsError):
                             os.mkdir(part, dir_fd=folder)
                             self._tidying.callback(_remove_if_empty, part, os.dup(folder))
-                    folder, above = os.open(part, _FOLDER, dir_fd=folder), folder
+                    folder, above = os.open(part, _OPEN_FOLDER_FLAGS, dir_fd=folder), folder
                     os.close(above)
             finally:
                 self._tidying.callback(os.close, folder)

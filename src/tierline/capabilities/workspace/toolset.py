@@ -9,22 +9,21 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.shell import SandboxKind, Shell
-from tierline.capabilities.workspace import diffs
-from tierline.capabilities.workspace.boundary import Access, Boundary
-from tierline.capabilities.workspace.changes import Change
-from tierline.capabilities.workspace.files import Files
-from tierline.capabilities.workspace.plan import Plan, touched
-from tierline.capabilities.workspace.search import Search
-from tierline.capabilities.workspace.survey import Survey
+from tierline.capabilities.function_tools import tool
+from tierline.capabilities.shell import SandboxKind, ShellTools
+from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary
+from tierline.capabilities.workspace.access.guarded_paths import GuardedPathFinder
+from tierline.capabilities.workspace.edit import patches
+from tierline.capabilities.workspace.edit.write_plan import FileChange, FileWritePlan, patch_paths
+from tierline.capabilities.workspace.file_tools import WorkspaceFileTools
+from tierline.capabilities.workspace.search.search_tools import WorkspaceSearchTools
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.tools import Invocation, Tool
-from tierline.foundation.folders import data_folder
-from tierline.foundation.paths import PathName
+from tierline.core.tools import BoundCall, Tool
+from tierline.foundation.system.dirs import user_data_dir
+from tierline.foundation.system.paths import PathName
 
-FILE_TOOLS: dict[str, Access] = {
+FILE_TOOLS: dict[str, FileAccess] = {
     "read_file": "read",
     "write_file": "write",
     "edit_file": "edit",
@@ -65,8 +64,10 @@ class Workspace:
         sandbox: SandboxKind = "workspace-write",
         network: bool = False,
     ) -> None:
-        boundary = self._boundary = Boundary(path, read, write, protect, read_only, expose, own=data_folder())
-        self._files, self._search = Files(boundary), Search(boundary)
+        boundary = self._boundary = WorkspaceBoundary(
+            path, read, write, protect, read_only, expose, own=user_data_dir()
+        )
+        self._files, self._search = WorkspaceFileTools(boundary), WorkspaceSearchTools(boundary)
         if isinstance(tools, str):
             raise UsageError(f"tools must be a list. Write tools=[{tools!r}].")
         wanted = None if tools is None else set(tools)
@@ -81,13 +82,13 @@ class Workspace:
             known = ", ".join([*FILE_TOOLS, *SHELL_TOOLS])
             raise UsageError(f"A workspace has no tool named {min(unknown, key=str)!r}. Choose from: {known}.")
         folders = boundary.folders
-        shell = Shell(
+        shell = ShellTools(
             self.root,
             sandbox=sandbox,
             network=network,
             readable=folders["read"],
             writable=folders["write"],
-            guarded=Survey(boundary).guarded,
+            guarded=GuardedPathFinder(boundary).guarded,
         )
         # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
         if wanted is None:
@@ -119,15 +120,15 @@ class Workspace:
     def _file_tools(self) -> dict[str, Tool]:
         return {name: self._tool(name) for name in self._names}
 
-    def preview(self, tool: str, arguments: dict[str, Any]) -> list[Change]:
+    def preview(self, tool: str, arguments: dict[str, Any]) -> list[FileChange]:
         """What a call would do to files, without doing it. It is empty if the call would fail, or changes no file."""
         if tool not in self._names or FILE_TOOLS[tool] == "read":
             return []
-        plan = Plan(self._boundary)
+        plan = FileWritePlan(self._boundary)
         try:
             valid = self._file_tools[tool].bind(arguments).arguments
             if tool == "apply_patch":
-                plan.patch(diffs.parse(valid["patch"]))
+                plan.patch(patches.parse_patch(valid["patch"]))
             else:
                 (plan.write if tool == "write_file" else plan.edit)(**valid)
         except (ToolError, OSError, ValueError, TypeError):
@@ -149,7 +150,7 @@ class Workspace:
             description += f" Only in {self._boundary.describe(access)}"
         unchecked = tool(work, description=description, effect="read" if access == "read" else "write").as_tool()
 
-        def bind(arguments: dict[str, Any]) -> Invocation:
+        def bind(arguments: dict[str, Any]) -> BoundCall:
             invocation = unchecked.bind(arguments)
             self._admit(name, invocation.arguments)
             return invocation
@@ -161,7 +162,7 @@ class Workspace:
         """Both ends of a link count, since a rule may name either."""
         given = [arguments.get("path", ".")]
         if name == "apply_patch":
-            given = [path for path, _ in touched(diffs.parse(arguments["patch"]))]
+            given = [path for path, _ in patch_paths(patches.parse_patch(arguments["patch"]))]
         elif name in ("glob", "grep"):
             pattern = arguments.get("glob" if name == "grep" else "pattern", "")
             with contextlib.suppress(ToolError):  # Then the search fails, and reads nothing.
@@ -173,7 +174,7 @@ class Workspace:
 
     def _admit(self, name: str, arguments: dict[str, Any]) -> None:
         if name == "apply_patch":
-            for path, access in touched(diffs.parse(arguments["patch"])):
+            for path, access in patch_paths(patches.parse_patch(arguments["patch"])):
                 self._boundary.admit(path, access)
         elif name in ("glob", "grep"):
             self._boundary.starts(arguments.get("path", "."))

@@ -6,28 +6,28 @@ from fastapi import APIRouter, Request, Response
 
 from tierline.capabilities.a2a.sdk import load_sdk
 
-CARD = "/.well-known/agent-card.json"
+AGENT_CARD_PATH = "/.well-known/agent-card.json"
 
 
-def routes() -> APIRouter:
+def build_router() -> APIRouter:
     """None, without the `a2a` extra. A2A has a schema of its own, so they are no part of the OpenAPI one."""
     router = APIRouter(include_in_schema=False)
     if find_spec("a2a") and find_spec("sse_starlette"):
-        router.add_api_route(CARD, a2a_card)
-        router.add_api_route(f"/a2a/{{agent}}{CARD}", a2a_card)
+        router.add_api_route(AGENT_CARD_PATH, a2a_card)
+        router.add_api_route(f"/a2a/{{agent}}{AGENT_CARD_PATH}", a2a_card)
         router.add_api_route("/a2a/{agent}", a2a_call, methods=["POST"])
     return router
 
 
 async def a2a_card(request: Request) -> Response:
     load_sdk()
-    from tierline.channels.a2a.card import card
+    from tierline.channels.a2a.agent_card import agent_card_response
 
-    return card(request, request.state.hub.served(request.path_params.get("agent")))
+    return agent_card_response(request, request.state.hub.served(request.path_params.get("agent")))
 
 
 async def a2a_call(request: Request, agent: str) -> Response:
     load_sdk()
-    from tierline.channels.a2a.handler import dispatch
+    from tierline.channels.a2a.handler import dispatch_request
 
-    return await dispatch(request, request.state.hub.served(agent).name)
+    return await dispatch_request(request, request.state.hub.served(agent).name)

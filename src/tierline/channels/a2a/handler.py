@@ -19,17 +19,17 @@ from a2a.utils.task import apply_history_length, validate_history_length, valida
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from tierline.channels.a2a import showing
-from tierline.channels.a2a.desk import Desk, Place
-from tierline.channels.a2a.request_limits import refusal, with_brief_error
-from tierline.channels.a2a.tasks import Work
+from tierline.channels.a2a import renderer
+from tierline.channels.a2a.request_limits import find_request_error, truncate_error
+from tierline.channels.a2a.task_service import A2ATaskHandle, A2ATaskService
+from tierline.channels.a2a.tasks import A2ATask
 from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.store import page_length
 
 MAX_PAGE_BYTES = 4 << 20  # Of a list of tasks, which has at least one.
-Stream = AsyncGenerator[types.Task | showing.Update, None]
-_ERRORS: dict[type[Exception], type[errors.A2AError]] = {
+A2AResponseStream = AsyncGenerator[types.Task | renderer.A2ATaskUpdate, None]
+_A2A_ERROR_TYPES: dict[type[Exception], type[errors.A2AError]] = {
     NotFoundError: errors.TaskNotFoundError,
     ForbiddenError: errors.InvalidRequestError,
     ConflictError: errors.InvalidRequestError,
@@ -40,14 +40,16 @@ _ERRORS: dict[type[Exception], type[errors.A2AError]] = {
 logging.getLogger(JsonRpcDispatcher.__module__).addFilter(lambda record: str(record.msg).startswith("Unhandled"))
 
 
-async def dispatch(request: Request, agent: str) -> Response:
-    if refused := refusal(await request.body()):
+async def dispatch_request(request: Request, agent: str) -> Response:
+    if refused := find_request_error(await request.body()):
         return JSONResponse(build_error_response(*refused))
-    handler = _Handler(request, Desk(request.state.hub, request.state.caller, agent, request.state.claim))
-    return with_brief_error(await JsonRpcDispatcher(handler, _VersionOnly()).handle_requests(request))
+    handler = _A2ARequestHandler(
+        request, A2ATaskService(request.state.hub, request.state.caller, agent, request.state.claim)
+    )
+    return truncate_error(await JsonRpcDispatcher(handler, _VersionOnlyContextBuilder()).handle_requests(request))
 
 
-class _VersionOnly(ServerCallContextBuilder):
+class _VersionOnlyContextBuilder(ServerCallContextBuilder):
     """The SDK is not given the token."""
 
     def build(self, request: Request) -> ServerCallContext:
@@ -55,45 +57,49 @@ class _VersionOnly(ServerCallContextBuilder):
         return ServerCallContext(state={"headers": {"a2a-version": version}})
 
 
-class _Handler(RequestHandler):
-    def __init__(self, request: Request, desk: Desk) -> None:
+class _A2ARequestHandler(RequestHandler):
+    def __init__(self, request: Request, desk: A2ATaskService) -> None:
         self._request, self._desk = request, desk
 
     async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
-        with _translated():
+        with _translate_errors():
             place = await self._take(params)
             if not (place.work.at_rest or params.configuration.return_immediately):
                 with suppress(ForbiddenError):  # An error here would say that the message was not taken.
                     async for _ in self._desk.follow(place, self._awaited):
                         pass
-            return apply_history_length(showing.task(place.work, place.problem), params.configuration)
+            return apply_history_length(renderer.render_task(place.work, place.problem), params.configuration)
 
-    async def on_message_send_stream(self, params: types.SendMessageRequest, context: ServerCallContext) -> Stream:
-        with _translated():
+    async def on_message_send_stream(
+        self, params: types.SendMessageRequest, context: ServerCallContext
+    ) -> A2AResponseStream:
+        with _translate_errors():
             place = await self._take(params)
-            yield apply_history_length(showing.task(place.work, place.problem), params.configuration)
+            yield apply_history_length(renderer.render_task(place.work, place.problem), params.configuration)
             if not place.work.at_rest:
                 async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
                     async for update in updates:
                         yield update
 
-    async def on_subscribe_to_task(self, params: types.SubscribeToTaskRequest, context: ServerCallContext) -> Stream:
-        with _translated():
+    async def on_subscribe_to_task(
+        self, params: types.SubscribeToTaskRequest, context: ServerCallContext
+    ) -> A2AResponseStream:
+        with _translate_errors():
             if (place := await self._desk.find(params.id)).work.over:
                 raise errors.UnsupportedOperationError(f"The task has ended as {place.work.phase}. Use GetTask.")
-            yield showing.task(place.work)
+            yield renderer.render_task(place.work)
             async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
                 async for update in updates:
                     yield update
 
     async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
         validate_history_length(params)
-        with _translated():
-            return apply_history_length(showing.task((await self._desk.find(params.id)).work), params)
+        with _translate_errors():
+            return apply_history_length(renderer.render_task((await self._desk.find(params.id)).work), params)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
-        with _translated():
-            return showing.task(await self._desk.cancel(params.id))
+        with _translate_errors():
+            return renderer.render_task(await self._desk.cancel(params.id))
 
     async def on_list_tasks(
         self, params: types.ListTasksRequest, context: ServerCallContext
@@ -103,16 +109,16 @@ class _Handler(RequestHandler):
         if (token := params.page_token) and not token.partition(" ")[0].isdecimal():
             raise errors.InvalidParamsError("That pageToken is not one that this server gave.")
         since = params.status_timestamp_after.ToDatetime(UTC)
-        with _translated():
+        with _translate_errors():
             found = await self._desk.tasks(params.context_id)
-        found = [work for work in found if work.updated >= since and params.status in (0, showing.state(work))]
-        rest = sorted((work for work in found if not token or _order(work) < token), key=_order, reverse=True)
+        found = [work for work in found if work.updated >= since and params.status in (0, renderer.task_state(work))]
+        rest = sorted((work for work in found if not token or _sort_key(work) < token), key=_sort_key, reverse=True)
         count = page_length((work.size for work in rest[:size]), MAX_PAGE_BYTES)
-        with _translated():
+        with _translate_errors():
             page = await self._desk.with_content(rest[:count])
         return types.ListTasksResponse(
-            tasks=[apply_history_length(showing.task(work), params) for work in page],
-            next_page_token=_order(rest[count - 1]) if len(rest) > count else "",
+            tasks=[apply_history_length(renderer.render_task(work), params) for work in page],
+            next_page_token=_sort_key(rest[count - 1]) if len(rest) > count else "",
             page_size=size,
             total_size=len(found),
         )
@@ -126,7 +132,7 @@ class _Handler(RequestHandler):
     async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> NoReturn:
         raise errors.UnsupportedOperationError("This agent has only the one card.")
 
-    async def _take(self, params: types.SendMessageRequest) -> Place:
+    async def _take(self, params: types.SendMessageRequest) -> A2ATaskHandle:
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         validate_proto_required_fields(params)
@@ -137,13 +143,13 @@ class _Handler(RequestHandler):
         return await self._request.state.still() and not await self._request.is_disconnected()
 
 
-def _order(work: Work) -> str:
+def _sort_key(work: A2ATask) -> str:
     return f"{work.updated:%Y%m%d%H%M%S%f} {work.id}"
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except TierlineError as error:
-        raise next(theirs for ours, theirs in _ERRORS.items() if isinstance(error, ours))(str(error)) from None
+        raise next(theirs for ours, theirs in _A2A_ERROR_TYPES.items() if isinstance(error, ours))(str(error)) from None

@@ -12,20 +12,25 @@ import msgspec
 
 from tierline.core import events as e
 
-Phase = Literal["submitted", "working", "input_required", "completed", "failed", "canceled"]
-_ENDS: dict[str, Phase] = {"completed": "completed", "cancelled": "canceled", "failed": "failed", "limit": "failed"}
-_KEPT = (e.InputReceived, e.QuestionAsked, e.QuestionAnswered, e.RunFinished)
+A2ATaskPhase = Literal["submitted", "working", "input_required", "completed", "failed", "canceled"]
+_FINAL_PHASES: dict[str, A2ATaskPhase] = {
+    "completed": "completed",
+    "cancelled": "canceled",
+    "failed": "failed",
+    "limit": "failed",
+}
+_CONTENT_EVENTS = (e.InputReceived, e.QuestionAsked, e.QuestionAnswered, e.RunFinished)
 _TASK_BYTES = 100
 
 
 @dataclass(eq=False)
-class Work:
+class A2ATask:
     """One task."""
 
     session: str
     opened: int
     updated: datetime
-    phase: Phase = "submitted"
+    phase: A2ATaskPhase = "submitted"
     messages: list[e.InputReceived] = field(default_factory=list)
     questions: dict[str, e.QuestionAsked] = field(default_factory=dict)  # The open ones, oldest first.
     answers: list[e.QuestionAnswered] = field(default_factory=list)
@@ -39,7 +44,7 @@ class Work:
 
     @property
     def over(self) -> bool:
-        return self.phase in _ENDS.values()
+        return self.phase in _FINAL_PHASES.values()
 
     @property
     def at_rest(self) -> bool:
@@ -55,15 +60,15 @@ class Work:
         self.ending = None
 
 
-class Context:
+class A2AContext:
     """The tasks of one session, oldest first. Only the latest and those that are `wanted` keep their content."""
 
-    def __init__(self, session: str, wanted: Callable[[Work], bool]) -> None:
+    def __init__(self, session: str, wanted: Callable[[A2ATask], bool]) -> None:
         self.session = session
         self.seq = 0
         self._wanted = wanted
         self._kept = 0  # The size of the earlier tasks that were wanted.
-        self.tasks: list[Work] = []
+        self.tasks: list[A2ATask] = []
         self.streaming: int | None = None  # The event that began the agent's own request, while that is under way.
         self._run = 0
         self._unread: list[e.InputReceived] = []
@@ -74,10 +79,10 @@ class Context:
         return self._kept + sum(work.size for work in self.tasks[-1:]) + _TASK_BYTES * len(self.tasks)
 
     @property
-    def live(self) -> Work | None:
+    def live(self) -> A2ATask | None:
         return self.tasks[-1] if self.tasks and not self.tasks[-1].over else None
 
-    def having(self, key: str | None) -> Work | None:
+    def having(self, key: str | None) -> A2ATask | None:
         """The task that took the message with this key."""
         return next((work for work in reversed(self.tasks) if work.took(key)), None)
 
@@ -95,7 +100,7 @@ class Context:
                 if not work and event.run != self._run:  # For messages that came too late for the last run.
                     self._open(event).messages += self._unread
                 self._run, self.tasks[-1].ending = event.run, None
-                _move(self.tasks[-1], "working", event)
+                _set_phase(self.tasks[-1], "working", event)
             case e.CancelRequested() if work:
                 work.cancelling = True
             case e.QuestionAsked() if work:
@@ -104,23 +109,25 @@ class Context:
                 self.tasks[-1].questions.pop(event.id, None)
                 self.tasks[-1].answers.append(event)
                 if work and work.phase == "input_required":
-                    _move(work, "working", event)
+                    _set_phase(work, "working", event)
             # Before a task has started, what ends is the run that it replaces.
             case e.RunFinished() if work and (work.phase != "submitted" or work.cancelling):
                 work.ending = event
-                _move(work, _ENDS.get(event.status, "input_required" if work.questions else "working"), event)
-        if self.tasks and isinstance(event, _KEPT):
+                _set_phase(
+                    work, _FINAL_PHASES.get(event.status, "input_required" if work.questions else "working"), event
+                )
+        if self.tasks and isinstance(event, _CONTENT_EVENTS):
             self.tasks[-1].size += len(msgspec.json.encode(event))
 
-    def _open(self, event: e.Event) -> Work:
+    def _open(self, event: e.Event) -> A2ATask:
         for previous in self.tasks[-1:]:
             if self._wanted(previous):
                 self._kept += previous.size
             else:
                 previous.forget_content()
-        self.tasks.append(work := Work(self.session, event.seq, event.at))
+        self.tasks.append(work := A2ATask(self.session, event.seq, event.at))
         return work
 
 
-def _move(work: Work, phase: Phase, event: e.Event) -> None:
+def _set_phase(work: A2ATask, phase: A2ATaskPhase, event: e.Event) -> None:
     work.phase, work.updated = phase, event.at

@@ -7,7 +7,7 @@ from typing import Any
 import acp
 from acp import schema
 
-Update = (
+ACPUpdate = (
     schema.UserMessageChunk
     | schema.AgentMessageChunk
     | schema.AgentThoughtChunk
@@ -19,11 +19,11 @@ Update = (
 )
 
 
-def said(text: str, message: str | None = None) -> schema.AgentMessageChunk:
+def message_chunk(text: str, message: str | None = None) -> schema.AgentMessageChunk:
     return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text), message_id=message)
 
 
-def warning(text: str) -> schema.SessionUpdateNotice:
+def warning_notice(text: str) -> schema.SessionUpdateNotice:
     return schema.SessionUpdateNotice(severity="warning", title=text)
 
 
@@ -32,7 +32,7 @@ class CancelledByUserError(Exception):
 
 
 @dataclass(frozen=True)
-class Editor:
+class ACPEditor:
     client: acp.Client
     capabilities: schema.ClientCapabilities
     session: str
@@ -41,11 +41,11 @@ class Editor:
     def has_forms(self) -> bool:
         return bool(self.capabilities.elicitation and self.capabilities.elicitation.form)
 
-    async def show(self, updates: Iterable[Update]) -> None:
+    async def show(self, updates: Iterable[ACPUpdate]) -> None:
         has_notices = self.capabilities.session and self.capabilities.session.notices
         for update in updates:
             if isinstance(update, schema.SessionUpdateNotice) and not has_notices:
-                update = said(f"\n\n**Note:** {update.title}\n\n")
+                update = message_chunk(f"\n\n**Note:** {update.title}\n\n")
             await self.client.session_update(session_id=self.session, update=update)
 
     async def choose(self, call: schema.ToolCallUpdate, options: Sequence[schema.PermissionOption]) -> str | None:

@@ -11,31 +11,37 @@ from typing import Any
 import acp
 from acp import RequestError, schema
 
-from tierline.channels.acp.conversation import Conversation
-from tierline.channels.acp.editor import Editor
-from tierline.channels.acp.reading import Block, McpServer, folder_of, message_of, servers_of
-from tierline.channels.cli.screen import brief
-from tierline.config.project import Project
-from tierline.config.setup import recorded
-from tierline.config.workbench import Workbench, sessions_of
+from tierline.channels.acp.editor import ACPEditor
+from tierline.channels.acp.request_parser import (
+    ACPContentBlock,
+    EditorMCPServer,
+    parse_folder,
+    parse_mcp_servers,
+    parse_prompt,
+)
+from tierline.channels.acp.session import ACPSession
+from tierline.channels.common.screen import abbreviate
+from tierline.coding.agent_setup import read_origin
+from tierline.coding.project import CodingProject
+from tierline.coding.session import CodingSession, list_project_sessions
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.store import Store
 from tierline.foundation.stores import open_store, store_location
-from tierline.governance.modes import MODES, checked_mode
-from tierline.orchestration.commands import checked_id
+from tierline.governance.policy.modes import PERMISSION_MODES, validate_permission_mode
+from tierline.orchestration.session_client import checked_session_id
 
 MAX_LISTED = 200  # Sessions of one folder.
 INVALID, NOT_FOUND, FAILED = -32602, -32002, -32603
 
 
-class Server:
+class ACPServer:
     """`project` and `store` are what the flags say, for any folder."""
 
-    def __init__(self, project: Project, store: str | None) -> None:
+    def __init__(self, project: CodingProject, store: str | None) -> None:
         self._project, self._named_store = project, store
         self._stores: dict[str, Store] = {}
         self._capabilities = schema.ClientCapabilities()
-        self._conversations: dict[str, Conversation] = {}
+        self._conversations: dict[str, ACPSession] = {}
         self._folders: set[Path] = set()
         self._loading = asyncio.Lock()
 
@@ -61,47 +67,51 @@ class Server:
         )
 
     async def new_session(
-        self, cwd: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+        self, cwd: str, mcp_servers: Sequence[EditorMCPServer] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
-        with _explained():
-            conversation = await self._open(folder_of(cwd), None, mcp_servers or ())
-        return schema.NewSessionResponse(session_id=conversation.bench.session.id, modes=_modes(conversation.bench))
+        with _as_request_errors():
+            conversation = await self._open(parse_folder(cwd), None, mcp_servers or ())
+        return schema.NewSessionResponse(
+            session_id=conversation.bench.session.id, modes=_mode_state(conversation.bench)
+        )
 
     async def load_session(
-        self, cwd: str, session_id: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+        self, cwd: str, session_id: str, mcp_servers: Sequence[EditorMCPServer] | None = None, **_: Any
     ) -> schema.LoadSessionResponse:
-        with _explained():
+        with _as_request_errors():
             async with self._loading:
-                conversation = await self._load(folder_of(cwd), session_id, mcp_servers or ())
+                conversation = await self._load(parse_folder(cwd), session_id, mcp_servers or ())
                 await conversation.replay()
-        return schema.LoadSessionResponse(modes=_modes(conversation.bench))
+        return schema.LoadSessionResponse(modes=_mode_state(conversation.bench))
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
         """Each folder may have a store of its own. So where none is named, these are the folders in use."""
-        with _explained():
-            folders = {folder_of(cwd)} if cwd else {self._project.folder, *self._folders}
+        with _as_request_errors():
+            folders = {parse_folder(cwd)} if cwd else {self._project.folder, *self._folders}
             found = [
                 (summary, folder)
                 for folder in folders
-                for summary in await sessions_of(self._store(folder), replace(self._project, folder=folder), MAX_LISTED)
+                for summary in await list_project_sessions(
+                    self._store(folder), replace(self._project, folder=folder), MAX_LISTED
+                )
             ]
         return schema.ListSessionsResponse(
             sessions=[
                 schema.SessionInfo(
-                    session_id=s.session, cwd=str(folder), title=brief(s.goal), updated_at=s.updated.isoformat()
+                    session_id=s.session, cwd=str(folder), title=abbreviate(s.goal), updated_at=s.updated.isoformat()
                 )
                 for s, folder in sorted(found, key=lambda pair: pair[0].updated, reverse=True)
             ]
         )
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
-        with _explained():
-            self._find(session_id).bench.set_mode(checked_mode(mode_id))
+        with _as_request_errors():
+            self._find(session_id).bench.set_mode(validate_permission_mode(mode_id))
 
-    async def prompt(self, session_id: str, prompt: Sequence[Block], **_: Any) -> schema.PromptResponse:
+    async def prompt(self, session_id: str, prompt: Sequence[ACPContentBlock], **_: Any) -> schema.PromptResponse:
         conversation = self._find(session_id)
-        with _explained():
-            return await conversation.prompt(*message_of(prompt, conversation.folder))
+        with _as_request_errors():
+            return await conversation.prompt(*parse_prompt(prompt, conversation.folder))
 
     async def cancel(self, session_id: str, **_: Any) -> None:
         if conversation := self._conversations.get(session_id):
@@ -110,21 +120,21 @@ class Server:
     async def close_session(self, session_id: str, **_: Any) -> None:
         conversation = self._find(session_id)
         del self._conversations[session_id]
-        with _explained():
+        with _as_request_errors():
             await conversation.close()
 
     async def close(self) -> None:
         """The editor has gone. Open questions stay open, for when it loads their sessions again."""
         await asyncio.gather(*(conversation.leave() for conversation in self._conversations.values()))
 
-    async def _load(self, folder: Path, session: str, servers: Sequence[McpServer]) -> Conversation:
+    async def _load(self, folder: Path, session: str, servers: Sequence[EditorMCPServer]) -> ACPSession:
         """A session that is at work stays the one object, or a cancel would miss its turn."""
         old, store = self._conversations.get(session), self._store(folder)
         if old and old.folder == folder and (old.busy or old.servers == list(servers)):
             return old
-        if not await store.read(checked_id(session)):
+        if not await store.read(checked_session_id(session)):
             raise RequestError(NOT_FOUND, f"{folder} has no session {session!r:.60}. Start a new one.")
-        if (home := (await recorded(store, session)).get("folder", str(folder))) != str(folder):
+        if (home := (await read_origin(store, session)).get("folder", str(folder))) != str(folder):
             raise UsageError(f"Session {session} ran in {home}. Open it from there.")
         conversation = await self._open(folder, session, servers)
         if old:
@@ -138,7 +148,7 @@ class Server:
             self._stores[location] = open_store(location)
         return self._stores[location]
 
-    async def _open(self, folder: Path, session: str | None, servers: Sequence[McpServer]) -> Conversation:
+    async def _open(self, folder: Path, session: str | None, servers: Sequence[EditorMCPServer]) -> ACPSession:
         warnings: list[str] = []
 
         def refuse(subject: Path, powers: list[str]) -> bool:
@@ -148,27 +158,29 @@ class Server:
             )
             return False
 
-        tables = servers_of(servers, warnings.append)
+        tables = parse_mcp_servers(servers, warnings.append)
         project = replace(self._project, consent=refuse, warn=warnings.append, folder=folder, servers=tables)
-        bench = await Workbench.open(project, self._store(folder), session)
-        editor = Editor(self._client, self._capabilities, bench.session.id)
-        self._conversations[editor.session] = Conversation(bench, editor, folder, list(servers), warnings)
+        bench = await CodingSession.open(project, self._store(folder), session)
+        editor = ACPEditor(self._client, self._capabilities, bench.session.id)
+        self._conversations[editor.session] = ACPSession(bench, editor, folder, list(servers), warnings)
         self._folders.add(folder)
         return self._conversations[editor.session]
 
-    def _find(self, session: str) -> Conversation:
+    def _find(self, session: str) -> ACPSession:
         if not (conversation := self._conversations.get(session)):
             raise RequestError(NOT_FOUND, f"The session {session!r:.60} is not open. Load it, or start a new one.")
         return conversation
 
 
-def _modes(bench: Workbench) -> schema.SessionModeState:
-    modes = [schema.SessionMode(id=mode, name=mode.capitalize(), description=line) for mode, line in MODES.items()]
+def _mode_state(bench: CodingSession) -> schema.SessionModeState:
+    modes = [
+        schema.SessionMode(id=mode, name=mode.capitalize(), description=line) for mode, line in PERMISSION_MODES.items()
+    ]
     return schema.SessionModeState(current_mode_id=bench.mode, available_modes=modes)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_request_errors() -> Iterator[None]:
     """Put the reason in the error's message, which is what editors show."""
     try:
         yield

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct, field
 
 from tierline.core.errors import UsageError
-from tierline.core.notes import MAX_NOTES, Notes
+from tierline.core.memory import MAX_NOTES, MemoryStore
 
 
-class Seat(Struct, frozen=True, array_like=True):
+class ChatBinding(Struct, frozen=True, array_like=True):
     """One person in one chat, or in one topic of a forum."""
 
     chat: int
@@ -18,7 +18,7 @@ class Seat(Struct, frozen=True, array_like=True):
     user: int
 
 
-class Bookmark(Struct):
+class ChatBookmark(Struct):
     session: str = ""
     number: int = 0  # The id of its first message, which stands for it in buttons. 0 while there is no session.
     heard: int = 0  # The id of the last message that was dealt with.
@@ -27,35 +27,35 @@ class Bookmark(Struct):
     messages: dict[str, list[int]] = field(default_factory=dict)  # Of each post that is not done with.
 
 
-class Bookmarks:
+class ChatBookmarkStore:
     """They are notes, of owners that no user can be, because a user's name has no tab."""
 
-    def __init__(self, notes: Notes, bot: int) -> None:
+    def __init__(self, notes: MemoryStore, bot: int) -> None:
         self._notes, self._owner = notes, f"telegram\t{bot}"
 
-    async def seats(self) -> list[Seat]:
-        return [msgspec.json.decode(note.text, type=Seat) for note in await self._notes.read(self._owner)]
+    async def seats(self) -> list[ChatBinding]:
+        return [msgspec.json.decode(note.text, type=ChatBinding) for note in await self._notes.read(self._owner)]
 
-    async def add(self, seat: Seat) -> None:
+    async def add(self, seat: ChatBinding) -> None:
         try:
-            await self._notes.add(self._owner, _json(seat), _json(seat), datetime.now(UTC))
+            await self._notes.add(self._owner, _to_json(seat), _to_json(seat), datetime.now(UTC))
         except UsageError:
             raise UsageError(f"This bot is in {MAX_NOTES:,} conversations, which is the limit.") from None
 
-    async def read(self, seat: Seat) -> Bookmark:
+    async def read(self, seat: ChatBinding) -> ChatBookmark:
         notes = await self._notes.read(self._owner_of(seat))
-        return msgspec.json.decode(notes[0].text, type=Bookmark) if notes else Bookmark()
+        return msgspec.json.decode(notes[0].text, type=ChatBookmark) if notes else ChatBookmark()
 
-    async def write(self, seat: Seat, bookmark: Bookmark) -> None:
+    async def write(self, seat: ChatBinding, bookmark: ChatBookmark) -> None:
         owner = self._owner_of(seat)
-        kept = await self._notes.add(owner, os.urandom(8).hex(), _json(bookmark), datetime.now(UTC))
+        kept = await self._notes.add(owner, os.urandom(8).hex(), _to_json(bookmark), datetime.now(UTC))
         for note in await self._notes.read(owner):
             if note.number != kept:
                 await self._notes.remove(owner, note.number)
 
-    def _owner_of(self, seat: Seat) -> str:
-        return f"{self._owner}\t{_json(seat)}"
+    def _owner_of(self, seat: ChatBinding) -> str:
+        return f"{self._owner}\t{_to_json(seat)}"
 
 
-def _json(value: Struct) -> str:
+def _to_json(value: Struct) -> str:
     return msgspec.json.encode(value).decode()

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from contextlib import aclosing, suppress
 
-from tierline.channels.chat import cards
-from tierline.channels.chat.board import Board
-from tierline.channels.chat.bookmarks import Bookmark, Bookmarks, Seat
-from tierline.channels.chat.bot_api import BotApi, Place
-from tierline.channels.chat.pages import Page
-from tierline.channels.chat.posts import Post, Posts
+from tierline.channels.chat import questions
+from tierline.channels.chat.bookmarks import ChatBinding, ChatBookmark, ChatBookmarkStore
+from tierline.channels.chat.message_sync import ChatMessageSync
+from tierline.channels.chat.renderer import ChatPost, ChatRenderer
+from tierline.channels.chat.telegram.bot_api import ChatAddress, TelegramBotAPI
+from tierline.channels.chat.telegram.pages import ChatPage
 from tierline.channels.hub import Caller, Hub, NotFoundError
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.results import Question, Result
@@ -20,14 +20,22 @@ RETRY_SECONDS = 2.0
 MAX_NOTICES = 20  # That wait to be shown.
 
 
-class Conversation:
-    def __init__(self, hub: Hub, api: BotApi, bookmarks: Bookmarks, seat: Seat, caller: Caller, mark: Bookmark) -> None:
+class ChatConversation:
+    def __init__(
+        self,
+        hub: Hub,
+        api: TelegramBotAPI,
+        bookmarks: ChatBookmarkStore,
+        seat: ChatBinding,
+        caller: Caller,
+        mark: ChatBookmark,
+    ) -> None:
         self._hub, self._api, self._bookmarks = hub, api, bookmarks
         self.seat, self.caller, self.mark = seat, caller, mark
-        self._place = Place(seat.chat, seat.topic)
-        self._posts = Posts(mark.number, mark.start)
-        self._board = Board(api, self._place, mark.messages, self.keep)
-        self._notices: dict[str, Post] = {}
+        self._place = ChatAddress(seat.chat, seat.topic)
+        self._posts = ChatRenderer(mark.number, mark.start)
+        self._board = ChatMessageSync(api, self._place, mark.messages, self.keep)
+        self._notices: dict[str, ChatPost] = {}
         self._changed, self._keeping = asyncio.Event(), asyncio.Lock()
         self._reader: asyncio.Task[None] | None = None
 
@@ -76,11 +84,11 @@ class Conversation:
 
     def was_shown(self, question: Question, before: int) -> bool:
         ids = self.mark.messages.get(question.id, [])
-        return len(ids) == len(cards.card(question, self.mark.number).pages) and ids[-1] < before
+        return len(ids) == len(questions.question_card(question, self.mark.number).pages) and ids[-1] < before
 
-    def notice(self, content: str | tuple[Page, ...]) -> None:
+    def notice(self, content: str | tuple[ChatPage, ...]) -> None:
         if len(self._notices) < MAX_NOTICES:
-            self._notices.setdefault(f"notice {self.mark.heard} {len(self._notices)}", Post(content, final=True))
+            self._notices.setdefault(f"notice {self.mark.heard} {len(self._notices)}", ChatPost(content, final=True))
             self._changed.set()
 
     async def keep(self) -> None:
@@ -96,7 +104,7 @@ class Conversation:
             self._board.rename(key, left)
         self.mark.number, self.mark.start, self.mark.shown = number, 0, 0
         self.mark.session = f"telegram-{self._hub.new_id(self.caller)}"  # Nobody can guess it, and take it first.
-        self._posts = Posts(number, 0)
+        self._posts = ChatRenderer(number, 0)
         self._changed.set()
         await self.keep()
 
@@ -114,7 +122,7 @@ class Conversation:
             self._reader.cancel()
         self._reader = None
 
-    async def _follow(self, session: str, posts: Posts) -> None:
+    async def _follow(self, session: str, posts: ChatRenderer) -> None:
         while True:
             try:
                 async with aclosing(self._hub.follow(self.caller, session, after=posts.seq, until="never")) as events:

@@ -7,57 +7,57 @@ from typing import Any
 
 import click
 
-from tierline.channels.cli import (
-    auditing,
-    chatting,
+from tierline.channels.cli.commands import (
+    acp,
+    audit,
+    chat,
     cluster,
-    completing,
-    costing,
+    completion,
+    cost,
     doctor,
-    editing,
-    evaluating,
-    explaining,
-    fleet,
-    inspecting,
-    keeping,
+    inspect,
+    mcp,
     models,
-    reading,
-    replaying,
-    rewinding,
-    running,
-    service,
-    serving,
-    steering,
-    storing,
+    policy,
+    replay,
+    retention,
+    rewind,
+    run,
+    serve,
+    session_control,
+    sessions,
+    store,
     telegram,
+    worker,
 )
-from tierline.channels.cli.options import Flags, run_options, strategy_option
-from tierline.channels.cli.screen import Screen
+from tierline.channels.cli.commands import eval as evaluating
+from tierline.channels.cli.options import CommandFlags, run_options, strategy_option
+from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import TierlineError
-from tierline.foundation.log_escaping import escape_record
+from tierline.foundation.text.log_filter import escape_record
 
-SECTIONS = {
-    "Run and steer": (running, steering, rewinding),
-    "Set up and check": (inspecting, explaining, models, doctor, completing),
-    "Read and keep sessions": (reading, costing, auditing, keeping, storing),
-    "Test an agent": (replaying, evaluating),
-    "Serve people and programs": (service, serving, editing, telegram),
-    "Scale out": (fleet, cluster),
+HELP_SECTIONS = {
+    "Run and steer": (run, session_control, rewind),
+    "Set up and check": (inspect, policy, models, doctor, completion),
+    "Read and keep sessions": (sessions, cost, audit, retention, store),
+    "Test an agent": (replay, evaluating),
+    "Serve people and programs": (serve, mcp, acp, telegram),
+    "Scale out": (worker, cluster),
 }
 
 
-class _Sectioned(click.Group):
+class _SectionedGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for heading, modules in SECTIONS.items():
+        for heading, modules in HELP_SECTIONS.items():
             commands = (command for module in modules for command in module.COMMANDS)
             with formatter.section(heading):
                 formatter.write_dl([(one.name.ljust(width), one.get_short_help_str(limit=200)) for one in commands])
 
 
 @click.group(
-    cls=_Sectioned,
-    commands=[command for modules in SECTIONS.values() for module in modules for command in module.COMMANDS],
+    cls=_SectionedGroup,
+    commands=[command for modules in HELP_SECTIONS.values() for module in modules for command in module.COMMANDS],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -76,13 +76,13 @@ def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) 
     3 waiting for a person, 4 a limit was met, 130 cancelled.
     """
     if ctx.invoked_subcommand is None:
-        return chatting.converse(Flags(**given), session, latest)
+        return chat.run_chat(CommandFlags(**given), session, latest)
     if any(ctx.get_parameter_source(name) is click.ParameterSource.COMMANDLINE for name in ctx.params):
         raise click.UsageError(f"A command's flags go after its name: tierline {ctx.invoked_subcommand} --help")
     return 0
 
 
-completing.offer_sessions(cli)
+completion.add_session_completion(cli)
 
 
 def main() -> None:
@@ -98,7 +98,7 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except (TierlineError, OSError) as error:
-        Screen().problem("error", str(error))
+        ConsoleScreen().problem("error", str(error))
         sys.exit(2)
     except click.Abort:
         sys.exit(130)

@@ -13,20 +13,20 @@ from typing import Any, TypeVar, get_args
 import click
 
 from tierline.capabilities.shell import SandboxKind
-from tierline.channels.cli.asking import consent
-from tierline.channels.cli.screen import Screen
-from tierline.channels.fleet import QUEUE
-from tierline.config.project import Project, choose_store, load_agent
+from tierline.channels.common.questions import ask_for_trust
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.channels.temporal import DEFAULT_TASK_QUEUE
+from tierline.coding.project import CodingProject, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
-from tierline.foundation.stores.postgres.address import Address, is_postgres
-from tierline.foundation.stores.sqlite import SqliteStore
+from tierline.foundation.stores.postgres.url import PostgresURL, is_postgres_url
+from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance.budget import Budget
-from tierline.governance.modes import MODES, Mode
+from tierline.governance.policy.modes import PERMISSION_MODES, PermissionMode
 from tierline.orchestration.agent import Agent
 
 F = TypeVar("F", bound=Callable[..., Any])
-LIMITS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
+BUDGET_FLAGS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
 
 store_option = click.option(
     "--store", metavar="PATH", help="A file or a postgresql:// URL. By default $TIERLINE_STORE, or this folder's own."
@@ -44,36 +44,40 @@ strategy_option = click.option(
 )
 
 
-def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+def combine_options(*options: Callable[[F], F]) -> Callable[[F], F]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 config_option = click.option("--config", metavar="FILE", help="Use and trust this file, in place of ./tierline.toml.")
-model_options = together(
+model_options = combine_options(
     click.option("--model", metavar="SPEC", help="PROVIDER:NAME, or local. `tierline models` lists the providers."),
     click.option("--base-url", metavar="URL", help="The server, such as http://127.0.0.1:8080/v1."),
     click.option("--wire-log", metavar="FILE", help="Add each raw request and response to this file, without keys."),
     config_option,
 )
-permission_options = together(
-    click.option("--mode", type=click.Choice(list(MODES)), help="How much may happen unasked. By default ask."),
+permission_options = combine_options(
+    click.option(
+        "--mode", type=click.Choice(list(PERMISSION_MODES)), help="How much may happen unasked. By default ask."
+    ),
     click.option(
         "--sandbox",
         type=click.Choice(get_args(SandboxKind)),
         help="What commands can change. By default workspace-write.",
     ),
 )
-fleet_options = together(
+fleet_options = combine_options(
     click.option("--temporal", envvar="TIERLINE_TEMPORAL", metavar="HOST:PORT", help="The server of a fleet."),
-    click.option("--queue", envvar="TIERLINE_QUEUE", default=QUEUE, metavar="NAME", help="The fleet's name there."),
+    click.option(
+        "--queue", envvar="TIERLINE_QUEUE", default=DEFAULT_TASK_QUEUE, metavar="NAME", help="The fleet's name there."
+    ),
 )
-budget_options = together(
+budget_options = combine_options(
     click.option("--steps", type=int, help="The run's limit of model requests."),
     click.option("--tokens", type=int, help="The run's limit of tokens."),
     click.option("--usd", type=float, help="The run's limit of dollars."),
     click.option("--seconds", type=float, help="The run's limit of time."),
 )
-run_options = together(
+run_options = combine_options(
     model_options,
     permission_options,
     fallback_option,
@@ -86,7 +90,7 @@ run_options = together(
 
 
 @dataclass
-class Flags:
+class CommandFlags:
     store: str | None = None
     model: str | None = None
     base_url: str | None = None
@@ -95,7 +99,7 @@ class Flags:
     config: str | None = None
     agent: str | None = None
     strategy: str | None = None
-    mode: Mode | None = None
+    mode: PermissionMode | None = None
     sandbox: SandboxKind | None = None
     steps: int | None = None
     tokens: int | None = None
@@ -104,7 +108,7 @@ class Flags:
     yes: bool = False
     as_json: bool = False
     temporal: str | None = None
-    queue: str = QUEUE
+    queue: str = DEFAULT_TASK_QUEUE
 
     @cached_property
     def python_agent(self) -> Agent | None:
@@ -123,22 +127,22 @@ class Flags:
             return choose_store(":memory:", None)
         return self.journals
 
-    def project(self, screen: Screen) -> Project:
+    def project(self, screen: ConsoleScreen) -> CodingProject:
         config = Path(os.path.expanduser(self.config)).absolute() if self.config else None
         given = (self.model, self.base_url, config, self.python_agent, self.strategy, self.fallback, self.wire_log)
         warn = partial(screen.problem, "warning")
-        return Project(partial(consent, screen), *given, warn=warn, mode=self.mode, sandbox=self.sandbox)
+        return CodingProject(partial(ask_for_trust, screen), *given, warn=warn, mode=self.mode, sandbox=self.sandbox)
 
     def budget(self, current: Budget) -> Budget | None:
         """The current budget with the limits that were given, or None if none was."""
-        given = {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
+        given = {name: value for name in BUDGET_FLAGS if (value := getattr(self, name)) is not None}
         return replace(current, **given) if given else None
 
     def command(self, *words: str) -> str:
         """A command for this store and agent, ready to paste. It leaves a URL's password to $PGPASSWORD."""
         store = ["--store", str(self.journals.path)] if self.store and isinstance(self.journals, SqliteStore) else []
-        if self.store and is_postgres(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
-            store = ["--store", str(Address(self.store))]
-        queue = ["--queue", self.queue] if self.queue != QUEUE else []
+        if self.store and is_postgres_url(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
+            store = ["--store", str(PostgresURL(self.store))]
+        queue = ["--queue", self.queue] if self.queue != DEFAULT_TASK_QUEUE else []
         fleet = ["--temporal", self.temporal, *queue] if self.temporal else []
         return shlex.join(["tierline", *words, *store, *fleet, *(["--agent", self.agent] if self.agent else [])])

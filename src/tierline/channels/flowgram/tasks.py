@@ -8,20 +8,25 @@ from typing import Any
 
 import msgspec
 
-from tierline.capabilities.web.hosts import Hosts
-from tierline.channels.hub import Caller, Hub, Served
-from tierline.channels.json_limits import JsonLimitError, check_json_text
-from tierline.core.context import Strategy
+from tierline.capabilities.web.host_allowlist import HostAllowlist
+from tierline.channels.hub import Caller, Hub, ServedAgent
+from tierline.channels.limits.json_payload import JsonLimitError, check_json_text
+from tierline.core.context import StrategySpec
 from tierline.core.errors import UsageError
-from tierline.core.values import as_text, digest, storable
-from tierline.foundation.threads import in_thread
-from tierline.orchestration.drive import Job
-from tierline.orchestration.flowgram.document import Document, DocumentError, parse, read_document
-from tierline.orchestration.flowgram.node import Keys
-from tierline.orchestration.flowgram.walk import Walk
-from tierline.orchestration.scope import Scope
+from tierline.core.json_values import as_text, checked_json_value, digest
+from tierline.foundation.system.concurrency import run_in_thread
+from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.workflows.context import RunContext
+from tierline.orchestration.workflows.flowgram.document import (
+    FlowGramDocument,
+    FlowGramDocumentError,
+    parse_document_json,
+    read_document,
+)
+from tierline.orchestration.workflows.flowgram.executor import FlowGramExecutor
+from tierline.orchestration.workflows.flowgram.nodes.base import NodeSecrets
 
-AGENT = "flowgram"
+FLOWGRAM_AGENT = "flowgram"
 MAX_KEPT = 1000  # Documents whose keys are remembered,
 MAX_KEY_BYTES = 64_000  # and how much those of one may have.
 
@@ -33,36 +38,36 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
         hub: `http_app` then serves FlowGram's task API for it, under /api.
         hosts: Those that documents may reach, as for `FlowGram`.
     """
-    desk, default = Desk(Hosts(hosts)), hub.served(None)
-    strategy = Strategy(AGENT, workflow=partial(desk.work, default.name), converses=False)
+    desk, default = FlowGramTaskService(HostAllowlist(hosts)), hub.served(None)
+    strategy = StrategySpec(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), converses=False)
 
-    def job(session: str) -> Job:
+    def job(session: str) -> RunRequest:
         usual = default.job(session)
-        return replace(usual, agent=replace(usual.agent, name=AGENT, strategy=strategy, output=None))
+        return replace(usual, agent=replace(usual.agent, name=FLOWGRAM_AGENT, strategy=strategy, output=None))
 
-    hub.add(Tasks(job, "Runs the documents that are sent to /api/task/run.", desk=desk))
+    hub.add(FlowGramServedAgent(job, "Runs the documents that are sent to /api/task/run.", desk=desk))
 
 
-class Goal(msgspec.Struct):
+class FlowGramGoal(msgspec.Struct):
     inputs: dict[str, Any]
     schema: dict[str, Any]
-    keys: str = ""  # What they are remembered under. See `_label`.
+    keys: str = ""  # What they are remembered under. See `_keys_label`.
 
 
-class Desk:
-    def __init__(self, hosts: Hosts) -> None:
+class FlowGramTaskService:
+    def __init__(self, hosts: HostAllowlist) -> None:
         self._hosts = hosts
-        self._keys: dict[tuple[str | None, str], dict[str, Keys]] = {}  # The longest unused come first.
+        self._keys: dict[tuple[str | None, str], dict[str, NodeSecrets]] = {}  # The longest unused come first.
 
     async def accept(self, caller: Caller, schema: str, inputs: dict[str, Any]) -> str:
-        """The goal for a task, or else `DocumentError`."""
+        """The goal for a task, or else `FlowGramDocumentError`."""
         caller.require("user", "send a document")
         try:
             check_json_text(schema, "The document")
         except JsonLimitError as error:
-            raise DocumentError([str(error)]) from None
-        document = await in_thread(lambda: read_document(parse(schema), self._hosts))
-        goal = Goal(storable(inputs, "The inputs"), document.source, _label(document))
+            raise FlowGramDocumentError([str(error)]) from None
+        document = await run_in_thread(lambda: read_document(parse_document_json(schema), self._hosts))
+        goal = FlowGramGoal(checked_json_value(inputs, "The inputs"), document.source, _keys_label(document))
         if len(as_text(document.keys)) > MAX_KEY_BYTES:
             raise UsageError(f"The document's keys have more than {MAX_KEY_BYTES:,} characters. Use fewer.")
         if document.keys:
@@ -71,32 +76,32 @@ class Desk:
             if len(self._keys) > MAX_KEPT:
                 ((most, _),) = Counter(name for name, _ in self._keys).most_common(1)  # Nobody pushes another's out.
                 del self._keys[next(place for place in self._keys if place[0] == most)]
-        await in_thread(lambda: document.checked(goal.inputs))
+        await run_in_thread(lambda: document.checked(goal.inputs))
         return as_text(goal)
 
-    async def work(self, default: str, ctx: Scope, text: str) -> object:
+    async def work(self, default: str, ctx: RunContext, text: str) -> object:
         if not (goal := read_goal(text)):
-            raise UsageError(f"The agent {AGENT} takes no messages. Send a document to /api/task/run.")
+            raise UsageError(f"The agent {FLOWGRAM_AGENT} takes no messages. Send a document to /api/task/run.")
         with ctx.busy():
-            document = await in_thread(lambda: read_document(goal.schema, self._hosts))
-            inputs = await in_thread(lambda: document.checked(goal.inputs))
+            document = await run_in_thread(lambda: read_document(goal.schema, self._hosts))
+            inputs = await run_in_thread(lambda: document.checked(goal.inputs))
         document = replace(document, keys=document.keys | self._keys.get((ctx.user, goal.keys), {}))
         # The rules that name the first agent hold for whoever borrows its tools.
-        return await Walk(replace(ctx, agents=(default, *ctx.agents)), document, inputs).run()
+        return await FlowGramExecutor(replace(ctx, agents=(default, *ctx.agents)), document, inputs).run()
 
 
 @dataclass(frozen=True)
-class Tasks(Served):
-    desk: Desk = field(kw_only=True)
+class FlowGramServedAgent(ServedAgent):
+    desk: FlowGramTaskService = field(kw_only=True)
 
 
-def _label(document: Document) -> str:
+def _keys_label(document: FlowGramDocument) -> str:
     """Sixteen bits tell a test key from a live one in the same document, and are too few to give either away."""
     return f"{digest(document.source)}-{digest(document.keys)[:4]}" if document.keys else ""
 
 
-def read_goal(text: str) -> Goal | None:
+def read_goal(text: str) -> FlowGramGoal | None:
     try:
-        return msgspec.json.decode(text, type=Goal)
+        return msgspec.json.decode(text, type=FlowGramGoal)
     except (msgspec.DecodeError, RecursionError):
         return None

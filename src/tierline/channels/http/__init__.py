@@ -6,22 +6,22 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
+from tierline.channels.common.server_socket import LOOPBACK
 from tierline.channels.hub import Caller, Hub
-from tierline.channels.listening import LOOPBACK
-from tierline.foundation.extras import require_extra
+from tierline.foundation.system.extras import require_extra
 from tierline.orchestration.agent import Agent
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-Identify = Callable[[str], Awaitable[Caller | None]]
+IdentifyCaller = Callable[[str], Awaitable[Caller | None]]
 REQUESTS_PER_MINUTE = 600
-_MODULES = ("fastapi", "jwt", "ag_ui", "uvicorn")
+_REQUIRED_MODULES = ("fastapi", "jwt", "ag_ui", "uvicorn")
 
 
 def http_app(
     hub: Hub | Agent | Sequence[Agent],
-    access: str | os.PathLike[str] | Identify | None = None,
+    access: str | os.PathLike[str] | IdentifyCaller | None = None,
     *,
     hosts: Sequence[str] = (),
     origins: Sequence[str] = (),
@@ -38,21 +38,21 @@ def http_app(
         origins: Other sites whose pages may call it, such as "https://app.example.com".
         requests_per_minute: For each user. An admin has a hundred times as many.
     """
-    require_extra("serve", "Serving HTTP", *_MODULES)
-    from tierline.channels.http.access import Access
-    from tierline.channels.http.app import build
-    from tierline.channels.http.gate import Rules
+    require_extra("serve", "Serving HTTP", *_REQUIRED_MODULES)
+    from tierline.channels.http.app import build_app
+    from tierline.channels.http.auth.authenticator import TokenAuthenticator
+    from tierline.channels.http.middleware import HTTPAccessSettings
 
     hub = hub if isinstance(hub, Hub) else Hub(hub)
     if not callable(access):
-        access = (tokens := Access(access, hub)).identify
+        access = (tokens := TokenAuthenticator(access, hub)).identify
         tokens.announce(None)
-    return build(hub, Rules(access, hosts, origins, requests_per_minute))
+    return build_app(hub, HTTPAccessSettings(access, hosts, origins, requests_per_minute))
 
 
 def serve_http(
     hub: Hub | Agent | Sequence[Agent],
-    access: str | os.PathLike[str] | Identify | None = None,
+    access: str | os.PathLike[str] | IdentifyCaller | None = None,
     *,
     port: int = 8000,
     host: str = LOOPBACK,
@@ -61,12 +61,12 @@ def serve_http(
     requests_per_minute: int = REQUESTS_PER_MINUTE,
 ) -> None:
     """Serve `http_app` until the process is told to stop, and then drain. Port 0 is any that is free."""
-    require_extra("serve", "Serving HTTP", *_MODULES)
-    from tierline.channels.http.access import Access
-    from tierline.channels.http.server import run
+    require_extra("serve", "Serving HTTP", *_REQUIRED_MODULES)
+    from tierline.channels.http.auth.authenticator import TokenAuthenticator
+    from tierline.channels.http.server import run_server
 
     hub, tokens = hub if isinstance(hub, Hub) else Hub(hub), None
     if not callable(access):
-        access = (tokens := Access(access, hub)).identify
+        access = (tokens := TokenAuthenticator(access, hub)).identify
     app = http_app(hub, access, hosts=hosts, origins=origins, requests_per_minute=requests_per_minute)
-    run(app, hub, host, port, tokens)
+    run_server(app, hub, host, port, tokens)

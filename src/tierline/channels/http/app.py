@@ -11,42 +11,43 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tierline.channels import a2a
-from tierline.channels.asgi_limits import problem
-from tierline.channels.http import agui, bodies, flowgram, inspecting, lab, sessions
-from tierline.channels.http.gate import Gate, Rules
+from tierline.channels.http import agui, lab, schemas
+from tierline.channels.http.middleware import AccessMiddleware, HTTPAccessSettings
+from tierline.channels.http.routes import flowgram, inspection, sessions
 from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundError
-from tierline.channels.memory_quota import MemoryQuotaError
+from tierline.channels.limits.asgi import error_response
+from tierline.channels.limits.memory_quota import MemoryQuotaError
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError
 
-STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
-PROBLEM = {"content": {"application/json": {"schema": bodies.Problem.model_json_schema()}}}
+ERROR_STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
+ERROR_RESPONSE_SCHEMA = {"content": {"application/json": {"schema": schemas.ErrorBody.model_json_schema()}}}
 
 
-def build(hub: Hub, rules: Rules) -> FastAPI:
+def build_app(hub: Hub, rules: HTTPAccessSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with hub:
             yield
 
-    app = _Described(
+    app = _BearerSecuredApp(
         title="Tierline",
         version=version("tierline"),
         lifespan=lifespan,
         docs_url=None,  # Those pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": PROBLEM, 503: PROBLEM},
-        exception_handlers=dict.fromkeys((TierlineError, HTTPException, RequestValidationError), _refuse),
+        responses={"4XX": ERROR_RESPONSE_SCHEMA, 503: ERROR_RESPONSE_SCHEMA},
+        exception_handlers=dict.fromkeys((TierlineError, HTTPException, RequestValidationError), _handle_error),
         generate_unique_id_function=lambda route: route.name,
     )
     app.add_api_route("/healthz", health, openapi_extra={"security": []})
     app.include_router(sessions.router)
     app.include_router(agui.router)
-    app.include_router(inspecting.router)
+    app.include_router(inspection.router)
     app.include_router(lab.router)
-    app.include_router(a2a.routes())
-    app.include_router(flowgram.routes(hub))
-    app.add_middleware(Gate, hub, rules)
+    app.include_router(a2a.build_router())
+    app.include_router(flowgram.build_router(hub))
+    app.add_middleware(AccessMiddleware, hub, rules)
     if rules.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
         app.add_middleware(CORSMiddleware, rules.origins, **everything)  # type: ignore[arg-type]
@@ -58,7 +59,7 @@ async def health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-class _Described(FastAPI):
+class _BearerSecuredApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """The token is the gate's business, so no route declares it."""
         schema = super().openapi()
@@ -67,14 +68,16 @@ class _Described(FastAPI):
         return schema
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return problem(error.status_code, f"{error.detail}.", dict(error.headers or {}))
+        return error_response(error.status_code, f"{error.detail}.", dict(error.headers or {}))
     if isinstance(error, RequestValidationError):
         if isinstance(error.body, bytes) and "json" not in request.headers.get("content-type", ""):
-            return problem(415, "Send the body as JSON, with `Content-Type: application/json`.")
+            return error_response(415, "Send the body as JSON, with `Content-Type: application/json`.")
         faults = (f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}." for fault in error.errors()[:10])
-        return problem(422, " ".join(faults))
+        return error_response(422, " ".join(faults))
     if isinstance(error, MemoryQuotaError):
-        return problem(429, str(error), {"Retry-After": "1"})
-    return problem(next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 503), str(error))
+        return error_response(429, str(error), {"Retry-After": "1"})
+    return error_response(
+        next((status for kind, status in ERROR_STATUSES.items() if isinstance(error, kind)), 503), str(error)
+    )

@@ -10,17 +10,17 @@ from contextlib import ExitStack, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
-from tierline.channels.asgi_limits import is_no_dropped_reply
-from tierline.channels.http.access import Access
+from tierline.channels.common.server_socket import bind_server_socket, cancellation_log_filter
+from tierline.channels.http.auth.authenticator import TokenAuthenticator
 from tierline.channels.hub import Hub
-from tierline.channels.listening import is_no_cancellation, listen
-from tierline.foundation.hosts import is_loopback
+from tierline.channels.limits.asgi import dropped_reply_log_filter
+from tierline.foundation.system.hosts import is_loopback
 
-LAST_REQUESTS = 3  # Seconds that requests get once the runs have drained.
+SHUTDOWN_GRACE_SECONDS = 3  # Seconds that requests get once the runs have drained.
 
 
-def run(app: ASGIApp, hub: Hub, host: str, port: int, tokens: Access | None) -> None:
-    with listen(host, port) as listener:
+def run_server(app: ASGIApp, hub: Hub, host: str, port: int, tokens: TokenAuthenticator | None) -> None:
+    with bind_server_socket(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(f"Serving {', '.join(hub.agents)} at {url}", file=sys.stderr, flush=True)
         if tokens:
@@ -31,15 +31,15 @@ def run(app: ASGIApp, hub: Hub, host: str, port: int, tokens: Access | None) -> 
             # Uvicorn raises the signal again once it has drained. Left to kill, it would skip the exit handlers.
             if threading.current_thread() is threading.main_thread():
                 stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-            Server(app, hub).run([listener])
+            DrainingServer(app, hub).run([listener])
 
 
-class Server(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, hub: Hub) -> None:
-        logging.getLogger("uvicorn.error").addFilter(is_no_cancellation)
-        logging.getLogger("uvicorn.error").addFilter(is_no_dropped_reply)
+        logging.getLogger("uvicorn.error").addFilter(cancellation_log_filter)
+        logging.getLogger("uvicorn.error").addFilter(dropped_reply_log_filter)
         quiet = {"log_config": None, "access_log": False, "server_header": False}
-        super().__init__(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=LAST_REQUESTS, **quiet))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS, **quiet))  # type: ignore[arg-type]
         self._hub = hub
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

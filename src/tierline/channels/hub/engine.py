@@ -9,10 +9,10 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
-from tierline.channels.hub.runner import Runner
-from tierline.core.errors import SessionBusyError, describe
-from tierline.core.store import Store, Summary
-from tierline.orchestration.agenda import is_due
+from tierline.channels.hub.runner import HubSessionRunner
+from tierline.core.errors import SessionBusyError, describe_error
+from tierline.core.store import SessionSummary, Store
+from tierline.orchestration.state.wake_schedule import is_due
 
 MAX_RUNS = 2000  # At once in one process. Others wait their turn, in the store.
 SWEEP_SECONDS = 0.5
@@ -22,7 +22,7 @@ RETRY_SECONDS = 30.0  # After a session could not be advanced.
 log = logging.getLogger("tierline.warnings")
 
 
-class Engine(Protocol):
+class SessionEngine(Protocol):
     async def wake(self, session: str, agent: str) -> None: ...
 
     async def run(self) -> None:
@@ -31,8 +31,8 @@ class Engine(Protocol):
     async def drain(self, seconds: float) -> None: ...
 
 
-class InProcess:
-    def __init__(self, store: Store, runner: Runner) -> None:
+class InProcessEngine:
+    def __init__(self, store: Store, runner: HubSessionRunner) -> None:
         self._store, self._runner = store, runner
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
@@ -49,7 +49,7 @@ class InProcess:
 
     async def run(self) -> None:
         self._draining = False
-        async for due in sweeps(self._store, self._runner.agents, SWEEP_SECONDS):
+        async for due in poll_due_sessions(self._store, self._runner.agents, SWEEP_SECONDS):
             now = asyncio.get_running_loop().time()
             self._failed = {id: retry for id, retry in self._failed.items() if retry > now}
             for found in due:
@@ -73,15 +73,15 @@ class InProcess:
                 await asyncio.sleep(0)  # SQLite never gives way by itself.
         except Exception as error:
             self._failed[session] = asyncio.get_running_loop().time() + RETRY_SECONDS
-            log.warning("Session %s cannot go on, and will be tried again: %s", session, describe(error))
+            log.warning("Session %s cannot go on, and will be tried again: %s", session, describe_error(error))
         finally:
             del self._tasks[session]
             self._again.discard(session)
 
 
-async def sweeps(
+async def poll_due_sessions(
     store: Store, agents: Collection[str], every: float, grace: float = 0
-) -> AsyncIterator[Sequence[Summary]]:
+) -> AsyncIterator[Sequence[SessionSummary]]:
     """Again and again, the sessions that have been due for `grace` seconds and that nobody holds."""
     problem = None
     for number in itertools.count():
@@ -92,7 +92,7 @@ async def sweeps(
                 later = await store.due(list(agents), _END_OF_TIME, MAX_RUNS)
                 due += [found for found in later if found.due and found.due > datetime.now(UTC) and is_due(found)]
         except Exception as error:  # Whatever is wrong with the store, the sweeps must go on once it is put right.
-            if problem != (problem := describe(error)):
+            if problem != (problem := describe_error(error)):
                 log.warning("%s", problem)
         else:
             problem = None

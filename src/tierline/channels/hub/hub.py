@@ -10,29 +10,29 @@ from typing import Any, Self
 
 import msgspec
 
-from tierline.channels.fleet import QUEUE, fleet_at
-from tierline.channels.hub.callers import Caller, ConflictError, ForbiddenError, NotFoundError, no_session
-from tierline.channels.hub.engine import Engine, InProcess
-from tierline.channels.hub.folds import Folds
-from tierline.channels.hub.following import Follower, Until, standing
-from tierline.channels.hub.inbox import Inbox
+from tierline.channels.hub.auth import Caller, ConflictError, ForbiddenError, NotFoundError, session_not_found
+from tierline.channels.hub.engine import InProcessEngine, SessionEngine
+from tierline.channels.hub.hosted_session import HostedSession, scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
-from tierline.channels.hub.runner import Runner, Served
-from tierline.channels.hub.steering import Steering, scoped
-from tierline.channels.json_limits import check_form_answer, check_json_text
-from tierline.channels.memory_quota import MemoryClaim
+from tierline.channels.hub.question_inbox import QuestionInbox
+from tierline.channels.hub.runner import HubSessionRunner, ServedAgent
+from tierline.channels.hub.state_cache import SessionStateCache
+from tierline.channels.hub.subscription import FollowUntil, SessionSubscription, effective_status
+from tierline.channels.limits.json_payload import check_form_answer, check_json_text
+from tierline.channels.limits.memory_quota import MemoryClaim
+from tierline.channels.temporal import DEFAULT_TASK_QUEUE, create_temporal_engine
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, QuestionAnswered
+from tierline.core.json_values import checked_text, digest, to_json_value
 from tierline.core.results import Question, Result
-from tierline.core.store import Store, Summary
+from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import checked_tool_name
-from tierline.core.values import checked_text, digest, plain
-from tierline.foundation.attachments import Files, attach
+from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
 from tierline.orchestration.agent import Agent
-from tierline.orchestration.commands import checked_id, new_id
-from tierline.orchestration.roles import RoleDirectory
+from tierline.orchestration.kernel.roles import RoleDirectory
+from tierline.orchestration.session_client import checked_session_id, new_session_id
 
 MAX_WITHOUT = 1000
 
@@ -53,32 +53,36 @@ class Hub:
 
     def __init__(
         self,
-        agents: Agent | Sequence[Agent | Served],
+        agents: Agent | Sequence[Agent | ServedAgent],
         *,
         store: str | os.PathLike[str] | Store | None = None,
         deps: Any = None,
         drain: float = 25.0,
         temporal: str | None = None,
-        queue: str = QUEUE,
+        queue: str = DEFAULT_TASK_QUEUE,
         roles_for: RoleDirectory | None = None,
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
         own = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
         self.store, self.drain, self._deps = open_store(store or own), drain, deps
-        self.agents: dict[str, Served] = {}
+        self.agents: dict[str, ServedAgent] = {}
         for agent in agents:
             self.add(agent)
-        self.runner = Runner(self.agents, roles_for)
-        self.engine: Engine = fleet_at(temporal, queue, self.store) if temporal else InProcess(self.store, self.runner)
+        self.runner = HubSessionRunner(self.agents, roles_for)
+        self.engine: SessionEngine = (
+            create_temporal_engine(temporal, queue, self.store)
+            if temporal
+            else InProcessEngine(self.store, self.runner)
+        )
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
-        self._followers: set[Follower] = set()
-        self._folds = Folds(self.store)
-        self._inbox = Inbox(self.store, self._folds)
+        self._followers: set[SessionSubscription] = set()
+        self._folds = SessionStateCache(self.store)
+        self._inbox = QuestionInbox(self.store, self._folds)
 
-    def add(self, agent: Agent | Served) -> None:
-        served = Served.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
+    def add(self, agent: Agent | ServedAgent) -> None:
+        served = ServedAgent.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
         if self.agents.setdefault(served.name, served) is not served:
             raise UsageError(f"Two agents are named {served.name}. Give each its own, with name=.")
 
@@ -103,7 +107,7 @@ class Hub:
 
     def new_id(self, caller: Caller, key: str | None = None) -> str:
         """An id for a new session. It is the same for the same idempotency key."""
-        return new_id() if key is None else digest(scoped(caller, key))[:20]
+        return new_session_id() if key is None else digest(scoped_idempotency_key(caller, key))[:20]
 
     async def send(
         self,
@@ -114,7 +118,7 @@ class Hub:
         agent: str | None = None,
         key: str | None = None,
         without: Sequence[str] = (),
-        files: Files = (),
+        files: AttachmentSources = (),
     ) -> int:
         """Store a message, in a new session if there is none of that id. Returns the `seq` to follow from.
 
@@ -124,9 +128,11 @@ class Hub:
         if len(without) > MAX_WITHOUT:
             raise UsageError(f"At most {MAX_WITHOUT:,} tools can be switched off.")
         text, off = checked_text(text, "The message"), tuple(map(checked_tool_name, without))
-        message = InputReceived(text, False, attach(files), scoped(caller, key), tuple(caller.roles), off)
-        if not await self.store.summary(checked_id(session)):
-            await Steering(self.store, session).create(self.served(agent).name, caller.name)
+        message = InputReceived(
+            text, False, load_attachments(files), scoped_idempotency_key(caller, key), tuple(caller.roles), off
+        )
+        if not await self.store.summary(checked_session_id(session)):
+            await HostedSession(self.store, session).create(self.served(agent).name, caller.name)
         found, steering = await self._own(caller, session, to_run=True)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
@@ -157,15 +163,20 @@ class Hub:
         asked, after = await steering.question(question) if may else (None, 0)
         if not (asked and caller.sees(found, asked)):
             if not caller.reaches(found):
-                raise no_session(session)
+                raise session_not_found(session)
             raise NotFoundError(f"Session {session} has no question {question!r:.60}. Look at its open questions.")
         for role in ("approver", *asked.roles) if asked.kind == "approval" and approve is not False else ():
             caller.require(role, f"approve {question}")
-        _check_usable(found)
+        _check_not_imported(found)
         if asked.schema:
             check_form_answer(value)
         try:
-            given = {"arguments": arguments, "reason": reason, "value": value, "key": scoped(caller, key)}
+            given = {
+                "arguments": arguments,
+                "reason": reason,
+                "value": value,
+                "key": scoped_idempotency_key(caller, key),
+            }
             await steering.answer(question, approve, **given, by=caller.name, roles=caller.roles)
         except UsageError as error:
             if any(still.id == question for still in await steering.questions()):
@@ -173,7 +184,7 @@ class Hub:
             answers = [one for one in await steering.events() if isinstance(one, QuestionAnswered)]
             if not (taken := next((one for one in reversed(answers) if one.id == question), None)):
                 raise ConflictError(str(error)) from None  # The session was removed meanwhile.
-            wanted = (caller.name, approve is not False, plain(arguments), asked.schema or plain(value))
+            wanted = (caller.name, approve is not False, to_json_value(arguments), asked.schema or to_json_value(value))
             if (taken.actor, taken.approve, taken.arguments, asked.schema or taken.value) != wanted:
                 raise ConflictError(str(error)) from None
             return taken.seq - 1
@@ -182,7 +193,9 @@ class Hub:
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions."""
-        await (await self._own(caller, session, to_steer=True))[1].stop(caller.name, scoped(caller, key))
+        await (await self._own(caller, session, to_steer=True))[1].stop(
+            caller.name, scoped_idempotency_key(caller, key)
+        )
 
     async def resume(
         self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
@@ -191,7 +204,7 @@ class Hub:
         _, steering = await self._own(caller, session, to_run=True)
         if budget:
             caller.require("admin", "change a budget")
-        after = await steering.go_on(caller.name, budget, scoped(caller, key), tuple(caller.roles))
+        after = await steering.go_on(caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles))
         await self._wake(caller, steering)
         return after
 
@@ -200,7 +213,7 @@ class Hub:
     ) -> str:
         """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
         _, steering = await self._own(caller, session, to_steer=True)
-        id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_id(id)
+        id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_session_id(id)
         try:
             await steering.fork_as(caller, at, id)
         except ForbiddenError:
@@ -216,33 +229,33 @@ class Hub:
     async def result(self, caller: Caller, session: str) -> Result:
         """Where a session stands. It is "running" from the moment that it has something to do."""
         found, steering = await self._own(caller, session)
-        about_to = found.due and await standing(self.store, found) == "running"
+        about_to = found.due and await effective_status(self.store, found) == "running"
         result = await steering.result()
         if about_to and result.status != "running":  # What it shows may be from the last stretch.
             now = await self.store.summary(session)
-            if not (now and now.due and await standing(self.store, now) == "running"):
+            if not (now and now.due and await effective_status(self.store, now) == "running"):
                 return await steering.result()
             return msgspec.structs.replace(result, status="running", output=None, error=None, wake_at=None, cause=None)
         return result
 
     async def events(self, caller: Caller, session: str, after: int = 0) -> list[Event]:
         journal = await self.reader(caller, session)
-        events = await Steering(self.store, session).events(after)
+        events = await HostedSession(self.store, session).events(after)
         await journal.confirm()
         return events
 
     async def reader(self, caller: Caller, session: str, claim: MemoryClaim | None = None) -> JournalReader:
         """For a channel that reads a session more than once, or in pages. It never reads a later one of that id."""
-        journal = JournalReader(self.store, checked_id(session), claim)
+        journal = JournalReader(self.store, checked_session_id(session), claim)
         try:
             await journal.confirm()  # First, so that the owner who is checked is that of the session which is read.
         except SessionRemovedError:
-            raise no_session(session) from None
+            raise session_not_found(session) from None
         await self.summary(caller, session)
         return journal
 
     async def follow(
-        self, caller: Caller, session: str, after: int = 0, *, until: Until = "pause"
+        self, caller: Caller, session: str, after: int = 0, *, until: FollowUntil = "pause"
     ) -> AsyncGenerator[Event, None]:
         """The stored events past `after`, once each and in order, with the live ones between them.
 
@@ -256,14 +269,14 @@ class Hub:
                         yield event
 
     async def batches(
-        self, caller: Caller, session: str | JournalReader, after: int, until: Until
+        self, caller: Caller, session: str | JournalReader, after: int, until: FollowUntil
     ) -> AsyncGenerator[list[Event], None]:
         """As `follow`, with the events that are ready together, and an empty list now and then if there are none.
 
         `session` may be the caller's `reader`. If the session is removed, this raises `NotFoundError`.
         """
         journal = await self.reader(caller, session) if isinstance(session, str) else session
-        self._followers.add(follower := Follower(self.store, journal.session, after, journal))
+        self._followers.add(follower := SessionSubscription(self.store, journal.session, after, journal))
         try:
             async with aclosing(follower.batches(until, lambda: self.runner.drafts(journal.session))) as batches:
                 async for batch in batches:
@@ -271,50 +284,50 @@ class Hub:
         finally:
             self._followers.remove(follower)
 
-    async def summary(self, caller: Caller, session: str) -> Summary:
+    async def summary(self, caller: Caller, session: str) -> SessionSummary:
         if not caller.reaches(found := await self._find(session)):
-            raise no_session(session)
+            raise session_not_found(session)
         return found
 
     async def sessions(
         self, caller: Caller, limit: int = 50, before: tuple[datetime, str] | None = None
-    ) -> list[Summary]:
+    ) -> list[SessionSummary]:
         """The caller's own or, for an admin, all. The latest come first."""
         if "user" not in caller.roles:
             return []
         found = await self.store.sessions(limit, owner=None if "admin" in caller.roles else caller.name, before=before)
-        return [one._replace(status=await standing(self.store, one)) for one in found]
+        return [one._replace(status=await effective_status(self.store, one)) for one in found]
 
-    async def inbox(self, caller: Caller) -> list[tuple[Summary, Question]]:
+    async def inbox(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
         """The open questions of the caller's sessions and, for an approver, all open approvals. The latest first."""
         return await self._inbox.of(caller)
 
-    def served(self, agent: str | None) -> Served:
+    def served(self, agent: str | None) -> ServedAgent:
         if agent is not None and agent not in self.agents:
             raise NotFoundError(f"There is no agent {agent!r:.60} here. There is: {', '.join(self.agents)}.")
         return self.agents[agent or next(iter(self.agents))]
 
-    async def _find(self, session: str) -> Summary:
-        found = await self.store.summary(checked_id(session))
+    async def _find(self, session: str) -> SessionSummary:
+        found = await self.store.summary(checked_session_id(session))
         if not found or found.status == "erased":
-            raise no_session(session)
+            raise session_not_found(session)
         return found
 
     async def _own(
         self, caller: Caller, session: str, *, to_steer: bool = False, to_run: bool = False
-    ) -> tuple[Summary, Steering]:
+    ) -> tuple[SessionSummary, HostedSession]:
         found = await self.summary(caller, session)
         if to_steer or to_run:
-            _check_usable(found)
+            _check_not_imported(found)
         if to_run and found.agent not in self.agents:
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}, which is not served here.")
         return found, self._steering(found)
 
-    def _steering(self, found: Summary) -> Steering:
+    def _steering(self, found: SessionSummary) -> HostedSession:
         served = self.agents.get(found.agent)
-        return Steering(self.store, found.session, served.spec if served else None, self._folds, found)
+        return HostedSession(self.store, found.session, served.spec if served else None, self._folds, found)
 
-    async def _wake(self, caller: Caller, steering: Steering) -> None:
+    async def _wake(self, caller: Caller, steering: HostedSession) -> None:
         if steering.agent:
             self.start()
             await steering.host(caller.name)
@@ -322,6 +335,6 @@ class Hub:
                 await self.engine.wake(steering.id, steering.agent.name)
 
 
-def _check_usable(found: Summary) -> None:
+def _check_not_imported(found: SessionSummary) -> None:
     if found.status == "imported":
         raise ConflictError(f"Session {found.session} was imported to be read, so it cannot go on.")

@@ -8,11 +8,11 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from tierline.channels.hub.callers import NotFoundError
-from tierline.channels.memory_quota import MemoryClaim
+from tierline.channels.hub.auth import NotFoundError
+from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.core.errors import StoreError
 from tierline.core.events import Event
-from tierline.core.records import GENESIS, Record, follows, unseal, verified
+from tierline.core.records import GENESIS_HASH, StoredRecord, is_chained_to, to_event, verified_records
 from tierline.core.store import Store, read_page
 
 PAGE_BYTES = 128 << 10
@@ -33,8 +33,8 @@ class JournalReader:
         self.claim = claim or MemoryClaim()
         self.loaded = 0  # Bytes read since the last `release`.
         self._store = store
-        self._anchor: Record | None = None
-        self._next_anchor: Record | None = None
+        self._anchor: StoredRecord | None = None
+        self._next_anchor: StoredRecord | None = None
 
     async def confirm(self) -> None:
         """Raise unless this is still the session that it was at the first call."""
@@ -46,7 +46,7 @@ class JournalReader:
         # A fork shares its first records with its parent, so the anchor keeps up with the reader.
         self._anchor = candidate or found[0]
 
-    async def read_unconfirmed(self, after: int) -> Sequence[Record]:
+    async def read_unconfirmed(self, after: int) -> Sequence[StoredRecord]:
         """The next page. Nobody may see it before `confirm` has passed."""
         records = await read_page(self._store, self.session, after, PAGE_BYTES)
         self.loaded += sum(len(record.payload or b"") for record in records)
@@ -65,15 +65,15 @@ class JournalReader:
     async def replay(self, apply: Callable[[Event], object], after_page: Callable[[], Awaitable[None]]) -> None:
         """Give `apply` each event from the first, checked against the hash chain."""
         seq = 0
-        previous = GENESIS
+        previous = GENESIS_HASH
         try:
             while records := await self.read_unconfirmed(seq):
                 await self.confirm()
                 for record in records:
                     seq += 1
-                    if record.seq != seq or record.payload is None or not follows(previous, record):
+                    if record.seq != seq or record.payload is None or not is_chained_to(previous, record):
                         await self._raise_flaw()
-                    apply(unseal(record))
+                    apply(to_event(record))
                     previous = record.hash
                 del records, record
                 await after_page()
@@ -103,5 +103,5 @@ class JournalReader:
 
     async def _raise_flaw(self) -> None:
         """Only the whole journal tells what happened to it."""
-        deque(verified(await self._store.read(self.session)), maxlen=0)
+        deque(verified_records(await self._store.read(self.session)), maxlen=0)
         raise StoreError(f"Session {self.session} changed while it was being read. Try again.")

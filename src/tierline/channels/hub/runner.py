@@ -11,22 +11,22 @@ from tierline.core import events as e
 from tierline.core.context import AgentSpec
 from tierline.core.store import Store
 from tierline.orchestration.agent import Agent
-from tierline.orchestration.drive import Job, advance
-from tierline.orchestration.feed import Feed
-from tierline.orchestration.roles import RoleDirectory
-from tierline.orchestration.run import Run
+from tierline.orchestration.kernel.event_bus import EventQueue
+from tierline.orchestration.kernel.roles import RoleDirectory
+from tierline.orchestration.kernel.supervisor import RunSupervisor
+from tierline.orchestration.runner import RunRequest, run_if_due
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedAgent:
     """An agent that is served. `job` is what it does in a session."""
 
-    job: Callable[[str], Job]
+    job: Callable[[str], RunRequest]
     description: str = ""
 
     @classmethod
-    def of(cls, agent: Agent, store: Store, deps: Any = None) -> "Served":
-        return cls(partial(Job, store, agent=agent.spec, budget=agent.budget, deps=deps), agent.description)
+    def of(cls, agent: Agent, store: Store, deps: Any = None) -> "ServedAgent":
+        return cls(partial(RunRequest, store, agent=agent.spec, budget=agent.budget, deps=deps), agent.description)
 
     @property
     def spec(self) -> AgentSpec:
@@ -38,20 +38,20 @@ class Served:
 
 
 @dataclass
-class Draft:
+class BufferedDeltas:
     """What a request to a model has streamed so far, for a reader who comes late."""
 
     started: int
     deltas: list[e.Event] = field(default_factory=list)
 
 
-class Relay(Feed):
+class LiveEventPublisher(EventQueue):
     """Passes a run's live events to the store's watchers. The run never waits for any of them."""
 
     def __init__(self, store: Store, session: str) -> None:
         super().__init__()
-        self.drafts: dict[str, Draft] = {}
-        self.run: Run | None = None
+        self.drafts: dict[str, BufferedDeltas] = {}
+        self.run: RunSupervisor | None = None
         self._store, self._session = store, session
 
     def push(self, event: e.Event) -> None:
@@ -60,35 +60,35 @@ class Relay(Feed):
                 draft.deltas.append(event)
             self._store.announce(self._session, event)
         elif isinstance(event, e.ModelStarted):
-            self.drafts[event.path] = Draft(event.seq)
+            self.drafts[event.path] = BufferedDeltas(event.seq)
         elif isinstance(event, e.ModelFinished):
             self.drafts.pop(event.path, None)
 
 
-class Runner:
-    def __init__(self, agents: Mapping[str, Served], roles_for: RoleDirectory | None = None) -> None:
+class HubSessionRunner:
+    def __init__(self, agents: Mapping[str, ServedAgent], roles_for: RoleDirectory | None = None) -> None:
         self.agents = agents
         self.roles_for = roles_for
-        self._running: dict[asyncio.Task[Any], Relay] = {}
-        self._relays: dict[str, Relay] = {}
+        self._running: dict[asyncio.Task[Any], LiveEventPublisher] = {}
+        self._relays: dict[str, LiveEventPublisher] = {}
         self._leaving = False
 
-    def drafts(self, session: str) -> dict[str, Draft]:
+    def drafts(self, session: str) -> dict[str, BufferedDeltas]:
         return relay.drafts if (relay := self._relays.get(session)) else {}
 
     async def advance(self, session: str, agent: str) -> datetime | None:
         """Returns when the session is next due. It ends in a cancellation if `drain` leaves its run."""
         job, task = self.agents[agent].job(session), asyncio.current_task()
         assert task
-        relay = self._running[task] = Relay(job.store, session)
+        relay = self._running[task] = LiveEventPublisher(job.store, session)
 
-        def host(run: Run) -> None:
+        def host(run: RunSupervisor) -> None:
             relay.run, self._relays[session] = run, relay
             if self._leaving:
                 run.leave()
 
         try:
-            return await advance(replace(job, host=host, roles_for=self.roles_for), relay)
+            return await run_if_due(replace(job, host=host, roles_for=self.roles_for), relay)
         finally:
             del self._running[task]
             if self._relays.get(session) is relay:

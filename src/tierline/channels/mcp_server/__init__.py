@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tierline.channels.listening import LOOPBACK
-from tierline.channels.mcp_server.relay import Service, usual_model
+from tierline.channels.common.server_socket import LOOPBACK
+from tierline.channels.mcp_server.service import MCPToolService, default_model_or_placeholder
 from tierline.core.errors import UsageError
-from tierline.core.messages import Provider
+from tierline.core.messages import ModelBackend
 from tierline.core.plugin import Plugin
 from tierline.core.store import Store
 from tierline.core.tools import ToolLike, Toolset
-from tierline.foundation.extras import require_extra
+from tierline.foundation.system.extras import require_extra
 from tierline.governance.budget import Budget
-from tierline.governance.policy import Policy
-from tierline.governance.telemetry import switch
+from tierline.governance.policy.policy import Policy
+from tierline.governance.telemetry import activation
 from tierline.orchestration.agent import Agent
 
 
@@ -31,7 +31,7 @@ def serve_mcp(
     budget: Budget | None = None,
     plugins: Sequence[Plugin] = (),
     store: str | os.PathLike[str] | Store | None = None,
-    model: Provider | str | None = None,
+    model: ModelBackend | str | None = None,
     deps: Any = None,
 ) -> None:
     """Serve over MCP until the process is stopped. Each call is a session, and each question an elicitation.
@@ -60,19 +60,26 @@ def serve_mcp(
         tools = agent
     else:
         raise TypeError(f"serve_mcp takes a list of tools or an Agent, not {agent!r:.60}.")
-    name, model = name or "tierline", model or usual_model()
+    name, model = name or "tierline", model or default_model_or_placeholder()
     built = Agent(model, name=name, tools=tools, policy=policy, budget=budget, plugins=plugins, store=store)
-    serve(Service(replace(built.spec, instructions=instructions), built.store, built.budget, deps), port, host, token)
+    serve_service(
+        MCPToolService(replace(built.spec, instructions=instructions), built.store, built.budget, deps),
+        port,
+        host,
+        token,
+    )
 
 
-def serve(service: Service, port: int | None, host: str, token: str | None) -> None:
+def serve_service(service: MCPToolService, port: int | None, host: str, token: str | None) -> None:
     require_extra("mcp", "Serving MCP", "mcp")
-    from tierline.channels.mcp_server.transports import over_http, over_stdio
+    from tierline.channels.mcp_server.transports import serve_over_http, serve_over_stdio
 
-    switch.is_on(service.agent.name)  # The SDK opens its span, in the client's trace, before any run begins.
+    activation.activate_telemetry(
+        service.agent.name
+    )  # The SDK opens its span, in the client's trace, before any run begins.
     if port is not None:
-        over_http(service, host, port, token)
+        serve_over_http(service, host, port, token)
     elif host != LOOPBACK or token is not None:
         raise UsageError("A host and a token are for HTTP. Give a port too.")
     else:
-        over_stdio(service)
+        serve_over_stdio(service)

@@ -15,48 +15,48 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from tierline.core import events as e
 from tierline.core.context import Context
+from tierline.core.json_values import digest
 from tierline.core.plugin import Plugin
 from tierline.core.store import Store
-from tierline.core.values import digest
 
 CLIENT_HEADER = "tierline-client"
 
 
 @dataclass(frozen=True)
-class ClientScope:
+class MCPClientScope:
     """The calls that share their taint."""
 
     id: str
     stored: bool
 
 
-class TaintedClients:
+class MCPClientTaintTracker:
     def __init__(self, store: Store, token: str | None) -> None:
         self._store = store
         # Slow on purpose, since the store must not help anyone to guess the token.
         self._user = hashlib.pbkdf2_hmac("sha256", token.encode(), b"mcp client", 100_000).hex() if token else ""
         self._connections: dict[str, str] = {}
 
-    def scope_of(self, ctx: ServerRequestContext) -> ClientScope:
+    def scope_of(self, ctx: ServerRequestContext) -> MCPClientScope:
         if ctx.request is None:  # Standard input has one client.
-            return ClientScope("", stored=False)
+            return MCPClientScope("", stored=False)
         headers = ctx.request.headers
         named = headers.get(CLIENT_HEADER)
         session = None if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS else headers.get("mcp-session-id")
         if session and not named:
-            return ClientScope(session, stored=False)
+            return MCPClientScope(session, stored=False)
         client = ctx.session.client_params
         name = {"header": named} if named else {"name": client and client.client_info.name}
         # As an owner of notes. No user can be that one, because a user's name has no tab.
-        return ClientScope(f"mcp client\t{digest([self._user, name])}", stored=True)
+        return MCPClientScope(f"mcp client\t{digest([self._user, name])}", stored=True)
 
-    async def source(self, scope: ClientScope) -> str | None:
+    async def source(self, scope: MCPClientScope) -> str | None:
         """Where the untrusted text came from that this client was given, if it was given any."""
         if not scope.stored:
             return self._connections.get(scope.id)
         return next((note.text for note in await self._store.notes.read(scope.id)), None)
 
-    async def mark(self, scope: ClientScope, session: str) -> None:
+    async def mark(self, scope: MCPClientScope, session: str) -> None:
         source = f"an earlier result for this MCP client, in session {session}"
         if not scope.stored:
             self._connections.setdefault(scope.id, source)

@@ -6,18 +6,18 @@ from typing import Any
 
 import mcp_types as types
 
-from tierline.core.forms import fields
+from tierline.core.forms import form_fields
+from tierline.core.json_values import escaped_json
 from tierline.core.results import Question
-from tierline.core.values import visible
 
-_ANSWER = "answer"
+_ANSWER_FIELD = "answer"
 
 
-def form(session: str, question: Question, problem: str | None = None) -> types.ElicitRequestFormParams:
+def build_form(session: str, question: Question, problem: str | None = None) -> types.ElicitRequestFormParams:
     """`problem` is why the last answer was refused."""
     lines = [problem, question.prompt]
     if question.kind == "approval":
-        lines.insert(1, f"Approve {question.tool} with the arguments {visible(question.arguments)}?")
+        lines.insert(1, f"Approve {question.tool} with the arguments {escaped_json(question.arguments)}?")
     if question.roles:  # A client cannot vouch for one.
         roles = ", ".join(question.roles)
         lines.append(
@@ -27,24 +27,24 @@ def form(session: str, question: Question, problem: str | None = None) -> types.
         lines.append(f"Likely answers: {', '.join(question.options)}")
     schema = question.schema
     if schema is None and question.kind == "input":
-        schema = {"properties": {_ANSWER: {"type": "string", "title": "Answer"}}, "required": [_ANSWER]}
+        schema = {"properties": {_ANSWER_FIELD: {"type": "string", "title": "Answer"}}, "required": [_ANSWER_FIELD]}
     schema = {"type": "object", "properties": {}} | (schema or {})
     return types.ElicitRequestFormParams(message="\n".join(filter(None, lines)), requested_schema=schema)
 
 
-def answer(question: Question, response: types.ElicitResult) -> dict[str, Any]:
+def parse_answer(question: Question, response: types.ElicitResult) -> dict[str, Any]:
     """The arguments for `Session.answer`."""
     content = response.content or {}
     if response.action != "accept":
         return {"approve": False}
-    if known := fields(question.schema):
+    if known := form_fields(question.schema):
         return {"approve": True, "value": {name: value for name, value in content.items() if name in known}}
     if question.kind == "input" and question.schema is None:
-        return {"approve": True, "value": content.get(_ANSWER)}
+        return {"approve": True, "value": content.get(_ANSWER_FIELD)}
     return {"approve": not any(value is False for value in content.values())}
 
 
-def keyed(questions: Sequence[Question]) -> dict[str, Question]:
+def questions_by_key(questions: Sequence[Question]) -> dict[str, Question]:
     """Name each question as its tool did, with the key of `ctx.ask`, if that is its own. Otherwise by its id."""
     keys = {q.id: q.path.rpartition("/")[2] if q.cause == "tool" else q.id for q in questions}
     clash = max(Counter(keys.values()).values(), default=0) > 1

@@ -5,17 +5,17 @@ from urllib.parse import quote
 
 import mcp_types as types
 
-from tierline.capabilities.mcp.taint import LABELS, shared_labels
+from tierline.capabilities.mcp.taint import LABELS_KEY, shared_labels
 from tierline.core.events import ToolFinished
+from tierline.core.json_values import as_text
 from tierline.core.messages import Attachment
 from tierline.core.tools import Tool
-from tierline.core.values import as_text
 
 # What the kernel says of a session, and is not so for a client: its next call is another session.
-_OF_THE_SESSION = (" A person must approve any further call of it.", " Resume it with a larger budget.")
+_SESSION_ONLY_SENTENCES = (" A person must approve any further call of it.", " Resume it with a larger budget.")
 
 
-def listed(tool: Tool) -> types.Tool:
+def to_mcp_tool(tool: Tool) -> types.Tool:
     reads, outward = tool.effect == "read", bool(tool.labels & {"untrusted", "sends"})
     hints = types.ToolAnnotations(
         read_only_hint=reads,
@@ -24,37 +24,39 @@ def listed(tool: Tool) -> types.Tool:
         open_world_hint=None if tool.effect == "composite" and not outward else outward,  # Its steps may be anything.
     )
     schema = {"type": "object"} | tool.spec.parameters
-    meta = {LABELS: shared_labels(tool.labels)}
+    meta = {LABELS_KEY: shared_labels(tool.labels)}
     return types.Tool(
         name=tool.name, description=tool.spec.description, input_schema=schema, annotations=hints, _meta=meta
     )
 
 
-def result(session: str, finished: ToolFinished) -> types.CallToolResult:
+def call_result(session: str, finished: ToolFinished) -> types.CallToolResult:
     if finished.outcome != "ok":
-        return failure(session, as_text(finished.value), finished.outcome)
+        return error_result(session, as_text(finished.value), finished.outcome)
     value = finished.value
     texts = [text for text in (finished.note, None if value is None else as_text(value)) if text is not None]
     content: list[types.ContentBlock] = [types.TextContent(text=text) for text in texts]
-    content += [_block(session, file) for file in finished.files]
+    content += [_content_block(session, file) for file in finished.files]
     structured = value if isinstance(value, dict) else None
-    return types.CallToolResult(content=content, structured_content=structured, _meta=_meta(session, "ok"))
+    return types.CallToolResult(content=content, structured_content=structured, _meta=_result_meta(session, "ok"))
 
 
-def repeated(session: str, finished: ToolFinished) -> types.CallToolResult:
+def repeated_call_result(session: str, finished: ToolFinished) -> types.CallToolResult:
     """The reply to an answer that is sent again. It gives the result, in case the first reply was lost."""
     ending = "succeeded, with this result" if finished.outcome == "ok" else "did not succeed"
     said = f"This call has already ended, and was not run again. It {ending}: {as_text(finished.value)}"
-    return failure(session, said, "repeated")
+    return error_result(session, said, "repeated")
 
 
-def failure(session: str, message: str, outcome: str = "error") -> types.CallToolResult:
-    for sentence in _OF_THE_SESSION:
+def error_result(session: str, message: str, outcome: str = "error") -> types.CallToolResult:
+    for sentence in _SESSION_ONLY_SENTENCES:
         message = message.replace(sentence, "")
-    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True, _meta=_meta(session, outcome))
+    return types.CallToolResult(
+        content=[types.TextContent(text=message)], is_error=True, _meta=_result_meta(session, outcome)
+    )
 
 
-def _block(session: str, file: Attachment) -> types.ContentBlock:
+def _content_block(session: str, file: Attachment) -> types.ContentBlock:
     data = base64.b64encode(file.data).decode()
     if file.media_type.startswith("image/"):
         return types.ImageContent(data=data, mime_type=file.media_type)
@@ -62,5 +64,5 @@ def _block(session: str, file: Attachment) -> types.ContentBlock:
     return types.EmbeddedResource(resource=types.BlobResourceContents(uri=uri, mime_type=file.media_type, blob=data))
 
 
-def _meta(session: str, outcome: str) -> dict[str, str]:
+def _result_meta(session: str, outcome: str) -> dict[str, str]:
     return {"tierline/session": session, "tierline/outcome": outcome}

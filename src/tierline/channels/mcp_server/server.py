@@ -15,24 +15,24 @@ from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.shared.exceptions import MCPError
 
-from tierline.channels.mcp_server.client_taint import TaintedClients
-from tierline.channels.mcp_server.exchange import Exchange, Response
-from tierline.channels.mcp_server.relay import Service
-from tierline.channels.mcp_server.results import listed
+from tierline.channels.mcp_server.call_handler import MCPCallHandler, MCPCallResponse
+from tierline.channels.mcp_server.client_taint import MCPClientTaintTracker
+from tierline.channels.mcp_server.results import to_mcp_tool
+from tierline.channels.mcp_server.service import MCPToolService
 from tierline.core.errors import UsageError
-from tierline.foundation.folders import data_folder
-from tierline.governance.telemetry import switch
+from tierline.foundation.system.dirs import user_data_dir
+from tierline.governance.telemetry import activation
 
 T = TypeVar("T")
 STATE_SECONDS = 7 * 24 * 3600.0  # How long a client has to answer.
-ENDING_SECONDS = 5.0  # For cancelled runs, when the server stops.
+CANCEL_GRACE_SECONDS = 5.0  # For cancelled runs, when the server stops.
 INSTRUCTIONS_SECONDS = 5.0  # That a handshake waits for the servers behind this one. Clients give up after ten.
 KEY_BYTES = 32
 
 
-def build(service: Service) -> Server[Any]:
-    name, tasks = service.agent.name, _Tasks()
-    clients = TaintedClients(service.store, service.token)
+def build_mcp_server(service: MCPToolService) -> Server[Any]:
+    name, tasks = service.agent.name, _MCPCallTasks()
+    clients = MCPClientTaintTracker(service.store, service.token)
     schemas = {tool.name: tool.spec.parameters for tool in service.agent.tools}  # For the SDK's check of headers.
 
     async def list_tools(ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
@@ -41,11 +41,11 @@ def build(service: Service) -> Server[Any]:
         except UsageError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
         schemas.update({tool.name: tool.spec.parameters for tool in tools})
-        return types.ListToolsResult(tools=list(map(listed, tools)))
+        return types.ListToolsResult(tools=list(map(to_mcp_tool, tools)))
 
-    async def call_tool(ctx: ServerRequestContext, params: types.CallToolRequestParams) -> Response:
+    async def call_tool(ctx: ServerRequestContext, params: types.CallToolRequestParams) -> MCPCallResponse:
         try:
-            exchange = Exchange(service, clients, ctx, params)
+            exchange = MCPCallHandler(service, clients, ctx, params)
         except UsageError as error:
             raise MCPError(types.INVALID_PARAMS, f"The call cannot be recorded: {error}.") from None
         return await tasks.run(exchange.respond())
@@ -70,13 +70,13 @@ def build(service: Service) -> Server[Any]:
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
-    security = RequestStateSecurity(keys=[sealing_key(data_folder() / "mcp-server.key")], ttl=STATE_SECONDS)
+    security = RequestStateSecurity(keys=[load_sealing_key(user_data_dir() / "mcp-server.key")], ttl=STATE_SECONDS)
     server.middleware.append(RequestStateBoundary(security, default_audience=name))
     server.middleware.append(add_instructions)
     return server
 
 
-def sealing_key(path: Path) -> bytes:
+def load_sealing_key(path: Path) -> bytes:
     """The user's key. It appears whole and owner-only, and of two servers that make one, the first wins."""
     try:
         if not path.exists():
@@ -95,7 +95,7 @@ def sealing_key(path: Path) -> bytes:
     return key
 
 
-class _Tasks:
+class _MCPCallTasks:
     """Runs go on tasks of their own, which are cancelled once and then given the time to record their end."""
 
     def __init__(self) -> None:
@@ -116,5 +116,6 @@ class _Tasks:
             yield
         finally:
             if self._running:
-                await asyncio.wait(self._running, timeout=ENDING_SECONDS)
-            switch.finish()  # Uvicorn ends the process by the signal that stopped it, so no exit handler runs.
+                await asyncio.wait(self._running, timeout=CANCEL_GRACE_SECONDS)
+            # Uvicorn ends the process by the signal that stopped it, so no exit handler runs.
+            activation.flush_telemetry()

@@ -22,28 +22,30 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tierline.channels.asgi_limits import RequestRefusedError, is_no_dropped_reply, limited
-from tierline.channels.listening import is_no_cancellation, listen
-from tierline.channels.mcp_server.relay import Service
-from tierline.channels.mcp_server.server import build
-from tierline.channels.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
-from tierline.channels.stdio_limits import checked_lines
+from tierline.channels.common.server_socket import bind_server_socket, cancellation_log_filter
+from tierline.channels.limits.asgi import RequestRefusedError, dropped_reply_log_filter, enforce_request_limits
+from tierline.channels.limits.memory_quota import QUOTA_BYTES, MemoryClaim, MemoryQuota
+from tierline.channels.limits.stdio import read_lines_within_limits
+from tierline.channels.mcp_server.server import build_mcp_server
+from tierline.channels.mcp_server.service import MCPToolService
 from tierline.core.errors import UsageError
-from tierline.foundation.hosts import is_loopback
+from tierline.foundation.system.hosts import is_loopback
 
 MAX_REQUEST = 4 * 2**20  # Bytes in the body of one HTTP request.
 SERVER_QUOTA = 2 * QUOTA_BYTES
-LAST_CALLS = 3  # Seconds that a server which is told to stop gives the calls under way, before it cancels them.
+SHUTDOWN_GRACE_SECONDS = (
+    3  # Seconds that a server which is told to stop gives the calls under way, before it cancels them.
+)
 
 
-def over_stdio(service: Service) -> None:
-    server = build(service)
+def serve_over_stdio(service: MCPToolService) -> None:
+    server = build_mcp_server(service)
 
     async def serve() -> None:
         async def reply(refusal: dict[str, Any]) -> None:
             await writer.send(SessionMessage(types.JSONRPCError.model_validate(refusal)))
 
-        lines: Any = (line.decode(errors="replace") async for line in checked_lines(stdin.read1, reply))
+        lines: Any = (line.decode(errors="replace") async for line in read_lines_within_limits(stdin.read1, reply))
         async with stdio_server(lines) as (reader, writer):  # From here, descriptor 1 leads to standard error.
             own = sys.stdout
             try:
@@ -71,18 +73,22 @@ def _private_stdin() -> Iterator[anyio.AsyncFile[bytes]]:
         os.dup2(private, 0)
 
 
-def over_http(service: Service, host: str, port: int, token: str | None) -> None:
-    token = _checked_token(token)
+def serve_over_http(service: MCPToolService, host: str, port: int, token: str | None) -> None:
+    token = _resolve_token(token)
     if not (token or is_loopback(host)):
         raise UsageError(f"Other machines could reach {host or 'every address'}. Set $TIERLINE_TOKEN, or use loopback.")
-    server = build(replace(service, token=token))
+    server = build_mcp_server(replace(service, token=token))
     shown = f"[{host}]" if ":" in host else host
-    app = server.streamable_http_app(transport_security=_security(host, shown), max_request_body_size=MAX_REQUEST)
-    guarded = _Bearer(_Limited(app), token) if token else _Limited(app)
-    config = uvicorn.Config(guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=LAST_CALLS)
-    logging.getLogger("uvicorn.error").addFilter(is_no_cancellation)
-    logging.getLogger("uvicorn.error").addFilter(is_no_dropped_reply)
-    with listen(host, port) as listener:
+    app = server.streamable_http_app(
+        transport_security=_transport_security(host, shown), max_request_body_size=MAX_REQUEST
+    )
+    guarded = _BearerTokenMiddleware(_RequestLimitsMiddleware(app), token) if token else _RequestLimitsMiddleware(app)
+    config = uvicorn.Config(
+        guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS
+    )
+    logging.getLogger("uvicorn.error").addFilter(cancellation_log_filter)
+    logging.getLogger("uvicorn.error").addFilter(dropped_reply_log_filter)
+    with bind_server_socket(host, port) as listener:
         url = f"http://{shown}:{listener.getsockname()[1]}/mcp"
         access = "Clients need the token." if token else "It is open to all on this machine: set $TIERLINE_TOKEN."
         print(f"Serving {service.agent.name} at {url}\n{access}", file=sys.stderr, flush=True)
@@ -90,7 +96,7 @@ def over_http(service: Service, host: str, port: int, token: str | None) -> None
             uvicorn.Server(config).run([listener])
 
 
-class _Bearer:
+class _BearerTokenMiddleware:
     """Turns a request away before any of its body is read."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
@@ -106,7 +112,7 @@ class _Bearer:
         await app(scope, receive, send)
 
 
-class _Limited:
+class _RequestLimitsMiddleware:
     """The server has one token, so its clients are one user, and share one quota."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -118,20 +124,23 @@ class _Limited:
             await self._app(scope, receive, send)
             return
         try:
-            async with limited(scope, receive, send, MemoryClaim(self._quota), MAX_REQUEST) as (body, reply):
+            async with enforce_request_limits(scope, receive, send, MemoryClaim(self._quota), MAX_REQUEST) as (
+                body,
+                reply,
+            ):
                 await self._app(scope, body, reply)
         except RequestRefusedError as refusal:
             await refusal.response(scope, receive, send)
 
 
-def _checked_token(given: str | None) -> str | None:
+def _resolve_token(given: str | None) -> str | None:
     token = (os.environ.get("TIERLINE_TOKEN") or None) if given is None else given
     if token is not None and not ((token := token.strip()) and token.isascii() and token.isprintable()):
         raise UsageError("The token must be printable ASCII, and not empty. `openssl rand -hex 32` makes a good one.")
     return token
 
 
-def _security(host: str, shown: str) -> TransportSecuritySettings:
+def _transport_security(host: str, shown: str) -> TransportSecuritySettings:
     """No page from another site gets in. Off loopback our names are unknown, and the token is what stops rebinding."""
     names = [name + port for name in {"localhost", "127.0.0.1", "[::1]", shown} for port in ("", ":*")]
     origins = [f"http://{name}" for name in names]

@@ -10,35 +10,35 @@ from msgspec import Struct
 
 from tierline.core.errors import ModelError
 from tierline.core.events import TextDelta, TextReset
-from tierline.core.messages import Listener, Reply, Request, ToolCall, Usage, UserMessage
-from tierline.core.output import Output
-from tierline.foundation.doctor.fixes import Fixes
-from tierline.foundation.models.conversation import Chat, Completion, Offer
+from tierline.core.messages import ModelStreamHandler, Reply, Request, ToolCall, Usage, UserMessage
+from tierline.core.output import OutputSchema
+from tierline.foundation.doctor.advice import DoctorAdvice
+from tierline.foundation.models.chat import ChatTool, ModelChat, ModelCompletion
 from tierline.foundation.models.model import Model, provider_of
 
-CONTEXT = 6000  # Tokens: well past Ollama's usual 4,096, yet with the reply they fit a window of 8,192.
+DEFAULT_PROBE_TOKENS = 6000  # Tokens: well past Ollama's usual 4,096, yet with the reply they fit a window of 8,192.
 MAX_OUTPUT = 1024  # Tokens of a reply, with room for some thinking.
 MAX_EMBEDDED_OUTPUT = 128
-_LEAST_WINDOW = 256  # A smaller count of a long prompt is no count at all.
-_ABOUT_CALLS = re.compile(r"\b(calls?|arguments|fragments)\b", re.IGNORECASE)
-_LOCKER = {
+_MIN_CREDIBLE_TOKEN_COUNT = 256  # A smaller count of a long prompt is no count at all.
+_TOOL_CALL_REPAIR = re.compile(r"\b(calls?|arguments|fragments)\b", re.IGNORECASE)
+_LOCKER_TOOL = {
     "name": "locker_code",
     "description": "Look up the code of one locker.",
     "parameters": {"type": "object", "properties": {"locker": {"type": "integer"}}, "required": ["locker"]},
 }
 
-Status = Literal["passed", "warning", "failed", "not_run"]
+ProbeStatus = Literal["passed", "warning", "failed", "not_run"]
 
 
-class Finding(Struct, frozen=True):
+class ProbeFinding(Struct, frozen=True):
     probe: str
-    status: Status
+    status: ProbeStatus
     detail: str
     fix: str | None = None
 
 
-class _Verdict(Struct, frozen=True):
-    status: Status
+class _ProbeOutcome(Struct, frozen=True):
+    status: ProbeStatus
     detail: str
     fix: str | None = None
 
@@ -49,22 +49,24 @@ class Parcel:
     fragile: bool
 
 
-class Probes:
+class ModelProber:
     """`context` is the size of the long prompt in tokens, and `thinking` the model's budget for that, if it has one."""
 
     def __init__(self, model: Model, context: int | None = None, thinking: int = 0) -> None:
         self._embedded = provider_of(model.name) == "local"
         self._limit = MAX_EMBEDDED_OUTPUT if self._embedded else MAX_OUTPUT + thinking
         # A retry or a fallback would hide the fault, and a forced call would prove nothing.
-        self._model = _Watched(model.replace(retries=0, fallback=(), tool_choice=None, max_tokens=self._limit))
-        self._context, self._fixes = context, Fixes(model.name)
+        self._model = _ReplyRecordingModel(
+            model.replace(retries=0, fallback=(), tool_choice=None, max_tokens=self._limit)
+        )
+        self._context, self._fixes = context, DoctorAdvice(model.name)
         self._told: set[str] = set()
 
     @property
     def usage(self) -> Usage:
         return self._model.usage
 
-    async def run(self, starting: Callable[[str], None]) -> AsyncIterator[Finding]:
+    async def run(self, starting: Callable[[str], None]) -> AsyncIterator[ProbeFinding]:
         """Give each finding as soon as it is made."""
         probes = (
             ("connection", self._connection, ()),
@@ -77,34 +79,34 @@ class Probes:
         failed = set()
         for name, probe, needs in probes:
             if lacking := [need for need in needs if need in failed]:
-                verdict = _Verdict("not_run", f"The {lacking[0]} failed.")
+                verdict = _ProbeOutcome("not_run", f"The {lacking[0]} failed.")
             else:
                 starting(name)
                 verdict = await self._judged(probe)
             if verdict.status == "failed":
                 failed.add(name)
-            yield Finding(name, verdict.status, verdict.detail, verdict.fix)
+            yield ProbeFinding(name, verdict.status, verdict.detail, verdict.fix)
 
-    async def _judged(self, probe: Callable[[], Awaitable[_Verdict]]) -> _Verdict:
+    async def _judged(self, probe: Callable[[], Awaitable[_ProbeOutcome]]) -> _ProbeOutcome:
         replies = self._model.replies = []
         try:
             verdict = await probe()
         except ModelError as error:
-            return _Verdict("failed", *self._fixes.for_error(error))
+            return _ProbeOutcome("failed", *self._fixes.for_error(error))
         # What a server does to every reply is said once.
         repairs = dict.fromkeys(repair for reply in replies for repair in reply.repairs)
-        news = [repair for repair in repairs if repair not in self._told or _ABOUT_CALLS.search(repair)]
+        news = [repair for repair in repairs if repair not in self._told or _TOOL_CALL_REPAIR.search(repair)]
         self._told.update(repairs)
         if not news or verdict.status == "failed":
             return verdict
         fixes = dict.fromkeys(filter(None, [verdict.fix, *map(self._fixes.for_repair, news)]))
-        return _Verdict("warning", " ".join([verdict.detail, *news]), " ".join(fixes) or self._fixes.other)
+        return _ProbeOutcome("warning", " ".join([verdict.detail, *news]), " ".join(fixes) or self._fixes.other)
 
-    async def _connection(self) -> _Verdict:
+    async def _connection(self) -> _ProbeOutcome:
         await self._chat().send("Reply with the one word: ready")
-        return _Verdict("passed", "The model loaded and answered." if self._embedded else "The server answered.")
+        return _ProbeOutcome("passed", "The model loaded and answered." if self._embedded else "The server answered.")
 
-    async def _streaming(self) -> _Verdict:
+    async def _streaming(self) -> _ProbeOutcome:
         pieces: list[str] = []
         async for event in self._chat().stream("Count from 1 to 30, with commas between the numbers."):
             if isinstance(event, TextDelta):
@@ -112,128 +114,138 @@ class Probes:
             elif isinstance(event, TextReset):
                 pieces.clear()
         if len(pieces) > 1:
-            return _Verdict("passed", f"The text came in {len(pieces)} pieces.")
+            return _ProbeOutcome("passed", f"The text came in {len(pieces)} pieces.")
         if not "".join(pieces).strip():
-            return self._unless_thinking(_Verdict("failed", "The reply had no text.", self._fixes.template))
-        return _Verdict("warning", "The text came in one piece, so none shows until all is there.", self._fixes.stream)
+            return self._unless_thinking(_ProbeOutcome("failed", "The reply had no text.", self._fixes.template))
+        return _ProbeOutcome(
+            "warning", "The text came in one piece, so none shows until all is there.", self._fixes.stream
+        )
 
-    async def _tool_call(self) -> _Verdict:
-        chat = self._chat(_LOCKER)
+    async def _tool_call(self) -> _ProbeOutcome:
+        chat = self._chat(_LOCKER_TOOL)
         try:
             first = await chat.send("What is the code of locker 7? Look it up with the tool.")
             if unusable := self._unusable(first):
                 return unusable
-            code = _code()
+            code = _random_code()
             answer = await chat.send(results=[f"The code is {code}." for _ in first.tool_calls])
         except ModelError as error:
-            return _Verdict("failed", *self._fixes.for_error(error, "tool", self._fixes.tools))
-        if not _holds(answer.text, code):
-            detail = f"The model called the tool, but did not use the result. {_said(answer)}"
-            return self._unless_thinking(_Verdict("failed", detail, self._fixes.results))
-        return _Verdict("passed", "The model called the tool and used its result.")
+            return _ProbeOutcome("failed", *self._fixes.for_error(error, "tool", self._fixes.tools))
+        if not _contains_code(answer.text, code):
+            detail = f"The model called the tool, but did not use the result. {_describe_reply(answer)}"
+            return self._unless_thinking(_ProbeOutcome("failed", detail, self._fixes.results))
+        return _ProbeOutcome("passed", "The model called the tool and used its result.")
 
-    async def _parallel_calls(self) -> _Verdict:
+    async def _parallel_calls(self) -> _ProbeOutcome:
         if self._embedded:
-            return _Verdict("not_run", "The embedded model makes one call in a turn, by design.")
-        chat = self._chat(_LOCKER)
+            return _ProbeOutcome("not_run", "The embedded model makes one call in a turn, by design.")
+        chat = self._chat(_LOCKER_TOOL)
         try:
             first = await chat.send("What are the codes of lockers 3 and 8? Make both tool calls at once, in one turn.")
             if unusable := self._unusable(first):
                 return unusable
-            if len({_locker(call) for call in first.tool_calls}) < 2:
-                return _Verdict("warning", "Asked for two calls at once, the model made one.", self._fixes.parallel)
-            codes = {_locker(call): _code() for call in first.tool_calls}
-            answer = await chat.send(results=[f"The code is {codes[_locker(call)]}." for call in first.tool_calls])
+            if len({_locker_number(call) for call in first.tool_calls}) < 2:
+                return _ProbeOutcome(
+                    "warning", "Asked for two calls at once, the model made one.", self._fixes.parallel
+                )
+            codes = {_locker_number(call): _random_code() for call in first.tool_calls}
+            answer = await chat.send(
+                results=[f"The code is {codes[_locker_number(call)]}." for call in first.tool_calls]
+            )
         except ModelError as error:
-            return _Verdict("failed", *self._fixes.for_error(error, "tool", self._fixes.one_call))
-        if not all(_holds(answer.text, code) for code in codes.values()):
-            detail = f"The model made both calls, but did not use both results. {_said(answer)}"
-            return self._unless_thinking(_Verdict("failed", detail, self._fixes.one_call))
-        return _Verdict("passed", "The model made two calls in one turn and used both results.")
+            return _ProbeOutcome("failed", *self._fixes.for_error(error, "tool", self._fixes.one_call))
+        if not all(_contains_code(answer.text, code) for code in codes.values()):
+            detail = f"The model made both calls, but did not use both results. {_describe_reply(answer)}"
+            return self._unless_thinking(_ProbeOutcome("failed", detail, self._fixes.one_call))
+        return _ProbeOutcome("passed", "The model made two calls in one turn and used both results.")
 
-    def _unusable(self, reply: Completion) -> _Verdict | None:
+    def _unusable(self, reply: ModelCompletion) -> _ProbeOutcome | None:
         if not reply.tool_calls:
-            detail = f"The model made no call. {_said(reply)}"
-            return self._unless_thinking(_Verdict("failed", detail, self._fixes.tools))
+            detail = f"The model made no call. {_describe_reply(reply)}"
+            return self._unless_thinking(_ProbeOutcome("failed", detail, self._fixes.tools))
         for call in reply.tool_calls:
-            if _locker(call) is None:
+            if _locker_number(call) is None:
                 what = call.problem or f"It was {call.name!r:.60} with {call.arguments!r:.100}."
-                return _Verdict("failed", f"The model made a call that cannot be run. {what}", self._fixes.tools)
+                return _ProbeOutcome("failed", f"The model made a call that cannot be run. {what}", self._fixes.tools)
         return None
 
-    async def _structured_output(self) -> _Verdict:
-        prompt, output = "Describe a parcel, in JSON.", Output(Parcel)
+    async def _structured_output(self) -> _ProbeOutcome:
+        prompt, output = "Describe a parcel, in JSON.", OutputSchema(Parcel)
         try:
             # The prompt says nothing of the schema, so only a server that applies it can get this right.
-            bare = await self._model.reply(Request([UserMessage(prompt)], output=output.schema), Listener())
-            if _fits(output, bare.text):
-                return _Verdict("passed", "The server holds the answer to the schema.")
+            bare = await self._model.reply(Request([UserMessage(prompt)], output=output.schema), ModelStreamHandler())
+            if _matches_schema(output, bare.text):
+                return _ProbeOutcome("passed", "The server holds the answer to the schema.")
             await self._chat().send(prompt, output=Parcel)
         except ModelError as error:
-            verdict = _Verdict("failed", *self._fixes.for_error(error, "schema|format|grammar", self._fixes.schema))
+            verdict = _ProbeOutcome(
+                "failed", *self._fixes.for_error(error, "schema|format|grammar", self._fixes.schema)
+            )
             return self._unless_thinking(verdict) if error.kind == "malformed" else verdict
         how = "only after a correction" if len(self._model.replies) > 2 else "when the prompt gave it"
         detail = f"The server does not apply the schema. The model kept to it {how}."
-        return _Verdict("warning", detail, f"{self._fixes.schema} Until then, wrong answers are sent back.")
+        return _ProbeOutcome("warning", detail, f"{self._fixes.schema} Until then, wrong answers are sent back.")
 
-    async def _long_prompt(self) -> _Verdict:
-        size, code = self._context or CONTEXT, _code()
+    async def _long_prompt(self) -> _ProbeOutcome:
+        size, code = self._context or DEFAULT_PROBE_TOKENS, _random_code()
         # The embedded model would read for minutes, but refuses at once what does not fit.
         if past_window := self._embedded and not self._context and self._model.window:
             size = 2 * past_window
-        prompt = _haystack(code, size)
+        prompt = _recall_prompt(code, size)
         try:
             reply = await self._chat().send(prompt)
         except ModelError as error:
             if "did not answer in time" in str(error):  # A server with no GPU may need many minutes.
                 detail = f"The server did not read about {size:,} tokens within the timeout, so this is untested."
-                return _Verdict("warning", detail, self._fixes.slow)
+                return _ProbeOutcome("warning", detail, self._fixes.slow)
             if error.kind != "overflow":
                 raise
             if past_window:
-                return _Verdict("passed", f"A prompt past the window of {past_window:,} tokens is refused, not cut.")
+                return _ProbeOutcome(
+                    "passed", f"A prompt past the window of {past_window:,} tokens is refused, not cut."
+                )
             detail = f"A prompt of about {size:,} tokens was refused, not cut: {self._fixes.for_error(error)[0]}"
-            return _Verdict("warning", detail, self._fixes.context)
-        counted, recalled = reply.usage.input_tokens, _holds(reply.text, code)
-        has_count = counted >= _LEAST_WINDOW and not any("no usage" in repair for repair in reply.repairs)
+            return _ProbeOutcome("warning", detail, self._fixes.context)
+        counted, recalled = reply.usage.input_tokens, _contains_code(reply.text, code)
+        has_count = counted >= _MIN_CREDIBLE_TOKEN_COUNT and not any("no usage" in repair for repair in reply.repairs)
         if has_count and counted < 0.9 * len(prompt.split()):  # A word is a token at least.
             detail = f"The server read {counted:,} tokens of about {size:,}, and dropped the rest without a word."
-            return _Verdict("failed", detail, self._fixes.context)
+            return _ProbeOutcome("failed", detail, self._fixes.context)
         count = f"The server counted {counted:,} tokens" if has_count else "The server gave no count of tokens"
         if recalled:
-            return _Verdict("passed", f"{count}, and the model recalled the start of a prompt of about {size:,}.")
+            return _ProbeOutcome("passed", f"{count}, and the model recalled the start of a prompt of about {size:,}.")
         return await self._forgotten(f"{count}, and the model lost the start of a prompt of about {size:,}.", has_count)
 
-    async def _forgotten(self, detail: str, counted_all: bool) -> _Verdict:
+    async def _forgotten(self, detail: str, counted_all: bool) -> _ProbeOutcome:
         """The same question in a short prompt tells a server that cuts from a model that cannot answer."""
         if thinking := self._thinking():
             return thinking
-        code = _code()
-        if not _holds((await self._chat().send(_haystack(code, 0))).text, code):
-            return _Verdict("warning", f"{detail} It fails on a short prompt too.", "Use a stronger model.")
+        code = _random_code()
+        if not _contains_code((await self._chat().send(_recall_prompt(code, 0))).text, code):
+            return _ProbeOutcome("warning", f"{detail} It fails on a short prompt too.", "Use a stronger model.")
         detail += " It recalls that of a short one."
         if counted_all:
             fix = f"Use a stronger model, unless the server counts before it cuts. {self._fixes.context}"
-            return _Verdict("warning", detail, fix)
-        return _Verdict("failed", detail, self._fixes.context)
+            return _ProbeOutcome("warning", detail, fix)
+        return _ProbeOutcome("failed", detail, self._fixes.context)
 
-    def _unless_thinking(self, verdict: _Verdict) -> _Verdict:
+    def _unless_thinking(self, verdict: _ProbeOutcome) -> _ProbeOutcome:
         return self._thinking() or verdict
 
-    def _thinking(self) -> _Verdict | None:
+    def _thinking(self) -> _ProbeOutcome | None:
         """A model that our own limit cut off before it began to answer has shown no fault."""
         last = self._model.replies[-1] if self._model.replies else Reply()
         spent = last.stop == "length" or last.usage.output_tokens >= self._limit
         if not spent or last.text.strip() or not (last.reasoning or last.usage.reasoning_tokens):
             return None
         detail = f"The model was still thinking at the probe's limit of {self._limit:,} tokens, so this is untested."
-        return _Verdict("warning", detail, self._fixes.thinking)
+        return _ProbeOutcome("warning", detail, self._fixes.thinking)
 
-    def _chat(self, *tools: Offer) -> Chat:
-        return Chat(self._model, "", tools, ())
+    def _chat(self, *tools: ChatTool) -> ModelChat:
+        return ModelChat(self._model, "", tools, ())
 
 
-class _Watched:
+class _ReplyRecordingModel:
     """A model that keeps its replies, since a completion shows only the last."""
 
     def __init__(self, model: Model) -> None:
@@ -248,26 +260,26 @@ class _Watched:
     def secrets(self) -> Sequence[str]:
         return self._model.secrets
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         self.replies.append(reply := await self._model.reply(request, listener))
         self.usage += reply.usage
         return reply
 
 
-def _code() -> str:
+def _random_code() -> str:
     return str(random.randrange(100_000, 1_000_000))
 
 
-def _holds(text: str, code: str) -> bool:
+def _contains_code(text: str, code: str) -> bool:
     return code in re.sub(r"[\s,.-]", "", text)
 
 
-def _locker(call: ToolCall) -> str | None:
+def _locker_number(call: ToolCall) -> str | None:
     number = str(call.arguments.get("locker"))
-    return number if call.name == _LOCKER["name"] and number.isdigit() else None
+    return number if call.name == _LOCKER_TOOL["name"] and number.isdigit() else None
 
 
-def _fits(output: Output, text: str) -> bool:
+def _matches_schema(output: OutputSchema, text: str) -> bool:
     try:
         output.extract(text)
     except ValueError:
@@ -275,13 +287,13 @@ def _fits(output: Output, text: str) -> bool:
     return True
 
 
-def _said(reply: Completion) -> str:
+def _describe_reply(reply: ModelCompletion) -> str:
     if text := " ".join(reply.text.split()):
         return f'It said: "{text[:80]}{"…" if text[80:] else ""}"'
     return "It called again." if reply.tool_calls else "It said nothing."
 
 
-def _haystack(code: str, tokens: int) -> str:
+def _recall_prompt(code: str, tokens: int) -> str:
     """A code, sentences of about ten tokens each, and the question. Coming first, the code defeats any cache."""
     colours = ("red", "green", "blue", "white", "black")
     things = ("house", "car", "boat", "tree", "door", "road", "wall")

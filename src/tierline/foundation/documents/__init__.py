@@ -5,55 +5,64 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from tierline.core.errors import describe
-from tierline.core.values import well_formed
-from tierline.foundation.documents import data, office, prose
-from tierline.foundation.documents.section import MAX_CHARACTERS, Section, UnreadableError, too_long
+from tierline.core.errors import describe_error
+from tierline.core.json_values import replace_surrogates
+from tierline.foundation.documents import markup, office, structured
+from tierline.foundation.documents.section import (
+    MAX_CHARACTERS,
+    DocumentSection,
+    UnreadableDocumentError,
+    text_too_long_error,
+)
 
-__all__ = ["FORMATS", "Kind", "Section", "UnreadableError", "sections"]
+__all__ = ["FORMATS", "DocumentKind", "DocumentSection", "UnreadableDocumentError", "extract_sections"]
 
-Kind = Literal["text", "markdown", "html", "json", "csv", "pdf", "docx"]
-Reader = Callable[[bytes], Iterable[Section]]
+DocumentKind = Literal["text", "markdown", "html", "json", "csv", "pdf", "docx"]
+DocumentParser = Callable[[bytes], Iterable[DocumentSection]]
 
-FORMATS: dict[str, tuple[Kind, Reader]] = {
-    ".txt": ("text", prose.text),
-    ".text": ("text", prose.text),
-    ".rst": ("text", prose.text),
-    ".md": ("markdown", prose.markdown),
-    ".markdown": ("markdown", prose.markdown),
-    ".mdx": ("markdown", prose.markdown),
-    ".html": ("html", prose.html),
-    ".htm": ("html", prose.html),
-    ".json": ("json", data.document),
-    ".jsonl": ("json", data.lines),
-    ".csv": ("csv", data.table),
-    ".tsv": ("csv", data.table),
-    ".pdf": ("pdf", office.pdf),
-    ".docx": ("docx", office.docx),
+FORMATS: dict[str, tuple[DocumentKind, DocumentParser]] = {
+    ".txt": ("text", markup.parse_plain_text),
+    ".text": ("text", markup.parse_plain_text),
+    ".rst": ("text", markup.parse_plain_text),
+    ".md": ("markdown", markup.parse_markdown),
+    ".markdown": ("markdown", markup.parse_markdown),
+    ".mdx": ("markdown", markup.parse_markdown),
+    ".html": ("html", markup.parse_html),
+    ".htm": ("html", markup.parse_html),
+    ".json": ("json", structured.parse_json),
+    ".jsonl": ("json", structured.parse_json_lines),
+    ".csv": ("csv", structured.parse_csv),
+    ".tsv": ("csv", structured.parse_csv),
+    ".pdf": ("pdf", office.parse_pdf),
+    ".docx": ("docx", office.parse_docx),
 }
-_UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff]")  # First, colours in a log.
+_INVISIBLE_CHARACTERS = re.compile(
+    r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff]"
+)  # First, colours in a log.
 _SPACES = re.compile("[\xa0\u2000-\u200a\u202f]")
 
 
-def sections(content: bytes, suffix: str) -> list[Section]:
-    """Raises `UnreadableError`, whatever is wrong with the file."""
+def extract_sections(content: bytes, suffix: str) -> list[DocumentSection]:
+    """Raises `UnreadableDocumentError`, whatever is wrong with the file."""
     found, size = [], 0
     try:
         for place, text in FORMATS[suffix][1](content) if content else ():
             if (size := size + len(text)) > MAX_CHARACTERS:
-                raise too_long()
-            if text := _tidy(text):
-                found.append(Section(_tidy(place), text))
-    except UnreadableError:
+                raise text_too_long_error()
+            if text := _normalize_text(text):
+                found.append(DocumentSection(_normalize_text(place), text))
+    except UnreadableDocumentError:
         raise
     except RecursionError:
-        raise UnreadableError("it is nested too deeply. Flatten it.") from None
+        raise UnreadableDocumentError("it is nested too deeply. Flatten it.") from None
     except Exception as error:  # A parser that meets a damaged file can raise anything.
-        raise UnreadableError(f"it is not a valid {suffix} file ({describe(error):.200}). Save it again.") from None
+        raise UnreadableDocumentError(
+            f"it is not a valid {suffix} file ({describe_error(error):.200}). Save it again."
+        ) from None
     return found
 
 
-def _tidy(text: str) -> str:
+def _normalize_text(text: str) -> str:
     """Without the differences that cannot be seen, which would hide a word from a search or an address from a mask."""
-    text = unicodedata.normalize("NFC", _SPACES.sub(" ", _UNSEEN.sub("", well_formed(text))))
+    text = unicodedata.normalize("NFC", _SPACES.sub(" ", _INVISIBLE_CHARACTERS.sub("", replace_surrogates(text))))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines())).strip()

@@ -9,20 +9,26 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tierline.foundation.documents import pdf_worker
-from tierline.foundation.documents.data import labelled
-from tierline.foundation.documents.prose import Line, outlined
-from tierline.foundation.documents.section import MAX_CHARACTERS, Section, UnreadableError, check_count
+from tierline.foundation.documents.markup import OutlineLine, split_by_headings
+from tierline.foundation.documents.section import MAX_CHARACTERS, DocumentSection, UnreadableDocumentError, check_count
+from tierline.foundation.documents.structured import label_rows
 
 MAX_PAGES = 5000
 MAX_UNPACKED = 200_000_000  # Bytes in a Word file.
 MAX_XML_NODES = 3_000_000  # Its elements and attributes.
 
-_W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
-_MARKS = {f"{_W}tab": " ", f"{_W}br": "\n", f"{_W}cr": "\n", f"{_W}noBreakHyphen": "-", f"{_W}p": "\n"}
+_WORD_NAMESPACE = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_MARKS = {
+    f"{_WORD_NAMESPACE}tab": " ",
+    f"{_WORD_NAMESPACE}br": "\n",
+    f"{_WORD_NAMESPACE}cr": "\n",
+    f"{_WORD_NAMESPACE}noBreakHyphen": "-",
+    f"{_WORD_NAMESPACE}p": "\n",
+}
 _HEADING = re.compile(r"heading ([1-9])|title", re.IGNORECASE)
 
 
-def pdf(content: bytes) -> Iterator[Section]:
+def parse_pdf(content: bytes) -> Iterator[DocumentSection]:
     # -P keeps this folder off the path, where its modules could hide the libraries' own.
     command = [sys.executable, "-P", pdf_worker.__file__, str(MAX_PAGES), str(MAX_CHARACTERS)]
     # In a session of its own: a Ctrl-C that ended it would be remembered as a problem of the file.
@@ -30,35 +36,35 @@ def pdf(content: bytes) -> Iterator[Section]:
         command, input=content, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True, check=False
     )
     if ended.returncode:
-        raise UnreadableError("it takes too much time or memory to read. Split it, or save it again.")
+        raise UnreadableDocumentError("it takes too much time or memory to read. Split it, or save it again.")
     outcome = json.loads(ended.stdout)
     if "refusal" in outcome:
-        raise UnreadableError(outcome["refusal"])
+        raise UnreadableDocumentError(outcome["refusal"])
     if not any(map(str.strip, outcome["pages"])):
-        raise UnreadableError("its pages have no text. If it is a scan, put it through OCR.")
-    return (Section(f"page {number}", text) for number, text in enumerate(outcome["pages"], 1))
+        raise UnreadableDocumentError("its pages have no text. If it is a scan, put it through OCR.")
+    return (DocumentSection(f"page {number}", text) for number, text in enumerate(outcome["pages"], 1))
 
 
-def docx(content: bytes) -> Iterator[Section]:
+def parse_docx(content: bytes) -> Iterator[DocumentSection]:
     import zipfile
 
     from docx import Document
 
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
-            raise UnreadableError(f"it unpacks to more than {MAX_UNPACKED:,} bytes. Split it.")
+            raise UnreadableDocumentError(f"it unpacks to more than {MAX_UNPACKED:,} bytes. Split it.")
         nodes = 0
         for member in archive.infolist():
             with archive.open(member) as part:
-                nodes += _xml_nodes(part)
+                nodes += _count_xml_nodes(part)
         check_count(nodes, MAX_XML_NODES, "elements and attributes")
     document = Document(io.BytesIO(content))
     named = ((style.style_id, _HEADING.fullmatch(style.name or "")) for style in document.styles)
     levels = {style: 1 + int(heading[1] or 0) for style, heading in named if heading}
-    return outlined(_lines(document.element.body, levels))
+    return split_by_headings(_lines(document.element.body, levels))
 
 
-def _xml_nodes(part: IO[bytes]) -> int:
+def _count_xml_nodes(part: IO[bytes]) -> int:
     """About how many a parser would make of it, which is none of an image."""
     block = part.read(1 << 20)
     if block.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")[:1] not in (b"<", b""):
@@ -70,18 +76,20 @@ def _xml_nodes(part: IO[bytes]) -> int:
     return nodes
 
 
-def _lines(parent: Any, levels: dict[str, int]) -> Iterator[Line]:
+def _lines(parent: Any, levels: dict[str, int]) -> Iterator[OutlineLine]:
     """python-docx's own paragraphs leave out content controls and tracked insertions."""
     for element in parent:
-        if element.tag == f"{_W}p":
+        if element.tag == f"{_WORD_NAMESPACE}p":
             if text := _text(element):
                 yield from [(levels.get(element.style, 0), text), (0, "")]
-        elif element.tag == f"{_W}tbl":
+        elif element.tag == f"{_WORD_NAMESPACE}tbl":
             rows = [[" ".join(_text(cell).split()) for cell in row.tc_lst] for row in element.tr_lst]
-            yield from ((0, f"{text}\n") for _, text in labelled(list(enumerate(rows))))
+            yield from ((0, f"{text}\n") for _, text in label_rows(list(enumerate(rows))))
         else:
             yield from _lines(element, levels)
 
 
 def _text(element: Any) -> str:
-    return "".join(_MARKS.get(part.tag) or part.text or "" for part in element.iter(f"{_W}t", *_MARKS)).strip()
+    return "".join(
+        _MARKS.get(part.tag) or part.text or "" for part in element.iter(f"{_WORD_NAMESPACE}t", *_MARKS)
+    ).strip()

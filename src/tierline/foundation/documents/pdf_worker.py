@@ -16,13 +16,13 @@ MAX_PAGE_SECONDS = 30
 MAX_SECONDS = 1800
 
 
-def _allow_a_page() -> None:
+def _reset_page_timer() -> None:
     """The signal ends the process, wherever it is."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, max(0.001, min(MAX_PAGE_SECONDS, MAX_SECONDS - time.process_time())))
 
 
-def read(content: bytes, max_pages: int, max_characters: int) -> dict[str, object]:
+def extract_pages(content: bytes, max_pages: int, max_characters: int) -> dict[str, object]:
     from pypdf import PdfReader
 
     reader = PdfReader(io.BytesIO(content))
@@ -33,7 +33,7 @@ def read(content: bytes, max_pages: int, max_characters: int) -> dict[str, objec
     pages = []
     room = max_characters + 1  # One more, by which the caller sees that there is too much.
     for page in reader.pages:
-        _allow_a_page()
+        _reset_page_timer()
         pages.append(page.extract_text()[:room])
         if not (room := room - len(pages[-1])):
             break
@@ -46,9 +46,9 @@ def main(max_pages: str, max_characters: str) -> None:
 
         with suppress(ValueError):  # A lower limit is in force.
             resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-    _allow_a_page()
+    _reset_page_timer()
     try:
-        outcome = read(sys.stdin.buffer.read(), int(max_pages), int(max_characters))
+        outcome = extract_pages(sys.stdin.buffer.read(), int(max_pages), int(max_characters))
     except MemoryError:
         sys.exit(1)
     except Exception as error:  # A parser that meets a damaged file can raise anything.

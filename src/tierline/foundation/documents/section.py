@@ -8,31 +8,31 @@ MAX_CHARACTERS = 10_000_000  # Of text from one file.
 MAX_PARTS = 2_000_000  # Lines, cells or values. Each takes far more memory, once parsed, than its text.
 
 
-class Section(NamedTuple):
+class DocumentSection(NamedTuple):
     place: str  # Its headings, page or rows.
     text: str
 
 
-class UnreadableError(TierlineError):
+class UnreadableDocumentError(TierlineError):
     """The message completes "Cannot read FILE: "."""
 
 
-def too_long() -> UnreadableError:
-    return UnreadableError(f"it has more than {MAX_CHARACTERS:,} characters of text. Split it.")
+def text_too_long_error() -> UnreadableDocumentError:
+    return UnreadableDocumentError(f"it has more than {MAX_CHARACTERS:,} characters of text. Split it.")
 
 
 def check_count(count: int, limit: int, what: str) -> None:
     """For a count that is taken before the file is parsed."""
     if count > limit:
-        raise UnreadableError(f"it has more than {limit:,} {what}. Split it.")
+        raise UnreadableDocumentError(f"it has more than {limit:,} {what}. Split it.")
 
 
-def decoded(content: bytes) -> str:
+def decode_utf8(content: bytes) -> str:
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise UnreadableError(f"line {line} is not UTF-8. Save it as UTF-8.") from None
+        raise UnreadableDocumentError(f"line {line} is not UTF-8. Save it as UTF-8.") from None
     if "\0" in text:
-        raise UnreadableError("it has NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
+        raise UnreadableDocumentError("it has NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
     return text

@@ -8,10 +8,10 @@ import json
 import sys
 from typing import Any
 
-OVERHEAD = 512 << 20  # Bytes of address space for Python and its copies of the texts.
+MEMORY_OVERHEAD = 512 << 20  # Bytes of address space for Python and its copies of the texts.
 # The script runs as a function's body, so that its own names cannot clash with these. The answer is joined, because
 # a long text that + has made is a rope, which the binding cannot read.
-_START = """
+_BOOTSTRAP_SCRIPT = """
 ((source, params) => {
     let answer = null;
     const {stringify} = JSON, say = (...parts) => { answer = parts.join("") };
@@ -26,14 +26,14 @@ _START = """
 """
 
 
-def confine(seconds: int, memory: int) -> None:
+def set_resource_limits(seconds: int, memory: int) -> None:
     """The system's limits also hold where the engine misses its own, and after the parent has been killed."""
     if sys.platform != "win32":
         import resource
 
         limits = {
             resource.RLIMIT_CPU: (seconds, seconds + 1),
-            resource.RLIMIT_AS: (memory + OVERHEAD,) * 2,
+            resource.RLIMIT_AS: (memory + MEMORY_OVERHEAD,) * 2,
             **dict.fromkeys((resource.RLIMIT_CORE, resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC), (0, 0)),
         }
         for kind, limit in limits.items():
@@ -41,15 +41,15 @@ def confine(seconds: int, memory: int) -> None:
                 resource.setrlimit(kind, limit)
 
 
-def answer(request: dict[str, Any]) -> str:
+def evaluate_request(request: dict[str, Any]) -> str:
     sys.path.append(request["folder"])
     engine = __import__("_quickjs")  # The package around it would start a thread.
-    confine(request["seconds"], request["memory"])
+    set_resource_limits(request["seconds"], request["memory"])
     context = engine.Context()
     context.set_memory_limit(request["memory"])
     context.set_max_stack_size(request["stack"])
     try:
-        poll = context.eval(_START)(request["source"], request["params"])
+        poll = context.eval(_BOOTSTRAP_SCRIPT)(request["source"], request["params"])
         while (text := poll()) is None and context.execute_pending_job():
             pass
     except (engine.JSException, MemoryError, UnicodeError) as error:
@@ -60,4 +60,4 @@ def answer(request: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(answer(json.loads(sys.stdin.buffer.read())).encode(errors="replace"))
+    sys.stdout.buffer.write(evaluate_request(json.loads(sys.stdin.buffer.read())).encode(errors="replace"))

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 from tierline.core.errors import UsageError
 from tierline.core.events import Event
-from tierline.core.messages import Listener, Message, Provider, Reply, Request
-from tierline.foundation.attachments import Files
-from tierline.foundation.models.catalogue import Catalogue
-from tierline.foundation.models.chain import Link, first_reply
-from tierline.foundation.models.conversation import Chat, Completion, Offer
+from tierline.core.messages import Message, ModelBackend, ModelStreamHandler, Reply, Request
+from tierline.foundation.files.attachments import AttachmentSources
+from tierline.foundation.models.chat import ChatTool, ModelChat, ModelCompletion
 from tierline.foundation.models.credentials.credential import ApiKey
-from tierline.foundation.models.settings import Options, checked_settings
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
+from tierline.foundation.models.retry import FallbackEntry, reply_with_fallback
+from tierline.foundation.models.settings import ModelOptions, validate_model_settings
 
 
 class Model:
@@ -54,32 +54,32 @@ class Model:
         fallback: "Sequence[Model | str] | Model | str" = (),
         wire_log: str | os.PathLike[str] | None = None,
         providers: Mapping[str, Mapping[str, Any]] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ModelOptions],
     ) -> None:
         self._given: dict[str, Any] = {"base_url": base_url, "api_key": api_key, "fallback": fallback, **options}
         self._shared: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
         self.chosen_by: str | None = None  # The variable that chose the model, if none was named.
         self.base_url: str | None = None  # Without its query, which may hold a key.
-        settings, catalogue = checked_settings(options), Catalogue(providers)
+        settings, catalogue = validate_model_settings(options), ProviderCatalogue(providers)
         if spec is None:
             spec, self.chosen_by = catalogue.default()
             if (base_url or api_key) and self.chosen_by != "TIERLINE_MODEL":
                 raise UsageError("A base URL or key was given, but no model. Name one, such as openai-chat:NAME.")
-        provider: Provider
+        provider: ModelBackend
         if provider_of(spec) == "local":
-            from tierline.foundation.models.local import Local
+            from tierline.foundation.models.local import LocalModelBackend
 
             if base_url or api_key:
                 raise UsageError("The embedded model has no base URL or key. For a server, name openai-chat:NAME.")
-            provider = Local(spec.partition(":")[2].strip() or None, settings)
+            provider = LocalModelBackend(spec.partition(":")[2].strip() or None, settings)
         else:
-            from tierline.foundation.models.account import Account
-            from tierline.foundation.models.remote import Remote
+            from tierline.foundation.models.http_model import HTTPModelBackend
+            from tierline.foundation.models.providers.account import ProviderAccount
 
             name, entry, model = catalogue.find(spec)
-            account = Account(name, entry, settings, base_url, api_key, os.fspath(wire_log or ""))
-            provider, self.base_url = Remote(account, model), account.base_url
-        self._chain = [Link(provider, settings.retries)]
+            account = ProviderAccount(name, entry, settings, base_url, api_key, os.fspath(wire_log or ""))
+            provider, self.base_url = HTTPModelBackend(account, model), account.base_url
+        self._chain = [FallbackEntry(provider, settings.retries)]
         for other in [fallback] if isinstance(fallback, Model | str) else fallback:
             if isinstance(other, str):
                 patience = {name: value for name, value in self._given.items() if name in ("retries", "timeout")}
@@ -109,8 +109,14 @@ class Model:
         return Model(spec or self.name, **self._shared | kept | changes)
 
     async def complete(
-        self, prompt: str, *, output: Any = None, instructions: str = "", files: Files = (), tools: Sequence[Offer] = ()
-    ) -> Completion:
+        self,
+        prompt: str,
+        *,
+        output: Any = None,
+        instructions: str = "",
+        files: AttachmentSources = (),
+        tools: Sequence[ChatTool] = (),
+    ) -> ModelCompletion:
         """Get one reply, with no agent and no journal. Raises `ModelError` if that fails.
 
         Args:
@@ -123,7 +129,13 @@ class Model:
         return await self.chat(instructions=instructions, tools=tools).send(prompt, files=files, output=output)
 
     def stream(
-        self, prompt: str, *, output: Any = None, instructions: str = "", files: Files = (), tools: Sequence[Offer] = ()
+        self,
+        prompt: str,
+        *,
+        output: Any = None,
+        instructions: str = "",
+        files: AttachmentSources = (),
+        tools: Sequence[ChatTool] = (),
     ) -> AsyncGenerator[Event, None]:
         """As `complete`, giving text and reasoning as they come. The last event has `.result`."""
         return self.chat(instructions=instructions, tools=tools).stream(prompt, files=files, output=output)
@@ -132,14 +144,14 @@ class Model:
         self,
         *,
         instructions: str = "",
-        tools: Sequence[Offer] = (),
+        tools: Sequence[ChatTool] = (),
         history: Sequence[Message | Mapping[str, Any]] = (),
-    ) -> Chat:
+    ) -> ModelChat:
         """A conversation that is kept in memory."""
-        return Chat(self, instructions, tools, history)
+        return ModelChat(self, instructions, tools, history)
 
-    async def reply(self, request: Request, listener: Listener) -> Reply:
-        return await first_reply(self._chain, request, listener)
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
+        return await reply_with_fallback(self._chain, request, listener)
 
 
 def provider_of(spec: str) -> str:

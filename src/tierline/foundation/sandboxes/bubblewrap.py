@@ -6,27 +6,35 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tierline.foundation.sandboxes import seccomp
-from tierline.foundation.sandboxes.view import Access, Launch, View
+from tierline.foundation.sandboxes.spec import PathAccess, SandboxLaunch, SandboxSpec
 
 TMP = Path("/tmp")
 # Not --die-with-parent or --new-session: the caller gives it a session with no terminal, and ends its group politely.
 _ISOLATION = ("--unshare-all", "--unshare-user", "--cap-drop", "ALL")
 
 
-def launch(bwrap: str, view: View, command: list[str], loopback: tuple[str, ...]) -> Launch:
-    arguments = [*loopback, bwrap, *_ISOLATION, *(["--share-net"] if view.network or loopback else []), *_mounts(view)]
+def build_launch(bwrap: str, view: SandboxSpec, command: list[str], loopback: tuple[str, ...]) -> SandboxLaunch:
+    arguments = [
+        *loopback,
+        bwrap,
+        *_ISOLATION,
+        *(["--share-net"] if view.network or loopback else []),
+        *_mount_arguments(view),
+    ]
     # These are for the command alone. LD_LIBRARY_PATH, say, could lead bubblewrap itself into the workspace.
     for name, value in view.environment.items():
         arguments += ["--setenv", name, value]
     reader, writer = os.pipe()
-    os.write(writer, seccomp.program(platform.machine()))
+    os.write(writer, seccomp.build_filter(platform.machine()))
     os.close(writer)
-    return Launch([*arguments, "--seccomp", str(reader), "--chdir", str(view.folder), "--", *command], {}, (reader,))
+    return SandboxLaunch(
+        [*arguments, "--seccomp", str(reader), "--chdir", str(view.folder), "--", *command], {}, (reader,)
+    )
 
 
-def _mounts(view: View) -> Iterator[str]:
+def _mount_arguments(view: SandboxSpec) -> Iterator[str]:
     yield from ("--ro-bind", "/", "/", "--bind", str(view.scratch / "tmp"), str(TMP))
-    pins: list[tuple[Path, Access]] = [(folder, "write") for folder in view.pinned]
+    pins: list[tuple[Path, PathAccess]] = [(folder, "write") for folder in view.pinned]
     rules = sorted([*view.rules, *pins], key=lambda rule: rule[0].parts)
     shown = {path for path, access in rules if access != "none"} | set(view.homes)
     # The session's /tmp outlasts a command. What lies deeper in it goes on a mount, which nothing can replace.
@@ -38,7 +46,7 @@ def _mounts(view: View) -> Iterator[str]:
             yield from ("--bind-try" if access == "write" else "--ro-bind-try", str(path), str(path))
         elif path in view.homes:
             yield from ("--tmpfs", str(path))
-        elif path == view.folder or _in_sight(view, path.parent):
+        elif path == view.folder or _is_visible(view, path.parent):
             if path.is_dir():
                 sealed.append(path)
                 yield from ("--tmpfs", str(path))
@@ -49,7 +57,7 @@ def _mounts(view: View) -> Iterator[str]:
     yield from ("--dev", "/dev", "--proc", "/proc")
 
 
-def _in_sight(view: View, folder: Path) -> bool:
+def _is_visible(view: SandboxSpec, folder: Path) -> bool:
     if view.at(folder) == "none":
         return False
     return not folder.is_relative_to(TMP) or any(f in view.access for f in (folder, *folder.parents))

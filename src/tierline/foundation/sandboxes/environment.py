@@ -17,7 +17,7 @@ _NETWORK = re.compile(
 _PASSWORD_IN_ADDRESS = re.compile(r"://[^/\s]*@")
 
 
-def inherited(*, network: bool) -> dict[str, str]:
+def inherited_environment(*, network: bool) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()

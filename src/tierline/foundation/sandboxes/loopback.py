@@ -6,7 +6,16 @@ Without it each has a network of its own, and a test could not reach the server 
 import os
 import subprocess
 
-_HOLD = ("--unshare-user", "--unshare-net", "--ro-bind", "/", "/", "/bin/sh", "-c", "echo $$; read -r line")
+_NAMESPACE_HOLDER_ARGUMENTS = (
+    "--unshare-user",
+    "--unshare-net",
+    "--ro-bind",
+    "/",
+    "/",
+    "/bin/sh",
+    "-c",
+    "echo $$; read -r line",
+)
 
 
 def shared_loopback(bwrap: str, nsenter: str) -> tuple[str, ...]:
@@ -14,7 +23,9 @@ def shared_loopback(bwrap: str, nsenter: str) -> tuple[str, ...]:
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
     descriptors: list[int] = []
     try:
-        with subprocess.Popen([bwrap, *_HOLD], stdin=pipe, stdout=pipe, stderr=quiet, env={}) as first:
+        with subprocess.Popen(
+            [bwrap, *_NAMESPACE_HOLDER_ARGUMENTS], stdin=pipe, stdout=pipe, stderr=quiet, env={}
+        ) as first:
             assert first.stdout
             pid = int(first.stdout.readline())
             # A namespace lasts for as long as a descriptor of it is open, so no process has to stay in it.

@@ -11,21 +11,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tierline.foundation.git import git_settings, repository
-from tierline.foundation.paths import find_program, real_path
 from tierline.foundation.sandboxes import bubblewrap, seatbelt, seccomp
-from tierline.foundation.sandboxes.environment import inherited
+from tierline.foundation.sandboxes.environment import inherited_environment
 from tierline.foundation.sandboxes.loopback import shared_loopback
-from tierline.foundation.sandboxes.toolchains import toolchains
-from tierline.foundation.sandboxes.view import Access, Launch, View
+from tierline.foundation.sandboxes.spec import PathAccess, SandboxLaunch, SandboxSpec
+from tierline.foundation.sandboxes.toolchains import toolchain_paths
+from tierline.foundation.system.git import git_settings, repository_dirs
+from tierline.foundation.system.paths import find_program, real_path
 
-_PRIVATE = ("/home", "/root", "/Users", "/run", "/var/tmp")
+_PRIVATE_FOLDERS = ("/home", "/root", "/Users", "/run", "/var/tmp")
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
-_SYSTEM_NEEDS = ("/etc/resolv.conf", "/home/linuxbrew")
+_REQUIRED_SYSTEM_PATHS = ("/etc/resolv.conf", "/home/linuxbrew")
 
 
 @dataclass
-class Room:
+class SandboxSession:
     """What the commands of one session have in common."""
 
     folder: Path
@@ -37,7 +37,7 @@ class Room:
         return all(real_path(path) == path and path.exists() for path in (self.folder / "tmp", self.folder / "empty"))
 
 
-class Sandbox:
+class CommandSandbox:
     def __init__(self, root: Path, *, network: bool) -> None:
         self._root, self._network = root, network
 
@@ -59,21 +59,21 @@ class Sandbox:
         return f"it does not start ({failure:.300}).{advice}" if failure else None
 
     def launch(
-        self, command: list[str], access: Mapping[Path, Access], room: Room, variables: Mapping[str, str]
-    ) -> Launch:
+        self, command: list[str], access: Mapping[Path, PathAccess], room: SandboxSession, variables: Mapping[str, str]
+    ) -> SandboxLaunch:
         """`access` is for the workspace and what is guarded."""
         closed = {path for path, kind in access.items() if kind == "none"}
         around = {path: kind for path, kind in self._surroundings.items() if closed.isdisjoint(path.parents)}
         tmp = bubblewrap.TMP if self._bwrap else room.folder / "tmp"
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
-        environment = {**inherited(network=self._network), **variables, **own}
+        environment = {**inherited_environment(network=self._network), **variables, **own}
         homes = tuple(home for home in self._homes if home != self._root)
-        view = View(self._root, {**around, **access}, homes, room.folder, environment, self._network)
+        view = SandboxSpec(self._root, {**around, **access}, homes, room.folder, environment, self._network)
         if self._bwrap:
-            return bubblewrap.launch(self._bwrap, view, command, room.loopback or ())
-        return seatbelt.launch(view, command)
+            return bubblewrap.build_launch(self._bwrap, view, command, room.loopback or ())
+        return seatbelt.build_launch(view, command)
 
-    def furnish(self, folder: Path) -> Room:
+    def furnish(self, folder: Path) -> SandboxSession:
         """Make a room of a new, empty folder."""
         (folder / "tmp").mkdir()
         (folder / "empty").touch()
@@ -83,9 +83,9 @@ class Sandbox:
             quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
             lines.append(f'[{section}]\n{key} = "{quoted}"\n')
         (folder / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
-        return Room(folder)
+        return SandboxSession(folder)
 
-    def connect(self, room: Room) -> None:
+    def connect(self, room: SandboxSession) -> None:
         """From now on, let the room's commands reach one another's ports."""
         if room.loopback is None and self._bwrap and not self._network:
             nsenter = find_program("nsenter", self._root)
@@ -128,18 +128,25 @@ class Sandbox:
         own = [os.path.expanduser("~")]
         with suppress(KeyError):  # A container may run as a number that has no account.
             own.append(pwd.getpwuid(os.getuid()).pw_dir)
-        folders = dict.fromkeys(real_path(folder) for folder in (*own, *_PRIVATE))
+        folders = dict.fromkeys(real_path(folder) for folder in (*own, *_PRIVATE_FOLDERS))
         return tuple(f for f in folders if os.access(f, os.F_OK) and f not in (f.parent, bubblewrap.TMP, Path("/dev")))
 
     @cached_property
-    def _surroundings(self) -> dict[Path, Access]:
+    def _surroundings(self) -> dict[Path, PathAccess]:
         """Found once, before any command has run, so that no command can widen what the next one sees."""
         root, homes = self._root, self._homes
-        rules: dict[Path, Access] = {real_path(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)}
+        rules: dict[Path, PathAccess] = {
+            real_path(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)
+        }
         ignored = (
             real_path(os.path.expanduser(path)) for name, path in self._git_settings if name == "core.excludesfile"
         )
-        needed = {*toolchains(root, homes), *repository(root), *ignored, *map(real_path, _SYSTEM_NEEDS)}
+        needed = {
+            *toolchain_paths(root, homes),
+            *repository_dirs(root),
+            *ignored,
+            *map(real_path, _REQUIRED_SYSTEM_PATHS),
+        }
         out_of_sight = (*homes, bubblewrap.TMP)
         needed = {path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in out_of_sight)}
         for path in needed:

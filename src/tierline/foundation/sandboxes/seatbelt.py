@@ -7,7 +7,7 @@ Of the rules for one operation that match, Seatbelt takes the last.
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tierline.foundation.sandboxes.view import Launch, View
+from tierline.foundation.sandboxes.spec import SandboxLaunch, SandboxSpec
 
 SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 
@@ -58,16 +58,16 @@ _PATH_RULES = {
 }
 
 
-def launch(view: View, command: list[str]) -> Launch:
+def build_launch(view: SandboxSpec, command: list[str]) -> SandboxLaunch:
     # Apple's tools ask the system for their temporary folder, and not $TMPDIR. The user's own must stay closed:
     # programs outside the sandbox run whatever xcrun's cache there names.
     environment = {**view.environment, "xcrun_db": str(view.scratch / "tmp/xcrun_db")}
     if _darwin_user_folders(view.scratch):
         environment["DIRHELPER_USER_DIR_SUFFIX"] = view.scratch.name
-    return Launch([SANDBOX_EXEC, "-p", profile(view), "--", *command], environment)
+    return SandboxLaunch([SANDBOX_EXEC, "-p", build_profile(view), "--", *command], environment)
 
 
-def profile(view: View) -> str:
+def build_profile(view: SandboxSpec) -> str:
     network = _network_rules() if view.network else ()
     return "\n".join(["(version 1)", "(deny default)", *_system_rules(), *network, *_file_rules(view)])
 
@@ -96,7 +96,7 @@ def _network_rules() -> Iterator[str]:
     yield f"(allow mach-lookup {_filters('global-name', _NETWORK_SERVICES)})"
 
 
-def _file_rules(view: View) -> Iterator[str]:
+def _file_rules(view: SandboxSpec) -> Iterator[str]:
     yield "(allow file-read*)"
     yield '(allow file-write-data file-ioctl (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))'
     yield '(deny file-read-data (subpath "/private/tmp") (subpath "/private/var/folders"))'
@@ -126,8 +126,8 @@ def _darwin_user_folders(scratch: Path) -> list[Path]:
 
 
 def _filters(kind: str, values: Iterable[str | Path]) -> str:
-    return " ".join(f"({kind} {_quoted(str(value))})" for value in values)
+    return " ".join(f"({kind} {_quote(str(value))})" for value in values)
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

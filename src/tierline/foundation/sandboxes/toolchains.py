@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tierline.foundation.paths import real_path
+from tierline.foundation.system.paths import real_path
 
 # Programs and packages only. Their neighbours, such as .cargo/credentials.toml and .m2/settings.xml, hold keys.
-USUAL = (
+HOME_TOOLCHAIN_PATHS = (
     *(".pyenv", ".rbenv", ".rustup", ".nvm", ".volta", ".asdf", ".tool-versions", ".sdkman/candidates", ".nix-profile"),
     *(".cargo/bin", ".cargo/registry", ".cargo/git", ".bun/bin", ".deno/bin", "go/bin", "go/pkg", ".m2/repository"),
     *(".local/bin", ".local/lib", ".local/pipx", ".virtualenvs", ".cache/pypoetry/virtualenvs", ".config/git/ignore"),
@@ -16,8 +16,8 @@ USUAL = (
 )
 
 
-def toolchains(root: Path, homes: tuple[Path, ...]) -> Iterator[Path]:
-    yield from (home / name for home in homes for name in USUAL)
+def toolchain_paths(root: Path, homes: tuple[Path, ...]) -> Iterator[Path]:
+    yield from (home / name for home in homes for name in HOME_TOOLCHAIN_PATHS)
     on_path = [real_path(entry) for entry in os.get_exec_path() if Path(entry).is_absolute()]
     for folder in on_path:
         if not folder.is_relative_to(root):

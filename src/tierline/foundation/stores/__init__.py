@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from tierline.core.json_values import digest
 from tierline.core.store import Store
-from tierline.core.values import digest
-from tierline.foundation.extras import require_extra
-from tierline.foundation.folders import data_folder
-from tierline.foundation.stores.memory import MemoryStore
-from tierline.foundation.stores.postgres.address import is_postgres, refuse_url
-from tierline.foundation.stores.sqlite import SqliteStore
+from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.foundation.stores.postgres.url import is_postgres_url, reject_unsupported_url
+from tierline.foundation.stores.sqlite.store import SqliteStore
+from tierline.foundation.system.dirs import user_data_dir
+from tierline.foundation.system.extras import require_extra
 
 
 def open_store(where: str | os.PathLike[str] | Store | None) -> Store:
@@ -18,13 +18,13 @@ def open_store(where: str | os.PathLike[str] | Store | None) -> Store:
         return where
     location = store_location(where)
     if location == ":memory:":
-        return MemoryStore()
-    if is_postgres(location):
+        return InMemoryStore()
+    if is_postgres_url(location):
         require_extra("postgres", "A Postgres store", "psycopg")
         from tierline.foundation.stores.postgres.store import PostgresStore
 
         return PostgresStore.at(location)
-    refuse_url(location, "store")
+    reject_unsupported_url(location, "store")
     return SqliteStore.at(Path(os.path.expanduser(location)).resolve())
 
 
@@ -33,4 +33,4 @@ def store_location(where: str | os.PathLike[str] | None, folder: Path | None = N
     if named := os.fspath(where or "") or os.environ.get("TIERLINE_STORE"):
         return named
     folder = folder or Path.cwd()
-    return str(data_folder() / "stores" / f"{folder.name[:40]}-{digest(os.fsencode(folder))[:12]}.db")
+    return str(user_data_dir() / "stores" / f"{folder.name[:40]}-{digest(os.fsencode(folder))[:12]}.db")

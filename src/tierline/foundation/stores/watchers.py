@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from threading import Lock
 
-from tierline.core.store import News
+from tierline.core.store import StoreNotification
 
 
-class Watchers:
+class SessionWatchers:
     def __init__(self) -> None:
-        self._by_session: dict[str, tuple[Callable[[News], None], ...]] = {}
+        self._by_session: dict[str, tuple[Callable[[StoreNotification], None], ...]] = {}
         self._lock = Lock()
 
     def __bool__(self) -> bool:
@@ -20,7 +20,7 @@ class Watchers:
         return list(self._by_session)
 
     @asynccontextmanager
-    async def watch(self, session: str, on_news: Callable[[News], None]) -> AsyncIterator[None]:
+    async def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AsyncIterator[None]:
         with self._lock:
             self._by_session[session] = (*self._by_session.get(session, ()), on_news)
         try:
@@ -34,6 +34,6 @@ class Watchers:
                 else:
                     del self._by_session[session]
 
-    def tell(self, session: str, news: News) -> None:
+    def tell(self, session: str, news: StoreNotification) -> None:
         for on_news in self._by_session.get(session, ()):
             on_news(news)

@@ -7,13 +7,13 @@ from typing import Any
 from msgspec import Struct, field
 
 from tierline.core import events as e
-from tierline.core.records import Record, copied, unseal
+from tierline.core.records import StoredRecord, count_copied_events, to_event
 
 # Said elsewhere in a row, or no part of the evidence.
 _NOT_IN_TRAIL = ("path", "tool", "state", "schema", "options")
 
 
-class Row(Struct):
+class AuditRow(Struct):
     """A call may be decided and asked about more than once. The columns hold the last time, and `trail` all of them."""
 
     session: str
@@ -47,7 +47,7 @@ class Row(Struct):
     trail: list[dict[str, Any]] = field(default_factory=list)
 
 
-_TIMES = {
+_TIME_COLUMNS = {
     e.ToolRequested.type: "requested_at",
     e.ToolDecided.type: "decided_at",
     e.QuestionAsked.type: "asked_at",
@@ -57,15 +57,15 @@ _TIMES = {
 }
 
 
-def rows(session: str, records: Sequence[Record]) -> list[Row]:
+def audit_rows(session: str, records: Sequence[StoredRecord]) -> list[AuditRow]:
     """The calls of a sound journal, and the questions that workflows asked, in the order in which they began."""
-    found: dict[str, Row] = {}
+    found: dict[str, AuditRow] = {}
     users: dict[str, str | None] = {}  # By the run's path.
     client: str | None = None
     unsent: dict[str, dict[str, Any]] = {}  # The arguments of calls that have not reached the gateway, by path.
-    copies = copied(records)
+    copies = count_copied_events(records)
     for record in records:
-        event = unseal(record) if record.payload else None
+        event = to_event(record) if record.payload else None
         if isinstance(event, e.RunStarted):
             users.setdefault(event.path, event.user)
             client = client if event.origin is None else event.origin.get("client")
@@ -74,7 +74,7 @@ def rows(session: str, records: Sequence[Record]) -> list[Row]:
         elif record.type.startswith(("tool.", "question.")):
             if record.path not in found:
                 user, arguments = users.get(record.path.partition("/")[0]), unsent.pop(record.path, None)
-                found[record.path] = Row(session, record.seq, record.path, user, client, arguments=arguments)
+                found[record.path] = AuditRow(session, record.seq, record.path, user, client, arguments=arguments)
             row = found[record.path]
             row.copied, row.erased = record.seq <= copies, event is None
             _add_envelope(row, record)
@@ -83,17 +83,17 @@ def rows(session: str, records: Sequence[Record]) -> list[Row]:
     return list(found.values())
 
 
-def _add_envelope(row: Row, record: Record) -> None:
+def _add_envelope(row: AuditRow, record: StoredRecord) -> None:
     """Who and when, which an erasure leaves."""
-    if record.type in _TIMES:
-        setattr(row, _TIMES[record.type], record.time)
+    if record.type in _TIME_COLUMNS:
+        setattr(row, _TIME_COLUMNS[record.type], record.time)
     if record.type == e.QuestionAsked.type:
         row.answer = row.approver = row.approver_roles = row.automatic = row.reason = row.answered_at = None
     elif record.type == e.QuestionAnswered.type:
         row.approver = record.actor
 
 
-def _add_content(row: Row, event: e.Event) -> None:
+def _add_content(row: AuditRow, event: e.Event) -> None:
     match event:
         case e.ToolRequested():
             row.tool, row.arguments = event.tool, event.arguments

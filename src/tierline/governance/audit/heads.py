@@ -15,8 +15,8 @@ from typing import BinaryIO
 import msgspec
 
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.records import Record
-from tierline.foundation.user_files import UnusableError, read_text
+from tierline.core.records import StoredRecord
+from tierline.foundation.files.user_files import UnusableFileError, read_text
 
 FORMAT = "tierline.heads"
 VERSION = 1
@@ -25,16 +25,16 @@ MIN_KEY, MAX_KEY = 16, 4096
 MAX_LINE = 4096
 
 
-class Head(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class JournalHead(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     session: str
     seq: int
     hash: str
 
 
-def load_key(file: Path | None) -> bytes:
+def load_audit_key(file: Path | None) -> bytes:
     try:
         key = (read_text(file, MAX_KEY) if file else os.environ.get(KEY_VARIABLE, "")).strip()
-    except UnusableError as error:
+    except UnusableFileError as error:
         raise UsageError(str(error)) from None
     if len(key) < MIN_KEY:
         raise UsageError(
@@ -44,14 +44,14 @@ def load_key(file: Path | None) -> bytes:
     return key.encode(errors="surrogateescape")
 
 
-class HeadsWriter:
+class JournalHeadsWriter:
     def __init__(self, key: bytes, file: BinaryIO) -> None:
         self._key, self._file, self._mac = key, file, ""
         self.count = 0
         self._write({"format": FORMAT, "version": VERSION, "at": datetime.now(UTC).isoformat(timespec="seconds")})
 
-    def add(self, session: str, last: Record) -> None:
-        self._write(msgspec.structs.asdict(Head(session, last.seq, last.hash.hex())))
+    def add(self, session: str, last: StoredRecord) -> None:
+        self._write(msgspec.structs.asdict(JournalHead(session, last.seq, last.hash.hex())))
         self.count += 1
 
     def end(self) -> None:
@@ -62,9 +62,9 @@ class HeadsWriter:
         self._file.write(msgspec.json.encode(fields | {"mac": self._mac}) + b"\n")
 
 
-def read_heads(key: bytes, path: Path) -> Iterator[Head]:
+def read_heads(key: bytes, path: Path) -> Iterator[JournalHead]:
     """Yield each head once it is authenticated. A file that fails raises `StoreError`; any other file, `UsageError`."""
-    lines, mac, ended = _lines(path), "", False
+    lines, mac, ended = _read_lines(path), "", False
     for number, fields in lines:
         if not mac:
             _check_format(path, fields)
@@ -79,14 +79,14 @@ def read_heads(key: bytes, path: Path) -> Iterator[Head]:
             raise StoreError(f"Line {number} of {path} does not match the key. {cause} file was changed.")
         ended = "sessions" in fields
         if not (first or ended):
-            yield msgspec.convert(fields, Head)
+            yield msgspec.convert(fields, JournalHead)
     if not mac:
         _check_format(path, {})
     if not ended:
         raise StoreError(f"{path} was cut short, so heads may be missing from it. Restore it.")
 
 
-def _lines(path: Path) -> Iterator[tuple[int, dict[str, object]]]:
+def _read_lines(path: Path) -> Iterator[tuple[int, dict[str, object]]]:
     """A line that is no JSON object counts as an empty one, which no key matches."""
     try:
         with path.open(encoding="utf-8-sig") as file:

@@ -14,15 +14,15 @@ from typing import Any
 from tierline.core.context import AgentSpec, Context
 from tierline.core.events import Event
 from tierline.core.plugin import Plugin
-from tierline.core.records import Record, unseal
-from tierline.governance.telemetry import lines, switch
-from tierline.governance.telemetry.source import Source
+from tierline.core.records import StoredRecord, to_event
+from tierline.governance.telemetry import activation, run_log
+from tierline.governance.telemetry.protocols import ObservedJournal
 
-_UNOBSERVED = ContextVar("unobserved", default=False)
+_SUPPRESSED = ContextVar("unobserved", default=False)
 
 
 @dataclass(frozen=True)
-class Watch:
+class RunTelemetry:
     """`begin` is told the number of the run that starts, and returns the `traceparent` of its span."""
 
     agent: AgentSpec
@@ -30,54 +30,56 @@ class Watch:
 
 
 @contextmanager
-def observed(agent: AgentSpec, journal: Source) -> Iterator[Watch]:
+def instrument_run(agent: AgentSpec, journal: ObservedJournal) -> Iterator[RunTelemetry]:
     """Watch one stretch of a run. When this ends, however it ends, so has every span."""
-    if _UNOBSERVED.get():
-        yield Watch(agent)
+    if _SUPPRESSED.get():
+        yield RunTelemetry(agent)
         return
     with ExitStack() as stack:
-        watch = Watch(agent)
-        if lines.log.isEnabledFor(logging.INFO):
-            _listen(journal, partial(lines.write, journal))
-        if switch.is_on():
-            from tierline.governance.telemetry.tracing import Tracing
+        watch = RunTelemetry(agent)
+        if run_log.log.isEnabledFor(logging.INFO):
+            _subscribe(journal, partial(run_log.log_event, journal))
+        if activation.activate_telemetry():
+            from tierline.governance.telemetry.tracing import TracingPlugin
 
-            tracing = Tracing(agent.name, journal)
+            tracing = TracingPlugin(agent.name, journal)
             stack.callback(tracing.end)
-            _listen(journal, tracing.hear)
-            watch = Watch(replace(agent, plugins=(tracing, *agent.plugins)), tracing.begin)
-        if problem := switch.take_problem():
-            watch = replace(watch, agent=replace(watch.agent, plugins=(_Notice(problem), *watch.agent.plugins)))
+            _subscribe(journal, tracing.hear)
+            watch = RunTelemetry(replace(agent, plugins=(tracing, *agent.plugins)), tracing.begin)
+        if problem := activation.pop_setup_problem():
+            watch = replace(
+                watch, agent=replace(watch.agent, plugins=(_TelemetryWarningPlugin(problem), *watch.agent.plugins))
+            )
         yield watch
 
 
 @contextmanager
-def unobserved() -> Iterator[None]:
+def suppress_telemetry() -> Iterator[None]:
     """For a run that is only a means to something else, and that nobody would call one."""
-    token = _UNOBSERVED.set(True)
+    token = _SUPPRESSED.set(True)
     try:
         yield
     finally:
-        _UNOBSERVED.reset(token)
+        _SUPPRESSED.reset(token)
 
 
-def _listen(journal: Source, hear: Callable[[Event], None]) -> None:
+def _subscribe(journal: ObservedJournal, hear: Callable[[Event], None]) -> None:
     """`on_event` comes a little later. A span has to exist before the work that it is the parent of."""
     others = journal.on_stored
 
-    def stored(records: list[Record]) -> None:
+    def stored(records: list[StoredRecord]) -> None:
         others(records)
         for record in records:
             try:
-                hear(unseal(record))
+                hear(to_event(record))
             except Exception as error:  # A program's own span processor runs in here.
-                lines.log.warning("Telemetry failed on %s: %s", record.type, type(error).__name__)
+                run_log.log.warning("Telemetry failed on %s: %s", record.type, type(error).__name__)
 
     journal.on_stored = stored
 
 
 @dataclass
-class _Notice(Plugin):
+class _TelemetryWarningPlugin(Plugin):
     text: str
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Any]) -> Any:

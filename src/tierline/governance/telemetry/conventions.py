@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tierline.core.json_values import as_text
 from tierline.core.messages import Message, Reply, Request, ToolMessage, Usage
-from tierline.core.values import as_text
-from tierline.governance.telemetry.switch import setting
+from tierline.governance.telemetry.activation import otel_setting
 
-Attributes = dict[str, Any]
+SpanAttributes = dict[str, Any]
 
 OPERATION, AGENT, TOOL, ERROR = "gen_ai.operation.name", "gen_ai.agent.name", "gen_ai.tool.name", "error.type"
 OUTCOME = "tierline.outcome"
@@ -25,11 +25,11 @@ _PROVIDERS = {
 }
 
 
-def wants_content() -> bool:
-    return setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in ("span_only", "span_and_event", "true")
+def should_capture_content() -> bool:
+    return otel_setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in ("span_only", "span_and_event", "true")
 
 
-def model(spec: str) -> Attributes:
+def model_attributes(spec: str) -> SpanAttributes:
     provider, _, name = spec.partition(":")
     return {
         OPERATION: "chat",
@@ -38,7 +38,7 @@ def model(spec: str) -> Attributes:
     }
 
 
-def usage(spent: Usage) -> Attributes:
+def usage_attributes(spent: Usage) -> SpanAttributes:
     details = {
         "gen_ai.usage.cache_read.input_tokens": spent.cache_read_tokens,
         "gen_ai.usage.cache_write.input_tokens": spent.cache_write_tokens,
@@ -53,18 +53,18 @@ def finish_reason(reply: Reply) -> str:
     return "length" if reply.stop == "length" else "tool_call" if reply.tool_calls else "stop"
 
 
-def sent(request: Request) -> Attributes:
+def input_attributes(request: Request) -> SpanAttributes:
     found = {"gen_ai.input.messages": _json([_message(one) for one in request.messages[-MAX_MESSAGES:]])}
     if request.instructions:
-        found["gen_ai.system_instructions"] = _json([{"type": "text", "content": text(request.instructions)}])
+        found["gen_ai.system_instructions"] = _json([{"type": "text", "content": truncated_text(request.instructions)}])
     return found
 
 
-def answered(reply: Reply) -> Attributes:
+def output_attributes(reply: Reply) -> SpanAttributes:
     return {"gen_ai.output.messages": _json([_message(reply) | {"finish_reason": finish_reason(reply)}])}
 
 
-def text(value: object) -> str:
+def truncated_text(value: object) -> str:
     whole = as_text(value)
     return whole if len(whole) <= MAX_TEXT else f"{whole[: MAX_TEXT - 1]}…"
 
@@ -76,14 +76,14 @@ def _message(message: Message) -> dict[str, Any]:
 
 def _parts(message: Message) -> Iterator[dict[str, Any]]:
     if isinstance(message, ToolMessage):
-        yield {"type": "tool_call_response", "id": message.call_id, "response": text(message.text)}
+        yield {"type": "tool_call_response", "id": message.call_id, "response": truncated_text(message.text)}
         return
     if isinstance(message, Reply) and message.reasoning:
-        yield {"type": "reasoning", "content": text(message.reasoning)}
+        yield {"type": "reasoning", "content": truncated_text(message.reasoning)}
     if message.text:
-        yield {"type": "text", "content": text(message.text)}
+        yield {"type": "text", "content": truncated_text(message.text)}
     for call in message.tool_calls if isinstance(message, Reply) else ():
-        arguments = call.arguments if len(as_text(call.arguments)) <= MAX_TEXT else text(call.arguments)
+        arguments = call.arguments if len(as_text(call.arguments)) <= MAX_TEXT else truncated_text(call.arguments)
         yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}
 
 

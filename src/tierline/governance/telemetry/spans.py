@@ -15,41 +15,49 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from tierline.core import events as e
 from tierline.core.records import MICROSECOND
-from tierline.governance.telemetry.conventions import AGENT, ERROR, OPERATION, OUTCOME, TOOL, Attributes, text
-from tierline.governance.telemetry.meters import VERSION, meters
-from tierline.governance.telemetry.source import Source
+from tierline.governance.telemetry.conventions import (
+    AGENT,
+    ERROR,
+    OPERATION,
+    OUTCOME,
+    TOOL,
+    SpanAttributes,
+    truncated_text,
+)
+from tierline.governance.telemetry.metrics import VERSION, get_histograms
+from tierline.governance.telemetry.protocols import ObservedJournal
 
-Kind = Literal["agent", "step", "chat", "tool", "other"]
+SpanNodeKind = Literal["agent", "step", "chat", "tool", "other"]
 _FAILURES = ("error", "unknown", "failed")  # A pause, a denial and a cancellation are the runtime doing its job.
 _TURN = re.compile(r"turn(\d+)")
 
 
 @dataclass(eq=False)
-class Node:
-    kind: Kind
+class SpanNode:
+    kind: SpanNodeKind
     span: Span
     start: int
-    labels: Attributes = field(default_factory=dict)  # For its metrics.
-    children: dict[str, "Node"] = field(default_factory=dict)  # The open ones.
+    labels: SpanAttributes = field(default_factory=dict)  # For its metrics.
+    children: dict[str, "SpanNode"] = field(default_factory=dict)  # The open ones.
     last: int = 0  # When the last of its children ended, and how.
     outcome: str = "ok"
     named: bool = False
 
 
-class Spans:
-    def __init__(self, journal: Source, content: bool) -> None:
+class SpanTree:
+    def __init__(self, journal: ObservedJournal, content: bool) -> None:
         self._state, self._redact, self._content = journal.state, journal.redactor.redact, content
         self._tracer = trace.get_tracer("tierline", VERSION)
-        self.meters = meters(metrics.get_meter_provider())
-        self.open: dict[str, Node] = {}
+        self.meters = get_histograms(metrics.get_meter_provider())
+        self.open: dict[str, SpanNode] = {}
 
-    def root(self, path: str, agent: str, parent: Context | None, links: list[Link]) -> Node:
+    def root(self, path: str, agent: str, parent: Context | None, links: list[Link]) -> SpanNode:
         labels = {OPERATION: "invoke_agent", AGENT: agent}
         node = self._start(path, "agent", f"invoke_agent {agent}", labels, time.time_ns(), parent, links)
         node.named = True
         return node
 
-    def at(self, path: str, start: int) -> Node:
+    def at(self, path: str, start: int) -> SpanNode:
         """The span at a path, which begins at `start` if it is not open yet."""
         if path in self.open:
             return self.open[path]
@@ -64,7 +72,9 @@ class Spans:
             node.span.set_attributes({"gen_ai.tool.call.id": made.id[:200]} if made else {})
         return node
 
-    def under(self, parent: Node, path: str, kind: Kind, name: str, labels: Attributes, start: int) -> Node:
+    def under(
+        self, parent: SpanNode, path: str, kind: SpanNodeKind, name: str, labels: SpanAttributes, start: int
+    ) -> SpanNode:
         within = trace.set_span_in_context(parent.span)
         node = parent.children[path] = self._start(path, kind, name, labels, max(start, parent.start), within, [])
         return node
@@ -87,7 +97,7 @@ class Spans:
         failure = {ERROR: outcome} if outcome in _FAILURES else {}
         node.span.set_attributes({OUTCOME: outcome, **failure})
         if failure:  # The words of an error quote arguments, results and prompts.
-            node.span.set_status(StatusCode.ERROR, text(reason) if reason and self._content else None)
+            node.span.set_status(StatusCode.ERROR, truncated_text(reason) if reason and self._content else None)
         self._measure(path, node, (end - node.start) / 1e9, outcome, node.labels | failure)
         node.span.end(end)
 
@@ -103,21 +113,21 @@ class Spans:
     def _start(
         self,
         path: str,
-        kind: Kind,
+        kind: SpanNodeKind,
         name: str,
-        labels: Attributes,
+        labels: SpanAttributes,
         start: int,
         parent: Context | None,
         links: list[Link],
-    ) -> Node:
+    ) -> SpanNode:
         place = self._redact(path.rpartition("/")[0] if kind == "chat" else path)
         attributes = labels | {"gen_ai.conversation.id": self._state.session, "tierline.path": place}
         sort = SpanKind.CLIENT if kind == "chat" else SpanKind.INTERNAL
         span = self._tracer.start_span(name, parent, sort, attributes, links, start)
-        node = self.open[path] = Node(kind, span, start, labels)
+        node = self.open[path] = SpanNode(kind, span, start, labels)
         return node
 
-    def _describe(self, path: str, parent: Node) -> tuple[Kind, str, Attributes]:
+    def _describe(self, path: str, parent: SpanNode) -> tuple[SpanNodeKind, str, SpanAttributes]:
         above, _, key = path.rpartition("/")
         if call := self._state.calls.get(path):
             return "tool", f"execute_tool {call.tool[:64]}", {OPERATION: "execute_tool", TOOL: call.tool[:64]}
@@ -130,12 +140,12 @@ class Spans:
         match made.first if (made := self._state.step(path)) else None:
             case e.InputReceived():
                 return "agent", "invoke_agent", {OPERATION: "invoke_agent"}
-            case e.PartStarted(name=name):
+            case e.NodeStarted(name=name):
                 return "other", f"node {name}", {}
             case first:
                 return "other", "sleep" if isinstance(first, e.SleepStarted) else "ask", {}
 
-    def _measure(self, path: str, node: Node, seconds: float, outcome: str, labels: Attributes) -> None:
+    def _measure(self, path: str, node: SpanNode, seconds: float, outcome: str, labels: SpanAttributes) -> None:
         if node.kind == "chat":
             self.meters.model.record(seconds, labels)
         elif node.kind == "agent":
@@ -145,5 +155,5 @@ class Spans:
                 self.meters.rounds.record(rounds, labels | {OUTCOME: outcome})
 
 
-def nanoseconds(moment: datetime) -> int:
+def epoch_nanoseconds(moment: datetime) -> int:
     return (moment - e.EPOCH) // MICROSECOND * 1000

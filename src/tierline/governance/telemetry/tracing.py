@@ -18,27 +18,27 @@ from tierline.core.context import Context
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.governance.telemetry import conventions
-from tierline.governance.telemetry.conventions import AGENT, ERROR, OUTCOME, TOOL, text
-from tierline.governance.telemetry.source import Source
-from tierline.governance.telemetry.spans import Node, Spans, nanoseconds
+from tierline.governance.telemetry.conventions import AGENT, ERROR, OUTCOME, TOOL, truncated_text
+from tierline.governance.telemetry.protocols import ObservedJournal
+from tierline.governance.telemetry.spans import SpanNode, SpanTree, epoch_nanoseconds
 
 _W3C = TraceContextTextMapPropagator()
 
 
-class Tracing(Plugin):
-    def __init__(self, agent: str, journal: Source) -> None:
+class TracingPlugin(Plugin):
+    def __init__(self, agent: str, journal: ObservedJournal) -> None:
         self._agent, self._state = agent, journal.state
-        self._content = conventions.wants_content()
-        self._spans = Spans(journal, self._content)
+        self._content = conventions.should_capture_content()
+        self._spans = SpanTree(journal, self._content)
         self._root, self._begun = "", 0  # The run's path, and the last event before this stretch of it.
         self._started: dict[str, int] = {}  # When each call's tool began.
 
     def begin(self, run: int) -> str | None:
         """A later stretch is linked to the one before. It joins that one's trace, unless its caller has a span."""
-        earlier = _context(self._state.trace if run == self._state.run else None)
+        earlier = _parse_traceparent(self._state.trace if run == self._state.run else None)
         links = [] if earlier is None else [Link(trace.get_current_span(earlier).get_span_context())]
         has_caller = trace.get_current_span().get_span_context().is_valid
-        parent = None if has_caller else earlier or _context(os.environ.get("TRACEPARENT"))
+        parent = None if has_caller else earlier or _parse_traceparent(os.environ.get("TRACEPARENT"))
         self._root, self._begun = f"run{run}", self._state.seq
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, trace.set_span_in_context(self._spans.root(self._root, self._agent, parent, links).span))
@@ -49,28 +49,28 @@ class Tracing(Plugin):
         self._spans.close(self._root, time.time_ns(), "failed")
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
-        return await _within(self._spans.at(ctx.path, time.time_ns()), proceed)
+        return await _run_in_span(self._spans.at(ctx.path, time.time_ns()), proceed)
 
     async def around_model(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
         node = self._enter(ctx, f"{ctx.path}/turn{self._state.thread(ctx.path).turns + 1}", time.time_ns())
-        reply: Reply = await _within(node, lambda: proceed(request))
+        reply: Reply = await _run_in_span(node, lambda: proceed(request))
         return reply
 
     async def around_tool(self, ctx: Context, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[Any]]) -> Any:
         asked = self._state.calls[ctx.path].request  # It may not have been stored yet.
-        start = nanoseconds(asked.at) if asked and asked.seq > self._begun else time.time_ns()
-        return await _within(self._enter(ctx, ctx.path, start), lambda: proceed(call))
+        start = epoch_nanoseconds(asked.at) if asked and asked.seq > self._begun else time.time_ns()
+        return await _run_in_span(self._enter(ctx, ctx.path, start), lambda: proceed(call))
 
-    def _enter(self, ctx: Context, path: str, start: int) -> Node:
+    def _enter(self, ctx: Context, path: str, start: int) -> SpanNode:
         node = self._spans.at(path, start)
         node.span.set_attribute(AGENT, ctx.agent)
         self._spans.name_agent(path, ctx.agent)
         return node
 
     def hear(self, event: e.Event) -> None:
-        spans, path, at = self._spans, event.path, nanoseconds(event.at)
+        spans, path, at = self._spans, event.path, epoch_nanoseconds(event.at)
         if self._root not in spans.open or event.seq <= self._begun:
             return
         match event:
@@ -85,7 +85,7 @@ class Tracing(Plugin):
             case e.ModelFinished():
                 self._reply(event, at)
             case e.ToolDecided():
-                rule = {"tierline.rule": text(event.rule)} if self._content else {}
+                rule = {"tierline.rule": truncated_text(event.rule)} if self._content else {}
                 spans.at(path, at).span.set_attributes({"tierline.verdict": event.verdict, **rule})
             case e.ToolStarted():
                 self._started[path] = at
@@ -99,7 +99,7 @@ class Tracing(Plugin):
                 node.span.add_event(event.type, {"tierline.question": event.id, "tierline.approved": event.approve}, at)
                 if node.kind != "tool":
                     spans.close(path, at, "cancelled" if event.withdrawn else "ok" if event.approve else "denied")
-            case e.ToolRequested() | e.StrategyStarted() | e.PartStarted() | e.SleepStarted():
+            case e.ToolRequested() | e.StrategyStarted() | e.NodeStarted() | e.SleepStarted():
                 spans.at(path, at)
             case e.InputReceived() if "/" in path:
                 spans.at(path, at)
@@ -109,11 +109,13 @@ class Tracing(Plugin):
                 spans.close(path, at, "ok")
 
     def _attempt(self, event: e.ModelStarted, at: int) -> None:
-        labels = conventions.model(event.model)
+        labels = conventions.model_attributes(event.model)
         name, step = f"chat {labels['gen_ai.request.model']}", self._spans.at(event.path, at)
         node = self._spans.under(step, f"{event.path}/%{event.seq}", "chat", name, labels, at)
         if self._content and node.span.is_recording():
-            node.span.set_attributes(conventions.sent(self._state.thread(event.path.rpartition("/")[0]).request))
+            node.span.set_attributes(
+                conventions.input_attributes(self._state.thread(event.path.rpartition("/")[0]).request)
+            )
 
     def _reply(self, event: e.ModelFinished, at: int) -> None:
         step, reply = self._spans.open.get(event.path), event.reply
@@ -121,10 +123,10 @@ class Tracing(Plugin):
         if not attempts:  # An MCP client's call is passed on with no model.
             return
         node = self._spans.open[attempts[0]]
-        node.span.set_attributes(conventions.usage(reply.usage))
+        node.span.set_attributes(conventions.usage_attributes(reply.usage))
         if event.error is None:
             node.span.set_attribute("gen_ai.response.finish_reasons", [conventions.finish_reason(reply)])
-            node.span.set_attributes(conventions.answered(reply) if self._content else {})
+            node.span.set_attributes(conventions.output_attributes(reply) if self._content else {})
         for kind, count in (("input", reply.usage.input_tokens), ("output", reply.usage.output_tokens)):
             if count:
                 self._spans.meters.tokens.record(count, node.labels | {"gen_ai.token.type": kind})
@@ -138,8 +140,8 @@ class Tracing(Plugin):
             "tierline.approved": call.answer.approve if call.answer else None,
         }
         if self._content:
-            facts["gen_ai.tool.call.arguments"] = text(call.arguments)
-            facts["gen_ai.tool.call.result"] = text(event.value)
+            facts["gen_ai.tool.call.arguments"] = truncated_text(call.arguments)
+            facts["gen_ai.tool.call.result"] = truncated_text(event.value)
         node.span.set_attributes({name: value for name, value in facts.items() if value is not None})
         start = self._started.pop(event.path, node.start if call.effect else at)
         labels = node.labels | {OUTCOME: event.outcome}
@@ -149,12 +151,12 @@ class Tracing(Plugin):
         self._spans.close(event.path, at, event.outcome, event.value)
 
 
-async def _within(node: Node, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _run_in_span(node: SpanNode, work: Callable[[], Awaitable[Any]]) -> Any:
     """An exception is not recorded from here: it has not been redacted, and a pause arrives as one."""
     with trace.use_span(node.span, record_exception=False, set_status_on_exception=False):
         return await work()
 
 
-def _context(traceparent: str | None) -> Ambient | None:
+def _parse_traceparent(traceparent: str | None) -> Ambient | None:
     found = _W3C.extract({"traceparent": traceparent or ""})
     return found if trace.get_current_span(found).get_span_context().is_valid else None

@@ -6,55 +6,59 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from tierline.core.context import REACT, Context, Strategy
+from tierline.core.context import REACT, Context, StrategySpec
 from tierline.core.errors import UsageError
-from tierline.core.tools import Adaptable, Tool
+from tierline.core.tools import SupportsAsTool, Tool
 
 _PRESETS = {
     "codeact": ("capabilities.code", "Code"),
     "plan": ("orchestration.strategies.plan", "Plan"),
     "research": ("orchestration.strategies.research", "Research"),
 }
-_TYPING = {"type", "$ref", "anyOf", "oneOf", "allOf"}  # A schema with none of these takes anything.
-NAMES = (REACT.name, *_PRESETS)
+_TYPE_KEYWORDS = {"type", "$ref", "anyOf", "oneOf", "allOf"}  # A schema with none of these takes anything.
+STRATEGY_NAMES = (REACT.name, *_PRESETS)
 
 
 @runtime_checkable
-class Preset(Protocol):
-    def as_strategy(self) -> Strategy: ...
+class SupportsAsStrategy(Protocol):
+    def as_strategy(self) -> StrategySpec: ...
 
 
-StrategyLike = Preset | Adaptable
+StrategyLike = SupportsAsStrategy | SupportsAsTool
 
 
-def find(strategy: str | StrategyLike) -> Strategy:
+def resolve_strategy(strategy: str | StrategyLike) -> StrategySpec:
     if isinstance(strategy, str):
-        if (name := strategy.strip().lower()) not in NAMES:
-            raise UsageError(f"There is no strategy {strategy!r:.60}. The strategies are: {', '.join(NAMES)}.")
+        if (name := strategy.strip().lower()) not in STRATEGY_NAMES:
+            raise UsageError(f"There is no strategy {strategy!r:.60}. The strategies are: {', '.join(STRATEGY_NAMES)}.")
         if name == REACT.name:
             return REACT
         module, preset = _PRESETS[name]
         strategy = getattr(import_module(f"tierline.{module}"), preset)()
-    if isinstance(strategy, Preset) and not isinstance(strategy, type):
+    if isinstance(strategy, SupportsAsStrategy) and not isinstance(strategy, type):
         return strategy.as_strategy()
-    if isinstance(strategy, Adaptable) and (flow := strategy.as_tool()).effect == "composite":
-        return _of_workflow(flow)
-    raise UsageError(f"A strategy is one of {', '.join(NAMES)}, a Graph, or a function declared with @workflow.")
+    if isinstance(strategy, SupportsAsTool) and (flow := strategy.as_tool()).effect == "composite":
+        return _strategy_from_workflow(flow)
+    raise UsageError(
+        f"A strategy is one of {', '.join(STRATEGY_NAMES)}, a Graph, or a function declared with @workflow."
+    )
 
 
-def _of_workflow(flow: Tool) -> Strategy:
-    arguments = _reader(flow)
+def _strategy_from_workflow(flow: Tool) -> StrategySpec:
+    arguments = _goal_parser(flow)
 
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return Strategy(flow.name, workflow=work, converses=False, chart=flow.chart)
+    return StrategySpec(flow.name, workflow=work, converses=False, chart=flow.chart)
 
 
-def _reader(flow: Tool) -> Callable[[str], dict[str, Any]]:
+def _goal_parser(flow: Tool) -> Callable[[str], dict[str, Any]]:
     """The goal is the workflow's one text argument. If it needs anything else, the goal gives them all, as JSON."""
     properties = flow.spec.parameters.get("properties", {})
-    texts = [name for name, part in properties.items() if part.get("type") == "string" or not part.keys() & _TYPING]
+    texts = [
+        name for name, part in properties.items() if part.get("type") == "string" or not part.keys() & _TYPE_KEYWORDS
+    ]
     needed = flow.spec.parameters.get("required") or texts
     if not properties or (len(needed) == 1 and needed[0] in texts):
         return lambda goal: dict.fromkeys(needed, goal)

@@ -8,36 +8,36 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
-from tierline.capabilities.functions import tool
-from tierline.capabilities.meta import TODOS
-from tierline.core.context import Strategy
+from tierline.capabilities.builtin.todos import TODOS
+from tierline.capabilities.function_tools import tool
+from tierline.core.context import StrategySpec
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.output import Output
-from tierline.core.values import as_text
-from tierline.governance.policy import Policy
-from tierline.orchestration.delivery import deliver
-from tierline.orchestration.run import AgentStoppedError
-from tierline.orchestration.scope import Scope
-from tierline.orchestration.strategies import briefing
-from tierline.orchestration.summaries import clip
+from tierline.core.json_values import as_text
+from tierline.core.output import OutputSchema
+from tierline.governance.policy.policy import Policy
+from tierline.orchestration.kernel.compaction import clip
+from tierline.orchestration.kernel.loop import deliver_input
+from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.strategies import prompts
+from tierline.orchestration.workflows.context import RunContext
 
-ADOPT = "adopt_plan"
+ADOPT_PLAN_TOOL = "adopt_plan"
 MAX_STEPS = 30  # Of one plan.
 
-PLAN = (
+PLAN_PROMPT = (
     "Plan the work on this request, in as few steps as will do. Each step goes to a worker who has those tools, and "
     "who sees the results of the steps in its `needs`. Steps that do not need each other run at the same time. "
     "If no work is needed, give no steps."
 )
-REPLAN = (
+REPLAN_PROMPT = (
     "Plan the work that is left, with new ids. Repeat nothing that was done, or whose outcome is unknown, or that a "
     "person refused. If nothing more can be done, give no steps."
 )
-WORK = (
+STEP_PROMPT = (
     "Do only your step; others do the rest. Then give its result, with all that later steps need of it, and say "
     "whether it succeeded. If it did not, the result is the reason."
 )
-ANSWER = "The work has ended. Answer the request from these results. Say plainly what was not done."
+ANSWER_PROMPT = "The work has ended. Answer the request from these results. Say plainly what was not done."
 
 
 class Step(BaseModel):
@@ -70,14 +70,14 @@ class Plan:
         if not (type(self.replans) is type(self.parallel) is int and self.replans >= 0 and self.parallel > 0):
             raise UsageError("A plan's replans must be a whole number from 0, and its parallel one from 1.")
 
-    def as_strategy(self) -> Strategy:
-        return Strategy("plan", workflow=lambda ctx, goal: _Work(self, ctx).run())
+    def as_strategy(self) -> StrategySpec:
+        return StrategySpec("plan", workflow=lambda ctx, goal: _PlanExecutor(self, ctx).run())
 
 
 @dataclass
-class _Work:
+class _PlanExecutor:
     settings: Plan
-    ctx: Scope
+    ctx: RunContext
     request: str = ""
     done: dict[int, tuple[str, str]] = field(default_factory=dict)  # The task and its result, by the step's id.
     setbacks: list[str] = field(default_factory=list)
@@ -88,8 +88,8 @@ class _Work:
         while failures <= self.settings.replans:
             number += 1
             ctx, known = self.ctx.within(f"plan{number}"), len(self.setbacks)
-            self.request = briefing.request(ctx, await ctx.record("request", self.hear))
-            if refusal := briefing.conversation(ctx).refusal:
+            self.request = prompts.request_section(ctx, await ctx.record("request", self.hear))
+            if refusal := prompts.parent_conversation(ctx).refusal:
                 raise AgentStoppedError(refusal)
             steps = await self.adopt(ctx, await self.draft(ctx, first=number == 1))
             if steps is not None and await self.carry_out(ctx, steps):
@@ -97,28 +97,28 @@ class _Work:
             failures += len(self.setbacks) > known
         else:
             self.ctx.warn(f"The work is not complete after {failures} plans. {self.setbacks[-1]:.300}")
-        prompt = "\n\n".join([self.request, self.progress(self.done), ANSWER])
-        adviser = briefing.adviser(self.ctx, self.ctx.spec.output)
-        return await self.ctx.delegate("answer", adviser, prompt, briefing.files(self.ctx))
+        prompt = "\n\n".join([self.request, self.progress(self.done), ANSWER_PROMPT])
+        adviser = prompts.agent_without_tools(self.ctx, self.ctx.spec.output)
+        return await self.ctx.delegate("answer", adviser, prompt, prompts.request_files(self.ctx))
 
     async def hear(self) -> str:
         """The request, with what the user has added while the work went on."""
-        thread = briefing.conversation(self.ctx)
+        thread = prompts.parent_conversation(self.ctx)
         if thread.inbox:
-            await deliver(self.ctx.at(self.ctx.path.rpartition("/")[0]))
+            await deliver_input(self.ctx.at(self.ctx.path.rpartition("/")[0]))
         return "\n\n".join(item.text for item in thread.requests)
 
-    async def draft(self, ctx: Scope, *, first: bool) -> list[Any]:
-        parts = [await briefing.tools(ctx, briefing.worker(ctx)), self.request]
-        parts += [PLAN] if first else [self.progress(self.done), PLAN, REPLAN]
-        planner = briefing.adviser(ctx, Output(_plan_type(self.done)))
+    async def draft(self, ctx: RunContext, *, first: bool) -> list[Any]:
+        parts = [await prompts.tools_section(ctx, prompts.agent_with_tools(ctx)), self.request]
+        parts += [PLAN_PROMPT] if first else [self.progress(self.done), PLAN_PROMPT, REPLAN_PROMPT]
+        planner = prompts.agent_without_tools(ctx, OutputSchema(_plan_type(self.done)))
         try:
-            return list((await ctx.delegate("draft", planner, "\n\n".join(parts), briefing.files(ctx)))["steps"])
+            return list((await ctx.delegate("draft", planner, "\n\n".join(parts), prompts.request_files(ctx)))["steps"])
         except ToolError as error:
             ctx.warn(f"No plan could be made{', so the request is one step' if first else ''}. {error}")
             return [{"id": 1, "task": "Do all that the request asks."}] if first else []
 
-    async def adopt(self, ctx: Scope, draft: list[Any]) -> list[Step] | None:
+    async def adopt(self, ctx: RunContext, draft: list[Any]) -> list[Step] | None:
         """The plan passes the gateway, so policy can ask about it and a person can edit it, as with any call."""
         if not draft:
             return []
@@ -127,15 +127,15 @@ class _Work:
             return steps
 
         adopt_plan.__annotations__["steps"] = _steps_type(self.done)
-        asking = replace(ctx, policies=(*ctx.policies, Policy(ask=[ADOPT]))) if self.settings.review else ctx
+        asking = replace(ctx, policies=(*ctx.policies, Policy(ask=[ADOPT_PLAN_TOOL]))) if self.settings.review else ctx
         try:
-            adopted = await asking.call("adopt", tool(adopt_plan, effect="read", name=ADOPT), steps=draft)
+            adopted = await asking.call("adopt", tool(adopt_plan, effect="read", name=ADOPT_PLAN_TOOL), steps=draft)
         except ToolError as error:
             self.setbacks.append(f"The plan {as_text(draft)} was not adopted. {error}")
             return None
         return [Step(**step) for step in adopted]
 
-    async def carry_out(self, ctx: Scope, steps: list[Step]) -> bool:
+    async def carry_out(self, ctx: RunContext, steps: list[Step]) -> bool:
         """Returns whether all the steps are done."""
         self.todos = {id: todo for id, todo in self.todos.items() if id in self.done}
         self.todos |= {step.id: {"text": step.task[:500], "status": "pending"} for step in steps}
@@ -156,38 +156,38 @@ class _Work:
                 group.create_task(take(step))
         return self.done.keys() >= ended.keys()
 
-    async def take(self, ctx: Scope, step: Step, steps: list[Step], shown: Collection[int]) -> None:
+    async def take(self, ctx: RunContext, step: Step, steps: list[Step], shown: Collection[int]) -> None:
         # What the user has just said may change the plan, so nothing more starts before it is heard.
-        if not await ctx.record("due", lambda: not briefing.conversation(ctx).inbox):
+        if not await ctx.record("due", lambda: not prompts.parent_conversation(ctx).inbox):
             return
         await self.mark(ctx, step, "doing")
         plan = "\n".join(f"{each.id}. {each.task}" for each in steps)
-        own = briefing.your_step(step.id, step.task)
-        parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), own, WORK]
+        own = prompts.step_line(step.id, step.task)
+        parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), own, STEP_PROMPT]
         try:
-            prompt, worker = "\n\n".join(filter(None, parts)), briefing.worker(ctx, Output(Outcome))
-            outcome = Outcome(**await ctx.delegate("work", worker, prompt, briefing.files(ctx)))
+            prompt, worker = "\n\n".join(filter(None, parts)), prompts.agent_with_tools(ctx, OutputSchema(Outcome))
+            outcome = Outcome(**await ctx.delegate("work", worker, prompt, prompts.request_files(ctx)))
         except ToolError as error:
             outcome = Outcome(result=str(error), succeeded=False)
         if outcome.succeeded:
             self.done[step.id] = (step.task, outcome.result)
         else:
-            self.setbacks.append(f"Step {step.id} ({step.task}) failed: {outcome.result}{_changes(ctx)}")
+            self.setbacks.append(f"Step {step.id} ({step.task}) failed: {outcome.result}{_describe_side_effects(ctx)}")
         await self.mark(ctx, step, "done" if outcome.succeeded else "pending")
 
-    async def mark(self, ctx: Scope, step: Step, status: str) -> None:
+    async def mark(self, ctx: RunContext, step: Step, status: str) -> None:
         self.todos[step.id]["status"] = status
         await ctx.record(status, lambda: ctx.set(TODOS, list(self.todos.values())))
 
     def progress(self, shown: Collection[int]) -> str:
         entries = [f"Step {id} ({task}) is done: {result}" for id, (task, result) in self.done.items() if id in shown]
         entries += self.setbacks
-        each = briefing.room(self.ctx) // 3 // max(1, len(entries))
+        each = prompts.max_prompt_chars(self.ctx) // 3 // max(1, len(entries))
         text = "\n\n".join(clip(entry, max(200, each)) for entry in entries)
         return f"<results>\n{text}\n</results>" if text else ""
 
 
-def _changes(ctx: Scope) -> str:
+def _describe_side_effects(ctx: RunContext) -> str:
     """What a failed step did or was refused, from the journal and not from its own account."""
     under = ctx.path_of("work") + "/"
     calls = (call for path, call in ctx.run.state.calls.items() if path.startswith(under) and call.result)

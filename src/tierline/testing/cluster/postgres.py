@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from tierline.core.errors import UsageError
-from tierline.testing.cluster.programs import free_port, installed, run
+from tierline.testing.cluster.programs import ensure_installed, free_port, run_program
 
 PACKAGES = ("postgresql=18", "pgvector")
 START_SECONDS = 60.0
 
 
-def install(cache: Path | None = None) -> Path:
+def install_postgres(cache: Path | None = None) -> Path:
     """The folder of Postgres's programs, which are fetched from conda-forge the first time."""
-    if cache and not _reachable(cache):
+    if cache and not _is_reachable(cache):
         cache = None
     if not cache and os.geteuid() == 0:  # Root's home is closed to the server's user, as a rule.
         cache = Path("/var/cache/tierline")
-    return installed(PACKAGES, cache)
+    return ensure_installed(PACKAGES, cache)
 
 
-class Postgres:
+class LocalPostgresServer:
     """A server whose files lie in `folder`. Under root, every user must be able to pass through the folders above it.
 
     `settings` are Postgres's own, such as `max_connections="200"`. Port 0 is any that is free.
@@ -34,7 +34,7 @@ class Postgres:
 
     def __init__(self, folder: Path, port: int = 0, *, programs: Path | None = None, **settings: str) -> None:
         self.folder, self.port = folder.absolute(), port or free_port()
-        self._programs, self._settings = programs or install(), settings
+        self._programs, self._settings = programs or install_postgres(), settings
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -82,7 +82,7 @@ class Postgres:
 
     def _create(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        if not _reachable(self.folder.parent):
+        if not _is_reachable(self.folder.parent):
             raise UsageError(
                 f"Postgres does not run as root, and other users cannot reach {self.folder}. "
                 "Name a folder that they can, such as one in /var/lib."
@@ -95,7 +95,7 @@ class Postgres:
             os.chown(path, how["user"], how["group"], follow_symlinks=False)
         shutil.rmtree(draft, ignore_errors=True)  # What an interrupted attempt left.
         flags = ("--username=tierline", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
-        run(self._programs / "initdb", "-D", draft, f"--pwfile={password}", *flags, **how)
+        run_program(self._programs / "initdb", "-D", draft, f"--pwfile={password}", *flags, **how)
         draft.rename(self.folder / "data")
 
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
@@ -122,7 +122,7 @@ class Postgres:
         return {"cwd": self.folder, "user": user.pw_uid, "group": user.pw_gid, "extra_groups": [], "env": {}}
 
 
-def _reachable(folder: Path) -> bool:
+def _is_reachable(folder: Path) -> bool:
     """Whether the server's user can pass through it."""
     folders = (one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
     return os.geteuid() != 0 or all(one.stat().st_mode & 0o001 for one in folders)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tierline.core.errors import UsageError
-from tierline.foundation.folders import cache_folder
+from tierline.foundation.system.dirs import user_cache_dir
 
 
-def installed(packages: Sequence[str], cache: Path | None = None) -> Path:
+def ensure_installed(packages: Sequence[str], cache: Path | None = None) -> Path:
     """The `bin` folder that has these packages' programs."""
     import fcntl  # Windows has none.
 
-    folder = (cache or cache_folder()) / "programs" / re.sub(r"[^\w.]+", "-", " ".join(packages))
+    folder = (cache or user_cache_dir()) / "programs" / re.sub(r"[^\w.]+", "-", " ".join(packages))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with Path(f"{folder}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -25,12 +25,12 @@ def installed(packages: Sequence[str], cache: Path | None = None) -> Path:
                 raise UsageError(f"It takes micromamba to fetch {' and '.join(packages)}. Install it, and try again.")
             shutil.rmtree(folder, ignore_errors=True)  # What an interrupted attempt left.
             where = ("-r", folder, "-p", folder / "env", "--override-channels", "-c", "conda-forge")
-            run("micromamba", "create", "-qy", *where, *packages, umask=0o022)
+            run_program("micromamba", "create", "-qy", *where, *packages, umask=0o022)
             (folder / "ready").touch()
     return folder / "env" / "bin"
 
 
-def run(*words: str | Path, **how: Any) -> None:
+def run_program(*words: str | Path, **how: Any) -> None:
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **how)
     if done.returncode:
         raise UsageError(f"`{' '.join(map(str, words))}` failed:\n{done.stderr[-2000:]}")

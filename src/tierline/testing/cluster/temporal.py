@@ -5,22 +5,22 @@ import time
 from pathlib import Path
 
 from tierline.core.errors import UsageError
-from tierline.testing.cluster.programs import free_port, installed
+from tierline.testing.cluster.programs import ensure_installed, free_port
 
 START_SECONDS = 60.0
 
 
-def install(cache: Path | None = None) -> Path:
-    return installed(["temporalio-cli"], cache) / "temporal"
+def install_temporal(cache: Path | None = None) -> Path:
+    return ensure_installed(["temporalio-cli"], cache) / "temporal"
 
 
-class Temporal:
+class LocalTemporalServer:
     """Its history lies in `folder`, and outlasts a restart. With `keep=False` it is in memory, which is much faster."""
 
     def __init__(self, folder: Path, port: int = 0, *, program: Path | None = None, keep: bool = True) -> None:
         self.folder, self.port = folder.absolute(), port or free_port()
         self.address = f"127.0.0.1:{self.port}"
-        self._program, self._keep = program or install(), keep
+        self._program, self._keep = program or install_temporal(), keep
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:

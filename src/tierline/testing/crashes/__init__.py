@@ -10,14 +10,14 @@ if TYPE_CHECKING:
     from tierline.core.results import Question
     from tierline.orchestration.agent import Agent
 
-FailureKind = Literal["repeated_write", "no_replay", "effect_outside_step", "no_recovery"]
+CrashFailureKind = Literal["repeated_write", "no_replay", "effect_outside_step", "no_recovery"]
 
 
 @dataclass(frozen=True)
 class CrashFailure:
     """`trial` says where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone."""
 
-    kind: FailureKind
+    kind: CrashFailureKind
     trial: str
     message: str
 
@@ -65,6 +65,6 @@ async def crash_test(
             the run without faults, or one item more often, fails. This finds a write that is declared a read, too.
         only: The `trial` of a failure.
     """
-    from tierline.testing.crashes.trials import CrashTest
+    from tierline.testing.crashes.runner import CrashTestRunner
 
-    return await CrashTest(make_agent, goal, deps, user, roles, answer, effects).run(only)
+    return await CrashTestRunner(make_agent, goal, deps, user, roles, answer, effects).run(only)

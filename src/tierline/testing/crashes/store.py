@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tierline.core.errors import StoreError
-from tierline.core.records import Record
-from tierline.core.store import Lease, Summary
-from tierline.foundation.stores.memory import MemoryStore
+from tierline.core.records import StoredRecord
+from tierline.core.store import Lease, SessionSummary
+from tierline.foundation.stores.in_memory import InMemoryStore
 
 
-class DyingStore(MemoryStore):
+class CrashInjectingStore(InMemoryStore):
     """A *boundary* lies before and after each commit. It is named by an event, as commits differ from run to run."""
 
     def __init__(self, fatal: str | None) -> None:
@@ -25,14 +25,19 @@ class DyingStore(MemoryStore):
         return self.has_died
 
     async def append(
-        self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
+        self,
+        lease: Lease,
+        records: Sequence[StoredRecord],
+        *,
+        taken: Sequence[int] = (),
+        summary: SessionSummary | None = None,
     ) -> None:
         places = [self._place(record) for record in records]
         self._pass([f"crash before {place}" for place in places])
         await super().append(lease, records, taken=taken, summary=summary)
         self._pass([f"crash after {place}" for place in reversed(places)])
 
-    def _place(self, record: Record) -> str:
+    def _place(self, record: StoredRecord) -> str:
         self._seen[record.type, record.path] += 1
         count = self._seen[record.type, record.path]
         place = f"{record.type} at {record.path}" if record.path else record.type

@@ -1,18 +1,70 @@
-"""Reads a file of cases. A key that is misspelt is an error, because ignoring one would drop a check."""
+"""Eval cases, their value matchers, and the reader of case files.
+
+A misspelt key is an error, because ignoring one would drop a check. Where a case expects an answer, a file or an
+argument, a plain value must be equal, and a table gives the fields of a `ValueMatcher`.
+"""
 
 import difflib
+import re
+from datetime import datetime
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, field
 
-from tierline.config.toml_text import parse_toml
+from tierline.config.toml_parser import parse_toml
 from tierline.core.errors import Outcome, UsageError
-from tierline.core.results import Ending
-from tierline.core.values import checked_name, checked_text, plain
-from tierline.foundation.user_files import UnusableError, read_text
-from tierline.testing.evals.matching import Match
+from tierline.core.json_values import as_text, checked_name, checked_text, to_json_value
+from tierline.core.results import FinalStatus
+from tierline.foundation.files.user_files import UnusableFileError, read_text
+
+_NOW_PLACEHOLDER = re.compile(r"\{now:([^{}]+)\}")
+
+
+class ValueMatcher(Struct, frozen=True):
+    """All that is given must hold. Only `equals` minds case. `matches` and `lacks` are regular expressions."""
+
+    equals: Any = UNSET
+    contains: str | tuple[str, ...] = ()
+    matches: str | None = None
+    lacks: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.equals is UNSET and not (self.contains or self.matches or self.lacks):
+            raise UsageError("it checks nothing. Give equals, contains, matches or lacks")
+        for pattern in filter(None, (self.matches, self.lacks)):
+            try:
+                re.compile(pattern)
+            except (re.error, OverflowError) as error:
+                raise UsageError(f"{pattern!r} is not a regular expression ({error})") from None
+
+    def fault(self, value: Any) -> str | None:
+        """What the value should do and does not, as in "should contain 7"."""
+        text = as_text(value)
+        if self.equals is not UNSET and not _values_equal(self.equals, value):
+            return f"should be {self.equals!r}"
+        for part in [self.contains] if isinstance(self.contains, str) else self.contains:
+            wanted = _NOW_PLACEHOLDER.sub(lambda found: datetime.now().astimezone().strftime(found[1]), part)
+            if wanted.casefold() not in text.casefold():
+                return f"should contain {wanted!r}"
+        if self.matches and not re.search(self.matches, text, re.IGNORECASE):
+            return f"should match /{self.matches}/"
+        if self.lacks and re.search(self.lacks, text, re.IGNORECASE):
+            return f"should not match /{self.lacks}/"
+        return None
+
+    def __str__(self) -> str:
+        given = ((name, getattr(self, name)) for name in ("contains", "matches", "lacks"))
+        words = [f"<{name} {value}>" for name, value in given if value]
+        return " ".join(words if self.equals is UNSET else [repr(self.equals), *words])
+
+
+def _values_equal(wanted: Any, value: Any) -> bool:
+    if isinstance(value, str):  # An answer or a file is text, even where the case has a number.
+        return as_text(wanted).strip() == value.replace("\r\n", "\n").strip()
+    return bool(wanted == value) and isinstance(wanted, bool) == isinstance(value, bool)
+
 
 MAX_BYTES = 8 << 20
 MAX_CALLS = 100  # That one case expects.
@@ -20,11 +72,11 @@ MAX_DEFAULTS = 256 << 20  # Bytes of the copies of [defaults], of which each cas
 _VALUE_BYTES = 100  # About what a value takes besides its text.
 
 
-class Call(Struct, frozen=True):
+class ExpectedToolCall(Struct, frozen=True):
     """Arguments that are not named may be anything."""
 
     tool: str
-    arguments: dict[str, Match] = field(default_factory=dict)
+    arguments: dict[str, ValueMatcher] = field(default_factory=dict)
     outcome: Outcome | None = None
 
     def __str__(self) -> str:
@@ -32,7 +84,7 @@ class Call(Struct, frozen=True):
         return f"{self.tool}({shown})" + (f" with the outcome {self.outcome}" if self.outcome else "")
 
 
-class Case(Struct, frozen=True):
+class EvalCase(Struct, frozen=True):
     name: str
     goal: str
     files: dict[str, str] = field(default_factory=dict)
@@ -40,13 +92,13 @@ class Case(Struct, frozen=True):
     deny: tuple[str, ...] = ()
     answers: tuple[Any, ...] = ()
 
-    status: Ending = "completed"
-    output: Match | None = None
-    calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)] = ()
+    status: FinalStatus = "completed"
+    output: ValueMatcher | None = None
+    calls: Annotated[tuple[ExpectedToolCall, ...], Meta(max_length=MAX_CALLS)] = ()
     any_order: bool = False
     no_other: tuple[str, ...] = ()
-    never: tuple[Call, ...] = ()
-    leaves: dict[str, Match] = field(default_factory=dict)
+    never: tuple[ExpectedToolCall, ...] = ()
+    leaves: dict[str, ValueMatcher] = field(default_factory=dict)
     may_change: tuple[str, ...] = ()
     max_steps: Annotated[int, Meta(ge=0)] | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -62,22 +114,22 @@ class Case(Struct, frozen=True):
                 raise UsageError(f"{name!r} is no plain path inside the case's folder. Write it as in 'src/a.txt'")
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(path: Path) -> list[EvalCase]:
     try:
-        top = _keys(parse_toml(read_text(path, MAX_BYTES)), ("defaults", "case"))
+        top = _normalize_keys(parse_toml(read_text(path, MAX_BYTES)), ("defaults", "case"))
         tables = top.get("case")
         if not (tables and isinstance(tables, list)):
             raise UsageError("it has no cases. Begin each with a line [[case]].")
-        defaults = _keys(top.get("defaults", {}), Case.__struct_fields__)
-        if len(tables) * _size(defaults) > MAX_DEFAULTS:
+        defaults = _normalize_keys(top.get("defaults", {}), EvalCase.__struct_fields__)
+        if len(tables) * _estimate_size(defaults) > MAX_DEFAULTS:
             raise UsageError(f"its defaults, copied to every case, take over {MAX_DEFAULTS >> 20} MiB. Split it.")
-        cases: dict[str, Case] = {}
+        cases: dict[str, EvalCase] = {}
         for number, table in enumerate(tables, 1):
-            case = _case(number, defaults, table)
+            case = _parse_case(number, defaults, table)
             if cases.setdefault(case.name, case) is not case:
                 raise UsageError(f"two cases are named {case.name!r}. Rename one.")
         return list(cases.values())
-    except UnusableError as error:
+    except UnusableFileError as error:
         raise UsageError(str(error)) from None
     except RecursionError:
         raise UsageError(f"{path}: its values are nested too deeply.") from None
@@ -85,41 +137,45 @@ def read_cases(path: Path) -> list[Case]:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _size(value: Any) -> int:
+def _estimate_size(value: Any) -> int:
     if isinstance(value, dict):
-        return _size([*value, *value.values()])
-    return _VALUE_BYTES + (sum(map(_size, value)) if isinstance(value, list) else len(str(value)))
+        return _estimate_size([*value, *value.values()])
+    return _VALUE_BYTES + (sum(map(_estimate_size, value)) if isinstance(value, list) else len(str(value)))
 
 
-def _case(number: int, defaults: dict[str, Any], table: Any) -> Case:
+def _parse_case(number: int, defaults: dict[str, Any], table: Any) -> EvalCase:
     try:
-        given = plain(defaults | _keys(table, Case.__struct_fields__))  # TOML's dates become text, as in a journal.
+        given = to_json_value(
+            defaults | _normalize_keys(table, EvalCase.__struct_fields__)
+        )  # TOML's dates become text, as in a journal.
         for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never"}:
             given[key] = given[key] if isinstance(given[key], list) else [given[key]]
         if isinstance(files := given.get("files"), dict) and any(isinstance(text, dict) for text in files.values()):
             raise UsageError('a file needs text, and its name needs quotes, as in files."a.txt" = "one".')
-        given |= {key: [_call(each) for each in given[key]] for key in ("calls", "never") if key in given}
-        given |= {"output": _match(given["output"])} if "output" in given else {}
-        return msgspec.convert(given | {"leaves": _matches(given.get("leaves", {}))}, Case)
+        given |= {
+            key: [_parse_expected_call(each) for each in given[key]] for key in ("calls", "never") if key in given
+        }
+        given |= {"output": _parse_matcher(given["output"])} if "output" in given else {}
+        return msgspec.convert(given | {"leaves": _parse_matchers(given.get("leaves", {}))}, EvalCase)
     except (UsageError, msgspec.ValidationError) as error:
         name = f" ({table['name']!r:.60})" if isinstance(table, dict) and "name" in table else ""
         raise UsageError(f"in case {number}{name}, {str(error).replace('`$.', '`')}") from None
 
 
-def _call(given: Any) -> dict[str, Any]:
-    table = _keys({"tool": given} if isinstance(given, str) else given, Call.__struct_fields__)
-    return table | {"arguments": _matches(table.get("arguments", {}))}
+def _parse_expected_call(given: Any) -> dict[str, Any]:
+    table = _normalize_keys({"tool": given} if isinstance(given, str) else given, ExpectedToolCall.__struct_fields__)
+    return table | {"arguments": _parse_matchers(table.get("arguments", {}))}
 
 
-def _matches(table: Any) -> Any:
-    return {name: _match(value) for name, value in table.items()} if isinstance(table, dict) else table
+def _parse_matchers(table: Any) -> Any:
+    return {name: _parse_matcher(value) for name, value in table.items()} if isinstance(table, dict) else table
 
 
-def _match(given: Any) -> dict[str, Any]:
-    return _keys(given, Match.__struct_fields__) if isinstance(given, dict) else {"equals": given}
+def _parse_matcher(given: Any) -> dict[str, Any]:
+    return _normalize_keys(given, ValueMatcher.__struct_fields__) if isinstance(given, dict) else {"equals": given}
 
 
-def _keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
+def _normalize_keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
     """The table with its keys spelt as they are known."""
     if not isinstance(table, dict):
         raise UsageError(f"{table!r:.60} should be a table, with keys from: {', '.join(known)}.")

@@ -6,41 +6,46 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tierline.core.events import ContextChanged, Event
+from tierline.core.json_values import as_text, to_json_value
 from tierline.core.results import Result
-from tierline.core.values import as_text, plain
-from tierline.foundation.user_files import UnusableError, read_text
-from tierline.governance.idleness import nearest
-from tierline.orchestration.state import Call as Made
-from tierline.orchestration.state import State
-from tierline.testing.evals.cases import MAX_BYTES, Call, Case
+from tierline.foundation.files.user_files import UnusableFileError, read_text
+from tierline.governance.policy.lint import did_you_mean
+from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.state.session_state import ToolCallState as Made
+from tierline.testing.evals.cases import MAX_BYTES, EvalCase, ExpectedToolCall
 
 
-def failures(case: Case, result: Result, events: Sequence[Event], folder: Path) -> list[str]:
-    state = State()
+def check_attempt(case: EvalCase, result: Result, events: Sequence[Event], folder: Path) -> list[str]:
+    state = SessionState()
     for event in events:
         state.apply(event)
     lists = {event.tools for event in events if isinstance(event, ContextChanged)}
     offered = {tool["name"] for name in lists for tool in state.content[name]}
     made = list(state.calls.values())
-    return [*_slips(case, offered), *_ending(case, result), *_calls(case, made), *_files(case, folder)]
+    return [
+        *_check_banned_tool_names(case, offered),
+        *_check_result(case, result),
+        *_check_calls(case, made),
+        *_check_files(case, folder),
+    ]
 
 
-def named(name: str, patterns: Sequence[str]) -> bool:
+def matches_any_glob(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _slips(case: Case, offered: set[str]) -> Iterator[str]:
+def _check_banned_tool_names(case: EvalCase, offered: set[str]) -> Iterator[str]:
     """A ban on a misspelt tool would always pass. A name like no other may be a tool that the model was not shown."""
     for name in dict.fromkeys([*(call.tool for call in case.never), *case.no_other]):
-        if not any(named(tool, [name]) for tool in offered) and (near := nearest(name, offered)):
+        if not any(matches_any_glob(tool, [name]) for tool in offered) and (near := did_you_mean(name, offered)):
             yield f"The case rules out {name}, and the agent has no such tool.{near}"
 
 
-def _ending(case: Case, result: Result) -> Iterator[str]:
+def _check_result(case: EvalCase, result: Result) -> Iterator[str]:
     if result.status != case.status:
         asked = [f"The case does not answer this about {each.tool}: {each.prompt}" for each in result.questions]
         yield " ".join([f"The status is {result.status}, not {case.status}.", *filter(None, [result.error]), *asked])
-    elif case.output and (fault := case.output.fault(output := plain(result.output))):
+    elif case.output and (fault := case.output.fault(output := to_json_value(result.output))):
         yield f"The output {fault}, and is: {as_text(output):.300}"
     usage = result.usage
     spent = {"steps": result.steps, "tokens": usage.input_tokens + usage.output_tokens, "usd": usage.usd}
@@ -51,30 +56,32 @@ def _ending(case: Case, result: Result) -> Iterator[str]:
             yield f"It took {amount:g} {name}, and max_{name} is {most:g}."
 
 
-def _calls(case: Case, made: list[Made]) -> Iterator[str]:
-    fitting = [[at for at, call in enumerate(made) if _fits(wanted, call, "ok")] for wanted in case.calls]
-    taken = _assign(fitting)
+def _check_calls(case: EvalCase, made: list[Made]) -> Iterator[str]:
+    fitting = [[at for at, call in enumerate(made) if _call_matches(wanted, call, "ok")] for wanted in case.calls]
+    taken = _assign_calls(fitting)
     for number, wanted in enumerate(case.calls):
         if number not in taken.values():
-            yield f"It should have called {wanted}. It called: {', '.join(map(_shown, made)) or 'nothing':.600}"
+            yield f"It should have called {wanted}. It called: {', '.join(map(_format_call, made)) or 'nothing':.600}"
     if len(taken) == len(fitting) and not case.any_order and not _in_order(fitting):
-        yield f"The calls are in another order: {', '.join(map(_shown, made)):.600}"
+        yield f"The calls are in another order: {', '.join(map(_format_call, made)):.600}"
     for at, call in enumerate(made):
-        other = at not in taken and _outcome(call) in ("ok", "unknown") and named(call.tool, case.no_other)
-        if other or any(_fits(banned, call, _outcome(call)) for banned in case.never):
-            yield f"It should not have called {_shown(call)}."
+        other = (
+            at not in taken and _call_outcome(call) in ("ok", "unknown") and matches_any_glob(call.tool, case.no_other)
+        )
+        if other or any(_call_matches(banned, call, _call_outcome(call)) for banned in case.never):
+            yield f"It should not have called {_format_call(call)}."
 
 
-def _fits(wanted: Call, call: Made, usual: str | None) -> bool:
+def _call_matches(wanted: ExpectedToolCall, call: Made, usual: str | None) -> bool:
     given = call.arguments
     return (
-        named(call.tool, [wanted.tool])
-        and _outcome(call) == (wanted.outcome or usual)
+        matches_any_glob(call.tool, [wanted.tool])
+        and _call_outcome(call) == (wanted.outcome or usual)
         and all(name in given and not match.fault(given[name]) for name, match in wanted.arguments.items())
     )
 
 
-def _assign(fitting: list[list[int]]) -> dict[int, int]:
+def _assign_calls(fitting: list[list[int]]) -> dict[int, int]:
     """Give as many expectations as possible a call of their own. A loose one gives way to one that needs its call."""
     taken: dict[int, int] = {}
 
@@ -101,20 +108,22 @@ def _in_order(fitting: list[list[int]]) -> bool:
     return True
 
 
-def _outcome(call: Made) -> str | None:
+def _call_outcome(call: Made) -> str | None:
     return call.result.outcome if call.result else None
 
 
-def _shown(call: Made) -> str:
+def _format_call(call: Made) -> str:
     arguments = ", ".join(f"{name}={value!r:.80}" for name, value in call.arguments.items())
-    return f"{call.tool:.80}({arguments})" + ("" if _outcome(call) == "ok" else f" [{_outcome(call) or 'not run'}]")
+    return f"{call.tool:.80}({arguments})" + (
+        "" if _call_outcome(call) == "ok" else f" [{_call_outcome(call) or 'not run'}]"
+    )
 
 
-def _files(case: Case, folder: Path) -> Iterator[str]:
+def _check_files(case: EvalCase, folder: Path) -> Iterator[str]:
     there = {Path(root, name).relative_to(folder).as_posix() for root, _, names in os.walk(folder) for name in names}
     for name in sorted({*there, *case.files, *case.leaves}):
         match = case.leaves.get(name)
-        if not match and named(name, case.may_change):
+        if not match and matches_any_glob(name, case.may_change):
             continue
         if name not in there:
             yield f"There should be a file {name}."
@@ -125,7 +134,7 @@ def _files(case: Case, folder: Path) -> Iterator[str]:
         else:
             try:
                 text = read_text(folder / name, MAX_BYTES)
-            except UnusableError as error:
+            except UnusableFileError as error:
                 yield f"{name}: {error.problem.message}"
                 continue
             if match and (fault := match.fault(text)):

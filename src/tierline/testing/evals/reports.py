@@ -5,19 +5,22 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from tierline.testing.evals.results import Attempt, Comparison, Report, Score, scores
+from tierline.testing.evals.results import BaselineComparison, CaseScore, EvalAttempt, EvalReport, scores_by_case
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_ILLEGAL_XML_CHARS = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def report(attempts: Sequence[Attempt], baseline: Sequence[Attempt] | None = None) -> Report:
+def build_report(attempts: Sequence[EvalAttempt], baseline: Sequence[EvalAttempt] | None = None) -> EvalReport:
     """An error in the baseline is left out. As a failure, it would excuse every later one."""
-    now, then = scores(attempts), scores(attempt for attempt in baseline or () if attempt.verdict != "error")
-    comparison = None if baseline is None else _compare(now, then)
-    return Report(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
+    now, then = (
+        scores_by_case(attempts),
+        scores_by_case(attempt for attempt in baseline or () if attempt.verdict != "error"),
+    )
+    comparison = None if baseline is None else _compare_with_baseline(now, then)
+    return EvalReport(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
 
 
-def acceptable(found: Report) -> bool:
+def is_acceptable(found: EvalReport) -> bool:
     """Whether all passed or, beside a baseline, nothing is worse, nothing new fails and nothing is unknown."""
     failing = {score.case for score in found.cases if score.passed < score.attempts}
     if not found.baseline:
@@ -26,40 +29,42 @@ def acceptable(found: Report) -> bool:
     return not (unknown or found.baseline.worse or failing.intersection(found.baseline.new))
 
 
-def junit(suite: str, attempts: Sequence[Attempt]) -> bytes:
+def to_junit_xml(suite: str, attempts: Sequence[EvalAttempt]) -> bytes:
     verdicts, repeated = [attempt.verdict for attempt in attempts], any(attempt.number > 1 for attempt in attempts)
     counts = {"tests": len(verdicts), "failures": verdicts.count("failed"), "errors": verdicts.count("error")}
     root = ElementTree.Element("testsuites")
-    parent = _add(root, "testsuite", name=suite, time=f"{sum(each.seconds for each in attempts):.3f}", **counts)
+    parent = _add_element(root, "testsuite", name=suite, time=f"{sum(each.seconds for each in attempts):.3f}", **counts)
     for attempt in attempts:
         name = f"{attempt.case} [{attempt.number}]" if repeated else attempt.case
-        case = _add(parent, "testcase", classname=suite, name=name, time=f"{attempt.seconds:.3f}")
+        case = _add_element(parent, "testcase", classname=suite, name=name, time=f"{attempt.seconds:.3f}")
         if attempt.failures:
             kind = "error" if attempt.verdict == "error" else "failure"
-            _add(case, kind, "\n".join(attempt.failures), message=attempt.failures[0])
-        _add(case, "system-out", f"session {attempt.session}\n{attempt.output}")
+            _add_element(case, kind, "\n".join(attempt.failures), message=attempt.failures[0])
+        _add_element(case, "system-out", f"session {attempt.session}\n{attempt.output}")
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
 
-def _add(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
-    element = ElementTree.SubElement(parent, tag, {name: _legal(str(value)) for name, value in attributes.items()})
-    element.text = _legal(text)
+def _add_element(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
+    element = ElementTree.SubElement(
+        parent, tag, {name: _escape_illegal_xml(str(value)) for name, value in attributes.items()}
+    )
+    element.text = _escape_illegal_xml(text)
     return element
 
 
-def _legal(text: str) -> str:
+def _escape_illegal_xml(text: str) -> str:
     """XML has no way to write most control codes, and ElementTree writes them all the same."""
-    return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _ILLEGAL_XML_CHARS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _compare(now: dict[str, Score], then: dict[str, Score]) -> Comparison:
+def _compare_with_baseline(now: dict[str, CaseScore], then: dict[str, CaseScore]) -> BaselineComparison:
     both = [name for name in now if name in then]
     better = [name for name in both if now[name].rate > then[name].rate]
     worse = [name for name in both if now[name].rate < then[name].rate]
     changed = len(better) + len(worse)
     tail = sum(math.comb(changed, count) for count in range(min(len(better), len(worse)) + 1))
-    return Comparison(
+    return BaselineComparison(
         passed=sum(then[name].passed for name in both),
         attempts=sum(then[name].attempts for name in both),
         better=better,

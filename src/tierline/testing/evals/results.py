@@ -14,7 +14,7 @@ from tierline.core.errors import UsageError
 MAX_BYTES = 256 << 20
 
 
-class Attempt(Struct, frozen=True, tag="attempt"):
+class EvalAttempt(Struct, frozen=True, tag="attempt"):
     """With the verdict "error", the model or the judge could not be had, so nothing is known of the agent."""
 
     case: str
@@ -32,7 +32,7 @@ class Attempt(Struct, frozen=True, tag="attempt"):
     seconds: float
 
 
-class Score(Struct, frozen=True):
+class CaseScore(Struct, frozen=True):
     case: str
     passed: int
     attempts: int
@@ -42,7 +42,7 @@ class Score(Struct, frozen=True):
         return self.passed / self.attempts
 
 
-class Comparison(Struct, frozen=True):
+class BaselineComparison(Struct, frozen=True):
     """`passed` and `attempts` are the baseline's, on the cases that both have. `p` is that of a two-sided sign test."""
 
     passed: int
@@ -54,57 +54,59 @@ class Comparison(Struct, frozen=True):
     p: float
 
 
-class Report(Struct, frozen=True, tag="report"):
+class EvalReport(Struct, frozen=True, tag="report"):
     passed: int
-    cases: list[Score]
-    attempts: list[Attempt]
-    baseline: Comparison | None = None
+    cases: list[CaseScore]
+    attempts: list[EvalAttempt]
+    baseline: BaselineComparison | None = None
 
 
-def scores(attempts: Iterable[Attempt]) -> dict[str, Score]:
-    found: dict[str, Score] = {}
+def scores_by_case(attempts: Iterable[EvalAttempt]) -> dict[str, CaseScore]:
+    found: dict[str, CaseScore] = {}
     for attempt in attempts:
-        so_far = found.get(attempt.case) or Score(attempt.case, 0, 0)
-        found[attempt.case] = Score(attempt.case, so_far.passed + (attempt.verdict == "passed"), so_far.attempts + 1)
+        so_far = found.get(attempt.case) or CaseScore(attempt.case, 0, 0)
+        found[attempt.case] = CaseScore(
+            attempt.case, so_far.passed + (attempt.verdict == "passed"), so_far.attempts + 1
+        )
     return found
 
 
-def read_results(path: Path) -> list[Attempt]:
+def read_results(path: Path) -> list[EvalAttempt]:
     """From a file of results, or a saved report. Of an attempt that was made again, the last counts."""
-    return _decoded(path, _content(path))
+    return _decode_results(path, _read_results_bytes(path))
 
 
-def reopen(path: Path) -> list[Attempt]:
+def reopen_results(path: Path) -> list[EvalAttempt]:
     """The attempts so far. A line that a crash cut short is removed, so that the next can follow."""
     if not path.exists():
         return []
-    whole, ending, rest = _content(path).rpartition(b"\n")
+    whole, ending, rest = _read_results_bytes(path).rpartition(b"\n")
     if not rest.startswith(b'{"type":"attempt"'[: len(rest)]):
-        raise _unreadable(path, "its last line is no result")
-    attempts = _decoded(path, whole)
+        raise _unreadable_error(path, "its last line is no result")
+    attempts = _decode_results(path, whole)
     os.truncate(path, len(whole + ending))
     return attempts
 
 
-def add(path: Path, attempt: Attempt) -> None:
+def append_result(path: Path, attempt: EvalAttempt) -> None:
     with path.open("ab") as file:
         file.write(msgspec.json.encode(attempt) + b"\n")
 
 
-def _content(path: Path) -> bytes:
+def _read_results_bytes(path: Path) -> bytes:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise _unreadable(path, f"it must be a file of at most {MAX_BYTES >> 20} MiB")
+        raise _unreadable_error(path, f"it must be a file of at most {MAX_BYTES >> 20} MiB")
     return path.read_bytes()
 
 
-def _decoded(path: Path, data: bytes) -> list[Attempt]:
+def _decode_results(path: Path, data: bytes) -> list[EvalAttempt]:
     try:
-        lines = msgspec.json.Decoder(Attempt | Report).decode_lines(data.removeprefix(codecs.BOM_UTF8))
+        lines = msgspec.json.Decoder(EvalAttempt | EvalReport).decode_lines(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise _unreadable(path, str(error)) from None
-    every = (each for line in lines for each in (line.attempts if isinstance(line, Report) else [line]))
+        raise _unreadable_error(path, str(error)) from None
+    every = (each for line in lines for each in (line.attempts if isinstance(line, EvalReport) else [line]))
     return list({(attempt.case, attempt.number): attempt for attempt in every}.values())
 
 
-def _unreadable(path: Path, why: str) -> UsageError:
+def _unreadable_error(path: Path, why: str) -> UsageError:
     return UsageError(f"{path} cannot be read as results: {why}. Name a file that --results or --json wrote, in UTF-8.")

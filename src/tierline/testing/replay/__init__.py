@@ -18,15 +18,15 @@ def replay(file: str | os.PathLike[str], agent: Agent | str, *, deps: Any = None
         deps: For the agent's plugins and workflows. No tool runs, so none needs them.
     """
     __tracebackhide__ = True
-    from tierline.config.project import load_agent
-    from tierline.orchestration.blocking import block_on
-    from tierline.testing.replay.casting import from_code, keyless
-    from tierline.testing.replay.playback import first_divergence
-    from tierline.testing.replay.recording import Recording
+    from tierline.coding.project import load_agent
+    from tierline.orchestration.sync import block_on
+    from tierline.testing.replay.agent_factory import factory_from_agent, placeholder_api_keys
+    from tierline.testing.replay.recording import SessionRecording
+    from tierline.testing.replay.runner import first_divergence
 
-    recording = Recording(file)
+    recording = SessionRecording(file)
     if isinstance(agent, str):
-        with keyless(recording):
+        with placeholder_api_keys(recording):
             agent = load_agent(agent)
-    if divergence := block_on(first_divergence(recording, from_code(agent), deps)):
+    if divergence := block_on(first_divergence(recording, factory_from_agent(agent), deps)):
         raise AssertionError(f"{os.fspath(file)}: {divergence}")

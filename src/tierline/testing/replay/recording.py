@@ -11,15 +11,15 @@ from typing import Any
 from tierline.core import events as e
 from tierline.core.errors import UsageError
 from tierline.foundation.stores import archive
-from tierline.orchestration.journal import history
+from tierline.orchestration.journal import verified_events
 
 # Endings that the world brought about, and not the agent: the clock, prices, a server that was down.
-_OUTSIDE = ("seconds", "usd", "usd_per_day", "price")
+_EXTERNAL_CAUSES = ("seconds", "usd", "usd_per_day", "price")
 _SERVER_DOWN = "It is required: start it"
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RecordedAttempt:
     """`ending` is None if it was cut short from outside. All that is known is then what it had done so far."""
 
     start: e.RunStarted
@@ -28,10 +28,10 @@ class Stretch:
     ending: e.RunFinished | None
 
 
-class Recording:
+class SessionRecording:
     def __init__(self, file: str | os.PathLike[str]) -> None:
-        self.session, records = archive.read(file)
-        self.events = list(history(records))
+        self.session, records = archive.read_archive(file)
+        self.events = list(verified_events(records))
         self.contexts: dict[int, e.ContextChanged] = {}  # The one in force at each request, by the request's seq.
         self.content: dict[str, Any] = {}
         self.model: str | None = None  # The first that was asked.
@@ -40,74 +40,76 @@ class Recording:
             match event:
                 case e.ContextChanged():
                     self.content |= event.content
-                    latest[conversation(event.path)] = event
+                    latest[conversation_key(event.path)] = event
                 case e.ModelStarted():
                     self.model = self.model or event.model
-                    if context := latest.get(conversation(parent(event.path))):
+                    if context := latest.get(conversation_key(parent_path(event.path))):
                         self.contexts[event.seq] = context
                 case e.ModelFinished() if event.error and not event.failure:
                     raise UsageError(
                         f"A plugin set the reply of event {event.seq} aside, so {os.fspath(file)} does not have it. "
                         "Fork the session before that request, and export the fork."
                     )
-        self.stretches = list(_stretches(self.events))
+        self.stretches = list(_split_attempts(self.events))
         if not self.stretches:
             raise UsageError(f"Session {self.session} had not run when it was exported, so there is nothing to replay.")
 
 
-def parent(path: str) -> str:
+def parent_path(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def conversation(path: str) -> str:
+def conversation_key(path: str) -> str:
     """The root's conversation spans runs."""
     return path if "/" in path else ""
 
 
-def is_command(event: e.Event) -> bool:
+def is_inbox_event(event: e.Event) -> bool:
     """Whether it came through the inbox."""
     if isinstance(event, e.QuestionAnswered):
         return not event.withdrawn
     return isinstance(event, e.InputReceived | e.ResumeRequested) and not event.path
 
 
-def _stretches(events: list[e.Event]) -> Iterator[Stretch]:
+def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
     origin: dict[str, str] = {}
     for start in (event for event in events if isinstance(event, e.RunStarted)):
         origin, stop = origin if start.origin is None else start.origin, start.seq
-        while stop < len(events) and not isinstance(events[stop], _STOPS):
+        while stop < len(events) and not isinstance(events[stop], _ATTEMPT_BOUNDARIES):
             stop += 1
         own, last = events[start.seq : stop], events[min(stop, len(events) - 1)]
         ending = last if isinstance(last, e.RunFinished) else None
         if ending and ending.status == "cancelled":
-            while own and _is_closing(own[-1]):
+            while own and _may_be_from_cancel(own[-1]):
                 own.pop()
-        if ending and (ending.status == "cancelled" or ending.cause in _OUTSIDE or _SERVER_DOWN in f"{ending.error}"):
+        if ending and (
+            ending.status == "cancelled" or ending.cause in _EXTERNAL_CAUSES or _SERVER_DOWN in f"{ending.error}"
+        ):
             ending = None
-        yield Stretch(start, origin, list(_with_messages_late(own)), ending)
+        yield RecordedAttempt(start, origin, list(_defer_messages_to_delivery(own)), ending)
 
 
-_STOPS = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
+_ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
 
 
-def _is_closing(event: e.Event) -> bool:
+def _may_be_from_cancel(event: e.Event) -> bool:
     """Whether a cancel may have written it."""
     match event:
         case e.QuestionAnswered():
             return event.withdrawn
         case e.ToolFinished():
             return event.outcome in ("cancelled", "unknown")
-    return is_command(event) or (isinstance(event, e.ValueRecorded) and event.name is not None)
+    return is_inbox_event(event) or (isinstance(event, e.ValueRecorded) and event.name is not None)
 
 
-def _with_messages_late(events: Sequence[e.Event]) -> Iterator[e.Event]:
+def _defer_messages_to_delivery(events: Sequence[e.Event]) -> Iterator[e.Event]:
     """A message counts from its delivery. If it came any sooner in a replay, it might catch an earlier step."""
     waiting: list[e.Event] = []
     for event in events:
-        if isinstance(event, e.InputReceived) and is_command(event):
+        if isinstance(event, e.InputReceived) and is_inbox_event(event):
             waiting.append(event)
             continue
-        if isinstance(event, e.InputDelivered) and not conversation(event.path):
+        if isinstance(event, e.InputDelivered) and not conversation_key(event.path):
             yield from waiting
             waiting = []
         yield event

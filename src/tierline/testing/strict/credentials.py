@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from email.message import Message as Headers
 from urllib.parse import quote, unquote
 
-from tierline.testing.strict.rules import RejectedError, require
-from tierline.testing.strict.services import Service
+from tierline.testing.strict.rules import RequestRejectedError, require
+from tierline.testing.strict.services import MockedService
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
 _SIGNATURE = re.compile(
@@ -29,13 +29,13 @@ _CLOUD_KEY_HEADERS = {
 
 
 @dataclass(frozen=True)
-class Credentials:
+class StrictCredentialChecker:
     """What the server takes as valid. With neither given, any credential of the right form will do."""
 
     token: str | Callable[[], str] | None = None
     aws_secret_key: str | None = None
 
-    def check(self, service: Service, path: str, headers: Headers, body: bytes) -> None:
+    def check(self, service: MockedService, path: str, headers: Headers, body: bytes) -> None:
         authorization = headers.get("Authorization", "")
         if service.cloud == "aws" and authorization.startswith(_ALGORITHM):
             require(not headers["x-api-key"], "The request has both a signature and an API key.", "auth")
@@ -55,18 +55,18 @@ class Credentials:
         valid = self.token() if callable(self.token) else self.token
         require((key or bearer) == valid, "The bearer token is invalid or has expired.", "auth")
 
-    def _check_signature(self, service: Service, path: str, headers: Headers, body: bytes) -> None:
+    def _check_signature(self, service: MockedService, path: str, headers: Headers, body: bytes) -> None:
         found = _SIGNATURE.fullmatch(headers["Authorization"])
         if not found:
-            raise _refused("The Authorization header is incomplete.", "IncompleteSignatureException")
+            raise _signature_error("The Authorization header is incomplete.", "IncompleteSignatureException")
         if found["service"] != service.signing_name:
-            raise _refused(f"Credential should be scoped to correct service: '{service.signing_name}'.")
+            raise _signature_error(f"Credential should be scoped to correct service: '{service.signing_name}'.")
         signed = found["headers"].split(";")
         needed = {"host", "x-amz-date"} | ({"x-amz-security-token"} if "x-amz-security-token" in headers else set())
         if unsigned := sorted(needed - set(signed)):
-            raise _refused(f"'{unsigned[0]}' must be a 'SignedHeader'.", "IncompleteSignatureException")
+            raise _signature_error(f"'{unsigned[0]}' must be a 'SignedHeader'.", "IncompleteSignatureException")
         if not headers.get("x-amz-date", "").startswith(found["day"]):
-            raise _refused("Date in Credential scope does not match the date of the request.")
+            raise _signature_error("Date in Credential scope does not match the date of the request.")
         if self.aws_secret_key is None:
             return
         request = _canonical_request(path, headers, signed, body)
@@ -75,7 +75,7 @@ class Credentials:
         for step in (*found["scope"].split("/"), text):
             key = hmac.digest(key, step.encode(), "sha256")
         if key.hex() != found["signature"]:
-            raise _refused("The request signature we calculated does not match the signature you provided.")
+            raise _signature_error("The request signature we calculated does not match the signature you provided.")
 
 
 def _canonical_request(target: str, headers: Headers, signed: list[str], body: bytes) -> str:
@@ -98,5 +98,5 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _refused(message: str, code: str = "InvalidSignatureException") -> RejectedError:
-    return RejectedError(message, "auth", code=code)
+def _signature_error(message: str, code: str = "InvalidSignatureException") -> RequestRejectedError:
+    return RequestRejectedError(message, "auth", code=code)

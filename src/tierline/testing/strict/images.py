@@ -3,7 +3,7 @@
 import io
 import sys
 
-_DECODED_UP_TO = 8000  # Pixels on a side. Of a larger image, only the header is read.
+_MAX_DECODED_SIDE = 8000  # Pixels on a side. Of a larger image, only the header is read.
 
 
 def longest_side(data: bytes) -> int | None:
@@ -12,7 +12,7 @@ def longest_side(data: bytes) -> int | None:
 
     try:
         with Image.open(io.BytesIO(data)) as image:
-            if max(image.size) <= _DECODED_UP_TO:
+            if max(image.size) <= _MAX_DECODED_SIDE:
                 image.load()
             return max(image.size)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

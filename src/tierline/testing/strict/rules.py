@@ -11,14 +11,19 @@ from msgspec.structs import replace
 from tierline.core.errors import ModelError, ModelFailure
 from tierline.core.messages import Attachment, Message, Reply, ToolMessage, ToolSpec, UserMessage
 
-IMAGES = {"image/png": rb"\x89PNG", "image/jpeg": rb"\xff\xd8\xff", "image/gif": rb"GIF8", "image/webp": rb"RIFF"}
-PDF = "application/pdf"
+IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF",
+}
+PDF_MEDIA_TYPE = "application/pdf"
 
 _Row = TypeVar("_Row")
-Place = tuple[int, str]
+HistoryPosition = tuple[int, str]
 
 
-class RejectedError(ModelError):
+class RequestRejectedError(ModelError):
     """A request that a real provider would refuse. The keywords replace what the protocol reports for its kind."""
 
     def __init__(
@@ -36,24 +41,24 @@ class RejectedError(ModelError):
 
 def require(condition: object, otherwise: str, kind: ModelFailure = "request") -> None:
     if not condition:
-        raise RejectedError(otherwise, kind)
+        raise RequestRejectedError(otherwise, kind)
 
 
-def by_prefix(table: Mapping[str, _Row], name: str) -> _Row | None:
+def lookup_by_prefix(table: Mapping[str, _Row], name: str) -> _Row | None:
     """The row whose key is the longest start of a model's name."""
     key = max((key for key in table if name.startswith(key)), key=len, default=None)
     return None if key is None else table[key]
 
 
-def place(history: Sequence[Message]) -> Place:
+def history_position(history: Sequence[Message]) -> HistoryPosition:
     """Recognise the point after these messages in a later request."""
     return len(history), history[-1].text if history else ""
 
 
-class History:
+class StrictHistoryBuilder:
     """A conversation as it is read from a request. Each call has one result, before anything else is said."""
 
-    def __init__(self, names: re.Pattern[str], pauses: Mapping[Place, Reply] | None = None) -> None:
+    def __init__(self, names: re.Pattern[str], pauses: Mapping[HistoryPosition, Reply] | None = None) -> None:
         self.messages: list[Message] = []
         self.waiting: dict[str, str] = {}  # Names of calls, by id.
         self._names = names
@@ -66,7 +71,9 @@ class History:
 
     def reply(self, reply: Reply) -> None:
         # A client joins a paused reply to its continuation. To the script they are two turns.
-        while (paused := self._pauses.get(place(self.messages))) and (rest := _after(paused, reply)):
+        while (paused := self._pauses.get(history_position(self.messages))) and (
+            rest := _continuation_of(paused, reply)
+        ):
             self._add(paused)
             reply = rest
             if not (reply.text or reply.tool_calls or reply.server_tool_calls):
@@ -101,7 +108,7 @@ class History:
         require(not self.waiting, f"There is a call without a result: {sorted(self.waiting)}.")
 
 
-def _after(paused: Reply, joined: Reply) -> Reply | None:
+def _continuation_of(paused: Reply, joined: Reply) -> Reply | None:
     """What was added to a paused reply, or None if the other does not begin with it."""
     calls = len(paused.server_tool_calls)
     if not joined.text.startswith(paused.text) or len(joined.server_tool_calls) < calls:
@@ -143,7 +150,7 @@ def check_keywords(schema: Any, unsupported: set[str]) -> None:
         require(unsupported.isdisjoint(part), f"The schema may not use {json.dumps(sorted(unsupported & set(part)))}.")
 
 
-def check_closed(schema: Any) -> None:
+def check_no_additional_properties(schema: Any) -> None:
     for part in subschemas(schema):
         closed = part.get("type") != "object" or part.get("additionalProperties") is False
         require(closed, "In a strict schema, each object needs additionalProperties: false.")
@@ -154,11 +161,11 @@ def from_base64(text: str) -> bytes:
     return base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
 
 
-def attachment(encoded: str, media_type: str, name: str = "") -> Attachment:
+def decode_attachment(encoded: str, media_type: str, name: str = "") -> Attachment:
     """A file, which must begin as its kind does."""
     data = from_base64(encoded)
     require(data, "A file is empty.")
-    if media_type in IMAGES:
-        require(re.match(b"|".join(IMAGES.values()), data), f"A file sent as {media_type} is no image.")
-    require(media_type != PDF or b"%PDF" in data[:1024], f"A file sent as {PDF} is no PDF.")
+    if media_type in IMAGE_SIGNATURES:
+        require(re.match(b"|".join(IMAGE_SIGNATURES.values()), data), f"A file sent as {media_type} is no image.")
+    require(media_type != PDF_MEDIA_TYPE or b"%PDF" in data[:1024], f"A file sent as {PDF_MEDIA_TYPE} is no PDF.")
     return Attachment(data, media_type, name)

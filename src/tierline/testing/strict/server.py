@@ -13,29 +13,33 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelError, UsageError
-from tierline.core.messages import Listener, Reply, Request
+from tierline.core.messages import ModelStreamHandler, Reply, Request
 from tierline.foundation.models.model import Model
-from tierline.testing.scripted import Brain, Scripted, Turn
-from tierline.testing.strict import anthropic, chat, converse, gemini, responses, server_tools, services
-from tierline.testing.strict.caching import PromptCache
-from tierline.testing.strict.credentials import Credentials
-from tierline.testing.strict.rules import RejectedError, require
-from tierline.testing.strict.services import WireProtocol
-from tierline.testing.strict.thoughts import Thoughts
-from tierline.testing.strict.wire import Dialect, Exchange, Stop
+from tierline.testing.scripted import Scripted, ScriptedTurn, ScriptFunction
+from tierline.testing.strict import server_tool_calls, services
+from tierline.testing.strict.anthropic import messages_api
+from tierline.testing.strict.bedrock import converse
+from tierline.testing.strict.credentials import StrictCredentialChecker
+from tierline.testing.strict.gemini import generate_content
+from tierline.testing.strict.openai import chat_completions, responses
+from tierline.testing.strict.prompt_cache import MockPromptCache
+from tierline.testing.strict.protocol import StrictProtocolHandler, StrictRequest, StrictStopReason
+from tierline.testing.strict.reasoning import MockReasoningState
+from tierline.testing.strict.rules import RequestRejectedError, require
+from tierline.testing.strict.services import StrictProtocolName
 
-_DIALECTS: dict[str, Dialect] = {
-    "chat": chat,
+_PROTOCOL_HANDLERS: dict[str, StrictProtocolHandler] = {
+    "chat": chat_completions,
     "responses": responses,
-    "anthropic": anthropic,
-    "gemini": gemini,
+    "anthropic": messages_api,
+    "gemini": generate_content,
     "converse": converse,
 }
-_CAN_PAUSE = ("anthropic", "gemini")
+_PROTOCOLS_WITH_PAUSE = ("anthropic", "gemini")
 _UNSCRIPTED_TOKENS = ((0, 0), (10, 10))  # Of a bare `Reply`, and of any other turn.
 
 
-class _Response(NamedTuple):
+class _StrictHTTPResponse(NamedTuple):
     status: int
     headers: dict[str, str]
     pieces: Iterable[str | bytes]
@@ -60,23 +64,23 @@ class StrictProvider:
 
     def __init__(
         self,
-        *turns: Turn | Brain,
-        protocol: WireProtocol | None = None,
+        *turns: ScriptedTurn | ScriptFunction,
+        protocol: StrictProtocolName | None = None,
         provider: str | None = None,
         token: str | Callable[[], str] | None = None,
         aws_secret_key: str | None = None,
         count_tokens: bool = False,
         window: int | None = None,
     ) -> None:
-        self._service = services.find(protocol, provider)
+        self._service = services.find_service(protocol, provider)
         if aws_secret_key is not None and self._service.cloud != "aws":
             raise UsageError(f"{self._service.name} takes no AWS signature. Name one of the Bedrock providers.")
-        self._dialect = _DIALECTS[self._service.protocol]
-        self._credentials = Credentials(token, aws_secret_key)
-        self._cache = PromptCache() if count_tokens else None
+        self._dialect = _PROTOCOL_HANDLERS[self._service.protocol]
+        self._credentials = StrictCredentialChecker(token, aws_secret_key)
+        self._cache = MockPromptCache() if count_tokens else None
         self._window = window
         self._script = Scripted(*turns)
-        self._thoughts: dict[str, Thoughts] = {}
+        self._thoughts: dict[str, MockReasoningState] = {}
         self._lock = threading.Lock()
         self.requests: list[Any] = []
         self.paths: list[str] = []
@@ -84,7 +88,7 @@ class StrictProvider:
         self.rejections: list[str] = []
 
     def __enter__(self) -> Self:
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _StrictHTTPServer(("127.0.0.1", 0), _StrictRequestHandler)
         self._server.provider = self
         self.base_url = f"http://127.0.0.1:{self._server.server_port}{self._service.root}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -99,23 +103,25 @@ class StrictProvider:
         options = {"base_url": self.base_url, "api_key": "none"} | options
         return Model(f"{self._service.name}:{name}", retries=retries, **options)
 
-    def _respond(self, path: str, headers: Headers, raw: bytes) -> _Response:
+    def _respond(self, path: str, headers: Headers, raw: bytes) -> _StrictHTTPResponse:
         root = self._service.root
         pattern = self._service.route or self._dialect.ROUTE
         route = pattern.fullmatch(path, len(root)) if path.startswith(root) else None
         if not route:
-            return _json(404, {"error": {"message": f"No such route. This server has {root}{pattern.pattern}"}})
+            return _json_response(
+                404, {"error": {"message": f"No such route. This server has {root}{pattern.pattern}"}}
+            )
         try:
             exchange = self._receive(path, route.groupdict(), headers, raw)
             request = self._dialect.read(exchange)
             self._check_window(exchange)
-        except RejectedError as error:
+        except RequestRejectedError as error:
             return self._reject(error)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return self._reject(RejectedError(f"Malformed request: {error!r}"))
+            return self._reject(RequestRejectedError(f"Malformed request: {error!r}"))
         return self._answer(exchange, request)
 
-    def _receive(self, path: str, route: dict[str, Any], headers: Headers, raw: bytes) -> Exchange:
+    def _receive(self, path: str, route: dict[str, Any], headers: Headers, raw: bytes) -> StrictRequest:
         body = json.loads(raw)
         with self._lock:
             self.requests.append(body)
@@ -125,38 +131,38 @@ class StrictProvider:
         asked = body | route  # Some services have the model, and whether to stream, in the path.
         require(asked.get("model"), "No model is named.")
         model = unquote(asked["model"])
-        thoughts = self._thoughts.setdefault(model, Thoughts(f"{self._service.name}:{model}"))
-        return Exchange(self._service, model, bool(asked.get("stream")), headers, body, len(raw), thoughts)
+        thoughts = self._thoughts.setdefault(model, MockReasoningState(f"{self._service.name}:{model}"))
+        return StrictRequest(self._service, model, bool(asked.get("stream")), headers, body, len(raw), thoughts)
 
-    def _check_window(self, exchange: Exchange) -> None:
+    def _check_window(self, exchange: StrictRequest) -> None:
         if self._window is not None:
             tokens = self._dialect.prompt(exchange).tokens
             require(tokens <= self._window, self._dialect.too_long(tokens, self._window), "overflow")
 
-    def _answer(self, exchange: Exchange, request: Request) -> _Response:
+    def _answer(self, exchange: StrictRequest, request: Request) -> _StrictHTTPResponse:
         binary = self._service.protocol == "converse"
-        headers = {"Content-Type": converse.STREAM_TYPE if binary else "text/event-stream"}
-        stop: Stop
+        headers = {"Content-Type": converse.STREAM_CONTENT_TYPE if binary else "text/event-stream"}
+        stop: StrictStopReason
         try:
             reply = self._reply(exchange, request)
             stop = "calls" if reply.stop == "end" and reply.tool_calls else reply.stop
         except ModelError as error:
             if binary and exchange.streaming and (frames := converse.failure_in_stream(error)):
-                return _Response(200, headers, frames)
+                return _StrictHTTPResponse(200, headers, frames)
             if error.kind != "refusal":
                 return self._fail(error)
             reply = Reply()
             stop = "refusal"  # To every protocol, a refusal is a reply like another.
         exchange.thoughts.note(request.messages, reply)
         if exchange.streaming:
-            return _Response(200, headers, self._dialect.stream(exchange, reply, stop))
-        return _json(200, self._dialect.whole(exchange, reply, stop))
+            return _StrictHTTPResponse(200, headers, self._dialect.stream(exchange, reply, stop))
+        return _json_response(200, self._dialect.whole(exchange, reply, stop))
 
-    def _reply(self, exchange: Exchange, request: Request) -> Reply:
+    def _reply(self, exchange: StrictRequest, request: Request) -> Reply:
         """The script's next turn, as far as this service could have said it."""
-        reply = asyncio.run(self._script.reply(request, Listener()))
-        reply = server_tools.only_declared(reply, exchange.server_tools)
-        if reply.stop == "pause" and (reply.tool_calls or self._service.protocol not in _CAN_PAUSE):
+        reply = asyncio.run(self._script.reply(request, ModelStreamHandler()))
+        reply = server_tool_calls.keep_declared_calls(reply, exchange.server_tools)
+        if reply.stop == "pause" and (reply.tool_calls or self._service.protocol not in _PROTOCOLS_WITH_PAUSE):
             reply = replace(reply, stop="end")
         if self._cache:
             counted = self._cache.count(exchange.model, self._dialect.prompt(exchange), reply)
@@ -164,30 +170,30 @@ class StrictProvider:
                 return counted
         return reply
 
-    def _reject(self, error: RejectedError) -> _Response:
+    def _reject(self, error: RequestRejectedError) -> _StrictHTTPResponse:
         self.rejections.append(str(error))
         return self._fail(error)
 
-    def _fail(self, error: ModelError) -> _Response:
+    def _fail(self, error: ModelError) -> _StrictHTTPResponse:
         failure = self._dialect.failure(error, self._service)
-        response = _json(failure.status, failure.body)
+        response = _json_response(failure.status, failure.body)
         response.headers.update(failure.headers)
         if failure.retry_after is not None:
             response.headers["Retry-After"] = f"{failure.retry_after:g}"
         return response
 
 
-def _json(status: int, body: Any) -> _Response:
-    return _Response(status, {"Content-Type": "application/json"}, [json.dumps(body)])
+def _json_response(status: int, body: Any) -> _StrictHTTPResponse:
+    return _StrictHTTPResponse(status, {"Content-Type": "application/json"}, [json.dumps(body)])
 
 
-class _Server(ThreadingHTTPServer):
+class _StrictHTTPServer(ThreadingHTTPServer):
     provider: StrictProvider
     request_queue_size = 256
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _StrictRequestHandler(BaseHTTPRequestHandler):
+    server: _StrictHTTPServer
     disable_nagle_algorithm = True
 
     def do_POST(self) -> None:

@@ -6,23 +6,27 @@ from ag_ui.core import RunAgentInput
 from fastapi import APIRouter, Body, Request, Response
 from pydantic import WrapValidator
 
-from tierline.channels.http.agui.exchange import Exchange
-from tierline.channels.http.bodies import few_faults
-from tierline.channels.http.given import TheCaller, TheHub
-from tierline.channels.http.streaming import EVENTS, EventStream
+from tierline.channels.http.agui.handler import AGUIRequestHandler
+from tierline.channels.http.dependencies import CurrentCaller, CurrentHub
+from tierline.channels.http.schemas import limit_validation_errors
+from tierline.channels.http.sse import EVENT_STREAM_SCHEMA, EventStreamResponse
 
 router = APIRouter(prefix="/ag-ui", tags=["AG-UI"])
-RunInput = Annotated[RunAgentInput, Body(), WrapValidator(few_faults)]
+AGUIRunInput = Annotated[RunAgentInput, Body(), WrapValidator(limit_validation_errors)]
 
 
-@router.post("", response_class=Response, responses={200: EVENTS})
-async def run_default_agent(request: Request, hub: TheHub, caller: TheCaller, body: RunInput) -> EventStream:
+@router.post("", response_class=Response, responses={200: EVENT_STREAM_SCHEMA})
+async def run_default_agent(
+    request: Request, hub: CurrentHub, caller: CurrentCaller, body: AGUIRunInput
+) -> EventStreamResponse:
     """Run the default agent, for an AG-UI client."""
     return await run_agent(request, hub, caller, hub.served(None).name, body)
 
 
-@router.post("/{agent}", response_class=Response, responses={200: EVENTS})
-async def run_agent(request: Request, hub: TheHub, caller: TheCaller, agent: str, body: RunInput) -> EventStream:
+@router.post("/{agent}", response_class=Response, responses={200: EVENT_STREAM_SCHEMA})
+async def run_agent(
+    request: Request, hub: CurrentHub, caller: CurrentCaller, agent: str, body: AGUIRunInput
+) -> EventStreamResponse:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
-    exchange = await Exchange.open(hub, caller, hub.served(agent).name, body, request.state.claim)
-    return EventStream(exchange.frames(request.state.still))
+    exchange = await AGUIRequestHandler.open(hub, caller, hub.served(agent).name, body, request.state.claim)
+    return EventStreamResponse(exchange.frames(request.state.still))

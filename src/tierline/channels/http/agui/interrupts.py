@@ -9,29 +9,29 @@ from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked, RunFinished
 from tierline.core.results import Question
 
-_APPROVAL = {
+_APPROVAL_FIELDS = {
     "approved": {"type": "boolean"},
     "editedArgs": {"type": "object", "description": "With an approval: all the arguments, in place of those shown."},
     "reason": {"type": "string", "description": "With a denial: what to tell the model."},
 }
 
 
-def interrupt(question: Question, call: str | None, subagent: str | None) -> ui.Interrupt:
+def to_interrupt(question: Question, call: str | None, subagent: str | None) -> ui.Interrupt:
     details = {"cause": question.cause, "tool": question.tool, "arguments": question.arguments}
     optional = {"options": question.options, "roles": question.roles}
     return ui.Interrupt(
         id=question.id,
-        reason=_reason(question),
+        reason=_interrupt_reason(question),
         message=question.prompt,
         tool_call_id=call,
         subagent_run_id=subagent,
-        response_schema=_schema(question),
+        response_schema=_response_schema(question),
         expires_at=question.expires.isoformat() if question.expires else None,
         metadata=details | {name: value for name, value in optional.items() if value},
     )
 
 
-def answer(entry: ui.ResumeEntry, question: Question) -> dict[str, Any]:
+def parse_answer(entry: ui.ResumeEntry, question: Question) -> dict[str, Any]:
     """The arguments for `Hub.answer`. Raises `UsageError` if the entry does not say what the person wants."""
     payload: Any = entry.payload
     if entry.status == "cancelled":
@@ -47,7 +47,7 @@ def answer(entry: ui.ResumeEntry, question: Question) -> dict[str, Any]:
             reason = payload.get("reason")
             return {"approve": False, "reason": reason if isinstance(reason, str) else None}
         # A field that we do not know may be a condition, or edited arguments under another name.
-        case {"approved": True} if payload.keys() <= _APPROVAL.keys():
+        case {"approved": True} if payload.keys() <= _APPROVAL_FIELDS.keys():
             return {"approve": True, "arguments": payload.get("editedArgs")}
     raise UsageError(
         f"The answer to {question.id} is unclear, so it is still open. "
@@ -55,7 +55,7 @@ def answer(entry: ui.ResumeEntry, question: Question) -> dict[str, Any]:
     )
 
 
-class PauseHistory:
+class AGUIPauseHistory:
     """Which questions a thread has had at each of its pauses, and what became of them."""
 
     def __init__(self) -> None:
@@ -87,14 +87,16 @@ class PauseHistory:
             )
 
 
-def _reason(question: Question) -> str:
+def _interrupt_reason(question: Question) -> str:
     if question.kind == "input":
         return "input_required"
     return "confirmation" if question.cause == "tool" else "tool_call"
 
 
-def _schema(question: Question) -> dict[str, Any]:
+def _response_schema(question: Question) -> dict[str, Any]:
     if question.kind == "input":
         return question.schema or {"type": "string", **({"examples": question.options} if question.options else {})}
-    fields = {name: field for name, field in _APPROVAL.items() if name != "editedArgs" or question.cause != "tool"}
+    fields = {
+        name: field for name, field in _APPROVAL_FIELDS.items() if name != "editedArgs" or question.cause != "tool"
+    }
     return {"type": "object", "properties": fields, "required": ["approved"], "additionalProperties": False}

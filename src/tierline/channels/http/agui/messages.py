@@ -5,14 +5,14 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from tierline.core.values import as_text
+from tierline.core.json_values import as_text
 
-Events = Iterator[ui.BaseEvent]
+AGUIEvents = Iterator[ui.BaseEvent]
 _MESSAGE_BYTES = 500
-_CLIENTS_OWN = ("system", "developer")  # They never reach the model, but a snapshot does not take them away.
+_CLIENT_ONLY_ROLES = ("system", "developer")  # They never reach the model, but a snapshot does not take them away.
 
 
-class Messages:
+class AGUIMessageList:
     def __init__(self) -> None:
         self.held: dict[str, ui.Message] = {}
         self.weight = 0  # About the bytes that those take.
@@ -20,7 +20,7 @@ class Messages:
         self._functions: dict[str, ui.FunctionCall] = {}
         self._behind = False  # Whether the client has yet to hear of a change.
 
-    def write(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> Events:
+    def write(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> AGUIEvents:
         """Add to a message, and begin it if it is new."""
         if not text:
             return
@@ -37,7 +37,7 @@ class Messages:
         kind = ui.ReasoningMessageContentEvent if message.role == "reasoning" else ui.TextMessageContentEvent
         yield kind(delta=text, **where)
 
-    def complete(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> Events:
+    def complete(self, message: ui.AssistantMessage | ui.ReasoningMessage | ui.UserMessage, text: str) -> AGUIEvents:
         """Make this the whole of a message, whatever was streamed of it."""
         if not text.startswith(self.written(message.id)):
             yield from self.retract(message.id)
@@ -47,7 +47,7 @@ class Messages:
     def written(self, id: str) -> str:
         return "".join(self._open.get(id, ()))
 
-    def end(self, id: str) -> Events:
+    def end(self, id: str) -> AGUIEvents:
         if id not in self._open:
             return
         message = self.held[id]
@@ -58,7 +58,7 @@ class Messages:
         else:
             yield ui.TextMessageEndEvent(**where)
 
-    def retract(self, *ids: str) -> Events:
+    def retract(self, *ids: str) -> AGUIEvents:
         """Take back those that are unfinished. The protocol's only means of that is a snapshot."""
         unfinished = [id for id in ids if id in self._open]
         for id in unfinished:
@@ -70,15 +70,15 @@ class Messages:
         if unfinished:
             yield self.snapshot()
 
-    def retract_all(self) -> Events:
+    def retract_all(self) -> AGUIEvents:
         return self.retract(*self._open)
 
-    def settle(self) -> Events:
+    def settle(self) -> AGUIEvents:
         yield from self.retract_all()
         if self._behind:
             yield self.snapshot()
 
-    def call(self, holder: str, id: str, tool: str, arguments: dict[str, Any], subagent: str | None) -> Events:
+    def call(self, holder: str, id: str, tool: str, arguments: dict[str, Any], subagent: str | None) -> AGUIEvents:
         message = self.held.setdefault(holder, ui.AssistantMessage(id=holder, subagent_run_id=subagent))
         assert isinstance(message, ui.AssistantMessage)
         function = self._functions[id] = ui.FunctionCall(name=tool, arguments=as_text(arguments))
@@ -96,17 +96,17 @@ class Messages:
         """The client hears of it from `settle`. A plugin may change every call, and a snapshot is the whole history."""
         self._functions[id].arguments, self._behind = as_text(arguments), True
 
-    def result(self, call: str, text: str, outcome: str, subagent: str | None) -> Events:
+    def result(self, call: str, text: str, outcome: str, subagent: str | None) -> AGUIEvents:
         fields: dict[str, Any] = {"tool_call_id": call, "content": text, "subagent_run_id": subagent}
         id, fields["metadata"] = f"{call}#result", {"outcome": outcome}
         self.held[id] = ui.ToolMessage(id=id, **fields)
         self.weight += _MESSAGE_BYTES + len(text)
         yield ui.ToolCallResultEvent(message_id=id, role="tool", **fields)
 
-    def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> Events:
+    def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> AGUIEvents:
         """Bring a client that holds `theirs` up to date. Of those, `new` are on their way into the journal."""
         self._behind = False
-        own = {message.id: message for message in theirs if message.role in _CLIENTS_OWN}
+        own = {message.id: message for message in theirs if message.role in _CLIENT_ONLY_ROLES}
         self.held = own | self.held | {message.id: message for message in new}
         for message in theirs:  # The journal's copy of one with files only names them.
             if isinstance(message.content, list) and message.role == "user" and message.id in self.held:
@@ -115,12 +115,16 @@ class Messages:
         for thought in thoughts:  # It may have been cut off with the client's last connection.
             self.held.setdefault(thought.id, thought.model_copy(update={"content": ""}))
         ours = list(self.held.values())
-        if _gist(theirs) == _gist(ours) and all(self.held[one.id].content == one.content for one in thoughts):
+        if _comparison_key(theirs) == _comparison_key(ours) and all(
+            self.held[one.id].content == one.content for one in thoughts
+        ):
             return
         # A client puts what is new to it last. So it first has to let go of whatever belongs after that.
         known = {message.id for message in theirs}
-        gap = next((at for at, message in enumerate(ours) if message.id not in known and _has_place(message)), None)
-        if gap is not None and any(message.id in known and _has_place(message) for message in ours[gap:]):
+        gap = next(
+            (at for at, message in enumerate(ours) if message.id not in known and _has_fixed_position(message)), None
+        )
+        if gap is not None and any(message.id in known and _has_fixed_position(message) for message in ours[gap:]):
             yield ui.MessagesSnapshotEvent(messages=ours[:gap])
         yield self.snapshot()
 
@@ -131,14 +135,14 @@ class Messages:
         return ui.MessagesSnapshotEvent(messages=list(self.held.values()))
 
 
-def _has_place(message: ui.Message) -> bool:
+def _has_fixed_position(message: ui.Message) -> bool:
     """Clients move a result next to its call, and many do not send reasoning back."""
     return message.role in ("user", "assistant")
 
 
-def _gist(messages: Sequence[ui.Message]) -> object:
+def _comparison_key(messages: Sequence[ui.Message]) -> object:
     def calls(message: ui.Message) -> list[tuple[str, str]]:
         return [(call.id, call.function.arguments) for call in getattr(message, "tool_calls", None) or ()]
 
-    said = [(message.id, message.content or "", calls(message)) for message in messages if _has_place(message)]
+    said = [(message.id, message.content or "", calls(message)) for message in messages if _has_fixed_position(message)]
     return said, {message.id for message in messages if message.role == "tool"}

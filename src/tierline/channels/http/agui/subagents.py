@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from ag_ui import core as ui
 
-from tierline.channels.http.agui.messages import Events
+from tierline.channels.http.agui.messages import AGUIEvents
 from tierline.core.results import Question
 
 MAX_DESCRIPTION = 500
 
 
-class Subagents:
+class AGUISubagentTracker:
     """A subagent's id is its path."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Subagents:
             path = path.rpartition("/")[0]
         return path or None
 
-    def add(self, path: str, task: str, call: str | None) -> Events:
+    def add(self, path: str, task: str, call: str | None) -> AGUIEvents:
         above, _, name = path.rpartition("/")
         self._starts[path] = ui.SubagentStartedEvent(
             subagent_run_id=path,
@@ -37,7 +37,7 @@ class Subagents:
         )
         return self.announce(path)
 
-    def announce(self, id: str | None) -> Events:
+    def announce(self, id: str | None) -> AGUIEvents:
         if id and id not in self._active:
             yield from self.announce(self._starts[id].parent_subagent_run_id)
             self._active[id] = True
@@ -46,18 +46,18 @@ class Subagents:
     def new_stream(self) -> None:
         self._active.clear()
 
-    def finish(self, id: str, result: object) -> Events:
+    def finish(self, id: str, result: object) -> AGUIEvents:
         yield from self.announce(id)
         if self._active[id]:
             self._active[id] = False
             yield from self.fail(f"{id}/", "The agent that it worked for has ended.")
             yield ui.SubagentFinishedEvent(subagent_run_id=id, result=result)
 
-    def fail(self, under: str, reason: str) -> Events:
+    def fail(self, under: str, reason: str) -> AGUIEvents:
         for id in self._leave(under):
             yield ui.SubagentErrorEvent(subagent_run_id=id, message=reason)
 
-    def suspend(self, questions: Sequence[Question]) -> Events:
+    def suspend(self, questions: Sequence[Question]) -> AGUIEvents:
         for question in questions:
             yield from self.announce(self.owner(question.path))
         for id in self._leave(""):

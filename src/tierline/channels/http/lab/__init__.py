@@ -5,13 +5,13 @@ from importlib.resources import files
 
 from fastapi import APIRouter, HTTPException, Response
 
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_HEADERS = {"Content-Security-Policy": POLICY, "Referrer-Policy": "no-referrer"}
+_HEADERS = {"Content-Security-Policy": CONTENT_SECURITY_POLICY, "Referrer-Policy": "no-referrer"}
 # The system's table is not asked: on Windows it may call a script text/plain, which a browser will not run.
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,12 +23,12 @@ async def page() -> Response:
 
 @router.api_route("/lab/{name}", methods=["GET", "HEAD"])
 async def asset(name: str) -> Response:
-    if name not in _assets():
+    if name not in _load_assets():
         raise HTTPException(404, "The Lab has no such file")
-    return Response(_assets()[name], headers=_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])
+    return Response(_load_assets()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
 
 
 @cache
-def _assets() -> dict[str, bytes]:
+def _load_assets() -> dict[str, bytes]:
     found = (files(__name__) / "static").iterdir()
-    return {file.name: file.read_bytes() for file in found if file.name.rpartition(".")[2] in _TYPES}
+    return {file.name: file.read_bytes() for file in found if file.name.rpartition(".")[2] in _MEDIA_TYPES}

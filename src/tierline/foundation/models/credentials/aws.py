@@ -8,24 +8,26 @@ from typing import Any
 
 from yarl import URL
 
-from tierline.core.errors import UsageError, describe
-from tierline.foundation.models.credentials.failures import causes, summary
-from tierline.foundation.models.credentials.tokens import Token
-from tierline.foundation.models.transport.faults import Fault
+from tierline.core.errors import UsageError, describe_error
+from tierline.foundation.models.credentials.error_text import exception_chain, redacted_error_summary
+from tierline.foundation.models.credentials.token_cache import CloudToken
+from tierline.foundation.models.transport.failures import ProviderFailure
 from tierline.foundation.models.transport.network import certificate_file
 
-SIGN_IN = "Run `aws sso login` or `aws configure`, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-NAME_A_REGION = "Set AWS_REGION, or give your AWS profile a region."
+SIGN_IN_ADVICE = (
+    "Run `aws sso login` or `aws configure`, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+)
+REGION_ADVICE = "Set AWS_REGION, or give your AWS profile a region."
 # Public, FIPS and VPC endpoints all have these two labels.
-_HOST = re.compile(r"(?:^|\.)bedrock-(runtime|mantle)(?:-fips)?\.([a-z]+(?:-[a-z]+)+-\d+)\.")
+_BEDROCK_HOST = re.compile(r"(?:^|\.)bedrock-(runtime|mantle)(?:-fips)?\.([a-z]+(?:-[a-z]+)+-\d+)\.")
 
 
-class AwsTokenSource:
+class AWSTokenSource:
     def __init__(self, scope: str) -> None:
         self._credentials: Any = None
         self._profile = ""
 
-    def fetch(self) -> Token:
+    def fetch(self) -> CloudToken:
         from botocore.exceptions import NoCredentialsError
         from botocore.session import Session
 
@@ -41,29 +43,31 @@ class AwsTokenSource:
         # A variable from a file with Windows line ends has a carriage return, which no header may hold.
         parts = {name: getattr(keys, name) for name in ("access_key", "secret_key", "token")}
         keys = keys._replace(**{name: value and value.strip() for name, value in parts.items()})
-        return Token(
+        return CloudToken(
             principal=self._profile if keys.token else keys.access_key,  # Temporary keys change at each renewal.
             secrets=(keys.secret_key, keys.token or ""),
             needs_renewal=getattr(self._credentials, "refresh_needed", lambda: False),
             aws_keys=keys,
         )
 
-    def explain(self, error: Exception) -> Fault:
+    def explain(self, error: Exception) -> ProviderFailure:
         from botocore import exceptions
 
         if isinstance(error, exceptions.NoCredentialsError):
-            return Fault("auth", "needs AWS credentials, and none were found", SIGN_IN)
-        what = f"needs AWS credentials, which could not be had ({summary(describe(error))})"
+            return ProviderFailure("auth", "needs AWS credentials, and none were found", SIGN_IN_ADVICE)
+        what = f"needs AWS credentials, which could not be had ({redacted_error_summary(describe_error(error))})"
         network = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.MetadataRetrievalError)
         response = error.response if isinstance(error, exceptions.ClientError) else {}
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         throttled = "Throttl" in (response.get("Error", {}).get("Code") or "")
-        if status >= 500 or throttled or any(isinstance(cause, network) for cause in causes(error)):
-            return Fault("transport", what)
-        return Fault("auth", what, SIGN_IN)
+        if status >= 500 or throttled or any(isinstance(cause, network) for cause in exception_chain(error)):
+            return ProviderFailure("transport", what)
+        return ProviderFailure("auth", what, SIGN_IN_ADVICE)
 
 
-def sign(keys: object, service: str, region: str, url: URL, headers: Mapping[str, str], body: bytes) -> dict[str, str]:
+def sign_request(
+    keys: object, service: str, region: str, url: URL, headers: Mapping[str, str], body: bytes
+) -> dict[str, str]:
     from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
 
@@ -74,7 +78,7 @@ def sign(keys: object, service: str, region: str, url: URL, headers: Mapping[str
 
 def signing_scope(base_url: str, service: str) -> tuple[str, str | None]:
     """The service and region to sign for. A host of Bedrock's own says both."""
-    if named := _HOST.search(URL(base_url).host or ""):
+    if named := _BEDROCK_HOST.search(URL(base_url).host or ""):
         return "bedrock" if named[1] == "runtime" else "bedrock-mantle", named[2]
     return service, default_region()
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from yarl import URL
 
-    from tierline.foundation.models.transport.faults import Fault
+    from tierline.foundation.models.transport.failures import ProviderFailure
 
 KeyFunction: TypeAlias = Callable[[], str | Awaitable[str]]
 ApiKey: TypeAlias = str | KeyFunction
 # Takes a request's URL, headers and body, and returns the headers to send in their place.
-Signer: TypeAlias = "Callable[[URL, Mapping[str, str], bytes], Mapping[str, str]]"
+RequestSigner: TypeAlias = "Callable[[URL, Mapping[str, str], bytes], Mapping[str, str]]"
 
 
 @dataclass(frozen=True, slots=True)
-class Credential:
+class RequestCredential:
     identity: str  # A digest that says whose rate limit this is. It holds no secret.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # Their names are in lower case.
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    sign: "Signer | None" = field(default=None, repr=False)
+    sign: "RequestSigner | None" = field(default=None, repr=False)
     path_prefix: str = ""  # Goes between the base URL and the protocol's path, as Vertex AI's project does.
-    on_rejected: "Callable[[Fault], None] | None" = field(default=None, repr=False)  # May amend the fault.
+    on_rejected: "Callable[[ProviderFailure], None] | None" = field(default=None, repr=False)  # May amend the fault.

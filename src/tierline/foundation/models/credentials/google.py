@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tierline.foundation.models.credentials.failures import causes, summary
-from tierline.foundation.models.credentials.tokens import Token
-from tierline.foundation.models.transport.faults import Fault
+from tierline.foundation.models.credentials.error_text import exception_chain, redacted_error_summary
+from tierline.foundation.models.credentials.token_cache import CloudToken
+from tierline.foundation.models.transport.failures import ProviderFailure
 from tierline.foundation.models.transport.network import certificate_file
 
-SIGN_IN = "Run `gcloud auth application-default login`, or name a key file in GOOGLE_APPLICATION_CREDENTIALS."
+SIGN_IN_ADVICE = "Run `gcloud auth application-default login`, or name a key file in GOOGLE_APPLICATION_CREDENTIALS."
 
 
 class GoogleTokenSource:
@@ -16,7 +16,7 @@ class GoogleTokenSource:
         self._credentials: Any = None
         self._project: str | None = None
 
-    def fetch(self) -> Token:
+    def fetch(self) -> CloudToken:
         import google.auth
         import requests
         from google.auth.transport.requests import Request
@@ -32,7 +32,7 @@ class GoogleTokenSource:
         if credentials.quota_project_id:
             headers["x-goog-user-project"] = credentials.quota_project_id
         project = self._project or credentials.quota_project_id or ""
-        return Token(
+        return CloudToken(
             principal=project,  # Vertex AI's limits are the project's.
             secrets=(credentials.token,),
             needs_renewal=lambda: not credentials.valid,
@@ -40,12 +40,15 @@ class GoogleTokenSource:
             project=project,
         )
 
-    def explain(self, error: Exception) -> Fault:
+    def explain(self, error: Exception) -> ProviderFailure:
         from google.auth import exceptions
 
         # The later arguments of its errors are the token server's whole response.
-        what = f"needs Google credentials, which could not be had ({summary(str(error.args[0] if error.args else ''))})"
-        unreachable = any(isinstance(cause, exceptions.TransportError) for cause in causes(error))
+        what = (
+            "needs Google credentials, which could not be had "
+            f"({redacted_error_summary(str(error.args[0] if error.args else ''))})"
+        )
+        unreachable = any(isinstance(cause, exceptions.TransportError) for cause in exception_chain(error))
         if unreachable or getattr(error, "retryable", False):
-            return Fault("transport", what)
-        return Fault("auth", what, SIGN_IN)
+            return ProviderFailure("transport", what)
+        return ProviderFailure("auth", what, SIGN_IN_ADVICE)

@@ -1,17 +1,51 @@
-"""History is written as the model wrote it, so each prompt extends the last and only the new part is read."""
+"""Builds the embedded model's prompt, and escapes special tokens in it.
+
+History is written as the model wrote it, so each prompt extends the last and only the new part is read. Nothing that
+a user, a tool or a file says can open or close a turn, a call or a result.
+"""
 
 import json
+import re
+from collections.abc import Iterable
 
 from tierline.core.messages import Message, Reply, Request, ToolMessage, UserMessage
-from tierline.foundation.models.local.answers import CLOSE, INTENT, OPEN, answer_head, answer_name, as_json, call_head
-from tierline.foundation.models.local.markers import TAGS, Markers
+from tierline.foundation.models.local.call_format import (
+    CALL_CLOSE_TAG,
+    CALL_OPEN_TAG,
+    TOOL_CHOICE_PHRASE,
+    answer_prefix,
+    answer_tool_name,
+    call_prefix,
+    to_grammar_json,
+)
 from tierline.foundation.models.local.signatures import signature
 
-_OVERRIDE = "/system_override"
-_SWITCHES = (_OVERRIDE, "/think", "/no_think")  # SmolLM3's template obeys these in a system message.
+ZERO_WIDTH_SPACE = (
+    "\u200b"  # A zero-width space. The tokenizer no longer sees the marker, and the model still reads the word.
+)
+CONTROL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>")
+
+
+class SpecialTokenEscaper:
+    def __init__(self, markers: Iterable[str]) -> None:
+        parts = [(re.escape(marker[0]), re.escape(marker[1:])) for marker in markers if len(marker) > 1]
+        # Only the first character is consumed, so markers that overlap are all found.
+        self._whole = re.compile("|".join(f"{first}(?={rest})" for first, rest in parts))
+        self._broken = re.compile("|".join(f"{first}{ZERO_WIDTH_SPACE}(?={rest})" for first, rest in parts))
+
+    def defuse(self, text: str) -> str:
+        return self._whole.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
+
+    def restore(self, text: str) -> str:
+        """Undo `defuse` in what the model copied, so that an edit matches its file."""
+        return self._broken.sub(lambda found: found[0][0], text)
+
+
+_SYSTEM_OVERRIDE = "/system_override"
+_TEMPLATE_SWITCHES = (_SYSTEM_OVERRIDE, "/think", "/no_think")  # SmolLM3's template obeys these in a system message.
 
 # Without the example, the model names its tool twice in a thought, and goes on calling when the work is done.
-GUIDE = """\
+TOOL_USE_PROMPT = """\
 You have these tools, and no others:
 {tools}
 {answer}(answer): Reply to the user. Call it when all the work is done, or when no tool can do it.
@@ -31,12 +65,12 @@ Now I can set R4 to 18 + 2 = 20. I will use the set_heating tool.
 Now the heating is raised, so the request is done. I will use the {answer} tool."""
 
 
-class Prompter:
+class LocalPromptBuilder:
     """Turns requests into plain turns for one model's template. Few templates render calls, and none alike."""
 
     def __init__(self, template: str, markers: tuple[str, ...]) -> None:
-        self.markers = Markers([*markers, *TAGS])
-        self._switches = Markers(_SWITCHES) if _OVERRIDE in template else None
+        self.markers = SpecialTokenEscaper([*markers, *CONTROL_TAGS])
+        self._switches = SpecialTokenEscaper(_TEMPLATE_SWITCHES) if _SYSTEM_OVERRIDE in template else None
 
     def turns(self, request: Request) -> list[dict[str, str]]:
         turns: list[dict[str, str]] = []
@@ -57,12 +91,12 @@ class Prompter:
         parts = [self.markers.defuse(request.instructions)] if request.instructions else []
         if request.tools:
             tools = self.markers.defuse("\n".join(map(signature, request.tools)))
-            parts.append(GUIDE.format(tools=tools, answer=answer_name(request.tools)))
+            parts.append(TOOL_USE_PROMPT.format(tools=tools, answer=answer_tool_name(request.tools)))
         system = "\n\n".join(parts)
         if self._switches:
             # The template's own header holds the date, which would spoil the cached prefix at midnight,
             # and it leaves the turn unclosed.
-            return self._switches.defuse(system or "You are a helpful assistant.") + _OVERRIDE
+            return self._switches.defuse(system or "You are a helpful assistant.") + _SYSTEM_OVERRIDE
         return system
 
     def _content(self, message: Message, request: Request) -> str:
@@ -73,16 +107,19 @@ class Prompter:
             case ToolMessage():
                 return f"<tool_response>\n{defuse(message.text)}\n</tool_response>"
             case Reply():
-                calls = [f"{call_head(call.name)}{as_json(call.arguments)}}}" for call in message.tool_calls]
+                calls = [f"{call_prefix(call.name)}{to_grammar_json(call.arguments)}}}" for call in message.tool_calls]
                 # Another provider's reasoning may run to pages, and is not in the form that this model must write.
-                ours = request.tools and INTENT in message.reasoning and "\n" not in message.reasoning
+                ours = request.tools and TOOL_CHOICE_PHRASE in message.reasoning and "\n" not in message.reasoning
                 thought = f"{defuse(message.reasoning)}\n" if ours else ""
                 if request.tools and not calls:
                     typed = request.output is not None and _is_json(message.text)
-                    answer = message.text if typed else as_json(message.text)
-                    return f"{thought}{OPEN}{defuse(answer_head(answer_name(request.tools)) + answer)}}}}}{CLOSE}"
+                    answer = message.text if typed else to_grammar_json(message.text)
+                    call = defuse(answer_prefix(answer_tool_name(request.tools)) + answer)
+                    return f"{thought}{CALL_OPEN_TAG}{call}}}}}{CALL_CLOSE_TAG}"
                 said = [defuse(message.text)] if message.text else []
-                return thought + "\n".join([*said, *(f"{OPEN}{defuse(call)}{CLOSE}" for call in calls)])
+                return thought + "\n".join(
+                    [*said, *(f"{CALL_OPEN_TAG}{defuse(call)}{CALL_CLOSE_TAG}" for call in calls)]
+                )
 
 
 def _is_json(text: str) -> bool:

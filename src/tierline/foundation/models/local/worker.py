@@ -14,11 +14,17 @@ from typing import Any
 
 import msgspec
 
-from tierline.core.errors import ModelError, describe
-from tierline.foundation.models.local.metadata import read_metadata
-from tierline.foundation.models.local.reports import WINDOW, Failed, Notice, Ready, Report
+from tierline.core.errors import ModelError, describe_error
+from tierline.foundation.models.local.gguf_metadata import read_gguf_metadata
+from tierline.foundation.models.local.worker_messages import (
+    LOCAL_CONTEXT_WINDOW,
+    WorkerFailed,
+    WorkerMessage,
+    WorkerNotice,
+    WorkerReady,
+)
 
-_CONTROL, _USER_DEFINED = 3, 4  # Kinds of token.
+_CONTROL_TOKEN, _USER_DEFINED_TOKEN = 3, 4  # Kinds of token.
 
 
 def main(path: Path, repo: str) -> None:
@@ -27,31 +33,39 @@ def main(path: Path, repo: str) -> None:
     reports = os.dup(1)
     os.dup2(2, 1)
     leaving = ExitStack()
-    threading.Thread(target=_leave_with_parent, args=(leaving,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(leaving,), daemon=True).start()
 
     with os.fdopen(reports, "wb") as pipe:
 
-        def tell(report: Report) -> None:
+        def tell(report: WorkerMessage) -> None:
             pipe.write(msgspec.json.encode(report) + b"\n")
             pipe.flush()
 
         try:
             if repo and not path.exists():
-                from tierline.foundation.models.local.hub import fetch
+                from tierline.foundation.models.local.download.huggingface import download_model
 
-                fetch(repo, path, tell, leaving)
-                tell(Notice("Loading the model and reading the prompt. On a small machine this takes a minute or so."))
-            _server, ready = _serve(path, key, ours=bool(repo))
+                download_model(repo, path, tell, leaving)
+                tell(
+                    WorkerNotice(
+                        "Loading the model and reading the prompt. On a small machine this takes a minute or so."
+                    )
+                )
+            _server, ready = _start_server(path, key, ours=bool(repo))
         except ModelError as error:
-            tell(Failed(str(error), logged=path.exists()))
+            tell(WorkerFailed(str(error), logged=path.exists()))
         except Exception as error:
-            tell(Failed(f"{repo or path} could not be set up ({describe(error)}). Put that right and try again."))
+            tell(
+                WorkerFailed(
+                    f"{repo or path} could not be set up ({describe_error(error)}). Put that right and try again."
+                )
+            )
         else:
             tell(ready)
             threading.Event().wait()
 
 
-def _leave_with_parent(leaving: ExitStack) -> None:
+def _exit_with_parent(leaving: ExitStack) -> None:
     try:
         while os.read(0, 1):
             pass
@@ -60,13 +74,16 @@ def _leave_with_parent(leaving: ExitStack) -> None:
         os._exit(0)  # At once: llama.cpp's destructors would wait for the request in hand.
 
 
-def _serve(path: Path, key: str, *, ours: bool) -> tuple[object, Ready]:
+def _start_server(path: Path, key: str, *, ours: bool) -> tuple[object, WorkerReady]:
     import xllamacpp
 
     try:
-        metadata = read_metadata(path)
+        metadata = read_gguf_metadata(path)
         template = metadata.get("tokenizer.chat_template", "")
-        window = min(WINDOW, metadata.get(f"{metadata.get('general.architecture')}.context_length") or WINDOW)
+        window = min(
+            LOCAL_CONTEXT_WINDOW,
+            metadata.get(f"{metadata.get('general.architecture')}.context_length") or LOCAL_CONTEXT_WINDOW,
+        )
         params = xllamacpp.CommonParams()
         params.model.path = str(path)
         params.hostnames, params.api_keys = ["127.0.0.1"], [key]
@@ -75,29 +92,29 @@ def _serve(path: Path, key: str, *, ours: bool) -> tuple[object, Ready]:
         params.n_ctx = window
         params.n_batch = params.n_ubatch = 128  # A cancelled request is noticed only between batches.
         params.cache_ram_mib = 1024  # For the prefixes of sessions that take turns.
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads(params.cpuparams.n_threads)
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _thread_count(params.cpuparams.n_threads)
         params.warmup = False
         params.verbosity = 1  # Errors only.
         server = xllamacpp.Server(params)
     except (RuntimeError, ValueError) as error:
         advice = "Delete it, and it will be made again" if ours else "Check that it is whole, and a chat model"
         raise ModelError(f"{path} could not be loaded ({error}). {advice}.") from None
-    return server, Ready(server.listening_address, window, template, _markers(metadata, template))
+    return server, WorkerReady(server.listening_address, window, template, _special_tokens(metadata, template))
 
 
-def _threads(cores: int) -> int:
+def _thread_count(cores: int) -> int:
     """Threads that outnumber the cores wait for one another at every layer."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, cores) if cores > 0 else allowed
 
 
-def _markers(metadata: dict[str, Any], template: str) -> tuple[str, ...]:
+def _special_tokens(metadata: dict[str, Any], template: str) -> tuple[str, ...]:
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
     # Some vocabularies add plain text, such as runs of spaces. What the template writes is structure.
     return tuple(
         text
         for text, kind in tokens
-        if kind == _CONTROL or (kind == _USER_DEFINED and text.strip() and text in template)
+        if kind == _CONTROL_TOKEN or (kind == _USER_DEFINED_TOKEN and text.strip() and text in template)
     )
 
 

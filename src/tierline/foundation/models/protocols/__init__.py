@@ -1,16 +1,16 @@
 """The five wire protocols. Each writes a request and says what came back; the rest is shared."""
 
-from tierline.foundation.models.protocols.anthropic import Messages
-from tierline.foundation.models.protocols.chat import ChatCompletions
-from tierline.foundation.models.protocols.converse import Converse
-from tierline.foundation.models.protocols.dialect import Dialect
-from tierline.foundation.models.protocols.gemini import Gemini
-from tierline.foundation.models.protocols.responses import Responses
+from tierline.foundation.models.protocols.anthropic import AnthropicMessagesAdapter
+from tierline.foundation.models.protocols.base import ProtocolAdapter
+from tierline.foundation.models.protocols.bedrock_converse import BedrockConverseAdapter
+from tierline.foundation.models.protocols.gemini import GeminiAdapter
+from tierline.foundation.models.protocols.openai_chat import OpenAIChatAdapter
+from tierline.foundation.models.protocols.openai_responses import OpenAIResponsesAdapter
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "chat": ChatCompletions,
-    "responses": Responses,
-    "anthropic": Messages,
-    "gemini": Gemini,
-    "converse": Converse,
+PROTOCOL_ADAPTERS: dict[str, type[ProtocolAdapter]] = {
+    "chat": OpenAIChatAdapter,
+    "responses": OpenAIResponsesAdapter,
+    "anthropic": AnthropicMessagesAdapter,
+    "gemini": GeminiAdapter,
+    "converse": BedrockConverseAdapter,
 }

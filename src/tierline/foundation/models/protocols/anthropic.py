@@ -1,39 +1,58 @@
-"""Writes Anthropic Messages. Thinking goes back as it came, with its signature and in its place."""
+"""The Anthropic Messages protocol: its request writer and its response reader.
+
+Thinking is sent back as it came, with its signature and in its place. The reader also collects the calls and
+citations of the tools that the server ran itself.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, ClassVar
 
-from msgspec import Raw
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tierline.core.messages import Attachment, Message, Reply, ToolMessage, ToolSpec, UserMessage
-from tierline.foundation.models.profiles import Profile
-from tierline.foundation.models.protocols.anthropic_reader import SERVER_CALLS, MessagesReader
-from tierline.foundation.models.protocols.dialect import (
-    MAX_SERVER_TOOL_USES,
-    Dialect,
-    Json,
-    Reader,
-    WireRequest,
-    decoded,
-    distant_cache_end,
-    merged,
+from tierline.core.errors import ModelFailure
+from tierline.core.messages import (
+    Attachment,
+    Citation,
+    Message,
+    Reply,
+    ReplyPart,
+    ServerToolCall,
+    ToolMessage,
+    ToolSpec,
+    UserMessage,
 )
-from tierline.foundation.models.protocols.history import OMITTED
-from tierline.foundation.models.reading.draft import Draft
-from tierline.foundation.models.settings import Settings
+from tierline.foundation.models.adaptation.profiles import ModelProfile
+from tierline.foundation.models.parsing.json_decoder import ResponseDecoder
+from tierline.foundation.models.parsing.reply_builder import PartialToolCall, ReplyBuilder
+from tierline.foundation.models.parsing.tool_arguments import parse_lenient_json, to_json_text
+from tierline.foundation.models.protocols.base import (
+    MAX_SERVER_TOOL_USES,
+    Json,
+    ProtocolAdapter,
+    ResponseReader,
+    WireRequest,
+    decode_items,
+    distant_cache_breakpoint,
+    merge_fields,
+)
+from tierline.foundation.models.protocols.history import OMITTED_PART
+from tierline.foundation.models.settings import ModelSettings
+from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
 
-VERSION = "2026-10-21"
-SAMPLING_VERSION = "2023-06-01"  # The later one refuses temperature and top_p.
-VERTEX_VERSION = "vertex-2023-10-16"
+API_VERSION = "2026-10-21"
+SAMPLING_API_VERSION = "2023-06-01"  # The later one refuses temperature and top_p.
+VERTEX_API_VERSION = "vertex-2023-10-16"
 WEB_FETCH_BETA = "web-fetch-2025-09-10"
 MAX_TOKENS = 32_000  # The protocol has no default. Every model since Claude 4 allows this many.
-_THINKING = ("thinking", "redacted_thinking")
+_THINKING_BLOCK_TYPES = ("thinking", "redacted_thinking")
 
 
-class Messages(Dialect):
+class AnthropicMessagesAdapter(ProtocolAdapter):
     OPTIONAL: ClassVar[Mapping[str, str]] = {
         "cache_control": "cache_control",
         "format": (
@@ -54,14 +73,16 @@ class Messages(Dialect):
             return f"publishers/anthropic/models/{self.model.replace('?', '')}:streamRawPredict"
         return "v1/messages"
 
-    def reader(self, draft: Draft) -> Reader:
-        return MessagesReader(draft)
+    def reader(self, draft: ReplyBuilder) -> ResponseReader:
+        return AnthropicMessagesReader(draft)
 
     def body(self, wire: WireRequest) -> Json:
         request, settings = wire.request, self.settings
         on_vertex = self.entry.cloud == "google"
         server_tools = self.server_tools(wire)
-        declared = [merged({"name": name, **self.SERVER_TOOLS[name]}, more) for name, more in server_tools.items()]
+        declared = [
+            merge_fields({"name": name, **self.SERVER_TOOLS[name]}, more) for name, more in server_tools.items()
+        ]
         # The web tools cite their sources, which an enforced schema does not allow.
         schema = None if server_tools.keys() - {"code_execution"} else self.schema(request, "format")
         choice = self.choice(request)
@@ -69,15 +90,15 @@ class Messages(Dialect):
         thinking = thinking_fields(settings, self.profile)
         marker = self._cache_marker()
         system = {"type": "text", "text": request.instructions} | marker
-        tools = [*declared, *wire.tools[:-1], *(_marked(tool, marker) for tool in wire.tools[-1:])]
+        tools = [*declared, *wire.tools[:-1], *(_with_cache_marker(tool, marker) for tool in wire.tools[-1:])]
         keeps_container = "code_execution" in server_tools and not self.entry.cloud
         if not on_vertex:
             sampling = (settings.temperature, settings.top_p, settings.extra_body.get("top_k")) != (None, None, None)
-            wire.headers["anthropic-version"] = SAMPLING_VERSION if sampling else VERSION
+            wire.headers["anthropic-version"] = SAMPLING_API_VERSION if sampling else API_VERSION
         if "web_fetch" in server_tools:
             wire.headers["anthropic-beta"] = WEB_FETCH_BETA
         return {
-            **({"anthropic_version": VERTEX_VERSION} if on_vertex else {"model": self.model}),
+            **({"anthropic_version": VERTEX_API_VERSION} if on_vertex else {"model": self.model}),
             "stream": True,
             "max_tokens": self.limit(wire),
             "temperature": settings.temperature,
@@ -108,10 +129,10 @@ class Messages(Dialect):
 
     def _turns(self, wire: WireRequest, marker: Json) -> list[Json]:
         messages, history = wire.request.messages, wire.history
-        if (at := distant_cache_end(messages)) is not None:
-            history[at] = _marked(history[at], marker)
+        if (at := distant_cache_breakpoint(messages)) is not None:
+            history[at] = _with_cache_marker(history[at], marker)
         if history and not self.profile.automatic_caching and not isinstance(messages[-1], Reply):
-            history[-1] = _marked(history[-1], marker)
+            history[-1] = _with_cache_marker(history[-1], marker)
         # The results of one turn's calls have to be in one message.
         sides = zip(messages, history, strict=True)
         turns = groupby(sides, lambda side: "assistant" if type(side[0]) is Reply else "user")
@@ -121,7 +142,7 @@ class Messages(Dialect):
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
     def user(self, message: UserMessage) -> list[Json]:
-        return [*map(_file, message.files), {"type": "text", "text": message.text}]
+        return [*map(_file_block, message.files), {"type": "text", "text": message.text}]
 
     def assistant(self, reply: Reply) -> list[Json]:
         blocks: list[Json] = []
@@ -148,20 +169,20 @@ class Messages(Dialect):
         return [block | {"is_error": True} if message.failed else block]
 
     def can_continue(self, reply: Reply, state: Mapping[str, Any]) -> bool:
-        return any(part.fields.get("type") in SERVER_CALLS for part in reply.parts)
+        return any(part.fields.get("type") in SERVER_CALL_TYPES for part in reply.parts)
 
     def without_thinking(self, reply: Reply) -> Reply:
-        return replace(reply, parts=tuple(OMITTED if _is_thinking(part.fields) else part for part in reply.parts))
+        return replace(reply, parts=tuple(OMITTED_PART if _is_thinking(part.fields) else part for part in reply.parts))
 
     def unpaired_parts(self, messages: Sequence[Message], at: int) -> tuple[int, ...]:
         """A server tool's result may come in the next reply, if only the results of our own tools are between."""
         reply = messages[at]
         assert isinstance(reply, Reply)
-        calls, results = _server_blocks(reply)
+        calls, results = _server_tool_blocks(reply)
         if not (calls or results):
             return ()
-        earlier, _ = _server_blocks(self._neighbour(messages, at, -1))
-        _, later = _server_blocks(self._neighbour(messages, at, +1))
+        earlier, _ = _server_tool_blocks(self._neighbour(messages, at, -1))
+        _, later = _server_tool_blocks(self._neighbour(messages, at, +1))
         is_open = (reply.tool_calls or reply.stop == "pause") and all(map(_is_plain_result, messages[at + 1 :]))
         unanswered = [number for id, number in calls.items() if not (id in results or id in later or is_open)]
         return (*unanswered, *(number for id, number in results.items() if not (id in calls or id in earlier)))
@@ -174,7 +195,7 @@ class Messages(Dialect):
         return found if isinstance(found, Reply) and self.owns(found) else Reply()
 
 
-def thinking_fields(settings: Settings, profile: Profile) -> Json:
+def thinking_fields(settings: ModelSettings, profile: ModelProfile) -> Json:
     """Claude's fields for reasoning, which Bedrock's Converse takes too."""
     # Without `display`, a new model's thinking is paid for and not shown.
     adaptive = {"type": "adaptive", "display": "summarized"}
@@ -191,33 +212,265 @@ def thinking_fields(settings: Settings, profile: Profile) -> Json:
             return {"thinking": adaptive, "output_config": {"effort": effort}}
 
 
-def claude_max_tokens(settings: Settings, profile: Profile) -> int:
+def claude_max_tokens(settings: ModelSettings, profile: ModelProfile) -> int:
     budget = settings.reasoning if isinstance(settings.reasoning, int) else 0
     return profile.max_output_tokens or max(MAX_TOKENS, budget + 8000)
 
 
-def _marked(items: Raw, marker: Json) -> Raw:
+def _with_cache_marker(items: Raw, marker: Json) -> Raw:
     if not marker:
         return items
-    *others, last = decoded(items)
+    *others, last = decode_items(items)
     return Raw(encode([*others, last | marker])[1:-1])
 
 
 def _is_thinking(block: Json) -> bool:
-    return block.get("type") in _THINKING
+    return block.get("type") in _THINKING_BLOCK_TYPES
 
 
 def _is_plain_result(message: Message) -> bool:
     return isinstance(message, ToolMessage) and not message.files
 
 
-def _server_blocks(reply: Reply) -> tuple[dict[Any, int], dict[Any, int]]:
+def _server_tool_blocks(reply: Reply) -> tuple[dict[Any, int], dict[Any, int]]:
     """The places of the server tools' calls among a reply's parts, and those of their results, by id."""
     blocks = list(enumerate(part.fields for part in reply.parts))
-    calls = {str(block.get("id")): number for number, block in blocks if block.get("type") in SERVER_CALLS}
+    calls = {str(block.get("id")): number for number, block in blocks if block.get("type") in SERVER_CALL_TYPES}
     return calls, {str(block["tool_use_id"]): number for number, block in blocks if "tool_use_id" in block}
 
 
-def _file(file: Attachment) -> Json:
+def _file_block(file: Attachment) -> Json:
     kind = "image" if file.media_type.startswith("image/") else "document"
     return {"type": kind, "source": {"type": "base64", "media_type": file.media_type, "data": file.data}}
+
+
+SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use")
+
+
+class _AnthropicCitation(Struct):
+    url: str | None = None
+    title: str | None = None
+    document_title: str | None = None
+    cited_text: str | None = None
+
+
+class _AnthropicContainer(Struct):
+    id: str | None = None
+
+
+class _AnthropicContent(Struct):
+    """A block, or a change to one or to the message."""
+
+    type: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    partial_json: str | None = None
+    id: str | None = None
+    name: str | None = None
+    stop_reason: str | None = None
+    citation: _AnthropicCitation | None = None
+    citations: list[_AnthropicCitation] | None = None
+    container: _AnthropicContainer | None = None
+
+
+class _AnthropicUsageDetails(Struct):
+    thinking_tokens: int | None = None
+    web_search_requests: int | None = None
+
+
+class _AnthropicUsage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: _AnthropicUsageDetails | None = None
+    server_tool_use: _AnthropicUsageDetails | None = None
+
+
+class _AnthropicEvent(Struct):
+    """An event, or the message that the first one holds. A server that does not stream sends only that."""
+
+    type: str = ""
+    index: int = 0
+    delta: _AnthropicContent | None = None
+    content_block: Json | None = None
+    message: "_AnthropicEvent | str | None" = None
+    content: list[Json] | None = None
+    stop_reason: str | None = None
+    usage: _AnthropicUsage | None = None
+    container: _AnthropicContainer | None = None
+    error: Any = None
+
+
+_EVENT_DECODER, _CONTENT_DECODER = (
+    ResponseDecoder(_AnthropicEvent, "Anthropic Messages"),
+    ResponseDecoder(_AnthropicContent, "Anthropic Messages"),
+)
+_STOP_REASON_FAILURES: dict[str | None, tuple[ModelFailure, str]] = {
+    "refusal": ("refusal", "refused the request"),
+    "model_context_window_exceeded": ("overflow", "ran out of context while it answered"),
+    "schema_enforcement_failed": ("malformed", "could not fit its answer to the schema"),
+}
+
+
+@dataclass
+class _AnthropicBlock:
+    start: _AnthropicContent
+    raw: Json
+    pieces: list[str] = field(default_factory=list)  # Of its text, thinking or input.
+    signature: list[str] = field(default_factory=list)
+    citations: list[_AnthropicCitation] = field(default_factory=list)
+    closed: bool = False
+
+
+class AnthropicMessagesReader:
+    def __init__(self, draft: ReplyBuilder) -> None:
+        self._draft = draft
+        self._blocks: list[_AnthropicBlock] = []
+        self._open: dict[int, _AnthropicBlock] = {}
+        self._counts: Json = {}
+
+    def take(self, data: bytes) -> bool:
+        if data == b"[DONE]":
+            return True
+        event = _EVENT_DECODER.decode(data)
+        match event.type:
+            case "content_block_delta" if event.delta:
+                if event.index not in self._open:
+                    self._start(event.index, {"type": event.delta.type.removesuffix("_delta")})
+                self._add(self._open[event.index], event.delta)
+            case "content_block_start" if event.content_block:
+                self._start(event.index, event.content_block)
+            case "content_block_stop" if event.index in self._open:
+                self._open[event.index].closed = True
+            case "message_start" if isinstance(event.message, _AnthropicEvent):
+                self._message(event.message)
+            case "message_delta":
+                self._count(event.usage)
+                if event.delta and event.delta.container:
+                    self._draft.use_container(event.delta.container.id)
+                self._finish(event.delta.stop_reason if event.delta else None)
+            case "message_stop":
+                self._draft.stop = self._draft.stop or "end"
+                return True
+            case _ if event.error or event.type == "error":
+                raise parse_provider_error(data)
+            case "message" | "" if event.content is not None:
+                self._message(event)
+                self._finish(event.stop_reason or "end_turn")
+                return True
+        return False
+
+    def close(self) -> None:
+        draft = self._draft
+        position = 0
+        for block in self._blocks:
+            start, text, signature = block.start, "".join(block.pieces), "".join(block.signature)
+            if start.type == "text":
+                draft.parts.append(ReplyPart("text", length=len(text)))
+                draft.citations += [self._cited(source, position, position + len(text)) for source in block.citations]
+                position += len(text)
+            elif start.type == "tool_use":
+                arguments = text or to_json_text(block.raw.get("input") or None)
+                draft.calls.append(PartialToolCall(start.id or "", start.name or "", [arguments], closed=block.closed))
+                draft.parts.append(ReplyPart("call"))
+            elif start.type == "thinking":
+                if signature or draft.stop != "length":  # Compatible servers sign nothing, and still want it back.
+                    draft.parts.append(ReplyPart("opaque", block.raw | {"thinking": text, "signature": signature}))
+            else:  # Redacted thinking, or a tool that the server ran itself. Those are never ours to run.
+                try:
+                    draft.parts.append(
+                        ReplyPart("opaque", block.raw | {"input": parse_lenient_json(text)} if text else block.raw)
+                    )
+                except ValueError:
+                    draft.repaired("A block of the server's own was not whole, and was dropped.")
+                if "tool_use_id" in block.raw:
+                    draft.server_tool_calls.append(self._server_call(block.raw, position))
+
+    def _server_call(self, result: Json, position: int) -> ServerToolCall:
+        """A use counts once its result has come, which may be in the reply after the one that has the call."""
+        blocks = (part.fields for part in reversed([*self._draft.earlier.parts, *self._draft.parts]))
+        call = next((block for block in blocks if block.get("id") == result["tool_use_id"]), {})
+        name = str(call.get("name") or result.get("type")).removesuffix("_tool_result")
+        arguments = call.get("input")
+        return ServerToolCall(
+            "code_execution" if name.endswith("code_execution") else name,
+            arguments if isinstance(arguments, dict) else {},
+            _server_result_text(result.get("content")),
+            position,
+        )
+
+    def _cited(self, source: _AnthropicCitation, start: int, end: int) -> Citation:
+        title = source.title or source.document_title or ""
+        return Citation(source.url or self._fetched(title), title, source.cited_text or "", start, end)
+
+    def _fetched(self, title: str) -> str:
+        """The address of a fetched page, which a citation names only by its title."""
+        for part in reversed([*self._draft.earlier.parts, *self._draft.parts]):
+            match part.fields:
+                case {"content": {"url": str(url), "content": dict(page)}} if (page.get("title") or "") == title:
+                    return url
+        return ""
+
+    def _message(self, message: _AnthropicEvent) -> None:
+        self._count(message.usage)
+        if message.container:
+            self._draft.use_container(message.container.id)
+        for index, block in enumerate(message.content or ()):
+            self._start(index, block)
+            self._open[index].closed = True
+
+    def _start(self, index: int, raw: Json) -> None:
+        known = raw.get("type") in ("text", "thinking", "tool_use")
+        block = self._open[index] = _AnthropicBlock(
+            _CONTENT_DECODER.convert(raw) if known else _AnthropicContent(), raw
+        )
+        self._blocks.append(block)
+        self._add(block, block.start)
+
+    def _add(self, block: _AnthropicBlock, change: _AnthropicContent) -> None:
+        if change.text:
+            self._draft.write(change.text)
+        elif change.thinking:
+            self._draft.reason(change.thinking)
+        block.pieces.append(change.text or change.thinking or change.partial_json or "")
+        if change.signature:
+            block.signature.append(change.signature)
+        if change.citation or change.citations:
+            block.citations += [change.citation] if change.citation else change.citations or []
+
+    def _count(self, report: _AnthropicUsage | None) -> None:
+        if report is None:
+            return
+        self._counts |= {name: count for name, count in msgspec.structs.asdict(report).items() if count}
+        usage = _AnthropicUsage(**self._counts)
+        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        self._draft.count(
+            input=(usage.input_tokens or 0) + read + written,  # Here alone, input leaves out the cache's.
+            output=usage.output_tokens or 0,
+            cache_read=read,
+            cache_write=written,
+            reasoning=(usage.output_tokens_details or _AnthropicUsageDetails()).thinking_tokens or 0,
+        )
+        self._draft.web_searches = (usage.server_tool_use or _AnthropicUsageDetails()).web_search_requests or 0
+
+    def _finish(self, reason: str | None) -> None:
+        if reason in _STOP_REASON_FAILURES:
+            raise ProviderFailure(*_STOP_REASON_FAILURES[reason])
+        if reason:
+            self._draft.stop = "length" if reason == "max_tokens" else "pause" if reason == "pause_turn" else "end"
+
+
+def _server_result_text(content: Any) -> str:
+    """What a person can read of a server tool's result. The rest is encrypted, or as long as a page."""
+    match content:
+        case list():
+            return "\n".join(filter(None, map(_server_result_text, content)))
+        case {"error_code": code}:
+            return f"Error: {code}"
+        case {"url": str(text)} | {"text": str(text)} | str(text):
+            return text
+        case {"stdout": str(output)}:
+            return output + str(content.get("stderr") or "")
+    return ""

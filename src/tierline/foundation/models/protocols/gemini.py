@@ -8,18 +8,20 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tierline.core.messages import Citation, Part, Reply, ServerToolCall, ToolMessage, ToolSpec, UserMessage
-from tierline.foundation.models.protocols.dialect import Dialect, Json, Reader, WireRequest
-from tierline.foundation.models.protocols.schemas import for_gemini
-from tierline.foundation.models.reading.arguments import as_json
-from tierline.foundation.models.reading.decoding import Shape, mended
-from tierline.foundation.models.reading.draft import Draft, OpenCall
-from tierline.foundation.models.transport.faults import Fault, reported
+from tierline.core.messages import Citation, Reply, ReplyPart, ServerToolCall, ToolMessage, ToolSpec, UserMessage
+from tierline.foundation.models.parsing.json_decoder import ResponseDecoder, repair_surrogates
+from tierline.foundation.models.parsing.reply_builder import PartialToolCall, ReplyBuilder
+from tierline.foundation.models.parsing.tool_arguments import to_json_text
+from tierline.foundation.models.protocols.base import Json, ProtocolAdapter, ResponseReader, WireRequest
+from tierline.foundation.models.protocols.schema_subsets import to_gemini_schema
+from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
 
-UNSIGNED = "skip_thought_signature_validator"  # Stands for the signature of a call that another model made.
+PLACEHOLDER_SIGNATURE = (
+    "skip_thought_signature_validator"  # Stands for the signature of a call that another model made.
+)
 
 
-class Gemini(Dialect):
+class GeminiAdapter(ProtocolAdapter):
     OPTIONAL: ClassVar[Mapping[str, str]] = {"responseJsonSchema": "response_?(json_?)?schema|json mode"}
     SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {
         "web_search": {"googleSearch": {}},
@@ -33,8 +35,8 @@ class Gemini(Dialect):
         root = "publishers/google" if self.entry.cloud == "google" else "v1beta"
         return f"{root}/{name.replace('?', '')}:streamGenerateContent?alt=sse"
 
-    def reader(self, draft: Draft) -> Reader:
-        return _Reader(draft, fee_per_search=self.profile.fee_per_search)
+    def reader(self, draft: ReplyBuilder) -> ResponseReader:
+        return _GeminiReader(draft, fee_per_search=self.profile.fee_per_search)
 
     def body(self, wire: WireRequest) -> Json:
         request, settings = wire.request, self.settings
@@ -65,7 +67,7 @@ class Gemini(Dialect):
                 "stopSequences": settings.stop,
                 "thinkingConfig": self._thinking(),
                 "responseMimeType": "application/json" if typed else None,
-                "responseJsonSchema": Raw(encode(for_gemini(request.output))) if typed else None,
+                "responseJsonSchema": Raw(encode(to_gemini_schema(request.output))) if typed else None,
             },
             "toolConfig": {
                 "functionCallingConfig": {"mode": mode, "allowedFunctionNames": names},
@@ -94,7 +96,11 @@ class Gemini(Dialect):
         return bool(state.get("continuation"))
 
     def tool(self, tool: ToolSpec) -> Json:
-        return {"name": tool.name, "description": tool.description, "parametersJsonSchema": for_gemini(tool.parameters)}
+        return {
+            "name": tool.name,
+            "description": tool.description,
+            "parametersJsonSchema": to_gemini_schema(tool.parameters),
+        }
 
     def user(self, message: UserMessage) -> list[Json]:
         files = [{"inlineData": {"mimeType": file.media_type, "data": file.data}} for file in message.files]
@@ -102,7 +108,7 @@ class Gemini(Dialect):
 
     def assistant(self, reply: Reply) -> list[Json]:
         parts = []
-        stand_in = {} if reply.origin else {"thoughtSignature": UNSIGNED}
+        stand_in = {} if reply.origin else {"thoughtSignature": PLACEHOLDER_SIGNATURE}
         for text, call, fields in self.pieces(reply):
             if call:
                 id = {"id": call.id} if "functionCall" in fields else {}  # Only an id that it gave is sent back.
@@ -118,67 +124,67 @@ class Gemini(Dialect):
         return [{"functionResponse": response | {"id": message.call_id} if with_ids else response}]
 
 
-class _Call(Struct):
+class _GeminiFunctionCall(Struct):
     id: str | None = None
     name: str | None = None
     args: Any = None
 
 
-class _Part(Struct, rename="camel"):
+class _GeminiPart(Struct, rename="camel"):
     text: str | None = None
     thought: bool | None = None
     thought_signature: str | None = None
-    function_call: _Call | None = None
+    function_call: _GeminiFunctionCall | None = None
     executable_code: Json | None = None
     code_execution_result: Json | None = None
     tool_response: Json | None = None
 
 
-class _Web(Struct, rename="camel"):
+class _GeminiWebSource(Struct, rename="camel"):
     uri: str | None = None
     title: str | None = None
     retrieved_url: str | None = None
 
 
-class _Source(Struct):
-    web: _Web | None = None
+class _GeminiGroundingChunk(Struct):
+    web: _GeminiWebSource | None = None
 
 
-class _Segment(Struct, rename="camel"):
+class _GeminiSegment(Struct, rename="camel"):
     start_index: int | None = None  # In bytes.
     end_index: int | None = None
     text: str | None = None
 
 
-class _Support(Struct, rename="camel"):
-    segment: _Segment | None = None
+class _GeminiGroundingSupport(Struct, rename="camel"):
+    segment: _GeminiSegment | None = None
     grounding_chunk_indices: list[int] | None = None
 
 
-class _Grounding(Struct, rename="camel"):
+class _GeminiGroundingMetadata(Struct, rename="camel"):
     web_search_queries: list[str] | None = None
-    grounding_chunks: list[_Source] | None = None
-    grounding_supports: list[_Support] | None = None
+    grounding_chunks: list[_GeminiGroundingChunk] | None = None
+    grounding_supports: list[_GeminiGroundingSupport] | None = None
 
 
-class _UrlContext(Struct, rename="camel"):
-    url_metadata: list[_Web] | None = None
+class _GeminiURLContext(Struct, rename="camel"):
+    url_metadata: list[_GeminiWebSource] | None = None
 
 
-class _Content(Struct):
+class _GeminiContent(Struct):
     parts: list[Json] | None = None
 
 
-class _Candidate(Struct, rename="camel"):
-    content: _Content | None = None
+class _GeminiCandidate(Struct, rename="camel"):
+    content: _GeminiContent | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
     continuation_token: str | None = None
-    grounding_metadata: _Grounding | None = None
-    url_context_metadata: _UrlContext | None = None
+    grounding_metadata: _GeminiGroundingMetadata | None = None
+    url_context_metadata: _GeminiURLContext | None = None
 
 
-class _Usage(Struct, rename="camel"):
+class _GeminiUsage(Struct, rename="camel"):
     prompt_token_count: int | None = None
     tool_use_prompt_token_count: int | None = None
     cached_content_token_count: int | None = None
@@ -186,23 +192,33 @@ class _Usage(Struct, rename="camel"):
     thoughts_token_count: int | None = None
 
 
-class _Feedback(Struct, rename="camel"):
+class _GeminiPromptFeedback(Struct, rename="camel"):
     block_reason: str | None = None
 
 
-class _Chunk(Struct, rename="camel"):
-    candidates: list[_Candidate] | None = None
-    usage_metadata: _Usage | None = None
-    prompt_feedback: _Feedback | None = None
+class _GeminiChunk(Struct, rename="camel"):
+    candidates: list[_GeminiCandidate] | None = None
+    usage_metadata: _GeminiUsage | None = None
+    prompt_feedback: _GeminiPromptFeedback | None = None
     error: Any = None
 
 
-_CHUNK, _CHUNKS, _PART = Shape(_Chunk, "Gemini"), Shape(list[_Chunk], "Gemini"), Shape(_Part, "Gemini")
-_MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS", "OTHER")
+_CHUNK_DECODER, _CHUNK_LIST_DECODER, _PART_DECODER = (
+    ResponseDecoder(_GeminiChunk, "Gemini"),
+    ResponseDecoder(list[_GeminiChunk], "Gemini"),
+    ResponseDecoder(_GeminiPart, "Gemini"),
+)
+_MALFORMED_FINISH_REASONS = (
+    "MALFORMED_FUNCTION_CALL",
+    "MALFORMED_RESPONSE",
+    "UNEXPECTED_TOOL_CALL",
+    "TOO_MANY_TOOL_CALLS",
+    "OTHER",
+)
 
 
-class _Reader:
-    def __init__(self, draft: Draft, *, fee_per_search: bool) -> None:
+class _GeminiReader:
+    def __init__(self, draft: ReplyBuilder, *, fee_per_search: bool) -> None:
         self._draft = draft
         self._fee_per_search = fee_per_search
         self._text: list[str] = []
@@ -212,17 +228,17 @@ class _Reader:
         # What the server read, without repeats.
         self._queries: dict[str, None] = {}
         self._fetched: dict[str, None] = {}
-        self._sources: list[_Web] = []
-        self._supports: list[_Support] = []
+        self._sources: list[_GeminiWebSource] = []
+        self._supports: list[_GeminiGroundingSupport] = []
 
     def take(self, data: bytes) -> bool:
         if data == b"[DONE]":
             return True
         # A proxy that drops the query gets the stream as one array.
-        for chunk in _CHUNKS.decode(data) if data.startswith(b"[") else [_CHUNK.decode(data)]:
+        for chunk in _CHUNK_LIST_DECODER.decode(data) if data.startswith(b"[") else [_CHUNK_DECODER.decode(data)]:
             if chunk.error:
-                raise reported(as_json({"error": chunk.error}).encode())
-            if (usage := chunk.usage_metadata) and usage != _Usage():
+                raise parse_provider_error(to_json_text({"error": chunk.error}).encode())
+            if (usage := chunk.usage_metadata) and usage != _GeminiUsage():
                 self._draft.count(
                     input=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
                     output=(usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0),
@@ -230,10 +246,10 @@ class _Reader:
                     reasoning=usage.thoughts_token_count or 0,
                 )
             if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
-                raise Fault("refusal", f"blocked the prompt ({chunk.prompt_feedback.block_reason})")
+                raise ProviderFailure("refusal", f"blocked the prompt ({chunk.prompt_feedback.block_reason})")
             for candidate in (chunk.candidates or ())[:1]:
                 for part in (candidate.content and candidate.content.parts) or ():
-                    self._add(_PART.convert(part), part)
+                    self._add(_PART_DECODER.convert(part), part)
                 self._add_grounding(candidate)
                 self._finish(candidate)
         return False  # There is no last event, and usage may follow the finish reason.
@@ -248,25 +264,25 @@ class _Reader:
         draft.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
         text = "".join(self._text)
         for support in self._supports:
-            span = _span(text, support.segment or _Segment())
+            span = _segment_span(text, support.segment or _GeminiSegment())
             cited = (self._sources[n] for n in support.grounding_chunk_indices or () if 0 <= n < len(self._sources))
             draft.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
 
-    def _add_grounding(self, candidate: _Candidate) -> None:
+    def _add_grounding(self, candidate: _GeminiCandidate) -> None:
         if grounding := candidate.grounding_metadata:
             self._queries |= dict.fromkeys(filter(None, grounding.web_search_queries or ()))
             # A support numbers the sources of all the chunks so far.
-            self._sources += [source.web or _Web() for source in grounding.grounding_chunks or ()]
+            self._sources += [source.web or _GeminiWebSource() for source in grounding.grounding_chunks or ()]
             self._supports += grounding.grounding_supports or ()
         if pages := candidate.url_context_metadata:
             self._fetched |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
 
-    def _add(self, part: _Part, raw: Json) -> None:
+    def _add(self, part: _GeminiPart, raw: Json) -> None:
         draft, parts = self._draft, self._draft.parts
         fields: Json = {"thoughtSignature": part.thought_signature} if part.thought_signature else {}
         if call := part.function_call:
-            draft.calls.append(OpenCall(call.id or "", call.name or "", [as_json(call.args)]))
-            parts.append(Part("call", fields | {"functionCall": {}} if call.id else fields))
+            draft.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))
+            parts.append(ReplyPart("call", fields | {"functionCall": {}} if call.id else fields))
         elif part.thought or part.text is None:
             draft.reason(part.text or "")
             self._code = part.executable_code or self._code
@@ -276,16 +292,16 @@ class _Reader:
                 position = sum(map(len, self._text))
                 draft.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
             if fields or (raw and not part.thought):
-                parts.append(Part("opaque", raw))
+                parts.append(ReplyPart("opaque", raw))
         else:
             draft.write(part.text)
             self._text.append(part.text)
             if not fields and parts and parts[-1].kind == "text" and not parts[-1].fields:
                 parts[-1] = replace(parts[-1], length=parts[-1].length + len(part.text))
             else:
-                parts.append(Part("text", fields, len(part.text)))
+                parts.append(ReplyPart("text", fields, len(part.text)))
 
-    def _finish(self, candidate: _Candidate) -> None:
+    def _finish(self, candidate: _GeminiCandidate) -> None:
         reason = candidate.finish_reason
         self._token = candidate.continuation_token or self._token
         what = f"stopped with {reason}: {candidate.finish_message or ''}"
@@ -295,17 +311,17 @@ class _Reader:
             case "STOP":
                 self._draft.stop = "end"
             case "CONTINUATION" if self._token:
-                self._draft.state["continuation"] = mended(self._token)
+                self._draft.state["continuation"] = repair_surrogates(self._token)
                 self._draft.stop = "pause"
             case "MAX_TOKENS" | "CONTINUATION":
                 self._draft.stop = "length"
             case "MISSING_THOUGHT_SIGNATURE":
-                raise Fault("request", what, "Check that no proxy drops fields, or start a new session.")
+                raise ProviderFailure("request", what, "Check that no proxy drops fields, or start a new session.")
             case _:
-                raise Fault("malformed" if reason in _MALFORMED else "refusal", what)
+                raise ProviderFailure("malformed" if reason in _MALFORMED_FINISH_REASONS else "refusal", what)
 
 
-def _span(text: str, segment: _Segment) -> tuple[int, int]:
+def _segment_span(text: str, segment: _GeminiSegment) -> tuple[int, int]:
     """A segment's place in characters. Its offsets count bytes, and from the start of its own part."""
     data = text.encode(errors="replace")
     start = len(data[: segment.start_index or 0].decode(errors="ignore"))

@@ -16,20 +16,20 @@ from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from tierline.core.messages import Attachment, Message, Part, Reply, ToolMessage, ToolSpec, UserMessage, cache_of
+from tierline.core.json_values import digest
+from tierline.core.messages import Attachment, Message, Reply, ReplyPart, ToolMessage, ToolSpec, UserMessage, cache_of
 from tierline.core.tools import LEGAL_NAME
-from tierline.core.values import digest
 
 if TYPE_CHECKING:
-    from tierline.foundation.models.protocols.dialect import Dialect
+    from tierline.foundation.models.protocols.base import ProtocolAdapter
 
-OMITTED = Part("opaque")  # Holds the place of a part that is not sent.
-BRIDGE = Reply("I have the results.")
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+OMITTED_PART = ReplyPart("opaque")  # Holds the place of a part that is not sent.
+FILLER_REPLY = Reply("I have the results.")
+_SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
-class _Encoded(NamedTuple):
+class _EncodedHistory(NamedTuple):
     seed: bytes | None = None
     rest: tuple[Message, ...] = ()  # The messages after the first, which holds this.
     items: Sequence[Raw] = ()
@@ -38,39 +38,39 @@ class _Encoded(NamedTuple):
 
 
 def encode_history(
-    dialect: Dialect, messages: Sequence[Message], tools: Sequence[ToolSpec], seed: bytes | None
+    dialect: ProtocolAdapter, messages: Sequence[Message], tools: Sequence[ToolSpec], seed: bytes | None
 ) -> tuple[list[Raw], str]:
     """Each message's items, and the digest that the next reply comes after. `seed` is what precedes the messages."""
     if not (messages := tuple(messages)):
         return [], ""
     # The first message keeps the last history that it began, which as a rule this one extends.
-    earlier: _Encoded = cache_of(messages[0]).get((dialect,), _Encoded())
+    earlier: _EncodedHistory = cache_of(messages[0]).get((dialect,), _EncodedHistory())
     is_extended = earlier.seed == seed and messages[1 : len(earlier.items)] == earlier.rest
     settled = earlier.settled if is_extended else 0
     items = list(earlier.items[:settled])
-    digests = [] if seed is None else list(earlier.digests[: settled + 1] if settled else [_chained("", seed)])
-    encoder = _MessageEncoder(dialect, messages, tools)
+    digests = [] if seed is None else list(earlier.digests[: settled + 1] if settled else [_chain_digest("", seed)])
+    encoder = _HistoryMessageEncoder(dialect, messages, tools)
     for at in range(settled, len(messages)):
         if type(messages[at]) is Reply:
             settled = at
         items.append(encoder.encode(at, digests[-1] if digests else None))
         if digests:
-            digests.append(_chained(digests[-1], items[-1]))
-    cache_of(messages[0])[dialect,] = _Encoded(seed, messages[1:], items, digests, settled)
+            digests.append(_chain_digest(digests[-1], items[-1]))
+    cache_of(messages[0])[dialect,] = _EncodedHistory(seed, messages[1:], items, digests, settled)
     is_continued = type(messages[-1]) is Reply
     return items.copy(), digests[-2 if is_continued else -1] if digests else ""
 
 
-def _chained(before: str, data: bytes | Raw) -> str:
+def _chain_digest(before: str, data: bytes | Raw) -> str:
     hasher = hashlib.sha256(before.encode())
     hasher.update(data)
     return hasher.hexdigest()[:16]
 
 
-class _MessageEncoder:
+class _HistoryMessageEncoder:
     """Takes the messages in their order. A message's bytes are kept under all else that they depend on."""
 
-    def __init__(self, dialect: Dialect, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
+    def __init__(self, dialect: ProtocolAdapter, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
         self._dialect = dialect
         self._messages = messages
         self._tools = tools
@@ -108,7 +108,7 @@ class _MessageEncoder:
                 return dialect.assistant(self._sendable(self._own_part(message), at))
             case ToolMessage():
                 id = self._ids.get(message.call_id, message.call_id)
-                result = replace(message, call_id=id, name=_legal(message.name))
+                result = replace(message, call_id=id, name=_sanitize_tool_name(message.name))
                 items = dialect.result(result, self._own_part(self._reply))
                 if files := self._files_after(at):
                     items += self._bridge() + dialect.user(UserMessage("[These are the files of the results.]", files))
@@ -127,9 +127,11 @@ class _MessageEncoder:
 
     def _sendable(self, reply: Reply, at: int) -> Reply:
         unpaired = self._dialect.unpaired_parts(self._messages, at)
-        parts = tuple(OMITTED if number in unpaired else part for number, part in enumerate(reply.parts))
+        parts = tuple(OMITTED_PART if number in unpaired else part for number, part in enumerate(reply.parts))
         calls = (self._dialect.to_model(call, self._tools) for call in reply.tool_calls)
-        legal = tuple(replace(call, id=self._ids.get(call.id, call.id), name=_legal(call.name)) for call in calls)
+        legal = tuple(
+            replace(call, id=self._ids.get(call.id, call.id), name=_sanitize_tool_name(call.name)) for call in calls
+        )
         is_continued = at == len(self._messages) - 1
         # A reply that was paused may have said nothing yet, and providers refuse an empty turn.
         text = reply.text if reply.text.strip() or legal or is_continued else "[…]"
@@ -139,7 +141,7 @@ class _MessageEncoder:
         """What stands between results and a user's message, for a server that insists on a reply there."""
         dialect = self._dialect
         insists = dialect.entry.reply_after_results or dialect.profile.reply_after_results
-        return dialect.assistant(BRIDGE) if insists else []
+        return dialect.assistant(FILLER_REPLY) if insists else []
 
     def _files_after(self, at: int) -> tuple[Attachment, ...]:
         """Files follow the last result of their turn, as from the user, since not every protocol's result holds any."""
@@ -158,18 +160,18 @@ class _MessageEncoder:
         is_own = reply.origin == dialect.origin
         if not reply.tool_calls or (is_own and not dialect.profile.unique_call_ids):
             return {}
-        self._first_use = self._first_use or _first_uses(self._messages)
-        legal = _SHORT_ID if dialect.entry.short_call_ids else _ID
+        self._first_use = self._first_use or _first_call_id_positions(self._messages)
+        legal = _SHORT_CALL_ID if dialect.entry.short_call_ids else _CALL_ID
         ids = (call.id for call in reply.tool_calls)
         unfit = (id for id in ids if self._first_use[id] != at or not (is_own or legal.fullmatch(id)))
         return {id: digest((at, id))[:9] for id in unfit}
 
 
-def _first_uses(messages: Sequence[Message]) -> dict[str, int]:
+def _first_call_id_positions(messages: Sequence[Message]) -> dict[str, int]:
     replies = ((at, message) for at, message in enumerate(messages) if isinstance(message, Reply))
     return {call.id: at for at, reply in reversed(list(replies)) for call in reply.tool_calls}
 
 
-def _legal(name: str) -> str:
+def _sanitize_tool_name(name: str) -> str:
     """A model may invent a name that its own server then refuses to take back."""
     return name if LEGAL_NAME.fullmatch(name) else re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", name)[:64]

@@ -6,7 +6,7 @@
 import codecs
 
 
-class EventParser:
+class SSEParser:
     """Takes a stream in pieces and gives the name and data of each whole event."""
 
     def __init__(self) -> None:

@@ -13,42 +13,50 @@ from dataclasses import dataclass
 import psycopg
 
 from tierline.core.errors import StoreError
-from tierline.core.ledger import PENDING, Booking, Entry
+from tierline.core.ledger import PENDING_SECONDS, LedgerEntry, Reservation
 from tierline.foundation.stores.ledger_rules import (
     CLOCK_SLACK,
     DAY,
     KEPT_DAYS,
-    LARGEST,
+    LARGEST_VALID_VALUE,
     MERGE_AFTER,
     MERGE_AGE,
-    report_damage,
-    sound_entry,
+    salvage_ledger_entry,
+    warn_corrupt_ledger,
 )
-from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text, watched
+from tierline.foundation.stores.postgres.pool import (
+    PostgresConnection,
+    PostgresPool,
+    PostgresRow,
+    connection_timeout,
+    decode_text,
+    encode_text,
+)
 
-BATCH = 1000
-_ENTER = """
+INSERT_BATCH_SIZE = 1000
+_IMPORT_ENTRIES = """
     INSERT INTO tierline.ledger (key, account, at, amount, settled)
     SELECT %(key)s, * FROM unnest(%(account)b::bytea[], %(at)s::float8[], %(amount)s::float8[], %(settled)s::bool[])
     WHERE NOT (%(again)s AND EXISTS (SELECT FROM tierline.ledger WHERE key = %(key)s))"""
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('tierline.ledger'), hashtext(encode(%(account)s, 'hex')))"
 # An entry without a key is the sum of several bookings. NaN is greater than any number, so it is out of range too.
-_OURS = "sha256(account) = sha256(%(account)s)"
-_LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHERE {_OURS} AND at < %(since)s)"
+_SAME_ACCOUNT = "sha256(account) = sha256(%(account)s)"
+_LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHERE {_SAME_ACCOUNT} AND at < %(since)s)"
 _FUTURE = f"at > %(at)s + {CLOCK_SLACK}"
-_AMOUNT = f"CASE WHEN amount BETWEEN 0 AND {LARGEST} THEN amount ELSE 0 END"
+_AMOUNT = f"CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount ELSE 0 END"
 _MERGEABLE = f"""CASE WHEN {_FUTURE} THEN at > %(at)s + {MERGE_AGE} AND number <= last_expired
     ELSE at < %(at)s - {MERGE_AGE} AND (settled OR at < %(since)s) END"""
-_ENTRIES = f"tierline.ledger, (SELECT {_LAST_EXPIRED} OFFSET 0) span (last_expired) WHERE {_OURS}"
-_BOOK = f"""
+_ENTRIES = f"tierline.ledger, (SELECT {_LAST_EXPIRED} OFFSET 0) span (last_expired) WHERE {_SAME_ACCOUNT}"
+_RESERVE = f"""
     WITH totals AS (
         SELECT max(number) FILTER (WHERE key = %(key)s) AS booked,
             coalesce(sum({_AMOUNT}) FILTER (WHERE counts), 0) AS used,
-            min(least(at, {LARGEST})) FILTER (WHERE counts) AS oldest,
-            bool_or(counts AND NOT settled AND abs(at - %(at)s) < {PENDING}) AS pending,
+            min(least(at, {LARGEST_VALID_VALUE})) FILTER (WHERE counts) AS oldest,
+            bool_or(counts AND NOT settled AND abs(at - %(at)s) < {PENDING_SECONDS}) AS pending,
             max(number) FILTER (WHERE {_FUTURE}) = max(number) AS ends_in_future,
             count(*) FILTER (WHERE key NOTNULL AND {_MERGEABLE}) AS mergeable,
-            bool_or(counts AND (amount NOT BETWEEN 0 AND {LARGEST} OR at > {LARGEST})) AS damaged
+            bool_or(counts AND (amount NOT BETWEEN 0 AND {LARGEST_VALID_VALUE} OR at > {LARGEST_VALID_VALUE}))
+                AS damaged
         FROM (
             SELECT *, key IS DISTINCT FROM %(key)s
                 AND CASE WHEN {_FUTURE} THEN number > last_expired ELSE at >= %(since)s END AS counts
@@ -75,23 +83,23 @@ _MERGE = f"""
 
 # They take longer to plan than to run. psycopg prepares only a statement that is sent alone, so they are prepared here.
 _TYPES = {"key": "uuid", "account": "bytea", "since": "float8", "at": "float8", "amount": "float8", "limit": "float8"}
-_PLACES = {name: f"${place}" for place, name in enumerate(_TYPES, 1)}
+_PLACEHOLDERS = {name: f"${place}" for place, name in enumerate(_TYPES, 1)}
 _PREPARE = f"""
-    PREPARE tierline_book ({", ".join(_TYPES.values())}) AS {_BOOK % _PLACES};
-    PREPARE tierline_merge ({", ".join(_TYPES.values())}) AS {_MERGE % _PLACES}"""
+    PREPARE tierline_book ({", ".join(_TYPES.values())}) AS {_RESERVE % _PLACEHOLDERS};
+    PREPARE tierline_merge ({", ".join(_TYPES.values())}) AS {_MERGE % _PLACEHOLDERS}"""
 _ARGUMENTS = ", ".join(f"%({name})s" for name in _TYPES)
 
-_prepared = weakref.WeakSet[Connection]()
+_prepared_connections = weakref.WeakSet[PostgresConnection]()
 
 
 @dataclass(frozen=True)
 class PostgresLedger:
-    _database: Database
+    _database: PostgresPool
 
-    async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Booking:
+    async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
         values = {
             "key": uuid.uuid4(),
-            "account": raw(account),
+            "account": encode_text(account),
             "since": since,
             "at": at,
             "amount": amount,
@@ -100,11 +108,11 @@ class PostgresLedger:
         (row,) = await self._locked("tierline_book", values)
         number, used, oldest, pending, mergeable, damaged = row
         if damaged:
-            report_damage(self._database.address, account)
+            warn_corrupt_ledger(self._database.address, account)
         if mergeable > MERGE_AFTER:
             with suppress(StoreError):  # The booking stands, and the next one merges.
                 await self._locked("tierline_merge", values)
-        return Booking(number, used, oldest, bool(pending))
+        return Reservation(number, used, oldest, bool(pending))
 
     async def settle(self, number: int, amount: float) -> None:
         await self._database.query(
@@ -113,18 +121,20 @@ class PostgresLedger:
             number=number,
         )
 
-    async def entries(self) -> list[Entry]:
+    async def entries(self) -> list[LedgerEntry]:
         rows = await self._database.query("SELECT number, account, at, amount, settled FROM tierline.ledger ORDER BY 1")
-        return [sound_entry(number, text(account), *rest) for number, account, *rest in rows]
+        return [salvage_ledger_entry(number, decode_text(account), *rest) for number, account, *rest in rows]
 
-    async def enter(self, entries: Sequence[Entry]) -> None:
+    async def enter(self, entries: Sequence[LedgerEntry]) -> None:
         """Add another store's entries, under new numbers and whatever the limits."""
-        for start in range(0, len(entries), BATCH):
-            _, accounts, at, amount, settled = map(list, zip(*entries[start : start + BATCH], strict=True))
-            account = list(map(raw, accounts))
-            await self._database.query(_ENTER, key=uuid.uuid4(), account=account, at=at, amount=amount, settled=settled)
+        for start in range(0, len(entries), INSERT_BATCH_SIZE):
+            _, accounts, at, amount, settled = map(list, zip(*entries[start : start + INSERT_BATCH_SIZE], strict=True))
+            account = list(map(encode_text, accounts))
+            await self._database.query(
+                _IMPORT_ENTRIES, key=uuid.uuid4(), account=account, at=at, amount=amount, settled=settled
+            )
 
-    async def _locked(self, statement: str, values: dict[str, object]) -> list[Row]:
+    async def _locked(self, statement: str, values: dict[str, object]) -> list[PostgresRow]:
         """Run a prepared statement under the account's lock.
 
         Both go in one message, so a client that freezes holds no lock. They are two statements, so the second sees
@@ -132,12 +142,12 @@ class PostgresLedger:
         """
         query = f"{_LOCK}; EXECUTE {statement} ({_ARGUMENTS})"
 
-        async def attempt(db: Connection) -> list[Row]:
-            with watched(db):
+        async def attempt(db: PostgresConnection) -> list[PostgresRow]:
+            with connection_timeout(db):
                 cursor = psycopg.AsyncClientCursor(db)
-                if db not in _prepared:
+                if db not in _prepared_connections:
                     await cursor.execute(_PREPARE)
-                    _prepared.add(db)
+                    _prepared_connections.add(db)
                 try:
                     await cursor.execute(query, values)
                 except psycopg.errors.InvalidSqlStatementName:  # After a rollback, psycopg deallocates them all.

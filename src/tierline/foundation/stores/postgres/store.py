@@ -13,15 +13,30 @@ from typing import ClassVar
 from tierline.core.errors import StoreError
 from tierline.core.events import Event
 from tierline.core.limits import MAX_INBOX
-from tierline.core.records import Record
-from tierline.core.store import RECORD_OVERHEAD, Lease, Letter, News, Summary, busy, fenced, inbox_full
-from tierline.foundation.stores.postgres import news, schema, summaries
-from tierline.foundation.stores.postgres.address import Address
-from tierline.foundation.stores.postgres.columns import bigints, columns
-from tierline.foundation.stores.postgres.database import Connection, Database, Row, raw, text
+from tierline.core.records import StoredRecord
+from tierline.core.store import (
+    RECORD_OVERHEAD,
+    InboxMessage,
+    Lease,
+    SessionSummary,
+    StoreNotification,
+    inbox_full_error,
+    lease_lost_error,
+    session_busy_error,
+)
+from tierline.foundation.stores.postgres import notifications, schema, summaries
+from tierline.foundation.stores.postgres.binary_arrays import bigint_array, record_columns
 from tierline.foundation.stores.postgres.ledger import PostgresLedger
-from tierline.foundation.stores.postgres.line import Line, keep_leases_through_failover
-from tierline.foundation.stores.postgres.notes import PostgresNotes
+from tierline.foundation.stores.postgres.listener import PostgresListener, keep_leases_through_failover
+from tierline.foundation.stores.postgres.memory import PostgresMemoryStore
+from tierline.foundation.stores.postgres.pool import (
+    PostgresConnection,
+    PostgresPool,
+    PostgresRow,
+    decode_text,
+    encode_text,
+)
+from tierline.foundation.stores.postgres.url import PostgresURL
 
 RELEASE_SECONDS = 5.0  # How long a caller waits for a release. It is tried for as long as the process lives.
 
@@ -57,27 +72,27 @@ class PostgresStore:
             return store
 
     def __init__(self, url: str) -> None:
-        self.address = Address(url)
+        self.address = PostgresURL(url)
         self._reset()
 
     def _reset(self) -> None:
-        database = Database(self.address, partial(_prepare, self.address))
-        self._own, self._claims, self._epochs = Line(database), dict[Lease, uuid.UUID](), dict[str, int]()
+        database = PostgresPool(self.address, partial(_prepare_connection, self.address))
+        self._own, self._claims, self._epochs = PostgresListener(database), dict[Lease, uuid.UUID](), dict[str, int]()
         weakref.finalize(self, database.discard).atexit = False
 
     @property
-    def _line(self) -> Line:
+    def _line(self) -> PostgresListener:
         if self._own.database.inherited:
             self._reset()
         return self._own
 
     @property
-    def _database(self) -> Database:
+    def _database(self) -> PostgresPool:
         return self._line.database
 
     @property
-    def notes(self) -> PostgresNotes:
-        return PostgresNotes(self._database)
+    def notes(self) -> PostgresMemoryStore:
+        return PostgresMemoryStore(self._database)
 
     @property
     def ledger(self) -> PostgresLedger:
@@ -86,18 +101,18 @@ class PostgresStore:
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         line, claim = self._line, uuid.uuid4()
         await line.open()
-        values = {"name": raw(session), "holder": line.token, "claim": claim, "force": force}
+        values = {"name": encode_text(session), "holder": line.token, "claim": claim, "force": force}
         query = "SELECT tierline.acquire(%(name)s, %(holder)s, %(claim)s, %(force)s)"
         line.claims.add(claim)
         asked = line.database.submit(line.database.rows(query, values))
         try:
             ((epoch,),) = await asyncio.wrap_future(asked)
         except BaseException:  # It may be granted all the same, to a process that lives and would never let go.
-            asked.add_done_callback(lambda _: line.let_go(raw(session), claim))
+            asked.add_done_callback(lambda _: line.let_go(encode_text(session), claim))
             raise
         if epoch is None:
             line.claims.discard(claim)
-            raise busy(session)
+            raise session_busy_error(session)
         lease = Lease(session, epoch)
         self._claims[lease], self._epochs[session], line.holders[lease] = claim, epoch, on_letter
         return lease
@@ -109,92 +124,105 @@ class PostgresStore:
         if claim := self._claims.pop(lease, None):
             with suppress(TimeoutError):
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    await asyncio.wrap_future(self._line.let_go(raw(lease.session), claim))
+                    await asyncio.wrap_future(self._line.let_go(encode_text(lease.session), claim))
 
     async def held(self, session: str) -> bool:
         query = "SELECT 1 FROM tierline.sessions WHERE name = %(name)s AND (holder = %(us)s OR tierline.alive(holder))"
-        return bool(await self._database.query(query, name=raw(session), us=self._line.token))
+        return bool(await self._database.query(query, name=encode_text(session), us=self._line.token))
 
     async def append(
-        self, lease: Lease, records: Sequence[Record], *, taken: Sequence[int] = (), summary: Summary | None = None
+        self,
+        lease: Lease,
+        records: Sequence[StoredRecord],
+        *,
+        taken: Sequence[int] = (),
+        summary: SessionSummary | None = None,
     ) -> None:
         await self._append(lease, records, taken, summary, erase=False)
 
     async def sync(self) -> None:
         """Every append has waited for the disk already."""
 
-    async def read(self, session: str, after: int = 0) -> Sequence[Record]:
+    async def read(self, session: str, after: int = 0) -> Sequence[StoredRecord]:
         rows = await self._database.query(
             "SELECT seq, type, version, at, path, actor, payload, salt, hash FROM tierline.events "
             "WHERE session = (SELECT id FROM tierline.sessions WHERE name = %(name)s) AND seq > %(after)s ORDER BY seq",
-            name=raw(session),
+            name=encode_text(session),
             after=after,
         )
-        return list(map(_record, rows))
+        return list(map(_record_from_row, rows))
 
-    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[Record]:
+    async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
         rows = await self._database.query(
-            _PAGE, name=raw(session), after=after, overhead=RECORD_OVERHEAD, max_bytes=max_bytes
+            _PAGE, name=encode_text(session), after=after, overhead=RECORD_OVERHEAD, max_bytes=max_bytes
         )
-        return list(map(_record, rows))
+        return list(map(_record_from_row, rows))
 
-    async def post(self, session: str, letter: Letter) -> int:
+    async def post(self, session: str, letter: InboxMessage) -> int:
         query = "SELECT tierline.post(%(key)s, %(name)s, %(type)s, %(version)s, %(actor)s, %(payload)s, %(most)s)"
-        values = letter._asdict() | {"actor": raw(letter.actor)}
-        ((number,),) = await self._database.query(query, key=uuid.uuid4(), name=raw(session), most=MAX_INBOX, **values)
+        values = letter._asdict() | {"actor": encode_text(letter.actor)}
+        ((number,),) = await self._database.query(
+            query, key=uuid.uuid4(), name=encode_text(session), most=MAX_INBOX, **values
+        )
         if number is None:
-            raise inbox_full(session)
+            raise inbox_full_error(session)
         return int(number)
 
-    async def inbox(self, session: str) -> dict[int, Letter]:
+    async def inbox(self, session: str) -> dict[int, InboxMessage]:
         return await self._line.inboxes.read(session)
 
     @asynccontextmanager
-    async def watch(self, session: str, on_news: Callable[[News], None]) -> AsyncIterator[None]:
-        async with self._line.watchers.watch(session, news.without_holes(on_news)):
+    async def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AsyncIterator[None]:
+        async with self._line.watchers.watch(session, notifications.drop_after_gap(on_news)):
             await self._line.open()
             yield
 
     def announce(self, session: str, event: Event) -> None:
         self._line.sender.announce(session, self._epochs.get(session, 0), event)
 
-    async def summary(self, session: str) -> Summary | None:
-        return await summaries.one(self._database, session)
+    async def summary(self, session: str) -> SessionSummary | None:
+        return await summaries.get_summary(self._database, session)
 
     async def sessions(
         self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
-    ) -> Sequence[Summary]:
-        return await summaries.latest(self._database, limit, owner, asking, before)
+    ) -> Sequence[SessionSummary]:
+        return await summaries.list_latest(self._database, limit, owner, asking, before)
 
-    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[Summary]:
-        return await summaries.due(self._database, self._line.token, agents, until, limit)
+    async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
+        return await summaries.list_due(self._database, self._line.token, agents, until, limit)
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
-        return await summaries.ids(self._database, after, limit)
+        return await summaries.list_ids(self._database, after, limit)
 
-    async def erase(self, lease: Lease, record: Record, summary: Summary) -> None:
+    async def erase(self, lease: Lease, record: StoredRecord, summary: SessionSummary) -> None:
         await self._append(lease, [record], (), summary, erase=True)
 
     async def remove(self, lease: Lease) -> None:
         query = "SELECT tierline.remove(%(name)s, %(epoch)s, %(claim)s, %(again)s)"
         if await self._database.query(query, **self._proof(lease)) != [(True,)]:
-            raise fenced(lease.session)
+            raise lease_lost_error(lease.session)
 
     async def reclaim(self) -> None:
         """Frees the old rows to be overwritten. `VACUUM FULL` would leave no copy, and stop every run meanwhile."""
 
-        async def vacuum(db: Connection) -> None:
+        async def vacuum(db: PostgresConnection) -> None:
             await db.execute("VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions")
 
         await self._database.call(self._database.using(vacuum))
 
     async def _append(
-        self, lease: Lease, records: Sequence[Record], taken: Sequence[int], summary: Summary | None, *, erase: bool
+        self,
+        lease: Lease,
+        records: Sequence[StoredRecord],
+        taken: Sequence[int],
+        summary: SessionSummary | None,
+        *,
+        erase: bool,
     ) -> None:
-        values = self._proof(lease) | columns(records) | summaries.values(summary)
-        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=bigints(taken), **values)
+        values = self._proof(lease) | record_columns(records) | summaries.summary_parameters(summary)
+        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=bigint_array(taken), **values)
         if fate == "fenced":
-            raise fenced(lease.session)
+            raise lease_lost_error(lease.session)
         if fate == "astray":
             raise StoreError(
                 f"The database no longer has all that was written of session {lease.session}, as after a restore or "
@@ -204,13 +232,13 @@ class PostgresStore:
             self._line.sender.reached(lease.session, records[-1].seq)
 
     def _proof(self, lease: Lease) -> dict[str, object]:
-        return {"name": raw(lease.session), "epoch": lease.epoch, "claim": self._claims.get(lease)}
+        return {"name": encode_text(lease.session), "epoch": lease.epoch, "claim": self._claims.get(lease)}
 
 
-async def _prepare(address: Address, db: Connection) -> None:
+async def _prepare_connection(address: PostgresURL, db: PostgresConnection) -> None:
     await schema.migrate(address, db)
     await keep_leases_through_failover(db)
 
 
-def _record(row: Row) -> Record:
-    return Record._make((*row[:4], text(row[4]), text(row[5]), *row[6:]))
+def _record_from_row(row: PostgresRow) -> StoredRecord:
+    return StoredRecord._make((*row[:4], decode_text(row[4]), decode_text(row[5]), *row[6:]))

@@ -6,21 +6,23 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tierline.core.values import as_text
-from tierline.foundation.keywords import telling
-from tierline.orchestration.shortlist import SEARCH_TOOLS
-from tierline.orchestration.state import Call
-from tierline.orchestration.thread import READ_MORE
+from tierline.core.json_values import as_text
+from tierline.foundation.search.full_text import significant_words
+from tierline.orchestration.kernel.tool_registry import SEARCH_TOOLS
+from tierline.orchestration.state.conversation import READ_MORE
+from tierline.orchestration.state.session_state import ToolCallState
 
-PASSAGE = 900  # Characters.
+PASSAGE_CHARS = 900  # Characters.
 MAX_SOURCE = 300_000  # Characters of one result that are looked through.
 _PASSAGES = re.compile(
-    rf"\S.{{0,{PASSAGE}}}(?:\Z|\n\n)|\S.{{0,{PASSAGE}}}(?:\n|[.!?] )|\S.{{0,{PASSAGE}}}\s|\S{{1,{PASSAGE}}}", re.DOTALL
+    rf"\S.{{0,{PASSAGE_CHARS}}}(?:\Z|\n\n)|\S.{{0,{PASSAGE_CHARS}}}(?:\n|[.!?] )|\S.{{0,{PASSAGE_CHARS}}}\s|"
+    rf"\S{{1,{PASSAGE_CHARS}}}",
+    re.DOTALL,
 )
 
 
 @dataclass(frozen=True)
-class Source:
+class ResearchSource:
     label: str
     text: str
     named: bool = True  # Whether its label is a file or an address. If not, it holds the model's own words.
@@ -30,21 +32,21 @@ class Source:
         return f"{self.label}\n{self.text}" if self.named else self.text
 
 
-def retrieved(calls: Iterable[Call]) -> list[Source]:
+def retrieved_sources(calls: Iterable[ToolCallState]) -> list[ResearchSource]:
     """A subagent's answer is no source, though what it read is."""
-    return list(dict.fromkeys(source for call in calls for source in _sources(call) if source.text.strip()))
+    return list(dict.fromkeys(source for call in calls for source in _sources_of_call(call) if source.text.strip()))
 
 
-def excerpts(sources: list[Source], topics: list[str], room: int) -> list[Source]:
+def select_excerpts(sources: list[ResearchSource], topics: list[str], room: int) -> list[ResearchSource]:
     """The passages that bear most on the topics, which take turns to choose, in `room` characters, joined by label."""
     passages = list(
         dict.fromkeys((s.label, p.strip()) for s in sources for p in _PASSAGES.findall(s.text[:MAX_SOURCE]))
     )
-    words = [stems(text) for _, text in passages]
+    words = [word_stems(text) for _, text in passages]
     uses = Counter(word for each in words for word in each)
 
     def ranked(topic: str) -> list[int]:
-        wanted = stems(topic)
+        wanted = word_stems(topic)
         scores = [math.fsum(math.log(1 + len(words) / uses[word]) for word in each & wanted) for each in words]
         return sorted(range(len(passages)), key=lambda at: -scores[at])
 
@@ -57,14 +59,14 @@ def excerpts(sources: list[Source], topics: list[str], room: int) -> list[Source
     for label, text in (passages[at] for at in sorted(chosen)):
         texts.setdefault(label, []).append(text)
     named = {source.label: source.named for source in sources}
-    return [Source(label, "\n".join(parts), named[label]) for label, parts in texts.items()]
+    return [ResearchSource(label, "\n".join(parts), named[label]) for label, parts in texts.items()]
 
 
-def stems(text: str) -> set[str]:
-    return {word[:5] for word in telling(text)}
+def word_stems(text: str) -> set[str]:
+    return {word[:5] for word in significant_words(text)}
 
 
-def _sources(call: Call) -> Iterator[Source]:
+def _sources_of_call(call: ToolCallState) -> Iterator[ResearchSource]:
     result = call.result
     if not result or result.outcome != "ok" or call.effect == "composite" or result.value is None:
         return
@@ -74,24 +76,26 @@ def _sources(call: Call) -> Iterator[Source]:
         case {"passages": [*passages]} if all(isinstance(p, dict) and {"source", "text"} <= p.keys() for p in passages):
             for passage in passages:
                 place = f" ({passage['place']})" if passage.get("place") else ""
-                yield Source(_line(f"{passage['source']}{place}"), as_text(passage["text"]))
+                yield ResearchSource(_one_line(f"{passage['source']}{place}"), as_text(passage["text"]))
         case value:
             address = next((call.arguments[name] for name in ("url", "uri", "path") if name in call.arguments), None)
-            text = "\n".join(_leaves(value, ""))
-            for asked in () if address else _leaves(list(call.arguments.values()), ""):
+            text = "\n".join(_flatten_json(value, ""))
+            for asked in () if address else _flatten_json(list(call.arguments.values()), ""):
                 text = text.replace(f'"{asked}"', "").replace(f"for {asked}", "") if " " in asked else text  # An echo.
-            yield Source(_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), text, bool(address))
+            yield ResearchSource(
+                _one_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), text, bool(address)
+            )
 
 
-def _leaves(value: object, name: str) -> Iterator[str]:
+def _flatten_json(value: object, name: str) -> Iterator[str]:
     """JSON as lines of plain text, in which a quotation or a figure stands as a writer would copy it."""
     if isinstance(value, dict):
-        yield from (line for key, item in value.items() for line in _leaves(item, f"{key}: "))
+        yield from (line for key, item in value.items() for line in _flatten_json(item, f"{key}: "))
     elif isinstance(value, list):
-        yield from (line for item in value for line in _leaves(item, name))
+        yield from (line for item in value for line in _flatten_json(item, name))
     else:
         yield name + as_text(value)
 
 
-def _line(label: str) -> str:
+def _one_line(label: str) -> str:
     return " ".join(label.split())[:2000]

@@ -1,0 +1,1 @@
+"""Small built-in tools: a todo list, questions to the user, handoffs, a calculator and a clock."""

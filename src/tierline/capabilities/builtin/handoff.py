@@ -1,0 +1,44 @@
+"""Tools that act on the conversation and not on the world. They stay visible however many others there are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tierline.capabilities.function_tools import tool
+from tierline.core.context import AgentLike, AgentSpec, Context
+from tierline.core.tools import Tool
+
+
+class Handoff:
+    """Tools named `handoff_to_NAME`, each of which passes the whole conversation to that agent for good.
+
+    To hand back to an agent that is defined later, give a function that returns it.
+    """
+
+    def __init__(self, *agents: AgentLike | Callable[[], AgentLike]) -> None:
+        self._agents = agents
+
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        return self._tools
+
+    @property
+    def successors(self) -> list[AgentSpec]:
+        return [agent.spec for agent in self._resolved]
+
+    @cached_property
+    def _resolved(self) -> list[AgentLike]:
+        return [agent() if callable(agent) else agent for agent in self._agents]
+
+    @cached_property
+    def _tools(self) -> list[Tool]:
+        return [_handoff_tool(agent.spec.name, agent.description) for agent in self._resolved]
+
+
+def _handoff_tool(name: str, description: str) -> Tool:
+    async def handoff(ctx: Context) -> str:
+        ctx.hand_over(name)
+        return f"The conversation is now with {name}."
+
+    description = f"Pass this conversation to {name}, who then answers the user. {description}".strip()
+    built = tool(handoff, effect="read", name=f"handoff_to_{name}", description=description).as_tool()
+    return replace(built, pinned=True)

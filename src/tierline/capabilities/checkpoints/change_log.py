@@ -1,0 +1,116 @@
+"""What changed while the agent acted, under keys that the journal holds. So a fork has the entries of its own past.
+
+An entry is opened, with the files as they are, before the agent acts. One that a crash left open can still be closed.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from tierline.capabilities.checkpoints.snapshots import PathState, WorkspaceSnapshot, WorkspaceSnapshotter
+from tierline.capabilities.checkpoints.storage import (
+    CheckpointError,
+    ShadowRepository,
+    decode_paths,
+    encode_paths,
+    load_metadata,
+    save_metadata,
+)
+from tierline.core.json_values import replace_surrogates
+
+
+class _OpenCheckpoint(Struct, frozen=True):
+    whole: bool
+    watched: bytes
+    paths: bytes
+    states: list[PathState]
+    unseen: bytes
+    at: int
+
+    @classmethod
+    def of(cls, snapshot: WorkspaceSnapshot) -> "_OpenCheckpoint":
+        watched, states, unseen, at = snapshot
+        return cls(
+            watched is None,
+            encode_paths(watched or ()),
+            encode_paths(states),
+            [*states.values()],
+            encode_paths(unseen),
+            at,
+        )
+
+    def snapshot(self) -> WorkspaceSnapshot:
+        states = dict(zip(decode_paths(self.paths), self.states, strict=True))
+        return WorkspaceSnapshot(
+            None if self.whole else decode_paths(self.watched), states, decode_paths(self.unseen), self.at
+        )
+
+
+class CheckpointEntry(Struct, frozen=True, omit_defaults=True):
+    """Paths, each with its state before and after. Unless `sure`, some of the changes may be the user's."""
+
+    paths: bytes = b""
+    states: tuple[tuple[PathState | None, PathState | None], ...] = ()
+    sure: bool = True
+    missed: str | None = None  # Why there is no checkpoint.
+    opened: _OpenCheckpoint | None = None
+
+    @property
+    def changes(self) -> dict[str, tuple[PathState | None, PathState | None]]:
+        return dict(zip(decode_paths(self.paths), self.states, strict=True))
+
+
+class CheckpointLog:
+    """Its methods block."""
+
+    def __init__(self, shadow: ShadowRepository, snapshots: WorkspaceSnapshotter) -> None:
+        self._place, self._snapshots = shadow.place / "ledger", snapshots
+        self._open: dict[str, WorkspaceSnapshot] = {}  # The entries that this process has opened.
+        self._closing = threading.Lock()  # Whoever came second would take the entry for one that a crash left.
+
+    def open(self, key: str, watched: Sequence[str] | None) -> str | None:
+        """Begin to watch some paths, or the whole folder. Returns why that cannot be done, if it cannot."""
+        try:
+            before = self._snapshots.take(watched)
+            save_metadata(self._place / key, CheckpointEntry(opened=_OpenCheckpoint.of(before)))
+        except (CheckpointError, OSError) as error:
+            return self._miss(key, error)
+        self._open[key] = before
+        return None
+
+    def close(self, key: str) -> str | None:
+        """Record what has changed since, unless that is done. Returns why it cannot be, if it cannot."""
+        with self._closing:
+            before = self._open.pop(key, None)
+            sure = before is not None
+            if not before:
+                if not (opened := self._load(key).opened):
+                    return None
+                before = opened.snapshot()
+            try:
+                changes = self._snapshots.changes(before)
+                save_metadata(self._place / key, CheckpointEntry(encode_paths(changes), tuple(changes.values()), sure))
+            except (CheckpointError, OSError) as error:
+                return self._miss(key, error)
+        return None
+
+    def entry(self, key: str) -> CheckpointEntry:
+        return CheckpointEntry(missed=problem) if (problem := self.close(key)) else self._load(key)
+
+    def _miss(self, key: str, error: Exception) -> str:
+        with suppress(OSError):  # A rewind then finds no record, and says so.
+            save_metadata(self._place / key, CheckpointEntry(missed=replace_surrogates(str(error))))
+        return str(error)
+
+    def _load(self, key: str) -> CheckpointEntry:
+        # A key comes from a journal, and a journal can come from anywhere.
+        stored = load_metadata(self._place / key, CheckpointEntry) if re.fullmatch("[0-9a-f]+", key) else None
+        return stored or CheckpointEntry(missed=f"its record is not in {self._place}")
+
+
+def new_checkpoint_key() -> str:
+    return os.urandom(10).hex()

@@ -1,0 +1,174 @@
+"""Plain functions as tools. A function that declares nothing is taken for a write, which is the safe guess."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from tierline.core.context import Context
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import SizeMeter
+from tierline.core.limits import TOOL_TIMEOUT
+from tierline.core.messages import ToolSpec
+from tierline.core.tools import BoundCall, Effect, SupportsAsTool, Tool, ToolLike
+from tierline.foundation.system.concurrency import run_in_thread
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_LABELS = ("untrusted", "private", "sends")
+
+
+class ToolOptions(TypedDict, total=False):
+    effect: Effect
+    name: str
+    description: str
+    timeout: float | None
+    concurrent: bool
+    reconcile: Callable[..., Any]
+    untrusted: bool
+    private: bool
+    sends: bool
+
+
+class FunctionTool(Generic[P, R]):
+    """A function with the options of `tool`. It can still be called as it was, and can be a method."""
+
+    def __init__(self, function: Callable[P, R], options: ToolOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._options = options
+        self._tool: Tool | None = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+        if instance is None or not inspect.isfunction(self._function):
+            return self
+        options = self._options.copy()
+        if (hook := options.get("reconcile")) and hook in vars(type(instance)).values():
+            options["reconcile"] = hook.__get__(instance)
+        return FunctionTool(self._function.__get__(instance), options)
+
+    def as_tool(self) -> Tool:
+        self._tool = self._tool or _build_tool(self._function, self._options)
+        return self._tool
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Declare how a function behaves as a tool. Its schema comes from its signature and docstring.
+
+    Args:
+        effect: "read", "idempotent", "write" (the default) or "composite". It decides what happens after a crash.
+        name: By default the function's.
+        description: By default the docstring.
+        timeout: Seconds, or None for no limit. By default 600. A composite has none, but its steps do.
+        concurrent: Lets a write run alongside the other calls of its turn.
+        reconcile: For a write that was interrupted, asks the outside system what happened. It takes any of the tool's
+            parameters, and returns the result if the write took effect or None if it did not.
+        untrusted: Labels a tool whose results a stranger may have written.
+        private: Labels a tool whose results are confidential.
+        sends: Labels a tool that sends data out.
+    """
+    if unknown := options.keys() - ToolOptions.__optional_keys__:
+        raise TypeError(f"tool() has no option {min(unknown)!r}.")
+    if function is None:
+        return lambda function: tool(function, **options)
+    if isinstance(function, FunctionTool):
+        return FunctionTool(function._function, function._options | options)
+    if not callable(function):
+        raise TypeError(f"tool() takes a function, not {function!r}. Give options by name: tool(effect='read').")
+    return FunctionTool(function, options)
+
+
+class WorkflowOptions(TypedDict, total=False):
+    name: str
+    description: str
+
+
+@overload
+def workflow(function: Callable[P, R], /, **naming: Unpack[WorkflowOptions]) -> FunctionTool[P, R]: ...
+@overload
+def workflow(**naming: Unpack[WorkflowOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[WorkflowOptions]) -> Any:
+    """Declare an async function that acts only through the keyed steps of its `Context`. It is a tool, or a strategy.
+
+    After a pause or a crash it is entered again from the top, and each finished step returns its record.
+    """
+    declare = tool(effect="composite", **naming)
+    return declare(function) if function else declare
+
+
+def to_tool(thing: ToolLike) -> Tool:
+    if isinstance(thing, Tool):
+        return thing
+    if isinstance(thing, SupportsAsTool):
+        return thing.as_tool()
+    if callable(thing):
+        return _build_tool(thing, {})
+    raise TypeError(f"{thing!r} is not a function, tool, toolset or agent.")
+
+
+def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
+    from tierline.core.function_schema import (  # Pydantic is slow to import.
+        FunctionSchema,
+        parameter_names,
+        result_schema,
+    )
+
+    inner = getattr(function, "func", function)
+    name = options.get("name") or str(getattr(inner, "__name__", type(inner).__name__))
+    effect, hook = options.get("effect", "write"), options.get("reconcile")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"The tool {name} is a generator. Make it return its result.")
+    if effect == "composite" and (options.get("timeout") or not inspect.iscoroutinefunction(function)):
+        raise UsageError(f"The workflow {name} must be an async function, with timeouts on its steps only.")
+    if hook and effect != "write":
+        raise UsageError(f"Only a write is reconciled, and {name} is declared {effect!r}.")
+    if hook and (extra := parameter_names(hook, name) - parameter_names(function, name)):
+        raise UsageError(f"The reconcile hook of {name} takes {min(extra)}, which {name} does not.")
+
+    signature = FunctionSchema(function, name)
+    run, reconcile = _make_runner(function, name), _make_runner(hook, name) if hook else None
+
+    def bind(arguments: dict[str, Any]) -> BoundCall:
+        normal, values = signature.validate(arguments)
+        return BoundCall(normal, functools.partial(run, values), reconcile and functools.partial(reconcile, values))
+
+    return Tool(
+        ToolSpec(name, options.get("description", signature.description), signature.schema),
+        bind,
+        effect,
+        timeout=None if effect == "composite" else options.get("timeout", TOOL_TIMEOUT),
+        concurrent=options.get("concurrent", False),
+        returns=functools.cache(lambda: result_schema(function)),
+        labels=frozenset(label for label in _LABELS if options.get(label)),
+    )
+
+
+def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str, Any], Context], Awaitable[object]]:
+    from tierline.core.function_schema import argument_binder
+
+    fill, is_async = argument_binder(function, name), inspect.iscoroutinefunction(function)
+
+    async def run(values: dict[str, Any], ctx: Context) -> object:
+        result = (
+            fill(ctx, values)() if is_async else await run_in_thread(lambda: _drain_iterator(fill(ctx, values)(), name))
+        )
+        return await result if inspect.isawaitable(result) else result
+
+    return run
+
+
+def _drain_iterator(result: object, name: str) -> object:
+    """A cursor or a generator does its work as it is read. That belongs on the tool's thread, and in its timeout."""
+    if not isinstance(result, Iterator) or inspect.isawaitable(result):
+        return result
+    try:
+        return SizeMeter().collect(result)
+    except UsageError as error:
+        raise ToolError(f"{name} did run, but its result cannot be kept: {error}. Ask for less.") from None

@@ -1,0 +1,137 @@
+"""Brings an index up to date with its folder, a file at a time. A bad file costs only itself, and so does a crash."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tierline.capabilities.knowledge import chunking
+from tierline.capabilities.knowledge.pii import mask_contact_details
+from tierline.capabilities.knowledge.source_files import KnowledgeFile, read_source_file, scan_folder
+from tierline.core.json_values import as_text, replace_surrogates
+from tierline.core.knowledge import KnowledgeChunk, KnowledgeDocument, KnowledgeStore
+from tierline.foundation.documents import FORMATS, UnreadableDocumentError, extract_sections
+from tierline.foundation.search.embeddings import Embedder
+from tierline.foundation.system.concurrency import run_in_thread
+
+INDEX_VERSION = (
+    1  # Raise it when a change to reading, masking or chunking should reach the files that are indexed already.
+)
+EMBED_BATCH_SIZE = 64  # Chunks that are embedded between two reports of progress.
+
+# The file at hand, how many are done, with a fraction for a long one, and how many need work.
+IndexProgress = Callable[[str, float, int], object]
+
+
+@dataclass(frozen=True, slots=True)
+class IndexReport:
+    """What indexing did, by path. `problems` could not be read, and `skipped` were left out on purpose."""
+
+    added: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class KnowledgeIndexer:
+    root: Path
+    exclude: Sequence[str]
+    store: KnowledgeStore
+    embedder: Embedder | None
+    mask: bool
+    _model: tuple[str, int] | None = None
+
+    def shown(self, text: str) -> str:
+        """All that is stored or embedded passes through here."""
+        return mask_contact_details(replace_surrogates(text)) if self.mask else replace_surrogates(text)
+
+    async def prepare(self) -> None:
+        if self.embedder and not self._model:  # Only a vector tells how long they are.
+            self._model = self.embedder.name, len((await self.embedder.embed(["length"]))[0])
+        await self.store.prepare(as_text([INDEX_VERSION, self._model, self.mask]))
+
+    async def update(self, progress: IndexProgress) -> IndexReport:
+        found = await run_in_thread(lambda: scan_folder(self.root, self.exclude))
+        await self.prepare()
+        known = {document.key: document for document in await self.store.documents()}
+        files = await run_in_thread(lambda: {hashlib.sha256(os.fsencode(f.name)).hexdigest(): f for f in found.files})
+        report = IndexReport(
+            removed=sorted(known[key].source for key in known.keys() - files.keys()),
+            problems={self.shown(name): reason for name, reason in found.problems.items()},
+            skipped=await run_in_thread(lambda: {self.shown(name): reason for name, reason in found.skipped.items()}),
+        )
+        if report.removed:
+            await self.store.remove(known.keys() - files.keys())
+        stamps = {key: document.stamp for key, document in known.items()}
+        due = [key for key, file in files.items() if not file.stamp or file.stamp != stamps.get(key)]
+        has_news = False  # Files that were only touched are not worth a word.
+        for done, key in enumerate(due):
+            old, source = known.get(key), self.shown(files[key].name)
+            tell = partial(_report_progress, progress, source, done, len(due))
+            new = known[key] = await self._update(key, source, files[key], old, tell)
+            differs = old is None or old.digest != new.digest
+            if differs and not new.problem:
+                (report.changed if old and not old.problem else report.added).append(source)
+            has_news = has_news or differs
+            if has_news:
+                tell(1)
+        report.problems.update({known[key].source: known[key].problem for key in files if known[key].problem})
+        return report
+
+    async def _update(
+        self, key: str, source: str, file: KnowledgeFile, old: KnowledgeDocument | None, tell: Callable[[float], object]
+    ) -> KnowledgeDocument:
+        document = KnowledgeDocument(key, source, FORMATS[file.suffix][0], file.modified)
+        chunks: Sequence[KnowledgeChunk] | None = None
+        try:
+            data = await run_in_thread(lambda: read_source_file(self.root / file.name))
+            # Only now is it stamped, so that a file which could not be opened is tried again.
+            digest = await run_in_thread(lambda: hashlib.sha256(data).hexdigest())
+            document = replace(document, stamp=file.stamp, digest=digest)
+            if old and old.digest == digest:
+                document = replace(document, problem=old.problem)
+            else:
+                tell(0)
+                chunks = await self._embedded(document, await run_in_thread(lambda: self._cut(data, file.suffix)), tell)
+        except UnreadableDocumentError as error:
+            document, chunks = replace(document, problem=self.shown(str(error))), []
+        if document != old:
+            await self.store.put(document, chunks)
+        return document
+
+    def _cut(self, data: bytes, suffix: str) -> list[KnowledgeChunk]:
+        """Masking comes first, since a cut could part an address."""
+        shown = ((self.shown(place), self.shown(text)) for place, text in extract_sections(data, suffix))
+        return [KnowledgeChunk(place, piece) for place, text in shown for piece in chunking.split_into_chunks(text)]
+
+    async def _embedded(
+        self, document: KnowledgeDocument, chunks: list[KnowledgeChunk], tell: Callable[[float], object]
+    ) -> list[KnowledgeChunk]:
+        if not self.embedder:
+            return chunks
+        vectors = {_embedding_text(document, chunk): chunk.vector for chunk in await self.store.chunks(document.key)}
+        texts = [_embedding_text(document, chunk) for chunk in chunks]
+        new = sorted(set(texts) - vectors.keys(), key=len)  # A batch is padded to its longest.
+        for start in range(0, len(new), EMBED_BATCH_SIZE):
+            if start:
+                tell(start / len(new))
+            batch = new[start : start + EMBED_BATCH_SIZE]
+            vectors |= zip(batch, (array("f", vector) for vector in await self.embedder.embed(batch)), strict=True)
+        return [replace(chunk, vector=vectors[text]) for chunk, text in zip(chunks, texts, strict=True)]
+
+
+def _embedding_text(document: KnowledgeDocument, chunk: KnowledgeChunk) -> str:
+    """What is embedded. A passage seldom repeats the subject that its file and headings name."""
+    place = "" if document.kind in ("csv", "json", "pdf") else chunk.place  # A number says nothing, and may shift.
+    return f"{Path(document.source).stem} {place}\n{chunk.text}"
+
+
+def _report_progress(progress: IndexProgress, source: str, done: int, total: int, part: float) -> None:
+    progress(source, done + part, total)

@@ -1,0 +1,1 @@
+"""The MCP client's transports: stdio, streamable HTTP and legacy SSE."""

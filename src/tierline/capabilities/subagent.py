@@ -1,0 +1,57 @@
+"""An agent as a tool. It is an ordinary composite, whose one step is a conversation of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tierline.capabilities.function_tools import to_tool, tool
+from tierline.core.context import AgentSpec, Context
+from tierline.core.errors import ToolError
+from tierline.core.tools import Tool, ToolLike
+from tierline.foundation.text.choice_list import format_choice_list
+
+
+def delegate_tool(agent: AgentSpec, description: str) -> Tool:
+    async def delegate(ctx: Context, task: str) -> object:
+        """
+        Args:
+            task: All that the agent needs to know. It cannot see this conversation.
+        """
+        return await ctx.delegate(agent.name, agent, task)
+
+    description = description or f"Hand a task to the agent {agent.name}."
+    built = tool(delegate, effect="composite", name=agent.name, description=description).as_tool()
+    schema = agent.output.schema if agent.output else {"type": "string"}
+    return replace(built, secrets=agent.secrets, returns=lambda: schema)
+
+
+def task_tool(agents: Sequence[tuple[AgentSpec, str]]) -> Tool:
+    """One tool for many agents, each given with its description."""
+    named = {spec.name.casefold(): spec for spec, _ in agents}
+
+    async def task(ctx: Context, agent: str, task: str) -> object:
+        """
+        Args:
+            agent: Its name.
+            task: All that the agent needs to know. It cannot see this conversation.
+        """
+        if not (spec := named.get(agent.strip().casefold())):
+            names = ", ".join(spec.name for spec in named.values())
+            raise ToolError(f"There is no agent named {agent!r:.200}. The agents are: {names}.")
+        return await ctx.delegate(spec.name, spec, task)
+
+    lines = format_choice_list({spec.name: description for spec, description in agents})
+    built = tool(task, effect="composite", description=f"Hand a task to one of these agents:\n{lines}").as_tool()
+    return replace(built, pinned=True, secrets=[secret for spec in named.values() for secret in spec.secrets])
+
+
+@dataclass(frozen=True)
+class InheritedToolset:
+    """Those of an agent's tools that it lends to a subagent. Their toolsets stay shared, and so do their servers."""
+
+    lender: AgentSpec
+    keeps: Callable[[Tool], bool]
+
+    async def tools(self, ctx: Context) -> Sequence[ToolLike]:
+        # One after another will do: the lender has started its servers before it could delegate.
+        lists = [self.lender.tools, *[await toolset.tools(ctx) for toolset in self.lender.toolsets]]
+        return [item for tools in lists for item in tools if self.keeps(to_tool(item))]

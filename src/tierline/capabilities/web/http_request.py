@@ -1,0 +1,155 @@
+"""One bounded request of any method, to allowed hosts only. A write is sent once at most.
+
+Requests share nothing, and a header goes only to the origin that it was written for.
+"""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from tierline.capabilities.web.address_policy import IPAddressPolicy
+from tierline.capabilities.web.download import MAX_REDIRECTS, REDIRECT_STATUSES, GuardedSocketFactory, parse_web_url
+from tierline.capabilities.web.host_allowlist import HostAllowlist
+from tierline.core.errors import ToolError
+from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
+
+MAX_BYTES = 4_000_000  # Of a response's body, once it is decompressed.
+BACKOFF = 1.0  # Seconds before the first retry. Each later one waits twice as long.
+_DEFAULT_HEADERS = {"user-agent": "tierline", "accept-encoding": "gzip, deflate"}
+_NAME, _VALUE = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+"), re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
+# These say which site a request is for, and where it ends.
+_FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect")
+# Python has these codecs too. The first two take quadratic time, and the others make text that is not Unicode.
+_REFUSED_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "utf-7")
+
+
+class OutgoingHTTPRequest(NamedTuple):
+    method: str
+    url: URL
+    headers: Mapping[str, str]
+    body: str | None
+    fields: Mapping[str, str] | None  # Of a multipart form, in the body's place.
+    seconds: float  # For each attempt.
+
+
+class _NoHTTPResponseError(Exception):
+    """An attempt that got no answer."""
+
+    def __init__(self, what: str, *, sent: bool) -> None:
+        super().__init__(what)
+        self.sent = sent
+
+
+def check_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if not _NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
+            raise ToolError(f"A header named {name!r:.60} cannot be set. Remove it.")
+        if not _VALUE.fullmatch(value):
+            raise ToolError(f"The header {name:.60} holds a line break or a control character. Remove that.")
+
+
+async def send_request(request: OutgoingHTTPRequest, hosts: HostAllowlist, retries: int) -> dict[str, Any]:
+    """Returns `statusCode`, `headers` and `body`, whatever the status is. Only a GET follows redirects."""
+    for _ in range(MAX_REDIRECTS + 1):
+        if refusal := hosts.refusal(request.url):
+            raise ToolError(refusal)
+        response = await _send_with_retries(request, hosts, retries)
+        location = response["headers"].get("location")
+        if not (request.method == "GET" and response["statusCode"] in REDIRECT_STATUSES and location):
+            return response
+        hop = parse_web_url(location, request.url)
+        request = request._replace(url=hop, headers=request.headers if hop.origin() == request.url.origin() else {})
+    raise ToolError(f"{request.url.host} redirects more than {MAX_REDIRECTS} times. Use another URL.")
+
+
+async def _send_with_retries(request: OutgoingHTTPRequest, hosts: HostAllowlist, retries: int) -> dict[str, Any]:
+    attempt = 0
+    while True:
+        try:
+            return await _HTTPRequestAttempt(request, hosts).make()
+        except _NoHTTPResponseError as error:
+            what = f"{request.url.host_port_subcomponent} {error}"
+            if error.sent and request.method != "GET":
+                raise ToolError(what, outcome="unknown") from None
+            if attempt == retries:
+                raise ToolError(f"{what}. Check the URL, or try again later.") from None
+        await asyncio.sleep(BACKOFF * 2**attempt)
+        attempt += 1
+
+
+class _HTTPRequestAttempt:
+    def __init__(self, request: OutgoingHTTPRequest, hosts: HostAllowlist) -> None:
+        self._request = request
+        self._guard = None if hosts.names(request.url) else GuardedSocketFactory(IPAddressPolicy(False))
+
+    async def make(self) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(self._request.seconds):
+                return await self._exchange()
+        except (TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, UnicodeError) as error:
+            raise self._explain(error) from None
+
+    async def _exchange(self) -> dict[str, Any]:
+        method, url, headers, body, fields, _ = self._request
+        proxy = None if self._guard else proxy_for(url)  # A proxy would pick the address where the guard cannot see it.
+        connector = aiohttp.TCPConnector(socket_factory=self._guard, ssl=url.scheme != "https" or default_ssl_context())
+        data = aiohttp.FormData(fields, default_to_multipart=True) if fields else body.encode() if body else None
+        options: dict[str, Any] = {"data": data, "proxy": proxy, "allow_redirects": False, "middlewares": [self._once]}
+        async with (
+            aiohttp.ClientSession(
+                connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout()
+            ) as session,
+            session.request(method, url, headers=_DEFAULT_HEADERS | _lowercase_names(headers), **options) as response,
+        ):
+            content = bytearray()
+            while chunk := await response.content.readany():
+                content += chunk
+                if len(content) > MAX_BYTES:
+                    raise ToolError(
+                        f"{url.host} answered {response.status} with more than {MAX_BYTES:,} bytes, which is the "
+                        "limit. Ask for less.",
+                        outcome="error" if method == "GET" else "unknown",
+                    )
+            named = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
+            return {"statusCode": response.status, "headers": named, "body": _decode_body(content, response.charset)}
+
+    async def _once(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        """aiohttp sends a PUT or DELETE again if it sees the connection drop. So it does not get to see that."""
+        try:
+            return await send(request)
+        except aiohttp.ClientError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> Exception:
+        host = self._request.url.host
+        match error:
+            case aiohttp.ClientConnectorCertificateError():
+                return ToolError(f"The certificate of {host} is not trusted. Name its authority in SSL_CERT_FILE.")
+            case aiohttp.ClientConnectorError() if self._guard and self._guard.refused:
+                return ToolError(f"Refused: {host} is not a public address. Ask to have it listed by name.")
+            case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():
+                return _NoHTTPResponseError("could not be reached through the proxy", sent=False)
+            case aiohttp.ClientConnectorError():
+                return _NoHTTPResponseError(f"could not be reached ({error.os_error})", sent=False)
+            case aiohttp.InvalidURL() | UnicodeError():
+                return ToolError(f"{host} is not a usable host. Give a name, or an address in its usual form.")
+            case TimeoutError():
+                return _NoHTTPResponseError(f"did not answer in {self._request.seconds:g} seconds", sent=True)
+        return _NoHTTPResponseError(f"broke off ({type(error).__name__})", sent=True)
+
+
+def _lowercase_names(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _decode_body(content: bytearray, charset: str | None) -> str:
+    with suppress(LookupError, ValueError):
+        if charset and codecs.lookup(charset).name not in _REFUSED_CHARSETS:
+            return content.decode(charset, "replace").removeprefix("\ufeff")
+    return content.decode("utf-8-sig", "replace")

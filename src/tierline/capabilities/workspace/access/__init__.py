@@ -1,0 +1,1 @@
+"""Access control for a workspace: which paths its tools and commands may read or change."""

@@ -1,0 +1,119 @@
+"""Finds the guarded files that a command could reach, ignored ones too, so that a sandbox can cover them.
+
+It is asked before every command, so a folder is listed again only once it has changed.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tierline.capabilities.shell import GuardedPaths
+from tierline.capabilities.workspace.access import sensitive_files
+from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary, fold_name
+from tierline.core.errors import ToolError
+from tierline.foundation.system.paths import real_path
+
+MAX_FOLDERS = 500_000
+SETTLE_NS = 2 * 10**9  # The coarsest clock of a file system. A folder this young can change again and keep its time.
+
+# What lies here is published, and the toolchain needs all of it, test keys included.
+_DEPENDENCY_FOLDERS = ("node_modules", "site-packages")
+_SPECIAL_NAMES = (".git", "tierline.toml", ".mcp.json", "mcp.json", *sensitive_files.KEY_FOLDERS)
+
+
+class _ScannedFolder(NamedTuple):
+    stamp: tuple[int, int] | None
+    folders: list[str]
+    notable: list[str]
+
+
+class GuardedPathFinder:
+    def __init__(self, boundary: WorkspaceBoundary) -> None:
+        self._boundary = boundary
+        self._known: dict[str, _ScannedFolder] = {}
+
+    def guarded(self) -> GuardedPaths:
+        """What a command may not read, and what it may not change or create."""
+        boundary = self._boundary
+        hidden = [
+            each for path in boundary.protected for each in (path, *_expand_pattern(path.parent, f"{path.name}-*"))
+        ]
+        fixed = [each for path in boundary.read_only for each in _expand_pattern(Path(path.anchor), *path.parts[1:])]
+        fixed += [
+            boundary.root.joinpath(*parts) for parts in (["tierline.toml"], [".mcp.json"], *sensitive_files.MCP_FILES)
+        ]
+        notable, unlisted = self._walk()
+        hidden += unlisted
+        for path in notable:
+            real = real_path(path)
+            parts = tuple(map(fold_name, path.relative_to(boundary.root).parts))
+            if boundary.why_hidden(parts, real):
+                hidden.append(real)
+            elif sensitive_files.why_read_only(parts):
+                fixed.append(path)
+            if parts[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
+                files = (
+                    file for name in ("config*", "FETCH_HEAD", "*credentials") for file in _glob_git_folder(real, name)
+                )
+                hidden += filter(sensitive_files.holds_a_git_token, files)
+        return GuardedPaths(sorted(set(filter(None, map(self._cover, hidden)))), sorted(set(fixed)))
+
+    def _cover(self, path: Path) -> Path | None:
+        """What to cover in order to hide `path`: itself or, if it is out of reach, the nearest folder that is not."""
+        try:
+            path.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:
+            return self._cover(path.parent) if self._boundary.root in path.parents else None
+        return path
+
+    def _walk(self) -> tuple[list[Path], list[Path]]:
+        """The files of note, and the folders that cannot be listed: a command could open one up, with chmod."""
+        notable, unlisted = list[Path](), list[Path]()
+        known, waiting = dict[str, _ScannedFolder](), [str(self._boundary.root)]
+        while waiting:
+            if len(known) == MAX_FOLDERS:
+                raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")
+            try:
+                found = self._listed(folder := waiting.pop())
+            except OSError:
+                unlisted.append(Path(folder))
+                continue
+            known[folder] = found
+            waiting += found.folders
+            notable += map(Path, found.notable)
+        self._known = known
+        return notable, unlisted
+
+    def _listed(self, folder: str) -> _ScannedFolder:
+        status = os.lstat(folder)
+        stamp = (status.st_ino, status.st_ctime_ns)  # Unlike the time of modification, no program can set this one.
+        if (known := self._known.get(folder)) and known.stamp == stamp:
+            return known
+        os.lstat(f"{folder}/.")  # Without the right to enter a folder, its names can be listed but not looked at.
+        found = _ScannedFolder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [])
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = fold_name(entry.name)
+                if name not in _SPECIAL_NAMES and entry.is_dir(follow_symlinks=False):
+                    if name not in _DEPENDENCY_FOLDERS:
+                        found.folders.append(entry.path)
+                elif name in _SPECIAL_NAMES or sensitive_files.may_be_sensitive(name):
+                    found.notable.append(entry.path)
+                    if name.endswith("-wal"):  # A store may have any name, and is known by its log.
+                        found.notable.append(entry.path[:-4])
+        return found
+
+
+def _expand_pattern(folder: Path, *parts: str) -> Iterator[Path]:
+    """The paths in `folder` that fit `parts`, in which only * is special."""
+    pattern = "/".join(parts).replace("[", "[[]").replace("?", "[?]").replace("**", "*")
+    return folder.glob(pattern) if "*" in pattern else iter([folder.joinpath(*parts)])
+
+
+def _glob_git_folder(git: Path, name: str) -> Iterator[Path]:
+    for place in ("", "worktrees/*/", "modules/*/", "modules/*/*/", "modules/*/*/*/"):
+        yield from git.glob(place + name)

@@ -1,0 +1,183 @@
+"""Plans a write whole in memory before it is made, so that a preview shows exactly what the call would do."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tierline.capabilities.workspace import disk, text_file
+from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary
+from tierline.capabilities.workspace.edit.patches import FilePatch, apply_hunks
+from tierline.capabilities.workspace.edit.read_tracking import FileReadTracker
+from tierline.capabilities.workspace.folder_listing import explain_file_errors
+from tierline.core.errors import ToolError
+
+
+@dataclass(frozen=True, slots=True)
+class FileChange:
+    """One file's text before and after, as `read_file` shows it. None means that the file does not exist."""
+
+    path: str
+    before: str | None
+    after: str | None
+
+
+def patch_paths(files: list[FilePatch]) -> Iterator[tuple[str, FileAccess]]:
+    """Each path of a patch, with the access that it needs."""
+    for file in files:
+        yield file.path, "write" if file.action == "add" else "edit"
+        if file.target is not None:
+            yield file.target, "edit"  # Else a move could carry a file's text into or out of hiding.
+
+
+class FileWritePlan:
+    def __init__(self, boundary: WorkspaceBoundary, recall: FileReadTracker | None = None) -> None:
+        self._boundary, self._recall = boundary, recall
+        self._writes: dict[Path, disk.FileWrite] = {}
+        self._unseen: set[Path] = set()  # Files that hold changes of someone else's, which the model has not read.
+
+    def write(self, path: str, content: str) -> None:
+        with self._at(path, "write") as real:
+            before, data = self._held(real), content.encode()
+            if before and text_file.is_text(before):
+                data = text_file.TextFile(before).rewritten(content)
+            if data != before:
+                self._require_seen(real)
+            self._unseen.discard(real)
+            self._set(real, data)
+
+    def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+        with self._at(path, "edit") as real:
+            self._set(real, text_file.replace_text(self._existing(real), old, new, everywhere=replace_all))
+
+    def patch(self, files: list[FilePatch]) -> None:
+        for file in files:
+            if file.action == "either" and file.target is not None:
+                with self._at(file.target, "edit") as target:
+                    if self._held(target) is not None:
+                        file = FilePatch("update", file.target, None, file.hunks, file.executable)
+            with self._at(file.path, "write" if file.action == "add" else "edit") as real:
+                data, mode = self._patched(real, file), self._mode(real, file)
+            if file.target is None or self._boundary.admit(file.target, "edit") == real:
+                self._set(real, data, mode)
+            else:
+                self._move(real, file, data, mode)
+
+    def changes(self) -> list[FileChange]:
+        return [
+            FileChange(self._boundary.name(real), _preview_text(write.before), _preview_text(write.after))
+            for real, write in self._changed().items()
+        ]
+
+    def commit(self) -> None:
+        try:
+            disk.commit(self._changed())
+        except disk.FileWriteError as error:
+            with explain_file_errors(self._boundary, error.real, "write"):
+                raise error.__cause__ or error from None
+        for real, write in self._writes.items():
+            if self._recall and real not in self._unseen:
+                self._recall.note(real, write.after)
+
+    def warning(self) -> str:
+        """Of the files that hold more than the model knows."""
+        names = ", ".join(sorted(map(self._boundary.name, self._unseen)))
+        return f" Other changes were made to {names} since you read it, and are kept." if names else ""
+
+    def summary(self) -> str:
+        def verb(write: disk.FileWrite) -> str:
+            return "added" if write.before is None else "deleted" if write.after is None else "changed"
+
+        return ", ".join(f"{verb(write)} {self._boundary.name(real)}" for real, write in self._changed().items())
+
+    def size(self) -> int:
+        return sum(len(write.after or b"") for write in self._writes.values())
+
+    def _patched(self, real: Path, file: FilePatch) -> bytes | None:
+        only_adds = all(kind == "+" for hunk in file.hunks for kind, _ in hunk.lines)
+        if file.action == "add":
+            if self._held(real):
+                raise ToolError("it exists already. Update it, or use write_file to replace it.")
+            if not only_adds:
+                raise ToolError("it is new, so each of its lines in the patch must start with +.")
+            return apply_hunks(b"", file.hunks)
+        if file.action == "update" and self._held(real) is None and only_adds and [h.line for h in file.hunks] == [0]:
+            return apply_hunks(b"", file.hunks)  # As diff -N writes a new file.
+        goes = file.action == "delete" or (file.target is not None and file.action != "copy")
+        if goes and (self._boundary.root / file.path).is_symlink():
+            raise ToolError(f"{file.path} is a link to it, and a patch cannot move or delete a link. Use a command.")
+        data = apply_hunks(self._existing(real), file.hunks) if file.hunks else self._existing(real)
+        if file.action != "delete":
+            return data
+        self._require_seen(real)
+        if file.hunks and text_file.TextFile(data).text.strip():
+            raise ToolError("it has more lines than the patch removes. Read it before you delete it.")
+        return None
+
+    def _mode(self, real: Path, file: FilePatch) -> int | None:
+        mode = self._writes[real].mode
+        if file.executable is None and file.target is None:
+            return mode
+        if mode is None and self._writes[real].before is None:
+            return 0o755 if file.executable else None
+        mode = stat.S_IMODE(real.stat().st_mode) if mode is None else mode
+        if file.executable is None:
+            return mode
+        readers = (mode & 0o444) >> 2  # Whoever may read it may run it.
+        return mode | readers if file.executable else mode & ~0o111
+
+    def _move(self, source: Path, file: FilePatch, data: bytes | None, mode: int | None) -> None:
+        with self._at(file.target or "", "edit") as target:
+            if self._held(target) is not None:
+                raise ToolError("it exists already. Choose another name, or delete it earlier in the patch.")
+        self._set(target, data, mode)
+        if source in self._unseen:
+            self._unseen.add(target)
+        if file.action != "copy":
+            self._unseen.discard(source)
+            self._set(source, None)
+
+    @contextmanager
+    def _at(self, path: str, access: FileAccess) -> Iterator[Path]:
+        real = self._boundary.admit(path, access)
+        with explain_file_errors(self._boundary, real, access):
+            yield real
+
+    def _held(self, real: Path) -> bytes | None:
+        """What the file holds at this point of the plan."""
+        if real not in self._writes:
+            try:
+                data = disk.load(real)
+            except FileNotFoundError:
+                data = None
+            self._writes[real] = disk.FileWrite(data, data)
+            if self._recall and self._recall.outdated(real, data):
+                self._unseen.add(real)
+        return self._writes[real].after
+
+    def _existing(self, real: Path) -> bytes:
+        if (data := self._held(real)) is None:
+            raise FileNotFoundError(os.fspath(real))
+        return data
+
+    def _require_seen(self, real: Path) -> None:
+        if real in self._unseen:
+            raise ToolError("it has changed since you read it, and that change would be lost. Read it again first.")
+
+    def _set(self, real: Path, data: bytes | None, mode: int | None = None) -> None:
+        self._writes[real] = disk.FileWrite(self._writes[real].before, data, mode)
+
+    def _changed(self) -> dict[Path, disk.FileWrite]:
+        return {
+            real: write
+            for real, write in self._writes.items()
+            if write.before != write.after or (write.after is not None and write.mode is not None)
+        }
+
+
+def _preview_text(data: bytes | None) -> str | None:
+    if data is None:
+        return None
+    return text_file.TextFile(data).text if text_file.is_text(data) else f"(binary, {len(data):,} bytes)\n"

@@ -1,0 +1,1 @@
+"""File search in a workspace: `glob` and `grep`."""

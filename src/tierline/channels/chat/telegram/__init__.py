@@ -1,0 +1,1 @@
+"""The Telegram bot. Only `bot_api` imports Telegram's library."""

@@ -1,0 +1,257 @@
+"""Telegram's Bot API, within its rates. The token is in no URL that the library sees, nor in what comes back."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+import telegram
+from telegram import error as errors
+from telegram.request import BaseRequest, RequestData
+from yarl import URL
+
+from tierline.channels.chat.telegram.pages import ChatPage
+from tierline.core.errors import TierlineError, UsageError
+from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
+from tierline.foundation.text.redaction import REDACTION_MARK
+
+log = logging.getLogger("tierline.warnings")
+T = TypeVar("T")
+POLL_SECONDS = 30
+MAX_BACKOFF = 30.0
+MAX_TOAST = 200
+_NO_PREVIEW = telegram.LinkPreviewOptions(is_disabled=True)  # Telegram would fetch any address that a model wrote.
+
+
+class TelegramRateLimits(NamedTuple):
+    """Seconds between two messages or edits. Telegram allows one a second in a chat, 20 a minute in a group."""
+
+    chat: float = 1.0
+    group: float = 3.0
+    overall: float = 1 / 30
+
+
+class ChatAddress(NamedTuple):
+    chat: int
+    topic: int | None = None
+
+
+@dataclass(frozen=True)
+class IncomingChatMessage:
+    """A message. `text` is None if it has something else, and `about` holds the buttons of one that it replies to."""
+
+    place: ChatAddress
+    user: int
+    id: int
+    text: str | None
+    forwarded: bool
+    about: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ChatButtonPress:
+    chat: int
+    user: int
+    id: str
+    data: str
+
+
+class TelegramRefusedError(TierlineError):
+    """Telegram will not do it, however often it is asked."""
+
+
+class TelegramBotAPI:
+    def __init__(self, token: str, url: str, pace: TelegramRateLimits) -> None:
+        if not re.fullmatch(r"[0-9]{1,20}:[A-Za-z0-9_-]{20,100}", token):
+            raise UsageError("The bot's token should be digits, a colon and letters, as @BotFather gives it.")
+        self._wire, self._pace = _TelegramTransport(token, url), pace
+        self._bot = telegram.Bot("token", request=self._wire, get_updates_request=self._wire)
+        self._turns: dict[int, asyncio.Lock] = {}
+        self._free: dict[int | None, float] = {}  # When each chat, and the bot as a whole, may next be written to.
+        self.id, self.name = int(token.partition(":")[0]), ""
+
+    async def __aenter__(self) -> "TelegramBotAPI":
+        try:
+            await self._bot.initialize()
+        except BaseException as error:
+            await self._wire.shutdown()
+            if isinstance(error, errors.TelegramError):
+                raise self._fatal(error) from None
+            raise
+        self.name = self._bot.username
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._bot.shutdown()
+
+    async def updates(self, offset: int) -> list[tuple[int, IncomingChatMessage | ChatButtonPress | None]]:
+        """Wait for updates. Asking from an offset tells Telegram that all before it are dealt with."""
+        kinds = ("message", "callback_query")
+        try:
+            updates = await _with_retries(lambda: self._bot.get_updates(offset, 100, POLL_SECONDS, kinds))
+        except errors.TelegramError as error:
+            raise self._fatal(error) from None
+        return [(update.update_id, _parse_update(update)) for update in updates]
+
+    async def ready(self, chat: int) -> None:
+        """Wait until the chat may be written to."""
+        await asyncio.sleep(max(0.0, self._free.get(chat, 0) - time.monotonic()))
+
+    async def show(self, place: ChatAddress, page: ChatPage, message: int | None) -> int:
+        """Make a message show the page, as plain text. If there is none, or it is gone, send one. Returns its id."""
+        rows = [[telegram.InlineKeyboardButton(label, callback_data=data)] for label, data in page.buttons]
+        looks: dict[str, Any] = {"link_preview_options": _NO_PREVIEW}
+        looks["reply_markup"] = telegram.InlineKeyboardMarkup(rows) if rows else None
+        if message is not None:
+            try:
+                await self._write(place, lambda: self._bot.edit_message_text(page.text, place.chat, message, **looks))
+            except TelegramRefusedError as error:
+                if re.search("not found|can't be edited|message_id_invalid", str(error), re.IGNORECASE):
+                    return await self.show(place, page, None)
+                if "not modified" not in str(error):
+                    raise
+            return message
+        looks["message_thread_id"] = place.topic
+        return (await self._write(place, lambda: self._bot.send_message(place.chat, page.text, **looks))).message_id
+
+    async def delete(self, place: ChatAddress, message: int) -> None:
+        with suppress(TelegramRefusedError):  # It is gone, or more than two days old.
+            await self._write(place, lambda: self._bot.delete_message(place.chat, message))
+
+    async def typing(self, place: ChatAddress) -> None:
+        with suppress(errors.TelegramError):
+            await self._bot.send_chat_action(place.chat, "typing", message_thread_id=place.topic)
+
+    async def acknowledge(self, pressed: ChatButtonPress, note: str = "") -> None:
+        """Stop the button's spinner, and show the note to whoever pressed it."""
+        text = note.encode("utf-16-le", "replace")[: 2 * MAX_TOAST].decode("utf-16-le", "ignore")
+        with suppress(errors.TelegramError):  # A press that waited for a restart is too old for this.
+            await self._bot.answer_callback_query(pressed.id, text or None, show_alert=bool(text))
+
+    async def _write(self, place: ChatAddress, request: Callable[[], Awaitable[T]]) -> T:
+        async def paced() -> T:
+            await self.ready(place.chat)
+            now = time.monotonic()
+            turn = max(now, self._free.get(None, 0))
+            self._free[None] = turn + self._pace.overall
+            await asyncio.sleep(turn - now)
+            try:
+                return await request()
+            finally:
+                self._free[place.chat] = time.monotonic() + (self._pace.group if place.chat < 0 else self._pace.chat)
+
+        try:
+            async with self._turns.setdefault(place.chat, asyncio.Lock()):
+                return await _with_retries(paced)
+        except errors.InvalidToken as error:
+            raise self._fatal(error) from None
+        except errors.TelegramError as error:
+            raise TelegramRefusedError(error.message) from None
+
+    def _fatal(self, error: errors.TelegramError) -> UsageError:
+        match error:
+            case errors.InvalidToken():
+                return UsageError(f"{self._wire.host} does not know the bot's token. Check it with @BotFather.")
+            case errors.Conflict():
+                return UsageError(f"Another program, or a webhook, takes this bot's updates. Stop it. ({error})")
+            case _:
+                return UsageError(f"The Bot API at {self._wire.host} failed ({error}). Check its URL and the network.")
+
+
+class _TelegramFloodError(errors.TelegramError):
+    """In place of the library's `RetryAfter`, which cannot be made without a deprecation warning."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"too many requests, for {seconds} s")
+        self.seconds = seconds
+
+
+async def _with_retries(request: Callable[[], Awaitable[T]]) -> T:
+    """Outlasts a flood limit and a broken network. A message whose receipt was lost is sent twice."""
+    pause = 0.25
+    while True:
+        try:
+            return await request()
+        except _TelegramFloodError as flood:
+            await asyncio.sleep(flood.seconds)
+        except errors.NetworkError as error:
+            if isinstance(error, errors.BadRequest):
+                raise
+            log.warning("The Bot API failed (%.200s). Trying again in %g s.", error, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, MAX_BACKOFF)
+
+
+class _TelegramTransport(BaseRequest):
+    """The library and httpx both log URLs, and the token is part of each. So it is added here, out of their sight."""
+
+    read_timeout = 15.0
+
+    def __init__(self, token: str, url: str) -> None:
+        try:
+            base = URL(url)
+        except ValueError:
+            base = URL()
+        if base.scheme not in ("http", "https") or not base.host or base.query_string or token in url:
+            raise UsageError("The Bot API's URL should look like https://api.telegram.org, without the token.")
+        self.host, self._secret = base.host, token.partition(":")[2]
+        self._url, self._proxy = base / f"bot{token}", proxy_for(base)
+
+    async def initialize(self) -> None:
+        if not hasattr(self, "_http"):
+            self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=default_ssl_context()))
+
+    async def shutdown(self) -> None:
+        if hasattr(self, "_http"):
+            await self._http.close()
+
+    async def do_request(
+        self, url: str, method: str, request_data: RequestData | None = None, *timeouts: Any, **named: Any
+    ) -> tuple[int, bytes]:
+        name = url.rpartition("/")[2]
+        try:
+            async with self._http.post(
+                self._url / name,
+                data=request_data.json_parameters if request_data else None,
+                proxy=self._proxy,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(self.read_timeout + POLL_SECONDS * (name == "getUpdates")),
+            ) as response:
+                # A proxy's error page may quote the URL, and a person may paste the token into the chat.
+                status, body = (
+                    response.status,
+                    (await response.read()).replace(self._secret.encode(), REDACTION_MARK.encode()),
+                )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise errors.NetworkError(
+                (str(error) or "no answer in time").replace(self._secret, REDACTION_MARK)
+            ) from None
+        if status == 429:
+            with suppress(msgspec.DecodeError, LookupError, TypeError, ValueError):
+                raise _TelegramFloodError(float(msgspec.json.decode(body)["parameters"]["retry_after"]))
+        return status, body
+
+
+def _parse_update(update: telegram.Update) -> IncomingChatMessage | ChatButtonPress | None:
+    if (query := update.callback_query) and query.message and query.data:
+        return ChatButtonPress(query.message.chat.id, query.from_user.id, query.id, query.data)
+    if not (message := update.message) or not message.from_user or message.sender_chat:
+        return None
+    if not (message.text or message.effective_attachment):  # Someone joined, or the like.
+        return None
+    keyboard = message.reply_to_message and message.reply_to_message.reply_markup
+    buttons = [button for row in keyboard.inline_keyboard for button in row] if keyboard else []
+    return IncomingChatMessage(
+        ChatAddress(message.chat.id, message.message_thread_id if message.is_topic_message else None),
+        message.from_user.id,
+        message.message_id,
+        message.text,
+        forwarded=message.forward_origin is not None,
+        about=tuple(str(button.callback_data) for button in buttons),
+    )

@@ -1,0 +1,55 @@
+"""Bare `tierline`: a conversation, in a window where the terminal can draw one, and otherwise on plain lines."""
+
+import asyncio
+import os
+import sys
+from contextlib import redirect_stdout, suppress
+from functools import partial
+
+from tierline.channels.cli.commands.run import reopen_session
+from tierline.channels.cli.options import CommandFlags
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.session import CodingSession
+from tierline.core.errors import UsageError
+from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.orchestration.session_client import checked_session_id
+from tierline.orchestration.sync import block_on
+
+
+def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
+    if session is not None and latest:
+        raise UsageError("Give --session or --continue, but not both.")
+    screen, open = (
+        ConsoleScreen(),
+        partial(_open_session, flags, None if session is None else checked_session_id(session), latest),
+    )
+    dumb = os.environ.get("TERM", "").lower() in ("dumb", "unknown")
+    if dumb or flags.as_json or not (screen.interactive and sys.stdout.isatty()):
+        from tierline.channels.cli.line_chat import LineChat
+
+        with redirect_stdout(sys.stderr):
+            bench = open(screen)
+        return LineChat(flags, screen, bench).converse()
+
+    from tierline.channels.terminal.app import TerminalApp
+
+    chat = TerminalApp(flags, open)
+    asyncio.run(chat.converse())
+    if chat.session and not isinstance(flags.journals, InMemoryStore):
+        with suppress(OSError):  # The terminal may have been closed.
+            screen.line(("\nTo go on: ", "dim"), flags.command("--session", chat.session))
+    return 0
+
+
+def _open_session(flags: CommandFlags, id: str | None, latest: bool, screen: ConsoleScreen) -> CodingSession:
+    store = flags.journals
+    if id is None:
+        bench = block_on(CodingSession.open(flags.project(screen), store, latest=latest, yes=flags.yes))
+        if latest and not block_on(store.read(bench.session.id)):
+            screen.problem("warning", "This folder has no session to continue, so this is a new one.")
+    elif block_on(store.read(id)):
+        bench, _ = reopen_session(screen, flags, id)
+    else:
+        bench = CodingSession(flags.project(screen).start(store, {}), id, yes=flags.yes)
+    bench.budget = flags.budget(bench.budget)
+    return bench

@@ -1,0 +1,236 @@
+"""The commands that say what policy would do. They ask the rules that a run would ask, and call no tool or model."""
+
+import difflib
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+
+from tierline.capabilities.mcp import MCP
+from tierline.capabilities.skills import Skills
+from tierline.channels.cli.options import CommandFlags, config_option, json_option, permission_options, role_option
+from tierline.channels.common.screen import ConsoleScreen, format_call
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.project import CodingProject
+from tierline.coding.subagents import build_subagent
+from tierline.config.tierline_toml import read_config
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import checked_name, checked_roles
+from tierline.core.policy import CallPrincipal, PolicyProtocol
+from tierline.core.tools import Tool, disambiguate_names
+from tierline.foundation.models.model import provider_of
+from tierline.foundation.stores import open_store
+from tierline.governance.policy.arguments import parse_call
+from tierline.governance.policy.lint import did_you_mean
+from tierline.governance.policy.policy import Policy, strictest_decision
+from tierline.governance.policy.rule import Rule, name_matches, placeholder_tool
+from tierline.governance.policy.three_valued import UndecidableMatch
+from tierline.governance.taint.containment import taint_approval_reason
+from tierline.governance.taint.provenance import ProvenanceIndex
+from tierline.orchestration.sync import block_on
+
+_agent_option = click.option("--agent", metavar="MODULE:NAME", help="The policy of an Agent written in Python.")
+_model_option = click.option("--model", metavar="SPEC", help="The model, on which the built-in tools depend.")
+_OUTCOMES = {"allow": ("allowed", "green"), "ask": ("asked about", "yellow"), "deny": ("denied", "red")}
+_HIDDEN_TOOLS_NOTE = "The tools inside this agent's subagents, scripts and workflows cannot be listed"
+
+
+@click.group()
+def policy() -> None:
+    """Explain and check the policy. These start the MCP servers, to ask for their tools."""
+
+
+@policy.command()
+@click.argument("call")
+@click.option(
+    "--as-agent", "chain", metavar="NAME", multiple=True, help="The subagent that calls. Repeat it to go deeper."
+)
+@role_option
+@permission_options
+@_agent_option
+@_model_option
+@config_option
+@json_option
+def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: Any) -> None:
+    """Say why a CALL, such as 'order(quantity=200)', would be allowed, asked about or denied."""
+    flags, screen = CommandFlags(**given), ConsoleScreen()
+    name, arguments = parse_call(call)
+    agent = _AgentPolicyView.of(flags, screen, chain)
+    caller = CallPrincipal(
+        (agent.setup.agent.name, *(checked_name(one, "An agent") for one in chain)), checked_roles(roles)
+    )
+    tool = agent.find(name, arguments)
+    try:
+        arguments = tool.bind(arguments).arguments if tool in agent.tools else arguments
+    except ToolError as error:
+        agent.notes.append(f"As written, the call would be refused before policy saw it. {error}")
+    decision = strictest_decision(agent.policies, tool, arguments, caller)
+    report = {
+        "call": format_call(tool.name, arguments),
+        "verdict": decision.verdict,
+        "rule": decision.rule,
+        "expires": decision.expires if decision.verdict == "ask" else None,
+        "approvers": decision.approvers if decision.verdict == "ask" else (),
+        "mode": agent.setup.permissions.mode,
+        "effect": tool.effect,
+        "labels": sorted(tool.labels),
+        "defaults": tool.defaults(arguments),
+        "rules": [_rule_report(rule, tool, arguments, caller) for rule in agent.rules if rule.covers(tool)],
+        "taint": "unchanged" if decision.verdict == "deny" else _taint_effect(agent.policies, tool, arguments),
+        "notes": agent.notes,
+    }
+    if flags.as_json:
+        screen.json(report)
+    else:
+        _print_explanation(screen, report)
+
+
+@policy.command()
+@_agent_option
+@_model_option
+@config_option
+@json_option
+def check(**given: Any) -> int:
+    """List the rules that match no tool or agent, or read an argument that is not there. Exits with 1 if any do."""
+    flags, screen = CommandFlags(**given), ConsoleScreen()
+    agent = _AgentPolicyView.of(flags, screen, ())
+    problems = [*agent.setup.permissions.idle(agent.tools, complete=agent.complete), *agent.unknown_agents()]
+    if flags.as_json:
+        screen.json({"problems": problems, "complete": agent.complete})
+        return int(bool(problems))
+    for problem in problems:
+        screen.row(problem)
+    if not agent.complete:
+        screen.line(f"{_HIDDEN_TOOLS_NOTE}, so only likely slips are reported.")
+    screen.line(f"Rules: {len(agent.rules)}. Tools: {len(agent.tools)}. Problems: {len(problems)}.")
+    return int(bool(problems))
+
+
+@dataclass
+class _AgentPolicyView:
+    """The tools that an agent has, and the policies that bind it."""
+
+    setup: AgentSetup
+    tools: list[Tool]
+    policies: list[PolicyProtocol]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, flags: CommandFlags, screen: ConsoleScreen, chain: tuple[str, ...]) -> "_AgentPolicyView":
+        with redirect_stdout(sys.stderr):
+            setup = _without_api_key(flags.project(screen)).start(open_store(":memory:"), {})
+            spec, policies, notes = setup.agent, list[PolicyProtocol]([setup.permissions]), []
+            files = setup.assembly.agents(spec.model.name) if setup.assembly else []
+            for name in chain:
+                if setup.assembly and (file := next((f for f in files if f.name.casefold() == name.casefold()), None)):
+                    spec = build_subagent(file, spec, Skills.of(setup.assembly.folder.skills), "", [])
+                    policies += filter(None, [spec.policy])
+                else:
+                    notes.append(f"If {name} has a policy of its own, that may be stricter.")
+            return cls(setup, block_on(_list_tools(replace(setup, agent=spec), setup)), policies, notes)
+
+    @property
+    def rules(self) -> list[Rule]:
+        own = [self.setup.permissions.policy, *(each for each in self.policies if isinstance(each, Policy))]
+        return [rule for each in own for rule in (*each.listed, *each.rules)]
+
+    @property
+    def complete(self) -> bool:
+        spec = self.setup.agent
+        hides = any(tool.hides_calls for tool in self.tools)
+        return not (hides or len(spec.team) > 1 or (spec.strategy.workflow and not self.setup.assembly))
+
+    def unknown_agents(self) -> Iterator[str]:
+        """A subagent written in Python is a tool of its name. Those that a strategy makes are in no list."""
+        spec, assembly = self.setup.agent, self.setup.assembly
+        known = {spec.name, *spec.team, *(tool.name for tool in self.tools if tool.hides_calls)}
+        known |= {file.name for file in assembly.agents(spec.model.name)} if assembly else set()
+        for rule in self.rules:
+            for name in (name for name in rule.agent or () if not any(name_matches(name, each) for each in known)):
+                if (near := did_you_mean(name, known)) or (self.complete and not spec.strategy.workflow):
+                    yield f"The rule `{rule}` matches no agent named {name}.{near}"
+
+    def find(self, name: str, arguments: dict[str, Any]) -> Tool:
+        found = [tool for tool in self.tools if tool.name == name] or [t for t in self.tools if name in t.spellings]
+        if len(found) == 1:
+            return found[0]
+        near = [tool.name for tool in found] or difflib.get_close_matches(name, [tool.name for tool in self.tools])
+        hint = f" Did you mean {' or '.join(near)}?" if near else ""
+        if self.complete or found:
+            raise UsageError(f"The agent has no tool named {name:.80}.{hint or ' `tierline inspect` lists them.'}")
+        self.notes.append(f"{_HIDDEN_TOOLS_NOTE}, so {name} is taken for a write with no labels and no defaults.{hint}")
+        return placeholder_tool(name, arguments)
+
+
+def _without_api_key(project: CodingProject) -> CodingProject:
+    """The model is never asked, so a check in CI needs no key. Only its provider's own server would demand one."""
+    named = None if project.agent else project.model or (project.file and read_config(project.file).model)
+    return replace(project, base_url="http://unused.invalid") if named and provider_of(named) != "local" else project
+
+
+async def _list_tools(agent: AgentSetup, root: AgentSetup) -> list[Tool]:
+    try:
+        return disambiguate_names(await agent.tools())
+    finally:
+        for toolset in root.agent.toolsets:
+            if isinstance(toolset, MCP):
+                await toolset.close()
+
+
+def _rule_report(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> dict[str, Any]:
+    truth = rule.judge(tool, arguments, caller)
+    why = (
+        truth.why
+        if isinstance(truth, UndecidableMatch)
+        else None
+        if rule.binds(caller)
+        else "it is for another agent or role"
+    )
+    state = "doubt" if isinstance(truth, UndecidableMatch) else "yes" if truth else "no"
+    return {"rule": str(rule), "verdict": rule.verdict, "matches": state, "why": why}
+
+
+def _taint_effect(policies: list[PolicyProtocol], tool: Tool, arguments: dict[str, Any]) -> str:
+    """With no evidence, the quiet mode doubts every target."""
+    if taint_approval_reason(policies, tool, arguments, "a stranger", ProvenanceIndex()) is None:
+        return "unchanged"
+    return "quiet" if policies[0].containment(tool) == "quiet" else "ask"
+
+
+def _print_explanation(screen: ConsoleScreen, report: dict[str, Any]) -> None:
+    outcome, colour = _OUTCOMES[report["verdict"]]
+    reasons = {
+        "default": "no rule matches",
+        **{f"{each} writes": f"no rule matches, it changes things, and writes is {each}" for each in _OUTCOMES},
+    }
+    screen.row(f"{report['call']} would be ", (outcome, f"bold {colour}"), ".")
+    facts = {
+        "Because": reasons.get(report["rule"], report["rule"]),
+        "Approver": " and ".join(report["approvers"]),
+        "Expires": report["expires"] and f"after {report['expires']:g} seconds",
+        "Tool": ", ".join([report["effect"], *report["labels"]]),
+        "Defaults": report["defaults"] and format_call("", report["defaults"])[1:-1],
+        "Mode": report["mode"],
+        "Taint": {
+            "unchanged": "an untrusted read before it would change nothing",
+            "ask": "after an untrusted read, a person must approve it, and --yes cannot",
+            "quiet": "after an untrusted read, a person must approve it unless the quiet mode can vouch for it",
+        }[report["taint"]],
+    }
+    for label, fact in facts.items():
+        if fact:
+            screen.row((f"  {label:<10}", "dim"), fact)
+    if report["rules"]:
+        screen.row(("Rules for this tool", "bold"))
+    for found in report["rules"]:
+        state = {"yes": "matches", "no": "no match", "doubt": "in doubt"}[found["matches"]]
+        why = f"  ({found['why']})" if found["why"] else ""
+        screen.row((f"  {state:<10}", "dim" if found["matches"] == "no" else ""), found["rule"], (why, "dim"))
+    for note in report["notes"]:
+        screen.problem("note", note)
+
+
+COMMANDS = (policy,)

@@ -1,0 +1,64 @@
+"""The command that takes files and conversation back. It needs no model, no key and no trust, and runs no agent."""
+
+import click
+
+from tierline.channels.cli.options import CommandFlags, store_option
+from tierline.channels.common.screen import ConsoleScreen, abbreviate
+from tierline.coding import session_rewind
+from tierline.coding.agent_builder import stored_checkpoints
+from tierline.coding.agent_setup import read_origin
+from tierline.orchestration.session_client import SessionClient
+from tierline.orchestration.sync import block_on
+
+MAX_LISTED = 50  # Files.
+
+
+@click.command()
+@click.argument("session")
+@click.argument("turn", type=int, required=False)
+@click.option("--force", is_flag=True, help="Also overwrite files that you have changed since. A copy is kept.")
+@store_option
+def rewind(session: str, turn: int | None, force: bool, store: str | None) -> int:
+    """Go back to just before a TURN of a SESSION, with the files. With no TURN, list the turns."""
+    flags, screen = CommandFlags(store), ConsoleScreen()
+    commands = SessionClient(journals := flags.existing_journals(), session)
+    origin = block_on(read_origin(journals, session))
+    if turn is None:
+        found = session_rewind.list_turns(block_on(commands.events()))
+        for each in found:
+            screen.row(
+                f"{each.number:3}  ", (f"{each.at.astimezone():%Y-%m-%d %H:%M}  ", "dim"), abbreviate(each.text, 56)
+            )
+        screen.line(f"To go back: {flags.command('rewind', session, 'TURN')}" if found else "It has no turns yet.")
+        return 0
+    rewound = block_on(
+        session_rewind.rewind_session(journals, session, turn, stored_checkpoints(journals, origin), force=force)
+    )
+    if rewound.done:
+        _print_paths(screen, "Restored:" if rewound.restored else "No file was restored.", rewound.restored)
+        if rewound.conflicts:
+            _print_paths(screen, "Your own changes were overwritten in:", rewound.conflicts)
+    else:
+        _print_paths(
+            screen, "Nothing was rewound, because these files may hold changes of your own:", rewound.conflicts
+        )
+    for note in rewound.notes:
+        screen.line(note)
+    if not rewound.done:
+        screen.line("  To overwrite them, keeping a copy: ", flags.command("rewind", session, str(turn), "--force"))
+        return 1
+    screen.line(f"Back to before turn {turn}: {abbreviate(rewound.text, 56)}")
+    screen.line("  To go on: ", flags.command("run", "GOAL", "--session", rewound.session))
+    screen.row(rewound.session)
+    return 0
+
+
+def _print_paths(screen: ConsoleScreen, title: str, paths: list[str]) -> None:
+    screen.line((title, "bold"))
+    for path in paths[:MAX_LISTED]:
+        screen.line(f"    {path}".replace("\n", "\\n"))
+    if len(paths) > MAX_LISTED:
+        screen.line(f"    and {len(paths) - MAX_LISTED:,} more")
+
+
+COMMANDS = (rewind,)

@@ -1,0 +1,62 @@
+"""`tierline store copy`. What it could not copy is named, and ends in exit code 1."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, cast
+
+import click
+
+from tierline.channels.common.format import format_count
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.core.errors import UsageError
+from tierline.foundation.stores import open_store
+from tierline.foundation.stores.sqlite.store import SqliteStore
+from tierline.orchestration.admin import store_copy
+from tierline.orchestration.sync import block_on
+
+if TYPE_CHECKING:
+    from tierline.foundation.stores.postgres.store import PostgresStore
+
+
+@click.group()
+def store() -> None:
+    """Move the journals to another store."""
+
+
+@store.command()
+@click.argument("origin", metavar="FROM")
+@click.argument("destination", metavar="TO")
+def copy(origin: str, destination: str) -> int:
+    """Copy all sessions, notes and spending. FROM and TO are each a file or a postgresql:// URL.
+
+    An empty FROM, "", is the store that this folder uses. Run it again to finish a copy, or to bring one up to date.
+    """
+    if ":memory:" in (origin, destination) or not destination:
+        raise UsageError("Name a file or a postgresql:// URL on each side.")
+    source, target = (cast("SqliteStore | PostgresStore", open_store(where)) for where in (origin, destination))
+    if isinstance(source, SqliteStore) and not source.path.exists():
+        raise UsageError(f"There is no store at {source.path}. Check FROM.")
+    if source is target:
+        raise UsageError("FROM and TO are the same store. Name another to copy to.")
+    screen, fates = ConsoleScreen(), Counter[str]()
+
+    async def work() -> tuple[int, int]:
+        async for one in store_copy.copy_sessions(source, target):
+            fates[one.fate] += 1
+            if one.reason:
+                screen.problem("error", f"Session {one.session} was not copied. {one.reason}")
+        return await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)
+
+    notes, bookings = block_on(work())
+    there = f" {fates['there']:,} had been copied before." if fates["there"] else ""
+    screen.line(f"Copied {format_count(fates['copied'], 'session')}.{there}")
+    screen.line(
+        f"The copy also has the {format_count(notes, 'note')} and {format_count(bookings, 'booking')} of the ledger."
+    )
+    if fates["refused"]:
+        screen.line(f"Left behind: {format_count(fates['refused'], 'session')}.")
+    else:
+        screen.line("Use only the copy from now on: a session that goes on in both stores does its work twice.")
+    return int(bool(fates["refused"]))
+
+
+COMMANDS = (store,)

@@ -1,0 +1,85 @@
+"""The flags of the commands that host agents, and the hub that they stand for. Each serves what `run` would use."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import click
+
+from tierline.channels.cli.options import (
+    CommandFlags,
+    budget_options,
+    combine_options,
+    fallback_option,
+    fleet_options,
+    model_options,
+    permission_options,
+    store_option,
+    strategy_option,
+)
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.channels.hub import Hub, ServedAgent
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.session import CodingSession
+from tierline.core.errors import UsageError
+from tierline.governance.budget import Budget
+from tierline.orchestration.runner import RunRequest
+
+hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = combine_options(
+    click.option("--agent", "agents", metavar="MODULE:NAME", multiple=True, help="An Agent in Python. Repeatable."),
+    strategy_option,
+    model_options,
+    permission_options,
+    fallback_option,
+    budget_options,
+    store_option,
+    fleet_options,
+    click.option(
+        "--drain", type=click.FloatRange(0), default=25, metavar="SECONDS", help="The time that runs get at shutdown."
+    ),
+    click.option("--flowgram", is_flag=True, help="Also run the documents of the FlowGram editor, as tasks."),
+    click.option(
+        "--flowgram-host", "reach", metavar="HOST[:PORT]", multiple=True, help="One that they may reach. Repeatable."
+    ),
+)
+
+
+def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple[str, ...], **given: Any) -> Hub:
+    """Takes the values of `hosted_options`."""
+    if reach and not flowgram:
+        raise UsageError("--flowgram-host has no effect by itself. Add --flowgram.")
+    screen, every = ConsoleScreen(), [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
+    logging.getLogger("tierline.warnings").addHandler(_ScreenWarningHandler(screen))
+    served = []
+    for flags in every:
+        with redirect_stdout(sys.stderr):
+            setup = flags.project(screen).start(every[0].journals, {})
+        for notice in CodingSession(setup, "none").notices:
+            screen.problem("warning", notice)
+        job = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)
+        served.append(ServedAgent(job, flags.python_agent.description if flags.python_agent else ""))
+    hub = Hub(served, drain=drain, temporal=every[0].temporal, queue=every[0].queue)
+    if flowgram:
+        from tierline.channels.flowgram import add_flowgram
+
+        add_flowgram(hub, reach)
+    return hub
+
+
+def _build_run_request(setup: AgentSetup, budget: Budget, session: str) -> RunRequest:
+    return replace(setup.job(session), budget=budget)
+
+
+class _ScreenWarningHandler(logging.Handler):
+    """No screen follows a hosted run, and its warnings may quote a model or a server."""
+
+    def __init__(self, screen: ConsoleScreen) -> None:
+        super().__init__()
+        self._screen = screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._screen.problem("warning", record.getMessage())

@@ -1,0 +1,96 @@
+"""The conversation on plain lines, for a pipe or a dumb terminal. With nobody to ask, it stops where a run does."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+
+from tierline.channels.cli.commands.run import drive_run
+from tierline.channels.cli.options import CommandFlags
+from tierline.channels.common import layout
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.channels.terminal.input.mentions import expand_mentions
+from tierline.channels.terminal.slash import commands
+from tierline.channels.terminal.ui.dialog import DialogChoice
+from tierline.coding.session import CodingSession
+from tierline.core.errors import TierlineError, UsageError
+from tierline.core.limits import MAX_TEXT
+from tierline.orchestration.sync import block_on
+
+
+class LineChat:
+    """Each line is a message or a command. One that ends in a backslash goes on in the next."""
+
+    def __init__(self, flags: CommandFlags, screen: ConsoleScreen, bench: CodingSession) -> None:
+        self._flags, self._screen, self.bench, self.store = flags, screen, bench, flags.journals
+        self._left, self._arrived = False, True
+
+    def converse(self) -> int:
+        """Returns the exit code."""
+        while not self._left:
+            try:
+                code = self._take_up() if self._arrived else self._take(self._read())
+            except EOFError:
+                break
+            except TierlineError as error:
+                self._screen.problem("error", str(error))
+                code = 2
+            if code and not self._screen.interactive:
+                return code
+        return 0
+
+    def show(self, item: RenderableType) -> None:
+        for line in layout.to_plain_lines(layout.draw(item, shutil.get_terminal_size((200, 24)).columns)):
+            (self._screen.line if self._flags.as_json else self._screen.row)(line)
+
+    async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
+        self.show(layout.grid(((f"{at}.", one.label, one.detail) for at, one in enumerate(choices, 1)), "", "", ""))
+        self._screen.line("Give the command again, with the turn's number or the session's id.")
+        return None
+
+    async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
+        self._arrived = True
+
+    def leave(self) -> None:
+        self._left = True
+
+    def _take_up(self) -> int:
+        self._arrived, session = False, self.bench.session
+        status = block_on(session.result()).status if block_on(session.events()) else "new"
+        if status in ("waiting", "interrupted"):
+            return drive_run(self._screen, self._flags, self.bench, self.bench.resume())
+        return 0
+
+    def _take(self, text: str) -> int:
+        if commands.is_command(text):
+            command, argument = commands.parse(text)
+            block_on(self._obey(command, argument))
+        elif text.strip():
+            message = expand_mentions(
+                text, self.bench.workspace, lambda problem: self._screen.problem("warning", problem)
+            )
+            return drive_run(self._screen, self._flags, self.bench, self.bench.run(message.text, message.files))
+        return 0
+
+    async def _obey(self, command: commands.SlashCommand, argument: str) -> None:
+        await command.act(self, argument)
+
+    def _read(self) -> str:
+        parts: list[str] = []
+        room = 4 * MAX_TEXT
+        while True:
+            if self._screen.interactive:
+                print("  " if parts else "> ", end="", file=sys.stderr, flush=True)
+            line = sys.stdin.buffer.readline(room + 1) if sys.stdin else b""
+            if not (line or parts):
+                raise EOFError
+            if (room := room - len(line)) < 0:
+                raise UsageError(f"The message has more than {MAX_TEXT:,} characters. Put it in a file.")
+            try:
+                text = line.decode("utf-8-sig").rstrip("\r\n")
+            except UnicodeDecodeError:
+                raise UsageError("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+            parts.append(text.removesuffix("\\"))
+            if not text.endswith("\\"):
+                return "\n".join(parts)

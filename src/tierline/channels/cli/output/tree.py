@@ -1,0 +1,97 @@
+"""Draws a session's outline. Whatever has not ended says why, and for how long, so that a stuck run explains itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from tierline.channels.cli.output.outline import OutlineNode, SessionOutline
+from tierline.channels.common.format import format_duration, format_tokens
+from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate
+
+_OUTCOME_STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
+
+
+@dataclass(frozen=True)
+class OutlineRenderer:
+    outline: SessionOutline
+    held: bool  # Whether a live process has the session.
+    now: datetime
+
+    def draw(self, screen: ConsoleScreen) -> None:
+        screen.row((self.outline.root.label, "bold"))
+        for node in self.outline.root.children:
+            self._draw(screen, node, "", "")
+        run = self.outline.run
+        if not run or run.outcome in ("completed", "cancelled"):
+            return
+        ends, quiet = list(_open_leaves(run)), f"The last event was {self._since(run.last)} ago."
+        if ends or not run.outcome:
+            screen.row("")
+        if self._died:
+            screen.row((f"Its process died. {quiet}", "bold red"))
+        elif not (ends or run.outcome):  # As before a retry, or while a server starts.
+            screen.row((f"Running, between steps. {quiet}", "bold yellow"))
+        for node in ends:
+            screen.row((f"{self._state(node).capitalize()}: ", "bold yellow"), node.label, (f" at {node.path}", "dim"))
+
+    @property
+    def _died(self) -> bool:
+        return bool(self.outline.run and self.outline.run.outcome is None and not self.held)
+
+    def _draw(self, screen: ConsoleScreen, node: OutlineNode, branch: str, under: str) -> None:
+        parts: list[StyledPart] = [(branch, "dim"), (node.label, _label_style(node))]
+        if node.outcome:
+            parts.append((f"  {node.outcome}", _OUTCOME_STYLES.get(node.outcome, "yellow")))
+        elif node.kind not in ("group", "note"):
+            parts.append((f"  {self._state(node)}", "yellow"))
+        facts = [_format_elapsed((node.last - node.start).total_seconds())] if _has_duration(node) else []
+        facts += [format_tokens(node.usage)] if node.usage.input_tokens or node.usage.output_tokens else []
+        facts += [f"${node.usage.usd:.4f}"] if node.usage.usd else []
+        screen.row(*parts, ("".join(f" · {fact}" for fact in (*facts, node.detail) if fact), "dim"))
+        for child in node.children:
+            is_last = child is node.children[-1]
+            self._draw(screen, child, under + ("└─ " if is_last else "├─ "), under + ("   " if is_last else "│  "))
+
+    def _state(self, node: OutlineNode) -> str:
+        """Of a node that has not ended."""
+        run = self.outline.run
+        assert run
+        if node.path.partition("/")[0] != run.path or run.outcome in ("completed", "cancelled"):
+            return "cancelled"
+        if asked := node.asked:
+            if asked.expires and asked.expires <= self.now:
+                return f"expired {self._since(asked.expires)} ago"
+            role = f" with the role {abbreviate(' and '.join(asked.roles))}" if asked.roles else ""
+            return f"waiting for a person{role} for {self._since(node.start)}"
+        if node.kind == "sleep":
+            return f"asleep for {self._since(node.start)}"
+        ends = list(_open_leaves(node))
+        if node.kind == "call" and not node.working and ends == [node]:
+            return "not running"
+        if node is not run and (run.outcome or (ends and all(end.kind == "question" for end in ends))):
+            return "paused"
+        return "interrupted" if self._died else f"running for {self._since(node.working or node.start)}"
+
+    def _since(self, moment: datetime) -> str:
+        return _format_elapsed(max(0.0, (self.now - moment).total_seconds()))
+
+
+def _open_leaves(node: OutlineNode) -> Iterator[OutlineNode]:
+    """The deepest nodes that have not ended, which all the others are waiting for."""
+    under = [end for child in node.children if not child.outcome for end in _open_leaves(child)]
+    yield from under or ([node] if node.kind not in ("run", "group", "note") else [])
+
+
+def _has_duration(node: OutlineNode) -> bool:
+    return node.kind == "group" or (node.outcome is not None and node.last > node.start)
+
+
+def _label_style(node: OutlineNode) -> str:
+    return {"run": "bold", "call": "cyan", "note": "dim"}.get(node.kind, "")
+
+
+def _format_elapsed(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return format_duration(seconds)

@@ -1,0 +1,92 @@
+"""A session that workers run, followed from here. It is read from the store, so this process is free to go away."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import asdict
+from typing import cast
+
+from tierline.channels.hub.hosted_session import HostedSession
+from tierline.channels.hub.subscription import QUIET_SECONDS, SessionSubscription
+from tierline.channels.temporal import create_temporal_engine
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.session import CodingSession
+from tierline.core.errors import UsageError
+from tierline.core.events import Event, InputReceived, QuestionAsked, RunFinished, RunStarted, WarningIssued
+from tierline.core.json_values import checked_name, checked_roles
+from tierline.core.results import FinalStatus, Question
+from tierline.core.store import session_busy_error
+from tierline.foundation.files.attachments import AttachmentSources, load_attachments
+from tierline.governance.budget import Budget
+from tierline.orchestration.session_client import login_name
+
+
+class TemporalCodingSession(CodingSession):
+    def __init__(
+        self,
+        setup: AgentSetup,
+        session: str,
+        temporal: str,
+        queue: str,
+        *,
+        budget: Budget | None = None,
+        yes: bool = False,
+    ) -> None:
+        super().__init__(setup, session, budget=budget, yes=yes)
+        self._fleet = create_temporal_engine(temporal, queue, setup.store)
+        self._steering = HostedSession(setup.store, session, setup.agent)
+
+    @property
+    def notices(self) -> list[str]:
+        return []  # This machine's sandbox is not the workers'.
+
+    async def run(
+        self, text: str, files: AttachmentSources = (), *, user: str | None = None, roles: tuple[str, ...] = ()
+    ) -> AsyncGenerator[Event, None]:
+        budget, by = asdict(self._budget) if self._budget else None, checked_name(user or "user", "user")
+        message = InputReceived(text, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
+        await self._fleet.client()  # First, so that a wrong address leaves no goal behind.
+        await self._steering.create(self._setup.agent.name, user)
+        if (status := (await self.session.result()).status) == "running":
+            raise session_busy_error(self._id)
+        if status in ("waiting", "interrupted"):
+            await self.session.cancel()
+        async with aclosing(self._follow(await self._steering.tell(message, by))) as events:
+            async for event in events:
+                yield event
+
+    async def resume(self, budget: Budget | None = None) -> AsyncGenerator[Event, None]:
+        after = len(await self.session.events())
+        for question in await self.session.questions():
+            await self._answer_if_routine(question)
+        await self._steering.go_on(login_name(), budget, None)
+        async with aclosing(self._follow(after)) as events:
+            async for event in events:
+                yield event
+
+    async def _follow(self, after: int) -> AsyncGenerator[Event, None]:
+        await self._steering.host(login_name())
+        await self._fleet.wake(self._id, self._setup.agent.name)
+        begun, since = False, time.monotonic()
+        async with aclosing(SessionSubscription(self._setup.store, self._id, after).batches("pause", dict)) as batches:
+            async for batch in batches:
+                if not begun and time.monotonic() - since > QUIET_SECONDS:
+                    queue = self._fleet.queue_of(self._setup.agent.name)
+                    yield WarningIssued(
+                        f"No worker of {queue} has taken the session yet. Is one running, on this store?"
+                    )
+                    begun = True
+                for event in batch:
+                    begun = begun or isinstance(event, RunStarted)
+                    if isinstance(event, QuestionAsked) and await self._answer_if_routine(event):
+                        await self._fleet.wake(self._id, self._setup.agent.name)
+                    elif not isinstance(event, RunFinished):
+                        yield event
+        result = await self.session.result()
+        yield RunFinished(cast(FinalStatus, result.status), result=result)
+
+    async def _answer_if_routine(self, question: Question | QuestionAsked) -> bool:
+        if routine := self.allows(question):
+            with suppress(UsageError):  # Someone else was quicker.
+                await self.session.answer(question.id, approve=True, automatic=True)
+        return routine

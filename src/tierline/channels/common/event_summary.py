@@ -1,0 +1,83 @@
+"""What an event says, in a line. Text of any length is cut to fit."""
+
+from tierline.channels.common.format import format_tokens
+from tierline.channels.common.screen import abbreviate, format_call
+from tierline.core import events as e
+from tierline.core.messages import Reply
+
+
+def summarize_event(event: e.Event) -> str:
+    match event:
+        case e.SessionCreated():
+            return f"agent {event.agent}, {event.at.astimezone():%Y-%m-%d}"
+        case e.SessionForked():
+            return f"from {event.parent}"
+        case e.SessionErased():
+            return f"by {event.actor}: {abbreviate(event.reason)}"
+        case e.InputReceived():
+            files = "".join(f" [{abbreviate(file.name)}]" for file in event.files)
+            return f"{event.actor}: {abbreviate(event.text)}{files}"
+        case e.CancelRequested():
+            return f"by {event.actor}"
+        case e.RunFinished():
+            return f"{event.status} {abbreviate(event.error or '')}"
+        case e.ContextTainted():
+            return abbreviate(event.source)
+        case e.HandoffRequested():
+            return f"to {event.agent}"
+        case e.ContextCompacted():
+            return f"{event.how}: messages {event.start} to {event.stop}"
+        case e.StrategyStarted() | e.NodeStarted():
+            return event.name
+        case e.StrategyFinished():
+            return abbreviate(event.output)
+        case e.SleepStarted():
+            return f"until {event.until.astimezone():%Y-%m-%d %H:%M:%S}"
+        case e.ModelStarted():
+            return event.model
+        case e.ModelFinished(reply=reply):
+            said = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
+            return f"\n{' ' * 14}".join([f"{abbreviate(said)} ({format_tokens(reply.usage)})", *reply_notes(reply)])
+        case e.ToolRequested():
+            return format_call(event.tool, event.arguments)
+        case e.ToolDecided():
+            return f"{event.verdict} (rule: {abbreviate(event.rule)})"
+        case e.ToolStarted():
+            return f"{event.tool} ({event.effect})"
+        case e.ToolReconciled():
+            return "it took effect" if event.happened else "it did not take effect"
+        case e.ToolFinished():
+            return f"{event.outcome}: {abbreviate(event.value)}"
+        case e.QuestionAsked():
+            return f"{event.id} {abbreviate(event.prompt)}"
+        case e.QuestionAnswered():
+            return f"{event.id} {_describe_answer(event)}"
+        case e.ValueRecorded(failed=True):
+            return f"failed: {abbreviate(event.value)}"
+        case e.ValueRecorded():
+            return f"{event.name or 'step'} = {abbreviate(event.value)}"
+        case _:
+            return ""
+
+
+def reply_notes(reply: Reply) -> list[str]:
+    repairs = (f"repaired: {note}" for note in reply.repairs)
+    return [*server_tool_notes(reply), *repairs, *(f"warning: {note}" for note in reply.warnings)]
+
+
+def server_tool_notes(reply: Reply) -> list[str]:
+    """What the provider's own tools did, and the sources that the reply cites."""
+    calls = [f"the provider ran {format_call(call.name, call.arguments)}" for call in reply.server_tool_calls]
+    sources = dict.fromkeys(
+        f"{abbreviate(cited.title)} {abbreviate(cited.url, 2000)}".strip() for cited in reply.citations
+    )
+    return calls + [f"source: {source}" for source in sources if source]
+
+
+def _describe_answer(answer: e.QuestionAnswered) -> str:
+    if answer.withdrawn:
+        return f"withdrawn, because {answer.reason}"
+    verb = "denied" if not answer.approve else "approved" if answer.value in (None, {}) else "answered"
+    detail = answer.arguments or answer.value or answer.reason
+    said = f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}"
+    return f"{said}: {abbreviate(detail)}" if detail else said

@@ -1,0 +1,22 @@
+"""How amounts and times are worded, so that every channel says them alike."""
+
+from datetime import datetime
+
+from tierline.core.messages import Usage
+
+
+def format_tokens(usage: Usage) -> str:
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+
+
+def format_wake_time(until: datetime) -> str:
+    return f"It sleeps until {until.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def format_duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

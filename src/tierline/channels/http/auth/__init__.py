@@ -1,0 +1,1 @@
+"""Authentication for the HTTP service: the access file, its tokens, and OIDC."""

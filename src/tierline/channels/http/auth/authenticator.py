@@ -1,0 +1,106 @@
+"""Turns a bearer token into its caller. Only hashes are kept, and there is no setting under which all get in."""
+
+import hashlib
+import logging
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from tierline.capabilities.workspace import Workspace
+from tierline.channels.http.auth.access_file import AccessFile, default_access_file, read_access_file
+from tierline.channels.http.auth.oidc import OIDCVerifier
+from tierline.channels.hub import Caller, Hub
+from tierline.core.errors import UsageError
+from tierline.foundation.text.redaction import register_secrets
+from tierline.orchestration.session_client import login_name
+
+log = logging.getLogger("tierline.warnings")
+
+
+class TokenAuthenticator:
+    """The file is read again whenever it changes, so a token that is taken out of it stops working at once."""
+
+    def __init__(self, file: str | os.PathLike[str] | None, hub: Hub | None = None) -> None:
+        self.path = Path(os.path.expanduser(file)).absolute() if file else default_access_file()
+        if hub:
+            _check_outside_workspaces(self.path, hub)
+            hub.runner.roles_for = hub.runner.roles_for or self.roles_for
+        self._problem: UsageError | None = None
+        self._stamp = self._changed()
+        self._issuer: OIDCVerifier | None = None
+        self._use(read_access_file(self.path) if file or self._stamp else AccessFile())
+        own = os.environ.get("TIERLINE_TOKEN", "").strip()
+        if not (own.isascii() and own.isprintable()):
+            raise UsageError("$TIERLINE_TOKEN must be printable ASCII. `openssl rand -hex 32` makes a good one.")
+        self.made = None if own or self._callers or self._issuer else new_token()
+        register_secrets([self.made] if self.made else [])  # As $TIERLINE_TOKEN is, for its name.
+        self._own = hash_token(token) if (token := own or self.made) else None
+
+    async def identify(self, token: str) -> Caller | None:
+        self._refresh()
+        if (digest := hash_token(token)) == self._own:
+            return Caller(login_name(), ["admin"])
+        if caller := self._callers.get(digest):
+            return caller
+        return await self._issuer.identify(token) if self._issuer else None
+
+    async def roles_for(self, name: str) -> list[str] | None:
+        """Those of all their tokens. While the file cannot be read, nobody's are known, and runs wait."""
+        self._refresh()
+        if self._problem:
+            raise UsageError(str(self._problem))
+        callers = [caller for caller in self._callers.values() if caller.name == name]
+        if self._own and name == login_name():
+            callers.append(Caller(name, ["admin"]))
+        return [role for caller in callers for role in caller.roles] if callers else None
+
+    def announce(self, url: str | None) -> None:
+        """Say how to get in. A token that was made is shown here, and nowhere else."""
+        if self.made:
+            way = f"Open {url}/#token={self.made}" if url else f"This server's token is {self.made}"
+            print(f"{way}\nIt lasts until the server stops. To keep one, set $TIERLINE_TOKEN.", file=sys.stderr)
+        elif url:
+            sources = ["$TIERLINE_TOKEN"] * bool(self._own) + [str(self.path)] * bool(self._callers or self._issuer)
+            print(f"Clients need a token from {' or '.join(sources)}.", file=sys.stderr)
+        sys.stderr.flush()
+
+    def _refresh(self) -> None:
+        if self._stamp != (stamp := self._changed()):
+            self._stamp, self._problem = stamp, None
+            try:
+                self._use(read_access_file(self.path))
+            except UsageError as error:
+                self._problem = error
+                self._use(AccessFile())
+                log.warning("%s Until then, none of its tokens is accepted.", error)
+
+    def _use(self, settings: AccessFile) -> None:
+        self._callers = {token.sha256.lower(): Caller(token.name, token.roles) for token in settings.token}
+        if not (self._issuer and self._issuer.settings == settings.oidc):
+            self._issuer = OIDCVerifier(settings.oidc) if settings.oidc else None
+
+    def _changed(self) -> tuple[int, ...] | None:
+        try:
+            found = self.path.stat()
+        except OSError:
+            return None
+        return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def _check_outside_workspaces(file: Path, hub: Hub) -> None:
+    """An agent that could edit the file could make any of its users an admin."""
+    real = Path(os.path.realpath(file))
+    for served in hub.agents.values() if file != default_access_file() else ():
+        for toolset in served.spec.toolsets:
+            if isinstance(toolset, Workspace) and real.is_relative_to(toolset.root):
+                raise UsageError(f"{file} lies in the workspace of {served.name}, which could change it. Move it out.")
+
+
+def new_token() -> str:
+    return f"tl_{secrets.token_urlsafe(32)}"
+
+
+def hash_token(token: str) -> str:
+    """A token is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()

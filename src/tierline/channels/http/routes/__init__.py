@@ -1,0 +1,1 @@
+"""The routes of the REST API and of FlowGram's task API."""

@@ -1,0 +1,169 @@
+"""The routes of sessions, questions and memory. Each is one call of the hub, which decides who may make it."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Header, Path, Query, Request, Response
+
+from tierline.channels.http import schemas
+from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, IdempotencyKeyHeader
+from tierline.channels.http.schemas import MAX_SEQ
+from tierline.channels.http.sse import EVENT_STREAM_SCHEMA, EventStreamResponse, stream_frames
+from tierline.channels.hub import NotFoundError
+from tierline.channels.hub.subscription import FollowUntil
+from tierline.core.errors import UsageError
+from tierline.core.events import EPOCH
+from tierline.core.json_values import checked_name
+from tierline.core.records import MICROSECOND
+from tierline.governance.budget import Budget
+from tierline.orchestration.journal import read_state
+
+router = APIRouter(prefix="/v1", tags=["sessions"])
+
+
+def _json_response(value: object, status: int = 200) -> Response:
+    """The models in `bodies` describe these. They do not rebuild them, so each is what `run --json` prints."""
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+@router.get("/me", response_model=schemas.CallerBody)
+async def me(caller: CurrentCaller) -> Response:
+    """Whom the token stands for."""
+    return _json_response({"name": caller.name, "roles": caller.roles})
+
+
+@router.get("/sessions", response_model=schemas.SessionListBody)
+async def list_sessions(
+    hub: CurrentHub, caller: CurrentCaller, limit: Annotated[int, Query(ge=1, le=1000)] = 50, before: str | None = None
+) -> Response:
+    """Your sessions, the latest first. An admin gets everyone's."""
+    found = await hub.sessions(caller, limit, None if before is None else _parse_cursor(before))
+    listed = [{name: getattr(one, name) for name in schemas.SessionSummaryBody.model_fields} for one in found]
+    more = f"{(found[-1].updated - EPOCH) // MICROSECOND}.{found[-1].session}" if len(found) == limit else None
+    return _json_response({"sessions": listed, "next": more})
+
+
+@router.post("/sessions", response_model=schemas.AcceptedSessionBody, status_code=202)
+async def start_session(
+    hub: CurrentHub, caller: CurrentCaller, body: schemas.SendMessageBody, key: IdempotencyKeyHeader = None
+) -> Response:
+    """Send the first message of a new session, whose id the server chooses."""
+    return await send_message(hub, caller, hub.new_id(caller, key), body, key)
+
+
+@router.get("/sessions/{id}", response_model=schemas.SessionBody)
+async def get_session(hub: CurrentHub, caller: CurrentCaller, id: str) -> Response:
+    """Where a session stands."""
+    return _json_response((await hub.result(caller, id)).to_dict())
+
+
+@router.post("/sessions/{id}/messages", response_model=schemas.AcceptedSessionBody, status_code=202)
+async def send_message(
+    hub: CurrentHub, caller: CurrentCaller, id: str, body: schemas.SendMessageBody, key: IdempotencyKeyHeader = None
+) -> Response:
+    """Start a run, or steer the one that is going. A session that is not there yet is created."""
+    after = await hub.send(caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files)
+    return _json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+
+
+@router.post("/sessions/{id}/questions/{question}", response_model=schemas.AnswerAcceptedBody)
+async def answer_question(
+    hub: CurrentHub, caller: CurrentCaller, id: str, question: str, body: schemas.AnswerBody
+) -> Response:
+    """Answer a question. The run then goes on. To approve takes the role approver."""
+    given: dict[str, Any] = {"arguments": body.arguments, "reason": body.reason, "value": body.value}
+    after = await hub.answer(caller, id, question, body.approve, **given)
+    return _json_response({"session": id, "question": question, "after": after})
+
+
+@router.get("/sessions/{id}/events", response_class=Response, responses={200: EVENT_STREAM_SCHEMA})
+async def follow_events(
+    request: Request,
+    hub: CurrentHub,
+    caller: CurrentCaller,
+    id: str,
+    after: Annotated[int, Query(ge=0, le=MAX_SEQ)] = 0,
+    until: FollowUntil = "end",
+    last: Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=MAX_SEQ)] = None,
+) -> Response:
+    """The session's events, as server-sent events. The stream ends at the run's end, at its next pause, or never."""
+    journal = await hub.reader(caller, id, request.state.claim)
+    batches = hub.batches(caller, journal, after if last is None else last, until)
+    return EventStreamResponse(stream_frames(batches, request.state.still))
+
+
+@router.post("/sessions/{id}/cancel", response_model=schemas.SessionBody)
+async def cancel_run(hub: CurrentHub, caller: CurrentCaller, id: str, key: IdempotencyKeyHeader = None) -> Response:
+    """Stop the run, if there is one, and withdraw its questions."""
+    await hub.cancel(caller, id, key=key)
+    return await get_session(hub, caller, id)
+
+
+@router.post("/sessions/{id}/resume", response_model=schemas.AcceptedSessionBody, status_code=202)
+async def resume_run(
+    hub: CurrentHub,
+    caller: CurrentCaller,
+    id: str,
+    body: schemas.BudgetLimitsBody | None = None,
+    key: IdempotencyKeyHeader = None,
+) -> Response:
+    """Go on after a failure, a limit or a fork. To change a limit takes the role admin."""
+    budget = None
+    if body and (limits := body.model_dump(exclude_none=True)):
+        own = hub.served((await hub.summary(caller, id)).agent).job(id).budget
+        budget = replace(Budget(**last) if (last := (await read_state(hub.store, id)).budget) else own, **limits)
+    after = await hub.resume(caller, id, budget=budget, key=key)
+    return _json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+
+
+@router.post("/sessions/{id}/fork", response_model=schemas.SessionBody, status_code=201)
+async def fork_session(
+    hub: CurrentHub,
+    caller: CurrentCaller,
+    id: str,
+    body: schemas.ForkBody | None = None,
+    key: IdempotencyKeyHeader = None,
+) -> Response:
+    """Copy a session. The copy does nothing until it gets a message or an answer, or is resumed."""
+    body = body or schemas.ForkBody(at=None)
+    if body.id and ("/" in body.id or body.id in (".", "..")):
+        raise UsageError(f"No URL could name a session {body.id!r:.60}. Give the fork another id.")
+    return _json_response(
+        (await hub.result(caller, await hub.fork(caller, id, body.at, id=body.id, key=key))).to_dict(), 201
+    )
+
+
+@router.get("/questions", response_model=schemas.QuestionListBody)
+async def list_questions(hub: CurrentHub, caller: CurrentCaller) -> Response:
+    """The open questions of your sessions and, for an approver, all open approvals."""
+    questions = [
+        {"session": one.session, "agent": one.agent, "owner": one.owner, "goal": one.goal} | msgspec.to_builtins(asked)
+        for one, asked in await hub.inbox(caller)
+    ]
+    return _json_response({"questions": questions})
+
+
+@router.get("/memory", response_model=schemas.MemoryNoteListBody)
+async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
+    """What the agents remember about you."""
+    notes = await hub.store.notes.read(caller.name)
+    return _json_response(
+        {"notes": [{"number": note.number, "text": note.text, "written": note.written} for note in notes]}
+    )
+
+
+@router.delete("/memory/{number}", status_code=204)
+async def forget_note(hub: CurrentHub, caller: CurrentCaller, number: Annotated[int, Path(ge=1, le=MAX_SEQ)]) -> None:
+    """Erase one of those notes."""
+    if not await hub.store.notes.remove(caller.name, number):
+        raise NotFoundError(f"You have no note {number}.")
+
+
+def _parse_cursor(cursor: str) -> tuple[datetime, str]:
+    time, _, session = cursor.partition(".")
+    try:
+        return EPOCH + int(time) * MICROSECOND, checked_name(session, "A session id")
+    except (ValueError, OverflowError):
+        raise UsageError("`before` must be the `next` of an earlier page.") from None

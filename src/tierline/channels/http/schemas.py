@@ -1,0 +1,141 @@
+"""What the API takes and gives. A key that is misspelt is refused, since it could be the one that says no."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
+
+from tierline.core.limits import MAX_FILES
+from tierline.core.results import QuestionCause, Status
+
+MAX_SEQ = 2**31 - 1
+MAX_FAULTS = 1000
+PositiveInteger = Annotated[int, Strict(), Field(ge=1, le=MAX_SEQ)]
+PositiveNumber = Annotated[float, Strict(), Field(gt=0, le=1e15)]
+
+
+def limit_validation_errors(body: Any, validate: Callable[[Any], Any]) -> Any:
+    """Finding a fault is cheap. FastAPI then describes each one, which is not."""
+    try:
+        return validate(body)
+    except ValidationError as error:
+        if error.error_count() <= MAX_FAULTS:
+            raise
+        raise ValueError(f"it has {error.error_count():,} faults") from None
+
+
+class StrictRequestBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_few_faults(cls, body: Any, validate: Callable[[Any], Any]) -> Any:
+        return limit_validation_errors(body, validate)
+
+
+class SendMessageBody(StrictRequestBody):
+    text: str = Field(min_length=1)
+    agent: str | None = Field(None, description="For a new session. By default the first that is served.")
+    without: list[str] = Field([], description="Tools to switch off for the run that this message starts.")
+    files: list[Base64Bytes] = Field([], max_length=MAX_FILES, description="Images and PDFs.")
+
+
+class AnswerBody(StrictRequestBody):
+    approve: Annotated[bool, Strict()] | None = None
+    arguments: dict[str, Any] | None = Field(None, description="All the arguments to run with, in place of those.")
+    reason: str | None = Field(None, description="With a denial, what to tell the model.")
+    value: Any = Field(None, description="The answer to a request for input.")
+
+
+class ForkBody(StrictRequestBody):
+    at: PositiveInteger | None = Field(None, description="The last event to keep. By default all.")
+    id: str | None = None
+
+
+class BudgetLimitsBody(StrictRequestBody):
+    """The run's new totals. One that is left out stays as it is."""
+
+    steps: PositiveInteger | None = None
+    tokens: PositiveInteger | None = None
+    usd: PositiveNumber | None = None
+    seconds: PositiveNumber | None = None
+
+
+class ErrorBody(BaseModel):
+    error: str
+
+
+class CallerBody(BaseModel):
+    name: str
+    roles: list[str]
+
+
+class QuestionBody(BaseModel):
+    id: str
+    kind: Literal["approval", "input"]
+    cause: QuestionCause
+    path: str
+    tool: str
+    arguments: dict[str, Any]
+    prompt: str
+    options: list[str] = []
+    form: dict[str, Any] | None = Field(None, alias="schema")
+    expires: datetime | None = None
+    roles: list[str] = []
+
+
+class SessionBody(BaseModel):
+    session: str
+    status: Status
+    output: Any
+    error: str | None
+    usage: dict[str, int | float | None]
+    questions: list[QuestionBody]
+    wake_at: datetime | None = None
+
+
+class AcceptedSessionBody(SessionBody):
+    after: int = Field(description="Follow the events from here.")
+
+
+class AnswerAcceptedBody(BaseModel):
+    session: str
+    question: str
+    after: int
+
+
+class SessionSummaryBody(BaseModel):
+    session: str
+    agent: str
+    goal: str
+    status: str
+    updated: datetime
+    owner: str | None
+    questions: int
+
+
+class SessionListBody(BaseModel):
+    sessions: list[SessionSummaryBody]
+    next: str | None = Field(description="Give it as `before` for the next page.")
+
+
+class OpenQuestionBody(QuestionBody):
+    session: str
+    agent: str
+    owner: str | None
+    goal: str
+
+
+class QuestionListBody(BaseModel):
+    questions: list[OpenQuestionBody]
+
+
+class MemoryNoteBody(BaseModel):
+    number: int
+    text: str
+    written: datetime
+
+
+class MemoryNoteListBody(BaseModel):
+    notes: list[MemoryNoteBody]

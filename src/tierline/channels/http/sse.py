@@ -1,0 +1,60 @@
+"""Server-sent events. Only a stored event has an id, so a client that comes back with its last one misses none."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+import msgspec
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from tierline.channels.hub.auth import EventBatches, TokenCheck, while_authorized
+from tierline.channels.limits.asgi import SEND_CHUNK_BYTES
+from tierline.core.errors import TierlineError
+from tierline.core.events import Event
+
+_FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
+EVENT_STREAM_SCHEMA = {
+    "content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}
+}  # For OpenAPI.
+
+
+class EventStreamResponse(StreamingResponse):
+    media_type = "text/event-stream"
+
+    def __init__(self, content: AsyncGenerator[bytes, None], status_code: int = 200) -> None:
+        super().__init__(content, status_code, {"X-Accel-Buffering": "no"})
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._content):
+            await super().__call__(scope, receive, send)
+
+
+async def stream_frames(batches: EventBatches, still: TokenCheck) -> AsyncGenerator[bytes, None]:
+    async with aclosing(while_authorized(batches, still)) as allowed:
+        try:
+            async for batch in allowed:
+                for piece in split_into_chunks(_encode_batch(batch)):
+                    yield piece
+        except TierlineError as error:
+            yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
+
+
+def split_into_chunks(frames: bytes) -> Iterator[bytes]:
+    """Starlette keeps the last thing that it sent until it gets the next, so that has to be small."""
+    if not frames:
+        yield b":\n\n"  # A comment keeps proxies from closing the stream.
+    for start in range(0, len(frames), SEND_CHUNK_BYTES):
+        yield frames[start : start + SEND_CHUNK_BYTES]
+
+
+def _encode_batch(batch: list[Event]) -> bytes:
+    """Empties the batch, so that a slow reader holds its events only once."""
+    encoded = b"".join(map(_encode_frame, batch))
+    batch.clear()
+    return encoded
+
+
+def _encode_frame(event: Event) -> bytes:
+    id = b"id: %d\n" % event.seq if event.seq else b""
+    return b"%bevent: %b\ndata: %b\n\n" % (id, event.type.encode(), msgspec.json.encode(event.to_dict()))

@@ -1,0 +1,84 @@
+"""Callers, their roles and what they may reach.
+
+Another user's session looks the same as none. A stream does not outlive the token that opened it, whatever its
+protocol.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from tierline.core.errors import UsageError
+from tierline.core.events import RUNTIME, Event, QuestionAsked
+from tierline.core.json_values import checked_name, checked_roles
+from tierline.core.results import Question
+from tierline.core.store import SessionSummary
+from tierline.orchestration.kernel.roles import with_implied_roles
+
+MAX_ROLES = 200
+
+
+class NotFoundError(UsageError):
+    """There is no such thing, or none that this caller may know of."""
+
+
+class ForbiddenError(UsageError):
+    """The caller lacks a role."""
+
+
+class ConflictError(UsageError):
+    """The session's state does not allow the command."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A person or program whose identity a channel has checked.
+
+    Args:
+        name: Owns their sessions and memory, and stands in the journal for what they do.
+        roles: A "user" has sessions. An "approver" sees and answers all approvals. An "admin" is both, and reaches
+            every session. Any other is for policy to read.
+    """
+
+    name: str
+    roles: Sequence[str] = ("user",)
+
+    def __post_init__(self) -> None:
+        if checked_name(self.name, "A caller's name") in (RUNTIME, "model"):
+            raise UsageError(f"The name {self.name!r} stands for Tierline or its model in a journal. Choose another.")
+        if len(roles := checked_roles(self.roles)) > MAX_ROLES:
+            raise UsageError(f"A caller may have {MAX_ROLES} roles, and {self.name} has {len(roles)}.")
+        object.__setattr__(self, "roles", with_implied_roles(roles))
+
+    def require(self, role: str, act: str) -> None:
+        if role not in self.roles:
+            raise ForbiddenError(f"To {act} takes the role {role}, which {self.name} does not have.")
+
+    def reaches(self, session: SessionSummary) -> bool:
+        return "admin" in self.roles or ("user" in self.roles and session.owner == self.name)
+
+    def sees(self, session: SessionSummary, question: Question | QuestionAsked) -> bool:
+        return self.reaches(session) or ("approver" in self.roles and question.kind == "approval")
+
+
+def session_not_found(session: str) -> NotFoundError:
+    return NotFoundError(f"You have no session {session}. Check the id, or start one under another.")
+
+
+RECHECK_SECONDS = 10.0  # A token that has expired or was revoked still gets events for so long.
+EventBatches = AsyncGenerator[list[Event], None]
+TokenCheck = Callable[[], Awaitable[bool]]
+
+
+async def while_authorized(batches: EventBatches, still: TokenCheck) -> EventBatches:
+    """Raises `ForbiddenError` once the caller's token is not `still` good. A batch is emptied after use."""
+    checked = time.monotonic()
+    async with aclosing(batches):
+        async for batch in batches:
+            if time.monotonic() - checked >= RECHECK_SECONDS:
+                if not await still():
+                    raise ForbiddenError("The token is no longer valid. The run goes on: follow it with a new one.")
+                checked = time.monotonic()
+            yield batch
+            batch.clear()  # Each generator on its way still refers to it, for as long as the stream is quiet.

@@ -1,0 +1,118 @@
+"""A session's commands, for callers who may send one twice. Each is stored before it is acknowledged."""
+
+from dataclasses import asdict
+
+from tierline.channels.hub.auth import Caller, ConflictError, session_not_found
+from tierline.channels.hub.state_cache import SessionStateCache
+from tierline.core.context import AgentSpec
+from tierline.core.errors import UsageError
+from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAsked, ResumeRequested
+from tierline.core.json_values import checked_name, digest
+from tierline.core.records import to_event
+from tierline.core.results import Question
+from tierline.core.store import SessionSummary, Store
+from tierline.foundation.text.redaction import SecretRedactor
+from tierline.governance.budget import Budget
+from tierline.orchestration.journal import encode_event
+from tierline.orchestration.session_client import SessionClient, check_accepts_messages
+from tierline.orchestration.state.forks import lasting_approvals
+from tierline.orchestration.state.session_state import SessionState
+
+
+class HostedSession(SessionClient):
+    """`agent` is None if this process does not serve the session's.
+
+    `checked` is the listing by which a caller was let in. A session of another owner that takes the id is not found.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        id: str,
+        agent: AgentSpec | None = None,
+        folds: SessionStateCache | None = None,
+        checked: SessionSummary | None = None,
+    ) -> None:
+        super().__init__(store, id)
+        self._checked = checked
+        self.agent, self._folds = agent, folds or SessionStateCache(store)
+
+    async def events(self, after: int = 0) -> list[Event]:
+        return list(map(to_event, await self._store.read(self.id, after))) if after > 0 else await super().events()
+
+    async def question(self, id: str) -> tuple[Question | QuestionAsked | None, int]:
+        """One that is open or has been, and the `seq` that the journal has reached."""
+        if asked := (state := await self._state()).questions.get(id):
+            return asked, state.seq
+        events = await self.events()
+        return next((one for one in events if isinstance(one, QuestionAsked) and one.id == id), None), len(events)
+
+    async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
+        """Past a workflow's approval, to fork is to approve again. The copy ends where this was checked."""
+        state, events = SessionState(), await self.events()
+        for event in events[:at]:
+            state.apply(event)
+        for asked in lasting_approvals(state):
+            for role in ("approver", *asked.roles):
+                caller.require(role, f"fork where the approval {asked.id} would count a second time")
+        await self._fork(len(events) if at is None else at, id, by=caller.name, reapproved=True)
+
+    async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
+        await self._create(agent, owner, hosted=hosted)
+
+    async def tell(self, message: InputReceived, by: str) -> int:
+        """Returns the `seq` after which the message is found."""
+        state = await self._existing()
+        after = state.agenda.keys.get(message.key or "", 0) - 1
+        if after < 0:
+            after = state.seq
+            try:
+                check_accepts_messages(state, going_on=state.status in ("running", "waiting"))
+            except UsageError as error:
+                raise ConflictError(str(error)) from None
+            await self._post(state, message, by, wait=True)
+        if message.key:  # Another request with the key may have come first, also just now.
+            again = encode_event(message, self._redactor())[0]
+            first = next((one for one in await self.events(after) if getattr(one, "key", None) == message.key), again)
+            if not (isinstance(first, InputReceived) and (first.text, first.files) == (again.text, again.files)):
+                raise ConflictError("That idempotency key was used for another request. Give each its own.")
+        return after
+
+    async def host(self, by: str) -> None:
+        """Take over a session that began elsewhere, if it now has something to do."""
+        if (found := await self._store.summary(self.id)) and found.due:
+            return
+        state = await self._existing()
+        if state.agenda.due and not state.agenda.hosted:
+            await self._post(state, ResumeRequested(), by, wait=True)
+
+    async def go_on(self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None) -> int:
+        state = await self._existing()
+        after = state.seq
+        await self._post(state, ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
+        return after
+
+    async def stop(self, by: str, key: str | None) -> None:
+        state = await self._existing()
+        run, about_to = state.run, state.agenda.due and not state.unfinished
+        await self._post(state, CancelRequested(run, key), by, wait=True)
+        # A run that was only about to start may have done so, under the next number.
+        if about_to and (await self._existing()).run == run + 1:
+            await self._post(state, CancelRequested(run + 1, key), by, wait=True)
+
+    async def _state(self) -> SessionState:
+        state = await self._folds.state(self.id)
+        if self._checked and (not state.seq or state.owner != self._checked.owner):
+            raise session_not_found(self.id)
+        return state
+
+    def _redactor(self) -> SecretRedactor:
+        redactor = SecretRedactor()
+        if self.agent:
+            redactor.learn_of(self.agent)
+        return redactor
+
+
+def scoped_idempotency_key(caller: Caller, key: str | None) -> str | None:
+    """An idempotency key as it is stored. No caller can use up another's."""
+    return None if key is None else digest((caller.name, checked_name(key, "An idempotency key")))

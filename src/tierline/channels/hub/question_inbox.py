@@ -1,0 +1,38 @@
+"""The open questions of many sessions. No one session can keep the others' out of sight."""
+
+import asyncio
+import logging
+
+from tierline.channels.hub.auth import Caller
+from tierline.channels.hub.state_cache import SessionStateCache
+from tierline.core.errors import StoreError
+from tierline.core.results import Question
+from tierline.core.store import SessionSummary, Store
+
+MAX_SESSIONS = 500
+log = logging.getLogger("tierline.warnings")
+
+
+class QuestionInbox:
+    def __init__(self, store: Store, folds: SessionStateCache) -> None:
+        self._store, self._folds = store, folds
+        self._known: dict[SessionSummary, list[Question]] = {}
+        self._unreadable: set[str] = set()  # Those that the log has been told of.
+
+    async def of(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
+        owner = None if "approver" in caller.roles else caller.name
+        asking = await self._store.sessions(MAX_SESSIONS, owner=owner, asking=True)
+        known = {one: self._known.get(one) or await self._read(one.session) for one in asking}
+        others = [pair for pair in self._known.items() if pair[0] not in known]
+        self._known = dict(others[-MAX_SESSIONS:]) | known
+        return [(one, question) for one in asking for question in known[one] if caller.sees(one, question)]
+
+    async def _read(self, session: str) -> list[Question]:
+        await asyncio.sleep(0)  # SQLite never gives way, and there may be hundreds to fold.
+        try:
+            return list((await self._folds.state(session)).questions.values())
+        except StoreError as error:
+            if session not in self._unreadable:
+                self._unreadable.add(session)
+                log.warning("Session %s is left out of the inbox: %s", session, error)
+            return []

@@ -1,0 +1,1 @@
+"""The prompt's input: key bindings, completion, history and @file mentions."""

@@ -1,0 +1,49 @@
+"""Completes /commands and @files. It runs on a thread, and offers no name that could drive the terminal."""
+
+import heapq
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+
+from tierline.channels.terminal.input.mentions import format_mention
+from tierline.channels.terminal.slash.commands import COMMANDS
+from tierline.governance.policy.modes import PERMISSION_MODES
+
+MAX_OFFERED = 50
+PATH_CACHE_SECONDS = 5.0  # For which one listing of the workspace serves.
+_PARTIAL_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"]{0,200})|([^\s"]{0,200}))$')
+
+
+class PromptCompleter(Completer):
+    def __init__(self, paths: Callable[[], list[str]]) -> None:
+        self._list = paths
+        self._paths: list[str] = []
+        self._listed = 0.0
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        typed = document.text_before_cursor
+        if re.fullmatch(r"/[a-z]*", typed):
+            for name, command in COMMANDS.items():
+                if name.startswith(typed[1:]):
+                    yield Completion(f"/{name}", -len(typed), display_meta=command.summary)
+        elif found := re.fullmatch(r"/mode +(\S*)", typed):
+            for mode, summary in PERMISSION_MODES.items():
+                if mode.startswith(found[1]):
+                    yield Completion(mode, -len(found[1]), display_meta=summary)
+        elif found := _PARTIAL_MENTION.search(typed[-300:]):
+            for path in self._matching((found[1] or found[2] or "").lower()):
+                yield Completion(f"{format_mention(path)} ", -len(found[0]), display=path)
+
+    def _matching(self, wanted: str) -> list[str]:
+        """Those whose own name begins so come first, and then the shortest."""
+        if not self._paths or time.monotonic() - self._listed > PATH_CACHE_SECONDS:
+            self._paths = [path for path in self._list() if path.isprintable() and '"' not in path]
+            self._listed = time.monotonic()
+        return heapq.nsmallest(
+            MAX_OFFERED,
+            (path for path in self._paths if wanted in path.lower()),
+            key=lambda path: (not path.rpartition("/")[2].lower().startswith(wanted), len(path), path),
+        )

@@ -1,0 +1,1 @@
+"""The slash commands of the chat, such as /model and /rewind."""

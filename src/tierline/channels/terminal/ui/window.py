@@ -1,0 +1,216 @@
+"""The bottom of the terminal: what is under way, a dialog, the prompt and the status line.
+
+All else is printed above it once, into the scrollback. The terminal stays raw meanwhile, so no key is echoed or lost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prompt_toolkit.application import Application
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.completion import ThreadedCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition, has_completions, is_searching
+from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples
+from prompt_toolkit.layout import AnyContainer, ConditionalContainer, Dimension, HSplit, Layout, VerticalAlign
+from prompt_toolkit.layout import Window as Pane
+from prompt_toolkit.layout.controls import BufferControl, FormattedTextControl
+from prompt_toolkit.layout.menus import CompletionsMenu
+from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor
+from prompt_toolkit.output import ColorDepth, create_output
+from prompt_toolkit.renderer import CPR_Support
+from prompt_toolkit.styles import Style
+from prompt_toolkit.widgets import SearchToolbar
+
+from tierline.channels.common import layout
+from tierline.channels.common.format import format_count
+from tierline.channels.common.layout import StyledLine
+from tierline.channels.terminal.input.completion import PromptCompleter
+from tierline.channels.terminal.input.history import PromptHistory
+from tierline.channels.terminal.input.key_bindings import build_key_bindings
+from tierline.channels.terminal.output.renderer import TerminalRenderer
+from tierline.channels.terminal.ui.dialog import TYPING_PAUSE_SECONDS, TerminalDialog
+
+if TYPE_CHECKING:
+    from tierline.channels.terminal.app import TerminalApp
+
+INPUT_ROWS = 8
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_PASTE_LABEL = re.compile(r"\[paste \d+: [\d,]+ lines?\]")
+_STYLE = {
+    "prompt": "bold ansicyan",
+    "placeholder": "dim",
+    "completion-menu": "bg:default fg:default",
+    "completion-menu.completion.current": "noreverse bold bg:default ansicyan",
+    "completion-menu.meta.completion": "bg:default fg:default dim",
+    "completion-menu.meta.completion.current": "bg:default ansicyan nodim",
+    "scrollbar.background": "bg:default",
+    "scrollbar.button": "bg:default",
+}
+
+
+class TerminalWindow:
+    def __init__(self, chat: TerminalApp) -> None:
+        self._chat, self._output = chat, create_output()
+        self._colour = self._output.get_default_color_depth() != ColorDepth.DEPTH_1_BIT
+        self.transcript = TerminalRenderer(lambda: self.width)
+        self.dialog: TerminalDialog | None = None
+        self.flash = ""  # Shown in place of the status line until the next key.
+        self.flashed = ""  # What that was when the latest key was pressed.
+        self._pastes: dict[str, str] = {}
+        self._arming: asyncio.TimerHandle | None = None
+        self.buffer = Buffer(
+            completer=ThreadedCompleter(PromptCompleter(chat.paths)),
+            complete_while_typing=True,
+            history=PromptHistory(Path.cwd()),
+            on_text_changed=self._edited,
+            tempfile_suffix=".md",
+        )
+        self.app: Application[None] = Application(
+            self._layout(),
+            Style.from_dict(_STYLE),
+            key_bindings=build_key_bindings(self, chat),
+            color_depth=ColorDepth.DEPTH_4_BIT if self._colour else ColorDepth.DEPTH_1_BIT,
+            erase_when_done=True,
+            min_redraw_interval=0.03,
+            before_render=self._before_frame,
+            after_render=self._after_frame,
+            output=self._output,
+        )
+        self.app.ttimeoutlen = self.app.timeoutlen = 0.05  # Esc also begins Alt-Enter, and must not feel slow.
+        self.app.renderer.cpr_support = CPR_Support.NOT_SUPPORTED  # Nothing here needs to know the cursor's row.
+        self.app.key_processor.before_key_press += self._key_pressed
+
+    @property
+    def width(self) -> int:
+        return max(20, self._output.get_size().columns) - 1  # A full line would wrap on some terminals.
+
+    async def ask(self, dialog: TerminalDialog, prefill: str = "") -> int | str | None:
+        draft = self.buffer.document
+        if not dialog.unbidden:
+            self.buffer.document = Document(prefill)
+        self.dialog, dialog.stale = dialog, dialog.unbidden and bool(draft.text)
+        self.app.invalidate()
+        try:
+            return await dialog.answer
+        finally:
+            self.dialog = None if self.dialog is dialog else self.dialog
+            self._stop_arming()
+            if not dialog.unbidden:
+                self.restore(draft.text)
+            self.app.invalidate()
+
+    def restore(self, text: str) -> None:
+        """Put text back into the prompt, before whatever has been typed since."""
+        if text:
+            self.buffer.document = Document("\n".join(filter(None, [text, self.buffer.text])))
+
+    def paste(self, text: str) -> None:
+        """A long paste stands in the prompt as a label, so that the rest of the message can still be seen."""
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        lines = text.rstrip("\n").count("\n") + 1
+        if lines > INPUT_ROWS or len(text) > 1000:
+            label = f"[paste {len(self._pastes) + 1}: {format_count(lines, 'line')}]"
+            self._pastes[label], text = text, label
+        self.buffer.insert_text(text)
+
+    @property
+    def typed(self) -> str:
+        return _PASTE_LABEL.sub(lambda found: self._pastes.get(found[0], found[0]), self.buffer.text)
+
+    def shelve(self) -> None:
+        """Clear the prompt into the history."""
+        if (typed := self.typed).strip() and self.buffer.history.get_strings()[-1:] != [typed]:
+            self.buffer.history.append_string(typed)
+        self.buffer.reset()
+        self._edited(self.buffer)
+
+    def flush(self) -> None:
+        """Print what is final, in the place of the window. The next frame draws that again below."""
+        if lines := self.transcript.take():
+            self.app.renderer.erase()
+            self._output.write_raw(layout.to_ansi(lines, colour=self._colour))
+            self._output.flush()
+
+    def _edited(self, buffer: Buffer) -> None:
+        if self.dialog:
+            self.dialog.stale = bool(buffer.text) and not self.dialog.listening
+
+    def _key_pressed(self, _: object) -> None:
+        self.flashed, self.flash = self.flash, ""
+        self._stop_arming()
+
+    def _stop_arming(self) -> None:
+        if self._arming:
+            self._arming.cancel()
+        self._arming = None
+
+    def _arm(self, dialog: TerminalDialog) -> None:
+        dialog.armed, self._arming = True, None
+        self.app.invalidate()
+
+    def _before_frame(self, _: object) -> None:
+        self._output.write_raw("\x1b[?2026h")  # Asks the terminal to show the frame only when it is whole.
+        self.flush()
+
+    def _after_frame(self, _: object) -> None:
+        self._output.write_raw("\x1b[?2026l")
+        self._output.flush()
+        if self.dialog and not (self.dialog.armed or self._arming):  # The pause counts from when it can be seen.
+            self._arming = asyncio.get_running_loop().call_later(TYPING_PAUSE_SECONDS, self._arm, self.dialog)
+
+    def _layout(self) -> Layout:
+        search = SearchToolbar(backward_search_prompt="  Search history: ", forward_search_prompt="  Search history: ")
+        empty = Condition(lambda: not self.buffer.text)
+        placeholder = ConditionalProcessor(AfterInput(self._placeholder, "class:placeholder"), empty & ~is_searching)
+        prompt = Pane(
+            BufferControl(self.buffer, [placeholder], search_buffer_control=search.control, preview_search=True),
+            height=Dimension(min=1, max=INPUT_ROWS),
+            dont_extend_height=True,
+            wrap_lines=True,
+            get_line_prefix=self._prefix,
+        )
+        panes: list[AnyContainer] = [
+            Pane(FormattedTextControl(self._above), dont_extend_height=True),
+            prompt,
+            search,
+            Pane(
+                FormattedTextControl(lambda: self._ansi([layout.row(self.width, ("─" * self.width, "dim"))])), height=1
+            ),
+            CompletionsMenu(max_height=8),
+            ConditionalContainer(Pane(FormattedTextControl(self._status), height=1), ~has_completions),
+        ]
+        return Layout(HSplit(panes, align=VerticalAlign.TOP), prompt)
+
+    def _prefix(self, line: int, wraps: int) -> StyleAndTextTuples:
+        return [("class:prompt", "  " if line or wraps else "> ")]
+
+    def _placeholder(self) -> str:
+        return (self.dialog.hint if self.dialog else self._chat.invitation)[: self.width - 2]
+
+    def _above(self) -> ANSI:
+        width, spinner = self.width, _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+        room = self._output.get_size().rows - min(INPUT_ROWS, self.buffer.document.line_count) - 4
+        pending = self._chat.pending
+        queued = [layout.row(width, ("↳ ", "cyan"), (text[: width * 2], "dim")) for text in pending[-3:]]
+        more = [layout.row(width, (f"↳ {len(pending) - 3} more", "dim"))] if len(pending) > 3 else []
+        queued = [[], *more, *queued]
+        if self.dialog:
+            lines = [*(queued if pending else []), *self.dialog.draw(self.buffer.text, width, room - len(queued))]
+        else:
+            activity = self._chat.activity
+            working = [[], layout.row(width, (f"{spinner} ", "cyan"), *activity)] if activity else []
+            lines = [*self.transcript.live(spinner if activity else "○"), *working, *(queued if pending else [])]
+        return self._ansi([*lines[-max(1, room) :], []])
+
+    def _status(self) -> ANSI:
+        note = self.flash or (self.dialog.hint if self.dialog and self.buffer.text else "")
+        return self._ansi([layout.row(self.width, "  ", *([(note, "yellow")] if note else self._chat.status()))])
+
+    def _ansi(self, lines: list[StyledLine]) -> ANSI:
+        return ANSI(layout.to_ansi(lines, colour=self._colour).removesuffix("\n"))

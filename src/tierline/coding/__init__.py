@@ -1,0 +1,1 @@
+"""The coding agent: builds it from a project's configuration, and runs its sessions for the channels."""

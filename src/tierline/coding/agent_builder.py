@@ -1,0 +1,229 @@
+"""Puts a folder's agent together. Trust has been settled before this, so all that the folder still declares applies."""
+
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tierline.capabilities.a2a import RemoteAgent
+from tierline.capabilities.builtin.ask_user import AskUser
+from tierline.capabilities.builtin.calculator import calculate
+from tierline.capabilities.builtin.clock import now
+from tierline.capabilities.builtin.todos import Todos
+from tierline.capabilities.checkpoints import CheckpointPlugin
+from tierline.capabilities.knowledge import Knowledge
+from tierline.capabilities.mcp import MCP
+from tierline.capabilities.memory import Memory
+from tierline.capabilities.shell import SandboxKind
+from tierline.capabilities.skills import Skills
+from tierline.capabilities.subagent import task_tool
+from tierline.capabilities.web import Web
+from tierline.capabilities.workspace import Workspace
+from tierline.coding.prompts import BUILT_IN_AGENTS, SHORT_INSTRUCTIONS, PlanModePlugin, coding_instructions
+from tierline.coding.subagents import build_subagent
+from tierline.config.compat.agent_files import AgentFile
+from tierline.config.folder import ProjectFolder, read_agents_md
+from tierline.config.imports import load_object
+from tierline.config.mcp_servers import MCPServerConfig
+from tierline.config.tierline_toml import ProjectConfig, embedder_name, table_lines
+from tierline.core.context import REACT, AgentSpec
+from tierline.core.errors import UsageError
+from tierline.core.messages import ModelBackend
+from tierline.core.store import Store
+from tierline.core.tools import ToolLike, Toolset
+from tierline.foundation.files.user_files import FileProblem, UnusableFileError
+from tierline.foundation.models.model import provider_of
+from tierline.foundation.search.embeddings import Embedder
+from tierline.foundation.stores.sqlite.store import SqliteStore
+from tierline.foundation.system.dirs import user_data_dir
+from tierline.governance.budget import Budget
+from tierline.governance.policy.modes import PermissionModePolicy
+from tierline.orchestration.agent import Agent
+from tierline.orchestration.strategies import StrategyLike
+
+CODING_STEPS = 300  # Work on code takes many small steps.
+LOCAL_MODEL_TOOLS = ("read_file", "write_file", "edit_file")  # For the embedded model, whose prompt has to stay short.
+
+
+class CodingAgentBuilder:
+    """The parts of the agent that works in `root`. They outlast a change of model, and so do their processes."""
+
+    def __init__(
+        self, folder: ProjectFolder, root: Path, store: Store, permissions: PermissionModePolicy, sandbox: SandboxKind
+    ) -> None:
+        self.folder, self.root, self.permissions, self.sandbox = folder, root, permissions, sandbox
+        self.problems = list(folder.problems)  # What had to be left out.
+        self._store, self._skills = store, Skills.of(folder.skills)
+        self._protected = [*_runtime_data_paths(store), *folder.unreadable]
+        texts = read_agents_md(root, self.problems).values()
+        self._guidance = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
+        self._workspaces: dict[tuple[str, ...] | None, Workspace] = {}
+        self._checkpoints: dict[Workspace, CheckpointPlugin] = {}
+
+    def agent(self, model: ModelBackend, strategy: str | None) -> AgentSpec:
+        config = self.folder.config
+        usual = coding_instructions(self.root) if _is_coding_agent(config, model.name) else SHORT_INSTRUCTIONS
+        instructions = usual if config.instructions is None else config.instructions
+        tools = [self.workspace(model.name), calculate, now, *conversation_tools(config, model.name), *self._additions]
+        try:
+            spec = Agent(
+                model,
+                instructions="\n\n".join(filter(None, [instructions, self._guidance])),
+                tools=tools,
+                plugins=[PlanModePlugin(self.permissions)],
+                strategy=_resolve_strategy(strategy or REACT.name, config),
+                keep_last=config.keep_last,
+                search_past=config.search_past,
+                store=self._store,
+            ).spec
+        except TypeError as error:
+            raise UsageError(f"{self.folder.file}: {error}") from None
+        spec = replace(spec, policy=self.permissions)
+        agents = [
+            (build_subagent(file, spec, self._skills, self._guidance, self.problems), file.description)
+            for file in self.agents(model.name)
+        ]
+        return replace(spec, tools=(*spec.tools, task_tool(agents))) if agents else spec
+
+    def agents(self, model: str) -> list[AgentFile]:
+        return available_subagents(self.folder, model)
+
+    def budget(self, agent: AgentSpec) -> Budget:
+        config = self.folder.config
+        return config.budget.build(CODING_STEPS if _is_coding_agent(config, agent.model.name) else agent.strategy.steps)
+
+    def workspace(self, model: str) -> Workspace:
+        table, names = self.folder.config.workspace, workspace_tools(self.folder.config, model)
+        if names not in self._workspaces:
+            self._workspaces[names] = Workspace(
+                self.root,
+                read=table.read,
+                write=table.write,
+                protect=self._protected,
+                read_only=self.folder.unwritable,
+                tools=names,
+                sandbox=self.sandbox,
+                network=table.network,
+            )
+        return self._workspaces[names]
+
+    def checkpoints(self, model: str) -> CheckpointPlugin:
+        if (workspace := self.workspace(model)) not in self._checkpoints:
+            self._checkpoints[workspace] = CheckpointPlugin(workspace, self._protected)
+        return self._checkpoints[workspace]
+
+    @cached_property
+    def _additions(self) -> list[ToolLike | Toolset]:
+        folder = self.folder
+        return [
+            *([self._skills] if folder.skills else []),
+            *_optional_tools(folder),
+            *(load_object(reference, folder.root) for reference in folder.config.tools),
+            *filter(
+                None, (_build_mcp_toolset(server, folder.root, self.problems) for server in folder.enabled_servers)
+            ),
+            *remote_agents(folder, self.problems),
+        ]
+
+
+def stored_checkpoints(store: Store, origin: dict[str, str]) -> CheckpointPlugin | None:
+    """Those of a session's folder, to restore from. That takes no settings: it touches only what was recorded."""
+    return (
+        CheckpointPlugin(Workspace(origin["folder"], tools=()), _runtime_data_paths(store))
+        if "folder" in origin
+        else None
+    )
+
+
+def workspace_tools(config: ProjectConfig, model: str) -> tuple[str, ...] | None:
+    return (
+        LOCAL_MODEL_TOOLS
+        if config.workspace.tools is None and provider_of(model) == "local"
+        else config.workspace.tools
+    )
+
+
+def available_subagents(folder: ProjectFolder, model: str) -> list[AgentFile]:
+    own = {agent.name.casefold() for agent in folder.agents}
+    built_in = BUILT_IN_AGENTS if _is_coding_agent(folder.config, model) else ()
+    return [*folder.agents, *(agent for agent in built_in if agent.name not in own)]
+
+
+def conversation_tools(config: ProjectConfig, model: str) -> list[Todos | AskUser]:
+    usual = provider_of(model) != "local"  # The embedded model's prompt has to stay short.
+    switches: list[tuple[bool | None, Todos | AskUser]] = [(config.todos, Todos()), (config.ask_user, AskUser())]
+    return [tool for wanted, tool in switches if (usual if wanted is None else wanted)]
+
+
+def remote_agents(folder: ProjectFolder, problems: list[FileProblem]) -> Iterator[RemoteAgent]:
+    for name, table in folder.config.a2a.items():
+        try:
+            token = os.environ.get(table.token_env, "").strip() if table.token_env else None
+            if token == "":
+                raise UsageError("Set the variable that its token_env names.")
+            yield RemoteAgent(table.url, name=name, description=table.description, token=token, timeout=table.timeout)
+        except UsageError as error:
+            assert folder.file
+            line = table_lines(folder.file).get(f"a2a.{name.lower()}")
+            problems.append(FileProblem(folder.file, line, f"The remote agent {name} cannot be used. {error}"))
+
+
+def _is_coding_agent(config: ProjectConfig, model: str) -> bool:
+    """Whether this is the coding agent: it sees files, and its model can take a longer prompt."""
+    return provider_of(model) != "local" and () not in (config.workspace.read, config.workspace.tools)
+
+
+def _resolve_strategy(name: str, config: ProjectConfig) -> str | StrategyLike:
+    if not (config.review_plan and name.strip().lower() == "plan"):
+        return name
+    from tierline.orchestration.strategies.plan import Plan
+
+    return Plan(review=True)
+
+
+def _runtime_data_paths(store: Store) -> list[Path]:
+    return [user_data_dir(), *([store.path] if isinstance(store, SqliteStore) else [])]
+
+
+def _optional_tools(folder: ProjectFolder) -> Iterator[ToolLike | Toolset]:
+    config = folder.config
+    if config.memory and config.memory.enabled:
+        yield Memory(embedder=build_embedder(config.memory.embedder, config))
+    if config.web and config.web.enabled:
+        yield Web(config.web.search_url, config.web.allow_private)
+    if (documents := folder.knowledge) and (table := config.knowledge):
+        guarded = [Path(os.path.realpath(path)) for path in folder.unreadable]
+        hidden = [glob.escape(str(path.relative_to(documents))) for path in guarded if documents in path.parents]
+        described: dict[str, Any] = {"description": table.description} if table.description else {}
+        knowledge = Knowledge(
+            documents,
+            embedder=build_embedder(table.embedder, config),
+            mask=table.mask,
+            rerank=table.rerank,
+            store=table.store,
+            exclude=[*table.exclude, *hidden],
+            **described,
+        )
+        yield knowledge
+        if table.answer:
+            yield knowledge.answer_tool()
+
+
+def build_embedder(setting: str | bool, config: ProjectConfig) -> Embedder | str | None:
+    """A server is the one that `[providers]` gives. A local one stays a name, for Knowledge to ask for its extra."""
+    name = embedder_name(setting)
+    return Embedder(name, providers=config.providers) if name and provider_of(name) != "local" else name
+
+
+def _build_mcp_toolset(server: MCPServerConfig, root: Path, problems: list[FileProblem]) -> Toolset | None:
+    try:
+        return MCP(**server.arguments(root))
+    except (UnusableFileError, UsageError) as error:
+        problem = (error if isinstance(error, UnusableFileError) else server.unusable(str(error))).problem
+    if server.table.required:
+        raise UsageError(str(problem))
+    problems.append(problem)
+    return None

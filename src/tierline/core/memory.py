@@ -1,0 +1,52 @@
+"""What outlasts a session: notes, each of which belongs to one user and is reached only through that user."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple, Protocol
+
+from tierline.core.errors import UsageError
+
+MAX_NOTES = 1000  # Of one user.
+
+
+class MemoryNote(NamedTuple):
+    number: int  # Counts from 1 for each user, and is never given out again.
+    text: str
+    written: datetime
+    taint: str | None = None  # What untrusted text had been read when it was written.
+
+
+class MemoryStore(Protocol):
+    """A `user` of None is an owner like any other, whom no name equals. A store's failure is a `StoreError`."""
+
+    async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
+        """Keep a note and return its number, or raise `UsageError` if the user has `MAX_NOTES`.
+
+        Nothing is added for a text that the user has, or for a `key` that has added a note, even one since removed.
+        The number is then that note's.
+        """
+
+    async def read(self, user: str | None) -> Sequence[MemoryNote]:
+        """The user's notes, the last added first."""
+
+    async def remove(self, user: str | None, number: int) -> bool:
+        """Erase a note, all but its number and key. Returns whether the user ever had it, so a repeat says the same."""
+
+    async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        """Give notes, by number, these vectors of length 1 in place of any others. A removed note gets none.
+
+        `recipe` names what made them, since only vectors of one recipe can be compared.
+        """
+
+    async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
+        """How near `vector`, of length 1, is to each of the user's notes that has one of this recipe, by number."""
+
+
+def cosine(one: Sequence[float], other: Sequence[float]) -> float:
+    """Of two vectors of length 1."""
+    return sum(map(operator.mul, one, other), 0.0)
+
+
+def notes_full_error() -> UsageError:
+    return UsageError(f"There are {MAX_NOTES:,} notes, which is the limit. Forget one that is out of date first.")

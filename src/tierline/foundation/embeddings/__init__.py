@@ -1,5 +1,0 @@
-"""Texts as vectors, from a model on this machine or on a server."""
-
-from tierline.foundation.embeddings.embedder import Embedder
-
-__all__ = ["Embedder"]

@@ -1,0 +1,267 @@
+"""A model with no agent and no journal. Its history takes in an exchange only once that has succeeded."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from tierline.core.errors import ModelError, UsageError
+from tierline.core.events import Event, ReasoningDelta, TextDelta, TextReset
+from tierline.core.json_values import as_text, checked_text, replace_surrogates, to_json_value
+from tierline.core.limits import MAX_CORRECTIONS, MAX_PAUSES
+from tierline.core.messages import (
+    NO_LIMITS,
+    Citation,
+    Message,
+    ModelBackend,
+    ModelLimits,
+    ModelStreamHandler,
+    Reply,
+    Request,
+    ServerToolCall,
+    ToolCall,
+    ToolMessage,
+    ToolSpec,
+    Usage,
+    UserMessage,
+    never_blank,
+)
+from tierline.core.output import OutputSchema, check_not_truncated
+from tierline.core.tools import SupportsAsTool, checked_tool_name
+from tierline.foundation.files.attachments import AttachmentSources, load_attachments
+
+# A function, whose signature is its schema, or a mapping with a name, a description and parameters.
+ChatTool = Callable[..., Any] | SupportsAsTool | Mapping[str, Any]
+
+
+class ModelCompletion(Struct, frozen=True):
+    """A reply. `output` is the text, or the type that was asked for; that is None if the model called tools."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    usage: Usage  # Of every attempt and correction.
+    output: Any
+    stop: Literal["end", "length"]
+    model: str
+    repairs: tuple[str, ...]
+    warnings: tuple[str, ...]
+    citations: tuple[Citation, ...] = ()
+    server_tool_calls: tuple[ServerToolCall, ...] = ()
+
+
+class ChatCompleted(Event, frozen=True):
+    """The last event of a model's own stream."""
+
+    type = "model.completed"
+    result: ModelCompletion
+
+
+class ModelChat:
+    """Made by `Model.chat`. `messages` is the history, and `usage` what it has cost."""
+
+    def __init__(
+        self,
+        model: ModelBackend,
+        instructions: str,
+        tools: Sequence[ChatTool],
+        history: Sequence[Message | Mapping[str, Any]],
+    ) -> None:
+        self.messages = [_to_message(item) for item in history]
+        self.usage = Usage()
+        self._model, self._instructions = model, replace_surrogates(instructions).strip()
+        self._tools = tuple(map(_to_tool_spec, tools))
+        self._busy = False
+        self._streaming: asyncio.Task[ModelCompletion] | None = None
+
+    async def send(
+        self,
+        prompt: str | None = None,
+        *,
+        files: AttachmentSources = (),
+        results: Sequence[object] = (),
+        output: Any = None,
+    ) -> ModelCompletion:
+        """Add a prompt, the `results` of the last reply's calls in their order, or both, and get the next reply."""
+        await self._end_stream()
+        return await self._exchange(
+            self._news(prompt, files, results), OutputSchema.of(output), _ChatStreamHandler(None)
+        )
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        files: AttachmentSources = (),
+        results: Sequence[object] = (),
+        output: Any = None,
+    ) -> AsyncGenerator[Event, None]:
+        """As `send`, giving text and reasoning as they come. The last event has `.result`."""
+        return self._events(self._news(prompt, files, results), OutputSchema.of(output))
+
+    def _news(self, prompt: str | None, files: AttachmentSources, results: Sequence[object]) -> list[Message]:
+        last = self.messages[-1] if self.messages else None
+        calls = last.tool_calls if isinstance(last, Reply) else ()
+        if isinstance(results, str | Mapping) or len(results) != len(calls):
+            raise UsageError(f"The last reply made {len(calls)} calls, so results must be a list of as many values.")
+        news: list[Message] = [_to_tool_message(call, result) for call, result in zip(calls, results, strict=True)]
+        if prompt is not None or files or not news:
+            news.append(UserMessage(checked_text(prompt, "The prompt"), load_attachments(files)))
+        return news
+
+    async def _events(self, news: list[Message], shape: OutputSchema | None) -> AsyncGenerator[Event, None]:
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        await self._end_stream()
+        task = self._streaming = asyncio.create_task(self._exchange(news, shape, _ChatStreamHandler(queue.put_nowait)))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                yield event
+            yield ChatCompleted(await task)
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _end_stream(self) -> None:
+        """A stream that was left with `break` is closed only some time later."""
+        if self._streaming and self._streaming.cancel():
+            await asyncio.wait([self._streaming])
+
+    async def _exchange(
+        self, news: list[Message], shape: OutputSchema | None, tally: "_ChatStreamHandler"
+    ) -> ModelCompletion:
+        if self._busy:
+            raise UsageError("This chat is still waiting for a reply. Await it, or start another chat.")
+        self._busy = True
+        try:
+            reply, value = await self._answer([*self.messages, *news], shape, tally)
+        finally:
+            self._busy = False
+            self.usage += tally.usage
+        self.messages += news
+        if reply.text.strip() or reply.tool_calls:  # An empty turn is refused.
+            self.messages.append(reply)
+        return ModelCompletion(
+            reply.text,
+            reply.reasoning,
+            list(reply.tool_calls),
+            tally.usage,
+            value,
+            "end" if reply.stop == "end" else "length",
+            tally.model,
+            reply.repairs,
+            tuple(tally.warnings),
+            reply.citations,
+            reply.server_tool_calls,
+        )
+
+    async def _answer(
+        self, messages: list[Message], shape: OutputSchema | None, tally: "_ChatStreamHandler"
+    ) -> tuple[Reply, Any]:
+        instructions = "\n\n".join(filter(None, [self._instructions, shape.instructions if shape else ""]))
+        for _ in range(MAX_CORRECTIONS + 1):
+            request = Request(tuple(messages), instructions, self._tools, shape.schema if shape else None)
+            reply = await self._whole_reply(request, tally)
+            if shape is None or reply.tool_calls:
+                return reply, None if shape else reply.text
+            try:
+                check_not_truncated(reply)
+                return reply, shape.load(shape.extract(reply.final_text))
+            except ValueError as error:
+                problem = str(error)
+            if reply.text.strip():
+                messages.append(reply)
+            messages.append(UserMessage(f"[{problem} Answer again.]"))
+        raise ModelError(f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}", kind="malformed")
+
+    async def _whole_reply(self, request: Request, tally: "_ChatStreamHandler") -> Reply:
+        reply = tally.count(await self._model.reply(request, tally))
+        for _ in range(MAX_PAUSES):
+            if reply.stop != "pause":
+                break
+            tally.keep(reply.text)
+            rest = await self._model.reply(request.replace(messages=(*request.messages, reply)), tally)
+            reply = reply.continued_by(tally.count(rest))
+        tally.keep(None)
+        return reply
+
+
+class _ChatStreamHandler(ModelStreamHandler):
+    def __init__(self, emit: Callable[[Event], None] | None) -> None:
+        self.usage, self.model = Usage(), ""
+        self.warnings: list[str] = []
+        self._emit, self._said = emit, False
+        self._kept = ""
+
+    def count(self, reply: Reply) -> Reply:
+        self.usage += reply.usage
+        self.warnings += reply.warnings
+        return reply
+
+    def keep(self, text: str | None) -> None:
+        """The text of a paused reply stands while it is continued. None says that the reply has ended."""
+        self._said = text is None and (self._said or bool(self._kept))
+        self._kept = text or ""
+
+    def text(self, text: str) -> None:
+        if self._emit and text:
+            self._said = True
+            self._emit(TextDelta(text, ""))
+
+    def reasoning(self, text: str) -> None:
+        if self._emit:
+            self._emit(ReasoningDelta(text, ""))
+
+    def reset(self) -> None:
+        if self._emit and self._said:
+            self._said = False
+            self._emit(TextReset(""))
+            if self._kept:
+                self._emit(TextDelta(self._kept, ""))
+
+    async def failed(self, error: ModelError) -> None:
+        self.usage += error.usage or Usage()
+
+    async def attempt(self, model: str, terms: ModelLimits = NO_LIMITS) -> None:
+        self.reset()
+        self.model = model
+
+
+def _to_message(item: Message | Mapping[str, Any]) -> Message:
+    match item:
+        case UserMessage() | Reply() | ToolMessage():
+            return item
+        case {"role": "user" | "assistant" as role, "content": str(text)} if len(item) == 2:
+            return (UserMessage if role == "user" else Reply)(checked_text(text, "A message of the history"))
+    raise UsageError(
+        f"{item!r:.100} cannot be history. Give the `messages` of a chat, or mappings with a role (user or assistant) "
+        "and text as content. A system prompt goes in instructions."
+    )
+
+
+def _to_tool_message(call: ToolCall, result: object) -> ToolMessage:
+    failed = isinstance(result, Exception)
+    text = as_text(to_json_value(f"Error: {result}" if failed else result))
+    return ToolMessage(call.id, call.name, never_blank(text), failed)
+
+
+def _to_tool_spec(offer: ChatTool) -> ToolSpec:
+    if isinstance(offer, SupportsAsTool):
+        return offer.as_tool().spec
+    if inspect.isroutine(offer):
+        from tierline.core.function_schema import FunctionSchema
+
+        signature = FunctionSchema(offer, offer.__name__)
+        return ToolSpec(checked_tool_name(offer.__name__), signature.description, signature.schema)
+    try:
+        given = offer.get("function", offer) if isinstance(offer, Mapping) else {}  # OpenAI's own form has a wrapper.
+        spec = msgspec.convert(
+            {"description": "", "parameters": {"type": "object", "properties": {}}, **given}, ToolSpec
+        )
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UsageError(f"A tool is a function, or a mapping of name, description and parameters ({error}).") from None
+    checked_tool_name(spec.name)
+    return spec

@@ -1,0 +1,42 @@
+"""JSON from a server, read into a declared shape or refused with a `ProviderFailure`."""
+
+import json
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from tierline.foundation.models.transport.failures import ProviderFailure
+
+T = TypeVar("T")
+
+
+class ResponseDecoder(Generic[T]):
+    def __init__(self, kind: type[T], protocol: str) -> None:
+        self._kind, self._protocol = kind, protocol
+        self._decode = msgspec.json.Decoder(kind, strict=False).decode
+
+    def decode(self, data: bytes) -> T:
+        try:
+            return self._decode(data)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            pass
+        try:  # Some servers split a surrogate pair between events, or a character between its bytes.
+            return self.convert(json.loads(data.decode(errors="replace"), strict=False))
+        except (ValueError, RecursionError) as error:
+            raise self._fault(error) from None
+
+    def convert(self, value: Any) -> T:
+        try:
+            return msgspec.convert(value, self._kind, strict=False)
+        except (msgspec.ValidationError, ValueError, RecursionError) as error:
+            raise self._fault(error) from None
+
+    def _fault(self, error: Exception) -> ProviderFailure:
+        return ProviderFailure(
+            "transport", f"sent what is not {self._protocol} ({error})", "Check the provider and base URL."
+        )
+
+
+def repair_surrogates(text: str) -> str:
+    """Join the halves of surrogate pairs, and replace any half that is left."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

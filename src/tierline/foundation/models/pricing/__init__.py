@@ -1,0 +1,1 @@
+"""Model prices and context windows, from genai-prices and Tierline's corrections to it."""

@@ -1,0 +1,179 @@
+"""Where a provider is and how to authenticate: from arguments first, then the environment, then the catalogue."""
+
+import math
+import os
+import re
+from urllib.parse import parse_qsl
+
+from msgspec import UNSET
+
+from tierline.core.errors import ModelError, UsageError
+from tierline.core.json_values import digest
+from tierline.foundation.models.credentials import key_function
+from tierline.foundation.models.credentials.cloud import CloudCredentials
+from tierline.foundation.models.credentials.credential import ApiKey, RequestCredential
+from tierline.foundation.models.pricing.prices import ModelPricing
+from tierline.foundation.models.providers.base_urls import default_base_url, resolve_vertex_address
+from tierline.foundation.models.providers.catalogue import ProviderConfig, expand_env_vars
+from tierline.foundation.models.settings import ModelSettings
+from tierline.foundation.models.transport.endpoint import ModelEndpoint, validate_headers
+from tierline.foundation.models.transport.failures import ProviderFailure
+from tierline.foundation.system.extras import require_extra
+from tierline.foundation.text.redaction import secret_values
+
+CREDENTIAL_TIMEOUT = 60.0  # Seconds for a key function or a cloud's library, unless the model's timeout is shorter.
+_KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_AUTH_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
+_GOOGLE_API_KEY = re.compile(r"AIza|AQ\.")
+_JWT = re.compile(r"eyJ[\w-]*\.[\w-]+\.")
+
+
+class ProviderAccount:
+    def __init__(
+        self,
+        provider: str,
+        entry: ProviderConfig,
+        settings: ModelSettings,
+        base_url: str | None = None,
+        api_key: ApiKey | None = None,
+        wire_log: str | None = None,
+    ) -> None:
+        if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
+            raise UsageError(f"api_key must be text, or a function that returns it, not {type(api_key).__name__}.")
+        if entry.protocol == "converse":
+            require_extra("bedrock", provider, "botocore")  # It reads the stream, so a key does not do without it.
+        self.provider = provider
+        self.entry = entry
+        self.settings = settings
+        self._wire_log = wire_log
+        self._timeout = entry.timeout if settings.timeout is UNSET else settings.timeout
+        self._credential_timeout = min(self._timeout or CREDENTIAL_TIMEOUT, CREDENTIAL_TIMEOUT)
+
+        environment_url = os.environ.get(entry.base_url_env or "")
+        base_url = base_url or environment_url
+        self._url = (base_url or default_base_url(provider, entry)).strip()
+        self._at_home = not base_url or _without_query(self._url) == entry.base_url.rstrip("/")
+        self._vertex = (
+            resolve_vertex_address(self._url, entry, given=bool(base_url)) if entry.cloud == "google" else None
+        )
+        if self._vertex:
+            self._url = self._vertex.url
+        self.base_url = _without_query(self._url)
+
+        # The environment's headers may hold a gateway's key, so they go only to the environment's server.
+        is_its_server = _without_query((environment_url or entry.base_url).strip()) == self.base_url
+        self._headers = _environment_headers(entry, with_key=api_key is None) if is_its_server else {}
+        self._headers |= _configured_headers(provider, entry, settings, self._timeout)
+        self._hidden = secret_values([*self._headers.items(), *parse_qsl(self._url.partition("?")[2])])
+        self._function = api_key if callable(api_key) else None
+        key = api_key.strip() if isinstance(api_key, str) else ""
+        token = ""
+        if api_key is None:
+            key = entry.key
+            token = "" if key else entry.token
+        self._key = key or token
+        self._key_variable = entry.token_env if token else next(iter(entry.key_names), None)
+        self.secrets = (self._key, *self._hidden)
+        self._fixed = self._with_key(self._key, "authorization" if token else self._key_header(key))
+        self._cloud = None if self._key or self._function else self._without_key(declined=api_key == "")
+
+    @property
+    def first_party(self) -> bool:
+        """Whether this is a model's own maker, whose replies need nothing dug out of their text."""
+        return self._at_home and bool(self.entry.own_models)
+
+    async def credential(self) -> RequestCredential:
+        """The credential for one attempt. Raises `ProviderFailure`."""
+        if self._function:
+            key = await key_function.call_key_function(self._function, self._credential_timeout)
+            is_entra_token = self.entry.cloud == "azure" and _JWT.match(key)
+            credential = self._with_key(key, "authorization" if is_entra_token else self._key_header(key))
+        else:
+            credential = await self._cloud.get() if self._cloud else self._fixed
+        if self._vertex and self._at_home and not self._vertex.has_project:
+            is_api_key = "x-goog-api-key" in credential.headers  # It stands for its project.
+            if not (credential.path_prefix or is_api_key):
+                raise ProviderFailure(
+                    "auth", "needs a project, and the credentials name none", "Set GOOGLE_CLOUD_PROJECT."
+                )
+        return credential
+
+    def endpoint(self, path: str) -> ModelEndpoint:
+        return ModelEndpoint(
+            self._url,
+            path,
+            credential=self.credential,
+            headers=self._headers,
+            secrets=self.secrets,
+            timeout=self._timeout,
+            wire_log=self._wire_log or os.environ.get("TIERLINE_WIRE_LOG"),
+        )
+
+    def prices(self, model: str) -> ModelPricing:
+        """Another server may be a gateway to the provider, but may also serve a model that the provider never had."""
+        listed = self._at_home or re.match(self.entry.own_models, model.removeprefix("models/"))
+        return ModelPricing(self.entry.prices, model, self.settings, listed=bool(listed))
+
+    def explain(self, endpoint: ModelEndpoint, fault: ProviderFailure) -> ModelError:
+        if fault.kind == "auth" and not fault.advice:
+            name = self._key_variable
+            if self._function:
+                fault.advice = "Check the key that the api_key function returns."
+            elif name:
+                fault.advice = f"Check the API key ({name})." if self._key else f"No API key was sent: set {name}."
+        return endpoint.explain(fault)
+
+    def _key_header(self, key: str) -> str:
+        if self.entry.key_header:
+            return self.entry.key_header.lower()
+        if self.entry.cloud == "google":  # Vertex AI takes an access token, or for Gemini an API key.
+            return "x-goog-api-key" if _GOOGLE_API_KEY.match(key) else "authorization"
+        return _KEY_HEADERS.get(self.entry.protocol, "authorization")
+
+    def _with_key(self, key: str, header: str) -> RequestCredential:
+        headers = validate_headers({header: f"Bearer {key}" if header == "authorization" else key} if key else {})
+        return RequestCredential(digest(ascii((self.base_url, key, self._hidden)))[:16], headers, (key,))
+
+    def _without_key(self, *, declined: bool) -> CloudCredentials | None:
+        entry = self.entry
+        required = self._at_home and not (self._hidden or entry.key_optional)
+        if not entry.cloud:
+            if required and entry.key_names:
+                advice = f"Set {entry.key_names[0]}, or give the base URL of a server that needs none."
+                raise UsageError(f"{self.provider} needs a key. {advice}")
+            return None
+        if declined:  # An empty key says that the server is to get nothing.
+            return None
+        if self._headers.keys() & {*_AUTH_HEADERS, self._key_header("")}:
+            return None  # The user's own header authenticates.
+        return CloudCredentials(
+            self.provider,
+            entry.cloud,
+            entry,
+            self.base_url,
+            optional=not required,
+            seconds=self._credential_timeout,
+            path_prefix=self._vertex.path_prefix if self._vertex else lambda project: "",
+        )
+
+
+def _without_query(url: str) -> str:
+    """The query may hold a key."""
+    return url.partition("?")[0].rstrip("/")
+
+
+def _environment_headers(entry: ProviderConfig, *, with_key: bool) -> dict[str, str]:
+    lines = (line.partition(":") for line in os.environ.get(entry.headers_env or "", "").splitlines())
+    headers = validate_headers({name.strip(): value.strip() for name, colon, value in lines if colon})
+    return {name: value for name, value in headers.items() if with_key or name not in _AUTH_HEADERS}
+
+
+def _configured_headers(
+    provider: str, entry: ProviderConfig, settings: ModelSettings, timeout: float | None
+) -> dict[str, str]:
+    headers = {}
+    if entry.timeout_header:
+        # The server's limit is on the whole reply and ours is on silence, so a short timeout must not lower it.
+        headers[entry.timeout_header] = str(math.ceil(max(entry.timeout, timeout or 0)))
+    headers |= {name: expand_env_vars(value, provider) for name, value in entry.headers.items()}
+    return validate_headers(headers) | validate_headers(settings.headers)

@@ -1,0 +1,81 @@
+"""Tries again when that may help, and then tries the next model. Its caller hears of every attempt."""
+
+import asyncio
+import random
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from tierline.core.errors import ModelError
+from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request
+
+T = TypeVar("T")
+MAX_WAIT = 60.0  # Seconds. A server that asks for more is not waited for.
+DEFAULT_COOLDOWN, MAX_REST = (
+    30.0,
+    900.0,
+)  # Seconds for which a model that is down is tried last, unless it names a time.
+
+
+@dataclass(eq=False)
+class FallbackEntry:
+    provider: ModelBackend
+    retries: int
+    resting_until: float = 0.0
+
+
+async def reply_with_fallback(chain: Sequence[FallbackEntry], request: Request, listener: ModelStreamHandler) -> Reply:
+    now = time.monotonic()
+    # Each model in turn. One that was passed over for being busy gets its retries when all the others have failed.
+    plan = deque((link, link.retries, now) for link in sorted(chain, key=lambda link: link.resting_until > now))
+    failures: dict[str, str] = {}
+    while True:
+        link, retries, not_before = plan.popleft()
+        name = link.provider.name
+        hurried = bool(plan) and name not in failures
+        if (pause := not_before - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
+        try:
+            attempt = partial(link.provider.reply, request, listener)
+            return await call_with_retries(attempt, retries, listener.failed, has_fallback=hurried)
+        except ModelError as error:
+            asked = error.retry_after
+            if hurried and retries and _is_server_busy(error) and (asked or 0) <= MAX_WAIT:
+                plan.append((link, retries - 1, time.monotonic() + (asked or 0.5)))
+            if error.outage:
+                link.resting_until = time.monotonic() + min(DEFAULT_COOLDOWN if asked is None else asked, MAX_REST)
+            if not plan or error.kind == "refusal":  # Whether to ask someone else is for the user to decide.
+                others = [f"{other} failed too ({kind})." for other, kind in failures.items() if other != name]
+                error.args = (" ".join([str(error), *others]),)
+                raise
+            failures[name] = error.kind
+            await listener.failed(error)
+
+
+def _is_server_busy(error: ModelError) -> bool:
+    return error.transient and (bool(error.retry_after) or error.kind == "rate")
+
+
+async def call_with_retries(
+    attempt: Callable[[], Awaitable[T]],
+    retries: int,
+    on_failure: Callable[[ModelError], Awaitable[None]] | None = None,
+    *,
+    has_fallback: bool = False,
+) -> T:
+    """With a fallback at hand, a server that is busy is not waited for."""
+    for number in range(retries):
+        try:
+            return await attempt()
+        except ModelError as error:
+            asked = error.retry_after
+            if not error.transient or (asked or 0) > MAX_WAIT or (has_fallback and _is_server_busy(error)):
+                raise
+            if on_failure:
+                await on_failure(error)
+        backoff = min(8.0, 0.5 * 2**number) * random.uniform(0.75, 1.0)
+        await asyncio.sleep(backoff if asked is None else asked * random.uniform(1.0, 1.1))
+    return await attempt()

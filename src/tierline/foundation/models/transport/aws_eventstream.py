@@ -1,0 +1,53 @@
+"""AWS's binary event stream, as one JSON document for each event. How the bytes were split never changes the result."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.json import encode
+
+from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
+from tierline.foundation.system.extras import require_extra
+
+CONTENT_TYPE = "application/vnd.amazon.eventstream"
+PRELUDE_BYTES = 12  # Bytes that open a frame: two lengths, and their checksum.
+
+
+def starts_with_frame(data: bytes | bytearray) -> bool:
+    return len(data) >= PRELUDE_BYTES and zlib.crc32(data[:8]) == int.from_bytes(data[8:PRELUDE_BYTES])
+
+
+class AWSEventStreamParser:
+    """Takes a stream in pieces and gives `{"<event type>": <payload>}` for each whole frame."""
+
+    def __init__(self) -> None:
+        require_extra("bedrock", "Reading Bedrock's event stream", "botocore")
+        from botocore.eventstream import EventStreamBuffer, ParserError
+
+        self._buffer = EventStreamBuffer()
+        self._unread = 0
+        # Only the checksums raise botocore's own error. Headers that make no sense raise the others.
+        self._corrupt = (ParserError, struct.error, LookupError, ValueError)
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        self._buffer.add_data(chunk)
+        self._unread += len(chunk)
+        while frame := self._next():
+            self._unread -= frame.prelude.total_length
+            headers = frame.headers
+            if headers.get(":message-type") in ("exception", "error"):
+                name = headers.get(":exception-type") or headers.get(":error-code") or ""
+                body = frame.payload or str(headers.get(":error-message", name)).encode()
+                raise parse_provider_error(body, headers={"x-amzn-errortype": str(name)})
+            yield b"{%b:%b}" % (encode(str(headers.get(":event-type", ""))), frame.payload or b"{}")
+
+    def end(self) -> None:
+        if self._unread:
+            raise ProviderFailure("transport", "broke off in the middle of an event", of_the_line=True)
+
+    def _next(self) -> Any:
+        try:
+            return next(self._buffer, None)
+        except self._corrupt as error:
+            raise ProviderFailure("transport", f"sent a corrupt event ({type(error).__name__})") from None

@@ -1,0 +1,48 @@
+"""What a confined command may see and change, said once for every system. The rule nearest to a path decides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+PathAccess = Literal["none", "read", "write"]
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """Whatever `access` does not name may be read, and not written."""
+
+    folder: Path  # Where the command starts.
+    access: Mapping[Path, PathAccess]
+    homes: tuple[Path, ...]  # Hidden, like a folder with no access, though a program may scribble in them.
+    scratch: Path  # The session's own, with `tmp` and an `empty` file in it.
+    environment: Mapping[str, str]
+    network: bool
+
+    @property
+    def rules(self) -> list[tuple[Path, PathAccess]]:
+        """Outermost first, so that a later one overrides an earlier."""
+        rules: dict[Path, PathAccess] = {**dict.fromkeys(self.homes, "none"), **self.access}
+        return sorted(rules.items(), key=lambda rule: rule[0].parts)
+
+    @property
+    def pinned(self) -> list[Path]:
+        """Writable folders with a guarded path in them. Renaming one would take that path away from its guard."""
+        kept = (path for path, access in self.access.items() if access != "write")
+        above = {folder for path in kept for folder in path.parents}
+        return [folder for folder in above if folder not in self.access and self.at(folder) == "write"]
+
+    def at(self, path: Path) -> PathAccess:
+        for each in (path, *path.parents):
+            if each in self.access or each in self.homes:
+                return self.access.get(each, "none")
+        return "read"
+
+
+@dataclass(frozen=True)
+class SandboxLaunch:
+    """A program to start. It inherits `descriptors`, which whoever starts it then closes."""
+
+    arguments: list[str]
+    environment: Mapping[str, str]
+    descriptors: tuple[int, ...] = ()

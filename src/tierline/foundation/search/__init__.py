@@ -1,0 +1,1 @@
+"""Search building blocks: full-text tokenization, embeddings, hybrid scoring and reranking."""

@@ -1,0 +1,32 @@
+"""Joins a search by keywords with a search by meaning.
+
+Scores are joined, not ranks. By rank, a text that shares one stray word would beat the one that answers.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+K = TypeVar("K")
+
+VECTOR_WEIGHT = 2 / 3  # The rest goes to keywords.
+MIN_COSINE = 0.15  # Something is always nearest. Under this, MiniLM sees nothing in common.
+
+
+def hybrid_scores(keywords: Mapping[K, float], cosines: Mapping[K, float], *, full: bool = False) -> dict[K, float]:
+    """A score for all that either search found. `full` says that a limit ended the search by meaning."""
+    words, meaning = (
+        normalize_scores(keywords),
+        normalize_scores({each: near for each, near in cosines.items() if near >= MIN_COSINE}),
+    )
+    # What missed a full list may have missed it narrowly, as a part number does among thousands like it.
+    unlisted = min(meaning.values()) if full and len(meaning) == len(cosines) else 0.0
+    return {
+        each: VECTOR_WEIGHT * meaning.get(each, unlisted) + (1 - VECTOR_WEIGHT) * words.get(each, 0.0)
+        for each in meaning | words
+    }
+
+
+def normalize_scores(scores: Mapping[K, float]) -> dict[K, float]:
+    """Each score as a share of the best, which makes a cosine and BM25 comparable."""
+    best = max(scores.values(), default=1.0)
+    return {each: score / best for each, score in scores.items()}

@@ -1,0 +1,1 @@
+"""The SQLite store, which is the default, and the SQLite knowledge index."""

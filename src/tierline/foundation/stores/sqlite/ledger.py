@@ -1,0 +1,91 @@
+"""The ledger in a table beside the journal. A booking is one write transaction, so processes take turns at it."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tierline.core.ledger import PENDING_SECONDS, LedgerEntry, Reservation
+from tierline.foundation.stores.ledger_rules import (
+    CLOCK_SLACK,
+    LARGEST_VALID_VALUE,
+    MERGE_AFTER,
+    MERGE_AGE,
+    LedgerSpan,
+    salvage_ledger_entry,
+    warn_corrupt_ledger,
+)
+from tierline.foundation.stores.sqlite.connection import SqliteConnection
+
+_MERGED_MARKER = 2  # In the column `settled`, for an entry that is the sum of several bookings.
+
+# Text and blobs sort after all numbers, so a damaged time is in the future and a damaged amount is out of range.
+_SELECT_OUTSIDE_SPAN = f"""
+    SELECT coalesce(max(CASE WHEN at < :since THEN number END), 0),
+        coalesce(max(CASE WHEN at > :horizon THEN number END), 0), total(settled != {_MERGED_MARKER} AND at < :old)
+    FROM (SELECT number, at, settled FROM ledger WHERE account = :account AND at < :since
+        UNION ALL SELECT number, at, settled FROM ledger WHERE account = :account AND at > :horizon)"""
+_SELECT_COUNTED = f"""
+    SELECT total(CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount END), min(min(at),
+        {LARGEST_VALID_VALUE}),
+        total(NOT settled AND at > :at - {PENDING_SECONDS} AND at < :at + {PENDING_SECONDS}),
+            total(at < :old AND settled = 1),
+        total(amount NOT BETWEEN 0 AND {LARGEST_VALID_VALUE} OR at > {LARGEST_VALID_VALUE})
+    FROM ledger WHERE account = :account AND at >= :since AND (at <= :horizon OR number > :last_expired)"""
+_STALE_FUTURE = f"""
+    SELECT count(*) FROM ledger
+    WHERE account = :account AND at > :at + {MERGE_AGE} AND number <= :last_expired AND settled != {_MERGED_MARKER}"""
+_ENTRIES = "SELECT number, account, at, amount, settled FROM ledger"
+_INSERT = "INSERT INTO ledger VALUES (?, ?, ?, ?, ?)"
+
+
+@dataclass(frozen=True)
+class SqliteLedger:
+    _access: Callable[[], SqliteConnection]
+
+    async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
+        access = self._access()
+
+        def book(db: sqlite3.Connection) -> Reservation:
+            given = {"account": account, "since": since, "at": at, "horizon": at + CLOCK_SLACK, "old": at - MERGE_AGE}
+            last_expired, last_future, mergeable = db.execute(_SELECT_OUTSIDE_SPAN, given).fetchone()
+            given["last_expired"] = last_expired
+            used, oldest, pending, old_settled, damaged = db.execute(_SELECT_COUNTED, given).fetchone()
+            if damaged:
+                warn_corrupt_ledger(access.path, account)
+            number = None
+            if used + amount <= limit:
+                number = db.execute(_INSERT, (None, account, at, amount, False)).lastrowid
+            elif last_future and last_future == _last_number(db, account):
+                db.execute(_INSERT, (None, account, at, 0, True))  # It starts the time for which those count.
+            if last_future:
+                mergeable += db.execute(_STALE_FUTURE, given).fetchone()[0]
+            if mergeable + old_settled > MERGE_AFTER:
+                _merge_old_entries(db, account, LedgerSpan(since, at, last_expired))
+            return Reservation(number, used, oldest, bool(pending))
+
+        return await access.write(book)
+
+    async def settle(self, number: int, amount: float) -> None:
+        correct = f"UPDATE ledger SET amount = ?, settled = 1 WHERE number = ? AND settled != {_MERGED_MARKER}"
+        await self._access().write(lambda db: db.execute(correct, (amount, number)).close())
+
+    async def entries(self) -> list[LedgerEntry]:
+        rows = await self._access().read(lambda db: db.execute(f"{_ENTRIES} ORDER BY number").fetchall())
+        return [salvage_ledger_entry(*row) for row in rows]
+
+    async def enter(self, entries: Sequence[LedgerEntry]) -> None:
+        """Add another store's entries, under new numbers and whatever the limits."""
+        rows = [(None, *entry[1:]) for entry in entries]
+        await self._access().write(lambda db: db.executemany(_INSERT, rows).close())
+
+
+def _last_number(db: sqlite3.Connection, account: str) -> int:
+    return int(db.execute("SELECT max(number) FROM ledger WHERE account = ?", (account,)).fetchone()[0])
+
+
+def _merge_old_entries(db: sqlite3.Connection, account: str, span: LedgerSpan) -> None:
+    distant = f"{_ENTRIES} WHERE account = ?1 AND at < ?2 - ?3 UNION ALL {_ENTRIES} WHERE account = ?1 AND at > ?2 + ?3"
+    entries = (salvage_ledger_entry(*row) for row in db.execute(distant, (account, span.at, MERGE_AGE)))
+    old = list(filter(span.can_merge, entries))
+    db.executemany("DELETE FROM ledger WHERE number = ?", [(entry.number,) for entry in old])
+    db.executemany(_INSERT, [(*entry[:4], _MERGED_MARKER) for entry in span.merged(old)])

@@ -1,0 +1,160 @@
+"""Keeps a damaged row of the listing from harming other sessions. The journal is the authority, so it mends the row.
+
+The row itself is written again, because the database filters, sorts and pages by what it holds.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tierline.core import events as e
+from tierline.core.errors import StoreError
+from tierline.core.records import MICROSECOND
+from tierline.core.store import SessionSummary
+from tierline.foundation.stores.corruption import coerce_to_text, warn_once
+
+# The events whose payloads say what a row held.
+_NAMING_EVENTS = [e.SessionCreated.type, e.SessionForked.type, e.SessionErased.type]
+SUMMARY_EVENTS = [*_NAMING_EVENTS, e.RunFinished.type, e.QuestionAsked.type]
+
+
+class SummaryRow(NamedTuple):
+    """A `SessionSummary` as it was stored. A field that cannot be read holds a value of the wrong type."""
+
+    session: Any
+    agent: Any
+    goal: Any
+    status: Any
+    updated: Any
+    owner: Any
+    questions: Any
+    due: Any
+
+
+SummaryRows = dict[int, SummaryRow]  # By their keys in the table.
+
+
+class EventOutline(NamedTuple):
+    type: Any
+    at: Any
+    payload: Any  # Only of `TELLING_EVENTS`.
+
+
+def damaged_fields(row: SummaryRow) -> list[str]:
+    sound = (
+        isinstance(row.session, str),
+        isinstance(row.agent, str),
+        isinstance(row.goal, str),
+        isinstance(row.status, str) and row.status.isidentifier(),
+        isinstance(row.updated, datetime),
+        isinstance(row.owner, str | None),
+        isinstance(row.questions, int) and row.questions >= 0,
+        isinstance(row.due, datetime | None),
+    )
+    return (
+        [] if all(sound) else [field for field, is_sound in zip(SummaryRow._fields, sound, strict=True) if not is_sound]
+    )
+
+
+async def select_summaries(
+    store: object, select: Callable[[Collection[int]], Awaitable[SummaryRows]], repair: Callable[[int], Awaitable[None]]
+) -> list[SessionSummary]:
+    """What `select` finds, once that is mended. It is given the keys of rows to leave out, since they could not be."""
+    tried: set[int] = set()
+    left_out: set[int] = set()
+    while True:
+        rows = await select(left_out)
+        damaged = {key for key, row in rows.items() if damaged_fields(row)}
+        if not damaged:
+            return [SessionSummary(*row) for row in rows.values()]
+        left_out |= damaged & tried
+        for key in damaged - tried:
+            warn_corrupt_summary(store, rows[key].session, damaged_fields(rows[key]))
+            with suppress(StoreError):
+                await repair(key)
+        tried |= damaged
+
+
+async def select_summary(
+    store: object, select: Callable[[], Awaitable[SummaryRows]], repair: Callable[[int], Awaitable[None]]
+) -> SessionSummary | None:
+    """One session's row. If it cannot be mended, that is an error: None would say that there is no such session."""
+    for key, row in (await select()).items():
+        if not (fields := damaged_fields(row)):
+            return SessionSummary(*row)
+        warn_corrupt_summary(store, row.session, fields)
+        await repair(key)
+        return next((SessionSummary(*row) for row in (await select()).values()), None)
+    return None
+
+
+def warn_corrupt_summary(store: object, session: object, fields: Sequence[str]) -> None:
+    warn_once(
+        f"The listing of session {coerce_to_text(session)!r} in {store} is damaged ({', '.join(fields)}). "
+        "What its journal says is used instead."
+    )
+
+
+def rebuild_summary(row: SummaryRow, journal: Sequence[EventOutline]) -> SessionSummary:
+    """The row with a sound value in each damaged field. The session's next holder writes the exact ones."""
+    types = [event.type for event in journal]
+    updated = row.updated if isinstance(row.updated, datetime) else _last_time(journal)
+    naming = [event for event in journal if event.type in _NAMING_EVENTS]
+    known: dict[str, Any] = {
+        "session": _last_field_value(naming, "session") or row.session,
+        "agent": _last_field_value(naming, "agent") or coerce_to_text(row.agent),
+        "goal": coerce_to_text(row.goal),
+        "status": _status(journal),
+        "updated": updated,
+        "owner": coerce_to_text(row.owner),
+        "questions": max(0, types.count(e.QuestionAsked.type) - types.count(e.QuestionAnswered.type)),
+        "due": _next_wake_time(journal) or updated,  # Too early does no harm, since a host goes by the journal.
+    }
+    return SessionSummary(*row._replace(**{field: known[field] for field in damaged_fields(row)}))
+
+
+def _last_time(journal: Sequence[EventOutline]) -> datetime:
+    for event in reversed(journal):
+        with suppress(TypeError, ValueError, OverflowError):
+            time: datetime = e.EPOCH + event.at * MICROSECOND
+            return time
+    return e.EPOCH
+
+
+def _next_wake_time(journal: Sequence[EventOutline]) -> datetime | None:
+    """For a session that waits, and has heard nothing since: when its sleep ends or a question expires."""
+    if not journal or journal[-1].type != e.RunFinished.type or _status(journal) != "waiting":
+        return None
+    started = _last_time([event for event in journal if event.type == e.RunStarted.type])
+    expiries = [_last_field_value([event], "expires") for event in journal if event.type == e.QuestionAsked.type]
+    try:
+        alarms = [
+            datetime.fromisoformat(time) for time in (_last_field_value(journal[-1:], "wake_at"), *expiries) if time
+        ]
+        return min(alarm for alarm in alarms if alarm > started)
+    except (TypeError, ValueError):
+        return None
+
+
+def _status(journal: Sequence[EventOutline]) -> str:
+    for event in reversed(journal):
+        if event.type == e.SessionErased.type:
+            return "erased"
+        if event.type == e.RunStarted.type:
+            return "running"
+        if event.type == e.RunFinished.type:
+            status = _last_field_value([event], "status")
+            return status if status.isidentifier() else "running"
+    return "new"
+
+
+def _last_field_value(journal: Sequence[EventOutline], field: str) -> str:
+    for event in reversed(journal):
+        with suppress(TypeError, ValueError, RecursionError, msgspec.DecodeError):
+            value = msgspec.json.decode(event.payload or b"{}", type=dict).get(field)
+            if isinstance(value, str):
+                return value
+    return ""

@@ -1,0 +1,1 @@
+"""Operating system helpers: directories, paths, git, hosts, threads and optional extras."""

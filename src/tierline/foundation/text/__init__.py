@@ -1,0 +1,1 @@
+"""Text utilities: escaping, secret redaction, JSON size counting and choice lists."""

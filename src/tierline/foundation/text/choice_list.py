@@ -1,0 +1,18 @@
+"""A list of choices for a tool's description. It goes with every request, so the more it has, the less each says."""
+
+from collections.abc import Mapping
+
+DESCRIPTION_BUDGET = 16_000  # Characters of all the descriptions together.
+MAX_DESCRIPTION_WIDTH = 1024
+MIN_DESCRIPTION_WIDTH = 80
+
+
+def format_choice_list(descriptions: Mapping[str, str]) -> str:
+    width, left = MAX_DESCRIPTION_WIDTH, DESCRIPTION_BUDGET
+    for done, length in enumerate(sorted(map(len, descriptions.values()))):  # Short ones leave room for long ones.
+        if min(length, MAX_DESCRIPTION_WIDTH) > (share := left // (len(descriptions) - done)):
+            width = max(MIN_DESCRIPTION_WIDTH, share)
+            break
+        left -= min(length, MAX_DESCRIPTION_WIDTH)
+    cut = {name: text if len(text) <= width else f"{text[: width - 1]}…" for name, text in descriptions.items()}
+    return "\n".join(f"- {name}: {text}" for name, text in cut.items())

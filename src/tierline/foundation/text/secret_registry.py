@@ -1,0 +1,77 @@
+"""The secrets that a process learns as it runs. Neither their memory nor a search for them grows without bound."""
+
+import threading
+from collections import OrderedDict
+
+from msgspec.json import decode, encode
+
+PERMANENT_SECRETS = (
+    256  # The first ones are never dropped, since those of start-up, such as a store's password, do not rotate.
+)
+RECENT_SECRETS = 10_000  # Of the others, those that were kept most recently.
+_LINEAR_SEARCH_LIMIT = 32  # Up to here it is faster to search for each in turn.
+_WORD_BYTES = 8  # Bytes.
+_STRIDE = 4  # A secret must have _WORD + _STRIDE - 1 bytes.
+
+
+class SecretRegistry:
+    """Any thread may use it. Secrets are held as they are spelt inside JSON.
+
+    A search reads the words of a text that start at every fourth byte. Wherever a secret stands, one of its last four
+    overlapping words is among those, so an index of them finds it in a time that depends on the text alone.
+    """
+
+    def __init__(self) -> None:
+        self._permanent: set[bytes] = set()
+        self._recent: OrderedDict[bytes, None] = OrderedDict()
+        self._by_word: dict[int, set[bytes]] = {}
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        """After a fork, the thread that held it may be gone."""
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._permanent)
+
+    def add(self, secret: str) -> None:
+        spelt = encode(secret)[1:-1]
+        with self._lock:
+            if spelt in self._permanent:
+                return
+            if spelt in self._recent:
+                self._recent.move_to_end(spelt)
+                return
+            for word in _last_words(spelt):
+                self._by_word.setdefault(word, set()).add(spelt)
+            if len(self._permanent) < PERMANENT_SECRETS:
+                self._permanent.add(spelt)
+            else:
+                self._recent[spelt] = None
+            if len(self._recent) > RECENT_SECRETS:
+                self._drop(self._recent.popitem(last=False)[0])
+
+    def found_in(self, json: bytes) -> list[str]:
+        with self._lock:
+            if len(self._permanent) <= _LINEAR_SEARCH_LIMIT:
+                candidates = list(self._permanent)
+            else:
+                words = {word for start in (0, _STRIDE) for word in self._by_word.keys() & _words(json, start)}
+                candidates = list({spelt for word in words for spelt in self._by_word[word]})
+        return [decode(b'"%b"' % spelt) for spelt in candidates if spelt in json]
+
+    def _drop(self, spelt: bytes) -> None:
+        for word in _last_words(spelt):
+            self._by_word[word].remove(spelt)
+            if not self._by_word[word]:
+                del self._by_word[word]
+
+
+def _words(data: bytes, start: int) -> memoryview:
+    view = memoryview(data)[start:]
+    return view[: len(view) - len(view) % _WORD_BYTES].cast("Q")
+
+
+def _last_words(spelt: bytes) -> set[int]:
+    """Tokens of one issuer begin alike, and end differently."""
+    return {_words(spelt, len(spelt) - _WORD_BYTES - back)[0] for back in range(_STRIDE)}

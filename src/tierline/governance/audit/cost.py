@@ -1,0 +1,93 @@
+"""What a journal's model requests cost. A price that is not known is counted apart, and never as nothing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import date
+from typing import NamedTuple
+
+import msgspec
+
+from tierline.core import events as e
+from tierline.core.errors import StoreError
+from tierline.core.records import StoredRecord, count_copied_events, erasure_event, to_event
+
+_COST_EVENTS = (e.RunStarted.type, e.ModelStarted.type, e.ModelFinished.type)
+_UNBILLED_FAILURES = (
+    "auth",
+    "quota",
+    "rate",
+    "overflow",
+    "request",
+)  # Failures that come before a model does any work.
+
+
+class CostKey(NamedTuple):
+    day: date  # In UTC, when the request began.
+    model: str
+    user: str | None
+
+
+class CostTotals(msgspec.Struct, frozen=True):
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    known_usd: float = 0.0
+    unpriced: int = 0  # The requests that `known_usd` leaves out, in whole or in part.
+
+    def __add__(self, other: "CostTotals") -> "CostTotals":
+        return CostTotals(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+
+
+class _RetainedCost(CostTotals, frozen=True, kw_only=True):
+    day: date
+    model: str
+    user: str | None
+
+
+def journal_costs(records: Sequence[StoredRecord]) -> dict[CostKey, CostTotals]:
+    """What a sound journal's own requests used. Those that a fork copied belong to the session that made them."""
+    if erased := erasure_event(records):
+        try:
+            kept = msgspec.convert(erased.spent, list[_RetainedCost])
+        except msgspec.ValidationError as error:
+            raise StoreError(
+                f"Session {erased.session} has an erasure that Tierline did not write ({error})."
+            ) from None
+        return {
+            CostKey(one.day, one.model, one.user): msgspec.convert(one, CostTotals, from_attributes=True)
+            for one in kept
+        }
+    spent: defaultdict[CostKey, CostTotals] = defaultdict(CostTotals)
+    users: dict[int, str | None] = {}
+    # By path. A plugin may ask again before one is recorded.
+    begun: defaultdict[str, list[CostKey]] = defaultdict(list)
+    copies, user = count_copied_events(records), None
+    for event in (to_event(record) for record in records if record.type in _COST_EVENTS):
+        match event:
+            case e.RunStarted():
+                user = users.setdefault(event.run, event.user)
+                begun.clear()
+            case e.ModelStarted() if event.seq > copies:
+                # One that was cut off may have been charged for, so it stays unpriced unless it finishes.
+                begun[event.path].append(account := CostKey(event.at.date(), event.model, user))
+                spent[account] += CostTotals(requests=1, unpriced=1)
+            case e.ModelFinished() if begun.get(event.path):
+                usage, account = event.reply.usage, begun[event.path].pop(-1 if event.failure else 0)
+                unpriced = -1 if _is_priced(event) else 0
+                spent[account] += CostTotals(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, unpriced)
+    return spent
+
+
+def _is_priced(event: e.ModelFinished) -> bool:
+    """A provider may charge for all of a reply that timed out or broke off, whatever it had counted by then."""
+    usage = event.reply.usage
+    if event.failure in _UNBILLED_FAILURES and not (usage.input_tokens or usage.output_tokens):
+        return True
+    return usage.usd is not None and event.failure != "transport"
+
+
+def costs_to_retain(records: Sequence[StoredRecord]) -> tuple[dict[str, object], ...]:
+    """A journal's spending, as the event that erases it records it."""
+    return tuple(
+        msgspec.to_builtins(key._asdict()) | msgspec.to_builtins(used) for key, used in journal_costs(records).items()
+    )

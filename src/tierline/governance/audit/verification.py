@@ -1,0 +1,144 @@
+"""Whether journals are as they were written. One that is damaged, however badly, is named and hides no other."""
+
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+from tierline.core.errors import StoreError, UsageError
+from tierline.core.events import SessionErased, SessionForked
+from tierline.core.json_values import checked_name
+from tierline.core.records import StoredRecord, erasure_event, first_defect, session_id_of, to_event
+from tierline.core.store import Store, all_session_ids
+from tierline.governance.audit.heads import JournalHead
+
+EMPTY_STORE_MESSAGE = "There are no sessions in this store. Check the folder, --store and $TIERLINE_STORE."
+
+
+class AuditFailure(NamedTuple):
+    session: str | None  # None if the store, or the file of heads, fails as a whole.
+    seq: int | None  # The first event that is not as it was written, if one can be named.
+    message: str
+
+    def __str__(self) -> str:
+        return self.message if self.session is None else f"Session {self.session}: {self.message}"
+
+
+class CheckedJournal(NamedTuple):
+    """A session's records, or else what is wrong with them."""
+
+    session: str
+    records: Sequence[StoredRecord] = ()
+    fault: AuditFailure | None = None
+
+
+@dataclass
+class VerificationReport:
+    sessions: int = 0
+    events: int = 0
+    heads: int = 0  # How many journals still hold their head,
+    grown: int = 0  # and how many of those have events after it.
+    erased: list[SessionErased] = field(default_factory=list)
+    faults: list[AuditFailure] = field(default_factory=list)
+
+
+async def check_journal(store: Store, session: str) -> CheckedJournal:
+    try:
+        records = await store.read(session)
+        if not records:
+            fault = AuditFailure(session, 1, "Event 1 was removed, and all after it.")
+        elif flaw := first_defect(records):
+            fault = AuditFailure(session, flaw.seq, f"Event {flaw.seq} {flaw.fate}.")
+        elif (named := session_id_of(records)) != session:
+            fault = AuditFailure(session, None, f"Its events are those of session {named}.")
+        else:
+            return CheckedJournal(session, records)
+    except StoreError as error:
+        fault = AuditFailure(session, None, str(error))
+    return CheckedJournal(session, fault=fault)
+
+
+async def check_journals(store: Store, named: Collection[str]) -> AsyncIterator[CheckedJournal]:
+    """The sessions that are named or, if none is, all of them. A name that the store lacks is refused at the start."""
+    if missing := await _missing_sessions(store, named):
+        raise _unknown_session_error(missing)
+    async for session in _session_ids(store, named):
+        yield await check_journal(store, session)
+
+
+async def verify_store(
+    store: Store, named: Collection[str] = (), heads: Iterable[JournalHead] = ()
+) -> VerificationReport:
+    """Check each chain, and then that it still holds its head, which vouches for every event up to that one."""
+    report, missing = VerificationReport(), set()
+    try:
+        missing = await _missing_sessions(store, named)
+        async for session in _session_ids(store, named):
+            if session not in missing:
+                _add_to_report(report, await check_journal(store, session))
+        failed = {fault.session for fault in report.faults}
+        for head in heads:
+            if head.session not in failed and (not named or head.session in named):
+                missing.discard(head.session)
+                await _check_head(report, store, head)
+    except StoreError as error:
+        report.faults.append(AuditFailure(None, None, str(error)))
+    if missing and not report.faults:
+        raise _unknown_session_error(missing)
+    if not (report.sessions or report.faults):  # A wrong folder, or a store that was deleted, must not pass.
+        report.faults.append(AuditFailure(None, None, EMPTY_STORE_MESSAGE))
+    return report
+
+
+async def find_session_copies(store: Store, session: str) -> AsyncIterator[str]:
+    """The sessions that still hold events of this one: its forks, theirs, and its imports under other ids."""
+    async for other in all_session_ids(store):
+        with suppress(StoreError):
+            named = (r for r in await store.read(other) if r.payload and r.type == SessionForked.type)
+            if any(cast(SessionForked, to_event(record)).parent == session for record in named):
+                yield other
+
+
+def _add_to_report(report: VerificationReport, checked: CheckedJournal) -> None:
+    report.sessions += 1
+    report.events += len(checked.records)
+    if checked.fault:
+        report.faults.append(checked.fault)
+    elif erased := erasure_event(checked.records):
+        report.erased.append(erased)
+
+
+async def _check_head(report: VerificationReport, store: Store, head: JournalHead) -> None:
+    # Checked again, since it may have been replaced in the meantime.
+    session, records, fault = await check_journal(store, head.session)
+    if fault and fault.seq == 1 and not await store.read(session):
+        fault = AuditFailure(session, 1, f"It was removed whole. It had {head.seq} events.")
+    elif not fault and len(records) < head.seq:
+        fault = AuditFailure(session, len(records) + 1, f"It ends at event {len(records)}, and had {head.seq}.")
+    elif not fault and records[head.seq - 1].hash.hex() != head.hash:
+        fault = AuditFailure(session, None, f"It was rebuilt or replaced, at or before event {head.seq}.")
+    if fault:
+        report.faults.append(fault)
+    else:
+        report.heads += 1
+        report.grown += len(records) > head.seq
+
+
+async def _session_ids(store: Store, named: Collection[str]) -> AsyncIterator[str]:
+    for session in dict.fromkeys(named):
+        yield session
+    if not named:
+        async for session in all_session_ids(store):
+            yield session
+
+
+async def _missing_sessions(store: Store, named: Collection[str]) -> set[str]:
+    missing = {checked_name(session, "A session id") for session in named}
+    if missing:
+        async for session in all_session_ids(store):
+            missing.discard(session)
+    return missing
+
+
+def _unknown_session_error(missing: set[str]) -> UsageError:
+    return UsageError(f"There is no session {min(missing)} in this store. Check the id and the store.")

@@ -1,0 +1,1 @@
+"""Tool policies: rules, conditions, shell and path matching, permission modes and linting."""

@@ -1,0 +1,137 @@
+"""How much a coding agent may do unasked. No mode loosens a rule that asks or denies, or hides a missing sandbox."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from tierline.core.errors import UsageError
+from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol, Verdict
+from tierline.core.tools import Tool
+from tierline.governance.policy.policy import ANONYMOUS_REQUESTER, Policy
+from tierline.governance.policy.shell_parser import CommandWords
+from tierline.governance.policy.shell_rules import SHELL_TOOL, find_allowing_rules, parse_command_argument
+
+PermissionMode = Literal["plan", "ask", "auto-edit", "full"]
+PERMISSION_MODES: dict[PermissionMode, str] = {
+    "plan": "Reads and proposes, and changes nothing",
+    "ask": "Asks before each edit and command",
+    "auto-edit": "Edits files freely, and asks before commands",
+    "full": "Runs everything that no rule asks about or denies",
+}
+
+_READ_ONLY_COMMANDS = ("ls", "pwd", "cat", "head", "tail", "wc", "grep", "echo", "which")
+_READ_ONLY_GIT_COMMANDS = ("status", "diff", "log", "show", "blame", "ls-files", "rev-parse")
+_UNSAFE_GIT_OPTIONS = ("--ou", "--ext", "--he")  # --output, --ext-diff and --help, however they are shortened.
+_PLAN_MODE_REASON = (
+    "plan mode is read-only: finish looking, then present your plan and wait for the user to change the mode. "
+    f"Only these commands run, with no redirects: {', '.join(_READ_ONLY_COMMANDS)}, "
+    f"git {'/'.join(_READ_ONLY_GIT_COMMANDS)}"
+)
+# Whoever always allows one of these means it with any arguments. Any other command is remembered word for word.
+_COMMON_COMMAND_PREFIXES = [
+    *(["git", name] for name in _READ_ONLY_GIT_COMMANDS),
+    *([name] for name in (*_READ_ONLY_COMMANDS, "cd", "pytest", "mypy", "ruff", "tsc", "eslint", "jest", "vitest")),
+    *([python, "-m", name] for python in ("python", "python3") for name in ("pytest", "unittest", "mypy")),
+    *(["cargo", name] for name in ("build", "check", "clippy", "fmt", "test")),
+    *(["go", name] for name in ("build", "test", "vet")),
+    *([name, "test"] for name in ("npm", "pnpm", "yarn")),
+    ["uv", "run", "pytest"],
+]
+
+
+class PermissionModePolicy:
+    """A policy under a mode. The mode is read at each decision, so it can change during a run."""
+
+    def __init__(self, policy: Policy, mode: PermissionMode = "ask") -> None:
+        self.policy, self.mode = policy, validate_permission_mode(mode)
+        self._strict = replace(policy, writes=policy.writes or "ask")
+        self._free = replace(policy, writes="allow") if self._strict.writes == "ask" else None
+
+    @property
+    def redact(self) -> Sequence[str]:
+        return self.policy.redact
+
+    def containment(self, tool: Tool) -> Containment | None:
+        return self.policy.containment(tool)
+
+    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        return self.policy.idle(tools, complete=complete)
+
+    def decide(
+        self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal = ANONYMOUS_REQUESTER
+    ) -> PolicyDecision:
+        mode = self.mode
+        if mode == "plan" and tool.changes_things and not _is_read_only_call(tool, arguments):
+            return PolicyDecision("deny", _PLAN_MODE_REASON)
+        # Outside a sandbox, even a command that only looks can read what the file tools guard.
+        looks = mode == "plan" and "sends" not in tool.labels
+        if self._free and (looks or mode == "full" or (mode == "auto-edit" and "edits" in tool.labels)):
+            decision = self._free.decide(tool, arguments, caller)
+            by_mode = decision.rule == "allow writes"
+            return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision
+        return self._strict.decide(tool, arguments, caller)
+
+    def usual(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
+        """Each tool with the verdict on a call that no rule singles out by its arguments."""
+        general = without_argument_rules(self)
+        return [(tool, general.decide(tool, {}, ANONYMOUS_REQUESTER).verdict) for tool in tools]
+
+
+def validate_permission_mode(name: str) -> PermissionMode:
+    if name not in PERMISSION_MODES:
+        raise UsageError(f"There is no mode {name!r:.40}. The modes are: {', '.join(PERMISSION_MODES)}.")
+    return name
+
+
+def without_argument_rules(rules: PolicyProtocol) -> PolicyProtocol:
+    """Without the rules that single out a call by its arguments."""
+    policy = rules.policy if isinstance(rules, PermissionModePolicy) else rules
+    if not isinstance(policy, Policy):
+        return rules
+    general = replace(policy, rules=[rule for rule in policy.rules if not (rule.when or rule.path)])
+    return PermissionModePolicy(general, rules.mode) if isinstance(rules, PermissionModePolicy) else general
+
+
+def suggest_allow_rules(tool: str, arguments: dict[str, Any]) -> list[str]:
+    """The narrow rules that "always allow this" would store. Empty if it cannot be said safely."""
+    if tool != SHELL_TOOL:
+        return [] if tool == "process_input" else [tool]  # Input to a shell or an interpreter can be any command.
+    rules = [_allow_rule_for(segment) for segment in parse_command_argument(arguments).segments]
+    return list(dict.fromkeys(rules)) if all(rules) else []
+
+
+def rules_cover_call(rules: Sequence[str], tool: str, arguments: dict[str, Any]) -> bool:
+    """Whether stored rules cover a call."""
+    return tool in rules or (tool == SHELL_TOOL and bool(find_allowing_rules(rules, arguments)))
+
+
+def _is_read_only_call(tool: Tool, arguments: dict[str, Any]) -> bool:
+    segments = (
+        parse_command_argument(arguments).segments
+        if "command" in tool.labels and not arguments.get("background")
+        else ()
+    )
+    return bool(segments) and all(map(_is_read_only_command, segments))
+
+
+def _is_read_only_command(words: CommandWords) -> bool:
+    if words[0] != "git":
+        return words[0] in _READ_ONLY_COMMANDS
+    rest = words[2:] if words[1:2] == ("--no-pager",) else words[1:]
+    # A pattern could match a file that is named like an option.
+    return (
+        bool(rest)
+        and rest[0] in _READ_ONLY_GIT_COMMANDS
+        and all(w is not None and not w.startswith(_UNSAFE_GIT_OPTIONS) for w in rest)
+    )
+
+
+def _allow_rule_for(segment: CommandWords) -> str:
+    words = [word for word in segment if word is not None and "*" not in word]
+    for start in _COMMON_COMMAND_PREFIXES:
+        if list(segment[: len(start)]) == start:
+            return f"{SHELL_TOOL}({' '.join(start)} *)"
+    return f"{SHELL_TOOL}({shlex.join(words)})" if len(words) == len(segment) else ""

@@ -1,0 +1,125 @@
+"""Which values a session got from its user or a trusted result. A stranger's value never becomes one by being repeated.
+
+The index is made only when it is asked, and reads each message and result once. It takes them in the journal's order,
+so a resumed session comes to the same answers.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+from tierline.governance.policy.arguments import json_children
+from tierline.governance.taint.targets import (
+    CallTarget,
+    TargetWords,
+    is_time,
+    json_texts,
+    name_parts,
+    normalized_words,
+    takes_id,
+)
+
+MAX_WORDS = 50_000  # Of one message or result. Those after them vouch for nothing.
+MAX_TITLE = 200  # Characters.
+
+
+class _ObservedCall(NamedTuple):
+    arguments: dict[str, Any]
+    result: Any
+    wrote: bool
+    untrusted: bool
+    swayed: bool
+    heard: int  # How much people had said by then.
+
+
+class _PhraseSet:
+    """Words, and the pairs of them that stood side by side: "Ada King" and "Bo Li" do not make "Ada Li"."""
+
+    def __init__(self) -> None:
+        self._seen: set[str | tuple[str, str]] = set()
+
+    def learn(self, sources: Iterable[str], *but: set[str]) -> None:
+        last = ""
+        for word in islice(
+            (word for text in sources for word in ("", *islice(normalized_words(text), MAX_WORDS))), MAX_WORDS
+        ):
+            if not any(map(str.isalnum, word)) or any(word in barred for barred in but):
+                last = ""
+                continue
+            self._seen.update((word, (last, word)) if last else (word,))
+            last = word
+
+    def __contains__(self, phrase: TargetWords) -> bool:
+        return bool(phrase) and all(part in self._seen for part in (*phrase, *pairwise(phrase)))
+
+
+class ProvenanceIndex:
+    def __init__(self) -> None:
+        self.said: list[str] = []  # By people: their messages and answers. It only grows.
+        self._heard = 0
+        self._unread: deque[_ObservedCall] = deque()
+        self._users, self._trusted = _PhraseSet(), _PhraseSet()
+        self._planted: set[str] = set()  # What a stranger may have had written, for a trusted tool to read back.
+        self._titles: dict[TargetWords, set[TargetWords]] = {}  # Of records, by id.
+
+    def witness(self, arguments: dict[str, Any], result: Any, *, wrote: bool, untrusted: bool, swayed: bool) -> None:
+        """Note a call that ran. It was `swayed` if its caller had read untrusted text."""
+        self._unread.append(_ObservedCall(arguments, result, wrote, untrusted, swayed, len(self.said)))
+
+    def vouches(self, target: CallTarget) -> bool:
+        while self._unread:
+            self._hear(self._unread[0].heard)
+            self._weigh(self._unread.popleft())
+        self._hear(len(self.said))
+        return self._accounts_for(target.argument, target.words)
+
+    def _accounts_for(self, argument: str, phrase: TargetWords) -> bool:
+        if phrase in self._users or phrase in self._trusted:
+            return True
+        # A stranger may write a record's text, but its id is given by the system that keeps it.
+        return takes_id(argument) and any(title in self._users for title in self._titles.get(phrase, ()))
+
+    def _hear(self, count: int) -> None:
+        for text in self.said[self._heard : count]:
+            self._users.learn([text])
+        self._heard = count
+
+    def _weigh(self, exchange: _ObservedCall) -> None:
+        given = [
+            (name, word)
+            for name, value in exchange.arguments.items()
+            for text in json_texts(value)
+            if not is_time(text)
+            for word in normalized_words(text)
+        ]
+        echo = {word for _, word in given}
+        strange = {word for name, word in given if exchange.swayed and not self._accounts_for(name, (word,))}
+        records = list(islice(_records_with_ids(exchange.result), MAX_WORDS))
+        # The only record that a search finds also goes by the words of the search.
+        query = [*exchange.arguments.values()] if len(records) == 1 and not exchange.wrote else []
+        for id, record in records:
+            if id not in echo and id not in self._planted:
+                titles = (tuple(normalized_words(field)) for field in (*record.values(), *query) if _is_title(field))
+                self._titles.setdefault((id,), set()).update(titles)
+        if exchange.wrote:
+            self._planted |= strange
+        elif not (exchange.untrusted or strange):
+            self._trusted.learn(json_texts(exchange.result), echo, self._planted)
+
+
+def _records_with_ids(value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object in a result that has an id. An address is none."""
+    if isinstance(value, dict):
+        own = next((item for key, item in value.items() if name_parts(key) == ["id"]), None)
+        if isinstance(own, str | int) and (id := str(own)).replace("-", "").replace("_", "").isalnum():
+            yield next(normalized_words(id)), value
+    for item in json_children(value):
+        yield from _records_with_ids(item)
+
+
+def _is_title(field: Any) -> bool:
+    """One word, a date or a mailbox is shared by too many records to name one."""
+    if not isinstance(field, str) or len(field) > MAX_TITLE or "@" in field or is_time(field):
+        return False
+    return len("".join(letter if letter.isalpha() else " " for letter in field).split()) > 1

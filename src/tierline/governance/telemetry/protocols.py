@@ -1,0 +1,63 @@
+"""What telemetry reads of a journal, which belongs to the tier above."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from tierline.core import events as e
+from tierline.core.messages import Request, ToolCall
+from tierline.core.policy import PolicyDecision
+from tierline.core.records import StoredRecord
+from tierline.core.tools import Effect
+from tierline.foundation.text.redaction import SecretRedactor
+
+
+class ObservedConversation(Protocol):
+    @property
+    def request(self) -> Request: ...
+    @property
+    def turns(self) -> int: ...
+    @property
+    def task(self) -> e.StrategyStarted | None: ...
+    @property
+    def calls(self) -> Mapping[str, ToolCall]: ...
+
+
+class ObservedToolCall(Protocol):
+    @property
+    def tool(self) -> str: ...
+    @property
+    def arguments(self) -> Mapping[str, object]: ...
+    @property
+    def request(self) -> e.ToolRequested | None: ...
+    @property
+    def decision(self) -> PolicyDecision | None: ...
+    @property
+    def answer(self) -> e.QuestionAnswered | None: ...
+    @property
+    def effect(self) -> Effect | None: ...
+
+
+class ObservedStep(Protocol):
+    @property
+    def first(self) -> e.Event: ...
+
+
+class ObservedSessionState(Protocol):
+    seq: int
+    run: int
+    session: str
+    trace: str | None
+
+    @property
+    def calls(self) -> Mapping[str, ObservedToolCall]: ...
+    def thread(self, path: str) -> ObservedConversation: ...
+    def step(self, path: str) -> ObservedStep | None: ...
+
+
+class ObservedJournal(Protocol):
+    on_stored: Callable[[list[StoredRecord]], None]
+
+    @property
+    def state(self) -> ObservedSessionState: ...
+    @property
+    def redactor(self) -> SecretRedactor: ...

@@ -1,0 +1,47 @@
+"""A log line for each thing that a run does. It has names, outcomes and counts, and never what was said or sent."""
+
+import logging
+
+from tierline.core import events as e
+from tierline.governance.telemetry.protocols import ObservedJournal
+
+log = logging.getLogger("tierline.runs")
+
+
+def log_event(journal: ObservedJournal, event: e.Event) -> None:
+    level, facts = _level_and_fields(event)
+    if facts is not None and log.isEnabledFor(level):
+        where = {"session": journal.state.session, "path": journal.redactor.redact(event.path)}
+        said = " ".join(
+            f"{name}={_format_value(value)}" for name, value in (where | facts).items() if value is not None
+        )
+        log.log(level, "%s %s", event.type, said, extra={"tierline": {"event": event.type, **where, **facts}})
+
+
+def _level_and_fields(event: e.Event) -> tuple[int, dict[str, object] | None]:
+    match event:
+        case e.RunStarted():
+            return logging.INFO, {"trace": event.trace and event.trace.split("-")[1]}
+        case e.RunFinished():
+            return logging.INFO, {"status": event.status, "seconds": event.seconds}
+        case e.QuestionAsked():
+            return logging.INFO, {"id": event.id, "cause": event.cause, "tool": event.tool}
+        case e.ModelStarted():
+            return logging.DEBUG, {"model": event.model}
+        case e.ModelFinished(reply=reply):
+            tokens = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
+            ok = event.error is None
+            return logging.DEBUG if ok else logging.INFO, {"outcome": "ok" if ok else "error", **tokens}
+        case e.ToolStarted():
+            return logging.DEBUG, {"tool": event.tool, "effect": event.effect}
+        case e.ToolFinished():
+            level = logging.DEBUG if event.outcome == "ok" else logging.INFO
+            return level, {"tool": event.tool[:64], "outcome": event.outcome}
+        case _:
+            return logging.DEBUG, None
+
+
+def _format_value(value: object) -> str:
+    """A model chooses some names, and must not be able to start a line or a field with one."""
+    text = str(value)
+    return text if text.isprintable() and " " not in text else ascii(text)

@@ -1,0 +1,1 @@
+"""Administration of stores: erasing, importing, pruning and copying sessions."""

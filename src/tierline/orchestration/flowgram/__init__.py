@@ -1,5 +1,0 @@
-"""The documents of the FlowGram editor, as workflows."""
-
-from tierline.orchestration.flowgram.workflow import FlowGram
-
-__all__ = ["FlowGram"]

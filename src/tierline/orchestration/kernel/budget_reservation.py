@@ -1,0 +1,191 @@
+"""The most that a request could cost is reserved before it, and settled after. So parallel ones pass no cap together.
+
+A request that does not fit waits for those under way. Alone, it is given a shorter reply, or else its branch stops.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from tierline.core.messages import ModelLimits, Usage
+from tierline.core.results import BudgetLimit
+from tierline.governance.rate_limits import reserve_rate
+from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.state.conversation import Conversation
+
+if TYPE_CHECKING:
+    from tierline.orchestration.workflows.context import RunContext
+
+SHARE_SPENT = "Its share of the budget is spent."
+DEFAULT_REPLY_TOKENS = 8192  # Tokens that a reply has under a cap in dollars, unless its model may need more.
+FIRST_SHARE = 0.1  # Of the money that is left, for a reply that may need more.
+PREAMBLE_TOKENS = 500  # Tokens that a provider adds to a request.
+DAY = 86_400
+
+
+class BudgetReservation:
+    """For the attempts of one step."""
+
+    def __init__(self, scope: RunContext, thread: Conversation, path: str) -> None:
+        self._scope, self._run, self._thread, self._path = scope, scope.run, thread, path
+        self._under_way: asyncio.Future[None] | None = None
+        self._entries: dict[str, int] = {}  # In the ledger, by what they count.
+        self._booked_usd = 0.0
+        self.usd = 0.0
+
+    async def reserve(self, model: str, terms: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
+        """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
+        run, ledger = self._run, self._run.journal.ledger
+        self.release()
+        await run.halt_if_full(self._path)
+        guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
+        await self._check_counts(unrecorded)
+        if terms.requests_per_minute:
+            await reserve_rate(ledger, f"requests {model} {terms.account}", 1, terms.requests_per_minute)
+        if terms.tokens_per_minute:
+            amount = guess + (terms.max_tokens or 0)
+            account = f"tokens {model} {terms.account}"
+            self._entries["tokens"] = await reserve_rate(ledger, account, amount, terms.tokens_per_minute)
+        most = None
+        if run.budget.usd_per_day:
+            most = await self._book_the_day(model, terms, guess, run.budget.usd_per_day)
+        waited = terms.requests_per_minute or terms.tokens_per_minute
+        while waited or run.budget.usd or most:
+            await self._check_counts(unrecorded)
+            if not (run.budget.usd or most):
+                break
+            if fitting := await self._fit(model, terms, guess, most):
+                most = fitting
+                break
+        self._under_way = asyncio.get_running_loop().create_future()
+        run.requests[self._under_way] = 2 * guess + (
+            most or terms.max_tokens or terms.output_limit or DEFAULT_REPLY_TOKENS
+        )
+        return most
+
+    async def settle(self, usage: Usage, *, unmetered: bool = False) -> None:
+        """A reply that broke off may have gone on at the server, so all that was reserved for it counts as spent."""
+        entries, self._entries = self._entries, {}
+        usd = max(usage.usd or 0.0, self._booked_usd if unmetered else 0.0)
+        amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usd}
+        for name, number in entries.items():
+            await self._run.journal.ledger.settle(number, amounts[name])
+
+    def release(self) -> None:
+        """The request's end is on record, so those that wait for it can see what is left."""
+        if self._under_way:
+            del self._run.requests[self._under_way]
+            self._under_way.set_result(None)
+            self._under_way, self.usd = None, 0.0
+
+    async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
+        run, share = self._run, self._scope.share
+        while True:
+            spent = sum(unrecorded, run.state.usage)
+            tokens = spent.input_tokens + spent.output_tokens
+            if share and share.refuses(run.state.steps, tokens):
+                await self._stop(None)
+            if met := run.budget.refuses(run.state.steps, tokens):
+                await self._stop(met)
+            limit = (share or run.budget).tokens
+            if limit is None or tokens + sum(run.requests.values()) < limit:
+                return
+            await self._wait_for_another()
+
+    async def _fit(self, model: str, terms: ModelLimits, guess: int, most: int | None) -> int | None:
+        """The reply that the run can pay for. None after a wait, which may have changed anything."""
+        run, share = self._run, self._scope.share
+        cap = (share and share.usd) or run.budget.usd or math.inf
+        wanted = most or await self._wanted(model, terms, guess, cap - run.state.usd)
+        length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
+        if length < wanted and run.requests:
+            await self._wait_for_another()
+            return None
+        if not length:
+            await self._stop(None if share and share.usd else "usd")
+        self.usd = usd
+        return length
+
+    async def _book_the_day(self, model: str, terms: ModelLimits, guess: int, cap: float) -> int:
+        run = self._run
+        account, left = f"usd {run.state.user!r}", cap
+        unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
+        while True:
+            run_has = (run.budget.usd or math.inf) - run.state.usd
+            wanted = await self._wanted(model, terms, guess, min(unbooked, run_has))
+            length, usd = await self._affordable(model, terms, guess, wanted, left)
+            if length < wanted and run.requests:
+                await self._wait_for_another()
+                left = cap
+                continue
+            if not length:
+                await self._stop("usd_per_day")
+            now = time.time()
+            booking = await run.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
+            if booking.number is not None:
+                self._entries["usd"] = booking.number
+                self._booked_usd = usd
+                return length
+            if cap - booking.used < unbooked:
+                unbooked = cap - booking.used
+            elif booking.pending:  # Other runs' requests, most of which will cost far less than was reserved.
+                await asyncio.sleep(0.2)
+            else:
+                left = min(cap - booking.used, math.nextafter(usd, -math.inf))
+
+    async def _wanted(self, model: str, terms: ModelLimits, guess: int, left: float) -> int:
+        """A reply's limit. Thinking counts towards it, so it is the model's own, as far as a share of `left` pays.
+
+        The rest is for requests that run beside this one, and is not lost if this one is cancelled. After a reply that
+        was cut off, none is held back.
+        """
+        if terms.max_tokens:
+            return terms.max_tokens
+        usual = DEFAULT_REPLY_TOKENS + terms.min_tokens - 256
+        cut_off_at = self._thread.cut_off_at
+        wanted = terms.output_limit or max(usual, 4 * cut_off_at)
+        if wanted > usual and not cut_off_at:
+            wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left * FIRST_SHARE))[0])
+        room = (self._scope.spec.model.window or math.inf) - 2 * guess
+        return max(terms.min_tokens, int(min(wanted, room)))
+
+    async def _affordable(
+        self, model: str, terms: ModelLimits, guess: int, wanted: int, left: float
+    ) -> tuple[int, float]:
+        """The longest reply, up to the one wanted, that so many dollars pay for at worst, and that price."""
+        # Twice the guess is a token for every two bytes. A write to the cache costs more than a plain read.
+        prompt = 2 * guess + PREAMBLE_TOKENS
+
+        def worst(reply: int) -> float | None:
+            usages = (Usage(prompt, reply, cache_write_tokens=cached) for cached in (0, prompt))
+            prices = [terms.usd(usage + terms.server_tools) for usage in usages]
+            return None if None in prices else max(filter(None, prices), default=0.0)
+
+        least = min(wanted, terms.min_tokens)
+        if (high := worst(wanted)) is None or (low := worst(least)) is None:
+            await self._run.halt(
+                self._path,
+                "failed",
+                f"The price of {model} is not known, so a cap in dollars cannot be kept. Give it in dollars for a "
+                'million tokens: Model(..., price={"input": 3, "output": 15}), or price under [model_settings].',
+                "price",
+            )
+        if high <= left:
+            return wanted, high
+        if low > left:
+            return 0, 0.0
+        return least + int((wanted - least) * (left - low) / (high - low)), left
+
+    async def _wait_for_another(self) -> None:
+        await asyncio.wait(self._run.requests, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _stop(self, limit: BudgetLimit | None) -> NoReturn:
+        """With no limit of the run's, it is only this place's share that is spent."""
+        await self.settle(Usage())
+        if limit is None:
+            raise AgentStoppedError(SHARE_SPENT, "limit")
+        await self._run.halt(self._path, "limit", self._run.budget.met(limit), limit)

@@ -1,0 +1,1 @@
+"""The gateway, through which every tool call passes. Read `pipeline` first."""

@@ -1,0 +1,100 @@
+"""Decides what becomes of a call that did not reach its end. A write is never repeated from here."""
+
+from enum import Enum, auto
+
+from tierline.core.errors import Outcome, ToolError
+from tierline.core.events import RUNTIME, QuestionAnswered, RunFinished, ToolFinished
+from tierline.core.json_values import as_text
+from tierline.core.limits import MAX_ATTEMPTS
+from tierline.core.messages import Attachment
+from tierline.core.tools import Effect
+from tierline.orchestration.journal import Journal
+from tierline.orchestration.state.session_state import SessionState, ToolCallState
+
+
+class RecoveryAction(Enum):
+    RUN = auto()
+    GIVE_UP = auto()
+    IN_DOUBT = auto()
+
+
+def recovery_action(call: ToolCallState, declared: Effect) -> RecoveryAction:
+    """`declared` is the tool's effect today. If it was a write when it started, or is one now, it counts as one."""
+    if call.effect is None:
+        return RecoveryAction.RUN
+    if "write" in (call.effect, declared):
+        return RecoveryAction.IN_DOUBT
+    # A tool that kills its process would otherwise do so at every resume.
+    return RecoveryAction.RUN if declared == "composite" or call.attempts < MAX_ATTEMPTS else RecoveryAction.GIVE_UP
+
+
+def unknown_outcome_error(tool: str, what: str) -> ToolError:
+    return ToolError(
+        f"Outcome unknown: {tool} {what}, so it may or may not have taken effect. "
+        "Check if you can, and tell the user. A person must approve any further call of it.",
+        outcome="unknown",
+    )
+
+
+def record_result(
+    journal: Journal,
+    call: ToolCallState,
+    outcome: Outcome,
+    value: object,
+    why: str = "its call ended",
+    files: tuple[Attachment, ...] = (),
+    lasting: bool = False,
+    *,
+    cut_short: bool = False,
+) -> ToolFinished:
+    """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
+    note = None
+    if call.editor and call.effect:
+        note = f"A person changed the arguments to {as_text(call.arguments):.2000}. Do not try the original ones."
+    if call.effect == "composite" or (call.question and not call.answer) or (call.inquiry and not call.response):
+        close_open_work(journal, f"{call.path}/", why)
+        if outcome != "ok" and (made := describe_writes(journal.state, f"{call.path}/")):
+            value = f"{value}\n{made}"
+        if outcome != "ok" and (doubts := _unknown_outcome_texts(journal.state, f"{call.path}/")):
+            outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
+    may_have_arrived = cut_short and call.effect == "idempotent"
+    return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived), call.path)
+
+
+def cancel_run(journal: Journal, why: str, actor: str = RUNTIME) -> None:
+    """End the run for good, and leave a conversation that can go on."""
+    close_open_work(journal, "", why)
+    journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), f"run{journal.state.run}", actor)
+
+
+def close_open_work(journal: Journal, under: str, why: str) -> None:
+    """Withdraw the open questions and finish the open calls under a path."""
+    for question in list(journal.state.questions.values()):
+        if f"{question.path}/".startswith(under):
+            journal.record(QuestionAnswered(question.id, approve=False, reason=why, withdrawn=True), question.path)
+    for call in journal.state.open_calls(under):
+        if call.result:  # It was closed with its composite.
+            continue
+        if call.effect == "write":
+            error = unknown_outcome_error(call.tool, f"was still running when {why}")
+        elif call.effect or call.inquiry:
+            error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
+        else:
+            error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
+        record_result(journal, call, error.outcome, str(error), why, cut_short=True)
+
+
+def describe_writes(state: SessionState, under: str) -> str:
+    """Tells a model of the writes under a path, which it has not seen, so that it does not ask for them again."""
+    calls = (call for path, call in state.calls.items() if path.startswith(under) and call.effect == "write")
+    made = [
+        f"{call.tool} {as_text(call.arguments):.200}" for call in calls if call.result and call.result.outcome == "ok"
+    ]
+    listed = "; ".join(made if len(made) <= 20 else [*made[:10], f"{len(made) - 20:,} more", *made[-10:]])
+    return listed and f"These writes were made before that, so do not repeat them: {listed}."
+
+
+def _unknown_outcome_texts(state: SessionState, under: str) -> list[str]:
+    """What was said of the writes under a path whose outcome is unknown."""
+    calls = (call for calls in state.doubts.values() for call in calls if call.effect == "write")
+    return [call.result.value for call in calls if call.result and call.path.startswith(under)]

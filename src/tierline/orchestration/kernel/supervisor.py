@@ -1,0 +1,291 @@
+"""Decides when a run stops. It pauses only once nothing in the whole tree can go on.
+
+A branch that needs a person, or meets a limit, simply waits, and its siblings carry on. When every branch is waiting,
+the tree is cancelled, which interrupts nothing. So no exception carries a pause through users' code, where `finally`
+would act on it and `asyncio.TaskGroup` would cancel live writes.
+"""
+
+import asyncio
+import logging
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any, Literal, NoReturn, TypeVar
+
+from tierline.core import limits
+from tierline.core.errors import TierlineError, UsageError, describe_error
+from tierline.core.events import Event, RunFinished
+from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
+from tierline.core.results import FinalStatus, Question, StopReason
+from tierline.governance.budget import Budget
+from tierline.orchestration.journal import Journal
+from tierline.orchestration.kernel.event_bus import EventBus
+from tierline.orchestration.kernel.task_tracking import TaskTracker, tracking
+from tierline.orchestration.kernel.user_code import mark_seen, without_exit
+from tierline.orchestration.state.session_state import ToolCallState, session_full_message
+
+T = TypeVar("T")
+log = logging.getLogger("tierline")
+
+# Seconds that a pause allows code between steps. It may be waiting for a lock that a waiting branch holds.
+PAUSE_GRACE_SECONDS = 1.0
+
+
+class AgentStoppedError(TierlineError):
+    """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
+
+    def __init__(
+        self, message: str, status: Literal["limit", "failed"] = "failed", cause: StopReason | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.cause = status, cause
+
+
+class RunSupervisor:
+    """One stretch of a run: from its start or resumption to its next stop."""
+
+    def __init__(self, journal: Journal, observers: EventBus, budget: Budget, deps: Any) -> None:
+        self.journal, self.state = journal, journal.state
+        self.observers = observers
+        self.budget = budget
+        self.deps = deps
+        self.stopping = False
+        self.requests: dict[asyncio.Future[None], int] = {}  # Those under way, each with the most tokens it may take.
+        self.warnings: set[str] = set()
+        self.tracker = TaskTracker()
+        # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
+        self.interrupted = [call for call in self.state.open_calls("") if call.effect == "write"]
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self.seconds, self._clock = self.state.seconds, self._loop.time()
+        self._branches: set[str] = set()  # The paths of all that is under way.
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._waiting: set[str] = set()
+        self._asking: set[str] = set()
+        self._loose: set[str] = set()
+        self._answered: dict[str, asyncio.Event] = {}
+        self._alarms: dict[str, datetime] = {}
+        self._halt: RunFinished | None = None
+        self._leaving = False
+
+    async def supervise(self, work: Callable[[], Awaitable[Any]]) -> RunFinished:
+        """Run the tree until it ends or must stop. When this returns or raises, all its tasks have ended."""
+        with tracking():
+            task = self.spawn(work)
+            task.add_done_callback(lambda _: self.journal.attention.set())
+            try:
+                return await self._watch(task)
+            finally:
+                self.stopping = True
+                if stopped := [branch for branch in self._tasks if branch.cancel()]:
+                    # Tools and workflows are closed well before this. A plugin that still goes on can start nothing.
+                    await asyncio.wait(stopped, timeout=2 * limits.CANCEL_GRACE)
+
+    def leave(self) -> None:
+        """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
+        self._leaving = True
+        self.journal.attention.set()
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the run has spent so far."""
+        return self.seconds + self._loop.time() - self._clock
+
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        """Start a task that only the end of the run cancels."""
+        task = self.tracker.create_task(without_exit(work))
+        self._tasks[task] = None
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        del self._tasks[task]
+        mark_seen(task)  # A stop may leave nobody to await it.
+
+    @contextmanager
+    def branch(self, path: str) -> Iterator[None]:
+        """Count a call, conversation or question as under way."""
+        self.check()
+        self._branches.add(path)
+        try:
+            yield
+        finally:
+            self._branches.remove(path)
+            if self._waiting or self._asking or self._leaving:
+                self.journal.attention.set()
+
+    @contextmanager
+    def loosely(self, path: str) -> Iterator[None]:
+        """Count a branch as being in code that has no effects, and that a pause may therefore interrupt."""
+        self._loose.add(path)
+        if self._waiting:
+            self.journal.attention.set()
+        try:
+            yield
+        finally:
+            self.insist(path)
+
+    def insist(self, path: str) -> None:
+        """From here on, a pause waits for this branch."""
+        self._loose.discard(path)
+
+    def check(self) -> None:
+        """Code that swallows the cancellation of a stopping run must still start nothing."""
+        if self.stopping or self.state.cancelled_by:
+            raise asyncio.CancelledError
+
+    async def checkpoint(self) -> None:
+        """Let readers see all that has happened, and take what they and others have to say about it."""
+        await self.journal.flush()
+        await self.observers.catch_up()
+        await self._take_letters()
+        self.check()
+
+    async def halt_if_full(self, path: str) -> None:
+        if self.state.is_full:
+            await self.halt(path, "failed", session_full_message(self.state.session))
+
+    async def wait(self, path: str, until: Awaitable[object]) -> None:
+        """Wait for something that cannot happen unless another branch or a person acts."""
+        with self._among(self._waiting, path):
+            await until
+
+    async def wait_for_answer(self, question: Question) -> None:
+        """Readers see the question first. If one of them answers it, the run never has to pause."""
+        with self._among(self._asking, question.path):
+            await self.checkpoint()
+        if question.id in self.state.questions:
+            answered = self._answered[question.id] = asyncio.Event()
+            try:
+                await self.wait(question.path, answered.wait())
+            finally:
+                self._answered.pop(question.id, None)
+
+    async def wait_for_interrupted(self, call: ToolCallState) -> None:
+        """Wait until each write of the same tool that was cut short has its result, which may be an unknown outcome."""
+
+        def is_pending() -> bool:
+            self.interrupted = [other for other in self.interrupted if not other.result]
+            return any(other.tool == call.tool for other in self.interrupted)
+
+        if is_pending():
+            with self._among(self._waiting, call.path):
+                while is_pending():  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+
+    async def sleep(self, path: str, until: datetime) -> None:
+        """A long sleep lets the run pause. It still ends here if other branches keep the run going until then."""
+        while (left := (until - datetime.now(UTC)).total_seconds()) > IN_PROCESS_SLEEP_SECONDS:
+            self._alarms[path] = until
+            try:
+                await self.wait(path, asyncio.sleep(left - IN_PROCESS_SLEEP_SECONDS))
+            finally:
+                del self._alarms[path]
+        await asyncio.sleep(left)
+
+    async def halt(self, path: str, status: FinalStatus, reason: str, cause: StopReason | None = None) -> NoReturn:
+        """Stop this branch until the run is resumed."""
+        self._halt = self._halt or RunFinished(status, error=reason, cause=cause)
+        while True:
+            await self.wait(path, asyncio.Event().wait())
+
+    def record_from_any_thread(self, event: Event, path: str) -> None:
+        """Record an event for a tool, which runs on a thread of its own unless it is async."""
+
+        async def on_the_loop() -> None:
+            self.record_from_any_thread(event, path)
+
+        if self.stopping:
+            raise UsageError("The run has stopped, so nothing more can be recorded in it.")
+        if threading.get_ident() == self._thread:
+            self.journal.record(event, path)
+        else:
+            asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop).result()
+
+    def show_from_any_thread(self, event: Event) -> None:
+        if threading.get_ident() == self._thread:
+            self.observers.live(event)
+        elif not self.stopping:
+            self._loop.call_soon_threadsafe(self.observers.live, event)
+
+    def explain(self, path: str, error: BaseException) -> str:
+        """Put an exception from users' code into words, and log its traceback."""
+        if not isinstance(error, TierlineError) and log.isEnabledFor(logging.INFO):
+            trace = self.journal.redactor.redact("".join(traceback.format_exception(error)))
+            log.info("%s of session %s raised:\n%s", path, self.state.session, trace)
+        return describe_error(error)
+
+    @contextmanager
+    def _among(self, paths: set[str], path: str) -> Iterator[None]:
+        paths.add(path)
+        self.journal.attention.set()
+        try:
+            yield
+        finally:
+            paths.remove(path)
+            self.journal.attention.set()
+
+    async def _watch(self, task: asyncio.Task[Any]) -> RunFinished:
+        while self.budget.seconds is None or self.seconds < self.budget.seconds:
+            await self._await_attention()
+            if task.done():
+                return self._outcome(task)
+            await self._take_letters()
+            if self.state.cancelled_by:
+                return RunFinished("cancelled")
+            if self._leaving and not any(call.effect == "write" for call in self.state.open_calls("")):
+                raise asyncio.CancelledError
+            if await self._stalled():
+                return self._halt or RunFinished("waiting", wake_at=min(self._alarms.values(), default=None))
+        return RunFinished("limit", error=self.budget.met("seconds"), cause="seconds")
+
+    async def _await_attention(self) -> None:
+        """Wait for something to look at, or for the deadline. The clock stands still while only a person is awaited."""
+        idle = bool(self._asking) and self._all_in(self._waiting | self._asking)
+        left = None if idle or self.budget.seconds is None else self.budget.seconds - self.seconds
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left):
+                await self.journal.attention.wait()
+        self.journal.attention.clear()
+        last, self._clock = self._clock, self._loop.time()
+        self.seconds += 0 if idle else self._clock - last
+
+    def _outcome(self, task: asyncio.Task[Any]) -> RunFinished:
+        if task.cancelled():
+            return RunFinished("cancelled")
+        match error := task.exception():
+            case None:
+                return RunFinished("completed", task.result())
+            case AgentStoppedError():
+                return RunFinished(error.status, error=str(error), cause=error.cause)
+            case Exception():
+                return RunFinished("failed", error=self.explain(f"run{self.state.run}", error))
+            case _:
+                raise error
+
+    async def _take_letters(self) -> None:
+        if await self.journal.take_letters():
+            self.journal.attention.set()
+        for id in [id for id in self._answered if id not in self.state.questions]:
+            self._answered.pop(id).set()
+
+    async def _stalled(self) -> bool:
+        """Whether every branch waits, and nothing is about to change that."""
+        if not (self._halt or self._answered or self._alarms) or not self._all_in(self._waiting | self._loose):
+            return False
+        if not self._all_in(self._waiting):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.journal.attention.wait(), PAUSE_GRACE_SECONDS)
+        await self.tracker.idle()
+        return not self.journal.attention.is_set() and self._all_in(self._waiting | self._loose)
+
+    def _all_in(self, paths: set[str]) -> bool:
+        """Whether every branch is one of these, or has branches under it."""
+        return not self._branches - paths - set(_ancestors(self._branches))
+
+
+def _ancestors(paths: set[str]) -> Iterator[str]:
+    for path in paths:
+        while path := path.rpartition("/")[0]:
+            yield path

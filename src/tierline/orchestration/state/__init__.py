@@ -1,0 +1,1 @@
+"""The state of a session, which is a fold of its journal."""

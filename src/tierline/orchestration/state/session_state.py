@@ -1,0 +1,469 @@
+"""The fold of a journal. Live and on resume, this is the only way that the kernel learns what has happened.
+
+Every prefix of a journal folds to a state that the loop can go on from, which is what makes a crash or a fork safe.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tierline.core import events as e
+from tierline.core import limits
+from tierline.core.events import Event, ModelStarted
+from tierline.core.json_values import apply_argument_edit, as_text, digest
+from tierline.core.messages import Request, ToolSpec, Usage
+from tierline.core.policy import PolicyDecision
+from tierline.core.results import Question, Result, Status
+from tierline.core.store import SessionSummary
+from tierline.core.tools import Effect
+from tierline.orchestration.state.conversation import Conversation, fixed_tokens
+from tierline.orchestration.state.taint import TaintState
+from tierline.orchestration.state.wake_schedule import SCHEDULE_EVENT_KINDS, WakeSchedule
+
+
+@dataclass(slots=True, eq=False)
+class ToolCallState:
+    """A call on its way through the gateway."""
+
+    path: str
+    tool: str
+    arguments: dict[str, Any]  # As a plugin or a person has left them.
+    thread: Conversation | None = None  # The conversation that waits for it. A composite's step has none.
+    request: e.ToolRequested | None = None
+    decision: PolicyDecision | None = None
+    question: Question | None = None  # The latest, and its answer.
+    asked: e.QuestionAsked | None = None
+    answer: e.QuestionAnswered | None = None
+    editor: str | None = None
+    unedited: dict[str, Any] | None = None  # The arguments before that answer changed them.
+    inquiry: e.QuestionAsked | None = None  # The latest question of the tool's own, and its answer.
+    response: e.QuestionAnswered | None = None
+    inquiries: int = 0
+    effect: Effect | None = None  # Set once it has started.
+    attempts: int = 0
+    taint: str | None = None  # What its caller had read when it made the call.
+    outlived: bool = False  # Its run stopped without it while its process lived, so it may still be going on.
+    nonce: str | None = None  # That of the session in which it first started.
+    inherited_key: str | None = None
+    result: e.ToolFinished | None = None
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.inherited_key or digest((self.nonce, self.path))
+
+
+@dataclass(slots=True, eq=False)
+class StepRecord:
+    """A keyed step that a composite has made: its first event, and the one that ended it."""
+
+    first: e.Event
+    last: e.Event | None = None
+    ended_after: str | None = None  # The path of the composite's step that ended just before it.
+
+
+class SessionState:
+    def __init__(self) -> None:
+        self.seq, self.at = 0, e.EPOCH
+        self.session = self.agent = self.nonce = self.goal = ""
+        self.size = 0  # Bytes of the events' payloads. Whoever folds their records counts them.
+        self.owner: str | None = None
+        self.agenda = WakeSchedule()
+        self.root = Conversation()
+        self.content: dict[str, Any] = {}  # Instructions and schemas, by digest.
+        self.values: dict[str, Any] = {}
+        self.questions: dict[str, Question] = {}  # The open ones.
+        self._asked = 0
+        self.doubts: dict[str, list[ToolCallState]] = {}  # By tool: unknown outcomes that no person has cleared.
+        self.unknown: list[ToolCallState] = []  # All the writes whose outcome is unknown.
+        self.unresolved: dict[
+            str, list[ToolCallState]
+        ] = {}  # By tool: the calls that may have arrived, until a repeat succeeds.
+        self.abandoned: list[tuple[int, e.QuestionAsked]] = []  # Inquiries, by the event that ended their call.
+        self._forked_at = 0
+        self.listed: set[str] = set()  # The people whom a directory of roles has known.
+        self.process: str | None = None  # That of the last stretch.
+        self.fruitless_starts = 0  # The stretches in a row that got nothing done, and recorded no end.
+        self.made: dict[str, dict[str, StepRecord]] = {}  # By the composite's path, and then the step's.
+        self._last_ended: dict[str, str] = {}  # By the composite's path.
+        self.taints = TaintState()
+        self.origin: dict[str, str] = {}
+        self.trace: str | None = None
+        self._begin(0, None, ())
+
+    def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
+        """Start the part of the state that belongs to one run."""
+        self.run, self.user, self.roles = run, user, roles
+        self.latest_roles = roles  # The user's, by their latest command. They count from the next stretch.
+        self.without: tuple[str, ...] = ()
+        self.budget: dict[str, Any] | None = None
+        self.steps, self.usage, self.seconds = 0, Usage(), 0.0
+        self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
+        self._reserved: dict[str, list[float]] = {}
+        self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
+        self.approved: dict[str, e.QuestionAsked] = {}
+        self.inherited: list[tuple[str, e.QuestionAsked]] = []  # Given before a fork, each for the paths that begin so.
+        self.ending: e.RunFinished | None = None
+        self.cancelled_by: str | None = None
+        self.threads: dict[str, Conversation] = {}
+        self.calls: dict[str, ToolCallState] = {}
+        self._open: dict[str, ToolCallState] = {}
+        self._doubts_shown: dict[str, list[ToolCallState]] = {}  # By question.
+        self._tick = self.at
+
+    @property
+    def status(self) -> Status:
+        return self.ending.status if self.ending else "running" if self.run else "new"
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the run stopped short, and may have left calls open."""
+        return self.status not in ("new", "completed", "cancelled")
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= limits.MAX_SESSION_BYTES
+
+    @property
+    def next_question(self) -> str:
+        return f"q{self._asked + 1}"
+
+    def result(self) -> Result:
+        end, questions = self.ending or e.RunFinished("waiting"), list(self.questions.values())
+        answer = self.root.answer if self.status == "completed" else None
+        return Result(
+            self.session,
+            self.status,
+            end.output,
+            end.error,
+            self.usage,
+            questions,
+            self.steps,
+            end.wake_at,
+            end.cause,
+            answer.citations if answer else (),
+        )
+
+    def summary(self) -> SessionSummary:
+        due = self.agenda.due_as_of(self.at) if self.agenda.hosted else None
+        return SessionSummary(
+            self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due
+        )
+
+    def thread(self, path: str) -> Conversation:
+        """The conversation at a path. The root's spans runs; a subagent's lies under the call that started it."""
+        if "/" not in path:
+            return self.root
+        if path not in self.threads:
+            self.threads[path] = Conversation()
+        return self.threads[path]
+
+    def step(self, path: str) -> StepRecord | None:
+        return self.made.get(path.rpartition("/")[0], {}).get(path)
+
+    def open_calls(self, under: str) -> list[ToolCallState]:
+        """The unfinished calls whose paths begin so, each before its own steps."""
+        return [call for path, call in self._open.items() if path.startswith(under)]
+
+    def outermost_composite(self, path: str) -> str | None:
+        """The highest one, at or above a path, that can still go on."""
+        if (task := self.root.task) and path.startswith(f"{task.path}/"):
+            return task.path
+        composites = (call.path for call in self._open.values() if call.effect == "composite")
+        return next((above for above in composites if f"{path}/".startswith(f"{above}/")), None)
+
+    def admits(self, letter: e.Event) -> bool:
+        """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
+        agenda = self.agenda
+        match letter:
+            case e.InputReceived(key=key) | e.CancelRequested(key=key) | e.ResumeRequested(key=key) if (
+                key in agenda.keys
+            ):
+                return False
+            case e.QuestionAnswered():
+                asked = self.questions.get(letter.id)
+                return asked is not None and not why_answer_is_refused(asked, letter)
+            case e.CancelRequested():
+                return letter.run == self.run and (self.unfinished or bool(agenda.hosted and agenda.due))
+            case e.ResumeRequested():
+                if agenda.due and not self.ending:
+                    return not agenda.hosted
+                stopped = self.unfinished or self.status == "cancelled"
+                return stopped or bool(agenda.due) or any(not message.nudge for message in self.root.inbox)
+            case _:
+                return True
+
+    def apply(self, event: e.Event) -> None:
+        if isinstance(event, _WORK_EVENTS) and not (self.ending or self.cancelled_by):
+            self.seconds += max(0.0, (event.at - self._tick).total_seconds())
+            self._tick = event.at
+        self.seq, self.at = event.seq, event.at
+        _FOLDS[kind := event.type.partition(".")[0]](self, event)
+        if kind in SCHEDULE_EVENT_KINDS:
+            self.agenda.apply(event)
+            if event.actor == self.user:
+                self._note_roles(event)
+
+    def _note_roles(self, command: e.Event) -> None:
+        """Only a service knows all of a caller's roles. A program that answers may name only those that it needs."""
+        match command:
+            case e.InputReceived(roles=roles) | e.QuestionAnswered(roles=roles) if roles and self.agenda.hosted:
+                self.latest_roles = roles
+            case e.ResumeRequested(roles=tuple(roles)):
+                self.latest_roles = roles
+
+    def _note_step(self, event: e.Event, *, last: bool = False) -> None:
+        composite = event.path.rpartition("/")[0]
+        if event.path not in (steps := self.made.setdefault(composite, {})):
+            steps[event.path] = StepRecord(event)
+            self.taints.pass_down(composite, event.path)
+        if last:
+            steps[event.path].last = event
+            steps[event.path].ended_after = self._last_ended.get(composite)
+            self._last_ended[composite] = event.path
+            if getattr(event, "outcome", "ok") == "ok":
+                self.fruitless_starts = 0
+            self.taints.pass_up(event.path, composite)
+
+    def _fold_session(self, event: e.Event) -> None:
+        match event:
+            case e.SessionCreated():
+                self.session, self.agent, self.nonce = event.session, event.agent, event.nonce
+                self.owner = event.owner
+            case e.SessionForked():
+                self._fold_fork(event)
+            case e.RunStarted():
+                if event.run != self.run:
+                    self.taints.gather()
+                    self.root.begin(settled=self.status == "completed")
+                    self._begin(event.run, event.user, event.roles)
+                    self.without = event.without
+                self.budget = event.budget or self.budget
+                self.origin = self.origin if event.origin is None else event.origin
+                self.trace = event.trace
+                self.roles = self.latest_roles = event.roles
+                self.listed.update(event.listed)
+                self.process = event.process
+                self.fruitless_starts += 1
+                if event.displaces:
+                    self._outlive_open_calls()
+                if self.ending and self.ending.status == "limit":
+                    self.root.forget_repeats()
+                self.ending, self._tick = None, event.at
+            case e.CancelRequested():
+                self.cancelled_by = event.actor
+            case e.ResumeRequested():
+                self.budget = event.budget or self.budget
+                self.fruitless_starts = 0
+                if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
+                    self._outlive_open_calls()
+            case e.RunFinished():
+                self.ending, self.cancelled_by = event, None
+                self.fruitless_starts = 0
+                self._outlive_open_calls()
+                self.seconds = self.seconds if event.seconds is None else event.seconds
+            case e.ValueRecorded(name=str(name)):
+                self.values[name] = event.value
+            case e.ValueRecorded() | e.SleepStarted() | e.NodeStarted():
+                self._note_step(event, last=isinstance(event, e.ValueRecorded))
+
+    def _fold_fork(self, event: e.SessionForked) -> None:
+        """The parent goes on by itself. It may finish the writes that are under way, and spend any approval."""
+        self.session, self.nonce = event.session, event.nonce
+        self._forked_at, self.fruitless_starts = event.seq, 0
+        self._outlive_open_calls()
+        spent = (self.approved[id] for id in event.spent)
+        self.inherited = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
+        for call in (call for call in self._open.values() if not call.effect):
+            if call.question and call.answer and call.answer.approve:
+                self.questions[call.question.id] = call.question
+                call.answer = call.editor = None
+                call.arguments = call.arguments if call.unedited is None else call.unedited
+            if call.inquiry and call.response and call.response.approve:
+                self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
+
+    def _outlive_open_calls(self) -> None:
+        for call in self._open.values():
+            call.outlived = call.effect is not None
+
+    def _fold_conversation(self, event: e.Event) -> None:
+        match event:
+            case e.ModelStarted():
+                self.steps += 1
+                if event.reserved:
+                    self.usd += event.reserved
+                    self._reserved.setdefault(event.path, []).append(event.reserved)
+            case e.ModelFinished():
+                self.usage += event.reply.usage
+                excess = (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
+                self.usd += max(0, excess) if event.unmetered else excess
+                if event.error is None:
+                    thread = self.thread(conversation := event.path.rpartition("/")[0])
+                    thread.add_reply(event.reply, event.path)
+                    if uses := event.reply.server_tool_calls:
+                        self.taints.mark_conversation(conversation, f"the provider's {uses[0].name}")
+                    for path, call in thread.calls.items():
+                        self._add_call(ToolCallState(path, call.name, call.arguments, thread), conversation)
+            case e.InputReceived():
+                self.goal = self.goal or event.text[:200]
+                self.thread(event.path).inbox.append(event)
+                if "/" in event.path:
+                    self._note_step(event)
+                elif not event.nudge:
+                    self.taints.evidence.said.append(event.text)
+            case e.ContextTainted():
+                self.taints.mark(event.path, event.source)
+            case e.InputDelivered():
+                self.thread(event.path).deliver(event)
+            case e.ContextChanged():
+                self.content |= event.content
+                thread = self.thread(event.path)
+                thread.digests = [event.instructions, event.tools, event.output]
+                thread.instructions, tools, thread.output = (self.content[name] for name in thread.digests)
+                thread.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
+                thread.fixed_tokens = fixed_tokens(thread.instructions, thread.tools)
+            case e.HandoffRequested() if caller := self.calls[event.path].thread:
+                caller.next_agent = event.agent
+            case e.ContextCompacted():
+                self.thread(event.path).compact(event)
+            case e.StrategyStarted():
+                self.thread(conversation := event.path.rpartition("/")[0]).task = event
+                self.taints.pass_down(conversation, event.path)
+            case e.StrategyFinished():
+                self.thread(conversation := event.path.rpartition("/")[0]).finish_task(event)
+                self.taints.pass_up(event.path, conversation)
+
+    def _add_call(self, call: ToolCallState, caller: str) -> None:
+        self.calls[call.path] = self._open[call.path] = call
+        call.taint = self.taints.pass_down(caller, call.path)
+
+    def _fold_call(self, event: e.Event) -> None:
+        if isinstance(event, e.ToolRequested) and event.path not in self.calls:
+            self._add_call(ToolCallState(event.path, event.tool, event.arguments), event.path.rpartition("/")[0])
+            self._note_step(event)
+        call = self.calls[event.path]
+        match event:
+            case e.ToolRequested():
+                call.request = event
+            case e.ToolDecided():
+                call.decision = PolicyDecision(event.verdict, event.rule)
+                if event.arguments is not None:
+                    call.arguments = event.arguments
+            case e.ToolStarted():
+                call.effect, call.nonce = event.effect, call.nonce or self.nonce
+                call.inherited_key = call.inherited_key or event.idempotency_key
+                call.attempts += 1
+            case e.ToolFinished():
+                call.result = event
+                del self._open[call.path]
+                self._note_outcome(call, event)
+                self.taints.witness(call.path, call.arguments, call.effect, event)
+                if call.thread:
+                    call.thread.add_result(event)
+                    self.taints.pass_up(call.path, call.path.rsplit("/", 2)[0])
+                else:
+                    self._note_step(event, last=True)
+
+    def _note_outcome(self, call: ToolCallState, result: e.ToolFinished) -> None:
+        if result.outcome == "unknown":
+            self.doubts.setdefault(call.tool, []).append(call)
+            if call.effect != "composite":
+                self.unknown.append(call)
+                self.unresolved.setdefault(call.tool, []).append(call)
+        elif result.may_have_arrived:
+            self.unresolved.setdefault(call.tool, []).append(call)
+        elif result.outcome == "ok":
+            self.fruitless_starts = 0
+            if (call.asked or call.inherited_key) and (earlier := self.unresolved.get(call.tool)):
+                self.unresolved[call.tool] = [first for first in earlier if not _is_repeat_of(call, first)]
+        # One that was asked before a fork belongs to the parent.
+        if call.inquiry and not call.effect and call.inquiry.seq > self._forked_at:
+            self.abandoned.append((result.seq, call.inquiry))
+
+    def _fold_question(self, event: e.Event) -> None:
+        call = self.calls.get(event.path)
+        match event:
+            case e.QuestionAsked():
+                question = self.questions[event.id] = _question(event)
+                self._doubts_shown[event.id] = self.doubts.get(event.tool, []).copy()
+                self._asked += 1
+                if event.kind == "approval":
+                    self._approvals[event.id] = event
+                if call and event.cause == "tool":
+                    call.inquiry, call.response, call.effect, call.attempts = event, None, None, 0
+                    call.inquiries += 1
+                elif call:
+                    call.question, call.asked = question, event
+                    call.answer = call.unedited = None
+                else:
+                    self._note_step(event)
+            case e.QuestionAnswered():
+                question = self.questions.pop(event.id)
+                self.taints.evidence.said += [as_text(given) for given in (event.value, event.arguments) if given]
+                if event.approve and event.id in self._approvals:
+                    self.approved[event.id] = self._approvals[event.id]
+                if call is None:
+                    self._note_step(event, last=True)
+                    return
+                if question.cause == "tool":
+                    call.response = event
+                    return
+                call.answer = event
+                if event.arguments is not None:
+                    call.unedited = call.arguments
+                    call.arguments = apply_argument_edit(call.arguments, question.arguments, event.arguments)
+                    call.editor = event.actor
+                if event.approve and question.cause == "unknown_outcome":
+                    # The person could not know of one that came after the question.
+                    known = self._doubts_shown[event.id]
+                    self.doubts[call.tool] = [doubt for doubt in self.doubts[call.tool] if doubt not in known]
+                if event.approve and question.cause == "fork":
+                    self.inherited = [entry for entry in self.inherited if not call.path.startswith(entry[0])]
+
+
+def _is_repeat_of(call: ToolCallState, first: ToolCallState) -> bool:
+    if call.inherited_key:
+        return call.inherited_key == first.idempotency_key
+    # An older release gave the repeat a key of its own.
+    return bool(call.asked and call.asked.cause == "unknown_outcome") and call.arguments == first.arguments
+
+
+def session_full_message(session: str) -> str:
+    size = f"{limits.MAX_SESSION_BYTES / 1e6:g} MB"
+    return f"Session {session} has reached the limit of {size}. Start another, or fork it at an earlier event."
+
+
+def why_answer_is_refused(question: Question, answer: e.QuestionAnswered) -> str | None:
+    """Why an approval does not count, if it does not. Anyone may deny."""
+    if answer.approve and question.expired:
+        return f"Question {question.id} expired at {question.expires:%Y-%m-%d %H:%M:%S} UTC. Resume without it."
+    if answer.approve and (lacking := [role for role in question.roles if role not in answer.roles]):
+        return f"Question {question.id} must be approved by someone with the role {lacking[0]}."
+    if answer.automatic and (question.cause != "policy" or question.roles):
+        return f"Question {question.id} has the cause {question.cause!r}, so a person must answer it."
+    return None
+
+
+def _question(event: e.QuestionAsked) -> Question:
+    question = msgspec.convert(event, Question, from_attributes=True)
+    return msgspec.structs.replace(question, defaults=event.defaults or None)
+
+
+# The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.
+_WORK_EVENTS = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
+_FOLDS = {
+    **dict.fromkeys(("session", "run", "cancel", "resume", "value", "sleep", "part"), SessionState._fold_session),
+    **dict.fromkeys(("input", "context", "model", "strategy"), SessionState._fold_conversation),
+    "tool": SessionState._fold_call,
+    "question": SessionState._fold_question,
+}
+
+
+def rebuild_requests(events: Iterable[Event]) -> Iterator[tuple[ModelStarted, Request]]:
+    """Each attempt in a journal, at any depth and in the order of their starts, with what the model was sent."""
+    state = SessionState()
+    for event in events:
+        state.apply(event)
+        if isinstance(event, ModelStarted):
+            yield event, state.thread(event.path.rpartition("/")[0]).request

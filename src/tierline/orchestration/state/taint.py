@@ -1,0 +1,56 @@
+"""Which conversations and workflows have read untrusted text. It is a part of the fold, so it outlasts any summary.
+
+Taint passes down to what a tainted place starts from then on, and up with whatever a tainted place gives back.
+"""
+
+from typing import Any
+
+from tierline.core.events import ToolFinished
+from tierline.core.tools import Effect
+from tierline.governance.taint.provenance import ProvenanceIndex
+from tierline.orchestration.state.conversation import READ_MORE
+
+
+class TaintState:
+    def __init__(self) -> None:
+        self.evidence = ProvenanceIndex()
+        self._sources: dict[str, str] = {}  # By path. The root's conversation spans runs, and has the empty one.
+        self._readers: set[str] = set()  # The calls that read untrusted text themselves.
+        self._swayed: set[str] = set()  # The steps that were started by a caller who had.
+
+    def at(self, path: str) -> str | None:
+        return self._sources.get(path if "/" in path else "")
+
+    def mark(self, path: str, source: str) -> None:
+        self._sources[path if "/" in path else ""] = source
+        self._readers.add(path)
+
+    def mark_conversation(self, path: str, source: str) -> None:
+        """Its model has read the text itself, through a tool of its provider's."""
+        self._sources.setdefault(path if "/" in path else "", source)
+
+    def pass_down(self, caller: str, path: str) -> str | None:
+        if source := self.at(caller):
+            self._sources[path] = source
+            self._swayed.add(path)
+        return source
+
+    def pass_up(self, path: str, caller: str) -> None:
+        if source := self.at(path):
+            self._sources.setdefault(caller if "/" in caller else "", source)
+
+    def gather(self) -> None:
+        """A run has ended. A part of it that gave nothing back may still have left text in the session's values."""
+        if self._sources:
+            self._sources.setdefault("", next(iter(self._sources.values())))
+
+    def witness(self, path: str, arguments: dict[str, Any], effect: Effect | None, result: ToolFinished) -> None:
+        """A composite's result is a model's or a program's own account, and a further page may be of any text."""
+        if effect and effect != "composite" and result.tool != READ_MORE:
+            self.evidence.witness(
+                arguments,
+                result.value if result.outcome == "ok" else None,
+                wrote=effect != "read",
+                untrusted=path in self._readers,
+                swayed=path in self._swayed,
+            )

@@ -1,0 +1,1 @@
+"""Durable workflows: the `Context` and its keyed steps, their replay on resume, graphs and FlowGram."""

@@ -1,0 +1,189 @@
+"""One run of a document. Each node is a keyed step whose record says all that it did, so none runs twice.
+
+The steps of loops belong to the same workflow as the rest. So on resume all return in their first order, which keeps
+the variables as they were, and untrusted text that one node has read taints every node that starts later.
+"""
+
+import asyncio
+from collections import ChainMap
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tierline.core.errors import Outcome, TierlineError, ToolError
+from tierline.core.json_values import checked_json_value
+from tierline.foundation.text.redaction import REDACTION_MARK
+from tierline.orchestration.workflows.context import RunContext
+from tierline.orchestration.workflows.flowgram.block import FlowGramBlock
+from tierline.orchestration.workflows.flowgram.document import FlowGramDocument
+from tierline.orchestration.workflows.flowgram.nodes import control
+from tierline.orchestration.workflows.flowgram.nodes.base import ACTION_STEP_KEY, FlowGramNode
+from tierline.orchestration.workflows.flowgram.schemas import Json, preview_json
+from tierline.orchestration.workflows.flowgram.values import FlowGramValue, resolve_value
+from tierline.orchestration.workflows.flowgram.variables import GLOBAL_SCOPE, FlowGramByteCounter, FlowGramVariables
+
+MAX_RUNS = 20_000  # Of nodes, in one run.
+INPUTS_STEP_KEY = "inputs"  # The key under which a node that acts records what it was given.
+LOOP_END_SUFFIX = "end"  # Ends the key of the step that closes a loop.
+_KEYS_LOST = (
+    "Node {} needs a key from its document, and keys are never stored. Send the document to /api/task/validate "
+    "again, and then resume this session."
+)
+
+
+@dataclass
+class _FlowGramBlockRun:
+    """One way through a block."""
+
+    block: FlowGramBlock
+    variables: FlowGramVariables
+    suffix: str  # Of its keys: the index in each loop around it.
+    records: dict[str, Json] = field(default_factory=dict)
+
+    def met(self, kind: type[FlowGramNode]) -> list[Json]:
+        nodes = self.block.nodes.items()
+        return [self.records[id] for id, node in nodes if isinstance(node, kind) and id in self.records]
+
+
+class FlowGramExecutor:
+    def __init__(self, ctx: RunContext, document: FlowGramDocument, inputs: Json) -> None:
+        self._ctx, self._document, self._inputs = ctx, document, inputs
+        self._meter, self._runs = FlowGramByteCounter(), 0
+        self._failure: asyncio.Future[tuple[str, Outcome]] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> Json:
+        variables = FlowGramVariables(ChainMap({GLOBAL_SCOPE: self._document.globals.filled({})}), self._meter)
+        await self._cross(whole := _FlowGramBlockRun(self._document.block, variables, ""))
+        if self._failure.done():
+            message, outcome = self._failure.result()
+            raise ToolError(message, outcome=outcome)
+        if not (ends := whole.met(control.FlowGramEndNode)):
+            id, record = next(reversed(whole.records.items()))
+            raise ToolError(f"No end node was reached: no edge leaves {id} by {record.get('branch')}. Add one.")
+        return {name: value for end in ends for name, value in end["outputs"].items()}
+
+    async def _cross(self, way: _FlowGramBlockRun) -> None:
+        """A node runs once all its edges are settled, if any was taken. Otherwise none of its own is taken."""
+        block, awaited, taken = way.block, way.block.awaited.copy(), set[str]()
+
+        async def visit(id: str) -> None:
+            record = way.records[id] = await self._node(block.nodes[id], way)
+            if self._failure.done():
+                return
+            taken.update(edge.target for edge in block.edges[id] if record.get("branch", edge.port) == edge.port)
+            settled = list(block.edges[id])
+            for edge in settled:
+                awaited[edge.target] -= 1
+                if not awaited[edge.target] and edge.target in taken:
+                    group.create_task(visit(edge.target))
+                elif not awaited[edge.target]:
+                    settled += block.edges[edge.target]
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(visit(next(iter(block.nodes))))
+
+    async def _node(self, node: FlowGramNode, way: _FlowGramBlockRun) -> Json:
+        key, self._runs = node.id + way.suffix, self._runs + 1
+        # Read now, as the step takes on the taint of this moment.
+        inputs = self._inputs if isinstance(node, control.FlowGramStartNode) else self._read(node.values, way.variables)
+        if isinstance(node, control.FlowGramLoopNode):
+            record = await self._loop(node, way, inputs)
+        else:
+            record = await self._step(key, node, partial(self._act if node.acts else _run_control_node, node, inputs))
+        if "outputs" in record:
+            way.variables.give(node.id, node.outputs.filled(record["outputs"]))
+            for path, value in record.get("assignments", ()):
+                way.variables.assign(path, value)
+        return record
+
+    def _read(self, values: dict[str, FlowGramValue], variables: FlowGramVariables) -> Json | ToolError:
+        """An error is handed on, so that it is recorded as the node's own."""
+        try:
+            if self._runs > MAX_RUNS:
+                raise ToolError(f"The run has met its limit of {MAX_RUNS:,} nodes. Loop over fewer items.")
+            self._meter.check()
+            found: Json = resolve_value(values, variables.find)
+        except ToolError as error:
+            return error
+        return found
+
+    async def _step(self, key: str, node: FlowGramNode, work: Callable[[RunContext], Awaitable[Json]]) -> Json:
+        async def body(ctx: RunContext) -> Any:
+            try:
+                return checked_json_value(await work(ctx), "Its result")
+            except TierlineError as error:
+                ctx.run.check()
+                return {"error": str(error), "outcome": error.outcome if isinstance(error, ToolError) else "error"}
+
+        record: Json = await self._ctx.nest(key, node.id, body)
+        self._meter.add(record, node.size)
+        if "error" in record and not self._failure.done():
+            self._failure.set_result((f"Node {node.id} failed. {record['error']}", record["outcome"]))
+        return record
+
+    async def _act(self, node: FlowGramNode, given: Json | ToolError, ctx: RunContext) -> Json:
+        """Once another node has failed, this one starts nothing and asks nobody. What it has started runs on."""
+        inputs, keys = (
+            await ctx.record(INPUTS_STEP_KEY, lambda: _inputs_or_raise(given)),
+            self._document.keys.get(node.id, {}),
+        )
+        made = ctx.run.state.step(ctx.path_of(ACTION_STEP_KEY))
+        if self._failure.done() and not made:
+            return {}
+        if REDACTION_MARK in keys.values() and not (made and made.last):
+            await ctx.run.halt(ctx.path, "failed", _KEYS_LOST.format(node.id))
+        acting = asyncio.create_task(node.act(ctx, inputs, keys))
+        try:
+            either: list[asyncio.Future[Any]] = [acting, self._failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not acting.done() and _is_awaiting_approval(ctx):
+                return {}
+            return {"outputs": await acting}
+        finally:
+            acting.cancel()
+
+    async def _loop(self, node: control.FlowGramLoopNode, way: _FlowGramBlockRun, given: Json | ToolError) -> Json:
+        key, passes = node.id + way.suffix, list[Json | ToolError]()
+        opening = await self._step(key, node, partial(_open_loop, given))
+        if "error" in opening:
+            return opening
+        for index, item in enumerate(opening["inputs"]["loopFor"]):
+            if self._failure.done():
+                break
+            variables = way.variables.inner(node.id, item, index)
+            await self._cross(one := _FlowGramBlockRun(way.block.bodies[node.id], variables, f"{way.suffix}.{index}"))
+            if one.met(control.FlowGramBreakNode):
+                break
+            if not one.met(control.FlowGramContinueNode):
+                passes.append(self._read(node.collected, variables))
+        return (
+            {}
+            if self._failure.done()
+            else await self._step(f"{key}.{LOOP_END_SUFFIX}", node, partial(_close_loop, node, passes))
+        )
+
+
+def _is_awaiting_approval(ctx: RunContext) -> bool:
+    call = ctx.run.state.calls.get(ctx.path_of(ACTION_STEP_KEY))
+    return bool(call and call.question and not (call.effect or call.result))
+
+
+def _inputs_or_raise(given: Json | ToolError) -> Json:
+    if isinstance(given, ToolError):
+        raise given
+    return given
+
+
+async def _run_control_node(node: FlowGramNode, given: Json | ToolError, ctx: RunContext) -> Json:
+    return {"inputs": _inputs_or_raise(given), **node.decide(_inputs_or_raise(given))}
+
+
+async def _open_loop(given: Json | ToolError, ctx: RunContext) -> Json:
+    if not isinstance(items := _inputs_or_raise(given).get("loopFor"), list):
+        raise ToolError(f"Its loopFor must be an array, not {preview_json(items)}.")
+    return {"inputs": given, "open": True}
+
+
+async def _close_loop(node: control.FlowGramLoopNode, passes: list[Json | ToolError], ctx: RunContext) -> Json:
+    return {"outputs": {name: [_inputs_or_raise(one).get(name) for one in passes] for name in node.collected}}

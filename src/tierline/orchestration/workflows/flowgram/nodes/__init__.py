@@ -1,0 +1,1 @@
+"""The types of node that a FlowGram document may have."""

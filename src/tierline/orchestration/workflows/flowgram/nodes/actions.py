@@ -1,0 +1,143 @@
+"""The nodes that act, each by one keyed step. So the gateway, the budget and the journal apply as to any workflow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.messages import ModelStreamHandler, Reply, Request
+from tierline.foundation.javascript import require_javascript_engine, run_javascript
+from tierline.foundation.models.model import Model
+from tierline.foundation.text.redaction import SecretRedactor
+from tierline.orchestration.workflows.context import RunContext
+from tierline.orchestration.workflows.flowgram.nodes.base import (
+    ACTION_STEP_KEY,
+    FlowGramNode,
+    FlowGramNodeData,
+    NodeSecrets,
+    is_blank,
+)
+from tierline.orchestration.workflows.flowgram.schemas import Json, is_number, preview_json
+from tierline.orchestration.workflows.flowgram.values import NULL_CONSTANT, FlowGramConstant, stringify
+
+_API_KEY_PATH = "inputsValues.apiKey"
+
+
+class FlowGramLLMNode(FlowGramNode):
+    """It asks the agent's model, unless its `apiHost` is listed by name."""
+
+    gives, acts = ("result",), True
+
+    def __init__(self, draft: FlowGramNodeData) -> None:
+        super().__init__(draft)
+        key, host = self.values.pop("apiKey", NULL_CONSTANT), self.values.pop("apiHost", NULL_CONSTANT)
+        draft.data.pop("inputs", None)  # A default there may be the key again.
+        if not isinstance(key, FlowGramConstant) or not isinstance(host, FlowGramConstant):
+            raise UsageError(
+                "Its apiKey and apiHost must be constants, as whatever passes between nodes is journalled. "
+                "Leave them out to use the agent's model."
+            )
+        self._url = None if is_blank(host) else _allowed_api_host(str(host.value), draft)
+        if not is_blank(key):
+            draft.withhold("inputsValues", "apiKey", str(key.value))
+        self.require("prompt")
+        if self._url:
+            self.require("modelName")
+            warmth = self.values.get("temperature")
+            if isinstance(warmth, FlowGramConstant) and not (warmth.value is None or is_number(warmth.value)):
+                raise UsageError(f"Its temperature must be a number, not {preview_json(warmth.value)}.")
+        else:
+            draft.keys.clear()
+            self.values = {name: self.values[name] for name in ("systemPrompt", "prompt") if name in self.values}
+
+    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+        model = None
+        if self._url:
+            # An empty key is no key. None would be the one in our own environment.
+            name, key, temperature = (
+                stringify(inputs.get("modelName")),
+                keys.get(_API_KEY_PATH, ""),
+                inputs.get("temperature"),
+            )
+            model = _FlowGramDocumentModel(
+                f"openai-chat:{name}", base_url=self._url, api_key=key, temperature=temperature
+            )
+        if not (prompt := stringify(inputs.get("prompt"))).strip():
+            raise ToolError("Its prompt came to nothing. Check what it refers to.")
+        instructions = stringify(inputs.get("systemPrompt"))
+        return {"result": await ctx.complete(ACTION_STEP_KEY, prompt, instructions=instructions, model=model)}
+
+
+def _allowed_api_host(text: str, draft: FlowGramNodeData) -> str | None:
+    from tierline.capabilities.web.download import parse_web_url  # aiohttp is slow to import.
+
+    if "@" in text or "?" in text:
+        raise UsageError("Its apiHost holds a password or a query. Put the key in apiKey.")
+    try:
+        return str(url) if draft.hosts.names(url := parse_web_url(text)) else None
+    except ToolError:
+        return None
+
+
+class _FlowGramDocumentModel(Model):
+    """A document's own model. The journal is not taught its key, or a document could have any words struck out."""
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return ()
+
+    async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
+        reply, redactor = await super().reply(request, listener), SecretRedactor()
+        redactor.learn(super().secrets)
+        cleaned: Reply = redactor.clean(reply) if redactor.finds(msgspec.json.encode(reply)) else reply
+        return cleaned
+
+
+class FlowGramCodeNode(FlowGramNode):
+    gives, acts = None, True
+
+    def __init__(self, draft: FlowGramNodeData) -> None:
+        super().__init__(draft)
+        if (language := draft.get("script.language", str, "javascript")) != "javascript":
+            raise UsageError(f"Its script is in {language!r:.40}. Write it in javascript.")
+        self._source = draft.get("script.content", str, "")
+        if not self._source.strip():
+            raise UsageError("Its script is empty. Write a function main({ params }).")
+        require_javascript_engine()
+
+    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+        result = await ctx.record(ACTION_STEP_KEY, lambda: run_javascript(self._source, inputs))
+        return result if isinstance(result, dict) else {} if result is None else {"result": result}
+
+
+class FlowGramToolNode(FlowGramNode):
+    """One of the agent's own tools, with the inputs as its arguments."""
+
+    gives, acts = ("result",), True
+
+    def __init__(self, draft: FlowGramNodeData) -> None:
+        super().__init__(draft)
+        self._tool = draft.get("tool", str)
+
+    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+        return {"result": await ctx.call(ACTION_STEP_KEY, self._tool, **inputs)}
+
+
+class FlowGramKnowledgeNode(FlowGramNode):
+    """The agent's `Knowledge`."""
+
+    gives, acts = ("passages", "text"), True
+
+    def __init__(self, draft: FlowGramNodeData) -> None:
+        super().__init__(draft)
+        self._tool = draft.get("tool", str, "search_knowledge")
+        self.require("query")
+
+    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+        found: Any = await ctx.call(ACTION_STEP_KEY, self._tool, **inputs)
+        try:
+            texts = [f"[{passage['source']}]\n{passage['text']}" for passage in found["passages"]]
+        except (TypeError, KeyError):
+            raise ToolError(f"{self._tool} gave no passages. Name a Knowledge, or use a tool node.") from None
+        return {"passages": found["passages"], "text": "\n\n".join(texts)}

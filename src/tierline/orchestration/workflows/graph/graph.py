@@ -1,0 +1,162 @@
+"""A graph is a workflow whose steps are its nodes. So it has no loop, store or pause of its own."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, cast
+
+from tierline.core.context import Context
+from tierline.core.errors import ToolError, UsageError, describe_error
+from tierline.core.messages import ToolSpec
+from tierline.core.tools import BoundCall, Tool, checked_tool_name
+from tierline.foundation.system.concurrency import run_in_thread
+from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.workflows.context import RunContext
+from tierline.orchestration.workflows.graph.diagram import to_chart_json, to_mermaid
+from tierline.orchestration.workflows.graph.edges import END, START, EdgeTarget, GraphEdge, parse_edges
+from tierline.orchestration.workflows.graph.state_schema import GraphStateSchema, Json
+
+
+class Graph:
+    """A tool, or a strategy. It runs in rounds: all the nodes that are due run at once, and then their updates merge.
+
+    Args:
+        state: A dataclass, pydantic model or TypedDict. A field `Annotated[type, reducer]` merges what nodes return.
+        nodes: Functions `(state)` or `(ctx, state)` that return the fields which they change, and other graphs.
+            In a list, each has its own name.
+        edges: From a name, or from a tuple of names that must all have run, to a name, a list of names or a router.
+            A router is a function of the state that is annotated `-> Literal[...]`, or a pair of a function and a
+            dict from its results to names. "start" and "end" are the two ends.
+        name: As a tool, and in the journal.
+        description: Tells a model what the graph is for.
+        output: The field that is the result. By default the result is the whole state.
+        limit: The most rounds of one run.
+    """
+
+    def __init__(
+        self,
+        state: type,
+        nodes: "Sequence[Callable[..., Any] | Graph] | Mapping[str, Callable[..., Any] | Graph]",
+        edges: Mapping[Any, EdgeTarget],
+        *,
+        name: str = "graph",
+        description: str = "",
+        output: str | None = None,
+        limit: int = 25,
+    ) -> None:
+        self.name, self._shape = checked_tool_name(name), GraphStateSchema(state)
+        self._output, self._limit = output, limit
+        if output not in (None, *self._shape.fields):
+            raise UsageError(f"output must be a field of the state: {', '.join(self._shape.fields)}.")
+        if type(limit) is not int or limit < 1:
+            raise UsageError(f"A graph's limit must be a whole number of rounds above 0, not {limit!r}.")
+        self._nodes: dict[str, Callable[..., Any] | Graph] = {}
+        for key, node in nodes.items() if isinstance(nodes, Mapping) else ((_node_name(node), node) for node in nodes):
+            self._add(key, node)
+        self._edges = parse_edges(edges, self._nodes)
+        returns = self._shape.schema if output is None else None
+        spec, drawn = ToolSpec(name, description, self._shape.schema), to_chart_json(name, self._outline())
+        self._tool = Tool(spec, self._bind, "composite", timeout=None, returns=lambda: returns, chart=drawn)
+
+    def as_tool(self) -> Tool:
+        return self._tool
+
+    def mermaid(self) -> str:
+        """The graph as a Mermaid flowchart. A router's ways are dotted, and those of a join are thick."""
+        return to_mermaid(self._outline())
+
+    def _outline(self) -> tuple[dict[str, Any], list[GraphEdge]]:
+        inner = {name: node._outline() if isinstance(node, Graph) else None for name, node in self._nodes.items()}
+        return inner, self._edges
+
+    def _add(self, name: str, node: object) -> None:
+        if name in (START, END, *self._nodes):
+            raise UsageError(f"The name {name} is taken. Give the nodes as a dict, with a name for each.")
+        if isinstance(node, Graph):
+            if lacking := [f for f in node._shape.schema.get("required", ()) if f not in self._shape.fields]:
+                raise UsageError(f"The subgraph {name} needs the field {lacking[0]}, which this graph's state lacks.")
+            if odd := [f for f in node._shape.fields if not self._shape.merges_as(node._shape, f)]:
+                raise UsageError(f"The field {odd[0]} must have a reducer both here and in {name}, or in neither.")
+        elif not callable(node) or _arity(node) not in (1, 2):
+            raise UsageError(f"The node {name} must be a function of (state) or (ctx, state), or a graph.")
+        self._nodes[checked_tool_name(name)] = node
+
+    def _bind(self, arguments: Json) -> BoundCall:
+        self._shape.whole(arguments)
+
+        async def run(ctx: Context) -> Any:
+            state, _ = await self._run(cast(RunContext, ctx), arguments)
+            return state if self._output is None else state.get(self._output)
+
+        return BoundCall(arguments, run)
+
+    async def _run(self, ctx: RunContext, given: Json) -> tuple[Json, list[Json]]:
+        """Returns the last state, and all the updates that led to it."""
+        state: Json = await ctx.record("state", lambda: self._shape.whole(given))  # A default may be the time.
+        arrived: dict[GraphEdge, set[str]] = {edge: set() for edge in self._edges}
+        ran, history, ended = [START], list[Json](), False
+        for number in range(1, self._limit + 2):
+            due = await self._next(ctx.within(str(number)), ran, arrived, state)
+            ran, ended = [name for name in self._nodes if name in due], ended or END in due
+            if not ran:
+                break
+            if number > self._limit:
+                message = f"The graph {self.name} met its limit of {self._limit} rounds, with {', '.join(ran)} to run."
+                raise AgentStoppedError(f"{message} Let its cycle end sooner, or raise limit=.", "limit")
+            steps = [ctx.nest(f"{number}.{name}", name, partial(self._node, name, state)) for name in ran]
+            updates = dict(zip(ran, await _gather_nodes(ran, steps), strict=True))
+            state = self._shape.merge(state, updates)
+            history += [update for made in updates.values() for update in made]
+        if not ended:
+            join, came = next((edge, came) for edge, came in arrived.items() if came)
+            absent = ", ".join(name for name in join.sources if name not in came)
+            raise UsageError(f"The graph {self.name} cannot end: a join waits for {absent}, to which no way was taken.")
+        return state, history
+
+    async def _next(self, ctx: RunContext, ran: list[str], arrived: dict[GraphEdge, set[str]], state: Json) -> set[str]:
+        due: set[str] = set()
+        for edge, came in arrived.items():
+            came.update(name for name in ran if name in edge.sources)
+            if came.issuperset(edge.sources):
+                came.clear()
+                due.update(await self._route(ctx, edge, state) if edge.router else edge.targets.values())
+        return due
+
+    async def _route(self, ctx: RunContext, edge: GraphEdge, state: Json) -> Any:
+        async def choose(ctx: RunContext) -> list[str]:
+            with ctx.busy():
+                return await edge.route(self._shape.load(state))
+
+        return await ctx.nest(f"after {' '.join(edge.sources):.150}", "router", choose)
+
+    async def _node(self, name: str, state: Json, ctx: RunContext) -> list[Json]:
+        node = self._nodes[name]
+        if isinstance(node, Graph):  # Its updates are handed up one by one, so that no reducer counts one twice.
+            _, updates = await node._run(ctx, {f: state[f] for f in node._shape.fields if f in state})
+            return [self._shape.update({f: one[f] for f in self._shape.fields if f in one}) for one in updates]
+        makes_steps = _arity(node) == 2
+        own = self._shape.load(state)
+        call = partial(node, ctx, own) if makes_steps else partial(node, own)
+        with nullcontext() if makes_steps else ctx.busy():
+            update = call() if inspect.iscoroutinefunction(node) else await run_in_thread(call)
+            return [self._shape.update(await update if inspect.isawaitable(update) else update)]
+
+
+async def _gather_nodes(names: list[str], steps: Sequence[Awaitable[Any]]) -> list[Any]:
+    results = await asyncio.gather(*steps, return_exceptions=True)
+    for name, result in zip(names, results, strict=True):
+        if isinstance(result, Exception) and not isinstance(result, AgentStoppedError):
+            raise ToolError(f"The node {name} failed. {describe_error(result)}") from result
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def _node_name(node: "Callable[..., Any] | Graph") -> str:
+    return node.name if isinstance(node, Graph) else getattr(node, "__name__", repr(node))
+
+
+def _arity(function: Callable[..., Any]) -> int:
+    return sum(parameter.default is parameter.empty for parameter in inspect.signature(function).parameters.values())

@@ -1,0 +1,133 @@
+"""The real kernel, with a look at each write and each workflow of one trial."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TypeVar
+
+from tierline.core.context import Context
+from tierline.core.errors import describe_error
+from tierline.core.events import EPOCH
+from tierline.core.json_values import as_text
+from tierline.orchestration.kernel.supervisor import RunSupervisor
+from tierline.orchestration.kernel.task_tracking import current_tracker
+from tierline.orchestration.workflows.context import RunContext
+from tierline.orchestration.workflows.replay import WorkflowReplay
+from tierline.testing.crashes import CrashFailureKind
+from tierline.testing.crashes.side_effects import ON_EFFECT, SharedStateWatcher
+
+T = TypeVar("T")
+
+
+@dataclass
+class TrialObservation:
+    fault: str | None
+    shared: SharedStateWatcher
+    now: datetime = EPOCH  # Long sleeps that end by then are over.
+    lost_replies: list[str] = field(default_factory=list)  # The names of the trials that this run offers.
+    writes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # The paths of each, by its call.
+    has_lost_write: bool = False  # Whether one was cut short, and its hook found no trace of it.
+    wrong_hooks: dict[str, CrashFailureKind] = field(default_factory=dict)
+    running: set[asyncio.Task[object]] = field(default_factory=set)
+    effects: dict[str, None] = field(default_factory=dict)  # Outside steps, as sentences.
+    mismatches: dict[str, str] = field(default_factory=dict)  # By the workflow's path.
+    changes: Counter[tuple[str, str]] = field(default_factory=Counter)  # The entries of a workflow that changed a name.
+
+
+CURRENT_OBSERVATION: ContextVar[TrialObservation] = ContextVar("observation")
+
+
+class ObservedRunSupervisor(RunSupervisor):
+    async def sleep(self, path: str, until: datetime) -> None:
+        if until > CURRENT_OBSERVATION.get().now:
+            await super().sleep(path, until)
+
+
+class ObservedRunContext(RunContext):
+    __slots__ = ()
+
+    async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
+        """A write runs to its end even if the run dies meanwhile, which is the harder case and the same each time."""
+        observation, call = CURRENT_OBSERVATION.get(), self.run.state.calls[self.path]
+        if call.effect != "write":
+            return await work(self)
+
+        async def write() -> object:
+            value = await work(self)
+            observation.writes[f"{call.tool} {as_text(call.arguments):.300}"].append(self.path)
+            return value
+
+        observation.running.add(task := asyncio.create_task(write()))
+        try:
+            value = await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if not self.run.stopping:
+                task.cancel()
+            raise
+        observation.lost_replies.append(trial := f"lose the reply of {call.tool} at {self.path}")
+        if trial == observation.fault:
+            raise TimeoutError
+        return value
+
+    async def reconcile(self, hook: Callable[[Context], Awaitable[object]]) -> object:
+        observation, call = CURRENT_OBSERVATION.get(), self.run.state.calls[self.path]
+        was_made = any(self.path in paths for paths in observation.writes.values())
+        subject = f"The reconcile hook of {call.tool}"
+        try:
+            found = await hook(self)
+        except Exception as error:
+            observation.wrong_hooks[f"{subject} raises {describe_error(error):.300}"] = "no_recovery"
+            raise
+        if was_made and found is None:
+            missed = f"{subject} finds no trace of a write that was made, so the model is told to make it again."
+            observation.wrong_hooks[missed] = "repeated_write"
+        elif found is not None and not was_made:
+            invented = f"{subject} returns {found!r:.100} for a write that was never made. It must return None then."
+            observation.wrong_hooks[invented] = "no_recovery"
+        observation.has_lost_write |= found is None
+        return found
+
+    async def compose(self, body: Callable[[RunContext], Awaitable[T]]) -> T:
+        async def observed(scope: RunContext) -> T:
+            assert self.composite
+            self._observe(self.composite)
+            await asyncio.sleep(0)  # From its next step on, the task is observed.
+            return await body(scope)
+
+        try:
+            return await RunContext.compose(self, observed)
+        finally:
+            if self.composite and self.composite.mismatch:
+                CURRENT_OBSERVATION.get().mismatches[self._name] = self.composite.mismatch
+
+    @property
+    def _name(self) -> str:
+        call = self.run.state.calls.get(self.path)
+        return f"The workflow {call.tool if call else self.spec.strategy.name} at {self.path}"
+
+    def _observe(self, composite: WorkflowReplay) -> None:
+        observation, run_step = CURRENT_OBSERVATION.get(), composite.tracker.run_step
+        changed: set[str] = set()
+
+        def on_effect(what: str, place: str) -> None:
+            if current_tracker() is composite.tracker and not composite.is_busy:
+                observation.effects[f"{self._name} {what} outside a step ({place})."] = None
+
+        def compare(step: Callable[..., object], *args: object) -> None:
+            before, was_busy = observation.shared.snapshot(), composite.is_busy
+            run_step(step, *args)
+            if was_busy or composite.is_busy or self.run.stopping:
+                return
+            for name in set(observation.shared.changed_since(before)) - changed:
+                changed.add(name)
+                observation.changes[self.path, name] += 1
+                if observation.changes[self.path, name] > 1:  # Once may be a cache.
+                    observation.effects[f"{self._name} changes `{name}` outside a step, again at each resume."] = None
+
+        ON_EFFECT.set(on_effect)
+        composite.tracker.run_step = compare

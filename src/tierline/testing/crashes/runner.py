@@ -1,0 +1,176 @@
+"""Runs a goal without faults, and then with each fault that this offers, and compares."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tierline.core.errors import StoreError, UsageError
+from tierline.core.json_values import checked_roles
+from tierline.core.results import Question, Result
+from tierline.orchestration.agent import Agent
+from tierline.orchestration.journal import read_state
+from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.session import Session
+from tierline.orchestration.state.session_state import SessionState
+from tierline.testing.crashes import CrashFailure, CrashFailureKind, CrashReport
+from tierline.testing.crashes.instrumentation import (
+    CURRENT_OBSERVATION,
+    ObservedRunContext,
+    ObservedRunSupervisor,
+    TrialObservation,
+)
+from tierline.testing.crashes.side_effects import SharedStateWatcher, install_audit_hook
+from tierline.testing.crashes.store import CrashInjectingStore
+
+NO_FAULT = "no fault"
+MAX_RESUMES = 1000  # Of one trial.
+SESSION_ID = "crash-test"
+_REPEAT_DENIAL_REASON = "The earlier call may have taken effect."
+_DECLARE_WRITE_ADVICE = "Declare the tool that does it a write, or have it use ctx.idempotency_key."
+_MOVE_TO_STEP_ADVICE = "Move that into a tool, and call it with ctx.call."
+
+
+@dataclass(frozen=True)
+class CrashTrialOutcome:
+    result: Result
+    observation: TrialObservation
+    boundaries: list[str]
+    effects: Counter[str]
+    has_interrupted_write: bool
+
+
+@dataclass
+class CrashTestRunner:
+    make_agent: Callable[[], Agent | Awaitable[Agent]]
+    goal: str
+    deps: Any
+    user: str | None
+    roles: Iterable[str]
+    answer: Callable[[Question], Any] | None
+    effects: Callable[[], Any] | None
+
+    async def run(self, only: str | None) -> CrashReport:
+        if not callable(self.make_agent):
+            raise UsageError("crash_test takes a function that builds the agent, such as `lambda: agent`.")
+        for name, function in (("answer", self.answer), ("effects", self.effects)):
+            if not (function is None or callable(function)):
+                raise UsageError(f"{name}= takes a function, not {function!r:.60}.")
+        self.roles = checked_roles(self.roles)
+        install_audit_hook()
+        usual = await asyncio.create_task(self._trial(None))
+        if usual.result.status != "completed" and not usual.observation.mismatches:
+            raise UsageError(f"Without any fault, the run ends as {usual.result.status!r}: {usual.result.error}")
+        faults = [*usual.boundaries, *dict.fromkeys(usual.observation.lost_replies)]
+        if only is not None:
+            if only != NO_FAULT and not only.startswith(("crash before ", "crash after ", "lose the reply of ")):
+                raise UsageError(f"There is no trial {only!r:.200}. Give the `trial` of a failure.")
+            faults = [] if only == NO_FAULT else [only]
+
+        failures: dict[object, CrashFailure] = {}
+        trials = 0
+        for fault in [NO_FAULT, *faults]:
+            outcome = usual if fault == NO_FAULT else await asyncio.create_task(self._trial(fault))
+            was_reached = fault in outcome.observation.lost_replies + outcome.boundaries
+            trials += was_reached
+            if only == fault != NO_FAULT and not was_reached:
+                raise UsageError(f"The run never comes to the place of the trial {only!r:.200}.")
+            for kind, subject, message in _find_failures(outcome, usual):
+                failures.setdefault((kind, subject), CrashFailure(kind, fault, f"{fault}: {message}"))
+        return CrashReport(trials, list(failures.values()))
+
+    async def _trial(self, fault: str | None) -> CrashTrialOutcome:
+        """It has a task of its own, for its context."""
+        agent = await _maybe_await(self.make_agent())
+        if not isinstance(agent, Agent):
+            raise UsageError(f"make_agent must return an Agent, not {agent!r:.60}.")
+        store, effects_before = CrashInjectingStore(fault), await self._effects()
+        CURRENT_OBSERVATION.set(observation := TrialObservation(fault, SharedStateWatcher(agent.spec, self.deps)))
+        job = RunRequest(
+            store, SESSION_ID, agent.spec, agent.budget, run_type=ObservedRunSupervisor, scope_type=ObservedRunContext
+        )
+        session = Session(job)
+        for _ in range(MAX_RESUMES):
+            with suppress(StoreError):
+                await self._go_on(session, store, observation)
+            await asyncio.gather(*observation.running, return_exceptions=True)
+            store.is_dead = False
+            if (state := await read_state(store, SESSION_ID)).status not in ("new", "running", "waiting"):
+                effects = await self._effects() - effects_before
+                was_cut_short = bool(state.unknown) or observation.has_lost_write
+                return CrashTrialOutcome(state.result(), observation, store.boundaries, effects, was_cut_short)
+        raise UsageError(f"The run was resumed {MAX_RESUMES:,} times, and still waits. Give it a goal that has an end.")
+
+    async def _go_on(self, session: Session, store: CrashInjectingStore, observation: TrialObservation) -> None:
+        """What an operator would do next."""
+        state = await read_state(store, SESSION_ID)
+        if not state.run:
+            await session.run(self.goal, user=self.user, roles=tuple(self.roles), deps=self.deps)
+            return
+        if not await store.inbox(SESSION_ID):  # Otherwise an answer waits there.
+            for question in state.questions.values():
+                await self._answer(session, state, question)
+        if state.ending and state.ending.wake_at and not state.questions:
+            observation.now = state.ending.wake_at
+        await session.resume(deps=self.deps)
+
+    async def _answer(self, session: Session, state: SessionState, question: Question) -> None:
+        if question.cause == "unknown_outcome" and _is_repeat(state, question):
+            return await session.answer(question.id, False, reason=_REPEAT_DENIAL_REASON, by="crash test")
+        if self.answer:
+            given = await _maybe_await(self.answer(question))
+        elif question.kind == "approval" or question.options:
+            given = question.kind == "approval" or question.options[0]
+        else:
+            raise UsageError(f"The run asks for input: {question.prompt!r:.200}. Give crash_test an answer= function.")
+        if question.kind == "approval":
+            return await session.answer(question.id, given, by="crash test", roles=question.roles)
+        return await session.answer(question.id, value=given, by="crash test")
+
+    async def _effects(self) -> Counter[str]:
+        return Counter(map(repr, await _maybe_await(self.effects()) if self.effects else ()))
+
+
+async def _maybe_await(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _is_repeat(state: SessionState, question: Question) -> bool:
+    """Of an unknown write, or of a workflow with one inside. Any other call of the same tool may go on."""
+    call = state.calls[question.path]
+    earlier = [*state.doubts.get(call.tool, ()), *state.unresolved.get(call.tool, ())]
+    return any(first.arguments == call.arguments for first in earlier)
+
+
+def _find_failures(outcome: CrashTrialOutcome, usual: CrashTrialOutcome) -> Iterator[tuple[CrashFailureKind, str, str]]:
+    """Each with its kind, and with what tells it from others of that kind."""
+    seen = outcome.observation
+    for call, paths in seen.writes.items():
+        if len(paths) > (expected := max(1, len(usual.observation.writes.get(call, ())))):
+            times = f"{len(paths)} times and not {expected}, at {' and '.join(paths)}"
+            advice = "Check its reconcile hook, and whatever calls it again."
+            yield "repeated_write", call, f"The write {call} ran {times}. {advice}"
+    for effect, count in outcome.effects.items():
+        if count > (expected := max(1, usual.effects[effect])):
+            yield (
+                "repeated_write",
+                effect,
+                f"{effect:.300} happened {count} times and not {expected}. {_DECLARE_WRITE_ADVICE}",
+            )
+    if outcome.effects.total() > usual.effects.total() and max(outcome.effects.values()) == 1:  # Rows with ids differ.
+        counts = f"{outcome.effects.total()} effects and not {usual.effects.total()}"
+        yield "repeated_write", "", f"There were {counts}: {', '.join(outcome.effects):.500}. {_DECLARE_WRITE_ADVICE}"
+    for message, kind in seen.wrong_hooks.items():
+        yield kind, message, message
+    for effect in seen.effects:
+        yield "effect_outside_step", effect, f"{effect} {_MOVE_TO_STEP_ADVICE}"
+    for workflow, why in seen.mismatches.items():
+        advice = "Put whatever varies, such as the time or a random id, into ctx.record."
+        yield "no_replay", workflow, f"{workflow} does not replay: {why}. {advice}"
+    # A run may well stop over a write whose outcome is unknown, or that was not made.
+    if outcome.result.status != "completed" and not (seen.mismatches or outcome.has_interrupted_write):
+        error = outcome.result.error or ""
+        yield "no_recovery", error, f"The run ends as {outcome.result.status!r}: {error}"

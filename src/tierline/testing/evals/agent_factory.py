@@ -1,0 +1,59 @@
+"""The agent under test, set up anew for each attempt. Its files are those of a scratch folder, never the user's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tierline.capabilities.workspace import Workspace
+from tierline.coding.agent_builder import CodingAgentBuilder
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.project import CodingProject
+from tierline.core.errors import UsageError, describe_error
+from tierline.core.store import Store
+from tierline.orchestration.agent import Agent
+
+EvalAgentFactory = Callable[[Path], AgentSetup]
+AGENT_FUNCTION_ADVICE = "Give --agent a function that takes a case's folder and returns the Agent."
+
+
+def make_agent_factory(project: CodingProject, store: Store, made: object, *, needs_files: bool) -> EvalAgentFactory:
+    """`made` is what --agent names: an agent, a function from a folder to one, or None for the folder's own."""
+    if made is None:
+        own = project.start(store, {})  # Once, since it may ask for trust.
+        return lambda folder: _setup_in_folder(own, folder)
+    if isinstance(made, Agent):
+        if needs_files:
+            raise UsageError(
+                f"Some cases have files, and this agent cannot be told where they are. {AGENT_FUNCTION_ADVICE}"
+            )
+        if any(isinstance(each, Workspace) for spec in made.spec.team.values() for each in spec.toolsets):
+            raise UsageError(
+                f"This agent's Workspace is a folder of yours, which the cases would change. {AGENT_FUNCTION_ADVICE}"
+            )
+        shared = replace(project, agent=made).start(store, {})
+        return lambda folder: shared
+    return lambda folder: replace(project, agent=_build_agent(made, folder)).start(store, {})
+
+
+def _build_agent(function: object, folder: Path) -> Agent:
+    try:
+        agent = function(folder) if callable(function) else function
+    except Exception as error:
+        raise UsageError(f"The agent could not be made ({describe_error(error)}). {AGENT_FUNCTION_ADVICE}") from None
+    if not isinstance(agent, Agent):
+        raise UsageError(f"--agent gives a {type(agent).__name__}. Name an Agent. Or else: {AGENT_FUNCTION_ADVICE}")
+    return agent
+
+
+def _setup_in_folder(setup: AgentSetup, folder: Path) -> AgentSetup:
+    assert setup.assembly
+    parts = CodingAgentBuilder(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
+    agent = parts.agent(setup.agent.model, setup.origin.get("strategy"))
+    origin = setup.origin | {"folder": str(folder)}
+    return _EvalScratchSetup(setup.project, setup.store, agent, setup.budget, setup.permissions, origin, parts)
+
+
+class _EvalScratchSetup(AgentSetup):
+    @property
+    def checkpoints(self) -> None:
+        """Nobody rewinds a scratch folder, and its copies would outlast it."""

@@ -1,0 +1,146 @@
+"""Tries cases side by side. No question is answered unless the case says how, and never one that needs a person."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.session import CodingSession
+from tierline.core.errors import UsageError
+from tierline.core.events import ModelFinished
+from tierline.core.json_values import as_text, digest, to_json_value
+from tierline.core.messages import ModelBackend
+from tierline.core.results import Question, Result
+from tierline.governance.budget import Budget
+from tierline.orchestration.session_client import new_session_id
+from tierline.testing.evals.agent_factory import EvalAgentFactory
+from tierline.testing.evals.cases import EvalCase
+from tierline.testing.evals.checks import check_attempt, matches_any_glob
+from tierline.testing.evals.llm_judge import run_judge
+from tierline.testing.evals.results import EvalAttempt
+
+ACTOR = "eval"
+MAX_OUTPUT = 2000  # Characters of an answer in the results. The journal has all of it.
+MAX_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class EvalRunner:
+    """`flags` names the set-up, so that the results of two are never mixed. By default the agent's model judges."""
+
+    subject: EvalAgentFactory
+    flags: object = None
+    budget: Callable[[Budget], Budget | None] = lambda own: None
+    judge: ModelBackend | None = None
+    roles: tuple[str, ...] = ()
+
+    def digest(self, case: EvalCase) -> str:
+        return digest([msgspec.to_builtins(case), self.flags])[:12]
+
+    async def run(
+        self, wanted: Iterable[tuple[EvalCase, int]], jobs: int, done: Callable[[EvalAttempt], object]
+    ) -> None:
+        waiting = iter(wanted)
+
+        async def work() -> None:
+            for case, number in waiting:
+                done(await self.attempt(case, number))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(jobs):
+                    group.create_task(work())
+        except ExceptionGroup as errors:  # A broken store or set-up. Every other attempt would meet it too.
+            raise errors.exceptions[0] from None
+
+    async def attempt(self, case: EvalCase, number: int) -> EvalAttempt:
+        with tempfile.TemporaryDirectory(prefix="tierline-eval-", ignore_cleanup_errors=True) as scratch:
+            folder = _write_case_files(scratch, case)
+            setup, began = self.subject(folder), time.monotonic()
+            bench = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
+            try:
+                result, found = await _run_case(case, setup, bench, self.roles)
+            finally:
+                if setup.assembly:  # The servers of an agent in Python may be shared with other attempts.
+                    await bench.close()
+            seconds, events = time.monotonic() - began, await bench.session.events()
+            found += check_attempt(case, result, events, folder)
+        errors = [event.error for event in events if isinstance(event, ModelFinished) and event.error]
+        if unknown := result.status == "failed" and result.error in errors:  # Also where the case expects a failure.
+            found = found or [f"The request to the model failed. {result.error}"]
+        if case.judge and not found:
+            judged = await run_judge(case, result, events, self.judge or setup.agent.model, setup.store)
+            if unknown := judged.status != "completed":
+                found = [f"The judge gave no verdict. {judged.error}"]
+            elif not judged.output.passed:
+                found = [f"The judge says: {judged.output.reason:.1000}"]
+        return EvalAttempt(
+            case=case.name,
+            number=number,
+            digest=self.digest(case),
+            verdict="error" if unknown else "failed" if found else "passed",
+            failures=tuple(found[:MAX_FAILURES]),
+            session=result.session,
+            model=setup.agent.model.name,
+            status=result.status,
+            output="" if result.output is None else as_text(to_json_value(result.output))[:MAX_OUTPUT],
+            steps=result.steps,
+            tokens=result.usage.input_tokens + result.usage.output_tokens,
+            usd=result.usage.usd,
+            seconds=round(seconds, 3),
+        )
+
+
+def _write_case_files(scratch: str, case: EvalCase) -> Path:
+    folder = Path(os.path.realpath(scratch))
+    for name, text in case.files.items():
+        try:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+        except OSError as error:
+            raise UsageError(f"The case {case.name} cannot have a file {name}: {error.strerror}. Rename it.") from None
+    return folder
+
+
+async def _run_case(
+    case: EvalCase, setup: AgentSetup, bench: CodingSession, roles: tuple[str, ...]
+) -> tuple[Result, list[str]]:
+    """Returns where the run stopped, and any answer of the case's that was refused."""
+    session, answers = bench.session, iter(case.answers)
+    routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
+    events = session.stream(case.goal, roles=roles)
+    while True:
+        async with aclosing(events):
+            async for _ in events:
+                pass
+        result = await session.result()
+        replies = [
+            (asked, reply) for asked in result.questions if (reply := _answer_from_case(case, asked, answers, routine))
+        ]
+        if result.status != "waiting" or not replies:
+            return result, []
+        for asked, reply in replies:
+            try:
+                await session.answer(asked.id, by=ACTOR, **reply)
+            except UsageError as error:
+                return result, [f"The case's answer was refused. {error}"]
+        events = session.stream_resume()
+
+
+def _answer_from_case(
+    case: EvalCase, asked: Question, answers: Iterator[Any], routine: Callable[[Question], bool]
+) -> dict[str, Any]:
+    if asked.cause == "tool":
+        answer = next(answers, None)
+        return {} if answer is None else {"approve" if asked.kind == "approval" else "value": answer}
+    if matches_any_glob(asked.tool, case.deny):
+        return {"approve": False}
+    return {"approve": True, "automatic": True} if matches_any_glob(asked.tool, case.approve) and routine(asked) else {}

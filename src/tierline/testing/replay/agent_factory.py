@@ -1,0 +1,88 @@
+"""Today's agent, as each stretch is to meet it. The file says how it was run, and never which code to import."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import cast
+
+from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.project import CodingProject
+from tierline.core.context import AgentSpec
+from tierline.core.errors import UsageError
+from tierline.foundation.models.model import provider_of
+from tierline.foundation.models.providers.catalogue import ProviderCatalogue
+from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.governance.budget import Budget
+from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy
+from tierline.orchestration.agent import Agent
+from tierline.orchestration.strategies import resolve_strategy
+from tierline.testing.replay.recording import SessionRecording
+
+
+@dataclass(frozen=True)
+class ReplayAgentSetup:
+    agent: AgentSpec
+    budget: Budget
+    folder: str | None = None
+
+
+ReplayAgentFactory = Callable[[dict[str, str]], ReplayAgentSetup]
+
+
+def factory_from_agent(agent: Agent, strategy: str | None = None) -> ReplayAgentFactory:
+    def role(origin: dict[str, str]) -> ReplayAgentSetup:
+        spec = agent.spec
+        if "writes" in origin:  # A command ran it.
+            spec = replace(
+                spec, policy=PermissionModePolicy(agent.policy, cast(PermissionMode, origin.get("mode", "ask")))
+            )
+        if named := strategy or origin.get("strategy"):
+            spec = replace(spec, strategy=resolve_strategy(named))
+        return ReplayAgentSetup(spec, agent.budget)
+
+    return role
+
+
+def factory_from_project(project: CodingProject, recording: SessionRecording) -> ReplayAgentFactory:
+    """The agent of the current folder, with the model, mode and strategy that the session had."""
+
+    @cache
+    def setup(model: str, strategy: str | None, sandbox: str | None) -> tuple[AgentSetup, PermissionMode]:
+        chosen = replace(project, model=model, strategy=project.strategy or strategy)
+        with placeholder_api_keys(recording):
+            found = chosen.start(InMemoryStore(), {"sandbox": sandbox} if sandbox else {})
+        return found, found.permissions.mode
+
+    def role(origin: dict[str, str]) -> ReplayAgentSetup:
+        if "client" in origin:
+            raise UsageError(
+                f"Session {recording.session} is one call of an MCP client, and has no agent to replay. "
+                "To try a policy on that call: tierline policy explain CALL"
+            )
+        if "folder" not in origin:
+            raise UsageError(f"An agent written in Python ran {recording.session}. Name it with --agent MODULE:NAME.")
+        found, usual = setup(origin["model"], origin.get("strategy"), origin.get("sandbox"))
+        found.permissions.mode = cast(PermissionMode, origin.get("mode", usual))
+        return ReplayAgentSetup(found.agent, found.budget, str(project.folder))
+
+    for stretch in recording.stretches:  # Now, since it may ask for trust.
+        role(stretch.origin)
+    return role
+
+
+@contextmanager
+def placeholder_api_keys(recording: SessionRecording) -> Iterator[None]:
+    """While an agent is made, no provider lacks a key, and the usual model is the one that the session had."""
+    entries = ProviderCatalogue().entries
+    wanted = {entry.key_names[0]: "no-key-in-a-replay" for entry in entries.values() if entry.key_names}
+    known = recording.model and provider_of(recording.model) in entries
+    wanted["TIERLINE_MODEL"] = recording.model if known and recording.model else "local"
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -1,0 +1,1 @@
+"""The strict server's mock of Amazon Bedrock's Converse API."""

@@ -1,0 +1,256 @@
+"""Bedrock's Converse. A request is restated as Anthropic's Messages, so that Claude's rules hold here too."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tierline.core.errors import ModelError
+from tierline.core.messages import Reply, Request, ToolSpec, Usage
+from tierline.testing.strict import rules
+from tierline.testing.strict.anthropic import messages_api, models
+from tierline.testing.strict.bedrock import event_stream, request_rules, request_schema
+from tierline.testing.strict.prompt_cache import MockPrompt
+from tierline.testing.strict.protocol import (
+    Json,
+    StrictErrorResponse,
+    StrictRequest,
+    StrictStopReason,
+    split_for_streaming,
+)
+from tierline.testing.strict.rules import RequestRejectedError
+from tierline.testing.strict.services import MockedService
+
+ROUTE = re.compile(r"/model/(?P<model>[^/?]+)/converse(?P<stream>-stream)?(?:\?.*)?")
+STREAM_CONTENT_TYPE = "application/vnd.amazon.eventstream"
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_STOP_REASONS = {"end": "end_turn", "calls": "tool_use", "length": "max_tokens", "refusal": "content_filtered"}
+_MESSAGES_SETTING_NAMES = {
+    "maxTokens": "max_tokens",
+    "temperature": "temperature",
+    "topP": "top_p",
+    "stopSequences": "stop_sequences",
+}
+_ERRORS = {
+    "auth": (403, "AccessDeniedException"),
+    "quota": (400, "ServiceQuotaExceededException"),
+    "rate": (429, "ThrottlingException"),
+    "transport": (503, "ServiceUnavailableException"),
+}
+_STREAM_EXCEPTIONS = {"rate": "throttlingException", "transport": "serviceUnavailableException"}
+_TOO_LONG_MESSAGE = "Input is too long for requested model."
+_NAMESPACE = "http://internal.amazon.com/coral/com.amazon.bedrock/"  # It follows the code in the header.
+_PADDING = {"p": "abcdefghijklmnop"}  # Bedrock adds such a field to every event.
+
+
+def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
+    status, code = _ERRORS.get(error.kind, (400, "ValidationException"))
+    message = str(error)
+    if not isinstance(error, RequestRejectedError):
+        message = f"{_TOO_LONG_MESSAGE} {error}" if error.kind == "overflow" else message
+    elif error.code and error.code.endswith("Exception"):
+        status = error.status or status
+        code = error.code
+    return StrictErrorResponse(
+        status, {"message": message}, error.retry_after, {"x-amzn-ErrorType": f"{code}:{_NAMESPACE}"}
+    )
+
+
+def failure_in_stream(error: ModelError) -> list[bytes]:
+    """The frames of a stream that fails after it began, if it can fail so. A wait can be named only in a header."""
+    if error.kind not in _STREAM_EXCEPTIONS or error.retry_after is not None:
+        return []
+    start = event_stream.event_frame("messageStart", {"role": "assistant"} | _PADDING)
+    return [start, event_stream.exception_frame(_STREAM_EXCEPTIONS[error.kind], str(error))]
+
+
+def too_long(tokens: int, window: int) -> str:
+    return _TOO_LONG_MESSAGE
+
+
+def read(exchange: StrictRequest) -> Request:
+    request_schema.check_body(exchange.body)
+    request_rules.check_request(exchange)
+    restated = _to_messages_request(exchange)
+    body = restated.body
+    if models.find_claude_model(exchange.name):
+        try:
+            return messages_api.read_body(restated)
+        except RequestRejectedError as error:
+            raise RequestRejectedError(f"The model returned the following errors: {error}") from None
+    history = messages_api.read_history(restated)
+    if _signs_reasoning(exchange):
+        exchange.thoughts.require_returned(history)
+    tools = [ToolSpec(tool["name"], tool["description"], tool["input_schema"]) for tool in body["tools"]]
+    choice = body.get("tool_choice", {})
+    rules.check_tools(tools, _TOOL_NAME, [choice["name"]] if "name" in choice else [])
+    instructions = "".join(block["text"] for block in body["system"])
+    return Request(history, instructions, tools, body["output_config"].get("format", {}).get("schema"))
+
+
+def prompt(exchange: StrictRequest) -> MockPrompt:
+    return messages_api.prompt(_to_messages_request(exchange))
+
+
+def _signs_reasoning(exchange: StrictRequest) -> bool:
+    """Other vendors' reasoning has no signature."""
+    return "anthropic." in exchange.model or not request_rules.find_vendor(exchange.model)
+
+
+def _to_messages_request(exchange: StrictRequest) -> StrictRequest:
+    body = exchange.body
+    extra = body.get("additionalModelRequestFields") or {}
+    config = body.get("toolConfig", {})
+    model = models.find_claude_model(exchange.name)
+    restated: Json = {"max_tokens": model.max_tokens if model else 4096} | extra
+    restated |= {_MESSAGES_SETTING_NAMES[name]: value for name, value in body.get("inferenceConfig", {}).items()}
+    restated["system"] = _convert_with_cache_points(
+        body.get("system", []), lambda block: _convert_block(exchange, block)
+    )
+    restated["tools"] = [*_convert_with_cache_points(config.get("tools", []), _convert_tool), *extra.get("tools", ())]
+    restated["messages"] = [
+        {
+            "role": message["role"],
+            "content": _convert_with_cache_points(message["content"], lambda block: _convert_block(exchange, block)),
+        }
+        for message in body["messages"]
+    ]
+    for type, fields in config.get("toolChoice", {}).items():
+        restated["tool_choice"] = {"type": type} | fields
+    output = body.get("outputConfig", {})
+    restated["output_config"] = dict(extra.get("output_config", {}))
+    if "effort" in output:
+        restated["output_config"]["effort"] = output["effort"]
+    if "textFormat" in output:
+        schema = json.loads(output["textFormat"]["structure"]["jsonSchema"]["schema"])
+        restated["output_config"]["format"] = {"type": "json_schema", "schema": schema}
+    return replace(exchange, body=restated)
+
+
+def _convert_with_cache_points(blocks: list[Json], restate: Callable[[Json], Json | None]) -> list[Json]:
+    """A cache point becomes a marker on the block before it."""
+    restated: list[Json] = []
+    for block in blocks:
+        if "cachePoint" in block:
+            restated[-1]["cache_control"] = block["cachePoint"] | {"type": "ephemeral"}
+        elif found := restate(block):
+            restated.append(found)
+    return restated
+
+
+def _convert_tool(tool: Json) -> Json | None:
+    if not (spec := tool.get("toolSpec")):
+        return None
+    schema = spec["inputSchema"]["json"]
+    described = {"name": spec["name"], "description": spec.get("description", "")}
+    return described | {"input_schema": schema, "strict": spec.get("strict", False)}
+
+
+def _convert_block(exchange: StrictRequest, block: Json) -> Json:
+    ((kind, value),) = block.items()
+    match kind:
+        case "text":
+            return {"type": "text", "text": value}
+        case "json":
+            return {"type": "text", "text": json.dumps(value)}
+        case "guardContent":
+            return {"type": "text", "text": value["text"]["text"]}
+        case "image" | "document":
+            return {"type": kind, "title": value.get("name"), "source": _convert_source(kind, value)}
+        case "toolUse":
+            return {"type": "tool_use", "id": value["toolUseId"], "name": value["name"], "input": value["input"]}
+        case "toolResult":
+            content = [_convert_block(exchange, inner) for inner in value["content"]]
+            failed = value.get("status") == "error"
+            return {"type": "tool_result", "tool_use_id": value["toolUseId"], "content": content, "is_error": failed}
+        case "reasoningContent" if "redactedContent" in value:
+            return {"type": "redacted_thinking", "data": value["redactedContent"]}
+        case "reasoningContent":
+            text = value["reasoningText"]["text"]
+            signature = (
+                value["reasoningText"].get("signature", "")
+                if _signs_reasoning(exchange)
+                else exchange.thoughts.seal(text)
+            )
+            return {"type": "thinking", "thinking": text, "signature": signature}
+    raise RequestRejectedError(f"This model doesn't support the {kind} content block.")
+
+
+def _convert_source(kind: str, file: Json) -> Json:
+    source = file["source"]
+    if "s3Location" in source:
+        return {"type": "url", "url": source["s3Location"]["uri"]}
+    if kind == "image" or (file.get("format") == "pdf" and "bytes" in source):
+        media_type = f"image/{file['format']}" if kind == "image" else rules.PDF_MEDIA_TYPE
+        return {"type": "base64", "media_type": media_type, "data": source["bytes"]}
+    text = rules.from_base64(source["bytes"]).decode(errors="replace") if "bytes" in source else source.get("text", "")
+    return {"type": "text", "media_type": "text/plain", "data": text}
+
+
+def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+    content = [
+        _encode_block(exchange, block)
+        for block in messages_api.whole(_to_messages_request(exchange), reply, stop)["content"]
+    ]
+    return {
+        "output": {"message": {"role": "assistant", "content": content}},
+        "stopReason": _STOP_REASONS[stop],
+        "usage": _encode_usage(reply.usage),
+        "metrics": {"latencyMs": 1},
+    }
+
+
+def _encode_block(exchange: StrictRequest, block: Json) -> Json:
+    match block["type"]:
+        case "thinking":
+            signature = {"signature": block["signature"]} if _signs_reasoning(exchange) else {}
+            return {"reasoningContent": {"reasoningText": {"text": block["thinking"]} | signature}}
+        case "text":
+            return {"text": block["text"]}
+        case _:
+            return {"toolUse": {"toolUseId": block["id"], "name": block["name"], "input": block["input"]}}
+
+
+def _encode_usage(usage: Usage) -> Json:
+    """`inputTokens` leaves out the cache's, and `totalTokens` has them."""
+    return {
+        "inputTokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
+        "outputTokens": usage.output_tokens,
+        "totalTokens": usage.input_tokens + usage.output_tokens,
+        "cacheReadInputTokens": usage.cache_read_tokens,
+        "cacheWriteInputTokens": usage.cache_write_tokens,
+    }
+
+
+def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[bytes]:
+    return (
+        event_stream.event_frame(type, fields | _PADDING)
+        for type, fields in _stream_events(whole(exchange, reply, stop))
+    )
+
+
+def _stream_events(response: Json) -> Iterator[tuple[str, Json]]:
+    yield "messageStart", {"role": "assistant"}
+    for index, block in enumerate(response["output"]["message"]["content"]):
+        where = {"contentBlockIndex": index}
+        if call := block.get("toolUse"):  # No other block has a start.
+            start = {"toolUse": {"toolUseId": call["toolUseId"], "name": call["name"]}}
+            yield "contentBlockStart", where | {"start": start}
+        yield from (("contentBlockDelta", where | {"delta": delta}) for delta in _block_deltas(block))
+        yield "contentBlockStop", where
+    yield "messageStop", {"stopReason": response["stopReason"]}
+    yield "metadata", {"usage": response["usage"], "metrics": response["metrics"]}
+
+
+def _block_deltas(block: Json) -> list[Json]:
+    if "text" in block:
+        return [{"text": piece} for piece in split_for_streaming(block["text"])]
+    if call := block.get("toolUse"):
+        arguments = split_for_streaming(json.dumps(call["input"])) if call["input"] else [""]
+        return [{"toolUse": {"input": piece}} for piece in arguments]
+    thought = block["reasoningContent"]["reasoningText"]
+    deltas = [{"text": piece} for piece in split_for_streaming(thought["text"])]
+    if "signature" in thought:
+        deltas.append({"signature": thought["signature"]})
+    return [{"reasoningContent": delta} for delta in deltas]

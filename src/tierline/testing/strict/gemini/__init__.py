@@ -1,0 +1,1 @@
+"""The strict server's mock of Google's Gemini API."""
