@@ -1,4 +1,4 @@
-"""Values that must cross every protocol unchanged, and raw requests that carry them to a strict provider."""
+"""Sample values that every protocol must carry unchanged, and raw HTTP requests to a `StrictProvider`."""
 
 import base64
 import http.client

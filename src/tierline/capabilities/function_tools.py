@@ -1,4 +1,7 @@
-"""Plain functions as tools. A function that declares nothing is taken for a write, which is the safe guess."""
+"""The `tool` and `workflow` decorators, which turn plain functions into tools.
+
+A function that declares no effect is treated as a write, which is the safe guess.
+"""
 
 import functools
 import inspect

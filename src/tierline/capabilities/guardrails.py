@@ -1,4 +1,7 @@
-"""Checks on input and output. One that breaks refuses, and none can change a value but by returning another."""
+"""The `Guardrails` plugin: checks on an agent's input and output.
+
+A check that raises refuses the value. A check can change a value only by returning another.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence

@@ -1,7 +1,8 @@
-"""What the JSON of an MCP or A2A reply may hold. It is measured first, since parsing costs memory for each value.
+"""Size limits for the JSON of an MCP or A2A reply.
 
-The largest result, 10,000,000 characters, fits if its rows have 17 characters or more, and 3 for each value or key.
-The SDKs take about 200 bytes for a number and over 1,000 for a small object, so higher limits would not fit in 1 GiB.
+A reply is measured before it is parsed, since parsing costs memory for each value. The largest result, 10,000,000
+characters, fits if its rows have 17 characters or more, and 3 for each value or key. The SDKs take about 200 bytes
+for a number and over 1,000 for a small object, so higher limits would not fit in 1 GiB.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""An agent as a tool. It is an ordinary composite, whose one step is a conversation of its own."""
+"""Subagents as tools. Each is an ordinary composite tool, whose one step is a conversation of its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Ranks tools for a query. A search always has an answer: without a working embedder, keywords alone give it."""
+"""The search index that ranks tools for a query. Without a working embedder it falls back to keywords."""
 
 import functools
 import logging

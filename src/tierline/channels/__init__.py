@@ -1,1 +1,1 @@
-"""Tier 1: the ways in. A channel sends commands to a session and shows its events."""
+"""Channels (tier 1): the interfaces to an agent. Each sends commands to a session and shows its events."""

@@ -1,4 +1,4 @@
-"""Puts a folder's agent together. Trust has been settled before this, so all that the folder still declares applies."""
+"""Builds a folder's agent. Trust has been settled before this, so all that the folder still declares applies."""
 
 import glob
 import os

@@ -1,4 +1,7 @@
-"""An agent that is ready for sessions. Whatever is changed about it also goes into what those sessions record."""
+"""An agent that is ready for sessions, with its store, budget and permissions.
+
+Whatever is changed about it also goes into what those sessions record.
+"""
 
 from __future__ import annotations
 

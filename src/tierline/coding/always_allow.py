@@ -1,4 +1,4 @@
-"""What the user has said to always allow in a project. It is kept among their data, so no folder can bring its own.
+"""The user's "always allow" rules for a project. They are kept among the user's data, so no folder can add any.
 
 Each rule is a file of its own, so that two processes can add and remove rules without a lock.
 """

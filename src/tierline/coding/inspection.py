@@ -1,4 +1,4 @@
-"""What a folder would give its agent once trusted. Nothing is started or imported, and no model is needed."""
+"""Reports what a folder would give its agent once trusted. It starts and imports nothing, and needs no model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

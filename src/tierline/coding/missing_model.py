@@ -1,4 +1,7 @@
-"""A server of tools can do without a model, as it must when the client that starts it passes on no keys."""
+"""A placeholder for a model that cannot be set up.
+
+A server of tools can do without a model, as it must when the client that starts it passes on no keys.
+"""
 
 from dataclasses import dataclass
 

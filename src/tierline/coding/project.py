@@ -1,4 +1,4 @@
-"""Builds the agent that a command runs: from flags, then what the session recorded, then the folder's own file."""
+"""Resolves the agent that a command runs: from flags, then what the session recorded, then the folder's file."""
 
 import logging
 import os

@@ -1,4 +1,7 @@
-"""What the folder's agent is told. Every word here goes with every request, so each has to change what a model does."""
+"""The coding agent's system prompts, its built-in subagents and the plan-mode plugin.
+
+Every word here goes with every request, so each has to change what a model does.
+"""
 
 import sys
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""One conversation in one folder, with all that a person can do to it. Every interactive channel is a client of this.
+"""`CodingSession`: one conversation in one folder, with all that a person can do to it.
 
-Only a question whose cause is "policy" is answered without a person, and none for a role or an unconfined command.
+Every interactive channel is a client of this. Only a question whose cause is "policy" is answered without a person,
+and none for a role or an unconfined command.
 """
 
 from __future__ import annotations

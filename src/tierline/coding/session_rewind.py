@@ -1,4 +1,4 @@
-"""Takes files and conversation back together. The result is a fork, so the session itself stays as it is."""
+"""Rewinds files and conversation together. The result is a fork, so the session itself stays as it is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

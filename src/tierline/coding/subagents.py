@@ -1,4 +1,4 @@
-"""Turns an agent's file into a subagent. Its tools are the main agent's, or fewer: a file can only take away."""
+"""Builds a subagent from its file. Its tools are the main agent's, or fewer: a file can only take away."""
 
 import os
 from collections.abc import Awaitable, Callable

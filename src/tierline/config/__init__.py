@@ -1,1 +1,1 @@
-"""Turns a project folder, with its tierline.toml and the files of other programs, into an Agent."""
+"""Reads a project folder's configuration: tierline.toml, other programs' files, and what the user trusts."""

@@ -1,4 +1,7 @@
-"""All that a folder declares, as data. Reading it starts nothing and imports nothing, so it needs no trust."""
+"""A project folder's settings, skills, agents and MCP servers, as data.
+
+Reading them starts nothing and imports nothing, so it needs no trust.
+"""
 
 import os
 from collections.abc import Iterator

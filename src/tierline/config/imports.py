@@ -1,4 +1,4 @@
-"""Finds what `module:name` refers to. Only a flag or a trusted file gets here, never a store."""
+"""Imports the object that `module:name` refers to. Only a flag or a trusted file can name one, never a store."""
 
 import importlib
 import sys

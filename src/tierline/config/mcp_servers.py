@@ -1,4 +1,4 @@
-"""An MCP server as a file declares it. Its variables stay unfilled until it is used, so showing it shows no secret."""
+"""An MCP server's configuration. Its variables stay unfilled until it is used, so showing it shows no secret."""
 
 import os
 import re

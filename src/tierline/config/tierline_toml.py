@@ -1,4 +1,4 @@
-"""Reads tierline.toml. A key that is misspelt is an error, because ignoring one could drop a rule."""
+"""The schema and reader of tierline.toml. A misspelt key is an error, because ignoring one could drop a rule."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""Parses TOML that other people wrote.
+"""Parses untrusted TOML, within limits.
 
 `tomllib` takes time and memory by the square of a dotted key's length, and about a kilobyte for each table.
 """

@@ -1,7 +1,8 @@
-"""A folder that was only downloaded cannot run code, loosen policy or reach beyond itself. Trust is kept outside it.
+"""Folder trust: which settings need it, and the user's grants, which are kept outside the folder.
 
-A grant goes by the path of the folder's tierline.toml, whether or not that exists, and there are two. Trusting covers
-every later run there. Naming the file with --config covers that run, and the resuming of sessions started so.
+A folder that was only downloaded cannot run code, loosen policy or reach beyond itself. A grant goes by the path of
+the folder's tierline.toml, whether or not that exists, and there are two kinds. Trusting covers every later run
+there. Naming the file with --config covers that run, and the resuming of sessions that were started that way.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""How a tool or plugin calls back into the kernel without importing it."""
+"""The `Context` protocol that tools, plugins and workflows use, and `AgentSpec`, an agent as data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Everything that a session does is one of these. Stored events are read for ever: add fields, and change none."""
+"""The events of a session. Stored events are read for ever: add fields, and change none."""
 
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal

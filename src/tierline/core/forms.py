@@ -1,4 +1,4 @@
-"""A question's form is a flat JSON Schema, as MCP has it. An answer is checked against it while it is still open."""
+"""Validation of the answers to a form, which is a flat JSON Schema as in MCP's elicitation."""
 
 import re
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Where the passages of documents are kept. A document changes as a whole, and a filter applies before a limit."""
+"""The protocol of a knowledge index. A document changes as a whole, and a filter applies before a limit."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""What sessions use up between them: a user's dollars of the day, and a model's or a tool's share of the minute."""
+"""The protocol of the usage ledger, in which sessions share daily spending caps and rate limits."""
 
 from typing import NamedTuple, Protocol
 

@@ -1,4 +1,4 @@
-"""Whether the process that began a write is dead. Only then does "no trace of it" prove that the write is over."""
+"""Process liveness. Only if a write's process is dead does "no trace of it" prove that the write is over."""
 
 from typing import Protocol, runtime_checkable
 

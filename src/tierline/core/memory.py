@@ -1,4 +1,4 @@
-"""What outlasts a session: notes, each of which belongs to one user and is reached only through that user."""
+"""The protocol of long-term memory: notes that outlast a session, each reached only through its user."""
 
 import operator
 from collections.abc import Mapping, Sequence

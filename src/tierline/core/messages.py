@@ -1,4 +1,7 @@
-"""What a model is sent and what it answers, in no provider's format. All of it is frozen, so it is encoded once."""
+"""Provider-neutral messages, requests and replies, and the protocol of a model backend.
+
+All of it is frozen, so it is encoded once.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Protocol, cast

@@ -1,4 +1,4 @@
-"""A typed answer is asked for in words and checked in code, so it works with any model and alongside tools."""
+"""Structured output. It is asked for in the prompt and checked in code, so it works with any model and tools."""
 
 import re
 from typing import TYPE_CHECKING, Any

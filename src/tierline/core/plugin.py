@@ -1,4 +1,4 @@
-"""The one extension point. A plugin wraps the gateway's stages and cannot reorder or skip them."""
+"""`Plugin`, the one extension point. A plugin wraps the gateway's stages and cannot reorder or skip them."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""What the gateway asks of a policy, and what it gets back."""
+"""The protocol of a policy: what the gateway asks about a call, and the decision that it gets back."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol

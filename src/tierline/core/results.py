@@ -1,4 +1,4 @@
-"""Where a run stands, as a caller sees it."""
+"""`Result` and `Question`: where a run stands, as a caller sees it."""
 
 from datetime import UTC, datetime
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""What the kernel asks of a store: journals with one writer each, and an inbox for everyone else."""
+"""The protocol of a store: journals with one writer each, and an inbox for everyone else's commands."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager

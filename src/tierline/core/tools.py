@@ -1,4 +1,4 @@
-"""The one shape that every action has. The loop cannot tell a function from a subagent."""
+"""`Tool` and `Toolset`: the one shape of every action, so the loop cannot tell a function from a subagent."""
 
 from __future__ import annotations
 

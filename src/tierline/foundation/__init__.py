@@ -1,1 +1,1 @@
-"""Tier 4: models and stores."""
+"""Tier 4: models, stores, search, sandboxes, and the utilities that the tiers above share."""

@@ -1,6 +1,7 @@
-"""Tells a tool that a call of it, which had stopped to ask a person, is not going to go on.
+"""Cancellation of elicitations: tells a tool that a call which had stopped to ask a person will not continue.
 
-Whoever cancels a session has no agent, and a tool may lie at any depth of one. So tools sign up for the whole process.
+Whoever cancels a session has no agent, and a tool may be at any depth of one. So tools register for the whole
+process.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""What a repository on the model hub holds. Downloads name one commit, so the files of two versions are never mixed."""
+"""Lists the files of a Hugging Face repository. Downloads name one commit, so two versions are never mixed."""
 
 from typing import NamedTuple
 

@@ -1,1 +1,1 @@
-"""What may run, and how much may be spent."""
+"""Governance: policies, taint tracking, budgets, rate limits, audit and telemetry."""

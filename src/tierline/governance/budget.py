@@ -1,4 +1,4 @@
-"""One budget covers a whole run: its subagents, its retries, and every stretch between its pauses."""
+"""`Budget`: the limits of one run, which cover its subagents, its retries and all its attempts."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""Whatever would pass a rate waits. Rates by the minute are kept in the store, so processes share them."""
+"""Rate and concurrency limits. A call that would exceed one waits.
+
+Limits per minute are kept in the store, so processes share them.
+"""
 
 import asyncio
 import threading

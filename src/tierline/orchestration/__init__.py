@@ -1,1 +1,1 @@
-"""Tier 2, the kernel: the journal, the loop and the gateway."""
+"""Tier 2: agents and sessions, the kernel that runs them, and the workflows and views that stand on it."""

@@ -1,4 +1,4 @@
-"""An agent is a description, and never changes. All that a run learns is in its session, so sessions share nothing."""
+"""`Agent`, an immutable description. All that a run learns is in its session, so sessions share nothing."""
 
 import os
 from collections.abc import AsyncGenerator, Sequence

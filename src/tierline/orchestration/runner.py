@@ -1,4 +1,7 @@
-"""Holds a session for one stretch of a run. However that ends, the journal says how before the lease is let go."""
+"""The runner: takes a session's lease, and runs it until its next stop, which is one attempt of a run.
+
+However the attempt ends, the journal says how before the lease is released.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""A conversation with an agent. The object holds nothing: any process can make another, at any later time."""
+"""`Session`, a conversation with an agent. It holds no state: any process can make another, at any time."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence

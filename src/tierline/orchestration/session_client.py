@@ -1,4 +1,7 @@
-"""Steers a session from any process, without its agent. A command is stored before it returns, running or not."""
+"""`SessionClient`: reads, answers, cancels and forks a session from any process, without its agent.
+
+A command is stored before it returns, whether or not the session is running.
+"""
 
 import asyncio
 import getpass

@@ -1,4 +1,4 @@
-"""Test an agent without a real model: script the replies, in process or behind a strict server on loopback."""
+"""Test tools for agents: scripted models, a strict mock provider, crash tests and session replay."""
 
 from tierline.testing.crashes import CrashFailure, CrashReport, crash_test
 from tierline.testing.replay import replay

@@ -1,4 +1,7 @@
-"""A model whose reply depends only on the history that it is sent, so it works across resumes and processes."""
+"""`Scripted`, a mock model that replies from a script.
+
+Its reply depends only on the history that it is sent, so it works across resumes and processes.
+"""
 
 import asyncio
 import inspect

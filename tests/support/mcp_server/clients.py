@@ -1,4 +1,4 @@
-"""Clients of the shop in served.py, and short ways to read what they got."""
+"""Clients of the shop in shop_server.py, and short ways to read what they got."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""An agent that speaks A2A, as a tool. Importing this loads no SDK: that waits until one is made."""
+"""The A2A client: a remote agent as a tool. The SDK is not loaded until a `RemoteAgent` is created."""
 
 from tierline.capabilities.a2a.toolset import RemoteAgent
 

@@ -1,4 +1,7 @@
-"""Where a remote agent is, checked before anything is sent. The user names the origin, and no card can change it."""
+"""A remote agent's URL and headers, validated before anything is sent.
+
+The user names the origin, and no agent card can change it.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The SDK's client, held to one origin and to answers of a bounded size. It follows no redirect."""
+"""The A2A SDK's client, restricted to one origin and to responses of a bounded size. It follows no redirect."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress

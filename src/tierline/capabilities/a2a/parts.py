@@ -1,4 +1,7 @@
-"""What the parts of a message mean, to both ends. A question is in words for any client, and also in data."""
+"""Conversion between A2A message parts and values, for both the client and the server.
+
+A question is sent as text, for any client, and also as data.
+"""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,7 @@
-"""The SDK is loaded with its old tracing off, unless the user asks for it. That warns, and spans its every method."""
+"""Loads the A2A SDK with its legacy tracing off, unless the user asks for it.
+
+That tracing emits warnings, and opens a span for every method of the SDK.
+"""
 
 import os
 from importlib import import_module

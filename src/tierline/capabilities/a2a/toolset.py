@@ -1,4 +1,7 @@
-"""A remote agent as one tool. The tool is there even while the agent is away, so no waiting call is ever lost."""
+"""`RemoteAgent`: an A2A agent as one tool.
+
+The tool is offered even while the agent is unreachable, so no waiting call is ever lost.
+"""
 
 import asyncio
 import time

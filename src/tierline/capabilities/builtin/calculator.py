@@ -1,4 +1,4 @@
-"""Arithmetic that runs no code, takes bounded time, and refuses what it might misread.
+"""The `calculate` tool: arithmetic that runs no code, takes bounded time, and refuses what it might misread.
 
 A number is a fraction while it can be exact, which makes sums of money come out right, and a float after that.
 """

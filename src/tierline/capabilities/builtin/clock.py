@@ -1,4 +1,7 @@
-"""The time comes from a tool and not from the prompt, so it is journalled and the prompt's prefix never changes."""
+"""The `now` tool, which gives the date and time.
+
+The time comes from a tool and not from the prompt, so it is journalled and the prompt's prefix never changes.
+"""
 
 from datetime import UTC, datetime, tzinfo
 

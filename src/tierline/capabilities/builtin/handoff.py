@@ -1,4 +1,4 @@
-"""Tools that act on the conversation and not on the world. They stay visible however many others there are."""
+"""Handoff tools, which pass the conversation to another agent. They stay visible however many tools there are."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

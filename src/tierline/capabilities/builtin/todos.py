@@ -1,4 +1,4 @@
-"""Tools that act on the conversation and not on the world. They stay visible however many others there are."""
+"""The `write_todos` tool. It acts only on the conversation, and stays visible however many tools there are."""
 
 from dataclasses import replace
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Records what an agent changes in its workspace, and takes that back."""
+"""Workspace checkpoints: a record of the files that an agent changes, so that a rewind can restore them."""
 
 from tierline.capabilities.checkpoints.plugin import CheckpointPlugin
 

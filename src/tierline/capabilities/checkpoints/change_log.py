@@ -1,6 +1,7 @@
-"""What changed while the agent acted, under keys that the journal holds. So a fork has the entries of its own past.
+"""The log of file changes made while the agent acted.
 
-An entry is opened, with the files as they are, before the agent acts. One that a crash left open can still be closed.
+Entries are stored under keys that the journal holds, so a fork has the entries of its own past. An entry is opened,
+with the files as they are, before the agent acts. One that a crash left open can still be closed.
 """
 
 import os

@@ -1,6 +1,7 @@
-"""Watches the workspace only while the agent acts on it. What changes at any other time is the user's.
+"""The plugin that checkpoints the workspace around each tool call that may change it.
 
-A file tool names its files, so only those are looked at. A command could change any, so the folder is compared.
+What changes at any other time counts as the user's. A file tool names its files, so only those are looked at. A
+command could change any file, so the whole folder is compared.
 """
 
 import asyncio

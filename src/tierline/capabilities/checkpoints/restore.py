@@ -1,6 +1,7 @@
-"""Undoes the agent's changes, and no one else's unless forced. Whatever it overwrites or removes, it keeps first.
+"""Restores files from checkpoints. It undoes the agent's changes, and no one else's unless forced.
 
-A file is in conflict if it has held, since the agent first changed it, anything that the agent did not put there.
+Whatever it overwrites or removes is backed up first. A file is in conflict if it has held, since the agent first
+changed it, anything that the agent did not put there.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Python that a model writes, in which tools are functions and nothing else can be reached."""
+"""Code execution: Python that a model writes, in which tools are functions and nothing else can be reached."""
 
 from tierline.capabilities.code.toolset import Code
 

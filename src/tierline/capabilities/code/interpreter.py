@@ -1,6 +1,7 @@
-"""Monty, in a process that lasts for one script. It reaches nothing, and stops whenever the script needs something.
+"""The Monty interpreter, in a process that lasts for one script.
 
-Only Monty's blocking interface is used, on threads that end with each call: its async one can abort Python at exit.
+It has no access to the host, and suspends whenever the script needs something. Only Monty's blocking interface is
+used, on threads that end with each call: its async one can abort Python at exit.
 """
 
 import asyncio

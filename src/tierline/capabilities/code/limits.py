@@ -1,4 +1,4 @@
-"""The bounds of one script."""
+"""The limits on one script's time, memory, calls and output."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""One call of `run_code`. Whatever the script does with its results, the model is told what has really happened."""
+"""One call of the `run_code` tool.
+
+Whatever the script does with its results, the model is told what has really happened.
+"""
 
 import random
 import re

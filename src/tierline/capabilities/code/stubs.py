@@ -1,4 +1,4 @@
-"""A tool as a script's author sees it: an async function, with the types of its schemas."""
+"""Python stubs that show a script's author each tool as an async function, typed from its schemas."""
 
 import builtins
 import keyword

@@ -1,4 +1,4 @@
-"""The tool `run_code`. It is an ordinary composite, so each of a script's calls passes the gateway."""
+"""`Code`: the `run_code` tool. It is an ordinary composite tool, so each of a script's calls passes the gateway."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,6 +1,7 @@
-"""Variables last because the journal has every script and every result. A new process runs the scripts again.
+"""Carries variables from one script to the next.
 
-So no dump of Monty's is ever stored, or loaded from anywhere but this process's memory, where the latest are kept.
+The journal has every script and every result, so a new process gets the variables by running the scripts again. No
+Monty dump is ever stored, or loaded from anywhere but this process's memory, where the latest are cached.
 """
 
 import threading

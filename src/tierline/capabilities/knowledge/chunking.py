@@ -1,4 +1,4 @@
-"""Cuts text at its strongest break into pieces that an embedding model reads whole. No word is left out."""
+"""Splits text, at its strongest breaks, into chunks that an embedding model reads whole. No word is left out."""
 
 import re
 from collections.abc import Iterator

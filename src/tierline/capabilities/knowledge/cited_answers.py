@@ -1,4 +1,7 @@
-"""Answers from passages. No answer is passed on unless it cites passages that it was given, which hold its figures."""
+"""The tool that answers a question from retrieved passages.
+
+An answer is passed on only if it cites passages that the model was given, and they contain its figures.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Brings an index up to date with its folder, a file at a time. A bad file costs only itself, and so does a crash."""
+"""Updates a knowledge index from its folder, one file at a time. A bad file or a crash affects only that file."""
 
 import hashlib
 import os

@@ -1,4 +1,7 @@
-"""Hides e-mail addresses and phone numbers. Dates, amounts and codes stay, so a bare run of digits needs a label."""
+"""Masks e-mail addresses and phone numbers.
+
+Dates, amounts and codes stay, so a bare run of digits is masked only after a label such as "phone".
+"""
 
 import re
 

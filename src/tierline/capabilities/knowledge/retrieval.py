@@ -1,4 +1,4 @@
-"""Finds passages by keywords and by meaning, and puts the best first."""
+"""Hybrid retrieval: finds passages by keywords and by embeddings, and ranks them."""
 
 from collections.abc import Sequence
 

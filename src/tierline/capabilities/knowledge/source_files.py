@@ -1,4 +1,7 @@
-"""Decides which files are knowledge. No link is followed, and what is hidden or named as a secret is never opened."""
+"""Finds and reads the files of a knowledge folder.
+
+No link is followed, and a file that is hidden or named like a secret is never opened.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Knowledge as Python calls and as tools. Unless told not to, a search first catches up with the folder."""
+"""`Knowledge`: document search, as Python calls and as tools. By default a search first updates the index."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""MCP servers as toolsets. Importing this loads no SDK: that waits for the first connection."""
+"""The MCP client: servers as toolsets. The SDK is not loaded until the first connection."""
 
 from tierline.capabilities.mcp.toolset import MCP
 

@@ -1,7 +1,8 @@
-"""A tool call, up to its result or to a question for a person. A person's answer is sent to the server once.
+"""Runs an MCP tool call up to its result or to an elicitation. A person's answer is sent to the server once.
 
-On 2026-07-28 the server returns its question and forgets the call, so all that is needed to go on fits in the journal.
-Before that, the server asks in the middle of the call, which has to stay open here until the answer comes.
+On protocol 2026-07-28 the server returns its question and forgets the call, so all that is needed to resume fits in
+the journal. On earlier versions the server asks in the middle of the call, which has to stay open here until the
+answer comes.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""An MCP server as a toolset. One that is down costs only its own tools."""
+"""`MCP`: a server as a toolset. When a server is down, only its own tools are missing."""
 
 import os
 import re

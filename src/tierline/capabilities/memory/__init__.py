@@ -1,4 +1,4 @@
-"""Notes that an agent keeps from one session to the next, for each user apart."""
+"""Long-term memory: notes that an agent keeps from one session to the next, separately for each user."""
 
 from tierline.capabilities.memory.toolset import Memory
 

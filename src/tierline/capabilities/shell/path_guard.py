@@ -1,8 +1,8 @@
-"""What the workspace guards from the file tools, it guards from confined commands too.
+"""Protects from sandboxed commands the same paths that the workspace protects from the file tools.
 
-A mount needs something to sit on, so it can protect neither a name that is still free nor a link. Those are noted
-before a command, and put right after it. The user may have made the change, so nothing is deleted, no history is
-moved, and all that is done is told.
+A mount needs an existing path, so it can protect neither a name that is still free nor a link. Those are noted
+before a command, and restored after it. The user may have made the change, so nothing is deleted, no history is
+moved, and all that is done is reported.
 """
 
 import itertools

@@ -1,4 +1,7 @@
-"""Starts commands as the settings say. One that should be confined never falls back to running bare after the probe."""
+"""Starts shell commands, in the sandbox if the settings ask for one.
+
+Once the sandbox has passed its probe, a command never falls back to running without it.
+"""
 
 import atexit
 import concurrent.futures

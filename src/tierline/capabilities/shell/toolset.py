@@ -1,4 +1,7 @@
-"""The tools for commands. Every call ends, and one that ends a command says so: its outcome is never left unknown."""
+"""The `shell` tool and the tools for background processes.
+
+Every call ends, and one that stops a command says so, so its outcome is never left unknown.
+"""
 
 import asyncio
 import inspect

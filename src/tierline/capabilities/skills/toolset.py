@@ -1,4 +1,7 @@
-"""The model pays for a skill only as it uses it: first a line, then the text, then each file that it asks for."""
+"""`Skills`: the tools that load skills.
+
+A skill costs tokens only as it is used: first one line, then its text, then each file that the model asks for.
+"""
 
 import difflib
 import functools

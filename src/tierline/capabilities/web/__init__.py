@@ -1,4 +1,4 @@
-"""The public web as text. Nothing private is reached unless the programmer allowed it."""
+"""Web fetch and search. No private address is reached unless the programmer allowed it."""
 
 from tierline.capabilities.web.toolset import Web
 

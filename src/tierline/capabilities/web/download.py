@@ -1,6 +1,7 @@
-"""One bounded GET. Each address is judged as its socket is made, so no spelling or DNS answer gets round the rule.
+"""One bounded HTTP GET, with protection against requests to private addresses (SSRF).
 
-Requests share nothing: a pooled connection would skip that judgement, and a cookie would pass between users.
+Each address is checked as its socket is made, so no spelling or DNS answer gets round the rule. Requests share
+nothing: a pooled connection would skip that check, and a cookie would pass between users.
 """
 
 import socket

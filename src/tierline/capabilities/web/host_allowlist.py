@@ -1,4 +1,4 @@
-"""The hosts that someone else's program may reach. None is open unless the programmer named it. No I/O."""
+"""The allowlist of hosts that someone else's program may reach. It is empty by default, and does no I/O."""
 
 import re
 from collections.abc import Iterable

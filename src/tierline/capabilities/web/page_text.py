@@ -1,4 +1,4 @@
-"""A response becomes text in a process of its own, which ends with the call.
+"""Extracts the text of a web response, in a subprocess that ends with the call.
 
 A stranger's page can keep a parser busy for hours, and a thread could not be stopped.
 """

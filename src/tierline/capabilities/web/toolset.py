@@ -1,4 +1,7 @@
-"""The web tools. Each is labelled for what it is: a stranger wrote its result, and its argument leaves the machine."""
+"""`Web`: the `web_fetch` and `web_search` tools.
+
+Each is labelled `untrusted`, since a stranger wrote its result, and `sends`, since its argument leaves the machine.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence

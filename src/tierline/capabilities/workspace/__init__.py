@@ -1,4 +1,4 @@
-"""A folder that an agent may work in, and cannot leave."""
+"""The workspace: file, search and shell tools that are confined to one folder."""
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.capabilities.workspace.toolset import Workspace

@@ -1,7 +1,8 @@
-"""Only regular files are opened, and never through a link. Files are replaced whole, and all of them or none.
+"""Safe file reads and atomic writes. Only regular files are opened, and never through a link.
 
-Paths that come here are real ones. A command in the background could put a link in one after it was judged, so each
-folder on the way is opened without following links, and the work is done relative to the last.
+Files are replaced whole, and all of them or none. Paths that come here are already resolved. A background command
+could put a link in one after it was checked, so each folder on the way is opened without following links, and the
+work is done relative to the last.
 """
 
 import os

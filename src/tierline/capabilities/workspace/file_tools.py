@@ -1,4 +1,4 @@
-"""The tools that read and change single files, and the patch. Each judges its paths again when it runs."""
+"""The tools `read_file`, `write_file`, `edit_file` and `apply_patch`. Each checks its paths again when it runs."""
 
 from collections.abc import Callable, Iterable
 

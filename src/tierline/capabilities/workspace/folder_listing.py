@@ -1,4 +1,4 @@
-"""Tells the model what is there, in a bounded number of words, and only of what it may read."""
+"""Folder listings and file errors for the model. They are bounded, and name only what it may read."""
 
 import difflib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Bytes become text in one way for every tool, and that text encodes back to the very same bytes.
+"""Decodes a file's bytes in the same way for every tool, so that the text encodes back to the same bytes.
 
 The search processes load this file on its own, so it imports only the standard library.
 """

@@ -1,4 +1,7 @@
-"""The model sees text without a BOM and with "\\n" endings. An edit of that text changes only the bytes it names."""
+"""A text file as the model sees it, with no BOM and with LF line endings.
+
+An edit of that text changes only the bytes that it names.
+"""
 
 import re
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""The workspace's tools. Each path is checked before anyone is asked to approve the call, and again when it runs."""
+"""`Workspace`: the toolset. Each path is checked before anyone is asked to approve a call, and again as it runs."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""The hub's agents over A2A 1.0. These routes stand behind the HTTP gate, and load the SDK at their first use."""
+"""The A2A 1.0 server for a hub's agents. Its routes are behind the HTTP middleware, and load the SDK lazily."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""An agent's card. Its URL is the one that the client used, and it tells nothing of instructions or tools."""
+"""The A2A agent card. Its URL is the one that the client used, and it reveals no instructions or tools."""
 
 from importlib.metadata import version
 from urllib.parse import quote

@@ -1,4 +1,4 @@
-"""The SDK's dispatcher reads and writes JSON-RPC, and this answers it. It lasts for one request, and keeps nothing."""
+"""The A2A request handler behind the SDK's JSON-RPC dispatcher. It lasts for one request, and keeps no state."""
 
 import logging
 from collections.abc import AsyncGenerator, Iterator

@@ -1,4 +1,4 @@
-"""A question for a client, and its reply as an answer. What is not a clear yes to this question approves nothing."""
+"""Questions as A2A messages, and replies as answers. Only a clear yes to that very question approves it."""
 
 import re
 from typing import Any

@@ -1,4 +1,7 @@
-"""A task as A2A has it. What is streamed is a draft of one artifact, and only a recorded answer outlasts it."""
+"""Renders tasks and events as A2A objects.
+
+Streamed text is a draft of one artifact, and only a recorded answer outlasts it.
+"""
 
 from collections.abc import Iterator
 

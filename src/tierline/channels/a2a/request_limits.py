@@ -1,4 +1,4 @@
-"""What an A2A request may cost. Protobuf's JSON is read in Python, at many times the cost of any other route's."""
+"""Limits on an A2A request. Protobuf's JSON is parsed in Python, at many times the cost of any other route's."""
 
 from codecs import BOM_UTF8
 from typing import Any

@@ -1,4 +1,4 @@
-"""One caller's commands to one agent. Each goes through the hub, which alone decides what the caller may reach."""
+"""A2A task operations for one caller and one agent. Each goes through the hub, which alone decides on access."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence

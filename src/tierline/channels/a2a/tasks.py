@@ -1,4 +1,4 @@
-"""A session's journal, folded into tasks. Nothing else is kept, so every process and channel sees the same ones.
+"""A session's journal, folded into A2A tasks. Nothing else is kept, so every process and channel sees the same.
 
 A task is named by the event that opened it, because a client needs the id before its run has a number.
 """

@@ -1,4 +1,4 @@
-"""The editor, as one session sees it. It is sent only what it said that it understands."""
+"""One session's connection to the editor, which is sent only what it said that it understands."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Puts a question to the person in the best way that their editor has. Only a choice that says yes approves."""
+"""Asks a run's questions in the best way that the editor supports. Only a choice that says yes approves."""
 
 from contextlib import suppress
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turns a session's events into an editor's updates. A live run and a replayed journal take the same path."""
+"""Renders a session's events as ACP updates. A live run and a replayed journal take the same path."""
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""What the editor sends, in the runtime's terms. A link is only named: the file tools decide what may be read."""
+"""Converts the folders, prompts and MCP servers in an editor's requests to the runtime's types.
+
+A link is only named in the message: the file tools decide what may be read.
+"""
 
 import base64
 import os

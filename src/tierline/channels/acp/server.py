@@ -1,4 +1,4 @@
-"""The protocol's methods. Each session has its own folder, and a mistake in one request spoils no other."""
+"""The ACP server's methods. Each session has its own folder, and a mistake in one request spoils no other."""
 
 import asyncio
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""One session's turns. They never overlap: a new prompt stops the one before it, and waits until that has answered."""
+"""One ACP session and its turns. They never overlap: a new prompt stops the one before, and waits for its end."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence

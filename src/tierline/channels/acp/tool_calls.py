@@ -1,4 +1,4 @@
-"""A tool call as an editor draws it. Editors render Markdown, so what a tool or a model wrote goes in a fence."""
+"""Tool calls as ACP updates. Editors render Markdown, so what a tool or a model wrote goes in a code fence."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""Chat apps, as clients of a hub. Only `bot_api` imports Telegram's library."""
+"""Chat apps, as clients of a hub. The parts that are specific to Telegram are in `telegram`."""

@@ -1,4 +1,7 @@
-"""How far each chat has been told, kept in the journal's own store. It holds ids, and none of what was said."""
+"""Bookmarks of how much of a session each chat has been shown.
+
+They are kept in the journal's own store, and hold ids but none of what was said.
+"""
 
 import os
 from datetime import UTC, datetime

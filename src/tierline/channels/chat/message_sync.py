@@ -1,4 +1,4 @@
-"""Brings a chat's messages to what its posts say, one request at a time. However fast they change, none queues up."""
+"""Keeps a chat's messages in line with its posts, one request at a time. Rapid changes never queue up."""
 
 import logging
 from collections.abc import Awaitable, Callable

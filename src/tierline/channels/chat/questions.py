@@ -1,4 +1,4 @@
-"""A question as messages with buttons. There is no button to approve what the messages do not show whole."""
+"""Questions as chat messages with buttons. There is no button to approve what the messages do not show in full."""
 
 from typing import Any, NamedTuple
 

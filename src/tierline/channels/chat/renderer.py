@@ -1,4 +1,4 @@
-"""What a chat should show of a session: a fold of its events, which knows nothing of how far the chat lags behind."""
+"""Renders a session's events as the posts that a chat should show, however far the chat lags behind."""
 
 from dataclasses import dataclass
 

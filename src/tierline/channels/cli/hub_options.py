@@ -1,4 +1,4 @@
-"""The flags of the commands that host agents, and the hub that they stand for. Each serves what `run` would use."""
+"""The options of the commands that host agents, and the hub built from them. It serves what `run` would use."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""The conversation on plain lines, for a pipe or a dumb terminal. With nobody to ask, it stops where a run does."""
+"""The chat on plain lines, for a pipe or a dumb terminal. With nobody to ask, it exits where a run stops."""
 
 import shutil
 import sys

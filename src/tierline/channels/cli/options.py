@@ -1,4 +1,4 @@
-"""The flags that several commands share, and what they stand for."""
+"""The options that several commands share, and `CommandFlags`, which turns them into a store and a project."""
 
 import os
 import shlex

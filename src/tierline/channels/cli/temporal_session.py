@@ -1,4 +1,4 @@
-"""A session that workers run, followed from here. It is read from the store, so this process is free to go away."""
+"""A coding session that Temporal workers run. It is followed through the store, so this process may exit."""
 
 import time
 from collections.abc import AsyncGenerator

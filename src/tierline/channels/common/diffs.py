@@ -1,4 +1,4 @@
-"""Draws a change to a file, whole: long lines wrap, and a changed line ending can be seen."""
+"""Draws the whole diff of a change to a file: long lines wrap, and a changed line ending can be seen."""
 
 import difflib
 import io

@@ -1,4 +1,4 @@
-"""What an event says, in a line. Text of any length is cut to fit."""
+"""One-line summaries of events. Text of any length is cut to fit."""
 
 from tierline.channels.common.format import format_tokens
 from tierline.channels.common.screen import abbreviate, format_call

@@ -1,4 +1,4 @@
-"""How amounts and times are worded, so that every channel says them alike."""
+"""Formats token counts, times and amounts, so that every channel words them alike."""
 
 from datetime import datetime
 

@@ -1,4 +1,4 @@
-"""Turns what rich can draw into lines for the terminal. The only escape codes in them are the colours added here."""
+"""Lays out rich renderables as terminal lines. The only escape codes in them are the colours added here."""
 
 import io
 from collections.abc import Iterable, Sequence

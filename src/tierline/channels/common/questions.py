@@ -1,4 +1,4 @@
-"""Puts a question to the person at the terminal. They see all that they would approve, never a part of it."""
+"""Prompts on plain lines for approvals, input and trust. The person sees all that they would approve."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""All that the command line prints. Text from a model, a tool or a file stays text: it cannot drive the terminal."""
+"""Line-based console output and input. Text from a model, a tool or a file cannot drive the terminal."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A server's socket. It is bound before anything is announced, so a port that is taken is a plain error."""
+"""A server's listening socket. It is bound before anything is announced, so a port in use is a plain error."""
 
 import asyncio
 import logging

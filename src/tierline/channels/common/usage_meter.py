@@ -1,4 +1,4 @@
-"""What a session has used so far: a fold of its events, the same live as when it is opened again."""
+"""A session's tokens, cost and context size: a fold of its events, the same live as when it is opened again."""
 
 from tierline.core import events as e
 from tierline.core.messages import Usage

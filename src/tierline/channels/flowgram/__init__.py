@@ -1,4 +1,4 @@
-"""FlowGram's tasks on a hub. The routes are in `channels.http.flowgram`."""
+"""FlowGram's task API on a hub. The routes are in `channels.http.routes.flowgram`."""
 
 from tierline.channels.flowgram.tasks import add_flowgram
 

@@ -1,4 +1,4 @@
-"""A task's report, as the editor draws it. It is a fold of the journal, so every process gives the same."""
+"""A FlowGram task's report, as the editor draws it. It is a fold of the journal, the same in any process."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

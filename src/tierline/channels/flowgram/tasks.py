@@ -1,4 +1,4 @@
-"""A task is a session whose goal holds its document and inputs. The document's keys stay behind, in memory."""
+"""FlowGram tasks. Each is a session whose goal holds a document and its inputs; its API keys stay in memory."""
 
 from collections import Counter
 from collections.abc import Iterable

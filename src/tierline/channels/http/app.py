@@ -1,4 +1,4 @@
-"""Puts the routes together, all behind the one gate. Every refusal is `{"error": ...}`."""
+"""Builds the FastAPI app, with every route behind `AccessMiddleware`. Every error reply is `{"error": ...}`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

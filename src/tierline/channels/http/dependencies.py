@@ -1,4 +1,4 @@
-"""What a route is given: the hub, and the caller that the gate has identified."""
+"""The routes' FastAPI dependencies: the hub, the authenticated caller and the idempotency key."""
 
 from typing import Annotated, cast
 

@@ -1,4 +1,7 @@
-"""Stands before every route, whatever its protocol. A request is turned away before any of its body is read."""
+"""The middleware before every route: host and origin checks, authentication and rate limits.
+
+It applies whatever the route's protocol, and refuses a request before any of its body is read.
+"""
 
 import ipaddress
 import math

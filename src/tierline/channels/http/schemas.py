@@ -1,4 +1,4 @@
-"""What the API takes and gives. A key that is misspelt is refused, since it could be the one that says no."""
+"""The API's request and response bodies. A misspelt key is refused, since it could be the one that says no."""
 
 from collections.abc import Callable
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""What every served channel is a client of. Access is decided here, and runs go on here, whatever the protocol."""
+"""The hub, which every served channel is a client of. It decides on access and runs sessions, for any protocol."""
 
 from tierline.channels.hub.auth import Caller, ConflictError, ForbiddenError, NotFoundError
 from tierline.channels.hub.hub import Hub

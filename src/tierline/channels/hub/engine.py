@@ -1,4 +1,7 @@
-"""Gets a session that is due advanced. The journal says what is due, so a wake-up that is lost only costs a moment."""
+"""Engines, which advance the sessions that are due.
+
+The journal says what is due, so a wake-up that is lost only costs a moment.
+"""
 
 import asyncio
 import contextvars

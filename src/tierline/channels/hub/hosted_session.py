@@ -1,4 +1,4 @@
-"""A session's commands, for callers who may send one twice. Each is stored before it is acknowledged."""
+"""The commands of a hosted session. A caller may send one twice, and each is stored before it is acknowledged."""
 
 from dataclasses import asdict
 

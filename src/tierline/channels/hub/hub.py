@@ -1,4 +1,4 @@
-"""Agents as a service. Every command names its caller, and no run depends on whoever started or reads it."""
+"""`Hub`: agents as a service. Every command names its caller, and no run depends on whoever started or reads it."""
 
 import asyncio
 import contextvars

@@ -1,4 +1,4 @@
-"""The open questions of many sessions. No one session can keep the others' out of sight."""
+"""The inbox of open questions across sessions. No one session can keep the others' questions out of sight."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Takes sessions to their next stop, for a server or a worker. What it leaves unfinished is as after a crash."""
+"""Runs sessions until they next stop, for a server or a worker. What it leaves unfinished is as after a crash."""
 
 import asyncio
 from collections.abc import Callable, Mapping

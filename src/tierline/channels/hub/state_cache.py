@@ -1,6 +1,6 @@
-"""The states of long sessions, kept between requests. A look at one then costs only what has happened since the last.
+"""A cache of the states of long sessions, so that a request folds only the events since the last one.
 
-They are only for reading. Whoever holds a session folds and verifies its whole journal, as ever.
+The states are only for reading. Whoever holds a session's lease still folds and verifies its whole journal.
 """
 
 from dataclasses import dataclass, field

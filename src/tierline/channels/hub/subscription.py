@@ -1,4 +1,4 @@
-"""One reader's way through a session. It gets each stored event once and in order, however slowly it reads.
+"""A subscription to a session's events. It gets each stored event once and in order, however slowly it reads.
 
 Stored events always come from the store, so what waits in memory for a reader is bounded and may be thrown away.
 """

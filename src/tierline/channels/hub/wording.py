@@ -1,4 +1,4 @@
-"""A form in words, for the channels that can only show text. Nobody has to guess a field or a choice."""
+"""Describes a form as text, for channels that can show nothing else, so nobody has to guess a field or a choice."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What one HTTP request may cost, in every server: its body is measured, and its reply has to be read."""
+"""Limits on one HTTP request, for every server: its body is measured, and the client must read its reply."""
 
 import asyncio
 import json

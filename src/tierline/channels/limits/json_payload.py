@@ -1,7 +1,7 @@
-"""Measures a client's JSON before anything parses it.
+"""Limits on a client's JSON, checked before anything parses it.
 
-Parsing and validating cost time and memory for each value, on the event loop, and 16 MiB can hold eight million values.
-This check makes a few passes over the bytes, and builds nothing for a value.
+Parsing and validating cost time and memory for each value, on the event loop, and 16 MiB can hold eight million
+values. This check makes a few passes over the bytes, and builds nothing for a value.
 """
 
 import json

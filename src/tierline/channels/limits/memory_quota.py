@@ -1,4 +1,4 @@
-"""Bounds the memory that one user's open requests hold together: bodies, pages of events and conversations.
+"""A per-user quota on the memory that open requests hold together: bodies, pages of events and conversations.
 
 A request that finds no room waits for it. The one that has held memory longest never waits, so one of them always
 moves on, however much it needs.

@@ -1,4 +1,4 @@
-"""What one line of JSON-RPC on standard input may cost. A line that costs too much is answered, and never parsed."""
+"""Limits on one line of JSON-RPC on standard input. A line over them gets an error, and is never parsed."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""One `tools/call` request. It keeps nothing: all that a later request needs is in the journal.
+"""Handles one `tools/call` request. It keeps no state: all that a later request needs is in the journal.
 
 The state that a client sends back only names a session and its questions. An answer counts because the journal takes
 it, which it does once, and not because the state is valid, which it stays.

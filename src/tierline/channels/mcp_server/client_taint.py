@@ -1,7 +1,7 @@
-"""Which clients have been given untrusted text. Each call is a new session, so no journal can say.
+"""Tracks which MCP clients have been given untrusted text. Each call is a new session, so no journal can say.
 
-A client is told apart as finely as its transport allows. One that has no connection is remembered in the store, where
-other replicas and later processes find it. Nothing that a request says clears it.
+Clients are distinguished as finely as their transport allows. One that has no connection is remembered in the store,
+where other replicas and later processes find it. Nothing that a request says clears its taint.
 """
 
 import hashlib

@@ -1,4 +1,7 @@
-"""A question as a form that any client can show. Only an acceptance, with nothing in it that says no, approves."""
+"""Questions as MCP elicitation forms that any client can show.
+
+Only an acceptance, with nothing in it that says no, approves.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

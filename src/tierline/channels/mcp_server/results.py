@@ -1,4 +1,4 @@
-"""Tools and their results as MCP has them. Whatever did not plainly succeed is an error result."""
+"""Converts tools and their results to MCP's types. Whatever did not plainly succeed is an error result."""
 
 import base64
 from urllib.parse import quote

@@ -1,4 +1,4 @@
-"""The SDK's server over a service. The state that clients hold is sealed with a key that outlives the process."""
+"""Builds the SDK's server. The state that clients hold is sealed with a key that outlives the process."""
 
 import asyncio
 import os

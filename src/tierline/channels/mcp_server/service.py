@@ -1,4 +1,7 @@
-"""A client's call is an ordinary session, whose model only passes that call on. So the kernel has no special case."""
+"""The service behind the MCP server, which lists tools and makes a session for each call.
+
+A client's call is an ordinary session, whose model only passes that call on. So the kernel has no special case.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace

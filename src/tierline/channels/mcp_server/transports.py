@@ -1,4 +1,7 @@
-"""How clients reach the server. Standard output carries only protocol, and only loopback is served without a token."""
+"""The MCP server's stdio and HTTP transports.
+
+Standard output carries only the protocol, and only loopback is served without a token.
+"""
 
 import asyncio
 import hmac

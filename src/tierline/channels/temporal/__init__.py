@@ -1,4 +1,4 @@
-"""Sessions on a fleet of workers. Temporal says who runs one and when; the journal stays the only authority.
+"""Runs sessions on Temporal workers. Temporal says who runs one and when; the journal stays the only authority.
 
 Only ids and times cross Temporal, so what it forgets or repeats costs time and nothing else.
 """

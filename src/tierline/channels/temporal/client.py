@@ -1,4 +1,4 @@
-"""Wakes sessions through Temporal. A command is in the journal first, so a wake-up that fails loses nothing."""
+"""The Temporal client, which wakes sessions. A command is journalled first, so a failed wake-up loses nothing."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""An agent on a cron. Temporal keeps the times; the goal stays in the store, in a session that never runs."""
+"""Cron schedules. Temporal keeps the times; the goal stays in the store, in a session that never runs."""
 
 from contextlib import suppress
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""A worker. A session's lease decides who runs it, so an activity that is given out twice still runs it once."""
+"""The Temporal worker. A session's lease decides who runs it, so an activity delivered twice still runs it once."""
 
 import asyncio
 import logging

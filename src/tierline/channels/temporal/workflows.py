@@ -1,4 +1,4 @@
-"""What Temporal runs. Histories that are open at an upgrade are replayed on this code, so change it with a patch."""
+"""The Temporal workflows. Histories that are open at an upgrade replay on this code, so change it with a patch."""
 
 from contextlib import suppress
 from datetime import timedelta

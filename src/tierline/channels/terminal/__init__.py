@@ -1,1 +1,1 @@
-"""The conversation that bare `tierline` starts. It is a client of the workbench, and knows only what events say."""
+"""The terminal UI that bare `tierline` starts. It is a client of `CodingSession`, and knows only the events."""

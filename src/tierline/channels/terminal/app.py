@@ -1,4 +1,4 @@
-"""The conversation in a window. What is typed is dealt with in order: sent, queued or handed back, and never lost."""
+"""The terminal chat application. What is typed is handled in order: sent, queued or handed back, and never lost."""
 
 import asyncio
 import signal

@@ -1,4 +1,4 @@
-"""Puts a run's question to the person. All that they would approve is printed first, however long it is."""
+"""Asks a run's questions in dialogs. All that the person would approve is printed first, however long it is."""
 
 import json
 from functools import partial

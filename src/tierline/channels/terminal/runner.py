@@ -1,4 +1,4 @@
-"""Takes a run to its next stop, asking its questions on the way. However it ends, the transcript gets every event."""
+"""Drives a run to its next stop, and asks its questions. However it ends, the renderer gets every event."""
 
 import asyncio
 from collections.abc import AsyncGenerator

@@ -1,4 +1,4 @@
-"""Reads agents/*.md. A file that is half understood never gains by it: each doubt is settled towards fewer tools."""
+"""Reads subagent definitions from agents/*.md. Whatever is not understood in one results in fewer tools."""
 
 import difflib
 import re

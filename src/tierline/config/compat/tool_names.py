@@ -1,4 +1,4 @@
-"""What other programs call our tools. A name is never mapped to a tool that can do more than the one it meant."""
+"""Maps other programs' tool names to Tierline's. A name never maps to a tool that can do more than it meant."""
 
 import re
 from typing import Any

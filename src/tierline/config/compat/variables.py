@@ -1,6 +1,7 @@
-"""Fills in the variables of a server's settings, in every client's spelling. One that is unset is named, not emptied.
+"""Expands the variables in an MCP server's settings, in every client's syntax, and reads env files.
 
-A value is filled in once, and never searched for further variables.
+A variable that is unset is reported, not emptied. A value is filled in once, and never searched for further
+variables.
 """
 
 import os

@@ -1,1 +1,1 @@
-"""Finds out what a model and its server can do, and what would put the rest right."""
+"""Diagnostics for `tierline doctor`: what a model and its server can do, and how to fix the rest."""

@@ -1,4 +1,7 @@
-"""What to do about each fault. Advice for a server is given only where the model may be on that server."""
+"""Advice for each problem that the doctor finds.
+
+Advice about a server is given only where the model may be running on that server.
+"""
 
 import re
 

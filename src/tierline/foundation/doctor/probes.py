@@ -1,4 +1,7 @@
-"""Tries a model as an agent would use it. A probe passes only on evidence, and whatever does not pass names its fix."""
+"""The doctor's probes, which try a model as an agent would use it.
+
+A probe passes only on evidence, and a probe that does not pass names its fix.
+"""
 
 import random
 import re

@@ -1,4 +1,4 @@
-"""The text of a file, in sections that can be cited. A file is read whole, or is refused with the reason."""
+"""Extracts a file's text as sections that can be cited. A file is read whole, or is refused with the reason."""
 
 import re
 import unicodedata

@@ -1,4 +1,7 @@
-"""Text, Markdown and HTML. A section runs from one heading to the next, and its place names those above it."""
+"""Parsers for plain text, Markdown and HTML.
+
+A section runs from one heading to the next, and its place names the headings above it.
+"""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""PDF and Word files. Both are compressed, so what they unpack to is bounded too."""
+"""Parsers for PDF and Word files. Both formats are compressed, so their unpacked size is limited too."""
 
 import io
 import json

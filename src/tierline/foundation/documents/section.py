@@ -1,4 +1,7 @@
-"""What every reader shares. Text is UTF-8 or it is refused: a guess at an encoding would index the wrong words."""
+"""The section type, the size limits and the text decoding that all document parsers share.
+
+Text that is not UTF-8 is refused, because a wrong guess at an encoding would index the wrong words.
+"""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
-"""CSV and JSON as text in which each value is beside its name, so that any part makes sense alone.
+"""Parsers for CSV and JSON. Each value is written beside its name, so that any part makes sense alone.
 
-Values keep the spelling that the file gives them. None is taken for a number or a date.
+Values keep the spelling that the file gives them. No value is converted to a number or a date.
 """
 
 import csv

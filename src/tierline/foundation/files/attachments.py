@@ -1,4 +1,7 @@
-"""A file is known by its first bytes. Providers refuse one whose stated type is wrong, at every later step too."""
+"""Loads the files that are attached to a message, and detects each one's media type by its first bytes.
+
+Providers reject a file whose stated type is wrong, and do so again at every later step.
+"""
 
 import os
 import re

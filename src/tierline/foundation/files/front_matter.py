@@ -1,7 +1,7 @@
-"""Markdown with a YAML header, as people write it. What had to be guessed is reported, so callers can be careful.
+"""A lenient parser for Markdown with YAML front matter. It reports what it had to guess.
 
 Every scalar stays text, so `name: no` and `version: 1.10` mean what they say. An alias shares its value and is never
-expanded, so a pile of aliases costs no more than its text.
+expanded, so many aliases cost no more than their text.
 """
 
 import re

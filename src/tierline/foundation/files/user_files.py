@@ -1,4 +1,7 @@
-"""Files that people wrote for other programs. A bad one costs only itself, and never goes missing without a word."""
+"""Reads and lists files that people wrote by hand, often for other programs.
+
+A bad file affects no other file, and is never skipped without a report.
+"""
 
 import os
 import stat

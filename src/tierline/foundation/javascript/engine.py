@@ -1,6 +1,7 @@
-"""A program that runs one script and exits. The script is given its parameters as JSON, and no function of the host.
+"""The worker process that runs one script in QuickJS and exits.
 
-The request comes on standard input. The answer is "=" and the result as JSON, or "!" and the reason for none.
+The script gets its parameters as JSON, and no function of the host. The request comes on standard input. The answer
+is "=" and the result as JSON, or "!" and the reason why there is none.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Each script has a process of its own, which ends with the call. So none can stall or crash the one that asked."""
+"""Runs each script in a subprocess that ends with the call, so that no script can stall or crash its caller."""
 
 import asyncio
 import importlib.util

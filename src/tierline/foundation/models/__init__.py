@@ -1,1 +1,1 @@
-"""Models, spoken to in their own wire formats."""
+"""Model clients: the `Model` class, the provider catalogue, the wire protocols and the embedded model."""

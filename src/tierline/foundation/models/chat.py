@@ -1,4 +1,7 @@
-"""A model with no agent and no journal. Its history takes in an exchange only once that has succeeded."""
+"""`ModelChat`: an in-memory conversation with a model, without an agent or a journal.
+
+An exchange is added to the history only after it has succeeded.
+"""
 
 import asyncio
 import inspect

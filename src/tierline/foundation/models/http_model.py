@@ -1,4 +1,4 @@
-"""A model on a server. A reply is returned only if the server said that it was whole."""
+"""The backend for a model on an HTTP server. A reply is returned only if the server said it was complete."""
 
 import logging
 import re

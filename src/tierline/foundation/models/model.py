@@ -1,4 +1,7 @@
-"""A model by name. Whatever would keep it from working is refused here, before any request."""
+"""The public `Model` class, which picks a backend from a `provider:name` string.
+
+Configuration that cannot work is rejected here, before any request is sent.
+"""
 
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Tries again when that may help, and then tries the next model. Its caller hears of every attempt."""
+"""Retries with backoff, and fallback to the next model. The caller is told of every attempt."""
 
 import asyncio
 import random

@@ -1,4 +1,4 @@
-"""What a user can set on a model, checked once. The same table serves `Model(...)` and tierline.toml."""
+"""Model settings and their validation. The same table serves `Model(...)` and tierline.toml."""
 
 import difflib
 from collections.abc import Mapping, Sequence

@@ -1,1 +1,1 @@
-"""Confinement for commands, by the operating system: bubblewrap on Linux, and Seatbelt on macOS."""
+"""Operating system sandboxes for commands: bubblewrap on Linux, and Seatbelt on macOS."""

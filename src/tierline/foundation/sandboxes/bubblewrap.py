@@ -1,4 +1,7 @@
-"""A view as bubblewrap's mounts. No mount lands on a path that an earlier command could have turned into a link."""
+"""The Linux sandbox: turns a `SandboxSpec` into bubblewrap's arguments and mounts.
+
+No mount lands on a path that an earlier command could have turned into a link.
+"""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""The variables that a confined command inherits. They are listed, since a key can have any name."""
+"""The allowlist of environment variables that a sandboxed command inherits, since a key can have any name."""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Confines commands to a workspace, or says why it cannot. It is trusted only once a command has run in it."""
+"""`CommandSandbox` confines commands to a workspace, or says why it cannot.
+
+It is trusted only after a trial command has run in it.
+"""
 
 import os
 import platform

@@ -1,7 +1,7 @@
-"""A view as a Seatbelt profile, in which no path can be taken for a rule. It has never been run on a Mac.
+"""The macOS sandbox: turns a `SandboxSpec` into a Seatbelt profile. It has never been run on a Mac.
 
-What programs need of macOS is as the sandboxes of Codex, Anthropic's sandbox-runtime and Chromium have it.
-Of the rules for one operation that match, Seatbelt takes the last.
+No path in the profile can be mistaken for a rule. What programs need of macOS follows the sandboxes of Codex,
+Anthropic's sandbox-runtime and Chromium. Of the rules that match one operation, Seatbelt takes the last.
 """
 
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""A system call filter that closes the ways out that namespaces leave open, above all the host's Unix sockets."""
+"""A seccomp filter that closes the exits which namespaces leave open, above all the host's Unix sockets."""
 
 import errno
 import struct

@@ -1,4 +1,4 @@
-"""What a confined command may see and change, said once for every system. The rule nearest to a path decides."""
+"""`SandboxSpec`: what a sandboxed command may read and write, on any system. The rule nearest a path decides."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The parts of a hidden home that a project needs in order to build. A link in the workspace cannot add a secret."""
+"""The toolchain folders in a hidden home that a project needs in order to build.
+
+A link in the workspace cannot add a secret to them.
+"""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Words for SQLite's full-text search. Texts and queries are cut alike, and nothing in a query is taken for syntax."""
+"""Tokenization for full-text search. Texts and queries are split alike, and no query text is read as syntax."""
 
 import re
 import unicodedata

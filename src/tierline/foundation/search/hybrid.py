@@ -1,6 +1,6 @@
-"""Joins a search by keywords with a search by meaning.
+"""Hybrid search: combines keyword scores with vector similarity.
 
-Scores are joined, not ranks. By rank, a text that shares one stray word would beat the one that answers.
+Scores are combined, not ranks. By rank, a text that shares one stray word would beat the one that answers.
 """
 
 from collections.abc import Mapping

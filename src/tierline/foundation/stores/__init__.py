@@ -1,4 +1,4 @@
-"""Where journals are kept. One contract suite holds every store to `core.store.Store`."""
+"""The stores that keep journals, and `open_store`. One contract suite holds each to the `Store` protocol."""
 
 import os
 from pathlib import Path

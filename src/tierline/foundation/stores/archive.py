@@ -1,6 +1,6 @@
-"""One session as a JSON Lines file: a header, and then a line for each event. What is read from one has been verified.
+"""Export and import of one session as JSON Lines: a header, then one line for each event. Reading verifies it.
 
-A payload lies in its line byte for byte as it was hashed, so the file both reads as JSON and proves itself.
+Each payload is written byte for byte as it was hashed, so the file is both plain JSON and verifiable.
 """
 
 import codecs

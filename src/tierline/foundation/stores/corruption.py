@@ -1,4 +1,4 @@
-"""What the stores do with a damaged value: they read what they can of it, and say so once."""
+"""Helpers for corrupt stored values. A store reads what it can of such a value, and warns once."""
 
 import logging
 from datetime import datetime

@@ -1,8 +1,9 @@
-"""Which of an account's entries count, and how old ones are merged. A wrong clock must lose no spending.
+"""The rules that all usage ledgers share: which entries of an account count, and how old ones are merged.
 
-An entry that has left the span is merged and kept, since the clock may come back to it. An entry from the future was
-really made no later than the next one of its account. So it counts until an entry with a higher number leaves the span.
-Postgres has the same rules in SQL, and one contract suite holds all stores to them.
+A wrong clock must lose no spending. An entry that has left the span is merged and kept, since the clock may come
+back to it. An entry from the future was really made no later than the next one of its account, so it counts until an
+entry with a higher number leaves the span. Postgres has the same rules in SQL, and one contract suite holds all
+stores to them.
 """
 
 from collections import defaultdict

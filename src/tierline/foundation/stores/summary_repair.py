@@ -1,4 +1,4 @@
-"""Keeps a damaged row of the listing from harming other sessions. The journal is the authority, so it mends the row.
+"""Repairs corrupt session summaries from the journal, so that one bad row does not harm other sessions.
 
 The row itself is written again, because the database filters, sorts and pages by what it holds.
 """

@@ -1,4 +1,4 @@
-"""Who in this process watches which session. Telling them never waits, and takes no lock that a store holds."""
+"""The watchers of each session in this process. Notifying them never waits, and takes no lock of a store's."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager

@@ -1,4 +1,4 @@
-"""Where the user's data lives: never inside a project, where a tool could reach it."""
+"""The user's data and cache directories. They are never inside a project, where a tool could reach them."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""A missing extra is an error that gives the command that installs it."""
+"""Checks that an optional extra is installed. If it is not, the error gives the command that installs it."""
 
 import importlib.util
 import shlex

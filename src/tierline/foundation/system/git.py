@@ -1,4 +1,4 @@
-"""Where a repository lies, and how git is set up. Git itself is never run on a repository of the user's."""
+"""Locates git repositories and reads git's global settings. Git is never run on a repository of the user's."""
 
 import os
 import subprocess

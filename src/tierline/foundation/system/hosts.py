@@ -1,4 +1,4 @@
-"""One answer to whether a host is this machine. It goes by the name alone, and looks nothing up."""
+"""Tells whether a host name is loopback. It goes by the name alone, with no DNS lookup."""
 
 import ipaddress
 

@@ -1,4 +1,4 @@
-"""A path is judged by where it really leads. What has been judged is opened without following a link."""
+"""Symlink-safe path helpers. A path is checked by its real target, and then opened without following a link."""
 
 import os
 import shutil

@@ -1,4 +1,7 @@
-"""A list of choices for a tool's description. It goes with every request, so the more it has, the less each says."""
+"""Formats a list of choices for a tool's description.
+
+The list is sent with every request, so the more choices there are, the shorter each description is cut.
+"""
 
 from collections.abc import Mapping
 

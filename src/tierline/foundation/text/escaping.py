@@ -1,4 +1,4 @@
-"""Escapes for text that comes from a model, a tool, a user or a file, so that it cannot drive a terminal."""
+"""Escapes control characters in text from a model, a tool, a user or a file, so that it cannot drive a terminal."""
 
 import re
 

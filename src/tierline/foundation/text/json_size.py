@@ -1,4 +1,4 @@
-"""Counts what JSON holds without parsing it. It makes a few passes over the bytes, and keeps nothing for a value."""
+"""Counts the values in a JSON document without parsing it, in a few passes and with no memory per value."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """The filter on Tierline's loggers. Text in a record can neither drive a terminal nor pass for another record.
 
-It is on the loggers and not on a handler, so it also holds for the handlers that an application brings.
+It is on the loggers and not on a handler, so it also applies to an application's own handlers.
 """
 
 import logging

@@ -1,4 +1,4 @@
-"""Known keys, and secrets of a stated pattern, never reach the journal, nor so a model or a log."""
+"""Secret redaction. Known keys and stated patterns never reach the journal, and so reach no model or log."""
 
 import os
 import re

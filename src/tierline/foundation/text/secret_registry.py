@@ -1,4 +1,4 @@
-"""The secrets that a process learns as it runs. Neither their memory nor a search for them grows without bound."""
+"""The registry of secrets that a process learns as it runs. Its memory and its search time are both bounded."""
 
 import threading
 from collections import OrderedDict

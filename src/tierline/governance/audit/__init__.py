@@ -1,1 +1,1 @@
-"""Evidence. All of it is read from the journals, a session at a time, and none of it runs anything."""
+"""Audit: verification and reports. All of it reads journals, one session at a time, and runs nothing."""

@@ -1,4 +1,4 @@
-"""One row for each call in a journal, at any depth: what was asked for, who let it through, and what came of it."""
+"""The audit export: one row for each call at any depth, with its request, its approval and its outcome."""
 
 from collections.abc import Sequence
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""What a journal's model requests cost. A price that is not known is counted apart, and never as nothing."""
+"""The cost of a journal's model requests. A request with no known price is counted apart, and never as free."""
 
 from collections import defaultdict
 from collections.abc import Sequence

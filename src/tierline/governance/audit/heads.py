@@ -1,7 +1,7 @@
-"""Where each journal ended at one time, under a key that the store never sees.
+"""Signed journal heads: where each journal ended at one time, under a key that the store never sees.
 
-Each line's HMAC covers that of the line before, and the last line says that it is the last. So without the key no head
-can be changed, added or left out.
+Each line's HMAC covers that of the line before, and the last line says that it is the last. So without the key no
+head can be changed, added or left out.
 """
 
 import hmac

@@ -1,4 +1,4 @@
-"""Whether journals are as they were written. One that is damaged, however badly, is named and hides no other."""
+"""Verifies that journals are as they were written. A damaged one is reported, and never hides another."""
 
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import suppress

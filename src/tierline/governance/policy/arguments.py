@@ -1,4 +1,4 @@
-"""A call's arguments as a rule sees them: as a person writes them, and with what the tool's schema adds."""
+"""A call's arguments as rules see them: parsed from a written example, and filled with the schema's defaults."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""Conditions such as `quantity > 100`. They are written as Python and never run as it, and no value is converted."""
+"""Rule conditions such as `quantity > 100`. They use Python's syntax but are never run, and convert no value."""
 
 import ast
 import math

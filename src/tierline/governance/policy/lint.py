@@ -1,4 +1,4 @@
-"""Finds the rules that guard nothing, or not what was meant. A slip in a name must not pass for protection."""
+"""Lints a policy for rules that match nothing, or not what was meant. A typo must not pass for protection."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""How much a coding agent may do unasked. No mode loosens a rule that asks or denies, or hides a missing sandbox."""
+"""Permission modes: how much a coding agent may do without asking.
+
+No mode loosens a rule that asks or denies, or hides a missing sandbox.
+"""
 
 import shlex
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Globs on the files that a call touches. One that allows is read to the letter, and one that restricts, broadly."""
+"""Globs on the files that a call touches. An allow rule matches strictly, and any other rule broadly."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Says whether a call may run, must be approved or is refused. The strictest rule that matches wins."""
+"""`Policy` decides whether a call runs, needs approval or is denied. The strictest matching rule wins."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

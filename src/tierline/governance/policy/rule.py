@@ -1,4 +1,4 @@
-"""One rule of a policy. A call that it cannot judge comes under it if it restricts, and never if it allows."""
+"""`Rule`: one rule of a policy. An undecidable call matches a rule that restricts, and never one that allows."""
 
 import difflib
 import inspect

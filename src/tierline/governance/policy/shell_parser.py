@@ -1,4 +1,4 @@
-"""Reads a command line as bash would. What cannot be read for certain is marked as unknown, and never guessed."""
+"""Parses a command line as bash would. What cannot be parsed for certain is marked unknown, and never guessed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rules such as `shell(git *)`. One that allows is read to the letter, and one that restricts is read broadly."""
+"""Shell rules such as `shell(git *)`. An allow rule matches strictly, and an ask or deny rule matches broadly."""
 
 import functools
 import re

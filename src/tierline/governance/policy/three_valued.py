@@ -1,4 +1,4 @@
-"""What a rule says of a call: yes, no, or that it cannot tell. Doubt never turns into either of the others."""
+"""Three-valued logic for rules: true, false or undecidable, which never turns into either of the others."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

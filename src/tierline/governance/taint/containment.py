@@ -1,4 +1,7 @@
-"""Once a stranger's text has been read, a person sees each write and send. This detects no injection."""
+"""Taint containment: after untrusted text has been read, a person approves each write and send.
+
+This does not detect prompt injection.
+"""
 
 from collections.abc import Sequence
 from typing import Any, get_args

@@ -1,7 +1,7 @@
-"""Which values a session got from its user or a trusted result. A stranger's value never becomes one by being repeated.
+"""Tracks which values came from the user or a trusted result.
 
-The index is made only when it is asked, and reads each message and result once. It takes them in the journal's order,
-so a resumed session comes to the same answers.
+Repeating an untrusted value never makes it trusted. The index is built only when it is queried, and reads each
+message and result once. It takes them in the journal's order, so a resumed session comes to the same answers.
 """
 
 from collections import deque

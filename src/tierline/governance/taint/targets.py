@@ -1,6 +1,7 @@
-"""Finds what a call is aimed at. A value is a target unless its form shows otherwise, so doubt leads to a question.
+"""Finds a call's targets, such as recipients, URLs and ids, among its arguments.
 
-Nothing here reads the meaning of a value, and every pattern takes time linear in its text.
+A value is a target unless its form shows otherwise, so an unclear case leads to a question. Nothing here reads the
+meaning of a value, and every pattern takes time linear in its text.
 """
 
 import re

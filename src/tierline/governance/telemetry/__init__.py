@@ -1,6 +1,7 @@
-"""Spans, metrics and log lines are made from stored events, so they hold nothing that the journal would not.
+"""Telemetry: spans, metrics and log lines.
 
-With nobody to receive them, a run is left exactly as it was, and OpenTelemetry is not imported.
+They come from stored events, so they hold only what the journal does. When nothing receives them, a run is left
+exactly as it was, and OpenTelemetry is not imported.
 """
 
 import logging

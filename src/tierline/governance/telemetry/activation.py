@@ -1,4 +1,7 @@
-"""Whether anyone receives telemetry. Finding that out imports nothing, and a bad setting never stops a run."""
+"""Decides whether telemetry is on, and starts it.
+
+The check imports nothing, and a bad setting never stops a run.
+"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The GenAI conventions for models and content. They still change, so names are spelt out and not imported."""
+"""OpenTelemetry's GenAI semantic conventions. They still change, so the names are spelt out and not imported."""
 
 import json
 from collections.abc import Iterator, Sequence

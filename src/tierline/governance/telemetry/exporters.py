@@ -1,4 +1,7 @@
-"""Providers as the standard variables describe them. They send from their own threads, and exit waits only briefly."""
+"""Sets up OpenTelemetry's providers and exporters from the standard OTEL_ variables.
+
+They send from their own threads, and the process waits for them only briefly at exit.
+"""
 
 import atexit
 import sys

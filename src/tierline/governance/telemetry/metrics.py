@@ -1,4 +1,4 @@
-"""The histograms. Their attributes come from a program's own names, so a model cannot make new series."""
+"""The metric histograms. Their attributes come from a program's own names, so a model cannot make new series."""
 
 from functools import cache
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""What telemetry reads of a journal, which belongs to the tier above."""
+"""Protocols for what telemetry reads of a `Journal` and its `SessionState`, which belong to a higher tier."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol

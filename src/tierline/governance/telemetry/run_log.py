@@ -1,4 +1,4 @@
-"""A log line for each thing that a run does. It has names, outcomes and counts, and never what was said or sent."""
+"""The run log: a line for each thing that a run does, with names, outcomes and counts, and never content."""
 
 import logging
 

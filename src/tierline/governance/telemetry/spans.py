@@ -1,6 +1,6 @@
-"""The open spans of one stretch, by path. A span's parent is the one at the path above, whatever task is running.
+"""The open spans of one attempt, by path. A span's parent is the span at the path above, whichever task runs.
 
-Any path can be opened from the state alone, so a resumed run gets back the spans above the place where it goes on.
+Any path can be opened from the state alone, so a resumed run gets back the spans above the place where it continues.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Turns one stretch of a run into spans. Events open and end them, and the hooks only make the right one current.
+"""The plugin that turns one attempt of a run into spans. Events open and end them, and hooks make one current.
 
 A span is current only inside a hook, on the run's own tasks. So none is left attached to a stream's reader.
 """

@@ -1,6 +1,7 @@
-"""The most that a request could cost is reserved before it, and settled after. So parallel ones pass no cap together.
+"""Enforces the budget: the most that a model request could cost is reserved before it, and settled after.
 
-A request that does not fit waits for those under way. Alone, it is given a shorter reply, or else its branch stops.
+So parallel requests pass no cap together. One that does not fit waits for those under way. Alone, it is given a
+shorter reply, or else its branch stops.
 """
 
 from __future__ import annotations

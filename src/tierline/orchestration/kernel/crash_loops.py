@@ -1,4 +1,4 @@
-"""Sets aside a hosted session that keeps killing its host, and none of those that only died beside it."""
+"""Crash-loop detection. It fails a hosted session that keeps killing its host, and none that only died beside it."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""Decides what becomes of a call that did not reach its end. A write is never repeated from here."""
+"""Crash recovery: what becomes of a tool call that did not reach its end. A write is never repeated from here."""
 
 from enum import Enum, auto
 

@@ -1,4 +1,4 @@
-"""The part of the fold that says when a session has something to do. A host needs nothing else to know it."""
+"""When a hosted session is next due to run. A host needs nothing else to know it."""
 
 from datetime import UTC, datetime
 

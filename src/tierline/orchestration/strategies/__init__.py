@@ -1,4 +1,4 @@
-"""Strategies are presets of the same parts, and none is a new loop. Each is loaded only when it is named."""
+"""Finds a strategy by its name or object. Each is a preset of the same parts, not a new loop, and loads lazily."""
 
 from collections.abc import Callable
 from importlib import import_module

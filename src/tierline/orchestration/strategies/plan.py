@@ -1,4 +1,4 @@
-"""Plan, carry out, and plan again. A step starts only once all that it needs is done, and none runs twice."""
+"""The plan-and-execute strategy. A step starts only once all that it needs is done, and none runs twice."""
 
 import asyncio
 import graphlib

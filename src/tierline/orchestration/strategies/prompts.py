@@ -1,4 +1,4 @@
-"""What a strategy tells the model, which sees nothing of the conversation but that."""
+"""Prompt parts and agent specs for strategies. The model sees nothing of the conversation but these prompts."""
 
 import re
 from dataclasses import replace

@@ -1,8 +1,8 @@
-"""One entry into a composite. Before it does anything new, it must retrace all that the journal says it has done.
+"""Workflow replay. On resume, a workflow must make all its recorded steps again before it does anything new.
 
-Steps return one at a time, in the order of their last events, and each only when the composite's own tasks have nothing
-left to run. So code that races them takes the same turns again, however deep its branches are.
-Code that does not make a recorded step has changed, and might make a write again under another key. The run then stops.
+Steps return one at a time, in the order of their last events, and each only when the workflow's own tasks have
+nothing left to run. So code that races them takes the same turns again, however deep its branches are. Code that
+does not make a recorded step has changed, and might make a write again under another key. The run then stops.
 """
 
 import asyncio

@@ -1,1 +1,1 @@
-"""Real servers on this machine, for trying a fleet and for tests."""
+"""Local Postgres and Temporal servers, for `tierline cluster` and for tests."""

@@ -1,4 +1,4 @@
-"""A real Postgres with pgvector on loopback. It asks for a password, and never runs as root."""
+"""A local Postgres server with pgvector, on loopback. It requires a password and never runs as root."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""Programs from conda-forge. Each set is installed once, into a cache, and is whole or absent."""
+"""Installs and runs programs from conda-forge. Each set is cached once, and is either complete or absent."""
 
 import re
 import shutil

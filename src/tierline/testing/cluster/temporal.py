@@ -1,4 +1,4 @@
-"""Temporal's development server on loopback. It has no authentication, which is why only ids are sent to it."""
+"""A local Temporal development server, on loopback. It has no authentication, so only ids are sent to it."""
 
 import subprocess
 import time

@@ -1,4 +1,7 @@
-"""Tries an agent under crashes and lost replies. Its own tools, workflows and model run, on a journal in memory."""
+"""`crash_test`, which tests an agent under simulated crashes and lost replies.
+
+The agent's own tools, workflows and model run, on an in-memory journal.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The real kernel, with a look at each write and each workflow of one trial."""
+"""Subclasses of the real kernel that observe each write and each workflow in one crash trial."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a goal without faults, and then with each fault that this offers, and compares."""
+"""The crash test runner. It runs a goal without faults, then once with each possible fault, and compares."""
 
 import asyncio
 import inspect

@@ -1,7 +1,8 @@
-"""Notices what a workflow's own code does to the world, which it would do again at every resume.
+"""Detects side effects of workflow code outside steps, which would be repeated at every resume.
 
-Files, the network and processes are seen through Python's audit events. A stand-in for those, such as a list of sent
-messages, is seen by comparing the objects that the agent's functions share before and after that code runs.
+File, network and process access is detected through Python's audit events. A test double for those, such as a list
+of sent messages, is detected by comparing the objects that the agent's functions share before and after that code
+runs.
 """
 
 import gc

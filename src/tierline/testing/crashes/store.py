@@ -1,4 +1,4 @@
-"""A store in memory whose process can be made to die at a chosen event."""
+"""An in-memory store that simulates a process crash at a chosen event."""
 
 import asyncio
 from collections import Counter

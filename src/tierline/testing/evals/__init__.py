@@ -1,1 +1,1 @@
-"""`tierline eval`: a file of cases, each tried in a session and a folder of its own, and judged by what it did."""
+"""The library behind `tierline eval`. Each case runs in its own session and folder, and is judged by its acts."""

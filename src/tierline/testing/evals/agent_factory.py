@@ -1,4 +1,4 @@
-"""The agent under test, set up anew for each attempt. Its files are those of a scratch folder, never the user's."""
+"""Builds the agent under test for each eval attempt. It works in a scratch folder, never in the user's."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Judges an attempt by its journal and its files, and never by what the model says that it did."""
+"""Checks an eval attempt against its case, using the journal and the files, never the model's own account."""
 
 import os
 from collections.abc import Iterator, Sequence

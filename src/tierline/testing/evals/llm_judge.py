@@ -1,4 +1,4 @@
-"""A model as judge. It sees the attempt as data, and a verdict that it cannot give is never a pass."""
+"""The LLM judge for evals. It sees the attempt as data, and a missing verdict never counts as a pass."""
 
 from collections.abc import Sequence
 

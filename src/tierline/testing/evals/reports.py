@@ -1,4 +1,4 @@
-"""What the attempts add up to. Whatever a model wrote stays text in each format."""
+"""Eval reports: totals, comparison with a baseline, and JUnit XML. Model output stays text in every format."""
 
 import math
 import re

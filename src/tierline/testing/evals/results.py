@@ -1,4 +1,7 @@
-"""Results are a line of JSON for each attempt, added as it ends. So an interruption loses only those under way."""
+"""Eval result types and the results file.
+
+Each attempt is appended as one line of JSON when it ends, so an interruption loses only those in progress.
+"""
 
 import codecs
 import os

@@ -1,4 +1,7 @@
-"""Tries cases side by side. No question is answered unless the case says how, and never one that needs a person."""
+"""The eval runner, which runs cases concurrently.
+
+A question is answered only if the case says how, and never if it needs a person.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,7 @@
-"""An exported session as a test. The agent's own code runs, and all that is outside it is from the file."""
+"""`replay`, which runs an exported session as a regression test.
+
+The agent's own code runs. Everything outside it comes from the exported file.
+"""
 
 from __future__ import annotations
 

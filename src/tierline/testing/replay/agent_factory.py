@@ -1,4 +1,7 @@
-"""Today's agent, as each stretch is to meet it. The file says how it was run, and never which code to import."""
+"""Configures the current agent for each replayed attempt.
+
+The exported file says how the agent was run, and never which code to import.
+"""
 
 import os
 from collections.abc import Callable, Iterator

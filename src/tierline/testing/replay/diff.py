@@ -1,4 +1,4 @@
-"""What counts as the same event, and how a difference reads. Times, ids and the folder's own path never count."""
+"""Compares recorded and replayed events, and formats the diff. Times, ids and the folder's path are ignored."""
 
 import difflib
 import json

@@ -1,4 +1,4 @@
-"""Stands in for an MCP server, which is never started. Its tools are those that the file shows it to have had."""
+"""Mock MCP servers for replay. No real server is started: the tools are those that the recording shows."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""A model that only says what the file has. A failure is raised so that the run takes the turn that it took then."""
+"""A mock model that returns the recorded replies. It raises recorded failures, so the run takes the same path."""
 
 from itertools import islice
 

@@ -1,6 +1,7 @@
-"""An exported session, cut into stretches: each from a start or resumption to the next stop.
+"""An exported session, split into attempts. Each runs from a start or a resume to the next stop.
 
-A stretch is replayed on the recorded events before it. So a crash, a fork or a command between two needs no acting out.
+An attempt is replayed on top of the recorded events before it, so a crash, a fork or a command between two attempts
+does not have to be simulated.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Runs today's agent through the real kernel, in memory. No model is asked, no tool runs and nothing sleeps."""
+"""The replay runner. It runs the current agent through the real kernel, in memory.
+
+No model is called, no tool runs and nothing sleeps.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Holds one stretch of a replay to its recording. Events are compared by path, so parallel branches cannot confuse it.
+"""Matches the events of one replayed attempt to the recording, and releases recorded results in order.
 
-What comes from outside is let in only once all that preceded it has happened again, so each race has the same winner.
+Events are compared by path, so parallel branches cannot confuse the comparison. An outside input is released only
+after everything before it has happened again, so each race has the same winner.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""A server on loopback that refuses what hosted providers refuse. It shares no code with the adapters it judges."""
+"""A mock model server on loopback that rejects the requests that hosted providers reject.
+
+It shares no code with the protocol adapters that it tests.
+"""
 
 from tierline.testing.strict.server import StrictProvider
 

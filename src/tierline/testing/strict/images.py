@@ -1,4 +1,4 @@
-"""Decodes an image, as a provider must before it can show it to a model."""
+"""Image decoding for the strict server, since a provider must decode an image before a model can see it."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""Counts a request's tokens from its size, and simulates the prompt cache. Entries never expire."""
+"""Token estimates from a request's size, and a simulated prompt cache whose entries never expire."""
 
 import hashlib
 import json

@@ -1,4 +1,7 @@
-"""What a protocol must supply to be served. Each is one module, and knows nothing of the script or the socket."""
+"""The interface that each wire protocol implements for the strict server, with shared types and helpers.
+
+Each implementation is one module, and knows nothing of the script or the socket.
+"""
 
 import json
 import re

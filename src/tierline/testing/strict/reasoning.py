@@ -1,4 +1,8 @@
-"""Reasoning is good only unaltered, and only at the model that made it. A seal holds in any process, at any time."""
+"""Signs a mock model's reasoning, and verifies it when the client sends it back.
+
+Reasoning is valid only unaltered, and only for the model that produced it. A signature stays valid in any process,
+at any time.
+"""
 
 import base64
 import hmac

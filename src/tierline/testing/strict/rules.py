@@ -1,4 +1,4 @@
-"""What every hosted provider insists on, whatever its protocol. A rule of one service alone is in its own module."""
+"""Request validation that all hosted providers share. A rule of a single service is in that service's module."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""One script, served in any of five protocols. A request that breaks a rule never reaches the script."""
+"""`StrictProvider`, which serves one script in any of five protocols. Invalid requests never reach the script."""
 
 import asyncio
 import json

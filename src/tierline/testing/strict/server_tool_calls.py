@@ -1,4 +1,4 @@
-"""How a scripted reply uses the tools that a provider runs itself, whatever the protocol."""
+"""Protocol-neutral helpers for a scripted reply's calls of server tools, which the provider runs itself."""
 
 from collections.abc import Collection, Iterator
 

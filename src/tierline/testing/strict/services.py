@@ -1,4 +1,4 @@
-"""The services that the strict provider can stand for: each one's protocol, paths and cloud."""
+"""The hosted services that the strict server can simulate, each with its protocol, paths and cloud."""
 
 import re
 from dataclasses import dataclass

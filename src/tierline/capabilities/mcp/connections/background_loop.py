@@ -1,6 +1,7 @@
-"""One event loop, on a thread of its own, owns every connection. So a server outlasts a run and its loop.
+"""The background event loop that owns every MCP connection, so that a server outlasts a run and its loop.
 
-A forked child gets a loop of its own, and never touches its parent's: they share pipes, sockets and a selector.
+It runs on a thread of its own. A forked child gets a loop of its own, and never touches its parent's: they share
+pipes, sockets and a selector.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""One server's connection, opened and closed by one task, and made anew when it is lost. It lives on the host loop."""
+"""The connection to one MCP server, which is reopened when it is lost.
+
+One task opens and closes it, on the background event loop.
+"""
 
 import asyncio
 import math

@@ -1,6 +1,7 @@
-"""Finds the connection that belongs to this process and to a run's user.
+"""Finds the MCP connection that belongs to this process and to a run's user.
 
-It is asked at each call. So a tool that was listed for one user, or before a fork, never takes that connection along.
+It is asked at each call, so a tool that was listed for one user, or before a fork, never takes that connection
+along.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""What a server returned, as a tool's result. Its data reaches the model once, and never as base64."""
+"""Converts MCP content blocks to a tool's result. Data reaches the model once, and never as base64."""
 
 import base64
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The `oauth` setting of a server, as the SDK's authentication for its HTTP client."""
+"""OAuth for an MCP server: turns the `oauth` setting into the SDK's authentication for its HTTP client."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""One attempt at a connection, over one of the SDK's three transports. We learn how it fails, and when it ends."""
+"""The transport of one connection attempt. It wraps one of the SDK's three, to learn how it fails or ends."""
 
 import asyncio
 import logging

@@ -1,7 +1,7 @@
-"""Runs a server, and ends its whole process group when the server or Tierline ends, even by `kill -9`.
+"""The script that runs a stdio server, and ends its process group when the server or Tierline ends.
 
-It is started as a script, and as the leader of that group. Of the server's standard error it keeps only the end, so a
-noisy server fills neither a terminal nor a disk.
+That holds even after `kill -9`. It is started as the leader of that group. Of the server's standard error it keeps
+only the end, so a noisy server fills neither a terminal nor a disk.
 """
 
 import os

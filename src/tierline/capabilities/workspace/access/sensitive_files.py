@@ -1,6 +1,6 @@
-"""Knows the files that no tool may see, and those that only a person may change. In doubt, a file is a secret.
+"""Recognizes the files that no tool may see, and those that only a person may change.
 
-Names come here in the folded spelling of `boundary.folded_name`.
+In doubt, a file is a secret. Names come here in the spelling of `boundary.fold_name`.
 """
 
 import glob

@@ -1,4 +1,4 @@
-"""When text is not in a file, the model is shown what is there instead, in time that grows only with the file."""
+"""Hints for a failed edit, which show the model the nearest text in the file. Time is linear in the file's size."""
 
 import re
 import unicodedata

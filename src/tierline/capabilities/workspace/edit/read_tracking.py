@@ -1,4 +1,4 @@
-"""Remembers each file as a conversation last knew it, in one short value of the session, so also across a resume."""
+"""Tracks each file as a conversation last saw it, in one short session value, which survives a resume."""
 
 import hashlib
 import re

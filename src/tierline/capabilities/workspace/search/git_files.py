@@ -1,4 +1,4 @@
-"""Lists the files that are tracked or that .gitignore leaves, as git reads it, whether or not there is a repository.
+"""Lists the files that git tracks or that .gitignore does not exclude, whether or not there is a repository.
 
 Git is given an empty repository of ours and no configuration, so nothing in the folder can make it run a program.
 """

@@ -1,4 +1,4 @@
-"""Glob and grep show only what `read_file` could read, in a bounded number of words and seconds."""
+"""The `glob` and `grep` tools. They show only what `read_file` could read, with bounded output and time."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""Takes a Telegram bot's updates in order. Only listed people are heard, and the hub decides what each may do."""
+"""The Telegram bot. It handles updates in order, only from listed users, and the hub decides what each may do."""
 
 import asyncio
 import logging

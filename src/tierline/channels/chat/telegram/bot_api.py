@@ -1,4 +1,7 @@
-"""Telegram's Bot API, within its rates. The token is in no URL that the library sees, nor in what comes back."""
+"""A rate-limited client of Telegram's Bot API.
+
+The token is in no URL that the library sees, nor in anything that comes back.
+"""
 
 import asyncio
 import logging

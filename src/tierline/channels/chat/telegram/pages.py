@@ -1,4 +1,4 @@
-"""Cuts text into messages that Telegram takes. As a text grows, the pages that are full stay as they are."""
+"""Splits text into messages that fit Telegram's limit. As a text grows, full pages stay as they are."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The command that an editor starts. Its own folder means nothing: each session names one."""
+"""`tierline acp`: serves an editor. The current folder does not matter, because each session names its own."""
 
 import os
 import stat

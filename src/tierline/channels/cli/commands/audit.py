@@ -1,4 +1,7 @@
-"""`tierline audit`. A journal that does not verify is never passed off as evidence: it is named, and the exit is 1."""
+"""`tierline audit`: exports and verifies journals, and writes their heads.
+
+A journal that does not verify is never passed off as evidence: it is named, and the exit code is 1.
+"""
 
 import json
 from collections.abc import AsyncIterator, Callable, Sequence

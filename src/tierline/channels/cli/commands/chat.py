@@ -1,4 +1,4 @@
-"""Bare `tierline`: a conversation, in a window where the terminal can draw one, and otherwise on plain lines."""
+"""Bare `tierline`: an interactive chat, in a window where the terminal can draw one, otherwise on plain lines."""
 
 import asyncio
 import os

@@ -1,4 +1,7 @@
-"""`tierline cluster`: a whole fleet on this machine. Whatever it starts ends with it, the servers last."""
+"""`tierline cluster`: starts Postgres, Temporal, workers and `serve` on this machine.
+
+Whatever it starts ends with it, the servers last.
+"""
 
 import os
 import shlex

@@ -1,4 +1,7 @@
-"""Shell completion. Offering a session's id reads the store and nothing else: it makes no file and imports no agent."""
+"""`tierline completion`, and shell completion of session ids.
+
+Completing a session id only reads the store: it creates no file and imports no agent.
+"""
 
 import re
 

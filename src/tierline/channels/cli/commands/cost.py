@@ -1,4 +1,7 @@
-"""`tierline cost`. A sum that leaves out a request whose price is not known says so, and is never shown as the cost."""
+"""`tierline cost`: adds up the tokens and dollars of sessions.
+
+A sum that leaves out a request whose price is not known says so, and is never shown as the cost.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

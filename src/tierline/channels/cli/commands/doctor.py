@@ -1,4 +1,4 @@
-"""Shows what a model and its server can do, each result as it comes. It probes the model that `run` would use."""
+"""`tierline doctor`: probes the model that `run` would use, and shows each result as it comes."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,7 @@
-"""`tierline eval`. All that can be refused is refused before the first case, since a run may take hours."""
+"""`tierline eval`: runs a file of evaluation cases and reports the results.
+
+All input is checked before the first case, since a run may take hours.
+"""
 
 from __future__ import annotations
 

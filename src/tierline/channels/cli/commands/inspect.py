@@ -1,4 +1,7 @@
-"""The commands for what a folder declares and what it is allowed. None starts or imports any of it."""
+"""`tierline inspect`, `trust` and `allowed`: what a folder declares, and what it is allowed to do.
+
+None of them starts or imports anything that the folder declares.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The commands that serve other programs. What they serve is what `run` would use in this folder, under its policy."""
+"""`tierline mcp`: serves over MCP the tools or the agent that `run` would use here, under the same policy."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Lists what can be named as a model. It calls no server, and shows whether a key is set but never the key."""
+"""`tierline models`: lists providers and models. It calls no server, and never shows a key, only if one is set."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""The commands that say what policy would do. They ask the rules that a run would ask, and call no tool or model."""
+"""`tierline policy`: explains and checks a policy. It asks the rules as a run would, and calls no tool or model."""
 
 import difflib
 import sys

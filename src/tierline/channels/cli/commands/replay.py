@@ -1,4 +1,7 @@
-"""`tierline replay`. It opens no store, and imports only the code that a flag or a trusted folder names."""
+"""`tierline replay`: checks that an agent still does what an exported session shows.
+
+It opens no store, and imports only the code that a flag or a trusted folder names.
+"""
 
 import sys
 from contextlib import redirect_stdout

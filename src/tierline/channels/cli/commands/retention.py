@@ -1,4 +1,7 @@
-"""The commands that move sessions between stores, and take them out of one. None overwrites anything."""
+"""`tierline export`, `import`, `erase` and `prune`: move sessions between stores, or remove them from one.
+
+None of them overwrites anything.
+"""
 
 import re
 from collections.abc import AsyncIterator

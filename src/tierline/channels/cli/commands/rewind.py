@@ -1,4 +1,4 @@
-"""The command that takes files and conversation back. It needs no model, no key and no trust, and runs no agent."""
+"""`tierline rewind`: takes files and conversation back. It needs no model, key or trust, and runs no agent."""
 
 import click
 

@@ -1,4 +1,7 @@
-"""The commands that run a session. With no terminal they never wait for a person: they say how to answer, and exit."""
+"""`tierline run` and `tierline resume`, and the loop that shows a run and asks its questions.
+
+With no terminal they never wait for a person: they print how to answer, and exit.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""`tierline serve`, and the tokens that let people in."""
+"""`tierline serve`, which serves agents over HTTP, and `tierline token`, which makes its access tokens."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""The commands that steer a session from any process. They need no agent unless they are told to resume it."""
+"""`tierline approve`, `answer`, `cancel` and `fork`: control a session from any process.
+
+They need no agent unless they are told to resume the session.
+"""
 
 from typing import Any
 

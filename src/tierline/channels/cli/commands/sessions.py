@@ -1,4 +1,4 @@
-"""The commands that read the store. They run nothing, and need no model or configuration."""
+"""`tierline sessions` and `tierline log`. They only read the store, and need no model or configuration."""
 
 import json
 from collections.abc import Iterator, Sequence

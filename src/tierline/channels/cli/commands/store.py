@@ -1,4 +1,4 @@
-"""`tierline store copy`. What it could not copy is named, and ends in exit code 1."""
+"""`tierline store copy`: copies one store to another. What it cannot copy is named, and the exit code is 1."""
 
 from collections import Counter
 from typing import TYPE_CHECKING, cast

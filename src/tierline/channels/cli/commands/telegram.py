@@ -1,4 +1,4 @@
-"""The command that puts an agent behind a Telegram bot. The token comes from the environment, never from a flag."""
+"""`tierline telegram`: serves an agent as a Telegram bot. The token comes from the environment, never a flag."""
 
 import asyncio
 import os

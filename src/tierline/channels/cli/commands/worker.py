@@ -1,4 +1,4 @@
-"""The commands of a fleet: its workers and its schedules."""
+"""`tierline worker` and `tierline schedule`: the commands that run agents through Temporal."""
 
 from __future__ import annotations
 

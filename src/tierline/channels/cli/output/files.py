@@ -1,4 +1,4 @@
-"""Where a command's file goes. It is private, replaces no other, and is not left half written."""
+"""The `--output` option and its file, which is private, replaces no other, and is never left half written."""
 
 import io
 import os

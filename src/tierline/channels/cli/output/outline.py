@@ -1,4 +1,7 @@
-"""A journal as a tree. A path is one node however often its run was resumed, and what has not ended stays open."""
+"""Folds a journal into the tree that `tierline log` shows.
+
+A path is one node however often its run was resumed, and what has not ended stays open.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Shows a run as it happens, and sums it up. It knows only what the events say."""
+"""Prints a run's events as they happen, and a summary at its end. It knows only what the events say."""
 
 import re
 from collections import Counter

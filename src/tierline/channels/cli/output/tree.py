@@ -1,4 +1,4 @@
-"""Draws a session's outline. Whatever has not ended says why, and for how long, so that a stuck run explains itself."""
+"""Draws a session's outline as a tree. What has not ended says why and for how long, to explain a stuck run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

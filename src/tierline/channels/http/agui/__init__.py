@@ -1,4 +1,4 @@
-"""AG-UI 1.0. A thread is a session, and a run is one look at it: the work does not end with the connection."""
+"""The AG-UI 1.0 routes. A thread is a session, and a run is one view of it: the work outlives the connection."""
 
 from typing import Annotated
 

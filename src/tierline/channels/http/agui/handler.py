@@ -1,4 +1,4 @@
-"""One request and its stream. Sent twice, a request changes nothing more, and only follows the session again."""
+"""Handles one AG-UI request and its stream. A repeated request changes nothing, and follows the session again."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing

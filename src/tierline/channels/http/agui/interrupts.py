@@ -1,4 +1,4 @@
-"""A question is an interrupt, and a resume entry is its answer. Only a literal `true` approves."""
+"""Questions as AG-UI interrupts, and resume entries as answers. Only a literal `true` approves."""
 
 from collections.abc import Sequence, Set
 from typing import Any

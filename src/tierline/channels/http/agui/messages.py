@@ -1,4 +1,4 @@
-"""The messages that a client should hold by now. Each change comes with the events that make it in the client."""
+"""The messages that an AG-UI client should hold by now. Each change yields the events for the client."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turns a session's events into AG-UI's. A stored journal and a live run take the same path, and give the same ids."""
+"""Renders a session's events as AG-UI's. A stored journal and a live run take the same path, with the same ids."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What is new in a client's input. Its account of the past is never believed, and no address in it is fetched."""
+"""Reads what is new in an AG-UI run's input. The client's history is never trusted, and no URL in it is fetched."""
 
 import base64
 from itertools import takewhile

@@ -1,4 +1,7 @@
-"""A stream announces a subagent before anything of it, and ends it once. One that waits is announced again later."""
+"""AG-UI's subagent events.
+
+A stream announces a subagent before any of its events, and ends it once. One that waits is announced again later.
+"""
 
 from collections.abc import Sequence
 

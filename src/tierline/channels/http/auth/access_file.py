@@ -1,4 +1,4 @@
-"""The file of tokens and OIDC settings. Whatever is wrong in it is an error, and never a wider door."""
+"""The access file, of tokens and OIDC settings. A mistake in it is an error, and never widens access."""
 
 from pathlib import Path
 from typing import Annotated

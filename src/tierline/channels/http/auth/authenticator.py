@@ -1,4 +1,4 @@
-"""Turns a bearer token into its caller. Only hashes are kept, and there is no setting under which all get in."""
+"""Bearer token authentication. Only hashes are kept, and there is no setting that lets everyone in."""
 
 import hashlib
 import logging

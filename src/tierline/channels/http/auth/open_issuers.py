@@ -1,4 +1,4 @@
-"""The OIDC issuers that are known to sign tokens for anyone. Their signature proves an identity, and no membership."""
+"""The OIDC issuers that are known to sign tokens for anyone. Their signature proves identity, not membership."""
 
 from urllib.parse import urlsplit
 

@@ -1,4 +1,4 @@
-"""FlowGram's task API, where its editor looks for it. The hub decides who may reach a task."""
+"""The routes of FlowGram's task API, at the paths that its editor expects. The hub decides who may reach a task."""
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""The routes that show what an agent is and what its model was sent. None of them changes anything."""
+"""The read-only routes that show what an agent is and what its model was sent."""
 
 from typing import Annotated, Any, cast
 

@@ -1,4 +1,4 @@
-"""Completes /commands and @files. It runs on a thread, and offers no name that could drive the terminal."""
+"""Completion of slash commands and @files. It runs on a thread, and offers no name that can drive the terminal."""
 
 import heapq
 import re

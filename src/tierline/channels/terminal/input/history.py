@@ -1,4 +1,4 @@
-"""What was typed in a folder, kept among the user's data. It holds no known key, and its failure stops nothing."""
+"""A folder's prompt history, kept among the user's data. It holds no known key, and its failure stops nothing."""
 
 import os
 from collections.abc import Iterable

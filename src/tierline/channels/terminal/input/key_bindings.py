@@ -1,4 +1,4 @@
-"""What each key does. None of them throws typed text away: what is cleared goes into the history."""
+"""The terminal's key bindings. None throws typed text away: what is cleared goes into the history."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Puts the files that a message names with @ into it. Only a file that the workspace lists can be named."""
+"""Expands the @file mentions in a message. Only a file that the workspace lists can be mentioned."""
 
 import os
 import re

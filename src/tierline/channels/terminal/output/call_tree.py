@@ -1,4 +1,4 @@
-"""A run's calls and steps. They are printed in the order of their tree, so parallel work is never interleaved."""
+"""The tree of a run's tool calls and steps. They print in tree order, so parallel work is never interleaved."""
 
 from __future__ import annotations
 

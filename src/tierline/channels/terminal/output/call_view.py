@@ -1,4 +1,4 @@
-"""Draws one call, or one step of a workflow. Whatever is left out is counted, so nothing is cut in silence."""
+"""Draws one tool call or workflow step. Whatever is left out is counted, so nothing is cut silently."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Draws Markdown as it arrives. Only a bounded end of it is ever drawn again, so the cost is linear in its length."""
+"""Renders Markdown as it streams. Only a bounded end is ever drawn again, so the cost is linear in its length."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Folds events into lines for the scrollback, each printed once, and a view of what is still under way."""
+"""Renders events as lines for the scrollback, each printed once, and as a live view of what is under way."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The /commands. Each works through a `SlashCommandHost`, so it is the same in the window and on plain lines."""
+"""The slash commands. Each works through a `SlashCommandHost`, so it is the same in a window and on plain lines."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""What the /commands that only look have to show. An empty list says how to fill it."""
+"""The output of the read-only slash commands, such as /cost and /tools. An empty list says how to fill it."""
 
 from collections import Counter
 from collections.abc import Sequence

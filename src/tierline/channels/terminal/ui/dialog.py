@@ -1,6 +1,7 @@
-"""Something that waits for the person. Nothing that they began to type before they could read it can answer it.
+"""A dialog that waits for the person. Nothing that they began to type before they could read it can answer it.
 
-No choice is made for them, and no single key answers. A dialog that comes unbidden also waits for a pause in typing.
+No choice is made for them, and no single key answers. A dialog that opens by itself also waits for a pause in
+typing.
 """
 
 import asyncio

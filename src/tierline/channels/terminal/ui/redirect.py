@@ -1,4 +1,4 @@
-"""Code that was written for a plain terminal shares this one, from any thread, without drawing over the window."""
+"""Redirects line-based prompts and printed output into the window, from any thread, without drawing over it."""
 
 import asyncio
 import io

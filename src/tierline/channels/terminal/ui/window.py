@@ -1,6 +1,7 @@
-"""The bottom of the terminal: what is under way, a dialog, the prompt and the status line.
+"""The live window at the bottom of the terminal: current activity, a dialog, the prompt and the status line.
 
-All else is printed above it once, into the scrollback. The terminal stays raw meanwhile, so no key is echoed or lost.
+All else is printed above it once, into the scrollback. The terminal stays raw meanwhile, so no key is echoed or
+lost.
 """
 
 from __future__ import annotations

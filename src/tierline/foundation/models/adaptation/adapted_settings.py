@@ -1,4 +1,4 @@
-"""Maps a user's settings to the nearest that a model accepts. Each change that makes a difference has a warning."""
+"""Maps a user's settings to the nearest that a model accepts. Each change that matters has a warning."""
 
 import math
 import re

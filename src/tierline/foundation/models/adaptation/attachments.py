@@ -1,7 +1,7 @@
-"""The images and PDFs of a request, brought within a provider's limits.
+"""Fits the images and PDFs of a request to a provider's limits.
 
-A file that cannot be sent is replaced by a note, so it never fails a later request. Only the files of the message that
-is being answered are indispensable: an answer that ignored those would be wrong.
+A file that cannot be sent is replaced by a note, so it never fails a later request. Only the files of the message
+that is being answered are required, because an answer that ignored them would be wrong.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Scales and converts an image until it is within a provider's limits. One that already is stays byte for byte."""
+"""Scales and converts an image to fit a provider's limits. An image that already fits is left byte for byte."""
 
 import io
 from collections.abc import Callable, Iterator

@@ -1,7 +1,7 @@
-"""Guards against servers that drop part of a long prompt and still answer 200.
+"""Guards against servers that truncate a long prompt and still answer 200.
 
-Ollama's window can be asked for, so a prompt that would not fit is never sent to it. Of any other server, only its
-count of the prompt's tokens shows a loss.
+Ollama can be asked for its context window, so a prompt that would not fit is never sent to it. With any other
+server, only its count of the prompt's tokens shows that something was lost.
 """
 
 import re

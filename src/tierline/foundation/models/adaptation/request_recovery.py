@@ -1,7 +1,8 @@
-"""Recovery from a refused request: the changes that may get it accepted, going by the server's own words.
+"""Recovery from a rejected request: the changes that may get it accepted, judged from the server's error.
 
-This serves models that have no profile, profiles that are outdated, and what no profile can foresee, such as a broken
-file. What concerns the model is kept for this process. What concerns one conversation is kept in its next reply.
+This serves models that have no profile, profiles that are outdated, and problems that no profile can foresee, such
+as a broken file. What is learned about the model is kept for this process. What is learned about one conversation is
+kept in its next reply.
 """
 
 import dataclasses

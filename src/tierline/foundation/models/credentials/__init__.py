@@ -1,1 +1,1 @@
-"""What authenticates a request: a key, a function that returns one, or a cloud's default credentials."""
+"""Credentials for model requests: an API key, a function that returns one, or a cloud's default credentials."""

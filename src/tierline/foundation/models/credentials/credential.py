@@ -1,4 +1,4 @@
-"""The credential of one attempt, and the types of key that a user can give. Cheap to import."""
+"""The credential for one request, and the types of API key that a user can give. It is cheap to import."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Asks a user's function for a key. The redactors know the key before it is used."""
+"""Calls a user's `api_key` function. The key is registered for redaction before it is used."""
 
 import asyncio
 import inspect

@@ -1,4 +1,4 @@
-"""The cache of the clouds' tokens. All the models, event loops and threads of a process share one renewal."""
+"""The cache of cloud access tokens. All models, event loops and threads of a process share one renewal."""
 
 import asyncio
 import os

@@ -1,4 +1,8 @@
-"""With tools, every turn is one call that a grammar enforces. Left free, a small model says it acted and does not."""
+"""The backend for the embedded model, which runs on this machine.
+
+With tools, every turn is one call that a grammar enforces. Without a grammar, a small model says that it acted and
+does not.
+"""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""The final answer is a call only inside this package. It leaves as text, piece by piece as it is generated."""
+"""The format in which the embedded model writes thoughts, calls and answers, and streaming parsers for it.
+
+The final answer is a tool call only inside this package. It leaves as text, piece by piece as it is generated.
+"""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Reads the settings at the head of a GGUF file. `gguf.GGUFReader` spends seconds on a large vocabulary."""
+"""Reads the metadata at the head of a GGUF file. `gguf.GGUFReader` spends seconds on a large vocabulary."""
 
 import struct
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""What the model may write. llama.cpp silently drops a grammar that it cannot compile, so this one asks for little.
+"""The grammars that constrain the embedded model's output.
 
-Whatever is left out of a schema here is still checked when the call or the answer is validated.
+llama.cpp silently drops a grammar that it cannot compile, so these ask for little. Whatever is left out of a schema
+here is still checked when the call or the answer is validated.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""A model's name is checked at once and without the network, and it means the same model from any folder."""
+"""Resolves an embedded model's name to its GGUF file and its hub repository.
+
+The name is checked at once and without the network, and it means the same model from any folder.
+"""
 
 import re
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""A tool is shown as a signature, at a fraction of its schema's tokens. The grammar holds the model to the rest."""
+"""Renders a tool as a function signature for the embedded model's prompt.
+
+A signature takes a fraction of the schema's tokens. The grammar enforces the rest of the schema.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The process that fetches and serves one model. It lives only as long as its parent holds its standard input open.
+"""The worker process that downloads and serves one model. It lives only while its parent holds its stdin open.
 
 llama.cpp cannot be interrupted while it loads, logs straight to the file descriptors, and aborts on what it does not
 expect. In a process of its own, none of that reaches the program that uses it.

@@ -1,4 +1,7 @@
-"""All that the worker process tells its parent, one JSON line each. The worker itself never writes to the terminal."""
+"""The messages that the worker process sends to its parent, one JSON line each.
+
+The worker itself never writes to the terminal.
+"""
 
 from collections.abc import Callable
 

@@ -1,1 +1,4 @@
-"""Makes one `Reply` of what servers really send. Encoding is repaired, and truncation never."""
+"""Response parsing: builds one `Reply` from what servers really send.
+
+Wrong encoding is repaired. Truncated output is never completed.
+"""

@@ -1,4 +1,4 @@
-"""JSON from a server, read into a declared shape or refused with a `ProviderFailure`."""
+"""Decodes a server's JSON into a declared type, or raises `ProviderFailure`."""
 
 import json
 from typing import Any, Generic, TypeVar

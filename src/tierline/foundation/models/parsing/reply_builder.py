@@ -1,4 +1,7 @@
-"""A reply while it arrives. Each protocol only says what came; what is made of that is decided here, once."""
+"""`ReplyBuilder`, which assembles a reply while it streams in.
+
+Each protocol only reports what arrived. What is made of that is decided here, once for all of them.
+"""
 
 import os
 import re

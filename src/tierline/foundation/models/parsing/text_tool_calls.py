@@ -1,4 +1,4 @@
-"""Finds the calls that a model wrote as text. Only an offered tool counts, and never one quoted or set as code."""
+"""Finds tool calls that a model wrote as text. Only an offered tool counts, and never in a quote or in code."""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""Markup that a local model writes into its text never reaches the reader as the answer, however it is split."""
+"""Separates `<think>` tags and tool-call markup from the answer in streamed text.
+
+Markup that a local model writes into its text never reaches the user as the answer, however the stream splits it.
+"""
 
 import re
 from collections.abc import Callable

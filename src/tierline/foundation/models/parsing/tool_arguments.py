@@ -1,4 +1,7 @@
-"""A call's arguments. What was encoded once too often is decoded, before policy sees it. Nothing is ever completed."""
+"""Parses the arguments of a tool call.
+
+A value that was JSON-encoded once too often is decoded before policy sees it. Incomplete JSON is never completed.
+"""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Reads `prices.toml`, which has what genai-prices lacks or has wrong."""
+"""The loader for `prices.toml`, which holds what genai-prices lacks or has wrong."""
 
 import re
 import tomllib

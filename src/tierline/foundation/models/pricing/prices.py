@@ -1,4 +1,4 @@
-"""What a model costs and how much it can read. What is not known is None, never zero."""
+"""The cost and the context window of a model. An unknown value is None, never zero."""
 
 from datetime import UTC, datetime
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The five wire protocols. Each writes a request and says what came back; the rest is shared."""
+"""The five wire protocols. Each writes a request and reads the response; everything else is shared."""
 
 from tierline.foundation.models.protocols.anthropic import AnthropicMessagesAdapter
 from tierline.foundation.models.protocols.base import ProtocolAdapter

@@ -1,4 +1,7 @@
-"""A wire protocol as it is spoken to one model. What is opaque in a reply goes back only to its origin."""
+"""`ProtocolAdapter`, the base class that speaks one wire protocol to one model.
+
+The opaque parts of a reply are sent back only to the model that produced them.
+"""
 
 import base64
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""Gemini's generateContent. A signature goes back on the part that carried it."""
+"""The Gemini generateContent protocol: its request writer and its response reader.
+
+A thought signature is sent back on the part that carried it.
+"""
 
 from collections.abc import Mapping
 from itertools import groupby

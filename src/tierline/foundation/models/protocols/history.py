@@ -1,8 +1,8 @@
-"""Encodes a conversation for one dialect. Each message is encoded once, and a request only extends the last.
+"""Encodes a conversation for one protocol adapter. Each message is encoded once, and a request extends the last.
 
-Some models bind their thinking to the prompt that led to it, and refuse it after any other. For those, a digest runs
-over the very bytes that are sent, each reply keeps the digest that it came after, and thinking goes back only where the
-two still agree.
+Some models bind their thinking to the prompt that led to it, and reject it after any other. For those, a digest runs
+over the exact bytes that are sent, each reply keeps the digest that it came after, and thinking is sent back only
+where the two still agree.
 """
 
 from __future__ import annotations

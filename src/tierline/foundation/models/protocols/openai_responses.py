@@ -1,4 +1,7 @@
-"""OpenAI Responses, with nothing stored on the server: the items of each reply are sent back in their order."""
+"""The OpenAI Responses protocol: its request writer and its response reader.
+
+Nothing is stored on the server, so the items of each reply are sent back in their order.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

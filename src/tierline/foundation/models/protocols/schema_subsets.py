@@ -1,4 +1,7 @@
-"""JSON Schema cut down to what providers take. What is cut is still checked when the value is validated."""
+"""Reduces a JSON Schema to the subset that a provider accepts: strict mode, or Gemini's.
+
+Whatever is removed is still checked when the value is validated.
+"""
 
 from typing import Any
 

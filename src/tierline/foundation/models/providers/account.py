@@ -1,4 +1,4 @@
-"""Where a provider is and how to authenticate: from arguments first, then the environment, then the catalogue."""
+"""A provider's address and authentication, taken from arguments, then the environment, then the catalogue."""
 
 import math
 import os

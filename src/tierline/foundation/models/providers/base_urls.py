@@ -1,4 +1,4 @@
-"""The base URL of a provider's server, where that takes more than the catalogue's text."""
+"""Base URLs that have to be computed: AWS regions, Ollama-style host variables and Vertex AI locations."""
 
 import os
 import re

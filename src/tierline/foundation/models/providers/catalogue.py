@@ -1,4 +1,7 @@
-"""Providers are data: `providers.toml`, and a user's own tables of the same shape. No code names one."""
+"""The provider catalogue: `providers.toml`, plus the user's own tables of the same shape.
+
+Providers are data, so no code names one.
+"""
 
 import difflib
 import os

@@ -1,1 +1,1 @@
-"""HTTP and server-sent events, the same for every protocol."""
+"""The HTTP transport for model requests, which is the same for every protocol."""

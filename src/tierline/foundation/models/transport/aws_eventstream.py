@@ -1,4 +1,7 @@
-"""AWS's binary event stream, as one JSON document for each event. How the bytes were split never changes the result."""
+"""A parser for AWS's binary event stream, which gives one JSON document for each event.
+
+The result does not depend on how the bytes were split.
+"""
 
 import struct
 import zlib

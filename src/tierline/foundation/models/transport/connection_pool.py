@@ -1,4 +1,4 @@
-"""One pool of connections for each event loop. It closes itself, so a script needs no cleaning up."""
+"""One HTTP connection pool for each event loop. It closes itself, so a script needs no cleanup."""
 
 import asyncio
 import atexit

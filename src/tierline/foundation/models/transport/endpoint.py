@@ -1,4 +1,4 @@
-"""One POST. Whatever goes wrong comes out as a `ModelError` that says what to do, and holds no key."""
+"""`ModelEndpoint`, which sends one POST. Any failure becomes a `ModelError` that has advice and holds no key."""
 
 import asyncio
 import io

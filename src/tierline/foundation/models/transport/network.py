@@ -1,4 +1,4 @@
-"""The machine's own proxy and certificate settings, read once for each endpoint."""
+"""The machine's proxy and TLS certificate settings, read once for each endpoint."""
 
 import ipaddress
 import os

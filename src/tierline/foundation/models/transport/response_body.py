@@ -1,6 +1,6 @@
-"""A response is read for what it is, not for what its Content-Type says: events, or one JSON document.
+"""Parses a response body as server-sent events, AWS binary frames or one JSON document.
 
-The events are server-sent events, or AWS's binary frames.
+The format is detected from the bytes, and not taken on trust from the Content-Type.
 """
 
 import codecs

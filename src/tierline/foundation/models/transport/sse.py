@@ -1,6 +1,7 @@
-"""Server-sent events, as the HTML standard defines them. How the bytes were split never changes the result.
+"""A parser for server-sent events, as the HTML standard defines them.
 
-`id` and `retry` serve only to reconnect, which a POST cannot, so they are skipped like comments.
+The result does not depend on how the bytes were split. `id` and `retry` serve only to reconnect, which a POST cannot
+do, so they are skipped like comments.
 """
 
 import codecs

@@ -1,4 +1,4 @@
-"""The opt-in record of what really went over the wire: one line of JSON for each request and each response."""
+"""The opt-in wire log: one line of JSON for each raw request and each raw response."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Texts as vectors, from a model on this machine or on a server."""
+"""Text embeddings, from a model on this machine or on a server."""
 
 from tierline.foundation.search.embeddings.embedder import Embedder
 

@@ -1,4 +1,7 @@
-"""One vector for each text, in their order and all of one length, or else an error. Bad input costs no request."""
+"""`Embedder`, the public interface to an embedding model.
+
+It returns one vector for each text, in order and all of one length, or raises an error. Bad input costs no request.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice

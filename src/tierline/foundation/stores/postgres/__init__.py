@@ -1,1 +1,4 @@
-"""The store that machines share, and the knowledge index on pgvector. Only `address` is imported without the extra."""
+"""The Postgres store, which machines share, and the pgvector knowledge index.
+
+Only `url` works without the extra.
+"""

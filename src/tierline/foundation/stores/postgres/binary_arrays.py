@@ -1,4 +1,4 @@
-"""Records as one binary array for each column. Left to psycopg, lists cost more than all the rest of an append."""
+"""Encodes records as one binary array for each column. With psycopg's own lists, encoding dominates an append."""
 
 import struct
 from collections.abc import Sequence

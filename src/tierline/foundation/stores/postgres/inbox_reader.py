@@ -1,4 +1,7 @@
-"""Reads many sessions' inboxes in one statement. It begins after its callers have asked, so none misses a letter."""
+"""Reads many sessions' inboxes in one statement.
+
+It starts after its callers have asked, so none misses a message.
+"""
 
 import asyncio
 import threading

@@ -1,7 +1,7 @@
-"""The ledger in a table beside the journal. Processes take turns at an account, and a booking tried twice is one.
+"""The usage ledger in Postgres. Processes take turns at an account, and a retried reservation counts once.
 
-The statements follow `ledger_rules`. The schema's function `book`, which deletes what has left the span, is kept only
-for processes of the first release. It takes the same lock.
+The statements follow `ledger_rules`. The schema's function `book`, which deletes what has left the span, is kept
+only for processes of the first release. It takes the same lock.
 """
 
 import uuid

@@ -1,4 +1,4 @@
-"""The one connection on which a process shows that it lives, and listens. What a notification misses, a beat finds."""
+"""A process's one connection for heartbeats and LISTEN. The next heartbeat finds what a notification missed."""
 
 import asyncio
 import hashlib

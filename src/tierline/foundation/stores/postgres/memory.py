@@ -1,4 +1,4 @@
-"""Notes in a table beside the journal. Every statement names the owner, and no user is an owner that no name equals."""
+"""Long-term memory notes in Postgres. Every statement names the owner. No user is an owner that no name equals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

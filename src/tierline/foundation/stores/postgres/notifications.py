@@ -1,9 +1,8 @@
-"""Carries live events and new `seq`s to the watchers of other processes, in order. What is lost leaves no hole.
+"""Sends live events and new `seq`s to watchers in other processes through NOTIFY, in order and without gaps.
 
-Each piece of text has its place in a stream, which is one path under one lease. A watcher is given only the piece that
-comes next for it, so after a loss, or if it came late, it gets no more of that stream.
-
-Appends do not notify by themselves: transactions that notify commit one at a time, each waiting for the disk.
+Each piece of text has its place in a stream, which is one path under one lease. A watcher is given only the piece
+that comes next for it, so after a loss, or if it came late, it gets no more of that stream. Appends do not notify by
+themselves, because transactions that notify commit one at a time, each waiting for the disk.
 """
 
 import asyncio

@@ -1,8 +1,8 @@
-"""Pooled connections to one database. Work is tried again through an outage, so all of it must be safe to repeat.
+"""The Postgres connection pool. Work is retried through an outage, so all of it must be safe to repeat.
 
 The connections live on an event loop of their own, on a daemon thread. So any loop may use them, a caller that is
 cancelled or blocked disturbs none, and nothing has to be closed before the process exits. The pool is not psycopg's,
-which keeps the reason for a failed connection to its log, and waits ever longer while a server restarts.
+which only logs the reason for a failed connection, and waits ever longer while a server restarts.
 """
 
 import asyncio

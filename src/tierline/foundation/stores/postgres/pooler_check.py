@@ -1,6 +1,7 @@
-"""Refuses a pooler that lends one server connection to many clients, before any setting could leak through it.
+"""Detects and refuses a pooler that shares server connections, such as PgBouncer in transaction mode.
 
-Listening, prepared statements, settings and the sign of life all belong to a server connection.
+The check comes before any setting could leak through the pooler. Listening, prepared statements, settings and the
+heartbeat all belong to one server connection.
 """
 
 from collections.abc import Awaitable, Callable

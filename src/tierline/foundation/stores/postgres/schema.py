@@ -1,4 +1,4 @@
-"""Brings a database to the schema that we know: once, however many processes start together, and never backwards."""
+"""Postgres schema migrations. Each runs once, however many processes start together, and never backwards."""
 
 from importlib.resources import files
 

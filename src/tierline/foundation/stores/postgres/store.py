@@ -1,4 +1,4 @@
-"""The store that many machines share. Each change is one statement, which is on the server's disk when it returns."""
+"""The Postgres store, which many machines share. Each change is one statement, on disk when it returns."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""What the store lists of its sessions."""
+"""Postgres queries for session summaries."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime

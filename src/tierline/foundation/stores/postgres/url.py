@@ -1,4 +1,4 @@
-"""A database's URL. Its password goes to the server and nowhere else, even when the URL is malformed."""
+"""Parses a Postgres URL. Its password goes to the server and nowhere else, even when the URL is malformed."""
 
 import re
 from urllib.parse import unquote

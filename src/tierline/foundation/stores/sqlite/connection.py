@@ -1,4 +1,4 @@
-"""One connection for all of a process's threads, which take turns at it. What goes wrong is a `StoreError`.
+"""The one SQLite connection that a process's threads share in turn. Every failure is a `StoreError`.
 
 SQLite never waits for a lock here. An attempt that meets one changes nothing, and its caller sleeps and tries again.
 So the event loop goes on, and an operation that is cancelled while it waits has had no effect.

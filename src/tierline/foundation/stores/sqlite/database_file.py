@@ -1,4 +1,7 @@
-"""Opens a store's file: private to its owner, of a schema that we know, and never another program's database."""
+"""Opens, migrates, syncs and vacuums a store's SQLite file.
+
+The file is private to its owner, has a schema that we know, and is never another program's database.
+"""
 
 import errno
 import os

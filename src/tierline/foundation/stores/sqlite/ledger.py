@@ -1,4 +1,4 @@
-"""The ledger in a table beside the journal. A booking is one write transaction, so processes take turns at it."""
+"""The usage ledger in SQLite. A reservation is one write transaction, so processes take turns at it."""
 
 import sqlite3
 from collections.abc import Callable, Sequence

@@ -1,7 +1,8 @@
-"""Keeps a store sound when other code of the process opens and closes its files, which drops SQLite's own locks.
+"""Duplicates SQLite's file locks, which a process loses when any of its code opens and closes the store's files.
 
-Without those, another process believes that it is alone. It deletes the log that this one still writes to, or writes
-at the same moment. So on Linux each connection holds locks of the same meaning, which no `close` elsewhere drops.
+Without those locks, another process believes that it is alone. It deletes the log that this one still writes to, or
+writes at the same moment. So on Linux each connection holds locks of the same meaning, which no `close` elsewhere
+drops.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Notes in a table beside the journal. Every statement names the user, and no user is NULL, which equals no name."""
+"""Long-term memory notes in SQLite. Every statement names the user. No user is NULL, which equals no name."""
 
 import sqlite3
 import struct

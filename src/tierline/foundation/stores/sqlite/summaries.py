@@ -1,4 +1,4 @@
-"""What the store lists of its sessions. Times are ISO text in UTC, which sorts as they do."""
+"""SQLite queries for session summaries. Times are ISO text in UTC, which sorts in time order."""
 
 import json
 import sqlite3

@@ -1,6 +1,6 @@
-"""Holds each sentence of a report against the sources that it cites. What fails is marked, and loses its citation.
+"""Checks each sentence of a report against the sources it cites. What fails is marked, and loses its citation.
 
-This compares words, figures, quotations and links. It cannot tell that a sentence turns its source's meaning round.
+This compares words, figures, quotations and links. It cannot tell that a sentence reverses its source's meaning.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""What was retrieved. It is read from the journal, so no model's account of its reading can add to it."""
+"""The sources that research retrieved. They are read from the journal, so no model's account can add to them."""
 
 import math
 import re

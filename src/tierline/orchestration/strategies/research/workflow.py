@@ -1,4 +1,7 @@
-"""The search gets only a share of the budget, so it always ends in a report: the model's, or else one made by code."""
+"""The workflow of the research strategy.
+
+The search gets only a share of the budget, so it always ends in a report: the model's, or else one made by code.
+"""
 
 import asyncio
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The nodes and edges of one level. A block that was built has no cycle, and a way from each node to an end."""
+"""Blocks: the nodes and edges of one level of a document. A block has no cycle, and every node leads to an end."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field

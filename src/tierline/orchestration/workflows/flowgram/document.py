@@ -1,4 +1,4 @@
-"""Reads a document, or refuses it with each node that is wrong and why. What it keeps of one holds no key."""
+"""Parses and validates a FlowGram document. An error names each node that is wrong; the source kept has no key."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""One run of a document. Each node is a keyed step whose record says all that it did, so none runs twice.
+"""Executes a document. Each node is a keyed step whose record says all that it did, so none runs twice.
 
 The steps of loops belong to the same workflow as the rest. So on resume all return in their first order, which keeps
 the variables as they were, and untrusted text that one node has read taints every node that starts later.

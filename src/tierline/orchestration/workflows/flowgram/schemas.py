@@ -1,4 +1,4 @@
-"""The editor's types. They are a small part of JSON Schema, with `map` and `date-time` besides."""
+"""The FlowGram editor's types. They are a small part of JSON Schema, with `map` and `date-time` besides."""
 
 import re
 from collections.abc import Iterator

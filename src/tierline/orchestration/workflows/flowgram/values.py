@@ -1,4 +1,4 @@
-"""What a node is given: constants, references and templates. A value that is put into a URL or JSON stays a value."""
+"""A node's input values: constants, references and templates. A value put into a URL or JSON stays a value."""
 
 import re
 from collections.abc import Callable, Iterator

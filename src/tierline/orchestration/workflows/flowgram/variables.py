@@ -1,4 +1,4 @@
-"""What the nodes so far have given. It changes only by their records, so a resume builds the same again."""
+"""A run's variables: the nodes' outputs so far. Only their records change them, so a resume rebuilds the same."""
 
 from collections import ChainMap
 from typing import Any

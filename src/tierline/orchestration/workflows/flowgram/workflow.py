@@ -1,4 +1,4 @@
-"""A document is a workflow whose steps are its nodes. So it has no loop, store or pause of its own."""
+"""`FlowGram`: a document as a workflow whose steps are its nodes. It has no loop, store or pause of its own."""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""A graph as JSON, or as Mermaid text. There a name is only ever in quotes, so no word of Mermaid's can break it."""
+"""Draws a graph as JSON or as Mermaid text. In Mermaid a name is always quoted, so no keyword can break it."""
 
 import re
 from collections.abc import Iterator

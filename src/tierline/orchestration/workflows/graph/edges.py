@@ -1,4 +1,4 @@
-"""A graph's edges. Every way that a run can take is known when the graph is built, so it can be checked and drawn."""
+"""A graph's edges. Every path that a run can take is known at build time, so it can be checked and drawn."""
 
 import difflib
 import inspect

@@ -1,4 +1,4 @@
-"""A graph is a workflow whose steps are its nodes. So it has no loop, store or pause of its own."""
+"""`Graph`: a workflow whose steps are its nodes. It has no loop, store or pause of its own."""
 
 import asyncio
 import inspect

@@ -1,4 +1,7 @@
-"""A graph's state. It is kept as JSON and built anew for each reader, so a node can change it only by its update."""
+"""The schema and reducers of a graph's state.
+
+The state is kept as JSON and built anew for each reader, so a node can change it only by its update.
+"""
 
 import dataclasses
 import typing

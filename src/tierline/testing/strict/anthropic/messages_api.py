@@ -1,4 +1,7 @@
-"""Anthropic's Messages. Ids are unique in the whole conversation, and thinking comes back exactly as it was sent."""
+"""The mock of Anthropic's Messages API.
+
+Ids must be unique in the whole conversation, and thinking must come back exactly as it was sent.
+"""
 
 import json
 import re

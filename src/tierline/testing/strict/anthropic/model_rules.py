@@ -1,4 +1,4 @@
-"""What a known Claude model refuses in settings, schemas and images, on every service that hosts it.
+"""The rules that known Claude models apply to settings, schemas and images, on every service that hosts them.
 
 The limits are from Anthropic's guides and pydantic-ai 2.84.0. The wording is from its list of errors and from
 refusals that users have published.

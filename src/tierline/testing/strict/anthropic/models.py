@@ -1,6 +1,6 @@
-"""What each Claude model accepts.
+"""The table of what each Claude model accepts.
 
-From pydantic-ai 2.84.0 (profiles/anthropic.py), Anthropic's guides to thinking, vision and prompt caching, and
+Sources: pydantic-ai 2.84.0 (profiles/anthropic.py), Anthropic's guides to thinking, vision and prompt caching, and
 litellm 1.115.1's table of models.
 """
 

@@ -1,6 +1,6 @@
-"""The tools that Anthropic runs itself: their declarations, their blocks in a reply, and those blocks sent back.
+"""Mocks of Anthropic's server tools: their declarations, their blocks in a reply, and those blocks sent back.
 
-From the types of anthropic 2.25.0, Anthropic's guide to server tools, pydantic-ai 2.84.0 and recorded traffic.
+Sources: the types of anthropic 2.25.0, Anthropic's guide to server tools, pydantic-ai 2.84.0 and recorded traffic.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Bedrock's Converse. A request is restated as Anthropic's Messages, so that Claude's rules hold here too."""
+"""The mock of Bedrock's Converse API. A request is converted to Anthropic's Messages, so Claude's rules apply."""
 
 import json
 import re

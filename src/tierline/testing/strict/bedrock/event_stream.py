@@ -1,4 +1,4 @@
-"""Writes the frames of AWS's binary event stream: two lengths, their CRC, headers, a payload, and a CRC of it all."""
+"""The encoder of AWS event stream frames: two lengths, their CRC, headers, a payload, and a CRC of it all."""
 
 import json
 import struct

@@ -1,6 +1,6 @@
-"""What Bedrock refuses in a well-formed Converse request, for every model and for each vendor's.
+"""The rules that Bedrock applies to a well-formed Converse request, for all models and for each vendor's.
 
-From the documentation in botocore 1.45.8's service model, and pydantic-ai 2.84.0 (providers/bedrock.py).
+Sources: the documentation in botocore 1.45.8's service model, and pydantic-ai 2.84.0 (providers/bedrock.py).
 """
 
 import re

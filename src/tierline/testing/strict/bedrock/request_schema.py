@@ -1,4 +1,4 @@
-"""The shape of a Converse request, from botocore 1.45.8's model of bedrock-runtime. An unknown member is refused."""
+"""The schema of a Converse request, from botocore 1.45.8's bedrock-runtime model. Unknown members are refused."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Gemini's generateContent. Calls need no ids, so results are counted. A model that signs wants it back."""
+"""The mock of Gemini's generateContent API.
+
+Calls need no ids, so results are counted. A model that signs its reasoning requires the signature to be sent back.
+"""
 
 import base64
 import hashlib

@@ -1,4 +1,7 @@
-"""What each Gemini model accepts. From pydantic-ai 2.84.0 (profiles/google.py) and the types of google-genai 3.12.0."""
+"""The table of what each Gemini model accepts, and the checks that use it.
+
+Sources: pydantic-ai 2.84.0 (profiles/google.py) and the types of google-genai 3.12.0.
+"""
 
 import re
 from dataclasses import dataclass

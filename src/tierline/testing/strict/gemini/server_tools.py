@@ -1,6 +1,6 @@
-"""The tools that Gemini runs itself: their declarations, their parts in a reply, and its grounding metadata.
+"""Mocks of Gemini's server tools: their declarations, their parts in a reply, and grounding metadata.
 
-From the types of google-genai 3.12.0, pydantic-ai 2.84.0 (models/google.py) and recorded traffic.
+Sources: the types of google-genai 3.12.0, pydantic-ai 2.84.0 (models/google.py) and recorded traffic.
 """
 
 from collections.abc import Iterator

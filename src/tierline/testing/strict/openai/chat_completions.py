@@ -1,4 +1,4 @@
-"""Chat Completions. Many services speak it, so a request must satisfy all of them at once."""
+"""The mock of the Chat Completions API. Many services use it, so a request must satisfy all of them at once."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What OpenAI's two protocols have in common: names, strict schemas, files and errors."""
+"""What the mocks of Chat Completions and Responses share: names, strict schemas, files and errors."""
 
 import re
 

@@ -1,7 +1,7 @@
-"""What the models behind OpenAI's two protocols accept, by the company that hosts them.
+"""What the models behind OpenAI's two protocols accept, by hosting company, and the checks that enforce it.
 
-From pydantic-ai 2.84.0 (profiles/openai.py and providers/) and litellm 1.115.1. A gateway translates settings, so a
-model is held to these rules only at the hosts that its row names.
+Sources: pydantic-ai 2.84.0 (profiles/openai.py and providers/) and litellm 1.115.1. A gateway translates settings,
+so a model's rules apply only at the hosts that its row names.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Claude through OpenRouter: its signed thinking is in `reasoning_details`, and Anthropic's binding still holds."""
+"""The mock of Claude on OpenRouter. Signed thinking is in `reasoning_details`, and Anthropic's binding applies."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""OpenAI's Responses. Nothing is stored here, so each request brings the whole conversation as items."""
+"""The mock of OpenAI's Responses API. It stores nothing, so each request must carry the whole conversation."""
 
 import json
 import re

@@ -1,6 +1,6 @@
-"""The tools that OpenAI runs itself: their declarations, and their items in a response.
+"""Mocks of OpenAI's server tools in the Responses API: their declarations, and their items in a response.
 
-From the types of openai 3.76.1 and recorded traffic.
+Sources: the types of openai 3.76.1 and recorded traffic.
 """
 
 from collections.abc import Iterator

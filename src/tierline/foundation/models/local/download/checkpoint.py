@@ -1,4 +1,7 @@
-"""A checkpoint is judged by its small files, so one that would convert wrongly is refused before its weights come."""
+"""Checks that a `transformers` checkpoint can be converted to GGUF.
+
+Only its small files are read, so one that would convert wrongly is rejected before its weights are downloaded.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""Safetensors become a quantised GGUF file one tensor at a time, so a model never has to fit in memory unquantised."""
+"""Converts safetensors to a quantised GGUF file.
+
+It works one tensor at a time, so a model never has to fit in memory unquantised.
+"""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""A model file in the cache is always whole: it is made in a folder of its own, under a lock, and then renamed."""
+"""Downloads a model from the Hugging Face Hub into Tierline's cache.
+
+A model file in the cache is always complete: it is made in a folder of its own, under a lock, and then renamed.
+"""
 
 import io
 import os

@@ -1,4 +1,7 @@
-"""The nodes that act, each by one keyed step. So the gateway, the budget and the journal apply as to any workflow."""
+"""The llm, code, tool and knowledge nodes.
+
+Each acts by one keyed step, so the gateway, the budget and the journal apply as to any workflow.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every kind of node has. A node holds no key: those are set apart as it is read."""
+"""The base class of FlowGram nodes. A node holds no API key: those are set apart as it is read."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar

@@ -1,4 +1,4 @@
-"""The nodes that only steer. What each decides follows from its inputs alone."""
+"""The control-flow nodes, such as start, end, condition and loop. What each decides follows from its inputs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The http node is a call of `http_get` or `http_send`. Its arguments are the whole request, but for the keys."""
+"""The http node, a call of `http_get` or `http_send`. Its arguments are the whole request, except for API keys."""
 
 import re
 from typing import Annotated, Any, Literal, cast, get_args
