@@ -125,7 +125,8 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
 
     inner = getattr(function, "func", function)
     name = options.get("name") or str(getattr(inner, "__name__", type(inner).__name__))
-    effect, hook = options.get("effect", "write"), options.get("reconcile")
+    effect = options.get("effect", "write")
+    hook = options.get("reconcile")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"The tool {name} is a generator. Make it return its result.")
     if effect == "composite" and (options.get("timeout") or not inspect.iscoroutinefunction(function)):
@@ -136,7 +137,8 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
         raise UsageError(f"The reconcile hook of {name} takes {min(extra)}, which {name} does not.")
 
     signature = FunctionSchema(function, name)
-    run, reconcile = _make_runner(function, name), _make_runner(hook, name) if hook else None
+    run = _make_runner(function, name)
+    reconcile = _make_runner(hook, name) if hook else None
 
     def bind(arguments: dict[str, Any]) -> BoundCall:
         normal, values = signature.validate(arguments)
@@ -156,7 +158,8 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
 def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str, Any], Context], Awaitable[object]]:
     from tierline.core.function_schema import argument_binder
 
-    fill, is_async = argument_binder(function, name), inspect.iscoroutinefunction(function)
+    fill = argument_binder(function, name)
+    is_async = inspect.iscoroutinefunction(function)
 
     async def run(values: dict[str, Any], ctx: Context) -> object:
         result = (

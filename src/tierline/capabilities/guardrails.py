@@ -32,7 +32,8 @@ class Guardrails(Plugin):
         for name, checks in (("input", input), ("output", output)):
             if not (isinstance(checks, list | tuple) and all(map(callable, checks))):
                 raise UsageError(f"A guardrail's {name} must be a list of functions. Write {name}=[check].")
-        self._input, self._output = tuple(input), tuple(output)
+        self._input = tuple(input)
+        self._output = tuple(output)
 
     async def prepare_input(self, ctx: Context, text: str) -> str:
         return str(await _run_checks(self._input, text, partial(checked_text, what="What it returned"), "message"))

@@ -46,7 +46,8 @@ class ToolIndex:
     """Costs nothing until the first search. Indexes with the same embedder share their vectors."""
 
     def __init__(self, specs: Sequence[ToolSpec], embedder: Embedder | None) -> None:
-        self._specs, self._embedder = tuple(specs), embedder
+        self._specs = tuple(specs)
+        self._embedder = embedder
         self._vectors: list[Vector] | None = None
 
     async def search(self, query: str, limit: int) -> list[str]:

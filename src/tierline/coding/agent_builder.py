@@ -54,9 +54,13 @@ class CodingAgentBuilder:
     def __init__(
         self, folder: ProjectFolder, root: Path, store: Store, permissions: PermissionModePolicy, sandbox: SandboxKind
     ) -> None:
-        self.folder, self.root, self.permissions, self.sandbox = folder, root, permissions, sandbox
+        self.folder = folder
+        self.root = root
+        self.permissions = permissions
+        self.sandbox = sandbox
         self.problems = list(folder.problems)  # What had to be left out.
-        self._store, self._skills = store, Skills.of(folder.skills)
+        self._store = store
+        self._skills = Skills.of(folder.skills)
         self._protected = [*_runtime_data_paths(store), *folder.unreadable]
         texts = read_agents_md(root, self.problems).values()
         self._guidance = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
@@ -96,7 +100,8 @@ class CodingAgentBuilder:
         return config.budget.build(CODING_STEPS if _is_coding_agent(config, agent.model.name) else agent.strategy.steps)
 
     def workspace(self, model: str) -> Workspace:
-        table, names = self.folder.config.workspace, workspace_tools(self.folder.config, model)
+        table = self.folder.config.workspace
+        names = workspace_tools(self.folder.config, model)
         if names not in self._workspaces:
             self._workspaces[names] = Workspace(
                 self.root,

@@ -61,7 +61,8 @@ def inspect_folder(file: Path | None, *, named: bool) -> FolderInspection:
 
 
 def _tool_names(folder: ProjectFolder, problems: list[FileProblem]) -> list[str]:
-    config, names = folder.config, []
+    config = folder.config
+    names = []
     check = partial(_check_table, folder, problems)
     model = config.model or ProviderCatalogue(config.providers).default()[0]
     check("workspace", lambda: names.extend(_build_workspace(config, model).names))
@@ -87,7 +88,8 @@ def _tool_names(folder: ProjectFolder, problems: list[FileProblem]) -> list[str]
 
 
 def _build_workspace(config: ProjectConfig, model: str) -> Workspace:
-    table, tools = config.workspace, workspace_tools(config, model)
+    table = config.workspace
+    tools = workspace_tools(config, model)
     return Workspace(Path.cwd(), read=table.read, write=table.write, tools=tools, sandbox=config.sandbox)
 
 

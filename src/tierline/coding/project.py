@@ -128,7 +128,8 @@ class CodingProject:
         began_trusted = recorded and (recorded.get("trusted") or recorded.get("tools"))
         if self.config or trust.is_granted(folder, "trusted") or (began_trusted and trust.is_granted(folder, "named")):
             return folder, True
-        subject, config = folder.root, folder.config
+        subject = folder.root
+        config = folder.config
         if self.consent(subject, powers):
             trust.grant(folder, "trusted")
             return folder, True
@@ -192,7 +193,8 @@ class CodingProject:
         store: Store,
         recorded: dict[str, str],
     ) -> AgentSetup:
-        config, chosen = folder.config, self._chosen(str(self.folder), recorded)
+        config = folder.config
+        chosen = self._chosen(str(self.folder), recorded)
         origin = {
             **self.model_origin(model, config, recorded),
             "fallback": " ".join(self._fallback(recorded)),

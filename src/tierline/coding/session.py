@@ -41,7 +41,10 @@ class CodingSession:
     """Made by `open`. Read `session` afresh each time: it changes with the conversation, the model and the mode."""
 
     def __init__(self, setup: AgentSetup, session: str, *, budget: Budget | None = None, yes: bool = False) -> None:
-        self._setup, self._id, self._budget, self._yes = setup, session, budget, yes
+        self._setup = setup
+        self._id = session
+        self._budget = budget
+        self._yes = yes
         self._allowances = AlwaysAllowRules(setup.assembly.root) if setup.assembly else None
 
     @classmethod
@@ -90,7 +93,8 @@ class CodingSession:
     @property
     def notices(self) -> list[str]:
         """What the user would otherwise count on, and does not have."""
-        shell, checkpoints = self.shell, self._setup.checkpoints
+        shell = self.shell
+        checkpoints = self._setup.checkpoints
         return [part for part in (shell and shell.sandbox_problem, checkpoints and checkpoints.problem) if part]
 
     @property

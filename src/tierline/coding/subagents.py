@@ -28,7 +28,8 @@ MODEL_ALIASES = {
 
 class TurnLimitPlugin(Plugin):
     def __init__(self, agent: str, turns: int) -> None:
-        self._agent, self._turns = agent, turns
+        self._agent = agent
+        self._turns = turns
 
     async def around_model(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
@@ -42,7 +43,8 @@ def build_subagent(
     file: AgentFile, main: AgentSpec, skills: Skills, guidance: str, problems: list[FileProblem]
 ) -> AgentSpec:
     """`main` is the main agent before it is given `task`, so that no subagent has that."""
-    model, parts = main.model, [file.instructions, guidance]
+    model = main.model
+    parts = [file.instructions, guidance]
     try:
         model = _resolve_model(file.model, main.model)
     except UsageError as error:

@@ -15,7 +15,8 @@ def load_object(reference: str, folder: Path) -> Any:
     if not module or not name:
         raise UsageError(f"{reference!r} must have the form module:name, such as shop:order.")
     if module.endswith(".py"):
-        folder, module = (folder / module).parent, Path(module).stem
+        folder = (folder / module).parent
+        module = Path(module).stem
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     try:

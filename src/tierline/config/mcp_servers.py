@@ -61,10 +61,8 @@ class MCPServerConfig:
 
     def arguments(self, folder: Path) -> dict[str, Any]:
         """What `MCP` takes. Raises UnusableError, which names every variable that is unset."""
-        table, variables = (
-            self.table,
-            (_VerbatimVariables if self.file == EDITOR_SOURCE else MCPServerVariables)(folder, self.inputs),
-        )
+        table = self.table
+        variables = (_VerbatimVariables if self.file == EDITOR_SOURCE else MCPServerVariables)(folder, self.inputs)
         from_file = self._from_env_file(folder, variables)
         env = from_file | {name: variables.fill(_setting_text(value)) for name, value in table.env.items()}
         variables.values = env | variables.values  # The other settings may refer to these.
@@ -108,7 +106,9 @@ class MCPServerConfig:
         if self.table.args or os.path.lexists(folder / path):  # A program's path may have spaces.
             return [command.strip()]
         words = shlex.shlex(command, posix=True)
-        words.whitespace_split, words.commenters, words.escape = True, "", ""  # A backslash is a Windows path's.
+        words.whitespace_split = True
+        words.commenters = ""
+        words.escape = ""  # A backslash is a Windows path's.
         try:
             return list(words) or [command]
         except ValueError:

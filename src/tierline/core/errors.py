@@ -57,7 +57,10 @@ class ModelError(TierlineError):
         code: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.kind, self.retry_after, self.status, self.code = kind, retry_after, status, code
+        self.kind = kind
+        self.retry_after = retry_after
+        self.status = status
+        self.code = code
         self.transient = kind in ("rate", "transport", "malformed")
         self.usage: Usage | None = None
         self.unmetered = False

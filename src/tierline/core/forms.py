@@ -37,7 +37,8 @@ def field_choices(field: dict[str, Any]) -> list[Any]:
 
 def validate_form(schema: dict[str, Any], answer: Any) -> dict[str, Any]:
     """The form with the answer and the defaults in it. A value may be given as a person would type it."""
-    form, required = form_fields(schema), list(schema.get("required") or ())
+    form = form_fields(schema)
+    required = list(schema.get("required") or ())
     if isinstance(answer, str) and answer.lstrip().startswith("{"):
         with suppress(msgspec.DecodeError, RecursionError):
             answer = msgspec.json.decode(answer)
@@ -59,7 +60,8 @@ def validate_form(schema: dict[str, Any], answer: Any) -> dict[str, Any]:
 def parse_field_value(name: str, field: dict[str, Any], value: Any) -> Any:
     kind: Any = _TYPES.get(str(field.get("type")), Any)
     if field.get("type") == "array":
-        kind, value = list[str], [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+        kind = list[str]
+        value = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
     elif kind is bool and isinstance(value, str):
         value = _WORDS.get(value.lower(), value)
     try:

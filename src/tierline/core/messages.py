@@ -207,7 +207,8 @@ class ModelLimits(Struct, frozen=True):
     server_tools: Usage = Usage()  # What is set aside for the provider's own tools.
 
 
-NO_LIMITS, FREE = ModelLimits(), ModelLimits(lambda usage: 0.0)
+NO_LIMITS = ModelLimits()
+FREE = ModelLimits(lambda usage: 0.0)
 
 
 class ModelStreamHandler:

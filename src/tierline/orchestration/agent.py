@@ -66,7 +66,8 @@ class Agent:
         search_past: int | None = TOOL_SEARCH_THRESHOLD,
         store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
-        tools, plugins = tuple(tools), tuple(plugins)
+        tools = tuple(tools)
+        plugins = tuple(plugins)
         way = resolve_strategy(strategy)
         if keep_last is not None and not (type(keep_last) is int and keep_last > 0):
             raise UsageError(f"keep_last must be a whole number above 0, or None, not {keep_last!r}.")

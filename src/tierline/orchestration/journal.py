@@ -43,7 +43,8 @@ class Journal:
         self.redactor = SecretRedactor()
         self.attention = attention  # Set when a letter may have come, and by the run for reasons of its own.
         self.on_stored: Callable[[list[StoredRecord]], None] = lambda records: None
-        self._store, self._lease = store, lease
+        self._store = store
+        self._lease = lease
         self._head = GENESIS_HASH
         self._records: list[StoredRecord] = []  # Recorded and not yet stored.
         self._taken: list[int] = []
@@ -57,7 +58,8 @@ class Journal:
     @asynccontextmanager
     async def open(cls, store: Store, session: str) -> AsyncIterator["Journal"]:
         """Hold a session, with its state folded. Raises `SessionBusyError` if another writer has it."""
-        loop, attention = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        attention = asyncio.Event()
 
         def on_letter() -> None:
             with suppress(RuntimeError):  # The loop was closed under a run.
@@ -134,7 +136,8 @@ class Journal:
 
     async def mend_listing(self) -> None:
         """A listing that was damaged may say that the session is due, and would have it woken for ever."""
-        listed, summary = await self._store.summary(self._lease.session), self.state.summary()
+        listed = await self._store.summary(self._lease.session)
+        summary = self.state.summary()
         if self.state.seq and listed and listed.due != summary.due:
             await self._store.append(self._lease, [], summary=summary)
 
@@ -144,9 +147,12 @@ class Journal:
             await cancel_elicitations(asked for seq, asked in self.state.abandoned if seq > self._found)
 
     async def _append(self) -> None:
-        records, taken = self._records, self._taken
+        records = self._records
+        taken = self._taken
         waiting: list[asyncio.Future[None]] = []
-        self._records, self._taken, self._appending = [], [], waiting
+        self._records = []
+        self._taken = []
+        self._appending = waiting
         state = self.state
         listing = (state.status, state.goal, state.agenda.hosted and state.agenda.due, *state.questions)
         summary = state.summary() if state.seq and listing != self._listed else None
@@ -155,7 +161,9 @@ class Journal:
             self._listed = listing
             self.on_stored(records)
         except asyncio.CancelledError:  # The next flush sends the same records again.
-            self._records, self._taken, self._listed = records + self._records, taken + self._taken, ()
+            self._records = records + self._records
+            self._taken = taken + self._taken
+            self._listed = ()
             raise
         except BaseException as error:
             self._fail(error if isinstance(error, StoreError) else StoreError("The journal was interrupted."))
@@ -207,7 +215,8 @@ def verified_events(records: Iterable[StoredRecord]) -> Iterator[e.Event]:
 
 async def read_state(store: Store, session: str) -> SessionState:
     """Where a session stands, without holding it."""
-    state, records = SessionState(), await store.read(session)
+    state = SessionState()
+    records = await store.read(session)
     for event in verified_events(records):
         state.apply(event)
     state.size = sum(len(record.payload or b"") for record in records)

@@ -212,7 +212,8 @@ def _requested_start(job: RunRequest, state: SessionState, fresh: bool) -> RunSt
     named = next((message for message in reversed(messages) if message.roles or message.actor != "user"), None)
     user = named.actor if named else state.user
     if job.host and state.owner:  # The owner can read and steer the run, so it must not have the rights of another.
-        named, user = next((one for one in reversed(messages) if one.actor == state.owner), None), state.owner
+        named = next((one for one in reversed(messages) if one.actor == state.owner), None)
+        user = state.owner
     roles = (named and named.roles) or (state.latest_roles if user == state.user else ())
     return RunStarted(state.run + 1, user, messages[-1].budget, roles=roles, without=messages[-1].without)
 

@@ -111,7 +111,8 @@ class SessionClient:
         _check_answer(asked, answer, approve)
         if answer.arguments is not None:
             _check_names(state.calls[asked.path], answer.arguments)
-        actor, before = by or login_name(), state.seq
+        actor = by or login_name()
+        before = state.seq
         was_read = await self._post(state, answer, actor, wait=True)
         events = await self.events(after=before)
         if not (taken := _answer_to(question, events)):

@@ -36,7 +36,8 @@ _REJECTION_ERRORS = (
 
 class _A2ASizeLimitedStream(httpx.AsyncByteStream):
     def __init__(self, body: httpx.AsyncByteStream, limit: int) -> None:
-        self._body, self._limit = body, limit
+        self._body = body
+        self._limit = limit
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0

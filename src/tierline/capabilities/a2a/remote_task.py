@@ -94,7 +94,10 @@ _STOPPED_STATES = INTERRUPTED_TASK_STATES | TERMINAL_TASK_STATES
 
 class A2ARemoteTask:
     def __init__(self, name: str, address: A2AAddress, card: AgentCard, ctx: Context) -> None:
-        self._name, self._address, self._card, self._ctx = name, address, card, ctx
+        self._name = name
+        self._address = address
+        self._card = card
+        self._ctx = ctx
         self._task = ""
         self._heard = asyncio.Event()
         self._round = 0
@@ -111,7 +114,8 @@ class A2ARemoteTask:
         raise self._failure(failure)  # Outside the handler, since the gateway looks for a lost reply in its context.
 
     async def resume(self, state: Json, form: Json | None) -> object:
-        self._task, self._round = state["task"], state["round"]
+        self._task = state["task"]
+        self._round = state["round"]
         try:
             async with connect(self._address, self._card) as client:
                 ending = await self._answer(client, state["mark"], form)
@@ -157,18 +161,21 @@ class A2ARemoteTask:
 
     async def _send(self, client: Client, message: Message) -> Task | Message | None:
         """Returns how it ended, if the server has said all of that. Otherwise the task has to be fetched."""
-        message.role, message.message_id = Role.ROLE_USER, digest((self._ctx.idempotency_key, self._round))
+        message.role = Role.ROLE_USER
+        message.message_id = digest((self._ctx.idempotency_key, self._round))
         streams = self._card.capabilities.streaming
         # The task's id is needed soon, to cancel by. An answer has it, and an early look could show the old question.
         wishes = SendMessageConfiguration(return_immediately=not (streams or self._task), history_length=0)
         events = client.send_message(SendMessageRequest(message=message, configuration=wishes))
-        self._sent, last = True, None
+        self._sent = True
+        last = None
         try:
             async with aclosing(cast(AsyncGenerator[StreamResponse], events)) as stream:
                 async for event in stream:
                     if event.HasField("message"):
                         return event.message
-                    last, update = event, event.status_update
+                    last = event
+                    update = event.status_update
                     self._task = self._task or event.task.id or update.task_id or event.artifact_update.task_id
                     self._heard.set()
                     if update.status.state in _STOPPED_STATES:
@@ -185,7 +192,8 @@ class A2ARemoteTask:
         return last.task if last.task.status.state in _STOPPED_STATES else None
 
     async def _await_rest(self, client: Client) -> Task:
-        pause, seen = 0.05, time.monotonic()
+        pause = 0.05
+        seen = time.monotonic()
         while True:
             try:
                 if (task := await self._look(client)).status.state in _STOPPED_STATES:
@@ -206,7 +214,8 @@ class A2ARemoteTask:
     async def _outcome(self, ending: Task | Message) -> object:
         if isinstance(ending, Message):
             return _result_value([list(ending.parts)], "\n")
-        state, said = ending.status.state, list(ending.status.message.parts)
+        state = ending.status.state
+        said = list(ending.status.message.parts)
         if state in INTERRUPTED_TASK_STATES:
             return await self._inquiry(pending_question(ending))
         if state != TaskState.TASK_STATE_COMPLETED:

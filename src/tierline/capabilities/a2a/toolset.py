@@ -70,10 +70,12 @@ class RemoteAgent:
         bearer = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         if token and any(given.lower() == "authorization" for given in headers or ()):
             raise UsageError("Give a remote agent a token or an Authorization header, not both.")
-        self.name, self._address = checked_tool_name(name), A2AAddress(url.strip(), {**(headers or {}), **bearer})
+        self.name = checked_tool_name(name)
+        self._address = A2AAddress(url.strip(), {**(headers or {}), **bearer})
         self.secrets = self._address.secrets
         load_sdk()
-        self._description, self._timeout = description, timeout
+        self._description = description
+        self._timeout = timeout
         self._card: AgentCard | None = None
         self._rest_until = 0.0
         self._offered: Tool | None = None

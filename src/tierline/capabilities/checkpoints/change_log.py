@@ -69,7 +69,8 @@ class CheckpointLog:
     """Its methods block."""
 
     def __init__(self, shadow: ShadowRepository, snapshots: WorkspaceSnapshotter) -> None:
-        self._place, self._snapshots = shadow.place / "ledger", snapshots
+        self._place = shadow.place / "ledger"
+        self._snapshots = snapshots
         self._open: dict[str, WorkspaceSnapshot] = {}  # The entries that this process has opened.
         self._closing = threading.Lock()  # Whoever came second would take the entry for one that a crash left.
 

@@ -25,7 +25,8 @@ from tierline.governance.policy.shell_rules import parse_command_argument
 T = TypeVar("T")
 
 # The session's values that name the latest entries: for a call, and for the time between calls.
-CALL_CHECKPOINT, BACKGROUND_CHECKPOINT = "checkpoint", "checkpoint.background"
+CALL_CHECKPOINT = "checkpoint"
+BACKGROUND_CHECKPOINT = "checkpoint.background"
 
 # Commands that need no checkpoint. A mistake here costs a checkpoint and allows nothing, so the list can be generous.
 _READ_ONLY_COMMANDS = "cat cd cut diff du echo file find grep head ls nl pwd rg stat tail wc which".split()  # noqa: SIM905
@@ -37,7 +38,8 @@ class CheckpointPlugin(Plugin):
     """`protect` names what is never copied, besides the files that any workspace takes for secrets."""
 
     def __init__(self, workspace: Workspace, protect: Iterable[Path] = ()) -> None:
-        self._workspace, self._shadow = workspace, ShadowRepository(workspace.root)
+        self._workspace = workspace
+        self._shadow = ShadowRepository(workspace.root)
         self._boundary = WorkspaceBoundary(workspace.root, None, None, [*protect, self._shadow.place.parent])
         self._ledger = CheckpointLog(self._shadow, WorkspaceSnapshotter(self._boundary, self._shadow))
 
@@ -86,7 +88,8 @@ class CheckpointPlugin(Plugin):
         def plan() -> RestorePlan:
             return RestorePlan(self._boundary, self._shadow, [self._ledger.entry(key) for key in keys])
 
-        restoration, stopped = await run_in_thread(plan), []
+        restoration = await run_in_thread(plan)
+        stopped = []
         if (force or not restoration.conflicts) and (shell := self._workspace.shell) and self._running(session):
             # They could go on writing, and the rewound conversation would have no hold on them.
             stopped = ["The conversation's background processes were stopped."]

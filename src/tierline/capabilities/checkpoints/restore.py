@@ -44,7 +44,8 @@ class RestorePlan:
     def __init__(
         self, boundary: WorkspaceBoundary, shadow: ShadowRepository, entries: Sequence[CheckpointEntry]
     ) -> None:
-        self._root, self._shadow = boundary.root, shadow
+        self._root = boundary.root
+        self._shadow = shadow
         self.conflicts: set[str] = set()
         self._targets: dict[str, PathState | None] = {}
         self._uncovered: list[str] = []
@@ -79,7 +80,8 @@ class RestorePlan:
         return RestoreResult(sorted(files), sorted(self.conflicts), True, notes)
 
     def _judge(self, path: str, history: list[tuple[PathState | None, PathState | None]], *, sure: bool) -> None:
-        now, target = self._now.get(path), history[0][0]
+        now = self._now.get(path)
+        target = history[0][0]
         if now == target or (
             target and any(_state_kind(self._targets.get(up)) in ("file", "link") for up in parent_paths(path))
         ):
@@ -136,7 +138,9 @@ class RestorePlan:
         return kept
 
     def _clear(self, path: str, copy: Path) -> None:
-        place, now, wanted = self._root / path, self._kind(path), _state_kind(self._targets[path])
+        place = self._root / path
+        now = self._kind(path)
+        wanted = _state_kind(self._targets[path])
         if now == "folder" and wanted != "folder":
             with suppress(OSError):  # One that holds other files stays, unless a file needs its place.
                 place.rmdir()

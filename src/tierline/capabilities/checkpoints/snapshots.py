@@ -69,7 +69,8 @@ def stat_paths(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
 
 def read_path_state(root: Path, path: str, status: os.stat_result) -> tuple[PathState, bytes | None]:
     """The state, and the content that it names."""
-    mode, place = stat.S_IMODE(status.st_mode), f"{root}/{path}"
+    mode = stat.S_IMODE(status.st_mode)
+    place = f"{root}/{path}"
     if stat.S_ISDIR(status.st_mode):
         return PathState("folder", mode), None
     try:
@@ -104,7 +105,9 @@ class WorkspaceSnapshotter:
     """Its methods block."""
 
     def __init__(self, boundary: WorkspaceBoundary, shadow: ShadowRepository) -> None:
-        self._boundary, self._root, self._shadow = boundary, boundary.root, shadow
+        self._boundary = boundary
+        self._root = boundary.root
+        self._shadow = shadow
         self._lock = threading.Lock()
         self._known: dict[str, StampedState] | None = None  # By path, a stamp and the state that goes with it.
         self._named: set[str] = set()  # What a file tool has changed is watched from then on, ignored or not.
@@ -121,7 +124,8 @@ class WorkspaceSnapshotter:
     def changes(self, before: WorkspaceSnapshot) -> dict[str, tuple[PathState | None, PathState | None]]:
         """Each path that differs now, with its state then and now."""
         with self._lock:
-            old, unseen = before.states, set(before.unseen)
+            old = before.states
+            unseen = set(before.unseen)
             found = stat_paths(self._root, before.paths) if before.paths is not None else self._all(old, [])
             for path in found.keys() - old.keys():
                 if path in unseen or (
@@ -162,7 +166,8 @@ class WorkspaceSnapshotter:
 
     def _hollow(self, path: str, entry: os.DirEntry[str]) -> StatResults:
         """A folder and those in it, if it holds no file. Git does not list such a one."""
-        found, waiting = {}, [(path, entry)]
+        found = {}
+        waiting = [(path, entry)]
         for path, entry in waiting:
             try:
                 if not entry.is_dir(follow_symlinks=False):
@@ -182,11 +187,14 @@ class WorkspaceSnapshotter:
             self._known = {}
         known = self._remembered() if whole else {}
         settled = time.time_ns() - SETTLE_NS
-        states, remembered, fresh = {}, {}, {}
+        states = {}
+        remembered = {}
+        fresh = {}
         for path, status in found.items():
             stamp = hash((status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size))
             if (earlier := known.get(path)) and earlier[0] == stamp:
-                states[path], remembered[path] = earlier[1], earlier
+                states[path] = earlier[1]
+                remembered[path] = earlier
             else:
                 fresh[path] = stamp
         for path in secret_paths(self._boundary, fresh) | (fresh.keys() & secret):

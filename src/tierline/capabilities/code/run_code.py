@@ -63,7 +63,8 @@ def _format_outcome(ending: ScriptOutcome, calls: Sequence[ToolFinished], left_e
     try:
         value = checked_json_value(ending.value, "The result")
     except ValueError as error:
-        value, ending.error = None, str(error)
+        value = None
+        ending.error = str(error)
     if ending.error:
         parts += [ending.error, *notes]
         kept = "What it had assigned is kept." if ending.variables else "Variables are as they were before it."

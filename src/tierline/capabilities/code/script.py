@@ -183,7 +183,11 @@ class ScriptRunner:
     """Without `tools`, this is the script at `path` as it once ran, and its calls are only looked up."""
 
     def __init__(self, ctx: InternalContext, path: str, start: ScriptInputs, tools: Mapping[str, Tool] | None) -> None:
-        self._ctx, self._path, self._start, self._limits, self._tools = ctx, path, start, start.limits, tools
+        self._ctx = ctx
+        self._path = path
+        self._start = start
+        self._limits = start.limits
+        self._tools = tools
         self.left_early = False  # Whether it ended without the results of some of its calls.
         self._made = 0
         self._data = ScriptCallData(start.call_data)
@@ -201,7 +205,8 @@ class ScriptRunner:
         return [last for last in map(self._last, self._keys) if isinstance(last, ToolFinished)]
 
     async def run(self, variables: bytes | None) -> ScriptOutcome:
-        start, ending = self._start, ScriptOutcome()
+        start = self._start
+        ending = ScriptOutcome()
         slack = 1 if self._tools is not None else 5  # What ran once must run again, also on a slower machine.
         limits = replace(self._limits, seconds=min(self._limits.seconds * slack, MAX_LIMIT))
         try:
@@ -283,7 +288,8 @@ class ScriptRunner:
 
     def _start_calls(self) -> None:
         """All together, so that their questions are asked together."""
-        calls, self._unstarted = self._unstarted, {}
+        calls = self._unstarted
+        self._unstarted = {}
         for id, call in calls.items():
             self._keys[id] = key = f"call{len(self._keys)}"
             if self._tools is not None:

@@ -30,8 +30,10 @@ def positional_parameters(tool: Tool) -> list[str]:
 
 
 def function_stub(name: str, tool: Tool) -> str:
-    schema, returns = tool.spec.parameters, tool.returns()
-    heads, notes = [], [tool.spec.description.strip()]
+    schema = tool.spec.parameters
+    returns = tool.returns()
+    heads = []
+    notes = [tool.spec.description.strip()]
     for parameter in positional_parameters(tool):
         part = schema["properties"][parameter]
         part = part if isinstance(part, dict) else {}

@@ -29,7 +29,9 @@ def recorded_inputs(ctx: InternalContext, link: ScriptRef) -> ScriptInputs:
 
 async def restore_variables(ctx: InternalContext, last: ScriptRef | None) -> bytes | None:
     """The variables that a script left. Raises `ToolError` if they cannot be had again."""
-    missing, link, variables = [], last, None
+    missing = []
+    link = last
+    variables = None
     while link and not (variables := _dumps.get(link.id)):
         start = recorded_inputs(ctx, link)
         missing.append((link, start))

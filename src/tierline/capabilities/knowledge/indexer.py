@@ -73,7 +73,8 @@ class KnowledgeIndexer:
         due = [key for key, file in files.items() if not file.stamp or file.stamp != stamps.get(key)]
         has_news = False  # Files that were only touched are not worth a word.
         for done, key in enumerate(due):
-            old, source = known.get(key), self.shown(files[key].name)
+            old = known.get(key)
+            source = self.shown(files[key].name)
             tell = partial(_report_progress, progress, source, done, len(due))
             new = known[key] = await self._update(key, source, files[key], old, tell)
             differs = old is None or old.digest != new.digest
@@ -101,7 +102,8 @@ class KnowledgeIndexer:
                 tell(0)
                 chunks = await self._embedded(document, await run_in_thread(lambda: self._cut(data, file.suffix)), tell)
         except UnreadableDocumentError as error:
-            document, chunks = replace(document, problem=self.shown(str(error))), []
+            document = replace(document, problem=self.shown(str(error)))
+            chunks = []
         if document != old:
             await self.store.put(document, chunks)
         return document

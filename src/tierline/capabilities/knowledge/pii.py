@@ -5,7 +5,8 @@ Dates, amounts and codes stay, so a bare run of digits is masked only after a la
 
 import re
 
-EMAIL_PLACEHOLDER, PHONE_PLACEHOLDER = "[email]", "[phone]"
+EMAIL_PLACEHOLDER = "[email]"
+PHONE_PLACEHOLDER = "[phone]"
 
 # A match starts only where a word does, so a long word is not scanned again from each of its letters.
 _EMAIL = re.compile(

@@ -15,7 +15,8 @@ RERANK_CANDIDATES = 20  # Or the limit, if that is more.
 async def retrieve(
     indexer: KnowledgeIndexer, query: str, where: KnowledgeFilter, limit: int, rerank: bool
 ) -> list[Passage]:
-    query, where = indexer.shown(query), replace(where, under=indexer.shown(where.under))
+    query = indexer.shown(query)
+    where = replace(where, under=indexer.shown(where.under))
     scores = normalize_scores(_scores_by_passage(await indexer.store.matching(query, where, MAX_RESULTS)))
     if indexer.embedder:
         (vector,) = await indexer.embedder.embed([query])

@@ -47,7 +47,9 @@ class KnowledgeFolderScan:
 
 
 def scan_folder(root: Path, exclude: Sequence[str]) -> KnowledgeFolderScan:
-    found, folders, seen = KnowledgeFolderScan(), [""], 0
+    found = KnowledgeFolderScan()
+    folders = [""]
+    seen = 0
     for folder in folders:
         try:
             with os.scandir(root / folder) as listing:

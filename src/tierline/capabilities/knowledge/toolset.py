@@ -70,8 +70,10 @@ class Knowledge:
         embedder = Embedder(embedder) if isinstance(embedder, str) else embedder
         patterns = [PurePosixPath(pattern).as_posix() for pattern in exclude]
         self._indexer = KnowledgeIndexer(root, patterns, store, embedder, bool(mask))
-        self._name, self._description = checked_tool_name(name), description
-        self._rerank, self._refresh = rerank, refresh
+        self._name = checked_tool_name(name)
+        self._description = description
+        self._rerank = rerank
+        self._refresh = refresh
         self._turns = LoopLocalLock()
 
     @property
@@ -140,7 +142,8 @@ class Knowledge:
         Args:
             under: Only this file or folder.
         """
-        where, notes = _validate_search(query, limit, under, [kind] if kind else [], None), []
+        where = _validate_search(query, limit, under, [kind] if kind else [], None)
+        notes = []
         if self._refresh and (problems := (await self.index(functools.partial(_show_progress, ctx))).problems):
             for source in list(problems)[:MAX_WARNINGS]:
                 ctx.warn(f"Cannot index {source}: {problems[source]}")

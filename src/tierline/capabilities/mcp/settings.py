@@ -65,7 +65,8 @@ class MCPAddress:
 
     @property
     def secrets(self) -> list[str]:
-        parts, grant = urlsplit(self.url), self.oauth if isinstance(self.oauth, Mapping) else {}
+        parts = urlsplit(self.url)
+        grant = self.oauth if isinstance(self.oauth, Mapping) else {}
         named = [*self.env.items(), *self.headers.items(), *parse_qsl(parts.query), *grant.items()]
         words = [part for word in self.command for part in word.split("=", 1)]
         named += [(flag, value) for flag, value in pairwise(words) if flag.startswith("-") or flag.isupper()]

@@ -148,7 +148,8 @@ class MCPCallManager:
         if opened is None or opened.call.run != call.run:  # A fork has the token, but the call is its parent's.
             return await self._afresh(call, {state["asked"]: response}, refused=response["action"] == "decline")
         del self._parked[state["open"]]
-        opened.call, answer = call, opened.answer
+        opened.call = call
+        answer = opened.answer
         assert answer
         try:
             return await self._follow(opened, lambda: None if answer.done() else answer.set_result(response))
@@ -226,7 +227,8 @@ async def _send_tool_call(link: MCPSession, current: Callable[[], MCPToolCall], 
 
     if link.closing.is_set():  # It was lost while the call waited for its turn.
         raise SessionNotFoundError(types.CONNECTION_CLOSED, "The connection closed before the call was sent")
-    call, session = current(), link.client.session
+    call = current()
+    session = link.client.session
     more["meta"] = dict(call.meta) or None
     async with asyncio.timeout(call.timeout if link.modern else None):  # An older call stays open over its questions.
         return await session.call_tool(call.name, call.arguments, None, progress, allow_input_required=True, **more)

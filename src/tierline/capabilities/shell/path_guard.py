@@ -55,7 +55,8 @@ class ShellPathGuard:
     def restore(self) -> str:
         """Undo what appeared under a guarded name. Returns what to tell the model and the user, if anything."""
         with _restore_lock:
-            places, git = dict(self._links), self._root / ".git"
+            places = dict(self._links)
+            git = self._root / ".git"
             if git in places and not places[git] and not _link_target(git) and os.path.isdir(git):  # noqa: PTH112
                 del places[git]  # A new repository stays, less whatever would make git start a program.
                 places |= dict.fromkeys(_executable_git_paths(git))
@@ -106,7 +107,8 @@ class ShellPathGuard:
 
 def _executable_git_paths(git: Path) -> list[Path]:
     """The parts of a repository that can name a program."""
-    hooks, config = git / "hooks", git / "config"
+    hooks = git / "hooks"
+    config = git / "config"
     found = [git / "commondir", git / "config.worktree"]
     try:
         found += (

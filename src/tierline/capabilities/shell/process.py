@@ -29,8 +29,10 @@ class ProcessOutputBuffer:
     """One thread adds, and others take."""
 
     def __init__(self, head: int, tail: int) -> None:
-        self._head, self._tail = head, tail
-        self._kept, self._dropped = bytearray(), 0
+        self._head = head
+        self._tail = tail
+        self._kept = bytearray()
+        self._dropped = 0
         self._lock = threading.Lock()
 
     def add(self, data: bytes) -> None:
@@ -50,7 +52,8 @@ class ProcessOutputBuffer:
                 end = partial.start()
             if self._dropped and end <= self._head:
                 return ""
-            data, dropped = bytes(self._kept[:end]), self._dropped
+            data = bytes(self._kept[:end])
+            dropped = self._dropped
             del self._kept[:end]
             self._dropped = 0
         if not dropped:
@@ -66,7 +69,9 @@ def _decode_output(data: bytes) -> str:
     return _COLOUR.sub("", data.decode(errors="replace")).replace("\0", "\ufffd")
 
 
-HEAD, TAIL = 8_000, 20_000  # Bytes. Together they fit in one page of a result.
+# Bytes. Together they fit in one page of a result.
+HEAD = 8_000
+TAIL = 20_000
 GRACE = 2.0  # Seconds between being asked to end and being killed.
 DRAIN_SECONDS = 0.2  # Seconds for which output is still read once the command has ended.
 
@@ -85,10 +90,12 @@ class ShellProcess:
     def __init__(
         self, launch: SandboxLaunch, folder: Path, *, stdin: bool, afterwards: Callable[[], str] | None
     ) -> None:
-        self.output, self.recent = ProcessOutputBuffer(HEAD, TAIL), ProcessOutputBuffer(0, 4_000)
+        self.output = ProcessOutputBuffer(HEAD, TAIL)
+        self.recent = ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
-        self._afterwards, self._deadline = afterwards, float("inf")
+        self._afterwards = afterwards
+        self._deadline = float("inf")
         mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"
         try:
             # In a session of its own it has no terminal, so nothing in it can wait for a password.

@@ -40,7 +40,9 @@ _temp_folders: list[Path] = []
 
 class ShellRunner:
     def __init__(self, root: Path, sandbox: CommandSandbox | None, guard: Callable[[], ShellPathGuard]) -> None:
-        self._root, self._sandbox, self._guard = root, sandbox, guard
+        self._root = root
+        self._sandbox = sandbox
+        self._guard = guard
         self._rooms: dict[str, SandboxSession] = {}
 
     def start(self, session: str, command: str, *, background: bool) -> ShellProcess:

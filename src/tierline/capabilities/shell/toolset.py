@@ -57,9 +57,11 @@ class ShellTools:
     ) -> None:
         if sandbox not in SANDBOXES:
             raise UsageError(f"There is no sandbox named {sandbox!r}. Choose from: {', '.join(SANDBOXES)}.")
-        root, readable = real_path(root), [real_path(folder) for folder in readable]
+        root = real_path(root)
+        readable = [real_path(folder) for folder in readable]
         writable = [] if sandbox == "read-only" else [real_path(folder) for folder in writable]
-        self._network, self._writes = network, bool(writable)
+        self._network = network
+        self._writes = bool(writable)
         self._sandbox = None if sandbox == "off" else CommandSandbox(root, network=network)
         self._runner = ShellRunner(root, self._sandbox, lambda: ShellPathGuard(root, readable, writable, guarded()))
         self._background: dict[str, dict[int, tuple[str, ShellProcess]]] = {}
@@ -149,7 +151,8 @@ class ShellTools:
 
     async def _process_input(self, ctx: Context, id: int, text: str, close: bool = False) -> str:
         """Send text to a background process. End a line with a newline. Set close to end its input."""
-        process, data = self._find(ctx.session, id), text.encode()
+        process = self._find(ctx.session, id)
+        data = text.encode()
         try:
             sent = process.send(data, close=close)
         except (OSError, ValueError):
@@ -210,7 +213,8 @@ def _validate_arguments(
 
 async def _stream_output(ctx: Context, process: ShellProcess, seconds: float) -> None:
     """Show its output as it comes, until it ends or the time is up."""
-    deadline, ended = time.monotonic() + seconds, asyncio.wrap_future(process.ended)
+    deadline = time.monotonic() + seconds
+    ended = asyncio.wrap_future(process.ended)
     try:
         while not ended.done() and (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([ended], timeout=min(left, 0.1))

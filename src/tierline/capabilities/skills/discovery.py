@@ -48,8 +48,10 @@ def find_skills(folders: Iterable[Path], problems: list[FileProblem]) -> list[Sk
 
 
 def _parse_skill(document: FrontMatterDocument) -> SkillDefinition:
-    path, folder = document.path, document.path.parent.name
-    name, description = document.text("name") or folder, document.text("description")
+    path = document.path
+    folder = document.path.parent.name
+    name = document.text("name") or folder
+    description = document.text("description")
     if not description:
         message = "It has no description. Add a line `description: ...` that says when to use the skill."
         raise UnusableFileError(path, document.line("description"), message)

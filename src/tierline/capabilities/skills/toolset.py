@@ -53,7 +53,8 @@ class Skills:
     def of(cls, skills: Iterable[SkillDefinition]) -> "Skills":
         """The toolset for skills that have been found already."""
         toolset = cls.__new__(cls)
-        toolset.skills, toolset.problems = list(skills), []
+        toolset.skills = list(skills)
+        toolset.problems = []
         return toolset
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
@@ -101,7 +102,8 @@ class Skills:
             raise ToolError(f"Cannot read {path}: {error.strerror}. The skill's files are: {files}.") from None
 
     def _find(self, name: str) -> SkillDefinition:
-        skills, wanted = [skill for skill in self.skills if skill.offered], name.strip().casefold()
+        skills = [skill for skill in self.skills if skill.offered]
+        wanted = name.strip().casefold()
         found = [skill for skill in skills if skill.name.casefold() == wanted]
         if found := found or [skill for skill in skills if skill.file.parent.name.casefold() == wanted]:
             return found[0]
@@ -114,7 +116,8 @@ def _skill_boundary(skill: SkillDefinition) -> WorkspaceBoundary:
 
 
 def _other_files(skill: SkillDefinition) -> list[str]:
-    folder, boundary = skill.file.parent, _skill_boundary(skill)
+    folder = skill.file.parent
+    boundary = _skill_boundary(skill)
     names: list[str] = []
     for file in walk_files(folder, []):
         if file != skill.file and len(names) <= MAX_LISTED and boundary.shows(file):

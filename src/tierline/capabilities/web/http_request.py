@@ -22,7 +22,8 @@ from tierline.foundation.models.transport.network import default_ssl_context, pr
 MAX_BYTES = 4_000_000  # Of a response's body, once it is decompressed.
 BACKOFF = 1.0  # Seconds before the first retry. Each later one waits twice as long.
 _DEFAULT_HEADERS = {"user-agent": "tierline", "accept-encoding": "gzip, deflate"}
-_NAME, _VALUE = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+"), re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
+_NAME = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+")
+_VALUE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
 # These say which site a request is for, and where it ends.
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect")
 # Python has these codecs too. The first two take quadratic time, and the others make text that is not Unicode.

@@ -62,7 +62,9 @@ def commit(writes: Mapping[Path, FileWrite]) -> None:
         places = {real: stack.enter_context(_FileInOpenFolder(real)) for real in writes}
         # New names appear before old ones go, so a move that is cut short loses nothing.
         order = sorted(writes, key=lambda real: writes[real].after is None)
-        drafts, spares, done = {}, {}, list[Path]()
+        drafts = {}
+        spares = {}
+        done = list[Path]()
         try:
             for real in order:
                 drafts[real] = places[real].draft(writes[real].after, writes[real].mode)
@@ -160,7 +162,8 @@ class _FileInOpenFolder:
             if make:
                 self.real.parent.mkdir(parents=True, exist_ok=True)
         elif self._folder is None:
-            folder, self._name = os.open(self.real.anchor, _OPEN_FOLDER_FLAGS), self.real.name
+            folder = os.open(self.real.anchor, _OPEN_FOLDER_FLAGS)
+            self._name = self.real.name
             try:
                 for part in self.real.parent.parts[1:]:
                     if make and not os.access(part, os.F_OK, dir_fd=folder):

@@ -25,7 +25,8 @@ _SURROGATE_REPLACEMENTS = {
 def decode(data: bytes) -> tuple[bytes, str, str] | None:
     """The byte order mark, the encoding and the text, with stray bytes as surrogates. None if it is binary."""
     mark = next(filter(data.startswith, _BYTE_ORDER_MARKS)) if data.startswith(_ANY_MARK) else b""
-    encoding, body = _BYTE_ORDER_MARKS.get(mark, "utf-8"), data[len(mark) :]
+    encoding = _BYTE_ORDER_MARKS.get(mark, "utf-8")
+    body = data[len(mark) :]
     if encoding == "utf-8" and b"\0" in body:
         return None
     try:
@@ -36,7 +37,8 @@ def decode(data: bytes) -> tuple[bytes, str, str] | None:
         # A few stray bytes do not make a file of UTF-8 a legacy one.
         valid = len(body.decode("utf-8", "ignore"))
         if len(text) - valid > valid - len(body.decode("ascii", "ignore")):
-            encoding, text = LEGACY_ENCODING, body.decode(LEGACY_ENCODING, lossless_error_handler(LEGACY_ENCODING))
+            encoding = LEGACY_ENCODING
+            text = body.decode(LEGACY_ENCODING, lossless_error_handler(LEGACY_ENCODING))
     return None if "\0" in text else (mark, encoding, text)
 
 

@@ -41,7 +41,9 @@ class TextFile:
 
     def spliced(self, splices: Iterable[TextSplice]) -> bytes:
         """The file's bytes after `splices`, which are in order and do not overlap."""
-        raw, parts, done = self._raw, [], 0
+        raw = self._raw
+        parts = []
+        done = 0
         pairs = [pair.start() - count for count, pair in enumerate(re.finditer("\r\n", raw))]
         first = ahead = _LINE_ENDING.search(raw)
         for splice in map(self._narrowed, splices):
@@ -74,7 +76,8 @@ class TextFile:
 
     def _narrowed(self, splice: TextSplice) -> TextSplice:
         """Text that is quoted only to make the match unique keeps its bytes, even in a file that mixes endings."""
-        old, new = self.text[splice.start : splice.end], splice.new
+        old = self.text[splice.start : splice.end]
+        new = splice.new
         head = _common_prefix_length(old, new)
         tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
         return TextSplice(splice.start + head, splice.end - tail, new[head : len(new) - tail])
@@ -93,7 +96,9 @@ def text_for_model(data: bytes) -> str:
 
 def replace_text(data: bytes, old: str, new: str, *, everywhere: bool = False) -> bytes:
     """Return `data` with the one occurrence of `old`, or each of them, replaced by `new`."""
-    document, old, new = TextFile(data), normalize_newlines(old), normalize_newlines(new)
+    document = TextFile(data)
+    old = normalize_newlines(old)
+    new = normalize_newlines(new)
     if not old:
         raise ToolError("`old` is empty. Give the text to replace, or use write_file for a whole file.")
     if old == new:
@@ -109,7 +114,8 @@ def replace_text(data: bytes, old: str, new: str, *, everywhere: bool = False) -
         )
     if (count := text.count(old)) > MAX_REPLACED or count * len(new) > MAX_TEXT:
         raise ToolError(f"an edit may replace {MAX_REPLACED:,} matches with {MAX_TEXT:,} characters. Do it in parts.")
-    splices, at = [], first
+    splices = []
+    at = first
     while at >= 0:
         splices.append(TextSplice(at, at + len(old), new))
         at = text.find(old, at + len(old))

@@ -67,7 +67,8 @@ class Workspace:
         boundary = self._boundary = WorkspaceBoundary(
             path, read, write, protect, read_only, expose, own=user_data_dir()
         )
-        self._files, self._search = WorkspaceFileTools(boundary), WorkspaceSearchTools(boundary)
+        self._files = WorkspaceFileTools(boundary)
+        self._search = WorkspaceSearchTools(boundary)
         if isinstance(tools, str):
             raise UsageError(f"tools must be a list. Write tools=[{tools!r}].")
         wanted = None if tools is None else set(tools)
@@ -155,7 +156,8 @@ class Workspace:
             self._admit(name, invocation.arguments)
             return invocation
 
-        labels, touches = frozenset(() if access == "read" else ["edits"]), functools.partial(self._touches, name)
+        labels = frozenset(() if access == "read" else ["edits"])
+        touches = functools.partial(self._touches, name)
         return dataclasses.replace(unchecked, bind=bind, labels=labels, touches=touches)
 
     def _touches(self, name: str, arguments: dict[str, Any]) -> tuple[str, list[str]]:

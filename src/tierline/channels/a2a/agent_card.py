@@ -17,7 +17,8 @@ _VERSION = version("tierline")
 
 def agent_card_response(request: Request, served: ServedAgent) -> JSONResponse:
     path = f"{quote(request.scope.get('root_path', '').rstrip('/'))}/a2a/{quote(served.name, safe='')}"
-    url, spec = f"{request.url.scheme}://{request.url.netloc}{path}", served.spec
+    url = f"{request.url.scheme}://{request.url.netloc}{path}"
+    spec = served.spec
     about = served.description or f"Hand a task to the agent {served.name}."
     bearer = types.SecurityScheme(http_auth_security_scheme=types.HTTPAuthSecurityScheme(scheme="Bearer"))
     built = types.AgentCard(

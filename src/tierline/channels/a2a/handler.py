@@ -59,7 +59,8 @@ class _VersionOnlyContextBuilder(ServerCallContextBuilder):
 
 class _A2ARequestHandler(RequestHandler):
     def __init__(self, request: Request, desk: A2ATaskService) -> None:
-        self._request, self._desk = request, desk
+        self._request = request
+        self._desk = desk
 
     async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
         with _translate_errors():

@@ -13,7 +13,8 @@ from tierline.core.errors import UsageError
 from tierline.core.events import QuestionAsked
 from tierline.core.json_values import escaped_json
 
-_YES_WORDS, _NO_WORDS = ("yes", "y", "approve", "approved"), ("no", "n", "deny", "denied")
+_YES_WORDS = ("yes", "y", "approve", "approved")
+_NO_WORDS = ("no", "n", "deny", "denied")
 _QUESTION_ID_PREFIX = re.compile(r"(q\d{1,9}) ?:(.*)", re.DOTALL | re.IGNORECASE)
 _PUBLIC_FIELDS = ("id", "kind", "cause", "path", "tool", "arguments", "prompt", "options", "schema", "expires", "roles")
 

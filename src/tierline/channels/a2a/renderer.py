@@ -35,12 +35,15 @@ class A2AUpdateRenderer:
     """Turns what a reader hears into updates. It is given each event after the task has taken it in."""
 
     def __init__(self, work: A2ATask) -> None:
-        self._work, self._phase = work, work.phase
+        self._work = work
+        self._phase = work.phase
         self._drafted = False  # Whether the client's artifact holds a draft,
         self._growing = False  # and whether that is of the attempt under way.
 
     def of(self, event: e.Event) -> Iterator[A2ATaskUpdate]:
-        work, main = self._work, event.path.count("/") == 1  # A subagent's text is not the answer.
+        # A subagent's text is not the answer.
+        work = self._work
+        main = event.path.count("/") == 1
         match event:
             case e.ModelStarted() if main:
                 self._growing = False
@@ -75,7 +78,8 @@ class A2AUpdateRenderer:
 
 
 def _task_status(work: A2ATask, problem: str | None = None) -> types.TaskStatus:
-    parts, ending = [], work.ending
+    parts = []
+    ending = work.ending
     if work.phase == "input_required":
         parts = question_parts(work, problem)
     elif ending and ending.error:
@@ -89,7 +93,8 @@ def _task_status(work: A2ATask, problem: str | None = None) -> types.TaskStatus:
 def _build_message(
     work: A2ATask, parts: list[types.Part], mark: object, role: types.Role | None = None
 ) -> types.Message:
-    id, role = digest((work.id, mark)), role or types.Role.ROLE_AGENT
+    id = digest((work.id, mark))
+    role = role or types.Role.ROLE_AGENT
     return types.Message(message_id=id, task_id=work.id, context_id=work.session, role=role, parts=parts)
 
 

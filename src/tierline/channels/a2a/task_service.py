@@ -101,7 +101,8 @@ class A2ATaskService:
         self, place: A2ATaskHandle, still: TokenCheck | None = None
     ) -> AsyncGenerator[A2ATaskUpdate, None]:
         """Keep `place` up to date until its task next comes to rest, or the hub closes."""
-        context, work = place.context, place.work
+        context = place.context
+        work = place.work
         updates = A2AUpdateRenderer(work)
         after = context.streaming - 1 if context.streaming else context.seq  # Only then is its text given in full.
         every = self.hub.batches(self.caller, place.journal, after, "end")
@@ -120,10 +121,8 @@ class A2ATaskService:
                 await self._claim_for(context)
 
     async def _begin(self, message: Message, key: str) -> A2ATaskHandle:
-        session, stored = (
-            message.context_id or self.hub.new_id(self.caller, key),
-            scoped_idempotency_key(self.caller, key),
-        )
+        session = message.context_id or self.hub.new_id(self.caller, key)
+        stored = scoped_idempotency_key(self.caller, key)
         with suppress(NotFoundError):
             _, context = await self._context(session, lambda work: work.took(stored))
             if (live := context.live) and not context.having(stored):

@@ -87,7 +87,8 @@ class A2AContext:
         return next((work for work in reversed(self.tasks) if work.took(key)), None)
 
     def apply(self, event: e.Event) -> None:
-        self.seq, work = event.seq, self.live
+        self.seq = event.seq
+        work = self.live
         match event:
             case e.InputReceived(path="", nudge=False):
                 (work or self._open(event)).messages.append(event)
@@ -99,7 +100,8 @@ class A2AContext:
             case e.RunStarted():
                 if not work and event.run != self._run:  # For messages that came too late for the last run.
                     self._open(event).messages += self._unread
-                self._run, self.tasks[-1].ending = event.run, None
+                self._run = event.run
+                self.tasks[-1].ending = None
                 _set_phase(self.tasks[-1], "working", event)
             case e.CancelRequested() if work:
                 work.cancelling = True
@@ -130,4 +132,5 @@ class A2AContext:
 
 
 def _set_phase(work: A2ATask, phase: A2ATaskPhase, event: e.Event) -> None:
-    work.phase, work.updated = phase, event.at
+    work.phase = phase
+    work.updated = event.at

@@ -26,7 +26,8 @@ _PLAN_STATUSES: Mapping[str, schema.PlanEntryStatus] = {
 
 class ACPRenderer:
     def __init__(self, folder: Path, window: int | None) -> None:
-        self._folder, self._window = folder, window
+        self._folder = folder
+        self._window = window
         self.seq = 0  # Of the last stored event that it has seen.
         self.cards: dict[str, ACPToolCall] = {}  # The calls that are not finished.
         self.previews: dict[str, Sequence[FileChange]] = {}  # For calls that are about to be requested.
@@ -53,7 +54,8 @@ class ACPRenderer:
         main = _is_root_agent(event.path)
         match event:
             case e.ModelStarted() if main:
-                self.reply, self._streamed = Reply(), {}
+                self.reply = Reply()
+                self._streamed = {}
             case e.StrategyFinished() if main:
                 self.reply = Reply(as_text(event.output))
                 yield message_chunk(self.reply.text, event.path)

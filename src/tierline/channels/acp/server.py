@@ -31,14 +31,17 @@ from tierline.governance.policy.modes import PERMISSION_MODES, validate_permissi
 from tierline.orchestration.session_client import checked_session_id
 
 MAX_LISTED = 200  # Sessions of one folder.
-INVALID, NOT_FOUND, FAILED = -32602, -32002, -32603
+INVALID = -32602
+NOT_FOUND = -32002
+FAILED = -32603
 
 
 class ACPServer:
     """`project` and `store` are what the flags say, for any folder."""
 
     def __init__(self, project: CodingProject, store: str | None) -> None:
-        self._project, self._named_store = project, store
+        self._project = project
+        self._named_store = store
         self._stores: dict[str, Store] = {}
         self._capabilities = schema.ClientCapabilities()
         self._conversations: dict[str, ACPSession] = {}
@@ -129,7 +132,8 @@ class ACPServer:
 
     async def _load(self, folder: Path, session: str, servers: Sequence[EditorMCPServer]) -> ACPSession:
         """A session that is at work stays the one object, or a cancel would miss its turn."""
-        old, store = self._conversations.get(session), self._store(folder)
+        old = self._conversations.get(session)
+        store = self._store(folder)
         if old and old.folder == folder and (old.busy or old.servers == list(servers)):
             return old
         if not await store.read(checked_session_id(session)):

@@ -25,7 +25,9 @@ class ACPSession:
     def __init__(
         self, bench: CodingSession, editor: ACPEditor, folder: Path, servers: list[EditorMCPServer], warnings: list[str]
     ) -> None:
-        self.bench, self.folder, self.servers = bench, folder, servers
+        self.bench = bench
+        self.folder = folder
+        self.servers = servers
         self._editor = editor
         self._warnings = warnings  # Kept for the first turn: an editor drops updates for a session that it awaits.
         self._warnings += bench.notices
@@ -47,12 +49,14 @@ class ACPSession:
 
     async def replay(self) -> None:
         """Show the whole session, and then ask again whatever it was left asking."""
-        transcript, events = ACPRenderer(self.folder, self.bench.model.window), await self.bench.session.events()
+        transcript = ACPRenderer(self.folder, self.bench.model.window)
+        events = await self.bench.session.events()
         for event in events:
             await self._editor.show(transcript.replay(event))
         if self.busy or not events:
             return
-        self._transcript, self._awaited = transcript, None
+        self._transcript = transcript
+        self._awaited = None
         result = await self.bench.session.result()
         if result.status == "running":
             await self._editor.show(
@@ -93,7 +97,8 @@ class ACPSession:
         async with self._turn:
             if stop.is_set():
                 return schema.PromptResponse(stop_reason="cancelled")
-            task, stopped = asyncio.ensure_future(work()), asyncio.create_task(stop.wait())
+            task = asyncio.ensure_future(work())
+            stopped = asyncio.create_task(stop.wait())
             try:
                 await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -108,7 +113,8 @@ class ACPSession:
 
     async def _withdraw(self) -> None:
         """End a run that was stopped while it waited, and show how the stop left each call."""
-        session, self._awaited = self.bench.session, None
+        session = self.bench.session
+        self._awaited = None
         with suppress(UsageError):  # It was stopped before anything was recorded.
             if (await session.result()).status in ("waiting", "interrupted"):
                 await session.cancel()
@@ -122,7 +128,8 @@ class ACPSession:
             return await self._settle(await self._follow(self.bench.run(text, files)))
         if files:
             raise UsageError("This message answers a question, which takes only text. Send it without attachments.")
-        question, self._awaited = self._awaited, None
+        question = self._awaited
+        self._awaited = None
         if not await self._inquire(question, {"value": text}):
             return await self.bench.session.result()
         return await self._settle(await self._follow(self.bench.resume()))
@@ -198,7 +205,8 @@ class ACPSession:
         await self._editor.show(map(warning_notice, texts))
 
     async def _ending(self, result: Result) -> schema.PromptResponse:
-        error, usage = result.error or "", result.usage
+        error = result.error or ""
+        usage = result.usage
         reason: schema.StopReason = "cancelled" if result.status == "cancelled" else "end_turn"
         if result.status == "limit":
             reason = "max_tokens" if result.cause == "tokens" else "max_turn_requests"

@@ -75,7 +75,8 @@ def serve_acp(server: ACPServer) -> None:
 
 
 async def _serve_connection(server: ACPServer) -> None:
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
     assert task
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
     reader, writer = await _private_streams()
@@ -93,7 +94,8 @@ async def _serve_connection(server: ACPServer) -> None:
 
 async def _private_streams() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     """Move the pipes to descriptors of their own. What a tool or its child prints then goes to standard error."""
-    sys.stdin, sys.stdout = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    sys.stdin = os.fdopen(os.dup(0))
+    sys.stdout = os.fdopen(os.dup(1), "w")
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)
     os.close(nothing)
@@ -102,4 +104,5 @@ async def _private_streams() -> tuple[asyncio.StreamReader, asyncio.StreamWriter
         return await acp.stdio_streams()
     finally:
         if os.name == "posix":  # On Windows the SDK looks these two up at every message.
-            sys.stdin, sys.stdout = sys.__stdin__, sys.stderr
+            sys.stdin = sys.__stdin__
+            sys.stdout = sys.stderr

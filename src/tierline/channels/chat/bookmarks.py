@@ -34,7 +34,8 @@ class ChatBookmarkStore:
     """They are notes, of owners that no user can be, because a user's name has no tab."""
 
     def __init__(self, notes: MemoryStore, bot: int) -> None:
-        self._notes, self._owner = notes, f"telegram\t{bot}"
+        self._notes = notes
+        self._owner = f"telegram\t{bot}"
 
     async def seats(self) -> list[ChatBinding]:
         return [msgspec.json.decode(note.text, type=ChatBinding) for note in await self._notes.read(self._owner)]

@@ -30,13 +30,18 @@ class ChatConversation:
         caller: Caller,
         mark: ChatBookmark,
     ) -> None:
-        self._hub, self._api, self._bookmarks = hub, api, bookmarks
-        self.seat, self.caller, self.mark = seat, caller, mark
+        self._hub = hub
+        self._api = api
+        self._bookmarks = bookmarks
+        self.seat = seat
+        self.caller = caller
+        self.mark = mark
         self._place = ChatAddress(seat.chat, seat.topic)
         self._posts = ChatRenderer(mark.number, mark.start)
         self._board = ChatMessageSync(api, self._place, mark.messages, self.keep)
         self._notices: dict[str, ChatPost] = {}
-        self._changed, self._keeping = asyncio.Event(), asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._keeping = asyncio.Lock()
         self._reader: asyncio.Task[None] | None = None
 
     @property
@@ -102,7 +107,9 @@ class ChatConversation:
         for key, post in self._posts.posts.items():
             self._notices[left := f"{self.mark.number} {key}"] = post
             self._board.rename(key, left)
-        self.mark.number, self.mark.start, self.mark.shown = number, 0, 0
+        self.mark.number = number
+        self.mark.start = 0
+        self.mark.shown = 0
         self.mark.session = f"telegram-{self._hub.new_id(self.caller)}"  # Nobody can guess it, and take it first.
         self._posts = ChatRenderer(number, 0)
         self._changed.set()
@@ -137,7 +144,8 @@ class ChatConversation:
                 return self.notice(f"{error} Send /new to start again.")
 
     async def _show(self) -> None:
-        loop, typed = asyncio.get_running_loop(), -TYPING_SECONDS
+        loop = asyncio.get_running_loop()
+        typed = -TYPING_SECONDS
         while True:
             await self._api.ready(self.seat.chat)  # First, so that what is sent is the latest.
             self._changed.clear()
@@ -167,6 +175,7 @@ class ChatConversation:
             posts.posts.pop(key, None)
             self._board.forget(key)
         if done:
-            self.mark.start, self.mark.shown = posts.start, posts.seq
+            self.mark.start = posts.start
+            self.mark.shown = posts.seq
             await self.keep()
         return False

@@ -20,7 +20,9 @@ class ChatMessageSync:
         messages: dict[str, list[int]],
         keep: Callable[[], Awaitable[None]],
     ) -> None:
-        self._api, self._place, self._keep = api, place, keep
+        self._api = api
+        self._place = place
+        self._keep = keep
         self.messages = messages
         self._pages: dict[int, ChatPage] = {}  # What each message shows. After a restart, that is not known.
         self._refused: set[str] = set()
@@ -30,7 +32,8 @@ class ChatMessageSync:
         for key, post in posts.items():
             if key in self._refused:
                 continue
-            ids, pages = self.messages.get(key, []), post.pages()
+            ids = self.messages.get(key, [])
+            pages = post.pages()
             for at, page in enumerate(pages):
                 if at >= len(ids) or self._pages.get(ids[at]) != page:
                     return key, at, page
@@ -47,7 +50,8 @@ class ChatMessageSync:
                 self._pages.pop(ids.pop(), None)
             else:
                 new = await self._api.show(self._place, page, old)
-                ids[at : at + 1], self._pages[new] = [new], page
+                ids[at : at + 1] = [new]
+                self._pages[new] = page
                 if new == old:
                     return
         except TelegramRefusedError as error:

@@ -74,19 +74,27 @@ class ChatRenderer:
         """Every attempt at a turn writes over the same post."""
         reply = self.posts.setdefault(event.path, ChatPost())
         self._reply.final = True
-        reply.content, reply.final, reply.seq = text, False, event.seq
-        self._reply, self._answering = reply, None
+        reply.content = text
+        reply.final = False
+        reply.seq = event.seq
+        self._reply = reply
+        self._answering = None
 
     def _end(self, event: e.RunFinished) -> None:
-        reply, self._reply = self._reply, ChatPost()
-        reply.final, reply.seq, self.running = True, event.seq, False
+        reply = self._reply
+        self._reply = ChatPost()
+        reply.final = True
+        reply.seq = event.seq
+        self.running = False
         if self._answering:
-            reply.content, self._answering = "", None
+            reply.content = ""
+            self._answering = None
         if not self._questions:
             self.start = event.seq
         match event.status:
             case "completed" if reply.content:  # A plugin may have had the last word.
-                reply.content, notice = as_text(event.output), ""
+                reply.content = as_text(event.output)
+                notice = ""
             case "completed":
                 notice = "Done." if event.output in (None, "") else as_text(event.output)
             case "waiting":

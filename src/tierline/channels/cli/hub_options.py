@@ -52,7 +52,8 @@ def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple
     """Takes the values of `hosted_options`."""
     if reach and not flowgram:
         raise UsageError("--flowgram-host has no effect by itself. Add --flowgram.")
-    screen, every = ConsoleScreen(), [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
+    screen = ConsoleScreen()
+    every = [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
     logging.getLogger("tierline.warnings").addHandler(_ScreenWarningHandler(screen))
     served = []
     for flags in every:

@@ -23,8 +23,12 @@ class LineChat:
     """Each line is a message or a command. One that ends in a backslash goes on in the next."""
 
     def __init__(self, flags: CommandFlags, screen: ConsoleScreen, bench: CodingSession) -> None:
-        self._flags, self._screen, self.bench, self.store = flags, screen, bench, flags.journals
-        self._left, self._arrived = False, True
+        self._flags = flags
+        self._screen = screen
+        self.bench = bench
+        self.store = flags.journals
+        self._left = False
+        self._arrived = True
 
     def converse(self) -> int:
         """Returns the exit code."""
@@ -56,7 +60,8 @@ class LineChat:
         self._left = True
 
     def _take_up(self) -> int:
-        self._arrived, session = False, self.bench.session
+        self._arrived = False
+        session = self.bench.session
         status = block_on(session.result()).status if block_on(session.events()) else "new"
         if status in ("waiting", "interrupted"):
             return drive_run(self._screen, self._flags, self.bench, self.bench.resume())

@@ -43,7 +43,8 @@ class TemporalCodingSession(CodingSession):
     async def run(
         self, text: str, files: AttachmentSources = (), *, user: str | None = None, roles: tuple[str, ...] = ()
     ) -> AsyncGenerator[Event, None]:
-        budget, by = asdict(self._budget) if self._budget else None, checked_name(user or "user", "user")
+        budget = asdict(self._budget) if self._budget else None
+        by = checked_name(user or "user", "user")
         message = InputReceived(text, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
         await self._fleet.client()  # First, so that a wrong address leaves no goal behind.
         await self._steering.create(self._setup.agent.name, user)
@@ -67,7 +68,8 @@ class TemporalCodingSession(CodingSession):
     async def _follow(self, after: int) -> AsyncGenerator[Event, None]:
         await self._steering.host(login_name())
         await self._fleet.wake(self._id, self._setup.agent.name)
-        begun, since = False, time.monotonic()
+        begun = False
+        since = time.monotonic()
         async with aclosing(SessionSubscription(self._setup.store, self._id, after).batches("pause", dict)) as batches:
             async for batch in batches:
                 if not begun and time.monotonic() - since > QUIET_SECONDS:

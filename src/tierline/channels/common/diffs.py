@@ -49,11 +49,13 @@ def draw_rows(rows: Sequence[DiffRow], width: int, *, numbered: bool) -> list[St
 def diff_rows(before: str, after: str) -> Iterator[DiffRow]:
     old, new = (io.StringIO(side, newline="\n").readlines() for side in (before, after))
     start = max(0, _common_prefix_length(old, new) - CONTEXT_LINES)
-    old, new = old[start:], new[start:]
+    old = old[start:]
+    new = new[start:]
     end = max(
         0, min(_common_prefix_length(old[::-1], new[::-1]), min(len(old), len(new)) - CONTEXT_LINES) - CONTEXT_LINES
     )
-    old, new = old[: len(old) - end], new[: len(new) - end]
+    old = old[: len(old) - end]
+    new = new[: len(new) - end]
     for index, group in enumerate(_opcode_groups(old, new)):
         if index:
             yield "", 0, ""

@@ -28,7 +28,8 @@ class _FlowGramNodeRun:
 
 class _FlowGramReportFold:
     def __init__(self, events: Iterable[e.Event]) -> None:
-        self.goal, self.turn = "", ""
+        self.goal = ""
+        self.turn = ""
         self.began = self.last = datetime.now(UTC)
         self.visits: dict[str, _FlowGramNodeRun] = {}  # By path.
         for event in events:
@@ -39,9 +40,11 @@ class _FlowGramReportFold:
         parent, _, key = event.path.rpartition("/")
         match event:
             case e.InputReceived() if not parent:
-                self.goal, self.began = event.text, event.at
+                self.goal = event.text
+                self.began = event.at
             case e.StrategyStarted() if "/" not in parent:
-                self.turn, self.visits = event.path, {}
+                self.turn = event.path
+                self.visits = {}
             case e.NodeStarted() if parent == self.turn and not key.endswith(f".{LOOP_END_SUFFIX}"):
                 self.visits[event.path] = _FlowGramNodeRun(event.name, event.at)
             case e.ValueRecorded(name=None, value=dict()) if visit := self.visits.get(
@@ -58,12 +61,12 @@ def task_outputs(result: Result) -> Json:
 
 
 def build_report(result: Result, events: Iterable[e.Event]) -> Json:
-    fold, status = _FlowGramReportFold(events), _FINAL_STATUSES.get(result.status, "processing")
-    goal, ended = read_goal(fold.goal), None if status == "processing" else fold.last
-    data, by_node = (
-        dict(_node_data(goal.schema.get("nodes") if goal else None)),
-        dict[str, dict[str, _FlowGramNodeRun]](),
-    )
+    fold = _FlowGramReportFold(events)
+    status = _FINAL_STATUSES.get(result.status, "processing")
+    goal = read_goal(fold.goal)
+    ended = None if status == "processing" else fold.last
+    data = dict(_node_data(goal.schema.get("nodes") if goal else None))
+    by_node = dict[str, dict[str, _FlowGramNodeRun]]()
     for path, visit in fold.visits.items():
         by_node.setdefault(visit.node, {})[path] = visit
     reports = {}
@@ -101,7 +104,8 @@ def _node_snapshot(path: str, visit: _FlowGramNodeRun, data: Json) -> Json:
 
 
 def _status_fields(status: str, began: datetime, ended: datetime | None) -> Json:
-    start, end = _epoch_milliseconds(began), _epoch_milliseconds(ended or datetime.now(UTC))
+    start = _epoch_milliseconds(began)
+    end = _epoch_milliseconds(ended or datetime.now(UTC))
     times = {"startTime": start, **({"endTime": end} if ended else {}), "timeCost": end - start}
     return {"status": status, "terminated": status != "processing", **times}
 

@@ -38,7 +38,8 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
         hub: `http_app` then serves FlowGram's task API for it, under /api.
         hosts: Those that documents may reach, as for `FlowGram`.
     """
-    desk, default = FlowGramTaskService(HostAllowlist(hosts)), hub.served(None)
+    desk = FlowGramTaskService(HostAllowlist(hosts))
+    default = hub.served(None)
     strategy = StrategySpec(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), converses=False)
 
     def job(session: str) -> RunRequest:

@@ -65,7 +65,8 @@ def serve_http(
     from tierline.channels.http.auth.authenticator import TokenAuthenticator
     from tierline.channels.http.server import run_server
 
-    hub, tokens = hub if isinstance(hub, Hub) else Hub(hub), None
+    hub = hub if isinstance(hub, Hub) else Hub(hub)
+    tokens = None
     if not callable(access):
         access = (tokens := TokenAuthenticator(access, hub)).identify
     app = http_app(hub, access, hosts=hosts, origins=origins, requests_per_minute=requests_per_minute)

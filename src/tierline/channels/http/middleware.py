@@ -54,7 +54,9 @@ class _CallerQuota:
 
 class AccessMiddleware:
     def __init__(self, app: ASGIApp, hub: Hub, rules: HTTPAccessSettings) -> None:
-        self._app, self._hub, self._rules = app, hub, rules
+        self._app = app
+        self._hub = hub
+        self._rules = rules
         self._uses: dict[str, _CallerQuota] = {}
         self._tidied = time.monotonic()
 
@@ -69,7 +71,8 @@ class AccessMiddleware:
                 await refusal.response(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        headers = Headers(scope=scope)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
         reads = scope["method"] in ("GET", "HEAD")
         if not (reads and path == "/healthz"):  # A load balancer asks under any name.
             self._check_site(headers)
@@ -88,7 +91,8 @@ class AccessMiddleware:
 
     def _check_site(self, headers: Headers) -> None:
         """Against DNS rebinding, and against other sites' pages."""
-        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin", "").lower()
         if (name := _hostname(host)) not in ("localhost", *self._rules.hosts) and not _is_ip_address(name):
             raise RequestRefusedError(421, f"This server is not {name!r:.80}. If it is, start it with --allow-host.")
         if origin and origin not in (f"http://{host}", f"https://{host}", *self._rules.origins):
@@ -113,13 +117,15 @@ class AccessMiddleware:
             return False
 
     def _count(self, caller: Caller) -> _CallerQuota:
-        now, share = time.monotonic(), ADMIN_LIMIT_FACTOR if "admin" in caller.roles else 1
+        now = time.monotonic()
+        share = ADMIN_LIMIT_FACTOR if "admin" in caller.roles else 1
         rate = self._rules.per_minute * share
         if now - self._tidied > 60:
             self._uses = {name: use for name, use in self._uses.items() if use.open or now - use.at < 60}
             self._tidied = now
         use = self._uses.setdefault(caller.name, _CallerQuota(rate, now, MemoryQuota(QUOTA_BYTES * share)))
-        use.left, use.at = min(rate, use.left + (now - use.at) * rate / 60), now
+        use.left = min(rate, use.left + (now - use.at) * rate / 60)
+        use.at = now
         if use.left < 1:
             wait = str(math.ceil((1 - use.left) * 60 / rate))
             raise RequestRefusedError(

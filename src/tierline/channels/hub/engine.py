@@ -36,7 +36,8 @@ class SessionEngine(Protocol):
 
 class InProcessEngine:
     def __init__(self, store: Store, runner: HubSessionRunner) -> None:
-        self._store, self._runner = store, runner
+        self._store = store
+        self._runner = runner
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
         self._failed: dict[str, float] = {}  # When each may be tried again.

@@ -35,7 +35,8 @@ class HostedSession(SessionClient):
     ) -> None:
         super().__init__(store, id)
         self._checked = checked
-        self.agent, self._folds = agent, folds or SessionStateCache(store)
+        self.agent = agent
+        self._folds = folds or SessionStateCache(store)
 
     async def events(self, after: int = 0) -> list[Event]:
         return list(map(to_event, await self._store.read(self.id, after))) if after > 0 else await super().events()
@@ -49,7 +50,8 @@ class HostedSession(SessionClient):
 
     async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
         """Past a workflow's approval, to fork is to approve again. The copy ends where this was checked."""
-        state, events = SessionState(), await self.events()
+        state = SessionState()
+        events = await self.events()
         for event in events[:at]:
             state.apply(event)
         for asked in lasting_approvals(state):
@@ -94,7 +96,8 @@ class HostedSession(SessionClient):
 
     async def stop(self, by: str, key: str | None) -> None:
         state = await self._existing()
-        run, about_to = state.run, state.agenda.due and not state.unfinished
+        run = state.run
+        about_to = state.agenda.due and not state.unfinished
         await self._post(state, CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
         if about_to and (await self._existing()).run == run + 1:

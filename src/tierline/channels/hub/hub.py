@@ -65,7 +65,9 @@ class Hub:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
         own = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
-        self.store, self.drain, self._deps = open_store(store or own), drain, deps
+        self.store = open_store(store or own)
+        self.drain = drain
+        self._deps = deps
         self.agents: dict[str, ServedAgent] = {}
         for agent in agents:
             self.add(agent)
@@ -92,7 +94,9 @@ class Hub:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._closed, sweeper, self._sweeper = True, self._sweeper, None
+        self._closed = True
+        sweeper = self._sweeper
+        self._sweeper = None
         if sweeper:
             sweeper.cancel()
             await asyncio.wait([sweeper])
@@ -127,7 +131,8 @@ class Hub:
         caller.require("user", "send a message")
         if len(without) > MAX_WITHOUT:
             raise UsageError(f"At most {MAX_WITHOUT:,} tools can be switched off.")
-        text, off = checked_text(text, "The message"), tuple(map(checked_tool_name, without))
+        text = checked_text(text, "The message")
+        off = tuple(map(checked_tool_name, without))
         message = InputReceived(
             text, False, load_attachments(files), scoped_idempotency_key(caller, key), tuple(caller.roles), off
         )

@@ -15,7 +15,8 @@ log = logging.getLogger("tierline.warnings")
 
 class QuestionInbox:
     def __init__(self, store: Store, folds: SessionStateCache) -> None:
-        self._store, self._folds = store, folds
+        self._store = store
+        self._folds = folds
         self._known: dict[SessionSummary, list[Question]] = {}
         self._unreadable: set[str] = set()  # Those that the log has been told of.
 

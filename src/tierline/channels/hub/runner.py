@@ -52,7 +52,8 @@ class LiveEventPublisher(EventQueue):
         super().__init__()
         self.drafts: dict[str, BufferedDeltas] = {}
         self.run: RunSupervisor | None = None
-        self._store, self._session = store, session
+        self._store = store
+        self._session = session
 
     def push(self, event: e.Event) -> None:
         if not event.seq:
@@ -78,12 +79,14 @@ class HubSessionRunner:
 
     async def advance(self, session: str, agent: str) -> datetime | None:
         """Returns when the session is next due. It ends in a cancellation if `drain` leaves its run."""
-        job, task = self.agents[agent].job(session), asyncio.current_task()
+        job = self.agents[agent].job(session)
+        task = asyncio.current_task()
         assert task
         relay = self._running[task] = LiveEventPublisher(job.store, session)
 
         def host(run: RunSupervisor) -> None:
-            relay.run, self._relays[session] = run, relay
+            relay.run = run
+            self._relays[session] = relay
             if self._leaving:
                 run.leave()
 

@@ -55,12 +55,16 @@ def serve_mcp(
         if model is not None:
             raise UsageError("An agent is served with its own model. Give model= to the Agent.")
         tools: Sequence[ToolLike | Toolset] = [agent]
-        name, budget, store, model = name or agent.name, budget or agent.budget, store or agent.store, agent.spec.model
+        name = name or agent.name
+        budget = budget or agent.budget
+        store = store or agent.store
+        model = agent.spec.model
     elif isinstance(agent, list | tuple):
         tools = agent
     else:
         raise TypeError(f"serve_mcp takes a list of tools or an Agent, not {agent!r:.60}.")
-    name, model = name or "tierline", model or default_model_or_placeholder()
+    name = name or "tierline"
+    model = model or default_model_or_placeholder()
     built = Agent(model, name=name, tools=tools, policy=policy, budget=budget, plugins=plugins, store=store)
     serve_service(
         MCPToolService(replace(built.spec, instructions=instructions), built.store, built.budget, deps),

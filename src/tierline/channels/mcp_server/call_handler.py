@@ -46,7 +46,9 @@ class MCPCallHandler:
         ctx: ServerRequestContext,
         params: types.CallToolRequestParams,
     ) -> None:
-        self._service, self._ctx, self._params = service, ctx, params
+        self._service = service
+        self._ctx = ctx
+        self._params = params
         self._state = msgspec.json.decode(params.request_state, type=_MCPRequestState) if params.request_state else None
         self._call = ToolCall(params.name, to_json_value(params.arguments or {}), "call")
         client = ctx.session.client_params
@@ -77,7 +79,8 @@ class MCPCallHandler:
         self._inherited = source
         if source:
             self._session = self._service.session(self._call, self._session.id, self._by, [InheritedTaint(source)])
-        session, deps = self._session, self._service.deps
+        session = self._session
+        deps = self._service.deps
         if not self._state:
             # A goal counts as the user's own words, which vouch for a call's targets in the quiet mode.
             arguments = "(tainted)" if source else as_text(self._call.arguments)

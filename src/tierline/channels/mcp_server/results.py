@@ -16,7 +16,8 @@ _SESSION_ONLY_SENTENCES = (" A person must approve any further call of it.", " R
 
 
 def to_mcp_tool(tool: Tool) -> types.Tool:
-    reads, outward = tool.effect == "read", bool(tool.labels & {"untrusted", "sends"})
+    reads = tool.effect == "read"
+    outward = bool(tool.labels & {"untrusted", "sends"})
     hints = types.ToolAnnotations(
         read_only_hint=reads,
         destructive_hint=not reads,

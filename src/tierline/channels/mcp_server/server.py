@@ -31,7 +31,8 @@ KEY_BYTES = 32
 
 
 def build_mcp_server(service: MCPToolService) -> Server[Any]:
-    name, tasks = service.agent.name, _MCPCallTasks()
+    name = service.agent.name
+    tasks = _MCPCallTasks()
     clients = MCPClientTaintTracker(service.store, service.token)
     schemas = {tool.name: tool.spec.parameters for tool in service.agent.tools}  # For the SDK's check of headers.
 

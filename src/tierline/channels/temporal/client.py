@@ -40,7 +40,8 @@ class TemporalEngine:
             raise UsageError(f"Give Temporal's address as HOST:PORT, such as 127.0.0.1:7233, and not {address!r:.60}.")
         if not re.fullmatch(r"[\w.-]{1,100}", queue):
             raise UsageError(f"A queue's name is up to 100 letters, digits, _, . and -, and not {queue!r:.60}.")
-        self.address, self.queue = address, queue
+        self.address = address
+        self.queue = queue
         self._client: Client | None = None
         self._problem: str | None = None
 
@@ -59,7 +60,8 @@ class TemporalEngine:
     async def has_workers(self, agent: str) -> bool:
         """Whether any has asked for this agent's work in the last few minutes."""
         with self.errors():
-            client, queue = await self.client(), TaskQueue(name=self.queue_of(agent))
+            client = await self.client()
+            queue = TaskQueue(name=self.queue_of(agent))
             kind = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
             asked = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=queue, task_queue_type=kind)
             return bool((await client.workflow_service.describe_task_queue(asked)).pollers)

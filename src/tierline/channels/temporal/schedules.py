@@ -35,14 +35,13 @@ class ScheduleSummary(NamedTuple):
 
 class TemporalScheduleClient:
     def __init__(self, fleet: TemporalEngine, store: Store) -> None:
-        self.fleet, self._store = fleet, store
+        self.fleet = fleet
+        self._store = store
 
     async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
-        fleet, id, template = (
-            self.fleet,
-            self._id(name),
-            HostedSession(self._store, f"{TEMPLATE_SESSION_PREFIX}{name}-{new_session_id()}"),
-        )
+        fleet = self.fleet
+        id = self._id(name)
+        template = HostedSession(self._store, f"{TEMPLATE_SESSION_PREFIX}{name}-{new_session_id()}")
         action = temporal.ScheduleActionStartWorkflow(
             FiringWorkflow.run,
             template.id,
@@ -71,7 +70,8 @@ class TemporalScheduleClient:
             await handle.unpause(note=state.note)
 
     async def all(self) -> list[ScheduleSummary]:
-        found, prefix = [], self._id("x").removesuffix("x")
+        found = []
+        prefix = self._id("x").removesuffix("x")
         with self.fleet.errors():
             client = await self.fleet.client()
             async for entry in await client.list_schedules():

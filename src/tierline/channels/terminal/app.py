@@ -55,7 +55,8 @@ class TerminalApp:
     _work: TerminalRunner
 
     def __init__(self, flags: CommandFlags, open: Callable[[ConsoleScreen], CodingSession]) -> None:
-        self._flags, self._open = flags, open
+        self._flags = flags
+        self._open = open
         self._ready = self._leaving = self._firm = False
         self._typed: deque[str] = deque()  # Entered, and not dealt with yet.
         self._arrived = asyncio.Event()
@@ -67,16 +68,19 @@ class TerminalApp:
         self._transcript = self._window.transcript
 
     async def converse(self) -> None:
-        loop, window = asyncio.get_running_loop(), self._window
+        loop = asyncio.get_running_loop()
+        window = self._window
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, self.leave)
-        here, home = Path.cwd(), Path.home()
+        here = Path.cwd()
+        home = Path.home()
         folder = "~" / here.relative_to(home) if here.is_relative_to(home) else here
         title = layout.text(("Tierline ", "bold"), (f"{version('tierline')} · {folder}", "dim"))
         self._transcript.say(title, ("≡ ", "bold cyan"))
         with redirect_stdout(WindowOutputStream(window)), redirect_stderr(WindowOutputStream(window)):
-            serving, ticking = asyncio.create_task(self._serve()), asyncio.create_task(self._tick())
+            serving = asyncio.create_task(self._serve())
+            ticking = asyncio.create_task(self._tick())
             serving.add_done_callback(lambda _: self.leave())
             try:
                 with suppress(EOFError):  # The terminal has gone.
@@ -189,7 +193,9 @@ class TerminalApp:
     def status(self) -> list[StyledPart]:
         if not self._ready:
             return [("starting…", "dim")]
-        meter, mode, name = self._transcript.meter, self.bench.mode, self.bench.model.name
+        meter = self._transcript.meter
+        mode = self.bench.mode
+        name = self.bench.model.name
         facts = f" · {meter.fullness(self.bench.model.window)} · {meter.cost}"
         bare = " · no sandbox" if self.bench.sandbox == "off" else ""
         room = max(8, self._window.width - len(f"   · {mode}{bare}{facts}"))
@@ -205,7 +211,8 @@ class TerminalApp:
         self.store = self._flags.journals
         for notice in await run_in_thread(self._warm_up):
             self._transcript.problem("warning", notice)
-        self._work, self._ready = TerminalRunner(self._window, self.bench, self.store), True
+        self._work = TerminalRunner(self._window, self.bench, self.store)
+        self._ready = True
         self._start(self.arrive, firm=True)
         while True:
             await self._arrived.wait()
@@ -245,7 +252,8 @@ class TerminalApp:
 
     def _start(self, act: Callable[[], Awaitable[None]], *, firm: bool = False) -> None:
         self._firm = firm
-        self._task, self._since = asyncio.create_task(self._attend(act)), time.monotonic()
+        self._task = asyncio.create_task(self._attend(act))
+        self._since = time.monotonic()
         self._task.add_done_callback(self._ended)
 
     async def _attend(self, act: Callable[[], Awaitable[None]]) -> None:

@@ -24,7 +24,10 @@ from tierline.orchestration.journal import read_state
 
 class TerminalRunner:
     def __init__(self, window: TerminalWindow, bench: CodingSession, store: Store) -> None:
-        self._window, self._transcript, self._bench, self._store = window, window.transcript, bench, store
+        self._window = window
+        self._transcript = window.transcript
+        self._bench = bench
+        self._store = store
         self.steerable = False  # Whether a message that is sent now is sure to be read by this run.
         self._streaming = False
         self._sending = asyncio.Lock()
@@ -67,13 +70,15 @@ class TerminalRunner:
             self.steerable = False
 
     async def _watch(self, events: AsyncGenerator[Event, None]) -> Result:
-        first, self._streaming = True, True
+        first = True
+        self._streaming = True
         try:
             async with aclosing(events):
                 async for event in events:
                     if first and event.seq > self._transcript.seq + 1:
                         await self.catch_up(event.seq)
-                    first, self.steerable = first and not event.seq, True
+                    first = first and not event.seq
+                    self.steerable = True
                     self._transcript.show(event)
                     self._window.app.invalidate()
         finally:

@@ -83,7 +83,8 @@ def read_agents(files: Iterable[Path], problems: list[FileProblem]) -> list[Agen
 
 
 def _parse_agent(document: FrontMatterDocument) -> AgentFile:
-    path, description = document.path, document.text("description")
+    path = document.path
+    description = document.text("description")
     name = document.text("name") or path.stem.removesuffix(".agent")
     if not description:
         message = "It has no description. Add a line `description: ...` that says when to use the agent."
@@ -91,7 +92,8 @@ def _parse_agent(document: FrontMatterDocument) -> AgentFile:
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         message = f"Its name must be at most {MAX_NAME} printable characters. Change it."
         raise UnusableFileError(path, document.line("name"), message)
-    tools, denied = _allowed_tools(document), _denied_tools(document)
+    tools = _allowed_tools(document)
+    denied = _denied_tools(document)
     if not _check_all_fields(document) or denied is None:
         tools = []
     if tools and denied:
@@ -186,7 +188,8 @@ def _write_verdict(document: FrontMatterDocument) -> Verdict | None:
 
 
 def _means_read_only(document: FrontMatterDocument, key: str) -> bool:
-    field, value = document.fields[key], document.text(key).lower()
+    field = document.fields[key]
+    value = document.text(key).lower()
     if field.repeated or not isinstance(field.value, str):
         return True
     if key == "readonly":

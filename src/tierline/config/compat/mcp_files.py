@@ -59,7 +59,9 @@ def read_servers(path: Path, problems: list[FileProblem]) -> list[MCPServerConfi
 
 class _MCPFileParser:
     def __init__(self, path: Path, problems: list[FileProblem]) -> None:
-        self.path, self.problems, self.text = path, problems, read_text(path, MAX_BYTES)
+        self.path = path
+        self.problems = problems
+        self.text = read_text(path, MAX_BYTES)
 
     def servers(self) -> list[MCPServerConfig]:
         top = self._parsed()

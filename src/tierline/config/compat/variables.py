@@ -49,11 +49,14 @@ class MCPServerVariables:
         if name.startswith("input:"):
             id = name.removeprefix("input:")
             name = "TIERLINE_INPUT_" + re.sub(r"[^A-Z0-9]", "_", id.upper())
-            value, complaint = self.values.get(name, self._inputs.get(id)), f"Give the input {id} by setting {name}."
+            value = self.values.get(name, self._inputs.get(id))
+            complaint = f"Give the input {id} by setting {name}."
         elif re.fullmatch(r"\w+|/", name := name.removeprefix("env:")):
-            value, complaint = self.values.get(name), f"Set the variable {name}."
+            value = self.values.get(name)
+            complaint = f"Set the variable {name}."
         else:
-            value, complaint = None, f"Replace {found[0]:.80} with a variable, as in ${{NAME}}."
+            value = None
+            complaint = f"Replace {found[0]:.80} with a variable, as in ${{NAME}}."
         if has_default and not value:
             return default
         if value is None:
@@ -62,7 +65,9 @@ class MCPServerVariables:
 
 
 def read_env_file(path: Path) -> dict[str, str]:
-    text, values, at = read_text(path), {}, 0
+    text = read_text(path)
+    values = {}
+    at = 0
     while at < len(text):
         if not (line := _ASSIGNMENT.match(text, at)):
             raise UnusableFileError(path, text.count("\n", 0, at) + 1, "Write this line as NAME=value.")

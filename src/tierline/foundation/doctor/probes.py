@@ -62,7 +62,8 @@ class ModelProber:
         self._model = _ReplyRecordingModel(
             model.replace(retries=0, fallback=(), tool_choice=None, max_tokens=self._limit)
         )
-        self._context, self._fixes = context, DoctorAdvice(model.name)
+        self._context = context
+        self._fixes = DoctorAdvice(model.name)
         self._told: set[str] = set()
 
     @property
@@ -173,7 +174,8 @@ class ModelProber:
         return None
 
     async def _structured_output(self) -> _ProbeOutcome:
-        prompt, output = "Describe a parcel, in JSON.", OutputSchema(Parcel)
+        prompt = "Describe a parcel, in JSON."
+        output = OutputSchema(Parcel)
         try:
             # The prompt says nothing of the schema, so only a server that applies it can get this right.
             bare = await self._model.reply(Request([UserMessage(prompt)], output=output.schema), ModelStreamHandler())
@@ -190,7 +192,8 @@ class ModelProber:
         return _ProbeOutcome("warning", detail, f"{self._fixes.schema} Until then, wrong answers are sent back.")
 
     async def _long_prompt(self) -> _ProbeOutcome:
-        size, code = self._context or DEFAULT_PROBE_TOKENS, _random_code()
+        size = self._context or DEFAULT_PROBE_TOKENS
+        code = _random_code()
         # The embedded model would read for minutes, but refuses at once what does not fit.
         if past_window := self._embedded and not self._context and self._model.window:
             size = 2 * past_window
@@ -209,7 +212,8 @@ class ModelProber:
                 )
             detail = f"A prompt of about {size:,} tokens was refused, not cut: {self._fixes.for_error(error)[0]}"
             return _ProbeOutcome("warning", detail, self._fixes.context)
-        counted, recalled = reply.usage.input_tokens, _contains_code(reply.text, code)
+        counted = reply.usage.input_tokens
+        recalled = _contains_code(reply.text, code)
         has_count = counted >= _MIN_CREDIBLE_TOKEN_COUNT and not any("no usage" in repair for repair in reply.repairs)
         if has_count and counted < 0.9 * len(prompt.split()):  # A word is a token at least.
             detail = f"The server read {counted:,} tokens of about {size:,}, and dropped the rest without a word."
@@ -252,7 +256,9 @@ class _ReplyRecordingModel:
     """A model that keeps its replies, since a completion shows only the last."""
 
     def __init__(self, model: Model) -> None:
-        self.name, self.usage, self._model = model.name, Usage(), model
+        self.name = model.name
+        self.usage = Usage()
+        self._model = model
         self.replies: list[Reply] = []
 
     @property

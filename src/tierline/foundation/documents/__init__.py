@@ -44,7 +44,8 @@ _SPACES = re.compile("[\xa0\u2000-\u200a\u202f]")
 
 def extract_sections(content: bytes, suffix: str) -> list[DocumentSection]:
     """Raises `UnreadableDocumentError`, whatever is wrong with the file."""
-    found, size = [], 0
+    found = []
+    size = 0
     try:
         for place, text in FORMATS[suffix][1](content) if content else ():
             if (size := size + len(text)) > MAX_CHARACTERS:

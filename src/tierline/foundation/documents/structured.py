@@ -108,7 +108,8 @@ def _decode_json(text: str, lines_before: int) -> Any:
 
 
 def _flatten_json(value: Any) -> str:
-    found, size = [], 0
+    found = []
+    size = 0
     for line in _leaf_lines(value, ""):
         found.append(line)
         if (size := size + len(line)) > MAX_CHARACTERS:  # A long name is repeated for every value under it.
@@ -133,12 +134,15 @@ def _group_into_sections(unit: str, records: Iterable[tuple[int, str]]) -> Itera
     def section() -> DocumentSection:
         return DocumentSection(f"{unit} {first}" if first == last else f"{unit}s {first}-{last}", text)
 
-    first, last, text = 0, 0, ""
+    first = 0
+    last = 0
+    text = ""
     for number, record in records:
         if text and len(text) + len(record) > SECTION_CHARACTERS:
             yield section()
             text = ""
         if not text:
             first = number
-        last, text = number, f"{text}\n\n{record}".strip()
+        last = number
+        text = f"{text}\n\n{record}".strip()
     yield section()

@@ -30,7 +30,8 @@ def load_attachments(files: AttachmentSources) -> tuple[Attachment, ...]:
         raise UsageError('files must be a list, such as ["chart.png"].')
     if len(files) > MAX_FILES:
         raise UsageError(f"A message may have {MAX_FILES} files, and this one has {len(files)}.")
-    attached, room = [], MAX_FILE_BYTES
+    attached = []
+    room = MAX_FILE_BYTES
     for number, file in enumerate(files, 1):
         data = file if isinstance(file, bytes) else _read_file(Path(file), room + 1)
         name = "" if isinstance(file, bytes) else replace_surrogates(Path(file).name)

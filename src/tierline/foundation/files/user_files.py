@@ -58,7 +58,9 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 def walk_files(root: Path, problems: list[FileProblem], depth: int = MAX_DEPTH) -> Iterator[Path]:
     """The files that are not hidden, nearest first. Links are followed, and each folder is entered once."""
-    waiting, entered, seen = deque([(root, 0)]), set(), 0
+    waiting = deque([(root, 0)])
+    entered = set()
+    seen = 0
     while waiting:
         folder, level = waiting.popleft()
         if (real := os.path.realpath(folder)) in entered:

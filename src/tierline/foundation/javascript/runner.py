@@ -61,7 +61,8 @@ async def run_javascript(source: str, params: dict[str, Any]) -> Any:
 
 
 async def _run_engine_process(request: bytes) -> tuple[int, str]:
-    pipe, env = asyncio.subprocess.PIPE, {name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ}
+    pipe = asyncio.subprocess.PIPE
+    env = {name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ}
     process = await asyncio.create_subprocess_exec(
         *_COMMAND, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL, env=env, start_new_session=True
     )  # Ctrl-C at a server's terminal must not reach it, or a run that is being drained would record a failure.

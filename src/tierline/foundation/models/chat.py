@@ -75,7 +75,8 @@ class ModelChat:
     ) -> None:
         self.messages = [_to_message(item) for item in history]
         self.usage = Usage()
-        self._model, self._instructions = model, replace_surrogates(instructions).strip()
+        self._model = model
+        self._instructions = replace_surrogates(instructions).strip()
         self._tools = tuple(map(_to_tool_spec, tools))
         self._busy = False
         self._streaming: asyncio.Task[ModelCompletion] | None = None
@@ -194,9 +195,11 @@ class ModelChat:
 
 class _ChatStreamHandler(ModelStreamHandler):
     def __init__(self, emit: Callable[[Event], None] | None) -> None:
-        self.usage, self.model = Usage(), ""
+        self.usage = Usage()
+        self.model = ""
         self.warnings: list[str] = []
-        self._emit, self._said = emit, False
+        self._emit = emit
+        self._said = False
         self._kept = ""
 
     def count(self, reply: Reply) -> Reply:

@@ -39,7 +39,8 @@ class _ProtocolRoute:
     """One protocol to the model. Its dialect is replaced when a refusal has shown what the server does not take."""
 
     def __init__(self, account: ProviderAccount, model: str, protocol: str) -> None:
-        entry, settings = account.entry, account.settings
+        entry = account.entry
+        settings = account.settings
         if entry.own_models and not re.match(entry.own_models, model) and not account.first_party:
             entry = replace(entry, max_tokens_field="max_tokens")  # Some servers ignore the newer name.
         origin = digest((f"{account.provider}:{model}", protocol, account.base_url))[:8]
@@ -161,7 +162,8 @@ class HTTPModelBackend:
         )
 
     def _draft(self, prepared: _PreparedRequest, listener: ModelStreamHandler) -> ReplyBuilder:
-        dialect, wire = prepared.plan.dialect, prepared.wire
+        dialect = prepared.plan.dialect
+        wire = prepared.wire
         dig = not self._account.first_party
         draft = ReplyBuilder(wire.request, listener, thinking=dig, calls=dig and dialect.settings.tool_choice != "none")
         draft.state |= {**prepared.plan.state, "continuation": None}
@@ -182,7 +184,8 @@ class HTTPModelBackend:
         return reply
 
     def _finished(self, reply: Reply, prepared: _PreparedRequest, request: Request) -> Reply:
-        dialect, wire = prepared.plan.dialect, prepared.wire
+        dialect = prepared.plan.dialect
+        wire = prepared.wire
         state = reply.provider_state | {"prefix": wire.prefix, "refused_files": prepared.files.refused}
         # Not every server says that a reply met its limit.
         is_cut = reply.stop == "end" and not reply.tool_calls and reply.usage.output_tokens == dialect.limit(wire)

@@ -63,7 +63,8 @@ class Model:
         self._shared: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
         self.chosen_by: str | None = None  # The variable that chose the model, if none was named.
         self.base_url: str | None = None  # Without its query, which may hold a key.
-        settings, catalogue = validate_model_settings(options), ProviderCatalogue(providers)
+        settings = validate_model_settings(options)
+        catalogue = ProviderCatalogue(providers)
         if spec is None:
             spec, self.chosen_by = catalogue.default()
             if (base_url or api_key) and self.chosen_by != "TIERLINE_MODEL":
@@ -81,7 +82,8 @@ class Model:
 
             name, entry, model = catalogue.find(spec)
             account = ProviderAccount(name, entry, settings, base_url, api_key, os.fspath(wire_log or ""))
-            provider, self.base_url = HTTPModelBackend(account, model), account.base_url
+            provider = HTTPModelBackend(account, model)
+            self.base_url = account.base_url
         self._chain = [FallbackEntry(provider, settings.retries)]
         for other in [fallback] if isinstance(fallback, Model | str) else fallback:
             if isinstance(other, str):

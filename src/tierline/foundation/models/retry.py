@@ -14,10 +14,9 @@ from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Requ
 
 T = TypeVar("T")
 MAX_WAIT = 60.0  # Seconds. A server that asks for more is not waited for.
-DEFAULT_COOLDOWN, MAX_REST = (
-    30.0,
-    900.0,
-)  # Seconds for which a model that is down is tried last, unless it names a time.
+# Seconds for which a model that is down is tried last, unless it names a time.
+DEFAULT_COOLDOWN = 30.0
+MAX_REST = 900.0
 
 
 @dataclass(eq=False)

@@ -20,7 +20,8 @@ _NAMESPACE_HOLDER_ARGUMENTS = (
 
 def shared_loopback(bwrap: str, nsenter: str) -> tuple[str, ...]:
     """The words that start a program in a new such network. Empty if the system does not allow that."""
-    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    pipe = subprocess.PIPE
+    quiet = subprocess.DEVNULL
     descriptors: list[int] = []
     try:
         with subprocess.Popen(

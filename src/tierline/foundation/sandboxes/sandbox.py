@@ -42,7 +42,8 @@ class SandboxSession:
 
 class CommandSandbox:
     def __init__(self, root: Path, *, network: bool) -> None:
-        self._root, self._network = root, network
+        self._root = root
+        self._network = network
 
     @cached_property
     def problem(self) -> str | None:
@@ -137,7 +138,8 @@ class CommandSandbox:
     @cached_property
     def _surroundings(self) -> dict[Path, PathAccess]:
         """Found once, before any command has run, so that no command can widen what the next one sees."""
-        root, homes = self._root, self._homes
+        root = self._root
+        homes = self._homes
         rules: dict[Path, PathAccess] = {
             real_path(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)
         }

@@ -12,11 +12,25 @@ MACHINES = {
 }
 _IO_URING = (425, 426, 427)  # A ring can open a socket with no further system call.
 _X32 = 0x40000000
-_AF_UNIX, _AF_VSOCK, _SOCK_STREAM, _SOCK_SEQPACKET = 1, 40, 1, 5
+_AF_UNIX = 1
+_AF_VSOCK = 40
+_SOCK_STREAM = 1
+_SOCK_SEQPACKET = 5
 
-_LOAD, _AND, _EQUALS, _AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_NUMBER, _ARCHITECTURE, _FIRST, _SECOND = 0, 4, 16, 24  # Places in the kernel's description of a call.
-ALLOW, REFUSE, ABSENT, KILL = 0x7FFF0000, 0x50000 | errno.EPERM, 0x50000 | 38, 0x80000000
+_LOAD = 0x20
+_AND = 0x54
+_EQUALS = 0x15
+_AT_LEAST = 0x35
+_RETURN = 0x06
+# Places in the kernel's description of a call.
+_NUMBER = 0
+_ARCHITECTURE = 4
+_FIRST = 16
+_SECOND = 24
+ALLOW = 0x7FFF0000
+REFUSE = 0x50000 | errno.EPERM
+ABSENT = 0x50000 | 38
+KILL = 0x80000000
 
 BPFInstruction = tuple[int, int, int, int]  # What to do, how many to skip if true and if false, and the operand.
 

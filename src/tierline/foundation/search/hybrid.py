@@ -14,10 +14,8 @@ MIN_COSINE = 0.15  # Something is always nearest. Under this, MiniLM sees nothin
 
 def hybrid_scores(keywords: Mapping[K, float], cosines: Mapping[K, float], *, full: bool = False) -> dict[K, float]:
     """A score for all that either search found. `full` says that a limit ended the search by meaning."""
-    words, meaning = (
-        normalize_scores(keywords),
-        normalize_scores({each: near for each, near in cosines.items() if near >= MIN_COSINE}),
-    )
+    words = normalize_scores(keywords)
+    meaning = normalize_scores({each: near for each, near in cosines.items() if near >= MIN_COSINE})
     # What missed a full list may have missed it narrowly, as a part number does among thousands like it.
     unlisted = min(meaning.values()) if full and len(meaning) == len(cosines) else 0.0
     return {

@@ -97,7 +97,8 @@ def _read_header(path: Path, file: BinaryIO) -> _ArchiveHeader:
 
 def _read_lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, numbered as the events that they should be."""
-    size, number = 0, 0
+    size = 0
+    number = 0
     known = os.fstat(file.fileno()).st_size  # Nought for a pipe.
     for line in iter(partial(file.readline, 1 if known > MAX_BYTES else MAX_BYTES + 1), b""):
         if max(known, size := size + len(line)) > MAX_BYTES:

@@ -136,7 +136,8 @@ class InMemoryStore:
     process_id = "memory"
 
     def __init__(self) -> None:
-        self.notes, self.ledger = InMemoryNotes(), InMemoryLedger()
+        self.notes = InMemoryNotes()
+        self.ledger = InMemoryLedger()
         self._sessions: dict[str, _InMemorySession] = {}
         self._watchers = SessionWatchers()
         self._numbers = itertools.count(1)
@@ -238,7 +239,8 @@ class InMemoryStore:
         with self._lock:
             found = self._leased(lease)
             found.records = [*map(StoredRecord.erased, found.records), record]
-            found.inbox, found.summary = {}, summary
+            found.inbox = {}
+            found.summary = summary
         self._watchers.tell(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:

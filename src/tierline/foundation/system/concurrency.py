@@ -46,7 +46,8 @@ class LoopLocalLock:
         self._latest: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     def take(self) -> asyncio.Lock:
-        latest, loop = self._latest, asyncio.get_running_loop()
+        latest = self._latest
+        loop = asyncio.get_running_loop()
         if not latest or latest[0] is not loop:  # A lock belongs to one loop.
             latest = self._latest = loop, asyncio.Lock()
         return latest[1]

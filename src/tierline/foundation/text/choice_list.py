@@ -11,7 +11,8 @@ MIN_DESCRIPTION_WIDTH = 80
 
 
 def format_choice_list(descriptions: Mapping[str, str]) -> str:
-    width, left = MAX_DESCRIPTION_WIDTH, DESCRIPTION_BUDGET
+    width = MAX_DESCRIPTION_WIDTH
+    left = DESCRIPTION_BUDGET
     for done, length in enumerate(sorted(map(len, descriptions.values()))):  # Short ones leave room for long ones.
         if min(length, MAX_DESCRIPTION_WIDTH) > (share := left // (len(descriptions) - done)):
             width = max(MIN_DESCRIPTION_WIDTH, share)

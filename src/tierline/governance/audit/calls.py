@@ -73,10 +73,12 @@ def audit_rows(session: str, records: Sequence[StoredRecord]) -> list[AuditRow]:
             unsent |= {f"{event.path}/call{n}": call.arguments for n, call in enumerate(event.reply.tool_calls)}
         elif record.type.startswith(("tool.", "question.")):
             if record.path not in found:
-                user, arguments = users.get(record.path.partition("/")[0]), unsent.pop(record.path, None)
+                user = users.get(record.path.partition("/")[0])
+                arguments = unsent.pop(record.path, None)
                 found[record.path] = AuditRow(session, record.seq, record.path, user, client, arguments=arguments)
             row = found[record.path]
-            row.copied, row.erased = record.seq <= copies, event is None
+            row.copied = record.seq <= copies
+            row.erased = event is None
             _add_envelope(row, record)
             if event:
                 _add_content(row, event)
@@ -96,18 +98,26 @@ def _add_envelope(row: AuditRow, record: StoredRecord) -> None:
 def _add_content(row: AuditRow, event: e.Event) -> None:
     match event:
         case e.ToolRequested():
-            row.tool, row.arguments = event.tool, event.arguments
+            row.tool = event.tool
+            row.arguments = event.arguments
             return
         case e.ToolFinished():
-            row.tool, row.outcome = event.tool, event.outcome
+            row.tool = event.tool
+            row.outcome = event.outcome
             return
         case e.ToolDecided():
-            row.decision, row.rule = event.verdict, event.rule
+            row.decision = event.verdict
+            row.rule = event.rule
         case e.QuestionAsked():
-            row.tool, row.question, row.cause, row.prompt = event.tool, event.id, event.cause, event.prompt
+            row.tool = event.tool
+            row.question = event.id
+            row.cause = event.cause
+            row.prompt = event.prompt
         case e.QuestionAnswered():
             row.answer = "withdrawn" if event.withdrawn else "approved" if event.approve else "denied"
-            row.approver_roles, row.automatic, row.reason = list(event.roles), event.automatic, event.reason
+            row.approver_roles = list(event.roles)
+            row.automatic = event.automatic
+            row.reason = event.reason
         case e.ToolStarted():
             row.effect = event.effect
     if isinstance(event, e.ToolDecided | e.QuestionAnswered) and event.arguments is not None:

@@ -61,7 +61,8 @@ def journal_costs(records: Sequence[StoredRecord]) -> dict[CostKey, CostTotals]:
     users: dict[int, str | None] = {}
     # By path. A plugin may ask again before one is recorded.
     begun: defaultdict[str, list[CostKey]] = defaultdict(list)
-    copies, user = count_copied_events(records), None
+    copies = count_copied_events(records)
+    user = None
     for event in (to_event(record) for record in records if record.type in _COST_EVENTS):
         match event:
             case e.RunStarted():
@@ -72,7 +73,8 @@ def journal_costs(records: Sequence[StoredRecord]) -> dict[CostKey, CostTotals]:
                 begun[event.path].append(account := CostKey(event.at.date(), event.model, user))
                 spent[account] += CostTotals(requests=1, unpriced=1)
             case e.ModelFinished() if begun.get(event.path):
-                usage, account = event.reply.usage, begun[event.path].pop(-1 if event.failure else 0)
+                usage = event.reply.usage
+                account = begun[event.path].pop(-1 if event.failure else 0)
                 unpriced = -1 if _is_priced(event) else 0
                 spent[account] += CostTotals(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, unpriced)
     return spent

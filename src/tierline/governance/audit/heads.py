@@ -21,7 +21,8 @@ from tierline.foundation.files.user_files import UnusableFileError, read_text
 FORMAT = "tierline.heads"
 VERSION = 1
 KEY_VARIABLE = "TIERLINE_AUDIT_KEY"
-MIN_KEY, MAX_KEY = 16, 4096
+MIN_KEY = 16
+MAX_KEY = 4096
 MAX_LINE = 4096
 
 
@@ -46,7 +47,9 @@ def load_audit_key(file: Path | None) -> bytes:
 
 class JournalHeadsWriter:
     def __init__(self, key: bytes, file: BinaryIO) -> None:
-        self._key, self._file, self._mac = key, file, ""
+        self._key = key
+        self._file = file
+        self._mac = ""
         self.count = 0
         self._write({"format": FORMAT, "version": VERSION, "at": datetime.now(UTC).isoformat(timespec="seconds")})
 
@@ -64,7 +67,9 @@ class JournalHeadsWriter:
 
 def read_heads(key: bytes, path: Path) -> Iterator[JournalHead]:
     """Yield each head once it is authenticated. A file that fails raises `StoreError`; any other file, `UsageError`."""
-    lines, mac, ended = _read_lines(path), "", False
+    lines = _read_lines(path)
+    mac = ""
+    ended = False
     for number, fields in lines:
         if not mac:
             _check_format(path, fields)
@@ -72,7 +77,8 @@ def read_heads(key: bytes, path: Path) -> Iterator[JournalHead]:
             raise StoreError(
                 f"{path} goes on after its last head, at line {number}. Keep each set in a file of its own."
             )
-        claimed, first = str(fields.pop("mac", "")), not mac
+        claimed = str(fields.pop("mac", ""))
+        first = not mac
         mac = _mac(key, mac, fields)
         if not hmac.compare_digest(claimed.encode(), mac.encode()):
             cause = "The key is another than the one that made it, or the" if first else "The"

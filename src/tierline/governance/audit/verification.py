@@ -70,7 +70,8 @@ async def verify_store(
     store: Store, named: Collection[str] = (), heads: Iterable[JournalHead] = ()
 ) -> VerificationReport:
     """Check each chain, and then that it still holds its head, which vouches for every event up to that one."""
-    report, missing = VerificationReport(), set()
+    report = VerificationReport()
+    missing = set()
     try:
         missing = await _missing_sessions(store, named)
         async for session in _session_ids(store, named):

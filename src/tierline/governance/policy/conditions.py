@@ -54,10 +54,8 @@ class RuleCondition:
     def _test(self, node: ast.expr) -> _Predicate:
         match node:
             case ast.BoolOp(op, values):
-                join, tests = (
-                    all_match if isinstance(op, ast.And) else any_match,
-                    [self._test(value) for value in values],
-                )
+                join = all_match if isinstance(op, ast.And) else any_match
+                tests = [self._test(value) for value in values]
                 return lambda given: join(test(given) for test in tests)
             case ast.UnaryOp(ast.Not(), operand):
                 test = self._test(operand)
@@ -71,13 +69,16 @@ class RuleCondition:
                 ast.Attribute(value, "startswith" | "endswith" as name), [pattern], []
             ):
                 return self._text_test(_TEXT_TESTS[name], value, pattern)
-        read, doubt = self._reader(node), UndecidableMatch(f"{ast.unparse(node)} is neither true nor false")
+        read = self._reader(node)
+        doubt = UndecidableMatch(f"{ast.unparse(node)} is neither true nor false")
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             raise self._wrong(f"{ast.unparse(node)} is no test. Compare it with something.")
         return lambda given: flag if isinstance(flag := read(given), bool) else doubt
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> _Predicate:
-        one, other, fixed = self._reader(left), self._reader(right), [literal_value(left), literal_value(right)]
+        one = self._reader(left)
+        other = self._reader(right)
+        fixed = [literal_value(left), literal_value(right)]
         doubt = UndecidableMatch(
             f"{ast.unparse(ast.Compare(left, [op], [right]))} cannot be told from the values given"
         )
@@ -95,7 +96,8 @@ class RuleCondition:
         return lambda given: doubt if (found := compare(one(given), other(given))) is None else found != flipped
 
     def _text_test(self, fits: Callable[[str, str], bool], value: ast.expr, pattern: ast.expr) -> _Predicate:
-        read, written = self._reader(value), literal_value(pattern)
+        read = self._reader(value)
+        written = literal_value(pattern)
         patterns = written if isinstance(written, list) else [written]
         if not (patterns and all(isinstance(each, str) for each in patterns)):
             raise self._wrong(f"{ast.unparse(pattern)} must be text in quotes, or a list of such.")
@@ -112,9 +114,11 @@ class RuleCondition:
     def _for_each(self, join: Callable[[Any], MatchResult], inner: ast.expr, loop: ast.comprehension) -> _Predicate:
         if self._item or loop.ifs or loop.is_async or not isinstance(loop.target, ast.Name):
             raise self._wrong("any() and all() take one plain loop, as in all(n > 0 for n in counts).")
-        read, name = self._reader(loop.iter), loop.target.id
+        read = self._reader(loop.iter)
+        name = loop.target.id
         self._item = (name, (*self._route(loop.iter), 0))
-        test, self._item = self._test(inner), None
+        test = self._test(inner)
+        self._item = None
         doubt = UndecidableMatch(f"{ast.unparse(loop.iter)} is not a list")
         return lambda given: (
             join(test(given | {name: item}) for item in items) if isinstance(items := read(given), list) else doubt
@@ -129,7 +133,9 @@ class RuleCondition:
                 read = self._reader(inner)
                 return lambda given: len(value) if isinstance(value := read(given), str | list | dict) else math.nan
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC_OPERATORS:
-                one, other, work = self._reader(left), self._reader(right), _ARITHMETIC_OPERATORS[type(op)]
+                one = self._reader(left)
+                other = self._reader(right)
+                work = _ARITHMETIC_OPERATORS[type(op)]
                 return lambda given: _apply_arithmetic(work, one(given), other(given))
         route = self._route(node)
         self.routes.append((*self._item[1], *route[1:]) if self._item and route[0] == self._item[0] else route)
@@ -162,7 +168,8 @@ def literal_value(node: ast.expr) -> Any:
             values = list(map(literal_value, items))
             return next((value for value in values if isinstance(value, UndecidableMatch)), values)
         case ast.Dict(keys, items):
-            names, values = [key and literal_value(key) for key in keys], literal_value(ast.List(items))
+            names = [key and literal_value(key) for key in keys]
+            values = literal_value(ast.List(items))
             if isinstance(values, list) and all(isinstance(name, str) for name in names):
                 return dict(zip(names, values, strict=True))
     return UndecidableMatch("it is not a plain value")

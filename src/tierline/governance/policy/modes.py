@@ -49,7 +49,8 @@ class PermissionModePolicy:
     """A policy under a mode. The mode is read at each decision, so it can change during a run."""
 
     def __init__(self, policy: Policy, mode: PermissionMode = "ask") -> None:
-        self.policy, self.mode = policy, validate_permission_mode(mode)
+        self.policy = policy
+        self.mode = validate_permission_mode(mode)
         self._strict = replace(policy, writes=policy.writes or "ask")
         self._free = replace(policy, writes="allow") if self._strict.writes == "ask" else None
 

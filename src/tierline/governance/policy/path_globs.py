@@ -28,7 +28,8 @@ class PathGlob:
                 f"The path {pattern!r:.200} cannot be used. Write one without .., ! or braces, such as docs/**, "
                 "and several as a list."
             )
-        self._broad, self._absolute = broad, bool(_ABSOLUTE.match(text))
+        self._broad = broad
+        self._absolute = bool(_ABSOLUTE.match(text))
         parts = self._split(text)
         anywhere = parts and "/" not in text.rstrip("/")
         all_under = broad or text.endswith("/") or not parts

@@ -56,7 +56,8 @@ class ParsedCommandLine:
 @functools.lru_cache(maxsize=64)
 def parse_command_line(line: str) -> ParsedCommandLine:
     found, plain = _parse_commands(line)
-    everything, left = list(found), MAX_WRAPPED
+    everything = list(found)
+    left = MAX_WRAPPED
     for words in everything:  # It grows as wrappers are opened.
         for inner in _wrapped_commands(words):
             if (left := left - len(inner)) < 0:
@@ -92,7 +93,8 @@ def _parse_commands(line: str) -> tuple[list[CommandWords], bool]:
     source = start.replace("\\\n", "").encode(errors="replace")
     root = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source).root_node
     sure = not (ambiguous or start != line or root.has_error or _MISPARSED_CHARACTERS.search(line))
-    found, plain = list[CommandWords](), True
+    found = list[CommandWords]()
+    plain = True
     seen = []  # The parser can drop a word without an error, such as the dash in `cat - 2>&1`.
     pending = [root]
     while pending:
@@ -170,7 +172,8 @@ def _literal_word(text: str) -> str | None:
 
 def _wrapped_commands(words: CommandWords) -> Iterator[CommandWords]:
     """The commands that this one may run. Where its options leave room for doubt, each reading is given."""
-    name, rest = program_name(words), words[1:]
+    name = program_name(words)
+    rest = words[1:]
     if name in _SHELLS:
         options = [word for word in leading_words(rest) if word and word.startswith("-")]
         if any(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", option) for option in options) or name == "su":

@@ -44,7 +44,8 @@ class ShellRule:
             return True
         if not _word_matches(program_name(self.words) or "", program_name(command)):
             return False
-        wanted, given = self.words[1:], command[1:]
+        wanted = self.words[1:]
+        given = command[1:]
         if letters := "".join(word[1:] for word in given if word and re.fullmatch(r"-[A-Za-z]{1,2}", word)):
             given = (*given, f"-{letters}")  # So -r -f is -rf.
         subcommand = next((word for word in wanted if not word.startswith("-")), None)

@@ -59,7 +59,8 @@ class ProvenanceIndex:
         self.said: list[str] = []  # By people: their messages and answers. It only grows.
         self._heard = 0
         self._unread: deque[_ObservedCall] = deque()
-        self._users, self._trusted = _PhraseSet(), _PhraseSet()
+        self._users = _PhraseSet()
+        self._trusted = _PhraseSet()
         self._planted: set[str] = set()  # What a stranger may have had written, for a trusted tool to read back.
         self._titles: dict[TargetWords, set[TargetWords]] = {}  # Of records, by id.
 

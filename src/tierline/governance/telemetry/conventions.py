@@ -10,7 +10,10 @@ from tierline.governance.telemetry.activation import otel_setting
 
 SpanAttributes = dict[str, Any]
 
-OPERATION, AGENT, TOOL, ERROR = "gen_ai.operation.name", "gen_ai.agent.name", "gen_ai.tool.name", "error.type"
+OPERATION = "gen_ai.operation.name"
+AGENT = "gen_ai.agent.name"
+TOOL = "gen_ai.tool.name"
+ERROR = "error.type"
 OUTCOME = "tierline.outcome"
 MAX_TEXT = 8000  # Characters of one text.
 MAX_MESSAGES = 30  # The latest of a request. Each request repeats the last, so all of them would grow as a square.

@@ -67,7 +67,8 @@ def _register_shutdown(close: Callable[[], object]) -> None:
 
 
 def _load_exporter(signal: str, name: str) -> Any:
-    known, package = entry_points(group=f"opentelemetry_{signal}_exporter"), ""
+    known = entry_points(group=f"opentelemetry_{signal}_exporter")
+    package = ""
     if name == "otlp":
         own = otel_setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
         protocol = own or otel_setting("OTEL_EXPORTER_OTLP_PROTOCOL") or "http/protobuf"

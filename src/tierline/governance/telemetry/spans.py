@@ -46,7 +46,9 @@ class SpanNode:
 
 class SpanTree:
     def __init__(self, journal: ObservedJournal, content: bool) -> None:
-        self._state, self._redact, self._content = journal.state, journal.redactor.redact, content
+        self._state = journal.state
+        self._redact = journal.redactor.redact
+        self._content = content
         self._tracer = trace.get_tracer("tierline", VERSION)
         self.meters = get_histograms(metrics.get_meter_provider())
         self.open: dict[str, SpanNode] = {}
@@ -84,7 +86,8 @@ class SpanTree:
         if not (node := self.open.get(path)):
             return
         if node.kind == "step" and not node.children:
-            end, outcome = node.last or end, node.outcome
+            end = node.last or end
+            outcome = node.outcome
         for child in list(node.children):
             self.close(child, end, outcome if outcome in ("waiting", "limit", *_FAILURES) else "cancelled")
         del self.open[path]
@@ -106,7 +109,8 @@ class SpanTree:
         while self.open[path].kind != "agent":
             path = path.rpartition("/")[0]
         if not (node := self.open[path]).named:
-            node.named, node.labels[AGENT] = True, agent
+            node.named = True
+            node.labels[AGENT] = agent
             node.span.update_name(f"invoke_agent {agent}")
             node.span.set_attribute(AGENT, agent)
 

@@ -27,10 +27,13 @@ _W3C = TraceContextTextMapPropagator()
 
 class TracingPlugin(Plugin):
     def __init__(self, agent: str, journal: ObservedJournal) -> None:
-        self._agent, self._state = agent, journal.state
+        self._agent = agent
+        self._state = journal.state
         self._content = conventions.should_capture_content()
         self._spans = SpanTree(journal, self._content)
-        self._root, self._begun = "", 0  # The run's path, and the last event before this stretch of it.
+        # The run's path, and the last event before this stretch of it.
+        self._root = ""
+        self._begun = 0
         self._started: dict[str, int] = {}  # When each call's tool began.
 
     def begin(self, run: int) -> str | None:
@@ -39,7 +42,8 @@ class TracingPlugin(Plugin):
         links = [] if earlier is None else [Link(trace.get_current_span(earlier).get_span_context())]
         has_caller = trace.get_current_span().get_span_context().is_valid
         parent = None if has_caller else earlier or _parse_traceparent(os.environ.get("TRACEPARENT"))
-        self._root, self._begun = f"run{run}", self._state.seq
+        self._root = f"run{run}"
+        self._begun = self._state.seq
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, trace.set_span_in_context(self._spans.root(self._root, self._agent, parent, links).span))
         return carrier.get("traceparent")
@@ -70,7 +74,9 @@ class TracingPlugin(Plugin):
         return node
 
     def hear(self, event: e.Event) -> None:
-        spans, path, at = self._spans, event.path, epoch_nanoseconds(event.at)
+        spans = self._spans
+        path = event.path
+        at = epoch_nanoseconds(event.at)
         if self._root not in spans.open or event.seq <= self._begun:
             return
         match event:
@@ -110,7 +116,8 @@ class TracingPlugin(Plugin):
 
     def _attempt(self, event: e.ModelStarted, at: int) -> None:
         labels = conventions.model_attributes(event.model)
-        name, step = f"chat {labels['gen_ai.request.model']}", self._spans.at(event.path, at)
+        name = f"chat {labels['gen_ai.request.model']}"
+        step = self._spans.at(event.path, at)
         node = self._spans.under(step, f"{event.path}/%{event.seq}", "chat", name, labels, at)
         if self._content and node.span.is_recording():
             node.span.set_attributes(
@@ -118,7 +125,8 @@ class TracingPlugin(Plugin):
             )
 
     def _reply(self, event: e.ModelFinished, at: int) -> None:
-        step, reply = self._spans.open.get(event.path), event.reply
+        step = self._spans.open.get(event.path)
+        reply = event.reply
         attempts = [path for path, node in step.children.items() if node.kind == "chat"] if step else []
         if not attempts:  # An MCP client's call is passed on with no model.
             return
@@ -133,7 +141,8 @@ class TracingPlugin(Plugin):
         self._spans.close(attempts[0], at, "ok" if event.error is None else "error", event.error)
 
     def _result(self, event: e.ToolFinished, at: int) -> None:
-        node, call = self._spans.at(event.path, at), self._state.calls[event.path]
+        node = self._spans.at(event.path, at)
+        call = self._state.calls[event.path]
         facts = {
             "gen_ai.tool.type": "function",
             "tierline.effect": call.effect,

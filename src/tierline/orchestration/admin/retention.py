@@ -39,7 +39,8 @@ class PruneResult(NamedTuple):
 
 async def erase_session(store: Store, session: str, *, by: str, reason: str) -> e.SessionErased:
     """Erase a session's content, on the record. To do so again only finishes what was cut short."""
-    by, reason = checked_name(by, "by"), checked_name(reason, "The reason")
+    by = checked_name(by, "by")
+    reason = checked_name(reason, "The reason")
     if not await store.read(checked_session_id(session)):
         raise no_session_error(session)
     async with hold_lease(store, session) as lease:
@@ -94,7 +95,8 @@ async def prune_sessions(
         return found.status in statuses and not (before and found.updated and found.updated >= before)
 
     async for checked in check_journals(store, named):
-        session, held = checked.session, await store.held(checked.session)
+        session = checked.session
+        held = await store.held(checked.session)
         if not due(found := _prune_candidate(checked, held)):
             continue
         if not dry_run:

@@ -52,7 +52,8 @@ async def copy_notes(source: "SqliteStore | PostgresStore", target: Store) -> in
 
 
 async def copy_ledger(source: "SqliteStore | PostgresStore", target: "SqliteStore | PostgresStore") -> int:
-    entries, missing = await source.ledger.entries(), []
+    entries = await source.ledger.entries()
+    missing = []
     there: dict[tuple[str, float], list[tuple[int, bool]]] = {}
     for entry in reversed(await target.ledger.entries()):
         there.setdefault((entry.account, entry.at), []).append((entry.number, entry.settled))
@@ -78,7 +79,8 @@ async def _copy(source: Store, target: Store, lease: Lease) -> SessionCopyResult
         )
     if len(there) > len(records):  # It has gone on there, or was erased.
         return SessionCopyResult(session, "there")
-    letters, stale = list((await source.inbox(session)).values()), []
+    letters = list((await source.inbox(session)).values())
+    stale = []
     for number, letter in (await target.inbox(session)).items():
         if letter in letters:
             letters.remove(letter)

@@ -32,7 +32,10 @@ class BudgetReservation:
     """For the attempts of one step."""
 
     def __init__(self, scope: RunContext, thread: Conversation, path: str) -> None:
-        self._scope, self._run, self._thread, self._path = scope, scope.run, thread, path
+        self._scope = scope
+        self._run = scope.run
+        self._thread = thread
+        self._path = path
         self._under_way: asyncio.Future[None] | None = None
         self._entries: dict[str, int] = {}  # In the ledger, by what they count.
         self._booked_usd = 0.0
@@ -40,7 +43,8 @@ class BudgetReservation:
 
     async def reserve(self, model: str, terms: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
         """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
-        run, ledger = self._run, self._run.journal.ledger
+        run = self._run
+        ledger = self._run.journal.ledger
         self.release()
         await run.halt_if_full(self._path)
         guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
@@ -70,7 +74,8 @@ class BudgetReservation:
 
     async def settle(self, usage: Usage, *, unmetered: bool = False) -> None:
         """A reply that broke off may have gone on at the server, so all that was reserved for it counts as spent."""
-        entries, self._entries = self._entries, {}
+        entries = self._entries
+        self._entries = {}
         usd = max(usage.usd or 0.0, self._booked_usd if unmetered else 0.0)
         amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usd}
         for name, number in entries.items():
@@ -81,10 +86,12 @@ class BudgetReservation:
         if self._under_way:
             del self._run.requests[self._under_way]
             self._under_way.set_result(None)
-            self._under_way, self.usd = None, 0.0
+            self._under_way = None
+            self.usd = 0.0
 
     async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
-        run, share = self._run, self._scope.share
+        run = self._run
+        share = self._scope.share
         while True:
             spent = sum(unrecorded, run.state.usage)
             tokens = spent.input_tokens + spent.output_tokens
@@ -99,7 +106,8 @@ class BudgetReservation:
 
     async def _fit(self, model: str, terms: ModelLimits, guess: int, most: int | None) -> int | None:
         """The reply that the run can pay for. None after a wait, which may have changed anything."""
-        run, share = self._run, self._scope.share
+        run = self._run
+        share = self._scope.share
         cap = (share and share.usd) or run.budget.usd or math.inf
         wanted = most or await self._wanted(model, terms, guess, cap - run.state.usd)
         length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
@@ -113,7 +121,8 @@ class BudgetReservation:
 
     async def _book_the_day(self, model: str, terms: ModelLimits, guess: int, cap: float) -> int:
         run = self._run
-        account, left = f"usd {run.state.user!r}", cap
+        account = f"usd {run.state.user!r}"
+        left = cap
         unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
         while True:
             run_has = (run.budget.usd or math.inf) - run.state.usd

@@ -38,7 +38,8 @@ MAX_OVERFLOWS = 8  # In a row.
 
 class ContextCompactor:
     def __init__(self, scope: RunContext, thread: Conversation) -> None:
-        self._scope, self._thread = scope, thread
+        self._scope = scope
+        self._thread = thread
         self._learnt: float | None = None  # The window in our own tokens, once the model has refused in two turns.
         self._overflows = (-1, 0)  # The turn of the last one, and their number in it.
         self._summarised = -MIN_TURNS
@@ -61,7 +62,8 @@ class ContextCompactor:
 
     async def overflowed(self, request: Request, error: str) -> None:
         """The model refused the request as too long. Make the next one smaller, or stop."""
-        thread, (turn, count) = self._thread, self._overflows
+        thread = self._thread
+        (turn, count) = self._overflows
         self._overflows = (thread.turns, count + 1 if turn == thread.turns else 1)
         window = 0.9 * (thread.tokens + _fixed_tokens_of(request))
         if self._learnt or turn not in (-1, thread.turns):  # The first may have been the server's mistake.
@@ -85,7 +87,8 @@ class ContextCompactor:
         return min(filter(None, [stated and stated / self._thread.scale, self._learnt]), default=None)
 
     def _slide(self) -> bool:
-        messages, last = self._thread.messages, self._scope.spec.keep_last
+        messages = self._thread.messages
+        last = self._scope.spec.keep_last
         if last is None or (stop := len(messages) - last) <= 0:
             return False
         while stop and isinstance(messages[stop], ToolMessage):
@@ -119,7 +122,8 @@ class ContextCompactor:
         )
 
     async def _summarise(self, stop: int, room: float) -> bool:
-        messages, head = self._thread.messages, self._head(stop)
+        messages = self._thread.messages
+        head = self._head(stop)
         old = [message for message in messages[:stop] if message not in head and not is_pinned(message)]
         length = min(MAX_LENGTH, max(400, int(4 * SUMMARY_SHARE * room)))
         if _total_tokens(old) <= length / 4 + 50:  # A summary could be as long.
@@ -136,7 +140,8 @@ class ContextCompactor:
 
     async def _ask_model(self, old: list[Message], head: list[Message], length: int, most: int) -> str | None:
         """The model's summary, if it gives one that has the parts asked for."""
-        scope, prompt = self._scope, summary_prompt(old, head, length, most * 3 // 4)
+        scope = self._scope
+        prompt = summary_prompt(old, head, length, most * 3 // 4)
         writer = AgentSpec(scope.agent, scope.spec.model, page=None)
         place = scope.at(f"{scope.path}/summary{self._thread.turns}-{digest(prompt)[:6]}")
         with suppress(ToolError):
@@ -146,7 +151,8 @@ class ContextCompactor:
 
     def _head(self, stop: int) -> list[Message]:
         """What must survive word for word, if the messages before `stop` go."""
-        thread, scope = self._thread, self._scope
+        thread = self._thread
+        scope = self._scope
         unknown = [
             call for call in scope.run.state.unknown if "/" not in scope.path or call.path.startswith(scope.path)
         ]
@@ -182,7 +188,8 @@ class ContextCompactor:
 
 def _tail_start(messages: Sequence[Message], most: float) -> int:
     """Where the longest run of whole rounds begins that ends the conversation and takes `most` tokens at most."""
-    start, size = len(messages), 0
+    start = len(messages)
+    size = 0
     for at in reversed(range(len(messages))):
         if (size := size + estimate_tokens(messages[at])) > most:
             break

@@ -38,7 +38,8 @@ class EventQueue:
             if not self._closed:
                 self._reader = asyncio.get_running_loop().create_future()
                 await self._reader
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def caught_up(self) -> asyncio.Future[None]:

@@ -66,7 +66,8 @@ class _AgentLoop:
                 f"{spec.name} has an around_run plugin. Give that to {first.name}, which hands over."
             )
         self.scope = self.first if spec is first else self.first.entering(replace(spec, output=first.output))
-        self.agent, self.spec = agent, self.scope.spec
+        self.agent = agent
+        self.spec = self.scope.spec
         self.registry = ToolRegistry(self.spec, self.thread, self.scope.path, self.scope.run.state.without)
         self.compactor = ContextCompactor(self.scope, self.thread)
 
@@ -157,7 +158,8 @@ class _AgentLoop:
 
 async def check_strategy(scope: RunContext) -> None:
     """Another strategy would begin the work again, and repeat its writes."""
-    thread, strategy = scope.run.state.thread(scope.path), scope.spec.strategy
+    thread = scope.run.state.thread(scope.path)
+    strategy = scope.spec.strategy
     if thread.task and thread.task.name != strategy.name:
         began = f"the strategy {thread.task.name}"
     elif strategy.workflow and thread.turns and not (thread.task or thread.outcome):
@@ -170,7 +172,8 @@ async def check_strategy(scope: RunContext) -> None:
 
 async def run_workflow(scope: RunContext) -> Any:
     """Put the conversation's requests to the agent's workflow, until none is left. Returns the last answer."""
-    run, thread = scope.run, scope.run.state.thread(scope.path)
+    run = scope.run
+    thread = scope.run.state.thread(scope.path)
     while True:
         await run.checkpoint()
         if thread.task:
@@ -187,7 +190,8 @@ async def run_workflow(scope: RunContext) -> Any:
 
 
 async def _run_workflow_turn(turn: RunContext, goal: str) -> None:
-    run, workflow = turn.run, turn.spec.strategy.workflow
+    run = turn.run
+    workflow = turn.spec.strategy.workflow
     assert workflow
     with run.branch(turn.path), run.loosely(turn.path):
         output = checked_json_value(await turn.compose(lambda ctx: workflow(ctx, goal)), "The answer")
@@ -199,18 +203,22 @@ async def _run_workflow_turn(turn: RunContext, goal: str) -> None:
 
 
 async def deliver_input(scope: RunContext) -> None:
-    spec, replaced, refusal = scope.spec, dict[int, str](), None
+    spec = scope.spec
+    replaced = dict[int, str]()
+    refusal = None
     # At the root, the first agent's plugins still bind after a handoff.
     plugins = scope.hooks.plugins if "/" not in scope.path else () if spec.part else spec.plugins
     hooks = [plugin.prepare_input for plugin in plugins if overrides(plugin, "prepare_input")]
     for item in scope.run.state.thread(scope.path).inbox:  # It may grow while a plugin decides.
         if hooks and not item.nudge:
-            text, refusal = item.text, None
+            text = item.text
+            refusal = None
             try:
                 for hook in hooks:
                     text = checked_text(await hook(scope, text) or text, "What a plugin returned")
             except Exception as error:
-                text, refusal = REFUSED, scope.run.explain(scope.path, error)
+                text = REFUSED
+                refusal = scope.run.explain(scope.path, error)
             replaced |= {item.seq: text} if text != item.text else {}
     # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
     page = max(1000, min(spec.page, spec.model.window or spec.page)) if spec.page else MAX_TEXT

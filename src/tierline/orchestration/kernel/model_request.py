@@ -36,8 +36,10 @@ class ContextOverflowError(AgentStoppedError):
 
 class ModelRequestStep(ModelStreamHandler):
     def __init__(self, scope: RunContext, thread: Conversation) -> None:
-        self._scope, self._thread = scope, thread
-        self._run, self._journal = scope.run, scope.run.journal
+        self._scope = scope
+        self._thread = thread
+        self._run = scope.run
+        self._journal = scope.run.journal
         self._path = f"{scope.path}/turn{thread.turns + 1}"
         self._spending = BudgetReservation(scope, thread, self._path)
         self._streamed: list[str] = []
@@ -77,7 +79,8 @@ class ModelRequestStep(ModelStreamHandler):
         if self._thread.messages != list(request.messages):  # A plugin has changed them.
             self._journal.record(self._thread.change_to(request.messages), self._scope.path)
         try:
-            asking, share = model.reply(self._thread.request, self), self._scope.share
+            asking = model.reply(self._thread.request, self)
+            share = self._scope.share
             reply = await (self._within(share.seconds, asking) if share and share.seconds is not None else asking)
         except ModelError as error:
             await self.failed(error)
@@ -139,7 +142,8 @@ class ModelRequestStep(ModelStreamHandler):
 
     def _note_context(self, request: Request) -> None:
         """Record the instructions and schemas if they are new to this conversation."""
-        thread, context = self._thread, (request.instructions, tuple(request.tools), request.output)
+        thread = self._thread
+        context = (request.instructions, tuple(request.tools), request.output)
         if context == thread.offered:
             return
         values = msgspec.to_builtins(context)

@@ -56,7 +56,8 @@ def record_result(
         if outcome != "ok" and (made := describe_writes(journal.state, f"{call.path}/")):
             value = f"{value}\n{made}"
         if outcome != "ok" and (doubts := _unknown_outcome_texts(journal.state, f"{call.path}/")):
-            outcome, value = "unknown", " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
+            outcome = "unknown"
+            value = " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
     may_have_arrived = cut_short and call.effect == "idempotent"
     return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived), call.path)
 

@@ -40,14 +40,16 @@ class AgentStoppedError(TierlineError):
         self, message: str, status: Literal["limit", "failed"] = "failed", cause: StopReason | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.cause = status, cause
+        self.status = status
+        self.cause = cause
 
 
 class RunSupervisor:
     """One stretch of a run: from its start or resumption to its next stop."""
 
     def __init__(self, journal: Journal, observers: EventBus, budget: Budget, deps: Any) -> None:
-        self.journal, self.state = journal, journal.state
+        self.journal = journal
+        self.state = journal.state
         self.observers = observers
         self.budget = budget
         self.deps = deps
@@ -57,7 +59,8 @@ class RunSupervisor:
         self.tracker = TaskTracker()
         # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
         self.interrupted = [call for call in self.state.open_calls("") if call.effect == "write"]
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self.seconds, self._clock = self.state.seconds, self._loop.time()
         self._branches: set[str] = set()  # The paths of all that is under way.
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -248,7 +251,8 @@ class RunSupervisor:
             async with asyncio.timeout(left):
                 await self.journal.attention.wait()
         self.journal.attention.clear()
-        last, self._clock = self._clock, self._loop.time()
+        last = self._clock
+        self._clock = self._loop.time()
         self.seconds += 0 if idle else self._clock - last
 
     def _outcome(self, task: asyncio.Task[Any]) -> RunFinished:

@@ -21,7 +21,9 @@ from tierline.orchestration.state.conversation import READ_MORE, Conversation
 
 class ToolRegistry:
     def __init__(self, spec: AgentSpec, thread: Conversation, path: str, without: Collection[str] = ()) -> None:
-        self._spec, self._thread, self._without = spec, thread, without
+        self._spec = spec
+        self._thread = thread
+        self._without = without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
         self._advisers = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None

@@ -90,10 +90,15 @@ class Conversation:
         """A new run. Its goal may only say to go on, so the first and the latest unsettled requests are kept."""
         earlier = [] if settled else self.unsettled + self.requests
         self.unsettled = earlier[:1] + earlier[1:][-3:]
-        self.turns, self.requests, self.task, self.outcome = 0, [], None, None
+        self.turns = 0
+        self.requests = []
+        self.task = None
+        self.outcome = None
 
     def deliver(self, delivery: InputDelivered) -> None:
-        self.page, self.answer, self.refusal = delivery.page, None, delivery.refusal
+        self.page = delivery.page
+        self.answer = None
+        self.refusal = delivery.refusal
         for item in self.inbox:
             if text := delivery.replaced.get(item.seq):
                 item = msgspec.structs.replace(item, text=text, files=() if text == REFUSED else item.files)
@@ -123,14 +128,17 @@ class Conversation:
         self.cut |= {seq: as_text(self._whole[seq].value) for seq in change.shrunk if seq in self._whole}
 
     def finish_task(self, outcome: StrategyFinished) -> None:
-        self.task, self.outcome, self.requests = None, outcome, []
+        self.task = None
+        self.outcome = outcome
+        self.requests = []
         self.add_reply(Reply(never_blank(as_text(outcome.output).strip())), "")
 
     def add_reply(self, reply: Reply, path: str) -> None:
         # A server that runs tools counts the prompt again after each of them.
         if reply.usage.input_tokens and not reply.server_tool_calls:
             # A count below our guess may be that of a server which cut the prompt short.
-            counted, guessed = reply.usage.input_tokens, self.tokens + self.fixed_tokens
+            counted = reply.usage.input_tokens
+            guessed = self.tokens + self.fixed_tokens
             self.scale = min(4.0, max(1.0, (counted + DAMPING) / (guessed + DAMPING)))
         self.turns += 1
         self.cut_off_at = reply.usage.output_tokens if reply.stop == "length" else 0
@@ -167,8 +175,10 @@ class Conversation:
             self.forget_repeats()
         self._seen |= exchanges
         self._recent.update(exchanges)
-        self.calls, self._results = {}, {}
-        self.agent, self.next_agent = self.next_agent or self.agent, None
+        self.calls = {}
+        self._results = {}
+        self.agent = self.next_agent or self.agent
+        self.next_agent = None
 
     def _add(self, message: Message) -> None:
         self.messages.append(message)
@@ -179,7 +189,8 @@ class Conversation:
         if len(text) <= self.page:
             return text
         self.cut[seq] = text
-        head, tail = self.page * 3 // 4, self.page // 4
+        head = self.page * 3 // 4
+        tail = self.page // 4
         return (
             f"{text[:head]}\n\n[Cut: {len(text) - head - tail:,} of {len(text):,} characters are left out here. "
             f"To read them, call {READ_MORE} with id={seq}, offset={head}.]\n\n{text[-tail:]}"

@@ -65,7 +65,8 @@ class StepRecord:
 
 class SessionState:
     def __init__(self) -> None:
-        self.seq, self.at = 0, e.EPOCH
+        self.seq = 0
+        self.at = e.EPOCH
         self.session = self.agent = self.nonce = self.goal = ""
         self.size = 0  # Bytes of the events' payloads. Whoever folds their records counts them.
         self.owner: str | None = None
@@ -94,11 +95,15 @@ class SessionState:
 
     def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
         """Start the part of the state that belongs to one run."""
-        self.run, self.user, self.roles = run, user, roles
+        self.run = run
+        self.user = user
+        self.roles = roles
         self.latest_roles = roles  # The user's, by their latest command. They count from the next stretch.
         self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
-        self.steps, self.usage, self.seconds = 0, Usage(), 0.0
+        self.steps = 0
+        self.usage = Usage()
+        self.seconds = 0.0
         self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
         self._reserved: dict[str, list[float]] = {}
         self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
@@ -130,7 +135,8 @@ class SessionState:
         return f"q{self._asked + 1}"
 
     def result(self) -> Result:
-        end, questions = self.ending or e.RunFinished("waiting"), list(self.questions.values())
+        end = self.ending or e.RunFinished("waiting")
+        questions = list(self.questions.values())
         answer = self.root.answer if self.status == "completed" else None
         return Result(
             self.session,
@@ -198,7 +204,8 @@ class SessionState:
         if isinstance(event, _WORK_EVENTS) and not (self.ending or self.cancelled_by):
             self.seconds += max(0.0, (event.at - self._tick).total_seconds())
             self._tick = event.at
-        self.seq, self.at = event.seq, event.at
+        self.seq = event.seq
+        self.at = event.at
         _FOLDS[kind := event.type.partition(".")[0]](self, event)
         if kind in SCHEDULE_EVENT_KINDS:
             self.agenda.apply(event)
@@ -229,7 +236,9 @@ class SessionState:
     def _fold_session(self, event: e.Event) -> None:
         match event:
             case e.SessionCreated():
-                self.session, self.agent, self.nonce = event.session, event.agent, event.nonce
+                self.session = event.session
+                self.agent = event.agent
+                self.nonce = event.nonce
                 self.owner = event.owner
             case e.SessionForked():
                 self._fold_fork(event)
@@ -250,7 +259,8 @@ class SessionState:
                     self._outlive_open_calls()
                 if self.ending and self.ending.status == "limit":
                     self.root.forget_repeats()
-                self.ending, self._tick = None, event.at
+                self.ending = None
+                self._tick = event.at
             case e.CancelRequested():
                 self.cancelled_by = event.actor
             case e.ResumeRequested():
@@ -259,7 +269,8 @@ class SessionState:
                 if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
                     self._outlive_open_calls()
             case e.RunFinished():
-                self.ending, self.cancelled_by = event, None
+                self.ending = event
+                self.cancelled_by = None
                 self.fruitless_starts = 0
                 self._outlive_open_calls()
                 self.seconds = self.seconds if event.seconds is None else event.seconds
@@ -270,8 +281,10 @@ class SessionState:
 
     def _fold_fork(self, event: e.SessionForked) -> None:
         """The parent goes on by itself. It may finish the writes that are under way, and spend any approval."""
-        self.session, self.nonce = event.session, event.nonce
-        self._forked_at, self.fruitless_starts = event.seq, 0
+        self.session = event.session
+        self.nonce = event.nonce
+        self._forked_at = event.seq
+        self.fruitless_starts = 0
         self._outlive_open_calls()
         spent = (self.approved[id] for id in event.spent)
         self.inherited = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
@@ -281,7 +294,8 @@ class SessionState:
                 call.answer = call.editor = None
                 call.arguments = call.arguments if call.unedited is None else call.unedited
             if call.inquiry and call.response and call.response.approve:
-                self.questions[call.inquiry.id], call.response = _question(call.inquiry), None
+                self.questions[call.inquiry.id] = _question(call.inquiry)
+                call.response = None
 
     def _outlive_open_calls(self) -> None:
         for call in self._open.values():
@@ -351,7 +365,8 @@ class SessionState:
                 if event.arguments is not None:
                     call.arguments = event.arguments
             case e.ToolStarted():
-                call.effect, call.nonce = event.effect, call.nonce or self.nonce
+                call.effect = event.effect
+                call.nonce = call.nonce or self.nonce
                 call.inherited_key = call.inherited_key or event.idempotency_key
                 call.attempts += 1
             case e.ToolFinished():
@@ -391,10 +406,14 @@ class SessionState:
                 if event.kind == "approval":
                     self._approvals[event.id] = event
                 if call and event.cause == "tool":
-                    call.inquiry, call.response, call.effect, call.attempts = event, None, None, 0
+                    call.inquiry = event
+                    call.response = None
+                    call.effect = None
+                    call.attempts = 0
                     call.inquiries += 1
                 elif call:
-                    call.question, call.asked = question, event
+                    call.question = question
+                    call.asked = event
                     call.answer = call.unedited = None
                 else:
                     self._note_step(event)

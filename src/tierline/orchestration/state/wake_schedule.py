@@ -35,23 +35,29 @@ class WakeSchedule:
             case e.SessionCreated():
                 self.hosted = event.hosted
             case e.SessionForked():  # A copy does nothing until it is told to.
-                self._stirred, self._waiting = None, False
+                self._stirred = None
+                self._waiting = False
             case e.InputReceived(path="", nudge=False):
                 self._unread = True
                 self._stirred = self._stirred or (None if self._waiting else event.at)
             case e.InputDelivered() if "/" not in event.path:
                 self._unread = False
             case e.ResumeRequested():
-                self.hosted, self._stirred = True, self._stirred or event.at
+                self.hosted = True
+                self._stirred = self._stirred or event.at
             case e.CancelRequested():  # It stops what was said before it, and not what is said next.
-                self._cancelling, self._unread, self._stirred = True, False, self._stirred or event.at
+                self._cancelling = True
+                self._unread = False
+                self._stirred = self._stirred or event.at
             case e.RunStarted():
-                self._stirred, self._waiting = self._stirred or event.at, False
+                self._stirred = self._stirred or event.at
+                self._waiting = False
                 # This stretch deals with those that have passed. Kept, one could start stretches for ever.
                 self._alarms = {id: time for id, time in self._alarms.items() if id and time > event.at}
             case e.RunFinished():
                 self._stirred = event.at if self._unread and (event.status == "completed" or self._cancelling) else None
-                self._waiting, self._cancelling = event.status == "waiting", False
+                self._waiting = event.status == "waiting"
+                self._cancelling = False
                 self._alarms |= {"": event.wake_at} if event.wake_at else {}
             case e.QuestionAsked(expires=datetime() as expires):
                 self._alarms[event.id] = expires

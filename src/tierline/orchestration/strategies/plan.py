@@ -84,10 +84,12 @@ class _PlanExecutor:
     todos: dict[int, dict[str, str]] = field(default_factory=dict)
 
     async def run(self) -> Any:
-        number, failures = 0, 0
+        number = 0
+        failures = 0
         while failures <= self.settings.replans:
             number += 1
-            ctx, known = self.ctx.within(f"plan{number}"), len(self.setbacks)
+            ctx = self.ctx.within(f"plan{number}")
+            known = len(self.setbacks)
             self.request = prompts.request_section(ctx, await ctx.record("request", self.hear))
             if refusal := prompts.parent_conversation(ctx).refusal:
                 raise AgentStoppedError(refusal)
@@ -140,7 +142,8 @@ class _PlanExecutor:
         self.todos = {id: todo for id, todo in self.todos.items() if id in self.done}
         self.todos |= {step.id: {"text": step.task[:500], "status": "pending"} for step in steps}
         await ctx.record("todos", lambda: ctx.set(TODOS, list(self.todos.values())))
-        places, earlier = asyncio.Semaphore(self.settings.parallel), list(self.done)
+        places = asyncio.Semaphore(self.settings.parallel)
+        earlier = list(self.done)
         ended = {step.id: asyncio.Event() for step in steps}
 
         async def take(step: Step) -> None:

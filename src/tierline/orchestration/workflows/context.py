@@ -62,7 +62,8 @@ class RunContext(RunScope):
         elif shape:
             raise UsageError("An agent has its own type of answer. Give output= to the Agent.")
         else:
-            answer, shape = await self.call(key, agent, task=task), agent.spec.output
+            answer = await self.call(key, agent, task=task)
+            shape = agent.spec.output
         return shape.load(answer) if shape else answer
 
     async def complete(
@@ -98,7 +99,9 @@ class RunContext(RunScope):
     ) -> list[R]:
         if type(limit) is not int or limit < 1:
             raise UsageError(f"A map's limit must be a whole number above 0, not {limit!r}.")
-        listed, results, errors = list(items), {}, {}
+        listed = list(items)
+        results = {}
+        errors = {}
         waiting = enumerate(listed)
 
         async def work() -> None:
@@ -158,9 +161,11 @@ class RunContext(RunScope):
         options: tuple[str, ...],
         schema: dict[str, Any] | None,
     ) -> Any:
-        call, made = self.run.state.calls.get(self.path), self.run.state.step(self.path_of(key))
+        call = self.run.state.calls.get(self.path)
+        made = self.run.state.step(self.path_of(key))
         id = made.first.id if made and isinstance(made.first, e.QuestionAsked) else ""
-        asker, prompt = call.tool if call else self.spec.strategy.name, checked_text(prompt, "The question")
+        asker = call.tool if call else self.spec.strategy.name
+        prompt = checked_text(prompt, "The question")
         question = e.QuestionAsked(id, kind, "tool", asker, {}, prompt, options, schema)
         return await self._step(key, question, lambda at: steps.ask(at, question))
 
@@ -174,7 +179,8 @@ class RunContext(RunScope):
         if self.run.stopping or self.run.state.cancelled_by:
             await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
         self.run.check()
-        composite, path = self._running(), self.path_of(key)
+        composite = self._running()
+        path = self.path_of(key)
         if IN_RECORD_STEP.get():
             raise UsageError(f"The step {key!r} is inside ctx.record, which a resume skips. Make it outside.")
         if self.depth >= MAX_DEPTH:

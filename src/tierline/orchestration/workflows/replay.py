@@ -114,8 +114,10 @@ class WorkflowReplay:
 
     def _drop(self, path: str) -> None:
         """Nobody awaits this step any more. If it only waits, for a time or a person, it is given up."""
-        run, step = self._run, self._steps.get(path)
-        made, call = run.state.step(path), run.state.calls.get(path)
+        run = self._run
+        step = self._steps.get(path)
+        made = run.state.step(path)
+        call = run.state.calls.get(path)
         if run.stopping or run.state.cancelled_by or not (step and made) or made.last:
             return
         if isinstance(made.first, QuestionAsked | SleepStarted) or (call and call.question and not call.effect):
@@ -126,7 +128,8 @@ class WorkflowReplay:
 
     def _note_abandoned(self, path: str) -> None:
         """Its caller has given up, as after a timeout, and it runs on to a result that nobody sees."""
-        run, made = self._run, self._run.state.step(path)
+        run = self._run
+        made = self._run.state.step(path)
         is_running = made and not made.last and path not in self._dropped
         if is_running and not (run.stopping or run.state.cancelled_by or _ABANDONED + path in run.state.values):
             run.journal.record(ValueRecorded(True, _ABANDONED + path), self._path)
@@ -188,14 +191,17 @@ class WorkflowReplay:
     async def _find_missing_step(self) -> str | None:
         """Wait until the code has made all its recorded steps. If it is not going to, say so."""
         loop = asyncio.get_running_loop()
-        left, since, has_warned = len(self._unclaimed), loop.time(), False
+        left = len(self._unclaimed)
+        since = loop.time()
+        has_warned = False
         while self._unclaimed:
             await self.tracker.idle()
             if self.mismatch or not self._unclaimed:
                 break
             is_returning = bool(self._order) and self._order[0] not in self._unclaimed
             if is_returning or self._busy or len(self._unclaimed) < left:
-                left, since = len(self._unclaimed), loop.time()
+                left = len(self._unclaimed)
+                since = loop.time()
             elif self.tracker.is_blocked(on=self._steps.values()):
                 return f"it no longer makes its step {self._missing}"
             elif loop.time() - since > limits.REPLAY_TIMEOUT:

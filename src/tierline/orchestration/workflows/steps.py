@@ -37,7 +37,8 @@ async def call_tool(scope: RunContext, tool: Tool | str, request: ToolCall) -> e
 
 
 async def ask(scope: RunContext, question: e.QuestionAsked) -> e.Event:
-    run, state = scope.run, scope.run.state
+    run = scope.run
+    state = scope.run.state
     with run.branch(scope.path):
         if not state.step(scope.path):
             run.journal.record(msgspec.structs.replace(question, id=state.next_question), scope.path)

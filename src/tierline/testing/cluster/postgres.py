@@ -33,8 +33,10 @@ class LocalPostgresServer:
     """
 
     def __init__(self, folder: Path, port: int = 0, *, programs: Path | None = None, **settings: str) -> None:
-        self.folder, self.port = folder.absolute(), port or free_port()
-        self._programs, self._settings = programs or install_postgres(), settings
+        self.folder = folder.absolute()
+        self.port = port or free_port()
+        self._programs = programs or install_postgres()
+        self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -88,7 +90,8 @@ class LocalPostgresServer:
                 "Name a folder that they can, such as one in /var/lib."
             )
         self.folder.chmod(0o700)
-        password, draft = self.folder / "password", self.folder / "draft"
+        password = self.folder / "password"
+        draft = self.folder / "draft"
         password.write_text(secrets.token_hex(16))
         how = self._unprivileged()
         for path in (self.folder, password) if "user" in how else ():

@@ -18,9 +18,11 @@ class LocalTemporalServer:
     """Its history lies in `folder`, and outlasts a restart. With `keep=False` it is in memory, which is much faster."""
 
     def __init__(self, folder: Path, port: int = 0, *, program: Path | None = None, keep: bool = True) -> None:
-        self.folder, self.port = folder.absolute(), port or free_port()
+        self.folder = folder.absolute()
+        self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
-        self._program, self._keep = program or install_temporal(), keep
+        self._program = program or install_temporal()
+        self._keep = keep
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:

@@ -53,7 +53,8 @@ class ObservedRunContext(RunContext):
 
     async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
         """A write runs to its end even if the run dies meanwhile, which is the harder case and the same each time."""
-        observation, call = CURRENT_OBSERVATION.get(), self.run.state.calls[self.path]
+        observation = CURRENT_OBSERVATION.get()
+        call = self.run.state.calls[self.path]
         if call.effect != "write":
             return await work(self)
 
@@ -75,7 +76,8 @@ class ObservedRunContext(RunContext):
         return value
 
     async def reconcile(self, hook: Callable[[Context], Awaitable[object]]) -> object:
-        observation, call = CURRENT_OBSERVATION.get(), self.run.state.calls[self.path]
+        observation = CURRENT_OBSERVATION.get()
+        call = self.run.state.calls[self.path]
         was_made = any(self.path in paths for paths in observation.writes.values())
         subject = f"The reconcile hook of {call.tool}"
         try:
@@ -111,7 +113,8 @@ class ObservedRunContext(RunContext):
         return f"The workflow {call.tool if call else self.spec.strategy.name} at {self.path}"
 
     def _observe(self, composite: WorkflowReplay) -> None:
-        observation, run_step = CURRENT_OBSERVATION.get(), composite.tracker.run_step
+        observation = CURRENT_OBSERVATION.get()
+        run_step = composite.tracker.run_step
         changed: set[str] = set()
 
         def on_effect(what: str, place: str) -> None:
@@ -119,7 +122,8 @@ class ObservedRunContext(RunContext):
                 observation.effects[f"{self._name} {what} outside a step ({place})."] = None
 
         def compare(step: Callable[..., object], *args: object) -> None:
-            before, was_busy = observation.shared.snapshot(), composite.is_busy
+            before = observation.shared.snapshot()
+            was_busy = composite.is_busy
             run_step(step, *args)
             if was_busy or composite.is_busy or self.run.stopping:
                 return

@@ -87,7 +87,8 @@ class CrashTestRunner:
         agent = await _maybe_await(self.make_agent())
         if not isinstance(agent, Agent):
             raise UsageError(f"make_agent must return an Agent, not {agent!r:.60}.")
-        store, effects_before = CrashInjectingStore(fault), await self._effects()
+        store = CrashInjectingStore(fault)
+        effects_before = await self._effects()
         CURRENT_OBSERVATION.set(observation := TrialObservation(fault, SharedStateWatcher(agent.spec, self.deps)))
         job = RunRequest(
             store, SESSION_ID, agent.spec, agent.budget, run_type=ObservedRunSupervisor, scope_type=ObservedRunContext

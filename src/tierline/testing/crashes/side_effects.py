@@ -117,7 +117,8 @@ class SharedStateWatcher:
 
 
 def _functions_in(agent: object) -> Iterator[FunctionType | MethodType]:
-    seen, waiting = {id(agent)}, deque([agent])
+    seen = {id(agent)}
+    waiting = deque([agent])
     while waiting and len(seen) < MAX_OBJECTS:
         value = waiting.popleft()
         function = value.__func__ if isinstance(value, MethodType) else value

@@ -47,7 +47,9 @@ class CrashInjectingStore(InMemoryStore):
         self.boundaries += names[:1]
         if self._fatal in names:
             self.boundaries.append(self._fatal)
-            self._fatal, self.is_dead, self.has_died = None, True, True
+            self._fatal = None
+            self.is_dead = True
+            self.has_died = True
         if self.is_dead:
             raise StoreError("The crash test has stopped this run.")
 

@@ -14,7 +14,9 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.kernel.compaction import clip
 from tierline.testing.evals.cases import EvalCase
 
-MAX_CALLS, MAX_ANSWER = 50, 20_000  # The latest calls, and the characters of the answer, that a judge is shown.
+# The latest calls, and the characters of the answer, that a judge is shown.
+MAX_CALLS = 50
+MAX_ANSWER = 20_000
 
 
 class JudgeVerdict(BaseModel):

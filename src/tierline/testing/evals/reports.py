@@ -12,10 +12,8 @@ _ILLEGAL_XML_CHARS = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U0001
 
 def build_report(attempts: Sequence[EvalAttempt], baseline: Sequence[EvalAttempt] | None = None) -> EvalReport:
     """An error in the baseline is left out. As a failure, it would excuse every later one."""
-    now, then = (
-        scores_by_case(attempts),
-        scores_by_case(attempt for attempt in baseline or () if attempt.verdict != "error"),
-    )
+    now = scores_by_case(attempts)
+    then = scores_by_case(attempt for attempt in baseline or () if attempt.verdict != "error")
     comparison = None if baseline is None else _compare_with_baseline(now, then)
     return EvalReport(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
 
@@ -30,7 +28,8 @@ def is_acceptable(found: EvalReport) -> bool:
 
 
 def to_junit_xml(suite: str, attempts: Sequence[EvalAttempt]) -> bytes:
-    verdicts, repeated = [attempt.verdict for attempt in attempts], any(attempt.number > 1 for attempt in attempts)
+    verdicts = [attempt.verdict for attempt in attempts]
+    repeated = any(attempt.number > 1 for attempt in attempts)
     counts = {"tests": len(verdicts), "failures": verdicts.count("failed"), "errors": verdicts.count("error")}
     root = ElementTree.Element("testsuites")
     parent = _add_element(root, "testsuite", name=suite, time=f"{sum(each.seconds for each in attempts):.3f}", **counts)

@@ -67,14 +67,16 @@ class EvalRunner:
     async def attempt(self, case: EvalCase, number: int) -> EvalAttempt:
         with tempfile.TemporaryDirectory(prefix="tierline-eval-", ignore_cleanup_errors=True) as scratch:
             folder = _write_case_files(scratch, case)
-            setup, began = self.subject(folder), time.monotonic()
+            setup = self.subject(folder)
+            began = time.monotonic()
             bench = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
             try:
                 result, found = await _run_case(case, setup, bench, self.roles)
             finally:
                 if setup.assembly:  # The servers of an agent in Python may be shared with other attempts.
                     await bench.close()
-            seconds, events = time.monotonic() - began, await bench.session.events()
+            seconds = time.monotonic() - began
+            events = await bench.session.events()
             found += check_attempt(case, result, events, folder)
         errors = [event.error for event in events if isinstance(event, ModelFinished) and event.error]
         if unknown := result.status == "failed" and result.error in errors:  # Also where the case expects a failure.
@@ -117,7 +119,8 @@ async def _run_case(
     case: EvalCase, setup: AgentSetup, bench: CodingSession, roles: tuple[str, ...]
 ) -> tuple[Result, list[str]]:
     """Returns where the run stopped, and any answer of the case's that was refused."""
-    session, answers = bench.session, iter(case.answers)
+    session = bench.session
+    answers = iter(case.answers)
     routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
     events = session.stream(case.goal, roles=roles)
     while True:

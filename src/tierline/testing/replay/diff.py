@@ -10,7 +10,8 @@ from typing import Any
 from tierline.core import events as e
 from tierline.core.json_values import map_text
 
-MAX_LINES, MAX_WIDTH = 120, 400
+MAX_LINES = 120
+MAX_WIDTH = 400
 MAX_COMPARED = 2000  # Lines of each side, from the first that differs. The time for a diff grows with their square.
 _IGNORED_FIELDS = {"seq", "at", "path", "actor", "id", "expires", "seconds", "wake_at", "result", "shrunk"}
 _IGNORED_FIELDS |= {
@@ -66,7 +67,8 @@ def describe_divergence(recorded: e.Event, then: dict[str, Any], path: str, now:
     else:
         instead = f"{now['type']} at {path}" if now else "nothing more happens"
         headline = f"Event {recorded.seq} is {recorded.type} at {recorded.path}. Now: {instead}."
-    before, after = list(_flatten_to_lines(then)), list(_flatten_to_lines(now))
+    before = list(_flatten_to_lines(then))
+    after = list(_flatten_to_lines(now))
     differing = (at for at, (old, new) in enumerate(zip(before, after, strict=False)) if old != new)
     first = max(0, next(differing, min(len(before), len(after))) - 3)
     part = slice(first, first + MAX_COMPARED)

@@ -39,7 +39,8 @@ class ReplayMCPServers:
         if _IS_PROBING.get() and not name:
             return ()
         self._tape.served = True
-        prefix, scope = qualified_name(name, "_")[:-1] if name else "", cast(RunContext, ctx)
+        prefix = qualified_name(name, "_")[:-1] if name else ""
+        scope = cast(RunContext, ctx)
         others = set() if name else await _other_tool_names(scope)
         specs = [spec for spec in self.shown(scope.path) if spec.name.startswith(prefix) and spec.name not in others]
         instructions = self._instructions(scope.path, name) if terms.shows_instructions else ""
@@ -68,7 +69,8 @@ class ReplayMCPServers:
 
     def _contexts(self, path: str) -> list[e.ContextChanged]:
         """That of the next request at a path or, for a workflow, of those under it."""
-        recording, own = self._tape.recording, conversation_key(path)
+        recording = self._tape.recording
+        own = conversation_key(path)
         ahead = (event for event in self._tape.ahead if event.seq in recording.contexts)
         if request := next((event for event in ahead if conversation_key(parent_path(event.path)) == own), None):
             return [recording.contexts[request.seq]]

@@ -16,11 +16,16 @@ class ReplayModelBackend:
     """For the conversation at one path. Its window is that of today's model, and it has no price and no rate."""
 
     def __init__(self, model: ModelBackend, tape: ReplaySequencer, path: str, thread: Conversation) -> None:
-        self._tape, self._path, self._thread = tape, path, thread
-        self.name, self.window, self.secrets = model.name, model.window, model.secrets
+        self._tape = tape
+        self._path = path
+        self._thread = thread
+        self.name = model.name
+        self.window = model.window
+        self.secrets = model.secrets
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
-        tape, turn = self._tape, f"{self._path}/turn{self._thread.turns + 1}"
+        tape = self._tape
+        turn = f"{self._path}/turn{self._thread.turns + 1}"
         while True:
             if tape.next_at(turn):
                 await tape.turn(turn)

@@ -75,10 +75,12 @@ def is_inbox_event(event: e.Event) -> bool:
 def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
     origin: dict[str, str] = {}
     for start in (event for event in events if isinstance(event, e.RunStarted)):
-        origin, stop = origin if start.origin is None else start.origin, start.seq
+        origin = origin if start.origin is None else start.origin
+        stop = start.seq
         while stop < len(events) and not isinstance(events[stop], _ATTEMPT_BOUNDARIES):
             stop += 1
-        own, last = events[start.seq : stop], events[min(stop, len(events) - 1)]
+        own = events[start.seq : stop]
+        last = events[min(stop, len(events) - 1)]
         ending = last if isinstance(last, e.RunFinished) else None
         if ending and ending.status == "cancelled":
             while own and _may_be_from_cancel(own[-1]):

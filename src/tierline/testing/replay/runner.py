@@ -61,7 +61,8 @@ async def _replay_attempt(
     role = casting(stretch.origin)
     async with _ReplayJournal.open(InMemoryStore(), recording.session) as journal:
         assert isinstance(journal, _ReplayJournal)
-        state, since = journal.state, datetime.now(UTC) - stretch.start.at
+        state = journal.state
+        since = datetime.now(UTC) - stretch.start.at
         for event in recording.events[: stretch.start.seq]:
             state.apply(_shift_times(event, since))
         check_agent(state, role.agent)
@@ -188,7 +189,8 @@ class _ReplayRunContext(RunContext):
                 raise ToolError(str(getattr(failed, "value", failed.type)))
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        tape, path = self.run.journal.tape, self.path_of(key)
+        tape = self.run.journal.tape
+        path = self.path_of(key)
 
         async def recorded() -> None:
             if tape.next_at(path) or not tape.stretch.ending:

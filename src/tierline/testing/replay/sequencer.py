@@ -32,7 +32,10 @@ class ReplaySequencer:
     def __init__(
         self, recording: SessionRecording, stretch: RecordedAttempt, state: SessionState, folder: str | None
     ) -> None:
-        self.recording, self.stretch, self._state, self._folder = recording, stretch, state, folder
+        self.recording = recording
+        self.stretch = stretch
+        self._state = state
+        self._folder = folder
         self.events: list[e.Event] = []  # Those that must happen again, and the commands, in order.
         self.divergence: ReplayDivergence | None = None
         self.over = asyncio.Event()  # Set at a divergence, and when a stretch that was cut short has got that far.
@@ -41,7 +44,9 @@ class ReplaySequencer:
         self._by_path: dict[str, deque[int]] = defaultdict(deque)
         self._carried: dict[int, e.Event] = {}  # What tools and recorded steps wrote as they ran.
         self._sort(stretch)
-        self._cursor, self._opened, self._met = 0, -1, set[int]()
+        self._cursor = 0
+        self._opened = -1
+        self._met = set[int]()
         self._gates: dict[int, list[asyncio.Future[None]]] = defaultdict(list)
         self._given: dict[str, e.Event] = {}  # By path: the result that has been let in, and is yet to be recorded.
         self._started: set[str] = set()
@@ -132,7 +137,8 @@ class ReplaySequencer:
         """Today's stretch has ended so or, with None, has come to a standstill."""
         if self.divergence or not (expected := next(self.ahead, self.stretch.ending)):
             return
-        then, now = self._view(expected), normalize_fields(comparable_fields(ending), self._folder) if ending else {}
+        then = self._view(expected)
+        now = normalize_fields(comparable_fields(ending), self._folder) if ending else {}
         if then != now:
             self.divergence = describe_divergence(expected, then, self.stretch.start.path, now)
 

@@ -66,7 +66,9 @@ class _MCPHandshake(NamedTuple):
 
 class MCPConnection:
     def __init__(self, title: str, address: MCPAddress, elicit: ElicitationFnT) -> None:
-        self.title, self._address, self._elicit = title, address, elicit
+        self.title = title
+        self._address = address
+        self._elicit = elicit
         self.listing: MCPServerListing | None = None
         self._changes = 0
         self._probes_first = True
@@ -76,7 +78,8 @@ class MCPConnection:
     async def link(self) -> MCPSession:
         """The open connection. All who wait for a new one share one attempt. Raises ToolError."""
         if self._opening is None or (self._opening.done() and self._closing.is_set()):
-            self._opening, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
+            self._opening = asyncio.get_running_loop().create_future()
+            self._closing = asyncio.Event()
             self._opening.add_done_callback(lambda attempt: attempt.exception())  # Nobody may be waiting any more.
             owner = asyncio.create_task(self._own(self._opening, self._closing))
             background_loop.connection_owners()[owner] = self._closing

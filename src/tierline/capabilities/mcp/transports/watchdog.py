@@ -19,7 +19,8 @@ def main(parent: int, command: list[str]) -> None:
     except OSError as error:
         sys.exit(f"{command[0]}: {error.strerror}")
     os.close(0)  # The pipes are the server's alone, or their ends would not be noticed.
-    ending, last = threading.Event(), deque[bytes](maxlen=8)
+    ending = threading.Event()
+    last = deque[bytes](maxlen=8)
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
 
     def listen() -> None:

@@ -33,7 +33,8 @@ class WorkspaceBoundary:
         self.root = real_path(os.path.expanduser(root))
         if not self.root.is_dir():
             raise UsageError(f"The workspace {self.root} is not a folder. Create it, or name another.")
-        readable, writable = self._allowed(read, "read"), self._allowed(write, "write")
+        readable = self._allowed(read, "read")
+        writable = self._allowed(write, "write")
         editable = overlapping_folders(readable, writable)
         self.folders: dict[FileAccess, list[Path]] = {"read": readable, "write": writable, "edit": editable}
         self.protected, self.read_only = self._located(protect, "protect"), self._located(read_only, "read_only")
@@ -75,7 +76,8 @@ class WorkspaceBoundary:
 
     def sifted(self, names: list[str]) -> list[str]:
         """Those of many names, from the readable folders, that are not guarded. Links are not looked into."""
-        kept, by_folder = [], dict[str, bool]()
+        kept = []
+        by_folder = dict[str, bool]()
         protected = tuple({path.name for path in self._protected})
         for name in names:
             folder, _, own = name.rpartition("/")

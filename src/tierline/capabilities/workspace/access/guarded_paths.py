@@ -72,8 +72,10 @@ class GuardedPathFinder:
 
     def _walk(self) -> tuple[list[Path], list[Path]]:
         """The files of note, and the folders that cannot be listed: a command could open one up, with chmod."""
-        notable, unlisted = list[Path](), list[Path]()
-        known, waiting = dict[str, _ScannedFolder](), [str(self._boundary.root)]
+        notable = list[Path]()
+        unlisted = list[Path]()
+        known = dict[str, _ScannedFolder]()
+        waiting = [str(self._boundary.root)]
         while waiting:
             if len(known) == MAX_FOLDERS:
                 raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")

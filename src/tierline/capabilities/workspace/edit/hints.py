@@ -14,7 +14,8 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def missing_text_hint(text: str, old: str, new: str = "") -> str:
-    lines, wanted = split_lines(text), split_lines(old)[:MAX_COMPARED]
+    lines = split_lines(text)
+    wanted = split_lines(old)[:MAX_COMPARED]
     if (words := _normalize_spacing(old)) and words in _normalize_spacing(text):
         cause = "It is there only with other spaces, line breaks or accents. "
     elif len(new.strip()) > 10 and new in text:
@@ -54,9 +55,11 @@ def _locate_by_words(lines: list[str], wanted: list[str]) -> int | None:
     """Where the passage would start, going by the line that has most of the words of its longest one."""
     offset, longest = max(enumerate(wanted), key=lambda pair: len(pair[1].strip()), default=(0, ""))
     words = set(_WORD.findall(longest.casefold()))
-    best, found = 0.0, None
+    best = 0.0
+    found = None
     for number, line in enumerate(lines):
         own = set(_WORD.findall(line.casefold()))
         if 3 * (shared := len(own & words)) >= len(words) and (score := shared + shared / (len(own) + 1)) > best:
-            best, found = score, max(0, number - offset)
+            best = score
+            found = max(0, number - offset)
     return found

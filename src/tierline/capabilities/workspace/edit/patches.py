@@ -71,11 +71,15 @@ def parse_patch(patch: str) -> list[FilePatch]:
 def _diff_starts(lines: list[str]) -> list[int]:
     starts: list[int] = []
     announced = False  # Whether a "diff" line has begun this file's part already.
-    old, new = 0, 0  # The lines that the hunk's header says are still to come, on each side.
+    # The lines that the hunk's header says are still to come, on each side.
+    old = 0
+    new = 0
     for number, line in enumerate(lines):
         if line.startswith("diff "):
             starts.append(number)
-            announced, old, new = True, 0, 0
+            announced = True
+            old = 0
+            new = 0
         elif line.startswith("@@"):
             counts = _HUNK_HEADER.match(line)
             old, new = (int(counts[2] or 1), int(counts[3] or 1)) if counts else (0, 0)
@@ -84,9 +88,11 @@ def _diff_starts(lines: list[str]) -> list[int]:
             # Removing "-- a" and adding "++ b" at the end of a hunk looks just like a header.
             if not announced and ((old, new) != (1, 1) or "/" in line):
                 starts.append(number)
-            announced, old = False, old - 1
+            announced = False
+            old = old - 1
         else:
-            old, new = old - (line[:1] != "+"), new - (line[:1] != "-")
+            old = old - (line[:1] != "+")
+            new = new - (line[:1] != "-")
     return starts
 
 
@@ -110,7 +116,8 @@ def _trim_section(section: list[str]) -> list[str]:
 
 def _parse_envelope_section(section: list[str]) -> FilePatch:
     verb, _, path = section[0].partition(":")
-    path, body = path.strip(), section[1:]
+    path = path.strip()
+    body = section[1:]
     if "add" in verb.lower():
         body = body[1:] if body and body[0].startswith("@@") else body
         body = body[:-1] if body and body[-1].strip() == "*** End of File" else body
@@ -132,19 +139,25 @@ def _parse_diff_section(section: list[str]) -> FilePatch:
     if any(line.startswith(("Binary files", "GIT binary")) or line.endswith(("120000", "160000")) for line in head):
         raise ToolError(f"A patch cannot change binary files, links or submodules, as {section[0]!r:.200} does.")
     if named == first:
-        old, new, body = _parse_path(section[first][4:]), _parse_path(section[first + 1][4:]), section[first + 2 :]
+        old = _parse_path(section[first][4:])
+        new = _parse_path(section[first + 1][4:])
+        body = section[first + 2 :]
     else:
         names = section[0].removeprefix("diff --git ")
         middle = names.find(" b/") if names.count(" b/") == 1 else len(names) // 2
-        old, new, body = _parse_path(names[:middle]), _parse_path(names[middle:]), section[first:]
+        old = _parse_path(names[:middle])
+        new = _parse_path(names[middle:])
+        body = section[first:]
     if (old.startswith("a/") or old == "/dev/null") and (new.startswith("b/") or new == "/dev/null"):
-        old, new = old.removeprefix("a/"), new.removeprefix("b/")
+        old = old.removeprefix("a/")
+        new = new.removeprefix("b/")
     if old == "/dev/null" or "new file mode" in facts:
         file = FilePatch("add", new)
     elif new == "/dev/null" or "deleted file mode" in facts:
         file = FilePatch("delete", old)
     elif verb := next((verb for verb in ("rename", "copy") if {f"{verb} from", f"{verb} to"} <= facts.keys()), None):
-        source, target = _parse_path(facts[f"{verb} from"]), _parse_path(facts[f"{verb} to"])
+        source = _parse_path(facts[f"{verb} from"])
+        target = _parse_path(facts[f"{verb} to"])
         file = FilePatch("copy" if verb == "copy" else "update", source, target)
     else:
         file = FilePatch("update", old) if old == new else FilePatch("either", old, new)
@@ -236,7 +249,9 @@ def apply_hunks(data: bytes, hunks: list[PatchHunk]) -> bytes:
     lines = split_lines(document.text)
     spellings = [_PatchLineIndex(lines, spell) for spell in _LINE_NORMALIZERS]
     blocks: list[tuple[int, int, list[str]]] = []
-    cursor, drift, ended = 0, 0, not lines or document.text.endswith("\n")
+    cursor = 0
+    drift = 0
+    ended = not lines or document.text.endswith("\n")
     for number, hunk in enumerate(hunks, 1):
         old = [text for kind, text in hunk.lines if kind != "+"]
         try:
@@ -261,7 +276,8 @@ def apply_hunks(data: bytes, hunks: list[PatchHunk]) -> bytes:
 def _locate_hunk(
     spellings: list[_PatchLineIndex], hunk: PatchHunk, old: list[str], cursor: int, drift: int
 ) -> int | None:
-    count, anchored = len(spellings[0].starts) - 1, False
+    count = len(spellings[0].starts) - 1
+    anchored = False
     for anchor in hunk.anchors:
         # The hunk before may lie in the same function, whose line is then behind the cursor.
         tries = (spellings[-1].after([anchor], cursor), *(spellings[0].mentioning(anchor, at) for at in (cursor, 0)))
@@ -312,7 +328,8 @@ def _blocks_to_splices(
     splices = [
         TextSplice(starts[first], starts[end], "".join(f"{line}\n" for line in new)) for first, end, new in blocks
     ]
-    start, tail = starts[-1], list[str]()
+    start = starts[-1]
+    tail = list[str]()
     while splices and splices[-1].end == start:
         start, _, new = splices.pop()
         tail.insert(0, new)

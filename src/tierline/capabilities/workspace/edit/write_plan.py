@@ -34,13 +34,15 @@ def patch_paths(files: list[FilePatch]) -> Iterator[tuple[str, FileAccess]]:
 
 class FileWritePlan:
     def __init__(self, boundary: WorkspaceBoundary, recall: FileReadTracker | None = None) -> None:
-        self._boundary, self._recall = boundary, recall
+        self._boundary = boundary
+        self._recall = recall
         self._writes: dict[Path, disk.FileWrite] = {}
         self._unseen: set[Path] = set()  # Files that hold changes of someone else's, which the model has not read.
 
     def write(self, path: str, content: str) -> None:
         with self._at(path, "write") as real:
-            before, data = self._held(real), content.encode()
+            before = self._held(real)
+            data = content.encode()
             if before and text_file.is_text(before):
                 data = text_file.TextFile(before).rewritten(content)
             if data != before:
@@ -59,7 +61,8 @@ class FileWritePlan:
                     if self._held(target) is not None:
                         file = FilePatch("update", file.target, None, file.hunks, file.executable)
             with self._at(file.path, "write" if file.action == "add" else "edit") as real:
-                data, mode = self._patched(real, file), self._mode(real, file)
+                data = self._patched(real, file)
+                mode = self._mode(real, file)
             if file.target is None or self._boundary.admit(file.target, "edit") == real:
                 self._set(real, data, mode)
             else:

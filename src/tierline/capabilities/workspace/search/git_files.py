@@ -26,7 +26,8 @@ def list_files(root: Path, start: Path) -> list[str]:
         for folder in dict.fromkeys([root, start]):
             if top in folder.parents and git.run(top, folder, "check-ignore", "--no-index", "."):
                 top = folder
-        found, waiting = [], [(top, start)]
+        found = []
+        waiting = [(top, start)]
         while waiting:
             top, folder = waiting.pop()
             prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
@@ -42,7 +43,9 @@ class _IsolatedGit:
     def __init__(self, root: Path, empty: Path) -> None:
         if not (program := find_program("git", root)):
             raise ToolError("Searching needs git, which is not installed. Ask for it, or list folders with read_file.")
-        self._program, self._empty, self._deadline = program, empty, time.monotonic() + LISTING_SECONDS
+        self._program = program
+        self._empty = empty
+        self._deadline = time.monotonic() + LISTING_SECONDS
         (empty / "objects").mkdir()
         (empty / "refs").mkdir()
         (empty / "HEAD").write_bytes(b"ref: refs/heads/main\n")

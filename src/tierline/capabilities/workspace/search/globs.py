@@ -27,7 +27,8 @@ def filter_by_glob(paths: list[str], pattern: str, within: str = "") -> list[str
         parts = ["**", *parts] if len(parts) == 1 else [part for part in parts if part != "."]
         parts = [*parts[:-1], "**", "*"] if not parts or parts[-1] in ("", "**") else parts
         *folders, name = parts
-        fits_name, fits_folder = _name_matcher(name or "*"), _folder_matcher(list(filter(None, folders)), within)
+        fits_name = _name_matcher(name or "*")
+        fits_folder = _folder_matcher(list(filter(None, folders)), within)
         for path in paths:
             folder, _, own = path.rpartition("/")
             if fits_name(own) and fits_folder(folder):
@@ -36,7 +37,8 @@ def filter_by_glob(paths: list[str], pattern: str, within: str = "") -> list[str
 
 
 def _expand_braces(pattern: str) -> set[str]:
-    waiting, done = [pattern], list[str]()
+    waiting = [pattern]
+    done = list[str]()
     while waiting:
         if len(waiting) + len(done) > MAX_ALTERNATIVES:
             raise ToolError(f"A glob may have {MAX_ALTERNATIVES} alternatives in braces. Use fewer.")

@@ -23,9 +23,12 @@ _NEEDS_LINES = re.compile(r"\[\^|\\[AZzWDn]|\\s\\S|\\S\\s|\(\?[^:Pi]|\(\?i[^):]|
 
 def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
     decoding = runpy.run_path(request["decoding"])
-    decode, legible, lines_of = decoding["decode"], decoding["to_display_text"], decoding["split_lines"]
+    decode = decoding["decode"]
+    legible = decoding["to_display_text"]
+    lines_of = decoding["split_lines"]
     search = re.compile(request["pattern"], re.MULTILINE | (re.IGNORECASE if request["ignore_case"] else 0)).search
-    at_once, room = not _NEEDS_LINES.search(request["pattern"]), request["room"]
+    at_once = not _NEEDS_LINES.search(request["pattern"])
+    room = request["room"]
     for name in _until_deadline(request["names"], request["seconds"], request["file_seconds"]):
         if (data := _read_file(name, request["max_bytes"])) is None:
             report({"name": name})
@@ -39,7 +42,8 @@ def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> N
 
 def _until_deadline(names: list[str], seconds: float, file_seconds: float) -> Iterator[str]:
     """The names, until the search or one file has taken too long. Then the process ends."""
-    deadline, wound = time.monotonic() + seconds, float("-inf")
+    deadline = time.monotonic() + seconds
+    wound = float("-inf")
     for name in names:
         if (now := time.monotonic()) > deadline:
             sys.exit(1)

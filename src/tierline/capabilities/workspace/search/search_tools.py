@@ -117,19 +117,24 @@ class WorkspaceSearchTools:
         return [entry for entries in outputs for entry in entries], not any(each.returncode for each in processes)
 
     def _scanner(self) -> subprocess.Popen[bytes]:
-        pipe, root = subprocess.PIPE, self._boundary.root
+        pipe = subprocess.PIPE
+        root = self._boundary.root
         return subprocess.Popen(_SCANNER_COMMAND, cwd=root, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
     def _report(self, entries: list[dict[str, Any]], context: int, files_only: bool) -> list[str]:
         root = self._boundary.root
         visible = (entry for entry in entries if self._boundary.shows(root / entry["name"]))
-        lines, large, matches, size = list[str](), [], 0, 0
+        lines = list[str]()
+        large = []
+        matches = 0
+        size = 0
         for entry in visible:
             if "hits" not in entry:
                 large.append(entry["name"])
                 continue
             for line, is_match in [(entry["name"], True)] if files_only else self._excerpts(entry, context):
-                matches, size = matches + is_match, size + len(line) + 1
+                matches = matches + is_match
+                size = size + len(line) + 1
                 if matches > MAX_RESULTS or size > MAX_OUTPUT:
                     return [*lines, "[There are more. Give a narrower pattern, path or glob, or set files_only.]"]
                 lines.append(line)
@@ -147,7 +152,8 @@ class WorkspaceSearchTools:
         columns = dict(entry["hits"])
         near = {n for hit in columns for n in range(max(0, hit - context), min(len(lines), hit + context + 1))}
         for number in sorted(near):
-            line, mark = lines[number], ":" if number in columns else "-"
+            line = lines[number]
+            mark = ":" if number in columns else "-"
             start = max(0, min(columns.get(number, 0) - MAX_WIDTH // 3, len(line) - MAX_WIDTH))
             end = start + MAX_WIDTH
             shown = ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")

@@ -26,7 +26,9 @@ _COMMAND = re.compile(r"/(\w+)(?:@(\w+))?(?:\s+|$)")
 
 class TelegramBot:
     def __init__(self, hub: Hub, api: TelegramBotAPI, users: Mapping[int, Caller]) -> None:
-        self._hub, self._api, self._users = hub, api, users
+        self._hub = hub
+        self._api = api
+        self._users = users
         self._bookmarks = ChatBookmarkStore(hub.store.notes, api.id)
         self._conversations: dict[ChatBinding, ChatConversation] = {}
         self._strangers: set[int] = set()

@@ -73,11 +73,13 @@ class TelegramBotAPI:
     def __init__(self, token: str, url: str, pace: TelegramRateLimits) -> None:
         if not re.fullmatch(r"[0-9]{1,20}:[A-Za-z0-9_-]{20,100}", token):
             raise UsageError("The bot's token should be digits, a colon and letters, as @BotFather gives it.")
-        self._wire, self._pace = _TelegramTransport(token, url), pace
+        self._wire = _TelegramTransport(token, url)
+        self._pace = pace
         self._bot = telegram.Bot("token", request=self._wire, get_updates_request=self._wire)
         self._turns: dict[int, asyncio.Lock] = {}
         self._free: dict[int | None, float] = {}  # When each chat, and the bot as a whole, may next be written to.
-        self.id, self.name = int(token.partition(":")[0]), ""
+        self.id = int(token.partition(":")[0])
+        self.name = ""
 
     async def __aenter__(self) -> "TelegramBotAPI":
         try:
@@ -203,8 +205,10 @@ class _TelegramTransport(BaseRequest):
             base = URL()
         if base.scheme not in ("http", "https") or not base.host or base.query_string or token in url:
             raise UsageError("The Bot API's URL should look like https://api.telegram.org, without the token.")
-        self.host, self._secret = base.host, token.partition(":")[2]
-        self._url, self._proxy = base / f"bot{token}", proxy_for(base)
+        self.host = base.host
+        self._secret = token.partition(":")[2]
+        self._url = base / f"bot{token}"
+        self._proxy = proxy_for(base)
 
     async def initialize(self) -> None:
         if not hasattr(self, "_http"):

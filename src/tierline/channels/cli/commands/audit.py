@@ -66,10 +66,8 @@ def verify(
     if key_file and not heads:
         raise UsageError("A key is only of use with --heads FILE. Make that file with: tierline audit head")
     kept = read_heads(load_audit_key(key_file), heads) if heads else ()
-    screen, report = (
-        ConsoleScreen(),
-        block_on(verification.verify_store(CommandFlags(store).existing_journals(), session, kept)),
-    )
+    screen = ConsoleScreen()
+    report = block_on(verification.verify_store(CommandFlags(store).existing_journals(), session, kept))
     erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
     if as_json:
         faults = [fault._asdict() for fault in report.faults]
@@ -97,10 +95,8 @@ def verify(
 @store_option
 def head(session: tuple[str, ...], key_file: Path | None, output: str | None, store: str | None) -> int:
     """Write where the SESSIONs, or all, end now, under a key. Keep the file away from the store."""
-    key, journals = (
-        load_audit_key(key_file),
-        verification.check_journals(CommandFlags(store).existing_journals(), session),
-    )
+    key = load_audit_key(key_file)
+    journals = verification.check_journals(CommandFlags(store).existing_journals(), session)
     with open_output(output) as file:
         heads = JournalHeadsWriter(key, file)
         code = block_on(for_each_verified_journal(journals, lambda id, records: heads.add(id, records[-1])))
@@ -113,7 +109,8 @@ async def for_each_verified_journal(
     journals: AsyncIterator[verification.CheckedJournal], use: Callable[[str, Sequence[StoredRecord]], None]
 ) -> int:
     """Use each journal that verifies, and report the others. Returns the exit code."""
-    code, session = 0, None
+    code = 0
+    session = None
     async for session, records, fault in journals:
         try:
             if not fault:

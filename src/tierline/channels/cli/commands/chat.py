@@ -19,10 +19,8 @@ from tierline.orchestration.sync import block_on
 def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
     if session is not None and latest:
         raise UsageError("Give --session or --continue, but not both.")
-    screen, open = (
-        ConsoleScreen(),
-        partial(_open_session, flags, None if session is None else checked_session_id(session), latest),
-    )
+    screen = ConsoleScreen()
+    open = partial(_open_session, flags, None if session is None else checked_session_id(session), latest)
     dumb = os.environ.get("TERM", "").lower() in ("dumb", "unknown")
     if dumb or flags.as_json or not (screen.interactive and sys.stdout.isatty()):
         from tierline.channels.cli.line_chat import LineChat

@@ -38,7 +38,8 @@ def cluster(workers: int, port: int, data: str | None, flags: tuple[str, ...]) -
     from tierline.testing.cluster.postgres import LocalPostgresServer
     from tierline.testing.cluster.temporal import LocalTemporalServer
 
-    screen, folder = ConsoleScreen(), Path(os.path.expanduser(data)).absolute() if data else _default_data_folder()
+    screen = ConsoleScreen()
+    folder = Path(os.path.expanduser(data)).absolute() if data else _default_data_folder()
     screen.line((f"Starting Postgres and Temporal in {folder}. The first time, they are downloaded.", "dim"))
     for number in (signal.SIGTERM, signal.SIGHUP):  # A terminal that closes reaches none of what this starts.
         signal.signal(number, signal.default_int_handler)

@@ -47,7 +47,9 @@ def cost(
     as_json: bool,
 ) -> int:
     """Add up the tokens and dollars of the SESSIONs, or of all."""
-    by, first, last = list(dict.fromkeys(by)), since.date() if since else date.min, until.date() if until else date.max
+    by = list(dict.fromkeys(by))
+    first = since.date() if since else date.min
+    last = until.date() if until else date.max
     if first > last:
         raise UsageError(f"--since {first} is after --until {last}, so no day would count.")
     sums: defaultdict[tuple[str | None, ...], CostTotals] = defaultdict(CostTotals)
@@ -59,7 +61,8 @@ def cost(
                 sums[tuple(names[name] for name in by)] += spend
 
     code = block_on(for_each_verified_journal(check_journals(CommandFlags(store).existing_journals(), session), add))
-    screen, total = ConsoleScreen(), sum(sums.values(), CostTotals())
+    screen = ConsoleScreen()
+    total = sum(sums.values(), CostTotals())
     rows = sorted(sums.items(), key=lambda row: [name or "" for name in row[0]])
     if as_json:
         listed = [dict(zip(by, names, strict=True)) | _spend_to_json(spend) for names, spend in rows]

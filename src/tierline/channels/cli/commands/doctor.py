@@ -32,15 +32,14 @@ _STATUS_STYLES: dict[ProbeStatus, str] = {
 @json_option
 def doctor(context: int | None, **given: Any) -> int:
     """Test the model: its connection, streaming, tool calls, structured output and context size."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     project = flags.project(screen)
     model = project.chosen_model()
     config = replace(project, consent=lambda *_: False).settings()  # The question of trust has been asked.
     budget = config.model_settings.reasoning
-    probes, why = (
-        ModelProber(model, context, budget if isinstance(budget, int) else 0),
-        _why_this_model(flags, config, model),
-    )
+    probes = ModelProber(model, context, budget if isinstance(budget, int) else 0)
+    why = _why_this_model(flags, config, model)
     show = screen.line if flags.as_json else screen.row
     where = f"at {model.base_url}" if model.base_url else "on this machine"
     show("Probing ", (model.name, "bold"), f" {where} ({why})")
@@ -56,7 +55,8 @@ def doctor(context: int | None, **given: Any) -> int:
                 show(f"{'':9}", (f"{'to fix it':19}", "dim"), finding.fix)
         return findings
 
-    findings, usage = block_on(watch()), probes.usage
+    findings = block_on(watch())
+    usage = probes.usage
     statuses = [finding.status for finding in findings]
     counts = ", ".join(
         f"{status.replace('_', ' ')} {statuses.count(status)}" for status in _STATUS_STYLES if status in statuses

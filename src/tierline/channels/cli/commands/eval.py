@@ -75,7 +75,8 @@ def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: 
 
     named, junit, baseline, judge = (given.pop(name) for name in ("results", "junit", "baseline", "judge"))
     roles = checked_roles(given.pop("roles"))
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     chosen = _select_cases(cases.read_cases(file), only, repeat)
     before = results.read_results(baseline) if baseline else None
     if before is not None and not {attempt.case for attempt in before} & {case.name for case in chosen}:
@@ -167,7 +168,8 @@ def _run_attempts(
     def done(attempt: EvalAttempt) -> None:
         results.append_result(path, attempt)
         made[attempt.case, attempt.number] = attempt
-        count, took = f"[{len(made) - kept}/{len(wanted)}] ", f"  {format_duration(attempt.seconds)}"
+        count = f"[{len(made) - kept}/{len(wanted)}] "
+        took = f"  {format_duration(attempt.seconds)}"
         screen.line(
             (count, "dim"), (f"{attempt.verdict:6} ", _VERDICT_STYLES[attempt.verdict]), attempt.case, (took, "dim")
         )
@@ -191,11 +193,13 @@ def _show_table(screen: ConsoleScreen, report: EvalReport) -> None:
     by_case: dict[str, list[EvalAttempt]] = {}
     for attempt in report.attempts:
         by_case.setdefault(attempt.case, []).append(attempt)
-    then, width = report.baseline, min(60, max(5, *map(cell_len, by_case)))
+    then = report.baseline
+    width = min(60, max(5, *map(cell_len, by_case)))
     changes = {name: word for word in ("better", "worse", "new") for name in getattr(then, word, ())}
     screen.row((f"{'case':{width}}  {'passed':>9}  {'steps':>5}  {'tokens':>9}  {'usd':>8}  {'time':>8}", "bold"))
     for name, attempts in [*by_case.items(), ("", report.attempts)]:
-        count, passed = len(attempts), sum(each.verdict == "passed" for each in attempts)
+        count = len(attempts)
+        passed = sum(each.verdict == "passed" for each in attempts)
         steps, tokens, seconds = (
             sum(getattr(each, key) for each in attempts) for key in ("steps", "tokens", "seconds")
         )

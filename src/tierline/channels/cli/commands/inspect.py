@@ -36,7 +36,8 @@ def inspect(config: str | None, as_json: bool) -> None:
 @click.option("--revoke", is_flag=True, help="Stop trusting it.")
 def trust(revoke: bool) -> None:
     """Let this folder run its code and servers, use its skills and agents, and loosen policy."""
-    screen, root = ConsoleScreen(), Path.cwd()
+    screen = ConsoleScreen()
+    root = Path.cwd()
     if revoke:
         trusting.revoke(ProjectFolder(root))
         screen.line(f"{root} is not trusted.")
@@ -55,7 +56,8 @@ def trust(revoke: bool) -> None:
 @click.option("--forget-all", is_flag=True, help="Ask about all of them again.")
 def allowed(forget: tuple[str, ...], forget_all: bool) -> None:
     """List what you have said to always allow in this folder."""
-    screen, allowances = ConsoleScreen(), AlwaysAllowRules(Path.cwd())
+    screen = ConsoleScreen()
+    allowances = AlwaysAllowRules(Path.cwd())
     rules = allowances.rules()
     if unknown := [rule for rule in forget if rule not in rules]:
         raise UsageError(f"There is no rule {unknown[0]!r:.200} here. `tierline allowed` lists them.")

@@ -39,9 +39,11 @@ from tierline.core.json_values import digest
 @store_option
 def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any) -> int:
     """Serve this folder's tools, its MCP servers, or an agent, over MCP."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     logging.getLogger("tierline.warnings").addHandler(logging.StreamHandler())  # No screen follows these runs.
-    project, whole = flags.project(screen), as_agent or bool(flags.agent)
+    project = flags.project(screen)
+    whole = as_agent or bool(flags.agent)
     if gateway and whole:
         raise UsageError("--gateway serves other servers' tools, so it does not go with --as-agent or --agent.")
     if not (whole or flags.model):
@@ -79,7 +81,8 @@ def _gateway_agent(agent: AgentSpec, place: Path) -> AgentSpec:
             "There are no MCP servers to stand in front of. Add an [mcp.NAME] table to tierline.toml, "
             "and trust that file with --config."
         )
-    above, own = os.environ.get(GATEWAYS_VARIABLE, "").split(), digest(os.path.realpath(place))
+    above = os.environ.get(GATEWAYS_VARIABLE, "").split()
+    own = digest(os.path.realpath(place))
     os.environ[GATEWAYS_VARIABLE] = " ".join([*above, own])
     toolsets = () if own in above else servers
     return replace(agent, name="gateway", instructions="", tools=(), toolsets=toolsets, plugins=())

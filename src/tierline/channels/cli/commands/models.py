@@ -25,7 +25,8 @@ def models(provider: str | None, config: str | None, as_json: bool) -> None:
         default, variable = (settings.model, None) if settings.model else catalogue.default()
         footer = f"With no --model, {default} is used{f', because {variable} is set' if variable else ''}."
     elif (name := provider.partition(":")[0].lower()) == "local":
-        rows, footer = [], "Name local, local:PATH.gguf or local:HUB/REPO. These cost nothing."
+        rows = []
+        footer = "Name local, local:PATH.gguf or local:HUB/REPO. These cost nothing."
     else:
         entry = catalogue.find(f"{name}:NAME")[1]
         rows = [row | {"name": f"{name}:{row['name']}"} for row in _model_rows(entry)]

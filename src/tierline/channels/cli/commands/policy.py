@@ -56,7 +56,8 @@ def policy() -> None:
 @json_option
 def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: Any) -> None:
     """Say why a CALL, such as 'order(quantity=200)', would be allowed, asked about or denied."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     name, arguments = parse_call(call)
     agent = _AgentPolicyView.of(flags, screen, chain)
     caller = CallPrincipal(
@@ -95,7 +96,8 @@ def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: 
 @json_option
 def check(**given: Any) -> int:
     """List the rules that match no tool or agent, or read an argument that is not there. Exits with 1 if any do."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     agent = _AgentPolicyView.of(flags, screen, ())
     problems = [*agent.setup.permissions.idle(agent.tools, complete=agent.complete), *agent.unknown_agents()]
     if flags.as_json:
@@ -122,7 +124,9 @@ class _AgentPolicyView:
     def of(cls, flags: CommandFlags, screen: ConsoleScreen, chain: tuple[str, ...]) -> "_AgentPolicyView":
         with redirect_stdout(sys.stderr):
             setup = _without_api_key(flags.project(screen)).start(open_store(":memory:"), {})
-            spec, policies, notes = setup.agent, list[PolicyProtocol]([setup.permissions]), []
+            spec = setup.agent
+            policies = list[PolicyProtocol]([setup.permissions])
+            notes = []
             files = setup.assembly.agents(spec.model.name) if setup.assembly else []
             for name in chain:
                 if setup.assembly and (file := next((f for f in files if f.name.casefold() == name.casefold()), None)):
@@ -145,7 +149,8 @@ class _AgentPolicyView:
 
     def unknown_agents(self) -> Iterator[str]:
         """A subagent written in Python is a tool of its name. Those that a strategy makes are in no list."""
-        spec, assembly = self.setup.agent, self.setup.assembly
+        spec = self.setup.agent
+        assembly = self.setup.assembly
         known = {spec.name, *spec.team, *(tool.name for tool in self.tools if tool.hides_calls)}
         known |= {file.name for file in assembly.agents(spec.model.name)} if assembly else set()
         for rule in self.rules:

@@ -27,7 +27,9 @@ _DIFF_STYLES = {"-": "red", "+": "green", "@": "dim"}
 @click.option("--sandbox", type=click.Choice(get_args(SandboxKind)), help="By default the one that the session had.")
 def replay(files: tuple[Path, ...], **given: Any) -> int:
     """Check that the agent still does what each exported FILE shows. No model is asked, and no tool runs."""
-    flags, screen, code = CommandFlags(**given), ConsoleScreen(), 0
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
+    code = 0
     if flags.agent and (flags.config or flags.sandbox):
         raise UsageError("--agent names a whole agent, so it does not go with --config or --sandbox.")
     for file in files:

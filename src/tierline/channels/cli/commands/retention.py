@@ -53,7 +53,9 @@ def export(session: str, output: str | None, store: str | None) -> int:
 @store_option
 def import_(file: Path, id: str | None, trust: bool, by: str | None, store: str | None) -> None:
     """Verify an exported FILE, add its session to the store to be read, and print its id."""
-    screen, flags, (session, records) = ConsoleScreen(), CommandFlags(store), archive.read_archive(file)
+    screen = ConsoleScreen()
+    flags = CommandFlags(store)
+    (session, records) = archive.read_archive(file)
     adding = retention.import_session(
         flags.journals, session if id is None else id, records, by=by or login_name(), trusted=trust
     )
@@ -119,7 +121,8 @@ def prune(
     """Remove old sessions that have ended, or these SESSIONs, and give the space back."""
     if older_than is None and not session:
         raise UsageError("Say what to remove: name the sessions, or give an age, such as --older-than 90d.")
-    screen, before = ConsoleScreen(), None if older_than is None else datetime.now(UTC) - _parse_age(older_than)
+    screen = ConsoleScreen()
+    before = None if older_than is None else datetime.now(UTC) - _parse_age(older_than)
 
     async def show(pruned: AsyncIterator[retention.PruneResult]) -> int:
         count = 0

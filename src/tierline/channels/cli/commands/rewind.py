@@ -20,7 +20,8 @@ MAX_LISTED = 50  # Files.
 @store_option
 def rewind(session: str, turn: int | None, force: bool, store: str | None) -> int:
     """Go back to just before a TURN of a SESSION, with the files. With no TURN, list the turns."""
-    flags, screen = CommandFlags(store), ConsoleScreen()
+    flags = CommandFlags(store)
+    screen = ConsoleScreen()
     commands = SessionClient(journals := flags.existing_journals(), session)
     origin = block_on(read_origin(journals, session))
     if turn is None:

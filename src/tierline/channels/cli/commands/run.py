@@ -48,14 +48,16 @@ def run(
     goal: str, session: str | None, files: tuple[str, ...], user: str | None, roles: tuple[str, ...], **given: Any
 ) -> int:
     """Work on one GOAL. A GOAL of - is read from standard input."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     goal = checked_text(_read_stdin() if goal == "-" else goal, "The goal")
     id = new_session_id() if session is None else checked_name(session, "A session id")
     origin = block_on(read_origin(flags.journals, id)) if block_on(flags.journals.read(id)) else {}
     with redirect_stdout(sys.stderr):
         setup = flags.project(screen).start(flags.journals, origin)
     bench = _build_session(screen, flags, setup, id, flags.budget(setup.budget))
-    events, model = bench.run(goal, files, user=user, roles=roles), bench.model
+    events = bench.run(goal, files, user=user, roles=roles)
+    model = bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
     unusual = f" · mode {bench.mode}" if bench.mode != "ask" else ""
     unusual += " · no sandbox" if bench.sandbox == "off" else ""
@@ -70,14 +72,16 @@ def run(
 @run_options
 def resume(session: str, **given: Any) -> int:
     """Go on with a SESSION after a question, a limit, a failure or a crash."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     bench, budget = reopen_session(screen, flags, session)
     return drive_run(screen, flags, bench, bench.resume(budget))
 
 
 def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CodingSession, Budget | None]:
     """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
-    store, project = flags.existing_journals(), flags.project(screen)
+    store = flags.existing_journals()
+    project = flags.project(screen)
     origin = block_on(read_origin(store, checked_name(id, "A session id")))
     # The user's own tools open files by relative paths. A folder that is gone is reported next.
     with suppress(OSError):
@@ -105,7 +109,8 @@ def drive_run(
     screen: ConsoleScreen, flags: CommandFlags, bench: CodingSession, events: AsyncGenerator[Event, None]
 ) -> int:
     """Show a run to its end, answering what can be answered here. Returns the exit code."""
-    progress, session = CLIRenderer(screen, stream_answer=not flags.as_json), bench.session
+    progress = CLIRenderer(screen, stream_answer=not flags.as_json)
+    session = bench.session
     shown: set[str] = set()
     for notice in bench.notices:
         screen.problem("warning", notice)

@@ -48,7 +48,8 @@ def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
 
     if not {"user", "approver"} & set(Caller(name, roles := roles or ("user",)).roles):
         raise UsageError("With only those roles, the token could do nothing. Add --role user or --role approver.")
-    path, made = Path(os.path.expanduser(access)) if access else default_access_file(), new_token()
+    path = Path(os.path.expanduser(access)) if access else default_access_file()
+    made = new_token()
     fields = {"name": name, "roles": roles, "sha256": hash_token(made)}
     entry = "\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in fields.items())
     if path.exists():

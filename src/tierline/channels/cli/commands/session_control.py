@@ -49,7 +49,8 @@ def approve(
     **given: Any,
 ) -> int:
     """Approve or deny the call that a QUESTION of a SESSION asks about."""
-    flags, edited = CommandFlags(**given), None
+    flags = CommandFlags(**given)
+    edited = None
     if arguments is not None:
         open_questions = block_on(SessionClient(flags.existing_journals(), session).questions())
         asked = next((item.arguments for item in open_questions if item.id == question), {})
@@ -107,7 +108,8 @@ def _submit_answer(
 @store_option
 def cancel(session: str, by: str | None, **given: Any) -> None:
     """Stop the run of a SESSION, and withdraw its questions."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     commands = SessionClient(flags.existing_journals(), session)
     status = block_on(commands.result()).status
     if status in ("new", "completed", "cancelled"):

@@ -31,7 +31,8 @@ from tierline.orchestration.sync import block_on
 @json_option
 def sessions(limit: int, store: str | None, as_json: bool) -> None:
     """List the latest sessions."""
-    screen, found = ConsoleScreen(), block_on(_list_summaries(CommandFlags(store).existing_journals(), limit))
+    screen = ConsoleScreen()
+    found = block_on(_list_summaries(CommandFlags(store).existing_journals(), limit))
     if as_json:
         screen.json([summary._asdict() | {"updated": summary.updated.isoformat()} for summary in found])
     elif not found:

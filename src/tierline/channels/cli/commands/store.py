@@ -37,7 +37,8 @@ def copy(origin: str, destination: str) -> int:
         raise UsageError(f"There is no store at {source.path}. Check FROM.")
     if source is target:
         raise UsageError("FROM and TO are the same store. Name another to copy to.")
-    screen, fates = ConsoleScreen(), Counter[str]()
+    screen = ConsoleScreen()
+    fates = Counter[str]()
 
     async def work() -> tuple[int, int]:
         async for one in store_copy.copy_sessions(source, target):

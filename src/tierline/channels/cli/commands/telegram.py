@@ -40,7 +40,8 @@ def telegram(listed: tuple[str, ...], api_url: str, **given: Any) -> int:
     from tierline.channels.chat.telegram.bot import TelegramBot
     from tierline.channels.chat.telegram.bot_api import TelegramBotAPI, TelegramRateLimits
 
-    api, hub = TelegramBotAPI(token, api_url, TelegramRateLimits()), open_hub(**given)
+    api = TelegramBotAPI(token, api_url, TelegramRateLimits())
+    hub = open_hub(**given)
 
     async def serve() -> None:
         _cancel_at_sigterm()

@@ -57,7 +57,8 @@ def worker(slots: int, access: str | None, temporal: str | None, queue: str, **g
 async def _run_until_signal(hub: Hub, fleet: TemporalEngine, slots: int) -> None:
     from tierline.channels.temporal.worker import run_workers
 
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
 
     def drain(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # A second one ends it at once.
@@ -105,8 +106,10 @@ def _warn_if_no_workers(schedules: TemporalScheduleClient, agent: str) -> None:
 @schedule_options
 def add(name: str, cron: str, goal: str, timezone: str, user: str | None, roles: tuple[str, ...], **given: Any) -> None:
     """Give the agent a GOAL in a new session, at the times of a CRON such as '0 9 * * MON-FRI'."""
-    flags, message = CommandFlags(**given), InputReceived(checked_text(goal, "The goal"), roles=checked_roles(roles))
-    agent, schedules = flags.python_agent.name if flags.python_agent else "agent", _open_schedules(flags)
+    flags = CommandFlags(**given)
+    message = InputReceived(checked_text(goal, "The goal"), roles=checked_roles(roles))
+    agent = flags.python_agent.name if flags.python_agent else "agent"
+    schedules = _open_schedules(flags)
     block_on(schedules.add(name, cron, timezone, agent, message, None if user is None else checked_name(user, "user")))
     first = block_on(schedules.describe(name)).next
     ConsoleScreen().line(
@@ -120,7 +123,8 @@ def add(name: str, cron: str, goal: str, timezone: str, user: str | None, roles:
 @schedule_options
 def list_schedules(**given: Any) -> None:
     """Show the schedules, and when each next runs."""
-    flags, screen = CommandFlags(**given), ConsoleScreen()
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
     found = block_on(_open_schedules(flags).all())
     if flags.as_json:
         screen.json([one._asdict() | {"next": one.next and one.next.isoformat()} for one in found])

@@ -63,7 +63,8 @@ class SessionOutline:
                 self._start(event)
             case e.RunFinished():
                 run = self._at(event)
-                run.outcome, run.detail = event.status, abbreviate(event.error or event.output or "")
+                run.outcome = event.status
+                run.detail = abbreviate(event.error or event.output or "")
                 self._interrupt("cancelled" if event.status == "cancelled" else "interrupted")
             case e.InputReceived() if "/" in event.path and event.path not in self._nodes:
                 self._at(event, "step", f"agent {_last_segment(event.path)}: {abbreviate(event.text, 60)}")
@@ -85,8 +86,10 @@ class SessionOutline:
             message = f", with the message: {self._goal}" if self._goal else ""
             self._note(event, f"resumed ({known.outcome or 'its process had died'}){message}")
             self._interrupt("interrupted")
-        self.run, self._goal = self._at(event, "run", f"run {event.run}: {self._goal}".rstrip(": ")), ""
-        self.run.outcome, self.run.detail = None, ""
+        self.run = self._at(event, "run", f"run {event.run}: {self._goal}".rstrip(": "))
+        self._goal = ""
+        self.run.outcome = None
+        self.run.detail = ""
         facts = {"user": event.user, "client": (event.origin or {}).get("client")}
         facts["trace"] = event.trace and event.trace.split("-")[1]
         said = ", ".join(f"{name} {abbreviate(value)}" for name, value in facts.items() if value)
@@ -112,7 +115,8 @@ class SessionOutline:
             case e.ModelFinished() if self._attempts.get(event.path):
                 attempt = self._attempts[event.path].pop(-1 if event.failure else 0)
                 attempt.outcome = "ok" if event.error is None else "error"
-                attempt.last, attempt.usage = event.at, event.reply.usage
+                attempt.last = event.at
+                attempt.usage = event.reply.usage
                 attempt.detail = abbreviate(event.error or event.reply.text)
                 attempt.children = [
                     OutlineNode("note", note, event.path, event.at, event.at) for note in reply_notes(event.reply)
@@ -120,12 +124,14 @@ class SessionOutline:
             case e.QuestionAsked():
                 is_step = event.path not in self._nodes
                 node = self._at(event, "question") if is_step else self._leaf(event, "question", "")
-                node.label, node.asked = f"{event.id} {abbreviate(event.prompt)}", event
+                node.label = f"{event.id} {abbreviate(event.prompt)}"
+                node.asked = event
                 self._questions[event.id] = node
             case e.QuestionAnswered():
                 node = self._questions.pop(event.id)
                 node.outcome = "cancelled" if event.withdrawn else "ok" if event.approve else "denied"
-                node.last, node.detail = event.at, summarize_event(event).removeprefix(f"{event.id} ")
+                node.last = event.at
+                node.detail = summarize_event(event).removeprefix(f"{event.id} ")
 
     def _add_work(self, event: e.Event) -> None:
         match event:
@@ -138,7 +144,8 @@ class SessionOutline:
                 self._note(event, f"checked: {summarize_event(event)}")
             case e.ToolFinished():
                 node = self._at(event, "call", abbreviate(event.tool))
-                node.outcome, node.detail = event.outcome, abbreviate(event.value)
+                node.outcome = event.outcome
+                node.detail = abbreviate(event.value)
             case e.StrategyStarted():
                 self._at(event, "step", f"workflow {event.name}")
             case e.StrategyFinished():

@@ -24,7 +24,8 @@ class OutlineRenderer:
         run = self.outline.run
         if not run or run.outcome in ("completed", "cancelled"):
             return
-        ends, quiet = list(_open_leaves(run)), f"The last event was {self._since(run.last)} ago."
+        ends = list(_open_leaves(run))
+        quiet = f"The last event was {self._since(run.last)} ago."
         if ends or not run.outcome:
             screen.row("")
         if self._died:

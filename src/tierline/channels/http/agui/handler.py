@@ -107,7 +107,8 @@ class AGUIRequestHandler:
         await self._claim.hold("transcript", _COPIES * self._transcript.messages.weight)
 
     async def _take(self, agent: str, questions: Sequence[Question]) -> None:
-        held, tail = self._transcript.messages.held, run_input.unanswered_messages(self._given)
+        held = self._transcript.messages.held
+        tail = run_input.unanswered_messages(self._given)
         new = [message for message in tail if message.id not in held]
         if len(new) > run_input.MAX_NEW:
             raise UsageError(f"A run may bring {run_input.MAX_NEW} new messages, and this one has {len(new):,}.")

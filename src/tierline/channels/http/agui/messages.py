@@ -26,7 +26,8 @@ class AGUIMessageList:
             return
         where: dict[str, Any] = {"message_id": message.id, "subagent_run_id": message.subagent_run_id}
         if message.id not in self._open:
-            self.held[message.id], self._open[message.id] = message, []
+            self.held[message.id] = message
+            self._open[message.id] = []
             self.weight += _MESSAGE_BYTES
             if isinstance(message, ui.ReasoningMessage):
                 yield from (ui.ReasoningStartEvent(**where), ui.ReasoningMessageStartEvent(role="reasoning", **where))
@@ -94,11 +95,13 @@ class AGUIMessageList:
 
     def change_arguments(self, id: str, arguments: dict[str, Any]) -> None:
         """The client hears of it from `settle`. A plugin may change every call, and a snapshot is the whole history."""
-        self._functions[id].arguments, self._behind = as_text(arguments), True
+        self._functions[id].arguments = as_text(arguments)
+        self._behind = True
 
     def result(self, call: str, text: str, outcome: str, subagent: str | None) -> AGUIEvents:
         fields: dict[str, Any] = {"tool_call_id": call, "content": text, "subagent_run_id": subagent}
-        id, fields["metadata"] = f"{call}#result", {"outcome": outcome}
+        id = f"{call}#result"
+        fields["metadata"] = {"outcome": outcome}
         self.held[id] = ui.ToolMessage(id=id, **fields)
         self.weight += _MESSAGE_BYTES + len(text)
         yield ui.ToolCallResultEvent(message_id=id, role="tool", **fields)

@@ -26,10 +26,12 @@ class AGUIRenderer:
     """`names` has the ids that the client gave its messages, by their keys in the journal."""
 
     def __init__(self, given: ui.RunAgentInput, names: Mapping[str | None, str]) -> None:
-        self._given, self._names = given, names
+        self._given = given
+        self._names = names
         self._state: dict[str, Any] = given.state if isinstance(given.state, dict) else {}
         self.seq = 0
-        self.messages, self._subagents = AGUIMessageList(), AGUISubagentTracker()
+        self.messages = AGUIMessageList()
+        self._subagents = AGUISubagentTracker()
         self._replies: dict[str, str] = {}  # By turn, the message of its latest attempt.
         self._attempts: set[str] = set()  # The turns whose model is answering.
         self._paused = ""  # The text of a reply that the provider has yet to finish.
@@ -83,7 +85,8 @@ class AGUIRenderer:
         return to_interrupt(question, self._call_at(question.path), self._subagents.owner(question.path))
 
     def _of_words(self, event: e.Event, owner: str | None) -> AGUIEvents:
-        messages, id = self.messages, self._replies.get(event.path, "")
+        messages = self.messages
+        id = self._replies.get(event.path, "")
         match event:
             case e.InputReceived(nudge=False) if "/" not in event.path:
                 id = self._names.get(event.key, f"{INPUT_ID_PREFIX}{event.seq}")

@@ -32,7 +32,8 @@ def unanswered_messages(given: ui.RunAgentInput) -> list[ui.UserMessage]:
 def text_and_files(message: ui.UserMessage) -> tuple[str, list[bytes]]:
     if isinstance(message.content, str):
         return message.content, []
-    texts, files = [], []
+    texts = []
+    files = []
     for part in message.content:
         if isinstance(part, ui.TextPart):
             texts.append(part.text)

@@ -67,7 +67,8 @@ class TokenAuthenticator:
 
     def _refresh(self) -> None:
         if self._stamp != (stamp := self._changed()):
-            self._stamp, self._problem = stamp, None
+            self._stamp = stamp
+            self._problem = None
             try:
                 self._use(read_access_file(self.path))
             except UsageError as error:

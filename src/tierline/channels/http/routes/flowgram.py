@@ -52,7 +52,8 @@ def build_router(hub: Hub) -> APIRouter:
         caller: CurrentCaller, body: FlowGramSubmissionBody, key: IdempotencyKeyHeader = None
     ) -> FlowGramTaskBody:
         """Start a task. Its id is that of a session."""
-        goal, id = await tasks.desk.accept(caller, body.document, body.inputs), hub.new_id(caller, key)
+        goal = await tasks.desk.accept(caller, body.document, body.inputs)
+        id = hub.new_id(caller, key)
         await hub.send(caller, id, goal, agent=FLOWGRAM_AGENT, key=key)
         return FlowGramTaskBody(taskID=id)
 

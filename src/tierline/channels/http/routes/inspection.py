@@ -96,7 +96,9 @@ async def get_agent(hub: CurrentHub, caller: CurrentCaller, name: str) -> AgentD
     """An agent's tools and graphs. To list the tools, its MCP servers are started."""
     _require_viewer_role(caller)
     served = hub.served(name)
-    job, warnings, redactor = served.job(""), list[str](), SecretRedactor()
+    job = served.job("")
+    warnings = list[str]()
+    redactor = SecretRedactor()
     tools = await _list_tools(job.agent, ToolListingContext(warnings.append, caller.name, job.deps))
     decide = without_argument_rules(job.agent.policy or Policy()).decide
     asker = policy.CallPrincipal((name,), tuple(caller.roles))
@@ -147,5 +149,6 @@ async def _list_tools(agent: AgentSpec, outside: ToolListingContext) -> list[Too
 
 
 def _tool_body(tool: Tool, decision: policy.PolicyDecision) -> OfferedToolBody:
-    spec, labels = msgspec.structs.asdict(tool.spec), sorted(tool.labels)
+    spec = msgspec.structs.asdict(tool.spec)
+    labels = sorted(tool.labels)
     return OfferedToolBody(**spec, effect=tool.effect, labels=labels, verdict=decision.verdict, rule=decision.rule)

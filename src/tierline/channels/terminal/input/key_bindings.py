@@ -22,7 +22,8 @@ _CONFIRM_EXIT_HINT = "Press Ctrl-C again to leave"
 
 
 def build_key_bindings(window: TerminalWindow, chat: TerminalApp) -> KeyBindings:
-    keys, buffer = KeyBindings(), window.buffer
+    keys = KeyBindings()
+    buffer = window.buffer
     empty = Condition(lambda: not buffer.text)
     choosing = Condition(lambda: bool(window.dialog and window.dialog.choices)) & empty
 
@@ -60,7 +61,9 @@ def build_key_bindings(window: TerminalWindow, chat: TerminalApp) -> KeyBindings
 
 
 def _on_enter(window: TerminalWindow, chat: TerminalApp) -> None:
-    buffer, dialog, typed = window.buffer, window.dialog, window.typed
+    buffer = window.buffer
+    dialog = window.dialog
+    typed = window.typed
     if (menu := buffer.complete_state) and menu.current_completion and not is_command(typed):
         buffer.complete_state = None
         return
@@ -69,7 +72,9 @@ def _on_enter(window: TerminalWindow, chat: TerminalApp) -> None:
         buffer.reset()
     elif not dialog or typed.strip():
         if dialog and dialog.unbidden:
-            dialog.armed, dialog.selected = False, None  # Whoever is sending messages may not have seen it yet.
+            # Whoever is sending messages may not have seen it yet.
+            dialog.armed = False
+            dialog.selected = None
         elif dialog:
             dialog.close()
         if chat.submit(typed):

@@ -35,7 +35,9 @@ def expand_mentions(text: str, workspace: Workspace | None, warn: Callable[[str]
     names = list(dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text)))
     if not (names and workspace):
         return ExpandedMessage(text)
-    message, room, parts = ExpandedMessage(text), MAX_BYTES, []
+    message = ExpandedMessage(text)
+    room = MAX_BYTES
+    parts = []
     paths = _resolve_mentions(names, workspace.root, set(workspace.paths()), warn)
     if len(paths) > MAX_FILES:
         warn(f"A message may bring {MAX_FILES} files, so only the names of the others are sent.")

@@ -86,7 +86,8 @@ class TerminalCallTree:
     def _planned(self, path: str, call: TerminalCallView | None, todos: list[Any]) -> None:
         items = [todo for todo in todos if isinstance(todo, dict)]
         self.doing = next((abbreviate(todo.get("text", "")) for todo in items if todo.get("status") == "doing"), "")
-        earlier, self._plan = self._plan, [str(todo.get("text")) for todo in items]
+        earlier = self._plan
+        self._plan = [str(todo.get("text")) for todo in items]
         if call and not call.step:
             call.todos = todos
         elif self._plan != earlier:  # A strategy keeps it, and its steps show how far it has come.
@@ -95,26 +96,30 @@ class TerminalCallTree:
     def _update(self, call: TerminalCallView, event: e.Event) -> None:
         match event:
             case e.ToolStarted():
-                call.started, call.reads = event.at, event.effect == "read"
+                call.started = event.at
+                call.reads = event.effect == "read"
             case e.ToolProgress():
                 count = f" {event.done:g}/{event.total:g}" if event.done is not None and event.total else ""
                 call.tail = f"{call.tail}\n{event.text}{count}"[-TAIL_CHARS:]
             case e.QuestionAsked():
                 call.asking = True
             case e.QuestionAnswered():
-                call.asking, call.arguments = False, event.arguments or call.arguments
+                call.asking = False
+                call.arguments = event.arguments or call.arguments
             case e.ValueRecorded(name=None) if call.step:
                 self._end(call, event, "error" if event.failed else "ok")
             case e.ToolFinished():
                 self._end(call, event, event.outcome)
 
     def _end(self, call: TerminalCallView, event: e.ToolFinished | e.ValueRecorded, outcome: Outcome) -> None:
-        call.outcome, call.value = outcome, event.value
+        call.outcome = outcome
+        call.value = event.value
         match event.value:
             case _ if call.step and not call.arguments:  # A part, whose value is the workflow's own bookkeeping.
                 call.value = None
             case {"result": result, "succeeded": bool(succeeded)} if call.step:  # A step of a plan.
-                call.outcome, call.value = "ok" if succeeded else "error", result
+                call.outcome = "ok" if succeeded else "error"
+                call.value = result
         call.seconds = (event.at - (call.started or event.at)).total_seconds()
         self._out.latest = call.result or self._out.latest
         self._close(call)
@@ -138,7 +143,8 @@ class TerminalCallTree:
 
     def _print(self, parent: TerminalCallView, depth: int) -> None:
         """Print the children that have finished, up to the first that has not."""
-        waiting, width = parent.children, self._out.width() - 4 * depth
+        waiting = parent.children
+        width = self._out.width() - 4 * depth
         while waiting:
             child = waiting[0]
             if isinstance(child, Text):

@@ -65,7 +65,8 @@ class TerminalCallView:
 
     def finished(self, width: int, *, nested: bool = False) -> list[StyledLine]:
         """A call that only read, or that a subagent made, takes one line if it went well."""
-        ok, result = self.outcome == "ok", self.result
+        ok = self.outcome == "ok"
+        result = self.result
         took = format_duration(self.seconds) if self.seconds >= 1 else ""
         if self.todos is not None:
             return [layout.row(width, ("☰ ", "cyan"), ("Plan", "bold")), *_draw_todos(self.todos, width)]

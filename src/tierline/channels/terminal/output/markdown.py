@@ -47,7 +47,8 @@ class StreamingMarkdown:
         new = "".join(self._pieces)
         # A CRLF may be split between two pieces.
         self._pieces = ["\r"] if new.endswith("\r") and not last else []
-        new, lines = escape_text(new.removesuffix("\r")), []
+        new = escape_text(new.removesuffix("\r"))
+        lines = []
         for start in range(0, len(new), OPEN_BLOCK_CHARS):
             piece = new[start : start + OPEN_BLOCK_CHARS]
             self._open += piece
@@ -56,7 +57,8 @@ class StreamingMarkdown:
             while len(self._open) > OPEN_BLOCK_CHARS:
                 done, rest = _split_block(self._open)
                 lines += self._commit(done, width)
-                self._open, self._joined = rest, True
+                self._open = rest
+                self._joined = True
         if last:
             lines += self._commit(self._open, width)
             self._open = ""
@@ -76,7 +78,8 @@ class StreamingMarkdown:
         lines = []
         for start, stop in pairwise([0, *starts[1:]]):
             lines += self._commit("\n".join(rows[start:stop]), width)
-            self._open, self._joined = "\n".join(rows[stop:]), False
+            self._open = "\n".join(rows[stop:])
+            self._joined = False
         return lines
 
     def _commit(self, source: str, width: int) -> list[StyledLine]:
@@ -124,7 +127,8 @@ class _MarkdownCodeBlock(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         code = Syntax("", self.lexer_name, theme="ansi_dark").highlight(str(self.text).rstrip())
         code.rstrip()
-        code.no_wrap, code.overflow = False, "fold"
+        code.no_wrap = False
+        code.overflow = "fold"
         yield Padding(code, (0, 0, 0, 2))
 
 
@@ -160,6 +164,8 @@ def _make_tokens_literal(tokens: list[Token]) -> None:
     for token in tokens:
         token.type, token.content = _TOKEN_TYPE_OVERRIDES.get(token.type, token.type), escape_text(token.content)
         if token.type == "image":  # Rich would leave out its address.
-            token.type, token.tag, token.children = "text", "", None
+            token.type = "text"
+            token.tag = ""
+            token.children = None
             token.content = f"{token.content} ({token.attrs.get('src')})"
         _make_tokens_literal(token.children or [])

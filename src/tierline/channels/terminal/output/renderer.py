@@ -34,7 +34,8 @@ class TerminalRenderer:
 
     def reset(self) -> None:
         """Forget the session, for another."""
-        self.seq, self.meter = 0, SessionUsageMeter()
+        self.seq = 0
+        self.meter = SessionUsageMeter()
         self.heard = 0  # The user's messages that have been recorded.
         self.queued: list[str] = []  # Messages in the journal that the model has not been shown yet.
         self.latest = ""  # The whole of the last result or thought.
@@ -72,11 +73,13 @@ class TerminalRenderer:
     def take(self) -> list[StyledLine]:
         """The lines that are final, and that have not been taken before."""
         self._settle()
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         return lines
 
     def live(self, spinner: str) -> list[StyledLine]:
-        width, lines = self.width(), self.tree.live(spinner)
+        width = self.width()
+        lines = self.tree.live(spinner)
         if thought := "".join(self._thought[-400:])[-width * 4 :].strip():
             lines += [[], *layout.draw(layout.text((" ".join(thought.split()), "dim italic")), width, "  ")[-3:]]
         return [*lines, *(self._prose.preview(width) if self._prose else [])]
@@ -129,7 +132,8 @@ class TerminalRenderer:
             case e.InputDelivered() if at_root:
                 for message in self.queued:
                     self.echo(message)
-                self.queued, self._answered = [], False
+                self.queued = []
+                self._answered = False
             case e.ContextCompacted():
                 self.tree.note(event.path, "Context compacted.")
             case e.HandoffRequested():
@@ -148,7 +152,8 @@ class TerminalRenderer:
         self.wake_at = event.wake_at
         if _is_final_run_end(event):
             self.tree.flush(last=True)
-            self.tree, self.converses = TerminalCallTree(self), True
+            self.tree = TerminalCallTree(self)
+            self.converses = True
         if event.status == "completed" and not self._answered and event.output is not None:
             self._answer(as_text(event.output))
         elif event.status == "cancelled":
@@ -181,7 +186,8 @@ class TerminalRenderer:
             case e.ReasoningDelta():
                 self._thought.append(event.text)
             case e.TextReset() if at_root:
-                printed, self._prose = self._prose and self._prose.begun, None
+                printed = self._prose and self._prose.begun
+                self._prose = None
                 if printed:
                     self.tree.note(event.path, "The text above is taken back.")
             case e.ModelFinished(error=str(error)):
@@ -191,7 +197,8 @@ class TerminalRenderer:
                 self._replied(event, at_root)
 
     def _replied(self, event: e.ModelFinished, at_root: bool) -> None:
-        reply, owner = event.reply, self.tree.owner(event.path)
+        reply = event.reply
+        owner = self.tree.owner(event.path)
         self._trying.pop(event.path, None)
         owner.tail = ""
         if at_root:
@@ -226,7 +233,8 @@ class TerminalRenderer:
         self._prose = None
 
     def _end_thought(self) -> None:
-        thought, self._thought = "".join(self._thought).strip(), []
+        thought = "".join(self._thought).strip()
+        self._thought = []
         if thought:
             self.latest, width = thought, self.width() - 2
             self.put(

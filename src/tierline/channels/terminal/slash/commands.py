@@ -63,7 +63,8 @@ def is_command(text: str) -> bool:
 def parse(text: str) -> tuple[SlashCommand, str]:
     found = _COMMAND_PATTERN.fullmatch(text.strip())
     assert found
-    name, argument = found[1].lower(), found[2] or ""
+    name = found[1].lower()
+    argument = found[2] or ""
     begun = [known for known in COMMANDS if known.startswith(name)]
     if not (command := COMMANDS.get("exit" if name == "quit" else begun[0] if len(begun) == 1 else name)):
         close = difflib.get_close_matches(name[:40], COMMANDS, 1)
@@ -140,7 +141,8 @@ async def _clear_command(desk: SlashCommandHost, _: str) -> None:
 async def _rewind_command(desk: SlashCommandHost, argument: str) -> None:
     if not (words := re.fullmatch(r"(?:(\d{1,9})( +force)?)?", argument)):
         raise UsageError("Give a turn's number, as in /rewind 2, or nothing to choose from a list.")
-    turn, parent = int(words[1]) if words[1] else None, desk.bench.session.id
+    turn = int(words[1]) if words[1] else None
+    parent = desk.bench.session.id
     if turn is None:
         if not (turns := await desk.bench.turns()):
             raise UsageError("There is nothing to rewind yet.")

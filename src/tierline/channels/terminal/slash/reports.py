@@ -50,11 +50,9 @@ async def cost(bench: CodingSession) -> RenderableType:
 
 
 async def context(bench: CodingSession, store: Store) -> RenderableType:
-    thread, meter, window = (
-        (await read_state(store, bench.session.id)).root,
-        await _read_usage(bench),
-        bench.model.window,
-    )
+    thread = (await read_state(store, bench.session.id)).root
+    meter = await _read_usage(bench)
+    window = bench.model.window
     sizes = Counter({"Instructions": len(thread.instructions), "Tool schemas": len(msgspec.json.encode(thread.tools))})
     for message in thread.messages:
         if isinstance(message, Reply):

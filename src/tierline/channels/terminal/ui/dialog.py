@@ -26,7 +26,10 @@ class TerminalDialog:
     def __init__(
         self, title: str, choices: Sequence[DialogChoice] = (), *, free: bool = False, unbidden: bool = False
     ) -> None:
-        self.title, self.choices, self.free, self.unbidden = title, choices, free, unbidden
+        self.title = title
+        self.choices = choices
+        self.free = free
+        self.unbidden = unbidden
         self.answer: asyncio.Future[int | str | None] = asyncio.get_running_loop().create_future()
         self.armed = not unbidden
         self.stale = False  # Whether the text in the prompt was begun before it was armed, and so is a message.
@@ -66,7 +69,8 @@ class TerminalDialog:
             self.answer.set_result(answer)
 
     def draw(self, typed: str, width: int, room: int) -> list[StyledLine]:
-        chosen, shown = self.chosen(typed), max(4, room - 3)
+        chosen = self.chosen(typed)
+        shown = max(4, room - 3)
         first = max(0, (chosen or 0) - shown + 1)
         lines = [[], *layout.draw(layout.text((self.title, "bold")), width, ("? ", "bold yellow"))[-4:]]
         for at, (label, word, detail) in list(enumerate(self.choices))[first : first + shown]:

@@ -18,7 +18,8 @@ class WindowScreen(ConsoleScreen):
 
     def __init__(self, window: TerminalWindow) -> None:
         super().__init__()
-        self._window, self._loop = window, asyncio.get_running_loop()
+        self._window = window
+        self._loop = asyncio.get_running_loop()
         self._asked = False
         self.interactive = True
 
@@ -37,7 +38,8 @@ class WindowScreen(ConsoleScreen):
         return answer.strip()
 
     async def _ask(self, prompt: str) -> int | str | None:
-        first, self._asked = not self._asked, True
+        first = not self._asked
+        self._asked = True
         answer = await self._window.ask(TerminalDialog(prompt.strip().removesuffix(":"), free=True, unbidden=first))
         self.line((prompt, "dim"), str(answer or ""))
         return answer
@@ -49,7 +51,8 @@ class WindowOutputStream(io.TextIOBase):
     encoding = "utf-8"
 
     def __init__(self, window: TerminalWindow) -> None:
-        self._window, self._loop = window, asyncio.get_running_loop()
+        self._window = window
+        self._loop = asyncio.get_running_loop()
         self._open = ""
 
     def write(self, text: str) -> int:

@@ -57,7 +57,8 @@ _STYLE = {
 
 class TerminalWindow:
     def __init__(self, chat: TerminalApp) -> None:
-        self._chat, self._output = chat, create_output()
+        self._chat = chat
+        self._output = create_output()
         self._colour = self._output.get_default_color_depth() != ColorDepth.DEPTH_1_BIT
         self.transcript = TerminalRenderer(lambda: self.width)
         self.dialog: TerminalDialog | None = None
@@ -95,7 +96,8 @@ class TerminalWindow:
         draft = self.buffer.document
         if not dialog.unbidden:
             self.buffer.document = Document(prefill)
-        self.dialog, dialog.stale = dialog, dialog.unbidden and bool(draft.text)
+        self.dialog = dialog
+        dialog.stale = dialog.unbidden and bool(draft.text)
         self.app.invalidate()
         try:
             return await dialog.answer
@@ -143,7 +145,8 @@ class TerminalWindow:
             self.dialog.stale = bool(buffer.text) and not self.dialog.listening
 
     def _key_pressed(self, _: object) -> None:
-        self.flashed, self.flash = self.flash, ""
+        self.flashed = self.flash
+        self.flash = ""
         self._stop_arming()
 
     def _stop_arming(self) -> None:
@@ -152,7 +155,8 @@ class TerminalWindow:
         self._arming = None
 
     def _arm(self, dialog: TerminalDialog) -> None:
-        dialog.armed, self._arming = True, None
+        dialog.armed = True
+        self._arming = None
         self.app.invalidate()
 
     def _before_frame(self, _: object) -> None:
@@ -195,7 +199,8 @@ class TerminalWindow:
         return (self.dialog.hint if self.dialog else self._chat.invitation)[: self.width - 2]
 
     def _above(self) -> ANSI:
-        width, spinner = self.width, _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+        width = self.width
+        spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
         room = self._output.get_size().rows - min(INPUT_ROWS, self.buffer.document.line_count) - 4
         pending = self._chat.pending
         queued = [layout.row(width, ("↳ ", "cyan"), (text[: width * 2], "dim")) for text in pending[-3:]]

@@ -48,14 +48,16 @@ class AdaptedSettings:
             self.settings = replace(self.settings, **{name: value})
 
     def _adapt_lengths(self) -> None:
-        settings, profile = self.settings, self._profile
+        settings = self.settings
+        profile = self._profile
         if settings.max_tokens and profile.max_output_tokens:
             self._change("max_tokens", min(settings.max_tokens, profile.max_output_tokens))
         if settings.stop:
             self._change("stop", settings.stop[: profile.max_stop_sequences] if profile.stop else None)
 
     def _adapt_reasoning(self) -> None:
-        wanted, profile = self.settings.reasoning, self._profile
+        wanted = self.settings.reasoning
+        profile = self._profile
         if wanted is None or wanted in profile.efforts:
             return
         nearest = _nearest_reasoning(wanted, profile)
@@ -70,7 +72,8 @@ class AdaptedSettings:
             self._change("reasoning", nearest)
 
     def _adapt_sampling(self) -> None:
-        settings, profile = self.settings, self._profile
+        settings = self.settings
+        profile = self._profile
         if profile.sampling == "never":
             self._change("temperature", None)
             self._change("top_p", None)
@@ -87,7 +90,8 @@ class AdaptedSettings:
                 self._change("top_p", None, " beside temperature")
 
     def _adapt_tools(self) -> None:
-        settings, profile = self.settings, self._profile
+        settings = self.settings
+        profile = self._profile
         if settings.tool_choice not in (None, "auto", "none"):
             match profile.forced_tool:
                 case "never":

@@ -94,10 +94,8 @@ class LocalModelBackend:
             tools: Sequence[ToolSpec], output: dict[str, Any] | None
         ) -> tuple[Reply, str, AnswerStreamParser]:
             """As `generate`, with the thought moved from the text to the reasoning."""
-            thought, answer = (
-                ThoughtStreamParser(listener.reasoning),
-                AnswerStreamParser(answer_tool_name(tools), typed=typed),
-            )
+            thought = ThoughtStreamParser(listener.reasoning)
+            answer = AnswerStreamParser(answer_tool_name(tools), typed=typed)
             grammar = call_grammar(tools, output, thought_prefix(request.messages))
             raw, text = await generate(grammar, lambda piece: answer.feed(thought.feed(piece)))
             return replace(raw, text=raw.text.partition("\n")[2], reasoning=thought.text), text, answer

@@ -10,7 +10,8 @@ from typing import Any
 
 from tierline.core.messages import ToolSpec
 
-CALL_OPEN_TAG, CALL_CLOSE_TAG = "<tool_call>\n", "\n</tool_call>"
+CALL_OPEN_TAG = "<tool_call>\n"
+CALL_CLOSE_TAG = "\n</tool_call>"
 TOOL_CHOICE_PHRASE = ". I will use the"  # Ends the sentence of thought before a call, and leads to the tool's name.
 
 # As much of a JSON string as can be decoded: no half of an escape, and no half of a surrogate pair.

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 _SCALAR_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
+_UINT32 = 4
+_STRING = 8
+_ARRAY = 9
+_UINT64 = 10
 
 
 def read_gguf_metadata(path: Path) -> dict[str, Any]:

@@ -17,7 +17,8 @@ def signature(tool: ToolSpec) -> str:
 
 
 def _render_fields(schema: dict[str, Any], root: dict[str, Any], within: tuple[str, ...]) -> str:
-    fields, required = [], schema.get("required")
+    fields = []
+    required = schema.get("required")
     for name, part in (schema.get("properties") or {}).items():
         mark = "" if isinstance(required, list) and name in required else "?"
         field = f"{name}{mark}: {_render_type(part, root, within)}"

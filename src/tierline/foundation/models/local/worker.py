@@ -24,7 +24,9 @@ from tierline.foundation.models.local.worker_messages import (
     WorkerReady,
 )
 
-_CONTROL_TOKEN, _USER_DEFINED_TOKEN = 3, 4  # Kinds of token.
+# Kinds of token.
+_CONTROL_TOKEN = 3
+_USER_DEFINED_TOKEN = 4
 
 
 def main(path: Path, repo: str) -> None:
@@ -86,7 +88,8 @@ def _start_server(path: Path, key: str, *, ours: bool) -> tuple[object, WorkerRe
         )
         params = xllamacpp.CommonParams()
         params.model.path = str(path)
-        params.hostnames, params.api_keys = ["127.0.0.1"], [key]
+        params.hostnames = ["127.0.0.1"]
+        params.api_keys = [key]
         params.ui = params.endpoint_slots = params.cors_credentials = False
         params.cors_origins = ""
         params.n_ctx = window

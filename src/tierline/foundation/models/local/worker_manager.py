@@ -132,7 +132,8 @@ class _LocalWorkerProcess:
 
     def _watch(self) -> WorkerReady:
         """Follow the worker until it serves. After that it has nothing to say."""
-        orders, reports = self._process.stdin, self._process.stdout
+        orders = self._process.stdin
+        reports = self._process.stdout
         assert orders
         assert reports
         with self._log, reports:

@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 class ResponseDecoder(Generic[T]):
     def __init__(self, kind: type[T], protocol: str) -> None:
-        self._kind, self._protocol = kind, protocol
+        self._kind = kind
+        self._protocol = protocol
         self._decode = msgspec.json.Decoder(kind, strict=False).decode
 
     def decode(self, data: bytes) -> T:

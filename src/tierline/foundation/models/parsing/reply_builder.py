@@ -60,16 +60,20 @@ class ReplyBuilder:
         self.state: dict[str, Any] = {}  # Becomes the reply's `provider_state`.
         self._containers = 0
         self.typed = request.output is not None
-        self._request, self._listener = request, listener
-        self._find_thinking, self._find_calls = thinking, calls and bool(request.tools)
+        self._request = request
+        self._listener = listener
+        self._find_thinking = thinking
+        self._find_calls = calls and bool(request.tools)
         self._repairs: dict[str, None] = {}
         self._half = ""  # Of a surrogate pair.
         self._prose = ThinkTagSplitter(listener, thinking=thinking, calls=self._find_calls)
-        self.reason, self._reasoning = self._prose.reason, self._prose.reasoning
+        self.reason = self._prose.reason
+        self._reasoning = self._prose.reasoning
 
     def write(self, text: str) -> None:
         if self._half or not text.isascii():
-            text, self._half = self._half + text, ""
+            text = self._half + text
+            self._half = ""
             if "\ud800" <= text[-1] <= "\udbff":
                 text, self._half = text[:-1], text[-1]
             text = repair_surrogates(text)
@@ -151,7 +155,8 @@ class ReplyBuilder:
         self.count(input=sent // 4 + sum(FILE_TOKENS - len(file.data) // 3 for file in files), output=received // 4)
 
     def _text(self) -> str:
-        text, heard = self._prose.finish(), "".join(self._prose.heard)
+        text = self._prose.finish()
+        heard = "".join(self._prose.heard)
         text = self._without_thinking(text) if self._find_thinking else text
         text = self._without_calls(text) if self._find_calls and not self.calls else text
         if text == heard.rstrip():
@@ -172,7 +177,8 @@ class ReplyBuilder:
         end = None if self._prose.thought or self._reasoning else _UNOPENED_THINK_END.search(text)
         if end and "<think>" not in (thought := text[: end.start()]) and thought.count("```") % 2 == 0:
             self.reason(thought)
-            text, self._prose.thought = text[end.end() :].lstrip(), True
+            text = text[end.end() :].lstrip()
+            self._prose.thought = True
         if self._prose.thought:
             self.repaired("Thinking was written in the text, and was moved to the reasoning.")
         return text
@@ -189,7 +195,8 @@ class ReplyBuilder:
     def _close_calls(self) -> tuple[ToolCall, ...]:
         closed: dict[str, ToolCall] = {}
         for call in self.calls:
-            id, name = repair_surrogates(call.id), repair_surrogates(call.name)
+            id = repair_surrogates(call.id)
+            name = repair_surrogates(call.name)
             if not id or id in closed:
                 id = new_call_id()
                 if call.id:

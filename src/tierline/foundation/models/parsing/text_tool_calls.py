@@ -24,7 +24,8 @@ _PROSE_AFTER_CALL = re.compile(
     r"""[ ]*+(?:[.,;:)"'`\u201d\u2019\u00bb]|</code>|</pre>|[a-z](?![^\n]{0,40}<tool_call>))"""
 )
 _XML_PARAMETER = re.compile(r"\s*+<parameter=([^>\s]+)>\n?((?:(?!<parameter=).)*?)\n?</parameter>", re.DOTALL)
-_XML_END, _XML_BROKEN = re.compile(r"\s*</function>"), re.compile(r"\s*+(<parameter=|\Z)")
+_XML_END = re.compile(r"\s*</function>")
+_XML_BROKEN = re.compile(r"\s*+(<parameter=|\Z)")
 _CLOSING_TAG = re.compile(r"(\s*</tool_call>)?")
 _JSON_CALL_NAME = re.compile(r'[\[{\s]*+"name"\s*:\s*"([^"]{1,64})"')
 _raw_decode = json.JSONDecoder(strict=False).raw_decode
@@ -50,10 +51,14 @@ def extract_text_tool_calls(text: str, tools: Container[str], *, typed: bool) ->
 
 
 def _find_marked_calls(text: str, tools: Container[str]) -> Iterator[tuple[int, TextToolCall]]:
-    at, tries, fence, any_found = 0, MAX_CALLS + 1, "", False
+    at = 0
+    tries = MAX_CALLS + 1
+    fence = ""
+    any_found = False
     while tries and (mark := _MARKER_PATTERN.search(text, at)):
         line = max(at, text.rfind("\n", at, mark.start()) + 1)
-        before, at = text[line : mark.start()], mark.end()
+        before = text[line : mark.start()]
+        at = mark.end()
         if mark["fence"]:
             closes = fence and mark["fence"].startswith(fence) and not mark["info"].strip()
             fence = "" if closes else fence or mark["fence"]
@@ -77,7 +82,8 @@ def _find_marked_calls(text: str, tools: Container[str]) -> Iterator[tuple[int, 
 def _parse_xml_call(name: str, text: str, at: int) -> tuple[list[TextToolCall], int]:
     arguments = {}
     while parameter := _XML_PARAMETER.match(text, at):
-        arguments[parameter[1]], at = parameter[2], parameter.end()
+        arguments[parameter[1]] = parameter[2]
+        at = parameter.end()
     if end := _XML_END.match(text, at):
         return [TextToolCall(name, json.dumps(arguments))], end.end()
     # The rest may be inside an argument, where a marker is only text.

@@ -22,7 +22,8 @@ class ThinkTagSplitter:
         self.held: list[str] = []
         self.thought = False
         self.reasoning: list[str] = []
-        self._listener, self._calls = listener, calls
+        self._listener = listener
+        self._calls = calls
         self.unclosed = ""  # The tag that would end the thinking.
         self.feed: Callable[[str], None] = self._start if thinking else self._answering
 
@@ -46,7 +47,9 @@ class ThinkTagSplitter:
             return
         text = self._take() + piece
         if found := _THINK_TAG_PATTERN.match(start := text.lstrip()):
-            self.thought, self.unclosed, self.feed = True, f"</{found[1]}>", self._thinking
+            self.thought = True
+            self.unclosed = f"</{found[1]}>"
+            self.feed = self._thinking
             self._thinking(start[found.end() :])
         elif any(opening.startswith(start) for opening in _THINK_TAGS):
             self.held.append(text)
@@ -58,7 +61,8 @@ class ThinkTagSplitter:
         thought, closed, rest = (self._take() + piece).partition(self.unclosed)
         self.reason(thought if closed else self._hold_ending(thought, (self.unclosed,)))
         if closed:
-            self.unclosed, self.feed = "", self._after_thinking
+            self.unclosed = ""
+            self.feed = self._after_thinking
             self._after_thinking(rest)
 
     def _after_thinking(self, piece: str) -> None:
@@ -71,7 +75,8 @@ class ThinkTagSplitter:
             piece = self._take() + piece
             if starts := [at for at in map(piece.find, _TOOL_CALL_MARKERS) if at >= 0]:
                 self.held.append(piece[min(starts) :])
-                self.feed, piece = self.held.append, piece[: min(starts)]
+                self.feed = self.held.append
+                piece = piece[: min(starts)]
             else:
                 piece = self._hold_ending(piece, _TOOL_CALL_MARKERS)
         if piece:

@@ -77,7 +77,8 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
         return AnthropicMessagesReader(draft)
 
     def body(self, wire: WireRequest) -> Json:
-        request, settings = wire.request, self.settings
+        request = wire.request
+        settings = self.settings
         on_vertex = self.entry.cloud == "google"
         server_tools = self.server_tools(wire)
         declared = [
@@ -128,7 +129,8 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
         return {"cache_control": {"type": "ephemeral", **own}} if wanted else {}
 
     def _turns(self, wire: WireRequest, marker: Json) -> list[Json]:
-        messages, history = wire.request.messages, wire.history
+        messages = wire.request.messages
+        history = wire.history
         if (at := distant_cache_breakpoint(messages)) is not None:
             history[at] = _with_cache_marker(history[at], marker)
         if history and not self.profile.automatic_caching and not isinstance(messages[-1], Reply):
@@ -303,10 +305,8 @@ class _AnthropicEvent(Struct):
     error: Any = None
 
 
-_EVENT_DECODER, _CONTENT_DECODER = (
-    ResponseDecoder(_AnthropicEvent, "Anthropic Messages"),
-    ResponseDecoder(_AnthropicContent, "Anthropic Messages"),
-)
+_EVENT_DECODER = ResponseDecoder(_AnthropicEvent, "Anthropic Messages")
+_CONTENT_DECODER = ResponseDecoder(_AnthropicContent, "Anthropic Messages")
 _STOP_REASON_FAILURES: dict[str | None, tuple[ModelFailure, str]] = {
     "refusal": ("refusal", "refused the request"),
     "model_context_window_exceeded": ("overflow", "ran out of context while it answered"),
@@ -366,7 +366,9 @@ class AnthropicMessagesReader:
         draft = self._draft
         position = 0
         for block in self._blocks:
-            start, text, signature = block.start, "".join(block.pieces), "".join(block.signature)
+            start = block.start
+            text = "".join(block.pieces)
+            signature = "".join(block.signature)
             if start.type == "text":
                 draft.parts.append(ReplyPart("text", length=len(text)))
                 draft.citations += [self._cited(source, position, position + len(text)) for source in block.citations]
@@ -445,7 +447,8 @@ class AnthropicMessagesReader:
             return
         self._counts |= {name: count for name, count in msgspec.structs.asdict(report).items() if count}
         usage = _AnthropicUsage(**self._counts)
-        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        read = usage.cache_read_input_tokens or 0
+        written = usage.cache_creation_input_tokens or 0
         self._draft.count(
             input=(usage.input_tokens or 0) + read + written,  # Here alone, input leaves out the cache's.
             output=usage.output_tokens or 0,

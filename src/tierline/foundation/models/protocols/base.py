@@ -167,7 +167,8 @@ class ProtocolAdapter(ABC):
     def pieces(self, reply: Reply) -> Iterator[ReplySegment]:
         """The reply in the order in which it came. Its text and calls are today's: a plugin may have changed them."""
         texts = sum(part.kind == "text" for part in reply.parts)
-        text, calls = reply.text, list(reply.tool_calls)
+        text = reply.text
+        calls = list(reply.tool_calls)
         for part in reply.parts:
             if part.kind == "text":
                 texts -= 1

@@ -51,7 +51,8 @@ class BedrockConverseAdapter(ProtocolAdapter):
         return BedrockConverseReader(draft)
 
     def body(self, wire: WireRequest) -> Json:
-        request, settings = wire.request, self.settings
+        request = wire.request
+        settings = self.settings
         choice = self.choice(request)
         tools: list[Any] = [*wire.tools, *self._cache_point("tools")] if wire.tools else []
         if not tools and ToolMessage in map(type, request.messages):

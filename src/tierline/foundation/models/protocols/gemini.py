@@ -42,7 +42,8 @@ class GeminiAdapter(ProtocolAdapter):
         return _GeminiReader(draft, fee_per_search=self.profile.fee_per_search)
 
     def body(self, wire: WireRequest) -> Json:
-        request, settings = wire.request, self.settings
+        request = wire.request
+        settings = self.settings
         choice = self.choice(request)
         server_tools = self.server_tools(wire)
         # Gemini has no limit on their uses.
@@ -206,11 +207,9 @@ class _GeminiChunk(Struct, rename="camel"):
     error: Any = None
 
 
-_CHUNK_DECODER, _CHUNK_LIST_DECODER, _PART_DECODER = (
-    ResponseDecoder(_GeminiChunk, "Gemini"),
-    ResponseDecoder(list[_GeminiChunk], "Gemini"),
-    ResponseDecoder(_GeminiPart, "Gemini"),
-)
+_CHUNK_DECODER = ResponseDecoder(_GeminiChunk, "Gemini")
+_CHUNK_LIST_DECODER = ResponseDecoder(list[_GeminiChunk], "Gemini")
+_PART_DECODER = ResponseDecoder(_GeminiPart, "Gemini")
 _MALFORMED_FINISH_REASONS = (
     "MALFORMED_FUNCTION_CALL",
     "MALFORMED_RESPONSE",
@@ -281,7 +280,8 @@ class _GeminiReader:
             self._fetched |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
 
     def _add(self, part: _GeminiPart, raw: Json) -> None:
-        draft, parts = self._draft, self._draft.parts
+        draft = self._draft
+        parts = self._draft.parts
         fields: Json = {"thoughtSignature": part.thought_signature} if part.thought_signature else {}
         if call := part.function_call:
             draft.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))

@@ -45,7 +45,9 @@ class OpenAIChatAdapter(ProtocolAdapter):
         return OpenAIChatReader(draft)
 
     def body(self, wire: WireRequest) -> Json:
-        request, settings, entry = wire.request, self.settings, self.entry
+        request = wire.request
+        settings = self.settings
+        entry = self.entry
         choice = self.choice(request)
         effort = self._effort(wire)
         is_switched_off = effort == "none" and self.profile.thinking_off == "disabled"
@@ -73,7 +75,8 @@ class OpenAIChatAdapter(ProtocolAdapter):
 
     def _effort(self, wire: WireRequest) -> object:
         """OpenAI's newer models take no tools here while they reason."""
-        effort, rule = self.settings.reasoning, self.profile.tools_with_reasoning
+        effort = self.settings.reasoning
+        rule = self.profile.tools_with_reasoning
         is_refused = self.adapted.reasons if rule == "never" else rule != "always" and effort not in (None, "none")
         if not (wire.tools and is_refused and "none" in self.profile.efforts):
             return effort
@@ -121,7 +124,8 @@ class OpenAIChatAdapter(ProtocolAdapter):
             else:
                 message |= fields
         # Unless the catalogue says, reasoning goes back with its calls, in the field that it came in.
-        name, came_in = self.entry.reasoning_field, message.pop(REASONING_FIELD_KEY, None)
+        name = self.entry.reasoning_field
+        came_in = message.pop(REASONING_FIELD_KEY, None)
         name = came_in if name is None else name
         thought = reply.reasoning if reply.origin else ""
         if name == THINKING_CHUNK:
@@ -206,10 +210,8 @@ class _OpenAIChatChunk(Struct, gc=False):
     detail: Any = None
 
 
-_CHUNK_DECODER, _FRAGMENT_DECODER = (
-    ResponseDecoder(_OpenAIChatChunk, "Chat Completions"),
-    ResponseDecoder(_OpenAIChatCallFragment, "Chat Completions"),
-)
+_CHUNK_DECODER = ResponseDecoder(_OpenAIChatChunk, "Chat Completions")
+_FRAGMENT_DECODER = ResponseDecoder(_OpenAIChatCallFragment, "Chat Completions")
 _KNOWN_FRAGMENT_FIELDS = frozenset(
     {"index", "id", "type", "function"}
 )  # The fields of a fragment. Any other goes back as it came.
@@ -303,8 +305,10 @@ class OpenAIChatReader:
 
     def _add_fragment(self, raw: dict[str, Any], *, whole: bool) -> None:
         fragment = _FRAGMENT_DECODER.convert(raw)
-        function, id = fragment.function or _OpenAIChatFunction(), str(fragment.id or "")
-        name, arguments = function.name or "", to_json_text(function.arguments)
+        function = fragment.function or _OpenAIChatFunction()
+        id = str(fragment.id or "")
+        name = function.name or ""
+        arguments = to_json_text(function.arguments)
         if not isinstance(function.arguments, str | None):
             self._draft.repaired("Arguments came as an object, and not as a string.")
         call = None if whole else self._continued(fragment.index, id, name, arguments)
@@ -324,7 +328,8 @@ class OpenAIChatReader:
 
     def _continued(self, index: int | None, id: str, name: str, arguments: str) -> PartialToolCall | None:
         """The call that a fragment belongs to, or None if it opens one."""
-        call, known = self._by_index.get(index), self._by_id.get(id) if id else None
+        call = self._by_index.get(index)
+        known = self._by_id.get(id) if id else None
         if known and not name and (call is None or index is None):
             return known
         if call is None:
@@ -353,10 +358,8 @@ class OpenAIChatReader:
         return next(filter(self._draft.begins_a_name, [start + piece, *grown]), None)
 
     def _count(self, usage: _OpenAIChatUsage) -> None:
-        read, written = (
-            usage.prompt_tokens_details or _OpenAIChatUsageDetails(),
-            usage.completion_tokens_details or _OpenAIChatUsageDetails(),
-        )
+        read = usage.prompt_tokens_details or _OpenAIChatUsageDetails()
+        written = usage.completion_tokens_details or _OpenAIChatUsageDetails()
         prompt = usage.prompt_tokens or 0
         if prompt or usage.completion_tokens or self._draft.usage is None:
             self._draft.count(

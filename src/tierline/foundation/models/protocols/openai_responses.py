@@ -56,7 +56,8 @@ class OpenAIResponsesAdapter(ProtocolAdapter):
         return _OpenAIResponsesReader(draft)
 
     def body(self, wire: WireRequest) -> Json:
-        request, settings = wire.request, self.settings
+        request = wire.request
+        settings = self.settings
         choice = self.choice(request)
         schema = self.schema(request, "format")
         server_tools = self.server_tools(wire)
@@ -179,10 +180,8 @@ class _ResponsesEvent(Struct):
     error: Any = None
 
 
-_EVENT_DECODER, _ITEM_DECODER = (
-    ResponseDecoder(_ResponsesEvent, "Responses"),
-    ResponseDecoder(_ResponsesItem, "Responses"),
-)
+_EVENT_DECODER = ResponseDecoder(_ResponsesEvent, "Responses")
+_ITEM_DECODER = ResponseDecoder(_ResponsesItem, "Responses")
 _MESSAGE_SEPARATOR = "\n\n"  # Between the messages of one reply.
 
 
@@ -278,7 +277,8 @@ class _OpenAIResponsesReader:
             start += len(content.text or "")
 
     def _add(self, item: _ResponsesItem, raw: Json) -> None:
-        draft, text = self._draft, "".join(part.text or "" for part in item.content or ())
+        draft = self._draft
+        text = "".join(part.text or "" for part in item.content or ())
         echoed = ("phase",) if self._orphaned else ("phase", "id")
         fields = {key: raw[key] for key in echoed if raw.get(key)}
         if refusal := "".join(part.refusal or "" for part in item.content or ()):
@@ -308,10 +308,8 @@ class _OpenAIResponsesReader:
 
     def _end(self, response: _ResponsesEvent, status: object) -> bool:
         if usage := response.usage:
-            read, written = (
-                usage.input_tokens_details or _ResponsesDetails(),
-                usage.output_tokens_details or _ResponsesDetails(),
-            )
+            read = usage.input_tokens_details or _ResponsesDetails()
+            written = usage.output_tokens_details or _ResponsesDetails()
             self._draft.count(
                 input=usage.input_tokens or 0,
                 output=usage.output_tokens or 0,

@@ -151,7 +151,8 @@ class ModelEndpoint:
         take: JsonDocumentHandler,
         whole: Callable[[], object],
     ) -> None:
-        exchange, received = "", bytearray()
+        exchange = ""
+        received = bytearray()
         if self._log:
             exchange = os.urandom(4).hex()
             self._log.write(

@@ -181,7 +181,8 @@ def parse_provider_error(
     body: bytes, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> ProviderFailure:
     """Read an error response or, without a `status`, an error that arrived inside a 200."""
-    text, headers = body[:MAX_ERROR].decode(errors="replace"), headers or {}
+    text = body[:MAX_ERROR].decode(errors="replace")
+    headers = headers or {}
     error = _innermost_error(text)
     aws_name = headers.get("x-amzn-errortype", "").partition(":")[0]
     names = [str(name) for name in (error.get("code"), error.get("type"), error.get("status"), aws_name) if name]

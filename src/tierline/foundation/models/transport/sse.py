@@ -19,7 +19,8 @@ class SSEParser:
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         if self._after_cr and chunk:
-            chunk, self._after_cr = chunk.removeprefix(b"\n"), False
+            chunk = chunk.removeprefix(b"\n")
+            self._after_cr = False
         if b"\r" in chunk:
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -28,10 +29,12 @@ class SSEParser:
             lines[0] = b"".join((*self._partial, lines[0]))
             self._partial.clear()
             if self._first:
-                lines[0], self._first = lines[0].removeprefix(codecs.BOM_UTF8), False
+                lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+                self._first = False
         self._partial.append(rest)
 
-        events, data = [], self._data
+        events = []
+        data = self._data
         for line in lines:
             field, _, value = line.partition(b":")
             if field == b"data":

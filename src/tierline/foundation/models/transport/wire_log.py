@@ -18,7 +18,8 @@ _SAFE_HEADER_PREFIXES = (
 
 class WireLog:
     def __init__(self, path: str, redactor: SecretRedactor) -> None:
-        self._path, self._redactor = Path(os.path.expanduser(path)).absolute(), redactor
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self._redactor = redactor
         self._append(b"")
 
     def write(self, exchange: str, headers: Mapping[str, str], body: str, **facts: Any) -> None:

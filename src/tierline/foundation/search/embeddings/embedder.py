@@ -71,7 +71,8 @@ class Embedder:
         self.dimensions = None if dimensions is None else _validate_count(dimensions, "dimensions")
         self._batch_size = _validate_count(batch_size, "batch_size")
         self._source: EmbeddingBackend
-        provider, model = provider_of(spec), spec.partition(":")[2].strip()
+        provider = provider_of(spec)
+        model = spec.partition(":")[2].strip()
         if provider == "local":
             given = {"base_url": base_url, "api_key": api_key, "dimensions": dimensions, **options}
             if unused := [name for name, value in given.items() if value is not None]:
@@ -102,7 +103,8 @@ class Embedder:
 
     async def embed(self, texts: Iterable[str]) -> list[list[float]]:
         """Return a vector for each text, in their order. Raises `ModelError` if the model fails."""
-        checked, vectors = _validate_texts(texts), []
+        checked = _validate_texts(texts)
+        vectors = []
         for start in range(0, len(checked), self._batch_size):
             batch = await self._source.vectors(checked[start : start + self._batch_size])
             expected = self.dimensions or len(batch[0])

@@ -45,8 +45,10 @@ _RESPONSE_DECODER = ResponseDecoder(_EmbeddingResponse, "a list of embeddings")
 class RemoteEmbeddingBackend:
     def __init__(self, account: ProviderAccount, model: str, dimensions: int | None) -> None:
         self.secrets = account.secrets
-        self._account, self._endpoint = account, account.endpoint("embeddings")
-        self._model, self._dimensions = model, dimensions
+        self._account = account
+        self._endpoint = account.endpoint("embeddings")
+        self._model = model
+        self._dimensions = dimensions
 
     async def vectors(self, texts: list[str]) -> list[list[float]]:
         asked = {"dimensions": self._dimensions} if self._dimensions else {}

@@ -8,7 +8,9 @@ from psycopg import abc, adapt, postgres, pq
 from tierline.core.records import StoredRecord
 
 _INT4, _INT8, _TEXT, _BYTEA = (postgres.types[name].oid for name in ("int4", "int8", "text", "bytea"))
-_HEAD, _INT, _BIGINT = struct.Struct("!iiIii"), struct.Struct("!i"), struct.Struct("!q")
+_HEAD = struct.Struct("!iiIii")
+_INT = struct.Struct("!i")
+_BIGINT = struct.Struct("!q")
 _NULL = _INT.pack(-1)
 
 

@@ -21,7 +21,9 @@ class PostgresInboxReader:
     """Each run looks twice in every step, and nearly always finds nothing."""
 
     def __init__(self, database: PostgresPool) -> None:
-        self._database, self._turn, self._lock = database, asyncio.Lock(), threading.Lock()
+        self._database = database
+        self._turn = asyncio.Lock()
+        self._lock = threading.Lock()
         self._next: tuple[set[bytes], Future[_MessagesBySession]] | None = None  # The statement that has not begun.
 
     async def read(self, session: str) -> dict[int, InboxMessage]:

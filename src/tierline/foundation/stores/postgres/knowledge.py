@@ -97,7 +97,9 @@ _VECTOR_SEARCH = f"""
 
 class PostgresKnowledgeIndex:
     def __init__(self, url: str, folder: str) -> None:
-        self.address, self._folder, self._recipe = PostgresURL(url), folder, b""
+        self.address = PostgresURL(url)
+        self._folder = folder
+        self._recipe = b""
         self._reset()
 
     def _reset(self) -> None:

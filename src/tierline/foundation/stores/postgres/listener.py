@@ -70,7 +70,9 @@ async def keep_leases_through_failover(db: PostgresConnection) -> None:
 
 class PostgresListener:
     def __init__(self, database: PostgresPool) -> None:
-        self.database, self.token, self.watchers = database, secrets.randbits(63), SessionWatchers()
+        self.database = database
+        self.token = secrets.randbits(63)
+        self.watchers = SessionWatchers()
         self.sender = notifications.NotificationSender(database, self.token, self.watchers)
         self.inboxes = PostgresInboxReader(database)
         self.holders: dict[Lease, Callable[[], None]] = {}
@@ -143,10 +145,8 @@ class PostgresListener:
             await self._beat(db)
 
     async def _beat(self, db: PostgresConnection) -> None:
-        held, followed = (
-            [encode_text(lease.session) for lease in list(self.holders)],
-            list(map(encode_text, self.watchers.sessions)),
-        )
+        held = [encode_text(lease.session) for lease in list(self.holders)]
+        followed = list(map(encode_text, self.watchers.sessions))
         with connection_timeout(db, HEARTBEAT_TIMEOUT):
             rows = await (await db.execute(_HEARTBEAT, [self.token, held, followed])).fetchall()
         self._ring({_digest(name) for name, head in rows if head is None})

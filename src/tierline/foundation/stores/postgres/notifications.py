@@ -67,7 +67,9 @@ class NotificationSender:
     """Tells this process's watchers at once, and the others' in the next batch."""
 
     def __init__(self, database: PostgresPool, token: int, watchers: SessionWatchers) -> None:
-        self._database, self._token, self._watchers = database, token, watchers
+        self._database = database
+        self._token = token
+        self._watchers = watchers
         self._streams: OrderedDict[tuple[str, int, str], tuple[int, int]] = OrderedDict()
         self._waiting = bytearray()  # A line for each item.
         self._sending = False
@@ -96,7 +98,8 @@ class NotificationSender:
         with self._lock:
             if len(self._waiting) + len(line) <= MAX_WAITING:
                 self._waiting += line
-            idle, self._sending = not self._sending, True
+            idle = not self._sending
+            self._sending = True
         if idle:
             self._database.submit(self._send())
 
@@ -113,7 +116,8 @@ class NotificationSender:
 
     def _take(self) -> str:
         with self._lock:
-            batch, self._waiting = self._waiting, bytearray()
+            batch = self._waiting
+            self._waiting = bytearray()
             self._sending = bool(batch)
         return base64.b64encode(batch).decode()
 
@@ -122,7 +126,9 @@ class NotificationReceiver:
     """Puts batches together again. The parts of one are notified in one transaction, so they come side by side."""
 
     def __init__(self, token: int, watchers: SessionWatchers, tell: Callable[[str, StoreNotification], None]) -> None:
-        self._token, self._watchers, self._tell = str(token), watchers, tell
+        self._token = str(token)
+        self._watchers = watchers
+        self._tell = tell
         self._parts: list[str] = []
 
     def hear(self, payload: str) -> None:
@@ -133,7 +139,8 @@ class NotificationReceiver:
             if token != self._token and self._watchers and int(number) == len(self._parts):
                 self._parts.append(part)
                 if len(self._parts) == int(count):
-                    batch, self._parts = "".join(self._parts), []
+                    batch = "".join(self._parts)
+                    self._parts = []
                     self._deliver(base64.b64decode(batch))
 
     def _deliver(self, batch: bytes) -> None:

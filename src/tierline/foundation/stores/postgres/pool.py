@@ -67,7 +67,8 @@ class PostgresPool:
         except (psycopg.Error, UnicodeError):  # Its message quotes the URL.
             raise malformed_url_error() from None
         register_secrets(address.secrets)
-        self.address, self._prepare = address, prepare
+        self.address = address
+        self._prepare = prepare
         self._idle: list[PostgresConnection] = []
         self._current: set[PostgresConnection] = set()  # Those in use or idle that may be used again.
         self._unshared = False  # Whether the server is known to give each client a connection of its own.
@@ -118,7 +119,8 @@ class PostgresPool:
 
         async def attempt(db: PostgresConnection) -> list[PostgresRow]:
             nonlocal again
-            given, again = values | {"again": again}, True
+            given = values | {"again": again}
+            again = True
             with connection_timeout(db):
                 cursor = await db.execute(query, given, binary=True)
                 return await cursor.fetchall() if cursor.rownumber is not None else []
@@ -262,7 +264,8 @@ class _PostgresEventLoop:
     @classmethod
     def forget(cls) -> None:
         _inherited_loops.append(cls.current)  # To collect it would unregister the parent's sockets from their selector.
-        cls.current, cls.lock = None, threading.Lock()
+        cls.current = None
+        cls.lock = threading.Lock()
 
 
 _inherited_loops: list[_PostgresEventLoop | None] = []

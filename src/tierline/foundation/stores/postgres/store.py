@@ -77,7 +77,9 @@ class PostgresStore:
 
     def _reset(self) -> None:
         database = PostgresPool(self.address, partial(_prepare_connection, self.address))
-        self._own, self._claims, self._epochs = PostgresListener(database), dict[Lease, uuid.UUID](), dict[str, int]()
+        self._own = PostgresListener(database)
+        self._claims = dict[Lease, uuid.UUID]()
+        self._epochs = dict[str, int]()
         weakref.finalize(self, database.discard).atexit = False
 
     @property
@@ -99,7 +101,8 @@ class PostgresStore:
         return PostgresLedger(self._database)
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
-        line, claim = self._line, uuid.uuid4()
+        line = self._line
+        claim = uuid.uuid4()
         await line.open()
         values = {"name": encode_text(session), "holder": line.token, "claim": claim, "force": force}
         query = "SELECT tierline.acquire(%(name)s, %(holder)s, %(claim)s, %(force)s)"
@@ -114,7 +117,9 @@ class PostgresStore:
             line.claims.discard(claim)
             raise session_busy_error(session)
         lease = Lease(session, epoch)
-        self._claims[lease], self._epochs[session], line.holders[lease] = claim, epoch, on_letter
+        self._claims[lease] = claim
+        self._epochs[session] = epoch
+        line.holders[lease] = on_letter
         return lease
 
     async def release(self, lease: Lease) -> None:

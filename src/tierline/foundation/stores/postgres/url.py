@@ -37,7 +37,8 @@ class PostgresURL:
         # Around a stray @, / or ?, libpq would take a part of the password for the host, and name it in an error.
         if not (found := _URL.fullmatch(url := url.strip())) or not url.isprintable():
             raise malformed_url_error()
-        scheme, user = found["scheme"].lower(), f"{found['user']}@" if found["user"] else ""
+        scheme = found["scheme"].lower()
+        user = f"{found['user']}@" if found["user"] else ""
         pairs = [pair.partition("=") for pair in (found["query"] or "").split("&") if pair]
         hidden = [pair for pair in pairs if re.search("password|secret|scram_.*_key", unquote(pair[0]), re.IGNORECASE)]
         query = "&".join("".join(pair) for pair in pairs if pair not in hidden)

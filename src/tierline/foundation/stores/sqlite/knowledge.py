@@ -127,9 +127,11 @@ class SqliteKnowledgeIndex:
             if not self._vectors or self._vectors.edition != edition:
                 self._vectors = None  # Or both copies would be in memory at once.
                 (count,) = db.execute("SELECT count(*) FROM chunks").fetchone()
-                ids, rows = np.empty((count, 2), np.int64), np.empty((count, width), np.float32)
+                ids = np.empty((count, 2), np.int64)
+                rows = np.empty((count, width), np.float32)
                 for at, (chunk, document, blob) in enumerate(db.execute("SELECT id, document, vector FROM chunks")):
-                    ids[at], rows[at] = (chunk, document), np.frombuffer(blob, np.float32)
+                    ids[at] = (chunk, document)
+                    rows[at] = np.frombuffer(blob, np.float32)
                 self._vectors = _VectorCache(edition, ids, rows)
             return self._vectors
 

@@ -63,7 +63,8 @@ class CallApproval:
         self, invocation: BoundCall, decision: PolicyDecision, suspicion: str | None
     ) -> ReasonToAsk | None:
         """`suspicion` says why a person must look, if untrusted text may have caused the call."""
-        call, also = self._call, f" {suspicion}" if suspicion else ""
+        call = self._call
+        also = f" {suspicion}" if suspicion else ""
         if inherited := self._inherited():
             given = "; ".join(f"{asked.tool}: {asked.prompt:.300}" for asked in inherited[:10])
             prompt = f"This session is a fork, and what was approved before it does not count here again ({given})."
@@ -104,8 +105,10 @@ class CallApproval:
         return next((key for key in keys if key not in in_use), keys[0])
 
     def ask(self, invocation: BoundCall, decision: PolicyDecision, reason: ReasonToAsk) -> None:
-        prompt, roles = reason.prompt, tuple(dict.fromkeys((*decision.approvers, *reason.roles)))
-        defaults, outer = self._defaults(invocation.arguments), self._tool.defaults(invocation.arguments)
+        prompt = reason.prompt
+        roles = tuple(dict.fromkeys((*decision.approvers, *reason.roles)))
+        defaults = self._defaults(invocation.arguments)
+        outer = self._tool.defaults(invocation.arguments)
         if outer:
             prompt += _DEFAULTS + as_text(outer)
         if roles:
@@ -131,7 +134,8 @@ class CallApproval:
         """The values that the approver typed may have been validated into another form."""
         assert self._call.asked
         assert self._call.answer
-        shown, edited = self._call.asked.arguments, self._call.answer.arguments
+        shown = self._call.asked.arguments
+        edited = self._call.answer.arguments
         if edited is None:
             return invocation.arguments == shown
         return all(item in invocation.arguments.items() for item in edited.items() if item in shown.items())
@@ -144,7 +148,8 @@ class CallApproval:
 
     def _unknown_twins(self, invocation: BoundCall) -> list[ToolCallState]:
         """The unknown writes that this call repeats, or would repeat if a person had changed neither."""
-        same, spellings = self._repeated(invocation), _argument_versions(self._call)
+        same = self._repeated(invocation)
+        spellings = _argument_versions(self._call)
         return [
             first
             for first in self._state.unresolved.get(self._call.tool, ())
@@ -178,7 +183,8 @@ class CallApproval:
     def _changed_defaults(self, invocation: BoundCall) -> dict[str, Any]:
         """The parameters whose default is no longer the one that was shown, with that one."""
         assert self._call.asked
-        parameters, now = self._tool.spec.parameters.get("properties", {}), self._defaults(invocation.arguments)
+        parameters = self._tool.spec.parameters.get("properties", {})
+        now = self._defaults(invocation.arguments)
         return {
             name: shown
             for name, shown in (self._call.asked.defaults or {}).items()

@@ -71,8 +71,10 @@ class _ToolCallPipeline:
     """One call's way through the stages. Each stage either hands on, or raises the ToolError that ends the call."""
 
     def __init__(self, scope: RunContext, tool: Tool) -> None:
-        self.scope, self.tool = scope, tool
-        self.run, self.journal = scope.run, scope.run.journal
+        self.scope = scope
+        self.tool = tool
+        self.run = scope.run
+        self.journal = scope.run.journal
         self.call = scope.run.state.calls[scope.path]
         self.entered = False
         self.held_back = False  # Whether it was about to start when an unknown outcome came in its way.
@@ -141,7 +143,8 @@ class _ToolCallPipeline:
             raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
 
     async def decide(self) -> tuple[BoundCall, PolicyDecision]:
-        call, changed = self.call, None
+        call = self.call
+        changed = None
         invocation = self.approval.invocation()
         try:
             prepared = await self.prepare(invocation.arguments)
@@ -195,7 +198,8 @@ class _ToolCallPipeline:
                 self.inquire(invocation, value)
                 value = await self.start(invocation)
             if isinstance(value, WithFiles):
-                self.files, value = load_attachments(value.files), value.value
+                self.files = load_attachments(value.files)
+                value = value.value
             return value
 
         hooks = self.scope.hooks.around_tool
@@ -215,16 +219,15 @@ class _ToolCallPipeline:
         if self.call.inquiries == MAX_ELICITATIONS:
             raise ToolError(f"{self.call.tool} has asked {MAX_ELICITATIONS} questions, which is the limit.")
         kind: Literal["approval", "input"] = "approval" if is_confirmation(inquiry.schema) else "input"
-        id, (prompt, schema, state) = (
-            self.run.state.next_question,
-            to_json_value([inquiry.prompt, inquiry.schema, inquiry.state]),
-        )
+        id = self.run.state.next_question
+        (prompt, schema, state) = to_json_value([inquiry.prompt, inquiry.schema, inquiry.state])
         question = QuestionAsked(id, kind, "tool", self.call.tool, invocation.arguments, prompt, (), schema, state)
         self.journal.record(question, self.call.path)
 
     async def work(self, invocation: BoundCall) -> Callable[[Context], Awaitable[object]]:
         """The tool from its beginning or, once the person whom it asked has answered, from there."""
-        call, resume = self.call, invocation.resume
+        call = self.call
+        resume = invocation.resume
         if not (inquiry := call.inquiry):
             return invocation.run
         if resume is None:
@@ -250,7 +253,8 @@ class _ToolCallPipeline:
     async def perform(self, work: Callable[[Context], Awaitable[object]], invocation: BoundCall) -> object:
         self.run.check()
         self.check_expiry()
-        name, effect = self.tool.name, self.tool.effect
+        name = self.tool.name
+        effect = self.tool.effect
         if effect != "composite":
             self.run.insist(self.call.path)
         if not (effect == "composite" and self.call.effect):
@@ -263,7 +267,8 @@ class _ToolCallPipeline:
         self.doubt = unknown_outcome_error(name, "was interrupted") if effect == "write" else None
         try:
             value = await self.timed(partial(self.scope.perform, work))
-            self.doubt, self.returned = None, True
+            self.doubt = None
+            self.returned = True
         except Exception as error:
             self.doubt = None
             failure = self.failure(error)
@@ -277,7 +282,8 @@ class _ToolCallPipeline:
 
     def failure(self, error: Exception) -> Exception:
         """What the call ends with, now that its tool has raised. A write is left in doubt if it may have arrived."""
-        name, is_timeout = self.tool.name, isinstance(error, TimeoutError)
+        name = self.tool.name
+        is_timeout = isinstance(error, TimeoutError)
         cause = ambiguous_cause(error)
         self.cut_short = self.cut_short or cause is not None
         if self.tool.effect != "write":  # It does no harm to call it again.

@@ -69,7 +69,8 @@ class ResearchReportChecker:
     def check(self, report: str) -> CheckedReport:
         faults: list[str] = []
         text = self.without_strange_links(_SOURCE_LIST.sub("", report.replace(_CODE_PLACEHOLDER, "")), faults)
-        code, text = iter(_CODE.findall(text)), citations.normalize_citations(_CODE.sub(_CODE_PLACEHOLDER, text))
+        code = iter(_CODE.findall(text))
+        text = citations.normalize_citations(_CODE.sub(_CODE_PLACEHOLDER, text))
         # A citation on a line of its own belongs to what came before it.
         lines = re.sub(
             rf"\n\n?(?=\[\d){_TRAILING_CITATIONS}(?= *$)",
@@ -115,7 +116,8 @@ class ResearchReportChecker:
             return f"there is no source [{unknown[0]}]."
         claims = _URL.sub(" ", citations.strip_citations_and_numbering(sentence)).replace(LINK_REMOVED, " ")
         support = [self._sources[number - 1] for number in numbers] or self._sources
-        where, given = "the sources that it cites" if numbers else "any source", [self._question, *support]
+        where = "the sources that it cites" if numbers else "any source"
+        given = [self._question, *support]
         for figure in citations.unsupported_figures(claims, set()):
             if all(citations.unsupported_figures(figure, each.figures) for each in given):
                 return f"the figure {figure} is not in {where}."

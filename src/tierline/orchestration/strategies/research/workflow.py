@@ -28,7 +28,9 @@ from tierline.orchestration.strategies.research.sources import ResearchSource, r
 from tierline.orchestration.workflows.context import RunContext
 
 DEFAULT_STEPS = 200  # The default budget.
-SEARCH_SHARE, REPORT_SHARE = 0.7, 0.95  # Of the tokens, the dollars and the seconds.
+# Of the tokens, the dollars and the seconds.
+SEARCH_SHARE = 0.7
+REPORT_SHARE = 0.95
 
 SPLIT_PROMPT = (
     "Split this request into at most {breadth} questions that can be looked into separately with those tools, and that "

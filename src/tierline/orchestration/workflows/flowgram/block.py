@@ -61,7 +61,8 @@ class FlowGramTopology:
         self.order = self._sort([id for id in entries if id in reached], reached)
 
     def _reach(self, first: str) -> set[str]:
-        reached, waiting = {first}, [first]
+        reached = {first}
+        waiting = [first]
         while waiting:
             more = {edge.target for edge in self.leaving[waiting.pop()]} - reached
             reached |= more

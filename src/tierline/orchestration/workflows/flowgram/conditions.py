@@ -42,5 +42,6 @@ def _compare(left: Any, name: str, right: Any) -> bool | None:
         return right in left if isinstance(left, str) and isinstance(right, str) else None
     if is_number(left) and is_number(right):
         return bool(_ORDERING_OPERATORS[name](left, right))
-    first, second = parse_datetime(left), parse_datetime(right)
+    first = parse_datetime(left)
+    second = parse_datetime(right)
     return bool(_ORDERING_OPERATORS[name](first, second)) if first and second else None

@@ -113,21 +113,25 @@ class _FlowGramDocumentReader:
     def __init__(self, hosts: HostAllowlist, shared: FlowGramSchema) -> None:
         self.problems: dict[str, None] = {}
         self.keys: dict[str, NodeSecrets] = {}
-        self._hosts, self._shared = hosts, shared
+        self._hosts = hosts
+        self._shared = shared
         self._entries: dict[str, FlowGramNodeEntry] = {}
         self._nodes: dict[str, FlowGramNode] = {}
         self._edges = 0
 
     def block(self, owner: FlowGramNodeEntry, outer: frozenset[str], depth: int) -> FlowGramBlock:
         """Read the level inside `owner`, and leave there only what can run. `outer` is what it may refer to."""
-        entries, edges, block = dict[str, FlowGramNodeEntry](), list[FlowGramEdge](), FlowGramBlock()
+        entries = dict[str, FlowGramNodeEntry]()
+        edges = list[FlowGramEdge]()
+        block = FlowGramBlock()
         self._gather(owner, entries, edges)
         kind = "block-start" if depth else "start"
         if len(firsts := [id for id, entry in entries.items() if entry.type == kind]) != 1:
             found = f"{len(firsts)} ({', '.join(firsts):.200})" if firsts else "none"
             self._note(owner.id, f"It needs one {kind} node, and has {found}.")
             return block
-        wiring, before = FlowGramTopology(entries, edges, firsts[0]), dict[str, frozenset[str]]()
+        wiring = FlowGramTopology(entries, edges, firsts[0])
+        before = dict[str, frozenset[str]]()
         for id, problem in wiring.problems:
             self._note(id, problem)
         for id in wiring.order:
@@ -167,10 +171,8 @@ class _FlowGramDocumentReader:
                 entries[entry.id] = entry
 
     def _node(self, entry: FlowGramNodeEntry, depth: int) -> FlowGramNode | None:
-        kinds, draft = (
-            _LOOP_BODY_NODE_TYPES if depth else _TOP_LEVEL_NODE_TYPES,
-            FlowGramNodeData(entry.id, entry.data or {}, self._hosts),
-        )
+        kinds = _LOOP_BODY_NODE_TYPES if depth else _TOP_LEVEL_NODE_TYPES
+        draft = FlowGramNodeData(entry.id, entry.data or {}, self._hosts)
         if entry.type != "loop":
             entry.blocks = entry.edges = None
         try:

@@ -48,8 +48,11 @@ class _FlowGramBlockRun:
 
 class FlowGramExecutor:
     def __init__(self, ctx: RunContext, document: FlowGramDocument, inputs: Json) -> None:
-        self._ctx, self._document, self._inputs = ctx, document, inputs
-        self._meter, self._runs = FlowGramByteCounter(), 0
+        self._ctx = ctx
+        self._document = document
+        self._inputs = inputs
+        self._meter = FlowGramByteCounter()
+        self._runs = 0
         self._failure: asyncio.Future[tuple[str, Outcome]] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Json:
@@ -65,7 +68,9 @@ class FlowGramExecutor:
 
     async def _cross(self, way: _FlowGramBlockRun) -> None:
         """A node runs once all its edges are settled, if any was taken. Otherwise none of its own is taken."""
-        block, awaited, taken = way.block, way.block.awaited.copy(), set[str]()
+        block = way.block
+        awaited = way.block.awaited.copy()
+        taken = set[str]()
 
         async def visit(id: str) -> None:
             record = way.records[id] = await self._node(block.nodes[id], way)
@@ -84,7 +89,8 @@ class FlowGramExecutor:
             group.create_task(visit(next(iter(block.nodes))))
 
     async def _node(self, node: FlowGramNode, way: _FlowGramBlockRun) -> Json:
-        key, self._runs = node.id + way.suffix, self._runs + 1
+        key = node.id + way.suffix
+        self._runs = self._runs + 1
         # Read now, as the step takes on the taint of this moment.
         inputs = self._inputs if isinstance(node, control.FlowGramStartNode) else self._read(node.values, way.variables)
         if isinstance(node, control.FlowGramLoopNode):
@@ -124,10 +130,8 @@ class FlowGramExecutor:
 
     async def _act(self, node: FlowGramNode, given: Json | ToolError, ctx: RunContext) -> Json:
         """Once another node has failed, this one starts nothing and asks nobody. What it has started runs on."""
-        inputs, keys = (
-            await ctx.record(INPUTS_STEP_KEY, lambda: _inputs_or_raise(given)),
-            self._document.keys.get(node.id, {}),
-        )
+        inputs = await ctx.record(INPUTS_STEP_KEY, lambda: _inputs_or_raise(given))
+        keys = self._document.keys.get(node.id, {})
         made = ctx.run.state.step(ctx.path_of(ACTION_STEP_KEY))
         if self._failure.done() and not made:
             return {}
@@ -144,7 +148,8 @@ class FlowGramExecutor:
             acting.cancel()
 
     async def _loop(self, node: control.FlowGramLoopNode, way: _FlowGramBlockRun, given: Json | ToolError) -> Json:
-        key, passes = node.id + way.suffix, list[Json | ToolError]()
+        key = node.id + way.suffix
+        passes = list[Json | ToolError]()
         opening = await self._step(key, node, partial(_open_loop, given))
         if "error" in opening:
             return opening

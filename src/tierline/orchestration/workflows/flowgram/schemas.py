@@ -71,7 +71,8 @@ class FlowGramSchema(Struct, frozen=True, rename="camel"):
 
     def standard(self) -> Json:
         """As JSON Schema that a model's provider accepts."""
-        kind, more = _JSON_SCHEMA_TYPES.get(self.type or "", self.type), self.additional_properties
+        kind = _JSON_SCHEMA_TYPES.get(self.type or "", self.type)
+        more = self.additional_properties
         defaults = self.filled({})
         parts = {
             "type": kind if kind in _PYTHON_TYPES else None,

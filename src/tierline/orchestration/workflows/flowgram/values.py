@@ -41,7 +41,8 @@ class FlowGramTemplate:
 
 FlowGramValue = FlowGramConstant | FlowGramReference | FlowGramTemplate | dict[str, "FlowGramValue"]
 ReferenceLookup = Callable[[FlowGramReference], Any]
-NULL_CONSTANT, UNTYPED_SCHEMA = FlowGramConstant(None), FlowGramSchema()
+NULL_CONSTANT = FlowGramConstant(None)
+UNTYPED_SCHEMA = FlowGramSchema()
 
 
 def read_value(

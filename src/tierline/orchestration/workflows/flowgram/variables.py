@@ -34,7 +34,8 @@ class FlowGramByteCounter:
 
 class FlowGramVariables:
     def __init__(self, outputs: ChainMap[str, Json], meter: FlowGramByteCounter) -> None:
-        self._outputs, self._meter = outputs, meter
+        self._outputs = outputs
+        self._meter = meter
 
     def inner(self, loop: str, item: Any, index: int) -> "FlowGramVariables":
         """Those of one pass through a loop."""
@@ -71,7 +72,8 @@ def _copy_with_value(old: Any, path: list[str], value: Any) -> Any:
     """A copy, as other nodes may hold the same object."""
     if not path:
         return value
-    key, new = path[0], _copy_with_value(_get_member(old, path[0]), path[1:], value)
+    key = path[0]
+    new = _copy_with_value(_get_member(old, path[0]), path[1:], value)
     if _is_index(old, key):
         return [*old[: int(key)], new, *old[int(key) + 1 :]]
     return (old if isinstance(old, dict) else {}) | {key: new}

@@ -44,7 +44,8 @@ class FlowGram:
         description: str = "",
         hosts: Iterable[str] = (),
     ) -> None:
-        self.name, allowed = checked_tool_name(name), HostAllowlist(hosts)
+        self.name = checked_tool_name(name)
+        allowed = HostAllowlist(hosts)
         raw = (
             _load_document_file(Path(os.path.expanduser(document)))
             if isinstance(document, str | os.PathLike)

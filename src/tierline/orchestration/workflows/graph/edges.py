@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from tierline.core.errors import UsageError
 
-START, END = "start", "end"
+START = "start"
+END = "end"
 GraphRouter = Callable[[Any], Any]
 EdgeTarget = str | Sequence[str] | GraphRouter | tuple[GraphRouter, Mapping[Any, str]]
 

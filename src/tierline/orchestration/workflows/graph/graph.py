@@ -46,8 +46,10 @@ class Graph:
         output: str | None = None,
         limit: int = 25,
     ) -> None:
-        self.name, self._shape = checked_tool_name(name), GraphStateSchema(state)
-        self._output, self._limit = output, limit
+        self.name = checked_tool_name(name)
+        self._shape = GraphStateSchema(state)
+        self._output = output
+        self._limit = limit
         if output not in (None, *self._shape.fields):
             raise UsageError(f"output must be a field of the state: {', '.join(self._shape.fields)}.")
         if type(limit) is not int or limit < 1:
@@ -57,7 +59,8 @@ class Graph:
             self._add(key, node)
         self._edges = parse_edges(edges, self._nodes)
         returns = self._shape.schema if output is None else None
-        spec, drawn = ToolSpec(name, description, self._shape.schema), to_chart_json(name, self._outline())
+        spec = ToolSpec(name, description, self._shape.schema)
+        drawn = to_chart_json(name, self._outline())
         self._tool = Tool(spec, self._bind, "composite", timeout=None, returns=lambda: returns, chart=drawn)
 
     def as_tool(self) -> Tool:
@@ -96,10 +99,13 @@ class Graph:
         """Returns the last state, and all the updates that led to it."""
         state: Json = await ctx.record("state", lambda: self._shape.whole(given))  # A default may be the time.
         arrived: dict[GraphEdge, set[str]] = {edge: set() for edge in self._edges}
-        ran, history, ended = [START], list[Json](), False
+        ran = [START]
+        history = list[Json]()
+        ended = False
         for number in range(1, self._limit + 2):
             due = await self._next(ctx.within(str(number)), ran, arrived, state)
-            ran, ended = [name for name in self._nodes if name in due], ended or END in due
+            ran = [name for name in self._nodes if name in due]
+            ended = ended or END in due
             if not ran:
                 break
             if number > self._limit:

@@ -67,7 +67,8 @@ class GraphStateSchema:
 
     def merge(self, state: Json, updates: Mapping[str, list[Json]]) -> Json:
         """Apply the updates of one round, given by node."""
-        merged, writers = dict(state), dict[str, str]()
+        merged = dict(state)
+        writers = dict[str, str]()
         changes = ((node, *change) for node, made in updates.items() for update in made for change in update.items())
         for node, name, value in changes:
             if name not in self._reducers and writers.setdefault(name, node) != node:

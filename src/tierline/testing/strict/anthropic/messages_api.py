@@ -226,7 +226,8 @@ def _read_user(blocks: list[Json], history: StrictHistoryBuilder) -> None:
         match block["type"]:
             case "tool_result":
                 require(not texts and not files, "Results must come first in their message.")
-                text, failed = _join_text(content_parts(block.get("content", ""))), block.get("is_error", False)
+                text = _join_text(content_parts(block.get("content", "")))
+                failed = block.get("is_error", False)
                 require(text or not failed, "The content of a result that is an error is empty.")
                 history.result(block["tool_use_id"], text, failed or block.get("status") == "failed")
             case "text":
@@ -240,7 +241,8 @@ def _read_user(blocks: list[Json], history: StrictHistoryBuilder) -> None:
 
 
 def _read_file(block: Json) -> Attachment:
-    source, name = block["source"], block.get("title") or ""
+    source = block["source"]
+    name = block.get("title") or ""
     if source["type"] != "base64":  # Plain text, or a reference that is never fetched.
         return Attachment(source.get("data", "").encode(), source.get("media_type", "*/*"), source.get("url", name))
     file = rules.decode_attachment(source["data"], source["media_type"], name)

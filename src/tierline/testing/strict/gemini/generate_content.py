@@ -46,7 +46,9 @@ _RPC_TYPE_PREFIX = "type.googleapis.com/google.rpc."
 
 
 def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
-    code, status, message = 400, "INVALID_ARGUMENT", str(error)
+    code = 400
+    status = "INVALID_ARGUMENT"
+    message = str(error)
     details: list[Json] = []
     match error.kind:
         case "auth" if service.cloud == "google":
@@ -59,12 +61,14 @@ def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
                 {"@type": f"{_RPC_TYPE_PREFIX}ErrorInfo", "reason": "API_KEY_INVALID", "domain": "googleapis.com"}
             )
         case "quota" | "rate":  # Only the name of the quota tells them apart.
-            code, status = 429, "RESOURCE_EXHAUSTED"
+            code = 429
+            status = "RESOURCE_EXHAUSTED"
             message = f"You exceeded your current quota, please check your plan and billing details. {error}"
             quota = f"GenerateRequestsPer{'Day' if error.kind == 'quota' else 'Minute'}PerProjectPerModel"
             details.append({"@type": f"{_RPC_TYPE_PREFIX}QuotaFailure", "violations": [{"quotaId": quota}]})
         case "transport":
-            code, status = 503, "UNAVAILABLE"
+            code = 503
+            status = "UNAVAILABLE"
         case "overflow" if not isinstance(error, RequestRejectedError):
             message = f"The input token count exceeds the maximum number of tokens allowed. {error}"
     if error.retry_after is not None:

@@ -30,7 +30,9 @@ def prompt(exchange: StrictRequest) -> MockPrompt:
 
 
 def read(exchange: StrictRequest) -> Request:
-    body, history, instructions = exchange.body, StrictHistoryBuilder(common.NAME_PATTERN), ""
+    body = exchange.body
+    history = StrictHistoryBuilder(common.NAME_PATTERN)
+    instructions = ""
     _check_settings(body)
     models.check_request(exchange, body.get("reasoning_effort"), [tool["function"] for tool in body.get("tools", ())])
     for index, message in enumerate(body["messages"]):
@@ -81,7 +83,8 @@ def _required_text(message: Json) -> str:
 
 
 def _read_user(exchange: StrictRequest, content: Any, history: StrictHistoryBuilder, path: str) -> None:
-    texts, files = [], []
+    texts = []
+    files = []
     for part in content_parts(content):
         match part["type"]:
             case "text":

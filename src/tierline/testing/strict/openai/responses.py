@@ -46,7 +46,8 @@ def prompt(exchange: StrictRequest) -> MockPrompt:
 
 
 def read(exchange: StrictRequest) -> Request:
-    body, history = exchange.body, StrictHistoryBuilder(common.NAME_PATTERN)
+    body = exchange.body
+    history = StrictHistoryBuilder(common.NAME_PATTERN)
     require(exchange.headers["Authorization"] or exchange.headers["api-key"], "There is no API key.", "auth")
     require("stop" not in body, "Unknown parameter: 'stop'.")
     common.check_sampling(body)
@@ -115,7 +116,8 @@ def _join_text(content: Any, type: str) -> str:
 
 def _read_user(exchange: StrictRequest, item: Json, history: StrictHistoryBuilder) -> None:
     require(item["role"] == "user", f"An item has the unknown role {item['role']!r}.")
-    texts, files = [], []
+    texts = []
+    files = []
     for part in content_parts(item["content"], "input_text"):
         match part["type"]:
             case "input_text":
@@ -241,11 +243,15 @@ def _item_delta_events(item: Json) -> Iterator[tuple[str, Json]]:
         return
     where: Json
     if item["type"] == "reasoning":
-        part, where = item["summary"][0], {"summary_index": 0}
-        outer, inner = "reasoning_summary_part", "reasoning_summary_text"
+        part = item["summary"][0]
+        where = {"summary_index": 0}
+        outer = "reasoning_summary_part"
+        inner = "reasoning_summary_text"
     else:
-        part, where = item["content"][0], {"content_index": 0}
-        outer, inner = "content_part", "output_text"
+        part = item["content"][0]
+        where = {"content_index": 0}
+        outer = "content_part"
+        inner = "output_text"
     within: Json = where | ({"logprobs": []} if "logprobs" in part else {})
     yield (
         f"{outer}.added",

@@ -133,7 +133,8 @@ def _add_architecture(writer: gguf.GGUFWriter, checkpoint: TransformersCheckpoin
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: TransformersCheckpoint) -> None:
-    model, kinds = checkpoint.tokenizer["model"], gguf.TokenType
+    model = checkpoint.tokenizer["model"]
+    kinds = gguf.TokenType
     known = {id: (text, kinds.NORMAL) for text, id in model["vocab"].items()}
     for added in checkpoint.tokenizer.get("added_tokens", ()):
         known[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED

@@ -116,7 +116,9 @@ class _ModelRepoFiles:
     """One revision of a repository. Files that an interrupted attempt finished, or that the user has, are reused."""
 
     def __init__(self, repo: str, folder: Path, tell: WorkerMessageSender) -> None:
-        self._repo, self._folder, self._tell = repo, folder, tell
+        self._repo = repo
+        self._folder = folder
+        self._tell = tell
         self._revision, self.sizes = list_repository(repo)
         folder.mkdir(exist_ok=True)
 
@@ -124,7 +126,8 @@ class _ModelRepoFiles:
         """Say what the download costs, or refuse it if it cannot fit."""
         missing = sum(self.sizes[name] for name in names if not (self._cached(name) or (self._folder / name).exists()))
         kept = converted or sum(self.sizes[name] for name in names)
-        needed, free = missing + converted if converted else kept, shutil.disk_usage(self._folder).free
+        needed = missing + converted if converted else kept
+        free = shutil.disk_usage(self._folder).free
         if needed > free:
             raise ModelError(
                 f"{self._repo} needs {format_download_size(needed)} of disk in {target.parent}, "
@@ -140,7 +143,9 @@ class _ModelRepoFiles:
         )
 
     def download(self, names: Collection[str]) -> dict[str, Path]:
-        done, total, tell = 0, sum(self.sizes[name] for name in names), self._tell
+        done = 0
+        total = sum(self.sizes[name] for name in names)
+        tell = self._tell
 
         class Bar(tqdm):
             def __init__(self, **options: Any) -> None:

@@ -30,11 +30,13 @@ _API_KEY_PATH = "inputsValues.apiKey"
 class FlowGramLLMNode(FlowGramNode):
     """It asks the agent's model, unless its `apiHost` is listed by name."""
 
-    gives, acts = ("result",), True
+    gives = ("result",)
+    acts = True
 
     def __init__(self, draft: FlowGramNodeData) -> None:
         super().__init__(draft)
-        key, host = self.values.pop("apiKey", NULL_CONSTANT), self.values.pop("apiHost", NULL_CONSTANT)
+        key = self.values.pop("apiKey", NULL_CONSTANT)
+        host = self.values.pop("apiHost", NULL_CONSTANT)
         draft.data.pop("inputs", None)  # A default there may be the key again.
         if not isinstance(key, FlowGramConstant) or not isinstance(host, FlowGramConstant):
             raise UsageError(
@@ -58,11 +60,9 @@ class FlowGramLLMNode(FlowGramNode):
         model = None
         if self._url:
             # An empty key is no key. None would be the one in our own environment.
-            name, key, temperature = (
-                stringify(inputs.get("modelName")),
-                keys.get(_API_KEY_PATH, ""),
-                inputs.get("temperature"),
-            )
+            name = stringify(inputs.get("modelName"))
+            key = keys.get(_API_KEY_PATH, "")
+            temperature = inputs.get("temperature")
             model = _FlowGramDocumentModel(
                 f"openai-chat:{name}", base_url=self._url, api_key=key, temperature=temperature
             )
@@ -91,14 +91,16 @@ class _FlowGramDocumentModel(Model):
         return ()
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
-        reply, redactor = await super().reply(request, listener), SecretRedactor()
+        reply = await super().reply(request, listener)
+        redactor = SecretRedactor()
         redactor.learn(super().secrets)
         cleaned: Reply = redactor.clean(reply) if redactor.finds(msgspec.json.encode(reply)) else reply
         return cleaned
 
 
 class FlowGramCodeNode(FlowGramNode):
-    gives, acts = None, True
+    gives = None
+    acts = True
 
     def __init__(self, draft: FlowGramNodeData) -> None:
         super().__init__(draft)
@@ -117,7 +119,8 @@ class FlowGramCodeNode(FlowGramNode):
 class FlowGramToolNode(FlowGramNode):
     """One of the agent's own tools, with the inputs as its arguments."""
 
-    gives, acts = ("result",), True
+    gives = ("result",)
+    acts = True
 
     def __init__(self, draft: FlowGramNodeData) -> None:
         super().__init__(draft)
@@ -130,7 +133,8 @@ class FlowGramToolNode(FlowGramNode):
 class FlowGramKnowledgeNode(FlowGramNode):
     """The agent's `Knowledge`."""
 
-    gives, acts = ("passages", "text"), True
+    gives = ("passages", "text")
+    acts = True
 
     def __init__(self, draft: FlowGramNodeData) -> None:
         super().__init__(draft)

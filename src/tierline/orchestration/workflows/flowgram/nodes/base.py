@@ -57,7 +57,8 @@ class FlowGramNode:
     acts: ClassVar[bool] = False
 
     def __init__(self, draft: FlowGramNodeData) -> None:
-        self.id, self.outputs = draft.id, draft.get("outputs", FlowGramSchema, FlowGramSchema())
+        self.id = draft.id
+        self.outputs = draft.get("outputs", FlowGramSchema, FlowGramSchema())
         self.size = len(msgspec.json.encode(draft.data))
         self.values = draft.fields("inputsValues", "inputs")
 

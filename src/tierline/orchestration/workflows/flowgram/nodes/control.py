@@ -55,7 +55,8 @@ class FlowGramConditionNode(FlowGramNode):
                 raise UsageError(f"The key of its {where} is taken. Give each its own.")
             if (operator := test.get("operator")) not in OPERATORS:
                 raise UsageError(f"Its {where} has the operator {operator!r:.40}. Choose from: {', '.join(OPERATORS)}.")
-            self.operators[port], self.values[port] = operator, _read_operands(test, where)
+            self.operators[port] = operator
+            self.values[port] = _read_operands(test, where)
 
     def decide(self, inputs: Json) -> Json:
         tests = ((port, inputs[port].get("left"), it, inputs[port].get("right")) for port, it in self.operators.items())
@@ -81,7 +82,8 @@ class FlowGramVariableNode(FlowGramNode):
         self.targets: dict[str, FlowGramReference] = {}
         self.values = {}
         for number, row in enumerate(draft.get("assign", list[Json]), 1):
-            where, left = f"row {number}", row.get("left")
+            where = f"row {number}"
+            left = row.get("left")
             if row.get("operator") == "declare" and isinstance(left, str) and left:
                 self.declared.add(name := left)
             elif row.get("operator") == "assign" and isinstance(target := read_value(left, where), FlowGramReference):

@@ -63,14 +63,13 @@ _PARAMETERS = msgspec.json.schema_components([_Arguments])[1]["_Arguments"]
 
 
 class FlowGramHTTPNode(FlowGramNode):
-    gives, acts = ("statusCode", "headers", "body"), True
+    gives = ("statusCode", "headers", "body")
+    acts = True
 
     def __init__(self, draft: FlowGramNodeData) -> None:
         super().__init__(draft)
-        self._hosts, self._patience = (
-            draft.hosts,
-            draft.get("timeout", _FlowGramTimeoutSettings, _FlowGramTimeoutSettings()),
-        )
+        self._hosts = draft.hosts
+        self._patience = draft.get("timeout", _FlowGramTimeoutSettings, _FlowGramTimeoutSettings())
         self._method = draft.get("api.method", str, "GET").upper()
         if self._method not in get_args(HTTPMethodName):
             raise UsageError(f"Its method is {self._method!r:.40}. Choose from: {', '.join(get_args(HTTPMethodName))}.")
@@ -96,10 +95,8 @@ class FlowGramHTTPNode(FlowGramNode):
         from tierline.capabilities.web.download import parse_web_url  # aiohttp is slow to import.
 
         params = {name: text for name, text in _stringify_fields(inputs["params"]).items() if text}
-        url, headers = (
-            parse_web_url(stringify(inputs.get("url"))).update_query(params),
-            _stringify_fields(inputs["headers"]),
-        )
+        url = parse_web_url(stringify(inputs.get("url"))).update_query(params)
+        headers = _stringify_fields(inputs["headers"])
         if keys and not (self._host_is_written or self._hosts.names(url)):
             raise ToolError(
                 f"A value chose the host {url.host}, so its keys are not sent there. Have it listed by name."
