@@ -63,7 +63,7 @@ def build_subagent(
             deny=_denied_patterns(file), writes=file.writes
         ),  # For the calls that its composite tools make.
         plugins=(TurnLimitPlugin(file.name, file.max_turns),) if file.max_turns else (),
-        search_past=main.search_past,
+        tool_search_threshold=main.tool_search_threshold,
     )
 
 

@@ -32,7 +32,7 @@ class StrategySpec:
     name: str
     present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple
     workflow: Callable[[Any, str], Awaitable[object]] | None = None
-    converses: bool = True  # Whether it can use files, and messages that come while it works.
+    takes_messages: bool = True  # Whether it can use files, and messages that come while it works.
     steps: int = 50  # The budget of an agent that names none.
     chart: dict[str, Any] | None = None  # As a tool's.
 
@@ -52,11 +52,13 @@ class AgentSpec:
     policy: PolicyProtocol | None = None
     plugins: Sequence[Plugin] = ()
     output: OutputSchema | None = None
-    search_past: int | None = TOOL_SEARCH_THRESHOLD
+    tool_search_threshold: int | None = TOOL_SEARCH_THRESHOLD
     strategy: StrategySpec = REACT
     keep_last: int | None = None
-    page: int | None = MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
-    part: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
+    max_result_chars: int | None = (
+        MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
+    )
+    is_worker: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
 
     @property
     def secrets(self) -> list[str]:
@@ -196,7 +198,7 @@ class InternalContext(Context, Protocol):
     def callers_taint(self) -> str | None:
         """As `taint`, without what this call reads itself."""
 
-    def recall(self, path: str) -> Event | None:
+    def step_result(self, path: str) -> Event | None:
         """The event that ended the step at a path, in this run or an earlier one."""
 
     def busy(self) -> AbstractContextManager[None]:

@@ -91,7 +91,7 @@ class Agent:
             policy=self.policy,
             plugins=plugins,
             output=OutputSchema.of(output),
-            search_past=search_past,
+            tool_search_threshold=search_past,
             strategy=way,
             keep_last=keep_last,
         )

@@ -41,18 +41,18 @@ class Journal:
     def __init__(self, store: Store, lease: Lease, attention: asyncio.Event) -> None:
         self.state = SessionState()
         self.redactor = SecretRedactor()
-        self.attention = attention  # Set when a letter may have come, and by the run for reasons of its own.
+        self.wakeup = attention  # Set when a letter may have come, and by the run for reasons of its own.
         self.on_stored: Callable[[list[StoredRecord]], None] = lambda records: None
         self._store = store
         self._lease = lease
         self._head = GENESIS_HASH
         self._records: list[StoredRecord] = []  # Recorded and not yet stored.
         self._taken: list[int] = []
-        self._last_letter = 0
+        self._last_message = 0
         self._listed: tuple[object, ...] = ()
         self._appending: list[asyncio.Future[None]] | None = None  # During an append, those that wait for its end.
         self._failure: StoreError | None = None
-        self._found = 0  # The events that were there already.
+        self._seq_at_open = 0  # The events that were there already.
 
     @classmethod
     @asynccontextmanager
@@ -73,7 +73,7 @@ class Journal:
         finally:
             with suppress(StoreError):  # What was stored stands, and the lease ends with the process.
                 await store.release(lease)
-        await journal.tell_abandoned_tools()
+        await journal.cancel_abandoned_elicitations()
 
     @property
     def notes(self) -> MemoryStore:
@@ -119,32 +119,34 @@ class Journal:
             self._fail(error)
             raise
 
-    async def take_letters(self) -> bool:
+    async def take_inbox(self) -> bool:
         """Journal the commands that others have left, and flush. Returns whether there were any."""
         letters = await self._store.inbox(self._lease.session)
-        fresh = [number for number in letters if number > self._last_letter]
+        fresh = [number for number in letters if number > self._last_message]
         for number in fresh:
             letter = letters[number]
             event = _decode_inbox_message(letter, self.state)
-            if event and self.state.admits(event):
+            if event and self.state.accepts(event):
                 path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
                 self.record(event, path, letter.actor)
             self._taken.append(number)
-            self._last_letter = number
+            self._last_message = number
         await self.flush(sync=bool(fresh))
         return bool(fresh)
 
-    async def mend_listing(self) -> None:
+    async def repair_summary(self) -> None:
         """A listing that was damaged may say that the session is due, and would have it woken for ever."""
         listed = await self._store.summary(self._lease.session)
         summary = self.state.summary()
         if self.state.seq and listed and listed.due != summary.due:
             await self._store.append(self._lease, [], summary=summary)
 
-    async def tell_abandoned_tools(self) -> None:
+    async def cancel_abandoned_elicitations(self) -> None:
         """Of the calls that ended during this hold, while they waited for an answer."""
-        if self.state.abandoned and not self._failure:
-            await cancel_elicitations(asked for seq, asked in self.state.abandoned if seq > self._found)
+        if self.state.abandoned_elicitations and not self._failure:
+            await cancel_elicitations(
+                asked for seq, asked in self.state.abandoned_elicitations if seq > self._seq_at_open
+            )
 
     async def _append(self) -> None:
         records = self._records
@@ -154,7 +156,7 @@ class Journal:
         self._taken = []
         self._appending = waiting
         state = self.state
-        listing = (state.status, state.goal, state.agenda.hosted and state.agenda.due, *state.questions)
+        listing = (state.status, state.goal, state.schedule.hosted and state.schedule.due, *state.questions)
         summary = state.summary() if state.seq and listing != self._listed else None
         try:
             await self._store.append(self._lease, records, taken=taken, summary=summary)
@@ -177,14 +179,14 @@ class Journal:
     def _fail(self, error: StoreError) -> None:
         """The state is now ahead of the store, so nothing more may be done on the strength of it."""
         self._failure = error
-        self.attention.set()
+        self.wakeup.set()
 
     def _fold(self, records: Iterable[StoredRecord]) -> None:
         for record in verified_records(records):
             self.state.apply(to_event(record))
             self.state.size += len(record.payload or b"")
             self._head = record.hash
-        self._found = self.state.seq
+        self._seq_at_open = self.state.seq
 
 
 class _InboxAddress(msgspec.Struct):

@@ -52,10 +52,10 @@ class RunRequest:
     origin: dict[str, str] = field(default_factory=dict)
     roles: tuple[str, ...] | None = None  # The user's. By default as they last were.
     roles_for: RoleDirectory | None = None
-    begin: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
+    open_span: Callable[[int], str | None] = lambda run: None  # Opens the stretch's span, and names it.
     # A host is given each run as it starts. What a host cancels is left to go on elsewhere.
     host: Callable[[RunSupervisor], None] | None = None
-    run_type: type[RunSupervisor] = RunSupervisor  # A test tool may put subclasses in their place.
+    supervisor_type: type[RunSupervisor] = RunSupervisor  # A test tool may put subclasses in their place.
     scope_type: type[RunContext] = RunContext
 
 
@@ -77,13 +77,13 @@ async def run_if_due(job: RunRequest, stream: EventQueue | None = None) -> datet
                 log.warning("Session %s: %s", state.session, ending.error)
                 journal.record(ending, f"run{state.run}")
                 await journal.flush()
-            if state.agenda.is_due and await _record_start(job, journal):
+            if state.schedule.is_due and await _record_start(job, journal):
                 await journal.flush()  # So that a start which kills the process is counted.
                 await _supervise(job, journal, observers)
             else:
-                await journal.mend_listing()
-        due = state.agenda.due
-        return min(due, datetime.now(UTC)) if due and state.agenda.is_due else due
+                await journal.repair_summary()
+        due = state.schedule.due
+        return min(due, datetime.now(UTC)) if due and state.schedule.is_due else due
 
 
 async def compact_session(job: RunRequest) -> Result:
@@ -93,10 +93,10 @@ async def compact_session(job: RunRequest) -> Result:
         check_agent(state, job.agent)
         if not state.run:
             raise UsageError(f"Session {job.session} has no conversation to compact yet.")
-        if state.root.calls or state.root.task:
+        if state.root.calls or state.root.workflow:
             raise UsageError(f"Session {job.session} is in the middle of a turn. Resume or cancel it first.")
         run = RunSupervisor(journal, EventBus(None), Budget(steps=None), None)
-        scope = RunContext(run, f"run{state.run}", job.agent).entering(job.agent)
+        scope = RunContext(run, f"run{state.run}", job.agent).for_agent(job.agent)
 
         async def summarise() -> None:
             with run.branch(scope.path):
@@ -109,7 +109,7 @@ async def compact_session(job: RunRequest) -> Result:
 
 async def take_commands(journal: Journal) -> None:
     """Act on the inbox of a session that is not running."""
-    await journal.take_letters()
+    await journal.take_inbox()
     if actor := journal.state.cancelled_by:
         cancel_run(journal, CANCELLED, actor)
         await journal.flush()
@@ -160,7 +160,7 @@ async def _record_start(job: RunRequest, journal: Journal) -> bool:
     if job.goal is not None or (job.host and _is_superseded(state)):
         if state.unfinished:
             cancel_run(journal, "a new request replaced the run")
-        if (task := state.root.task) and (made := describe_writes(state, f"{task.path}/")):
+        if (task := state.root.workflow) and (made := describe_writes(state, f"{task.path}/")):
             journal.record(InputReceived(f"[The work on that request was stopped. {made}]", nudge=True))
     if job.goal is not None:
         journal.record(job.goal, actor=job.user or "user")
@@ -183,10 +183,10 @@ async def _record_start(job: RunRequest, journal: Journal) -> bool:
         budget=budget,
         origin=changed,
         roles=asked.roles if has_lost_access else roles,
-        trace=job.begin(asked.run),
+        trace=job.open_span(asked.run),
         displaces=state.status == "running" and not is_dead(job.store, state.process),
         process=process_id(job.store),
-        listed=tuple(name for name in current.by_name if name not in state.listed),
+        listed=tuple(name for name in current.by_name if name not in state.directory_users),
     )
     journal.record(started, f"run{asked.run}")
     if has_lost_access:
@@ -220,8 +220,8 @@ def _requested_start(job: RunRequest, state: SessionState, fresh: bool) -> RunSt
 
 async def _supervise(job: RunRequest, journal: Journal, observers: EventBus) -> None:
     state = journal.state
-    run = job.run_type(journal, observers, Budget(**state.budget) if state.budget else job.budget, job.deps)
-    scope = job.scope_type(run, f"run{state.run}", job.agent).entering(job.agent)
+    run = job.supervisor_type(journal, observers, Budget(**state.budget) if state.budget else job.budget, job.deps)
+    scope = job.scope_type(run, f"run{state.run}", job.agent).for_agent(job.agent)
     if job.host:
         job.host(run)
     try:
@@ -247,13 +247,13 @@ async def _open_observed(
     observers = EventBus(stream)
     try:
         async with _open_journal(job.store, job.session) as journal:
-            journal.on_stored = observers.stored
+            journal.on_stored = observers.publish_stored
             for agent in job.agent.team.values():
                 journal.redactor.learn_of(agent)
             for plugin in job.agent.plugins:
                 observers.add(plugin, "")
             with instrument_run(job.agent, journal) as watch:
-                yield replace(job, agent=watch.agent, begin=watch.begin), journal, observers
+                yield replace(job, agent=watch.agent, open_span=watch.begin), journal, observers
     finally:
         await observers.close()
 

@@ -102,7 +102,7 @@ class Session(SessionClient):
     ) -> RunRequest:
         user = None if user is None else checked_name(user, "user")
         message = InputReceived(checked_text(goal, "The goal"), files=load_attachments(files))
-        if message.files and not (strategy := self._job.agent.strategy).converses:
+        if message.files and not (strategy := self._job.agent.strategy).takes_messages:
             raise UsageError(
                 f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
             )

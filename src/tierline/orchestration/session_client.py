@@ -200,7 +200,7 @@ async def approve_automatically(store: Store, session: str, question: str) -> No
 
 def check_accepts_messages(state: SessionState, *, going_on: bool) -> None:
     """Whether a session can take a message. With `going_on`, its last run is the one that would read it."""
-    if going_on and (task := state.root.task) and not task.converses:
+    if going_on and (task := state.root.workflow) and not task.converses:
         raise UsageError(f"The workflow {task.name} takes no messages. Answer its questions, or cancel it.")
     if state.is_full:
         raise UsageError(session_full_message(state.session))
@@ -238,7 +238,8 @@ def _check_answer(question: Question, answer: QuestionAnswered, approve: object)
 def _check_names(call: ToolCallState, arguments: dict[str, Any]) -> None:
     """Catch a misspelt or missing name while the question is still open. The values are for the tool to judge."""
     schema = next(
-        (tool.parameters for tool in (call.thread.tools if call.thread else ()) if tool.name == call.tool), {}
+        (tool.parameters for tool in (call.conversation.tools if call.conversation else ()) if tool.name == call.tool),
+        {},
     )
     names = list(schema.get("properties", ()))
     if schema.get("additionalProperties") is False and (strange := arguments.keys() - set(names)):

@@ -358,7 +358,7 @@ class ScriptRunner:
         raise ScriptError("The script did not do what it did before.", sound=False)
 
     def _last(self, id: int) -> Event | None:
-        return self._ctx.recall(f"{self._path}/{self._keys[id]}")
+        return self._ctx.step_result(f"{self._path}/{self._keys[id]}")
 
 
 def _call_arguments(call: monty.FunctionSnapshot, tool: Tool | None) -> dict[str, Any]:

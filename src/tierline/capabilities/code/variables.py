@@ -22,7 +22,7 @@ _lock = threading.Lock()
 
 
 def recorded_inputs(ctx: InternalContext, link: ScriptRef) -> ScriptInputs:
-    record = ctx.recall(f"{link.path}/{START_KEY}")
+    record = ctx.step_result(f"{link.path}/{START_KEY}")
     assert isinstance(record, ValueRecorded)
     return msgspec.convert(record.value, ScriptInputs)
 

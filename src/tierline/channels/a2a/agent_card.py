@@ -29,7 +29,7 @@ def agent_card_response(request: Request, served: ServedAgent) -> JSONResponse:
         capabilities=types.AgentCapabilities(streaming=True, push_notifications=False),
         security_schemes={"token": bearer},
         security_requirements=[types.SecurityRequirement(schemes={"token": types.StringList()})],
-        default_input_modes=[*_TEXT_MEDIA_TYPES, *(_FILE_MEDIA_TYPES if spec.strategy.converses else ())],
+        default_input_modes=[*_TEXT_MEDIA_TYPES, *(_FILE_MEDIA_TYPES if spec.strategy.takes_messages else ())],
         default_output_modes=_TEXT_MEDIA_TYPES,
         skills=[types.AgentSkill(id=served.name, name=served.name, description=about, tags=[served.name])],
     )

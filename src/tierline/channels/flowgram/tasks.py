@@ -40,7 +40,7 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
     """
     desk = FlowGramTaskService(HostAllowlist(hosts))
     default = hub.served(None)
-    strategy = StrategySpec(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), converses=False)
+    strategy = StrategySpec(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), takes_messages=False)
 
     def job(session: str) -> RunRequest:
         usual = default.job(session)

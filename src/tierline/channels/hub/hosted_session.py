@@ -65,7 +65,7 @@ class HostedSession(SessionClient):
     async def tell(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
         state = await self._existing()
-        after = state.agenda.keys.get(message.key or "", 0) - 1
+        after = state.schedule.keys.get(message.key or "", 0) - 1
         if after < 0:
             after = state.seq
             try:
@@ -85,7 +85,7 @@ class HostedSession(SessionClient):
         if (found := await self._store.summary(self.id)) and found.due:
             return
         state = await self._existing()
-        if state.agenda.due and not state.agenda.hosted:
+        if state.schedule.due and not state.schedule.hosted:
             await self._post(state, ResumeRequested(), by, wait=True)
 
     async def go_on(self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None) -> int:
@@ -97,7 +97,7 @@ class HostedSession(SessionClient):
     async def stop(self, by: str, key: str | None) -> None:
         state = await self._existing()
         run = state.run
-        about_to = state.agenda.due and not state.unfinished
+        about_to = state.schedule.due and not state.unfinished
         await self._post(state, CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
         if about_to and (await self._existing()).run == run + 1:

@@ -141,7 +141,7 @@ class Hub:
         found, steering = await self._own(caller, session, to_run=True)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
-        if message.files and steering.agent and not steering.agent.strategy.converses:
+        if message.files and steering.agent and not steering.agent.strategy.takes_messages:
             raise UsageError(f"The workflow {steering.agent.strategy.name} takes no files.")
         if steering.agent and steering.agent.strategy.workflow:
             check_json_text(text, "The message")

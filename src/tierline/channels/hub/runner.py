@@ -88,7 +88,7 @@ class HubSessionRunner:
             relay.run = run
             self._relays[session] = relay
             if self._leaving:
-                run.leave()
+                run.drain()
 
         try:
             return await run_if_due(replace(job, host=host, roles_for=self.roles_for), relay)
@@ -105,7 +105,7 @@ class HubSessionRunner:
         self._leaving = True
         for relay in self._running.values():
             if relay.run:
-                relay.run.leave()
+                relay.run.drain()
         await self._wait(deadline - loop.time())
         if tasks := [task for task in self._running if task.cancel()]:
             await asyncio.wait(tasks)

@@ -51,14 +51,16 @@ class MCPToolService:
         if own := [tool for tool in agent.tools if tool.name == call.name]:  # No other schema is then journalled.
             agent = replace(agent, tools=own, toolsets=())
         relay = MCPRelayModel(call, self.agent.model, [*self.agent.secrets, *filter(None, [self.token])])
-        agent = replace(agent, name=f"mcp:{agent.name}", model=relay, instructions=RELAY_INSTRUCTIONS, search_past=None)
+        agent = replace(
+            agent, name=f"mcp:{agent.name}", model=relay, instructions=RELAY_INSTRUCTIONS, tool_search_threshold=None
+        )
         agent = replace(agent, plugins=[*outermost, *agent.plugins])
         return Session(RunRequest(self.store, id or new_session_id(), agent, self.budget, origin={"client": client}))
 
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
         policy = self.agent.policy and _ReportOncePolicy(self.agent.policy, self._reported)
-        survey = _ToolListingPlugin(replace(self.agent, policy=policy, search_past=None))
+        survey = _ToolListingPlugin(replace(self.agent, policy=policy, tool_search_threshold=None))
         job = RunRequest(InMemoryStore(), new_session_id(), replace(self.agent, plugins=[survey]), Budget())
         with suppress_telemetry():
             result = await Session(job).run("List the tools.", deps=self.deps)

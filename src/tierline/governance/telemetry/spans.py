@@ -70,7 +70,7 @@ class SpanTree:
                 self.close(other, start, "ok")
         node = self.under(parent, path, *self._describe(path, parent), start)
         if parent.kind == "step" and node.kind == "tool":
-            made = self._state.thread(above.rpartition("/")[0]).calls.get(path)
+            made = self._state.conversation(above.rpartition("/")[0]).calls.get(path)
             node.span.set_attributes({"gen_ai.tool.call.id": made.id[:200]} if made else {})
         return node
 
@@ -136,12 +136,12 @@ class SpanTree:
         if call := self._state.calls.get(path):
             return "tool", f"execute_tool {call.tool[:64]}", {OPERATION: "execute_tool", TOOL: call.tool[:64]}
         if parent.kind == "agent":
-            if (task := self._state.thread(above).task) and task.path == path:
+            if (task := self._state.conversation(above).workflow) and task.path == path:
                 labels = {OPERATION: "invoke_workflow", "gen_ai.workflow.name": task.name}
                 return "other", f"invoke_workflow {task.name}", labels
             turn = _TURN.fullmatch(key)
             return ("step", "step", {"tierline.step": int(turn[1])}) if turn else ("step", "compact", {})
-        match made.first if (made := self._state.step(path)) else None:
+        match made.first if (made := self._state.step_record(path)) else None:
             case e.InputReceived():
                 return "agent", "invoke_agent", {OPERATION: "invoke_agent"}
             case e.NodeStarted(name=name):
@@ -154,7 +154,7 @@ class SpanTree:
             self.meters.model.record(seconds, labels)
         elif node.kind == "agent":
             self.meters.agent.record(seconds, labels | {OUTCOME: outcome})
-            node.span.set_attribute("tierline.rounds", rounds := self._state.thread(path).turns)
+            node.span.set_attribute("tierline.rounds", rounds := self._state.conversation(path).turns)
             if outcome != "waiting":
                 self.meters.rounds.record(rounds, labels | {OUTCOME: outcome})
 

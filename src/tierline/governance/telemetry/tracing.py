@@ -58,7 +58,7 @@ class TracingPlugin(Plugin):
     async def around_model(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        node = self._enter(ctx, f"{ctx.path}/turn{self._state.thread(ctx.path).turns + 1}", time.time_ns())
+        node = self._enter(ctx, f"{ctx.path}/turn{self._state.conversation(ctx.path).turns + 1}", time.time_ns())
         reply: Reply = await _run_in_span(node, lambda: proceed(request))
         return reply
 
@@ -82,7 +82,9 @@ class TracingPlugin(Plugin):
         match event:
             case e.RunStarted():
                 spans.open[path].span.set_attributes({"user.id": event.user} if event.user else {})
-                if task := self._state.thread(path).task:  # The workflow goes on, even if it makes no new step.
+                if task := self._state.conversation(
+                    path
+                ).workflow:  # The workflow goes on, even if it makes no new step.
                     spans.at(task.path, at)
             case e.RunFinished():
                 spans.close(path, at, event.status, event.error)
@@ -121,7 +123,7 @@ class TracingPlugin(Plugin):
         node = self._spans.under(step, f"{event.path}/%{event.seq}", "chat", name, labels, at)
         if self._content and node.span.is_recording():
             node.span.set_attributes(
-                conventions.input_attributes(self._state.thread(event.path.rpartition("/")[0]).request)
+                conventions.input_attributes(self._state.conversation(event.path.rpartition("/")[0]).request)
             )
 
     def _reply(self, event: e.ModelFinished, at: int) -> None:

@@ -33,21 +33,21 @@ class BudgetReservation:
 
     def __init__(self, scope: RunContext, thread: Conversation, path: str) -> None:
         self._scope = scope
-        self._run = scope.run
-        self._thread = thread
+        self._supervisor = scope.supervisor
+        self._conversation = thread
         self._path = path
-        self._under_way: asyncio.Future[None] | None = None
+        self._in_flight: asyncio.Future[None] | None = None
         self._entries: dict[str, int] = {}  # In the ledger, by what they count.
         self._booked_usd = 0.0
         self.usd = 0.0
 
     async def reserve(self, model: str, terms: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
         """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
-        run = self._run
-        ledger = self._run.journal.ledger
+        run = self._supervisor
+        ledger = self._supervisor.journal.ledger
         self.release()
         await run.halt_if_full(self._path)
-        guess = int((self._thread.tokens + self._thread.fixed_tokens) * self._thread.scale)
+        guess = int((self._conversation.tokens + self._conversation.fixed_tokens) * self._conversation.token_scale)
         await self._check_counts(unrecorded)
         if terms.requests_per_minute:
             await reserve_rate(ledger, f"requests {model} {terms.account}", 1, terms.requests_per_minute)
@@ -57,7 +57,7 @@ class BudgetReservation:
             self._entries["tokens"] = await reserve_rate(ledger, account, amount, terms.tokens_per_minute)
         most = None
         if run.budget.usd_per_day:
-            most = await self._book_the_day(model, terms, guess, run.budget.usd_per_day)
+            most = await self._reserve_daily_cap(model, terms, guess, run.budget.usd_per_day)
         waited = terms.requests_per_minute or terms.tokens_per_minute
         while waited or run.budget.usd or most:
             await self._check_counts(unrecorded)
@@ -66,8 +66,8 @@ class BudgetReservation:
             if fitting := await self._fit(model, terms, guess, most):
                 most = fitting
                 break
-        self._under_way = asyncio.get_running_loop().create_future()
-        run.requests[self._under_way] = 2 * guess + (
+        self._in_flight = asyncio.get_running_loop().create_future()
+        run.model_requests[self._in_flight] = 2 * guess + (
             most or terms.max_tokens or terms.output_limit or DEFAULT_REPLY_TOKENS
         )
         return most
@@ -79,19 +79,19 @@ class BudgetReservation:
         usd = max(usage.usd or 0.0, self._booked_usd if unmetered else 0.0)
         amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usd}
         for name, number in entries.items():
-            await self._run.journal.ledger.settle(number, amounts[name])
+            await self._supervisor.journal.ledger.settle(number, amounts[name])
 
     def release(self) -> None:
         """The request's end is on record, so those that wait for it can see what is left."""
-        if self._under_way:
-            del self._run.requests[self._under_way]
-            self._under_way.set_result(None)
-            self._under_way = None
+        if self._in_flight:
+            del self._supervisor.model_requests[self._in_flight]
+            self._in_flight.set_result(None)
+            self._in_flight = None
             self.usd = 0.0
 
     async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
-        run = self._run
-        share = self._scope.share
+        run = self._supervisor
+        share = self._scope.budget_share
         while True:
             spent = sum(unrecorded, run.state.usage)
             tokens = spent.input_tokens + spent.output_tokens
@@ -100,18 +100,18 @@ class BudgetReservation:
             if met := run.budget.refuses(run.state.steps, tokens):
                 await self._stop(met)
             limit = (share or run.budget).tokens
-            if limit is None or tokens + sum(run.requests.values()) < limit:
+            if limit is None or tokens + sum(run.model_requests.values()) < limit:
                 return
             await self._wait_for_another()
 
     async def _fit(self, model: str, terms: ModelLimits, guess: int, most: int | None) -> int | None:
         """The reply that the run can pay for. None after a wait, which may have changed anything."""
-        run = self._run
-        share = self._scope.share
+        run = self._supervisor
+        share = self._scope.budget_share
         cap = (share and share.usd) or run.budget.usd or math.inf
         wanted = most or await self._wanted(model, terms, guess, cap - run.state.usd)
         length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
-        if length < wanted and run.requests:
+        if length < wanted and run.model_requests:
             await self._wait_for_another()
             return None
         if not length:
@@ -119,8 +119,8 @@ class BudgetReservation:
         self.usd = usd
         return length
 
-    async def _book_the_day(self, model: str, terms: ModelLimits, guess: int, cap: float) -> int:
-        run = self._run
+    async def _reserve_daily_cap(self, model: str, terms: ModelLimits, guess: int, cap: float) -> int:
+        run = self._supervisor
         account = f"usd {run.state.user!r}"
         left = cap
         unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
@@ -128,7 +128,7 @@ class BudgetReservation:
             run_has = (run.budget.usd or math.inf) - run.state.usd
             wanted = await self._wanted(model, terms, guess, min(unbooked, run_has))
             length, usd = await self._affordable(model, terms, guess, wanted, left)
-            if length < wanted and run.requests:
+            if length < wanted and run.model_requests:
                 await self._wait_for_another()
                 left = cap
                 continue
@@ -156,7 +156,7 @@ class BudgetReservation:
         if terms.max_tokens:
             return terms.max_tokens
         usual = DEFAULT_REPLY_TOKENS + terms.min_tokens - 256
-        cut_off_at = self._thread.cut_off_at
+        cut_off_at = self._conversation.cut_off_at
         wanted = terms.output_limit or max(usual, 4 * cut_off_at)
         if wanted > usual and not cut_off_at:
             wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left * FIRST_SHARE))[0])
@@ -177,7 +177,7 @@ class BudgetReservation:
 
         least = min(wanted, terms.min_tokens)
         if (high := worst(wanted)) is None or (low := worst(least)) is None:
-            await self._run.halt(
+            await self._supervisor.halt(
                 self._path,
                 "failed",
                 f"The price of {model} is not known, so a cap in dollars cannot be kept. Give it in dollars for a "
@@ -191,11 +191,11 @@ class BudgetReservation:
         return least + int((wanted - least) * (left - low) / (high - low)), left
 
     async def _wait_for_another(self) -> None:
-        await asyncio.wait(self._run.requests, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(self._supervisor.model_requests, return_when=asyncio.FIRST_COMPLETED)
 
     async def _stop(self, limit: BudgetLimit | None) -> NoReturn:
         """With no limit of the run's, it is only this place's share that is spent."""
         await self.settle(Usage())
         if limit is None:
             raise AgentStoppedError(SHARE_SPENT, "limit")
-        await self._run.halt(self._path, "limit", self._run.budget.met(limit), limit)
+        await self._supervisor.halt(self._path, "limit", self._supervisor.budget.met(limit), limit)

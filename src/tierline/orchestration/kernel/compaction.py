@@ -39,7 +39,7 @@ MAX_OVERFLOWS = 8  # In a row.
 class ContextCompactor:
     def __init__(self, scope: RunContext, thread: Conversation) -> None:
         self._scope = scope
-        self._thread = thread
+        self._conversation = thread
         self._learnt: float | None = None  # The window in our own tokens, once the model has refused in two turns.
         self._overflows = (-1, 0)  # The turn of the last one, and their number in it.
         self._summarised = -MIN_TURNS
@@ -49,20 +49,22 @@ class ContextCompactor:
         if self._slide():
             return True
         window = self._window()
-        if window is None or (self._thread.digests and self._thread.tokens + self._thread.fixed_tokens < window / 2):
+        if window is None or (
+            self._conversation.digests and self._conversation.tokens + self._conversation.fixed_tokens < window / 2
+        ):
             return False
-        head = self._head(len(self._thread.messages))
+        head = self._head(len(self._conversation.messages))
         room = window - _total_tokens(head) - _fixed_tokens_of(request)
         # With next to no room by our guess, a summary at every step would buy nothing. The model has the last word.
         return (
             room > window / 20
-            and self._thread.tokens - _total_tokens(head) > COMPACT_ABOVE * room
+            and self._conversation.tokens - _total_tokens(head) > COMPACT_ABOVE * room
             and await self._compact(room)
         )
 
     async def overflowed(self, request: Request, error: str) -> None:
         """The model refused the request as too long. Make the next one smaller, or stop."""
-        thread = self._thread
+        thread = self._conversation
         (turn, count) = self._overflows
         self._overflows = (thread.turns, count + 1 if turn == thread.turns else 1)
         window = 0.9 * (thread.tokens + _fixed_tokens_of(request))
@@ -78,16 +80,16 @@ class ContextCompactor:
 
     async def summarise_all(self) -> None:
         """At a person's wish. Only the last answer stays as it is."""
-        thread = self._thread
+        thread = self._conversation
         stop = len(thread.messages) - (thread.answer in thread.messages[-1:])
         await self._summarise(stop, min(self._window() or thread.tokens, 2 * thread.tokens))
 
     def _window(self) -> float | None:
         stated = self._scope.spec.model.window
-        return min(filter(None, [stated and stated / self._thread.scale, self._learnt]), default=None)
+        return min(filter(None, [stated and stated / self._conversation.token_scale, self._learnt]), default=None)
 
     def _slide(self) -> bool:
-        messages = self._thread.messages
+        messages = self._conversation.messages
         last = self._scope.spec.keep_last
         if last is None or (stop := len(messages) - last) <= 0:
             return False
@@ -96,12 +98,12 @@ class ContextCompactor:
         return self._drop(stop)
 
     def _drop(self, stop: int) -> bool:
-        new = [*self._head(stop), *self._thread.messages[stop:]]
+        new = [*self._head(stop), *self._conversation.messages[stop:]]
         opens = new and isinstance(new[0], UserMessage)  # Providers want the user to speak first.
         return self._replace(new if opens else [UserMessage(LEFT_OUT), *new], "window")
 
     async def _compact(self, room: float) -> bool:
-        messages = self._thread.messages
+        messages = self._conversation.messages
         last = max(at for at, message in enumerate(messages) if not isinstance(message, ToolMessage))
         stop = min(last, _tail_start(messages, TAIL_SHARE * room))
         most = _total_tokens(self._head(len(messages))) + SHRINK_TARGET * room
@@ -110,7 +112,7 @@ class ContextCompactor:
         if (
             _total_tokens(messages[last:]) > SHRINK_TARGET * room
         ):  # The last round alone is too much. Its results share what there is.
-            page = min(self._thread.page, max(2 * STUB_CHARS, int(4 * TAIL_SHARE * room)))
+            page = min(self._conversation.max_result_chars, max(2 * STUB_CHARS, int(4 * TAIL_SHARE * room)))
             each = page // max(1, len(messages) - last - 1)
             shrunk[last:] = [self._stub(message, max(STUB_CHARS, each)) for message in messages[last:]]
         if _total_tokens(shrunk) <= most and self._replace(shrunk, "shrink", page):
@@ -122,7 +124,7 @@ class ContextCompactor:
         )
 
     async def _summarise(self, stop: int, room: float) -> bool:
-        messages = self._thread.messages
+        messages = self._conversation.messages
         head = self._head(stop)
         old = [message for message in messages[:stop] if message not in head and not is_pinned(message)]
         length = min(MAX_LENGTH, max(400, int(4 * SUMMARY_SHARE * room)))
@@ -131,8 +133,11 @@ class ContextCompactor:
         if self._scope.spec.keep_last:
             return self._drop(stop)
         written = None
-        if self._thread.turns >= self._summarised + MIN_TURNS:
-            self._summarised, written = self._thread.turns, await self._ask_model(old, head, length, int(4 * room))
+        if self._conversation.turns >= self._summarised + MIN_TURNS:
+            self._summarised, written = (
+                self._conversation.turns,
+                await self._ask_model(old, head, length, int(4 * room)),
+            )
         summary = summary_message(written or clipped_transcript(old, length), length)
         # A request that came last would read as if nothing had been done about it.
         new = [summary, *head, *messages[stop:]] if messages[stop:] else [*head, summary]
@@ -142,8 +147,8 @@ class ContextCompactor:
         """The model's summary, if it gives one that has the parts asked for."""
         scope = self._scope
         prompt = summary_prompt(old, head, length, most * 3 // 4)
-        writer = AgentSpec(scope.agent, scope.spec.model, page=None)
-        place = scope.at(f"{scope.path}/summary{self._thread.turns}-{digest(prompt)[:6]}")
+        writer = AgentSpec(scope.agent, scope.spec.model, max_result_chars=None)
+        place = scope.at(f"{scope.path}/summary{self._conversation.turns}-{digest(prompt)[:6]}")
         with suppress(ToolError):
             written = str(await place.compose(lambda ctx: ctx.delegate("model", writer, prompt)))
             return written if is_valid_summary(written) else None
@@ -151,22 +156,27 @@ class ContextCompactor:
 
     def _head(self, stop: int) -> list[Message]:
         """What must survive word for word, if the messages before `stop` go."""
-        thread = self._thread
+        thread = self._conversation
         scope = self._scope
         unknown = [
-            call for call in scope.run.state.unknown if "/" not in scope.path or call.path.startswith(scope.path)
+            call
+            for call in scope.supervisor.state.unknown_writes
+            if "/" not in scope.path or call.path.startswith(scope.path)
         ]
         tail = thread.messages[stop:]
-        plan = thread.latest.get(WRITE_TODOS)
+        plan = thread.latest_arguments.get(WRITE_TODOS)
         shown = {message.text for message in tail}
         kept = pinned_messages(
-            plan, {call: text for call, text in thread.lasting.items() if text not in shown}, unknown
+            plan, {call: text for call, text in thread.kept_results.items() if text not in shown}, unknown
         )
-        requests = map(thread.message_of, thread.unsettled + thread.requests)
+        requests = map(thread.message_of, thread.unfinished_requests + thread.requests)
         return [*kept, *(message for message in requests if message not in tail)]
 
     def _stub(self, message: Message, length: int) -> Message:
-        if not (isinstance(message, ToolMessage) and message.seq) or message.text in self._thread.lasting.values():
+        if (
+            not (isinstance(message, ToolMessage) and message.seq)
+            or message.text in self._conversation.kept_results.values()
+        ):
             return message
         if len(message.text) <= length + 200 and not (message.files and length == STUB_CHARS):
             return message
@@ -176,13 +186,13 @@ class ContextCompactor:
         return replace(message, text=f"{message.text[:length]}\n{note}", files=())
 
     def _replace(self, new: list[Message], how: CompactionMethod, page: int | None = None) -> bool:
-        thread = self._thread
+        thread = self._conversation
         if _total_tokens(new) >= thread.tokens:
             return False
-        change = thread.change_to(new)
+        change = thread.compaction_to(new)
         pairs = zip(thread.messages, new, strict=True) if how == "shrink" else ()
         shrunk = tuple(now.seq for was, now in pairs if now is not was and isinstance(now, ToolMessage))
-        self._scope.run.journal.record(replace(change, how=how, shrunk=shrunk, page=page), self._scope.path)
+        self._scope.supervisor.journal.record(replace(change, how=how, shrunk=shrunk, page=page), self._scope.path)
         return True
 
 

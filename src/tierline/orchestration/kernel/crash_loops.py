@@ -16,7 +16,7 @@ _last_attempt = threading.Lock()  # Hubs on several event loops share a process,
 
 
 def crash_loop_failure(state: SessionState) -> RunFinished | None:
-    if state.fruitless_starts < MAX_CRASHES:
+    if state.starts_without_progress < MAX_CRASHES:
         return None
     running = ", ".join(dict.fromkeys(call.tool for call in state.open_calls("") if call.effect))
     reason = (
@@ -29,7 +29,7 @@ def crash_loop_failure(state: SessionState) -> RunFinished | None:
 @asynccontextmanager
 async def alone_if_last_attempt(state: SessionState) -> AsyncIterator[None]:
     """Sessions make their last attempts one at a time, each until it gets something done. So only one is blamed."""
-    if state.fruitless_starts != MAX_CRASHES - 1:
+    if state.starts_without_progress != MAX_CRASHES - 1:
         yield
         return
     while not _last_attempt.acquire(blocking=False):  # noqa: ASYNC110
@@ -44,6 +44,6 @@ async def alone_if_last_attempt(state: SessionState) -> AsyncIterator[None]:
 
 async def _await_progress(state: SessionState) -> None:
     for _ in range(round(ALONE_SECONDS / POLL_SECONDS)):
-        if not state.fruitless_starts:
+        if not state.starts_without_progress:
             return
         await asyncio.sleep(POLL_SECONDS)

@@ -72,11 +72,11 @@ class EventBus:
             self._tasks.append(asyncio.create_task(_deliver_events(plugin, feed)))
         self._plugins[id(plugin)][1].add(f"{path}/" if path else "")
 
-    def live(self, event: Event) -> None:
+    def publish_live(self, event: Event) -> None:
         if self._stream:
             self._stream.push(event)
 
-    def stored(self, records: list[StoredRecord]) -> None:
+    def publish_stored(self, records: list[StoredRecord]) -> None:
         """Each reader gets a copy of its own, so nothing that it does to an event can reach the run."""
         for record in records:
             if self._stream:

@@ -37,23 +37,23 @@ class ContextOverflowError(AgentStoppedError):
 class ModelRequestStep(ModelStreamHandler):
     def __init__(self, scope: RunContext, thread: Conversation) -> None:
         self._scope = scope
-        self._thread = thread
-        self._run = scope.run
-        self._journal = scope.run.journal
+        self._conversation = thread
+        self._supervisor = scope.supervisor
+        self._journal = scope.supervisor.journal
         self._path = f"{scope.path}/turn{thread.turns + 1}"
-        self._spending = BudgetReservation(scope, thread, self._path)
+        self._reservation = BudgetReservation(scope, thread, self._path)
         self._streamed: list[str] = []
         self._spent: list[Usage] = []  # By replies that have come and are not yet recorded.
         self._received: list[Reply] = []
 
-    async def take(self, request: Request) -> None:
+    async def run(self, request: Request) -> None:
         """Get a reply into the conversation, or stop."""
         model = self._scope.spec.model
         try:
             reply = await wrap_with_hooks(self._scope.hooks.around_model, self._scope, self._send)(request)
             if not self._spent:  # A plugin answered for the model. It still counts, or a loop of them would never end.
                 await self.attempt(model.name, FREE)
-                await self._spending.settle(Usage())
+                await self._reservation.settle(Usage())
                 self._spent.append(Usage())
             if reply.text != "".join(self._streamed):
                 self.reset()
@@ -61,31 +61,33 @@ class ModelRequestStep(ModelStreamHandler):
             reply = msgspec.structs.replace(reply, usage=self._spent.pop(), server_tool_calls=self._server_calls(reply))
         except ModelError as error:
             if error.outage:  # No other agent could do better, so the whole run stops, and can go on from here.
-                await self._run.halt(self._scope.path, "failed", str(error), error.kind)
+                await self._supervisor.halt(self._scope.path, "failed", str(error), error.kind)
             raise (ContextOverflowError if error.kind == "overflow" else AgentStoppedError)(
                 str(error), "failed", error.kind
             ) from None
         finally:
-            self._spending.release()
+            self._reservation.release()
             for usage in self._spent:
                 self._record(Reply(usage=usage), "A plugin set this reply aside.")
         self._record(reply)
         for warning in reply.warnings:
-            self._run.observers.live(e.WarningIssued(self._journal.redactor.redact(warning), path=self._path))
+            self._supervisor.event_bus.publish_live(
+                e.WarningIssued(self._journal.redactor.redact(warning), path=self._path)
+            )
 
     async def _send(self, request: Request) -> Reply:
         model = self._scope.spec.model
-        self._note_context(request)
-        if self._thread.messages != list(request.messages):  # A plugin has changed them.
-            self._journal.record(self._thread.change_to(request.messages), self._scope.path)
+        self._record_context(request)
+        if self._conversation.messages != list(request.messages):  # A plugin has changed them.
+            self._journal.record(self._conversation.compaction_to(request.messages), self._scope.path)
         try:
-            asking = model.reply(self._thread.request, self)
-            share = self._scope.share
+            asking = model.reply(self._conversation.request, self)
+            share = self._scope.budget_share
             reply = await (self._within(share.seconds, asking) if share and share.seconds is not None else asking)
         except ModelError as error:
             await self.failed(error)
             raise
-        await self._spending.settle(reply.usage)
+        await self._reservation.settle(reply.usage)
         self._spent.append(reply.usage)
         self._received.append(reply)
         return reply
@@ -100,49 +102,49 @@ class ModelRequestStep(ModelStreamHandler):
 
     async def _within(self, seconds: float, reply: Awaitable[Reply]) -> Reply:
         try:
-            async with asyncio.timeout(seconds - self._run.elapsed):
+            async with asyncio.timeout(seconds - self._supervisor.elapsed):
                 return await reply
         except TimeoutError:
             await self.failed(ModelError(SHARE_SPENT, kind="transport"))
             raise AgentStoppedError(SHARE_SPENT, "limit") from None
 
     async def attempt(self, model: str, terms: ModelLimits = NO_LIMITS) -> int | None:
-        self._run.check()
+        self._supervisor.raise_if_stopping()
         self.reset()
-        with self._run.branch(self._path):
-            most = await self._spending.reserve(model, terms, self._spent)
-        self._journal.record(e.ModelStarted(model, self._spending.usd), self._path)
+        with self._supervisor.branch(self._path):
+            most = await self._reservation.reserve(model, terms, self._spent)
+        self._journal.record(e.ModelStarted(model, self._reservation.usd), self._path)
         await self._journal.flush()
         return most
 
     async def failed(self, error: ModelError) -> None:
         self.reset()
         usage = error.usage or Usage()
-        await self._spending.settle(usage, unmetered=error.unmetered)
+        await self._reservation.settle(usage, unmetered=error.unmetered)
         failure = e.ModelFinished(Reply(usage=usage), str(error), error.kind, error.unmetered)
         self._journal.record(failure, self._path, "model")
-        self._spending.release()
+        self._reservation.release()
         await self._journal.flush()
 
     def text(self, text: str) -> None:
         if text:
             self._streamed.append(text)
-            self._run.observers.live(e.TextDelta(text, self._scope.spec.name, path=self._path))
+            self._supervisor.event_bus.publish_live(e.TextDelta(text, self._scope.spec.name, path=self._path))
 
     def reasoning(self, text: str) -> None:
-        self._run.observers.live(e.ReasoningDelta(text, self._scope.agent, path=self._path))
+        self._supervisor.event_bus.publish_live(e.ReasoningDelta(text, self._scope.agent, path=self._path))
 
     def reset(self) -> None:
         if self._streamed:
             self._streamed.clear()
-            self._run.observers.live(e.TextReset(self._scope.agent, path=self._path))
+            self._supervisor.event_bus.publish_live(e.TextReset(self._scope.agent, path=self._path))
 
     def _record(self, reply: Reply, error: str | None = None) -> None:
         self._journal.record(e.ModelFinished(reply, error), self._path, "model")
 
-    def _note_context(self, request: Request) -> None:
+    def _record_context(self, request: Request) -> None:
         """Record the instructions and schemas if they are new to this conversation."""
-        thread = self._thread
+        thread = self._conversation
         context = (request.instructions, tuple(request.tools), request.output)
         if context == thread.offered:
             return
@@ -150,7 +152,9 @@ class ModelRequestStep(ModelStreamHandler):
         names = [digest(value) for value in values]
         if names != thread.digests:
             content = {
-                name: value for name, value in zip(names, values, strict=True) if name not in self._run.state.content
+                name: value
+                for name, value in zip(names, values, strict=True)
+                if name not in self._supervisor.state.content
             }
             self._journal.record(e.ContextChanged(names[0], names[1], names[2], content), self._scope.path)
         thread.offered = context

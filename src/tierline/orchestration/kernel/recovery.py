@@ -49,9 +49,13 @@ def record_result(
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
-    if call.editor and call.effect:
+    if call.edited_by and call.effect:
         note = f"A person changed the arguments to {as_text(call.arguments):.2000}. Do not try the original ones."
-    if call.effect == "composite" or (call.question and not call.answer) or (call.inquiry and not call.response):
+    if (
+        call.effect == "composite"
+        or (call.question and not call.answer)
+        or (call.elicitation and not call.elicitation_answer)
+    ):
         close_open_work(journal, f"{call.path}/", why)
         if outcome != "ok" and (made := describe_writes(journal.state, f"{call.path}/")):
             value = f"{value}\n{made}"
@@ -78,7 +82,7 @@ def close_open_work(journal: Journal, under: str, why: str) -> None:
             continue
         if call.effect == "write":
             error = unknown_outcome_error(call.tool, f"was still running when {why}")
-        elif call.effect or call.inquiry:
+        elif call.effect or call.elicitation:
             error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
         else:
             error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
@@ -97,5 +101,5 @@ def describe_writes(state: SessionState, under: str) -> str:
 
 def _unknown_outcome_texts(state: SessionState, under: str) -> list[str]:
     """What was said of the writes under a path whose outcome is unknown."""
-    calls = (call for calls in state.doubts.values() for call in calls if call.effect == "write")
+    calls = (call for calls in state.uncleared_unknowns.values() for call in calls if call.effect == "write")
     return [call.result.value for call in calls if call.result and call.path.startswith(under)]

@@ -30,7 +30,7 @@ class CurrentRoles:
         found = {}
         for name in dict.fromkeys(filter(None, [state.user, state.owner, *approvers, *senders])):
             roles = await directory(name)
-            if roles is not None or name in state.listed:
+            if roles is not None or name in state.directory_users:
                 found[name] = with_implied_roles(checked_roles(roles or ()))
         return cls(found)
 
@@ -46,7 +46,7 @@ class CurrentRoles:
             needed = [role for role in (*asked.roles, "approver") if role in answer.roles]
             if lost := [role for role in needed if role not in self.of(answer.actor, answer.roles)]:
                 prompt = f"{asked.prompt} {answer.actor} approved this, and has since lost the role {lost[0]}."
-                again = msgspec.structs.replace(asked, id=state.next_question, prompt=prompt)
+                again = msgspec.structs.replace(asked, id=state.next_question_id, prompt=prompt)
                 journal.record(with_envelope(again, 0, EPOCH, "", RUNTIME), asked.path)
 
 
@@ -55,5 +55,5 @@ def with_implied_roles(roles: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _unspent_approvals(state: SessionState) -> list[tuple[QuestionAsked, QuestionAnswered]]:
-    calls = (call for call in state.open_calls("") if not (call.effect or call.inquiry))
+    calls = (call for call in state.open_calls("") if not (call.effect or call.elicitation))
     return [(call.asked, call.answer) for call in calls if call.asked and call.answer and call.answer.approve]

@@ -37,34 +37,41 @@ class PluginHooks:
 
 @dataclass(slots=True, eq=False, repr=False)
 class RunScope:
-    run: RunSupervisor
+    supervisor: RunSupervisor
     path: str
     spec: AgentSpec
     policies: tuple[PolicyProtocol, ...] = ()
     hooks: PluginHooks = field(default_factory=lambda: PluginHooks(()))
     depth: int = 0
     agents: tuple[str, ...] = ()  # From the root down.
-    share: Budget | None = None  # Of the run's budget. Past it, agents here fail, where the run would pause.
+    budget_share: Budget | None = None  # Of the run's budget. Past it, agents here fail, where the run would pause.
     composite: WorkflowReplay | None = None  # The one that runs here, and what its keys begin with.
     prefix: str = ""
 
     def at(self, path: str, deeper: int = 0) -> Self:
         return type(self)(
-            self.run, path, self.spec, self.policies, self.hooks, self.depth + deeper, self.agents, self.share
+            self.supervisor,
+            path,
+            self.spec,
+            self.policies,
+            self.hooks,
+            self.depth + deeper,
+            self.agents,
+            self.budget_share,
         )
 
-    def entering(self, spec: AgentSpec) -> Self:
+    def for_agent(self, spec: AgentSpec) -> Self:
         """The scope of an agent's conversation at this path."""
-        self.run.journal.redactor.learn_of(spec)
+        self.supervisor.journal.redactor.learn_of(spec)
         for plugin in spec.plugins:
-            self.run.observers.add(plugin, self.path)
+            self.supervisor.event_bus.add(plugin, self.path)
         hooks = PluginHooks([*self.hooks.plugins, *spec.plugins])
         policies = (*self.policies, spec.policy) if spec.policy else self.policies
         return replace(self, spec=spec, policies=policies, hooks=hooks, agents=(*self.agents, spec.name))
 
     @property
     def session(self) -> str:
-        return self.run.state.session
+        return self.supervisor.state.session
 
     @property
     def agent(self) -> str:
@@ -72,81 +79,81 @@ class RunScope:
 
     @property
     def user(self) -> str | None:
-        return self.run.state.user
+        return self.supervisor.state.user
 
     @property
     def deps(self) -> Any:
-        return self.run.deps
+        return self.supervisor.deps
 
     @property
     def idempotency_key(self) -> str:
-        call = self.run.state.calls.get(self.path)
-        return call.idempotency_key if call and call.nonce else digest((self.run.state.nonce, self.path))
+        call = self.supervisor.state.calls.get(self.path)
+        return call.idempotency_key if call and call.nonce else digest((self.supervisor.state.nonce, self.path))
 
     @property
     def notes(self) -> MemoryStore:
-        return self.run.journal.notes
+        return self.supervisor.journal.notes
 
     @property
-    def caller(self) -> CallPrincipal:
-        return CallPrincipal(self.agents, self.run.state.roles)
+    def principal(self) -> CallPrincipal:
+        return CallPrincipal(self.agents, self.supervisor.state.roles)
 
     @property
     def taint(self) -> str | None:
-        return self.run.state.taints.at(self.path)
+        return self.supervisor.state.taints.at(self.path)
 
     @property
     def callers_taint(self) -> str | None:
         """As `taint`, without what this call reads itself."""
-        call = self.run.state.calls.get(self.path)
+        call = self.supervisor.state.calls.get(self.path)
         return call.taint if call else self.taint
 
     def distrust(self, source: str) -> None:
-        self.run.record_from_any_thread(ContextTainted(self._clean(source)), self.path)
+        self.supervisor.record_from_any_thread(ContextTainted(self._clean(source)), self.path)
 
     def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
-        self.run.show_from_any_thread(ToolProgress(self._clean(text), done, total, path=self.path))
+        self.supervisor.publish_from_any_thread(ToolProgress(self._clean(text), done, total, path=self.path))
 
     def warn(self, text: str) -> None:
-        if (text := self._clean(text)) not in self.run.warnings:
-            self.run.warnings.add(text)
+        if (text := self._clean(text)) not in self.supervisor.warnings:
+            self.supervisor.warnings.add(text)
             logging.getLogger("tierline.warnings").warning(text)
-            self.run.show_from_any_thread(WarningIssued(text, path=self.path))
+            self.supervisor.publish_from_any_thread(WarningIssued(text, path=self.path))
 
     def hand_over(self, agent: str) -> None:
-        call = self.run.state.calls.get(self.path)
-        if not (call and call.thread) or agent not in self.spec.team:
+        call = self.supervisor.state.calls.get(self.path)
+        if not (call and call.conversation) or agent not in self.spec.team:
             raise UsageError(f"Only a tool that the model calls can hand over, and only to one of {[*self.spec.team]}.")
-        if call.thread.next_agent not in (None, agent):
-            raise ToolError(f"The conversation is already going to {call.thread.next_agent}.")
-        self.run.record_from_any_thread(HandoffRequested(agent), self.path)
+        if call.conversation.next_agent not in (None, agent):
+            raise ToolError(f"The conversation is already going to {call.conversation.next_agent}.")
+        self.supervisor.record_from_any_thread(HandoffRequested(agent), self.path)
 
-    def recall(self, path: str) -> Event | None:
-        return made.last if (made := self.run.state.step(path)) else None
+    def step_result(self, path: str) -> Event | None:
+        return made.last if (made := self.supervisor.state.step_record(path)) else None
 
-    async def perform(self, work: Callable[[Any], Awaitable[object]]) -> object:
+    async def run_tool(self, work: Callable[[Any], Awaitable[object]]) -> object:
         """Run a tool's own code, which is all that a replay has to take the place of."""
         return await work(self)
 
-    async def reconcile(self, hook: Callable[[Any], Awaitable[object]]) -> object:
+    async def run_reconcile_hook(self, hook: Callable[[Any], Awaitable[object]]) -> object:
         """Run a tool's `reconcile` hook."""
-        return await self.perform(hook)
+        return await self.run_tool(hook)
 
-    def time_for(self, tool: Tool) -> float | None:
+    def timeout_for(self, tool: Tool) -> float | None:
         """A read also ends with this place's share of the time. A write that was cut short would be left in doubt."""
-        if tool.effect != "read" or not self.share or self.share.seconds is None:
+        if tool.effect != "read" or not self.budget_share or self.budget_share.seconds is None:
             return tool.timeout
-        return min(tool.timeout or math.inf, self.share.seconds - self.run.elapsed)
+        return min(tool.timeout or math.inf, self.budget_share.seconds - self.supervisor.elapsed)
 
     def _clean(self, text: str) -> str:
-        return self.run.journal.redactor.redact(replace_surrogates(text))[:2000]
+        return self.supervisor.journal.redactor.redact(replace_surrogates(text))[:2000]
 
     def get(self, name: str, default: Any = None) -> Any:
-        values = self.run.state.values
+        values = self.supervisor.state.values
         return to_json_value(values[name]) if name in values else default
 
     def set(self, name: str, value: object) -> None:
         if self.composite and self.composite.open and not IN_RECORD_STEP.get():
             raise UsageError("A workflow would do this again at every resume. Call ctx.set inside ctx.record.")
         event = ValueRecorded(checked_json_value(value, "The value"), checked_name(name, "A value's name"))
-        self.run.record_from_any_thread(event, self.path)
+        self.supervisor.record_from_any_thread(event, self.path)

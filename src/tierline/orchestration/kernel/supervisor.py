@@ -50,15 +50,17 @@ class RunSupervisor:
     def __init__(self, journal: Journal, observers: EventBus, budget: Budget, deps: Any) -> None:
         self.journal = journal
         self.state = journal.state
-        self.observers = observers
+        self.event_bus = observers
         self.budget = budget
         self.deps = deps
         self.stopping = False
-        self.requests: dict[asyncio.Future[None], int] = {}  # Those under way, each with the most tokens it may take.
+        self.model_requests: dict[
+            asyncio.Future[None], int
+        ] = {}  # Those under way, each with the most tokens it may take.
         self.warnings: set[str] = set()
         self.tracker = TaskTracker()
         # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
-        self.interrupted = [call for call in self.state.open_calls("") if call.effect == "write"]
+        self.interrupted_writes = [call for call in self.state.open_calls("") if call.effect == "write"]
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self.seconds, self._clock = self.state.seconds, self._loop.time()
@@ -66,17 +68,17 @@ class RunSupervisor:
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._waiting: set[str] = set()
         self._asking: set[str] = set()
-        self._loose: set[str] = set()
+        self._interruptible: set[str] = set()
         self._answered: dict[str, asyncio.Event] = {}
-        self._alarms: dict[str, datetime] = {}
+        self._timers: dict[str, datetime] = {}
         self._halt: RunFinished | None = None
-        self._leaving = False
+        self._draining = False
 
     async def supervise(self, work: Callable[[], Awaitable[Any]]) -> RunFinished:
         """Run the tree until it ends or must stop. When this returns or raises, all its tasks have ended."""
         with tracking():
             task = self.spawn(work)
-            task.add_done_callback(lambda _: self.journal.attention.set())
+            task.add_done_callback(lambda _: self.journal.wakeup.set())
             try:
                 return await self._watch(task)
             finally:
@@ -85,10 +87,10 @@ class RunSupervisor:
                     # Tools and workflows are closed well before this. A plugin that still goes on can start nothing.
                     await asyncio.wait(stopped, timeout=2 * limits.CANCEL_GRACE)
 
-    def leave(self) -> None:
+    def drain(self) -> None:
         """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
-        self._leaving = True
-        self.journal.attention.set()
+        self._draining = True
+        self.journal.wakeup.set()
 
     @property
     def elapsed(self) -> float:
@@ -109,31 +111,31 @@ class RunSupervisor:
     @contextmanager
     def branch(self, path: str) -> Iterator[None]:
         """Count a call, conversation or question as under way."""
-        self.check()
+        self.raise_if_stopping()
         self._branches.add(path)
         try:
             yield
         finally:
             self._branches.remove(path)
-            if self._waiting or self._asking or self._leaving:
-                self.journal.attention.set()
+            if self._waiting or self._asking or self._draining:
+                self.journal.wakeup.set()
 
     @contextmanager
-    def loosely(self, path: str) -> Iterator[None]:
+    def interruptible(self, path: str) -> Iterator[None]:
         """Count a branch as being in code that has no effects, and that a pause may therefore interrupt."""
-        self._loose.add(path)
+        self._interruptible.add(path)
         if self._waiting:
-            self.journal.attention.set()
+            self.journal.wakeup.set()
         try:
             yield
         finally:
-            self.insist(path)
+            self.mark_uninterruptible(path)
 
-    def insist(self, path: str) -> None:
+    def mark_uninterruptible(self, path: str) -> None:
         """From here on, a pause waits for this branch."""
-        self._loose.discard(path)
+        self._interruptible.discard(path)
 
-    def check(self) -> None:
+    def raise_if_stopping(self) -> None:
         """Code that swallows the cancellation of a stopping run must still start nothing."""
         if self.stopping or self.state.cancelled_by:
             raise asyncio.CancelledError
@@ -141,9 +143,9 @@ class RunSupervisor:
     async def checkpoint(self) -> None:
         """Let readers see all that has happened, and take what they and others have to say about it."""
         await self.journal.flush()
-        await self.observers.catch_up()
-        await self._take_letters()
-        self.check()
+        await self.event_bus.catch_up()
+        await self._take_inbox()
+        self.raise_if_stopping()
 
     async def halt_if_full(self, path: str) -> None:
         if self.state.is_full:
@@ -151,12 +153,12 @@ class RunSupervisor:
 
     async def wait(self, path: str, until: Awaitable[object]) -> None:
         """Wait for something that cannot happen unless another branch or a person acts."""
-        with self._among(self._waiting, path):
+        with self._waiting_in(self._waiting, path):
             await until
 
     async def wait_for_answer(self, question: Question) -> None:
         """Readers see the question first. If one of them answers it, the run never has to pause."""
-        with self._among(self._asking, question.path):
+        with self._waiting_in(self._asking, question.path):
             await self.checkpoint()
         if question.id in self.state.questions:
             answered = self._answered[question.id] = asyncio.Event()
@@ -169,22 +171,22 @@ class RunSupervisor:
         """Wait until each write of the same tool that was cut short has its result, which may be an unknown outcome."""
 
         def is_pending() -> bool:
-            self.interrupted = [other for other in self.interrupted if not other.result]
-            return any(other.tool == call.tool for other in self.interrupted)
+            self.interrupted_writes = [other for other in self.interrupted_writes if not other.result]
+            return any(other.tool == call.tool for other in self.interrupted_writes)
 
         if is_pending():
-            with self._among(self._waiting, call.path):
+            with self._waiting_in(self._waiting, call.path):
                 while is_pending():  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
 
     async def sleep(self, path: str, until: datetime) -> None:
         """A long sleep lets the run pause. It still ends here if other branches keep the run going until then."""
         while (left := (until - datetime.now(UTC)).total_seconds()) > IN_PROCESS_SLEEP_SECONDS:
-            self._alarms[path] = until
+            self._timers[path] = until
             try:
                 await self.wait(path, asyncio.sleep(left - IN_PROCESS_SLEEP_SECONDS))
             finally:
-                del self._alarms[path]
+                del self._timers[path]
         await asyncio.sleep(left)
 
     async def halt(self, path: str, status: FinalStatus, reason: str, cause: StopReason | None = None) -> NoReturn:
@@ -206,13 +208,13 @@ class RunSupervisor:
         else:
             asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop).result()
 
-    def show_from_any_thread(self, event: Event) -> None:
+    def publish_from_any_thread(self, event: Event) -> None:
         if threading.get_ident() == self._thread:
-            self.observers.live(event)
+            self.event_bus.publish_live(event)
         elif not self.stopping:
-            self._loop.call_soon_threadsafe(self.observers.live, event)
+            self._loop.call_soon_threadsafe(self.event_bus.publish_live, event)
 
-    def explain(self, path: str, error: BaseException) -> str:
+    def describe_user_error(self, path: str, error: BaseException) -> str:
         """Put an exception from users' code into words, and log its traceback."""
         if not isinstance(error, TierlineError) and log.isEnabledFor(logging.INFO):
             trace = self.journal.redactor.redact("".join(traceback.format_exception(error)))
@@ -220,27 +222,27 @@ class RunSupervisor:
         return describe_error(error)
 
     @contextmanager
-    def _among(self, paths: set[str], path: str) -> Iterator[None]:
+    def _waiting_in(self, paths: set[str], path: str) -> Iterator[None]:
         paths.add(path)
-        self.journal.attention.set()
+        self.journal.wakeup.set()
         try:
             yield
         finally:
             paths.remove(path)
-            self.journal.attention.set()
+            self.journal.wakeup.set()
 
     async def _watch(self, task: asyncio.Task[Any]) -> RunFinished:
         while self.budget.seconds is None or self.seconds < self.budget.seconds:
             await self._await_attention()
             if task.done():
                 return self._outcome(task)
-            await self._take_letters()
+            await self._take_inbox()
             if self.state.cancelled_by:
                 return RunFinished("cancelled")
-            if self._leaving and not any(call.effect == "write" for call in self.state.open_calls("")):
+            if self._draining and not any(call.effect == "write" for call in self.state.open_calls("")):
                 raise asyncio.CancelledError
-            if await self._stalled():
-                return self._halt or RunFinished("waiting", wake_at=min(self._alarms.values(), default=None))
+            if await self._is_stalled():
+                return self._halt or RunFinished("waiting", wake_at=min(self._timers.values(), default=None))
         return RunFinished("limit", error=self.budget.met("seconds"), cause="seconds")
 
     async def _await_attention(self) -> None:
@@ -249,8 +251,8 @@ class RunSupervisor:
         left = None if idle or self.budget.seconds is None else self.budget.seconds - self.seconds
         with suppress(TimeoutError):
             async with asyncio.timeout(left):
-                await self.journal.attention.wait()
-        self.journal.attention.clear()
+                await self.journal.wakeup.wait()
+        self.journal.wakeup.clear()
         last = self._clock
         self._clock = self._loop.time()
         self.seconds += 0 if idle else self._clock - last
@@ -264,25 +266,25 @@ class RunSupervisor:
             case AgentStoppedError():
                 return RunFinished(error.status, error=str(error), cause=error.cause)
             case Exception():
-                return RunFinished("failed", error=self.explain(f"run{self.state.run}", error))
+                return RunFinished("failed", error=self.describe_user_error(f"run{self.state.run}", error))
             case _:
                 raise error
 
-    async def _take_letters(self) -> None:
-        if await self.journal.take_letters():
-            self.journal.attention.set()
+    async def _take_inbox(self) -> None:
+        if await self.journal.take_inbox():
+            self.journal.wakeup.set()
         for id in [id for id in self._answered if id not in self.state.questions]:
             self._answered.pop(id).set()
 
-    async def _stalled(self) -> bool:
+    async def _is_stalled(self) -> bool:
         """Whether every branch waits, and nothing is about to change that."""
-        if not (self._halt or self._answered or self._alarms) or not self._all_in(self._waiting | self._loose):
+        if not (self._halt or self._answered or self._timers) or not self._all_in(self._waiting | self._interruptible):
             return False
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.journal.attention.wait(), PAUSE_GRACE_SECONDS)
+                await asyncio.wait_for(self.journal.wakeup.wait(), PAUSE_GRACE_SECONDS)
         await self.tracker.idle()
-        return not self.journal.attention.is_set() and self._all_in(self._waiting | self._loose)
+        return not self.journal.wakeup.is_set() and self._all_in(self._waiting | self._interruptible)
 
     def _all_in(self, paths: set[str]) -> bool:
         """Whether every branch is one of these, or has branches under it."""

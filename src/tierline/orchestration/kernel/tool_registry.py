@@ -22,14 +22,14 @@ from tierline.orchestration.state.conversation import READ_MORE, Conversation
 class ToolRegistry:
     def __init__(self, spec: AgentSpec, thread: Conversation, path: str, without: Collection[str] = ()) -> None:
         self._spec = spec
-        self._thread = thread
+        self._conversation = thread
         self._without = without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
-        self._advisers = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
+        self._instruction_plugins = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None
         self._tools: dict[str, Tool] = {}
         self._tool_instructions: list[str] = []
-        self._shortlist = ToolSearch(path, spec.search_past)
+        self._search = ToolSearch(path, spec.tool_search_threshold)
         self._read_more: Tool | None = None
 
     async def refresh(self, ctx: Context) -> None:
@@ -38,19 +38,19 @@ class ToolRegistry:
         else:
             lists = [await source.tools(ctx) for source in self._sources]
         offered: list[Any] = [found for tools in lists for found in tools]
-        if self._thread.cut:  # Until something is cut, it would only cost tokens.
-            self._read_more = self._read_more or _read_more_tool(self._thread)
+        if self._conversation.truncated_texts:  # Until something is cut, it would only cost tokens.
+            self._read_more = self._read_more or _read_more_tool(self._conversation)
             offered.append(self._read_more)
         if offered != self._offered:
             self._offered = offered
             tools = disambiguate_names([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
-            self._report_idle_rules(ctx, tools)
+            self._warn_of_unmatched_rules(ctx, tools)
             tools = [found for found in tools if found.name not in self._without]
             self._tool_instructions = list(dict.fromkeys(found.instructions for found in tools))
             shown = self._spec.strategy.present(tools)
-            self._tools = index_by_name([*tools, *shown, *self._shortlist.offer(shown)])
+            self._tools = index_by_name([*tools, *shown, *self._search.offer(shown)])
 
-    def _report_idle_rules(self, ctx: Context, tools: list[Tool]) -> None:
+    def _warn_of_unmatched_rules(self, ctx: Context, tools: list[Tool]) -> None:
         """A misspelt rule guards nothing. What a subagent, script or workflow can call is not known here."""
         spec = self._spec
         hides = any(found.hides_calls for found in tools)
@@ -61,11 +61,11 @@ class ToolRegistry:
     async def request(self, ctx: Context) -> Request:
         await self.refresh(ctx)
         output = self._spec.output
-        advice = [await plugin.instructions(ctx) for plugin in self._advisers]
+        advice = [await plugin.instructions(ctx) for plugin in self._instruction_plugins]
         parts = [self._spec.instructions, *self._tool_instructions, *advice]
         instructions = "\n\n".join(filter(None, [*parts, output.instructions if output else None]))
-        tools = self._shortlist.visible(ctx)
-        return Request(tuple(self._thread.messages), instructions, tools, output.schema if output else None)
+        tools = self._search.visible(ctx)
+        return Request(tuple(self._conversation.messages), instructions, tools, output.schema if output else None)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tools
@@ -104,12 +104,12 @@ def _read_more_tool(thread: Conversation) -> Tool:
     @tool(effect="read", name=READ_MORE)
     async def read_more(id: int, offset: int) -> str:
         """Read on in a text that was cut."""
-        if id not in thread.cut:
-            raise ToolError(f"No text was cut with id {id}. The ids are: {list(thread.cut)[-20:]}.")
-        text = thread.cut[id]
+        if id not in thread.truncated_texts:
+            raise ToolError(f"No text was cut with id {id}. The ids are: {list(thread.truncated_texts)[-20:]}.")
+        text = thread.truncated_texts[id]
         if not 0 <= offset < len(text):
             raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
-        end = offset + thread.page - 100  # The footer has to fit, or this page would be cut in its turn.
+        end = offset + thread.max_result_chars - 100  # The footer has to fit, or this page would be cut in its turn.
         footer = (
             f"[To go on, use offset={end}. The text has {len(text):,} characters.]" if end < len(text) else "[End.]"
         )

@@ -51,25 +51,29 @@ class Conversation:
     calls: dict[str, ToolCall] = field(default_factory=dict)  # The last reply's, by path, until all have finished.
     answer: Reply | None = None  # The last reply, if it called nothing and nothing has followed it.
     requests: list[InputReceived] = field(default_factory=list)  # What the user wants now, as it was delivered.
-    unsettled: list[InputReceived] = field(default_factory=list)  # What they wanted of runs that did not complete.
-    task: StrategyStarted | None = None  # The workflow that is at work on them, and the last one's answer.
-    outcome: StrategyFinished | None = None
+    unfinished_requests: list[InputReceived] = field(
+        default_factory=list
+    )  # What they wanted of runs that did not complete.
+    workflow: StrategyStarted | None = None  # The workflow that is at work on them, and the last one's answer.
+    workflow_result: StrategyFinished | None = None
 
     tokens: int = 0  # A guess at the size of the messages, and at that of the instructions and schemas.
     fixed_tokens: int = 0
-    scale: float = 1.0  # The provider's last count, over our guess at that request.
+    token_scale: float = 1.0  # The provider's last count, over our guess at that request.
     cut_off_at: int = 0  # The tokens of the last reply, if that met its limit.
-    lasting: dict[str, str] = field(default_factory=dict)  # Results that are instructions, by their call.
-    latest: dict[str, dict[str, Any]] = field(default_factory=dict)  # By tool, its last good call's arguments.
+    kept_results: dict[str, str] = field(default_factory=dict)  # Results that are instructions, by their call.
+    latest_arguments: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # By tool, its last good call's arguments.
 
     agent: str | None = None  # The one that it was handed to, and the one that this turn is handing it to.
     next_agent: str | None = None
 
-    page: int = MAX_RESULT_CHARS
-    cut: dict[int, str] = field(default_factory=dict)  # The whole of each text that was cut, by its event.
+    max_result_chars: int = MAX_RESULT_CHARS
+    truncated_texts: dict[int, str] = field(default_factory=dict)  # The whole of each text that was cut, by its event.
 
-    _shown: dict[int, UserMessage] = field(default_factory=dict)
-    _whole: dict[int, ToolFinished] = field(default_factory=dict)
+    _delivered: dict[int, UserMessage] = field(default_factory=dict)
+    _full_results: dict[int, ToolFinished] = field(default_factory=dict)
     _results: dict[str, ToolFinished] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
     _recent: Counter[str] = field(default_factory=Counter)
@@ -86,33 +90,33 @@ class Conversation:
     def forget_repeats(self) -> None:
         self._recent.clear()
 
-    def begin(self, *, settled: bool) -> None:
+    def start_run(self, *, settled: bool) -> None:
         """A new run. Its goal may only say to go on, so the first and the latest unsettled requests are kept."""
-        earlier = [] if settled else self.unsettled + self.requests
-        self.unsettled = earlier[:1] + earlier[1:][-3:]
+        earlier = [] if settled else self.unfinished_requests + self.requests
+        self.unfinished_requests = earlier[:1] + earlier[1:][-3:]
         self.turns = 0
         self.requests = []
-        self.task = None
-        self.outcome = None
+        self.workflow = None
+        self.workflow_result = None
 
     def deliver(self, delivery: InputDelivered) -> None:
-        self.page = delivery.page
+        self.max_result_chars = delivery.page
         self.answer = None
         self.refusal = delivery.refusal
         for item in self.inbox:
             if text := delivery.replaced.get(item.seq):
                 item = msgspec.structs.replace(item, text=text, files=() if text == REFUSED else item.files)
-            self._shown[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
-            self._add(self._shown[item.seq])
+            self._delivered[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
+            self._add(self._delivered[item.seq])
             self.requests += [] if item.nudge else [item]
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []
 
     def message_of(self, item: InputReceived) -> UserMessage:
-        return self._shown[item.seq]
+        return self._delivered[item.seq]
 
-    def change_to(self, new: Sequence[Message]) -> ContextCompacted:
+    def compaction_to(self, new: Sequence[Message]) -> ContextCompacted:
         """The smallest change that makes these the messages."""
         old = self.messages
         start = _common_prefix_length(old, new)
@@ -124,12 +128,14 @@ class Conversation:
             map(estimate_tokens, self.messages[change.start : change.stop])
         )
         self.messages[change.start : change.stop] = change.messages
-        self.page = change.page or self.page
-        self.cut |= {seq: as_text(self._whole[seq].value) for seq in change.shrunk if seq in self._whole}
+        self.max_result_chars = change.page or self.max_result_chars
+        self.truncated_texts |= {
+            seq: as_text(self._full_results[seq].value) for seq in change.shrunk if seq in self._full_results
+        }
 
-    def finish_task(self, outcome: StrategyFinished) -> None:
-        self.task = None
-        self.outcome = outcome
+    def finish_workflow(self, outcome: StrategyFinished) -> None:
+        self.workflow = None
+        self.workflow_result = outcome
         self.requests = []
         self.add_reply(Reply(never_blank(as_text(outcome.output).strip())), "")
 
@@ -139,7 +145,7 @@ class Conversation:
             # A count below our guess may be that of a server which cut the prompt short.
             counted = reply.usage.input_tokens
             guessed = self.tokens + self.fixed_tokens
-            self.scale = min(4.0, max(1.0, (counted + DAMPING) / (guessed + DAMPING)))
+            self.token_scale = min(4.0, max(1.0, (counted + DAMPING) / (guessed + DAMPING)))
         self.turns += 1
         self.cut_off_at = reply.usage.output_tokens if reply.stop == "length" else 0
         if self.messages and isinstance(paused := self.messages[-1], Reply) and paused.stop == "pause":
@@ -163,14 +169,16 @@ class Conversation:
             text = never_blank(text)
             exchanges.add(digest((call.name, call.arguments, text, result.files)))
             text = text if result.outcome == "ok" else f"Error: {text}"
-            text = text if result.lasting and len(text) <= 2 * self.page else self._preview(text, result.seq)
+            text = (
+                text if result.lasting and len(text) <= 2 * self.max_result_chars else self._preview(text, result.seq)
+            )
             text = f"[{result.note}]\n{text}" if result.note else text
             self._add(ToolMessage(call.id, call.name, text, result.outcome != "ok", result.files, result.seq))
-            self._whole[result.seq] = result
+            self._full_results[result.seq] = result
             if result.outcome == "ok":
-                self.latest[call.name] = call.arguments
+                self.latest_arguments[call.name] = call.arguments
             if result.lasting:
-                self.lasting[f"{call.name} {as_text(call.arguments)}"] = text
+                self.kept_results[f"{call.name} {as_text(call.arguments)}"] = text
         if not exchanges <= self._seen:
             self.forget_repeats()
         self._seen |= exchanges
@@ -186,11 +194,11 @@ class Conversation:
 
     def _preview(self, text: str, seq: int) -> str:
         """Keep the end as well as the start: that is where a log has its verdict and a long goal its question."""
-        if len(text) <= self.page:
+        if len(text) <= self.max_result_chars:
             return text
-        self.cut[seq] = text
-        head = self.page * 3 // 4
-        tail = self.page // 4
+        self.truncated_texts[seq] = text
+        head = self.max_result_chars * 3 // 4
+        tail = self.max_result_chars // 4
         return (
             f"{text[:head]}\n\n[Cut: {len(text) - head - tail:,} of {len(text):,} characters are left out here. "
             f"To read them, call {READ_MORE} with id={seq}, offset={head}.]\n\n{text[-tail:]}"

@@ -30,21 +30,21 @@ class ToolCallState:
     path: str
     tool: str
     arguments: dict[str, Any]  # As a plugin or a person has left them.
-    thread: Conversation | None = None  # The conversation that waits for it. A composite's step has none.
+    conversation: Conversation | None = None  # The conversation that waits for it. A composite's step has none.
     request: e.ToolRequested | None = None
     decision: PolicyDecision | None = None
     question: Question | None = None  # The latest, and its answer.
     asked: e.QuestionAsked | None = None
     answer: e.QuestionAnswered | None = None
-    editor: str | None = None
-    unedited: dict[str, Any] | None = None  # The arguments before that answer changed them.
-    inquiry: e.QuestionAsked | None = None  # The latest question of the tool's own, and its answer.
-    response: e.QuestionAnswered | None = None
-    inquiries: int = 0
+    edited_by: str | None = None
+    unedited_arguments: dict[str, Any] | None = None  # The arguments before that answer changed them.
+    elicitation: e.QuestionAsked | None = None  # The latest question of the tool's own, and its answer.
+    elicitation_answer: e.QuestionAnswered | None = None
+    elicitation_count: int = 0
     effect: Effect | None = None  # Set once it has started.
     attempts: int = 0
     taint: str | None = None  # What its caller had read when it made the call.
-    outlived: bool = False  # Its run stopped without it while its process lived, so it may still be going on.
+    maybe_running: bool = False  # Its run stopped without it while its process lived, so it may still be going on.
     nonce: str | None = None  # That of the session in which it first started.
     inherited_key: str | None = None
     result: e.ToolFinished | None = None
@@ -70,30 +70,34 @@ class SessionState:
         self.session = self.agent = self.nonce = self.goal = ""
         self.size = 0  # Bytes of the events' payloads. Whoever folds their records counts them.
         self.owner: str | None = None
-        self.agenda = WakeSchedule()
+        self.schedule = WakeSchedule()
         self.root = Conversation()
         self.content: dict[str, Any] = {}  # Instructions and schemas, by digest.
         self.values: dict[str, Any] = {}
         self.questions: dict[str, Question] = {}  # The open ones.
-        self._asked = 0
-        self.doubts: dict[str, list[ToolCallState]] = {}  # By tool: unknown outcomes that no person has cleared.
-        self.unknown: list[ToolCallState] = []  # All the writes whose outcome is unknown.
-        self.unresolved: dict[
+        self._question_count = 0
+        self.uncleared_unknowns: dict[
+            str, list[ToolCallState]
+        ] = {}  # By tool: unknown outcomes that no person has cleared.
+        self.unknown_writes: list[ToolCallState] = []  # All the writes whose outcome is unknown.
+        self.unresolved_calls: dict[
             str, list[ToolCallState]
         ] = {}  # By tool: the calls that may have arrived, until a repeat succeeds.
-        self.abandoned: list[tuple[int, e.QuestionAsked]] = []  # Inquiries, by the event that ended their call.
+        self.abandoned_elicitations: list[
+            tuple[int, e.QuestionAsked]
+        ] = []  # Inquiries, by the event that ended their call.
         self._forked_at = 0
-        self.listed: set[str] = set()  # The people whom a directory of roles has known.
+        self.directory_users: set[str] = set()  # The people whom a directory of roles has known.
         self.process: str | None = None  # That of the last stretch.
-        self.fruitless_starts = 0  # The stretches in a row that got nothing done, and recorded no end.
-        self.made: dict[str, dict[str, StepRecord]] = {}  # By the composite's path, and then the step's.
+        self.starts_without_progress = 0  # The stretches in a row that got nothing done, and recorded no end.
+        self.step_records: dict[str, dict[str, StepRecord]] = {}  # By the composite's path, and then the step's.
         self._last_ended: dict[str, str] = {}  # By the composite's path.
         self.taints = TaintState()
         self.origin: dict[str, str] = {}
         self.trace: str | None = None
-        self._begin(0, None, ())
+        self._reset_run(0, None, ())
 
-    def _begin(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
+    def _reset_run(self, run: int, user: str | None, roles: tuple[str, ...]) -> None:
         """Start the part of the state that belongs to one run."""
         self.run = run
         self.user = user
@@ -108,14 +112,16 @@ class SessionState:
         self._reserved: dict[str, list[float]] = {}
         self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
         self.approved: dict[str, e.QuestionAsked] = {}
-        self.inherited: list[tuple[str, e.QuestionAsked]] = []  # Given before a fork, each for the paths that begin so.
+        self.inherited_approvals: list[
+            tuple[str, e.QuestionAsked]
+        ] = []  # Given before a fork, each for the paths that begin so.
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
-        self.threads: dict[str, Conversation] = {}
+        self.conversations: dict[str, Conversation] = {}
         self.calls: dict[str, ToolCallState] = {}
         self._open: dict[str, ToolCallState] = {}
-        self._doubts_shown: dict[str, list[ToolCallState]] = {}  # By question.
-        self._tick = self.at
+        self._unknowns_shown: dict[str, list[ToolCallState]] = {}  # By question.
+        self._last_work_at = self.at
 
     @property
     def status(self) -> Status:
@@ -131,8 +137,8 @@ class SessionState:
         return self.size >= limits.MAX_SESSION_BYTES
 
     @property
-    def next_question(self) -> str:
-        return f"q{self._asked + 1}"
+    def next_question_id(self) -> str:
+        return f"q{self._question_count + 1}"
 
     def result(self) -> Result:
         end = self.ending or e.RunFinished("waiting")
@@ -152,21 +158,21 @@ class SessionState:
         )
 
     def summary(self) -> SessionSummary:
-        due = self.agenda.due_as_of(self.at) if self.agenda.hosted else None
+        due = self.schedule.due_as_of(self.at) if self.schedule.hosted else None
         return SessionSummary(
             self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due
         )
 
-    def thread(self, path: str) -> Conversation:
+    def conversation(self, path: str) -> Conversation:
         """The conversation at a path. The root's spans runs; a subagent's lies under the call that started it."""
         if "/" not in path:
             return self.root
-        if path not in self.threads:
-            self.threads[path] = Conversation()
-        return self.threads[path]
+        if path not in self.conversations:
+            self.conversations[path] = Conversation()
+        return self.conversations[path]
 
-    def step(self, path: str) -> StepRecord | None:
-        return self.made.get(path.rpartition("/")[0], {}).get(path)
+    def step_record(self, path: str) -> StepRecord | None:
+        return self.step_records.get(path.rpartition("/")[0], {}).get(path)
 
     def open_calls(self, under: str) -> list[ToolCallState]:
         """The unfinished calls whose paths begin so, each before its own steps."""
@@ -174,14 +180,14 @@ class SessionState:
 
     def outermost_composite(self, path: str) -> str | None:
         """The highest one, at or above a path, that can still go on."""
-        if (task := self.root.task) and path.startswith(f"{task.path}/"):
+        if (task := self.root.workflow) and path.startswith(f"{task.path}/"):
             return task.path
         composites = (call.path for call in self._open.values() if call.effect == "composite")
         return next((above for above in composites if f"{path}/".startswith(f"{above}/")), None)
 
-    def admits(self, letter: e.Event) -> bool:
+    def accepts(self, letter: e.Event) -> bool:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
-        agenda = self.agenda
+        agenda = self.schedule
         match letter:
             case e.InputReceived(key=key) | e.CancelRequested(key=key) | e.ResumeRequested(key=key) if (
                 key in agenda.keys
@@ -202,27 +208,27 @@ class SessionState:
 
     def apply(self, event: e.Event) -> None:
         if isinstance(event, _WORK_EVENTS) and not (self.ending or self.cancelled_by):
-            self.seconds += max(0.0, (event.at - self._tick).total_seconds())
-            self._tick = event.at
+            self.seconds += max(0.0, (event.at - self._last_work_at).total_seconds())
+            self._last_work_at = event.at
         self.seq = event.seq
         self.at = event.at
         _FOLDS[kind := event.type.partition(".")[0]](self, event)
         if kind in SCHEDULE_EVENT_KINDS:
-            self.agenda.apply(event)
+            self.schedule.apply(event)
             if event.actor == self.user:
                 self._note_roles(event)
 
     def _note_roles(self, command: e.Event) -> None:
         """Only a service knows all of a caller's roles. A program that answers may name only those that it needs."""
         match command:
-            case e.InputReceived(roles=roles) | e.QuestionAnswered(roles=roles) if roles and self.agenda.hosted:
+            case e.InputReceived(roles=roles) | e.QuestionAnswered(roles=roles) if roles and self.schedule.hosted:
                 self.latest_roles = roles
             case e.ResumeRequested(roles=tuple(roles)):
                 self.latest_roles = roles
 
     def _note_step(self, event: e.Event, *, last: bool = False) -> None:
         composite = event.path.rpartition("/")[0]
-        if event.path not in (steps := self.made.setdefault(composite, {})):
+        if event.path not in (steps := self.step_records.setdefault(composite, {})):
             steps[event.path] = StepRecord(event)
             self.taints.pass_down(composite, event.path)
         if last:
@@ -230,7 +236,7 @@ class SessionState:
             steps[event.path].ended_after = self._last_ended.get(composite)
             self._last_ended[composite] = event.path
             if getattr(event, "outcome", "ok") == "ok":
-                self.fruitless_starts = 0
+                self.starts_without_progress = 0
             self.taints.pass_up(event.path, composite)
 
     def _fold_session(self, event: e.Event) -> None:
@@ -244,35 +250,35 @@ class SessionState:
                 self._fold_fork(event)
             case e.RunStarted():
                 if event.run != self.run:
-                    self.taints.gather()
-                    self.root.begin(settled=self.status == "completed")
-                    self._begin(event.run, event.user, event.roles)
+                    self.taints.merge_into_root()
+                    self.root.start_run(settled=self.status == "completed")
+                    self._reset_run(event.run, event.user, event.roles)
                     self.without = event.without
                 self.budget = event.budget or self.budget
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
                 self.roles = self.latest_roles = event.roles
-                self.listed.update(event.listed)
+                self.directory_users.update(event.listed)
                 self.process = event.process
-                self.fruitless_starts += 1
+                self.starts_without_progress += 1
                 if event.displaces:
-                    self._outlive_open_calls()
+                    self._mark_maybe_running()
                 if self.ending and self.ending.status == "limit":
                     self.root.forget_repeats()
                 self.ending = None
-                self._tick = event.at
+                self._last_work_at = event.at
             case e.CancelRequested():
                 self.cancelled_by = event.actor
             case e.ResumeRequested():
                 self.budget = event.budget or self.budget
-                self.fruitless_starts = 0
+                self.starts_without_progress = 0
                 if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
-                    self._outlive_open_calls()
+                    self._mark_maybe_running()
             case e.RunFinished():
                 self.ending = event
                 self.cancelled_by = None
-                self.fruitless_starts = 0
-                self._outlive_open_calls()
+                self.starts_without_progress = 0
+                self._mark_maybe_running()
                 self.seconds = self.seconds if event.seconds is None else event.seconds
             case e.ValueRecorded(name=str(name)):
                 self.values[name] = event.value
@@ -284,22 +290,22 @@ class SessionState:
         self.session = event.session
         self.nonce = event.nonce
         self._forked_at = event.seq
-        self.fruitless_starts = 0
-        self._outlive_open_calls()
+        self.starts_without_progress = 0
+        self._mark_maybe_running()
         spent = (self.approved[id] for id in event.spent)
-        self.inherited = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
+        self.inherited_approvals = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
         for call in (call for call in self._open.values() if not call.effect):
             if call.question and call.answer and call.answer.approve:
                 self.questions[call.question.id] = call.question
-                call.answer = call.editor = None
-                call.arguments = call.arguments if call.unedited is None else call.unedited
-            if call.inquiry and call.response and call.response.approve:
-                self.questions[call.inquiry.id] = _question(call.inquiry)
-                call.response = None
+                call.answer = call.edited_by = None
+                call.arguments = call.arguments if call.unedited_arguments is None else call.unedited_arguments
+            if call.elicitation and call.elicitation_answer and call.elicitation_answer.approve:
+                self.questions[call.elicitation.id] = _question(call.elicitation)
+                call.elicitation_answer = None
 
-    def _outlive_open_calls(self) -> None:
+    def _mark_maybe_running(self) -> None:
         for call in self._open.values():
-            call.outlived = call.effect is not None
+            call.maybe_running = call.effect is not None
 
     def _fold_conversation(self, event: e.Event) -> None:
         match event:
@@ -313,7 +319,7 @@ class SessionState:
                 excess = (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
                 self.usd += max(0, excess) if event.unmetered else excess
                 if event.error is None:
-                    thread = self.thread(conversation := event.path.rpartition("/")[0])
+                    thread = self.conversation(conversation := event.path.rpartition("/")[0])
                     thread.add_reply(event.reply, event.path)
                     if uses := event.reply.server_tool_calls:
                         self.taints.mark_conversation(conversation, f"the provider's {uses[0].name}")
@@ -321,7 +327,7 @@ class SessionState:
                         self._add_call(ToolCallState(path, call.name, call.arguments, thread), conversation)
             case e.InputReceived():
                 self.goal = self.goal or event.text[:200]
-                self.thread(event.path).inbox.append(event)
+                self.conversation(event.path).inbox.append(event)
                 if "/" in event.path:
                     self._note_step(event)
                 elif not event.nudge:
@@ -329,23 +335,23 @@ class SessionState:
             case e.ContextTainted():
                 self.taints.mark(event.path, event.source)
             case e.InputDelivered():
-                self.thread(event.path).deliver(event)
+                self.conversation(event.path).deliver(event)
             case e.ContextChanged():
                 self.content |= event.content
-                thread = self.thread(event.path)
+                thread = self.conversation(event.path)
                 thread.digests = [event.instructions, event.tools, event.output]
                 thread.instructions, tools, thread.output = (self.content[name] for name in thread.digests)
                 thread.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
                 thread.fixed_tokens = fixed_tokens(thread.instructions, thread.tools)
-            case e.HandoffRequested() if caller := self.calls[event.path].thread:
+            case e.HandoffRequested() if caller := self.calls[event.path].conversation:
                 caller.next_agent = event.agent
             case e.ContextCompacted():
-                self.thread(event.path).compact(event)
+                self.conversation(event.path).compact(event)
             case e.StrategyStarted():
-                self.thread(conversation := event.path.rpartition("/")[0]).task = event
+                self.conversation(conversation := event.path.rpartition("/")[0]).workflow = event
                 self.taints.pass_down(conversation, event.path)
             case e.StrategyFinished():
-                self.thread(conversation := event.path.rpartition("/")[0]).finish_task(event)
+                self.conversation(conversation := event.path.rpartition("/")[0]).finish_workflow(event)
                 self.taints.pass_up(event.path, conversation)
 
     def _add_call(self, call: ToolCallState, caller: str) -> None:
@@ -373,48 +379,48 @@ class SessionState:
                 call.result = event
                 del self._open[call.path]
                 self._note_outcome(call, event)
-                self.taints.witness(call.path, call.arguments, call.effect, event)
-                if call.thread:
-                    call.thread.add_result(event)
+                self.taints.record_provenance(call.path, call.arguments, call.effect, event)
+                if call.conversation:
+                    call.conversation.add_result(event)
                     self.taints.pass_up(call.path, call.path.rsplit("/", 2)[0])
                 else:
                     self._note_step(event, last=True)
 
     def _note_outcome(self, call: ToolCallState, result: e.ToolFinished) -> None:
         if result.outcome == "unknown":
-            self.doubts.setdefault(call.tool, []).append(call)
+            self.uncleared_unknowns.setdefault(call.tool, []).append(call)
             if call.effect != "composite":
-                self.unknown.append(call)
-                self.unresolved.setdefault(call.tool, []).append(call)
+                self.unknown_writes.append(call)
+                self.unresolved_calls.setdefault(call.tool, []).append(call)
         elif result.may_have_arrived:
-            self.unresolved.setdefault(call.tool, []).append(call)
+            self.unresolved_calls.setdefault(call.tool, []).append(call)
         elif result.outcome == "ok":
-            self.fruitless_starts = 0
-            if (call.asked or call.inherited_key) and (earlier := self.unresolved.get(call.tool)):
-                self.unresolved[call.tool] = [first for first in earlier if not _is_repeat_of(call, first)]
+            self.starts_without_progress = 0
+            if (call.asked or call.inherited_key) and (earlier := self.unresolved_calls.get(call.tool)):
+                self.unresolved_calls[call.tool] = [first for first in earlier if not _is_repeat_of(call, first)]
         # One that was asked before a fork belongs to the parent.
-        if call.inquiry and not call.effect and call.inquiry.seq > self._forked_at:
-            self.abandoned.append((result.seq, call.inquiry))
+        if call.elicitation and not call.effect and call.elicitation.seq > self._forked_at:
+            self.abandoned_elicitations.append((result.seq, call.elicitation))
 
     def _fold_question(self, event: e.Event) -> None:
         call = self.calls.get(event.path)
         match event:
             case e.QuestionAsked():
                 question = self.questions[event.id] = _question(event)
-                self._doubts_shown[event.id] = self.doubts.get(event.tool, []).copy()
-                self._asked += 1
+                self._unknowns_shown[event.id] = self.uncleared_unknowns.get(event.tool, []).copy()
+                self._question_count += 1
                 if event.kind == "approval":
                     self._approvals[event.id] = event
                 if call and event.cause == "tool":
-                    call.inquiry = event
-                    call.response = None
+                    call.elicitation = event
+                    call.elicitation_answer = None
                     call.effect = None
                     call.attempts = 0
-                    call.inquiries += 1
+                    call.elicitation_count += 1
                 elif call:
                     call.question = question
                     call.asked = event
-                    call.answer = call.unedited = None
+                    call.answer = call.unedited_arguments = None
                 else:
                     self._note_step(event)
             case e.QuestionAnswered():
@@ -426,19 +432,23 @@ class SessionState:
                     self._note_step(event, last=True)
                     return
                 if question.cause == "tool":
-                    call.response = event
+                    call.elicitation_answer = event
                     return
                 call.answer = event
                 if event.arguments is not None:
-                    call.unedited = call.arguments
+                    call.unedited_arguments = call.arguments
                     call.arguments = apply_argument_edit(call.arguments, question.arguments, event.arguments)
-                    call.editor = event.actor
+                    call.edited_by = event.actor
                 if event.approve and question.cause == "unknown_outcome":
                     # The person could not know of one that came after the question.
-                    known = self._doubts_shown[event.id]
-                    self.doubts[call.tool] = [doubt for doubt in self.doubts[call.tool] if doubt not in known]
+                    known = self._unknowns_shown[event.id]
+                    self.uncleared_unknowns[call.tool] = [
+                        doubt for doubt in self.uncleared_unknowns[call.tool] if doubt not in known
+                    ]
                 if event.approve and question.cause == "fork":
-                    self.inherited = [entry for entry in self.inherited if not call.path.startswith(entry[0])]
+                    self.inherited_approvals = [
+                        entry for entry in self.inherited_approvals if not call.path.startswith(entry[0])
+                    ]
 
 
 def _is_repeat_of(call: ToolCallState, first: ToolCallState) -> bool:
@@ -485,4 +495,4 @@ def rebuild_requests(events: Iterable[Event]) -> Iterator[tuple[ModelStarted, Re
     for event in events:
         state.apply(event)
         if isinstance(event, ModelStarted):
-            yield event, state.thread(event.path.rpartition("/")[0]).request
+            yield event, state.conversation(event.path.rpartition("/")[0]).request

@@ -16,7 +16,7 @@ class TaintState:
         self.evidence = ProvenanceIndex()
         self._sources: dict[str, str] = {}  # By path. The root's conversation spans runs, and has the empty one.
         self._readers: set[str] = set()  # The calls that read untrusted text themselves.
-        self._swayed: set[str] = set()  # The steps that were started by a caller who had.
+        self._tainted_callers: set[str] = set()  # The steps that were started by a caller who had.
 
     def at(self, path: str) -> str | None:
         return self._sources.get(path if "/" in path else "")
@@ -32,19 +32,21 @@ class TaintState:
     def pass_down(self, caller: str, path: str) -> str | None:
         if source := self.at(caller):
             self._sources[path] = source
-            self._swayed.add(path)
+            self._tainted_callers.add(path)
         return source
 
     def pass_up(self, path: str, caller: str) -> None:
         if source := self.at(path):
             self._sources.setdefault(caller if "/" in caller else "", source)
 
-    def gather(self) -> None:
+    def merge_into_root(self) -> None:
         """A run has ended. A part of it that gave nothing back may still have left text in the session's values."""
         if self._sources:
             self._sources.setdefault("", next(iter(self._sources.values())))
 
-    def witness(self, path: str, arguments: dict[str, Any], effect: Effect | None, result: ToolFinished) -> None:
+    def record_provenance(
+        self, path: str, arguments: dict[str, Any], effect: Effect | None, result: ToolFinished
+    ) -> None:
         """A composite's result is a model's or a program's own account, and a further page may be of any text."""
         if effect and effect != "composite" and result.tool != READ_MORE:
             self.evidence.witness(
@@ -52,5 +54,5 @@ class TaintState:
                 result.value if result.outcome == "ok" else None,
                 wrote=effect != "read",
                 untrusted=path in self._readers,
-                swayed=path in self._swayed,
+                swayed=path in self._tainted_callers,
             )

@@ -50,7 +50,7 @@ def _strategy_from_workflow(flow: Tool) -> StrategySpec:
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return StrategySpec(flow.name, workflow=work, converses=False, chart=flow.chart)
+    return StrategySpec(flow.name, workflow=work, takes_messages=False, chart=flow.chart)
 
 
 def _goal_parser(flow: Tool) -> Callable[[str], dict[str, Any]]:

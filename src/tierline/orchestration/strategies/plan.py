@@ -193,7 +193,7 @@ class _PlanExecutor:
 def _describe_side_effects(ctx: RunContext) -> str:
     """What a failed step did or was refused, from the journal and not from its own account."""
     under = ctx.path_of("work") + "/"
-    calls = (call for path, call in ctx.run.state.calls.items() if path.startswith(under) and call.result)
+    calls = (call for path, call in ctx.supervisor.state.calls.items() if path.startswith(under) and call.result)
     lines = [
         f"\n- {call.tool} {as_text(call.arguments):.300}: {call.result.outcome}"
         for call in calls

@@ -24,7 +24,7 @@ def max_prompt_chars(ctx: RunContext) -> int:
 
 
 def parent_conversation(ctx: RunContext) -> Conversation:
-    return ctx.run.state.thread(ctx.path.rpartition("/")[0])
+    return ctx.supervisor.state.conversation(ctx.path.rpartition("/")[0])
 
 
 def request_section(ctx: RunContext, goal: str) -> str:
@@ -54,7 +54,7 @@ def request_files(ctx: RunContext) -> list[Attachment]:
 
 def agent_without_tools(ctx: RunContext, output: OutputSchema | None = None) -> AgentSpec:
     """The agent with its instructions, and no tools."""
-    return AgentSpec(ctx.agent, ctx.spec.model, ctx.spec.instructions, output=output, page=None)
+    return AgentSpec(ctx.agent, ctx.spec.model, ctx.spec.instructions, output=output, max_result_chars=None)
 
 
 def agent_with_tools(ctx: RunContext, output: OutputSchema | None = None) -> AgentSpec:
@@ -64,7 +64,9 @@ def agent_with_tools(ctx: RunContext, output: OutputSchema | None = None) -> Age
 
 async def tools_section(ctx: RunContext, agent: AgentSpec) -> str:
     with ctx.busy():  # Servers may have to start.
-        registry = ToolRegistry(replace(agent, search_past=None), Conversation(), ctx.path, ctx.run.state.without)
+        registry = ToolRegistry(
+            replace(agent, tool_search_threshold=None), Conversation(), ctx.path, ctx.supervisor.state.without
+        )
         offered = (await registry.request(ctx)).tools
     lines = format_choice_list({spec.name: spec.description.strip().partition("\n")[0] for spec in offered})
     return f"<tools>\n{compaction.clip(lines, max_prompt_chars(ctx) // 4) or 'None.'}\n</tools>"

@@ -35,14 +35,14 @@ class RunContext(RunScope):
 
     async def compose(self, body: Callable[[RunContext], Awaitable[T]]) -> T:
         """Run a composite here. However its code ends, the steps that it started run on to their own end."""
-        composite = self.composite = WorkflowReplay(self.run, self.path)
+        composite = self.composite = WorkflowReplay(self.supervisor, self.path)
         try:
             try:
                 value = await run_user_code(lambda: body(self), composite.tracker, f"The workflow at {self.path}")
             except Exception as error:
-                await composite.check_retraced(f"failed ({describe_error(error):.500})")
+                await composite.check_replayed(f"failed ({describe_error(error):.500})")
                 raise
-            await composite.check_retraced("ended")
+            await composite.check_replayed("ended")
             return value
         finally:
             await composite.end()
@@ -70,7 +70,7 @@ class RunContext(RunScope):
         self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: ModelBackend | None = None
     ) -> Any:
         shape = OutputSchema.of(output)
-        spec = AgentSpec(self.spec.name, model or self.spec.model, instructions, output=shape, page=None)
+        spec = AgentSpec(self.spec.name, model or self.spec.model, instructions, output=shape, max_result_chars=None)
         answer = await self._converse(key, spec, prompt)
         return shape.load(answer) if shape else answer
 
@@ -143,14 +143,14 @@ class RunContext(RunScope):
     def worker(self, output: OutputSchema | None) -> AgentSpec:
         """This agent, for a part of its own work. Its policy already applies here."""
         strategy = REACT if self.spec.strategy.workflow else self.spec.strategy
-        return replace(self.spec, strategy=strategy, output=output, policy=None, part=True)
+        return replace(self.spec, strategy=strategy, output=output, policy=None, is_worker=True)
 
     async def _converse(
         self, key: str, agent: AgentSpec, task: str, files: Sequence[Attachment] = (), *, fixed: bool = True
     ) -> Any:
         given = e.InputReceived(checked_text(task, "The task"), files=tuple(files))
         return await self._step(
-            key, given if fixed else type(given), lambda at: steps.run_subagent(at.entering(agent), given)
+            key, given if fixed else type(given), lambda at: steps.run_subagent(at.for_agent(agent), given)
         )
 
     async def _ask(
@@ -161,8 +161,8 @@ class RunContext(RunScope):
         options: tuple[str, ...],
         schema: dict[str, Any] | None,
     ) -> Any:
-        call = self.run.state.calls.get(self.path)
-        made = self.run.state.step(self.path_of(key))
+        call = self.supervisor.state.calls.get(self.path)
+        made = self.supervisor.state.step_record(self.path_of(key))
         id = made.first.id if made and isinstance(made.first, e.QuestionAsked) else ""
         asker = call.tool if call else self.spec.strategy.name
         prompt = checked_text(prompt, "The question")
@@ -176,9 +176,9 @@ class RunContext(RunScope):
         work: Callable[[RunContext], Awaitable[e.Event]],
     ) -> Any:
         """`first` is the event that the step begins with or, if its content may vary, the kind of that event."""
-        if self.run.stopping or self.run.state.cancelled_by:
+        if self.supervisor.stopping or self.supervisor.state.cancelled_by:
             await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
-        self.run.check()
+        self.supervisor.raise_if_stopping()
         composite = self._running()
         path = self.path_of(key)
         if IN_RECORD_STEP.get():
@@ -187,9 +187,9 @@ class RunContext(RunScope):
             raise UsageError(f"Workflows and subagents are nested {MAX_DEPTH} deep, which is the limit.")
 
         async def make() -> e.Event:
-            if (made := self.run.state.step(path)) and not self._is_same(first, made.first):
-                with self.run.branch(path):
-                    await composite.changed(path, f"its step {self.prefix + key!r} is another one now")
+            if (made := self.supervisor.state.step_record(path)) and not self._is_same(first, made.first):
+                with self.supervisor.branch(path):
+                    await composite.halt_on_mismatch(path, f"its step {self.prefix + key!r} is another one now")
             return made.last if made and made.last else await work(self.at(path, deeper=1))
 
         return steps.value_of(await composite.step(path, make))
@@ -197,7 +197,7 @@ class RunContext(RunScope):
     def _is_same(self, now: e.Event | type[e.Event], recorded: e.Event) -> bool:
         if isinstance(now, type):
             return isinstance(recorded, now)
-        clean = encode_event(now, self.run.journal.redactor)[0]
+        clean = encode_event(now, self.supervisor.journal.redactor)[0]
         return with_envelope(clean, recorded.seq, recorded.at, recorded.path, recorded.actor) == recorded
 
     def _running(self) -> WorkflowReplay:

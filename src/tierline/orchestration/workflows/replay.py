@@ -33,9 +33,9 @@ log = logging.getLogger("tierline.warnings")
 
 class WorkflowReplay:
     def __init__(self, run: RunSupervisor, path: str) -> None:
-        self._run = run
+        self._supervisor = run
         self._path = path
-        made = run.state.made.get(path, {})
+        made = run.state.step_records.get(path, {})
         self._unclaimed = dict.fromkeys(made)
         self._ended = _end_positions(made)
         self._order = deque(sorted(self._ended, key=self._ended.__getitem__))
@@ -58,9 +58,9 @@ class WorkflowReplay:
             raise UsageError(f"Two steps have the key {key!r}. Give each its own, such as f'{key}-{{number}}'.")
         self._keys.add(path)
         self._unclaimed.pop(path, None)
-        timers = self.tracker.pending_timers() if self._run.state.values.get(_ABANDONED + path) else set()
+        timers = self.tracker.pending_timers() if self._supervisor.state.values.get(_ABANDONED + path) else set()
         self.tracker.records_timers = bool(self._unclaimed)
-        step = self._run.spawn(partial(self._in_turn, path, work))
+        step = self._supervisor.spawn(partial(self._in_turn, path, work))
         self._steps[path] = step
         step.add_done_callback(lambda _: self._steps.pop(path))
         try:
@@ -81,15 +81,15 @@ class WorkflowReplay:
     def busy(self) -> Iterator[None]:
         self._busy += 1
         try:
-            with self._run.branch(f"{self._path}/%busy{next(self._numbers)}"):
+            with self._supervisor.branch(f"{self._path}/%busy{next(self._numbers)}"):
                 yield
         finally:
             self._busy -= 1
 
-    async def check_retraced(self, how: str) -> None:
+    async def check_replayed(self, how: str) -> None:
         """The composite's own code has ended. Its other tasks may be on their way to their steps."""
         if await self._find_missing_step():
-            await self.changed(self._path, f"it {how} before its step {self._missing}")
+            await self.halt_on_mismatch(self._path, f"it {how} before its step {self._missing}")
 
     async def end(self) -> None:
         """Let the steps that have effects run to their own end."""
@@ -98,9 +98,9 @@ class WorkflowReplay:
             self._drop(path)
         await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
-    async def changed(self, branch: str, what: str) -> NoReturn:
+    async def halt_on_mismatch(self, branch: str, what: str) -> NoReturn:
         self._stop_replay(what)
-        await self._run.halt(
+        await self._supervisor.halt(
             branch,
             "failed",
             f"The workflow at {self._path} does not do what it did before this run stopped: {what}. If its code "
@@ -114,9 +114,9 @@ class WorkflowReplay:
 
     def _drop(self, path: str) -> None:
         """Nobody awaits this step any more. If it only waits, for a time or a person, it is given up."""
-        run = self._run
+        run = self._supervisor
         step = self._steps.get(path)
-        made = run.state.step(path)
+        made = run.state.step_record(path)
         call = run.state.calls.get(path)
         if run.stopping or run.state.cancelled_by or not (step and made) or made.last:
             return
@@ -128,8 +128,8 @@ class WorkflowReplay:
 
     def _note_abandoned(self, path: str) -> None:
         """Its caller has given up, as after a timeout, and it runs on to a result that nobody sees."""
-        run = self._run
-        made = self._run.state.step(path)
+        run = self._supervisor
+        made = self._supervisor.state.step_record(path)
         is_running = made and not made.last and path not in self._dropped
         if is_running and not (run.stopping or run.state.cancelled_by or _ABANDONED + path in run.state.values):
             run.journal.record(ValueRecorded(True, _ABANDONED + path), self._path)
@@ -141,7 +141,7 @@ class WorkflowReplay:
         if not is_replayed:
             self._pass_on(path)
         result = await work()
-        with self._run.branch(path):
+        with self._supervisor.branch(path):
             if not is_replayed and (earlier := self._step_before(path)):
                 await asyncio.wait([earlier])
             await self.tracker.idle()
@@ -150,20 +150,20 @@ class WorkflowReplay:
 
     def _step_before(self, path: str) -> asyncio.Task[Any] | None:
         """The one that ended just before, if it has yet to return. An answer takes longer to return than a result."""
-        while (made := self._run.state.step(path)) and made.ended_after:
+        while (made := self._supervisor.state.step_record(path)) and made.ended_after:
             path = made.ended_after
             if path not in self._dropped:
                 return self._steps.get(path)
         return None
 
     async def _await_turn(self, path: str) -> None:
-        with self._run.branch(path):
+        with self._supervisor.branch(path):
             if not self.mismatch:
-                self._watchdog = self._watchdog or self._run.spawn(self._watch_replay)
+                self._watchdog = self._watchdog or self._supervisor.spawn(self._watch_replay)
                 self._turns[path] = turn = asyncio.get_running_loop().create_future()
                 await asyncio.wait([turn])
             if self.mismatch:
-                await self.changed(path, self.mismatch)
+                await self.halt_on_mismatch(path, self.mismatch)
             if path not in self._ended:
                 await self.tracker.idle()  # The last recorded result may be the reason to drop this step.
 

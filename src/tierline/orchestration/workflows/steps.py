@@ -27,30 +27,30 @@ if TYPE_CHECKING:
 
 async def call_tool(scope: RunContext, tool: Tool | str, request: ToolCall) -> e.Event:
     if isinstance(tool, str):
-        with scope.run.branch(scope.path):
-            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.run.state.without)
+        with scope.supervisor.branch(scope.path):
+            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.supervisor.state.without)
             await registry.refresh(scope)
-            if tool not in registry and scope.run.state.step(scope.path):
-                await scope.run.halt(scope.path, "failed", missing_tool_message(tool))
+            if tool not in registry and scope.supervisor.state.step_record(scope.path):
+                await scope.supervisor.halt(scope.path, "failed", missing_tool_message(tool))
         tool = registry.find(request, 0)
     return await run_tool_call(scope, tool, request, actor=e.RUNTIME)
 
 
 async def ask(scope: RunContext, question: e.QuestionAsked) -> e.Event:
-    run = scope.run
-    state = scope.run.state
+    run = scope.supervisor
+    state = scope.supervisor.state
     with run.branch(scope.path):
-        if not state.step(scope.path):
-            run.journal.record(msgspec.structs.replace(question, id=state.next_question), scope.path)
-        while not (answer := scope.recall(scope.path)):
+        if not state.step_record(scope.path):
+            run.journal.record(msgspec.structs.replace(question, id=state.next_question_id), scope.path)
+        while not (answer := scope.step_result(scope.path)):
             await run.wait_for_answer(next(asked for asked in state.questions.values() if asked.path == scope.path))
         return answer
 
 
 async def sleep(scope: RunContext, start: e.SleepStarted) -> e.Event:
-    run = scope.run
+    run = scope.supervisor
     with run.branch(scope.path):
-        made = run.state.step(scope.path)
+        made = run.state.step_record(scope.path)
         first = made.first if made else run.journal.record(start, scope.path)
         assert isinstance(first, e.SleepStarted)
         await run.journal.flush()
@@ -59,26 +59,26 @@ async def sleep(scope: RunContext, start: e.SleepStarted) -> e.Event:
 
 
 async def run_subagent(scope: RunContext, task: e.InputReceived) -> e.Event:
-    if not scope.run.state.step(scope.path):
-        scope.run.journal.record(task, scope.path)
+    if not scope.supervisor.state.step_record(scope.path):
+        scope.supervisor.journal.record(task, scope.path)
     try:
         last = e.ValueRecorded(await run_agent(scope))
     except Exception as error:
         last = _failure(scope, error, f"The agent {scope.spec.name!r} stopped without an answer. ")
-    with scope.run.branch(scope.path):
+    with scope.supervisor.branch(scope.path):
         return await _end(scope, last)
 
 
 async def run_node(scope: RunContext, start: e.NodeStarted, body: Callable[[RunContext], Awaitable[object]]) -> e.Event:
-    with scope.run.branch(scope.path):
-        if not scope.run.state.step(scope.path):
-            scope.run.journal.record(start, scope.path)
+    with scope.supervisor.branch(scope.path):
+        if not scope.supervisor.state.step_record(scope.path):
+            scope.supervisor.journal.record(start, scope.path)
         try:
-            with scope.run.loosely(scope.path):
+            with scope.supervisor.interruptible(scope.path):
                 value = await scope.compose(body)
         except Exception:
             if source := scope.taint:  # An error can carry text as a result can.
-                scope.run.journal.record(e.ContextTainted(source), scope.path.rpartition("/")[0])
+                scope.supervisor.journal.record(e.ContextTainted(source), scope.path.rpartition("/")[0])
             raise
         return await _end(scope, e.ValueRecorded(checked_json_value(value, "The result")))
 
@@ -87,11 +87,13 @@ async def record(scope: RunContext, produce: Callable[[], object]) -> e.Event:
     async def value_to_record() -> object:
         return await value if inspect.isawaitable(value := produce()) else value
 
-    with scope.run.branch(scope.path):
-        await scope.run.halt_if_full(scope.path)
+    with scope.supervisor.branch(scope.path):
+        await scope.supervisor.halt_if_full(scope.path)
         IN_RECORD_STEP.set(True)
         try:
-            value = await run_user_code(value_to_record, TaskTracker(scope.run.tracker), f"The step at {scope.path}")
+            value = await run_user_code(
+                value_to_record, TaskTracker(scope.supervisor.tracker), f"The step at {scope.path}"
+            )
             last = e.ValueRecorded(checked_json_value(value, "The value"))
         except Exception as error:
             last = _failure(scope, error)
@@ -113,13 +115,13 @@ def value_of(last: e.Event) -> Any:
 
 async def _end(scope: RunContext, last: e.ValueRecorded) -> e.Event:
     """Flushes take turns, so steps return in the order of their last events."""
-    recorded = scope.run.journal.record(last, scope.path)
-    await scope.run.journal.flush()
+    recorded = scope.supervisor.journal.record(last, scope.path)
+    await scope.supervisor.journal.flush()
     return recorded
 
 
 def _failure(scope: RunContext, error: Exception, preface: str = "") -> e.ValueRecorded:
     """A failure is recorded too. The composite has acted on it, and must take the same turn next time."""
-    scope.run.check()
-    reason = preface + scope.run.explain(scope.path, error)
+    scope.supervisor.raise_if_stopping()
+    reason = preface + scope.supervisor.describe_user_error(scope.path, error)
     return e.ValueRecorded(reason[:100_000], failed=True)

@@ -54,7 +54,7 @@ class ObservedRunContext(RunContext):
     async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
         """A write runs to its end even if the run dies meanwhile, which is the harder case and the same each time."""
         observation = CURRENT_OBSERVATION.get()
-        call = self.run.state.calls[self.path]
+        call = self.supervisor.state.calls[self.path]
         if call.effect != "write":
             return await work(self)
 
@@ -67,7 +67,7 @@ class ObservedRunContext(RunContext):
         try:
             value = await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not self.run.stopping:
+            if not self.supervisor.stopping:
                 task.cancel()
             raise
         observation.lost_replies.append(trial := f"lose the reply of {call.tool} at {self.path}")
@@ -77,7 +77,7 @@ class ObservedRunContext(RunContext):
 
     async def reconcile(self, hook: Callable[[Context], Awaitable[object]]) -> object:
         observation = CURRENT_OBSERVATION.get()
-        call = self.run.state.calls[self.path]
+        call = self.supervisor.state.calls[self.path]
         was_made = any(self.path in paths for paths in observation.writes.values())
         subject = f"The reconcile hook of {call.tool}"
         try:
@@ -109,7 +109,7 @@ class ObservedRunContext(RunContext):
 
     @property
     def _name(self) -> str:
-        call = self.run.state.calls.get(self.path)
+        call = self.supervisor.state.calls.get(self.path)
         return f"The workflow {call.tool if call else self.spec.strategy.name} at {self.path}"
 
     def _observe(self, composite: WorkflowReplay) -> None:
@@ -125,7 +125,7 @@ class ObservedRunContext(RunContext):
             before = observation.shared.snapshot()
             was_busy = composite.is_busy
             run_step(step, *args)
-            if was_busy or composite.is_busy or self.run.stopping:
+            if was_busy or composite.is_busy or self.supervisor.stopping:
                 return
             for name in set(observation.shared.changed_since(before)) - changed:
                 changed.add(name)

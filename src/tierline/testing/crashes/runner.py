@@ -91,7 +91,12 @@ class CrashTestRunner:
         effects_before = await self._effects()
         CURRENT_OBSERVATION.set(observation := TrialObservation(fault, SharedStateWatcher(agent.spec, self.deps)))
         job = RunRequest(
-            store, SESSION_ID, agent.spec, agent.budget, run_type=ObservedRunSupervisor, scope_type=ObservedRunContext
+            store,
+            SESSION_ID,
+            agent.spec,
+            agent.budget,
+            supervisor_type=ObservedRunSupervisor,
+            scope_type=ObservedRunContext,
         )
         session = Session(job)
         for _ in range(MAX_RESUMES):
@@ -101,7 +106,7 @@ class CrashTestRunner:
             store.is_dead = False
             if (state := await read_state(store, SESSION_ID)).status not in ("new", "running", "waiting"):
                 effects = await self._effects() - effects_before
-                was_cut_short = bool(state.unknown) or observation.has_lost_write
+                was_cut_short = bool(state.unknown_writes) or observation.has_lost_write
                 return CrashTrialOutcome(state.result(), observation, store.boundaries, effects, was_cut_short)
         raise UsageError(f"The run was resumed {MAX_RESUMES:,} times, and still waits. Give it a goal that has an end.")
 
@@ -142,7 +147,7 @@ async def _maybe_await(value: Any) -> Any:
 def _is_repeat(state: SessionState, question: Question) -> bool:
     """Of an unknown write, or of a workflow with one inside. Any other call of the same tool may go on."""
     call = state.calls[question.path]
-    earlier = [*state.doubts.get(call.tool, ()), *state.unresolved.get(call.tool, ())]
+    earlier = [*state.uncleared_unknowns.get(call.tool, ()), *state.unresolved_calls.get(call.tool, ())]
     return any(first.arguments == call.arguments for first in earlier)
 
 

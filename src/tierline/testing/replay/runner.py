@@ -125,7 +125,7 @@ class _ReplayJournal(Journal):
         for earlier in carried:
             super().record(earlier, earlier.path, earlier.actor)
         if self.tape.command:
-            self.attention.set()
+            self.wakeup.set()
         return cast(E, super().record(own, path, actor))
 
     async def flush(self, *, sync: bool = False) -> None:
@@ -171,12 +171,14 @@ class _ReplayRunContext(RunContext):
     def entering(self, spec: AgentSpec) -> Self:
         journal = self.run.journal
         spec = replace(
-            spec, model=ReplayModelBackend(spec.model, journal.tape, self.path, self.run.state.thread(self.path))
+            spec, model=ReplayModelBackend(spec.model, journal.tape, self.path, self.run.state.conversation(self.path))
         )
         served = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
         if served and any(shown.name == SEARCH_TOOLS for shown in journal.servers.shown(self.path)):
-            spec = replace(spec, search_past=0)  # The file names too few of a server's tools to need a search.
-        return RunContext.entering(self, spec)
+            spec = replace(
+                spec, tool_search_threshold=0
+            )  # The file names too few of a server's tools to need a search.
+        return RunContext.for_agent(self, spec)
 
     async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
         tape = self.run.journal.tape

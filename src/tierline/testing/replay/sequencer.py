@@ -54,7 +54,7 @@ class ReplaySequencer:
         self._advance()
 
     def _sort(self, stretch: RecordedAttempt) -> None:
-        in_workflow = bool(self._state.root.task)
+        in_workflow = bool(self._state.root.workflow)
         for event in stretch.events:
             at_root = event.path.count("/") == 1
             if at_root and isinstance(event, e.StrategyStarted | e.StrategyFinished):
@@ -170,7 +170,7 @@ class ReplaySequencer:
         if isinstance(expected, e.ModelStarted):
             old = self.recording.contexts.get(expected.seq)
             digests = [old.instructions, old.tools, old.output] if old else []
-            return self._state.thread(parent_path(path)).digests == digests
+            return self._state.conversation(parent_path(path)).digests == digests
         return False
 
     def _view(self, recorded: e.Event) -> Any:
@@ -183,7 +183,7 @@ class ReplaySequencer:
 
     def _request(self, path: str) -> dict[str, Any]:
         """Its messages need no comparing: they are the fold of events that have been compared."""
-        thread = self._state.thread(parent_path(path))
+        thread = self._state.conversation(parent_path(path))
         return _request_fields(thread.instructions, msgspec.to_builtins(thread.tools), thread.output)
 
     def _carry(self, result: e.Event) -> Iterator[e.Event]:

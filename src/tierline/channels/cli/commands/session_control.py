@@ -115,7 +115,7 @@ def cancel(session: str, by: str | None, **given: Any) -> None:
     if status in ("new", "completed", "cancelled"):
         raise UsageError(f"Session {session} is {status}, so there is nothing to cancel.")
     calls = block_on(read_state(flags.existing_journals(), session)).open_calls("")
-    if remote := [call.tool for call in calls if call.inquiry and is_remote_task(call.inquiry.state)]:
+    if remote := [call.tool for call in calls if call.elicitation and is_remote_task(call.elicitation.state)]:
         try:  # Only the agent has the remote one's address and token.
             commands = reopen_session(screen, flags, session)[0].session
         except UsageError as error:

@@ -88,11 +88,11 @@ class CallApproval:
         Any approval clears the tool. An exact repeat still asks, unless the person knew of the first one's outcome.
         """
         call = self._call
-        if call.effect or not (self._state.doubts or self._state.unresolved):
+        if call.effect or not (self._state.uncleared_unknowns or self._state.unresolved_calls):
             return None
         informed = call.asked.seq if call.asked and call.answer and call.asked.cause == "unknown_outcome" else 0
         unseen = [first for first in self._unknown_twins(invocation) if first.result and first.result.seq > informed]
-        if not (doubts := self._state.doubts.get(call.tool) or unseen):
+        if not (doubts := self._state.uncleared_unknowns.get(call.tool) or unseen):
             return None
         earlier = f"{call.tool} {as_text(doubts[-1].arguments):.500}"
         return f"Nobody knows whether this earlier call took effect: {earlier}"
@@ -118,7 +118,7 @@ class CallApproval:
         if any(first.effect == "write" for first in self._repeated(invocation)):
             prompt += " This call repeats one whose outcome is unknown, and gets that one's idempotency key."
         question = QuestionAsked(
-            self._state.next_question,
+            self._state.next_question_id,
             "approval",
             reason.cause,
             self._call.tool,
@@ -144,7 +144,7 @@ class CallApproval:
         call = self._call
         if call.effect or not self._tool.changes_things:
             return ()
-        return [asked for under, asked in self._state.inherited if call.path.startswith(under)]
+        return [asked for under, asked in self._state.inherited_approvals if call.path.startswith(under)]
 
     def _unknown_twins(self, invocation: BoundCall) -> list[ToolCallState]:
         """The unknown writes that this call repeats, or would repeat if a person had changed neither."""
@@ -152,7 +152,7 @@ class CallApproval:
         spellings = _argument_versions(self._call)
         return [
             first
-            for first in self._state.unresolved.get(self._call.tool, ())
+            for first in self._state.unresolved_calls.get(self._call.tool, ())
             if first.effect == "write"
             and (first in same or any(arguments in spellings for arguments in _argument_versions(first)))
         ]
@@ -161,7 +161,7 @@ class CallApproval:
         """The calls that may have arrived and are this same one, however their arguments were spelt."""
         return [
             first
-            for first in self._state.unresolved.get(self._call.tool, ())
+            for first in self._state.unresolved_calls.get(self._call.tool, ())
             if first.arguments == self._call.arguments or self._meaning(first.arguments) == self._whole(invocation)
         ]
 

@@ -46,7 +46,7 @@ async def run_tool_call(
     scope: RunContext, tool: Tool, request: ToolCall, after: Sequence[asyncio.Task[Any]] = (), actor: str = "model"
 ) -> ToolFinished:
     """Take the call at `scope.path` to its end. It may be asked about at once, but does not start before `after`."""
-    run = scope.run
+    run = scope.supervisor
     call = run.state.calls.get(scope.path)
     if call and call.result:
         return call.result
@@ -73,9 +73,9 @@ class _ToolCallPipeline:
     def __init__(self, scope: RunContext, tool: Tool) -> None:
         self.scope = scope
         self.tool = tool
-        self.run = scope.run
-        self.journal = scope.run.journal
-        self.call = scope.run.state.calls[scope.path]
+        self.run = scope.supervisor
+        self.journal = scope.supervisor.journal
+        self.call = scope.supervisor.state.calls[scope.path]
         self.entered = False
         self.held_back = False  # Whether it was about to start when an unknown outcome came in its way.
         self.returned = False
@@ -93,7 +93,7 @@ class _ToolCallPipeline:
         match recovery_action(self.call, self.tool.effect):
             case RecoveryAction.IN_DOUBT:
                 return await self.reconcile(
-                    unknown_outcome_error(self.call.tool, "was interrupted"), ended=not self.call.outlived
+                    unknown_outcome_error(self.call.tool, "was interrupted"), ended=not self.call.maybe_running
                 )
             case RecoveryAction.GIVE_UP:
                 raise ToolError(f"{self.call.tool} was interrupted {self.call.attempts} times. Find another way.")
@@ -139,7 +139,7 @@ class _ToolCallPipeline:
                 return invocation
 
     def check_expiry(self) -> None:
-        if (question := self.call.question) and question.expired and not (self.call.effect or self.call.inquiry):
+        if (question := self.call.question) and question.expired and not (self.call.effect or self.call.elicitation):
             raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
 
     async def decide(self) -> tuple[BoundCall, PolicyDecision]:
@@ -149,12 +149,12 @@ class _ToolCallPipeline:
         try:
             prepared = await self.prepare(invocation.arguments)
         except (Exception, SystemExit) as error:
-            decision = PolicyDecision("deny", f"a plugin refused it: {self.run.explain(call.path, error)}")
+            decision = PolicyDecision("deny", f"a plugin refused it: {self.run.describe_user_error(call.path, error)}")
         else:
             if call.decision is None and prepared != invocation.arguments:
                 changed = apply_argument_edit(call.arguments, invocation.arguments, prepared)
                 invocation = self.bind(changed)
-            decision = strictest_decision(self.scope.policies, self.tool, invocation.arguments, self.scope.caller)
+            decision = strictest_decision(self.scope.policies, self.tool, invocation.arguments, self.scope.principal)
         if call.taint and decision.verdict != "deny":
             evidence = self.run.state.taints.evidence
             self.suspicion = taint_approval_reason(
@@ -171,8 +171,8 @@ class _ToolCallPipeline:
         try:
             return self.tool.bind(arguments)
         except (Exception, SystemExit) as error:
-            edit = f"A person changed the arguments to {as_text(arguments):.2000}. " if self.call.editor else ""
-            raise ToolError(edit + self.run.explain(self.call.path, error)) from None
+            edit = f"A person changed the arguments to {as_text(arguments):.2000}. " if self.call.edited_by else ""
+            raise ToolError(edit + self.run.describe_user_error(self.call.path, error)) from None
 
     async def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for hook in self.scope.hooks.prepare_call:
@@ -205,7 +205,7 @@ class _ToolCallPipeline:
         hooks = self.scope.hooks.around_tool
         shown = ToolCall(cleared.name, to_json_value(cleared.arguments)) if hooks else cleared
         try:
-            with self.run.loosely(self.call.path):
+            with self.run.interruptible(self.call.path):
                 value = await self.guarded(wrap_with_hooks(hooks, self.scope, proceed)(shown))
         except ToolError as error:
             if self.returned:
@@ -216,10 +216,10 @@ class _ToolCallPipeline:
 
     def inquire(self, invocation: BoundCall, inquiry: Elicitation) -> None:
         self.returned = False
-        if self.call.inquiries == MAX_ELICITATIONS:
+        if self.call.elicitation_count == MAX_ELICITATIONS:
             raise ToolError(f"{self.call.tool} has asked {MAX_ELICITATIONS} questions, which is the limit.")
         kind: Literal["approval", "input"] = "approval" if is_confirmation(inquiry.schema) else "input"
-        id = self.run.state.next_question
+        id = self.run.state.next_question_id
         (prompt, schema, state) = to_json_value([inquiry.prompt, inquiry.schema, inquiry.state])
         question = QuestionAsked(id, kind, "tool", self.call.tool, invocation.arguments, prompt, (), schema, state)
         self.journal.record(question, self.call.path)
@@ -228,11 +228,11 @@ class _ToolCallPipeline:
         """The tool from its beginning or, once the person whom it asked has answered, from there."""
         call = self.call
         resume = invocation.resume
-        if not (inquiry := call.inquiry):
+        if not (inquiry := call.elicitation):
             return invocation.run
         if resume is None:
             raise ToolError(f"{call.tool} is no longer the tool that asked, so it was not run.")
-        while not (response := call.response):
+        while not (response := call.elicitation_answer):
             await self.run.wait_for_answer(self.run.state.questions[inquiry.id])
         return lambda ctx: resume(
             ctx, to_json_value(inquiry.state), to_json_value(response.value) if response.approve else None
@@ -243,7 +243,7 @@ class _ToolCallPipeline:
         if self.tool.effect == "composite":
             return await self.perform(work, invocation)
         async with rate_limited(self.rates, self.journal.ledger) if self.rates else nullcontext():
-            if self.run.interrupted and not self.call.effect:
+            if self.run.interrupted_writes and not self.call.effect:
                 await self.run.wait_for_interrupted(self.call)
             if self.approval.unknown_outcome(invocation):
                 self.held_back = True
@@ -251,12 +251,12 @@ class _ToolCallPipeline:
             return await self.perform(work, invocation)
 
     async def perform(self, work: Callable[[Context], Awaitable[object]], invocation: BoundCall) -> object:
-        self.run.check()
+        self.run.raise_if_stopping()
         self.check_expiry()
         name = self.tool.name
         effect = self.tool.effect
         if effect != "composite":
-            self.run.insist(self.call.path)
+            self.run.mark_uninterruptible(self.call.path)
         if not (effect == "composite" and self.call.effect):
             if "untrusted" in self.tool.labels:
                 self.scope.distrust(f"{name} {as_text(self.call.arguments):.200} at {self.call.path}")
@@ -266,7 +266,7 @@ class _ToolCallPipeline:
             return await self.scope.compose(work)
         self.doubt = unknown_outcome_error(name, "was interrupted") if effect == "write" else None
         try:
-            value = await self.timed(partial(self.scope.perform, work))
+            value = await self.timed(partial(self.scope.run_tool, work))
             self.doubt = None
             self.returned = True
         except Exception as error:
@@ -277,7 +277,7 @@ class _ToolCallPipeline:
             raise failure from None
         finally:
             if self.doubt:
-                self.run.interrupted.append(self.call)
+                self.run.interrupted_writes.append(self.call)
         return value
 
     def failure(self, error: Exception) -> Exception:
@@ -292,7 +292,7 @@ class _ToolCallPipeline:
             return ToolError(str(error)) if isinstance(error, ToolError) and error.outcome == "unknown" else error
         if cause is None:
             return error
-        words = self.run.explain(self.call.path, error)
+        words = self.run.describe_user_error(self.call.path, error)
         if describe_error(cause) not in words:
             words = f"{words}, after {describe_error(cause)}"
         self.doubt = unknown_outcome_error(
@@ -304,7 +304,7 @@ class _ToolCallPipeline:
         """Ask the outside system about a write. Unless the write has `ended`, "it did not happen" may yet change."""
         try:
             hook = self.approval.invocation().reconcile
-            value = await self.guarded(self.timed(partial(self.scope.reconcile, hook))) if hook else None
+            value = await self.guarded(self.timed(partial(self.scope.run_reconcile_hook, hook))) if hook else None
         except ToolError as error:
             raise ToolError(f"{doubt} (Checking failed: {error})", outcome="unknown") from None
         if not hook or (value is None and not ended):
@@ -315,7 +315,7 @@ class _ToolCallPipeline:
         return value
 
     async def timed(self, start: Callable[[], Awaitable[object]]) -> object:
-        async with asyncio.timeout(self.scope.time_for(self.tool)):
+        async with asyncio.timeout(self.scope.timeout_for(self.tool)):
             return await run_user_code(start, TaskTracker(self.run.tracker), f"The tool {self.call.tool}")
 
     async def guarded(self, work: Awaitable[object]) -> Any:
@@ -328,8 +328,8 @@ class _ToolCallPipeline:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            self.run.check()
-            raise ToolError(self.run.explain(self.call.path, error)) from None
+            self.run.raise_if_stopping()
+            raise ToolError(self.run.describe_user_error(self.call.path, error)) from None
         try:
             if self.run.state.is_full:  # It was not when the call began.
                 raise UsageError("the session has reached its limit of size")

@@ -108,14 +108,14 @@ class _ResearchExecutor:
         return prompts.request_section(self.ctx, self.goal)
 
     def sharing(self, part: float, spare_steps: int) -> RunContext:
-        whole = self.ctx.share or self.ctx.run.budget
+        whole = self.ctx.budget_share or self.ctx.supervisor.budget
         share = Budget(
             steps=whole.steps and max(1, whole.steps - spare_steps),
             tokens=whole.tokens and max(1, int(whole.tokens * part)),
             usd=whole.usd and whole.usd * part,
             seconds=whole.seconds and whole.seconds * part,
         )
-        return replace(self.ctx, share=share)
+        return replace(self.ctx, budget_share=share)
 
     async def search(self, ctx: RunContext) -> None:
         worker = prompts.agent_with_tools(ctx)
@@ -179,7 +179,7 @@ class _ResearchExecutor:
         return _append_source_list(best, sources)
 
     async def sources(self) -> list[ResearchSource]:
-        calls = [call for path, call in self.ctx.run.state.calls.items() if path.startswith(f"{self.ctx.path}/")]
+        calls = [call for path, call in self.ctx.supervisor.state.calls.items() if path.startswith(f"{self.ctx.path}/")]
         topics = [f"{question} {notes}" for question, notes in self.findings.items()]
         return await run_in_thread(
             lambda: select_excerpts(retrieved_sources(calls), topics, prompts.max_prompt_chars(self.ctx) * 3 // 5)

@@ -119,7 +119,7 @@ class FlowGramExecutor:
             try:
                 return checked_json_value(await work(ctx), "Its result")
             except TierlineError as error:
-                ctx.run.check()
+                ctx.supervisor.raise_if_stopping()
                 return {"error": str(error), "outcome": error.outcome if isinstance(error, ToolError) else "error"}
 
         record: Json = await self._ctx.nest(key, node.id, body)
@@ -132,11 +132,11 @@ class FlowGramExecutor:
         """Once another node has failed, this one starts nothing and asks nobody. What it has started runs on."""
         inputs = await ctx.record(INPUTS_STEP_KEY, lambda: _inputs_or_raise(given))
         keys = self._document.keys.get(node.id, {})
-        made = ctx.run.state.step(ctx.path_of(ACTION_STEP_KEY))
+        made = ctx.supervisor.state.step_record(ctx.path_of(ACTION_STEP_KEY))
         if self._failure.done() and not made:
             return {}
         if REDACTION_MARK in keys.values() and not (made and made.last):
-            await ctx.run.halt(ctx.path, "failed", _KEYS_LOST.format(node.id))
+            await ctx.supervisor.halt(ctx.path, "failed", _KEYS_LOST.format(node.id))
         acting = asyncio.create_task(node.act(ctx, inputs, keys))
         try:
             either: list[asyncio.Future[Any]] = [acting, self._failure]
@@ -170,7 +170,7 @@ class FlowGramExecutor:
 
 
 def _is_awaiting_approval(ctx: RunContext) -> bool:
-    call = ctx.run.state.calls.get(ctx.path_of(ACTION_STEP_KEY))
+    call = ctx.supervisor.state.calls.get(ctx.path_of(ACTION_STEP_KEY))
     return bool(call and call.question and not (call.effect or call.result))
 
 

@@ -62,7 +62,7 @@ class FlowGram:
         async def work(ctx: Context, goal: str) -> object:
             return await self._bind(self._inputs(goal)).run(ctx)
 
-        return StrategySpec(self.name, workflow=work, converses=False)
+        return StrategySpec(self.name, workflow=work, takes_messages=False)
 
     def _bind(self, arguments: Json) -> BoundCall:
         try:
