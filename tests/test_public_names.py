@@ -1,3 +1,4 @@
+import pkgutil
 import subprocess
 import sys
 
@@ -19,3 +20,9 @@ def test_importing_the_package_loads_no_extra():
     heavy |= {"psycopg", "temporalio", "opentelemetry", "huggingface_hub"}
     script = f"import sys; from tierline import *; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_names_that_extensions_imported_from_core_are_still_there():
+    names = FILE.with_name("core-names-06fc7a2.txt").read_text(encoding="utf-8").split()
+
+    assert len([pkgutil.resolve_name(name) for name in names]) == 95

@@ -83,7 +83,7 @@ async def fix_page(model: ModelBackend, site: Path, budget: Budget) -> Attempt:
     setup.agent = setup.assembly.agent(model, None)
     bench = CodingSession(setup, "row-count", budget=budget, yes=True)
     try:
-        streamed = [event async for event in bench.run(GOAL)]
+        streamed = [event async for event in bench.stream(GOAL)]
     finally:
         await bench.close()
     return Attempt(streamed[-1].result, await bench.session.events(), await passes_tests(site))

@@ -1,18 +1,19 @@
 """Tierline: a durable agent runtime. One loop, one gateway for every action, one journal.
 
-These names, and those of `tierline.testing`, are the public interface. Other modules may change.
+These names are the public interface, with those of `tierline.testing` and of the modules for extensions:
+`tierline.errors`, `.events`, `.models`, `.stores` and `.tools`. Other modules may change.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tierline.capabilities.function_tools import tool, workflow
-from tierline.core.context import Context
+from tierline.core.context import Context, Strategy
 from tierline.core.errors import ModelError, SessionBusyError, TierlineError, ToolError
 from tierline.core.events import Event
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
-from tierline.core.results import Question, Result
+from tierline.core.results import Answer, Question, Result
 from tierline.core.tools import WithFiles
 from tierline.foundation.models.model import Model
 from tierline.foundation.text.log_filter import install_log_filter
@@ -20,6 +21,7 @@ from tierline.governance.budget import Budget
 from tierline.governance.policy.policy import Policy
 from tierline.governance.policy.rule import Rule
 from tierline.orchestration.agent import Agent
+from tierline.orchestration.drive import drive
 from tierline.orchestration.session import Session
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MCP",
     "Agent",
+    "Answer",
     "AskUser",
     "Budget",
     "Caller",
@@ -77,6 +80,7 @@ __all__ = [
     "Session",
     "SessionBusyError",
     "Skills",
+    "Strategy",
     "TierlineError",
     "Todos",
     "ToolCall",
@@ -85,6 +89,7 @@ __all__ = [
     "WithFiles",
     "Workspace",
     "add_flowgram",
+    "drive",
     "http_app",
     "serve_http",
     "serve_mcp",

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from tests.support.shop import texts
 from tierline import Agent, Context, Guardrails, Policy, workflow
 from tierline.core.errors import UsageError
-from tierline.orchestration.state.conversation import REFUSED
+from tierline.orchestration.kernel.loop import REFUSED
 from tierline.testing import Scripted, call
 
 NOTES = "Goal: a. Constraints: b.\nDone: c.\nNext: d."

@@ -15,7 +15,7 @@ from tierline import Budget
 from tierline.coding.always_allow import AlwaysAllowRules
 from tierline.coding.project import CodingProject
 from tierline.coding.prompts import SHORT_INSTRUCTIONS
-from tierline.coding.session import CodingSession
+from tierline.coding.session import AlwaysAllow, CodingSession
 from tierline.config.tierline_toml import MCPServerTable
 from tierline.core.errors import UsageError
 from tierline.core.messages import UserMessage
@@ -59,7 +59,7 @@ async def ended(events):
 
 
 async def turn(bench, *calls):
-    return await ended(bench.run(json.dumps(calls)))
+    return await ended(bench.stream(json.dumps(calls)))
 
 
 def offered(request):
@@ -84,7 +84,7 @@ async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores
     with StrictProvider(*script) as server:
         project = CodingProject(lambda *_: False, "openai-chat:strict", server.base_url, mode="full")
         bench = await CodingSession.open(project, open_store(":memory:"))
-        events = [event async for event in bench.run("Make check.py pass")]
+        events = [event async for event in bench.stream("Make check.py pass")]
 
     failed, passed, _ = (event.value for event in events if event.type == "tool.finished" and event.tool == "shell")
     assert ("AssertionError" in failed, passed, bench.workspace.shell.confined) == (True, "[exit code 0]", True)
@@ -101,10 +101,10 @@ async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores
 async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_original_stays(opened, server):
     bench = await opened()
     for text in ("one", "two", "three"):
-        await ended(bench.run(text))
+        await ended(bench.stream(text))
     original = bench.session.id
     assert (await bench.rewind(2)).text == "two"
-    await ended(bench.run("again"))
+    await ended(bench.stream("again"))
 
     assert [message["content"] for message in server.requests[-1]["messages"][1:]] == ["one", "Done: one", "again"]
     assert [(each.number, each.text) for each in await bench.turns()] == [(1, "one"), (2, "again")]
@@ -118,13 +118,13 @@ async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_or
 async def test_always_allow_is_remembered_for_that_project_alone_and_recorded_as_automatic(opened, folder, tmp_path):
     bench = await opened()
     first, second = (await turn(bench, TOUCH, TOUCH)).questions
-    assert bench.always(first) == ["shell(touch b)"]
-    await bench.answer(first, always=True)
-    assert (bench.allows(second), (await ended(bench.resume())).status) == (True, "completed")
+    assert bench.always_rules(first) == ["shell(touch b)"]
+    await bench.answer(first.id, AlwaysAllow())
+    assert (bench.allows(second), (await ended(bench.resume_stream())).status) == (True, "completed")
     assert [e.automatic for e in await bench.session.events() if e.type == "question.answered"] == [False, True]
 
     later = await opened()
-    events = [event async for event in later.run(json.dumps([TOUCH]))]
+    events = [event async for event in later.stream(json.dumps([TOUCH]))]
     assert (events[-1].status, [event for event in events if "question" in event.type]) == ("completed", [])
     assert (await turn(later, ("shell", {"command": "touch b && touch c"}))).status == "waiting"
     assert (await turn(await opened(folder=tmp_path), TOUCH)).status == "waiting"
@@ -139,24 +139,24 @@ async def test_nothing_but_a_person_approves_a_command_without_the_sandbox(opene
     bench = await opened(yes=True, mode="full")
     [question] = (await turn(bench, WRITE, TOUCH)).questions
 
-    assert (question.tool, bench.always(question), "no sandbox" in bench.notices[0]) == ("shell", [], True)
+    assert (question.tool, bench.always_rules(question), "no sandbox" in bench.notices[0]) == ("shell", [], True)
     with pytest.raises(UsageError, match="this once"):
-        await bench.answer(question, always=True)
-    assert ((await ended(bench.resume())).status, list(picture(folder))) == ("waiting", ["a"])
+        await bench.answer(question.id, AlwaysAllow())
+    assert ((await ended(bench.resume_stream())).status, list(picture(folder))) == ("waiting", ["a"])
 
 
 async def test_a_tools_own_question_is_never_answered_for_the_user(opened, folder):
     AlwaysAllowRules(folder).add("ask_user")
     bench = await opened(yes=True)
     [question] = (await turn(bench, ("ask_user", {"question": "Which?"}))).questions
-    assert (bench.always(question), bench.allows(question)) == ([], False)
+    assert (bench.always_rules(question), bench.allows(question)) == ([], False)
 
 
 async def test_a_mode_applies_at_once_and_the_model_is_told_of_plan_mode(opened, server, folder):
     bench = await opened(mode="plan")
     assert "Policy denied" in (await turn(bench, WRITE)).output
     assert "Plan mode is on" in server.requests[-1]["messages"][0]["content"]
-    async for event in bench.run(json.dumps([WRITE, TOUCH])):
+    async for event in bench.stream(json.dumps([WRITE, TOUCH])):
         if event.type == "run.started":
             bench.set_mode("auto-edit")
     assert ([question.tool for question in event.result.questions], list(picture(folder))) == (["shell"], ["a"])
@@ -216,7 +216,7 @@ async def test_folders_that_share_a_process_and_a_store_keep_their_own_files_and
 
 
 async def test_a_fork_keeps_the_conversation_and_clearing_drops_it(opened):
-    await ended((bench := await opened()).run("one"))
+    await ended((bench := await opened()).stream("one"))
     first = bench.session.id
     await bench.fork()
     assert (bench.session.id != first, len(await bench.turns())) == (True, 1)
@@ -244,7 +244,7 @@ async def test_the_embedded_model_keeps_a_short_prompt_few_tools_and_a_small_bud
     coder, small = await opened(), await opened(model="local")
     names = {tool.name for tool, _ in await small.tools()}
     assert names == {"read_file", "write_file", "edit_file", "calculate", "now"}
-    assert small.session._job.agent.instructions == SHORT_INSTRUCTIONS
+    assert small.session._request.agent.instructions == SHORT_INSTRUCTIONS
     assert (small.agents, small.budget, coder.budget) == ([], Budget(steps=50), Budget(steps=300))
     write("tierline.toml", '[workspace]\ntools = ["grep"]')
     assert (await opened(model="local")).workspace.names == ["grep"]
@@ -289,7 +289,7 @@ async def test_a_strategy_comes_from_the_flag_or_the_file_and_a_session_keeps_it
     benches = [filed, flagged, await opened(filed.session.id), await opened(flagged.session.id), await opened()]
     await benches[-1].switch(filed.session.id)
 
-    agents = [bench.session._job.agent for bench in benches]
+    agents = [bench.session._request.agent for bench in benches]
     assert [each.strategy.name for each in agents] == ["codeact", "react", "codeact", "react", "codeact"]
     assert agents[0].keep_last == 4
 
@@ -299,7 +299,7 @@ async def test_neither_yes_nor_always_answers_for_a_role_or_for_untrusted_text(o
     routine = Question("q1", "approval", "policy", "run1/turn1/call0", *WRITE, "Policy asks.")
     questions = [routine, replace(routine, roles=("finance",)), replace(routine, cause="taint")]
 
-    assert [(bench.allows(one), bench.always(one)) for one in questions] == [
+    assert [(bench.allows(one), bench.always_rules(one)) for one in questions] == [
         (True, ["write_file"]),
         (False, []),
         (False, []),

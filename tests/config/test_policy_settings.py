@@ -93,7 +93,7 @@ async def test_always_allow_answers_no_rule_and_yes_answers_no_role(folder, term
     with StrictProvider(writes, "Done.") as server:
         project = CodingProject(lambda *_: False, "openai-chat:strict", server.base_url)
         bench = await CodingSession.open(project, open_store(":memory:"), yes=yes)
-        result = [event async for event in bench.run("Go")][-1].result
+        result = [event async for event in bench.stream("Go")][-1].result
 
     assert (result.status, (folder / "a.txt").exists(), (folder / "b.sql").exists()) == (
         status,

@@ -384,6 +384,8 @@ SOURCES = {
 # Constants that are named as limits, and need no row.
 UNDOCUMENTED = {
     "It shortens a message, a hint or a list of suggestions": [
+        "orchestration.kernel.gateway.pipeline: MAX_ERROR_CHARS",
+        "orchestration.views.question_view: MAX_SUGGESTIONS",
         "capabilities.checkpoints.restore: MAX_NAMED",
         "capabilities.code.stubs: MAX_LEVELS, MAX_TYPE",
         "capabilities.knowledge.toolset: MAX_WARNINGS",

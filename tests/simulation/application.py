@@ -32,7 +32,7 @@ def this_process():
 
 
 def identity(ctx):
-    return ctx.run.state.nonce
+    return ctx._scope.state.nonce
 
 
 def flatten(step):

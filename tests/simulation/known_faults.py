@@ -12,7 +12,7 @@ from tierline.core.records import decode_event
 from tierline.orchestration import journal
 from tierline.orchestration.kernel import task_tracking, user_code
 from tierline.orchestration.kernel.budget_reservation import BudgetReservation
-from tierline.orchestration.kernel.gateway import pipeline
+from tierline.orchestration.kernel.gateway import execution
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.state import forks
@@ -51,29 +51,29 @@ def client_timeout_is_a_plain_failure():
     def only_our_own(error):
         return error if isinstance(error, TimeoutError) else None
 
-    yield pipeline, "ambiguous_cause", only_our_own
+    yield execution, "ambiguous_cause", only_our_own
 
 
 @known_fault("a repeat has the first key")
 def approved_repeat_gets_a_new_key():
-    yield CallApproval, "inherited_key", lambda self, invocation: None
+    yield CallApproval, "inherited_key", lambda self, bound: None
 
 
 @known_fault(REPEATED, seed=15)
 def approval_of_another_call_clears_the_repeat():
-    yield CallApproval, "_unknown_twins", lambda self, invocation: []
+    yield CallApproval, "_unknown_twins", lambda self, bound: []
 
 
 @known_fault(REPEATED, seed=9)
 def live_maker_is_taken_for_dead():
     """After a drain, a failed append or a fork."""
-    yield SessionState, "_outlive_open_calls", lambda self: None
+    yield SessionState, "_mark_maybe_running", lambda self: None
 
 
 @known_fault("what runs is what was approved", seed=25)
 def approval_does_not_bind_defaults():
-    yield CallApproval, "_changed_defaults", lambda self, invocation: {}
-    yield CallApproval, "_has_defaults_as_shown", lambda self, asked, invocation: True
+    yield CallApproval, "_changed_defaults", lambda self, bound: {}
+    yield CallApproval, "_has_defaults_as_shown", lambda self, asked, bound: True
 
 
 @known_fault("what runs is what was approved", seed=13)
@@ -82,11 +82,11 @@ def fork_keeps_an_edit_that_it_does_not_show():
 
     def keep_edits(self, event):
         for call in self.calls.values():
-            call.unedited = None
+            call.unedited_arguments = None
         fold_fork(self, event)
 
     yield SessionState, "_fold_fork", keep_edits
-    yield CallApproval, "_is_as_approved", lambda self, invocation: True
+    yield CallApproval, "_is_as_approved", lambda self, bound: True
 
 
 @known_fault("a confirmation is spent once", seed=31)
@@ -139,7 +139,7 @@ def deaf_tool_holds_its_run():
     async def in_place(start, tracker, name):
         return await start()
 
-    yield pipeline, "run_user_code", in_place
+    yield execution, "run_user_code", in_place
 
 
 @known_fault("every journal can be read", seed=298)
@@ -147,5 +147,5 @@ def command_outlives_its_session():
     yield (
         journal,
         "_decode_inbox_message",
-        lambda letter, state: decode_event(letter.type, letter.version, letter.payload),
+        lambda message, state: decode_event(message.type, message.version, message.payload),
     )

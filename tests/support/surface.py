@@ -12,28 +12,36 @@ import click
 from fastapi.routing import iter_route_contexts
 
 import tierline
+import tierline.errors
+import tierline.events
+import tierline.models
+import tierline.stores
 import tierline.testing
+import tierline.tools
 from tierline.capabilities.knowledge.indexer import IndexReport
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.cli import cli
-from tierline.core import events, messages
+from tierline.core import context, events, messages
 from tierline.core.knowledge import Passage
 from tierline.core.store import SessionSummary
 from tierline.foundation.models.chat import ModelChat, ModelCompletion
 
 FILE = Path(__file__).parents[1] / "fixtures/surface.txt"
 
+EXTENSION_MODULES = [tierline.errors, tierline.events, tierline.models, tierline.stores, tierline.tools]
+
 # Users are handed these, and never name them.
 RETURNED = [FileChange, ModelChat, ModelCompletion, Passage, IndexReport, SessionSummary]
+RETURNED += [context.ConversationSnapshot, context.ToolCallRecord]
 RETURNED += [messages.Attachment, messages.ToolMessage, messages.ToolSpec, messages.Usage, messages.UserMessage]
 
 # What one package needs of another's class. No page tells a user of these, so they may change.
 EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
 UNDOCUMENTED = {
     "Agent": {"spec"},
-    "Budget": {"met", "refuses"},
+    "Budget": {"met", "refuses", "share"},
     "Caller": {"reaches", "require", "sees"},
-    "Context": {"delegate", "hand_over"},
+    "Context": {"hand_over"},
     "Handoff": {"successors"},
     "Hub": {"agents", "batches", "drain", "engine", "new_id", "runner", "served", "start"},
     "MCP": {"close"},
@@ -45,6 +53,7 @@ UNDOCUMENTED = {
     "Rule": {"binds", "condition", "covers", "decision", "judge", "restricts"},
     "Scripted": {"reply"},
     "Skills": {"load", "of", "offered"},
+    "Strategy": {"chart", "present"},
     "Workspace": {"names", "offered", "root"},
 }
 
@@ -53,12 +62,23 @@ def surface():
     sections = {
         "tierline": _names(tierline),
         "tierline.testing": _names(tierline.testing),
+        **{module.__name__: _exported(module) for module in EXTENSION_MODULES},
         "Returned": [line for kind in RETURNED for line in (f"class {kind.__name__}", *_documented(kind))],
         "Events": _events(),
         "Commands": _commands(cli, "tierline"),
         "HTTP routes": _routes(),
     }
     return "\n".join(f"# {title}\n\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections.items())
+
+
+def _exported(module):
+    """Events, and what another section has, are only named."""
+    for name in module.__all__:
+        found = getattr(module, name)
+        is_elsewhere = name in tierline.__all__ or found in RETURNED or found in vars(events).values()
+        yield name
+        if inspect.isclass(found) and not is_elsewhere:
+            yield from _documented(found)
 
 
 def _names(module):

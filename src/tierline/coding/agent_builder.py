@@ -80,7 +80,7 @@ class CodingAgentBuilder:
                 plugins=[PlanModePlugin(self.permissions)],
                 strategy=_resolve_strategy(strategy or REACT.name, config),
                 keep_last=config.keep_last,
-                search_past=config.search_past,
+                tool_search_threshold=config.search_past,
                 store=self._store,
             ).spec
         except TypeError as error:

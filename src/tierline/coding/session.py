@@ -7,7 +7,7 @@ and none for a role or an unconfined command.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,17 +24,23 @@ from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import ModelBackend
 from tierline.core.policy import Verdict
-from tierline.core.results import Question
+from tierline.core.results import Answer, Question
 from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import Tool
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode, rules_cover_call, suggest_allow_rules
-from tierline.governance.policy.policy import is_rule_prompt
 from tierline.orchestration.session import Session
 from tierline.orchestration.session_client import approve_automatically, new_session_id
+from tierline.orchestration.state.session_state import to_question
 
 MAX_SEARCHED = 200  # Of the latest sessions in a store that several folders share, for those of one folder.
+
+
+class AlwaysAllow(Answer, frozen=True):
+    """An approval of this call, and of those like it in this project from now on."""
+
+    approve: bool | None = True
 
 
 class CodingSession:
@@ -111,56 +117,66 @@ class CodingSession:
         self._setup.set_mode(mode)
 
     def set_model(self, spec: str) -> None:
-        """It applies from the next `run` or `resume` on."""
+        """It applies from the next `stream` or `resume_stream` on."""
         self._setup.set_model(spec)
 
-    def run(
-        self, text: str, files: AttachmentSources = (), *, user: str | None = None, roles: tuple[str, ...] = ()
+    def stream(
+        self,
+        goal: str,
+        *,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+        deps: Any = None,
+        files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
         session = self.session
-        return self._answering(session, session.stream(text, files=files, user=user, roles=roles))
+        return self._answering(session, session.stream(goal, user=user, roles=roles, deps=deps, files=files))
 
-    async def resume(self, budget: Budget | None = None) -> AsyncGenerator[Event, None]:
-        """As `Session.stream_resume`, without the questions that need no person."""
+    async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
+        """As `Session.resume_stream`, without the questions that need no person."""
         session = self.session
-        for question in filter(self.allows, await session.questions()):
-            with suppress(UsageError):  # Someone else was quicker.
-                await session.answer(question.id, approve=True, automatic=True)
-        async with aclosing(self._answering(session, session.stream_resume(budget=budget))) as events:
+        await self._approve_allowed()
+        async with aclosing(self._answering(session, session.resume_stream(budget=budget, deps=deps))) as events:
             async for event in events:
                 yield event
 
-    async def answer(
-        self,
-        question: Question,
-        approve: bool | None = None,
-        *,
-        always: bool = False,
-        arguments: dict[str, Any] | None = None,
-        reason: str | None = None,
-        value: Any = None,
-    ) -> None:
-        """As `Session.answer`. With `always`, it approves, and remembers the rules that `always` gives."""
-        rules = self.always(question) if always else []
-        if always and (not rules or approve is False or arguments is not None):
-            raise UsageError(f"Question {question.id} cannot be answered so for good. Approve or deny it this once.")
-        await self.session.answer(question.id, always or approve, arguments=arguments, reason=reason, value=value)
+    async def events(self, after: int = 0) -> list[Event]:
+        return await self.session.events(after)
+
+    async def questions(self) -> list[Question]:
+        return await self.session.questions()
+
+    async def answer(self, question: str, answer: Answer, /) -> None:
+        """As `Session.answer`. An `AlwaysAllow` also remembers the rules that `always_rules` gives."""
+        rules = []
+        if isinstance(answer, AlwaysAllow):
+            rules = [rule for one in await self.questions() if one.id == question for rule in self.always_rules(one)]
+            if not (rules and answer.approve and answer.arguments is None):
+                raise UsageError(f"Question {question} cannot be answered so for good. Approve or deny it this once.")
+        await self.session.answer(question, answer)
         for rule in rules:
             assert self._allowances
             self._allowances.add(rule)
+        if rules:
+            await self._approve_allowed()
 
-    def always(self, question: Question | QuestionAsked) -> list[str]:
+    def always_rules(self, question: Question) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""
-        offered = self._allowances and self._routine(question) and not is_rule_prompt(question.prompt)
+        offered = self._allowances and self._routine(question) and not question.by_rule
         return suggest_allow_rules(question.tool, question.arguments) if offered else []
 
-    def allows(self, question: Question | QuestionAsked) -> bool:
-        """Whether `resume` would answer it, as it does once "always allow" was said of a call like it."""
+    def allows(self, question: Question) -> bool:
+        """Whether it needs no person, as once "always allow" was said of a call like it."""
         if not self._routine(question):
             return False
-        rules = self._allowances.rules() if self._allowances and not is_rule_prompt(question.prompt) else []
+        rules = self._allowances.rules() if self._allowances and not question.by_rule else []
         return self._yes or (bool(rules) and rules_cover_call(rules, question.tool, question.arguments))
+
+    async def _approve_allowed(self) -> None:
+        for question in filter(self.allows, await self.questions()):
+            with suppress(UsageError):  # Someone else was quicker.
+                await self.session.answer(question.id, approve=True, automatic=True)
 
     def preview(self, question: Question) -> list[FileChange]:
         return self.workspace.preview(question.tool, question.arguments) if self.workspace else []
@@ -218,13 +234,13 @@ class CodingSession:
         unseen: set[str] = set()
         async with aclosing(events):
             async for event in events:
-                if isinstance(event, QuestionAsked) and self.allows(event):
+                if isinstance(event, QuestionAsked) and self.allows(to_question(event)):
                     unseen.add(event.id)
                     await approve_automatically(self._setup.store, session.id, event.id)
                 elif not (isinstance(event, QuestionAnswered) and event.id in unseen):
                     yield event
 
-    def _routine(self, question: Question | QuestionAsked) -> bool:
+    def _routine(self, question: Question) -> bool:
         unconfined = [tool.name for tool in self.shell.tools if "unconfined" in tool.labels] if self.shell else []
         return question.cause == "policy" and not question.roles and question.tool not in unconfined
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar
 
-from tierline.core.errors import UsageError
+from tierline.core.errors import Outcome, UsageError
 from tierline.core.limits import MAX_RESULT_CHARS, TOOL_SEARCH_THRESHOLD
 from tierline.core.memory import MemoryStore
-from tierline.core.messages import ModelBackend
+from tierline.core.messages import Attachment, Message, ModelBackend, ToolSpec
 from tierline.core.policy import PolicyProtocol
-from tierline.core.tools import Tool, ToolLike, Toolset
+from tierline.core.tools import Effect, Tool, ToolLike, Toolset
 
 if TYPE_CHECKING:
     from tierline.core.events import Event
@@ -26,18 +26,26 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
-class StrategySpec:
-    """How an agent works: the loop with its tools shown another way, or a workflow that is given each request."""
+class Strategy:
+    """How an agent works: a workflow that is given each request in the model's place, or the plain loop.
+
+    Args:
+        name: Recorded with each run, which can go on only under a strategy of that name.
+        workflow: An async function of a `Context` and the request. What it returns is the answer.
+        takes_messages: Whether it can use files, and messages that come while it works.
+        steps: The budget of an agent that names none.
+    """
 
     name: str
-    present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple
-    workflow: Callable[[Any, str], Awaitable[object]] | None = None
-    takes_messages: bool = True  # Whether it can use files, and messages that come while it works.
-    steps: int = 50  # The budget of an agent that names none.
-    chart: dict[str, Any] | None = None  # As a tool's.
+    workflow: Callable[[Context, str], Awaitable[object]] | None = None
+    _: KW_ONLY
+    takes_messages: bool = True
+    steps: int = 50
+    present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple  # How the loop shows its tools to the model.
+    chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
 
 
-REACT = StrategySpec("react")
+REACT = Strategy("react")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +61,7 @@ class AgentSpec:
     plugins: Sequence[Plugin] = ()
     output: OutputSchema | None = None
     tool_search_threshold: int | None = TOOL_SEARCH_THRESHOLD
-    strategy: StrategySpec = REACT
+    strategy: Strategy = REACT
     keep_last: int | None = None
     max_result_chars: int | None = (
         MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
@@ -77,7 +85,8 @@ class AgentSpec:
                     raise UsageError(f"Two agents of a handoff are named {known.name}. Give each its own, with name=.")
                 if successor.strategy.workflow:
                     raise UsageError(f"{successor.name} runs a workflow, so it can be a tool but not take a handoff.")
-                found += [] if known else [successor]
+                if not known:
+                    found.append(successor)
         return {agent.name: agent for agent in found}
 
 
@@ -89,6 +98,30 @@ class AgentLike(Protocol):
     @property
     def description(self) -> str: ...
     def as_tool(self) -> Tool: ...
+
+
+StepStatus = Literal["new", "awaiting_approval", "running", "finished"]
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationSnapshot:
+    """The conversation around the request that a strategy is working on."""
+
+    earlier: Sequence[Message]  # What came before the request, as a model would see it.
+    files: Sequence[Attachment]  # Those that came with the request.
+    has_new_messages: bool  # Whether the user has said more, which `Context.receive_messages` would take in.
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallRecord:
+    """A finished call, as the journal has it. Its `effect` is None if it never started."""
+
+    tool: str
+    arguments: dict[str, Any]
+    effect: Effect | None
+    outcome: Outcome
+    value: Any
+    is_instructions: bool  # Whether the value tells the model how to work, as a skill does.
 
 
 class Context(Protocol):
@@ -130,8 +163,19 @@ class Context(Protocol):
     def taint(self) -> str | None:
         """Where the untrusted text came from that this call, or its caller before it, has read, if any."""
 
-    def distrust(self, source: str) -> None:
+    @property
+    def context_window(self) -> int | None:
+        """The tokens that the agent's model can read, if that is known."""
+
+    @property
+    def output_type(self) -> Any:
+        """The `output=` of the agent."""
+
+    def mark_untrusted(self, source: str) -> None:
         """Say that this call's result holds a stranger's text, although its tool is not labelled `untrusted`."""
+
+    def distrust(self, source: str) -> None:
+        """The same as `mark_untrusted`."""
 
     def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
         """Tell whoever is watching how far a call has got. This is not journalled."""
@@ -147,6 +191,9 @@ class Context(Protocol):
 
     def set(self, name: str, value: object) -> None:
         """Keep a JSON value for the rest of this session. A composite does so inside `record`."""
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `asyncio.CancelledError` if the run is stopping, for code that catches errors broadly."""
 
     async def call(self, key: str, tool: ToolLike | str, /, **arguments: Any) -> Any:
         """Call a tool, or the agent's own tool of that name. Returns its result as JSON, or raises `ToolError`."""
@@ -187,8 +234,63 @@ class Context(Protocol):
     async def random(self, key: str) -> random.Random:
         """A generator that gives the same numbers after a resume."""
 
-    async def delegate(self, key: str, agent: AgentSpec, task: str) -> Any:
-        """Run an agent in a conversation of its own. Returns its answer as JSON, or raises `ToolError`."""
+    async def delegate(
+        self, key: str, agent: AgentSpec, task: str, files: Sequence[Attachment] = (), *, title: str | None = None
+    ) -> Any:
+        """Run a `subagent` in a conversation of its own. Returns its answer as JSON, or raises `ToolError`.
+
+        The task may be reworded while a run waits. Channels show the `title` in its place, if there is one.
+        """
+
+    async def run_child(self, key: str, body: Callable[[Context], Awaitable[object]], *, name: str = "") -> Any:
+        """Run `body(ctx)` as a child workflow, with keys of its own. Channels show it under `name`, or else its key.
+
+        Its result is recorded, so it is not entered again once it has returned. An error is only raised.
+        """
+
+    async def receive_messages(self, key: str) -> str:
+        """For a strategy: take in what the user has said meanwhile. Returns the whole request as it now stands."""
+
+    def with_prefix(self, prefix: str) -> Self:
+        """The same workflow, with keys that begin with `prefix`, as for one round of a loop."""
+
+    def with_policy(self, policy: PolicyProtocol) -> Self:
+        """The same workflow, with a policy besides those that apply. The strictest verdict counts."""
+
+    def with_budget_share(self, fraction: float, *, spare_steps: int = 0) -> Self:
+        """The same workflow, whose steps raise `BudgetShareError` once the run has used a fraction of its budget.
+
+        The fraction is of the tokens, dollars and seconds. Of the model requests, `spare_steps` are kept back.
+        """
+
+    def subagent(
+        self, *, tools: bool | Callable[[Tool], bool] = True, without: Collection[str] = (), output: Any = str
+    ) -> AgentSpec:
+        """This agent, with its model and instructions, for `delegate` to give a part of the work to.
+
+        Args:
+            tools: Whether it has the agent's tools, or a function that says which of them.
+            without: Names of single tools to leave out. To leave out some of a toolset's, use `tools`.
+            output: The type of its answer.
+        """
+
+    async def list_tools(self, agent: AgentSpec) -> Sequence[ToolSpec]:
+        """The tools that a `subagent` would be offered now. This is not recorded."""
+
+    def conversation(self) -> ConversationSnapshot:
+        """For a strategy: the conversation as it stands now. Decide on `has_new_messages` only inside `record`."""
+
+    def tool_calls(self, key: str | None = None) -> list[ToolCallRecord]:
+        """The finished calls at any depth of one step, or of the whole workflow, whatever a model says of them."""
+
+    def step_status(self, key: str) -> StepStatus:
+        """How far a step has got. It differs after a resume, so decide on it only inside `record` or `run_child`."""
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Marks long work between steps, which a pause then waits for."""
+
+    async def halt(self, reason: str) -> NoReturn:
+        """Fail the run with this reason, and record no error in the workflow. A resume comes to this place again."""
 
 
 class InternalContext(Context, Protocol):
@@ -201,5 +303,5 @@ class InternalContext(Context, Protocol):
     def step_result(self, path: str) -> Event | None:
         """The event that ended the step at a path, in this run or an earlier one."""
 
-    def busy(self) -> AbstractContextManager[None]:
-        """Marks long work between steps, which a pause then waits for."""
+    def on_behalf_of(self, agent: str) -> Self:
+        """The same workflow, to which the rules that restrict that agent apply too."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 if TYPE_CHECKING:
     from tierline.core.messages import Usage
+    from tierline.core.results import StopReason
 
 Outcome = Literal["ok", "error", "denied", "unknown", "cancelled"]
 ModelFailure = Literal["auth", "quota", "rate", "transport", "overflow", "refusal", "malformed", "request"]
@@ -37,6 +38,21 @@ class ToolError(TierlineError):
             outcome = "unknown"
         super().__init__(message)
         self.outcome = outcome
+
+
+class BudgetShareError(ToolError):
+    """A step has spent the share of the budget that `Context.with_budget_share` gave it. The run itself can go on."""
+
+
+class AgentStoppedError(TierlineError):
+    """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
+
+    def __init__(
+        self, message: str, status: Literal["limit", "failed"] = "failed", cause: "StopReason | None" = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.cause = cause
 
 
 class ModelError(TierlineError):

@@ -77,6 +77,7 @@ class InputReceived(Event, frozen=True):
     roles: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     budget: dict[str, Any] | None = None
+    title: str | None = None  # Of a subagent's task: what channels show in place of its text.
 
 
 class InputDelivered(Event, frozen=True):
@@ -89,6 +90,7 @@ class InputDelivered(Event, frozen=True):
     page: int
     replaced: dict[int, str] = field(default_factory=dict)
     refusal: str | None = None
+    refused: tuple[int, ...] | None = None  # Of those that were replaced, the ones that a plugin refused.
 
 
 class CancelRequested(Event, frozen=True):
@@ -271,6 +273,7 @@ class QuestionAsked(Event, frozen=True):
     expires: datetime | None = None
     roles: tuple[str, ...] = ()  # Those that whoever approves must have.
     defaults: dict[str, Any] | None = None  # For a call's approval: what the prompt says of the arguments left out.
+    by_rule: bool | None = None  # If policy asks: whether a `Rule` singled out this call.
 
 
 class QuestionAnswered(Event, frozen=True):
@@ -295,6 +298,7 @@ class ValueRecorded(Event, frozen=True):
     value: Any
     name: str | None = None
     failed: bool = False
+    over_budget: bool | None = None  # If it failed: whether that was for having spent its share of the budget.
 
 
 STORED_EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in Event.__subclasses__()}

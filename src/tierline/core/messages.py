@@ -92,8 +92,11 @@ class Citation(Struct, frozen=True, omit_defaults=True):
 
 
 class UserMessage(Encodable, frozen=True, tag="user", tag_field="role"):
+    """A compaction also writes these: a "summary" of what it left out, and what it has "pinned" word for word."""
+
     text: str
     files: tuple[Attachment, ...] = ()
+    kind: Literal["input", "summary", "pinned"] = "input"
 
 
 class ReplyPart(Struct, frozen=True, omit_defaults=True):

@@ -21,6 +21,7 @@ class OutputSchema:
     def __init__(self, shape: Any) -> None:
         from pydantic import PydanticUserError, TypeAdapter
 
+        self.type = shape
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(shape)
             self.schema = self._adapter.json_schema()
@@ -34,11 +35,7 @@ class OutputSchema:
 
     def extract(self, answer: str) -> Any:
         """Return the JSON in a model's answer. Raises ValueError, worded for the model, if it does not fit."""
-        fenced = None if answer.lstrip().startswith(("{", "[", '"')) else _FENCED.search(answer)
-        try:
-            value = to_json_value(msgspec.json.decode(fenced[1] if fenced else answer))
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(f"The answer is not JSON ({error}).") from None
+        value = parse_json_answer(answer)
         self.load(value)
         return value
 
@@ -50,6 +47,15 @@ class OutputSchema:
             return self._adapter.validate_json(msgspec.json.encode(value))
         except ValidationError as error:
             raise UsageError(f"The answer does not fit the schema: {describe_validation_error(error)}.") from None
+
+
+def parse_json_answer(answer: str) -> Any:
+    """The JSON in a model's answer, bare or in a code fence. Otherwise raises ValueError, worded for the model."""
+    fenced = None if answer.lstrip().startswith(("{", "[", '"')) else _FENCED.search(answer)
+    try:
+        return to_json_value(msgspec.json.decode(fenced[1] if fenced else answer))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"The answer is not JSON ({error}).") from None
 
 
 def check_not_truncated(answer: Reply) -> None:

@@ -32,6 +32,7 @@ class PolicyDecision(Struct, frozen=True):
     expires: float | None = None  # Seconds from the question within which the call must be approved and start.
     approvers: tuple[str, ...] = ()  # Roles, all of which whoever approves must have.
     rates: tuple[RateLimit, ...] = ()
+    by_rule: bool = False  # Whether a `Rule` decided it, as opposed to a list of names or a default.
 
 
 class PolicyProtocol(Protocol):

@@ -1,4 +1,4 @@
-"""`Result` and `Question`: where a run stands, as a caller sees it."""
+"""`Result`, `Question` and `Answer`: where a run stands, as a caller sees it, and what a person says to it."""
 
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from tierline.core.errors import ModelFailure
+from tierline.core.errors import ModelFailure, UsageError
 from tierline.core.json_values import to_json_value
 from tierline.core.messages import Citation, Usage
 
@@ -37,10 +37,38 @@ class Question(Struct, frozen=True, omit_defaults=True):
     expires: datetime | None = None
     roles: tuple[str, ...] = ()  # Those that whoever approves must have.
     defaults: dict[str, Any] | None = None  # What the call runs with besides its arguments.
+    by_rule: bool = False  # Whether a `Rule` singled out this call, so that "always allow" does not cover it.
 
     @property
     def expired(self) -> bool:
         return self.expires is not None and self.expires <= datetime.now(UTC)
+
+
+class Answer(Struct, frozen=True):
+    """A person's answer to a `Question`, such as `Answer(approve=True)` or `Answer(value="blue")`.
+
+    Args:
+        approve: Whether the call may run. False also declines a request for input.
+        arguments: With an approval, the arguments to run with in place of those asked about.
+        reason: With a denial, what to tell the model.
+        value: The answer to a request for input. For a form, an object, or the value of its one field.
+    """
+
+    approve: bool | None = None
+    arguments: dict[str, Any] | None = None
+    reason: str | None = None
+    value: Any = None
+
+
+def as_answer(
+    approve: bool | Answer | None, arguments: dict[str, Any] | None, reason: str | None, value: Any
+) -> Answer:
+    """For the methods that take either an `Answer` or its fields."""
+    if not isinstance(approve, Answer):
+        return Answer(approve, arguments, reason, value)
+    if (arguments, reason, value) != (None, None, None):
+        raise UsageError("Give arguments, reason and value in the Answer, and not beside it.")
+    return approve
 
 
 class Result(Struct, frozen=True):

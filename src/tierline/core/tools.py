@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 # A composite has no effect of its own: it acts through keyed steps, and is entered again on resume.
 Effect = Literal["read", "idempotent", "write", "composite"]
 
+READ_MORE = "read_more"  # The tools that the runtime itself adds to an agent's.
+SEARCH_TOOLS = "search_tools"
+
 # The names that every major provider accepts.
 LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 

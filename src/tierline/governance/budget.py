@@ -31,6 +31,14 @@ class Budget:
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
 
+    def share(self, fraction: float, spare_steps: int) -> "Budget":
+        return Budget(
+            steps=self.steps and max(1, self.steps - spare_steps),
+            tokens=self.tokens and max(1, int(self.tokens * fraction)),
+            usd=self.usd and self.usd * fraction,
+            seconds=self.seconds and self.seconds * fraction,
+        )
+
     def refuses(self, steps: int, tokens: int) -> BudgetLimit | None:
         """The limit that lets no further request start, given what has been spent."""
         if self.steps is not None and steps >= self.steps:

@@ -42,9 +42,10 @@ class Agent:
         budget: The limits of each run, subagents included. By default 50 steps, or 200 for research.
         plugins: First listed, outermost.
         output: The type of the answer.
-        strategy: "react", "codeact", "plan" or "research"; or a `Plan`, `Research`, `Graph` or workflow.
+        strategy: "react", "codeact", "plan" or "research"; or a `Plan`, `Research`, `Graph`, workflow or `Strategy`.
         keep_last: The model sees only the request and this many of the latest messages, and nothing is summarised.
-        search_past: With more tools than this, the model gets a tool to search for them. None shows them all.
+        tool_search_threshold: With more tools than this, the model gets a tool to search for them. None shows all.
+        search_past: The earlier name of `tool_search_threshold`.
         store: A path, a postgresql:// URL or ":memory:". By default `$TIERLINE_STORE`, or a file for this folder,
             kept among the user's data. As a subagent, an agent uses its caller's store and budget.
     """
@@ -63,12 +64,15 @@ class Agent:
         output: Any = str,
         strategy: str | StrategyLike = "react",
         keep_last: int | None = None,
+        tool_search_threshold: int | None = TOOL_SEARCH_THRESHOLD,
         search_past: int | None = TOOL_SEARCH_THRESHOLD,
         store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
         tools = tuple(tools)
         plugins = tuple(plugins)
-        way = resolve_strategy(strategy)
+        resolved = resolve_strategy(strategy)
+        if tool_search_threshold == TOOL_SEARCH_THRESHOLD:
+            tool_search_threshold = search_past
         if keep_last is not None and not (type(keep_last) is int and keep_last > 0):
             raise UsageError(f"keep_last must be a whole number above 0, or None, not {keep_last!r}.")
         for option, value, kind in [("policy", policy, Policy), ("budget", budget, Budget)]:
@@ -81,7 +85,7 @@ class Agent:
         self.name = checked_name(name, "An agent's name")
         self.description = description
         self.policy = policy or Policy()
-        self.budget = budget or Budget(steps=way.steps)
+        self.budget = budget or Budget(steps=resolved.steps)
         self.spec = AgentSpec(
             name=name,
             model=Model(model) if isinstance(model, str | None) else model,
@@ -91,8 +95,8 @@ class Agent:
             policy=self.policy,
             plugins=plugins,
             output=OutputSchema.of(output),
-            tool_search_threshold=search_past,
-            strategy=way,
+            tool_search_threshold=tool_search_threshold,
+            strategy=resolved,
             keep_last=keep_last,
         )
         self.store = open_store(store)

@@ -1,4 +1,4 @@
-"""The one writer of a session. Nothing is acted on, or shown to anyone, before it is stored.
+"""`Journal`, the one writer of a session. Nothing is acted on, or shown to anyone, before it is stored.
 
 `record` folds an event into the state at once, with no await between a check and its consequence. `flush` stores all
 that has been recorded, in one transaction, and comes before every action.
@@ -38,10 +38,10 @@ log = logging.getLogger("tierline.warnings")
 
 
 class Journal:
-    def __init__(self, store: Store, lease: Lease, attention: asyncio.Event) -> None:
+    def __init__(self, store: Store, lease: Lease, wakeup: asyncio.Event) -> None:
         self.state = SessionState()
         self.redactor = SecretRedactor()
-        self.wakeup = attention  # Set when a letter may have come, and by the run for reasons of its own.
+        self.wakeup = wakeup  # Set when an inbox message may have come, and by the run for reasons of its own.
         self.on_stored: Callable[[list[StoredRecord]], None] = lambda records: None
         self._store = store
         self._lease = lease
@@ -49,7 +49,7 @@ class Journal:
         self._records: list[StoredRecord] = []  # Recorded and not yet stored.
         self._taken: list[int] = []
         self._last_message = 0
-        self._listed: tuple[object, ...] = ()
+        self._summarised: tuple[object, ...] = ()
         self._appending: list[asyncio.Future[None]] | None = None  # During an append, those that wait for its end.
         self._failure: StoreError | None = None
         self._seq_at_open = 0  # The events that were there already.
@@ -59,14 +59,14 @@ class Journal:
     async def open(cls, store: Store, session: str) -> AsyncIterator["Journal"]:
         """Hold a session, with its state folded. Raises `SessionBusyError` if another writer has it."""
         loop = asyncio.get_running_loop()
-        attention = asyncio.Event()
+        wakeup = asyncio.Event()
 
-        def on_letter() -> None:
+        def on_message() -> None:
             with suppress(RuntimeError):  # The loop was closed under a run.
-                loop.call_soon_threadsafe(attention.set)
+                loop.call_soon_threadsafe(wakeup.set)
 
-        lease = await store.acquire(session, on_letter)
-        journal = cls(store, lease, attention)
+        lease = await store.acquire(session, on_message)
+        journal = cls(store, lease, wakeup)
         try:
             journal._fold(resumable_records(await store.read(session)))
             yield journal
@@ -97,8 +97,7 @@ class Journal:
         clean, payload = encode_event(event, self.redactor)
         stamped = msgspec.structs.replace(clean, seq=self.state.seq + 1, at=datetime.now(UTC), path=path, actor=actor)
         record = make_record(stamped, payload, self._head)
-        self.state.apply(stamped)
-        self.state.size += len(payload)
+        self.state.apply(stamped, len(payload))
         self._head = record.hash
         self._records.append(record)
         return stamped
@@ -121,21 +120,21 @@ class Journal:
 
     async def take_inbox(self) -> bool:
         """Journal the commands that others have left, and flush. Returns whether there were any."""
-        letters = await self._store.inbox(self._lease.session)
-        fresh = [number for number in letters if number > self._last_message]
+        messages = await self._store.inbox(self._lease.session)
+        fresh = [number for number in messages if number > self._last_message]
         for number in fresh:
-            letter = letters[number]
-            event = _decode_inbox_message(letter, self.state)
+            message = messages[number]
+            event = _decode_inbox_message(message, self.state)
             if event and self.state.accepts(event):
                 path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
-                self.record(event, path, letter.actor)
+                self.record(event, path, message.actor)
             self._taken.append(number)
             self._last_message = number
         await self.flush(sync=bool(fresh))
         return bool(fresh)
 
     async def repair_summary(self) -> None:
-        """A listing that was damaged may say that the session is due, and would have it woken for ever."""
+        """A summary that was damaged may say that the session is due, and would have it woken for ever."""
         listed = await self._store.summary(self._lease.session)
         summary = self.state.summary()
         if self.state.seq and listed and listed.due != summary.due:
@@ -157,15 +156,15 @@ class Journal:
         self._appending = waiting
         state = self.state
         listing = (state.status, state.goal, state.schedule.hosted and state.schedule.due, *state.questions)
-        summary = state.summary() if state.seq and listing != self._listed else None
+        summary = state.summary() if state.seq and listing != self._summarised else None
         try:
             await self._store.append(self._lease, records, taken=taken, summary=summary)
-            self._listed = listing
+            self._summarised = listing
             self.on_stored(records)
         except asyncio.CancelledError:  # The next flush sends the same records again.
             self._records = records + self._records
             self._taken = taken + self._taken
-            self._listed = ()
+            self._summarised = ()
             raise
         except BaseException as error:
             self._fail(error if isinstance(error, StoreError) else StoreError("The journal was interrupted."))
@@ -183,8 +182,7 @@ class Journal:
 
     def _fold(self, records: Iterable[StoredRecord]) -> None:
         for record in verified_records(records):
-            self.state.apply(to_event(record))
-            self.state.size += len(record.payload or b"")
+            self.state.apply_record(record)
             self._head = record.hash
         self._seq_at_open = self.state.seq
 
@@ -193,20 +191,20 @@ class _InboxAddress(msgspec.Struct):
     session_nonce: Any = None
 
 
-def _decode_inbox_message(letter: InboxMessage, state: SessionState) -> e.Event | None:
+def _decode_inbox_message(message: InboxMessage, state: SessionState) -> e.Event | None:
     """None if it was meant for a session that has been removed since, and whose id may now be another's.
 
     One that is damaged is dropped too, or it would fail every later command. That of a newer release has to wait.
     """
-    kind = e.STORED_EVENT_TYPES.get(letter.type)
+    kind = e.STORED_EVENT_TYPES.get(message.type)
     try:
-        event = decode_event(letter.type, letter.version, letter.payload)
+        event = decode_event(message.type, message.version, message.payload)
     except StoreError as error:
-        if kind is None or letter.version > kind.version:
+        if kind is None or message.version > kind.version:
             raise
         log.warning("A command for session %s cannot be read, so it was dropped. %s", state.session, error)
         return None
-    nonce = msgspec.json.decode(letter.payload, type=_InboxAddress).session_nonce
+    nonce = msgspec.json.decode(message.payload, type=_InboxAddress).session_nonce
     return event if state.seq and nonce in (None, state.nonce) else None
 
 
@@ -218,10 +216,8 @@ def verified_events(records: Iterable[StoredRecord]) -> Iterator[e.Event]:
 async def read_state(store: Store, session: str) -> SessionState:
     """Where a session stands, without holding it."""
     state = SessionState()
-    records = await store.read(session)
-    for event in verified_events(records):
-        state.apply(event)
-    state.size = sum(len(record.payload or b"") for record in records)
+    for record in verified_records(await store.read(session)):
+        state.apply_record(record)
     return state
 
 

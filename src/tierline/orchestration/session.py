@@ -19,11 +19,11 @@ from tierline.orchestration.state.session_state import SessionState
 
 
 class Session(SessionClient):
-    """Made by `Agent.session`."""
+    """One conversation with an agent, kept in its store. Get one from `Agent.session`."""
 
     def __init__(self, job: RunRequest) -> None:
         super().__init__(job.store, job.session)
-        self._job = job
+        self._request = job
 
     def __repr__(self) -> str:
         return f"Session({self.id!r})"
@@ -61,68 +61,70 @@ class Session(SessionClient):
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
         return _stream_events(self._with_goal(goal, user, roles, deps, files))
 
-    def stream_resume(
+    def resume_stream(
         self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
     ) -> AsyncGenerator[Event, None]:
         """As `resume`, giving each event as it happens."""
         return _stream_events(self._resumed(budget, deps, roles))
 
+    stream_resume = resume_stream  # The name under which it was first released.
+
     async def compact(self) -> Result:
         """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
-        return await compact_session(self._job)
+        return await compact_session(self._request)
 
     async def result(self) -> Result:
-        return with_typed_output(await super().result(), self._job.agent)
+        return with_typed_output(await super().result(), self._request.agent)
 
     async def send(self, text: str, *, by: str | None = None) -> None:
         checked_text(text, "The message")
         if not (await self._state()).seq:
-            await self._create(self._job.agent.name, None if by is None else checked_name(by, "by"))
+            await self._create(self._request.agent.name, None if by is None else checked_name(by, "by"))
         await super().send(text, by=by)
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
-        return Session(replace(self._job, session=(await super().fork(at, id=id)).id))
+        return Session(replace(self._request, session=(await super().fork(at, id=id)).id))
 
     async def _state(self) -> SessionState:
         state = await super()._state()
-        check_agent(state, self._job.agent)
+        check_agent(state, self._request.agent)
         return state
 
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()
-        redactor.learn_of(self._job.agent)
+        redactor.learn_of(self._request.agent)
         return redactor
 
     def _resumed(self, budget: Budget | None, deps: Any, roles: Sequence[str] | None) -> RunRequest:
-        job = replace(self._job, new_budget=budget, deps=deps)
-        return job if roles is None else replace(job, roles=checked_roles(roles))
+        request = replace(self._request, new_budget=budget, deps=deps)
+        return request if roles is None else replace(request, roles=checked_roles(roles))
 
     def _with_goal(
         self, goal: str, user: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
     ) -> RunRequest:
         user = None if user is None else checked_name(user, "user")
         message = InputReceived(checked_text(goal, "The goal"), files=load_attachments(files))
-        if message.files and not (strategy := self._job.agent.strategy).takes_messages:
+        if message.files and not (strategy := self._request.agent.strategy).takes_messages:
             raise UsageError(
                 f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
             )
-        return replace(self._job, goal=message, user=user, roles=checked_roles(roles), deps=deps)
+        return replace(self._request, goal=message, user=user, roles=checked_roles(roles), deps=deps)
 
 
-async def _run_to_result(job: RunRequest) -> Result:
-    result = (await run_until_stop(job)).result
+async def _run_to_result(request: RunRequest) -> Result:
+    result = (await run_until_stop(request)).result
     assert result
     return result
 
 
-async def _stream_events(job: RunRequest) -> AsyncGenerator[Event, None]:
-    feed = EventQueue()
-    task = asyncio.create_task(run_until_stop(job, feed))
-    task.add_done_callback(lambda _: feed.close())
+async def _stream_events(request: RunRequest) -> AsyncGenerator[Event, None]:
+    queue = EventQueue()
+    task = asyncio.create_task(run_until_stop(request, queue))
+    task.add_done_callback(lambda _: queue.close())
     try:
-        # This stretch's own ending is held back until the session is free, so that its reader can resume at once.
+        # This attempt's own ending is held back until the session is free, so that its reader can resume at once.
         ending: Event | None = None
-        while events := await feed.take():
+        while events := await queue.take():
             for event in events:
                 if ending:
                     yield ending

@@ -18,7 +18,7 @@ from tierline.core.forms import validate_form
 from tierline.core.json_values import checked_name, checked_roles, checked_text, to_json_value
 from tierline.core.limits import MAX_INBOX
 from tierline.core.records import resumable_records, with_envelope
-from tierline.core.results import Question, Result
+from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import Store, inbox_full_error
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.journal import Journal, encode_event, read_state, to_inbox_message, verified_events
@@ -66,7 +66,7 @@ class SessionClient:
     async def answer(
         self,
         question: str,
-        approve: bool | None = None,
+        approve: bool | Answer | None = None,
         *,
         arguments: dict[str, Any] | None = None,
         reason: str | None = None,
@@ -82,7 +82,8 @@ class SessionClient:
 
         Args:
             question: The question's id.
-            approve: Whether the call may run. False also declines a request for input.
+            approve: Whether the call may run. False also declines a request for input. An `Answer` stands for this
+                and the next three.
             arguments: With an approval, the arguments to run with in place of those asked about.
             reason: With a denial, what to tell the model.
             value: The answer to a request for input. For a form, an object, or the value of its one field.
@@ -91,6 +92,9 @@ class SessionClient:
             automatic: That no person looked. Only a question whose cause is "policy" can be answered so.
             key: Recorded, so that a channel whose answers do not name their question can tell a repeat.
         """
+        given = as_answer(approve, arguments, reason, value)
+        approve = given.approve
+        value = given.value
         state = await self._existing()
         if not (asked := state.questions.get(question)):
             raise _closed_question_error(self.id, question, await self.events())
@@ -101,8 +105,8 @@ class SessionClient:
         answer = QuestionAnswered(
             question,
             bool(approve),
-            to_json_value(arguments),
-            to_json_value(reason),
+            to_json_value(given.arguments),
+            to_json_value(given.reason),
             to_json_value(value),
             automatic=automatic,
             roles=checked_roles(roles),

@@ -9,7 +9,7 @@ from annotated_types import MaxLen
 from tierline.capabilities.code.limits import MAX_CODE, ScriptLimits
 from tierline.capabilities.code.stubs import function_stub, tools_by_python_name
 from tierline.capabilities.function_tools import to_tool, tool
-from tierline.core.context import Context, InternalContext, StrategySpec
+from tierline.core.context import Context, InternalContext, Strategy
 from tierline.core.errors import UsageError
 from tierline.core.limits import TOOL_SEARCH_THRESHOLD
 from tierline.core.tools import Tool, ToolLike, Toolset, disambiguate_names, index_by_name
@@ -56,7 +56,7 @@ class Code:
             self._built = offered, self._tool(list(map(to_tool, offered)))
         return [self._built[1]]
 
-    def as_strategy(self) -> StrategySpec:
+    def as_strategy(self) -> Strategy:
         """CodeAct with these limits: the agent's tools become functions."""
 
         def present(tools: Sequence[Tool]) -> list[Tool]:
@@ -66,7 +66,7 @@ class Code:
 
         if self._own or self._toolsets:
             raise UsageError("As a strategy, Code takes the agent's tools. Give them to the Agent.")
-        return StrategySpec("codeact", present)
+        return Strategy("codeact", present=present)
 
     def _tool(self, more: Sequence[Tool]) -> Tool:
         functions = shown = tools_by_python_name(index_by_name(disambiguate_names([*self._own, *more])).values())

@@ -9,17 +9,15 @@ from pydantic import ValidationError
 from tierline.channels.acp.editor import ACPEditor, message_chunk
 from tierline.channels.acp.tool_calls import ACPToolCall, code_fence
 from tierline.channels.common.screen import abbreviate, escape_text
+from tierline.coding.session import AlwaysAllow
 from tierline.core.forms import field_choices, form_fields
-from tierline.core.results import Question
+from tierline.core.results import Answer, Question
 
-ACPAnswerArguments = dict[str, Any]  # The arguments for `Workbench.answer`.
 MAX_BUTTONS = 20
 _ANSWER_FIELD = "answer"
 
 
-async def ask_for_approval(
-    editor: ACPEditor, question: Question, card: ACPToolCall, rules: list[str]
-) -> ACPAnswerArguments:
+async def ask_for_approval(editor: ACPEditor, question: Question, card: ACPToolCall, rules: list[str]) -> Answer:
     """`rules` is what "always" would remember."""
     always = [_permission_option("always", f"Always allow {', '.join(rules)}", "allow_always")] if rules else []
     options = [
@@ -30,19 +28,17 @@ async def ask_for_approval(
     is_plain = question.cause == "policy" and not (question.defaults and card.kind == "other")
     why = "" if is_plain else "\n".join([question.prompt, *_field_lines(question)])
     chosen = await editor.choose(card.asking(why), options)
-    return {"approve": chosen in ("once", "always"), "always": chosen == "always"}
+    return AlwaysAllow() if chosen == "always" else Answer(approve=chosen == "once")
 
 
-async def ask_for_input(
-    editor: ACPEditor, question: Question, card: ACPToolCall, problem: str = ""
-) -> ACPAnswerArguments | None:
+async def ask_for_input(editor: ACPEditor, question: Question, card: ACPToolCall, problem: str = "") -> Answer | None:
     """Returns None if the person's next message is to be the answer. `problem` is why their last was refused."""
     prompt = f"{problem}\n{question.prompt}".strip()
     if editor.has_forms and (form := _elicitation_schema(question)):
         likely = f"\nLikely answers: {'; '.join(question.options)}" if question.options else ""
         if (content := await editor.fill(card.id, prompt + likely, form)) is None:
-            return {"approve": False}
-        return {"approve": True, "value": content if question.schema else content.get(_ANSWER_FIELD)}
+            return Answer(approve=False)
+        return Answer(approve=True, value=content if question.schema else content.get(_ANSWER_FIELD))
     if (values := _suggested_answers(question)) or question.schema:
         options = [
             _permission_option(str(number), abbreviate(value, 200), "allow_once") for number, value in enumerate(values)
@@ -52,9 +48,9 @@ async def ask_for_input(
             _permission_option("decline", "Decline", "reject_once"),
         ]
         if (chosen := await editor.choose(card.asking(prompt), options)) in (None, "decline"):
-            return {"approve": False}
+            return Answer(approve=False)
         if chosen and chosen != "type":
-            return {"approve": True, "value": values[int(chosen)]}
+            return Answer(approve=True, value=values[int(chosen)])
     lines = _field_lines(question)
     how = "Your next message is the answer" + (", as a JSON object." if len(lines) > 1 else ".")
     await editor.show([message_chunk(f"\n\n{code_fence(escape_text(chr(10).join([prompt, *lines])))}\n\n{how}")])

@@ -14,10 +14,10 @@ from tierline.channels.acp.renderer import ACPRenderer
 from tierline.channels.acp.request_parser import EditorMCPServer
 from tierline.channels.acp.tool_calls import ACPToolCall
 from tierline.channels.common.format import format_wake_time
-from tierline.coding.session import CodingSession
+from tierline.coding.session import AlwaysAllow, CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event, ModelFinished, RunFinished
-from tierline.core.results import Question, Result
+from tierline.core.results import Answer, Question, Result
 from tierline.foundation.system.concurrency import run_in_thread
 
 
@@ -125,14 +125,14 @@ class ACPSession:
         await self._show_warnings()
         if not (self._awaited and self._awaited in await self.bench.session.questions()):
             self._awaited = None
-            return await self._settle(await self._follow(self.bench.run(text, files)))
+            return await self._settle(await self._follow(self.bench.stream(text, files=files)))
         if files:
             raise UsageError("This message answers a question, which takes only text. Send it without attachments.")
         question = self._awaited
         self._awaited = None
-        if not await self._inquire(question, {"value": text}):
+        if not await self._inquire(question, Answer(value=text)):
             return await self.bench.session.result()
-        return await self._settle(await self._follow(self.bench.resume()))
+        return await self._settle(await self._follow(self.bench.resume_stream()))
 
     async def _settle(self, result: Result) -> Result:
         """Ask and go on until the run has ended, or the person has to type."""
@@ -146,19 +146,19 @@ class ACPSession:
                         return result
                 elif await self._approve(question):
                     break  # The new rule may cover the others.
-            result = await self._follow(self.bench.resume())
+            result = await self._follow(self.bench.resume_stream())
         return result
 
     async def _approve(self, question: Question) -> bool:
         """Returns whether the answer was "always"."""
         card = self._card(question)
         card.arguments, card.changes = question.arguments, await run_in_thread(partial(self.bench.preview, question))
-        answer = await questions.ask_for_approval(self._editor, question, card, self.bench.always(question))
+        answer = await questions.ask_for_approval(self._editor, question, card, self.bench.always_rules(question))
         if problem := await self._answer(question, answer):
             raise TierlineError(problem)
-        return bool(answer["always"])
+        return isinstance(answer, AlwaysAllow)
 
-    async def _inquire(self, question: Question, answer: questions.ACPAnswerArguments | None = None) -> bool:
+    async def _inquire(self, question: Question, answer: Answer | None = None) -> bool:
         """Returns whether the question is settled. If it is not, the next prompt is its answer."""
         problem = ""
         while answer := answer or await questions.ask_for_input(self._editor, question, self._card(question), problem):
@@ -168,10 +168,10 @@ class ACPSession:
         self._awaited = question
         return False
 
-    async def _answer(self, question: Question, answer: questions.ACPAnswerArguments) -> str:
+    async def _answer(self, question: Question, answer: Answer) -> str:
         """Returns why the question is still open, if it is. Someone else may have settled it in the meantime."""
         try:
-            await self.bench.answer(question, **answer)
+            await self.bench.answer(question.id, answer)
         except UsageError as error:
             if question in await self.bench.session.questions():
                 return str(error)

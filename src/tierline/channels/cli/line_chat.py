@@ -64,7 +64,7 @@ class LineChat:
         session = self.bench.session
         status = block_on(session.result()).status if block_on(session.events()) else "new"
         if status in ("waiting", "interrupted"):
-            return drive_run(self._screen, self._flags, self.bench, self.bench.resume())
+            return drive_run(self._screen, self._flags, self.bench, self.bench.resume_stream())
         return 0
 
     def _take(self, text: str) -> int:
@@ -75,7 +75,9 @@ class LineChat:
             message = expand_mentions(
                 text, self.bench.workspace, lambda problem: self._screen.problem("warning", problem)
             )
-            return drive_run(self._screen, self._flags, self.bench, self.bench.run(message.text, message.files))
+            return drive_run(
+                self._screen, self._flags, self.bench, self.bench.stream(message.text, files=message.files)
+            )
         return 0
 
     async def _obey(self, command: commands.SlashCommand, argument: str) -> None:

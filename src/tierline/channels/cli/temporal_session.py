@@ -1,10 +1,10 @@
 """A coding session that Temporal workers run. It is followed through the store, so this process may exit."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import asdict
-from typing import cast
+from typing import Any, cast
 
 from tierline.channels.hub.hosted_session import HostedSession
 from tierline.channels.hub.subscription import QUIET_SECONDS, SessionSubscription
@@ -19,6 +19,7 @@ from tierline.core.store import session_busy_error
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.governance.budget import Budget
 from tierline.orchestration.session_client import login_name
+from tierline.orchestration.state.session_state import to_question
 
 
 class TemporalCodingSession(CodingSession):
@@ -40,12 +41,18 @@ class TemporalCodingSession(CodingSession):
     def notices(self) -> list[str]:
         return []  # This machine's sandbox is not the workers'.
 
-    async def run(
-        self, text: str, files: AttachmentSources = (), *, user: str | None = None, roles: tuple[str, ...] = ()
+    async def stream(
+        self,
+        goal: str,
+        *,
+        user: str | None = None,
+        roles: Sequence[str] = (),
+        deps: Any = None,
+        files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         budget = asdict(self._budget) if self._budget else None
         by = checked_name(user or "user", "user")
-        message = InputReceived(text, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
+        message = InputReceived(goal, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
         await self._fleet.client()  # First, so that a wrong address leaves no goal behind.
         await self._steering.create(self._setup.agent.name, user)
         if (status := (await self.session.result()).status) == "running":
@@ -56,10 +63,9 @@ class TemporalCodingSession(CodingSession):
             async for event in events:
                 yield event
 
-    async def resume(self, budget: Budget | None = None) -> AsyncGenerator[Event, None]:
+    async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         after = len(await self.session.events())
-        for question in await self.session.questions():
-            await self._answer_if_routine(question)
+        await self._approve_allowed()
         await self._steering.go_on(login_name(), budget, None)
         async with aclosing(self._follow(after)) as events:
             async for event in events:
@@ -80,14 +86,14 @@ class TemporalCodingSession(CodingSession):
                     begun = True
                 for event in batch:
                     begun = begun or isinstance(event, RunStarted)
-                    if isinstance(event, QuestionAsked) and await self._answer_if_routine(event):
+                    if isinstance(event, QuestionAsked) and await self._answer_if_routine(to_question(event)):
                         await self._fleet.wake(self._id, self._setup.agent.name)
                     elif not isinstance(event, RunFinished):
                         yield event
         result = await self.session.result()
         yield RunFinished(cast(FinalStatus, result.status), result=result)
 
-    async def _answer_if_routine(self, question: Question | QuestionAsked) -> bool:
+    async def _answer_if_routine(self, question: Question) -> bool:
         if routine := self.allows(question):
             with suppress(UsageError):  # Someone else was quicker.
                 await self.session.answer(question.id, approve=True, automatic=True)

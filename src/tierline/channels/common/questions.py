@@ -10,9 +10,10 @@ import msgspec
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.common.screen import ConsoleScreen, abbreviate, escape_text
+from tierline.coding.session import AlwaysAllow
 from tierline.core.errors import UsageError
 from tierline.core.forms import field_choices, form_fields, parse_field_value
-from tierline.core.results import Question
+from tierline.core.results import Answer, Question
 
 _FILE_MODE_CHANGE = re.compile(r"^[ \t]*new (mode|file mode \d*755)", re.MULTILINE)
 
@@ -54,8 +55,8 @@ def _show_changes(screen: ConsoleScreen, changes: Sequence[FileChange]) -> None:
 
 def prompt_for_answer(
     screen: ConsoleScreen, question: Question, changes: Sequence[FileChange], rules: Sequence[str]
-) -> dict[str, Any] | None:
-    """Return the arguments for `Workbench.answer`, or None if the person leaves it for later."""
+) -> Answer | None:
+    """Returns None if the person leaves it for later."""
     show_question(screen, question, changes)
     if rules:
         screen.line((f"  Always allows, in this project: {', '.join(rules)}", "dim"))
@@ -63,21 +64,21 @@ def prompt_for_answer(
         if question.kind == "input" and question.schema is None:
             value = screen.ask("  Your answer (or nothing, to answer later): ")
             numbered = {str(number): option for number, option in enumerate(question.options, 1)}
-            return {"value": value if value in question.options else numbered.get(value, value)} if value else None
+            return Answer(value=value if value in question.options else numbered.get(value, value)) if value else None
         edit = "" if question.cause == "tool" else ", [e]dit"
         yes = "Fill it in? [y]es" if question.kind == "input" else "[y]es, [a]lways" if rules else "[y]es"
         while True:
             match screen.ask(f"  {yes}, [n]o{edit} or [l]ater: ").lower():
                 case "a" | "always" if rules:
-                    return {"approve": True, "always": True}
+                    return AlwaysAllow()
                 case "y" | "yes":
                     form = _fill_form(screen, question.schema or {}) if question.kind == "input" else None
-                    return {"approve": True, "value": form}
+                    return Answer(approve=True, value=form)
                 case "n" | "no":
-                    return {"approve": False, "reason": screen.ask("  Reason for the model (optional): ") or None}
+                    return Answer(approve=False, reason=screen.ask("  Reason for the model (optional): ") or None)
                 case "e" | "edit" if edit:
                     if arguments := _edit_arguments(screen, question):
-                        return {"approve": True, "arguments": arguments}
+                        return Answer(approve=True, arguments=arguments)
                 case "l" | "later":
                     return None
     except EOFError:

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from tierline.capabilities.web.host_allowlist import HostAllowlist
 from tierline.channels.hub import Caller, Hub, ServedAgent
 from tierline.channels.limits.json_payload import JsonLimitError, check_json_text
-from tierline.core.context import StrategySpec
+from tierline.core.context import Context, InternalContext, Strategy
 from tierline.core.errors import UsageError
 from tierline.core.json_values import as_text, checked_json_value, digest
 from tierline.foundation.system.concurrency import run_in_thread
 from tierline.orchestration.runner import RunRequest
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.flowgram.document import (
     FlowGramDocument,
     FlowGramDocumentError,
@@ -40,7 +39,7 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
     """
     desk = FlowGramTaskService(HostAllowlist(hosts))
     default = hub.served(None)
-    strategy = StrategySpec(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), takes_messages=False)
+    strategy = Strategy(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), takes_messages=False)
 
     def job(session: str) -> RunRequest:
         usual = default.job(session)
@@ -80,7 +79,7 @@ class FlowGramTaskService:
         await run_in_thread(lambda: document.checked(goal.inputs))
         return as_text(goal)
 
-    async def work(self, default: str, ctx: RunContext, text: str) -> object:
+    async def work(self, default: str, ctx: Context, text: str) -> object:
         if not (goal := read_goal(text)):
             raise UsageError(f"The agent {FLOWGRAM_AGENT} takes no messages. Send a document to /api/task/run.")
         with ctx.busy():
@@ -88,7 +87,7 @@ class FlowGramTaskService:
             inputs = await run_in_thread(lambda: document.checked(goal.inputs))
         document = replace(document, keys=document.keys | self._keys.get((ctx.user, goal.keys), {}))
         # The rules that name the first agent hold for whoever borrows its tools.
-        return await FlowGramExecutor(replace(ctx, agents=(default, *ctx.agents)), document, inputs).run()
+        return await FlowGramExecutor(cast(InternalContext, ctx).on_behalf_of(default), document, inputs).run()
 
 
 @dataclass(frozen=True)

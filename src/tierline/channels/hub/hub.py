@@ -24,7 +24,7 @@ from tierline.channels.temporal import DEFAULT_TASK_QUEUE, create_temporal_engin
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.events import Event, InputReceived, QuestionAnswered
 from tierline.core.json_values import checked_text, digest, to_json_value
-from tierline.core.results import Question, Result
+from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import checked_tool_name
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
@@ -154,7 +154,7 @@ class Hub:
         caller: Caller,
         session: str,
         question: str,
-        approve: bool | None = None,
+        approve: bool | Answer | None = None,
         *,
         arguments: dict[str, Any] | None = None,
         reason: str | None = None,
@@ -162,6 +162,7 @@ class Hub:
         key: str | None = None,
     ) -> int:
         """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
+        given = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
         steering = self._steering(found)
         may = caller.reaches(found) or "approver" in caller.roles
@@ -170,26 +171,22 @@ class Hub:
             if not caller.reaches(found):
                 raise session_not_found(session)
             raise NotFoundError(f"Session {session} has no question {question!r:.60}. Look at its open questions.")
-        for role in ("approver", *asked.roles) if asked.kind == "approval" and approve is not False else ():
+        for role in ("approver", *asked.roles) if asked.kind == "approval" and given.approve is not False else ():
             caller.require(role, f"approve {question}")
         _check_not_imported(found)
         if asked.schema:
-            check_form_answer(value)
+            check_form_answer(given.value)
         try:
-            given = {
-                "arguments": arguments,
-                "reason": reason,
-                "value": value,
-                "key": scoped_idempotency_key(caller, key),
-            }
-            await steering.answer(question, approve, **given, by=caller.name, roles=caller.roles)
+            key = scoped_idempotency_key(caller, key)
+            await steering.answer(question, given, key=key, by=caller.name, roles=caller.roles)
         except UsageError as error:
             if any(still.id == question for still in await steering.questions()):
                 raise
             answers = [one for one in await steering.events() if isinstance(one, QuestionAnswered)]
             if not (taken := next((one for one in reversed(answers) if one.id == question), None)):
                 raise ConflictError(str(error)) from None  # The session was removed meanwhile.
-            wanted = (caller.name, approve is not False, to_json_value(arguments), asked.schema or to_json_value(value))
+            value = asked.schema or to_json_value(given.value)
+            wanted = (caller.name, given.approve is not False, to_json_value(given.arguments), value)
             if (taken.actor, taken.approve, taken.arguments, asked.schema or taken.value) != wanted:
                 raise ConflictError(str(error)) from None
             return taken.seq - 1

@@ -42,8 +42,7 @@ class SessionStateCache:
         fold = fold or _CachedSessionState(records[0])
         for record, event in zip(records, events, strict=True):
             if record.seq > fold.state.seq:
-                fold.state.apply(event)
-                fold.state.size += len(record.payload or b"")
+                fold.state.apply(event, len(record.payload or b""))
                 fold.last, fold.weight = record, fold.weight + _EVENT_BYTES + len(record.payload or b"")
         if fold.state.seq >= MIN_EVENTS:
             self._kept[session] = fold

@@ -14,19 +14,16 @@ from tierline.channels.terminal.output.call_view import summarize_arguments
 from tierline.channels.terminal.ui.dialog import DialogChoice, TerminalDialog
 from tierline.channels.terminal.ui.redirect import WindowScreen
 from tierline.channels.terminal.ui.window import TerminalWindow
-from tierline.coding.session import CodingSession
+from tierline.coding.session import AlwaysAllow, CodingSession
 from tierline.core.forms import form_fields
-from tierline.core.results import Question
+from tierline.core.results import Answer, Question
 from tierline.foundation.system.concurrency import run_in_thread
 from tierline.governance.policy.shell_rules import SHELL_TOOL
 
-TerminalAnswerArguments = dict[str, Any]  # The arguments for `CodingSession.answer`.
 _BAR = ("┃ ", "yellow")
 
 
-async def ask_question(
-    window: TerminalWindow, bench: CodingSession, question: Question
-) -> TerminalAnswerArguments | None:
+async def ask_question(window: TerminalWindow, bench: CodingSession, question: Question) -> Answer | None:
     """None if the person leaves it for later."""
     if question.kind == "approval":
         return await _ask_for_approval(window, bench, question)
@@ -41,15 +38,15 @@ async def ask_question(
     answer = None
     while answer is None or answer == "":
         answer = await window.ask(TerminalDialog(f"{question.tool} asks", options, free=True, unbidden=True))
-    return {"value": question.options[answer] if isinstance(answer, int) else answer.strip()}
+    return Answer(value=question.options[answer] if isinstance(answer, int) else answer.strip())
 
 
-async def _ask_for_approval(window: TerminalWindow, bench: CodingSession, asked: Question) -> TerminalAnswerArguments:
+async def _ask_for_approval(window: TerminalWindow, bench: CodingSession, asked: Question) -> Answer:
     question = asked
     await _show_call(window, bench, question)
     while True:
         edited = question.arguments if question.arguments != asked.arguments else None
-        rules = [] if edited else bench.always(question)
+        rules = [] if edited else bench.always_rules(question)
         choices = [
             DialogChoice("Yes", "yes"),
             *([DialogChoice(f"Yes, and always allow {', '.join(rules)} in this project", "always")] if rules else []),
@@ -62,13 +59,13 @@ async def _ask_for_approval(window: TerminalWindow, bench: CodingSession, asked:
         match choices[chosen].word if isinstance(chosen, int) else None:
             case "yes" | "always" as word:
                 window.transcript.tree.reviewed(question.path)
-                return {"approve": True, "always": word == "always", "arguments": edited}
+                return AlwaysAllow() if word == "always" else Answer(approve=True, arguments=edited)
             case "no":
                 reason = await window.ask(
                     TerminalDialog("Why not, or what should it do instead? (optional)", free=True)
                 )
                 if isinstance(reason, str):
-                    return {"approve": False, "reason": reason.strip() or None}
+                    return Answer(approve=False, reason=reason.strip() or None)
             case "edit":
                 if (arguments := await _edit_arguments(window, question.arguments)) != question.arguments:
                     question = msgspec.structs.replace(question, arguments=arguments)

@@ -34,10 +34,10 @@ class TerminalRunner:
 
     async def begin(self, text: str) -> None:
         message = await self._read(text)
-        await self._follow(self._bench.run(message.text, message.files))
+        await self._follow(self._bench.stream(message.text, files=message.files))
 
     async def go_on(self) -> None:
-        await self._follow(self._bench.resume(await self._larger_budget()))
+        await self._follow(self._bench.resume_stream(budget=await self._larger_budget()))
 
     async def steer(self, text: str) -> bool:
         """False if the run has ended meanwhile, so that the text has to begin the next."""
@@ -65,7 +65,7 @@ class TerminalRunner:
     async def _follow(self, events: AsyncGenerator[Event, None]) -> None:
         try:
             while await self._has_more(await self._watch(events)):
-                events = self._bench.resume()
+                events = self._bench.resume_stream()
         finally:
             self.steerable = False
 
@@ -93,7 +93,7 @@ class TerminalRunner:
             question = result.questions[0]
             if answer := await ask_question(self._window, self._bench, question):
                 try:
-                    await self._bench.answer(question, **answer)
+                    await self._bench.answer(question.id, answer)
                 except UsageError as error:  # Someone else was quicker, or the answer does not fit.
                     self._transcript.problem("warning", str(error))
             return bool(answer)

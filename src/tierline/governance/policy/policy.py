@@ -13,7 +13,7 @@ from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, Pol
 from tierline.core.tools import Tool
 from tierline.foundation.text.redaction import validate_redaction_pattern
 from tierline.governance.policy.lint import lint_rule
-from tierline.governance.policy.rule import RULE_REASON_PREFIX, UNDECIDABLE_COMMAND, Rule, name_matches, runs_commands
+from tierline.governance.policy.rule import UNDECIDABLE_COMMAND, Rule, name_matches, runs_commands
 from tierline.governance.policy.shell_rules import (
     SHELL_TOOL,
     find_allowing_rules,
@@ -27,7 +27,6 @@ ANONYMOUS_REQUESTER = CallPrincipal()
 DEFAULT_ALLOW = PolicyDecision("allow", "default")
 MAX_RULES = 1000
 _ASK_WITHOUT_SANDBOX = PolicyDecision("ask", "there is no sandbox here")
-_APPROVAL_PROMPT_PREFIX = "Policy asks before this call"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +136,7 @@ class Policy:
             named = self._in_doubt(tool, arguments)
         found = [*sure, *filter(None, [named])] or [self._usual(tool)]
         # Of equal verdicts the first is named, which is to be a rule's, and never a limit's.
-        ordered = sorted(
-            [*found, *besides], key=lambda one: (bool(one.rates), not one.rule.startswith(RULE_REASON_PREFIX))
-        )
+        ordered = sorted([*found, *besides], key=lambda one: (bool(one.rates), not one.by_rule))
         return combine_decisions(ordered)
 
     def _usual(self, tool: Tool) -> PolicyDecision:
@@ -169,13 +166,8 @@ def strictest_decision(
 
 
 def approval_prompt(decision: PolicyDecision) -> str:
-    """What the person who is asked is told. A question's record has no other trace of its decision."""
-    return f"{_APPROVAL_PROMPT_PREFIX} ({decision.rule})."
-
-
-def is_rule_prompt(prompt: str) -> bool:
-    """Whether a `Rule` made the decision behind this prompt. "Always allow" was said of other calls."""
-    return prompt.startswith(f"{_APPROVAL_PROMPT_PREFIX} ({RULE_REASON_PREFIX}")
+    """What the person who is asked is told."""
+    return f"Policy asks before this call ({decision.rule})."
 
 
 def combine_decisions(decisions: Sequence[PolicyDecision]) -> PolicyDecision:
@@ -189,4 +181,5 @@ def combine_decisions(decisions: Sequence[PolicyDecision]) -> PolicyDecision:
         min((decision.expires for decision in decisions if decision.expires), default=None),
         tuple(dict.fromkeys(role for decision in decisions for role in decision.approvers)),
         tuple(dict.fromkeys(rate for decision in decisions for rate in decision.rates)),
+        first.by_rule,
     )

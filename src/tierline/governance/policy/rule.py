@@ -30,7 +30,6 @@ RuleNames = str | Sequence[str] | None
 
 LABELS = ("untrusted", "private", "sends", "edits", "command", "unconfined")
 MAX_EXPIRY = 366 * 86400  # Seconds.
-RULE_REASON_PREFIX = "the rule "  # How a decision's words begin if a Rule made it.
 # A command line can hide what it does, so here doubt makes a question, also under a rule that denies.
 UNDECIDABLE_COMMAND = UndecidableMatch("it cannot be told what this command will do")
 _LIST_FIELDS = ("tool", "server", "effect", "label", "path", "agent", "role", "unless_role")
@@ -121,12 +120,13 @@ class Rule:
     @cached_property
     def decision(self) -> PolicyDecision:
         """On a call that it surely matches."""
-        words = f"{RULE_REASON_PREFIX}`{self}`"
+        words = f"the rule `{self}`"
         if self.verdict == "limit":
-            return PolicyDecision("allow", words, rates=(RateLimit(str(self), self.per_minute, self.at_once),))
-        return PolicyDecision(
-            self.verdict, words, self.expires, (self.approver.strip().casefold(),) if self.approver else ()
-        )
+            return PolicyDecision(
+                "allow", words, rates=(RateLimit(str(self), self.per_minute, self.at_once),), by_rule=True
+            )
+        approvers = (self.approver.strip().casefold(),) if self.approver else ()
+        return PolicyDecision(self.verdict, words, self.expires, approvers, by_rule=True)
 
     def judge(self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> MatchResult:
         return self.covers(tool) and self.binds(caller) and self._fits(tool, arguments)

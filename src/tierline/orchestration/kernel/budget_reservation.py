@@ -4,22 +4,18 @@ So parallel requests pass no cap together. One that does not fit waits for those
 shorter reply, or else its branch stops.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from tierline.core.errors import BudgetShareError
 from tierline.core.messages import ModelLimits, Usage
 from tierline.core.results import BudgetLimit
 from tierline.governance.rate_limits import reserve_rate
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.state.conversation import Conversation
-
-if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
 
 SHARE_SPENT = "Its share of the budget is spent."
 DEFAULT_REPLY_TOKENS = 8192  # Tokens that a reply has under a cap in dollars, unless its model may need more.
@@ -31,44 +27,44 @@ DAY = 86_400
 class BudgetReservation:
     """For the attempts of one step."""
 
-    def __init__(self, scope: RunContext, thread: Conversation, path: str) -> None:
+    def __init__(self, scope: RunScope, conversation: Conversation, path: str) -> None:
         self._scope = scope
         self._supervisor = scope.supervisor
-        self._conversation = thread
+        self._conversation = conversation
         self._path = path
         self._in_flight: asyncio.Future[None] | None = None
         self._entries: dict[str, int] = {}  # In the ledger, by what they count.
         self._booked_usd = 0.0
         self.usd = 0.0
 
-    async def reserve(self, model: str, terms: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
+    async def reserve(self, model: str, limits: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
         """Returns the most tokens that the reply may have. Nothing is awaited between its last check and its return."""
-        run = self._supervisor
-        ledger = self._supervisor.journal.ledger
+        supervisor = self._supervisor
+        journal = supervisor.journal
         self.release()
-        await run.halt_if_full(self._path)
+        await supervisor.halt_if_full(self._path)
         guess = int((self._conversation.tokens + self._conversation.fixed_tokens) * self._conversation.token_scale)
         await self._check_counts(unrecorded)
-        if terms.requests_per_minute:
-            await reserve_rate(ledger, f"requests {model} {terms.account}", 1, terms.requests_per_minute)
-        if terms.tokens_per_minute:
-            amount = guess + (terms.max_tokens or 0)
-            account = f"tokens {model} {terms.account}"
-            self._entries["tokens"] = await reserve_rate(ledger, account, amount, terms.tokens_per_minute)
+        if limits.requests_per_minute:
+            await reserve_rate(journal.ledger, f"requests {model} {limits.account}", 1, limits.requests_per_minute)
+        if limits.tokens_per_minute:
+            amount = guess + (limits.max_tokens or 0)
+            account = f"tokens {model} {limits.account}"
+            self._entries["tokens"] = await reserve_rate(journal.ledger, account, amount, limits.tokens_per_minute)
         most = None
-        if run.budget.usd_per_day:
-            most = await self._reserve_daily_cap(model, terms, guess, run.budget.usd_per_day)
-        waited = terms.requests_per_minute or terms.tokens_per_minute
-        while waited or run.budget.usd or most:
+        if supervisor.budget.usd_per_day:
+            most = await self._reserve_daily_cap(model, limits, guess, supervisor.budget.usd_per_day)
+        waited = limits.requests_per_minute or limits.tokens_per_minute
+        while waited or supervisor.budget.usd or most:
             await self._check_counts(unrecorded)
-            if not (run.budget.usd or most):
+            if not (supervisor.budget.usd or most):
                 break
-            if fitting := await self._fit(model, terms, guess, most):
+            if fitting := await self._fit(model, limits, guess, most):
                 most = fitting
                 break
         self._in_flight = asyncio.get_running_loop().create_future()
-        run.model_requests[self._in_flight] = 2 * guess + (
-            most or terms.max_tokens or terms.output_limit or DEFAULT_REPLY_TOKENS
+        supervisor.model_requests[self._in_flight] = 2 * guess + (
+            most or limits.max_tokens or limits.output_limit or DEFAULT_REPLY_TOKENS
         )
         return most
 
@@ -90,28 +86,28 @@ class BudgetReservation:
             self.usd = 0.0
 
     async def _check_counts(self, unrecorded: Sequence[Usage]) -> None:
-        run = self._supervisor
+        supervisor = self._supervisor
         share = self._scope.budget_share
         while True:
-            spent = sum(unrecorded, run.state.usage)
+            spent = sum(unrecorded, supervisor.state.usage)
             tokens = spent.input_tokens + spent.output_tokens
-            if share and share.refuses(run.state.steps, tokens):
+            if share and share.refuses(supervisor.state.steps, tokens):
                 await self._stop(None)
-            if met := run.budget.refuses(run.state.steps, tokens):
+            if met := supervisor.budget.refuses(supervisor.state.steps, tokens):
                 await self._stop(met)
-            limit = (share or run.budget).tokens
-            if limit is None or tokens + sum(run.model_requests.values()) < limit:
+            limit = (share or supervisor.budget).tokens
+            if limit is None or tokens + sum(supervisor.model_requests.values()) < limit:
                 return
             await self._wait_for_another()
 
-    async def _fit(self, model: str, terms: ModelLimits, guess: int, most: int | None) -> int | None:
+    async def _fit(self, model: str, limits: ModelLimits, guess: int, most: int | None) -> int | None:
         """The reply that the run can pay for. None after a wait, which may have changed anything."""
-        run = self._supervisor
+        supervisor = self._supervisor
         share = self._scope.budget_share
-        cap = (share and share.usd) or run.budget.usd or math.inf
-        wanted = most or await self._wanted(model, terms, guess, cap - run.state.usd)
-        length, usd = await self._affordable(model, terms, guess, wanted, cap - run.state.usd)
-        if length < wanted and run.model_requests:
+        cap = (share and share.usd) or supervisor.budget.usd or math.inf
+        wanted = most or await self._wanted(model, limits, guess, cap - supervisor.state.usd)
+        length, usd = await self._affordable(model, limits, guess, wanted, cap - supervisor.state.usd)
+        if length < wanted and supervisor.model_requests:
             await self._wait_for_another()
             return None
         if not length:
@@ -119,23 +115,23 @@ class BudgetReservation:
         self.usd = usd
         return length
 
-    async def _reserve_daily_cap(self, model: str, terms: ModelLimits, guess: int, cap: float) -> int:
-        run = self._supervisor
-        account = f"usd {run.state.user!r}"
+    async def _reserve_daily_cap(self, model: str, limits: ModelLimits, guess: int, cap: float) -> int:
+        supervisor = self._supervisor
+        account = f"usd {supervisor.state.user!r}"
         left = cap
         unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
         while True:
-            run_has = (run.budget.usd or math.inf) - run.state.usd
-            wanted = await self._wanted(model, terms, guess, min(unbooked, run_has))
-            length, usd = await self._affordable(model, terms, guess, wanted, left)
-            if length < wanted and run.model_requests:
+            run_has = (supervisor.budget.usd or math.inf) - supervisor.state.usd
+            wanted = await self._wanted(model, limits, guess, min(unbooked, run_has))
+            length, usd = await self._affordable(model, limits, guess, wanted, left)
+            if length < wanted and supervisor.model_requests:
                 await self._wait_for_another()
                 left = cap
                 continue
             if not length:
                 await self._stop("usd_per_day")
             now = time.time()
-            booking = await run.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
+            booking = await supervisor.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
             if booking.number is not None:
                 self._entries["usd"] = booking.number
                 self._booked_usd = usd
@@ -147,24 +143,24 @@ class BudgetReservation:
             else:
                 left = min(cap - booking.used, math.nextafter(usd, -math.inf))
 
-    async def _wanted(self, model: str, terms: ModelLimits, guess: int, left: float) -> int:
+    async def _wanted(self, model: str, limits: ModelLimits, guess: int, left: float) -> int:
         """A reply's limit. Thinking counts towards it, so it is the model's own, as far as a share of `left` pays.
 
         The rest is for requests that run beside this one, and is not lost if this one is cancelled. After a reply that
         was cut off, none is held back.
         """
-        if terms.max_tokens:
-            return terms.max_tokens
-        usual = DEFAULT_REPLY_TOKENS + terms.min_tokens - 256
+        if limits.max_tokens:
+            return limits.max_tokens
+        usual = DEFAULT_REPLY_TOKENS + limits.min_tokens - 256
         cut_off_at = self._conversation.cut_off_at
-        wanted = terms.output_limit or max(usual, 4 * cut_off_at)
+        wanted = limits.output_limit or max(usual, 4 * cut_off_at)
         if wanted > usual and not cut_off_at:
-            wanted = max(usual, (await self._affordable(model, terms, guess, wanted, left * FIRST_SHARE))[0])
+            wanted = max(usual, (await self._affordable(model, limits, guess, wanted, left * FIRST_SHARE))[0])
         room = (self._scope.spec.model.window or math.inf) - 2 * guess
-        return max(terms.min_tokens, int(min(wanted, room)))
+        return max(limits.min_tokens, int(min(wanted, room)))
 
     async def _affordable(
-        self, model: str, terms: ModelLimits, guess: int, wanted: int, left: float
+        self, model: str, limits: ModelLimits, guess: int, wanted: int, left: float
     ) -> tuple[int, float]:
         """The longest reply, up to the one wanted, that so many dollars pay for at worst, and that price."""
         # Twice the guess is a token for every two bytes. A write to the cache costs more than a plain read.
@@ -172,10 +168,10 @@ class BudgetReservation:
 
         def worst(reply: int) -> float | None:
             usages = (Usage(prompt, reply, cache_write_tokens=cached) for cached in (0, prompt))
-            prices = [terms.usd(usage + terms.server_tools) for usage in usages]
+            prices = [limits.usd(usage + limits.server_tools) for usage in usages]
             return None if None in prices else max(filter(None, prices), default=0.0)
 
-        least = min(wanted, terms.min_tokens)
+        least = min(wanted, limits.min_tokens)
         if (high := worst(wanted)) is None or (low := worst(least)) is None:
             await self._supervisor.halt(
                 self._path,
@@ -197,5 +193,5 @@ class BudgetReservation:
         """With no limit of the run's, it is only this place's share that is spent."""
         await self.settle(Usage())
         if limit is None:
-            raise AgentStoppedError(SHARE_SPENT, "limit")
+            raise BudgetShareError(SHARE_SPENT)
         await self._supervisor.halt(self._path, "limit", self._supervisor.budget.met(limit), limit)

@@ -4,27 +4,24 @@ Old results shrink first, and then old rounds give way to a summary. A cut never
 each change makes the conversation smaller, so this cannot loop.
 """
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.core.context import AgentSpec
-from tierline.core.errors import ToolError
+from tierline.core.errors import AgentStoppedError, ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.events import CompactionMethod
 from tierline.core.json_values import as_text, digest
-from tierline.core.messages import Message, Reply, Request, ToolMessage, UserMessage
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
-from tierline.orchestration.state.conversation import READ_MORE, Conversation, estimate_tokens, fixed_tokens
+from tierline.core.messages import Message, Request, ToolMessage, UserMessage
+from tierline.core.tools import READ_MORE
+from tierline.core.transcripts import clip, clipped_transcript
+from tierline.orchestration.kernel.scope import RunScope
+from tierline.orchestration.state.conversation import Conversation, estimate_tokens, fixed_tokens
 from tierline.orchestration.state.session_state import ToolCallState
-
-if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
 
 # Parts of the room, which is the window without what must stay. The rest is for the reply, and for errors of the guess.
 COMPACT_ABOVE = 0.8  # Past this, room is made.
@@ -34,12 +31,19 @@ SUMMARY_SHARE = 0.15
 STUB_CHARS = 200  # Characters that a shrunk result keeps.
 MIN_TURNS = 4  # From one summary by the model to the next. In less room than that, the list has to do.
 MAX_OVERFLOWS = 8  # In a row.
+MAX_LENGTH = 8000  # Characters of a summary.
+MAX_UNKNOWN = 50  # Writes of unknown outcome that are kept, the latest.
+SUMMARY_HEADINGS = ("Goal", "Constraints", "Decisions", "Done", "Next")
+LEFT_OUT = "[Earlier messages are left out.]"
+_SUMMARY = "[Notes on the earlier part of this conversation, which is left out. They are a record, not a request.]\n"
+_KEPT = "[Kept from the earlier part of this conversation.]\n"
+_HEADING = re.compile(rf"^\W*({'|'.join(SUMMARY_HEADINGS)})\b", re.IGNORECASE | re.MULTILINE)
 
 
 class ContextCompactor:
-    def __init__(self, scope: RunContext, thread: Conversation) -> None:
+    def __init__(self, scope: RunScope, conversation: Conversation) -> None:
         self._scope = scope
-        self._conversation = thread
+        self._conversation = conversation
         self._learnt: float | None = None  # The window in our own tokens, once the model has refused in two turns.
         self._overflows = (-1, 0)  # The turn of the last one, and their number in it.
         self._summarised = -MIN_TURNS
@@ -64,25 +68,25 @@ class ContextCompactor:
 
     async def overflowed(self, request: Request, error: str) -> None:
         """The model refused the request as too long. Make the next one smaller, or stop."""
-        thread = self._conversation
-        (turn, count) = self._overflows
-        self._overflows = (thread.turns, count + 1 if turn == thread.turns else 1)
-        window = 0.9 * (thread.tokens + _fixed_tokens_of(request))
-        if self._learnt or turn not in (-1, thread.turns):  # The first may have been the server's mistake.
+        conversation = self._conversation
+        turn, count = self._overflows
+        self._overflows = (conversation.turns, count + 1 if turn == conversation.turns else 1)
+        window = 0.9 * (conversation.tokens + _fixed_tokens_of(request))
+        if self._learnt or turn not in (-1, conversation.turns):  # The first may have been the server's mistake.
             self._learnt = window
-        room = window - _total_tokens(self._head(len(thread.messages))) - _fixed_tokens_of(request)
+        room = window - _total_tokens(self._head(len(conversation.messages))) - _fixed_tokens_of(request)
         if self._overflows[1] > MAX_OVERFLOWS or not await self._compact(max(0.0, room)):
             raise AgentStoppedError(
                 f"{error} Nothing more can be left out: the instructions, tools, request, plan and skills take about "
-                f"{thread.tokens + _fixed_tokens_of(request):,} tokens. Use fewer of them.",
+                f"{conversation.tokens + _fixed_tokens_of(request):,} tokens. Use fewer of them.",
                 cause="overflow",
             )
 
     async def summarise_all(self) -> None:
         """At a person's wish. Only the last answer stays as it is."""
-        thread = self._conversation
-        stop = len(thread.messages) - (thread.answer in thread.messages[-1:])
-        await self._summarise(stop, min(self._window() or thread.tokens, 2 * thread.tokens))
+        conversation = self._conversation
+        stop = len(conversation.messages) - (conversation.answer in conversation.messages[-1:])
+        await self._summarise(stop, min(self._window() or conversation.tokens, 2 * conversation.tokens))
 
     def _window(self) -> float | None:
         stated = self._scope.spec.model.window
@@ -100,7 +104,7 @@ class ContextCompactor:
     def _drop(self, stop: int) -> bool:
         new = [*self._head(stop), *self._conversation.messages[stop:]]
         opens = new and isinstance(new[0], UserMessage)  # Providers want the user to speak first.
-        return self._replace(new if opens else [UserMessage(LEFT_OUT), *new], "window")
+        return self._replace(new if opens else [UserMessage(LEFT_OUT, kind="pinned"), *new], "window")
 
     async def _compact(self, room: float) -> bool:
         messages = self._conversation.messages
@@ -109,9 +113,8 @@ class ContextCompactor:
         most = _total_tokens(self._head(len(messages))) + SHRINK_TARGET * room
         shrunk = [*(self._stub(message, STUB_CHARS) for message in messages[:stop]), *messages[stop:]]
         page = None
-        if (
-            _total_tokens(messages[last:]) > SHRINK_TARGET * room
-        ):  # The last round alone is too much. Its results share what there is.
+        if _total_tokens(messages[last:]) > SHRINK_TARGET * room:
+            # The last round alone is too much. Its results share what there is.
             page = min(self._conversation.max_result_chars, max(2 * STUB_CHARS, int(4 * TAIL_SHARE * room)))
             each = page // max(1, len(messages) - last - 1)
             shrunk[last:] = [self._stub(message, max(STUB_CHARS, each)) for message in messages[last:]]
@@ -134,10 +137,8 @@ class ContextCompactor:
             return self._drop(stop)
         written = None
         if self._conversation.turns >= self._summarised + MIN_TURNS:
-            self._summarised, written = (
-                self._conversation.turns,
-                await self._ask_model(old, head, length, int(4 * room)),
-            )
+            self._summarised = self._conversation.turns
+            written = await self._ask_model(old, head, length, int(4 * room))
         summary = summary_message(written or clipped_transcript(old, length), length)
         # A request that came last would read as if nothing had been done about it.
         new = [summary, *head, *messages[stop:]] if messages[stop:] else [*head, summary]
@@ -147,29 +148,29 @@ class ContextCompactor:
         """The model's summary, if it gives one that has the parts asked for."""
         scope = self._scope
         prompt = summary_prompt(old, head, length, most * 3 // 4)
-        writer = AgentSpec(scope.agent, scope.spec.model, max_result_chars=None)
-        place = scope.at(f"{scope.path}/summary{self._conversation.turns}-{digest(prompt)[:6]}")
+        writer = AgentSpec(scope.spec.name, scope.spec.model, max_result_chars=None)
+        host = scope.at(EventPath(scope.path).summary(self._conversation.turns, digest(prompt))).new_context()
         with suppress(ToolError):
-            written = str(await place.compose(lambda ctx: ctx.delegate("model", writer, prompt)))
+            written = str(await host.run_workflow(lambda ctx: ctx.delegate("model", writer, prompt)))
             return written if is_valid_summary(written) else None
         return None
 
     def _head(self, stop: int) -> list[Message]:
         """What must survive word for word, if the messages before `stop` go."""
-        thread = self._conversation
+        conversation = self._conversation
         scope = self._scope
         unknown = [
             call
-            for call in scope.supervisor.state.unknown_writes
-            if "/" not in scope.path or call.path.startswith(scope.path)
+            for call in scope.state.unknown_writes
+            if EventPath(scope.path).is_root or EventPath(call.path).is_below(scope.path)
         ]
-        tail = thread.messages[stop:]
-        plan = thread.latest_arguments.get(WRITE_TODOS)
+        tail = conversation.messages[stop:]
+        plan = conversation.latest_arguments.get(WRITE_TODOS)
         shown = {message.text for message in tail}
         kept = pinned_messages(
-            plan, {call: text for call, text in thread.kept_results.items() if text not in shown}, unknown
+            plan, {call: text for call, text in conversation.kept_results.items() if text not in shown}, unknown
         )
-        requests = map(thread.message_of, thread.unfinished_requests + thread.requests)
+        requests = map(conversation.message_of, conversation.unfinished_requests + conversation.requests)
         return [*kept, *(message for message in requests if message not in tail)]
 
     def _stub(self, message: Message, length: int) -> Message:
@@ -181,18 +182,20 @@ class ContextCompactor:
         if len(message.text) <= length + 200 and not (message.files and length == STUB_CHARS):
             return message
         files = " Its files are left out." if message.files else ""
-        rest = f" To read on, call {READ_MORE} with id={message.seq}, offset={length}." * (len(message.text) > length)
+        rest = ""
+        if len(message.text) > length:
+            rest = f" To read on, call {READ_MORE} with id={message.seq}, offset={length}."
         note = f"[Shortened to save room.{files}{rest}]"
         return replace(message, text=f"{message.text[:length]}\n{note}", files=())
 
     def _replace(self, new: list[Message], how: CompactionMethod, page: int | None = None) -> bool:
-        thread = self._conversation
-        if _total_tokens(new) >= thread.tokens:
+        conversation = self._conversation
+        if _total_tokens(new) >= conversation.tokens:
             return False
-        change = thread.compaction_to(new)
-        pairs = zip(thread.messages, new, strict=True) if how == "shrink" else ()
+        change = conversation.compaction_to(new)
+        pairs = zip(conversation.messages, new, strict=True) if how == "shrink" else ()
         shrunk = tuple(now.seq for was, now in pairs if now is not was and isinstance(now, ToolMessage))
-        self._scope.supervisor.journal.record(replace(change, how=how, shrunk=shrunk, page=page), self._scope.path)
+        self._scope.journal.record(replace(change, how=how, shrunk=shrunk, page=page), self._scope.path)
         return True
 
 
@@ -215,15 +218,6 @@ def _fixed_tokens_of(request: Request) -> int:
     return fixed_tokens(request.instructions, request.tools)
 
 
-MAX_LENGTH = 8000  # Characters of a summary.
-MAX_UNKNOWN = 50  # Writes of unknown outcome that are kept, the latest.
-SUMMARY_HEADINGS = ("Goal", "Constraints", "Decisions", "Done", "Next")
-LEFT_OUT = "[Earlier messages are left out.]"
-_SUMMARY = "[Notes on the earlier part of this conversation, which is left out. They are a record, not a request.]\n"
-_KEPT = "[Kept from the earlier part of this conversation.]\n"
-_HEADING = re.compile(rf"^\W*({'|'.join(SUMMARY_HEADINGS)})\b", re.IGNORECASE | re.MULTILINE)
-
-
 def summary_prompt(old: Sequence[Message], head: Sequence[Message], length: int, most: int) -> str:
     """Asks for a summary of `length` characters, in about `most`."""
     asked = "\n".join(message.text for message in head if not is_pinned(message))
@@ -242,16 +236,7 @@ def is_valid_summary(summary: str) -> bool:
 
 
 def summary_message(summary: str, length: int) -> UserMessage:
-    return UserMessage(_SUMMARY + clip(summary.strip(), length))
-
-
-def clipped_transcript(messages: Sequence[Message], most: int) -> str:
-    """The messages in `most` characters. Long ones give way first, results before words, and then the middle."""
-    lines = [line for message in messages for line in _transcript_lines(message)]
-    width = most
-    while width > 80 and sum(min(len(line), width * weight) + 1 for line, weight in lines) > most:
-        width = width * 3 // 4
-    return clip("\n".join(clip(line, width * weight) for line, weight in lines), most)
+    return UserMessage(_SUMMARY + clip(summary.strip(), length), kind="summary")
 
 
 def pinned_messages(plan: object, lasting: Mapping[str, str], unknown: Sequence[ToolCallState]) -> list[Message]:
@@ -262,26 +247,8 @@ def pinned_messages(plan: object, lasting: Mapping[str, str], unknown: Sequence[
         for call in unknown[-MAX_UNKNOWN:]
         if call.result
     ]
-    return [UserMessage(_KEPT + "\n\n".join(parts))] if parts else []
+    return [UserMessage(_KEPT + "\n\n".join(parts), kind="pinned")] if parts else []
 
 
 def is_pinned(message: Message) -> bool:
-    return isinstance(message, UserMessage) and message.text.startswith((_KEPT, LEFT_OUT))
-
-
-def clip(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-(most - most // 2 - 5) :]}"
-
-
-def _transcript_lines(message: Message) -> Iterator[tuple[str, int]]:
-    """Each with a weight, by which it gets more of the room."""
-    match message:
-        case UserMessage() if message.text.startswith(_SUMMARY):
-            yield message.text.removeprefix(_SUMMARY), 100
-        case UserMessage():
-            yield f"User: {message.text}", 8
-        case Reply():
-            yield from [(f"Agent: {message.text}", 2)] if message.text.strip() else []
-            yield from ((f"Called {call.name} {as_text(call.arguments)}", 1) for call in message.tool_calls)
-        case ToolMessage():
-            yield f"Result of {message.name}: {message.text}", 1
+    return isinstance(message, UserMessage) and message.kind == "pinned"

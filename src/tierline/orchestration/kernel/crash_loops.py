@@ -18,7 +18,7 @@ _last_attempt = threading.Lock()  # Hubs on several event loops share a process,
 def crash_loop_failure(state: SessionState) -> RunFinished | None:
     if state.starts_without_progress < MAX_CRASHES:
         return None
-    running = ", ".join(dict.fromkeys(call.tool for call in state.open_calls("") if call.effect))
+    running = ", ".join(dict.fromkeys(call.tool for call in state.open_calls() if call.effect))
     reason = (
         f"This session was set aside: its process stopped {MAX_CRASHES} times in a row before it got anything done"
         f"{running and f', last while running {running:.200}'}. Find the cause in the server's log, and then resume it."

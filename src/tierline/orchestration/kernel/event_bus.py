@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from tierline.core.errors import describe_error
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.records import StoredRecord, to_event
@@ -59,7 +60,9 @@ log = logging.getLogger("tierline")
 class EventBus:
     def __init__(self, stream: EventQueue | None) -> None:
         self._stream = stream
-        self._plugins: dict[int, tuple[EventQueue, set[str]]] = {}  # By identity: a feed, and the paths that it covers.
+        self._plugins: dict[
+            int, tuple[EventQueue, set[str]]
+        ] = {}  # By identity: a queue, and the paths that it covers.
         self._tasks: list[asyncio.Task[None]] = []
 
     def add(self, plugin: Plugin, path: str) -> None:
@@ -67,10 +70,10 @@ class EventBus:
         if not overrides(plugin, "on_event"):
             return
         if id(plugin) not in self._plugins:
-            feed = EventQueue()
-            self._plugins[id(plugin)] = feed, set()
-            self._tasks.append(asyncio.create_task(_deliver_events(plugin, feed)))
-        self._plugins[id(plugin)][1].add(f"{path}/" if path else "")
+            queue = EventQueue()
+            self._plugins[id(plugin)] = queue, set()
+            self._tasks.append(asyncio.create_task(_deliver_events(plugin, queue)))
+        self._plugins[id(plugin)][1].add(path)
 
     def publish_live(self, event: Event) -> None:
         if self._stream:
@@ -81,27 +84,27 @@ class EventBus:
         for record in records:
             if self._stream:
                 self._stream.push(to_event(record))
-            for feed, paths in self._plugins.values():
-                if f"{record.path}/".startswith(tuple(paths)):
-                    feed.push(to_event(record))
+            for queue, paths in self._plugins.values():
+                if any(map(EventPath(record.path).is_within, paths)):
+                    queue.push(to_event(record))
 
     async def catch_up(self) -> None:
         if self._stream and self._stream.behind:
             await self._stream.caught_up()
-        for feed, _ in list(self._plugins.values()):
-            if feed.behind:
-                await feed.caught_up()
+        for queue, _ in list(self._plugins.values()):
+            if queue.behind:
+                await queue.caught_up()
 
     async def close(self) -> None:
         """Return once the plugins have heard everything."""
-        for feed, _ in self._plugins.values():
-            feed.close()
+        for queue, _ in self._plugins.values():
+            queue.close()
         if self._tasks:
             await asyncio.gather(*self._tasks)
 
 
-async def _deliver_events(plugin: Plugin, feed: EventQueue) -> None:
-    while events := await feed.take():
+async def _deliver_events(plugin: Plugin, queue: EventQueue) -> None:
+    while events := await queue.take():
         for event in events:
             try:
                 await plugin.on_event(event)

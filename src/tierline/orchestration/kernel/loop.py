@@ -4,13 +4,13 @@ So starting, resuming after a pause and resuming after a crash are the same code
 workflow can take the model's place. Its work is one turn of the conversation, so any strategy can go on from it.
 """
 
-from __future__ import annotations
-
 import asyncio
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tierline.core.errors import AgentStoppedError
+from tierline.core.event_path import EventPath
 from tierline.core.events import (
     InputDelivered,
     InputReceived,
@@ -27,33 +27,30 @@ from tierline.core.plugin import overrides, wrap_with_hooks
 from tierline.orchestration.kernel.compaction import ContextCompactor
 from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
 from tierline.orchestration.kernel.model_request import ContextOverflowError, ModelRequestStep
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_message
-from tierline.orchestration.state.conversation import REFUSED
 
-if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
-
+REFUSED = "[This message was refused, so it is left out.]"
 TRUNCATION_ADVICE = "Thinking counts towards that limit: raise max_tokens or the cap in dollars, or lower reasoning."
 
 
-async def run_agent(scope: RunContext) -> Any:
+async def run_agent(scope: RunScope) -> Any:
     """Take the conversation at `scope.path` to its answer, and return that as JSON."""
     plugins = () if scope.spec.is_worker else scope.spec.plugins
     hooks = [plugin.around_run for plugin in plugins if overrides(plugin, "around_run")]
     work = partial(run_workflow, scope) if scope.spec.strategy.workflow else _AgentLoop(scope).run
     with scope.supervisor.branch(scope.path):
         await check_strategy(scope)
-        answer = to_json_value(await wrap_with_hooks(hooks, scope, work)())
+        answer = to_json_value(await wrap_with_hooks(hooks, scope.new_context(), work)())
     if hooks and scope.spec.output:  # A plugin may have returned anything.
         scope.spec.output.load(answer)
     return answer
 
 
 class _AgentLoop:
-    def __init__(self, scope: RunContext) -> None:
+    def __init__(self, scope: RunScope) -> None:
         self.first_scope = scope
-        self.conversation = scope.supervisor.state.conversation(scope.path)
+        self.conversation = scope.state.conversation(scope.path)
         self.corrections = 0
         self.switch_agent(None)
 
@@ -65,43 +62,44 @@ class _AgentLoop:
             raise AgentStoppedError(
                 f"{spec.name} has an around_run plugin. Give that to {first.name}, which hands over."
             )
-        self.scope = (
-            self.first_scope if spec is first else self.first_scope.for_agent(replace(spec, output=first.output))
-        )
+        self.scope = self.first_scope
+        if spec is not first:
+            self.scope = self.first_scope.for_agent(replace(spec, output=first.output))
+        self.ctx = self.scope.new_context()
         self.agent = agent
         self.spec = self.scope.spec
-        self.registry = ToolRegistry(self.spec, self.conversation, self.scope.path, self.scope.supervisor.state.without)
+        self.registry = ToolRegistry(self.spec, self.conversation, self.scope.path, self.scope.state.without)
         self.compactor = ContextCompactor(self.scope, self.conversation)
 
     async def run(self) -> Any:
-        thread = self.conversation
+        conversation = self.conversation
         while True:
             await self.scope.supervisor.checkpoint()
-            if thread.agent != self.agent:
-                self.switch_agent(thread.agent)
-            if thread.calls:
+            if conversation.agent != self.agent:
+                self.switch_agent(conversation.agent)
+            if conversation.calls:
                 await self.run_tool_calls()
-            elif thread.inbox:
+            elif conversation.inbox:
                 await deliver_input(self.scope)
-            elif thread.refusal:
-                raise AgentStoppedError(thread.refusal)
-            elif thread.answer:
+            elif conversation.refusal:
+                raise AgentStoppedError(conversation.refusal)
+            elif conversation.answer:
                 try:
-                    return self.parse_answer(thread.answer)
+                    return self.parse_answer(conversation.answer)
                 except ValueError as problem:
                     self.ask_for_correction(str(problem))
-            elif thread.repeats >= REPEATS_WARNED and isinstance(thread.messages[-1], ToolMessage):
+            elif conversation.repeats >= REPEATS_WARNED and isinstance(conversation.messages[-1], ToolMessage):
                 self.warn_of_repeats()
             else:
                 await self.call_model()
 
     async def call_model(self) -> None:
         """Get the model's next reply, or else make room for it."""
-        request = await self.registry.request(self.scope)
+        request = await self.registry.request(self.ctx)
         if await self.compactor.make_room(request):
             return
         try:
-            await ModelRequestStep(self.scope, self.conversation).run(request)
+            await ModelRequestStep(self.scope, self.ctx, self.conversation).run(request)
         except ContextOverflowError as error:
             await self.compactor.overflowed(request, str(error))
 
@@ -111,7 +109,7 @@ class _AgentLoop:
         Reads and composites run side by side. A write waits for the calls before it and holds back those after it.
         """
         if self.registry.stale:
-            await self.registry.refresh(self.scope)
+            await self.registry.refresh(self.ctx)
             await self.wait_for_missing_tools()
         self.corrections = 0
         earlier: list[asyncio.Task[ToolFinished]] = []
@@ -126,7 +124,7 @@ class _AgentLoop:
 
     async def wait_for_missing_tools(self) -> None:
         """Neither an approval nor a workflow's progress is lost because a tool is missing just now."""
-        for call in (self.scope.supervisor.state.calls[path] for path in self.conversation.calls):
+        for call in (self.scope.state.calls[path] for path in self.conversation.calls):
             answer = call.elicitation_answer or call.answer
             at_stake = call.effect == "composite" or (answer and answer.approve and not call.effect)
             if at_stake and not call.result and call.tool not in self.registry:
@@ -155,16 +153,16 @@ class _AgentLoop:
         self.nudge(f"You have repeated {repeated}. Do something else, or give your answer, or you will be stopped.")
 
     def nudge(self, text: str) -> None:
-        self.scope.supervisor.journal.record(InputReceived(f"[{text}]", nudge=True), self.scope.path)
+        self.scope.journal.record(InputReceived(f"[{text}]", nudge=True), self.scope.path)
 
 
-async def check_strategy(scope: RunContext) -> None:
+async def check_strategy(scope: RunScope) -> None:
     """Another strategy would begin the work again, and repeat its writes."""
-    thread = scope.supervisor.state.conversation(scope.path)
+    conversation = scope.state.conversation(scope.path)
     strategy = scope.spec.strategy
-    if thread.workflow and thread.workflow.name != strategy.name:
-        began = f"the strategy {thread.workflow.name}"
-    elif strategy.workflow and thread.turns and not (thread.workflow or thread.workflow_result):
+    if conversation.workflow and conversation.workflow.name != strategy.name:
+        began = f"the strategy {conversation.workflow.name}"
+    elif strategy.workflow and conversation.turns and not (conversation.workflow or conversation.workflow_result):
         began = "a plain loop"
     else:
         return
@@ -172,60 +170,65 @@ async def check_strategy(scope: RunContext) -> None:
     await scope.supervisor.halt(scope.path, "failed", reason)
 
 
-async def run_workflow(scope: RunContext) -> Any:
+async def run_workflow(scope: RunScope) -> Any:
     """Put the conversation's requests to the agent's workflow, until none is left. Returns the last answer."""
-    run = scope.supervisor
-    thread = scope.supervisor.state.conversation(scope.path)
+    supervisor = scope.supervisor
+    conversation = scope.state.conversation(scope.path)
     while True:
-        await run.checkpoint()
-        if thread.workflow:
-            await _run_workflow_turn(scope.at(thread.workflow.path), "\n\n".join(item.text for item in thread.requests))
-        elif thread.inbox:
+        await supervisor.checkpoint()
+        if conversation.workflow:
+            await _run_workflow_turn(scope.at(conversation.workflow.path), conversation.request_text)
+        elif conversation.inbox:
             await deliver_input(scope)
-        elif thread.refusal:
-            raise AgentStoppedError(thread.refusal)
-        elif thread.workflow_result and (thread.answer or not thread.requests):
-            return thread.workflow_result.output
+        elif conversation.refusal:
+            raise AgentStoppedError(conversation.refusal)
+        elif conversation.workflow_result and (conversation.answer or not conversation.requests):
+            return conversation.workflow_result.output
         else:
             start = StrategyStarted(scope.spec.strategy.name, scope.spec.strategy.takes_messages)
-            run.journal.record(start, f"{scope.path}/turn{thread.turns + 1}")
+            supervisor.journal.record(start, EventPath(scope.path).turn(conversation.turns + 1))
 
 
-async def _run_workflow_turn(turn: RunContext, goal: str) -> None:
-    run = turn.supervisor
+async def _run_workflow_turn(turn: RunScope, goal: str) -> None:
+    supervisor = turn.supervisor
     workflow = turn.spec.strategy.workflow
     assert workflow
-    with run.branch(turn.path), run.interruptible(turn.path):
-        output = checked_json_value(await turn.compose(lambda ctx: workflow(ctx, goal)), "The answer")
+    with supervisor.branch(turn.path), supervisor.interruptible(turn.path):
+        returned = await turn.new_context().run_workflow(lambda ctx: workflow(ctx, goal))
+        output = checked_json_value(returned, "The answer")
     if turn.spec.output:  # Before it is recorded, so that a mended workflow can answer again.
         turn.spec.output.load(output)
-    run.raise_if_stopping()
-    answer = run.journal.record(StrategyFinished(output), turn.path)
-    run.event_bus.publish_live(TextDelta(as_text(answer.output), turn.agent, path=turn.path))
+    supervisor.raise_if_stopping()
+    answer = supervisor.journal.record(StrategyFinished(output), turn.path)
+    supervisor.event_bus.publish_live(TextDelta(as_text(answer.output), turn.spec.name, path=turn.path))
 
 
-async def deliver_input(scope: RunContext) -> None:
+async def deliver_input(scope: RunScope) -> None:
+    """Waiting input joins the conversation in one event, as the plugins have left it. No model sees a refused text."""
     spec = scope.spec
-    replaced = dict[int, str]()
-    refusal = None
-    # At the root, the first agent's plugins still bind after a handoff.
-    plugins = scope.hooks.plugins if "/" not in scope.path else () if spec.is_worker else spec.plugins
+    plugins = () if spec.is_worker else spec.plugins
+    if EventPath(scope.path).is_root:  # The first agent's plugins still bind after a handoff.
+        plugins = scope.hooks.plugins
     hooks = [plugin.prepare_input for plugin in plugins if overrides(plugin, "prepare_input")]
-    for item in scope.supervisor.state.conversation(scope.path).inbox:  # It may grow while a plugin decides.
-        if hooks and not item.nudge:
-            text = item.text
-            refusal = None
-            try:
-                for hook in hooks:
-                    text = checked_text(await hook(scope, text) or text, "What a plugin returned")
-            except Exception as error:
-                text = REFUSED
-                refusal = scope.supervisor.describe_user_error(scope.path, error)
-            replaced |= {item.seq: text} if text != item.text else {}
-    # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
-    page = (
-        max(1000, min(spec.max_result_chars, spec.model.window or spec.max_result_chars))
-        if spec.max_result_chars
-        else MAX_TEXT
-    )
-    scope.supervisor.journal.record(InputDelivered(page, replaced, refusal), scope.path)
+    replaced: dict[int, str] = {}
+    refused: list[int] = []
+    refusal = None
+    for item in scope.state.conversation(scope.path).inbox:  # It may grow while a plugin decides.
+        if item.nudge or not hooks:
+            continue
+        text = item.text
+        refusal = None
+        try:
+            for hook in hooks:
+                text = checked_text(await hook(scope.new_context(), text) or text, "What a plugin returned")
+        except Exception as error:
+            text = REFUSED
+            refusal = scope.supervisor.describe_user_error(scope.path, error)
+            refused.append(item.seq)
+        if text != item.text or refusal is not None:
+            replaced[item.seq] = text
+    max_chars = MAX_TEXT
+    if spec.max_result_chars:
+        # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
+        max_chars = max(1000, min(spec.max_result_chars, spec.model.window or MAX_TEXT))
+    scope.journal.record(InputDelivered(max_chars, replaced, refusal, tuple(refused) if replaced else None), scope.path)

@@ -1,15 +1,14 @@
 """One turn's model request. Every attempt is budgeted and journalled, and what was sent can be rebuilt from that."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import ModelError
+from tierline.core.context import Context
+from tierline.core.errors import AgentStoppedError, BudgetShareError, ModelError
+from tierline.core.event_path import EventPath
 from tierline.core.json_values import digest
 from tierline.core.messages import (
     FREE,
@@ -23,11 +22,8 @@ from tierline.core.messages import (
 )
 from tierline.core.plugin import wrap_with_hooks
 from tierline.orchestration.kernel.budget_reservation import SHARE_SPENT, BudgetReservation
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
+from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.state.conversation import Conversation
-
-if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
 
 
 class ContextOverflowError(AgentStoppedError):
@@ -35,13 +31,14 @@ class ContextOverflowError(AgentStoppedError):
 
 
 class ModelRequestStep(ModelStreamHandler):
-    def __init__(self, scope: RunContext, thread: Conversation) -> None:
+    def __init__(self, scope: RunScope, ctx: Context, conversation: Conversation) -> None:
         self._scope = scope
-        self._conversation = thread
+        self._ctx = ctx
+        self._conversation = conversation
         self._supervisor = scope.supervisor
-        self._journal = scope.supervisor.journal
-        self._path = f"{scope.path}/turn{thread.turns + 1}"
-        self._reservation = BudgetReservation(scope, thread, self._path)
+        self._journal = scope.journal
+        self._path = EventPath(scope.path).turn(conversation.turns + 1)
+        self._reservation = BudgetReservation(scope, conversation, self._path)
         self._streamed: list[str] = []
         self._spent: list[Usage] = []  # By replies that have come and are not yet recorded.
         self._received: list[Reply] = []
@@ -50,7 +47,7 @@ class ModelRequestStep(ModelStreamHandler):
         """Get a reply into the conversation, or stop."""
         model = self._scope.spec.model
         try:
-            reply = await wrap_with_hooks(self._scope.hooks.around_model, self._scope, self._send)(request)
+            reply = await wrap_with_hooks(self._scope.hooks.around_model, self._ctx, self._send)(request)
             if not self._spent:  # A plugin answered for the model. It still counts, or a loop of them would never end.
                 await self.attempt(model.name, FREE)
                 await self._reservation.settle(Usage())
@@ -62,9 +59,8 @@ class ModelRequestStep(ModelStreamHandler):
         except ModelError as error:
             if error.outage:  # No other agent could do better, so the whole run stops, and can go on from here.
                 await self._supervisor.halt(self._scope.path, "failed", str(error), error.kind)
-            raise (ContextOverflowError if error.kind == "overflow" else AgentStoppedError)(
-                str(error), "failed", error.kind
-            ) from None
+            stopped = ContextOverflowError if error.kind == "overflow" else AgentStoppedError
+            raise stopped(str(error), "failed", error.kind) from None
         finally:
             self._reservation.release()
             for usage in self._spent:
@@ -106,7 +102,7 @@ class ModelRequestStep(ModelStreamHandler):
                 return await reply
         except TimeoutError:
             await self.failed(ModelError(SHARE_SPENT, kind="transport"))
-            raise AgentStoppedError(SHARE_SPENT, "limit") from None
+            raise BudgetShareError(SHARE_SPENT) from None
 
     async def attempt(self, model: str, terms: ModelLimits = NO_LIMITS) -> int | None:
         self._supervisor.raise_if_stopping()
@@ -132,29 +128,29 @@ class ModelRequestStep(ModelStreamHandler):
             self._supervisor.event_bus.publish_live(e.TextDelta(text, self._scope.spec.name, path=self._path))
 
     def reasoning(self, text: str) -> None:
-        self._supervisor.event_bus.publish_live(e.ReasoningDelta(text, self._scope.agent, path=self._path))
+        self._supervisor.event_bus.publish_live(e.ReasoningDelta(text, self._scope.spec.name, path=self._path))
 
     def reset(self) -> None:
         if self._streamed:
             self._streamed.clear()
-            self._supervisor.event_bus.publish_live(e.TextReset(self._scope.agent, path=self._path))
+            self._supervisor.event_bus.publish_live(e.TextReset(self._scope.spec.name, path=self._path))
 
     def _record(self, reply: Reply, error: str | None = None) -> None:
         self._journal.record(e.ModelFinished(reply, error), self._path, "model")
 
     def _record_context(self, request: Request) -> None:
         """Record the instructions and schemas if they are new to this conversation."""
-        thread = self._conversation
+        conversation = self._conversation
         context = (request.instructions, tuple(request.tools), request.output)
-        if context == thread.offered:
+        if context == conversation.offered:
             return
         values = msgspec.to_builtins(context)
         names = [digest(value) for value in values]
-        if names != thread.digests:
+        if names != conversation.digests:
             content = {
                 name: value
                 for name, value in zip(names, values, strict=True)
                 if name not in self._supervisor.state.content
             }
             self._journal.record(e.ContextChanged(names[0], names[1], names[2], content), self._scope.path)
-        thread.offered = context
+        conversation.offered = context

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from tierline.core.errors import Outcome, ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.events import RUNTIME, QuestionAnswered, RunFinished, ToolFinished
 from tierline.core.json_values import as_text
 from tierline.core.limits import MAX_ATTEMPTS
@@ -45,7 +46,7 @@ def record_result(
     files: tuple[Attachment, ...] = (),
     lasting: bool = False,
     *,
-    cut_short: bool = False,
+    may_have_arrived: bool = False,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
@@ -56,29 +57,29 @@ def record_result(
         or (call.question and not call.answer)
         or (call.elicitation and not call.elicitation_answer)
     ):
-        close_open_work(journal, f"{call.path}/", why)
-        if outcome != "ok" and (made := describe_writes(journal.state, f"{call.path}/")):
+        close_open_work(journal, call.path, why)
+        if outcome != "ok" and (made := describe_writes(journal.state, call.path)):
             value = f"{value}\n{made}"
-        if outcome != "ok" and (doubts := _unknown_outcome_texts(journal.state, f"{call.path}/")):
+        if outcome != "ok" and (unknowns := _unknown_outcome_texts(journal.state, call.path)):
             outcome = "unknown"
-            value = " ".join([str(value), *(doubt for doubt in doubts if doubt not in str(value))])
-    may_have_arrived = cut_short and call.effect == "idempotent"
+            value = " ".join([str(value), *(text for text in unknowns if text not in str(value))])
+    may_have_arrived = may_have_arrived and call.effect == "idempotent"
     return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived), call.path)
 
 
 def cancel_run(journal: Journal, why: str, actor: str = RUNTIME) -> None:
     """End the run for good, and leave a conversation that can go on."""
     close_open_work(journal, "", why)
-    journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), f"run{journal.state.run}", actor)
+    journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), journal.state.run_path, actor)
 
 
 def close_open_work(journal: Journal, under: str, why: str) -> None:
     """Withdraw the open questions and finish the open calls under a path."""
     for question in list(journal.state.questions.values()):
-        if f"{question.path}/".startswith(under):
+        if EventPath(question.path).is_within(under):
             journal.record(QuestionAnswered(question.id, approve=False, reason=why, withdrawn=True), question.path)
     for call in journal.state.open_calls(under):
-        if call.result:  # It was closed with its composite.
+        if call.result or call.path == under:  # The first was closed with its composite.
             continue
         if call.effect == "write":
             error = unknown_outcome_error(call.tool, f"was still running when {why}")
@@ -86,12 +87,12 @@ def close_open_work(journal: Journal, under: str, why: str) -> None:
             error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
         else:
             error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
-        record_result(journal, call, error.outcome, str(error), why, cut_short=True)
+        record_result(journal, call, error.outcome, str(error), why, may_have_arrived=True)
 
 
 def describe_writes(state: SessionState, under: str) -> str:
     """Tells a model of the writes under a path, which it has not seen, so that it does not ask for them again."""
-    calls = (call for path, call in state.calls.items() if path.startswith(under) and call.effect == "write")
+    calls = (call for path, call in state.calls.items() if EventPath(path).is_below(under) and call.effect == "write")
     made = [
         f"{call.tool} {as_text(call.arguments):.200}" for call in calls if call.result and call.result.outcome == "ok"
     ]
@@ -102,4 +103,4 @@ def describe_writes(state: SessionState, under: str) -> str:
 def _unknown_outcome_texts(state: SessionState, under: str) -> list[str]:
     """What was said of the writes under a path whose outcome is unknown."""
     calls = (call for calls in state.uncleared_unknowns.values() for call in calls if call.effect == "write")
-    return [call.result.value for call in calls if call.result and call.path.startswith(under)]
+    return [call.result.value for call in calls if call.result and EventPath(call.path).is_below(under)]

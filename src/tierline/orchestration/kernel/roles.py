@@ -55,5 +55,5 @@ def with_implied_roles(roles: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _unspent_approvals(state: SessionState) -> list[tuple[QuestionAsked, QuestionAnswered]]:
-    calls = (call for call in state.open_calls("") if not (call.effect or call.elicitation))
+    calls = (call for call in state.open_calls() if not (call.effect or call.elicitation))
     return [(call.asked, call.answer) for call in calls if call.asked and call.answer and call.answer.approve]

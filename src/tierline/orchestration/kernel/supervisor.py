@@ -1,4 +1,4 @@
-"""Decides when a run stops. It pauses only once nothing in the whole tree can go on.
+"""The supervisor, which decides when a run stops. It pauses only once nothing in the whole tree can go on.
 
 A branch that needs a person, or meets a limit, simply waits, and its siblings carry on. When every branch is waiting,
 the tree is cancelled, which interrupts nothing. So no exception carries a pause through users' code, where `finally`
@@ -12,10 +12,12 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
-from tierline.core.errors import TierlineError, UsageError, describe_error
+from tierline.core.context import AgentSpec, Context
+from tierline.core.errors import AgentStoppedError, TierlineError, UsageError, describe_error
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
 from tierline.core.results import FinalStatus, Question, StopReason
@@ -33,24 +35,13 @@ log = logging.getLogger("tierline")
 PAUSE_GRACE_SECONDS = 1.0
 
 
-class AgentStoppedError(TierlineError):
-    """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
-
-    def __init__(
-        self, message: str, status: Literal["limit", "failed"] = "failed", cause: StopReason | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.cause = cause
-
-
 class RunSupervisor:
-    """One stretch of a run: from its start or resumption to its next stop."""
+    """One attempt of a run: from its start or resumption to its next stop."""
 
-    def __init__(self, journal: Journal, observers: EventBus, budget: Budget, deps: Any) -> None:
+    def __init__(self, journal: Journal, event_bus: EventBus, budget: Budget, deps: Any) -> None:
         self.journal = journal
         self.state = journal.state
-        self.event_bus = observers
+        self.event_bus = event_bus
         self.budget = budget
         self.deps = deps
         self.stopping = False
@@ -60,7 +51,7 @@ class RunSupervisor:
         self.warnings: set[str] = set()
         self.tracker = TaskTracker()
         # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
-        self.interrupted_writes = [call for call in self.state.open_calls("") if call.effect == "write"]
+        self.interrupted_writes = [call for call in self.state.open_calls() if call.effect == "write"]
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self.seconds, self._clock = self.state.seconds, self._loop.time()
@@ -91,6 +82,20 @@ class RunSupervisor:
         """Stop as a crash would, but once no write is under way: `supervise` is then cancelled."""
         self._draining = True
         self.journal.wakeup.set()
+
+    def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
+        """An agent joins the run at a path. A replay overrides this, to give it a recorded model."""
+        self.journal.redactor.learn_of(spec)
+        for plugin in spec.plugins:
+            self.event_bus.add(plugin, path)
+        return spec
+
+    def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> Awaitable[object]:
+        """Start a tool's own code. Replays and crash tests override this."""
+        return code(ctx)
+
+    def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> Awaitable[object]:
+        return self.run_tool(hook, ctx)
 
     @property
     def elapsed(self) -> float:
@@ -239,7 +244,7 @@ class RunSupervisor:
             await self._take_inbox()
             if self.state.cancelled_by:
                 return RunFinished("cancelled")
-            if self._draining and not any(call.effect == "write" for call in self.state.open_calls("")):
+            if self._draining and not any(call.effect == "write" for call in self.state.open_calls()):
                 raise asyncio.CancelledError
             if await self._is_stalled():
                 return self._halt or RunFinished("waiting", wake_at=min(self._timers.values(), default=None))
@@ -266,7 +271,7 @@ class RunSupervisor:
             case AgentStoppedError():
                 return RunFinished(error.status, error=str(error), cause=error.cause)
             case Exception():
-                return RunFinished("failed", error=self.describe_user_error(f"run{self.state.run}", error))
+                return RunFinished("failed", error=self.describe_user_error(self.state.run_path, error))
             case _:
                 raise error
 
@@ -288,10 +293,5 @@ class RunSupervisor:
 
     def _all_in(self, paths: set[str]) -> bool:
         """Whether every branch is one of these, or has branches under it."""
-        return not self._branches - paths - set(_ancestors(self._branches))
-
-
-def _ancestors(paths: set[str]) -> Iterator[str]:
-    for path in paths:
-        while path := path.rpartition("/")[0]:
-            yield path
+        parents = {above for path in self._branches for above in EventPath(path).ancestors()}
+        return not self._branches - paths - parents

@@ -12,17 +12,18 @@ from typing import Any
 from tierline.capabilities.function_tools import to_tool, tool
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.limits import MAX_CALLS
 from tierline.core.messages import Request, ToolCall, ToolSpec
 from tierline.core.plugin import Plugin, overrides
-from tierline.core.tools import BoundCall, Tool, Toolset, disambiguate_names, index_by_name
-from tierline.orchestration.state.conversation import READ_MORE, Conversation
+from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, disambiguate_names, index_by_name
+from tierline.orchestration.state.conversation import Conversation
 
 
 class ToolRegistry:
-    def __init__(self, spec: AgentSpec, thread: Conversation, path: str, without: Collection[str] = ()) -> None:
+    def __init__(self, spec: AgentSpec, conversation: Conversation, path: str, without: Collection[str] = ()) -> None:
         self._spec = spec
-        self._conversation = thread
+        self._conversation = conversation
         self._without = without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
         self._instruction_plugins = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
@@ -100,16 +101,18 @@ def _failing_tool(message: str) -> Tool:
     return Tool(ToolSpec("unavailable", "", {}), bind, "read")
 
 
-def _read_more_tool(thread: Conversation) -> Tool:
+def _read_more_tool(conversation: Conversation) -> Tool:
     @tool(effect="read", name=READ_MORE)
     async def read_more(id: int, offset: int) -> str:
         """Read on in a text that was cut."""
-        if id not in thread.truncated_texts:
-            raise ToolError(f"No text was cut with id {id}. The ids are: {list(thread.truncated_texts)[-20:]}.")
-        text = thread.truncated_texts[id]
+        if id not in conversation.truncated_texts:
+            raise ToolError(f"No text was cut with id {id}. The ids are: {list(conversation.truncated_texts)[-20:]}.")
+        text = conversation.truncated_texts[id]
         if not 0 <= offset < len(text):
             raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
-        end = offset + thread.max_result_chars - 100  # The footer has to fit, or this page would be cut in its turn.
+        end = (
+            offset + conversation.max_result_chars - 100
+        )  # The footer has to fit, or this page would be cut in its turn.
         footer = (
             f"[To go on, use offset={end}. The text has {len(text):,} characters.]" if end < len(text) else "[End.]"
         )
@@ -118,7 +121,6 @@ def _read_more_tool(thread: Conversation) -> Tool:
     return replace(read_more.as_tool(), pinned=True)
 
 
-SEARCH_TOOLS = "search_tools"
 TOOLS_PER_SEARCH = 5  # Tools that one search adds.
 
 
@@ -126,7 +128,7 @@ class ToolSearch:
     """For one conversation. What was found is a value of the session, so it is the same after a resume."""
 
     def __init__(self, path: str, threshold: int | None) -> None:
-        self._key = f"tools found in {path}"[-200:] if "/" in path else "tools found"
+        self._key = "tools found" if EventPath(path).is_root else f"tools found in {path}"[-200:]
         self._threshold = threshold
         self._hidden: dict[str, ToolSpec] = {}
         self._pinned: tuple[ToolSpec, ...] = ()

@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from tierline.core import legacy
+from tierline.core.event_path import EventPath
 from tierline.core.events import (
     ContextCompacted,
     InputDelivered,
@@ -29,9 +31,8 @@ from tierline.core.messages import (
     UserMessage,
     never_blank,
 )
+from tierline.core.tools import READ_MORE
 
-READ_MORE = "read_more"
-REFUSED = "[This message was refused, so it is left out.]"
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
 _BASE64_PDF = re.compile(rb'"JVBERi[\w+/=]*"')
 
@@ -83,6 +84,11 @@ class Conversation:
         return Request(tuple(self.messages), self.instructions, self.tools, self.output)
 
     @property
+    def request_text(self) -> str:
+        """All that the user wants now."""
+        return "\n\n".join(item.text for item in self.requests)
+
+    @property
     def repeats(self) -> int:
         """How often one call has had the same result since the agent last learnt anything new."""
         return max(self._recent.values(), default=0)
@@ -105,10 +111,12 @@ class Conversation:
         self.refusal = delivery.refusal
         for item in self.inbox:
             if text := delivery.replaced.get(item.seq):
-                item = msgspec.structs.replace(item, text=text, files=() if text == REFUSED else item.files)
+                files = () if legacy.was_refused(delivery, item.seq) else item.files
+                item = msgspec.structs.replace(item, text=text, files=files)
             self._delivered[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
             self._add(self._delivered[item.seq])
-            self.requests += [] if item.nudge else [item]
+            if not item.nudge:
+                self.requests.append(item)
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []
@@ -127,7 +135,7 @@ class Conversation:
         self.tokens += sum(map(estimate_tokens, change.messages)) - sum(
             map(estimate_tokens, self.messages[change.start : change.stop])
         )
-        self.messages[change.start : change.stop] = change.messages
+        self.messages[change.start : change.stop] = map(self._with_kind, change.messages)
         self.max_result_chars = change.page or self.max_result_chars
         self.truncated_texts |= {
             seq: as_text(self._full_results[seq].value) for seq in change.shrunk if seq in self._full_results
@@ -151,7 +159,7 @@ class Conversation:
         if self.messages and isinstance(paused := self.messages[-1], Reply) and paused.stop == "pause":
             self.tokens -= estimate_tokens(self.messages.pop())
             reply = paused.continued_by(reply)
-        self.calls = {f"{path}/call{number}": call for number, call in enumerate(reply.tool_calls)}
+        self.calls = {EventPath(path).call(number): call for number, call in enumerate(reply.tool_calls)}
         is_unfinished = bool(self.calls) or reply.stop == "pause"
         self.answer = None if is_unfinished else reply
         if is_unfinished or reply.text.strip():  # Providers refuse a history that has an empty turn.
@@ -187,6 +195,11 @@ class Conversation:
         self._results = {}
         self.agent = self.next_agent or self.agent
         self.next_agent = None
+
+    def _with_kind(self, message: Message) -> Message:
+        upgraded = legacy.with_kind(message)
+        is_users_own = upgraded is not message and message in self._delivered.values()
+        return message if is_users_own else upgraded
 
     def _add(self, message: Message) -> None:
         self.messages.append(message)

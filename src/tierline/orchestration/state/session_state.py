@@ -1,4 +1,4 @@
-"""The fold of a journal. Live and on resume, this is the only way that the kernel learns what has happened.
+"""`SessionState`, the fold of a journal. Live and on resume, the kernel learns what has happened only from this.
 
 Every prefix of a journal folds to a state that the loop can go on from, which is what makes a crash or a fork safe.
 """
@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 
 from tierline.core import events as e
-from tierline.core import limits
+from tierline.core import legacy, limits
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event, ModelStarted
 from tierline.core.json_values import apply_argument_edit, as_text, digest
 from tierline.core.messages import Request, ToolSpec, Usage
 from tierline.core.policy import PolicyDecision
+from tierline.core.records import StoredRecord, to_event
 from tierline.core.results import Question, Result, Status
 from tierline.core.store import SessionSummary
 from tierline.core.tools import Effect
@@ -68,7 +70,7 @@ class SessionState:
         self.seq = 0
         self.at = e.EPOCH
         self.session = self.agent = self.nonce = self.goal = ""
-        self.size = 0  # Bytes of the events' payloads. Whoever folds their records counts them.
+        self.size = 0  # Bytes of the events' payloads.
         self.owner: str | None = None
         self.schedule = WakeSchedule()
         self.root = Conversation()
@@ -88,8 +90,8 @@ class SessionState:
         ] = []  # Inquiries, by the event that ended their call.
         self._forked_at = 0
         self.directory_users: set[str] = set()  # The people whom a directory of roles has known.
-        self.process: str | None = None  # That of the last stretch.
-        self.starts_without_progress = 0  # The stretches in a row that got nothing done, and recorded no end.
+        self.process: str | None = None  # That of the last attempt.
+        self.starts_without_progress = 0  # The attempts in a row that got nothing done, and recorded no end.
         self.step_records: dict[str, dict[str, StepRecord]] = {}  # By the composite's path, and then the step's.
         self._last_ended: dict[str, str] = {}  # By the composite's path.
         self.taints = TaintState()
@@ -102,7 +104,7 @@ class SessionState:
         self.run = run
         self.user = user
         self.roles = roles
-        self.latest_roles = roles  # The user's, by their latest command. They count from the next stretch.
+        self.latest_roles = roles  # The user's, by their latest command. They count from the next attempt.
         self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
         self.steps = 0
@@ -114,7 +116,7 @@ class SessionState:
         self.approved: dict[str, e.QuestionAsked] = {}
         self.inherited_approvals: list[
             tuple[str, e.QuestionAsked]
-        ] = []  # Given before a fork, each for the paths that begin so.
+        ] = []  # Given before a fork, each for the calls below a path.
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
         self.conversations: dict[str, Conversation] = {}
@@ -135,6 +137,10 @@ class SessionState:
     @property
     def is_full(self) -> bool:
         return self.size >= limits.MAX_SESSION_BYTES
+
+    @property
+    def run_path(self) -> str:
+        return EventPath.of_run(self.run)
 
     @property
     def next_question_id(self) -> str:
@@ -165,48 +171,58 @@ class SessionState:
 
     def conversation(self, path: str) -> Conversation:
         """The conversation at a path. The root's spans runs; a subagent's lies under the call that started it."""
-        if "/" not in path:
+        if EventPath(path).is_root:
             return self.root
         if path not in self.conversations:
             self.conversations[path] = Conversation()
         return self.conversations[path]
 
-    def step_record(self, path: str) -> StepRecord | None:
-        return self.step_records.get(path.rpartition("/")[0], {}).get(path)
+    def conversation_of_workflow(self, path: str) -> Conversation | None:
+        """The one whose strategy is running at this path, if any."""
+        parent = EventPath(path).parent
+        found = self.root if EventPath(parent).is_root else self.conversations.get(parent)
+        return found if found and found.workflow and found.workflow.path == path else None
 
-    def open_calls(self, under: str) -> list[ToolCallState]:
-        """The unfinished calls whose paths begin so, each before its own steps."""
-        return [call for path, call in self._open.items() if path.startswith(under)]
+    def step_record(self, path: str) -> StepRecord | None:
+        return self.step_records.get(EventPath(path).parent, {}).get(path)
+
+    def open_calls(self, within: str = "") -> list[ToolCallState]:
+        """The unfinished calls at or below a path, each before its own steps."""
+        return [call for path, call in self._open.items() if EventPath(path).is_within(within)]
 
     def outermost_composite(self, path: str) -> str | None:
         """The highest one, at or above a path, that can still go on."""
-        if (task := self.root.workflow) and path.startswith(f"{task.path}/"):
+        if (task := self.root.workflow) and EventPath(path).is_below(task.path):
             return task.path
         composites = (call.path for call in self._open.values() if call.effect == "composite")
-        return next((above for above in composites if f"{path}/".startswith(f"{above}/")), None)
+        return next((above for above in composites if EventPath(path).is_within(above)), None)
 
-    def accepts(self, letter: e.Event) -> bool:
+    def accepts(self, command: e.Event) -> bool:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
-        agenda = self.schedule
-        match letter:
+        schedule = self.schedule
+        match command:
             case e.InputReceived(key=key) | e.CancelRequested(key=key) | e.ResumeRequested(key=key) if (
-                key in agenda.keys
+                key in schedule.keys
             ):
                 return False
             case e.QuestionAnswered():
-                asked = self.questions.get(letter.id)
-                return asked is not None and not why_answer_is_refused(asked, letter)
+                asked = self.questions.get(command.id)
+                return asked is not None and not why_answer_is_refused(asked, command)
             case e.CancelRequested():
-                return letter.run == self.run and (self.unfinished or bool(agenda.hosted and agenda.due))
+                return command.run == self.run and (self.unfinished or bool(schedule.hosted and schedule.due))
             case e.ResumeRequested():
-                if agenda.due and not self.ending:
-                    return not agenda.hosted
+                if schedule.due and not self.ending:
+                    return not schedule.hosted
                 stopped = self.unfinished or self.status == "cancelled"
-                return stopped or bool(agenda.due) or any(not message.nudge for message in self.root.inbox)
+                return stopped or bool(schedule.due) or any(not message.nudge for message in self.root.inbox)
             case _:
                 return True
 
-    def apply(self, event: e.Event) -> None:
+    def apply_record(self, record: StoredRecord) -> None:
+        self.apply(to_event(record), len(record.payload or b""))
+
+    def apply(self, event: e.Event, size: int = 0) -> None:
+        self.size += size
         if isinstance(event, _WORK_EVENTS) and not (self.ending or self.cancelled_by):
             self.seconds += max(0.0, (event.at - self._last_work_at).total_seconds())
             self._last_work_at = event.at
@@ -227,7 +243,7 @@ class SessionState:
                 self.latest_roles = roles
 
     def _note_step(self, event: e.Event, *, last: bool = False) -> None:
-        composite = event.path.rpartition("/")[0]
+        composite = EventPath(event.path).parent
         if event.path not in (steps := self.step_records.setdefault(composite, {})):
             steps[event.path] = StepRecord(event)
             self.taints.pass_down(composite, event.path)
@@ -293,14 +309,16 @@ class SessionState:
         self.starts_without_progress = 0
         self._mark_maybe_running()
         spent = (self.approved[id] for id in event.spent)
-        self.inherited_approvals = [(f"{self.outermost_composite(asked.path)}/", asked) for asked in spent]
+        self.inherited_approvals = [
+            (above, asked) for asked in spent if (above := self.outermost_composite(asked.path))
+        ]
         for call in (call for call in self._open.values() if not call.effect):
             if call.question and call.answer and call.answer.approve:
                 self.questions[call.question.id] = call.question
                 call.answer = call.edited_by = None
                 call.arguments = call.arguments if call.unedited_arguments is None else call.unedited_arguments
             if call.elicitation and call.elicitation_answer and call.elicitation_answer.approve:
-                self.questions[call.elicitation.id] = _question(call.elicitation)
+                self.questions[call.elicitation.id] = to_question(call.elicitation)
                 call.elicitation_answer = None
 
     def _mark_maybe_running(self) -> None:
@@ -319,16 +337,16 @@ class SessionState:
                 excess = (event.reply.usage.usd or 0) - (self._reserved.get(event.path) or [0]).pop()
                 self.usd += max(0, excess) if event.unmetered else excess
                 if event.error is None:
-                    thread = self.conversation(conversation := event.path.rpartition("/")[0])
-                    thread.add_reply(event.reply, event.path)
+                    conversation = self.conversation(parent := EventPath(event.path).parent)
+                    conversation.add_reply(event.reply, event.path)
                     if uses := event.reply.server_tool_calls:
-                        self.taints.mark_conversation(conversation, f"the provider's {uses[0].name}")
-                    for path, call in thread.calls.items():
-                        self._add_call(ToolCallState(path, call.name, call.arguments, thread), conversation)
+                        self.taints.mark_conversation(parent, f"the provider's {uses[0].name}")
+                    for path, call in conversation.calls.items():
+                        self._add_call(ToolCallState(path, call.name, call.arguments, conversation), parent)
             case e.InputReceived():
                 self.goal = self.goal or event.text[:200]
                 self.conversation(event.path).inbox.append(event)
-                if "/" in event.path:
+                if not EventPath(event.path).is_root:
                     self._note_step(event)
                 elif not event.nudge:
                     self.taints.evidence.said.append(event.text)
@@ -338,21 +356,23 @@ class SessionState:
                 self.conversation(event.path).deliver(event)
             case e.ContextChanged():
                 self.content |= event.content
-                thread = self.conversation(event.path)
-                thread.digests = [event.instructions, event.tools, event.output]
-                thread.instructions, tools, thread.output = (self.content[name] for name in thread.digests)
-                thread.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
-                thread.fixed_tokens = fixed_tokens(thread.instructions, thread.tools)
+                conversation = self.conversation(event.path)
+                conversation.digests = [event.instructions, event.tools, event.output]
+                conversation.instructions, tools, conversation.output = (
+                    self.content[name] for name in conversation.digests
+                )
+                conversation.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
+                conversation.fixed_tokens = fixed_tokens(conversation.instructions, conversation.tools)
             case e.HandoffRequested() if caller := self.calls[event.path].conversation:
                 caller.next_agent = event.agent
             case e.ContextCompacted():
                 self.conversation(event.path).compact(event)
             case e.StrategyStarted():
-                self.conversation(conversation := event.path.rpartition("/")[0]).workflow = event
-                self.taints.pass_down(conversation, event.path)
+                self.conversation(parent := EventPath(event.path).parent).workflow = event
+                self.taints.pass_down(parent, event.path)
             case e.StrategyFinished():
-                self.conversation(conversation := event.path.rpartition("/")[0]).finish_workflow(event)
-                self.taints.pass_up(event.path, conversation)
+                self.conversation(parent := EventPath(event.path).parent).finish_workflow(event)
+                self.taints.pass_up(event.path, parent)
 
     def _add_call(self, call: ToolCallState, caller: str) -> None:
         self.calls[call.path] = self._open[call.path] = call
@@ -360,7 +380,7 @@ class SessionState:
 
     def _fold_call(self, event: e.Event) -> None:
         if isinstance(event, e.ToolRequested) and event.path not in self.calls:
-            self._add_call(ToolCallState(event.path, event.tool, event.arguments), event.path.rpartition("/")[0])
+            self._add_call(ToolCallState(event.path, event.tool, event.arguments), EventPath(event.path).parent)
             self._note_step(event)
         call = self.calls[event.path]
         match event:
@@ -382,7 +402,7 @@ class SessionState:
                 self.taints.record_provenance(call.path, call.arguments, call.effect, event)
                 if call.conversation:
                     call.conversation.add_result(event)
-                    self.taints.pass_up(call.path, call.path.rsplit("/", 2)[0])
+                    self.taints.pass_up(call.path, EventPath(call.path).calling_conversation)
                 else:
                     self._note_step(event, last=True)
 
@@ -406,7 +426,7 @@ class SessionState:
         call = self.calls.get(event.path)
         match event:
             case e.QuestionAsked():
-                question = self.questions[event.id] = _question(event)
+                question = self.questions[event.id] = to_question(event)
                 self._unknowns_shown[event.id] = self.uncleared_unknowns.get(event.tool, []).copy()
                 self._question_count += 1
                 if event.kind == "approval":
@@ -443,11 +463,11 @@ class SessionState:
                     # The person could not know of one that came after the question.
                     known = self._unknowns_shown[event.id]
                     self.uncleared_unknowns[call.tool] = [
-                        doubt for doubt in self.uncleared_unknowns[call.tool] if doubt not in known
+                        unknown for unknown in self.uncleared_unknowns[call.tool] if unknown not in known
                     ]
                 if event.approve and question.cause == "fork":
                     self.inherited_approvals = [
-                        entry for entry in self.inherited_approvals if not call.path.startswith(entry[0])
+                        entry for entry in self.inherited_approvals if not EventPath(call.path).is_below(entry[0])
                     ]
 
 
@@ -474,12 +494,12 @@ def why_answer_is_refused(question: Question, answer: e.QuestionAnswered) -> str
     return None
 
 
-def _question(event: e.QuestionAsked) -> Question:
-    question = msgspec.convert(event, Question, from_attributes=True)
-    return msgspec.structs.replace(question, defaults=event.defaults or None)
+def to_question(event: e.QuestionAsked) -> Question:
+    complete = msgspec.structs.replace(event, defaults=event.defaults or None, by_rule=legacy.asked_by_rule(event))
+    return msgspec.convert(complete, Question, from_attributes=True)
 
 
-# The events that only a working run writes. They tell how long a stretch took when a crash left it no time to say.
+# The events that only a working run writes. They tell how long a attempt took when a crash left it no time to say.
 _WORK_EVENTS = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
 _FOLDS = {
     **dict.fromkeys(("session", "run", "cancel", "resume", "value", "sleep", "part"), SessionState._fold_session),
@@ -495,4 +515,4 @@ def rebuild_requests(events: Iterable[Event]) -> Iterator[tuple[ModelStarted, Re
     for event in events:
         state.apply(event)
         if isinstance(event, ModelStarted):
-            yield event, state.conversation(event.path.rpartition("/")[0]).request
+            yield event, state.conversation(EventPath(event.path).parent).request

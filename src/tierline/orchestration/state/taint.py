@@ -1,14 +1,15 @@
-"""Which conversations and workflows have read untrusted text. It is a part of the fold, so it outlasts any summary.
+"""Taint state: which conversations and workflows have read untrusted text.
 
+It is a part of the fold, so it outlasts any summary.
 Taint passes down to what a tainted place starts from then on, and up with whatever a tainted place gives back.
 """
 
 from typing import Any
 
+from tierline.core.event_path import EventPath
 from tierline.core.events import ToolFinished
-from tierline.core.tools import Effect
+from tierline.core.tools import READ_MORE, Effect
 from tierline.governance.taint.provenance import ProvenanceIndex
-from tierline.orchestration.state.conversation import READ_MORE
 
 
 class TaintState:
@@ -19,15 +20,15 @@ class TaintState:
         self._tainted_callers: set[str] = set()  # The steps that were started by a caller who had.
 
     def at(self, path: str) -> str | None:
-        return self._sources.get(path if "/" in path else "")
+        return self._sources.get(_key(path))
 
     def mark(self, path: str, source: str) -> None:
-        self._sources[path if "/" in path else ""] = source
+        self._sources[_key(path)] = source
         self._readers.add(path)
 
     def mark_conversation(self, path: str, source: str) -> None:
         """Its model has read the text itself, through a tool of its provider's."""
-        self._sources.setdefault(path if "/" in path else "", source)
+        self._sources.setdefault(_key(path), source)
 
     def pass_down(self, caller: str, path: str) -> str | None:
         if source := self.at(caller):
@@ -37,7 +38,7 @@ class TaintState:
 
     def pass_up(self, path: str, caller: str) -> None:
         if source := self.at(path):
-            self._sources.setdefault(caller if "/" in caller else "", source)
+            self._sources.setdefault(_key(caller), source)
 
     def merge_into_root(self) -> None:
         """A run has ended. A part of it that gave nothing back may still have left text in the session's values."""
@@ -56,3 +57,7 @@ class TaintState:
                 untrusted=path in self._readers,
                 swayed=path in self._tainted_callers,
             )
+
+
+def _key(path: str) -> str:
+    return "" if EventPath(path).is_root else path

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from tierline.core import events as e
+from tierline.core.event_path import EventPath
 from tierline.core.store import SessionSummary
 
 
@@ -40,7 +41,7 @@ class WakeSchedule:
             case e.InputReceived(path="", nudge=False):
                 self._unread = True
                 self._work_since = self._work_since or (None if self._waiting else event.at)
-            case e.InputDelivered() if "/" not in event.path:
+            case e.InputDelivered() if EventPath(event.path).is_root:
                 self._unread = False
             case e.ResumeRequested():
                 self.hosted = True
@@ -52,7 +53,7 @@ class WakeSchedule:
             case e.RunStarted():
                 self._work_since = self._work_since or event.at
                 self._waiting = False
-                # This stretch deals with those that have passed. Kept, one could start stretches for ever.
+                # This attempt deals with those that have passed. Kept, one could start attempts for ever.
                 self._timers = {id: time for id, time in self._timers.items() if id and time > event.at}
             case e.RunFinished():
                 self._work_since = (

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from tierline.core.context import REACT, Context, StrategySpec
+from tierline.core.context import REACT, Context, Strategy
 from tierline.core.errors import UsageError
 from tierline.core.tools import SupportsAsTool, Tool
 
@@ -21,13 +21,15 @@ STRATEGY_NAMES = (REACT.name, *_PRESETS)
 
 @runtime_checkable
 class SupportsAsStrategy(Protocol):
-    def as_strategy(self) -> StrategySpec: ...
+    def as_strategy(self) -> Strategy: ...
 
 
-StrategyLike = SupportsAsStrategy | SupportsAsTool
+StrategyLike = Strategy | SupportsAsStrategy | SupportsAsTool
 
 
-def resolve_strategy(strategy: str | StrategyLike) -> StrategySpec:
+def resolve_strategy(strategy: str | StrategyLike) -> Strategy:
+    if isinstance(strategy, Strategy):
+        return strategy
     if isinstance(strategy, str):
         if (name := strategy.strip().lower()) not in STRATEGY_NAMES:
             raise UsageError(f"There is no strategy {strategy!r:.60}. The strategies are: {', '.join(STRATEGY_NAMES)}.")
@@ -44,13 +46,13 @@ def resolve_strategy(strategy: str | StrategyLike) -> StrategySpec:
     )
 
 
-def _strategy_from_workflow(flow: Tool) -> StrategySpec:
+def _strategy_from_workflow(flow: Tool) -> Strategy:
     arguments = _goal_parser(flow)
 
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return StrategySpec(flow.name, workflow=work, takes_messages=False, chart=flow.chart)
+    return Strategy(flow.name, workflow=work, takes_messages=False, chart=flow.chart)
 
 
 def _goal_parser(flow: Tool) -> Callable[[str], dict[str, Any]]:

@@ -3,23 +3,19 @@
 import asyncio
 import graphlib
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
-from tierline.capabilities.builtin.todos import TODOS
+from tierline.capabilities.builtin.todos import TODOS, WRITE_TODOS
 from tierline.capabilities.function_tools import tool
-from tierline.core.context import StrategySpec
+from tierline.core.context import Context, Strategy
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import as_text
-from tierline.core.output import OutputSchema
+from tierline.core.transcripts import clip
 from tierline.governance.policy.policy import Policy
-from tierline.orchestration.kernel.compaction import clip
-from tierline.orchestration.kernel.loop import deliver_input
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
 from tierline.orchestration.strategies import prompts
-from tierline.orchestration.workflows.context import RunContext
 
 ADOPT_PLAN_TOOL = "adopt_plan"
 MAX_STEPS = 30  # Of one plan.
@@ -70,17 +66,17 @@ class Plan:
         if not (type(self.replans) is type(self.parallel) is int and self.replans >= 0 and self.parallel > 0):
             raise UsageError("A plan's replans must be a whole number from 0, and its parallel one from 1.")
 
-    def as_strategy(self) -> StrategySpec:
-        return StrategySpec("plan", workflow=lambda ctx, goal: _PlanExecutor(self, ctx).run())
+    def as_strategy(self) -> Strategy:
+        return Strategy("plan", workflow=lambda ctx, goal: _PlanExecutor(self, ctx).run())
 
 
 @dataclass
 class _PlanExecutor:
     settings: Plan
-    ctx: RunContext
+    ctx: Context
     request: str = ""
     done: dict[int, tuple[str, str]] = field(default_factory=dict)  # The task and its result, by the step's id.
-    setbacks: list[str] = field(default_factory=list)
+    failure_notes: list[str] = field(default_factory=list)
     todos: dict[int, dict[str, str]] = field(default_factory=dict)
 
     async def run(self) -> Any:
@@ -88,39 +84,31 @@ class _PlanExecutor:
         failures = 0
         while failures <= self.settings.replans:
             number += 1
-            ctx = self.ctx.within(f"plan{number}")
-            known = len(self.setbacks)
-            self.request = prompts.request_section(ctx, await ctx.record("request", self.hear))
-            if refusal := prompts.parent_conversation(ctx).refusal:
-                raise AgentStoppedError(refusal)
+            ctx = self.ctx.with_prefix(f"plan{number}")
+            known = len(self.failure_notes)
+            self.request = prompts.request_section(ctx, await ctx.receive_messages("request"))
             steps = await self.adopt(ctx, await self.draft(ctx, first=number == 1))
-            if steps is not None and await self.carry_out(ctx, steps):
+            if steps is not None and await self.run_steps(ctx, steps):
                 break
-            failures += len(self.setbacks) > known
+            failures += len(self.failure_notes) > known
         else:
-            self.ctx.warn(f"The work is not complete after {failures} plans. {self.setbacks[-1]:.300}")
+            self.ctx.warn(f"The work is not complete after {failures} plans. {self.failure_notes[-1]:.300}")
         prompt = "\n\n".join([self.request, self.progress(self.done), ANSWER_PROMPT])
-        adviser = prompts.agent_without_tools(self.ctx, self.ctx.spec.output)
-        return await self.ctx.delegate("answer", adviser, prompt, prompts.request_files(self.ctx))
+        writer = self.ctx.subagent(tools=False, output=self.ctx.output_type)
+        return await self.ctx.delegate("answer", writer, prompt, self.ctx.conversation().files, title="")
 
-    async def hear(self) -> str:
-        """The request, with what the user has added while the work went on."""
-        thread = prompts.parent_conversation(self.ctx)
-        if thread.inbox:
-            await deliver_input(self.ctx.at(self.ctx.path.rpartition("/")[0]))
-        return "\n\n".join(item.text for item in thread.requests)
-
-    async def draft(self, ctx: RunContext, *, first: bool) -> list[Any]:
-        parts = [await prompts.tools_section(ctx, prompts.agent_with_tools(ctx)), self.request]
+    async def draft(self, ctx: Context, *, first: bool) -> list[Any]:
+        parts = [await prompts.tools_section(ctx, ctx.subagent(without=[WRITE_TODOS])), self.request]
         parts += [PLAN_PROMPT] if first else [self.progress(self.done), PLAN_PROMPT, REPLAN_PROMPT]
-        planner = prompts.agent_without_tools(ctx, OutputSchema(_plan_type(self.done)))
+        planner = ctx.subagent(tools=False, output=_plan_type(self.done))
         try:
-            return list((await ctx.delegate("draft", planner, "\n\n".join(parts), prompts.request_files(ctx)))["steps"])
+            plan = await ctx.delegate("draft", planner, "\n\n".join(parts), ctx.conversation().files, title="")
+            return list(plan["steps"])
         except ToolError as error:
             ctx.warn(f"No plan could be made{', so the request is one step' if first else ''}. {error}")
             return [{"id": 1, "task": "Do all that the request asks."}] if first else []
 
-    async def adopt(self, ctx: RunContext, draft: list[Any]) -> list[Step] | None:
+    async def adopt(self, ctx: Context, draft: list[Any]) -> list[Step] | None:
         """The plan passes the gateway, so policy can ask about it and a person can edit it, as with any call."""
         if not draft:
             return []
@@ -129,75 +117,76 @@ class _PlanExecutor:
             return steps
 
         adopt_plan.__annotations__["steps"] = _steps_type(self.done)
-        asking = replace(ctx, policies=(*ctx.policies, Policy(ask=[ADOPT_PLAN_TOOL]))) if self.settings.review else ctx
+        asking = ctx.with_policy(Policy(ask=[ADOPT_PLAN_TOOL])) if self.settings.review else ctx
         try:
             adopted = await asking.call("adopt", tool(adopt_plan, effect="read", name=ADOPT_PLAN_TOOL), steps=draft)
         except ToolError as error:
-            self.setbacks.append(f"The plan {as_text(draft)} was not adopted. {error}")
+            self.failure_notes.append(f"The plan {as_text(draft)} was not adopted. {error}")
             return None
         return [Step(**step) for step in adopted]
 
-    async def carry_out(self, ctx: RunContext, steps: list[Step]) -> bool:
+    async def run_steps(self, ctx: Context, steps: list[Step]) -> bool:
         """Returns whether all the steps are done."""
         self.todos = {id: todo for id, todo in self.todos.items() if id in self.done}
         self.todos |= {step.id: {"text": step.task[:500], "status": "pending"} for step in steps}
         await ctx.record("todos", lambda: ctx.set(TODOS, list(self.todos.values())))
-        places = asyncio.Semaphore(self.settings.parallel)
+        slots = asyncio.Semaphore(self.settings.parallel)
         earlier = list(self.done)
         ended = {step.id: asyncio.Event() for step in steps}
 
-        async def take(step: Step) -> None:
+        async def run_when_ready(step: Step) -> None:
             for need in (ended[id] for id in step.needs if id in ended):
                 await need.wait()
             if self.done.keys() >= set(step.needs):
-                async with places:
-                    await self.take(ctx.within(f"step{step.id}"), step, steps, [*earlier, *step.needs])
+                async with slots:
+                    await self.run_step(ctx.with_prefix(f"step{step.id}"), step, steps, [*earlier, *step.needs])
             ended[step.id].set()
 
         async with asyncio.TaskGroup() as group:
             for step in steps:
-                group.create_task(take(step))
+                group.create_task(run_when_ready(step))
         return self.done.keys() >= ended.keys()
 
-    async def take(self, ctx: RunContext, step: Step, steps: list[Step], shown: Collection[int]) -> None:
+    async def run_step(self, ctx: Context, step: Step, steps: list[Step], shown: Collection[int]) -> None:
         # What the user has just said may change the plan, so nothing more starts before it is heard.
-        if not await ctx.record("due", lambda: not prompts.parent_conversation(ctx).inbox):
+        if not await ctx.record("due", lambda: not ctx.conversation().has_new_messages):
             return
-        await self.mark(ctx, step, "doing")
+        await self.set_status(ctx, step, "doing")
         plan = "\n".join(f"{each.id}. {each.task}" for each in steps)
-        own = prompts.step_line(step.id, step.task)
+        own = f"Your step is {step.id}: {step.task}"
         parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), own, STEP_PROMPT]
+        prompt = "\n\n".join(filter(None, parts))
+        worker = ctx.subagent(without=[WRITE_TODOS], output=Outcome)  # The todo list is the strategy's to keep.
         try:
-            prompt, worker = "\n\n".join(filter(None, parts)), prompts.agent_with_tools(ctx, OutputSchema(Outcome))
-            outcome = Outcome(**await ctx.delegate("work", worker, prompt, prompts.request_files(ctx)))
+            outcome = Outcome(**await ctx.delegate("work", worker, prompt, ctx.conversation().files, title=step.task))
         except ToolError as error:
             outcome = Outcome(result=str(error), succeeded=False)
         if outcome.succeeded:
             self.done[step.id] = (step.task, outcome.result)
         else:
-            self.setbacks.append(f"Step {step.id} ({step.task}) failed: {outcome.result}{_describe_side_effects(ctx)}")
-        await self.mark(ctx, step, "done" if outcome.succeeded else "pending")
+            self.failure_notes.append(
+                f"Step {step.id} ({step.task}) failed: {outcome.result}{_describe_side_effects(ctx)}"
+            )
+        await self.set_status(ctx, step, "done" if outcome.succeeded else "pending")
 
-    async def mark(self, ctx: RunContext, step: Step, status: str) -> None:
+    async def set_status(self, ctx: Context, step: Step, status: str) -> None:
         self.todos[step.id]["status"] = status
         await ctx.record(status, lambda: ctx.set(TODOS, list(self.todos.values())))
 
     def progress(self, shown: Collection[int]) -> str:
         entries = [f"Step {id} ({task}) is done: {result}" for id, (task, result) in self.done.items() if id in shown]
-        entries += self.setbacks
+        entries += self.failure_notes
         each = prompts.max_prompt_chars(self.ctx) // 3 // max(1, len(entries))
         text = "\n\n".join(clip(entry, max(200, each)) for entry in entries)
         return f"<results>\n{text}\n</results>" if text else ""
 
 
-def _describe_side_effects(ctx: RunContext) -> str:
+def _describe_side_effects(ctx: Context) -> str:
     """What a failed step did or was refused, from the journal and not from its own account."""
-    under = ctx.path_of("work") + "/"
-    calls = (call for path, call in ctx.supervisor.state.calls.items() if path.startswith(under) and call.result)
     lines = [
-        f"\n- {call.tool} {as_text(call.arguments):.300}: {call.result.outcome}"
-        for call in calls
-        if call.result and (call.effect in ("write", "idempotent") or call.result.outcome == "denied")
+        f"\n- {call.tool} {as_text(call.arguments):.300}: {call.outcome}"
+        for call in ctx.tool_calls("work")
+        if call.effect in ("write", "idempotent") or call.outcome == "denied"
     ]
     return "\nIts actions, and how each ended:" + "".join(lines) if lines else ""
 

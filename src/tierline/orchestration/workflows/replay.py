@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.errors import UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.events import QuestionAnswered, QuestionAsked, SleepStarted, ValueRecorded
 from tierline.orchestration.kernel.recovery import close_open_work
 from tierline.orchestration.kernel.supervisor import RunSupervisor
@@ -32,14 +33,14 @@ log = logging.getLogger("tierline.warnings")
 
 
 class WorkflowReplay:
-    def __init__(self, run: RunSupervisor, path: str) -> None:
-        self._supervisor = run
+    def __init__(self, supervisor: RunSupervisor, path: str) -> None:
+        self._supervisor = supervisor
         self._path = path
-        made = run.state.step_records.get(path, {})
-        self._unclaimed = dict.fromkeys(made)
-        self._ended = _end_positions(made)
+        recorded = supervisor.state.step_records.get(path, {})
+        self._unclaimed = dict.fromkeys(recorded)
+        self._ended = _end_positions(recorded)
         self._order = deque(sorted(self._ended, key=self._ended.__getitem__))
-        self._turns: dict[str, asyncio.Future[None]] = {}  # Of the steps that wait for earlier ones to be retraced.
+        self._turns: dict[str, asyncio.Future[None]] = {}  # Of the steps that wait for earlier ones to be replayed.
         self._keys: set[str] = set()
         self._steps: dict[str, asyncio.Task[Any]] = {}  # Those under way.
         self._dropped: set[str] = set()
@@ -47,14 +48,14 @@ class WorkflowReplay:
         self.mismatch: str | None = None  # Why the run stops, once the code is known to have changed.
         self._busy = 0
         self._numbers = itertools.count()
-        self.tracker = TaskTracker(run.tracker)
-        self.tracker.records_timers = bool(made)
+        self.tracker = TaskTracker(supervisor.tracker)
+        self.tracker.records_timers = bool(recorded)
         self.open = True
 
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a step in a task of its own, so that cancelling its caller does not cut a write short."""
         if path in self._keys:
-            key = path.rpartition("/")[2]
+            key = EventPath(path).name
             raise UsageError(f"Two steps have the key {key!r}. Give each its own, such as f'{key}-{{number}}'.")
         self._keys.add(path)
         self._unclaimed.pop(path, None)
@@ -81,7 +82,7 @@ class WorkflowReplay:
     def busy(self) -> Iterator[None]:
         self._busy += 1
         try:
-            with self._supervisor.branch(f"{self._path}/%busy{next(self._numbers)}"):
+            with self._supervisor.branch(EventPath(self._path).internal(f"busy{next(self._numbers)}")):
                 yield
         finally:
             self._busy -= 1
@@ -110,29 +111,31 @@ class WorkflowReplay:
 
     @property
     def _missing(self) -> str:
-        return repr(next(iter(self._unclaimed), self._path).rpartition("/")[2])
+        return repr(EventPath(next(iter(self._unclaimed), self._path)).name)
 
     def _drop(self, path: str) -> None:
         """Nobody awaits this step any more. If it only waits, for a time or a person, it is given up."""
-        run = self._supervisor
+        supervisor = self._supervisor
         step = self._steps.get(path)
-        made = run.state.step_record(path)
-        call = run.state.calls.get(path)
-        if run.stopping or run.state.cancelled_by or not (step and made) or made.last:
+        recorded = supervisor.state.step_record(path)
+        call = supervisor.state.calls.get(path)
+        if supervisor.stopping or supervisor.state.cancelled_by or not (step and recorded) or recorded.last:
             return
-        if isinstance(made.first, QuestionAsked | SleepStarted) or (call and call.question and not call.effect):
+        if isinstance(recorded.first, QuestionAsked | SleepStarted) or (call and call.question and not call.effect):
             step.cancel()
             self._dropped.add(path)
-            close_open_work(run.journal, f"{path}/", "its workflow went on without it")
+            close_open_work(supervisor.journal, path, "its workflow went on without it")
             asyncio.get_running_loop().call_soon(self._pass_on, path)
 
     def _note_abandoned(self, path: str) -> None:
         """Its caller has given up, as after a timeout, and it runs on to a result that nobody sees."""
-        run = self._supervisor
-        made = self._supervisor.state.step_record(path)
-        is_running = made and not made.last and path not in self._dropped
-        if is_running and not (run.stopping or run.state.cancelled_by or _ABANDONED + path in run.state.values):
-            run.journal.record(ValueRecorded(True, _ABANDONED + path), self._path)
+        supervisor = self._supervisor
+        recorded = self._supervisor.state.step_record(path)
+        is_running = recorded and not recorded.last and path not in self._dropped
+        if is_running and not (
+            supervisor.stopping or supervisor.state.cancelled_by or _ABANDONED + path in supervisor.state.values
+        ):
+            supervisor.journal.record(ValueRecorded(True, _ABANDONED + path), self._path)
 
     async def _in_turn(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         is_replayed = path in self._ended
@@ -150,8 +153,8 @@ class WorkflowReplay:
 
     def _step_before(self, path: str) -> asyncio.Task[Any] | None:
         """The one that ended just before, if it has yet to return. An answer takes longer to return than a result."""
-        while (made := self._supervisor.state.step_record(path)) and made.ended_after:
-            path = made.ended_after
+        while (recorded := self._supervisor.state.step_record(path)) and recorded.ended_after:
+            path = recorded.ended_after
             if path not in self._dropped:
                 return self._steps.get(path)
         return None
@@ -213,13 +216,13 @@ class WorkflowReplay:
         return self.mismatch
 
 
-def _end_positions(made: Mapping[str, StepRecord]) -> dict[str, tuple[float, datetime]]:
+def _end_positions(recorded: Mapping[str, StepRecord]) -> dict[str, tuple[float, datetime]]:
     """Where each step that has ended did so. A sleep ends at its time, even if nobody resumed the run until later."""
     ends: dict[str, tuple[float, datetime]] = {
-        path: (step.last.seq, step.last.at) for path, step in made.items() if step.last
+        path: (step.last.seq, step.last.at) for path, step in recorded.items() if step.last
     }
-    answers = [step.last for step in made.values() if isinstance(step.last, QuestionAnswered)]
-    for path, step in made.items():
+    answers = [step.last for step in recorded.values() if isinstance(step.last, QuestionAnswered)]
+    for path, step in recorded.items():
         if isinstance(start := step.first, SleepStarted) and (step.last or start.until <= datetime.now(UTC)):
             late = (a.seq - 0.5 for a in answers if a.seq > start.seq and a.at - start.until > timedelta(seconds=1))
             ends[path] = (min([step.last.seq if step.last else math.inf, *late]), start.until)

@@ -1,66 +1,71 @@
 """What each kind of keyed step does. Each reads the journal first, so making it again repeats nothing."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import Any
 
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import ToolError
+from tierline.core import legacy
+from tierline.core.context import Context
+from tierline.core.errors import BudgetShareError, ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.json_values import checked_json_value, to_json_value
 from tierline.core.messages import ToolCall
 from tierline.core.tools import Tool
 from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
 from tierline.orchestration.kernel.loop import run_agent
-from tierline.orchestration.kernel.scope import IN_RECORD_STEP
+from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_message
 from tierline.orchestration.kernel.user_code import run_user_code
 from tierline.orchestration.state.conversation import Conversation
 
-if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
+IN_RECORD_STEP = ContextVar("in_record_step", default=False)
 
 
-async def call_tool(scope: RunContext, tool: Tool | str, request: ToolCall) -> e.Event:
+async def call_tool(scope: RunScope, tool: Tool | str, request: ToolCall) -> e.Event:
     if isinstance(tool, str):
         with scope.supervisor.branch(scope.path):
-            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.supervisor.state.without)
-            await registry.refresh(scope)
-            if tool not in registry and scope.supervisor.state.step_record(scope.path):
+            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.state.without)
+            await registry.refresh(scope.new_context())
+            if tool not in registry and scope.state.step_record(scope.path):
                 await scope.supervisor.halt(scope.path, "failed", missing_tool_message(tool))
         tool = registry.find(request, 0)
     return await run_tool_call(scope, tool, request, actor=e.RUNTIME)
 
 
-async def ask(scope: RunContext, question: e.QuestionAsked) -> e.Event:
-    run = scope.supervisor
-    state = scope.supervisor.state
-    with run.branch(scope.path):
+async def ask(scope: RunScope, question: e.QuestionAsked) -> e.Event:
+    supervisor = scope.supervisor
+    state = scope.state
+    with supervisor.branch(scope.path):
         if not state.step_record(scope.path):
-            run.journal.record(msgspec.structs.replace(question, id=state.next_question_id), scope.path)
-        while not (answer := scope.step_result(scope.path)):
-            await run.wait_for_answer(next(asked for asked in state.questions.values() if asked.path == scope.path))
-        return answer
+            supervisor.journal.record(msgspec.structs.replace(question, id=state.next_question_id), scope.path)
+        step = state.step_record(scope.path)
+        assert step
+        while not step.last:
+            await supervisor.wait_for_answer(
+                next(asked for asked in state.questions.values() if asked.path == scope.path)
+            )
+        return step.last
 
 
-async def sleep(scope: RunContext, start: e.SleepStarted) -> e.Event:
-    run = scope.supervisor
-    with run.branch(scope.path):
-        made = run.state.step_record(scope.path)
-        first = made.first if made else run.journal.record(start, scope.path)
+async def sleep(scope: RunScope, start: e.SleepStarted) -> e.Event:
+    supervisor = scope.supervisor
+    with supervisor.branch(scope.path):
+        step = supervisor.state.step_record(scope.path)
+        first = step.first if step else supervisor.journal.record(start, scope.path)
         assert isinstance(first, e.SleepStarted)
-        await run.journal.flush()
-        await run.sleep(scope.path, first.until)
+        await supervisor.journal.flush()
+        await supervisor.sleep(scope.path, first.until)
         return await _end(scope, e.ValueRecorded(None))
 
 
-async def run_subagent(scope: RunContext, task: e.InputReceived) -> e.Event:
-    if not scope.supervisor.state.step_record(scope.path):
-        scope.supervisor.journal.record(task, scope.path)
+async def run_subagent(scope: RunScope, task: e.InputReceived) -> e.Event:
+    if not scope.state.step_record(scope.path):
+        scope.journal.record(task, scope.path)
     try:
         last = e.ValueRecorded(await run_agent(scope))
     except Exception as error:
@@ -69,21 +74,21 @@ async def run_subagent(scope: RunContext, task: e.InputReceived) -> e.Event:
         return await _end(scope, last)
 
 
-async def run_node(scope: RunContext, start: e.NodeStarted, body: Callable[[RunContext], Awaitable[object]]) -> e.Event:
+async def run_child(scope: RunScope, start: e.NodeStarted, body: Callable[[Context], Awaitable[object]]) -> e.Event:
     with scope.supervisor.branch(scope.path):
-        if not scope.supervisor.state.step_record(scope.path):
-            scope.supervisor.journal.record(start, scope.path)
+        if not scope.state.step_record(scope.path):
+            scope.journal.record(start, scope.path)
         try:
             with scope.supervisor.interruptible(scope.path):
-                value = await scope.compose(body)
+                value = await scope.new_context().run_workflow(body)
         except Exception:
-            if source := scope.taint:  # An error can carry text as a result can.
-                scope.supervisor.journal.record(e.ContextTainted(source), scope.path.rpartition("/")[0])
+            if source := scope.state.taints.at(scope.path):  # An error can carry text as a result can.
+                scope.journal.record(e.ContextTainted(source), EventPath(scope.path).parent)
             raise
         return await _end(scope, e.ValueRecorded(checked_json_value(value, "The result")))
 
 
-async def record(scope: RunContext, produce: Callable[[], object]) -> e.Event:
+async def record(scope: RunScope, produce: Callable[[], object]) -> e.Event:
     async def value_to_record() -> object:
         return await value if inspect.isawaitable(value := produce()) else value
 
@@ -110,18 +115,18 @@ def value_of(last: e.Event) -> Any:
         case e.QuestionAnswered():
             raise ToolError(f"A person declined to answer. {last.reason or ''}".strip(), outcome="denied")
     assert isinstance(last, e.ValueRecorded)
-    raise ToolError(last.value)
+    raise BudgetShareError(last.value) if legacy.was_over_budget(last) else ToolError(last.value)
 
 
-async def _end(scope: RunContext, last: e.ValueRecorded) -> e.Event:
+async def _end(scope: RunScope, last: e.ValueRecorded) -> e.Event:
     """Flushes take turns, so steps return in the order of their last events."""
-    recorded = scope.supervisor.journal.record(last, scope.path)
-    await scope.supervisor.journal.flush()
+    recorded = scope.journal.record(last, scope.path)
+    await scope.journal.flush()
     return recorded
 
 
-def _failure(scope: RunContext, error: Exception, preface: str = "") -> e.ValueRecorded:
+def _failure(scope: RunScope, error: Exception, preface: str = "") -> e.ValueRecorded:
     """A failure is recorded too. The composite has acted on it, and must take the same turn next time."""
     scope.supervisor.raise_if_stopping()
     reason = preface + scope.supervisor.describe_user_error(scope.path, error)
-    return e.ValueRecorded(reason[:100_000], failed=True)
+    return e.ValueRecorded(reason[:100_000], failed=True, over_budget=isinstance(error, BudgetShareError))

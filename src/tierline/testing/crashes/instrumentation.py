@@ -14,9 +14,9 @@ from tierline.core.context import Context
 from tierline.core.errors import describe_error
 from tierline.core.events import EPOCH
 from tierline.core.json_values import as_text
+from tierline.orchestration.context import RunContext
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import current_tracker
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.replay import WorkflowReplay
 from tierline.testing.crashes import CrashFailureKind
 from tierline.testing.crashes.side_effects import ON_EFFECT, SharedStateWatcher
@@ -47,41 +47,37 @@ class ObservedRunSupervisor(RunSupervisor):
         if until > CURRENT_OBSERVATION.get().now:
             await super().sleep(path, until)
 
-
-class ObservedRunContext(RunContext):
-    __slots__ = ()
-
-    async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
+    async def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         """A write runs to its end even if the run dies meanwhile, which is the harder case and the same each time."""
         observation = CURRENT_OBSERVATION.get()
-        call = self.supervisor.state.calls[self.path]
+        call = self.state.calls[ctx.path]
         if call.effect != "write":
-            return await work(self)
+            return await code(ctx)
 
         async def write() -> object:
-            value = await work(self)
-            observation.writes[f"{call.tool} {as_text(call.arguments):.300}"].append(self.path)
+            value = await code(ctx)
+            observation.writes[f"{call.tool} {as_text(call.arguments):.300}"].append(ctx.path)
             return value
 
         observation.running.add(task := asyncio.create_task(write()))
         try:
             value = await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not self.supervisor.stopping:
+            if not self.stopping:
                 task.cancel()
             raise
-        observation.lost_replies.append(trial := f"lose the reply of {call.tool} at {self.path}")
+        observation.lost_replies.append(trial := f"lose the reply of {call.tool} at {ctx.path}")
         if trial == observation.fault:
             raise TimeoutError
         return value
 
-    async def reconcile(self, hook: Callable[[Context], Awaitable[object]]) -> object:
+    async def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         observation = CURRENT_OBSERVATION.get()
-        call = self.supervisor.state.calls[self.path]
-        was_made = any(self.path in paths for paths in observation.writes.values())
+        call = self.state.calls[ctx.path]
+        was_made = any(ctx.path in paths for paths in observation.writes.values())
         subject = f"The reconcile hook of {call.tool}"
         try:
-            found = await hook(self)
+            found = await hook(ctx)
         except Exception as error:
             observation.wrong_hooks[f"{subject} raises {describe_error(error):.300}"] = "no_recovery"
             raise
@@ -94,38 +90,42 @@ class ObservedRunContext(RunContext):
         observation.has_lost_write |= found is None
         return found
 
-    async def compose(self, body: Callable[[RunContext], Awaitable[T]]) -> T:
-        async def observed(scope: RunContext) -> T:
-            assert self.composite
-            self._observe(self.composite)
+
+class ObservedRunContext(RunContext):
+    __slots__ = ()
+
+    async def run_workflow(self, body: Callable[[Context], Awaitable[T]]) -> T:
+        async def observed(ctx: Context) -> T:
+            assert self._replay
+            self._observe(self._replay)
             await asyncio.sleep(0)  # From its next step on, the task is observed.
-            return await body(scope)
+            return await body(ctx)
 
         try:
-            return await RunContext.compose(self, observed)
+            return await RunContext.run_workflow(self, observed)
         finally:
-            if self.composite and self.composite.mismatch:
-                CURRENT_OBSERVATION.get().mismatches[self._name] = self.composite.mismatch
+            if self._replay and self._replay.mismatch:
+                CURRENT_OBSERVATION.get().mismatches[self._name] = self._replay.mismatch
 
     @property
     def _name(self) -> str:
-        call = self.supervisor.state.calls.get(self.path)
-        return f"The workflow {call.tool if call else self.spec.strategy.name} at {self.path}"
+        call = self._scope.supervisor.state.calls.get(self.path)
+        return f"The workflow {call.tool if call else self._scope.spec.strategy.name} at {self.path}"
 
-    def _observe(self, composite: WorkflowReplay) -> None:
+    def _observe(self, replay: WorkflowReplay) -> None:
         observation = CURRENT_OBSERVATION.get()
-        run_step = composite.tracker.run_step
+        run_step = replay.tracker.run_step
         changed: set[str] = set()
 
         def on_effect(what: str, place: str) -> None:
-            if current_tracker() is composite.tracker and not composite.is_busy:
+            if current_tracker() is replay.tracker and not replay.is_busy:
                 observation.effects[f"{self._name} {what} outside a step ({place})."] = None
 
         def compare(step: Callable[..., object], *args: object) -> None:
             before = observation.shared.snapshot()
-            was_busy = composite.is_busy
+            was_busy = replay.is_busy
             run_step(step, *args)
-            if was_busy or composite.is_busy or self.supervisor.stopping:
+            if was_busy or replay.is_busy or self._scope.supervisor.stopping:
                 return
             for name in set(observation.shared.changed_since(before)) - changed:
                 changed.add(name)
@@ -134,4 +134,4 @@ class ObservedRunContext(RunContext):
                     observation.effects[f"{self._name} changes `{name}` outside a step, again at each resume."] = None
 
         ON_EFFECT.set(on_effect)
-        composite.tracker.run_step = compare
+        replay.tracker.run_step = compare

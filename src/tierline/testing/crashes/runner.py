@@ -96,7 +96,7 @@ class CrashTestRunner:
             agent.spec,
             agent.budget,
             supervisor_type=ObservedRunSupervisor,
-            scope_type=ObservedRunContext,
+            context_type=ObservedRunContext,
         )
         session = Session(job)
         for _ in range(MAX_RESUMES):

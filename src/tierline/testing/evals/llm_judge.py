@@ -10,8 +10,8 @@ from tierline.core.json_values import as_text, to_json_value
 from tierline.core.messages import ModelBackend
 from tierline.core.results import Result
 from tierline.core.store import Store
+from tierline.core.transcripts import clip
 from tierline.orchestration.agent import Agent
-from tierline.orchestration.kernel.compaction import clip
 from tierline.testing.evals.cases import EvalCase
 
 # The latest calls, and the characters of the answer, that a judge is shown.

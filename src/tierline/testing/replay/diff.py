@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tierline.core import events as e
+from tierline.core.event_path import EventPath
 from tierline.core.json_values import map_text
 
 MAX_LINES = 120
 MAX_WIDTH = 400
 MAX_COMPARED = 2000  # Lines of each side, from the first that differs. The time for a diff grows with their square.
 _IGNORED_FIELDS = {"seq", "at", "path", "actor", "id", "expires", "seconds", "wake_at", "result", "shrunk"}
-_IGNORED_FIELDS |= {
-    "idempotency_key",
-    "defaults",
-    "may_have_arrived",
-}  # They follow from the rest. Older files lack them.
+# These follow from the rest, and older files lack them.
+_IGNORED_FIELDS |= {"idempotency_key", "defaults", "may_have_arrived", "by_rule", "title", "refused", "over_budget"}
 # A text that was cut is named by the number of its event, which depends on how parallel branches interleave.
 _READ_MORE_ID = re.compile(r"(?<=read_more with id=)\d+")
-_SUMMARY_PATH_SEGMENT = re.compile(r"(/summary\d+)-[0-9a-f]{6}(?=/)")
 _HEADLINE_SUBJECTS = {"model": "request", "tool": "call", "question": "question", "run": "ending", "strategy": "answer"}
 
 
@@ -35,7 +32,7 @@ class ReplayDivergence:
 
 
 def normalize_path(path: str) -> str:
-    return _SUMMARY_PATH_SEGMENT.sub(r"\1", path)
+    return EventPath(path).without_digests
 
 
 def comparable_fields(event: e.Event) -> dict[str, Any]:
@@ -44,7 +41,9 @@ def comparable_fields(event: e.Event) -> dict[str, Any]:
         name: value for name, value in event.to_dict().items() if name not in _IGNORED_FIELDS and value is not None
     }
     if isinstance(event, e.ContextCompacted):
-        fields["messages"] = [{k: v for k, v in each.items() if k != "seq"} for each in fields["messages"]]
+        fields["messages"] = [
+            {k: v for k, v in each.items() if k not in ("seq", "kind")} for each in fields["messages"]
+        ]
     elif isinstance(event, e.InputDelivered) and event.replaced:  # Its keys are numbers of events, which may shift.
         fields["replaced"] = list(event.replaced.values())
     return fields

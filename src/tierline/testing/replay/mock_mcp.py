@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -13,10 +13,7 @@ from tierline.core import events as e
 from tierline.core.context import Context
 from tierline.core.messages import ToolSpec
 from tierline.core.plugin import Plugin
-from tierline.core.tools import BoundCall, Tool, Toolset, qualified_name
-from tierline.orchestration.kernel.tool_registry import SEARCH_TOOLS
-from tierline.orchestration.state.conversation import READ_MORE
-from tierline.orchestration.workflows.context import RunContext
+from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, qualified_name
 from tierline.testing.replay.recording import conversation_key, parent_path
 from tierline.testing.replay.sequencer import ReplaySequencer
 
@@ -40,10 +37,9 @@ class ReplayMCPServers:
             return ()
         self._tape.served = True
         prefix = qualified_name(name, "_")[:-1] if name else ""
-        scope = cast(RunContext, ctx)
-        others = set() if name else await _other_tool_names(scope)
-        specs = [spec for spec in self.shown(scope.path) if spec.name.startswith(prefix) and spec.name not in others]
-        instructions = self._instructions(scope.path, name) if terms.shows_instructions else ""
+        others = set() if name else await _other_tool_names(ctx)
+        specs = [spec for spec in self.shown(ctx.path) if spec.name.startswith(prefix) and spec.name not in others]
+        instructions = self._instructions(ctx.path, name) if terms.shows_instructions else ""
         if instructions and not specs:  # A search hid all its tools, so the file has none to carry them.
             specs = [ToolSpec(qualified_name(name, "unseen"), "", {"type": "object", "properties": {}})]
         for spec in specs:
@@ -107,15 +103,16 @@ class ReplayMCPServers:
         )
 
 
-async def _other_tool_names(scope: RunContext) -> set[str]:
+async def _other_tool_names(ctx: Context) -> set[str]:
     """The tools of a server with no name can be told only by their being nobody else's."""
+    agent = ctx.subagent()
     token = _IS_PROBING.set(True)
     try:
-        sources: list[Toolset | Plugin] = [*scope.spec.toolsets, *scope.spec.plugins]
-        offered = [to_tool(found) for source in sources for found in await source.tools(scope)]
+        sources: list[Toolset | Plugin] = [*agent.toolsets, *agent.plugins]
+        offered = [to_tool(found) for source in sources for found in await source.tools(ctx)]
     finally:
         _IS_PROBING.reset(token)
-    return {*_RUNTIME_TOOL_NAMES, *(found.name for found in (*scope.spec.tools, *offered))}
+    return {*_RUNTIME_TOOL_NAMES, *(found.name for found in (*agent.tools, *offered))}
 
 
 def _fail_if_called(*_: object) -> NoReturn:

@@ -3,10 +3,9 @@
 from itertools import islice
 
 from tierline.core import events as e
-from tierline.core.errors import ModelError
+from tierline.core.errors import AgentStoppedError, ModelError
 from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request
 from tierline.orchestration.kernel.budget_reservation import SHARE_SPENT
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
 from tierline.orchestration.state.conversation import Conversation
 from tierline.testing.replay.diff import normalize_path
 from tierline.testing.replay.sequencer import ReplaySequencer

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -23,17 +23,17 @@ from tierline.core.errors import ToolError
 from tierline.core.json_values import to_json_value
 from tierline.core.ledger import UsageLedger
 from tierline.core.plugin import Plugin
-from tierline.core.tools import Elicitation
+from tierline.core.tools import SEARCH_TOOLS, Elicitation
 from tierline.foundation.stores.in_memory import InMemoryLedger, InMemoryStore
 from tierline.governance.budget import Budget
+from tierline.orchestration.context import RunContext
 from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.event_bus import EventBus
 from tierline.orchestration.kernel.loop import run_agent
+from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
-from tierline.orchestration.kernel.tool_registry import SEARCH_TOOLS
 from tierline.orchestration.runner import check_agent
-from tierline.orchestration.workflows.context import RunContext
 from tierline.testing.replay.agent_factory import ReplayAgentFactory
 from tierline.testing.replay.diff import ReplayDivergence
 from tierline.testing.replay.mock_mcp import ReplayMCPServers
@@ -72,7 +72,7 @@ async def _replay_attempt(
         budget = Budget(steps=given.steps, tokens=given.tokens)
         run = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
         journal.tracker = run.tracker
-        scope = _ReplayRunContext(run, stretch.start.path, role.agent).entering(role.agent)
+        scope = RunScope(run, _ReplayRunContext, stretch.start.path, role.agent).for_agent(role.agent)
 
         async def work() -> None:
             TOOL_LIST_OVERRIDE.set(journal.servers.tools)
@@ -132,10 +132,10 @@ class _ReplayJournal(Journal):
         await super().flush(sync=sync)
         await self.tape.give_way(self.tracker)
 
-    async def tell_abandoned_tools(self) -> None:
+    async def cancel_abandoned_elicitations(self) -> None:
         """That would reach a real server."""
 
-    async def take_letters(self) -> bool:
+    async def take_inbox(self) -> bool:
         taken = False
         while (command := self.tape.command) and self.tape.next_at(command.path) is command:
             if isinstance(command, e.QuestionAnswered):  # Parallel branches may have asked in another order.
@@ -163,26 +163,17 @@ class _ReplayRunSupervisor(RunSupervisor):
         else:
             await super().sleep(path, datetime.now(UTC) + timedelta(days=1))  # The run pauses, as it did.
 
-
-class _ReplayRunContext(RunContext):
-    __slots__ = ()
-    run: _ReplayRunSupervisor
-
-    def entering(self, spec: AgentSpec) -> Self:
-        journal = self.run.journal
-        spec = replace(
-            spec, model=ReplayModelBackend(spec.model, journal.tape, self.path, self.run.state.conversation(self.path))
-        )
+    def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
+        journal = self.journal
+        spec = replace(spec, model=ReplayModelBackend(spec.model, journal.tape, path, self.state.conversation(path)))
         served = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
-        if served and any(shown.name == SEARCH_TOOLS for shown in journal.servers.shown(self.path)):
-            spec = replace(
-                spec, tool_search_threshold=0
-            )  # The file names too few of a server's tools to need a search.
-        return RunContext.for_agent(self, spec)
+        if served and any(shown.name == SEARCH_TOOLS for shown in journal.servers.shown(path)):
+            # The file names too few of a server's tools to need a search.
+            spec = replace(spec, tool_search_threshold=0)
+        return super().register_agent(spec, path)
 
-    async def perform(self, work: Callable[[Context], Awaitable[object]]) -> object:
-        tape = self.run.journal.tape
-        match await tape.result(self.path):
+    async def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
+        match await self.journal.tape.result(ctx.path):
             case e.ToolFinished(outcome="ok", value=value):
                 return to_json_value(value)
             case e.QuestionAsked(prompt=prompt, schema=schema, state=state):
@@ -190,9 +181,17 @@ class _ReplayRunContext(RunContext):
             case failed:
                 raise ToolError(str(getattr(failed, "value", failed.type)))
 
+
+class _ReplayRunContext(RunContext):
+    __slots__ = ()
+
+    @property
+    def _journal(self) -> _ReplayJournal:
+        return cast(_ReplayJournal, self._scope.journal)
+
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        tape = self.run.journal.tape
-        path = self.path_of(key)
+        tape = self._journal.tape
+        path = self._path_of(key)
 
         async def recorded() -> None:
             if tape.next_at(path) or not tape.stretch.ending:
@@ -202,7 +201,7 @@ class _ReplayRunContext(RunContext):
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        tape = self.run.journal.tape
+        tape = self._journal.tape
         tape.busy += 1
         try:
             with RunContext.busy(self):

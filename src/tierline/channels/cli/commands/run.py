@@ -56,7 +56,7 @@ def run(
     with redirect_stdout(sys.stderr):
         setup = flags.project(screen).start(flags.journals, origin)
     bench = _build_session(screen, flags, setup, id, flags.budget(setup.budget))
-    events = bench.run(goal, files, user=user, roles=roles)
+    events = bench.stream(goal, files=files, user=user, roles=roles)
     model = bench.model
     why = f" (because {model.chosen_by} is set)" if isinstance(model, Model) and model.chosen_by else ""
     unusual = f" · mode {bench.mode}" if bench.mode != "ask" else ""
@@ -75,7 +75,7 @@ def resume(session: str, **given: Any) -> int:
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
     bench, budget = reopen_session(screen, flags, session)
-    return drive_run(screen, flags, bench, bench.resume(budget))
+    return drive_run(screen, flags, bench, bench.resume_stream(budget=budget))
 
 
 def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CodingSession, Budget | None]:
@@ -118,7 +118,7 @@ def drive_run(
         with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
             result = block_on(_render_events(progress, events))
             while result.status == "waiting" and _answer_questions(screen, bench, result, shown):
-                result = block_on(_render_events(progress, bench.resume()))
+                result = block_on(_render_events(progress, bench.resume_stream()))
     except KeyboardInterrupt:
         screen.line()
         if not block_on(session.events()):  # It had not begun.
@@ -165,10 +165,10 @@ def _answer_questions(screen: ConsoleScreen, bench: CodingSession, result: Resul
             answered = True
         elif screen.interactive and question.id not in shown and not question.roles:
             shown.add(question.id)
-            if answer := prompt_for_answer(screen, question, bench.preview(question), bench.always(question)):
+            if answer := prompt_for_answer(screen, question, bench.preview(question), bench.always_rules(question)):
                 answered = True
                 try:
-                    block_on(bench.answer(question, **answer))
+                    block_on(bench.answer(question.id, answer))
                 except UsageError as error:  # Someone else was quicker.
                     screen.problem("warning", str(error))
     return answered

@@ -94,7 +94,7 @@ def _submit_answer(
     block_on(bench.session.answer(question, **reply))
     screen.line((f"{done} {question}.", "dim"))
     try:
-        return drive_run(screen, flags, bench, bench.resume(budget))
+        return drive_run(screen, flags, bench, bench.resume_stream(budget=budget))
     except SessionBusyError:
         screen.line("The run is going on in another process.")
         return 0

@@ -15,11 +15,10 @@ from tierline.core import policy
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import describe_error
 from tierline.core.plugin import Plugin, overrides
-from tierline.core.tools import Effect, Tool, Toolset, disambiguate_names
+from tierline.core.tools import SEARCH_TOOLS, Effect, Tool, Toolset, disambiguate_names
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.policy.modes import without_argument_rules
 from tierline.governance.policy.policy import Policy
-from tierline.orchestration.kernel.tool_registry import SEARCH_TOOLS
 from tierline.orchestration.state.session_state import rebuild_requests
 
 router = APIRouter(prefix="/v1", tags=["inspecting"])

@@ -15,8 +15,8 @@ from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import abbreviate
 from tierline.channels.terminal.output.call_view import TAIL_CHARS, TerminalCallView
 from tierline.core import events as e
+from tierline.core import legacy
 from tierline.core.errors import Outcome
-from tierline.orchestration.strategies import prompts
 
 if TYPE_CHECKING:
     from tierline.channels.terminal.output.renderer import TerminalRenderer
@@ -59,7 +59,7 @@ class TerminalCallTree:
         if not owner.step and event.text in (str(value).strip() for value in owner.arguments.values()):
             self._calls[event.path] = owner
             return
-        assigned = prompts.extract_assignment(event.text)
+        assigned = legacy.task_title(event)
         task = event.text if assigned is None else assigned
         name = unquote(event.path.rpartition("/")[2])
         self._add(

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tierline.core.context import ToolCallRecord
 from tierline.core.json_values import as_text
+from tierline.core.tools import READ_MORE, SEARCH_TOOLS
 from tierline.foundation.search.full_text import significant_words
-from tierline.orchestration.kernel.tool_registry import SEARCH_TOOLS
-from tierline.orchestration.state.conversation import READ_MORE
-from tierline.orchestration.state.session_state import ToolCallState
 
-PASSAGE_CHARS = 900  # Characters.
+PASSAGE_CHARS = 900
 MAX_SOURCE = 300_000  # Characters of one result that are looked through.
 _PASSAGES = re.compile(
     rf"\S.{{0,{PASSAGE_CHARS}}}(?:\Z|\n\n)|\S.{{0,{PASSAGE_CHARS}}}(?:\n|[.!?] )|\S.{{0,{PASSAGE_CHARS}}}\s|"
@@ -32,7 +31,7 @@ class ResearchSource:
         return f"{self.label}\n{self.text}" if self.named else self.text
 
 
-def retrieved_sources(calls: Iterable[ToolCallState]) -> list[ResearchSource]:
+def retrieved_sources(calls: Iterable[ToolCallRecord]) -> list[ResearchSource]:
     """A subagent's answer is no source, though what it read is."""
     return list(dict.fromkeys(source for call in calls for source in _sources_of_call(call) if source.text.strip()))
 
@@ -66,13 +65,12 @@ def word_stems(text: str) -> set[str]:
     return {word[:5] for word in significant_words(text)}
 
 
-def _sources_of_call(call: ToolCallState) -> Iterator[ResearchSource]:
-    result = call.result
-    if not result or result.outcome != "ok" or call.effect == "composite" or result.value is None:
+def _sources_of_call(call: ToolCallRecord) -> Iterator[ResearchSource]:
+    if call.outcome != "ok" or call.effect == "composite" or call.value is None:
         return
-    if call.tool in (READ_MORE, SEARCH_TOOLS) or result.lasting:
+    if call.tool in (READ_MORE, SEARCH_TOOLS) or call.is_instructions:
         return
-    match result.value:
+    match call.value:
         case {"passages": [*passages]} if all(isinstance(p, dict) and {"source", "text"} <= p.keys() for p in passages):
             for passage in passages:
                 place = f" ({passage['place']})" if passage.get("place") else ""

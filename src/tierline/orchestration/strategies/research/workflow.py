@@ -6,26 +6,22 @@ The search gets only a share of the budget, so it always ends in a report: the m
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
 
-from tierline.capabilities.subagent import InheritedToolset
+from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.workspace.toolset import SHELL_TOOLS
-from tierline.core.context import AgentSpec, StrategySpec
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.context import AgentSpec, Context, Strategy
+from tierline.core.errors import BudgetShareError, ToolError, UsageError
 from tierline.core.json_values import map_text
-from tierline.core.output import OutputSchema
 from tierline.core.tools import Tool
+from tierline.core.transcripts import clip
 from tierline.foundation.system.concurrency import run_in_thread
-from tierline.governance.budget import Budget
-from tierline.orchestration.kernel.budget_reservation import SHARE_SPENT
-from tierline.orchestration.kernel.compaction import clip
 from tierline.orchestration.strategies import prompts
 from tierline.orchestration.strategies.research.citation_check import UNVERIFIED, CheckedReport, ResearchReportChecker
 from tierline.orchestration.strategies.research.sources import ResearchSource, retrieved_sources, select_excerpts
-from tierline.orchestration.workflows.context import RunContext
 
 DEFAULT_STEPS = 200  # The default budget.
 # Of the tokens, the dollars and the seconds.
@@ -63,7 +59,7 @@ class Research:
 
     Args:
         breadth: The most questions that are looked into at once.
-        rounds: The most times that it does so. After each but the last, it looks for gaps.
+        rounds: The most times that it does so. After each but the last, it searches for gaps.
     """
 
     breadth: int = 4
@@ -73,8 +69,8 @@ class Research:
         if not all(type(number) is int and 0 < number <= 100 for number in (self.breadth, self.rounds)):
             raise UsageError("The breadth and rounds of research must be whole numbers from 1 to 100.")
 
-    def as_strategy(self) -> StrategySpec:
-        return StrategySpec(
+    def as_strategy(self) -> Strategy:
+        return Strategy(
             "research", workflow=lambda ctx, goal: _ResearchExecutor(self, ctx, goal).run(), steps=DEFAULT_STEPS
         )
 
@@ -82,91 +78,87 @@ class Research:
 @dataclass
 class _ResearchExecutor:
     settings: Research
-    ctx: RunContext
+    ctx: Context
     goal: str
     findings: dict[str, str] = field(default_factory=dict)  # By question.
     cut_short: bool = False
 
     async def run(self) -> Any:
-        typed = self.ctx.spec.output
-        await self.search(self.sharing(SEARCH_SHARE, spare_steps=2 + bool(typed)))
+        is_typed = self.ctx.output_type is not str
+        await self.search(self.ctx.with_budget_share(SEARCH_SHARE, spare_steps=3 if is_typed else 2))
         # On the record, since their numbers must stay the same if the run is resumed with another model.
         sources = [ResearchSource(**source) for source in await self.ctx.record("sources", self.sources)]
         checker = ResearchReportChecker(sources, self.goal)
-        report = await self.report(self.sharing(REPORT_SHARE, spare_steps=bool(typed)), sources, checker)
+        report = await self.report(
+            self.ctx.with_budget_share(REPORT_SHARE, spare_steps=1 if is_typed else 0), sources, checker
+        )
         if self.cut_short:
             self.ctx.warn(CUT_SHORT_NOTICE)
             report = f"{CUT_SHORT_NOTICE}\n\n{report}"
-        if not typed:
+        if not is_typed:
             return report
         prompt = f"{self.request}\n\n<report>\n{report}\n</report>\n\nAnswer the request from this report alone."
-        answer = await self.ctx.delegate("answer", prompts.agent_without_tools(self.ctx, typed), prompt)
+        writer = self.ctx.subagent(tools=False, output=self.ctx.output_type)
+        answer = await self.ctx.delegate("answer", writer, prompt, title="")
         return map_text(answer, lambda text: checker.without_strange_links(text, []))
 
     @property
     def request(self) -> str:
         return prompts.request_section(self.ctx, self.goal)
 
-    def sharing(self, part: float, spare_steps: int) -> RunContext:
-        whole = self.ctx.budget_share or self.ctx.supervisor.budget
-        share = Budget(
-            steps=whole.steps and max(1, whole.steps - spare_steps),
-            tokens=whole.tokens and max(1, int(whole.tokens * part)),
-            usd=whole.usd and whole.usd * part,
-            seconds=whole.seconds and whole.seconds * part,
-        )
-        return replace(self.ctx, budget_share=share)
-
-    async def search(self, ctx: RunContext) -> None:
-        worker = prompts.agent_with_tools(ctx)
-        reader = replace(worker, tools=(), toolsets=[InheritedToolset(worker, _is_for_reading)])
+    async def search(self, ctx: Context) -> None:
+        reader = ctx.subagent(tools=_is_for_reading, without=[WRITE_TODOS])
         prompt = [await prompts.tools_section(ctx, reader), self.request, SPLIT_PROMPT]
         questions = await self.questions(ctx, "split", prompt) or [clip(self.goal, 2000)]
         for number in range(1, self.settings.rounds + 1):
-            looks = (self.look(ctx, f"round{number}.{at}", reader, asked) for at, asked in enumerate(questions, 1))
-            self.findings |= zip(questions, await asyncio.gather(*looks), strict=True)
+            searches = (
+                self.investigate(ctx, f"round{number}.{at}", reader, asked) for at, asked in enumerate(questions, 1)
+            )
+            self.findings |= zip(questions, await asyncio.gather(*searches), strict=True)
             if self.cut_short or number == self.settings.rounds:
                 return
-            if not (
-                questions := await self.questions(ctx, f"gaps{number}", [self.request, self.found(2), GAPS_PROMPT])
-            ):
+            questions = await self.questions(
+                ctx, f"gaps{number}", [self.request, self.findings_section(2), GAPS_PROMPT]
+            )
+            if not questions:
                 return
 
-    async def questions(self, ctx: RunContext, key: str, parts: list[str]) -> list[str]:
+    async def questions(self, ctx: Context, key: str, parts: list[str]) -> list[str]:
         prompt = "\n\n".join([*parts[:-1], parts[-1].format(breadth=self.settings.breadth)])
-        answer = await self.attempt(ctx, key, prompts.agent_without_tools(ctx, OutputSchema(Questions)), prompt)
+        answer = await self.try_delegate(ctx, key, ctx.subagent(tools=False, output=Questions), prompt)
         asked = dict.fromkeys(question.strip() for question in answer["questions"]) if answer else {}
         return [question for question in asked if question and question not in self.findings][: self.settings.breadth]
 
-    async def look(self, ctx: RunContext, key: str, reader: AgentSpec, question: str) -> str:
-        prompt = "\n\n".join([self.request, prompts.question_line(question), INVESTIGATE_PROMPT])
-        return str(await self.attempt(ctx, key, reader, prompt) or "")
+    async def investigate(self, ctx: Context, key: str, reader: AgentSpec, question: str) -> str:
+        prompt = "\n\n".join([self.request, f"Your question is: {question}", INVESTIGATE_PROMPT])
+        return str(await self.try_delegate(ctx, key, reader, prompt, title=question) or "")
 
-    async def attempt(self, ctx: RunContext, key: str, agent: AgentSpec, prompt: str) -> Any:
+    async def try_delegate(self, ctx: Context, key: str, agent: AgentSpec, prompt: str, title: str = "") -> Any:
         """An agent's answer or, if it has none, None. What it retrieved until then still counts."""
         try:
-            return await ctx.delegate(key, agent, prompt, prompts.request_files(ctx))
+            return await ctx.delegate(key, agent, prompt, ctx.conversation().files, title=title)
+        except BudgetShareError:
+            self.cut_short = True
         except ToolError as error:
-            if SHARE_SPENT in str(error):
-                self.cut_short = True
-            else:
-                ctx.warn(f"The research goes on without its step {key}. {error}")
+            ctx.warn(f"The research goes on without its step {key}. {error}")
         return None
 
-    def found(self, parts: int) -> str:
+    def findings_section(self, parts: int) -> str:
         """The findings, in a part of the room."""
         each = max(200, prompts.max_prompt_chars(self.ctx) // parts // len(self.findings))
         entries = (clip(f"{question}\n{notes or '(Not answered.)'}", each) for question, notes in self.findings.items())
         return "<findings>\n" + "\n\n".join(entries) + "\n</findings>"
 
-    async def report(self, ctx: RunContext, sources: list[ResearchSource], checker: ResearchReportChecker) -> str:
+    async def report(self, ctx: Context, sources: list[ResearchSource], checker: ResearchReportChecker) -> str:
         if not sources:
             notes = [f"{question}\n{notes} {UNVERIFIED}" for question, notes in self.findings.items() if notes]
             unchecked = checker.check("\n\n".join(notes)).text
             return f"No source was retrieved, so nothing could be checked.\n\n{unchecked}".strip()
         listed = "\n\n".join(f"[{number}] {source.label}\n{source.text}" for number, source in enumerate(sources, 1))
-        prompt = "\n\n".join([f"<sources>\n{listed}\n</sources>", self.found(5), self.request, REPORT_PROMPT])
-        if not (draft := await self.attempt(ctx, "report", prompts.agent_without_tools(ctx), prompt)):
+        prompt = "\n\n".join(
+            [f"<sources>\n{listed}\n</sources>", self.findings_section(5), self.request, REPORT_PROMPT]
+        )
+        if not (draft := await self.try_delegate(ctx, "report", ctx.subagent(tools=False), prompt)):
             return _fallback_report(sources)
         best = checker.check(draft)
         if best.faults:
@@ -174,12 +166,12 @@ class _ResearchExecutor:
             written = clip(draft, prompts.max_prompt_chars(ctx) // 4)
             prompt += f"\n\nYou wrote:\n{written}\n\nA check found:\n{faults}\nWrite it again."
             with suppress(ToolError):
-                second = checker.check(await ctx.delegate("correction", prompts.agent_without_tools(ctx), prompt))
+                second = checker.check(await ctx.delegate("correction", ctx.subagent(tools=False), prompt, title=""))
                 best = min(second, best, key=lambda checked: (not checked.cited, len(checked.faults)))
         return _append_source_list(best, sources)
 
     async def sources(self) -> list[ResearchSource]:
-        calls = [call for path, call in self.ctx.supervisor.state.calls.items() if path.startswith(f"{self.ctx.path}/")]
+        calls = self.ctx.tool_calls()
         topics = [f"{question} {notes}" for question, notes in self.findings.items()]
         return await run_in_thread(
             lambda: select_excerpts(retrieved_sources(calls), topics, prompts.max_prompt_chars(self.ctx) * 3 // 5)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tierline.core.context import Context
 from tierline.core.errors import Outcome, TierlineError, ToolError
 from tierline.core.json_values import checked_json_value
 from tierline.foundation.text.redaction import REDACTION_MARK
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.flowgram.block import FlowGramBlock
 from tierline.orchestration.workflows.flowgram.document import FlowGramDocument
 from tierline.orchestration.workflows.flowgram.nodes import control
@@ -47,7 +47,7 @@ class _FlowGramBlockRun:
 
 
 class FlowGramExecutor:
-    def __init__(self, ctx: RunContext, document: FlowGramDocument, inputs: Json) -> None:
+    def __init__(self, ctx: Context, document: FlowGramDocument, inputs: Json) -> None:
         self._ctx = ctx
         self._document = document
         self._inputs = inputs
@@ -114,34 +114,34 @@ class FlowGramExecutor:
             return error
         return found
 
-    async def _step(self, key: str, node: FlowGramNode, work: Callable[[RunContext], Awaitable[Json]]) -> Json:
-        async def body(ctx: RunContext) -> Any:
+    async def _step(self, key: str, node: FlowGramNode, work: Callable[[Context], Awaitable[Json]]) -> Json:
+        async def body(ctx: Context) -> Any:
             try:
                 return checked_json_value(await work(ctx), "Its result")
             except TierlineError as error:
-                ctx.supervisor.raise_if_stopping()
+                ctx.raise_if_cancelled()
                 return {"error": str(error), "outcome": error.outcome if isinstance(error, ToolError) else "error"}
 
-        record: Json = await self._ctx.nest(key, node.id, body)
+        record: Json = await self._ctx.run_child(key, body, name=node.id)
         self._meter.add(record, node.size)
         if "error" in record and not self._failure.done():
             self._failure.set_result((f"Node {node.id} failed. {record['error']}", record["outcome"]))
         return record
 
-    async def _act(self, node: FlowGramNode, given: Json | ToolError, ctx: RunContext) -> Json:
+    async def _act(self, node: FlowGramNode, given: Json | ToolError, ctx: Context) -> Json:
         """Once another node has failed, this one starts nothing and asks nobody. What it has started runs on."""
         inputs = await ctx.record(INPUTS_STEP_KEY, lambda: _inputs_or_raise(given))
         keys = self._document.keys.get(node.id, {})
-        made = ctx.supervisor.state.step_record(ctx.path_of(ACTION_STEP_KEY))
-        if self._failure.done() and not made:
+        status = ctx.step_status(ACTION_STEP_KEY)
+        if self._failure.done() and status == "new":
             return {}
-        if REDACTION_MARK in keys.values() and not (made and made.last):
-            await ctx.supervisor.halt(ctx.path, "failed", _KEYS_LOST.format(node.id))
+        if REDACTION_MARK in keys.values() and status != "finished":
+            await ctx.halt(_KEYS_LOST.format(node.id))
         acting = asyncio.create_task(node.act(ctx, inputs, keys))
         try:
             either: list[asyncio.Future[Any]] = [acting, self._failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not acting.done() and _is_awaiting_approval(ctx):
+            if not acting.done() and ctx.step_status(ACTION_STEP_KEY) == "awaiting_approval":
                 return {}
             return {"outputs": await acting}
         finally:
@@ -169,26 +169,21 @@ class FlowGramExecutor:
         )
 
 
-def _is_awaiting_approval(ctx: RunContext) -> bool:
-    call = ctx.supervisor.state.calls.get(ctx.path_of(ACTION_STEP_KEY))
-    return bool(call and call.question and not (call.effect or call.result))
-
-
 def _inputs_or_raise(given: Json | ToolError) -> Json:
     if isinstance(given, ToolError):
         raise given
     return given
 
 
-async def _run_control_node(node: FlowGramNode, given: Json | ToolError, ctx: RunContext) -> Json:
+async def _run_control_node(node: FlowGramNode, given: Json | ToolError, ctx: Context) -> Json:
     return {"inputs": _inputs_or_raise(given), **node.decide(_inputs_or_raise(given))}
 
 
-async def _open_loop(given: Json | ToolError, ctx: RunContext) -> Json:
+async def _open_loop(given: Json | ToolError, ctx: Context) -> Json:
     if not isinstance(items := _inputs_or_raise(given).get("loopFor"), list):
         raise ToolError(f"Its loopFor must be an array, not {preview_json(items)}.")
     return {"inputs": given, "open": True}
 
 
-async def _close_loop(node: control.FlowGramLoopNode, passes: list[Json | ToolError], ctx: RunContext) -> Json:
+async def _close_loop(node: control.FlowGramLoopNode, passes: list[Json | ToolError], ctx: Context) -> Json:
     return {"outputs": {name: [_inputs_or_raise(one).get(name) for one in passes] for name in node.collected}}

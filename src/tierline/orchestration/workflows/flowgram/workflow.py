@@ -4,17 +4,16 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from tierline.capabilities.web.host_allowlist import HostAllowlist
-from tierline.core.context import Context, StrategySpec
+from tierline.core.context import Context, Strategy
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool, checked_tool_name
 from tierline.foundation.files.user_files import UnusableFileError, read_text
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.flowgram.document import (
     MAX_BYTES,
     FlowGramDocumentError,
@@ -58,18 +57,18 @@ class FlowGram:
     def as_tool(self) -> Tool:
         return self._tool
 
-    def as_strategy(self) -> StrategySpec:
+    def as_strategy(self) -> Strategy:
         async def work(ctx: Context, goal: str) -> object:
             return await self._bind(self._inputs(goal)).run(ctx)
 
-        return StrategySpec(self.name, workflow=work, takes_messages=False)
+        return Strategy(self.name, workflow=work, takes_messages=False)
 
     def _bind(self, arguments: Json) -> BoundCall:
         try:
             inputs = self._document.checked(arguments)
         except FlowGramDocumentError as error:
             raise ToolError(str(error)) from None
-        return BoundCall(arguments, lambda ctx: FlowGramExecutor(cast(RunContext, ctx), self._document, inputs).run())
+        return BoundCall(arguments, lambda ctx: FlowGramExecutor(ctx, self._document, inputs).run())
 
     def _inputs(self, goal: str) -> Json:
         """The editor seldom marks an input as required, so JSON that names only inputs always means those."""

@@ -5,15 +5,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError, describe_error
+from tierline.core.errors import AgentStoppedError, ToolError, UsageError, describe_error
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool, checked_tool_name
 from tierline.foundation.system.concurrency import run_in_thread
-from tierline.orchestration.kernel.supervisor import AgentStoppedError
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.graph.diagram import to_chart_json, to_mermaid
 from tierline.orchestration.workflows.graph.edges import END, START, EdgeTarget, GraphEdge, parse_edges
 from tierline.orchestration.workflows.graph.state_schema import GraphStateSchema, Json
@@ -90,12 +88,12 @@ class Graph:
         self._shape.whole(arguments)
 
         async def run(ctx: Context) -> Any:
-            state, _ = await self._run(cast(RunContext, ctx), arguments)
+            state, _ = await self._run(ctx, arguments)
             return state if self._output is None else state.get(self._output)
 
         return BoundCall(arguments, run)
 
-    async def _run(self, ctx: RunContext, given: Json) -> tuple[Json, list[Json]]:
+    async def _run(self, ctx: Context, given: Json) -> tuple[Json, list[Json]]:
         """Returns the last state, and all the updates that led to it."""
         state: Json = await ctx.record("state", lambda: self._shape.whole(given))  # A default may be the time.
         arrived: dict[GraphEdge, set[str]] = {edge: set() for edge in self._edges}
@@ -103,7 +101,7 @@ class Graph:
         history = list[Json]()
         ended = False
         for number in range(1, self._limit + 2):
-            due = await self._next(ctx.within(str(number)), ran, arrived, state)
+            due = await self._next(ctx.with_prefix(str(number)), ran, arrived, state)
             ran = [name for name in self._nodes if name in due]
             ended = ended or END in due
             if not ran:
@@ -111,7 +109,7 @@ class Graph:
             if number > self._limit:
                 message = f"The graph {self.name} met its limit of {self._limit} rounds, with {', '.join(ran)} to run."
                 raise AgentStoppedError(f"{message} Let its cycle end sooner, or raise limit=.", "limit")
-            steps = [ctx.nest(f"{number}.{name}", name, partial(self._node, name, state)) for name in ran]
+            steps = [ctx.run_child(f"{number}.{name}", partial(self._node, name, state), name=name) for name in ran]
             updates = dict(zip(ran, await _gather_nodes(ran, steps), strict=True))
             state = self._shape.merge(state, updates)
             history += [update for made in updates.values() for update in made]
@@ -121,7 +119,7 @@ class Graph:
             raise UsageError(f"The graph {self.name} cannot end: a join waits for {absent}, to which no way was taken.")
         return state, history
 
-    async def _next(self, ctx: RunContext, ran: list[str], arrived: dict[GraphEdge, set[str]], state: Json) -> set[str]:
+    async def _next(self, ctx: Context, ran: list[str], arrived: dict[GraphEdge, set[str]], state: Json) -> set[str]:
         due: set[str] = set()
         for edge, came in arrived.items():
             came.update(name for name in ran if name in edge.sources)
@@ -130,14 +128,14 @@ class Graph:
                 due.update(await self._route(ctx, edge, state) if edge.router else edge.targets.values())
         return due
 
-    async def _route(self, ctx: RunContext, edge: GraphEdge, state: Json) -> Any:
-        async def choose(ctx: RunContext) -> list[str]:
+    async def _route(self, ctx: Context, edge: GraphEdge, state: Json) -> Any:
+        async def choose(ctx: Context) -> list[str]:
             with ctx.busy():
                 return await edge.route(self._shape.load(state))
 
-        return await ctx.nest(f"after {' '.join(edge.sources):.150}", "router", choose)
+        return await ctx.run_child(f"after {' '.join(edge.sources):.150}", choose, name="router")
 
-    async def _node(self, name: str, state: Json, ctx: RunContext) -> list[Json]:
+    async def _node(self, name: str, state: Json, ctx: Context) -> list[Json]:
         node = self._nodes[name]
         if isinstance(node, Graph):  # Its updates are handed up one by one, so that no reducer counts one twice.
             _, updates = await node._run(ctx, {f: state[f] for f in node._shape.fields if f in state})

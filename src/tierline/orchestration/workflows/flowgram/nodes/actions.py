@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.messages import ModelStreamHandler, Reply, Request
 from tierline.foundation.javascript import require_javascript_engine, run_javascript
 from tierline.foundation.models.model import Model
 from tierline.foundation.text.redaction import SecretRedactor
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.flowgram.nodes.base import (
     ACTION_STEP_KEY,
     FlowGramNode,
@@ -56,7 +56,7 @@ class FlowGramLLMNode(FlowGramNode):
             draft.keys.clear()
             self.values = {name: self.values[name] for name in ("systemPrompt", "prompt") if name in self.values}
 
-    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         model = None
         if self._url:
             # An empty key is no key. None would be the one in our own environment.
@@ -111,7 +111,7 @@ class FlowGramCodeNode(FlowGramNode):
             raise UsageError("Its script is empty. Write a function main({ params }).")
         require_javascript_engine()
 
-    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         result = await ctx.record(ACTION_STEP_KEY, lambda: run_javascript(self._source, inputs))
         return result if isinstance(result, dict) else {} if result is None else {"result": result}
 
@@ -126,7 +126,7 @@ class FlowGramToolNode(FlowGramNode):
         super().__init__(draft)
         self._tool = draft.get("tool", str)
 
-    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         return {"result": await ctx.call(ACTION_STEP_KEY, self._tool, **inputs)}
 
 
@@ -141,7 +141,7 @@ class FlowGramKnowledgeNode(FlowGramNode):
         self._tool = draft.get("tool", str, "search_knowledge")
         self.require("query")
 
-    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         found: Any = await ctx.call(ACTION_STEP_KEY, self._tool, **inputs)
         try:
             texts = [f"[{passage['source']}]\n{passage['text']}" for passage in found["passages"]]

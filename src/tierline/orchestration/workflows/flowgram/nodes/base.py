@@ -12,7 +12,7 @@ from tierline.orchestration.workflows.flowgram.schemas import FlowGramSchema, Js
 from tierline.orchestration.workflows.flowgram.values import NULL_CONSTANT, FlowGramConstant, FlowGramValue, read_fields
 
 if TYPE_CHECKING:
-    from tierline.orchestration.workflows.context import RunContext
+    from tierline.core.context import Context
 
 T = TypeVar("T")
 ACTION_STEP_KEY = "act"  # The key of the one step by which a node acts.
@@ -69,7 +69,7 @@ class FlowGramNode:
         """The node's record: its `outputs`, and any `branch` or `assignments`."""
         return {"outputs": inputs}
 
-    async def act(self, ctx: "RunContext", inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: "Context", inputs: Json, keys: NodeSecrets) -> Json:
         """Make the step `ACT`, and return the outputs."""
         raise NotImplementedError
 

@@ -13,7 +13,6 @@ from tierline.core.json_values import map_text
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool
 from tierline.foundation.text.redaction import REDACTION_MARK, is_secret_name
-from tierline.orchestration.workflows.context import RunContext
 from tierline.orchestration.workflows.flowgram.nodes.base import (
     ACTION_STEP_KEY,
     FlowGramNode,
@@ -91,7 +90,7 @@ class FlowGramHTTPNode(FlowGramNode):
             case _:
                 self._host_is_written = False
 
-    async def act(self, ctx: RunContext, inputs: Json, keys: NodeSecrets) -> Json:
+    async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         from tierline.capabilities.web.download import parse_web_url  # aiohttp is slow to import.
 
         params = {name: text for name, text in _stringify_fields(inputs["params"]).items() if text}

@@ -1,0 +1,23 @@
+"""The errors that Tierline raises, and that tools, models and stores raise to it."""
+
+from tierline.core.errors import (
+    AgentStoppedError,
+    BudgetShareError,
+    ModelError,
+    SessionBusyError,
+    StoreError,
+    TierlineError,
+    ToolError,
+    UsageError,
+)
+
+__all__ = [
+    "AgentStoppedError",
+    "BudgetShareError",
+    "ModelError",
+    "SessionBusyError",
+    "StoreError",
+    "TierlineError",
+    "ToolError",
+    "UsageError",
+]

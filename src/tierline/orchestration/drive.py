@@ -1,0 +1,134 @@
+"""`drive`: runs a session against a person, who sees its events and answers its questions."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import Any, Protocol, TypeVar
+
+from tierline.core.errors import UsageError
+from tierline.core.events import Event, RunFinished
+from tierline.core.results import Answer, Question, Result
+from tierline.foundation.files.attachments import AttachmentSources
+from tierline.governance.budget import Budget
+
+T = TypeVar("T")
+
+
+class DrivableSession(Protocol):
+    """The part of a `Session` that `drive` uses."""
+
+    def stream(
+        self, goal: str, *, user: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
+    ) -> AsyncGenerator[Event, None]: ...
+    def resume_stream(self, *, budget: Budget | None, deps: Any) -> AsyncGenerator[Event, None]: ...
+    async def events(self, after: int) -> list[Event]: ...
+    async def questions(self) -> list[Question]: ...
+    async def answer(self, question: str, approve: Answer, /) -> None: ...
+
+
+async def drive(
+    session: DrivableSession,
+    goal: str | None = None,
+    *,
+    on_question: Callable[[Question], Awaitable[Answer | None] | Answer | None],
+    on_event: Callable[[Event], object] | None = None,
+    on_refusal: Callable[[Question, UsageError], object] | None = None,
+    select: Callable[[list[Question]], Sequence[Question]] = list,
+    user: str | None = None,
+    roles: Sequence[str] = (),
+    deps: Any = None,
+    files: AttachmentSources = (),
+    budget: Budget | None = None,
+) -> Result:
+    """Run a session, put each of its questions to `on_question`, and go on until it ends or no answer comes.
+
+    Each callback may be sync or async. The run is paused while a question is out, so `input()` will do.
+
+    Args:
+        session: From `Agent.session`.
+        goal: What to do. Without one, the session's last run is resumed.
+        on_question: Returns an `Answer`, or None to leave the question for later.
+        on_event: Is given each event as it happens, and those that were recorded during a pause, such as answers.
+        on_refusal: Is told why an answer did not count. If the question is still open, it is then asked again.
+            Without this, such an answer raises `UsageError`.
+        select: Of the questions at a pause, those to ask before the run goes on. By default all.
+        user: With a goal, as in `Session.run`. So too `roles` and `files`.
+        deps: Given to the run each time that it goes on.
+        budget: Without a goal, as in `Session.resume`.
+    """
+    if goal is None:
+        if user or roles or files:
+            raise UsageError("user, roles and files go with a goal. A run that is resumed keeps those that it had.")
+        events = session.resume_stream(budget=budget, deps=deps)
+    elif budget:
+        raise UsageError("budget is for a run that is resumed. A new goal has the budget of its Agent.")
+    else:
+        events = session.stream(goal, user=user, roles=roles, deps=deps, files=files)
+    last = None
+    while True:
+        last = await _follow(session, events, on_event, last)
+        result = last.result
+        assert result
+        if result.status != "waiting":
+            return result
+        can_go_on = not (result.questions or result.wake_at)  # An answer came just as the run paused.
+        for position, question in enumerate(select(result.questions)):
+            is_closed = position > 0 and not await _is_open(session, question)
+            if is_closed or await _settle(session, question, on_question, on_refusal):
+                can_go_on = True
+        if not can_go_on:
+            return result
+        events = session.resume_stream(budget=None, deps=deps)
+
+
+async def _follow(
+    session: DrivableSession,
+    events: AsyncGenerator[Event, None],
+    on_event: Callable[[Event], object] | None,
+    pause: RunFinished | None,
+) -> RunFinished:
+    """Read one attempt of the run, after what has been recorded since the `pause` before it."""
+    async with aclosing(events):
+        async for event in events:
+            if not on_event:
+                continue
+            if pause and pause.seq and event.seq:
+                for missed in await session.events(pause.seq):
+                    if missed.seq < event.seq:
+                        await _resolve(on_event(missed))
+                pause = None
+            await _resolve(on_event(event))
+    assert isinstance(event, RunFinished)
+    return event
+
+
+async def _settle(
+    session: DrivableSession,
+    question: Question,
+    on_question: Callable[[Question], Awaitable[Answer | None] | Answer | None],
+    on_refusal: Callable[[Question, UsageError], object] | None,
+) -> bool:
+    """Returns whether the question is closed, by this answer or by someone else's that came first."""
+    while (answer := await _resolve(on_question(question))) is not None:
+        if not isinstance(answer, Answer):
+            raise TypeError(f"on_question must return None or an Answer, as Answer(approve=True), not {answer!r:.60}.")
+        try:
+            await session.answer(question.id, answer)
+        except UsageError as error:
+            is_open = await _is_open(session, question)
+            if on_refusal:
+                await _resolve(on_refusal(question, error))
+            elif is_open:
+                raise
+            if is_open:
+                continue
+        return True
+    return False
+
+
+async def _is_open(session: DrivableSession, question: Question) -> bool:
+    return any(other.id == question.id for other in await session.questions())
+
+
+async def _resolve(value: T | Awaitable[T]) -> T:
+    return await value if inspect.isawaitable(value) else value
