@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from tierline.core.messages import Usage
+from tierline.core.results import Result
 
 
 def format_tokens(usage: Usage) -> str:
@@ -20,3 +21,8 @@ def format_duration(seconds: float) -> str:
 
 def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def exceeded_limit(result: Result) -> str | None:
+    """The limit that stopped a run, if a flag of that name can raise it."""
+    return result.cause if result.cause in ("steps", "tokens", "usd", "seconds") else None

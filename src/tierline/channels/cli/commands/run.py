@@ -14,8 +14,8 @@ from typing import Any
 import click
 
 from tierline.channels.cli.options import CommandFlags, fleet_options, role_option, run_options, strategy_option
-from tierline.channels.cli.output.renderer import CLIRenderer, exceeded_limit, print_run_summary
-from tierline.channels.common.format import format_wake_time
+from tierline.channels.cli.output.renderer import CLIRenderer, print_run_summary
+from tierline.channels.common.format import exceeded_limit, format_wake_time
 from tierline.channels.common.questions import prompt_for_answer, show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.coding.agent_setup import AgentSetup, read_origin

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from tierline.capabilities.builtin import todos as meta
 from tierline.channels.common.event_summary import server_tool_notes
+from tierline.channels.common.format import exceeded_limit as exceeded_limit
 from tierline.channels.common.format import format_count, format_duration, format_tokens
 from tierline.channels.common.screen import ConsoleScreen, abbreviate, format_call
 from tierline.core import events as e
@@ -125,8 +126,3 @@ def print_run_summary(screen: ConsoleScreen, result: Result, events: Sequence[e.
     ]
     status = (result.status, f"bold {_STATUS_STYLES.get(result.status, 'red')}")
     screen.line(status, ("".join(f" · {fact}" for fact in facts), "dim"))
-
-
-def exceeded_limit(result: Result) -> str | None:
-    """The limit that stopped a run, if a flag of that name can raise it."""
-    return result.cause if result.cause in ("steps", "tokens", "usd", "seconds") else None
