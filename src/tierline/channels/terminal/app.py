@@ -13,7 +13,6 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from tierline.channels.cli.options import CommandFlags
 from tierline.channels.common import layout
 from tierline.channels.common.format import format_wake_time
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate
@@ -54,8 +53,8 @@ class TerminalApp:
     store: Store
     _work: TerminalRunner
 
-    def __init__(self, flags: CommandFlags, open: Callable[[ConsoleScreen], CodingSession]) -> None:
-        self._flags = flags
+    def __init__(self, open_store: Callable[[], Store], open: Callable[[ConsoleScreen], CodingSession]) -> None:
+        self._open_store = open_store
         self._open = open
         self._ready = self._leaving = self._firm = False
         self._typed: deque[str] = deque()  # Entered, and not dealt with yet.
@@ -208,7 +207,7 @@ class TerminalApp:
 
     async def _serve(self) -> None:
         self.bench = await run_in_thread(partial(self._open, WindowScreen(self._window)))
-        self.store = self._flags.journals
+        self.store = self._open_store()
         for notice in await run_in_thread(self._warm_up):
             self._transcript.problem("warning", notice)
         self._work = TerminalRunner(self._window, self.bench, self.store)

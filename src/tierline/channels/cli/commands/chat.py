@@ -31,7 +31,7 @@ def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
 
     from tierline.channels.terminal.app import TerminalApp
 
-    chat = TerminalApp(flags, open)
+    chat = TerminalApp(lambda: flags.journals, open)
     asyncio.run(chat.converse())
     if chat.session and not isinstance(flags.journals, InMemoryStore):
         with suppress(OSError):  # The terminal may have been closed.
