@@ -109,7 +109,7 @@ class ResumeRequested(Event, frozen=True):
 
 
 class RunStarted(Event, frozen=True):
-    """A run begins or, if its number is not new, goes on."""
+    """A run begins or, if its number is not new, goes on. From here to its next stop is one attempt of the run."""
 
     type = "run.started"
     run: int
@@ -117,10 +117,10 @@ class RunStarted(Event, frozen=True):
     budget: dict[str, Any] | None = None  # Replaces the agent's own for the rest of the run.
     origin: dict[str, str] | None = None  # What a channel needs to build the agent again, when that changes.
     roles: tuple[str, ...] = ()  # The user's.
-    trace: str | None = None  # The W3C traceparent of this stretch's span, if it is traced.
+    trace: str | None = None  # The W3C traceparent of this attempt's span, if it is traced.
     without: tuple[str, ...] = ()  # The tools that are switched off, at any depth.
-    displaces: bool = False  # Whether the process of the last stretch, which recorded no end, may still be alive.
-    process: str | None = None  # This stretch's, if the store can tell when it has ended.
+    displaces: bool = False  # Whether the process of the last attempt, which recorded no end, may still be alive.
+    process: str | None = None  # This attempt's, if the store can tell when it has ended.
     listed: tuple[str, ...] = ()  # The people whose roles were looked up, and found.
 
 

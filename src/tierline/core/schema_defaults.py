@@ -25,7 +25,8 @@ def defaults_of(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
             for name, field in _properties(option).items():
                 if name not in value and isinstance(field, dict) and field.get("default") is not None:
                     known = found.setdefault(prefix + name, [])
-                    known += [] if field["default"] in known else [field["default"]]
+                    if field["default"] not in known:
+                        known.append(field["default"])
         for name, item in value.items():
             if isinstance(item, dict | list):
                 visit([field for option in options for field in _field_schemas(option, name)], item, f"{prefix}{name}.")

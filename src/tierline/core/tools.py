@@ -64,7 +64,7 @@ class BoundCall:
     run: Callable[[Context], Awaitable[object]]
     # Asks the outside system about an interrupted run: the result if it took effect, None if it did not.
     reconcile: Callable[[Context], Awaitable[object]] | None = None
-    # Goes on from an inquiry, with its state and the filled form, or None if the person declined.
+    # Goes on from an elicitation, with its state and the filled form, or None if the person declined.
     resume: Callable[[Context, Any, dict[str, Any] | None], Awaitable[object]] | None = None
 
 

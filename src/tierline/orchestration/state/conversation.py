@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from tierline.core import legacy
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
+    ContextChanged,
     ContextCompacted,
     InputDelivered,
     InputReceived,
@@ -104,6 +105,14 @@ class Conversation:
         self.requests = []
         self.workflow = None
         self.workflow_result = None
+
+    def change_context(self, change: ContextChanged, content: Mapping[str, Any]) -> None:
+        """`content` has the instructions and schemas by their digests."""
+        self.digests = [change.instructions, change.tools, change.output]
+        self.instructions = content[change.instructions]
+        self.tools = msgspec.convert(content[change.tools], tuple[ToolSpec, ...])
+        self.output = content[change.output]
+        self.fixed_tokens = fixed_tokens(self.instructions, self.tools)
 
     def deliver(self, delivery: InputDelivered) -> None:
         self.max_result_chars = delivery.page

@@ -12,15 +12,14 @@ import msgspec
 from tierline.core import events as e
 from tierline.core import legacy, limits
 from tierline.core.event_path import EventPath
-from tierline.core.events import Event, ModelStarted
 from tierline.core.json_values import apply_argument_edit, as_text, digest
-from tierline.core.messages import Request, ToolSpec, Usage
+from tierline.core.messages import Request, Usage
 from tierline.core.policy import PolicyDecision
 from tierline.core.records import StoredRecord, to_event
 from tierline.core.results import Question, Result, Status
 from tierline.core.store import SessionSummary
 from tierline.core.tools import Effect
-from tierline.orchestration.state.conversation import Conversation, fixed_tokens
+from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.taint import TaintState
 from tierline.orchestration.state.wake_schedule import SCHEDULE_EVENT_KINDS, WakeSchedule
 
@@ -78,16 +77,13 @@ class SessionState:
         self.values: dict[str, Any] = {}
         self.questions: dict[str, Question] = {}  # The open ones.
         self._question_count = 0
-        self.uncleared_unknowns: dict[
-            str, list[ToolCallState]
-        ] = {}  # By tool: unknown outcomes that no person has cleared.
+        # By tool: unknown outcomes that no person has cleared.
+        self.uncleared_unknowns: dict[str, list[ToolCallState]] = {}
         self.unknown_writes: list[ToolCallState] = []  # All the writes whose outcome is unknown.
-        self.unresolved_calls: dict[
-            str, list[ToolCallState]
-        ] = {}  # By tool: the calls that may have arrived, until a repeat succeeds.
-        self.abandoned_elicitations: list[
-            tuple[int, e.QuestionAsked]
-        ] = []  # Inquiries, by the event that ended their call.
+        # By tool: the calls that may have arrived, until a repeat succeeds.
+        self.unresolved_calls: dict[str, list[ToolCallState]] = {}
+        # Tools' own questions, by the event that ended their call.
+        self.abandoned_elicitations: list[tuple[int, e.QuestionAsked]] = []
         self._forked_at = 0
         self.directory_users: set[str] = set()  # The people whom a directory of roles has known.
         self.process: str | None = None  # That of the last attempt.
@@ -114,9 +110,8 @@ class SessionState:
         self._reserved: dict[str, list[float]] = {}
         self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
         self.approved: dict[str, e.QuestionAsked] = {}
-        self.inherited_approvals: list[
-            tuple[str, e.QuestionAsked]
-        ] = []  # Given before a fork, each for the calls below a path.
+        # Given before a fork, each for the calls below a path.
+        self.inherited_approvals: list[tuple[str, e.QuestionAsked]] = []
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
         self.conversations: dict[str, Conversation] = {}
@@ -127,7 +122,9 @@ class SessionState:
 
     @property
     def status(self) -> Status:
-        return self.ending.status if self.ending else "running" if self.run else "new"
+        if self.ending:
+            return self.ending.status
+        return "running" if self.run else "new"
 
     @property
     def unfinished(self) -> bool:
@@ -192,8 +189,8 @@ class SessionState:
 
     def outermost_composite(self, path: str) -> str | None:
         """The highest one, at or above a path, that can still go on."""
-        if (task := self.root.workflow) and EventPath(path).is_below(task.path):
-            return task.path
+        if (workflow := self.root.workflow) and EventPath(path).is_below(workflow.path):
+            return workflow.path
         composites = (call.path for call in self._open.values() if call.effect == "composite")
         return next((above for above in composites if EventPath(path).is_within(above)), None)
 
@@ -228,7 +225,8 @@ class SessionState:
             self._last_work_at = event.at
         self.seq = event.seq
         self.at = event.at
-        _FOLDS[kind := event.type.partition(".")[0]](self, event)
+        kind = event.type.partition(".")[0]
+        _FOLDS[kind](self, event)
         if kind in SCHEDULE_EVENT_KINDS:
             self.schedule.apply(event)
             if event.actor == self.user:
@@ -356,13 +354,7 @@ class SessionState:
                 self.conversation(event.path).deliver(event)
             case e.ContextChanged():
                 self.content |= event.content
-                conversation = self.conversation(event.path)
-                conversation.digests = [event.instructions, event.tools, event.output]
-                conversation.instructions, tools, conversation.output = (
-                    self.content[name] for name in conversation.digests
-                )
-                conversation.tools = msgspec.convert(tools, tuple[ToolSpec, ...])
-                conversation.fixed_tokens = fixed_tokens(conversation.instructions, conversation.tools)
+                self.conversation(event.path).change_context(event, self.content)
             case e.HandoffRequested() if caller := self.calls[event.path].conversation:
                 caller.next_agent = event.agent
             case e.ContextCompacted():
@@ -499,7 +491,7 @@ def to_question(event: e.QuestionAsked) -> Question:
     return msgspec.convert(complete, Question, from_attributes=True)
 
 
-# The events that only a working run writes. They tell how long a attempt took when a crash left it no time to say.
+# The events that only a working run writes. They tell how long an attempt took when a crash left it no time to say.
 _WORK_EVENTS = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, e.QuestionAsked, e.RunFinished)
 _FOLDS = {
     **dict.fromkeys(("session", "run", "cancel", "resume", "value", "sleep", "part"), SessionState._fold_session),
@@ -509,10 +501,10 @@ _FOLDS = {
 }
 
 
-def rebuild_requests(events: Iterable[Event]) -> Iterator[tuple[ModelStarted, Request]]:
-    """Each attempt in a journal, at any depth and in the order of their starts, with what the model was sent."""
+def rebuild_requests(events: Iterable[e.Event]) -> Iterator[tuple[e.ModelStarted, Request]]:
+    """Each model request in a journal, at any depth and in the order of their starts, with what the model was sent."""
     state = SessionState()
     for event in events:
         state.apply(event)
-        if isinstance(event, ModelStarted):
+        if isinstance(event, e.ModelStarted):
             yield event, state.conversation(EventPath(event.path).parent).request

@@ -1,7 +1,7 @@
 """Taint state: which conversations and workflows have read untrusted text.
 
-It is a part of the fold, so it outlasts any summary.
-Taint passes down to what a tainted place starts from then on, and up with whatever a tainted place gives back.
+Taint passes down to what a tainted place starts from then on, and up with whatever a tainted place gives back. It is
+folded from the journal, so it outlasts any summary.
 """
 
 from typing import Any

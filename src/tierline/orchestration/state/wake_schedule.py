@@ -26,7 +26,7 @@ class WakeSchedule:
         return bool(self._work_since or (self.due and self.due <= datetime.now(UTC)))
 
     def due_as_of(self, latest: datetime) -> datetime | None:
-        """For a listing, where work that has come is told from a sleep by being no later than the `latest` event."""
+        """For a summary, where work that has come is told from a sleep by being no later than the `latest` event."""
         return min(self._work_since, latest) if self._work_since else self.due
 
     def apply(self, event: e.Event) -> None:
@@ -70,7 +70,7 @@ class WakeSchedule:
 
 
 def is_due(listed: SessionSummary) -> bool:
-    """As `WakeSchedule.is_due`, from a listing."""
+    """As `WakeSchedule.is_due`, from a session's summary."""
     return bool(listed.due and listed.due <= max(datetime.now(UTC), listed.updated))
 
 
