@@ -46,7 +46,7 @@ UNDOCUMENTED = {
     "Hub": {"agents", "batches", "drain", "engine", "new_id", "runner", "served", "start"},
     "MCP": {"close"},
     "Model": {"chosen_by", "reply"},
-    "ModelError": {"outage", "transient"},
+    "ModelError": {"advice", "outage", "timed_out", "transient"},
     "Policy": {"containment", "decide", "idle", "listed"},
     "Question": {"expired"},
     "Reply": {"seal", "is_sealed", "provider_state", "continued_by", "final_text", "files"},

@@ -44,6 +44,10 @@ class BudgetShareError(ToolError):
     """A step has spent the share of the budget that `Context.with_budget_share` gave it. The run itself can go on."""
 
 
+class ServerUnavailableError(ToolError):
+    """A server that the agent requires did not answer. If that ends the run, its cause is "server"."""
+
+
 class AgentStoppedError(TierlineError):
     """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
 
@@ -80,6 +84,8 @@ class ModelError(TierlineError):
         self.transient = kind in ("rate", "transport", "malformed")
         self.usage: Usage | None = None
         self.unmetered = False
+        self.timed_out = False  # Whether the server did not answer within the model's timeout.
+        self.advice: str | None = None  # The remedy that ends the message, unless that is the usual one for `kind`.
 
     @property
     def outage(self) -> bool:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 _SUMMARY = re.compile(r"(/summary\d+)-[0-9a-f]{6}(?=/)")
+_CALL = re.compile(r"/turn\d+/call\d+$")
 _TURN = re.compile(r"/turn(\d+)$")
 
 
@@ -87,6 +88,11 @@ class EventPath(str):
     def is_root_turn(self) -> bool:
         """Whether this is a turn of the root conversation, as opposed to that of a subagent or a summary."""
         return self.count("/") == 1
+
+    @property
+    def is_call(self) -> bool:
+        """Whether this is a tool call of a turn, as opposed to a keyed step."""
+        return bool(_CALL.search(self))
 
     @property
     def is_in_summary(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tierline.core.events import InputDelivered, InputReceived, QuestionAsked, ValueRecorded
+from tierline.core.events import InputDelivered, InputReceived, QuestionAsked, RunFinished, ValueRecorded
 from tierline.core.json_values import as_text
 from tierline.core.messages import Message, UserMessage
 
@@ -47,6 +47,12 @@ def was_over_budget(failure: ValueRecorded) -> bool:
     if failure.over_budget is None:
         return str(failure.value).endswith("Its share of the budget is spent.")
     return failure.over_budget
+
+
+def was_server_down(ending: RunFinished) -> bool:
+    if ending.cause is None:
+        return "It is required: start it" in (ending.error or "")
+    return ending.cause == "server"
 
 
 def with_kind(message: Message) -> Message:

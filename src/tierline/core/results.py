@@ -14,7 +14,7 @@ FinalStatus = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 # A run returns an Ending. A session that is only looked at may also be under way, left by a dead process, or unused.
 Status = FinalStatus | Literal["running", "interrupted", "new"]
 BudgetLimit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
-StopReason = BudgetLimit | ModelFailure | Literal["price"]
+StopReason = BudgetLimit | ModelFailure | Literal["price", "server"]
 QuestionCause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
 _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
@@ -82,7 +82,7 @@ class Result(Struct, frozen=True):
     questions: list[Question] = field(default_factory=list)
     steps: int = 0
     wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
-    cause: StopReason | None = None  # The budget's limit that was met, or the kind of the model's failure.
+    cause: StopReason | None = None  # The budget's limit that was met, or what failed: a model, a price or a server.
     citations: tuple[Citation, ...] = ()  # The sources that the provider's own tools gave for the answer.
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ calls, so that connections and other objects tied to one, ours or the user's, st
 import asyncio
 import atexit
 import concurrent.futures
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from tierline.foundation.system.concurrency import abandon_after_fork, spawn_thread
@@ -17,15 +17,17 @@ T = TypeVar("T")
 _idle_loops: list[asyncio.AbstractEventLoop] = []
 
 
-def block_on(work: Coroutine[Any, Any, T]) -> T:
+def block_on(work: Coroutine[Any, Any, T], wait: Callable[[concurrent.futures.Future[T]], None] | None = None) -> T:
+    """`wait` is for a caller with work of its own on this thread. It must return once the future is done."""
     try:
         loop = _idle_loops.pop()
     except IndexError:
         loop = asyncio.new_event_loop()
     task = loop.create_task(work)
     done = spawn_thread(lambda: loop.run_until_complete(task))
+    wait = wait or _wait
     try:
-        _wait(done)
+        wait(done)
     except BaseException:
         # Ctrl-C, as a rule. Let the run record that it was cancelled; a second Ctrl-C does not wait for that.
         loop.call_soon_threadsafe(task.cancel)

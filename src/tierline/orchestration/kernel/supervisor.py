@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import AgentStoppedError, TierlineError, UsageError, describe_error
+from tierline.core.errors import AgentStoppedError, ServerUnavailableError, TierlineError, UsageError, describe_error
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
@@ -270,6 +270,8 @@ class RunSupervisor:
                 return RunFinished("completed", task.result())
             case AgentStoppedError():
                 return RunFinished(error.status, error=str(error), cause=error.cause)
+            case ServerUnavailableError():
+                return RunFinished("failed", error=str(error), cause="server")
             case Exception():
                 return RunFinished("failed", error=self.describe_user_error(self.state.run_path, error))
             case _:
