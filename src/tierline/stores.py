@@ -1,19 +1,42 @@
-"""What a store needs: its protocol, and the optional parts for memory and the usage ledger."""
+"""What a store needs: its protocol, limits and errors, and the optional parts for paging, memory and the ledger."""
 
-from tierline.core.ledger import Reservation, UsageLedger
-from tierline.core.memory import MemoryNote, MemoryStore
+from tierline.core.ledger import PENDING_SECONDS, Reservation, UsageLedger
+from tierline.core.limits import MAX_INBOX
+from tierline.core.memory import MAX_NOTES, MemoryNote, MemoryStore, notes_full_error
 from tierline.core.records import StoredRecord
-from tierline.core.store import InboxMessage, Lease, SessionSummary, Store, StoreNotification
+from tierline.core.store import (
+    InboxMessage,
+    Lease,
+    PagedStore,
+    SessionSummary,
+    Store,
+    StoreNotification,
+    inbox_full_error,
+    lease_lost_error,
+    page_length,
+    session_busy_error,
+)
+from tierline.foundation.stores.in_memory import InMemoryStore
 
 __all__ = [
+    "MAX_INBOX",
+    "MAX_NOTES",
+    "PENDING_SECONDS",
+    "InMemoryStore",
     "InboxMessage",
     "Lease",
     "MemoryNote",
     "MemoryStore",
+    "PagedStore",
     "Reservation",
     "SessionSummary",
     "Store",
     "StoreNotification",
     "StoredRecord",
     "UsageLedger",
+    "inbox_full_error",
+    "lease_lost_error",
+    "notes_full_error",
+    "page_length",
+    "session_busy_error",
 ]

@@ -44,7 +44,7 @@ class KnowledgeStore(Protocol):
     """
 
     async def prepare(self, recipe: str) -> None:
-        """Make it ready. All that was made by another recipe is erased."""
+        """Create the index if it is missing. All that was made with another recipe is erased."""
 
     async def documents(self) -> Sequence[KnowledgeDocument]: ...
 

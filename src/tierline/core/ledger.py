@@ -1,6 +1,7 @@
 """The protocol of the usage ledger, in which sessions share daily spending caps and rate limits."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 PENDING_SECONDS = 120.0
 
@@ -9,7 +10,7 @@ class Reservation(NamedTuple):
     number: int | None  # None if it did not fit.
     used: float  # By the account's other entries.
     oldest: float | None  # The time of the first of those.
-    pending: bool  # Whether one of those is not settled yet, and is dated within `PENDING` seconds of now.
+    pending: bool  # Whether one of those is not settled yet, and is dated within `PENDING_SECONDS` of now.
 
 
 class LedgerEntry(NamedTuple):
@@ -26,10 +27,21 @@ class UsageLedger(Protocol):
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
         """Add an entry if, with the account's entries from `since` on, it is within `limit`.
 
-        The check and the entry are one act, whatever other processes do. The clock may be wrong, so earlier entries
+        The check and the entry are atomic, whatever other processes do. The clock may be wrong, so earlier entries
         are merged by day and kept for a while. Entries later than `at` count until `since` passes the first booking
         or refusal that followed them.
         """
 
     async def settle(self, number: int, amount: float) -> None:
         """Correct an entry, now that the true amount is known. One that was merged already stays as it was booked."""
+
+
+@runtime_checkable
+class CopyableLedger(UsageLedger, Protocol):
+    """A ledger that can be copied from and to."""
+
+    async def entries(self) -> Sequence[LedgerEntry]:
+        """Those of all accounts, in the order of their numbers."""
+
+    async def enter(self, entries: Sequence[LedgerEntry]) -> None:
+        """Add another store's entries, under new numbers and whatever the limits."""

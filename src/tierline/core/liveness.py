@@ -22,7 +22,7 @@ def process_id(store: Store) -> str | None:
 
 
 def is_dead(store: Store, process: str | None) -> bool:
-    """`process` has lost or given up its lease. Without a name, the store's word on its leases is all there is."""
+    """Whether a process that no longer has its lease is known to have ended. Without its id, `leases_lapse` decides."""
     if process and isinstance(store, ProcessRegistry):
         return store.has_ended(process)
     return not store.leases_lapse

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from tierline.core.errors import UsageError
 
@@ -15,6 +15,12 @@ class MemoryNote(NamedTuple):
     text: str
     written: datetime
     taint: str | None = None  # What untrusted text had been read when it was written.
+
+
+class MemoryEntry(NamedTuple):
+    user: str | None
+    key: str
+    note: MemoryNote | None  # None once it is removed.
 
 
 class MemoryStore(Protocol):
@@ -36,11 +42,19 @@ class MemoryStore(Protocol):
     async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
         """Give notes, by number, these vectors of length 1 in place of any others. A removed note gets none.
 
-        `recipe` names what made them, since only vectors of one recipe can be compared.
+        `recipe` names the embedding configuration, since only vectors that share one can be compared.
         """
 
     async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
         """How near `vector`, of length 1, is to each of the user's notes that has one of this recipe, by number."""
+
+
+@runtime_checkable
+class CopyableMemoryStore(MemoryStore, Protocol):
+    """Notes that can be copied to another store."""
+
+    async def entries(self) -> Sequence[MemoryEntry]:
+        """All that were ever added, each user's in the order of their numbers."""
 
 
 def cosine(one: Sequence[float], other: Sequence[float]) -> float:

@@ -14,7 +14,7 @@ from tierline.core.records import StoredRecord
 
 IDS_PAGE = 1000
 RECORD_OVERHEAD = 48  # Bytes of salt and hash. They count towards a page, so that one of erased records ends too.
-# What a session's watchers hear: that its journal has reached this `seq`, or an event that is live only.
+# What a session's watchers are told: that its journal has reached this `seq`, or an event that is live only.
 StoreNotification = int | Event
 
 
@@ -49,24 +49,29 @@ class SessionSummary(NamedTuple):
 
 @runtime_checkable
 class Store(Protocol):
-    """Every method raises `StoreError` when the store itself fails."""
+    """Keeps sessions. It is used from any thread and event loop, and raises `StoreError` when it fails itself.
+
+    `notes` and `ledger` are optional. Without them, only the features that need them are refused.
+    """
 
     @property
     def leases_lapse(self) -> bool:
-        """Whether a holder can lose its lease by silence. If not, one that has lost it is known to be dead."""
+        """Whether a lease expires if its holder stops responding. If not, one that lost it is known to be dead."""
 
     @property
     def notes(self) -> MemoryStore:
         """Long-term memory, which no lease guards because it belongs to no session."""
+        raise _no_notes_error(self)
 
     @property
     def ledger(self) -> UsageLedger:
         """Daily spending and rates, which belong to no session either."""
+        raise _no_ledger_error(self)
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         """Become the session's writer, or raise `SessionBusyError` while a live holder has it (unless `force`).
 
-        Until the lease ends, `on_letter` is called, from any thread, soon after a letter is posted.
+        Until the lease ends, `on_letter` is called, from any thread, soon after a message is posted.
         """
 
     async def release(self, lease: Lease) -> None:
@@ -83,7 +88,7 @@ class Store(Protocol):
         taken: Sequence[int] = (),
         summary: SessionSummary | None = None,
     ) -> None:
-        """Add the records and remove the `taken` letters, all or nothing, if the lease still stands.
+        """Add the records and remove the `taken` inbox messages, all or nothing, if the lease still stands.
 
         What is appended survives the death of the process. If it is cancelled, it may still take effect, and the
         next append may begin with the same records.
@@ -96,19 +101,19 @@ class Store(Protocol):
         """The records whose `seq` is greater than `after`."""
 
     async def post(self, session: str, letter: InboxMessage) -> int:
-        """Leave a letter, and return its number. Numbers only grow."""
+        """Add a message to the inbox and return its number, which only grows. An inbox holds `MAX_INBOX` at most."""
 
     async def inbox(self, session: str) -> dict[int, InboxMessage]:
-        """The letters that wait, oldest first."""
+        """The messages that wait, by number, oldest first."""
 
     def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AbstractAsyncContextManager[None]:
         """From entry to exit, `on_news` is called, from any thread, soon after any process appends to the session.
 
-        It may hear one number for several appends, and a number more than once.
+        It may be given one number for several appends, and a number more than once.
         """
 
     def announce(self, session: str, event: Event) -> None:
-        """Pass a live event to the session's watchers, in order, without waiting. Other processes may never hear it."""
+        """Pass a live event to the session's watchers, in order, without waiting. Other processes may never get it."""
 
     async def summary(self, session: str) -> SessionSummary | None:
         """The last one that was appended."""
@@ -128,7 +133,7 @@ class Store(Protocol):
         """Make each record its `erased()` form, empty the inbox and append this one: all or nothing, as `append`."""
 
     async def remove(self, lease: Lease) -> None:
-        """Delete the session and its inbox, if the lease still stands. No lease on it counts for its next namesake."""
+        """Delete the session and its inbox, if the lease still stands. A later one of that id needs a fresh lease."""
 
     async def reclaim(self) -> None:
         """Give up the space of what was erased or removed.
@@ -143,6 +148,23 @@ class PagedStore(Protocol):
 
     async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
         """The first of the records that `read` would return, as many as `page_length` allows."""
+
+
+class MissingStorePartError(UsageError, AttributeError):
+    """A store lacks an optional part. As an `AttributeError`, it keeps `hasattr` and `isinstance` working."""
+
+
+def notes_of(store: Store) -> MemoryStore:
+    """`store.notes`, with the same error for a store that lacks them whether or not it inherits from `Store`."""
+    if not hasattr(store, "notes"):
+        raise _no_notes_error(store)
+    return store.notes
+
+
+def ledger_of(store: Store) -> UsageLedger:
+    if not hasattr(store, "ledger"):
+        raise _no_ledger_error(store)
+    return store.ledger
 
 
 async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
@@ -187,6 +209,20 @@ def lease_lost_error(session: str) -> StoreError:
 
 def inbox_full_error(session: str) -> UsageError:
     return UsageError(f"Session {session} has {MAX_INBOX} messages waiting. Resume it before you send more.")
+
+
+def _no_notes_error(store: Store) -> MissingStorePartError:
+    return MissingStorePartError(
+        f"The store {type(store).__name__} has no `notes`. Memory needs them, and so do the Telegram bot and an MCP "
+        "server over HTTP. Add them to it, or use another store."
+    )
+
+
+def _no_ledger_error(store: Store) -> MissingStorePartError:
+    return MissingStorePartError(
+        f"The store {type(store).__name__} has no `ledger`, which usd_per_day and limits per minute need. Add one to "
+        "it, use another store, or remove the limit."
+    )
 
 
 # The names under which these were first released.

@@ -1,8 +1,9 @@
-"""The stores that keep journals, and `open_store`. One contract suite holds each to the `Store` protocol."""
+"""The stores that keep journals, and `open_store`. `StoreContract` holds each to the `Store` protocol."""
 
 import os
 from pathlib import Path
 
+from tierline.core.errors import UsageError
 from tierline.core.json_values import digest
 from tierline.core.store import Store
 from tierline.foundation.stores.in_memory import InMemoryStore
@@ -11,10 +12,14 @@ from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.foundation.system.dirs import user_data_dir
 from tierline.foundation.system.extras import require_extra
 
+_REQUIRED_MEMBERS = [name for name in vars(Store) if not name.startswith("_") and name not in ("notes", "ledger")]
+
 
 def open_store(where: str | os.PathLike[str] | Store | None) -> Store:
     """Return the store at a path or a postgresql:// URL, or in ":memory:". Nothing is touched until it is used."""
-    if isinstance(where, Store):
+    if not isinstance(where, str | os.PathLike | None):
+        if missing := [name for name in _REQUIRED_MEMBERS if not hasattr(where, name)]:
+            raise UsageError(f"A store is a path, a URL or a Store. {type(where).__name__} lacks {', '.join(missing)}.")
         return where
     location = store_location(where)
     if location == ":memory:":

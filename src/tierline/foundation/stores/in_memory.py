@@ -15,7 +15,7 @@ from datetime import datetime
 from tierline.core.events import Event
 from tierline.core.ledger import PENDING_SECONDS, LedgerEntry, Reservation
 from tierline.core.limits import MAX_INBOX
-from tierline.core.memory import MAX_NOTES, MemoryNote, cosine, notes_full_error
+from tierline.core.memory import MAX_NOTES, MemoryEntry, MemoryNote, cosine, notes_full_error
 from tierline.core.records import StoredRecord
 from tierline.core.store import (
     InboxMessage,
@@ -59,6 +59,15 @@ class InMemoryLedger:
             if number in self._unmerged:
                 entries = self._accounts[self._unmerged[number]]
                 entries[number] = entries[number]._replace(amount=amount, settled=True)
+
+    async def entries(self) -> Sequence[LedgerEntry]:
+        with self._lock:
+            return sorted(entry for entries in self._accounts.values() for entry in entries.values())
+
+    async def enter(self, entries: Sequence[LedgerEntry]) -> None:
+        with self._lock:
+            for entry in entries:
+                self._add(entry.account, entry.at, entry.amount, settled=entry.settled)
 
     def _add(self, account: str, at: float, amount: float, *, settled: bool) -> int:
         number = next(self._numbers)
@@ -121,6 +130,14 @@ class InMemoryNotes:
             kept = self._owners[user].vectors.items()
             return {number: cosine(vector, other) for number, (made_by, other) in kept if made_by == recipe}
 
+    async def entries(self) -> Sequence[MemoryEntry]:
+        with self._lock:
+            return [
+                MemoryEntry(user, key, owner.notes.get(number))
+                for user, owner in self._owners.items()
+                for key, number in owner.numbers.items()
+            ]
+
 
 @dataclass
 class _InMemorySession:
@@ -132,6 +149,8 @@ class _InMemorySession:
 
 
 class InMemoryStore:
+    """The store of ":memory:". It has every part of the protocol, and is the reference for writing another."""
+
     leases_lapse = False
     process_id = "memory"
 

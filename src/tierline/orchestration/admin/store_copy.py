@@ -1,19 +1,18 @@
-"""Copies one store into another. Records keep their hashes, nothing is overwritten, and a repeat adds only news."""
+"""Copies one store into another. Records keep their hashes, nothing is overwritten, and a repeat adds what is new."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from tierline.core.errors import SessionBusyError
-from tierline.core.records import StoredRecord, erasure_event
-from tierline.core.store import Lease, Store, all_session_ids
+from tierline.core.errors import SessionBusyError, UsageError
+from tierline.core.ledger import CopyableLedger, LedgerEntry
+from tierline.core.memory import CopyableMemoryStore
+from tierline.core.records import erasure_event
+from tierline.core.store import Lease, Store, all_session_ids, ledger_of, notes_of
 from tierline.governance.audit.verification import check_journal
 from tierline.orchestration.admin.retention import hold_lease
-
-if TYPE_CHECKING:
-    from tierline.foundation.stores.postgres.store import PostgresStore
-    from tierline.foundation.stores.sqlite.store import SqliteStore
 
 
 class SessionCopyResult(NamedTuple):
@@ -30,76 +29,84 @@ async def copy_sessions(source: Store, target: Store) -> AsyncIterator[SessionCo
                 await leases.enter_async_context(hold_lease(source, session))
                 lease = await leases.enter_async_context(hold_lease(target, session))
             except SessionBusyError:
-                copied = SessionCopyResult(
-                    session, "refused", "It is running. Let it stop, or cancel it, and copy again."
-                )
+                reason = "It is running. Let it stop, or cancel it, and copy again."
+                result = SessionCopyResult(session, "refused", reason)
             else:
-                copied = await _copy(source, target, lease)
-        yield copied
+                result = await _copy_session(source, target, lease)
+        yield result
     await target.sync()
 
 
-async def copy_notes(source: "SqliteStore | PostgresStore", target: Store) -> int:
+async def copy_notes(source: Store, target: Store) -> int:
     """In their order, so that they keep their numbers. A forgotten one keeps its key, which cannot bring it back."""
+    if not hasattr(source, "notes"):
+        return 0
+    if not isinstance(source.notes, CopyableMemoryStore):
+        raise UsageError(f"The notes of {type(source).__name__} cannot be copied, since they have no `entries`.")
     count = 0
     for user, key, note in await source.notes.entries():
+        notes = notes_of(target)
         if note:
-            await target.notes.add(user, key, note.text, note.written, note.taint)
+            await notes.add(user, key, note.text, note.written, note.taint)
             count += 1
         else:
-            await target.notes.remove(user, await target.notes.add(user, key, f"(forgotten: {key})", datetime.now(UTC)))
+            number = await notes.add(user, key, f"(forgotten: {key})", datetime.now(UTC))
+            await notes.remove(user, number)
     return count
 
 
-async def copy_ledger(source: "SqliteStore | PostgresStore", target: "SqliteStore | PostgresStore") -> int:
-    entries = await source.ledger.entries()
+async def copy_ledger(source: Store, target: Store) -> int:
+    """An entry counts as copied if the target has one of the same account and time."""
+    if not hasattr(source, "ledger") or not (entries := await _copyable_ledger(source).entries()):
+        return 0
+    ledger = _copyable_ledger(target)
+    existing: defaultdict[tuple[str, float], list[LedgerEntry]] = defaultdict(list)
+    for entry in reversed(await ledger.entries()):
+        existing[entry.account, entry.at].append(entry)
     missing = []
-    there: dict[tuple[str, float], list[tuple[int, bool]]] = {}
-    for entry in reversed(await target.ledger.entries()):
-        there.setdefault((entry.account, entry.at), []).append((entry.number, entry.settled))
     for entry in entries:
-        if not (twins := there.get((entry.account, entry.at))):
+        if not (copies := existing[entry.account, entry.at]):
             missing.append(entry)
             continue
-        number, settled = twins.pop()
-        if entry.settled and not settled:
-            await target.ledger.settle(number, entry.amount)
-    await target.ledger.enter(missing)
+        copy = copies.pop()
+        if entry.settled and not copy.settled:
+            await ledger.settle(copy.number, entry.amount)
+    await ledger.enter(missing)
     return len(entries)
 
 
-async def _copy(source: Store, target: Store, lease: Lease) -> SessionCopyResult:
-    session, records, fault = await check_journal(source, lease.session)
-    if fault:
-        return SessionCopyResult(session, "refused", f"{fault.message} A copy would not verify.")
-    there = await target.read(session)
-    if any(ours.hash != theirs.hash for ours, theirs in zip(records, there, strict=False)):
-        return SessionCopyResult(
-            session, "refused", "The other store has a different journal under this id. Export it instead."
-        )
-    if len(there) > len(records):  # It has gone on there, or was erased.
+def _copyable_ledger(store: Store) -> CopyableLedger:
+    ledger = ledger_of(store)
+    if not isinstance(ledger, CopyableLedger):
+        raise UsageError(f"The ledger of {type(store).__name__} needs `entries` and `enter` for a copy.")
+    return ledger
+
+
+async def _copy_session(source: Store, target: Store, lease: Lease) -> SessionCopyResult:
+    session, records, failure = await check_journal(source, lease.session)
+    if failure:
+        return SessionCopyResult(session, "refused", f"{failure.message} A copy would not verify.")
+    existing = await target.read(session)
+    if any(ours.hash != theirs.hash for ours, theirs in zip(records, existing, strict=False)):
+        reason = "The other store has a different journal under this id. Export it instead."
+        return SessionCopyResult(session, "refused", reason)
+    if len(existing) > len(records):  # It has gone on there, or was erased.
         return SessionCopyResult(session, "there")
-    letters = list((await source.inbox(session)).values())
-    stale = []
-    for number, letter in (await target.inbox(session)).items():
-        if letter in letters:
-            letters.remove(letter)
-        else:  # An earlier copy brought it, and the new records have taken it since.
-            stale.append(number)
-    if news := records[len(there) :]:
-        await _extend(source, target, lease, news, stale, erased=bool(there and erasure_event(records)))
-    for letter in letters:
-        await target.post(session, letter)
-    return SessionCopyResult(session, "copied" if news or letters else "there")
-
-
-async def _extend(
-    source: Store, target: Store, lease: Lease, news: Sequence[StoredRecord], stale: list[int], *, erased: bool
-) -> None:
-    summary = await source.summary(lease.session)
-    if erased and summary:  # Since an earlier copy, whose content must go too.
-        await target.append(lease, news[:-1])
-        await target.erase(lease, news[-1], summary)
-        await target.reclaim()
-    else:
-        await target.append(lease, news, taken=stale, summary=summary)
+    messages = list((await source.inbox(session)).values())
+    taken = []
+    for number, message in (await target.inbox(session)).items():
+        if message in messages:
+            messages.remove(message)
+        else:  # An earlier copy brought it, and the missing records have taken it since.
+            taken.append(number)
+    if missing := records[len(existing) :]:
+        summary = await source.summary(session)
+        if existing and summary and erasure_event(records):  # The content of an earlier copy must go too.
+            await target.append(lease, missing[:-1])
+            await target.erase(lease, missing[-1], summary)
+            await target.reclaim()
+        else:
+            await target.append(lease, missing, taken=taken, summary=summary)
+    for message in messages:
+        await target.post(session, message)
+    return SessionCopyResult(session, "copied" if missing or messages else "there")

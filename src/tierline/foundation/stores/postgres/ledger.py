@@ -126,7 +126,6 @@ class PostgresLedger:
         return [salvage_ledger_entry(number, decode_text(account), *rest) for number, account, *rest in rows]
 
     async def enter(self, entries: Sequence[LedgerEntry]) -> None:
-        """Add another store's entries, under new numbers and whatever the limits."""
         for start in range(0, len(entries), INSERT_BATCH_SIZE):
             _, accounts, at, amount, settled = map(list, zip(*entries[start : start + INSERT_BATCH_SIZE], strict=True))
             account = list(map(encode_text, accounts))

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierline.core.memory import MAX_NOTES, MemoryNote, notes_full_error
+from tierline.core.memory import MAX_NOTES, MemoryEntry, MemoryNote, notes_full_error
 from tierline.foundation.stores.corruption import salvage_note
-from tierline.foundation.stores.postgres import pool, schema
+from tierline.foundation.stores.postgres import schema
 from tierline.foundation.stores.postgres.pool import (
     PostgresConnection,
     PostgresPool,
     connection_timeout,
+    decode_text,
     encode_text,
     vector_text,
 )
@@ -86,19 +87,18 @@ class PostgresMemoryStore:
 
         await self._database.call(self._database.using(require))
 
-    async def entries(self) -> list[tuple[str | None, str, MemoryNote | None]]:
-        """Every user and key, in the order of the numbers, with the note unless it was removed."""
+    async def entries(self) -> list[MemoryEntry]:
         query = "SELECT owner, key, number, text, written, taint FROM tierline.notes ORDER BY owner, number"
         entries = []
         for owner, key, number, text, written, taint in await self._database.query(query):
-            user = pool.decode_text(owner[len(_USER_PREFIX) :]) if owner else None
+            user = decode_text(owner[len(_USER_PREFIX) :]) if owner else None
             note = None if text is None else self._note(user, number, text, written, taint)
-            entries.append((user, pool.decode_text(key), note))
+            entries.append(MemoryEntry(user, decode_text(key), note))
         return entries
 
     def _note(self, user: str | None, number: int, text: bytes, written: str | None, taint: bytes | None) -> MemoryNote:
-        source = None if taint is None else pool.decode_text(taint)
-        return salvage_note(self._database.address, user, number, pool.decode_text(text), written, source)
+        source = None if taint is None else decode_text(taint)
+        return salvage_note(self._database.address, user, number, decode_text(text), written, source)
 
 
 def _owner_key(user: str | None) -> bytes:

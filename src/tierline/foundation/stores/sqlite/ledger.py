@@ -74,7 +74,6 @@ class SqliteLedger:
         return [salvage_ledger_entry(*row) for row in rows]
 
     async def enter(self, entries: Sequence[LedgerEntry]) -> None:
-        """Add another store's entries, under new numbers and whatever the limits."""
         rows = [(None, *entry[1:]) for entry in entries]
         await self._access().write(lambda db: db.executemany(_INSERT, rows).close())
 

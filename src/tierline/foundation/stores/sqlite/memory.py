@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from tierline.core.memory import MAX_NOTES, MemoryNote, cosine, notes_full_error
+from tierline.core.memory import MAX_NOTES, MemoryEntry, MemoryNote, cosine, notes_full_error
 from tierline.foundation.stores.corruption import coerce_to_text, salvage_note, warn_once
 from tierline.foundation.stores.sqlite.connection import SqliteConnection
 from tierline.foundation.system.concurrency import run_in_thread
@@ -70,12 +70,11 @@ class SqliteMemoryStore:
         found = await run_in_thread(lambda: {number: cosine(vector, layout.unpack(packed)) for number, packed in rows})
         return {number: value for number, value in found.items() if abs(value) <= 2}
 
-    async def entries(self) -> list[tuple[str | None, str, MemoryNote | None]]:
-        """Every user and key, in the order of the numbers, with the note unless it was removed."""
+    async def entries(self) -> list[MemoryEntry]:
         query = "SELECT number, text, written, taint, user, key FROM notes ORDER BY user, number"
         path = self._access().path
         return [
-            (
+            MemoryEntry(
                 None if user is None else coerce_to_text(user),
                 coerce_to_text(key),
                 None if text is None else salvage_note(path, user, number, text, written, taint),
