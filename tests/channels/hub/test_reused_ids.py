@@ -98,7 +98,7 @@ async def test_the_draft_of_a_later_session_is_not_shown(hub, store, monkeypatch
     await remove(store)
     await say(hub, OTHER, "Secret")
     monkeypatch.setattr(
-        hub.runner, "drafts", lambda session: {"": BufferedDeltas(99, [e.TextDelta("Secret", "agent")])}
+        hub.runner, "buffered_deltas", lambda session: {"": BufferedDeltas(99, [e.TextDelta("Secret", "agent")])}
     )
 
     with pytest.raises(NotFoundError, match="removed"):

@@ -27,9 +27,10 @@ from tests.support.shop import Stall, results
 from tierline import Agent, Context, Hub, Policy, workflow
 from tierline.channels.cli.commands.run import cancel_and_wait
 from tierline.channels.temporal import client as client_module
-from tierline.channels.temporal import create_temporal_engine, worker, workflows
+from tierline.channels.temporal import create_temporal_engine, workflows
 from tierline.channels.temporal.client import NotHereError, TemporalUnavailableError
-from tierline.channels.temporal.schedules import TemporalScheduleClient, create_scheduled_session
+from tierline.channels.temporal_worker import worker
+from tierline.channels.temporal_worker.schedules import TemporalScheduleClient, create_scheduled_session
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
 from tierline.orchestration.admin import retention

@@ -7,6 +7,7 @@ from typing import Any
 
 from tierline.channels.flowgram.tasks import read_goal
 from tierline.core import events as e
+from tierline.core.event_path import EventPath
 from tierline.core.results import Result
 from tierline.orchestration.workflows.flowgram.executor import INPUTS_STEP_KEY, LOOP_END_SUFFIX
 
@@ -18,8 +19,6 @@ _NON_DATA_KEYS = ("title", "inputs", "inputsValues", "outputs")  # What the edit
 
 @dataclass
 class _FlowGramNodeRun:
-    """One run of a node."""
-
     node: str
     began: datetime
     ended: datetime | None = None
@@ -30,30 +29,34 @@ class _FlowGramReportFold:
     def __init__(self, events: Iterable[e.Event]) -> None:
         self.goal = ""
         self.turn = ""
-        self.began = self.last = datetime.now(UTC)
-        self.visits: dict[str, _FlowGramNodeRun] = {}  # By path.
+        self.began = datetime.now(UTC)
+        self.updated = self.began
+        self.node_runs: dict[str, _FlowGramNodeRun] = {}  # By path.
         for event in events:
             self._apply(event)
-            self.last = event.at
+            self.updated = event.at
+
+    def node_run_around(self, path: str) -> _FlowGramNodeRun | None:
+        places = (path, *EventPath(path).ancestors())
+        return next((self.node_runs[place] for place in places if place in self.node_runs), None)
 
     def _apply(self, event: e.Event) -> None:
-        parent, _, key = event.path.rpartition("/")
+        path = EventPath(event.path)
+        loop_end = f".{LOOP_END_SUFFIX}"  # A loop's last step has the loop's key, and then this.
         match event:
-            case e.InputReceived() if not parent:
+            case e.InputReceived() if path.is_root:
                 self.goal = event.text
                 self.began = event.at
-            case e.StrategyStarted() if "/" not in parent:
+            case e.StrategyStarted() if path.is_root_turn:
                 self.turn = event.path
-                self.visits = {}
-            case e.NodeStarted() if parent == self.turn and not key.endswith(f".{LOOP_END_SUFFIX}"):
-                self.visits[event.path] = _FlowGramNodeRun(event.name, event.at)
-            case e.ValueRecorded(name=None, value=dict()) if visit := self.visits.get(
-                event.path.removesuffix(f".{LOOP_END_SUFFIX}")
-            ):
-                visit.record |= event.value
-                visit.ended = None if event.value.get("open") else event.at
-            case e.ValueRecorded(failed=False) if key == INPUTS_STEP_KEY and parent in self.visits:
-                self.visits[parent].record["inputs"] = event.value
+                self.node_runs = {}
+            case e.NodeStarted() if path.parent == self.turn and not path.key.endswith(loop_end):
+                self.node_runs[event.path] = _FlowGramNodeRun(event.name, event.at)
+            case e.ValueRecorded(name=None, value=dict()) if run := self.node_runs.get(path.removesuffix(loop_end)):
+                run.record |= event.value
+                run.ended = None if event.value.get("open") else event.at
+            case e.ValueRecorded(failed=False) if path.key == INPUTS_STEP_KEY and path.parent in self.node_runs:
+                self.node_runs[path.parent].record["inputs"] = event.value
 
 
 def task_outputs(result: Result) -> Json:
@@ -64,21 +67,18 @@ def build_report(result: Result, events: Iterable[e.Event]) -> Json:
     fold = _FlowGramReportFold(events)
     status = _FINAL_STATUSES.get(result.status, "processing")
     goal = read_goal(fold.goal)
-    ended = None if status == "processing" else fold.last
+    ended = None if status == "processing" else fold.updated
     data = dict(_node_data(goal.schema.get("nodes") if goal else None))
     by_node = dict[str, dict[str, _FlowGramNodeRun]]()
-    for path, visit in fold.visits.items():
-        by_node.setdefault(visit.node, {})[path] = visit
+    for path, run in fold.node_runs.items():
+        by_node.setdefault(run.node, {})[path] = run
     reports = {}
-    for id, visits in by_node.items():
-        *_, last = visits.values()
-        if "error" in last.record or "outputs" in last.record:
-            state = "failed" if "error" in last.record else "succeeded"
-        else:
-            state = "canceled" if last.ended or status == "canceled" else status
+    for id, node_runs in by_node.items():
+        *_, last = node_runs.values()
         # The node's data is given once, as a loop could otherwise multiply a long script.
-        snapshots = [_node_snapshot(path, visit, data.pop(id, {})) for path, visit in visits.items()]
-        reports[id] = {"id": id, **_status_fields(state, last.began, last.ended or ended), "snapshots": snapshots}
+        snapshots = [_node_snapshot(path, run, data.pop(id, {})) for path, run in node_runs.items()]
+        node_status = _status_fields(_node_status(last, status), last.began, last.ended or ended)
+        reports[id] = {"id": id, **node_status, "snapshots": snapshots}
     return {
         "id": result.session,
         "inputs": goal.inputs if goal else {},
@@ -87,6 +87,14 @@ def build_report(result: Result, events: Iterable[e.Event]) -> Json:
         "reports": reports,
         "messages": _report_messages(result, fold),
     }
+
+
+def _node_status(run: _FlowGramNodeRun, task_status: str) -> str:
+    if "error" in run.record:
+        return "failed"
+    if "outputs" in run.record:
+        return "succeeded"
+    return "canceled" if run.ended else task_status
 
 
 def _node_data(nodes: Any) -> Iterator[tuple[str, Json]]:
@@ -98,9 +106,9 @@ def _node_data(nodes: Any) -> Iterator[tuple[str, Json]]:
             yield from _node_data(node.get("blocks"))
 
 
-def _node_snapshot(path: str, visit: _FlowGramNodeRun, data: Json) -> Json:
-    told: Json = {name: visit.record[name] for name in ("inputs", "outputs", "branch", "error") if name in visit.record}
-    return {"id": path, "nodeID": visit.node, "data": data, "inputs": {}, **told}
+def _node_snapshot(path: str, run: _FlowGramNodeRun, data: Json) -> Json:
+    fields: Json = {name: run.record[name] for name in ("inputs", "outputs", "branch", "error") if name in run.record}
+    return {"id": path, "nodeID": run.node, "data": data, "inputs": {}, **fields}
 
 
 def _status_fields(status: str, began: datetime, ended: datetime | None) -> Json:
@@ -113,19 +121,19 @@ def _status_fields(status: str, began: datetime, ended: datetime | None) -> Json
 def _report_messages(result: Result, fold: _FlowGramReportFold) -> dict[str, list[Json]]:
     messages: dict[str, list[Json]] = {level: [] for level in _MESSAGE_LEVELS}
 
-    def say(level: str, text: str, path: str) -> None:
-        visit = fold.visits.get("/".join(path.split("/")[:3]))
-        at = _epoch_milliseconds((visit and visit.ended) or fold.last)
+    def add(level: str, text: str, path: str) -> None:
+        run = fold.node_run_around(path)
+        at = _epoch_milliseconds((run and run.ended) or fold.updated)
         message = {"id": f"{level}-{len(messages[level])}", "type": level, "message": text, "timestamp": at}
-        messages[level].append(message | ({"nodeID": visit.node} if visit else {}))
+        messages[level].append(message | ({"nodeID": run.node} if run else {}))
 
-    for path, visit in fold.visits.items():
-        if "error" in visit.record:
-            say("error", visit.record["error"], path)
+    for path, run in fold.node_runs.items():
+        if "error" in run.record:
+            add("error", run.record["error"], path)
     if result.error and result.status != "cancelled" and not messages["error"]:
-        say("error", result.error, "")
+        add("error", result.error, "")
     for question in result.questions:
-        say("warning", f"{question.tool} waits for the answer to {question.id}. {question.prompt}", question.path)
+        add("warning", f"{question.tool} waits for the answer to {question.id}. {question.prompt}", question.path)
     return messages
 
 

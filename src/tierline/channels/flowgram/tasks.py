@@ -37,15 +37,15 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
         hub: `http_app` then serves FlowGram's task API for it, under /api.
         hosts: Those that documents may reach, as for `FlowGram`.
     """
-    desk = FlowGramTaskService(HostAllowlist(hosts))
+    service = FlowGramTaskService(HostAllowlist(hosts))
     default = hub.served(None)
-    strategy = Strategy(FLOWGRAM_AGENT, workflow=partial(desk.work, default.name), takes_messages=False)
+    strategy = Strategy(FLOWGRAM_AGENT, workflow=partial(service.run_task, default.name), takes_messages=False)
 
-    def job(session: str) -> RunRequest:
-        usual = default.job(session)
-        return replace(usual, agent=replace(usual.agent, name=FLOWGRAM_AGENT, strategy=strategy, output=None))
+    def run_request(session: str) -> RunRequest:
+        request = default.job(session)
+        return replace(request, agent=replace(request.agent, name=FLOWGRAM_AGENT, strategy=strategy, output=None))
 
-    hub.add(FlowGramServedAgent(job, "Runs the documents that are sent to /api/task/run.", desk=desk))
+    hub.add(FlowGramServedAgent(run_request, "Runs the documents that are sent to /api/task/run.", service=service))
 
 
 class FlowGramGoal(msgspec.Struct):
@@ -57,7 +57,7 @@ class FlowGramGoal(msgspec.Struct):
 class FlowGramTaskService:
     def __init__(self, hosts: HostAllowlist) -> None:
         self._hosts = hosts
-        self._keys: dict[tuple[str | None, str], dict[str, NodeSecrets]] = {}  # The longest unused come first.
+        self._keys: dict[tuple[str | None, str], dict[str, NodeSecrets]] = {}  # The least recently used come first.
 
     async def accept(self, caller: Caller, schema: str, inputs: dict[str, Any]) -> str:
         """The goal for a task, or else `FlowGramDocumentError`."""
@@ -74,12 +74,13 @@ class FlowGramTaskService:
             self._keys.pop((caller.name, goal.keys), None)
             self._keys[caller.name, goal.keys] = document.keys
             if len(self._keys) > MAX_KEPT:
-                ((most, _),) = Counter(name for name, _ in self._keys).most_common(1)  # Nobody pushes another's out.
-                del self._keys[next(place for place in self._keys if place[0] == most)]
+                counts = Counter(user for user, _ in self._keys)
+                heaviest_user = max(counts, key=counts.__getitem__)  # Nobody pushes another's out.
+                del self._keys[next(entry for entry in self._keys if entry[0] == heaviest_user)]
         await run_in_thread(lambda: document.checked(goal.inputs))
         return as_text(goal)
 
-    async def work(self, default: str, ctx: Context, text: str) -> object:
+    async def run_task(self, default_agent: str, ctx: Context, text: str) -> object:
         if not (goal := read_goal(text)):
             raise UsageError(f"The agent {FLOWGRAM_AGENT} takes no messages. Send a document to /api/task/run.")
         with ctx.busy():
@@ -87,12 +88,12 @@ class FlowGramTaskService:
             inputs = await run_in_thread(lambda: document.checked(goal.inputs))
         document = replace(document, keys=document.keys | self._keys.get((ctx.user, goal.keys), {}))
         # The rules that name the first agent hold for whoever borrows its tools.
-        return await FlowGramExecutor(cast(InternalContext, ctx).on_behalf_of(default), document, inputs).run()
+        return await FlowGramExecutor(cast(InternalContext, ctx).on_behalf_of(default_agent), document, inputs).run()
 
 
 @dataclass(frozen=True)
 class FlowGramServedAgent(ServedAgent):
-    desk: FlowGramTaskService = field(kw_only=True)
+    service: FlowGramTaskService = field(kw_only=True)
 
 
 def _keys_label(document: FlowGramDocument) -> str:

@@ -51,9 +51,9 @@ class Caller:
             raise UsageError(f"A caller may have {MAX_ROLES} roles, and {self.name} has {len(roles)}.")
         object.__setattr__(self, "roles", with_implied_roles(roles))
 
-    def require(self, role: str, act: str) -> None:
+    def require(self, role: str, action: str) -> None:
         if role not in self.roles:
-            raise ForbiddenError(f"To {act} takes the role {role}, which {self.name} does not have.")
+            raise ForbiddenError(f"To {action} takes the role {role}, which {self.name} does not have.")
 
     def reaches(self, session: SessionSummary) -> bool:
         return "admin" in self.roles or ("user" in self.roles and session.owner == self.name)
@@ -71,13 +71,13 @@ EventBatches = AsyncGenerator[list[Event], None]
 TokenCheck = Callable[[], Awaitable[bool]]
 
 
-async def while_authorized(batches: EventBatches, still: TokenCheck) -> EventBatches:
-    """Raises `ForbiddenError` once the caller's token is not `still` good. A batch is emptied after use."""
+async def while_authorized(batches: EventBatches, is_token_valid: TokenCheck) -> EventBatches:
+    """Raises `ForbiddenError` once the caller's token is no longer valid. A batch is emptied after use."""
     checked = time.monotonic()
     async with aclosing(batches):
         async for batch in batches:
             if time.monotonic() - checked >= RECHECK_SECONDS:
-                if not await still():
+                if not await is_token_valid():
                     raise ForbiddenError("The token is no longer valid. The run goes on: follow it with a new one.")
                 checked = time.monotonic()
             yield batch

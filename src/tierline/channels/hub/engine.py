@@ -39,25 +39,25 @@ class InProcessEngine:
         self._store = store
         self._runner = runner
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._again: set[str] = set()
-        self._failed: dict[str, float] = {}  # When each may be tried again.
+        self._woken_again: set[str] = set()
+        self._retry_at: dict[str, float] = {}  # For sessions that could not be advanced.
         self._draining = False
 
     async def wake(self, session: str, agent: str) -> None:
-        self._failed.pop(session, None)
+        self._retry_at.pop(session, None)
         if session in self._tasks:
-            self._again.add(session)
+            self._woken_again.add(session)
         elif len(self._tasks) < MAX_RUNS:
             # Without the context of the request that happened to wake it.
-            self._tasks[session] = asyncio.create_task(self._work(session, agent), context=contextvars.Context())
+            self._tasks[session] = asyncio.create_task(self._advance(session, agent), context=contextvars.Context())
 
     async def run(self) -> None:
         self._draining = False
         async for due in poll_due_sessions(self._store, self._runner.agents, SWEEP_SECONDS):
             now = asyncio.get_running_loop().time()
-            self._failed = {id: retry for id, retry in self._failed.items() if retry > now}
+            self._retry_at = {id: retry for id, retry in self._retry_at.items() if retry > now}
             for found in due:
-                if found.session not in self._failed and found.session not in self._tasks:
+                if found.session not in self._retry_at and found.session not in self._tasks:
                     await self.wake(found.session, found.agent)
 
     async def drain(self, seconds: float) -> None:
@@ -65,29 +65,29 @@ class InProcessEngine:
         await asyncio.sleep(0)  # Those that were just woken begin.
         await self._runner.drain(seconds)
 
-    async def _work(self, session: str, agent: str) -> None:
+    async def _advance(self, session: str, agent: str) -> None:
         try:
             while True:
-                self._again.discard(session)
+                self._woken_again.discard(session)
                 with suppress(SessionBusyError):  # What its holder leaves due is swept up.
                     await self._runner.advance(session, agent)
-                letters = await self._store.inbox(session)  # No sweep sees one that came too late for its holder.
-                if self._draining or not (letters or session in self._again):
+                unread = await self._store.inbox(session)  # No sweep sees one that came too late for its holder.
+                if self._draining or not (unread or session in self._woken_again):
                     break
-                await asyncio.sleep(0)  # SQLite never gives way by itself.
+                await asyncio.sleep(0)  # SQLite never yields to the event loop.
         except Exception as error:
-            self._failed[session] = asyncio.get_running_loop().time() + RETRY_SECONDS
+            self._retry_at[session] = asyncio.get_running_loop().time() + RETRY_SECONDS
             log.warning("Session %s cannot go on, and will be tried again: %s", session, describe_error(error))
         finally:
             del self._tasks[session]
-            self._again.discard(session)
+            self._woken_again.discard(session)
 
 
 async def poll_due_sessions(
     store: Store, agents: Collection[str], every: float, grace: float = 0
 ) -> AsyncIterator[Sequence[SessionSummary]]:
     """Again and again, the sessions that have been due for `grace` seconds and that nobody holds."""
-    problem = None
+    logged_error = None
     for number in itertools.count():
         now = datetime.now(UTC)
         try:
@@ -96,9 +96,10 @@ async def poll_due_sessions(
                 later = await store.due(list(agents), _END_OF_TIME, MAX_RUNS)
                 due += [found for found in later if found.due and found.due > datetime.now(UTC) and is_due(found)]
         except Exception as error:  # Whatever is wrong with the store, the sweeps must go on once it is put right.
-            if problem != (problem := describe_error(error)):
-                log.warning("%s", problem)
+            if logged_error != describe_error(error):
+                logged_error = describe_error(error)
+                log.warning("%s", logged_error)
         else:
-            problem = None
+            logged_error = None
             yield due
         await asyncio.sleep(every)

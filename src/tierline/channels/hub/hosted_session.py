@@ -6,7 +6,7 @@ from tierline.channels.hub.auth import Caller, ConflictError, session_not_found
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
-from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAsked, ResumeRequested
+from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered, QuestionAsked, ResumeRequested
 from tierline.core.json_values import checked_name, digest
 from tierline.core.records import to_event
 from tierline.core.results import Question
@@ -22,7 +22,7 @@ from tierline.orchestration.state.session_state import SessionState
 class HostedSession(SessionClient):
     """`agent` is None if this process does not serve the session's.
 
-    `checked` is the listing by which a caller was let in. A session of another owner that takes the id is not found.
+    `checked` is the summary on which a caller's access was checked. If another owner takes the id, it is not found.
     """
 
     def __init__(
@@ -30,26 +30,33 @@ class HostedSession(SessionClient):
         store: Store,
         id: str,
         agent: AgentSpec | None = None,
-        folds: SessionStateCache | None = None,
+        state_cache: SessionStateCache | None = None,
         checked: SessionSummary | None = None,
     ) -> None:
         super().__init__(store, id)
         self._checked = checked
         self.agent = agent
-        self._folds = folds or SessionStateCache(store)
+        self._state_cache = state_cache or SessionStateCache(store)
 
     async def events(self, after: int = 0) -> list[Event]:
-        return list(map(to_event, await self._store.read(self.id, after))) if after > 0 else await super().events()
+        if after > 0:
+            return list(map(to_event, await self._store.read(self.id, after)))
+        return await super().events()
 
     async def question(self, id: str) -> tuple[Question | QuestionAsked | None, int]:
         """One that is open or has been, and the `seq` that the journal has reached."""
-        if asked := (state := await self._state()).questions.get(id):
+        state = await self._state()
+        if asked := state.questions.get(id):
             return asked, state.seq
         events = await self.events()
         return next((one for one in events if isinstance(one, QuestionAsked) and one.id == id), None), len(events)
 
+    async def recorded_answer(self, question: str) -> QuestionAnswered | None:
+        latest_first = reversed(await self.events())
+        return next((one for one in latest_first if isinstance(one, QuestionAnswered) and one.id == question), None)
+
     async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
-        """Past a workflow's approval, to fork is to approve again. The copy ends where this was checked."""
+        """Past a workflow's approval, to fork is to approve redacted. The copy ends where this was checked."""
         state = SessionState()
         events = await self.events()
         for event in events[:at]:
@@ -65,8 +72,9 @@ class HostedSession(SessionClient):
     async def tell(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
         state = await self._existing()
-        after = state.schedule.keys.get(message.key or "", 0) - 1
-        if after < 0:
+        if first_seq := state.schedule.keys.get(message.key or ""):
+            after = first_seq - 1
+        else:
             after = state.seq
             try:
                 check_accepts_messages(state, going_on=state.status in ("running", "waiting"))
@@ -74,9 +82,11 @@ class HostedSession(SessionClient):
                 raise ConflictError(str(error)) from None
             await self._post(state, message, by, wait=True)
         if message.key:  # Another request with the key may have come first, also just now.
-            again = encode_event(message, self._redactor())[0]
-            first = next((one for one in await self.events(after) if getattr(one, "key", None) == message.key), again)
-            if not (isinstance(first, InputReceived) and (first.text, first.files) == (again.text, again.files)):
+            redacted = encode_event(message, self._redactor())[0]
+            first = next(
+                (one for one in await self.events(after) if getattr(one, "key", None) == message.key), redacted
+            )
+            if not (isinstance(first, InputReceived) and (first.text, first.files) == (redacted.text, redacted.files)):
                 raise ConflictError("That idempotency key was used for another request. Give each its own.")
         return after
 
@@ -94,17 +104,17 @@ class HostedSession(SessionClient):
         await self._post(state, ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
         return after
 
-    async def stop(self, by: str, key: str | None) -> None:
+    async def request_cancel(self, by: str, key: str | None) -> None:
         state = await self._existing()
         run = state.run
-        about_to = state.schedule.due and not state.unfinished
+        is_about_to_run = state.schedule.due and not state.unfinished
         await self._post(state, CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
-        if about_to and (await self._existing()).run == run + 1:
+        if is_about_to_run and (await self._existing()).run == run + 1:
             await self._post(state, CancelRequested(run + 1, key), by, wait=True)
 
     async def _state(self) -> SessionState:
-        state = await self._folds.state(self.id)
+        state = await self._state_cache.state(self.id)
         if self._checked and (not state.seq or state.owner != self._checked.owner):
             raise session_not_found(self.id)
         return state

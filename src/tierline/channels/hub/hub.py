@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -22,7 +23,7 @@ from tierline.channels.limits.json_payload import check_form_answer, check_json_
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.channels.temporal import DEFAULT_TASK_QUEUE, create_temporal_engine
 from tierline.core.errors import SessionBusyError, UsageError
-from tierline.core.events import Event, InputReceived, QuestionAnswered
+from tierline.core.events import Event, InputReceived, QuestionAnswered, SessionForked
 from tierline.core.json_values import checked_text, digest, to_json_value
 from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import SessionSummary, Store
@@ -64,24 +65,24 @@ class Hub:
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
-        own = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
-        self.store = open_store(store or own)
+        default_store = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
+        self.store = open_store(store or default_store)
         self.drain = drain
         self._deps = deps
         self.agents: dict[str, ServedAgent] = {}
         for agent in agents:
             self.add(agent)
         self.runner = HubSessionRunner(self.agents, roles_for)
-        self.engine: SessionEngine = (
-            create_temporal_engine(temporal, queue, self.store)
-            if temporal
-            else InProcessEngine(self.store, self.runner)
-        )
+        self.engine: SessionEngine
+        if temporal:
+            self.engine = create_temporal_engine(temporal, queue, self.store)
+        else:
+            self.engine = InProcessEngine(self.store, self.runner)
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
         self._followers: set[SessionSubscription] = set()
-        self._folds = SessionStateCache(self.store)
-        self._inbox = QuestionInbox(self.store, self._folds)
+        self._state_cache = SessionStateCache(self.store)
+        self._inbox = QuestionInbox(self.store, self._state_cache)
 
     def add(self, agent: Agent | ServedAgent) -> None:
         served = ServedAgent.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
@@ -101,8 +102,8 @@ class Hub:
             sweeper.cancel()
             await asyncio.wait([sweeper])
             await self.engine.drain(self.drain)
-        for follower in self._followers:
-            follower.close()
+        for subscription in self._followers:
+            subscription.close()
 
     def start(self) -> None:
         """Begin to pick up the sessions that are due, unless that has begun or the hub has closed."""
@@ -131,22 +132,25 @@ class Hub:
         caller.require("user", "send a message")
         if len(without) > MAX_WITHOUT:
             raise UsageError(f"At most {MAX_WITHOUT:,} tools can be switched off.")
-        text = checked_text(text, "The message")
-        off = tuple(map(checked_tool_name, without))
         message = InputReceived(
-            text, False, load_attachments(files), scoped_idempotency_key(caller, key), tuple(caller.roles), off
+            checked_text(text, "The message"),
+            without=tuple(map(checked_tool_name, without)),
+            files=load_attachments(files),
+            key=scoped_idempotency_key(caller, key),
+            roles=tuple(caller.roles),
         )
         if not await self.store.summary(checked_session_id(session)):
             await HostedSession(self.store, session).create(self.served(agent).name, caller.name)
-        found, steering = await self._own(caller, session, to_run=True)
+        found = await self._runnable(caller, session)
+        hosted = self._hosted_session(found)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
-        if message.files and steering.agent and not steering.agent.strategy.takes_messages:
-            raise UsageError(f"The workflow {steering.agent.strategy.name} takes no files.")
-        if steering.agent and steering.agent.strategy.workflow:
-            check_json_text(text, "The message")
-        after = await steering.tell(message, caller.name)
-        await self._wake(caller, steering)
+        if message.files and hosted.agent and not hosted.agent.strategy.takes_messages:
+            raise UsageError(f"The workflow {hosted.agent.strategy.name} takes no files.")
+        if hosted.agent and hosted.agent.strategy.workflow:
+            check_json_text(message.text, "The message")
+        after = await hosted.tell(message, caller.name)
+        await self._wake(caller, hosted)
         return after
 
     async def answer(
@@ -162,81 +166,79 @@ class Hub:
         key: str | None = None,
     ) -> int:
         """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
-        given = as_answer(approve, arguments, reason, value)
+        answer = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
-        steering = self._steering(found)
-        may = caller.reaches(found) or "approver" in caller.roles
-        asked, after = await steering.question(question) if may else (None, 0)
+        hosted = self._hosted_session(found)
+        if not (caller.reaches(found) or "approver" in caller.roles):
+            raise session_not_found(session)
+        asked, after = await hosted.question(question)
         if not (asked and caller.sees(found, asked)):
             if not caller.reaches(found):
                 raise session_not_found(session)
             raise NotFoundError(f"Session {session} has no question {question!r:.60}. Look at its open questions.")
-        for role in ("approver", *asked.roles) if asked.kind == "approval" and given.approve is not False else ():
-            caller.require(role, f"approve {question}")
+        if asked.kind == "approval" and answer.approve is not False:
+            for role in ("approver", *asked.roles):
+                caller.require(role, f"approve {question}")
         _check_not_imported(found)
         if asked.schema:
-            check_form_answer(given.value)
+            check_form_answer(answer.value)
         try:
             key = scoped_idempotency_key(caller, key)
-            await steering.answer(question, given, key=key, by=caller.name, roles=caller.roles)
+            await hosted.answer(question, answer, key=key, by=caller.name, roles=caller.roles)
         except UsageError as error:
-            if any(still.id == question for still in await steering.questions()):
+            if any(other.id == question for other in await hosted.questions()):
                 raise
-            answers = [one for one in await steering.events() if isinstance(one, QuestionAnswered)]
-            if not (taken := next((one for one in reversed(answers) if one.id == question), None)):
-                raise ConflictError(str(error)) from None  # The session was removed meanwhile.
-            value = asked.schema or to_json_value(given.value)
-            wanted = (caller.name, given.approve is not False, to_json_value(given.arguments), value)
-            if (taken.actor, taken.approve, taken.arguments, asked.schema or taken.value) != wanted:
+            recorded = await hosted.recorded_answer(question)  # None if the session was removed meanwhile.
+            if not (recorded and _is_repeat(recorded, caller, answer, is_form=bool(asked.schema))):
                 raise ConflictError(str(error)) from None
-            return taken.seq - 1
-        await self._wake(caller, steering)
+            return recorded.seq - 1
+        await self._wake(caller, hosted)
         return after
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions."""
-        await (await self._own(caller, session, to_steer=True))[1].stop(
-            caller.name, scoped_idempotency_key(caller, key)
-        )
+        hosted = self._hosted_session(await self._writable(caller, session))
+        await hosted.request_cancel(caller.name, scoped_idempotency_key(caller, key))
 
     async def resume(
         self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
     ) -> int:
         """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget."""
-        _, steering = await self._own(caller, session, to_run=True)
+        hosted = self._hosted_session(await self._runnable(caller, session))
         if budget:
             caller.require("admin", "change a budget")
-        after = await steering.go_on(caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles))
-        await self._wake(caller, steering)
+        after = await hosted.go_on(caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles))
+        await self._wake(caller, hosted)
         return after
 
     async def fork(
         self, caller: Caller, session: str, at: int | None = None, *, id: str | None = None, key: str | None = None
     ) -> str:
         """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
-        _, steering = await self._own(caller, session, to_steer=True)
+        hosted = self._hosted_session(await self._writable(caller, session))
         id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_session_id(id)
         try:
-            await steering.fork_as(caller, at, id)
+            await hosted.fork_as(caller, at, id)
         except ForbiddenError:
             raise
         except (UsageError, SessionBusyError) as error:
-            if not (taken := await self.store.summary(id)):
+            if not (existing := await self.store.summary(id)):
                 raise
-            forked = await self._steering(taken).events() if key and caller.reaches(taken) else []
-            if not any(getattr(one, "parent", None) == session for one in forked):
+            events = await self._hosted_session(existing).events() if key and caller.reaches(existing) else []
+            if not any(isinstance(event, SessionForked) and event.parent == session for event in events):
                 raise ConflictError(str(error)) from None
         return id
 
     async def result(self, caller: Caller, session: str) -> Result:
         """Where a session stands. It is "running" from the moment that it has something to do."""
-        found, steering = await self._own(caller, session)
-        about_to = found.due and await effective_status(self.store, found) == "running"
-        result = await steering.result()
-        if about_to and result.status != "running":  # What it shows may be from the last stretch.
+        found = await self.summary(caller, session)
+        hosted = self._hosted_session(found)
+        is_about_to_run = found.due and await effective_status(self.store, found) == "running"
+        result = await hosted.result()
+        if is_about_to_run and result.status != "running":  # What it shows may be from the last attempt.
             now = await self.store.summary(session)
             if not (now and now.due and await effective_status(self.store, now) == "running"):
-                return await steering.result()
+                return await hosted.result()
             return msgspec.structs.replace(result, status="running", output=None, error=None, wake_at=None, cause=None)
         return result
 
@@ -278,13 +280,15 @@ class Hub:
         `session` may be the caller's `reader`. If the session is removed, this raises `NotFoundError`.
         """
         journal = await self.reader(caller, session) if isinstance(session, str) else session
-        self._followers.add(follower := SessionSubscription(self.store, journal.session, after, journal))
+        subscription = SessionSubscription(self.store, journal.session, after, journal)
+        buffered = partial(self.runner.buffered_deltas, journal.session)
+        self._followers.add(subscription)
         try:
-            async with aclosing(follower.batches(until, lambda: self.runner.drafts(journal.session))) as batches:
+            async with aclosing(subscription.batches(until, buffered)) as batches:
                 async for batch in batches:
                     yield batch
         finally:
-            self._followers.remove(follower)
+            self._followers.remove(subscription)
 
     async def summary(self, caller: Caller, session: str) -> SessionSummary:
         if not caller.reaches(found := await self._find(session)):
@@ -302,7 +306,7 @@ class Hub:
 
     async def inbox(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
         """The open questions of the caller's sessions and, for an approver, all open approvals. The latest first."""
-        return await self._inbox.of(caller)
+        return await self._inbox.visible_to(caller)
 
     def served(self, agent: str | None) -> ServedAgent:
         if agent is not None and agent not in self.agents:
@@ -315,26 +319,37 @@ class Hub:
             raise session_not_found(session)
         return found
 
-    async def _own(
-        self, caller: Caller, session: str, *, to_steer: bool = False, to_run: bool = False
-    ) -> tuple[SessionSummary, HostedSession]:
+    async def _writable(self, caller: Caller, session: str) -> SessionSummary:
         found = await self.summary(caller, session)
-        if to_steer or to_run:
-            _check_not_imported(found)
-        if to_run and found.agent not in self.agents:
+        _check_not_imported(found)
+        return found
+
+    async def _runnable(self, caller: Caller, session: str) -> SessionSummary:
+        found = await self._writable(caller, session)
+        if found.agent not in self.agents:
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}, which is not served here.")
-        return found, self._steering(found)
+        return found
 
-    def _steering(self, found: SessionSummary) -> HostedSession:
+    def _hosted_session(self, found: SessionSummary) -> HostedSession:
         served = self.agents.get(found.agent)
-        return HostedSession(self.store, found.session, served.spec if served else None, self._folds, found)
+        return HostedSession(self.store, found.session, served.spec if served else None, self._state_cache, found)
 
-    async def _wake(self, caller: Caller, steering: HostedSession) -> None:
-        if steering.agent:
+    async def _wake(self, caller: Caller, hosted: HostedSession) -> None:
+        if hosted.agent:
             self.start()
-            await steering.host(caller.name)
+            await hosted.host(caller.name)
             if not self._closed:
-                await self.engine.wake(steering.id, steering.agent.name)
+                await self.engine.wake(hosted.id, hosted.agent.name)
+
+
+def _is_repeat(recorded: QuestionAnswered, caller: Caller, answer: Answer, *, is_form: bool) -> bool:
+    """A form's values are converted before they are recorded, so they are not compared."""
+    return (
+        recorded.actor == caller.name
+        and recorded.approve == (answer.approve is not False)
+        and recorded.arguments == to_json_value(answer.arguments)
+        and (is_form or recorded.value == to_json_value(answer.value))
+    )
 
 
 def _check_not_imported(found: SessionSummary) -> None:

@@ -72,13 +72,13 @@ class JournalReader:
                 for record in records:
                     seq += 1
                     if record.seq != seq or record.payload is None or not is_chained_to(previous, record):
-                        await self._raise_flaw()
+                        await self._raise_integrity_error()
                     apply(to_event(record))
                     previous = record.hash
                 del records, record
                 await after_page()
                 self.release()
-                await asyncio.sleep(0)  # SQLite never gives way by itself.
+                await asyncio.sleep(0)  # SQLite never yields to the event loop.
             await self.confirm()
         finally:
             self.release()
@@ -101,7 +101,7 @@ class JournalReader:
         await self.confirm()
         return found
 
-    async def _raise_flaw(self) -> None:
+    async def _raise_integrity_error(self) -> None:
         """Only the whole journal tells what happened to it."""
         deque(verified_records(await self._store.read(self.session)), maxlen=0)
         raise StoreError(f"Session {self.session} changed while it was being read. Try again.")

@@ -14,13 +14,13 @@ log = logging.getLogger("tierline.warnings")
 
 
 class QuestionInbox:
-    def __init__(self, store: Store, folds: SessionStateCache) -> None:
+    def __init__(self, store: Store, state_cache: SessionStateCache) -> None:
         self._store = store
-        self._folds = folds
+        self._state_cache = state_cache
         self._known: dict[SessionSummary, list[Question]] = {}
-        self._unreadable: set[str] = set()  # Those that the log has been told of.
+        self._unreadable: set[str] = set()  # Those that have been logged.
 
-    async def of(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
+    async def visible_to(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
         owner = None if "approver" in caller.roles else caller.name
         asking = await self._store.sessions(MAX_SESSIONS, owner=owner, asking=True)
         known = {one: self._known.get(one) or await self._read(one.session) for one in asking}
@@ -29,9 +29,9 @@ class QuestionInbox:
         return [(one, question) for one in asking for question in known[one] if caller.sees(one, question)]
 
     async def _read(self, session: str) -> list[Question]:
-        await asyncio.sleep(0)  # SQLite never gives way, and there may be hundreds to fold.
+        await asyncio.sleep(0)  # SQLite never yields to the event loop, and there may be hundreds to fold.
         try:
-            return list((await self._folds.state(session)).questions.values())
+            return list((await self._state_cache.state(session)).questions.values())
         except StoreError as error:
             if session not in self._unreadable:
                 self._unreadable.add(session)

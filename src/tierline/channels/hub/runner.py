@@ -19,7 +19,7 @@ from tierline.orchestration.runner import RunRequest, run_if_due
 
 @dataclass(frozen=True)
 class ServedAgent:
-    """An agent that is served. `job` is what it does in a session."""
+    """An agent that is served. `job` gives the request that runs it in a session."""
 
     job: Callable[[str], RunRequest]
     description: str = ""
@@ -41,7 +41,7 @@ class ServedAgent:
 class BufferedDeltas:
     """What a request to a model has streamed so far, for a reader who comes late."""
 
-    started: int
+    start_seq: int
     deltas: list[e.Event] = field(default_factory=list)
 
 
@@ -50,20 +50,20 @@ class LiveEventPublisher(EventQueue):
 
     def __init__(self, store: Store, session: str) -> None:
         super().__init__()
-        self.drafts: dict[str, BufferedDeltas] = {}
-        self.run: RunSupervisor | None = None
+        self.buffers: dict[str, BufferedDeltas] = {}  # By turn.
+        self.supervisor: RunSupervisor | None = None
         self._store = store
         self._session = session
 
     def push(self, event: e.Event) -> None:
         if not event.seq:
-            if draft := self.drafts.get(event.path):
-                draft.deltas.append(event)
+            if buffer := self.buffers.get(event.path):
+                buffer.deltas.append(event)
             self._store.announce(self._session, event)
         elif isinstance(event, e.ModelStarted):
-            self.drafts[event.path] = BufferedDeltas(event.seq)
+            self.buffers[event.path] = BufferedDeltas(event.seq)
         elif isinstance(event, e.ModelFinished):
-            self.drafts.pop(event.path, None)
+            self.buffers.pop(event.path, None)
 
 
 class HubSessionRunner:
@@ -71,45 +71,46 @@ class HubSessionRunner:
         self.agents = agents
         self.roles_for = roles_for
         self._running: dict[asyncio.Task[Any], LiveEventPublisher] = {}
-        self._relays: dict[str, LiveEventPublisher] = {}
-        self._leaving = False
+        self._publishers: dict[str, LiveEventPublisher] = {}
+        self._draining = False
 
-    def drafts(self, session: str) -> dict[str, BufferedDeltas]:
-        return relay.drafts if (relay := self._relays.get(session)) else {}
+    def buffered_deltas(self, session: str) -> dict[str, BufferedDeltas]:
+        publisher = self._publishers.get(session)
+        return publisher.buffers if publisher else {}
 
     async def advance(self, session: str, agent: str) -> datetime | None:
         """Returns when the session is next due. It ends in a cancellation if `drain` leaves its run."""
-        job = self.agents[agent].job(session)
+        request = self.agents[agent].job(session)
         task = asyncio.current_task()
         assert task
-        relay = self._running[task] = LiveEventPublisher(job.store, session)
+        publisher = self._running[task] = LiveEventPublisher(request.store, session)
 
-        def host(run: RunSupervisor) -> None:
-            relay.run = run
-            self._relays[session] = relay
-            if self._leaving:
-                run.drain()
+        def host(supervisor: RunSupervisor) -> None:
+            publisher.supervisor = supervisor
+            self._publishers[session] = publisher
+            if self._draining:
+                supervisor.drain()
 
         try:
-            return await run_if_due(replace(job, host=host, roles_for=self.roles_for), relay)
+            return await run_if_due(replace(request, host=host, roles_for=self.roles_for), publisher)
         finally:
             del self._running[task]
-            if self._relays.get(session) is relay:
-                del self._relays[session]
+            if self._publishers.get(session) is publisher:
+                del self._publishers[session]
 
     async def drain(self, seconds: float) -> None:
         """Give the runs a third of the time to reach a stop, and their writes the rest."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         await self._wait(seconds / 3)
-        self._leaving = True
-        for relay in self._running.values():
-            if relay.run:
-                relay.run.drain()
+        self._draining = True
+        for publisher in self._running.values():
+            if publisher.supervisor:
+                publisher.supervisor.drain()
         await self._wait(deadline - loop.time())
         if tasks := [task for task in self._running if task.cancel()]:
             await asyncio.wait(tasks)
-        self._leaving = False
+        self._draining = False
 
     async def _wait(self, seconds: float) -> None:
         if self._running:

@@ -25,27 +25,28 @@ class _CachedSessionState:
 class SessionStateCache:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._kept: dict[str, _CachedSessionState] = {}  # The longest unused come first.
+        self._entries: dict[str, _CachedSessionState] = {}  # The least recently used come first.
 
     async def state(self, session: str) -> SessionState:
         """Others share it, so it may have moved on after any `await`."""
-        fold = self._kept.get(session)
-        anchor = fold.last if fold else None
+        cached = self._entries.get(session)
+        anchor = cached.last if cached else None
         records = await self._store.read(session, anchor.seq - 1 if anchor else 0)
-        if fold and not (records and records[0] == anchor):  # It was erased, or its id is now another's.
-            self._kept.pop(session, None)
+        if cached and not (records and records[0] == anchor):  # It was erased, or its id is now another's.
+            self._entries.pop(session, None)
             return await self.state(session)
         if not records:
             return SessionState()
-        self._kept.pop(session, None)  # It comes back only if all goes well.
-        events = map(to_event, records) if fold else verified_events(records)
-        fold = fold or _CachedSessionState(records[0])
+        self._entries.pop(session, None)  # It comes back only if all goes well.
+        events = map(to_event, records) if cached else verified_events(records)
+        cached = cached or _CachedSessionState(records[0])
         for record, event in zip(records, events, strict=True):
-            if record.seq > fold.state.seq:
-                fold.state.apply(event, len(record.payload or b""))
-                fold.last, fold.weight = record, fold.weight + _EVENT_BYTES + len(record.payload or b"")
-        if fold.state.seq >= MIN_EVENTS:
-            self._kept[session] = fold
-            while sum(kept.weight for kept in self._kept.values()) > MAX_WEIGHT:
-                del self._kept[next(iter(self._kept))]
-        return fold.state
+            if record.seq > cached.state.seq:
+                cached.state.apply(event, len(record.payload or b""))
+                cached.last = record
+                cached.weight += _EVENT_BYTES + len(record.payload or b"")
+        if cached.state.seq >= MIN_EVENTS:
+            self._entries[session] = cached
+            while sum(entry.weight for entry in self._entries.values()) > MAX_WEIGHT:
+                del self._entries[next(iter(self._entries))]
+        return cached.state

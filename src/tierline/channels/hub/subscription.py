@@ -19,7 +19,7 @@ from tierline.core.store import SessionSummary, Store, StoreNotification
 from tierline.orchestration.state.wake_schedule import is_due
 
 FollowUntil = Literal["pause", "end", "never"]
-MAX_BEHIND = 2000  # Pieces of news. Past that, a reader loses the live ones.
+MAX_BEHIND = 2000  # Notifications. Past that, a reader loses the live ones.
 MAX_TEXT_BEHIND = 500_000  # And past so many characters of them.
 QUIET_SECONDS = 15.0
 _READ_TO_END = sys.maxsize
@@ -32,17 +32,17 @@ class SessionSubscription:
     def __init__(self, store: Store, session: str, after: int, journal: JournalReader | None = None) -> None:
         self._store = store
         self._session = session
-        self._last = after
+        self._last_seq = after
         self._journal = journal or JournalReader(store, session)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._news: deque[StoreNotification] = deque([_READ_TO_END])
-        self._text_behind = 0  # Characters of the live events in `_news`.
+        self._notifications: deque[StoreNotification] = deque([_READ_TO_END])
+        self._text_behind = 0  # Characters of the live events in `_notifications`.
         self._arrived = asyncio.Event()
-        self._ahead: deque[StoredRecord] = deque()  # Read, but live events that came before them are still to be given.
-        self._whole: set[str] = set()  # The attempts of which this reader has missed no delta.
-        self._joined: dict[int, str] = {}  # Those that it found already started.
-        self._more = False  # Whether the last batch ended because it was full.
+        self._read_ahead: deque[StoredRecord] = deque()  # Held back for live events that came before them.
+        self._complete_attempts: set[str] = set()  # The attempts of which this reader has missed no delta.
+        self._joined_attempts: dict[int, str] = {}  # Those that it found already started.
+        self._has_more = False  # Whether the last batch ended because it was full.
         self._closed = False
 
     def close(self) -> None:
@@ -51,123 +51,128 @@ class SessionSubscription:
         self._arrived.set()
 
     async def batches(
-        self, until: FollowUntil, drafts: Callable[[], dict[str, BufferedDeltas]]
+        self, until: FollowUntil, buffered_deltas: Callable[[], dict[str, BufferedDeltas]]
     ) -> AsyncGenerator[list[e.Event], None]:
         """Events as they come, and an empty list after a while without any.
 
         Raises `SessionRemovedError` if the session is pruned.
         """
         await self._journal.confirm()
-        async with self._store.watch(self._session, self._hear):
-            self._join(drafts())
-            look = True
+        async with self._store.watch(self._session, self._on_notification):
+            self._add_buffered_deltas(buffered_deltas())
+            check_status = True
             try:
                 while not self._closed:
-                    batch = await self._take()
+                    batch = await self._next_batch()
                     quiet = not batch
                     stopped = any(isinstance(event, e.RunFinished | e.SessionErased) for event in batch)
-                    if batch or not look:
+                    if batch or not check_status:
                         yield batch
                     del batch
-                    await self._let_go()
-                    look = look or quiet or stopped
-                    if self._more:
+                    await self._release_page()
+                    check_status = check_status or quiet or stopped
+                    if self._has_more:
                         continue
-                    if look and await self._over(until):
+                    if check_status and await self._has_ended(until):
                         break
-                    look = False
+                    check_status = False
                     await self._wait()
-                self._news.append(_READ_TO_END)
-                self._more = True
-                while self._more:
-                    if batch := await self._take():
+                self._notifications.append(_READ_TO_END)
+                self._has_more = True
+                while self._has_more:
+                    if batch := await self._next_batch():
                         yield batch
                     del batch
-                    await self._let_go()
+                    await self._release_page()
             finally:
                 self._journal.release()
 
-    def _join(self, drafts: dict[str, BufferedDeltas]) -> None:
-        for path, draft in drafts.items():
-            if draft.started > self._last:  # Otherwise the reader may have some of it already.
-                self._whole.add(path)
-                self._news = deque([_READ_TO_END, *draft.deltas, *(n for n in self._news if not _is_delta_of(n, path))])
+    def _add_buffered_deltas(self, buffered_deltas: dict[str, BufferedDeltas]) -> None:
+        for path, buffer in buffered_deltas.items():
+            if buffer.start_seq > self._last_seq:  # Otherwise the reader may have some of it already.
+                self._complete_attempts.add(path)
+                others = [notification for notification in self._notifications if not _is_delta_of(notification, path)]
+                self._notifications = deque([_READ_TO_END, *buffer.deltas, *others])
 
-    def _hear(self, news: StoreNotification) -> None:
+    def _on_notification(self, notification: StoreNotification) -> None:
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._hear, news)
+                self._loop.call_soon_threadsafe(self._on_notification, notification)
             return
-        if len(self._news) >= MAX_BEHIND or self._text_behind > MAX_TEXT_BEHIND:
-            self._news = deque([_READ_TO_END])
+        if len(self._notifications) >= MAX_BEHIND or self._text_behind > MAX_TEXT_BEHIND:
+            self._notifications = deque([_READ_TO_END])
             self._text_behind = 0
-            self._whole.clear()
-        self._news.append(news)
-        self._text_behind += len(getattr(news, "text", ""))
+            self._complete_attempts.clear()
+        self._notifications.append(notification)
+        self._text_behind += len(getattr(notification, "text", ""))
         self._arrived.set()
 
     async def _wait(self) -> None:
         self._arrived.clear()
-        if not (self._news or self._closed):
-            timer = self._loop.call_later(QUIET_SECONDS, self._hear, _READ_TO_END)
+        if not (self._notifications or self._closed):
+            timer = self._loop.call_later(QUIET_SECONDS, self._on_notification, _READ_TO_END)
             try:
                 await self._arrived.wait()
             finally:
                 timer.cancel()
 
-    async def _let_go(self) -> None:
+    async def _release_page(self) -> None:
         self._journal.release()
-        if self._more:
-            await asyncio.sleep(0)  # SQLite never gives way by itself.
+        if self._has_more:
+            await asyncio.sleep(0)  # SQLite never yields to the event loop.
 
-    async def _take(self) -> list[e.Event]:
-        """What the news amounts to, up to about a page of it."""
+    async def _next_batch(self) -> list[e.Event]:
+        """The events that the notifications stand for, up to about a page of them."""
         batch: list[e.Event] = []
         only_deltas = True
-        self._more = False
-        while news := self._news:
-            item = news[0]
+        self._has_more = False
+        while pending := self._notifications:  # An overflow may replace the queue during an `await`.
+            item = pending[0]
             only_deltas = only_deltas and isinstance(item, _DELTA_EVENTS)
             if isinstance(item, int):
-                batch += self._stored(item)
-                if item > self._last and not self._ahead:
+                batch += self._stored_events(item)
+                if item > self._last_seq and not self._read_ahead:
                     if self._journal.loaded >= PAGE_BYTES // 2:
-                        self._more = True
+                        self._has_more = True
                         break
-                    self._ahead += await self._journal.read_unconfirmed(self._last)
-                    if self._ahead:
+                    self._read_ahead += await self._journal.read_unconfirmed(self._last_seq)
+                    if self._read_ahead:
                         continue
             else:
                 self._text_behind = max(0, self._text_behind - len(getattr(item, "text", "")))
-                if item.path in self._whole or not isinstance(item, _DELTA_EVENTS):
+                if item.path in self._complete_attempts or not isinstance(item, _DELTA_EVENTS):
                     batch.append(item)
-            news.popleft()
-        if not only_deltas:  # A delta comes after the news that its request has started, which was confirmed.
+            pending.popleft()
+        if not only_deltas:  # A delta comes after the notice that its request has started, which was confirmed.
             await self._journal.confirm()
         return batch
 
-    def _stored(self, upto: int) -> list[e.Event]:
-        if path := self._joined.pop(upto, None):  # Its start is heard of only now, so all its deltas are to come.
-            self._whole.add(path)
+    def _stored_events(self, upto: int) -> list[e.Event]:
+        # If an attempt's start is notified only now, all its deltas are still to come.
+        if path := self._joined_attempts.pop(upto, None):
+            self._complete_attempts.add(path)
         events = []
-        while self._ahead and self._ahead[0].seq <= upto:
-            events.append(event := to_event(self._ahead.popleft()))
-            self._last = event.seq
+        while self._read_ahead and self._read_ahead[0].seq <= upto:
+            event = to_event(self._read_ahead.popleft())
+            events.append(event)
+            self._last_seq = event.seq
             if isinstance(event, e.ModelStarted) and upto == _READ_TO_END:
-                self._joined[event.seq] = event.path
+                self._joined_attempts[event.seq] = event.path
             elif isinstance(event, e.ModelStarted):
-                self._whole.add(event.path)
+                self._complete_attempts.add(event.path)
             elif isinstance(event, e.ModelFinished):
-                self._whole.discard(event.path)
-                self._joined = {seq: path for seq, path in self._joined.items() if path != event.path}
+                self._complete_attempts.discard(event.path)
+                self._joined_attempts = {seq: path for seq, path in self._joined_attempts.items() if path != event.path}
         return events
 
-    async def _over(self, until: FollowUntil) -> bool:
+    async def _has_ended(self, until: FollowUntil) -> bool:
         found = await self._store.summary(self._session)
         if not found or found.status == "erased":
             return True
         status = await effective_status(self._store, found)
-        return until != "never" and status != "running" and (until == "pause" or status != "waiting")
+        if until == "never" or status == "running":
+            return False
+        return until == "pause" or status != "waiting"
 
 
 async def effective_status(store: Store, found: SessionSummary) -> str:
@@ -180,5 +185,5 @@ async def effective_status(store: Store, found: SessionSummary) -> str:
     return await effective_status(store, now) if now and now != found else "interrupted"
 
 
-def _is_delta_of(news: StoreNotification, path: str) -> bool:
-    return isinstance(news, _DELTA_EVENTS) and news.path == path
+def _is_delta_of(notification: StoreNotification, path: str) -> bool:
+    return isinstance(notification, _DELTA_EVENTS) and notification.path == path

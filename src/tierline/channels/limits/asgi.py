@@ -51,7 +51,7 @@ async def enforce_request_limits(
 
 
 def dropped_reply_log_filter(record: logging.LogRecord) -> bool:
-    """ASGI has no way to close a connection but to leave its reply unfinished, which uvicorn reports as a fault."""
+    """ASGI has no way to close a connection but to leave its reply unfinished, which uvicorn logs as an error."""
     return record.msg != "ASGI callable returned without completing response."
 
 
@@ -116,23 +116,26 @@ class _PacedReply:
                 return
             if message["type"] == "http.response.start":
                 length = Headers(raw=list(message.get("headers", ()))).get("content-length", 0)
-                self._replaced = not self._count_unsent(int(length))
-                await (self._refuse() if self._replaced else self._watched(message))
+                self._replaced = not self._reserve_unsent(int(length))
+                if self._replaced:
+                    await self._refuse()
+                else:
+                    await self._send_or_time_out(message)
             elif self._unsent:
-                await self._in_pieces(message)
-            elif self._count_unsent(len(message.get("body", b""))):  # An event of a stream.
-                await self._in_pieces(message)
-                self._forget_unsent()
+                await self._send_in_chunks(message)
+            elif self._reserve_unsent(len(message.get("body", b""))):  # An event of a stream.
+                await self._send_in_chunks(message)
+                self._release_unsent()
             else:
                 self._replaced = True
                 self._stalled.reschedule(asyncio.get_running_loop().time())
 
     def close(self) -> None:
-        self._forget_unsent()
+        self._release_unsent()
         if self._timer:
             self._timer.cancel()
 
-    def _count_unsent(self, size: int) -> bool:
+    def _reserve_unsent(self, size: int) -> bool:
         """Returns whether there is room. The bytes are in memory by now, so it is too late to wait for any."""
         if size <= FREE_BYTES:
             return True
@@ -142,17 +145,17 @@ class _PacedReply:
         self._quota.unsent += size
         return True
 
-    def _forget_unsent(self) -> None:
+    def _release_unsent(self) -> None:
         self._quota.unsent -= self._unsent
         self._unsent = 0
 
-    async def _in_pieces(self, message: Message) -> None:
+    async def _send_in_chunks(self, message: Message) -> None:
         body = message.get("body", b"")
         start = 0
         while len(body) - start > SEND_CHUNK_BYTES:
-            await self._watched({**message, "body": body[start : start + SEND_CHUNK_BYTES], "more_body": True})
+            await self._send_or_time_out({**message, "body": body[start : start + SEND_CHUNK_BYTES], "more_body": True})
             start += SEND_CHUNK_BYTES
-        await self._watched({**message, "body": body[start:]} if start else message)
+        await self._send_or_time_out({**message, "body": body[start:]} if start else message)
 
     async def _refuse(self) -> None:
         reason = "You have too many large replies unread."
@@ -160,22 +163,22 @@ class _PacedReply:
             refusal = error_response(429, f"{reason} Read or close them.", {"Retry-After": "1"})
         else:  # Clients repeat a request after a 429.
             refusal = error_response(507, f"{reason} This request was carried out, but its reply is withheld.")
-        await self._watched(
+        await self._send_or_time_out(
             {"type": "http.response.start", "status": refusal.status_code, "headers": refusal.raw_headers}
         )
-        await self._watched({"type": "http.response.body", "body": refusal.body})
+        await self._send_or_time_out({"type": "http.response.body", "body": refusal.body})
 
-    async def _watched(self, message: Message) -> None:
-        self._look_again(0.0)
+    async def _send_or_time_out(self, message: Message) -> None:
+        self._check_for_stall(0.0)
         try:
             await self._send(message)
         finally:
             if self._timer:
                 self._timer.cancel()
 
-    def _look_again(self, waited: float) -> None:
+    def _check_for_stall(self, waited: float) -> None:
         loop = asyncio.get_running_loop()
         if waited >= STALL_SECONDS or (waited and self._quota.waiting):
             self._stalled.reschedule(loop.time())
         else:
-            self._timer = loop.call_later(CROWDED_STALL_SECONDS, self._look_again, waited + CROWDED_STALL_SECONDS)
+            self._timer = loop.call_later(CROWDED_STALL_SECONDS, self._check_for_stall, waited + CROWDED_STALL_SECONDS)

@@ -1,6 +1,7 @@
-"""Runs sessions on Temporal workers. Temporal says who runs one and when; the journal stays the only authority.
+"""The engine that hands sessions to Temporal, which says who runs one and when. The journal stays the only authority.
 
-Only ids and times cross Temporal, so what it forgets or repeats costs time and nothing else.
+Only ids and times cross Temporal, so what it forgets or repeats costs time and nothing else. The other side
+is in `temporal_worker`.
 """
 
 from __future__ import annotations

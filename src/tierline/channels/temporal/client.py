@@ -43,7 +43,7 @@ class TemporalEngine:
         self.address = address
         self.queue = queue
         self._client: Client | None = None
-        self._problem: str | None = None
+        self._logged_error: str | None = None
 
     def queue_of(self, agent: str) -> str:
         """Each agent has its own, so no worker is given a session that it cannot run."""
@@ -63,17 +63,17 @@ class TemporalEngine:
             client = await self.client()
             queue = TaskQueue(name=self.queue_of(agent))
             kind = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
-            asked = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=queue, task_queue_type=kind)
-            return bool((await client.workflow_service.describe_task_queue(asked)).pollers)
+            request = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=queue, task_queue_type=kind)
+            return bool((await client.workflow_service.describe_task_queue(request)).pollers)
 
     async def wake(self, session: str, agent: str) -> None:
         try:
             await self.signal(session, agent)
-            self._problem = None
+            self._logged_error = None
         except TemporalUnavailableError as error:
-            if self._problem != (problem := str(error)):
-                log.warning("%s Sessions wait in the store until then.", problem)
-            self._problem = str(error)
+            if self._logged_error != str(error):
+                log.warning("%s Sessions wait in the store until then.", error)
+            self._logged_error = str(error)
 
     async def signal(self, session: str, agent: str) -> None:
         with self.errors():
@@ -102,8 +102,9 @@ class TemporalEngine:
         except TierlineError:
             raise
         except (RPCError, RuntimeError, TimeoutError, ValueError, OSError) as error:
-            said = re.findall(r'message: "([^"]+)"', str(error))  # The SDK's core prints its errors as structs.
-            why = " ".join((said[-1] if said else str(error)).split())[:300].rstrip(".") or "no answer"
+            messages = re.findall(r'message: "([^"]+)"', str(error))  # The SDK's core prints its errors as structs.
+            message = messages[-1] if messages else str(error)
+            why = " ".join(message.split())[:300].rstrip(".") or "no answer"
             raise TemporalUnavailableError(
                 f"Temporal at {self.address} cannot be used ({why}). Check the address and the TEMPORAL_ variables."
             ) from None

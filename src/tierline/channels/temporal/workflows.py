@@ -8,16 +8,15 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=4)  # Of silence, after which another worker is given the session.
-TASK_TIMEOUT = timedelta(seconds=4)  # For so long a frozen worker can sit on a workflow's next move.
+TASK_TIMEOUT = timedelta(seconds=4)  # For so long a frozen worker can hold a workflow task.
 RETRY_POLICY = RetryPolicy(timedelta(seconds=0.25), maximum_interval=timedelta(seconds=5))
-ROUNDS_PER_EXECUTION = (
-    20  # Before it continues as new. No worker caches a workflow, so each move replays those before it.
-)
+# Before it continues as new. No worker caches a workflow, so each workflow task replays those before it.
+ROUNDS_PER_EXECUTION = 20
 
 
 @workflow.defn(name="tierline.session", sandboxed=False)
 class SessionWorkflow:
-    """It lasts while its session has work or an alarm. A wake-up starts it again, under the same id."""
+    """It lasts while its session has work or a timer. A wake-up starts it again, under the same id."""
 
     def __init__(self) -> None:
         self._woken = False
@@ -49,7 +48,7 @@ class SessionWorkflow:
 
 @workflow.defn(name="tierline.firing", sandboxed=False)
 class FiringWorkflow:
-    """One turn of a schedule. It lasts until its session is at rest, which is what keeps turns from overlapping."""
+    """One firing of a schedule. It lasts until its session is at rest, which is what keeps firings from overlapping."""
 
     @workflow.run
     async def run(self, template: str) -> None:

@@ -29,7 +29,7 @@ from tierline.orchestration.sync import block_on
 
 if TYPE_CHECKING:
     from tierline.channels.temporal.client import TemporalEngine
-    from tierline.channels.temporal.schedules import TemporalScheduleClient
+    from tierline.channels.temporal_worker.schedules import TemporalScheduleClient
 
 NO_ADDRESS_MESSAGE = "Name the Temporal server with --temporal HOST:PORT. To try it on this machine: tierline cluster"
 
@@ -55,7 +55,7 @@ def worker(slots: int, access: str | None, temporal: str | None, queue: str, **g
 
 
 async def _run_until_signal(hub: Hub, fleet: TemporalEngine, slots: int) -> None:
-    from tierline.channels.temporal.worker import run_workers
+    from tierline.channels.temporal_worker.worker import run_workers
 
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
@@ -84,7 +84,7 @@ def _open_schedules(flags: CommandFlags) -> TemporalScheduleClient:
     if not flags.temporal:
         raise UsageError(NO_ADDRESS_MESSAGE)
     fleet = create_temporal_engine(flags.temporal, flags.queue, flags.journals)
-    from tierline.channels.temporal.schedules import TemporalScheduleClient
+    from tierline.channels.temporal_worker.schedules import TemporalScheduleClient
 
     return TemporalScheduleClient(fleet, flags.journals)
 

@@ -17,8 +17,8 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from tierline.channels.hub import Hub
 from tierline.channels.hub.engine import poll_due_sessions
 from tierline.channels.temporal.client import NotHereError, TemporalEngine, TemporalUnavailableError
-from tierline.channels.temporal.schedules import create_scheduled_session
 from tierline.channels.temporal.workflows import FiringWorkflow, SessionWorkflow
+from tierline.channels.temporal_worker.schedules import create_scheduled_session
 from tierline.core.errors import SessionBusyError, describe_error
 from tierline.core.store import SessionSummary
 
@@ -28,23 +28,21 @@ LEASE_SECONDS = 8.0  # How long to wait for a holder to let go or be given up. A
 SWEEP_SECONDS = 1.0
 REWAKE_SECONDS = 30.0  # Before a session that stays due, as in a backlog, is woken once more.
 WAKES_AT_ONCE = 20
-MISSING_SESSION_ATTEMPTS = (
-    10  # Attempts at a session that a worker's store lacks. Another's may have it, or it was removed.
-)
+MISSING_SESSION_ATTEMPTS = 10  # Another worker's store may have the session, or it was removed.
 log = logging.getLogger("tierline.warnings")
 
 
 async def run_workers(
-    hub: Hub, fleet: TemporalEngine, slots: int, ready: Callable[[], None], stop: asyncio.Event
+    hub: Hub, engine: TemporalEngine, slots: int, ready: Callable[[], None], stop: asyncio.Event
 ) -> None:
     """Run the sessions of the hub's agents, `slots` of each at once, until `stop` is set. Then drain."""
-    client = await fleet.client()
-    with fleet.errors():
+    client = await engine.client()
+    with engine.errors():
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
     await hub.store.sessions(1)
-    workers = [_build_worker(client, hub, fleet.queue_of(agent), agent, slots) for agent in hub.agents]
+    workers = [_build_worker(client, hub, engine.queue_of(agent), agent, slots) for agent in hub.agents]
     running = [asyncio.create_task(worker.run()) for worker in workers]
-    others = [asyncio.create_task(_wake_due_sessions(hub, fleet)), asyncio.create_task(stop.wait())]
+    others = [asyncio.create_task(_wake_due_sessions(hub, engine)), asyncio.create_task(stop.wait())]
     ready()
     try:
         await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
@@ -54,7 +52,7 @@ async def run_workers(
         closing = asyncio.gather(*(worker.shutdown() for worker in workers))
         await hub.runner.drain(hub.drain)
         await asyncio.wait([closing], timeout=5)  # Temporal may be down. It will find out by itself.
-    with fleet.errors():
+    with engine.errors():
         await asyncio.gather(*(task for task in (*running, *others) if task.done() and not task.cancelled()))
 
 
@@ -77,7 +75,7 @@ def _build_worker(client: Client, hub: Hub, queue: str, agent: str, slots: int) 
         await asyncio.wait([beginning])
         return _result_or_redacted_error(beginning, template)
 
-    few = PollerBehaviorSimpleMaximum(2)  # A worker that freezes takes a task with it for each poll that is open.
+    pollers = PollerBehaviorSimpleMaximum(2)  # A worker that freezes takes a task with it for each poll that is open.
     return Worker(
         client,
         task_queue=queue,
@@ -88,8 +86,8 @@ def _build_worker(client: Client, hub: Hub, queue: str, agent: str, slots: int) 
         max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
         graceful_shutdown_timeout=timedelta(seconds=hub.drain + 5),
         disable_eager_activity_execution=True,
-        workflow_task_poller_behavior=few,
-        activity_task_poller_behavior=few,
+        workflow_task_poller_behavior=pollers,
+        activity_task_poller_behavior=pollers,
     )
 
 
@@ -110,7 +108,7 @@ async def _advance_session(hub: Hub, session: str, agent: str) -> float | None:
 
 
 def _result_or_redacted_error(done: asyncio.Task[T], session: str) -> T:
-    """An error's words may quote the session, so they go to the log here, and Temporal gets only its kind."""
+    """An error's message may quote the session, so it goes to the log here, and Temporal gets only its type."""
     if not (error := done.exception()):
         return done.result()
     log.warning("Session %s cannot go on here: %s", session, describe_error(error))
@@ -122,7 +120,7 @@ def _result_or_redacted_error(done: asyncio.Task[T], session: str) -> T:
     )
 
 
-async def _wake_due_sessions(hub: Hub, fleet: TemporalEngine) -> None:
+async def _wake_due_sessions(hub: Hub, engine: TemporalEngine) -> None:
     """Make up for the wake-ups that were lost between the journal and Temporal, or that nobody sent."""
     woken: dict[SessionSummary, float] = {}
     async for due in poll_due_sessions(hub.store, hub.agents, SWEEP_SECONDS, grace=SWEEP_SECONDS):
@@ -130,6 +128,6 @@ async def _wake_due_sessions(hub: Hub, fleet: TemporalEngine) -> None:
         waiting = [found for found in due if found not in woken]
         with suppress(TemporalUnavailableError):  # The next sweep tries again.
             for start in range(0, len(waiting), WAKES_AT_ONCE):
-                some = waiting[start : start + WAKES_AT_ONCE]
-                await asyncio.gather(*(fleet.signal(found.session, found.agent) for found in some))
-                woken |= dict.fromkeys(some, time.monotonic())
+                batch = waiting[start : start + WAKES_AT_ONCE]
+                await asyncio.gather(*(engine.signal(found.session, found.agent) for found in batch))
+                woken |= dict.fromkeys(batch, time.monotonic())

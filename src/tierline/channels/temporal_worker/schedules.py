@@ -34,27 +34,28 @@ class ScheduleSummary(NamedTuple):
 
 
 class TemporalScheduleClient:
-    def __init__(self, fleet: TemporalEngine, store: Store) -> None:
-        self.fleet = fleet
+    def __init__(self, engine: TemporalEngine, store: Store) -> None:
+        self.fleet = engine
         self._store = store
+        self._id_prefix = f"{engine.queue}:"
 
     async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
-        fleet = self.fleet
         id = self._id(name)
         template = HostedSession(self._store, f"{TEMPLATE_SESSION_PREFIX}{name}-{new_session_id()}")
         action = temporal.ScheduleActionStartWorkflow(
             FiringWorkflow.run,
             template.id,
             id=id,
-            task_queue=fleet.queue_of(agent),
+            task_queue=self.fleet.queue_of(agent),
             task_timeout=TASK_TIMEOUT,
         )
         spec = temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=zone)
         # Paused until its goal is stored, so that a cron which is refused leaves nothing behind.
         state = temporal.ScheduleState(note=f"{cron} ({zone})", paused=True)
-        with fleet.errors():
+        with self.fleet.errors():
             try:
-                handle = await (await fleet.client()).create_schedule(id, temporal.Schedule(action, spec, state=state))
+                client = await self.fleet.client()
+                handle = await client.create_schedule(id, temporal.Schedule(action, spec, state=state))
             except temporal.ScheduleAlreadyRunningError:
                 raise UsageError(f"There is already a schedule {name}. Remove it first.") from None
             except RPCError as error:
@@ -71,37 +72,39 @@ class TemporalScheduleClient:
 
     async def all(self) -> list[ScheduleSummary]:
         found = []
-        prefix = self._id("x").removesuffix("x")
         with self.fleet.errors():
             client = await self.fleet.client()
             async for entry in await client.list_schedules():
-                if entry.id.startswith(prefix):
+                if entry.id.startswith(self._id_prefix):
                     with suppress(UsageError):  # The list is a moment behind.
-                        found.append(await self.describe(entry.id.removeprefix(prefix)))
+                        found.append(await self.describe(entry.id.removeprefix(self._id_prefix)))
         return sorted(found)
 
     async def describe(self, name: str) -> ScheduleSummary:
-        described = await self._described(name)
+        described = await self._fetch_description(name)
         action = cast(temporal.ScheduleActionStartWorkflow, described.schedule.action)
         (template,) = await described.data_converter.decode(action.args, [str])
-        kept = await self._store.summary(template)
-        agent, goal = (kept.agent, kept.goal) if kept else ("", "(not in this store)")
+        summary = await self._store.summary(template)
+        agent = summary.agent if summary else ""
+        goal = summary.goal if summary else "(not in this store)"
         state = described.schedule.state
         times = [] if state.paused else described.info.next_action_times
         return ScheduleSummary(name, agent, state.note or "", goal, min(times, default=None), state.paused)
 
     async def fire(self, name: str) -> None:
-        if (await self._described(name)).info.running_actions:  # Temporal would skip this turn, without a word.
+        if (
+            await self._fetch_description(name)
+        ).info.running_actions:  # Temporal would skip this firing, without a word.
             raise UsageError(f"The last turn of {name} still runs, or waits for a worker. Try again when it has ended.")
         with self.fleet.errors():
             await (await self.fleet.client()).get_schedule_handle(self._id(name)).trigger()
 
     async def remove(self, name: str) -> None:
-        await self._described(name)
+        await self._fetch_description(name)
         with self.fleet.errors():
             await (await self.fleet.client()).get_schedule_handle(self._id(name)).delete()
 
-    async def _described(self, name: str) -> temporal.ScheduleDescription:
+    async def _fetch_description(self, name: str) -> temporal.ScheduleDescription:
         with self.fleet.errors():
             try:
                 return await (await self.fleet.client()).get_schedule_handle(self._id(name)).describe()
@@ -115,19 +118,21 @@ class TemporalScheduleClient:
             raise UsageError(
                 f"A schedule's name is a letter, then up to 63 letters, digits, _ and -: not {name!r:.80}."
             )
-        return f"{self.fleet.queue}:{name}"
+        return self._id_prefix + name
 
 
 async def create_scheduled_session(store: Store, template: str, firing: str) -> str:
     """Give one firing its session, and return that. To do so again changes nothing."""
     match list(verified_events(await store.read(template)))[:2]:
         # Only what `add` made, or whoever reaches Temporal could have any session's goal run again.
-        case [SessionCreated(hosted=False) as created, InputReceived() as goal] if created.session.startswith(
-            TEMPLATE_SESSION_PREFIX
-        ):
+        case [SessionCreated() as created, InputReceived() as goal] if _is_template(created):
             # With a part that nobody can foresee, or a user could create the session first and be given the goal.
             session = HostedSession(store, f"{firing.partition(':')[2]}-{digest((created.nonce, firing))[:8]}")
             await session.create(created.agent, created.owner)
             await session.tell(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
             return session.id
     raise NotHereError("It holds a schedule's goal, and is not in this store. If it was pruned, add the schedule anew.")
+
+
+def _is_template(created: SessionCreated) -> bool:
+    return not created.hosted and created.session.startswith(TEMPLATE_SESSION_PREFIX)
