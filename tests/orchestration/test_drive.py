@@ -1,6 +1,8 @@
+from datetime import timedelta
+
 import pytest
 
-from tierline import Agent, Answer, Budget, Context, Policy, drive, tool
+from tierline import Agent, Answer, Budget, Context, Policy, Rule, drive, tool
 from tierline.errors import UsageError
 from tierline.testing import Scripted, call
 
@@ -102,3 +104,14 @@ async def test_deps_reach_the_run_after_each_pause():
 async def test_an_option_that_would_be_ignored_is_refused(shop, options):
     with pytest.raises(UsageError, match="resumed"):
         await drive(buyer(shop, "A").session(), on_question=lambda question: None, **options)
+
+
+async def test_an_approval_that_comes_too_late_is_not_asked_for_again(shop, time_machine):
+    def late(question):
+        time_machine.move_to(question.expires + timedelta(seconds=1))
+        return Answer(approve=True)
+
+    policy = Policy(rules=[Rule("ask", "order", expires=60)])
+    agent = Agent(Scripted(call("order", sku="A"), "Too late."), tools=[shop.order], policy=policy, store=":memory:")
+
+    assert ((await drive(agent.session(), "Order", on_question=late)).output, shop.orders) == ("Too late.", [])

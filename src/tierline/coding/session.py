@@ -147,14 +147,14 @@ class CodingSession:
     async def questions(self) -> list[Question]:
         return await self.session.questions()
 
-    async def answer(self, question: str, answer: Answer, /) -> None:
+    async def answer(self, question: str, answer: Answer, /, *, by: str | None = None) -> None:
         """As `Session.answer`. An `AlwaysAllow` also remembers the rules that `always_rules` gives."""
         rules = []
         if isinstance(answer, AlwaysAllow):
             rules = [rule for one in await self.questions() if one.id == question for rule in self.always_rules(one)]
             if not (rules and answer.approve and answer.arguments is None):
                 raise UsageError(f"Question {question} cannot be answered so for good. Approve or deny it this once.")
-        await self.session.answer(question, answer)
+        await self.session.answer(question, answer, by=by)
         for rule in rules:
             assert self._allowances
             self._allowances.add(rule)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tierline.core.errors import UsageError
 from tierline.core.results import BudgetLimit
 
+LARGER_BUDGET_ADVICE = "Resume it with a larger budget."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
@@ -49,4 +51,4 @@ class Budget:
         amount = f"{getattr(self, limit):,.15g}"
         if limit == "usd_per_day":
             return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."
-        return f"The run met its limit of {amount} {limit}. Resume it with a larger budget."
+        return f"The run met its limit of {amount} {limit}. {LARGER_BUDGET_ADVICE}"

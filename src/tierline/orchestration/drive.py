@@ -23,7 +23,7 @@ class DrivableSession(Protocol):
     def resume_stream(self, *, budget: Budget | None, deps: Any) -> AsyncGenerator[Event, None]: ...
     async def events(self, after: int) -> list[Event]: ...
     async def questions(self) -> list[Question]: ...
-    async def answer(self, question: str, approve: Answer, /) -> None: ...
+    async def answer(self, question: str, approve: Answer, /, *, by: str | None) -> None: ...
 
 
 async def drive(
@@ -34,6 +34,7 @@ async def drive(
     on_event: Callable[[Event], object] | None = None,
     on_refusal: Callable[[Question, UsageError], object] | None = None,
     select: Callable[[list[Question]], Sequence[Question]] = list,
+    by: str | None = None,
     user: str | None = None,
     roles: Sequence[str] = (),
     deps: Any = None,
@@ -52,6 +53,7 @@ async def drive(
         on_refusal: Is told why an answer did not count. If the question is still open, it is then asked again.
             Without this, such an answer raises `UsageError`.
         select: Of the questions at a pause, those to ask before the run goes on. By default all.
+        by: Who answers, for the record. By default the user that this process runs as.
         user: With a goal, as in `Session.run`. So too `roles` and `files`.
         deps: Given to the run each time that it goes on.
         budget: Without a goal, as in `Session.resume`.
@@ -74,7 +76,7 @@ async def drive(
         can_go_on = not (result.questions or result.wake_at)  # An answer came just as the run paused.
         for position, question in enumerate(select(result.questions)):
             is_closed = position > 0 and not await _is_open(session, question)
-            if is_closed or await _settle(session, question, on_question, on_refusal):
+            if is_closed or await _settle(session, question, on_question, on_refusal, by):
                 can_go_on = True
         if not can_go_on:
             return result
@@ -107,15 +109,16 @@ async def _settle(
     question: Question,
     on_question: Callable[[Question], Awaitable[Answer | None] | Answer | None],
     on_refusal: Callable[[Question, UsageError], object] | None,
+    by: str | None,
 ) -> bool:
-    """Returns whether the question is closed, by this answer or by someone else's that came first."""
+    """Returns whether the question is settled: by this answer, by another that came first, or by its expiry."""
     while (answer := await _resolve(on_question(question))) is not None:
         if not isinstance(answer, Answer):
             raise TypeError(f"on_question must return None or an Answer, as Answer(approve=True), not {answer!r:.60}.")
         try:
-            await session.answer(question.id, answer)
+            await session.answer(question.id, answer, by=by)
         except UsageError as error:
-            is_open = await _is_open(session, question)
+            is_open = not question.expired and await _is_open(session, question)
             if on_refusal:
                 await _resolve(on_refusal(question, error))
             elif is_open:

@@ -27,7 +27,7 @@ from tierline.core.records import (
     to_event,
     verified_records,
 )
-from tierline.core.store import InboxMessage, Lease, Store
+from tierline.core.store import InboxMessage, Lease, Store, ledger_of, notes_of
 from tierline.foundation.elicitation import cancel_elicitations
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.state.forks import fork_event
@@ -77,11 +77,11 @@ class Journal:
 
     @property
     def notes(self) -> MemoryStore:
-        return self._store.notes
+        return notes_of(self._store)
 
     @property
     def ledger(self) -> UsageLedger:
-        return self._store.ledger
+        return ledger_of(self._store)
 
     def create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
         self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted))

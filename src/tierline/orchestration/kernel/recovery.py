@@ -12,6 +12,8 @@ from tierline.core.tools import Effect
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.state.session_state import SessionState, ToolCallState
 
+REPEAT_NEEDS_APPROVAL = "A person must approve any further call of it."
+
 
 class RecoveryAction(Enum):
     RUN = auto()
@@ -32,7 +34,7 @@ def recovery_action(call: ToolCallState, declared: Effect) -> RecoveryAction:
 def unknown_outcome_error(tool: str, what: str) -> ToolError:
     return ToolError(
         f"Outcome unknown: {tool} {what}, so it may or may not have taken effect. "
-        "Check if you can, and tell the user. A person must approve any further call of it.",
+        f"Check if you can, and tell the user. {REPEAT_NEEDS_APPROVAL}",
         outcome="unknown",
     )
 
