@@ -13,6 +13,8 @@ from tierline.channels.common.questions import show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.terminal.output import markdown
 from tierline.channels.terminal.output.renderer import TerminalRenderer
+from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
+from tierline.channels.terminal.output.usage import format_context
 from tierline.core import events as e
 from tierline.core.messages import Reply
 from tierline.core.results import Question
@@ -62,15 +64,15 @@ def streamed(text, size, width=60):
     prose, lines = markdown.StreamingMarkdown(), []
     for start in range(0, len(text), size):
         prose.add(text[start : start + size])
-        lines += prose.settle(width)
-    return lines + prose.settle(width, last=True)
+        lines += prose.take_final_lines(width)
+    return lines + prose.take_final_lines(width, last=True)
 
 
 def printed(events, width=60):
-    transcript = TerminalRenderer(lambda: width)
+    renderer = TerminalRenderer(ScrollbackBuffer(lambda: width))
     for event in events:
-        transcript.show(event)
-    return "\n".join(layout.to_plain_lines(transcript.take())).strip("\n")
+        renderer.show(event)
+    return "\n".join(layout.to_plain_lines(renderer.take_final_lines())).strip("\n")
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
@@ -121,13 +123,18 @@ PIECES += [
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=10).map("".join), st.integers(1, 9))
 def test_no_control_code_comes_through_text_a_call_or_a_diff(text, size):
-    transcript = TerminalRenderer(lambda: 40)
-    transcript.show(e.ToolRequested(text, {text: text, "path": text, "content": text}, path="run1/turn1/call0"))
-    transcript.show(e.ToolProgress(text, path="run1/turn1/call0"))
-    transcript.show(e.ReasoningDelta(text, "agent", path="run1/turn2"))
-    lines = transcript.live("*")
-    transcript.show(e.ToolFinished(text, "ok", text, path="run1/turn1/call0"))
-    lines += [*transcript.take(), *streamed(text, size), *diffs.draw_change(FileChange(text, "a\n", text), 40)]
+    renderer = TerminalRenderer(ScrollbackBuffer(lambda: 40))
+    renderer.show(e.ToolRequested(text, {text: text, "path": text, "content": text}, path="run1/turn1/call0"))
+    renderer.show(e.ToolProgress(text, path="run1/turn1/call0"))
+    renderer.show(e.ModelStarted("model", path="run1/turn2"))
+    renderer.show(e.ReasoningDelta(text, "agent", path="run1/turn2"))
+    lines = renderer.draw_live("*")
+    renderer.show(e.ToolFinished(text, "ok", text, path="run1/turn1/call0"))
+    lines += [
+        *renderer.take_final_lines(),
+        *streamed(text, size),
+        *diffs.draw_change(FileChange(text, "a\n", text), 40),
+    ]
 
     encoded = layout.to_ansi(lines, colour=True)
 
@@ -242,14 +249,16 @@ async def test_a_plan_shows_its_list_once_its_steps_without_their_prompts_and_th
             return "Hmm" if len(past) == 1 else '{"steps": [{"id": 1, "task": "Count"}]}'
         return '{"result": "Three", "succeeded": true}' if "Your step is" in past[0].text else "It is 3"
 
-    transcript = TerminalRenderer(lambda: 60)
+    renderer = TerminalRenderer(ScrollbackBuffer(lambda: 60))
     async for event in Agent(Scripted(brain), strategy="plan", store=":memory:").stream("How many?"):
-        transcript.show(event)
-    lines = [re.sub(r"( · | {2})[\d.]+ s$", "", line) for line in layout.to_plain_lines(transcript.take()) if line]
+        renderer.show(event)
+    lines = [
+        re.sub(r"( · | {2})[\d.]+ s$", "", line) for line in layout.to_plain_lines(renderer.take_final_lines()) if line
+    ]
 
     assert (lines[1], lines[2].startswith("  │ Told the model")) == ("◆ plan1.draft", True)
     assert lines[-5:] == ["☰ Plan", "  ○ Count", "✓ plan1.step1.work Count  Three", "✓ answer  It is 3", "● It is 3"]
-    assert transcript.meter.fullness(100) == "20% of context"
+    assert format_context(renderer.view.context_tokens, 100) == "20% of context"
 
 
 async def test_a_graph_shows_its_nodes_the_answers_to_its_questions_and_when_it_wakes():
@@ -292,16 +301,25 @@ def test_a_question_on_plain_lines_shows_a_changed_line_end_a_mode_and_where_unt
     assert re.search(r"(?s)1 \+ x\\r.*new mode 100755.*From the web", capsys.readouterr().err)
 
 
+def test_text_that_an_interruption_cuts_short_stays_on_screen():
+    at = {"path": "run1/turn1"}
+    events = [e.ModelStarted("model", **at), e.TextDelta("Once upon", "agent", **at), e.RunFinished("cancelled")]
+
+    assert printed(events) == "● Once upon\n\n⊘ Interrupted."
+
+
 def test_thinking_a_retry_and_a_compaction_each_leave_a_quiet_line():
     at = {"path": "run1/turn1"}
 
     assert printed(
         [
+            e.ModelStarted("model", **at),
             e.ReasoningDelta("Let me\nsee.", "agent", **at),
             e.TextDelta("Wrong", "agent", **at),
             e.TextReset("agent", **at),
-            e.ModelFinished(Reply(), "Overloaded.", **at),
+            e.ModelFinished(Reply(), "Overloaded.", "transport", **at),
             e.ContextCompacted(0, 0, (), path="run1"),
+            e.ModelStarted("model", **at),
             e.TextDelta("Right", "agent", **at),
             e.ModelFinished(Reply("Right"), **at),
         ]

@@ -249,7 +249,7 @@ def test_a_workflow_hands_back_a_message_and_says_until_when_it_sleeps(folder):
     (folder / "napper.py").write_text(NAPPER)
     with Terminal("--agent", "napper:agent") as terminal:
         terminal.sees(IDLE)
-        terminal.say("Go", r"Shall I\?", r"\? nap asks", ARMED)
+        terminal.say("Go", r"Shall I\?", r"\? Approve nap\?", ARMED)
         terminal.say("Hurry", "takes no messages", "> Hurry\n─")
         terminal.type("\x15")
         terminal.sees("takes no messages", ARMED)

@@ -19,8 +19,8 @@ ACPUpdate = (
 )
 
 
-def message_chunk(text: str, message: str | None = None) -> schema.AgentMessageChunk:
-    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text), message_id=message)
+def message_chunk(text: str, message_id: str | None = None) -> schema.AgentMessageChunk:
+    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text), message_id=message_id)
 
 
 def warning_notice(text: str) -> schema.SessionUpdateNotice:
@@ -35,7 +35,7 @@ class CancelledByUserError(Exception):
 class ACPEditor:
     client: acp.Client
     capabilities: schema.ClientCapabilities
-    session: str
+    session_id: str
 
     @property
     def has_forms(self) -> bool:
@@ -46,17 +46,26 @@ class ACPEditor:
         for update in updates:
             if isinstance(update, schema.SessionUpdateNotice) and not has_notices:
                 update = message_chunk(f"\n\n**Note:** {update.title}\n\n")
-            await self.client.session_update(session_id=self.session, update=update)
+            await self.client.session_update(session_id=self.session_id, update=update)
 
-    async def choose(self, call: schema.ToolCallUpdate, options: Sequence[schema.PermissionOption]) -> str | None:
+    async def warn(self, text: str) -> None:
+        await self.show([warning_notice(text)])
+
+    async def request_permission(
+        self, call: schema.ToolCallUpdate, options: Sequence[schema.PermissionOption]
+    ) -> str | None:
         """The id of the option that was chosen, or None if it is not one that was offered."""
-        response = await self.client.request_permission(session_id=self.session, tool_call=call, options=list(options))
+        response = await self.client.request_permission(
+            session_id=self.session_id, tool_call=call, options=list(options)
+        )
         if not isinstance(chosen := response.outcome, schema.AllowedOutcome):
             raise CancelledByUserError
         return chosen.option_id if any(chosen.option_id == option.option_id for option in options) else None
 
-    async def fill(self, call: str, message: str, form: schema.ElicitationSchema) -> dict[str, Any] | None:
+    async def fill_form(self, call_id: str, message: str, form: schema.ElicitationSchema) -> dict[str, Any] | None:
         """The filled form, or None if the person would not fill it."""
-        mode = schema.ElicitationFormSessionMode(session_id=self.session, tool_call_id=call, requested_schema=form)
+        mode = schema.ElicitationFormSessionMode(
+            session_id=self.session_id, tool_call_id=call_id, requested_schema=form
+        )
         response = await self.client.create_elicitation(message=message, mode=mode)
         return dict(response.content or {}) if isinstance(response, schema.AcceptElicitationResponse) else None

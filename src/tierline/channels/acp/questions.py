@@ -1,84 +1,64 @@
 """Asks a run's questions in the best way that the editor supports. Only a choice that says yes approves."""
 
-from contextlib import suppress
-from typing import Any
-
 from acp import schema
 from pydantic import ValidationError
 
 from tierline.channels.acp.editor import ACPEditor, message_chunk
 from tierline.channels.acp.tool_calls import ACPToolCall, code_fence
-from tierline.channels.common.screen import abbreviate, escape_text
+from tierline.channels.common.screen import abbreviate
 from tierline.coding.session import AlwaysAllow
-from tierline.core.forms import field_choices, form_fields
-from tierline.core.results import Answer, Question
-
-MAX_BUTTONS = 20
-_ANSWER_FIELD = "answer"
+from tierline.core.results import Answer
+from tierline.foundation.text.escaping import escape_controls
+from tierline.orchestration.views.question_view import QuestionView
 
 
-async def ask_for_approval(editor: ACPEditor, question: Question, card: ACPToolCall, rules: list[str]) -> Answer:
+async def ask_for_approval(editor: ACPEditor, view: QuestionView, call: ACPToolCall, rules: list[str]) -> Answer:
     """`rules` is what "always" would remember."""
-    always = [_permission_option("always", f"Always allow {', '.join(rules)}", "allow_always")] if rules else []
-    options = [
-        _permission_option("once", "Allow once", "allow_once"),
-        *always,
-        _permission_option("reject", "Reject", "reject_once"),
-    ]
-    is_plain = question.cause == "policy" and not (question.defaults and card.kind == "other")
-    why = "" if is_plain else "\n".join([question.prompt, *_field_lines(question)])
-    chosen = await editor.choose(card.asking(why), options)
+    question = view.question
+    options = [_permission_option("once", "Allow once", "allow_once")]
+    if rules:
+        options.append(_permission_option("always", f"Always allow {', '.join(rules)}", "allow_always"))
+    options.append(_permission_option("reject", "Reject", "reject_once"))
+    is_plain = question.cause == "policy" and not (question.defaults and call.kind == "other")
+    reason = "" if is_plain else _with_fields(question.prompt, view)
+    chosen = await editor.request_permission(call.asking(reason), options)
     return AlwaysAllow() if chosen == "always" else Answer(approve=chosen == "once")
 
 
-async def ask_for_input(editor: ACPEditor, question: Question, card: ACPToolCall, problem: str = "") -> Answer | None:
+async def ask_for_input(editor: ACPEditor, view: QuestionView, call: ACPToolCall, problem: str) -> Answer | None:
     """Returns None if the person's next message is to be the answer. `problem` is why their last was refused."""
+    question = view.question
     prompt = f"{problem}\n{question.prompt}".strip()
-    if editor.has_forms and (form := _elicitation_schema(question)):
-        likely = f"\nLikely answers: {'; '.join(question.options)}" if question.options else ""
-        if (content := await editor.fill(card.id, prompt + likely, form)) is None:
-            return Answer(approve=False)
-        return Answer(approve=True, value=content if question.schema else content.get(_ANSWER_FIELD))
-    if (values := _suggested_answers(question)) or question.schema:
+    if editor.has_forms and (form := _elicitation_schema(view)):
+        content = await editor.fill_form(call.id, f"{problem}\n{view.text}".strip(), form)
+        return Answer(approve=False) if content is None else view.read_form(content)
+    if (values := view.suggestions) or question.schema:
         options = [
             _permission_option(str(number), abbreviate(value, 200), "allow_once") for number, value in enumerate(values)
         ]
-        options += [
-            _permission_option("type", "Type an answer", "allow_once"),
-            _permission_option("decline", "Decline", "reject_once"),
-        ]
-        if (chosen := await editor.choose(card.asking(prompt), options)) in (None, "decline"):
+        options.append(_permission_option("type", "Type an answer", "allow_once"))
+        options.append(_permission_option("decline", "Decline", "reject_once"))
+        chosen = await editor.request_permission(call.asking(prompt), options)
+        if chosen is None or chosen == "decline":
             return Answer(approve=False)
-        if chosen and chosen != "type":
+        if chosen != "type":
             return Answer(approve=True, value=values[int(chosen)])
-    lines = _field_lines(question)
-    how = "Your next message is the answer" + (", as a JSON object." if len(lines) > 1 else ".")
-    await editor.show([message_chunk(f"\n\n{code_fence(escape_text(chr(10).join([prompt, *lines])))}\n\n{how}")])
+    quoted = code_fence(escape_controls(_with_fields(prompt, view)))
+    how = ", as a JSON object" if len(view.fields) > 1 else ""
+    await editor.show([message_chunk(f"\n\n{quoted}\n\nYour next message is the answer{how}.")])
     return None
 
 
 def _permission_option(id: str, name: str, kind: schema.PermissionOptionKind) -> schema.PermissionOption:
-    return schema.PermissionOption(option_id=id, name=escape_text(name), kind=kind)
+    return schema.PermissionOption(option_id=id, name=escape_controls(name), kind=kind)
 
 
-def _elicitation_schema(question: Question) -> schema.ElicitationSchema | None:
-    wanted = question.schema or {
-        "properties": {_ANSWER_FIELD: {"type": "string", "title": "Answer"}},
-        "required": [_ANSWER_FIELD],
-    }
-    with suppress(ValidationError):
-        return schema.ElicitationSchema.model_validate(wanted)
-    return None
+def _elicitation_schema(view: QuestionView) -> schema.ElicitationSchema | None:
+    try:
+        return schema.ElicitationSchema.model_validate(view.form_schema)
+    except ValidationError:
+        return None
 
 
-def _suggested_answers(question: Question) -> list[Any]:
-    form = list(form_fields(question.schema).values())
-    return (field_choices(form[0]) if len(form) == 1 else list(question.options))[:MAX_BUTTONS]
-
-
-def _field_lines(question: Question) -> list[str]:
-    return [
-        f"{name} ({' | '.join(map(str, field_choices(field))) or field.get('type')}) "
-        f"{field.get('description', '')}".strip()
-        for name, field in form_fields(question.schema).items()
-    ]
+def _with_fields(prompt: str, view: QuestionView) -> str:
+    return "\n".join([prompt, *(field.label for field in view.fields)])

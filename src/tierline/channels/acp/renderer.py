@@ -1,20 +1,28 @@
-"""Renders a session's events as ACP updates. A live run and a replayed journal take the same path."""
+"""Renders a session as ACP updates. A live run and a replayed journal take the same path."""
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from acp import schema
 
-from tierline.capabilities.builtin import todos as meta
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.acp.editor import ACPUpdate, message_chunk, warning_notice
 from tierline.channels.acp.tool_calls import ACPToolCall
-from tierline.channels.common.usage_meter import SessionUsageMeter
-from tierline.core import events as e
+from tierline.core.events import Event
 from tierline.core.json_values import as_text
-from tierline.core.messages import Attachment, Reply
+from tierline.core.messages import Attachment
+from tierline.core.results import Question
+from tierline.orchestration.views.items import (
+    MessageChanged,
+    MessageView,
+    NoticeAdded,
+    StepView,
+    TodoItem,
+    TodosChanged,
+    ToolCallChanged,
+)
+from tierline.orchestration.views.session_view import SessionView
 
 MAX_LIVE = 4000  # The last characters of a running call's output. Each update repeats them all.
 _PLAN_STATUSES: Mapping[str, schema.PlanEntryStatus] = {
@@ -25,117 +33,90 @@ _PLAN_STATUSES: Mapping[str, schema.PlanEntryStatus] = {
 
 
 class ACPRenderer:
-    def __init__(self, folder: Path, window: int | None) -> None:
+    def __init__(self, folder: Path, context_window: int | None) -> None:
         self._folder = folder
-        self._window = window
-        self.seq = 0  # Of the last stored event that it has seen.
-        self.cards: dict[str, ACPToolCall] = {}  # The calls that are not finished.
+        self._context_window = context_window
+        self.view = SessionView(keep_finished=False)
+        self.open_calls: dict[str, ACPToolCall] = {}  # By path.
         self.previews: dict[str, Sequence[FileChange]] = {}  # For calls that are about to be requested.
-        self.reply = Reply()  # The main agent's last.
-        self._paused = ""  # The text of the paused replies that it went on from, which is a part of the answer.
-        self._unfinished = ""  # The same for the next reply.
-        self._streamed: dict[type[e.Event], int] = {}  # Characters of its next reply that have been shown.
-        self._meter = SessionUsageMeter()
-        self._warned: set[str] = set()
+        self.is_reply_truncated = False  # Whether the root agent's last met the model's limit of output.
 
-    def replay(self, event: e.Event) -> list[ACPUpdate]:
-        """As `follow`, with the person's own messages, which an editor otherwise has already."""
-        if isinstance(event, e.InputReceived) and not event.nudge and _is_root_agent(event.path):
-            self.seq = event.seq
-            return _user_message_chunks(event)
-        return [update for update in self.follow(event) if not isinstance(update, schema.SessionUpdateNotice)]
+    def render(self, event: Event, *, replay: bool = False) -> list[ACPUpdate]:
+        """A replay has no warnings, but has the person's own messages, which an editor otherwise has already."""
+        updates: list[ACPUpdate] = []
+        for change in self.view.apply(event):
+            match change:
+                case MessageChanged(what="queued") if replay:
+                    updates += _user_message_chunks(change.message)
+                case MessageChanged() if change.message.author != "user":
+                    updates += self._on_reply(change)
+                case ToolCallChanged():
+                    updates += self._on_call(change)
+                case TodosChanged():
+                    updates.append(schema.AgentPlanUpdate(entries=list(map(_plan_entry, change.todos))))
+                case NoticeAdded(kind="warning") if not replay:
+                    updates.append(warning_notice(change.text))
+        return updates
 
-    def follow(self, event: e.Event) -> list[ACPUpdate]:
-        self.seq = max(self.seq, event.seq)
-        self._meter.count(event)
-        return [*self._of_words(event), *self._of_calls(event)]
+    def call_for(self, question: Question) -> ACPToolCall:
+        """The call that a question is about or, for a workflow's own question, the call that it is part of."""
+        owner = self.view.owner_of(question.path)
+        call = owner.parent_call if isinstance(owner, StepView) else owner
+        if call and call.path in self.open_calls:
+            return self.open_calls[call.path]
+        return ACPToolCall(question.path, question.tool, question.arguments, self._folder)
 
-    def _of_words(self, event: e.Event) -> Iterator[ACPUpdate]:
-        main = _is_root_agent(event.path)
-        match event:
-            case e.ModelStarted() if main:
-                self.reply = Reply()
-                self._streamed = {}
-            case e.StrategyFinished() if main:
-                self.reply = Reply(as_text(event.output))
-                yield message_chunk(self.reply.text, event.path)
-            case e.TextDelta() | e.ReasoningDelta() if main and not self._meter.workflow:
-                self._streamed[type(event)] = self._streamed.get(type(event), 0) + len(event.text)
-                yield (message_chunk if isinstance(event, e.TextDelta) else _thought_chunk)(event.text, event.path)
-            case e.TextReset() if main:  # The protocol has no way to remove a chunk.
-                self._streamed.pop(e.TextDelta, None)
-                yield message_chunk("\n\n*(The text above is taken back.)*\n\n", event.path)
-            case e.ModelFinished(error=None):
-                yield from self._replied(event.reply, event.path) if main else ()
-                yield from self._warn(event.reply.warnings)
-                if self._window and (used := self._meter.context):
-                    cost = None if (usd := self._meter.usage.usd) is None else schema.Cost(amount=usd, currency="USD")
-                    yield schema.UsageUpdate(used=used, size=self._window, cost=cost)
-            case e.RunFinished(status="completed") if event.output is not None:
-                if (answer := as_text(event.output)) != self._paused + self.reply.text:
-                    yield message_chunk(answer, event.path)
-            case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
-                yield schema.AgentPlanUpdate(entries=[entry for todo in todos if (entry := _plan_entry(todo))])
-            case e.WarningIssued():
-                yield from self._warn([event.text])
+    def _on_reply(self, change: MessageChanged) -> Iterator[ACPUpdate]:
+        message = change.message
+        if message.is_root:
+            self.is_reply_truncated = bool(message.reply and message.reply.stop == "length")
+            match change.what:
+                case "text":
+                    yield message_chunk(change.delta, message.path)
+                case "reasoning":
+                    content = schema.TextContentBlock(text=change.delta)
+                    yield schema.AgentThoughtChunk(content=content, message_id=f"{message.path}/thought")
+                case "retracted" if not self.view.ending:  # The protocol has no way to remove a chunk.
+                    yield message_chunk("\n\n*(The text above is taken back.)*\n\n", message.path)
+        if change.what != "completed" or message.author != "model":
+            return
+        if self._context_window and self.view.context_tokens:
+            usd = self.view.usage.usd
+            cost = None if usd is None else schema.Cost(amount=usd, currency="USD")
+            yield schema.UsageUpdate(used=self.view.context_tokens, size=self._context_window, cost=cost)
+        if message.text and message.parent_call and (caller := self.open_calls.get(message.parent_call.path)):
+            caller.output = message.text[-MAX_LIVE:]  # A subagent's words stay inside its call.
+            yield caller.running()
 
-    def _replied(self, reply: Reply, path: str) -> Iterator[ACPUpdate]:
-        self.reply = reply
-        self._paused = self._unfinished
-        self._unfinished = self._paused + reply.text if reply.stop == "pause" else ""
-        if reply.reasoning and e.ReasoningDelta not in self._streamed:
-            yield _thought_chunk(reply.reasoning, path)
-        if rest := reply.text[self._streamed.get(e.TextDelta, 0) :]:
-            yield message_chunk(rest, path)
-
-    def _warn(self, texts: Sequence[str]) -> list[ACPUpdate]:
-        new = [text for text in texts if text not in self._warned]
-        self._warned.update(new)
-        return [warning_notice(text) for text in new]
-
-    def _of_calls(self, event: e.Event) -> Iterator[ACPUpdate]:
-        card = self.cards.get(event.path)
-        match event:
-            case e.ToolRequested():
-                caller = self._caller(event.path)
+    def _on_call(self, change: ToolCallChanged) -> Iterator[ACPUpdate]:
+        view = change.call
+        call = self.open_calls.get(view.path)
+        match change.what:
+            case "requested":
+                caller = view.parent_call
                 agent = as_text(caller.arguments.get("agent", caller.tool)) if caller else ""
-                changes = self.previews.pop(event.path, ())
-                card = ACPToolCall(event.path, event.tool, event.arguments, self._folder, agent[:64], changes)
-                self.cards[event.path] = card
-                yield card.start()
-            case e.ToolStarted() if card:
-                yield card.running()
-            case e.ToolProgress() if card:
-                card.output = (card.output + event.text.removesuffix("\n") + "\n")[-MAX_LIVE:]
-                yield card.running()
-            case e.ModelFinished(error=None) if event.reply.text and (caller := self._caller(event.path)):
-                caller.output = event.reply.text[-MAX_LIVE:]  # A subagent's words stay inside its call.
-                yield caller.running()
-            case e.ToolFinished() if card:
-                yield self.cards.pop(event.path).finished(event.value, ok=event.outcome == "ok")
-
-    def card_of(self, path: str) -> ACPToolCall | None:
-        """The call at a path or, for one of a composite's own steps, the call that it is part of."""
-        return self.cards.get(path) or self._caller(path)
-
-    def _caller(self, path: str) -> ACPToolCall | None:
-        while (path := path.rpartition("/")[0]) and path not in self.cards:
-            pass
-        return self.cards.get(path)
+                changes = self.previews.pop(view.path, ())
+                call = ACPToolCall(view.path, view.tool, view.arguments, self._folder, agent[:64], changes)
+                self.open_calls[view.path] = call
+                yield call.requested()
+            case "edited" if call and call.arguments != view.arguments:
+                call.arguments = view.arguments
+                call.changes = ()  # The preview was of the other arguments.
+                yield call.edited()
+            case "started" if call:
+                yield call.running()
+            case "progress" if call and change.progress:
+                call.output = (call.output + change.progress.text.removesuffix("\n") + "\n")[-MAX_LIVE:]
+                yield call.running()
+            case "finished" if call:
+                del self.open_calls[view.path]
+                yield call.finished(view.value, ok=view.status == "ok")
 
 
-def _is_root_agent(path: str) -> bool:
-    return path.count("/") < 2
-
-
-def _thought_chunk(text: str, path: str) -> ACPUpdate:
-    return schema.AgentThoughtChunk(content=schema.TextContentBlock(text=text), message_id=f"{path}/thought")
-
-
-def _user_message_chunks(event: e.InputReceived) -> list[ACPUpdate]:
+def _user_message_chunks(message: MessageView) -> list[ACPUpdate]:
     blocks: list[schema.TextContentBlock | schema.ImageContentBlock]
-    blocks = [schema.TextContentBlock(text=event.text), *map(_attachment_block, event.files)]
-    return [schema.UserMessageChunk(content=block, message_id=f"input{event.seq}") for block in blocks]
+    blocks = [schema.TextContentBlock(text=message.text), *map(_attachment_block, message.files)]
+    return [schema.UserMessageChunk(content=block, message_id=f"input{message.seq}") for block in blocks]
 
 
 def _attachment_block(file: Attachment) -> schema.TextContentBlock | schema.ImageContentBlock:
@@ -144,9 +125,5 @@ def _attachment_block(file: Attachment) -> schema.TextContentBlock | schema.Imag
     return schema.ImageContentBlock(data=base64.b64encode(file.data).decode(), mime_type=file.media_type)
 
 
-def _plan_entry(todo: Any) -> schema.PlanEntry | None:
-    match todo:
-        case {"text": str(text), "status": str(status)} if status in _PLAN_STATUSES:
-            return schema.PlanEntry(content=text, status=_PLAN_STATUSES[status], priority="medium")
-        case _:
-            return None
+def _plan_entry(todo: TodoItem) -> schema.PlanEntry:
+    return schema.PlanEntry(content=todo.text, status=_PLAN_STATUSES[todo.status], priority="medium")

@@ -48,7 +48,8 @@ def parse_prompt(blocks: Sequence[ACPContentBlock], folder: Path) -> tuple[str, 
             case schema.ResourceContentBlock():
                 words.append(f"@{_resource_name(block.uri, folder)}")
             case schema.EmbeddedResourceContentBlock(resource=resource):
-                words.append(f"@{(name := _resource_name(resource.uri, folder))}")
+                name = _resource_name(resource.uri, folder)
+                words.append(f"@{name}")
                 if isinstance(resource, schema.TextResourceContents):
                     quoted.append(f"{name}:\n{code_fence(resource.text)}")
                 elif media_type(data := _decode_base64(resource.blob, name)):

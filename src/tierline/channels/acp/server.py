@@ -25,15 +25,15 @@ from tierline.coding.agent_setup import read_origin
 from tierline.coding.project import CodingProject
 from tierline.coding.session import CodingSession, list_project_sessions
 from tierline.core.errors import TierlineError, UsageError
-from tierline.core.store import Store
+from tierline.core.store import SessionSummary, Store
 from tierline.foundation.stores import open_store, store_location
 from tierline.governance.policy.modes import PERMISSION_MODES, validate_permission_mode
 from tierline.orchestration.session_client import checked_session_id
 
 MAX_LISTED = 200  # Sessions of one folder.
-INVALID = -32602
-NOT_FOUND = -32002
-FAILED = -32603
+INVALID_PARAMS = -32602
+RESOURCE_NOT_FOUND = -32002
+INTERNAL_ERROR = -32603
 
 
 class ACPServer:
@@ -44,7 +44,7 @@ class ACPServer:
         self._named_store = store
         self._stores: dict[str, Store] = {}
         self._capabilities = schema.ClientCapabilities()
-        self._conversations: dict[str, ACPSession] = {}
+        self._sessions: dict[str, ACPSession] = {}
         self._folders: set[Path] = set()
         self._loading = asyncio.Lock()
 
@@ -73,78 +73,68 @@ class ACPServer:
         self, cwd: str, mcp_servers: Sequence[EditorMCPServer] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
         with _as_request_errors():
-            conversation = await self._open(parse_folder(cwd), None, mcp_servers or ())
-        return schema.NewSessionResponse(
-            session_id=conversation.bench.session.id, modes=_mode_state(conversation.bench)
-        )
+            session = await self._open(parse_folder(cwd), None, mcp_servers or ())
+        return schema.NewSessionResponse(session_id=session.coding.session.id, modes=_mode_state(session.coding))
 
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[EditorMCPServer] | None = None, **_: Any
     ) -> schema.LoadSessionResponse:
         with _as_request_errors():
             async with self._loading:
-                conversation = await self._load(parse_folder(cwd), session_id, mcp_servers or ())
-                await conversation.replay()
-        return schema.LoadSessionResponse(modes=_mode_state(conversation.bench))
+                session = await self._load(parse_folder(cwd), session_id, mcp_servers or ())
+                await session.replay()
+        return schema.LoadSessionResponse(modes=_mode_state(session.coding))
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
         """Each folder may have a store of its own. So where none is named, these are the folders in use."""
         with _as_request_errors():
             folders = {parse_folder(cwd)} if cwd else {self._project.folder, *self._folders}
-            found = [
-                (summary, folder)
-                for folder in folders
-                for summary in await list_project_sessions(
-                    self._store(folder), replace(self._project, folder=folder), MAX_LISTED
-                )
-            ]
-        return schema.ListSessionsResponse(
-            sessions=[
-                schema.SessionInfo(
-                    session_id=s.session, cwd=str(folder), title=abbreviate(s.goal), updated_at=s.updated.isoformat()
-                )
-                for s, folder in sorted(found, key=lambda pair: pair[0].updated, reverse=True)
-            ]
-        )
+            found = []
+            for folder in folders:
+                project = replace(self._project, folder=folder)
+                summaries = await list_project_sessions(self._store(folder), project, MAX_LISTED)
+                found += [(summary, folder) for summary in summaries]
+        found.sort(key=lambda pair: pair[0].updated, reverse=True)
+        return schema.ListSessionsResponse(sessions=[_session_info(summary, folder) for summary, folder in found])
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         with _as_request_errors():
-            self._find(session_id).bench.set_mode(validate_permission_mode(mode_id))
+            self._find(session_id).coding.set_mode(validate_permission_mode(mode_id))
 
     async def prompt(self, session_id: str, prompt: Sequence[ACPContentBlock], **_: Any) -> schema.PromptResponse:
-        conversation = self._find(session_id)
+        session = self._find(session_id)
         with _as_request_errors():
-            return await conversation.prompt(*parse_prompt(prompt, conversation.folder))
+            return await session.prompt(*parse_prompt(prompt, session.folder))
 
     async def cancel(self, session_id: str, **_: Any) -> None:
-        if conversation := self._conversations.get(session_id):
-            conversation.cancel()
+        if session := self._sessions.get(session_id):
+            session.cancel()
 
     async def close_session(self, session_id: str, **_: Any) -> None:
-        conversation = self._find(session_id)
-        del self._conversations[session_id]
+        session = self._find(session_id)
+        del self._sessions[session_id]
         with _as_request_errors():
-            await conversation.close()
+            await session.close()
 
     async def close(self) -> None:
         """The editor has gone. Open questions stay open, for when it loads their sessions again."""
-        await asyncio.gather(*(conversation.leave() for conversation in self._conversations.values()))
+        await asyncio.gather(*(session.detach() for session in self._sessions.values()))
 
-    async def _load(self, folder: Path, session: str, servers: Sequence[EditorMCPServer]) -> ACPSession:
+    async def _load(self, folder: Path, session_id: str, servers: Sequence[EditorMCPServer]) -> ACPSession:
         """A session that is at work stays the one object, or a cancel would miss its turn."""
-        old = self._conversations.get(session)
+        old = self._sessions.get(session_id)
         store = self._store(folder)
-        if old and old.folder == folder and (old.busy or old.servers == list(servers)):
+        if old and old.folder == folder and (old.is_busy or old.servers == list(servers)):
             return old
-        if not await store.read(checked_session_id(session)):
-            raise RequestError(NOT_FOUND, f"{folder} has no session {session!r:.60}. Start a new one.")
-        if (home := (await read_origin(store, session)).get("folder", str(folder))) != str(folder):
-            raise UsageError(f"Session {session} ran in {home}. Open it from there.")
-        conversation = await self._open(folder, session, servers)
+        if not await store.read(checked_session_id(session_id)):
+            raise RequestError(RESOURCE_NOT_FOUND, f"{folder} has no session {session_id!r:.60}. Start a new one.")
+        if (home := (await read_origin(store, session_id)).get("folder", str(folder))) != str(folder):
+            raise UsageError(f"Session {session_id} ran in {home}. Open it from there.")
+        session = await self._open(folder, session_id, servers)
         if old:
-            conversation.bench.set_mode(old.bench.mode)
+            session.coding.set_mode(old.coding.mode)
             await old.close()
-        return conversation
+        return session
 
     def _store(self, folder: Path) -> Store:
         """The one that `tierline run` would use there."""
@@ -152,7 +142,7 @@ class ACPServer:
             self._stores[location] = open_store(location)
         return self._stores[location]
 
-    async def _open(self, folder: Path, session: str | None, servers: Sequence[EditorMCPServer]) -> ACPSession:
+    async def _open(self, folder: Path, session_id: str | None, servers: Sequence[EditorMCPServer]) -> ACPSession:
         warnings: list[str] = []
 
         def refuse(subject: Path, powers: list[str]) -> bool:
@@ -164,23 +154,33 @@ class ACPServer:
 
         tables = parse_mcp_servers(servers, warnings.append)
         project = replace(self._project, consent=refuse, warn=warnings.append, folder=folder, servers=tables)
-        bench = await CodingSession.open(project, self._store(folder), session)
-        editor = ACPEditor(self._client, self._capabilities, bench.session.id)
-        self._conversations[editor.session] = ACPSession(bench, editor, folder, list(servers), warnings)
+        store = self._store(folder)
+        coding = await CodingSession.open(project, store, session_id)
+        editor = ACPEditor(self._client, self._capabilities, coding.session.id)
+        session = ACPSession(coding, store, editor, folder, list(servers), warnings)
+        self._sessions[editor.session_id] = session
         self._folders.add(folder)
-        return self._conversations[editor.session]
+        return session
 
-    def _find(self, session: str) -> ACPSession:
-        if not (conversation := self._conversations.get(session)):
-            raise RequestError(NOT_FOUND, f"The session {session!r:.60} is not open. Load it, or start a new one.")
-        return conversation
+    def _find(self, session_id: str) -> ACPSession:
+        if not (session := self._sessions.get(session_id)):
+            raise RequestError(
+                RESOURCE_NOT_FOUND, f"The session {session_id!r:.60} is not open. Load it, or start a new one."
+            )
+        return session
 
 
-def _mode_state(bench: CodingSession) -> schema.SessionModeState:
+def _session_info(summary: SessionSummary, folder: Path) -> schema.SessionInfo:
+    title = abbreviate(summary.goal)
+    updated = summary.updated.isoformat()
+    return schema.SessionInfo(session_id=summary.session, cwd=str(folder), title=title, updated_at=updated)
+
+
+def _mode_state(coding: CodingSession) -> schema.SessionModeState:
     modes = [
         schema.SessionMode(id=mode, name=mode.capitalize(), description=line) for mode, line in PERMISSION_MODES.items()
     ]
-    return schema.SessionModeState(current_mode_id=bench.mode, available_modes=modes)
+    return schema.SessionModeState(current_mode_id=coding.mode, available_modes=modes)
 
 
 @contextmanager
@@ -189,4 +189,4 @@ def _as_request_errors() -> Iterator[None]:
     try:
         yield
     except (TierlineError, OSError) as error:
-        raise RequestError(INVALID if isinstance(error, UsageError) else FAILED, str(error)) from None
+        raise RequestError(INVALID_PARAMS if isinstance(error, UsageError) else INTERNAL_ERROR, str(error)) from None

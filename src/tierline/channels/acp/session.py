@@ -1,99 +1,113 @@
 """One ACP session and its turns. They never overlap: a new prompt stops the one before, and waits for its end."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from acp import RequestError, schema
 
-from tierline.channels.acp import questions
-from tierline.channels.acp.editor import ACPEditor, CancelledByUserError, warning_notice
+from tierline.channels.acp.editor import ACPEditor, CancelledByUserError
+from tierline.channels.acp.questions import ask_for_approval, ask_for_input
 from tierline.channels.acp.renderer import ACPRenderer
 from tierline.channels.acp.request_parser import EditorMCPServer
-from tierline.channels.acp.tool_calls import ACPToolCall
-from tierline.channels.common.format import format_wake_time
-from tierline.coding.session import AlwaysAllow, CodingSession
+from tierline.channels.common.format import exceeded_limit, format_wake_time
+from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event, ModelFinished, RunFinished
 from tierline.core.results import Answer, Question, Result
+from tierline.core.store import Store
 from tierline.foundation.system.concurrency import run_in_thread
+from tierline.orchestration.drive import drive
+from tierline.orchestration.journal import read_state
+from tierline.orchestration.views.question_view import QuestionView
 
 
 class ACPSession:
     def __init__(
-        self, bench: CodingSession, editor: ACPEditor, folder: Path, servers: list[EditorMCPServer], warnings: list[str]
+        self,
+        coding: CodingSession,
+        store: Store,
+        editor: ACPEditor,
+        folder: Path,
+        servers: list[EditorMCPServer],
+        warnings: list[str],
     ) -> None:
-        self.bench = bench
+        self.coding = coding
         self.folder = folder
         self.servers = servers
+        self._store = store
         self._editor = editor
         self._warnings = warnings  # Kept for the first turn: an editor drops updates for a session that it awaits.
-        self._warnings += bench.notices
-        self._transcript = ACPRenderer(folder, bench.model.window)
+        self._warnings += coding.notices
+        self._renderer = ACPRenderer(folder, coding.model.window)
         self._turn = asyncio.Lock()
         self._stop = asyncio.Event()  # The latest turn's.
         self._awaited: Question | None = None  # The question that the next prompt answers.
-        self._picking_up: asyncio.Task[None] | None = None
+        self._refusals: dict[str, str] = {}  # By question, why its last answer did not count.
+        self._background_turn: asyncio.Task[None] | None = None
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return self._turn.locked()
 
     async def prompt(self, text: str, files: Sequence[bytes]) -> schema.PromptResponse:
-        return await self._take(partial(self._reply, text, files), self._supersede())
+        return await self._run_turn(partial(self._handle_message, text, files), self._supersede())
 
     def cancel(self) -> None:
         self._stop.set()
 
     async def replay(self) -> None:
         """Show the whole session, and then ask again whatever it was left asking."""
-        transcript = ACPRenderer(self.folder, self.bench.model.window)
-        events = await self.bench.session.events()
+        renderer = ACPRenderer(self.folder, self.coding.model.window)
+        events = await self.coding.events()
         for event in events:
-            await self._editor.show(transcript.replay(event))
-        if self.busy or not events:
+            await self._editor.show(renderer.render(event, replay=True))
+        if self.is_busy or not events:
             return
-        self._transcript = transcript
+        self._renderer = renderer
         self._awaited = None
-        result = await self.bench.session.result()
+        result = await self.coding.session.result()
         if result.status == "running":
-            await self._editor.show(
-                [warning_notice("Another process is running this session. Load it again afterwards.")]
-            )
-        elif result.questions and not self.busy:
-            self._picking_up = asyncio.create_task(self._pick_up(result, asyncio.current_task(), self._supersede()))
+            await self._editor.warn("Another process is running this session. Load it again afterwards.")
+        elif result.questions and not self.is_busy:
+            turn = self._run_background_turn(result, asyncio.current_task(), self._supersede())
+            self._background_turn = asyncio.create_task(turn)
         elif result.status == "interrupted":
-            await self._editor.show(card.finished("Interrupted.", ok=False) for card in transcript.cards.values())
-            await self._editor.show([warning_notice("The last turn was interrupted. Send a message to go on.")])
+            await self._editor.show(call.finished("Interrupted.", ok=False) for call in renderer.open_calls.values())
+            await self._editor.warn("The last turn was interrupted. Send a message to go on.")
 
     async def close(self) -> None:
         """End its turn, its background processes and its servers."""
         self.cancel()
         async with self._turn:
-            await self.bench.close()
+            await self.coding.close()
 
-    async def leave(self) -> None:
+    async def detach(self) -> None:
         """Stop working without withdrawing a question."""
-        if self._picking_up and self._picking_up.cancel():
-            await asyncio.wait([self._picking_up])
+        if self._background_turn and self._background_turn.cancel():
+            await asyncio.wait([self._background_turn])
 
     def _supersede(self) -> asyncio.Event:
         self.cancel()
         self._stop = asyncio.Event()
         return self._stop
 
-    async def _pick_up(self, result: Result, loading: asyncio.Task[object] | None, stop: asyncio.Event) -> None:
-        """A turn that no prompt waits for, so its errors have to be shown."""
+    async def _run_background_turn(
+        self, result: Result, loading: asyncio.Task[object] | None, stop: asyncio.Event
+    ) -> None:
+        """No prompt waits for this turn, so its errors have to be shown."""
         await asyncio.wait(filter(None, [loading]))
         with suppress(ConnectionError):
             try:
-                await self._take(partial(self._settle, result), stop)
+                await self._run_turn(partial(self._ask_again, result), stop)
             except (TierlineError, RequestError) as error:
-                await self._editor.show([warning_notice(str(error))])
+                await self._editor.warn(str(error))
 
-    async def _take(self, work: Callable[[], Awaitable[Result]], stop: asyncio.Event) -> schema.PromptResponse:
+    async def _run_turn(self, work: Callable[[], Awaitable[Result]], stop: asyncio.Event) -> schema.PromptResponse:
         async with self._turn:
             if stop.is_set():
                 return schema.PromptResponse(stop_reason="cancelled")
@@ -107,124 +121,133 @@ class ACPSession:
                     await asyncio.wait([task])
                 error = None if task.cancelled() else task.exception()
             if stop.is_set() or isinstance(error, CancelledByUserError):
-                await self._withdraw()
+                await self._cancel_run()
                 return schema.PromptResponse(stop_reason="cancelled")
-            return await self._ending(task.result())
+            return await self._respond(task.result())
 
-    async def _withdraw(self) -> None:
+    async def _cancel_run(self) -> None:
         """End a run that was stopped while it waited, and show how the stop left each call."""
-        session = self.bench.session
+        session = self.coding.session
         self._awaited = None
         with suppress(UsageError):  # It was stopped before anything was recorded.
             if (await session.result()).status in ("waiting", "interrupted"):
                 await session.cancel()
-        for event in await session.events(after=self._transcript.seq):
-            await self._editor.show(self._transcript.follow(event))
+        for event in await session.events(after=self._renderer.view.seq):
+            await self._editor.show(self._renderer.render(event))
 
-    async def _reply(self, text: str, files: Sequence[bytes]) -> Result:
+    async def _handle_message(self, text: str, files: Sequence[bytes]) -> Result:
         await self._show_warnings()
-        if not (self._awaited and self._awaited in await self.bench.session.questions()):
+        question = self._awaited
+        if not (question and question in await self.coding.questions()):
             self._awaited = None
-            return await self._settle(await self._follow(self.bench.stream(text, files=files)))
+            return await self._drive(text, files)
         if files:
             raise UsageError("This message answers a question, which takes only text. Send it without attachments.")
-        question = self._awaited
         self._awaited = None
-        if not await self._inquire(question, Answer(value=text)):
-            return await self.bench.session.result()
-        return await self._settle(await self._follow(self.bench.resume_stream()))
+        return await self._answer_and_resume(question, Answer(value=text))
 
-    async def _settle(self, result: Result) -> Result:
-        """Ask and go on until the run has ended, or the person has to type."""
+    async def _ask_again(self, result: Result) -> Result:
+        """Loading a session runs nothing until the person has answered."""
         await self._show_warnings()
-        while result.status in ("waiting", "interrupted") and result.questions:
-            # One for each agent. Its next is asked once this call has run, against the files as they are then.
-            firsts = {question.path.rpartition("/")[0]: question for question in reversed(result.questions)}
-            for question in reversed(firsts.values()):
-                if question.kind == "input":
-                    if not await self._inquire(question):
-                        return result
-                elif await self._approve(question):
-                    break  # The new rule may cover the others.
-            result = await self._follow(self.bench.resume_stream())
+        question = result.questions[0]
+        if result.status in ("waiting", "interrupted") and (answer := await self._ask(question)):
+            return await self._answer_and_resume(question, answer)
         return result
 
-    async def _approve(self, question: Question) -> bool:
-        """Returns whether the answer was "always"."""
-        card = self._card(question)
-        card.arguments, card.changes = question.arguments, await run_in_thread(partial(self.bench.preview, question))
-        answer = await questions.ask_for_approval(self._editor, question, card, self.bench.always_rules(question))
-        if problem := await self._answer(question, answer):
-            raise TierlineError(problem)
-        return isinstance(answer, AlwaysAllow)
-
-    async def _inquire(self, question: Question, answer: Answer | None = None) -> bool:
-        """Returns whether the question is settled. If it is not, the next prompt is its answer."""
-        problem = ""
-        while answer := answer or await questions.ask_for_input(self._editor, question, self._card(question), problem):
-            if not (problem := await self._answer(question, answer)):
-                return True
-            answer = None
-        self._awaited = question
-        return False
-
-    async def _answer(self, question: Question, answer: Answer) -> str:
-        """Returns why the question is still open, if it is. Someone else may have settled it in the meantime."""
+    async def _answer_and_resume(self, question: Question, answer: Answer) -> Result:
         try:
-            await self.bench.answer(question.id, answer)
+            await self.coding.answer(question.id, answer)
         except UsageError as error:
-            if question in await self.bench.session.questions():
-                return str(error)
-            await self._editor.show([warning_notice(str(error))])
-        return ""
+            await self._on_refusal(question, error)
+        return await self._drive()
 
-    def _card(self, question: Question) -> ACPToolCall:
-        known = self._transcript.card_of(question.path)
-        return known or ACPToolCall(question.path, question.tool, question.arguments, self.folder)
+    async def _drive(self, goal: str | None = None, files: Sequence[bytes] = ()) -> Result:
+        """Run until the end, or until the person has to type an answer."""
+        return await drive(
+            self.coding,
+            goal,
+            files=files,
+            on_event=self._show,
+            on_question=self._ask,
+            on_refusal=self._on_refusal,
+            select=_first_of_each_turn,
+        )
 
-    async def _follow(self, events: AsyncGenerator[Event, None]) -> Result:
-        async with aclosing(events):
-            async for event in events:
-                await self._editor.show(self._transcript.follow(event))
-                if isinstance(event, ModelFinished):
-                    await self._preview(event)
-        assert isinstance(event, RunFinished)
-        assert event.result
-        return event.result
+    async def _show(self, event: Event) -> None:
+        await self._editor.show(self._renderer.render(event))
+        if isinstance(event, ModelFinished):
+            await self._preview_calls(event)
+        elif isinstance(event, RunFinished):
+            await self._show_warnings()
 
-    async def _preview(self, event: ModelFinished) -> None:
+    async def _ask(self, question: Question) -> Answer | None:
+        if self._awaited:
+            return None
+        view = QuestionView(question)
+        call = self._renderer.call_for(question)
+        if question.kind == "approval":
+            call.arguments = question.arguments
+            call.changes = await run_in_thread(partial(self.coding.preview, question))
+            return await ask_for_approval(self._editor, view, call, self.coding.always_rules(question))
+        answer = await ask_for_input(self._editor, view, call, self._refusals.pop(question.id, ""))
+        if not answer:
+            self._awaited = question
+        return answer
+
+    async def _on_refusal(self, question: Question, error: UsageError) -> None:
+        if question not in await self.coding.questions():  # Someone else has settled it.
+            await self._editor.warn(str(error))
+        elif question.kind == "approval":
+            raise TierlineError(str(error))
+        else:
+            self._refusals[question.id] = str(error)
+
+    async def _preview_calls(self, event: ModelFinished) -> None:
         """A run waits for its reader after each reply, so the files are still as its calls will find them."""
-        if workspace := self.bench.workspace:
-            for number, call in enumerate(event.reply.tool_calls):
+        if workspace := self.coding.workspace:
+            for position, call in enumerate(event.reply.tool_calls):
                 if changes := await run_in_thread(partial(workspace.preview, call.name, call.arguments)):
-                    self._transcript.previews[f"{event.path}/call{number}"] = changes
+                    self._renderer.previews[EventPath(event.path).call(position)] = changes
 
     async def _show_warnings(self) -> None:
         texts = list(dict.fromkeys(self._warnings))
         self._warnings.clear()
-        await self._editor.show(map(warning_notice, texts))
+        for text in texts:
+            await self._editor.warn(text)
 
-    async def _ending(self, result: Result) -> schema.PromptResponse:
-        error = result.error or ""
-        usage = result.usage
+    async def _respond(self, result: Result) -> schema.PromptResponse:
         reason: schema.StopReason = "cancelled" if result.status == "cancelled" else "end_turn"
         if result.status == "limit":
             reason = "max_tokens" if result.cause == "tokens" else "max_turn_requests"
-            await self._editor.show([warning_notice(f"{error.partition(' Resume it')[0]} Send a message to go on.")])
+            await self._editor.warn(f"{await self._describe_limit(result)} Send a message to go on.")
         elif result.status == "waiting" and result.wake_at and not result.questions:
-            advice = f"{format_wake_time(result.wake_at)}. Then run `tierline resume {result.session}`."
-            await self._editor.show([warning_notice(advice)])
+            await self._editor.warn(f"{format_wake_time(result.wake_at)}. Then run `tierline resume {result.session}`.")
         elif result.status == "failed":
-            if not (result.cause == "refusal" or self._transcript.reply.stop == "length"):
-                raise TierlineError(error)
+            if not (result.cause == "refusal" or self._renderer.is_reply_truncated):
+                raise TierlineError(result.error or "")
             reason = "refusal" if result.cause == "refusal" else "max_tokens"
-            await self._editor.show([warning_notice(error)])
-        spent = schema.Usage(
-            total_tokens=usage.input_tokens + usage.output_tokens,
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            thought_tokens=usage.reasoning_tokens,
-            cached_read_tokens=usage.cache_read_tokens,
-            cached_write_tokens=usage.cache_write_tokens,
+            await self._editor.warn(result.error or "")
+        usage = schema.Usage(
+            total_tokens=result.usage.input_tokens + result.usage.output_tokens,
+            input_tokens=result.usage.input_tokens,
+            output_tokens=result.usage.output_tokens,
+            thought_tokens=result.usage.reasoning_tokens,
+            cached_read_tokens=result.usage.cache_read_tokens,
+            cached_write_tokens=result.usage.cache_write_tokens,
         )
-        return schema.PromptResponse(stop_reason=reason, usage=spent)
+        return schema.PromptResponse(stop_reason=reason, usage=usage)
+
+    async def _describe_limit(self, result: Result) -> str:
+        """The run's own error advises a larger budget, which an editor cannot give."""
+        limits = (await read_state(self._store, result.session)).budget or asdict(self.coding.budget)
+        if (name := exceeded_limit(result)) and limits.get(name):
+            return f"The run met its limit of {limits[name]:,.15g} {name}."
+        return result.error or ""
+
+
+def _first_of_each_turn(questions: list[Question]) -> list[Question]:
+    """A turn's next question is asked once this call has run, against the files as they are then."""
+    firsts: dict[str, Question] = {}
+    for question in questions:
+        firsts.setdefault(EventPath(question.path).parent, question)
+    return list(firsts.values())

@@ -12,9 +12,10 @@ from acp import schema
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.common.questions import diff_shows_whole_call
-from tierline.channels.common.screen import abbreviate, escape_text, format_call
+from tierline.channels.common.screen import abbreviate, format_call
 from tierline.core.json_values import as_text
 from tierline.core.limits import MAX_RESULT_CHARS
+from tierline.foundation.text.escaping import escape_controls
 
 ACPToolCallContent = (
     schema.ContentToolCallContent
@@ -44,11 +45,11 @@ _BUILT_IN_TOOLS: dict[str, tuple[schema.ToolKind, str, str]] = {
 
 def code_fence(text: str) -> str:
     fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence}\n{text.removesuffix(chr(10))}\n{fence}"
+    return "\n".join([fence, text.removesuffix("\n"), fence])
 
 
-def fenced_content(text: str) -> ACPToolCallContent:
-    return schema.ContentToolCallContent(content=schema.TextContentBlock(text=code_fence(escape_text(text))))
+def _fenced_content(text: str) -> ACPToolCallContent:
+    return schema.ContentToolCallContent(content=schema.TextContentBlock(text=code_fence(escape_controls(text))))
 
 
 @dataclass
@@ -70,37 +71,33 @@ class ACPToolCall:
     @property
     def title(self) -> str:
         _, verb, name = _BUILT_IN_TOOLS.get(self.tool, ("other", "", ""))
-        title = f"{verb} {abbreviate(self.arguments.get(name, ''), 200)}".strip() or format_call(
-            self.tool, self.arguments
-        )
-        return escape_text(f"{self.agent}: {title}" if self.agent else title)
+        subject = abbreviate(self.arguments.get(name, ""), 200)
+        title = f"{verb} {subject}".strip() or format_call(self.tool, self.arguments)
+        return escape_controls(f"{self.agent}: {title}" if self.agent else title)
 
-    def start(self) -> schema.ToolCallStart:
+    def requested(self) -> schema.ToolCallStart:
         return schema.ToolCallStart(**self._fields(), status="pending", content=self._diffs() or None)
+
+    def edited(self) -> schema.ToolCallProgress:
+        return schema.ToolCallProgress(**self._fields(), content=self._diffs())
 
     def asking(self, prompt: str) -> schema.ToolCallUpdate:
         """A title is cut short, so this shows the whole of what would be approved."""
         diffs = self._diffs() if self.changes else []
-        rest = (
-            ""
-            if len(diffs) == len(self.changes) and diff_shows_whole_call(self.changes, self.arguments)
-            else self._spelt_out()
-        )
-        content = [*diffs, *(fenced_content(text) for text in (rest, prompt) if text)]
+        is_whole = len(diffs) == len(self.changes) and diff_shows_whole_call(self.changes, self.arguments)
+        arguments = "" if is_whole else self._arguments_text()
+        content = [*diffs, *(_fenced_content(text) for text in (arguments, prompt) if text)]
         return schema.ToolCallUpdate(**self._fields(), status="pending", content=content)
 
     def running(self) -> schema.ToolCallProgress:
-        content = [fenced_content(self.output)] if self.output else self._diffs()
+        content = [_fenced_content(self.output)] if self.output else self._diffs()
         return schema.ToolCallProgress(tool_call_id=self.id, status="in_progress", content=content)
 
     def finished(self, value: Any, *, ok: bool) -> schema.ToolCallProgress:
         text = as_text(value)
-        text = (
-            text
-            if len(text) <= MAX_RESULT_CHARS
-            else f"{text[:MAX_RESULT_CHARS]}\n[{len(text) - MAX_RESULT_CHARS:,} more characters]"
-        )
-        content = (self._diffs() if ok else []) or [fenced_content(text)]
+        if len(text) > MAX_RESULT_CHARS:
+            text = f"{text[:MAX_RESULT_CHARS]}\n[{len(text) - MAX_RESULT_CHARS:,} more characters]"
+        content = (self._diffs() if ok else []) or [_fenced_content(text)]
         return schema.ToolCallProgress(tool_call_id=self.id, status="completed" if ok else "failed", content=content)
 
     def _fields(self) -> dict[str, Any]:
@@ -125,11 +122,11 @@ class ACPToolCall:
     def _diffs(self) -> list[ACPToolCallContent]:
         return [
             schema.FileEditToolCallContent(path=self._absolute(c.path), old_text=c.before, new_text=c.after or "")
-            for c in self.changes or self._stated()
+            for c in self.changes or self._changes_from_arguments()
             if len(c.before or "") + len(c.after or "") <= MAX_DIFF
         ]
 
-    def _stated(self) -> list[FileChange]:
+    def _changes_from_arguments(self) -> list[FileChange]:
         """What the arguments alone say. The journal does not keep a file as it was."""
         match self.tool, self.arguments:
             case "edit_file", {"path": str(path), "old": str(old), "new": str(new)}:
@@ -139,7 +136,7 @@ class ACPToolCall:
             case _:
                 return []
 
-    def _spelt_out(self) -> str:
+    def _arguments_text(self) -> str:
         return "\n".join(
             f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
             for name, value in self.arguments.items()

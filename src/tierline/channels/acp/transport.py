@@ -21,8 +21,9 @@ from tierline.channels.acp.server import ACPServer
 from tierline.channels.limits.stdio import read_lines_within_limits
 
 MAX_VALUES = 10_000  # The SDK makes an error for each wrong value, and for each type that it could have had.
-MAX_FAULTS = 10
+MAX_ERROR_DETAILS = 10
 MAX_TEXT = 4000
+SHUTDOWN_GRACE_SECONDS = 0.25  # For requests that came just before the end of input, as from `echo`.
 
 
 class ACPStdioTransport:
@@ -55,18 +56,15 @@ class ACPStdioTransport:
 
 
 def _shorten_error(value: Any) -> Any:
-    """An error with its first few faults, and without the input that each of them repeats."""
+    """An error with its first few details, and without the input that each of them repeats."""
     match value:
         case dict():
             return {key: _shorten_error(item) for key, item in value.items() if key != "input"}
         case list() | tuple():
-            return [_shorten_error(item) for item in value[:MAX_FAULTS]]
+            return [_shorten_error(item) for item in value[:MAX_ERROR_DETAILS]]
         case str():
             return value[:MAX_TEXT]
     return value
-
-
-SHUTDOWN_GRACE_SECONDS = 0.25  # Seconds for requests that came just before the end of input, as from `echo`.
 
 
 def serve_acp(server: ACPServer) -> None:
@@ -96,9 +94,9 @@ async def _private_streams() -> tuple[asyncio.StreamReader, asyncio.StreamWriter
     """Move the pipes to descriptors of their own. What a tool or its child prints then goes to standard error."""
     sys.stdin = os.fdopen(os.dup(0))
     sys.stdout = os.fdopen(os.dup(1), "w")
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
     os.dup2(2, 1)
     try:
         return await acp.stdio_streams()

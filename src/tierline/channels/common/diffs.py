@@ -2,16 +2,16 @@
 
 import difflib
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.common import layout
 from tierline.channels.common.layout import StyledLine
+from tierline.channels.common.screen import styled_text
 
 CONTEXT_LINES = 3
-COMPARED_LINES = (
-    4000  # Lines that are matched one by one, which can take quadratic time. More show as replaced together.
-)
+COMPARED_LINES = 4000  # Matching lines one by one can take quadratic time, so more show as replaced together.
 _SIGN_STYLES = {"+": "green", "-": "red", " ": "dim"}
 
 DiffRow = tuple[str, int, str]  # A sign, a line's number, and the line. No sign stands for lines that are passed over.
@@ -19,15 +19,20 @@ DiffRow = tuple[str, int, str]  # A sign, a line's number, and the line. No sign
 
 def draw_change(change: FileChange, width: int) -> list[StyledLine]:
     rows = list(diff_rows(change.before or "", change.after or ""))
-    added, removed = (sum(sign == wanted for sign, _, _ in rows) for wanted in "+-")
-    fate = "  new file" if change.before is None else "  deleted" if change.after is None else ""
+    signs = Counter(sign for sign, _, _ in rows)
+    note = ""
+    if change.before is None:
+        note = "  new file"
+    elif change.after is None:
+        note = "  deleted"
     name = change.path.replace("\n", "\\n")
-    title = layout.text((name, "bold"), (fate, "dim"), (f"  +{added}", "green"), (f" -{removed}", "red"))
+    title = styled_text((name, "bold"), (note, "dim"), (f"  +{signs['+']}", "green"), (f" -{signs['-']}", "red"))
     return [*layout.draw(title, width), *draw_rows(rows, width, numbered=True)]
 
 
 def draw_rows(rows: Sequence[DiffRow], width: int, *, numbered: bool) -> list[StyledLine]:
     digits = len(str(max((number for _, number, _ in rows), default=0)))
+    gutter = digits + 1 if numbered else 0
     all_crlf = all(line.endswith("\r\n") for _, _, line in rows if line.endswith("\n"))
     lines = []
     for sign, number, line in rows:
@@ -38,11 +43,9 @@ def draw_rows(rows: Sequence[DiffRow], width: int, *, numbered: bool) -> list[St
         if sign != " ":  # Or a change of nothing but trailing spaces could not be seen.
             shown = shown.rstrip(" \t").ljust(len(shown), "·")
         unended = "  (no line break)" if numbered and sign != " " and not line.endswith("\n") else ""
-        body = layout.draw(
-            layout.text((shown, _SIGN_STYLES[sign]), (unended, "dim")), width - numbered * (digits + 1) - 2
-        )
+        body = layout.draw(styled_text((shown, _SIGN_STYLES[sign]), (unended, "dim")), width - gutter - 2)
         body = layout.prefix_lines(body or [[]], (f"{sign} ", _SIGN_STYLES[sign]), "  ")
-        lines += layout.prefix_lines(body, (f"{number:>{digits}} ", "dim"), " " * (digits + 1)) if numbered else body
+        lines += layout.prefix_lines(body, (f"{number:>{digits}} ", "dim"), " " * gutter) if numbered else body
     return lines
 
 
@@ -51,9 +54,8 @@ def diff_rows(before: str, after: str) -> Iterator[DiffRow]:
     start = max(0, _common_prefix_length(old, new) - CONTEXT_LINES)
     old = old[start:]
     new = new[start:]
-    end = max(
-        0, min(_common_prefix_length(old[::-1], new[::-1]), min(len(old), len(new)) - CONTEXT_LINES) - CONTEXT_LINES
-    )
+    common_suffix = min(_common_prefix_length(old[::-1], new[::-1]), min(len(old), len(new)) - CONTEXT_LINES)
+    end = max(0, common_suffix - CONTEXT_LINES)
     old = old[: len(old) - end]
     new = new[: len(new) - end]
     for index, group in enumerate(_opcode_groups(old, new)):

@@ -10,10 +10,10 @@ from rich.style import Style
 from rich.table import Table
 from rich.theme import Theme
 
-from tierline.channels.common.screen import StyledPart, escape_text, styled_text
+from tierline.channels.common.screen import StyledPart, styled_text
+from tierline.foundation.text.escaping import escape_controls
 
 StyledLine = list[Segment]
-text = styled_text
 
 MIN_WIDTH = 8  # Columns that text keeps, however deep it is nested.
 
@@ -34,21 +34,21 @@ _CONSOLE = Console(file=io.StringIO(), theme=Theme(_THEME), markup=False, emoji=
 
 def draw(item: RenderableType, width: int, first: StyledPart = "", rest: StyledPart | None = None) -> list[StyledLine]:
     """Wrap an item behind a margin, which is `first` on its first line and `rest` (or spaces) on the others."""
-    margin = text(first).cell_len
+    margin = styled_text(first).cell_len
     options = _CONSOLE.options.update(width=max(MIN_WIDTH, width - margin), overflow="fold")
     return prefix_lines(_CONSOLE.render_lines(item, options, pad=False), first, " " * margin if rest is None else rest)
 
 
 def row(width: int, *parts: StyledPart) -> StyledLine:
     """One line, which ends in an ellipsis if it is too long."""
-    line = text(*parts)
+    line = styled_text(*parts)
     line.plain = line.plain.replace("\n", " ").replace("\t", " ")
     line.truncate(max(MIN_WIDTH, width), overflow="ellipsis")
     return list(line.render(_CONSOLE))
 
 
 def prefix_lines(lines: Iterable[StyledLine], first: StyledPart, rest: StyledPart) -> list[StyledLine]:
-    head, other = (list(text(part).render(_CONSOLE)) for part in (first, rest))
+    head, other = (list(styled_text(part).render(_CONSOLE)) for part in (first, rest))
     return [[*(other if number else head), *line] for number, line in enumerate(lines)]
 
 
@@ -58,7 +58,7 @@ def grid(rows: Iterable[Sequence[str]], *styles: str) -> Table:
     for style in styles:
         table.add_column(style=style, overflow="fold")
     for cells in rows:
-        table.add_row(*map(text, cells))
+        table.add_row(*map(styled_text, cells))
     return table
 
 
@@ -68,13 +68,12 @@ def is_blank(line: StyledLine) -> bool:
 
 def to_ansi(lines: Iterable[StyledLine], *, colour: bool) -> str:
     """Text is made safe once more here, because Markdown decodes entities and addresses into new characters."""
-    return "".join(
-        "".join(_segment_to_ansi(segment, colour) for segment in _strip_padding(line)) + "\n" for line in lines
-    )
+    rows = ("".join(_segment_to_ansi(segment, colour) for segment in _strip_padding(line)) for line in lines)
+    return "".join(f"{row}\n" for row in rows)
 
 
 def to_plain_lines(lines: Iterable[StyledLine]) -> list[str]:
-    return [escape_text("".join(segment.text for segment in line)).rstrip() for line in lines]
+    return [escape_controls("".join(segment.text for segment in line)).rstrip() for line in lines]
 
 
 def _strip_padding(line: StyledLine) -> StyledLine:
@@ -87,6 +86,6 @@ def _strip_padding(line: StyledLine) -> StyledLine:
 
 def _segment_to_ansi(segment: Segment, colour: bool) -> str:
     style = (segment.style or Style.null()).update_link(None)
-    return (style if colour else style.without_color).render(
-        escape_text(segment.text), color_system=ColorSystem.STANDARD
-    )
+    if not colour:
+        style = style.without_color
+    return style.render(escape_controls(segment.text), color_system=ColorSystem.STANDARD)

@@ -13,10 +13,12 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from tierline.channels.common import layout
 from tierline.channels.common.format import format_wake_time
-from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate
+from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate, styled_text
+from tierline.channels.terminal.input.completion import PromptCompleter
 from tierline.channels.terminal.input.mentions import strip_attached_files
+from tierline.channels.terminal.key_bindings import build_key_bindings
+from tierline.channels.terminal.output.usage import format_context, format_cost
 from tierline.channels.terminal.runner import TerminalRunner
 from tierline.channels.terminal.slash import commands
 from tierline.channels.terminal.ui.dialog import DialogChoice, TerminalDialog
@@ -47,24 +49,30 @@ _RESUME_HINTS = {
 
 
 class TerminalApp:
-    """`open` builds the agent. That takes longer than all the rest, so it happens behind the first prompt."""
+    """`open_session` builds the agent. That takes longer than all the rest, so it happens behind the first prompt."""
 
     bench: CodingSession
     store: Store
-    _work: TerminalRunner
+    _runner: TerminalRunner
 
-    def __init__(self, open_store: Callable[[], Store], open: Callable[[ConsoleScreen], CodingSession]) -> None:
+    def __init__(self, open_store: Callable[[], Store], open_session: Callable[[ConsoleScreen], CodingSession]) -> None:
         self._open_store = open_store
-        self._open = open
-        self._ready = self._leaving = self._firm = False
-        self._typed: deque[str] = deque()  # Entered, and not dealt with yet.
-        self._arrived = asyncio.Event()
+        self._open_session = open_session
+        self._is_ready = False
+        self._is_leaving = False
+        self._inputs: deque[str] = deque()  # Entered, and not dealt with yet.
+        self._wake_up = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._since = 0.0
-        self._goal: tuple[str, int] | None = None  # The message in hand, and how many were recorded before it.
-        self._standing = "new"
-        self._window = TerminalWindow(self)
-        self._transcript = self._window.transcript
+        self._task_started = 0.0
+        self._is_uninterruptible = False
+        self._goal = ""  # The message that the task was started for.
+        self._messages_before_goal = 0
+        self._run_status = "new"
+        summaries = {name: command.summary for name, command in commands.COMMANDS.items()}
+        self._window = TerminalWindow(self, PromptCompleter(summaries, self._workspace_paths))
+        self._window.app.key_bindings = build_key_bindings(self._window, self)
+        self._renderer = self._window.renderer
+        self._scrollback = self._window.scrollback
 
     async def converse(self) -> None:
         loop = asyncio.get_running_loop()
@@ -75,148 +83,158 @@ class TerminalApp:
         here = Path.cwd()
         home = Path.home()
         folder = "~" / here.relative_to(home) if here.is_relative_to(home) else here
-        title = layout.text(("Tierline ", "bold"), (f"{version('tierline')} · {folder}", "dim"))
-        self._transcript.say(title, ("≡ ", "bold cyan"))
+        title = styled_text(("Tierline ", "bold"), (f"{version('tierline')} · {folder}", "dim"))
+        self._scrollback.write(title, ("≡ ", "bold cyan"))
         with redirect_stdout(WindowOutputStream(window)), redirect_stderr(WindowOutputStream(window)):
-            serving = asyncio.create_task(self._serve())
+            processing = asyncio.create_task(self._process_inputs())
             ticking = asyncio.create_task(self._tick())
-            serving.add_done_callback(lambda _: self.leave())
+            processing.add_done_callback(lambda _: self.leave())
             try:
                 with suppress(EOFError):  # The terminal has gone.
                     await window.app.run_async(set_exception_handler=False)
             finally:
-                self._leaving = True
-                serving.cancel()
+                self._is_leaving = True
+                processing.cancel()
                 ticking.cancel()
                 self.interrupt()
-                await asyncio.wait([task for task in (serving, ticking, self._task) if task])
+                await asyncio.wait([task for task in (processing, ticking, self._task) if task])
                 window.flush()
-        if not serving.cancelled():
-            serving.result()
+        if not processing.cancelled():
+            processing.result()
 
     def submit(self, text: str) -> bool:
         """False if it is refused, and so stays in the prompt."""
         try:
             if commands.is_command(text):
-                if commands.parse(text)[0].idle and self._ready and self._work.steerable:
+                if commands.parse(text)[0].needs_idle and self._is_ready and self._runner.is_steerable:
                     self._window.flash = "That has to wait for the run. Esc interrupts it"
                     return False
             elif text.strip():
                 checked_text(text, "The message")
-            elif self._task or self._typed:
+            elif self._task or self._inputs:
                 return True
         except TierlineError as error:
             self._window.flash = str(error)
             return False
-        self._typed.append(text.strip())
-        self._arrived.set()
+        self._inputs.append(text.strip())
+        self._wake_up.set()
         return True
 
     def interrupt(self) -> None:
-        if self._task and not (self._task.cancelling() or self._firm):
+        if self._task and not (self._task.cancelling() or self._is_uninterruptible):
             self._task.cancel()
         elif self._window.dialog:
             self._window.dialog.close()
-        self._window.restore("\n".join(self._typed))
-        self._typed.clear()
+        self._window.restore("\n".join(self._inputs))
+        self._inputs.clear()
 
     def leave(self) -> None:
         if self._window.app.is_running and not self._window.app.is_done:
             self._window.app.exit()
 
-    def next_mode(self) -> None:
+    def cycle_mode(self) -> None:
         """Full mode is left out: one key too many must not switch off every question."""
-        if self._ready:
+        if self._is_ready:
             self.bench.set_mode(_NEXT_MODE[self.bench.mode])
 
     def expand(self) -> None:
-        if latest := self._transcript.latest:
-            more = f"\n… {len(latest) - EXPANDED_CHARS:,} more characters" if len(latest) > EXPANDED_CHARS else ""
-            self.show(layout.text(latest[:EXPANDED_CHARS], (more, "dim italic")))
+        if text := self._scrollback.expandable:
+            more = f"\n… {len(text) - EXPANDED_CHARS:,} more characters" if len(text) > EXPANDED_CHARS else ""
+            self.show(styled_text(text[:EXPANDED_CHARS], (more, "dim italic")))
 
-    def paths(self) -> list[str]:
-        return self.bench.workspace.paths() if self._ready and self.bench.workspace else []
+    def _workspace_paths(self) -> list[str]:
+        return self.bench.workspace.paths() if self._is_ready and self.bench.workspace else []
 
     def show(self, item: RenderableType) -> None:
-        self._transcript.say(item)
+        self._scrollback.write(item)
 
     async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
         chosen = await self._window.ask(TerminalDialog(title, choices))
         return chosen if isinstance(chosen, int) else None
 
     async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
-        self._transcript.replay(await self.bench.session.events(), REPLAYED_RUNS if replay else 0)
-        if draft not in map(
-            strip_attached_files, self._transcript.queued
-        ):  # A turn may have begun with a message that waited.
+        self._renderer.replay(await self.bench.events(), REPLAYED_RUNS if replay else 0)
+        if draft not in self._queued:  # A turn may have begun with a message that waited.
             self._window.restore(draft)
-        await self._take_stock()
-        self._firm = False
-        if self._standing == "waiting" and not (self._leaving or draft):
-            await self._work.go_on()
-        elif self._standing == "running":
-            self._transcript.problem("warning", "This session is running in another process. /fork makes a copy.")
+        await self._refresh_status()
+        self._is_uninterruptible = False
+        if self._run_status == "waiting" and not (self._is_leaving or draft):
+            await self._runner.resume()
+        elif self._run_status == "running":
+            self._scrollback.problem("warning", "This session is running in another process. /fork makes a copy.")
 
     @property
     def session(self) -> str | None:
         """Its id, once there is something to go on with."""
-        return self.bench.session.id if self._transcript.seq else None
+        return self.bench.session.id if self._renderer.view.seq else None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None
 
     @property
     def pending(self) -> list[str]:
         """The messages that the model has yet to see."""
-        return [*map(strip_attached_files, self._transcript.queued), *filter(None, [self._unrecorded, *self._typed])]
+        return [*self._queued, *filter(None, [self._unrecorded_goal, *self._inputs])]
 
     @property
-    def _unrecorded(self) -> str:
-        return self._goal[0] if self._goal and self._goal[1] == self._transcript.heard else ""
+    def _queued(self) -> list[str]:
+        return [strip_attached_files(message.text) for message in self._renderer.view.queued]
+
+    @property
+    def _unrecorded_goal(self) -> str:
+        return self._goal if self._renderer.messages_received == self._messages_before_goal else ""
 
     @property
     def activity(self) -> list[StyledPart]:
         if not self._task:
             return []
-        doing = "Compacting the context" if self._transcript.compacting else abbreviate(self._transcript.tree.doing, 45)
-        doing = "Stopping" if self._task.cancelling() else doing or "Working"
-        return [doing, (f"  {time.monotonic() - self._since:.0f} s · Esc interrupts", "dim")]
+        if self._task.cancelling():
+            label = "Stopping"
+        elif self._renderer.view.is_compacting:
+            label = "Compacting the context"
+        else:
+            label = abbreviate(self._renderer.tree.current_todo, 45) or "Working"
+        return [label, (f"  {time.monotonic() - self._task_started:.0f} s · Esc interrupts", "dim")]
 
     @property
-    def invitation(self) -> str:
+    def placeholder(self) -> str:
+        view = self._renderer.view
         if self._task:
-            return "Type to steer it" if self._transcript.converses else "This workflow takes no messages"
-        if wake_at := self._transcript.wake_at:
-            return f"{format_wake_time(wake_at)}. Then press Enter. A message ends it"
-        if self._transcript.queued:
+            takes_messages = not view.workflow or view.workflow.converses
+            return "Type to steer it" if takes_messages else "This workflow takes no messages"
+        if view.ending and view.ending.wake_at:
+            return f"{format_wake_time(view.ending.wake_at)}. Then press Enter. A message ends it"
+        if view.queued:
             return "Enter sends what is queued"
-        return _RESUME_HINTS.get(self._standing, "Ask anything. @ names a file, / a command")
+        return _RESUME_HINTS.get(self._run_status, "Ask anything. @ names a file, / a command")
 
-    def status(self) -> list[StyledPart]:
-        if not self._ready:
+    @property
+    def status_line(self) -> list[StyledPart]:
+        if not self._is_ready:
             return [("starting…", "dim")]
-        meter = self._transcript.meter
+        view = self._renderer.view
         mode = self.bench.mode
+        usage = f" · {format_context(view.context_tokens, self.bench.model.window)} · {format_cost(view.usage)}"
+        no_sandbox = " · no sandbox" if self.bench.sandbox == "off" else ""
+        room = max(8, self._window.width - len(f"   · {mode}{no_sandbox}{usage}"))
         name = self.bench.model.name
-        facts = f" · {meter.fullness(self.bench.model.window)} · {meter.cost}"
-        bare = " · no sandbox" if self.bench.sandbox == "off" else ""
-        room = max(8, self._window.width - len(f"   · {mode}{bare}{facts}"))
-        return [
-            (f"{name if len(name) <= room else f'…{name[1 - room :]}'} · ", "dim"),
-            (mode, _MODE_STYLES[mode]),
-            (bare, "bold red"),
-            (facts, "dim"),
-        ]
+        if len(name) > room:
+            name = f"…{name[1 - room :]}"
+        return [(f"{name} · ", "dim"), (mode, _MODE_STYLES[mode]), (no_sandbox, "bold red"), (usage, "dim")]
 
-    async def _serve(self) -> None:
-        self.bench = await run_in_thread(partial(self._open, WindowScreen(self._window)))
+    async def _process_inputs(self) -> None:
+        self.bench = await run_in_thread(partial(self._open_session, WindowScreen(self._window)))
         self.store = self._open_store()
         for notice in await run_in_thread(self._warm_up):
-            self._transcript.problem("warning", notice)
-        self._work = TerminalRunner(self._window, self.bench, self.store)
-        self._ready = True
-        self._start(self.arrive, firm=True)
+            self._scrollback.problem("warning", notice)
+        self._runner = TerminalRunner(self._window, self.bench, self.store)
+        self._is_ready = True
+        self._start_task(self.arrive, uninterruptible=True)
         while True:
-            await self._arrived.wait()
-            self._arrived.clear()
-            while self._typed and await self._take(self._typed[0]):
+            await self._wake_up.wait()
+            self._wake_up.clear()
+            while self._inputs and await self._handle_input(self._inputs[0]):
                 pass
             self._window.app.invalidate()
 
@@ -224,66 +242,68 @@ class TerminalApp:
         self.bench.model.window  # noqa: B018 - The first look may load the list of prices.
         return self.bench.notices
 
-    async def _take(self, text: str) -> bool:
+    async def _handle_input(self, text: str) -> bool:
         """Deal with the first text that waits. False if it has to wait longer."""
         command, argument = commands.parse(text) if commands.is_command(text) else (None, "")
-        if self._task and (not self._work.steerable or (command and command.idle)):
+        if self._task and (not self._runner.is_steerable or (command and command.needs_idle)):
             return False
-        self._typed.popleft()
+        self._inputs.popleft()
         if command:
-            self._transcript.echo(text)
+            self._renderer.echo(text)
             if self._task:
-                await self._reporting(partial(command.act, self, argument))
+                await self._report_errors(partial(command.act, self, argument))
             else:
-                self._start(partial(command.act, self, argument), firm=command.firm)
+                self._start_task(partial(command.act, self, argument), uninterruptible=command.uninterruptible)
         elif self._task:
-            await self._reporting(partial(self._steer, text), text)
+            await self._report_errors(partial(self._steer, text), text)
         elif text:
-            self._goal = text, self._transcript.heard
-            self._start(partial(self._work.begin, text))
-        elif self._transcript.queued or self._standing in _RESUME_HINTS:
-            self._start(self._work.go_on)
+            self._goal = text
+            self._messages_before_goal = self._renderer.messages_received
+            self._start_task(partial(self._runner.start, text))
+        elif self._queued or self._run_status in _RESUME_HINTS:
+            self._start_task(self._runner.resume)
         return True
 
     async def _steer(self, text: str) -> None:
-        if text and not await self._work.steer(text):
-            self._typed.appendleft(text)
+        if text and not await self._runner.steer(text):
+            self._inputs.appendleft(text)
 
-    def _start(self, act: Callable[[], Awaitable[None]], *, firm: bool = False) -> None:
-        self._firm = firm
-        self._task = asyncio.create_task(self._attend(act))
-        self._since = time.monotonic()
-        self._task.add_done_callback(self._ended)
+    def _start_task(self, action: Callable[[], Awaitable[None]], *, uninterruptible: bool = False) -> None:
+        self._is_uninterruptible = uninterruptible
+        self._task = asyncio.create_task(self._run_task(action))
+        self._task_started = time.monotonic()
+        self._task.add_done_callback(self._on_task_done)
 
-    async def _attend(self, act: Callable[[], Awaitable[None]]) -> None:
+    async def _run_task(self, action: Callable[[], Awaitable[None]]) -> None:
         try:
-            await self._reporting(act)
+            await self._report_errors(action)
         except asyncio.CancelledError:
             # A run that was waiting has no stream to end it. Whoever leaves can still answer later.
-            if not self._leaving and await self.bench.session.questions():
-                await self._reporting(self.bench.session.cancel)
-        await self._reporting(self._take_stock)
+            if not self._is_leaving and await self.bench.questions():
+                await self._report_errors(self.bench.session.cancel)
+        await self._report_errors(self._refresh_status)
 
-    def _ended(self, _: object) -> None:
-        self._window.restore(self._unrecorded)
-        self._task = self._goal = None
-        self._arrived.set()
+    def _on_task_done(self, _: object) -> None:
+        self._window.restore(self._unrecorded_goal)
+        self._task = None
+        self._goal = ""
+        self._wake_up.set()
 
-    async def _take_stock(self) -> None:
-        await self._work.catch_up()
-        self._standing = (await self.bench.session.result()).status if self._transcript.seq else "new"
+    async def _refresh_status(self) -> None:
+        await self._runner.catch_up()
+        self._run_status = (await self.bench.session.result()).status if self._renderer.view.seq else "new"
 
-    async def _reporting(self, act: Callable[[], Awaitable[None]], text: str = "") -> None:
+    async def _report_errors(self, action: Callable[[], Awaitable[None]], text: str = "") -> None:
         try:
-            await act()
+            await action()
         except Exception as error:  # Whatever it is, the conversation is in the journal, and can go on.
-            self._transcript.problem("error", describe_error(error))
+            self._scrollback.problem("error", describe_error(error))
             self._window.restore(text)
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(0.1)
-            if self._task and self._typed:  # The run may have become ready to be steered.
-                self._arrived.set()
+            if self._task and self._inputs:  # The run may have become ready to be steered.
+                self._wake_up.set()
             if self._task and not self._window.dialog:
                 self._window.app.invalidate()

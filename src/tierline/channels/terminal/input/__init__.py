@@ -1,1 +1,1 @@
-"""The prompt's input: key bindings, completion, history and @file mentions."""
+"""The prompt's input: completion, history and @file mentions."""

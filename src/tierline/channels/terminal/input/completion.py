@@ -3,13 +3,12 @@
 import heapq
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from tierline.channels.terminal.input.mentions import format_mention
-from tierline.channels.terminal.slash.commands import COMMANDS
 from tierline.governance.policy.modes import PERMISSION_MODES
 
 MAX_OFFERED = 50
@@ -18,17 +17,18 @@ _PARTIAL_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"]{0,200})|([^\s"]{0,200}))$'
 
 
 class PromptCompleter(Completer):
-    def __init__(self, paths: Callable[[], list[str]]) -> None:
-        self._list = paths
+    def __init__(self, commands: Mapping[str, str], list_paths: Callable[[], list[str]]) -> None:
+        self._commands = commands  # The summary of each, by name.
+        self._list_paths = list_paths
         self._paths: list[str] = []
-        self._listed = 0.0
+        self._listed_at = 0.0
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         typed = document.text_before_cursor
         if re.fullmatch(r"/[a-z]*", typed):
-            for name, command in COMMANDS.items():
+            for name, summary in self._commands.items():
                 if name.startswith(typed[1:]):
-                    yield Completion(f"/{name}", -len(typed), display_meta=command.summary)
+                    yield Completion(f"/{name}", -len(typed), display_meta=summary)
         elif found := re.fullmatch(r"/mode +(\S*)", typed):
             for mode, summary in PERMISSION_MODES.items():
                 if mode.startswith(found[1]):
@@ -39,9 +39,9 @@ class PromptCompleter(Completer):
 
     def _matching(self, wanted: str) -> list[str]:
         """Those whose own name begins so come first, and then the shortest."""
-        if not self._paths or time.monotonic() - self._listed > PATH_CACHE_SECONDS:
-            self._paths = [path for path in self._list() if path.isprintable() and '"' not in path]
-            self._listed = time.monotonic()
+        if not self._paths or time.monotonic() - self._listed_at > PATH_CACHE_SECONDS:
+            self._paths = [path for path in self._list_paths() if path.isprintable() and '"' not in path]
+            self._listed_at = time.monotonic()
         return heapq.nsmallest(
             MAX_OFFERED,
             (path for path in self._paths if wanted in path.lower()),

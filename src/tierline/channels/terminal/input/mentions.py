@@ -52,8 +52,10 @@ def expand_mentions(text: str, workspace: Workspace | None, warn: Callable[[str]
                 warn(f"Only the name of {path} is sent. {error.problem.message.partition('. ')[0].rstrip('.')}.")
         else:
             room -= len(content.encode())
-            parts.append(f'<file path="{path}">\n{content.removesuffix(chr(10))}\n</file>')
-    message.text += _FILES_HEADING + "\n".join(parts) if parts else ""
+            content = content.removesuffix("\n")
+            parts.append(f'<file path="{path}">\n{content}\n</file>')
+    if parts:
+        message.text += _FILES_HEADING + "\n".join(parts)
     return message
 
 

@@ -1,1 +1,1 @@
-"""Rendering of a session's events for the terminal: Markdown, tool calls and their tree."""
+"""Rendering of a session for the terminal: Markdown, tool calls and their tree."""

@@ -1,185 +1,181 @@
 """The tree of a run's tool calls and steps. They print in tree order, so parallel work is never interleaved."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from tierline.capabilities.builtin import todos as meta
 from tierline.channels.common import layout
 from tierline.channels.common.layout import StyledLine
-from tierline.channels.common.screen import abbreviate
-from tierline.channels.terminal.output.call_view import TAIL_CHARS, TerminalCallView
-from tierline.core import events as e
-from tierline.core import legacy
-from tierline.core.errors import Outcome
-
-if TYPE_CHECKING:
-    from tierline.channels.terminal.output.renderer import TerminalRenderer
-
-_INDENT_GUIDE = ("  │ ", "dim")
+from tierline.channels.common.screen import abbreviate, styled_text
+from tierline.channels.terminal.output.call_node import CallNode, CallTreeEntry, TodoList, draw_todos
+from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
+from tierline.core.event_path import EventPath
+from tierline.orchestration.views.items import (
+    MessageChanged,
+    QuestionChanged,
+    StepChanged,
+    StepView,
+    TodosChanged,
+    ToolCallChanged,
+    ToolCallView,
+)
 
 
 class TerminalCallTree:
-    def __init__(self, out: TerminalRenderer) -> None:
-        self._out = out
-        self.doing = ""  # The item of the plan that is in hand.
-        self._plan: list[str] = []
-        self._root = TerminalCallView("", {})
-        self._calls: dict[str, TerminalCallView] = {}
+    def __init__(self, scrollback: ScrollbackBuffer) -> None:
+        self._scrollback = scrollback
+        self._top: deque[CallTreeEntry] = deque()  # The outermost entries that are not printed yet.
+        self._open: dict[str, CallNode] = {}  # By path.
+        self._todos: TodoList = ()
 
-    def flush(self, *, last: bool = False) -> None:
-        """Print what has finished. When the run is over, all else counts as cancelled."""
-        if last:
-            self._close(self._root)
-        self._print(self._root, 0)
+    @property
+    def current_todo(self) -> str:
+        return next((todo.text for todo in self._todos if todo.status == "doing"), "")
 
-    def live(self, spinner: str) -> list[StyledLine]:
-        lines = list(self._under_way(self._root, self._out.width(), spinner))
-        first = next(iter(self._root.children), None)
-        return [[], *lines] if lines and not (isinstance(first, TerminalCallView) and first.opened) else lines
-
-    def reviewed(self, path: str) -> None:
-        if call := self._calls.get(path):
-            call.reviewed = True
-
-    def lineage(self, path: str) -> list[TerminalCallView]:
+    def callers(self, path: str) -> list[CallNode]:
         """The calls and steps above a path, outermost first."""
-        parts = path.split("/")
-        found = (self._calls.get("/".join(parts[:end])) for end in range(1, len(parts)))
-        return list(dict.fromkeys(call for call in found if call))
+        nodes = [self._open[above] for above in EventPath(path).ancestors() if above in self._open]
+        return list(dict.fromkeys(reversed(nodes)))
 
-    def begin(self, event: e.InputReceived) -> None:
-        """A conversation under a call is that call's own if it was given the task. Otherwise it is a step."""
-        owner = self.owner(event.path)
-        if not owner.step and event.text in (str(value).strip() for value in owner.arguments.values()):
-            self._calls[event.path] = owner
-            return
-        assigned = legacy.task_title(event)
-        task = event.text if assigned is None else assigned
-        name = unquote(event.path.rpartition("/")[2])
-        self._add(
-            event.path, TerminalCallView(name, {"task": task}, started=event.at, step=True, reads=assigned is not None)
-        )
+    def mark_reviewed(self, path: str) -> None:
+        if node := self._open.get(path):
+            node.is_reviewed = True
 
-    def follow(self, event: e.Event) -> None:
-        if isinstance(event, e.NodeStarted):
-            self._add(event.path, TerminalCallView(event.name, {}, started=event.at, step=True, reads=True))
-        elif isinstance(event, e.ToolRequested):
-            self._add(event.path, TerminalCallView(event.tool, event.arguments))
-        elif isinstance(event, e.ToolFinished) and event.path not in self._calls:  # Cancelled before its request.
-            self._add(event.path, TerminalCallView(event.tool, {}))
-        call = self._calls.get(event.path)
-        match event:
-            case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
-                self._planned(event.path, call, todos)
-            case e.QuestionAnswered(withdrawn=False) if not call:  # A workflow's own, which no result will show.
-                said = event.value if event.value is not None else "yes" if event.approve else "no"
-                self.note(event.path, f"Answered: {abbreviate(said, 200)}")
-            case _ if call:
-                self._update(call, event)
+    def add_note(self, owner: ToolCallView | StepView | None, text: str, style: str = "dim") -> None:
+        self._children(owner).append(styled_text((text, style)))
 
-    def _planned(self, path: str, call: TerminalCallView | None, todos: list[Any]) -> None:
-        items = [todo for todo in todos if isinstance(todo, dict)]
-        self.doing = next((abbreviate(todo.get("text", "")) for todo in items if todo.get("status") == "doing"), "")
-        earlier = self._plan
-        self._plan = [str(todo.get("text")) for todo in items]
-        if call and not call.step:
-            call.todos = todos
-        elif self._plan != earlier:  # A strategy keeps it, and its steps show how far it has come.
-            self.owner(path).children.append(TerminalCallView("", {}, todos=todos, outcome="ok"))
+    def on_call(self, change: ToolCallChanged) -> None:
+        node = self._node(change.call) or self._add(change.call)
+        if progress := change.progress:
+            count = f" {progress.done:g}/{progress.total:g}" if progress.done is not None and progress.total else ""
+            node.add_output(f"\n{progress.text}{count}")
+        elif change.what == "finished":
+            self._finish(change.call)
 
-    def _update(self, call: TerminalCallView, event: e.Event) -> None:
-        match event:
-            case e.ToolStarted():
-                call.started = event.at
-                call.reads = event.effect == "read"
-            case e.ToolProgress():
-                count = f" {event.done:g}/{event.total:g}" if event.done is not None and event.total else ""
-                call.tail = f"{call.tail}\n{event.text}{count}"[-TAIL_CHARS:]
-            case e.QuestionAsked():
-                call.asking = True
-            case e.QuestionAnswered():
-                call.asking = False
-                call.arguments = event.arguments or call.arguments
-            case e.ValueRecorded(name=None) if call.step:
-                self._end(call, event, "error" if event.failed else "ok")
-            case e.ToolFinished():
-                self._end(call, event, event.outcome)
-
-    def _end(self, call: TerminalCallView, event: e.ToolFinished | e.ValueRecorded, outcome: Outcome) -> None:
-        call.outcome = outcome
-        call.value = event.value
-        match event.value:
-            case _ if call.step and not call.arguments:  # A part, whose value is the workflow's own bookkeeping.
-                call.value = None
-            case {"result": result, "succeeded": bool(succeeded)} if call.step:  # A step of a plan.
-                call.outcome = "ok" if succeeded else "error"
-                call.value = result
-        call.seconds = (event.at - (call.started or event.at)).total_seconds()
-        self._out.latest = call.result or self._out.latest
-        self._close(call)
-        del self._calls[event.path]
-
-    def _add(self, path: str, call: TerminalCallView) -> None:
-        self.owner(path).children.append(call)
-        self._calls[path] = call
-
-    def owner(self, path: str) -> TerminalCallView:
-        return next((call for call in reversed(self.lineage(f"{path}/")) if not call.outcome), self._root)
-
-    def note(self, path: str, text: str, style: str = "dim") -> None:
-        self.owner(path).children.append(layout.text((text, style)))
-
-    def _close(self, call: TerminalCallView) -> None:
-        for child in call.children:
-            if isinstance(child, TerminalCallView) and not child.outcome:
-                self._close(child)
-                child.outcome = "cancelled"
-
-    def _print(self, parent: TerminalCallView, depth: int) -> None:
-        """Print the children that have finished, up to the first that has not."""
-        waiting = parent.children
-        width = self._out.width() - 4 * depth
-        while waiting:
-            child = waiting[0]
-            if isinstance(child, Text):
-                self._put_at(depth, layout.draw(child, width, "" if depth else "  "), packed=False)
-            else:
-                if child.children and not child.opened:
-                    child.opened = True
-                    self._put_at(depth, [child.headline(width, ("◆ ", "cyan"))], packed=False)
-                self._print(child, depth + 1)
-                if not child.outcome:
-                    return
-                lines = child.finished(width, nested=bool(depth))
-                if child.opened:
-                    self._out.add(_indent_lines(lines, depth))
-                else:
-                    self._put_at(depth, lines, packed=len(lines) == 1)
-            waiting.popleft()
-
-    def _put_at(self, depth: int, lines: list[StyledLine], *, packed: bool) -> None:
-        if depth:
-            self._out.add(_indent_lines(lines, depth))
+    def on_step(self, change: StepChanged) -> None:
+        step = change.step
+        if change.what == "finished":
+            self._finish(step)
+        elif step.is_whole_call and (call := self._node(step.parent)):
+            self._open[step.path] = call
         else:
-            self._out.put(lines, packed=packed)
+            self._add(step)
 
-    def _under_way(self, parent: TerminalCallView, width: int, spinner: str) -> Iterator[StyledLine]:
-        calls = (child for child in parent.children if isinstance(child, TerminalCallView))
-        # Of a subagent whose turn to be printed has not come, only the latest calls.
-        for call in calls if parent is self._root or parent.opened else deque(calls, 2):
-            if call.outcome:
-                yield call.headline(width, call.mark)
+    def on_subagent_reply(self, change: MessageChanged) -> None:
+        message = change.message
+        if not (node := self._node(message.parent)):
+            return
+        if change.what in ("text", "reasoning"):
+            node.add_output(change.delta)
+        elif change.what == "completed":
+            node.live_output = ""
+            if message.reply and message.reply.tool_calls and message.text.strip():
+                self.add_note(message.parent, abbreviate(message.text, 200), "dim italic")
+
+    def on_question(self, change: QuestionChanged) -> None:
+        """Notes the answer to a workflow's own question, which no call's result will show."""
+        answer = change.view.answer
+        if not answer or answer.withdrawn or change.view.question.path in self._open:
+            return
+        value = answer.value
+        if value is None:
+            value = "yes" if answer.approve else "no"
+        self.add_note(change.owner, f"Answered: {abbreviate(value, 200)}")
+
+    def on_todos(self, change: TodosChanged) -> None:
+        if isinstance(change.owner, ToolCallView) and (node := self._node(change.owner)):
+            node.todos = change.todos
+        elif [todo.text for todo in change.todos] != [todo.text for todo in self._todos]:
+            # A strategy's list is printed only when its items change, since its steps show how far it has come.
+            self._children(change.owner).append(change.todos)
+        self._todos = change.todos
+
+    def flush(self) -> None:
+        self._print_finished(self._top, 0)
+
+    def close(self) -> None:
+        """Print all that is left. The run is over, so whatever has not finished counts as cancelled."""
+        _abandon_unfinished(self._top)
+        self.flush()
+
+    def draw_live(self, spinner: str) -> list[StyledLine]:
+        lines = list(_draw_running(_nodes(self._top), self._scrollback.width(), spinner, output_rows=4))
+        first = next(iter(self._top), None)
+        continues_scrollback = isinstance(first, CallNode) and first.is_headline_printed
+        return [[], *lines] if lines and not continues_scrollback else lines
+
+    def _node(self, item: ToolCallView | StepView | None) -> CallNode | None:
+        return self._open.get(item.path) if item else None
+
+    def _children(self, owner: ToolCallView | StepView | None) -> deque[CallTreeEntry]:
+        node = self._node(owner)
+        return node.children if node and not node.outcome else self._top
+
+    def _add(self, item: ToolCallView | StepView) -> CallNode:
+        node = self._open[item.path] = CallNode(item)
+        self._children(item.parent).append(node)
+        return node
+
+    def _finish(self, item: ToolCallView | StepView) -> None:
+        node = self._open.pop(item.path, None)
+        if node and node.item is item:  # A subagent that shares its call's node does not end it.
+            self._scrollback.expandable = node.result or self._scrollback.expandable
+            _abandon_unfinished(node.children)
+
+    def _print_finished(self, entries: deque[CallTreeEntry], depth: int) -> None:
+        """Print the entries that have finished, up to the first that has not."""
+        width = self._scrollback.width() - 4 * depth
+        while entries:
+            entry = entries[0]
+            if isinstance(entry, Text):
+                self._print(layout.draw(entry, width, "" if depth else "  "), depth)
+            elif isinstance(entry, tuple):
+                self._print(draw_todos(entry, width), depth)
             else:
-                yield from call.running(width, spinner, 4 if parent is self._root else 1)
-                yield from _indent_lines(list(self._under_way(call, width - 4, spinner)), 1)
+                if entry.children and not entry.is_headline_printed:
+                    entry.is_headline_printed = True
+                    self._print([entry.draw_headline(width, ("◆ ", "cyan"))], depth)
+                self._print_finished(entry.children, depth + 1)
+                if not entry.outcome:
+                    return
+                lines = entry.draw_finished(width, nested=depth > 0)
+                if entry.is_headline_printed:
+                    self._scrollback.lines += _indent(lines, depth)
+                else:
+                    self._print(lines, depth, compact=len(lines) == 1)
+            entries.popleft()
+
+    def _print(self, lines: list[StyledLine], depth: int, *, compact: bool = False) -> None:
+        if depth:
+            self._scrollback.lines += _indent(lines, depth)
+        else:
+            self._scrollback.write_block(lines, compact=compact)
 
 
-def _indent_lines(lines: list[StyledLine], depth: int) -> list[StyledLine]:
-    rails = (_INDENT_GUIDE[0] * depth, _INDENT_GUIDE[1])
-    return layout.prefix_lines(lines, rails, rails)
+def _nodes(entries: Iterable[CallTreeEntry]) -> list[CallNode]:
+    return [entry for entry in entries if isinstance(entry, CallNode)]
+
+
+def _abandon_unfinished(entries: Iterable[CallTreeEntry]) -> None:
+    for node in _nodes(entries):
+        if not node.outcome:
+            _abandon_unfinished(node.children)
+            node.is_abandoned = True
+
+
+def _draw_running(nodes: list[CallNode], width: int, spinner: str, output_rows: int) -> Iterator[StyledLine]:
+    for node in nodes:
+        if node.outcome:
+            yield node.draw_headline(width, node.mark)
+            continue
+        yield from node.draw_running(width, spinner, output_rows)
+        children = _nodes(node.children)
+        if not node.is_headline_printed:  # Its turn to be printed has not come, so only its latest calls are shown.
+            children = children[-2:]
+        yield from _indent(_draw_running(children, width - 4, spinner, output_rows=1), 1)
+
+
+def _indent(lines: Iterable[StyledLine], depth: int) -> list[StyledLine]:
+    guides = ("  │ " * depth, "dim")
+    return layout.prefix_lines(lines, guides, guides)

@@ -14,7 +14,8 @@ from rich.table import Table
 
 from tierline.channels.common import layout
 from tierline.channels.common.layout import StyledLine
-from tierline.channels.common.screen import escape_text
+from tierline.channels.common.screen import styled_text
+from tierline.foundation.text.escaping import escape_controls
 
 if TYPE_CHECKING:
     from markdown_it.token import Token
@@ -27,64 +28,62 @@ _TOKEN_TYPE_OVERRIDES = {"html_inline": "text", "html_block": "code_block", "sof
 
 
 class StreamingMarkdown:
-    """One text. `settle` gives the lines that can no longer change, and `preview` the rest."""
+    """One text. `take_final_lines` gives those that can no longer change, and `preview` the rest."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._open = ""
-        self._begun = False
-        self._joined = False  # Whether the open text goes on with a block that is partly drawn.
-        self._preview: tuple[tuple[str, int], list[StyledLine]] = ("", 0), []
+        self._open_text = ""
+        self.has_begun = False  # Whether any of it has been taken.
+        self._continues_block = False  # Whether the open text goes on with a block that is partly drawn.
+        self._preview: list[StyledLine] = []
+        self._preview_key = ("", 0)
 
     def add(self, text: str) -> None:
         self._pieces.append(text)
 
-    @property
-    def begun(self) -> bool:
-        return self._begun
-
-    def settle(self, width: int, *, last: bool = False) -> list[StyledLine]:
+    def take_final_lines(self, width: int, *, last: bool = False) -> list[StyledLine]:
         new = "".join(self._pieces)
         # A CRLF may be split between two pieces.
         self._pieces = ["\r"] if new.endswith("\r") and not last else []
-        new = escape_text(new.removesuffix("\r"))
+        new = escape_controls(new.removesuffix("\r"))
         lines = []
         for start in range(0, len(new), OPEN_BLOCK_CHARS):
             piece = new[start : start + OPEN_BLOCK_CHARS]
-            self._open += piece
+            self._open_text += piece
             if "\n" in piece:
                 lines += self._whole_blocks(width)
-            while len(self._open) > OPEN_BLOCK_CHARS:
-                done, rest = _split_block(self._open)
+            while len(self._open_text) > OPEN_BLOCK_CHARS:
+                done, rest = _split_block(self._open_text)
                 lines += self._commit(done, width)
-                self._open = rest
-                self._joined = True
+                self._open_text = rest
+                self._continues_block = True
         if last:
-            lines += self._commit(self._open, width)
-            self._open = ""
+            lines += self._commit(self._open_text, width)
+            self._open_text = ""
         return lines
 
     def preview(self, width: int) -> list[StyledLine]:
-        if self._preview[0] != (self._open, width):
-            self._preview = (self._open, width), self._draw(self._open, width)
-        return self._preview[1]
+        if self._preview_key != (self._open_text, width):
+            self._preview_key = (self._open_text, width)
+            self._preview = self._draw(self._open_text, width)
+        return self._preview
 
     def _whole_blocks(self, width: int) -> list[StyledLine]:
         """A block is whole once a complete line has begun the next."""
-        rows = self._open.split("\n")
-        starts = [
-            token.map[0] for token in _TerminalMarkdown("\n".join(rows[:-1])).parsed if token.level == 0 and token.map
-        ]
+        rows = self._open_text.split("\n")
+        tokens = _TerminalMarkdown("\n".join(rows[:-1])).parsed
+        starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
         lines = []
         for start, stop in pairwise([0, *starts[1:]]):
             lines += self._commit("\n".join(rows[start:stop]), width)
-            self._open = "\n".join(rows[stop:])
-            self._joined = False
+            self._open_text = "\n".join(rows[stop:])
+            self._continues_block = False
         return lines
 
     def _commit(self, source: str, width: int) -> list[StyledLine]:
         lines = self._draw(source, width)
-        self._begun |= bool(lines)
+        if lines:
+            self.has_begun = True
         return lines
 
     def _draw(self, source: str, width: int) -> list[StyledLine]:
@@ -92,16 +91,16 @@ class StreamingMarkdown:
             return []
         page = _TerminalMarkdown(source)
         too_deep = any(token.level >= _PARSER_DEPTH for token in page.parsed)
-        lines = layout.draw(layout.text(source) if too_deep else page, width - 2)
+        lines = layout.draw(styled_text(source) if too_deep else page, width - 2)
         # What follows the last block defines links. Those that use them are drawn already, so the addresses stay.
         end = max((token.map[1] for token in page.parsed if token.map), default=0)
         if definitions := "\n".join(source.split("\n")[end:]).strip():
-            lines += layout.draw(layout.text((definitions, "dim")), width - 2)
+            lines += layout.draw(styled_text((definitions, "dim")), width - 2)
         filled = [number for number, line in enumerate(lines) if not layout.is_blank(line)]
-        lines = layout.prefix_lines(
-            lines[filled[0] : filled[-1] + 1] if filled else [], "  " if self._begun else "● ", "  "
-        )
-        return [[], *lines] if lines and not self._joined else lines
+        if not filled:
+            return []
+        lines = layout.prefix_lines(lines[filled[0] : filled[-1] + 1], "  " if self.has_begun else "● ", "  ")
+        return lines if self._continues_block else [[], *lines]
 
 
 def _split_block(source: str) -> tuple[str, str]:
@@ -162,7 +161,8 @@ class _TerminalMarkdown(Markdown):
 
 def _make_tokens_literal(tokens: list[Token]) -> None:
     for token in tokens:
-        token.type, token.content = _TOKEN_TYPE_OVERRIDES.get(token.type, token.type), escape_text(token.content)
+        token.type = _TOKEN_TYPE_OVERRIDES.get(token.type, token.type)
+        token.content = escape_controls(token.content)
         if token.type == "image":  # Rich would leave out its address.
             token.type = "text"
             token.tag = ""

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from rich.console import RenderableType
 
 from tierline.channels.common import layout
-from tierline.channels.common.screen import abbreviate
+from tierline.channels.common.screen import abbreviate, styled_text
 from tierline.channels.terminal.input.mentions import strip_attached_files
 from tierline.channels.terminal.slash import reports
 from tierline.channels.terminal.ui.dialog import DialogChoice
@@ -43,17 +43,20 @@ class SlashCommandHost(Protocol):
         """The position of the person's choice, or None if they made none."""
 
     async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
-        """The workbench has gone to another session. `draft` is a message to offer for editing."""
+        """The user has switched to another session. `draft` is a message to offer for editing."""
 
     def leave(self) -> None: ...
 
 
+SlashCommandHandler = Callable[[SlashCommandHost, str], Awaitable[None]]
+
+
 class SlashCommand(NamedTuple):
-    act: Callable[[SlashCommandHost, str], Awaitable[None]]
+    act: SlashCommandHandler
     summary: str
     argument: str = ""
-    idle: bool = False  # Whether it has to wait until no run is going on.
-    firm: bool = False  # Whether it must not be stopped half-way.
+    needs_idle: bool = False  # Whether it has to wait until no run is going on.
+    uninterruptible: bool = False
 
 
 def is_command(text: str) -> bool:
@@ -65,136 +68,142 @@ def parse(text: str) -> tuple[SlashCommand, str]:
     assert found
     name = found[1].lower()
     argument = found[2] or ""
-    begun = [known for known in COMMANDS if known.startswith(name)]
-    if not (command := COMMANDS.get("exit" if name == "quit" else begun[0] if len(begun) == 1 else name)):
+    matches = [known for known in COMMANDS if known.startswith(name)]
+    if name == "quit":
+        command = COMMANDS["exit"]
+    elif name in COMMANDS:
+        command = COMMANDS[name]
+    elif len(matches) == 1:
+        command = COMMANDS[matches[0]]
+    else:
         close = difflib.get_close_matches(name[:40], COMMANDS, 1)
-        raise UsageError(f"There is no /{name:.40}. {f'Did you mean /{close[0]}?' if close else '/help lists them.'}")
+        advice = f"Did you mean /{close[0]}?" if close else "/help lists them."
+        raise UsageError(f"There is no /{name:.40}. {advice}")
     if argument and not command.argument:
         raise UsageError(f"/{name} takes nothing after it.")
     return command, argument
 
 
-def _show_text(desk: SlashCommandHost, text: str) -> None:
-    desk.show(layout.text(text))
+def _show_text(host: SlashCommandHost, text: str) -> None:
+    host.show(styled_text(text))
 
 
-def _report_command(
-    make: Callable[[CodingSession], Awaitable[RenderableType]],
-) -> Callable[[SlashCommandHost, str], Awaitable[None]]:
-    async def act(desk: SlashCommandHost, _: str) -> None:
-        desk.show(await make(desk.bench))
+def _report_command(report: Callable[[CodingSession], Awaitable[RenderableType]]) -> SlashCommandHandler:
+    async def handler(host: SlashCommandHost, _: str) -> None:
+        host.show(await report(host.bench))
 
-    return act
+    return handler
 
 
-async def _help_command(desk: SlashCommandHost, _: str) -> None:
+async def _help_command(host: SlashCommandHost, _: str) -> None:
     rows = [(f"/{name} {command.argument}".strip(), command.summary) for name, command in COMMANDS.items()]
-    desk.show(layout.grid([*rows, ("", ""), *_KEY_HELP], "cyan", ""))
+    host.show(layout.grid([*rows, ("", ""), *_KEY_HELP], "cyan", ""))
 
 
-async def _model_command(desk: SlashCommandHost, spec: str) -> None:
+async def _model_command(host: SlashCommandHost, spec: str) -> None:
     if spec:
-        desk.bench.set_model(spec)
+        host.bench.set_model(spec)
     how = "" if spec else " Change it with /model PROVIDER:NAME. `tierline models` lists the providers."
-    _show_text(desk, f"The model is {desk.bench.model.name}.{how}")
+    _show_text(host, f"The model is {host.bench.model.name}.{how}")
 
 
-async def _mode_command(desk: SlashCommandHost, name: str) -> None:
+async def _mode_command(host: SlashCommandHost, name: str) -> None:
     if not name:
-        rows = (("▸" if mode == desk.bench.mode else " ", mode, summary) for mode, summary in PERMISSION_MODES.items())
-        desk.show(layout.grid(rows, "cyan", "bold", "dim"))
+        rows = (("▸" if mode == host.bench.mode else " ", mode, summary) for mode, summary in PERMISSION_MODES.items())
+        host.show(layout.grid(rows, "cyan", "bold", "dim"))
     else:
-        desk.bench.set_mode(mode := validate_permission_mode(name.lower()))
-        _show_text(desk, f"The mode is {mode}. {PERMISSION_MODES[mode]}.")
+        mode = validate_permission_mode(name.lower())
+        host.bench.set_mode(mode)
+        _show_text(host, f"The mode is {mode}. {PERMISSION_MODES[mode]}.")
 
 
-async def _resume_command(desk: SlashCommandHost, id: str) -> None:
+async def _resume_command(host: SlashCommandHost, id: str) -> None:
     if not id:
-        if not (others := [found for found in await desk.bench.sessions() if found.session != desk.bench.session.id]):
+        if not (others := [found for found in await host.bench.sessions() if found.session != host.bench.session.id]):
             raise UsageError("This folder has no other session to resume.")
         choices = [
             DialogChoice(abbreviate(strip_attached_files(one.goal), 40), detail=reports.describe_session(one))
             for one in others
         ]
-        if (at := await desk.pick("Resume which session?", choices)) is None:
+        if (at := await host.pick("Resume which session?", choices)) is None:
             return
         id = others[at].session
-    await desk.bench.switch(id)
-    _show_text(desk, f"Resumed session {id}.")
-    await desk.arrive()
+    await host.bench.switch(id)
+    _show_text(host, f"Resumed session {id}.")
+    await host.arrive()
 
 
-async def _fork_command(desk: SlashCommandHost, _: str) -> None:
-    parent = desk.bench.session.id
-    await desk.bench.fork()
-    _show_text(desk, f"This is now session {desk.bench.session.id}, a copy. /resume {parent} goes back.")
-    await desk.arrive(replay=False)
+async def _fork_command(host: SlashCommandHost, _: str) -> None:
+    parent = host.bench.session.id
+    await host.bench.fork()
+    _show_text(host, f"This is now session {host.bench.session.id}, a copy. /resume {parent} goes back.")
+    await host.arrive(replay=False)
 
 
-async def _clear_command(desk: SlashCommandHost, _: str) -> None:
-    left = desk.bench.session
-    await desk.bench.clear()
-    _show_text(desk, f"This is a new conversation.{f' /resume {left.id} goes back.' if await left.events() else ''}")
-    await desk.arrive()
+async def _clear_command(host: SlashCommandHost, _: str) -> None:
+    previous = host.bench.session
+    await host.bench.clear()
+    way_back = f" /resume {previous.id} goes back." if await previous.events() else ""
+    _show_text(host, f"This is a new conversation.{way_back}")
+    await host.arrive()
 
 
-async def _rewind_command(desk: SlashCommandHost, argument: str) -> None:
+async def _rewind_command(host: SlashCommandHost, argument: str) -> None:
     if not (words := re.fullmatch(r"(?:(\d{1,9})( +force)?)?", argument)):
         raise UsageError("Give a turn's number, as in /rewind 2, or nothing to choose from a list.")
     turn = int(words[1]) if words[1] else None
-    parent = desk.bench.session.id
+    parent = host.bench.session.id
     if turn is None:
-        if not (turns := await desk.bench.turns()):
+        if not (turns := await host.bench.turns()):
             raise UsageError("There is nothing to rewind yet.")
         choices = [
             DialogChoice(abbreviate(strip_attached_files(one.text), 56), detail=f"{one.at.astimezone():%H:%M}")
             for one in turns
         ]
-        if (at := await desk.pick("Take files and conversation back to before which message?", choices)) is None:
+        if (at := await host.pick("Take files and conversation back to before which message?", choices)) is None:
             return
         turn = turns[at].number
-    if not (rewound := await desk.bench.rewind(turn, force=bool(words[2]))).done:
-        _show_text(
-            desk, f"These files have changed since the agent wrote them: {reports.join_names(rewound.conflicts)}."
-        )
-        _show_text(
-            desk, " ".join([*rewound.notes, f"Nothing is rewound. To overwrite those changes: /rewind {turn} force"])
-        )
+    rewound = await host.bench.rewind(turn, force=bool(words[2]))
+    if not rewound.done:
+        conflicts = reports.join_names(rewound.conflicts)
+        advice = f"Nothing is rewound. To overwrite those changes: /rewind {turn} force"
+        _show_text(host, f"These files have changed since the agent wrote them: {conflicts}.")
+        _show_text(host, " ".join([*rewound.notes, advice]))
         return
     files = f"Restored {reports.join_names(rewound.restored)}." if rewound.restored else "No file was changed."
-    _show_text(desk, " ".join([f"Rewound to before turn {turn}.", files, *rewound.notes]))
-    desk.show(layout.text((f"The conversation as it was is session {parent}.", "dim")))
-    await desk.arrive(strip_attached_files(rewound.text), replay=False)
+    _show_text(host, " ".join([f"Rewound to before turn {turn}.", files, *rewound.notes]))
+    host.show(styled_text((f"The conversation as it was is session {parent}.", "dim")))
+    await host.arrive(strip_attached_files(rewound.text), replay=False)
 
 
-async def _compact_command(desk: SlashCommandHost, _: str) -> None:
-    if not (before := await desk.bench.session.events()):
+async def _compact_command(host: SlashCommandHost, _: str) -> None:
+    if not (before := await host.bench.events()):
         raise UsageError("There is nothing to compact yet.")
-    if error := (await desk.bench.session.compact()).error:
+    if error := (await host.bench.session.compact()).error:
         raise UsageError(error)
-    if not any(event.type == "context.compacted" for event in await desk.bench.session.events(before[-1].seq)):
-        _show_text(desk, "The conversation is too short to be compacted.")
+    if not any(event.type == "context.compacted" for event in await host.bench.events(before[-1].seq)):
+        _show_text(host, "The conversation is too short to be compacted.")
 
 
-async def _context_command(desk: SlashCommandHost, _: str) -> None:
-    desk.show(await reports.context(desk.bench, desk.store))
+async def _context_command(host: SlashCommandHost, _: str) -> None:
+    host.show(await reports.context(host.bench, host.store))
 
 
-async def _processes_command(desk: SlashCommandHost, argument: str) -> None:
-    shell = desk.bench.shell
-    known = shell.processes(desk.bench.session.id) if shell else []
+async def _processes_command(host: SlashCommandHost, argument: str) -> None:
+    shell = host.bench.shell
+    known = shell.processes(host.bench.session.id) if shell else []
     match argument.split():
         case []:
-            desk.show(reports.processes(known))
+            host.show(reports.processes(known))
         case ["stop", id] if shell and (found := next((one for one in known if str(one.id) == id), None)):
-            await shell.stop(desk.bench.session.id, found.id)
-            _show_text(desk, f"Stopped {id}.")
+            await shell.stop(host.bench.session.id, found.id)
+            _show_text(host, f"Stopped {id}.")
         case _:
             raise UsageError("/processes lists them, and /processes stop ID ends one of those.")
 
 
-async def _exit_command(desk: SlashCommandHost, _: str) -> None:
-    desk.leave()
+async def _exit_command(host: SlashCommandHost, _: str) -> None:
+    host.leave()
 
 
 COMMANDS = {
@@ -202,10 +211,12 @@ COMMANDS = {
     "model": SlashCommand(_model_command, "Show or change the model", "[SPEC]"),
     "mode": SlashCommand(_mode_command, "Show or change what needs your approval", "[MODE]"),
     "sessions": SlashCommand(_report_command(reports.sessions), "List this folder's sessions"),
-    "resume": SlashCommand(_resume_command, "Go to another session", "[ID]", idle=True),
-    "fork": SlashCommand(_fork_command, "Go on in a copy of this session", idle=True),
-    "rewind": SlashCommand(_rewind_command, "Take files and conversation back", "[TURN]", idle=True, firm=True),
-    "compact": SlashCommand(_compact_command, "Summarise the conversation, to make room", idle=True),
+    "resume": SlashCommand(_resume_command, "Go to another session", "[ID]", needs_idle=True),
+    "fork": SlashCommand(_fork_command, "Go on in a copy of this session", needs_idle=True),
+    "rewind": SlashCommand(
+        _rewind_command, "Take files and conversation back", "[TURN]", needs_idle=True, uninterruptible=True
+    ),
+    "compact": SlashCommand(_compact_command, "Summarise the conversation, to make room", needs_idle=True),
     "context": SlashCommand(_context_command, "Show what fills the context"),
     "cost": SlashCommand(_report_command(reports.cost), "Show tokens and money spent"),
     "tools": SlashCommand(_report_command(reports.tools), "List tools, and which of them ask"),
@@ -213,6 +224,6 @@ COMMANDS = {
     "agents": SlashCommand(_report_command(reports.agents), "List subagents"),
     "mcp": SlashCommand(_report_command(reports.servers), "List MCP servers and their tools"),
     "processes": SlashCommand(_processes_command, "List background processes, or stop one", "[stop ID]"),
-    "clear": SlashCommand(_clear_command, "Start a new conversation", idle=True),
+    "clear": SlashCommand(_clear_command, "Start a new conversation", needs_idle=True),
     "exit": SlashCommand(_exit_command, "Leave"),
 }

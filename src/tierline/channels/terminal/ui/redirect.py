@@ -6,30 +6,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tierline.channels.common import layout
-from tierline.channels.common.screen import ConsoleScreen, StyledPart
-from tierline.channels.terminal.output.call_view import TAIL_CHARS
+from tierline.channels.common.screen import ConsoleScreen, StyledPart, styled_text
+from tierline.channels.terminal.output.call_node import LIVE_OUTPUT_CHARS, truncate
 from tierline.channels.terminal.ui.dialog import TerminalDialog
 from tierline.channels.terminal.ui.window import TerminalWindow
 
 
 class WindowScreen(ConsoleScreen):
-    """Serves the questions of `cli.asking`. They block, so only another thread than the window's can ask them."""
+    """Serves line-based prompts. They block, so only a thread other than the window's can ask them."""
 
     def __init__(self, window: TerminalWindow) -> None:
         super().__init__()
         self._window = window
         self._loop = asyncio.get_running_loop()
-        self._asked = False
+        self._has_asked = False
         self.interactive = True
 
     def line(self, *parts: StyledPart) -> None:
-        _call_on_ui_thread(
-            self._loop, self._window, partial(self._window.transcript.say, layout.text(*parts), "", packed=True)
-        )
+        write = partial(self._window.scrollback.write, styled_text(*parts), "", compact=True)
+        _call_on_ui_thread(self._loop, self._window, write)
 
     def problem(self, level: str, message: str) -> None:
-        _call_on_ui_thread(self._loop, self._window, partial(self._window.transcript.problem, level, message))
+        _call_on_ui_thread(self._loop, self._window, partial(self._window.scrollback.problem, level, message))
 
     def ask(self, prompt: str) -> str:
         answer = asyncio.run_coroutine_threadsafe(self._ask(prompt), self._loop).result()
@@ -38,9 +36,9 @@ class WindowScreen(ConsoleScreen):
         return answer.strip()
 
     async def _ask(self, prompt: str) -> int | str | None:
-        first = not self._asked
-        self._asked = True
-        answer = await self._window.ask(TerminalDialog(prompt.strip().removesuffix(":"), free=True, unbidden=first))
+        dialog = TerminalDialog(prompt.strip().removesuffix(":"), accepts_text=True, unprompted=not self._has_asked)
+        self._has_asked = True
+        answer = await self._window.ask(dialog)
         self.line((prompt, "dim"), str(answer or ""))
         return answer
 
@@ -53,23 +51,21 @@ class WindowOutputStream(io.TextIOBase):
     def __init__(self, window: TerminalWindow) -> None:
         self._window = window
         self._loop = asyncio.get_running_loop()
-        self._open = ""
+        self._partial_line = ""
 
     def write(self, text: str) -> int:
         _call_on_ui_thread(self._loop, self._window, partial(self._show, text))
         return len(text)
 
     def _show(self, text: str) -> None:
-        *lines, rest = (self._open + text).split("\n")
-        self._open = rest[-TAIL_CHARS:]
+        *lines, rest = (self._partial_line + text).split("\n")
+        self._partial_line = rest[-LIVE_OUTPUT_CHARS:]
         for line in lines:
-            said = line.rstrip("\r").rpartition("\r")[2]
-            self._window.transcript.say(
-                layout.text((said[:TAIL_CHARS], "dim"), "…" * (len(said) > TAIL_CHARS)), packed=True
-            )
+            shown = truncate(line.rstrip("\r").rpartition("\r")[2], LIVE_OUTPUT_CHARS)
+            self._window.scrollback.write(styled_text((shown, "dim")), compact=True)
 
 
-def _call_on_ui_thread(loop: asyncio.AbstractEventLoop, window: TerminalWindow, act: Callable[[], None]) -> None:
+def _call_on_ui_thread(loop: asyncio.AbstractEventLoop, window: TerminalWindow, callback: Callable[[], None]) -> None:
     with suppress(RuntimeError):  # A tool's thread may outlive the window.
-        loop.call_soon_threadsafe(act)
+        loop.call_soon_threadsafe(callback)
         window.app.invalidate()

@@ -1,20 +1,17 @@
 """The live window at the bottom of the terminal: current activity, a dialog, the prompt and the status line.
 
-All else is printed above it once, into the scrollback. The terminal stays raw meanwhile, so no key is echoed or
-lost.
+All else is printed above it once, into the scrollback. The terminal stays raw, so no key is echoed or lost.
 """
-
-from __future__ import annotations
 
 import asyncio
 import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
-from prompt_toolkit.completion import ThreadedCompleter
+from prompt_toolkit.completion import Completer, ThreadedCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples
@@ -31,14 +28,11 @@ from prompt_toolkit.widgets import SearchToolbar
 from tierline.channels.common import layout
 from tierline.channels.common.format import format_count
 from tierline.channels.common.layout import StyledLine
-from tierline.channels.terminal.input.completion import PromptCompleter
+from tierline.channels.common.screen import StyledPart
 from tierline.channels.terminal.input.history import PromptHistory
-from tierline.channels.terminal.input.key_bindings import build_key_bindings
 from tierline.channels.terminal.output.renderer import TerminalRenderer
+from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
 from tierline.channels.terminal.ui.dialog import TYPING_PAUSE_SECONDS, TerminalDialog
-
-if TYPE_CHECKING:
-    from tierline.channels.terminal.app import TerminalApp
 
 INPUT_ROWS = 8
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -55,28 +49,41 @@ _STYLE = {
 }
 
 
+class WindowContent(Protocol):
+    """What the application shows in the window. It is read at each frame."""
+
+    @property
+    def activity(self) -> list[StyledPart]: ...
+    @property
+    def pending(self) -> list[str]: ...
+    @property
+    def placeholder(self) -> str: ...
+    @property
+    def status_line(self) -> list[StyledPart]: ...
+
+
 class TerminalWindow:
-    def __init__(self, chat: TerminalApp) -> None:
-        self._chat = chat
+    def __init__(self, content: WindowContent, completer: Completer) -> None:
+        self._content = content
         self._output = create_output()
         self._colour = self._output.get_default_color_depth() != ColorDepth.DEPTH_1_BIT
-        self.transcript = TerminalRenderer(lambda: self.width)
+        self.scrollback = ScrollbackBuffer(lambda: self.width)
+        self.renderer = TerminalRenderer(self.scrollback)
         self.dialog: TerminalDialog | None = None
         self.flash = ""  # Shown in place of the status line until the next key.
-        self.flashed = ""  # What that was when the latest key was pressed.
+        self.last_flash = ""  # What that was when the latest key was pressed.
         self._pastes: dict[str, str] = {}
         self._arming: asyncio.TimerHandle | None = None
         self.buffer = Buffer(
-            completer=ThreadedCompleter(PromptCompleter(chat.paths)),
+            completer=ThreadedCompleter(completer),
             complete_while_typing=True,
             history=PromptHistory(Path.cwd()),
-            on_text_changed=self._edited,
+            on_text_changed=self._on_text_changed,
             tempfile_suffix=".md",
         )
         self.app: Application[None] = Application(
             self._layout(),
             Style.from_dict(_STYLE),
-            key_bindings=build_key_bindings(self, chat),
             color_depth=ColorDepth.DEPTH_4_BIT if self._colour else ColorDepth.DEPTH_1_BIT,
             erase_when_done=True,
             min_redraw_interval=0.03,
@@ -86,7 +93,7 @@ class TerminalWindow:
         )
         self.app.ttimeoutlen = self.app.timeoutlen = 0.05  # Esc also begins Alt-Enter, and must not feel slow.
         self.app.renderer.cpr_support = CPR_Support.NOT_SUPPORTED  # Nothing here needs to know the cursor's row.
-        self.app.key_processor.before_key_press += self._key_pressed
+        self.app.key_processor.before_key_press += self._on_key_press
 
     @property
     def width(self) -> int:
@@ -94,17 +101,18 @@ class TerminalWindow:
 
     async def ask(self, dialog: TerminalDialog, prefill: str = "") -> int | str | None:
         draft = self.buffer.document
-        if not dialog.unbidden:
+        if not dialog.is_unprompted:
             self.buffer.document = Document(prefill)
         self.dialog = dialog
-        dialog.stale = dialog.unbidden and bool(draft.text)
+        dialog.has_stale_text = dialog.is_unprompted and bool(draft.text)
         self.app.invalidate()
         try:
             return await dialog.answer
         finally:
-            self.dialog = None if self.dialog is dialog else self.dialog
+            if self.dialog is dialog:
+                self.dialog = None
             self._stop_arming()
-            if not dialog.unbidden:
+            if not dialog.is_unprompted:
                 self.restore(draft.text)
             self.app.invalidate()
 
@@ -119,33 +127,33 @@ class TerminalWindow:
         lines = text.rstrip("\n").count("\n") + 1
         if lines > INPUT_ROWS or len(text) > 1000:
             label = f"[paste {len(self._pastes) + 1}: {format_count(lines, 'line')}]"
-            self._pastes[label], text = text, label
+            self._pastes[label] = text
+            text = label
         self.buffer.insert_text(text)
 
     @property
     def typed(self) -> str:
         return _PASTE_LABEL.sub(lambda found: self._pastes.get(found[0], found[0]), self.buffer.text)
 
-    def shelve(self) -> None:
-        """Clear the prompt into the history."""
+    def clear_to_history(self) -> None:
         if (typed := self.typed).strip() and self.buffer.history.get_strings()[-1:] != [typed]:
             self.buffer.history.append_string(typed)
         self.buffer.reset()
-        self._edited(self.buffer)
+        self._on_text_changed(self.buffer)
 
     def flush(self) -> None:
         """Print what is final, in the place of the window. The next frame draws that again below."""
-        if lines := self.transcript.take():
+        if lines := self.renderer.take_final_lines():
             self.app.renderer.erase()
             self._output.write_raw(layout.to_ansi(lines, colour=self._colour))
             self._output.flush()
 
-    def _edited(self, buffer: Buffer) -> None:
+    def _on_text_changed(self, buffer: Buffer) -> None:
         if self.dialog:
-            self.dialog.stale = bool(buffer.text) and not self.dialog.listening
+            self.dialog.has_stale_text = bool(buffer.text) and not self.dialog.is_listening
 
-    def _key_pressed(self, _: object) -> None:
-        self.flashed = self.flash
+    def _on_key_press(self, _: object) -> None:
+        self.last_flash = self.flash
         self.flash = ""
         self._stop_arming()
 
@@ -155,7 +163,7 @@ class TerminalWindow:
         self._arming = None
 
     def _arm(self, dialog: TerminalDialog) -> None:
-        dialog.armed = True
+        dialog.is_armed = True
         self._arming = None
         self.app.invalidate()
 
@@ -166,7 +174,7 @@ class TerminalWindow:
     def _after_frame(self, _: object) -> None:
         self._output.write_raw("\x1b[?2026l")
         self._output.flush()
-        if self.dialog and not (self.dialog.armed or self._arming):  # The pause counts from when it can be seen.
+        if self.dialog and not (self.dialog.is_armed or self._arming):  # The pause counts from when it can be seen.
             self._arming = asyncio.get_running_loop().call_later(TYPING_PAUSE_SECONDS, self._arm, self.dialog)
 
     def _layout(self) -> Layout:
@@ -180,15 +188,14 @@ class TerminalWindow:
             wrap_lines=True,
             get_line_prefix=self._prefix,
         )
+        rule = FormattedTextControl(lambda: self._ansi([layout.row(self.width, ("─" * self.width, "dim"))]))
         panes: list[AnyContainer] = [
-            Pane(FormattedTextControl(self._above), dont_extend_height=True),
+            Pane(FormattedTextControl(self._draw_above_prompt), dont_extend_height=True),
             prompt,
             search,
-            Pane(
-                FormattedTextControl(lambda: self._ansi([layout.row(self.width, ("─" * self.width, "dim"))])), height=1
-            ),
+            Pane(rule, height=1),
             CompletionsMenu(max_height=8),
-            ConditionalContainer(Pane(FormattedTextControl(self._status), height=1), ~has_completions),
+            ConditionalContainer(Pane(FormattedTextControl(self._draw_status_line), height=1), ~has_completions),
         ]
         return Layout(HSplit(panes, align=VerticalAlign.TOP), prompt)
 
@@ -196,27 +203,34 @@ class TerminalWindow:
         return [("class:prompt", "  " if line or wraps else "> ")]
 
     def _placeholder(self) -> str:
-        return (self.dialog.hint if self.dialog else self._chat.invitation)[: self.width - 2]
+        return (self.dialog.hint if self.dialog else self._content.placeholder)[: self.width - 2]
 
-    def _above(self) -> ANSI:
-        width = self.width
-        spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+    def _draw_above_prompt(self) -> ANSI:
         room = self._output.get_size().rows - min(INPUT_ROWS, self.buffer.document.line_count) - 4
-        pending = self._chat.pending
-        queued = [layout.row(width, ("↳ ", "cyan"), (text[: width * 2], "dim")) for text in pending[-3:]]
-        more = [layout.row(width, (f"↳ {len(pending) - 3} more", "dim"))] if len(pending) > 3 else []
-        queued = [[], *more, *queued]
+        pending = self._draw_pending()
         if self.dialog:
-            lines = [*(queued if pending else []), *self.dialog.draw(self.buffer.text, width, room - len(queued))]
+            lines = [*pending, *self.dialog.draw(self.buffer.text, self.width, room - max(1, len(pending)))]
+        elif activity := self._content.activity:
+            spinner = _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+            working = layout.row(self.width, (f"{spinner} ", "cyan"), *activity)
+            lines = [*self.renderer.draw_live(spinner), [], working, *pending]
         else:
-            activity = self._chat.activity
-            working = [[], layout.row(width, (f"{spinner} ", "cyan"), *activity)] if activity else []
-            lines = [*self.transcript.live(spinner if activity else "○"), *working, *(queued if pending else [])]
+            lines = [*self.renderer.draw_live("○"), *pending]
         return self._ansi([*lines[-max(1, room) :], []])
 
-    def _status(self) -> ANSI:
+    def _draw_pending(self) -> list[StyledLine]:
+        if not (messages := self._content.pending):
+            return []
+        width = self.width
+        lines: list[StyledLine] = [[]]
+        if len(messages) > 3:
+            lines.append(layout.row(width, (f"↳ {len(messages) - 3} more", "dim")))
+        return lines + [layout.row(width, ("↳ ", "cyan"), (text[: width * 2], "dim")) for text in messages[-3:]]
+
+    def _draw_status_line(self) -> ANSI:
         note = self.flash or (self.dialog.hint if self.dialog and self.buffer.text else "")
-        return self._ansi([layout.row(self.width, "  ", *([(note, "yellow")] if note else self._chat.status()))])
+        parts = [(note, "yellow")] if note else self._content.status_line
+        return self._ansi([layout.row(self.width, "  ", *parts)])
 
     def _ansi(self, lines: list[StyledLine]) -> ANSI:
         return ANSI(layout.to_ansi(lines, colour=self._colour).removesuffix("\n"))

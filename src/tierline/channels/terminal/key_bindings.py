@@ -1,10 +1,8 @@
 """The terminal's key bindings. None throws typed text away: what is cleared goes into the history."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition, has_completions, is_searching
@@ -12,73 +10,84 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from tierline.channels.terminal.slash.commands import is_command
-
-if TYPE_CHECKING:
-    from tierline.channels.terminal.app import TerminalApp
-    from tierline.channels.terminal.ui.window import TerminalWindow
+from tierline.channels.terminal.ui.window import TerminalWindow
 
 _SHIFT_ENTER = "\x1b[27;2;13~"  # From a terminal that tells it from Enter.
 _CONFIRM_EXIT_HINT = "Press Ctrl-C again to leave"
 
 
-def build_key_bindings(window: TerminalWindow, chat: TerminalApp) -> KeyBindings:
+class KeyActions(Protocol):
+    """What the keys ask of the application."""
+
+    @property
+    def is_busy(self) -> bool: ...
+    def submit(self, text: str) -> bool: ...
+    def interrupt(self) -> None: ...
+    def cycle_mode(self) -> None: ...
+    def expand(self) -> None: ...
+    def leave(self) -> None: ...
+
+
+def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindings:
     keys = KeyBindings()
     buffer = window.buffer
     empty = Condition(lambda: not buffer.text)
     choosing = Condition(lambda: bool(window.dialog and window.dialog.choices)) & empty
 
     def bind(*names: str, to: Callable[[], object], when: Callable[[], bool] = lambda: True) -> None:
-        def act(_: KeyPressEvent) -> None:
+        def handler(_: KeyPressEvent) -> None:
             to()
 
-        keys.add(*names, filter=Condition(when) & ~is_searching)(act)
+        keys.add(*names, filter=Condition(when) & ~is_searching)(handler)
 
     @keys.add("enter", filter=~is_searching)
     def enter(event: KeyPressEvent) -> None:
-        if event.data == _SHIFT_ENTER or buffer.document.text_before_cursor.endswith("\\"):
-            buffer.delete_before_cursor(event.data != _SHIFT_ENTER)
+        if event.data == _SHIFT_ENTER:
+            buffer.insert_text("\n")
+        elif buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
-            _on_enter(window, chat)
+            _on_enter(window, actions)
 
     @keys.add(Keys.BracketedPaste, filter=~is_searching)
     def paste(event: KeyPressEvent) -> None:
         window.paste(event.data)
 
     bind("escape", "enter", to=partial(buffer.insert_text, "\n"))
-    bind("escape", to=partial(_on_escape, window, chat))
+    bind("escape", to=partial(_on_escape, window, actions))
     bind("tab", to=partial(_on_tab, buffer), when=has_completions)
-    bind("s-tab", to=chat.next_mode, when=~has_completions)
+    bind("s-tab", to=actions.cycle_mode, when=~has_completions)
     bind("up", to=partial(_move_selection, window, -1), when=choosing)
     bind("down", to=partial(_move_selection, window, 1), when=choosing)
-    bind("c-c", to=partial(_on_ctrl_c, window, chat))
-    bind("c-d", to=chat.leave, when=empty)
+    bind("c-c", to=partial(_on_ctrl_c, window, actions))
+    bind("c-d", to=actions.leave, when=empty)
     bind("c-g", to=buffer.open_in_editor)
-    bind("c-o", to=chat.expand)
-    bind("c-z", to=lambda: window.app.suspend_to_background())
-    bind(Keys.SIGINT, to=chat.interrupt)
+    bind("c-o", to=actions.expand)
+    bind("c-z", to=window.app.suspend_to_background)
+    bind(Keys.SIGINT, to=actions.interrupt)
     return keys
 
 
-def _on_enter(window: TerminalWindow, chat: TerminalApp) -> None:
+def _on_enter(window: TerminalWindow, actions: KeyActions) -> None:
     buffer = window.buffer
     dialog = window.dialog
     typed = window.typed
     if (menu := buffer.complete_state) and menu.current_completion and not is_command(typed):
         buffer.complete_state = None
         return
-    if dialog and not (dialog.unbidden and is_command(typed)) and dialog.offer(typed):
+    if dialog and not (dialog.is_unprompted and is_command(typed)) and dialog.submit(typed):
         window.dialog = None  # At once, as more keys may be on their way.
         buffer.reset()
     elif not dialog or typed.strip():
-        if dialog and dialog.unbidden:
+        if dialog and dialog.is_unprompted:
             # Whoever is sending messages may not have seen it yet.
-            dialog.armed = False
+            dialog.is_armed = False
             dialog.selected = None
         elif dialog:
             dialog.close()
-        if chat.submit(typed):
-            window.shelve()
+        if actions.submit(typed):
+            window.clear_to_history()
 
 
 def _on_tab(buffer: Buffer) -> None:
@@ -88,27 +97,27 @@ def _on_tab(buffer: Buffer) -> None:
         buffer.complete_next()
 
 
-def _on_escape(window: TerminalWindow, chat: TerminalApp) -> None:
+def _on_escape(window: TerminalWindow, actions: KeyActions) -> None:
     if window.buffer.complete_state:
         window.buffer.complete_state = None
-    elif window.dialog and not window.dialog.unbidden:
-        window.shelve()
+    elif window.dialog and not window.dialog.is_unprompted:
+        window.clear_to_history()
         window.dialog.close()
     else:
-        chat.interrupt()
+        actions.interrupt()
 
 
 def _move_selection(window: TerminalWindow, by: int) -> None:
-    if window.dialog and window.dialog.listening:
+    if window.dialog and window.dialog.is_listening:
         window.dialog.move(by)
 
 
-def _on_ctrl_c(window: TerminalWindow, chat: TerminalApp) -> None:
-    if chat.activity or window.dialog:
-        chat.interrupt()
+def _on_ctrl_c(window: TerminalWindow, actions: KeyActions) -> None:
+    if actions.is_busy or window.dialog:
+        actions.interrupt()
     elif window.buffer.text:
-        window.shelve()
-    elif window.flashed == _CONFIRM_EXIT_HINT:
-        chat.leave()
+        window.clear_to_history()
+    elif window.last_flash == _CONFIRM_EXIT_HINT:
+        actions.leave()
     else:
         window.flash = _CONFIRM_EXIT_HINT
