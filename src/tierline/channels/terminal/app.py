@@ -142,9 +142,6 @@ class TerminalApp:
             more = f"\n… {len(text) - EXPANDED_CHARS:,} more characters" if len(text) > EXPANDED_CHARS else ""
             self.show(styled_text(text[:EXPANDED_CHARS], (more, "dim italic")))
 
-    def _workspace_paths(self) -> list[str]:
-        return self.bench.workspace.paths() if self._is_ready and self.bench.workspace else []
-
     def show(self, item: RenderableType) -> None:
         self._scrollback.write(item)
 
@@ -237,6 +234,9 @@ class TerminalApp:
             while self._inputs and await self._handle_input(self._inputs[0]):
                 pass
             self._window.app.invalidate()
+
+    def _workspace_paths(self) -> list[str]:
+        return self.bench.workspace.paths() if self._is_ready and self.bench.workspace else []
 
     def _warm_up(self) -> list[str]:
         self.bench.model.window  # noqa: B018 - The first look may load the list of prices.

@@ -32,9 +32,7 @@ class TerminalDialog:
         self.is_unprompted = unprompted
         self.answer: asyncio.Future[int | str | None] = asyncio.get_running_loop().create_future()
         self.is_armed = not unprompted
-        self.has_stale_text = (
-            False  # Whether the text in the prompt was begun before it was armed, and so is a message.
-        )
+        self.has_stale_text = False  # Text that was begun before it was armed is a message, and no answer.
         self.selected: int | None = None
 
     @property
