@@ -111,7 +111,7 @@ async def test_an_approval_that_comes_too_late_is_not_asked_for_again(shop, time
         time_machine.move_to(question.expires + timedelta(seconds=1))
         return Answer(approve=True)
 
-    policy = Policy(rules=[Rule("ask", "order", expires=60)])
+    policy = Policy(rules=[Rule("ask", tool="order", expires=60)])
     agent = Agent(Scripted(call("order", sku="A"), "Too late."), tools=[shop.order], policy=policy, store=":memory:")
 
     assert ((await drive(agent.session(), "Order", on_question=late)).output, shop.orders) == ("Too late.", [])
