@@ -1,6 +1,7 @@
 """What the suite's client scenarios run: an agent whose scripted model calls every tool of one `MCP` server.
 
-Importing the SDK takes longer than a scenario does. So this starts once, and forks for each that `knock.py` brings.
+Importing the SDK takes longer than a scenario does. So this starts once, and forks for each scenario that
+`client_launcher.py` sends it.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ import httpx2
 import jwt
 from mcp.client.oauth import BrowserAuth
 
-from tierline import MCP, Agent
+from tierline import MCP, Agent, Answer, drive
 from tierline.testing import Scripted, call
 
 SAMPLES = {"string": "text", "number": 2, "integer": 2, "boolean": True, "array": [], "object": {}}
@@ -53,7 +54,7 @@ def oauth(scenario, url, given):
 def calls(tools, given):
     """The calls that the scenario names, or else one of each tool."""
     if "toolCalls" in given:
-        return [call(made["name"], **made["arguments"]) for made in given["toolCalls"]]
+        return [call(one["name"], **one["arguments"]) for one in given["toolCalls"]]
     schemas = {tool.name: tool.parameters for tool in tools}
     if "json_schema_echo" in schemas:
         return [call("json_schema_echo", schema=schemas["json_schema_2020_12_tool"])]
@@ -64,15 +65,11 @@ def sample(schema):
     return {name: SAMPLES.get(schema["properties"][name].get("type"), {}) for name in schema.get("required", ())}
 
 
-async def play(scenario, url, given):
+async def run_scenario(scenario, url, given):
     server = MCP(url, oauth=oauth(scenario, url, given))
     model = Scripted(lambda messages: (len(messages) == 1 and calls(model.requests[-1].tools, given)) or "Done.")
     session = Agent(model, tools=[server], store=":memory:").session()
-    result = await session.run("Call the tools.")
-    while result.questions:
-        for question in result.questions:
-            await session.answer(question.id, approve=True)
-        result = await session.resume()
+    result = await drive(session, "Call the tools.", on_question=lambda question: Answer(approve=True))
     await server.close()
     for message in model.requests[-1].messages[2:]:
         print(message.text)
@@ -91,7 +88,7 @@ class Scenario(socketserver.StreamRequestHandler):
         os.environ["XDG_DATA_HOME"] = str(Path.cwd() / str(os.getpid()))  # No scenario gets the tokens of another.
         for stream in (sys.stdout, sys.stderr):
             os.dup2(self.connection.fileno(), stream.fileno())
-        asyncio.run(play(scenario, url, json.loads(given)))
+        asyncio.run(run_scenario(scenario, url, json.loads(given)))
         sys.stdout.flush()
 
 

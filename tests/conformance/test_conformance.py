@@ -29,21 +29,21 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def preloaded(*words):
-    return subprocess.run([node(), "--require", HERE / "loopback.cjs", *words], capture_output=True, text=True)
+def preloaded(*arguments):
+    return subprocess.run([node(), "--require", HERE / "loopback.cjs", *arguments], capture_output=True, text=True)
 
 
-def suite(*words):
-    return preloaded(npm_package(SUITE) / "dist/index.js", *words)
+def suite(*arguments):
+    return preloaded(npm_package(SUITE) / "dist/index.js", *arguments)
 
 
-def play(role, *words):
+def run_scenarios(role, *arguments):
     """Run every scenario: under each revision that has it, or else once. Returns the checks of each run, by name."""
     names = re.findall(r"^  - (\S+)", suite("list", f"--{role}").stdout, re.MULTILINE)
     runs = defaultdict(list)
 
     def run(folder, *which):
-        done = suite(role, *words, *which, "--timeout", "300000", "--output-dir", folder)
+        done = suite(role, *arguments, *which, "--timeout", "300000", "--output-dir", folder)
         found = sorted(Path(folder).rglob("checks.json"))
         assert found, done.stdout + done.stderr
         for file in found:
@@ -58,18 +58,18 @@ def play(role, *words):
     return runs
 
 
-def judge(role, runs):
+def compare_with_expected(role, runs):
     """Compare with expected.toml, and return the numbers of scenarios: all, passed, failed and not exercised."""
     listed = {entry for group in EXPECTED[role] for entry in group["fail"]}
     failed, idle, unexpected = set(), set(), {}
-    for name, plays in runs.items():
-        checks = [check for checks in plays for check in checks if check["id"] not in EXPECTED["timed"]]
-        faults = [check for check in checks if check["status"] in ("FAILURE", "WARNING")]
-        for check in faults:
+    for name, attempts in runs.items():
+        checks = [check for checks in attempts for check in checks if check["id"] not in EXPECTED["timed"]]
+        failures = [check for check in checks if check["status"] in ("FAILURE", "WARNING")]
+        for check in failures:
             failed.add(entry := name if name in listed else f"{name}:{check['id']}")
             if entry not in listed:
                 unexpected[entry] = check.get("errorMessage") or check["description"]
-        if not faults and not any(check["status"] == "SUCCESS" and "wire" not in check["id"] for check in checks):
+        if not failures and not any(check["status"] == "SUCCESS" and "wire" not in check["id"] for check in checks):
             idle.add(name)
     assert not unexpected, f"These failed. The suite's reports are in {Path.cwd()}.\n{json.dumps(unexpected, indent=1)}"
     assert not listed - failed, f"These now pass, so take them out of expected.toml: {sorted(listed - failed)}"
@@ -93,19 +93,21 @@ def test_the_mock_servers_of_the_suite_listen_on_loopback_alone():
 
 def test_the_server_conforms():
     with serving(sys.executable, HERE / "server.py") as server:
-        runs = play("server", "--url", server.url)
+        runs = run_scenarios("server", "--url", server.url)
 
-    assert judge("server", runs) == documented("server")
+    assert compare_with_expected("server", runs) == documented("server")
 
 
 def test_the_client_conforms():
     with subprocess.Popen([sys.executable, HERE / "client.py"], stdout=subprocess.PIPE, process_group=0) as client:
         try:
             assert client.stdout.readline() == b"ready\n"
-            runs = play("client", "--command", shlex.join([sys.executable, "-IS", str(HERE / "knock.py")]))
+            runs = run_scenarios(
+                "client", "--command", shlex.join([sys.executable, "-IS", str(HERE / "client_launcher.py")])
+            )
         finally:
             os.killpg(client.pid, signal.SIGKILL)
 
-    crashes = [said for file in Path().rglob("stdout.txt") if "Traceback" in (said := file.read_text())]
+    crashes = [output for file in Path().rglob("stdout.txt") if "Traceback" in (output := file.read_text())]
     assert not crashes, crashes[0]
-    assert judge("client", runs) == documented("client")
+    assert compare_with_expected("client", runs) == documented("client")

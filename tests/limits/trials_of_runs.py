@@ -147,15 +147,19 @@ costly("policy condition levels", "Policy: A condition", 0, lambda n: condition(
 
 def telegram_pages(content):
     from tierline.channels.chat.renderer import ChatPost
+    from tierline.channels.chat.telegram.bot_api import TelegramBotAPI
 
-    return [page.text for page in ChatPost(content).pages()]
+    return [page.text for page in ChatPost(content).pages(TelegramBotAPI.limits)]
 
 
 def telegram_card(prompt="Which?", options=()):
     from tierline import Question
     from tierline.channels.chat.questions import question_card
+    from tierline.channels.chat.telegram.bot_api import TelegramBotAPI
+    from tierline.orchestration.views.question_view import QuestionView
 
-    return question_card(Question("q1", "input", "tool", "t1", "ask_user", {}, prompt, tuple(options)), 1).pages
+    question = Question("q1", "input", "tool", "t1", "ask_user", {}, prompt, tuple(options))
+    return question_card(QuestionView(question), TelegramBotAPI.limits, 1).pages
 
 
 def telegram_question(pages):

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.channels.chat.telegram.test_bot import bot_on
 from tests.support.flowgram.documents import document, end, start, use
 from tests.support.http_service import CALLERS, bearer, identify, serving_http
 from tests.support.shop import Stall, until
+from tests.support.telegram_bot import bot_on
 from tests.support.telegram_mock import MockTelegram
 from tierline import Agent, Hub, Policy, add_flowgram
 from tierline.channels.hub import auth

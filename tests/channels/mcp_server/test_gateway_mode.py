@@ -18,6 +18,7 @@ from tierline import Agent, Policy, TierlineError
 from tierline.channels.cli import cli
 from tierline.channels.mcp_server.server import build_mcp_server
 from tierline.channels.mcp_server.service import MCPToolService
+from tierline.core.limits import MAX_CORRECTIONS
 from tierline.core.policy import PolicyDecision
 from tierline.foundation.stores import open_store
 from tierline.orchestration.session_client import SessionClient
@@ -74,10 +75,10 @@ def test_a_gateway_with_nothing_behind_it_says_so(tmp_path, monkeypatch, words, 
         CliRunner().invoke(cli, ["mcp", "--gateway", *words], catch_exceptions=False)
 
 
-def guarded(shop, **terms):
+def guarded(shop, **decision):
     class Demanding(Policy):
         def decide(self, *_):
-            return PolicyDecision("ask", "the rule", **terms)
+            return PolicyDecision("ask", "the rule", **decision)
 
     agent = Agent(Scripted(), tools=[shop.order], policy=Demanding(), store=":memory:")
     return build_mcp_server(MCPToolService(agent.spec, agent.store, agent.budget)), agent.store
@@ -121,3 +122,14 @@ async def test_an_approval_shows_what_is_hidden_in_its_arguments(shop):
     async with Client(guarded(shop)[0], elicitation_callback=person) as client:
         await client.call_tool("order", {"sku": "Größe\u202e71-A\U000e0041"})
     assert r'"sku": "Größe\u202e71-A\udb40\udc41"' in shown[0]
+
+
+async def test_a_client_whose_answers_never_count_is_not_asked_for_ever(shop):
+    server, _ = guarded(shop, approvers=("finance",))
+    person = ScriptedPerson(*[accept()] * 10)
+
+    async with Client(server, mode=LEGACY, elicitation_callback=person) as client:
+        result = await client.call_tool("order", {"sku": "A"})
+
+    assert (outcome(result), len(person.asked), shop.orders) == ("cancelled", MAX_CORRECTIONS + 1, [])
+    assert "must be approved by someone with the role finance" in result.content[0].text

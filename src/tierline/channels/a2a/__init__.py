@@ -10,7 +10,7 @@ AGENT_CARD_PATH = "/.well-known/agent-card.json"
 
 
 def build_router() -> APIRouter:
-    """None, without the `a2a` extra. A2A has a schema of its own, so they are no part of the OpenAPI one."""
+    """It is empty without the `a2a` extra. A2A has a schema of its own, so it is no part of the OpenAPI one."""
     router = APIRouter(include_in_schema=False)
     if find_spec("a2a") and find_spec("sse_starlette"):
         router.add_api_route(AGENT_CARD_PATH, a2a_card)

@@ -18,19 +18,19 @@ _VERSION = version("tierline")
 def agent_card_response(request: Request, served: ServedAgent) -> JSONResponse:
     path = f"{quote(request.scope.get('root_path', '').rstrip('/'))}/a2a/{quote(served.name, safe='')}"
     url = f"{request.url.scheme}://{request.url.netloc}{path}"
-    spec = served.spec
-    about = served.description or f"Hand a task to the agent {served.name}."
+    description = served.description or f"Hand a task to the agent {served.name}."
     bearer = types.SecurityScheme(http_auth_security_scheme=types.HTTPAuthSecurityScheme(scheme="Bearer"))
-    built = types.AgentCard(
+    input_modes = _TEXT_MEDIA_TYPES + _FILE_MEDIA_TYPES if served.spec.strategy.takes_messages else _TEXT_MEDIA_TYPES
+    card = types.AgentCard(
         name=served.name,
-        description=about,
+        description=description,
         version=_VERSION,
         supported_interfaces=[types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")],
         capabilities=types.AgentCapabilities(streaming=True, push_notifications=False),
         security_schemes={"token": bearer},
         security_requirements=[types.SecurityRequirement(schemes={"token": types.StringList()})],
-        default_input_modes=[*_TEXT_MEDIA_TYPES, *(_FILE_MEDIA_TYPES if spec.strategy.takes_messages else ())],
+        default_input_modes=input_modes,
         default_output_modes=_TEXT_MEDIA_TYPES,
-        skills=[types.AgentSkill(id=served.name, name=served.name, description=about, tags=[served.name])],
+        skills=[types.AgentSkill(id=served.name, name=served.name, description=description, tags=[served.name])],
     )
-    return JSONResponse(MessageToDict(built))
+    return JSONResponse(MessageToDict(card))

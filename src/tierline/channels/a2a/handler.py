@@ -43,9 +43,8 @@ logging.getLogger(JsonRpcDispatcher.__module__).addFilter(lambda record: str(rec
 async def dispatch_request(request: Request, agent: str) -> Response:
     if refused := find_request_error(await request.body()):
         return JSONResponse(build_error_response(*refused))
-    handler = _A2ARequestHandler(
-        request, A2ATaskService(request.state.hub, request.state.caller, agent, request.state.claim)
-    )
+    service = A2ATaskService(request.state.hub, request.state.caller, agent, request.state.claim)
+    handler = _A2ARequestHandler(request, service)
     return truncate_error(await JsonRpcDispatcher(handler, _VersionOnlyContextBuilder()).handle_requests(request))
 
 
@@ -58,27 +57,27 @@ class _VersionOnlyContextBuilder(ServerCallContextBuilder):
 
 
 class _A2ARequestHandler(RequestHandler):
-    def __init__(self, request: Request, desk: A2ATaskService) -> None:
+    def __init__(self, request: Request, service: A2ATaskService) -> None:
         self._request = request
-        self._desk = desk
+        self._service = service
 
     async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
         with _translate_errors():
-            place = await self._take(params)
-            if not (place.work.at_rest or params.configuration.return_immediately):
+            handle = await self._accept_message(params)
+            if not (handle.task.is_at_rest or params.configuration.return_immediately):
                 with suppress(ForbiddenError):  # An error here would say that the message was not taken.
-                    async for _ in self._desk.follow(place, self._awaited):
+                    async for _ in self._service.follow(handle, self._is_awaited):
                         pass
-            return apply_history_length(renderer.render_task(place.work, place.problem), params.configuration)
+            return apply_history_length(renderer.render_task(handle.task, handle.problem), params.configuration)
 
     async def on_message_send_stream(
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> A2AResponseStream:
         with _translate_errors():
-            place = await self._take(params)
-            yield apply_history_length(renderer.render_task(place.work, place.problem), params.configuration)
-            if not place.work.at_rest:
-                async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
+            handle = await self._accept_message(params)
+            yield apply_history_length(renderer.render_task(handle.task, handle.problem), params.configuration)
+            if not handle.task.is_at_rest:
+                async with aclosing(self._service.follow(handle, self._request.state.still)) as updates:
                     async for update in updates:
                         yield update
 
@@ -86,39 +85,40 @@ class _A2ARequestHandler(RequestHandler):
         self, params: types.SubscribeToTaskRequest, context: ServerCallContext
     ) -> A2AResponseStream:
         with _translate_errors():
-            if (place := await self._desk.find(params.id)).work.over:
-                raise errors.UnsupportedOperationError(f"The task has ended as {place.work.phase}. Use GetTask.")
-            yield renderer.render_task(place.work)
-            async with aclosing(self._desk.follow(place, self._request.state.still)) as updates:
+            if (handle := await self._service.find(params.id)).task.is_final:
+                raise errors.UnsupportedOperationError(f"The task has ended as {handle.task.phase}. Use GetTask.")
+            yield renderer.render_task(handle.task)
+            async with aclosing(self._service.follow(handle, self._request.state.still)) as updates:
                 async for update in updates:
                     yield update
 
     async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
         validate_history_length(params)
         with _translate_errors():
-            return apply_history_length(renderer.render_task((await self._desk.find(params.id)).work), params)
+            return apply_history_length(renderer.render_task((await self._service.find(params.id)).task), params)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
         with _translate_errors():
-            return renderer.render_task(await self._desk.cancel(params.id))
+            return renderer.render_task(await self._service.cancel(params.id))
 
     async def on_list_tasks(
         self, params: types.ListTasksRequest, context: ServerCallContext
     ) -> types.ListTasksResponse:
         validate_history_length(params)
-        validate_page_size(size := params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE)
+        size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
+        validate_page_size(size)
         if (token := params.page_token) and not token.partition(" ")[0].isdecimal():
             raise errors.InvalidParamsError("That pageToken is not one that this server gave.")
         since = params.status_timestamp_after.ToDatetime(UTC)
         with _translate_errors():
-            found = await self._desk.tasks(params.context_id)
-        found = [work for work in found if work.updated >= since and params.status in (0, renderer.task_state(work))]
-        rest = sorted((work for work in found if not token or _sort_key(work) < token), key=_sort_key, reverse=True)
-        count = page_length((work.size for work in rest[:size]), MAX_PAGE_BYTES)
+            found = await self._service.tasks(params.context_id)
+        found = [task for task in found if task.updated >= since and params.status in (0, renderer.task_state(task))]
+        rest = sorted((task for task in found if not token or _sort_key(task) < token), key=_sort_key, reverse=True)
+        count = page_length((task.size for task in rest[:size]), MAX_PAGE_BYTES)
         with _translate_errors():
-            page = await self._desk.with_content(rest[:count])
+            page = await self._service.with_content(rest[:count])
         return types.ListTasksResponse(
-            tasks=[apply_history_length(renderer.render_task(work), params) for work in page],
+            tasks=[apply_history_length(renderer.render_task(task), params) for task in page],
             next_page_token=_sort_key(rest[count - 1]) if len(rest) > count else "",
             page_size=size,
             total_size=len(found),
@@ -133,19 +133,19 @@ class _A2ARequestHandler(RequestHandler):
     async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> NoReturn:
         raise errors.UnsupportedOperationError("This agent has only the one card.")
 
-    async def _take(self, params: types.SendMessageRequest) -> A2ATaskHandle:
+    async def _accept_message(self, params: types.SendMessageRequest) -> A2ATaskHandle:
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         validate_proto_required_fields(params)
         validate_history_length(params.configuration)
-        return await self._desk.take(params.message)
+        return await self._service.accept_message(params.message)
 
-    async def _awaited(self) -> bool:
+    async def _is_awaited(self) -> bool:
         return await self._request.state.still() and not await self._request.is_disconnected()
 
 
-def _sort_key(work: A2ATask) -> str:
-    return f"{work.updated:%Y%m%d%H%M%S%f} {work.id}"
+def _sort_key(task: A2ATask) -> str:
+    return f"{task.updated:%Y%m%d%H%M%S%f} {task.id}"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Renders tasks and events as A2A objects.
+"""Renders tasks and their changes as A2A objects.
 
 Streamed text is a draft of one artifact, and only a recorded answer outlasts it.
 """
@@ -12,97 +12,108 @@ from tierline.channels.a2a.questions import question_parts
 from tierline.channels.a2a.tasks import A2ATask
 from tierline.core import events as e
 from tierline.core.json_values import digest
+from tierline.orchestration.views.items import MessageChanged, ToolCallChanged, ViewChange
 
 A2ATaskUpdate = types.TaskStatusUpdateEvent | types.TaskArtifactUpdateEvent
 ANSWER_ARTIFACT_ID = "answer"
 
 
-def task_state(work: A2ATask) -> types.TaskState:
-    return getattr(types.TaskState, f"TASK_STATE_{work.phase.upper()}")  # type: ignore[no-any-return]
+def task_state(task: A2ATask) -> types.TaskState:
+    return getattr(types.TaskState, f"TASK_STATE_{task.phase.upper()}")  # type: ignore[no-any-return]
 
 
-def render_task(work: A2ATask, problem: str | None = None) -> types.Task:
+def render_task(task: A2ATask, problem: str | None = None) -> types.Task:
     history = [
-        _build_message(work, [types.Part(text=said.text)], said.seq, types.Role.ROLE_USER) for said in work.messages
+        _build_message(task, [types.Part(text=message.text)], message.seq, types.Role.ROLE_USER)
+        for message in task.messages
     ]
-    artifacts = [_answer_artifact(work)] if work.phase == "completed" else []
+    artifacts = [_answer_artifact(task)] if task.phase == "completed" else []
     return types.Task(
-        id=work.id, context_id=work.session, status=_task_status(work, problem), artifacts=artifacts, history=history
+        id=task.id, context_id=task.session, status=_task_status(task, problem), artifacts=artifacts, history=history
     )
 
 
 class A2AUpdateRenderer:
-    """Turns what a reader hears into updates. It is given each event after the task has taken it in."""
+    """Turns a session's changes into the updates of one task's stream."""
 
-    def __init__(self, work: A2ATask) -> None:
-        self._work = work
-        self._phase = work.phase
-        self._drafted = False  # Whether the client's artifact holds a draft,
-        self._growing = False  # and whether that is of the attempt under way.
+    def __init__(self, task: A2ATask) -> None:
+        self._task = task
+        self._phase = task.phase
+        self._has_draft = False  # Whether the client's artifact holds one.
+        self._is_appending = False  # Whether that is of the attempt under way.
 
-    def of(self, event: e.Event) -> Iterator[A2ATaskUpdate]:
-        # A subagent's text is not the answer.
-        work = self._work
-        main = event.path.count("/") == 1
-        match event:
-            case e.ModelStarted() if main:
-                self._growing = False
-            case e.TextDelta() if main:
-                yield self._artifact(_draft_artifact(event.text), append=self._growing)
-                self._drafted = self._growing = True
-            case e.TextReset() if main:
-                yield from self._retract()
-            case e.ToolStarted():
-                note = _build_message(work, [types.Part(text=f"Calling {event.tool}.")], event.seq)
-                yield self._update(types.TaskStatus(state=task_state(work), message=note, timestamp=event.at))
-        if self._phase != work.phase:
-            self._phase = work.phase
-            if work.phase == "completed":
-                yield self._artifact(_answer_artifact(work), last=True)
-            elif work.at_rest:
-                yield from self._retract()
-            yield self._update(_task_status(work))
+    def render(self, event: e.Event, changes: list[ViewChange]) -> Iterator[A2ATaskUpdate]:
+        """Call it after the task has taken the event in."""
+        task = self._task
+        for change in changes:
+            match change:
+                case MessageChanged(message=message) if message.is_root and message.author == "model":
+                    yield from self._update_draft(change)
+                case ToolCallChanged("started", call):
+                    note = _build_message(task, [types.Part(text=f"Calling {call.tool}.")], event.seq)
+                    yield self._status_update(
+                        types.TaskStatus(state=task_state(task), message=note, timestamp=event.at)
+                    )
+        if self._phase != task.phase:
+            self._phase = task.phase
+            if task.phase == "completed":
+                yield self._artifact_update(_answer_artifact(task), last=True)
+            elif task.is_at_rest:
+                yield from self._retract_draft()
+            yield self._status_update(_task_status(task))
 
-    def _retract(self) -> Iterator[A2ATaskUpdate]:
-        if self._drafted:
-            self._drafted = self._growing = False
-            yield self._artifact(_draft_artifact(""))
+    def _update_draft(self, change: MessageChanged) -> Iterator[A2ATaskUpdate]:
+        match change.what:
+            case "started":
+                self._is_appending = False
+            case "text":
+                yield self._artifact_update(_draft_artifact(change.delta), append=self._is_appending)
+                self._has_draft = True
+                self._is_appending = True
+            case "retracted":
+                yield from self._retract_draft()
 
-    def _artifact(self, artifact: types.Artifact, *, append: bool = False, last: bool = False) -> A2ATaskUpdate:
+    def _retract_draft(self) -> Iterator[A2ATaskUpdate]:
+        if self._has_draft:
+            self._has_draft = False
+            self._is_appending = False
+            yield self._artifact_update(_draft_artifact(""))
+
+    def _artifact_update(self, artifact: types.Artifact, *, append: bool = False, last: bool = False) -> A2ATaskUpdate:
         return types.TaskArtifactUpdateEvent(
-            task_id=self._work.id, context_id=self._work.session, artifact=artifact, append=append, last_chunk=last
+            task_id=self._task.id, context_id=self._task.session, artifact=artifact, append=append, last_chunk=last
         )
 
-    def _update(self, status: types.TaskStatus) -> A2ATaskUpdate:
-        return types.TaskStatusUpdateEvent(task_id=self._work.id, context_id=self._work.session, status=status)
+    def _status_update(self, status: types.TaskStatus) -> A2ATaskUpdate:
+        return types.TaskStatusUpdateEvent(task_id=self._task.id, context_id=self._task.session, status=status)
 
 
-def _task_status(work: A2ATask, problem: str | None = None) -> types.TaskStatus:
+def _task_status(task: A2ATask, problem: str | None = None) -> types.TaskStatus:
     parts = []
-    ending = work.ending
-    if work.phase == "input_required":
-        parts = question_parts(work, problem)
+    ending = task.ending
+    if task.phase == "input_required":
+        parts = question_parts(task, problem)
     elif ending and ending.error:
         parts = [types.Part(text=ending.error)]
     elif ending and ending.wake_at:
         parts = [types.Part(text=f"Sleeping until {ending.wake_at.isoformat()}.")]
-    message = _build_message(work, parts, (work.updated, problem)) if parts else None
-    return types.TaskStatus(state=task_state(work), message=message, timestamp=work.updated)
+    message = _build_message(task, parts, (task.updated, problem)) if parts else None
+    return types.TaskStatus(state=task_state(task), message=message, timestamp=task.updated)
 
 
 def _build_message(
-    work: A2ATask, parts: list[types.Part], mark: object, role: types.Role | None = None
+    task: A2ATask, parts: list[types.Part], identity: object, role: types.Role | None = None
 ) -> types.Message:
-    id = digest((work.id, mark))
+    id = digest((task.id, identity))
     role = role or types.Role.ROLE_AGENT
-    return types.Message(message_id=id, task_id=work.id, context_id=work.session, role=role, parts=parts)
+    return types.Message(message_id=id, task_id=task.id, context_id=task.session, role=role, parts=parts)
 
 
 def _draft_artifact(text: str) -> types.Artifact:
     return types.Artifact(artifact_id=ANSWER_ARTIFACT_ID, parts=[types.Part(text=text)])
 
 
-def _answer_artifact(work: A2ATask) -> types.Artifact:
-    output = work.ending.output if work.ending else None
+def _answer_artifact(task: A2ATask) -> types.Artifact:
+    output = task.ending.output if task.ending else None
     part = types.Part(text=output) if isinstance(output, str) else data_part(output)
     return types.Artifact(artifact_id=ANSWER_ARTIFACT_ID, name=ANSWER_ARTIFACT_ID, parts=[part])

@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from a2a.types import Message, Role
+from a2a.types import Message, Part, Role
 from a2a.utils import errors
 
 from tierline.capabilities.a2a.parts import parts_text
@@ -29,11 +29,11 @@ _COPIES = 5  # Of a task that is being sent, the SDK keeps a protobuf, a dict, i
 
 @dataclass(frozen=True)
 class A2ATaskHandle:
-    """A task, and the fold that it is a part of. `problem` is why the message that led here was not taken."""
+    """A task, and the context that it is a part of. `problem` is why the message that led here was not taken."""
 
     journal: JournalReader
     context: A2AContext
-    work: A2ATask
+    task: A2ATask
     problem: str | None = None
 
 
@@ -47,121 +47,126 @@ class A2ATaskService:
     async def find(self, id: str, key: str | None = None) -> A2ATaskHandle:
         """With a `key`, the context also remembers the task that took that message."""
 
-        def wanted(work: A2ATask) -> bool:
-            return work.id == id or (key is not None and work.took(key))
+        def wanted(task: A2ATask) -> bool:
+            return task.id == id or (key is not None and task.has_key(key))
 
         with suppress(UsageError):
-            journal, context = await self._context(id.rpartition(":")[0], wanted)
-            for work in context.tasks:
-                if work.id == id:
-                    return A2ATaskHandle(journal, context, work)
+            journal, context = await self._load_context(id.rpartition(":")[0], wanted)
+            for task in context.tasks:
+                if task.id == id:
+                    return A2ATaskHandle(journal, context, task)
         raise errors.TaskNotFoundError(f"You have no task {id!r:.80} with the agent {self.agent}.")
 
     async def tasks(self, session: str) -> list[A2ATask]:
         """Those of one context or, if none is named, of the latest, without their content."""
-        latest = () if session else await self.hub.sessions(self.caller, MAX_LISTED)
+        if session:
+            sessions = [session]
+        else:
+            latest = await self.hub.sessions(self.caller, MAX_LISTED)
+            sessions = [summary.session for summary in latest if summary.agent == self.agent]
         found = []
-        for id in [session] if session else [one.session for one in latest if one.agent == self.agent]:
+        for id in sessions:
             with suppress(NotFoundError):
-                _, context = await self._context(id, lambda work: False)
-                for work in context.tasks:
-                    work.forget_content()
-                    found.append(work)
+                _, context = await self._load_context(id, lambda task: False)
+                for task in context.tasks:
+                    task.forget_content()
+                    found.append(task)
         return found
 
     async def with_content(self, listed: Sequence[A2ATask]) -> list[A2ATask]:
-        await self.claim.hold("listed", _COPIES * sum(work.size for work in listed))
-        ids = {work.id for work in listed}
+        await self.claim.hold("listed", _COPIES * sum(task.size for task in listed))
+        ids = {task.id for task in listed}
         found: dict[str, A2ATask] = {}
-        for session in {work.session for work in listed}:
+        for session in {task.session for task in listed}:
             with suppress(NotFoundError):
-                _, context = await self._context(session, lambda work: work.id in ids)
-                found |= {work.id: work for work in context.tasks if work.id in ids}
-        return [found[work.id] for work in listed if work.id in found]
+                _, context = await self._load_context(session, lambda task: task.id in ids)
+                found |= {task.id: task for task in context.tasks if task.id in ids}
+        return [found[task.id] for task in listed if task.id in found]
 
-    async def take(self, message: Message) -> A2ATaskHandle:
+    async def accept_message(self, message: Message) -> A2ATaskHandle:
         if message.role != Role.ROLE_USER:
             raise errors.InvalidParamsError("A message to an agent has the role ROLE_USER.")
         key = digest(("a2a", self.agent, message.message_id))
-        return await (self._reply if message.task_id else self._begin)(message, key)
+        if message.task_id:
+            return await self._answer_question(message, key)
+        return await self._start_task(message, key)
 
     async def cancel(self, id: str) -> A2ATask:
-        if (work := (await self.find(id)).work).over:
-            raise errors.TaskNotCancelableError(f"The task has already ended as {work.phase}.")
-        await self.hub.cancel(self.caller, work.session)
-        place = await self.find(id)
-        if not place.work.over:
+        if (task := (await self.find(id)).task).is_final:
+            raise errors.TaskNotCancelableError(f"The task has already ended as {task.phase}.")
+        await self.hub.cancel(self.caller, task.session)
+        handle = await self.find(id)
+        if not handle.task.is_final:
             with suppress(TimeoutError):
-                async with asyncio.timeout(STOP_SECONDS), aclosing(self.follow(place)) as updates:
+                async with asyncio.timeout(STOP_SECONDS), aclosing(self.follow(handle)) as updates:
                     async for _ in updates:
                         pass
-        return place.work
+        return handle.task
 
     async def follow(
-        self, place: A2ATaskHandle, still: TokenCheck | None = None
+        self, handle: A2ATaskHandle, is_authorized: TokenCheck | None = None
     ) -> AsyncGenerator[A2ATaskUpdate, None]:
-        """Keep `place` up to date until its task next comes to rest, or the hub closes."""
-        context = place.context
-        work = place.work
-        updates = A2AUpdateRenderer(work)
-        after = context.streaming - 1 if context.streaming else context.seq  # Only then is its text given in full.
-        every = self.hub.batches(self.caller, place.journal, after, "end")
-        async with aclosing(while_authorized(every, still) if still else every) as batches:
+        """Keep `handle` up to date until its task next comes to rest, or the hub closes."""
+        context = handle.context
+        task = handle.task
+        renderer = A2AUpdateRenderer(task)
+        subscription = self.hub.batches(self.caller, handle.journal, context.follow_after, "end")
+        if is_authorized:
+            subscription = while_authorized(subscription, is_authorized)
+        async with aclosing(subscription) as batches:
             async for batch in batches:
                 for event in batch:
                     if 0 < event.seq <= context.seq:
                         continue
-                    before = work.phase
-                    if event.seq:
-                        context.apply(event)
-                    for update in updates.of(event):
+                    before = task.phase
+                    for update in renderer.render(event, context.apply(event)):
                         yield update
-                    if work.at_rest and work.phase != before:
+                    if task.is_at_rest and task.phase != before:
                         return
                 await self._claim_for(context)
 
-    async def _begin(self, message: Message, key: str) -> A2ATaskHandle:
+    async def _start_task(self, message: Message, key: str) -> A2ATaskHandle:
         session = message.context_id or self.hub.new_id(self.caller, key)
-        stored = scoped_idempotency_key(self.caller, key)
+        stored_key = scoped_idempotency_key(self.caller, key)
         with suppress(NotFoundError):
-            _, context = await self._context(session, lambda work: work.took(stored))
-            if (live := context.live) and not context.having(stored):
+            _, context = await self._load_context(session, lambda task: task.has_key(stored_key))
+            if (other := context.unfinished_task) and not context.task_with_key(stored_key):
                 raise errors.UnsupportedOperationError(
-                    f"This context has the unfinished task {live.id}. Answer it with its taskId, wait or cancel it."
+                    f"This context has the unfinished task {other.id}. Answer it with its taskId, wait or cancel it."
                 )
-        binary = [part.HasField("raw") and not part.media_type.startswith("text/") for part in message.parts]
-        files = [part.raw for part, is_file in zip(message.parts, binary, strict=True) if is_file]
-        text = parts_text(part for part, is_file in zip(message.parts, binary, strict=True) if not is_file)
+        files = [part.raw for part in message.parts if _is_file(part)]
+        text = parts_text(part for part in message.parts if not _is_file(part))
         try:
             load_attachments(files)
         except UsageError as error:
             raise errors.ContentTypeNotSupportedError(str(error)) from None
         await self.hub.send(self.caller, session, text, agent=self.agent, key=key, files=files)
-        journal, context = await self._context(session, lambda work: work.took(stored))
-        if not (work := context.having(stored)):
+        journal, context = await self._load_context(session, lambda task: task.has_key(stored_key))
+        if not (task := context.task_with_key(stored_key)):
             raise errors.InternalError("The message is stored, but its session is busy. Send it again with this id.")
-        return A2ATaskHandle(journal, context, work)
+        return A2ATaskHandle(journal, context, task)
 
-    async def _reply(self, message: Message, key: str) -> A2ATaskHandle:
-        place = await self.find(message.task_id, scoped_idempotency_key(self.caller, key))
-        work = place.work
-        if message.context_id not in ("", work.session):
-            raise errors.InvalidParamsError(f"That task is in the context {work.session}.")
-        if place.context.having(scoped_idempotency_key(self.caller, key)):
-            return place
-        if work.phase != "input_required":
-            then = "Send a message with its contextId alone to go on" if work.over else "Wait for it, or cancel it"
-            raise errors.UnsupportedOperationError(f"The task is {work.phase}, and asks nothing. {then}.")
+    async def _answer_question(self, message: Message, key: str) -> A2ATaskHandle:
+        stored_key = scoped_idempotency_key(self.caller, key)
+        handle = await self.find(message.task_id, stored_key)
+        task = handle.task
+        if message.context_id not in ("", task.session):
+            raise errors.InvalidParamsError(f"That task is in the context {task.session}.")
+        if handle.context.task_with_key(stored_key):
+            return handle
+        if task.phase != "input_required":
+            advice = (
+                "Send a message with its contextId alone to go on" if task.is_final else "Wait for it, or cancel it"
+            )
+            raise errors.UnsupportedOperationError(f"The task is {task.phase}, and asks nothing. {advice}.")
         try:
-            question, answer = questions.parse_answer(message, work, self.caller.name)
-            given = {"arguments": answer.arguments, "reason": answer.reason, "value": answer.value}
-            await self.hub.answer(self.caller, work.session, question, answer.approve, **given, key=key)
+            question, answer = questions.parse_answer(message, task, self.caller.name)
+            await self.hub.answer(self.caller, task.session, question.id, answer, key=key)
         except UsageError as error:
-            now = await self.find(work.id)
-            return replace(now, problem=str(error))
-        return await self.find(work.id)
+            return replace(await self.find(task.id), problem=str(error))
+        return await self.find(task.id)
 
-    async def _context(self, session: str, wanted: Callable[[A2ATask], bool]) -> tuple[JournalReader, A2AContext]:
+    async def _load_context(self, session: str, wanted: Callable[[A2ATask], bool]) -> tuple[JournalReader, A2AContext]:
         journal = await self.hub.reader(self.caller, session, self.claim)
         if (await self.hub.summary(self.caller, session)).agent != self.agent:
             raise NotFoundError(f"The context {session} belongs to another agent.")
@@ -171,3 +176,7 @@ class A2ATaskService:
 
     async def _claim_for(self, context: A2AContext) -> None:
         await self.claim.hold("tasks", _COPIES * context.weight)
+
+
+def _is_file(part: Part) -> bool:
+    return part.HasField("raw") and not part.media_type.startswith("text/")

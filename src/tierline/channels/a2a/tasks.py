@@ -11,6 +11,9 @@ from typing import Literal
 import msgspec
 
 from tierline.core import events as e
+from tierline.orchestration.views.items import MessageChanged, MessageView, QuestionChanged, RunChanged, ViewChange
+from tierline.orchestration.views.question_view import QuestionView
+from tierline.orchestration.views.session_view import SessionView
 
 A2ATaskPhase = Literal["submitted", "working", "input_required", "completed", "failed", "canceled"]
 _FINAL_PHASES: dict[str, A2ATaskPhase] = {
@@ -25,17 +28,15 @@ _TASK_BYTES = 100
 
 @dataclass(eq=False)
 class A2ATask:
-    """One task."""
-
     session: str
-    opened: int
+    opened: int  # The `seq` of an event.
     updated: datetime
     phase: A2ATaskPhase = "submitted"
-    messages: list[e.InputReceived] = field(default_factory=list)
-    questions: dict[str, e.QuestionAsked] = field(default_factory=dict)  # The open ones, oldest first.
+    messages: list[MessageView] = field(default_factory=list)  # The user's.
+    questions: dict[str, QuestionView] = field(default_factory=dict)  # The open ones, oldest first.
     answers: list[e.QuestionAnswered] = field(default_factory=list)
     ending: e.RunFinished | None = None
-    cancelling: bool = False
+    is_cancelling: bool = False
     size: int = 0  # About the bytes of its content. It stays when that is forgotten.
 
     @property
@@ -43,15 +44,20 @@ class A2ATask:
         return f"{self.session}:{self.opened}"
 
     @property
-    def over(self) -> bool:
+    def is_final(self) -> bool:
         return self.phase in _FINAL_PHASES.values()
 
     @property
-    def at_rest(self) -> bool:
-        return self.over or self.phase == "input_required"
+    def is_at_rest(self) -> bool:
+        return self.is_final or self.phase == "input_required"
 
-    def took(self, key: str | None) -> bool:
-        return any(said.key == key for said in self.messages) or any(said.key == key for said in self.answers)
+    def has_key(self, key: str | None) -> bool:
+        """Whether it took the message or answer that has this idempotency key."""
+        return any(message.key == key for message in self.messages) or any(answer.key == key for answer in self.answers)
+
+    def set_phase(self, phase: A2ATaskPhase, at: datetime) -> None:
+        self.phase = phase
+        self.updated = at
 
     def forget_content(self) -> None:
         self.messages = []
@@ -65,72 +71,75 @@ class A2AContext:
 
     def __init__(self, session: str, wanted: Callable[[A2ATask], bool]) -> None:
         self.session = session
-        self.seq = 0
-        self._wanted = wanted
-        self._kept = 0  # The size of the earlier tasks that were wanted.
         self.tasks: list[A2ATask] = []
-        self.streaming: int | None = None  # The event that began the agent's own request, while that is under way.
+        self._wanted = wanted
+        self._kept_size = 0  # Of the earlier tasks that were wanted.
+        self._view = SessionView(keep_finished=False)
+        self._reply: MessageView | None = None  # The root agent's latest.
         self._run = 0
-        self._unread: list[e.InputReceived] = []
+
+    @property
+    def seq(self) -> int:
+        return self._view.seq
+
+    @property
+    def follow_after(self) -> int:
+        """A subscription gets a reply's streamed text only if it begins before that reply."""
+        return self._reply.seq - 1 if self._reply and self._reply.status == "streaming" else self.seq
 
     @property
     def weight(self) -> int:
         """About the bytes that it holds."""
-        return self._kept + sum(work.size for work in self.tasks[-1:]) + _TASK_BYTES * len(self.tasks)
+        return self._kept_size + sum(task.size for task in self.tasks[-1:]) + _TASK_BYTES * len(self.tasks)
 
     @property
-    def live(self) -> A2ATask | None:
-        return self.tasks[-1] if self.tasks and not self.tasks[-1].over else None
+    def unfinished_task(self) -> A2ATask | None:
+        return self.tasks[-1] if self.tasks and not self.tasks[-1].is_final else None
 
-    def having(self, key: str | None) -> A2ATask | None:
-        """The task that took the message with this key."""
-        return next((work for work in reversed(self.tasks) if work.took(key)), None)
+    def task_with_key(self, key: str | None) -> A2ATask | None:
+        return next((task for task in reversed(self.tasks) if task.has_key(key)), None)
 
-    def apply(self, event: e.Event) -> None:
-        self.seq = event.seq
-        work = self.live
-        match event:
-            case e.InputReceived(path="", nudge=False):
-                (work or self._open(event)).messages.append(event)
-                self._unread.append(event)
-            case e.InputDelivered() if "/" not in event.path:
-                self._unread = []
-            case e.ModelStarted() | e.ModelFinished() if event.path.count("/") == 1:
-                self.streaming = event.seq if isinstance(event, e.ModelStarted) else None
-            case e.RunStarted():
-                if not work and event.run != self._run:  # For messages that came too late for the last run.
-                    self._open(event).messages += self._unread
-                self._run = event.run
-                self.tasks[-1].ending = None
-                _set_phase(self.tasks[-1], "working", event)
-            case e.CancelRequested() if work:
-                work.cancelling = True
-            case e.QuestionAsked() if work:
-                work.questions[event.id] = event
-            case e.QuestionAnswered() if self.tasks:
-                self.tasks[-1].questions.pop(event.id, None)
-                self.tasks[-1].answers.append(event)
-                if work and work.phase == "input_required":
-                    _set_phase(work, "working", event)
-            # Before a task has started, what ends is the run that it replaces.
-            case e.RunFinished() if work and (work.phase != "submitted" or work.cancelling):
-                work.ending = event
-                _set_phase(
-                    work, _FINAL_PHASES.get(event.status, "input_required" if work.questions else "working"), event
-                )
+    def apply(self, event: e.Event) -> list[ViewChange]:
+        changes = self._view.apply(event)
+        for change in changes:
+            self._apply_change(change, event)
         if self.tasks and isinstance(event, _CONTENT_EVENTS):
             self.tasks[-1].size += len(msgspec.json.encode(event))
+        return changes
 
-    def _open(self, event: e.Event) -> A2ATask:
+    def _apply_change(self, change: ViewChange, event: e.Event) -> None:
+        task = self.unfinished_task
+        match change:
+            case MessageChanged("queued", message):
+                (task or self._open_task(event)).messages.append(message)
+            case MessageChanged("started", message) if message.is_root:
+                self._reply = message
+            case QuestionChanged("opened", view) if task:
+                task.questions[view.question.id] = view
+            case QuestionChanged("closed", view) if self.tasks and view.answer:
+                self.tasks[-1].questions.pop(view.question.id, None)
+                self.tasks[-1].answers.append(view.answer)
+                if task and task.phase == "input_required":
+                    task.set_phase("working", event.at)
+            case RunChanged(e.RunStarted(run=run)):
+                if not task and run != self._run:  # For messages that came too late for the last run.
+                    self._open_task(event).messages += self._view.queued
+                self._run = run
+                self.tasks[-1].ending = None
+                self.tasks[-1].set_phase("working", event.at)
+            case RunChanged(e.CancelRequested()) if task:
+                task.is_cancelling = True
+            # Before a task has started, what ends is the run that it replaces.
+            case RunChanged(e.RunFinished() as ending) if task and (task.phase != "submitted" or task.is_cancelling):
+                task.ending = ending
+                paused: A2ATaskPhase = "input_required" if task.questions else "working"
+                task.set_phase(_FINAL_PHASES.get(ending.status, paused), event.at)
+
+    def _open_task(self, event: e.Event) -> A2ATask:
         for previous in self.tasks[-1:]:
             if self._wanted(previous):
-                self._kept += previous.size
+                self._kept_size += previous.size
             else:
                 previous.forget_content()
-        self.tasks.append(work := A2ATask(self.session, event.seq, event.at))
-        return work
-
-
-def _set_phase(work: A2ATask, phase: A2ATaskPhase, event: e.Event) -> None:
-    work.phase = phase
-    work.updated = event.at
+        self.tasks.append(A2ATask(self.session, event.seq, event.at))
+        return self.tasks[-1]

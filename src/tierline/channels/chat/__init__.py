@@ -1,1 +1,1 @@
-"""Chat apps, as clients of a hub. The parts that are specific to Telegram are in `telegram`."""
+"""Chat apps, as clients of a hub. Each app is a subpackage that implements `ChatAPI`, and the rest knows of none."""

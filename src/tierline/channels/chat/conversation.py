@@ -4,18 +4,17 @@ import asyncio
 import logging
 from contextlib import aclosing, suppress
 
-from tierline.channels.chat import questions
+from tierline.channels.chat.api import ChatAddress, ChatAPI, ChatPage
 from tierline.channels.chat.bookmarks import ChatBinding, ChatBookmark, ChatBookmarkStore
 from tierline.channels.chat.message_sync import ChatMessageSync
+from tierline.channels.chat.questions import ChatQuestionCard, question_card
 from tierline.channels.chat.renderer import ChatPost, ChatRenderer
-from tierline.channels.chat.telegram.bot_api import ChatAddress, TelegramBotAPI
-from tierline.channels.chat.telegram.pages import ChatPage
 from tierline.channels.hub import Caller, Hub, NotFoundError
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.results import Question, Result
+from tierline.orchestration.views.question_view import QuestionView
 
 log = logging.getLogger("tierline.warnings")
-TYPING_SECONDS = 4.5  # Telegram shows "typing" for five.
 RETRY_SECONDS = 2.0
 MAX_NOTICES = 20  # That wait to be shown.
 
@@ -24,158 +23,167 @@ class ChatConversation:
     def __init__(
         self,
         hub: Hub,
-        api: TelegramBotAPI,
+        api: ChatAPI,
         bookmarks: ChatBookmarkStore,
-        seat: ChatBinding,
+        binding: ChatBinding,
         caller: Caller,
-        mark: ChatBookmark,
+        bookmark: ChatBookmark,
     ) -> None:
         self._hub = hub
         self._api = api
         self._bookmarks = bookmarks
-        self.seat = seat
+        self.binding = binding
         self.caller = caller
-        self.mark = mark
-        self._place = ChatAddress(seat.chat, seat.topic)
-        self._posts = ChatRenderer(mark.number, mark.start)
-        self._board = ChatMessageSync(api, self._place, mark.messages, self.keep)
+        self.bookmark = bookmark
+        self._address = ChatAddress(binding.chat, binding.topic)
+        self._renderer = ChatRenderer(api.limits, bookmark.tag, bookmark.start)
+        self._sync = ChatMessageSync(api, self._address, bookmark.messages, self.save)
         self._notices: dict[str, ChatPost] = {}
         self._changed = asyncio.Event()
-        self._keeping = asyncio.Lock()
+        self._save_lock = asyncio.Lock()
         self._reader: asyncio.Task[None] | None = None
 
     @property
     def session(self) -> str:
-        return self.mark.session
+        return self.bookmark.session
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
         """Go on from the bookmark. What the chat has seen the last of is not shown again."""
         self._tasks = tasks
-        if self.mark.number:
+        if self.bookmark.tag:
             with suppress(UsageError):  # The session is gone, or its first message will be delivered again.
                 await self._catch_up()
-                self._read()
-        for key, post in list(self._posts.posts.items()):
-            if post.final and post.seq <= self.mark.shown and key not in self.mark.messages:
-                del self._posts.posts[key]
-        for key in self.mark.messages.keys() - self._posts.posts.keys():
-            self._board.forget(key)
-        tasks.create_task(self._show())
+                self._start_reading()
+        posts = self._renderer.posts
+        for key, post in list(posts.items()):
+            if post.is_final and post.seq <= self.bookmark.shown and key not in self.bookmark.messages:
+                del posts[key]
+        for key in self.bookmark.messages.keys() - posts.keys():
+            self._sync.forget(key)
+        tasks.create_task(self._write_to_chat())
 
     async def result(self) -> Result | None:
+        """None while there is no session."""
         with suppress(NotFoundError):
-            return await self._hub.result(self.caller, self.session) if self.mark.number else None
+            return await self._hub.result(self.caller, self.session) if self.bookmark.tag else None
         return None
 
-    async def send(self, text: str, message: int, result: Result | None) -> None:
-        if result is None:
-            await self._turn_to(message)
-        await self._hub.send(self.caller, self.session, text, key=f"telegram:{message}")
-        self._read()
+    async def send(self, text: str, message_id: int, *, starts_session: bool) -> None:
+        if starts_session:
+            await self._switch_session(message_id)
+        await self._hub.send(self.caller, self.session, text, key=f"{self._api.platform}:{message_id}")
+        self._start_reading()
 
     async def cancel(self) -> bool:
         """Returns whether there was anything to cancel."""
         result = await self.result()
-        if unfinished := bool(result and result.status not in ("new", "completed", "cancelled")):
-            await self._hub.cancel(self.caller, self.session)
-        return unfinished
+        if not result or result.status in ("new", "completed", "cancelled"):
+            return False
+        await self._hub.cancel(self.caller, self.session)
+        return True
 
     async def leave(self) -> None:
         """End the session. The next message starts another."""
-        with suppress(UsageError):  # A session that can no longer be steered must still be possible to leave.
+        with suppress(UsageError):  # A session that takes no more commands must still be possible to leave.
             if await self.cancel():
                 await self._catch_up()
-        await self._turn_to(0)
+        await self._switch_session(0)
+
+    def card(self, question: Question) -> ChatQuestionCard:
+        return question_card(QuestionView(question), self._api.limits, self.bookmark.tag)
 
     def was_shown(self, question: Question, before: int) -> bool:
-        ids = self.mark.messages.get(question.id, [])
-        return len(ids) == len(questions.question_card(question, self.mark.number).pages) and ids[-1] < before
+        ids = self.bookmark.messages.get(question.id, [])
+        return len(ids) == len(self.card(question).pages) and ids[-1] < before
 
-    def notice(self, content: str | tuple[ChatPage, ...]) -> None:
+    def notify(self, content: str | tuple[ChatPage, ...]) -> None:
         if len(self._notices) < MAX_NOTICES:
-            self._notices.setdefault(f"notice {self.mark.heard} {len(self._notices)}", ChatPost(content, final=True))
+            key = f"notice {self.bookmark.last_handled} {len(self._notices)}"
+            self._notices.setdefault(key, ChatPost(content, is_final=True))
             self._changed.set()
 
-    async def keep(self) -> None:
-        async with self._keeping:
-            await self._bookmarks.write(self.seat, self.mark)
+    async def save(self) -> None:
+        async with self._save_lock:
+            await self._bookmarks.write(self.binding, self.bookmark)
 
-    async def _turn_to(self, number: int) -> None:
+    async def _switch_session(self, tag: int) -> None:
         """What the chat still lacks of the old session is shown as notices are: once, unless the bot stops first."""
         self._stop_reading()
-        self._posts.withdraw("the conversation was left")  # A cancel may still be on its way into the journal.
-        for key, post in self._posts.posts.items():
-            self._notices[left := f"{self.mark.number} {key}"] = post
-            self._board.rename(key, left)
-        self.mark.number = number
-        self.mark.start = 0
-        self.mark.shown = 0
-        self.mark.session = f"telegram-{self._hub.new_id(self.caller)}"  # Nobody can guess it, and take it first.
-        self._posts = ChatRenderer(number, 0)
+        # A cancel may still be on its way into the journal.
+        self._renderer.withdraw_questions("the conversation was left")
+        for key, post in self._renderer.posts.items():
+            notice_key = f"{self.bookmark.tag} {key}"
+            self._notices[notice_key] = post
+            self._sync.rename(key, notice_key)
+        self.bookmark.tag = tag
+        self.bookmark.start = 0
+        self.bookmark.shown = 0
+        # Random, so that nobody can guess it and take it first.
+        self.bookmark.session = f"{self._api.platform}-{self._hub.new_id(self.caller)}"
+        self._renderer = ChatRenderer(self._api.limits, tag)
         self._changed.set()
-        await self.keep()
+        await self.save()
 
     async def _catch_up(self) -> None:
         self._stop_reading()
-        for event in await self._hub.events(self.caller, self.session, after=self._posts.seq):
-            self._posts.follow(event)
+        for event in await self._hub.events(self.caller, self.session, after=self._renderer.seq):
+            self._renderer.apply(event)
 
-    def _read(self) -> None:
+    def _start_reading(self) -> None:
         if self._reader is None or self._reader.done():
-            self._reader = self._tasks.create_task(self._follow(self.session, self._posts))
+            self._reader = self._tasks.create_task(self._read_session(self.session, self._renderer))
 
     def _stop_reading(self) -> None:
         if self._reader:
             self._reader.cancel()
         self._reader = None
 
-    async def _follow(self, session: str, posts: ChatRenderer) -> None:
+    async def _read_session(self, session: str, renderer: ChatRenderer) -> None:
         while True:
             try:
-                async with aclosing(self._hub.follow(self.caller, session, after=posts.seq, until="never")) as events:
+                async with aclosing(self._hub.follow(self.caller, session, renderer.seq, until="never")) as events:
                     async for event in events:
-                        posts.follow(event)
+                        renderer.apply(event)
                         self._changed.set()
-                return None
+                return
             except StoreError as error:
                 log.warning("Session %s cannot be read just now: %s", session, error)
                 await asyncio.sleep(RETRY_SECONDS)
             except UsageError as error:
-                return self.notice(f"{error} Send /new to start again.")
+                self.notify(f"{error} Send /new to start again.")
+                return
 
-    async def _show(self) -> None:
+    async def _write_to_chat(self) -> None:
         loop = asyncio.get_running_loop()
-        typed = -TYPING_SECONDS
+        typing_seconds = self._api.limits.typing_seconds
+        typing_until = 0.0
         while True:
-            await self._api.ready(self.seat.chat)  # First, so that what is sent is the latest.
+            await self._api.wait_until_writable(self.binding.chat)  # First, so that what is sent is the latest.
             self._changed.clear()
             try:
-                if await self._show_one():
+                if await self._sync.sync_one(self._notices | self._renderer.posts):
                     continue
+                await self._forget_final_posts()
             except StoreError as error:
                 log.warning("The bookmark of session %s cannot be stored just now: %s", self.session, error)
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if self._posts.running and loop.time() >= typed + TYPING_SECONDS:
-                typed = loop.time()
-                await self._api.typing(self._place)
+            if self._renderer.is_running and loop.time() >= typing_until:
+                typing_until = loop.time() + typing_seconds
+                await self._api.show_typing(self._address)
             with suppress(TimeoutError):
-                async with asyncio.timeout(TYPING_SECONDS if self._posts.running else None):
+                async with asyncio.timeout(typing_seconds if self._renderer.is_running else None):
                     await self._changed.wait()
 
-    async def _show_one(self) -> bool:
-        """Returns False if the chat was up to date."""
-        posts = self._posts
-        if change := self._board.behind(self._notices | posts.posts):
-            await self._board.change(*change)
-            return True
-        done = [*self._notices, *(key for key, post in posts.posts.items() if post.final)]
+    async def _forget_final_posts(self) -> None:
+        """For when the chat is up to date."""
+        renderer = self._renderer
+        final = [*self._notices, *(key for key, post in renderer.posts.items() if post.is_final)]
         self._notices.clear()
-        for key in done:
-            posts.posts.pop(key, None)
-            self._board.forget(key)
-        if done:
-            self.mark.start = posts.start
-            self.mark.shown = posts.seq
-            await self.keep()
-        return False
+        for key in final:
+            renderer.posts.pop(key, None)
+            self._sync.forget(key)
+        if final:
+            self.bookmark.start = renderer.start
+            self.bookmark.shown = renderer.seq
+            await self.save()

@@ -66,21 +66,16 @@ def serve_mcp(
     name = name or "tierline"
     model = model or default_model_or_placeholder()
     built = Agent(model, name=name, tools=tools, policy=policy, budget=budget, plugins=plugins, store=store)
-    serve_service(
-        MCPToolService(replace(built.spec, instructions=instructions), built.store, built.budget, deps),
-        port,
-        host,
-        token,
-    )
+    service = MCPToolService(replace(built.spec, instructions=instructions), built.store, built.budget, deps)
+    serve_service(service, port, host, token)
 
 
 def serve_service(service: MCPToolService, port: int | None, host: str, token: str | None) -> None:
     require_extra("mcp", "Serving MCP", "mcp")
     from tierline.channels.mcp_server.transports import serve_over_http, serve_over_stdio
 
-    activation.activate_telemetry(
-        service.agent.name
-    )  # The SDK opens its span, in the client's trace, before any run begins.
+    # The SDK opens its span, in the client's trace, before any run begins.
+    activation.activate_telemetry(service.agent.name)
     if port is not None:
         serve_over_http(service, host, port, token)
     elif host != LOOPBACK or token is not None:

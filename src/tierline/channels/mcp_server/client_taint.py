@@ -17,7 +17,7 @@ from tierline.core import events as e
 from tierline.core.context import Context
 from tierline.core.json_values import digest
 from tierline.core.plugin import Plugin
-from tierline.core.store import Store
+from tierline.core.store import Store, notes_of
 
 CLIENT_HEADER = "tierline-client"
 
@@ -27,7 +27,7 @@ class MCPClientScope:
     """The calls that share their taint."""
 
     id: str
-    stored: bool
+    is_stored: bool
 
 
 class MCPClientTaintTracker:
@@ -39,29 +39,29 @@ class MCPClientTaintTracker:
 
     def scope_of(self, ctx: ServerRequestContext) -> MCPClientScope:
         if ctx.request is None:  # Standard input has one client.
-            return MCPClientScope("", stored=False)
+            return MCPClientScope("", is_stored=False)
         headers = ctx.request.headers
         named = headers.get(CLIENT_HEADER)
         session = None if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS else headers.get("mcp-session-id")
         if session and not named:
-            return MCPClientScope(session, stored=False)
+            return MCPClientScope(session, is_stored=False)
         client = ctx.session.client_params
         name = {"header": named} if named else {"name": client and client.client_info.name}
         # As an owner of notes. No user can be that one, because a user's name has no tab.
-        return MCPClientScope(f"mcp client\t{digest([self._user, name])}", stored=True)
+        return MCPClientScope(f"mcp client\t{digest([self._user, name])}", is_stored=True)
 
     async def source(self, scope: MCPClientScope) -> str | None:
         """Where the untrusted text came from that this client was given, if it was given any."""
-        if not scope.stored:
+        if not scope.is_stored:
             return self._connections.get(scope.id)
-        return next((note.text for note in await self._store.notes.read(scope.id)), None)
+        return next((note.text for note in await notes_of(self._store).read(scope.id)), None)
 
     async def mark(self, scope: MCPClientScope, session: str) -> None:
         source = f"an earlier result for this MCP client, in session {session}"
-        if not scope.stored:
+        if not scope.is_stored:
             self._connections.setdefault(scope.id, source)
         elif not await self.source(scope):
-            await self._store.notes.add(scope.id, session, source, datetime.now(UTC))
+            await notes_of(self._store).add(scope.id, session, source, datetime.now(UTC))
             await self._store.sync()
 
 
@@ -73,7 +73,7 @@ class InheritedTaint(Plugin):
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
         if not ctx.taint:
-            ctx.distrust(self._source)
+            ctx.mark_untrusted(self._source)
         return await proceed()
 
 

@@ -10,19 +10,22 @@ from tierline.core.events import ToolFinished
 from tierline.core.json_values import as_text
 from tierline.core.messages import Attachment
 from tierline.core.tools import Tool
+from tierline.governance.budget import LARGER_BUDGET_ADVICE
+from tierline.orchestration.kernel.recovery import REPEAT_NEEDS_APPROVAL
 
 # What the kernel says of a session, and is not so for a client: its next call is another session.
-_SESSION_ONLY_SENTENCES = (" A person must approve any further call of it.", " Resume it with a larger budget.")
+_SESSION_ONLY_SENTENCES = (REPEAT_NEEDS_APPROVAL, LARGER_BUDGET_ADVICE)
 
 
 def to_mcp_tool(tool: Tool) -> types.Tool:
-    reads = tool.effect == "read"
-    outward = bool(tool.labels & {"untrusted", "sends"})
+    is_read = tool.effect == "read"
+    is_open_world = bool(tool.labels & {"untrusted", "sends"})
     hints = types.ToolAnnotations(
-        read_only_hint=reads,
-        destructive_hint=not reads,
-        idempotent_hint=reads or tool.effect == "idempotent",
-        open_world_hint=None if tool.effect == "composite" and not outward else outward,  # Its steps may be anything.
+        read_only_hint=is_read,
+        destructive_hint=not is_read,
+        idempotent_hint=is_read or tool.effect == "idempotent",
+        # A composite's steps may be anything.
+        open_world_hint=None if tool.effect == "composite" and not is_open_world else is_open_world,
     )
     schema = {"type": "object"} | tool.spec.parameters
     meta = {LABELS_KEY: shared_labels(tool.labels)}
@@ -45,13 +48,13 @@ def call_result(session: str, finished: ToolFinished) -> types.CallToolResult:
 def repeated_call_result(session: str, finished: ToolFinished) -> types.CallToolResult:
     """The reply to an answer that is sent again. It gives the result, in case the first reply was lost."""
     ending = "succeeded, with this result" if finished.outcome == "ok" else "did not succeed"
-    said = f"This call has already ended, and was not run again. It {ending}: {as_text(finished.value)}"
-    return error_result(session, said, "repeated")
+    message = f"This call has already ended, and was not run again. It {ending}: {as_text(finished.value)}"
+    return error_result(session, message, "repeated")
 
 
 def error_result(session: str, message: str, outcome: str = "error") -> types.CallToolResult:
     for sentence in _SESSION_ONLY_SENTENCES:
-        message = message.replace(sentence, "")
+        message = message.replace(f" {sentence}", "")
     return types.CallToolResult(
         content=[types.TextContent(text=message)], is_error=True, _meta=_result_meta(session, outcome)
     )

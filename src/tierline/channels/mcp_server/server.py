@@ -46,10 +46,10 @@ def build_mcp_server(service: MCPToolService) -> Server[Any]:
 
     async def call_tool(ctx: ServerRequestContext, params: types.CallToolRequestParams) -> MCPCallResponse:
         try:
-            exchange = MCPCallHandler(service, clients, ctx, params)
+            handler = MCPCallHandler(service, clients, ctx, params)
         except UsageError as error:
             raise MCPError(types.INVALID_PARAMS, f"The call cannot be recorded: {error}.") from None
-        return await tasks.run(exchange.respond())
+        return await tasks.run(handler.respond())
 
     async def add_instructions(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
         """Those that come with the tools, such as another server's, are known only once the tools are listed."""
@@ -82,10 +82,10 @@ def load_sealing_key(path: Path) -> bytes:
     try:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft, suppress(FileExistsError):
-                draft.write(os.urandom(KEY_BYTES))
-                os.fsync(draft.fileno())
-                os.link(draft.name, path)
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as temporary, suppress(FileExistsError):
+                temporary.write(os.urandom(KEY_BYTES))
+                os.fsync(temporary.fileno())
+                os.link(temporary.name, path)
         key = path.read_bytes()
     except OSError as error:
         raise UsageError(
@@ -102,8 +102,8 @@ class _MCPCallTasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.create_task(work)
+    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(coroutine)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from tierline.coding.missing_model import MissingModel
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol
@@ -26,7 +27,8 @@ from tierline.orchestration.session_client import new_session_id
 from tierline.orchestration.state.conversation import Conversation
 
 RELAY_INSTRUCTIONS = "Pass on the call of an MCP client."  # Sets the relay's own conversation apart from any under it.
-CALL_PATH = "run1/turn1/call0"
+_FIRST_TURN = EventPath(EventPath.of_run(1)).turn(1)
+CALL_PATH = EventPath(_FIRST_TURN).call(0)  # Of the client's call.
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,13 @@ class MCPToolService:
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
         policy = self.agent.policy and _ReportOncePolicy(self.agent.policy, self._reported)
-        survey = _ToolListingPlugin(replace(self.agent, policy=policy, tool_search_threshold=None))
-        job = RunRequest(InMemoryStore(), new_session_id(), replace(self.agent, plugins=[survey]), Budget())
+        listing = _ToolListingPlugin(replace(self.agent, policy=policy, tool_search_threshold=None))
+        request = RunRequest(InMemoryStore(), new_session_id(), replace(self.agent, plugins=[listing]), Budget())
         with suppress_telemetry():
-            result = await Session(job).run("List the tools.", deps=self.deps)
+            result = await Session(request).run("List the tools.", deps=self.deps)
         if result.status != "completed":
             raise UsageError(f"The tools cannot be listed. {result.error}")
-        return survey.found
+        return listing.found
 
 
 @dataclass(frozen=True)

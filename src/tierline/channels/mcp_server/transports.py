@@ -36,9 +36,7 @@ from tierline.foundation.system.hosts import is_loopback
 
 MAX_REQUEST = 4 * 2**20  # Bytes in the body of one HTTP request.
 SERVER_QUOTA = 2 * QUOTA_BYTES
-SHUTDOWN_GRACE_SECONDS = (
-    3  # Seconds that a server which is told to stop gives the calls under way, before it cancels them.
-)
+SHUTDOWN_GRACE_SECONDS = 3  # That the calls under way get when the server is told to stop.
 
 
 def serve_over_stdio(service: MCPToolService) -> None:
@@ -50,12 +48,12 @@ def serve_over_stdio(service: MCPToolService) -> None:
 
         lines: Any = (line.decode(errors="replace") async for line in read_lines_within_limits(stdin.read1, reply))
         async with stdio_server(lines) as (reader, writer):  # From here, descriptor 1 leads to standard error.
-            own = sys.stdout
+            real_stdout = sys.stdout
             try:
                 with redirect_stdout(sys.stderr):
                     await server.run(reader, writer, server.create_initialization_options())
             finally:
-                own.flush()  # Or what it holds would go out once the descriptor is put back.
+                real_stdout.flush()  # Or what it holds would go out once the descriptor is put back.
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A cancellation would wait for the next line of input.
@@ -81,18 +79,20 @@ def serve_over_http(service: MCPToolService, host: str, port: int, token: str | 
     if not (token or is_loopback(host)):
         raise UsageError(f"Other machines could reach {host or 'every address'}. Set $TIERLINE_TOKEN, or use loopback.")
     server = build_mcp_server(replace(service, token=token))
-    shown = f"[{host}]" if ":" in host else host
+    url_host = f"[{host}]" if ":" in host else host
     app = server.streamable_http_app(
-        transport_security=_transport_security(host, shown), max_request_body_size=MAX_REQUEST
+        transport_security=_transport_security(host, url_host), max_request_body_size=MAX_REQUEST
     )
-    guarded = _BearerTokenMiddleware(_RequestLimitsMiddleware(app), token) if token else _RequestLimitsMiddleware(app)
+    guarded: ASGIApp = _RequestLimitsMiddleware(app)
+    if token:
+        guarded = _BearerTokenMiddleware(guarded, token)
     config = uvicorn.Config(
         guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS
     )
     logging.getLogger("uvicorn.error").addFilter(cancellation_log_filter)
     logging.getLogger("uvicorn.error").addFilter(dropped_reply_log_filter)
     with bind_server_socket(host, port) as listener:
-        url = f"http://{shown}:{listener.getsockname()[1]}/mcp"
+        url = f"http://{url_host}:{listener.getsockname()[1]}/mcp"
         access = "Clients need the token." if token else "It is open to all on this machine: set $TIERLINE_TOKEN."
         print(f"Serving {service.agent.name} at {url}\n{access}", file=sys.stderr, flush=True)
         with suppress(KeyboardInterrupt):
@@ -127,11 +127,9 @@ class _RequestLimitsMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        claim = MemoryClaim(self._quota)
         try:
-            async with enforce_request_limits(scope, receive, send, MemoryClaim(self._quota), MAX_REQUEST) as (
-                body,
-                reply,
-            ):
+            async with enforce_request_limits(scope, receive, send, claim, MAX_REQUEST) as (body, reply):
                 await self._app(scope, body, reply)
         except RequestRefusedError as refusal:
             await refusal.response(scope, receive, send)
@@ -139,13 +137,16 @@ class _RequestLimitsMiddleware:
 
 def _resolve_token(given: str | None) -> str | None:
     token = (os.environ.get("TIERLINE_TOKEN") or None) if given is None else given
-    if token is not None and not ((token := token.strip()) and token.isascii() and token.isprintable()):
+    if token is None:
+        return None
+    token = token.strip()
+    if not (token and token.isascii() and token.isprintable()):
         raise UsageError("The token must be printable ASCII, and not empty. `openssl rand -hex 32` makes a good one.")
     return token
 
 
-def _transport_security(host: str, shown: str) -> TransportSecuritySettings:
+def _transport_security(host: str, url_host: str) -> TransportSecuritySettings:
     """No page from another site gets in. Off loopback our names are unknown, and the token is what stops rebinding."""
-    names = [name + port for name in {"localhost", "127.0.0.1", "[::1]", shown} for port in ("", ":*")]
+    names = [name + port for name in {"localhost", "127.0.0.1", "[::1]", url_host} for port in ("", ":*")]
     origins = [f"http://{name}" for name in names]
     return TransportSecuritySettings(allowed_hosts=names, allowed_origins=origins, validate_host=is_loopback(host))

@@ -4,15 +4,17 @@ import asyncio
 import json
 import logging
 import re
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import pytest
 
 from tests.support.shop import Stall, results, texts, until
+from tests.support.telegram_bot import RATES, bot_on, settled
 from tests.support.telegram_mock import TOKEN, MockTelegram, RefusalError, buttons, labels, units
 from tierline import Agent, AskUser, Caller, Context, Hub, ModelError, Policy, Reply, workflow
-from tierline.channels.chat.telegram.bot import HELP_TEXT, TelegramBot
-from tierline.channels.chat.telegram.bot_api import TelegramBotAPI, TelegramRateLimits
+from tierline.channels.chat.bot import HELP_TEXT
+from tierline.channels.chat.telegram.bot import TelegramBot
+from tierline.channels.chat.telegram.bot_api import TelegramBotAPI
 from tierline.core.errors import StoreError, UsageError
 from tierline.testing import Scripted, call
 
@@ -21,7 +23,6 @@ pytestmark = pytest.mark.slow
 CLERK, MANAGER, STRANGER, GROUP = 11, 22, 33, -1001234567890
 USERS = {CLERK: Caller("clerk"), MANAGER: Caller("manager", ["user", "approver"])}
 ROOT = Caller("root", ["admin"])
-PACE = TelegramRateLimits(0.005, 0.015, 0)
 ORDER = call("order", sku="A-17", units=3)
 
 
@@ -35,28 +36,6 @@ async def telegram():
 async def bot(telegram, agent, users=USERS):
     async with Hub(agent, drain=0) as hub, bot_on(hub, telegram, users):
         yield hub
-
-
-@asynccontextmanager
-async def bot_on(hub, telegram, users):
-    async with TelegramBotAPI(TOKEN, telegram.url, PACE) as api:
-        running = asyncio.create_task(TelegramBot(hub, api, users).run())
-        try:
-            yield
-            await settled(telegram)
-        finally:
-            running.cancel()
-            with suppress(asyncio.CancelledError):
-                await running
-
-
-async def settled(telegram):
-    """Until the bot has taken every update, and has made no request for several of its own pauses."""
-    await telegram.taken()
-    count = None
-    while count != (count := len(telegram.requests)):
-        for _ in range(8):
-            await asyncio.sleep(PACE.chat)
 
 
 def buyer(shop, *turns):
@@ -194,8 +173,10 @@ async def test_cancel_stops_the_work_and_a_failure_is_told(telegram):
     ]
 
 
-@pytest.mark.parametrize(("label", "orders", "fate"), [("Approve", [("A-17", 3)], "Approved"), ("Deny", [], "Denied")])
-async def test_an_approval_is_a_button_under_the_exact_arguments(telegram, shop, label, orders, fate):
+@pytest.mark.parametrize(
+    ("label", "orders", "outcome"), [("Approve", [("A-17", 3)], "Approved"), ("Deny", [], "Denied")]
+)
+async def test_an_approval_is_a_button_under_the_exact_arguments(telegram, shop, label, orders, outcome):
     async with bot(telegram, buyer(shop)):
         telegram.say(MANAGER, "Top up")
         card = await telegram.shows(MANAGER, "Approve order?")
@@ -205,8 +186,8 @@ async def test_an_approval_is_a_button_under_the_exact_arguments(telegram, shop,
 
     assert json.loads(card["text"].partition("Arguments:")[2]) == {"sku": "A-17", "units": 3}
     assert (shop.orders, again) == (orders, "This question is no longer open.")
-    assert telegram.texts(MANAGER) == [f"{card['text']}\n\n{fate} by manager.", "Done."]
-    assert labels(await telegram.shows(MANAGER, fate)) == []
+    assert telegram.texts(MANAGER) == [f"{card['text']}\n\n{outcome} by manager.", "Done."]
+    assert labels(await telegram.shows(MANAGER, outcome)) == []
 
 
 async def test_long_arguments_are_all_shown_before_the_button_and_nothing_in_them_is_invisible(telegram, shop):
@@ -417,9 +398,9 @@ async def test_the_token_reaches_no_log_and_no_journal(telegram, caplog):
 
 async def test_a_wrong_token_and_a_second_poller_stop_the_bot_with_the_reason(telegram):
     with pytest.raises(UsageError, match=r"^127.0.0.1 does not know the bot's token. Check it with @BotFather.$"):
-        await TelegramBotAPI(TOKEN + "x", telegram.url, PACE).__aenter__()
+        await TelegramBotAPI(TOKEN + "x", telegram.url, RATES).__aenter__()
     telegram.faults["getUpdates"] = [RefusalError(409, "Conflict: terminated by other getUpdates request")]
-    async with TelegramBotAPI(TOKEN, telegram.url, PACE) as api, Hub(echo()) as hub:
+    async with TelegramBotAPI(TOKEN, telegram.url, RATES) as api, Hub(echo()) as hub:
         with pytest.raises(UsageError, match="Another program, or a webhook"):
             await TelegramBot(hub, api, USERS).run()
 

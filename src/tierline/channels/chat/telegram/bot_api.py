@@ -1,4 +1,4 @@
-"""A rate-limited client of Telegram's Bot API.
+"""A rate-limited client of Telegram's Bot API, which implements `ChatAPI`.
 
 The token is in no URL that the library sees, nor in anything that comes back.
 """
@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -19,8 +18,17 @@ from telegram import error as errors
 from telegram.request import BaseRequest, RequestData
 from yarl import URL
 
-from tierline.channels.chat.telegram.pages import ChatPage
-from tierline.core.errors import TierlineError, UsageError
+from tierline.channels.chat.api import (
+    ChatAddress,
+    ChatButtonPress,
+    ChatId,
+    ChatLimits,
+    ChatPage,
+    ChatRefusedError,
+    ChatUpdate,
+    IncomingChatMessage,
+)
+from tierline.core.errors import UsageError
 from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 from tierline.foundation.text.redaction import REDACTION_MARK
 
@@ -40,54 +48,34 @@ class TelegramRateLimits(NamedTuple):
     overall: float = 1 / 30
 
 
-class ChatAddress(NamedTuple):
-    chat: int
-    topic: int | None = None
-
-
-@dataclass(frozen=True)
-class IncomingChatMessage:
-    """A message. `text` is None if it has something else, and `about` holds the buttons of one that it replies to."""
-
-    place: ChatAddress
-    user: int
-    id: int
-    text: str | None
-    forwarded: bool
-    about: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class ChatButtonPress:
-    chat: int
-    user: int
-    id: str
-    data: str
-
-
-class TelegramRefusedError(TierlineError):
-    """Telegram will not do it, however often it is asked."""
+def _truncate_utf16(text: str, units: int) -> str:
+    """Telegram counts text in UTF-16, where an emoji may be two units."""
+    return text.encode("utf-16-le", "replace")[: 2 * units].decode("utf-16-le", "ignore")
 
 
 class TelegramBotAPI:
-    def __init__(self, token: str, url: str, pace: TelegramRateLimits) -> None:
+    platform = "telegram"
+    # Telegram shows "typing" for five seconds.
+    limits = ChatLimits(message_length=4096, button_label_length=40, typing_seconds=4.5, truncate=_truncate_utf16)
+
+    def __init__(self, token: str, url: str, rates: TelegramRateLimits) -> None:
         if not re.fullmatch(r"[0-9]{1,20}:[A-Za-z0-9_-]{20,100}", token):
             raise UsageError("The bot's token should be digits, a colon and letters, as @BotFather gives it.")
-        self._wire = _TelegramTransport(token, url)
-        self._pace = pace
-        self._bot = telegram.Bot("token", request=self._wire, get_updates_request=self._wire)
-        self._turns: dict[int, asyncio.Lock] = {}
-        self._free: dict[int | None, float] = {}  # When each chat, and the bot as a whole, may next be written to.
-        self.id = int(token.partition(":")[0])
+        self._transport = _TelegramTransport(token, url)
+        self._rates = rates
+        self._bot = telegram.Bot("token", request=self._transport, get_updates_request=self._transport)
+        self._chat_locks: dict[ChatId, asyncio.Lock] = {}
+        self._writable_at: dict[ChatId | None, float] = {}  # By chat, and under None for the bot as a whole.
+        self.bot_id: ChatId = int(token.partition(":")[0])
         self.name = ""
 
     async def __aenter__(self) -> "TelegramBotAPI":
         try:
             await self._bot.initialize()
         except BaseException as error:
-            await self._wire.shutdown()
+            await self._transport.shutdown()
             if isinstance(error, errors.TelegramError):
-                raise self._fatal(error) from None
+                raise self._fatal_error(error) from None
             raise
         self.name = self._bot.username
         return self
@@ -95,78 +83,81 @@ class TelegramBotAPI:
     async def __aexit__(self, *_: object) -> None:
         await self._bot.shutdown()
 
-    async def updates(self, offset: int) -> list[tuple[int, IncomingChatMessage | ChatButtonPress | None]]:
+    async def updates(self, offset: int) -> list[tuple[int, ChatUpdate | None]]:
         """Wait for updates. Asking from an offset tells Telegram that all before it are dealt with."""
         kinds = ("message", "callback_query")
         try:
             updates = await _with_retries(lambda: self._bot.get_updates(offset, 100, POLL_SECONDS, kinds))
         except errors.TelegramError as error:
-            raise self._fatal(error) from None
+            raise self._fatal_error(error) from None
         return [(update.update_id, _parse_update(update)) for update in updates]
 
-    async def ready(self, chat: int) -> None:
-        """Wait until the chat may be written to."""
-        await asyncio.sleep(max(0.0, self._free.get(chat, 0) - time.monotonic()))
+    async def wait_until_writable(self, chat: ChatId) -> None:
+        await asyncio.sleep(max(0.0, self._writable_at.get(chat, 0) - time.monotonic()))
 
-    async def show(self, place: ChatAddress, page: ChatPage, message: int | None) -> int:
-        """Make a message show the page, as plain text. If there is none, or it is gone, send one. Returns its id."""
+    async def show(self, address: ChatAddress, page: ChatPage, message: int | None) -> int:
         rows = [[telegram.InlineKeyboardButton(label, callback_data=data)] for label, data in page.buttons]
-        looks: dict[str, Any] = {"link_preview_options": _NO_PREVIEW}
-        looks["reply_markup"] = telegram.InlineKeyboardMarkup(rows) if rows else None
+        options: dict[str, Any] = {"link_preview_options": _NO_PREVIEW}
+        options["reply_markup"] = telegram.InlineKeyboardMarkup(rows) if rows else None
         if message is not None:
             try:
-                await self._write(place, lambda: self._bot.edit_message_text(page.text, place.chat, message, **looks))
-            except TelegramRefusedError as error:
+                await self._write(
+                    address, lambda: self._bot.edit_message_text(page.text, address.chat, message, **options)
+                )
+            except ChatRefusedError as error:
                 if re.search("not found|can't be edited|message_id_invalid", str(error), re.IGNORECASE):
-                    return await self.show(place, page, None)
+                    return await self.show(address, page, None)
                 if "not modified" not in str(error):
                     raise
             return message
-        looks["message_thread_id"] = place.topic
-        return (await self._write(place, lambda: self._bot.send_message(place.chat, page.text, **looks))).message_id
+        options["message_thread_id"] = address.topic
+        sent = await self._write(address, lambda: self._bot.send_message(address.chat, page.text, **options))
+        return sent.message_id
 
-    async def delete(self, place: ChatAddress, message: int) -> None:
-        with suppress(TelegramRefusedError):  # It is gone, or more than two days old.
-            await self._write(place, lambda: self._bot.delete_message(place.chat, message))
+    async def delete(self, address: ChatAddress, message: int) -> None:
+        with suppress(ChatRefusedError):  # It is gone, or more than two days old.
+            await self._write(address, lambda: self._bot.delete_message(address.chat, message))
 
-    async def typing(self, place: ChatAddress) -> None:
+    async def show_typing(self, address: ChatAddress) -> None:
+        topic = None if address.topic is None else int(address.topic)
         with suppress(errors.TelegramError):
-            await self._bot.send_chat_action(place.chat, "typing", message_thread_id=place.topic)
+            await self._bot.send_chat_action(address.chat, "typing", message_thread_id=topic)
 
-    async def acknowledge(self, pressed: ChatButtonPress, note: str = "") -> None:
-        """Stop the button's spinner, and show the note to whoever pressed it."""
-        text = note.encode("utf-16-le", "replace")[: 2 * MAX_TOAST].decode("utf-16-le", "ignore")
+    async def acknowledge(self, press: ChatButtonPress, note: str) -> None:
+        text = _truncate_utf16(note, MAX_TOAST)
         with suppress(errors.TelegramError):  # A press that waited for a restart is too old for this.
-            await self._bot.answer_callback_query(pressed.id, text or None, show_alert=bool(text))
+            await self._bot.answer_callback_query(press.id, text or None, show_alert=bool(text))
 
-    async def _write(self, place: ChatAddress, request: Callable[[], Awaitable[T]]) -> T:
-        async def paced() -> T:
-            await self.ready(place.chat)
+    async def _write(self, address: ChatAddress, request: Callable[[], Awaitable[T]]) -> T:
+        async def rate_limited() -> T:
+            await self.wait_until_writable(address.chat)
             now = time.monotonic()
-            turn = max(now, self._free.get(None, 0))
-            self._free[None] = turn + self._pace.overall
-            await asyncio.sleep(turn - now)
+            slot = max(now, self._writable_at.get(None, 0))
+            self._writable_at[None] = slot + self._rates.overall
+            await asyncio.sleep(slot - now)
             try:
                 return await request()
             finally:
-                self._free[place.chat] = time.monotonic() + (self._pace.group if place.chat < 0 else self._pace.chat)
+                interval = self._rates.group if int(address.chat) < 0 else self._rates.chat
+                self._writable_at[address.chat] = time.monotonic() + interval
 
         try:
-            async with self._turns.setdefault(place.chat, asyncio.Lock()):
-                return await _with_retries(paced)
+            async with self._chat_locks.setdefault(address.chat, asyncio.Lock()):
+                return await _with_retries(rate_limited)
         except errors.InvalidToken as error:
-            raise self._fatal(error) from None
+            raise self._fatal_error(error) from None
         except errors.TelegramError as error:
-            raise TelegramRefusedError(error.message) from None
+            raise ChatRefusedError(error.message) from None
 
-    def _fatal(self, error: errors.TelegramError) -> UsageError:
+    def _fatal_error(self, error: errors.TelegramError) -> UsageError:
+        host = self._transport.host
         match error:
             case errors.InvalidToken():
-                return UsageError(f"{self._wire.host} does not know the bot's token. Check it with @BotFather.")
+                return UsageError(f"{host} does not know the bot's token. Check it with @BotFather.")
             case errors.Conflict():
                 return UsageError(f"Another program, or a webhook, takes this bot's updates. Stop it. ({error})")
             case _:
-                return UsageError(f"The Bot API at {self._wire.host} failed ({error}). Check its URL and the network.")
+                return UsageError(f"The Bot API at {host} failed ({error}). Check its URL and the network.")
 
 
 class _TelegramFloodError(errors.TelegramError):
@@ -179,7 +170,7 @@ class _TelegramFloodError(errors.TelegramError):
 
 async def _with_retries(request: Callable[[], Awaitable[T]]) -> T:
     """Outlasts a flood limit and a broken network. A message whose receipt was lost is sent twice."""
-    pause = 0.25
+    backoff = 0.25
     while True:
         try:
             return await request()
@@ -188,9 +179,9 @@ async def _with_retries(request: Callable[[], Awaitable[T]]) -> T:
         except errors.NetworkError as error:
             if isinstance(error, errors.BadRequest):
                 raise
-            log.warning("The Bot API failed (%.200s). Trying again in %g s.", error, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, MAX_BACKOFF)
+            log.warning("The Bot API failed (%.200s). Trying again in %g s.", error, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, MAX_BACKOFF)
 
 
 class _TelegramTransport(BaseRequest):
@@ -219,33 +210,30 @@ class _TelegramTransport(BaseRequest):
             await self._http.close()
 
     async def do_request(
-        self, url: str, method: str, request_data: RequestData | None = None, *timeouts: Any, **named: Any
+        self, url: str, method: str, request_data: RequestData | None = None, *timeouts: Any, **options: Any
     ) -> tuple[int, bytes]:
         name = url.rpartition("/")[2]
+        seconds = self.read_timeout + (POLL_SECONDS if name == "getUpdates" else 0)
         try:
             async with self._http.post(
                 self._url / name,
                 data=request_data.json_parameters if request_data else None,
                 proxy=self._proxy,
                 allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(self.read_timeout + POLL_SECONDS * (name == "getUpdates")),
+                timeout=aiohttp.ClientTimeout(seconds),
             ) as response:
                 # A proxy's error page may quote the URL, and a person may paste the token into the chat.
-                status, body = (
-                    response.status,
-                    (await response.read()).replace(self._secret.encode(), REDACTION_MARK.encode()),
-                )
+                body = (await response.read()).replace(self._secret.encode(), REDACTION_MARK.encode())
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise errors.NetworkError(
-                (str(error) or "no answer in time").replace(self._secret, REDACTION_MARK)
-            ) from None
-        if status == 429:
+            reason = str(error) or "no answer in time"
+            raise errors.NetworkError(reason.replace(self._secret, REDACTION_MARK)) from None
+        if response.status == 429:
             with suppress(msgspec.DecodeError, LookupError, TypeError, ValueError):
                 raise _TelegramFloodError(float(msgspec.json.decode(body)["parameters"]["retry_after"]))
-        return status, body
+        return response.status, body
 
 
-def _parse_update(update: telegram.Update) -> IncomingChatMessage | ChatButtonPress | None:
+def _parse_update(update: telegram.Update) -> ChatUpdate | None:
     if (query := update.callback_query) and query.message and query.data:
         return ChatButtonPress(query.message.chat.id, query.from_user.id, query.id, query.data)
     if not (message := update.message) or not message.from_user or message.sender_chat:
@@ -259,6 +247,7 @@ def _parse_update(update: telegram.Update) -> IncomingChatMessage | ChatButtonPr
         message.from_user.id,
         message.message_id,
         message.text,
-        forwarded=message.forward_origin is not None,
-        about=tuple(str(button.callback_data) for button in buttons),
+        is_private=message.chat.id == message.from_user.id,
+        is_forwarded=message.forward_origin is not None,
+        replied_buttons=tuple(str(button.callback_data) for button in buttons),
     )

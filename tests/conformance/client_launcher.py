@@ -1,4 +1,4 @@
-"""The command that the suite starts for a client scenario. It has `client.py` play it, and prints what that says."""
+"""The command that the suite starts for a client scenario. It has `client.py` run it, and prints the output."""
 
 import json
 import os

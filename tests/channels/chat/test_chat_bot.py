@@ -1,0 +1,113 @@
+"""The part of the chat channel that knows of no app."""
+
+import asyncio
+import re
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from tests.support.memory_chat import InMemoryChatAPI
+from tests.support.shop import until
+from tierline import Agent, Caller, Hub, Plugin, Policy
+from tierline.channels import chat
+from tierline.channels.chat.api import ChatAddress, ChatButtonPress, IncomingChatMessage
+from tierline.channels.chat.bot import ChatBot
+from tierline.testing import Scripted, call
+
+MANAGER = Caller("manager", ["user", "approver"])
+
+
+class Room:
+    def __init__(self, hub):
+        self.hub = hub
+        self.api = InMemoryChatAPI()
+        self.bot = ChatBot(hub, self.api, {"U1": MANAGER})
+
+    async def say(self, text, user="U1"):
+        await self.bot.handle(IncomingChatMessage(ChatAddress("C1", "T1"), user, next(self.api.ids), text))
+
+    async def press(self, button, user="U1"):
+        await self.bot.handle(ChatButtonPress("C1", user, "press", button.data))
+
+    async def buttons(self):
+        await until(lambda: any(page.buttons for page in self.api.pages.values()))
+        return [button for page in self.api.pages.values() for button in page.buttons]
+
+
+@asynccontextmanager
+async def room_of(agent):
+    async def serve():
+        async with room.bot.running():
+            is_running.set()
+            await asyncio.Future()
+
+    async with Hub(agent, store=":memory:", drain=0) as hub:
+        room, is_running = Room(hub), asyncio.Event()
+        serving = asyncio.create_task(serve())
+        await is_running.wait()
+        try:
+            yield room
+        finally:
+            serving.cancel()
+            with suppress(asyncio.CancelledError):
+                await serving
+
+
+def buyer(shop, sku):
+    return Agent(Scripted(call("order", sku=sku, units=3), "Done."), tools=[shop.order], policy=Policy(ask=["order"]))
+
+
+async def test_a_conversation_goes_by_the_apps_own_limits_and_ids():
+    async with room_of(Agent(Scripted("😀" * 500, lambda messages: f"That is {len(messages)} messages."))) as room:
+        await room.say("Hello", user="stranger")
+        await room.say("Smile")
+        await until(lambda: "".join(room.api.texts) == "😀" * 500)
+        await room.say("Count")
+        await until(lambda: room.api.texts[-1].endswith("messages."))
+        (summary,) = await room.hub.sessions(MANAGER)
+
+    assert room.api.texts == ["😀" * 400, "😀" * 100, "That is 3 messages."]
+    assert summary.session.startswith("memo-")
+
+
+async def test_an_approval_is_shown_whole_within_the_apps_limits_and_its_button_approves(shop):
+    sku = "x" * 700
+    async with room_of(buyer(shop, sku)) as room:
+        await room.say("Top up")
+        approve, deny = await room.buttons()
+        await room.press(approve, user="stranger")
+        assert shop.orders == []
+        await room.press(approve)
+        await until(lambda: room.api.texts[-1] == "Done.")
+        await room.press(deny)
+
+    *card, _ = room.api.texts
+    assert (len(card), sku in "".join(text.strip("…") for text in card)) == (3, True)
+    assert card[-1].endswith("Approved by manager.")
+    assert (shop.orders, room.api.notes) == ([(sku, 3)], ["", "This question is no longer open."])
+
+
+async def test_what_is_too_long_for_the_apps_limits_can_only_be_denied(shop):
+    async with room_of(buyer(shop, "x" * 3000)) as room:
+        await room.say("Top up")
+        (deny,) = await room.buttons()
+        await room.press(deny)
+        await until(lambda: room.api.texts[-1] == "Done.")
+
+    assert (deny.label, shop.orders) == ("Deny", [])
+
+
+async def test_a_plugins_last_word_takes_the_place_of_the_reply():
+    class Censor(Plugin):
+        async def around_run(self, ctx, proceed):
+            await proceed()
+            return "No comment."
+
+    async with room_of(Agent(Scripted("The price is seven."), plugins=[Censor()])) as room:
+        await room.say("How much?")
+        await until(lambda: room.api.texts == ["No comment."])
+
+
+def test_only_its_own_folder_knows_of_telegram():
+    neutral = Path(chat.__file__).parent.glob("*.py")
+
+    assert [file.name for file in neutral if re.search("(?i)telegram|utf-16|4_?096", file.read_text())] == []
