@@ -183,14 +183,14 @@ def _wraps_only_unsent(error: BaseException) -> bool:
 
 def _wrapped_errors(error: BaseException) -> list[BaseException]:
     """The exceptions that this one reports, as opposed to an earlier failure that was being handled."""
-    held = [_safe_getattr(error, "__cause__"), _safe_getattr(error, "args"), _safe_getattr(error, "exceptions")]
-    held += _call_or_default([], lambda: list(vars(error).values()))
+    candidates = [_safe_getattr(error, "__cause__"), _safe_getattr(error, "args"), _safe_getattr(error, "exceptions")]
+    candidates += _call_or_default([], lambda: list(vars(error).values()))
     context = _safe_getattr(error, "__context__")
     catcher = next(_frames(context), None)
     if catcher and _package_name(catcher) == _package_name(type(error)):
-        held.append(context)
+        candidates.append(context)
     found: dict[int, BaseException] = {}
-    for value in held:
+    for value in candidates:
         items = value[: MAX_LINKED_ERRORS + 1] if type(value) in (list, tuple) else [value]
         found |= {id(item): item for item in items if issubclass(type(item), BaseException)}
     return list(found.values())
@@ -199,13 +199,10 @@ def _wrapped_errors(error: BaseException) -> list[BaseException]:
 def _request_fate(error: BaseException) -> RequestFate:
     if issubclass(type(error), ToolError):
         return RequestFate.AMBIGUOUS if _safe_getattr(error, "outcome") == "unknown" else RequestFate.SILENT
-    if any(
-        status in _SEE_RESULT_STATUSES and method not in ("GET", "HEAD") for method, status in _http_exchanges(error)
-    ):
+    exchanges = _http_exchanges(error)
+    if any(status in _SEE_RESULT_STATUSES and method not in ("GET", "HEAD") for method, status in exchanges):
         return RequestFate.AMBIGUOUS  # Whatever became of the next request, this one arrived.
-    if any(
-        frame.f_code.co_name in _CONNECT_FUNCTIONS.get(_package_name(frame), "").split() for frame in _frames(error)
-    ):
+    if any(map(_is_connecting, _frames(error))):
         return RequestFate.UNSENT
     classes = [(_package_name(base), base.__name__) for base in type(error).__mro__]
     for package, name in classes:
@@ -213,12 +210,16 @@ def _request_fate(error: BaseException) -> RequestFate:
             # Some SDKs give a 408 the name of a timeout, or derive all their errors from a TransportError.
             refused = fate is RequestFate.NETWORK and 400 <= (_http_status(error) or 0) < 500
             return RequestFate.SILENT if refused else fate
-    for judge in (_grpc_fate, _database_fate, _response_fate):
-        if fate := judge(error, classes):
+    for classify in (_grpc_fate, _database_fate, _response_fate):
+        if fate := classify(error, classes):
             return fate
     if ("builtins", "OSError") in classes and _int_attribute(error, "errno") in _NETWORK_ERRNOS:
         return RequestFate.NETWORK
     return RequestFate.SILENT
+
+
+def _is_connecting(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _CONNECT_FUNCTIONS.get(_package_name(frame), "").split()
 
 
 def _http_exchanges(error: BaseException) -> Iterator[tuple[str, int | None]]:
@@ -226,16 +227,15 @@ def _http_exchanges(error: BaseException) -> Iterator[tuple[str, int | None]]:
     last = [error, _safe_getattr(error, "response"), *map(_parsed_response, _frames(error))]
     histories = [last, *(_safe_getattr(response, "history") for response in last)]
     for frame in _frames(error):
-        place = (_package_name(frame), frame.f_code.co_name)
-        if place in _REDIRECT_HISTORIES:
-            histories.append(frame.f_locals.get(_REDIRECT_HISTORIES[place]))
-        elif place == ("urllib", "http_error_302"):  # It handles every redirect.
+        origin = (_package_name(frame), frame.f_code.co_name)
+        if origin in _REDIRECT_HISTORIES:
+            histories.append(frame.f_locals.get(_REDIRECT_HISTORIES[origin]))
+        elif origin == ("urllib", "http_error_302"):  # It handles every redirect.
             yield _call_or_default("", frame.f_locals["req"].get_method), frame.f_locals["code"]
     for history in histories:
         for response in history if type(history) in (list, tuple) else ():
-            method = _safe_getattr(_safe_getattr(response, "request"), "method") or _safe_getattr(
-                _safe_getattr(response, "request_info"), "method"
-            )
+            methods = (_safe_getattr(_safe_getattr(response, name), "method") for name in ("request", "request_info"))
+            method = next(filter(None, methods), None)
             if type(method) is str:
                 yield method, _http_status(response)
 
@@ -283,13 +283,11 @@ def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
     unreadable = ("aiohttp", "ContentTypeError") in classes
     # A reply that could not be parsed. After a 2xx, the write did take effect.
     for frame in _frames(error):
-        if answered := _http_status(_parsed_response(frame)):
-            status = answered
+        if parsed_status := _http_status(_parsed_response(frame)):
+            status = parsed_status
             unreadable = True
     if ("tenacity", "RetryError") in classes:
-        status = _call_or_default(
-            None, lambda: _http_status(error.last_attempt.result(0)) if not error.last_attempt.failed else None
-        )
+        status = _call_or_default(None, lambda: _last_attempt_status(error.last_attempt))
     elif ("urllib3", "ResponseError") in classes:  # The status that used up the retries is only in the message.
         status = _call_or_default(None, lambda: int(re.findall(r"\d{3}", error.args[0])[0]))
     elif status is None and any(name == "JSONDecodeError" for _, name in classes):
@@ -300,6 +298,10 @@ def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
         return None
     lost = (status >= 500 and status not in _REFUSING_5XX) or (unreadable and status < 400)
     return RequestFate.AMBIGUOUS if lost else RequestFate.SILENT
+
+
+def _last_attempt_status(attempt: Any) -> int | None:
+    return None if attempt.failed else _http_status(attempt.result(0))
 
 
 def _http_status(holder: Any) -> int | None:
@@ -330,8 +332,8 @@ def _frames(error: object) -> Iterator[FrameType]:
     return islice(walk(_safe_getattr(error, "__traceback__")), 1_000)
 
 
-def _package_name(place: type | FrameType) -> str:
-    module = place.f_globals.get("__name__") if isinstance(place, FrameType) else _safe_getattr(place, "__module__")
+def _package_name(origin: type | FrameType) -> str:
+    module = origin.f_globals.get("__name__") if isinstance(origin, FrameType) else _safe_getattr(origin, "__module__")
     package = module.partition(".")[0] if type(module) is str else ""
     return {"httpx2": "httpx", "httpcore2": "httpcore"}.get(package, package)
 

@@ -45,7 +45,9 @@ class Budget:
         """The limit that lets no further request start, given what has been spent."""
         if self.steps is not None and steps >= self.steps:
             return "steps"
-        return "tokens" if self.tokens is not None and tokens >= self.tokens else None
+        if self.tokens is not None and tokens >= self.tokens:
+            return "tokens"
+        return None
 
     def met(self, limit: BudgetLimit) -> str:
         amount = f"{getattr(self, limit):,.15g}"

@@ -14,9 +14,9 @@ from tierline.core.ledger import UsageLedger
 from tierline.core.policy import RateLimit
 
 MINUTE = 60.0
-POLL_SECONDS = 1.0  # Seconds. Another's booking may be corrected downwards before it is a minute old.
+POLL_SECONDS = 1.0  # Another caller's reservation may be corrected downwards before it is a minute old.
 
-_running_calls: Counter[str] = Counter()  # By the name of a rate. A dead process holds no place, so these are its own.
+_running_calls: Counter[str] = Counter()  # By the name of a rate. Per process, as a dead one must hold no slot.
 _lock = threading.Lock()
 
 
@@ -24,16 +24,16 @@ async def reserve_rate(ledger: UsageLedger, account: str, amount: int, per_minut
     """Wait until the amount fits into the last minute. One that never would has a minute to itself."""
     while True:
         now = time.time()
-        booking = await ledger.book(account, min(amount, per_minute), limit=per_minute, since=now - MINUTE, at=now)
-        if booking.number is not None:
-            return booking.number
-        await asyncio.sleep(min(POLL_SECONDS, (booking.oldest or now) + MINUTE - now + 0.001))
+        reservation = await ledger.book(account, min(amount, per_minute), limit=per_minute, since=now - MINUTE, at=now)
+        if reservation.number is not None:
+            return reservation.number
+        await asyncio.sleep(min(POLL_SECONDS, (reservation.oldest or now) + MINUTE - now + 0.001))
 
 
 @asynccontextmanager
 async def rate_limited(rates: Sequence[RateLimit], ledger: UsageLedger) -> AsyncIterator[None]:
-    places = {rate.name: rate.at_once for rate in rates if rate.at_once}
-    while not _try_acquire_slots(places):  # noqa: ASYNC110 (the holders may be on other event loops)
+    limits = {rate.name: rate.at_once for rate in rates if rate.at_once}
+    while not _try_acquire_slots(limits):  # noqa: ASYNC110 (the holders may be on other event loops)
         await asyncio.sleep(0.01)
     try:
         for rate in rates:
@@ -42,11 +42,11 @@ async def rate_limited(rates: Sequence[RateLimit], ledger: UsageLedger) -> Async
         yield
     finally:
         with _lock:
-            _running_calls.subtract(places.keys())
+            _running_calls.subtract(limits.keys())
 
 
-def _try_acquire_slots(places: dict[str, int]) -> bool:
+def _try_acquire_slots(limits: dict[str, int]) -> bool:
     with _lock:
-        if free := all(_running_calls[name] < most for name, most in places.items()):
-            _running_calls.update(places.keys())
+        if free := all(_running_calls[name] < limit for name, limit in limits.items()):
+            _running_calls.update(limits.keys())
     return free

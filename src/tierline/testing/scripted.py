@@ -69,5 +69,5 @@ def _turn_to_reply(turn: ScriptedTurn, number: int) -> Reply:
         parts = [turn] if isinstance(turn, str | ToolCall) else turn
         text = "".join(part for part in parts if isinstance(part, str))
         turn = Reply(text, tool_calls=tuple(part for part in parts if isinstance(part, ToolCall)), usage=Usage(10, 10))
-    calls = (replace(made, id=made.id or f"call_{number}_{index}") for index, made in enumerate(turn.tool_calls))
+    calls = (replace(each, id=each.id or f"call_{number}_{index}") for index, each in enumerate(turn.tool_calls))
     return replace(turn, tool_calls=tuple(calls))

@@ -53,7 +53,7 @@ CASES = [
 
 @pytest.mark.parametrize(("text", "arguments", "expected"), CASES)
 def test_a_condition_holds_fails_or_is_in_doubt(text, arguments, expected):
-    truth = RuleCondition(text).holds(arguments)
+    truth = RuleCondition(text).evaluate(arguments)
     assert (DOUBT if isinstance(truth, UndecidableMatch) else truth) == expected
 
 
@@ -66,7 +66,8 @@ CONDITIONS = [RuleCondition(text) for text, _, _ in CASES]
 @pytest.mark.slow
 def test_no_value_makes_a_condition_raise(value):
     for condition in CONDITIONS:
-        assert isinstance(condition.holds({route[0]: value for route in condition.routes}), bool | UndecidableMatch)
+        arguments = {path[0]: value for path in condition.argument_paths}
+        assert isinstance(condition.evaluate(arguments), bool | UndecidableMatch)
 
 
 @pytest.mark.parametrize(

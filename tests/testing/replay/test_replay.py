@@ -24,13 +24,14 @@ from tierline import (
     ModelError,
     Plugin,
     Policy,
+    Strategy,
     Todos,
     tool,
     workflow,
 )
 from tierline.channels.mcp_server.service import MCPToolService
 from tierline.coding.project import CodingProject
-from tierline.core.errors import UsageError
+from tierline.core.errors import BudgetShareError, UsageError
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Elicitation, Tool
 from tierline.foundation.stores import archive
@@ -224,7 +225,7 @@ async def test_a_deadline_that_has_passed_since_the_recording_still_loses_its_ra
 
     recording = SessionRecording(await export(session))
     recording.events = [_shift_times(event, -timedelta(days=30)) for event in recording.events]
-    recording.stretches = list(_split_attempts(recording.events))
+    recording.attempts = list(_split_attempts(recording.events))
     assert await first_divergence(recording, factory_from_agent(agent)) is None
 
 
@@ -515,3 +516,17 @@ async def test_a_guarded_session_replays_and_a_guardrail_that_is_taken_away_dive
 
     replay(file, buyer(Shop(), **guarded))
     assert divergence(file, buyer(Shop()))
+
+
+async def test_a_spent_share_of_the_budget_is_spent_in_the_replay_too(shop, export):
+    async def frugal(ctx: Context, goal: str):
+        try:
+            return await ctx.with_budget_share(0.5, spare_steps=1).delegate("work", ctx.subagent(), goal)
+        except BudgetShareError:
+            return "Out of steps."
+
+    agent = buyer(shop, *TURNS, strategy=Strategy("frugal", frugal), budget=Budget(steps=2))
+    session = agent.session()
+    assert (await session.run("Top up A-17")).output == "Out of steps."
+
+    assert await first_divergence(SessionRecording(await export(session)), factory_from_agent(agent)) is None

@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from tierline.core import events as e
+from tierline.core.event_path import EventPath
 from tierline.core.records import StoredRecord, count_copied_events, to_event
 
-# Said elsewhere in a row, or no part of the evidence.
+# These have a column of their own, or are no part of the evidence.
 _NOT_IN_TRAIL = ("path", "tool", "state", "schema", "options")
 
 
@@ -58,31 +59,32 @@ _TIME_COLUMNS = {
 
 
 def audit_rows(session: str, records: Sequence[StoredRecord]) -> list[AuditRow]:
-    """The calls of a sound journal, and the questions that workflows asked, in the order in which they began."""
-    found: dict[str, AuditRow] = {}
+    """The calls of a verified journal, and the questions that workflows asked, in the order in which they began."""
+    rows: dict[str, AuditRow] = {}
     users: dict[str, str | None] = {}  # By the run's path.
     client: str | None = None
     unsent: dict[str, dict[str, Any]] = {}  # The arguments of calls that have not reached the gateway, by path.
-    copies = count_copied_events(records)
+    copied_events = count_copied_events(records)
     for record in records:
         event = to_event(record) if record.payload else None
         if isinstance(event, e.RunStarted):
             users.setdefault(event.path, event.user)
-            client = client if event.origin is None else event.origin.get("client")
+            if event.origin is not None:
+                client = event.origin.get("client")
         elif isinstance(event, e.ModelFinished) and event.error is None:
-            unsent |= {f"{event.path}/call{n}": call.arguments for n, call in enumerate(event.reply.tool_calls)}
+            unsent |= {EventPath(event.path).call(n): call.arguments for n, call in enumerate(event.reply.tool_calls)}
         elif record.type.startswith(("tool.", "question.")):
-            if record.path not in found:
-                user = users.get(record.path.partition("/")[0])
+            if record.path not in rows:
+                user = users.get(EventPath(record.path).run)
                 arguments = unsent.pop(record.path, None)
-                found[record.path] = AuditRow(session, record.seq, record.path, user, client, arguments=arguments)
-            row = found[record.path]
-            row.copied = record.seq <= copies
+                rows[record.path] = AuditRow(session, record.seq, record.path, user, client, arguments=arguments)
+            row = rows[record.path]
+            row.copied = record.seq <= copied_events
             row.erased = event is None
             _add_envelope(row, record)
             if event:
                 _add_content(row, event)
-    return list(found.values())
+    return list(rows.values())
 
 
 def _add_envelope(row: AuditRow, record: StoredRecord) -> None:
@@ -114,7 +116,8 @@ def _add_content(row: AuditRow, event: e.Event) -> None:
             row.cause = event.cause
             row.prompt = event.prompt
         case e.QuestionAnswered():
-            row.answer = "withdrawn" if event.withdrawn else "approved" if event.approve else "denied"
+            decision = "approved" if event.approve else "denied"
+            row.answer = "withdrawn" if event.withdrawn else decision
             row.approver_roles = list(event.roles)
             row.automatic = event.automatic
             row.reason = event.reason

@@ -12,13 +12,8 @@ from tierline.core.errors import StoreError
 from tierline.core.records import StoredRecord, count_copied_events, erasure_event, to_event
 
 _COST_EVENTS = (e.RunStarted.type, e.ModelStarted.type, e.ModelFinished.type)
-_UNBILLED_FAILURES = (
-    "auth",
-    "quota",
-    "rate",
-    "overflow",
-    "request",
-)  # Failures that come before a model does any work.
+# Failures that come before a model does any work.
+_UNBILLED_FAILURES = ("auth", "quota", "rate", "overflow", "request")
 
 
 class CostKey(NamedTuple):
@@ -45,38 +40,39 @@ class _RetainedCost(CostTotals, frozen=True, kw_only=True):
 
 
 def journal_costs(records: Sequence[StoredRecord]) -> dict[CostKey, CostTotals]:
-    """What a sound journal's own requests used. Those that a fork copied belong to the session that made them."""
+    """What a verified journal's own requests used. Those that a fork copied belong to the session that made them."""
     if erased := erasure_event(records):
         try:
-            kept = msgspec.convert(erased.spent, list[_RetainedCost])
+            retained = msgspec.convert(erased.spent, list[_RetainedCost])
         except msgspec.ValidationError as error:
             raise StoreError(
                 f"Session {erased.session} has an erasure that Tierline did not write ({error})."
             ) from None
         return {
-            CostKey(one.day, one.model, one.user): msgspec.convert(one, CostTotals, from_attributes=True)
-            for one in kept
+            CostKey(cost.day, cost.model, cost.user): msgspec.convert(cost, CostTotals, from_attributes=True)
+            for cost in retained
         }
     spent: defaultdict[CostKey, CostTotals] = defaultdict(CostTotals)
     users: dict[int, str | None] = {}
     # By path. A plugin may ask again before one is recorded.
-    begun: defaultdict[str, list[CostKey]] = defaultdict(list)
-    copies = count_copied_events(records)
+    in_flight: defaultdict[str, list[CostKey]] = defaultdict(list)
+    copied_events = count_copied_events(records)
     user = None
     for event in (to_event(record) for record in records if record.type in _COST_EVENTS):
         match event:
             case e.RunStarted():
                 user = users.setdefault(event.run, event.user)
-                begun.clear()
-            case e.ModelStarted() if event.seq > copies:
+                in_flight.clear()
+            case e.ModelStarted() if event.seq > copied_events:
                 # One that was cut off may have been charged for, so it stays unpriced unless it finishes.
-                begun[event.path].append(account := CostKey(event.at.date(), event.model, user))
-                spent[account] += CostTotals(requests=1, unpriced=1)
-            case e.ModelFinished() if begun.get(event.path):
+                key = CostKey(event.at.date(), event.model, user)
+                in_flight[event.path].append(key)
+                spent[key] += CostTotals(requests=1, unpriced=1)
+            case e.ModelFinished() if in_flight.get(event.path):
                 usage = event.reply.usage
-                account = begun[event.path].pop(-1 if event.failure else 0)
+                key = in_flight[event.path].pop(-1 if event.failure else 0)
                 unpriced = -1 if _is_priced(event) else 0
-                spent[account] += CostTotals(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, unpriced)
+                spent[key] += CostTotals(0, usage.input_tokens, usage.output_tokens, usage.usd or 0, unpriced)
     return spent
 
 
@@ -91,5 +87,6 @@ def _is_priced(event: e.ModelFinished) -> bool:
 def costs_to_retain(records: Sequence[StoredRecord]) -> tuple[dict[str, object], ...]:
     """A journal's spending, as the event that erases it records it."""
     return tuple(
-        msgspec.to_builtins(key._asdict()) | msgspec.to_builtins(used) for key, used in journal_costs(records).items()
+        msgspec.to_builtins(key._asdict()) | msgspec.to_builtins(totals)
+        for key, totals in journal_costs(records).items()
     )

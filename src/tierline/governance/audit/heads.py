@@ -67,10 +67,9 @@ class JournalHeadsWriter:
 
 def read_heads(key: bytes, path: Path) -> Iterator[JournalHead]:
     """Yield each head once it is authenticated. A file that fails raises `StoreError`; any other file, `UsageError`."""
-    lines = _read_lines(path)
     mac = ""
     ended = False
-    for number, fields in lines:
+    for number, fields in _read_lines(path):
         if not mac:
             _check_format(path, fields)
         if ended:

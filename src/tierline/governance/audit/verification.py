@@ -29,7 +29,7 @@ class CheckedJournal(NamedTuple):
 
     session: str
     records: Sequence[StoredRecord] = ()
-    fault: AuditFailure | None = None
+    failure: AuditFailure | None = None
 
 
 @dataclass
@@ -46,16 +46,16 @@ async def check_journal(store: Store, session: str) -> CheckedJournal:
     try:
         records = await store.read(session)
         if not records:
-            fault = AuditFailure(session, 1, "Event 1 was removed, and all after it.")
-        elif flaw := first_defect(records):
-            fault = AuditFailure(session, flaw.seq, f"Event {flaw.seq} {flaw.fate}.")
-        elif (named := session_id_of(records)) != session:
-            fault = AuditFailure(session, None, f"Its events are those of session {named}.")
+            failure = AuditFailure(session, 1, "Event 1 was removed, and all after it.")
+        elif defect := first_defect(records):
+            failure = AuditFailure(session, defect.seq, f"Event {defect.seq} {defect.fate}.")
+        elif (owner := session_id_of(records)) != session:
+            failure = AuditFailure(session, None, f"Its events are those of session {owner}.")
         else:
             return CheckedJournal(session, records)
     except StoreError as error:
-        fault = AuditFailure(session, None, str(error))
-    return CheckedJournal(session, fault=fault)
+        failure = AuditFailure(session, None, str(error))
+    return CheckedJournal(session, failure=failure)
 
 
 async def check_journals(store: Store, named: Collection[str]) -> AsyncIterator[CheckedJournal]:
@@ -77,7 +77,7 @@ async def verify_store(
         async for session in _session_ids(store, named):
             if session not in missing:
                 _add_to_report(report, await check_journal(store, session))
-        failed = {fault.session for fault in report.faults}
+        failed = {failure.session for failure in report.faults}
         for head in heads:
             if head.session not in failed and (not named or head.session in named):
                 missing.discard(head.session)
@@ -95,34 +95,35 @@ async def find_session_copies(store: Store, session: str) -> AsyncIterator[str]:
     """The sessions that still hold events of this one: its forks, theirs, and its imports under other ids."""
     async for other in all_session_ids(store):
         with suppress(StoreError):
-            named = (r for r in await store.read(other) if r.payload and r.type == SessionForked.type)
-            if any(cast(SessionForked, to_event(record)).parent == session for record in named):
+            forks = (record for record in await store.read(other) if record.type == SessionForked.type)
+            if any(fork.payload and cast(SessionForked, to_event(fork)).parent == session for fork in forks):
                 yield other
 
 
 def _add_to_report(report: VerificationReport, checked: CheckedJournal) -> None:
     report.sessions += 1
     report.events += len(checked.records)
-    if checked.fault:
-        report.faults.append(checked.fault)
+    if checked.failure:
+        report.faults.append(checked.failure)
     elif erased := erasure_event(checked.records):
         report.erased.append(erased)
 
 
 async def _check_head(report: VerificationReport, store: Store, head: JournalHead) -> None:
     # Checked again, since it may have been replaced in the meantime.
-    session, records, fault = await check_journal(store, head.session)
-    if fault and fault.seq == 1 and not await store.read(session):
-        fault = AuditFailure(session, 1, f"It was removed whole. It had {head.seq} events.")
-    elif not fault and len(records) < head.seq:
-        fault = AuditFailure(session, len(records) + 1, f"It ends at event {len(records)}, and had {head.seq}.")
-    elif not fault and records[head.seq - 1].hash.hex() != head.hash:
-        fault = AuditFailure(session, None, f"It was rebuilt or replaced, at or before event {head.seq}.")
-    if fault:
-        report.faults.append(fault)
+    session, records, failure = await check_journal(store, head.session)
+    if failure and failure.seq == 1 and not await store.read(session):
+        failure = AuditFailure(session, 1, f"It was removed whole. It had {head.seq} events.")
+    elif not failure and len(records) < head.seq:
+        failure = AuditFailure(session, len(records) + 1, f"It ends at event {len(records)}, and had {head.seq}.")
+    elif not failure and records[head.seq - 1].hash.hex() != head.hash:
+        failure = AuditFailure(session, None, f"It was rebuilt or replaced, at or before event {head.seq}.")
+    if failure:
+        report.faults.append(failure)
     else:
         report.heads += 1
-        report.grown += len(records) > head.seq
+        if len(records) > head.seq:
+            report.grown += 1
 
 
 async def _session_ids(store: Store, named: Collection[str]) -> AsyncIterator[str]:

@@ -19,21 +19,20 @@ def parse_call(text: str) -> tuple[str, dict[str, Any]]:
     """The tool and the arguments of a call that is written as `order(quantity=101)`."""
     if len(text) > MAX_CALL:
         raise UsageError(f"A call may have {MAX_CALL:,} characters. Shorten its values.")
-    wrong = UsageError(f'{text!r:.200} is not a call. Name each argument, as in order(sku="A-17", quantity=101).')
+    malformed = UsageError(f'{text!r:.200} is not a call. Name each argument, as in order(sku="A-17", quantity=101).')
     if not (found := re.fullmatch(r"([\w.-]+)\s*(\(.*\))?", text.strip(), re.DOTALL)):
-        raise wrong
+        raise malformed
     try:
         node = ast.parse(f"f{found[2] or '()'}", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise wrong from None
+        raise malformed from None
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)) or node.args:
-        raise wrong
+        raise malformed
     arguments: dict[str, Any] = {}
     for keyword in node.keywords:
-        if isinstance(value := literal_value(keyword.value), UndecidableMatch) or not (
-            keyword.arg or isinstance(value, dict)
-        ):
-            raise wrong
+        value = literal_value(keyword.value)
+        if isinstance(value, UndecidableMatch) or not (keyword.arg or isinstance(value, dict)):
+            raise malformed
         arguments |= {keyword.arg: value} if keyword.arg else value
     return found[1], arguments
 
@@ -42,28 +41,30 @@ def with_defaults(value: Any, root: ArgumentSchema, schema: Any = None) -> Any:
     """A copy of the arguments, in which each that was left out has its default, at any depth."""
     if not isinstance(value, dict | list):
         return value
-    shapes = list(_schema_variants(root if schema is None else schema, root))
+    variants = list(_schema_variants(root if schema is None else schema, root))
     if isinstance(value, list):
-        items = {"anyOf": [shape.get("items") for shape in shapes]}
+        items = {"anyOf": [variant.get("items") for variant in variants]}
         return [with_defaults(item, root, items) for item in value]
-    known = [shape["properties"] for shape in shapes if isinstance(shape.get("properties"), dict)]
-    fields = known[0] if len(known) == 1 else {}  # Of several shapes, nobody knows which the tool will take it for.
-    usual = {name: field["default"] for name, field in fields.items() if isinstance(field, dict) and "default" in field}
-    return {name: with_defaults(item, root, fields.get(name, {})) for name, item in (usual | value).items()}
+    objects = [variant["properties"] for variant in variants if isinstance(variant.get("properties"), dict)]
+    fields = objects[0] if len(objects) == 1 else {}  # Of several variants, the tool may choose any.
+    defaults = {
+        name: field["default"] for name, field in fields.items() if isinstance(field, dict) and "default" in field
+    }
+    return {name: with_defaults(item, root, fields.get(name, {})) for name, item in (defaults | value).items()}
 
 
-def find_missing_argument(root: ArgumentSchema, route: ArgumentPath) -> tuple[str, list[str]] | None:
-    """The first name on a route that the schema does not have, with those that it has there."""
+def find_missing_argument(root: ArgumentSchema, path: ArgumentPath) -> tuple[str, list[str]] | None:
+    """The first name on a path that the schema does not have, with those that it has there."""
     schema = root
-    for key in route:
-        shapes = list(_schema_variants(schema, root))
+    for key in path:
+        variants = list(_schema_variants(schema, root))
         if isinstance(key, int):
-            schema = {"anyOf": [shape.get("items") for shape in shapes]}
+            schema = {"anyOf": [variant.get("items") for variant in variants]}
             continue
-        known = [shape["properties"] for shape in shapes if isinstance(shape.get("properties"), dict)]
-        if not (found := [fields[key] for fields in known if key in fields]):
-            is_open = not known or any(shape.get("additionalProperties") for shape in shapes)
-            return None if is_open else (key, [name for fields in known for name in fields])
+        objects = [variant["properties"] for variant in variants if isinstance(variant.get("properties"), dict)]
+        if not (found := [fields[key] for fields in objects if key in fields]):
+            is_open = not objects or any(variant.get("additionalProperties") for variant in variants)
+            return None if is_open else (key, [name for fields in objects for name in fields])
         schema = {"anyOf": found}
     return None
 

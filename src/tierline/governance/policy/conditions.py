@@ -30,10 +30,8 @@ _SYNTAX_HINT = "Use comparisons, in, and, or, not, + - *, len(), glob(), .starts
 class RuleCondition:
     def __init__(self, text: str) -> None:
         self.text = text.strip()
-        self.routes: list[ArgumentPath] = []  # The values that it reads.
-        self._item: tuple[str, ArgumentPath] | None = (
-            None  # Inside any() or all(), the variable and what it stands for.
-        )
+        self.argument_paths: list[ArgumentPath] = []  # The values that it reads.
+        self._loop_variable: tuple[str, ArgumentPath] | None = None  # Inside any() or all(): its name and its path.
         if len(text) > MAX_LENGTH:
             raise UsageError(f"A condition may have {MAX_LENGTH:,} characters. Split it into several rules.")
         if not self.text:
@@ -41,122 +39,134 @@ class RuleCondition:
         try:
             tree = ast.parse(f"({self.text}\n)", mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise self._wrong('it cannot be read. Write it as in Python: quantity > 100 and unit == "kg".') from None
+            raise self._error('it cannot be read. Write it as in Python: quantity > 100 and unit == "kg".') from None
         level: list[ast.AST] = [tree]
         for _ in range(MAX_DEPTH):
             level = [child for node in level for child in ast.iter_child_nodes(node)]
         if level:
-            raise self._wrong("it is nested too deeply. Split it into several rules.")
-        self.holds = self._test(tree)
-        if not self.routes:
-            raise self._wrong("it names no argument. Write an argument's name without quotes.")
+            raise self._error("it is nested too deeply. Split it into several rules.")
+        self.evaluate = self._compile_test(tree)
+        if not self.argument_paths:
+            raise self._error("it names no argument. Write an argument's name without quotes.")
 
-    def _test(self, node: ast.expr) -> _Predicate:
+    def _compile_test(self, node: ast.expr) -> _Predicate:
         match node:
             case ast.BoolOp(op, values):
                 join = all_match if isinstance(op, ast.And) else any_match
-                tests = [self._test(value) for value in values]
-                return lambda given: join(test(given) for test in tests)
+                tests = [self._compile_test(value) for value in values]
+                return lambda arguments: join(test(arguments) for test in tests)
             case ast.UnaryOp(ast.Not(), operand):
-                test = self._test(operand)
-                return lambda given: negate_match(test(given))
+                test = self._compile_test(operand)
+                return lambda arguments: negate_match(test(arguments))
             case ast.Compare(left, ops, rights):
-                tests = list(map(self._comparison, [left, *rights], ops, rights))
-                return lambda given: all_match(test(given) for test in tests)
+                tests = list(map(self._compile_comparison, [left, *rights], ops, rights))
+                return lambda arguments: all_match(test(arguments) for test in tests)
             case ast.Call(ast.Name("any" | "all" as name), [ast.GeneratorExp(test_of_item, [loop])], []):
-                return self._for_each(any_match if name == "any" else all_match, test_of_item, loop)
+                return self._compile_loop(any_match if name == "any" else all_match, test_of_item, loop)
             case ast.Call(ast.Name("glob" as name), [value, pattern], []) | ast.Call(
                 ast.Attribute(value, "startswith" | "endswith" as name), [pattern], []
             ):
-                return self._text_test(_TEXT_TESTS[name], value, pattern)
-        read = self._reader(node)
-        doubt = UndecidableMatch(f"{ast.unparse(node)} is neither true nor false")
+                return self._compile_text_test(_TEXT_TESTS[name], value, pattern)
+        read = self._compile_value(node)
+        undecidable = UndecidableMatch(f"{ast.unparse(node)} is neither true nor false")
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-            raise self._wrong(f"{ast.unparse(node)} is no test. Compare it with something.")
-        return lambda given: flag if isinstance(flag := read(given), bool) else doubt
+            raise self._error(f"{ast.unparse(node)} is no test. Compare it with something.")
+        return lambda arguments: flag if isinstance(flag := read(arguments), bool) else undecidable
 
-    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> _Predicate:
-        one = self._reader(left)
-        other = self._reader(right)
+    def _compile_comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> _Predicate:
+        read_left = self._compile_value(left)
+        read_right = self._compile_value(right)
         fixed = [literal_value(left), literal_value(right)]
-        doubt = UndecidableMatch(
-            f"{ast.unparse(ast.Compare(left, [op], [right]))} cannot be told from the values given"
-        )
+        source = ast.unparse(ast.Compare(left, [op], [right]))
+        undecidable = UndecidableMatch(f"{source} cannot be told from the values given")
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(fixed[1], list | UndecidableMatch):
-                raise self._wrong(f"`in` needs a list. Write [{ast.unparse(right)}].")
+                raise self._error(f"`in` needs a list. Write [{ast.unparse(right)}].")
             compare: Callable[[Any, Any], bool | None] = _is_member
         elif order := _ORDER_OPERATORS.get(type(op)):
             if not all(_is_number(value) or isinstance(value, UndecidableMatch) for value in fixed):
-                raise self._wrong("only numbers can be larger or smaller. Write a number without quotes.")
+                raise self._error("only numbers can be larger or smaller. Write a number without quotes.")
             compare = lambda a, b: order(a, b) if _is_number(a) and _is_number(b) else None  # noqa: E731
         else:
             compare = _is_null if None in fixed else _equal
-        flipped = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
-        return lambda given: doubt if (found := compare(one(given), other(given))) is None else found != flipped
+        negated = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
 
-    def _text_test(self, fits: Callable[[str, str], bool], value: ast.expr, pattern: ast.expr) -> _Predicate:
-        read = self._reader(value)
-        written = literal_value(pattern)
-        patterns = written if isinstance(written, list) else [written]
-        if not (patterns and all(isinstance(each, str) for each in patterns)):
-            raise self._wrong(f"{ast.unparse(pattern)} must be text in quotes, or a list of such.")
-        doubt = UndecidableMatch(f"{ast.unparse(value)} is not text, or differs only in case or spacing")
-
-        def test(given: dict[str, Any]) -> MatchResult:
-            if not isinstance(text := read(given), str):
-                return doubt
-            loosely = (doubt for each in patterns if fits(_normalize_text(text), _normalize_text(each)))
-            return any(fits(text, each) for each in patterns) or next(loosely, False)
+        def test(arguments: dict[str, Any]) -> MatchResult:
+            result = compare(read_left(arguments), read_right(arguments))
+            return undecidable if result is None else result != negated
 
         return test
 
-    def _for_each(self, join: Callable[[Any], MatchResult], inner: ast.expr, loop: ast.comprehension) -> _Predicate:
-        if self._item or loop.ifs or loop.is_async or not isinstance(loop.target, ast.Name):
-            raise self._wrong("any() and all() take one plain loop, as in all(n > 0 for n in counts).")
-        read = self._reader(loop.iter)
-        name = loop.target.id
-        self._item = (name, (*self._route(loop.iter), 0))
-        test = self._test(inner)
-        self._item = None
-        doubt = UndecidableMatch(f"{ast.unparse(loop.iter)} is not a list")
-        return lambda given: (
-            join(test(given | {name: item}) for item in items) if isinstance(items := read(given), list) else doubt
-        )
+    def _compile_text_test(self, matches: Callable[[str, str], bool], value: ast.expr, pattern: ast.expr) -> _Predicate:
+        read = self._compile_value(value)
+        literal = literal_value(pattern)
+        patterns = literal if isinstance(literal, list) else [literal]
+        if not (patterns and all(isinstance(each, str) for each in patterns)):
+            raise self._error(f"{ast.unparse(pattern)} must be text in quotes, or a list of such.")
+        undecidable = UndecidableMatch(f"{ast.unparse(value)} is not text, or differs only in case or spacing")
 
-    def _reader(self, node: ast.expr) -> _ValueGetter:
+        def test(arguments: dict[str, Any]) -> MatchResult:
+            if not isinstance(text := read(arguments), str):
+                return undecidable
+            if any(matches(text, each) for each in patterns):
+                return True
+            is_close = any(matches(_normalize_text(text), _normalize_text(each)) for each in patterns)
+            return undecidable if is_close else False
+
+        return test
+
+    def _compile_loop(self, join: Callable[[Any], MatchResult], inner: ast.expr, loop: ast.comprehension) -> _Predicate:
+        if self._loop_variable or loop.ifs or loop.is_async or not isinstance(loop.target, ast.Name):
+            raise self._error("any() and all() take one plain loop, as in all(n > 0 for n in counts).")
+        read = self._compile_value(loop.iter)
+        name = loop.target.id
+        self._loop_variable = (name, (*self._argument_path(loop.iter), 0))
+        test = self._compile_test(inner)
+        self._loop_variable = None
+        undecidable = UndecidableMatch(f"{ast.unparse(loop.iter)} is not a list")
+
+        def test_items(arguments: dict[str, Any]) -> MatchResult:
+            items = read(arguments)
+            return join(test(arguments | {name: item}) for item in items) if isinstance(items, list) else undecidable
+
+        return test_items
+
+    def _compile_value(self, node: ast.expr) -> _ValueGetter:
         """A value that is missing reads as None, and one that cannot be had as NaN, which compares with nothing."""
         if not isinstance(fixed := literal_value(node), UndecidableMatch):
-            return lambda given: fixed
+            return lambda arguments: fixed
         match node:
             case ast.Call(ast.Name("len"), [inner], []):
-                read = self._reader(inner)
-                return lambda given: len(value) if isinstance(value := read(given), str | list | dict) else math.nan
+                read = self._compile_value(inner)
+                return lambda arguments: _length(read(arguments))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC_OPERATORS:
-                one = self._reader(left)
-                other = self._reader(right)
-                work = _ARITHMETIC_OPERATORS[type(op)]
-                return lambda given: _apply_arithmetic(work, one(given), other(given))
-        route = self._route(node)
-        self.routes.append((*self._item[1], *route[1:]) if self._item and route[0] == self._item[0] else route)
-        return lambda given: _value_at_path(given, route)
+                read_left = self._compile_value(left)
+                read_right = self._compile_value(right)
+                operation = _ARITHMETIC_OPERATORS[type(op)]
+                return lambda arguments: _apply_arithmetic(operation, read_left(arguments), read_right(arguments))
+        path = self._argument_path(node)
+        if self._loop_variable and path[0] == self._loop_variable[0]:
+            self.argument_paths.append((*self._loop_variable[1], *path[1:]))
+        else:
+            self.argument_paths.append(path)
+        return lambda arguments: _value_at_path(arguments, path)
 
-    def _route(self, node: ast.expr) -> ArgumentPath:
+    def _argument_path(self, node: ast.expr) -> ArgumentPath:
         match node:
             case ast.Subscript(ast.Name("arguments"), ast.Constant(str(name))) | ast.Name(name):
                 return (name,)
             case ast.Attribute(value, key):
-                return (*self._route(value), key)
-            case ast.Subscript(value, index) if type(place := literal_value(index)) in (str, int):
-                return (*self._route(value), place)
-        raise self._wrong(f"{ast.unparse(node):.80} is not allowed. {_SYNTAX_HINT}")
+                return (*self._argument_path(value), key)
+            case ast.Subscript(value, index) if type(subscript := literal_value(index)) in (str, int):
+                return (*self._argument_path(value), subscript)
+        raise self._error(f"{ast.unparse(node):.80} is not allowed. {_SYNTAX_HINT}")
 
-    def _wrong(self, why: str) -> UsageError:
-        return UsageError(f"The condition {self.text!r:.200} is wrong: {why}")
+    def _error(self, reason: str) -> UsageError:
+        return UsageError(f"The condition {self.text!r:.200} is wrong: {reason}")
 
 
 def literal_value(node: ast.expr) -> Any:
-    """The JSON value that is written there, or else a Doubt."""
+    """The JSON value that is written there, or else an `UndecidableMatch`."""
     match node:
         case ast.Constant(str() | int() | float() | None as value):
             return value
@@ -175,8 +185,8 @@ def literal_value(node: ast.expr) -> Any:
     return UndecidableMatch("it is not a plain value")
 
 
-def _value_at_path(value: Any, route: ArgumentPath) -> Any:
-    for key in route:
+def _value_at_path(value: Any, path: ArgumentPath) -> Any:
+    for key in path:
         if isinstance(value, dict) and isinstance(key, str):
             value = value.get(key)
         elif isinstance(value, list) and isinstance(key, int):
@@ -186,9 +196,13 @@ def _value_at_path(value: Any, route: ArgumentPath) -> Any:
     return value
 
 
-def _apply_arithmetic(work: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
+def _length(value: Any) -> float:
+    return len(value) if isinstance(value, str | list | dict) else math.nan
+
+
+def _apply_arithmetic(operation: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
     try:
-        return work(one, other) if _is_number(one) and _is_number(other) else math.nan
+        return operation(one, other) if _is_number(one) and _is_number(other) else math.nan
     except OverflowError:
         return math.nan
 
@@ -223,7 +237,9 @@ def _equal(one: Any, other: Any) -> bool | None:
 
 
 def _all_or_unknown(found: list[bool | None]) -> bool | None:
-    return False if False in found else None if None in found else True
+    if False in found:
+        return False
+    return None if None in found else True
 
 
 def _is_member(part: Any, whole: Any) -> bool | None:
@@ -231,5 +247,7 @@ def _is_member(part: Any, whole: Any) -> bool | None:
         return part in whole or (None if part.casefold() in whole.casefold() else False)
     if not isinstance(whole, list | dict):
         return None
-    found = [(_is_null if item is None else _equal)(part, item) for item in whole]
-    return True if True in found else None if None in found else False
+    found = [_is_null(part, item) if item is None else _equal(part, item) for item in whole]
+    if True in found:
+        return True
+    return None if None in found else False

@@ -13,7 +13,7 @@ import msgspec
 from tierline.core.errors import UsageError
 from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol, Verdict
 from tierline.core.tools import Tool
-from tierline.governance.policy.policy import ANONYMOUS_REQUESTER, Policy
+from tierline.governance.policy.policy import ALLOW_WRITES, ANONYMOUS_REQUESTER, Policy
 from tierline.governance.policy.shell_parser import CommandWords
 from tierline.governance.policy.shell_rules import SHELL_TOOL, find_allowing_rules, parse_command_argument
 
@@ -52,7 +52,7 @@ class PermissionModePolicy:
         self.policy = policy
         self.mode = validate_permission_mode(mode)
         self._strict = replace(policy, writes=policy.writes or "ask")
-        self._free = replace(policy, writes="allow") if self._strict.writes == "ask" else None
+        self._permissive = replace(policy, writes="allow") if self._strict.writes == "ask" else None
 
     @property
     def redact(self) -> Sequence[str]:
@@ -71,10 +71,10 @@ class PermissionModePolicy:
         if mode == "plan" and tool.changes_things and not _is_read_only_call(tool, arguments):
             return PolicyDecision("deny", _PLAN_MODE_REASON)
         # Outside a sandbox, even a command that only looks can read what the file tools guard.
-        looks = mode == "plan" and "sends" not in tool.labels
-        if self._free and (looks or mode == "full" or (mode == "auto-edit" and "edits" in tool.labels)):
-            decision = self._free.decide(tool, arguments, caller)
-            by_mode = decision.rule == "allow writes"
+        is_safe_read = mode == "plan" and "sends" not in tool.labels
+        if self._permissive and (is_safe_read or mode == "full" or (mode == "auto-edit" and "edits" in tool.labels)):
+            decision = self._permissive.decide(tool, arguments, caller)
+            by_mode = decision.rule == ALLOW_WRITES.rule
             return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision
         return self._strict.decide(tool, arguments, caller)
 
@@ -91,7 +91,6 @@ def validate_permission_mode(name: str) -> PermissionMode:
 
 
 def without_argument_rules(rules: PolicyProtocol) -> PolicyProtocol:
-    """Without the rules that single out a call by its arguments."""
     policy = rules.policy if isinstance(rules, PermissionModePolicy) else rules
     if not isinstance(policy, Policy):
         return rules
@@ -108,16 +107,13 @@ def suggest_allow_rules(tool: str, arguments: dict[str, Any]) -> list[str]:
 
 
 def rules_cover_call(rules: Sequence[str], tool: str, arguments: dict[str, Any]) -> bool:
-    """Whether stored rules cover a call."""
     return tool in rules or (tool == SHELL_TOOL and bool(find_allowing_rules(rules, arguments)))
 
 
 def _is_read_only_call(tool: Tool, arguments: dict[str, Any]) -> bool:
-    segments = (
-        parse_command_argument(arguments).segments
-        if "command" in tool.labels and not arguments.get("background")
-        else ()
-    )
+    if "command" not in tool.labels or arguments.get("background"):
+        return False
+    segments = parse_command_argument(arguments).segments
     return bool(segments) and all(map(_is_read_only_command, segments))
 
 
@@ -125,17 +121,15 @@ def _is_read_only_command(words: CommandWords) -> bool:
     if words[0] != "git":
         return words[0] in _READ_ONLY_COMMANDS
     rest = words[2:] if words[1:2] == ("--no-pager",) else words[1:]
+    if not rest or rest[0] not in _READ_ONLY_GIT_COMMANDS:
+        return False
     # A pattern could match a file that is named like an option.
-    return (
-        bool(rest)
-        and rest[0] in _READ_ONLY_GIT_COMMANDS
-        and all(w is not None and not w.startswith(_UNSAFE_GIT_OPTIONS) for w in rest)
-    )
+    return all(word is not None and not word.startswith(_UNSAFE_GIT_OPTIONS) for word in rest)
 
 
 def _allow_rule_for(segment: CommandWords) -> str:
     words = [word for word in segment if word is not None and "*" not in word]
-    for start in _COMMON_COMMAND_PREFIXES:
-        if list(segment[: len(start)]) == start:
-            return f"{SHELL_TOOL}({' '.join(start)} *)"
+    for prefix in _COMMON_COMMAND_PREFIXES:
+        if list(segment[: len(prefix)]) == prefix:
+            return f"{SHELL_TOOL}({' '.join(prefix)} *)"
     return f"{SHELL_TOOL}({shlex.join(words)})" if len(words) == len(segment) else ""

@@ -30,26 +30,30 @@ class PathGlob:
             )
         self._broad = broad
         self._absolute = bool(_ABSOLUTE.match(text))
-        parts = self._split(text)
-        anywhere = parts and "/" not in text.rstrip("/")
-        all_under = broad or text.endswith("/") or not parts
-        self._parts = [*(["**"] if anywhere else []), *parts, *(["**"] if all_under else [])]
+        self._parts = self._split(text)
+        if self._parts and "/" not in text.rstrip("/"):  # A bare name matches in any folder.
+            self._parts.insert(0, "**")
+        if broad or text.endswith("/") or not self._parts:
+            self._parts.append("**")
 
-    def covers_real(self, root: str, name: str) -> bool:
-        """For a path whose place is known. To restrict, /docs also means the folder's own, as it does to git."""
-        relative = (self._broad or not self._absolute) and self._fits(self._split(name))
-        return relative or (self._absolute and self._fits(self._split(f"{root}/{name}")))
+    def matches_resolved(self, root: str, name: str) -> bool:
+        """For a path whose location is known. To restrict, /docs also means the folder's own, as it does to git."""
+        relative = (self._broad or not self._absolute) and self._matches_segments(self._split(name))
+        return relative or (self._absolute and self._matches_segments(self._split(f"{root}/{name}")))
 
-    def covers(self, path: Any) -> MatchResult:
+    def matches(self, path: Any) -> MatchResult:
         """For a path that only the tool can resolve."""
-        if not isinstance(path, str) or len(path) > MAX_PATH or _AMBIGUOUS_PATH.search(path := path.replace("\\", "/")):
+        if not isinstance(path, str) or len(path) > MAX_PATH:
             return _UNRESOLVED_PATH
-        if bool(_ABSOLUTE.match(path)) != self._absolute:
+        path = path.replace("\\", "/")
+        if _AMBIGUOUS_PATH.search(path) or bool(_ABSOLUTE.match(path)) != self._absolute:
             return _UNRESOLVED_PATH
-        if self._fits(names := self._split(path)):
+        if self._matches_segments(names := self._split(path)):
             return True
-        fixed = self._parts[: self._parts.index("**")] if self._broad else []
-        above = self._broad and len(names) < max(1, len(fixed)) and all(map(_segment_matches, names, fixed))
+        if not self._broad:
+            return False
+        fixed = self._parts[: self._parts.index("**")]
+        above = len(names) < max(1, len(fixed)) and all(map(_segment_matches, names, fixed))
         return UndecidableMatch("its path may be a folder above that one") if above else False
 
     def _split(self, path: str) -> list[str]:
@@ -59,7 +63,7 @@ class PathGlob:
         # The spellings that macOS or Windows take for one name.
         return [unicodedata.normalize("NFC", name.casefold()).partition(":")[0].rstrip(". ") for name in names]
 
-    def _fits(self, names: list[str]) -> bool:
+    def _matches_segments(self, names: list[str]) -> bool:
         reached = {0}  # How many names the parts so far can account for. So no pattern takes exponential time.
         for part in self._parts:
             if part == "**":
@@ -76,10 +80,10 @@ def match_call_paths(globs: Sequence[PathGlob], tool: Tool, arguments: dict[str,
             root, names = tool.touches(arguments)
         except Exception:
             return _UNRESOLVED_PATH
-        found: list[MatchResult] = [any(glob.covers_real(root, name) for glob in globs) for name in names]
+        found: list[MatchResult] = [any(glob.matches_resolved(root, name) for glob in globs) for name in names]
     else:
         absent = [None for name in tool.spec.parameters.get("properties", {}).keys() - arguments if _is_path(name)]
-        found = [any_match(glob.covers(path) for glob in globs) for path in (*_path_values(arguments), *absent)]
+        found = [any_match(glob.matches(path) for glob in globs) for path in (*_path_values(arguments), *absent)]
     return any_match(found) if broad else bool(found) and all_match(found)
 
 
@@ -99,8 +103,8 @@ def _path_values(value: Any, name: str = "") -> Iterator[Any]:
 
 
 def _property_names(schema: Any) -> Iterator[str]:
-    if isinstance(schema, dict):
-        yield from schema["properties"] if isinstance(schema.get("properties"), dict) else ()
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        yield from schema["properties"]
     for inner in json_children(schema):
         yield from _property_names(inner)
 

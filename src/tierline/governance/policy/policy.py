@@ -25,6 +25,7 @@ from tierline.governance.policy.three_valued import UndecidableMatch
 STRICTEST_FIRST: tuple[Verdict, ...] = ("deny", "ask", "allow")
 ANONYMOUS_REQUESTER = CallPrincipal()
 DEFAULT_ALLOW = PolicyDecision("allow", "default")
+ALLOW_WRITES = PolicyDecision("allow", "allow writes")
 MAX_RULES = 1000
 _ASK_WITHOUT_SANDBOX = PolicyDecision("ask", "there is no sandbox here")
 
@@ -56,14 +57,14 @@ class Policy:
 
     def __post_init__(self) -> None:
         for key in (*STRICTEST_FIRST, "taint_exempt"):
-            if not all(name.strip() for name in self._listed(key, str, 'tool names, such as ["order"]')):
+            if not all(name.strip() for name in self._freeze_list(key, str, 'tool names, such as ["order"]')):
                 raise UsageError(f"Policy's {key} has an empty name. Remove it.")
             parse_shell_rules(getattr(self, key))  # Raises for one that is malformed.
         if parse_shell_rules(self.taint_exempt):
             raise UsageError("Policy's taint_exempt takes the names of tools, and no commands.")
-        for pattern in self._listed("redact", str, "regular expressions, as text"):
+        for pattern in self._freeze_list("redact", str, "regular expressions, as text"):
             validate_redaction_pattern(pattern)
-        if len(self._listed("rules", Rule, 'rules, such as [Rule("ask", tool="order")]')) > MAX_RULES:
+        if len(self._freeze_list("rules", Rule, 'rules, such as [Rule("ask", tool="order")]')) > MAX_RULES:
             raise UsageError(f"Policy's rules may be {MAX_RULES:,} at most. Give one rule a list of tools.")
         for name, uses in Counter(rule.name for rule in self.rules if rule.name).most_common(1):
             if uses > 1:
@@ -75,8 +76,11 @@ class Policy:
     def decide(
         self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal = ANONYMOUS_REQUESTER
     ) -> PolicyDecision:
-        decision = self._by_name(tool, arguments)
-        decision = self._by_rules(tool, arguments, caller, decision) if self.rules else decision or self._usual(tool)
+        by_list = self._decide_by_lists(tool, arguments)
+        if self.rules:
+            decision = self._decide_by_rules(tool, arguments, caller, by_list)
+        else:
+            decision = by_list or self._default_decision(tool)
         if decision.verdict != "deny" and "unconfined" in tool.labels:
             return combine_decisions([_ASK_WITHOUT_SANDBOX, decision])
         return decision
@@ -94,7 +98,7 @@ class Policy:
         """The three lists, as rules."""
         return [Rule(verdict, tool=name) for verdict in STRICTEST_FIRST for name in getattr(self, verdict)]
 
-    def _listed(self, key: str, kind: type, what: str) -> tuple[Any, ...]:
+    def _freeze_list(self, key: str, kind: type, what: str) -> tuple[Any, ...]:
         given = getattr(self, key)
         items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
         if not all(isinstance(item, kind) for item in items):
@@ -102,7 +106,7 @@ class Policy:
         object.__setattr__(self, key, items)
         return items
 
-    def _by_name(self, tool: Tool, arguments: dict[str, Any]) -> PolicyDecision | None:
+    def _decide_by_lists(self, tool: Tool, arguments: dict[str, Any]) -> PolicyDecision | None:
         commands = runs_commands(tool)
         for verdict in ("deny", "ask"):
             rules = getattr(self, verdict)
@@ -110,46 +114,56 @@ class Policy:
             if rule := named or (commands and find_restricting_rule(rules, arguments)):
                 return PolicyDecision(verdict, f"{verdict} {rule}")
         allowed = [rule for rule in self.allow if name_matches(rule, tool.name)][:1]
-        allowed = allowed or (find_allowing_rules(self.allow, arguments) if tool.name == SHELL_TOOL else [])
+        if not allowed and tool.name == SHELL_TOOL:
+            allowed = find_allowing_rules(self.allow, arguments)
         if self.writes == "deny" and not allowed:
-            return None  # Doubt must not soften that into a question.
+            return None  # An undecidable command must not soften that into a question.
         by_list = PolicyDecision("allow", f"allow {', '.join(allowed)}") if allowed else None
-        return self._in_doubt(tool, arguments) or by_list
+        return self._ask_if_undecidable(tool, arguments) or by_list
 
-    def _in_doubt(self, tool: Tool, arguments: dict[str, Any]) -> PolicyDecision | None:
-        rule = runs_commands(tool) and find_restricting_rule([*self.deny, *self.ask], arguments, doubt=True)
+    def _ask_if_undecidable(self, tool: Tool, arguments: dict[str, Any]) -> PolicyDecision | None:
+        rule = runs_commands(tool) and find_restricting_rule([*self.deny, *self.ask], arguments, possibly=True)
         return PolicyDecision("ask", f"it may come under {rule}") if rule else None
 
-    def _by_rules(
-        self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal, named: PolicyDecision | None
+    def _decide_by_rules(
+        self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal, by_list: PolicyDecision | None
     ) -> PolicyDecision:
-        sure: list[PolicyDecision] = []
-        besides: list[PolicyDecision] = []  # These add to the verdict that there would be, and never take its place.
+        matched: list[PolicyDecision] = []
+        additional: list[PolicyDecision] = []  # These add to the verdict that there would be, and never take its place.
         for rule in self.rules:
-            truth = rule.judge(tool, arguments, caller)
-            if truth is True:
-                (besides if rule.verdict == "limit" else sure).append(rule.decision)
-            elif isinstance(truth, UndecidableMatch) and rule.restricts:
-                verdict = "ask" if truth is UNDECIDABLE_COMMAND and rule.verdict == "deny" else rule.decision.verdict
-                besides.append(replace(rule.decision, verdict=verdict, rule=f"{rule.decision.rule}, as {truth.why}"))
-        if sure and not named:
-            named = self._in_doubt(tool, arguments)
-        found = [*sure, *filter(None, [named])] or [self._usual(tool)]
+            result = rule.judge(tool, arguments, caller)
+            if result is True and rule.verdict == "limit":
+                additional.append(rule.decision)
+            elif result is True:
+                matched.append(rule.decision)
+            elif isinstance(result, UndecidableMatch) and rule.restricts:
+                verdict = "ask" if result is UNDECIDABLE_COMMAND and rule.verdict == "deny" else rule.decision.verdict
+                description = f"{rule.decision.rule}, as {result.why}"
+                additional.append(replace(rule.decision, verdict=verdict, rule=description))
+        if matched and not by_list:
+            by_list = self._ask_if_undecidable(tool, arguments)
+        if by_list:
+            matched.append(by_list)
+        found = matched or [self._default_decision(tool)]
         # Of equal verdicts the first is named, which is to be a rule's, and never a limit's.
-        ordered = sorted([*found, *besides], key=lambda one: (bool(one.rates), not one.by_rule))
+        ordered = sorted([*found, *additional], key=lambda decision: (bool(decision.rates), not decision.by_rule))
         return combine_decisions(ordered)
 
-    def _usual(self, tool: Tool) -> PolicyDecision:
-        writes = self.writes or ("ask" if tool.name == SHELL_TOOL and parse_shell_rules(self._allowed()) else None)
-        return PolicyDecision(writes, f"{writes} writes") if writes and tool.changes_things else DEFAULT_ALLOW
+    def _default_decision(self, tool: Tool) -> PolicyDecision:
+        writes = self.writes
+        if not writes and tool.name == SHELL_TOOL and parse_shell_rules(self._allowed_patterns()):
+            writes = "ask"
+        if not (writes and tool.changes_things):
+            return DEFAULT_ALLOW
+        return ALLOW_WRITES if writes == "allow" else PolicyDecision(writes, f"{writes} writes")
 
-    def _allowed(self) -> Iterator[str]:
+    def _allowed_patterns(self) -> Iterator[str]:
         yield from self.allow
         yield from (name for rule in self.rules if not rule.restricts for name in rule.tool or ())
 
 
 class SubagentPolicy(Policy):
-    """Denies the tools that an agent was not given either, so it is no slip that its rules match none."""
+    """Denies the tools that an agent was not given either, so it is no mistake that its rules match none."""
 
     def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
         return []
@@ -166,12 +180,11 @@ def strictest_decision(
 
 
 def approval_prompt(decision: PolicyDecision) -> str:
-    """What the person who is asked is told."""
     return f"Policy asks before this call ({decision.rule})."
 
 
 def combine_decisions(decisions: Sequence[PolicyDecision]) -> PolicyDecision:
-    """The strictest verdict, on the terms of all."""
+    """The strictest verdict, with the expiry, approvers and rates of them all."""
     if len(decisions) < 2:
         return decisions[0] if decisions else DEFAULT_ALLOW
     first = min(decisions, key=lambda decision: STRICTEST_FIRST.index(decision.verdict))

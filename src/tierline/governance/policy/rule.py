@@ -23,14 +23,14 @@ from tierline.governance.policy.shell_rules import (
     parse_shell_rule,
     parse_shell_rules,
 )
-from tierline.governance.policy.three_valued import MatchResult, UndecidableMatch, all_match, any_match
+from tierline.governance.policy.three_valued import MatchResult, UndecidableMatch, all_match
 
 RuleVerdict = Literal["allow", "ask", "deny", "limit"]
 RuleNames = str | Sequence[str] | None
 
 LABELS = ("untrusted", "private", "sends", "edits", "command", "unconfined")
 MAX_EXPIRY = 366 * 86400  # Seconds.
-# A command line can hide what it does, so here doubt makes a question, also under a rule that denies.
+# A command line can hide what it does, so an undecidable one is asked about, even under a rule that denies.
 UNDECIDABLE_COMMAND = UndecidableMatch("it cannot be told what this command will do")
 _LIST_FIELDS = ("tool", "server", "effect", "label", "path", "agent", "role", "unless_role")
 _VERDICT_BY_FIELD = {"expires": "ask", "approver": "ask", "per_minute": "limit", "at_once": "limit"}
@@ -91,7 +91,7 @@ class Rule:
         when: object = self.when
         if not (isinstance(when, str | None) or callable(when)) or inspect.iscoroutinefunction(when):
             raise UsageError('A rule\'s when must be a condition such as "quantity > 100", or a plain function.')
-        self._check_terms()
+        self._check_verdict_options()
         parse_shell_rules(self.tool or ())
         _ = self.condition, self._globs, self.decision  # Each raises if it is malformed.
         self._check_examples()
@@ -106,7 +106,7 @@ class Rule:
             text = self.when if isinstance(self.when, str) else f"{getattr(self.when, '__name__', 'a function')}()"
             parts.append(f"when {' '.join(text.split())}")
         rates = {"per minute": self.per_minute, "at once": self.at_once}
-        parts += [f"{most} {unit}" for unit, most in rates.items() if most]
+        parts += [f"{limit} {unit}" for unit, limit in rates.items() if limit]
         return f"{self.verdict} {', '.join(parts).removeprefix('tool ')}"
 
     @property
@@ -120,20 +120,19 @@ class Rule:
     @cached_property
     def decision(self) -> PolicyDecision:
         """On a call that it surely matches."""
-        words = f"the rule `{self}`"
+        description = f"the rule `{self}`"
         if self.verdict == "limit":
-            return PolicyDecision(
-                "allow", words, rates=(RateLimit(str(self), self.per_minute, self.at_once),), by_rule=True
-            )
+            rate = RateLimit(str(self), self.per_minute, self.at_once)
+            return PolicyDecision("allow", description, rates=(rate,), by_rule=True)
         approvers = (self.approver.strip().casefold(),) if self.approver else ()
-        return PolicyDecision(self.verdict, words, self.expires, approvers, by_rule=True)
+        return PolicyDecision(self.verdict, description, self.expires, approvers, by_rule=True)
 
     def judge(self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> MatchResult:
-        return self.covers(tool) and self.binds(caller) and self._fits(tool, arguments)
+        return self.covers(tool) and self.binds(caller) and self._match_arguments(tool, arguments)
 
     def covers(self, tool: Tool) -> bool:
         """Whether it is for this tool, whatever the call."""
-        return self._names(tool) and self._describes(tool)
+        return self._matches_tool(tool) and self._matches_traits(tool)
 
     def binds(self, caller: CallPrincipal) -> bool:
         agents = caller.agents if self.restricts else caller.agents[-1:]
@@ -143,30 +142,30 @@ class Rule:
             and not any(role.casefold() in caller.roles for role in self.unless_role or ())
         )
 
-    def _names(self, tool: Tool) -> bool:
+    def _matches_tool(self, tool: Tool) -> bool:
         if self.server and not (tool.source and any(name_matches(pattern, tool.source) for pattern in self.server)):
             return False
         commands = runs_commands(tool) if self.restricts else tool.name == SHELL_TOOL
-        return not self.tool or self._spells(tool) or (commands and any(map(parse_shell_rule, self.tool)))
+        return not self.tool or self._matches_name(tool) or (commands and any(map(parse_shell_rule, self.tool)))
 
-    def _spells(self, tool: Tool) -> bool:
+    def _matches_name(self, tool: Tool) -> bool:
         # A server chooses its tools' names, so one of those can allow only where the rule also names the server.
         names = tool.spellings if self.restricts or self.server else [tool.name]
         return any(name_matches(pattern, name) for pattern in self.tool or () for name in names)
 
-    def _describes(self, tool: Tool) -> bool:
+    def _matches_traits(self, tool: Tool) -> bool:
         effects = (tool.effect, "write") if self.restricts and tool.changes_things else (tool.effect,)
         has_effect = not self.effect or any(effect in self.effect for effect in effects)
         return has_effect and (not self.label or not tool.labels.isdisjoint(self.label))
 
-    def _fits(self, tool: Tool, arguments: dict[str, Any]) -> MatchResult:
+    def _match_arguments(self, tool: Tool, arguments: dict[str, Any]) -> MatchResult:
         if self.when or self.path:
             arguments = with_defaults(arguments, tool.spec.parameters)
-        return all_match(self._tests(tool, arguments))
+        return all_match(self._argument_results(tool, arguments))
 
-    def _tests(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[MatchResult]:
-        if self.tool and not self._spells(tool):
-            yield self._command(self.tool, arguments)
+    def _argument_results(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[MatchResult]:
+        if self.tool and not self._matches_name(tool):
+            yield self._match_command(self.tool, arguments)
         if self.path and runs_commands(tool):
             yield UNDECIDABLE_COMMAND
         elif self.path and self.tool and tool.name in self.tool and not takes_paths(tool):
@@ -174,41 +173,33 @@ class Rule:
         elif self.path:
             yield match_call_paths(self._globs, tool, arguments, broad=self.restricts)
         if self.condition:
-            if not self.restricts and any(
-                find_missing_argument(tool.spec.parameters, route) for route in self.condition.routes
-            ):
+            missing = (find_missing_argument(tool.spec.parameters, path) for path in self.condition.argument_paths)
+            if not self.restricts and any(missing):
                 yield UndecidableMatch("the tool has no such argument")
-            yield self.condition.holds(arguments)
+            yield self.condition.evaluate(arguments)
         elif callable(self.when):
-            try:
-                said: object = self.when(arguments)
-            except Exception as error:
-                said = UndecidableMatch(f"its function raised {type(error).__name__}")
-            yield (
-                said
-                if isinstance(said, bool | UndecidableMatch)
-                else UndecidableMatch("its function returned neither True nor False")
-            )
+            yield _call_predicate(self.when, arguments)
 
-    def _command(self, patterns: Sequence[str], arguments: dict[str, Any]) -> MatchResult:
+    def _match_command(self, patterns: Sequence[str], arguments: dict[str, Any]) -> MatchResult:
         if not self.restricts:
             return bool(find_allowing_rules(patterns, arguments))
-        doubtful = UNDECIDABLE_COMMAND if find_restricting_rule(patterns, arguments, doubt=True) else False
-        return any_match([bool(find_restricting_rule(patterns, arguments)), doubtful])
+        if find_restricting_rule(patterns, arguments):
+            return True
+        return UNDECIDABLE_COMMAND if find_restricting_rule(patterns, arguments, possibly=True) else False
 
     @cached_property
     def _globs(self) -> list[PathGlob]:
         return [PathGlob(pattern, broad=self.restricts) for pattern in self.path or ()]
 
-    def _check_terms(self) -> None:
+    def _check_verdict_options(self) -> None:
         for key, verdict in _VERDICT_BY_FIELD.items():
             if getattr(self, key) is not None and self.verdict != verdict:
                 raise UsageError(f'{key} goes only with the verdict "{verdict}". Give it a rule of its own.')
         if self.verdict == "limit" and self.per_minute is None and self.at_once is None:
             raise UsageError('A rule with the verdict "limit" needs per_minute or at_once.')
         for key in ("per_minute", "at_once"):
-            if (most := getattr(self, key)) is not None and not (type(most) is int and 0 < most < 2**31):
-                raise UsageError(f"A rule's {key} must be a whole number above 0, not {most!r:.60}.")
+            if (limit := getattr(self, key)) is not None and not (type(limit) is int and 0 < limit < 2**31):
+                raise UsageError(f"A rule's {key} must be a whole number above 0, not {limit!r:.60}.")
         if self.expires is not None and not (type(self.expires) in (int, float) and 0 < self.expires <= MAX_EXPIRY):
             raise UsageError(f"A rule's expires must be seconds, above 0 and up to a year, not {self.expires!r:.60}.")
         if self.approver is not None:
@@ -216,23 +207,22 @@ class Rule:
 
     def _check_examples(self) -> None:
         """An example has no tool and no caller behind it, so it tries only the names, the condition and the paths."""
-        wanted, unwanted = ({text: self._try(text) for text in texts or ()} for texts in (self.match, self.not_match))
-        for text, truth in wanted.items():
-            # Were doubt enough for them all, a misspelt argument would pass.
-            if truth is not True and not (truth and self.restricts and True in wanted.values()):
-                raise UsageError(
-                    f"The rule `{self}` must match {text:.200}, but {_mismatch_reason(truth, 'it does not')}."
-                )
-        for text, truth in unwanted.items():
-            if truth is True or (truth and self.restricts):
-                raise UsageError(
-                    f"The rule `{self}` must not match {text:.200}, but {_mismatch_reason(truth, 'it does')}."
-                )
+        wanted = {text: self._match_example(text) for text in self.match or ()}
+        unwanted = {text: self._match_example(text) for text in self.not_match or ()}
+        for text, result in wanted.items():
+            # If all of them could be undecidable, a misspelt argument would pass.
+            if result is not True and not (result and self.restricts and True in wanted.values()):
+                reason = _mismatch_reason(result, "it does not")
+                raise UsageError(f"The rule `{self}` must match {text:.200}, but {reason}.")
+        for text, result in unwanted.items():
+            if result is True or (result and self.restricts):
+                reason = _mismatch_reason(result, "it does")
+                raise UsageError(f"The rule `{self}` must not match {text:.200}, but {reason}.")
 
-    def _try(self, example: str) -> MatchResult:
+    def _match_example(self, example: str) -> MatchResult:
         name, arguments = parse_call(example)
         tool = placeholder_tool(name, arguments)
-        return self._names(tool) and self._fits(tool, arguments)
+        return self._matches_tool(tool) and self._match_arguments(tool, arguments)
 
 
 def placeholder_tool(name: str, arguments: dict[str, Any]) -> Tool:
@@ -256,8 +246,18 @@ def runs_commands(tool: Tool) -> bool:
     return SHELL_TOOL in tool.spellings or "command" in tool.labels
 
 
-def _mismatch_reason(truth: MatchResult, otherwise: str) -> str:
-    return f"it is in doubt: {truth.why}" if isinstance(truth, UndecidableMatch) else otherwise
+def _call_predicate(predicate: Callable[[dict[str, Any]], object], arguments: dict[str, Any]) -> MatchResult:
+    try:
+        result = predicate(arguments)
+    except Exception as error:
+        return UndecidableMatch(f"its function raised {type(error).__name__}")
+    if isinstance(result, bool | UndecidableMatch):
+        return result
+    return UndecidableMatch("its function returned neither True nor False")
+
+
+def _mismatch_reason(result: MatchResult, otherwise: str) -> str:
+    return f"it is in doubt: {result.why}" if isinstance(result, UndecidableMatch) else otherwise
 
 
 def _normalize_names(key: str, given: Any) -> tuple[str, ...] | None:
@@ -271,6 +271,6 @@ def _normalize_names(key: str, given: Any) -> tuple[str, ...] | None:
 
 def _check_choice(key: str, value: object, known: Sequence[str]) -> None:
     if value not in known:
-        near = difflib.get_close_matches(str(value)[:100], known, n=1)
-        hint = f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(known)}."
+        close = difflib.get_close_matches(str(value)[:100], known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
         raise UsageError(f"A rule's {key} cannot be {value!r:.60}. {hint}")

@@ -48,22 +48,22 @@ class ParsedCommandLine:
     """`segments` is empty unless the line is no more than plain commands, joined by &&, ||, ;, | or newlines."""
 
     segments: tuple[CommandWords, ...]
-    everything: tuple[
-        CommandWords, ...
-    ]  # Also those inside substitutions and wrappers. UNKNOWN where there may be more.
+    # Also those inside substitutions and wrappers, and `UNKNOWN_COMMAND` where there may be more.
+    all_commands: tuple[CommandWords, ...]
 
 
 @functools.lru_cache(maxsize=64)
 def parse_command_line(line: str) -> ParsedCommandLine:
     found, plain = _parse_commands(line)
-    everything = list(found)
-    left = MAX_WRAPPED
-    for words in everything:  # It grows as wrappers are opened.
+    all_commands = list(found)
+    words_left = MAX_WRAPPED
+    for words in all_commands:  # It grows as wrappers are opened.
         for inner in _wrapped_commands(words):
-            if (left := left - len(inner)) < 0:
-                return ParsedCommandLine((), (*everything, UNKNOWN_COMMAND))
-            everything.append(inner)
-    return ParsedCommandLine(tuple(found) if plain else (), tuple(everything))
+            words_left -= len(inner)
+            if words_left < 0:
+                return ParsedCommandLine((), (*all_commands, UNKNOWN_COMMAND))
+            all_commands.append(inner)
+    return ParsedCommandLine(tuple(found) if plain else (), tuple(all_commands))
 
 
 def program_name(words: CommandWords) -> str | None:
@@ -92,7 +92,7 @@ def _parse_commands(line: str) -> tuple[list[CommandWords], bool]:
     start = "|".join(line[:MAX_READ].split("|")[:MAX_PIPES])
     source = start.replace("\\\n", "").encode(errors="replace")
     root = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(source).root_node
-    sure = not (ambiguous or start != line or root.has_error or _MISPARSED_CHARACTERS.search(line))
+    certain = not (ambiguous or start != line or root.has_error or _MISPARSED_CHARACTERS.search(line))
     found = list[CommandWords]()
     plain = True
     seen = []  # The parser can drop a word without an error, such as the dash in `cat - 2>&1`.
@@ -103,9 +103,10 @@ def _parse_commands(line: str) -> tuple[list[CommandWords], bool]:
         if node.type == "command" or node.type in _BUILTINS:
             parts = [part for part in children if part.type != "variable_assignment" and "redirect" not in part.type]
             words = tuple(_literal_word(_node_text(part)) for part in parts)
-            found += [words] if words else []
+            if words:
+                found.append(words)
             gaps = (source[left.end_byte : right.start_byte] for left, right in pairwise(children))
-            sure &= all(gap and not gap.strip(b" \t") for gap in gaps)
+            certain &= all(gap and not gap.strip(b" \t") for gap in gaps)
             if _is_simple_command(node, words):
                 seen.append(_node_text(node))
                 continue
@@ -115,11 +116,12 @@ def _parse_commands(line: str) -> tuple[list[CommandWords], bool]:
         elif node.type == "redirected_statement":
             found += _with_words_after_redirects(node)
         plain &= node.type in _JOINERS
-        sure &= not _hides_substitution(node)
-        seen += [_node_text(node)] if plain and not children else []
+        certain &= not _hides_substitution(node)
+        if plain and not children:
+            seen.append(_node_text(node))
         pending += reversed(children)
     plain &= "".join("".join(seen).split()) == "".join(line.split())
-    return (found, plain) if sure else ([*found, UNKNOWN_COMMAND], False)
+    return (found, plain) if certain else ([*found, UNKNOWN_COMMAND], False)
 
 
 def _is_simple_command(command: Node, words: CommandWords) -> bool:
@@ -163,7 +165,7 @@ def _node_text(node: Node) -> str:
 
 
 def _literal_word(text: str) -> str | None:
-    text = text.replace("\\", "")  # Enough to know \rm for rm. A line with a backslash is in doubt in any case.
+    text = text.replace("\\", "")  # Enough to know \rm for rm. A line with a backslash is uncertain in any case.
     bare = _QUOTED.sub("_", text)
     if len(bare) > 1000 or not _WORD.fullmatch(text) or _EXPANSION.search(bare):
         return None
@@ -171,7 +173,7 @@ def _literal_word(text: str) -> str | None:
 
 
 def _wrapped_commands(words: CommandWords) -> Iterator[CommandWords]:
-    """The commands that this one may run. Where its options leave room for doubt, each reading is given."""
+    """The commands that this one may run. Where its options are ambiguous, each reading is given."""
     name = program_name(words)
     rest = words[1:]
     if name in _SHELLS:

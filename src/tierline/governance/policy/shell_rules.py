@@ -25,22 +25,19 @@ SHELL_TOOL = "shell"
 class ShellRule:
     text: str
     words: tuple[str, ...]
-    open: bool  # Whether it ends in a lone *, which stands for any further words, or none.
+    has_wildcard_tail: bool  # Whether it ends in a lone *, which stands for any further words, or none.
 
     def allows(self, command: CommandWords) -> bool:
-        if len(command) < len(self.words) or (len(command) > len(self.words) and not self.open):
+        if len(command) < len(self.words) or (len(command) > len(self.words) and not self.has_wildcard_tail):
             return False
         return all(map(_word_matches, self.words, command))
 
-    def catches(self, command: CommandWords) -> bool:
-        """Whatever the program's folder, the options before the subcommand, and the words that follow."""
-        return self._resembles(command, doubt=False)
+    def restricts(self, command: CommandWords, *, possibly: bool) -> bool:
+        """Whatever the program's folder, the options before the subcommand, and the words that follow.
 
-    def may_catch(self, command: CommandWords) -> bool:
-        return command[0] is None or self._resembles(command, doubt=True)
-
-    def _resembles(self, command: CommandWords, *, doubt: bool) -> bool:
-        if not self.words:
+        With `possibly`, whether a match cannot be ruled out.
+        """
+        if not self.words or (possibly and command[0] is None):
             return True
         if not _word_matches(program_name(self.words) or "", program_name(command)):
             return False
@@ -50,11 +47,10 @@ class ShellRule:
             given = (*given, f"-{letters}")  # So -r -f is -rf.
         subcommand = next((word for word in wanted if not word.startswith("-")), None)
         for word in wanted:
-            place = leading_words(given) if word == subcommand else given
-            if not (
-                any(_word_or_flag_matches(word, each) for each in (given if doubt else place))
-                or (doubt and None in place)
-            ):
+            candidates = leading_words(given) if word == subcommand else given
+            if possibly and None in candidates:
+                continue
+            if not any(_word_or_flag_matches(word, each) for each in (given if possibly else candidates)):
                 return False
         return True
 
@@ -72,7 +68,8 @@ def parse_shell_rule(text: str) -> ShellRule | None:
         ) from None
     if words[-1].endswith(":*"):  # Another program's way to say "and any arguments", which here would catch nothing.
         raise UsageError(f"The rule {text!r} ends in :*. For any further words, write shell({found[1][:-2]} *).")
-    return ShellRule(text.strip(), tuple(words[:-1] if words[-1] == "*" else words), words[-1] == "*")
+    has_wildcard_tail = words[-1] == "*"
+    return ShellRule(text.strip(), tuple(words[:-1] if has_wildcard_tail else words), has_wildcard_tail)
 
 
 def parse_shell_rules(rules: Iterable[str]) -> list[ShellRule]:
@@ -92,10 +89,11 @@ def find_allowing_rules(rules: Iterable[str], arguments: dict[str, Any]) -> list
     return list(dict.fromkeys(used)) if all(used) else []
 
 
-def find_restricting_rule(rules: Iterable[str], arguments: dict[str, Any], *, doubt: bool = False) -> str | None:
-    """The first rule that catches any part of a call's command or, with `doubt`, that cannot be ruled out."""
+def find_restricting_rule(rules: Iterable[str], arguments: dict[str, Any], *, possibly: bool = False) -> str | None:
+    """The first rule that matches any part of a call's command or, with `possibly`, that cannot be ruled out."""
     for rule in parse_shell_rules(rules):
-        if any(map(rule.may_catch if doubt else rule.catches, parse_command_argument(arguments).everything)):
+        commands = parse_command_argument(arguments).all_commands
+        if any(rule.restricts(command, possibly=possibly) for command in commands):
             return rule.text
     return None
 

@@ -12,23 +12,23 @@ class UndecidableMatch:
 MatchResult = bool | UndecidableMatch
 
 
-def all_match(truths: Iterable[MatchResult]) -> MatchResult:
-    return _short_circuit(False, truths)
+def all_match(results: Iterable[MatchResult]) -> MatchResult:
+    return _short_circuit(False, results)
 
 
-def any_match(truths: Iterable[MatchResult]) -> MatchResult:
-    return _short_circuit(True, truths)
+def any_match(results: Iterable[MatchResult]) -> MatchResult:
+    return _short_circuit(True, results)
 
 
-def negate_match(truth: MatchResult) -> MatchResult:
-    return truth if isinstance(truth, UndecidableMatch) else not truth
+def negate_match(result: MatchResult) -> MatchResult:
+    return result if isinstance(result, UndecidableMatch) else not result
 
 
-def _short_circuit(decisive: bool, truths: Iterable[MatchResult]) -> MatchResult:
-    doubt = None
-    for truth in truths:
-        if truth is decisive:
+def _short_circuit(decisive: bool, results: Iterable[MatchResult]) -> MatchResult:
+    undecidable = None
+    for result in results:
+        if result is decisive:
             return decisive
-        if isinstance(truth, UndecidableMatch):
-            doubt = doubt or truth
-    return doubt or not decisive
+        if isinstance(result, UndecidableMatch):
+            undecidable = undecidable or result
+    return undecidable or not decisive

@@ -30,7 +30,7 @@ class _ObservedCall(NamedTuple):
     wrote: bool
     untrusted: bool
     swayed: bool
-    heard: int  # How much people had said by then.
+    user_text_count: int  # How many texts of the user's there were by then.
 
 
 class _PhraseSet:
@@ -39,15 +39,17 @@ class _PhraseSet:
     def __init__(self) -> None:
         self._seen: set[str | tuple[str, str]] = set()
 
-    def learn(self, sources: Iterable[str], *but: set[str]) -> None:
+    def add(self, sources: Iterable[str], *excluded: set[str]) -> None:
         last = ""
-        for word in islice(
-            (word for text in sources for word in ("", *islice(normalized_words(text), MAX_WORDS))), MAX_WORDS
-        ):
-            if not any(map(str.isalnum, word)) or any(word in barred for barred in but):
+        # An empty word stands before each text, so that no pair spans two.
+        sequence = (word for text in sources for word in ("", *islice(normalized_words(text), MAX_WORDS)))
+        for word in islice(sequence, MAX_WORDS):
+            if not any(map(str.isalnum, word)) or any(word in words for words in excluded):
                 last = ""
                 continue
-            self._seen.update((word, (last, word)) if last else (word,))
+            self._seen.add(word)
+            if last:
+                self._seen.add((last, word))
             last = word
 
     def __contains__(self, phrase: TargetWords) -> bool:
@@ -57,56 +59,56 @@ class _PhraseSet:
 class ProvenanceIndex:
     def __init__(self) -> None:
         self.said: list[str] = []  # By people: their messages and answers. It only grows.
-        self._heard = 0
-        self._unread: deque[_ObservedCall] = deque()
-        self._users = _PhraseSet()
-        self._trusted = _PhraseSet()
-        self._planted: set[str] = set()  # What a stranger may have had written, for a trusted tool to read back.
+        self._indexed_user_texts = 0
+        self._unindexed_calls: deque[_ObservedCall] = deque()
+        self._user_phrases = _PhraseSet()
+        self._trusted_phrases = _PhraseSet()
+        self._injected_words: set[str] = set()  # Written by a tainted caller. A trusted tool may read them back.
         self._titles: dict[TargetWords, set[TargetWords]] = {}  # Of records, by id.
 
     def witness(self, arguments: dict[str, Any], result: Any, *, wrote: bool, untrusted: bool, swayed: bool) -> None:
         """Note a call that ran. It was `swayed` if its caller had read untrusted text."""
-        self._unread.append(_ObservedCall(arguments, result, wrote, untrusted, swayed, len(self.said)))
+        self._unindexed_calls.append(_ObservedCall(arguments, result, wrote, untrusted, swayed, len(self.said)))
 
-    def vouches(self, target: CallTarget) -> bool:
-        while self._unread:
-            self._hear(self._unread[0].heard)
-            self._weigh(self._unread.popleft())
-        self._hear(len(self.said))
-        return self._accounts_for(target.argument, target.words)
+    def is_trusted(self, target: CallTarget) -> bool:
+        while self._unindexed_calls:
+            self._index_user_texts(self._unindexed_calls[0].user_text_count)
+            self._index_call(self._unindexed_calls.popleft())
+        self._index_user_texts(len(self.said))
+        return self._has_trusted_source(target.argument, target.words)
 
-    def _accounts_for(self, argument: str, phrase: TargetWords) -> bool:
-        if phrase in self._users or phrase in self._trusted:
+    def _has_trusted_source(self, argument: str, phrase: TargetWords) -> bool:
+        if phrase in self._user_phrases or phrase in self._trusted_phrases:
             return True
-        # A stranger may write a record's text, but its id is given by the system that keeps it.
-        return takes_id(argument) and any(title in self._users for title in self._titles.get(phrase, ()))
+        # An attacker may write a record's text, but its id is given by the system that keeps it.
+        return takes_id(argument) and any(title in self._user_phrases for title in self._titles.get(phrase, ()))
 
-    def _hear(self, count: int) -> None:
-        for text in self.said[self._heard : count]:
-            self._users.learn([text])
-        self._heard = count
+    def _index_user_texts(self, count: int) -> None:
+        for text in self.said[self._indexed_user_texts : count]:
+            self._user_phrases.add([text])
+        self._indexed_user_texts = count
 
-    def _weigh(self, exchange: _ObservedCall) -> None:
+    def _index_call(self, call: _ObservedCall) -> None:
         given = [
             (name, word)
-            for name, value in exchange.arguments.items()
+            for name, value in call.arguments.items()
             for text in json_texts(value)
             if not is_time(text)
             for word in normalized_words(text)
         ]
         echo = {word for _, word in given}
-        strange = {word for name, word in given if exchange.swayed and not self._accounts_for(name, (word,))}
-        records = list(islice(_records_with_ids(exchange.result), MAX_WORDS))
+        unsourced = {word for name, word in given if call.swayed and not self._has_trusted_source(name, (word,))}
+        records = list(islice(_records_with_ids(call.result), MAX_WORDS))
         # The only record that a search finds also goes by the words of the search.
-        query = [*exchange.arguments.values()] if len(records) == 1 and not exchange.wrote else []
+        query = [*call.arguments.values()] if len(records) == 1 and not call.wrote else []
         for id, record in records:
-            if id not in echo and id not in self._planted:
+            if id not in echo and id not in self._injected_words:
                 titles = (tuple(normalized_words(field)) for field in (*record.values(), *query) if _is_title(field))
                 self._titles.setdefault((id,), set()).update(titles)
-        if exchange.wrote:
-            self._planted |= strange
-        elif not (exchange.untrusted or strange):
-            self._trusted.learn(json_texts(exchange.result), echo, self._planted)
+        if call.wrote:
+            self._injected_words |= unsourced
+        elif not (call.untrusted or unsourced):
+            self._trusted_phrases.add(json_texts(call.result), echo, self._injected_words)
 
 
 def _records_with_ids(value: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -34,7 +34,7 @@ _HIGH_RISK_NAMES = {
 class CallTarget(NamedTuple):
     argument: str
     words: TargetWords  # Empty if it is all punctuation, such as `.` or `*`.
-    whole: bool  # Whether it is a value of its own, and not an address inside a text.
+    is_whole_value: bool  # Whether it is a value of its own, and not an address inside a text.
 
 
 def normalized_words(text: str) -> Iterator[str]:
@@ -77,7 +77,7 @@ def high_risk_reason(tool: Tool, arguments: dict[str, Any]) -> str | None:
     if "command" in tool.labels:
         return "runs code"
     parts = [part for name in (tool.name, tool.alias, *arguments) for part in name_parts(name)]
-    return next((harm for harm, signs in _HIGH_RISK_NAMES.items() if any(map(signs.fullmatch, parts))), None)
+    return next((risk for risk, pattern in _HIGH_RISK_NAMES.items() if any(map(pattern.fullmatch, parts))), None)
 
 
 def find_targets(tool: Tool, arguments: dict[str, Any]) -> Iterator[CallTarget]:
@@ -101,9 +101,10 @@ def _targets_in_text(argument: str, text: str, *, prose: bool) -> Iterator[CallT
     if prose or any(len(name.split(maxsplit=NAME_WORDS)) > NAME_WORDS for name in names):
         for raw in _WORD.finditer(text):  # With its scheme, which is all that marks some links.
             if _ADDRESS.search(raw[0]) and not is_time(word := next(normalized_words(raw[0]))):
-                yield CallTarget(argument, (word,), whole=False)
+                yield CallTarget(argument, (word,), is_whole_value=False)
     else:
-        yield from (CallTarget(argument, tuple(normalized_words(name)), whole=True) for name in names if name.strip())
+        for name in filter(str.strip, names):
+            yield CallTarget(argument, tuple(normalized_words(name)), is_whole_value=True)
 
 
 def _schema_literals(schema: dict[str, Any]) -> Iterator[str]:

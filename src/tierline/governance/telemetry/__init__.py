@@ -24,7 +24,7 @@ _SUPPRESSED = ContextVar("unobserved", default=False)
 
 @dataclass(frozen=True)
 class RunTelemetry:
-    """`begin` is told the number of the run that starts, and returns the `traceparent` of its span."""
+    """`begin` takes the number of the run that starts, and returns the `traceparent` of its span."""
 
     agent: AgentSpec
     begin: Callable[[int], str | None] = lambda run: None
@@ -32,12 +32,12 @@ class RunTelemetry:
 
 @contextmanager
 def instrument_run(agent: AgentSpec, journal: ObservedJournal) -> Iterator[RunTelemetry]:
-    """Watch one stretch of a run. When this ends, however it ends, so has every span."""
+    """Instrument one attempt of a run. When this ends, however it ends, so has every span."""
     if _SUPPRESSED.get():
         yield RunTelemetry(agent)
         return
     with ExitStack() as stack:
-        watch = RunTelemetry(agent)
+        telemetry = RunTelemetry(agent)
         if run_log.log.isEnabledFor(logging.INFO):
             _subscribe(journal, partial(run_log.log_event, journal))
         if activation.activate_telemetry():
@@ -45,13 +45,11 @@ def instrument_run(agent: AgentSpec, journal: ObservedJournal) -> Iterator[RunTe
 
             tracing = TracingPlugin(agent.name, journal)
             stack.callback(tracing.end)
-            _subscribe(journal, tracing.hear)
-            watch = RunTelemetry(replace(agent, plugins=(tracing, *agent.plugins)), tracing.begin)
+            _subscribe(journal, tracing.on_stored_event)
+            telemetry = RunTelemetry(_with_plugin(agent, tracing), tracing.begin)
         if problem := activation.pop_setup_problem():
-            watch = replace(
-                watch, agent=replace(watch.agent, plugins=(_TelemetryWarningPlugin(problem), *watch.agent.plugins))
-            )
-        yield watch
+            telemetry = replace(telemetry, agent=_with_plugin(telemetry.agent, _TelemetryWarningPlugin(problem)))
+        yield telemetry
 
 
 @contextmanager
@@ -64,19 +62,23 @@ def suppress_telemetry() -> Iterator[None]:
         _SUPPRESSED.reset(token)
 
 
-def _subscribe(journal: ObservedJournal, hear: Callable[[Event], None]) -> None:
-    """`on_event` comes a little later. A span has to exist before the work that it is the parent of."""
-    others = journal.on_stored
+def _with_plugin(agent: AgentSpec, plugin: Plugin) -> AgentSpec:
+    return replace(agent, plugins=(plugin, *agent.plugins))
 
-    def stored(records: list[StoredRecord]) -> None:
-        others(records)
+
+def _subscribe(journal: ObservedJournal, on_stored_event: Callable[[Event], None]) -> None:
+    """`on_event` comes a little later. A span has to exist before the work that it is the parent of."""
+    previous = journal.on_stored
+
+    def on_stored(records: list[StoredRecord]) -> None:
+        previous(records)
         for record in records:
             try:
-                hear(to_event(record))
+                on_stored_event(to_event(record))
             except Exception as error:  # A program's own span processor runs in here.
                 run_log.log.warning("Telemetry failed on %s: %s", record.type, type(error).__name__)
 
-    journal.on_stored = stored
+    journal.on_stored = on_stored
 
 
 @dataclass

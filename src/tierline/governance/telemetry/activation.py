@@ -3,12 +3,12 @@
 The check imports nothing, and a bad setting never stops a run.
 """
 
-import os
 import sys
 import threading
 
 from tierline.core.errors import UsageError, describe_error
 from tierline.foundation.system.extras import require_extra
+from tierline.governance.telemetry.environment import exporter_names, otel_setting
 
 _lock = threading.Lock()
 _setup_attempted = False
@@ -18,7 +18,7 @@ _problems: list[str] = []
 def activate_telemetry(service: str = "tierline") -> bool:
     """If the program has no provider and the environment asks for an exporter, this sets that up, once."""
     global _setup_attempted
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if otel_setting("OTEL_SDK_DISABLED") == "true":
         return False
     with _lock:
         if not (_setup_attempted or _has_provider("trace")) and (exporter_names("traces") or exporter_names("metrics")):
@@ -28,9 +28,8 @@ def activate_telemetry(service: str = "tierline") -> bool:
                 require_extra("otel", "Sending it", "opentelemetry.sdk")
                 from tierline.governance.telemetry.exporters import start_exporters
 
-                start_exporters(
-                    service, exporter_names("traces"), [] if _has_provider("metrics") else exporter_names("metrics")
-                )
+                meters = [] if _has_provider("metrics") else exporter_names("metrics")
+                start_exporters(service, exporter_names("traces"), meters)
             except Exception as error:
                 reason = str(error) if isinstance(error, UsageError) else describe_error(error)
                 _problems.append(f"The OTEL_ variables ask for telemetry, and none will be sent. {reason}")
@@ -38,7 +37,7 @@ def activate_telemetry(service: str = "tierline") -> bool:
 
 
 def pop_setup_problem() -> str | None:
-    """What the user should be told, once."""
+    """A warning for the user, which is given once."""
     with _lock:
         return _problems.pop() if _problems else None
 
@@ -47,19 +46,6 @@ def flush_telemetry() -> None:
     """Send what is left, for a process that is about to end without running its exit handlers."""
     if exporters := sys.modules.get("tierline.governance.telemetry.exporters"):
         exporters.shutdown_exporters()
-
-
-def exporter_names(signal: str) -> list[str]:
-    """An endpoint alone asks for OTLP."""
-    has_endpoint = otel_setting("OTEL_EXPORTER_OTLP_ENDPOINT") or otel_setting(
-        f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT"
-    )
-    names = otel_setting(f"OTEL_{signal.upper()}_EXPORTER") or ("otlp" if has_endpoint else "")
-    return [name for name in map(str.strip, names.split(",")) if name not in ("", "none")]
-
-
-def otel_setting(name: str) -> str:
-    return os.environ.get(name, "").strip().lower()
 
 
 def _has_provider(api: str) -> bool:

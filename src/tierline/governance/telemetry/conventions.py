@@ -6,7 +6,6 @@ from typing import Any
 
 from tierline.core.json_values import as_text
 from tierline.core.messages import Message, Reply, Request, ToolMessage, Usage
-from tierline.governance.telemetry.activation import otel_setting
 
 SpanAttributes = dict[str, Any]
 
@@ -18,6 +17,7 @@ OUTCOME = "tierline.outcome"
 MAX_TEXT = 8000  # Characters of one text.
 MAX_MESSAGES = 30  # The latest of a request. Each request repeats the last, so all of them would grow as a square.
 
+_ROLES: dict[type, str] = {Reply: "assistant", ToolMessage: "tool"}
 _PROVIDERS = {
     **dict.fromkeys(("azure", "azure-chat"), "azure.ai.openai"),
     **dict.fromkeys(("bedrock", "bedrock-openai", "bedrock-anthropic"), "aws.bedrock"),
@@ -26,10 +26,6 @@ _PROVIDERS = {
     "openai-chat": "openai",
     "xai": "x_ai",
 }
-
-
-def should_capture_content() -> bool:
-    return otel_setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in ("span_only", "span_and_event", "true")
 
 
 def model_attributes(spec: str) -> SpanAttributes:
@@ -41,26 +37,29 @@ def model_attributes(spec: str) -> SpanAttributes:
     }
 
 
-def usage_attributes(spent: Usage) -> SpanAttributes:
+def usage_attributes(usage: Usage) -> SpanAttributes:
     details = {
-        "gen_ai.usage.cache_read.input_tokens": spent.cache_read_tokens,
-        "gen_ai.usage.cache_write.input_tokens": spent.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": spent.reasoning_tokens,
-        "tierline.usage.usd": spent.usd,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "tierline.usage.usd": usage.usd,
     }
-    counts = {"gen_ai.usage.input_tokens": spent.input_tokens, "gen_ai.usage.output_tokens": spent.output_tokens}
+    counts = {"gen_ai.usage.input_tokens": usage.input_tokens, "gen_ai.usage.output_tokens": usage.output_tokens}
     return counts | {name: value for name, value in details.items() if value}
 
 
 def finish_reason(reply: Reply) -> str:
-    return "length" if reply.stop == "length" else "tool_call" if reply.tool_calls else "stop"
+    if reply.stop == "length":
+        return "length"
+    return "tool_call" if reply.tool_calls else "stop"
 
 
 def input_attributes(request: Request) -> SpanAttributes:
-    found = {"gen_ai.input.messages": _json([_message(one) for one in request.messages[-MAX_MESSAGES:]])}
+    attributes = {"gen_ai.input.messages": _json([_message(one) for one in request.messages[-MAX_MESSAGES:]])}
     if request.instructions:
-        found["gen_ai.system_instructions"] = _json([{"type": "text", "content": truncated_text(request.instructions)}])
-    return found
+        part = {"type": "text", "content": truncated_text(request.instructions)}
+        attributes["gen_ai.system_instructions"] = _json([part])
+    return attributes
 
 
 def output_attributes(reply: Reply) -> SpanAttributes:
@@ -68,12 +67,12 @@ def output_attributes(reply: Reply) -> SpanAttributes:
 
 
 def truncated_text(value: object) -> str:
-    whole = as_text(value)
-    return whole if len(whole) <= MAX_TEXT else f"{whole[: MAX_TEXT - 1]}…"
+    text = as_text(value)
+    return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 1]}…"
 
 
 def _message(message: Message) -> dict[str, Any]:
-    role = "assistant" if isinstance(message, Reply) else "tool" if isinstance(message, ToolMessage) else "user"
+    role = _ROLES.get(type(message), "user")
     return {"role": role, "parts": list(_parts(message))}
 
 

@@ -19,9 +19,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from tierline.core.errors import UsageError
-from tierline.governance.telemetry.activation import otel_setting
+from tierline.governance.telemetry.environment import otel_setting
 
-SHUTDOWN_SECONDS = 1.5  # Seconds that the last batches get at exit. The SDK's own handlers would wait for 30.
+SHUTDOWN_SECONDS = 1.5  # For the last batches, at exit. The SDK's own handlers would wait for 30.
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 _shutdown_requested = threading.Event()
@@ -59,19 +59,19 @@ def shutdown_exporters() -> None:
 
 def _register_shutdown(close: Callable[[], object]) -> None:
     """The thread starts now, because some versions of Python start none once they are exiting."""
-    closer = threading.Thread(
+    thread = threading.Thread(
         target=lambda: _shutdown_requested.wait() and close(), name="tierline-telemetry", daemon=True
     )
-    closer.start()
-    _shutdown_threads.append(closer)
+    thread.start()
+    _shutdown_threads.append(thread)
 
 
 def _load_exporter(signal: str, name: str) -> Any:
     known = entry_points(group=f"opentelemetry_{signal}_exporter")
     package = ""
     if name == "otlp":
-        own = otel_setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
-        protocol = own or otel_setting("OTEL_EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+        signal_protocol = otel_setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
+        protocol = signal_protocol or otel_setting("OTEL_EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
         if protocol not in _OTLP:
             raise UsageError(f"Set OTEL_EXPORTER_OTLP_PROTOCOL to {' or '.join(_OTLP)}, not {protocol!r:.40}.")
         name = _OTLP[protocol]

@@ -9,13 +9,11 @@ log = logging.getLogger("tierline.runs")
 
 
 def log_event(journal: ObservedJournal, event: e.Event) -> None:
-    level, facts = _level_and_fields(event)
-    if facts is not None and log.isEnabledFor(level):
-        where = {"session": journal.state.session, "path": journal.redactor.redact(event.path)}
-        said = " ".join(
-            f"{name}={_format_value(value)}" for name, value in (where | facts).items() if value is not None
-        )
-        log.log(level, "%s %s", event.type, said, extra={"tierline": {"event": event.type, **where, **facts}})
+    level, fields = _level_and_fields(event)
+    if fields is not None and log.isEnabledFor(level):
+        fields = {"session": journal.state.session, "path": journal.redactor.redact(event.path), **fields}
+        line = " ".join(f"{name}={_format_value(value)}" for name, value in fields.items() if value is not None)
+        log.log(level, "%s %s", event.type, line, extra={"tierline": {"event": event.type, **fields}})
 
 
 def _level_and_fields(event: e.Event) -> tuple[int, dict[str, object] | None]:
@@ -30,8 +28,9 @@ def _level_and_fields(event: e.Event) -> tuple[int, dict[str, object] | None]:
             return logging.DEBUG, {"model": event.model}
         case e.ModelFinished(reply=reply):
             tokens = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
-            ok = event.error is None
-            return logging.DEBUG if ok else logging.INFO, {"outcome": "ok" if ok else "error", **tokens}
+            if event.error is None:
+                return logging.DEBUG, {"outcome": "ok", **tokens}
+            return logging.INFO, {"outcome": "error", **tokens}
         case e.ToolStarted():
             return logging.DEBUG, {"tool": event.tool, "effect": event.effect}
         case e.ToolFinished():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tierline.core.errors import UsageError
-from tierline.testing.cluster.programs import ensure_installed, free_port, run_program
+from tierline.testing.cluster.programs import ensure_installed, free_port, run_program, start_error
 
 PACKAGES = ("postgresql=18", "pgvector")
 START_SECONDS = 60.0
@@ -62,10 +62,10 @@ class LocalPostgresServer:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **self._unprivileged(),
+                **self._process_options(),
             )
         try:
-            self._wait(self._process)
+            self._wait_until_ready(self._process)
         except BaseException:
             self.stop(crash=True)
             raise
@@ -91,17 +91,18 @@ class LocalPostgresServer:
             )
         self.folder.chmod(0o700)
         password = self.folder / "password"
-        draft = self.folder / "draft"
+        staging = self.folder / "draft"
         password.write_text(secrets.token_hex(16))
-        how = self._unprivileged()
-        for path in (self.folder, password) if "user" in how else ():
-            os.chown(path, how["user"], how["group"], follow_symlinks=False)
-        shutil.rmtree(draft, ignore_errors=True)  # What an interrupted attempt left.
+        options = self._process_options()
+        if "user" in options:
+            for path in (self.folder, password):
+                os.chown(path, options["user"], options["group"], follow_symlinks=False)
+        shutil.rmtree(staging, ignore_errors=True)  # What an interrupted attempt left.
         flags = ("--username=tierline", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
-        run_program(self._programs / "initdb", "-D", draft, f"--pwfile={password}", *flags, **how)
-        draft.rename(self.folder / "data")
+        run_program(self._programs / "initdb", "-D", staging, f"--pwfile={password}", *flags, **options)
+        staging.rename(self.folder / "data")
 
-    def _wait(self, process: subprocess.Popen[bytes]) -> None:
+    def _wait_until_ready(self, process: subprocess.Popen[bytes]) -> None:
         """The file's first line is the server's process, and its eighth is its state."""
         deadline = time.monotonic() + START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
@@ -110,10 +111,10 @@ class LocalPostgresServer:
                 if len(lines) > 7 and lines[0] == str(process.pid) and lines[7].strip() in ("ready", "standby"):
                     return
             time.sleep(0.02)
-        said = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-5:])
-        raise UsageError(f"Postgres did not start on port {self.port}. Its log, in {self.folder}, ends:\n{said}")
+        raise start_error("Postgres", self.port, self.folder)
 
-    def _unprivileged(self) -> dict[str, Any]:
+    def _process_options(self) -> dict[str, Any]:
+        """Under root, Postgres's programs run as another user."""
         if os.geteuid():
             return {"cwd": self.folder}
         import pwd  # Windows has none.
@@ -127,5 +128,5 @@ class LocalPostgresServer:
 
 def _is_reachable(folder: Path) -> bool:
     """Whether the server's user can pass through it."""
-    folders = (one for one in (folder.resolve(), *folder.resolve().parents) if one.exists())
-    return os.geteuid() != 0 or all(one.stat().st_mode & 0o001 for one in folders)
+    folders = (each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
+    return os.geteuid() != 0 or all(each.stat().st_mode & 0o001 for each in folders)

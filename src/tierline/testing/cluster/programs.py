@@ -30,10 +30,17 @@ def ensure_installed(packages: Sequence[str], cache: Path | None = None) -> Path
     return folder / "env" / "bin"
 
 
-def run_program(*words: str | Path, **how: Any) -> None:
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **how)
+def run_program(*command: str | Path, **options: Any) -> None:
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **options
+    )
     if done.returncode:
-        raise UsageError(f"`{' '.join(map(str, words))}` failed:\n{done.stderr[-2000:]}")
+        raise UsageError(f"`{' '.join(map(str, command))}` failed:\n{done.stderr[-2000:]}")
+
+
+def start_error(server: str, port: int, folder: Path) -> UsageError:
+    tail = "\n".join((folder / "log").read_text(errors="replace").splitlines()[-5:])
+    return UsageError(f"{server} did not start on port {port}. Its log, in {folder}, ends:\n{tail}")
 
 
 def free_port() -> int:

@@ -4,8 +4,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tierline.core.errors import UsageError
-from tierline.testing.cluster.programs import ensure_installed, free_port
+from tierline.testing.cluster.programs import ensure_installed, free_port, start_error
 
 START_SECONDS = 60.0
 
@@ -34,8 +33,7 @@ class LocalTemporalServer:
                 return
             time.sleep(0.05)
         self.stop()
-        said = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-5:])
-        raise UsageError(f"Temporal did not start on port {self.port}. Its log, in {self.folder}, ends:\n{said}")
+        raise start_error("Temporal", self.port, self.folder)
 
     def stop(self) -> None:
         if process := self._process:

@@ -6,39 +6,15 @@ The agent's own tools, workflows and model run, on an in-memory journal.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
+
+from tierline.testing.crashes.report import CrashFailure, CrashReport
 
 if TYPE_CHECKING:
     from tierline.core.results import Question
     from tierline.orchestration.agent import Agent
 
-CrashFailureKind = Literal["repeated_write", "no_replay", "effect_outside_step", "no_recovery"]
-
-
-@dataclass(frozen=True)
-class CrashFailure:
-    """`trial` says where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone."""
-
-    kind: CrashFailureKind
-    trial: str
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.message}\n  To run only this trial: crash_test(..., only={self.trial!r})"
-
-    __repr__ = __str__
-
-
-@dataclass(frozen=True)
-class CrashReport:
-    """`trials` counts the runs with a fault. A failure that several of them show is listed once, with the first."""
-
-    trials: int
-    failures: list[CrashFailure]
-
-    def __str__(self) -> str:
-        return "\n".join([f"Trials: {self.trials}. Failures: {len(self.failures)}.", *map(str, self.failures)])
+__all__ = ["CrashFailure", "CrashReport", "crash_test"]
 
 
 async def crash_test(

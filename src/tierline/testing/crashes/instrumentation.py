@@ -18,7 +18,7 @@ from tierline.orchestration.context import RunContext
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import current_tracker
 from tierline.orchestration.workflows.replay import WorkflowReplay
-from tierline.testing.crashes import CrashFailureKind
+from tierline.testing.crashes.report import CrashFailureKind
 from tierline.testing.crashes.side_effects import ON_EFFECT, SharedStateWatcher
 
 T = TypeVar("T")
@@ -59,14 +59,16 @@ class ObservedRunSupervisor(RunSupervisor):
             observation.writes[f"{call.tool} {as_text(call.arguments):.300}"].append(ctx.path)
             return value
 
-        observation.running.add(task := asyncio.create_task(write()))
+        task = asyncio.create_task(write())
+        observation.running.add(task)
         try:
             value = await asyncio.shield(task)
         except asyncio.CancelledError:
             if not self.stopping:
                 task.cancel()
             raise
-        observation.lost_replies.append(trial := f"lose the reply of {call.tool} at {ctx.path}")
+        trial = f"lose the reply of {call.tool} at {ctx.path}"
+        observation.lost_replies.append(trial)
         if trial == observation.fault:
             raise TimeoutError
         return value
@@ -74,17 +76,17 @@ class ObservedRunSupervisor(RunSupervisor):
     async def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         observation = CURRENT_OBSERVATION.get()
         call = self.state.calls[ctx.path]
-        was_made = any(ctx.path in paths for paths in observation.writes.values())
+        was_written = any(ctx.path in paths for paths in observation.writes.values())
         subject = f"The reconcile hook of {call.tool}"
         try:
             found = await hook(ctx)
         except Exception as error:
             observation.wrong_hooks[f"{subject} raises {describe_error(error):.300}"] = "no_recovery"
             raise
-        if was_made and found is None:
+        if was_written and found is None:
             missed = f"{subject} finds no trace of a write that was made, so the model is told to make it again."
             observation.wrong_hooks[missed] = "repeated_write"
-        elif found is not None and not was_made:
+        elif found is not None and not was_written:
             invented = f"{subject} returns {found!r:.100} for a write that was never made. It must return None then."
             observation.wrong_hooks[invented] = "no_recovery"
         observation.has_lost_write |= found is None
@@ -117,9 +119,9 @@ class ObservedRunContext(RunContext):
         run_step = replay.tracker.run_step
         changed: set[str] = set()
 
-        def on_effect(what: str, place: str) -> None:
+        def on_effect(what: str, location: str) -> None:
             if current_tracker() is replay.tracker and not replay.is_busy:
-                observation.effects[f"{self._name} {what} outside a step ({place})."] = None
+                observation.effects[f"{self._name} {what} outside a step ({location})."] = None
 
         def compare(step: Callable[..., object], *args: object) -> None:
             before = observation.shared.snapshot()

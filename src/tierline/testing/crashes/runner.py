@@ -16,13 +16,13 @@ from tierline.orchestration.journal import read_state
 from tierline.orchestration.runner import RunRequest
 from tierline.orchestration.session import Session
 from tierline.orchestration.state.session_state import SessionState
-from tierline.testing.crashes import CrashFailure, CrashFailureKind, CrashReport
 from tierline.testing.crashes.instrumentation import (
     CURRENT_OBSERVATION,
     ObservedRunContext,
     ObservedRunSupervisor,
     TrialObservation,
 )
+from tierline.testing.crashes.report import CrashFailure, CrashFailureKind, CrashReport
 from tierline.testing.crashes.side_effects import SharedStateWatcher, install_audit_hook
 from tierline.testing.crashes.store import CrashInjectingStore
 
@@ -61,10 +61,10 @@ class CrashTestRunner:
                 raise UsageError(f"{name}= takes a function, not {function!r:.60}.")
         self.roles = checked_roles(self.roles)
         install_audit_hook()
-        usual = await asyncio.create_task(self._trial(None))
-        if usual.result.status != "completed" and not usual.observation.mismatches:
-            raise UsageError(f"Without any fault, the run ends as {usual.result.status!r}: {usual.result.error}")
-        faults = [*usual.boundaries, *dict.fromkeys(usual.observation.lost_replies)]
+        baseline = await asyncio.create_task(self._run_trial(None))
+        if baseline.result.status != "completed" and not baseline.observation.mismatches:
+            raise UsageError(f"Without any fault, the run ends as {baseline.result.status!r}: {baseline.result.error}")
+        faults = [*baseline.boundaries, *dict.fromkeys(baseline.observation.lost_replies)]
         if only is not None:
             if only != NO_FAULT and not only.startswith(("crash before ", "crash after ", "lose the reply of ")):
                 raise UsageError(f"There is no trial {only!r:.200}. Give the `trial` of a failure.")
@@ -73,24 +73,25 @@ class CrashTestRunner:
         failures: dict[object, CrashFailure] = {}
         trials = 0
         for fault in [NO_FAULT, *faults]:
-            outcome = usual if fault == NO_FAULT else await asyncio.create_task(self._trial(fault))
-            was_reached = fault in outcome.observation.lost_replies + outcome.boundaries
-            trials += was_reached
-            if only == fault != NO_FAULT and not was_reached:
+            outcome = baseline if fault == NO_FAULT else await asyncio.create_task(self._run_trial(fault))
+            if fault in outcome.observation.lost_replies + outcome.boundaries:
+                trials += 1
+            elif only == fault != NO_FAULT:
                 raise UsageError(f"The run never comes to the place of the trial {only!r:.200}.")
-            for kind, subject, message in _find_failures(outcome, usual):
+            for kind, subject, message in _find_failures(outcome, baseline):
                 failures.setdefault((kind, subject), CrashFailure(kind, fault, f"{fault}: {message}"))
         return CrashReport(trials, list(failures.values()))
 
-    async def _trial(self, fault: str | None) -> CrashTrialOutcome:
+    async def _run_trial(self, fault: str | None) -> CrashTrialOutcome:
         """It has a task of its own, for its context."""
         agent = await _maybe_await(self.make_agent())
         if not isinstance(agent, Agent):
             raise UsageError(f"make_agent must return an Agent, not {agent!r:.60}.")
         store = CrashInjectingStore(fault)
         effects_before = await self._effects()
-        CURRENT_OBSERVATION.set(observation := TrialObservation(fault, SharedStateWatcher(agent.spec, self.deps)))
-        job = RunRequest(
+        observation = TrialObservation(fault, SharedStateWatcher(agent.spec, self.deps))
+        CURRENT_OBSERVATION.set(observation)
+        request = RunRequest(
             store,
             SESSION_ID,
             agent.spec,
@@ -98,10 +99,10 @@ class CrashTestRunner:
             supervisor_type=ObservedRunSupervisor,
             context_type=ObservedRunContext,
         )
-        session = Session(job)
+        session = Session(request)
         for _ in range(MAX_RESUMES):
             with suppress(StoreError):
-                await self._go_on(session, store, observation)
+                await self._advance(session, store, observation)
             await asyncio.gather(*observation.running, return_exceptions=True)
             store.is_dead = False
             if (state := await read_state(store, SESSION_ID)).status not in ("new", "running", "waiting"):
@@ -110,7 +111,7 @@ class CrashTestRunner:
                 return CrashTrialOutcome(state.result(), observation, store.boundaries, effects, was_cut_short)
         raise UsageError(f"The run was resumed {MAX_RESUMES:,} times, and still waits. Give it a goal that has an end.")
 
-    async def _go_on(self, session: Session, store: CrashInjectingStore, observation: TrialObservation) -> None:
+    async def _advance(self, session: Session, store: CrashInjectingStore, observation: TrialObservation) -> None:
         """What an operator would do next."""
         state = await read_state(store, SESSION_ID)
         if not state.run:
@@ -128,8 +129,10 @@ class CrashTestRunner:
             return await session.answer(question.id, False, reason=_REPEAT_DENIAL_REASON, by="crash test")
         if self.answer:
             given = await _maybe_await(self.answer(question))
-        elif question.kind == "approval" or question.options:
-            given = question.kind == "approval" or question.options[0]
+        elif question.kind == "approval":
+            given = True
+        elif question.options:
+            given = question.options[0]
         else:
             raise UsageError(f"The run asks for input: {question.prompt!r:.200}. Give crash_test an answer= function.")
         if question.kind == "approval":
@@ -151,32 +154,32 @@ def _is_repeat(state: SessionState, question: Question) -> bool:
     return any(first.arguments == call.arguments for first in earlier)
 
 
-def _find_failures(outcome: CrashTrialOutcome, usual: CrashTrialOutcome) -> Iterator[tuple[CrashFailureKind, str, str]]:
+def _find_failures(
+    outcome: CrashTrialOutcome, baseline: CrashTrialOutcome
+) -> Iterator[tuple[CrashFailureKind, str, str]]:
     """Each with its kind, and with what tells it from others of that kind."""
-    seen = outcome.observation
-    for call, paths in seen.writes.items():
-        if len(paths) > (expected := max(1, len(usual.observation.writes.get(call, ())))):
+    observation = outcome.observation
+    for call, paths in observation.writes.items():
+        if len(paths) > (expected := max(1, len(baseline.observation.writes.get(call, ())))):
             times = f"{len(paths)} times and not {expected}, at {' and '.join(paths)}"
             advice = "Check its reconcile hook, and whatever calls it again."
             yield "repeated_write", call, f"The write {call} ran {times}. {advice}"
     for effect, count in outcome.effects.items():
-        if count > (expected := max(1, usual.effects[effect])):
-            yield (
-                "repeated_write",
-                effect,
-                f"{effect:.300} happened {count} times and not {expected}. {_DECLARE_WRITE_ADVICE}",
-            )
-    if outcome.effects.total() > usual.effects.total() and max(outcome.effects.values()) == 1:  # Rows with ids differ.
-        counts = f"{outcome.effects.total()} effects and not {usual.effects.total()}"
+        if count > (expected := max(1, baseline.effects[effect])):
+            message = f"{effect:.300} happened {count} times and not {expected}. {_DECLARE_WRITE_ADVICE}"
+            yield "repeated_write", effect, message
+    # Rows with ids all differ, so only their number shows a repeat.
+    if outcome.effects.total() > baseline.effects.total() and max(outcome.effects.values()) == 1:
+        counts = f"{outcome.effects.total()} effects and not {baseline.effects.total()}"
         yield "repeated_write", "", f"There were {counts}: {', '.join(outcome.effects):.500}. {_DECLARE_WRITE_ADVICE}"
-    for message, kind in seen.wrong_hooks.items():
+    for message, kind in observation.wrong_hooks.items():
         yield kind, message, message
-    for effect in seen.effects:
+    for effect in observation.effects:
         yield "effect_outside_step", effect, f"{effect} {_MOVE_TO_STEP_ADVICE}"
-    for workflow, why in seen.mismatches.items():
+    for workflow, reason in observation.mismatches.items():
         advice = "Put whatever varies, such as the time or a random id, into ctx.record."
-        yield "no_replay", workflow, f"{workflow} does not replay: {why}. {advice}"
+        yield "no_replay", workflow, f"{workflow} does not replay: {reason}. {advice}"
     # A run may well stop over a write whose outcome is unknown, or that was not made.
-    if outcome.result.status != "completed" and not (seen.mismatches or outcome.has_interrupted_write):
+    if outcome.result.status != "completed" and not (observation.mismatches or outcome.has_interrupted_write):
         error = outcome.result.error or ""
         yield "no_recovery", error, f"The run ends as {outcome.result.status!r}: {error}"

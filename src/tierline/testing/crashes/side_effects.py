@@ -23,7 +23,7 @@ from tierline.capabilities.function_tools import FunctionTool
 MAX_OBJECTS = 100_000  # That are searched for the agent's functions, and for what those share.
 MAX_COMPARED = 1000  # Items of a dict. A larger one is compared by its length.
 
-# Set in a workflow's context. It is told what was done, and where.
+# Set in a workflow's context. It takes what was done, and where.
 ON_EFFECT: ContextVar[Callable[[str, str], None] | None] = ContextVar("on_effect", default=None)
 _PACKAGE_DIR = str(Path(__file__).parents[2]) + os.sep
 _LIBRARY_DIRS = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -46,8 +46,8 @@ def install_audit_hook() -> None:
 
 def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
     is_effect = event in _EFFECTS_BY_AUDIT_EVENT and (event != "open" or arguments[2] & _WRITE_FLAGS)
-    if is_effect and (on_effect := ON_EFFECT.get()) and (place := _user_code_location(sys._getframe(1))):
-        on_effect(_EFFECTS_BY_AUDIT_EVENT[event], place)
+    if is_effect and (on_effect := ON_EFFECT.get()) and (location := _user_code_location(sys._getframe(1))):
+        on_effect(_EFFECTS_BY_AUDIT_EVENT[event], location)
 
 
 def _user_code_location(frame: FrameType | None) -> str | None:
@@ -72,18 +72,19 @@ class SharedStateWatcher:
     def __init__(self, agent: object, deps: object) -> None:
         self._watched: list[tuple[str, Callable[[], object]]] = []
         self._seen: set[int] = set()
-        waiting = deque([("deps", deps), *(("self", function) for function in _functions_in(agent))])
-        while waiting and len(self._seen) < MAX_OBJECTS:
-            name, value = waiting.popleft()
+        queue = deque([("deps", deps), *(("self", function) for function in _functions_in(agent))])
+        while queue and len(self._seen) < MAX_OBJECTS:
+            name, value = queue.popleft()
             if id(value) not in self._seen:
                 self._seen.add(id(value))
-                waiting += self._watch(name, value)
+                queue += self._watch(name, value)
 
     def snapshot(self) -> list[object]:
-        return [look() for _, look in self._watched]
+        return [fingerprint() for _, fingerprint in self._watched]
 
     def changed_since(self, snapshot: list[object]) -> list[str]:
-        return [name for (name, look), before in zip(self._watched, snapshot, strict=True) if look() != before]
+        pairs = zip(self._watched, snapshot, strict=True)
+        return [name for (name, fingerprint), before in pairs if fingerprint() != before]
 
     def _watch(self, name: str, value: Any) -> Iterable[tuple[str, object]]:
         """Returns what else to watch."""
@@ -118,31 +119,32 @@ class SharedStateWatcher:
 
 def _functions_in(agent: object) -> Iterator[FunctionType | MethodType]:
     seen = {id(agent)}
-    waiting = deque([agent])
-    while waiting and len(seen) < MAX_OBJECTS:
-        value = waiting.popleft()
+    queue = deque([agent])
+    while queue and len(seen) < MAX_OBJECTS:
+        value = queue.popleft()
         function = value.__func__ if isinstance(value, MethodType) else value
         if isinstance(function, FunctionType) and _is_user_file(function.__code__.co_filename):
             yield value  # type: ignore[misc]
             continue
-        parts = value.__closure__ or () if isinstance(value, FunctionType) else gc.get_referents(value)
+        parts = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
         for part in parts:
             if id(part) not in seen and gc.is_tracked(part) and not isinstance(part, type | ModuleType):
                 seen.add(id(part))
-                waiting.append(part)
+                queue.append(part)
 
 
 def _is_user_object(value: object) -> bool:
     module = value if isinstance(value, ModuleType) else sys.modules.get(type(value).__module__)
     file = getattr(module, "__file__", None)
-    is_users = _is_user_file(file) if file else getattr(module, "__name__", "__main__") in ("__main__", "types")
-    return is_users and isinstance(getattr(value, "__dict__", None), dict)
+    is_user_code = _is_user_file(file) if file else getattr(module, "__name__", "__main__") in ("__main__", "types")
+    return is_user_code and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def _referenced_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        yield from _referenced_names(constant) if isinstance(constant, CodeType) else ()
+        if isinstance(constant, CodeType):
+            yield from _referenced_names(constant)
 
 
 def _cell_value(cell: CellType) -> object:
@@ -153,9 +155,9 @@ def _cell_value(cell: CellType) -> object:
 
 
 def _dict_fingerprint(mapping: dict[Any, Any]) -> object:
-    return (
-        len(mapping) if len(mapping) > MAX_COMPARED else [_value_fingerprint(item) for item in list(mapping.values())]
-    )
+    if len(mapping) > MAX_COMPARED:
+        return len(mapping)
+    return [_value_fingerprint(item) for item in list(mapping.values())]
 
 
 def _value_fingerprint(value: object) -> object:

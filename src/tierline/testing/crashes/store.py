@@ -13,12 +13,12 @@ from tierline.foundation.stores.in_memory import InMemoryStore
 class CrashInjectingStore(InMemoryStore):
     """A *boundary* lies before and after each commit. It is named by an event, as commits differ from run to run."""
 
-    def __init__(self, fatal: str | None) -> None:
+    def __init__(self, crash_at: str | None) -> None:
         super().__init__()
         self.boundaries: list[str] = []
         self.is_dead = False
         self.has_died = False
-        self._fatal = fatal
+        self._crash_at = crash_at
         self._seen = Counter[tuple[str, str]]()
 
     def has_ended(self, process_id: str) -> bool:
@@ -32,22 +32,22 @@ class CrashInjectingStore(InMemoryStore):
         taken: Sequence[int] = (),
         summary: SessionSummary | None = None,
     ) -> None:
-        places = [self._place(record) for record in records]
-        self._pass([f"crash before {place}" for place in places])
+        labels = [self._label(record) for record in records]
+        self._cross_boundary([f"crash before {label}" for label in labels])
         await super().append(lease, records, taken=taken, summary=summary)
-        self._pass([f"crash after {place}" for place in reversed(places)])
+        self._cross_boundary([f"crash after {label}" for label in reversed(labels)])
 
-    def _place(self, record: StoredRecord) -> str:
+    def _label(self, record: StoredRecord) -> str:
         self._seen[record.type, record.path] += 1
         count = self._seen[record.type, record.path]
-        place = f"{record.type} at {record.path}" if record.path else record.type
-        return place if count == 1 else f"{place} #{count}"
+        label = f"{record.type} at {record.path}" if record.path else record.type
+        return label if count == 1 else f"{label} #{count}"
 
-    def _pass(self, names: list[str]) -> None:
+    def _cross_boundary(self, names: list[str]) -> None:
         self.boundaries += names[:1]
-        if self._fatal in names:
-            self.boundaries.append(self._fatal)
-            self._fatal = None
+        if self._crash_at in names:
+            self.boundaries.append(self._crash_at)
+            self._crash_at = None
             self.is_dead = True
             self.has_died = True
         if self.is_dead:

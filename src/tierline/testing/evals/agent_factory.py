@@ -16,23 +16,23 @@ EvalAgentFactory = Callable[[Path], AgentSetup]
 AGENT_FUNCTION_ADVICE = "Give --agent a function that takes a case's folder and returns the Agent."
 
 
-def make_agent_factory(project: CodingProject, store: Store, made: object, *, needs_files: bool) -> EvalAgentFactory:
-    """`made` is what --agent names: an agent, a function from a folder to one, or None for the folder's own."""
-    if made is None:
+def make_agent_factory(project: CodingProject, store: Store, source: object, *, needs_files: bool) -> EvalAgentFactory:
+    """`source` is what --agent names: an agent, a function from a folder to one, or None for the folder's own."""
+    if source is None:
         own = project.start(store, {})  # Once, since it may ask for trust.
         return lambda folder: _setup_in_folder(own, folder)
-    if isinstance(made, Agent):
+    if isinstance(source, Agent):
         if needs_files:
             raise UsageError(
                 f"Some cases have files, and this agent cannot be told where they are. {AGENT_FUNCTION_ADVICE}"
             )
-        if any(isinstance(each, Workspace) for spec in made.spec.team.values() for each in spec.toolsets):
+        if any(isinstance(each, Workspace) for spec in source.spec.team.values() for each in spec.toolsets):
             raise UsageError(
                 f"This agent's Workspace is a folder of yours, which the cases would change. {AGENT_FUNCTION_ADVICE}"
             )
-        shared = replace(project, agent=made).start(store, {})
+        shared = replace(project, agent=source).start(store, {})
         return lambda folder: shared
-    return lambda folder: replace(project, agent=_build_agent(made, folder)).start(store, {})
+    return lambda folder: replace(project, agent=_build_agent(source, folder)).start(store, {})
 
 
 def _build_agent(function: object, folder: Path) -> Agent:
@@ -47,10 +47,10 @@ def _build_agent(function: object, folder: Path) -> Agent:
 
 def _setup_in_folder(setup: AgentSetup, folder: Path) -> AgentSetup:
     assert setup.assembly
-    parts = CodingAgentBuilder(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
-    agent = parts.agent(setup.agent.model, setup.origin.get("strategy"))
+    builder = CodingAgentBuilder(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
+    agent = builder.agent(setup.agent.model, setup.origin.get("strategy"))
     origin = setup.origin | {"folder": str(folder)}
-    return _EvalScratchSetup(setup.project, setup.store, agent, setup.budget, setup.permissions, origin, parts)
+    return _EvalScratchSetup(setup.project, setup.store, agent, setup.budget, setup.permissions, origin, builder)
 
 
 class _EvalScratchSetup(AgentSetup):

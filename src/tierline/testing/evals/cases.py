@@ -19,6 +19,10 @@ from tierline.core.json_values import as_text, checked_name, checked_text, to_js
 from tierline.core.results import FinalStatus
 from tierline.foundation.files.user_files import UnusableFileError, read_text
 
+MAX_BYTES = 8 << 20
+MAX_CALLS = 100  # That one case expects.
+MAX_DEFAULTS = 256 << 20  # Bytes of the copies of [defaults], of which each case has one.
+_VALUE_BYTES = 100  # About what a value takes besides its text.
 _NOW_PLACEHOLDER = re.compile(r"\{now:([^{}]+)\}")
 
 
@@ -39,15 +43,15 @@ class ValueMatcher(Struct, frozen=True):
             except (re.error, OverflowError) as error:
                 raise UsageError(f"{pattern!r} is not a regular expression ({error})") from None
 
-    def fault(self, value: Any) -> str | None:
+    def mismatch(self, value: Any) -> str | None:
         """What the value should do and does not, as in "should contain 7"."""
         text = as_text(value)
         if self.equals is not UNSET and not _values_equal(self.equals, value):
             return f"should be {self.equals!r}"
         for part in [self.contains] if isinstance(self.contains, str) else self.contains:
-            wanted = _NOW_PLACEHOLDER.sub(lambda found: datetime.now().astimezone().strftime(found[1]), part)
-            if wanted.casefold() not in text.casefold():
-                return f"should contain {wanted!r}"
+            expected = _NOW_PLACEHOLDER.sub(lambda found: datetime.now().astimezone().strftime(found[1]), part)
+            if expected.casefold() not in text.casefold():
+                return f"should contain {expected!r}"
         if self.matches and not re.search(self.matches, text, re.IGNORECASE):
             return f"should match /{self.matches}/"
         if self.lacks and re.search(self.lacks, text, re.IGNORECASE):
@@ -60,16 +64,10 @@ class ValueMatcher(Struct, frozen=True):
         return " ".join(words if self.equals is UNSET else [repr(self.equals), *words])
 
 
-def _values_equal(wanted: Any, value: Any) -> bool:
+def _values_equal(expected: Any, value: Any) -> bool:
     if isinstance(value, str):  # An answer or a file is text, even where the case has a number.
-        return as_text(wanted).strip() == value.replace("\r\n", "\n").strip()
-    return bool(wanted == value) and isinstance(wanted, bool) == isinstance(value, bool)
-
-
-MAX_BYTES = 8 << 20
-MAX_CALLS = 100  # That one case expects.
-MAX_DEFAULTS = 256 << 20  # Bytes of the copies of [defaults], of which each case has one.
-_VALUE_BYTES = 100  # About what a value takes besides its text.
+        return as_text(expected).strip() == value.replace("\r\n", "\n").strip()
+    return bool(expected == value) and isinstance(expected, bool) == isinstance(value, bool)
 
 
 class ExpectedToolCall(Struct, frozen=True):
@@ -145,18 +143,18 @@ def _estimate_size(value: Any) -> int:
 
 def _parse_case(number: int, defaults: dict[str, Any], table: Any) -> EvalCase:
     try:
-        given = to_json_value(
-            defaults | _normalize_keys(table, EvalCase.__struct_fields__)
-        )  # TOML's dates become text, as in a journal.
+        # TOML's dates become text, as in a journal.
+        given = to_json_value(defaults | _normalize_keys(table, EvalCase.__struct_fields__))
         for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never"}:
             given[key] = given[key] if isinstance(given[key], list) else [given[key]]
         if isinstance(files := given.get("files"), dict) and any(isinstance(text, dict) for text in files.values()):
             raise UsageError('a file needs text, and its name needs quotes, as in files."a.txt" = "one".')
-        given |= {
-            key: [_parse_expected_call(each) for each in given[key]] for key in ("calls", "never") if key in given
-        }
-        given |= {"output": _parse_matcher(given["output"])} if "output" in given else {}
-        return msgspec.convert(given | {"leaves": _parse_matchers(given.get("leaves", {}))}, EvalCase)
+        for key in ("calls", "never"):
+            given[key] = [_parse_expected_call(each) for each in given.get(key, ())]
+        if "output" in given:
+            given["output"] = _parse_matcher(given["output"])
+        given["leaves"] = _parse_matchers(given.get("leaves", {}))
+        return msgspec.convert(given, EvalCase)
     except (UsageError, msgspec.ValidationError) as error:
         name = f" ({table['name']!r:.60})" if isinstance(table, dict) and "name" in table else ""
         raise UsageError(f"in case {number}{name}, {str(error).replace('`$.', '`')}") from None
@@ -182,8 +180,8 @@ def _normalize_keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
     found = {}
     for written, value in table.items():
         if (key := written.lower().replace("-", "_")) not in known:
-            near = difflib.get_close_matches(key[:100], known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else f"The keys here are: {', '.join(known)}."
+            close = difflib.get_close_matches(key[:100], known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(known)}."
             raise UsageError(f"there is no key {written!r:.60}. {hint}")
         if key in found:
             raise UsageError(f"{key} is set twice. Keep one.")

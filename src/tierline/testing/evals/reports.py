@@ -12,19 +12,20 @@ _ILLEGAL_XML_CHARS = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U0001
 
 def build_report(attempts: Sequence[EvalAttempt], baseline: Sequence[EvalAttempt] | None = None) -> EvalReport:
     """An error in the baseline is left out. As a failure, it would excuse every later one."""
-    now = scores_by_case(attempts)
-    then = scores_by_case(attempt for attempt in baseline or () if attempt.verdict != "error")
-    comparison = None if baseline is None else _compare_with_baseline(now, then)
-    return EvalReport(sum(score.passed for score in now.values()), list(now.values()), list(attempts), comparison)
+    current = scores_by_case(attempts)
+    previous = scores_by_case(attempt for attempt in baseline or () if attempt.verdict != "error")
+    comparison = None if baseline is None else _compare_with_baseline(current, previous)
+    passed = sum(score.passed for score in current.values())
+    return EvalReport(passed, list(current.values()), list(attempts), comparison)
 
 
-def is_acceptable(found: EvalReport) -> bool:
+def is_acceptable(report: EvalReport) -> bool:
     """Whether all passed or, beside a baseline, nothing is worse, nothing new fails and nothing is unknown."""
-    failing = {score.case for score in found.cases if score.passed < score.attempts}
-    if not found.baseline:
+    failing = {score.case for score in report.cases if score.passed < score.attempts}
+    if not report.baseline:
         return not failing
-    unknown = any(attempt.verdict == "error" for attempt in found.attempts)
-    return not (unknown or found.baseline.worse or failing.intersection(found.baseline.new))
+    unknown = any(attempt.verdict == "error" for attempt in report.attempts)
+    return not (unknown or report.baseline.worse or failing.intersection(report.baseline.new))
 
 
 def to_junit_xml(suite: str, attempts: Sequence[EvalAttempt]) -> bytes:
@@ -45,9 +46,8 @@ def to_junit_xml(suite: str, attempts: Sequence[EvalAttempt]) -> bytes:
 
 
 def _add_element(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
-    element = ElementTree.SubElement(
-        parent, tag, {name: _escape_illegal_xml(str(value)) for name, value in attributes.items()}
-    )
+    escaped = {name: _escape_illegal_xml(str(value)) for name, value in attributes.items()}
+    element = ElementTree.SubElement(parent, tag, escaped)
     element.text = _escape_illegal_xml(text)
     return element
 
@@ -57,18 +57,18 @@ def _escape_illegal_xml(text: str) -> str:
     return _ILLEGAL_XML_CHARS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _compare_with_baseline(now: dict[str, CaseScore], then: dict[str, CaseScore]) -> BaselineComparison:
-    both = [name for name in now if name in then]
-    better = [name for name in both if now[name].rate > then[name].rate]
-    worse = [name for name in both if now[name].rate < then[name].rate]
+def _compare_with_baseline(current: dict[str, CaseScore], previous: dict[str, CaseScore]) -> BaselineComparison:
+    both = [name for name in current if name in previous]
+    better = [name for name in both if current[name].rate > previous[name].rate]
+    worse = [name for name in both if current[name].rate < previous[name].rate]
     changed = len(better) + len(worse)
     tail = sum(math.comb(changed, count) for count in range(min(len(better), len(worse)) + 1))
     return BaselineComparison(
-        passed=sum(then[name].passed for name in both),
-        attempts=sum(then[name].attempts for name in both),
+        passed=sum(previous[name].passed for name in both),
+        attempts=sum(previous[name].attempts for name in both),
         better=better,
         worse=worse,
-        new=[name for name in now if name not in then],
-        not_run=[name for name in then if name not in now],
+        new=[name for name in current if name not in previous],
+        not_run=[name for name in previous if name not in current],
         p=min(1.0, 2 * tail / 2**changed),
     )

@@ -65,13 +65,10 @@ class EvalReport(Struct, frozen=True, tag="report"):
 
 
 def scores_by_case(attempts: Iterable[EvalAttempt]) -> dict[str, CaseScore]:
-    found: dict[str, CaseScore] = {}
+    verdicts: dict[str, list[str]] = {}
     for attempt in attempts:
-        so_far = found.get(attempt.case) or CaseScore(attempt.case, 0, 0)
-        found[attempt.case] = CaseScore(
-            attempt.case, so_far.passed + (attempt.verdict == "passed"), so_far.attempts + 1
-        )
-    return found
+        verdicts.setdefault(attempt.case, []).append(attempt.verdict)
+    return {case: CaseScore(case, each.count("passed"), len(each)) for case, each in verdicts.items()}
 
 
 def read_results(path: Path) -> list[EvalAttempt]:
@@ -83,11 +80,11 @@ def reopen_results(path: Path) -> list[EvalAttempt]:
     """The attempts so far. A line that a crash cut short is removed, so that the next can follow."""
     if not path.exists():
         return []
-    whole, ending, rest = _read_results_bytes(path).rpartition(b"\n")
+    complete, newline, rest = _read_results_bytes(path).rpartition(b"\n")
     if not rest.startswith(b'{"type":"attempt"'[: len(rest)]):
         raise _unreadable_error(path, "its last line is no result")
-    attempts = _decode_results(path, whole)
-    os.truncate(path, len(whole + ending))
+    attempts = _decode_results(path, complete)
+    os.truncate(path, len(complete + newline))
     return attempts
 
 
@@ -111,5 +108,7 @@ def _decode_results(path: Path, data: bytes) -> list[EvalAttempt]:
     return list({(attempt.case, attempt.number): attempt for attempt in every}.values())
 
 
-def _unreadable_error(path: Path, why: str) -> UsageError:
-    return UsageError(f"{path} cannot be read as results: {why}. Name a file that --results or --json wrote, in UTF-8.")
+def _unreadable_error(path: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"{path} cannot be read as results: {reason}. Name a file that --results or --json wrote, in UTF-8."
+    )

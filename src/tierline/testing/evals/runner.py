@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,7 +21,7 @@ from tierline.core.errors import UsageError
 from tierline.core.events import ModelFinished
 from tierline.core.json_values import as_text, digest, to_json_value
 from tierline.core.messages import ModelBackend
-from tierline.core.results import Question, Result
+from tierline.core.results import Answer, Question, Result
 from tierline.governance.budget import Budget
 from tierline.orchestration.session_client import new_session_id
 from tierline.testing.evals.agent_factory import EvalAgentFactory
@@ -39,7 +39,7 @@ MAX_FAILURES = 20
 class EvalRunner:
     """`flags` names the set-up, so that the results of two are never mixed. By default the agent's model judges."""
 
-    subject: EvalAgentFactory
+    agent_factory: EvalAgentFactory
     flags: object = None
     budget: Callable[[Budget], Budget | None] = lambda own: None
     judge: ModelBackend | None = None
@@ -67,32 +67,33 @@ class EvalRunner:
     async def attempt(self, case: EvalCase, number: int) -> EvalAttempt:
         with tempfile.TemporaryDirectory(prefix="tierline-eval-", ignore_cleanup_errors=True) as scratch:
             folder = _write_case_files(scratch, case)
-            setup = self.subject(folder)
-            began = time.monotonic()
-            bench = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
+            setup = self.agent_factory(folder)
+            started = time.monotonic()
+            coding_session = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
             try:
-                result, found = await _run_case(case, setup, bench, self.roles)
+                result, failures = await _run_case(case, setup, coding_session, self.roles)
             finally:
                 if setup.assembly:  # The servers of an agent in Python may be shared with other attempts.
-                    await bench.close()
-            seconds = time.monotonic() - began
-            events = await bench.session.events()
-            found += check_attempt(case, result, events, folder)
+                    await coding_session.close()
+            seconds = time.monotonic() - started
+            events = await coding_session.session.events()
+            failures += check_attempt(case, result, events, folder)
         errors = [event.error for event in events if isinstance(event, ModelFinished) and event.error]
         if unknown := result.status == "failed" and result.error in errors:  # Also where the case expects a failure.
-            found = found or [f"The request to the model failed. {result.error}"]
-        if case.judge and not found:
+            failures = failures or [f"The request to the model failed. {result.error}"]
+        if case.judge and not failures:
             judged = await run_judge(case, result, events, self.judge or setup.agent.model, setup.store)
             if unknown := judged.status != "completed":
-                found = [f"The judge gave no verdict. {judged.error}"]
+                failures = [f"The judge gave no verdict. {judged.error}"]
             elif not judged.output.passed:
-                found = [f"The judge says: {judged.output.reason:.1000}"]
+                failures = [f"The judge says: {judged.output.reason:.1000}"]
+        verdict: Literal["passed", "failed"] = "failed" if failures else "passed"
         return EvalAttempt(
             case=case.name,
             number=number,
             digest=self.digest(case),
-            verdict="error" if unknown else "failed" if found else "passed",
-            failures=tuple(found[:MAX_FAILURES]),
+            verdict="error" if unknown else verdict,
+            failures=tuple(failures[:MAX_FAILURES]),
             session=result.session,
             model=setup.agent.model.name,
             status=result.status,
@@ -116,37 +117,41 @@ def _write_case_files(scratch: str, case: EvalCase) -> Path:
 
 
 async def _run_case(
-    case: EvalCase, setup: AgentSetup, bench: CodingSession, roles: tuple[str, ...]
+    case: EvalCase, setup: AgentSetup, coding_session: CodingSession, roles: tuple[str, ...]
 ) -> tuple[Result, list[str]]:
     """Returns where the run stopped, and any answer of the case's that was refused."""
-    session = bench.session
-    answers = iter(case.answers)
-    routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
+    session = coding_session.session
+    scripted = iter(case.answers)
+    is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
     events = session.stream(case.goal, roles=roles)
     while True:
         async with aclosing(events):
             async for _ in events:
                 pass
         result = await session.result()
-        replies = [
-            (asked, reply) for asked in result.questions if (reply := _answer_from_case(case, asked, answers, routine))
+        answers = [
+            (question, answer)
+            for question in result.questions
+            if (answer := _answer_from_case(case, question, scripted, is_routine))
         ]
-        if result.status != "waiting" or not replies:
+        if result.status != "waiting" or not answers:
             return result, []
-        for asked, reply in replies:
+        for question, answer in answers:
+            automatic = question.cause != "tool" and bool(answer.approve)
             try:
-                await session.answer(asked.id, by=ACTOR, **reply)
+                await session.answer(question.id, answer, by=ACTOR, automatic=automatic)
             except UsageError as error:
                 return result, [f"The case's answer was refused. {error}"]
-        events = session.stream_resume()
+        events = session.resume_stream()
 
 
 def _answer_from_case(
-    case: EvalCase, asked: Question, answers: Iterator[Any], routine: Callable[[Question], bool]
-) -> dict[str, Any]:
-    if asked.cause == "tool":
-        answer = next(answers, None)
-        return {} if answer is None else {"approve" if asked.kind == "approval" else "value": answer}
-    if matches_any_glob(asked.tool, case.deny):
-        return {"approve": False}
-    return {"approve": True, "automatic": True} if matches_any_glob(asked.tool, case.approve) and routine(asked) else {}
+    case: EvalCase, question: Question, scripted: Iterator[Any], is_routine: Callable[[Question], bool]
+) -> Answer | None:
+    if question.cause == "tool":
+        if (given := next(scripted, None)) is None:
+            return None
+        return Answer(approve=given) if question.kind == "approval" else Answer(value=given)
+    if matches_any_glob(question.tool, case.deny):
+        return Answer(approve=False)
+    return Answer(approve=True) if matches_any_glob(question.tool, case.approve) and is_routine(question) else None

@@ -17,7 +17,7 @@ def replay(file: str | os.PathLike[str], agent: Agent | str, *, deps: Any = None
 
     Args:
         file: What `tierline export` wrote.
-        agent: Today's agent. One that is named as "module:name" is imported without need of its model's key.
+        agent: The agent as it is now. One that is named as "module:name" is imported without need of its model's key.
         deps: For the agent's plugins and workflows. No tool runs, so none needs them.
     """
     __tracebackhide__ = True

@@ -35,17 +35,16 @@ ReplayAgentFactory = Callable[[dict[str, str]], ReplayAgentSetup]
 
 
 def factory_from_agent(agent: Agent, strategy: str | None = None) -> ReplayAgentFactory:
-    def role(origin: dict[str, str]) -> ReplayAgentSetup:
+    def factory(origin: dict[str, str]) -> ReplayAgentSetup:
         spec = agent.spec
         if "writes" in origin:  # A command ran it.
-            spec = replace(
-                spec, policy=PermissionModePolicy(agent.policy, cast(PermissionMode, origin.get("mode", "ask")))
-            )
+            mode = cast(PermissionMode, origin.get("mode", "ask"))
+            spec = replace(spec, policy=PermissionModePolicy(agent.policy, mode))
         if named := strategy or origin.get("strategy"):
             spec = replace(spec, strategy=resolve_strategy(named))
         return ReplayAgentSetup(spec, agent.budget)
 
-    return role
+    return factory
 
 
 def factory_from_project(project: CodingProject, recording: SessionRecording) -> ReplayAgentFactory:
@@ -58,7 +57,7 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
             found = chosen.start(InMemoryStore(), {"sandbox": sandbox} if sandbox else {})
         return found, found.permissions.mode
 
-    def role(origin: dict[str, str]) -> ReplayAgentSetup:
+    def factory(origin: dict[str, str]) -> ReplayAgentSetup:
         if "client" in origin:
             raise UsageError(
                 f"Session {recording.session} is one call of an MCP client, and has no agent to replay. "
@@ -66,13 +65,13 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
             )
         if "folder" not in origin:
             raise UsageError(f"An agent written in Python ran {recording.session}. Name it with --agent MODULE:NAME.")
-        found, usual = setup(origin["model"], origin.get("strategy"), origin.get("sandbox"))
-        found.permissions.mode = cast(PermissionMode, origin.get("mode", usual))
+        found, default_mode = setup(origin["model"], origin.get("strategy"), origin.get("sandbox"))
+        found.permissions.mode = cast(PermissionMode, origin.get("mode", default_mode))
         return ReplayAgentSetup(found.agent, found.budget, str(project.folder))
 
-    for stretch in recording.stretches:  # Now, since it may ask for trust.
-        role(stretch.origin)
-    return role
+    for attempt in recording.attempts:  # Now, since it may ask for trust.
+        factory(attempt.origin)
+    return factory
 
 
 @contextmanager

@@ -50,24 +50,27 @@ def comparable_fields(event: e.Event) -> dict[str, Any]:
 
 
 def normalize_fields(fields: dict[str, Any], folder: str | None) -> Any:
-    folder = folder if folder and len(folder) > 1 else None
-    return map_text(
-        fields, lambda text: _READ_MORE_ID.sub("N", text.replace(folder, "FOLDER") if folder else text), depth=-1
-    )
+    def normalize(text: str) -> str:
+        if folder and len(folder) > 1:
+            text = text.replace(folder, "FOLDER")
+        return _READ_MORE_ID.sub("N", text)
+
+    return map_text(fields, normalize, depth=-1)
 
 
-def describe_divergence(recorded: e.Event, then: dict[str, Any], path: str, now: dict[str, Any]) -> ReplayDivergence:
-    """`recorded` is what the file has next, and `now` is what happened at `path` in its stead."""
-    if (normalize_path(recorded.path), recorded.type) == (normalize_path(path), now.get("type")):
-        subject = (
-            "decision" if isinstance(recorded, e.ToolDecided) else _HEADLINE_SUBJECTS.get(recorded.type.split(".")[0])
-        )
+def describe_divergence(
+    recorded: e.Event, expected: dict[str, Any], path: str, actual: dict[str, Any]
+) -> ReplayDivergence:
+    """`recorded` is what the file has next, and `actual` is what happened at `path` in its stead."""
+    if (normalize_path(recorded.path), recorded.type) == (normalize_path(path), actual.get("type")):
+        noun = recorded.type.partition(".")[0]
+        subject = "decision" if isinstance(recorded, e.ToolDecided) else _HEADLINE_SUBJECTS.get(noun)
         headline = f"The {subject or recorded.type} at {path} differs from event {recorded.seq}."
     else:
-        instead = f"{now['type']} at {path}" if now else "nothing more happens"
+        instead = f"{actual['type']} at {path}" if actual else "nothing more happens"
         headline = f"Event {recorded.seq} is {recorded.type} at {recorded.path}. Now: {instead}."
-    before = list(_flatten_to_lines(then))
-    after = list(_flatten_to_lines(now))
+    before = list(_flatten_to_lines(expected))
+    after = list(_flatten_to_lines(actual))
     differing = (at for at, (old, new) in enumerate(zip(before, after, strict=False)) if old != new)
     first = max(0, next(differing, min(len(before), len(after))) - 3)
     part = slice(first, first + MAX_COMPARED)

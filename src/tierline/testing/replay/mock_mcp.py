@@ -11,10 +11,11 @@ from tierline.capabilities.mcp.instructions import MCPInstructionBlock, find_ins
 from tierline.capabilities.mcp.settings import MCPToolSettings
 from tierline.core import events as e
 from tierline.core.context import Context
+from tierline.core.event_path import EventPath
 from tierline.core.messages import ToolSpec
 from tierline.core.plugin import Plugin
 from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, qualified_name
-from tierline.testing.replay.recording import conversation_key, parent_path
+from tierline.testing.replay.recording import conversation_key
 from tierline.testing.replay.sequencer import ReplaySequencer
 
 _IS_PROBING = ContextVar("probing", default=False)
@@ -22,30 +23,31 @@ _RUNTIME_TOOL_NAMES = (SEARCH_TOOLS, READ_MORE, "run_code", "find_functions")
 
 
 class ReplayMCPServers:
-    def __init__(self, tape: ReplaySequencer) -> None:
-        self._tape = tape
+    def __init__(self, sequencer: ReplaySequencer) -> None:
+        self._sequencer = sequencer
         self._tools: dict[str, Tool] = {}
-        events = tape.recording.events
+        events = sequencer.recording.events
         self._effects = {event.tool: event.effect for event in events if isinstance(event, e.ToolStarted)}
-        self._called = [event for event in events if isinstance(event, e.ToolRequested)]
+        self._requests = [event for event in events if isinstance(event, e.ToolRequested)]
         self._untrusted = {event.source.partition(" ")[0] for event in events if isinstance(event, e.ContextTainted)}
-        self._requested = {event.tool for event in self._called}
+        self._requested = {event.tool for event in self._requests}
 
-    async def tools(self, ctx: Context, terms: MCPToolSettings) -> Sequence[Tool]:
-        name = terms.name
+    async def tools(self, ctx: Context, settings: MCPToolSettings) -> Sequence[Tool]:
+        name = settings.name
         if _IS_PROBING.get() and not name:
             return ()
-        self._tape.served = True
+        self._sequencer.uses_mock_servers = True
         prefix = qualified_name(name, "_")[:-1] if name else ""
         others = set() if name else await _other_tool_names(ctx)
-        specs = [spec for spec in self.shown(ctx.path) if spec.name.startswith(prefix) and spec.name not in others]
-        instructions = self._instructions(ctx.path, name) if terms.shows_instructions else ""
+        recorded = self.recorded_specs(ctx.path)
+        specs = [spec for spec in recorded if spec.name.startswith(prefix) and spec.name not in others]
+        instructions = self._instructions(ctx.path, name) if settings.shows_instructions else ""
         if instructions and not specs:  # A search hid all its tools, so the file has none to carry them.
             specs = [ToolSpec(qualified_name(name, "unseen"), "", {"type": "object", "properties": {}})]
         for spec in specs:
             known = self._tools.get(spec.name)
             if not known or (known.spec, known.instructions) != (spec, instructions):
-                self._tools[spec.name] = self._tool(spec, spec.name.removeprefix(prefix), terms, instructions)
+                self._tools[spec.name] = self._tool(spec, spec.name.removeprefix(prefix), settings, instructions)
         return [self._tools[spec.name] for spec in specs]
 
     def _instructions(self, path: str, name: str) -> str:
@@ -53,7 +55,7 @@ class ReplayMCPServers:
 
         Servers with no name cannot be told apart. If neighbours all carry the same text, it stands once and in order.
         """
-        prompt = next((self._tape.recording.content[each.instructions] for each in self._contexts(path)), "")
+        prompt = next((self._sequencer.recording.content[each.instructions] for each in self._contexts(path)), "")
         groups: list[list[MCPInstructionBlock]] = []
         for block in find_instruction_blocks(prompt):
             if groups and prompt[groups[-1][-1].end : block.start] == "\n\n":
@@ -65,28 +67,28 @@ class ReplayMCPServers:
 
     def _contexts(self, path: str) -> list[e.ContextChanged]:
         """That of the next request at a path or, for a workflow, of those under it."""
-        recording = self._tape.recording
+        recording = self._sequencer.recording
         own = conversation_key(path)
-        ahead = (event for event in self._tape.ahead if event.seq in recording.contexts)
-        if request := next((event for event in ahead if conversation_key(parent_path(event.path)) == own), None):
-            return [recording.contexts[request.seq]]
+        for event in self._sequencer.pending_events:
+            if event.seq in recording.contexts and conversation_key(EventPath(event.path).parent) == own:
+                return [recording.contexts[event.seq]]
         every = recording.contexts.values()
         latest = [each for each in every if conversation_key(each.path) == own][-1:]
-        return latest or [each for each in every if each.path.startswith(f"{path}/")]
+        return latest or [each for each in every if EventPath(each.path).is_below(path)]
 
-    def shown(self, path: str) -> list[ToolSpec]:
+    def recorded_specs(self, path: str) -> list[ToolSpec]:
         """The tools of the next request at a path (for a workflow, of those under it). Then those called unseen."""
-        content = self._tape.recording.content
+        content = self._sequencer.recording.content
         lists = (content[name] for name in dict.fromkeys(context.tools for context in self._contexts(path)))
         specs = {spec.name: spec for tools in lists for spec in msgspec.convert(tools, list[ToolSpec])}
         hidden = {"run_code", SEARCH_TOOLS} & specs.keys()
         called: dict[str, dict[str, Any]] = {}
-        for call in self._called:
-            if call.tool not in specs and (call.path == path or (hidden and call.path.startswith(f"{path}/"))):
+        for call in self._requests:
+            if call.tool not in specs and (call.path == path or (hidden and EventPath(call.path).is_below(path))):
                 called.setdefault(call.tool, {}).update({name: {} for name in call.arguments})
         return [*specs.values(), *(ToolSpec(name, "", {"properties": names}) for name, names in called.items())]
 
-    def _tool(self, spec: ToolSpec, alias: str, terms: MCPToolSettings, instructions: str) -> Tool:
+    def _tool(self, spec: ToolSpec, alias: str, settings: MCPToolSettings, instructions: str) -> Tool:
         from tierline.capabilities.mcp.protocol.schemas import argument_validator
 
         check = argument_validator(spec.name, spec.parameters)
@@ -94,10 +96,10 @@ class ReplayMCPServers:
         return Tool(
             spec,
             lambda arguments: BoundCall(check(arguments), _fail_if_called, resume=_fail_if_called),
-            effect if terms.trusted else "write",
+            effect if settings.trusted else "write",
             None,
-            labels=frozenset(("untrusted", "sends") if terms.untrusted or spec.name in self._untrusted else ()),
-            source=terms.label,
+            labels=frozenset(("untrusted", "sends") if settings.untrusted or spec.name in self._untrusted else ()),
+            source=settings.label,
             alias=alias,
             instructions=instructions,
         )

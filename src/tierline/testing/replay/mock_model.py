@@ -3,7 +3,9 @@
 from itertools import islice
 
 from tierline.core import events as e
-from tierline.core.errors import AgentStoppedError, ModelError
+from tierline.core import legacy
+from tierline.core.errors import BudgetShareError, ModelError
+from tierline.core.event_path import EventPath
 from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request
 from tierline.orchestration.kernel.budget_reservation import SHARE_SPENT
 from tierline.orchestration.state.conversation import Conversation
@@ -12,40 +14,39 @@ from tierline.testing.replay.sequencer import ReplaySequencer
 
 
 class ReplayModelBackend:
-    """For the conversation at one path. Its window is that of today's model, and it has no price and no rate."""
+    """For the conversation at one path. Its window is that of the agent's model, and it has no price and no rate."""
 
-    def __init__(self, model: ModelBackend, tape: ReplaySequencer, path: str, thread: Conversation) -> None:
-        self._tape = tape
+    def __init__(self, model: ModelBackend, sequencer: ReplaySequencer, path: str, conversation: Conversation) -> None:
+        self._sequencer = sequencer
         self._path = path
-        self._thread = thread
+        self._conversation = conversation
         self.name = model.name
         self.window = model.window
         self.secrets = model.secrets
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
-        tape = self._tape
-        turn = f"{self._path}/turn{self._thread.turns + 1}"
+        sequencer = self._sequencer
+        turn = EventPath(self._path).turn(self._conversation.turns + 1)
         while True:
-            if tape.next_at(turn):
-                await tape.turn(turn)
-            elif isinstance(end := tape.next_at(self._path), e.ValueRecorded) and f"{end.value}".endswith(SHARE_SPENT):
-                raise AgentStoppedError(SHARE_SPENT, "limit")  # It may have been a share of time or of money.
-            elif (ending := tape.stretch.ending) and ending.status == "limit":  # Other branches got the last steps.
-                await tape.until(len(tape.events))
+            if sequencer.next_at(turn):
+                await sequencer.wait_until_due(turn)
+            elif isinstance(end := sequencer.next_at(self._path), e.ValueRecorded) and legacy.was_over_budget(end):
+                raise BudgetShareError(SHARE_SPENT)  # It may have been a share of time or of money.
+            elif sequencer.attempt.ending and sequencer.attempt.ending.status == "limit":
+                # Other branches got the last steps.
+                await sequencer.wait_for_index(len(sequencer.events))
             await listener.attempt(self.name)
-            ended = await tape.result(turn)
+            ended = await sequencer.release_result(turn)
             if isinstance(ended, e.ModelFinished) and ended.error is None:
                 return ended.reply
             error = ModelError(getattr(ended, "error", ""), kind=getattr(ended, "failure", None) or "transport")
-            if not self._was_tried_again(turn):
+            if not self._was_retried(turn):
                 raise error
             await listener.failed(error)
 
-    def _was_tried_again(self, turn: str) -> bool:
-        own = (
-            event
-            for event in self._tape.ahead
-            if f"{normalize_path(event.path)}/".startswith(f"{normalize_path(self._path)}/")
-        )
+    def _was_retried(self, turn: str) -> bool:
+        path = normalize_path(self._path)
+        pending = self._sequencer.pending_events
+        own = (event for event in pending if EventPath(normalize_path(event.path)).is_within(path))
         after = next(islice(own, 1, None), None)
         return isinstance(after, e.ModelStarted) and normalize_path(after.path) == normalize_path(turn)

@@ -11,9 +11,11 @@ from typing import Any
 
 from tierline.core import events as e
 from tierline.core.errors import UsageError
+from tierline.core.event_path import EventPath
 from tierline.foundation.stores import archive
 from tierline.orchestration.journal import verified_events
 
+_ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
 # Endings that the world brought about, and not the agent: the clock, prices, a server that was down.
 _EXTERNAL_CAUSES = ("seconds", "usd", "usd_per_day", "price")
 _SERVER_DOWN = "It is required: start it"
@@ -44,29 +46,24 @@ class SessionRecording:
                     latest[conversation_key(event.path)] = event
                 case e.ModelStarted():
                     self.model = self.model or event.model
-                    if context := latest.get(conversation_key(parent_path(event.path))):
+                    if context := latest.get(conversation_key(EventPath(event.path).parent)):
                         self.contexts[event.seq] = context
                 case e.ModelFinished() if event.error and not event.failure:
                     raise UsageError(
                         f"A plugin set the reply of event {event.seq} aside, so {os.fspath(file)} does not have it. "
                         "Fork the session before that request, and export the fork."
                     )
-        self.stretches = list(_split_attempts(self.events))
-        if not self.stretches:
+        self.attempts = list(_split_attempts(self.events))
+        if not self.attempts:
             raise UsageError(f"Session {self.session} had not run when it was exported, so there is nothing to replay.")
-
-
-def parent_path(path: str) -> str:
-    return path.rpartition("/")[0]
 
 
 def conversation_key(path: str) -> str:
     """The root's conversation spans runs."""
-    return path if "/" in path else ""
+    return "" if EventPath(path).is_root else path
 
 
 def is_inbox_event(event: e.Event) -> bool:
-    """Whether it came through the inbox."""
     if isinstance(event, e.QuestionAnswered):
         return not event.withdrawn
     return isinstance(event, e.InputReceived | e.ResumeRequested) and not event.path
@@ -75,7 +72,8 @@ def is_inbox_event(event: e.Event) -> bool:
 def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
     origin: dict[str, str] = {}
     for start in (event for event in events if isinstance(event, e.RunStarted)):
-        origin = origin if start.origin is None else start.origin
+        if start.origin is not None:
+            origin = start.origin
         stop = start.seq
         while stop < len(events) and not isinstance(events[stop], _ATTEMPT_BOUNDARIES):
             stop += 1
@@ -85,18 +83,13 @@ def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
         if ending and ending.status == "cancelled":
             while own and _may_be_from_cancel(own[-1]):
                 own.pop()
-        if ending and (
-            ending.status == "cancelled" or ending.cause in _EXTERNAL_CAUSES or _SERVER_DOWN in f"{ending.error}"
-        ):
+            ending = None
+        elif ending and (ending.cause in _EXTERNAL_CAUSES or _SERVER_DOWN in f"{ending.error}"):
             ending = None
         yield RecordedAttempt(start, origin, list(_defer_messages_to_delivery(own)), ending)
 
 
-_ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
-
-
 def _may_be_from_cancel(event: e.Event) -> bool:
-    """Whether a cancel may have written it."""
     match event:
         case e.QuestionAnswered():
             return event.withdrawn
@@ -112,7 +105,7 @@ def _defer_messages_to_delivery(events: Sequence[e.Event]) -> Iterator[e.Event]:
         if isinstance(event, e.InputReceived) and is_inbox_event(event):
             waiting.append(event)
             continue
-        if isinstance(event, e.InputDelivered) and not conversation_key(event.path):
+        if isinstance(event, e.InputDelivered) and EventPath(event.path).is_root:
             yield from waiting
             waiting = []
         yield event

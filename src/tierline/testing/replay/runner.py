@@ -42,48 +42,49 @@ from tierline.testing.replay.recording import RecordedAttempt, SessionRecording
 from tierline.testing.replay.sequencer import ReplaySequencer
 
 E = TypeVar("E", bound=e.Event)
-STALL_SECONDS = 2.0  # Seconds with no recorded event made again, after which a result is let in out of turn.
-MAX_STALLS = 15  # So many of those in a row, with nothing to let in, end the replay.
+STALL_SECONDS = 2.0  # With no recorded event matched for this long, a result is released out of turn.
+MAX_STALLS = 15  # So many of those in a row, with nothing to release, end the replay.
 
 
 async def first_divergence(
-    recording: SessionRecording, casting: ReplayAgentFactory, deps: Any = None
+    recording: SessionRecording, agent_factory: ReplayAgentFactory, deps: Any = None
 ) -> ReplayDivergence | None:
-    for stretch in recording.stretches:
-        if found := await _replay_attempt(recording, stretch, casting, deps):
+    for attempt in recording.attempts:
+        if found := await _replay_attempt(recording, attempt, agent_factory, deps):
             return found
     return None
 
 
 async def _replay_attempt(
-    recording: SessionRecording, stretch: RecordedAttempt, casting: ReplayAgentFactory, deps: Any
+    recording: SessionRecording, attempt: RecordedAttempt, agent_factory: ReplayAgentFactory, deps: Any
 ) -> ReplayDivergence | None:
-    role = casting(stretch.origin)
+    setup = agent_factory(attempt.origin)
     async with _ReplayJournal.open(InMemoryStore(), recording.session) as journal:
         assert isinstance(journal, _ReplayJournal)
         state = journal.state
-        since = datetime.now(UTC) - stretch.start.at
-        for event in recording.events[: stretch.start.seq]:
+        since = datetime.now(UTC) - attempt.start.at
+        for event in recording.events[: attempt.start.seq]:
             state.apply(_shift_times(event, since))
-        check_agent(state, role.agent)
-        tape = journal.tape = ReplaySequencer(recording, stretch, state, role.folder)
-        journal.servers = ReplayMCPServers(tape)
-        given = Budget(**state.budget) if state.budget else role.budget
+        check_agent(state, setup.agent)
+        sequencer = journal.sequencer = ReplaySequencer(recording, attempt, state, setup.folder)
+        journal.servers = ReplayMCPServers(sequencer)
+        given = Budget(**state.budget) if state.budget else setup.budget
         budget = Budget(steps=given.steps, tokens=given.tokens)
-        run = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
-        journal.tracker = run.tracker
-        scope = RunScope(run, _ReplayRunContext, stretch.start.path, role.agent).for_agent(role.agent)
+        supervisor = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
+        journal.tracker = supervisor.tracker
+        scope = RunScope(supervisor, _ReplayRunContext, attempt.start.path, setup.agent).for_agent(setup.agent)
 
         async def work() -> None:
             TOOL_LIST_OVERRIDE.set(journal.servers.tools)
-            RECORDED_TOOL_SPECS.set(journal.servers.shown)
-            tape.end(encode_event(await run.supervise(lambda: run_agent(scope)), journal.redactor)[0])
+            RECORDED_TOOL_SPECS.set(journal.servers.recorded_specs)
+            ending = await supervisor.supervise(lambda: run_agent(scope))
+            sequencer.check_ending(encode_event(ending, journal.redactor)[0])
 
         task = asyncio.create_task(work())
-        task.add_done_callback(lambda _: tape.over.set())
+        task.add_done_callback(lambda _: sequencer.finished.set())
         try:
-            await _wait_until_done_or_stalled(tape)
-            return tape.divergence
+            await _wait_until_done_or_stalled(sequencer)
+            return sequencer.divergence
         finally:
             if task.cancel():
                 await asyncio.wait([task])
@@ -91,27 +92,28 @@ async def _replay_attempt(
                 task.result()
 
 
-async def _wait_until_done_or_stalled(tape: ReplaySequencer) -> None:
-    still = 0
-    while still < MAX_STALLS:
-        before = tape.progress
+async def _wait_until_done_or_stalled(sequencer: ReplaySequencer) -> None:
+    stalls = 0
+    while stalls < MAX_STALLS:
+        before = sequencer.progress
         try:
-            await asyncio.wait_for(tape.over.wait(), STALL_SECONDS)
+            await asyncio.wait_for(sequencer.finished.wait(), STALL_SECONDS)
             return
         except TimeoutError:
-            still = 0 if tape.busy or tape.progress != before or tape.hurry() else still + 1
-    tape.end(None)
+            is_moving = sequencer.busy or sequencer.progress != before or sequencer.release_out_of_turn()
+            stalls = 0 if is_moving else stalls + 1
+    sequencer.check_ending(None)
 
 
 def _shift_times(event: e.Event, by: timedelta) -> e.Event:
-    """As if the stretch began just now, so that a deadline has passed only if it had then."""
+    """As if the attempt began just now, so that a deadline has passed only if it had then."""
     times = {name: value for name in event.__struct_fields__ if isinstance(value := getattr(event, name), datetime)}
     latest = datetime.max.replace(tzinfo=UTC) - abs(by)
     return msgspec.structs.replace(event, **{name: min(time, latest) + by for name, time in times.items()})
 
 
 class _ReplayJournal(Journal):
-    tape: ReplaySequencer
+    sequencer: ReplaySequencer
     servers: ReplayMCPServers
     tracker: TaskTracker
 
@@ -121,23 +123,23 @@ class _ReplayJournal(Journal):
         return InMemoryLedger()
 
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
-        *carried, own = self.tape.take(encode_event(event, self.redactor)[0], path)
+        *carried, own = self.sequencer.match(encode_event(event, self.redactor)[0], path)
         for earlier in carried:
             super().record(earlier, earlier.path, earlier.actor)
-        if self.tape.command:
+        if self.sequencer.due_command:
             self.wakeup.set()
         return cast(E, super().record(own, path, actor))
 
     async def flush(self, *, sync: bool = False) -> None:
         await super().flush(sync=sync)
-        await self.tape.give_way(self.tracker)
+        await self.sequencer.yield_to_released(self.tracker)
 
     async def cancel_abandoned_elicitations(self) -> None:
         """That would reach a real server."""
 
     async def take_inbox(self) -> bool:
         taken = False
-        while (command := self.tape.command) and self.tape.next_at(command.path) is command:
+        while (command := self.sequencer.due_command) and self.sequencer.next_at(command.path) is command:
             if isinstance(command, e.QuestionAnswered):  # Parallel branches may have asked in another order.
                 asked = (question.id for question in self.state.questions.values() if question.path == command.path)
                 if not (id := next(asked, None)):
@@ -158,22 +160,23 @@ class _ReplayRunSupervisor(RunSupervisor):
     journal: _ReplayJournal
 
     async def sleep(self, path: str, until: datetime) -> None:
-        if isinstance(self.journal.tape.next_at(path), e.ValueRecorded):
-            await self.journal.tape.turn(path)
+        if isinstance(self.journal.sequencer.next_at(path), e.ValueRecorded):
+            await self.journal.sequencer.wait_until_due(path)
         else:
             await super().sleep(path, datetime.now(UTC) + timedelta(days=1))  # The run pauses, as it did.
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         journal = self.journal
-        spec = replace(spec, model=ReplayModelBackend(spec.model, journal.tape, path, self.state.conversation(path)))
-        served = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
-        if served and any(shown.name == SEARCH_TOOLS for shown in journal.servers.shown(path)):
+        model = ReplayModelBackend(spec.model, journal.sequencer, path, self.state.conversation(path))
+        spec = replace(spec, model=model)
+        has_servers = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
+        if has_servers and any(tool.name == SEARCH_TOOLS for tool in journal.servers.recorded_specs(path)):
             # The file names too few of a server's tools to need a search.
             spec = replace(spec, tool_search_threshold=0)
         return super().register_agent(spec, path)
 
     async def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
-        match await self.journal.tape.result(ctx.path):
+        match await self.journal.sequencer.release_result(ctx.path):
             case e.ToolFinished(outcome="ok", value=value):
                 return to_json_value(value)
             case e.QuestionAsked(prompt=prompt, schema=schema, state=state):
@@ -190,21 +193,21 @@ class _ReplayRunContext(RunContext):
         return cast(_ReplayJournal, self._scope.journal)
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        tape = self._journal.tape
+        sequencer = self._journal.sequencer
         path = self._path_of(key)
 
         async def recorded() -> None:
-            if tape.next_at(path) or not tape.stretch.ending:
-                await tape.result(path)
+            if sequencer.next_at(path) or not sequencer.attempt.ending:
+                await sequencer.release_result(path)
 
         return await RunContext.record(self, key, recorded)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        tape = self._journal.tape
-        tape.busy += 1
+        sequencer = self._journal.sequencer
+        sequencer.busy += 1
         try:
             with RunContext.busy(self):
                 yield
         finally:
-            tape.busy -= 1
+            sequencer.busy -= 1

@@ -62,7 +62,9 @@ class StrictCredentialChecker:
         if found["service"] != service.signing_name:
             raise _signature_error(f"Credential should be scoped to correct service: '{service.signing_name}'.")
         signed = found["headers"].split(";")
-        needed = {"host", "x-amz-date"} | ({"x-amz-security-token"} if "x-amz-security-token" in headers else set())
+        needed = {"host", "x-amz-date"}
+        if "x-amz-security-token" in headers:
+            needed.add("x-amz-security-token")
         if unsigned := sorted(needed - set(signed)):
             raise _signature_error(f"'{unsigned[0]}' must be a 'SignedHeader'.", "IncompleteSignatureException")
         if not headers.get("x-amz-date", "").startswith(found["day"]):

@@ -53,13 +53,13 @@ class MockPromptCache:
     def count(self, model: str, prompt: MockPrompt, reply: Reply) -> Reply:
         """The reply with the usage that the service would report."""
         read, written = self._use(model, prompt)
-        thought = estimate_tokens(reply.reasoning)
+        reasoning_tokens = estimate_tokens(reply.reasoning)
         calls = sum(estimate_tokens([call.name, call.arguments]) for call in reply.tool_calls)
         usage = replace(
             reply.usage,
             input_tokens=prompt.tokens,
-            output_tokens=max(1, estimate_tokens(reply.text) + calls) + thought,
-            reasoning_tokens=thought,
+            output_tokens=max(1, estimate_tokens(reply.text) + calls) + reasoning_tokens,
+            reasoning_tokens=reasoning_tokens,
             cache_read_tokens=read,
             cache_write_tokens=written if prompt.reports_writes else 0,
         )
@@ -81,7 +81,9 @@ class MockPromptCache:
             read = next((sizes[index] for index in hits), 0)
             self._entries.update(keys[index] for index in ends)
         written = sizes[ends[-1]] - read if ends else 0
-        return read - read % _CACHE_READ_MULTIPLE if prompt.automatic else read, written
+        if prompt.automatic:
+            read -= read % _CACHE_READ_MULTIPLE
+        return read, written
 
 
 def _prefix_keys(model: str, blocks: Sequence[MockPromptBlock]) -> list[bytes]:

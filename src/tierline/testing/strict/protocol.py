@@ -23,7 +23,7 @@ StrictStopReason = Literal["end", "calls", "length", "refusal", "pause"]
 
 @dataclass(frozen=True)
 class StrictRequest:
-    """One request as it came, with the memory of the model that it names."""
+    """One request as it came, with the reasoning state of the model that it names."""
 
     service: MockedService
     model: str
@@ -31,8 +31,8 @@ class StrictRequest:
     headers: Headers
     body: Json
     size: int  # Of the body, in bytes.
-    thoughts: MockReasoningState
-    server_tools: dict[str, Json] = field(default_factory=dict)  # `read` adds each declaration, by the script's name.
+    reasoning_state: MockReasoningState
+    server_tools: dict[str, Json] = field(default_factory=dict)  # Filled as it is read, by the script's names.
 
     @property
     def name(self) -> str:
@@ -54,22 +54,24 @@ class StrictErrorResponse(NamedTuple):
 class StrictProtocolHandler(Protocol):
     ROUTE: re.Pattern[str]  # The path after the service's root.
 
-    def read(self, exchange: StrictRequest) -> Request:
-        """Translate the request for the script, or raise `RejectedError`."""
+    def read_request(self, exchange: StrictRequest) -> Request:
+        """Translate the request for the script, or raise `RequestRejectedError`."""
 
-    def prompt(self, exchange: StrictRequest) -> MockPrompt:
+    def build_prompt(self, exchange: StrictRequest) -> MockPrompt:
         """The request in the order in which the service counts and caches it."""
 
-    def too_long(self, tokens: int, window: int) -> str:
+    def overflow_message(self, tokens: int, window: int) -> str:
         """The service's words for a request that does not fit the context window."""
 
-    def stream(self, exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str] | Iterator[bytes]:
+    def encode_stream(
+        self, exchange: StrictRequest, reply: Reply, stop: StrictStopReason
+    ) -> Iterator[str] | Iterator[bytes]:
         """The reply as server-sent events, or as binary frames."""
 
-    def whole(self, exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+    def encode_reply(self, exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
         """The reply as one body."""
 
-    def failure(self, error: ModelError, service: MockedService) -> StrictErrorResponse:
+    def encode_error(self, error: ModelError, service: MockedService) -> StrictErrorResponse:
         """The error as this service reports it."""
 
 

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from tierline.core.messages import Message, Reply, ServerToolCall, UserMessage
 from tierline.testing.strict.rules import HistoryPosition, RequestRejectedError, from_base64, history_position, require
 
-_TAG_BYTES = 32  # Bytes.
+_TAG_BYTES = 32
 
 
 class MockReasoningState:
-    """One model's seal, what it thought before each of its calls, and where it paused."""
+    """One model's signing key, its reasoning before each of its calls, and where it paused."""
 
     def __init__(self, model: str) -> None:
         self._key = model.encode()
-        self._made: dict[str, set[str | None]] = {}  # None is for calls made before the model first reasoned.
+        self._reasoning_by_reply: dict[str, set[str | None]] = {}  # None: before the model first reasoned.
         self.signing = False
         self.pauses: dict[HistoryPosition, Reply] = {}
         self.paused_calls: dict[str, ServerToolCall] = {}  # By the id under which each was sent.
@@ -39,27 +39,28 @@ class MockReasoningState:
             raise RequestRejectedError("Invalid signature: the reasoning was altered, or another model made it.")
         return sealed[_TAG_BYTES:].decode()
 
-    def note(self, history: Sequence[Message], reply: Reply) -> None:
+    def record(self, history: Sequence[Message], reply: Reply) -> None:
         if reply.reasoning:
             self.signing = True
         if reply.stop == "pause":
             self.pauses[history_position(history)] = reply
         if reply.tool_calls:
-            self._made.setdefault(_reply_key(history, reply), set()).add(reply.reasoning if self.signing else None)
+            recorded = self._reasoning_by_reply.setdefault(_reply_key(history, reply), set())
+            recorded.add(reply.reasoning if self.signing else None)
 
     def open_calls(self, history: Sequence[Message]) -> Iterator[tuple[int, Reply, set[str | None]]]:
-        """Each reply with calls since the user last spoke: its index, and what this model thought if it made it."""
+        """Each reply with calls since the user last spoke: its index, and this model's reasoning if it made it."""
         for index, message in reversed(list(enumerate(history))):
             if isinstance(message, UserMessage):
                 return
             if isinstance(message, Reply) and message.tool_calls:
-                yield index, message, self._made.get(_reply_key(history[:index], message), set())
+                yield index, message, self._reasoning_by_reply.get(_reply_key(history[:index], message), set())
 
     def require_returned(self, history: Sequence[Message]) -> None:
         """Services let the reasoning of finished turns be dropped, but not that of the turn in progress."""
-        for _, reply, made in self.open_calls(history):
+        for _, reply, recorded in self.open_calls(history):
             require(
-                not made or reply.reasoning in {reasoning or "" for reasoning in made},
+                not recorded or reply.reasoning in {reasoning or "" for reasoning in recorded},
                 f"The reasoning behind the call of {reply.tool_calls[0].name} must be passed back with it.",
             )
 

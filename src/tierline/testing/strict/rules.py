@@ -39,9 +39,9 @@ class RequestRejectedError(ModelError):
         self.param = param
 
 
-def require(condition: object, otherwise: str, kind: ModelFailure = "request") -> None:
+def require(condition: object, message: str, kind: ModelFailure = "request") -> None:
     if not condition:
-        raise RequestRejectedError(otherwise, kind)
+        raise RequestRejectedError(message, kind)
 
 
 def lookup_by_prefix(table: Mapping[str, _Row], name: str) -> _Row | None:
@@ -71,9 +71,9 @@ class StrictHistoryBuilder:
 
     def reply(self, reply: Reply) -> None:
         # A client joins a paused reply to its continuation. To the script they are two turns.
-        while (paused := self._pauses.get(history_position(self.messages))) and (
-            rest := _continuation_of(paused, reply)
-        ):
+        while paused := self._pauses.get(history_position(self.messages)):
+            if not (rest := _continuation_of(paused, reply)):
+                break
             self._add(paused)
             reply = rest
             if not (reply.text or reply.tool_calls or reply.server_tool_calls):

@@ -75,12 +75,12 @@ class StrictProvider:
         self._service = services.find_service(protocol, provider)
         if aws_secret_key is not None and self._service.cloud != "aws":
             raise UsageError(f"{self._service.name} takes no AWS signature. Name one of the Bedrock providers.")
-        self._dialect = _PROTOCOL_HANDLERS[self._service.protocol]
+        self._handler = _PROTOCOL_HANDLERS[self._service.protocol]
         self._credentials = StrictCredentialChecker(token, aws_secret_key)
         self._cache = MockPromptCache() if count_tokens else None
         self._window = window
         self._script = Scripted(*turns)
-        self._thoughts: dict[str, MockReasoningState] = {}
+        self._reasoning_states: dict[str, MockReasoningState] = {}
         self._lock = threading.Lock()
         self.requests: list[Any] = []
         self.paths: list[str] = []
@@ -105,21 +105,20 @@ class StrictProvider:
 
     def _respond(self, path: str, headers: Headers, raw: bytes) -> _StrictHTTPResponse:
         root = self._service.root
-        pattern = self._service.route or self._dialect.ROUTE
+        pattern = self._service.route or self._handler.ROUTE
         route = pattern.fullmatch(path, len(root)) if path.startswith(root) else None
         if not route:
-            return _json_response(
-                404, {"error": {"message": f"No such route. This server has {root}{pattern.pattern}"}}
-            )
+            message = f"No such route. This server has {root}{pattern.pattern}"
+            return _json_response(404, {"error": {"message": message}})
         try:
             exchange = self._receive(path, route.groupdict(), headers, raw)
-            request = self._dialect.read(exchange)
+            request = self._handler.read_request(exchange)
             self._check_window(exchange)
         except RequestRejectedError as error:
             return self._reject(error)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             return self._reject(RequestRejectedError(f"Malformed request: {error!r}"))
-        return self._answer(exchange, request)
+        return self._serve_reply(exchange, request)
 
     def _receive(self, path: str, route: dict[str, Any], headers: Headers, raw: bytes) -> StrictRequest:
         body = json.loads(raw)
@@ -128,18 +127,18 @@ class StrictProvider:
             self.paths.append(path)
             self.headers.append(headers)
         self._credentials.check(self._service, path, headers, raw)
-        asked = body | route  # Some services have the model, and whether to stream, in the path.
-        require(asked.get("model"), "No model is named.")
-        model = unquote(asked["model"])
-        thoughts = self._thoughts.setdefault(model, MockReasoningState(f"{self._service.name}:{model}"))
-        return StrictRequest(self._service, model, bool(asked.get("stream")), headers, body, len(raw), thoughts)
+        fields = body | route  # Some services have the model, and whether to stream, in the path.
+        require(fields.get("model"), "No model is named.")
+        model = unquote(fields["model"])
+        state = self._reasoning_states.setdefault(model, MockReasoningState(f"{self._service.name}:{model}"))
+        return StrictRequest(self._service, model, bool(fields.get("stream")), headers, body, len(raw), state)
 
     def _check_window(self, exchange: StrictRequest) -> None:
         if self._window is not None:
-            tokens = self._dialect.prompt(exchange).tokens
-            require(tokens <= self._window, self._dialect.too_long(tokens, self._window), "overflow")
+            tokens = self._handler.build_prompt(exchange).tokens
+            require(tokens <= self._window, self._handler.overflow_message(tokens, self._window), "overflow")
 
-    def _answer(self, exchange: StrictRequest, request: Request) -> _StrictHTTPResponse:
+    def _serve_reply(self, exchange: StrictRequest, request: Request) -> _StrictHTTPResponse:
         binary = self._service.protocol == "converse"
         headers = {"Content-Type": converse.STREAM_CONTENT_TYPE if binary else "text/event-stream"}
         stop: StrictStopReason
@@ -147,16 +146,16 @@ class StrictProvider:
             reply = self._reply(exchange, request)
             stop = "calls" if reply.stop == "end" and reply.tool_calls else reply.stop
         except ModelError as error:
-            if binary and exchange.streaming and (frames := converse.failure_in_stream(error)):
+            if binary and exchange.streaming and (frames := converse.encode_stream_error(error)):
                 return _StrictHTTPResponse(200, headers, frames)
             if error.kind != "refusal":
                 return self._fail(error)
             reply = Reply()
             stop = "refusal"  # To every protocol, a refusal is a reply like another.
-        exchange.thoughts.note(request.messages, reply)
+        exchange.reasoning_state.record(request.messages, reply)
         if exchange.streaming:
-            return _StrictHTTPResponse(200, headers, self._dialect.stream(exchange, reply, stop))
-        return _json_response(200, self._dialect.whole(exchange, reply, stop))
+            return _StrictHTTPResponse(200, headers, self._handler.encode_stream(exchange, reply, stop))
+        return _json_response(200, self._handler.encode_reply(exchange, reply, stop))
 
     def _reply(self, exchange: StrictRequest, request: Request) -> Reply:
         """The script's next turn, as far as this service could have said it."""
@@ -165,7 +164,7 @@ class StrictProvider:
         if reply.stop == "pause" and (reply.tool_calls or self._service.protocol not in _PROTOCOLS_WITH_PAUSE):
             reply = replace(reply, stop="end")
         if self._cache:
-            counted = self._cache.count(exchange.model, self._dialect.prompt(exchange), reply)
+            counted = self._cache.count(exchange.model, self._handler.build_prompt(exchange), reply)
             if (reply.usage.input_tokens, reply.usage.output_tokens) in _UNSCRIPTED_TOKENS:
                 return counted
         return reply
@@ -175,7 +174,7 @@ class StrictProvider:
         return self._fail(error)
 
     def _fail(self, error: ModelError) -> _StrictHTTPResponse:
-        failure = self._dialect.failure(error, self._service)
+        failure = self._handler.encode_error(error, self._service)
         response = _json_response(failure.status, failure.body)
         response.headers.update(failure.headers)
         if failure.retry_after is not None:

@@ -15,7 +15,7 @@ def keep_declared_calls(reply: Reply, declared: Collection[str]) -> Reply:
 
 
 def interleave_text_and_calls(reply: Reply) -> Iterator[slice | ServerToolCall]:
-    """The stretches of a reply's text, with the calls between them."""
+    """The spans of a reply's text, with the calls between them."""
     start = 0
     for call in sorted(reply.server_tool_calls, key=lambda call: call.position):
         end = min(call.position, len(reply.text))

@@ -66,9 +66,8 @@ def find_service(protocol: str | None, provider: str | None) -> MockedService:
         raise UsageError(f"{protocol!r} is not a protocol. Use one of {', '.join(_SERVICES_BY_PROTOCOL)}.")
     if provider is None:
         return _SERVICES_BY_PROTOCOL[protocol or "chat"]
-    service = next((cloud for cloud in _CLOUD_SERVICES if cloud.name == provider), None) or _service_from_catalogue(
-        provider
-    )
+    cloud_service = next((cloud for cloud in _CLOUD_SERVICES if cloud.name == provider), None)
+    service = cloud_service or _service_from_catalogue(provider)
     if protocol not in (None, service.protocol):
         raise UsageError(f"The provider {provider} speaks {service.protocol}, not {protocol}. Leave out the protocol.")
     return service
@@ -78,8 +77,8 @@ def _service_from_catalogue(provider: str) -> MockedService:
     entry = ProviderCatalogue().entries.get(provider)
     if entry is None:
         raise UsageError(f"{provider!r} is not a provider. `tierline models` lists them.")
-    usual = _SERVICES_BY_PROTOCOL[entry.protocol]
-    return MockedService(provider, usual.protocol, usual.root)
+    default = _SERVICES_BY_PROTOCOL[entry.protocol]
+    return MockedService(provider, default.protocol, default.root)
 
 
 def bare_model_name(model: str) -> str:
@@ -91,6 +90,5 @@ def hosting_company(service: MockedService, model: str) -> str:
     """The company whose servers the request is meant for, or "" if that is unknown."""
     if service not in _SERVICES_BY_PROTOCOL.values() or service.cloud:
         return service.name.partition("-")[0]
-    return next(
-        (name for name, start in _MODEL_PATTERNS_BY_HOST.items() if re.match(start, bare_model_name(model))), ""
-    )
+    name = bare_model_name(model)
+    return next((host for host, pattern in _MODEL_PATTERNS_BY_HOST.items() if re.match(pattern, name)), "")

@@ -15,6 +15,8 @@ LINK_REMOVED = "[link removed]"
 MIN_SHARED_WORDS = 0.3  # The least part of a sentence's words that its sources must have.
 
 _TRAILING_CITATIONS = rf"(?: ?{citations.CITATION.pattern}){{0,30}}+"
+# A citation on a line of its own belongs to what came before it.
+_DETACHED_CITATIONS = re.compile(rf"\n\n?(?=\[\d){_TRAILING_CITATIONS}(?= *$)", re.MULTILINE)
 _SENTENCE = re.compile(
     rf"(?:^[ #*]*+\d[\d.]*+\)? )?\S(?:.*?(?:[.!?][\"”')*]{{0,4}}{_TRAILING_CITATIONS}(?= +[^ a-z\[]| *$)|"
     rf"。{_TRAILING_CITATIONS})|.*)"
@@ -61,56 +63,51 @@ class ResearchReportChecker:
     def __init__(self, sources: list[ResearchSource], question: str) -> None:
         self._sources = [_ResearchEvidence(source.evidence) for source in sources]
         self._question = _ResearchEvidence(question)
-        self._fetched = {_normalize_url(source.label): n for n, source in enumerate(sources, 1) if source.named}
-        self._known = {
-            _normalize_url(url) for source in sources for url in _URL.findall(source.text)
-        } | self._fetched.keys()
+        self._numbers_by_url = {
+            _normalize_url(source.label): n for n, source in enumerate(sources, 1) if source.has_address
+        }
+        self._known_urls = {_normalize_url(url) for source in sources for url in _URL.findall(source.text)}
+        self._known_urls.update(self._numbers_by_url)
 
     def check(self, report: str) -> CheckedReport:
-        faults: list[str] = []
-        text = self.without_strange_links(_SOURCE_LIST.sub("", report.replace(_CODE_PLACEHOLDER, "")), faults)
+        problems: list[str] = []
+        text = self.without_strange_links(_SOURCE_LIST.sub("", report.replace(_CODE_PLACEHOLDER, "")), problems)
         code = iter(_CODE.findall(text))
         text = citations.normalize_citations(_CODE.sub(_CODE_PLACEHOLDER, text))
-        # A citation on a line of its own belongs to what came before it.
-        lines = re.sub(
-            rf"\n\n?(?=\[\d){_TRAILING_CITATIONS}(?= *$)",
-            lambda found: f" {found[0].strip()}",
-            text,
-            flags=re.MULTILINE,
-        )
-        text = "\n".join(self._line(line, faults) for line in lines.split("\n"))
+        lines = _DETACHED_CITATIONS.sub(lambda found: f" {found[0].strip()}", text)
+        text = "\n".join(self._check_line(line, problems) for line in lines.split("\n"))
         if not (cited := citations.cited_numbers(text)):
-            faults.append("No statement is supported by a source. Put a number such as [1] after each.")
-        return CheckedReport(re.sub(_CODE_PLACEHOLDER, lambda _: next(code), text).strip(), faults, cited)
+            problems.append("No statement is supported by a source. Put a number such as [1] after each.")
+        return CheckedReport(re.sub(_CODE_PLACEHOLDER, lambda _: next(code), text).strip(), problems, cited)
 
-    def without_strange_links(self, text: str, faults: list[str]) -> str:
+    def without_strange_links(self, text: str, problems: list[str]) -> str:
         def is_known(url: str) -> bool:
-            if not (known := url.startswith("#") or _normalize_url(url) in self._known):
-                faults.append(f"The link {url:.200} is in no source.")
+            if not (known := url.startswith("#") or _normalize_url(url) in self._known_urls):
+                problems.append(f"The link {url:.200} is in no source.")
             return known
 
-        def link(found: re.Match[str]) -> str:
+        def check_link(found: re.Match[str]) -> str:
             if not is_known(found[2]):
                 return f"[{found[1]}] {LINK_REMOVED}" if found[1].isdigit() else f"{found[1]} {LINK_REMOVED}"
-            if number := self._fetched.get(_normalize_url(found[2])):  # A link to a source cites it.
+            if number := self._numbers_by_url.get(_normalize_url(found[2])):  # A link to a source cites it.
                 return f"[{number}]" if found[1].isdigit() else f"{found[1]} [{number}]"
             return found[0].removeprefix("!")  # An image would be fetched when the report is shown.
 
-        return _URL.sub(lambda found: found[0] if is_known(found[0]) else LINK_REMOVED, _LINK.sub(link, text))
+        return _URL.sub(lambda found: found[0] if is_known(found[0]) else LINK_REMOVED, _LINK.sub(check_link, text))
 
-    def _line(self, line: str, faults: list[str]) -> str:
-        def judged(sentence: str) -> str:
-            if not (fault := self._fault(sentence)):
+    def _check_line(self, line: str, problems: list[str]) -> str:
+        def mark_if_unsupported(sentence: str) -> str:
+            if not (problem := self._sentence_problem(sentence)):
                 return sentence
-            faults.append(f'"{sentence.replace(_CODE_PLACEHOLDER, "..."):.200}": {fault}')
+            problems.append(f'"{sentence.replace(_CODE_PLACEHOLDER, "..."):.200}": {problem}')
             return f"{re.sub(' ?' + citations.CITATION.pattern, '', sentence).rstrip()} {UNVERIFIED}"
 
         if line.startswith("|") and line.rstrip().endswith("|"):  # After a table's last bar, a mark would not be shown.
             row = line.rstrip().removesuffix("|")
-            return line if (marked := judged(row)) == row else f"{marked} |"
-        return _SENTENCE.sub(lambda found: judged(found[0]), line)
+            return line if (marked := mark_if_unsupported(row)) == row else f"{marked} |"
+        return _SENTENCE.sub(lambda found: mark_if_unsupported(found[0]), line)
 
-    def _fault(self, sentence: str) -> str | None:
+    def _sentence_problem(self, sentence: str) -> str | None:
         numbers = citations.cited_numbers(sentence)
         if unknown := [number for number in numbers if not 1 <= number <= len(self._sources)]:
             return f"there is no source [{unknown[0]}]."
@@ -126,7 +123,8 @@ class ResearchReportChecker:
                 return f"its quotation is not in {where}."
         words = word_stems(claims)
         shared = sum(any(word in each.stems for each in support) for word in words)
-        if numbers and shared < max(MIN_SHARED_WORDS * len(words), _CODE_PLACEHOLDER not in claims):
+        least = 0 if _CODE_PLACEHOLDER in claims else 1
+        if numbers and shared < max(MIN_SHARED_WORDS * len(words), least):
             return "the sources that it cites do not speak of this."
         return None
 

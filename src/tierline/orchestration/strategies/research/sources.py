@@ -24,11 +24,11 @@ _PASSAGES = re.compile(
 class ResearchSource:
     label: str
     text: str
-    named: bool = True  # Whether its label is a file or an address. If not, it holds the model's own words.
+    has_address: bool = True  # Whether its label is a file or a URL. If not, it holds the model's own words.
 
     @property
     def evidence(self) -> str:
-        return f"{self.label}\n{self.text}" if self.named else self.text
+        return f"{self.label}\n{self.text}" if self.has_address else self.text
 
 
 def retrieved_sources(calls: Iterable[ToolCallRecord]) -> list[ResearchSource]:
@@ -36,29 +36,28 @@ def retrieved_sources(calls: Iterable[ToolCallRecord]) -> list[ResearchSource]:
     return list(dict.fromkeys(source for call in calls for source in _sources_of_call(call) if source.text.strip()))
 
 
-def select_excerpts(sources: list[ResearchSource], topics: list[str], room: int) -> list[ResearchSource]:
-    """The passages that bear most on the topics, which take turns to choose, in `room` characters, joined by label."""
-    passages = list(
-        dict.fromkeys((s.label, p.strip()) for s in sources for p in _PASSAGES.findall(s.text[:MAX_SOURCE]))
-    )
+def select_excerpts(sources: list[ResearchSource], topics: list[str], max_chars: int) -> list[ResearchSource]:
+    """The passages that bear most on the topics, which choose in turn, within `max_chars`, joined by label."""
+    found = ((source.label, text.strip()) for source in sources for text in _PASSAGES.findall(source.text[:MAX_SOURCE]))
+    passages = list(dict.fromkeys(found))
     words = [word_stems(text) for _, text in passages]
     uses = Counter(word for each in words for word in each)
 
     def ranked(topic: str) -> list[int]:
         wanted = word_stems(topic)
         scores = [math.fsum(math.log(1 + len(words) / uses[word]) for word in each & wanted) for each in words]
-        return sorted(range(len(passages)), key=lambda at: -scores[at])
+        return sorted(range(len(passages)), key=lambda index: -scores[index])
 
     chosen = set()
-    for at in dict.fromkeys(at for turn in zip(*map(ranked, topics), strict=True) for at in turn):
-        if (cost := sum(map(len, passages[at])) + 12) <= room:
-            room -= cost
-            chosen.add(at)
+    for index in dict.fromkeys(index for turn in zip(*map(ranked, topics), strict=True) for index in turn):
+        if (cost := sum(map(len, passages[index])) + 12) <= max_chars:
+            max_chars -= cost
+            chosen.add(index)
     texts: dict[str, list[str]] = {}
-    for label, text in (passages[at] for at in sorted(chosen)):
+    for label, text in (passages[index] for index in sorted(chosen)):
         texts.setdefault(label, []).append(text)
-    named = {source.label: source.named for source in sources}
-    return [ResearchSource(label, "\n".join(parts), named[label]) for label, parts in texts.items()]
+    has_address = {source.label: source.has_address for source in sources}
+    return [ResearchSource(label, "\n".join(parts), has_address[label]) for label, parts in texts.items()]
 
 
 def word_stems(text: str) -> set[str]:
@@ -79,10 +78,10 @@ def _sources_of_call(call: ToolCallRecord) -> Iterator[ResearchSource]:
             address = next((call.arguments[name] for name in ("url", "uri", "path") if name in call.arguments), None)
             text = "\n".join(_flatten_json(value, ""))
             for asked in () if address else _flatten_json(list(call.arguments.values()), ""):
-                text = text.replace(f'"{asked}"', "").replace(f"for {asked}", "") if " " in asked else text  # An echo.
-            yield ResearchSource(
-                _one_line(as_text(address or f"{call.tool} {as_text(call.arguments):.200}")), text, bool(address)
-            )
+                if " " in asked:  # A result may echo its query.
+                    text = text.replace(f'"{asked}"', "").replace(f"for {asked}", "")
+            label = as_text(address or f"{call.tool} {as_text(call.arguments):.200}")
+            yield ResearchSource(_one_line(label), text, bool(address))
 
 
 def _flatten_json(value: object, name: str) -> Iterator[str]:

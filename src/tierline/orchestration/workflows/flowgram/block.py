@@ -5,21 +5,20 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from msgspec import Struct
-from msgspec import field as renamed
+import msgspec
 
 from tierline.orchestration.workflows.flowgram.nodes.base import FlowGramNode
 
 TERMINAL_NODE_TYPES = ("end", "block-end", "break", "continue")
 
 
-class FlowGramEdge(Struct, frozen=True, omit_defaults=True):
-    source: str = renamed(name="sourceNodeID")
-    target: str = renamed(name="targetNodeID")
-    port: str | None = renamed(name="sourcePortID", default=None)
+class FlowGramEdge(msgspec.Struct, frozen=True, omit_defaults=True):
+    source: str = msgspec.field(name="sourceNodeID")
+    target: str = msgspec.field(name="targetNodeID")
+    port: str | None = msgspec.field(name="sourcePortID", default=None)
 
 
-class FlowGramNodeEntry(Struct, omit_defaults=True):
+class FlowGramNodeEntry(msgspec.Struct, omit_defaults=True):
     """A node as a document has it, without what only places it on the canvas."""
 
     id: str
@@ -33,7 +32,7 @@ class FlowGramNodeEntry(Struct, omit_defaults=True):
 class FlowGramBlock:
     nodes: dict[str, FlowGramNode] = field(default_factory=dict)  # Each after all that lead to it.
     edges: dict[str, list[FlowGramEdge]] = field(default_factory=dict)  # By their source.
-    awaited: Counter[str] = field(default_factory=Counter)  # How many lead to each node.
+    in_degree: Counter[str] = field(default_factory=Counter)  # How many lead to each node.
     bodies: dict[str, "FlowGramBlock"] = field(default_factory=dict)  # By their loop.
 
 
@@ -42,34 +41,34 @@ class FlowGramTopology:
 
     def __init__(self, entries: dict[str, FlowGramNodeEntry], edges: list[FlowGramEdge], first: str) -> None:
         self.problems: list[tuple[str, str]] = []
-        self.leaving: dict[str, list[FlowGramEdge]] = defaultdict(list)
+        self.outgoing: dict[str, list[FlowGramEdge]] = defaultdict(list)
         self.sources: dict[str, list[str]] = defaultdict(list)
         for edge in dict.fromkeys(edges):
             if edge.source in entries and edge.target in entries:
-                self.leaving[edge.source].append(edge)
+                self.outgoing[edge.source].append(edge)
                 self.sources[edge.target].append(edge.source)
             else:
                 here, absent = (edge.source, edge.target) if edge.source in entries else (edge.target, edge.source)
                 self.problems.append((here, f"An edge joins it to {absent!r:.60}, which is no node of its level."))
-        reached = self._reach(first)
+        reached = self._reachable_from(first)
         for id, entry in entries.items():
-            if id in reached and bool(self.leaving[id]) == (entry.type in TERMINAL_NODE_TYPES):
-                what = "No edge may leave it. Remove that." if self.leaving[id] else "No edge leaves it. Add one."
+            if id in reached and bool(self.outgoing[id]) == (entry.type in TERMINAL_NODE_TYPES):
+                what = "No edge may leave it. Remove that." if self.outgoing[id] else "No edge leaves it. Add one."
                 self.problems.append((id, what))
-            elif id not in reached and (fed := [edge.target for edge in self.leaving[id] if edge.target in reached]):
+            elif id not in reached and (fed := [edge.target for edge in self.outgoing[id] if edge.target in reached]):
                 self.problems.append((id, f"No run can reach it, and {fed[0]} waits for it. Join it up, or remove it."))
-        self.order = self._sort([id for id in entries if id in reached], reached)
+        self.order = self._topological_order([id for id in entries if id in reached], reached)
 
-    def _reach(self, first: str) -> set[str]:
+    def _reachable_from(self, first: str) -> set[str]:
         reached = {first}
         waiting = [first]
         while waiting:
-            more = {edge.target for edge in self.leaving[waiting.pop()]} - reached
+            more = {edge.target for edge in self.outgoing[waiting.pop()]} - reached
             reached |= more
             waiting += more
         return reached
 
-    def _sort(self, ids: list[str], reached: set[str]) -> list[str]:
+    def _topological_order(self, ids: list[str], reached: set[str]) -> list[str]:
         graph = {id: [source for source in self.sources[id] if source in reached] for id in ids}
         try:
             return list(TopologicalSorter(graph).static_order())

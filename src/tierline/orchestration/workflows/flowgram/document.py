@@ -1,7 +1,7 @@
 """Parses and validates a FlowGram document. An error names each node that is wrong; the source kept has no key."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -34,7 +34,7 @@ MAX_BYTES = 4 << 20
 MAX_NODES = 1000
 MAX_EDGES = 10_000
 MAX_LOOPS = 8  # Inside one another.
-MAX_PROBLEMS = 20  # That are told at once.
+MAX_PROBLEMS = 20  # That one error lists.
 MAX_ID = 100  # Characters.
 _NODE_ID = re.compile(r"[^.\s{}]+")  # A template could not name any other.
 _COMMON_NODE_TYPES: dict[str, type[FlowGramNode]] = {
@@ -47,18 +47,21 @@ _COMMON_NODE_TYPES: dict[str, type[FlowGramNode]] = {
     "tool": actions.FlowGramToolNode,
     "knowledge": actions.FlowGramKnowledgeNode,
 }
-_TOP_LEVEL_NODE_TYPES = {"start": control.FlowGramStartNode, "end": control.FlowGramEndNode} | _COMMON_NODE_TYPES
-_LOOP_BODY_NODE_TYPES = {
-    "block-start": control.FlowGramBlockStartNode,
-    "block-end": control.FlowGramBlockEndNode,
-} | _COMMON_NODE_TYPES
-_LOOP_BODY_NODE_TYPES |= {"break": control.FlowGramBreakNode, "continue": control.FlowGramContinueNode}
+_TOP_LEVEL_NODE_TYPES = {"start": control.FlowGramStartNode, "end": FlowGramNode} | _COMMON_NODE_TYPES
+_LOOP_BODY_NODE_TYPES: dict[str, type[FlowGramNode]] = {
+    "block-start": FlowGramNode,
+    "block-end": FlowGramNode,
+    **_COMMON_NODE_TYPES,
+    "break": FlowGramNode,
+    "continue": FlowGramNode,
+}
 
 
 class FlowGramDocumentError(UsageError):
     def __init__(self, problems: list[str]) -> None:
-        more = len(problems) - MAX_PROBLEMS
-        self.problems = problems[:MAX_PROBLEMS] + [f"And {more:,} more."] * (more > 0)
+        self.problems = problems[:MAX_PROBLEMS]
+        if len(problems) > MAX_PROBLEMS:
+            self.problems.append(f"And {len(problems) - MAX_PROBLEMS:,} more.")
         super().__init__("\n".join(self.problems))
 
 
@@ -75,7 +78,7 @@ class FlowGramDocument:
 
     def checked(self, inputs: Json) -> Json:
         """The inputs of a run, with their defaults."""
-        filled = self.start.outputs.filled(inputs)
+        filled = self.start.outputs.with_defaults(inputs)
         if problems := list(islice(self.start.outputs.problems(filled), MAX_PROBLEMS)):
             raise FlowGramDocumentError([f"Node {self.start.id} (start): {problem}" for problem in problems])
         return filled
@@ -95,101 +98,100 @@ def read_document(raw: Any, hosts: HostAllowlist) -> FlowGramDocument:
         if not isinstance(raw, Mapping) or not isinstance(raw.get("nodes"), list):
             raise UsageError('The document must be an object with "nodes" and "edges". Export it from the editor.')
         raw = checked_json_value(dict(raw), "The document")
-        shared = convert_or_raise(raw.get("globalVariable") or {}, FlowGramSchema, "The document's globalVariable")
-        reader, root = (
-            _FlowGramDocumentReader(hosts, shared),
-            FlowGramNodeEntry("", "", None, raw["nodes"], raw.get("edges")),
+        global_schema = convert_or_raise(
+            raw.get("globalVariable") or {}, FlowGramSchema, "The document's globalVariable"
         )
-        block = reader.block(root, frozenset({GLOBAL_SCOPE}), 0)
+        reader = _FlowGramDocumentReader(hosts, global_schema)
+        root = FlowGramNodeEntry("", "", blocks=raw["nodes"], edges=raw.get("edges"))
+        block = reader.read_block(root, frozenset({GLOBAL_SCOPE}), 0)
     except UsageError as error:
         raise FlowGramDocumentError([str(error)]) from None
     if reader.problems:
         raise FlowGramDocumentError(list(reader.problems))
     source = {"nodes": root.blocks, "edges": root.edges, "globalVariable": raw.get("globalVariable")}
-    return FlowGramDocument(block, shared, msgspec.to_builtins(source), reader.keys)
+    return FlowGramDocument(block, global_schema, msgspec.to_builtins(source), reader.keys)
 
 
 class _FlowGramDocumentReader:
-    def __init__(self, hosts: HostAllowlist, shared: FlowGramSchema) -> None:
+    def __init__(self, hosts: HostAllowlist, global_schema: FlowGramSchema) -> None:
         self.problems: dict[str, None] = {}
         self.keys: dict[str, NodeSecrets] = {}
         self._hosts = hosts
-        self._shared = shared
+        self._global_schema = global_schema
         self._entries: dict[str, FlowGramNodeEntry] = {}
         self._nodes: dict[str, FlowGramNode] = {}
-        self._edges = 0
+        self._edge_count = 0
 
-    def block(self, owner: FlowGramNodeEntry, outer: frozenset[str], depth: int) -> FlowGramBlock:
+    def read_block(self, owner: FlowGramNodeEntry, outer: frozenset[str], depth: int) -> FlowGramBlock:
         """Read the level inside `owner`, and leave there only what can run. `outer` is what it may refer to."""
         entries = dict[str, FlowGramNodeEntry]()
         edges = list[FlowGramEdge]()
         block = FlowGramBlock()
-        self._gather(owner, entries, edges)
+        self._collect(owner, entries, edges)
         kind = "block-start" if depth else "start"
-        if len(firsts := [id for id, entry in entries.items() if entry.type == kind]) != 1:
-            found = f"{len(firsts)} ({', '.join(firsts):.200})" if firsts else "none"
-            self._note(owner.id, f"It needs one {kind} node, and has {found}.")
+        if len(starts := [id for id, entry in entries.items() if entry.type == kind]) != 1:
+            found = f"{len(starts)} ({', '.join(starts):.200})" if starts else "none"
+            self._add_problem(owner.id, f"It needs one {kind} node, and has {found}.")
             return block
-        wiring = FlowGramTopology(entries, edges, firsts[0])
+        topology = FlowGramTopology(entries, edges, starts[0])
         before = dict[str, frozenset[str]]()
-        for id, problem in wiring.problems:
-            self._note(id, problem)
-        for id in wiring.order:
-            before[id] = outer.union(wiring.sources[id], *(before.get(source, ()) for source in wiring.sources[id]))
-            block.edges[id] = wiring.leaving[id]
-            block.awaited.update(edge.target for edge in wiring.leaving[id])
-            if node := self._node(entries[id], depth):
+        for id, problem in topology.problems:
+            self._add_problem(id, problem)
+        for id in topology.order:
+            before[id] = outer.union(topology.sources[id], *(before.get(source, ()) for source in topology.sources[id]))
+            block.edges[id] = topology.outgoing[id]
+            block.in_degree.update(edge.target for edge in topology.outgoing[id])
+            if node := self._read_node(entries[id], depth):
                 block.nodes[id] = node
-                self._check(node, block, before[id], depth)
-        owner.blocks = [entries[id] for id in wiring.order]
-        owner.edges = [edge for id in wiring.order for edge in wiring.leaving[id]]
+                self._check_node(node, block, before[id], depth)
+        owner.blocks = [entries[id] for id in topology.order]
+        owner.edges = [edge for id in topology.order for edge in topology.outgoing[id]]
         return block
 
-    def _gather(
+    def _collect(
         self, owner: FlowGramNodeEntry, entries: dict[str, FlowGramNodeEntry], edges: list[FlowGramEdge]
     ) -> None:
         within = f" in {owner.id}" if owner.id else ""
         edges += convert_or_raise(owner.edges or [], list[FlowGramEdge], f"An edge{within}")
-        self._edges += len(owner.edges or ())
+        self._edge_count += len(owner.edges or ())
         for number, raw in enumerate(owner.blocks or (), 1):
             name = raw.get("id") if isinstance(raw, dict) else None
             entry = convert_or_raise(raw, FlowGramNodeEntry, f"Node {name or f'number {number}'!s:.100}{within}")
-            if (
-                not (len(entry.id) <= MAX_ID and _NODE_ID.fullmatch(entry.id) and entry.id.isprintable())
-                or entry.id == GLOBAL_SCOPE
-            ):
+            is_legal = len(entry.id) <= MAX_ID and _NODE_ID.fullmatch(entry.id) and entry.id.isprintable()
+            if not is_legal or entry.id == GLOBAL_SCOPE:
                 raise UsageError(
                     f"Node {entry.id!r:.110} needs another id, of 1 to {MAX_ID} characters with no dot or space."
                 )
             if self._entries.setdefault(entry.id, entry) is not entry:
                 raise UsageError(f"Two nodes have the id {entry.id}. Give each its own.")
-            if len(self._entries) > MAX_NODES or self._edges > MAX_EDGES:
+            if len(self._entries) > MAX_NODES or self._edge_count > MAX_EDGES:
                 raise UsageError(f"A document may have {MAX_NODES:,} nodes and {MAX_EDGES:,} edges at most.")
             if entry.type == "group":  # Some versions of the editor keep its members inside it.
-                self._gather(entry, entries, edges)
+                self._collect(entry, entries, edges)
             else:
                 entries[entry.id] = entry
 
-    def _node(self, entry: FlowGramNodeEntry, depth: int) -> FlowGramNode | None:
+    def _read_node(self, entry: FlowGramNodeEntry, depth: int) -> FlowGramNode | None:
         kinds = _LOOP_BODY_NODE_TYPES if depth else _TOP_LEVEL_NODE_TYPES
-        draft = FlowGramNodeData(entry.id, entry.data or {}, self._hosts)
+        data = FlowGramNodeData(entry.id, entry.type, entry.data or {}, self._hosts)
         if entry.type != "loop":
             entry.blocks = entry.edges = None
         try:
             if entry.type not in kinds:
                 place = "inside a loop" if depth else "outside a loop"
                 raise UsageError(f"No node of this type can run {place}. These can: {', '.join(kinds)}.")
-            self._nodes[entry.id] = kinds[entry.type](draft)
+            self._nodes[entry.id] = kinds[entry.type](data)
         except TierlineError as error:
-            self._note(entry.id, str(error))
-        self.keys |= {entry.id: draft.keys} if draft.keys else {}
+            self._add_problem(entry.id, str(error))
+        if data.secrets:
+            self.keys[entry.id] = data.secrets
         return self._nodes.get(entry.id)
 
-    def _check(self, node: FlowGramNode, block: FlowGramBlock, seen: frozenset[str], depth: int) -> None:
-        problems = [*self._stale(find_references(node.values), seen)]
+    def _check_node(self, node: FlowGramNode, block: FlowGramBlock, visible: frozenset[str], depth: int) -> None:
+        problems = [*self._check_references(find_references(node.values), visible)]
         match node:
             case control.FlowGramVariableNode():
-                problems += self._stale(iter(node.targets.values()), seen)
+                problems += self._check_references(node.targets.values(), visible)
             case control.FlowGramConditionNode():
                 known = {ELSE_PORT, *node.operators}
                 ports = (edge.port for edge in block.edges[node.id] if edge.port not in known)
@@ -197,28 +199,31 @@ class _FlowGramDocumentReader:
             case control.FlowGramLoopNode() if depth == MAX_LOOPS:
                 problems.append(f"Loops may be nested {MAX_LOOPS} deep at most.")
             case control.FlowGramLoopNode():
-                inside = seen | {loop_scope_name(node.id)}
-                body = block.bodies[node.id] = self.block(self._entries[node.id], inside, depth + 1)
-                problems += self._stale(find_references(node.collected), inside.union(body.edges)) if body.edges else ()
+                inside = visible | {loop_scope_name(node.id)}
+                body = block.bodies[node.id] = self.read_block(self._entries[node.id], inside, depth + 1)
+                if body.edges:
+                    problems += self._check_references(find_references(node.loop_outputs), inside.union(body.edges))
         for problem in problems:
-            self._note(node.id, problem)
+            self._add_problem(node.id, problem)
 
-    def _stale(self, refs: Iterator[FlowGramReference], seen: frozenset[str]) -> Iterator[str]:
+    def _check_references(self, refs: Iterable[FlowGramReference], visible: frozenset[str]) -> Iterator[str]:
         for ref in refs:
-            owner, output, *_ = *ref.path, ""
-            if owner not in seen:
+            owner = ref.path[0]
+            output = ref.path[1] if len(ref.path) > 1 else ""
+            if owner not in visible:
                 why = "does not come before it" if owner in self._entries else "is no node"
                 yield f"It refers to {ref}, but {owner:.100} {why}. Choose another value."
-            elif not self._offers(owner, output):
+            elif not self._has_output(owner, output):
                 yield f"It refers to {ref}, but {owner} has no output {output!r:.60}. Choose another value."
 
-    def _offers(self, owner: str, output: str) -> bool:
+    def _has_output(self, owner: str, output: str) -> bool:
         if owner == GLOBAL_SCOPE:
-            return output in self._shared.properties
+            return output in self._global_schema.properties
         if owner not in self._entries:
             return output in ("item", "index")
-        return owner not in self._nodes or self._nodes[owner].offers(output)  # A broken node has been named already.
+        node = self._nodes.get(owner)
+        return node is None or node.has_output(output)  # A broken node has been named already.
 
-    def _note(self, id: str, problem: str) -> None:
+    def _add_problem(self, id: str, problem: str) -> None:
         kind = f" ({self._entries[id].type:.40})" if id in self._entries else ""
         self.problems[f"Node {id:.100}{kind}: {problem}" if id else f"The document: {problem}"] = None

@@ -34,16 +34,16 @@ _KEYS_LOST = (
 
 @dataclass
 class _FlowGramBlockRun:
-    """One way through a block."""
+    """One execution of a block: the top level, or one iteration of a loop."""
 
     block: FlowGramBlock
     variables: FlowGramVariables
     suffix: str  # Of its keys: the index in each loop around it.
     records: dict[str, Json] = field(default_factory=dict)
 
-    def met(self, kind: type[FlowGramNode]) -> list[Json]:
+    def records_of(self, node_type: str) -> list[Json]:
         nodes = self.block.nodes.items()
-        return [self.records[id] for id, node in nodes if isinstance(node, kind) and id in self.records]
+        return [self.records[id] for id, node in nodes if node.type == node_type and id in self.records]
 
 
 class FlowGramExecutor:
@@ -51,70 +51,74 @@ class FlowGramExecutor:
         self._ctx = ctx
         self._document = document
         self._inputs = inputs
-        self._meter = FlowGramByteCounter()
+        self._byte_counter = FlowGramByteCounter()
         self._runs = 0
         self._failure: asyncio.Future[tuple[str, Outcome]] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Json:
-        variables = FlowGramVariables(ChainMap({GLOBAL_SCOPE: self._document.globals.filled({})}), self._meter)
-        await self._cross(whole := _FlowGramBlockRun(self._document.block, variables, ""))
+        outputs = ChainMap({GLOBAL_SCOPE: self._document.globals.with_defaults({})})
+        top_level = _FlowGramBlockRun(self._document.block, FlowGramVariables(outputs, self._byte_counter), "")
+        await self._run_block(top_level)
         if self._failure.done():
             message, outcome = self._failure.result()
             raise ToolError(message, outcome=outcome)
-        if not (ends := whole.met(control.FlowGramEndNode)):
-            id, record = next(reversed(whole.records.items()))
+        if not (ends := top_level.records_of("end")):
+            id, record = next(reversed(top_level.records.items()))
             raise ToolError(f"No end node was reached: no edge leaves {id} by {record.get('branch')}. Add one.")
         return {name: value for end in ends for name, value in end["outputs"].items()}
 
-    async def _cross(self, way: _FlowGramBlockRun) -> None:
+    async def _run_block(self, run: _FlowGramBlockRun) -> None:
         """A node runs once all its edges are settled, if any was taken. Otherwise none of its own is taken."""
-        block = way.block
-        awaited = way.block.awaited.copy()
+        block = run.block
+        in_degree = block.in_degree.copy()
         taken = set[str]()
 
         async def visit(id: str) -> None:
-            record = way.records[id] = await self._node(block.nodes[id], way)
+            record = run.records[id] = await self._run_node(block.nodes[id], run)
             if self._failure.done():
                 return
             taken.update(edge.target for edge in block.edges[id] if record.get("branch", edge.port) == edge.port)
             settled = list(block.edges[id])
             for edge in settled:
-                awaited[edge.target] -= 1
-                if not awaited[edge.target] and edge.target in taken:
+                in_degree[edge.target] -= 1
+                if not in_degree[edge.target] and edge.target in taken:
                     group.create_task(visit(edge.target))
-                elif not awaited[edge.target]:
+                elif not in_degree[edge.target]:
                     settled += block.edges[edge.target]
 
         async with asyncio.TaskGroup() as group:
             group.create_task(visit(next(iter(block.nodes))))
 
-    async def _node(self, node: FlowGramNode, way: _FlowGramBlockRun) -> Json:
-        key = node.id + way.suffix
-        self._runs = self._runs + 1
+    async def _run_node(self, node: FlowGramNode, run: _FlowGramBlockRun) -> Json:
+        key = node.id + run.suffix
+        self._runs += 1
         # Read now, as the step takes on the taint of this moment.
-        inputs = self._inputs if isinstance(node, control.FlowGramStartNode) else self._read(node.values, way.variables)
+        is_start = node.type == "start"
+        inputs = self._inputs if is_start else self._resolve_inputs(node.values, run.variables)
         if isinstance(node, control.FlowGramLoopNode):
-            record = await self._loop(node, way, inputs)
+            record = await self._run_loop(node, run, inputs)
+        elif node.is_action:
+            record = await self._run_step(key, node, partial(self._act, node, inputs))
         else:
-            record = await self._step(key, node, partial(self._act if node.acts else _run_control_node, node, inputs))
+            record = await self._run_step(key, node, partial(_run_control_node, node, inputs))
         if "outputs" in record:
-            way.variables.give(node.id, node.outputs.filled(record["outputs"]))
+            run.variables.set_outputs(node.id, node.outputs.with_defaults(record["outputs"]))
             for path, value in record.get("assignments", ()):
-                way.variables.assign(path, value)
+                run.variables.assign(path, value)
         return record
 
-    def _read(self, values: dict[str, FlowGramValue], variables: FlowGramVariables) -> Json | ToolError:
+    def _resolve_inputs(self, values: dict[str, FlowGramValue], variables: FlowGramVariables) -> Json | ToolError:
         """An error is handed on, so that it is recorded as the node's own."""
         try:
             if self._runs > MAX_RUNS:
                 raise ToolError(f"The run has met its limit of {MAX_RUNS:,} nodes. Loop over fewer items.")
-            self._meter.check()
+            self._byte_counter.check()
             found: Json = resolve_value(values, variables.find)
         except ToolError as error:
             return error
         return found
 
-    async def _step(self, key: str, node: FlowGramNode, work: Callable[[Context], Awaitable[Json]]) -> Json:
+    async def _run_step(self, key: str, node: FlowGramNode, work: Callable[[Context], Awaitable[Json]]) -> Json:
         async def body(ctx: Context) -> Any:
             try:
                 return checked_json_value(await work(ctx), "Its result")
@@ -123,7 +127,7 @@ class FlowGramExecutor:
                 return {"error": str(error), "outcome": error.outcome if isinstance(error, ToolError) else "error"}
 
         record: Json = await self._ctx.run_child(key, body, name=node.id)
-        self._meter.add(record, node.size)
+        self._byte_counter.add(record, node.size)
         if "error" in record and not self._failure.done():
             self._failure.set_result((f"Node {node.id} failed. {record['error']}", record["outcome"]))
         return record
@@ -137,36 +141,35 @@ class FlowGramExecutor:
             return {}
         if REDACTION_MARK in keys.values() and status != "finished":
             await ctx.halt(_KEYS_LOST.format(node.id))
-        acting = asyncio.create_task(node.act(ctx, inputs, keys))
+        action = asyncio.create_task(node.act(ctx, inputs, keys))
         try:
-            either: list[asyncio.Future[Any]] = [acting, self._failure]
+            either: list[asyncio.Future[Any]] = [action, self._failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not acting.done() and ctx.step_status(ACTION_STEP_KEY) == "awaiting_approval":
+            if not action.done() and ctx.step_status(ACTION_STEP_KEY) == "awaiting_approval":
                 return {}
-            return {"outputs": await acting}
+            return {"outputs": await action}
         finally:
-            acting.cancel()
+            action.cancel()
 
-    async def _loop(self, node: control.FlowGramLoopNode, way: _FlowGramBlockRun, given: Json | ToolError) -> Json:
-        key = node.id + way.suffix
-        passes = list[Json | ToolError]()
-        opening = await self._step(key, node, partial(_open_loop, given))
+    async def _run_loop(self, node: control.FlowGramLoopNode, run: _FlowGramBlockRun, given: Json | ToolError) -> Json:
+        key = node.id + run.suffix
+        iterations = list[Json | ToolError]()
+        opening = await self._run_step(key, node, partial(_open_loop, given))
         if "error" in opening:
             return opening
         for index, item in enumerate(opening["inputs"]["loopFor"]):
             if self._failure.done():
                 break
-            variables = way.variables.inner(node.id, item, index)
-            await self._cross(one := _FlowGramBlockRun(way.block.bodies[node.id], variables, f"{way.suffix}.{index}"))
-            if one.met(control.FlowGramBreakNode):
+            variables = run.variables.for_iteration(node.id, item, index)
+            iteration = _FlowGramBlockRun(run.block.bodies[node.id], variables, f"{run.suffix}.{index}")
+            await self._run_block(iteration)
+            if iteration.records_of("break"):
                 break
-            if not one.met(control.FlowGramContinueNode):
-                passes.append(self._read(node.collected, variables))
-        return (
-            {}
-            if self._failure.done()
-            else await self._step(f"{key}.{LOOP_END_SUFFIX}", node, partial(_close_loop, node, passes))
-        )
+            if not iteration.records_of("continue"):
+                iterations.append(self._resolve_inputs(node.loop_outputs, variables))
+        if self._failure.done():
+            return {}
+        return await self._run_step(f"{key}.{LOOP_END_SUFFIX}", node, partial(_close_loop, node, iterations))
 
 
 def _inputs_or_raise(given: Json | ToolError) -> Json:
@@ -176,7 +179,8 @@ def _inputs_or_raise(given: Json | ToolError) -> Json:
 
 
 async def _run_control_node(node: FlowGramNode, given: Json | ToolError, ctx: Context) -> Json:
-    return {"inputs": _inputs_or_raise(given), **node.decide(_inputs_or_raise(given))}
+    inputs = _inputs_or_raise(given)
+    return {"inputs": inputs, **node.decide(inputs)}
 
 
 async def _open_loop(given: Json | ToolError, ctx: Context) -> Json:
@@ -185,5 +189,5 @@ async def _open_loop(given: Json | ToolError, ctx: Context) -> Json:
     return {"inputs": given, "open": True}
 
 
-async def _close_loop(node: control.FlowGramLoopNode, passes: list[Json | ToolError], ctx: Context) -> Json:
-    return {"outputs": {name: [_inputs_or_raise(one).get(name) for one in passes] for name in node.collected}}
+async def _close_loop(node: control.FlowGramLoopNode, iterations: list[Json | ToolError], ctx: Context) -> Json:
+    return {"outputs": {name: [_inputs_or_raise(each).get(name) for each in iterations] for name in node.loop_outputs}}

@@ -33,21 +33,22 @@ class FlowGramSchema(Struct, frozen=True, rename="camel"):
     items: "FlowGramSchema | None" = None
     additional_properties: "FlowGramSchema | bool | None" = None
 
-    def loaded(self, value: Any) -> Any:
+    def parse_constant(self, value: Any) -> Any:
         """The editor keeps a constant object or array as JSON in a string."""
         if isinstance(value, str) and self.type in ("object", "array", "map"):
             with suppress(ValueError, RecursionError):
                 return msgspec.json.decode(value)
         return value
 
-    def filled(self, values: Json) -> Json:
+    def with_defaults(self, values: Json) -> Json:
         """With the defaults in the place of what is absent or null."""
-        defaults = {name: part.loaded(part.default) for name, part in self.properties.items()}
-        return values | {name: it for name, it in defaults.items() if it is not None and values.get(name) is None}
+        defaults = {name: part.parse_constant(part.default) for name, part in self.properties.items()}
+        absent = [name for name, default in defaults.items() if default is not None and values.get(name) is None]
+        return values | {name: defaults[name] for name in absent}
 
     def problems(self, value: Any, where: str = "") -> Iterator[str]:
-        wanted = _JSON_SCHEMA_TYPES.get(self.type or "", self.type or "")
-        if not _has_type(value, wanted):
+        expected = _JSON_SCHEMA_TYPES.get(self.type or "", self.type or "")
+        if not _has_type(value, expected):
             yield f"The input {where:.200} must be of the type {self.type}, not {preview_json(value)}."
         elif self.enum and not any(strictly_equal(value, option) for option in self.enum):
             yield f"The input {where:.200} must be one of {preview_json(self.enum)}, not {preview_json(value)}."
@@ -61,28 +62,29 @@ class FlowGramSchema(Struct, frozen=True, rename="camel"):
                 if isinstance(part := self.properties.get(name, self.additional_properties), FlowGramSchema):
                     yield from part.problems(item, prefix + name)
 
-    def strange_types(self) -> Iterator[str]:
+    def unknown_types(self) -> Iterator[str]:
         """Those that nothing could be checked against."""
         if self.type is not None and self.type not in SCHEMA_TYPES:
             yield self.type
         for part in (*self.properties.values(), self.items, self.additional_properties):
             if isinstance(part, FlowGramSchema):
-                yield from part.strange_types()
+                yield from part.unknown_types()
 
-    def standard(self) -> Json:
+    def to_json_schema(self) -> Json:
         """As JSON Schema that a model's provider accepts."""
         kind = _JSON_SCHEMA_TYPES.get(self.type or "", self.type)
-        more = self.additional_properties
-        defaults = self.filled({})
+        additional = self.additional_properties
+        defaults = self.with_defaults({})
+        any_items: Json | None = {} if kind == "array" else None
         parts = {
             "type": kind if kind in _PYTHON_TYPES else None,
             "description": self.description,
-            "default": self.loaded(self.default),
+            "default": self.parse_constant(self.default),
             "enum": self.enum or None,
             "required": [name for name in self.required if name not in defaults] or None,
-            "properties": {name: part.standard() for name, part in self.properties.items()} or None,
-            "items": self.items.standard() if self.items else {} if kind == "array" else None,
-            "additionalProperties": more.standard() if isinstance(more, FlowGramSchema) else None,
+            "properties": {name: part.to_json_schema() for name, part in self.properties.items()} or None,
+            "items": self.items.to_json_schema() if self.items else any_items,
+            "additionalProperties": additional.to_json_schema() if isinstance(additional, FlowGramSchema) else None,
         }
         return {name: part for name, part in parts.items() if part is not None}
 

@@ -36,7 +36,7 @@ class FlowGramReference:
 @dataclass(frozen=True)
 class FlowGramTemplate:
     parts: tuple[str | FlowGramReference, ...]
-    setting: TemplateContext
+    context: TemplateContext
 
 
 FlowGramValue = FlowGramConstant | FlowGramReference | FlowGramTemplate | dict[str, "FlowGramValue"]
@@ -46,14 +46,14 @@ UNTYPED_SCHEMA = FlowGramSchema()
 
 
 def read_value(
-    raw: Any, where: str, declared: FlowGramSchema = UNTYPED_SCHEMA, setting: TemplateContext = "text"
+    raw: Any, where: str, declared: FlowGramSchema = UNTYPED_SCHEMA, context: TemplateContext = "text"
 ) -> FlowGramValue:
     match raw:
         case None:
             return NULL_CONSTANT
         case {"type": "constant"}:
             own = raw["schema"].get("type") if isinstance(raw.get("schema"), dict) else None
-            return FlowGramConstant(FlowGramSchema(declared.type or own).loaded(raw.get("content")))
+            return FlowGramConstant(FlowGramSchema(declared.type or own).parse_constant(raw.get("content")))
         case {"type": "ref", "content": [str(), str(), *_] as path}:
             return FlowGramReference(tuple(map(str, path)))
         case {"type": "ref"} if not raw.get("content"):
@@ -61,20 +61,25 @@ def read_value(
         case {"type": "ref"}:
             raise UsageError(f'Its {where} must refer to a node and an output, as in ["start_0", "query"].')
         case {"type": "template"} if isinstance(text := raw.get("content") or "", str):
-            pieces = enumerate(_PLACEHOLDER.split(text))
-            parts = tuple(
-                FlowGramReference(tuple(it.strip().split("."))) if number % 2 else it for number, it in pieces if it
-            )
-            return FlowGramTemplate(parts, setting) if _PLACEHOLDER.search(text) else FlowGramConstant(text)
+            return _parse_template(text, context) if _PLACEHOLDER.search(text) else FlowGramConstant(text)
         case dict() if not isinstance(raw.get("type"), str):
             return read_fields(raw, f"{where}.", declared)
     raise UsageError(f'Its {where} must have the type "constant", "ref" or "template", and content to match.')
 
 
+def _parse_template(text: str, context: TemplateContext) -> FlowGramTemplate:
+    parts = (
+        FlowGramReference(tuple(piece.strip().split("."))) if index % 2 else piece
+        for index, piece in enumerate(_PLACEHOLDER.split(text))
+        if piece
+    )
+    return FlowGramTemplate(tuple(parts), context)
+
+
 def read_fields(raw: dict[str, Any], prefix: str, declared: FlowGramSchema) -> dict[str, FlowGramValue]:
     return {
-        name: read_value(it, prefix + name[:60], declared.properties.get(name, UNTYPED_SCHEMA))
-        for name, it in raw.items()
+        name: read_value(item, prefix + name[:60], declared.properties.get(name, UNTYPED_SCHEMA))
+        for name, item in raw.items()
     }
 
 
@@ -114,15 +119,16 @@ def stringify(value: Any) -> str:
 
 
 def _render_template(template: FlowGramTemplate, find: ReferenceLookup) -> Iterator[str]:
-    in_query = in_string = False
+    in_query = False
+    in_string = False
     for number, part in enumerate(template.parts):
         if isinstance(part, str):
             in_query |= "?" in part
             in_string ^= _QUOTE.findall(part).count('"') % 2 == 1
             yield part
-        elif template.setting == "json":
+        elif template.context == "json":
             yield msgspec.json.encode(stringify(find(part))).decode()[1:-1] if in_string else _to_json(find(part))
-        elif template.setting == "url" and number:  # What comes first is the address itself.
+        elif template.context == "url" and number:  # What comes first is the address itself.
             yield quote(stringify(find(part)), safe="%") if in_query else _quote_url_path(stringify(find(part)), part)
         else:
             yield stringify(find(part))

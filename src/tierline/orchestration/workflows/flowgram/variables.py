@@ -24,8 +24,8 @@ class FlowGramByteCounter:
     def __init__(self) -> None:
         self._bytes = 0
 
-    def add(self, value: Any, more: int = 0) -> None:
-        self._bytes += len(msgspec.json.encode(value)) + more
+    def add(self, value: Any, extra_bytes: int = 0) -> None:
+        self._bytes += len(msgspec.json.encode(value)) + extra_bytes
 
     def check(self) -> None:
         if self._bytes > MAX_BYTES:
@@ -33,25 +33,23 @@ class FlowGramByteCounter:
 
 
 class FlowGramVariables:
-    def __init__(self, outputs: ChainMap[str, Json], meter: FlowGramByteCounter) -> None:
+    def __init__(self, outputs: ChainMap[str, Json], byte_counter: FlowGramByteCounter) -> None:
         self._outputs = outputs
-        self._meter = meter
+        self._byte_counter = byte_counter
 
-    def inner(self, loop: str, item: Any, index: int) -> "FlowGramVariables":
-        """Those of one pass through a loop."""
-        return FlowGramVariables(
-            self._outputs.new_child({loop_scope_name(loop): {"item": item, "index": index}}), self._meter
-        )
+    def for_iteration(self, loop: str, item: Any, index: int) -> "FlowGramVariables":
+        outputs = self._outputs.new_child({loop_scope_name(loop): {"item": item, "index": index}})
+        return FlowGramVariables(outputs, self._byte_counter)
 
-    def give(self, node: str, outputs: Json) -> None:
+    def set_outputs(self, node: str, outputs: Json) -> None:
         self._outputs[node] = outputs
 
     def find(self, ref: FlowGramReference) -> Any:
         value: Any = self._outputs.get(ref.path[0])
         for key in ref.path[1:]:
             value = _get_member(value, key)
-        self._meter.add(value)
-        self._meter.check()
+        self._byte_counter.add(value)
+        self._byte_counter.check()
         return value
 
     def assign(self, path: list[str], value: Any) -> None:
@@ -73,7 +71,7 @@ def _copy_with_value(old: Any, path: list[str], value: Any) -> Any:
     if not path:
         return value
     key = path[0]
-    new = _copy_with_value(_get_member(old, path[0]), path[1:], value)
+    new = _copy_with_value(_get_member(old, key), path[1:], value)
     if _is_index(old, key):
         return [*old[: int(key)], new, *old[int(key) + 1 :]]
     return (old if isinstance(old, dict) else {}) | {key: new}

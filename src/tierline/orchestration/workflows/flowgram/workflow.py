@@ -45,13 +45,10 @@ class FlowGram:
     ) -> None:
         self.name = checked_tool_name(name)
         allowed = HostAllowlist(hosts)
-        raw = (
-            _load_document_file(Path(os.path.expanduser(document)))
-            if isinstance(document, str | os.PathLike)
-            else document
-        )
-        self._document = read_document(raw, allowed)
-        self._parameters: Json = {"properties": {}, **self._document.start.outputs.standard(), "type": "object"}
+        if isinstance(document, str | os.PathLike):
+            document = _load_document_file(Path(os.path.expanduser(document)))
+        self._document = read_document(document, allowed)
+        self._parameters: Json = {"properties": {}, **self._document.start.outputs.to_json_schema(), "type": "object"}
         self._tool = Tool(ToolSpec(name, description, self._parameters), self._bind, "composite", timeout=None)
 
     def as_tool(self) -> Tool:
@@ -59,7 +56,7 @@ class FlowGram:
 
     def as_strategy(self) -> Strategy:
         async def work(ctx: Context, goal: str) -> object:
-            return await self._bind(self._inputs(goal)).run(ctx)
+            return await self._bind(self._inputs_from_goal(goal)).run(ctx)
 
         return Strategy(self.name, workflow=work, takes_messages=False)
 
@@ -70,7 +67,7 @@ class FlowGram:
             raise ToolError(str(error)) from None
         return BoundCall(arguments, lambda ctx: FlowGramExecutor(ctx, self._document, inputs).run())
 
-    def _inputs(self, goal: str) -> Json:
+    def _inputs_from_goal(self, goal: str) -> Json:
         """The editor seldom marks an input as required, so JSON that names only inputs always means those."""
         declared = self._parameters["properties"]
         texts = [name for name, part in declared.items() if part.get("type") == "string"]

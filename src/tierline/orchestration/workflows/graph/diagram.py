@@ -6,14 +6,13 @@ from typing import Any
 
 from tierline.orchestration.workflows.graph.edges import END, START, GraphEdge
 
-GraphOutline = tuple[
-    dict[str, Any], list[GraphEdge]
-]  # The nodes, each with its own outline if it is a graph; and the edges.
+# The nodes, each with its own outline if it is a graph; and the edges.
+GraphOutline = tuple[dict[str, Any], list[GraphEdge]]
 
 
 def to_chart_json(name: str, outline: GraphOutline) -> dict[str, Any]:
     nodes, edges = outline
-    ways = [
+    edge_list = [
         {
             "sources": edge.sources,
             "targets": [{"node": to, "label": None if key == to else str(key)} for key, to in edge.targets.items()],
@@ -21,8 +20,8 @@ def to_chart_json(name: str, outline: GraphOutline) -> dict[str, Any]:
         }
         for edge in edges
     ]
-    parts = [{"name": key, "graph": inner and to_chart_json(key, inner)} for key, inner in nodes.items()]
-    return {"name": name, "nodes": parts, "edges": ways}
+    node_list = [{"name": key, "graph": inner and to_chart_json(key, inner)} for key, inner in nodes.items()]
+    return {"name": name, "nodes": node_list, "edges": edge_list}
 
 
 def to_mermaid(outline: GraphOutline) -> str:
@@ -40,10 +39,16 @@ def _mermaid_lines(outline: GraphOutline, prefix: str, indent: str) -> Iterator[
         else:
             yield f'{indent}{id}["{name}"]' if name in nodes else f'{indent}{id}(["{name}"])'
     for edge in edges:
-        arrow = "-.->" if edge.router else "==>" if len(edge.sources) > 1 else "-->"
+        arrow = _arrow(edge)
         for label, target in edge.targets.items():
-            words = "" if label == target else f'|"{_escape_label(str(label))}"|'
-            yield f"{indent}{' & '.join(ids[source] for source in edge.sources)} {arrow}{words} {ids[target]}"
+            text = "" if label == target else f'|"{_escape_label(str(label))}"|'
+            yield f"{indent}{' & '.join(ids[source] for source in edge.sources)} {arrow}{text} {ids[target]}"
+
+
+def _arrow(edge: GraphEdge) -> str:
+    if edge.router:
+        return "-.->"
+    return "==>" if len(edge.sources) > 1 else "-->"
 
 
 def _escape_label(label: str) -> str:

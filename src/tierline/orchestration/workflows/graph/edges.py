@@ -28,9 +28,9 @@ class GraphEdge:
         chosen = self.router(state)
         chosen = await chosen if inspect.isawaitable(chosen) else chosen
         labels = chosen if isinstance(chosen, list) else [chosen]
-        if strange := [label for label in labels if label not in list(self.targets)]:
+        if unknown := [label for label in labels if label not in list(self.targets)]:
             known = ", ".join(map(repr, self.targets))
-            raise UsageError(f"The router after {self.sources[0]} chose {strange[0]!r:.60}. It may choose: {known}.")
+            raise UsageError(f"The router after {self.sources[0]} chose {unknown[0]!r:.60}. It may choose: {known}.")
         return [self.targets[label] for label in labels] or [END]
 
 
@@ -45,8 +45,8 @@ def parse_edges(given: Mapping[Any, EdgeTarget], nodes: Collection[str]) -> list
         if not any(name in edge.sources for edge in edges):
             raise UsageError(f'No edge leaves {name}. Add one, such as "{name}": "{END}".')
     reached = _reachable_nodes({START}, [(edge.sources, edge.targets.values()) for edge in edges])
-    if lost := [name for name in nodes if name not in reached]:
-        raise UsageError(f"No run can reach {lost[0]}. Add an edge to it, or remove it.")
+    if unreachable := [name for name in nodes if name not in reached]:
+        raise UsageError(f"No run can reach {unreachable[0]}. Add an edge to it, or remove it.")
     ending = _reachable_nodes({END}, [((target,), edge.sources) for edge in edges for target in edge.targets.values()])
     if trapped := [name for name in nodes if name not in ending]:
         raise UsageError(f'No way leads from {trapped[0]} to "{END}". Give its cycle a router that can leave it.')
@@ -75,18 +75,16 @@ def _parse_edge(sources: tuple[str, ...], target: Any) -> GraphEdge:
 
 def _literal_values(kind: Any) -> list[Any]:
     parts = typing.get_args(kind)
-    return (
-        list(parts)
-        if typing.get_origin(kind) is Literal
-        else [name for part in parts for name in _literal_values(part)]
-    )
+    if typing.get_origin(kind) is Literal:
+        return list(parts)
+    return [name for part in parts for name in _literal_values(part)]
 
 
 def _check_names(names: Iterable[object], known: list[str], side: str) -> None:
     for name in names:
         if name not in known:
-            near = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else f"It can lead {side}: {', '.join(known)}."
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"It can lead {side}: {', '.join(known)}."
             raise UsageError(f"An edge leads {side} {name!r:.60}, which is no node. {hint}")
 
 

@@ -25,12 +25,12 @@ class GraphStateSchema:
             raise UsageError(f"A graph's state must be a dataclass, a pydantic model or a TypedDict, not {kind!r}.")
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
-            self.schema = self._adapter.json_schema(by_alias=False)
-            if root := self.schema.pop("$ref", None):  # A type that holds itself.
-                self.schema |= self.schema["$defs"][root.rpartition("/")[2]]
+            self.json_schema = self._adapter.json_schema(by_alias=False)
+            if root := self.json_schema.pop("$ref", None):  # A type that holds itself.
+                self.json_schema |= self.json_schema["$defs"][root.rpartition("/")[2]]
             hints = typing.get_type_hints(kind, include_extras=True)
             self._fields: dict[str, TypeAdapter[Any]] = {
-                name: TypeAdapter(_strip_annotations(hints[name])) for name in self.schema.get("properties", ())
+                name: TypeAdapter(_strip_annotations(hints[name])) for name in self.json_schema.get("properties", ())
             }
         except (PydanticUserError, NameError) as error:
             raise UsageError(f"The state {kind.__name__} is not a type that JSON can hold: {error}") from None
@@ -49,12 +49,14 @@ class GraphStateSchema:
         except ValidationError as error:
             raise ToolError(f"The state is not valid: {describe_validation_error(error)}.") from None
 
-    def whole(self, state: Json) -> Json:
-        """With the defaults filled in."""
-        filled: Json = self._adapter.dump_python(self.load(self.update(state)), mode="json", by_alias=False)
+    def with_defaults(self, state: Json) -> Json:
+        filled: Json = self._adapter.dump_python(self.load(self.parse_update(state)), mode="json", by_alias=False)
         return filled
 
-    def update(self, given: object) -> Json:
+    def own_fields(self, state: Json) -> Json:
+        return {name: state[name] for name in self._fields if name in state}
+
+    def parse_update(self, given: object) -> Json:
         """What a node returned, checked and as JSON."""
         if not isinstance(given, Mapping | None):
             raise ToolError(f"A node must return a dict of the fields that it changes, or None, not {given!r:.60}.")
@@ -62,14 +64,14 @@ class GraphStateSchema:
         for name, value in update.items():
             if name not in self._fields:
                 raise ToolError(f"The state has no field {name!r:.60}. It has: {', '.join(self._fields)}.")
-            self._value(name, value)
+            self._load_field(name, value)
         return update
 
     def merge(self, state: Json, updates: Mapping[str, list[Json]]) -> Json:
         """Apply the updates of one round, given by node."""
         merged = dict(state)
         writers = dict[str, str]()
-        changes = ((node, *change) for node, made in updates.items() for update in made for change in update.items())
+        changes = ((node, *change) for node, own in updates.items() for update in own for change in update.items())
         for node, name, value in changes:
             if name not in self._reducers and writers.setdefault(name, node) != node:
                 raise UsageError(
@@ -77,13 +79,13 @@ class GraphStateSchema:
                     "Give that field a reducer, as in Annotated[list[str], operator.add]."
                 )
             if name in self._reducers and name in merged:
-                reduced = self._reducers[name](self._value(name, merged[name]), self._value(name, value))
+                reduced = self._reducers[name](self._load_field(name, merged[name]), self._load_field(name, value))
                 value = self._fields[name].dump_python(reduced, mode="json")
             merged[name] = value
         self.load(merged)
         return merged
 
-    def _value(self, name: str, value: Any) -> Any:
+    def _load_field(self, name: str, value: Any) -> Any:
         try:
             return self._fields[name].validate_json(msgspec.json.encode(value))
         except ValidationError as error:
@@ -109,5 +111,5 @@ def _strip_annotations(kind: Any) -> Any:
 
 
 def _find_reducer(kind: Any) -> Callable[[Any, Any], Any] | None:
-    marks = getattr(_strip_required(kind), "__metadata__", ())
-    return next((mark for mark in marks if callable(mark) and not isinstance(mark, type)), None)
+    metadata = getattr(_strip_required(kind), "__metadata__", ())
+    return next((item for item in metadata if callable(item) and not isinstance(item, type)), None)

@@ -50,25 +50,25 @@ _ERRORS = {
 }
 
 
-def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
+def encode_error(error: ModelError, service: MockedService) -> StrictErrorResponse:
     if service.cloud == "google" and error.kind == "auth":  # Google answers before Claude is asked.
-        return generate_content.failure(error, service)
+        return generate_content.encode_error(error, service)
     status, type = _ERRORS.get(error.kind, (400, "invalid_request_error"))
     message = str(error)
-    if not isinstance(error, RequestRejectedError):
-        message = f"prompt is too long: {error}" if error.kind == "overflow" else message
-    elif error.status:
+    if isinstance(error, RequestRejectedError) and error.status:
         status = error.status
         type = error.code or type
+    elif error.kind == "overflow" and not isinstance(error, RequestRejectedError):
+        message = f"prompt is too long: {error}"
     body = {"type": "error", "error": {"type": type, "message": message}, "request_id": "req_strict"}
     return StrictErrorResponse(status, body, error.retry_after)
 
 
-def too_long(tokens: int, window: int) -> str:
+def overflow_message(tokens: int, window: int) -> str:
     return f"prompt is too long: {tokens} tokens > {window} maximum"
 
 
-def read(exchange: StrictRequest) -> Request:
+def read_request(exchange: StrictRequest) -> Request:
     require(exchange.headers["x-api-key"] or exchange.headers["Authorization"], "There is no API key.", "auth")
     return read_body(exchange, _read_api_version(exchange))
 
@@ -99,9 +99,8 @@ def read_body(exchange: StrictRequest, version: str = _OLD_API_VERSION) -> Reque
         model_rules.check_request(exchange, model)
     _check_settings(body, version)
     tools = _read_tools(exchange)
-    require(
-        all(content_parts(message["content"]) for message in body["messages"]), "The content of a message is empty."
-    )
+    for message in body["messages"]:
+        require(content_parts(message["content"]), "The content of a message is empty.")
     _check_blocks(body)
     server_tools.check_history(exchange)
     if model:
@@ -115,10 +114,10 @@ def read_body(exchange: StrictRequest, version: str = _OLD_API_VERSION) -> Reque
 
 
 def read_history(exchange: StrictRequest) -> list[Message]:
-    history = StrictHistoryBuilder(_TOOL_NAME, exchange.thoughts.pauses)
+    history = StrictHistoryBuilder(_TOOL_NAME, exchange.reasoning_state.pauses)
     turns = [(message["role"], content_parts(message["content"])) for message in exchange.body["messages"]]
-    spoken = (turn for turn in turns if turn[0] != "system")
-    for role, group in groupby(spoken, lambda turn: turn[0]):  # Neighbours of one role count as one turn.
+    dialogue = (turn for turn in turns if turn[0] != "system")
+    for role, group in groupby(dialogue, lambda turn: turn[0]):  # Neighbours of one role count as one turn.
         if role == "assistant":
             history.reply(_read_reply([block for _, blocks in group for block in blocks], exchange))
             continue
@@ -128,7 +127,7 @@ def read_history(exchange: StrictRequest) -> list[Message]:
     return history.finish()
 
 
-def prompt(exchange: StrictRequest) -> MockPrompt:
+def build_prompt(exchange: StrictRequest) -> MockPrompt:
     """The order, and the settings that the messages' cache depends on, are from Anthropic's guide to caching."""
     body = exchange.body
     shared = [*body.get("tools", ()), *content_parts(body.get("system") or [])]
@@ -150,10 +149,9 @@ def prompt(exchange: StrictRequest) -> MockPrompt:
         # Bedrock counts each of a run of calls or results. Anthropic counts the run once.
         run = block["type"] == last_type and last_type in ("tool_use", "tool_result")
         inside = content_parts(block.get("content") or []) if block["type"] == "tool_result" else []
-        marked = any(one.get("cache_control") for one in (block, *inside))
-        blocks.append(
-            MockPromptBlock(model_rules.normalize_block(block), marked, joined=run and exchange.service.cloud != "aws")
-        )
+        marked = any(each.get("cache_control") for each in (block, *inside))
+        joined = run and exchange.service.cloud != "aws"
+        blocks.append(MockPromptBlock(model_rules.normalize_block(block), marked, joined))
         last_type = block["type"]
     if body.get("cache_control"):
         blocks[-1] = blocks[-1]._replace(breakpoint=True)
@@ -263,7 +261,7 @@ def _read_reply(blocks: list[Json], exchange: StrictRequest) -> Reply:
         match block["type"]:
             case "thinking" | "redacted_thinking":
                 reasoning += thinking_blocks.read_reasoning(exchange, block)
-                anywhere = server_calls or exchange.thoughts.pauses or models.find_claude_model(exchange.name)
+                anywhere = server_calls or exchange.reasoning_state.pauses or models.find_claude_model(exchange.name)
                 require(anywhere or thinking_blocks.is_thinking(blocks[0]), "Thinking must come first in its message.")
             case "text":
                 text += block["text"]
@@ -279,12 +277,13 @@ def _read_reply(blocks: list[Json], exchange: StrictRequest) -> Reply:
     return Reply(text, reasoning, tuple(calls), stop=stop, server_tool_calls=tuple(server_calls))
 
 
-def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+def encode_reply(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
     content = server_tools.pending_result_blocks(exchange, reply)
     if stop != "refusal":
         content += thinking_blocks.reply_blocks(exchange, reply, content)
     content += server_tools.content_blocks(exchange, reply)
-    content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in reply.tool_calls]
+    for call in reply.tool_calls:
+        content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
     message = {
         "id": "msg_strict",
         "type": "message",
@@ -313,11 +312,11 @@ def _encode_usage(usage: Usage) -> Json:
     }
 
 
-def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
+def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
     def event(type: str, **fields: Any) -> str:
         return named_sse_event({"type": type} | fields)
 
-    message = whole(exchange, reply, stop)
+    message = encode_reply(exchange, reply, stop)
     end = {name: message.pop(name) for name in ("stop_reason", "container") if name in message}
     so_far = _encode_usage(reply.usage) | {"output_tokens": 1, "output_tokens_details": None}
     yield event("message_start", message=message | {"content": [], "stop_reason": None, "usage": so_far})

@@ -45,8 +45,8 @@ def requested_betas(exchange: StrictRequest) -> set[str]:
 
 
 def thinking_type(body: Json, model: StrictClaudeProfile) -> str:
-    unasked = "adaptive" if model.thinks_unasked else "disabled"
-    return str(body["thinking"]["type"]) if body.get("thinking") else unasked
+    default = "adaptive" if model.thinks_by_default else "disabled"
+    return str(body["thinking"]["type"]) if body.get("thinking") else default
 
 
 def forces_tool(body: Json) -> bool:
@@ -171,8 +171,10 @@ def _check_strict_schemas(exchange: StrictRequest, model: StrictClaudeProfile) -
     require(supported or not tools, f"'{exchange.model}' does not support strict tools.")
     require(not any(map(_is_recursive, schemas)), "Circular reference detected in schema definitions.")
     raised = model.raised_schema_limits and exchange.service.cloud in (None, "azure")
-    most = 256 if raised else 20
-    require(len(tools) <= most, f"Too many strict tools ({len(tools)}). The maximum number of strict tools is {most}.")
+    limit = 256 if raised else 20
+    require(
+        len(tools) <= limit, f"Too many strict tools ({len(tools)}). The maximum number of strict tools is {limit}."
+    )
     if not raised:
         _check_complexity(schemas)
 

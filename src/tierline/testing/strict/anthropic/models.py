@@ -13,7 +13,7 @@ from tierline.testing.strict.rules import lookup_by_prefix
 @dataclass(frozen=True)
 class StrictClaudeProfile:
     thinking_types: tuple[str, ...] = ("enabled", "disabled")
-    thinks_unasked: bool = False
+    thinks_by_default: bool = False
     shows_thinking: bool = True  # When the request has no `display`.
     binds_thinking: bool = False
     efforts: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ _V4_7 = replace(
     efforts=("low", "medium", "high", "xhigh", "max"),
     sampling="none",
 )
-_V5 = replace(_V4_7, thinks_unasked=True, cache_minimum=512)
+_V5 = replace(_V4_7, thinks_by_default=True, cache_minimum=512)
 _ALWAYS_THINKS = replace(_V5, thinking_types=("adaptive",))
 _BINDS_THINKING = replace(_ALWAYS_THINKS, binds_thinking=True, forced_tool_choice=False)
 

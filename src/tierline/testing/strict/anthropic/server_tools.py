@@ -109,19 +109,21 @@ def pending_calls(exchange: StrictRequest) -> list[Json]:
 
 def _check_encrypted(exchange: StrictRequest, block: Json, path: str) -> None:
     found = block["content"] if block["type"] == "web_search_tool_result" else []
-    sealed = [("encrypted_content", "search_result", result) for result in found if isinstance(found, list)]
+    encrypted = [("encrypted_content", "search_result", result) for result in found if isinstance(found, list)]
     cited = block.get("citations") if block["type"] == "text" else None
-    sealed += [("encrypted_index", "text", one) for one in cited or () if one["type"] == "web_search_result_location"]
-    for field, kind, holder in sealed:
+    encrypted += [
+        ("encrypted_index", "text", one) for one in cited or () if one["type"] == "web_search_result_location"
+    ]
+    for field, kind, holder in encrypted:
         require(
-            holder.get(field) == exchange.thoughts.seal(json.dumps([field, holder["url"]])),
+            holder.get(field) == exchange.reasoning_state.seal(json.dumps([field, holder["url"]])),
             f"{path}: Invalid `{field}` in `{kind}` block",
         )
 
 
 def pending_result_blocks(exchange: StrictRequest, reply: Reply) -> list[Json]:
     """The results that a paused turn left open, with which its continuation begins."""
-    scripted = exchange.thoughts.paused_calls
+    scripted = exchange.reasoning_state.paused_calls
     return [
         _tool_result_block(exchange, use, scripted.get(use["id"]) or read_call(use, 0), reply)
         for use in pending_calls(exchange)
@@ -142,7 +144,7 @@ def content_blocks(exchange: StrictRequest, reply: Reply) -> Iterator[Json]:
         yield _tool_result_block(exchange, use, step, reply)
     if isinstance(paused, ServerToolCall):
         use = _tool_use_block(exchange, paused)
-        exchange.thoughts.paused_calls[use["id"]] = paused
+        exchange.reasoning_state.paused_calls[use["id"]] = paused
         yield use
 
 
@@ -201,7 +203,7 @@ def _tool_result_block(exchange: StrictRequest, use: Json, call: ServerToolCall,
 
 
 def _encrypted_field(exchange: StrictRequest, field: str, url: str) -> Json:
-    return {field: exchange.thoughts.seal(json.dumps([field, url]))}
+    return {field: exchange.reasoning_state.seal(json.dumps([field, url]))}
 
 
 def _text_blocks(exchange: StrictRequest, reply: Reply, span: slice) -> Iterator[Json]:

@@ -44,7 +44,7 @@ class _ThinkingPrefixDigests:
         else:
             self.digests["messages"] = _digest([self.digests["messages"], role, model_rules.normalize_block(block)])
 
-    def change(self, recorded: dict[str, str]) -> str | None:
+    def mismatch(self, recorded: dict[str, str]) -> str | None:
         """What differs from the time when a block was made. The first block that is sent may have followed any."""
         compared = (name for name in _MISMATCH_MESSAGES if name != "previous" or self.digests["previous"])
         return next((_MISMATCH_MESSAGES[name] for name in compared if recorded[name] != self.digests[name]), None)
@@ -60,15 +60,14 @@ def check_signatures(exchange: StrictRequest) -> None:
     binding = (exchange.body.get("thinking") or {}).get("block_binding") or {}
     if not stale or binding.get("prefix_mismatch_behavior") == "drop_block":
         return
-    path, change = next(iter(stale.items()))
-    needs_beta = f"That setting requires the `{model_rules.BINDING_BETA}` value in the `anthropic-beta` header."
-    sentences = [
-        f"{path}: Invalid `signature` in `thinking` block. The block is bound to a different conversation.",
-        'Remove the block, or set `thinking.block_binding.prefix_mismatch_behavior` to "drop_block".',
-        *([] if model_rules.BINDING_BETA in model_rules.requested_betas(exchange) else [needs_beta]),
-        change,
-    ]
-    raise RequestRejectedError(" ".join(sentences))
+    path, mismatch = next(iter(stale.items()))
+    message = (
+        f"{path}: Invalid `signature` in `thinking` block. The block is bound to a different conversation. "
+        'Remove the block, or set `thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
+    )
+    if model_rules.BINDING_BETA not in model_rules.requested_betas(exchange):
+        message += f" That setting requires the `{model_rules.BINDING_BETA}` value in the `anthropic-beta` header."
+    raise RequestRejectedError(f"{message} {mismatch}")
 
 
 def dropped_block_paths(exchange: StrictRequest) -> list[str]:
@@ -80,7 +79,7 @@ def read_reasoning(exchange: StrictRequest, block: Json) -> str:
     """What a block that came back stands for."""
     if models.find_claude_model(exchange.name):
         return _verify_signature(exchange, block).reasoning
-    text = exchange.thoughts.unseal(_block_signature(block))
+    text = exchange.reasoning_state.unseal(_block_signature(block))
     require(block["type"] != "thinking" or text == block["thinking"], "Invalid signature for this text.")
     return text
 
@@ -89,9 +88,9 @@ def require_returned(exchange: StrictRequest, history: list[Message]) -> None:
     """Of the known models, only one with a thinking budget needs the turn in progress to begin with its thinking."""
     model = models.find_claude_model(exchange.name)
     if not model:
-        exchange.thoughts.require_returned(history)
+        exchange.reasoning_state.require_returned(history)
         return
-    own_calls = [made for _, _, made in exchange.thoughts.open_calls(history) if made]
+    own_calls = [recorded for _, _, recorded in exchange.reasoning_state.open_calls(history) if recorded]
     if not own_calls or model_rules.thinking_type(exchange.body, model) != "enabled":
         return
     turn = []
@@ -113,7 +112,7 @@ def reply_blocks(exchange: StrictRequest, reply: Reply, before: list[Json]) -> l
     body = exchange.body
     model = models.find_claude_model(exchange.name)
     if not model:
-        signature = exchange.thoughts.seal(reply.reasoning)
+        signature = exchange.reasoning_state.seal(reply.reasoning)
         return [{"type": "thinking", "thinking": reply.reasoning, "signature": signature}] if reply.reasoning else []
     type = model_rules.thinking_type(body, model)
     if type == "disabled" or model_rules.forces_tool(body) or (type == "between_tools" and not reply.reasoning):
@@ -125,7 +124,7 @@ def reply_blocks(exchange: StrictRequest, reply: Reply, before: list[Json]) -> l
     prefix = _find_stale_blocks(exchange)[0]
     for block in before:
         prefix.add("assistant", block)
-    signature = exchange.thoughts.seal(json.dumps(_SignedThinking(reply.reasoning, shown, prefix.digests)))
+    signature = exchange.reasoning_state.seal(json.dumps(_SignedThinking(reply.reasoning, shown, prefix.digests)))
     return [{"type": "thinking", "thinking": reply.reasoning if shown else "", "signature": signature}]
 
 
@@ -137,8 +136,8 @@ def _find_stale_blocks(exchange: StrictRequest) -> tuple[_ThinkingPrefixDigests,
     for path, role, block in model_rules.message_blocks(exchange.body):
         if is_thinking(block):
             signed = _verify_signature(exchange, block, path)
-            if model and model.binds_thinking and (change := prefix.change(signed.prefix)):
-                stale[path] = change
+            if model and model.binds_thinking and (mismatch := prefix.mismatch(signed.prefix)):
+                stale[path] = mismatch
                 continue
         prefix.add(role, block)
     return prefix, stale
@@ -147,7 +146,7 @@ def _find_stale_blocks(exchange: StrictRequest) -> tuple[_ThinkingPrefixDigests,
 def _verify_signature(exchange: StrictRequest, block: Json, path: str = "messages") -> _SignedThinking:
     invalid = f"{path}: Invalid `signature` in `thinking` block"
     try:
-        signed = _SignedThinking(*json.loads(exchange.thoughts.unseal(_block_signature(block))))
+        signed = _SignedThinking(*json.loads(exchange.reasoning_state.unseal(_block_signature(block))))
     except RequestRejectedError:
         raise RequestRejectedError(invalid) from None
     require(block["type"] != "thinking" or "thinking" in block, f"{path}.thinking.thinking: Field required")

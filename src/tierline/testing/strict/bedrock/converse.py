@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Request, ToolSpec, Usage
@@ -44,20 +45,20 @@ _NAMESPACE = "http://internal.amazon.com/coral/com.amazon.bedrock/"  # It follow
 _PADDING = {"p": "abcdefghijklmnop"}  # Bedrock adds such a field to every event.
 
 
-def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
+def encode_error(error: ModelError, service: MockedService) -> StrictErrorResponse:
     status, code = _ERRORS.get(error.kind, (400, "ValidationException"))
     message = str(error)
-    if not isinstance(error, RequestRejectedError):
-        message = f"{_TOO_LONG_MESSAGE} {error}" if error.kind == "overflow" else message
-    elif error.code and error.code.endswith("Exception"):
-        status = error.status or status
-        code = error.code
-    return StrictErrorResponse(
-        status, {"message": message}, error.retry_after, {"x-amzn-ErrorType": f"{code}:{_NAMESPACE}"}
-    )
+    if isinstance(error, RequestRejectedError):
+        if error.code and error.code.endswith("Exception"):
+            status = error.status or status
+            code = error.code
+    elif error.kind == "overflow":
+        message = f"{_TOO_LONG_MESSAGE} {error}"
+    headers = {"x-amzn-ErrorType": f"{code}:{_NAMESPACE}"}
+    return StrictErrorResponse(status, {"message": message}, error.retry_after, headers)
 
 
-def failure_in_stream(error: ModelError) -> list[bytes]:
+def encode_stream_error(error: ModelError) -> list[bytes]:
     """The frames of a stream that fails after it began, if it can fail so. A wait can be named only in a header."""
     if error.kind not in _STREAM_EXCEPTIONS or error.retry_after is not None:
         return []
@@ -65,23 +66,23 @@ def failure_in_stream(error: ModelError) -> list[bytes]:
     return [start, event_stream.exception_frame(_STREAM_EXCEPTIONS[error.kind], str(error))]
 
 
-def too_long(tokens: int, window: int) -> str:
+def overflow_message(tokens: int, window: int) -> str:
     return _TOO_LONG_MESSAGE
 
 
-def read(exchange: StrictRequest) -> Request:
+def read_request(exchange: StrictRequest) -> Request:
     request_schema.check_body(exchange.body)
     request_rules.check_request(exchange)
-    restated = _to_messages_request(exchange)
-    body = restated.body
+    converted = _to_messages_request(exchange)
+    body = converted.body
     if models.find_claude_model(exchange.name):
         try:
-            return messages_api.read_body(restated)
+            return messages_api.read_body(converted)
         except RequestRejectedError as error:
             raise RequestRejectedError(f"The model returned the following errors: {error}") from None
-    history = messages_api.read_history(restated)
+    history = messages_api.read_history(converted)
     if _signs_reasoning(exchange):
-        exchange.thoughts.require_returned(history)
+        exchange.reasoning_state.require_returned(history)
     tools = [ToolSpec(tool["name"], tool["description"], tool["input_schema"]) for tool in body["tools"]]
     choice = body.get("tool_choice", {})
     rules.check_tools(tools, _TOOL_NAME, [choice["name"]] if "name" in choice else [])
@@ -89,8 +90,8 @@ def read(exchange: StrictRequest) -> Request:
     return Request(history, instructions, tools, body["output_config"].get("format", {}).get("schema"))
 
 
-def prompt(exchange: StrictRequest) -> MockPrompt:
-    return messages_api.prompt(_to_messages_request(exchange))
+def build_prompt(exchange: StrictRequest) -> MockPrompt:
+    return messages_api.build_prompt(_to_messages_request(exchange))
 
 
 def _signs_reasoning(exchange: StrictRequest) -> bool:
@@ -103,40 +104,36 @@ def _to_messages_request(exchange: StrictRequest) -> StrictRequest:
     extra = body.get("additionalModelRequestFields") or {}
     config = body.get("toolConfig", {})
     model = models.find_claude_model(exchange.name)
-    restated: Json = {"max_tokens": model.max_tokens if model else 4096} | extra
-    restated |= {_MESSAGES_SETTING_NAMES[name]: value for name, value in body.get("inferenceConfig", {}).items()}
-    restated["system"] = _convert_with_cache_points(
-        body.get("system", []), lambda block: _convert_block(exchange, block)
-    )
-    restated["tools"] = [*_convert_with_cache_points(config.get("tools", []), _convert_tool), *extra.get("tools", ())]
-    restated["messages"] = [
-        {
-            "role": message["role"],
-            "content": _convert_with_cache_points(message["content"], lambda block: _convert_block(exchange, block)),
-        }
+    converted: Json = {"max_tokens": model.max_tokens if model else 4096} | extra
+    converted |= {_MESSAGES_SETTING_NAMES[name]: value for name, value in body.get("inferenceConfig", {}).items()}
+    convert_block = partial(_convert_block, exchange)
+    converted["system"] = _convert_with_cache_points(body.get("system", []), convert_block)
+    converted["tools"] = [*_convert_with_cache_points(config.get("tools", []), _convert_tool), *extra.get("tools", ())]
+    converted["messages"] = [
+        {"role": message["role"], "content": _convert_with_cache_points(message["content"], convert_block)}
         for message in body["messages"]
     ]
     for type, fields in config.get("toolChoice", {}).items():
-        restated["tool_choice"] = {"type": type} | fields
+        converted["tool_choice"] = {"type": type} | fields
     output = body.get("outputConfig", {})
-    restated["output_config"] = dict(extra.get("output_config", {}))
+    converted["output_config"] = dict(extra.get("output_config", {}))
     if "effort" in output:
-        restated["output_config"]["effort"] = output["effort"]
+        converted["output_config"]["effort"] = output["effort"]
     if "textFormat" in output:
         schema = json.loads(output["textFormat"]["structure"]["jsonSchema"]["schema"])
-        restated["output_config"]["format"] = {"type": "json_schema", "schema": schema}
-    return replace(exchange, body=restated)
+        converted["output_config"]["format"] = {"type": "json_schema", "schema": schema}
+    return replace(exchange, body=converted)
 
 
-def _convert_with_cache_points(blocks: list[Json], restate: Callable[[Json], Json | None]) -> list[Json]:
+def _convert_with_cache_points(blocks: list[Json], convert: Callable[[Json], Json | None]) -> list[Json]:
     """A cache point becomes a marker on the block before it."""
-    restated: list[Json] = []
+    converted: list[Json] = []
     for block in blocks:
         if "cachePoint" in block:
-            restated[-1]["cache_control"] = block["cachePoint"] | {"type": "ephemeral"}
-        elif found := restate(block):
-            restated.append(found)
-    return restated
+            converted[-1]["cache_control"] = block["cachePoint"] | {"type": "ephemeral"}
+        elif found := convert(block):
+            converted.append(found)
+    return converted
 
 
 def _convert_tool(tool: Json) -> Json | None:
@@ -168,11 +165,9 @@ def _convert_block(exchange: StrictRequest, block: Json) -> Json:
             return {"type": "redacted_thinking", "data": value["redactedContent"]}
         case "reasoningContent":
             text = value["reasoningText"]["text"]
-            signature = (
-                value["reasoningText"].get("signature", "")
-                if _signs_reasoning(exchange)
-                else exchange.thoughts.seal(text)
-            )
+            signature = value["reasoningText"].get("signature", "")
+            if not _signs_reasoning(exchange):
+                signature = exchange.reasoning_state.seal(text)
             return {"type": "thinking", "thinking": text, "signature": signature}
     raise RequestRejectedError(f"This model doesn't support the {kind} content block.")
 
@@ -188,11 +183,9 @@ def _convert_source(kind: str, file: Json) -> Json:
     return {"type": "text", "media_type": "text/plain", "data": text}
 
 
-def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
-    content = [
-        _encode_block(exchange, block)
-        for block in messages_api.whole(_to_messages_request(exchange), reply, stop)["content"]
-    ]
+def encode_reply(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+    message = messages_api.encode_reply(_to_messages_request(exchange), reply, stop)
+    content = [_encode_block(exchange, block) for block in message["content"]]
     return {
         "output": {"message": {"role": "assistant", "content": content}},
         "stopReason": _STOP_REASONS[stop],
@@ -223,11 +216,9 @@ def _encode_usage(usage: Usage) -> Json:
     }
 
 
-def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[bytes]:
-    return (
-        event_stream.event_frame(type, fields | _PADDING)
-        for type, fields in _stream_events(whole(exchange, reply, stop))
-    )
+def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[bytes]:
+    events = _stream_events(encode_reply(exchange, reply, stop))
+    return (event_stream.event_frame(type, fields | _PADDING) for type, fields in events)
 
 
 def _stream_events(response: Json) -> Iterator[tuple[str, Json]]:
@@ -249,8 +240,8 @@ def _block_deltas(block: Json) -> list[Json]:
     if call := block.get("toolUse"):
         arguments = split_for_streaming(json.dumps(call["input"])) if call["input"] else [""]
         return [{"toolUse": {"input": piece}} for piece in arguments]
-    thought = block["reasoningContent"]["reasoningText"]
-    deltas = [{"text": piece} for piece in split_for_streaming(thought["text"])]
-    if "signature" in thought:
-        deltas.append({"signature": thought["signature"]})
+    reasoning = block["reasoningContent"]["reasoningText"]
+    deltas = [{"text": piece} for piece in split_for_streaming(reasoning["text"])]
+    if "signature" in reasoning:
+        deltas.append({"signature": reasoning["signature"]})
     return [{"reasoningContent": delta} for delta in deltas]

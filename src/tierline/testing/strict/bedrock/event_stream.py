@@ -5,8 +5,8 @@ import struct
 import zlib
 from typing import Any
 
-_STRING_HEADER_TYPE = 7  # The type of a header's value.
-_FRAME_OVERHEAD_BYTES = 16  # Bytes of the two lengths and the two CRCs.
+_STRING_HEADER_TYPE = 7
+_FRAME_OVERHEAD_BYTES = 16  # The two lengths and the two CRCs.
 
 
 def event_frame(type: str, payload: dict[str, Any]) -> bytes:

@@ -58,27 +58,27 @@ def find_vendor(model: str) -> StrictBedrockVendor | None:
 
 def check_request(exchange: StrictRequest) -> None:
     body = exchange.body
-    known = find_vendor(exchange.model) or _UNKNOWN_VENDOR
+    vendor = find_vendor(exchange.model) or _UNKNOWN_VENDOR
     messages = body.get("messages", [])
     roles = [message["role"] for message in messages if message["role"] != "system"]
-    require(roles and (known.assistant_first or roles[0] == "user"), "A conversation must start with a user message.")
+    require(roles and (vendor.assistant_first or roles[0] == "user"), "A conversation must start with a user message.")
     require(
         all(first != second for first, second in pairwise(roles)),
         "A conversation must alternate between user and assistant roles.",
     )
     for number, message in enumerate(messages):
-        _check_message(message, f"messages.{number}", known)
+        _check_message(message, f"messages.{number}", vendor)
     blocks = [block for message in messages for block in message["content"]]
     require(
         "toolConfig" in body or not any("toolUse" in block or "toolResult" in block for block in blocks),
         "The toolConfig field must be defined when using toolUse and toolResult content blocks.",
     )
     _check_files([*blocks, *(inner for block in blocks for inner in block.get("toolResult", {}).get("content", ()))])
-    _check_cache_points(body, known)
-    _check_fields(exchange, blocks, known)
+    _check_cache_points(body, vendor)
+    _check_fields(exchange, blocks, vendor)
 
 
-def _check_message(message: Json, path: str, known: StrictBedrockVendor) -> None:
+def _check_message(message: Json, path: str, vendor: StrictBedrockVendor) -> None:
     content = message["content"]
     kinds = [next(iter(block)) for block in content]
     require(content, f"The content field in the Message object at {path} is empty.")
@@ -88,10 +88,10 @@ def _check_message(message: Json, path: str, known: StrictBedrockVendor) -> None
     )
     require(message["role"] != "user" or "reasoningContent" not in kinds, "User messages cannot contain reasoning.")
     require("document" not in kinds or "text" in kinds, "A text block must be included when using documents.")
-    for kind, (most, _) in _FILE_LIMITS.items():
-        require(kinds.count(kind) <= most, f"You can't include more than {most} {kind}s in a message.")
+    for kind, (limit, _) in _FILE_LIMITS.items():
+        require(kinds.count(kind) <= limit, f"You can't include more than {limit} {kind}s in a message.")
     require(
-        "toolResult" not in kinds or set(kinds) <= {"toolResult", "cachePoint", *known.beside_results},
+        "toolResult" not in kinds or set(kinds) <= {"toolResult", "cachePoint", *vendor.beside_results},
         "Conversation blocks and tool result blocks cannot be provided in the same turn.",
     )
     for index, block in enumerate(content):
@@ -104,7 +104,7 @@ def _check_message(message: Json, path: str, known: StrictBedrockVendor) -> None
         for inner in result:
             kind = next(iter(inner))
             require(
-                kind not in _FILE_KINDS or kind in known.inside_results,
+                kind not in _FILE_KINDS or kind in vendor.inside_results,
                 f"This model doesn't support the {kind} field in a toolResult.",
             )
             require(
@@ -133,18 +133,18 @@ def _check_files(blocks: list[Json]) -> None:
                 )
 
 
-def _check_cache_points(body: Json, known: StrictBedrockVendor) -> None:
+def _check_cache_points(body: Json, vendor: StrictBedrockVendor) -> None:
     lists = [("tools", body.get("toolConfig", {}).get("tools", [])), ("system", body.get("system", []))]
     lists += [("messages", message["content"]) for message in body["messages"]]
     start: Json = {}
     pairs = [(where, *pair) for where, blocks in lists for pair in pairwise([start, *blocks])]
     points = [(where, before) for where, before, block in pairs if "cachePoint" in block]
-    if points and not known.cache_points:
+    if points and not vendor.cache_points:
         message = "You invoked an unsupported model or your request did not allow prompt caching."
         raise RequestRejectedError(message, status=403, code="AccessDeniedException")
     require(len(points) <= 4, f"A maximum of 4 blocks with cache_control may be provided. Found {len(points)}.")
     for where, before in points:
-        require(where in known.cache_points, f"Malformed input request: extraneous key [cachePoint] in {where}.")
+        require(where in vendor.cache_points, f"Malformed input request: extraneous key [cachePoint] in {where}.")
         require(before and "cachePoint" not in before, "There is nothing available to cache.")
         require("reasoningContent" not in before, "Cache point cannot be inserted after reasoning block.")
         document = before.get("document")
@@ -154,12 +154,12 @@ def _check_cache_points(body: Json, known: StrictBedrockVendor) -> None:
         )
 
 
-def _check_fields(exchange: StrictRequest, blocks: list[Json], known: StrictBedrockVendor) -> None:
+def _check_fields(exchange: StrictRequest, blocks: list[Json], vendor: StrictBedrockVendor) -> None:
     body = exchange.body
     choice = body.get("toolConfig", {}).get("toolChoice", {})
     used = {*body.get("inferenceConfig", ()), *(f"toolChoice.{kind}" for kind in choice)}
     used.update(name for block in blocks for name in block.get("toolResult", ()))
-    for name in known.refused_fields:
+    for name in vendor.refused_fields:
         require(name not in used, f"This model doesn't support the {name} field. Remove {name} and try again.")
     extra = body.get("additionalModelRequestFields") or {}
     require(

@@ -17,9 +17,9 @@ def _expect(condition: object, path: str, constraint: str) -> None:
         )
 
 
-def _check_length(value: Any, path: str, least: int, most: float) -> None:
-    _expect(len(value) >= least, path, f"have length greater than or equal to {least}")
-    _expect(len(value) <= most, path, f"have length less than or equal to {most}")
+def _check_length(value: Any, path: str, minimum: int, maximum: float) -> None:
+    _expect(len(value) >= minimum, path, f"have length greater than or equal to {minimum}")
+    _expect(len(value) <= maximum, path, f"have length less than or equal to {maximum}")
 
 
 def _any(value: Any, path: str) -> None:
@@ -30,20 +30,20 @@ def _boolean(value: Any, path: str) -> None:
     _expect(isinstance(value, bool), path, "be a boolean")
 
 
-def _text(least: int = 0, most: float = float("inf"), pattern: str | None = None) -> ShapeValidator:
+def _text(minimum: int = 0, maximum: float = float("inf"), pattern: str | None = None) -> ShapeValidator:
     def check(value: Any, path: str) -> None:
         _expect(isinstance(value, str), path, "be a string")
-        _check_length(value, path, least, most)
+        _check_length(value, path, minimum, maximum)
         _expect(not pattern or re.fullmatch(pattern, value), path, f"satisfy regular expression pattern: {pattern}")
 
     return check
 
 
-def _number(kind: Any, least: int, most: float = float("inf")) -> ShapeValidator:
+def _number(kind: Any, minimum: int, maximum: float = float("inf")) -> ShapeValidator:
     def check(value: Any, path: str) -> None:
         _expect(isinstance(value, kind) and not isinstance(value, bool), path, "be a number")
-        _expect(value >= least, path, f"have value greater than or equal to {least}")
-        _expect(value <= most, path, f"have value less than or equal to {most}")
+        _expect(value >= minimum, path, f"have value greater than or equal to {minimum}")
+        _expect(value <= maximum, path, f"have value less than or equal to {maximum}")
 
     return check
 
@@ -52,10 +52,10 @@ def _enum(*values: str) -> ShapeValidator:
     return lambda value, path: _expect(value in values, path, f"satisfy enum value set: [{', '.join(values)}]")
 
 
-def _list(member: ShapeValidator, least: int = 0, most: float = float("inf")) -> ShapeValidator:
+def _list(member: ShapeValidator, minimum: int = 0, maximum: float = float("inf")) -> ShapeValidator:
     def check(value: Any, path: str) -> None:
         _expect(isinstance(value, list), path, "be a list")
-        _check_length(value, path, least, most)
+        _check_length(value, path, minimum, maximum)
         for number, item in enumerate(value, 1):
             member(item, f"{path}.{number}.member")
 
@@ -148,16 +148,16 @@ _REQUEST = _structure(
         maxTokens=_number(int, 1),
         temperature=_number(int | float, 0, 1),
         topP=_number(int | float, 0, 1),
-        stopSequences=_list(_text(1), most=2500),
+        stopSequences=_list(_text(1), maximum=2500),
     ),
     toolConfig=_structure(
         "tools",
-        tools=_list(_TOOL, least=1),
+        tools=_list(_TOOL, minimum=1),
         toolChoice=_union(auto=_structure(), any=_structure(), tool=_structure("name", name=_NAME)),
     ),
-    outputConfig=_structure(textFormat=_FORMAT, effort=_text(most=16)),
+    outputConfig=_structure(textFormat=_FORMAT, effort=_text(maximum=16)),
     additionalModelRequestFields=_any,
-    additionalModelResponseFieldPaths=_list(_text(1, 256), most=10),
+    additionalModelResponseFieldPaths=_list(_text(1, 256), maximum=10),
     performanceConfig=_structure(latency=_enum("standard", "optimized")),
     serviceTier=_structure("type", type=_enum("priority", "default", "flex", "reserved")),
     projectIdentifier=_text(1, 2048),

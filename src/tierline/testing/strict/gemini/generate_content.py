@@ -16,8 +16,7 @@ from msgspec.structs import replace
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Request, ServerToolCall, ToolCall, ToolSpec, Usage
 from tierline.testing.strict import images, rules, server_tool_calls
-from tierline.testing.strict.gemini import models
-from tierline.testing.strict.gemini import server_tools as gemini_tools
+from tierline.testing.strict.gemini import models, server_tools
 from tierline.testing.strict.prompt_cache import MockPrompt, MockPromptBlock
 from tierline.testing.strict.protocol import (
     Json,
@@ -45,7 +44,7 @@ _FINISH_REASONS = {"end": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "refu
 _RPC_TYPE_PREFIX = "type.googleapis.com/google.rpc."
 
 
-def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
+def encode_error(error: ModelError, service: MockedService) -> StrictErrorResponse:
     code = 400
     status = "INVALID_ARGUMENT"
     message = str(error)
@@ -73,37 +72,38 @@ def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
             message = f"The input token count exceeds the maximum number of tokens allowed. {error}"
     if error.retry_after is not None:
         details.append({"@type": f"{_RPC_TYPE_PREFIX}RetryInfo", "retryDelay": f"{error.retry_after:g}s"})
-    return StrictErrorResponse(
-        code, {"error": {"code": code, "message": message, "status": status, "details": details}}
-    )
+    body = {"error": {"code": code, "message": message, "status": status, "details": details}}
+    return StrictErrorResponse(code, body)
 
 
-def too_long(tokens: int, window: int) -> str:
+def overflow_message(tokens: int, window: int) -> str:
     return f"The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window})."
 
 
-def prompt(exchange: StrictRequest) -> MockPrompt:
+def build_prompt(exchange: StrictRequest) -> MockPrompt:
     body = _camel_case_keys(exchange.body)
     contents = (body.get("systemInstruction"), body.get("tools"), *body["contents"])
     return MockPrompt([MockPromptBlock(content) for content in contents], automatic=True, reports_writes=False)
 
 
-def read(exchange: StrictRequest) -> Request:
+def read_request(exchange: StrictRequest) -> Request:
     body = _camel_case_keys(exchange.body)
-    thoughts = exchange.thoughts
+    reasoning_state = exchange.reasoning_state
     # A search comes back only in some requests, so a paused reply is known by its text.
-    pauses = {place: replace(paused, server_tool_calls=()) for place, paused in list(thoughts.pauses.items())}
+    pauses = {
+        position: replace(paused, server_tool_calls=()) for position, paused in list(reasoning_state.pauses.items())
+    }
     history = StrictHistoryBuilder(_TOOL_NAME, pauses)
     model = models.find_gemini_model(exchange.name)
     if model and model.since_gemini_3:
-        thoughts.signing = True
+        reasoning_state.signing = True
     require(exchange.headers["x-goog-api-key"] or exchange.headers["Authorization"], "There is no API key.", "auth")
     turns = [(content.get("role", "user"), _read_parts(content)) for content in body["contents"]]
     signed = set()
     for role, group in groupby(turns, lambda turn: turn[0]):
         if role == "model":  # A streamed reply may come back as one content for each chunk.
             parts = [part for _, parts in group for part in parts]
-            history.reply(_read_reply(parts, thoughts))
+            history.reply(_read_reply(parts, reasoning_state))
             if next((part for part in parts if "functionCall" in part), {}).get("thoughtSignature"):
                 signed.add(len(history.messages) - 1)
             continue
@@ -111,9 +111,9 @@ def read(exchange: StrictRequest) -> Request:
         for _, parts in group:
             _read_user(parts, history, decode_images=model is not None)
     history.messages += [Reply(text, stop="pause") for text in _continuation_texts(exchange)]
-    for index, reply, made in thoughts.open_calls(history.finish()):
+    for index, reply, recorded in reasoning_state.open_calls(history.finish()):
         require(
-            index in signed or not thoughts.signing or None in made,
+            index in signed or not reasoning_state.signing or None in recorded,
             f"The call of {reply.tool_calls[0].name} lacks a thought_signature, which must be passed back with it.",
         )
     system = _read_parts(body["systemInstruction"]) if "systemInstruction" in body else []
@@ -129,7 +129,7 @@ def _continuation_texts(exchange: StrictRequest) -> list[str]:
     if not (token := _camel_case_keys(exchange.body).get("continuationToken")):
         return []
     try:
-        contents, *texts = json.loads(exchange.thoughts.unseal(token))
+        contents, *texts = json.loads(exchange.reasoning_state.unseal(token))
     except (RequestRejectedError, ValueError):
         raise RequestRejectedError("The continuation token is invalid.") from None
     require(contents == _contents_digest(exchange), "The continuation token belongs to other contents.")
@@ -166,7 +166,7 @@ def _read_settings(settings: Json) -> Json | None:
 def _read_tools(exchange: StrictRequest, body: Json) -> list[ToolSpec]:
     declared = [_camel_case_keys(tool) for tool in body.get("tools", ())]
     config = _camel_case_keys(body.get("toolConfig", {}))
-    gemini_tools.declare_tools(exchange, declared, config)
+    server_tools.declare_tools(exchange, declared, config)
     tools = []
     for tool in declared:
         for function in map(_camel_case_keys, tool.get("functionDeclarations", ())):
@@ -215,60 +215,64 @@ def _matching_call_key(result: Json, waiting: dict[str, str]) -> str:
     return str(result["name"])
 
 
-def _read_reply(parts: list[Json], thoughts: MockReasoningState) -> Reply:
+def _read_reply(parts: list[Json], reasoning_state: MockReasoningState) -> Reply:
     signatures = [part["thoughtSignature"] for part in parts if part.get("thoughtSignature")]
     reasoning = "".join(
-        thoughts.unseal(signature) for signature in signatures if signature not in _PLACEHOLDER_SIGNATURES
+        reasoning_state.unseal(signature) for signature in signatures if signature not in _PLACEHOLDER_SIGNATURES
     )
-    made = [part["functionCall"] for part in parts if "functionCall" in part]
+    functions = [part["functionCall"] for part in parts if "functionCall" in part]
     # Ids may be missing or repeated, so each gets its position.
-    calls = (ToolCall(c["name"], c.get("args", {}), f"{c.get('id', '')}#{number}") for number, c in enumerate(made))
+    calls = (
+        ToolCall(call["name"], call.get("args", {}), f"{call.get('id', '')}#{number}")
+        for number, call in enumerate(functions)
+    )
     text = "".join(part.get("text", "") for part in parts if not part.get("thought"))
-    return Reply(text, reasoning, tuple(calls), server_tool_calls=gemini_tools.read_calls(parts))
+    return Reply(text, reasoning, tuple(calls), server_tool_calls=server_tools.read_calls(parts))
 
 
-def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+def encode_reply(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
     parts = _encode_parts(exchange, reply, lambda text: [text] if text else [])
     return _encode_response(exchange, parts, _encode_usage(reply.usage), **_finish_fields(exchange, reply, stop))
 
 
-def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
+def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
     so_far = {"promptTokenCount": reply.usage.input_tokens, "totalTokenCount": reply.usage.input_tokens}
     last = [] if stop == "refusal" else [{"text": ""}]
-    chunks = [
-        _encode_response(exchange, [part], so_far) for part in _encode_parts(exchange, reply, split_for_streaming)
-    ]
+    parts = _encode_parts(exchange, reply, split_for_streaming)
+    chunks = [_encode_response(exchange, [part], so_far) for part in parts]
     chunks.append(_encode_response(exchange, last, _encode_usage(reply.usage), **_finish_fields(exchange, reply, stop)))
     return (f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
 
 
 def _finish_fields(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
-    fields = {"finishReason": _FINISH_REASONS[stop]} | gemini_tools.grounding_metadata(exchange, reply)
+    fields = {"finishReason": _FINISH_REASONS[stop]} | server_tools.grounding_metadata(exchange, reply)
     if stop == "pause":
         so_far = [_contents_digest(exchange), *_continuation_texts(exchange), reply.text]
-        fields["continuationToken"] = exchange.thoughts.seal(json.dumps(so_far))
+        fields["continuationToken"] = exchange.reasoning_state.seal(json.dumps(so_far))
     return fields
 
 
-def _encode_parts(exchange: StrictRequest, reply: Reply, cut: Callable[[str], list[str]]) -> list[Json]:
-    calls: list[Json] = [
-        {
-            "functionCall": {"name": c.name, "args": c.arguments}
-            | ({} if _GENERATED_CALL_ID.fullmatch(c.id) else {"id": c.id})
-        }
-        for c in reply.tool_calls
-    ]
-    said: list[Json] = []
+def _encode_parts(exchange: StrictRequest, reply: Reply, split: Callable[[str], list[str]]) -> list[Json]:
+    calls = [_encode_call(call) for call in reply.tool_calls]
+    content: list[Json] = []
     for step in server_tool_calls.interleave_text_and_calls(reply):
         if isinstance(step, ServerToolCall):
-            said += gemini_tools.call_parts(exchange, step)
+            content += server_tools.call_parts(exchange, step)
         else:
-            said += [{"text": text} for text in cut(reply.text[step])]
-    if reply.reasoning or (calls and exchange.thoughts.signing):
-        said = said if said or calls else [{"text": ""}]
-        first = (calls or said)[0]  # Of parallel calls, only one is signed.
-        first["thoughtSignature"] = exchange.thoughts.seal(reply.reasoning)
-    return [*({"text": thought, "thought": True} for thought in cut(reply.reasoning)), *said, *calls]
+            content += [{"text": text} for text in split(reply.text[step])]
+    if reply.reasoning or (calls and exchange.reasoning_state.signing):
+        if not (content or calls):
+            content.append({"text": ""})
+        first = (calls or content)[0]  # Of parallel calls, only one is signed.
+        first["thoughtSignature"] = exchange.reasoning_state.seal(reply.reasoning)
+    return [*({"text": piece, "thought": True} for piece in split(reply.reasoning)), *content, *calls]
+
+
+def _encode_call(call: ToolCall) -> Json:
+    function: Json = {"name": call.name, "args": call.arguments}
+    if not _GENERATED_CALL_ID.fullmatch(call.id):
+        function["id"] = call.id
+    return {"functionCall": function}
 
 
 def _encode_response(exchange: StrictRequest, parts: list[Json], usage: Json, **fields: Any) -> Json:

@@ -44,16 +44,13 @@ def check_thinking(exchange: StrictRequest, model: StrictGeminiProfile, thinking
     on_vertex = exchange.service.cloud == "google"
     if level := str(thinking.get("thinkingLevel") or "").upper():
         require(model.levels, "Thinking level is not supported for this model.")
-        require(
-            level in model.levels,
-            f"Thinking level is unsupported: THINKING_LEVEL_{level}"
-            if on_vertex
-            else f"Thinking level {level} is not supported for this model.",
-        )
+        if on_vertex:
+            require(level in model.levels, f"Thinking level is unsupported: THINKING_LEVEL_{level}")
+        else:
+            require(level in model.levels, f"Thinking level {level} is not supported for this model.")
     can_stop = not model.always_thinks or (on_vertex and exchange.name.startswith("gemini-3.1-pro"))
-    require(
-        can_stop or thinking.get("thinkingBudget") != 0, "Budget 0 is invalid. This model only works in thinking mode."
-    )
+    if thinking.get("thinkingBudget") == 0:
+        require(can_stop, "Budget 0 is invalid. This model only works in thinking mode.")
 
 
 def check_parameter_names(function: Json) -> None:

@@ -19,9 +19,8 @@ _INCLUDE_INVOCATIONS_FLAG = "includeServerSideToolInvocations"
 
 def declare_tools(exchange: StrictRequest, tools: list[Json], config: Json) -> None:
     declared = [name for tool in tools for key, name in _SCRIPT_NAMES.items() if tool.get(key) is not None]
-    exchange.server_tools.update(
-        {name: {_INCLUDE_INVOCATIONS_FLAG: config.get(_INCLUDE_INVOCATIONS_FLAG)} for name in declared}
-    )
+    for name in declared:
+        exchange.server_tools[name] = {_INCLUDE_INVOCATIONS_FLAG: config.get(_INCLUDE_INVOCATIONS_FLAG)}
     on_vertex = exchange.service.cloud == "google"
     require(
         not on_vertex or _INCLUDE_INVOCATIONS_FLAG not in config,
@@ -53,10 +52,10 @@ def read_calls(parts: list[Json]) -> tuple[ServerToolCall, ...]:
     )
     require(all(part.get("thoughtSignature") for part in calls), "A tool_call part lacks its thought_signature.")
     names = {type: name for name, type in _TOOL_TYPES.items()}
-    made = [part["toolCall"] for part in calls]
-    web = [ServerToolCall(names.get(call.get("toolType"), "web_search"), call.get("args", {})) for call in made]
-    ran = [part["executableCode"] for part in parts if "executableCode" in part]
-    return (*web, *(ServerToolCall("code_execution", {"code": code["code"]}) for code in ran))
+    invocations = [part["toolCall"] for part in calls]
+    web = [ServerToolCall(names.get(call.get("toolType"), "web_search"), call.get("args", {})) for call in invocations]
+    programs = [part["executableCode"] for part in parts if "executableCode" in part]
+    return (*web, *(ServerToolCall("code_execution", {"code": code["code"]}) for code in programs))
 
 
 def call_parts(exchange: StrictRequest, call: ServerToolCall) -> Iterator[Json]:
@@ -67,13 +66,15 @@ def call_parts(exchange: StrictRequest, call: ServerToolCall) -> Iterator[Json]:
         return
     if not exchange.server_tools[call.name][_INCLUDE_INVOCATIONS_FLAG]:
         return
-    search = call.name == "web_search"
-    arguments = (
-        {"queries": server_tool_calls.search_queries(call)} if search else {"urls": [server_tool_calls.fetch_url(call)]}
-    )
-    response = {"search_suggestions": ""} if search else {"url_metadata": [_url_metadata(call)]}
+    response: Json
+    if call.name == "web_search":
+        arguments = {"queries": server_tool_calls.search_queries(call)}
+        response = {"search_suggestions": ""}
+    else:
+        arguments = {"urls": [server_tool_calls.fetch_url(call)]}
+        response = {"url_metadata": [_url_metadata(call)]}
     shared = {"id": uuid4().hex[:8], "toolType": _TOOL_TYPES[call.name]}
-    signature = {"thoughtSignature": exchange.thoughts.seal("")}
+    signature = {"thoughtSignature": exchange.reasoning_state.seal("")}
     yield {"toolCall": shared | {"args": arguments}} | signature
     yield {"toolResponse": shared | {"response": response}} | signature
 

@@ -16,20 +16,20 @@ ROUTE = re.compile(r"/chat/completions(?:\?.*)?")
 
 _FINISH_REASONS = {"end": "stop", "calls": "tool_calls", "length": "length", "refusal": "content_filter"}
 
-failure = common.failure
+encode_error = common.encode_error
 
 
-def too_long(tokens: int, window: int) -> str:
+def overflow_message(tokens: int, window: int) -> str:
     return (
         f"This model's maximum context length is {window} tokens. However, your messages resulted in {tokens} tokens."
     )
 
 
-def prompt(exchange: StrictRequest) -> MockPrompt:
-    return common.build_prompt(exchange, exchange.body["messages"])
+def build_prompt(exchange: StrictRequest) -> MockPrompt:
+    return common.automatic_cache_prompt(exchange, exchange.body["messages"])
 
 
-def read(exchange: StrictRequest) -> Request:
+def read_request(exchange: StrictRequest) -> Request:
     body = exchange.body
     history = StrictHistoryBuilder(common.NAME_PATTERN)
     instructions = ""
@@ -50,7 +50,7 @@ def read(exchange: StrictRequest) -> Request:
                 raise RequestRejectedError(f"Message {index} has the unknown role {role!r}.")
     messages = history.finish()
     if not openrouter.claude_model(exchange):
-        exchange.thoughts.require_returned(messages)
+        exchange.reasoning_state.require_returned(messages)
     format = body.get("response_format", {})
     output = common.read_output_schema(format["json_schema"]) if format.get("type") == "json_schema" else None
     return Request(messages, instructions, _read_tools(body), output)
@@ -96,9 +96,8 @@ def _read_user(exchange: StrictRequest, content: Any, history: StrictHistoryBuil
                 raise RequestRejectedError(message, code="invalid_value", param="messages")
             case "file" if exchange.host == "mistral":  # Its files are uploaded first.
                 if "file_id" not in part:
-                    raise RequestRejectedError(
-                        "file_id: Field required", status=422, param=f"{path}.content.file.file_id"
-                    )
+                    param = f"{path}.content.file.file_id"
+                    raise RequestRejectedError("file_id: Field required", status=422, param=param)
                 files.append(Attachment(b"", "*/*", part["file_id"]))
             case "document_url" if exchange.host == "mistral":
                 files.append(_read_document(part["document_url"], part.get("document_name") or ""))
@@ -117,9 +116,9 @@ def _read_document(url: str, name: str) -> Attachment:
 
 def _read_reply(exchange: StrictRequest, message: Json, index: int) -> Reply:
     require(message.get("tool_calls") != [], "A list of calls is empty.")
-    made = [(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
-    require(all(len(id) <= 40 for id, _ in made), "The id of a call may have 40 characters at most.")
-    calls = tuple(ToolCall(function["name"], json.loads(function["arguments"]), id) for id, function in made)
+    functions = [(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
+    require(all(len(id) <= 40 for id, _ in functions), "The id of a call may have 40 characters at most.")
+    calls = tuple(ToolCall(function["name"], json.loads(function["arguments"]), id) for id, function in functions)
     if openrouter.claude_model(exchange):
         return Reply(_join_text(message.get("content")), openrouter.read_reasoning(exchange, index), calls)
     if exchange.host != "mistral":
@@ -129,8 +128,8 @@ def _read_reply(exchange: StrictRequest, message: Json, index: int) -> Reply:
         if name in message:
             raise RequestRejectedError(f"{name}: Extra inputs are not permitted", status=422, param=f"{path}.{name}")
     chunks = content_parts(message.get("content") or "")
-    thoughts = [inner["text"] for chunk in chunks if chunk["type"] == "thinking" for inner in chunk["thinking"]]
-    return Reply(_join_text([chunk for chunk in chunks if chunk["type"] != "thinking"]), "".join(thoughts), calls)
+    pieces = [inner["text"] for chunk in chunks if chunk["type"] == "thinking" for inner in chunk["thinking"]]
+    return Reply(_join_text([chunk for chunk in chunks if chunk["type"] != "thinking"]), "".join(pieces), calls)
 
 
 def _encode_reasoning(exchange: StrictRequest, text: str) -> Json:
@@ -147,7 +146,7 @@ def _reasoning_field(exchange: StrictRequest) -> str:
     return "reasoning" if exchange.service.name in ("cerebras", "ollama") else "reasoning_content"
 
 
-def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+def encode_reply(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
     message: Json = {"role": "assistant", "content": reply.text or None}
     if reply.reasoning:
         message |= _encode_reasoning(exchange, reply.reasoning)
@@ -159,7 +158,7 @@ def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json
     return _envelope(exchange, "chat.completion", choices=[choice], usage=_encode_usage(reply.usage))
 
 
-def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
+def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
     def event(**fields: Any) -> str:
         return f"data: {json.dumps(_envelope(exchange, 'chat.completion.chunk', **fields))}\n\n"
 
@@ -168,8 +167,8 @@ def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Ite
 
     yield chunk(role="assistant", content=None)
     is_signed = reply.reasoning and openrouter.claude_model(exchange)  # A signature covers the whole text.
-    thoughts = [reply.reasoning] if is_signed else split_for_streaming(reply.reasoning)
-    yield from (chunk(**_encode_reasoning(exchange, piece)) for piece in thoughts)
+    pieces = [reply.reasoning] if is_signed else split_for_streaming(reply.reasoning)
+    yield from (chunk(**_encode_reasoning(exchange, piece)) for piece in pieces)
     yield from (chunk(content=piece) for piece in split_for_streaming(reply.text))
     for index, call in enumerate(reply.tool_calls):
         yield chunk(tool_calls=[{"index": index} | _encode_call(call, "")])

@@ -23,7 +23,7 @@ _ERRORS = {
 }
 
 
-def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
+def encode_error(error: ModelError, service: MockedService) -> StrictErrorResponse:
     status, type, code = _ERRORS.get(error.kind, (400, "invalid_request_error", None))
     fields: Json = {"message": str(error), "type": type, "param": None, "code": code}
     if isinstance(error, RequestRejectedError):
@@ -36,15 +36,16 @@ def failure(error: ModelError, service: MockedService) -> StrictErrorResponse:
     return StrictErrorResponse(status, {"object": "error"} | fields, error.retry_after)
 
 
-def build_prompt(exchange: StrictRequest, items: list[Json], instructions: str = "") -> MockPrompt:
+def automatic_cache_prompt(exchange: StrictRequest, items: list[Json], instructions: str = "") -> MockPrompt:
     """Some models read the field `instructions` after the input, and so never cache it."""
     model = models.find_gpt_model(exchange)
-    last = model is not None and not model.caches_instructions
-    blocks = [
-        MockPromptBlock(content) for content in (exchange.body.get("tools"), "" if last else instructions, *items)
-    ]
+    uncached = ""
+    if model and not model.caches_instructions:
+        uncached = instructions
+        instructions = ""
+    blocks = [MockPromptBlock(content) for content in (exchange.body.get("tools"), instructions, *items)]
     writes = model is not None and model.reports_cache_writes
-    return MockPrompt(blocks, automatic=True, reports_writes=writes, uncached=instructions if last else "")
+    return MockPrompt(blocks, automatic=True, reports_writes=writes, uncached=uncached)
 
 
 def check_sampling(body: Json) -> None:

@@ -16,7 +16,7 @@ _COMBINATORS = {"oneOf", "anyOf", "allOf", "enum", "const", "not"}
 @dataclass(frozen=True)
 class StrictGPTProfile:
     efforts: tuple[str, ...] = ()  # None at all means that it does not reason.
-    reasons_unasked: bool = False
+    reasons_by_default: bool = False
     max_tokens: int = 128_000
     chat_tools_while_reasoning: bool = True
     combinators_in_responses: bool = True  # At the top of a tool's schema. Chat Completions never takes them.
@@ -26,13 +26,13 @@ class StrictGPTProfile:
 
 _LOW_TO_HIGH = ("low", "medium", "high")
 _GPT_4 = StrictGPTProfile(max_tokens=16_384, combinators_in_responses=False)
-_O_SERIES = StrictGPTProfile(_LOW_TO_HIGH, reasons_unasked=True, max_tokens=100_000, combinators_in_responses=False)
+_O_SERIES = StrictGPTProfile(_LOW_TO_HIGH, reasons_by_default=True, max_tokens=100_000, combinators_in_responses=False)
 _OPT_IN_REASONING = StrictGPTProfile(("none", *_LOW_TO_HIGH, "xhigh"))
-_PRO = StrictGPTProfile(("medium", "high", "xhigh"), reasons_unasked=True)
-_CHAT_LATEST = StrictGPTProfile(("medium",), reasons_unasked=True)
+_PRO = StrictGPTProfile(("medium", "high", "xhigh"), reasons_by_default=True)
+_CHAT_LATEST = StrictGPTProfile(("medium",), reasons_by_default=True)
 _GPT_5_6 = StrictGPTProfile(
     ("none", *_LOW_TO_HIGH, "xhigh", "max"),
-    reasons_unasked=True,
+    reasons_by_default=True,
     chat_tools_while_reasoning=False,
     reports_cache_writes=True,
 )
@@ -46,11 +46,11 @@ _GPT_MODELS = {
     "o1": _O_SERIES,
     "o3": _O_SERIES,
     "o4": _O_SERIES,
-    "gpt-5": StrictGPTProfile(("minimal", *_LOW_TO_HIGH), reasons_unasked=True),
+    "gpt-5": StrictGPTProfile(("minimal", *_LOW_TO_HIGH), reasons_by_default=True),
     "gpt-5-chat": StrictGPTProfile(),
-    "gpt-5-pro": StrictGPTProfile(("high",), reasons_unasked=True),
+    "gpt-5-pro": StrictGPTProfile(("high",), reasons_by_default=True),
     "gpt-5.1": StrictGPTProfile(("none", *_LOW_TO_HIGH)),
-    "gpt-5.1-codex": StrictGPTProfile((*_LOW_TO_HIGH, "xhigh"), reasons_unasked=True),
+    "gpt-5.1-codex": StrictGPTProfile((*_LOW_TO_HIGH, "xhigh"), reasons_by_default=True),
     "gpt-5.1-chat": _CHAT_LATEST,
     "gpt-5.2": _OPT_IN_REASONING,
     "gpt-5.2-chat": _CHAT_LATEST,
@@ -59,7 +59,7 @@ _GPT_MODELS = {
     "gpt-5.3-chat": _CHAT_LATEST,
     "gpt-5.4": replace(_OPT_IN_REASONING, chat_tools_while_reasoning=False),
     "gpt-5.4-pro": _PRO,
-    "gpt-5.5": replace(_OPT_IN_REASONING, reasons_unasked=True),
+    "gpt-5.5": replace(_OPT_IN_REASONING, reasons_by_default=True),
     "gpt-5.5-pro": _PRO,
     "gpt-5.6": _GPT_5_6,
     "gpt-6-sol": _GPT_5_6,
@@ -98,7 +98,7 @@ def find_gpt_model(exchange: StrictRequest) -> StrictGPTProfile | None:
 def check_request(exchange: StrictRequest, effort: str | None, functions: list[Json]) -> None:
     check_effort(exchange, effort)
     if model := find_gpt_model(exchange):
-        reasons = effort != "none" if effort else model.reasons_unasked
+        reasons = effort != "none" if effort else model.reasons_by_default
         _check_sampling(exchange.body, reasons)
         _check_schemas(exchange, model, functions)
         if exchange.service.protocol == "chat":
@@ -126,10 +126,10 @@ def check_effort(exchange: StrictRequest, effort: str | None) -> None:
             raise RequestRejectedError(message, code="unsupported_value", param=param)
     elif known := lookup_by_prefix(_EFFORTS_BY_HOST.get(exchange.host, {}), exchange.name):
         listed = ", ".join(known)
-        wording = {
-            "mistral": f"reasoning_effort {effort} is not supported for this model, supported values: [{listed}]"
-        }
-        require(effort in known, wording.get(exchange.host, f"`reasoning_effort` must be one of {listed}"))
+        message = f"`reasoning_effort` must be one of {listed}"
+        if exchange.host == "mistral":
+            message = f"reasoning_effort {effort} is not supported for this model, supported values: [{listed}]"
+        require(effort in known, message)
 
 
 def _unsupported_parameter(name: str, advice: str = "") -> RequestRejectedError:

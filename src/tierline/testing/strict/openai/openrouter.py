@@ -15,9 +15,8 @@ def claude_model(exchange: StrictRequest) -> models.StrictClaudeProfile | None:
 
 def reasoning_fields(exchange: StrictRequest, reasoning: str) -> Json:
     """The fields of a reply that hold its thinking."""
-    signature = exchange.thoughts.seal(
-        json.dumps([reasoning, _prefix_digest(exchange, len(exchange.body["messages"]))])
-    )
+    prefix = _prefix_digest(exchange, len(exchange.body["messages"]))
+    signature = exchange.reasoning_state.seal(json.dumps([reasoning, prefix]))
     detail = {"type": "reasoning.text", "text": reasoning, "signature": signature, "index": 0}
     return {"reasoning": reasoning, "reasoning_details": [detail]}
 
@@ -26,27 +25,21 @@ def read_reasoning(exchange: StrictRequest, index: int) -> str:
     """The thinking that came back with a message."""
     model = claude_model(exchange)
     invalid = f"messages.{index}.content.0: Invalid `signature` in `thinking` block."
-    thoughts = []
+    texts = []
     for detail in exchange.body["messages"][index].get("reasoning_details", ()):
-        text, prefix = json.loads(exchange.thoughts.unseal(detail["signature"]))
+        text, prefix = json.loads(exchange.reasoning_state.unseal(detail["signature"]))
         require(text == detail["text"], invalid)
         is_bound = model and model.binds_thinking and prefix != _prefix_digest(exchange, index)
         require(not is_bound, f"{invalid} The block is bound to a different conversation.")
-        thoughts.append(text)
-    return "".join(thoughts)
+        texts.append(text)
+    return "".join(texts)
 
 
 def _prefix_digest(exchange: StrictRequest, index: int) -> str:
     """A digest of the tools and of the messages before `index`, without their thinking and cache markers."""
-    messages = [
-        [
-            message["role"],
-            [
-                {key: part[key] for key in part if key != "cache_control"}
-                for part in content_parts(message["content"] or "")
-            ],
-            message.get("tool_calls"),
-        ]
-        for message in exchange.body["messages"][:index]
-    ]
+    messages = []
+    for message in exchange.body["messages"][:index]:
+        parts = content_parts(message["content"] or "")
+        unmarked = [{key: part[key] for key in part if key != "cache_control"} for part in parts]
+        messages.append([message["role"], unmarked, message.get("tool_calls")])
     return hashlib.sha256(json.dumps([exchange.body.get("tools"), messages], sort_keys=True).encode()).hexdigest()[:12]

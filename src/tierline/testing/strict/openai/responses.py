@@ -9,8 +9,7 @@ from uuid import uuid4
 
 from tierline.core.messages import Reply, Request, ServerToolCall, ToolCall, ToolSpec, Usage
 from tierline.testing.strict import rules, server_tool_calls
-from tierline.testing.strict.openai import common, models
-from tierline.testing.strict.openai import server_tools as responses_tools
+from tierline.testing.strict.openai import common, models, server_tools
 from tierline.testing.strict.prompt_cache import MockPrompt
 from tierline.testing.strict.protocol import (
     Json,
@@ -34,18 +33,18 @@ _ID_PREFIXES = {
 }
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "refusal": "content_filter"}
 
-failure = common.failure
+encode_error = common.encode_error
 
 
-def too_long(tokens: int, window: int) -> str:
+def overflow_message(tokens: int, window: int) -> str:
     return "Your input exceeds the context window of this model. Please adjust your input and try again."
 
 
-def prompt(exchange: StrictRequest) -> MockPrompt:
-    return common.build_prompt(exchange, _input_items(exchange.body), exchange.body.get("instructions") or "")
+def build_prompt(exchange: StrictRequest) -> MockPrompt:
+    return common.automatic_cache_prompt(exchange, _input_items(exchange.body), exchange.body.get("instructions") or "")
 
 
-def read(exchange: StrictRequest) -> Request:
+def read_request(exchange: StrictRequest) -> Request:
     body = exchange.body
     history = StrictHistoryBuilder(common.NAME_PATTERN)
     require(exchange.headers["Authorization"] or exchange.headers["api-key"], "There is no API key.", "auth")
@@ -59,7 +58,7 @@ def read(exchange: StrictRequest) -> Request:
     instructions = [body.get("instructions") or ""]
     for by_model, group in groupby(items, _is_model_item):
         if by_model:
-            history.reply(_read_reply(list(group), exchange.thoughts))
+            history.reply(_read_reply(list(group), exchange.reasoning_state))
             continue
         for item in group:
             if item["type"] == "function_call_output":
@@ -68,7 +67,7 @@ def read(exchange: StrictRequest) -> Request:
                 instructions.append(_join_text(item["content"], "input_text"))
             else:
                 _read_user(exchange, item, history)
-    exchange.thoughts.require_returned(history.finish())
+    exchange.reasoning_state.require_returned(history.finish())
     format = body.get("text", {}).get("format", {})
     output = common.read_output_schema(format) if format.get("type") == "json_schema" else None
     return Request(history.messages, "\n".join(filter(None, instructions)), _read_tools(exchange), output)
@@ -80,10 +79,8 @@ def _input_items(body: Json) -> list[Json]:
 
 
 def _is_model_item(item: Json) -> bool:
-    return (
-        item["type"] in ("reasoning", "function_call", *responses_tools.CALL_ITEM_TYPES)
-        or item.get("role") == "assistant"
-    )
+    model_types = ("reasoning", "function_call", *server_tools.CALL_ITEM_TYPES)
+    return item["type"] in model_types or item.get("role") == "assistant"
 
 
 def _check_ids(items: list[Json]) -> None:
@@ -99,7 +96,7 @@ def _read_tools(exchange: StrictRequest) -> list[ToolSpec]:
     body = exchange.body
     for index, tool in enumerate(body.get("tools", ())):
         if tool["type"] != "function":
-            responses_tools.declare_tool(exchange, tool, f"tools[{index}]")
+            server_tools.declare_tool(exchange, tool, f"tools[{index}]")
     tools = [common.read_tool(tool) for tool in body.get("tools", ()) if tool["type"] == "function"]
     choice = body.get("tool_choice")
     require(body.get("tools") or choice != "required", "There is a tool choice without tools.")
@@ -131,7 +128,7 @@ def _read_user(exchange: StrictRequest, item: Json, history: StrictHistoryBuilde
     history.user(texts, files)
 
 
-def _read_reply(items: list[Json], thoughts: MockReasoningState) -> Reply:
+def _read_reply(items: list[Json], reasoning_state: MockReasoningState) -> Reply:
     require(
         items[-1]["type"] != "reasoning",
         f"Item {items[-1].get('id')!r} of type 'reasoning' was provided without its required following item.",
@@ -145,17 +142,17 @@ def _read_reply(items: list[Json], thoughts: MockReasoningState) -> Reply:
             case "reasoning":
                 require(isinstance(item.get("summary"), list), "A reasoning item needs its summary, even if empty.")
                 require(item.get("encrypted_content"), "Reasoning is not stored: it needs its encrypted_content.")
-                reasoning += thoughts.unseal(item["encrypted_content"])
+                reasoning += reasoning_state.unseal(item["encrypted_content"])
             case "function_call":
                 calls.append(ToolCall(item["name"], json.loads(item["arguments"]), item["call_id"]))
-            case type if type in responses_tools.CALL_ITEM_TYPES:
-                server_calls.append(responses_tools.read_call(item, len(text)))
+            case type if type in server_tools.CALL_ITEM_TYPES:
+                server_calls.append(server_tools.read_call(item, len(text)))
             case _:
                 text += _join_text(item["content"], "output_text")
     return Reply(text, reasoning, tuple(calls), server_tool_calls=tuple(server_calls))
 
 
-def whole(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
+def encode_reply(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
     reason = _INCOMPLETE_REASONS.get(stop)
     return {
         "id": f"resp_{uuid4().hex}",
@@ -179,12 +176,12 @@ def _output_items(exchange: StrictRequest, reply: Reply) -> Iterator[Json]:
 
     if reply.reasoning:
         summary = [{"type": "summary_text", "text": reply.reasoning}]
-        yield item("reasoning", summary=summary, encrypted_content=exchange.thoughts.seal(reply.reasoning))
+        yield item("reasoning", summary=summary, encrypted_content=exchange.reasoning_state.seal(reply.reasoning))
     for step in server_tool_calls.interleave_text_and_calls(reply):
         if isinstance(step, ServerToolCall):
-            yield item(status="completed", **responses_tools.call_item(exchange, step, reply))
+            yield item(status="completed", **server_tools.call_item(exchange, step, reply))
             continue
-        annotations = responses_tools.citation_annotations(reply, step)
+        annotations = server_tools.citation_annotations(reply, step)
         content = [{"type": "output_text", "text": reply.text[step], "annotations": annotations, "logprobs": []}]
         phase = "commentary" if reply.tool_calls or step.stop < len(reply.text) else "final_answer"
         yield item("message", role="assistant", status="completed", phase=phase, content=content)
@@ -204,8 +201,8 @@ def _encode_usage(usage: Usage) -> Json:
     }
 
 
-def stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
-    for number, (type, fields) in enumerate(_stream_events(whole(exchange, reply, stop))):
+def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[str]:
+    for number, (type, fields) in enumerate(_stream_events(encode_reply(exchange, reply, stop))):
         yield named_sse_event({"type": f"response.{type}", "sequence_number": number} | fields)
 
 
@@ -233,13 +230,12 @@ def _in_progress_fields(item: Json) -> Json:
 
 def _item_delta_events(item: Json) -> Iterator[tuple[str, Json]]:
     if item["type"] == "function_call":
-        yield from (
-            ("function_call_arguments.delta", {"delta": piece}) for piece in split_for_streaming(item["arguments"])
-        )
+        for piece in split_for_streaming(item["arguments"]):
+            yield "function_call_arguments.delta", {"delta": piece}
         yield "function_call_arguments.done", {"arguments": item["arguments"]}
         return
-    if item["type"] in responses_tools.CALL_ITEM_TYPES:
-        yield from responses_tools.progress_events(item)
+    if item["type"] in server_tools.CALL_ITEM_TYPES:
+        yield from server_tools.progress_events(item)
         return
     where: Json
     if item["type"] == "reasoning":
@@ -253,10 +249,8 @@ def _item_delta_events(item: Json) -> Iterator[tuple[str, Json]]:
         outer = "content_part"
         inner = "output_text"
     within: Json = where | ({"logprobs": []} if "logprobs" in part else {})
-    yield (
-        f"{outer}.added",
-        where | {"part": part | {"text": ""} | ({"annotations": []} if "annotations" in part else {})},
-    )
+    blank: Json = {"text": "", "annotations": []} if "annotations" in part else {"text": ""}
+    yield f"{outer}.added", where | {"part": part | blank}
     yield from ((f"{inner}.delta", within | {"delta": piece}) for piece in split_for_streaming(part["text"]))
     for index, annotation in enumerate(part.get("annotations", ())):
         yield "output_text.annotation.added", where | {"annotation_index": index, "annotation": annotation}

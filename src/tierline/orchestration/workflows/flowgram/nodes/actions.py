@@ -30,41 +30,40 @@ _API_KEY_PATH = "inputsValues.apiKey"
 class FlowGramLLMNode(FlowGramNode):
     """It asks the agent's model, unless its `apiHost` is listed by name."""
 
-    gives = ("result",)
-    acts = True
+    builtin_outputs = ("result",)
+    is_action = True
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
         key = self.values.pop("apiKey", NULL_CONSTANT)
         host = self.values.pop("apiHost", NULL_CONSTANT)
-        draft.data.pop("inputs", None)  # A default there may be the key again.
+        data.content.pop("inputs", None)  # A default there may be the key again.
         if not isinstance(key, FlowGramConstant) or not isinstance(host, FlowGramConstant):
             raise UsageError(
                 "Its apiKey and apiHost must be constants, as whatever passes between nodes is journalled. "
                 "Leave them out to use the agent's model."
             )
-        self._url = None if is_blank(host) else _allowed_api_host(str(host.value), draft)
+        self._url = None if is_blank(host) else _allowed_api_host(str(host.value), data)
         if not is_blank(key):
-            draft.withhold("inputsValues", "apiKey", str(key.value))
+            data.extract_secret("inputsValues", "apiKey", str(key.value))
         self.require("prompt")
         if self._url:
             self.require("modelName")
-            warmth = self.values.get("temperature")
-            if isinstance(warmth, FlowGramConstant) and not (warmth.value is None or is_number(warmth.value)):
-                raise UsageError(f"Its temperature must be a number, not {preview_json(warmth.value)}.")
+            match self.values.get("temperature"):
+                case FlowGramConstant(value) if value is not None and not is_number(value):
+                    raise UsageError(f"Its temperature must be a number, not {preview_json(value)}.")
         else:
-            draft.keys.clear()
+            data.secrets.clear()
             self.values = {name: self.values[name] for name in ("systemPrompt", "prompt") if name in self.values}
 
     async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         model = None
         if self._url:
-            # An empty key is no key. None would be the one in our own environment.
-            name = stringify(inputs.get("modelName"))
-            key = keys.get(_API_KEY_PATH, "")
-            temperature = inputs.get("temperature")
             model = _FlowGramDocumentModel(
-                f"openai-chat:{name}", base_url=self._url, api_key=key, temperature=temperature
+                f"openai-chat:{stringify(inputs.get('modelName'))}",
+                base_url=self._url,
+                api_key=keys.get(_API_KEY_PATH, ""),  # None would be the key in our own environment.
+                temperature=inputs.get("temperature"),
             )
         if not (prompt := stringify(inputs.get("prompt"))).strip():
             raise ToolError("Its prompt came to nothing. Check what it refers to.")
@@ -72,13 +71,13 @@ class FlowGramLLMNode(FlowGramNode):
         return {"result": await ctx.complete(ACTION_STEP_KEY, prompt, instructions=instructions, model=model)}
 
 
-def _allowed_api_host(text: str, draft: FlowGramNodeData) -> str | None:
+def _allowed_api_host(text: str, data: FlowGramNodeData) -> str | None:
     from tierline.capabilities.web.download import parse_web_url  # aiohttp is slow to import.
 
     if "@" in text or "?" in text:
         raise UsageError("Its apiHost holds a password or a query. Put the key in apiKey.")
     try:
-        return str(url) if draft.hosts.names(url := parse_web_url(text)) else None
+        return str(url) if data.hosts.names(url := parse_web_url(text)) else None
     except ToolError:
         return None
 
@@ -99,32 +98,34 @@ class _FlowGramDocumentModel(Model):
 
 
 class FlowGramCodeNode(FlowGramNode):
-    gives = None
-    acts = True
+    builtin_outputs = None
+    is_action = True
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        if (language := draft.get("script.language", str, "javascript")) != "javascript":
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        if (language := data.get("script.language", str, "javascript")) != "javascript":
             raise UsageError(f"Its script is in {language!r:.40}. Write it in javascript.")
-        self._source = draft.get("script.content", str, "")
+        self._source = data.get("script.content", str, "")
         if not self._source.strip():
             raise UsageError("Its script is empty. Write a function main({ params }).")
         require_javascript_engine()
 
     async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         result = await ctx.record(ACTION_STEP_KEY, lambda: run_javascript(self._source, inputs))
-        return result if isinstance(result, dict) else {} if result is None else {"result": result}
+        if result is None:
+            return {}
+        return result if isinstance(result, dict) else {"result": result}
 
 
 class FlowGramToolNode(FlowGramNode):
     """One of the agent's own tools, with the inputs as its arguments."""
 
-    gives = ("result",)
-    acts = True
+    builtin_outputs = ("result",)
+    is_action = True
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        self._tool = draft.get("tool", str)
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        self._tool = data.get("tool", str)
 
     async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         return {"result": await ctx.call(ACTION_STEP_KEY, self._tool, **inputs)}
@@ -133,12 +134,12 @@ class FlowGramToolNode(FlowGramNode):
 class FlowGramKnowledgeNode(FlowGramNode):
     """The agent's `Knowledge`."""
 
-    gives = ("passages", "text")
-    acts = True
+    builtin_outputs = ("passages", "text")
+    is_action = True
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        self._tool = draft.get("tool", str, "search_knowledge")
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        self._tool = data.get("tool", str, "search_knowledge")
         self.require("query")
 
     async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:

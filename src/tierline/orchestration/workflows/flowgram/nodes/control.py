@@ -1,4 +1,4 @@
-"""The control-flow nodes, such as start, end, condition and loop. What each decides follows from its inputs."""
+"""The start, condition, variable and loop nodes. What each decides follows from its inputs."""
 
 from typing import Any
 
@@ -16,38 +16,18 @@ from tierline.orchestration.workflows.flowgram.values import NULL_CONSTANT, Flow
 
 
 class FlowGramStartNode(FlowGramNode):
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        if (strange := next(self.outputs.strange_types(), None)) is not None:
-            raise UsageError(f"Its outputs have the type {strange!r:.40}. Choose from: {', '.join(SCHEMA_TYPES)}.")
-
-
-class FlowGramEndNode(FlowGramNode):
-    pass
-
-
-class FlowGramBlockStartNode(FlowGramNode):
-    pass
-
-
-class FlowGramBlockEndNode(FlowGramNode):
-    pass
-
-
-class FlowGramBreakNode(FlowGramNode):
-    pass
-
-
-class FlowGramContinueNode(FlowGramNode):
-    pass
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        if (unknown := next(self.outputs.unknown_types(), None)) is not None:
+            raise UsageError(f"Its outputs have the type {unknown!r:.40}. Choose from: {', '.join(SCHEMA_TYPES)}.")
 
 
 class FlowGramConditionNode(FlowGramNode):
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
         self.operators: dict[str, str] = {}  # By port, in the order in which they are tried.
         self.values = {}
-        for row in draft.get("conditions", list[Json]):
+        for row in data.get("conditions", list[Json]):
             port = convert_or_raise(row.get("key"), str, "The key of a condition")
             where = f"condition {port:.60}"
             test = convert_or_raise(row.get("value") or {}, Json, f"Its {where}")
@@ -59,8 +39,10 @@ class FlowGramConditionNode(FlowGramNode):
             self.values[port] = _read_operands(test, where)
 
     def decide(self, inputs: Json) -> Json:
-        tests = ((port, inputs[port].get("left"), it, inputs[port].get("right")) for port, it in self.operators.items())
-        return {"outputs": {}, "branch": next((port for port, *test in tests if evaluate_condition(*test)), ELSE_PORT)}
+        for port, operator in self.operators.items():
+            if evaluate_condition(inputs[port].get("left"), operator, inputs[port].get("right")):
+                return {"outputs": {}, "branch": port}
+        return {"outputs": {}, "branch": ELSE_PORT}
 
 
 def _read_operands(test: Json, where: str) -> dict[str, FlowGramValue]:
@@ -68,33 +50,35 @@ def _read_operands(test: Json, where: str) -> dict[str, FlowGramValue]:
     if test["operator"] not in UNARY_OPERATORS:
         wanted = FlowGramSchema("array" if test["operator"] in ("in", "nin") else None)
         sides["right"] = read_value(test.get("right"), where, wanted)
-    if lacking := [side for side, value in sides.items() if value == NULL_CONSTANT]:
-        raise UsageError(f"Its {where} has nothing on the {lacking[0]}. Fill that in.")
+    if missing := [side for side, value in sides.items() if value == NULL_CONSTANT]:
+        raise UsageError(f"Its {where} has nothing on the {missing[0]}. Fill that in.")
     return sides
 
 
 class FlowGramVariableNode(FlowGramNode):
     """Each row declares an output of its own, or assigns to one that is there. All read what was there before."""
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
         self.declared: set[str] = set()
         self.targets: dict[str, FlowGramReference] = {}
         self.values = {}
-        for number, row in enumerate(draft.get("assign", list[Json]), 1):
+        for number, row in enumerate(data.get("assign", list[Json]), 1):
             where = f"row {number}"
             left = row.get("left")
             if row.get("operator") == "declare" and isinstance(left, str) and left:
-                self.declared.add(name := left)
+                name = left
+                self.declared.add(name)
             elif row.get("operator") == "assign" and isinstance(target := read_value(left, where), FlowGramReference):
                 if len(target.path) > MAX_NESTING:
                     raise UsageError(f"Its {where} assigns more than {MAX_NESTING} levels deep, which is the limit.")
-                self.targets[name := ".".join(target.path)] = target
+                name = ".".join(target.path)
+                self.targets[name] = target
             else:
                 raise UsageError(f'Its {where} must "declare" a name, or "assign" to a reference.')
             self.values[name] = read_value(row.get("right"), where)
 
-    def offers(self, output: str) -> bool:
+    def has_output(self, output: str) -> bool:
         return output in self.declared
 
     def decide(self, inputs: Json) -> Json:
@@ -105,11 +89,11 @@ class FlowGramVariableNode(FlowGramNode):
 class FlowGramLoopNode(FlowGramNode):
     """Its body is a block of the document."""
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        self.values = {"loopFor": read_value(draft.raw("loopFor"), "loopFor", FlowGramSchema("array"))}
-        self.collected = draft.fields("loopOutputs", "inputs")  # After each whole pass.
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        self.values = {"loopFor": read_value(data.raw("loopFor"), "loopFor", FlowGramSchema("array"))}
+        self.loop_outputs = data.fields("loopOutputs", "inputs")  # Read after each complete iteration.
         self.require("loopFor")
 
-    def offers(self, output: str) -> bool:
-        return output in self.collected
+    def has_output(self, output: str) -> bool:
+        return output in self.loop_outputs

@@ -62,33 +62,33 @@ _PARAMETERS = msgspec.json.schema_components([_Arguments])[1]["_Arguments"]
 
 
 class FlowGramHTTPNode(FlowGramNode):
-    gives = ("statusCode", "headers", "body")
-    acts = True
+    builtin_outputs = ("statusCode", "headers", "body")
+    is_action = True
 
-    def __init__(self, draft: FlowGramNodeData) -> None:
-        super().__init__(draft)
-        self._hosts = draft.hosts
-        self._patience = draft.get("timeout", _FlowGramTimeoutSettings, _FlowGramTimeoutSettings())
-        self._method = draft.get("api.method", str, "GET").upper()
+    def __init__(self, data: FlowGramNodeData) -> None:
+        super().__init__(data)
+        self._hosts = data.hosts
+        self._timeout_settings = data.get("timeout", _FlowGramTimeoutSettings, _FlowGramTimeoutSettings())
+        self._method = data.get("api.method", str, "GET").upper()
         if self._method not in get_args(HTTPMethodName):
             raise UsageError(f"Its method is {self._method!r:.40}. Choose from: {', '.join(get_args(HTTPMethodName))}.")
-        self._kind = "none" if self._method in ("GET", "HEAD") else draft.get("body.bodyType", str, "none")
+        self._body_type = "none" if self._method in ("GET", "HEAD") else data.get("body.bodyType", str, "none")
         self.values = {
             "method": FlowGramConstant(self._method),
-            "url": read_value(draft.raw("api.url"), "url", setting="url"),
-            "headers": _extract_keys(draft, "headers"),
-            "params": _extract_keys(draft, "params"),
-            "body": _read_body(draft, self._kind),
+            "url": read_value(data.raw("api.url"), "url", context="url"),
+            "headers": _extract_keys(data, "headers"),
+            "params": _extract_keys(data, "params"),
+            "body": _read_body(data, self._body_type),
         }
         self.require("url")
-        self._host_is_written = True
+        self._has_literal_host = True
         match self.values["url"]:
             case FlowGramConstant(url):
-                self._check(str(url))
+                self._check_host(str(url))
             case FlowGramTemplate([str(start), *_]) if origin := _ORIGIN.match(start):
-                self._check(origin[0])
+                self._check_host(origin[0])
             case _:
-                self._host_is_written = False
+                self._has_literal_host = False
 
     async def act(self, ctx: Context, inputs: Json, keys: NodeSecrets) -> Json:
         from tierline.capabilities.web.download import parse_web_url  # aiohttp is slow to import.
@@ -96,23 +96,24 @@ class FlowGramHTTPNode(FlowGramNode):
         params = {name: text for name, text in _stringify_fields(inputs["params"]).items() if text}
         url = parse_web_url(stringify(inputs.get("url"))).update_query(params)
         headers = _stringify_fields(inputs["headers"])
-        if keys and not (self._host_is_written or self._hosts.names(url)):
+        if keys and not (self._has_literal_host or self._hosts.names(url)):
             raise ToolError(
                 f"A value chose the host {url.host}, so its keys are not sent there. Have it listed by name."
             )
-        if self._kind in _MEDIA_TYPES and "content-type" not in map(str.lower, headers):
-            headers["Content-Type"] = _MEDIA_TYPES[self._kind]
-        arguments: Json = {"method": self._method, "url": str(url)} | ({"headers": headers} if headers else {})
-        if self._kind == "form-data":
+        if self._body_type in _MEDIA_TYPES and "content-type" not in map(str.lower, headers):
+            headers["Content-Type"] = _MEDIA_TYPES[self._body_type]
+        arguments: Json = {"method": self._method, "url": str(url)}
+        if headers:
+            arguments["headers"] = headers
+        if self._body_type == "form-data":
             arguments["form"] = _stringify_fields(inputs["body"])
-        elif self._kind != "none":
-            body = inputs.get("body")
-            arguments["body"] = (
-                urlencode(_stringify_fields(inputs["body"])) if self._kind == _URLENCODED else stringify(body)
-            )
+        elif self._body_type == _URLENCODED:
+            arguments["body"] = urlencode(_stringify_fields(inputs["body"]))
+        elif self._body_type != "none":
+            arguments["body"] = stringify(inputs.get("body"))
         return cast(Json, await ctx.call(ACTION_STEP_KEY, self._tool(keys, str(url.origin())), **arguments))
 
-    def _check(self, url: str) -> None:
+    def _check_host(self, url: str) -> None:
         from tierline.capabilities.web.download import parse_web_url
 
         if refusal := self._hosts.refusal(parse_web_url(url)):
@@ -128,19 +129,18 @@ class FlowGramHTTPNode(FlowGramNode):
             given = msgspec.convert(arguments, _Arguments)
             if (given.method == "GET") != reads:
                 raise ToolError("A GET and a write cannot be changed into each other.")
-            self._check(given.url)
+            self._check_host(given.url)
             url = parse_web_url(given.url)
-            ours = keys if str(url.origin()) == origin else {}  # An approver may have changed the URL.
-            headers = (given.headers or {}) | _restore_keys(given.headers or {}, "headers", ours)
+            sendable = keys if str(url.origin()) == origin else {}  # An approver may have changed the URL.
+            headers = (given.headers or {}) | _restore_keys(given.headers or {}, "headers", sendable)
             check_headers(headers)
-            url = url.update_query(_restore_keys(dict(url.query), "params", ours))
-            request = OutgoingHTTPRequest(
-                given.method, url, headers, given.body, given.form, self._patience.timeout / 1000
-            )
+            url = url.update_query(_restore_keys(dict(url.query), "params", sendable))
+            seconds = self._timeout_settings.timeout / 1000
+            request = OutgoingHTTPRequest(given.method, url, headers, given.body, given.form, seconds)
 
             async def run(ctx: Context) -> Any:
                 try:
-                    response = await send_request(request, self._hosts, self._patience.retry_times)
+                    response = await send_request(request, self._hosts, self._timeout_settings.retry_times)
                 except ToolError as error:
                     raise ToolError(_redact_keys(str(error), keys), outcome=error.outcome) from None
                 return map_text(response, lambda text: _redact_keys(text, keys))
@@ -152,28 +152,28 @@ class FlowGramHTTPNode(FlowGramNode):
         return Tool(spec, bind, "read" if reads else "write", timeout=None, labels=labels)
 
 
-def _read_body(draft: FlowGramNodeData, kind: str) -> FlowGramValue:
-    if kind in _FORM_BODY_PATHS:
-        return draft.fields(f"{_FORM_BODY_PATHS[kind]}Values", _FORM_BODY_PATHS[kind])
-    if kind not in ("none", *_MEDIA_TYPES):
+def _read_body(data: FlowGramNodeData, body_type: str) -> FlowGramValue:
+    if body_type in _FORM_BODY_PATHS:
+        return data.fields(f"{_FORM_BODY_PATHS[body_type]}Values", _FORM_BODY_PATHS[body_type])
+    if body_type not in ("none", *_MEDIA_TYPES):
         raise UsageError(
-            f"Its bodyType is {kind!r:.40}. Choose from: none, {', '.join(_MEDIA_TYPES | _FORM_BODY_PATHS)}."
+            f"Its bodyType is {body_type!r:.40}. Choose from: none, {', '.join(_MEDIA_TYPES | _FORM_BODY_PATHS)}."
         )
     # The interface has raw text in `rawText`, and FlowGram's own runtime looks for it in `json`.
-    places = {"none": [], "JSON": ["json"], "raw-text": ["rawText", "json"], "binary": ["binary"]}[kind]
-    raw = next(filter(None, (draft.raw(f"body.{place}") for place in places)), None)
-    body = read_value(raw, "body", setting="json" if kind == "JSON" else "text")
-    if kind == "JSON" and is_blank(body):
+    fields = {"none": [], "JSON": ["json"], "raw-text": ["rawText", "json"], "binary": ["binary"]}[body_type]
+    raw = next(filter(None, (data.raw(f"body.{field}") for field in fields)), None)
+    body = read_value(raw, "body", context="json" if body_type == "JSON" else "text")
+    if body_type == "JSON" and is_blank(body):
         raise UsageError('Its JSON body is empty. Fill that in, or choose the bodyType "none".')
     return body
 
 
-def _extract_keys(draft: FlowGramNodeData, group: str) -> dict[str, FlowGramValue]:
-    values = draft.fields(f"{group}Values", group)
+def _extract_keys(data: FlowGramNodeData, group: str) -> dict[str, FlowGramValue]:
+    values = data.fields(f"{group}Values", group)
     for name, value in values.items():
         named = name.lower().endswith("authorization") or is_secret_name(name, ambient=True)
         if named and isinstance(value, FlowGramConstant) and len(key := stringify(value.value)) >= SHORTEST_KEY:
-            values[name] = draft.withhold(f"{group}Values", name, key)
+            values[name] = data.extract_secret(f"{group}Values", name, key)
     return values
 
 
@@ -189,7 +189,8 @@ def _redact_keys(text: str, keys: NodeSecrets) -> str:
     """Servers quote the keys that they are sent, with or without the scheme."""
     for key in keys.values():
         for form in (key, key.rpartition(" ")[2], quote_plus(key), quote(key), quote_plus(key, safe="/:@?")):
-            text = text.replace(form, REDACTION_MARK) if len(form) >= SHORTEST_KEY else text
+            if len(form) >= SHORTEST_KEY:
+                text = text.replace(form, REDACTION_MARK)
     return text
 
 
