@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from tierline.core import events as e
+from tierline.core import legacy
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
 from tierline.foundation.stores import archive
 from tierline.orchestration.journal import verified_events
 
 _ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
-# Endings that the world brought about, and not the agent: the clock, prices, a server that was down.
+# Endings that the world brought about, and not the agent: the clock and prices.
 _EXTERNAL_CAUSES = ("seconds", "usd", "usd_per_day", "price")
-_SERVER_DOWN = "It is required: start it"
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
             while own and _may_be_from_cancel(own[-1]):
                 own.pop()
             ending = None
-        elif ending and (ending.cause in _EXTERNAL_CAUSES or _SERVER_DOWN in f"{ending.error}"):
+        elif ending and (ending.cause in _EXTERNAL_CAUSES or legacy.was_server_down(ending)):
             ending = None
         yield RecordedAttempt(start, origin, list(_defer_messages_to_delivery(own)), ending)
 
