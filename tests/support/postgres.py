@@ -50,6 +50,6 @@ def database():
 
 def disconnect(url):
     """Close this process's connections to a database, as before it is dropped."""
-    for database in list(_PostgresEventLoop.get().databases):
-        if database.address.url == url:
-            database.submit(database.close()).exception()
+    for pool in list(_PostgresEventLoop.get().pools):
+        if pool.address.url == url:
+            pool.submit(pool.close()).exception()

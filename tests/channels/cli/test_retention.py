@@ -41,7 +41,7 @@ async def ids(store):
 
 async def test_erasing_leaves_no_byte_of_the_content_and_earlier_heads_still_verify(store):
     opened = open_store(store)  # Kept open, as by a server, so that SQLite does not tidy up on closing.
-    with opened._access as db:
+    with opened._connection as db:
         db.execute("PRAGMA secure_delete = OFF")  # As in most builds.
     session = await waiting(opened, "s", sku=PRIVATE + " and more" * 2000)
     await session.send(PRIVATE)

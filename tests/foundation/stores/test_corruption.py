@@ -221,4 +221,4 @@ async def test_whatever_byte_of_the_file_is_damaged_only_a_store_error_is_raised
         ):
             with suppress(StoreError):
                 await operation
-        damaged._access.disconnect()
+        damaged._connection.disconnect()

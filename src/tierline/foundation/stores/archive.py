@@ -7,7 +7,6 @@ import codecs
 import os
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
@@ -49,8 +48,8 @@ class _ArchiveLine(msgspec.Struct, forbid_unknown_fields=True):
 def write_archive(session: str, records: Iterable[StoredRecord], file: BinaryIO) -> None:
     """Write a whole journal to a file that is open in binary mode. One that does not verify is refused."""
     records = list(records)
-    if flaw := first_defect(records):
-        raise StoreError(f"Event {flaw.seq} of session {session} {flaw.fate}, so an export of it would not verify.")
+    if defect := first_defect(records):
+        raise StoreError(f"Event {defect.seq} of session {session} {defect.fate}, so an export of it would not verify.")
     file.write(msgspec.json.encode(_ArchiveHeader(FORMAT, VERSION, session, len(records))) + b"\n")
     for r in records:
         payload = msgspec.Raw(r.payload or b"null")
@@ -67,8 +66,8 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[str, list[StoredRecord]]
             records = [_parse_record(path, number, line) for number, line in _read_lines(path, file)]
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    if flaw := first_defect(records):
-        raise _damaged_archive_error(path, f"event {flaw.seq} {flaw.fate}")
+    if defect := first_defect(records):
+        raise _damaged_archive_error(path, f"event {defect.seq} {defect.fate}")
     if len(records) != header.events:
         raise _damaged_archive_error(path, f"it ends at event {len(records)}, and its first line says {header.events}")
     if (named := session_id_of(records)) != header.session:
@@ -99,12 +98,16 @@ def _read_lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, numbered as the events that they should be."""
     size = 0
     number = 0
-    known = os.fstat(file.fileno()).st_size  # Nought for a pipe.
-    for line in iter(partial(file.readline, 1 if known > MAX_BYTES else MAX_BYTES + 1), b""):
-        if max(known, size := size + len(line)) > MAX_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20:,} MiB, which is the limit for one session.")
+    too_large = UsageError(f"{path} is larger than {MAX_BYTES >> 20:,} MiB, which is the limit for one session.")
+    if os.fstat(file.fileno()).st_size > MAX_BYTES:  # A pipe has no size, so the lines are counted too.
+        raise too_large
+    while line := file.readline(MAX_BYTES + 1):
+        size += len(line)
+        if size > MAX_BYTES:
+            raise too_large
         if line.strip():
-            yield (number := number + 1), line
+            number += 1
+            yield number, line
 
 
 def _parse_record(path: Path, number: int, text: bytes) -> StoredRecord:

@@ -31,5 +31,6 @@ def salvage_note(store: object, user: object, number: int, text: object, written
         time = None
     if time is None or not isinstance(text, str) or not isinstance(taint, str | None):
         warn_once(f"Note {number} of the user {user!r} in {store} is damaged. What can be read of it is used.")
-    source = taint if isinstance(taint, str | None) else coerce_to_text(taint) or "an unknown source"
-    return MemoryNote(number, coerce_to_text(text), time or EPOCH, source)
+    if not isinstance(taint, str | None):
+        taint = coerce_to_text(taint) or "an unknown source"
+    return MemoryNote(number, coerce_to_text(text), time or EPOCH, taint)

@@ -49,7 +49,8 @@ class InMemoryLedger:
             number = None
             if used + amount <= limit:
                 number = self._add(account, at, amount, settled=False)
-            elif entries and span.is_future(max(entries)):  # An empty entry starts the time for which those count.
+            elif entries and span.is_future(max(entries)):
+                # Entries from the future stop counting when this empty one leaves the span.
                 self._add(account, at, 0.0, settled=True)
             self._merge(account, span, list(filter(span.can_merge, entries)))
             return Reservation(number, used, oldest, pending)
@@ -105,7 +106,8 @@ class InMemoryNotes:
                 return number
             if len(owner.notes) >= MAX_NOTES:
                 raise notes_full_error()
-            number = owner.numbers[key] = len(owner.numbers) + 1
+            number = len(owner.numbers) + 1
+            owner.numbers[key] = number
             owner.notes[number] = MemoryNote(number, text, written, taint)
             return number
 
@@ -127,8 +129,8 @@ class InMemoryNotes:
 
     async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
         with self._lock:
-            kept = self._owners[user].vectors.items()
-            return {number: cosine(vector, other) for number, (made_by, other) in kept if made_by == recipe}
+            vectors = self._owners[user].vectors.items()
+            return {number: cosine(vector, other) for number, (its_recipe, other) in vectors if its_recipe == recipe}
 
     async def entries(self) -> Sequence[MemoryEntry]:
         with self._lock:
@@ -177,7 +179,8 @@ class InMemoryStore:
 
     async def release(self, lease: Lease) -> None:
         with self._lock:
-            if (found := self._find(lease.session)).epoch == lease.epoch:
+            found = self._find(lease.session)
+            if found.epoch == lease.epoch:
                 found.on_letter = None
 
     async def held(self, session: str) -> bool:
@@ -192,13 +195,13 @@ class InMemoryStore:
         summary: SessionSummary | None = None,
     ) -> None:
         with self._lock:
-            found = self._leased(lease)
+            found = self._require_lease(lease)
             found.records += records
             found.summary = summary or found.summary
             for number in taken:
                 del found.inbox[number]
         if records:
-            self._watchers.tell(lease.session, records[-1].seq)
+            self._watchers.notify(lease.session, records[-1].seq)
 
     async def sync(self) -> None:
         """There is no disk."""
@@ -229,7 +232,7 @@ class InMemoryStore:
         return self._watchers.watch(session, on_news)
 
     def announce(self, session: str, event: Event) -> None:
-        self._watchers.tell(session, event)
+        self._watchers.notify(session, event)
 
     async def summary(self, session: str) -> SessionSummary | None:
         return self._find(session).summary
@@ -251,26 +254,26 @@ class InMemoryStore:
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
         with self._lock:
-            kept = (id for id, found in self._sessions.items() if id > after and (found.records or found.summary))
-            return heapq.nsmallest(limit, kept)
+            ids = (id for id, found in self._sessions.items() if id > after and (found.records or found.summary))
+            return heapq.nsmallest(limit, ids)
 
     async def erase(self, lease: Lease, record: StoredRecord, summary: SessionSummary) -> None:
         with self._lock:
-            found = self._leased(lease)
+            found = self._require_lease(lease)
             found.records = [*map(StoredRecord.erased, found.records), record]
             found.inbox = {}
             found.summary = summary
-        self._watchers.tell(lease.session, record.seq)
+        self._watchers.notify(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
         with self._lock:
-            self._leased(lease)
+            self._require_lease(lease)
             del self._sessions[lease.session]
 
     async def reclaim(self) -> None:
         """There are no files."""
 
-    def _leased(self, lease: Lease) -> _InMemorySession:
+    def _require_lease(self, lease: Lease) -> _InMemorySession:
         found = self._find(lease.session)
         if found.epoch != lease.epoch or not found.on_letter:
             raise lease_lost_error(lease.session)

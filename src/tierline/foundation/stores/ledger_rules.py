@@ -2,8 +2,8 @@
 
 A wrong clock must lose no spending. An entry that has left the span is merged and kept, since the clock may come
 back to it. An entry from the future was really made no later than the next one of its account, so it counts until an
-entry with a higher number leaves the span. Postgres has the same rules in SQL, and one contract suite holds all
-stores to them.
+entry with a higher number leaves the span. Postgres has the same rules in SQL, and one suite of tests holds
+all stores to them.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ CLOCK_SLACK = 5.0  # Seconds that an entry may be ahead, and not be from the fut
 MERGE_AGE = 120.0  # Seconds. No rate looks that far back.
 MERGE_AFTER = 32  # Entries that could be merged. With no more than these, a day's spending stays quick to add up.
 KEPT_DAYS = 40  # Merged entries that an account keeps outside the span. They cover a month.
-LARGEST_VALID_VALUE = 1e15  # No sound time or amount is greater.
+LARGEST_VALID_VALUE = 1e15  # No valid time or amount is greater.
 
 
 class LedgerSpan(NamedTuple):
@@ -48,15 +48,11 @@ class LedgerSpan(NamedTuple):
 
 def salvage_ledger_entry(number: int, account: object, at: object, amount: object, settled: object) -> LedgerEntry:
     """An amount that cannot be read is nothing, and a time that cannot be read is in the far future."""
-    return LedgerEntry(
-        number,
-        coerce_to_text(account),
-        max(at, -LARGEST_VALID_VALUE)
-        if isinstance(at, float | int) and at <= LARGEST_VALID_VALUE
-        else LARGEST_VALID_VALUE,
-        amount if isinstance(amount, float | int) and 0 <= amount <= LARGEST_VALID_VALUE else 0.0,
-        bool(settled),
-    )
+    if not (isinstance(at, float | int) and at <= LARGEST_VALID_VALUE):
+        at = LARGEST_VALID_VALUE
+    if not (isinstance(amount, float | int) and 0 <= amount <= LARGEST_VALID_VALUE):
+        amount = 0.0
+    return LedgerEntry(number, coerce_to_text(account), max(at, -LARGEST_VALID_VALUE), amount, bool(settled))
 
 
 def warn_corrupt_ledger(store: object, account: str) -> None:

@@ -40,37 +40,35 @@ SummaryRows = dict[int, SummaryRow]  # By their keys in the table.
 class EventOutline(NamedTuple):
     type: Any
     at: Any
-    payload: Any  # Only of `TELLING_EVENTS`.
+    payload: Any  # Only of `SUMMARY_EVENTS`.
 
 
 def damaged_fields(row: SummaryRow) -> list[str]:
-    sound = (
-        isinstance(row.session, str),
-        isinstance(row.agent, str),
-        isinstance(row.goal, str),
-        isinstance(row.status, str) and row.status.isidentifier(),
-        isinstance(row.updated, datetime),
-        isinstance(row.owner, str | None),
-        isinstance(row.questions, int) and row.questions >= 0,
-        isinstance(row.due, datetime | None),
-    )
-    return (
-        [] if all(sound) else [field for field, is_sound in zip(SummaryRow._fields, sound, strict=True) if not is_sound]
-    )
+    validity = {
+        "session": isinstance(row.session, str),
+        "agent": isinstance(row.agent, str),
+        "goal": isinstance(row.goal, str),
+        "status": isinstance(row.status, str) and row.status.isidentifier(),
+        "updated": isinstance(row.updated, datetime),
+        "owner": isinstance(row.owner, str | None),
+        "questions": isinstance(row.questions, int) and row.questions >= 0,
+        "due": isinstance(row.due, datetime | None),
+    }
+    return [field for field, is_valid in validity.items() if not is_valid]
 
 
 async def select_summaries(
     store: object, select: Callable[[Collection[int]], Awaitable[SummaryRows]], repair: Callable[[int], Awaitable[None]]
 ) -> list[SessionSummary]:
-    """What `select` finds, once that is mended. It is given the keys of rows to leave out, since they could not be."""
+    """What `select` finds, once that is repaired. It is given the keys of the rows that are beyond repair."""
     tried: set[int] = set()
-    left_out: set[int] = set()
+    excluded: set[int] = set()
     while True:
-        rows = await select(left_out)
+        rows = await select(excluded)
         damaged = {key for key, row in rows.items() if damaged_fields(row)}
         if not damaged:
             return [SessionSummary(*row) for row in rows.values()]
-        left_out |= damaged & tried
+        excluded |= damaged & tried
         for key in damaged - tried:
             warn_corrupt_summary(store, rows[key].session, damaged_fields(rows[key]))
             with suppress(StoreError):
@@ -81,7 +79,7 @@ async def select_summaries(
 async def select_summary(
     store: object, select: Callable[[], Awaitable[SummaryRows]], repair: Callable[[int], Awaitable[None]]
 ) -> SessionSummary | None:
-    """One session's row. If it cannot be mended, that is an error: None would say that there is no such session."""
+    """One session's row. If it cannot be repaired, that is an error: None would say that there is no such session."""
     for key, row in (await select()).items():
         if not (fields := damaged_fields(row)):
             return SessionSummary(*row)
@@ -99,7 +97,7 @@ def warn_corrupt_summary(store: object, session: object, fields: Sequence[str]) 
 
 
 def rebuild_summary(row: SummaryRow, journal: Sequence[EventOutline]) -> SessionSummary:
-    """The row with a sound value in each damaged field. The session's next holder writes the exact ones."""
+    """The row with a valid value in each damaged field. The session's next holder writes the exact ones."""
     types = [event.type for event in journal]
     updated = row.updated if isinstance(row.updated, datetime) else _last_time(journal)
     naming = [event for event in journal if event.type in _NAMING_EVENTS]
@@ -125,16 +123,15 @@ def _last_time(journal: Sequence[EventOutline]) -> datetime:
 
 
 def _next_wake_time(journal: Sequence[EventOutline]) -> datetime | None:
-    """For a session that waits, and has heard nothing since: when its sleep ends or a question expires."""
+    """For a session that waits, and has no later event: when its sleep ends or a question expires."""
     if not journal or journal[-1].type != e.RunFinished.type or _status(journal) != "waiting":
         return None
     started = _last_time([event for event in journal if event.type == e.RunStarted.type])
     expiries = [_last_field_value([event], "expires") for event in journal if event.type == e.QuestionAsked.type]
+    wake_at = _last_field_value(journal[-1:], "wake_at")
     try:
-        alarms = [
-            datetime.fromisoformat(time) for time in (_last_field_value(journal[-1:], "wake_at"), *expiries) if time
-        ]
-        return min(alarm for alarm in alarms if alarm > started)
+        times = [datetime.fromisoformat(text) for text in (wake_at, *expiries) if text]
+        return min(time for time in times if time > started)
     except (TypeError, ValueError):
         return None
 

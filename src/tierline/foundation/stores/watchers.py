@@ -20,20 +20,20 @@ class SessionWatchers:
         return list(self._by_session)
 
     @asynccontextmanager
-    async def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AsyncIterator[None]:
+    async def watch(self, session: str, callback: Callable[[StoreNotification], None]) -> AsyncIterator[None]:
         with self._lock:
-            self._by_session[session] = (*self._by_session.get(session, ()), on_news)
+            self._by_session[session] = (*self._by_session.get(session, ()), callback)
         try:
             yield
         finally:
             with self._lock:
                 others = list(self._by_session[session])
-                others.remove(on_news)
+                others.remove(callback)
                 if others:
                     self._by_session[session] = tuple(others)
                 else:
                     del self._by_session[session]
 
-    def tell(self, session: str, news: StoreNotification) -> None:
-        for on_news in self._by_session.get(session, ()):
-            on_news(news)
+    def notify(self, session: str, notification: StoreNotification) -> None:
+        for callback in self._by_session.get(session, ()):
+            callback(notification)

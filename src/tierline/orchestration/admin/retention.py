@@ -1,4 +1,4 @@
-"""Erases, imports and prunes sessions. Each holds the session's lease, so none happens under a run or by halves."""
+"""Erases, imports and prunes sessions. Each holds the session's lease, so none meets a run or is left half done."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -44,13 +44,12 @@ async def erase_session(store: Store, session: str, *, by: str, reason: str) -> 
     if not await store.read(checked_session_id(session)):
         raise no_session_error(session)
     async with hold_lease(store, session) as lease:
-        _, records, fault = await check_journal(store, session)
-        if fault:  # Erasing would put some kinds of damage on the record as if they were its own.
-            raise StoreError(f"{fault} It can only be removed whole: tierline prune SESSION --status damaged")
+        _, records, failure = await check_journal(store, session)
+        if failure:  # Erasing would put some kinds of damage on the record as if they were its own.
+            raise StoreError(f"{failure} It can only be removed whole: tierline prune SESSION --status damaged")
         if not (event := erasure_event(records)):
-            record = _next_record(
-                records, e.SessionErased(session, reason, count_copied_events(records), costs_to_retain(records)), by
-            )
+            erasure = e.SessionErased(session, reason, count_copied_events(records), costs_to_retain(records))
+            record = _next_record(records, erasure, by)
             event = cast(e.SessionErased, to_event(record))
             await store.erase(lease, record, SessionSummary(session, "", "", "erased", event.at))
     await store.reclaim()
@@ -91,20 +90,20 @@ async def prune_sessions(
 ) -> AsyncIterator[PruneResult]:
     """Remove the sessions of these statuses whose last event came before a time, yielding each as it goes."""
 
-    def due(found: PruneResult) -> bool:
+    def should_prune(found: PruneResult) -> bool:
         return found.status in statuses and not (before and found.updated and found.updated >= before)
 
     async for checked in check_journals(store, named):
         session = checked.session
-        held = await store.held(checked.session)
-        if not due(found := _prune_candidate(checked, held)):
+        held = await store.held(session)
+        found = _prune_candidate(checked, held)
+        if not should_prune(found):
             continue
         if not dry_run:
             try:
                 async with hold_lease(store, session, force=held) as lease:
-                    if not due(
-                        found := _prune_candidate(await check_journal(store, session), held)
-                    ):  # It may have gone on since.
+                    found = _prune_candidate(await check_journal(store, session), held)  # It may have gone on since.
+                    if not should_prune(found):
                         continue
                     await store.remove(lease)
             except SessionBusyError:
@@ -115,8 +114,8 @@ async def prune_sessions(
 
 
 def _prune_candidate(checked: CheckedJournal, held: bool) -> PruneResult:
-    session, records, fault = checked
-    if fault:
+    session, records, failure = checked
+    if failure:
         return PruneResult(session, "running" if held else "damaged", None)
     last = next((record for record in reversed(records) if record.type.startswith("run.")), None)
     if held:

@@ -229,5 +229,5 @@ def test_a_script_runs_again_and_again_forks_and_exits_without_closing_anything(
 
 async def test_a_connection_still_books_after_its_prepared_statements_were_dropped(store):
     await store.ledger.book("usd", 1, limit=9, since=0, at=1)
-    await store._database.query("DEALLOCATE ALL")
+    await store._pool.query("DEALLOCATE ALL")
     assert (await store.ledger.book("usd", 1, limit=9, since=0, at=1)).used == 1

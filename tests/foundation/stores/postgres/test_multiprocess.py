@@ -110,7 +110,7 @@ async def test_bookings_from_two_processes_at_once_never_pass_the_limit(store, o
 
 
 async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_letter(store, other, monkeypatch):
-    rows, read, entered, release = store._database.rows, [], threading.Event(), threading.Event()
+    rows, read, entered, release = store._pool.rows, [], threading.Event(), threading.Event()
 
     async def late(query, values):
         read.append(found := await rows(query, values))
@@ -118,7 +118,7 @@ async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_let
         await asyncio.to_thread(release.wait)
         return found
 
-    monkeypatch.setattr(store._database, "rows", late)
+    monkeypatch.setattr(store._pool, "rows", late)
     early = asyncio.create_task(store.inbox("a"))
     await until(entered.is_set)
     a, b = await other.post("a", LETTER), await other.post("b", LETTER)

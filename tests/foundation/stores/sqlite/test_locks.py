@@ -166,7 +166,7 @@ async def test_commits_after_a_backup_of_the_folder_are_not_lost_when_another_pr
 
 @pytest.mark.slow
 async def test_a_backup_in_the_middle_of_a_transaction_lets_no_second_writer_in(store, process):
-    with process("writing = store._access.transaction(); writing.__enter__()", "back_up()"):
+    with process("writing = store._connection.transaction(); writing.__enter__()", "back_up()"):
         (posting,) = await waiting(store.post("s", LETTER))
     assert await posting == 1
 

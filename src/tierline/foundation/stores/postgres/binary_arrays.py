@@ -61,5 +61,8 @@ def bytea_array(items: Sequence[bytes | None]) -> BinaryArray:
 def _encode_array(element: int, items: Sequence[bytes | None]) -> BinaryArray:
     parts = [_HEAD.pack(1, None in items, element, len(items), 1)]  # One dimension, which counts from 1.
     for item in items:
-        parts += (_NULL,) if item is None else (_INT.pack(len(item)), item)
+        if item is None:
+            parts.append(_NULL)
+        else:
+            parts += (_INT.pack(len(item)), item)
     return BinaryArray(b"".join(parts))

@@ -1,7 +1,4 @@
-"""Reads many sessions' inboxes in one statement.
-
-It starts after its callers have asked, so none misses a message.
-"""
+"""Reads many sessions' inboxes in one statement. It starts after its callers have asked, so none misses a message."""
 
 import asyncio
 import threading
@@ -20,25 +17,28 @@ _SELECT = """
 class PostgresInboxReader:
     """Each run looks twice in every step, and nearly always finds nothing."""
 
-    def __init__(self, database: PostgresPool) -> None:
-        self._database = database
-        self._turn = asyncio.Lock()
+    def __init__(self, pool: PostgresPool) -> None:
+        self._pool = pool
+        self._reading = asyncio.Lock()
         self._lock = threading.Lock()
         self._next: tuple[set[bytes], Future[_MessagesBySession]] | None = None  # The statement that has not begun.
 
     async def read(self, session: str) -> dict[int, InboxMessage]:
+        name = encode_text(session)
         with self._lock:
-            if not self._next or self._next[1].done():  # Closing the database ends one that has not begun.
-                self._next = (names := set[bytes]()), self._database.submit(self._read(names))
-            names, found = self._next
-            names.add(name := encode_text(session))
-        return dict((await asyncio.wrap_future(found)).get(name, {}))
+            if not self._next or self._next[1].done():  # Closing the pool ends one that has not begun.
+                names: set[bytes] = set()
+                self._next = (names, self._pool.submit(self._read(names)))
+            names, statement = self._next
+            names.add(name)
+        inboxes = await asyncio.wrap_future(statement)
+        return dict(inboxes.get(name, {}))
 
     async def _read(self, names: set[bytes]) -> _MessagesBySession:
-        async with self._turn:
+        async with self._reading:
             with self._lock:
                 self._next = None
-            rows = await self._database.rows(_SELECT, {"names": bytea_array(list(names))})
+            rows = await self._pool.rows(_SELECT, {"names": bytea_array(list(names))})
         found: _MessagesBySession = {}
         for name, number, type, version, actor, payload in rows:
             found.setdefault(name, {})[number] = InboxMessage(type, version, decode_text(actor), payload)

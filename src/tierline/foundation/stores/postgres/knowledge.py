@@ -23,6 +23,7 @@ from tierline.foundation.stores.postgres.pool import (
     connection_timeout,
     decode_text,
     encode_text,
+    fetch_rows,
     vector_text,
 )
 from tierline.foundation.stores.postgres.url import PostgresURL
@@ -41,8 +42,7 @@ _TABLES = f"""
     CREATE TABLE {INDEX_SCHEMA}.documents (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
         folder text NOT NULL REFERENCES {INDEX_SCHEMA}.folders ON DELETE CASCADE, key text NOT NULL,
-            source bytea NOT NULL,
-        kind text NOT NULL, modified float8 NOT NULL, stamp text NOT NULL, digest text NOT NULL,
+        source bytea NOT NULL, kind text NOT NULL, modified float8 NOT NULL, stamp text NOT NULL, digest text NOT NULL,
         problem bytea NOT NULL, UNIQUE (folder, key));
     CREATE TABLE {INDEX_SCHEMA}.chunks (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -73,8 +73,8 @@ _PASSAGES = (
 )
 # BM25, as SQLite's index has it. Postgres's own ranking does not know which words are rare.
 _KEYWORD_SEARCH = f"""
-    WITH terms AS (SELECT DISTINCT (ts_lexize('{INDEX_SCHEMA}.stem',
-        word))[1] AS term FROM unnest(%(words)s::text[]) word),
+    WITH terms AS (
+        SELECT DISTINCT (ts_lexize('{INDEX_SCHEMA}.stem', word))[1] AS term FROM unnest(%(words)s::text[]) word),
     whole AS (SELECT count(*)::float8 AS total, avg(length)::float8 AS mean FROM {_CHUNKS}),
     found AS MATERIALIZED (
         SELECT id, document, length, term, cardinality(array_positions(words, term))::float8 AS times
@@ -103,8 +103,8 @@ class PostgresKnowledgeIndex:
         self._reset()
 
     def _reset(self) -> None:
-        self._database = PostgresPool(self.address, partial(_create_index_schema, self.address))
-        weakref.finalize(self, self._database.discard).atexit = False
+        self._pool = PostgresPool(self.address, partial(_create_index_schema, self.address))
+        weakref.finalize(self, self._pool.discard).atexit = False
 
     async def prepare(self, recipe: str) -> None:
         self._recipe = encode_text(recipe)
@@ -119,8 +119,8 @@ class PostgresKnowledgeIndex:
         query = f"SELECT key, source, kind, modified, stamp, digest, problem FROM {INDEX_SCHEMA}.documents"
         rows = await self._read(f"{query} WHERE folder = %(folder)s")
         return [
-            KnowledgeDocument(row[0], decode_text(row[1]), row[2], row[3], row[4], row[5], decode_text(row[6]))
-            for row in rows
+            KnowledgeDocument(key, decode_text(source), kind, modified, stamp, digest, decode_text(problem))
+            for key, source, kind, modified, stamp, digest, problem in rows
         ]
 
     async def chunks(self, key: str) -> Sequence[KnowledgeChunk]:
@@ -133,14 +133,12 @@ class PostgresKnowledgeIndex:
 
     async def put(self, document: KnowledgeDocument, chunks: Sequence[KnowledgeChunk] | None) -> None:
         listed = chunks or ()
-        starts = range(0, len(listed), INSERT_BATCH_SIZE)
-        batches = await run_in_thread(
-            lambda: [_chunk_columns(document, listed[at : at + INSERT_BATCH_SIZE]) for at in starts]
-        )
+        slices = [listed[start : start + INSERT_BATCH_SIZE] for start in range(0, len(listed), INSERT_BATCH_SIZE)]
+        batches = await run_in_thread(lambda: [_chunk_columns(document, some) for some in slices])
         values = asdict(document) | {"source": encode_text(document.source), "problem": encode_text(document.problem)}
 
         async def write(run: QueryRunner) -> None:
-            await self._check(run, "FOR SHARE")
+            await self._check_recipe(run, "FOR SHARE")
             ((id,),) = await run(_PUT, **values)
             if chunks is not None:
                 await run(f"DELETE FROM {INDEX_SCHEMA}.chunks WHERE document = %(id)s", id=id)
@@ -151,10 +149,9 @@ class PostgresKnowledgeIndex:
 
     async def remove(self, keys: Collection[str]) -> None:
         async def write(run: QueryRunner) -> None:
-            await self._check(run, "FOR SHARE")
-            await run(
-                f"DELETE FROM {INDEX_SCHEMA}.documents WHERE folder = %(folder)s AND key = ANY (%(keys)s)", keys=[*keys]
-            )
+            await self._check_recipe(run, "FOR SHARE")
+            query = f"DELETE FROM {INDEX_SCHEMA}.documents WHERE folder = %(folder)s AND key = ANY (%(keys)s)"
+            await run(query, keys=list(keys))
 
         await self._transaction(write)
 
@@ -166,8 +163,8 @@ class PostgresKnowledgeIndex:
         return await self._passages(_VECTOR_SEARCH, where, limit, vector=vector_text(vector))
 
     async def _passages(self, query: str, where: KnowledgeFilter, limit: int, **values: object) -> list[Passage]:
-        admitted = {"under": encode_text(f"{where.under}/"), "kinds": list(where.kinds), "after": where.modified_after}
-        rows = await self._read(query, limit=limit, **admitted, **values)
+        filters = {"under": encode_text(f"{where.under}/"), "kinds": list(where.kinds), "after": where.modified_after}
+        rows = await self._read(query, limit=limit, **filters, **values)
         return [
             Passage(decode_text(source), decode_text(place), decode_text(words), score)
             for source, place, words, score in rows
@@ -176,15 +173,14 @@ class PostgresKnowledgeIndex:
     async def _read(self, query: str, **values: object) -> list[PostgresRow]:
         async def read(run: QueryRunner) -> list[PostgresRow]:
             await run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-            await self._check(run, "")
+            await self._check_recipe(run, "")
             return await run(query, **values)
 
         return await self._transaction(read)
 
-    async def _check(self, run: QueryRunner, lock: str) -> None:
-        if not await run(
-            f"SELECT 1 FROM {INDEX_SCHEMA}.folders WHERE folder = %(folder)s AND recipe = %(recipe)s {lock}"
-        ):
+    async def _check_recipe(self, run: QueryRunner, lock: str) -> None:
+        query = f"SELECT 1 FROM {INDEX_SCHEMA}.folders WHERE folder = %(folder)s AND recipe = %(recipe)s {lock}"
+        if not await run(query):
             raise StoreError(
                 f"The index in {self.address} was deleted, or made again with another embedder or masking, while it "
                 "was in use. Try again. To use both settings at once, give each its own database."
@@ -192,18 +188,17 @@ class PostgresKnowledgeIndex:
 
     async def _transaction(self, work: Callable[[QueryRunner], Awaitable[T]]) -> T:
         async def run(db: PostgresConnection, query: str, **values: object) -> list[PostgresRow]:
-            given = values | {"folder": self._folder, "recipe": self._recipe}
+            parameters = values | {"folder": self._folder, "recipe": self._recipe}
             with connection_timeout(db):  # Unprepared, since the best plan depends on the filter.
-                cursor = await db.execute(query, given, binary=True, prepare=False)
-                return await cursor.fetchall() if cursor.rownumber is not None else []
+                return await fetch_rows(await db.execute(query, parameters, binary=True, prepare=False))
 
         async def attempt(db: PostgresConnection) -> T:
             async with db.transaction():
                 return await work(partial(run, db))
 
-        if self._database.inherited:
+        if self._pool.inherited:
             self._reset()
-        return await self._database.call(self._database.using(attempt))
+        return await self._pool.run(attempt)
 
 
 async def _create_index_schema(address: PostgresURL, db: PostgresConnection) -> None:
@@ -219,11 +214,10 @@ async def _create_index_schema(address: PostgresURL, db: PostgresConnection) -> 
 
 
 def _chunk_columns(document: KnowledgeDocument, chunks: Sequence[KnowledgeChunk]) -> dict[str, Any]:
+    texts = (indexable_text(f"{document.source} {chunk.place} {chunk.text}") for chunk in chunks)
     return {
         "vectors": [vector_text(chunk.vector) if len(chunk.vector) else None for chunk in chunks],
-        "words": [
-            " ".join(_normalize_words(indexable_text(f"{document.source} {one.place} {one.text}"))) for one in chunks
-        ],
+        "words": [" ".join(_normalize_words(text)) for text in texts],
         "places": [encode_text(chunk.place) for chunk in chunks],
         "texts": [encode_text(chunk.text) for chunk in chunks],
     }
@@ -232,6 +226,6 @@ def _chunk_columns(document: KnowledgeDocument, chunks: Sequence[KnowledgeChunk]
 def _normalize_words(words: str) -> list[str]:
     """Without case, and without the accents of Latin letters."""
     if not words.isascii():
-        apart = unicodedata.normalize("NFD", words)
-        words = "".join(mark for mark in apart if not "\u0300" <= mark <= "\u036f")
+        decomposed = unicodedata.normalize("NFD", words)
+        words = "".join(mark for mark in decomposed if not "\u0300" <= mark <= "\u036f")
     return [word[:MAX_WORD] for word in words.lower().split()]

@@ -31,6 +31,7 @@ from tierline.foundation.stores.postgres.pool import (
     connection_timeout,
     decode_text,
     encode_text,
+    fetch_rows,
 )
 
 INSERT_BATCH_SIZE = 1000
@@ -94,7 +95,7 @@ _prepared_connections = weakref.WeakSet[PostgresConnection]()
 
 @dataclass(frozen=True)
 class PostgresLedger:
-    _database: PostgresPool
+    _pool: PostgresPool
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
         values = {
@@ -105,35 +106,35 @@ class PostgresLedger:
             "amount": amount,
             "limit": limit,
         }
-        (row,) = await self._locked("tierline_book", values)
+        (row,) = await self._execute_locked("tierline_book", values)
         number, used, oldest, pending, mergeable, damaged = row
         if damaged:
-            warn_corrupt_ledger(self._database.address, account)
+            warn_corrupt_ledger(self._pool.address, account)
         if mergeable > MERGE_AFTER:
             with suppress(StoreError):  # The booking stands, and the next one merges.
-                await self._locked("tierline_merge", values)
+                await self._execute_locked("tierline_merge", values)
         return Reservation(number, used, oldest, bool(pending))
 
     async def settle(self, number: int, amount: float) -> None:
-        await self._database.query(
+        await self._pool.query(
             "UPDATE tierline.ledger SET amount = %(amount)s, settled = true WHERE number = %(number)s AND key NOTNULL",
             amount=amount,
             number=number,
         )
 
     async def entries(self) -> list[LedgerEntry]:
-        rows = await self._database.query("SELECT number, account, at, amount, settled FROM tierline.ledger ORDER BY 1")
+        rows = await self._pool.query("SELECT number, account, at, amount, settled FROM tierline.ledger ORDER BY 1")
         return [salvage_ledger_entry(number, decode_text(account), *rest) for number, account, *rest in rows]
 
     async def enter(self, entries: Sequence[LedgerEntry]) -> None:
         for start in range(0, len(entries), INSERT_BATCH_SIZE):
             _, accounts, at, amount, settled = map(list, zip(*entries[start : start + INSERT_BATCH_SIZE], strict=True))
             account = list(map(encode_text, accounts))
-            await self._database.query(
+            await self._pool.query(
                 _IMPORT_ENTRIES, key=uuid.uuid4(), account=account, at=at, amount=amount, settled=settled
             )
 
-    async def _locked(self, statement: str, values: dict[str, object]) -> list[PostgresRow]:
+    async def _execute_locked(self, statement: str, values: dict[str, object]) -> list[PostgresRow]:
         """Run a prepared statement under the account's lock.
 
         Both go in one message, so a client that freezes holds no lock. They are two statements, so the second sees
@@ -153,6 +154,6 @@ class PostgresLedger:
                     await cursor.execute(_PREPARE)
                     await cursor.execute(query, values)
                 cursor.nextset()
-                return await cursor.fetchall() if cursor.rownumber is not None else []
+                return await fetch_rows(cursor)
 
-        return await self._database.call(self._database.using(attempt))
+        return await self._pool.run(attempt)

@@ -29,16 +29,16 @@ from tierline.foundation.stores.postgres.pool import (
 )
 from tierline.foundation.stores.watchers import SessionWatchers
 
-HEARTBEAT_SECONDS = 1.0  # Seconds. After six without one, the schema's `alive` gives the process up.
-HEARTBEAT_TIMEOUT = 6.0  # Seconds without an answer to a beat, after which the line is made again.
+HEARTBEAT_SECONDS = 1.0  # After six seconds without one, the schema's `alive` gives the process up.
+HEARTBEAT_TIMEOUT = 6.0  # Seconds without an answer to a heartbeat, after which the listener reconnects.
 INBOX_CHANNEL = "tierline_letters"
 
 log = logging.getLogger("tierline")
 
-# A lost beat costs nothing, so none waits for the disk.
+# A lost heartbeat costs nothing, so none waits for the disk.
 _OPEN = f"""
-    SET synchronous_commit = off; SET idle_session_timeout = '30s'; LISTEN {INBOX_CHANNEL};
-        LISTEN {notifications.CHANNEL};
+    SET synchronous_commit = off; SET idle_session_timeout = '30s';
+    LISTEN {INBOX_CHANNEL}; LISTEN {notifications.CHANNEL};
     DELETE FROM tierline.holders WHERE token IN (
         SELECT token FROM tierline.holders WHERE beat < now() - interval '1 hour' FOR UPDATE SKIP LOCKED)"""
 _HEARTBEAT = """
@@ -52,7 +52,7 @@ _HEARTBEAT = """
 
 _RELEASE = "UPDATE tierline.sessions SET holder = NULL, claim = NULL WHERE name = %(name)s AND claim = %(claim)s"
 # A promoted standby has none of the old primary's connections, so `alive` would give every holder up at once. Those
-# who were beating at the end get one beat more, in the name of a process of the server's own.
+# that were alive at the end get one more heartbeat, in the name of a process of the server's own.
 _FAILOVER_GRACE = """
     UPDATE tierline.holders SET beat = clock_timestamp(),
         backend = coalesce((SELECT min(pid) FROM pg_stat_activity WHERE datid ISNULL), pg_backend_pid())
@@ -69,56 +69,58 @@ async def keep_leases_through_failover(db: PostgresConnection) -> None:
 
 
 class PostgresListener:
-    def __init__(self, database: PostgresPool) -> None:
-        self.database = database
+    def __init__(self, pool: PostgresPool) -> None:
+        self.pool = pool
         self.token = secrets.randbits(63)
         self.watchers = SessionWatchers()
-        self.sender = notifications.NotificationSender(database, self.token, self.watchers)
-        self.inboxes = PostgresInboxReader(database)
+        self.sender = notifications.NotificationSender(pool, self.token, self.watchers)
+        self.inboxes = PostgresInboxReader(pool)
         self.holders: dict[Lease, Callable[[], None]] = {}
         self.claims: set[uuid.UUID] = set()  # Of the leases that are held or being asked for.
-        self._receiver = notifications.NotificationReceiver(self.token, self.watchers, self._tell)
-        self._heads: dict[str, int] = {}  # At the last beat.
-        self._told: dict[str, int] = {}
+        self._receiver = notifications.NotificationReceiver(self.token, self.watchers, self._notify)
+        self._heads: dict[str, int] = {}  # Each watched session's last `seq`, at the last heartbeat.
+        self._notified: dict[str, int] = {}  # The last `seq` that its watchers were given.
         self._opening: Future[None] | None = None
         self._lock = Lock()
 
     async def open(self) -> None:
-        """From its first success on, the line is kept up."""
+        """From its first success on, the connection is kept open."""
         with self._lock:
             opening = self._opening
             if not opening or (opening.done() and opening.exception()):
-                opening = self._opening = self.database.submit(self._open())
+                opening = self.pool.submit(self._open())
+                self._opening = opening
         await asyncio.wrap_future(opening)
 
-    def let_go(self, name: bytes, claim: uuid.UUID) -> Future[list[PostgresRow]]:
+    def release_claim(self, name: bytes, claim: uuid.UUID) -> Future[list[PostgresRow]]:
         """End a claim on a session. That is tried until it is written."""
         self.claims.discard(claim)
-        return self.database.submit(self.database.rows(_RELEASE, {"name": name, "claim": claim}, patience=math.inf))
+        return self.pool.submit(self.pool.rows(_RELEASE, {"name": name, "claim": claim}, timeout=math.inf))
 
     async def _open(self) -> None:
-        self.database.submit(self._keep(await self.database.patiently(self._connect)))
+        db = await self.pool.with_retries(self._connect)
+        self.pool.submit(self._stay_connected(db))
 
     async def _connect(self) -> PostgresConnection:
-        db = await self.database.connect()
+        db = await self.pool.connect()
         try:
             with connection_timeout(db):
                 await db.execute(_OPEN)
-            await self._beat(db)
+            await self._heartbeat(db)
         except BaseException:
             await db.close()
             raise
         return db
 
-    async def _keep(self, db: PostgresConnection) -> None:
+    async def _stay_connected(self, db: PostgresConnection) -> None:
         try:
             while True:
                 with suppress(psycopg.Error, StoreError):  # The holders will meet the error themselves.
                     if db.closed:
                         db = await self._connect()
                         self._catch_up()
-                        await self.database.retire_connections()  # They may still lead to a former primary.
-                        self.database.submit(self._repeat_lost_releases())
+                        await self.pool.retire_connections()  # They may still lead to a former primary.
+                        self.pool.submit(self._repeat_lost_releases())
                     await self._listen(db)
                 await db.close()
                 await asyncio.sleep(RETRY_DELAY)
@@ -129,44 +131,46 @@ class PostgresListener:
     async def _repeat_lost_releases(self) -> None:
         """A standby that was behind when it was promoted has leases which this process has ended."""
         query = "SELECT name, claim FROM tierline.sessions WHERE holder = %(us)s"
-        for name, claim in await self.database.rows(query, {"us": self.token}, patience=math.inf):
+        for name, claim in await self.pool.rows(query, {"us": self.token}, timeout=math.inf):
             if claim not in self.claims:
-                self.let_go(name, claim)
+                self.release_claim(name, claim)
 
     async def _listen(self, db: PostgresConnection) -> None:
         while True:
             async with aclosing(db.notifies(timeout=HEARTBEAT_SECONDS)) as notices:
                 async for notice in notices:
                     if notice.channel == INBOX_CHANNEL:
-                        self._ring({notice.payload})
+                        self._wake_holders({notice.payload})
                     else:
-                        self._receiver.hear(notice.payload)
-            self._catch_up()  # A beat late, so that a `seq` does not overtake the text that came before it.
-            await self._beat(db)
+                        self._receiver.receive(notice.payload)
+            self._catch_up()  # A heartbeat late, so that a `seq` does not overtake the text that came before it.
+            await self._heartbeat(db)
 
-    async def _beat(self, db: PostgresConnection) -> None:
+    async def _heartbeat(self, db: PostgresConnection) -> None:
         held = [encode_text(lease.session) for lease in list(self.holders)]
-        followed = list(map(encode_text, self.watchers.sessions))
+        watched = list(map(encode_text, self.watchers.sessions))
         with connection_timeout(db, HEARTBEAT_TIMEOUT):
-            rows = await (await db.execute(_HEARTBEAT, [self.token, held, followed])).fetchall()
-        self._ring({_digest(name) for name, head in rows if head is None})
+            rows = await (await db.execute(_HEARTBEAT, [self.token, held, watched])).fetchall()
+        self._wake_holders({_digest(name) for name, head in rows if head is None})
         self._heads = {decode_text(name): head for name, head in rows if head is not None}
-        self._told = {name: min(head, self._told.get(name, 0)) for name, head in self._heads.items()}
+        self._notified = {name: min(head, self._notified.get(name, 0)) for name, head in self._heads.items()}
 
     def _catch_up(self) -> None:
         for session, head in self._heads.items():
-            if head > self._told.get(session, 0):
-                self._tell(session, head)
+            if head > self._notified.get(session, 0):
+                self._notify(session, head)
 
-    def _tell(self, session: str, heard: StoreNotification) -> None:
-        if isinstance(heard, int):
-            self._told[session] = heard
-        _call_safely(lambda: self.watchers.tell(session, heard))
+    def _notify(self, session: str, notification: StoreNotification) -> None:
+        if isinstance(notification, int):
+            self._notified[session] = notification
+        _call_safely(lambda: self.watchers.notify(session, notification))
 
-    def _ring(self, digests: set[str]) -> None:
-        for lease, on_letter in self.holders.copy().items() if digests else ():
+    def _wake_holders(self, digests: set[str]) -> None:
+        if not digests:
+            return
+        for lease, on_message in self.holders.copy().items():
             if _digest(encode_text(lease.session)) in digests:
-                _call_safely(on_letter)
+                _call_safely(on_message)
 
 
 def _digest(name: bytes) -> str:
@@ -174,7 +178,7 @@ def _digest(name: bytes) -> str:
 
 
 def _call_safely(callback: Callable[[], None]) -> None:
-    """Every lease of the process hangs on this line, so no listener may break it."""
+    """Every lease of the process depends on this connection, so no callback may break it."""
     try:
         callback()
     except Exception as error:

@@ -22,10 +22,10 @@ _USER_PREFIX = b"user "
 
 @dataclass(frozen=True)
 class PostgresMemoryStore:
-    _database: PostgresPool
+    _pool: PostgresPool
 
     async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
-        ((number,),) = await self._database.query(
+        ((number,),) = await self._pool.query(
             "SELECT tierline.note(%(owner)s, %(key)s, %(written)s, %(text)s, %(taint)s, %(most)s)",
             owner=_owner_key(user),
             key=encode_text(key),
@@ -39,7 +39,7 @@ class PostgresMemoryStore:
         return int(number)
 
     async def read(self, user: str | None) -> Sequence[MemoryNote]:
-        rows = await self._database.query(
+        rows = await self._pool.query(
             "SELECT number, text, written, taint FROM tierline.notes WHERE owner = %(owner)s AND text NOTNULL "
             "ORDER BY number DESC",
             owner=_owner_key(user),
@@ -53,11 +53,11 @@ class PostgresMemoryStore:
             "UPDATE tierline.notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
             "WHERE owner = %(owner)s AND number = %(number)s RETURNING 1"
         )
-        return bool(await self._database.query(erase, owner=_owner_key(user), number=number))
+        return bool(await self._pool.query(erase, owner=_owner_key(user), number=number))
 
     async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
         await self._require_pgvector()
-        await self._database.query(
+        await self._pool.query(
             "UPDATE tierline.notes SET recipe = %(recipe)s, embedding = given.embedding::vector::real[] "
             "FROM unnest(%(numbers)s::bigint[], %(vectors)b::text[]) AS given (number, embedding) "
             "WHERE owner = %(owner)s AND notes.number = given.number AND text NOTNULL",
@@ -69,7 +69,7 @@ class PostgresMemoryStore:
 
     async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
         await self._require_pgvector()
-        rows = await self._database.query(
+        rows = await self._pool.query(
             "SELECT number, -(embedding::vector <#> (SELECT %(vector)s::vector)) FROM tierline.notes "
             "WHERE owner = %(owner)s AND recipe = %(recipe)s AND array_dims(embedding) = %(dimensions)s "
             "AND 2 >= ALL (embedding) AND -2 <= ALL (embedding)",  # A damaged vector counts as none, and is made again.
@@ -80,25 +80,25 @@ class PostgresMemoryStore:
         )
         return dict(rows)
 
-    async def _require_pgvector(self) -> None:
-        async def require(db: PostgresConnection) -> None:
-            with connection_timeout(db):
-                await schema.require_pgvector(self._database.address, db, "Recall by meaning")
-
-        await self._database.call(self._database.using(require))
-
     async def entries(self) -> list[MemoryEntry]:
         query = "SELECT owner, key, number, text, written, taint FROM tierline.notes ORDER BY owner, number"
         entries = []
-        for owner, key, number, text, written, taint in await self._database.query(query):
+        for owner, key, number, text, written, taint in await self._pool.query(query):
             user = decode_text(owner[len(_USER_PREFIX) :]) if owner else None
             note = None if text is None else self._note(user, number, text, written, taint)
             entries.append(MemoryEntry(user, decode_text(key), note))
         return entries
 
+    async def _require_pgvector(self) -> None:
+        async def require(db: PostgresConnection) -> None:
+            with connection_timeout(db):
+                await schema.require_pgvector(self._pool.address, db, "Recall by meaning")
+
+        await self._pool.run(require)
+
     def _note(self, user: str | None, number: int, text: bytes, written: str | None, taint: bytes | None) -> MemoryNote:
         source = None if taint is None else decode_text(taint)
-        return salvage_note(self._database.address, user, number, decode_text(text), written, source)
+        return salvage_note(self._pool.address, user, number, decode_text(text), written, source)
 
 
 def _owner_key(user: str | None) -> bytes:

@@ -1,6 +1,6 @@
 """Sends live events and new `seq`s to watchers in other processes through NOTIFY, in order and without gaps.
 
-Each piece of text has its place in a stream, which is one path under one lease. A watcher is given only the piece
+Each piece of text has its position in a stream, which is one path under one lease. A watcher is given only the piece
 that comes next for it, so after a loss, or if it came late, it gets no more of that stream. Appends do not notify by
 themselves, because transactions that notify commit one at a time, each waiting for the disk.
 """
@@ -22,10 +22,10 @@ from tierline.foundation.stores.postgres.pool import PostgresPool
 from tierline.foundation.stores.watchers import SessionWatchers
 
 CHANNEL = "tierline_news"
-PART_CHARACTERS = 7900  # Characters. A notification must be shorter than 8000 bytes.
-MAX_WAITING = 4_000_000  # Bytes of news that has not been sent. More is dropped.
+PART_CHARACTERS = 7900  # A notification must be shorter than 8000 bytes.
+MAX_WAITING = 4_000_000  # Bytes that have not been sent. More is dropped.
 MAX_STREAMS = 10_000  # The latest are remembered.
-BATCH_INTERVAL = 0.02  # Seconds between batches.
+BATCH_INTERVAL = 0.02  # Seconds.
 
 _TEXT_EVENTS = (e.TextDelta, e.ReasoningDelta, e.TextReset)
 _EVENT_CLASSES = {kind.type: kind for kind in e.Event.__subclasses__() if kind.__module__ == e.__name__}
@@ -37,7 +37,7 @@ _SEND = f"""
 class _StreamPiece(e.Event, frozen=True):
     event: e.Event
     stream: int
-    place: int
+    position: int
 
 
 class _NotificationItem(msgspec.Struct, array_like=True):
@@ -45,29 +45,29 @@ class _NotificationItem(msgspec.Struct, array_like=True):
     type: str  # Empty for a `seq`.
     body: bytes
     stream: int = 0
-    place: int = 0
+    position: int = 0
 
 
-def drop_after_gap(on_news: Callable[[StoreNotification], None]) -> Callable[[StoreNotification], None]:
+def drop_after_gap(callback: Callable[[StoreNotification], None]) -> Callable[[StoreNotification], None]:
     expected: OrderedDict[int, int] = OrderedDict()
 
-    def hear(news: StoreNotification) -> None:
-        if not isinstance(news, _StreamPiece):
-            on_news(news)
-        elif expected.get(news.stream, 0) == news.place:
-            expected[news.stream] = news.place + 1
+    def receive(notification: StoreNotification) -> None:
+        if not isinstance(notification, _StreamPiece):
+            callback(notification)
+        elif expected.get(notification.stream, 0) == notification.position:
+            expected[notification.stream] = notification.position + 1
             if len(expected) > MAX_STREAMS:
                 expected.popitem(last=False)
-            on_news(news.event)
+            callback(notification.event)
 
-    return hear
+    return receive
 
 
 class NotificationSender:
-    """Tells this process's watchers at once, and the others' in the next batch."""
+    """Notifies this process's watchers at once, and the others' in the next batch."""
 
-    def __init__(self, database: PostgresPool, token: int, watchers: SessionWatchers) -> None:
-        self._database = database
+    def __init__(self, pool: PostgresPool, token: int, watchers: SessionWatchers) -> None:
+        self._pool = pool
         self._token = token
         self._watchers = watchers
         self._streams: OrderedDict[tuple[str, int, str], tuple[int, int]] = OrderedDict()
@@ -75,25 +75,27 @@ class NotificationSender:
         self._sending = False
         self._lock = threading.Lock()
 
-    def reached(self, session: str, seq: int) -> None:
-        self._add(_NotificationItem(session, "", b"%d" % seq))
-        self._watchers.tell(session, seq)
+    def announce_seq(self, session: str, seq: int) -> None:
+        self._enqueue(_NotificationItem(session, "", b"%d" % seq))
+        self._watchers.notify(session, seq)
 
     def announce(self, session: str, epoch: int, event: e.Event) -> None:
-        stream, place = self._next((session, epoch, event.path)) if isinstance(event, _TEXT_EVENTS) else (0, 0)
+        stream, position = (
+            self._next_position((session, epoch, event.path)) if isinstance(event, _TEXT_EVENTS) else (0, 0)
+        )
         with suppress(UnicodeEncodeError):
-            self._add(_NotificationItem(session, event.type, msgspec.json.encode(event), stream, place))
-        self._watchers.tell(session, _StreamPiece(event, stream, place) if stream else event)
+            self._enqueue(_NotificationItem(session, event.type, msgspec.json.encode(event), stream, position))
+        self._watchers.notify(session, _StreamPiece(event, stream, position) if stream else event)
 
-    def _next(self, key: tuple[str, int, str]) -> tuple[int, int]:
+    def _next_position(self, key: tuple[str, int, str]) -> tuple[int, int]:
         with self._lock:
-            stream, place = self._streams.pop(key, (secrets.randbits(62) + 1, 0))
-            self._streams[key] = stream, place + 1
+            stream, position = self._streams.pop(key, (secrets.randbits(62) + 1, 0))
+            self._streams[key] = stream, position + 1
             if len(self._streams) > MAX_STREAMS:
                 self._streams.popitem(last=False)
-            return stream, place
+            return stream, position
 
-    def _add(self, item: _NotificationItem) -> None:
+    def _enqueue(self, item: _NotificationItem) -> None:
         line = msgspec.json.encode(item) + b"\n"
         with self._lock:
             if len(self._waiting) + len(line) <= MAX_WAITING:
@@ -101,20 +103,18 @@ class NotificationSender:
             idle = not self._sending
             self._sending = True
         if idle:
-            self._database.submit(self._send())
+            self._pool.submit(self._send())
 
     async def _send(self) -> None:
-        while batch := self._take():
-            starts = range(0, len(batch), PART_CHARACTERS)
+        while batch := self._take_batch():
+            pieces = [batch[start : start + PART_CHARACTERS] for start in range(0, len(batch), PART_CHARACTERS)]
             # Numbered, since Postgres folds equal notifications of one transaction into one.
-            parts = [
-                f"{self._token} {n} {len(starts)} {batch[at : at + PART_CHARACTERS]}" for n, at in enumerate(starts)
-            ]
-            with suppress(StoreError):  # One attempt, so nothing is heard twice.
-                await self._database.rows(_SEND, {"parts": parts}, patience=0)
+            parts = [f"{self._token} {number} {len(pieces)} {piece}" for number, piece in enumerate(pieces)]
+            with suppress(StoreError):  # One attempt, so nothing arrives twice.
+                await self._pool.rows(_SEND, {"parts": parts}, timeout=0)
             await asyncio.sleep(BATCH_INTERVAL)
 
-    def _take(self) -> str:
+    def _take_batch(self) -> str:
         with self._lock:
             batch = self._waiting
             self._waiting = bytearray()
@@ -125,13 +125,13 @@ class NotificationSender:
 class NotificationReceiver:
     """Puts batches together again. The parts of one are notified in one transaction, so they come side by side."""
 
-    def __init__(self, token: int, watchers: SessionWatchers, tell: Callable[[str, StoreNotification], None]) -> None:
+    def __init__(self, token: int, watchers: SessionWatchers, notify: Callable[[str, StoreNotification], None]) -> None:
         self._token = str(token)
         self._watchers = watchers
-        self._tell = tell
+        self._notify = notify
         self._parts: list[str] = []
 
-    def hear(self, payload: str) -> None:
+    def receive(self, payload: str) -> None:
         with suppress(ValueError, msgspec.DecodeError):  # Whoever can connect can notify.
             token, number, count, part = payload.split(" ")
             if number == "0":
@@ -149,7 +149,7 @@ class NotificationReceiver:
             if item.session not in watched:
                 continue
             if not item.type:
-                self._tell(item.session, int(item.body))
+                self._notify(item.session, int(item.body))
             elif kind := _EVENT_CLASSES.get(item.type):  # A newer Tierline may have more.
                 event = msgspec.json.decode(item.body, type=kind)
-                self._tell(item.session, _StreamPiece(event, item.stream, item.place) if item.stream else event)
+                self._notify(item.session, _StreamPiece(event, item.stream, item.position) if item.stream else event)

@@ -34,7 +34,7 @@ PostgresRow = tuple[Any, ...]
 PostgresConnection = psycopg.AsyncConnection[PostgresRow]
 
 POOL_SIZE = 8  # Connections of one process to one database.
-TIMEOUT_SECONDS = 30.0  # Seconds that an outage is waited out, and that one statement may take.
+TIMEOUT_SECONDS = 30.0  # How long an outage is waited out, and how long one statement may take.
 FIRST_CONNECT_SECONDS = 3.0  # For a server that has never answered. Its address may be wrong.
 RETRY_DELAY = 0.2  # Between attempts.
 
@@ -47,19 +47,13 @@ _SETTINGS = """
 _PERMANENT_CONNECT_ERROR = re.compile("password|does not exist|pg_hba|invalid")  # A failure to connect has no code.
 _NO_WRITER = re.compile("read-only|hot standby")
 _NOT_PRIMARY = ("25006", "55000")  # A read-only transaction, or recovery in progress.
-_TRANSIENT_SQLSTATES = (
-    "08",
-    "40",
-    "57P",
-    "25P03",
-    "25P04",
-    *_NOT_PRIMARY,
-)  # A lost connection, a deadlock, a shutdown, a timeout.
+# A lost connection, a deadlock, a shutdown, a timeout.
+_TRANSIENT_SQLSTATES = ("08", "40", "57P", "25P03", "25P04", *_NOT_PRIMARY)
 _SHARED_CONNECTION = ("26000", "42P05")  # A prepared statement is missing, or another client has made it.
 
 
 class PostgresPool:
-    """`prepare` is given each new connection. All but `query`, `call` and `submit` are for the database's own loop."""
+    """`prepare` gets each connection. All but `query`, `run`, `call` and `submit` are for the pool's own loop."""
 
     def __init__(self, address: PostgresURL, prepare: Callable[[PostgresConnection], Awaitable[None]]) -> None:
         try:
@@ -70,13 +64,13 @@ class PostgresPool:
         self.address = address
         self._prepare = prepare
         self._idle: list[PostgresConnection] = []
-        self._current: set[PostgresConnection] = set()  # Those in use or idle that may be used again.
-        self._unshared = False  # Whether the server is known to give each client a connection of its own.
+        self._reusable: set[PostgresConnection] = set()  # Those in use or idle that may be used again.
+        self._is_unshared = False  # Whether the server is known to give each client a connection of its own.
         self._checking = asyncio.Lock()
-        self._writable = False  # Whether the latest connection could write.
-        self._places = asyncio.Semaphore(POOL_SIZE)
+        self._is_writable = False  # Whether the latest connection could write.
+        self._slots = asyncio.Semaphore(POOL_SIZE)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._answered = False
+        self._has_connected = False
         self._pid = os.getpid()
 
     @property
@@ -87,6 +81,9 @@ class PostgresPool:
     async def query(self, query: str, **values: object) -> list[PostgresRow]:
         return await self.call(self.rows(query, values))
 
+    async def run(self, work: Callable[[PostgresConnection], Awaitable[T]]) -> T:
+        return await self.call(self.with_connection(work))
+
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
         """If the caller is cancelled, the work goes on without it."""
         return await asyncio.wrap_future(self.submit(work))
@@ -95,7 +92,7 @@ class PostgresPool:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
 
-        def end(task: asyncio.Task[T]) -> None:
+        def on_done(task: asyncio.Task[T]) -> None:
             self._tasks.discard(task)
             if task.cancelled():
                 future.set_exception(StoreError(f"The connection to {self.address} was closed."))
@@ -105,70 +102,73 @@ class PostgresPool:
                 future.set_result(task.result())
 
         def begin() -> None:
-            home.databases.add(self)
-            self._tasks.add(task := asyncio.create_task(work))
-            task.add_done_callback(end)
+            background.pools.add(self)
+            task = asyncio.create_task(work)
+            self._tasks.add(task)
+            task.add_done_callback(on_done)
 
-        home = _PostgresEventLoop.get()
-        home.loop.call_soon_threadsafe(begin, context=contextvars.Context())
+        background = _PostgresEventLoop.get()
+        background.loop.call_soon_threadsafe(begin, context=contextvars.Context())
         return future
 
-    async def rows(self, query: str, values: dict[str, object], patience: float | None = None) -> list[PostgresRow]:
+    async def rows(self, query: str, values: dict[str, object], timeout: float | None = None) -> list[PostgresRow]:
         """Run one statement. Its `%(again)s` says whether an earlier attempt may have been committed."""
         again = False
 
         async def attempt(db: PostgresConnection) -> list[PostgresRow]:
             nonlocal again
-            given = values | {"again": again}
+            parameters = values | {"again": again}
             again = True
             with connection_timeout(db):
-                cursor = await db.execute(query, given, binary=True)
-                return await cursor.fetchall() if cursor.rownumber is not None else []
+                return await fetch_rows(await db.execute(query, parameters, binary=True))
 
-        return await self.using(attempt, patience)
+        return await self.with_connection(attempt, timeout)
 
-    async def using(self, work: Callable[[PostgresConnection], Awaitable[T]], patience: float | None = None) -> T:
+    async def with_connection(
+        self, work: Callable[[PostgresConnection], Awaitable[T]], timeout: float | None = None
+    ) -> T:
         async def attempt() -> T:
             db = self._idle.pop() if self._idle else await self.connect()
-            self._current.add(db)
-            sound = True
+            self._reusable.add(db)
+            is_primary = True
             try:
                 return await work(db)
             except psycopg.Error as error:
-                sound = error.sqlstate not in _NOT_PRIMARY  # After a failover, it may lead to a standby.
+                is_primary = error.sqlstate not in _NOT_PRIMARY  # After a failover, it may lead to a standby.
                 raise
             finally:
-                if db in self._current and sound and db.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+                is_idle = db.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+                if db in self._reusable and is_primary and is_idle:
                     self._idle.append(db)
                 else:
                     await db.close()
-                    if db in self._current:  # The others have probably met the same fate.
+                    if db in self._reusable:  # The others are probably broken too.
                         await self.retire_connections()
 
-        return await self.patiently(attempt, patience)
+        return await self.with_retries(attempt, timeout)
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
-        """With endless patience, every failure is waited out. Otherwise only those that tend to pass."""
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]], timeout: float | None = None) -> T:
+        """With an infinite timeout, every failure is retried. Otherwise only the transient ones are."""
         deadline = None
         while True:
             try:
-                async with self._places:
+                async with self._slots:
                     return await attempt()
             except psycopg.Error as error:
-                if patience is None:
-                    patience = TIMEOUT_SECONDS if self._answered else FIRST_CONNECT_SECONDS
-                deadline = deadline or time.monotonic() + patience
-                if time.monotonic() >= deadline or not (_is_transient(error) or patience == math.inf):
+                if timeout is None:
+                    timeout = TIMEOUT_SECONDS if self._has_connected else FIRST_CONNECT_SECONDS
+                deadline = deadline or time.monotonic() + timeout
+                if time.monotonic() >= deadline or not (_is_transient(error) or timeout == math.inf):
                     raise self._failure(error) from None
             except TierlineError:
-                if patience != math.inf:
+                if timeout != math.inf:
                     raise
             except (ValueError, OverflowError) as error:  # A value that cannot be sent, or a damaged one.
                 raise StoreError(f"The database {self.address} cannot be used: {error}.") from None
             await asyncio.sleep(RETRY_DELAY)
 
     async def connect(self) -> PostgresConnection:
-        db = await (self._dial() if self._unshared else self._dial_and_check())
+        db = await (self._open() if self._is_unshared else self._open_and_check())
         db.adapters.register_dumper(BinaryArray, BinaryArrayDumper)
         db.adapters.register_loader("text", LenientTextLoader)
         try:
@@ -176,24 +176,24 @@ class PostgresPool:
                 await db.execute(_SETTINGS)
                 writable = await is_writable(db)
                 await self._prepare(db)
-            if writable != self._writable:  # Or a read could go to a standby, and miss what was just written.
-                self._writable = writable
+            if writable != self._is_writable:  # Or a read could go to a standby, and miss what was just written.
+                self._is_writable = writable
                 await self.retire_connections()
         except BaseException:
             await db.close()
             raise
-        self._answered = self._answered or writable
+        self._has_connected = self._has_connected or writable
         return db
 
     async def retire_connections(self) -> None:
         """Close the idle ones now, and the others when their work ends."""
         idle = self._idle
         self._idle = []
-        self._current.clear()
+        self._reusable.clear()
         for db in idle:
             await db.close()
 
-    async def _dial(self) -> PostgresConnection:
+    async def _open(self) -> PostgresConnection:
         """Of the hosts and addresses that the URL names, the one that takes writes, or else any."""
         connect = partial(psycopg.AsyncConnection.connect, autocommit=True, **self._parameters)
         if "target_session_attrs" in self._parameters or "PGTARGETSESSIONATTRS" in os.environ:
@@ -205,27 +205,27 @@ class PostgresPool:
                 raise
         return await connect()
 
-    async def _dial_and_check(self) -> PostgresConnection:
-        db = await self._dial()
+    async def _open_and_check(self) -> PostgresConnection:
+        db = await self._open()
         try:
             async with self._checking:
-                if not self._unshared:
+                if not self._is_unshared:
                     with connection_timeout(db):
-                        await refuse_shared_connections(self.address, db, self._dial)
-                    self._unshared = True
+                        await refuse_shared_connections(self.address, db, self._open)
+                    self._is_unshared = True
         except BaseException:
             await db.close()
             raise
         return db
 
     async def close(self) -> None:
-        """End all work, and hang up. Later work connects again."""
+        """End all work, and close the connections. Later work connects again."""
         others = self._tasks - {asyncio.current_task()}
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         await self.retire_connections()
-        _PostgresEventLoop.get().databases.discard(self)
+        _PostgresEventLoop.get().pools.discard(self)
 
     def discard(self) -> None:
         if not self.inherited and _PostgresEventLoop.current:
@@ -234,21 +234,20 @@ class PostgresPool:
     def _failure(self, error: psycopg.Error) -> StoreError:
         if error.sqlstate in _SHARED_CONNECTION:  # The pooler's mode was changed after the check.
             return pooler_refused_error(self.address)
-        reason = (error.diag.message_primary or str(error)).partition("\n")[0].removeprefix("connection failed: ")
-        return StoreError(
-            f"The database {self.address} cannot be used: {' '.join(reason.split())}. Put that right, or name another."
-        )
+        first_line = (error.diag.message_primary or str(error)).partition("\n")[0]
+        reason = " ".join(first_line.removeprefix("connection failed: ").split())
+        return StoreError(f"The database {self.address} cannot be used: {reason}. Put that right, or name another.")
 
 
 class _PostgresEventLoop:
-    """The loop. Its thread keeps the open databases alive, so that none is collected, with a warning, at exit."""
+    """The pools' loop. Its thread keeps the open ones alive, so that none is collected, with a warning, at exit."""
 
     current: "_PostgresEventLoop | None" = None
     lock = threading.Lock()
 
     def __init__(self) -> None:
         self.loop = asyncio.SelectorEventLoop()  # On Windows, psycopg cannot use the usual one.
-        self.databases: set[PostgresPool] = set()
+        self.pools: set[PostgresPool] = set()
         threading.Thread(target=self._run, name="tierline-postgres", daemon=True).start()
 
     def _run(self) -> None:
@@ -286,6 +285,11 @@ def connection_timeout(db: PostgresConnection, seconds: float | None = None) -> 
         yield
     finally:
         timer.cancel()
+
+
+async def fetch_rows(cursor: psycopg.AsyncCursor[PostgresRow]) -> list[PostgresRow]:
+    """An empty list for a statement that has no result."""
+    return await cursor.fetchall() if cursor.rownumber is not None else []
 
 
 async def is_writable(db: PostgresConnection) -> bool:

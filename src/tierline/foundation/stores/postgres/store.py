@@ -68,7 +68,8 @@ class PostgresStore:
     def at(cls, url: str) -> "PostgresStore":
         """The one store of this process for `url`, so that its agents share a pool and a heartbeat."""
         with cls._sharing:
-            store = cls._shared[url] = cls._shared.get(url) or cls(url)
+            store = cls._shared.get(url) or cls(url)
+            cls._shared[url] = store
             return store
 
     def __init__(self, url: str) -> None:
@@ -76,64 +77,64 @@ class PostgresStore:
         self._reset()
 
     def _reset(self) -> None:
-        database = PostgresPool(self.address, partial(_prepare_connection, self.address))
-        self._own = PostgresListener(database)
-        self._claims = dict[Lease, uuid.UUID]()
-        self._epochs = dict[str, int]()
-        weakref.finalize(self, database.discard).atexit = False
+        pool = PostgresPool(self.address, partial(_prepare_connection, self.address))
+        self._process_listener = PostgresListener(pool)
+        self._claims: dict[Lease, uuid.UUID] = {}
+        self._epochs: dict[str, int] = {}
+        weakref.finalize(self, pool.discard).atexit = False
 
     @property
-    def _line(self) -> PostgresListener:
-        if self._own.database.inherited:
+    def _listener(self) -> PostgresListener:
+        if self._process_listener.pool.inherited:
             self._reset()
-        return self._own
+        return self._process_listener
 
     @property
-    def _database(self) -> PostgresPool:
-        return self._line.database
+    def _pool(self) -> PostgresPool:
+        return self._listener.pool
 
     @property
     def notes(self) -> PostgresMemoryStore:
-        return PostgresMemoryStore(self._database)
+        return PostgresMemoryStore(self._pool)
 
     @property
     def ledger(self) -> PostgresLedger:
-        return PostgresLedger(self._database)
+        return PostgresLedger(self._pool)
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
-        line = self._line
+        listener = self._listener
         claim = uuid.uuid4()
-        await line.open()
-        values = {"name": encode_text(session), "holder": line.token, "claim": claim, "force": force}
+        await listener.open()
+        values = {"name": encode_text(session), "holder": listener.token, "claim": claim, "force": force}
         query = "SELECT tierline.acquire(%(name)s, %(holder)s, %(claim)s, %(force)s)"
-        line.claims.add(claim)
-        asked = line.database.submit(line.database.rows(query, values))
+        listener.claims.add(claim)
+        request = listener.pool.submit(listener.pool.rows(query, values))
         try:
-            ((epoch,),) = await asyncio.wrap_future(asked)
-        except BaseException:  # It may be granted all the same, to a process that lives and would never let go.
-            asked.add_done_callback(lambda _: line.let_go(encode_text(session), claim))
+            ((epoch,),) = await asyncio.wrap_future(request)
+        except BaseException:  # It may be granted all the same, to a process that lives and would never release it.
+            request.add_done_callback(lambda _: listener.release_claim(encode_text(session), claim))
             raise
         if epoch is None:
-            line.claims.discard(claim)
+            listener.claims.discard(claim)
             raise session_busy_error(session)
         lease = Lease(session, epoch)
         self._claims[lease] = claim
         self._epochs[session] = epoch
-        line.holders[lease] = on_letter
+        listener.holders[lease] = on_letter
         return lease
 
     async def release(self, lease: Lease) -> None:
-        self._line.holders.pop(lease, None)
+        self._listener.holders.pop(lease, None)
         if self._epochs.get(lease.session) == lease.epoch:
             self._epochs.pop(lease.session, None)
         if claim := self._claims.pop(lease, None):
             with suppress(TimeoutError):
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    await asyncio.wrap_future(self._line.let_go(encode_text(lease.session), claim))
+                    await asyncio.wrap_future(self._listener.release_claim(encode_text(lease.session), claim))
 
     async def held(self, session: str) -> bool:
         query = "SELECT 1 FROM tierline.sessions WHERE name = %(name)s AND (holder = %(us)s OR tierline.alive(holder))"
-        return bool(await self._database.query(query, name=encode_text(session), us=self._line.token))
+        return bool(await self._pool.query(query, name=encode_text(session), us=self._listener.token))
 
     async def append(
         self,
@@ -149,7 +150,7 @@ class PostgresStore:
         """Every append has waited for the disk already."""
 
     async def read(self, session: str, after: int = 0) -> Sequence[StoredRecord]:
-        rows = await self._database.query(
+        rows = await self._pool.query(
             "SELECT seq, type, version, at, path, actor, payload, salt, hash FROM tierline.events "
             "WHERE session = (SELECT id FROM tierline.sessions WHERE name = %(name)s) AND seq > %(after)s ORDER BY seq",
             name=encode_text(session),
@@ -158,7 +159,7 @@ class PostgresStore:
         return list(map(_record_from_row, rows))
 
     async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
-        rows = await self._database.query(
+        rows = await self._pool.query(
             _PAGE, name=encode_text(session), after=after, overhead=RECORD_OVERHEAD, max_bytes=max_bytes
         )
         return list(map(_record_from_row, rows))
@@ -166,7 +167,7 @@ class PostgresStore:
     async def post(self, session: str, letter: InboxMessage) -> int:
         query = "SELECT tierline.post(%(key)s, %(name)s, %(type)s, %(version)s, %(actor)s, %(payload)s, %(most)s)"
         values = letter._asdict() | {"actor": encode_text(letter.actor)}
-        ((number,),) = await self._database.query(
+        ((number,),) = await self._pool.query(
             query, key=uuid.uuid4(), name=encode_text(session), most=MAX_INBOX, **values
         )
         if number is None:
@@ -174,37 +175,37 @@ class PostgresStore:
         return int(number)
 
     async def inbox(self, session: str) -> dict[int, InboxMessage]:
-        return await self._line.inboxes.read(session)
+        return await self._listener.inboxes.read(session)
 
     @asynccontextmanager
     async def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AsyncIterator[None]:
-        async with self._line.watchers.watch(session, notifications.drop_after_gap(on_news)):
-            await self._line.open()
+        async with self._listener.watchers.watch(session, notifications.drop_after_gap(on_news)):
+            await self._listener.open()
             yield
 
     def announce(self, session: str, event: Event) -> None:
-        self._line.sender.announce(session, self._epochs.get(session, 0), event)
+        self._listener.sender.announce(session, self._epochs.get(session, 0), event)
 
     async def summary(self, session: str) -> SessionSummary | None:
-        return await summaries.get_summary(self._database, session)
+        return await summaries.get_summary(self._pool, session)
 
     async def sessions(
         self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
     ) -> Sequence[SessionSummary]:
-        return await summaries.list_latest(self._database, limit, owner, asking, before)
+        return await summaries.list_latest(self._pool, limit, owner, asking, before)
 
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
-        return await summaries.list_due(self._database, self._line.token, agents, until, limit)
+        return await summaries.list_due(self._pool, self._listener.token, agents, until, limit)
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
-        return await summaries.list_ids(self._database, after, limit)
+        return await summaries.list_ids(self._pool, after, limit)
 
     async def erase(self, lease: Lease, record: StoredRecord, summary: SessionSummary) -> None:
         await self._append(lease, [record], (), summary, erase=True)
 
     async def remove(self, lease: Lease) -> None:
         query = "SELECT tierline.remove(%(name)s, %(epoch)s, %(claim)s, %(again)s)"
-        if await self._database.query(query, **self._proof(lease)) != [(True,)]:
+        if await self._pool.query(query, **self._lease_parameters(lease)) != [(True,)]:
             raise lease_lost_error(lease.session)
 
     async def reclaim(self) -> None:
@@ -213,7 +214,7 @@ class PostgresStore:
         async def vacuum(db: PostgresConnection) -> None:
             await db.execute("VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions")
 
-        await self._database.call(self._database.using(vacuum))
+        await self._pool.run(vacuum)
 
     async def _append(
         self,
@@ -224,19 +225,19 @@ class PostgresStore:
         *,
         erase: bool,
     ) -> None:
-        values = self._proof(lease) | record_columns(records) | summaries.summary_parameters(summary)
-        ((fate,),) = await self._database.query(_APPEND, erase=erase, taken=bigint_array(taken), **values)
-        if fate == "fenced":
+        values = self._lease_parameters(lease) | record_columns(records) | summaries.summary_parameters(summary)
+        ((outcome,),) = await self._pool.query(_APPEND, erase=erase, taken=bigint_array(taken), **values)
+        if outcome == "fenced":
             raise lease_lost_error(lease.session)
-        if fate == "astray":
+        if outcome == "astray":
             raise StoreError(
                 f"The database no longer has all that was written of session {lease.session}, as after a restore or "
                 "a failover. Check what its tools did since the last event that is left, before you resume it."
             )
         if records:
-            self._line.sender.reached(lease.session, records[-1].seq)
+            self._listener.sender.announce_seq(lease.session, records[-1].seq)
 
-    def _proof(self, lease: Lease) -> dict[str, object]:
+    def _lease_parameters(self, lease: Lease) -> dict[str, object]:
         return {"name": encode_text(lease.session), "epoch": lease.epoch, "claim": self._claims.get(lease)}
 
 

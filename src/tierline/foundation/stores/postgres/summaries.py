@@ -17,9 +17,9 @@ _SELECT = f"""
     SELECT id, name, agent, goal, status, CASE WHEN updated {_IN_DATETIME_RANGE} THEN updated AT TIME ZONE 'UTC' END,
         owner, questions, CASE WHEN due {_IN_DATETIME_RANGE} THEN due AT TIME ZONE 'UTC' END, due NOTNULL, xmin::text
     FROM tierline.sessions"""
-_NOT_EXCLUDED = "id <> ALL (%(left_out)b::bigint[])"
+_NOT_EXCLUDED = "id <> ALL (%(excluded)b::bigint[])"
 _OUTLINE = """
-    SELECT type, at, CASE WHEN type = ANY (%(telling)s::text[]) THEN payload END
+    SELECT type, at, CASE WHEN type = ANY (%(types)s::text[]) THEN payload END
     FROM tierline.events WHERE session = %(id)s ORDER BY seq"""
 # Unless a holder has written the row meanwhile. A name that another row has stays damaged.
 _REPAIR = """
@@ -36,44 +36,44 @@ def summary_parameters(summary: SessionSummary | None) -> dict[str, object]:
     return summary._asdict() | {"agent": encode_text(summary.agent), "goal": encode_text(summary.goal), "owner": owner}
 
 
-async def get_summary(database: PostgresPool, session: str) -> SessionSummary | None:
+async def get_summary(pool: PostgresPool, session: str) -> SessionSummary | None:
     async def select() -> SummaryRows:
         query = f"{_SELECT} WHERE name = %(name)s AND (updated NOTNULL OR status NOTNULL)"
-        return {row[0]: _summary_row(row) for row in await database.query(query, name=encode_text(session))}
+        return {row[0]: _summary_row(row) for row in await pool.query(query, name=encode_text(session))}
 
-    return await summary_repair.select_summary(database.address, select, partial(_repair_summary, database))
+    return await summary_repair.select_summary(pool.address, select, partial(_repair_summary, pool))
 
 
 async def list_latest(
-    database: PostgresPool, limit: int, owner: str | None, asking: bool, before: tuple[datetime, str] | None
+    pool: PostgresPool, limit: int, owner: str | None, asking: bool, before: tuple[datetime, str] | None
 ) -> list[SessionSummary]:
     where = ["updated NOTNULL", _NOT_EXCLUDED]
-    given: dict[str, object] = {"limit": limit}
+    parameters: dict[str, object] = {"limit": limit}
     if owner is not None:
         where.append("owner = %(owner)s")
-        given["owner"] = encode_text(owner)
+        parameters["owner"] = encode_text(owner)
     if asking:
         where.append("questions > 0")
     if before is not None:
         where.append("(updated, name) < (%(updated)s, %(name)s)")
-        given |= {"updated": before[0], "name": encode_text(before[1])}
+        parameters |= {"updated": before[0], "name": encode_text(before[1])}
     query = f"{_SELECT} WHERE {' AND '.join(where)} ORDER BY updated DESC, name DESC LIMIT %(limit)s"
-    return await _query_summaries(database, query, given)
+    return await _query_summaries(pool, query, parameters)
 
 
 async def list_due(
-    database: PostgresPool, token: int, agents: Collection[str], until: datetime, limit: int
+    pool: PostgresPool, token: int, agents: Collection[str], until: datetime, limit: int
 ) -> list[SessionSummary]:
     query = f"""
         WITH living AS MATERIALIZED (SELECT token FROM tierline.holders WHERE token = %(us)s OR tierline.alive(token))
         ({_SELECT} WHERE due <= %(until)s AND (agent = ANY (%(agents)s::bytea[]) OR agent ISNULL) AND {_NOT_EXCLUDED}
             AND (holder ISNULL OR holder NOT IN (SELECT token FROM living)) ORDER BY due, name LIMIT %(limit)s)
         UNION ALL ({_SELECT} WHERE due > {_LAST_TIME} AND {_NOT_EXCLUDED})"""
-    given = {"us": token, "agents": list(map(encode_text, agents)), "until": until, "limit": limit}
-    return await _query_summaries(database, query, given)
+    parameters = {"us": token, "agents": list(map(encode_text, agents)), "until": until, "limit": limit}
+    return await _query_summaries(pool, query, parameters)
 
 
-async def list_ids(database: PostgresPool, after: str, limit: int) -> list[str]:
+async def list_ids(pool: PostgresPool, after: str, limit: int) -> list[str]:
     """A name that cannot be read is left out, since no lookup would find it and no page could start after it."""
     query = (
         "SELECT name FROM tierline.sessions WHERE name > %(after)s "
@@ -83,33 +83,33 @@ async def list_ids(database: PostgresPool, after: str, limit: int) -> list[str]:
     found: list[str] = []
     last = encode_text(after)
     while wanted := limit - len(found):
-        rows = await database.query(query, after=last, limit=wanted)
+        rows = await pool.query(query, after=last, limit=wanted)
         for (last,) in rows:
             name = _decode_name(last)
             if isinstance(name, str):
                 found.append(name)
             else:
-                summary_repair.warn_corrupt_summary(database.address, name, ["session"])
+                summary_repair.warn_corrupt_summary(pool.address, name, ["session"])
         if len(rows) < wanted:
             break
     return found
 
 
-async def _query_summaries(database: PostgresPool, query: str, given: dict[str, object]) -> list[SessionSummary]:
-    async def select(left_out: Collection[int]) -> SummaryRows:
-        rows = await database.query(query, left_out=bigint_array(list(left_out)), **given)
+async def _query_summaries(pool: PostgresPool, query: str, parameters: dict[str, object]) -> list[SessionSummary]:
+    async def select(excluded: Collection[int]) -> SummaryRows:
+        rows = await pool.query(query, excluded=bigint_array(list(excluded)), **parameters)
         return {row[0]: _summary_row(row) for row in rows}
 
-    return await summary_repair.select_summaries(database.address, select, partial(_repair_summary, database))
+    return await summary_repair.select_summaries(pool.address, select, partial(_repair_summary, pool))
 
 
-async def _repair_summary(database: PostgresPool, key: int) -> None:
-    for row in await database.query(f"{_SELECT} WHERE id = %(id)s", id=key):
-        journal = await database.query(_OUTLINE, id=key, telling=summary_repair.SUMMARY_EVENTS)
+async def _repair_summary(pool: PostgresPool, key: int) -> None:
+    for row in await pool.query(f"{_SELECT} WHERE id = %(id)s", id=key):
+        journal = await pool.query(_OUTLINE, id=key, types=summary_repair.SUMMARY_EVENTS)
         summary = summary_repair.rebuild_summary(_summary_row(row), list(map(EventOutline._make, journal)))
         name = row[1] if summary.session == row[1] else encode_text(summary.session)  # The journal may not tell it.
-        given = summary_parameters(summary) | {"name": name, "id": key, "version": row[-1]}
-        await database.call(database.rows(_REPAIR, given, patience=0))
+        parameters = summary_parameters(summary) | {"name": name, "id": key, "version": row[-1]}
+        await pool.call(pool.rows(_REPAIR, parameters, timeout=0))
 
 
 def _decode_name(stored: bytes) -> Any:
@@ -119,6 +119,10 @@ def _decode_name(stored: bytes) -> Any:
 
 def _summary_row(row: PostgresRow) -> SummaryRow:
     _, name, agent, goal, status, updated, owner, questions, due, has_due, _ = row
+    if due:
+        due = due.replace(tzinfo=UTC)
+    elif has_due:
+        due = "unreadable"
     return SummaryRow(
         _decode_name(name),
         agent if agent is None else decode_text(agent),
@@ -127,5 +131,5 @@ def _summary_row(row: PostgresRow) -> SummaryRow:
         updated and updated.replace(tzinfo=UTC),
         owner if owner is None else decode_text(owner),
         questions,
-        (due.replace(tzinfo=UTC) if due else "unreadable") if has_due else None,
+        due,
     )

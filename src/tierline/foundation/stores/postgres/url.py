@@ -7,7 +7,7 @@ from tierline.core.errors import UsageError
 
 _URL = re.compile(
     r"(?P<scheme>postgres(?:ql)?)://(?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/?]*))?@)?"
-    r"(?P<place>[^@?]*)(?:\?(?P<query>[^@]*))?",
+    r"(?P<location>[^@?]*)(?:\?(?P<query>[^@]*))?",
     re.IGNORECASE,
 )
 
@@ -34,8 +34,10 @@ class PostgresURL:
     """As text, it is the URL without its secrets."""
 
     def __init__(self, url: str) -> None:
+        url = url.strip()
+        found = _URL.fullmatch(url)
         # Around a stray @, / or ?, libpq would take a part of the password for the host, and name it in an error.
-        if not (found := _URL.fullmatch(url := url.strip())) or not url.isprintable():
+        if not found or not url.isprintable():
             raise malformed_url_error()
         scheme = found["scheme"].lower()
         user = f"{found['user']}@" if found["user"] else ""
@@ -46,7 +48,9 @@ class PostgresURL:
         self.url = scheme + url[len(scheme) :]
         # A short password is redacted only as a part of the URL, since ordinary text may have it too.
         self.secrets = (url, *written, *map(unquote, written)) if written else ()
-        self._shown = f"{scheme}://{user}{found['place']}{'?' * bool(query)}{query}"
+        self._shown = f"{scheme}://{user}{found['location']}"
+        if query:
+            self._shown += f"?{query}"
 
     def __repr__(self) -> str:
         return self._shown

@@ -100,21 +100,23 @@ class SqliteConnection:
             pass
         return await _retry_while_locked(partial(self._read_now, work), time.monotonic() + database_file.BUSY_SECONDS)
 
-    async def write(self, work: Callable[[sqlite3.Connection], T], patience: float | None = None) -> T:
+    async def write(self, work: Callable[[sqlite3.Connection], T], timeout: float | None = None) -> T:
         def attempt() -> T:
             with self.transaction() as db:
                 return work(db)
 
-        return await self.in_turn(attempt, patience)
+        return await self.run_in_order(attempt, timeout)
 
-    async def in_turn(self, attempt: Callable[[], T], patience: float | None = None) -> T:
+    async def run_in_order(self, attempt: Callable[[], T], timeout: float | None = None) -> T:
         """Make a write after those that are waiting. With none and no lock in the way, this does not suspend."""
         if not self.writes_are_waiting:
             try:
                 return attempt()
             except SqliteLockedError:
                 pass
-        deadline = time.monotonic() + (database_file.BUSY_SECONDS if patience is None else patience)
+        if timeout is None:
+            timeout = database_file.BUSY_SECONDS
+        deadline = time.monotonic() + timeout
         loop = asyncio.get_running_loop()
         queue = self._queues.setdefault(loop, _SqliteWriterQueue())
         ticket = object()
@@ -160,15 +162,15 @@ class SqliteConnection:
 
 
 async def vacuum_in_thread(path: Path) -> None:
-    """Run `sqlite_file.rewrite` off the event loop."""
-    access = SqliteConnection(path)
+    """Run `database_file.vacuum` off the event loop."""
+    connection = SqliteConnection(path)
 
     def attempt() -> None:
         try:
-            with access as db, access.guard:
+            with connection as db, connection.guard:
                 database_file.vacuum(db, path)
         finally:
-            access.disconnect()
+            connection.disconnect()
 
     deadline = time.monotonic() + database_file.BUSY_SECONDS
     while True:
@@ -181,15 +183,15 @@ async def vacuum_in_thread(path: Path) -> None:
 
 
 async def _retry_while_locked(attempt: Callable[[], T], deadline: float) -> T:
-    pause = FIRST_RETRY_DELAY
+    delay = FIRST_RETRY_DELAY
     while True:
         try:
             return attempt()
         except SqliteLockedError:
             if time.monotonic() >= deadline:
                 raise
-        await asyncio.sleep(pause * _jitter.uniform(0.5, 1))  # Or processes that met once would meet again.
-        pause = min(2 * pause, LONGEST_RETRY_DELAY)
+        await asyncio.sleep(delay * _jitter.uniform(0.5, 1))  # Or processes that collided once would collide again.
+        delay = min(2 * delay, LONGEST_RETRY_DELAY)
 
 
 def _close(db: sqlite3.Connection, guard: SqliteLockGuard, lock: "threading.RLock", owner: int) -> None:
@@ -209,9 +211,9 @@ def _disconnect_before_fork() -> None:
     """A child would inherit SQLite's record of its locks, but not the locks. Its commits could then be lost."""
     _registry_lock.acquire()
     _held_for_fork.callback(_registry_lock.release)
-    for access in list(_connections):
-        _held_for_fork.enter_context(access.lock)
-        access.disconnect()
+    for connection in list(_connections):
+        _held_for_fork.enter_context(connection.lock)
+        connection.disconnect()
 
 
 def _release_after_fork() -> None:

@@ -26,7 +26,7 @@ APPLICATION_ID = int.from_bytes(b"TieK")
 VERSION = 1
 BUSY_SECONDS = 30.0
 
-# The edition changes with every write, which tells each process that its copy of the vectors is out of date.
+# `edition` changes with every write, which tells each process that its copy of the vectors is out of date.
 _TABLES = {
     "words": f"CREATE VIRTUAL TABLE words USING fts5(title, text, tokenize='{TOKENIZER}')",
     "state": "CREATE TABLE state (recipe TEXT NOT NULL, edition TEXT NOT NULL)",
@@ -57,21 +57,19 @@ class SqliteKnowledgeIndex:
 
     async def prepare(self, recipe: str) -> None:
         self._recipe = recipe
-        await self._connected(self._prepare)
+        await self._with_connection(self._prepare)
 
     async def documents(self) -> Sequence[KnowledgeDocument]:
         query = "SELECT key, source, kind, modified, stamp, digest, problem FROM documents"
-        return await self._within("BEGIN", lambda db: [KnowledgeDocument(*row) for row in db.execute(query)])
+        return await self._transaction("BEGIN", lambda db: [KnowledgeDocument(*row) for row in db.execute(query)])
 
     async def chunks(self, key: str) -> Sequence[KnowledgeChunk]:
         def read(db: sqlite3.Connection) -> list[KnowledgeChunk]:
             query = "SELECT place, text, vector FROM chunks JOIN documents d ON d.id = document WHERE key = ?"
-            return [
-                KnowledgeChunk(place, text, memoryview(blob).cast("f"))
-                for place, text, blob in db.execute(query, [key])
-            ]
+            rows = db.execute(query, [key])
+            return [KnowledgeChunk(place, text, memoryview(blob).cast("f")) for place, text, blob in rows]
 
-        return await self._within("BEGIN", read)
+        return await self._transaction("BEGIN", read)
 
     async def put(self, document: KnowledgeDocument, chunks: Sequence[KnowledgeChunk] | None) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -87,7 +85,7 @@ class SqliteKnowledgeIndex:
                 words = [added, indexable_text(f"{document.source} {chunk.place}"), indexable_text(chunk.text)]
                 db.execute("INSERT INTO words (rowid, title, text) VALUES (?, ?, ?)", words)
 
-        await self._within("BEGIN IMMEDIATE", write)
+        await self._transaction("BEGIN IMMEDIATE", write)
 
     async def remove(self, keys: Collection[str]) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -95,33 +93,31 @@ class SqliteKnowledgeIndex:
                 _delete_chunks(db, key)
                 db.execute("DELETE FROM documents WHERE key = ?", [key])
 
-        await self._within("BEGIN IMMEDIATE", write)
+        await self._transaction("BEGIN IMMEDIATE", write)
 
     async def matching(self, query: str, where: KnowledgeFilter, limit: int) -> Sequence[Passage]:
         if not (expression := fts_query(query)):
             return []
-        # With the plus, FTS5 searches once and not once for each chunk that is admitted.
-        admitted = f"WHERE +rowid IN (SELECT id FROM chunks WHERE document IN ({_FILTERED_DOCUMENTS}))" * (
-            where != KnowledgeFilter()
-        )
-        best = f"SELECT rowid, -bm25(words) AS score FROM words(:words) {admitted} ORDER BY score DESC LIMIT :limit"
+        condition = ""
+        if where != KnowledgeFilter():  # With the plus, FTS5 searches once and not once for each chunk that passes.
+            condition = f"WHERE +rowid IN (SELECT id FROM chunks WHERE document IN ({_FILTERED_DOCUMENTS}))"
+        best = f"SELECT rowid, -bm25(words) AS score FROM words(:words) {condition} ORDER BY score DESC LIMIT :limit"
         values = _filter_parameters(where) | {"words": expression, "limit": limit}
-        return await self._within("BEGIN", lambda db: _passages(db, db.execute(best, values).fetchall()))
+        return await self._transaction("BEGIN", lambda db: _passages(db, db.execute(best, values).fetchall()))
 
     async def nearest(self, vector: Sequence[float], where: KnowledgeFilter, limit: int) -> Sequence[Passage]:
         def read(db: sqlite3.Connection) -> list[Passage]:
-            _, ids, rows = self._loaded(db, len(vector))
-            admitted = np.flatnonzero(
-                np.isin(ids[:, 1], [one for (one,) in db.execute(_FILTERED_DOCUMENTS, _filter_parameters(where))])
-            )
+            _, ids, rows = self._load_vectors(db, len(vector))
+            documents = [id for (id,) in db.execute(_FILTERED_DOCUMENTS, _filter_parameters(where))]
+            candidates = np.flatnonzero(np.isin(ids[:, 1], documents))
             # BLAS would start threads, which on a busy machine wait for each other longer than this takes.
             scores = np.einsum("ij,j->i", rows, _unit_vector(vector))
-            best = admitted[np.argsort(-scores[admitted])[:limit]]
+            best = candidates[np.argsort(-scores[candidates])[:limit]]
             return _passages(db, [(int(ids[at, 0]), float(scores[at])) for at in best])
 
-        return await self._within("BEGIN", read)
+        return await self._transaction("BEGIN", read)
 
-    def _loaded(self, db: sqlite3.Connection, width: int) -> _VectorCache:
+    def _load_vectors(self, db: sqlite3.Connection, width: int) -> _VectorCache:
         (edition,) = db.execute("SELECT edition FROM state").fetchone()
         with self._loading:
             if not self._vectors or self._vectors.edition != edition:
@@ -160,7 +156,7 @@ class SqliteKnowledgeIndex:
             raise StoreError(f"{self.path} is not a knowledge index. Name another file as its store.")
         return bool(version == VERSION and db.execute("SELECT recipe FROM state").fetchall() == [(self._recipe,)])
 
-    async def _within(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _transaction(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
         def transaction(db: sqlite3.Connection) -> T:
             with db:
                 db.execute(begin)
@@ -171,9 +167,9 @@ class SqliteKnowledgeIndex:
                     )
                 return work(db)
 
-        return await self._connected(transaction)
+        return await self._with_connection(transaction)
 
-    async def _connected(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _with_connection(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def run() -> T:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with suppress(FileExistsError):

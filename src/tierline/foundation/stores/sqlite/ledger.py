@@ -25,10 +25,10 @@ _SELECT_OUTSIDE_SPAN = f"""
     FROM (SELECT number, at, settled FROM ledger WHERE account = :account AND at < :since
         UNION ALL SELECT number, at, settled FROM ledger WHERE account = :account AND at > :horizon)"""
 _SELECT_COUNTED = f"""
-    SELECT total(CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount END), min(min(at),
-        {LARGEST_VALID_VALUE}),
+    SELECT total(CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount END),
+        min(min(at), {LARGEST_VALID_VALUE}),
         total(NOT settled AND at > :at - {PENDING_SECONDS} AND at < :at + {PENDING_SECONDS}),
-            total(at < :old AND settled = 1),
+        total(at < :old AND settled = 1),
         total(amount NOT BETWEEN 0 AND {LARGEST_VALID_VALUE} OR at > {LARGEST_VALID_VALUE})
     FROM ledger WHERE account = :account AND at >= :since AND (at <= :horizon OR number > :last_expired)"""
 _STALE_FUTURE = f"""
@@ -40,42 +40,43 @@ _INSERT = "INSERT INTO ledger VALUES (?, ?, ?, ?, ?)"
 
 @dataclass(frozen=True)
 class SqliteLedger:
-    _access: Callable[[], SqliteConnection]
+    _get_connection: Callable[[], SqliteConnection]
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
-        access = self._access()
+        connection = self._get_connection()
 
         def book(db: sqlite3.Connection) -> Reservation:
-            given = {"account": account, "since": since, "at": at, "horizon": at + CLOCK_SLACK, "old": at - MERGE_AGE}
-            last_expired, last_future, mergeable = db.execute(_SELECT_OUTSIDE_SPAN, given).fetchone()
-            given["last_expired"] = last_expired
-            used, oldest, pending, old_settled, damaged = db.execute(_SELECT_COUNTED, given).fetchone()
+            values = {"account": account, "since": since, "at": at, "horizon": at + CLOCK_SLACK, "old": at - MERGE_AGE}
+            last_expired, last_future, mergeable = db.execute(_SELECT_OUTSIDE_SPAN, values).fetchone()
+            values["last_expired"] = last_expired
+            used, oldest, pending, old_settled, damaged = db.execute(_SELECT_COUNTED, values).fetchone()
             if damaged:
-                warn_corrupt_ledger(access.path, account)
+                warn_corrupt_ledger(connection.path, account)
             number = None
             if used + amount <= limit:
                 number = db.execute(_INSERT, (None, account, at, amount, False)).lastrowid
             elif last_future and last_future == _last_number(db, account):
-                db.execute(_INSERT, (None, account, at, 0, True))  # It starts the time for which those count.
+                # Entries from the future stop counting when this empty one leaves the span.
+                db.execute(_INSERT, (None, account, at, 0, True))
             if last_future:
-                mergeable += db.execute(_STALE_FUTURE, given).fetchone()[0]
+                mergeable += db.execute(_STALE_FUTURE, values).fetchone()[0]
             if mergeable + old_settled > MERGE_AFTER:
                 _merge_old_entries(db, account, LedgerSpan(since, at, last_expired))
             return Reservation(number, used, oldest, bool(pending))
 
-        return await access.write(book)
+        return await connection.write(book)
 
     async def settle(self, number: int, amount: float) -> None:
         correct = f"UPDATE ledger SET amount = ?, settled = 1 WHERE number = ? AND settled != {_MERGED_MARKER}"
-        await self._access().write(lambda db: db.execute(correct, (amount, number)).close())
+        await self._get_connection().write(lambda db: db.execute(correct, (amount, number)).close())
 
     async def entries(self) -> list[LedgerEntry]:
-        rows = await self._access().read(lambda db: db.execute(f"{_ENTRIES} ORDER BY number").fetchall())
+        rows = await self._get_connection().read(lambda db: db.execute(f"{_ENTRIES} ORDER BY number").fetchall())
         return [salvage_ledger_entry(*row) for row in rows]
 
     async def enter(self, entries: Sequence[LedgerEntry]) -> None:
         rows = [(None, *entry[1:]) for entry in entries]
-        await self._access().write(lambda db: db.executemany(_INSERT, rows).close())
+        await self._get_connection().write(lambda db: db.executemany(_INSERT, rows).close())
 
 
 def _last_number(db: sqlite3.Connection, account: str) -> int:

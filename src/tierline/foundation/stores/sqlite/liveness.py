@@ -21,22 +21,22 @@ _TOKEN = re.compile("[0-9a-f]{16}")
 
 
 class LivenessFile:
-    """This process's sign of life, from now until it drops the object or ends."""
+    """The file that this process keeps locked, until it drops the object or ends."""
 
     def __init__(self, store: Path) -> None:
         _remove_stale_holder_files(store)
         self.token = os.urandom(8).hex()
         self._store = store
         self._path = _holder_path(store, self.token)
-        self._leave = self._enter()
+        self._unlock = self._lock()
 
     def renew(self) -> None:
         """Make the file again if something has deleted it, such as a cleaner of temporary files."""
         if _is_missing(self._path) and not _is_missing(self._store):
-            self._leave()
-            self._leave = self._enter()
+            self._unlock()
+            self._unlock = self._lock()
 
-    def _enter(self) -> "weakref.finalize[..., LivenessFile]":
+    def _lock(self) -> "weakref.finalize[..., LivenessFile]":
         self._path.touch(0o600)
         try:
             lock = lock_file(self._path) or _lock_through_sqlite(self._path)

@@ -17,7 +17,7 @@ _HAS_VALID_NUMBER = "typeof(number) = 'integer'"
 
 @dataclass(frozen=True)
 class SqliteMemoryStore:
-    _access: Callable[[], SqliteConnection]
+    _get_connection: Callable[[], SqliteConnection]
 
     async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
         def add(db: sqlite3.Connection) -> int:
@@ -27,23 +27,23 @@ class SqliteMemoryStore:
             )
             if found := db.execute(same, (user, key, text, key)).fetchone():
                 return int(found[0])
-            ever, highest, kept = db.execute(
+            total, highest, live = db.execute(
                 f"SELECT count(*), max(CASE WHEN {_HAS_VALID_NUMBER} THEN number ELSE 0 END), count(text) "
                 "FROM notes WHERE user IS ?",
                 (user,),
             ).fetchone()
-            if kept >= MAX_NOTES:
+            if live >= MAX_NOTES:
                 raise notes_full_error()
-            number: int = max(ever, highest or 0) + 1
+            number: int = max(total, highest or 0) + 1
             row = (user, number, key, written.isoformat(), text, taint)
             db.execute("INSERT INTO notes (user, number, key, written, text, taint) VALUES (?, ?, ?, ?, ?, ?)", row)
             return number
 
-        return await self._access().write(add)
+        return await self._get_connection().write(add)
 
     async def read(self, user: str | None) -> Sequence[MemoryNote]:
         query = "SELECT number, text, written, taint FROM notes WHERE user IS ? AND text NOTNULL ORDER BY 1 DESC"
-        return [salvage_note(self._access().path, user, *row) for row in await self._numbered_rows(query, user)]
+        return [salvage_note(self._get_connection().path, user, *row) for row in await self._numbered_rows(query, user)]
 
     async def remove(self, user: str | None, number: int) -> bool:
         if number.bit_length() > 63:  # More than SQLite can be asked about.
@@ -52,12 +52,12 @@ class SqliteMemoryStore:
             "UPDATE notes SET text = NULL, written = NULL, taint = NULL, recipe = NULL, embedding = NULL "
             "WHERE user IS ? AND number = ?"
         )
-        return await self._access().write(lambda db: db.execute(erase, (user, number)).rowcount > 0)
+        return await self._get_connection().write(lambda db: db.execute(erase, (user, number)).rowcount > 0)
 
     async def keep_vectors(self, user: str | None, recipe: str, vectors: Mapping[int, Sequence[float]]) -> None:
         rows = [(recipe, struct.pack(f"<{len(vector)}f", *vector), user, number) for number, vector in vectors.items()]
         keep = "UPDATE notes SET recipe = ?, embedding = ? WHERE user IS ? AND number = ? AND text NOTNULL"
-        await self._access().write(lambda db: db.executemany(keep, rows).close())
+        await self._get_connection().write(lambda db: db.executemany(keep, rows).close())
 
     async def cosines(self, user: str | None, recipe: str, vector: Sequence[float]) -> Mapping[int, float]:
         """A damaged vector counts as none, so that it is made again."""
@@ -72,7 +72,7 @@ class SqliteMemoryStore:
 
     async def entries(self) -> list[MemoryEntry]:
         query = "SELECT number, text, written, taint, user, key FROM notes ORDER BY user, number"
-        path = self._access().path
+        path = self._get_connection().path
         return [
             MemoryEntry(
                 None if user is None else coerce_to_text(user),
@@ -84,9 +84,9 @@ class SqliteMemoryStore:
 
     async def _numbered_rows(self, query: str, *values: object) -> list[Any]:
         """The first column is the note's number. A note without one could never be removed, so it is left out."""
-        access = self._access()
-        rows = await access.read(lambda db: db.execute(query, values).fetchall())
+        connection = self._get_connection()
+        rows = await connection.read(lambda db: db.execute(query, values).fetchall())
         numbered = [row for row in rows if isinstance(row[0], int)]
         if len(numbered) < len(rows):
-            warn_once(f"A note in {access.path} has a damaged number, and is left out.")
+            warn_once(f"A note in {connection.path} has a damaged number, and is left out.")
         return numbered

@@ -15,7 +15,7 @@ from tierline.foundation.stores.summary_repair import EventOutline, SummaryRow, 
 _SELECT = """
     SELECT id, CAST(name AS BLOB), typeof(name), agent, goal, status, updated, owner, questions, due, epoch, holder
     FROM sessions"""
-_NOT_EXCLUDED = "id NOT IN (SELECT value FROM json_each(:left_out))"
+_NOT_EXCLUDED = "id NOT IN (SELECT value FROM json_each(:excluded))"
 _MISSING_UPDATE_TIME = "updated ISNULL AND status NOTNULL"
 _UNREADABLE_DUE = """
     SELECT id FROM sessions INDEXED BY sessions_by_due
@@ -44,21 +44,20 @@ def list_latest(
     owner: str | None,
     asking: bool,
     before: tuple[datetime, str] | None,
-    left_out: Collection[int],
+    excluded: Collection[int],
 ) -> SummaryRows:
     where = ["updated NOTNULL", _NOT_EXCLUDED]
-    given = {"limit": limit, "owner": owner, "left_out": json.dumps(list(left_out))}
+    values = {"limit": limit, "owner": owner, "excluded": json.dumps(list(excluded))}
     if owner is not None:
         where.append("owner = :owner")
     if asking:
         where.append("questions > 0")
     if before is not None:
         where.append("(updated, name) < (:updated, :name)")
-        given |= {"updated": _format_time(before[0]), "name": before[1]}
+        values |= {"updated": _format_time(before[0]), "name": before[1]}
     query = f"{_SELECT} WHERE {' AND '.join(where)} ORDER BY updated DESC, name DESC LIMIT :limit"
-    return _summary_rows(db.execute(query, given)) | _damaged_rows(
-        db.execute(f"{_SELECT} WHERE {_MISSING_UPDATE_TIME} AND {_NOT_EXCLUDED}", given)
-    )
+    undated = f"{_SELECT} WHERE {_MISSING_UPDATE_TIME} AND {_NOT_EXCLUDED}"
+    return _summary_rows(db.execute(query, values)) | _damaged_rows(db.execute(undated, values))
 
 
 def list_due(
@@ -67,19 +66,20 @@ def list_due(
     until: datetime,
     limit: int,
     held: Callable[[str, int, object], bool],
-    left_out: Collection[int],
+    excluded: Collection[int],
 ) -> SummaryRows:
-    given = {"until": _format_time(until), "agents": json.dumps(list(agents)), "left_out": json.dumps(list(left_out))}
+    values = {"until": _format_time(until), "agents": json.dumps(list(agents)), "excluded": json.dumps(list(excluded))}
     ours = "agent IN (SELECT value FROM json_each(:agents)) OR typeof(agent) != 'text'"
-    rows = db.execute(f"{_SELECT} WHERE due <= :until AND ({ours}) AND {_NOT_EXCLUDED} ORDER BY due", given).fetchall()
+    query = f"{_SELECT} WHERE due <= :until AND ({ours}) AND {_NOT_EXCLUDED} ORDER BY due"
+    rows = db.execute(query, values).fetchall()
     free = (row for row in rows if not held(_decode_name(row[1], row[2]), row[-2], row[-1]))
     return _summary_rows(islice(free, limit))
 
 
-def list_unreadable_due(db: sqlite3.Connection, left_out: Collection[int]) -> SummaryRows:
+def list_unreadable_due(db: sqlite3.Connection, excluded: Collection[int]) -> SummaryRows:
     """The rows that `due` might never find. This looks at every session that is due at any time."""
     query = f"{_SELECT} WHERE id IN ({_UNREADABLE_DUE}) AND {_NOT_EXCLUDED}"
-    return _damaged_rows(db.execute(query, {"left_out": json.dumps(list(left_out))}))
+    return _damaged_rows(db.execute(query, {"excluded": json.dumps(list(excluded))}))
 
 
 def highest_key(db: sqlite3.Connection) -> int:
@@ -142,19 +142,11 @@ def _decode_name(stored: Any, kind: str) -> Any:
 
 
 def _summary_rows(rows: Iterable[tuple[Any, ...]]) -> SummaryRows:
-    return {
-        key: SummaryRow(
-            _decode_name(name, kind),
-            agent,
-            goal,
-            status,
-            _parse_time(updated),
-            owner,
-            questions,
-            due and _parse_time(due),
-        )
-        for key, name, kind, agent, goal, status, updated, owner, questions, due, *_ in rows
-    }
+    found = {}
+    for key, name, kind, agent, goal, status, updated, owner, questions, due, *_ in rows:
+        session = _decode_name(name, kind)
+        found[key] = SummaryRow(session, agent, goal, status, _parse_time(updated), owner, questions, _parse_time(due))
+    return found
 
 
 def _damaged_rows(rows: Iterable[tuple[Any, ...]]) -> SummaryRows:
