@@ -1,8 +1,27 @@
-"""Test tools for agents: scripted models, a strict mock provider, crash tests and session replay."""
+"""Test tools for agents: scripted models, a strict mock provider, crash tests and session replay.
+
+`StoreContract`, `MemoryStoreContract` and `UsageLedgerContract` test a store. They need pytest, so they are loaded at
+their first use and are not in `__all__`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from tierline.testing.crashes import CrashFailure, CrashReport, crash_test
 from tierline.testing.replay import replay
 from tierline.testing.scripted import Scripted, call
 from tierline.testing.strict import StrictProvider
+
+if TYPE_CHECKING:
+    from tierline.testing.store_contract import MemoryStoreContract as MemoryStoreContract
+    from tierline.testing.store_contract import StoreContract as StoreContract
+    from tierline.testing.store_contract import UsageLedgerContract as UsageLedgerContract
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("MemoryStoreContract", "StoreContract", "UsageLedgerContract"):
+            raise AttributeError(f"module 'tierline.testing' has no attribute {name!r}")
+        return getattr(import_module("tierline.testing.store_contract"), name)
+
 
 __all__ = ["CrashFailure", "CrashReport", "Scripted", "StrictProvider", "call", "crash_test", "replay"]

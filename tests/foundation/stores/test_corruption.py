@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support.postgres import sql
-from tests.support.records import LETTER, NOON, ignore
+from tests.support.records import MESSAGE, NOON, ignore
 from tierline import Agent, Caller, Context, Hub, workflow
 from tierline.core.errors import StoreError
 from tierline.core.events import EPOCH
@@ -140,9 +140,9 @@ async def test_a_row_that_cannot_be_mended_just_now_is_left_out_of_listings(stor
 
 @cases(["type = CAST(type AS BLOB)", "version = 'one'", "actor = CAST(actor AS BLOB)", "payload = payload || ''"], [])
 async def test_a_letter_comes_back_with_the_right_types(store, change, caplog):
-    number = await store.post("s", LETTER)
+    number = await store.post("s", MESSAGE)
     update(store, "inbox", change, "true")
-    assert ([await store.inbox("s") for _ in range(2)], len(caplog.messages)) == ([{number: LETTER}] * 2, 1)
+    assert ([await store.inbox("s") for _ in range(2)], len(caplog.messages)) == ([{number: MESSAGE}] * 2, 1)
 
 
 @cases(["amount = 'x'", "amount = 9e999", "amount = -50"], ["amount = 'NaN'", "amount = 'infinity'", "amount = -50"])
@@ -194,7 +194,7 @@ async def test_a_damaged_vector_counts_as_none(store, change):
 @pytest.mark.slow
 async def test_whatever_byte_of_the_file_is_damaged_only_a_store_error_is_raised(store, tmp_path):
     await three_sleepers(store)
-    await store.post("a", LETTER)
+    await store.post("a", MESSAGE)
     await store.notes.add("clerk", "key", "Tea.", NOON)
     await store.ledger.book("usd", 1, limit=9, since=0, at=5)
     await store.reclaim()

@@ -1,4 +1,4 @@
-"""What every store's ledger must do when the clock is wrong."""
+"""Our own ledgers merge old entries by the same rules, and hold a rate when the clock steps back."""
 
 import asyncio
 import random
@@ -11,9 +11,7 @@ from tierline.foundation.stores.ledger_rules import DAY, KEPT_DAYS, MERGE_AFTER
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance import rate_limits
-
-MIDNIGHT = 20_000.0 * DAY
-NOON = MIDNIGHT + DAY / 2
+from tierline.testing.store_contract.ledger import NOON, spend
 
 
 @pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
@@ -25,48 +23,17 @@ def ledger(request, tmp_path):
     yield store.ledger  # noqa: PT022 (the store must stay open meanwhile)
 
 
-async def spend(ledger, amount, at, *, settle=True):
-    booking = await ledger.book("usd", amount, limit=1e6, since=at - at % DAY, at=at)
-    if settle:
-        await ledger.settle(booking.number, amount)
-    return booking
+async def test_a_busy_account_keeps_its_sum_while_its_old_entries_become_one(ledger):
+    unsettled = await ledger.book("day", 0.5, limit=1e6, since=0, at=1)
+    await ledger.settle((await ledger.book("other", 7, limit=1e6, since=0, at=1)).number, 7)
+    for second in range(2, 260):
+        await ledger.settle((await ledger.book("day", 3, limit=1e6, since=0, at=second)).number, 1)
+    await ledger.settle(unsettled.number, 0)
 
-
-async def row_count(ledger):
-    return len(await ledger.entries()) if hasattr(ledger, "entries") else sum(map(len, ledger._accounts.values()))
-
-
-@pytest.mark.parametrize("settle", [True, False])
-@pytest.mark.parametrize("days", [1, 31, 366])
-async def test_a_clock_that_runs_ahead_for_a_while_loses_nothing_of_the_day(ledger, days, settle):
-    for minute in range(50):
-        await spend(ledger, 1000, NOON - DAY + 60 * minute)
-    for minute in range(50):
-        await spend(ledger, 1, NOON + 60 * minute, settle=settle)
-    for minute in range(50, 100):
-        await spend(ledger, 2, NOON + days * DAY + 60 * minute)
-
-    assert (await spend(ledger, 0, NOON + 6000)).used == 150
-    assert (await spend(ledger, 0, NOON + 9000)).used == 150
-    assert (await spend(ledger, 0, NOON + 2 * DAY)).used == 0
-
-
-@pytest.mark.parametrize("days", [1, 366])
-async def test_a_clock_that_runs_behind_for_a_while_does_not_start_the_day_again(ledger, days):
-    for minute in range(50):
-        await spend(ledger, 1, NOON + 60 * minute)
-
-    assert [(await spend(ledger, 0, NOON - days * DAY + 60 * minute)).used for minute in range(50)] == [50] * 50
-    assert (await spend(ledger, 0, NOON + 6000)).used == 50
-
-
-async def test_a_months_spending_survives_a_jump_of_a_year(ledger):
-    for hour in range(0, 30 * 24, 6):
-        await ledger.book("month", 1, limit=1e6, since=MIDNIGHT, at=MIDNIGHT + 3600 * hour)
-    for _ in range(2):
-        await ledger.book("month", 0, limit=1e6, since=MIDNIGHT + 365 * DAY, at=MIDNIGHT + 395 * DAY)
-
-    assert (await ledger.book("month", 0, limit=1e6, since=MIDNIGHT, at=MIDNIGHT + 30 * DAY)).used == 120
+    late = {"limit": 1e6, "at": 1000}
+    assert (await ledger.book("day", 0, since=0, **late)).used == 258
+    assert (await ledger.book("day", 0, since=2, **late)).oldest > 100
+    assert (await ledger.book("other", 0, since=0, **late)).used == 7
 
 
 async def test_a_late_settlement_does_not_replace_the_sum_that_its_entry_became_a_part_of(ledger):
@@ -77,11 +44,6 @@ async def test_a_late_settlement_does_not_replace_the_sum_that_its_entry_became_
     assert (await spend(ledger, 0, NOON)).used == len(bookings)
 
 
-async def test_a_reservation_from_the_future_is_not_waited_for(ledger):
-    await spend(ledger, 1, NOON + 3600, settle=False)
-    assert not (await spend(ledger, 0, NOON)).pending
-
-
 @pytest.mark.parametrize("clock", ["right", "wild"])
 async def test_an_account_stays_small_though_nothing_is_settled(ledger, clock):
     chance = random.Random(1)
@@ -89,7 +51,7 @@ async def test_an_account_stays_small_though_nothing_is_settled(ledger, clock):
         at = NOON + step * DAY / 3 + (chance.uniform(-1000, 1000) * DAY if clock == "wild" else 0)
         await ledger.book("calls", 1, limit=1e6, since=at - 60, at=at)
 
-    assert await row_count(ledger) <= KEPT_DAYS + MERGE_AFTER + 10
+    assert len(await ledger.entries()) <= KEPT_DAYS + MERGE_AFTER + 10
 
 
 @pytest.mark.parametrize("step_back", [3600, DAY, 366 * DAY])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.postgres import CACHE, disconnect, sql
-from tests.support.records import LETTER, ignore, record
+from tests.support.records import MESSAGE, ignore, record
 from tests.support.shop import Stall, until
 from tierline import Agent, SessionBusyError
 from tierline.core.errors import StoreError
@@ -96,9 +96,9 @@ async def test_a_run_its_lease_and_its_listening_move_to_the_promoted_standby(pa
     other = PostgresStore(pair.standby.url())
     with pytest.raises(SessionBusyError):
         await other.acquire("held", ignore)
-    await other.post("held", LETTER)
+    await other.post("held", MESSAGE)
     await until(lambda: rung)
-    assert (list((await store.inbox("held")).values()), (await verify_store(other)).faults) == ([LETTER], [])
+    assert (list((await store.inbox("held")).values()), (await verify_store(other)).faults) == ([MESSAGE], [])
 
 
 async def test_a_holder_has_time_to_find_the_new_primary_and_then_loses_its_lease(pair):
@@ -140,7 +140,7 @@ async def test_a_standby_can_be_read_and_says_why_it_cannot_be_written(pair, mon
     reader = PostgresStore(pair.standby.url())
     assert await reader.read("s") == [record(1)]
     with pytest.raises(StoreError, match="read-only"):
-        await reader.post("s", LETTER)
+        await reader.post("s", MESSAGE)
 
 
 async def test_connections_that_were_opened_read_only_are_not_used_again(store, postgres_url, monkeypatch):
@@ -151,4 +151,4 @@ async def test_connections_that_were_opened_read_only_are_not_used_again(store, 
     await asyncio.gather(*(store.read("s") for _ in range(pool.POOL_SIZE)))
     sql(administration, f"ALTER DATABASE {name} RESET default_transaction_read_only")
 
-    assert await store.post("s", LETTER) == 1
+    assert await store.post("s", MESSAGE) == 1

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.postgres import server, sql
-from tests.support.records import LETTER, NOON, ignore, record
+from tests.support.records import MESSAGE, NOON, ignore, record
 from tests.support.shop import Stall
 from tierline import Agent, SessionBusyError
 from tierline.core.errors import StoreError
@@ -147,8 +147,8 @@ async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, 
         return done
 
     lease = await unanswered(store.acquire("mark", ignore))
-    number = await unanswered(store.post("mark", LETTER))
-    assert await other.inbox("mark") == {number: LETTER}
+    number = await unanswered(store.post("mark", MESSAGE))
+    assert await other.inbox("mark") == {number: MESSAGE}
     await unanswered(store.append(lease, [record(1), record(2)], taken=[number]))
     await unanswered(store.erase(lease, record(3), erased))
     assert await other.read("mark") == [record(1).erased(), record(2).erased(), record(3)]
@@ -163,7 +163,7 @@ async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, 
 async def test_a_letter_that_was_taken_before_its_sender_tried_again_does_not_come_twice(network, other):
     lease = await other.acquire("mark", ignore)
     network.fail(b"mark", "lose the reply")
-    posting = asyncio.create_task(network.store.post("mark", LETTER))
+    posting = asyncio.create_task(network.store.post("mark", MESSAGE))
     await network.failed.wait()
     await other.append(lease, [], taken=list(taken := await other.inbox("mark")))
     assert ([await posting], await other.inbox("mark")) == (list(taken), {})

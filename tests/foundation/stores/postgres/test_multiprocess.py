@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.support.postgres import sql
-from tests.support.records import LETTER, ignore, record
+from tests.support.records import MESSAGE, ignore, record
 from tests.support.shop import until
 from tierline import Knowledge
 from tierline.core.events import ReasoningDelta, TextDelta, TextReset, ToolProgress, WarningIssued
@@ -86,7 +86,7 @@ async def test_after_a_reconnect_letters_and_appends_are_caught_up_and_text_has_
         sql(postgres_url, "SELECT pg_terminate_backend(%s, 30000)", [listener])
         store.announce("s", delta("b"))
         await store.append(lease, [record(1)])
-        await third.post("held", LETTER)
+        await third.post("held", MESSAGE)
         await until(lambda: 1 in witness)
         back.append(True)
 
@@ -121,13 +121,13 @@ async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_let
     monkeypatch.setattr(store._pool, "rows", late)
     early = asyncio.create_task(store.inbox("a"))
     await until(entered.is_set)
-    a, b = await other.post("a", LETTER), await other.post("b", LETTER)
+    a, b = await other.post("a", MESSAGE), await other.post("b", MESSAGE)
     leaver, *readers = (asyncio.create_task(store.inbox(id)) for id in "aabc")
     await asyncio.sleep(0)
     leaver.cancel()
     release.set()
 
-    assert (await asyncio.gather(early, *readers), len(read)) == ([{}, {a: LETTER}, {b: LETTER}, {}], 2)
+    assert (await asyncio.gather(early, *readers), len(read)) == ([{}, {a: MESSAGE}, {b: MESSAGE}, {}], 2)
 
 
 async def test_a_store_that_nothing_refers_to_hangs_up(postgres_url):

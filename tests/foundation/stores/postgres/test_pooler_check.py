@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from tests.support.pgbouncer import pgbouncer
-from tests.support.records import LETTER, ignore
+from tests.support.records import MESSAGE, ignore
 from tests.support.shop import until
 from tierline import Agent, Knowledge, SessionBusyError
 from tierline.core.errors import StoreError
@@ -58,5 +58,5 @@ async def test_in_session_mode_runs_leases_and_letters_work(postgres_url, other,
         await store.acquire("s", lambda: rung.append(True))
         with pytest.raises(SessionBusyError):
             await other.acquire("s", ignore)
-        await other.post("s", LETTER)
+        await other.post("s", MESSAGE)
         await until(lambda: rung)

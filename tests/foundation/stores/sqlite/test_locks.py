@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.records import LETTER, NOON, ignore, record
+from tests.support.records import MESSAGE, NOON, ignore, record
 from tests.support.shop import until
 from tierline import SessionBusyError
 from tierline.core.errors import StoreError
@@ -167,7 +167,7 @@ async def test_commits_after_a_backup_of_the_folder_are_not_lost_when_another_pr
 @pytest.mark.slow
 async def test_a_backup_in_the_middle_of_a_transaction_lets_no_second_writer_in(store, process):
     with process("writing = store._connection.transaction(); writing.__enter__()", "back_up()"):
-        (posting,) = await waiting(store.post("s", LETTER))
+        (posting,) = await waiting(store.post("s", MESSAGE))
     assert await posting == 1
 
 
@@ -227,7 +227,7 @@ async def test_every_write_waits_for_a_lock_without_blocking_the_loop_or_a_read(
         tasks = await waiting(
             store.acquire("another", ignore),
             store.append(lease, [record(1)]),
-            store.post("s", LETTER),
+            store.post("s", MESSAGE),
             store.remove(doomed),
             store.notes.add("clerk", "key", "Tea.", NOON),
             store.notes.keep_vectors("clerk", "flat", {1: [1.0]}),
@@ -262,8 +262,8 @@ async def test_a_knowledge_index_waits_for_a_lock_without_blocking_the_loop(tmp_
 async def test_writes_that_wait_keep_their_order_and_a_new_one_does_not_overtake_them(store):
     await store.read("s")
     with locked(store.path):
-        tasks = await waiting(*(store.post("s", LETTER) for _ in range(20)))
-    latecomer = await store.post("s", LETTER)
+        tasks = await waiting(*(store.post("s", MESSAGE) for _ in range(20)))
+    latecomer = await store.post("s", MESSAGE)
     assert [*await asyncio.gather(*tasks), latecomer] == list(range(1, 22))
 
 
@@ -284,7 +284,7 @@ async def test_a_lock_that_stays_is_an_error_for_every_write_that_waits(store, m
     await store.read("s")
     monkeypatch.setattr(database_file, "BUSY_SECONDS", 0.01)
     with locked(store.path):
-        errors = await asyncio.gather(*(store.post("s", LETTER) for _ in range(3)), return_exceptions=True)
+        errors = await asyncio.gather(*(store.post("s", MESSAGE) for _ in range(3)), return_exceptions=True)
     assert [isinstance(error, StoreError) and "locked" in str(error) for error in errors] == [True] * 3
 
 
@@ -300,7 +300,7 @@ async def test_on_macos_a_sync_asks_the_drive_to_empty_its_cache(store, monkeypa
         if refusal:
             raise OSError(refusal, "Refused")
 
-    await store.post("s", LETTER)
+    await store.post("s", MESSAGE)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
         patch.setitem(sys.modules, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full_sync))

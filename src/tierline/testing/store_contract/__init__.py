@@ -1,0 +1,12 @@
+"""The tests that every store must pass, as pytest base classes. This package needs pytest, and no asyncio plugin."""
+
+import pytest
+
+# Before they are imported, so that a failed assertion shows its values.
+pytest.register_assert_rewrite(f"{__name__}.ledger", f"{__name__}.memory", f"{__name__}.sessions")
+
+from tierline.testing.store_contract.ledger import UsageLedgerContract  # noqa: E402
+from tierline.testing.store_contract.memory import MemoryStoreContract  # noqa: E402
+from tierline.testing.store_contract.sessions import StoreContract  # noqa: E402
+
+__all__ = ["MemoryStoreContract", "StoreContract", "UsageLedgerContract"]
