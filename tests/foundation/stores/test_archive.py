@@ -32,7 +32,8 @@ def test_the_first_format_is_read_and_written_as_it_was():
 
 
 async def test_any_text_comes_back_and_each_event_is_a_line_of_json(read):
-    store, sku = open_store(":memory:"), 'a\r\n\u2028\x85\0"\\ \ufeff🙂'
+    store = open_store(":memory:")
+    sku = 'a\r\n\u2028\x85\0"\\ \ufeff🙂'
     await completed(store, "é 1", sku)
     archive.write_archive("é 1", records := await store.read("é 1"), file := io.BytesIO())
 

@@ -95,7 +95,7 @@ async def test_a_damaged_listing_row_is_mended_from_the_journal_and_reported_onc
 
     if met_by == "due":
         assert await store.due(["clock"], NEXT_WEEK, 9) == summaries
-    # The mended row may belong on a page that has been read already.
+    # The repaired row may belong on a page that has been read already.
     assert [one.session for one in await paged(store) if one.session != "b"] == ["a", "c"]
     assert await paged(store) == summaries
     assert [await store.summary(id) async for id in all_session_ids(store)] == summaries
@@ -139,7 +139,7 @@ async def test_a_row_that_cannot_be_mended_just_now_is_left_out_of_listings(stor
 
 
 @cases(["type = CAST(type AS BLOB)", "version = 'one'", "actor = CAST(actor AS BLOB)", "payload = payload || ''"], [])
-async def test_a_letter_comes_back_with_the_right_types(store, change, caplog):
+async def test_an_inbox_message_comes_back_with_the_right_types(store, change, caplog):
     number = await store.post("s", MESSAGE)
     update(store, "inbox", change, "true")
     assert ([await store.inbox("s") for _ in range(2)], len(caplog.messages)) == ([{number: MESSAGE}] * 2, 1)

@@ -13,10 +13,14 @@ class Network:
     """Stands between a store and the test's server, and fails once, at the next request that holds a word."""
 
     def __init__(self):
-        self.word, self.fault, self.failed, self._tasks = None, None, asyncio.Event(), set()
+        self.word = None
+        self.fault = None
+        self.failed = asyncio.Event()
+        self._tasks = set()
 
     def fail(self, word, fault):
-        self.word, self.fault = word, fault
+        self.word = word
+        self.fault = fault
         self.failed.clear()
 
     async def serve(self, client, to_client):
@@ -28,7 +32,8 @@ class Network:
             nonlocal losing
             while data := await client.read(1 << 16):
                 if self.word and self.word in data:
-                    self.word, losing = None, self.fault == "lose the reply"
+                    self.word = None
+                    losing = self.fault == "lose the reply"
                     if self.fault == "hold back the end":
                         data = data.removesuffix(SYNC)
                         self.failed.set()

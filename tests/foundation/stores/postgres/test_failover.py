@@ -75,10 +75,10 @@ def pair():
 async def test_a_run_its_lease_and_its_listening_move_to_the_promoted_standby(pair, former_primary):
     store = PostgresStore(pair.url)
     stall = Stall()
-    rung = []
+    woken = []
     running = asyncio.create_task(Agent(Scripted(call("stall"), "Done."), tools=[stall.tool], store=store).run("Go"))
     await stall.entered.wait()
-    await store.acquire("held", lambda: rung.append(True))
+    await store.acquire("held", lambda: woken.append(True))
     await pair.catch_up()
 
     if former_primary == "turns read-only":
@@ -97,7 +97,7 @@ async def test_a_run_its_lease_and_its_listening_move_to_the_promoted_standby(pa
     with pytest.raises(SessionBusyError):
         await other.acquire("held", ignore)
     await other.post("held", MESSAGE)
-    await until(lambda: rung)
+    await until(lambda: woken)
     assert (list((await store.inbox("held")).values()), (await verify_store(other)).faults) == ([MESSAGE], [])
 
 

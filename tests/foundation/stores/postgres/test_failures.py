@@ -138,7 +138,8 @@ async def test_a_long_outage_is_an_error_and_the_release_still_gets_through_afte
 
 
 async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, other):
-    store, erased = network.store, SessionSummary("mark", "", "", "erased", NOON)
+    store = network.store
+    erased = SessionSummary("mark", "", "", "erased", NOON)
 
     async def unanswered(work, word=b"mark"):
         network.fail(word, "lose the reply")
@@ -160,7 +161,7 @@ async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, 
     assert await other.ledger.entries() == [(1, "mark", 9, 1, False), (2, "mark", 8, 2, True)]
 
 
-async def test_a_letter_that_was_taken_before_its_sender_tried_again_does_not_come_twice(network, other):
+async def test_an_inbox_message_that_was_taken_before_its_sender_tried_again_does_not_come_twice(network, other):
     lease = await other.acquire("mark", ignore)
     network.fail(b"mark", "lose the reply")
     posting = asyncio.create_task(network.store.post("mark", MESSAGE))

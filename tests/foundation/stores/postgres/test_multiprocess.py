@@ -11,8 +11,7 @@ from tests.support.records import MESSAGE, ignore, record
 from tests.support.shop import until
 from tierline import Knowledge
 from tierline.core.events import ReasoningDelta, TextDelta, TextReset, ToolProgress, WarningIssued
-from tierline.foundation.stores.postgres import listener as line
-from tierline.foundation.stores.postgres import notifications
+from tierline.foundation.stores.postgres import listener, notifications
 from tierline.foundation.stores.postgres.store import PostgresStore
 
 pytestmark = pytest.mark.slow
@@ -25,37 +24,40 @@ def delta(text, path="run1/turn1"):
     return TextDelta(text, "agent", path=path)
 
 
-async def drained(store, heard):
+async def drained(store, received):
     store.announce("s", END)
-    await until(lambda: END in heard)
-    return heard[: heard.index(END)]
+    await until(lambda: END in received)
+    return received[: received.index(END)]
 
 
 async def test_live_events_of_any_size_cross_in_order_and_before_the_append_that_follows_them(store, other):
     events = [delta("same")] * 500 + [delta("é\0🙂" * 20_000), ReasoningDelta("Hm", "agent", path="run1/turn1")]
     events += [TextReset("agent", path="run1/turn1"), ToolProgress("Half", 1, 2, path="run1/turn1/call0"), delta("b")]
-    lease, heard = await store.acquire("s", ignore), []
-    async with other.watch("s", heard.append):
+    lease = await store.acquire("s", ignore)
+    received = []
+    async with other.watch("s", received.append):
         for event in events:
             store.announce("s", event)
             store.announce("another", delta("Not for it"))
         await store.append(lease, [record(1)])
-        await until(lambda: 1 in heard)
-    assert heard[: len(events) + 1] == [*events, 1]
+        await until(lambda: 1 in received)
+    assert received[: len(events) + 1] == [*events, 1]
 
 
 async def test_text_that_there_is_no_room_for_ends_its_stream_and_no_other(store, other, monkeypatch):
     monkeypatch.setattr(notifications, "MAX_WAITING", 2000)
-    heard, near = [], []
+    received = []
+    near = []
     events = [delta("a"), delta("b" * 2000), delta("c"), delta("d", "run1/turn2")]
-    async with other.watch("s", heard.append), store.watch("s", near.append):
+    async with other.watch("s", received.append), store.watch("s", near.append):
         for event in events:
             store.announce("s", event)
-        assert (await drained(store, heard), near) == ([events[0], events[3]], [*events, END])
+        assert (await drained(store, received), near) == ([events[0], events[3]], [*events, END])
 
 
 async def test_a_watcher_that_comes_late_gets_text_from_the_next_turn_on(store, other):
-    early, late = [], []
+    early = []
+    late = []
     async with other.watch("s", early.append):
         store.announce("s", delta("a"))
         await until(lambda: early)
@@ -66,23 +68,27 @@ async def test_a_watcher_that_comes_late_gets_text_from_the_next_turn_on(store, 
     assert early == [delta("a"), delta("b"), delta("c", "run1/turn2"), END]
 
 
-async def test_after_a_reconnect_letters_and_appends_are_caught_up_and_text_has_no_hole(
+async def test_after_a_reconnect_inbox_messages_and_appends_are_caught_up_and_text_has_no_hole(
     store, other, postgres_url, monkeypatch
 ):
-    heard, rung, back, connect = [], [], [], line.PostgresListener._connect
+    received = []
+    woken = []
+    back = []
+    connect = listener.PostgresListener._connect
 
     async def held_back(self):
         await until(lambda: back)
         return await connect(self)
 
-    await other.acquire("held", lambda: rung.append(1))
+    await other.acquire("held", lambda: woken.append(1))
     ((listener,),) = sql(postgres_url, "SELECT backend FROM tierline.holders")
     lease = await store.acquire("s", ignore)
-    third, witness = PostgresStore(postgres_url), []
-    async with other.watch("s", heard.append), third.watch("s", witness.append):
+    third = PostgresStore(postgres_url)
+    witness = []
+    async with other.watch("s", received.append), third.watch("s", witness.append):
         store.announce("s", delta("a"))
-        await until(lambda: heard)
-        monkeypatch.setattr(line.PostgresListener, "_connect", held_back)
+        await until(lambda: received)
+        monkeypatch.setattr(listener.PostgresListener, "_connect", held_back)
         sql(postgres_url, "SELECT pg_terminate_backend(%s, 30000)", [listener])
         store.announce("s", delta("b"))
         await store.append(lease, [record(1)])
@@ -90,18 +96,18 @@ async def test_after_a_reconnect_letters_and_appends_are_caught_up_and_text_has_
         await until(lambda: 1 in witness)
         back.append(True)
 
-        await until(lambda: rung and 1 in heard)
+        await until(lambda: woken and 1 in received)
         store.announce("s", delta("c"))
-        assert [one for one in await drained(store, heard) if one != 1] == [delta("a")]
+        assert [one for one in await drained(store, received) if one != 1] == [delta("a")]
 
 
 async def test_a_watcher_that_raises_and_a_strangers_notification_do_not_break_the_line(store, other, postgres_url):
-    heard = []
-    async with other.watch("bad", lambda _: 1 / 0), other.watch("s", heard.append):
+    received = []
+    async with other.watch("bad", lambda _: 1 / 0), other.watch("s", received.append):
         for payload in ("", "1 0 1 ???", "1 0 1 e30=", "a b c d"):
             sql(postgres_url, "SELECT pg_notify(%s, %s)", [notifications.CHANNEL, payload])
         store.announce("bad", delta("a"))
-        assert await drained(store, heard) == []
+        assert await drained(store, received) == []
 
 
 async def test_bookings_from_two_processes_at_once_never_pass_the_limit(store, other):
@@ -110,7 +116,10 @@ async def test_bookings_from_two_processes_at_once_never_pass_the_limit(store, o
 
 
 async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_letter(store, other, monkeypatch):
-    rows, read, entered, release = store._pool.rows, [], threading.Event(), threading.Event()
+    rows = store._pool.rows
+    read = []
+    entered = threading.Event()
+    release = threading.Event()
 
     async def late(query, values):
         read.append(found := await rows(query, values))
@@ -121,7 +130,8 @@ async def test_inboxes_that_are_read_together_take_one_statement_and_miss_no_let
     monkeypatch.setattr(store._pool, "rows", late)
     early = asyncio.create_task(store.inbox("a"))
     await until(entered.is_set)
-    a, b = await other.post("a", MESSAGE), await other.post("b", MESSAGE)
+    a = await other.post("a", MESSAGE)
+    b = await other.post("b", MESSAGE)
     leaver, *readers = (asyncio.create_task(store.inbox(id)) for id in "aabc")
     await asyncio.sleep(0)
     leaver.cancel()

@@ -47,16 +47,16 @@ async def test_statement_mode_is_refused_for_a_knowledge_index_too(postgres_url,
         await Knowledge(tmp_path, embedder=None, store=url).index()
 
 
-async def test_in_session_mode_runs_leases_and_letters_work(postgres_url, other, shop):
+async def test_in_session_mode_runs_leases_and_inbox_messages_work(postgres_url, other, shop):
     with pgbouncer(postgres_url, pool_mode="session") as url:
         store = PostgresStore(url)
         agent = Agent(Scripted(call("stock", sku="A-17"), "Seven."), tools=[shop.stock], store=store)
         results = await asyncio.gather(*(agent.run("Count") for _ in range(20)))
         assert [result.output for result in results] == ["Seven."] * 20
 
-        rung = []
-        await store.acquire("s", lambda: rung.append(True))
+        woken = []
+        await store.acquire("s", lambda: woken.append(True))
         with pytest.raises(SessionBusyError):
             await other.acquire("s", ignore)
         await other.post("s", MESSAGE)
-        await until(lambda: rung)
+        await until(lambda: woken)

@@ -137,7 +137,8 @@ def test_a_holder_of_the_first_release_is_seen_until_it_dies(store, process):
 @pytest.mark.slow
 def test_the_first_release_sees_a_holder(store, process, platform):
     with process(
-        f"sys.platform = {platform!r}", "import tierline.foundation.stores.sqlite.liveness as p; us = p.Presence(path)"
+        f"sys.platform = {platform!r}",
+        "import tierline.foundation.stores.sqlite.liveness as p; us = p.LivenessFile(path)",
     ):
         (file,) = store.path.parent.glob("*-holder-*")
         probe = sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)
@@ -292,11 +293,11 @@ async def test_a_lock_that_stays_is_an_error_for_every_write_that_waits(store, m
     ("refusal", "calls"), [(None, ["full"]), (errno.ENOTSUP, ["full", "plain"]), (errno.EIO, ["full", "error"])]
 )
 async def test_on_macos_a_sync_asks_the_drive_to_empty_its_cache(store, monkeypatch, refusal, calls):
-    made = []
+    syncs = []
 
     def full_sync(descriptor, command):
         assert (os.fstat(descriptor).st_ino, command) == (os.stat(f"{store.path}-wal").st_ino, 51)  # noqa: PTH116
-        made.append("full")
+        syncs.append("full")
         if refusal:
             raise OSError(refusal, "Refused")
 
@@ -304,12 +305,12 @@ async def test_on_macos_a_sync_asks_the_drive_to_empty_its_cache(store, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
         patch.setitem(sys.modules, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full_sync))
-        patch.setattr(os, "fsync", lambda _: made.append("plain"))
+        patch.setattr(os, "fsync", lambda _: syncs.append("plain"))
         try:
             await store.sync()
         except StoreError:
-            made.append("error")
-    assert made == calls
+            syncs.append("error")
+    assert syncs == calls
 
 
 def test_sqlites_own_syncs_are_full_ones_too(store):

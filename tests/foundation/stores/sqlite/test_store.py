@@ -110,7 +110,8 @@ async def test_processes_that_start_together_on_a_new_store_all_succeed_and_leav
 
 
 async def test_one_sync_serves_every_session_that_is_waiting(tmp_path, monkeypatch):
-    synced, sync = [], database_file.sync
+    synced = []
+    sync = database_file.sync
     monkeypatch.setattr(database_file, "sync", lambda path: synced.append(sync(path)))
     store = open_store(tmp_path / "s.db")
     for lease in [await store.acquire(f"s{n}", print) for n in range(20)]:
