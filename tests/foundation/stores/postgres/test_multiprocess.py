@@ -11,7 +11,8 @@ from tests.support.records import MESSAGE, ignore, record
 from tests.support.shop import until
 from tierline import Knowledge
 from tierline.core.events import ReasoningDelta, TextDelta, TextReset, ToolProgress, WarningIssued
-from tierline.foundation.stores.postgres import listener, notifications
+from tierline.foundation.stores.postgres import notifications
+from tierline.foundation.stores.postgres.listener import PostgresListener
 from tierline.foundation.stores.postgres.store import PostgresStore
 
 pytestmark = pytest.mark.slow
@@ -74,7 +75,7 @@ async def test_after_a_reconnect_inbox_messages_and_appends_are_caught_up_and_te
     received = []
     woken = []
     back = []
-    connect = listener.PostgresListener._connect
+    connect = PostgresListener._connect
 
     async def held_back(self):
         await until(lambda: back)
@@ -88,7 +89,7 @@ async def test_after_a_reconnect_inbox_messages_and_appends_are_caught_up_and_te
     async with other.watch("s", received.append), third.watch("s", witness.append):
         store.announce("s", delta("a"))
         await until(lambda: received)
-        monkeypatch.setattr(listener.PostgresListener, "_connect", held_back)
+        monkeypatch.setattr(PostgresListener, "_connect", held_back)
         sql(postgres_url, "SELECT pg_terminate_backend(%s, 30000)", [listener])
         store.announce("s", delta("b"))
         await store.append(lease, [record(1)])
