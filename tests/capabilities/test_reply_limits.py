@@ -24,4 +24,4 @@ def test_another_encoding_hides_nothing():
 def test_a_quote_in_a_log_hides_nothing():
     found = scan_messages(f'12" of log {{"jsonrpc":"2.0","id":1,"result":[{LISTS}0]}}')
 
-    assert (found.excess, found.after_log) == ("has more than 600,000 JSON lists and objects", None)
+    assert (found.size_problem, found.after_log) == ("has more than 600,000 JSON lists and objects", None)

@@ -85,7 +85,7 @@ async def test_an_embedder_that_fails_leaves_keywords_and_is_tried_again_later(c
     assert caplog.messages == ["Tool search goes on with keywords alone. No network."]
 
     embedder.error = None
-    monkeypatch.setattr(tool_index, "REST_SECONDS", 0)
+    monkeypatch.setattr(tool_index, "RETRY_SECONDS", 0)
     assert await index.search("umbrella", 1) == ["get_weather"]
 
 

@@ -41,9 +41,7 @@ def extract_figures(support: str) -> set[str]:
 
 
 def unsupported_figures(claimed: str, given: set[str]) -> list[str]:
-    return [
-        figure for figure in _FIGURE.findall(claimed) if _normalize_figure(figure) not in given and figure not in given
-    ]
+    return [figure for figure in _FIGURE.findall(claimed) if given.isdisjoint((figure, _normalize_figure(figure)))]
 
 
 def _normalize_figure(figure: str) -> str:

@@ -116,12 +116,15 @@ def to_tool(thing: ToolLike) -> Tool:
     raise TypeError(f"{thing!r} is not a function, tool, toolset or agent.")
 
 
+async def call_sync_or_async(function: Callable[[R], Any], argument: R) -> Any:
+    is_async = inspect.iscoroutinefunction(function)
+    result = function(argument) if is_async else await run_in_thread(lambda: function(argument))
+    return await result if inspect.isawaitable(result) else result
+
+
 def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
-    from tierline.core.function_schema import (  # Pydantic is slow to import.
-        FunctionSchema,
-        parameter_names,
-        result_schema,
-    )
+    # Pydantic is slow to import.
+    from tierline.core.function_schema import FunctionSchema, parameter_names, result_schema
 
     inner = getattr(function, "func", function)
     name = options.get("name") or str(getattr(inner, "__name__", type(inner).__name__))
@@ -141,8 +144,8 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
     reconcile = _make_runner(hook, name) if hook else None
 
     def bind(arguments: dict[str, Any]) -> BoundCall:
-        normal, values = signature.validate(arguments)
-        return BoundCall(normal, functools.partial(run, values), reconcile and functools.partial(reconcile, values))
+        normalized, values = signature.validate(arguments)
+        return BoundCall(normalized, functools.partial(run, values), reconcile and functools.partial(reconcile, values))
 
     return Tool(
         ToolSpec(name, options.get("description", signature.description), signature.schema),
@@ -158,13 +161,14 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
 def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str, Any], Context], Awaitable[object]]:
     from tierline.core.function_schema import argument_binder
 
-    fill = argument_binder(function, name)
+    bind_arguments = argument_binder(function, name)
     is_async = inspect.iscoroutinefunction(function)
 
     async def run(values: dict[str, Any], ctx: Context) -> object:
-        result = (
-            fill(ctx, values)() if is_async else await run_in_thread(lambda: _drain_iterator(fill(ctx, values)(), name))
-        )
+        if is_async:
+            result = bind_arguments(ctx, values)()
+        else:
+            result = await run_in_thread(lambda: _drain_iterator(bind_arguments(ctx, values)(), name))
         return await result if inspect.isawaitable(result) else result
 
     return run

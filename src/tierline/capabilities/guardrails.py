@@ -3,16 +3,15 @@
 A check that raises refuses the value. A check can change a value only by returning another.
 """
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
+from tierline.capabilities.function_tools import call_sync_or_async
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError, describe_error
 from tierline.core.json_values import checked_json_value, checked_text
 from tierline.core.plugin import Plugin
-from tierline.foundation.system.concurrency import run_in_thread
 
 GuardrailCheck = Callable[[Any], object]
 
@@ -42,13 +41,12 @@ class Guardrails(Plugin):
         return await _run_checks(self._output, await proceed(), _validate_answer, "answer")
 
 
-async def _run_checks(checks: Sequence[GuardrailCheck], value: Any, fit: Callable[[object], Any], what: str) -> Any:
+async def _run_checks(checks: Sequence[GuardrailCheck], value: Any, validate: Callable[..., Any], what: str) -> Any:
     for check in checks:
         try:
-            given = checked_json_value(value, "It")  # A copy, since only what a check returns counts.
-            found = check(given) if inspect.iscoroutinefunction(check) else await run_in_thread(partial(check, given))
-            found = await found if inspect.isawaitable(found) else found
-            value = value if found is None else fit(found)
+            copy = checked_json_value(value, "It")  # A copy, since only what a check returns counts.
+            returned = await call_sync_or_async(check, copy)
+            value = value if returned is None else validate(returned)
         except Exception as error:
             name = getattr(check, "__name__", type(check).__name__)
             raise ToolError(f"The guardrail {name} refused the {what}: {describe_error(error):.2000}") from None

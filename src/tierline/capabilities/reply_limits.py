@@ -24,7 +24,7 @@ def json_size_problem(size: JsonSize) -> str | None:
 
 def reply_size_problem(data: bytes, *, only_json: bool = True) -> str | None:
     """Amid other text, or in another encoding, there is no telling where a string begins. Its content then counts."""
-    excess = json_size_problem(JsonSize().plus(data))
-    if excess and only_json and json.detect_encoding(data).startswith("utf-8"):
+    problem = json_size_problem(JsonSize().plus(data))
+    if problem and only_json and json.detect_encoding(data).startswith("utf-8"):
         return json_size_problem(JsonSize().plus(without_strings(without_escapes(data))))
-    return excess
+    return problem

@@ -46,12 +46,12 @@ def task_tool(agents: Sequence[tuple[AgentSpec, str]]) -> Tool:
 
 @dataclass(frozen=True)
 class InheritedToolset:
-    """Those of an agent's tools that it lends to a subagent. Their toolsets stay shared, and so do their servers."""
+    """Those of an agent's tools that a subagent inherits. Their toolsets stay shared, and so do their servers."""
 
-    lender: AgentSpec
-    keeps: Callable[[Tool], bool]
+    parent: AgentSpec
+    includes: Callable[[Tool], bool]
 
     async def tools(self, ctx: Context) -> Sequence[ToolLike]:
-        # One after another will do: the lender has started its servers before it could delegate.
-        lists = [self.lender.tools, *[await toolset.tools(ctx) for toolset in self.lender.toolsets]]
-        return [item for tools in lists for item in tools if self.keeps(to_tool(item))]
+        # One after another will do: the parent has started its servers before it could delegate.
+        lists = [self.parent.tools, *[await toolset.tools(ctx) for toolset in self.parent.toolsets]]
+        return [item for tools in lists for item in tools if self.includes(to_tool(item))]

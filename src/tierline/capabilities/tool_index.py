@@ -20,7 +20,7 @@ from tierline.foundation.system.concurrency import LoopLocalLock, run_in_thread
 MAX_TEXT = 2000  # Characters of a query, a description or a tool's parameters that count.
 MAX_CLAUSES = 8
 MAX_CACHED = 20_000  # Vectors for one embedder. The oldest go first.
-REST_SECONDS = 300.0  # For which an embedder that failed is left alone, since each try may be a long wait.
+RETRY_SECONDS = 300.0  # For which an embedder that failed is left alone, since each try may be a long wait.
 
 # Chosen on the tuning half of evals/tool_search.py.
 NAME_WEIGHT = 0.75  # Beside the description's 1.
@@ -56,14 +56,14 @@ class ToolIndex:
             return []
         by_keyword = await run_in_thread(lambda: self._by_keyword(query))
         scores = await self._by_meaning(query)
-        for at, score in by_keyword.items():
-            scores[at] = scores.get(at, 0.0) + KEYWORD_WEIGHT * score
+        for index, score in by_keyword.items():
+            scores[index] = scores.get(index, 0.0) + KEYWORD_WEIGHT * score
         named = set(re.findall(r"[\w-]+", query))
-        for at, spec in enumerate(self._specs):
+        for index, spec in enumerate(self._specs):
             # A name such as `search` is also a plain word, so it must be the whole query to count as a name.
             if spec.name == query or (spec.name in named and "_" in spec.name):
-                scores[at] = scores.get(at, 0.0) + 10
-        return [self._specs[at].name for at in sorted(scores, key=lambda at: (-scores[at], at))[:limit]]
+                scores[index] = scores.get(index, 0.0) + 10
+        return [self._specs[index].name for index in sorted(scores, key=lambda index: (-scores[index], index))[:limit]]
 
     def _by_keyword(self, query: str) -> dict[int, float]:
         """BM25, with the best at 1."""
@@ -75,7 +75,7 @@ class ToolIndex:
             db.executemany("INSERT INTO tools VALUES (?, ?, ?)", self._rows)
             found = db.execute("SELECT rowid - 1, -bm25(tools, 2, 1, 0.5) FROM tools(?)", [expression]).fetchall()
         best = max((score for _, score in found), default=1.0)
-        return {at: score / best for at, score in found}
+        return {index: score / best for index, score in found}
 
     @functools.cached_property
     def _rows(self) -> list[list[str]]:
@@ -83,34 +83,32 @@ class ToolIndex:
         return [[indexable_text(text[:MAX_TEXT]) for text in row] for row in texts]
 
     async def _by_meaning(self, query: str) -> dict[int, float]:
-        if not self._embedder or (cache := _caches.setdefault(self._embedder, _ToolVectorCache())).resting:
+        if not self._embedder:
+            return {}
+        cache = _caches.setdefault(self._embedder, _ToolVectorCache())
+        if time.monotonic() - cache.failed_at < RETRY_SECONDS:
             return {}
         try:
             if self._vectors is None:
-                known = await cache.vectors(
-                    self._embedder, (text for spec in self._specs for text in texts_to_embed(spec))
-                )
+                texts = (text for spec in self._specs for text in texts_to_embed(spec))
+                known = await cache.vectors(self._embedder, texts)
                 self._vectors = await run_in_thread(lambda: [_tool_vector(spec, known) for spec in self._specs])
-            asked = await self._embedder.embed([query, *split_clauses(query)])
+            query_vectors = await self._embedder.embed([query, *split_clauses(query)])
         except (TierlineError, ImportError) as error:
             cache.failed_at = time.monotonic()
             log.warning("Tool search goes on with keywords alone. %s", error)
             return {}
-        return dict(enumerate(await run_in_thread(functools.partial(_similarity_scores, self._vectors, asked))))
+        return dict(enumerate(await run_in_thread(functools.partial(_similarity_scores, self._vectors, query_vectors))))
 
 
 class _ToolVectorCache:
     def __init__(self) -> None:
         self.failed_at = -math.inf
         self._known: dict[str, Sequence[float]] = {}
-        self._turns = LoopLocalLock()
-
-    @property
-    def resting(self) -> bool:
-        return time.monotonic() - self.failed_at < REST_SECONDS
+        self._lock = LoopLocalLock()
 
     async def vectors(self, embedder: Embedder, texts: Iterable[str]) -> dict[str, Sequence[float]]:
-        async with self._turns.take():
+        async with self._lock.take():
             found = {text: self._known.get(text, ()) for text in texts}
             new = sorted((text for text in found if not found[text]), key=len)  # A batch is padded to its longest.
             found |= zip(new, (array("f", vector) for vector in await embedder.embed(new)), strict=True)
@@ -146,11 +144,12 @@ def _tool_vector(spec: ToolSpec, vectors: dict[str, Sequence[float]]) -> Vector:
     return _unit_vector([NAME_WEIGHT * a + b for a, b in zip(name, description, strict=True)])
 
 
-def _similarity_scores(tools: Sequence[Vector], asked: Sequence[Sequence[float]]) -> list[float]:
+def _similarity_scores(tools: Sequence[Vector], query_vectors: Sequence[Sequence[float]]) -> list[float]:
     # The cosine of unit vectors, by way of the one loop over floats that the standard library has in C.
-    whole, *parts = ([1 - math.dist(vector, tool) ** 2 / 2 for tool in tools] for vector in map(_unit_vector, asked))
-    levelled = map(_discount_by_best, parts or [whole])
-    return [(1 - CLAUSE_WEIGHT) * own + CLAUSE_WEIGHT * max(rest) for own, *rest in zip(whole, *levelled, strict=True)]
+    queries = map(_unit_vector, query_vectors)
+    whole, *clauses = ([1 - math.dist(query, tool) ** 2 / 2 for tool in tools] for query in queries)
+    by_tool = zip(whole, *map(_discount_by_best, clauses or [whole]), strict=True)
+    return [(1 - CLAUSE_WEIGHT) * score + CLAUSE_WEIGHT * max(clause_scores) for score, *clause_scores in by_tool]
 
 
 def _discount_by_best(scores: list[float]) -> list[float]:

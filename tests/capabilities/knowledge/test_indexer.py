@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.postgres import sql
 from tierline import Knowledge, ModelError, TierlineError
-from tierline.capabilities.knowledge import source_files as walking
+from tierline.capabilities.knowledge import source_files
 from tierline.capabilities.knowledge.indexer import IndexReport
 
 only_sqlite = pytest.mark.parametrize("index", ["sqlite"], indirect=True)
@@ -41,11 +41,11 @@ async def test_only_what_changed_is_embedded_again(knowledge, write, folder, emb
 
 
 async def test_a_settled_file_is_not_opened_until_it_changes(knowledge, write, folder, monkeypatch):
-    monkeypatch.setattr(walking, "SETTLE_SECONDS", -1)
+    monkeypatch.setattr(source_files, "SETTLE_SECONDS", -1)
     write({"a.txt": "apples"})
     await knowledge().index()
     with monkeypatch.context() as patch:
-        patch.setattr(walking, "MAX_BYTES", 0)  # Opening it would now be a problem.
+        patch.setattr(source_files, "MAX_BYTES", 0)  # Opening it would now be a problem.
         assert await knowledge().index() == IndexReport()
 
     before = (folder / "a.txt").stat()
@@ -64,7 +64,7 @@ async def test_progress_counts_files_and_parts_of_a_long_one(knowledge, write):
 
 
 async def test_a_bad_file_is_reported_until_it_is_mended_and_costs_only_itself(knowledge, write, monkeypatch):
-    monkeypatch.setattr(walking, "MAX_BYTES", 20)
+    monkeypatch.setattr(source_files, "MAX_BYTES", 20)
     write({"a.txt": "apples", "b.txt": "bolts"})
     await knowledge().index()
     write({"a.txt": b"apples\ncaf\xe9", "big.txt": "x" * 21, "empty.pdf": ""})

@@ -330,7 +330,7 @@ async def test_a_write_that_waited_for_its_turn_while_the_server_died_is_sent_to
         await until(lambda: len(lines(effects)) == 2)
         waiting = asyncio.create_task(outcomes(server))
         (client,) = server._router.pool._clients.values()
-        await until(lambda: client.calls._turn._waiters)
+        await until(lambda: client.calls._write_lock._waiters)
         os.kill(int(pid), signal.SIGKILL)
 
         assert (await unanswered, await waiting, len(lines(effects))) == (["unknown"], ["ok"], 3)
@@ -340,7 +340,7 @@ async def test_a_write_that_never_gets_its_turn_is_a_plain_failure():
     async with connected("stdio", {}, timeout=0.5) as server:
         await offered([server])
         (client,) = server._router.pool._clients.values()
-        await client.calls._turn.acquire()
+        await client.calls._write_lock.acquire()
 
         assert await outcomes(server) == ["error"]
 

@@ -14,7 +14,7 @@ OTHERS = [
 
 
 def admitted(allowed, addresses):
-    return list(filter(IPAddressPolicy(allowed).admits, addresses))
+    return list(filter(IPAddressPolicy(allowed).allows_address, addresses))
 
 
 def test_only_public_addresses_are_admitted_unless_all_are_allowed():
@@ -35,7 +35,7 @@ def test_a_list_adds_its_addresses_and_networks_and_no_more():
 def test_an_allowed_host_is_matched_whole():
     hosts = ["wiki.example.com", "WIKI.example.com.", "xn--bro-hoa", "a.wiki.example.com", "wiki.example.com.au", ""]
 
-    assert list(filter(IPAddressPolicy(["Wiki.Example.com", "büro"]).exempts, hosts)) == hosts[:3]
+    assert list(filter(IPAddressPolicy(["Wiki.Example.com", "büro"]).allows_host, hosts)) == hosts[:3]
 
 
 @pytest.mark.parametrize("allowed", ["wiki", ["http://wiki"], ["wiki:80"], ["*.corp"], ["10.0.0.1/8"], ["10.1"], [""]])

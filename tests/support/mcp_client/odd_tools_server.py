@@ -1,4 +1,4 @@
-"""A stdio server with no SDK, which lists what no SDK would: python plain.py NAME. It is noisy on both pipes."""
+"""A noisy stdio server with no SDK, which lists what no SDK would: python odd_tools_server.py NAME."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""A server with no SDK, which sends exactly the bytes that a test gives it: python loose.py SETUP.
+"""A server with no SDK, which sends exactly the bytes that a test gives it: python raw_server.py SETUP.
 
 SETUP is JSON. Under a method's name it has the result, and under "first" what becomes of a first request that is not
 `initialize`. The tool `say` answers with its argument `reply`, in which ID stands for the request's id.

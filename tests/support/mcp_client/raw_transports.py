@@ -1,4 +1,4 @@
-"""The server of loose.py as an `MCP`, on stdio and on each kind of HTTP."""
+"""The server of raw_server.py as an `MCP`, on stdio and on each kind of HTTP."""
 
 import asyncio
 import json

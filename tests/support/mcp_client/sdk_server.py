@@ -1,4 +1,4 @@
-"""A real server on the official SDK: python server.py ERA [TRANSPORT PORT]. Its effects are lines in $EFFECTS."""
+"""A real server on the official SDK: python sdk_server.py ERA [TRANSPORT PORT]. Its effects are lines in $EFFECTS."""
 
 import asyncio
 import os

@@ -41,14 +41,15 @@ class A2AAddress:
         return f"{parts.scheme}://{parts.netloc}"
 
     @property
-    def card(self) -> str:
+    def card_url(self) -> str:
         return self.url if self.url.endswith(".json") else f"{self.url.rstrip('/')}/.well-known/agent-card.json"
 
     @property
     def secrets(self) -> list[str]:
         return [value.strip().rpartition(" ")[2] for name, value in self.headers.items() if is_secret_name(name)]
 
-    def pinned(self, url: str) -> str:
+    def at_origin(self, url: str) -> str:
         """The path of a card's URL, at the user's origin. Behind a proxy, a card often has the wrong host."""
         parts = urlsplit(url)
-        return f"{self.origin}/{parts.path.lstrip('/')}" + (f"?{parts.query}" if parts.query else "")
+        query = f"?{parts.query}" if parts.query else ""
+        return f"{self.origin}/{parts.path.lstrip('/')}{query}"

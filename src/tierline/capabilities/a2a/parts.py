@@ -28,9 +28,9 @@ def part_data(part: Part) -> Any:
     return _restore_integers(MessageToDict(part.data)) if part.HasField("data") else msgspec.json.decode(part.text)
 
 
-def parts_text(parts: Iterable[Part], joint: str = "\n") -> str:
-    """Chunks of one text are parts too, which is what `joint` is for."""
-    return joint.join(map(_part_text, parts)).strip()
+def parts_text(parts: Iterable[Part], separator: str = "\n") -> str:
+    """Chunks of one text are parts too, which is what `separator` is for."""
+    return separator.join(map(_part_text, parts)).strip()
 
 
 def _part_text(part: Part) -> str:

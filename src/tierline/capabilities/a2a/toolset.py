@@ -36,7 +36,7 @@ RECORDED_TOOL_SPECS: ContextVar[Callable[[str], Sequence[ToolSpec]] | None] = Co
 
 
 def is_remote_task(state: object) -> bool:
-    """Whether this is the state of an inquiry that a remote agent made."""
+    """Whether this is the state of an elicitation that a remote agent made."""
     return isinstance(state, dict) and {"task", "mark"} <= state.keys()
 
 
@@ -77,7 +77,7 @@ class RemoteAgent:
         self._description = description
         self._timeout = timeout
         self._card: AgentCard | None = None
-        self._rest_until = 0.0
+        self._retry_at = 0.0
         self._offered: Tool | None = None
         ELICITATION_CANCELLERS.add(self)
 
@@ -95,18 +95,18 @@ class RemoteAgent:
         """Cancel the remote task of a call that was given up while it waited for a person."""
         from tierline.capabilities.a2a.remote_task import cancel_task
 
-        ours = digest(self._address.url)
-        if tool == self.name and is_remote_task(state) and state.get("server", ours) == ours:
+        server = digest(self._address.url)
+        if tool == self.name and is_remote_task(state) and state.get("server", server) == server:
             await cancel_task(self._address, self._card or await self._read_card(), state["task"])
 
     async def _describe(self, ctx: Context) -> str | None:
         if recorded := RECORDED_TOOL_SPECS.get():
             return next((spec.description for spec in recorded(ctx.path) if spec.name == self.name), None)
-        if not self._card and time.monotonic() >= self._rest_until:
+        if not self._card and time.monotonic() >= self._retry_at:
             try:
                 await self._read_card()
             except ToolError as error:
-                self._rest_until = time.monotonic() + CARD_RETRY_SECONDS
+                self._retry_at = time.monotonic() + CARD_RETRY_SECONDS
                 ctx.warn(f"{error} A call of it will try again.")
         if not self._card:
             return None
@@ -121,12 +121,11 @@ class RemoteAgent:
             async with asyncio.timeout(CARD_SECONDS):
                 self._card = await read_card(self._address)
         except Exception as error:
-            problem = (
-                f"The remote agent {self.name} has no usable card at {self._address.card}: {failure_reason(error)}."
-            )
+            reason = failure_reason(error)
         else:
             return self._card
-        raise ToolError(problem)  # Outside the handler, since the gateway looks for a lost reply in its context.
+        # Outside the handler, since the gateway looks for a lost reply in its context.
+        raise ToolError(f"The remote agent {self.name} has no usable card at {self._address.card_url}: {reason}.")
 
     @cached_property
     def _declared(self) -> Tool:

@@ -44,8 +44,8 @@ def calculate(expression: str) -> str:
     if len(expression) > MAX_LENGTH:
         raise ToolError(f"The expression is longer than {MAX_LENGTH:,} characters. Calculate it in parts.")
     source = " ".join(expression.translate(_OPERATOR_SPELLINGS).split())
-    for trap, advice in _AMBIGUOUS_PATTERNS.items():
-        if found := re.search(trap, source):
+    for pattern, advice in _AMBIGUOUS_PATTERNS.items():
+        if found := re.search(pattern, source):
             raise ToolError(f"Cannot read {found[0]!r}. {advice}")
     try:
         return _format_number(_evaluate(_parse(source), source, MAX_LEVELS))
@@ -92,8 +92,8 @@ def _evaluate(node: ast.expr, source: str, levels: int) -> Number:
                 chain.append(node)
                 node = node.left
             value = inner(node)
-            for link in reversed(chain):
-                value = _bound_number(_OPERATORS[type(link.op)](value, inner(link.right)))
+            for operation in reversed(chain):
+                value = _bound_number(_OPERATORS[type(operation.op)](value, inner(operation.right)))
             return value
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
             if len(arguments) == 1 and isinstance(arguments[0], ast.List | ast.Tuple):

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from tierline.capabilities.checkpoints.snapshots import PathState, WorkspaceSnapshot, WorkspaceSnapshotter
+from tierline.capabilities.checkpoints.snapshots import PathChange, PathState, WorkspaceSnapshot, WorkspaceSnapshotter
 from tierline.capabilities.checkpoints.storage import (
     CheckpointError,
     ShadowRepository,
@@ -34,59 +34,57 @@ class _OpenCheckpoint(Struct, frozen=True):
 
     @classmethod
     def of(cls, snapshot: WorkspaceSnapshot) -> "_OpenCheckpoint":
-        watched, states, unseen, at = snapshot
         return cls(
-            watched is None,
-            encode_paths(watched or ()),
-            encode_paths(states),
-            [*states.values()],
-            encode_paths(unseen),
-            at,
+            whole=snapshot.paths is None,
+            watched=encode_paths(snapshot.paths or ()),
+            paths=encode_paths(snapshot.states),
+            states=list(snapshot.states.values()),
+            unseen=encode_paths(snapshot.ignored),
+            at=snapshot.at,
         )
 
     def snapshot(self) -> WorkspaceSnapshot:
+        watched = None if self.whole else decode_paths(self.watched)
         states = dict(zip(decode_paths(self.paths), self.states, strict=True))
-        return WorkspaceSnapshot(
-            None if self.whole else decode_paths(self.watched), states, decode_paths(self.unseen), self.at
-        )
+        return WorkspaceSnapshot(watched, states, decode_paths(self.unseen), self.at)
 
 
 class CheckpointEntry(Struct, frozen=True, omit_defaults=True):
     """Paths, each with its state before and after. Unless `sure`, some of the changes may be the user's."""
 
     paths: bytes = b""
-    states: tuple[tuple[PathState | None, PathState | None], ...] = ()
+    states: tuple[PathChange, ...] = ()
     sure: bool = True
     missed: str | None = None  # Why there is no checkpoint.
     opened: _OpenCheckpoint | None = None
 
     @property
-    def changes(self) -> dict[str, tuple[PathState | None, PathState | None]]:
+    def changes(self) -> dict[str, PathChange]:
         return dict(zip(decode_paths(self.paths), self.states, strict=True))
 
 
 class CheckpointLog:
     """Its methods block."""
 
-    def __init__(self, shadow: ShadowRepository, snapshots: WorkspaceSnapshotter) -> None:
-        self._place = shadow.place / "ledger"
-        self._snapshots = snapshots
+    def __init__(self, shadow: ShadowRepository, snapshotter: WorkspaceSnapshotter) -> None:
+        self._folder = shadow.folder / "ledger"
+        self._snapshotter = snapshotter
         self._open: dict[str, WorkspaceSnapshot] = {}  # The entries that this process has opened.
-        self._closing = threading.Lock()  # Whoever came second would take the entry for one that a crash left.
+        self._close_lock = threading.Lock()  # Whoever came second would take the entry for one that a crash left.
 
     def open(self, key: str, watched: Sequence[str] | None) -> str | None:
         """Begin to watch some paths, or the whole folder. Returns why that cannot be done, if it cannot."""
         try:
-            before = self._snapshots.take(watched)
-            save_metadata(self._place / key, CheckpointEntry(opened=_OpenCheckpoint.of(before)))
+            before = self._snapshotter.take(watched)
+            save_metadata(self._folder / key, CheckpointEntry(opened=_OpenCheckpoint.of(before)))
         except (CheckpointError, OSError) as error:
-            return self._miss(key, error)
+            return self._record_failure(key, error)
         self._open[key] = before
         return None
 
     def close(self, key: str) -> str | None:
         """Record what has changed since, unless that is done. Returns why it cannot be, if it cannot."""
-        with self._closing:
+        with self._close_lock:
             before = self._open.pop(key, None)
             sure = before is not None
             if not before:
@@ -94,24 +92,24 @@ class CheckpointLog:
                     return None
                 before = opened.snapshot()
             try:
-                changes = self._snapshots.changes(before)
-                save_metadata(self._place / key, CheckpointEntry(encode_paths(changes), tuple(changes.values()), sure))
+                changes = self._snapshotter.changes(before)
+                save_metadata(self._folder / key, CheckpointEntry(encode_paths(changes), tuple(changes.values()), sure))
             except (CheckpointError, OSError) as error:
-                return self._miss(key, error)
+                return self._record_failure(key, error)
         return None
 
     def entry(self, key: str) -> CheckpointEntry:
         return CheckpointEntry(missed=problem) if (problem := self.close(key)) else self._load(key)
 
-    def _miss(self, key: str, error: Exception) -> str:
+    def _record_failure(self, key: str, error: Exception) -> str:
         with suppress(OSError):  # A rewind then finds no record, and says so.
-            save_metadata(self._place / key, CheckpointEntry(missed=replace_surrogates(str(error))))
+            save_metadata(self._folder / key, CheckpointEntry(missed=replace_surrogates(str(error))))
         return str(error)
 
     def _load(self, key: str) -> CheckpointEntry:
         # A key comes from a journal, and a journal can come from anywhere.
-        stored = load_metadata(self._place / key, CheckpointEntry) if re.fullmatch("[0-9a-f]+", key) else None
-        return stored or CheckpointEntry(missed=f"its record is not in {self._place}")
+        stored = load_metadata(self._folder / key, CheckpointEntry) if re.fullmatch("[0-9a-f]+", key) else None
+        return stored or CheckpointEntry(missed=f"its record is not in {self._folder}")
 
 
 def new_checkpoint_key() -> str:

@@ -40,18 +40,16 @@ class CheckpointPlugin(Plugin):
     def __init__(self, workspace: Workspace, protect: Iterable[Path] = ()) -> None:
         self._workspace = workspace
         self._shadow = ShadowRepository(workspace.root)
-        self._boundary = WorkspaceBoundary(workspace.root, None, None, [*protect, self._shadow.place.parent])
-        self._ledger = CheckpointLog(self._shadow, WorkspaceSnapshotter(self._boundary, self._shadow))
+        self._boundary = WorkspaceBoundary(workspace.root, None, None, [*protect, self._shadow.folder.parent])
+        self._log = CheckpointLog(self._shadow, WorkspaceSnapshotter(self._boundary, self._shadow))
 
     @property
     def problem(self) -> str | None:
         return None if self._shadow.git else "git is not installed, so a rewind cannot restore files. Install it."
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
-        for name in (
-            CALL_CHECKPOINT,
-            BACKGROUND_CHECKPOINT,
-        ):  # After a crash: the sooner, the fewer of the user's changes are in doubt.
+        # A crash may have left these open. The sooner they are closed, the fewer of the user's changes are in doubt.
+        for name in (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT):
             await self._close(ctx, ctx.get(name))
         try:
             return await proceed()
@@ -64,48 +62,44 @@ class CheckpointPlugin(Plugin):
             return await proceed(call)
         paths = None
         if "edits" in tool.labels:
-            paths = [
-                each.path for each in await run_in_thread(lambda: self._workspace.preview(call.name, call.arguments))
-            ]
+            changes = await run_in_thread(lambda: self._workspace.preview(call.name, call.arguments))
+            paths = [change.path for change in changes]
         await self._close(ctx, ctx.get(BACKGROUND_CHECKPOINT))
         key = await self._open(ctx, CALL_CHECKPOINT, paths)
         try:
             return await proceed(call)
         finally:
             await self._close(ctx, key)
-            if self._running(ctx.session) and not _is_cancelling():
+            if self._running_processes(ctx.session) and not _is_cancelling():
                 await self._close(ctx, ctx.get(BACKGROUND_CHECKPOINT))  # Another branch may have opened one meanwhile.
                 await self._open(ctx, BACKGROUND_CHECKPOINT, None)
 
     async def restore(self, session: str, events: Sequence[Event], *, force: bool) -> RestoreResult:
         """Undo what the agent changed in the course of these events, which are the last of their session."""
-        keys = [
-            str(e.value)
-            for e in events
-            if isinstance(e, ValueRecorded) and e.name in (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT)
-        ]
+        names = (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT)
+        keys = [str(event.value) for event in events if isinstance(event, ValueRecorded) and event.name in names]
 
-        def plan() -> RestorePlan:
-            return RestorePlan(self._boundary, self._shadow, [self._ledger.entry(key) for key in keys])
+        def make_plan() -> RestorePlan:
+            return RestorePlan(self._boundary, self._shadow, [self._log.entry(key) for key in keys])
 
-        restoration = await run_in_thread(plan)
+        plan = await run_in_thread(make_plan)
         stopped = []
-        if (force or not restoration.conflicts) and (shell := self._workspace.shell) and self._running(session):
+        if (force or not plan.conflicts) and (shell := self._workspace.shell) and self._running_processes(session):
             # They could go on writing, and the rewound conversation would have no hold on them.
             stopped = ["The conversation's background processes were stopped."]
-            await asyncio.gather(*(shell.stop(session, id) for id in self._running(session)))
-            restoration = await run_in_thread(plan)
-        if restoration.conflicts and not force:
-            return RestoreResult([], sorted(restoration.conflicts), False, stopped)
-        restored = await _run_uninterrupted(restoration.apply)
-        restored.notes.extend([*stopped, *filter(None, [self.problem])])
-        return restored
+            await asyncio.gather(*(shell.stop(session, id) for id in self._running_processes(session)))
+            plan = await run_in_thread(make_plan)
+        if plan.conflicts and not force:
+            return RestoreResult([], sorted(plan.conflicts), False, stopped)
+        result = await _run_uninterrupted(plan.apply)
+        result.notes.extend([*stopped, *filter(None, [self.problem])])
+        return result
 
     async def _open(self, ctx: Context, name: str, paths: Sequence[str] | None) -> str:
         key = new_checkpoint_key()
         notice = asyncio.get_running_loop().call_later(1, ctx.progress, "Taking a checkpoint of the workspace…\n")
         try:
-            problem = await run_in_thread(lambda: self._ledger.open(key, paths))
+            problem = await run_in_thread(lambda: self._log.open(key, paths))
         finally:
             notice.cancel()
         ctx.set(name, key)
@@ -114,23 +108,24 @@ class CheckpointPlugin(Plugin):
 
     async def _close(self, ctx: Context, key: str | None) -> None:
         if key:
-            _warn_no_checkpoint(ctx, await _run_uninterrupted(lambda: self._ledger.close(key)))
+            _warn_no_checkpoint(ctx, await _run_uninterrupted(lambda: self._log.close(key)))
 
-    def _running(self, session: str) -> list[int]:
+    def _running_processes(self, session: str) -> list[int]:
         shell = self._workspace.shell
         return [process.id for process in shell.processes(session) if process.running] if shell else []
 
 
 def _is_read_only_command(arguments: dict[str, Any]) -> bool:
     segments = parse_command_argument(arguments).segments
-    return bool(segments) and all(
-        (
-            words[0] in _READ_ONLY_COMMANDS
-            or (words[0] == "git" and len(words) > 1 and words[1] in _READ_ONLY_GIT_COMMANDS)
-        )
-        and not any(word and word.startswith(_SIDE_EFFECT_FLAGS) for word in words)
-        for words in segments
-    )
+    return bool(segments) and all(map(_is_read_only_segment, segments))
+
+
+def _is_read_only_segment(words: Sequence[str | None]) -> bool:
+    if any(word and word.startswith(_SIDE_EFFECT_FLAGS) for word in words):
+        return False
+    if words[0] == "git":
+        return len(words) > 1 and words[1] in _READ_ONLY_GIT_COMMANDS
+    return words[0] in _READ_ONLY_COMMANDS
 
 
 async def _run_uninterrupted(work: Callable[[], T]) -> T:

@@ -17,6 +17,7 @@ from tierline.capabilities.checkpoints.change_log import CheckpointEntry
 from tierline.capabilities.checkpoints.snapshots import (
     MAX_FILE,
     SECRET_STATE,
+    PathChange,
     PathState,
     parent_paths,
     read_path_state,
@@ -39,7 +40,7 @@ class RestoreResult:
 
 
 class RestorePlan:
-    """What it takes to undo some entries of the ledger, given the files as they are now. None stands for no file."""
+    """What it takes to undo some entries of the log, given the files as they are now. None stands for no file."""
 
     def __init__(
         self, boundary: WorkspaceBoundary, shadow: ShadowRepository, entries: Sequence[CheckpointEntry]
@@ -48,136 +49,134 @@ class RestorePlan:
         self._shadow = shadow
         self.conflicts: set[str] = set()
         self._targets: dict[str, PathState | None] = {}
-        self._uncovered: list[str] = []
+        self._unrestorable: list[str] = []
         self._missed = list(dict.fromkeys(entry.missed for entry in entries if entry.missed))
-        histories: dict[str, list[tuple[PathState | None, PathState | None]]] = {}
+        histories: dict[str, list[PathChange]] = {}
         for entry in entries:
             for path, change in entry.changes.items():
                 histories.setdefault(path, []).append(change)
         found = stat_paths(self._root, histories)
-        self._now = dict.fromkeys(secret_paths(boundary, found), SECRET_STATE)
-        self._now |= {
-            path: read_path_state(self._root, path, found[path])[0] for path in found.keys() - self._now.keys()
-        }
+        self._current = dict.fromkeys(secret_paths(boundary, found), SECRET_STATE)
+        for path in found.keys() - self._current.keys():
+            self._current[path], _ = read_path_state(self._root, path, found[path])
         unsure = {path for entry in entries if not entry.sure for path in entry.changes}
         for path in sorted(histories):
-            self._judge(path, histories[path], sure=path not in unsure)
+            self._plan_path(path, histories[path], sure=path not in unsure)
         for path, target in list(self._targets.items()):
             if target:
-                self._make_way(path, target)
+                self._plan_obstacles(path, target)
 
     def apply(self) -> RestoreResult:
         needed = {target.content for target in self._targets.values() if target and target.content}
-        if needed and self._shadow.missing(needed):
-            raise UsageError(f"Nothing was rewound, because contents are missing from {self._shadow.place}.")
-        notes = [f"Some changes are not undone. They have no checkpoint, because {why}." for why in self._missed]
-        if self._uncovered:
-            names = ", ".join(self._uncovered[:MAX_NAMED]) + (", …" if len(self._uncovered) > MAX_NAMED else "")
+        if needed and self._shadow.missing_blobs(needed):
+            raise UsageError(f"Nothing was rewound, because contents are missing from {self._shadow.folder}.")
+        notes = [f"Some changes are not undone. They have no checkpoint, because {reason}." for reason in self._missed]
+        if self._unrestorable:
+            names = ", ".join(self._unrestorable[:MAX_NAMED])
+            if len(self._unrestorable) > MAX_NAMED:
+                names += ", …"
             notes.append(f"Not restored, being secret, over {MAX_FILE >> 20} MiB, unreadable or special: {names}.")
-        if self._targets and (kept := self._carry_out()):
-            notes.append(f"The files as they were before this rewind are kept in {kept}. Copy back any that you need.")
-        files = [path for path, target in self._targets.items() if _is_file(target) or _is_file(self._now.get(path))]
+        if self._targets and (saved := self._restore_files()):
+            notes.append(f"The files as they were before this rewind are kept in {saved}. Copy back any that you need.")
+        files = [path for path in self._targets if _is_file(self._targets[path]) or _is_file(self._current.get(path))]
         return RestoreResult(sorted(files), sorted(self.conflicts), True, notes)
 
-    def _judge(self, path: str, history: list[tuple[PathState | None, PathState | None]], *, sure: bool) -> None:
-        now = self._now.get(path)
+    def _plan_path(self, path: str, history: list[PathChange], *, sure: bool) -> None:
+        current = self._current.get(path)
         target = history[0][0]
-        if now == target or (
-            target and any(_state_kind(self._targets.get(up)) in ("file", "link") for up in parent_paths(path))
-        ):
+        is_blocked = any(_state_kind(self._targets.get(parent)) in ("file", "link") for parent in parent_paths(path))
+        if current == target or (target and is_blocked):
             return
         # A huge file that seems new may be one that was only renamed.
-        if (
-            _state_kind(target) == "other"
-            or SECRET_STATE in (now, history[-1][1])
-            or (target is None and _state_kind(now) == "other")
-        ):
-            self._uncovered.append(path)
+        if _state_kind(target or current) == "other" or SECRET_STATE in (current, history[-1][1]):
+            self._unrestorable.append(path)
             return
         self._targets[path] = target
         explained = {target, *(after for _, after in history)}
-        foreign = not sure or not {now, *(before for before, _ in history)} <= explained
-        if foreign and (_is_file(now) or _is_file(target)):
+        foreign = not sure or not {current, *(before for before, _ in history)} <= explained
+        if foreign and (_is_file(current) or _is_file(target)):
             self.conflicts.add(path)
 
-    def _make_way(self, path: str, target: PathState) -> None:
+    def _plan_obstacles(self, path: str, target: PathState) -> None:
         """Find what stands where a folder has to be, or lies in a folder that has to become a file."""
-        for above in parent_paths(path):
-            if _is_file(self._now.get(above)) and above not in self._targets:
-                self._targets[above] = None
-                self.conflicts.add(above)
+        for parent in parent_paths(path):
+            if _is_file(self._current.get(parent)) and parent not in self._targets:
+                self._targets[parent] = None
+                self.conflicts.add(parent)
         if target.kind != "folder" and self._kind(path) == "folder":
             within = (each.relative_to(self._root).as_posix() for each in (self._root / path).rglob("*"))
             if any(self._targets.get(each, target) for each in within):
                 self.conflicts.add(path)
 
-    def _carry_out(self) -> Path | None:
-        (store := self._shadow.place / "overwritten").mkdir(exist_ok=True)
-        kept = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=store))
+    def _restore_files(self) -> Path | None:
+        backups = self._shadow.folder / "overwritten"
+        backups.mkdir(exist_ok=True)
+        backup = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=backups))
         order = sorted(self._targets)
         folders = {path: target.mode for path in order if (target := self._targets[path]) and target.kind == "folder"}
         try:
             for path in (path for path in order if self._kind(path) == "folder"):
                 if not os.access(self._root / path, os.W_OK | os.X_OK):
-                    (self._root / path).chmod(self._now[path].mode | 0o700)
+                    (self._root / path).chmod(self._current[path].mode | 0o700)
             for path in reversed(order):
-                self._clear(path, kept / path)
-            with self._shadow.reading() as content:
+                self._back_up(path, backup / path)
+            with self._shadow.blob_reader() as read_blob:
                 for path in order:
-                    self._put(path, content)
+                    self._write(path, read_blob)
             for path, mode in reversed(folders.items()):
                 (self._root / path).chmod(mode)
         except OSError as error:
             raise UsageError(
                 f"The rewind stopped at {path}: {error.strerror or error}. Put that right, and rewind again. "
-                f"What it has replaced so far is kept in {kept}."
+                f"What it has replaced so far is kept in {backup}."
             ) from None
         with suppress(OSError):
-            kept.rmdir()
+            backup.rmdir()
             return None
-        return kept
+        return backup
 
-    def _clear(self, path: str, copy: Path) -> None:
-        place = self._root / path
-        now = self._kind(path)
+    def _back_up(self, path: str, copy: Path) -> None:
+        file = self._root / path
+        current = self._kind(path)
         wanted = _state_kind(self._targets[path])
-        if now == "folder" and wanted != "folder":
+        if current == "folder" and wanted != "folder":
             with suppress(OSError):  # One that holds other files stays, unless a file needs its place.
-                place.rmdir()
-            if wanted and place.exists():
-                shutil.copytree(place, copy, symlinks=True, dirs_exist_ok=True)
-                shutil.rmtree(place)
-        elif now not in ("folder", None):
+                file.rmdir()
+            if wanted and file.exists():
+                shutil.copytree(file, copy, symlinks=True, dirs_exist_ok=True)
+                shutil.rmtree(file)
+        elif current not in ("folder", None):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if wanted in ("file", "link") and now != "other":  # It stays until its replacement is ready.
-                shutil.copy2(place, copy, follow_symlinks=False)
+            if wanted in ("file", "link") and current != "other":  # It stays until its replacement is ready.
+                shutil.copy2(file, copy, follow_symlinks=False)
             else:
-                shutil.move(place, copy)
+                shutil.move(file, copy)
 
-    def _put(self, path: str, content: Callable[[str], bytes]) -> None:
+    def _write(self, path: str, read_blob: Callable[[str], bytes]) -> None:
         if not (target := self._targets[path]):
             return
-        place = self._root / path
-        (place if target.kind == "folder" else place.parent).mkdir(parents=True, exist_ok=True)
+        file = self._root / path
         if target.kind == "folder":
+            file.mkdir(parents=True, exist_ok=True)
             return
-        draft = place.with_name(f".tierline-{os.urandom(8).hex()}.tmp")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        temp = file.with_name(f".tierline-{os.urandom(8).hex()}.tmp")
         try:
             if target.kind == "link":
-                draft.symlink_to(os.fsdecode(content(target.content)))
+                temp.symlink_to(os.fsdecode(read_blob(target.content)))
             else:
-                draft.touch(0o600, exist_ok=False)
-                draft.write_bytes(content(target.content))
+                temp.touch(0o600, exist_ok=False)
+                temp.write_bytes(read_blob(target.content))
                 with suppress(OSError, AttributeError):  # Only root may give a file away, and not on Windows.
-                    owner = (place if place.is_file() else place.parent).lstat()
-                    os.chown(draft, owner.st_uid, owner.st_gid)
-                draft.chmod(target.mode)
-            draft.replace(place)
+                    owner = file.lstat() if file.is_file() else file.parent.lstat()
+                    os.chown(temp, owner.st_uid, owner.st_gid)
+                temp.chmod(target.mode)
+            temp.replace(file)
         finally:
-            draft.unlink(missing_ok=True)
+            temp.unlink(missing_ok=True)
 
     def _kind(self, path: str) -> str | None:
-        return _state_kind(self._now.get(path))
+        return _state_kind(self._current.get(path))
 
 
 def _state_kind(state: PathState | None) -> str | None:

@@ -28,11 +28,11 @@ InterpreterStop = monty.SyncSnapshot
 
 
 class ScriptError(ToolError):
-    """The script did not reach its end. If it is `sound`, the variables that it had set by then can be kept."""
+    """The script did not reach its end. `keep_variables` says whether those that it had set can be trusted."""
 
-    def __init__(self, message: str, *, sound: bool) -> None:
+    def __init__(self, message: str, *, keep_variables: bool = False) -> None:
         super().__init__(message)
-        self.sound = sound
+        self.keep_variables = keep_variables
 
 
 @dataclass
@@ -55,29 +55,27 @@ class MontyInterpreter:
                 running.exception(timeout=2)
             raise
         except monty.MontyError as error:
-            raise self._explain(error) from None
+            raise self._to_script_error(error) from None
 
-    def _explain(self, error: monty.MontyError) -> ScriptError:
+    def _to_script_error(self, error: monty.MontyError) -> ScriptError:
         if isinstance(error, monty.MontyCrashedError):
             cause = self.limits.out_of_time if error.timed_out else "The script ended its interpreter. Make it simpler."
-            return ScriptError(cause, sound=False)
-        shown = error.display() if isinstance(error, monty.MontySyntaxError | monty.MontyRuntimeError) else str(error)
-        if own := _TRACEBACK_FILE.search(
-            shown
-        ):  # With its number, a script that fails again would never count as a repeat.
-            shown = _TRACEBACK_FILE.sub(
-                lambda found: f"Script {int(found[1]) + 1}", shown.replace(own[0], "This script")
-            )
+            return ScriptError(cause)
+        text = error.display() if isinstance(error, monty.MontySyntaxError | monty.MontyRuntimeError) else str(error)
+        if own := _TRACEBACK_FILE.search(text):
+            # With its number, a script that fails again would never count as a repeat.
+            text = text.replace(own[0], "This script")
+            text = _TRACEBACK_FILE.sub(lambda found: f"Script {int(found[1]) + 1}", text)
         if isinstance(error.exception(), TimeoutError):
-            return ScriptError(f"{shown}\n{self.limits.out_of_time}", sound=False)
-        return ScriptError(shown, sound=not isinstance(error.exception(), MemoryError))
+            return ScriptError(f"{text}\n{self.limits.out_of_time}")
+        return ScriptError(text, keep_variables=not isinstance(error.exception(), MemoryError))
 
 
 @asynccontextmanager
 async def open_interpreter(
     limits: ScriptLimits, variables: bytes | None, now: datetime, seed: float
 ) -> AsyncIterator[MontyInterpreter]:
-    """The clock stands at `now` and chance follows from `seed`, so the script does the same whenever it is run."""
+    """The clock is fixed at `now` and random numbers come from `seed`, so the script does the same on every run."""
     bounds: monty.ResourceLimits = {
         "max_feed_duration_secs": limits.seconds,
         "max_memory": limits.megabytes << 20,
@@ -87,20 +85,20 @@ async def open_interpreter(
     with ExitStack() as stack:
         pool = stack.enter_context(monty.Monty(min_processes=0, max_processes=1, request_timeout=limits.seconds + 5))
         session = stack.enter_context(pool.checkout(limits=bounds, os_policy=policy))
-        started = MontyInterpreter(session, limits, monty.CollectString(MAX_PRINTED), session.worker_pid)
+        interpreter = MontyInterpreter(session, limits, monty.CollectString(MAX_PRINTED), session.worker_pid)
         if variables:
-            await started.step(lambda: session.load_session(variables))
-        yield started
+            await interpreter.step(lambda: session.load_session(variables))
+        yield interpreter
 
 
 def to_plain_data(value: object) -> Any:
     """A script's value as plain containers. A small one can stand for a huge one, by holding a part many times."""
-    left = MAX_TEXT
+    remaining = MAX_TEXT
 
     def copy(part: object, depth: int) -> Any:
-        nonlocal left
-        left -= 3 + (len(part) if isinstance(part, str | bytes) else 0)
-        if left < 0 or depth > MAX_NESTING:
+        nonlocal remaining
+        remaining -= 3 + (len(part) if isinstance(part, str | bytes) else 0)
+        if remaining < 0 or depth > MAX_NESTING:
             raise ToolError(f"A value may have {MAX_TEXT:,} characters and {MAX_NESTING} levels at most.")
         match part:
             case monty.MontyClassProxy():

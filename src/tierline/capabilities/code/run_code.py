@@ -15,6 +15,7 @@ from tierline.capabilities.code.limits import ScriptLimits
 from tierline.capabilities.code.script import ScriptInputs, ScriptOutcome, ScriptRef, ScriptRunner
 from tierline.core.context import InternalContext
 from tierline.core.errors import ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.events import ToolFinished
 from tierline.core.json_values import as_text, checked_json_value, digest
 from tierline.core.limits import MAX_FILES
@@ -22,54 +23,56 @@ from tierline.core.tools import Tool, WithFiles
 
 
 async def run_script(ctx: InternalContext, code: str, functions: Mapping[str, Tool], limits: ScriptLimits) -> object:
-    # The script would then call its own stand-in, and believe that it had acted.
-    if hidden := [name for name in re.findall(r"^(?:async +)?def +(\w+)", code, re.MULTILINE) if name in functions]:
-        raise ToolError(f"Not run: the function {hidden[0]} exists already. Call it, and do not define it.")
-    conversation = ctx.path.rsplit("/", 2)[0]
-    chain = f"scripts {digest(conversation)}" if "/" in conversation else "scripts"
+    # The script would then call its own definition, and believe that it had acted.
+    if redefined := [name for name in re.findall(r"^(?:async +)?def +(\w+)", code, re.MULTILINE) if name in functions]:
+        raise ToolError(f"Not run: the function {redefined[0]} exists already. Call it, and do not define it.")
+    conversation = EventPath(ctx.path).calling_conversation
+    # The session's value that refers to the conversation's last script.
+    last_script_key = "scripts" if EventPath(conversation).is_root else f"scripts {digest(conversation)}"
 
     def begin() -> ScriptInputs:
-        previous = msgspec.convert(ctx.get(chain), ScriptRef | None)
-        named = {*re.findall(r"\w+", code), *(variables.recorded_inputs(ctx, previous).functions if previous else ())}
-        known = {name: found.name for name, found in functions.items() if name in named}
+        previous = msgspec.convert(ctx.get(last_script_key), ScriptRef | None)
+        named = set(re.findall(r"\w+", code))
+        if previous:
+            named.update(variables.recorded_inputs(ctx, previous).functions)
+        known = {name: tool.name for name, tool in functions.items() if name in named}
         seed = random.SystemRandom().random()
         return ScriptInputs(code, known, previous, datetime.now(UTC), seed, limits, limits.call_data)
 
-    start = msgspec.convert(await ctx.record(variables.START_KEY, begin), ScriptInputs)
+    inputs = msgspec.convert(await ctx.record(variables.START_KEY, begin), ScriptInputs)
     try:
-        before = await variables.restore_variables(ctx, start.previous)
+        before = await variables.restore_variables(ctx, inputs.previous)
     except ToolError as error:
-        await ctx.record("lost", lambda: ctx.set(chain, None))
+        await ctx.record("lost", lambda: ctx.set(last_script_key, None))
         raise ToolError(f"{error}\nThis script was not run. Send it again, with all that it needs.") from None
-    script = ScriptRunner(ctx, ctx.path, start, {found.name: found for found in functions.values()})
-    ending = await script.run(before)
+    script = ScriptRunner(ctx, ctx.path, inputs, {tool.name: tool for tool in functions.values()})
+    outcome = await script.run(before)
 
     def end() -> ScriptRef | None:
-        link = ScriptRef(ctx.path, random.SystemRandom().random()) if ending.variables else None
-        ctx.set(chain, link or start.previous)
-        return link
+        ref = ScriptRef(ctx.path, random.SystemRandom().random()) if outcome.variables else None
+        ctx.set(last_script_key, ref or inputs.previous)
+        return ref
 
-    if (link := await ctx.record("end", end)) and ending.variables:
-        variables.cache_variables(msgspec.convert(link, ScriptRef), ending.variables, replacing=start.previous)
-    return _format_outcome(ending, script.calls, script.left_early)
+    if (ref := await ctx.record("end", end)) and outcome.variables:
+        variables.cache_variables(msgspec.convert(ref, ScriptRef), outcome.variables, replacing=inputs.previous)
+    return _format_outcome(outcome, script.calls, script.left_early)
 
 
-def _format_outcome(ending: ScriptOutcome, calls: Sequence[ToolFinished], left_early: bool) -> object:
-    parts = [ending.printed.rstrip("\n")]
+def _format_outcome(outcome: ScriptOutcome, calls: Sequence[ToolFinished], left_early: bool) -> object:
+    printed = outcome.printed.rstrip("\n")
     notes = [f"[{call.tool}: {call.note}]" for call in calls if call.note]
-    notes += [f"[{call.value}]" for call in calls if call.outcome == "unknown" and call.value not in f"{ending.error}"]
+    notes += [f"[{call.value}]" for call in calls if call.outcome == "unknown" and call.value not in f"{outcome.error}"]
     if left_early:
         notes.append("[The script ended without awaiting some calls. They ran, but no code that was to follow them.]")
     try:
-        value = checked_json_value(ending.value, "The result")
+        value = checked_json_value(outcome.value, "The result")
     except ValueError as error:
         value = None
-        ending.error = str(error)
-    if ending.error:
-        parts += [ending.error, *notes]
-        kept = "What it had assigned is kept." if ending.variables else "Variables are as they were before it."
-        raise ToolError("\n".join(filter(None, [*parts, kept]))[-50_000:])
-    if parts[0] or notes:
-        value = "\n".join(filter(None, [*parts, "" if value is None else as_text(value), *notes]))
+        outcome.error = str(error)
+    if outcome.error:
+        kept = "What it had assigned is kept." if outcome.variables else "Variables are as they were before it."
+        raise ToolError("\n".join(filter(None, [printed, outcome.error, *notes, kept]))[-50_000:])
+    if printed or notes:
+        value = "\n".join(filter(None, [printed, "" if value is None else as_text(value), *notes]))
     files = [file.data for call in calls for file in call.files][-MAX_FILES:]
     return WithFiles(value, files) if files else value

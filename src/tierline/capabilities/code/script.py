@@ -32,12 +32,14 @@ from tierline.capabilities.code.limits import MAX_LIMIT, MAX_PARALLEL_READS, Scr
 from tierline.capabilities.code.stubs import positional_parameters
 from tierline.core.context import InternalContext
 from tierline.core.errors import TierlineError, ToolError
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event, ToolFinished, ValueRecorded
 from tierline.core.json_values import checked_json_value, to_json_value
 from tierline.core.tools import BoundCall, Elicitation, Tool, WithFiles
 from tierline.foundation.system.concurrency import run_in_thread
 
 # Recorded in place of a result that there is no room for. The call did succeed, so it must not look like a failure.
+# Journals hold this text, and a replay compares results with it, so it must never be reworded.
 RESULT_NOT_KEPT = "[The call succeeded. Its result was not kept, because the script's calls had passed too much data.]"
 VALUE_BYTES = 32  # About what a value takes in memory besides its text.
 _END = object()
@@ -103,15 +105,15 @@ def with_result_limit(tool: Tool, admit: Callable[[object], bool]) -> Tool:
         return guarded
 
     def bind(arguments: dict[str, Any]) -> BoundCall:
-        invocation = tool.bind(arguments)
-        return dataclasses.replace(
-            invocation,
-            run=guard(invocation.run),
-            reconcile=guard(invocation.reconcile) if invocation.reconcile else None,
-            resume=guard(invocation.resume) if invocation.resume else None,
+        bound = tool.bind(arguments)
+        return replace(
+            bound,
+            run=guard(bound.run),
+            reconcile=guard(bound.reconcile) if bound.reconcile else None,
+            resume=guard(bound.resume) if bound.resume else None,
         )
 
-    return dataclasses.replace(tool, bind=bind)
+    return replace(tool, bind=bind)
 
 
 class ScriptCallData:
@@ -119,7 +121,7 @@ class ScriptCallData:
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._seen = 0  # Arguments, and the results that the script has been given, in its own order.
+        self._used = 0  # Arguments, and the results that the script has been given, in its own order.
         self._waiting: dict[int, int] = {}  # Results that it has not been given yet, by Monty's number for the call.
         self._full = False
 
@@ -127,14 +129,14 @@ class ScriptCallData:
         """Whether there is room for them."""
         if self._limit is None:
             return True
-        self._seen += data_size(arguments, self._limit - self._seen)
-        return self._seen <= self._limit
+        self._used += data_size(arguments, self._limit - self._used)
+        return self._used <= self._limit
 
     def admit_result(self, call: int, result: object) -> bool:
         """Whether there is room to record it. Once there was none, the script is bound to end."""
         if self._limit is None:
             return True
-        room = -1 if self._full else self._limit - self._seen - sum(self._waiting.values())
+        room = -1 if self._full else self._limit - self._used - sum(self._waiting.values())
         size = data_size(result, room)
         self._full = size > room
         if not self._full:
@@ -148,8 +150,8 @@ class ScriptCallData:
 
     def deliver_result(self, call: int) -> bool:
         """Whether the script may go on with it."""
-        self._seen += self._waiting.pop(call, 0)
-        return self._limit is None or self._seen <= self._limit
+        self._used += self._waiting.pop(call, 0)
+        return self._limit is None or self._used <= self._limit
 
 
 class ScriptRef(Struct, frozen=True):
@@ -182,76 +184,74 @@ class ScriptOutcome:
 class ScriptRunner:
     """Without `tools`, this is the script at `path` as it once ran, and its calls are only looked up."""
 
-    def __init__(self, ctx: InternalContext, path: str, start: ScriptInputs, tools: Mapping[str, Tool] | None) -> None:
+    def __init__(self, ctx: InternalContext, path: str, inputs: ScriptInputs, tools: Mapping[str, Tool] | None) -> None:
         self._ctx = ctx
         self._path = path
-        self._start = start
-        self._limits = start.limits
+        self._inputs = inputs
         self._tools = tools
         self.left_early = False  # Whether it ended without the results of some of its calls.
-        self._made = 0
-        self._data = ScriptCallData(start.call_data)
-        self._reads = asyncio.Semaphore(MAX_PARALLEL_READS if start.call_data else start.limits.calls)
+        self._call_count = 0
+        self._data = ScriptCallData(inputs.call_data)
+        self._read_slots = asyncio.Semaphore(MAX_PARALLEL_READS if inputs.call_data else inputs.limits.calls)
         self._slept = 0.0  # Sleeps side by side count once.
         self._unstarted: dict[int, monty.FunctionSnapshot] = {}  # All of these go by Monty's number for the call.
         self._keys: dict[int, str] = {}
-        self._wakes: dict[int, float] = {}
+        self._wake_times: dict[int, float] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._running: set[int] = set()
         self._ended: list[tuple[int, int]] = []  # A heap, by the event that ended each.
 
     @property
     def calls(self) -> list[ToolFinished]:
-        return [last for last in map(self._last, self._keys) if isinstance(last, ToolFinished)]
+        return [last for last in map(self._end_event, self._keys) if isinstance(last, ToolFinished)]
 
     async def run(self, variables: bytes | None) -> ScriptOutcome:
-        start = self._start
-        ending = ScriptOutcome()
+        inputs = self._inputs
+        outcome = ScriptOutcome()
         slack = 1 if self._tools is not None else 5  # What ran once must run again, also on a slower machine.
-        limits = replace(self._limits, seconds=min(self._limits.seconds * slack, MAX_LIMIT))
+        limits = replace(inputs.limits, seconds=min(inputs.limits.seconds * slack, MAX_LIMIT))
         try:
-            async with open_interpreter(limits, variables, start.at, start.seed) as running:
-                sound = True
+            async with open_interpreter(limits, variables, inputs.at, inputs.seed) as interpreter:
+                keep_variables = True
                 try:
-                    ending.value = await self._drive(running)
+                    outcome.value = await self._drive(interpreter)
                 except ToolError as error:
-                    ending.error, sound = str(error), not isinstance(error, ScriptError) or error.sound
-                ending.printed = running.printed.output
+                    outcome.error = str(error)
+                    keep_variables = not isinstance(error, ScriptError) or error.keep_variables
+                outcome.printed = interpreter.printed.output
                 with self._ctx.busy():
-                    ending.variables = await running.step(running.session.dump) if sound else None
+                    outcome.variables = await interpreter.step(interpreter.session.dump) if keep_variables else None
         except ScriptError as error:
-            ending.error = ending.error or str(error)
+            outcome.error = outcome.error or str(error)
         except BaseException:
             for task in self._tasks.values():
                 task.cancel()
             raise
         finally:
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        return ending
+        return outcome
 
-    async def _drive(self, running: MontyInterpreter) -> Any:
-        work: Callable[[], InterpreterStop] = partial(
-            running.session.feed_start, self._start.code, print_callback=running.printed
-        )
+    async def _drive(self, interpreter: MontyInterpreter) -> Any:
+        work: Callable[[], InterpreterStop]
+        work = partial(interpreter.session.feed_start, self._inputs.code, print_callback=interpreter.printed)
         while True:
             with self._ctx.busy():
-                stop = await running.step(partial(self._until_it_waits, work))
+                stop = await interpreter.step(partial(self._run_until_blocked, work))
                 if isinstance(stop, monty.MontyComplete):
-                    return await self._result(stop)
+                    return await self._final_value(stop)
                 self._start_calls()
-            work = await self._answer(stop)
+            work = await self._next_resumption(stop)
 
-    def _until_it_waits(self, work: Callable[[], InterpreterStop]) -> InterpreterStop:
+    def _run_until_blocked(self, work: Callable[[], InterpreterStop]) -> InterpreterStop:
         """On the script's thread: note its calls, and refuse all else that it asks of the host."""
         stop = work()
         while not isinstance(stop, monty.MontyComplete | monty.FutureSnapshot):
             name = stop.variable_name if isinstance(stop, monty.NameLookupSnapshot) else stop.function_name
+            is_tool = name in self._inputs.functions
             if isinstance(stop, monty.NameLookupSnapshot):
-                stop = (
-                    stop.resume(value=_placeholder_function(name)) if name in self._start.functions else stop.resume()
-                )
-            elif name in self._start.functions or (stop.is_os_function and name in ("asyncio.sleep", "time.sleep")):
-                self._count(stop)
+                stop = stop.resume(value=_placeholder_function(name)) if is_tool else stop.resume()
+            elif is_tool or (stop.is_os_function and name in ("asyncio.sleep", "time.sleep")):
+                self._register_call(stop)
                 if name == "time.sleep":
                     break
                 stop = stop.resume({"future": ...})
@@ -261,25 +261,27 @@ class ScriptRunner:
                 stop = stop.resume({"exception": NameError(f"name {name!r} is not defined")})
         return stop
 
-    def _count(self, call: monty.FunctionSnapshot) -> None:
-        self._made += 1
-        self._wakes[call.call_id] = wake = self._slept + (call.args[0] if call.is_os_function else 0)
-        if self._made > self._limits.calls:
-            raise ScriptError(f"A script may make {self._limits.calls:,} calls at most. Do less in one.", sound=False)
-        if wake > self._limits.seconds:
-            raise ScriptError(self._limits.out_of_time, sound=False)
+    def _register_call(self, call: monty.FunctionSnapshot) -> None:
+        limits = self._inputs.limits
+        self._call_count += 1
+        wake_time = self._slept + call.args[0] if call.is_os_function else self._slept
+        self._wake_times[call.call_id] = wake_time
+        if self._call_count > limits.calls:
+            raise ScriptError(f"A script may make {limits.calls:,} calls at most. Do less in one.")
+        if wake_time > limits.seconds:
+            raise ScriptError(limits.out_of_time)
         if not self._data.add_arguments((call.args, call.kwargs)):
             raise self._too_much_data()
         self._unstarted[call.call_id] = call
 
     def _too_much_data(self) -> ScriptError:
-        limit = f"{(self._start.call_data or 0) >> 20:,} MiB"
+        limit = f"{(self._inputs.call_data or 0) >> 20:,} MiB"
         advice = "Pass less, ask for less, or do less in one."
-        return ScriptError(f"The arguments and results of a script's calls may take {limit}. {advice}", sound=False)
+        return ScriptError(f"The arguments and results of a script's calls may take {limit}. {advice}")
 
-    async def _result(self, stop: monty.MontyComplete) -> Any:
-        if forgotten := sorted({call.function_name for call in self._unstarted.values()}):
-            raise ToolError(f"Not run, because not awaited: {', '.join(forgotten)}. Write `await {forgotten[0]}(...)`.")
+    async def _final_value(self, stop: monty.MontyComplete) -> Any:
+        if unawaited := sorted({call.function_name for call in self._unstarted.values()}):
+            raise ToolError(f"Not run, because not awaited: {', '.join(unawaited)}. Write `await {unawaited[0]}(...)`.")
         self.left_early = bool(self._running or self._ended)
         value = await run_in_thread(lambda: to_plain_data(stop.output))
         if isinstance(value, str) and value.startswith("<coroutine "):
@@ -291,17 +293,18 @@ class ScriptRunner:
         calls = self._unstarted
         self._unstarted = {}
         for id, call in calls.items():
-            self._keys[id] = key = f"call{len(self._keys)}"
+            key = f"call{len(self._keys)}"
+            self._keys[id] = key
             if self._tools is not None:
-                self._tasks[id] = asyncio.create_task(self._step(key, call, self._tools))
+                self._tasks[id] = asyncio.create_task(self._run_call(key, call, self._tools))
             self._running.add(id)
-        self._notice(calls)
+        self._collect_ended(calls)
 
-    async def _step(self, key: str, call: monty.FunctionSnapshot, tools: Mapping[str, Tool]) -> None:
+    async def _run_call(self, key: str, call: monty.FunctionSnapshot, tools: Mapping[str, Tool]) -> None:
         if call.is_os_function:
             await self._ctx.record(key, lambda: asyncio.sleep(call.args[0]))
             return
-        name = self._start.functions[call.function_name]
+        name = self._inputs.functions[call.function_name]
         read = partial(_call_arguments, call, tools.get(name))
         try:
             arguments = read()
@@ -310,42 +313,42 @@ class ScriptRunner:
         else:
             admit = partial(self._data.admit_result, call.call_id)
             tool = with_result_limit(tools[name], admit) if name in tools else name
-            waits = name in tools and tools[name].effect == "read" and not self._last(call.call_id)
-            async with self._reads if waits else nullcontext():
+            needs_slot = name in tools and tools[name].effect == "read" and not self._end_event(call.call_id)
+            async with self._read_slots if needs_slot else nullcontext():
                 await self._ctx.call(key, tool, **arguments)
 
-    async def _answer(self, stop: InterpreterStop) -> Callable[[], InterpreterStop]:
+    async def _next_resumption(self, stop: InterpreterStop) -> Callable[[], InterpreterStop]:
         if isinstance(stop, monty.FunctionSnapshot):  # A sleep that blocks the whole script.
             self._running.discard(stop.call_id)
             self._ended = sorted(entry for entry in self._ended if entry[1] != stop.call_id)
-            slept = await self._outcome(stop.call_id)
+            slept = await self._call_result(stop.call_id)
             return lambda: stop.resume(slept)
         assert isinstance(stop, monty.FutureSnapshot)
         while not self._ended:
             if not (tasks := [self._tasks[id] for id in self._running if id in self._tasks]):
-                raise ScriptError("The script waits for something that is not going to happen.", sound=False)
+                raise ScriptError("The script waits for something that is not going to happen.")
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            self._notice(self._running.copy())
+            self._collect_ended(self._running.copy())
             if not self._ended:
                 for task in done:  # One that ended with nothing on the record has an error to raise.
                     task.result()
         id = heapq.heappop(self._ended)[1]
-        outcome = await self._outcome(id)
+        outcome = await self._call_result(id)
         return lambda: stop.resume({id: outcome}) if id in stop.pending_call_ids else stop.resume({})
 
-    def _notice(self, ids: Mapping[int, object] | set[int]) -> None:
+    def _collect_ended(self, ids: Iterable[int]) -> None:
         for id in ids:
-            if last := self._last(id):
+            if last := self._end_event(id):
                 self._running.remove(id)
                 heapq.heappush(self._ended, (last.seq, id))
                 if isinstance(last, ToolFinished):
                     self._data.note_result(id, (last.value, last.files))
 
-    async def _outcome(self, id: int) -> monty.ExternalSettledResult:
-        self._slept = max(self._slept, self._wakes[id])
+    async def _call_result(self, id: int) -> monty.ExternalSettledResult:
+        self._slept = max(self._slept, self._wake_times[id])
         if id in self._tasks:
             await asyncio.wait([self._tasks[id]])
-        last = self._last(id)
+        last = self._end_event(id)
         if not self._data.deliver_result(id) or (isinstance(last, ToolFinished) and last.value == RESULT_NOT_KEPT):
             raise self._too_much_data()
         match last:
@@ -355,19 +358,18 @@ class ScriptRunner:
                 return {"exception": PermissionError(last.value)}
             case ToolFinished() | ValueRecorded():
                 return {"exception": RuntimeError(last.value)}
-        raise ScriptError("The script did not do what it did before.", sound=False)
+        raise ScriptError("The script did not do what it did before.")
 
-    def _last(self, id: int) -> Event | None:
-        return self._ctx.step_result(f"{self._path}/{self._keys[id]}")
+    def _end_event(self, id: int) -> Event | None:
+        return self._ctx.step_result(EventPath(self._path).step(self._keys[id]))
 
 
 def _call_arguments(call: monty.FunctionSnapshot, tool: Tool | None) -> dict[str, Any]:
     names = positional_parameters(tool) if tool else []
     if len(call.args) > len(names) or call.kwargs.keys() & names[: len(call.args)]:
         raise ToolError(f"{call.function_name} takes these arguments, once each: {', '.join(names) or 'none'}.")
-    arguments: dict[str, Any] = checked_json_value(
-        to_plain_data(dict(zip(names, call.args, strict=False)) | call.kwargs), "The arguments"
-    )
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    arguments: dict[str, Any] = checked_json_value(to_plain_data(given), "The arguments")
     return arguments
 
 

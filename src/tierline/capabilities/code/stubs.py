@@ -15,11 +15,11 @@ _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool
 def tools_by_python_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     """By their names in Python. A name that Python has a use for gets an underscore."""
     functions: dict[str, Tool] = {}
-    for found in sorted(tools, key=lambda found: "-" in found.name):
-        name = found.name.replace("-", "_")
+    for tool in sorted(tools, key=lambda tool: "-" in tool.name):
+        name = tool.name.replace("-", "_")
         while keyword.iskeyword(name) or hasattr(builtins, name) or name in functions:
             name += "_"
-        functions[name] = found
+        functions[name] = tool
     return functions
 
 
@@ -32,21 +32,23 @@ def positional_parameters(tool: Tool) -> list[str]:
 def function_stub(name: str, tool: Tool) -> str:
     schema = tool.spec.parameters
     returns = tool.returns()
-    heads = []
+    parameters = []
     notes = [tool.spec.description.strip()]
     for parameter in positional_parameters(tool):
         part = schema["properties"][parameter]
         part = part if isinstance(part, dict) else {}
-        head = f"{parameter}: {_type_annotation(part, schema, ())}"
+        declaration = f"{parameter}: {_type_annotation(part, schema, ())}"
         if parameter not in (schema.get("required") or ()):
-            head += f" = {part['default']!r}" if "default" in part else " = ..."
-        heads.append(head)
-        notes.append(f"{parameter}: {part['description']}" if part.get("description") else "")
+            default = repr(part["default"]) if "default" in part else "..."
+            declaration += f" = {default}"
+        parameters.append(declaration)
+        if part.get("description"):
+            notes.append(f"{parameter}: {part['description']}")
         if not parameter.isidentifier() or keyword.iskeyword(parameter):
             notes.append(f"Give {parameter} as **{{{parameter!r}: value}}.")
-    head = f"async def {name}({', '.join(heads)}) -> {_type_annotation(returns, returns or {}, ())}:"
+    signature = f"async def {name}({', '.join(parameters)}) -> {_type_annotation(returns, returns or {}, ())}:"
     text = "\n".join(filter(None, notes)).replace("\n", "\n    ")
-    return f'{head}\n    """{text}"""' if text else f"{head} ..."
+    return f'{signature}\n    """{text}"""' if text else f"{signature} ..."
 
 
 def _type_annotation(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> str:
@@ -55,12 +57,12 @@ def _type_annotation(schema: Any, root: dict[str, Any], within: tuple[str, ...])
     def inner(part: Any, name: str = "") -> str:
         return _type_annotation(part, root, (*within, name)) if len(within) < MAX_LEVELS else "Any"
 
-    def joined(parts: Iterable[str], glue: str) -> str:
+    def joined(parts: Iterable[str], separator: str) -> str:
         text = ""
         for part in parts:
             if len(text) > MAX_TYPE:
-                return f"{text}{glue}..."
-            text += glue + part if text else part
+                return f"{text}{separator}..."
+            text = f"{text}{separator}{part}" if text else part
         return text
 
     match schema:

@@ -21,8 +21,11 @@ RUN_CODE_DESCRIPTION = (
     "Run a Python script. You get what it prints, and the value of its last expression. Variables last from script to "
     "script.\nIt is a subset of Python, with no files, network, yield, del, super() or decorated methods, and its "
     "clock stands still. It can import asyncio (gather, sleep), json, re, math, datetime, collections, itertools, "
-    "functools, statistics, decimal, csv and random.\nThe functions below exist already: neither import nor define "
-    "them. Await each call. One that fails raises RuntimeError, or PermissionError if it is refused."
+    "functools, statistics, decimal, csv and random."
+)
+_FUNCTIONS_NOTE = (
+    "The functions below exist already: neither import nor define them. Await each call. One that fails raises "
+    "RuntimeError, or PermissionError if it is refused."
 )
 
 
@@ -53,7 +56,7 @@ class Code:
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         offered = [found for toolset in self._toolsets for found in await toolset.tools(ctx)]
         if not self._built or self._built[0] != offered:
-            self._built = offered, self._tool(list(map(to_tool, offered)))
+            self._built = offered, self._run_code_tool(list(map(to_tool, offered)))
         return [self._built[1]]
 
     def as_strategy(self) -> Strategy:
@@ -62,14 +65,16 @@ class Code:
         def present(tools: Sequence[Tool]) -> list[Tool]:
             # What acts on the conversation stays a tool, as does whatever was made for the model to call itself.
             direct = [found for found in tools if found.pinned]
-            return [self._tool([found for found in tools if not found.pinned or found.effect == "composite"]), *direct]
+            scripted = [found for found in tools if not found.pinned or found.effect == "composite"]
+            return [self._run_code_tool(scripted), *direct]
 
         if self._own or self._toolsets:
             raise UsageError("As a strategy, Code takes the agent's tools. Give them to the Agent.")
         return Strategy("codeact", present=present)
 
-    def _tool(self, more: Sequence[Tool]) -> Tool:
-        functions = shown = tools_by_python_name(index_by_name(disambiguate_names([*self._own, *more])).values())
+    def _run_code_tool(self, more: Sequence[Tool]) -> Tool:
+        functions = tools_by_python_name(index_by_name(disambiguate_names([*self._own, *more])).values())
+        shown = functions
         if len(functions) > TOOL_SEARCH_THRESHOLD:
             shown = {"find_functions": _find_functions_tool(functions)}
             functions = functions | shown
@@ -79,7 +84,7 @@ class Code:
 
             return await run_script(cast(InternalContext, ctx), code, functions, self._limits)
 
-        guide = RUN_CODE_DESCRIPTION if shown else RUN_CODE_DESCRIPTION.rpartition("\n")[0]
+        guide = f"{RUN_CODE_DESCRIPTION}\n{_FUNCTIONS_NOTE}" if shown else RUN_CODE_DESCRIPTION
         description = "\n\n".join([guide, *(function_stub(name, found) for name, found in shown.items())])
         built = tool(run_code, effect="composite", name=RUN_CODE, description=description).as_tool()
         return replace(built, pinned=True, in_order=True)
@@ -92,13 +97,10 @@ def _find_functions_tool(functions: dict[str, Tool]) -> Tool:
     names = {found.name: name for name, found in functions.items()}
 
     async def find_functions(query: str) -> str:
-        stubs = [
-            function_stub(names[found], functions[names[found]])
-            for found in await index.search(query, FUNCTIONS_PER_SEARCH)
-        ]
+        matches = [names[match] for match in await index.search(query, FUNCTIONS_PER_SEARCH)]
+        stubs = [function_stub(name, functions[name]) for name in matches]
         return "\n\n".join(stubs) or "No function matches. Try other words."
 
-    description = (
-        f"{len(functions)} more functions are defined. Get the signatures of some by saying what they should do."
-    )
+    count = len(functions)
+    description = f"{count} more functions are defined. Get the signatures of some by saying what they should do."
     return tool(find_functions, effect="read", description=description).as_tool()

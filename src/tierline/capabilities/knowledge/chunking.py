@@ -14,16 +14,17 @@ def split_into_chunks(text: str) -> Iterator[str]:
     start = 0
     while len(text) - start > CHUNK_SIZE:
         end = _chunk_end(text, start)
-        if piece := text[start:end].strip():
-            yield piece
-        again = [] if text.endswith("\n\n", 0, end) else [*_SENTENCE_START.finditer(text, end - CHUNK_OVERLAP, end)]
-        start = again[-1].end() if again else end
-    if piece := text[start:].strip():
-        yield piece
+        if chunk := text[start:end].strip():
+            yield chunk
+        sentences = list(_SENTENCE_START.finditer(text, end - CHUNK_OVERLAP, end))
+        ends_paragraph = text.endswith("\n\n", 0, end)
+        start = sentences[-1].end() if sentences and not ends_paragraph else end
+    if chunk := text[start:].strip():
+        yield chunk
 
 
 def _chunk_end(text: str, start: int) -> int:
-    """Where a piece ends: at the last break of the strongest kind that leaves it a third full."""
+    """Where a chunk ends: at the last break of the strongest kind that leaves it a third full."""
     for kind in _BREAKS:
         if found := list(kind.finditer(text, start + CHUNK_SIZE // 3, start + CHUNK_SIZE)):
             return found[-1].end()

@@ -36,17 +36,17 @@ def answer_tool(search: Tool, name: str, description: str, model: ModelBackend |
             return NO_SOURCE_MESSAGE
         listed = (f"[{number}] {_passage_label(each)}\n{each['text']}" for number, each in enumerate(passages, 1))
         prompt = "\n\n".join([_ANSWER_PROMPT, *listed, f"Question: {question}"])
-        for key in (f"answer{attempt + 1}" for attempt in range(ATTEMPTS)):
-            asked = ctx.delegate(key, AgentSpec(name, model), prompt) if model else ctx.complete(key, prompt)
-            reply = citations.normalize_citations(str(await asked).strip())
+        for attempt in range(1, ATTEMPTS + 1):
+            key = f"answer{attempt}"
+            step = ctx.delegate(key, AgentSpec(name, model), prompt) if model else ctx.complete(key, prompt)
+            reply = citations.normalize_citations(str(await step).strip())
             cited = citations.cited_numbers(reply)
-            if reply.upper().strip("*. ").startswith(NOT_FOUND_REPLY) or (
-                not cited and NOT_FOUND_REPLY in reply.upper()
-            ):
+            upper = reply.upper()
+            if upper.strip("*. ").startswith(NOT_FOUND_REPLY) or (not cited and NOT_FOUND_REPLY in upper):
                 return NO_SOURCE_MESSAGE
-            if not (fault := _citation_problem(reply, cited, passages, question)):
+            if not (problem := _citation_problem(reply, cited, passages, question)):
                 return "\n".join([reply, "", "Sources:", *(f"[{n}] {_passage_label(passages[n - 1])}" for n in cited)])
-            prompt += f"\n\nYou answered: {reply}\n\n{fault} Answer again, or reply {NOT_FOUND_REPLY}."
+            prompt += f"\n\nYou answered: {reply}\n\n{problem} Answer again, or reply {NOT_FOUND_REPLY}."
         return "\n".join([UNSUPPORTED_MESSAGE, *dict.fromkeys(map(_passage_label, passages))])
 
     built = tool(answer, effect="composite", name=name, description=description).as_tool()

@@ -19,13 +19,13 @@ from tierline.foundation.documents import FORMATS, UnreadableDocumentError, extr
 from tierline.foundation.search.embeddings import Embedder
 from tierline.foundation.system.concurrency import run_in_thread
 
-INDEX_VERSION = (
-    1  # Raise it when a change to reading, masking or chunking should reach the files that are indexed already.
-)
+# Raise it when a change to reading, masking or chunking should reach the files that are indexed already.
+INDEX_VERSION = 1
 EMBED_BATCH_SIZE = 64  # Chunks that are embedded between two reports of progress.
 
 # The file at hand, how many are done, with a fraction for a long one, and how many need work.
 IndexProgress = Callable[[str, float, int], object]
+_FileProgress = Callable[[float], object]  # The fraction of one file that is done.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class KnowledgeIndexer:
     mask: bool
     _model: tuple[str, int] | None = None
 
-    def shown(self, text: str) -> str:
+    def sanitize(self, text: str) -> str:
         """All that is stored or embedded passes through here."""
         return mask_contact_details(replace_surrogates(text)) if self.mask else replace_surrogates(text)
 
@@ -58,36 +58,38 @@ class KnowledgeIndexer:
         await self.store.prepare(as_text([INDEX_VERSION, self._model, self.mask]))
 
     async def update(self, progress: IndexProgress) -> IndexReport:
-        found = await run_in_thread(lambda: scan_folder(self.root, self.exclude))
+        scan = await run_in_thread(lambda: scan_folder(self.root, self.exclude))
         await self.prepare()
         known = {document.key: document for document in await self.store.documents()}
-        files = await run_in_thread(lambda: {hashlib.sha256(os.fsencode(f.name)).hexdigest(): f for f in found.files})
+        files = await run_in_thread(lambda: {hashlib.sha256(os.fsencode(f.name)).hexdigest(): f for f in scan.files})
         report = IndexReport(
             removed=sorted(known[key].source for key in known.keys() - files.keys()),
-            problems={self.shown(name): reason for name, reason in found.problems.items()},
-            skipped=await run_in_thread(lambda: {self.shown(name): reason for name, reason in found.skipped.items()}),
+            problems={self.sanitize(name): reason for name, reason in scan.problems.items()},
+            skipped=await run_in_thread(lambda: {self.sanitize(name): why for name, why in scan.skipped.items()}),
         )
         if report.removed:
             await self.store.remove(known.keys() - files.keys())
         stamps = {key: document.stamp for key, document in known.items()}
-        due = [key for key, file in files.items() if not file.stamp or file.stamp != stamps.get(key)]
-        has_news = False  # Files that were only touched are not worth a word.
-        for done, key in enumerate(due):
+        stale = [key for key, file in files.items() if not file.stamp or file.stamp != stamps.get(key)]
+        any_changed = False  # No progress is reported for files that were only touched.
+        for done, key in enumerate(stale):
             old = known.get(key)
-            source = self.shown(files[key].name)
-            tell = partial(_report_progress, progress, source, done, len(due))
-            new = known[key] = await self._update(key, source, files[key], old, tell)
+            source = self.sanitize(files[key].name)
+            on_progress = partial(_report_progress, progress, source, done, len(stale))
+            new = await self._index_file(key, source, files[key], old, on_progress)
+            known[key] = new
             differs = old is None or old.digest != new.digest
             if differs and not new.problem:
-                (report.changed if old and not old.problem else report.added).append(source)
-            has_news = has_news or differs
-            if has_news:
-                tell(1)
+                listed_under = report.changed if old and not old.problem else report.added
+                listed_under.append(source)
+            any_changed = any_changed or differs
+            if any_changed:
+                on_progress(1)
         report.problems.update({known[key].source: known[key].problem for key in files if known[key].problem})
         return report
 
-    async def _update(
-        self, key: str, source: str, file: KnowledgeFile, old: KnowledgeDocument | None, tell: Callable[[float], object]
+    async def _index_file(
+        self, key: str, source: str, file: KnowledgeFile, old: KnowledgeDocument | None, on_progress: _FileProgress
     ) -> KnowledgeDocument:
         document = KnowledgeDocument(key, source, FORMATS[file.suffix][0], file.modified)
         chunks: Sequence[KnowledgeChunk] | None = None
@@ -99,22 +101,23 @@ class KnowledgeIndexer:
             if old and old.digest == digest:
                 document = replace(document, problem=old.problem)
             else:
-                tell(0)
-                chunks = await self._embedded(document, await run_in_thread(lambda: self._cut(data, file.suffix)), tell)
+                on_progress(0)
+                split = await run_in_thread(lambda: self._split(data, file.suffix))
+                chunks = await self._embed(document, split, on_progress)
         except UnreadableDocumentError as error:
-            document = replace(document, problem=self.shown(str(error)))
+            document = replace(document, problem=self.sanitize(str(error)))
             chunks = []
         if document != old:
             await self.store.put(document, chunks)
         return document
 
-    def _cut(self, data: bytes, suffix: str) -> list[KnowledgeChunk]:
+    def _split(self, data: bytes, suffix: str) -> list[KnowledgeChunk]:
         """Masking comes first, since a cut could part an address."""
-        shown = ((self.shown(place), self.shown(text)) for place, text in extract_sections(data, suffix))
-        return [KnowledgeChunk(place, piece) for place, text in shown for piece in chunking.split_into_chunks(text)]
+        sections = ((self.sanitize(place), self.sanitize(text)) for place, text in extract_sections(data, suffix))
+        return [KnowledgeChunk(place, chunk) for place, text in sections for chunk in chunking.split_into_chunks(text)]
 
-    async def _embedded(
-        self, document: KnowledgeDocument, chunks: list[KnowledgeChunk], tell: Callable[[float], object]
+    async def _embed(
+        self, document: KnowledgeDocument, chunks: list[KnowledgeChunk], on_progress: _FileProgress
     ) -> list[KnowledgeChunk]:
         if not self.embedder:
             return chunks
@@ -123,7 +126,7 @@ class KnowledgeIndexer:
         new = sorted(set(texts) - vectors.keys(), key=len)  # A batch is padded to its longest.
         for start in range(0, len(new), EMBED_BATCH_SIZE):
             if start:
-                tell(start / len(new))
+                on_progress(start / len(new))
             batch = new[start : start + EMBED_BATCH_SIZE]
             vectors |= zip(batch, (array("f", vector) for vector in await self.embedder.embed(batch)), strict=True)
         return [replace(chunk, vector=vectors[text]) for chunk, text in zip(chunks, texts, strict=True)]

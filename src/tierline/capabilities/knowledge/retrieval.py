@@ -15,8 +15,8 @@ RERANK_CANDIDATES = 20  # Or the limit, if that is more.
 async def retrieve(
     indexer: KnowledgeIndexer, query: str, where: KnowledgeFilter, limit: int, rerank: bool
 ) -> list[Passage]:
-    query = indexer.shown(query)
-    where = replace(where, under=indexer.shown(where.under))
+    query = indexer.sanitize(query)
+    where = replace(where, under=indexer.sanitize(where.under))
     scores = normalize_scores(_scores_by_passage(await indexer.store.matching(query, where, MAX_RESULTS)))
     if indexer.embedder:
         (vector,) = await indexer.embedder.embed([query])
@@ -26,9 +26,8 @@ async def retrieve(
         from tierline.foundation.search.reranker import rerank_scores  # It imports numpy.
 
         best = [replace(each, score=0.0) for each in _top_passages(scores, max(RERANK_CANDIDATES, limit))]
-        scores = dict(
-            zip(best, await rerank_scores(query, [f"{each.place}\n{each.text}" for each in best]), strict=True)
-        )
+        reranked = await rerank_scores(query, [f"{each.place}\n{each.text}" for each in best])
+        scores = dict(zip(best, reranked, strict=True))
     return _top_passages(scores, limit)
 
 

@@ -47,7 +47,7 @@ class KnowledgeFolderScan:
 
 
 def scan_folder(root: Path, exclude: Sequence[str]) -> KnowledgeFolderScan:
-    found = KnowledgeFolderScan()
+    scan = KnowledgeFolderScan()
     folders = [""]
     seen = 0
     for folder in folders:
@@ -59,26 +59,27 @@ def scan_folder(root: Path, exclude: Sequence[str]) -> KnowledgeFolderScan:
                 raise UsageError(
                     f"The knowledge folder {root} cannot be read ({error.strerror}). Restore it."
                 ) from None
-            found.problems[folder] = _os_error_text(error)
+            scan.problems[folder] = _os_error_text(error)
             continue
-        if (seen := seen + len(entries)) > MAX_ENTRIES:
+        seen += len(entries)
+        if seen > MAX_ENTRIES:
             raise UsageError(f"{root} has more than {MAX_ENTRIES:,} entries. Name a folder in it, or use exclude=.")
         for entry in entries:
             name = folder + entry.name
             try:
                 if reason := _skip_reason(entry, name, exclude):
-                    found.skipped[name] = reason
+                    scan.skipped[name] = reason
                 elif entry.is_dir():
                     folders.append(f"{name}/")
                 else:
-                    found.files.append(_describe_file(name, entry.stat()))
+                    scan.files.append(_describe_file(name, entry.stat()))
             except OSError as error:
-                found.problems[name] = _os_error_text(error)
-    return found
+                scan.problems[name] = _os_error_text(error)
+    return scan
 
 
 def read_source_file(path: Path) -> bytes:
-    """The file may have become a link or a pipe since the survey."""
+    """The file may have become a link or a pipe since the scan."""
     try:
         with open(path, "rb", opener=nofollow_opener) as file:
             status = os.fstat(file.fileno())
@@ -101,9 +102,8 @@ def _skip_reason(entry: os.DirEntry[str], name: str, exclude: Sequence[str]) -> 
         return "hidden"
     if entry.is_symlink():  # What one leads to inside the folder is judged under its own name.
         return "a link"
-    if entry.name in _GENERATED_FOLDERS or any(
-        fnmatchcase(each, glob) for glob in exclude for each in (name, entry.name)
-    ):
+    is_excluded = any(fnmatchcase(name, glob) or fnmatchcase(entry.name, glob) for glob in exclude)
+    if is_excluded or entry.name in _GENERATED_FOLDERS:
         return "excluded"
     path = Path(entry.name)
     if _SECRET_NAME.fullmatch(path.stem) or path.name.lower() in _SECRET_FILES:

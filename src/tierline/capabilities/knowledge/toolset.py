@@ -74,7 +74,7 @@ class Knowledge:
         self._description = description
         self._rerank = rerank
         self._refresh = refresh
-        self._turns = LoopLocalLock()
+        self._index_lock = LoopLocalLock()
 
     @property
     def secrets(self) -> Sequence[str]:
@@ -85,7 +85,7 @@ class Knowledge:
 
     async def index(self, progress: IndexProgress | None = None) -> IndexReport:
         """Take in the files that were added, changed or deleted. `progress(source, done, total)` is told as it goes."""
-        async with self._turns.take():
+        async with self._index_lock.take():
             return await self._indexer.update(progress or (lambda *_: None))
 
     async def search(
@@ -151,9 +151,10 @@ class Knowledge:
                 ctx.warn(f"Cannot index {len(problems) - MAX_WARNINGS:,} more files. Knowledge.index() lists them all.")
             notes.append(f"Files that could not be read, and were not searched: {len(problems):,}.")
         if not (found := await self._retrieve(query, where, limit)):
-            notes.append(f"Nothing matches. Try other words{'' if where == KnowledgeFilter() else ', or no filter'}.")
+            advice = "Try other words." if where == KnowledgeFilter() else "Try other words, or no filter."
+            notes.append(f"Nothing matches. {advice}")
         passages = [{"source": each.source, "place": each.place, "text": each.text} for each in found]
-        return {"passages": passages, **({"note": " ".join(notes)} if notes else {})}
+        return {"passages": passages, "note": " ".join(notes)} if notes else {"passages": passages}
 
 
 def _open_index_store(where: PathName | None, folder: str) -> KnowledgeStore:

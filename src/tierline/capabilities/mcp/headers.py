@@ -1,17 +1,16 @@
 """Headers that depend on the run, and the identity that keeps one user's connection apart from another's."""
 
 import asyncio
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+from tierline.capabilities.function_tools import call_sync_or_async
 from tierline.capabilities.mcp.settings import check_headers
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, describe_error
 from tierline.foundation.models.credentials.error_text import redacted_error_summary
-from tierline.foundation.system.concurrency import run_in_thread
 from tierline.foundation.text.redaction import register_secrets, secret_values
 
 HeadersFunction = Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -58,9 +57,7 @@ class MCPRunHeaders:
     async def _call(self, function: HeadersFunction, ctx: Context) -> dict[str, str]:
         try:
             async with asyncio.timeout(self.timeout):
-                is_async = inspect.iscoroutinefunction(function)
-                returned = function(ctx) if is_async else await run_in_thread(lambda: function(ctx))
-                headers = await returned if inspect.isawaitable(returned) else returned
+                headers = await call_sync_or_async(function, ctx)
             check_headers(headers)
         except Exception as error:
             problem = f"{self.title} has no headers for this run ({redacted_error_summary(describe_error(error))})"
@@ -80,8 +77,10 @@ def _secret_values(headers: Mapping[str, str], public: tuple[str | None, ...]) -
             values += [cookie.partition("=")[2] for cookie in value.split(";")]
         elif credentials and (name == "authorization" or scheme.lower() in _SCHEMES):
             values.append(credentials)
+        elif _looks_like_token(value):
+            values.append(value)
         else:
-            values += [value] if _looks_like_token(value) else secret_values([(name, value)])
+            values += secret_values([(name, value)])
     return [value for value in values if value not in public]
 
 

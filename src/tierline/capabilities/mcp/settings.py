@@ -37,7 +37,8 @@ class MCPAddress:
             raise UsageError('An MCP server needs a URL or a command, such as command=["npx", "server"], but not both.')
         if self.url and not re.match(r"https?://[^/\s]", self.url, re.IGNORECASE):
             raise UsageError("An MCP server's URL starts with http:// or https://. To start a program, use command=.")
-        if self.transport not in (None, *(("http", "sse") if self.url else ("stdio",))):
+        transports = ("http", "sse") if self.url else ("stdio",)
+        if self.transport not in (None, *transports):
             raise UsageError(
                 f'The transport is "http" or "sse" for a URL, and unset for a command: {self.transport!r}.'
             )
@@ -52,7 +53,7 @@ class MCPAddress:
             raise UsageError("oauth has a client_secret, so it needs the client_id too.")
 
     @property
-    def where(self) -> str:
+    def location(self) -> str:
         if self.command:
             return f"the command {Path(self.command[0]).name}"
         parts = urlsplit(self.url)
@@ -61,7 +62,7 @@ class MCPAddress:
     @property
     def label(self) -> str:
         """Stands for the name of a server that was given none."""
-        return f"server_{digest((self.where, self.command))[:4]}"
+        return f"server_{digest((self.location, self.command))[:4]}"
 
     @property
     def secrets(self) -> list[str]:
@@ -95,7 +96,7 @@ def uses_client_credentials(oauth: Mapping[str, Any]) -> bool:
 class MCPToolSettings:
     name: str
     label: str  # The name, or what stands for it.
-    keep: Sequence[str]
+    include: Sequence[str]
     exclude: Sequence[str]
     trusted: bool
     untrusted: bool
@@ -107,8 +108,8 @@ class MCPToolSettings:
         """An untrusted server's text taints a run when a tool returns it. In the system prompt it would not."""
         return self.instructions and not self.untrusted
 
-    def wants(self, tool: str) -> bool:
-        return _matches_any(tool, self.keep) and not _matches_any(tool, self.exclude)
+    def includes(self, tool: str) -> bool:
+        return _matches_any(tool, self.include) and not _matches_any(tool, self.exclude)
 
 
 def _matches_any(name: str, patterns: Sequence[str]) -> bool:

@@ -9,9 +9,8 @@ from typing import Any, cast
 from tierline.core.context import Context, InternalContext
 
 TAINTED_KEY = "tierline/tainted"  # On a call, its caller has read untrusted text. On a result, it may hold some.
-CARRIES_TAINT_KEY = (
-    "tierline/carriesTaint"  # On a call: the client will say so itself if the result taints a later one.
-)
+# On a call: the client will say so itself if the result taints a later one.
+CARRIES_TAINT_KEY = "tierline/carriesTaint"
 LABELS_KEY = "tierline/labels"  # On a listed tool.
 SHARED_LABELS = frozenset(("untrusted", "private", "sends"))  # The others describe this machine, and some allow.
 
@@ -20,8 +19,9 @@ def is_tainted(meta: Mapping[str, Any] | None) -> bool:
     return bool((meta or {}).get(TAINTED_KEY))
 
 
-def shared_labels(stated: object) -> list[str]:
-    return sorted(label for label in SHARED_LABELS if label in stated) if isinstance(stated, list | frozenset) else []
+def shared_labels(declared: object) -> list[str]:
+    labels = declared if isinstance(declared, list | frozenset) else ()
+    return sorted(label for label in SHARED_LABELS if label in labels)
 
 
 def call_meta(ctx: Context, *, server_marks_results: bool) -> dict[str, Any]:

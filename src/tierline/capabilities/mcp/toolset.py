@@ -21,14 +21,13 @@ from tierline.core.tools import Tool
 from tierline.foundation.system.extras import require_extra
 
 if TYPE_CHECKING:
-    from tierline.capabilities.mcp.tools import MCPOfferedTools
+    from tierline.capabilities.mcp.connections.pool import MCPOfferedTools
 
 STARTUP_SECONDS = 30.0
 SIGN_IN_SECONDS = 300.0
+MCPToolLister = Callable[[Context, MCPToolSettings], Awaitable[Sequence[Tool]]]
 # Gives the tools of a server where none may start. It reaches into any other toolset.
-TOOL_LIST_OVERRIDE: ContextVar[Callable[[Context, MCPToolSettings], Awaitable[Sequence[Tool]]] | None] = ContextVar(
-    "", default=None
-)
+TOOL_LIST_OVERRIDE: ContextVar[MCPToolLister | None] = ContextVar("tool_list_override", default=None)
 
 
 class MCP:
@@ -107,10 +106,10 @@ class MCP:
         self.secrets = self._address.secrets
         self._title = f'MCP server "{name}"' if name else "The MCP server"
         self._required = required
-        self._terms = MCPToolSettings(
+        self._settings = MCPToolSettings(
             name=self.name,
             label=self.name or self._address.label,
-            keep=("*",) if tools is None else tuple(tools),
+            include=("*",) if tools is None else tuple(tools),
             exclude=tuple(exclude),
             trusted=trusted,
             untrusted=untrusted,
@@ -119,15 +118,15 @@ class MCP:
         )
         run_headers = MCPRunHeaders(self._title, headers if callable(headers) else None, user_header, startup_timeout)
         self._router = MCPConnectionRouter(self._title, self._address, run_headers)
-        weakref.finalize(self, self._router.abandon).atexit = False
+        weakref.finalize(self, self._router.close_nowait).atexit = False
 
     def __repr__(self) -> str:
-        return f"MCP({self.name or self._address.where!r})"
+        return f"MCP({self.name or self._address.location!r})"
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
-        if stand_in := TOOL_LIST_OVERRIDE.get():
-            return await stand_in(ctx, self._terms)
+        if override := TOOL_LIST_OVERRIDE.get():
+            return await override(ctx, self._settings)
         try:
             offered = await self._offered(ctx)
         except ToolError as error:
@@ -146,9 +145,8 @@ class MCP:
 
         if self._router.headers.depend_on_run:
             raise UsageError(f"{self._title} has headers that depend on a run. Use its get_prompt tool inside one.")
-        work = self._router.pool.use(
-            MCPIdentity(), lambda client: fetch_prompt(client.calls.connection, name, arguments)
-        )
+        pool = self._router.pool
+        work = pool.use(MCPIdentity(), lambda client: fetch_prompt(client.calls.connection, name, arguments))
         return result_text(await background_loop.run_in_background(work))
 
     async def close(self) -> None:
@@ -160,10 +158,9 @@ class MCP:
 
         identity = await self._router.headers.identity(ctx)
         pool = self._router.pool
-        if offered := pool.fresh(identity):
+        if offered := pool.cached_tools(identity):
             return offered
-        build = partial(build_tools, self._router.use, self._terms)
+        build = partial(build_tools, self._router, self._settings)
         required = self._required
-        return await background_loop.run_in_background(
-            pool.use(identity, lambda client: client.tools(build, required=required))
-        )
+        work = pool.use(identity, lambda client: client.tools(build, required=required))
+        return await background_loop.run_in_background(work)

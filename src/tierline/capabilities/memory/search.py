@@ -19,35 +19,34 @@ from tierline.foundation.search.embeddings import Embedder
 from tierline.foundation.search.embeddings.embedder import DEFAULT_BATCH_SIZE
 from tierline.foundation.search.hybrid import hybrid_scores
 
-
-async def note_similarities(
-    store: MemoryStore, user: str | None, notes: Sequence[MemoryNote], query: str, embedder: Embedder
-) -> Mapping[int, float]:
-    (vector,) = map(_unit_vector, await embedder.embed([query]))
-    recipe = f"{embedder.name} {len(vector)}"
-    found = await store.cosines(user, recipe, vector)
-    if not (missing := [note for note in notes if note.number not in found]):
-        return found
-    for start in range(
-        0, len(missing), DEFAULT_BATCH_SIZE
-    ):  # Each is kept at once, so that a failure wastes no earlier one.
-        batch = missing[start : start + DEFAULT_BATCH_SIZE]
-        made = zip(batch, await embedder.embed(note.text for note in batch), strict=True)
-        await store.keep_vectors(user, recipe, {note.number: _unit_vector(each) for note, each in made})
-    return await store.cosines(user, recipe, vector)
-
-
-def _unit_vector(vector: Sequence[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [number / length for number in vector]
-
-
 MAX_WORDS = 100  # Of a query. The rest are not searched for.
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, in which spaces do not mark off words.
 _UNSPACED_SCRIPTS = re.compile(
     r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]+"
 )
 _TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
+
+
+async def note_similarities(
+    store: MemoryStore, user: str | None, notes: Sequence[MemoryNote], query: str, embedder: Embedder
+) -> Mapping[int, float]:
+    (vector,) = map(_unit_vector, await embedder.embed([query]))
+    vector_space = f"{embedder.name} {len(vector)}"
+    found = await store.cosines(user, vector_space, vector)
+    if not (missing := [note for note in notes if note.number not in found]):
+        return found
+    # Each batch is stored at once, so that a failure wastes no earlier one.
+    for start in range(0, len(missing), DEFAULT_BATCH_SIZE):
+        batch = missing[start : start + DEFAULT_BATCH_SIZE]
+        vectors = map(_unit_vector, await embedder.embed(note.text for note in batch))
+        numbers = [note.number for note in batch]
+        await store.keep_vectors(user, vector_space, dict(zip(numbers, vectors, strict=True)))
+    return await store.cosines(user, vector_space, vector)
+
+
+def _unit_vector(vector: Sequence[float]) -> list[float]:
+    length = math.hypot(*vector) or 1.0
+    return [number / length for number in vector]
 
 
 def rank_notes(

@@ -42,13 +42,13 @@ class Memory:
             raise ToolError(f"Give a limit from 1 to {MAX_RECALLED}.")
         if not (notes := await ctx.notes.read(ctx.user)):
             return "There are no notes."
-        near = None
+        cosines = None
         if self._embedder and has_words(query):
-            near = await note_similarities(ctx.notes, ctx.user, notes, query, self._embedder)
-        if not (found := await run_in_thread(lambda: rank_notes(notes, query, near))):
+            cosines = await note_similarities(ctx.notes, ctx.user, notes, query, self._embedder)
+        if not (found := await run_in_thread(lambda: rank_notes(notes, query, cosines))):
             return "No note has those words. Try others, or no query for the latest notes."
         if tainted := next((note for note in found[:limit] if note.taint), None):
-            ctx.distrust(f"note {tainted.number}, which was written after {tainted.taint}")
+            ctx.mark_untrusted(f"note {tainted.number}, which was written after {tainted.taint}")
         lines = [f"Note {note.number} ({note.written:%Y-%m-%d}): {note.text}" for note in found[:limit]]
         if len(found) > limit:
             lines.append(f"({len(found) - limit:,} more. Use other keywords, or a higher limit.)")

@@ -10,6 +10,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,8 @@ class ShellPathGuard:
     def __init__(self, root: Path, readable: Sequence[Path], writable: Sequence[Path], guarded: GuardedPaths) -> None:
         self._root = root
         # A folder that has become a link since it was allowed would carry its access elsewhere.
-        readable, writable = ([path for path in paths if real_path(path) == path] for paths in (readable, writable))
+        readable = [path for path in readable if real_path(path) == path]
+        writable = [path for path in writable if real_path(path) == path]
         # No mount can be written and not read, so a command gets neither.
         self._writable = overlapping_folders(writable, readable)
         self.access: dict[Path, PathAccess] = {root: "none", **dict.fromkeys(readable, "read")}
@@ -60,7 +62,7 @@ class ShellPathGuard:
             if git in places and not places[git] and not _link_target(git) and os.path.isdir(git):  # noqa: PTH112
                 del places[git]  # A new repository stays, less whatever would make git start a program.
                 places |= dict.fromkeys(_executable_git_paths(git))
-            return " ".join(filter(None, (self._restored(*place) for place in sorted(places.items()))))
+            return " ".join(filter(None, (self._restore_path(*place) for place in sorted(places.items()))))
 
     def _restrict(self, read_only: set[Path], hidden: set[Path]) -> None:
         read_only = {path for path in read_only if hidden.isdisjoint((path, *path.parents))}
@@ -82,20 +84,21 @@ class ShellPathGuard:
 
     def _unmountable(self, path: Path) -> list[Path]:
         """The links on the way to it, and where it would be if it is missing."""
-        links = [real_path(each.parent) / each.name for each in (path, *path.parents) if _link_target(each)]
-        missing = [] if os.path.lexists(real_path(path)) else [real_path(path)]
-        return [place for place in (*links, *missing) if self._is_writable(place.parent)]
+        places = [real_path(each.parent) / each.name for each in (path, *path.parents) if _link_target(each)]
+        if not os.path.lexists(real_path(path)):
+            places.append(real_path(path))
+        return [place for place in places if self._is_writable(place.parent)]
 
-    def _restored(self, place: Path, link: str | None) -> str:
+    def _restore_path(self, place: Path, link: str | None) -> str:
         if _link_target(place) == link and (link or not os.path.lexists(place)):
             return ""
         # Moving it through a new link would move a file somewhere else, so it is the link that goes.
-        culprit = next((folder for folder in reversed(place.parents) if _link_target(folder)), place)
-        name = os.path.relpath(culprit, self._root)
-        names = (culprit.with_name(f"{culprit.name}.blocked{number or ''}") for number in itertools.count())
+        changed = next((folder for folder in reversed(place.parents) if _link_target(folder)), place)
+        name = os.path.relpath(changed, self._root)
+        names = (changed.with_name(f"{changed.name}.blocked{number or ''}") for number in itertools.count())
         aside = next(path for path in names if not os.path.lexists(path))
         try:
-            moved = os.path.lexists(culprit) and culprit.rename(aside)
+            moved = os.path.lexists(changed) and changed.rename(aside)
             if link:
                 place.parent.mkdir(parents=True, exist_ok=True)
                 place.symlink_to(link)
@@ -108,24 +111,22 @@ class ShellPathGuard:
 def _executable_git_paths(git: Path) -> list[Path]:
     """The parts of a repository that can name a program."""
     hooks = git / "hooks"
-    config = git / "config"
     found = [git / "commondir", git / "config.worktree"]
     try:
-        found += (
-            [hooks]
-            if _link_target(hooks)
-            else [h for h in hooks.iterdir() if not h.suffix.startswith(_INACTIVE_HOOK_SUFFIXES)]
-        )
+        if _link_target(hooks):
+            found.append(hooks)
+        else:
+            found += [hook for hook in hooks.iterdir() if not hook.suffix.startswith(_INACTIVE_HOOK_SUFFIXES)]
     except OSError:
         found.append(hooks)
-    try:
-        small = not _link_target(config) and config.is_file() and config.stat().st_size < 100_000
-        plain = small and all(
-            _HARMLESS_GIT_SETTING.fullmatch(line.strip()) for line in config.read_text("utf-8").split("\n")
-        )
-    except (OSError, ValueError):
-        plain = False
-    return found if plain else [*found, config]
+    return found if _is_harmless_config(git / "config") else [*found, git / "config"]
+
+
+def _is_harmless_config(config: Path) -> bool:
+    with suppress(OSError, ValueError):
+        if not _link_target(config) and config.is_file() and config.stat().st_size < 100_000:
+            return all(_HARMLESS_GIT_SETTING.fullmatch(line.strip()) for line in config.read_text("utf-8").split("\n"))
+    return False
 
 
 def _link_target(path: Path) -> str | None:

@@ -20,6 +20,19 @@ from typing import IO
 from tierline.foundation.sandboxes.spec import SandboxLaunch
 from tierline.foundation.system.concurrency import spawn_thread
 
+# Bytes. Together they fit in one page of a result.
+HEAD = 8_000
+TAIL = 20_000
+GRACE = 2.0  # Seconds between being asked to end and being killed.
+DRAIN_SECONDS = 0.2  # For which output is still read once the command has ended.
+
+# It waits for a line, or for the end of its input, which comes however Tierline dies. On Linux it then also finds
+# those that left the group, as under setsid or timeout, by the mark that they inherited.
+_REAPER_SCRIPT = """\
+read -r line
+kill -s KILL -- "-$1"
+for file in $(grep -lsF "$2" /proc/[0-9]*/environ); do file=${file%/*}; kill -s KILL "${file#/proc/}"; done
+"""
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PARTIAL_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 _CUT_MARGIN = 200  # Bytes. A cut moves this far to fall between words, since half a key would not be redacted.
@@ -31,30 +44,30 @@ class ProcessOutputBuffer:
     def __init__(self, head: int, tail: int) -> None:
         self._head = head
         self._tail = tail
-        self._kept = bytearray()
+        self._buffer = bytearray()
         self._dropped = 0
         self._lock = threading.Lock()
 
     def add(self, data: bytes) -> None:
         with self._lock:
-            self._kept += data
-            if (excess := len(self._kept) - self._head - self._tail) > 0:
-                del self._kept[self._head : self._head + excess]
+            self._buffer += data
+            if (excess := len(self._buffer) - self._head - self._tail) > 0:
+                del self._buffer[self._head : self._head + excess]
                 self._dropped += excess
 
     def take(self, *, whole_lines: bool = False) -> str:
         """All that has come since the last time."""
         with self._lock:
-            end = len(self._kept)
+            end = len(self._buffer)
             if whole_lines:
-                end = max(self._kept.rfind(b"\n"), self._kept.rfind(b"\r")) + 1
-            elif partial := _PARTIAL_CHARACTER.search(self._kept, max(0, end - 3)):
+                end = max(self._buffer.rfind(b"\n"), self._buffer.rfind(b"\r")) + 1
+            elif partial := _PARTIAL_CHARACTER.search(self._buffer, max(0, end - 3)):
                 end = partial.start()
             if self._dropped and end <= self._head:
                 return ""
-            data = bytes(self._kept[:end])
+            data = bytes(self._buffer[:end])
             dropped = self._dropped
-            del self._kept[:end]
+            del self._buffer[:end]
             self._dropped = 0
         if not dropped:
             return _decode_output(data)
@@ -69,32 +82,15 @@ def _decode_output(data: bytes) -> str:
     return _COLOUR.sub("", data.decode(errors="replace")).replace("\0", "\ufffd")
 
 
-# Bytes. Together they fit in one page of a result.
-HEAD = 8_000
-TAIL = 20_000
-GRACE = 2.0  # Seconds between being asked to end and being killed.
-DRAIN_SECONDS = 0.2  # Seconds for which output is still read once the command has ended.
-
-# It waits for a line, or for the end of its input, which comes however Tierline dies. On Linux it then also finds
-# those that left the group, as under setsid or timeout, by the mark that they inherited.
-_REAPER_SCRIPT = """\
-read -r line
-kill -s KILL -- "-$1"
-for file in $(grep -lsF "$2" /proc/[0-9]*/environ); do file=${file%/*}; kill -s KILL "${file#/proc/}"; done
-"""
-
-
 class ShellProcess:
-    """`afterwards` is called once nothing of it is left, and returns what else the model has to be told."""
+    """`on_exit` is called once nothing of it is left, and returns what else the model has to be told."""
 
-    def __init__(
-        self, launch: SandboxLaunch, folder: Path, *, stdin: bool, afterwards: Callable[[], str] | None
-    ) -> None:
+    def __init__(self, launch: SandboxLaunch, folder: Path, *, stdin: bool, on_exit: Callable[[], str] | None) -> None:
         self.output = ProcessOutputBuffer(HEAD, TAIL)
         self.recent = ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
-        self._afterwards = afterwards
+        self._on_exit = on_exit
         self._deadline = float("inf")
         mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"
         try:
@@ -160,7 +156,7 @@ class ShellProcess:
             finally:
                 self._reaper.communicate(b"\n")
                 child.kill()
-        self.note = self._afterwards() if self._afterwards else ""
+        self.note = self._on_exit() if self._on_exit else ""
         self.exit_code = 128 - child.returncode if child.returncode < 0 else child.returncode
 
     def _drain(self, selector: selectors.BaseSelector, pipe: IO[bytes], until: float) -> None:

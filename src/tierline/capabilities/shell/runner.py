@@ -34,7 +34,7 @@ NON_INTERACTIVE_ENV = {
 }
 
 _lock = threading.Lock()
-_running: set[ShellProcess] = set()  # And those that left a note, which must be heard even if nobody asks for it.
+_running: set[ShellProcess] = set()  # And those that left a note, which must be shown even if nobody asks for it.
 _temp_folders: list[Path] = []
 
 
@@ -42,27 +42,28 @@ class ShellRunner:
     def __init__(self, root: Path, sandbox: CommandSandbox | None, guard: Callable[[], ShellPathGuard]) -> None:
         self._root = root
         self._sandbox = sandbox
-        self._guard = guard
-        self._rooms: dict[str, SandboxSession] = {}
+        self._make_guard = guard
+        self._sandbox_sessions: dict[str, SandboxSession] = {}
 
     def start(self, session: str, command: str, *, background: bool) -> ShellProcess:
-        """Blocks while the workspace is surveyed."""
+        """Blocks while the workspace is scanned."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
         # Models also put & after a server, which would then end at once, with its shell.
         arguments = [self._shell, "-c", "--", f"trap wait EXIT; {command}" if background else command]
-        afterwards = None
+        on_exit = None
         try:
             if self._sandbox and not self._sandbox.problem:
-                guard, room = self._guard(), self._room(session, self._sandbox, serving=background)
+                guard = self._make_guard()
+                sandbox_session = self._sandbox_session(session, self._sandbox, serving=background)
                 for folder in guard.missing:
                     folder.mkdir(parents=True, exist_ok=True)
-                launch = self._sandbox.launch(arguments, guard.access, room, NON_INTERACTIVE_ENV)
-                afterwards = guard.restore
+                launch = self._sandbox.launch(arguments, guard.access, sandbox_session, NON_INTERACTIVE_ENV)
+                on_exit = guard.restore
             else:
                 environment = inherited_environment(network=True) if self._sandbox else dict(os.environ)
                 launch = SandboxLaunch(arguments, environment | NON_INTERACTIVE_ENV)
-            process = ShellProcess(launch, self._root, stdin=background, afterwards=afterwards)
+            process = ShellProcess(launch, self._root, stdin=background, on_exit=on_exit)
         except OSError as error:
             raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
         _running.add(process)
@@ -73,18 +74,20 @@ class ShellRunner:
     def _shell(self) -> str:
         return find_program("bash", self._root) or shutil.which("bash", path=os.defpath) or "/bin/sh"
 
-    def _room(self, session: str, sandbox: CommandSandbox, *, serving: bool) -> SandboxSession:
+    def _sandbox_session(self, session: str, sandbox: CommandSandbox, *, serving: bool) -> SandboxSession:
         with _lock:
-            if session not in self._rooms or not self._rooms[session].intact:
-                _temp_folders.append(folder := real_path(tempfile.mkdtemp(prefix="tierline-")))
-                self._rooms[session] = sandbox.furnish(folder)
+            if session not in self._sandbox_sessions or not self._sandbox_sessions[session].intact:
+                folder = real_path(tempfile.mkdtemp(prefix="tierline-"))
+                _temp_folders.append(folder)
+                self._sandbox_sessions[session] = sandbox.furnish(folder)
             if serving:
-                sandbox.connect(self._rooms[session])
-            return self._rooms[session]
+                sandbox.connect(self._sandbox_sessions[session])
+            return self._sandbox_sessions[session]
 
 
 def _stop_all_processes() -> None:
-    for process in (running := _running.copy()):
+    running = _running.copy()
+    for process in running:
         process.stop(grace=0.3)
     concurrent.futures.wait([process.ended for process in running], timeout=5)
     for note in filter(None, (process.take_note() for process in running)):

@@ -17,6 +17,7 @@ from tierline.capabilities.function_tools import tool
 from tierline.capabilities.shell.path_guard import GuardedPaths, ShellPathGuard
 from tierline.capabilities.shell.process import ShellProcess
 from tierline.capabilities.shell.runner import ShellRunner
+from tierline.capabilities.shell.status import status_text
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import BoundCall, Effect, Tool
@@ -82,7 +83,7 @@ class ShellTools:
         if self._network or not self.confined:
             labels.add("sends")
         return (
-            _shell_tool(self._shell, "write", {"command", *labels}, self._terms),
+            _shell_tool(self._shell, "write", {"command", *labels}, self._sandbox_description),
             _shell_tool(self._process_output, "read", set()),
             _shell_tool(self._process_input, "write", labels),
             _shell_tool(self._process_stop, "idempotent", set()),
@@ -98,7 +99,7 @@ class ShellTools:
         process.stop()
         await asyncio.wrap_future(process.ended)
 
-    def warn(self, ctx: Context) -> None:
+    def report_notes(self, ctx: Context) -> None:
         """Tell the user what was set aside as a background process ended, whichever session it was of."""
         for known in list(self._background.values()):
             for _, process in list(known.values()):
@@ -106,7 +107,7 @@ class ShellTools:
                     ctx.warn(note)
 
     @property
-    def _terms(self) -> str:
+    def _sandbox_description(self) -> str:
         if not self.confined:
             return ""
         temporary = "$TMPDIR" if sys.platform == "darwin" else "/tmp"  # Seatbelt cannot give it a /tmp of its own.
@@ -119,34 +120,35 @@ class ShellTools:
         timeout seconds. For a server or a watcher, set background."""
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
-        self.warn(ctx)
+        self.report_notes(ctx)
         starting = spawn_thread(lambda: self._runner.start(ctx.session, command, background=background))
         try:
             process = await asyncio.wrap_future(starting)
             await _stream_output(ctx, process, SETTLE if background else timeout)
             if background:
-                return f"Started process {self._keep(ctx.session, command, process)}.\n{_format_result(ctx, process)}"
+                id = self._register(ctx.session, command, process)
+                return f"Started process {id}.\n{_format_result(ctx, process)}"
             process.stop()
-            late = not process.ended.done()
+            timed_out = not process.ended.done()
             await asyncio.wrap_future(process.ended)
         except asyncio.CancelledError:
             # The run starts nothing more once it is stopping, so this only lets it record what is known.
             process = await asyncio.wrap_future(starting)
             process.stop(grace=0.5)
             await asyncio.wrap_future(process.ended)
-            raise ToolError(
-                _format_result(ctx, process, "cancelled, and stopped part-way"), outcome="cancelled"
-            ) from None
+            result = _format_result(ctx, process, "cancelled, and stopped part-way")
+            raise ToolError(result, outcome="cancelled") from None
         advice = f"stopped after {timeout:g} seconds. If it needs longer, raise timeout or set background"
-        return _format_result(ctx, process, advice if late else "")
+        return _format_result(ctx, process, advice if timed_out else "")
 
     async def _process_output(self, ctx: Context, id: int | None = None, wait: float = 0) -> str:
         """Read a background process's new output and status, after waiting up to wait seconds for it to end. With no
         id, list them all."""
         if id is None:
-            lines = (f"{p.id}: {p.command:.200} [{_status_text(p.exit_code)}]" for p in self.processes(ctx.session))
+            lines = (f"{p.id}: {p.command:.200} [{status_text(p.exit_code)}]" for p in self.processes(ctx.session))
             return "\n".join(lines) or "There are no background processes."
-        await _stream_output(ctx, process := self._find(ctx.session, id), wait)
+        process = self._find(ctx.session, id)
+        await _stream_output(ctx, process, wait)
         return _format_result(ctx, process)
 
     async def _process_input(self, ctx: Context, id: int, text: str, close: bool = False) -> str:
@@ -171,9 +173,10 @@ class ShellTools:
         await self.stop(ctx.session, id)
         return _format_result(ctx, self._find(ctx.session, id))
 
-    def _keep(self, session: str, command: str, process: ShellProcess) -> int:
+    def _register(self, session: str, command: str, process: ShellProcess) -> int:
         known = self._background.setdefault(session, {})
-        known[id := max(known, default=0) + 1] = (command, process)
+        id = max(known, default=0) + 1
+        known[id] = (command, process)
         if len(known) > MAX_KEPT:
             del known[next(old for old, (_, each) in known.items() if each.ended.done())]
         return id
@@ -181,20 +184,20 @@ class ShellTools:
     def _find(self, session: str, id: int) -> ShellProcess:
         known = self._background.get(session, {})
         if id not in known:
-            have = f"The ids are: {', '.join(map(str, known))}." if known else "None outlasts a restart of Tierline."
-            raise ToolError(f"There is no background process {id}. {have}")
+            hint = f"The ids are: {', '.join(map(str, known))}." if known else "None outlasts a restart of Tierline."
+            raise ToolError(f"There is no background process {id}. {hint}")
         return known[id][1]
 
 
-def _shell_tool(work: Callable[..., Any], effect: Effect, labels: set[str], terms: str = "") -> Tool:
-    description = " ".join((inspect.getdoc(work) or "").split()) + terms
+def _shell_tool(method: Callable[..., Any], effect: Effect, labels: set[str], sandbox_description: str = "") -> Tool:
+    description = " ".join((inspect.getdoc(method) or "").split()) + sandbox_description
     # They keep time themselves. A timeout from outside would leave the outcome unknown.
-    unchecked = tool(work, name=work.__name__[1:], description=description, effect=effect, timeout=None).as_tool()
+    unchecked = tool(method, name=method.__name__[1:], description=description, effect=effect, timeout=None).as_tool()
 
     def bind(arguments: dict[str, Any]) -> BoundCall:
-        invocation = unchecked.bind(arguments)
-        _validate_arguments(**invocation.arguments)
-        return invocation
+        bound = unchecked.bind(arguments)
+        _validate_arguments(**bound.arguments)
+        return bound
 
     return replace(unchecked, bind=bind, labels=frozenset(labels))
 
@@ -225,11 +228,7 @@ async def _stream_output(ctx: Context, process: ShellProcess, seconds: float) ->
 
 
 def _format_result(ctx: Context, process: ShellProcess, status: str = "") -> str:
-    status = status or _status_text(process.exit_code)  # Before the output is taken, or its last words could be missed.
+    status = status or status_text(process.exit_code)  # Before the output is taken, or the end of it could be missed.
     if note := process.take_note():
         ctx.warn(note)
     return "\n".join(filter(None, [process.output.take().rstrip("\n"), note, f"[{status}]"]))
-
-
-def _status_text(exit_code: int | None) -> str:
-    return "running" if exit_code is None else f"exit code {exit_code}"

@@ -32,9 +32,8 @@ def find_skills(folders: Iterable[Path], problems: list[FileProblem]) -> list[Sk
             continue
         seen.add(real)
         if len(seen) > MAX_SKILLS:
-            problems.append(
-                FileProblem(file, None, f"Only {MAX_SKILLS} skills are read, and not this one. Remove some.")
-            )
+            message = f"Only {MAX_SKILLS} skills are read, and not this one. Remove some."
+            problems.append(FileProblem(file, None, message))
             break
         try:
             skill = _parse_skill(document := read_front_matter(file))

@@ -66,10 +66,11 @@ class Skills:
             return ()
         lines = format_choice_list({skill.name: skill.description for skill in skills})
         description = f"Get a skill's instructions. Do so before a task that one of these fits:\n{lines}"
-        tools = [tool(self.load, name="load_skill", description=description, effect="read")]
-        if any(map(_other_files, skills)):
-            tools.append(tool(self._read, name="read_skill_file", effect="read"))
-        return tuple(replace(made.as_tool(), pinned=True, lasting=made is tools[0]) for made in tools)
+        load = tool(self.load, name="load_skill", description=description, effect="read").as_tool()
+        load = replace(load, pinned=True, lasting=True)
+        if not any(map(_other_files, skills)):
+            return (load,)
+        return load, replace(tool(self._read, name="read_skill_file", effect="read").as_tool(), pinned=True)
 
     def load(self, name: str) -> str:
         """A skill's instructions, and the names of its other files."""
@@ -88,7 +89,7 @@ class Skills:
         skill = self._find(name)
         boundary = _skill_boundary(skill)
         try:
-            real = boundary.admit(path, "read")
+            real = boundary.resolve(path, "read")
         except ToolError:
             raise ToolError(
                 f"Cannot read {path!r:.200}. Name a file that load_skill lists, by its path in the skill's folder."

@@ -18,7 +18,7 @@ _NON_PUBLIC_NETWORKS = [
 
 class IPAddressPolicy:
     def __init__(self, allowed: bool | Iterable[str]) -> None:
-        self._everything = allowed is True
+        self._allows_all = allowed is True
         self._hosts: set[str] = set()
         self._networks: list[IPv4Network | IPv6Network] = []
         if isinstance(allowed, str):
@@ -26,11 +26,11 @@ class IPAddressPolicy:
         for entry in () if isinstance(allowed, bool) else allowed:
             self._allow(str(entry))
 
-    def exempts(self, host: str) -> bool:
+    def allows_host(self, host: str) -> bool:
         """Whether `host`, in ASCII, is allowed whatever its addresses are."""
-        return self._everything or host.lower().removesuffix(".") in self._hosts
+        return self._allows_all or host.lower().removesuffix(".") in self._hosts
 
-    def admits(self, address: str) -> bool:
+    def allows_address(self, address: str) -> bool:
         """Whether a numeric address may be connected to. What cannot be read as one may not."""
         try:
             ip = ip_address(address)
@@ -38,7 +38,7 @@ class IPAddressPolicy:
             return False
         if isinstance(ip, IPv6Address):
             ip = ip.ipv4_mapped or ip
-        return self._everything or _is_public(ip) or any(ip in network for network in self._networks)
+        return self._allows_all or _is_public(ip) or any(ip in network for network in self._networks)
 
     def _allow(self, entry: str) -> None:
         with suppress(ValueError):

@@ -62,13 +62,12 @@ def main(kind: str, url: str, charset: str) -> None:
         with suppress(ValueError):  # A lower limit is in force.
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     body = sys.stdin.buffer.read()
-    result = (
-        html_to_markdown(body, url, charset)
-        if kind == "html"
-        else pdf_to_text(body)
-        if kind == "pdf"
-        else decode_text(body, charset)
-    )
+    if kind == "html":
+        result = html_to_markdown(body, url, charset)
+    elif kind == "pdf":
+        result = pdf_to_text(body)
+    else:
+        result = decode_text(body, charset)
     if len(result) > MAX_CHARACTERS:
         result = f"{result[:MAX_CHARACTERS]}\n\n(Cut at {MAX_CHARACTERS:,} of {len(result):,} characters.)"
     sys.stdout.buffer.write(result.encode(errors="replace"))

@@ -5,7 +5,7 @@ nothing: a pooled connection would skip that check, and a cookie would pass betw
 """
 
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 from yarl import URL
@@ -30,7 +30,7 @@ class WebResponse(NamedTuple):
     body: bytes  # Empty unless it succeeded.
 
     @property
-    def busy(self) -> bool:
+    def is_retryable(self) -> bool:
         return self.status == 429 or self.status >= 500
 
 
@@ -50,20 +50,20 @@ def parse_web_url(text: str, base: URL | None = None) -> URL:
     return url
 
 
-async def get_with_redirects(url: URL, reach: IPAddressPolicy) -> WebResponse:
+async def get_with_redirects(url: URL, policy: IPAddressPolicy) -> WebResponse:
     """Get `url`, or what it redirects to."""
     hop = url
     for _ in range(MAX_REDIRECTS + 1):
-        response = await get_once(hop, reach)
+        response = await get_once(hop, policy)
         if not response.location:
             return response
         hop = parse_web_url(response.location, hop)
     raise ToolError(f"{url} redirects more than {MAX_REDIRECTS} times. Try another page.")
 
 
-async def get_once(url: URL, reach: IPAddressPolicy | None) -> WebResponse:
-    """Get `url` from an address within `reach`. None is for a URL that the programmer gave."""
-    guard = GuardedSocketFactory(reach) if reach and not reach.exempts(url.raw_host or "") else None
+async def get_once(url: URL, policy: IPAddressPolicy | None) -> WebResponse:
+    """Get `url` from an address that `policy` allows. None is for a URL that the programmer gave."""
+    guard = GuardedSocketFactory(policy) if policy and not policy.allows_host(url.raw_host or "") else None
     try:
         return await _send_get(url, guard)
     except aiohttp.ClientConnectorCertificateError:
@@ -72,9 +72,8 @@ async def get_once(url: URL, reach: IPAddressPolicy | None) -> WebResponse:
             "that in SSL_CERT_FILE."
         ) from None
     except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
-        raise ToolError(
-            f"The proxy gave no way to {url.host}. Ask the user to check HTTPS_PROXY and HTTP_PROXY."
-        ) from None
+        advice = "Ask the user to check HTTPS_PROXY and HTTP_PROXY."
+        raise ToolError(f"The proxy gave no way to {url.host}. {advice}") from None
     except aiohttp.ClientConnectorError as error:
         if guard and guard.refused:
             raise ToolError(
@@ -92,25 +91,30 @@ async def get_once(url: URL, reach: IPAddressPolicy | None) -> WebResponse:
 class GuardedSocketFactory:
     """Makes the sockets of one request. It notes a refusal, because aiohttp reports only the last failure."""
 
-    def __init__(self, reach: IPAddressPolicy) -> None:
-        self._reach = reach
+    def __init__(self, policy: IPAddressPolicy) -> None:
+        self._policy = policy
         self.refused = False
 
     def __call__(self, target: aiohttp.AddrInfoType) -> socket.socket:
         family, kind, protocol, _, address = target
-        if not self._reach.admits(str(address[0])):
+        if not self._policy.allows_address(str(address[0])):
             self.refused = True
             raise PermissionError("not a public address")
         return socket.socket(family, kind, protocol)
 
 
-async def _send_get(url: URL, guard: GuardedSocketFactory | None) -> WebResponse:
+def isolated_session(url: URL, guard: GuardedSocketFactory | None, **options: Any) -> aiohttp.ClientSession:
+    """A session for one request to `url`, with no cookies and a connection of its own."""
     proxy = None if guard else proxy_for(url)  # A proxy picks the address itself, where the guard cannot see it.
     tls = default_ssl_context() if url.scheme == "https" else True
     connector = aiohttp.TCPConnector(socket_factory=guard, ssl=tls)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), proxy=proxy, **options)
+
+
+async def _send_get(url: URL, guard: GuardedSocketFactory | None) -> WebResponse:
     async with (
-        aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session,
-        session.get(url, headers=_HEADERS, proxy=proxy, allow_redirects=False) as response,
+        isolated_session(url, guard) as session,
+        session.get(url, headers=_HEADERS, allow_redirects=False) as response,
     ):
         body = bytearray()
         while response.status < 300 and (chunk := await response.content.readany()):

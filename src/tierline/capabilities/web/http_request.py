@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
+from tierline.capabilities.web import download
 from tierline.capabilities.web.address_policy import IPAddressPolicy
-from tierline.capabilities.web.download import MAX_REDIRECTS, REDIRECT_STATUSES, GuardedSocketFactory, parse_web_url
 from tierline.capabilities.web.host_allowlist import HostAllowlist
 from tierline.core.errors import ToolError
-from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 
 MAX_BYTES = 4_000_000  # Of a response's body, once it is decompressed.
 BACKOFF = 1.0  # Seconds before the first retry. Each later one waits twice as long.
@@ -42,8 +41,8 @@ class OutgoingHTTPRequest(NamedTuple):
 class _NoHTTPResponseError(Exception):
     """An attempt that got no answer."""
 
-    def __init__(self, what: str, *, sent: bool) -> None:
-        super().__init__(what)
+    def __init__(self, problem: str, *, sent: bool) -> None:
+        super().__init__(problem)
         self.sent = sent
 
 
@@ -57,29 +56,29 @@ def check_headers(headers: Mapping[str, str]) -> None:
 
 async def send_request(request: OutgoingHTTPRequest, hosts: HostAllowlist, retries: int) -> dict[str, Any]:
     """Returns `statusCode`, `headers` and `body`, whatever the status is. Only a GET follows redirects."""
-    for _ in range(MAX_REDIRECTS + 1):
+    for _ in range(download.MAX_REDIRECTS + 1):
         if refusal := hosts.refusal(request.url):
             raise ToolError(refusal)
         response = await _send_with_retries(request, hosts, retries)
         location = response["headers"].get("location")
-        if not (request.method == "GET" and response["statusCode"] in REDIRECT_STATUSES and location):
+        if not (request.method == "GET" and response["statusCode"] in download.REDIRECT_STATUSES and location):
             return response
-        hop = parse_web_url(location, request.url)
+        hop = download.parse_web_url(location, request.url)
         request = request._replace(url=hop, headers=request.headers if hop.origin() == request.url.origin() else {})
-    raise ToolError(f"{request.url.host} redirects more than {MAX_REDIRECTS} times. Use another URL.")
+    raise ToolError(f"{request.url.host} redirects more than {download.MAX_REDIRECTS} times. Use another URL.")
 
 
 async def _send_with_retries(request: OutgoingHTTPRequest, hosts: HostAllowlist, retries: int) -> dict[str, Any]:
     attempt = 0
     while True:
         try:
-            return await _HTTPRequestAttempt(request, hosts).make()
+            return await _HTTPRequestAttempt(request, hosts).run()
         except _NoHTTPResponseError as error:
-            what = f"{request.url.host_port_subcomponent} {error}"
+            problem = f"{request.url.host_port_subcomponent} {error}"
             if error.sent and request.method != "GET":
-                raise ToolError(what, outcome="unknown") from None
+                raise ToolError(problem, outcome="unknown") from None
             if attempt == retries:
-                raise ToolError(f"{what}. Check the URL, or try again later.") from None
+                raise ToolError(f"{problem}. Check the URL, or try again later.") from None
         await asyncio.sleep(BACKOFF * 2**attempt)
         attempt += 1
 
@@ -87,26 +86,24 @@ async def _send_with_retries(request: OutgoingHTTPRequest, hosts: HostAllowlist,
 class _HTTPRequestAttempt:
     def __init__(self, request: OutgoingHTTPRequest, hosts: HostAllowlist) -> None:
         self._request = request
-        self._guard = None if hosts.names(request.url) else GuardedSocketFactory(IPAddressPolicy(False))
+        self._guard = None if hosts.names(request.url) else download.GuardedSocketFactory(IPAddressPolicy(False))
 
-    async def make(self) -> dict[str, Any]:
+    async def run(self) -> dict[str, Any]:
         try:
             async with asyncio.timeout(self._request.seconds):
                 return await self._exchange()
         except (TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, UnicodeError) as error:
-            raise self._explain(error) from None
+            raise self._translate_error(error) from None
 
     async def _exchange(self) -> dict[str, Any]:
         method, url, headers, body, fields, _ = self._request
-        proxy = None if self._guard else proxy_for(url)  # A proxy would pick the address where the guard cannot see it.
-        connector = aiohttp.TCPConnector(socket_factory=self._guard, ssl=url.scheme != "https" or default_ssl_context())
-        data = aiohttp.FormData(fields, default_to_multipart=True) if fields else body.encode() if body else None
-        options: dict[str, Any] = {"data": data, "proxy": proxy, "allow_redirects": False, "middlewares": [self._once]}
+        headers = _DEFAULT_HEADERS | {name.lower(): value for name, value in headers.items()}
+        encoded = body.encode() if body else None
+        data = aiohttp.FormData(fields, default_to_multipart=True) if fields else encoded
+        options = {"timeout": aiohttp.ClientTimeout(), "middlewares": [self._send_once]}
         async with (
-            aiohttp.ClientSession(
-                connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout()
-            ) as session,
-            session.request(method, url, headers=_DEFAULT_HEADERS | _lowercase_names(headers), **options) as response,
+            download.isolated_session(url, self._guard, **options) as session,
+            session.request(method, url, headers=headers, data=data, allow_redirects=False) as response,
         ):
             content = bytearray()
             while chunk := await response.content.readany():
@@ -120,14 +117,16 @@ class _HTTPRequestAttempt:
             named = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
             return {"statusCode": response.status, "headers": named, "body": _decode_body(content, response.charset)}
 
-    async def _once(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    async def _send_once(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
         """aiohttp sends a PUT or DELETE again if it sees the connection drop. So it does not get to see that."""
         try:
             return await send(request)
         except aiohttp.ClientError as error:
-            raise self._explain(error) from None
+            raise self._translate_error(error) from None
 
-    def _explain(self, error: Exception) -> Exception:
+    def _translate_error(self, error: Exception) -> Exception:
         host = self._request.url.host
         match error:
             case aiohttp.ClientConnectorCertificateError():
@@ -143,10 +142,6 @@ class _HTTPRequestAttempt:
             case TimeoutError():
                 return _NoHTTPResponseError(f"did not answer in {self._request.seconds:g} seconds", sent=True)
         return _NoHTTPResponseError(f"broke off ({type(error).__name__})", sent=True)
-
-
-def _lowercase_names(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name.lower(): value for name, value in headers.items()}
 
 
 def _decode_body(content: bytearray, charset: str | None) -> str:

@@ -45,7 +45,7 @@ async def search(url: URL, query: str) -> str:
             "Ask the user to add json to search.formats in its settings.yml."
         )
     if response.status != 200:
-        advice = "Try again later." if response.busy else "Tell the user to check it."
+        advice = "Try again later." if response.is_retryable else "Tell the user to check it."
         raise ToolError(f"The server at search_url answered {response.status}. {advice}")
     if response.body.count(b"{") + response.body.count(b"[") > MAX_CONTAINERS:
         raise ToolError("The server at search_url answered with far too much. Tell the user to check it.")

@@ -29,7 +29,7 @@ class Web:
         from tierline.capabilities.web.searxng import search_endpoint  # aiohttp is slow to import.
 
         require_extra("web", "Web", "markdownify")
-        self._reach = IPAddressPolicy(allow_private)
+        self._address_policy = IPAddressPolicy(allow_private)
         self._endpoint = None if search_url is None else search_endpoint(search_url)
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
@@ -46,9 +46,9 @@ class Web:
         from tierline.capabilities.web.download import get_with_redirects, parse_web_url
         from tierline.capabilities.web.page_text import extract_text
 
-        response = await get_with_redirects(parse_web_url(url), self._reach)
+        response = await get_with_redirects(parse_web_url(url), self._address_policy)
         if response.status >= 300:
-            advice = "Try again later." if response.busy else "Try another page."
+            advice = "Try again later." if response.is_retryable else "Try another page."
             raise ToolError(f"{response.url} answered {response.status}. {advice}")
         return await extract_text(response)
 

@@ -52,61 +52,55 @@ def lock_files(reals: Iterable[Path]) -> Iterator[None]:
 
 
 def load(real: Path) -> bytes:
-    with _FileInOpenFolder(real) as place:
-        return place.load()
+    with _FileInOpenFolder(real) as file:
+        return file.load()
 
 
 def commit(writes: Mapping[Path, FileWrite]) -> None:
     """Whatever can fail for lack of room or rights is done first. Then come the renames, which can be undone."""
     with ExitStack() as stack:
-        places = {real: stack.enter_context(_FileInOpenFolder(real)) for real in writes}
+        files = {real: stack.enter_context(_FileInOpenFolder(real)) for real in writes}
         # New names appear before old ones go, so a move that is cut short loses nothing.
         order = sorted(writes, key=lambda real: writes[real].after is None)
-        drafts = {}
-        spares = {}
+        temps = {}
+        backups = {}
         done = list[Path]()
         try:
             for real in order:
-                drafts[real] = places[real].draft(writes[real].after, writes[real].mode)
-                spares[real] = places[real].draft(writes[real].before, None) if real != order[-1] else None
+                temps[real] = files[real].write_temp(writes[real].after, writes[real].mode)
+                backups[real] = files[real].write_temp(writes[real].before, None) if real != order[-1] else None
             for real in order:
-                places[real].require(writes[real].before)
+                files[real].check_unchanged(writes[real].before)
             for real in order:
-                places[real].put(drafts[real])
+                files[real].replace_with(temps[real])
                 done.append(real)
         except (OSError, ToolError) as error:
-            _undo([(places[each], spares[each]) for each in reversed(done)])
+            _undo([(files[each], backups[each]) for each in reversed(done)])
             raise FileWriteError(real) from error
 
 
-def _undo(spares: list[tuple["_FileInOpenFolder", str | None]]) -> None:
-    stuck = []
-    for place, spare in spares:
+def _undo(backups: list[tuple["_FileInOpenFolder", str | None]]) -> None:
+    failed = []
+    for file, backup in backups:
         try:
-            place.put(spare)
+            file.replace_with(backup)
         except OSError:
-            stuck.append(place.real.name)
-    if stuck:
-        raise ToolError(f"A write failed, and {', '.join(stuck)} could not be put back. Read them.", outcome="unknown")
+            failed.append(file.real.name)
+    if failed:
+        raise ToolError(f"A write failed, and {', '.join(failed)} could not be put back. Read them.", outcome="unknown")
 
 
-class _FileInOpenFolder:
-    """A file's name in its opened folder. On leaving, drafts and folders that were made for nothing are removed."""
+class _FileInOpenFolder(ExitStack):
+    """A file's name in its opened folder. On leaving, unused temporary files and new folders are removed."""
 
     def __init__(self, real: Path) -> None:
+        super().__init__()
         self.real = real
         self._folder: int | None = None  # Windows cannot open one, and goes by whole paths.
         self._name = str(real)
-        self._tidying = ExitStack()
-
-    def __enter__(self) -> "_FileInOpenFolder":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._tidying.close()
 
     def load(self) -> bytes:
-        self._open(make=False)
+        self._open(create=False)
         _require_regular(os.stat(self._name, dir_fd=self._folder))
         with open(self._name, "rb", opener=self._opener) as file:
             data = file.read(MAX_FILE + 1) or b""
@@ -114,22 +108,22 @@ class _FileInOpenFolder:
             raise ToolError(f"it is larger than the limit of {MAX_FILE:,} bytes. Ask for an extract of it.")
         return data
 
-    def require(self, expected: bytes | None) -> None:
+    def check_unchanged(self, expected: bytes | None) -> None:
         """The locks hold only within this process, so look again at the last moment."""
-        if (self.load() if self._replaceable() else None) != expected:
+        if (self.load() if self._stat_if_writable() else None) != expected:
             raise ToolError("another program changed it just now. Read it, and try again.")
 
-    def draft(self, data: bytes | None, mode: int | None) -> str | None:
+    def write_temp(self, data: bytes | None, mode: int | None) -> str | None:
         if data is None:
             return None
         if len(data) > MAX_FILE:
             raise ToolError(f"it would be larger than the limit of {MAX_FILE:,} bytes. Split it into several files.")
-        self._open(make=True)
-        existing = self._replaceable()
+        self._open(create=True)
+        existing = self._stat_if_writable()
         mode = stat.S_IMODE(existing.st_mode) if existing and mode is None else mode
         name = str(Path(self._name).with_name(f".tierline-{os.urandom(8).hex()}.tmp"))
-        self._tidying.callback(_remove, name, self._folder)
-        # The system applies the umask to a new file. Any other draft is private until it has its mode.
+        self.callback(_remove, name, self._folder)
+        # The system applies the umask to a new file. Any other is private until it has its mode.
         initial = 0o666 if mode is None else 0o600
         with open(name, "xb", opener=lambda path, flags: self._opener(path, flags, initial)) as file:
             file.write(data)
@@ -141,11 +135,11 @@ class _FileInOpenFolder:
             os.fsync(file.fileno())
         return name
 
-    def put(self, draft: str | None) -> None:
-        if draft is None:
+    def replace_with(self, temp: str | None) -> None:
+        if temp is None:
             os.unlink(self._name, dir_fd=self._folder)
         else:
-            os.replace(draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+            os.replace(temp, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
         # Make that survive a power cut, where the system can. It has happened either way.
         with suppress(OSError):
             folder = self._opener(str(Path(self._name).parent), os.O_RDONLY)
@@ -157,28 +151,29 @@ class _FileInOpenFolder:
     def _opener(self, name: str, flags: int, mode: int = 0o666) -> int:
         return os.open(name, flags | OPEN_NOFOLLOW | OPEN_NONBLOCK, mode, dir_fd=self._folder)
 
-    def _open(self, *, make: bool) -> None:
+    def _open(self, *, create: bool) -> None:
         if sys.platform == "win32":
-            if make:
+            if create:
                 self.real.parent.mkdir(parents=True, exist_ok=True)
         elif self._folder is None:
             folder = os.open(self.real.anchor, _OPEN_FOLDER_FLAGS)
             self._name = self.real.name
             try:
                 for part in self.real.parent.parts[1:]:
-                    if make and not os.access(part, os.F_OK, dir_fd=folder):
+                    if create and not os.access(part, os.F_OK, dir_fd=folder):
                         with suppress(FileExistsError):
                             os.mkdir(part, dir_fd=folder)
-                            self._tidying.callback(_remove_if_empty, part, os.dup(folder))
-                    folder, above = os.open(part, _OPEN_FOLDER_FLAGS, dir_fd=folder), folder
-                    os.close(above)
+                            self.callback(_remove_if_empty, part, os.dup(folder))
+                    parent = folder
+                    folder = os.open(part, _OPEN_FOLDER_FLAGS, dir_fd=parent)
+                    os.close(parent)
             finally:
-                self._tidying.callback(os.close, folder)
+                self.callback(os.close, folder)
             self._folder = folder
 
-    def _replaceable(self) -> os.stat_result | None:
+    def _stat_if_writable(self) -> os.stat_result | None:
         try:
-            self._open(make=False)
+            self._open(create=False)
             status = os.stat(self._name, dir_fd=self._folder, follow_symlinks=False)
         except FileNotFoundError:
             return None

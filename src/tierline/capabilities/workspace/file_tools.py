@@ -24,44 +24,46 @@ class WorkspaceFileTools:
 
     def read_file(self, ctx: Context, path: str, offset: int = 1, limit: int = 0) -> str | WithFiles:
         """Read a file, or list a folder. offset and limit pick lines."""
-        real = self._boundary.admit(path, "read")
+        real = self._boundary.resolve(path, "read")
         with explain_file_errors(self._boundary, real, "read"):
             if real.is_dir():
                 return list_folder(self._boundary, real)
-            result = _read_result(self._boundary.name(real), data := disk.load(real), offset, limit)
-        FileReadTracker(ctx).note(real, data)
+            data = disk.load(real)
+            result = _read_result(self._boundary.relative_name(real), data, offset, limit)
+        FileReadTracker(ctx).mark_seen(real, data)
         return result
 
     def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create or overwrite a text file."""
-        name, plan = self._make(ctx, [(path, "write")], lambda plan: plan.write(path, content))
+        name, plan = self._change_files(ctx, [(path, "write")], lambda plan: plan.write(path, content))
         return f"Wrote {name} ({plan.size():,} bytes)."
 
     def edit_file(self, ctx: Context, path: str, old: str, new: str, replace_all: bool = False) -> str:
         """Replace the one exact match of old in a file with new."""
-        name, plan = self._make(ctx, [(path, "edit")], lambda plan: plan.edit(path, old, new, replace_all))
+        name, plan = self._change_files(ctx, [(path, "edit")], lambda plan: plan.edit(path, old, new, replace_all))
         return f"Edited and saved {name}.{plan.warning()}"
 
     def apply_patch(self, ctx: Context, patch: str) -> str:
         """Apply a unified diff to several files, wholly or not at all. It can add, delete and rename."""
         files = patches.parse_patch(patch)
         try:
-            _, plan = self._make(ctx, patch_paths(files), lambda plan: plan.patch(files))
+            _, plan = self._change_files(ctx, patch_paths(files), lambda plan: plan.patch(files))
         except ToolError as error:
             if error.outcome == "unknown":
                 raise
             raise ToolError(f"No file was changed. {error}") from None
         return f"Applied the patch: {plan.summary() or 'it changes nothing'}.{plan.warning()}"
 
-    def _make(
-        self, ctx: Context, paths: Iterable[tuple[str, FileAccess]], work_out: Callable[[FileWritePlan], None]
+    def _change_files(
+        self, ctx: Context, paths: Iterable[tuple[str, FileAccess]], fill_plan: Callable[[FileWritePlan], None]
     ) -> tuple[str, FileWritePlan]:
         """Make a change, and return the name of its first file and its plan."""
-        reals = [self._boundary.admit(path, access) for path, access in paths]
+        reals = [self._boundary.resolve(path, access) for path, access in paths]
         with disk.lock_files(reals):
-            work_out(plan := FileWritePlan(self._boundary, FileReadTracker(ctx)))
+            plan = FileWritePlan(self._boundary, FileReadTracker(ctx))
+            fill_plan(plan)
             plan.commit()
-        return self._boundary.name(reals[0]), plan
+        return self._boundary.relative_name(reals[0]), plan
 
 
 def _read_result(name: str, data: bytes, offset: int, limit: int) -> str | WithFiles:

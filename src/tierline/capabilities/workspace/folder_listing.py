@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def explain_file_errors(boundary: WorkspaceBoundary, real: Path, verb: str) -> I
     try:
         yield
     except (ToolError, OSError) as error:
-        raise ToolError(f"Cannot {verb} {boundary.name(real)}: {_error_text(boundary, error, real)}") from None
+        raise ToolError(f"Cannot {verb} {boundary.relative_name(real)}: {_error_text(boundary, error, real)}") from None
 
 
 def _error_text(boundary: WorkspaceBoundary, error: ToolError | OSError, real: Path) -> str:
@@ -40,10 +40,10 @@ def _error_text(boundary: WorkspaceBoundary, error: ToolError | OSError, real: P
 
 def _path_advice(boundary: WorkspaceBoundary, missing: Path) -> str:
     """What may have been meant by a path that does not exist."""
-    try:
-        return _suggest_paths(boundary, missing) or "Check the path."
-    except OSError:  # A hint must not hide the error that it adds to.
-        return "Check the path."
+    with suppress(OSError):  # A hint must not hide the error that it adds to.
+        if advice := _suggest_paths(boundary, missing):
+            return advice
+    return "Check the path."
 
 
 def _suggest_paths(boundary: WorkspaceBoundary, missing: Path) -> str | None:
@@ -55,9 +55,9 @@ def _suggest_paths(boundary: WorkspaceBoundary, missing: Path) -> str | None:
     entries = sorted(folder.iterdir())
     by_name = {entry.name.casefold(): entry for entry in entries}
     close = [by_name[name] for name in difflib.get_close_matches(missing.name.casefold(), by_name, cutoff=0.75)]
-    if matches := [boundary.name(entry) for entry in close if entry != missing and boundary.shows(entry)]:
+    if matches := [boundary.relative_name(entry) for entry in close if entry != missing and boundary.shows(entry)]:
         return f"Did you mean {' or '.join(matches)}?"
-    place = "The workspace" if folder == boundary.root else f"{boundary.name(folder)}/"
+    place = "The workspace" if folder == boundary.root else f"{boundary.relative_name(folder)}/"
     return f"{place} holds: {', '.join(_entry_names(boundary, entries, MAX_HINTED)) or 'nothing'}"
 
 

@@ -17,9 +17,7 @@ _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it co
 }
 _ANY_MARK = tuple(_BYTE_ORDER_MARKS)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SURROGATE_REPLACEMENTS = {
-    0xDC00 + byte: bytes([byte]).decode(LEGACY_ENCODING, "replace") for byte in range(0x80, 0x100)
-}
+_LEGACY_CHARACTERS = {0xDC00 + byte: bytes([byte]).decode(LEGACY_ENCODING, "replace") for byte in range(0x80, 0x100)}
 
 
 def decode(data: bytes) -> tuple[bytes, str, str] | None:
@@ -50,9 +48,7 @@ def lossless_error_handler(encoding: str) -> str:
 def to_display_text(text: str) -> str:
     """Decoded text as the model sees it: one character for each, except that every line ends with one newline."""
     if not text.isascii():
-        text = _SURROGATE.sub(
-            lambda stray: _SURROGATE_REPLACEMENTS.get(ord(stray[0]), "\N{REPLACEMENT CHARACTER}"), text
-        )
+        text = _SURROGATE.sub(lambda stray: _LEGACY_CHARACTERS.get(ord(stray[0]), "\N{REPLACEMENT CHARACTER}"), text)
     return normalize_newlines(text)
 
 

@@ -64,15 +64,14 @@ class Workspace:
         sandbox: SandboxKind = "workspace-write",
         network: bool = False,
     ) -> None:
-        boundary = self._boundary = WorkspaceBoundary(
-            path, read, write, protect, read_only, expose, own=user_data_dir()
-        )
+        boundary = WorkspaceBoundary(path, read, write, protect, read_only, expose, data_dir=user_data_dir())
+        self._boundary = boundary
         self._files = WorkspaceFileTools(boundary)
         self._search = WorkspaceSearchTools(boundary)
         if isinstance(tools, str):
             raise UsageError(f"tools must be a list. Write tools=[{tools!r}].")
         wanted = None if tools is None else set(tools)
-        self._names = [
+        self._file_tool_names = [
             name
             for name, access in FILE_TOOLS.items()
             if boundary.folders[access]
@@ -94,8 +93,8 @@ class Workspace:
         # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
         if wanted is None:
             wanted = set(SHELL_TOOLS) if folders["edit"] else set()
-        self._commands = wanted.intersection(SHELL_TOOLS)
-        self.shell = shell if self._commands else None
+        self._shell_tool_names = wanted.intersection(SHELL_TOOLS)
+        self.shell = shell if self._shell_tool_names else None
 
     @property
     def root(self) -> Path:
@@ -105,33 +104,35 @@ class Workspace:
     @property
     def names(self) -> list[str]:
         """The names of its tools. Unlike `tools`, this does not try out the sandbox."""
-        return [*self._names, *(name for name in SHELL_TOOLS if name in self._commands)]
+        return [*self._file_tool_names, *(name for name in SHELL_TOOLS if name in self._shell_tool_names)]
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         if self.shell:
-            self.shell.warn(ctx)
+            self.shell.report_notes(ctx)
         return self.offered
 
     @functools.cached_property
     def offered(self) -> tuple[Tool, ...]:
-        commands = [each for each in self.shell.tools if each.name in self._commands] if self.shell else []
+        commands = [each for each in self.shell.tools if each.name in self._shell_tool_names] if self.shell else []
         return (*self._file_tools.values(), *commands)
 
     @functools.cached_property
     def _file_tools(self) -> dict[str, Tool]:
-        return {name: self._tool(name) for name in self._names}
+        return {name: self._tool(name) for name in self._file_tool_names}
 
     def preview(self, tool: str, arguments: dict[str, Any]) -> list[FileChange]:
         """What a call would do to files, without doing it. It is empty if the call would fail, or changes no file."""
-        if tool not in self._names or FILE_TOOLS[tool] == "read":
+        if tool not in self._file_tool_names or FILE_TOOLS[tool] == "read":
             return []
         plan = FileWritePlan(self._boundary)
         try:
             valid = self._file_tools[tool].bind(arguments).arguments
             if tool == "apply_patch":
                 plan.patch(patches.parse_patch(valid["patch"]))
+            elif tool == "write_file":
+                plan.write(**valid)
             else:
-                (plan.write if tool == "write_file" else plan.edit)(**valid)
+                plan.edit(**valid)
         except (ToolError, OSError, ValueError, TypeError):
             return []
         return plan.changes()
@@ -145,16 +146,16 @@ class Workspace:
 
     def _tool(self, name: str) -> Tool:
         access = FILE_TOOLS[name]
-        work: Callable[..., object] = getattr(self._search if name in ("glob", "grep") else self._files, name)
-        description = inspect.getdoc(work) or ""
+        method: Callable[..., object] = getattr(self._search if name in ("glob", "grep") else self._files, name)
+        description = inspect.getdoc(method) or ""
         if self.root not in self._boundary.folders[access]:  # A few words here save a refused call.
             description += f" Only in {self._boundary.describe(access)}"
-        unchecked = tool(work, description=description, effect="read" if access == "read" else "write").as_tool()
+        unchecked = tool(method, description=description, effect="read" if access == "read" else "write").as_tool()
 
         def bind(arguments: dict[str, Any]) -> BoundCall:
-            invocation = unchecked.bind(arguments)
-            self._admit(name, invocation.arguments)
-            return invocation
+            bound = unchecked.bind(arguments)
+            self._check_paths(name, bound.arguments)
+            return bound
 
         labels = frozenset(() if access == "read" else ["edits"])
         touches = functools.partial(self._touches, name)
@@ -174,11 +175,11 @@ class Workspace:
         inside = (end[len(root) :].replace(os.sep, "/") for end in ends if f"{end}{os.sep}".startswith(root))
         return self.root.as_posix(), list(dict.fromkeys(inside))
 
-    def _admit(self, name: str, arguments: dict[str, Any]) -> None:
+    def _check_paths(self, name: str, arguments: dict[str, Any]) -> None:
         if name == "apply_patch":
             for path, access in patch_paths(patches.parse_patch(arguments["patch"])):
-                self._boundary.admit(path, access)
+                self._boundary.resolve(path, access)
         elif name in ("glob", "grep"):
-            self._boundary.starts(arguments.get("path", "."))
+            self._boundary.search_roots(arguments.get("path", "."))
         else:
-            self._boundary.admit(arguments["path"], FILE_TOOLS[name])
+            self._boundary.resolve(arguments["path"], FILE_TOOLS[name])

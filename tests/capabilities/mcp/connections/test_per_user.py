@@ -14,7 +14,7 @@ from tierline.capabilities.mcp.connections import pool
 from tierline.testing import Scripted, call
 
 
-class Desk:
+class SessionServer:
     """A server with sessions. It lists a tool named after the caller, and its results say whom it took them for."""
 
     def __init__(self):
@@ -46,12 +46,12 @@ class Desk:
 
 
 @pytest.fixture
-async def desk():
-    desk = Desk()
+async def remote():
+    remote = SessionServer()
     servers = []
-    async with listening(web.post("/mcp", desk.post), web.delete("/mcp", desk.delete)) as url:
-        desk.connect = lambda **options: servers.append(MCP(f"{url}/mcp", **options)) or servers[-1]
-        yield desk
+    async with listening(web.post("/mcp", remote.post), web.delete("/mcp", remote.delete)) as url:
+        remote.connect = lambda **options: servers.append(MCP(f"{url}/mcp", **options)) or servers[-1]
+        yield remote
         for server in servers:
             await server.close()
 
@@ -70,8 +70,8 @@ async def who(server, **run):
 
 
 @pytest.mark.parametrize("options", [{"headers": by_user}, {"headers": by_user_later}, {"user_header": "X-Caller"}])
-async def test_each_user_has_their_own_headers_session_tools_and_instructions(desk, options):
-    server = desk.connect(**options)
+async def test_each_user_has_their_own_headers_session_tools_and_instructions(remote, options):
+    server = remote.connect(**options)
 
     async def seen(user):
         model = Scripted(call("who"), lambda history: history[-1].text)
@@ -81,11 +81,11 @@ async def test_each_user_has_their_own_headers_session_tools_and_instructions(de
 
     users = ["ann", "bob", "ann", "bob"]
     assert await asyncio.gather(*map(seen, users)) == [(u, u, f"only_{u}", f"You serve {u}.") for u in users]
-    assert sorted(desk.sessions.values()) == ["ann", "bob"]
+    assert sorted(remote.sessions.values()) == ["ann", "bob"]
 
 
-async def test_a_session_is_shared_only_by_runs_with_the_same_user_and_the_same_headers(desk):
-    server = desk.connect(headers=lambda ctx: {"X-Caller": ctx.deps})
+async def test_a_session_is_shared_only_by_runs_with_the_same_user_and_the_same_headers(remote):
+    server = remote.connect(headers=lambda ctx: {"X-Caller": ctx.deps})
     runs = [("ann", "a"), ("bob", "a"), ("ann", "b"), (None, "a"), (None, "b"), ("ann", "a")]
 
     sessions = [(await who(server, user=user, deps=deps))["session"] for user, deps in runs]
@@ -93,8 +93,8 @@ async def test_a_session_is_shared_only_by_runs_with_the_same_user_and_the_same_
     assert sessions == ["s0", "s1", "s2", "s3", "s4", "s0"]
 
 
-async def test_a_tool_that_was_listed_for_one_user_is_called_as_the_other(desk):
-    server = desk.connect(headers=by_user)
+async def test_a_tool_that_was_listed_for_one_user_is_called_as_the_other(remote):
+    server = remote.connect(headers=by_user)
     kept = []
 
     class Keeping:
@@ -107,34 +107,34 @@ async def test_a_tool_that_was_listed_for_one_user_is_called_as_the_other(desk):
     assert [(each["caller"], each["opened_by"]) for each in found] == [("ann", "ann"), ("bob", "bob")]
 
 
-async def test_more_users_than_connections_are_all_served_within_the_limit(desk, monkeypatch):
+async def test_more_users_than_connections_are_all_served_within_the_limit(remote, monkeypatch):
     monkeypatch.setattr(pool, "MAX_CONNECTIONS", 3)
-    server = desk.connect(headers=by_user)
+    server = remote.connect(headers=by_user)
     users = [f"user{number}" for number in range(10)]
 
     found = await asyncio.gather(*(who(server, user=user) for user in users))
 
-    assert ([each["opened_by"] for each in found], desk.most_open) == (users, 3)
+    assert ([each["opened_by"] for each in found], remote.most_open) == (users, 3)
     await server.close()
-    assert desk.sessions == {}
+    assert remote.sessions == {}
 
 
-async def test_a_user_whose_headers_keep_changing_closes_only_their_own_connections(desk, monkeypatch):
+async def test_a_user_whose_headers_keep_changing_closes_only_their_own_connections(remote, monkeypatch):
     monkeypatch.setattr(pool, "MAX_CONNECTIONS", 3)
     monkeypatch.setattr(pool, "MAX_PER_USER", 2)
     nonces = itertools.count()
-    server = desk.connect(headers=lambda ctx: by_user(ctx) | {"X-Nonce": str(ctx.user == "bob" and next(nonces))})
+    server = remote.connect(headers=lambda ctx: by_user(ctx) | {"X-Nonce": str(ctx.user == "bob" and next(nonces))})
 
     for user in ("ann", "bob", "bob"):
         await who(server, user=user)
 
-    await until(lambda: desk.closed)
-    assert set(desk.closed) == {"bob"}
+    await until(lambda: remote.closed)
+    assert set(remote.closed) == {"bob"}
 
 
-async def test_the_values_are_kept_out_of_the_journal_and_the_users_name_is_not(desk):
+async def test_the_values_are_kept_out_of_the_journal_and_the_users_name_is_not(remote):
     user = "ann@example.com"
-    server = desk.connect(headers=lambda ctx: by_user(ctx) | {"Authorization": "Bearer minted-0123456789"})
+    server = remote.connect(headers=lambda ctx: by_user(ctx) | {"Authorization": "Bearer minted-0123456789"})
 
     found = await who(server, user=user)
 
@@ -151,19 +151,21 @@ async def test_the_values_are_kept_out_of_the_journal_and_the_users_name_is_not(
         ("X-Signature", "v1.9f86d081884c7d659a2feaa0c55ad015", True),
     ],
 )
-async def test_only_a_value_that_is_named_or_shaped_like_a_secret_is_redacted_for_others(desk, name, value, is_secret):
-    await who(desk.connect(headers=lambda ctx: {name: value}), user="ann")
+async def test_only_a_value_that_is_named_or_shaped_like_a_secret_is_redacted_for_others(
+    remote, name, value, is_secret
+):
+    await who(remote.connect(headers=lambda ctx: {name: value}), user="ann")
 
     result = await Agent(Scripted(f"It is {value}")).run("go", user="bob")
 
     assert result.output == f"It is {'[redacted]' if is_secret else value}"
 
 
-async def test_a_token_in_the_error_of_a_headers_function_is_not_shown(desk):
+async def test_a_token_in_the_error_of_a_headers_function_is_not_shown(remote):
     def expired(ctx):
         raise ValueError("The refresh token rt_4eC39HqLyjWDarjtT1zdp7dc has expired")
 
-    result = await agent([desk.connect(required=True, headers=expired)]).run("go")
+    result = await agent([remote.connect(required=True, headers=expired)]).run("go")
 
     assert "The refresh token [redacted] has expired" in result.error
 
@@ -178,14 +180,14 @@ async def test_a_token_in_the_error_of_a_headers_function_is_not_shown(desk):
         ({"user_header": "X-Caller"}, "this run has none"),
     ],
 )
-async def test_a_run_with_no_usable_headers_does_not_reach_the_server(desk, options, why):
-    result = await agent([desk.connect(required=True, **options)]).run("go")
+async def test_a_run_with_no_usable_headers_does_not_reach_the_server(remote, options, why):
+    result = await agent([remote.connect(required=True, **options)]).run("go")
 
-    assert (result.status, why in result.error, desk.most_open) == ("failed", True, 0)
+    assert (result.status, why in result.error, remote.most_open) == ("failed", True, 0)
 
 
-async def test_a_write_that_finds_no_free_connection_is_a_plain_failure(desk, monkeypatch):
-    server = desk.connect(headers=by_user, startup_timeout=2)
+async def test_a_write_that_finds_no_free_connection_is_a_plain_failure(remote, monkeypatch):
+    server = remote.connect(headers=by_user, startup_timeout=2)
     monkeypatch.setattr(pool, "MAX_CONNECTIONS", 1)
     kept = []
 

@@ -147,9 +147,9 @@ async def test_a_regex_that_would_run_for_ever_is_stopped_with_what_it_found(roo
 
 async def test_a_cancelled_search_ends_its_processes(root, monkeypatch):
     put(root / "a", "a" * 100)
-    started, start = [], search_tools.WorkspaceSearchTools._scanner
+    started, start = [], search_tools.WorkspaceSearchTools._start_scanner
     monkeypatch.setattr(
-        search_tools.WorkspaceSearchTools, "_scanner", lambda self: started.append(start(self)) or started[-1]
+        search_tools.WorkspaceSearchTools, "_start_scanner", lambda self: started.append(start(self)) or started[-1]
     )
     task = asyncio.create_task(found(Workspace(root), "grep", "(a+)+b"))
     while not started:

@@ -1,1 +1,1 @@
-"""Connections to MCP servers: opening, pooling and routing them. Keep this file free of imports of the SDK."""
+"""Connections to MCP servers, their pool, and the calls on them. Keep this file free of imports of the SDK."""

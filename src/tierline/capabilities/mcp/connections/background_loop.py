@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tierline.foundation.system.concurrency import spawn_thread
 
 T = TypeVar("T")
-CLOSING_SECONDS = 6.0  # At exit, for all servers together. A server's keeper ends whatever is left after that.
+CLOSING_SECONDS = 6.0  # At exit, for all servers together. A server's watchdog ends whatever is left after that.
 
 
 class _MCPBackgroundLoop:

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 CLOSE_SECONDS = 5.0  # For an HTTP server to end its session.
 EXTRAS_SECONDS = 10.0  # For the list of prompts, and for that of resources. The tools are offered without them.
-MAX_LISTEN_REST = 60.0  # Seconds between attempts to open the stream of changes.
+MAX_LISTEN_BACKOFF = 60.0  # Seconds between attempts to open the stream of changes.
 LIST_SECONDS = 300.0  # A list is read again after this long, since not every server says when it changes.
 MAX_LISTED = 10_000  # Tools, resources or prompts of one server.
 
@@ -51,16 +51,15 @@ class MCPSession:
     """A connection that is open until `closing` is set."""
 
     client: Client
-    line: MCPTransport
     closing: asyncio.Event
 
     @property
-    def modern(self) -> bool:
+    def is_modern(self) -> bool:
         return self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
 class _MCPHandshake(NamedTuple):
-    transport: str
+    kind: str  # Of transport.
     probes: bool  # Whether `server/discover` goes before `initialize`.
 
 
@@ -75,37 +74,36 @@ class MCPConnection:
         self._opening: asyncio.Future[MCPSession] | None = None
         self._closing = asyncio.Event()
 
-    async def link(self) -> MCPSession:
+    async def session(self) -> MCPSession:
         """The open connection. All who wait for a new one share one attempt. Raises ToolError."""
         if self._opening is None or (self._opening.done() and self._closing.is_set()):
             self._opening = asyncio.get_running_loop().create_future()
             self._closing = asyncio.Event()
             self._opening.add_done_callback(lambda attempt: attempt.exception())  # Nobody may be waiting any more.
-            owner = asyncio.create_task(self._own(self._opening, self._closing))
+            owner = asyncio.create_task(self._run_connection(self._opening, self._closing))
             background_loop.connection_owners()[owner] = self._closing
             owner.add_done_callback(background_loop.connection_owners().pop)
         return await asyncio.shield(self._opening)
 
     async def close(self) -> None:
         self._closing.set()
-        if owners := [
-            owner for owner, closing in background_loop.connection_owners().items() if closing is self._closing
-        ]:
-            await asyncio.wait(owners)  # Unlike `gather`, it does not pass on a cancellation.
+        owners = background_loop.connection_owners()
+        if tasks := [owner for owner, closing in owners.items() if closing is self._closing]:
+            await asyncio.wait(tasks)  # Unlike `gather`, it does not pass on a cancellation.
 
-    async def ask(self, request: Callable[[MCPSession], Awaitable[T]]) -> T:
+    async def request(self, send: Callable[[MCPSession], Awaitable[T]]) -> T:
         """Make a request. It is sent a second time only if the first is known not to have reached the server."""
-        for again in (True, False):
-            link = await self.link()
+        for may_retry in (True, False):
+            session = await self.session()
             try:
-                return await request(link)
+                return await send(session)
             except ValidationError:
                 raise ToolError(f"{self.title} answered with what is not MCP", outcome="unknown") from None
             except MCPError as error:
                 unsent = isinstance(error, SessionNotFoundError) or is_unreachable(error)
                 if unsent:
-                    link.closing.set()
-                if not (unsent and again):
+                    session.closing.set()
+                if not (unsent and may_retry):
                     raise self._failure(error, unsent) from error
         raise AssertionError
 
@@ -119,7 +117,7 @@ class MCPConnection:
     async def refresh(self) -> MCPServerListing:
         """Its failure is never an unknown outcome: listing changes nothing, and a call that waits for it is unsent."""
         try:
-            self.listing = await self.ask(self._list)
+            self.listing = await self.request(self._list)
         except ToolError as error:
             problem = str(error)
         except (TimeoutError, ValueError) as error:
@@ -128,9 +126,9 @@ class MCPConnection:
             return self.listing
         raise ToolError(problem)  # Outside the handlers, since the gateway looks for a lost reply in its context.
 
-    async def _list(self, link: MCPSession) -> MCPServerListing:
+    async def _list(self, session: MCPSession) -> MCPServerListing:
         changes = self._changes
-        client = link.client
+        client = session.client
         declared = client.server_capabilities
         listing = MCPServerListing([], [], False, client.instructions or "")
         async with asyncio.timeout(self._address.startup_timeout):
@@ -139,87 +137,87 @@ class MCPConnection:
             elif not (declared.prompts or declared.resources):  # Some servers declare nothing, and have tools.
                 with suppress(MCPError):
                     listing.tools = await list_all_pages(client.list_tools, "tools", "name")
-        patience = min(EXTRAS_SECONDS, self._address.startup_timeout)
+        timeout = min(EXTRAS_SECONDS, self._address.startup_timeout)
         with suppress(MCPError, TimeoutError):  # Others declare what they do not have.
-            async with asyncio.timeout(patience):
-                listing.prompts = (
-                    await list_all_pages(client.list_prompts, "prompts", "name") if declared.prompts else []
-                )
+            async with asyncio.timeout(timeout):
+                if declared.prompts:
+                    listing.prompts = await list_all_pages(client.list_prompts, "prompts", "name")
         with suppress(MCPError, TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 listing.has_resources = bool(declared.resources) and await _has_resources(client)
         if changes != self._changes:  # It changed while it was being read.
             listing.expires = 0
         return listing
 
-    def _changed(self) -> None:
+    def _invalidate_listing(self) -> None:
         self._changes += 1
         if self.listing:
             self.listing.expires = 0
 
-    def _resources_changed(self) -> None:
+    def _on_resources_changed(self) -> None:
         """The list of tools depends only on whether there are any."""
         if not (self.listing and self.listing.has_resources):
-            self._changed()
+            self._invalidate_listing()
 
-    async def _own(self, opening: asyncio.Future[MCPSession], closing: asyncio.Event) -> None:
-        with tempfile.TemporaryFile("w+", errors="replace") as errors:
-            why = await self._negotiate(errors, opening, closing)
+    async def _run_connection(self, opening: asyncio.Future[MCPSession], closing: asyncio.Event) -> None:
+        with tempfile.TemporaryFile("w+", errors="replace") as stderr:
+            reason = await self._negotiate(stderr, opening, closing)
             closing.set()
-            errors.seek(0)
-            said = [text.strip() for text in errors.read().splitlines() if text.strip()][-3:]
+            stderr.seek(0)
+            last_lines = [text.strip() for text in stderr.read().splitlines() if text.strip()][-3:]
         if not opening.done():
-            why += f". It said: {' '.join(said)[-500:]}" if said else ""
-            opening.set_exception(ToolError(f"{self.title} did not answer at {self._address.where} ({why})"))
+            if last_lines:
+                reason += f". It said: {' '.join(last_lines)[-500:]}"
+            opening.set_exception(ToolError(f"{self.title} did not answer at {self._address.location} ({reason})"))
 
-    async def _negotiate(self, errors: TextIO, opening: asyncio.Future[MCPSession], closing: asyncio.Event) -> str:
+    async def _negotiate(self, stderr: TextIO, opening: asyncio.Future[MCPSession], closing: asyncio.Event) -> str:
         """Try each handshake that may work, and hold the connection that does. Returns why the others failed.
 
         A server may exit or hang at a method that it does not know, so each attempt has a connection of its own.
         """
         address = self._address
-        transport = address.transport or ("stdio" if address.command else "http")
-        handshakes = [_MCPHandshake(transport, self._probes_first), _MCPHandshake(transport, not self._probes_first)]
-        if transport == "sse":
+        kind = address.transport or ("stdio" if address.command else "http")
+        handshakes = [_MCPHandshake(kind, self._probes_first), _MCPHandshake(kind, not self._probes_first)]
+        if kind == "sse":
             handshakes = [_MCPHandshake("sse", False)]
-        why = "it was closed"
+        reason = "it was closed"
         while handshakes and not (opening.done() or closing.is_set()):
             handshake = handshakes.pop(0)
-            errors.seek(0)
-            errors.truncate()
-            line = MCPTransport(address, handshake.transport, errors, lambda: closing.set() if opening.done() else None)
+            stderr.seek(0)
+            stderr.truncate()
+            transport = MCPTransport(address, handshake.kind, stderr, lambda: closing.set() if opening.done() else None)
             try:
-                await self._hold(line, handshake.probes, opening, closing)
+                await self._connect(transport, handshake.probes, opening, closing)
             except Exception as group:
                 error = _first_leaf_error(group)
-                if handshake.transport == transport or not line.status:  # Else the first refusal says more.
-                    why = _failure_reason(error, line)
-                if line.probe_broke:  # It may need a restart, and the next probe would break it again.
+                if handshake.kind == kind or not transport.status:  # Else the first refusal says more.
+                    reason = _failure_reason(error, transport)
+                if transport.probe_crashed:  # It may need a restart, and the next probe would break it again.
                     self._probes_first = False
-                if is_unreachable(error) or _oauth_error(error) or line.status in (401, 403):
+                if is_unreachable(error) or _oauth_error(error) or transport.status in (401, 403):
                     break
-                if line.status and handshake.probes:  # The SDK has tried `initialize` too.
+                if transport.status and handshake.probes:  # The SDK has tried `initialize` too.
                     handshakes = []
-                # Those are how an SSE server answers a POST.
-                if line.status in (400, 404, 405) and not (handshakes or address.transport or line.transport == "sse"):
+                looks_like_sse = transport.status in (400, 404, 405)  # Those are how an SSE server answers a POST.
+                if looks_like_sse and not (handshakes or address.transport or transport.kind == "sse"):
                     handshakes = [_MCPHandshake("sse", False)]
-        return why
+        return reason
 
-    async def _hold(
-        self, line: MCPTransport, probes: bool, opening: asyncio.Future[MCPSession], closing: asyncio.Event
+    async def _connect(
+        self, transport: MCPTransport, probes: bool, opening: asyncio.Future[MCPSession], closing: asyncio.Event
     ) -> None:
-        async def hear(message: object) -> None:
+        async def on_message(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification | types.PromptListChangedNotification):
-                self._changed()
+                self._invalidate_listing()
             elif isinstance(message, types.ResourceListChangedNotification):
-                self._resources_changed()
+                self._on_resources_changed()
 
         client = Client(
-            line.streams(),
+            transport.streams(),
             client_info=types.Implementation(name="tierline", version=version("tierline")),
             elicitation_callback=self._elicit,
-            message_handler=hear,
-            middleware=[line.middleware],
+            message_handler=on_message,
+            middleware=[transport.middleware],
             validate_tool_results=False,
             cache=None,
             mode="auto" if probes else "legacy",
@@ -232,45 +230,45 @@ class MCPConnection:
                 async with client:
                     deadline.deadline = math.inf
                     self._probes_first = probes
-                    await self._serve(MCPSession(client, line, closing), opening)
+                    await self._serve(MCPSession(client, closing), opening)
                     deadline.deadline = anyio.current_time() + CLOSE_SECONDS
         finally:
             closed.cancel()
 
-    async def _serve(self, link: MCPSession, opening: asyncio.Future[MCPSession]) -> None:
-        self._changed()
+    async def _serve(self, session: MCPSession, opening: asyncio.Future[MCPSession]) -> None:
+        self._invalidate_listing()
         listening = asyncio.Event()
-        listener = asyncio.create_task(self._listen(link, listening))
+        listener = asyncio.create_task(self._listen(session, listening))
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(listening.wait(), 2)
-            opening.set_result(link)
-            await link.closing.wait()
+            opening.set_result(session)
+            await session.closing.wait()
         finally:
             listener.cancel()
             await asyncio.wait([listener])
 
-    async def _listen(self, link: MCPSession, listening: asyncio.Event) -> None:
+    async def _listen(self, session: MCPSession, listening: asyncio.Event) -> None:
         """From 2026-07-28 on, a server says that its lists have changed only to those who ask."""
-        declared = link.client.server_capabilities
+        declared = session.client.server_capabilities
         kinds = {"tools": declared.tools, "prompts": declared.prompts, "resources": declared.resources}
         wanted: dict[str, Any] = {f"{name}_list_changed": True for name, of in kinds.items() if of and of.list_changed}
-        rest = 0.25
-        while link.modern and wanted:
+        backoff = 0.25
+        while session.is_modern and wanted:
             opened = time.monotonic()
             with suppress(Exception):
-                async with link.client.listen(**wanted) as changes:
-                    if listening.is_set():  # Nobody heard what changed while the stream was down.
-                        self._changed()
+                async with session.client.listen(**wanted) as changes:
+                    if listening.is_set():  # No notification came of what changed while the stream was down.
+                        self._invalidate_listing()
                     listening.set()
                     async for change in changes:
                         if isinstance(change, ResourcesListChanged):
-                            self._resources_changed()
+                            self._on_resources_changed()
                         else:
-                            self._changed()
+                            self._invalidate_listing()
             listening.set()
-            rest = 0.25 if time.monotonic() - opened > rest else min(MAX_LISTEN_REST, rest * 2)
-            await asyncio.sleep(rest)
+            backoff = 0.25 if time.monotonic() - opened > backoff else min(MAX_LISTEN_BACKOFF, backoff * 2)
+            await asyncio.sleep(backoff)
         listening.set()
 
 
@@ -317,13 +315,15 @@ def _oauth_error(error: BaseException) -> OAuthError | None:
     return next((cause for cause in (error, error.__cause__) if isinstance(cause, OAuthError)), None)
 
 
-def _failure_reason(error: BaseException, line: MCPTransport) -> str:
+def _failure_reason(error: BaseException, transport: MCPTransport) -> str:
     if refusal := _oauth_error(error):
         return f"signing in failed: {refusal!s:.300}"
-    if line.status in (401, 403):
-        return f"it answered {line.status}: check its headers or oauth"
+    if transport.status in (401, 403):
+        return f"it answered {transport.status}: check its headers or oauth"
     if is_unreachable(error):
         return f"no connection: {error.__cause__ or error}"
     if isinstance(error, TimeoutError):
         return "it took too long to start: raise its startup_timeout"
-    return f"it answered {line.status}" if line.status else str(error).partition("\n")[0][:200] or describe_error(error)
+    if transport.status:
+        return f"it answered {transport.status}"
+    return str(error).partition("\n")[0][:200] or describe_error(error)

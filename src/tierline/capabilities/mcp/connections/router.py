@@ -15,7 +15,7 @@ from tierline.core.context import Context
 
 if TYPE_CHECKING:
     from tierline.capabilities.mcp.connections.pool import MCPClientPool, MCPServerClient
-    from tierline.capabilities.mcp.tool_calls import MCPCallManager
+    from tierline.capabilities.mcp.connections.tool_calls import MCPCallManager
 
 T = TypeVar("T")
 
@@ -43,7 +43,6 @@ class MCPConnectionRouter:
         identity = await self.headers.identity(ctx)
         return await background_loop.run_in_background(self.pool.use(identity, with_client))
 
-    def abandon(self) -> None:
-        """Close this process's connections, without waiting."""
+    def close_nowait(self) -> None:
         if pool := self._pools.get(os.getpid()):
             background_loop.submit(pool.close())

@@ -44,7 +44,7 @@ def convert_content(blocks: Iterable[Any], structured: Any = None) -> object:
     return WithFiles(value, files) if files else value
 
 
-def _attach_file(encoded: str, stated: str | None, files: list[bytes]) -> str:
+def _attach_file(encoded: str, declared_type: str | None, files: list[bytes]) -> str:
     try:
         data = base64.b64decode(f"{encoded}==", altchars=b"-_")  # Also with no padding, or in the alphabet for URLs.
     except ValueError:
@@ -53,7 +53,7 @@ def _attach_file(encoded: str, stated: str | None, files: list[bytes]) -> str:
     if fits and (kind := media_type(data)):
         files.append(data)
         return f"[Attached: {kind}]"
-    return f"[Left out, as it cannot be shown: {stated or 'data'}, {len(data):,} bytes]"
+    return f"[Left out, as it cannot be shown: {declared_type or 'data'}, {len(data):,} bytes]"
 
 
 def _merge_structured_content(texts: list[str], data: Any) -> object:
@@ -63,11 +63,12 @@ def _merge_structured_content(texts: list[str], data: Any) -> object:
         ((key, inner),) = data.items()
         if key == "result" or texts == [inner]:  # The wrapper of a value that is no object.
             data = inner
-            same += [inner, *inner] if isinstance(inner, list) else [inner]
+            same.append(inner)
+            if isinstance(inner, list):
+                same += inner
     known = set(map(digest, same))
-    other = [
-        text for text in texts if text and digest(text) not in known and digest(_try_parse_json(text)) not in known
-    ]
+    other = [text for text in texts if text and digest(text) not in known]
+    other = [text for text in other if digest(_try_parse_json(text)) not in known]
     return "\n".join([*other, as_text(data)]) if other else data
 
 

@@ -33,12 +33,12 @@ class JsonRPCScan:
     has_version: bool = False  # Whether any of `messages` came with its `jsonrpc` member.
     after_log: Json | None = None  # A complete JSON-RPC response that follows log text, and ends the text.
     unfinished: int | None = None  # Where a value starts that more text could complete.
-    excess: str | None = None  # What it has too much of to be parsed.
+    size_problem: str | None = None  # What it has too much of to be parsed.
 
 
 def scan_messages(text: str) -> JsonRPCScan:
-    if excess := _size_problem(text):
-        return JsonRPCScan(excess=excess)
+    if size_problem := _size_problem(text):
+        return JsonRPCScan(size_problem=size_problem)
     found = JsonRPCScan()
     is_measured_as_log = False
     position = 0
@@ -48,9 +48,9 @@ def scan_messages(text: str) -> JsonRPCScan:
         has_log = has_log or bool(text[position : start.start()].lstrip("\ufeff").strip())
         found.after_log = None
         if has_log and not is_measured_as_log:  # One quote in a log would hide all that follows it from the count.
-            found.excess = _size_problem(text[start.start() :], only_json=False)
+            found.size_problem = _size_problem(text[start.start() :], only_json=False)
             is_measured_as_log = True
-            if found.excess:
+            if found.size_problem:
                 break
         try:
             value, position = _DECODER.raw_decode(text, start.start())
@@ -84,8 +84,8 @@ def _size_problem(text: str, *, only_json: bool = True) -> str | None:
 def decode_messages(text: str, id: object) -> list[Json]:
     """The messages in an event or a body, which belongs to the request with this `id` if that is known."""
     found = scan_messages(text)
-    if found.excess and not found.messages:
-        return unreadable_reply(text, found.excess) if id is None else [parse_error(id, found.excess)]
+    if found.size_problem and not found.messages:
+        return unreadable_reply(text, found.size_problem) if id is None else [parse_error(id, found.size_problem)]
     return [*found.messages, found.after_log] if found.after_log else found.messages
 
 
@@ -95,10 +95,8 @@ def is_incomplete(text: str) -> bool:
         return False
     try:
         _DECODER.raw_decode(text)
-    except json.JSONDecodeError as error:
-        return _is_truncated(error)
-    except (ValueError, RecursionError):
-        return False
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, json.JSONDecodeError) and _is_truncated(error)
     return False
 
 
@@ -106,14 +104,14 @@ def _is_truncated(error: json.JSONDecodeError) -> bool:
     return error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated string")
 
 
-def unreadable_reply(text: str, why: str) -> list[Json]:
+def unreadable_reply(text: str, reason: str) -> list[Json]:
     """A parse error for the request that the text began to answer, if its id can be told."""
     id = _REPLY_TAIL.search(text[-200:]) if _RESULT_FIRST.match(text) else _REPLY_HEAD.match(text)
-    return [parse_error(int(id[1]), why)] if id else []
+    return [parse_error(int(id[1]), reason)] if id else []
 
 
-def parse_error(id: object, why: str) -> Json:
-    return {"jsonrpc": "2.0", "id": id, "error": {"code": types.PARSE_ERROR, "message": f"its reply {why}"}}
+def parse_error(id: object, reason: str) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "error": {"code": types.PARSE_ERROR, "message": f"its reply {reason}"}}
 
 
 def encode_message(message: Json) -> str:
@@ -137,8 +135,10 @@ def _normalize_message(value: object) -> Json | None:
         result = {} if value["result"] is None else value["result"]
         return {"jsonrpc": "2.0", "id": id, "result": result if isinstance(result, dict) else {BARE_RESULT: result}}
     if isinstance(value.get("method"), str):
-        params = {"params": value["params"]} if isinstance(value.get("params"), dict) else {}
-        return {"jsonrpc": "2.0", "method": value["method"], **params, **({} if id is None else {"id": id})}
+        message = {"jsonrpc": "2.0", "method": value["method"]}
+        if isinstance(value.get("params"), dict):
+            message["params"] = value["params"]
+        return message if id is None else message | {"id": id}
     return parse_error(id, "has neither a result nor an error") if "jsonrpc" in value and id is not None else None
 
 

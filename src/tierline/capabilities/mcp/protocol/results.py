@@ -19,11 +19,8 @@ from tierline.core.json_values import map_text
 LEFT_OUT_KEY = "tierline/leftOut"  # Where a listed tool keeps the reason why it cannot be offered.
 UNREADABLE_REASON = "cannot be read"
 NEEDS_TASKS_REASON = "run only as MCP tasks"
-_REQUIRED_FIELDS = {
-    "resultType": "complete",
-    "ttlMs": 0,
-    "cacheScope": "private",
-}  # From 2026-07-28 on. We cache nothing.
+# From 2026-07-28 on. We cache nothing.
+_REQUIRED_FIELDS = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "none": False, "": False}
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]{1000,}")
 
@@ -39,8 +36,8 @@ def normalize_result(method: str, result: Json) -> Json:
 
 
 def _initialize_result(result: Json) -> Json:
-    stated = _as_text(_get_field(result, "protocolVersion")) or ""
-    known = [version for version in HANDSHAKE_PROTOCOL_VERSIONS if version <= stated]
+    declared = _as_text(_get_field(result, "protocolVersion")) or ""
+    known = [version for version in HANDSHAKE_PROTOCOL_VERSIONS if version <= declared]
     version = known[-1] if known else OLDEST_SUPPORTED_VERSION
     return _server_fields(result) | {"protocolVersion": version, "serverInfo": {"name": "", "version": ""}}
 
@@ -51,11 +48,11 @@ def _discover_result(result: Json) -> Json:
 
 
 def _server_fields(result: Json) -> Json:
-    stated = _as_object(result.get("capabilities"))
+    declared = _as_object(result.get("capabilities"))
     capabilities = {
-        kind: {"listChanged": _as_flag(_get_field(stated[kind], "listChanged")) is True}
+        kind: {"listChanged": _as_flag(_get_field(declared[kind], "listChanged")) is True}
         for kind in ("tools", "prompts", "resources")
-        if stated.get(kind) not in (None, False)
+        if declared.get(kind) not in (None, False)
     }
     instructions = result.get("instructions")
     if isinstance(instructions, list):
@@ -96,11 +93,8 @@ def _content_block(item: object) -> Json:
     """A block of a kind that we do not know is shown as its JSON."""
     match item:
         case {"type": "image" | "audio" as kind, "data": str(data)}:
-            return {
-                "type": kind,
-                "data": _without_data_url(data),
-                "mimeType": _as_text(_get_field(item, "mimeType")) or "",
-            }
+            mime_type = _as_text(_get_field(item, "mimeType")) or ""
+            return {"type": kind, "data": _without_data_url(data), "mimeType": mime_type}
         case {"type": "resource_link", "uri": str(uri)}:
             return {"type": "resource_link", "uri": uri, "name": _as_text(_get_field(item, "name")) or ""}
         case {"type": "resource", "resource": dict(resource)}:
@@ -135,11 +129,14 @@ def _prompt_result(result: Json) -> Json:
 
 def _tool_entry(item: Json) -> Json:
     schema = input_schema(_get_field(item, "inputSchema") or item.get("parameters"))
-    needs_tasks = _get_field(item.get("execution"), "taskSupport") == "required"
+    left_out = None
+    if schema is None:
+        left_out = UNREADABLE_REASON
+    elif _get_field(item.get("execution"), "taskSupport") == "required":
+        left_out = NEEDS_TASKS_REASON
     hints = item.get("annotations")
     labels = _as_object(item.get("_meta")).get(LABELS_KEY)
     return {
-        "name": _as_text(item["name"]),
         "description": _as_text(item.get("description")) or _as_text(item.get("title")),
         "inputSchema": schema or {"type": "object"},
         # A hint that is neither true nor false counts as the stricter of the two.
@@ -152,7 +149,7 @@ def _tool_entry(item: Json) -> Json:
         "_meta": {
             LABELS_KEY: shared_labels(labels) if labels is not None else None,
             OUTPUT_SCHEMA_KEY: _get_field(item, "outputSchema"),
-            LEFT_OUT_KEY: UNREADABLE_REASON if schema is None else NEEDS_TASKS_REASON if needs_tasks else None,
+            LEFT_OUT_KEY: left_out,
         },
     }
 
@@ -164,14 +161,6 @@ def _prompt_entry(item: Json) -> Json:
     return _name_and_description(item) | {"arguments": [{"name": name} for name in names if name]}
 
 
-def _resource_entry(item: Json) -> Json:
-    return _name_and_description(item) | {"uri": _as_text(item["uri"])}
-
-
-def _template_entry(item: Json) -> Json:
-    return _name_and_description(item) | {"uriTemplate": _as_text(_get_field(item, "uriTemplate"))}
-
-
 def _name_and_description(item: Json) -> Json:
     return {"name": _as_text(item.get("name")) or "", "description": _as_text(item.get("description"))}
 
@@ -181,7 +170,7 @@ def _page_normalizer(kind: str, key: str, entry: Callable[[Json], Json]) -> Call
 
     def normalize(result: Json) -> Json:
         items = _as_list(result.get(BARE_RESULT, _get_field(result, kind)))
-        entries = [entry(item) for item in items if _as_text(_get_field(item, key))]
+        entries = [entry(item) | {key: value} for item in items if (value := _as_text(_get_field(item, key)))]
         return {kind: entries, "nextCursor": _as_text(_get_field(result, "nextCursor"))}
 
     return normalize
@@ -227,6 +216,6 @@ _NORMALIZERS: dict[str, Callable[[Json], Json]] = {
     "prompts/get": _prompt_result,
     "tools/list": _page_normalizer("tools", "name", _tool_entry),
     "prompts/list": _page_normalizer("prompts", "name", _prompt_entry),
-    "resources/list": _page_normalizer("resources", "uri", _resource_entry),
-    "resources/templates/list": _page_normalizer("resourceTemplates", "uriTemplate", _template_entry),
+    "resources/list": _page_normalizer("resources", "uri", _name_and_description),
+    "resources/templates/list": _page_normalizer("resourceTemplates", "uriTemplate", _name_and_description),
 }

@@ -18,7 +18,10 @@ from urllib.parse import unquote
 from tierline.core.errors import ToolError
 from tierline.core.json_values import digest, to_json_value
 
-SchemaNode = dict[str, Any]
+Json = dict[str, Any]
+
+OUTPUT_SCHEMA_KEY = "tierline/returns"  # Where a listed tool keeps the schema of its result.
+MAX_ERRORS = 1000  # In one call's arguments. Validation stops there.
 
 _TYPES = {name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")}
 _TYPES |= {"str": "string", "float": "number", "int": "integer", "bool": "boolean", "list": "array", "dict": "object"}
@@ -32,7 +35,7 @@ _NUMBER_KEYWORDS = (*_BOUNDS, *_BOUNDS.values(), *_COUNT_KEYWORDS, "multipleOf")
 _FOREIGN_CLASS = re.compile(r"(?<!\\)\[(?:\\.|[^\]\\]){0,200}?(?:\[|--|&&|\|\||~~)")
 
 
-def upgrade_schema(schema: object) -> SchemaNode | bool:
+def upgrade_schema(schema: object) -> Json | bool:
     if isinstance(schema, bool):
         return schema
     if isinstance(schema, str):
@@ -44,7 +47,7 @@ def upgrade_schema(schema: object) -> SchemaNode | bool:
     return {key: value for key, value in kept.items() if value is not None or key in ("default", "const")}
 
 
-def _upgrade_keywords(schema: SchemaNode) -> SchemaNode:
+def _upgrade_keywords(schema: Json) -> Json:
     node = {key: value for key, value in schema.items() if key != "$schema"}
     for bound, exclusive in _BOUNDS.items():  # Draft 4 has a switch where later ones have the number.
         if node.get(exclusive) is True:
@@ -106,11 +109,6 @@ def _is_python_pattern(pattern: str) -> bool:
     return True
 
 
-Json = dict[str, Any]
-OUTPUT_SCHEMA_KEY = "tierline/returns"  # Where a listed tool keeps the schema of its result.
-MAX_FAULTS = 1000  # Of one call's arguments. The search for more stops there.
-
-
 def input_schema(listed: object) -> Json | None:
     """A listed tool's schema in draft 2020-12, or None if it describes no object."""
     try:
@@ -168,20 +166,21 @@ def argument_validator(name: str, schema: Json) -> Callable[[Json], Json]:
     Models write null for what they mean to leave out, so a null that does not fit is left out.
     """
 
-    def faults(arguments: Json) -> list[Any]:
+    def find_errors(arguments: Json) -> list[Any]:
         from referencing import Registry
 
         try:
             # An empty registry, or a reference to a URL would be fetched.
-            return list(islice(_validator_class()(schema, registry=Registry()).iter_errors(arguments), MAX_FAULTS))
+            return list(islice(_validator_class()(schema, registry=Registry()).iter_errors(arguments), MAX_ERRORS))
         except Exception:  # The schema is at fault, so the server has to judge.
             return []
 
     def check(arguments: Json) -> Json:
-        found = faults(arguments)
-        if nulls := {item.path[0] for item in found if len(item.path) == 1 and item.instance is None}:
-            found = faults(arguments := {key: value for key, value in arguments.items() if key not in nulls})
-        if problems := [f"{'.'.join(map(str, item.path)) or 'the arguments'}: {item.message:.200}" for item in found]:
+        errors = find_errors(arguments)
+        if nulls := {item.path[0] for item in errors if len(item.path) == 1 and item.instance is None}:
+            arguments = {key: value for key, value in arguments.items() if key not in nulls}
+            errors = find_errors(arguments)
+        if problems := [f"{'.'.join(map(str, item.path)) or 'the arguments'}: {item.message:.200}" for item in errors]:
             raise ToolError(f"The arguments do not fit {name}: {'; '.join(problems[:10])}.")
         return arguments
 
@@ -206,9 +205,8 @@ def _validator_class() -> Any:
 
 def _flatten_top_level(root: Json) -> Json:
     """Providers allow no alternatives at the top. Their properties are offered together, and checked as they were."""
-    top = (_resolve_reference(root, str(root.get("$ref"))) or {}) | {
-        key: item for key, item in root.items() if key != "$ref"
-    }
+    referenced = _resolve_reference(root, str(root.get("$ref"))) or {}
+    top = referenced | {key: item for key, item in root.items() if key != "$ref"}
     properties = dict(top.get("properties") or {})
     for key in ("allOf", "anyOf", "oneOf"):
         parts = top.pop(key, None)

@@ -42,12 +42,12 @@ _INVALID_SESSION = re.compile(
 class MCPHTTPClient(httpx2.AsyncClient):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._doubts_session = False  # After a 400 that may mean a lost session, in words that we do not know.
+        self._session_may_be_lost = False  # After a 400 that may mean a lost session, in words that we do not know.
         self._unanswered: dict[str, object] = {}  # The ids of requests, by the id of their stream's last event.
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         id = _request_id(request)
-        if id is not None and self._doubts_session and await self._has_lost_session(request):
+        if id is not None and self._session_may_be_lost and await self._has_lost_session(request):
             return httpx2.Response(404, request=request)
         response = await super().send(request, **options)
         if response.is_success and response.headers.get("content-type", "").lower().startswith(_EVENT_STREAM):
@@ -56,10 +56,10 @@ class MCPHTTPClient(httpx2.AsyncClient):
             return _with_body(response, 200, _EVENT_STREAM, _MCPEventStream(response, id, self._unanswered))
         if id is None or (response.is_redirect and response.status_code not in _AMBIGUOUS_STATUSES):
             return response
-        status, reply = self._outcome(response, id, await _read_body(response))
+        status, reply = self._normalize_response(response, id, await _read_body(response))
         return _with_body(response, status, _JSON, httpx2.ByteStream(encode_message(reply).encode() if reply else b""))
 
-    def _outcome(self, response: httpx2.Response, id: object, text: str | None) -> tuple[int, Json | None]:
+    def _normalize_response(self, response: httpx2.Response, id: object, text: str | None) -> tuple[int, Json | None]:
         """The status and the reply that the SDK is to see."""
         status = response.status_code
         replies = [message for message in decode_messages(text or "", id) if "method" not in message]
@@ -69,12 +69,12 @@ class MCPHTTPClient(httpx2.AsyncClient):
         error = ours or next((reply for reply in replies if "error" in reply), None)
         if not response.is_client_error or status in _AMBIGUOUS_STATUSES:
             # A gateway may give up on a call that the server behind it finishes.
-            why = "is too large" if text is None else f"does not say how the request ended (HTTP {status})"
-            return 200, parse_error(id, f"{why}: {error['error']['message']}" if error else why)
+            reason = "is too large" if text is None else f"does not say how the request ended (HTTP {status})"
+            return 200, parse_error(id, f"{reason}: {error['error']['message']}" if error else reason)
         if status in (400, 404) and "mcp-session-id" in response.request.headers:
-            words = error["error"]["message"] if error else text or ""
-            is_lost = _is_lost_session(status, words, is_reply=ours is not None)
-            self._doubts_session |= not is_lost
+            error_text = error["error"]["message"] if error else text or ""
+            is_lost = _is_lost_session(status, error_text, is_reply=ours is not None)
+            self._session_may_be_lost |= not is_lost
             status = 404 if is_lost else 400
         return status, error
 
@@ -86,8 +86,8 @@ class MCPHTTPClient(httpx2.AsyncClient):
         with suppress(httpx2.RequestError):
             response = await super().send(ping, stream=True)
             await response.aclose()
-            self._doubts_session = response.status_code in (400, 404)
-            return self._doubts_session
+            self._session_may_be_lost = response.status_code in (400, 404)
+            return self._session_may_be_lost
         return False
 
 
@@ -102,14 +102,14 @@ def _is_reply_to(reply: Json, id: object) -> bool:
     return str(reply["id"]) == str(id)
 
 
-def _is_lost_session(status: int, words: str, *, is_reply: bool) -> bool:
+def _is_lost_session(status: int, error_text: str, *, is_reply: bool) -> bool:
     """Whether the transport refused the request before any tool saw it. It is then sent again."""
     if status == 404 and not is_reply:
         return True
-    words = words[:200].strip().rstrip(".")
-    return bool(
-        _LOST_SESSION.fullmatch(words) or (_INVALID_SESSION.fullmatch(words) and (status == 404 or not is_reply))
-    )
+    error_text = error_text[:200].strip().rstrip(".")
+    if _LOST_SESSION.fullmatch(error_text):
+        return True
+    return bool(_INVALID_SESSION.fullmatch(error_text)) and (status == 404 or not is_reply)
 
 
 def _with_body(
@@ -152,17 +152,16 @@ class _MCPEventStream(httpx2.AsyncByteStream):
                 continue
             payloads = [event.data.replace("\n", "")]
             if event.event == "message":
-                messages = self._ours(messages or unreadable_reply(event.data, "is not JSON"))
-                payloads = [encode_message(message) for message in messages] or [
-                    ""
-                ]  # An empty one still carries its id.
+                messages = self._without_other_replies(messages or unreadable_reply(event.data, "is not JSON"))
+                # An empty payload still carries the event's id.
+                payloads = [encode_message(message) for message in messages] or [""]
             self._note_position(event.id, is_answered=any("method" not in message for message in messages))
             fields = {"event": event.event, "id": event.id or None, "retry": event.retry}
             head = "".join(f"{name}: {value}\n" for name, value in fields.items() if value is not None)
             for payload in payloads:
                 yield f"{head}data: {payload}\n\n".encode()
 
-    def _ours(self, messages: list[Json]) -> list[Json]:
+    def _without_other_replies(self, messages: list[Json]) -> list[Json]:
         return [each for each in messages if self._id is None or "method" in each or _is_reply_to(each, self._id)]
 
     def _note_position(self, event_id: str, *, is_answered: bool) -> None:

@@ -9,8 +9,8 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -41,27 +41,18 @@ _MESSAGE_START = re.compile(r'\{(?:\s*$|\s*"(?:jsonrpc|id|result|error)")')
 _CLIENT_METHODS = ("initialize", "server/", "tools/", "prompts/", "resources/", "subscriptions/")
 
 
-@asynccontextmanager
-async def stdio_transport(address: MCPAddress, errors: TextIO) -> AsyncIterator[tuple[Any, Any]]:
-    keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("watchdog.py")), str(os.getpid())]
-    program, *words = [*keeper, *address.command] if os.name == "posix" else address.command
-    env = {
-        **address.env,
-        **({GATEWAYS_VARIABLE: os.environ[GATEWAYS_VARIABLE]} if GATEWAYS_VARIABLE in os.environ else {}),
-    }
-    server = StdioServerParameters(command=program, args=words, env=env, cwd=address.cwd, encoding=_ENCODING)
-    sender, receiver = anyio.create_memory_object_stream[Any](0)
-    with sender, receiver:
-        async with stdio_client(server, errors) as (incoming, outgoing), anyio.create_task_group() as group:
-            group.start_soon(_delay_fallbacks, incoming, sender)
-            try:
-                yield receiver, outgoing
-            finally:
-                group.cancel_scope.cancel()
+def stdio_transport(address: MCPAddress, stderr: TextIO) -> AbstractAsyncContextManager[Any]:
+    watchdog = [sys.executable, "-I", "-S", str(Path(__file__).with_name("watchdog.py")), str(os.getpid())]
+    command = [*watchdog, *address.command] if os.name == "posix" else list(address.command)
+    env = dict(address.env)
+    if GATEWAYS_VARIABLE in os.environ:
+        env[GATEWAYS_VARIABLE] = os.environ[GATEWAYS_VARIABLE]
+    server = StdioServerParameters(command=command[0], args=command[1:], env=env, cwd=address.cwd, encoding=_ENCODING)
+    return stdio_client(server, stderr)
 
 
-async def _delay_fallbacks(incoming: Any, sender: Any) -> None:
-    """The SDK uses the first reply to a request, and ignores a later one."""
+async def delay_fallbacks(incoming: Any, sender: Any) -> None:
+    """Relays messages, and holds back a reply that followed log text. The SDK uses only a request's first reply."""
     ended = asyncio.Event()
 
     async def send_later(reply: object) -> None:
@@ -91,7 +82,7 @@ class MCPStdoutDecoder(codecs.IncrementalDecoder):
         self._unfinished_size = 0
         self._log_prefix = ""  # What came before that brace.
         self._writes_version = False
-        self._asked: deque[object] = deque(maxlen=100)  # The ids of the server's own requests.
+        self._server_request_ids: deque[object] = deque(maxlen=100)
 
     def decode(self, input: "ReadableBuffer", final: bool = False) -> str:
         chunk = bytes(input) + b"\n" if final else bytes(input)
@@ -123,7 +114,7 @@ class MCPStdoutDecoder(codecs.IncrementalDecoder):
         if self._unfinished and line[:1].isspace():
             return self._continue(line)
         found = scan_messages(line)
-        if messages := self._accepted(found):
+        if messages := self._without_log_entries(found):
             self._unfinished = []
             return messages
         start = found.unfinished
@@ -134,7 +125,7 @@ class MCPStdoutDecoder(codecs.IncrementalDecoder):
                 self._unfinished = [line[start:]]
                 self._unfinished_size = len(line)
                 return []
-        return self._continue(line) if self._unfinished else unreadable_reply(line, found.excess or "is not JSON")
+        return self._continue(line) if self._unfinished else unreadable_reply(line, found.size_problem or "is not JSON")
 
     def _continue(self, line: str) -> list[Json]:
         self._unfinished.append(line)
@@ -149,15 +140,15 @@ class MCPStdoutDecoder(codecs.IncrementalDecoder):
         if not too_large and found.unfinished == len(self._log_prefix):
             return []
         self._unfinished = []
-        why = "is too large" if too_large else found.excess or "is not JSON"
-        return self._accepted(found) or unreadable_reply(text, why)
+        reason = "is too large" if too_large else found.size_problem or "is not JSON"
+        return self._without_log_entries(found) or unreadable_reply(text, reason)
 
-    def _accepted(self, found: JsonRPCScan) -> list[Json]:
+    def _without_log_entries(self, found: JsonRPCScan) -> list[Json]:
         """Leaves out what may be the server's log of a record, or of a message that we sent."""
         self._writes_version |= found.has_version
         messages = found.messages if found.has_version or not self._writes_version else []
         messages = [each for each in messages if not each.get("method", "").startswith(_CLIENT_METHODS)]
-        self._asked.extend(each["id"] for each in messages if "method" in each and "id" in each)
+        self._server_request_ids.extend(each["id"] for each in messages if "method" in each and "id" in each)
         if (reply := found.after_log) and reply["id"] is not None and not self._may_be_our_answer(reply):
             messages.append({"jsonrpc": "2.0", "method": _FALLBACK_METHOD, "params": reply})
         return messages
@@ -167,8 +158,8 @@ class MCPStdoutDecoder(codecs.IncrementalDecoder):
             case {"result": {"action": _}}:
                 return True
             case {"error": {"code": types.METHOD_NOT_FOUND | types.INVALID_REQUEST}}:
-                return reply["id"] in self._asked
-        return reply.get("result") == {} and reply["id"] in self._asked
+                return reply["id"] in self._server_request_ids
+        return reply.get("result") == {} and reply["id"] in self._server_request_ids
 
 
 def _find_codec(name: str) -> codecs.CodecInfo | None:

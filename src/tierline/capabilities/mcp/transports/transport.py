@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TextIO
 
@@ -19,7 +19,7 @@ from tierline.capabilities.mcp.protocol.results import normalize_result
 from tierline.capabilities.mcp.settings import MCPAddress
 from tierline.capabilities.mcp.transports.http_client import MCPHTTPClient
 from tierline.capabilities.mcp.transports.oauth import build_auth
-from tierline.capabilities.mcp.transports.stdio import stdio_transport
+from tierline.capabilities.mcp.transports.stdio import delay_fallbacks, stdio_transport
 from tierline.foundation.models.transport.network import bypasses_proxy, default_ssl_context
 from tierline.foundation.system.hosts import is_loopback
 from tierline.foundation.text.redaction import SecretRedactor
@@ -32,36 +32,27 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class MCPTransport:
-    """`status` is the last HTTP error. `probe_broke` is whether an HTTP server broke down at `server/discover`."""
+    """`status` is the last HTTP error. `probe_crashed` is whether an HTTP server broke down at `server/discover`."""
 
-    def __init__(self, address: MCPAddress, transport: str, errors: TextIO, on_end: Callable[[], None]) -> None:
-        self.transport = transport
+    def __init__(self, address: MCPAddress, kind: str, stderr: TextIO, on_end: Callable[[], None]) -> None:
+        self.kind = kind
         self.status = 0
-        self.probe_broke = False
+        self.probe_crashed = False
         self._address = address
-        self._errors = errors
+        self._stderr = stderr
         self._on_end = on_end
         self._error_without_id = asyncio.Event()
 
-    @asynccontextmanager
-    async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
-        sender, receiver = anyio.create_memory_object_stream[Any](0)
+    def streams(self) -> AbstractAsyncContextManager[tuple[Any, Any]]:
+        return _with_relay(self._open(), self._relay)
 
-        async def relay(incoming: Any) -> None:
-            with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for item in incoming:
-                    if isinstance(message := getattr(item, "message", None), types.JSONRPCError):
-                        self._note_error(message)
-                    await sender.send(item)
-            self._on_end()
-
-        with sender, receiver:
-            async with self._open() as (incoming, outgoing), anyio.create_task_group() as group:
-                group.start_soon(relay, incoming)
-                try:
-                    yield receiver, outgoing
-                finally:
-                    group.cancel_scope.cancel()
+    async def _relay(self, incoming: Any, sender: Any) -> None:
+        with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for item in incoming:
+                if isinstance(message := getattr(item, "message", None), types.JSONRPCError):
+                    self._note_error(message)
+                await sender.send(item)
+        self._on_end()
 
     async def middleware(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
         """Wraps each request of the SDK's client."""
@@ -72,7 +63,7 @@ class MCPTransport:
 
     async def _probe(self, send: Callable[[], Awaitable[Json]]) -> Json:
         """Raises MCPError if no answer is to be expected, upon which the SDK goes on to `initialize`."""
-        patience = min(PROBE_SECONDS, self._address.startup_timeout / 3)
+        timeout = min(PROBE_SECONDS, self._address.startup_timeout / 3)
 
         async def repeat() -> Json:
             # After a method that they do not know, early Python SDKs exit only once another line arrives.
@@ -83,15 +74,17 @@ class MCPTransport:
             await self._error_without_id.wait()
             raise MCPError(types.INVALID_REQUEST, "The server did not understand server/discover")
 
-        waits = [send(), rejected(), *([repeat()] if self.transport == "stdio" else [])]
+        waits = [send(), rejected()]
+        if self.kind == "stdio":
+            waits.append(repeat())
         tasks = [asyncio.ensure_future(wait) for wait in waits]
         try:
-            await asyncio.wait(tasks, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if not (first := next((task for task in tasks if task.done()), None)):
                 raise MCPError(types.REQUEST_TIMEOUT, "The server did not answer server/discover")
             error = first.exception()
             dropped = isinstance(error, ConnectionClosedError) and isinstance(error.__cause__, httpx2.RequestError)
-            self.probe_broke = self.status == 500 or (dropped and not is_unreachable(error))
+            self.probe_crashed = self.status == 500 or (dropped and not is_unreachable(error))
             return first.result()
         finally:
             for task in tasks:
@@ -99,9 +92,9 @@ class MCPTransport:
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     def _open(self) -> AbstractAsyncContextManager[Any]:
-        if self.transport == "stdio":
-            return stdio_transport(self._address, self._errors)
-        if self.transport == "sse":
+        if self.kind == "stdio":
+            return _with_relay(stdio_transport(self._address, self._stderr), delay_fallbacks)
+        if self.kind == "sse":
             return sse_client(self._address.url, httpx_client_factory=self._client, max_sse_event_size=MAX_MESSAGE)
         return self._streamable()
 
@@ -140,6 +133,21 @@ class MCPTransport:
         redactor = SecretRedactor()
         redactor.learn(self._address.secrets)
         message.error.message = redactor.redact(message.error.message)
+
+
+@asynccontextmanager
+async def _with_relay(
+    streams: AbstractAsyncContextManager[Any], relay: Callable[[Any, Any], Coroutine[Any, Any, None]]
+) -> AsyncIterator[tuple[Any, Any]]:
+    """The same pair of streams, but what comes in passes through `relay`."""
+    sender, receiver = anyio.create_memory_object_stream[Any](0)
+    with sender, receiver:
+        async with streams as (incoming, outgoing), anyio.create_task_group() as group:
+            group.start_soon(relay, incoming, sender)
+            try:
+                yield receiver, outgoing
+            finally:
+                group.cancel_scope.cancel()
 
 
 def is_unreachable(error: BaseException | None) -> bool:

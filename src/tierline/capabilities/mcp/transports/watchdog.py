@@ -20,18 +20,18 @@ def main(parent: int, command: list[str]) -> None:
         sys.exit(f"{command[0]}: {error.strerror}")
     os.close(0)  # The pipes are the server's alone, or their ends would not be noticed.
     ending = threading.Event()
-    last = deque[bytes](maxlen=8)
+    stderr_tail = deque[bytes](maxlen=8)
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
 
-    def listen() -> None:
+    def read_stderr() -> None:
         while server.stderr and (chunk := server.stderr.read(4096)):
-            last.append(chunk)
+            stderr_tail.append(chunk)
 
     def wait() -> None:
         server.wait()
         ending.set()
 
-    threads = [threading.Thread(target=work, daemon=True) for work in (listen, wait)]
+    threads = [threading.Thread(target=work, daemon=True) for work in (read_stderr, wait)]
     for thread in threads:
         thread.start()
     while os.getppid() == parent and not ending.wait(0.2):
@@ -41,7 +41,7 @@ def main(parent: int, command: list[str]) -> None:
     for thread in threads:  # Standard error closes when the last descendant has gone.
         thread.join(max(0, deadline - time.monotonic()))
     try:
-        os.write(2, b"".join(last.copy())[-2000:])
+        os.write(2, b"".join(stderr_tail.copy())[-2000:])
     finally:
         os.killpg(0, signal.SIGKILL)
 

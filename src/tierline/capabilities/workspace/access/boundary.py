@@ -14,9 +14,8 @@ from tierline.foundation.system.paths import PathName, is_within, overlapping_fo
 FileAccess = Literal["read", "write", "edit"]
 
 MAX_PATH = 4096  # Characters.
-_INVALID_PATH_CHARACTERS = re.compile(
-    "[\0-\x1f\ud800-\udfff]"
-)  # Control characters, and bytes of a name that are not UTF-8.
+# Control characters, and bytes of a name that are not UTF-8.
+_INVALID_PATH_CHARACTERS = re.compile("[\0-\x1f\ud800-\udfff]")
 
 
 class WorkspaceBoundary:
@@ -28,30 +27,33 @@ class WorkspaceBoundary:
         protect: Iterable[PathName],
         read_only: Iterable[PathName] = (),
         expose: Iterable[PathName] = (),
-        own: Path | None = None,  # Our data, which is protected unless the workspace lies in it.
+        data_dir: Path | None = None,  # Our data, which is protected unless the workspace lies in it.
     ) -> None:
         self.root = real_path(os.path.expanduser(root))
         if not self.root.is_dir():
             raise UsageError(f"The workspace {self.root} is not a folder. Create it, or name another.")
-        readable = self._allowed(read, "read")
-        writable = self._allowed(write, "write")
+        readable = self._allowed_folders(read, "read")
+        writable = self._allowed_folders(write, "write")
         editable = overlapping_folders(readable, writable)
         self.folders: dict[FileAccess, list[Path]] = {"read": readable, "write": writable, "edit": editable}
-        self.protected, self.read_only = self._located(protect, "protect"), self._located(read_only, "read_only")
-        if own and not self.root.is_relative_to(real_path(own)):
-            self.protected.append(real_path(own))
-        self._protected, self._read_only = list(map(_fold_path, self.protected)), list(map(_fold_path, self.read_only))
+        self.protected = self._absolute_paths(protect, "protect")
+        self.read_only = self._absolute_paths(read_only, "read_only")
+        if data_dir and not self.root.is_relative_to(real_path(data_dir)):
+            self.protected.append(real_path(data_dir))
+        self._folded_protected = list(map(_fold_path, self.protected))
+        self._folded_read_only = list(map(_fold_path, self.read_only))
         self._folded_root = _fold_path(self.root)
         # Links are not followed, or one that is named like a fixture would expose whatever it leads to.
-        self._exposed = [_fold_path(path) for path in self._located(expose, "expose", os.path.normpath)]
+        self._exposed = [_fold_path(path) for path in self._absolute_paths(expose, "expose", os.path.normpath)]
 
-    def admit(self, path: str, access: FileAccess) -> Path:
+    def resolve(self, path: str, access: FileAccess) -> Path:
         """Return the real path that `path` leads to, or refuse it."""
-        if len(path) > MAX_PATH or _INVALID_PATH_CHARACTERS.search(path):
+        if not _is_valid_path(path):
             raise ToolError(f"{path!r:.80} is not a path. Use at most {MAX_PATH:,} characters, on one line.")
         if access != "read" and path.endswith(("/", os.sep)):
             raise ToolError(f"{path} names a folder. Add the name of a file; missing folders are made for it.")
-        if reason := self._objection(path, real := real_path(self.root / path), access):
+        real = real_path(self.root / path)
+        if reason := self._why_denied(path, real, access):
             raise ToolError(
                 f"Cannot {access} {path}: {reason}. You may {access} other files in {self.describe(access)}, "
                 "by paths relative to the workspace."
@@ -60,35 +62,33 @@ class WorkspaceBoundary:
 
     def shows(self, path: Path) -> bool:
         """Whether a listing or an error may mention `path`."""
-        return not self._objection(str(path), real_path(path), "read")
+        return not self._why_denied(str(path), real_path(path), "read")
 
-    def starts(self, path: str) -> list[Path]:
+    def search_roots(self, path: str) -> list[Path]:
         """Where a search of `path` begins: there, or in the folders below it that may be read."""
         below = set[Path]()
-        is_path = len(path) <= MAX_PATH and not _INVALID_PATH_CHARACTERS.search(path)
-        if is_path and not is_within(real := real_path(self.root / path), self.folders["read"]):
+        if _is_valid_path(path) and not is_within(real := real_path(self.root / path), self.folders["read"]):
             below = {each for each in self.folders["read"] if each.is_relative_to(real) and each.exists()}
             below = {each for each in below if real.is_relative_to(self.root) and not is_within(each, below - {each})}
-        starts = sorted(below) or [self.admit(path, "read")]
-        if any(".git" in map(fold_name, start.relative_to(self.root).parts) for start in starts):
+        roots = sorted(below) or [self.resolve(path, "read")]
+        if any(".git" in map(fold_name, start.relative_to(self.root).parts) for start in roots):
             raise ToolError(f"Cannot search {path}: it is inside .git. Use git's own commands.")
-        return starts
+        return roots
 
-    def sifted(self, names: list[str]) -> list[str]:
+    def filter_visible(self, names: list[str]) -> list[str]:
         """Those of many names, from the readable folders, that are not guarded. Links are not looked into."""
         kept = []
-        by_folder = dict[str, bool]()
-        protected = tuple({path.name for path in self._protected})
+        is_folder_visible = dict[str, bool]()
+        protected = tuple({path.name for path in self._folded_protected})
         for name in names:
-            folder, _, own = name.rpartition("/")
-            if folder not in by_folder:
-                by_folder[folder] = self._is_plain(folder, protected) or self.shows(self.root / folder)
-            special = sensitive_files.may_be_sensitive(own := fold_name(own)) or own.startswith(protected)
-            if (
-                by_folder[folder]
-                and not _INVALID_PATH_CHARACTERS.search(name)
-                and (not special or self.shows(self.root / name))
-            ):
+            folder, _, basename = name.rpartition("/")
+            if folder not in is_folder_visible:
+                is_folder_visible[folder] = self._is_plain(folder, protected) or self.shows(self.root / folder)
+            if not is_folder_visible[folder] or _INVALID_PATH_CHARACTERS.search(name):
+                continue
+            folded = fold_name(basename)
+            special = sensitive_files.may_be_sensitive(folded) or folded.startswith(protected)
+            if not special or self.shows(self.root / name):
                 kept.append(name)
         return kept
 
@@ -98,20 +98,20 @@ class WorkspaceBoundary:
 
     def why_hidden(self, parts: tuple[str, ...], real: Path) -> str | None:
         """`parts` is a folded path from the workspace's folder, and `real` is where it leads."""
+        if reason := sensitive_files.why_private(parts, real):
+            return reason
         exposed = any(_is_under_pattern(_fold_path(real), pattern) for pattern in self._exposed)
-        return sensitive_files.why_private(parts, real) or (
-            None if exposed else sensitive_files.why_secret(parts, real)
-        )
+        return None if exposed else sensitive_files.why_secret(parts, real)
 
-    def name(self, real: Path) -> str:
+    def relative_name(self, real: Path) -> str:
         return real.relative_to(self.root).as_posix()
 
     def describe(self, access: FileAccess) -> str:
         if self.root in self.folders[access]:
             return "the workspace"
-        return ", ".join(sorted({f"{self.name(folder)}/" for folder in self.folders[access]}))
+        return ", ".join(sorted({f"{self.relative_name(folder)}/" for folder in self.folders[access]}))
 
-    def _objection(self, path: str, real: Path, access: FileAccess) -> str | None:
+    def _why_denied(self, path: str, real: Path, access: FileAccess) -> str | None:
         # Whoever writes ~/notes means a home folder, and would get a folder named ~.
         if Path(path).parts[:1] == ("~",) or not is_within(real, self.folders[access]):
             return "it is outside the allowed folders"
@@ -119,21 +119,21 @@ class WorkspaceBoundary:
         if real_path(real) != real:
             return "its links form a loop"
         folded = _fold_path(real)
-        if is_within(folded, self._protected) or any(_is_store_sidecar(folded, kept) for kept in self._protected):
+        if any(is_within(folded, [each]) or _is_store_sidecar(folded, each) for each in self._folded_protected):
             return "it is protected"
         # A link may have the harmless name or the special one, so both ends count.
         for each in dict.fromkeys([folded, _fold_path(Path(os.path.normpath(self.root / path)))]):
             if access != "read" and (reason := sensitive_files.why_read_only(each.parts)):
                 return reason
-            if access != "read" and any(_is_under_pattern(each, pattern) for pattern in self._read_only):
+            if access != "read" and any(_is_under_pattern(each, pattern) for pattern in self._folded_read_only):
                 return "only a person may change it"
             inside = each.is_relative_to(self._folded_root)
             if reason := self.why_hidden(each.parts[len(self.root.parts) if inside else 1 :], real):
                 return reason
         return None
 
-    def _allowed(self, names: Iterable[PathName] | None, option: str) -> list[Path]:
-        folders = [self.root] if names is None else self._located(names, option)
+    def _allowed_folders(self, names: Iterable[PathName] | None, option: str) -> list[Path]:
+        folders = [self.root] if names is None else self._absolute_paths(names, option)
         for folder in folders:
             if not folder.is_relative_to(self.root):
                 raise UsageError(f"{option} names {folder}, which is outside {self.root}. Name a folder inside it.")
@@ -141,15 +141,19 @@ class WorkspaceBoundary:
                 raise UsageError(f"{option} names {folder}, which is a file. Name a folder.")
         return folders
 
-    def _located(
-        self, names: Iterable[PathName], option: str, resolve: Callable[[Path], str] = os.path.realpath
+    def _absolute_paths(
+        self, names: Iterable[PathName], option: str, normalize: Callable[[Path], str] = os.path.realpath
     ) -> list[Path]:
         if isinstance(names, str | os.PathLike):
             raise UsageError(f"{option} must be a list. Write {option}=[{os.fspath(names)!r}].")
         try:
-            return [Path(resolve(self.root / name)) for name in names]
+            return [Path(normalize(self.root / name)) for name in names]
         except (TypeError, ValueError):
             raise UsageError(f"{option} must be a list of paths, not {names!r}.") from None
+
+
+def _is_valid_path(path: str) -> bool:
+    return len(path) <= MAX_PATH and not _INVALID_PATH_CHARACTERS.search(path)
 
 
 def _is_under_pattern(path: Path, pattern: Path) -> bool:

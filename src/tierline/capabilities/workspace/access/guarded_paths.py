@@ -32,42 +32,38 @@ class _ScannedFolder(NamedTuple):
 class GuardedPathFinder:
     def __init__(self, boundary: WorkspaceBoundary) -> None:
         self._boundary = boundary
-        self._known: dict[str, _ScannedFolder] = {}
+        self._cache: dict[str, _ScannedFolder] = {}
 
     def guarded(self) -> GuardedPaths:
         """What a command may not read, and what it may not change or create."""
         boundary = self._boundary
-        hidden = [
-            each for path in boundary.protected for each in (path, *_expand_pattern(path.parent, f"{path.name}-*"))
-        ]
-        fixed = [each for path in boundary.read_only for each in _expand_pattern(Path(path.anchor), *path.parts[1:])]
-        fixed += [
-            boundary.root.joinpath(*parts) for parts in (["tierline.toml"], [".mcp.json"], *sensitive_files.MCP_FILES)
-        ]
+        hidden = list(boundary.protected)
+        hidden += [each for path in boundary.protected for each in _expand_pattern(path.parent, f"{path.name}-*")]
+        settings_files = (("tierline.toml",), (".mcp.json",), *sensitive_files.MCP_FILES)
+        read_only = [boundary.root.joinpath(*parts) for parts in settings_files]
+        for pattern in boundary.read_only:
+            read_only += _expand_pattern(Path(pattern.anchor), *pattern.parts[1:])
         notable, unlisted = self._walk()
         hidden += unlisted
         for path in notable:
             real = real_path(path)
-            parts = tuple(map(fold_name, path.relative_to(boundary.root).parts))
-            if boundary.why_hidden(parts, real):
+            folded = tuple(map(fold_name, path.relative_to(boundary.root).parts))
+            if boundary.why_hidden(folded, real):
                 hidden.append(real)
-            elif sensitive_files.why_read_only(parts):
-                fixed.append(path)
-            if parts[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
-                files = (
-                    file for name in ("config*", "FETCH_HEAD", "*credentials") for file in _glob_git_folder(real, name)
-                )
-                hidden += filter(sensitive_files.holds_a_git_token, files)
-        return GuardedPaths(sorted(set(filter(None, map(self._cover, hidden)))), sorted(set(fixed)))
+            elif sensitive_files.why_read_only(folded):
+                read_only.append(path)
+            if folded[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
+                hidden += filter(sensitive_files.holds_a_git_token, _git_config_files(real))
+        return GuardedPaths(sorted(set(filter(None, map(self._path_to_cover, hidden)))), sorted(set(read_only)))
 
-    def _cover(self, path: Path) -> Path | None:
+    def _path_to_cover(self, path: Path) -> Path | None:
         """What to cover in order to hide `path`: itself or, if it is out of reach, the nearest folder that is not."""
         try:
             path.lstat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
-            return self._cover(path.parent) if self._boundary.root in path.parents else None
+            return self._path_to_cover(path.parent) if self._boundary.root in path.parents else None
         return path
 
     def _walk(self) -> tuple[list[Path], list[Path]]:
@@ -75,25 +71,26 @@ class GuardedPathFinder:
         notable = list[Path]()
         unlisted = list[Path]()
         known = dict[str, _ScannedFolder]()
-        waiting = [str(self._boundary.root)]
-        while waiting:
+        pending = [str(self._boundary.root)]
+        while pending:
             if len(known) == MAX_FOLDERS:
                 raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")
+            folder = pending.pop()
             try:
-                found = self._listed(folder := waiting.pop())
+                found = self._scan_folder(folder)
             except OSError:
                 unlisted.append(Path(folder))
                 continue
             known[folder] = found
-            waiting += found.folders
+            pending += found.folders
             notable += map(Path, found.notable)
-        self._known = known
+        self._cache = known
         return notable, unlisted
 
-    def _listed(self, folder: str) -> _ScannedFolder:
+    def _scan_folder(self, folder: str) -> _ScannedFolder:
         status = os.lstat(folder)
         stamp = (status.st_ino, status.st_ctime_ns)  # Unlike the time of modification, no program can set this one.
-        if (known := self._known.get(folder)) and known.stamp == stamp:
+        if (known := self._cache.get(folder)) and known.stamp == stamp:
             return known
         os.lstat(f"{folder}/.")  # Without the right to enter a folder, its names can be listed but not looked at.
         found = _ScannedFolder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [])
@@ -116,6 +113,7 @@ def _expand_pattern(folder: Path, *parts: str) -> Iterator[Path]:
     return folder.glob(pattern) if "*" in pattern else iter([folder.joinpath(*parts)])
 
 
-def _glob_git_folder(git: Path, name: str) -> Iterator[Path]:
-    for place in ("", "worktrees/*/", "modules/*/", "modules/*/*/", "modules/*/*/*/"):
-        yield from git.glob(place + name)
+def _git_config_files(git: Path) -> Iterator[Path]:
+    for folder in ("", "worktrees/*/", "modules/*/", "modules/*/*/", "modules/*/*/*/"):
+        for name in ("config*", "FETCH_HEAD", "*credentials"):
+            yield from git.glob(folder + name)

@@ -17,22 +17,7 @@ KEY_FOLDERS = (".ssh", ".gnupg", ".aws")
 MCP_FILES = ((".vscode", "mcp.json"), (".cursor", "mcp.json"))
 
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
-_SOURCE_SUFFIXES = (
-    ".py",
-    ".pyc",
-    ".js",
-    ".jsx",
-    ".ts",
-    ".tsx",
-    ".c",
-    ".h",
-    ".cpp",
-    ".go",
-    ".rs",
-    ".java",
-    ".md",
-    ".html",
-)
+_SOURCE_SUFFIXES = tuple(".py .pyc .js .jsx .ts .tsx .c .h .cpp .go .rs .java .md .html".split())  # noqa: SIM905
 _ENV = r"\.env(\..*)?|.*\.env|\.envrc|\.dev\.vars"
 _KEYS = r"id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(key|p8|p12|pfx|ppk|jks|keystore)"
 _CREDENTIALS = (
@@ -52,10 +37,9 @@ _PRIVATE_CONTENT = re.compile(
 _PUBLIC_PEM = re.compile(rb"-----BEGIN [A-Z0-9 ]{0,20}(CERTIFICATE|PUBLIC KEY|PARAMETERS|CRL)")
 _GIT_TOKEN = re.compile(rb"(?i)https?://[^/\s]+@|(extraheader|password|token|pass) *=")
 
+_OTHER_SENSITIVE = r".*\.pem|config(\.json)?|hosts\.yml"
 _SENSITIVE_NAME = re.compile(
-    "|".join(
-        [_ENV, _KEYS, _CREDENTIALS, _MAYBE_SECRET, _DATABASE, _STORE_SIDECAR, r".*\.pem|config(\.json)?|hosts\.yml"]
-    )
+    "|".join([_ENV, _KEYS, _CREDENTIALS, _MAYBE_SECRET, _DATABASE, _STORE_SIDECAR, _OTHER_SENSITIVE])
 )
 
 
@@ -113,8 +97,8 @@ def _read_or_empty(real: Path) -> bytes:
 
 def _is_store(real: Path) -> bool:
     """Closing a database's file drops this process's locks on it, so one that is in use is never opened here."""
-    beside = re.fullmatch(_STORE_SIDECAR, real.name)
-    file = real.with_name(beside[1]) if beside and beside[1].strip(".") else real
+    sidecar = re.fullmatch(_STORE_SIDECAR, real.name)
+    file = real.with_name(sidecar[1]) if sidecar and sidecar[1].strip(".") else real
     try:
         if os.path.lexists(f"{file}-wal"):
             return any(file.parent.glob(f"{glob.escape(file.name)}-holder-*"))

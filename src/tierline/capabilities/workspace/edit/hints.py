@@ -16,12 +16,11 @@ _WORD = re.compile(r"[^\W_]+")
 def missing_text_hint(text: str, old: str, new: str = "") -> str:
     lines = split_lines(text)
     wanted = split_lines(old)[:MAX_COMPARED]
+    cause = ""
     if (words := _normalize_spacing(old)) and words in _normalize_spacing(text):
         cause = "It is there only with other spaces, line breaks or accents. "
     elif len(new.strip()) > 10 and new in text:
         cause = "`new` is there already, so this edit may have been made. "
-    else:
-        cause = ""
     if (start := _locate_by_lines(lines, wanted)) is None:
         start = _locate_by_words(lines, wanted)
     if start is None:

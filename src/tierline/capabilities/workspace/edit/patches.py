@@ -20,6 +20,7 @@ from tierline.core.errors import ToolError
 
 MAX_FILES = 100
 MAX_HUNKS = 1000
+MAX_SEARCHED = 10**9  # Characters of the file, times the hunks and anchors that are each looked for in it.
 
 PATCH_FORMAT_ADVICE = (
     'Write a unified diff ("--- a/PATH", "+++ b/PATH", "@@"), or "*** Begin Patch", "*** Update File: PATH", "@@", '
@@ -30,6 +31,8 @@ _HUNK_HEADER = re.compile(r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9
 _GIT_HEADER = re.compile(r"(new file mode|deleted file mode|new mode|rename from|rename to|copy from|copy to) (.*)")
 _CLOSING = re.compile(r"```|\*\*\* End Patch|(EOF|PATCH)\s*$", re.IGNORECASE)
 _SIGNATURE = re.compile(r"\n-- \n\d+\.\d+.*\n*\Z")  # As git format-patch ends.
+# The last is for anchors alone. A hunk that has the wrong indentation would give its new lines the wrong one too.
+_LINE_NORMALIZERS: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip)
 
 
 @dataclass(slots=True)
@@ -38,7 +41,7 @@ class PatchHunk:
     anchors: list[str] = field(default_factory=list)  # Lines that come before it, such as that of its function.
     line: int | None = None  # How many lines it says come before it.
     at_end: bool = False
-    unended: set[str] = field(default_factory=set)  # The kinds of line that have "No newline at end of file".
+    no_newline: set[str] = field(default_factory=set)  # The kinds of line that have "No newline at end of file".
 
 
 @dataclass(slots=True)
@@ -65,7 +68,8 @@ def parse_patch(patch: str) -> list[FilePatch]:
     if len(starts) > MAX_FILES or sum(line.startswith("@@") for line in lines) > MAX_HUNKS:
         raise ToolError(f"A patch may have {MAX_FILES} files and {MAX_HUNKS:,} hunks. Send it in parts.")
     sections = [_trim_section(lines[start:end]) for start, end in pairwise([*starts, len(lines)])]
-    return list(map(_parse_envelope_section if enveloped else _parse_diff_section, sections))
+    parse_section = _parse_envelope_section if enveloped else _parse_diff_section
+    return [parse_section(section) for section in sections]
 
 
 def _diff_starts(lines: list[str]) -> list[int]:
@@ -82,17 +86,20 @@ def _diff_starts(lines: list[str]) -> list[int]:
             new = 0
         elif line.startswith("@@"):
             counts = _HUNK_HEADER.match(line)
-            old, new = (int(counts[2] or 1), int(counts[3] or 1)) if counts else (0, 0)
+            old = int(counts[2] or 1) if counts else 0
+            new = int(counts[3] or 1) if counts else 0
             announced = False
         elif [each[:3] for each in lines[number : number + 2]] == ["---", "+++"] and _is_file_header(lines, number):
             # Removing "-- a" and adding "++ b" at the end of a hunk looks just like a header.
             if not announced and ((old, new) != (1, 1) or "/" in line):
                 starts.append(number)
             announced = False
-            old = old - 1
+            old -= 1
         else:
-            old = old - (line[:1] != "+")
-            new = new - (line[:1] != "-")
+            if not line.startswith("+"):
+                old -= 1
+            if not line.startswith("-"):
+                new -= 1
     return starts
 
 
@@ -119,8 +126,10 @@ def _parse_envelope_section(section: list[str]) -> FilePatch:
     path = path.strip()
     body = section[1:]
     if "add" in verb.lower():
-        body = body[1:] if body and body[0].startswith("@@") else body
-        body = body[:-1] if body and body[-1].strip() == "*** End of File" else body
+        if body and body[0].startswith("@@"):
+            del body[0]
+        if body and body[-1].strip() == "*** End of File":
+            del body[-1]
         return FilePatch("add", path, hunks=_parse_hunks(path, [line or "+" for line in body]))
     if "delete" in verb.lower():
         return FilePatch("delete", path, hunks=_parse_hunks(path, body))
@@ -134,8 +143,8 @@ def _parse_diff_section(section: list[str]) -> FilePatch:
     named = next((n for n, line in enumerate(section[:-1]) if line[:4] + section[n + 1][:4] == "--- +++ "), None)
     first = next((n for n, line in enumerate(section) if line.startswith(("@@", "+", "-"))), len(section))
     head = section[:first]
-    facts = {found[1]: found[2].strip() for found in map(_GIT_HEADER.match, head) if found}
-    mode = facts.get("new mode") or facts.get("new file mode")
+    headers = {found[1]: found[2].strip() for found in map(_GIT_HEADER.match, head) if found}
+    mode = headers.get("new mode") or headers.get("new file mode")
     if any(line.startswith(("Binary files", "GIT binary")) or line.endswith(("120000", "160000")) for line in head):
         raise ToolError(f"A patch cannot change binary files, links or submodules, as {section[0]!r:.200} does.")
     if named == first:
@@ -151,13 +160,13 @@ def _parse_diff_section(section: list[str]) -> FilePatch:
     if (old.startswith("a/") or old == "/dev/null") and (new.startswith("b/") or new == "/dev/null"):
         old = old.removeprefix("a/")
         new = new.removeprefix("b/")
-    if old == "/dev/null" or "new file mode" in facts:
+    if old == "/dev/null" or "new file mode" in headers:
         file = FilePatch("add", new)
-    elif new == "/dev/null" or "deleted file mode" in facts:
+    elif new == "/dev/null" or "deleted file mode" in headers:
         file = FilePatch("delete", old)
-    elif verb := next((verb for verb in ("rename", "copy") if {f"{verb} from", f"{verb} to"} <= facts.keys()), None):
-        source = _parse_path(facts[f"{verb} from"])
-        target = _parse_path(facts[f"{verb} to"])
+    elif verb := next((verb for verb in ("rename", "copy") if {f"{verb} from", f"{verb} to"} <= headers.keys()), None):
+        source = _parse_path(headers[f"{verb} from"])
+        target = _parse_path(headers[f"{verb} to"])
         file = FilePatch("copy" if verb == "copy" else "update", source, target)
     else:
         file = FilePatch("update", old) if old == new else FilePatch("either", old, new)
@@ -184,15 +193,17 @@ def _parse_hunks(path: str, body: list[str], *, anchored: bool = False) -> list[
     for line, following in pairwise([*body, ""]):
         hunk = hunks[-1]
         if line.startswith("@@"):
-            hunks.append(hunk := PatchHunk(anchors=[] if hunk.lines else hunk.anchors))
+            hunk = PatchHunk(anchors=[] if hunk.lines else hunk.anchors)
+            hunks.append(hunk)
             if numbers := _HUNK_HEADER.match(line):
-                hunk.line = max(0, int(numbers[1]) - (numbers[2] != "0"))  # An empty range names the line before.
+                start = int(numbers[1])
+                hunk.line = start if numbers[2] == "0" else max(0, start - 1)  # An empty range names the line before.
             elif anchored and (anchor := line.removeprefix("@@").strip().removesuffix("@@").strip()).strip("."):
                 hunk.anchors.append(anchor)
         elif line.strip() == "*** End of File":
             hunk.at_end = True
         elif line.startswith("\\ ") and hunk.lines:
-            hunk.unended.add(hunk.lines[-1][0])
+            hunk.no_newline.add(hunk.lines[-1][0])
         elif line[:1] in " -+":
             if line or not following.startswith("@@"):  # An empty line has lost its space, or just parts two hunks.
                 hunk.lines.append((line[:1] or " ", line[1:]))
@@ -210,35 +221,29 @@ def _require_change(file: FilePatch) -> FilePatch:
     return file
 
 
-MAX_SEARCHED = 10**9  # Characters of the file, times the hunks and anchors that are each looked for in it.
-
-# The last is for anchors alone. A hunk that has the wrong indentation would give its new lines the wrong one too.
-_LINE_NORMALIZERS: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip)
-
-
 class _PatchLineIndex:
-    """A file's lines in one spelling, joined so that finding a run of them is a search for a string."""
+    """A file's lines under one normalization, joined so that finding a run of them is a search for a string."""
 
-    def __init__(self, lines: list[str], spell: Callable[[str], str]) -> None:
-        self._spell = spell
-        self._joined = "\n".join(["", *map(spell, lines), ""])
-        self.starts = array("q", accumulate((len(spell(line)) + 1 for line in lines), initial=0))
+    def __init__(self, lines: list[str], normalize: Callable[[str], str]) -> None:
+        self._normalize = normalize
+        self._joined = "\n".join(["", *map(normalize, lines), ""])
+        self.starts = array("q", accumulate((len(normalize(line)) + 1 for line in lines), initial=0))
 
     def after(self, wanted: list[str], line: int) -> int | None:
-        return self._number(self._joined.find(self._needle(wanted), self.starts[min(line, len(self.starts) - 1)]))
+        return self._line_at(self._joined.find(self._needle(wanted), self.starts[min(line, len(self.starts) - 1)]))
 
     def before(self, wanted: list[str], line: int) -> int | None:
         needle = self._needle(wanted)
-        return self._number(self._joined.rfind(needle, 0, self.starts[min(line, len(self.starts) - 1)] + len(needle)))
+        return self._line_at(self._joined.rfind(needle, 0, self.starts[min(line, len(self.starts) - 1)] + len(needle)))
 
-    def mentioning(self, words: str, line: int) -> int | None:
+    def containing(self, words: str, line: int) -> int | None:
         at = self._joined.find(words, self.starts[line])
         return None if at < 0 else bisect_left(self.starts, at) - 1
 
     def _needle(self, wanted: list[str]) -> str:
-        return "\n".join(["", *map(self._spell, wanted), ""])
+        return "\n".join(["", *map(self._normalize, wanted), ""])
 
-    def _number(self, at: int) -> int | None:
+    def _line_at(self, at: int) -> int | None:
         return None if at < 0 else bisect_left(self.starts, at)
 
 
@@ -247,15 +252,15 @@ def apply_hunks(data: bytes, hunks: list[PatchHunk]) -> bytes:
     if sum(1 + len(hunk.anchors) for hunk in hunks) * len(document.text) > MAX_SEARCHED:
         raise ToolError(f"a file this large takes {MAX_SEARCHED // len(document.text)} hunks at a time. Send fewer.")
     lines = split_lines(document.text)
-    spellings = [_PatchLineIndex(lines, spell) for spell in _LINE_NORMALIZERS]
+    indexes = [_PatchLineIndex(lines, normalize) for normalize in _LINE_NORMALIZERS]
     blocks: list[tuple[int, int, list[str]]] = []
     cursor = 0
-    drift = 0
-    ended = not lines or document.text.endswith("\n")
+    offset = 0
+    ends_in_newline = not lines or document.text.endswith("\n")
     for number, hunk in enumerate(hunks, 1):
         old = [text for kind, text in hunk.lines if kind != "+"]
         try:
-            start = _locate_hunk(spellings, hunk, old, cursor, drift)
+            start = _locate_hunk(indexes, hunk, old, cursor, offset)
         except ToolError as error:
             raise ToolError(f"hunk {number} {error}") from None
         if start is None:
@@ -264,23 +269,23 @@ def apply_hunks(data: bytes, hunks: list[PatchHunk]) -> bytes:
         blocks += _changed_blocks(hunk, start)
         cursor = start + len(old)
         if hunk.line is not None and old:
-            drift = start - hunk.line
-        if hunk.unended and cursor == len(lines):
-            ended = hunk.unended == {"-"}
+            offset = start - hunk.line
+        if hunk.no_newline and cursor == len(lines):
+            ends_in_newline = hunk.no_newline == {"-"}
     blocks.sort(key=lambda block: block[:2])
     if any(one[1] > other[0] for one, other in pairwise(blocks)):
         raise ToolError("two hunks change the same lines. Make one hunk of them.")
-    return document.spliced(_blocks_to_splices(document.text, spellings[0].starts, blocks, ended))
+    return document.apply_splices(_blocks_to_splices(document.text, indexes[0].starts, blocks, ends_in_newline))
 
 
 def _locate_hunk(
-    spellings: list[_PatchLineIndex], hunk: PatchHunk, old: list[str], cursor: int, drift: int
+    indexes: list[_PatchLineIndex], hunk: PatchHunk, old: list[str], cursor: int, offset: int
 ) -> int | None:
-    count = len(spellings[0].starts) - 1
+    count = len(indexes[0].starts) - 1
     anchored = False
     for anchor in hunk.anchors:
         # The hunk before may lie in the same function, whose line is then behind the cursor.
-        tries = (spellings[-1].after([anchor], cursor), *(spellings[0].mentioning(anchor, at) for at in (cursor, 0)))
+        tries = (indexes[-1].after([anchor], cursor), *(indexes[0].containing(anchor, at) for at in (cursor, 0)))
         found = next((line for line in tries if line is not None), None)
         anchored = found is not None
         if found is not None:
@@ -289,18 +294,18 @@ def _locate_hunk(
         if hunk.anchors and not anchored:
             raise ToolError(f"goes after {hunk.anchors[-1]!r:.200}, which is not in it. Quote the lines around it.")
         if hunk.line is not None:
-            return max(0, min(hunk.line + drift, count))
+            return max(0, min(hunk.line + offset, count))
         return cursor if anchored and not hunk.at_end else count
-    for lines in spellings[:-1]:
-        if (hunk.at_end or hunk.unended) and lines.before(old, count) == count - len(old):
+    for lines in indexes[:-1]:
+        if (hunk.at_end or hunk.no_newline) and lines.before(old, count) == count - len(old):
             return count - len(old)
         first = lines.after(old, cursor)
         if anchored and first is not None:
             return first
         if hunk.line is not None:
-            said = max(0, hunk.line + drift)
-            if near := [line for line in (lines.after(old, said), lines.before(old, said)) if line is not None]:
-                return min(near, key=lambda line: abs(line - said))
+            expected = max(0, hunk.line + offset)
+            if near := [line for line in (lines.after(old, expected), lines.before(old, expected)) if line is not None]:
+                return min(near, key=lambda line: abs(line - expected))
             continue
         if first is None and not anchored:
             first = lines.after(old, 0)
@@ -322,12 +327,10 @@ def _changed_blocks(hunk: PatchHunk, line: int) -> Iterator[tuple[int, int, list
 
 
 def _blocks_to_splices(
-    text: str, starts: Sequence[int], blocks: list[tuple[int, int, list[str]]], ended: bool
+    text: str, starts: Sequence[int], blocks: list[tuple[int, int, list[str]]], ends_in_newline: bool
 ) -> list[TextSplice]:
     """The blocks as changes to the text. Those that reach its end become one, which settles the last newline."""
-    splices = [
-        TextSplice(starts[first], starts[end], "".join(f"{line}\n" for line in new)) for first, end, new in blocks
-    ]
+    splices = [TextSplice(starts[first], starts[end], "\n".join([*new, ""])) for first, end, new in blocks]
     start = starts[-1]
     tail = list[str]()
     while splices and splices[-1].end == start:
@@ -335,4 +338,4 @@ def _blocks_to_splices(
         tail.insert(0, new)
     # The last newline before the tail is taken into it, since it may be missing, or have to go.
     new = ("\n" if start else "") + "".join(tail)
-    return [*splices, TextSplice(max(0, start - 1), len(text), new if ended else new.removesuffix("\n"))]
+    return [*splices, TextSplice(max(0, start - 1), len(text), new if ends_in_newline else new.removesuffix("\n"))]

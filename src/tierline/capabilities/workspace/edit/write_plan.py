@@ -11,6 +11,7 @@ from tierline.capabilities.workspace import disk, text_file
 from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary
 from tierline.capabilities.workspace.edit.patches import FilePatch, apply_hunks
 from tierline.capabilities.workspace.edit.read_tracking import FileReadTracker
+from tierline.capabilities.workspace.edit.replacements import replace_text
 from tierline.capabilities.workspace.folder_listing import explain_file_errors
 from tierline.core.errors import ToolError
 
@@ -33,44 +34,44 @@ def patch_paths(files: list[FilePatch]) -> Iterator[tuple[str, FileAccess]]:
 
 
 class FileWritePlan:
-    def __init__(self, boundary: WorkspaceBoundary, recall: FileReadTracker | None = None) -> None:
+    def __init__(self, boundary: WorkspaceBoundary, tracker: FileReadTracker | None = None) -> None:
         self._boundary = boundary
-        self._recall = recall
+        self._tracker = tracker
         self._writes: dict[Path, disk.FileWrite] = {}
         self._unseen: set[Path] = set()  # Files that hold changes of someone else's, which the model has not read.
 
     def write(self, path: str, content: str) -> None:
-        with self._at(path, "write") as real:
-            before = self._held(real)
+        with self._resolved(path, "write") as real:
+            before = self._content(real)
             data = content.encode()
             if before and text_file.is_text(before):
-                data = text_file.TextFile(before).rewritten(content)
+                data = text_file.TextFile(before).encode_like(content)
             if data != before:
                 self._require_seen(real)
             self._unseen.discard(real)
             self._set(real, data)
 
     def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
-        with self._at(path, "edit") as real:
-            self._set(real, text_file.replace_text(self._existing(real), old, new, everywhere=replace_all))
+        with self._resolved(path, "edit") as real:
+            self._set(real, replace_text(self._existing_content(real), old, new, everywhere=replace_all))
 
     def patch(self, files: list[FilePatch]) -> None:
         for file in files:
             if file.action == "either" and file.target is not None:
-                with self._at(file.target, "edit") as target:
-                    if self._held(target) is not None:
+                with self._resolved(file.target, "edit") as target:
+                    if self._content(target) is not None:
                         file = FilePatch("update", file.target, None, file.hunks, file.executable)
-            with self._at(file.path, "write" if file.action == "add" else "edit") as real:
+            with self._resolved(file.path, "write" if file.action == "add" else "edit") as real:
                 data = self._patched(real, file)
                 mode = self._mode(real, file)
-            if file.target is None or self._boundary.admit(file.target, "edit") == real:
+            if file.target is None or self._boundary.resolve(file.target, "edit") == real:
                 self._set(real, data, mode)
             else:
                 self._move(real, file, data, mode)
 
     def changes(self) -> list[FileChange]:
         return [
-            FileChange(self._boundary.name(real), _preview_text(write.before), _preview_text(write.after))
+            FileChange(self._boundary.relative_name(real), _preview_text(write.before), _preview_text(write.after))
             for real, write in self._changed().items()
         ]
 
@@ -81,19 +82,17 @@ class FileWritePlan:
             with explain_file_errors(self._boundary, error.real, "write"):
                 raise error.__cause__ or error from None
         for real, write in self._writes.items():
-            if self._recall and real not in self._unseen:
-                self._recall.note(real, write.after)
+            if self._tracker and real not in self._unseen:
+                self._tracker.mark_seen(real, write.after)
 
     def warning(self) -> str:
         """Of the files that hold more than the model knows."""
-        names = ", ".join(sorted(map(self._boundary.name, self._unseen)))
+        names = ", ".join(sorted(map(self._boundary.relative_name, self._unseen)))
         return f" Other changes were made to {names} since you read it, and are kept." if names else ""
 
     def summary(self) -> str:
-        def verb(write: disk.FileWrite) -> str:
-            return "added" if write.before is None else "deleted" if write.after is None else "changed"
-
-        return ", ".join(f"{verb(write)} {self._boundary.name(real)}" for real, write in self._changed().items())
+        changed = self._changed()
+        return ", ".join(f"{_change_verb(changed[real])} {self._boundary.relative_name(real)}" for real in changed)
 
     def size(self) -> int:
         return sum(len(write.after or b"") for write in self._writes.values())
@@ -101,17 +100,18 @@ class FileWritePlan:
     def _patched(self, real: Path, file: FilePatch) -> bytes | None:
         only_adds = all(kind == "+" for hunk in file.hunks for kind, _ in hunk.lines)
         if file.action == "add":
-            if self._held(real):
+            if self._content(real):
                 raise ToolError("it exists already. Update it, or use write_file to replace it.")
             if not only_adds:
                 raise ToolError("it is new, so each of its lines in the patch must start with +.")
             return apply_hunks(b"", file.hunks)
-        if file.action == "update" and self._held(real) is None and only_adds and [h.line for h in file.hunks] == [0]:
+        starts_at_top = [hunk.line for hunk in file.hunks] == [0]
+        if file.action == "update" and self._content(real) is None and only_adds and starts_at_top:
             return apply_hunks(b"", file.hunks)  # As diff -N writes a new file.
-        goes = file.action == "delete" or (file.target is not None and file.action != "copy")
-        if goes and (self._boundary.root / file.path).is_symlink():
+        is_removed = file.action == "delete" or (file.target is not None and file.action != "copy")
+        if is_removed and (self._boundary.root / file.path).is_symlink():
             raise ToolError(f"{file.path} is a link to it, and a patch cannot move or delete a link. Use a command.")
-        data = apply_hunks(self._existing(real), file.hunks) if file.hunks else self._existing(real)
+        data = apply_hunks(self._existing_content(real), file.hunks) if file.hunks else self._existing_content(real)
         if file.action != "delete":
             return data
         self._require_seen(real)
@@ -132,8 +132,8 @@ class FileWritePlan:
         return mode | readers if file.executable else mode & ~0o111
 
     def _move(self, source: Path, file: FilePatch, data: bytes | None, mode: int | None) -> None:
-        with self._at(file.target or "", "edit") as target:
-            if self._held(target) is not None:
+        with self._resolved(file.target or "", "edit") as target:
+            if self._content(target) is not None:
                 raise ToolError("it exists already. Choose another name, or delete it earlier in the patch.")
         self._set(target, data, mode)
         if source in self._unseen:
@@ -143,12 +143,12 @@ class FileWritePlan:
             self._set(source, None)
 
     @contextmanager
-    def _at(self, path: str, access: FileAccess) -> Iterator[Path]:
-        real = self._boundary.admit(path, access)
+    def _resolved(self, path: str, access: FileAccess) -> Iterator[Path]:
+        real = self._boundary.resolve(path, access)
         with explain_file_errors(self._boundary, real, access):
             yield real
 
-    def _held(self, real: Path) -> bytes | None:
+    def _content(self, real: Path) -> bytes | None:
         """What the file holds at this point of the plan."""
         if real not in self._writes:
             try:
@@ -156,12 +156,12 @@ class FileWritePlan:
             except FileNotFoundError:
                 data = None
             self._writes[real] = disk.FileWrite(data, data)
-            if self._recall and self._recall.outdated(real, data):
+            if self._tracker and self._tracker.is_outdated(real, data):
                 self._unseen.add(real)
         return self._writes[real].after
 
-    def _existing(self, real: Path) -> bytes:
-        if (data := self._held(real)) is None:
+    def _existing_content(self, real: Path) -> bytes:
+        if (data := self._content(real)) is None:
             raise FileNotFoundError(os.fspath(real))
         return data
 
@@ -178,6 +178,12 @@ class FileWritePlan:
             for real, write in self._writes.items()
             if write.before != write.after or (write.after is not None and write.mode is not None)
         }
+
+
+def _change_verb(write: disk.FileWrite) -> str:
+    if write.before is None:
+        return "added"
+    return "deleted" if write.after is None else "changed"
 
 
 def _preview_text(data: bytes | None) -> str | None:

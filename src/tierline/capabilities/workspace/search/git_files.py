@@ -27,15 +27,15 @@ def list_files(root: Path, start: Path) -> list[str]:
             if top in folder.parents and git.run(top, folder, "check-ignore", "--no-index", "."):
                 top = folder
         found = []
-        waiting = [(top, start)]
-        while waiting:
-            top, folder = waiting.pop()
+        pending = [(top, start)]
+        while pending:
+            top, folder = pending.pop()
             prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-            for name in (*git.listed(top, folder, "--others"), *git.tracked_but_ignored(top, folder)):
+            for name in (*git.ls_files(top, folder, "--others"), *git.tracked_but_ignored(top, folder)):
                 if not name.endswith("/"):
                     found.append(prefix + name)
                 elif folder / name != folder:  # A repository within, whose own rules apply.
-                    waiting.append((folder / name, folder / name))
+                    pending.append((folder / name, folder / name))
     return sorted(set(found))
 
 
@@ -50,14 +50,14 @@ class _IsolatedGit:
         (empty / "refs").mkdir()
         (empty / "HEAD").write_bytes(b"ref: refs/heads/main\n")
 
-    def listed(self, top: Path, folder: Path, *options: str, index: Path | None = None) -> list[str]:
+    def ls_files(self, top: Path, folder: Path, *options: str, index: Path | None = None) -> list[str]:
         return self.run(top, folder, "ls-files", "-z", "--exclude-standard", *options, index=index).split("\0")[:-1]
 
     def tracked_but_ignored(self, top: Path, folder: Path) -> list[str]:
         names = []
         if os.path.isfile(index := find_git_dir(top) / "index"):  # noqa: PTH113
             with suppress(ToolError):  # Some kinds of index cannot be read apart from their repository.
-                names = self.listed(top, folder, "--cached", "--ignored", index=index)
+                names = self.ls_files(top, folder, "--cached", "--ignored", index=index)
         # The index also names what has been deleted, or has become a folder, or now lies behind a link.
         return [name for name in names if _is_plain_file(folder / name)]
 

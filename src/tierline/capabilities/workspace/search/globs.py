@@ -25,25 +25,26 @@ def filter_by_glob(paths: list[str], pattern: str, within: str = "") -> list[str
         if ".." in (parts := alternative.split("/")) or alternative.startswith(("/", "~/")):
             raise ToolError(f"The glob {pattern!r:.200} leaves the workspace. Write it relative to the workspace.")
         parts = ["**", *parts] if len(parts) == 1 else [part for part in parts if part != "."]
-        parts = [*parts[:-1], "**", "*"] if not parts or parts[-1] in ("", "**") else parts
+        if not parts or parts[-1] in ("", "**"):
+            parts = [*parts[:-1], "**", "*"]
         *folders, name = parts
-        fits_name = _name_matcher(name or "*")
-        fits_folder = _folder_matcher(list(filter(None, folders)), within)
+        name_matches = _name_matcher(name or "*")
+        folder_matches = _folder_matcher(list(filter(None, folders)), within)
         for path in paths:
-            folder, _, own = path.rpartition("/")
-            if fits_name(own) and fits_folder(folder):
+            folder, _, basename = path.rpartition("/")
+            if name_matches(basename) and folder_matches(folder):
                 found.add(path)
     return [path for path in paths if (path in found) != pattern.startswith("!")]
 
 
 def _expand_braces(pattern: str) -> set[str]:
-    waiting = [pattern]
+    pending = [pattern]
     done = list[str]()
-    while waiting:
-        if len(waiting) + len(done) > MAX_ALTERNATIVES:
+    while pending:
+        if len(pending) + len(done) > MAX_ALTERNATIVES:
             raise ToolError(f"A glob may have {MAX_ALTERNATIVES} alternatives in braces. Use fewer.")
-        if braces := _BRACES.search(each := waiting.pop()):
-            waiting += [each[: braces.start()] + one.strip() + each[braces.end() :] for one in braces[1].split(",")]
+        if braces := _BRACES.search(each := pending.pop()):
+            pending += [each[: braces.start()] + one.strip() + each[braces.end() :] for one in braces[1].split(",")]
         else:
             done.append(each)
     return set(done)
@@ -58,7 +59,7 @@ def _folder_matcher(parts: list[str], within: str) -> Callable[[str], bool]:
     tests = [None if part == "**" else _name_matcher(part) for part in parts]
 
     @functools.cache
-    def fits(folder: str) -> bool:
+    def matches(folder: str) -> bool:
         names = folder.split("/") if folder else []
         reached = {0, within.count("/") + 1 if within else 0}  # How many names the parts so far can account for.
         for test in tests:
@@ -68,4 +69,4 @@ def _folder_matcher(parts: list[str], within: str) -> Callable[[str], bool]:
                 reached = set(range(min(reached), len(names) + 1))
         return len(names) in reached
 
-    return fits
+    return matches

@@ -22,35 +22,38 @@ _NEEDS_LINES = re.compile(r"\[\^|\\[AZzWDn]|\\s\\S|\\S\\s|\(\?[^:Pi]|\(\?i[^):]|
 
 
 def scan(request: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
-    decoding = runpy.run_path(request["decoding"])
-    decode = decoding["decode"]
-    legible = decoding["to_display_text"]
-    lines_of = decoding["split_lines"]
+    codec = runpy.run_path(request["decoding"])
+    decode = codec["decode"]
+    to_display_text = codec["to_display_text"]
+    split_lines = codec["split_lines"]
     search = re.compile(request["pattern"], re.MULTILINE | (re.IGNORECASE if request["ignore_case"] else 0)).search
-    at_once = not _NEEDS_LINES.search(request["pattern"])
-    room = request["room"]
+    can_prefilter = not _NEEDS_LINES.search(request["pattern"])
+    remaining = request["room"]
     for name in _until_deadline(request["names"], request["seconds"], request["file_seconds"]):
         if (data := _read_file(name, request["max_bytes"])) is None:
             report({"name": name})
-        elif (decoded := decode(data)) and (text := legible(decoded[2])) and (not at_once or search(text)):
-            matches = ((number, hit.start()) for number, hit in enumerate(map(search, lines_of(text))) if hit)
-            if hits := list(islice(matches, 1 if request["files_only"] else room)):
+            continue
+        decoded = decode(data)
+        text = to_display_text(decoded[2]) if decoded else ""
+        if text and (not can_prefilter or search(text)):
+            matches = ((number, hit.start()) for number, hit in enumerate(map(search, split_lines(text))) if hit)
+            if hits := list(islice(matches, 1 if request["files_only"] else remaining)):
                 report({"name": name, "hits": hits})
-                if (room := room - len(hits)) <= 0:
+                if (remaining := remaining - len(hits)) <= 0:
                     return
 
 
 def _until_deadline(names: list[str], seconds: float, file_seconds: float) -> Iterator[str]:
     """The names, until the search or one file has taken too long. Then the process ends."""
     deadline = time.monotonic() + seconds
-    wound = float("-inf")
+    timer_set_at = float("-inf")
     for name in names:
         if (now := time.monotonic()) > deadline:
             sys.exit(1)
-        if now - wound > file_seconds / 10:
+        if now - timer_set_at > file_seconds / 10:
             # This timer works while a match holds the interpreter, and also when whoever started us has been killed.
             faulthandler.dump_traceback_later(file_seconds, exit=True)
-            wound = now
+            timer_set_at = now
         yield name
 
 

@@ -79,7 +79,8 @@ class WorkspaceSearchTools:
         entries, finished = await self._scan(request, names)
         if problem := next((entry["error"] for entry in entries if "error" in entry), None):
             raise ToolError(f"The pattern is not a regex as Python writes them: {problem}. Escape ( [ . with \\.")
-        lines = await run_in_thread(lambda: self._report(entries, min(max(context, 0), MAX_CONTEXT), files_only))
+        context = min(max(context, 0), MAX_CONTEXT)
+        lines = await run_in_thread(lambda: self._format_matches(entries, context, files_only))
         if not finished:
             slow = "The search took too long, and was stopped. Use a simpler pattern or a narrower path."
             if not lines:
@@ -89,39 +90,43 @@ class WorkspaceSearchTools:
 
     def names(self, path: str, pattern: str) -> list[str]:
         boundary = self._boundary
-        starts = boundary.starts(path)
+        starts = boundary.search_roots(path)
         names = []
         for start in starts:
             with explain_file_errors(boundary, start, "search"):
                 start.stat()
-                names += git_files.list_files(boundary.root, start) if start.is_dir() else [boundary.name(start)]
+                if start.is_dir():
+                    names += git_files.list_files(boundary.root, start)
+                else:
+                    names.append(boundary.relative_name(start))
         if pattern := pattern.strip().removeprefix(f"{boundary.root.as_posix()}/"):
-            within = boundary.name(starts[0]) if len(starts) == 1 and starts[0] != boundary.root else ""
+            within = boundary.relative_name(starts[0]) if len(starts) == 1 and starts[0] != boundary.root else ""
             names = globs.filter_by_glob(names, pattern, within)
-        return boundary.sifted(names)
+        return boundary.filter_visible(names)
 
     async def _scan(self, request: dict[str, Any], names: list[str]) -> tuple[list[dict[str, Any]], bool]:
         """What the scanners found, in the order of `names`, and whether they all came to an end in time."""
         count = min(os.cpu_count() or 1, 8, len(names) // FILES_PER_PROCESS + 1)
-        shares = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
+        batches = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
         processes: list[subprocess.Popen[bytes]] = []
         exchanges = []
         try:
-            for share in shares:  # Each gets its thread at once, which closes its pipes however this call ends.
-                processes.append(process := self._scanner())
-                exchanges.append(spawn_thread(functools.partial(_run_scanner, process, {**request, "names": share})))
+            for batch in batches:  # Each gets its thread at once, which closes its pipes however this call ends.
+                process = self._start_scanner()
+                processes.append(process)
+                exchanges.append(spawn_thread(functools.partial(_run_scanner, process, {**request, "names": batch})))
             outputs = await asyncio.gather(*map(asyncio.wrap_future, exchanges))
         finally:
             for process in processes:
                 process.kill()
         return [entry for entries in outputs for entry in entries], not any(each.returncode for each in processes)
 
-    def _scanner(self) -> subprocess.Popen[bytes]:
+    def _start_scanner(self) -> subprocess.Popen[bytes]:
         pipe = subprocess.PIPE
         root = self._boundary.root
         return subprocess.Popen(_SCANNER_COMMAND, cwd=root, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
-    def _report(self, entries: list[dict[str, Any]], context: int, files_only: bool) -> list[str]:
+    def _format_matches(self, entries: list[dict[str, Any]], context: int, files_only: bool) -> list[str]:
         root = self._boundary.root
         visible = (entry for entry in entries if self._boundary.shows(root / entry["name"]))
         lines = list[str]()
@@ -133,8 +138,9 @@ class WorkspaceSearchTools:
                 large.append(entry["name"])
                 continue
             for line, is_match in [(entry["name"], True)] if files_only else self._excerpts(entry, context):
-                matches = matches + is_match
-                size = size + len(line) + 1
+                if is_match:
+                    matches += 1
+                size += len(line) + 1
                 if matches > MAX_RESULTS or size > MAX_OUTPUT:
                     return [*lines, "[There are more. Give a narrower pattern, path or glob, or set files_only.]"]
                 lines.append(line)
