@@ -138,7 +138,7 @@ async def test_a_slow_server_keeps_the_latest_protocol():
     await offered([server])
 
     (client,) = server._router.pool._clients.values()
-    assert (await client.calls.connection.link()).modern
+    assert (await client.calls.connection.session()).is_modern
 
 
 async def test_the_stream_of_changes_is_opened_again_and_what_it_missed_is_read():
