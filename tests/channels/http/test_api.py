@@ -12,7 +12,9 @@ from tests.support.http_service import bearer, identify, serving_http
 from tests.support.shop import Stall, until
 from tierline import Agent, Hub, Memory, Policy, add_flowgram
 from tierline.channels.http import middleware
+from tierline.channels.http.schemas import QuestionBody
 from tierline.channels.hub import auth
+from tierline.core.results import Question
 from tierline.testing import Scripted, call
 
 pytestmark = pytest.mark.slow
@@ -74,6 +76,46 @@ async def test_a_dropped_stream_stops_nothing_and_goes_on_from_its_last_event(tm
 
     assert ([event["seq"] for event in seen], stall.runs) == ([e.seq for e in await agent.session("s").events()], 1)
     assert seen[-1]["output"] == "Done."
+
+
+async def test_a_stream_with_the_view_has_the_same_events_and_what_each_changes(waiting):
+    answer = {"approve": True, "arguments": {"sku": "A-17", "units": 2}}
+    await waiting.post("/v1/sessions/private/questions/q1", answer, by="manager")
+    await waiting.settled("private")
+
+    events = [event async for event in waiting.stream("private", "?view=true")]
+    changes = [change for event in events for change in event.pop("changes")]
+
+    assert events == [event async for event in waiting.stream("private")]
+    assert [f"{change['type']} {change['what']}" for change in changes] == [
+        *("message queued", "run started", "message completed", "message started", "message completed"),
+        *("tool_call requested", "question opened", "run finished", "question closed", "tool_call edited"),
+        *("run started", "tool_call started", "tool_call finished", "message started", "message completed"),
+        "run finished",
+    ]
+    assert (changes[6]["title"], changes[6]["blocks"]) == ("Approve order?", [changes[5]["id"]])
+    assert changes[8]["outcome"] == "Approved by manager, with other arguments."
+    assert changes[-2]["text"] == "Ordered three."
+
+
+async def test_a_view_that_is_resumed_at_any_event_goes_on_with_the_same_changes(waiting):
+    await waiting.post("/v1/sessions/private/questions/q1", {"approve": True}, by="manager")
+    await waiting.settled("private")
+    whole = [event async for event in waiting.stream("private", "?view=true")]
+
+    for seq in range(1, len(whole)):
+        rest = waiting.stream("private", "?view=true", headers={"Last-Event-ID": str(seq)})
+        assert [event async for event in rest] == whole[seq:]
+
+
+async def test_another_user_gets_no_view(waiting):
+    assert (await waiting.get("/v1/sessions/private/events?view=true&after=3", by="other"))[0] == 404
+
+
+def test_the_schema_of_a_question_has_all_its_fields():
+    described = {field.alias or name for name, field in QuestionBody.model_fields.items()}
+
+    assert described == set(Question.__struct_fields__)
 
 
 async def test_a_post_that_is_retried_with_its_key_starts_one_session_and_one_run(service):
@@ -235,7 +277,8 @@ async def test_only_true_approves(waiting, shop):
     assert shop.orders == []
 
 
-async def test_a_stream_ends_when_its_token_is_revoked(buyer, monkeypatch):
+@pytest.mark.parametrize("query", ["", "?view=true"])
+async def test_a_stream_ends_when_its_token_is_revoked(buyer, monkeypatch, query):
     monkeypatch.setattr(auth, "RECHECK_SECONDS", 0)
     revoked = []
 
@@ -245,7 +288,7 @@ async def test_a_stream_ends_when_its_token_is_revoked(buyer, monkeypatch):
     async with serving_http(buyer, access) as service:
         await service.post("/v1/sessions/s/messages", {"text": "Go"})
         seen = []
-        async for event in service.stream("s"):
+        async for event in service.stream("s", query):
             seen.append(event.get("status"))
             if event.get("status") == "waiting":
                 revoked.append("token-of-clerk")

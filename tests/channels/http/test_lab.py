@@ -139,10 +139,10 @@ async def test_a_reply_streams_and_a_reload_in_mid_run_loses_and_repeats_nothing
     await expect(lab.chat.locator("> *")).to_have_text(said)
 
 
-async def test_a_broken_stream_goes_on_from_its_last_event(lab):
-    streams = []
+def breakable(streams):
+    """Wraps an app, and lists each event stream with its Last-Event-ID and the task that serves it."""
 
-    def breakable(app):
+    def wrap(app):
         async def serve(scope, receive, send):
             work = asyncio.create_task(app(scope, receive, send))
             if scope.get("path", "").endswith("/events"):
@@ -151,7 +151,24 @@ async def test_a_broken_stream_goes_on_from_its_last_event(lab):
 
         return serve
 
-    await lab.open(agent(call("stall"), "Done.", tools=[(stall := Stall()).tool]), wrap=breakable)
+    return wrap
+
+
+async def test_a_stream_that_breaks_in_mid_reply_ends_with_the_whole_text_once(lab):
+    streams = []
+    await lab.open(agent(model=(model := Hesitant())), wrap=breakable(streams))
+    await lab.send("How many?")
+    await expect(lab.chat.locator("strong")).to_have_text("seven")
+    streams[0][1].cancel()
+    await until(lambda: len(streams) == 2)
+    model.go_on.set()
+
+    await expect(lab.chat.locator(".prose")).to_have_text(["There are seven on hand."])
+
+
+async def test_a_broken_stream_goes_on_from_its_last_event(lab):
+    streams = []
+    await lab.open(agent(call("stall"), "Done.", tools=[(stall := Stall()).tool]), wrap=breakable(streams))
     await lab.send("Go")
     await expect(lab.rows).to_have_count(3)
     streams[0][1].cancel()
@@ -189,7 +206,7 @@ async def test_an_approval_runs_with_the_edited_arguments_and_leaves_the_others_
 
     await lab.reaches("completed")
     assert made == [("A-17", 5, 2**63 - 1, "one\r\ntwo\u202e")]
-    await expect(lab.chat).to_contain_text("root approved order with other arguments.")
+    await expect(lab.chat).to_contain_text("Approve order? Approved by root, with other arguments.")
 
 
 async def test_a_user_can_deny_with_a_reason_but_not_approve(lab, shop):

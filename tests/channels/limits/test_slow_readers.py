@@ -13,6 +13,7 @@ from tests.support.http_service import CALLERS, bearer, serving_http, token
 from tests.support.shop import until
 from tierline import Agent, Hub
 from tierline.channels.http import middleware
+from tierline.channels.http.view_changes import ViewChangeEncoder
 from tierline.channels.hub.journal_reader import PAGE_BYTES
 from tierline.channels.limits import asgi, memory_quota
 from tierline.channels.limits.memory_quota import FREE_BYTES, MemoryClaim, MemoryQuota, MemoryQuotaError
@@ -55,11 +56,11 @@ def stall(service):
         yield stall
 
 
-def use_of(service):
+def quota_of(service):
     app = service.app.middleware_stack
     while not isinstance(app, middleware.AccessMiddleware):
         app = app.app
-    return app._uses["clerk"]
+    return app._quotas["clerk"]
 
 
 async def read_all(service, by="clerk"):
@@ -73,10 +74,11 @@ async def read_all(service, by="clerk"):
     ("path", "body"),
     [
         ("/v1/sessions/s/events?until=never", None),
+        ("/v1/sessions/s/events?until=never&view=true", None),
         ("/ag-ui", {"threadId": "s", "runId": "r", "messages": []}),
         ("/a2a/agent", A2A_TASK),
     ],
-    ids=["rest", "ag-ui", "a2a"],
+    ids=["rest", "view", "ag-ui", "a2a"],
 )
 async def test_stalled_readers_wait_for_room_and_another_user_does_not(service, stall, monkeypatch, path, body):
     monkeypatch.setattr(asgi, "CROWDED_STALL_SECONDS", 60)
@@ -85,7 +87,7 @@ async def test_stalled_readers_wait_for_room_and_another_user_does_not(service, 
     try:
         for _ in range(20):
             stall(path, body)
-        await until(lambda: use_of(service).memory.waiting == 19)
+        await until(lambda: quota_of(service).memory.waiting == 19)
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -99,10 +101,10 @@ async def test_a_stalled_reader_gives_way_to_one_that_reads(service, stall, monk
     monkeypatch.setattr(asgi, "CROWDED_STALL_SECONDS", 0.5)
     await service.get("/v1/me")
     stall("/v1/sessions/s/events?until=never")
-    await until(lambda: use_of(service).memory._held)
+    await until(lambda: quota_of(service).memory._held)
 
     assert await read_all(service) == [event.seq for event in await service.hub.events(CLERK, "s")]
-    await until(lambda: not use_of(service).open)
+    await until(lambda: not quota_of(service).open)
 
 
 @pytest.mark.slow
@@ -111,9 +113,9 @@ async def test_a_reader_that_takes_nothing_for_long_is_dropped(service, stall, m
     monkeypatch.setattr(asgi, "STALL_SECONDS", 0.5)
     await service.get("/v1/me")
     stall("/v1/sessions/s/events?until=never")
-    await until(lambda: use_of(service).open)
+    await until(lambda: quota_of(service).open)
 
-    await until(lambda: not use_of(service).open)
+    await until(lambda: not quota_of(service).open)
 
     assert not service.hub._followers
 
@@ -125,7 +127,7 @@ async def test_a_large_reply_is_refused_while_others_are_unread(service, stall):
     await service.post("/v1/sessions/t/messages", {"text": "Go", "agent": "talker"})
     _ = [event async for event in service.hub.follow(CLERK, "t")]
     stall("/v1/sessions/t")
-    await until(lambda: use_of(service).memory.unsent)
+    await until(lambda: quota_of(service).memory.unsent)
 
     statuses = [(await service.get("/v1/sessions/t", by=name))[0] for name in ("clerk", "root")]
 
@@ -142,6 +144,20 @@ async def test_a_long_session_comes_in_pages_with_each_event_once(tmp_path):
 
         assert [event for batch in batches for event in batch] == await hub.events(CLERK, "s")
         assert max(sum(len(getattr(event, "text", "")) for event in batch) for batch in batches) <= PAGE_BYTES
+
+
+async def test_a_view_is_charged_for_a_message_until_the_model_has_it(service):
+    async def held_at(seq):
+        claim = MemoryClaim(MemoryQuota(1 << 30))
+        view = ViewChangeEncoder(await service.hub.reader(CLERK, "s", claim))
+        await view.skip_to(seq)
+        await view.claim_memory()
+        return sum(claim.quota._held.values())
+
+    seqs = {event.type: event.seq for event in await service.hub.events(CLERK, "s")}
+
+    assert await held_at(seqs["input.received"]) >= len(LARGE)
+    assert await held_at(seqs["input.delivered"]) == 0
 
 
 async def test_the_oldest_claim_never_waits_and_the_next_gets_what_it_frees():

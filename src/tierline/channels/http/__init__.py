@@ -45,8 +45,9 @@ def http_app(
 
     hub = hub if isinstance(hub, Hub) else Hub(hub)
     if not callable(access):
-        access = (tokens := TokenAuthenticator(access, hub)).identify
-        tokens.announce(None)
+        authenticator = TokenAuthenticator(access, hub)
+        authenticator.announce(None)
+        access = authenticator.identify
     return build_app(hub, HTTPAccessSettings(access, hosts, origins, requests_per_minute))
 
 
@@ -66,8 +67,9 @@ def serve_http(
     from tierline.channels.http.server import run_server
 
     hub = hub if isinstance(hub, Hub) else Hub(hub)
-    tokens = None
+    authenticator = None
     if not callable(access):
-        access = (tokens := TokenAuthenticator(access, hub)).identify
+        authenticator = TokenAuthenticator(access, hub)
+        access = authenticator.identify
     app = http_app(hub, access, hosts=hosts, origins=origins, requests_per_minute=requests_per_minute)
-    run_server(app, hub, host, port, tokens)
+    run_server(app, hub, host, port, authenticator)

@@ -23,7 +23,7 @@ ERROR_STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, S
 ERROR_RESPONSE_SCHEMA = {"content": {"application/json": {"schema": schemas.ErrorBody.model_json_schema()}}}
 
 
-def build_app(hub: Hub, rules: HTTPAccessSettings) -> FastAPI:
+def build_app(hub: Hub, settings: HTTPAccessSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with hub:
@@ -47,10 +47,11 @@ def build_app(hub: Hub, rules: HTTPAccessSettings) -> FastAPI:
     app.include_router(lab.router)
     app.include_router(a2a.build_router())
     app.include_router(flowgram.build_router(hub))
-    app.add_middleware(AccessMiddleware, hub, rules)
-    if rules.origins:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        app.add_middleware(CORSMiddleware, rules.origins, **everything)  # type: ignore[arg-type]
+    app.add_middleware(AccessMiddleware, hub, settings)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware, settings.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
+        )
     return app
 
 
@@ -61,7 +62,7 @@ async def health() -> dict[str, str]:
 
 class _BearerSecuredApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """The token is the gate's business, so no route declares it."""
+        """The middleware checks the token, so no route declares it."""
         schema = super().openapi()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
@@ -74,10 +75,9 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         if isinstance(error.body, bytes) and "json" not in request.headers.get("content-type", ""):
             return error_response(415, "Send the body as JSON, with `Content-Type: application/json`.")
-        faults = (f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}." for fault in error.errors()[:10])
-        return error_response(422, " ".join(faults))
+        problems = (f"{'.'.join(map(str, one['loc'])):.200}: {one['msg']}." for one in error.errors()[:10])
+        return error_response(422, " ".join(problems))
     if isinstance(error, MemoryQuotaError):
         return error_response(429, str(error), {"Retry-After": "1"})
-    return error_response(
-        next((status for kind, status in ERROR_STATUSES.items() if isinstance(error, kind)), 503), str(error)
-    )
+    status = next((status for kind, status in ERROR_STATUSES.items() if isinstance(error, kind)), 503)
+    return error_response(status, str(error))

@@ -46,19 +46,19 @@ class HTTPAccessSettings:
 
 @dataclass
 class _CallerQuota:
-    left: float
-    at: float
+    requests_left: float
+    refilled_at: float
     memory: MemoryQuota
     open: int = 0
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, hub: Hub, rules: HTTPAccessSettings) -> None:
+    def __init__(self, app: ASGIApp, hub: Hub, settings: HTTPAccessSettings) -> None:
         self._app = app
         self._hub = hub
-        self._rules = rules
-        self._uses: dict[str, _CallerQuota] = {}
-        self._tidied = time.monotonic()
+        self._settings = settings
+        self._quotas: dict[str, _CallerQuota] = {}
+        self._pruned_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,35 +73,37 @@ class AccessMiddleware:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        reads = scope["method"] in ("GET", "HEAD")
-        if not (reads and path == "/healthz"):  # A load balancer asks under any name.
+        is_read = scope["method"] in ("GET", "HEAD")
+        if not (is_read and path == "/healthz"):  # A load balancer asks under any name.
             self._check_site(headers)
-        if reads and (path in ("/healthz", "/") or path.startswith("/lab/")):
+        if is_read and (path in ("/healthz", "/") or path.startswith("/lab/")):
             await self._app(scope, receive, send)
             return
         caller = await self._identify(headers)
-        use = self._count(caller)
-        claim = MemoryClaim(use.memory)
-        state = {"hub": self._hub, "caller": caller, "claim": claim, "still": partial(self._still, headers, caller)}
+        quota = self._charge_request(caller)
+        claim = MemoryClaim(quota.memory)
+        token_check = partial(self._is_token_valid, headers, caller)
+        state = {"hub": self._hub, "caller": caller, "claim": claim, "still": token_check}
         try:
             async with enforce_request_limits(scope, receive, send, claim, MAX_BODY) as (body, reply):
                 await self._app({**scope, "state": scope.get("state", {}) | state}, body, reply)
         finally:
-            use.open -= 1
+            quota.open -= 1
 
     def _check_site(self, headers: Headers) -> None:
         """Against DNS rebinding, and against other sites' pages."""
         host = headers.get("host", "").lower()
         origin = headers.get("origin", "").lower()
-        if (name := _hostname(host)) not in ("localhost", *self._rules.hosts) and not _is_ip_address(name):
+        if (name := _hostname(host)) not in ("localhost", *self._settings.hosts) and not _is_ip_address(name):
             raise RequestRefusedError(421, f"This server is not {name!r:.80}. If it is, start it with --allow-host.")
-        if origin and origin not in (f"http://{host}", f"https://{host}", *self._rules.origins):
+        if origin and origin not in (f"http://{host}", f"https://{host}", *self._settings.origins):
             raise RequestRefusedError(403, f"Pages of {origin!r:.80} may not call this server. See --allow-origin.")
 
     async def _identify(self, headers: Headers) -> Caller:
         scheme, _, token = headers.get("authorization", "").partition(" ")
+        token = token.strip()
         try:
-            caller = await self._rules.identify(token.strip()) if scheme.lower() == "bearer" and token.strip() else None
+            caller = await self._settings.identify(token) if scheme.lower() == "bearer" and token else None
         except TierlineError as error:
             raise RequestRefusedError(503, str(error)) from None
         if not isinstance(caller, Caller):
@@ -109,42 +111,42 @@ class AccessMiddleware:
             raise RequestRefusedError(401, message, {"WWW-Authenticate": "Bearer"})
         return caller
 
-    async def _still(self, headers: Headers, caller: Caller) -> bool:
+    async def _is_token_valid(self, headers: Headers, caller: Caller) -> bool:
         """Whether the token that opened a stream still stands for the same caller."""
         try:
             return await self._identify(headers) == caller
         except RequestRefusedError:
             return False
 
-    def _count(self, caller: Caller) -> _CallerQuota:
+    def _charge_request(self, caller: Caller) -> _CallerQuota:
         now = time.monotonic()
-        share = ADMIN_LIMIT_FACTOR if "admin" in caller.roles else 1
-        rate = self._rules.per_minute * share
-        if now - self._tidied > 60:
-            self._uses = {name: use for name, use in self._uses.items() if use.open or now - use.at < 60}
-            self._tidied = now
-        use = self._uses.setdefault(caller.name, _CallerQuota(rate, now, MemoryQuota(QUOTA_BYTES * share)))
-        use.left = min(rate, use.left + (now - use.at) * rate / 60)
-        use.at = now
-        if use.left < 1:
-            wait = str(math.ceil((1 - use.left) * 60 / rate))
+        factor = ADMIN_LIMIT_FACTOR if "admin" in caller.roles else 1
+        rate = self._settings.per_minute * factor
+        if now - self._pruned_at > 60:
+            self._quotas = {name: one for name, one in self._quotas.items() if one.open or now - one.refilled_at < 60}
+            self._pruned_at = now
+        quota = self._quotas.setdefault(caller.name, _CallerQuota(rate, now, MemoryQuota(QUOTA_BYTES * factor)))
+        quota.requests_left = min(rate, quota.requests_left + (now - quota.refilled_at) * rate / 60)
+        quota.refilled_at = now
+        if quota.requests_left < 1:
+            wait = str(math.ceil((1 - quota.requests_left) * 60 / rate))
             raise RequestRefusedError(
                 429, f"You may make {rate:,} requests a minute. Wait {wait} s.", {"Retry-After": wait}
             )
-        if use.open >= MAX_OPEN * share:
+        if quota.open >= MAX_OPEN * factor:
             raise RequestRefusedError(
-                429, f"You have {use.open:,} requests open. Close some streams.", {"Retry-After": "1"}
+                429, f"You have {quota.open:,} requests open. Close some streams.", {"Retry-After": "1"}
             )
-        use.left -= 1
-        use.open += 1
-        return use
+        quota.requests_left -= 1
+        quota.open += 1
+        return quota
 
 
 async def _send_with_default_headers(send: Send, message: Message) -> None:
     if message["type"] == "http.response.start":
-        usual = {b"x-content-type-options": b"nosniff", b"cache-control": b"no-store"}
+        defaults = {b"x-content-type-options": b"nosniff", b"cache-control": b"no-store"}
         own = list(message.get("headers", ()))
-        message["headers"] = own + [pair for pair in usual.items() if pair[0] not in dict(own)]
+        message["headers"] = own + [pair for pair in defaults.items() if pair[0] not in dict(own)]
     await send(message)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
+import msgspec
+from fastapi import Response
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from tierline.core.limits import MAX_FILES
@@ -15,8 +17,13 @@ PositiveInteger = Annotated[int, Strict(), Field(ge=1, le=MAX_SEQ)]
 PositiveNumber = Annotated[float, Strict(), Field(gt=0, le=1e15)]
 
 
+def json_response(value: object, status: int = 200) -> Response:
+    """The response models only describe such a reply. They do not rebuild it, so it is what `run --json` prints."""
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
 def limit_validation_errors(body: Any, validate: Callable[[Any], Any]) -> Any:
-    """Finding a fault is cheap. FastAPI then describes each one, which is not."""
+    """Finding an error is cheap. FastAPI then describes each one, which is not."""
     try:
         return validate(body)
     except ValidationError as error:
@@ -30,7 +37,7 @@ class StrictRequestBody(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _with_few_faults(cls, body: Any, validate: Callable[[Any], Any]) -> Any:
+    def _limit_errors(cls, body: Any, validate: Callable[[Any], Any]) -> Any:
         return limit_validation_errors(body, validate)
 
 
@@ -83,6 +90,8 @@ class QuestionBody(BaseModel):
     form: dict[str, Any] | None = Field(None, alias="schema")
     expires: datetime | None = None
     roles: list[str] = []
+    defaults: dict[str, Any] | None = Field(None, description="What the call runs with besides its arguments.")
+    by_rule: bool = Field(False, description="Whether a rule singled out this call.")
 
 
 class SessionBody(BaseModel):
@@ -125,6 +134,8 @@ class OpenQuestionBody(QuestionBody):
     agent: str
     owner: str | None
     goal: str
+    title: str
+    is_call_approval: bool = Field(description="Whether its call has not started, so that the arguments can be edited.")
 
 
 class QuestionListBody(BaseModel):

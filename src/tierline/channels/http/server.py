@@ -16,21 +16,23 @@ from tierline.channels.hub import Hub
 from tierline.channels.limits.asgi import dropped_reply_log_filter
 from tierline.foundation.system.hosts import is_loopback
 
-SHUTDOWN_GRACE_SECONDS = 3  # Seconds that requests get once the runs have drained.
+SHUTDOWN_GRACE_SECONDS = 3  # What requests get once the runs have drained.
 
 
-def run_server(app: ASGIApp, hub: Hub, host: str, port: int, tokens: TokenAuthenticator | None) -> None:
+def run_server(app: ASGIApp, hub: Hub, host: str, port: int, authenticator: TokenAuthenticator | None) -> None:
     with bind_server_socket(host, port) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        url_host = f"[{host}]" if ":" in host else host
+        url = f"http://{url_host}:{listener.getsockname()[1]}"
         print(f"Serving {', '.join(hub.agents)} at {url}", file=sys.stderr, flush=True)
-        if tokens:
-            tokens.announce(url)
+        if authenticator:
+            authenticator.announce(url)
         if not is_loopback(host):
             print("This is plain HTTP. Put a proxy with TLS in front, or tokens can be read.", file=sys.stderr)
         with ExitStack() as stack, suppress(KeyboardInterrupt):
             # Uvicorn raises the signal again once it has drained. Left to kill, it would skip the exit handlers.
             if threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+                previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+                stack.callback(signal.signal, signal.SIGTERM, previous)
             DrainingServer(app, hub).run([listener])
 
 

@@ -7,15 +7,14 @@ import msgspec
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tierline.channels.http.view_changes import ViewChangeEncoder
 from tierline.channels.hub.auth import EventBatches, TokenCheck, while_authorized
 from tierline.channels.limits.asgi import SEND_CHUNK_BYTES
 from tierline.core.errors import TierlineError
 from tierline.core.events import Event
 
 _FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
-EVENT_STREAM_SCHEMA = {
-    "content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}
-}  # For OpenAPI.
+EVENT_STREAM_SCHEMA = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}
 
 
 class EventStreamResponse(StreamingResponse):
@@ -30,12 +29,16 @@ class EventStreamResponse(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def stream_frames(batches: EventBatches, still: TokenCheck) -> AsyncGenerator[bytes, None]:
-    async with aclosing(while_authorized(batches, still)) as allowed:
+async def stream_frames(
+    batches: EventBatches, is_token_valid: TokenCheck, view: ViewChangeEncoder | None
+) -> AsyncGenerator[bytes, None]:
+    async with aclosing(while_authorized(batches, is_token_valid)) as authorized:
         try:
-            async for batch in allowed:
-                for piece in split_into_chunks(_encode_batch(batch)):
-                    yield piece
+            async for batch in authorized:
+                if view:
+                    await view.claim_memory()
+                for chunk in split_into_chunks(_encode_batch(batch, view)):
+                    yield chunk
         except TierlineError as error:
             yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
 
@@ -48,13 +51,16 @@ def split_into_chunks(frames: bytes) -> Iterator[bytes]:
         yield frames[start : start + SEND_CHUNK_BYTES]
 
 
-def _encode_batch(batch: list[Event]) -> bytes:
+def _encode_batch(batch: list[Event], view: ViewChangeEncoder | None) -> bytes:
     """Empties the batch, so that a slow reader holds its events only once."""
-    encoded = b"".join(map(_encode_frame, batch))
+    encoded = b"".join(_encode_frame(event, view) for event in batch)
     batch.clear()
     return encoded
 
 
-def _encode_frame(event: Event) -> bytes:
+def _encode_frame(event: Event, view: ViewChangeEncoder | None) -> bytes:
+    data = event.to_dict()
+    if view:
+        data["changes"] = view.encode(event)  # In the event's own frame, so that a client has both or neither.
     id = b"id: %d\n" % event.seq if event.seq else b""
-    return b"%bevent: %b\ndata: %b\n\n" % (id, event.type.encode(), msgspec.json.encode(event.to_dict()))
+    return b"%bevent: %b\ndata: %b\n\n" % (id, event.type.encode(), msgspec.json.encode(data))

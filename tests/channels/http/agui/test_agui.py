@@ -219,7 +219,7 @@ async def test_a_clerk_cannot_approve_and_gets_the_outcome_once_the_manager_has(
         await service.settled("t")
         late = await web.resume(False)
 
-    assert late.warnings == ["Question q1 was already answered by manager."]
+    assert late.warnings == ["Question q1 was already closed. Approved by manager."]
     assert (late.said[-2:], shop.orders) == ([("tool", "ordered 3 of A-17"), ("assistant", "Done.")], [("A-17", 3)])
 
 

@@ -22,12 +22,14 @@ def file(tmp_path):
 
 async def test_with_nothing_configured_a_token_is_made_and_no_other_gets_in():
     access = TokenAuthenticator(None)
-    assert "admin" in (await access.identify(access.made)).roles
-    assert [await access.identify(token) for token in ("", "None", TokenAuthenticator(None).made)] == [None] * 3
+    assert "admin" in (await access.identify(access.generated_token)).roles
+    assert [await access.identify(token) for token in ("", "None", TokenAuthenticator(None).generated_token)] == [
+        None
+    ] * 3
 
 
 async def test_a_token_that_was_made_stays_out_of_the_journal():
-    made, agent = TokenAuthenticator(None).made, Agent(Scripted("No."), store=":memory:")
+    made, agent = TokenAuthenticator(None).generated_token, Agent(Scripted("No."), store=":memory:")
     await agent.run(f"Is it http://localhost:8000/#token={made}?", session="s")
     assert made not in str(await agent.session("s").events())
 
@@ -36,7 +38,7 @@ async def test_a_file_as_people_save_it_gives_its_callers_and_a_change_counts_at
     text = f'# Ours\n\n[[token]]\nname = "clerk"\nroles = ["User", "Finance"]\nsha256 = "{HASH.upper()}"\n'
     file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     access = TokenAuthenticator(file)
-    assert (access.made, await access.identify(HASH)) == (None, None)
+    assert (access.generated_token, await access.identify(HASH)) == (None, None)
     assert await access.identify("opensesame") == Caller("clerk", ["user", "finance"])
 
     for text, expected in [("", None), (CLERK, Caller("clerk")), (CLERK + "[[", None)]:
@@ -92,7 +94,7 @@ async def test_only_a_current_token_of_the_issuer_for_this_audience_gets_in(prov
     ]
     assert [await access.identify(token) for token in wrong] == [None] * len(wrong)
     assert await access.identify(provider.token(realm={"roles": ["Approver"]})) == Caller("clerk", ["user", "approver"])
-    assert (provider.fetches, access.made) == (1, None)
+    assert (provider.fetches, access.generated_token) == (1, None)
 
 
 async def test_an_address_is_a_name_only_once_it_is_verified(provider, file):

@@ -137,7 +137,7 @@ def test_an_open_issuer_is_refused_until_the_line_in_the_error_is_added(access, 
     with pytest.raises(UsageError, match="Anyone can get a token") as refused:
         access(url, idle)
 
-    assert access(url, re.search(r"add: (.*[\]}])", str(refused.value))[1]).made is None
+    assert access(url, re.search(r"add: (.*[\]}])", str(refused.value))[1]).generated_token is None
 
 
 @pytest.mark.parametrize("tenant", ["common", "organizations", "consumers"])
@@ -155,7 +155,7 @@ def test_an_entra_address_for_many_tenants_is_refused(access, tenant):
     ],
 )
 def test_one_organizations_issuer_needs_no_requirement(access, url):
-    assert access(url).made is None
+    assert access(url).generated_token is None
 
 
 @pytest.mark.slow

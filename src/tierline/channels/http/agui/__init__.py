@@ -28,5 +28,5 @@ async def run_agent(
     request: Request, hub: CurrentHub, caller: CurrentCaller, agent: str, body: AGUIRunInput
 ) -> EventStreamResponse:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
-    exchange = await AGUIRequestHandler.open(hub, caller, hub.served(agent).name, body, request.state.claim)
-    return EventStreamResponse(exchange.frames(request.state.still))
+    handler = await AGUIRequestHandler.open(hub, caller, hub.served(agent).name, body, request.state.claim)
+    return EventStreamResponse(handler.frames(request.state.still))

@@ -26,62 +26,65 @@ class TokenAuthenticator:
         if hub:
             _check_outside_workspaces(self.path, hub)
             hub.runner.roles_for = hub.runner.roles_for or self.roles_for
-        self._problem: UsageError | None = None
-        self._stamp = self._changed()
-        self._issuer: OIDCVerifier | None = None
-        self._use(read_access_file(self.path) if file or self._stamp else AccessFile())
-        own = os.environ.get("TIERLINE_TOKEN", "").strip()
-        if not (own.isascii() and own.isprintable()):
+        self._file_error: UsageError | None = None
+        self._stamp = self._file_stamp()
+        self._oidc: OIDCVerifier | None = None
+        self._apply_settings(read_access_file(self.path) if file or self._stamp else AccessFile())
+        env_token = os.environ.get("TIERLINE_TOKEN", "").strip()
+        if not (env_token.isascii() and env_token.isprintable()):
             raise UsageError("$TIERLINE_TOKEN must be printable ASCII. `openssl rand -hex 32` makes a good one.")
-        self.made = None if own or self._callers or self._issuer else new_token()
-        register_secrets([self.made] if self.made else [])  # As $TIERLINE_TOKEN is, for its name.
-        self._own = hash_token(token) if (token := own or self.made) else None
+        self.generated_token = None if env_token or self._callers or self._oidc else new_token()
+        register_secrets([self.generated_token] if self.generated_token else [])  # As $TIERLINE_TOKEN is, for its name.
+        admin_token = env_token or self.generated_token
+        self._admin_hash = hash_token(admin_token) if admin_token else None
 
     async def identify(self, token: str) -> Caller | None:
         self._refresh()
-        if (digest := hash_token(token)) == self._own:
+        if (digest := hash_token(token)) == self._admin_hash:
             return Caller(login_name(), ["admin"])
         if caller := self._callers.get(digest):
             return caller
-        return await self._issuer.identify(token) if self._issuer else None
+        return await self._oidc.identify(token) if self._oidc else None
 
     async def roles_for(self, name: str) -> list[str] | None:
         """Those of all their tokens. While the file cannot be read, nobody's are known, and runs wait."""
         self._refresh()
-        if self._problem:
-            raise UsageError(str(self._problem))
+        if self._file_error:
+            raise UsageError(str(self._file_error))
         callers = [caller for caller in self._callers.values() if caller.name == name]
-        if self._own and name == login_name():
+        if self._admin_hash and name == login_name():
             callers.append(Caller(name, ["admin"]))
         return [role for caller in callers for role in caller.roles] if callers else None
 
     def announce(self, url: str | None) -> None:
         """Say how to get in. A token that was made is shown here, and nowhere else."""
-        if self.made:
-            way = f"Open {url}/#token={self.made}" if url else f"This server's token is {self.made}"
-            print(f"{way}\nIt lasts until the server stops. To keep one, set $TIERLINE_TOKEN.", file=sys.stderr)
+        if token := self.generated_token:
+            hint = f"Open {url}/#token={token}" if url else f"This server's token is {token}"
+            print(f"{hint}\nIt lasts until the server stops. To keep one, set $TIERLINE_TOKEN.", file=sys.stderr)
         elif url:
-            sources = ["$TIERLINE_TOKEN"] * bool(self._own) + [str(self.path)] * bool(self._callers or self._issuer)
+            sources = ["$TIERLINE_TOKEN"] if self._admin_hash else []
+            if self._callers or self._oidc:
+                sources.append(str(self.path))
             print(f"Clients need a token from {' or '.join(sources)}.", file=sys.stderr)
         sys.stderr.flush()
 
     def _refresh(self) -> None:
-        if self._stamp != (stamp := self._changed()):
+        if self._stamp != (stamp := self._file_stamp()):
             self._stamp = stamp
-            self._problem = None
+            self._file_error = None
             try:
-                self._use(read_access_file(self.path))
+                self._apply_settings(read_access_file(self.path))
             except UsageError as error:
-                self._problem = error
-                self._use(AccessFile())
+                self._file_error = error
+                self._apply_settings(AccessFile())
                 log.warning("%s Until then, none of its tokens is accepted.", error)
 
-    def _use(self, settings: AccessFile) -> None:
+    def _apply_settings(self, settings: AccessFile) -> None:
         self._callers = {token.sha256.lower(): Caller(token.name, token.roles) for token in settings.token}
-        if not (self._issuer and self._issuer.settings == settings.oidc):
-            self._issuer = OIDCVerifier(settings.oidc) if settings.oidc else None
+        if not (self._oidc and self._oidc.settings == settings.oidc):
+            self._oidc = OIDCVerifier(settings.oidc) if settings.oidc else None
 
-    def _changed(self) -> tuple[int, ...] | None:
+    def _file_stamp(self) -> tuple[int, ...] | None:
         try:
             found = self.path.stat()
         except OSError:
@@ -91,8 +94,10 @@ class TokenAuthenticator:
 
 def _check_outside_workspaces(file: Path, hub: Hub) -> None:
     """An agent that could edit the file could make any of its users an admin."""
+    if file == default_access_file():
+        return
     real = Path(os.path.realpath(file))
-    for served in hub.agents.values() if file != default_access_file() else ():
+    for served in hub.agents.values():
         for toolset in served.spec.toolsets:
             if isinstance(toolset, Workspace) and real.is_relative_to(toolset.root):
                 raise UsageError(f"{file} lies in the workspace of {served.name}, which could change it. Move it out.")

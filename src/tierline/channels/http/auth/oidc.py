@@ -23,6 +23,14 @@ from tierline.foundation.models.transport.connection_pool import get_http_sessio
 from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 
 MAX_QUOTED = 200
+MAX_TOKEN = 16_384
+MAX_DOCUMENT = 1 << 20
+FRESH_SECONDS = 600.0
+RETRY_SECONDS = 10.0  # So that tokens with invented key ids cannot make us flood the issuer.
+STALE_SECONDS = 3600.0  # For so long, keys outlast an issuer that does not answer.
+LEEWAY_SECONDS = 30
+LOG_SECONDS = 60.0
+log = logging.getLogger("tierline.warnings")
 
 
 class TokenRefusedError(Exception):
@@ -112,18 +120,8 @@ def _get_claim(claims: Any, name: str) -> Any:
     return claims
 
 
-MAX_TOKEN = 16_384
-MAX_DOCUMENT = 1 << 20
-FRESH_SECONDS = 600.0
-RETRY_SECONDS = 10.0  # So that tokens with invented key ids cannot make us flood the issuer.
-STALE_SECONDS = 3600.0  # For so long, keys outlast an issuer that does not answer.
-LEEWAY_SECONDS = 30
-LOG_SECONDS = 60.0
-log = logging.getLogger("tierline.warnings")
-
-
 class TokenRefusalLog:
-    """One line a minute for each kind of refusal, so that junk tokens neither flood the log nor hide a real fault."""
+    """One line a minute for each kind of refusal, so that junk tokens neither flood the log nor hide a real problem."""
 
     def __init__(self) -> None:
         self._logged_at: dict[str, float] = {}
@@ -144,8 +142,8 @@ class OIDCVerifier:
     def __init__(self, settings: OIDCSettings) -> None:
         self.settings = settings
         self._keys: list[jwt.PyJWK] = []
-        self._fetched = -float("inf")
-        self._tried = -float("inf")
+        self._fetched_at = -float("inf")
+        self._tried_at = -float("inf")
         self._lock = asyncio.Lock()
         self._refusals = TokenRefusalLog()
 
@@ -194,15 +192,15 @@ class OIDCVerifier:
                 return f"It is malformed: {quote_for_log(str(error))}."
 
     async def _key(self, id: str | None) -> jwt.PyJWK | None:
-        if time.monotonic() - self._fetched > FRESH_SECONDS or not self._known(id):
+        if time.monotonic() - self._fetched_at > FRESH_SECONDS or not self._cached_key(id):
             async with self._lock:
-                if time.monotonic() - self._tried > RETRY_SECONDS:
+                if time.monotonic() - self._tried_at > RETRY_SECONDS:
                     await self._refresh()
-        if time.monotonic() - self._fetched > STALE_SECONDS:
+        if time.monotonic() - self._fetched_at > STALE_SECONDS:
             raise TierlineError("The keys of the identity provider cannot be had just now. Try again shortly.")
-        return self._known(id)
+        return self._cached_key(id)
 
-    def _known(self, id: str | None) -> jwt.PyJWK | None:
+    def _cached_key(self, id: str | None) -> jwt.PyJWK | None:
         only = id is None and len(self._keys) == 1
         return next((key for key in self._keys if only or key.key_id == id), None)
 
@@ -214,10 +212,10 @@ class OIDCVerifier:
                 raise UsageError(f"it calls itself {found['issuer']!r:.100}")
             keys = jwt.PyJWKSet.from_dict(await _fetch_json(require_https_url(found["jwks_uri"]))).keys
             self._keys = [key for key in keys if key.key_type != "oct" and key.public_key_use in (None, "sig")]
-            self._fetched = time.monotonic()
+            self._fetched_at = time.monotonic()
         except Exception as error:
             log.warning("The keys of %s cannot be had: %s", issuer, describe_error(error))
-        self._tried = time.monotonic()
+        self._tried_at = time.monotonic()
 
 
 def _key_id(token: str) -> str | None:

@@ -6,7 +6,6 @@ from http import HTTPStatus
 from importlib.metadata import version
 from typing import Annotated, Any
 
-import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
@@ -14,6 +13,7 @@ from pydantic import BaseModel, Field
 from tierline.channels.flowgram.report import build_report, task_outputs
 from tierline.channels.flowgram.tasks import FLOWGRAM_AGENT, FlowGramServedAgent
 from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, IdempotencyKeyHeader
+from tierline.channels.http.schemas import json_response
 from tierline.channels.hub import Caller, Hub, NotFoundError
 from tierline.core.errors import TierlineError
 from tierline.core.results import Result
@@ -33,7 +33,7 @@ class FlowGramTaskBody(BaseModel):
 
 
 def build_router(hub: Hub) -> APIRouter:
-    """None, unless the hub has been given tasks."""
+    """It has no routes unless `add_flowgram` was called."""
     router = APIRouter(prefix="/api", tags=["flowgram"], route_class=_FlowGramRoute)
     if not isinstance(tasks := hub.agents.get(FLOWGRAM_AGENT), FlowGramServedAgent):
         return router
@@ -42,7 +42,7 @@ def build_router(hub: Hub) -> APIRouter:
     async def validate_task(caller: CurrentCaller, body: FlowGramSubmissionBody) -> dict[str, Any]:
         """Whether a document can run with these inputs and, if not, each node that is wrong and why."""
         try:
-            await tasks.desk.accept(caller, body.document, body.inputs)
+            await tasks.service.accept(caller, body.document, body.inputs)
         except FlowGramDocumentError as error:
             return {"valid": False, "errors": error.problems}
         return {"valid": True}
@@ -52,7 +52,7 @@ def build_router(hub: Hub) -> APIRouter:
         caller: CurrentCaller, body: FlowGramSubmissionBody, key: IdempotencyKeyHeader = None
     ) -> FlowGramTaskBody:
         """Start a task. Its id is that of a session."""
-        goal = await tasks.desk.accept(caller, body.document, body.inputs)
+        goal = await tasks.service.accept(caller, body.document, body.inputs)
         id = hub.new_id(caller, key)
         await hub.send(caller, id, goal, agent=FLOWGRAM_AGENT, key=key)
         return FlowGramTaskBody(taskID=id)
@@ -69,20 +69,18 @@ async def report_task(request: Request, hub: CurrentHub, caller: CurrentCaller, 
     journal = await hub.reader(caller, id, request.state.claim)
     result = await _load_task_result(hub, caller, id)
     events = await journal.load()
-    return _json_response(await run_in_thread(lambda: build_report(result, events)))
+    return json_response(await run_in_thread(lambda: build_report(result, events)))
 
 
 async def task_result(hub: CurrentHub, caller: CurrentCaller, id: TaskId) -> Response:
     """The outputs, which are empty until the task has succeeded."""
-    return _json_response(task_outputs(await _load_task_result(hub, caller, id)))
+    return json_response(task_outputs(await _load_task_result(hub, caller, id)))
 
 
 async def cancel_task(hub: CurrentHub, caller: CurrentCaller, body: FlowGramTaskBody) -> dict[str, bool]:
     """Stop the task, unless it has ended, and withdraw its questions."""
-    if (await _load_task_result(hub, caller, body.id)).status not in (
-        "failed",
-        "limit",
-    ):  # Its report would no longer say why.
+    result = await _load_task_result(hub, caller, body.id)
+    if result.status not in ("failed", "limit"):  # Its report would no longer say why.
         await hub.cancel(caller, body.id)
     return {"success": True}
 
@@ -99,10 +97,6 @@ async def _load_task_result(hub: Hub, caller: Caller, id: str) -> Result:
     return await hub.result(caller, id)
 
 
-def _json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
-
-
 class _FlowGramRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -113,6 +107,6 @@ class _FlowGramRoute(APIRoute):
                 return await handle(request)
             except TierlineError as error:
                 status = HTTPStatus((await request.app.exception_handlers[TierlineError](request, error)).status_code)
-                return _json_response({"error": str(error), "message": str(error), "code": status.name}, status)
+                return json_response({"error": str(error), "message": str(error), "code": status.name}, status)
 
         return with_codes

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from tierline.capabilities.function_tools import to_tool
 from tierline.channels.http.dependencies import CurrentCaller, CurrentHub
-from tierline.channels.http.schemas import MAX_SEQ
+from tierline.channels.http.schemas import MAX_SEQ, json_response
 from tierline.channels.hub import Caller, NotFoundError, ServedAgent
 from tierline.coding.agent_setup import ToolListingContext
 from tierline.core import policy
@@ -95,17 +95,17 @@ async def get_agent(hub: CurrentHub, caller: CurrentCaller, name: str) -> AgentD
     """An agent's tools and graphs. To list the tools, its MCP servers are started."""
     _require_viewer_role(caller)
     served = hub.served(name)
-    job = served.job("")
+    request = served.job("")
     warnings = list[str]()
     redactor = SecretRedactor()
-    tools = await _list_tools(job.agent, ToolListingContext(warnings.append, caller.name, job.deps))
-    decide = without_argument_rules(job.agent.policy or Policy()).decide
-    asker = policy.CallPrincipal((name,), tuple(caller.roles))
-    charts = [job.agent.strategy.chart, *(tool.chart for tool in tools)]
-    redactor.learn_of(job.agent)
+    tools = await _list_tools(request.agent, ToolListingContext(warnings.append, caller.name, request.deps))
+    decide = without_argument_rules(request.agent.policy or Policy()).decide
+    principal = policy.CallPrincipal((name,), tuple(caller.roles))
+    charts = [request.agent.strategy.chart, *(tool.chart for tool in tools)]
+    redactor.learn_of(request.agent)
     return AgentDetailsBody(
         **dict(_agent_summary(served)),
-        tools=[_tool_body(tool, decide(tool, {}, asker)) for tool in tools],
+        tools=[_tool_body(tool, decide(tool, {}, principal)) for tool in tools],
         graphs=[GraphBody.model_validate(chart) for chart in charts if chart],
         warnings=[redactor.redact(warning) for warning in warnings],
     )
@@ -119,8 +119,7 @@ async def get_request(
     journal = await hub.reader(caller, id, http.state.claim)
     for started, request in rebuild_requests((await journal.load())[:seq]):
         if started.seq == seq:
-            sent = {"model": started.model, "path": started.path, **msgspec.to_builtins(request)}
-            return Response(msgspec.json.encode(sent), media_type="application/json")
+            return json_response({"model": started.model, "path": started.path, **msgspec.to_builtins(request)})
     raise NotFoundError(f"Session {id} made no request at event {seq}. Give the seq of a model.started event.")
 
 
@@ -131,19 +130,20 @@ def _require_viewer_role(caller: Caller) -> None:
 
 def _agent_summary(served: ServedAgent) -> AgentSummaryBody:
     spec = served.spec
-    names = {"name": spec.name, "model": spec.model.name, "strategy": spec.strategy.name}
-    return AgentSummaryBody(**names, description=served.description)
+    return AgentSummaryBody(
+        name=spec.name, description=served.description, model=spec.model.name, strategy=spec.strategy.name
+    )
 
 
-async def _list_tools(agent: AgentSpec, outside: ToolListingContext) -> list[Tool]:
+async def _list_tools(agent: AgentSpec, ctx: ToolListingContext) -> list[Tool]:
     """By the names that a run gives them, which are those that `without` takes."""
     sources: list[Toolset | Plugin] = [*agent.toolsets, *(one for one in agent.plugins if overrides(one, "tools"))]
     found = list(agent.tools)
     for source in sources:
         try:
-            found += map(to_tool, await source.tools(cast(Context, outside)))
+            found += map(to_tool, await source.tools(cast(Context, ctx)))
         except Exception as error:  # It may need more of a run than there is here.
-            outside.warn(f"The tools of {type(source).__name__} cannot be listed now. {describe_error(error)}")
+            ctx.warn(f"The tools of {type(source).__name__} cannot be listed now. {describe_error(error)}")
     return disambiguate_names(found, SEARCH_TOOLS)
 
 

@@ -2,36 +2,33 @@
 
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
 from tierline.channels.http import schemas
 from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, IdempotencyKeyHeader
-from tierline.channels.http.schemas import MAX_SEQ
+from tierline.channels.http.schemas import MAX_SEQ, json_response
 from tierline.channels.http.sse import EVENT_STREAM_SCHEMA, EventStreamResponse, stream_frames
+from tierline.channels.http.view_changes import ViewChangeEncoder, encode_question
 from tierline.channels.hub import NotFoundError
 from tierline.channels.hub.subscription import FollowUntil
 from tierline.core.errors import UsageError
 from tierline.core.events import EPOCH
 from tierline.core.json_values import checked_name
 from tierline.core.records import MICROSECOND
+from tierline.core.results import Answer
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
+from tierline.orchestration.views.question_view import QuestionView
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
-
-
-def _json_response(value: object, status: int = 200) -> Response:
-    """The models in `bodies` describe these. They do not rebuild them, so each is what `run --json` prints."""
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
 @router.get("/me", response_model=schemas.CallerBody)
 async def me(caller: CurrentCaller) -> Response:
     """Whom the token stands for."""
-    return _json_response({"name": caller.name, "roles": caller.roles})
+    return json_response({"name": caller.name, "roles": caller.roles})
 
 
 @router.get("/sessions", response_model=schemas.SessionListBody)
@@ -41,8 +38,8 @@ async def list_sessions(
     """Your sessions, the latest first. An admin gets everyone's."""
     found = await hub.sessions(caller, limit, None if before is None else _parse_cursor(before))
     listed = [{name: getattr(one, name) for name in schemas.SessionSummaryBody.model_fields} for one in found]
-    more = f"{(found[-1].updated - EPOCH) // MICROSECOND}.{found[-1].session}" if len(found) == limit else None
-    return _json_response({"sessions": listed, "next": more})
+    cursor = f"{(found[-1].updated - EPOCH) // MICROSECOND}.{found[-1].session}" if len(found) == limit else None
+    return json_response({"sessions": listed, "next": cursor})
 
 
 @router.post("/sessions", response_model=schemas.AcceptedSessionBody, status_code=202)
@@ -56,7 +53,7 @@ async def start_session(
 @router.get("/sessions/{id}", response_model=schemas.SessionBody)
 async def get_session(hub: CurrentHub, caller: CurrentCaller, id: str) -> Response:
     """Where a session stands."""
-    return _json_response((await hub.result(caller, id)).to_dict())
+    return json_response((await hub.result(caller, id)).to_dict())
 
 
 @router.post("/sessions/{id}/messages", response_model=schemas.AcceptedSessionBody, status_code=202)
@@ -65,7 +62,7 @@ async def send_message(
 ) -> Response:
     """Start a run, or steer the one that is going. A session that is not there yet is created."""
     after = await hub.send(caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files)
-    return _json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+    return json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
 
 
 @router.post("/sessions/{id}/questions/{question}", response_model=schemas.AnswerAcceptedBody)
@@ -73,9 +70,9 @@ async def answer_question(
     hub: CurrentHub, caller: CurrentCaller, id: str, question: str, body: schemas.AnswerBody
 ) -> Response:
     """Answer a question. The run then goes on. To approve takes the role approver."""
-    given: dict[str, Any] = {"arguments": body.arguments, "reason": body.reason, "value": body.value}
-    after = await hub.answer(caller, id, question, body.approve, **given)
-    return _json_response({"session": id, "question": question, "after": after})
+    answer = Answer(approve=body.approve, arguments=body.arguments, reason=body.reason, value=body.value)
+    after = await hub.answer(caller, id, question, answer)
+    return json_response({"session": id, "question": question, "after": after})
 
 
 @router.get("/sessions/{id}/events", response_class=Response, responses={200: EVENT_STREAM_SCHEMA})
@@ -86,12 +83,18 @@ async def follow_events(
     id: str,
     after: Annotated[int, Query(ge=0, le=MAX_SEQ)] = 0,
     until: FollowUntil = "end",
+    view: Annotated[bool, Query(description="Add `changes` to each event: what it means for a chat.")] = False,
     last: Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=MAX_SEQ)] = None,
 ) -> Response:
     """The session's events, as server-sent events. The stream ends at the run's end, at its next pause, or never."""
     journal = await hub.reader(caller, id, request.state.claim)
-    batches = hub.batches(caller, journal, after if last is None else last, until)
-    return EventStreamResponse(stream_frames(batches, request.state.still))
+    if last is not None:
+        after = last
+    encoder = ViewChangeEncoder(journal) if view else None
+    if encoder:
+        await encoder.skip_to(after)
+    batches = hub.batches(caller, journal, after, until)
+    return EventStreamResponse(stream_frames(batches, request.state.still, encoder))
 
 
 @router.post("/sessions/{id}/cancel", response_model=schemas.SessionBody)
@@ -112,10 +115,11 @@ async def resume_run(
     """Go on after a failure, a limit or a fork. To change a limit takes the role admin."""
     budget = None
     if body and (limits := body.model_dump(exclude_none=True)):
-        own = hub.served((await hub.summary(caller, id)).agent).job(id).budget
-        budget = replace(Budget(**last) if (last := (await read_state(hub.store, id)).budget) else own, **limits)
+        served = hub.served((await hub.summary(caller, id)).agent)
+        recorded = (await read_state(hub.store, id)).budget
+        budget = replace(Budget(**recorded) if recorded else served.job(id).budget, **limits)
     after = await hub.resume(caller, id, budget=budget, key=key)
-    return _json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+    return json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
 
 
 @router.post("/sessions/{id}/fork", response_model=schemas.SessionBody, status_code=201)
@@ -130,28 +134,27 @@ async def fork_session(
     body = body or schemas.ForkBody(at=None)
     if body.id and ("/" in body.id or body.id in (".", "..")):
         raise UsageError(f"No URL could name a session {body.id!r:.60}. Give the fork another id.")
-    return _json_response(
-        (await hub.result(caller, await hub.fork(caller, id, body.at, id=body.id, key=key))).to_dict(), 201
-    )
+    fork = await hub.fork(caller, id, body.at, id=body.id, key=key)
+    return json_response((await hub.result(caller, fork)).to_dict(), 201)
 
 
 @router.get("/questions", response_model=schemas.QuestionListBody)
 async def list_questions(hub: CurrentHub, caller: CurrentCaller) -> Response:
     """The open questions of your sessions and, for an approver, all open approvals."""
     questions = [
-        {"session": one.session, "agent": one.agent, "owner": one.owner, "goal": one.goal} | msgspec.to_builtins(asked)
+        {"session": one.session, "agent": one.agent, "owner": one.owner, "goal": one.goal}
+        | encode_question(QuestionView(asked))
         for one, asked in await hub.inbox(caller)
     ]
-    return _json_response({"questions": questions})
+    return json_response({"questions": questions})
 
 
 @router.get("/memory", response_model=schemas.MemoryNoteListBody)
 async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
     """What the agents remember about you."""
     notes = await hub.store.notes.read(caller.name)
-    return _json_response(
-        {"notes": [{"number": note.number, "text": note.text, "written": note.written} for note in notes]}
-    )
+    listed = [{"number": note.number, "text": note.text, "written": note.written} for note in notes]
+    return json_response({"notes": listed})
 
 
 @router.delete("/memory/{number}", status_code=204)

@@ -17,5 +17,5 @@ export function takeToken() {
   return true;
 }
 
-export const place = () => ({ session: fragment().get("session"), inbox: fragment().has("inbox") });
+export const route = () => ({ session: fragment().get("session"), inbox: fragment().has("inbox") });
 export const linkTo = (session) => `#${new URLSearchParams({ session })}`;

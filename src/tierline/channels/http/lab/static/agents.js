@@ -1,7 +1,7 @@
 // The served agents, which of them a new session gets, and the tools that are switched off. Choices last as the tab does.
 
 import { get, path } from "./api.js";
-import { complain } from "./parts.js";
+import { showError } from "./parts.js";
 
 const CHOICES = `tierline choices ${location.pathname}`;
 const RETRY = 10_000;
@@ -14,7 +14,10 @@ export class Agents {
 
   constructor(all, changed) {
     const { chosen, off } = JSON.parse(sessionStorage.getItem(CHOICES)) ?? {};
-    [this.all, this.#changed, this.#chosen, this.#off] = [all, changed, chosen, new Map(off)];
+    this.all = all;
+    this.#changed = changed;
+    this.#chosen = chosen;
+    this.#off = new Map(off);
   }
 
   get chosen() {
@@ -36,7 +39,7 @@ export class Agents {
       };
       get(path`agents/${name}`).then(keep, (error) => {
         if (error.status !== 404) setTimeout(() => this.#described.delete(name), RETRY);
-        complain(error);
+        showError(error);
       });
     }
     return this.#described.get(name);

@@ -1,12 +1,12 @@
 // The conversation. Only its latest items are in the page, so a long session costs a frame no more than a short one.
 
-import { arrange, byId, h, put, say } from "./dom.js";
+import { arrange, byId, h, put, setText } from "./dom.js";
 import { itemView } from "./items.js";
 import { action, chip, fold, mark } from "./parts.js";
 import { questionCard } from "./question.js";
 
 const PAGE = 60;
-const MOST_QUESTIONS = 20;
+const MAX_QUESTIONS = 20;
 const NEAR = 40; // Pixels from the end within which the view follows what is new.
 const RESUMABLE = ["interrupted", "failed", "limit"];
 
@@ -47,20 +47,27 @@ export class Chat {
       this.#drawStatus(),
     ];
     byId("earlier").hidden = !this.#first;
-    say(byId("earlier"), `Show earlier (${this.#first.toLocaleString("en")})`);
+    setText(byId("earlier"), `Show earlier (${this.#first.toLocaleString("en")})`);
     if (this.#following && changes.includes(true) && items.length)
       this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
   #drawItems(items) {
-    const { spans } = this.#lab.session;
+    const { conversation, status } = this.#lab.session;
+    const blocked = new Set([...conversation.questions.values()].flatMap((question) => question.blocks));
+    const stateOf = (call) => {
+      if (call.finished) return call.status;
+      return blocked.has(call.id) ? "waiting" : status;
+    };
     let changed = false;
-    this.#views = new Map(items.map((item) => [item, this.#views.get(item) ?? itemView(item, spans)]));
+    this.#views = new Map(items.map((item) => [item, this.#views.get(item) ?? itemView(item)]));
     for (const [item, view] of this.#views) {
-      const version = `${item.version} ${item.span && spans.state(item.span)}`;
+      const state = item.kind === "call" && stateOf(item);
+      const version = `${item.version} ${state}`;
       if (version === view.version) continue;
-      [view.version, changed] = [version, true];
-      view.update?.();
+      view.version = version;
+      changed = true;
+      view.update?.(state);
     }
     arrange(
       byId("items"),
@@ -71,7 +78,7 @@ export class Chat {
 
   #drawQuestions() {
     const { session, me, composer } = this.#lab;
-    const open = [...session.conversation.questions.values()].slice(0, MOST_QUESTIONS);
+    const open = [...session.conversation.questions.values()].slice(0, MAX_QUESTIONS);
     const added = open.some((question) => !this.#cards.has(question));
     const card = (question) => this.#cards.get(question) ?? questionCard(session.id, question, me, () => this.toEnd());
     const hadFocus = byId("questions").contains(document.activeElement);
@@ -117,7 +124,8 @@ export class Chat {
 
   #showEarlier() {
     const fromEnd = this.#scroller.scrollHeight - this.#scroller.scrollTop;
-    [this.#following, this.#first] = [false, Math.max(0, this.#first - PAGE)];
+    this.#following = false;
+    this.#first = Math.max(0, this.#first - PAGE);
     this.draw();
     this.#scroller.scrollTop = this.#scroller.scrollHeight - fromEnd;
     if (!this.#first) this.#scroller.focus();

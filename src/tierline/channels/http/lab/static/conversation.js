@@ -1,106 +1,106 @@
-// A journal as a chat. Streamed text is only a draft: the stored reply always takes its place.
+// The items of the chat. The server folds the journal, and this only keeps what its view changes say.
 
 import { asText } from "./format.js";
 
-const OWN_TURN = /^run\d+\/turn\d+$/; // Not a subagent's, and not a summary's.
 const ENDINGS = { failed: "The run failed.", limit: "The run met a limit.", cancelled: "The run was stopped." };
 
 export class Conversation {
   items = []; // Each has a `version`, which rises when it has to be drawn again.
-  questions = new Map(); // The open ones.
+  questions = new Map(); // The open ones, by id.
   todos = [];
-  #spans;
-  #drafts = new Map();
-  #calls = new Map();
-  #answered = new Set();
-  #answer = null;
-  #paused = ""; // The text of a reply that the provider has yet to finish.
+  #open = new Map(); // By id, the replies and calls that can still change.
+  #run;
 
-  constructor(spans) {
-    this.#spans = spans;
-  }
-
-  add(event) {
-    if (OWN_TURN.test(event.path)) this.#addReply(event);
-    switch (event.type) {
-      case "input.received":
-        if (!event.nudge && !event.path.includes("/")) this.#push("user", { text: event.text, files: event.files });
-        return;
-      case "run.started":
-        if (!event.without?.length || this.#spans.run.children.length) return;
-        return this.#note(`Switched off for this run: ${event.without.join(", ")}`);
-      case "run.finished":
-        return this.#finish(event);
-      case "session.forked":
-        this.#dropDrafts();
-        return this.#push("note", { text: "Forked from ", session: event.parent });
-      case "context.handed":
-        return this.#note(`Handed over to ${event.agent}.`);
-      case "warning":
-        return this.#note(event.text, "limit");
-      case "tool.requested":
-        return this.#calls.set(event.path, this.#push("call", { span: this.#spans.at(event.path) }));
-      case "tool.progress":
-        return this.#change(this.#calls.get(event.path), { progress: event.text });
-      case "question.asked":
-        return this.questions.set(event.id, event);
-      case "question.answered":
-        this.#change(this.#calls.get(event.path), {});
-        this.#note(verdict(this.questions.get(event.id), event));
-        return this.questions.delete(event.id);
-      case "value.recorded":
-        if (event.name === "todos" && Array.isArray(event.value)) this.todos = event.value;
+  apply(change) {
+    switch (change.type) {
+      case "message":
+        return this.#applyMessage(change);
+      case "tool_call":
+        return this.#applyCall(change);
+      case "question":
+        return this.#applyQuestion(change);
+      case "notice":
+        return this.#applyNotice(change);
+      case "run":
+        return this.#applyRun(change);
+      case "todos":
+        this.todos = change.todos;
     }
   }
 
-  #dropDrafts() {
-    for (const draft of this.#drafts.values()) this.#change(draft, { text: "", reasoning: "" });
-  }
-
-  #addReply(event) {
-    if (this.#answered.has(event.path)) return; // A live event may come after the stored one.
-    const draft = () => this.#drafts.get(event.path) ?? this.#begin(event.path);
-    switch (event.type) {
-      case "text.delta":
-        return this.#change(draft(), { text: draft().text + event.text });
-      case "reasoning.delta":
-        return this.#change(draft(), { reasoning: draft().reasoning + event.text });
-      case "text.reset":
-        return this.#change(draft(), { text: "" });
-      case "model.started": // The attempt before it failed, or its process died.
-        return this.#change(this.#drafts.get(event.path), { text: "", reasoning: "" });
-      case "model.finished":
-        if (event.error) return;
-        return this.#settle(event.path, draft(), event.reply);
-      case "strategy.finished":
-        return this.#settle(event.path, draft(), { text: asText(event.output) });
+  #applyMessage({ what, id, is_root, delta, text, reasoning, files, ...sources }) {
+    if (what === "queued") return this.#push("user", { text, files });
+    if (what === "started" && is_root) {
+      return this.#open.set(id, this.#push("reply", { text: "", reasoning: "", streaming: true }));
+    }
+    const reply = this.#open.get(id);
+    if (!reply) return;
+    switch (what) {
+      case "text":
+      case "reasoning":
+        return update(reply, { [what]: reply[what] + delta });
+      case "retracted":
+        return update(reply, { text: "" });
+      case "dropped":
+        this.#open.delete(id);
+        return this.items.splice(this.items.lastIndexOf(reply), 1);
+      case "completed":
+        this.#open.delete(id);
+        update(reply, { text, reasoning, streaming: false });
+        return this.#noteSources(sources);
     }
   }
 
-  #begin(path) {
-    this.#drafts.set(path, this.#push("reply", { text: "", reasoning: "", draft: true }));
-    return this.#drafts.get(path);
-  }
-
-  #settle(path, draft, { text = "", reasoning = "", stop, server_tool_calls = [], citations = [] }) {
-    this.#change(draft, { text, reasoning, draft: false });
-    this.#drafts.delete(path);
-    this.#answered.add(path);
-    this.#answer = this.#paused + text;
-    this.#paused = stop === "pause" ? this.#answer : "";
+  #noteSources({ server_tool_calls, citations }) {
     for (const call of server_tool_calls) this.#note(`The provider ran ${call.name} ${asText(call.arguments ?? {})}`);
     const sources = new Set(citations.map(({ title = "", url = "" }) => `${title} ${url}`.trim()));
     for (const source of sources) this.#note(`Source: ${source}`);
   }
 
-  #finish({ status, output, error, wake_at }) {
-    this.#dropDrafts();
+  #applyCall({ what, ...fields }) {
+    if (!this.#open.has(fields.id)) this.#open.set(fields.id, this.#push("call", { arguments: {} }));
+    update(this.#open.get(fields.id), { ...fields, finished: what === "finished" });
+    if (what === "finished") this.#open.delete(fields.id);
+  }
+
+  #applyQuestion(change) {
+    if (change.what === "opened") return this.questions.set(change.id, change);
+    const { title, prompt, is_call_approval } = this.questions.get(change.id);
+    const { outcome, reason, value } = change;
+    const parts = [
+      title,
+      !is_call_approval && prompt,
+      outcome,
+      value !== null && `Answer: ${asText(value)}`,
+      reason && `Reason: ${reason}`,
+    ];
+    this.#note(parts.filter(Boolean).join(" "));
+    this.questions.delete(change.id);
+  }
+
+  /** Nudges and the errors of single attempts are left to the trace. */
+  #applyNotice({ kind, text }) {
+    switch (kind) {
+      case "warning":
+        return this.#note(text, "limit");
+      case "fallback":
+        return this.#note(`Trying ${text} instead.`);
+      case "compaction":
+        return this.#note(`The conversation was compacted, by ${text}.`);
+      case "handoff":
+        return this.#note(`Handed over to ${text}.`);
+      case "fork":
+        return this.#push("note", { text: "Forked from ", session: text });
+    }
+  }
+
+  #applyRun({ what, id, without, status, error, wake_at }) {
+    if (what === "started" && id !== this.#run) {
+      this.#run = id;
+      if (without.length) this.#note(`Switched off for this run: ${without.join(", ")}`);
+    }
     if (status in ENDINGS) this.#note(error ?? ENDINGS[status], status);
     if (wake_at) this.#note(`Asleep until ${new Date(wake_at).toLocaleString()}.`);
-    // A plugin may have put another answer in the model's place.
-    if (status === "completed" && typeof output === "string" && output.trim() !== this.#answer?.trim()) {
-      this.#push("reply", { text: output, reasoning: "" });
-    }
   }
 
   #note(text, state) {
@@ -111,18 +111,8 @@ export class Conversation {
     this.items.push({ kind, version: 0, ...fields });
     return this.items.at(-1);
   }
-
-  #change(item, fields) {
-    if (item) Object.assign(item, fields, { version: item.version + 1 });
-  }
 }
 
-function verdict(question, { actor, approve, withdrawn, reason, value, arguments: edited }) {
-  const why = reason ? `: ${reason}` : ".";
-  if (withdrawn) return `The question was withdrawn${why}`;
-  if (question.kind === "input") {
-    return `${question.prompt} ${actor} ${approve ? `answered: ${asText(value)}` : `declined${why}`}`;
-  }
-  const subject = question.cause === "tool" ? `“${question.prompt}”` : question.tool;
-  return `${actor} ${approve ? "approved" : "denied"} ${subject}${edited ? " with other arguments" : ""}${why}`;
+function update(item, fields) {
+  Object.assign(item, fields, { version: item.version + 1 });
 }

@@ -16,7 +16,8 @@ export class Details {
   #request;
 
   constructor(lab, close) {
-    [this.#lab, this.#close] = [lab, close];
+    this.#lab = lab;
+    this.#close = close;
     byId("details").onkeydown = (event) => event.key === "Escape" && close();
   }
 
@@ -27,7 +28,8 @@ export class Details {
     const state = span && session.spans.state(span);
     if (span === this.#span && state === this.#shown) return;
     if (span !== this.#span) this.#request = span?.kind === "request" && this.#load(span);
-    [this.#span, this.#shown] = [span, state];
+    this.#span = span;
+    this.#shown = state;
     if (!span) return;
     const why = "Starts a new session with all that came before this";
     const fork = h(
@@ -76,10 +78,10 @@ function facts(span, spans) {
 }
 
 function content({ kind, input, output, outcome, reply }) {
-  const said = reply && message(reply);
+  const replyParts = reply && message(reply);
   return [
     input != null && labelled(INPUTS[kind] ?? "About", block(input)),
-    said?.length > 0 && labelled("Reply", said),
+    replyParts?.length > 0 && labelled("Reply", replyParts),
     output != null && labelled(tone(outcome) === "good" ? "Result" : "Reason", block(output)),
   ];
 }

@@ -43,7 +43,7 @@ export function arrange(element, children) {
 }
 
 /** Setting the same text again would make a screen reader repeat it. */
-export function say(element, text) {
+export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 

@@ -17,7 +17,8 @@ export function argumentField(name, value) {
   const edited = () => control.value !== shown;
   const read = () => {
     try {
-      return !edited() ? value : isText ? control.value : parse(control.value);
+      if (!edited()) return value;
+      return isText ? control.value : parse(control.value);
     } catch {
       control.focus();
       throw new Error(`The value of ${name} is not valid JSON. Put text in double quotes.`);

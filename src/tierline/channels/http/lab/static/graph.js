@@ -1,6 +1,6 @@
 // A workflow's graph, with the progress of its latest run. The progress is read from the same spans as the trace.
 
-import { byId, h, newId, put, say, svg } from "./dom.js";
+import { byId, h, newId, put, setText, svg } from "./dom.js";
 import { HEIGHT, WIDTH, layout } from "./layout.js";
 import { mark, tone } from "./parts.js";
 
@@ -18,7 +18,8 @@ export class Graphs {
     const { agents, agent: name, session } = this.#lab;
     const agent = agents.described(name);
     if (agent !== this.#agent) {
-      [this.#agent, this.#seq] = [agent, null];
+      this.#agent = agent;
+      this.#seq = null;
       this.#charts = agent.graphs.flatMap((graph) => this.#unfold(graph, [graph.name]));
       const key = h("p.lead", null, "A dashed arrow is a router's choice. Pick a node to see it in the trace.");
       put(
@@ -113,7 +114,7 @@ class Chart {
       const chosen = () => this.#visits(`after ${sources.join(" ")}`).some((span) => span.output?.includes(to));
       element.classList.toggle("taken", routed ? chosen() : sources.every(finished));
     }
-    say(
+    setText(
       this.progress,
       run ? `${this.#steps.filter(finished).length} of ${this.#steps.length} nodes have run` : "Not started",
     );

@@ -2,7 +2,7 @@
 
 import { linkTo } from "./address.js";
 import { get } from "./api.js";
-import { arrange, byId, h, say } from "./dom.js";
+import { arrange, byId, h, setText } from "./dom.js";
 import { brief } from "./format.js";
 import { empty } from "./parts.js";
 import { questionCard } from "./question.js";
@@ -19,7 +19,7 @@ export class Inbox {
 
   async load() {
     const { questions } = await get("questions");
-    say(byId("waiting"), questions.length ? String(questions.length) : "");
+    setText(byId("waiting"), questions.length ? String(questions.length) : "");
     if (byId("inbox").hidden) return;
     const open = new Map(questions.map((one) => [JSON.stringify([one.session, one.id]), one]).reverse());
     for (const key of this.#cards.keys()) if (!open.has(key)) this.#cards.delete(key);

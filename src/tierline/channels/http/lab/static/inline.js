@@ -18,7 +18,8 @@ const TOKEN = new RegExp(FORMS.map((form) => form.source).join("|"), "g");
 const WORD = /[\p{L}\p{N}]/u;
 
 export function inline(text, linked = false) {
-  const [nodes, open] = [[], []];
+  const nodes = [];
+  const open = [];
   let done = 0;
   for (const found of text.matchAll(TOKEN)) {
     nodes.push(text.slice(done, found.index));
@@ -51,9 +52,11 @@ function emphasise(nodes, open, marks, before, after) {
     if (depth < 0) break;
     const at = open[depth];
     const width = Math.min(2, marks.length, nodes[at].length);
-    const tag = marks[0] === "~" ? "del" : width === 2 ? "strong" : "em";
+    const emphasis = width === 2 ? "strong" : "em";
+    const tag = marks[0] === "~" ? "del" : emphasis;
     nodes.push(h(tag, null, nodes.splice(at + 1)));
-    [nodes[at], marks] = [nodes[at].slice(width), marks.slice(width)];
+    nodes[at] = nodes[at].slice(width);
+    marks = marks.slice(width);
     open.length = nodes[at] ? depth + 1 : depth;
     if (marks.length > 3) break;
   }

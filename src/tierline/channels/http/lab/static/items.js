@@ -1,22 +1,22 @@
 // How each item of a chat is drawn. A view is made once, and then only brought up to date.
 
 import { linkTo } from "./address.js";
-import { h, put, say } from "./dom.js";
-import { brief, duration } from "./format.js";
+import { h, put, setText } from "./dom.js";
+import { brief, duration, gist } from "./format.js";
 import { Prose } from "./markdown.js";
 import { block, chip, fold, labelled, mark, tone } from "./parts.js";
 
 /** Returns the item's `element` and, if it can change, a function to `update` it. */
-export const itemView = (item, spans) => ({ user, reply, call, note })[item.kind](item, spans);
+export const itemView = (item) => ({ user, reply, call, note })[item.kind](item);
 
-function user({ text, files = [] }) {
+function user({ text, files }) {
   return {
     element: h(
       "div.user.verbatim",
       null,
       h("span.unseen", null, "You: "),
       text,
-      files.map((file) => chip(file.name)),
+      files.map((name) => chip(name)),
     ),
   };
 }
@@ -29,50 +29,50 @@ function note({ text, state, session }) {
 }
 
 function reply(item) {
-  const [prose, thought, label] = [new Prose(), h("p.verbatim"), h("span")];
+  const prose = new Prose();
+  const thought = h("p.verbatim");
+  const label = h("span");
   const thinking = fold(label, () => thought);
   const element = h("div.reply", null, thinking, prose.element);
   let wasThinking = false;
   const update = () => {
-    const isThinking = Boolean(item.draft && item.reasoning && !item.text);
-    if (isThinking !== wasThinking) thinking.open = wasThinking = isThinking;
-    [thinking.hidden, element.hidden] = [!item.reasoning, !item.reasoning && !item.text.trim()];
-    say(label, isThinking ? "Thinking…" : "Thinking");
-    say(thought, item.reasoning);
+    const isThinking = Boolean(item.streaming && item.reasoning && !item.text);
+    if (isThinking !== wasThinking) thinking.open = isThinking;
+    wasThinking = isThinking;
+    thinking.hidden = !item.reasoning;
+    element.hidden = !item.reasoning && !item.text.trim();
+    setText(label, isThinking ? "Thinking…" : "Thinking");
+    setText(thought, item.reasoning);
     prose.show(isJson(item) ? `~~~\n${item.text}\n~~~` : item.text);
   };
   return { element, update };
 }
 
 /** A typed answer is JSON, whose stars and underscores are no markup. */
-function isJson({ text, draft }) {
+function isJson({ text, streaming }) {
   try {
-    return !draft && /^\s*[[{]/.test(text) && Boolean(JSON.parse(text));
+    return !streaming && /^\s*[[{]/.test(text) && Boolean(JSON.parse(text));
   } catch {
     return false;
   }
 }
 
-function call(item, spans) {
-  const { span } = item;
+function call(item) {
   const line = h("span.line");
   const element = fold(line, () => [
-    labelled("Arguments", block(span.input)),
-    span.output !== undefined && labelled(span.outcome === "ok" ? "Result" : span.outcome, block(span.output)),
+    labelled("Arguments", block(item.arguments)),
+    item.finished && labelled(item.status === "ok" ? "Result" : item.status, block(item.value)),
   ]);
   element.classList.add("call");
-  let caller = span.parent;
-  while (caller && caller.kind !== "agent") caller = caller.parent;
-  const update = () => {
-    const detail = !span.outcome && item.progress ? brief(item.progress) : span.detail;
-    const time = span.outcome && h("small.time", null, duration(spans.length(span)));
+  const update = (state) => {
+    const detail = !item.finished && item.progress ? brief(item.progress) : gist(item.arguments);
     put(
       line,
-      mark(spans.state(span)),
-      caller && chip(caller.name),
-      h("code", null, span.name),
+      mark(state),
+      item.subagent && chip(item.subagent),
+      h("code", null, item.tool),
       h("small", null, detail),
-      time,
+      item.seconds != null && h("small.time", null, duration(item.seconds * 1000)),
     );
     element.refill();
   };

@@ -1,14 +1,14 @@
 // Ties the views to the address and to the open session. They are drawn once a frame at most, and only while in sight.
 
-import { place } from "./address.js";
+import { route } from "./address.js";
 import { Agents } from "./agents.js";
 import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
-import { byId, nextFrame, say } from "./dom.js";
+import { byId, nextFrame, setText } from "./dom.js";
 import { brief } from "./format.js";
 import { Graphs } from "./graph.js";
 import { Inbox } from "./inbox.js";
-import { complain, tone } from "./parts.js";
+import { showError, tone } from "./parts.js";
 import { Session } from "./session.js";
 import { Sidebar } from "./sidebar.js";
 import { Tabs } from "./tabs.js";
@@ -57,7 +57,7 @@ export class Lab {
   }
 
   #go() {
-    const { session, inbox } = place();
+    const { session, inbox } = route();
     this.session?.close();
     this.session = new Session(session, (listed) => {
       if (listed) this.refresh();
@@ -66,21 +66,21 @@ export class Lab {
     this.views = { chat: new Chat(this), trace: new Trace(this), tools: new Tools(this), graph: new Graphs(this) };
     this.session.open();
     this.tabs.cover(inbox);
-    this.sidebar.point();
+    this.sidebar.markCurrent();
     this.#draw();
-    if (inbox) this.inbox.load().catch(complain);
+    if (inbox) this.inbox.load().catch(showError);
     else if (!session) this.composer.focus();
   }
 
   #draw() {
     const { session, tabs } = this;
-    const title = place().inbox
+    const title = route().inbox
       ? "Inbox"
       : brief(session.goal) || (session.id ? `Session ${session.id}` : "New session");
     const status = session.offline ? "reconnecting" : session.status;
-    say(byId("title"), title);
-    say(document.querySelector("title"), `${brief(title, 40)} · Agent Lab`);
-    say(byId("status"), status === "new" ? "" : status);
+    setText(byId("title"), title);
+    setText(document.querySelector("title"), `${brief(title, 40)} · Agent Lab`);
+    setText(byId("status"), status === "new" ? "" : status);
     byId("status").dataset.tone = tone(status);
     tabs.draw(this.agents.described(this.agent)?.graphs.length > 0);
     this.composer.draw();

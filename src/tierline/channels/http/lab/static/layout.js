@@ -1,7 +1,10 @@
 // Places a graph in rows, so that every arrow points down but those that close a cycle. Those go round the side.
 
-export const [WIDTH, HEIGHT] = [148, 38];
-const [ACROSS, DOWN, LANE] = [20, 44, 40];
+export const WIDTH = 148;
+export const HEIGHT = 38;
+const ACROSS = 20;
+const DOWN = 44;
+const LANE = 40;
 
 /** `arrows` have a `from` and a `to`. Returns the corner of each node, the curve of each arrow, and the size of all. */
 export function layout(names, arrows) {
@@ -26,7 +29,8 @@ export function layout(names, arrows) {
       ? margin - (left.indexOf(arrow) + 1) * LANE
       : margin + inner + (right.indexOf(arrow) + 1) * LANE;
   const curves = arrows.map((arrow) => {
-    const [from, to] = [corners.get(arrow.from), corners.get(arrow.to)];
+    const from = corners.get(arrow.from);
+    const to = corners.get(arrow.to);
     return round.includes(arrow) ? around(from, to, lane(arrow), left.includes(arrow) ? -1 : 1) : down(from, to);
   });
   return { corners, curves, width: inner + 2 * margin, height: rows.length * (HEIGHT + DOWN) };
@@ -34,7 +38,8 @@ export function layout(names, arrows) {
 
 /** The longest way to each node, leaving out the arrows that lead back. */
 function ranks(names, arrows) {
-  const [seen, finished] = [new Set(), []];
+  const seen = new Set();
+  const finished = [];
   const targets = (name) => arrows.filter(({ from }) => from === name).map(({ to }) => to);
   const visit = (name) => {
     if (seen.has(name)) return;
@@ -54,15 +59,20 @@ function ranks(names, arrows) {
 
 function down(from, to) {
   const lean = Math.sign(to.x - from.x) * 16;
-  const [x1, y1, x2, y2] = [from.x + WIDTH / 2 + lean, from.y + HEIGHT, to.x + WIDTH / 2 - lean, to.y - 2];
+  const x1 = from.x + WIDTH / 2 + lean;
+  const y1 = from.y + HEIGHT;
+  const x2 = to.x + WIDTH / 2 - lean;
+  const y2 = to.y - 2;
   return { d: `M${x1} ${y1}C${x1} ${y1 + 24} ${x2} ${y2 - 26} ${x2} ${y2}`, x: (x1 + x2) / 2, y: (y1 + y2) / 2 };
 }
 
 /** It runs in the gaps between the rows, so it passes under no node. */
 function around(from, to, lane, side) {
   const [x1, x2] = [from, to].map(({ x }) => x + WIDTH / 2 + side * 30);
-  const [y1, y2] = [from.y + HEIGHT + 12, to.y - 18];
-  const [r, out] = [8 * Math.sign(y2 - y1), 8 * side];
+  const y1 = from.y + HEIGHT + 12;
+  const y2 = to.y - 18;
+  const r = 8 * Math.sign(y2 - y1);
+  const out = 8 * side;
   const leave = `M${x1} ${y1 - 12}V${y1 - 8}Q${x1} ${y1} ${x1 + out} ${y1}H${lane - out}Q${lane} ${y1} ${lane} ${y1 + r}`;
   const arrive = `V${y2 - r}Q${lane} ${y2} ${lane - out} ${y2}H${x2 + out}Q${x2} ${y2} ${x2} ${y2 + 8}V${to.y - 2}`;
   return { d: leave + arrive, x: lane, y: (y1 + y2) / 2 };

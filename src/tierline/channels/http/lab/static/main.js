@@ -10,7 +10,9 @@ const THEME = "tierline theme";
 
 async function enter() {
   const [me, { agents }] = await Promise.all([get("me"), get("agents")]);
-  [byId("door").hidden, byId("lab").hidden, byId("token").value] = [true, false, ""];
+  byId("door").hidden = true;
+  byId("lab").hidden = false;
+  byId("token").value = "";
   addEventListener("signedout", leave);
   new Lab(me, agents);
 }

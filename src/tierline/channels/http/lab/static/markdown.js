@@ -86,9 +86,11 @@ function list(lines, at, depth) {
   const [, margin, first] = ITEM.exec(lines[at]);
   const numbered = (marker) => /\d/.test(marker);
   const items = [];
-  let [end, indent] = [at, 0];
+  let end = at;
+  let indent = 0;
   for (; end < lines.length; end++) {
-    const [line, item] = [lines[end], ITEM.exec(lines[end])];
+    const line = lines[end];
+    const item = ITEM.exec(lines[end]);
     const spaces = line.search(/\S/);
     if (spaces < 0 || spaces >= margin.length + 2) items.at(-1).push(line.slice(Math.min(spaces, indent)).trimEnd());
     else if (item && numbered(item[2]) === numbered(first) && !RULE.test(line)) {

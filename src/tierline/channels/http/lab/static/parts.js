@@ -84,13 +84,13 @@ export function empty(name, title, text) {
   return h("div.empty", null, icon(name), h("p.empty-title", null, title), h("p", null, text));
 }
 
-export function complain(error) {
+export function showError(error) {
   const close = h("button.ghost", { "aria-label": "Dismiss", onclick: () => put(byId("alerts")) }, icon("close"));
   put(byId("alerts"), h("div.toast", null, h("span", null, error.message), close));
 }
 
 /** A handler that ignores a second click while it works, and shows its failure. */
-export function action(work, failed = complain) {
+export function action(work, failed = showError) {
   let working = false;
   return async (event) => {
     event?.preventDefault();

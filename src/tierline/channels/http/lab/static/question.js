@@ -6,7 +6,7 @@ import { argumentField, field, formField } from "./fields.js";
 import { action, block, icon } from "./parts.js";
 
 export function questionCard(session, question, me, answered) {
-  const { title, body, read, yes, no } = question.kind === "approval" ? approval(question) : inquiry(question);
+  const { body, read, yes, no } = question.kind === "approval" ? approval(question) : inputRequest(question);
   const problem = h("p.problem", { role: "alert" });
   const answer = (given) =>
     action(
@@ -25,17 +25,17 @@ export function questionCard(session, question, me, answered) {
   });
   const needed = question.kind === "approval" ? ["approver", ...(question.roles ?? [])] : [];
   const lacking = needed.filter((role) => !me.roles.includes(role));
-  const mayAgree = !lacking.length;
+  const mayApprove = !lacking.length;
   const option = (value) => h("button", { type: "button", onclick: answer(() => ({ value })) }, value);
   return h(
     "form.question.card",
     { onsubmit: answer(() => ({ approve: true, ...read() })), onclick: ignoreSecond },
-    h("h3", null, icon("question"), h("span", null, title)),
+    h("h3", null, icon("question"), h("span", null, question.title)),
     h(question.cause === "policy" ? "small.verbatim" : "p.verbatim", null, question.prompt),
     question.expires && h("small", null, `Expires ${new Date(question.expires).toLocaleString()}`),
     question.options?.length > 0 && h("div.row.options", null, question.options.map(option)),
     body,
-    !mayAgree &&
+    !mayApprove &&
       h("small", null, `To approve takes the role ${lacking.join(" and the role ")}. It is in every approver's inbox.`),
     problem,
     h(
@@ -43,7 +43,7 @@ export function questionCard(session, question, me, answered) {
       null,
       reason,
       h("button", { type: "button", onclick: deny }, no),
-      h("button.primary", { disabled: !mayAgree }, yes),
+      h("button.primary", { disabled: !mayApprove }, yes),
     ),
   );
 }
@@ -56,28 +56,18 @@ function ignoreSecond(event) {
 function approval(question) {
   const words = { yes: "Approve", no: "Deny" };
   const given = Object.entries(question.arguments ?? {});
-  if (question.cause === "tool") {
+  if (!question.is_call_approval) {
     // The call has begun, so its arguments can no longer change.
     const { body, read } = question.schema ? form(question.schema) : { read: () => ({}) };
-    return {
-      ...words,
-      read,
-      title: [h("code", null, question.tool), " asks to go on"],
-      body: [given.length > 0 && block(question.arguments), body],
-    };
+    return { ...words, read, body: [given.length > 0 && block(question.arguments), body] };
   }
   const fields = given.map(([name, value]) => argumentField(name, value));
   const read = () => (fields.some((one) => one.edited()) ? { arguments: values(fields) } : {});
-  return {
-    ...words,
-    read,
-    title: ["Run ", h("code", null, question.tool), "?"],
-    body: fields.map((one) => one.element),
-  };
+  return { ...words, read, body: fields.map((one) => one.element) };
 }
 
-function inquiry(question) {
-  const words = { title: "A question for you", yes: "Answer", no: "Decline" };
+function inputRequest(question) {
+  const words = { yes: "Answer", no: "Decline" };
   if (question.schema) return { ...words, ...form(question.schema) };
   const input = h("input", { required: true, autocomplete: "off" });
   return { ...words, body: field("Your answer", input), read: () => ({ value: input.value }) };

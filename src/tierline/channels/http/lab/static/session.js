@@ -1,20 +1,20 @@
-// The open session. All that is shown of it is folded from its journal, so a reload in mid-run loses nothing.
+// The open session. All that is shown of it comes from its journal, so a reload in mid-run loses nothing.
 
 import { linkTo } from "./address.js";
 import { follow, get, path, post } from "./api.js";
 import { Conversation } from "./conversation.js";
-import { complain } from "./parts.js";
+import { showError } from "./parts.js";
 import { Spans } from "./spans.js";
 
 export class Session {
   spans = new Spans();
-  conversation = new Conversation(this.spans);
+  conversation = new Conversation();
   seq = 0;
   agent = null;
   goal = "";
   offline = false;
   #due = false; // Whether something has happened that the server is about to act on.
-  #stranded = -1; // The `seq` at which the server said that no process is running it.
+  #interruptedAt = -1; // The `seq` at which the server said that no process is running it.
   #changed;
   #stream;
 
@@ -25,7 +25,7 @@ export class Session {
   }
 
   get status() {
-    if (this.#stranded === this.seq) return "interrupted";
+    if (this.#interruptedAt === this.seq) return "interrupted";
     if (this.spans.working || this.#due) return "running";
     return this.spans.run ? (this.spans.run.outcome ?? "interrupted") : "new";
   }
@@ -34,7 +34,7 @@ export class Session {
     this.close();
     if (!this.id) return;
     this.#stream = new AbortController();
-    follow(this.id, this, this.#stream.signal).catch(complain);
+    follow(this.id, this, this.#stream.signal).catch(showError);
   }
 
   close() {
@@ -46,25 +46,25 @@ export class Session {
     this.#changed(false);
   }
 
-  lost() {
+  disconnected() {
     this.offline = true;
     this.#changed(false);
   }
 
-  take(events) {
+  receive(events) {
     for (const event of events) {
       if (event.type === "error") throw new Error(event.error);
-      if (event.seq) this.#note(event);
-      this.conversation.add(event);
+      if (event.seq) this.#applyStored(event);
+      for (const change of event.changes) this.conversation.apply(change);
     }
     this.#changed(events.some((event) => /^(run|question)\./.test(event.type)));
   }
 
-  #note(event) {
+  #applyStored(event) {
     this.seq = event.seq;
     this.spans.add(event);
     if (event.type === "session.created") this.agent = event.agent;
-    if (event.type === "session.forked" && this.#due) this.#stranded = event.seq; // It has a message to answer.
+    if (event.type === "session.forked" && this.#due) this.#interruptedAt = event.seq; // It has a message to answer.
     if (/^(run|session)\./.test(event.type)) this.#due = false;
     if (event.type === "resume.requested") this.#due = true;
     if (event.type !== "input.received" || event.path) return;
@@ -78,7 +78,7 @@ export class Session {
     if (this.status !== "running") return;
     const { status } = await get(path`sessions/${this.id}`);
     if (seq !== this.seq || status === "running") return;
-    if (status === "interrupted") this.#stranded = seq;
+    if (status === "interrupted") this.#interruptedAt = seq;
     this.#due = false;
     this.#changed(false);
   }

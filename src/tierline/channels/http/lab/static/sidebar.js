@@ -1,6 +1,6 @@
 // The list of sessions, which is a drawer on a small screen. A refresh keeps the links that are there, and so the focus.
 
-import { linkTo, place } from "./address.js";
+import { linkTo, route } from "./address.js";
 import { get, path } from "./api.js";
 import { arrange, byId, h, put } from "./dom.js";
 import { ago, brief } from "./format.js";
@@ -32,13 +32,14 @@ export class Sidebar {
     );
     byId("listed").hidden = !listed.length;
     byId("older").hidden = !this.#next;
-    this.point();
+    this.markCurrent();
   }
 
   /** Marks the link to what is open. */
-  point() {
-    const { session, inbox } = place();
-    const open = inbox ? byId("to-inbox") : session ? this.#links.get(session)?.item.firstChild : byId("new");
+  markCurrent() {
+    const { session, inbox } = route();
+    const sessionLink = session ? this.#links.get(session)?.item.firstChild : byId("new");
+    const open = inbox ? byId("to-inbox") : sessionLink;
     byId("sidebar").querySelector("[aria-current]")?.removeAttribute("aria-current");
     open?.setAttribute("aria-current", "page");
   }
@@ -46,7 +47,8 @@ export class Sidebar {
   #list({ session, agent, goal, status, updated }) {
     const known = this.#links.get(session);
     const item = known?.item ?? h("li", null, h("a.entry", { href: linkTo(session) }));
-    const [title, facts] = [brief(goal, 80) || session, `${agent} · ${ago(updated)}`];
+    const title = brief(goal, 80) || session;
+    const facts = `${agent} · ${ago(updated)}`;
     const shown = JSON.stringify([status, title, facts]);
     if (shown !== known?.shown)
       put(item.firstChild, mark(status), h("div", null, h("b", null, title), h("small", null, facts)));
@@ -55,7 +57,8 @@ export class Sidebar {
 
   #slide(open) {
     if (byId("main").inert === open) return;
-    byId("main").inert = byId("menu").ariaExpanded = open;
+    byId("main").inert = open;
+    byId("menu").ariaExpanded = open;
     byId("lab").classList.toggle("drawn", open);
     byId(open ? "to-inbox" : "menu").focus();
   }

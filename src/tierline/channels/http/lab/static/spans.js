@@ -16,7 +16,7 @@ export class Spans {
   requests = 0;
   calls = 0;
   working = false;
-  // The clock stands still between the stretches of a run, or one wait for a person would flatten every bar.
+  // The clock stands still between the attempts of a run, or one wait for a person would flatten every bar.
   clock = 0;
   #at = 0;
   #paths = new Map();
@@ -79,7 +79,9 @@ export class Spans {
     if (!this.at(event.path)) this.#drop();
     const first = { input: this.#goal?.text, seq: this.#goal?.seq ?? event.seq, without: event.without };
     this.run = Object.assign(this.#span(event, "run", `Run ${event.run}`, first), { outcome: null, end: null });
-    [this.run.ended, this.working, this.#goal] = [false, true, null];
+    this.run.ended = false;
+    this.working = true;
+    this.#goal = null;
   }
 
   #finish(event) {
@@ -118,8 +120,8 @@ export class Spans {
         const span = this.#questions.get(event.id);
         for (let above = span; above; above = above.parent) above.asking--;
         Object.assign(span, { answer: event, waited: this.#at - Date.parse(span.at) });
-        const outcome = event.withdrawn ? "cancelled" : event.approve ? "ok" : "denied";
-        return this.#end(span, outcome, event.value ?? event.arguments ?? event.reason);
+        const verdict = event.approve ? "ok" : "denied";
+        return this.#end(span, event.withdrawn ? "cancelled" : verdict, event.value ?? event.arguments ?? event.reason);
       }
     }
   }

@@ -39,12 +39,14 @@ export class Tabs {
   draw(hasGraph) {
     this.#offered = NAMES.filter((name) => (name !== "chat" || !WIDE.matches) && (name !== "graph" || hasGraph));
     const shown = this.#offered.includes(this.#wanted) ? this.#wanted : this.#offered[0];
-    [byId("tabs").hidden, byId("inbox").hidden] = [this.#covered, !this.#covered];
+    byId("tabs").hidden = this.#covered;
+    byId("inbox").hidden = !this.#covered;
     byId("chat").role = WIDE.matches ? null : "tabpanel";
     for (const name of NAMES) {
       const tab = byId(`tab-${name}`);
       tab.hidden = !this.#offered.includes(name);
-      [tab.ariaSelected, tab.tabIndex] = [name === shown, name === shown ? 0 : -1];
+      tab.ariaSelected = name === shown;
+      tab.tabIndex = name === shown ? 0 : -1;
       byId(name).hidden = this.#covered || !(name === shown || (name === "chat" && WIDE.matches));
     }
   }

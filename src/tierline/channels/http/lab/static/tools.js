@@ -42,8 +42,10 @@ export class Tools {
     const signature = Object.keys(parameters.properties ?? {}).map((key) =>
       parameters.required?.includes(key) ? key : `${key}?`,
     );
-    const [does, policy] = [chip(effect), chip(VERDICTS[verdict], verdict)];
-    [does.title, policy.title] = [EFFECTS[effect], rule];
+    const does = chip(effect);
+    const policy = chip(VERDICTS[verdict], verdict);
+    does.title = EFFECTS[effect];
+    policy.title = rule;
     return h(
       "article.tool.card",
       null,

@@ -64,7 +64,8 @@ export class Trace {
   }
 
   #list(spans, seq) {
-    [this.#rows, this.#seq] = [[], seq];
+    this.#rows = [];
+    this.#seq = seq;
     const walk = (span) => {
       this.#rows.push(span);
       if (!this.#closed.has(span)) span.children.forEach(walk);
@@ -86,7 +87,8 @@ export class Trace {
   #update(span, index, spans) {
     const view = this.#views.get(span);
     const { element, bar } = view;
-    const [state, whole] = [spans.state(span), Math.max(1, spans.length(span.run))];
+    const state = spans.state(span);
+    const whole = Math.max(1, spans.length(span.run));
     const tokens = span.usage.input + span.usage.output;
     const time = span.kind === "note" ? "" : duration(span.waited ?? spans.length(span));
     const figures = [time, tokens ? count(tokens) : "", tokens ? cost(span.usage) : ""];
@@ -120,7 +122,8 @@ export class Trace {
   }
 
   #fold(span, closed) {
-    this.#closed[closed ? "add" : "delete"](span);
+    if (closed) this.#closed.add(span);
+    else this.#closed.delete(span);
     this.#seq = -1;
     return span;
   }
@@ -133,10 +136,12 @@ export class Trace {
 
   #press(event) {
     if (event.key === "Escape") return this.#deselect();
-    const [span, rows] = [this.#selected, this.#rows];
+    const span = this.#selected;
+    const rows = this.#rows;
     const by = (step) => rows[Math.max(0, Math.min(rows.length - 1, rows.indexOf(span) + step))];
     const page = Math.floor(this.#tree.clientHeight / ROW);
     const isOpen = span?.children.length && !this.#closed.has(span);
+    const parent = span?.depth > 1 ? span.parent : by(0);
     const move = {
       ArrowDown: () => by(1),
       ArrowUp: () => by(-1),
@@ -144,7 +149,7 @@ export class Trace {
       PageUp: () => by(-page),
       Home: () => rows[0],
       End: () => rows.at(-1),
-      ArrowLeft: () => (isOpen ? this.#fold(span, true) : span?.depth > 1 ? span.parent : by(0)),
+      ArrowLeft: () => (isOpen ? this.#fold(span, true) : parent),
       ArrowRight: () => (isOpen || !span ? by(1) : this.#fold(span, false)),
     }[event.key];
     if (!move || event.altKey) return;
