@@ -18,6 +18,7 @@ from tierline.core.events import EPOCH
 from tierline.core.json_values import checked_name
 from tierline.core.records import MICROSECOND
 from tierline.core.results import Answer
+from tierline.core.store import notes_of
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
 from tierline.orchestration.views.question_view import QuestionView
@@ -152,7 +153,7 @@ async def list_questions(hub: CurrentHub, caller: CurrentCaller) -> Response:
 @router.get("/memory", response_model=schemas.MemoryNoteListBody)
 async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
     """What the agents remember about you."""
-    notes = await hub.store.notes.read(caller.name)
+    notes = await notes_of(hub.store).read(caller.name)
     listed = [{"number": note.number, "text": note.text, "written": note.written} for note in notes]
     return json_response({"notes": listed})
 
@@ -160,7 +161,7 @@ async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
 @router.delete("/memory/{number}", status_code=204)
 async def forget_note(hub: CurrentHub, caller: CurrentCaller, number: Annotated[int, Path(ge=1, le=MAX_SEQ)]) -> None:
     """Erase one of those notes."""
-    if not await hub.store.notes.remove(caller.name, number):
+    if not await notes_of(hub.store).remove(caller.name, number):
         raise NotFoundError(f"You have no note {number}.")
 
 

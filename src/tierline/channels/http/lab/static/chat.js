@@ -6,7 +6,7 @@ import { action, chip, fold, mark } from "./parts.js";
 import { questionCard } from "./question.js";
 
 const PAGE = 60;
-const MAX_QUESTIONS = 20;
+const MOST_QUESTIONS = 20;
 const NEAR = 40; // Pixels from the end within which the view follows what is new.
 const RESUMABLE = ["interrupted", "failed", "limit"];
 
@@ -78,7 +78,7 @@ export class Chat {
 
   #drawQuestions() {
     const { session, me, composer } = this.#lab;
-    const open = [...session.conversation.questions.values()].slice(0, MAX_QUESTIONS);
+    const open = [...session.conversation.questions.values()].slice(0, MOST_QUESTIONS);
     const added = open.some((question) => !this.#cards.has(question));
     const card = (question) => this.#cards.get(question) ?? questionCard(session.id, question, me, () => this.toEnd());
     const hadFocus = byId("questions").contains(document.activeElement);
