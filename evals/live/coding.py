@@ -78,12 +78,12 @@ async def passes_tests(site: Path) -> bool:
 
 async def fix_page(model: ModelBackend, site: Path, budget: Budget) -> Attempt:
     """Do what `tierline run --yes GOAL` does in `site`, with a model that is already made."""
-    project = CodingProject(consent=lambda folder, powers: False, model=model.name, folder=site, needs_model=False)
+    project = CodingProject(consent=lambda folder, settings: False, model=model.name, folder=site, needs_model=False)
     setup = project.start(open_store(":memory:"), {})
     setup.agent = setup.assembly.agent(model, None)
-    bench = CodingSession(setup, "row-count", budget=budget, yes=True)
+    session = CodingSession(setup, "row-count", budget=budget, yes=True)
     try:
-        streamed = [event async for event in bench.stream(GOAL)]
+        streamed = [event async for event in session.stream(GOAL)]
     finally:
-        await bench.close()
-    return Attempt(streamed[-1].result, await bench.session.events(), await passes_tests(site))
+        await session.close()
+    return Attempt(streamed[-1].result, await session.events(), await passes_tests(site))

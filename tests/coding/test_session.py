@@ -58,8 +58,8 @@ async def ended(events):
     return [event async for event in events][-1].result
 
 
-async def turn(bench, *calls):
-    return await ended(bench.stream(json.dumps(calls)))
+async def turn(coding, *calls):
+    return await ended(coding.stream(json.dumps(calls)))
 
 
 def offered(request):
@@ -83,45 +83,45 @@ async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores
     )
     with StrictProvider(*script) as server:
         project = CodingProject(lambda *_: False, "openai-chat:strict", server.base_url, mode="full")
-        bench = await CodingSession.open(project, open_store(":memory:"))
-        events = [event async for event in bench.stream("Make check.py pass")]
+        coding = await CodingSession.open(project, open_store(":memory:"))
+        events = [event async for event in coding.stream("Make check.py pass")]
 
     failed, passed, _ = (event.value for event in events if event.type == "tool.finished" and event.tool == "shell")
-    assert ("AssertionError" in failed, passed, bench.workspace.shell.confined) == (True, "[exit code 0]", True)
+    assert ("AssertionError" in failed, passed, coding.workspace.shell.confined) == (True, "[exit code 0]", True)
     assert (folder / "prices.py").read_bytes().endswith(b"return a + b\r\n")
     assert not (folder.parent / "escaped").exists()
 
-    rewound = await bench.rewind(1)
+    rewound = await coding.rewind(1)
 
     assert picture(folder) == before  # With .git, so with the index and the history.
-    assert (rewound.text, await bench.turns()) == ("Make check.py pass", [])
+    assert (rewound.text, await coding.turns()) == ("Make check.py pass", [])
     assert {"CHANGES", "old/notes.txt", "prices.py"} <= set(rewound.restored)
 
 
 async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_original_stays(opened, server):
-    bench = await opened()
+    coding = await opened()
     for text in ("one", "two", "three"):
-        await ended(bench.stream(text))
-    original = bench.session.id
-    assert (await bench.rewind(2)).text == "two"
-    await ended(bench.stream("again"))
+        await ended(coding.stream(text))
+    original = coding.session.id
+    assert (await coding.rewind(2)).text == "two"
+    await ended(coding.stream("again"))
 
     assert [message["content"] for message in server.requests[-1]["messages"][1:]] == ["one", "Done: one", "again"]
-    assert [(each.number, each.text) for each in await bench.turns()] == [(1, "one"), (2, "again")]
+    assert [(each.number, each.text) for each in await coding.turns()] == [(1, "one"), (2, "again")]
     for number in (0, 3):
         with pytest.raises(UsageError, match="has turns 1 to 2"):
-            await bench.rewind(number)
-    await bench.switch(original)
-    assert len(await bench.turns()) == 3
+            await coding.rewind(number)
+    await coding.switch(original)
+    assert len(await coding.turns()) == 3
 
 
 async def test_always_allow_is_remembered_for_that_project_alone_and_recorded_as_automatic(opened, folder, tmp_path):
-    bench = await opened()
-    first, second = (await turn(bench, TOUCH, TOUCH)).questions
-    assert bench.always_rules(first) == ["shell(touch b)"]
-    await bench.answer(first.id, AlwaysAllow())
-    assert (bench.allows(second), (await ended(bench.resume_stream())).status) == (True, "completed")
-    assert [e.automatic for e in await bench.session.events() if e.type == "question.answered"] == [False, True]
+    coding = await opened()
+    first, second = (await turn(coding, TOUCH, TOUCH)).questions
+    assert coding.always_rules(first) == ["shell(touch b)"]
+    await coding.answer(first.id, AlwaysAllow())
+    assert (coding.allows(second), (await ended(coding.resume_stream())).status) == (True, "completed")
+    assert [e.automatic for e in await coding.session.events() if e.type == "question.answered"] == [False, True]
 
     later = await opened()
     events = [event async for event in later.stream(json.dumps([TOUCH]))]
@@ -136,29 +136,29 @@ async def test_always_allow_is_remembered_for_that_project_alone_and_recorded_as
 async def test_nothing_but_a_person_approves_a_command_without_the_sandbox(opened, folder, monkeypatch):
     monkeypatch.setattr(CommandSandbox, "problem", "bubblewrap is not installed.")
     AlwaysAllowRules(folder).add("shell(touch b)")
-    bench = await opened(yes=True, mode="full")
-    [question] = (await turn(bench, WRITE, TOUCH)).questions
+    coding = await opened(yes=True, mode="full")
+    [question] = (await turn(coding, WRITE, TOUCH)).questions
 
-    assert (question.tool, bench.always_rules(question), "no sandbox" in bench.notices[0]) == ("shell", [], True)
+    assert (question.tool, coding.always_rules(question), "no sandbox" in coding.notices[0]) == ("shell", [], True)
     with pytest.raises(UsageError, match="this once"):
-        await bench.answer(question.id, AlwaysAllow())
-    assert ((await ended(bench.resume_stream())).status, list(picture(folder))) == ("waiting", ["a"])
+        await coding.answer(question.id, AlwaysAllow())
+    assert ((await ended(coding.resume_stream())).status, list(picture(folder))) == ("waiting", ["a"])
 
 
 async def test_a_tools_own_question_is_never_answered_for_the_user(opened, folder):
     AlwaysAllowRules(folder).add("ask_user")
-    bench = await opened(yes=True)
-    [question] = (await turn(bench, ("ask_user", {"question": "Which?"}))).questions
-    assert (bench.always_rules(question), bench.allows(question)) == ([], False)
+    coding = await opened(yes=True)
+    [question] = (await turn(coding, ("ask_user", {"question": "Which?"}))).questions
+    assert (coding.always_rules(question), coding.allows(question)) == ([], False)
 
 
 async def test_a_mode_applies_at_once_and_the_model_is_told_of_plan_mode(opened, server, folder):
-    bench = await opened(mode="plan")
-    assert "Policy denied" in (await turn(bench, WRITE)).output
+    coding = await opened(mode="plan")
+    assert "Policy denied" in (await turn(coding, WRITE)).output
     assert "Plan mode is on" in server.requests[-1]["messages"][0]["content"]
-    async for event in bench.stream(json.dumps([WRITE, TOUCH])):
+    async for event in coding.stream(json.dumps([WRITE, TOUCH])):
         if event.type == "run.started":
-            bench.set_mode("auto-edit")
+            coding.set_mode("auto-edit")
     assert ([question.tool for question in event.result.questions], list(picture(folder))) == (["shell"], ["a"])
     assert "Plan mode is on" not in server.requests[-1]["messages"][0]["content"]
 
@@ -174,8 +174,8 @@ async def test_a_mode_applies_at_once_and_the_model_is_told_of_plan_mode(opened,
 )
 async def test_a_folder_that_is_not_trusted_can_only_tighten_mode_and_sandbox(opened, settings, trusted, expected):
     write("tierline.toml", settings)
-    bench = await opened(trusted=trusted)
-    assert (bench.mode, bench.sandbox) == expected
+    coding = await opened(trusted=trusted)
+    assert (coding.mode, coding.sandbox) == expected
 
 
 async def test_commands_get_a_network_only_from_a_trusted_folder(opened):
@@ -187,13 +187,13 @@ async def test_commands_get_a_network_only_from_a_trusted_folder(opened):
 async def test_a_session_keeps_its_mode_and_sandbox_but_a_store_from_elsewhere_cannot_loosen_them(
     opened, tmp_path, monkeypatch
 ):
-    await turn(bench := await opened(mode="full", sandbox="off"))
-    await bench.rewind(1)  # The fork has no run of its own to record them in.
-    again = await opened(bench.session.id, model=None)
+    await turn(coding := await opened(mode="full", sandbox="off"))
+    await coding.rewind(1)  # The fork has no run of its own to record them in.
+    again = await opened(coding.session.id, model=None)
     assert (again.mode, again.sandbox, again.model.name) == ("full", "off", "openai-chat:strict")
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
-    other = await opened(bench.session.id, warn=(warnings := []).append)
+    other = await opened(coding.session.id, warn=(warnings := []).append)
     assert (other.mode, other.sandbox, "give --mode" in warnings[0]) == ("ask", "workspace-write", True)
 
 
@@ -216,28 +216,28 @@ async def test_folders_that_share_a_process_and_a_store_keep_their_own_files_and
 
 
 async def test_a_fork_keeps_the_conversation_and_clearing_drops_it(opened):
-    await ended((bench := await opened()).stream("one"))
-    first = bench.session.id
-    await bench.fork()
-    assert (bench.session.id != first, len(await bench.turns())) == (True, 1)
-    await bench.clear()
-    assert await bench.turns() == []
+    await ended((coding := await opened()).stream("one"))
+    first = coding.session.id
+    await coding.fork()
+    assert (coding.session.id != first, len(await coding.turns())) == (True, 1)
+    await coding.clear()
+    assert await coding.turns() == []
 
 
 async def test_another_model_keeps_the_workspace_and_only_its_own_provider_gets_the_server(opened, server, monkeypatch):
-    bench = await opened()
-    workspace = bench.workspace
-    bench.set_model("openai-chat:second")
-    await turn(bench)
-    assert (server.requests[-1]["model"], bench.workspace) == ("second", workspace)
-    assert (await opened(bench.session.id, model=None)).model.name == "openai-chat:second"
+    coding = await opened()
+    workspace = coding.workspace
+    coding.set_model("openai-chat:second")
+    await turn(coding)
+    assert (server.requests[-1]["model"], coding.workspace) == ("second", workspace)
+    assert (await opened(coding.session.id, model=None)).model.name == "openai-chat:second"
     with pytest.raises(UsageError, match="ANTHROPIC_API_KEY"):
-        bench.set_model("anthropic:any")
+        coding.set_model("anthropic:any")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "not-a-real-key")
-    bench.set_model("anthropic:any")
-    assert bench.model.base_url != server.base_url
-    bench.set_model("openai-chat:third")
-    assert bench.model.base_url == server.base_url
+    coding.set_model("anthropic:any")
+    assert coding.model.base_url != server.base_url
+    coding.set_model("openai-chat:third")
+    assert coding.model.base_url == server.base_url
 
 
 async def test_the_embedded_model_keeps_a_short_prompt_few_tools_and_a_small_budget(opened):
@@ -251,21 +251,24 @@ async def test_the_embedded_model_keeps_a_short_prompt_few_tools_and_a_small_bud
 
 
 async def test_explore_and_plan_only_read_whatever_the_mode(opened, server, folder):
-    bench = await opened(mode="full")
+    coding = await opened(mode="full")
     tasks = [("task", {"agent": name, "task": json.dumps([WRITE, TOUCH])}) for name in ("explore", "plan")]
-    assert "no tool named 'shell'" in (await turn(bench, *tasks)).output
+    assert "no tool named 'shell'" in (await turn(coding, *tasks)).output
     assert (offered(server.requests[1]), picture(folder)) == (["read_file", "glob", "grep"], {})
 
 
 async def test_it_lists_what_it_has_and_a_users_agent_replaces_a_built_in_one(opened):
     agent("Explore"), skill("restock"), write("tierline.toml", '[policy]\ndeny = ["now"]')
     given = {"stock": MCPServerTable(command=(sys.executable, "-c", ""))}
-    bench = await opened(trusted=True, servers=given, mode="auto-edit", warn=(warnings := []).append)
-    verdicts = {tool.name: verdict for tool, verdict in await bench.tools()}
+    coding = await opened(trusted=True, servers=given, mode="auto-edit", warn=(warnings := []).append)
+    verdicts = {tool.name: verdict for tool, verdict in await coding.tools()}
 
     assert [verdicts[name] for name in ("now", "edit_file", "shell")] == ["deny", "allow", "ask"]
-    assert ([name for name, _ in bench.agents], bench.skills) == (["Explore", "plan"], [("restock", "How to restock.")])
-    assert (bench.servers[0][0], '"stock"' in warnings[0]) == ("stock", True)
+    assert ([name for name, _ in coding.agents], coding.skills) == (
+        ["Explore", "plan"],
+        [("restock", "How to restock.")],
+    )
+    assert (coding.servers[0][0], '"stock"' in warnings[0]) == ("stock", True)
 
 
 async def test_an_agent_that_is_denied_edits_cannot_patch_either(opened, server):
@@ -275,10 +278,10 @@ async def test_an_agent_that_is_denied_edits_cannot_patch_either(opened, server)
 
 
 async def test_closing_stops_what_runs_in_the_background(opened):
-    bench = await opened(yes=True)
-    await turn(bench, ("shell", {"command": "sleep 60", "background": True}))
-    await bench.close()
-    assert [process.running for process in bench.workspace.shell.processes(bench.session.id)] == [False]
+    coding = await opened(yes=True)
+    await turn(coding, ("shell", {"command": "sleep 60", "background": True}))
+    await coding.close()
+    assert [process.running for process in coding.workspace.shell.processes(coding.session.id)] == [False]
 
 
 async def test_a_strategy_comes_from_the_flag_or_the_file_and_a_session_keeps_its_own(opened):
@@ -289,17 +292,17 @@ async def test_a_strategy_comes_from_the_flag_or_the_file_and_a_session_keeps_it
     benches = [filed, flagged, await opened(filed.session.id), await opened(flagged.session.id), await opened()]
     await benches[-1].switch(filed.session.id)
 
-    agents = [bench.session._request.agent for bench in benches]
+    agents = [coding.session._request.agent for coding in benches]
     assert [each.strategy.name for each in agents] == ["codeact", "react", "codeact", "react", "codeact"]
     assert agents[0].keep_last == 4
 
 
 async def test_neither_yes_nor_always_answers_for_a_role_or_for_untrusted_text(opened):
-    bench = await opened(yes=True)
+    coding = await opened(yes=True)
     routine = Question("q1", "approval", "policy", "run1/turn1/call0", *WRITE, "Policy asks.")
     questions = [routine, replace(routine, roles=("finance",)), replace(routine, cause="taint")]
 
-    assert [(bench.allows(one), bench.always_rules(one)) for one in questions] == [
+    assert [(coding.allows(one), coding.always_rules(one)) for one in questions] == [
         (True, ["write_file"]),
         (False, []),
         (False, []),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.project_files import write
 from tierline.coding.inspection import inspect_folder
-from tierline.config.compat.variables import read_env_file
+from tierline.config.mcp_variables import read_env_file
 from tierline.config.trust import restrict_to_untrusted
 
 URL = "http://127.0.0.1:9/mcp"

@@ -92,13 +92,13 @@ async def test_always_allow_answers_no_rule_and_yes_answers_no_role(folder, term
     writes = [call("write_file", path=name, content="a") for name in ("a.txt", "b.sql")]
     with StrictProvider(writes, "Done.") as server:
         project = CodingProject(lambda *_: False, "openai-chat:strict", server.base_url)
-        bench = await CodingSession.open(project, open_store(":memory:"), yes=yes)
-        result = [event async for event in bench.stream("Go")][-1].result
+        coding = await CodingSession.open(project, open_store(":memory:"), yes=yes)
+        result = [event async for event in coding.stream("Go")][-1].result
 
     assert (result.status, (folder / "a.txt").exists(), (folder / "b.sql").exists()) == (
         status,
         True,
         yes and not terms,
     )
-    assert not any(map(bench.always, result.questions))
-    assert {verdict for tool, verdict in await bench.tools() if tool.name == "read_file"} == {"allow"}
+    assert not any(map(coding.always_rules, result.questions))
+    assert {verdict for tool, verdict in await coding.tools() if tool.name == "read_file"} == {"allow"}

@@ -63,19 +63,25 @@ class CodingAgentBuilder:
         self._skills = Skills.of(folder.skills)
         self._protected = [*_runtime_data_paths(store), *folder.unreadable]
         texts = read_agents_md(root, self.problems).values()
-        self._guidance = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
+        self._project_instructions = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
         self._workspaces: dict[tuple[str, ...] | None, Workspace] = {}
         self._checkpoints: dict[Workspace, CheckpointPlugin] = {}
 
     def agent(self, model: ModelBackend, strategy: str | None) -> AgentSpec:
         config = self.folder.config
-        usual = coding_instructions(self.root) if _is_coding_agent(config, model.name) else SHORT_INSTRUCTIONS
-        instructions = usual if config.instructions is None else config.instructions
-        tools = [self.workspace(model.name), calculate, now, *conversation_tools(config, model.name), *self._additions]
+        default = coding_instructions(self.root) if _is_coding_agent(config, model.name) else SHORT_INSTRUCTIONS
+        instructions = default if config.instructions is None else config.instructions
+        tools = [
+            self.workspace(model.name),
+            calculate,
+            now,
+            *conversation_tools(config, model.name),
+            *self._configured_tools,
+        ]
         try:
             spec = Agent(
                 model,
-                instructions="\n\n".join(filter(None, [instructions, self._guidance])),
+                instructions="\n\n".join(filter(None, [instructions, self._project_instructions])),
                 tools=tools,
                 plugins=[PlanModePlugin(self.permissions)],
                 strategy=_resolve_strategy(strategy or REACT.name, config),
@@ -87,7 +93,7 @@ class CodingAgentBuilder:
             raise UsageError(f"{self.folder.file}: {error}") from None
         spec = replace(spec, policy=self.permissions)
         agents = [
-            (build_subagent(file, spec, self._skills, self._guidance, self.problems), file.description)
+            (build_subagent(file, spec, self._skills, self._project_instructions, self.problems), file.description)
             for file in self.agents(model.name)
         ]
         return replace(spec, tools=(*spec.tools, task_tool(agents))) if agents else spec
@@ -121,34 +127,28 @@ class CodingAgentBuilder:
         return self._checkpoints[workspace]
 
     @cached_property
-    def _additions(self) -> list[ToolLike | Toolset]:
+    def _configured_tools(self) -> list[ToolLike | Toolset]:
         folder = self.folder
-        return [
-            *([self._skills] if folder.skills else []),
-            *_optional_tools(folder),
-            *(load_object(reference, folder.root) for reference in folder.config.tools),
-            *filter(
-                None, (_build_mcp_toolset(server, folder.root, self.problems) for server in folder.enabled_servers)
-            ),
-            *remote_agents(folder, self.problems),
-        ]
+        tools: list[ToolLike | Toolset] = [self._skills] if folder.skills else []
+        tools += _optional_tools(folder)
+        tools += [load_object(reference, folder.root) for reference in folder.config.tools]
+        for server in folder.enabled_servers:
+            if toolset := _build_mcp_toolset(server, folder.root, self.problems):
+                tools.append(toolset)
+        return [*tools, *remote_agents(folder, self.problems)]
 
 
 def stored_checkpoints(store: Store, origin: dict[str, str]) -> CheckpointPlugin | None:
     """Those of a session's folder, to restore from. That takes no settings: it touches only what was recorded."""
-    return (
-        CheckpointPlugin(Workspace(origin["folder"], tools=()), _runtime_data_paths(store))
-        if "folder" in origin
-        else None
-    )
+    if "folder" not in origin:
+        return None
+    return CheckpointPlugin(Workspace(origin["folder"], tools=()), _runtime_data_paths(store))
 
 
 def workspace_tools(config: ProjectConfig, model: str) -> tuple[str, ...] | None:
-    return (
-        LOCAL_MODEL_TOOLS
-        if config.workspace.tools is None and provider_of(model) == "local"
-        else config.workspace.tools
-    )
+    if config.workspace.tools is None and provider_of(model) == "local":
+        return LOCAL_MODEL_TOOLS
+    return config.workspace.tools
 
 
 def available_subagents(folder: ProjectFolder, model: str) -> list[AgentFile]:
@@ -158,9 +158,9 @@ def available_subagents(folder: ProjectFolder, model: str) -> list[AgentFile]:
 
 
 def conversation_tools(config: ProjectConfig, model: str) -> list[Todos | AskUser]:
-    usual = provider_of(model) != "local"  # The embedded model's prompt has to stay short.
+    default = provider_of(model) != "local"  # The embedded model's prompt has to stay short.
     switches: list[tuple[bool | None, Todos | AskUser]] = [(config.todos, Todos()), (config.ask_user, AskUser())]
-    return [tool for wanted, tool in switches if (usual if wanted is None else wanted)]
+    return [tool for wanted, tool in switches if (default if wanted is None else wanted)]
 
 
 def remote_agents(folder: ProjectFolder, problems: list[FileProblem]) -> Iterator[RemoteAgent]:
@@ -190,7 +190,7 @@ def _resolve_strategy(name: str, config: ProjectConfig) -> str | StrategyLike:
 
 
 def _runtime_data_paths(store: Store) -> list[Path]:
-    return [user_data_dir(), *([store.path] if isinstance(store, SqliteStore) else [])]
+    return [user_data_dir(), store.path] if isinstance(store, SqliteStore) else [user_data_dir()]
 
 
 def _optional_tools(folder: ProjectFolder) -> Iterator[ToolLike | Toolset]:

@@ -3,16 +3,15 @@
 Whatever is changed about it also goes into what those sessions record.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.subagent import InheritedToolset
 from tierline.coding.agent_builder import CodingAgentBuilder
+from tierline.coding.project_options import ProjectOptions
 from tierline.config import trust
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import UsageError
@@ -26,15 +25,12 @@ from tierline.governance.policy.modes import PermissionMode, PermissionModePolic
 from tierline.orchestration.runner import RunRequest, no_session_error
 from tierline.orchestration.strategies import resolve_strategy
 
-if TYPE_CHECKING:
-    from tierline.coding.project import CodingProject
-
 
 @dataclass
 class AgentSetup:
     """`assembly` holds the parts of a folder's agent. One written in Python has none."""
 
-    project: CodingProject
+    project: ProjectOptions
     store: Store
     agent: AgentSpec
     budget: Budget
@@ -56,13 +52,15 @@ class AgentSetup:
 
     def set_mode(self, mode: PermissionMode) -> None:
         trust.record_choice(self.origin.get("folder", self.agent.name), validate_permission_mode(mode))
-        self.permissions.mode = self.origin["mode"] = mode
+        self.permissions.mode = mode
+        self.origin["mode"] = mode
 
     def set_model(self, spec: str) -> None:
         config = self.assembly.folder.config if self.assembly else None
         model = self.project.other_model(self._first_model, spec, config)
         self._rebuild(model, self.origin.get("strategy"))
-        self.budget = self.assembly.budget(self.agent) if self.assembly else self.budget
+        if self.assembly:
+            self.budget = self.assembly.budget(self.agent)
         self.origin |= self.project.model_origin(model, config, {})
 
     def adopt(self, session: str, origin: dict[str, str]) -> None:
@@ -75,18 +73,16 @@ class AgentSetup:
             self.origin["strategy"] = origin.get("strategy", "")
 
     async def tools(self) -> list[Tool]:
-        listing = InheritedToolset(self.agent, lambda _: True).tools(
-            cast(Context, ToolListingContext(self.project.warn))
-        )
-        return [to_tool(found) for found in await listing]
+        context = cast(Context, ToolListingContext(self.project.warn))
+        return [to_tool(found) for found in await InheritedToolset(self.agent, lambda _: True).tools(context)]
 
     def _rebuild(self, model: ModelBackend, strategy: str | None) -> None:
         if self.assembly:
             self.agent = self.assembly.agent(model, strategy)
         else:
             assert self.project.agent
-            way = resolve_strategy(strategy) if strategy else self.project.agent.spec.strategy
-            self.agent = replace(self.agent, model=model, strategy=way)
+            resolved = resolve_strategy(strategy) if strategy else self.project.agent.spec.strategy
+            self.agent = replace(self.agent, model=model, strategy=resolved)
 
 
 @dataclass(frozen=True)

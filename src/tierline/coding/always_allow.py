@@ -12,16 +12,16 @@ from tierline.foundation.system.dirs import user_data_dir
 
 class AlwaysAllowRules:
     def __init__(self, folder: Path) -> None:
-        self._place = user_data_dir() / "allowed" / digest(os.fsencode(os.path.realpath(folder)))
+        self._directory = user_data_dir() / "allowed" / digest(os.fsencode(os.path.realpath(folder)))
 
     def rules(self) -> list[str]:
-        found = ((file.name, file.read_bytes().decode(errors="replace")) for file in self._place.glob("*"))
+        found = ((file.name, file.read_bytes().decode(errors="replace")) for file in self._directory.glob("*"))
         # Half a rule, left by a crash, could mean more than the whole.
         return sorted(rule for name, rule in found if name == digest(rule))
 
     def add(self, rule: str) -> None:
-        self._place.mkdir(0o700, parents=True, exist_ok=True)
-        (self._place / digest(rule)).write_bytes(rule.encode())
+        self._directory.mkdir(0o700, parents=True, exist_ok=True)
+        (self._directory / digest(rule)).write_bytes(rule.encode())
 
     def remove(self, rule: str) -> None:
-        (self._place / digest(rule)).unlink(missing_ok=True)
+        (self._directory / digest(rule)).unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from tierline.coding.agent_builder import (
 )
 from tierline.config import trust
 from tierline.config.folder import ProjectFolder, read_agents_md, read_folder, with_user_skills
-from tierline.config.tierline_toml import ProjectConfig, read_config, table_lines
+from tierline.config.tierline_toml import ConfigFileError, ProjectConfig, read_config, table_lines
 from tierline.core.errors import UsageError
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
@@ -30,7 +30,7 @@ from tierline.foundation.system.extras import require_extra
 class FolderInspection:
     folder: ProjectFolder
     tools: list[str]  # Those from the folder's own code are given as module:name. A server's are not known yet.
-    guidance: list[Path]
+    instruction_files: list[Path]
     awaiting_trust: list[str]
     problems: list[FileProblem]
 
@@ -41,10 +41,8 @@ def inspect_folder(file: Path | None, *, named: bool) -> FolderInspection:
     if file:
         try:
             config = read_config(file)
-        except UsageError as error:
-            problems.append(
-                FileProblem(file, None, f"No run can start, because {str(error).removeprefix(f'{file}: ')}")
-            )
+        except ConfigFileError as error:
+            problems.append(FileProblem(file, None, f"No run can start, because {error.reason}"))
     folder = read_folder(file.parent if file else Path.cwd(), file, config)
     awaiting = [] if named or trust.is_granted(folder, "trusted") else trust.settings_needing_trust(folder)
     folder = with_user_skills(folder)
@@ -69,15 +67,16 @@ def _tool_names(folder: ProjectFolder, problems: list[FileProblem]) -> list[str]
     names += ["calculate", "now"]
     names += [tool.as_tool().name for tool in conversation_tools(config, model)]
     names += [tool.name for tool in Skills.of(folder.skills).offered]
-    names += ["task"] if available_subagents(folder, model) else []
+    if available_subagents(folder, model):
+        names.append("task")
     if (memory := config.memory) and memory.enabled:
         names += ["remember", "recall", "forget"]
         check("memory", lambda: Memory(embedder=build_embedder(memory.embedder, config)))
     if (web := config.web) and web.enabled:
-        names += ["web_fetch", *(["web_search"] if web.search_url else [])]
+        names += ["web_fetch", "web_search"] if web.search_url else ["web_fetch"]
         check("web", lambda: Web(web.search_url, web.allow_private))
     if (documents := folder.knowledge) and config.knowledge:
-        names += ["search_knowledge", *(["answer_question"] if config.knowledge.answer else [])]
+        names += ["search_knowledge", "answer_question"] if config.knowledge.answer else ["search_knowledge"]
         check("knowledge", lambda: Knowledge(documents, embedder=None))
     if servers := folder.enabled_servers:
         try:

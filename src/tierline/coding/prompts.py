@@ -68,9 +68,8 @@ BUILT_IN_AGENTS = (
 
 
 def coding_instructions(root: Path) -> str:
-    return _CODING_TEMPLATE.format(
-        root=root, platform={"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
-    )
+    platform = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+    return _CODING_TEMPLATE.format(root=root, platform=platform)
 
 
 class PlanModePlugin(Plugin):

@@ -19,6 +19,7 @@ from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.coding.agent_setup import AgentSetup, read_origin
 from tierline.coding.always_allow import AlwaysAllowRules
 from tierline.coding.project import CodingProject
+from tierline.coding.project_options import ProjectOptions
 from tierline.coding.session_rewind import RewindPoint, RewindResult, list_turns, rewind_session
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
@@ -51,7 +52,7 @@ class CodingSession:
         self._id = session
         self._budget = budget
         self._yes = yes
-        self._allowances = AlwaysAllowRules(setup.assembly.root) if setup.assembly else None
+        self._always_allow = AlwaysAllowRules(setup.assembly.root) if setup.assembly else None
 
     @classmethod
     async def open(
@@ -130,14 +131,14 @@ class CodingSession:
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
-        session = self.session
-        return self._answering(session, session.stream(goal, user=user, roles=roles, deps=deps, files=files))
+        events = self.session.stream(goal, user=user, roles=roles, deps=deps, files=files)
+        return self._auto_approve(self._id, events)
 
     async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         """As `Session.resume_stream`, without the questions that need no person."""
         session = self.session
         await self._approve_allowed()
-        async with aclosing(self._answering(session, session.resume_stream(budget=budget, deps=deps))) as events:
+        async with aclosing(self._auto_approve(session.id, session.resume_stream(budget=budget, deps=deps))) as events:
             async for event in events:
                 yield event
 
@@ -156,27 +157,30 @@ class CodingSession:
                 raise UsageError(f"Question {question} cannot be answered so for good. Approve or deny it this once.")
         await self.session.answer(question, answer, by=by)
         for rule in rules:
-            assert self._allowances
-            self._allowances.add(rule)
+            assert self._always_allow
+            self._always_allow.add(rule)
         if rules:
             await self._approve_allowed()
 
     def always_rules(self, question: Question) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""
-        offered = self._allowances and self._routine(question) and not question.by_rule
+        offered = self._always_allow and self._is_routine(question) and not question.by_rule
         return suggest_allow_rules(question.tool, question.arguments) if offered else []
 
     def allows(self, question: Question) -> bool:
         """Whether it needs no person, as once "always allow" was said of a call like it."""
-        if not self._routine(question):
+        if not self._is_routine(question):
             return False
-        rules = self._allowances.rules() if self._allowances and not question.by_rule else []
+        rules = self._always_allow.rules() if self._always_allow and not question.by_rule else []
         return self._yes or (bool(rules) and rules_cover_call(rules, question.tool, question.arguments))
 
     async def _approve_allowed(self) -> None:
         for question in filter(self.allows, await self.questions()):
-            with suppress(UsageError):  # Someone else was quicker.
-                await self.session.answer(question.id, approve=True, automatic=True)
+            await self._approve_unasked(question)
+
+    async def _approve_unasked(self, question: Question) -> None:
+        with suppress(UsageError):  # Someone else was quicker.
+            await self.session.answer(question.id, approve=True, automatic=True)
 
     def preview(self, question: Question) -> list[FileChange]:
         return self.workspace.preview(question.tool, question.arguments) if self.workspace else []
@@ -217,37 +221,39 @@ class CodingSession:
 
     @property
     def skills(self) -> list[tuple[str, str]]:
-        assembly = self._setup.assembly
-        return [(skill.name, skill.description) for skill in assembly.folder.skills] if assembly else []
+        builder = self._setup.assembly
+        return [(skill.name, skill.description) for skill in builder.folder.skills] if builder else []
 
     @property
     def agents(self) -> list[tuple[str, str]]:
-        assembly = self._setup.assembly
-        return [(agent.name, agent.description) for agent in assembly.agents(self.model.name)] if assembly else []
+        builder = self._setup.assembly
+        return [(agent.name, agent.description) for agent in builder.agents(self.model.name)] if builder else []
 
     @property
     def servers(self) -> list[tuple[str, str]]:
-        assembly = self._setup.assembly
-        return [(server.name, server.summary) for server in assembly.folder.enabled_servers] if assembly else []
+        builder = self._setup.assembly
+        return [(server.name, server.summary) for server in builder.folder.enabled_servers] if builder else []
 
-    async def _answering(self, session: Session, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        unseen: set[str] = set()
+    async def _auto_approve(self, session: str, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+        """Approve the questions that need no person, and leave their events out."""
+        hidden: set[str] = set()
         async with aclosing(events):
             async for event in events:
                 if isinstance(event, QuestionAsked) and self.allows(to_question(event)):
-                    unseen.add(event.id)
-                    await approve_automatically(self._setup.store, session.id, event.id)
-                elif not (isinstance(event, QuestionAnswered) and event.id in unseen):
+                    hidden.add(event.id)
+                    await approve_automatically(self._setup.store, session, event.id)
+                elif not (isinstance(event, QuestionAnswered) and event.id in hidden):
                     yield event
 
-    def _routine(self, question: Question) -> bool:
+    def _is_routine(self, question: Question) -> bool:
         unconfined = [tool.name for tool in self.shell.tools if "unconfined" in tool.labels] if self.shell else []
         return question.cause == "policy" and not question.roles and question.tool not in unconfined
 
 
-async def list_project_sessions(store: Store, project: CodingProject, limit: int) -> list[SessionSummary]:
+async def list_project_sessions(store: Store, project: ProjectOptions, limit: int) -> list[SessionSummary]:
     """A project's latest. This builds no agent, so it needs no model, key or trust."""
-    name, folder = (project.agent.name, None) if project.agent else ("agent", str(project.folder))
+    name = project.agent.name if project.agent else "agent"
+    folder = None if project.agent else str(project.folder)
     found: list[SessionSummary] = []
     for summary in await store.sessions(max(limit, MAX_SEARCHED)):
         if len(found) == limit:

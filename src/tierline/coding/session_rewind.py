@@ -7,6 +7,7 @@ from datetime import datetime
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.checkpoints.restore import RestoreResult
 from tierline.core.errors import UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.events import Event, InputReceived, RunStarted
 from tierline.core.store import Store, session_busy_error
 from tierline.orchestration.session_client import SessionClient
@@ -35,28 +36,28 @@ class RewindResult:
 
 
 def list_turns(events: Sequence[Event]) -> list[RewindPoint]:
-    found: list[RewindPoint] = []
+    points: list[RewindPoint] = []
     message: InputReceived | None = None
     for event in events:
-        if isinstance(event, InputReceived) and not event.nudge and "/" not in event.path:
+        if isinstance(event, InputReceived) and not event.nudge and EventPath(event.path).is_root:
             message = event
-        elif isinstance(event, RunStarted) and event.run > len(found) and message:
-            found.append(RewindPoint(event.run, message.text, message.seq, message.at))
-    return found
+        elif isinstance(event, RunStarted) and event.run > len(points) and message:
+            points.append(RewindPoint(event.run, message.text, message.seq, message.at))
+    return points
 
 
 async def rewind_session(
     store: Store, session: str, turn: int, checkpoints: CheckpointPlugin | None, *, force: bool
 ) -> RewindResult:
-    commands = SessionClient(store, session)
-    events = await commands.events()
-    found = list_turns(events)
-    if not 1 <= turn <= len(found):
-        have = f"has turns 1 to {len(found)}" if found else "has no turns yet"
+    client = SessionClient(store, session)
+    events = await client.events()
+    points = list_turns(events)
+    if not 1 <= turn <= len(points):
+        have = f"has turns 1 to {len(points)}" if points else "has no turns yet"
         raise UsageError(f"Session {session} {have}, so it cannot be rewound to turn {turn}.")
     if await store.held(session):
         raise session_busy_error(session)
-    text = found[turn - 1].text
+    text = points[turn - 1].text
     kept = next(event.seq for event in events if isinstance(event, RunStarted) and event.run == turn) - 1
     while isinstance(events[kept - 1], InputReceived):
         kept -= 1
@@ -65,5 +66,5 @@ async def rewind_session(
     else:
         files = RestoreResult(notes=["An agent written in Python has no checkpoints, so its files stay as they are."])
     if files.done:
-        session = (await commands.fork(kept)).id
+        session = (await client.fork(kept)).id
     return RewindResult(files.restored, files.conflicts, files.done, text, session, files.notes)

@@ -40,11 +40,11 @@ class TurnLimitPlugin(Plugin):
 
 
 def build_subagent(
-    file: AgentFile, main: AgentSpec, skills: Skills, guidance: str, problems: list[FileProblem]
+    file: AgentFile, main: AgentSpec, skills: Skills, project_instructions: str, problems: list[FileProblem]
 ) -> AgentSpec:
     """`main` is the main agent before it is given `task`, so that no subagent has that."""
     model = main.model
-    parts = [file.instructions, guidance]
+    parts = [file.instructions, project_instructions]
     try:
         model = _resolve_model(file.model, main.model)
     except UsageError as error:
@@ -59,9 +59,8 @@ def build_subagent(
         model,
         "\n\n".join(filter(None, parts)),
         toolsets=() if file.tools == () else (InheritedToolset(main, partial(_allows_tool, file)),),
-        policy=SubagentPolicy(
-            deny=_denied_patterns(file), writes=file.writes
-        ),  # For the calls that its composite tools make.
+        # For the calls that its composite tools make.
+        policy=SubagentPolicy(deny=_denied_patterns(file), writes=file.writes),
         plugins=(TurnLimitPlugin(file.name, file.max_turns),) if file.max_turns else (),
         tool_search_threshold=main.tool_search_threshold,
     )
@@ -79,7 +78,7 @@ def _resolve_model(named: str, main: ModelBackend) -> ModelBackend:
 
 
 def _allows_tool(file: AgentFile, tool: Tool) -> bool:
-    names = [tool.name, *([f"{tool.source}__{tool.alias}"] if tool.source else [])]
+    names = [tool.name, f"{tool.source}__{tool.alias}"] if tool.source else [tool.name]
     # A server's own name for a tool can deny it, but not allow it: its read_file is not the one that Read means.
     if any(name_matches(pattern, name) for pattern in _denied_patterns(file) for name in tool.spellings):
         return False
@@ -87,11 +86,15 @@ def _allows_tool(file: AgentFile, tool: Tool) -> bool:
         return False
     if file.tools is None:
         return tool.name != "write_todos"  # A session has one list, and it is the main agent's.
-    allowed = [*file.tools, *(SHELL_TOOLS if "shell" in file.tools else ())]
+    allowed = [*file.tools, *SHELL_TOOLS] if "shell" in file.tools else file.tools
     return any(name_matches(pattern, name) for pattern in allowed for name in names)
 
 
 def _denied_patterns(file: AgentFile) -> list[str]:
     """With the tools that could do the same as one that the file denies."""
-    patches = ["apply_patch"] if {"write_file", "edit_file"} & set(file.denied) else []
-    return [*file.denied, *patches, *(SHELL_TOOLS if "shell" in file.denied else ())]
+    denied = list(file.denied)
+    if "write_file" in denied or "edit_file" in denied:
+        denied.append("apply_patch")
+    if "shell" in denied:
+        denied += SHELL_TOOLS
+    return denied

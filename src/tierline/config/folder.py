@@ -64,9 +64,15 @@ class ProjectFolder:
         """Where skills and agents are, or would be found. Code in folders named skills or agents stays writable."""
         found = [*(skill.file.parent for skill in self.skills), *(skill.file for skill in self.skills)]
         found += [agent.file for agent in self.agents]  # Each may be a link to somewhere else.
-        places = [".agents/skills", ".claude/skills", ".claude/agents", "agents/*.md", os.path.expanduser(USER_SKILLS)]
-        places += [f"skills/{'*/' * depth}SKILL.md" for depth in range(MAX_DEPTH + 1)]
-        return [*found, *(self.root / place for place in places)]
+        patterns = [
+            ".agents/skills",
+            ".claude/skills",
+            ".claude/agents",
+            "agents/*.md",
+            os.path.expanduser(USER_SKILLS),
+        ]
+        patterns += [f"skills/{'*/' * depth}SKILL.md" for depth in range(MAX_DEPTH + 1)]
+        return [*found, *(self.root / pattern for pattern in patterns)]
 
 
 def read_folder(root: Path, file: Path | None, config: ProjectConfig) -> ProjectFolder:
@@ -106,8 +112,8 @@ def _find_agent_files(root: Path, problems: list[FileProblem]) -> Iterator[Path]
     seen = set()
     for name, depth in (("agents", 0), (".claude/agents", MAX_DEPTH)):
         for file in walk_files(root / name, problems, depth) if is_folder(root / name) else ():
-            about = file.name.lower() in ("readme.md", "agents.md", "claude.md")
-            if file.suffix.lower() == ".md" and not about and os.path.realpath(file) not in seen:
+            is_documentation = file.name.lower() in ("readme.md", "agents.md", "claude.md")
+            if file.suffix.lower() == ".md" and not is_documentation and os.path.realpath(file) not in seen:
                 seen.add(os.path.realpath(file))
                 yield file
 

@@ -10,15 +10,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tierline.config.compat.variables import MCPServerVariables, read_env_file
+from tierline.config.mcp_variables import MCPServerVariables, read_env_file
 from tierline.config.tierline_toml import MCPServerTable, OAuthTable
 from tierline.core.errors import UsageError
 from tierline.foundation.files.user_files import UnusableFileError
 
 MAX_SERVERS = 100
-EDITOR_SOURCE = Path(
-    "the editor"
-)  # In place of a file. An editor has filled in its variables, so each $ is meant as it is.
+# In place of a file. An editor has filled in its variables, so each $ is meant as it is.
+EDITOR_SOURCE = Path("the editor")
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,10 @@ class MCPServerConfig:
         table = self.table
         program = [table.command] if isinstance(table.command, str) else table.command
         url = str(table.url).partition("?")[0]
-        does = f"runs {' '.join([*program, *table.args])}" if table.command else f"calls {url}"
+        action = f"runs {' '.join([*program, *table.args])}" if table.command else f"calls {url}"
         others = [table.user_header, table.env_file, "OAuth" if table.oauth else None]
         given = [*table.env, *table.headers, *filter(None, others)]
-        return does + (f", with {', '.join(given)}" if given else "")
+        return action + (f", with {', '.join(given)}" if given else "")
 
     def adjusted(self, changes: dict[str, Any]) -> "MCPServerConfig":
         if isinstance(more := changes.get("exclude"), list | tuple):  # What the other file switched off stays off.
@@ -60,20 +59,21 @@ class MCPServerConfig:
         return folder / os.path.expanduser(MCPServerVariables(folder, self.inputs).fill(name)) if name else None
 
     def arguments(self, folder: Path) -> dict[str, Any]:
-        """What `MCP` takes. Raises UnusableError, which names every variable that is unset."""
+        """What `MCP` takes. Raises `UnusableFileError`, which names every variable that is unset."""
         table = self.table
-        variables = (_VerbatimVariables if self.file == EDITOR_SOURCE else MCPServerVariables)(folder, self.inputs)
+        variables_class = _VerbatimVariables if self.file == EDITOR_SOURCE else MCPServerVariables
+        variables = variables_class(folder, self.inputs)
         from_file = self._from_env_file(folder, variables)
         env = from_file | {name: variables.fill(_setting_text(value)) for name, value in table.env.items()}
         variables.values = env | variables.values  # The other settings may refer to these.
-        place: dict[str, Any]
+        connection: dict[str, Any]
         if table.command:
             command = [variables.fill_argument(word) for word in (*self._program(folder), *table.args)]
             cwd = folder / os.path.expanduser(variables.fill(table.cwd or ""))
-            place = {"command": [os.path.expanduser(command[0]), *command[1:]], "env": env or None, "cwd": cwd}
+            connection = {"command": [os.path.expanduser(command[0]), *command[1:]], "env": env or None, "cwd": cwd}
         else:
             headers = {name: variables.fill(_setting_text(value)).strip() for name, value in table.headers.items()}
-            place = {
+            connection = {
                 "url": variables.fill(table.url or "").strip(),
                 "headers": {name: value for name, value in headers.items() if value} or None,
                 "transport": table.transport,
@@ -82,10 +82,10 @@ class MCPServerConfig:
             }
         if variables.missing:
             raise self.unusable(" ".join(dict.fromkeys(variables.missing.values())))
-        if not table.command and not _is_http_url(place["url"]):
+        if not table.command and not _is_http_url(connection["url"]):
             raise self.unusable("Its url must begin with http:// or https://, and name a host.")
         shared = ("tools", "exclude", "trusted", "untrusted", "required", "timeout", "startup_timeout", "instructions")
-        return {"name": self.name, **place, **{name: getattr(table, name) for name in shared}}
+        return {"name": self.name, **connection, **{name: getattr(table, name) for name in shared}}
 
     def unusable(self, fix: str) -> UnusableFileError:
         return UnusableFileError(self.file, self.line, f"The MCP server {self.name} cannot be used. {fix}")

@@ -20,13 +20,19 @@ from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode
 from tierline.governance.policy.policy import Policy
 from tierline.governance.policy.rule import Rule, RuleVerdict
-from tierline.orchestration.strategies import STRATEGY_NAMES as STRATEGIES
+from tierline.orchestration.strategies import STRATEGY_NAMES
 
 CONFIG_FILE_NAME = "tierline.toml"
 MAX_BYTES = 1 << 20
 _KEY_SUGGESTIONS = {"mcp_servers": "mcp", "mcpservers": "mcp", "servers": "mcp", "type": "transport"}
 _KEY_SUGGESTIONS |= {"action": "verdict", "decision": "verdict", "if": "when", "condition": "when", "examples": "match"}
 _OneOrMoreNames = str | tuple[str, ...] | None
+
+
+class ConfigFileError(UsageError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}")
+        self.reason = reason
 
 
 class RuleTable(Struct, frozen=True):
@@ -77,8 +83,11 @@ class BudgetTable(Struct, frozen=True):
     def __post_init__(self) -> None:
         self.build(Budget.steps)
 
-    def build(self, usual_steps: int | None) -> Budget:
-        return Budget(**msgspec.structs.asdict(self) | ({"steps": usual_steps} if self.steps is None else {}))
+    def build(self, default_steps: int | None) -> Budget:
+        limits = msgspec.structs.asdict(self)
+        if self.steps is None:
+            limits["steps"] = default_steps
+        return Budget(**limits)
 
 
 class WorkspaceTable(Struct, frozen=True):
@@ -222,15 +231,14 @@ def read_config(path: Path) -> ProjectConfig:
             raise UsageError("there is no such file. Name another with --config.")
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"it is larger than {MAX_BYTES >> 20} MiB.")
-        return msgspec.convert(
-            _normalize_keys(parse_toml(path.read_text("utf-8-sig")), ProjectConfig, "at the top"), ProjectConfig
-        )
+        table = parse_toml(path.read_text("utf-8-sig"))
+        return msgspec.convert(_normalize_keys(table, ProjectConfig, "at the top"), ProjectConfig)
     except UnicodeDecodeError:
-        raise UsageError(f"{path}: it is not UTF-8. Save it as UTF-8.") from None
+        raise ConfigFileError(path, "it is not UTF-8. Save it as UTF-8.") from None
     except RecursionError:
-        raise UsageError(f"{path}: its values are nested too deeply.") from None
+        raise ConfigFileError(path, "its values are nested too deeply.") from None
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path}: {str(error).replace('`$.', '`')}") from None
+        raise ConfigFileError(path, str(error).replace("`$.", "`")) from None
 
 
 def table_lines(path: Path) -> dict[str, int]:
@@ -254,7 +262,8 @@ def _normalize_keys(table: dict[str, Any], shape: type[Struct], where: str) -> d
 
 
 def _normalize_value(key: str, value: Any, kind: Any) -> Any:
-    choices = STRATEGIES if key == "strategy" else get_args(kind) if get_origin(kind) is Literal else ()
+    literals = get_args(kind) if get_origin(kind) is Literal else ()
+    choices = STRATEGY_NAMES if key == "strategy" else literals
     if choices and isinstance(value, str) and (value := value.strip().lower()) not in choices:
         raise UsageError(f"{key} cannot be {value!r:.60}. Choose from: {', '.join(choices)}.")
     if key == "rules":

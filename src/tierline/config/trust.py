@@ -37,29 +37,32 @@ def is_granted(folder: ProjectFolder, kind: TrustGrantKind) -> bool:
     return _grant_path(folder, kind).exists()
 
 
-def record_choice(place: str, setting: str) -> None:
+def record_choice(subject: str, setting: str) -> None:
     """Note that the user chose a mode or sandbox for a folder or an agent."""
-    if not was_chosen(place, setting):
-        _choice_path(place, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
-        _choice_path(place, setting).touch()
+    if not was_chosen(subject, setting):
+        _choice_path(subject, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
+        _choice_path(subject, setting).touch()
 
 
-def was_chosen(place: str, setting: str) -> bool:
+def was_chosen(subject: str, setting: str) -> bool:
     """Whether a session's record of a mode or sandbox may be believed. A store can come from anywhere."""
-    return setting not in PERMISSIVE_SETTINGS or _choice_path(place, setting).exists()
+    return setting not in PERMISSIVE_SETTINGS or _choice_path(subject, setting).exists()
 
 
 def tool_sources(folder: ProjectFolder) -> list[str]:
     """What gives tools and needs trust, as the user would want it shown."""
     config = folder.config
     web = config.web if config.web and config.web.enabled else None
-    reach = ["the public web", *(["private addresses"] if web and web.allow_private else [])]
-    reach += [web.search_url] if web and web.search_url else []
+    reach = ["the public web"]
+    if web and web.allow_private:
+        reach.append("private addresses")
+    if web and web.search_url:
+        reach.append(web.search_url)
     embedder = config.knowledge.embedder if config.knowledge and config.knowledge.embedder else "nothing"
-    kept = f", into {config.knowledge.store}" if config.knowledge and config.knowledge.store else ""
-    recaller = config.memory and embedder_name(config.memory.embedder)
-    embedded = f", embedded with {recaller}" if recaller else ""
-    wanted = {
+    into = f", into {config.knowledge.store}" if config.knowledge and config.knowledge.store else ""
+    memory_embedder = config.memory and embedder_name(config.memory.embedder)
+    embedded = f", embedded with {memory_embedder}" if memory_embedder else ""
+    settings = {
         f"tools (runs {', '.join(config.tools)})": config.tools,
         **{f"MCP server {server.name} ({server.summary})": True for server in folder.enabled_servers},
         **{
@@ -70,9 +73,9 @@ def tool_sources(folder: ProjectFolder) -> list[str]:
         f"agents ({_join_names([agent.name for agent in folder.agents])})": folder.agents,
         f"web (reaches {', '.join(reach)})": web,
         f"memory (your notes from other sessions{embedded})": config.memory and config.memory.enabled,
-        f"knowledge (reads {folder.knowledge}, and embeds it with {embedder}{kept})": _reaches_outside(folder),
+        f"knowledge (reads {folder.knowledge}, and embeds it with {embedder}{into})": _reaches_outside(folder),
     }
-    return [setting for setting, value in wanted.items() if value]
+    return [setting for setting, value in settings.items() if value]
 
 
 def settings_needing_trust(folder: ProjectFolder) -> list[str]:
@@ -80,7 +83,7 @@ def settings_needing_trust(folder: ProjectFolder) -> list[str]:
     config = folder.config
     servers = [f"{name} at {table.get('base_url', 'its usual URL')}" for name, table in config.providers.items()]
     allowing = [str(rule.build()) for rule in config.policy.rules if rule.verdict == "allow"]
-    wanted = {
+    settings = {
         f"policy.allow ({', '.join(config.policy.allow)})": config.policy.allow,
         f"policy.rules ({'; '.join(allowing)})": allowing,
         f"policy.taint ({config.policy.taint})": config.policy.taint != "ask",
@@ -98,7 +101,7 @@ def settings_needing_trust(folder: ProjectFolder) -> list[str]:
         "model_settings.base_model": config.model_settings.base_model,
         "model_settings.server_tools": config.model_settings.server_tools,
     }
-    return [*tool_sources(folder), *(setting for setting, value in wanted.items() if value)]
+    return [*tool_sources(folder), *(setting for setting, value in settings.items() if value)]
 
 
 def restrict_to_untrusted(folder: ProjectFolder) -> ProjectFolder:
@@ -111,12 +114,12 @@ def restrict_to_untrusted(folder: ProjectFolder) -> ProjectFolder:
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
     config = replace(config, mcp={}, a2a={}, memory=None, web=None, knowledge=knowledge)
-    usual = {
+    defaults = {
         name: getattr(ProjectConfig(), name)
         for name in ("mode", "sandbox")
         if getattr(config, name) in PERMISSIVE_SETTINGS
     }
-    config = replace(config, workspace=replace(config.workspace, network=False), **usual)
+    config = replace(config, workspace=replace(config.workspace, network=False), **defaults)
     servers = [server.adjusted({"enabled": False}) for server in folder.servers]  # Their env files stay hidden.
     return dataclasses.replace(folder, config=config, skills=[], agents=[], servers=servers, problems=[])
 
@@ -132,8 +135,8 @@ def _join_names(names: list[str]) -> str:
     return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if len(names) > MAX_SHOWN else "")
 
 
-def _choice_path(place: str, setting: str) -> Path:
-    return user_data_dir() / "trust" / f"chosen-{setting}-{digest(os.fsencode(place))}"
+def _choice_path(subject: str, setting: str) -> Path:
+    return user_data_dir() / "trust" / f"chosen-{setting}-{digest(os.fsencode(subject))}"
 
 
 def _grant_path(folder: ProjectFolder, kind: str) -> Path:

@@ -149,6 +149,6 @@ async def test_a_question_says_who_must_answer_it_or_that_nobody_can_any_more(sh
     policy = Policy(rules=[Rule("ask", tool="order", **terms)])
     await agent(call("order", sku="A", units=1), tools=[shop.order], policy=policy).run("Go", session="s")
     later = datetime.now(UTC) + timedelta(hours=2.1 if "expires" in terms else 0)
-    monkeypatch.setattr("tierline.channels.cli.commands.sessions.datetime", SimpleNamespace(now=lambda _: later))
+    monkeypatch.setattr("tierline.channels.cli.commands.log.datetime", SimpleNamespace(now=lambda _: later))
 
     assert log()[-1].startswith(f"{said}: q1")

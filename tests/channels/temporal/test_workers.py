@@ -25,7 +25,7 @@ from tests.support.installed_command import TIERLINE, tierline
 from tests.support.postgres import CACHE
 from tests.support.shop import Stall, results
 from tierline import Agent, Context, Hub, Policy, workflow
-from tierline.channels.cli.commands.run import cancel_and_wait
+from tierline.channels.cli.run_driver import cancel_and_wait
 from tierline.channels.temporal import client as client_module
 from tierline.channels.temporal import create_temporal_engine, workflows
 from tierline.channels.temporal.client import NotHereError, TemporalUnavailableError

@@ -7,57 +7,64 @@ from typing import Any
 
 import click
 
-from tierline.channels.cli.commands import (
-    acp,
-    audit,
-    chat,
-    cluster,
-    completion,
-    cost,
-    doctor,
-    inspect,
-    mcp,
-    models,
-    policy,
-    replay,
-    retention,
-    rewind,
-    run,
-    serve,
-    session_control,
-    sessions,
-    store,
-    telegram,
-    worker,
-)
-from tierline.channels.cli.commands import eval as evaluating
+from tierline.channels.cli.commands.acp import acp
+from tierline.channels.cli.commands.allowed import allowed
+from tierline.channels.cli.commands.approve_and_answer import answer, approve
+from tierline.channels.cli.commands.audit import audit
+from tierline.channels.cli.commands.cancel import cancel
+from tierline.channels.cli.commands.chat import run_chat
+from tierline.channels.cli.commands.cluster import cluster
+from tierline.channels.cli.commands.completion import add_session_completion, completion
+from tierline.channels.cli.commands.cost import cost
+from tierline.channels.cli.commands.doctor import doctor
+from tierline.channels.cli.commands.erase import erase
+from tierline.channels.cli.commands.eval import evaluate
+from tierline.channels.cli.commands.export_and_import import export, import_
+from tierline.channels.cli.commands.fork import fork
+from tierline.channels.cli.commands.inspect import inspect
+from tierline.channels.cli.commands.log import log
+from tierline.channels.cli.commands.mcp import mcp
+from tierline.channels.cli.commands.models import models
+from tierline.channels.cli.commands.policy import policy
+from tierline.channels.cli.commands.prune import prune
+from tierline.channels.cli.commands.replay import replay
+from tierline.channels.cli.commands.resume import resume
+from tierline.channels.cli.commands.rewind import rewind
+from tierline.channels.cli.commands.run import run
+from tierline.channels.cli.commands.schedule import schedule
+from tierline.channels.cli.commands.serve import serve
+from tierline.channels.cli.commands.sessions import sessions
+from tierline.channels.cli.commands.store import store
+from tierline.channels.cli.commands.telegram import telegram
+from tierline.channels.cli.commands.token import token
+from tierline.channels.cli.commands.trust import trust
+from tierline.channels.cli.commands.worker import worker
 from tierline.channels.cli.options import CommandFlags, run_options, strategy_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import TierlineError
 from tierline.foundation.text.log_filter import escape_record
 
-HELP_SECTIONS = {
-    "Run and steer": (run, session_control, rewind),
-    "Set up and check": (inspect, policy, models, doctor, completion),
-    "Read and keep sessions": (sessions, cost, audit, retention, store),
-    "Test an agent": (replay, evaluating),
-    "Serve people and programs": (serve, mcp, acp, telegram),
-    "Scale out": (worker, cluster),
+HELP_SECTIONS: dict[str, list[click.Command]] = {
+    "Run and steer": [run, resume, approve, answer, cancel, fork, rewind],
+    "Set up and check": [inspect, trust, allowed, policy, models, doctor, completion],
+    "Read and keep sessions": [sessions, log, cost, audit, export, import_, erase, prune, store],
+    "Test an agent": [replay, evaluate],
+    "Serve people and programs": [serve, token, mcp, acp, telegram],
+    "Scale out": [worker, schedule, cluster],
 }
 
 
 class _SectionedGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for heading, modules in HELP_SECTIONS.items():
-            commands = (command for module in modules for command in module.COMMANDS)
+        for heading, commands in HELP_SECTIONS.items():
             with formatter.section(heading):
-                formatter.write_dl([(one.name.ljust(width), one.get_short_help_str(limit=200)) for one in commands])
+                formatter.write_dl([(f"{one.name:{width}}", one.get_short_help_str(limit=200)) for one in commands])
 
 
 @click.group(
     cls=_SectionedGroup,
-    commands=[command for modules in HELP_SECTIONS.values() for module in modules for command in module.COMMANDS],
+    commands=[command for commands in HELP_SECTIONS.values() for command in commands],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -76,13 +83,13 @@ def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) 
     3 waiting for a person, 4 a limit was met, 130 cancelled.
     """
     if ctx.invoked_subcommand is None:
-        return chat.run_chat(CommandFlags(**given), session, latest)
+        return run_chat(CommandFlags(**given), session, latest)
     if any(ctx.get_parameter_source(name) is click.ParameterSource.COMMANDLINE for name in ctx.params):
         raise click.UsageError(f"A command's flags go after its name: tierline {ctx.invoked_subcommand} --help")
     return 0
 
 
-completion.add_session_completion(cli)
+add_session_completion(cli)
 
 
 def main() -> None:

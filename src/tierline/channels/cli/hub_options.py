@@ -15,11 +15,11 @@ from tierline.channels.cli.options import (
     budget_options,
     combine_options,
     fallback_option,
-    fleet_options,
     model_options,
     permission_options,
     store_option,
     strategy_option,
+    temporal_options,
 )
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.hub import Hub, ServedAgent
@@ -37,7 +37,7 @@ hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = combine_opt
     fallback_option,
     budget_options,
     store_option,
-    fleet_options,
+    temporal_options,
     click.option(
         "--drain", type=click.FloatRange(0), default=25, metavar="SECONDS", help="The time that runs get at shutdown."
     ),
@@ -53,17 +53,18 @@ def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple
     if reach and not flowgram:
         raise UsageError("--flowgram-host has no effect by itself. Add --flowgram.")
     screen = ConsoleScreen()
-    every = [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
+    per_agent = [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
     logging.getLogger("tierline.warnings").addHandler(_ScreenWarningHandler(screen))
+    first = per_agent[0]  # All share its store.
     served = []
-    for flags in every:
+    for flags in per_agent:
         with redirect_stdout(sys.stderr):
-            setup = flags.project(screen).start(every[0].journals, {})
+            setup = flags.project(screen).start(first.session_store, {})
         for notice in CodingSession(setup, "none").notices:
             screen.problem("warning", notice)
-        job = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)
-        served.append(ServedAgent(job, flags.python_agent.description if flags.python_agent else ""))
-    hub = Hub(served, drain=drain, temporal=every[0].temporal, queue=every[0].queue)
+        build_request = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)
+        served.append(ServedAgent(build_request, flags.python_agent.description if flags.python_agent else ""))
+    hub = Hub(served, drain=drain, temporal=first.temporal, queue=first.queue)
     if flowgram:
         from tierline.channels.flowgram import add_flowgram
 

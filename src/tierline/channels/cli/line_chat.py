@@ -3,11 +3,12 @@
 import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from rich.console import RenderableType
 
-from tierline.channels.cli.commands.run import drive_run
 from tierline.channels.cli.options import CommandFlags
+from tierline.channels.cli.run_driver import drive_run
 from tierline.channels.common import layout
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.terminal.input.mentions import expand_mentions
@@ -26,15 +27,15 @@ class LineChat:
         self._flags = flags
         self._screen = screen
         self.bench = bench
-        self.store = flags.journals
-        self._left = False
-        self._arrived = True
+        self.store = flags.session_store
+        self._has_exited = False
+        self._is_newly_opened = True
 
     def converse(self) -> int:
         """Returns the exit code."""
-        while not self._left:
+        while not self._has_exited:
             try:
-                code = self._take_up() if self._arrived else self._take(self._read())
+                code = self._resume_unfinished() if self._is_newly_opened else self._handle_input(self._read_message())
             except EOFError:
                 break
             except TierlineError as error:
@@ -45,8 +46,9 @@ class LineChat:
         return 0
 
     def show(self, item: RenderableType) -> None:
+        print_line = self._screen.line if self._flags.as_json else self._screen.row
         for line in layout.to_plain_lines(layout.draw(item, shutil.get_terminal_size((200, 24)).columns)):
-            (self._screen.line if self._flags.as_json else self._screen.row)(line)
+            print_line(line)
 
     async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
         self.show(layout.grid(((f"{at}.", one.label, one.detail) for at, one in enumerate(choices, 1)), "", "", ""))
@@ -54,45 +56,41 @@ class LineChat:
         return None
 
     async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
-        self._arrived = True
+        self._is_newly_opened = True
 
     def leave(self) -> None:
-        self._left = True
+        self._has_exited = True
 
-    def _take_up(self) -> int:
-        self._arrived = False
+    def _resume_unfinished(self) -> int:
+        self._is_newly_opened = False
         session = self.bench.session
         status = block_on(session.result()).status if block_on(session.events()) else "new"
         if status in ("waiting", "interrupted"):
-            return drive_run(self._screen, self._flags, self.bench, self.bench.resume_stream())
+            return drive_run(self._screen, self._flags, self.bench)
         return 0
 
-    def _take(self, text: str) -> int:
+    def _handle_input(self, text: str) -> int:
         if commands.is_command(text):
             command, argument = commands.parse(text)
-            block_on(self._obey(command, argument))
+            block_on(self._run_command(command, argument))
         elif text.strip():
-            message = expand_mentions(
-                text, self.bench.workspace, lambda problem: self._screen.problem("warning", problem)
-            )
-            return drive_run(
-                self._screen, self._flags, self.bench, self.bench.stream(message.text, files=message.files)
-            )
+            message = expand_mentions(text, self.bench.workspace, partial(self._screen.problem, "warning"))
+            return drive_run(self._screen, self._flags, self.bench, message.text, files=message.files)
         return 0
 
-    async def _obey(self, command: commands.SlashCommand, argument: str) -> None:
+    async def _run_command(self, command: commands.SlashCommand, argument: str) -> None:
         await command.act(self, argument)
 
-    def _read(self) -> str:
+    def _read_message(self) -> str:
         parts: list[str] = []
-        room = 4 * MAX_TEXT
+        bytes_left = 4 * MAX_TEXT
         while True:
             if self._screen.interactive:
                 print("  " if parts else "> ", end="", file=sys.stderr, flush=True)
-            line = sys.stdin.buffer.readline(room + 1) if sys.stdin else b""
+            line = sys.stdin.buffer.readline(bytes_left + 1) if sys.stdin else b""
             if not (line or parts):
                 raise EOFError
-            if (room := room - len(line)) < 0:
+            if (bytes_left := bytes_left - len(line)) < 0:
                 raise UsageError(f"The message has more than {MAX_TEXT:,} characters. Put it in a file.")
             try:
                 text = line.decode("utf-8-sig").rstrip("\r\n")

@@ -27,7 +27,10 @@ from tierline.orchestration.agent import Agent
 
 F = TypeVar("F", bound=Callable[..., Any])
 BUDGET_FLAGS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
+NO_TEMPORAL_MESSAGE = "Name the Temporal server with --temporal HOST:PORT. To try it on this machine: tierline cluster"
 
+sessions_argument = click.argument("session", nargs=-1)
+access_option = click.option("--access", metavar="FILE", help="Tokens and OIDC. By default a file among your data.")
 store_option = click.option(
     "--store", metavar="PATH", help="A file or a postgresql:// URL. By default $TIERLINE_STORE, or this folder's own."
 )
@@ -65,7 +68,7 @@ permission_options = combine_options(
         help="What commands can change. By default workspace-write.",
     ),
 )
-fleet_options = combine_options(
+temporal_options = combine_options(
     click.option("--temporal", envvar="TIERLINE_TEMPORAL", metavar="HOST:PORT", help="The server of a fleet."),
     click.option(
         "--queue", envvar="TIERLINE_QUEUE", default=DEFAULT_TASK_QUEUE, metavar="NAME", help="The fleet's name there."
@@ -116,22 +119,32 @@ class CommandFlags:
             return load_agent(self.agent) if self.agent else None
 
     @cached_property
-    def journals(self) -> Store:
+    def session_store(self) -> Store:
         return choose_store(self.store, self.python_agent)
 
-    def existing_journals(self) -> Store:
+    def existing_store(self) -> Store:
         """The store, for a command that would have nothing to do in a new one."""
-        if isinstance(self.journals, SqliteStore) and not self.journals.path.exists():
+        if isinstance(self.session_store, SqliteStore) and not self.session_store.path.exists():
             if self.store:
-                raise UsageError(f"There is no store at {self.journals.path}. Check --store.")
+                raise UsageError(f"There is no store at {self.session_store.path}. Check --store.")
             return choose_store(":memory:", None)
-        return self.journals
+        return self.session_store
 
     def project(self, screen: ConsoleScreen) -> CodingProject:
         config = Path(os.path.expanduser(self.config)).absolute() if self.config else None
-        given = (self.model, self.base_url, config, self.python_agent, self.strategy, self.fallback, self.wire_log)
-        warn = partial(screen.problem, "warning")
-        return CodingProject(partial(ask_for_trust, screen), *given, warn=warn, mode=self.mode, sandbox=self.sandbox)
+        return CodingProject(
+            partial(ask_for_trust, screen),
+            model=self.model,
+            base_url=self.base_url,
+            config=config,
+            agent=self.python_agent,
+            strategy=self.strategy,
+            fallback=self.fallback,
+            wire_log=self.wire_log,
+            warn=partial(screen.problem, "warning"),
+            mode=self.mode,
+            sandbox=self.sandbox,
+        )
 
     def budget(self, current: Budget) -> Budget | None:
         """The current budget with the limits that were given, or None if none was."""
@@ -140,9 +153,15 @@ class CommandFlags:
 
     def command(self, *words: str) -> str:
         """A command for this store and agent, ready to paste. It leaves a URL's password to $PGPASSWORD."""
-        store = ["--store", str(self.journals.path)] if self.store and isinstance(self.journals, SqliteStore) else []
-        if self.store and is_postgres_url(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
-            store = ["--store", str(PostgresURL(self.store))]
-        queue = ["--queue", self.queue] if self.queue != DEFAULT_TASK_QUEUE else []
-        fleet = ["--temporal", self.temporal, *queue] if self.temporal else []
-        return shlex.join(["tierline", *words, *store, *fleet, *(["--agent", self.agent] if self.agent else [])])
+        line = ["tierline", *words]
+        if self.store and isinstance(self.session_store, SqliteStore):
+            line += ["--store", str(self.session_store.path)]
+        elif self.store and is_postgres_url(self.store) and self.store != os.environ.get("TIERLINE_STORE"):
+            line += ["--store", str(PostgresURL(self.store))]
+        if self.temporal:
+            line += ["--temporal", self.temporal]
+            if self.queue != DEFAULT_TASK_QUEUE:
+                line += ["--queue", self.queue]
+        if self.agent:
+            line += ["--agent", self.agent]
+        return shlex.join(line)

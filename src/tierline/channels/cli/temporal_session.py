@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -11,7 +11,6 @@ from tierline.channels.hub.subscription import QUIET_SECONDS, SessionSubscriptio
 from tierline.channels.temporal import create_temporal_engine
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
-from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, QuestionAsked, RunFinished, RunStarted, WarningIssued
 from tierline.core.json_values import checked_name, checked_roles
 from tierline.core.results import FinalStatus, Question
@@ -34,8 +33,8 @@ class TemporalCodingSession(CodingSession):
         yes: bool = False,
     ) -> None:
         super().__init__(setup, session, budget=budget, yes=yes)
-        self._fleet = create_temporal_engine(temporal, queue, setup.store)
-        self._steering = HostedSession(setup.store, session, setup.agent)
+        self._engine = create_temporal_engine(temporal, queue, setup.store)
+        self._hosted = HostedSession(setup.store, session, setup.agent)
 
     @property
     def notices(self) -> list[str]:
@@ -53,48 +52,50 @@ class TemporalCodingSession(CodingSession):
         budget = asdict(self._budget) if self._budget else None
         by = checked_name(user or "user", "user")
         message = InputReceived(goal, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
-        await self._fleet.client()  # First, so that a wrong address leaves no goal behind.
-        await self._steering.create(self._setup.agent.name, user)
+        await self._engine.client()  # First, so that a wrong address leaves no goal behind.
+        await self._hosted.create(self._setup.agent.name, user)
         if (status := (await self.session.result()).status) == "running":
             raise session_busy_error(self._id)
         if status in ("waiting", "interrupted"):
             await self.session.cancel()
-        async with aclosing(self._follow(await self._steering.tell(message, by))) as events:
+        async with aclosing(self._follow(await self._hosted.tell(message, by))) as events:
             async for event in events:
                 yield event
 
     async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         after = len(await self.session.events())
         await self._approve_allowed()
-        await self._steering.go_on(login_name(), budget, None)
+        await self._hosted.go_on(login_name(), budget, None)
         async with aclosing(self._follow(after)) as events:
             async for event in events:
                 yield event
 
     async def _follow(self, after: int) -> AsyncGenerator[Event, None]:
-        await self._steering.host(login_name())
-        await self._fleet.wake(self._id, self._setup.agent.name)
-        begun = False
+        await self._hosted.host(login_name())
+        await self._engine.wake(self._id, self._setup.agent.name)
+        has_begun = False
+        ending_seq = 0
         since = time.monotonic()
         async with aclosing(SessionSubscription(self._setup.store, self._id, after).batches("pause", dict)) as batches:
             async for batch in batches:
-                if not begun and time.monotonic() - since > QUIET_SECONDS:
-                    queue = self._fleet.queue_of(self._setup.agent.name)
+                if not has_begun and time.monotonic() - since > QUIET_SECONDS:
+                    queue = self._engine.queue_of(self._setup.agent.name)
                     yield WarningIssued(
                         f"No worker of {queue} has taken the session yet. Is one running, on this store?"
                     )
-                    begun = True
+                    has_begun = True
                 for event in batch:
-                    begun = begun or isinstance(event, RunStarted)
-                    if isinstance(event, QuestionAsked) and await self._answer_if_routine(to_question(event)):
-                        await self._fleet.wake(self._id, self._setup.agent.name)
-                    elif not isinstance(event, RunFinished):
+                    has_begun = has_begun or isinstance(event, RunStarted)
+                    if isinstance(event, QuestionAsked) and await self._approve_if_allowed(to_question(event)):
+                        await self._engine.wake(self._id, self._setup.agent.name)
+                    elif isinstance(event, RunFinished):
+                        ending_seq = event.seq
+                    else:
                         yield event
         result = await self.session.result()
-        yield RunFinished(cast(FinalStatus, result.status), result=result)
+        yield RunFinished(cast(FinalStatus, result.status), result.to_dict()["output"], result=result, seq=ending_seq)
 
-    async def _answer_if_routine(self, question: Question) -> bool:
-        if routine := self.allows(question):
-            with suppress(UsageError):  # Someone else was quicker.
-                await self.session.answer(question.id, approve=True, automatic=True)
-        return routine
+    async def _approve_if_allowed(self, question: Question) -> bool:
+        if is_allowed := self.allows(question):
+            await self._approve_unasked(question)
+        return is_allowed

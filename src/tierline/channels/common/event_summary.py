@@ -36,8 +36,8 @@ def summarize_event(event: e.Event) -> str:
         case e.ModelStarted():
             return event.model
         case e.ModelFinished(reply=reply):
-            said = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
-            return f"\n{' ' * 14}".join([f"{abbreviate(said)} ({format_tokens(reply.usage)})", *reply_notes(reply)])
+            text = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
+            return f"\n{' ' * 14}".join([f"{abbreviate(text)} ({format_tokens(reply.usage)})", *reply_notes(reply)])
         case e.ToolRequested():
             return format_call(event.tool, event.arguments)
         case e.ToolDecided():
@@ -51,7 +51,7 @@ def summarize_event(event: e.Event) -> str:
         case e.QuestionAsked():
             return f"{event.id} {abbreviate(event.prompt)}"
         case e.QuestionAnswered():
-            return f"{event.id} {_describe_answer(event)}"
+            return f"{event.id} {describe_answer(event)}"
         case e.ValueRecorded(failed=True):
             return f"failed: {abbreviate(event.value)}"
         case e.ValueRecorded():
@@ -74,10 +74,15 @@ def server_tool_notes(reply: Reply) -> list[str]:
     return calls + [f"source: {source}" for source in sources if source]
 
 
-def _describe_answer(answer: e.QuestionAnswered) -> str:
+def describe_answer(answer: e.QuestionAnswered) -> str:
     if answer.withdrawn:
         return f"withdrawn, because {answer.reason}"
-    verb = "denied" if not answer.approve else "approved" if answer.value in (None, {}) else "answered"
+    if not answer.approve:
+        verb = "denied"
+    elif answer.value in (None, {}):
+        verb = "approved"
+    else:
+        verb = "answered"
     detail = answer.arguments or answer.value or answer.reason
-    said = f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}"
-    return f"{said}: {abbreviate(detail)}" if detail else said
+    text = f"{verb} by {answer.actor}{' (automatic)' if answer.automatic else ''}"
+    return f"{text}: {abbreviate(detail)}" if detail else text

@@ -1,4 +1,4 @@
-"""Formats token counts, times and amounts, so that every channel words them alike."""
+"""Formats token counts, times, amounts and limits, so that every channel words them alike."""
 
 from datetime import datetime
 

@@ -4,39 +4,37 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
-from tierline.channels.common.screen import ConsoleScreen, abbreviate, escape_text
+from tierline.channels.common.screen import ConsoleScreen, abbreviate
 from tierline.coding.session import AlwaysAllow
 from tierline.core.errors import UsageError
-from tierline.core.forms import field_choices, form_fields, parse_field_value
+from tierline.core.forms import parse_field_value
 from tierline.core.results import Answer, Question
+from tierline.foundation.text.escaping import escape_controls
+from tierline.orchestration.views.question_view import FormField, QuestionView
 
 _FILE_MODE_CHANGE = re.compile(r"^[ \t]*new (mode|file mode \d*755)", re.MULTILINE)
 
 
 def show_question(screen: ConsoleScreen, question: Question, changes: Sequence[FileChange] = ()) -> None:
-    title = f"Approve {question.tool}?" if question.kind == "approval" else f"{question.tool} asks:"
-    screen.line((f"? {title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
+    view = QuestionView(question)
+    screen.line((f"? {view.title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
     _show_changes(screen, changes)
-    for name, value in () if diff_shows_whole_call(changes, question.arguments) else question.arguments.items():
-        if isinstance(value, str) and "\n" in value:
-            screen.line((f"    {name}:", "cyan"))
-            for line in value.removesuffix("\n").split("\n"):
-                screen.line(("    │ ", "dim"), line)
-        else:
-            screen.line((f"    {name}: ", "cyan"), json.dumps(value, ensure_ascii=False))
+    if not diff_shows_whole_call(changes, question.arguments):
+        _show_arguments(screen, question.arguments)
     screen.line((f"  {question.prompt}", "dim" if question.cause == "policy" else ""))
     for number, option in enumerate(question.options, 1):
         screen.line((f"    {number}. ", "cyan"), abbreviate(option, 300))
-    for name, field in form_fields(question.schema).items():
+    for field in view.fields:
         if question.kind == "approval":
-            screen.line((f"    Yes sets {abbreviate(name)}. {abbreviate(field.get('description', ''), 300)}", "dim"))
+            screen.line((f"    Yes sets {abbreviate(field.name)}. {abbreviate(field.description, 300)}", "dim"))
         elif not screen.interactive:
-            screen.line(f"    {_field_label(name, field)}")
+            screen.line(f"    {abbreviate(field.label, 300)}")
 
 
 def diff_shows_whole_call(changes: Sequence[FileChange], arguments: dict[str, Any]) -> bool:
@@ -53,54 +51,70 @@ def _show_changes(screen: ConsoleScreen, changes: Sequence[FileChange]) -> None:
             screen.line("    ", *((part.text, str(part.style or "")) for part in line))
 
 
+def _show_arguments(screen: ConsoleScreen, arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, str) and "\n" in value:
+            screen.line((f"    {name}:", "cyan"))
+            for line in value.removesuffix("\n").split("\n"):
+                screen.line(("    │ ", "dim"), line)
+        else:
+            screen.line((f"    {name}: ", "cyan"), json.dumps(value, ensure_ascii=False))
+
+
 def prompt_for_answer(
-    screen: ConsoleScreen, question: Question, changes: Sequence[FileChange], rules: Sequence[str]
+    screen: ConsoleScreen, question: Question, changes: Sequence[FileChange], always_rules: Sequence[str]
 ) -> Answer | None:
     """Returns None if the person leaves it for later."""
     show_question(screen, question, changes)
-    if rules:
-        screen.line((f"  Always allows, in this project: {', '.join(rules)}", "dim"))
+    if always_rules:
+        screen.line((f"  Always allows, in this project: {', '.join(always_rules)}", "dim"))
     try:
         if question.kind == "input" and question.schema is None:
-            value = screen.ask("  Your answer (or nothing, to answer later): ")
-            numbered = {str(number): option for number, option in enumerate(question.options, 1)}
-            return Answer(value=value if value in question.options else numbered.get(value, value)) if value else None
-        edit = "" if question.cause == "tool" else ", [e]dit"
-        yes = "Fill it in? [y]es" if question.kind == "input" else "[y]es, [a]lways" if rules else "[y]es"
-        while True:
-            match screen.ask(f"  {yes}, [n]o{edit} or [l]ater: ").lower():
-                case "a" | "always" if rules:
-                    return AlwaysAllow()
-                case "y" | "yes":
-                    form = _fill_form(screen, question.schema or {}) if question.kind == "input" else None
-                    return Answer(approve=True, value=form)
-                case "n" | "no":
-                    return Answer(approve=False, reason=screen.ask("  Reason for the model (optional): ") or None)
-                case "e" | "edit" if edit:
-                    if arguments := _edit_arguments(screen, question):
-                        return Answer(approve=True, arguments=arguments)
-                case "l" | "later":
-                    return None
+            return _prompt_for_text(screen, question.options)
+        return _prompt_for_decision(screen, QuestionView(question), offers_always=bool(always_rules))
     except EOFError:
         return None
 
 
-def _fill_form(screen: ConsoleScreen, schema: dict[str, Any]) -> dict[str, Any]:
+def _prompt_for_text(screen: ConsoleScreen, options: Sequence[str]) -> Answer | None:
+    if not (text := screen.ask("  Your answer (or nothing, to answer later): ")):
+        return None
+    numbered = {str(number): option for number, option in enumerate(options, 1)}
+    return Answer(value=text if text in options else numbered.get(text, text))
+
+
+def _prompt_for_decision(screen: ConsoleScreen, view: QuestionView, *, offers_always: bool) -> Answer | None:
+    is_form = view.question.kind == "input"
+    yes = "Fill it in? [y]es" if is_form else "[y]es"
+    always = ", [a]lways" if offers_always else ""
+    edit = ", [e]dit" if view.is_call_approval else ""
+    while True:
+        match screen.ask(f"  {yes}{always}, [n]o{edit} or [l]ater: ").lower():
+            case "a" | "always" if offers_always:
+                return AlwaysAllow()
+            case "y" | "yes":
+                return Answer(approve=True, value=_fill_form(screen, view.fields) if is_form else None)
+            case "n" | "no":
+                return Answer(approve=False, reason=screen.ask("  Reason for the model (optional): ") or None)
+            case "e" | "edit" if view.is_call_approval:
+                if arguments := _edit_arguments(screen, view.question):
+                    return Answer(approve=True, arguments=arguments)
+            case "l" | "later":
+                return None
+
+
+def _fill_form(screen: ConsoleScreen, fields: Sequence[FormField]) -> dict[str, Any]:
     form: dict[str, Any] = {}
-    for name, field in form_fields(schema).items():
-        needed = name in (schema.get("required") or ()) and field.get("default") is None
-        while name not in form and ((text := screen.ask(escape_text(f"    {_field_label(name, field)}: "))) or needed):
-            try:
-                form |= {name: parse_field_value(name, field, text)} if text else {}
-            except UsageError as error:
-                screen.problem("error", str(error))
+    for field in fields:
+        while field.name not in form:
+            if text := screen.ask(escape_controls(f"    {abbreviate(field.label, 300)}: ")):
+                try:
+                    form[field.name] = parse_field_value(field.name, field.schema, text)
+                except UsageError as error:
+                    screen.problem("error", str(error))
+            elif not field.is_required:
+                break
     return form
-
-
-def _field_label(name: str, field: dict[str, Any]) -> str:
-    kind = " | ".join(map(str, field_choices(field))) or field.get("type")
-    default = f"by default {field['default']}" if field.get("default") is not None else None
-    return abbreviate(f"{name} ({'; '.join(map(str, filter(None, [field.get('description'), kind, default])))})", 300)
 
 
 def _edit_arguments(screen: ConsoleScreen, question: Question) -> dict[str, Any] | None:
@@ -119,20 +133,18 @@ def parse_arguments(text: str) -> dict[str, Any]:
         raise UsageError(f'The arguments must be a JSON object, such as {{"units": 3}} ({error}).') from None
 
 
-def ask_for_trust(screen: ConsoleScreen, path: object, powers: list[str]) -> bool:
+def ask_for_trust(screen: ConsoleScreen, path: object, settings: list[str]) -> bool:
     """Ask whether a folder is to be trusted. With no terminal, say what is left out."""
     if screen.interactive:
         screen.line((f"? {path} is not trusted yet. It sets:", "bold yellow"))
-        for power in powers:
-            screen.line(f"    {power}")
-        try:
+        for setting in settings:
+            screen.line(f"    {setting}")
+        with suppress(EOFError):
             if screen.ask("  Trust it from now on? [y/N]: ").lower() in ("y", "yes"):
                 return True
-        except EOFError:
-            pass
     screen.problem(
         "warning",
-        f"{path} is not trusted, so these settings are left out: {'; '.join(powers)}. "
+        f"{path} is not trusted, so these settings are left out: {'; '.join(settings)}. "
         "To use them, run `tierline trust` there, or name its tierline.toml with --config.",
     )
     return False

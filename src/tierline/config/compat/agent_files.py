@@ -67,12 +67,12 @@ def read_agents(files: Iterable[Path], problems: list[FileProblem]) -> list[Agen
     agents: dict[str, AgentFile] = {}
     for count, file in enumerate(files):
         if count == MAX_AGENTS:
-            problems.append(
-                FileProblem(file, None, f"Only {MAX_AGENTS} agents are read, and not this one. Remove some.")
-            )
+            message = f"Only {MAX_AGENTS} agents are read, and not this one. Remove some."
+            problems.append(FileProblem(file, None, message))
             break
         try:
-            agent = _parse_agent(document := read_front_matter(file))
+            document = read_front_matter(file)
+            agent = _parse_agent(document)
         except UnusableFileError as error:
             problems.append(error.problem)
             continue
@@ -116,16 +116,16 @@ def _allowed_tools(document: FrontMatterDocument) -> list[str] | None:
     keys = [key for key in _ALLOW_KEYS if key in document.fields]
     if not keys:
         return None
-    field = document.fields[key := keys[-1]]
+    key = keys[-1]
+    field = document.fields[key]
     once = len(keys) == 1 and not field.repeated
     if once and (field.value == ["*"] or document.text(key).lower() in ("*", "all", "all tools", "inherit")):
         return None
     if document.text(key).lower() == "none":
         return []
     if (names := parse_name_list(field.value)) is None or not once:
-        _report_no_tools(
-            document, key, f"{field.key} is not one list of names. Write it once, as in `tools: Read, Grep`."
-        )
+        fix = f"{field.key} is not one list of names. Write it once, as in `tools: Read, Grep`."
+        _report_no_tools(document, key, fix)
         return []
     patterns: list[str] = []
     for name in names:
@@ -147,9 +147,8 @@ def _denied_tools(document: FrontMatterDocument) -> list[str] | None:
         names = None if field.repeated or isinstance(field.value, dict) else parse_name_list(field.value or [])
         mapped = [translate_tool_name(name.partition("(")[0]) for name in names or ()]
         if names is None or None in mapped:
-            _report_no_tools(
-                document, key, f"{field.key} is not one list of known tools. Write it as in `Write, Edit`."
-            )
+            fix = f"{field.key} is not one list of known tools. Write it as in `Write, Edit`."
+            _report_no_tools(document, key, fix)
             return None
         patterns += [pattern for some in mapped for pattern in some or ()]
     return patterns

@@ -34,9 +34,8 @@ _KEY_SPELLINGS = {
     "exclude": "exclude excludetools disabledtools disallowedtools",
 }
 _SETTING_BY_KEY = {spelling: name for name, spellings in _KEY_SPELLINGS.items() for spelling in spellings.split()}
-_OAUTH_KEYS = {normalize_key(name): name for name in OAuthTable.__struct_fields__ if name != "issuer"} | {
-    "scope": "scopes"
-}
+_OAUTH_KEYS = {normalize_key(name): name for name in OAuthTable.__struct_fields__ if name != "issuer"}
+_OAUTH_KEYS["scope"] = "scopes"
 # With the seconds in one unit. None stands for a key whose unit differs between programs.
 _STARTUP_TIMEOUTS = {"startuptimeoutsec": 1.0, "startuptimeoutms": 0.001, "inittimeout": 0.001, "startuptimeout": None}
 _TRANSPORTS = {"streamablehttp": "http", "streamable": "http", "local": None, "remote": None, "url": None}
@@ -64,7 +63,7 @@ class _MCPFileParser:
         self.text = read_text(path, MAX_BYTES)
 
     def servers(self) -> list[MCPServerConfig]:
-        top = self._parsed()
+        top = self._parse()
         if isinstance(top.get("mcp"), dict) and "servers" in top["mcp"]:  # Copied from VS Code's settings.
             top = top["mcp"]
         inputs = next((value for key, value in top.items() if normalize_key(key) == "inputs"), None)
@@ -81,16 +80,16 @@ class _MCPFileParser:
                 self.problems.append(error.problem)
         return servers
 
-    def _parsed(self) -> dict[str, Any]:
+    def _parse(self) -> dict[str, Any]:
         try:
-            top = self._decoded()
+            top = self._decode()
         except RecursionError:
             raise UnusableFileError(self.path, None, "Its values are nested too deeply. Flatten them.") from None
         if not isinstance(top, dict):
             raise UnusableFileError(self.path, 1, 'It must be an object, as in {"mcpServers": {"NAME": {...}}}.')
         return top
 
-    def _decoded(self) -> Any:
+    def _decode(self) -> Any:
         try:
             json.loads(self.text)
         except ValueError:
@@ -100,7 +99,7 @@ class _MCPFileParser:
                 empty = not re.sub(r"(?m)^[ \t]*//.*", "", self.text).strip()
                 return {} if empty else json5.loads(self.text, object_pairs_hook=self._object)
             except ValueError as error:
-                line, reason = re.sub(r"^<string>:", "", str(error)).partition(" ")[::2]
+                line, _, reason = str(error).removeprefix("<string>:").partition(" ")
                 message = f"It is not valid JSON: {reason:.200}. Look for a missing comma, quote or bracket."
                 raise UnusableFileError(self.path, int(line) if line.isdigit() else None, message) from None
         return json.loads(self.text, object_pairs_hook=self._object)
@@ -121,9 +120,8 @@ class _MCPFileParser:
             if key in wrappers and isinstance(value, dict | None):
                 entries |= value or {}
             elif key in wrappers:
-                raise UnusableFileError(
-                    self.path, self._line(key), f'{key} must be an object, as in {{"NAME": {{...}}}}.'
-                )
+                message = f'{key} must be an object, as in {{"NAME": {{...}}}}.'
+                raise UnusableFileError(self.path, self._line(key), message)
             elif not wrappers and _is_server(value):
                 entries[key] = value
             elif normalize_key(key) not in ("inputs", *_IGNORED_KEYS):
@@ -151,11 +149,12 @@ class _MCPFileParser:
             elif word in _STARTUP_TIMEOUTS and (seconds := _timeout_seconds(value, _STARTUP_TIMEOUTS[word])):
                 given["startup_timeout"] = seconds
             elif setting := _SETTING_BY_KEY.get(word):
-                if given.setdefault(setting, value := _normalize_value(word, setting, value)) != value:
+                normalized = _normalize_value(word, setting, value)
+                if given.setdefault(setting, normalized) != normalized:
                     raise refusal(f"{key} contradicts another of its keys. Keep one.", key)
             elif word in _APPROVAL_KEYS and value:
                 self._note(f"{key} approves nothing here. Use [policy] in tierline.toml.", name, key)
-            elif (_RESTRICTION_KEY if value else _PERMISSION_KEY).search(word):
+            elif _may_restrict(word, value):
                 raise refusal(f"{key:.64} cannot be enforced. Remove it, or declare the server in tierline.toml.", key)
             elif value:
                 self._note(f"{key:.64} is not used. Remove it, or see [mcp.{name}] in tierline.toml.", name, key)
@@ -203,6 +202,11 @@ def _is_server(entry: Any) -> bool:
     return isinstance(entry, dict) and any(
         _SETTING_BY_KEY.get(normalize_key(key)) in ("url", "command") for key in entry
     )
+
+
+def _may_restrict(key: str, value: Any) -> bool:
+    pattern = _RESTRICTION_KEY if value else _PERMISSION_KEY
+    return bool(pattern.search(key))
 
 
 def _can_listen_on(uri: Any) -> bool:

@@ -58,11 +58,9 @@ def translate_tool_name(name: str) -> list[str] | None:
         return [name if "__" in name else f"{name}__*"]
     if "/" in name:  # As in VS Code, where it is a server's tool or one of a built-in group.
         group, _, member = name.rpartition("/")
-        return (
-            TOOLS_BY_FOREIGN_NAME.get(normalize_key(member))
-            if normalize_key(group) in TOOLS_BY_FOREIGN_NAME
-            else [f"{group}__{member}"]
-        )
+        if normalize_key(group) in TOOLS_BY_FOREIGN_NAME:
+            return TOOLS_BY_FOREIGN_NAME.get(normalize_key(member))
+        return [f"{group}__{member}"]
     if name.islower() and "_" in name:  # Ours are spelt so, and a folder's own may have any such name.
         return [name]
     return TOOLS_BY_FOREIGN_NAME.get(normalize_key(name), None if name[0].isupper() else [name])

@@ -28,6 +28,3 @@ def acp(**given: Any) -> int:
     flags = CommandFlags(**given)
     serve_acp(ACPServer(flags.project(ConsoleScreen()), flags.store))
     return 0
-
-
-COMMANDS = (acp,)

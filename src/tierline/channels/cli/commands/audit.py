@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from tierline.channels.cli.options import CommandFlags, json_option, store_option
+from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option
 from tierline.channels.cli.output.csv_format import csv_line
 from tierline.channels.cli.output.files import open_output, output_option
 from tierline.channels.common.format import format_count
@@ -21,7 +21,6 @@ from tierline.governance.audit import calls, verification
 from tierline.governance.audit.heads import KEY_VARIABLE, JournalHeadsWriter, load_audit_key, read_heads
 from tierline.orchestration.sync import block_on
 
-sessions_argument = click.argument("session", nargs=-1)
 key_option = click.option(
     "--key-file", type=Path, metavar="FILE", help=f"The file that holds the key. By default the key is ${KEY_VARIABLE}."
 )
@@ -40,16 +39,18 @@ def audit() -> None:
 def export(session: tuple[str, ...], kind: str | None, output: str | None, store: str | None) -> int:
     """Write a row for each call. It has the decision, approval and outcome. No SESSION means all."""
     as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
-    journals = verification.check_journals(CommandFlags(store).existing_journals(), session)
-    # Without the mark, Excel reads a file in the local code page.
-    header = ("\ufeff" if output and output != "-" else "") + csv_line(calls.AuditRow.__struct_fields__)
+    journals = verification.check_journals(CommandFlags(store).existing_store(), session)
+    header = csv_line(calls.AuditRow.__struct_fields__)
+    if output and output != "-":
+        header = f"\ufeff{header}"  # Without the mark, Excel reads a file in the local code page.
     with open_output(output) as file:
 
         def write(id: str, records: Sequence[StoredRecord]) -> None:
             for row in msgspec.to_builtins(calls.audit_rows(id, records)):
                 file.write((csv_line(row.values()) if as_csv else json.dumps(row) + "\n").encode())
 
-        file.write(header.encode() if as_csv else b"")
+        if as_csv:
+            file.write(header.encode())
         return block_on(for_each_verified_journal(journals, write))
 
 
@@ -65,18 +66,18 @@ def verify(
     """Check the journals. Names the first event that was changed, removed or moved. No SESSION means all."""
     if key_file and not heads:
         raise UsageError("A key is only of use with --heads FILE. Make that file with: tierline audit head")
-    kept = read_heads(load_audit_key(key_file), heads) if heads else ()
+    saved_heads = read_heads(load_audit_key(key_file), heads) if heads else ()
     screen = ConsoleScreen()
-    report = block_on(verification.verify_store(CommandFlags(store).existing_journals(), session, kept))
+    report = block_on(verification.verify_store(CommandFlags(store).existing_store(), session, saved_heads))
     erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
     if as_json:
-        faults = [fault._asdict() for fault in report.faults]
+        faults = [failure._asdict() for failure in report.faults]
         screen.json(msgspec.to_builtins({"ok": not faults} | vars(report) | {"erased": erased, "faults": faults}))
         return int(bool(faults))
     for one in report.erased:
         screen.row(f"Session {one.session}: erased by {one.actor} at {one.at:%Y-%m-%d %H:%M} UTC ({one.reason}).")
-    for fault in report.faults:
-        screen.row(("FAILED ", "bold red"), str(fault))
+    for failure in report.faults:
+        screen.row(("FAILED ", "bold red"), str(failure))
     if not report.faults:
         screen.row(
             ("OK ", "bold green"),
@@ -96,7 +97,7 @@ def verify(
 def head(session: tuple[str, ...], key_file: Path | None, output: str | None, store: str | None) -> int:
     """Write where the SESSIONs, or all, end now, under a key. Keep the file away from the store."""
     key = load_audit_key(key_file)
-    journals = verification.check_journals(CommandFlags(store).existing_journals(), session)
+    journals = verification.check_journals(CommandFlags(store).existing_store(), session)
     with open_output(output) as file:
         heads = JournalHeadsWriter(key, file)
         code = block_on(for_each_verified_journal(journals, lambda id, records: heads.add(id, records[-1])))
@@ -111,14 +112,14 @@ async def for_each_verified_journal(
     """Use each journal that verifies, and report the others. Returns the exit code."""
     code = 0
     session = None
-    async for session, records, fault in journals:
+    async for session, records, failure in journals:
         try:
-            if not fault:
+            if not failure:
                 use(session, records)
         except StoreError as error:  # Such as an event of a later release.
-            fault = verification.AuditFailure(session, None, str(error))
-        if fault:
-            ConsoleScreen().problem("error", f"{fault} It is left out.")
+            failure = verification.AuditFailure(session, None, str(error))
+        if failure:
+            ConsoleScreen().problem("error", f"{failure} It is left out.")
             code = 1
     if session is None:
         ConsoleScreen().problem("warning", verification.EMPTY_STORE_MESSAGE)
@@ -128,6 +129,3 @@ async def for_each_verified_journal(
 def _describe_coverage(report: verification.VerificationReport) -> str:
     unheaded = report.sessions - report.heads
     return f"Matching a head: {report.heads:,}, of which {report.grown:,} went on after it. With no head: {unheaded:,}."
-
-
-COMMANDS = (audit,)

@@ -6,8 +6,8 @@ import sys
 from contextlib import redirect_stdout, suppress
 from functools import partial
 
-from tierline.channels.cli.commands.run import reopen_session
 from tierline.channels.cli.options import CommandFlags
+from tierline.channels.cli.run_driver import reopen_session
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError
@@ -20,34 +20,34 @@ def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
     if session is not None and latest:
         raise UsageError("Give --session or --continue, but not both.")
     screen = ConsoleScreen()
-    open = partial(_open_session, flags, None if session is None else checked_session_id(session), latest)
-    dumb = os.environ.get("TERM", "").lower() in ("dumb", "unknown")
-    if dumb or flags.as_json or not (screen.interactive and sys.stdout.isatty()):
+    open_session = partial(_open_session, flags, None if session is None else checked_session_id(session), latest)
+    is_dumb = os.environ.get("TERM", "").lower() in ("dumb", "unknown")
+    if is_dumb or flags.as_json or not (screen.interactive and sys.stdout.isatty()):
         from tierline.channels.cli.line_chat import LineChat
 
         with redirect_stdout(sys.stderr):
-            bench = open(screen)
-        return LineChat(flags, screen, bench).converse()
+            coding_session = open_session(screen)
+        return LineChat(flags, screen, coding_session).converse()
 
     from tierline.channels.terminal.app import TerminalApp
 
-    chat = TerminalApp(lambda: flags.journals, open)
+    chat = TerminalApp(lambda: flags.session_store, open_session)
     asyncio.run(chat.converse())
-    if chat.session and not isinstance(flags.journals, InMemoryStore):
+    if chat.session and not isinstance(flags.session_store, InMemoryStore):
         with suppress(OSError):  # The terminal may have been closed.
             screen.line(("\nTo go on: ", "dim"), flags.command("--session", chat.session))
     return 0
 
 
 def _open_session(flags: CommandFlags, id: str | None, latest: bool, screen: ConsoleScreen) -> CodingSession:
-    store = flags.journals
+    store = flags.session_store
     if id is None:
-        bench = block_on(CodingSession.open(flags.project(screen), store, latest=latest, yes=flags.yes))
-        if latest and not block_on(store.read(bench.session.id)):
+        coding_session = block_on(CodingSession.open(flags.project(screen), store, latest=latest, yes=flags.yes))
+        if latest and not block_on(store.read(coding_session.session.id)):
             screen.problem("warning", "This folder has no session to continue, so this is a new one.")
     elif block_on(store.read(id)):
-        bench, _ = reopen_session(screen, flags, id)
+        coding_session, _ = reopen_session(screen, flags, id)
     else:
-        bench = CodingSession(flags.project(screen).start(store, {}), id, yes=flags.yes)
-    bench.budget = flags.budget(bench.budget)
-    return bench
+        coding_session = CodingSession(flags.project(screen).start(store, {}), id, yes=flags.yes)
+    coding_session.budget = flags.budget(coding_session.budget)
+    return coding_session

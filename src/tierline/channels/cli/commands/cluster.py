@@ -44,18 +44,21 @@ def cluster(workers: int, port: int, data: str | None, flags: tuple[str, ...]) -
     for number in (signal.SIGTERM, signal.SIGHUP):  # A terminal that closes reaches none of what this starts.
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as started:
-        postgres, temporal = LocalPostgresServer(folder / "postgres"), LocalTemporalServer(folder / "temporal")
+        postgres = LocalPostgresServer(folder / "postgres")
+        temporal = LocalTemporalServer(folder / "temporal")
         for server in (postgres, temporal):
             started.callback(server.stop)
             server.start()
         settings = {"TIERLINE_STORE": postgres.url(), "TIERLINE_TEMPORAL": temporal.address}
-        (file := folder / "temporal" / "environment").touch(0o600)
+        file = folder / "temporal" / "environment"
+        file.touch(0o600)
         file.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in settings.items()))
         screen.line(f"To use it from another terminal: . {shlex.quote(str(file))}")
         env = {name: value for name, value in os.environ.items() if not name.startswith("TEMPORAL_")} | settings
         processes: list[subprocess.Popen[bytes]] = []
         started.callback(_stop_processes, processes)
-        for words in (*[["worker"]] * workers, ["serve", "--port", str(port)]):
+        worker_commands = [["worker"] for _ in range(workers)]
+        for words in (*worker_commands, ["serve", "--port", str(port)]):
             command = [sys.executable, "-m", "tierline", *words, *flags]
             processes.append(subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True))
         while processes[-1].poll() is None:  # Workers may be killed, to see what happens.
@@ -78,6 +81,3 @@ def _stop_processes(processes: list[subprocess.Popen[bytes]]) -> None:
     finally:
         for process in processes:
             process.kill()
-
-
-COMMANDS = (cluster,)

@@ -9,8 +9,9 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from tierline.channels.cli.options import CommandFlags
-from tierline.channels.common.screen import abbreviate, escape_text
+from tierline.channels.common.screen import abbreviate
 from tierline.core.errors import TierlineError
+from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.sync import block_on
 
 MAX_OFFERED = 100
@@ -19,12 +20,12 @@ MAX_OFFERED = 100
 class SessionIdParamType(click.types.StringParamType):
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         try:
-            found = block_on(CommandFlags(ctx.params.get("store")).existing_journals().sessions(MAX_OFFERED))
+            found = block_on(CommandFlags(ctx.params.get("store")).existing_store().sessions(MAX_OFFERED))
         except (TierlineError, OSError):
             return []
         # A shell puts what it is offered on the command line unquoted.
         fitting = (one for one in found if one.session.startswith(incomplete) and re.fullmatch(r"[\w.-]+", one.session))
-        return [CompletionItem(one.session, help=escape_text(abbreviate(one.goal, 50))) for one in fitting]
+        return [CompletionItem(one.session, help=escape_controls(abbreviate(one.goal, 50))) for one in fitting]
 
 
 def add_session_completion(command: click.Command) -> None:
@@ -51,6 +52,3 @@ def completion(ctx: click.Context, shell: str) -> None:
     completer = get_completion_class(shell)
     assert completer
     click.echo(completer(ctx.find_root().command, {}, "tierline", "_TIERLINE_COMPLETE").source())
-
-
-COMMANDS = (completion,)

@@ -38,15 +38,15 @@ def doctor(context: int | None, **given: Any) -> int:
     model = project.chosen_model()
     config = replace(project, consent=lambda *_: False).settings()  # The question of trust has been asked.
     budget = config.model_settings.reasoning
-    probes = ModelProber(model, context, budget if isinstance(budget, int) else 0)
+    prober = ModelProber(model, context, budget if isinstance(budget, int) else 0)
     why = _why_this_model(flags, config, model)
     show = screen.line if flags.as_json else screen.row
     where = f"at {model.base_url}" if model.base_url else "on this machine"
     show("Probing ", (model.name, "bold"), f" {where} ({why})")
 
-    async def watch() -> list[ProbeFinding]:
+    async def run_probes() -> list[ProbeFinding]:
         findings = []
-        async for finding in probes.run(lambda name: screen.hint(f"Trying: {name}")):
+        async for finding in prober.run(lambda name: screen.hint(f"Trying: {name}")):
             findings.append(finding)
             screen.end_line()
             status = (f"{finding.status.replace('_', ' '):9}", _STATUS_STYLES[finding.status])
@@ -55,8 +55,8 @@ def doctor(context: int | None, **given: Any) -> int:
                 show(f"{'':9}", (f"{'to fix it':19}", "dim"), finding.fix)
         return findings
 
-    findings = block_on(watch())
-    usage = probes.usage
+    findings = block_on(run_probes())
+    usage = prober.usage
     statuses = [finding.status for finding in findings]
     counts = ", ".join(
         f"{status.replace('_', ' ')} {statuses.count(status)}" for status in _STATUS_STYLES if status in statuses
@@ -79,6 +79,3 @@ def _why_this_model(flags: CommandFlags, config: ProjectConfig, model: Model) ->
     if model.chosen_by:
         return f"because {model.chosen_by} is set"
     return "because no model is named and no key chooses one"
-
-
-COMMANDS = (doctor,)

@@ -69,11 +69,21 @@ _VERDICT_STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 @role_option
 @store_option
 @json_option
-def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: bool, **given: Any) -> int:
+def evaluate(
+    file: Path,
+    only: tuple[str, ...],
+    repeat: int,
+    jobs: int,
+    resume: bool,
+    baseline: Path | None,
+    junit: Path | None,
+    judge: str | None,
+    **given: Any,
+) -> int:
     """Run a FILE of cases, and check what the agent did in each."""
     from tierline.testing.evals import cases, reports, results
 
-    named, junit, baseline, judge = (given.pop(name) for name in ("results", "junit", "baseline", "judge"))
+    named = given.pop("results")
     roles = checked_roles(given.pop("roles"))
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
@@ -86,15 +96,15 @@ def evaluate(file: Path, only: tuple[str, ...], repeat: int, jobs: int, resume: 
             raise UsageError(f"The JUnit report would replace {junit}. Name another file.")
         _touch(junit)
     with redirect_stdout(sys.stderr):  # What a tool prints is no part of the report.
-        flags, evaluation = _build_evaluation(screen, flags, chosen, judge, roles)
+        flags, runner = _build_runner(screen, flags, chosen, judge, roles)
         path = _results_file(named, resume)
         wanted = [(case, number) for number in range(1, repeat + 1) for case in chosen]
         try:
-            made = _run_attempts(screen, evaluation, wanted, jobs, path)
+            finished = _run_attempts(screen, runner, wanted, jobs, path)
         except KeyboardInterrupt:
             screen.line(f"Interrupted. To go on, give the same command with: --results {path} --resume")
             return 130
-    report = reports.build_report([made[case.name, number] for case, number in wanted], before)
+    report = reports.build_report([finished[case.name, number] for case, number in wanted], before)
     if junit:
         junit.write_bytes(reports.to_junit_xml(file.stem, report.attempts))
     _show_failures(screen, flags, report)
@@ -117,24 +127,24 @@ def _select_cases(cases: list[EvalCase], only: tuple[str, ...], repeat: int) -> 
     return chosen
 
 
-def _build_evaluation(
+def _build_runner(
     screen: ConsoleScreen, flags: CommandFlags, cases: list[EvalCase], judge: str | None, roles: tuple[str, ...]
 ) -> tuple[CommandFlags, EvalRunner]:
     from tierline.testing.evals.agent_factory import make_agent_factory
     from tierline.testing.evals.runner import EvalRunner
 
     flags.budget(Budget())
-    made = load_object(flags.agent, Path.cwd()) if flags.agent else None
+    target = load_object(flags.agent, Path.cwd()) if flags.agent else None
     # A server's port may be another after a restart, and the rest has no bearing on a result.
-    setting = asdict(replace(flags, base_url=None, store=None, wire_log=None, as_json=False))
-    setting = {name: value for name, value in (setting | {"judge": judge, "roles": roles}).items() if value}
+    settings = asdict(replace(flags, base_url=None, store=None, wire_log=None, as_json=False))
+    settings = {name: value for name, value in (settings | {"judge": judge, "roles": roles}).items() if value}
     flags = replace(flags, agent=None)  # So its sessions go where `tierline log` looks, whatever store it names.
     project = flags.project(screen)
-    under_test = make_agent_factory(
-        project, flags.journals, made, needs_files=any(case.files or case.leaves for case in cases)
+    agent_factory = make_agent_factory(
+        project, flags.session_store, target, needs_files=any(case.files or case.leaves for case in cases)
     )
     model = Model(judge, providers=project.settings().providers) if judge else None
-    return flags, EvalRunner(under_test, setting, flags.budget, model, roles)
+    return flags, EvalRunner(agent_factory, settings, flags.budget, model, roles)
 
 
 def _results_file(named: Path | None, resume: bool) -> Path:
@@ -152,30 +162,30 @@ def _touch(path: Path) -> Path:
 
 
 def _run_attempts(
-    screen: ConsoleScreen, evaluation: EvalRunner, wanted: list[tuple[EvalCase, int]], jobs: int, path: Path
+    screen: ConsoleScreen, runner: EvalRunner, wanted: list[tuple[EvalCase, int]], jobs: int, path: Path
 ) -> dict[tuple[str, int], EvalAttempt]:
     from tierline.testing.evals import results
 
-    digests = {case.name: evaluation.digest(case) for case, number in wanted if number == 1}
+    digests = {case.name: runner.digest(case) for case, number in wanted if number == 1}
     earlier = [each for each in results.reopen_results(path) if each.case in digests and each.verdict != "error"]
     if other := next((each for each in earlier if each.digest != digests[each.case]), None):
         raise UsageError(f"{path} has {other.case} from other flags, or from before it was edited. Name another file.")
-    made = {(each.case, each.number): each for each in earlier}
-    left = [(case, number) for case, number in wanted if (case.name, number) not in made]
-    kept = len(made) - (len(wanted) - len(left))  # Repeats beyond those that are wanted now.
+    finished = {(each.case, each.number): each for each in earlier}
+    left = [(case, number) for case, number in wanted if (case.name, number) not in finished]
+    kept = len(finished) - (len(wanted) - len(left))  # Repeats beyond those that are wanted.
     screen.line((f"{len(left)} of {len(wanted)} attempts to make · results in {path}", "dim"))
 
     def done(attempt: EvalAttempt) -> None:
         results.append_result(path, attempt)
-        made[attempt.case, attempt.number] = attempt
-        count = f"[{len(made) - kept}/{len(wanted)}] "
+        finished[attempt.case, attempt.number] = attempt
+        count = f"[{len(finished) - kept}/{len(wanted)}] "
         took = f"  {format_duration(attempt.seconds)}"
         screen.line(
             (count, "dim"), (f"{attempt.verdict:6} ", _VERDICT_STYLES[attempt.verdict]), attempt.case, (took, "dim")
         )
 
-    block_on(evaluation.run(left, jobs, done))
-    return made
+    block_on(runner.run(left, jobs, done))
+    return finished
 
 
 def _show_failures(screen: ConsoleScreen, flags: CommandFlags, report: EvalReport) -> None:
@@ -183,7 +193,7 @@ def _show_failures(screen: ConsoleScreen, flags: CommandFlags, report: EvalRepor
         screen.line((attempt.case, f"bold {_VERDICT_STYLES[attempt.verdict]}"))
         for failure in attempt.failures:
             screen.line(f"  {abbreviate(failure, 800)}")
-        if not isinstance(flags.journals, InMemoryStore):
+        if not isinstance(flags.session_store, InMemoryStore):
             screen.line((f"  {flags.command('log', attempt.session)}", "dim"))
 
 
@@ -193,16 +203,16 @@ def _show_table(screen: ConsoleScreen, report: EvalReport) -> None:
     by_case: dict[str, list[EvalAttempt]] = {}
     for attempt in report.attempts:
         by_case.setdefault(attempt.case, []).append(attempt)
-    then = report.baseline
+    baseline = report.baseline
     width = min(60, max(5, *map(cell_len, by_case)))
-    changes = {name: word for word in ("better", "worse", "new") for name in getattr(then, word, ())}
+    changes = {name: word for word in ("better", "worse", "new") for name in getattr(baseline, word, ())}
     screen.row((f"{'case':{width}}  {'passed':>9}  {'steps':>5}  {'tokens':>9}  {'usd':>8}  {'time':>8}", "bold"))
     for name, attempts in [*by_case.items(), ("", report.attempts)]:
         count = len(attempts)
         passed = sum(each.verdict == "passed" for each in attempts)
-        steps, tokens, seconds = (
-            sum(getattr(each, key) for each in attempts) for key in ("steps", "tokens", "seconds")
-        )
+        steps = sum(each.steps for each in attempts)
+        tokens = sum(each.tokens for each in attempts)
+        seconds = sum(each.seconds for each in attempts)
         usd = "?" if any(each.usd is None for each in attempts) else f"{sum(each.usd or 0 for each in attempts):.4f}"
         screen.row(
             (set_cell_size(name or "total", width), "" if name else "bold"),
@@ -210,11 +220,9 @@ def _show_table(screen: ConsoleScreen, report: EvalReport) -> None:
             f"  {steps:5}  {tokens:9,}  {usd:>8}  {format_duration(seconds):>8}",
             f"  {changes[name]}" if name in changes else "",
         )
-    if then:
+    if baseline:
         screen.row(
-            f"The baseline passed {then.passed}/{then.attempts}. Cases: {len(then.better)} better, {len(then.worse)} "
-            f"worse (sign test p = {then.p:.2g}), {len(then.new)} new, {len(then.not_run)} not run."
+            f"The baseline passed {baseline.passed}/{baseline.attempts}. "
+            f"Cases: {len(baseline.better)} better, {len(baseline.worse)} worse (sign test p = {baseline.p:.2g}), "
+            f"{len(baseline.new)} new, {len(baseline.not_run)} not run."
         )
-
-
-COMMANDS = (evaluate,)

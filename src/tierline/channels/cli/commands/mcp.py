@@ -43,26 +43,25 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
     screen = ConsoleScreen()
     logging.getLogger("tierline.warnings").addHandler(logging.StreamHandler())  # No screen follows these runs.
     project = flags.project(screen)
-    whole = as_agent or bool(flags.agent)
-    if gateway and whole:
+    serves_agent = as_agent or bool(flags.agent)
+    if gateway and serves_agent:
         raise UsageError("--gateway serves other servers' tools, so it does not go with --as-agent or --agent.")
-    if not (whole or flags.model):
+    if not (serves_agent or flags.model):
         project = replace(project, needs_model=False)
     with redirect_stdout(sys.stderr):
-        setup = project.start(flags.journals, {})
+        setup = project.start(flags.session_store, {})
     shell = setup.assembly.workspace(setup.agent.model.name).shell if setup.assembly else None
     if flags.yes and shell and shell.sandbox_problem:
         raise UsageError(f"{shell.sandbox_problem} To let --yes approve commands without one, give --sandbox off.")
-    if whole:
+    if serves_agent:
         tool = delegate_tool(setup.agent, flags.python_agent.description if flags.python_agent else "")
         served = AgentSpec(setup.agent.name, setup.agent.model, tools=[tool])
     elif gateway:
         served = _gateway_agent(setup.agent, project.file or project.folder)
     else:
         served = _own_tools_agent(setup.agent)
-    serve_service(
-        MCPToolService(served, setup.store, flags.budget(setup.budget) or setup.budget, yes=flags.yes), port, host, None
-    )
+    budget = flags.budget(setup.budget) or setup.budget
+    serve_service(MCPToolService(served, setup.store, budget, yes=flags.yes), port, host, None)
     return 0
 
 
@@ -73,7 +72,7 @@ def _own_tools_agent(agent: AgentSpec) -> AgentSpec:
     return replace(agent, name="tierline", instructions="", tools=tools, toolsets=toolsets, plugins=())
 
 
-def _gateway_agent(agent: AgentSpec, place: Path) -> AgentSpec:
+def _gateway_agent(agent: AgentSpec, config_path: Path) -> AgentSpec:
     """A client's own file may list this very command. The copy that is started from it offers nothing."""
     servers = [toolset for toolset in agent.toolsets if isinstance(toolset, MCP)]
     if not servers:
@@ -81,11 +80,8 @@ def _gateway_agent(agent: AgentSpec, place: Path) -> AgentSpec:
             "There are no MCP servers to stand in front of. Add an [mcp.NAME] table to tierline.toml, "
             "and trust that file with --config."
         )
-    above = os.environ.get(GATEWAYS_VARIABLE, "").split()
-    own = digest(os.path.realpath(place))
-    os.environ[GATEWAYS_VARIABLE] = " ".join([*above, own])
-    toolsets = () if own in above else servers
+    outer_gateways = os.environ.get(GATEWAYS_VARIABLE, "").split()
+    own = digest(os.path.realpath(config_path))
+    os.environ[GATEWAYS_VARIABLE] = " ".join([*outer_gateways, own])
+    toolsets = () if own in outer_gateways else servers
     return replace(agent, name="gateway", instructions="", tools=(), toolsets=toolsets, plugins=())
-
-
-COMMANDS = (mcp,)

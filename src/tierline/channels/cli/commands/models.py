@@ -23,7 +23,8 @@ def models(provider: str | None, config: str | None, as_json: bool) -> None:
     if provider is None:
         rows = [_provider_row(name, entry) for name, entry in catalogue.entries.items()]
         default, variable = (settings.model, None) if settings.model else catalogue.default()
-        footer = f"With no --model, {default} is used{f', because {variable} is set' if variable else ''}."
+        because = f", because {variable} is set" if variable else ""
+        footer = f"With no --model, {default} is used{because}."
     elif (name := provider.partition(":")[0].lower()) == "local":
         rows = []
         footer = "Name local, local:PATH.gguf or local:HUB/REPO. These cost nothing."
@@ -40,13 +41,19 @@ def models(provider: str | None, config: str | None, as_json: bool) -> None:
     if as_json:
         screen.json(rows)
         return
-    cells = [_provider_cells(row) if provider is None else _model_cells(row) for row in rows]
-    head = ("PROVIDER", "PROTOCOL", "KEY", "BASE URL") if provider is None else ("MODEL", "WINDOW", "INPUT", "OUTPUT")
-    widths = [max(map(len, column)) for column in zip(head, *cells, strict=True)]
-    for line in [head, *cells] if cells else ():
-        text = "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        screen.row((text, "bold" if line is head else "green" if line[2].endswith("(set)") else ""))
+    if provider is None:
+        header = ("PROVIDER", "PROTOCOL", "KEY", "BASE URL")
+        _print_table(screen, header, [(_provider_cells(row), "green" if row["key_set"] else "") for row in rows])
+    elif rows:
+        _print_table(screen, ("MODEL", "WINDOW", "INPUT", "OUTPUT"), [(_model_cells(row), "") for row in rows])
     screen.line((footer, "dim"))
+
+
+def _print_table(screen: ConsoleScreen, header: tuple[str, ...], rows: list[tuple[tuple[str, ...], str]]) -> None:
+    """Each row is its cells and its style."""
+    widths = [max(map(len, column)) for column in zip(header, *(cells for cells, _ in rows), strict=True)]
+    for cells, style in [(header, "bold"), *rows]:
+        screen.row(("  ".join(map(str.ljust, cells, widths)).rstrip(), style))
 
 
 def _model_rows(entry: ProviderConfig) -> list[dict[str, Any]]:
@@ -88,6 +95,3 @@ def _provider_cells(row: dict[str, Any]) -> tuple[str, ...]:
 def _model_cells(row: dict[str, Any]) -> tuple[str, ...]:
     dollars = ("unknown" if row[side] is None else f"{row[side]:g}" for side in ("input", "output"))
     return row["name"], f"{row['window']:,}" if row["window"] else "unknown", *dollars
-
-
-COMMANDS = (models,)

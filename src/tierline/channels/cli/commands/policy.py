@@ -60,9 +60,8 @@ def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: 
     screen = ConsoleScreen()
     name, arguments = parse_call(call)
     agent = _AgentPolicyView.of(flags, screen, chain)
-    caller = CallPrincipal(
-        (agent.setup.agent.name, *(checked_name(one, "An agent") for one in chain)), checked_roles(roles)
-    )
+    subagents = [checked_name(subagent, "An agent") for subagent in chain]
+    caller = CallPrincipal((agent.setup.agent.name, *subagents), checked_roles(roles))
     tool = agent.find(name, arguments)
     try:
         arguments = tool.bind(arguments).arguments if tool in agent.tools else arguments
@@ -150,11 +149,13 @@ class _AgentPolicyView:
     def unknown_agents(self) -> Iterator[str]:
         """A subagent written in Python is a tool of its name. Those that a strategy makes are in no list."""
         spec = self.setup.agent
-        assembly = self.setup.assembly
         known = {spec.name, *spec.team, *(tool.name for tool in self.tools if tool.hides_calls)}
-        known |= {file.name for file in assembly.agents(spec.model.name)} if assembly else set()
+        if builder := self.setup.assembly:
+            known |= {file.name for file in builder.agents(spec.model.name)}
         for rule in self.rules:
-            for name in (name for name in rule.agent or () if not any(name_matches(name, each) for each in known)):
+            for name in rule.agent or ():
+                if any(name_matches(name, each) for each in known):
+                    continue
                 if (near := did_you_mean(name, known)) or (self.complete and not spec.strategy.workflow):
                     yield f"The rule `{rule}` matches no agent named {name}.{near}"
 
@@ -186,15 +187,14 @@ async def _list_tools(agent: AgentSetup, root: AgentSetup) -> list[Tool]:
 
 
 def _rule_report(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> dict[str, Any]:
-    truth = rule.judge(tool, arguments, caller)
-    why = (
-        truth.why
-        if isinstance(truth, UndecidableMatch)
-        else None
-        if rule.binds(caller)
-        else "it is for another agent or role"
-    )
-    state = "doubt" if isinstance(truth, UndecidableMatch) else "yes" if truth else "no"
+    match = rule.judge(tool, arguments, caller)
+    why: str | None
+    if isinstance(match, UndecidableMatch):
+        state = "doubt"
+        why = match.why
+    else:
+        state = "yes" if match else "no"
+        why = None if rule.binds(caller) else "it is for another agent or role"
     return {"rule": str(rule), "verdict": rule.verdict, "matches": state, "why": why}
 
 
@@ -236,6 +236,3 @@ def _print_explanation(screen: ConsoleScreen, report: dict[str, Any]) -> None:
         screen.row((f"  {state:<10}", "dim" if found["matches"] == "no" else ""), found["rule"], (why, "dim"))
     for note in report["notes"]:
         screen.problem("note", note)
-
-
-COMMANDS = (policy,)

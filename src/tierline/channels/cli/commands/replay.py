@@ -50,12 +50,11 @@ def _replay_file(screen: ConsoleScreen, flags: CommandFlags, file: Path) -> int:
     with redirect_stdout(sys.stderr):
         with placeholder_api_keys(recording):
             agent = flags.python_agent
-        casting = (
-            factory_from_agent(agent, flags.strategy)
-            if agent
-            else factory_from_project(flags.project(screen), recording)
-        )
-        divergence = block_on(first_divergence(recording, casting))
+        if agent:
+            factory = factory_from_agent(agent, flags.strategy)
+        else:
+            factory = factory_from_project(flags.project(screen), recording)
+        divergence = block_on(first_divergence(recording, factory))
     if not divergence:
         screen.row(("same", "green"), f"  {file}", (f"  {len(recording.events):,} events", "dim"))
         return 0
@@ -63,6 +62,3 @@ def _replay_file(screen: ConsoleScreen, flags: CommandFlags, file: Path) -> int:
     for line in divergence.diff:
         screen.row((line, _DIFF_STYLES.get(line[0], "")))
     return 1
-
-
-COMMANDS = (replay,)

@@ -4,9 +4,9 @@ import click
 
 from tierline.channels.cli.options import CommandFlags, store_option
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
-from tierline.coding import session_rewind
 from tierline.coding.agent_builder import stored_checkpoints
 from tierline.coding.agent_setup import read_origin
+from tierline.coding.session_rewind import list_turns, rewind_session
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.sync import block_on
 
@@ -22,27 +22,25 @@ def rewind(session: str, turn: int | None, force: bool, store: str | None) -> in
     """Go back to just before a TURN of a SESSION, with the files. With no TURN, list the turns."""
     flags = CommandFlags(store)
     screen = ConsoleScreen()
-    commands = SessionClient(journals := flags.existing_journals(), session)
-    origin = block_on(read_origin(journals, session))
+    session_store = flags.existing_store()
+    client = SessionClient(session_store, session)
+    origin = block_on(read_origin(session_store, session))
     if turn is None:
-        found = session_rewind.list_turns(block_on(commands.events()))
-        for each in found:
-            screen.row(
-                f"{each.number:3}  ", (f"{each.at.astimezone():%Y-%m-%d %H:%M}  ", "dim"), abbreviate(each.text, 56)
-            )
-        screen.line(f"To go back: {flags.command('rewind', session, 'TURN')}" if found else "It has no turns yet.")
+        turns = list_turns(block_on(client.events()))
+        for point in turns:
+            when = f"{point.at.astimezone():%Y-%m-%d %H:%M}"
+            screen.row(f"{point.number:3}  ", (f"{when}  ", "dim"), abbreviate(point.text, 56))
+        screen.line(f"To go back: {flags.command('rewind', session, 'TURN')}" if turns else "It has no turns yet.")
         return 0
-    rewound = block_on(
-        session_rewind.rewind_session(journals, session, turn, stored_checkpoints(journals, origin), force=force)
-    )
+    checkpoints = stored_checkpoints(session_store, origin)
+    rewound = block_on(rewind_session(session_store, session, turn, checkpoints, force=force))
     if rewound.done:
         _print_paths(screen, "Restored:" if rewound.restored else "No file was restored.", rewound.restored)
         if rewound.conflicts:
             _print_paths(screen, "Your own changes were overwritten in:", rewound.conflicts)
     else:
-        _print_paths(
-            screen, "Nothing was rewound, because these files may hold changes of your own:", rewound.conflicts
-        )
+        title = "Nothing was rewound, because these files may hold changes of your own:"
+        _print_paths(screen, title, rewound.conflicts)
     for note in rewound.notes:
         screen.line(note)
     if not rewound.done:
@@ -60,6 +58,3 @@ def _print_paths(screen: ConsoleScreen, title: str, paths: list[str]) -> None:
         screen.line(f"    {path}".replace("\n", "\\n"))
     if len(paths) > MAX_LISTED:
         screen.line(f"    and {len(paths) - MAX_LISTED:,} more")
-
-
-COMMANDS = (rewind,)

@@ -38,26 +38,22 @@ def copy(origin: str, destination: str) -> int:
     if source is target:
         raise UsageError("FROM and TO are the same store. Name another to copy to.")
     screen = ConsoleScreen()
-    fates = Counter[str]()
+    counts = Counter[str]()
 
-    async def work() -> tuple[int, int]:
+    async def copy_all() -> tuple[int, int]:
         async for one in store_copy.copy_sessions(source, target):
-            fates[one.fate] += 1
+            counts[one.fate] += 1
             if one.reason:
                 screen.problem("error", f"Session {one.session} was not copied. {one.reason}")
         return await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)
 
-    notes, bookings = block_on(work())
-    there = f" {fates['there']:,} had been copied before." if fates["there"] else ""
-    screen.line(f"Copied {format_count(fates['copied'], 'session')}.{there}")
-    screen.line(
-        f"The copy also has the {format_count(notes, 'note')} and {format_count(bookings, 'booking')} of the ledger."
-    )
-    if fates["refused"]:
-        screen.line(f"Left behind: {format_count(fates['refused'], 'session')}.")
-    else:
-        screen.line("Use only the copy from now on: a session that goes on in both stores does its work twice.")
-    return int(bool(fates["refused"]))
-
-
-COMMANDS = (store,)
+    notes, ledger_entries = block_on(copy_all())
+    earlier = f" {counts['there']:,} had been copied before." if counts["there"] else ""
+    screen.line(f"Copied {format_count(counts['copied'], 'session')}.{earlier}")
+    others = f"{format_count(notes, 'note')} and {format_count(ledger_entries, 'booking')}"
+    screen.line(f"The copy also has the {others} of the ledger.")
+    if counts["refused"]:
+        screen.line(f"Left behind: {format_count(counts['refused'], 'session')}.")
+        return 1
+    screen.line("Use only the copy from now on: a session that goes on in both stores does its work twice.")
+    return 0

@@ -78,6 +78,3 @@ def _print_startup_notice(bot: str, users: dict[int, Caller]) -> None:
     click.echo(f"Answering as @{bot}, for {', '.join(caller.name for caller in users.values())}.", err=True)
     if not any("approver" in caller.roles for caller in users.values()):
         ConsoleScreen().problem("warning", "Nobody listed can approve a call. For that: --user ID:NAME:user,approver")
-
-
-COMMANDS = (telegram,)

@@ -1,117 +1,138 @@
-"""Prints a run's events as they happen, and a summary at its end. It knows only what the events say."""
+"""Prints a run as it happens, and a summary at its end."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterable, Sequence
 
-from tierline.capabilities.builtin import todos as meta
 from tierline.channels.common.event_summary import server_tool_notes
-from tierline.channels.common.format import exceeded_limit as exceeded_limit
 from tierline.channels.common.format import format_count, format_duration, format_tokens
 from tierline.channels.common.screen import ConsoleScreen, abbreviate, format_call
 from tierline.core import events as e
+from tierline.core.event_path import EventPath
 from tierline.core.results import Result
+from tierline.orchestration.views.items import (
+    MessageChanged,
+    NoticeAdded,
+    StepChanged,
+    StepView,
+    TodoItem,
+    TodosChanged,
+    ToolCallChanged,
+    ToolCallView,
+)
+from tierline.orchestration.views.session_view import SessionView
 
 _STATUS_STYLES = {"completed": "green", "waiting": "yellow", "limit": "yellow"}
-# What does not match is a strategy's worker or a summary, whose words are no part of the answer.
-_ANSWER_PATH = re.compile(r"[^/]*$|[^/]*/turn\d+($|/call)")
 _TODO_MARKS = {"pending": ("[ ]", ""), "doing": ("[>]", "bold"), "done": ("[x]", "dim")}
 
 
 class CLIRenderer:
-    def __init__(self, screen: ConsoleScreen, *, stream_answer: bool) -> None:
+    """`history` is what a resumed run did before. It is not printed, but places the calls that are still open."""
+
+    def __init__(self, screen: ConsoleScreen, *, stream_answer: bool, history: Iterable[e.Event] = ()) -> None:
         self._screen = screen
         self._stream_answer = stream_answer
-        self._started: dict[str, datetime] = {}
-        self._trying: dict[str, str] = {}  # The model last tried for each step that has no reply yet.
-        self._warned: set[str] = set()
-        self._todos: list[object] = []
-        self.streamed: list[str] = []  # The root agent's latest words, which are as a rule its answer.
-        self._paused: list[str] = []  # Those of a reply that the provider has yet to finish.
+        self._view = SessionView(keep_finished=False).load(history)
+        self._printed_todos: tuple[TodoItem, ...] = ()
+        self.has_printed_answer = False
 
     def show(self, event: e.Event) -> None:
+        was_compacting = self._view.is_compacting
+        for change in self._view.apply(event):
+            match change:
+                case MessageChanged() if change.message.is_root or change.message.author == "model":
+                    self._show_message(change)
+                case ToolCallChanged():
+                    self._show_call(change)
+                case StepChanged("started", StepView(kind="workflow") as step):
+                    self._screen.line(_indent(step.parent), ("◆ ", "cyan"), abbreviate(step.name))
+                case NoticeAdded():
+                    self._show_notice(change)
+                case TodosChanged():
+                    self._show_todos(change)
+        if self._view.is_compacting and not was_compacting:
+            self._screen.hint("thinking…")
+
+    def _show_message(self, change: MessageChanged) -> None:
         screen = self._screen
-        indent = "  " * (event.path.count("/call") + (not _ANSWER_PATH.match(event.path)))
-        match event:
-            case e.ModelStarted():
-                if self._trying.get(event.path, event.model) != event.model:
-                    screen.line((f"{indent}falling back to {event.model}", "yellow"))
-                self._trying[event.path], self.streamed = event.model, [*self._paused]
+        message = change.message
+        indent = _indent(message.parent)
+        match change.what:
+            case "started" if message.author == "model":
                 screen.hint("thinking…")
-            case e.TextDelta() if indent:
-                screen.aside(event.path, f"{indent}{event.agent}: ", event.text)
-            case e.TextDelta() if self._stream_answer:
-                screen.answer(event.text)
-                self.streamed.append(event.text)
-            case e.ReasoningDelta():
-                screen.aside(f"{event.path} thinks", f"{indent}thinking: ", event.text)
-            case e.TextReset():
-                self.streamed = [*self._paused]
+            case "text" if not message.is_root:
+                speaker = message.agent or (message.subagent.name if message.subagent else message.model)
+                screen.aside(message.path, f"{indent}{speaker}: ", change.delta)
+            case "text" if self._stream_answer:
+                screen.answer(change.delta)
+                self.has_printed_answer = True
+            case "reasoning":
+                screen.aside(f"{message.path} thinks", f"{indent}thinking: ", change.delta)
+            case "retracted":
                 screen.line((f"{indent}(the text above is taken back)", "dim"))
-            case e.ModelFinished(error=str(error)):
-                screen.line((f"{indent}✗ model ", "red"), (abbreviate(error, 200), "dim"))
-            case e.ModelFinished():
-                if not indent:
-                    self._paused = [*self.streamed] if event.reply.stop == "pause" else []
-                if indent or not self._paused:
+            case "completed" if reply := message.reply:
+                if not (message.is_root and reply.stop == "pause"):  # The next reply goes on with a paused one.
                     screen.end_line()
-                for note in server_tool_notes(event.reply):
+                for note in server_tool_notes(reply):
                     screen.line((f"{indent}{note}", "dim"))
-                self._trying.pop(event.path, None)
-                self._warn(*event.reply.warnings)
-            case e.InputReceived(nudge=True):
-                screen.line((f"{indent}! told the model: {abbreviate(event.text[1:-1], 200)}", "yellow"))
-            case e.ToolRequested():
-                screen.line(indent[2:], ("→ ", "cyan"), format_call(event.tool, event.arguments))
-            case e.ToolProgress():
-                count = f" {event.done:g}/{event.total:g}" if event.done is not None and event.total else ""
-                screen.hint(f"{indent}{abbreviate(event.text, 60)}{count}")
-            case e.WarningIssued():
-                self._warn(event.text)
-            case e.NodeStarted():
-                screen.line(indent[2:], ("◆ ", "cyan"), abbreviate(event.name))
-            case e.ContextCompacted(how="shrink" | "summary" | "list"):
+            case "completed":
+                screen.end_line()
+
+    def _show_call(self, change: ToolCallChanged) -> None:
+        screen = self._screen
+        call = change.call
+        indent = _indent(call.parent)
+        match change.what:
+            case "requested":
+                screen.line(indent, ("→ ", "cyan"), format_call(call.tool, call.arguments))
+            case "edited":
+                screen.line(indent, ("  changed to ", "yellow"), format_call(call.tool, call.arguments))
+            case "progress" if progress := change.progress:
+                count = f" {progress.done:g}/{progress.total:g}" if progress.done is not None and progress.total else ""
+                screen.hint(f"{_indent(call)}{abbreviate(progress.text, 60)}{count}")
+            case "finished":
+                mark = ("✓ ", "green") if call.status == "ok" else ("✗ ", "red")
+                took = "" if call.seconds is None else f" ({format_duration(call.seconds)})"
+                value = abbreviate(call.value, 100 if call.status == "ok" else 300)
+                screen.line(indent, mark, abbreviate(call.tool), took, (f"  {value}", "dim"))
+
+    def _show_notice(self, notice: NoticeAdded) -> None:
+        screen = self._screen
+        indent = _indent(notice.owner)
+        match notice.kind:
+            case "warning":
+                screen.problem("warning", notice.text)
+            case "fallback":
+                screen.line((f"{indent}falling back to {notice.text}", "yellow"))
+            case "model_error":
+                screen.line((f"{indent}✗ model ", "red"), (abbreviate(notice.text, 200), "dim"))
+            case "nudge":
+                screen.line((f"{indent}! told the model: {abbreviate(notice.text, 200)}", "yellow"))
+            case "compaction" if notice.text in ("shrink", "summary", "list"):
                 screen.line((f"{indent}(the conversation was shortened to fit the model)", "dim"))
-            case e.HandoffRequested():
-                screen.line((f"{indent[2:]}⇒ {event.agent} takes over", "cyan"))
-            case e.ValueRecorded(name=meta.TODOS, value=[*todos]):
-                for todo in todos:
-                    if todo not in self._todos:  # Only what is new, as a list changes with each of its items.
-                        self._todo(todo, indent)
-                self._todos = todos
-            case e.ToolStarted():
-                self._started[event.path] = event.at
-            case e.ToolFinished():
-                self._finished(event, indent[2:])
+            case "handoff":
+                screen.line((f"{indent}⇒ {notice.text} takes over", "cyan"))
 
-    def _warn(self, *texts: str) -> None:
-        """Each once, although a run meets the same trouble again after every question."""
-        for text in texts:
-            if text not in self._warned:
-                self._warned.add(text)
-                self._screen.problem("warning", text)
+    def _show_todos(self, change: TodosChanged) -> None:
+        for todo in change.todos:
+            if todo not in self._printed_todos:  # The whole list comes again with each change to an item.
+                mark, style = _TODO_MARKS[todo.status]
+                self._screen.line((f"{_indent(change.owner)}{mark} {abbreviate(todo.text)}", style))
+        self._printed_todos = change.todos
 
-    def _todo(self, todo: object, indent: str) -> None:
-        match todo:
-            case {"text": text, "status": str(status)} if status in _TODO_MARKS:
-                mark, style = _TODO_MARKS[status]
-                self._screen.line((f"{indent}{mark} {abbreviate(text)}", style))
 
-    def _finished(self, event: e.ToolFinished, indent: str) -> None:
-        start = self._started.pop(event.path, None)
-        took = f" ({format_duration((event.at - start).total_seconds())})" if start else ""
-        ok = event.outcome == "ok"
-        mark = ("✓ ", "green") if ok else ("✗ ", "red")
-        self._screen.line(
-            indent, mark, abbreviate(event.tool), took, (f"  {abbreviate(event.value, 100 if ok else 300)}", "dim")
-        )
+def _indent(owner: ToolCallView | StepView | None) -> str:
+    """For what is a part of `owner`. A subagent shares the level of the call or step that started it."""
+    if owner is None:
+        return ""
+    if isinstance(owner, StepView) and owner.kind == "subagent" and owner.parent:
+        return _indent(owner.parent)
+    return _indent(owner.parent) + "  "
 
 
 def print_run_summary(screen: ConsoleScreen, result: Result, events: Sequence[e.Event]) -> None:
     """One line for the whole run, also the parts of it that earlier processes did."""
     run = next((event.path for event in reversed(events) if isinstance(event, e.RunStarted)), "")
-    own = [event for event in events if event.path.startswith(f"{run}/")]
+    own = [event for event in events if EventPath(event.path).is_below(run)]
     used = Counter({event.path: event.tool for event in own if isinstance(event, e.ToolStarted)}.values())
     errors = sum(isinstance(event, e.ToolFinished) and event.outcome != "ok" for event in own)
     errors += sum(isinstance(event, e.ModelFinished) and event.error is not None for event in own)
@@ -121,8 +142,9 @@ def print_run_summary(screen: ConsoleScreen, result: Result, events: Sequence[e.
         format_count(errors, "error"),
         f"tools: {tools}",
         f"tokens: {format_tokens(result.usage)}",
-        *([f"${result.usage.usd:.4f}"] if result.usage.usd else []),
-        f"session {result.session}",
     ]
+    if result.usage.usd:
+        facts.append(f"${result.usage.usd:.4f}")
+    facts.append(f"session {result.session}")
     status = (result.status, f"bold {_STATUS_STYLES.get(result.status, 'red')}")
     screen.line(status, ("".join(f" · {fact}" for fact in facts), "dim"))

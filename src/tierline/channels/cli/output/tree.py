@@ -1,13 +1,14 @@
 """Draws a session's outline as a tree. What has not ended says why and for how long, to explain a stuck run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.channels.cli.output.outline import OutlineNode, SessionOutline
 from tierline.channels.common.format import format_duration, format_tokens
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate
+from tierline.core.event_path import EventPath
 
+_LABEL_STYLES = {"run": "bold", "call": "cyan", "note": "dim"}
 _OUTCOME_STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
 
 
@@ -24,40 +25,44 @@ class OutlineRenderer:
         run = self.outline.run
         if not run or run.outcome in ("completed", "cancelled"):
             return
-        ends = list(_open_leaves(run))
+        leaves = _open_leaves(run)
         quiet = f"The last event was {self._since(run.last)} ago."
-        if ends or not run.outcome:
+        if leaves or not run.outcome:
             screen.row("")
         if self._died:
             screen.row((f"Its process died. {quiet}", "bold red"))
-        elif not (ends or run.outcome):  # As before a retry, or while a server starts.
+        elif not (leaves or run.outcome):  # As before a retry, or while a server starts.
             screen.row((f"Running, between steps. {quiet}", "bold yellow"))
-        for node in ends:
+        for node in leaves:
             screen.row((f"{self._state(node).capitalize()}: ", "bold yellow"), node.label, (f" at {node.path}", "dim"))
 
     @property
     def _died(self) -> bool:
         return bool(self.outline.run and self.outline.run.outcome is None and not self.held)
 
-    def _draw(self, screen: ConsoleScreen, node: OutlineNode, branch: str, under: str) -> None:
-        parts: list[StyledPart] = [(branch, "dim"), (node.label, _label_style(node))]
+    def _draw(self, screen: ConsoleScreen, node: OutlineNode, prefix: str, child_prefix: str) -> None:
+        parts: list[StyledPart] = [(prefix, "dim"), (node.label, _LABEL_STYLES.get(node.kind, ""))]
         if node.outcome:
             parts.append((f"  {node.outcome}", _OUTCOME_STYLES.get(node.outcome, "yellow")))
         elif node.kind not in ("group", "note"):
             parts.append((f"  {self._state(node)}", "yellow"))
         facts = [_format_elapsed((node.last - node.start).total_seconds())] if _has_duration(node) else []
-        facts += [format_tokens(node.usage)] if node.usage.input_tokens or node.usage.output_tokens else []
-        facts += [f"${node.usage.usd:.4f}"] if node.usage.usd else []
+        if node.usage.input_tokens or node.usage.output_tokens:
+            facts.append(format_tokens(node.usage))
+        if node.usage.usd:
+            facts.append(f"${node.usage.usd:.4f}")
         screen.row(*parts, ("".join(f" · {fact}" for fact in (*facts, node.detail) if fact), "dim"))
         for child in node.children:
-            is_last = child is node.children[-1]
-            self._draw(screen, child, under + ("└─ " if is_last else "├─ "), under + ("   " if is_last else "│  "))
+            if child is node.children[-1]:
+                self._draw(screen, child, f"{child_prefix}└─ ", f"{child_prefix}   ")
+            else:
+                self._draw(screen, child, f"{child_prefix}├─ ", f"{child_prefix}│  ")
 
     def _state(self, node: OutlineNode) -> str:
         """Of a node that has not ended."""
         run = self.outline.run
         assert run
-        if node.path.partition("/")[0] != run.path or run.outcome in ("completed", "cancelled"):
+        if EventPath(node.path).run != run.path or run.outcome in ("completed", "cancelled"):
             return "cancelled"
         if asked := node.asked:
             if asked.expires and asked.expires <= self.now:
@@ -66,29 +71,27 @@ class OutlineRenderer:
             return f"waiting for a person{role} for {self._since(node.start)}"
         if node.kind == "sleep":
             return f"asleep for {self._since(node.start)}"
-        ends = list(_open_leaves(node))
-        if node.kind == "call" and not node.working and ends == [node]:
+        leaves = _open_leaves(node)
+        if node.kind == "call" and not node.working_since and leaves == [node]:
             return "not running"
-        if node is not run and (run.outcome or (ends and all(end.kind == "question" for end in ends))):
+        if node is not run and (run.outcome or (leaves and all(leaf.kind == "question" for leaf in leaves))):
             return "paused"
-        return "interrupted" if self._died else f"running for {self._since(node.working or node.start)}"
+        return "interrupted" if self._died else f"running for {self._since(node.working_since or node.start)}"
 
     def _since(self, moment: datetime) -> str:
         return _format_elapsed(max(0.0, (self.now - moment).total_seconds()))
 
 
-def _open_leaves(node: OutlineNode) -> Iterator[OutlineNode]:
+def _open_leaves(node: OutlineNode) -> list[OutlineNode]:
     """The deepest nodes that have not ended, which all the others are waiting for."""
-    under = [end for child in node.children if not child.outcome for end in _open_leaves(child)]
-    yield from under or ([node] if node.kind not in ("run", "group", "note") else [])
+    leaves = [leaf for child in node.children if not child.outcome for leaf in _open_leaves(child)]
+    if not leaves and node.kind not in ("run", "group", "note"):
+        return [node]
+    return leaves
 
 
 def _has_duration(node: OutlineNode) -> bool:
     return node.kind == "group" or (node.outcome is not None and node.last > node.start)
-
-
-def _label_style(node: OutlineNode) -> str:
-    return {"run": "bold", "call": "cyan", "note": "dim"}.get(node.kind, "")
 
 
 def _format_elapsed(seconds: float) -> str:

@@ -50,17 +50,17 @@ class MCPServerVariables:
             id = name.removeprefix("input:")
             name = "TIERLINE_INPUT_" + re.sub(r"[^A-Z0-9]", "_", id.upper())
             value = self.values.get(name, self._inputs.get(id))
-            complaint = f"Give the input {id} by setting {name}."
+            fix = f"Give the input {id} by setting {name}."
         elif re.fullmatch(r"\w+|/", name := name.removeprefix("env:")):
             value = self.values.get(name)
-            complaint = f"Set the variable {name}."
+            fix = f"Set the variable {name}."
         else:
             value = None
-            complaint = f"Replace {found[0]:.80} with a variable, as in ${{NAME}}."
+            fix = f"Replace {found[0]:.80} with a variable, as in ${{NAME}}."
         if has_default and not value:
             return default
         if value is None:
-            self.missing[found[0]] = complaint
+            self.missing[found[0]] = fix
         return found[0] if value is None else value
 
 

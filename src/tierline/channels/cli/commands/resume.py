@@ -1,0 +1,21 @@
+"""`tierline resume`: goes on with the last run of a session."""
+
+from typing import Any
+
+import click
+
+from tierline.channels.cli.options import CommandFlags, run_options, temporal_options
+from tierline.channels.cli.run_driver import drive_run, reopen_session
+from tierline.channels.common.screen import ConsoleScreen
+
+
+@click.command()
+@click.argument("session")
+@temporal_options
+@run_options
+def resume(session: str, **given: Any) -> int:
+    """Go on with a SESSION after a question, a limit, a failure or a crash."""
+    flags = CommandFlags(**given)
+    screen = ConsoleScreen()
+    coding_session, budget = reopen_session(screen, flags, session)
+    return drive_run(screen, flags, coding_session, budget=budget)

@@ -1,0 +1,169 @@
+"""Opens a session for a command, shows its run and asks its questions.
+
+With no terminal it never waits for a person: it prints how to answer, and exits.
+"""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import redirect_stdout, suppress
+from queue import Empty, SimpleQueue
+
+from tierline.channels.cli.options import CommandFlags
+from tierline.channels.cli.output.renderer import CLIRenderer, print_run_summary
+from tierline.channels.common.format import exceeded_limit, format_wake_time
+from tierline.channels.common.questions import prompt_for_answer, show_question
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.agent_setup import AgentSetup, read_origin
+from tierline.coding.session import CodingSession
+from tierline.core.json_values import as_text, checked_name
+from tierline.core.results import Answer, Question, Result
+from tierline.foundation.files.attachments import AttachmentSources
+from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.governance.budget import Budget
+from tierline.orchestration.drive import drive
+from tierline.orchestration.journal import read_state
+from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient
+from tierline.orchestration.sync import block_on
+
+EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
+
+
+def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CodingSession, Budget | None]:
+    """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
+    store = flags.existing_store()
+    project = flags.project(screen)
+    origin = block_on(read_origin(store, checked_name(id, "A session id")))
+    # The user's own tools open files by relative paths. A folder that is gone is reported next.
+    with suppress(OSError):
+        os.chdir(project.folder if project.agent or flags.temporal else origin.get("folder", project.folder))
+    with redirect_stdout(sys.stderr):
+        setup = project.start(store, {}) if flags.temporal else project.resume(store, id, origin)
+    limits = block_on(read_state(store, id)).budget
+    return build_session(screen, flags, setup, id, None), flags.budget(Budget(**limits) if limits else setup.budget)
+
+
+def build_session(
+    screen: ConsoleScreen, flags: CommandFlags, setup: AgentSetup, id: str, budget: Budget | None
+) -> CodingSession:
+    if not flags.temporal:
+        return CodingSession(setup, id, budget=budget, yes=flags.yes)
+    from tierline.channels.cli.temporal_session import TemporalCodingSession
+
+    for name in ("model", "base_url", "fallback", "strategy", "mode", "sandbox", "wire_log"):
+        if getattr(flags, name):
+            screen.problem("warning", f"The workers go by their own --{name.replace('_', '-')}, and not by this one.")
+    return TemporalCodingSession(setup, id, flags.temporal, flags.queue, budget=budget, yes=flags.yes)
+
+
+def drive_run(
+    screen: ConsoleScreen,
+    flags: CommandFlags,
+    session: CodingSession,
+    goal: str | None = None,
+    *,
+    user: str | None = None,
+    roles: Sequence[str] = (),
+    files: AttachmentSources = (),
+    budget: Budget | None = None,
+) -> int:
+    """Work on a goal, or resume without one, asking what can be asked here. Returns the exit code."""
+    history = block_on(session.events()) if goal is None else []
+    renderer = CLIRenderer(screen, stream_answer=not flags.as_json, history=history)
+    prompter = _LinePrompter(screen, session)
+    for notice in session.notices:
+        screen.problem("warning", notice)
+    run = drive(
+        session,
+        goal,
+        on_event=renderer.show,
+        on_question=prompter.ask,
+        on_refusal=lambda _, error: screen.problem("warning", str(error)),
+        user=user,
+        roles=roles,
+        files=files,
+        budget=budget,
+    )
+    try:
+        with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
+            result = block_on(run, prompter.prompt_until)
+    except KeyboardInterrupt:
+        screen.line()
+        if not block_on(session.events()):  # It had not begun.
+            return EXIT_CODES["cancelled"]
+        result = block_on(cancel_and_wait(session.session))
+    if flags.as_json:
+        screen.json(result.to_dict())
+    elif result.status == "completed" and not renderer.has_printed_answer:  # An earlier process got the answer.
+        screen.end_line()
+        screen.answer(as_text(result.to_dict()["output"]))
+    print_run_summary(screen, result, block_on(session.events()))
+    _print_next_steps(screen, flags, session, result, prompter.deferred)
+    return EXIT_CODES.get(result.status, 1)
+
+
+class _LinePrompter:
+    """Hands questions from the event loop's thread to the main one, since only there does Ctrl-C interrupt a read."""
+
+    def __init__(self, screen: ConsoleScreen, session: CodingSession) -> None:
+        self._screen = screen
+        self._session = session
+        self._requests: SimpleQueue[tuple[Question, Future[Answer | None]] | None] = SimpleQueue()
+        self.deferred: set[str] = set()  # The ids of the questions that the person left for later.
+
+    async def ask(self, question: Question) -> Answer | None:
+        if not self._screen.interactive or question.roles or question.id in self.deferred:
+            return None
+        reply: Future[Answer | None] = Future()
+        self._requests.put((question, reply))
+        if (answer := await asyncio.wrap_future(reply)) is None:
+            self.deferred.add(question.id)
+        return answer
+
+    def prompt_until(self, done: Future[Result]) -> None:
+        session = self._session
+        done.add_done_callback(lambda _: self._requests.put(None))
+        while not done.done():
+            with suppress(Empty):  # An endless wait cannot be interrupted on every platform.
+                if request := self._requests.get(timeout=0.2):
+                    question, reply = request
+                    rules = session.always_rules(question)
+                    reply.set_result(prompt_for_answer(self._screen, question, session.preview(question), rules))
+
+
+async def cancel_and_wait(session: SessionClient) -> Result:
+    """The run may be at a prompt, or on a worker, which takes the command a moment before it stops."""
+    await session.cancel()
+    deadline = time.monotonic() + RECEIPT_SECONDS
+    while (result := await session.result()).status == "running" and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    return result
+
+
+def _print_next_steps(
+    screen: ConsoleScreen, flags: CommandFlags, session: CodingSession, result: Result, already_shown: set[str]
+) -> None:
+    if result.error and result.status != "cancelled":
+        screen.problem("error" if result.status == "failed" else "stopped", result.error)
+    if result.status != "completed" and isinstance(flags.session_store, InMemoryStore):
+        screen.line("  The store was in memory, so this run cannot go on. Name a file with --store.")
+        return
+    for question in result.questions:
+        if question.id not in already_shown:
+            show_question(screen, question, session.preview(question))
+        ids = (result.session, question.id)
+        if question.kind == "input":
+            screen.line("  To answer:  ", flags.command("answer", *ids, "VALUE", "--resume"))
+        else:
+            roles = [word for role in question.roles for word in ("--role", role)]
+            screen.line("  To approve: ", flags.command("approve", *ids, *roles, "--resume"))
+            screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
+    if result.wake_at:
+        screen.line(f"  {format_wake_time(result.wake_at)}.")
+    if result.status not in ("completed", "waiting") or result.wake_at:
+        limit = exceeded_limit(result)
+        higher_limit = [f"--{limit}", "N"] if limit else []
+        screen.line("  To go on: ", flags.command("resume", result.session, *higher_limit))
