@@ -28,7 +28,9 @@ def test_a_person_approves_denies_and_edits(folder):
             ("e", "JSON"),
             ("path=d", r"(?s)must be a JSON object.*" + PROMPT),
             ("e", "JSON"),
-            ('{"path": "d"}', "Done."),
+            ('{"pth": "d"}', r"(?s)has no parameter 'pth'.*" + PROMPT),
+            ("e", "JSON"),
+            ('{"path": "d"}', r'(?s)changed to .*path="d".*Done\.'),
         ]:
             terminal.sendline(typed)
             terminal.expect(then)
