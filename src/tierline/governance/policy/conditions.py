@@ -24,6 +24,7 @@ _TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
     "startswith": str.startswith,
     "endswith": str.endswith,
 }
+_INCOMPARABLE = UndecidableMatch("the values cannot be compared")
 _SYNTAX_HINT = "Use comparisons, in, and, or, not, + - *, len(), glob(), .startswith(), .endswith(), any() and all()."
 
 
@@ -82,18 +83,18 @@ class RuleCondition:
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(fixed[1], list | UndecidableMatch):
                 raise self._error(f"`in` needs a list. Write [{ast.unparse(right)}].")
-            compare: Callable[[Any, Any], bool | None] = _is_member
+            compare: Callable[[Any, Any], MatchResult] = _is_member
         elif order := _ORDER_OPERATORS.get(type(op)):
             if not all(_is_number(value) or isinstance(value, UndecidableMatch) for value in fixed):
                 raise self._error("only numbers can be larger or smaller. Write a number without quotes.")
-            compare = lambda a, b: order(a, b) if _is_number(a) and _is_number(b) else None  # noqa: E731
+            compare = lambda a, b: order(a, b) if _is_number(a) and _is_number(b) else _INCOMPARABLE  # noqa: E731
         else:
             compare = _is_null if None in fixed else _equal
         negated = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
 
         def test(arguments: dict[str, Any]) -> MatchResult:
             result = compare(read_left(arguments), read_right(arguments))
-            return undecidable if result is None else result != negated
+            return undecidable if result is _INCOMPARABLE else result != negated
 
         return test
 
@@ -215,39 +216,27 @@ def _normalize_text(text: str) -> str:
     return text.strip().casefold()
 
 
-# Each of these gives None where it cannot tell.
+def _is_null(one: Any, other: Any) -> MatchResult:
+    return _INCOMPARABLE if math.nan in (one, other) else one is other
 
 
-def _is_null(one: Any, other: Any) -> bool | None:
-    return None if math.nan in (one, other) else one is other
-
-
-def _equal(one: Any, other: Any) -> bool | None:
+def _equal(one: Any, other: Any) -> MatchResult:
     if _is_number(one) and _is_number(other):
         return bool(one == other)
     if type(one) is not type(other) or one is None or isinstance(one, float):
-        return None
+        return _INCOMPARABLE
     if isinstance(one, str):  # The tool may well take "Prod " for "prod".
-        return one == other or (None if _normalize_text(one) == _normalize_text(other) else False)
+        return one == other or (_INCOMPARABLE if _normalize_text(one) == _normalize_text(other) else False)
     if isinstance(one, list) and len(one) == len(other):
-        return _all_or_unknown(list(map(_equal, one, other)))
+        return all_match(map(_equal, one, other))
     if isinstance(one, dict) and one.keys() == other.keys():
-        return _all_or_unknown([_equal(one[key], other[key]) for key in one])
+        return all_match(_equal(one[key], other[key]) for key in one)
     return bool(one == other)
 
 
-def _all_or_unknown(found: list[bool | None]) -> bool | None:
-    if False in found:
-        return False
-    return None if None in found else True
-
-
-def _is_member(part: Any, whole: Any) -> bool | None:
+def _is_member(part: Any, whole: Any) -> MatchResult:
     if isinstance(whole, str) and isinstance(part, str):
-        return part in whole or (None if part.casefold() in whole.casefold() else False)
+        return part in whole or (_INCOMPARABLE if part.casefold() in whole.casefold() else False)
     if not isinstance(whole, list | dict):
-        return None
-    found = [_is_null(part, item) if item is None else _equal(part, item) for item in whole]
-    if True in found:
-        return True
-    return None if None in found else False
+        return _INCOMPARABLE
+    return any_match(_is_null(part, item) if item is None else _equal(part, item) for item in whole)

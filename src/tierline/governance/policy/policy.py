@@ -76,11 +76,7 @@ class Policy:
     def decide(
         self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal = ANONYMOUS_REQUESTER
     ) -> PolicyDecision:
-        by_list = self._decide_by_lists(tool, arguments)
-        if self.rules:
-            decision = self._decide_by_rules(tool, arguments, caller, by_list)
-        else:
-            decision = by_list or self._default_decision(tool)
+        decision = self._decide_by_rules(tool, arguments, caller, self._decide_by_lists(tool, arguments))
         if decision.verdict != "deny" and "unconfined" in tool.labels:
             return combine_decisions([_ASK_WITHOUT_SANDBOX, decision])
         return decision

@@ -1,6 +1,7 @@
 """Request validation that all hosted providers share. A rule of a single service is in that service's module."""
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -154,6 +155,10 @@ def check_no_additional_properties(schema: Any) -> None:
     for part in subschemas(schema):
         closed = part.get("type") != "object" or part.get("additionalProperties") is False
         require(closed, "In a strict schema, each object needs additionalProperties: false.")
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def from_base64(text: str) -> bytes:

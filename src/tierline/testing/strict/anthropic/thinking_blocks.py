@@ -5,14 +5,13 @@ it, apart from cache markers and other thinking. It also records the thinking bl
 the newest or all of them may be left out, but none in between.
 """
 
-import hashlib
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tierline.core.messages import Message, Reply
 from tierline.testing.strict.anthropic import model_rules, models
 from tierline.testing.strict.protocol import Json, StrictRequest, content_parts
-from tierline.testing.strict.rules import RequestRejectedError, require
+from tierline.testing.strict.rules import RequestRejectedError, json_digest, require
 
 _MISMATCH_MESSAGES = {
     "system": "The `system` prompt differs from the one this block was created with.",
@@ -36,13 +35,13 @@ class _ThinkingPrefixDigests:
     def __init__(self, body: Json) -> None:
         tools = [model_rules.normalize_block(tool) for tool in body.get("tools", ()) if not tool.get("defer_loading")]
         system = [model_rules.normalize_block(block) for block in content_parts(body.get("system") or [])]
-        self.digests = {"system": _digest(system), "tools": _digest(tools), "messages": "", "previous": ""}
+        self.digests = {"system": json_digest(system), "tools": json_digest(tools), "messages": "", "previous": ""}
 
     def add(self, role: str, block: Json) -> None:
         if is_thinking(block):
-            self.digests["previous"] = _digest(_block_signature(block))
+            self.digests["previous"] = json_digest(_block_signature(block))
         else:
-            self.digests["messages"] = _digest([self.digests["messages"], role, model_rules.normalize_block(block)])
+            self.digests["messages"] = json_digest([self.digests["messages"], role, model_rules.normalize_block(block)])
 
     def mismatch(self, recorded: dict[str, str]) -> str | None:
         """What differs from the time when a block was made. The first block that is sent may have followed any."""
@@ -157,7 +156,3 @@ def _verify_signature(exchange: StrictRequest, block: Json, path: str = "message
 
 def _block_signature(block: Json) -> str:
     return str(block["signature"] if block["type"] == "thinking" else block["data"])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

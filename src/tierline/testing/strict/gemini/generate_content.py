@@ -4,7 +4,6 @@ Calls need no ids, so results are counted. A model that signs its reasoning requ
 """
 
 import base64
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -129,15 +128,11 @@ def _continuation_texts(exchange: StrictRequest) -> list[str]:
     if not (token := _camel_case_keys(exchange.body).get("continuationToken")):
         return []
     try:
-        contents, *texts = json.loads(exchange.reasoning_state.unseal(token))
+        digest, *texts = json.loads(exchange.reasoning_state.unseal(token))
     except (RequestRejectedError, ValueError):
         raise RequestRejectedError("The continuation token is invalid.") from None
-    require(contents == _contents_digest(exchange), "The continuation token belongs to other contents.")
+    require(digest == rules.json_digest(exchange.body["contents"]), "The continuation token belongs to other contents.")
     return list(texts)
-
-
-def _contents_digest(exchange: StrictRequest) -> str:
-    return hashlib.sha256(json.dumps(exchange.body["contents"], sort_keys=True).encode()).hexdigest()
 
 
 def _camel_case_keys(message: Json) -> Json:
@@ -247,7 +242,7 @@ def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason)
 def _finish_fields(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Json:
     fields = {"finishReason": _FINISH_REASONS[stop]} | server_tools.grounding_metadata(exchange, reply)
     if stop == "pause":
-        so_far = [_contents_digest(exchange), *_continuation_texts(exchange), reply.text]
+        so_far = [rules.json_digest(exchange.body["contents"]), *_continuation_texts(exchange), reply.text]
         fields["continuationToken"] = exchange.reasoning_state.seal(json.dumps(so_far))
     return fields
 

@@ -1,11 +1,10 @@
 """The mock of Claude on OpenRouter. Signed thinking is in `reasoning_details`, and Anthropic's binding applies."""
 
-import hashlib
 import json
 
 from tierline.testing.strict.anthropic import models
 from tierline.testing.strict.protocol import Json, StrictRequest, content_parts
-from tierline.testing.strict.rules import require
+from tierline.testing.strict.rules import json_digest, require
 
 
 def claude_model(exchange: StrictRequest) -> models.StrictClaudeProfile | None:
@@ -42,4 +41,4 @@ def _prefix_digest(exchange: StrictRequest, index: int) -> str:
         parts = content_parts(message["content"] or "")
         unmarked = [{key: part[key] for key in part if key != "cache_control"} for part in parts]
         messages.append([message["role"], unmarked, message.get("tool_calls")])
-    return hashlib.sha256(json.dumps([exchange.body.get("tools"), messages], sort_keys=True).encode()).hexdigest()[:12]
+    return json_digest([exchange.body.get("tools"), messages])
