@@ -48,14 +48,19 @@ def main() -> int:
     if not path.exists():
         asyncio.run(worker_manager.ensure_worker(path, repo))
         worker_manager.stop_all_workers()
-    params, key = xllamacpp.CommonParams(), secrets.token_urlsafe(32)
-    params.model.path, params.n_ctx = str(path), LOCAL_CONTEXT_WINDOW
+    key = secrets.token_urlsafe(32)
+    params = xllamacpp.CommonParams()
+    params.model.path = str(path)
+    params.n_ctx = LOCAL_CONTEXT_WINDOW
     params.chat_template = repaired(read_gguf_metadata(path)["tokenizer.chat_template"])
-    params.hostnames, params.api_keys = ["127.0.0.1"], [key]
-    params.sampling.temp, params.n_predict = 0, MAX_OUTPUT
+    params.hostnames = ["127.0.0.1"]
+    params.api_keys = [key]
+    params.sampling.temp = 0
+    params.n_predict = MAX_OUTPUT
     params.n_batch = params.n_ubatch = 128
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = worker._thread_count(params.cpuparams.n_threads)
-    params.warmup, params.verbosity = False, 1
+    params.warmup = False
+    params.verbosity = 1
     server = xllamacpp.Server(params)
     model = ["--model", "openai-chat:smollm3", "--base-url", f"{server.listening_address}/v1"]
     command = [sys.executable, "-m", "tierline", "eval", *sys.argv[1:], *model]

@@ -14,6 +14,7 @@ with atheris.instrument_imports(include=["tierline.foundation.models"]):
     from tierline.core.messages import ModelStreamHandler, Reply, Request, ToolMessage, ToolSpec, UserMessage
     from tierline.foundation.models.parsing.reply_builder import ReplyBuilder
     from tierline.foundation.models.protocols import PROTOCOL_ADAPTERS
+    from tierline.foundation.models.protocols.request_encoder import encode_request
     from tierline.foundation.models.providers.catalogue import ProviderConfig
     from tierline.foundation.models.settings import ModelSettings
     from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
@@ -102,30 +103,32 @@ def value(choices: atheris.FuzzedDataProvider, shape: object) -> object:
 
 
 def read(protocol: str, body: bytes, size: int) -> Reply | str:
-    dialect = PROTOCOL_ADAPTERS[protocol]("m", ProviderConfig("", protocol), ModelSettings(), "")
-    draft = ReplyBuilder(Request((), tools=[TOOL]), ModelStreamHandler())
-    reader = dialect.reader(draft)
-    stream = ResponseBodyParser(reader.take)
+    adapter = PROTOCOL_ADAPTERS[protocol]("m", ProviderConfig("", protocol), ModelSettings(), "")
+    builder = ReplyBuilder(Request((), tools=[TOOL]), ModelStreamHandler())
+    reader = adapter.create_reader(builder)
+    stream = ResponseBodyParser(reader.feed)
     try:
         for at in itertools.takewhile(lambda _: not stream.done, range(0, len(body), size)):
             stream.feed(body[at : at + size])
         if not stream.done:
             stream.end()
         reader.close()
-        reply = draft.reply(0)
-    except ProviderFailure as fault:
-        return fault.kind
+        reply = builder.build(0)
+    except ProviderFailure as failure:
+        return failure.kind
     # What was read can be journalled, and can be sent back.
     assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply
     if reply.text.strip() or reply.tool_calls:
         results = [ToolMessage(call.id, call.name, "ok") for call in reply.tool_calls]
-        json.loads(dialect.write(Request([UserMessage("go"), reply, *results]), reply.provider_state).body)
+        request = Request([UserMessage("go"), reply, *results])
+        json.loads(encode_request(adapter, request, reply.provider_state).body)
     return msgspec.structs.replace(reply, tool_calls=[(call.name, call.arguments) for call in reply.tool_calls])
 
 
 def one_input(data: bytes) -> None:
     choices = atheris.FuzzedDataProvider(data)
-    protocol, size = choices.PickValueInList(list(EVENTS)), choices.ConsumeIntInRange(1, 64)
+    protocol = choices.PickValueInList(list(EVENTS))
+    size = choices.ConsumeIntInRange(1, 64)
     if choices.ConsumeBool():
         body = choices.ConsumeBytes(len(data))
         parse_provider_error(body, 400)

@@ -22,6 +22,7 @@ from tierline import Context, Policy, Reply, tool
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool
 from tierline.foundation.doctor.probes import ModelProber
+from tierline.foundation.models.parsing.repairs import ReplyRepair
 from tierline.foundation.models.settings import ReasoningEffort
 
 Check = Callable[[Trial], Awaitable[str | None]]
@@ -69,7 +70,7 @@ async def text_usage_and_price(trial: Trial) -> None:
             trial.stopped = trial.stopped or "The first request failed."
         raise
     reply = trial.replies[-1]
-    require(not any("no usage" in repair for repair in reply.repairs), Outcome.WRONG, "No usage was read.")
+    require(ReplyRepair.USAGE_ESTIMATED not in reply.repairs, Outcome.WRONG, "No usage was read.")
     counted = reply.usage.input_tokens and reply.usage.output_tokens and reply.usage.usd is not None
     require(counted, Outcome.WRONG, f"The usage is incomplete: {reply.usage}.")
     _require_in(answer, "ready")

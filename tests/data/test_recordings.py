@@ -59,7 +59,7 @@ def test_it_is_read_the_same_however_its_bytes_are_split(case, cuts):
     if expected.get("error"):
         with pytest.raises(ProviderFailure) as raised:
             decode(protocol, pieces)
-        assert expected["error"]["message"] in raised.value.what
+        assert expected["error"]["message"] in raised.value.description
         return
     check(reply := decode(protocol, pieces), expected)
     kept = json.dumps([part.fields for part in reply.parts])

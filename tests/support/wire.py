@@ -90,13 +90,13 @@ class Wire:
 
 def decode(protocol, pieces, tools=()):
     """Read a response body with no server, in exactly these pieces."""
-    draft = ReplyBuilder(Request((), tools=tools), ModelStreamHandler())
-    reader = PROTOCOL_ADAPTERS[protocol]("m", ProviderConfig("", protocol), ModelSettings(), "").reader(draft)
-    body = ResponseBodyParser(reader.take)
+    builder = ReplyBuilder(Request((), tools=tools), ModelStreamHandler())
+    reader = PROTOCOL_ADAPTERS[protocol]("m", ProviderConfig("", protocol), ModelSettings(), "").create_reader(builder)
+    body = ResponseBodyParser(reader.feed)
     for piece in pieces:
         if not body.done:
             body.feed(piece)
     if not body.done:
         body.end()
     reader.close()
-    return draft.reply(0)
+    return builder.build(0)

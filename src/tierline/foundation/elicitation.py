@@ -14,16 +14,16 @@ from tierline.core.events import QuestionAsked
 
 class ElicitationCanceller(Protocol):
     async def cancel_inquiry(self, tool: str, state: Any) -> None:
-        """End whatever waits elsewhere, if the `state` of this inquiry is one of its own. It takes seconds at most."""
+        """End whatever waits elsewhere, if the elicitation's `state` is one of its own. It takes seconds at most."""
 
 
 ELICITATION_CANCELLERS = weakref.WeakSet[ElicitationCanceller]()
 
 
-async def cancel_elicitations(inquiries: Iterable[QuestionAsked]) -> None:
+async def cancel_elicitations(questions: Iterable[QuestionAsked]) -> None:
     calls = [
-        canceller.cancel_inquiry(asked.tool, asked.state)
-        for asked in inquiries
+        canceller.cancel_inquiry(question.tool, question.state)
+        for question in questions
         for canceller in list(ELICITATION_CANCELLERS)
     ]
     await asyncio.gather(*calls, return_exceptions=True)

@@ -14,12 +14,10 @@ class HuggingFaceListing(NamedTuple):
 
 def list_repository(repo: str) -> HuggingFaceListing:
     """The commit is the one that a file is served from. A mirror may describe a repository by one that it lacks."""
-    hub.model_info(
-        repo, timeout=TIMEOUT_SECONDS
-    )  # The next call has no time limit, and would wait for a silent host for ever.
+    # Listing has no time limit, and would wait for a silent host for ever.
+    hub.model_info(repo, timeout=TIMEOUT_SECONDS)
     sizes = {f.path: f.size for f in hub.list_repo_tree(repo, recursive=True) if isinstance(f, hub.RepoFile)}
     if not sizes:
         return HuggingFaceListing(None, sizes)
-    return HuggingFaceListing(
-        hub.get_hf_file_metadata(hub.hf_hub_url(repo, min(sizes)), timeout=TIMEOUT_SECONDS).commit_hash, sizes
-    )
+    metadata = hub.get_hf_file_metadata(hub.hf_hub_url(repo, min(sizes)), timeout=TIMEOUT_SECONDS)
+    return HuggingFaceListing(metadata.commit_hash, sizes)

@@ -35,6 +35,7 @@ def test_a_clouds_model_gets_no_advice_for_a_server_of_ones_own():
     fixes = DoctorAdvice("vertex:m")
     missing = ModelError("It answered 404: No. Check the model's name and settings, and the base URL.", status=404)
     known = ModelError("It answered 404: No. Enable it in Model Garden.", status=404)
+    known.advice = "Enable it in Model Garden."
     assert "GOOGLE_CLOUD_LOCATION" in fixes.for_error(missing)[1]
     assert fixes.for_error(known)[1] == "Enable it in Model Garden."
     assert "Ollama" not in fixes.tools + fixes.context + fixes.schema

@@ -36,31 +36,29 @@ FORMATS: dict[str, tuple[DocumentKind, DocumentParser]] = {
     ".pdf": ("pdf", office.parse_pdf),
     ".docx": ("docx", office.parse_docx),
 }
-_INVISIBLE_CHARACTERS = re.compile(
-    r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff]"
-)  # First, colours in a log.
+# The first alternative is a colour code in a log.
+_INVISIBLE_CHARACTERS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u2060\ufeff]")
 _SPACES = re.compile("[\xa0\u2000-\u200a\u202f]")
 
 
 def extract_sections(content: bytes, suffix: str) -> list[DocumentSection]:
     """Raises `UnreadableDocumentError`, whatever is wrong with the file."""
-    found = []
+    sections = []
     size = 0
     try:
         for place, text in FORMATS[suffix][1](content) if content else ():
             if (size := size + len(text)) > MAX_CHARACTERS:
                 raise text_too_long_error()
             if text := _normalize_text(text):
-                found.append(DocumentSection(_normalize_text(place), text))
+                sections.append(DocumentSection(_normalize_text(place), text))
     except UnreadableDocumentError:
         raise
     except RecursionError:
         raise UnreadableDocumentError("it is nested too deeply. Flatten it.") from None
     except Exception as error:  # A parser that meets a damaged file can raise anything.
-        raise UnreadableDocumentError(
-            f"it is not a valid {suffix} file ({describe_error(error):.200}). Save it again."
-        ) from None
-    return found
+        reason = describe_error(error)
+        raise UnreadableDocumentError(f"it is not a valid {suffix} file ({reason:.200}). Save it again.") from None
+    return sections
 
 
 def _normalize_text(text: str) -> str:

@@ -24,7 +24,7 @@ def parse_plain_text(content: bytes) -> Iterator[DocumentSection]:
 
 
 def parse_markdown(content: bytes) -> Iterator[DocumentSection]:
-    return split_by_headings(_lines(decode_utf8(content)))
+    return split_by_headings(_outline_lines(decode_utf8(content)))
 
 
 def parse_html(content: bytes) -> Iterator[DocumentSection]:
@@ -45,31 +45,31 @@ def parse_html(content: bytes) -> Iterator[DocumentSection]:
         strip=["a", "img", "b", "strong", "i", "em"],  # Their marks would come between the parts of an address.
     )
     try:
-        return split_by_headings(_lines(converter.convert_soup(page)))
+        return split_by_headings(_outline_lines(converter.convert_soup(page)))
     except RecursionError:  # Tags that are never closed nest as deep as they are many.
         return iter([DocumentSection("", page.get_text(" "))])
 
 
 def split_by_headings(lines: Iterable[OutlineLine]) -> Iterator[DocumentSection]:
-    above: dict[int, str] = {}
+    headings: dict[int, str] = {}
     body: list[str] = []
     for level, line in lines:
         if not level or len(line) > MAX_HEADING:
             body.append(line)
             continue
-        yield _section(above, body, has_parts=level > max(above, default=0))
-        above = {higher: title for higher, title in above.items() if higher < level} | {level: line}
+        yield _section(headings, body, has_subsections=level > max(headings, default=0))
+        headings = {higher: title for higher, title in headings.items() if higher < level} | {level: line}
         body = []
-    yield _section(above, body, has_parts=False)
+    yield _section(headings, body, has_subsections=False)
 
 
-def _section(above: dict[int, str], body: list[str], has_parts: bool) -> DocumentSection:
+def _section(headings: dict[int, str], body: list[str], has_subsections: bool) -> DocumentSection:
     """A heading with nothing under it is its own text, or it could not be found."""
-    own = "" if has_parts or not above else above[max(above)]
-    return DocumentSection(" > ".join(above.values()), "\n".join(body).strip() or own)
+    own = "" if has_subsections or not headings else headings[max(headings)]
+    return DocumentSection(" > ".join(headings.values()), "\n".join(body).strip() or own)
 
 
-def _lines(markdown: str) -> list[OutlineLine]:
+def _outline_lines(markdown: str) -> list[OutlineLine]:
     check_count(sum(map(markdown.count, _LINE_ENDS)) - markdown.count("\r\n"), MAX_PARTS, "lines")
     lines: list[OutlineLine] = []
     fence = ""
@@ -79,8 +79,9 @@ def _lines(markdown: str) -> list[OutlineLine]:
         elif opened := _FENCE.match(line.lstrip()):
             fence = opened[0]
         elif heading := _HEADING.fullmatch(line):
-            title = heading[2]
-            lines.append((len(heading[1]), title.rstrip("#").strip() if title.rstrip("#").endswith(" ") else title))
+            unclosed = heading[2].rstrip("#")
+            title = unclosed.strip() if unclosed.endswith(" ") else heading[2]
+            lines.append((len(heading[1]), title))
             continue
         elif _UNDERLINE.fullmatch(line) and _ends_in_lone_line(lines):
             lines[-1] = (1 if line[0] == "=" else 2, lines[-1][1].strip())

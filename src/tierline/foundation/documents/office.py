@@ -18,7 +18,7 @@ MAX_UNPACKED = 200_000_000  # Bytes in a Word file.
 MAX_XML_NODES = 3_000_000  # Its elements and attributes.
 
 _WORD_NAMESPACE = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
-_MARKS = {
+_TEXT_OF_TAG = {
     f"{_WORD_NAMESPACE}tab": " ",
     f"{_WORD_NAMESPACE}br": "\n",
     f"{_WORD_NAMESPACE}cr": "\n",
@@ -32,12 +32,12 @@ def parse_pdf(content: bytes) -> Iterator[DocumentSection]:
     # -P keeps this folder off the path, where its modules could hide the libraries' own.
     command = [sys.executable, "-P", pdf_worker.__file__, str(MAX_PAGES), str(MAX_CHARACTERS)]
     # In a session of its own: a Ctrl-C that ended it would be remembered as a problem of the file.
-    ended = subprocess.run(
+    process = subprocess.run(
         command, input=content, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True, check=False
     )
-    if ended.returncode:
+    if process.returncode:
         raise UnreadableDocumentError("it takes too much time or memory to read. Split it, or save it again.")
-    outcome = json.loads(ended.stdout)
+    outcome = json.loads(process.stdout)
     if "refusal" in outcome:
         raise UnreadableDocumentError(outcome["refusal"])
     if not any(map(str.strip, outcome["pages"])):
@@ -61,7 +61,7 @@ def parse_docx(content: bytes) -> Iterator[DocumentSection]:
     document = Document(io.BytesIO(content))
     named = ((style.style_id, _HEADING.fullmatch(style.name or "")) for style in document.styles)
     levels = {style: 1 + int(heading[1] or 0) for style, heading in named if heading}
-    return split_by_headings(_lines(document.element.body, levels))
+    return split_by_headings(_outline_lines(document.element.body, levels))
 
 
 def _count_xml_nodes(part: IO[bytes]) -> int:
@@ -76,20 +76,19 @@ def _count_xml_nodes(part: IO[bytes]) -> int:
     return nodes
 
 
-def _lines(parent: Any, levels: dict[str, int]) -> Iterator[OutlineLine]:
+def _outline_lines(parent: Any, levels: dict[str, int]) -> Iterator[OutlineLine]:
     """python-docx's own paragraphs leave out content controls and tracked insertions."""
     for element in parent:
         if element.tag == f"{_WORD_NAMESPACE}p":
-            if text := _text(element):
+            if text := _element_text(element):
                 yield from [(levels.get(element.style, 0), text), (0, "")]
         elif element.tag == f"{_WORD_NAMESPACE}tbl":
-            rows = [[" ".join(_text(cell).split()) for cell in row.tc_lst] for row in element.tr_lst]
+            rows = [[" ".join(_element_text(cell).split()) for cell in row.tc_lst] for row in element.tr_lst]
             yield from ((0, f"{text}\n") for _, text in label_rows(list(enumerate(rows))))
         else:
-            yield from _lines(element, levels)
+            yield from _outline_lines(element, levels)
 
 
-def _text(element: Any) -> str:
-    return "".join(
-        _MARKS.get(part.tag) or part.text or "" for part in element.iter(f"{_WORD_NAMESPACE}t", *_MARKS)
-    ).strip()
+def _element_text(element: Any) -> str:
+    parts = element.iter(f"{_WORD_NAMESPACE}t", *_TEXT_OF_TAG)
+    return "".join(_TEXT_OF_TAG.get(part.tag) or part.text or "" for part in parts).strip()

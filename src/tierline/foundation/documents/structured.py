@@ -23,7 +23,7 @@ from tierline.foundation.documents.section import (
     text_too_long_error,
 )
 
-SECTION_CHARACTERS = 700  # Characters of neighbouring records that make one section.
+SECTION_CHARACTERS = 700  # Of neighbouring records that make one section.
 SAMPLE_ROWS = 50  # Rows that decide the delimiter and the header.
 _DECLARED_DELIMITER = re.compile(r"sep=(.)\n")  # Excel's first line.
 _DELIMITERS = "\t;,|"
@@ -37,12 +37,12 @@ def parse_csv(content: bytes) -> Iterator[DocumentSection]:
     if declared := _DECLARED_DELIMITER.match(text):
         text = text[declared.end() :]
     delimiters = declared[1] if declared else _DELIMITERS
-    check_count(_most_cells(text, delimiters), MAX_PARTS, "cells")
+    check_count(_max_cell_count(text, delimiters), MAX_PARTS, "cells")
     delimiter = max(delimiters, key=lambda each: _delimiter_score(text, each))
     return _group_into_sections("row", label_rows(list(_rows(text, delimiter))))
 
 
-def _most_cells(text: str, delimiters: str) -> int:
+def _max_cell_count(text: str, delimiters: str) -> int:
     filled = _EMPTY_ROWS.sub("", text)
     return filled.count("\n") + max(map(filled.count, delimiters))
 
@@ -50,8 +50,8 @@ def _most_cells(text: str, delimiters: str) -> int:
 def label_rows(rows: list[TableRow]) -> Iterator[tuple[int, str]]:
     """Each row as `name: value; name: value`. The header is the first row that is not much emptier than the rest."""
     filled = [sum(map(bool, cells)) for _, cells in rows[:SAMPLE_ROWS]]
-    usual = sorted(filled)[len(filled) // 2] if filled else 0
-    start = next((at for at, count in enumerate(filled) if count > usual / 2), 0)
+    median = sorted(filled)[len(filled) // 2] if filled else 0
+    start = next((at for at, count in enumerate(filled) if count > median / 2), 0)
     unlabelled = rows if start == len(rows) - 1 else rows[:start]  # A header with no rows under it is only a row.
     for number, cells in unlabelled:
         yield number, "; ".join(filter(None, cells))
@@ -69,9 +69,8 @@ def _rows(text: str, delimiter: str) -> Iterator[TableRow]:
             if any(cells := [" ".join(cell.split()) for cell in row]):
                 yield number, cells
     except csv.Error as error:
-        raise UnreadableDocumentError(
-            f"row {number + 1} is not valid CSV ({error}). Check its quotation marks."
-        ) from None
+        reason = f"row {number + 1} is not valid CSV ({error})"
+        raise UnreadableDocumentError(f"{reason}. Check its quotation marks.") from None
 
 
 def _delimiter_score(text: str, delimiter: str) -> int:
@@ -92,9 +91,8 @@ def parse_json(content: bytes) -> Iterator[DocumentSection]:
 def parse_json_lines(content: bytes) -> Iterator[DocumentSection]:
     check_count(content.count(b"\n"), MAX_PARTS, "lines")
     numbered = enumerate(io.StringIO(decode_utf8(content), newline=None), 1)
-    return _group_into_sections(
-        "line", ((n, _flatten_json(_decode_json(line.rstrip(), n - 1))) for n, line in numbered if line.strip())
-    )
+    values = ((number, _decode_json(line.rstrip(), number - 1)) for number, line in numbered if line.strip())
+    return _group_into_sections("line", ((number, _flatten_json(value)) for number, value in values))
 
 
 def _decode_json(text: str, lines_before: int) -> Any:

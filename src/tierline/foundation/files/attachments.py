@@ -31,16 +31,15 @@ def load_attachments(files: AttachmentSources) -> tuple[Attachment, ...]:
     if len(files) > MAX_FILES:
         raise UsageError(f"A message may have {MAX_FILES} files, and this one has {len(files)}.")
     attached = []
-    room = MAX_FILE_BYTES
+    bytes_left = MAX_FILE_BYTES
     for number, file in enumerate(files, 1):
-        data = file if isinstance(file, bytes) else _read_file(Path(file), room + 1)
+        data = file if isinstance(file, bytes) else _read_file(Path(file), bytes_left + 1)
         name = "" if isinstance(file, bytes) else replace_surrogates(Path(file).name)
-        if (room := room - len(data)) < 0:
+        if (bytes_left := bytes_left - len(data)) < 0:
             raise UsageError(f"The files of one message may have {MAX_FILE_BYTES // 10**6} MB. Send fewer or smaller.")
         if not (kind := media_type(data)):
-            raise UsageError(
-                f"{name or f'File {number}'} is not a PNG, JPEG, GIF, WebP or PDF. Put text in the prompt."
-            )
+            label = name or f"File {number}"
+            raise UsageError(f"{label} is not a PNG, JPEG, GIF, WebP or PDF. Put text in the prompt.")
         attached.append(Attachment(data, kind, name or f"file{number}.{kind.partition('/')[2]}"))
     return tuple(attached)
 

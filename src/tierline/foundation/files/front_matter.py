@@ -36,7 +36,7 @@ class FrontMatterDocument:
     header: str
     start: int  # The header's first line.
     body: str
-    fields: dict[str, FrontMatterField] = field(default_factory=dict)  # By `folded` key.
+    fields: dict[str, FrontMatterField] = field(default_factory=dict)  # By `normalize_key`.
     problems: list[FileProblem] = field(default_factory=list)
     guessed: bool = False  # Whether the header is not valid YAML.
 
@@ -52,10 +52,11 @@ class FrontMatterDocument:
         self.problems.append(FileProblem(self.path, self.line(key), message, minor))
 
     def add(self, key: str, value: Any, line: int) -> None:
-        repeated = normalize_key(key) in self.fields
-        self.fields[normalize_key(key)] = FrontMatterField(key, value, line, repeated)
+        normalized = normalize_key(key)
+        repeated = normalized in self.fields
+        self.fields[normalized] = FrontMatterField(key, value, line, repeated)
         if repeated:
-            self.note(normalize_key(key), f"{key:.64} is set twice. Keep one.")
+            self.note(normalized, f"{key:.64} is set twice. Keep one.")
 
 
 def normalize_key(key: str) -> str:
@@ -66,9 +67,8 @@ def normalize_key(key: str) -> str:
 def read_front_matter(path: Path) -> FrontMatterDocument:
     text = read_text(path)
     if not (opening := _OPENING_FENCE.match(text)):
-        raise UnusableFileError(
-            path, 1, "It has no front matter. Begin it with ---, name:, description: and --- lines."
-        )
+        message = "It has no front matter. Begin it with ---, name:, description: and --- lines."
+        raise UnusableFileError(path, 1, message)
     first = opening[0].count("\n") + 1
     if not (closing := _CLOSING_FENCE.search(text, opening.end())):
         raise UnusableFileError(path, first - 1, "Its front matter never ends. Add a line of --- after the last field.")
@@ -89,14 +89,17 @@ def _parse_yaml_mapping(source: str) -> list[tuple[str, Any, int]] | None:
     """The keys, values and lines of a YAML mapping, or None if that is not what `source` is."""
     import yaml
 
-    kind = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+    loader_class = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
         depth = 0
-        for event in yaml.parse(source, kind):  # The C loader would overflow its stack.
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        for event in yaml.parse(source, loader_class):  # The C loader would overflow its stack.
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_NESTING:
                 return None
-        loader = kind(source)
+        loader = loader_class(source)
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
             return None
         entries = []
@@ -132,6 +135,5 @@ def _parse_fields_separately(document: FrontMatterDocument) -> None:
         text = text.strip()
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         document.add(key[1], text[1:-1] if quoted else text, number)
-        document.note(
-            normalize_key(key[1]), f"{key[1]} is not valid YAML, so it was read as plain text. Put it in quotes."
-        )
+        message = f"{key[1]} is not valid YAML, so it was read as plain text. Put it in quotes."
+        document.note(normalize_key(key[1]), message)

@@ -25,7 +25,8 @@ class FileProblem:
     minor: bool = False
 
     def __str__(self) -> str:
-        return f"{self.file}{f':{self.line}' if self.line else ''}: {self.message}"
+        location = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{location}: {self.message}"
 
 
 class UnusableFileError(Exception):
@@ -58,14 +59,14 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 def walk_files(root: Path, problems: list[FileProblem], depth: int = MAX_DEPTH) -> Iterator[Path]:
     """The files that are not hidden, nearest first. Links are followed, and each folder is entered once."""
-    waiting = deque([(root, 0)])
-    entered = set()
+    queue = deque([(root, 0)])
+    visited = set()
     seen = 0
-    while waiting:
-        folder, level = waiting.popleft()
-        if (real := os.path.realpath(folder)) in entered:
+    while queue:
+        folder, level = queue.popleft()
+        if (real := os.path.realpath(folder)) in visited:
             continue
-        entered.add(real)
+        visited.add(real)
         try:
             names = sorted(entry.name for entry in folder.iterdir())
         except OSError as error:
@@ -81,7 +82,7 @@ def walk_files(root: Path, problems: list[FileProblem], depth: int = MAX_DEPTH) 
             if not is_folder(folder / name):
                 yield folder / name
             elif level < depth:
-                waiting.append((folder / name, level + 1))
+                queue.append((folder / name, level + 1))
 
 
 def is_folder(path: Path) -> bool:

@@ -57,7 +57,8 @@ def evaluate_request(request: dict[str, Any]) -> str:
         return "!" + (str(error).partition("\n")[0] or "out of memory")
     if not isinstance(text, str):
         return "!It waits for a promise that nothing can settle"
-    return text if len(text) <= request["room"] else f"!Its result has more than {request['room']:,} characters"
+    max_length = request["max_length"]
+    return text if len(text) <= max_length else f"!Its result has more than {max_length:,} characters"
 
 
 if __name__ == "__main__":

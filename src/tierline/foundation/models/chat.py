@@ -79,7 +79,7 @@ class ModelChat:
         self._instructions = replace_surrogates(instructions).strip()
         self._tools = tuple(map(_to_tool_spec, tools))
         self._busy = False
-        self._streaming: asyncio.Task[ModelCompletion] | None = None
+        self._stream_task: asyncio.Task[ModelCompletion] | None = None
 
     async def send(
         self,
@@ -91,9 +91,8 @@ class ModelChat:
     ) -> ModelCompletion:
         """Add a prompt, the `results` of the last reply's calls in their order, or both, and get the next reply."""
         await self._end_stream()
-        return await self._exchange(
-            self._news(prompt, files, results), OutputSchema.of(output), _ChatStreamHandler(None)
-        )
+        added = self._new_messages(prompt, files, results)
+        return await self._exchange(added, OutputSchema.of(output), _ChatStreamHandler(None))
 
     def stream(
         self,
@@ -104,22 +103,23 @@ class ModelChat:
         output: Any = None,
     ) -> AsyncGenerator[Event, None]:
         """As `send`, giving text and reasoning as they come. The last event has `.result`."""
-        return self._events(self._news(prompt, files, results), OutputSchema.of(output))
+        return self._events(self._new_messages(prompt, files, results), OutputSchema.of(output))
 
-    def _news(self, prompt: str | None, files: AttachmentSources, results: Sequence[object]) -> list[Message]:
+    def _new_messages(self, prompt: str | None, files: AttachmentSources, results: Sequence[object]) -> list[Message]:
         last = self.messages[-1] if self.messages else None
         calls = last.tool_calls if isinstance(last, Reply) else ()
         if isinstance(results, str | Mapping) or len(results) != len(calls):
             raise UsageError(f"The last reply made {len(calls)} calls, so results must be a list of as many values.")
-        news: list[Message] = [_to_tool_message(call, result) for call, result in zip(calls, results, strict=True)]
-        if prompt is not None or files or not news:
-            news.append(UserMessage(checked_text(prompt, "The prompt"), load_attachments(files)))
-        return news
+        added: list[Message] = [_to_tool_message(call, result) for call, result in zip(calls, results, strict=True)]
+        if prompt is not None or files or not added:
+            added.append(UserMessage(checked_text(prompt, "The prompt"), load_attachments(files)))
+        return added
 
-    async def _events(self, news: list[Message], shape: OutputSchema | None) -> AsyncGenerator[Event, None]:
+    async def _events(self, added: list[Message], output: OutputSchema | None) -> AsyncGenerator[Event, None]:
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         await self._end_stream()
-        task = self._streaming = asyncio.create_task(self._exchange(news, shape, _ChatStreamHandler(queue.put_nowait)))
+        task = asyncio.create_task(self._exchange(added, output, _ChatStreamHandler(queue.put_nowait)))
+        self._stream_task = task
         task.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while event := await queue.get():
@@ -131,49 +131,51 @@ class ModelChat:
 
     async def _end_stream(self) -> None:
         """A stream that was left with `break` is closed only some time later."""
-        if self._streaming and self._streaming.cancel():
-            await asyncio.wait([self._streaming])
+        if self._stream_task and self._stream_task.cancel():
+            await asyncio.wait([self._stream_task])
 
     async def _exchange(
-        self, news: list[Message], shape: OutputSchema | None, tally: "_ChatStreamHandler"
+        self, added: list[Message], output: OutputSchema | None, handler: "_ChatStreamHandler"
     ) -> ModelCompletion:
         if self._busy:
             raise UsageError("This chat is still waiting for a reply. Await it, or start another chat.")
         self._busy = True
         try:
-            reply, value = await self._answer([*self.messages, *news], shape, tally)
+            reply, value = await self._reply_with_corrections([*self.messages, *added], output, handler)
         finally:
             self._busy = False
-            self.usage += tally.usage
-        self.messages += news
+            self.usage += handler.usage
+        self.messages += added
         if reply.text.strip() or reply.tool_calls:  # An empty turn is refused.
             self.messages.append(reply)
         return ModelCompletion(
             reply.text,
             reply.reasoning,
             list(reply.tool_calls),
-            tally.usage,
+            handler.usage,
             value,
             "end" if reply.stop == "end" else "length",
-            tally.model,
+            handler.model,
             reply.repairs,
-            tuple(tally.warnings),
+            tuple(handler.warnings),
             reply.citations,
             reply.server_tool_calls,
         )
 
-    async def _answer(
-        self, messages: list[Message], shape: OutputSchema | None, tally: "_ChatStreamHandler"
+    async def _reply_with_corrections(
+        self, messages: list[Message], output: OutputSchema | None, handler: "_ChatStreamHandler"
     ) -> tuple[Reply, Any]:
-        instructions = "\n\n".join(filter(None, [self._instructions, shape.instructions if shape else ""]))
+        instructions = "\n\n".join(filter(None, [self._instructions, output.instructions if output else ""]))
         for _ in range(MAX_CORRECTIONS + 1):
-            request = Request(tuple(messages), instructions, self._tools, shape.schema if shape else None)
-            reply = await self._whole_reply(request, tally)
-            if shape is None or reply.tool_calls:
-                return reply, None if shape else reply.text
+            request = Request(tuple(messages), instructions, self._tools, output.schema if output else None)
+            reply = await self._reply_through_pauses(request, handler)
+            if output is None:
+                return reply, reply.text
+            if reply.tool_calls:
+                return reply, None
             try:
                 check_not_truncated(reply)
-                return reply, shape.load(shape.extract(reply.final_text))
+                return reply, output.load(output.extract(reply.final_text))
             except ValueError as error:
                 problem = str(error)
             if reply.text.strip():
@@ -181,15 +183,15 @@ class ModelChat:
             messages.append(UserMessage(f"[{problem} Answer again.]"))
         raise ModelError(f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}", kind="malformed")
 
-    async def _whole_reply(self, request: Request, tally: "_ChatStreamHandler") -> Reply:
-        reply = tally.count(await self._model.reply(request, tally))
+    async def _reply_through_pauses(self, request: Request, handler: "_ChatStreamHandler") -> Reply:
+        reply = handler.record(await self._model.reply(request, handler))
         for _ in range(MAX_PAUSES):
             if reply.stop != "pause":
                 break
-            tally.keep(reply.text)
-            rest = await self._model.reply(request.replace(messages=(*request.messages, reply)), tally)
-            reply = reply.continued_by(tally.count(rest))
-        tally.keep(None)
+            handler.pause(reply.text)
+            rest = await self._model.reply(request.replace(messages=(*request.messages, reply)), handler)
+            reply = reply.continued_by(handler.record(rest))
+        handler.end_reply()
         return reply
 
 
@@ -199,22 +201,26 @@ class _ChatStreamHandler(ModelStreamHandler):
         self.model = ""
         self.warnings: list[str] = []
         self._emit = emit
-        self._said = False
-        self._kept = ""
+        self._has_text = False
+        self._paused_text = ""
 
-    def count(self, reply: Reply) -> Reply:
+    def record(self, reply: Reply) -> Reply:
         self.usage += reply.usage
         self.warnings += reply.warnings
         return reply
 
-    def keep(self, text: str | None) -> None:
-        """The text of a paused reply stands while it is continued. None says that the reply has ended."""
-        self._said = text is None and (self._said or bool(self._kept))
-        self._kept = text or ""
+    def pause(self, text: str) -> None:
+        """The text of a paused reply stands while it is continued, also if an attempt at the rest is taken back."""
+        self._has_text = False
+        self._paused_text = text
+
+    def end_reply(self) -> None:
+        self._has_text = self._has_text or bool(self._paused_text)
+        self._paused_text = ""
 
     def text(self, text: str) -> None:
         if self._emit and text:
-            self._said = True
+            self._has_text = True
             self._emit(TextDelta(text, ""))
 
     def reasoning(self, text: str) -> None:
@@ -222,11 +228,11 @@ class _ChatStreamHandler(ModelStreamHandler):
             self._emit(ReasoningDelta(text, ""))
 
     def reset(self) -> None:
-        if self._emit and self._said:
-            self._said = False
+        if self._emit and self._has_text:
+            self._has_text = False
             self._emit(TextReset(""))
-            if self._kept:
-                self._emit(TextDelta(self._kept, ""))
+            if self._paused_text:
+                self._emit(TextDelta(self._paused_text, ""))
 
     async def failed(self, error: ModelError) -> None:
         self.usage += error.usage or Usage()
@@ -241,7 +247,8 @@ def _to_message(item: Message | Mapping[str, Any]) -> Message:
         case UserMessage() | Reply() | ToolMessage():
             return item
         case {"role": "user" | "assistant" as role, "content": str(text)} if len(item) == 2:
-            return (UserMessage if role == "user" else Reply)(checked_text(text, "A message of the history"))
+            text = checked_text(text, "A message of the history")
+            return UserMessage(text) if role == "user" else Reply(text)
     raise UsageError(
         f"{item!r:.100} cannot be history. Give the `messages` of a chat, or mappings with a role (user or assistant) "
         "and text as content. A system prompt goes in instructions."
@@ -254,19 +261,18 @@ def _to_tool_message(call: ToolCall, result: object) -> ToolMessage:
     return ToolMessage(call.id, call.name, never_blank(text), failed)
 
 
-def _to_tool_spec(offer: ChatTool) -> ToolSpec:
-    if isinstance(offer, SupportsAsTool):
-        return offer.as_tool().spec
-    if inspect.isroutine(offer):
+def _to_tool_spec(tool: ChatTool) -> ToolSpec:
+    if isinstance(tool, SupportsAsTool):
+        return tool.as_tool().spec
+    if inspect.isroutine(tool):
         from tierline.core.function_schema import FunctionSchema
 
-        signature = FunctionSchema(offer, offer.__name__)
-        return ToolSpec(checked_tool_name(offer.__name__), signature.description, signature.schema)
+        signature = FunctionSchema(tool, tool.__name__)
+        return ToolSpec(checked_tool_name(tool.__name__), signature.description, signature.schema)
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     try:
-        given = offer.get("function", offer) if isinstance(offer, Mapping) else {}  # OpenAI's own form has a wrapper.
-        spec = msgspec.convert(
-            {"description": "", "parameters": {"type": "object", "properties": {}}, **given}, ToolSpec
-        )
+        given = tool.get("function", tool) if isinstance(tool, Mapping) else {}  # OpenAI's own form has a wrapper.
+        spec = msgspec.convert({**defaults, **given}, ToolSpec)
     except (msgspec.ValidationError, TypeError) as error:
         raise UsageError(f"A tool is a function, or a mapping of name, description and parameters ({error}).") from None
     checked_tool_name(spec.name)

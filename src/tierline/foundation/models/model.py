@@ -12,10 +12,9 @@ from tierline.core.events import Event
 from tierline.core.messages import Message, ModelBackend, ModelStreamHandler, Reply, Request
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.models.chat import ChatTool, ModelChat, ModelCompletion
-from tierline.foundation.models.credentials.credential import ApiKey
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 from tierline.foundation.models.retry import FallbackEntry, reply_with_fallback
-from tierline.foundation.models.settings import ModelOptions, validate_model_settings
+from tierline.foundation.models.settings import ApiKey, ModelOptions, validate_model_settings
 
 
 class Model:
@@ -59,8 +58,8 @@ class Model:
         providers: Mapping[str, Mapping[str, Any]] | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
-        self._given: dict[str, Any] = {"base_url": base_url, "api_key": api_key, "fallback": fallback, **options}
-        self._shared: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
+        self._arguments: dict[str, Any] = {"base_url": base_url, "api_key": api_key, "fallback": fallback, **options}
+        self._shared_arguments: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
         self.chosen_by: str | None = None  # The variable that chose the model, if none was named.
         self.base_url: str | None = None  # Without its query, which may hold a key.
         settings = validate_model_settings(options)
@@ -69,49 +68,50 @@ class Model:
             spec, self.chosen_by = catalogue.default()
             if (base_url or api_key) and self.chosen_by != "TIERLINE_MODEL":
                 raise UsageError("A base URL or key was given, but no model. Name one, such as openai-chat:NAME.")
-        provider: ModelBackend
+        backend: ModelBackend
         if provider_of(spec) == "local":
             from tierline.foundation.models.local import LocalModelBackend
 
             if base_url or api_key:
                 raise UsageError("The embedded model has no base URL or key. For a server, name openai-chat:NAME.")
-            provider = LocalModelBackend(spec.partition(":")[2].strip() or None, settings)
+            backend = LocalModelBackend(spec.partition(":")[2].strip() or None, settings)
         else:
             from tierline.foundation.models.http_model import HTTPModelBackend
             from tierline.foundation.models.providers.account import ProviderAccount
 
-            name, entry, model = catalogue.find(spec)
-            account = ProviderAccount(name, entry, settings, base_url, api_key, os.fspath(wire_log or ""))
-            provider = HTTPModelBackend(account, model)
+            name, config, model = catalogue.find(spec)
+            account = ProviderAccount(name, config, settings, base_url, api_key, os.fspath(wire_log or ""))
+            backend = HTTPModelBackend(account, model)
             self.base_url = account.base_url
-        self._chain = [FallbackEntry(provider, settings.retries)]
-        for other in [fallback] if isinstance(fallback, Model | str) else fallback:
+        self._fallback_chain = [FallbackEntry(backend, settings.retries)]
+        fallbacks = [fallback] if isinstance(fallback, Model | str) else fallback
+        for other in fallbacks:
             if isinstance(other, str):
-                patience = {name: value for name, value in self._given.items() if name in ("retries", "timeout")}
-                other = Model(other, **patience, **self._shared)
-            self._chain += other._chain
+                inherited = {name: value for name, value in self._arguments.items() if name in ("retries", "timeout")}
+                other = Model(other, **inherited, **self._shared_arguments)
+            self._fallback_chain += other._fallback_chain
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
 
     @property
     def name(self) -> str:
-        return self._chain[0].provider.name
+        return self._fallback_chain[0].backend.name
 
     @property
     def window(self) -> int | None:
-        return self._chain[0].provider.window
+        return self._fallback_chain[0].backend.window
 
     @property
     def secrets(self) -> Sequence[str]:
-        return [secret for link in self._chain for secret in link.provider.secrets]
+        return [secret for entry in self._fallback_chain for secret in entry.backend.secrets]
 
     def replace(self, spec: str | None = None, **changes: Any) -> "Model":
         """A model like this one, but for the changes. One of another provider takes over no server, key or setting."""
-        kept = self._given if spec is None or provider_of(spec) == provider_of(self.name) else {}
+        kept = self._arguments if spec is None or provider_of(spec) == provider_of(self.name) else {}
         if spec not in (None, self.name):
             kept = {name: value for name, value in kept.items() if name not in ("price", "window", "base_model")}
-        return Model(spec or self.name, **self._shared | kept | changes)
+        return Model(spec or self.name, **self._shared_arguments | kept | changes)
 
     async def complete(
         self,
@@ -156,7 +156,7 @@ class Model:
         return ModelChat(self, instructions, tools, history)
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
-        return await reply_with_fallback(self._chain, request, listener)
+        return await reply_with_fallback(self._fallback_chain, request, listener)
 
 
 def provider_of(spec: str) -> str:

@@ -1,4 +1,4 @@
-"""Retries with backoff, and fallback to the next model. The caller is told of every attempt."""
+"""Retries with backoff, and fallback to the next model. Every attempt is reported to the caller."""
 
 import asyncio
 import random
@@ -16,37 +16,38 @@ T = TypeVar("T")
 MAX_WAIT = 60.0  # Seconds. A server that asks for more is not waited for.
 # Seconds for which a model that is down is tried last, unless it names a time.
 DEFAULT_COOLDOWN = 30.0
-MAX_REST = 900.0
+MAX_COOLDOWN = 900.0
 
 
 @dataclass(eq=False)
 class FallbackEntry:
-    provider: ModelBackend
+    backend: ModelBackend
     retries: int
-    resting_until: float = 0.0
+    cooldown_until: float = 0.0  # By `time.monotonic`.
 
 
 async def reply_with_fallback(chain: Sequence[FallbackEntry], request: Request, listener: ModelStreamHandler) -> Reply:
     now = time.monotonic()
     # Each model in turn. One that was passed over for being busy gets its retries when all the others have failed.
-    plan = deque((link, link.retries, now) for link in sorted(chain, key=lambda link: link.resting_until > now))
+    queue = deque((entry, entry.retries, now) for entry in sorted(chain, key=lambda entry: entry.cooldown_until > now))
     failures: dict[str, str] = {}
     while True:
-        link, retries, not_before = plan.popleft()
-        name = link.provider.name
-        hurried = bool(plan) and name not in failures
-        if (pause := not_before - time.monotonic()) > 0:
-            await asyncio.sleep(pause)
+        entry, retries, not_before = queue.popleft()
+        name = entry.backend.name
+        has_fallback = bool(queue) and name not in failures
+        if (delay := not_before - time.monotonic()) > 0:
+            await asyncio.sleep(delay)
         try:
-            attempt = partial(link.provider.reply, request, listener)
-            return await call_with_retries(attempt, retries, listener.failed, has_fallback=hurried)
+            attempt = partial(entry.backend.reply, request, listener)
+            return await call_with_retries(attempt, retries, listener.failed, has_fallback=has_fallback)
         except ModelError as error:
-            asked = error.retry_after
-            if hurried and retries and _is_server_busy(error) and (asked or 0) <= MAX_WAIT:
-                plan.append((link, retries - 1, time.monotonic() + (asked or 0.5)))
+            retry_after = error.retry_after
+            if has_fallback and retries and _is_server_busy(error) and (retry_after or 0) <= MAX_WAIT:
+                queue.append((entry, retries - 1, time.monotonic() + (retry_after or 0.5)))
             if error.outage:
-                link.resting_until = time.monotonic() + min(DEFAULT_COOLDOWN if asked is None else asked, MAX_REST)
-            if not plan or error.kind == "refusal":  # Whether to ask someone else is for the user to decide.
+                cooldown = DEFAULT_COOLDOWN if retry_after is None else retry_after
+                entry.cooldown_until = time.monotonic() + min(cooldown, MAX_COOLDOWN)
+            if not queue or error.kind == "refusal":  # Whether to ask someone else is for the user to decide.
                 others = [f"{other} failed too ({kind})." for other, kind in failures.items() if other != name]
                 error.args = (" ".join([str(error), *others]),)
                 raise
@@ -70,11 +71,11 @@ async def call_with_retries(
         try:
             return await attempt()
         except ModelError as error:
-            asked = error.retry_after
-            if not error.transient or (asked or 0) > MAX_WAIT or (has_fallback and _is_server_busy(error)):
+            retry_after = error.retry_after
+            if not error.transient or (retry_after or 0) > MAX_WAIT or (has_fallback and _is_server_busy(error)):
                 raise
             if on_failure:
                 await on_failure(error)
         backoff = min(8.0, 0.5 * 2**number) * random.uniform(0.75, 1.0)
-        await asyncio.sleep(backoff if asked is None else asked * random.uniform(1.0, 1.1))
+        await asyncio.sleep(backoff if retry_after is None else retry_after * random.uniform(1.0, 1.1))
     return await attempt()

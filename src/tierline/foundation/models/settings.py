@@ -1,7 +1,7 @@
 """Model settings and their validation. The same table serves `Model(...)` and tierline.toml."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
@@ -9,6 +9,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from tierline.core.errors import UsageError
 
+KeyFunction = Callable[[], str | Awaitable[str]]
+ApiKey = str | KeyFunction
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ServerToolName = Literal["web_search", "web_fetch", "code_execution"]
 _PositiveInt = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -16,7 +18,7 @@ _NonNegativeFloat = Annotated[float, Meta(ge=0, lt=2**31)]
 
 
 class ModelPrice(Struct, frozen=True, forbid_unknown_fields=True):
-    """Dollars for a million tokens. The cache's cost as much as other input unless they are named.
+    """Dollars for a million tokens. Cached tokens cost as much as other input unless their price is given.
 
     `web_search` and `container` are dollars for each one. By default they are the provider's published fees.
     """
@@ -47,6 +49,11 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     tokens_per_minute: _PositiveInt | None = None
     server_tools: tuple[ServerToolName, ...] | dict[ServerToolName, dict[str, Any]] = ()
     base_model: str | None = None
+
+    @property
+    def reasoning_budget(self) -> int:
+        """In tokens. It is 0 unless `reasoning` is a number."""
+        return self.reasoning if isinstance(self.reasoning, int) else 0
 
 
 class ModelOptions(TypedDict, total=False):

@@ -16,51 +16,47 @@ TMP = Path("/tmp")
 _ISOLATION = ("--unshare-all", "--unshare-user", "--cap-drop", "ALL")
 
 
-def build_launch(bwrap: str, view: SandboxSpec, command: list[str], loopback: tuple[str, ...]) -> SandboxLaunch:
-    arguments = [
-        *loopback,
-        bwrap,
-        *_ISOLATION,
-        *(["--share-net"] if view.network or loopback else []),
-        *_mount_arguments(view),
-    ]
+def build_launch(bwrap: str, spec: SandboxSpec, command: list[str], loopback: tuple[str, ...]) -> SandboxLaunch:
+    arguments = [*loopback, bwrap, *_ISOLATION]
+    if spec.network or loopback:
+        arguments.append("--share-net")
+    arguments += _mount_arguments(spec)
     # These are for the command alone. LD_LIBRARY_PATH, say, could lead bubblewrap itself into the workspace.
-    for name, value in view.environment.items():
+    for name, value in spec.environment.items():
         arguments += ["--setenv", name, value]
     reader, writer = os.pipe()
     os.write(writer, seccomp.build_filter(platform.machine()))
     os.close(writer)
-    return SandboxLaunch(
-        [*arguments, "--seccomp", str(reader), "--chdir", str(view.folder), "--", *command], {}, (reader,)
-    )
+    arguments += ["--seccomp", str(reader), "--chdir", str(spec.folder), "--", *command]
+    return SandboxLaunch(arguments, {}, (reader,))
 
 
-def _mount_arguments(view: SandboxSpec) -> Iterator[str]:
-    yield from ("--ro-bind", "/", "/", "--bind", str(view.scratch / "tmp"), str(TMP))
-    pins: list[tuple[Path, PathAccess]] = [(folder, "write") for folder in view.pinned]
-    rules = sorted([*view.rules, *pins], key=lambda rule: rule[0].parts)
-    shown = {path for path, access in rules if access != "none"} | set(view.homes)
+def _mount_arguments(spec: SandboxSpec) -> Iterator[str]:
+    yield from ("--ro-bind", "/", "/", "--bind", str(spec.scratch / "tmp"), str(TMP))
+    pins: list[tuple[Path, PathAccess]] = [(folder, "write") for folder in spec.pinned]
+    rules = sorted([*spec.rules, *pins], key=lambda rule: rule[0].parts)
+    shown = {path for path, access in rules if access != "none"} | set(spec.homes)
     # The session's /tmp outlasts a command. What lies deeper in it goes on a mount, which nothing can replace.
     for top in sorted({TMP / path.parts[2] for path in shown if TMP in path.parents} - shown):
         yield from ("--tmpfs", str(top))
-    sealed = []
+    read_only = []
     for path, access in rules:
         if access != "none":
             yield from ("--bind-try" if access == "write" else "--ro-bind-try", str(path), str(path))
-        elif path in view.homes:
+        elif path in spec.homes:
             yield from ("--tmpfs", str(path))
-        elif path == view.folder or _is_visible(view, path.parent):
+        elif path == spec.folder or _is_visible(spec, path.parent):
             if path.is_dir():
-                sealed.append(path)
+                read_only.append(path)
                 yield from ("--tmpfs", str(path))
             elif path.exists():
-                yield from ("--ro-bind", str(view.scratch / "empty"), str(path))
-    for path in sealed:  # Or a write would seem to succeed, and be lost.
+                yield from ("--ro-bind", str(spec.scratch / "empty"), str(path))
+    for path in read_only:  # Or a write would seem to succeed, and be lost.
         yield from ("--remount-ro", str(path))
     yield from ("--dev", "/dev", "--proc", "/proc")
 
 
-def _is_visible(view: SandboxSpec, folder: Path) -> bool:
-    if view.at(folder) == "none":
+def _is_visible(spec: SandboxSpec, folder: Path) -> bool:
+    if spec.access_at(folder) == "none":
         return False
-    return not folder.is_relative_to(TMP) or any(f in view.access for f in (folder, *folder.parents))
+    return not folder.is_relative_to(TMP) or any(f in spec.access for f in (folder, *folder.parents))

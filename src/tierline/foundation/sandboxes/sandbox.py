@@ -63,22 +63,26 @@ class CommandSandbox:
         return f"it does not start ({failure:.300}).{advice}" if failure else None
 
     def launch(
-        self, command: list[str], access: Mapping[Path, PathAccess], room: SandboxSession, variables: Mapping[str, str]
+        self,
+        command: list[str],
+        access: Mapping[Path, PathAccess],
+        session: SandboxSession,
+        variables: Mapping[str, str],
     ) -> SandboxLaunch:
         """`access` is for the workspace and what is guarded."""
-        closed = {path for path, kind in access.items() if kind == "none"}
-        around = {path: kind for path, kind in self._surroundings.items() if closed.isdisjoint(path.parents)}
-        tmp = bubblewrap.TMP if self._bwrap else room.folder / "tmp"
+        denied = {path for path, kind in access.items() if kind == "none"}
+        system = {path: kind for path, kind in self._system_access.items() if denied.isdisjoint(path.parents)}
+        tmp = bubblewrap.TMP if self._bwrap else session.folder / "tmp"
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
         environment = {**inherited_environment(network=self._network), **variables, **own}
         homes = tuple(home for home in self._homes if home != self._root)
-        view = SandboxSpec(self._root, {**around, **access}, homes, room.folder, environment, self._network)
+        spec = SandboxSpec(self._root, {**system, **access}, homes, session.folder, environment, self._network)
         if self._bwrap:
-            return bubblewrap.build_launch(self._bwrap, view, command, room.loopback or ())
-        return seatbelt.build_launch(view, command)
+            return bubblewrap.build_launch(self._bwrap, spec, command, session.loopback or ())
+        return seatbelt.build_launch(spec, command)
 
     def furnish(self, folder: Path) -> SandboxSession:
-        """Make a room of a new, empty folder."""
+        """Set up a session's files in a new, empty folder."""
         (folder / "tmp").mkdir()
         (folder / "empty").touch()
         lines = []
@@ -89,19 +93,18 @@ class CommandSandbox:
         (folder / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
         return SandboxSession(folder)
 
-    def connect(self, room: SandboxSession) -> None:
-        """From now on, let the room's commands reach one another's ports."""
-        if room.loopback is None and self._bwrap and not self._network:
+    def connect(self, session: SandboxSession) -> None:
+        """From now on, let the session's commands reach one another's ports."""
+        if session.loopback is None and self._bwrap and not self._network:
             nsenter = find_program("nsenter", self._root)
-            room.loopback = shared_loopback(self._bwrap, nsenter) if nsenter else ()
+            session.loopback = shared_loopback(self._bwrap, nsenter) if nsenter else ()
 
     def _probe(self) -> str | None:
         with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
-            launch = self.launch(
-                ["/bin/sh", "-c", "echo ready"], {self._root: "read"}, self.furnish(real_path(folder)), {}
-            )
+            session = self.furnish(real_path(folder))
+            launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, session, {})
             try:
-                ended = subprocess.run(
+                process = subprocess.run(
                     launch.arguments,
                     env=launch.environment,
                     pass_fds=launch.descriptors,
@@ -113,8 +116,9 @@ class CommandSandbox:
             finally:
                 for descriptor in launch.descriptors:
                     os.close(descriptor)
-        said = " ".join(ended.stderr.decode(errors="replace").split())
-        return None if ended.stdout == b"ready\n" else said or f"exit code {ended.returncode}"
+        if process.stdout == b"ready\n":
+            return None
+        return " ".join(process.stderr.decode(errors="replace").split()) or f"exit code {process.returncode}"
 
     @cached_property
     def _bwrap(self) -> str | None:
@@ -136,26 +140,22 @@ class CommandSandbox:
         return tuple(f for f in folders if os.access(f, os.F_OK) and f not in (f.parent, bubblewrap.TMP, Path("/dev")))
 
     @cached_property
-    def _surroundings(self) -> dict[Path, PathAccess]:
+    def _system_access(self) -> dict[Path, PathAccess]:
         """Found once, before any command has run, so that no command can widen what the next one sees."""
         root = self._root
         homes = self._homes
-        rules: dict[Path, PathAccess] = {
-            real_path(path): "none" for path in _SYSTEM_SECRETS if os.access(path, os.R_OK)
-        }
-        ignored = (
-            real_path(os.path.expanduser(path)) for name, path in self._git_settings if name == "core.excludesfile"
-        )
+        secrets = (real_path(path) for path in _SYSTEM_SECRETS if os.access(path, os.R_OK))
+        rules: dict[Path, PathAccess] = dict.fromkeys(secrets, "none")
+        needed = {*toolchain_paths(root, homes), *repository_dirs(root), *map(real_path, _REQUIRED_SYSTEM_PATHS)}
+        for name, value in self._git_settings:
+            if name == "core.excludesfile":
+                needed.add(real_path(os.path.expanduser(value)))
+        hidden_folders = (*homes, bubblewrap.TMP)
         needed = {
-            *toolchain_paths(root, homes),
-            *repository_dirs(root),
-            *ignored,
-            *map(real_path, _REQUIRED_SYSTEM_PATHS),
+            path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in hidden_folders)
         }
-        out_of_sight = (*homes, bubblewrap.TMP)
-        needed = {path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in out_of_sight)}
         for path in needed:
-            hidden = any(folder in path.parents for folder in out_of_sight) and needed.isdisjoint(path.parents)
+            hidden = any(folder in path.parents for folder in hidden_folders) and needed.isdisjoint(path.parents)
             if hidden and os.access(path, os.R_OK) and not path.is_relative_to(root):
                 rules[path] = "read"
         for top in needed.intersection(root.parents):

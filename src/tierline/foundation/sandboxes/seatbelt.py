@@ -58,18 +58,18 @@ _PATH_RULES = {
 }
 
 
-def build_launch(view: SandboxSpec, command: list[str]) -> SandboxLaunch:
+def build_launch(spec: SandboxSpec, command: list[str]) -> SandboxLaunch:
     # Apple's tools ask the system for their temporary folder, and not $TMPDIR. The user's own must stay closed:
     # programs outside the sandbox run whatever xcrun's cache there names.
-    environment = {**view.environment, "xcrun_db": str(view.scratch / "tmp/xcrun_db")}
-    if _darwin_user_folders(view.scratch):
-        environment["DIRHELPER_USER_DIR_SUFFIX"] = view.scratch.name
-    return SandboxLaunch([SANDBOX_EXEC, "-p", build_profile(view), "--", *command], environment)
+    environment = {**spec.environment, "xcrun_db": str(spec.scratch / "tmp/xcrun_db")}
+    if _darwin_user_folders(spec.scratch):
+        environment["DIRHELPER_USER_DIR_SUFFIX"] = spec.scratch.name
+    return SandboxLaunch([SANDBOX_EXEC, "-p", build_profile(spec), "--", *command], environment)
 
 
-def build_profile(view: SandboxSpec) -> str:
-    network = _network_rules() if view.network else ()
-    return "\n".join(["(version 1)", "(deny default)", *_system_rules(), *network, *_file_rules(view)])
+def build_profile(spec: SandboxSpec) -> str:
+    network = _network_rules() if spec.network else ()
+    return "\n".join(["(version 1)", "(deny default)", *_system_rules(), *network, *_file_rules(spec)])
 
 
 def _system_rules() -> Iterator[str]:
@@ -96,7 +96,7 @@ def _network_rules() -> Iterator[str]:
     yield f"(allow mach-lookup {_filters('global-name', _NETWORK_SERVICES)})"
 
 
-def _file_rules(view: SandboxSpec) -> Iterator[str]:
+def _file_rules(spec: SandboxSpec) -> Iterator[str]:
     yield "(allow file-read*)"
     yield '(allow file-write-data file-ioctl (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))'
     yield '(deny file-read-data (subpath "/private/tmp") (subpath "/private/var/folders"))'
@@ -108,11 +108,11 @@ def _file_rules(view: SandboxSpec) -> Iterator[str]:
     own_terminals = f'(require-all {_TERMINALS} (extension "com.apple.sandbox.pty"))'
     yield f"(allow file-read-data file-write* file-ioctl {own_terminals})"
 
-    for path, access in view.rules:
+    for path, access in spec.rules:
         yield _PATH_RULES[access].format(_filters("subpath", [path]))
-    temporary = [view.scratch / "tmp", *_darwin_user_folders(view.scratch)]
+    temporary = [spec.scratch / "tmp", *_darwin_user_folders(spec.scratch)]
     yield _PATH_RULES["write"].format(_filters("subpath", temporary))
-    for folder in [*sorted(view.pinned), *temporary]:
+    for folder in [*sorted(spec.pinned), *temporary]:
         yield f"(deny file-write-unlink {_filters('literal', [folder])})"
     # The service that checks certificates also unlocks these, and they are in sight if the workspace is the home.
     yield '(deny file-read-data file-write* (regex #"^/Users/[^/]+/Library/Keychains/"))'

@@ -22,11 +22,11 @@ _AND = 0x54
 _EQUALS = 0x15
 _AT_LEAST = 0x35
 _RETURN = 0x06
-# Places in the kernel's description of a call.
+# Offsets in the kernel's `seccomp_data`.
 _NUMBER = 0
 _ARCHITECTURE = 4
-_FIRST = 16
-_SECOND = 24
+_FIRST_ARGUMENT = 16
+_SECOND_ARGUMENT = 24
 ALLOW = 0x7FFF0000
 REFUSE = 0x50000 | errno.EPERM
 ABSENT = 0x50000 | 38
@@ -39,14 +39,14 @@ def build_filter(machine: str) -> bytes:
     """The filter, in classic BPF."""
     architecture, socket, socketpair, *keyring = MACHINES[machine]
     families = [
-        _load(_FIRST),
+        _load(_FIRST_ARGUMENT),
         *_if_equal(_AF_UNIX, _return_action(REFUSE)),
         *_if_equal(_AF_VSOCK, _return_action(REFUSE)),
         _return_action(ALLOW),
     ]
     # A pair of streams stays joined for good, whereas one end of a datagram pair can send to any address.
     kinds = [
-        _load(_SECOND),
+        _load(_SECOND_ARGUMENT),
         (_AND, 0, 0, 0xF),
         *_if_equal(_SOCK_STREAM, _return_action(ALLOW)),
         *_if_equal(_SOCK_SEQPACKET, _return_action(ALLOW)),
@@ -66,8 +66,8 @@ def build_filter(machine: str) -> bytes:
     return b"".join(struct.pack("<HBBI", *instruction) for instruction in instructions)
 
 
-def _load(place: int) -> BPFInstruction:
-    return _LOAD, 0, 0, place
+def _load(offset: int) -> BPFInstruction:
+    return _LOAD, 0, 0, offset
 
 
 def _return_action(action: int) -> BPFInstruction:

@@ -14,7 +14,7 @@ class SandboxSpec:
 
     folder: Path  # Where the command starts.
     access: Mapping[Path, PathAccess]
-    homes: tuple[Path, ...]  # Hidden, like a folder with no access, though a program may scribble in them.
+    homes: tuple[Path, ...]  # Hidden, like a folder with no access, though a program may write throwaway files in them.
     scratch: Path  # The session's own, with `tmp` and an `empty` file in it.
     environment: Mapping[str, str]
     network: bool
@@ -28,14 +28,14 @@ class SandboxSpec:
     @property
     def pinned(self) -> list[Path]:
         """Writable folders with a guarded path in them. Renaming one would take that path away from its guard."""
-        kept = (path for path, access in self.access.items() if access != "write")
-        above = {folder for path in kept for folder in path.parents}
-        return [folder for folder in above if folder not in self.access and self.at(folder) == "write"]
+        guarded = (path for path, access in self.access.items() if access != "write")
+        above = {folder for path in guarded for folder in path.parents}
+        return [folder for folder in above if folder not in self.access and self.access_at(folder) == "write"]
 
-    def at(self, path: Path) -> PathAccess:
-        for each in (path, *path.parents):
-            if each in self.access or each in self.homes:
-                return self.access.get(each, "none")
+    def access_at(self, path: Path) -> PathAccess:
+        for ancestor in (path, *path.parents):
+            if ancestor in self.access or ancestor in self.homes:
+                return self.access.get(ancestor, "none")
         return "read"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from tierline.foundation.files.user_files import is_folder
 from tierline.foundation.system.paths import real_path
 
 # Programs and packages only. Their neighbours, such as .cargo/credentials.toml and .m2/settings.xml, hold keys.
@@ -24,10 +25,12 @@ def toolchain_paths(root: Path, homes: tuple[Path, ...]) -> Iterator[Path]:
     on_path = [real_path(entry) for entry in os.get_exec_path() if Path(entry).is_absolute()]
     for folder in on_path:
         if not folder.is_relative_to(root):
-            whole = folder.name == "bin" and folder.parent.name != ".local" and os.path.isdir(folder.parent / "lib")  # noqa: PTH112
-            yield from (folder, folder.parent) if whole else (folder,)
-    own = (root / ".venv", root / "venv", Path(os.environ.get("VIRTUAL_ENV") or root / "env"))
-    for environment in (*own, *(folder.parent for folder in on_path if os.path.lexists(folder.parent / "pyvenv.cfg"))):
+            yield folder
+            if folder.name == "bin" and folder.parent.name != ".local" and is_folder(folder.parent / "lib"):
+                yield folder.parent
+    venvs = [root / ".venv", root / "venv", Path(os.environ.get("VIRTUAL_ENV") or root / "env")]
+    venvs += [folder.parent for folder in on_path if os.path.lexists(folder.parent / "pyvenv.cfg")]
+    for environment in venvs:
         prefix = real_path(environment / "bin/python").parent.parent
         with suppress(OSError):
             if any(prefix.glob("lib/python3*/os.py")):

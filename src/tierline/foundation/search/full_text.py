@@ -24,10 +24,10 @@ def split_identifier(name: str) -> str:
 
 
 def indexable_text(text: str) -> str:
-    """What to index. A word with humps is there whole and in parts, so that `github` and `hub` both find GitHub."""
+    """What to index. A camel-case word is there whole and in parts, so that `github` and `hub` both find GitHub."""
     words = " ".join(_WORD.findall(unicodedata.normalize("NFKC", text)))
-    humped = (word for word in words.split() if not word[1:].islower() and _CAMEL_CASE_BOUNDARY.search(word))
-    return " ".join([words, *(_CAMEL_CASE_BOUNDARY.sub(" ", word) for word in humped)])
+    camel_case = (word for word in words.split() if not word[1:].islower() and _CAMEL_CASE_BOUNDARY.search(word))
+    return " ".join([words, *(_CAMEL_CASE_BOUNDARY.sub(" ", word) for word in camel_case)])
 
 
 def fts_query(query: str) -> str:

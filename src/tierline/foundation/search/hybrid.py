@@ -13,18 +13,18 @@ MIN_COSINE = 0.15  # Something is always nearest. Under this, MiniLM sees nothin
 
 
 def hybrid_scores(keywords: Mapping[K, float], cosines: Mapping[K, float], *, full: bool = False) -> dict[K, float]:
-    """A score for all that either search found. `full` says that a limit ended the search by meaning."""
-    words = normalize_scores(keywords)
-    meaning = normalize_scores({each: near for each, near in cosines.items() if near >= MIN_COSINE})
+    """A score for all that either search found. `full` says that a limit ended the vector search."""
+    keyword_scores = normalize_scores(keywords)
+    vector_scores = normalize_scores({key: cosine for key, cosine in cosines.items() if cosine >= MIN_COSINE})
     # What missed a full list may have missed it narrowly, as a part number does among thousands like it.
-    unlisted = min(meaning.values()) if full and len(meaning) == len(cosines) else 0.0
+    unlisted = min(vector_scores.values()) if full and len(vector_scores) == len(cosines) else 0.0
     return {
-        each: VECTOR_WEIGHT * meaning.get(each, unlisted) + (1 - VECTOR_WEIGHT) * words.get(each, 0.0)
-        for each in meaning | words
+        key: VECTOR_WEIGHT * vector_scores.get(key, unlisted) + (1 - VECTOR_WEIGHT) * keyword_scores.get(key, 0.0)
+        for key in vector_scores | keyword_scores
     }
 
 
 def normalize_scores(scores: Mapping[K, float]) -> dict[K, float]:
     """Each score as a share of the best, which makes a cosine and BM25 comparable."""
     best = max(scores.values(), default=1.0)
-    return {each: score / best for each, score in scores.items()}
+    return {key: score / best for key, score in scores.items()}

@@ -37,32 +37,32 @@ class _CrossEncoder:
         tokens = self._tokenizer.encode(query, text)
         parts = {"word": tokens.ids, "position": list(range(len(tokens.ids))), "token_type": tokens.type_ids}
         embedded = [self._weights[f"embeddings.{name}_embeddings.weight"][ids] for name, ids in parts.items()]
-        state = self._normed("embeddings", np.sum(embedded, axis=0))
+        hidden = self._layer_norm("embeddings", np.sum(embedded, axis=0))
         for layer in (f"encoder.layer.{number}" for number in range(self._config["num_hidden_layers"])):
-            mixed = self._attention(f"{layer}.attention.self", state)
-            attended = self._linear(f"{layer}.attention.output.dense", mixed)
-            state = self._normed(f"{layer}.attention.output", state + attended)
-            wide = _gelu(self._linear(f"{layer}.intermediate.dense", state))
-            state = self._normed(f"{layer}.output", state + self._linear(f"{layer}.output.dense", wide))
-        return float(self._linear("classifier", np.tanh(self._linear("pooler.dense", state[0])))[0])
+            context = self._attention(f"{layer}.attention.self", hidden)
+            attended = self._linear(f"{layer}.attention.output.dense", context)
+            hidden = self._layer_norm(f"{layer}.attention.output", hidden + attended)
+            intermediate = _gelu(self._linear(f"{layer}.intermediate.dense", hidden))
+            hidden = self._layer_norm(f"{layer}.output", hidden + self._linear(f"{layer}.output.dense", intermediate))
+        return float(self._linear("classifier", np.tanh(self._linear("pooler.dense", hidden[0])))[0])
 
-    def _attention(self, name: str, state: Matrix) -> Matrix:
-        shape = len(state), self._config["num_attention_heads"], -1
+    def _attention(self, name: str, hidden: Matrix) -> Matrix:
+        shape = len(hidden), self._config["num_attention_heads"], -1
         query, key, value = (
-            self._linear(f"{name}.{part}", state).reshape(shape).swapaxes(0, 1) for part in ("query", "key", "value")
+            self._linear(f"{name}.{part}", hidden).reshape(shape).swapaxes(0, 1) for part in ("query", "key", "value")
         )
         scores = query @ key.swapaxes(1, 2) / math.sqrt(query.shape[-1])
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: Matrix = shares @ value / shares.sum(-1, keepdims=True)
-        return mixed.swapaxes(0, 1).reshape(state.shape)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        context: Matrix = weights @ value / weights.sum(-1, keepdims=True)
+        return context.swapaxes(0, 1).reshape(hidden.shape)
 
-    def _linear(self, name: str, state: Matrix) -> Matrix:
-        return state @ self._weights[f"{name}.weight"].T + self._weights[f"{name}.bias"]
+    def _linear(self, name: str, hidden: Matrix) -> Matrix:
+        return hidden @ self._weights[f"{name}.weight"].T + self._weights[f"{name}.bias"]
 
-    def _normed(self, name: str, state: Matrix) -> Matrix:
-        spread = np.sqrt(state.var(-1, keepdims=True) + self._config["layer_norm_eps"])
-        standard: Matrix = (state - state.mean(-1, keepdims=True)) / spread
-        return standard * self._weights[f"{name}.LayerNorm.weight"] + self._weights[f"{name}.LayerNorm.bias"]
+    def _layer_norm(self, name: str, hidden: Matrix) -> Matrix:
+        deviation = np.sqrt(hidden.var(-1, keepdims=True) + self._config["layer_norm_eps"])
+        normalized: Matrix = (hidden - hidden.mean(-1, keepdims=True)) / deviation
+        return normalized * self._weights[f"{name}.LayerNorm.weight"] + self._weights[f"{name}.LayerNorm.bias"]
 
 
 _loaded_models: list[_CrossEncoder] = []
@@ -106,5 +106,5 @@ def _read_safetensors(file: Path) -> dict[str, Matrix]:
 
 def _gelu(x: Matrix) -> Matrix:
     """The form with tanh, as numpy has no erf."""
-    smooth: Matrix = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
-    return smooth
+    result: Matrix = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+    return result

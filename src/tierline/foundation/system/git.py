@@ -28,11 +28,11 @@ def repository_dirs(root: Path) -> Iterator[Path]:
     if (top := find_worktree_root(root)) is None:
         return
     yield top
-    if (own := find_git_dir(top)) != top / ".git":
-        shared = own.parent.parent if own.parent.name == "worktrees" else own
+    if (git_dir := find_git_dir(top)) != top / ".git":
+        common_dir = git_dir.parent.parent if git_dir.parent.name == "worktrees" else git_dir
         with suppress(OSError):
-            if (own / "HEAD").is_file() and (shared / "objects").is_dir():
-                yield shared
+            if (git_dir / "HEAD").is_file() and (common_dir / "objects").is_dir():
+                yield common_dir
 
 
 def find_git_dir(top: Path) -> Path:
@@ -53,4 +53,4 @@ def git_settings(root: Path) -> list[tuple[str, str]]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     entries = (entry.partition("\n") for entry in os.fsdecode(listed).split("\0") if entry)
-    return [(name, value if valued else "true") for name, valued, value in entries]
+    return [(name, value if separator else "true") for name, separator, value in entries]

@@ -11,6 +11,7 @@ from msgspec.json import encode
 
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.json_values import digest, replace_surrogates
 from tierline.foundation.text.secret_registry import SecretRegistry
 
@@ -48,9 +49,9 @@ def secret_values(named: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def register_secrets(secrets: Iterable[str]) -> None:
-    """Tell every redactor of this process, also those in use. For a store's password, or a token that is renewed.
+    """Add secrets to every redactor of this process, also those in use: a store's password, or a renewed token.
 
-    It is cheap to tell them again, and a secret that is told at each use is never dropped for newer ones.
+    Registering one again is cheap, and one that is registered at each use is never dropped for newer ones.
     """
     for secret in secrets:
         if len(secret := replace_surrogates(secret.strip())) >= MIN_LENGTH:
@@ -58,7 +59,7 @@ def register_secrets(secrets: Iterable[str]) -> None:
 
 
 class SecretRedactor:
-    """Knows the secrets in the environment, those of `keep_secret`, and those that it is told."""
+    """Knows the secrets in the environment, those of `register_secrets`, and those that it is given."""
 
     def __init__(self) -> None:
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
@@ -103,12 +104,10 @@ class SecretRedactor:
         return value
 
     def redact(self, text: str, *, patterns: bool = True) -> str:
-        kept = (
-            _secret_registry.found_in(encode(replace_surrogates(text)))
-            if _secret_registry and len(text) >= MIN_LENGTH
-            else ()
-        )
-        for secret in sorted((*self._secrets, *kept), key=len, reverse=True):  # One may be part of another.
+        registered: list[str] = []
+        if _secret_registry and len(text) >= MIN_LENGTH:
+            registered = _secret_registry.found_in(encode(replace_surrogates(text)))
+        for secret in sorted((*self._secrets, *registered), key=len, reverse=True):  # One may be part of another.
             text = text.replace(secret, REDACTION_MARK)
         for pattern in self._patterns if patterns else ():
             text = pattern.sub(REDACTION_MARK, text)
@@ -121,7 +120,8 @@ def validate_redaction_pattern(pattern: object) -> str:
         compiled = re.compile(pattern)  # type: ignore[call-overload]
     except (re.error, TypeError) as error:
         raise UsageError(f"{pattern!r:.80} is not a regular expression: {error}.") from None
-    ours = ["", "run1/turn1/call0", *(digest(n) + digest(-n)[:8] for n in (1, 2, 3))]
+    turn = EventPath(EventPath.of_run(1)).turn(1)
+    ours = ["", EventPath(turn).call(0), *(digest(n) + digest(-n)[:8] for n in (1, 2, 3))]
     if any(map(compiled.search, ours)):
         raise UsageError(
             f"The pattern {pattern!r:.80} would also redact the journal's own paths or digests. Give it a prefix."

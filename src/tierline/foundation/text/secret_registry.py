@@ -5,13 +5,11 @@ from collections import OrderedDict
 
 from msgspec.json import decode, encode
 
-PERMANENT_SECRETS = (
-    256  # The first ones are never dropped, since those of start-up, such as a store's password, do not rotate.
-)
-RECENT_SECRETS = 10_000  # Of the others, those that were kept most recently.
+PERMANENT_SECRETS = 256  # The first are never dropped: those of start-up, such as a store's password, do not rotate.
+RECENT_SECRETS = 10_000  # Of the others, those that were added most recently.
 _LINEAR_SEARCH_LIMIT = 32  # Up to here it is faster to search for each in turn.
-_WORD_BYTES = 8  # Bytes.
-_STRIDE = 4  # A secret must have _WORD + _STRIDE - 1 bytes.
+_WORD_BYTES = 8
+_STRIDE = 4  # A secret must have _WORD_BYTES + _STRIDE - 1 bytes.
 
 
 class SecretRegistry:
@@ -35,19 +33,19 @@ class SecretRegistry:
         return bool(self._permanent)
 
     def add(self, secret: str) -> None:
-        spelt = encode(secret)[1:-1]
+        encoded = encode(secret)[1:-1]
         with self._lock:
-            if spelt in self._permanent:
+            if encoded in self._permanent:
                 return
-            if spelt in self._recent:
-                self._recent.move_to_end(spelt)
+            if encoded in self._recent:
+                self._recent.move_to_end(encoded)
                 return
-            for word in _last_words(spelt):
-                self._by_word.setdefault(word, set()).add(spelt)
+            for word in _last_words(encoded):
+                self._by_word.setdefault(word, set()).add(encoded)
             if len(self._permanent) < PERMANENT_SECRETS:
-                self._permanent.add(spelt)
+                self._permanent.add(encoded)
             else:
-                self._recent[spelt] = None
+                self._recent[encoded] = None
             if len(self._recent) > RECENT_SECRETS:
                 self._drop(self._recent.popitem(last=False)[0])
 
@@ -57,12 +55,12 @@ class SecretRegistry:
                 candidates = list(self._permanent)
             else:
                 words = {word for start in (0, _STRIDE) for word in self._by_word.keys() & _words(json, start)}
-                candidates = list({spelt for word in words for spelt in self._by_word[word]})
-        return [decode(b'"%b"' % spelt) for spelt in candidates if spelt in json]
+                candidates = list({encoded for word in words for encoded in self._by_word[word]})
+        return [decode(b'"%b"' % encoded) for encoded in candidates if encoded in json]
 
-    def _drop(self, spelt: bytes) -> None:
-        for word in _last_words(spelt):
-            self._by_word[word].remove(spelt)
+    def _drop(self, encoded: bytes) -> None:
+        for word in _last_words(encoded):
+            self._by_word[word].remove(encoded)
             if not self._by_word[word]:
                 del self._by_word[word]
 
@@ -72,6 +70,6 @@ def _words(data: bytes, start: int) -> memoryview:
     return view[: len(view) - len(view) % _WORD_BYTES].cast("Q")
 
 
-def _last_words(spelt: bytes) -> set[int]:
+def _last_words(encoded: bytes) -> set[int]:
     """Tokens of one issuer begin alike, and end differently."""
-    return {_words(spelt, len(spelt) - _WORD_BYTES - back)[0] for back in range(_STRIDE)}
+    return {_words(encoded, len(encoded) - _WORD_BYTES - back)[0] for back in range(_STRIDE)}

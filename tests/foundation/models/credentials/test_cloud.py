@@ -170,11 +170,11 @@ async def test_threads_and_event_loops_share_one_token(wire, spec):
 def test_a_forked_child_gets_its_own_token_while_the_parent_is_still_waiting_for_one():
     script = """if True:
         import asyncio, os, threading
-        from tierline.foundation.models.providers.account import ProviderAccount as Account
-        from tierline.foundation.models.providers.catalogue import ProviderCatalogue as Catalogue
-        from tierline.foundation.models.settings import ModelSettings as Settings
+        from tierline.foundation.models.providers.account import ProviderAccount
+        from tierline.foundation.models.providers.catalogue import ProviderCatalogue
+        from tierline.foundation.models.settings import ModelSettings
 
-        account = Account("vertex", Catalogue().entries["vertex"], Settings())
+        account = ProviderAccount("vertex", ProviderCatalogue().entries["vertex"], ModelSettings())
         asyncio.run(account.credential())
         print("fetched", flush=True)
         input()

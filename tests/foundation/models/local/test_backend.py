@@ -23,16 +23,16 @@ pytestmark = [pytest.mark.model, pytest.mark.timeout(600)]
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = """
 import asyncio, signal, sys
-from tierline.core.messages import ModelStreamHandler as Listener, Request, UserMessage
-from tierline.foundation.models.local import LocalModelBackend as Local
+from tierline.core.messages import ModelStreamHandler, Request, UserMessage
+from tierline.foundation.models.local import LocalModelBackend
 
-class Printer(Listener):
+class Printer(ModelStreamHandler):
     def text(self, text):
         print(text, end="", flush=True)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
 try:
-    asyncio.run(Local(sys.argv[1]).reply(Request([UserMessage(sys.argv[2])]), Printer()))
+    asyncio.run(LocalModelBackend(sys.argv[1]).reply(Request([UserMessage(sys.argv[2])]), Printer()))
 except KeyboardInterrupt:
     sys.exit(130)
 """
@@ -269,20 +269,20 @@ async def test_the_next_step_reads_only_what_is_new(model, only, monkeypatch, ch
     only(choice)
     usages = []
 
-    async def post(self, body, on_data, whole, real=backend._LocalWorkerEndpoint.post, **options):
+    async def post(self, body, on_data, is_complete, real=backend._LocalWorkerEndpoint.post, **options):
         def spy(data):
             if b'"usage"' in data:
                 usages.append(json.loads(data)["usage"])
             return on_data(data)
 
-        await real(self, body, spy, whole, **options)
+        await real(self, body, spy, is_complete, **options)
 
     monkeypatch.setattr(backend._LocalWorkerEndpoint, "post", post)
     request = ask(tools=[WEATHER])
     first = await model.reply(request, ModelStreamHandler())
-    news = ToolMessage(first.tool_calls[0].id, "weather", "Rain") if first.tool_calls else UserMessage("Sure?")
+    added = ToolMessage(first.tool_calls[0].id, "weather", "Rain") if first.tool_calls else UserMessage("Sure?")
 
-    second = await model.reply(request.replace(messages=[*request.messages, first, news]), ModelStreamHandler())
+    second = await model.reply(request.replace(messages=[*request.messages, first, added]), ModelStreamHandler())
 
     assert first.usage.input_tokens <= usages[-1]["prompt_tokens_details"]["cached_tokens"] < second.usage.input_tokens
 

@@ -39,7 +39,7 @@ def test_a_name_that_cannot_work_is_refused_at_once(name, problem, tmp_path, mon
 
 def test_naming_a_model_loads_no_heavy_library():
     script = (
-        "import sys; from tierline.foundation.models.local import LocalModelBackend as Local; Local(None);"
+        "import sys; from tierline.foundation.models.local import LocalModelBackend; LocalModelBackend(None);"
         "print(sorted({'xllamacpp', 'numpy', 'gguf', 'huggingface_hub'} & sys.modules.keys()))"
     )
 

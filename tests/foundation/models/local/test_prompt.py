@@ -11,7 +11,7 @@ CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 
 
 def replayed(reply, tools=(NOW,)):
-    return LocalPromptBuilder("", ()).turns(Request([UserMessage("Time?"), reply], tools=tools))[-1]["content"]
+    return LocalPromptBuilder("", ()).build_messages(Request([UserMessage("Time?"), reply], tools=tools))[-1]["content"]
 
 
 def test_a_thought_is_replayed_as_it_was_written():
@@ -40,7 +40,7 @@ def test_the_example_shows_thoughts_as_the_grammar_has_them_and_ends_in_the_answ
     tools = [ToolSpec("final_answer", "", {})]
     asked, told = [UserMessage("Time?")], [ToolMessage("1", "now", "Noon")]
 
-    system = LocalPromptBuilder("", ()).turns(Request(asked, tools=tools))[0]["content"]
+    system = LocalPromptBuilder("", ()).build_messages(Request(asked, tools=tools))[0]["content"]
 
     first, *later = [line for line in system.splitlines() if TOOL_CHOICE_PHRASE in line]
     assert first.startswith(thought_prefix(asked))

@@ -132,7 +132,7 @@ async def test_a_server_that_refuses_the_schema_is_asked_in_words(wire):
 
 async def test_each_message_is_encoded_once(shop, monkeypatch):
     encoded = []
-    for name in ("user", "assistant", "result"):
+    for name in ("encode_user_message", "encode_reply", "encode_tool_result"):
         real = getattr(OpenAIChatAdapter, name)
         monkeypatch.setattr(OpenAIChatAdapter, name, lambda *given, real=real: encoded.append(given) or real(*given))
     with StrictProvider(*(call("stock", sku=str(n)) for n in range(10)), "ok") as server:

@@ -45,7 +45,7 @@ def test_a_stream_that_ends_inside_a_frame_is_a_failure_of_the_connection():
     for length in range(1, len(FRAMES[1])):
         with pytest.raises(ProviderFailure) as raised:
             read(FRAMES[0], FRAMES[1][:length])
-        assert (raised.value.kind, raised.value.of_the_line) == ("transport", True)
+        assert (raised.value.kind, raised.value.connection_lost) == ("transport", True)
 
 
 def test_a_document_that_is_labelled_as_frames_is_read_as_a_document():
@@ -73,4 +73,9 @@ async def test_an_exception_frame_is_sorted_by_its_name_after_the_events_before_
     taken = []
     with pytest.raises(ProviderFailure) as raised:
         await account.endpoint("model/m/converse-stream").post(b"{}", taken.append)
-    assert (len(taken), raised.value.kind, raised.value.code, message in raised.value.what) == (1, kind, name, True)
+    assert (len(taken), raised.value.kind, raised.value.code, message in raised.value.description) == (
+        1,
+        kind,
+        name,
+        True,
+    )

@@ -45,4 +45,4 @@ def test_a_reply_past_the_limit_is_refused(start):
     body.feed(start + b" " * (MAX_REPLY - len(start)))
     with pytest.raises(ProviderFailure) as raised:
         body.feed(b" ")
-    assert "more than 64 MiB" in raised.value.what
+    assert "more than 64 MiB" in raised.value.description

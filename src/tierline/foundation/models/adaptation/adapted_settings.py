@@ -21,7 +21,7 @@ class AdaptedSettings:
 
     def __init__(self, settings: ModelSettings, profile: ModelProfile) -> None:
         self.settings = settings
-        self.changes: dict[str, str] = {}  # By what is not accepted, which is followed by what is done about it.
+        self.changes: dict[str, str] = {}  # From what is not accepted to what is done about it.
         self._profile = profile
         self._adapt_lengths()
         self._adapt_reasoning()
@@ -29,7 +29,7 @@ class AdaptedSettings:
         self._adapt_tools()
 
     @property
-    def reasons(self) -> bool:
+    def is_reasoning(self) -> bool:
         """Whether the model is known to think before it answers. `extra_body` may switch that off, if anything can."""
         if self.settings.reasoning is not None:
             return self.settings.reasoning != "none"
@@ -38,7 +38,7 @@ class AdaptedSettings:
 
     @property
     def may_reason(self) -> bool:
-        return self.reasons or _sets_reasoning(self.settings.extra_body)
+        return self.is_reasoning or _sets_reasoning(self.settings.extra_body)
 
     def _change(self, name: str, value: Any, condition: str = "") -> None:
         given = getattr(self.settings, name)
@@ -66,8 +66,8 @@ class AdaptedSettings:
             return
         limit = self.settings.max_tokens or profile.max_output_tokens or math.inf
         if isinstance(nearest, int) and profile.thinking_format == "anthropic" and nearest >= limit:
-            least = profile.thinking_budget[0]  # The budget is a part of max_tokens, so it has to be less.
-            self._change("reasoning", max(least, int(limit) // 2) if limit > least else None, " within max_tokens")
+            minimum = profile.thinking_budget[0]  # The budget is a part of max_tokens, so it has to be less.
+            self._change("reasoning", max(minimum, int(limit) // 2) if limit > minimum else None, " within max_tokens")
         else:
             self._change("reasoning", nearest)
 
@@ -77,10 +77,10 @@ class AdaptedSettings:
         if profile.sampling == "never":
             self._change("temperature", None)
             self._change("top_p", None)
-        elif profile.sampling == "without_reasoning" and self.reasons:
+        elif profile.sampling == "without_reasoning" and self.is_reasoning:
             # A value of 1 is what the model uses anyway.
-            self.settings = replace(settings, temperature=_none_if_one(settings.temperature))
-            self.settings = replace(self.settings, top_p=_none_if_one(settings.top_p))
+            temperature = _none_if_one(settings.temperature)
+            self.settings = replace(settings, temperature=temperature, top_p=_none_if_one(settings.top_p))
             self._change("temperature", None, " while it reasons")
             if (settings.top_p or 0) < profile.min_top_p_with_reasoning:
                 self._change("top_p", None, " while it reasons")
@@ -96,7 +96,7 @@ class AdaptedSettings:
             match profile.forced_tool:
                 case "never":
                     self._change("tool_choice", None)
-                case "without_reasoning" if self.reasons:
+                case "without_reasoning" if self.is_reasoning:
                     self._change("tool_choice", None, " while it reasons")
                 case "without_budget" if isinstance(settings.reasoning, int):
                     self._change("tool_choice", None, " beside a budget for reasoning")
@@ -113,8 +113,9 @@ def _nearest_reasoning(wanted: ReasoningEffort | int, profile: ModelProfile) -> 
     """Between two efforts that are as near, the higher wins. Reasoning that was asked for is never switched off."""
     levels = [effort for effort in profile.efforts if effort != "none"]
     if profile.thinking_budget and (isinstance(wanted, int) or not levels):
-        least, most = profile.thinking_budget
-        return max(least, min(most, wanted if isinstance(wanted, int) else EFFORT_TOKEN_BUDGETS[wanted]))
+        minimum, maximum = profile.thinking_budget
+        budget = wanted if isinstance(wanted, int) else EFFORT_TOKEN_BUDGETS[wanted]
+        return max(minimum, min(maximum, budget))
     if isinstance(wanted, int):
         tokens = wanted
         wanted = min(REASONING_EFFORTS[1:], key=lambda effort: abs(math.log(EFFORT_TOKEN_BUDGETS[effort] / tokens)))

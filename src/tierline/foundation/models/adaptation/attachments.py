@@ -5,6 +5,7 @@ that is being answered are required, because an answer that ignored them would b
 """
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -24,7 +25,7 @@ _REASON_TOO_MANY_FILES = "the conversation has more files than the model takes"
 
 
 class RequestAttachment(NamedTuple):
-    at: int  # Its message's place in the history.
+    message_index: int
     digest: str
     file: Attachment
 
@@ -35,77 +36,79 @@ class RequestAttachment(NamedTuple):
 
 class FittedAttachments(NamedTuple):
     messages: Sequence[Message]
-    sent: list[RequestAttachment]
+    included: list[RequestAttachment]
     refused: list[str]  # The digests of the refused files that the history still has.
     omitted: list[tuple[RequestAttachment, str]]  # Each with the reason.
 
-    def suspects(self, new_from: int, message: str) -> Iterator[list[RequestAttachment]]:
+    def likely_causes(self, new_from: int, message: str) -> Iterator[list[RequestAttachment]]:
         """The files that may have caused a refusal, in ever wider groups. Those before `new_from` passed before."""
-        new = [sent for sent in self.sent if sent.at >= new_from]
+        new = [item for item in self.included if item.message_index >= new_from]
         words = message.lower()
         images = "image" in words
         documents = any(word in words for word in ("pdf", "document"))
         if images != documents:
-            new = [sent for sent in new if sent.is_image == images]
-        if len(new) > 1 and (broken := [sent for sent in new if sent.is_image and not _is_readable(sent.file)]):
-            yield self._dispensable(broken)
-        yield self._dispensable(new)
+            new = [item for item in new if item.is_image == images]
+        if len(new) > 1 and (broken := [item for item in new if item.is_image and not _is_readable(item.file)]):
+            yield self._omittable(broken)
+        yield self._omittable(new)
         if images or documents:
-            yield self._dispensable([sent for sent in self.sent if images == documents or sent.is_image == images])
+            yield self._omittable([item for item in self.included if images == documents or item.is_image == images])
 
-    def heavy_documents(self, new_from: int) -> list[RequestAttachment]:
+    def oversized_documents(self, new_from: int) -> list[RequestAttachment]:
         """The new PDFs, if they outweigh the text. Otherwise a compaction is the way to make room."""
-        new = self._dispensable([sent for sent in self.sent if sent.at >= new_from and not sent.is_image])
+        new = self._omittable([item for item in self.included if item.message_index >= new_from and not item.is_image])
         text = sum(len(message.text) for message in self.messages)
-        return new if sum(len(sent.file.data) for sent in new) > text else []
+        return new if sum(len(item.file.data) for item in new) > text else []
 
     def can_omit_all_images(self, new_from: int) -> bool:
         """They cannot go if the answer needs one, and need not go if the model has accepted one."""
-        images = [sent for sent in self.sent if sent.is_image]
-        return self._dispensable(images) == images and all(sent.at >= new_from for sent in images)
+        images = [item for item in self.included if item.is_image]
+        return self._omittable(images) == images and all(item.message_index >= new_from for item in images)
 
-    def _dispensable(self, files: list[RequestAttachment]) -> list[RequestAttachment]:
+    def _omittable(self, files: list[RequestAttachment]) -> list[RequestAttachment]:
         answered = _last_user_message_index(self.messages)
-        return [sent for sent in files if sent.at != answered]
+        return [item for item in files if item.message_index != answered]
 
 
 async def fit_attachments(
     messages: Sequence[Message], limits: AttachmentLimits, refused: Collection[str]
 ) -> FittedAttachments:
     """Raises `ModelError` if the message that is being answered has a kind of file that the model does not take."""
-    places = list(compress(count(), map(attrgetter("files"), messages)))
-    if not places:
+    indexes = list(compress(count(), map(attrgetter("files"), messages)))
+    if not indexes:
         return FittedAttachments(messages, [], [], [])
     files = [
-        RequestAttachment(at, *fitted) for at in places for fitted in await _fit_message_files(messages[at], limits)
+        RequestAttachment(index, *fitted)
+        for index in indexes
+        for fitted in await _fit_message_files(messages[index], limits)
     ]
     files = _disambiguate_file_names(files)
     reasons = _reasons_to_omit(files, limits, refused, last=len(messages) - 1)
     answered = _last_user_message_index(messages)
-    for n, sent in enumerate(files):
-        if reasons[n] and sent.at == answered:
-            if not _accepts_file_kind(sent, limits):
-                raise ModelError(f"{sent.file.name} cannot be sent: {reasons[n]}. Use another model or provider.")
+    for n, item in enumerate(files):
+        if reasons[n] and item.message_index == answered:
+            if not _accepts_file_kind(item, limits):
+                raise ModelError(f"{item.file.name} cannot be sent: {reasons[n]}. Use another model or provider.")
             if answered == len(messages) - 1:
                 reasons[n] = ""  # The provider has the last word on its own limits.
-    by_message: dict[int, list[tuple[Attachment, str]]] = {at: [] for at in places}
-    for sent, reason in zip(files, reasons, strict=True):
-        by_message[sent.at].append((sent.file, reason))
+    by_message: dict[int, list[tuple[Attachment, str]]] = {index: [] for index in indexes}
+    for item, reason in zip(files, reasons, strict=True):
+        by_message[item.message_index].append((item.file, reason))
     changed = list(messages)
-    for at, outcomes in by_message.items():
-        changed[at] = _with_files(cast(UserMessage | ToolMessage, messages[at]), tuple(outcomes))
+    for index, outcomes in by_message.items():
+        changed[index] = _with_files(cast(UserMessage | ToolMessage, messages[index]), tuple(outcomes))
     outcome = list(zip(files, reasons, strict=True))
     return FittedAttachments(
         changed,
-        [sent for sent, reason in outcome if not reason],
-        sorted({sent.digest for sent, reason in outcome if reason == _REASON_REFUSED}),
-        [(sent, reason) for sent, reason in outcome if reason],
+        [item for item, reason in outcome if not reason],
+        sorted({item.digest for item, reason in outcome if reason == _REASON_REFUSED}),
+        [(item, reason) for item, reason in outcome if reason],
     )
 
 
 def _last_user_message_index(messages: Sequence[Message]) -> int | None:
-    """The place of the user's last message. Rounds of tool calls may have followed it."""
-    return next((at for at in reversed(range(len(messages))) if isinstance(messages[at], UserMessage)), None)
+    """The message that is being answered. Rounds of tool calls may have followed it."""
+    return next((index for index in reversed(range(len(messages))) if isinstance(messages[index], UserMessage)), None)
 
 
 async def _fit_message_files(message: Message, limits: AttachmentLimits) -> list[tuple[str, Attachment]]:
@@ -120,8 +123,9 @@ def _fit_each(files: Sequence[Attachment], limits: AttachmentLimits) -> list[tup
 
     fitted = []
     for file in files:
+        digest = hashlib.sha256(file.data).hexdigest()[:16]
         is_image = file.media_type.startswith("image/") and limits.image_types
-        fitted.append((hashlib.sha256(file.data).hexdigest()[:16], fit_image(file, limits) if is_image else file))
+        fitted.append((digest, fit_image(file, limits) if is_image else file))
     return fitted
 
 
@@ -135,45 +139,45 @@ def _disambiguate_file_names(files: list[RequestAttachment]) -> list[RequestAtta
     """Bedrock refuses two documents with one name."""
     uses: Counter[str] = Counter()
     named = []
-    for sent in files:
-        name = sent.file.name
+    for item in files:
+        name = item.file.name
         uses[name] += 1
-        if uses[name] > 1 and not sent.is_image:
-            sent = sent._replace(file=replace(sent.file, name=f"({uses[name]}) {name}"))
-        named.append(sent)
+        if uses[name] > 1 and not item.is_image:
+            item = item._replace(file=replace(item.file, name=f"({uses[name]}) {name}"))
+        named.append(item)
     return named
 
 
 def _reasons_to_omit(
     files: list[RequestAttachment], limits: AttachmentLimits, refused: Collection[str], last: int
 ) -> list[str]:
-    """For each file, why it cannot be sent, or nothing. Where there are too many, the oldest give way."""
-    reasons = [_REASON_REFUSED if sent.digest in refused else _unsendable_reason(sent, limits) for sent in files]
-    for is_image, most in ((True, limits.images), (False, limits.documents)):
-        kept = [n for n, sent in enumerate(files) if not reasons[n] and sent.is_image == is_image]
-        if (excess := len(kept) - most) > 0:
+    """For each file, why it cannot be sent, or nothing. Where there are too many, the oldest are left out."""
+    reasons = [_REASON_REFUSED if item.digest in refused else _unsendable_reason(item, limits) for item in files]
+    for is_image, limit in ((True, limits.images), (False, limits.documents)):
+        kept = [n for n, item in enumerate(files) if not reasons[n] and item.is_image == is_image]
+        if (excess := len(kept) - limit) > 0:
             # A fifth more goes at once, so that the start of the prompt, and with it the cache, lasts for a while.
-            step = max(1, most // 5)
-            for rank, n in enumerate(kept[: -(-excess // step) * step]):
-                if rank < excess or files[n].at != last:
+            step = max(1, limit // 5)
+            for rank, n in enumerate(kept[: math.ceil(excess / step) * step]):
+                if rank < excess or files[n].message_index != last:
                     reasons[n] = _REASON_TOO_MANY_FILES
-    room = limits.total_bytes
+    bytes_left = limits.total_bytes
     for n in reversed(range(len(files))):
         if not reasons[n]:
-            room -= len(files[n].file.data)
-            reasons[n] = _REASON_TOO_MANY_FILES if room < 0 else ""
+            bytes_left -= len(files[n].file.data)
+            reasons[n] = _REASON_TOO_MANY_FILES if bytes_left < 0 else ""
     return reasons
 
 
-def _accepts_file_kind(sent: RequestAttachment, limits: AttachmentLimits) -> bool:
-    return bool(limits.image_types if sent.is_image else limits.documents)
+def _accepts_file_kind(item: RequestAttachment, limits: AttachmentLimits) -> bool:
+    return bool(limits.image_types if item.is_image else limits.documents)
 
 
-def _unsendable_reason(sent: RequestAttachment, limits: AttachmentLimits) -> str:
-    if not _accepts_file_kind(sent, limits):
-        return f"this model takes no {'images' if sent.is_image else 'PDFs'} from this provider"
-    most = min(limits.total_bytes, limits.image_bytes) if sent.is_image else limits.total_bytes
-    return f"it is larger than the provider's limit of {most / 1e6:g} MB" if len(sent.file.data) > most else ""
+def _unsendable_reason(item: RequestAttachment, limits: AttachmentLimits) -> str:
+    if not _accepts_file_kind(item, limits):
+        return f"this model takes no {'images' if item.is_image else 'PDFs'} from this provider"
+    limit = min(limits.total_bytes, limits.image_bytes) if item.is_image else limits.total_bytes
+    return f"it is larger than the provider's limit of {limit / 1e6:g} MB" if len(item.file.data) > limit else ""
 
 
 def _with_files(message: UserMessage | ToolMessage, outcomes: tuple[tuple[Attachment, str], ...]) -> Message:

@@ -75,7 +75,8 @@ def _reencode_image(source: Image.Image, file: Attachment, limits: AttachmentLim
         image.thumbnail((side, side), Image.Resampling.LANCZOS)
         for format in formats:
             data = io.BytesIO()
-            (image if format == "PNG" else _flatten_on_white(image)).save(data, format, quality=85)
+            output = image if format == "PNG" else _flatten_on_white(image)
+            output.save(data, format, quality=85)
             if data.tell() <= limits.image_bytes:
                 return Attachment(data.getvalue(), f"image/{format.lower()}", file.name)
         side = side * 3 // 4

@@ -72,7 +72,7 @@ class _OllamaNativeClient:
         self._headers = headers
 
     async def window(self, model: str) -> object:
-        description = await self._request("show", _OllamaModelDescription, {"model": model})
+        description = await self._describe(model)
         if description.remote_host or _CLOUD_NAME.search(model):
             return description.trained_window  # A cloud model is never loaded here, and has its whole window.
         # With OLLAMA_KEEP_ALIVE=0 the model is gone before it can be listed, so the second load keeps it briefly.
@@ -83,21 +83,23 @@ class _OllamaNativeClient:
                 return loaded.context_length
         return None
 
+    async def _describe(self, model: str) -> _OllamaModelDescription:
+        return await self._request("show", _OllamaModelDescription, {"model": model})
+
     async def _find_loaded(self, model: str, weights: str | None) -> _OllamaLoadedModel | None:
         listed = (await self._request("ps", _OllamaLoadedModels)).models
         for loaded in listed:
             if loaded.name.lower() in (model.lower(), f"{model.lower()}:latest"):
                 return loaded
         # Models with the same weights share a process, which is listed under the name that started it.
-        for loaded in listed:
-            if (
-                weights
-                and weights == (await self._request("show", _OllamaModelDescription, {"model": loaded.name})).weights
-            ):
+        for loaded in listed if weights else ():
+            if weights == (await self._describe(loaded.name)).weights:
                 return loaded
         return None
 
-    async def _request(self, route: str, shape: type[T], body: object = None, seconds: float | None = None) -> T:
+    async def _request(
+        self, route: str, response_type: type[T], body: object = None, seconds: float | None = None
+    ) -> T:
         root = self._base.path.rstrip("/").removesuffix("/v1")
         request = (await get_http_session()).request(
             "GET" if body is None else "POST",
@@ -117,4 +119,4 @@ class _OllamaNativeClient:
                 received += chunk
                 if len(received) > MAX_RESPONSE:
                     raise ValueError(f"/api/{route} sent more than {MAX_RESPONSE} bytes.")
-        return msgspec.json.decode(received, type=shape)
+        return msgspec.json.decode(received, type=response_type)

@@ -17,16 +17,15 @@ CONTEXT_SIZE_ADVICE = (
     "or set num_ctx in a Modelfile; for llama.cpp, use --ctx-size; in LM Studio, set the context length."
 )
 SMALL_WINDOW = 16_000  # Tokens. An agent with tools needs more.
-REPLY_RESERVE_TOKENS = 256  # Tokens.
+REPLY_RESERVE_TOKENS = 256
 # Tokenizers split text about here before they merge anything, so each piece is at least one token.
 _PRETOKEN_PATTERN = re.compile(r"[^\w\s]?[^\W\d]{1,16}|\d{1,3}|[^\w\s]{1,64}|\n +")
 
 
 def min_prompt_tokens(request: Request) -> int:
     """A lower bound for the tokens of a prompt, whatever the tokenizer."""
-    return len(_PRETOKEN_PATTERN.findall(request.instructions)) + sum(
-        map(_min_part_tokens, (*request.tools, *request.messages))
-    )
+    parts = (*request.tools, *request.messages)
+    return len(_PRETOKEN_PATTERN.findall(request.instructions)) + sum(map(_min_part_tokens, parts))
 
 
 def _min_part_tokens(part: Encodable) -> int:
@@ -42,52 +41,51 @@ def _min_part_tokens(part: Encodable) -> int:
 
 
 def truncation_warning(model: str, request: Request, counted: int, size: int, *, is_exact: bool) -> str | None:
-    """`size` is the request's bytes. Unless a count `is_exact`, one under any window is that of a server's stub."""
-    if not (1 if is_exact else 256) <= counted < size / 5:  # A token is about four bytes.
+    """`size` is the request's bytes. Unless the count `is_exact`, a tiny one is taken for a placeholder."""
+    min_credible = 1 if is_exact else 256
+    if not min_credible <= counted < size / 5:  # A token is about four bytes.
         return None
-    least = min_prompt_tokens(request)
-    if counted + 32 >= 0.85 * least:
+    lower_bound = min_prompt_tokens(request)
+    if counted + 32 >= 0.85 * lower_bound:
         return None
-    return f"{model} read {counted:,} tokens of a prompt that has at least {least:,}. {CONTEXT_SIZE_ADVICE}"
+    return f"{model} read {counted:,} tokens of a prompt that has at least {lower_bound:,}. {CONTEXT_SIZE_ADVICE}"
 
 
 class OllamaContextGuard:
     """The window that one Ollama server gives one model."""
 
     def __init__(self, base_url: str, model: str) -> None:
-        self.tokens: int | None = None
+        self.window: int | None = None
         self._base_url = base_url
         self._model = model
-        self._is_settled = False  # Whether there is no use in asking again.
-        self._density = 1.15  # The server's count, over `least_tokens`.
+        self._is_confirmed = False  # Whether a reply has come, after which the window need not be fetched again.
+        self._token_ratio = 1.15  # The server's count, divided by `min_prompt_tokens`.
 
     async def check(self, request: Request, headers: Mapping[str, str]) -> None:
         """Raises `ProviderFailure` if the prompt would be cut."""
         # Before a refusal it is asked again, as the server may have been started anew with a larger window.
-        if not self._is_settled or not self._fits(request):
-            self.tokens = await fetch_context_window(self._base_url, self._model, headers) or self.tokens
+        if not self._is_confirmed or not self._fits(request):
+            self.window = await fetch_context_window(self._base_url, self._model, headers) or self.window
         if not self._fits(request):
             raise self._overflow()
 
-    def count(self, request: Request, counted: int) -> None:
+    def record_usage(self, request: Request, counted: int) -> None:
         """Learn from the server's count of a prompt. Raises `ProviderFailure` if the prompt filled the window."""
-        self._is_settled = True
-        if self.tokens and (least := min_prompt_tokens(request)) > self.tokens // 4:
-            self._density = min(2.0, max(1.0, (counted - _template_overhead_tokens(request)) / least))
-        if self.tokens and counted in (self.tokens - 1, self.tokens):
+        self._is_confirmed = True
+        if self.window and (lower_bound := min_prompt_tokens(request)) > self.window // 4:
+            self._token_ratio = min(2.0, max(1.0, (counted - _template_overhead_tokens(request)) / lower_bound))
+        if self.window and counted in (self.window - 1, self.window):
             raise self._overflow()
 
     def _fits(self, request: Request) -> bool:
-        if self.tokens is None:
+        if self.window is None:
             return True
-        return (
-            self._density * min_prompt_tokens(request) + _template_overhead_tokens(request) + REPLY_RESERVE_TOKENS
-            <= self.tokens
-        )
+        estimate = self._token_ratio * min_prompt_tokens(request) + _template_overhead_tokens(request)
+        return estimate + REPLY_RESERVE_TOKENS <= self.window
 
     def _overflow(self) -> ProviderFailure:
-        what = f"gives {self._model} a context window of {self.tokens:,} tokens, and would cut this prompt short"
-        return ProviderFailure("overflow", what, CONTEXT_SIZE_ADVICE)
+        description = f"gives {self._model} a context window of {self.window:,} tokens, and would cut this prompt short"
+        return ProviderFailure("overflow", description, CONTEXT_SIZE_ADVICE)
 
 
 def _template_overhead_tokens(request: Request) -> int:

@@ -1,1 +1,1 @@
-"""Credentials for model requests: an API key, a function that returns one, or a cloud's default credentials."""
+"""Sources of credentials: a user's key function, and the default credentials of AWS, Azure and Google."""

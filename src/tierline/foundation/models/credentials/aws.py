@@ -55,14 +55,14 @@ class AWSTokenSource:
 
         if isinstance(error, exceptions.NoCredentialsError):
             return ProviderFailure("auth", "needs AWS credentials, and none were found", SIGN_IN_ADVICE)
-        what = f"needs AWS credentials, which could not be had ({redacted_error_summary(describe_error(error))})"
+        description = f"needs AWS credentials, which could not be had ({redacted_error_summary(describe_error(error))})"
         network = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.MetadataRetrievalError)
         response = error.response if isinstance(error, exceptions.ClientError) else {}
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         throttled = "Throttl" in (response.get("Error", {}).get("Code") or "")
         if status >= 500 or throttled or any(isinstance(cause, network) for cause in exception_chain(error)):
-            return ProviderFailure("transport", what)
-        return ProviderFailure("auth", what, SIGN_IN_ADVICE)
+            return ProviderFailure("transport", description)
+        return ProviderFailure("auth", description, SIGN_IN_ADVICE)
 
 
 def sign_request(

@@ -51,9 +51,7 @@ class AzureTokenSource:
         # The chain stops at the first member that is set up and fails, so the last one that it lists matters.
         attempts = re.findall(r"^\t(\w+Credential: .*)", str(error), re.MULTILINE)
         reason = attempts[-1] if attempts else str(error)
-        what = f"needs a Microsoft Entra token, which could not be had ({redacted_error_summary(reason)})"
-        return (
-            ProviderFailure("transport", what)
-            if _TRANSIENT_ERROR.search(reason)
-            else ProviderFailure("auth", what, SIGN_IN_ADVICE)
-        )
+        description = f"needs a Microsoft Entra token, which could not be had ({redacted_error_summary(reason)})"
+        if _TRANSIENT_ERROR.search(reason):
+            return ProviderFailure("transport", description)
+        return ProviderFailure("auth", description, SIGN_IN_ADVICE)

@@ -44,11 +44,9 @@ class GoogleTokenSource:
         from google.auth import exceptions
 
         # The later arguments of its errors are the token server's whole response.
-        what = (
-            "needs Google credentials, which could not be had "
-            f"({redacted_error_summary(str(error.args[0] if error.args else ''))})"
-        )
+        reason = redacted_error_summary(str(error.args[0] if error.args else ""))
+        description = f"needs Google credentials, which could not be had ({reason})"
         unreachable = any(isinstance(cause, exceptions.TransportError) for cause in exception_chain(error))
         if unreachable or getattr(error, "retryable", False):
-            return ProviderFailure("transport", what)
-        return ProviderFailure("auth", what, SIGN_IN_ADVICE)
+            return ProviderFailure("transport", description)
+        return ProviderFailure("auth", description, SIGN_IN_ADVICE)

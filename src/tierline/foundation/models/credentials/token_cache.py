@@ -63,10 +63,9 @@ class CloudTokenCache:
         try:
             outcome = await asyncio.wait_for(asyncio.wrap_future(fetching), seconds)
         except TimeoutError:
-            what = f"was not asked, as the cloud's credentials did not arrive in {seconds:g} seconds"
-            outcome = ProviderFailure(
-                "transport", what, "Check that the token server can be reached, and the proxy settings."
-            )
+            description = f"was not asked, as the cloud's credentials did not arrive in {seconds:g} seconds"
+            advice = "Check that the token server can be reached, and the proxy settings."
+            outcome = ProviderFailure("transport", description, advice)
             with self._lock:
                 if self._fetching is fetching and not fetching.done():  # The next attempt must not wait for it too.
                     self._fetching = None
@@ -90,10 +89,10 @@ class CloudTokenCache:
         try:
             token = source.fetch()
         except Exception as error:
-            fault = source.explain(error)
+            failure = source.explain(error)
             self._token = None
-            self.failure = fault
-            return fault
+            self.failure = failure
+            return failure
         with self._lock:
             self._source = source
             self._token = token

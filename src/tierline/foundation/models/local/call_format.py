@@ -46,10 +46,10 @@ def answer_prefix(name: str) -> str:
 
 
 class ThoughtStreamParser:
-    """Takes the line of thought off a turn that arrives in pieces, and tells it to `hear`."""
+    """Splits the line of thought off a streamed turn, and passes it to `on_thought`."""
 
-    def __init__(self, hear: Callable[[str], None]) -> None:
-        self._hear = hear
+    def __init__(self, on_thought: Callable[[str], None]) -> None:
+        self._on_thought = on_thought
         self._ended = False
         self.text = ""
 
@@ -61,7 +61,7 @@ class ThoughtStreamParser:
         self._ended = bool(end)
         if part:
             self.text += part
-            self._hear(part)
+            self._on_thought(part)
         return rest
 
 
@@ -69,24 +69,26 @@ class AnswerStreamParser:
     """Picks the answer out of a call that arrives in pieces. A `typed` answer is JSON, and is left as JSON."""
 
     def __init__(self, name: str, *, typed: bool) -> None:
-        self._head = CALL_OPEN_TAG + answer_prefix(name) + ("" if typed else '"')
+        opening_quote = "" if typed else '"'
+        self._prefix = CALL_OPEN_TAG + answer_prefix(name) + opening_quote
         self._typed = typed
-        self._held = ""
-        self.begun = False
+        self._buffer = ""
+        self.started = False
 
     def feed(self, piece: str) -> str:
         """Return the text that `piece` completes. There is none if the call is to a real tool."""
-        self._held += piece
-        if not self.begun:
-            if not self._held.startswith(self._head):
+        self._buffer += piece
+        if not self.started:
+            if not self._buffer.startswith(self._prefix):
                 return ""
-            self.begun, self._held = True, self._held.removeprefix(self._head)
+            self.started = True
+            self._buffer = self._buffer.removeprefix(self._prefix)
         if self._typed:
             # The grammar allows no line break in JSON, so the first one follows the two braces that end the call.
-            text = self._held.partition("\n")[0][:-2]
-            self._held = self._held.removeprefix(text)
+            text = self._buffer.partition("\n")[0][:-2]
+            self._buffer = self._buffer.removeprefix(text)
             return text
-        found = _DECODABLE_PREFIX.match(self._held)
+        found = _DECODABLE_PREFIX.match(self._buffer)
         assert found  # It matches the empty string.
-        self._held = self._held[found.end() :]
+        self._buffer = self._buffer[found.end() :]
         return str(json.loads(f'"{found[0]}"', strict=False))

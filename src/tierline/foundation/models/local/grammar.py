@@ -40,9 +40,8 @@ def call_grammar(tools: Sequence[ToolSpec], output: dict[str, Any] | None, openi
     """
     answer = answer_tool_name(tools)
     choices = [(tool.name, call_prefix(tool.name), {"type": "object"} | tool.parameters, "}") for tool in tools]
-    choices.append(
-        (answer, answer_prefix(answer), {"type": "string", "minLength": 1} if output is None else output, "}}")
-    )
+    answer_schema = {"type": "string", "minLength": 1} if output is None else output
+    choices.append((answer, answer_prefix(answer), answer_schema, "}}"))
     calls = " | ".join(f"call{n}" for n in range(len(choices)))
     rules = [
         "%llguidance {}",
@@ -52,7 +51,8 @@ def call_grammar(tools: Sequence[ToolSpec], output: dict[str, Any] | None, openi
     ]
     for n, (name, head, schema, tail) in enumerate(choices):
         named = f" {name} tool.\n{CALL_OPEN_TAG}{head}"
-        rules += [f"call{n}: {to_grammar_json(named)} json{n} {to_grammar_json(tail)}", f"json{n}: {_json(schema)}"]
+        rules.append(f"call{n}: {to_grammar_json(named)} json{n} {to_grammar_json(tail)}")
+        rules.append(f"json{n}: {_json(schema)}")
     return "\n".join(rules)
 
 

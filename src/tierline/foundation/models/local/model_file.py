@@ -28,8 +28,8 @@ def locate_model_file(name: str) -> tuple[Path, str | None]:
         with path.open("rb") as file:
             magic = file.read(4)
     except (OSError, RuntimeError, ValueError) as error:
-        why = error.strerror if isinstance(error, OSError) else error
-        raise UsageError(f"The model file {name} cannot be read ({why}). Check the path.") from None
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise UsageError(f"The model file {name} cannot be read ({reason}). Check the path.") from None
     if magic != b"GGUF":
         raise UsageError(f"{path} is not a GGUF file. Download it again, or name its repository as local:HUB/REPO.")
     return path, None

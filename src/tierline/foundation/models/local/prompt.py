@@ -20,9 +20,7 @@ from tierline.foundation.models.local.call_format import (
 )
 from tierline.foundation.models.local.signatures import signature
 
-ZERO_WIDTH_SPACE = (
-    "\u200b"  # A zero-width space. The tokenizer no longer sees the marker, and the model still reads the word.
-)
+ZERO_WIDTH_SPACE = "\u200b"  # Inside a marker, it hides that from the tokenizer, and the model still reads the word.
 CONTROL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>")
 
 
@@ -30,15 +28,15 @@ class SpecialTokenEscaper:
     def __init__(self, markers: Iterable[str]) -> None:
         parts = [(re.escape(marker[0]), re.escape(marker[1:])) for marker in markers if len(marker) > 1]
         # Only the first character is consumed, so markers that overlap are all found.
-        self._whole = re.compile("|".join(f"{first}(?={rest})" for first, rest in parts))
-        self._broken = re.compile("|".join(f"{first}{ZERO_WIDTH_SPACE}(?={rest})" for first, rest in parts))
+        self._unescaped = re.compile("|".join(f"{first}(?={rest})" for first, rest in parts))
+        self._escaped = re.compile("|".join(f"{first}{ZERO_WIDTH_SPACE}(?={rest})" for first, rest in parts))
 
-    def defuse(self, text: str) -> str:
-        return self._whole.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
+    def escape(self, text: str) -> str:
+        return self._unescaped.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
 
-    def restore(self, text: str) -> str:
-        """Undo `defuse` in what the model copied, so that an edit matches its file."""
-        return self._broken.sub(lambda found: found[0][0], text)
+    def unescape(self, text: str) -> str:
+        """Undo `escape` in what the model copied, so that an edit matches its file."""
+        return self._escaped.sub(lambda found: found[0][0], text)
 
 
 _SYSTEM_OVERRIDE = "/system_override"
@@ -69,10 +67,10 @@ class LocalPromptBuilder:
     """Turns requests into plain turns for one model's template. Few templates render calls, and none alike."""
 
     def __init__(self, template: str, markers: tuple[str, ...]) -> None:
-        self.markers = SpecialTokenEscaper([*markers, *CONTROL_TAGS])
-        self._switches = SpecialTokenEscaper(_TEMPLATE_SWITCHES) if _SYSTEM_OVERRIDE in template else None
+        self.escaper = SpecialTokenEscaper([*markers, *CONTROL_TAGS])
+        self._switch_escaper = SpecialTokenEscaper(_TEMPLATE_SWITCHES) if _SYSTEM_OVERRIDE in template else None
 
-    def turns(self, request: Request) -> list[dict[str, str]]:
+    def build_messages(self, request: Request) -> list[dict[str, str]]:
         turns: list[dict[str, str]] = []
         for message in request.messages:
             role = "assistant" if isinstance(message, Reply) else "user"
@@ -84,42 +82,43 @@ class LocalPromptBuilder:
             if not turns and role == "assistant":
                 turns.append({"role": "user", "content": "..."})
             turns.append({"role": role, "content": content})
-        system = self._system(request)
+        system = self._system_prompt(request)
         return [{"role": "system", "content": system}, *turns] if system else turns
 
-    def _system(self, request: Request) -> str:
-        parts = [self.markers.defuse(request.instructions)] if request.instructions else []
+    def _system_prompt(self, request: Request) -> str:
+        parts = [self.escaper.escape(request.instructions)] if request.instructions else []
         if request.tools:
-            tools = self.markers.defuse("\n".join(map(signature, request.tools)))
+            tools = self.escaper.escape("\n".join(map(signature, request.tools)))
             parts.append(TOOL_USE_PROMPT.format(tools=tools, answer=answer_tool_name(request.tools)))
         system = "\n\n".join(parts)
-        if self._switches:
+        if self._switch_escaper:
             # The template's own header holds the date, which would spoil the cached prefix at midnight,
             # and it leaves the turn unclosed.
-            return self._switches.defuse(system or "You are a helpful assistant.") + _SYSTEM_OVERRIDE
+            return self._switch_escaper.escape(system or "You are a helpful assistant.") + _SYSTEM_OVERRIDE
         return system
 
     def _content(self, message: Message, request: Request) -> str:
-        defuse = self.markers.defuse
+        escape = self.escaper.escape
         match message:
             case UserMessage():
-                return defuse(message.text)
+                return escape(message.text)
             case ToolMessage():
-                return f"<tool_response>\n{defuse(message.text)}\n</tool_response>"
+                return f"<tool_response>\n{escape(message.text)}\n</tool_response>"
             case Reply():
                 calls = [f"{call_prefix(call.name)}{to_grammar_json(call.arguments)}}}" for call in message.tool_calls]
                 # Another provider's reasoning may run to pages, and is not in the form that this model must write.
-                ours = request.tools and TOOL_CHOICE_PHRASE in message.reasoning and "\n" not in message.reasoning
-                thought = f"{defuse(message.reasoning)}\n" if ours else ""
+                is_own_thought = (
+                    request.tools and TOOL_CHOICE_PHRASE in message.reasoning and "\n" not in message.reasoning
+                )
+                thought = f"{escape(message.reasoning)}\n" if is_own_thought else ""
                 if request.tools and not calls:
                     typed = request.output is not None and _is_json(message.text)
                     answer = message.text if typed else to_grammar_json(message.text)
-                    call = defuse(answer_prefix(answer_tool_name(request.tools)) + answer)
+                    call = escape(answer_prefix(answer_tool_name(request.tools)) + answer)
                     return f"{thought}{CALL_OPEN_TAG}{call}}}}}{CALL_CLOSE_TAG}"
-                said = [defuse(message.text)] if message.text else []
-                return thought + "\n".join(
-                    [*said, *(f"{CALL_OPEN_TAG}{defuse(call)}{CALL_CLOSE_TAG}" for call in calls)]
-                )
+                lines = [escape(message.text)] if message.text else []
+                lines += [f"{CALL_OPEN_TAG}{escape(call)}{CALL_CLOSE_TAG}" for call in calls]
+                return thought + "\n".join(lines)
 
 
 def _is_json(text: str) -> bool:

@@ -24,7 +24,7 @@ from tierline.foundation.models.local.worker_messages import (
     WorkerReady,
 )
 
-# Kinds of token.
+# Token types in a GGUF vocabulary.
 _CONTROL_TOKEN = 3
 _USER_DEFINED_TOKEN = 4
 
@@ -32,60 +32,52 @@ _USER_DEFINED_TOKEN = 4
 def main(path: Path, repo: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C ends is for the parent to decide.
     key = sys.stdin.readline().strip()  # Other users can read a command line.
-    reports = os.dup(1)
+    message_fd = os.dup(1)
     os.dup2(2, 1)
-    leaving = ExitStack()
-    threading.Thread(target=_exit_with_parent, args=(leaving,), daemon=True).start()
+    cleanup = ExitStack()
+    threading.Thread(target=_exit_with_parent, args=(cleanup,), daemon=True).start()
 
-    with os.fdopen(reports, "wb") as pipe:
+    with os.fdopen(message_fd, "wb") as pipe:
 
-        def tell(report: WorkerMessage) -> None:
-            pipe.write(msgspec.json.encode(report) + b"\n")
+        def send(message: WorkerMessage) -> None:
+            pipe.write(msgspec.json.encode(message) + b"\n")
             pipe.flush()
 
         try:
             if repo and not path.exists():
                 from tierline.foundation.models.local.download.huggingface import download_model
 
-                download_model(repo, path, tell, leaving)
-                tell(
-                    WorkerNotice(
-                        "Loading the model and reading the prompt. On a small machine this takes a minute or so."
-                    )
-                )
-            _server, ready = _start_server(path, key, ours=bool(repo))
+                download_model(repo, path, send, cleanup)
+                notice = "Loading the model and reading the prompt. On a small machine this takes a minute or so."
+                send(WorkerNotice(notice))
+            _server, ready = _start_server(path, key, is_downloaded=bool(repo))
         except ModelError as error:
-            tell(WorkerFailed(str(error), logged=path.exists()))
+            send(WorkerFailed(str(error), logged=path.exists()))
         except Exception as error:
-            tell(
-                WorkerFailed(
-                    f"{repo or path} could not be set up ({describe_error(error)}). Put that right and try again."
-                )
-            )
+            reason = describe_error(error)
+            send(WorkerFailed(f"{repo or path} could not be set up ({reason}). Put that right and try again."))
         else:
-            tell(ready)
+            send(ready)
             threading.Event().wait()
 
 
-def _exit_with_parent(leaving: ExitStack) -> None:
+def _exit_with_parent(cleanup: ExitStack) -> None:
     try:
         while os.read(0, 1):
             pass
-        leaving.close()
+        cleanup.close()
     finally:
         os._exit(0)  # At once: llama.cpp's destructors would wait for the request in hand.
 
 
-def _start_server(path: Path, key: str, *, ours: bool) -> tuple[object, WorkerReady]:
+def _start_server(path: Path, key: str, *, is_downloaded: bool) -> tuple[object, WorkerReady]:
     import xllamacpp
 
     try:
         metadata = read_gguf_metadata(path)
         template = metadata.get("tokenizer.chat_template", "")
-        window = min(
-            LOCAL_CONTEXT_WINDOW,
-            metadata.get(f"{metadata.get('general.architecture')}.context_length") or LOCAL_CONTEXT_WINDOW,
-        )
+        trained_window = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+        window = min(LOCAL_CONTEXT_WINDOW, trained_window or LOCAL_CONTEXT_WINDOW)
         params = xllamacpp.CommonParams()
         params.model.path = str(path)
         params.hostnames = ["127.0.0.1"]
@@ -100,7 +92,7 @@ def _start_server(path: Path, key: str, *, ours: bool) -> tuple[object, WorkerRe
         params.verbosity = 1  # Errors only.
         server = xllamacpp.Server(params)
     except (RuntimeError, ValueError) as error:
-        advice = "Delete it, and it will be made again" if ours else "Check that it is whole, and a chat model"
+        advice = "Delete it, and it will be made again" if is_downloaded else "Check that it is whole, and a chat model"
         raise ModelError(f"{path} could not be loaded ({error}). {advice}.") from None
     return server, WorkerReady(server.listening_address, window, template, _special_tokens(metadata, template))
 

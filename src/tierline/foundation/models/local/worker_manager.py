@@ -34,7 +34,7 @@ class DownloadProgressBar:
 
     def __init__(self) -> None:
         self._shown: tuple[str, int] | None = None
-        self._open = False
+        self._line_is_open = False
 
     def notice(self, text: str) -> None:
         self.close()
@@ -43,21 +43,22 @@ class DownloadProgressBar:
     def progress(self, progress: WorkerProgress) -> None:
         percent = min(100, 100 * progress.done // max(1, progress.total))
         terminal = bool(sys.stderr and sys.stderr.isatty())
-        step = progress.doing, percent if terminal else percent // 10
+        step = (progress.phase, percent if terminal else percent // 10)
         if step == self._shown:
             return
         self._shown = step
         amount = f"{percent:3}% of {format_download_size(progress.total)}"
         if terminal:
-            self._open = percent < 100
-            _write_stderr(f"\r{progress.doing:11} [{'#' * (percent // 4):25}] {amount}" + ("" if self._open else "\n"))
+            self._line_is_open = percent < 100
+            end = "" if self._line_is_open else "\n"
+            _write_stderr(f"\r{progress.phase:11} [{'#' * (percent // 4):25}] {amount}{end}")
         else:
-            _write_stderr(f"{progress.doing} {amount}\n")
+            _write_stderr(f"{progress.phase} {amount}\n")
 
     def close(self) -> None:
         """End a line that was left unfinished."""
-        if self._open:
-            self._open = False
+        if self._line_is_open:
+            self._line_is_open = False
             _write_stderr("\n")
 
 
@@ -78,15 +79,15 @@ async def ensure_worker(path: Path, repo: str | None) -> WorkerReady:
     """Return the model's server, fetching and loading it if need be. A worker that has died is replaced."""
     with _lock:
         worker = _workers.get(path)
-        if worker is None or worker.ended:
+        if worker is None or worker.has_exited:
             worker = _workers[path] = _LocalWorkerProcess(path, repo)
-        worker.waiting += 1
+        worker.waiters += 1
     try:
         return await asyncio.wrap_future(worker.ready)
     finally:
         with _lock:
-            worker.waiting -= 1
-            if not worker.waiting and not worker.ready.done():  # Nobody wants the download any more.
+            worker.waiters -= 1
+            if not worker.waiters and not worker.ready.done():  # Nobody wants the download any more.
                 worker.stop()
 
 
@@ -98,9 +99,9 @@ def stop_all_workers() -> None:
 
 class _LocalWorkerProcess:
     def __init__(self, path: Path, repo: str | None) -> None:
-        self.waiting = 0
+        self.waiters = 0
         self._name = repo or str(path)
-        self._display = DownloadProgressBar()
+        self._progress_bar = DownloadProgressBar()
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `_watch` closes it.
             self._process = subprocess.Popen(
@@ -116,7 +117,7 @@ class _LocalWorkerProcess:
         self.ready: Future[WorkerReady] = spawn_thread(self._watch)
 
     @property
-    def ended(self) -> bool:
+    def has_exited(self) -> bool:
         return self._process.poll() is not None
 
     def stop(self) -> None:
@@ -128,33 +129,33 @@ class _LocalWorkerProcess:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._display.close()
+        self._progress_bar.close()
 
     def _watch(self) -> WorkerReady:
-        """Follow the worker until it serves. After that it has nothing to say."""
-        orders = self._process.stdin
-        reports = self._process.stdout
-        assert orders
-        assert reports
-        with self._log, reports:
+        """Read the worker's messages until it is ready. It sends none after that."""
+        stdin = self._process.stdin
+        stdout = self._process.stdout
+        assert stdin
+        assert stdout
+        with self._log, stdout:
             with contextlib.suppress(OSError, ValueError):  # It has died or been stopped, which shows below.
-                orders.write(f"{WORKER_API_KEY}\n".encode())
-                orders.flush()
+                stdin.write(f"{WORKER_API_KEY}\n".encode())
+                stdin.flush()
             failure = None
-            for line in reports:
+            for line in stdout:
                 try:
-                    report: WorkerMessage = _decode_message(line)
+                    message: WorkerMessage = _decode_message(line)
                 except msgspec.DecodeError:  # Cut short, or printed by something that Python runs at start-up.
                     continue
-                match report:
+                match message:
                     case WorkerNotice():
-                        self._display.notice(report.text)
+                        self._progress_bar.notice(message.text)
                     case WorkerProgress():
-                        self._display.progress(report)
+                        self._progress_bar.progress(message)
                     case WorkerReady():
-                        return report
+                        return message
                     case WorkerFailed():
-                        failure = report
+                        failure = message
             self.stop()
             if failure and not failure.logged:
                 raise ModelError(failure.message)

@@ -17,7 +17,7 @@ class WorkerNotice(Struct, frozen=True, tag=True):
 class WorkerProgress(Struct, frozen=True, tag=True):
     """`done` and `total` are bytes."""
 
-    doing: str
+    phase: str
     done: int
     total: int
 

@@ -11,10 +11,10 @@ T = TypeVar("T")
 
 
 class ResponseDecoder(Generic[T]):
-    def __init__(self, kind: type[T], protocol: str) -> None:
-        self._kind = kind
+    def __init__(self, response_type: type[T], protocol: str) -> None:
+        self._response_type = response_type
         self._protocol = protocol
-        self._decode = msgspec.json.Decoder(kind, strict=False).decode
+        self._decode = msgspec.json.Decoder(response_type, strict=False).decode
 
     def decode(self, data: bytes) -> T:
         try:
@@ -24,18 +24,17 @@ class ResponseDecoder(Generic[T]):
         try:  # Some servers split a surrogate pair between events, or a character between its bytes.
             return self.convert(json.loads(data.decode(errors="replace"), strict=False))
         except (ValueError, RecursionError) as error:
-            raise self._fault(error) from None
+            raise self._failure(error) from None
 
     def convert(self, value: Any) -> T:
         try:
-            return msgspec.convert(value, self._kind, strict=False)
+            return msgspec.convert(value, self._response_type, strict=False)
         except (msgspec.ValidationError, ValueError, RecursionError) as error:
-            raise self._fault(error) from None
+            raise self._failure(error) from None
 
-    def _fault(self, error: Exception) -> ProviderFailure:
-        return ProviderFailure(
-            "transport", f"sent what is not {self._protocol} ({error})", "Check the provider and base URL."
-        )
+    def _failure(self, error: Exception) -> ProviderFailure:
+        description = f"sent what is not {self._protocol} ({error})"
+        return ProviderFailure("transport", description, "Check the provider and base URL.")
 
 
 def repair_surrogates(text: str) -> str:

@@ -25,6 +25,7 @@ from tierline.core.messages import (
     Usage,
 )
 from tierline.foundation.models.parsing.json_decoder import repair_surrogates
+from tierline.foundation.models.parsing.repairs import ReplyRepair
 from tierline.foundation.models.parsing.text_tool_calls import extract_text_tool_calls
 from tierline.foundation.models.parsing.think_tags import ThinkTagSplitter
 from tierline.foundation.models.parsing.tool_arguments import TRUNCATED_CALL_MESSAGE, parse_tool_arguments
@@ -45,44 +46,47 @@ class PartialToolCall:
 
 
 class ReplyBuilder:
-    """The text is searched for thinking if `thinking` is set, and for calls if `calls` is."""
+    """`find_thinking` and `find_calls` say whether to search the text for `<think>` tags and for tool calls."""
 
     def __init__(
-        self, request: Request, listener: ModelStreamHandler, *, thinking: bool = True, calls: bool = True
+        self, request: Request, listener: ModelStreamHandler, *, find_thinking: bool = True, find_calls: bool = True
     ) -> None:
         self.calls: list[PartialToolCall] = []
         self.parts: list[ReplyPart] = []
         self.usage: Usage | None = None
-        self.stop: Literal["end", "length", "pause"] | None = None  # Until the server says, the reply is not whole.
+        self.stop: Literal["end", "length", "pause"] | None = None  # None until the server ends the reply.
         self.server_tool_calls: list[ServerToolCall] = []
         self.citations: list[Citation] = []
         self.web_searches = 0
         self.state: dict[str, Any] = {}  # Becomes the reply's `provider_state`.
+        self.expects_json = request.output is not None
         self._containers = 0
-        self.typed = request.output is not None
         self._request = request
         self._listener = listener
-        self._find_thinking = thinking
-        self._find_calls = calls and bool(request.tools)
+        self._find_thinking = find_thinking
+        self._find_calls = find_calls and bool(request.tools)
         self._repairs: dict[str, None] = {}
-        self._half = ""  # Of a surrogate pair.
-        self._prose = ThinkTagSplitter(listener, thinking=thinking, calls=self._find_calls)
-        self.reason = self._prose.reason
-        self._reasoning = self._prose.reasoning
+        self._high_surrogate = ""  # It waits for the other half of its pair.
+        self._splitter = ThinkTagSplitter(listener, find_thinking=find_thinking, find_calls=self._find_calls)
+        self.add_reasoning = self._splitter.add_reasoning
+        self._reasoning = self._splitter.reasoning
 
-    def write(self, text: str) -> None:
-        if self._half or not text.isascii():
-            text = self._half + text
-            self._half = ""
+    def add_text(self, text: str) -> None:
+        if self._high_surrogate or not text.isascii():
+            text = self._high_surrogate + text
+            self._high_surrogate = ""
             if "\ud800" <= text[-1] <= "\udbff":
-                text, self._half = text[:-1], text[-1]
+                self._high_surrogate = text[-1]
+                text = text[:-1]
             text = repair_surrogates(text)
-        self._prose.feed(text)
+        self._splitter.feed(text)
 
-    def count(self, *, input: int, output: int, cache_read: int = 0, cache_write: int = 0, reasoning: int = 0) -> None:
+    def set_usage(
+        self, *, input: int, output: int, cache_read: int = 0, cache_write: int = 0, reasoning: int = 0
+    ) -> None:
         """Servers that report usage more than once send running totals, so each report replaces the last."""
-        a, b, *details = (min(max(n, 0), 10**12) for n in (input, output, cache_read, cache_write, reasoning))
-        self.usage = Usage(a, b, None, *details)
+        input, output, *details = (min(max(n, 0), 10**12) for n in (input, output, cache_read, cache_write, reasoning))
+        self.usage = Usage(input, output, None, *details)
 
     def use_container(self, id: str | None) -> None:
         """Note where the server ran code. There is a fee for each container that it starts."""
@@ -90,36 +94,36 @@ class ReplyBuilder:
             self.state["container"] = repair_surrogates(id)
             self._containers += 1
 
-    def spent(self) -> Usage:
+    def total_usage(self) -> Usage:
         searches = min(max(self.web_searches, 0), 10**6)
         return replace(self.usage or Usage(), web_searches=searches, containers=self._containers)
 
     @property
-    def earlier(self) -> Reply:
+    def previous_reply(self) -> Reply:
         """The last reply of the history, whose uses of server tools this one may finish."""
         return next((message for message in reversed(self._request.messages) if isinstance(message, Reply)), Reply())
 
-    def offers(self, name: str) -> bool:
+    def has_tool(self, name: str) -> bool:
         return any(tool.name == name for tool in self._request.tools)
 
-    def begins_a_name(self, text: str) -> bool:
+    def is_tool_name_prefix(self, text: str) -> bool:
         return any(tool.name.startswith(text) for tool in self._request.tools)
 
-    def repaired(self, what: str) -> None:
-        self._repairs[what] = None
+    def note_repair(self, repair: str) -> None:
+        self._repairs[str(repair)] = None
 
-    def reply(self, sent: int) -> Reply:
-        """`sent` is the size of the request, in case the server reports no usage."""
+    def build(self, request_bytes: int) -> Reply:
+        """`request_bytes` serves for an estimate, in case the server reports no usage."""
         if self.stop is None:
             raise ProviderFailure("transport", "stopped before the end of its reply")
-        text = self._text()
+        text = self._final_text()
         if self.stop == "length" and self.calls:  # Even if it parses: its last arguments may be missing.
             self.calls[-1].problem = TRUNCATED_CALL_MESSAGE
-        calls = self._close_calls()
+        calls = self._finish_calls()
         reasoning = repair_surrogates("".join(self._reasoning))
         if self.usage is None:
-            self._estimate(sent, len(text) + len(reasoning))
-            self.repaired("The server reported no usage, so it was estimated.")
+            self._estimate_usage(request_bytes, len(text) + len(reasoning))
+            self.note_repair(ReplyRepair.USAGE_ESTIMATED)
         # Without any field of the provider's, the layout says nothing that the text and calls do not.
         parts = _to_storable(self.parts, ReplyPart) if any(part.fields for part in self.parts) else ()
         server_calls = [replace(call, result=call.result[:MAX_SERVER_RESULT]) for call in self.server_tool_calls]
@@ -127,7 +131,7 @@ class ReplyBuilder:
             text,
             reasoning,
             calls,
-            self.spent(),
+            self.total_usage(),
             "end" if self.stop == "pause" and calls else self.stop,
             parts=parts,
             seal=digest(parts) if parts else "",
@@ -137,62 +141,65 @@ class ReplyBuilder:
             provider_state=self.state,
         )
 
-    def broke_off(self, sent: int) -> bool:
-        """Count what has come of a reply that has no end. Returns whether anything has."""
-        characters = sum(map(len, (*self._prose.heard, *self._reasoning)))
+    def estimate_partial_usage(self, request_bytes: int) -> bool:
+        """Estimate the usage of a reply that broke off. Returns False if it is complete, or never began."""
+        characters = sum(map(len, (*self._splitter.emitted, *self._reasoning)))
         if self.stop or not (characters or self.calls or self.parts):
             return False
         reported = self.usage
-        self._estimate(sent, characters)
+        self._estimate_usage(request_bytes, characters)
         if reported and self.usage:
             self.usage = replace(reported, output_tokens=max(reported.output_tokens, self.usage.output_tokens))
         return True
 
-    def _estimate(self, sent: int, characters: int) -> None:
+    def _estimate_usage(self, request_bytes: int, characters: int) -> None:
         """A token budget must hold without the server's count too, so guess four characters to a token."""
         received = characters + sum(len(piece) for call in self.calls for piece in call.arguments)
         files = [file for message in self._request.messages for file in message.files]
-        self.count(input=sent // 4 + sum(FILE_TOKENS - len(file.data) // 3 for file in files), output=received // 4)
+        file_correction = sum(FILE_TOKENS - len(file.data) // 3 for file in files)  # Their base64 is not text.
+        self.set_usage(input=request_bytes // 4 + file_correction, output=received // 4)
 
-    def _text(self) -> str:
-        text = self._prose.finish()
-        heard = "".join(self._prose.heard)
-        text = self._without_thinking(text) if self._find_thinking else text
-        text = self._without_calls(text) if self._find_calls and not self.calls else text
-        if text == heard.rstrip():
-            text = heard
-        if not text.startswith(heard):
+    def _final_text(self) -> str:
+        text = self._splitter.finish()
+        emitted = "".join(self._splitter.emitted)
+        if self._find_thinking:
+            text = self._extract_thinking(text)
+        if self._find_calls and not self.calls:
+            text = self._extract_calls(text)
+        if text == emitted.rstrip():
+            text = emitted
+        if not text.startswith(emitted):
             self._listener.reset()
-            heard = ""
-        if text != heard:
-            self._listener.text(text[len(heard) :])
+            emitted = ""
+        if text != emitted:
+            self._listener.text(text[len(emitted) :])
         return text
 
-    def _without_thinking(self, text: str) -> str:
-        if self._prose.unclosed and self.stop == "end" and (thought := "".join(self._reasoning)).startswith(" "):
+    def _extract_thinking(self, text: str) -> str:
+        if self._splitter.closing_tag and self.stop == "end" and (thought := "".join(self._reasoning)).startswith(" "):
             self._reasoning.clear()  # The tag was the first word of a sentence.
             self._find_calls = False
-            return self._prose.unclosed.replace("/", "") + thought
+            return self._splitter.closing_tag.replace("/", "") + thought
         # Some templates end the prompt with the opening tag, so the model writes only the closing one.
-        end = None if self._prose.thought or self._reasoning else _UNOPENED_THINK_END.search(text)
+        end = None if self._splitter.found_thinking or self._reasoning else _UNOPENED_THINK_END.search(text)
         if end and "<think>" not in (thought := text[: end.start()]) and thought.count("```") % 2 == 0:
-            self.reason(thought)
+            self.add_reasoning(thought)
             text = text[end.end() :].lstrip()
-            self._prose.thought = True
-        if self._prose.thought:
-            self.repaired("Thinking was written in the text, and was moved to the reasoning.")
+            self._splitter.found_thinking = True
+        if self._splitter.found_thinking:
+            self.note_repair(ReplyRepair.THINKING_IN_TEXT)
         return text
 
-    def _without_calls(self, text: str) -> str:
+    def _extract_calls(self, text: str) -> str:
         names = {tool.name for tool in self._request.tools}
-        text, calls = extract_text_tool_calls(text, names, typed=self.typed)
+        text, calls = extract_text_tool_calls(text, names, typed=self.expects_json)
         for name, arguments in calls:
             problem = None if arguments else "The call was not written out whole. Call it again."
             self.calls.append(PartialToolCall("", name, [arguments or ""], problem))
-            self.repaired("A call was written as text, and was read as a call.")
+            self.note_repair(ReplyRepair.CALL_IN_TEXT)
         return text
 
-    def _close_calls(self) -> tuple[ToolCall, ...]:
+    def _finish_calls(self) -> tuple[ToolCall, ...]:
         closed: dict[str, ToolCall] = {}
         for call in self.calls:
             id = repair_surrogates(call.id)
@@ -200,23 +207,22 @@ class ReplyBuilder:
             if not id or id in closed:
                 id = new_call_id()
                 if call.id:
-                    self.repaired("Two calls had one id, so one was given another.")
+                    self.note_repair(ReplyRepair.CALL_ID_REPEATED)
             try:
-                closed[id] = ToolCall(name, {} if call.problem else self._arguments(call), id, call.problem)
+                closed[id] = ToolCall(name, {} if call.problem else self._parse_arguments(call), id, call.problem)
             except ValueError as problem:
                 closed[id] = ToolCall(name, {}, id, repair_surrogates(str(problem)))
         return tuple(closed.values())
 
-    def _arguments(self, call: PartialToolCall) -> dict[str, Any]:
+    def _parse_arguments(self, call: PartialToolCall) -> dict[str, Any]:
         schema = next((tool.parameters for tool in self._request.tools if tool.name == call.name), {})
         text = repair_surrogates("".join(call.arguments)).strip()
         if not text and schema.get("properties") and (self.stop == "length" or not call.closed):
-            raise ValueError(
-                "The call was cut off before its arguments. Call it again."
-            )  # And not run on its defaults.
+            # Otherwise the tool would run on its defaults.
+            raise ValueError("The call was cut off before its arguments. Call it again.")
         arguments, decoded = parse_tool_arguments(text, schema)
         if decoded:
-            self.repaired("Arguments that came as strings of JSON were decoded.")
+            self.note_repair(ReplyRepair.CALL_ARGUMENTS_ENCODED_TWICE)
         return arguments
 
 

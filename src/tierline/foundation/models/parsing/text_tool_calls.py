@@ -45,9 +45,11 @@ def extract_text_tool_calls(text: str, tools: Container[str], *, typed: bool) ->
         with suppress(ValueError):
             value = parse_lenient_json(text)
             calls = [] if typed else _calls_from_json(value, tools, bare=True)
-            return "" if calls else text, calls
-    found = list(_find_marked_calls(text, tools))
-    return (text[: found[0][0]].rstrip(), [call for _, call in found]) if found else (text, [])
+            return ("", calls) if calls else (text, [])
+    if not (found := list(_find_marked_calls(text, tools))):
+        return text, []
+    start, _ = found[0]
+    return text[:start].rstrip(), [call for _, call in found]
 
 
 def _find_marked_calls(text: str, tools: Container[str]) -> Iterator[tuple[int, TextToolCall]]:
@@ -67,10 +69,10 @@ def _find_marked_calls(text: str, tools: Container[str]) -> Iterator[tuple[int, 
                 return
         else:
             tries -= 1
-            name = mark["named"] or mark["acted"]
-            calls, end = (
-                _parse_xml_call(mark["xml"], text, at) if mark["xml"] else _parse_json_call(text, at, tools, name)
-            )
+            if mark["xml"]:
+                calls, end = _parse_xml_call(mark["xml"], text, at)
+            else:
+                calls, end = _parse_json_call(text, at, tools, mark["named"] or mark["acted"])
             at = closed.end() if (closed := _CLOSING_TAG.match(text, end)) else end
             in_code = before.count("`") % 2 and "`" in text[at:].partition("\n")[0]
             if not (in_code or _QUOTE_BEFORE_CALL.search(before) or _PROSE_AFTER_CALL.match(text, at)):
@@ -87,7 +89,9 @@ def _parse_xml_call(name: str, text: str, at: int) -> tuple[list[TextToolCall], 
     if end := _XML_END.match(text, at):
         return [TextToolCall(name, json.dumps(arguments))], end.end()
     # The rest may be inside an argument, where a marker is only text.
-    return ([TextToolCall(name, None)], len(text)) if arguments or _XML_BROKEN.match(text, at) else ([], at)
+    if arguments or _XML_BROKEN.match(text, at):
+        return [TextToolCall(name, None)], len(text)
+    return [], at
 
 
 def _parse_json_call(text: str, at: int, tools: Container[str], name: str | None) -> tuple[list[TextToolCall], int]:
@@ -95,7 +99,8 @@ def _parse_json_call(text: str, at: int, tools: Container[str], name: str | None
         value, end = _raw_decode(text, at)
         return _calls_from_json({"name": name, "arguments": value} if name else value, tools, bare=False), end
     except (ValueError, RecursionError):
-        name = name or (named[1] if (named := _JSON_CALL_NAME.match(text, at)) else None)
+        if not name and (named := _JSON_CALL_NAME.match(text, at)):
+            name = named[1]
         return ([TextToolCall(name, None)], len(text)) if name else ([], at)
 
 

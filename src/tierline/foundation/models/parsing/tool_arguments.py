@@ -39,7 +39,9 @@ def parse_lenient_json(text: str) -> Any:
 
 def to_json_text(arguments: Any) -> str:
     """Arguments as text, whether they came so or as an object."""
-    return arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 def _parse_finite_float(text: str) -> float:

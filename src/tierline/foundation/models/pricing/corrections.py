@@ -18,7 +18,7 @@ class CorrectionRow(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     providers: tuple[str, ...] = ()
     pattern: str = ""
 
-    def fits(self, provider: str | None, model: str) -> bool:
+    def matches(self, provider: str | None, model: str) -> bool:
         return (not self.providers or provider in self.providers) and bool(re.search(self.pattern, model))
 
 
@@ -50,7 +50,7 @@ class PriceCorrections(Struct, frozen=True, forbid_unknown_fields=True):
         """The model's name, and then each other one under which it may be listed."""
         yield model
         for alias in self.alias:
-            if alias.fits(provider, model):
+            if alias.matches(provider, model):
                 model = re.sub(alias.pattern, alias.replacement, model)
                 yield model
 
@@ -59,7 +59,7 @@ R = TypeVar("R", bound=CorrectionRow)
 
 
 def first_matching_row(rows: Iterable[R], provider: str | None, model: str) -> R | None:
-    return next((row for row in rows if row.fits(provider, model)), None)
+    return next((row for row in rows if row.matches(provider, model)), None)
 
 
 @cache

@@ -25,7 +25,7 @@ class _PriceListing(NamedTuple):
         rate = getattr(self.model.get_prices(datetime.now(UTC)), unit)
         return None if rate is None else float(getattr(rate, "base", rate))
 
-    def usd(self, usage: Usage, *, caches_for_an_hour: bool) -> float:
+    def usd(self, usage: Usage, *, one_hour_cache: bool) -> float:
         import genai_prices
 
         counts = genai_prices.Usage(
@@ -33,7 +33,7 @@ class _PriceListing(NamedTuple):
             output_tokens=usage.output_tokens,
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
-            cache_write_1h_tokens=usage.cache_write_tokens if caches_for_an_hour else 0,
+            cache_write_1h_tokens=usage.cache_write_tokens if one_hour_cache else 0,
         )
         return float(self.model.calc_price(counts, self.provider).total_price)
 
@@ -42,7 +42,7 @@ class _PriceAndWindow(NamedTuple):
     rates: ModelPrice | _PriceListing | None = None
     window: int | None = None
 
-    def dollars(self) -> dict[str, float | None]:
+    def usd_per_million(self) -> dict[str, float | None]:
         match self.rates:
             case ModelPrice() as price:
                 return {"input": price.input, "output": price.output}
@@ -63,26 +63,26 @@ class ModelPricing:
         self._settings = settings
         self._listed = listed
         marker = settings.extra_body.get("cache_control")
-        self._caches_for_an_hour = isinstance(marker, dict) and marker.get("ttl") == "1h"
+        self._one_hour_cache = isinstance(marker, dict) and marker.get("ttl") == "1h"
 
     @property
     def window(self) -> int | None:
         """The most tokens of input."""
-        return self._settings.window or self._known.window
+        return self._settings.window or self._published.window
 
-    def priced(self, usage: Usage) -> Usage:
+    def with_cost(self, usage: Usage) -> Usage:
         return replace(usage, usd=self.usd(usage))
 
     def usd(self, usage: Usage) -> float | None:
-        rates = self._settings.price or self._known.rates
+        rates = self._settings.price or self._published.rates
         if rates is None:
             return None
         if isinstance(rates, ModelPrice):
-            if self._caches_for_an_hour and rates.cache_write and not self._settings.price:
+            if self._one_hour_cache and rates.cache_write and not self._settings.price:
                 rates = replace(rates, cache_write=2 * rates.input)  # Anthropic's rate for every model.
             return _cost_at_price(rates, usage) + self._fees(usage)
         # The list has models with no figures, which it prices at nothing.
-        return (rates.usd(usage, caches_for_an_hour=self._caches_for_an_hour) + self._fees(usage)) or None
+        return (rates.usd(usage, one_hour_cache=self._one_hour_cache) + self._fees(usage)) or None
 
     def _fees(self, usage: Usage) -> float:
         if not (usage.web_searches or usage.containers):
@@ -95,9 +95,9 @@ class ModelPricing:
         own = self._settings.price or ModelPrice(0)
         published = first_matching_row(load_price_corrections().fee, self._provider, self._model)
         search = own.web_search
-        if search is None and isinstance(listing := self._known.rates, _PriceListing):
-            for_a_thousand = listing.rate("web_searches_kcount")
-            search = for_a_thousand and for_a_thousand / 1000
+        if search is None and isinstance(listing := self._published.rates, _PriceListing):
+            per_thousand = listing.rate("web_searches_kcount")
+            search = per_thousand and per_thousand / 1000
         if search is None:
             search = published.web_search if published else 0.0
         container = own.container
@@ -106,7 +106,7 @@ class ModelPricing:
         return search, container
 
     @cached_property
-    def _known(self) -> _PriceAndWindow:
+    def _published(self) -> _PriceAndWindow:
         if self._provider is None or not self._listed:
             return _PriceAndWindow()
         return _look_up_pricing(self._provider, self._model)
@@ -130,7 +130,7 @@ def list_priced_models(provider: str, *, resold: bool = False, also: str | None 
         known.setdefault(model.id, _apply_corrections(provider, model.id.lower(), _PriceListing(own, model)))
     if also and not _find_listing(provider, also):
         known[also] = _look_up_pricing(provider, also.lower())
-    return [{"name": name, "window": facts.window, **facts.dollars()} for name, facts in known.items()]
+    return [{"name": name, "window": pricing.window, **pricing.usd_per_million()} for name, pricing in known.items()]
 
 
 def _look_up_pricing(provider: str, model: str) -> _PriceAndWindow:
@@ -161,7 +161,8 @@ def _find_listing(provider: str, model: str) -> _PriceListing | None:
 
 
 def _cost_at_price(price: ModelPrice, usage: Usage) -> float:
-    fresh = max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens)
-    read, write = (price.input if rate is None else rate for rate in (price.cache_read, price.cache_write))
+    uncached = max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens)
+    read = price.input if price.cache_read is None else price.cache_read
+    write = price.input if price.cache_write is None else price.cache_write
     cached = usage.cache_read_tokens * read + usage.cache_write_tokens * write
-    return (fresh * price.input + cached + usage.output_tokens * price.output) / 1e6
+    return (uncached * price.input + cached + usage.output_tokens * price.output) / 1e6

@@ -7,11 +7,11 @@ citations of the tools that the server ran itself.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, ClassVar
+from operator import itemgetter
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.json import encode
 from msgspec.structs import replace
 
 from tierline.core.errors import ModelFailure
@@ -28,19 +28,22 @@ from tierline.core.messages import (
 )
 from tierline.foundation.models.adaptation.profiles import ModelProfile
 from tierline.foundation.models.parsing.json_decoder import ResponseDecoder
+from tierline.foundation.models.parsing.repairs import ReplyRepair
 from tierline.foundation.models.parsing.reply_builder import PartialToolCall, ReplyBuilder
 from tierline.foundation.models.parsing.tool_arguments import parse_lenient_json, to_json_text
 from tierline.foundation.models.protocols.base import (
     MAX_SERVER_TOOL_USES,
+    OMITTED_PART,
     Json,
     ProtocolAdapter,
     ResponseReader,
     WireRequest,
     decode_items,
     distant_cache_breakpoint,
+    encode_items,
     merge_fields,
+    reply_segments,
 )
-from tierline.foundation.models.protocols.history import OMITTED_PART
 from tierline.foundation.models.settings import ModelSettings
 from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
 
@@ -50,10 +53,11 @@ VERTEX_API_VERSION = "vertex-2023-10-16"
 WEB_FETCH_BETA = "web-fetch-2025-09-10"
 MAX_TOKENS = 32_000  # The protocol has no default. Every model since Claude 4 allows this many.
 _THINKING_BLOCK_TYPES = ("thinking", "redacted_thinking")
+_SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use")
 
 
 class AnthropicMessagesAdapter(ProtocolAdapter):
-    OPTIONAL: ClassVar[Mapping[str, str]] = {
+    OPTIONAL_FIELDS: ClassVar[Mapping[str, str]] = {
         "cache_control": "cache_control",
         "format": (
             r"output.format|output.config(?!.effort)|structured output|grammar|recursive schema|circular reference"
@@ -69,30 +73,32 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
 
     @property
     def path(self) -> str:
-        if self.entry.cloud == "google":
+        if self.config.cloud == "google":
             return f"publishers/anthropic/models/{self.model.replace('?', '')}:streamRawPredict"
         return "v1/messages"
 
-    def reader(self, draft: ReplyBuilder) -> ResponseReader:
-        return AnthropicMessagesReader(draft)
+    def create_reader(self, builder: ReplyBuilder) -> ResponseReader:
+        return AnthropicMessagesReader(builder)
 
-    def body(self, wire: WireRequest) -> Json:
+    def build_body(self, wire: WireRequest) -> Json:
         request = wire.request
         settings = self.settings
-        on_vertex = self.entry.cloud == "google"
+        on_vertex = self.config.cloud == "google"
         server_tools = self.server_tools(wire)
-        declared = [
-            merge_fields({"name": name, **self.SERVER_TOOLS[name]}, more) for name, more in server_tools.items()
+        server_tool_specs = [
+            merge_fields({"name": name, **self.SERVER_TOOLS[name]}, options) for name, options in server_tools.items()
         ]
         # The web tools cite their sources, which an enforced schema does not allow.
-        schema = None if server_tools.keys() - {"code_execution"} else self.schema(request, "format")
-        choice = self.choice(request)
+        schema = None if server_tools.keys() - {"code_execution"} else self.output_schema(request, "format")
+        choice = self.tool_choice(request)
         kind = {None: None, "auto": "auto", "none": "none", "required": "any"}.get(choice, "tool")
         thinking = thinking_fields(settings, self.profile)
         marker = self._cache_marker()
         system = {"type": "text", "text": request.instructions} | marker
-        tools = [*declared, *wire.tools[:-1], *(_with_cache_marker(tool, marker) for tool in wire.tools[-1:])]
-        keeps_container = "code_execution" in server_tools and not self.entry.cloud
+        tools: list[Any] = [*server_tool_specs, *wire.tools]
+        if wire.tools:
+            tools[-1] = _with_cache_marker(wire.tools[-1], marker)
+        keeps_container = "code_execution" in server_tools and not self.config.cloud
         if not on_vertex:
             sampling = (settings.temperature, settings.top_p, settings.extra_body.get("top_k")) != (None, None, None)
             wire.headers["anthropic-version"] = SAMPLING_API_VERSION if sampling else API_VERSION
@@ -101,7 +107,7 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
         return {
             **({"anthropic_version": VERTEX_API_VERSION} if on_vertex else {"model": self.model}),
             "stream": True,
-            "max_tokens": self.limit(wire),
+            "max_tokens": self.max_tokens(wire),
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "stop_sequences": settings.stop,
@@ -118,38 +124,38 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
             "messages": self._turns(wire, marker),
         }
 
-    def limit(self, wire: WireRequest) -> int | None:
-        return super().limit(wire) or claude_max_tokens(self.settings, self.profile)
+    def max_tokens(self, wire: WireRequest) -> int | None:
+        return super().max_tokens(wire) or claude_max_tokens(self.settings, self.profile)
 
     def _cache_marker(self) -> Json:
         """Breakpoints follow the tools and the system prompt, which sessions share, and the conversation."""
         # A user's lifetime goes on every breakpoint: a longer one may not follow a shorter one.
         own = self.settings.extra_body.get("cache_control", {})
-        wanted = self.settings.cache and "cache_control" not in self.refused and isinstance(own, dict)
+        wanted = self.settings.cache and "cache_control" not in self.rejected_fields and isinstance(own, dict)
         return {"cache_control": {"type": "ephemeral", **own}} if wanted else {}
 
     def _turns(self, wire: WireRequest, marker: Json) -> list[Json]:
         messages = wire.request.messages
         history = wire.history
-        if (at := distant_cache_breakpoint(messages)) is not None:
-            history[at] = _with_cache_marker(history[at], marker)
+        if (index := distant_cache_breakpoint(messages)) is not None:
+            history[index] = _with_cache_marker(history[index], marker)
         if history and not self.profile.automatic_caching and not isinstance(messages[-1], Reply):
             history[-1] = _with_cache_marker(history[-1], marker)
         # The results of one turn's calls have to be in one message.
-        sides = zip(messages, history, strict=True)
-        turns = groupby(sides, lambda side: "assistant" if type(side[0]) is Reply else "user")
+        roles = ("assistant" if type(message) is Reply else "user" for message in messages)
+        turns = groupby(zip(roles, history, strict=True), itemgetter(0))
         return [{"role": role, "content": [blocks for _, blocks in turn]} for role, turn in turns]
 
-    def tool(self, tool: ToolSpec) -> Json:
+    def encode_tool(self, tool: ToolSpec) -> Json:
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
-    def user(self, message: UserMessage) -> list[Json]:
+    def encode_user_message(self, message: UserMessage) -> list[Json]:
         return [*map(_file_block, message.files), {"type": "text", "text": message.text}]
 
-    def assistant(self, reply: Reply) -> list[Json]:
+    def encode_reply(self, reply: Reply) -> list[Json]:
         blocks: list[Json] = []
         after_gap = False
-        for text, call, fields in self.pieces(reply):
+        for text, call, fields in reply_segments(reply):
             if call:
                 block = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
             elif text is None:
@@ -166,34 +172,35 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
             blocks.pop()
         return blocks
 
-    def result(self, message: ToolMessage, reply: Reply) -> list[Json]:
+    def encode_tool_result(self, message: ToolMessage, reply: Reply) -> list[Json]:
         block = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
         return [block | {"is_error": True} if message.failed else block]
 
     def can_continue(self, reply: Reply, state: Mapping[str, Any]) -> bool:
-        return any(part.fields.get("type") in SERVER_CALL_TYPES for part in reply.parts)
+        return any(part.fields.get("type") in _SERVER_CALL_TYPES for part in reply.parts)
 
     def without_thinking(self, reply: Reply) -> Reply:
         return replace(reply, parts=tuple(OMITTED_PART if _is_thinking(part.fields) else part for part in reply.parts))
 
-    def unpaired_parts(self, messages: Sequence[Message], at: int) -> tuple[int, ...]:
+    def unpaired_parts(self, messages: Sequence[Message], index: int) -> tuple[int, ...]:
         """A server tool's result may come in the next reply, if only the results of our own tools are between."""
-        reply = messages[at]
+        reply = messages[index]
         assert isinstance(reply, Reply)
         calls, results = _server_tool_blocks(reply)
         if not (calls or results):
             return ()
-        earlier, _ = _server_tool_blocks(self._neighbour(messages, at, -1))
-        _, later = _server_tool_blocks(self._neighbour(messages, at, +1))
-        is_open = (reply.tool_calls or reply.stop == "pause") and all(map(_is_plain_result, messages[at + 1 :]))
+        earlier, _ = _server_tool_blocks(self._adjacent_reply(messages, index, -1))
+        _, later = _server_tool_blocks(self._adjacent_reply(messages, index, +1))
+        is_open = (reply.tool_calls or reply.stop == "pause") and all(map(_is_plain_result, messages[index + 1 :]))
         unanswered = [number for id, number in calls.items() if not (id in results or id in later or is_open)]
-        return (*unanswered, *(number for id, number in results.items() if not (id in calls or id in earlier)))
+        orphaned = [number for id, number in results.items() if not (id in calls or id in earlier)]
+        return (*unanswered, *orphaned)
 
-    def _neighbour(self, messages: Sequence[Message], at: int, step: int) -> Reply:
-        at += step
-        while 0 <= at < len(messages) and _is_plain_result(messages[at]):
-            at += step
-        found = messages[at] if 0 <= at < len(messages) else None
+    def _adjacent_reply(self, messages: Sequence[Message], index: int, step: int) -> Reply:
+        index += step
+        while 0 <= index < len(messages) and _is_plain_result(messages[index]):
+            index += step
+        found = messages[index] if 0 <= index < len(messages) else None
         return found if isinstance(found, Reply) and self.owns(found) else Reply()
 
 
@@ -215,15 +222,14 @@ def thinking_fields(settings: ModelSettings, profile: ModelProfile) -> Json:
 
 
 def claude_max_tokens(settings: ModelSettings, profile: ModelProfile) -> int:
-    budget = settings.reasoning if isinstance(settings.reasoning, int) else 0
-    return profile.max_output_tokens or max(MAX_TOKENS, budget + 8000)
+    return profile.max_output_tokens or max(MAX_TOKENS, settings.reasoning_budget + 8000)
 
 
 def _with_cache_marker(items: Raw, marker: Json) -> Raw:
     if not marker:
         return items
     *others, last = decode_items(items)
-    return Raw(encode([*others, last | marker])[1:-1])
+    return encode_items([*others, last | marker])
 
 
 def _is_thinking(block: Json) -> bool:
@@ -235,18 +241,16 @@ def _is_plain_result(message: Message) -> bool:
 
 
 def _server_tool_blocks(reply: Reply) -> tuple[dict[Any, int], dict[Any, int]]:
-    """The places of the server tools' calls among a reply's parts, and those of their results, by id."""
+    """The indexes of the server tools' calls among a reply's parts, and those of their results, by id."""
     blocks = list(enumerate(part.fields for part in reply.parts))
-    calls = {str(block.get("id")): number for number, block in blocks if block.get("type") in SERVER_CALL_TYPES}
-    return calls, {str(block["tool_use_id"]): number for number, block in blocks if "tool_use_id" in block}
+    calls = {str(block.get("id")): number for number, block in blocks if block.get("type") in _SERVER_CALL_TYPES}
+    results = {str(block["tool_use_id"]): number for number, block in blocks if "tool_use_id" in block}
+    return calls, results
 
 
 def _file_block(file: Attachment) -> Json:
     kind = "image" if file.media_type.startswith("image/") else "document"
     return {"type": kind, "source": {"type": "base64", "media_type": file.media_type, "data": file.data}}
-
-
-SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use")
 
 
 class _AnthropicCitation(Struct):
@@ -307,6 +311,7 @@ class _AnthropicEvent(Struct):
 
 _EVENT_DECODER = ResponseDecoder(_AnthropicEvent, "Anthropic Messages")
 _CONTENT_DECODER = ResponseDecoder(_AnthropicContent, "Anthropic Messages")
+_STOP_REASONS: dict[str, Literal["length", "pause"]] = {"max_tokens": "length", "pause_turn": "pause"}
 _STOP_REASON_FAILURES: dict[str | None, tuple[ModelFailure, str]] = {
     "refusal": ("refusal", "refused the request"),
     "model_context_window_exceeded": ("overflow", "ran out of context while it answered"),
@@ -325,74 +330,77 @@ class _AnthropicBlock:
 
 
 class AnthropicMessagesReader:
-    def __init__(self, draft: ReplyBuilder) -> None:
-        self._draft = draft
+    def __init__(self, builder: ReplyBuilder) -> None:
+        self._builder = builder
         self._blocks: list[_AnthropicBlock] = []
         self._open: dict[int, _AnthropicBlock] = {}
-        self._counts: Json = {}
+        self._usage_fields: Json = {}
 
-    def take(self, data: bytes) -> bool:
+    def feed(self, data: bytes) -> bool:
         if data == b"[DONE]":
             return True
         event = _EVENT_DECODER.decode(data)
         match event.type:
             case "content_block_delta" if event.delta:
                 if event.index not in self._open:
-                    self._start(event.index, {"type": event.delta.type.removesuffix("_delta")})
-                self._add(self._open[event.index], event.delta)
+                    self._start_block(event.index, {"type": event.delta.type.removesuffix("_delta")})
+                self._add_delta(self._open[event.index], event.delta)
             case "content_block_start" if event.content_block:
-                self._start(event.index, event.content_block)
+                self._start_block(event.index, event.content_block)
             case "content_block_stop" if event.index in self._open:
                 self._open[event.index].closed = True
             case "message_start" if isinstance(event.message, _AnthropicEvent):
-                self._message(event.message)
+                self._add_message(event.message)
             case "message_delta":
-                self._count(event.usage)
+                self._set_usage(event.usage)
                 if event.delta and event.delta.container:
-                    self._draft.use_container(event.delta.container.id)
+                    self._builder.use_container(event.delta.container.id)
                 self._finish(event.delta.stop_reason if event.delta else None)
             case "message_stop":
-                self._draft.stop = self._draft.stop or "end"
+                self._builder.stop = self._builder.stop or "end"
                 return True
             case _ if event.error or event.type == "error":
                 raise parse_provider_error(data)
             case "message" | "" if event.content is not None:
-                self._message(event)
+                self._add_message(event)
                 self._finish(event.stop_reason or "end_turn")
                 return True
         return False
 
     def close(self) -> None:
-        draft = self._draft
+        builder = self._builder
         position = 0
         for block in self._blocks:
             start = block.start
             text = "".join(block.pieces)
             signature = "".join(block.signature)
             if start.type == "text":
-                draft.parts.append(ReplyPart("text", length=len(text)))
-                draft.citations += [self._cited(source, position, position + len(text)) for source in block.citations]
+                builder.parts.append(ReplyPart("text", length=len(text)))
+                builder.citations += [
+                    self._citation(source, position, position + len(text)) for source in block.citations
+                ]
                 position += len(text)
             elif start.type == "tool_use":
                 arguments = text or to_json_text(block.raw.get("input") or None)
-                draft.calls.append(PartialToolCall(start.id or "", start.name or "", [arguments], closed=block.closed))
-                draft.parts.append(ReplyPart("call"))
+                builder.calls.append(
+                    PartialToolCall(start.id or "", start.name or "", [arguments], closed=block.closed)
+                )
+                builder.parts.append(ReplyPart("call"))
             elif start.type == "thinking":
-                if signature or draft.stop != "length":  # Compatible servers sign nothing, and still want it back.
-                    draft.parts.append(ReplyPart("opaque", block.raw | {"thinking": text, "signature": signature}))
+                if signature or builder.stop != "length":  # Compatible servers sign nothing, and still want it back.
+                    builder.parts.append(ReplyPart("opaque", block.raw | {"thinking": text, "signature": signature}))
             else:  # Redacted thinking, or a tool that the server ran itself. Those are never ours to run.
                 try:
-                    draft.parts.append(
-                        ReplyPart("opaque", block.raw | {"input": parse_lenient_json(text)} if text else block.raw)
-                    )
+                    fields = block.raw | {"input": parse_lenient_json(text)} if text else block.raw
+                    builder.parts.append(ReplyPart("opaque", fields))
                 except ValueError:
-                    draft.repaired("A block of the server's own was not whole, and was dropped.")
+                    builder.note_repair(ReplyRepair.SERVER_BLOCK_DROPPED)
                 if "tool_use_id" in block.raw:
-                    draft.server_tool_calls.append(self._server_call(block.raw, position))
+                    builder.server_tool_calls.append(self._server_call(block.raw, position))
 
     def _server_call(self, result: Json, position: int) -> ServerToolCall:
         """A use counts once its result has come, which may be in the reply after the one that has the call."""
-        blocks = (part.fields for part in reversed([*self._draft.earlier.parts, *self._draft.parts]))
+        blocks = (part.fields for part in reversed([*self._builder.previous_reply.parts, *self._builder.parts]))
         call = next((block for block in blocks if block.get("id") == result["tool_use_id"]), {})
         name = str(call.get("name") or result.get("type")).removesuffix("_tool_result")
         arguments = call.get("input")
@@ -403,66 +411,67 @@ class AnthropicMessagesReader:
             position,
         )
 
-    def _cited(self, source: _AnthropicCitation, start: int, end: int) -> Citation:
+    def _citation(self, source: _AnthropicCitation, start: int, end: int) -> Citation:
         title = source.title or source.document_title or ""
-        return Citation(source.url or self._fetched(title), title, source.cited_text or "", start, end)
+        return Citation(source.url or self._fetched_url(title), title, source.cited_text or "", start, end)
 
-    def _fetched(self, title: str) -> str:
+    def _fetched_url(self, title: str) -> str:
         """The address of a fetched page, which a citation names only by its title."""
-        for part in reversed([*self._draft.earlier.parts, *self._draft.parts]):
+        for part in reversed([*self._builder.previous_reply.parts, *self._builder.parts]):
             match part.fields:
                 case {"content": {"url": str(url), "content": dict(page)}} if (page.get("title") or "") == title:
                     return url
         return ""
 
-    def _message(self, message: _AnthropicEvent) -> None:
-        self._count(message.usage)
+    def _add_message(self, message: _AnthropicEvent) -> None:
+        self._set_usage(message.usage)
         if message.container:
-            self._draft.use_container(message.container.id)
+            self._builder.use_container(message.container.id)
         for index, block in enumerate(message.content or ()):
-            self._start(index, block)
+            self._start_block(index, block)
             self._open[index].closed = True
 
-    def _start(self, index: int, raw: Json) -> None:
-        known = raw.get("type") in ("text", "thinking", "tool_use")
-        block = self._open[index] = _AnthropicBlock(
-            _CONTENT_DECODER.convert(raw) if known else _AnthropicContent(), raw
-        )
+    def _start_block(self, index: int, raw: Json) -> None:
+        is_known = raw.get("type") in ("text", "thinking", "tool_use")
+        block = _AnthropicBlock(_CONTENT_DECODER.convert(raw) if is_known else _AnthropicContent(), raw)
+        self._open[index] = block
         self._blocks.append(block)
-        self._add(block, block.start)
+        self._add_delta(block, block.start)
 
-    def _add(self, block: _AnthropicBlock, change: _AnthropicContent) -> None:
-        if change.text:
-            self._draft.write(change.text)
-        elif change.thinking:
-            self._draft.reason(change.thinking)
-        block.pieces.append(change.text or change.thinking or change.partial_json or "")
-        if change.signature:
-            block.signature.append(change.signature)
-        if change.citation or change.citations:
-            block.citations += [change.citation] if change.citation else change.citations or []
+    def _add_delta(self, block: _AnthropicBlock, delta: _AnthropicContent) -> None:
+        if delta.text:
+            self._builder.add_text(delta.text)
+        elif delta.thinking:
+            self._builder.add_reasoning(delta.thinking)
+        block.pieces.append(delta.text or delta.thinking or delta.partial_json or "")
+        if delta.signature:
+            block.signature.append(delta.signature)
+        if delta.citation:
+            block.citations.append(delta.citation)
+        elif delta.citations:
+            block.citations += delta.citations
 
-    def _count(self, report: _AnthropicUsage | None) -> None:
+    def _set_usage(self, report: _AnthropicUsage | None) -> None:
         if report is None:
             return
-        self._counts |= {name: count for name, count in msgspec.structs.asdict(report).items() if count}
-        usage = _AnthropicUsage(**self._counts)
+        self._usage_fields |= {name: count for name, count in msgspec.structs.asdict(report).items() if count}
+        usage = _AnthropicUsage(**self._usage_fields)
         read = usage.cache_read_input_tokens or 0
         written = usage.cache_creation_input_tokens or 0
-        self._draft.count(
+        self._builder.set_usage(
             input=(usage.input_tokens or 0) + read + written,  # Here alone, input leaves out the cache's.
             output=usage.output_tokens or 0,
             cache_read=read,
             cache_write=written,
             reasoning=(usage.output_tokens_details or _AnthropicUsageDetails()).thinking_tokens or 0,
         )
-        self._draft.web_searches = (usage.server_tool_use or _AnthropicUsageDetails()).web_search_requests or 0
+        self._builder.web_searches = (usage.server_tool_use or _AnthropicUsageDetails()).web_search_requests or 0
 
     def _finish(self, reason: str | None) -> None:
         if reason in _STOP_REASON_FAILURES:
             raise ProviderFailure(*_STOP_REASON_FAILURES[reason])
         if reason:
-            self._draft.stop = "length" if reason == "max_tokens" else "pause" if reason == "pause_turn" else "end"
+            self._builder.stop = _STOP_REASONS.get(reason, "end")
 
 
 def _server_result_text(content: Any) -> str:

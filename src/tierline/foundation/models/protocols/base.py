@@ -19,6 +19,7 @@ from tierline.core.messages import (
     Attachment,
     Message,
     Reply,
+    ReplyPart,
     Request,
     ToolCall,
     ToolMessage,
@@ -29,7 +30,6 @@ from tierline.core.messages import (
 from tierline.foundation.models.adaptation.adapted_settings import AdaptedSettings
 from tierline.foundation.models.adaptation.profiles import ModelProfile
 from tierline.foundation.models.parsing.reply_builder import ReplyBuilder
-from tierline.foundation.models.protocols.history import encode_history
 from tierline.foundation.models.protocols.schema_subsets import count_unions, to_strict_schema
 from tierline.foundation.models.protocols.tool_schemas import PortableToolSchema
 from tierline.foundation.models.providers.catalogue import ProviderConfig
@@ -38,23 +38,31 @@ from tierline.foundation.models.settings import ModelSettings
 Json = dict[str, Any]
 MAX_SERVER_TOOL_USES = 5  # In one request, unless the tool's options say otherwise.
 CACHE_LOOKBACK = 18  # Content blocks. A provider looks for a cached prompt only about 20 back from a breakpoint.
-_CONTINUE_MESSAGE = UserMessage("[Your last message was interrupted. Go on from exactly where it ends.]")
+OMITTED_PART = ReplyPart("opaque")  # Holds the place of a part that is not sent.
+FILLER_REPLY = Reply("I have the results.")  # For a server that wants a reply between results and a user's message.
 
 
 class ResponseReader(Protocol):
-    def take(self, data: bytes) -> bool:
-        """Add one event, or a whole reply, to the draft. Returns whether nothing more is to come."""
+    def feed(self, data: bytes) -> bool:
+        """Add one event, or a whole reply, to the builder. Returns whether nothing more is to come."""
 
     def close(self) -> None:
         """Add what had to wait for the end."""
 
 
 class ReplySegment(NamedTuple):
-    """A stretch of a reply's text, one of its calls, or neither, with the fields that its provider wants there."""
+    """A span of a reply's text, one of its calls, or neither, with the fields that its provider wants there."""
 
     text: str | None
     call: ToolCall | None
     fields: Json
+
+
+class OfferedTool(NamedTuple):
+    """A tool as one model sees it."""
+
+    schema: PortableToolSchema
+    encoded: Raw
 
 
 @dataclass(slots=True)
@@ -73,19 +81,19 @@ class WireRequest:
 
 @dataclass(eq=False)
 class ProtocolAdapter(ABC):
-    # Fields that we can do without, each with the words in which a server refuses it. Then it joins `refused`.
-    OPTIONAL: ClassVar[Mapping[str, str]] = {}
+    # Fields that we can do without, each with a pattern for the error that rejects it. It then joins `rejected_fields`.
+    OPTIONAL_FIELDS: ClassVar[Mapping[str, str]] = {}
     SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {}
 
     model: str
-    entry: ProviderConfig
-    given: ModelSettings
+    config: ProviderConfig
+    requested_settings: ModelSettings
     origin: str
     profile: ModelProfile = field(default_factory=ModelProfile)
-    refused: frozenset[str] = frozenset()
+    rejected_fields: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        self.adapted = AdaptedSettings(self.given, self.profile)
+        self.adapted = AdaptedSettings(self.requested_settings, self.profile)
         self.settings = self.adapted.settings
 
     @property
@@ -93,60 +101,41 @@ class ProtocolAdapter(ABC):
     def path(self) -> str: ...
 
     @abstractmethod
-    def reader(self, draft: ReplyBuilder) -> ResponseReader: ...
+    def create_reader(self, builder: ReplyBuilder) -> ResponseReader: ...
 
     @abstractmethod
-    def body(self, wire: WireRequest) -> Json:
+    def build_body(self, wire: WireRequest) -> Json:
         """None and empty objects are left out of it. This also sets the request's headers."""
 
     @abstractmethod
-    def tool(self, tool: ToolSpec) -> Json: ...
+    def encode_tool(self, tool: ToolSpec) -> Json: ...
 
     @abstractmethod
-    def user(self, message: UserMessage) -> list[Json]: ...
+    def encode_user_message(self, message: UserMessage) -> list[Json]: ...
 
     @abstractmethod
-    def assistant(self, reply: Reply) -> list[Json]: ...
+    def encode_reply(self, reply: Reply) -> list[Json]: ...
 
     @abstractmethod
-    def result(self, message: ToolMessage, reply: Reply) -> list[Json]: ...
-
-    def write(self, request: Request, state: Mapping[str, Any]) -> WireRequest:
-        offered = () if self.settings.tool_choice == "none" and not self.profile.tool_choice_none else request.tools
-        portable = [self._portable(tool) for tool in offered]
-        tools = [encoded for _, encoded in portable]
-        messages = request.messages
-        last = messages[-1] if messages else None
-        if isinstance(last, Reply) and not (self.owns(last) and self.can_continue(last, state)):
-            messages = (*messages, _CONTINUE_MESSAGE)
-        seed = None
-        if self.profile.binds_thinking or "salt" in state:
-            seed = encode([state.get("salt"), request.instructions, tools, self.settings.server_tools])
-        history, prefix = encode_history(self, messages, offered, seed)
-        shown = Request(
-            messages, request.instructions, [tool.spec for tool, _ in portable], request.output, request.max_tokens
-        )
-        wire = WireRequest(shown, state, tools, history, prefix, dict(self.adapted.changes))
-        wire.body = encode(merge_fields(self.body(wire), self.settings.extra_body))
-        return wire
+    def encode_tool_result(self, message: ToolMessage, reply: Reply) -> list[Json]: ...
 
     def to_model(self, call: ToolCall, tools: Sequence[ToolSpec]) -> ToolCall:
         """The call with its arguments under the names that the model knows."""
         tool = next((tool for tool in tools if tool.name == call.name), None)
-        return replace(call, arguments=self._portable(tool)[0].to_model(call.arguments)) if tool else call
+        return replace(call, arguments=self.offered_tool(tool).schema.to_model(call.arguments)) if tool else call
 
     def from_model(self, call: ToolCall, tools: Sequence[ToolSpec]) -> ToolCall:
         """The call with its arguments under their real names."""
         tool = next((tool for tool in tools if tool.name == call.name), None)
-        return replace(call, arguments=self._portable(tool)[0].from_model(call.arguments)) if tool else call
+        return replace(call, arguments=self.offered_tool(tool).schema.from_model(call.arguments)) if tool else call
 
-    def _portable(self, tool: ToolSpec) -> tuple[PortableToolSchema, Raw]:
+    def offered_tool(self, tool: ToolSpec) -> OfferedTool:
         cache = cache_of(tool)
         if self not in cache:
-            portable = PortableToolSchema(tool, self.profile.property_name)
-            cache[self] = portable, Raw(encode(self.tool(portable.spec)))
-        found: tuple[PortableToolSchema, Raw] = cache[self]
-        return found
+            schema = PortableToolSchema(tool, self.profile.property_name)
+            cache[self] = OfferedTool(schema, Raw(encode(self.encode_tool(schema.spec))))
+        offered: OfferedTool = cache[self]
+        return offered
 
     def owns(self, reply: Reply) -> bool:
         """Whether this model made the reply, and no secret has been redacted from what it signed."""
@@ -160,47 +149,30 @@ class ProtocolAdapter(ABC):
         """One of the model's own replies, without what the server would check against a signature."""
         return replace(reply, origin="", parts=())
 
-    def unpaired_parts(self, messages: Sequence[Message], at: int) -> tuple[int, ...]:
+    def unpaired_parts(self, messages: Sequence[Message], index: int) -> tuple[int, ...]:
         """The parts of a reply of its own that the server would refuse, as their other half is missing."""
         return ()
 
-    def pieces(self, reply: Reply) -> Iterator[ReplySegment]:
-        """The reply in the order in which it came. Its text and calls are today's: a plugin may have changed them."""
-        texts = sum(part.kind == "text" for part in reply.parts)
-        text = reply.text
-        calls = list(reply.tool_calls)
-        for part in reply.parts:
-            if part.kind == "text":
-                texts -= 1
-                length = part.length if texts else len(text)
-                yield ReplySegment(text[:length], None, part.fields)
-                text = text[length:]
-            elif part.kind == "opaque":
-                yield ReplySegment(None, None, part.fields)
-            elif calls:
-                yield ReplySegment(None, calls.pop(0), part.fields)
-        if text:
-            yield ReplySegment(text, None, {})
-        yield from (ReplySegment(None, call, {}) for call in calls)
-
-    def limit(self, wire: WireRequest) -> int | None:
+    def max_tokens(self, wire: WireRequest) -> int | None:
         """The most tokens that the request allows its reply."""
         wanted = wire.request.max_tokens or self.settings.max_tokens
         return wanted and min(wanted, self.profile.max_output_tokens or wanted)
 
-    def choice(self, request: Request) -> str | None:
-        """The tool choice. One that forces a call lapses once the results are in, or no run could ever end."""
+    def tool_choice(self, request: Request) -> str | None:
+        """A choice that forces a call lapses once the results are in, or no run could ever end."""
         choice = self.settings.tool_choice
         if not request.tools or (choice != "none" and type(request.messages[-1]) is not UserMessage):
             return None
-        if choice not in (None, "auto", "none", "required") and all(tool.name != choice for tool in request.tools):
+        if names_a_tool(choice) and all(tool.name != choice for tool in request.tools):
             raise ModelError(f"tool_choice names {choice!r}, and there is no such tool. Correct the name.")
         return None if choice == "auto" and not self.profile.tool_choice_none else choice
 
-    def schema(self, request: Request, field: str) -> Raw | None:
+    def output_schema(self, request: Request, field: str) -> Raw | None:
         """The schema of the answer, if the server can be asked to enforce it under this field."""
-        enforces = self.entry.structured == "schema" and self.profile.structured_output and field not in self.refused
-        schema = to_strict_schema(request.output) if enforces and request.output else None
+        is_supported = self.config.structured == "schema" and self.profile.structured_output
+        if not (request.output and is_supported) or field in self.rejected_fields:
+            return None
+        schema = to_strict_schema(request.output)
         return Raw(encode(schema)) if schema and count_unions(schema) <= self.profile.max_unions else None
 
     def server_tools(self, wire: WireRequest) -> dict[str, Json]:
@@ -217,23 +189,52 @@ class ProtocolAdapter(ABC):
         return usable
 
 
+def reply_segments(reply: Reply) -> Iterator[ReplySegment]:
+    """The reply in the order in which it came, with its current text and calls, which a plugin may have changed."""
+    texts = sum(part.kind == "text" for part in reply.parts)
+    text = reply.text
+    calls = list(reply.tool_calls)
+    for part in reply.parts:
+        if part.kind == "text":
+            texts -= 1
+            length = part.length if texts else len(text)
+            yield ReplySegment(text[:length], None, part.fields)
+            text = text[length:]
+        elif part.kind == "opaque":
+            yield ReplySegment(None, None, part.fields)
+        elif calls:
+            yield ReplySegment(None, calls.pop(0), part.fields)
+    if text:
+        yield ReplySegment(text, None, {})
+    yield from (ReplySegment(None, call, {}) for call in calls)
+
+
+def names_a_tool(tool_choice: str | None) -> bool:
+    return tool_choice not in (None, "auto", "none", "required")
+
+
 def data_url(file: Attachment) -> str:
     return f"data:{file.media_type};base64,{base64.b64encode(file.data).decode()}"
 
 
+def encode_items(items: list[Json]) -> Raw:
+    """The items with commas between, to be spliced into a JSON array."""
+    return Raw(encode(items)[1:-1])
+
+
 def decode_items(items: Raw) -> list[Json]:
-    """An encoded message or tool again, so that a cache breakpoint can be set in a copy of it."""
+    """The reverse of `encode_items`, so that a cache breakpoint can be set in a copy of a message or tool."""
     return msgspec.json.decode(b"[" + bytes(items) + b"]", type=list[Json])
 
 
 def distant_cache_breakpoint(messages: Sequence[Message]) -> int | None:
     """The message that ended the last request, if so much has been added that the provider would not find it."""
     blocks = 0
-    for at in reversed(range(1, len(messages))):
-        message = messages[at]
+    for index in reversed(range(1, len(messages))):
+        message = messages[index]
         if isinstance(message, Reply):
             blocks += max(len(message.parts), 1 + len(message.tool_calls))
-            return at - 1 if blocks > CACHE_LOOKBACK and not isinstance(messages[at - 1], Reply) else None
+            return index - 1 if blocks > CACHE_LOOKBACK and not isinstance(messages[index - 1], Reply) else None
         blocks += 1 + len(message.files)
     return None
 

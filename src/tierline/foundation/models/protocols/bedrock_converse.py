@@ -21,23 +21,24 @@ from tierline.foundation.models.parsing.reply_builder import PartialToolCall, Re
 from tierline.foundation.models.parsing.tool_arguments import to_json_text
 from tierline.foundation.models.protocols.anthropic import claude_max_tokens, thinking_fields
 from tierline.foundation.models.protocols.base import (
+    FILLER_REPLY,
     Json,
     ProtocolAdapter,
     ResponseReader,
     WireRequest,
     distant_cache_breakpoint,
+    reply_segments,
 )
-from tierline.foundation.models.protocols.history import FILLER_REPLY
 from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 # A history that has calls is refused without a tool.
 _PLACEHOLDER_TOOL = ToolSpec("no_tool", "Does nothing. Do not call it.", {"type": "object", "properties": {}})
-_ENCODED_BRIDGE = encode({"text": FILLER_REPLY.text})
+_ENCODED_FILLER = encode({"text": FILLER_REPLY.text})
 
 
 class BedrockConverseAdapter(ProtocolAdapter):
-    OPTIONAL: ClassVar[Mapping[str, str]] = {
+    OPTIONAL_FIELDS: ClassVar[Mapping[str, str]] = {
         "cachePoint": r"cache.?point|prompt caching",
         "status": r"\bstatus\b",
         "reasoningContent": r"reasoning.?content",
@@ -47,21 +48,21 @@ class BedrockConverseAdapter(ProtocolAdapter):
     def path(self) -> str:
         return f"model/{quote(self.model, safe='')}/converse-stream"
 
-    def reader(self, draft: ReplyBuilder) -> ResponseReader:
-        return BedrockConverseReader(draft)
+    def create_reader(self, builder: ReplyBuilder) -> ResponseReader:
+        return BedrockConverseReader(builder)
 
-    def body(self, wire: WireRequest) -> Json:
+    def build_body(self, wire: WireRequest) -> Json:
         request = wire.request
         settings = self.settings
-        choice = self.choice(request)
+        choice = self.tool_choice(request)
         tools: list[Any] = [*wire.tools, *self._cache_point("tools")] if wire.tools else []
         if not tools and ToolMessage in map(type, request.messages):
-            tools = [self.tool(_PLACEHOLDER_TOOL)]
+            tools = [self.encode_tool(_PLACEHOLDER_TOOL)]
         forced = {"any": Raw(b"{}")} if choice == "required" else {"tool": {"name": choice}}
-        instructions = request.instructions.strip() and [{"text": request.instructions}]
+        system = [{"text": request.instructions}, *self._cache_point("system")]
         return {
             "inferenceConfig": {
-                "maxTokens": self.limit(wire),
+                "maxTokens": self.max_tokens(wire),
                 "temperature": settings.temperature,
                 "topP": settings.top_p,
                 "stopSequences": settings.stop,
@@ -72,13 +73,13 @@ class BedrockConverseAdapter(ProtocolAdapter):
                 "tool_choice": {"type": "none"} if choice == "none" else None,
             },
             "toolConfig": {"tools": tools or None, "toolChoice": None if choice in (None, "auto", "none") else forced},
-            "system": [*instructions, *self._cache_point("system")] if instructions else None,
+            "system": system if request.instructions.strip() else None,
             "messages": self._turns(wire),
         }
 
-    def limit(self, wire: WireRequest) -> int | None:
+    def max_tokens(self, wire: WireRequest) -> int | None:
         is_claude = self.profile.thinking_format == "anthropic"  # Bedrock's default would leave it no room to think.
-        return super().limit(wire) or (claude_max_tokens(self.settings, self.profile) if is_claude else None)
+        return super().max_tokens(wire) or (claude_max_tokens(self.settings, self.profile) if is_claude else None)
 
     def _reasoning(self) -> Json:
         match self.profile.thinking_format:
@@ -90,52 +91,55 @@ class BedrockConverseAdapter(ProtocolAdapter):
                 return {"reasoning_effort": self.settings.reasoning}
 
     def _cache_point(self, after: str) -> list[Json]:
-        wanted = self.settings.cache and after in self.profile.cache_breakpoints and "cachePoint" not in self.refused
+        wanted = (
+            self.settings.cache and after in self.profile.cache_breakpoints and "cachePoint" not in self.rejected_fields
+        )
         return [_CACHE_POINT] if wanted else []
 
     def _turns(self, wire: WireRequest) -> list[Json]:
         """The roles have to alternate, so neighbours of one role share a message."""
         messages = wire.request.messages
-        cached = (distant_cache_breakpoint(messages), len(messages) - 1)
-        sides: list[tuple[str, Any]] = []
-        for at, (message, blocks) in enumerate(zip(messages, wire.history, strict=True)):
+        breakpoints = (distant_cache_breakpoint(messages), len(messages) - 1)
+        entries: list[tuple[str, Any]] = []
+        for index, (message, blocks) in enumerate(zip(messages, wire.history, strict=True)):
             role = "assistant" if type(message) is Reply else "user"
             if self.profile.reply_after_results and role == "user":
-                # Such a model takes results only in a message of their own, so a bridge among the blocks is a turn.
-                before, bridge, after = bytes(blocks).partition(_ENCODED_BRIDGE)
-                turns = (("user", before), ("assistant", bridge), ("user", after))
-                sides += [(speaker, Raw(part.strip(b","))) for speaker, part in turns if part]
+                # Such a model takes results only in a message of their own, so the filler among the blocks is a turn.
+                before, filler, after = bytes(blocks).partition(_ENCODED_FILLER)
+                turns = (("user", before), ("assistant", filler), ("user", after))
+                entries += [(speaker, Raw(part.strip(b","))) for speaker, part in turns if part]
             else:
-                sides.append((role, blocks))
-            if at in cached:
-                sides += [(role, point) for point in self._cache_point("messages")]
-        if sides and sides[0][0] == "assistant":
-            sides.insert(0, ("user", {"text": "[The conversation begins.]"}))
-        turns_by_role = groupby(sides, lambda side: side[0])
+                entries.append((role, blocks))
+            if index in breakpoints:
+                entries += [(role, point) for point in self._cache_point("messages")]
+        if entries and entries[0][0] == "assistant":
+            entries.insert(0, ("user", {"text": "[The conversation begins.]"}))
+        turns_by_role = groupby(entries, lambda item: item[0])
         return [{"role": role, "content": [blocks for _, blocks in turn]} for role, turn in turns_by_role]
 
-    def tool(self, tool: ToolSpec) -> Json:
+    def encode_tool(self, tool: ToolSpec) -> Json:
         description = tool.description.strip() or tool.name  # An empty one is refused.
         return {"toolSpec": {"name": tool.name, "description": description, "inputSchema": {"json": tool.parameters}}}
 
-    def user(self, message: UserMessage) -> list[Json]:
+    def encode_user_message(self, message: UserMessage) -> list[Json]:
         return [*map(_file_block, message.files), {"text": message.text}]
 
-    def assistant(self, reply: Reply) -> list[Json]:
+    def encode_reply(self, reply: Reply) -> list[Json]:
         blocks: list[Json] = []
-        for text, call, fields in self.pieces(reply):
+        for text, call, fields in reply_segments(reply):
             if call:
                 blocks.append({"toolUse": {"toolUseId": call.id, "name": call.name, "input": call.arguments}})
             elif text is None:
-                blocks += [] if "reasoningContent" in self.refused else [fields]
+                if "reasoningContent" not in self.rejected_fields:
+                    blocks.append(fields)
             elif text.strip():  # A blank block is refused.
                 blocks.append({"text": text})
         while blocks[1:] and "reasoningContent" in blocks[-1]:  # So is a last block of reasoning.
             blocks.pop()
         return blocks
 
-    def result(self, message: ToolMessage, reply: Reply) -> list[Json]:
-        status = {"status": "error"} if message.failed and "status" not in self.refused else {}
+    def encode_tool_result(self, message: ToolMessage, reply: Reply) -> list[Json]:
+        status = {"status": "error"} if message.failed and "status" not in self.rejected_fields else {}
         return [{"toolResult": {"toolUseId": message.call_id, "content": [{"text": message.text}], **status}}]
 
 
@@ -216,31 +220,31 @@ class _ConverseBlock:
     signature: list[str] = field(default_factory=list)
     redacted: list[str] = field(default_factory=list)
     call: PartialToolCall | None = None
-    is_the_servers: bool = False  # A tool that the server runs itself is never ours to run.
+    is_server_tool: bool = False  # A tool that the server runs itself is never ours to run.
 
 
 class BedrockConverseReader:
-    def __init__(self, draft: ReplyBuilder) -> None:
-        self._draft = draft
+    def __init__(self, builder: ReplyBuilder) -> None:
+        self._builder = builder
         self._blocks: dict[int, _ConverseBlock] = {}
         self._stop_reason = ""
 
-    def take(self, data: bytes) -> bool:
+    def feed(self, data: bytes) -> bool:
         event = _EVENT_DECODER.decode(data)
         if change := event.content_block_delta or event.content_block_start:
-            self._add(change.content_block_index, change.delta or change.start or _ConverseContent())
+            self._add_content(change.content_block_index, change.delta or change.start or _ConverseContent())
         elif event.content_block_stop:
             self._close_block(event.content_block_stop.content_block_index)
         elif event.message_stop:
             self._finish(event.message_stop.stop_reason)
         elif event.metadata:
-            self._count(event.metadata.usage)
-            return self._draft.stop is not None
+            self._set_usage(event.metadata.usage)
+            return self._builder.stop is not None
         elif event.output and isinstance(event.output.message, _ConverseEvent):
             for index, content in enumerate(event.output.message.content or ()):
-                self._add(index, content)
+                self._add_content(index, content)
                 self._close_block(index)
-            self._count(event.usage)
+            self._set_usage(event.usage)
             self._finish(event.stop_reason)
             return True
         elif isinstance(event.message, str):
@@ -248,52 +252,52 @@ class BedrockConverseReader:
         return False
 
     def close(self) -> None:
-        draft = self._draft
-        if (
-            self._stop_reason in _STOP_REASON_FAILURES
-        ):  # Only now, since the usage that has to be paid for follows the reason.
+        builder = self._builder
+        # It is raised this late because the usage that has to be paid for follows the stop reason.
+        if self._stop_reason in _STOP_REASON_FAILURES:
             raise ProviderFailure(*_STOP_REASON_FAILURES[self._stop_reason])
         for block in self._blocks.values():
             if block.redacted:
-                draft.parts.append(
-                    ReplyPart("opaque", {"reasoningContent": {"redactedContent": "".join(block.redacted)}})
-                )
+                redacted = "".join(block.redacted)
+                builder.parts.append(ReplyPart("opaque", {"reasoningContent": {"redactedContent": redacted}}))
             elif block.signature:  # Reasoning without one is refused.
                 signed = {"text": "".join(block.reasoning), "signature": "".join(block.signature)}
-                draft.parts.append(ReplyPart("opaque", {"reasoningContent": {"reasoningText": signed}}))
+                builder.parts.append(ReplyPart("opaque", {"reasoningContent": {"reasoningText": signed}}))
             if block.text:
-                draft.parts.append(ReplyPart("text", length=sum(map(len, block.text))))
-            if block.call and not block.is_the_servers:
-                draft.calls.append(block.call)
-                draft.parts.append(ReplyPart("call"))
+                builder.parts.append(ReplyPart("text", length=sum(map(len, block.text))))
+            if block.call and not block.is_server_tool:
+                builder.calls.append(block.call)
+                builder.parts.append(ReplyPart("call"))
 
-    def _add(self, index: int, content: _ConverseContent) -> None:
+    def _add_content(self, index: int, content: _ConverseContent) -> None:
         if (block := self._blocks.get(index)) is None:
             block = self._blocks[index] = _ConverseBlock()
         if content.text:
-            self._draft.write(content.text)
+            self._builder.add_text(content.text)
             block.text.append(content.text)
         if use := content.tool_use:
             block.call = block.call or PartialToolCall(use.tool_use_id or "", use.name or "", closed=False)
             block.call.arguments.append(to_json_text(use.input))
-            block.is_the_servers = block.is_the_servers or use.type == "server_tool_use"
+            block.is_server_tool = block.is_server_tool or use.type == "server_tool_use"
         if reasoning := content.reasoning_content:
             reasoning = reasoning.reasoning_text or reasoning
             if reasoning.text:
-                self._draft.reason(reasoning.text)
+                self._builder.add_reasoning(reasoning.text)
                 block.reasoning.append(reasoning.text)
-            block.signature += filter(None, [reasoning.signature])
-            block.redacted += filter(None, [reasoning.redacted_content])
+            if reasoning.signature:
+                block.signature.append(reasoning.signature)
+            if reasoning.redacted_content:
+                block.redacted.append(reasoning.redacted_content)
 
     def _close_block(self, index: int) -> None:
         if (block := self._blocks.get(index)) and block.call:
             block.call.closed = True
 
-    def _count(self, usage: _ConverseUsage | None) -> None:
+    def _set_usage(self, usage: _ConverseUsage | None) -> None:
         if usage:
             read = usage.cache_read_input_tokens or 0
             written = usage.cache_write_input_tokens or 0
-            self._draft.count(
+            self._builder.set_usage(
                 input=(usage.input_tokens or 0) + read + written,  # Its input leaves out the cache's.
                 output=usage.output_tokens or 0,
                 cache_read=read,
@@ -302,4 +306,4 @@ class BedrockConverseReader:
 
     def _finish(self, reason: str | None) -> None:
         self._stop_reason = reason or ""
-        self._draft.stop = "length" if reason == "max_tokens" else "end"
+        self._builder.stop = "length" if reason == "max_tokens" else "end"

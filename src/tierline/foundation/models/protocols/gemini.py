@@ -15,17 +15,23 @@ from tierline.core.messages import Citation, Reply, ReplyPart, ServerToolCall, T
 from tierline.foundation.models.parsing.json_decoder import ResponseDecoder, repair_surrogates
 from tierline.foundation.models.parsing.reply_builder import PartialToolCall, ReplyBuilder
 from tierline.foundation.models.parsing.tool_arguments import to_json_text
-from tierline.foundation.models.protocols.base import Json, ProtocolAdapter, ResponseReader, WireRequest
+from tierline.foundation.models.protocols.base import (
+    Json,
+    ProtocolAdapter,
+    ResponseReader,
+    WireRequest,
+    names_a_tool,
+    reply_segments,
+)
 from tierline.foundation.models.protocols.schema_subsets import to_gemini_schema
 from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
 
-PLACEHOLDER_SIGNATURE = (
-    "skip_thought_signature_validator"  # Stands for the signature of a call that another model made.
-)
+# Stands for the signature of a call that another model made.
+PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 
 
 class GeminiAdapter(ProtocolAdapter):
-    OPTIONAL: ClassVar[Mapping[str, str]] = {"responseJsonSchema": "response_?(json_?)?schema|json mode"}
+    OPTIONAL_FIELDS: ClassVar[Mapping[str, str]] = {"responseJsonSchema": "response_?(json_?)?schema|json mode"}
     SERVER_TOOLS: ClassVar[Mapping[str, Json]] = {
         "web_search": {"googleSearch": {}},
         "web_fetch": {"urlContext": {}},
@@ -35,37 +41,40 @@ class GeminiAdapter(ProtocolAdapter):
     @property
     def path(self) -> str:
         name = self.model if self.model.startswith(("models/", "tunedModels/")) else f"models/{self.model}"
-        root = "publishers/google" if self.entry.cloud == "google" else "v1beta"
+        root = "publishers/google" if self.config.cloud == "google" else "v1beta"
         return f"{root}/{name.replace('?', '')}:streamGenerateContent?alt=sse"
 
-    def reader(self, draft: ReplyBuilder) -> ResponseReader:
-        return _GeminiReader(draft, fee_per_search=self.profile.fee_per_search)
+    def create_reader(self, builder: ReplyBuilder) -> ResponseReader:
+        return _GeminiReader(builder, fee_per_search=self.profile.fee_per_search)
 
-    def body(self, wire: WireRequest) -> Json:
+    def build_body(self, wire: WireRequest) -> Json:
         request = wire.request
         settings = self.settings
-        choice = self.choice(request)
+        choice = self.tool_choice(request)
         server_tools = self.server_tools(wire)
         # Gemini has no limit on their uses.
-        options = {name: {key: more[key] for key in more if key != "max_uses"} for name, more in server_tools.items()}
-        tools: list[Json] = [dict.fromkeys(self.SERVER_TOOLS[name], more) for name, more in options.items()]
-        tools += [{"functionDeclarations": wire.tools}] if wire.tools else []
-        is_mixed = bool(server_tools and wire.tools) and self.entry.cloud != "google"  # Vertex AI lacks the field.
+        options = {
+            name: {key: given[key] for key in given if key != "max_uses"} for name, given in server_tools.items()
+        }
+        tools: list[Json] = [dict.fromkeys(self.SERVER_TOOLS[name], given) for name, given in options.items()]
+        if wire.tools:
+            tools.append({"functionDeclarations": wire.tools})
+        is_mixed = bool(server_tools and wire.tools) and self.config.cloud != "google"  # Vertex AI lacks the field.
         # Models before Gemini 3 refuse a schema beside tools.
-        typed = request.output and not tools and "responseJsonSchema" not in self.refused
+        typed = request.output and not tools and "responseJsonSchema" not in self.rejected_fields
         mode = {None: None, "auto": None if is_mixed else "AUTO", "none": "NONE"}.get(choice, "ANY")
-        names = [choice] if mode == "ANY" and choice != "required" else None
+        names = [choice] if names_a_tool(choice) else None
         # The results of one turn's calls have to be in one content, and text in another.
-        sides = list(zip(request.messages, wire.history, strict=True))
+        encoded = list(zip(request.messages, wire.history, strict=True))
         token = None
-        if sides and isinstance(request.messages[-1], Reply):  # A paused reply goes on from its token alone.
+        if encoded and isinstance(request.messages[-1], Reply):  # A paused reply goes on from its token alone.
             token = wire.state.get("continuation")
-            sides.pop()
-        turns = groupby(sides, lambda side: type(side[0]))
+            encoded.pop()
+        turns = groupby(encoded, lambda pair: type(pair[0]))
         return {
             "continuationToken": token,
             "generationConfig": {
-                "maxOutputTokens": self.limit(wire),
+                "maxOutputTokens": self.max_tokens(wire),
                 "temperature": settings.temperature,
                 "topP": settings.top_p,
                 "stopSequences": settings.stop,
@@ -99,30 +108,30 @@ class GeminiAdapter(ProtocolAdapter):
     def can_continue(self, reply: Reply, state: Mapping[str, Any]) -> bool:
         return bool(state.get("continuation"))
 
-    def tool(self, tool: ToolSpec) -> Json:
+    def encode_tool(self, tool: ToolSpec) -> Json:
         return {
             "name": tool.name,
             "description": tool.description,
             "parametersJsonSchema": to_gemini_schema(tool.parameters),
         }
 
-    def user(self, message: UserMessage) -> list[Json]:
+    def encode_user_message(self, message: UserMessage) -> list[Json]:
         files = [{"inlineData": {"mimeType": file.media_type, "data": file.data}} for file in message.files]
         return [*files, {"text": message.text}]
 
-    def assistant(self, reply: Reply) -> list[Json]:
+    def encode_reply(self, reply: Reply) -> list[Json]:
         parts = []
-        stand_in = {} if reply.origin else {"thoughtSignature": PLACEHOLDER_SIGNATURE}
-        for text, call, fields in self.pieces(reply):
+        placeholder = {} if reply.origin else {"thoughtSignature": PLACEHOLDER_SIGNATURE}
+        for text, call, fields in reply_segments(reply):
             if call:
                 id = {"id": call.id} if "functionCall" in fields else {}  # Only an id that it gave is sent back.
-                parts.append(stand_in | fields | {"functionCall": id | {"name": call.name, "args": call.arguments}})
-                stand_in = {}
+                parts.append(placeholder | fields | {"functionCall": id | {"name": call.name, "args": call.arguments}})
+                placeholder = {}
             elif text or fields:
                 parts.append(fields if text is None else fields | {"text": text})
         return parts
 
-    def result(self, message: ToolMessage, reply: Reply) -> list[Json]:
+    def encode_tool_result(self, message: ToolMessage, reply: Reply) -> list[Json]:
         with_ids = any("functionCall" in part.fields for part in reply.parts)
         response = {"name": message.name, "response": {"error" if message.failed else "output": message.text}}
         return [{"functionResponse": response | {"id": message.call_id} if with_ids else response}]
@@ -220,28 +229,29 @@ _MALFORMED_FINISH_REASONS = (
 
 
 class _GeminiReader:
-    def __init__(self, draft: ReplyBuilder, *, fee_per_search: bool) -> None:
-        self._draft = draft
+    def __init__(self, builder: ReplyBuilder, *, fee_per_search: bool) -> None:
+        self._builder = builder
         self._fee_per_search = fee_per_search
         self._text: list[str] = []
         self._code: Json = {}  # The latest that the server ran.
-        self._token: str | None = None
+        self._continuation_token: str | None = None
         self._has_tool_response = False
         # What the server read, without repeats.
         self._queries: dict[str, None] = {}
-        self._fetched: dict[str, None] = {}
+        self._fetched_urls: dict[str, None] = {}
         self._sources: list[_GeminiWebSource] = []
         self._supports: list[_GeminiGroundingSupport] = []
 
-    def take(self, data: bytes) -> bool:
+    def feed(self, data: bytes) -> bool:
         if data == b"[DONE]":
             return True
         # A proxy that drops the query gets the stream as one array.
-        for chunk in _CHUNK_LIST_DECODER.decode(data) if data.startswith(b"[") else [_CHUNK_DECODER.decode(data)]:
+        chunks = _CHUNK_LIST_DECODER.decode(data) if data.startswith(b"[") else [_CHUNK_DECODER.decode(data)]
+        for chunk in chunks:
             if chunk.error:
                 raise parse_provider_error(to_json_text({"error": chunk.error}).encode())
             if (usage := chunk.usage_metadata) and usage != _GeminiUsage():
-                self._draft.count(
+                self._builder.set_usage(
                     input=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
                     output=(usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0),
                     cache_read=usage.cached_content_token_count or 0,
@@ -251,24 +261,24 @@ class _GeminiReader:
                 raise ProviderFailure("refusal", f"blocked the prompt ({chunk.prompt_feedback.block_reason})")
             for candidate in (chunk.candidates or ())[:1]:
                 for part in (candidate.content and candidate.content.parts) or ():
-                    self._add(_PART_DECODER.convert(part), part)
+                    self._add_part(_PART_DECODER.convert(part), part)
                 self._add_grounding(candidate)
                 self._finish(candidate)
         return False  # There is no last event, and usage may follow the finish reason.
 
     def close(self) -> None:
-        draft = self._draft
-        found = "\n".join(dict.fromkeys(source.uri for source in self._sources if source.uri))
-        read = [ServerToolCall("web_fetch", {"url": url}) for url in self._fetched]
-        if self._queries or ((found or self._has_tool_response) and not read):
-            read.insert(0, ServerToolCall("web_search", {"queries": list(self._queries)}, found))
-        draft.server_tool_calls[:0] = read
-        draft.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
+        builder = self._builder
+        urls = "\n".join(dict.fromkeys(source.uri for source in self._sources if source.uri))
+        calls = [ServerToolCall("web_fetch", {"url": url}) for url in self._fetched_urls]
+        if self._queries or ((urls or self._has_tool_response) and not calls):
+            calls.insert(0, ServerToolCall("web_search", {"queries": list(self._queries)}, urls))
+        builder.server_tool_calls[:0] = calls
+        builder.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
         text = "".join(self._text)
         for support in self._supports:
             span = _segment_span(text, support.segment or _GeminiSegment())
             cited = (self._sources[n] for n in support.grounding_chunk_indices or () if 0 <= n < len(self._sources))
-            draft.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
+            builder.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
 
     def _add_grounding(self, candidate: _GeminiCandidate) -> None:
         if grounding := candidate.grounding_metadata:
@@ -277,27 +287,27 @@ class _GeminiReader:
             self._sources += [source.web or _GeminiWebSource() for source in grounding.grounding_chunks or ()]
             self._supports += grounding.grounding_supports or ()
         if pages := candidate.url_context_metadata:
-            self._fetched |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
+            self._fetched_urls |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
 
-    def _add(self, part: _GeminiPart, raw: Json) -> None:
-        draft = self._draft
-        parts = self._draft.parts
+    def _add_part(self, part: _GeminiPart, raw: Json) -> None:
+        builder = self._builder
+        parts = self._builder.parts
         fields: Json = {"thoughtSignature": part.thought_signature} if part.thought_signature else {}
         if call := part.function_call:
-            draft.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))
+            builder.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))
             parts.append(ReplyPart("call", fields | {"functionCall": {}} if call.id else fields))
         elif part.thought or part.text is None:
-            draft.reason(part.text or "")
+            builder.add_reasoning(part.text or "")
             self._code = part.executable_code or self._code
             self._has_tool_response = self._has_tool_response or part.tool_response is not None
             if part.code_execution_result is not None:
                 output = str(part.code_execution_result.get("output") or "")
                 position = sum(map(len, self._text))
-                draft.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
+                builder.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
             if fields or (raw and not part.thought):
                 parts.append(ReplyPart("opaque", raw))
         else:
-            draft.write(part.text)
+            builder.add_text(part.text)
             self._text.append(part.text)
             if not fields and parts and parts[-1].kind == "text" and not parts[-1].fields:
                 parts[-1] = replace(parts[-1], length=parts[-1].length + len(part.text))
@@ -306,26 +316,28 @@ class _GeminiReader:
 
     def _finish(self, candidate: _GeminiCandidate) -> None:
         reason = candidate.finish_reason
-        self._token = candidate.continuation_token or self._token
-        what = f"stopped with {reason}: {candidate.finish_message or ''}"
+        self._continuation_token = candidate.continuation_token or self._continuation_token
+        description = f"stopped with {reason}: {candidate.finish_message or ''}"
         match reason:
             case None | "" | "FINISH_REASON_UNSPECIFIED":
                 pass
             case "STOP":
-                self._draft.stop = "end"
-            case "CONTINUATION" if self._token:
-                self._draft.state["continuation"] = repair_surrogates(self._token)
-                self._draft.stop = "pause"
+                self._builder.stop = "end"
+            case "CONTINUATION" if self._continuation_token:
+                self._builder.state["continuation"] = repair_surrogates(self._continuation_token)
+                self._builder.stop = "pause"
             case "MAX_TOKENS" | "CONTINUATION":
-                self._draft.stop = "length"
+                self._builder.stop = "length"
             case "MISSING_THOUGHT_SIGNATURE":
-                raise ProviderFailure("request", what, "Check that no proxy drops fields, or start a new session.")
+                raise ProviderFailure(
+                    "request", description, "Check that no proxy drops fields, or start a new session."
+                )
             case _:
-                raise ProviderFailure("malformed" if reason in _MALFORMED_FINISH_REASONS else "refusal", what)
+                raise ProviderFailure("malformed" if reason in _MALFORMED_FINISH_REASONS else "refusal", description)
 
 
 def _segment_span(text: str, segment: _GeminiSegment) -> tuple[int, int]:
-    """A segment's place in characters. Its offsets count bytes, and from the start of its own part."""
+    """A segment's span in characters. Its offsets count bytes, and from the start of its own part."""
     data = text.encode(errors="replace")
     start = len(data[: segment.start_index or 0].decode(errors="ignore"))
     if segment.text and (found := text.find(segment.text, max(0, start - len(segment.text) + 1))) >= 0:

@@ -36,8 +36,10 @@ def _to_strict_subschema(schema: Any) -> dict[str, Any]:
         case {"type": "array", "items": item} if "prefixItems" not in schema:
             kept["items"] = _to_strict_subschema(item)
         case {"type": "string" | "integer" | "number" | "boolean" | "null"}:
-            kept |= {"enum": [schema["const"]]} if "const" in schema else {}
-            kept |= {"format": schema["format"]} if schema.get("format") in _STRICT_FORMATS else {}
+            if "const" in schema:
+                kept["enum"] = [schema["const"]]
+            if schema.get("format") in _STRICT_FORMATS:
+                kept["format"] = schema["format"]
         case _:
             raise _OpenSchemaError
     if "$defs" in schema:
@@ -57,7 +59,7 @@ def count_unions(schema: dict[str, Any]) -> int:
                 counted[name] = count(schema.get("$defs", {}).get(name, {}))
             return counted[name]
         inner = [*part.get("anyOf", ()), *part.get("properties", {}).values(), *filter(None, [part.get("items")])]
-        return ("anyOf" in part) + sum(map(count, inner))
+        return int("anyOf" in part) + sum(map(count, inner))
 
     return count(schema)
 

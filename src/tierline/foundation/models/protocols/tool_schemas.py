@@ -14,20 +14,19 @@ from tierline.core.json_values import digest
 from tierline.core.messages import ToolSpec
 
 Json = dict[str, Any]
-_BRANCH_KEYWORDS = ("allOf", "anyOf", "oneOf")
+_UNION_KEYWORDS = ("anyOf", "oneOf")
+_BRANCH_KEYWORDS = ("allOf", *_UNION_KEYWORDS)
 _FORBIDDEN_ROOT_KEYWORDS = (*_BRANCH_KEYWORDS, "$ref", "not", "enum")
 _BRANCH_REFERENCE = re.compile(r"#/(allOf|anyOf|oneOf)/(\d{1,6})(.*)")
 _SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_CONDITION_KEYWORDS = ("not", "if", "then", "else")
 _SUBSCHEMA_KEYWORDS = (
     *_BRANCH_KEYWORDS,
     "items",
     "prefixItems",
     "additionalProperties",
     "contains",
-    "not",
-    "if",
-    "then",
-    "else",
+    *_CONDITION_KEYWORDS,
 )
 
 
@@ -59,20 +58,18 @@ def _flatten_root_union(schema: Json) -> Json:
         for name, inner in _as_dict(part.get("properties")).items():
             if inner not in variants.setdefault(name, []):
                 variants[name].append(inner)
-    plain = {key: value for key, value in schema.items() if key not in (*_FORBIDDEN_ROOT_KEYWORDS, "discriminator")}
-    plain["type"] = "object"
-    plain["properties"] = {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in variants.items()}
+    flat = {key: value for key, value in schema.items() if key not in (*_FORBIDDEN_ROOT_KEYWORDS, "discriminator")}
+    flat["type"] = "object"
+    flat["properties"] = {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in variants.items()}
     if required := _required_properties(schema, schema, depth=8):
-        plain["required"] = required
+        flat["required"] = required
     choices = [
-        _required_properties(branch, schema, depth=8)
-        for key in _BRANCH_KEYWORDS[1:]
-        for branch in _as_list(schema.get(key))
+        _required_properties(branch, schema, depth=8) for key in _UNION_KEYWORDS for branch in _as_list(schema.get(key))
     ]
     if choices and all(choices):
         hint = f"Give all of one of these sets: {'; '.join(', '.join(choice) for choice in choices)}."
-        plain["description"] = f"{plain.get('description', '')} {hint}".strip()
-    return plain
+        flat["description"] = f"{flat.get('description', '')} {hint}".strip()
+    return flat
 
 
 def _move_branch_refs_to_defs(schema: Json) -> Json:
@@ -107,7 +104,7 @@ def _required_properties(schema: Any, root: Json, depth: int) -> list[str]:
     names = [name for name in _as_list(schema.get("required")) if isinstance(name, str)]
     for part in (_resolve_ref(schema, root), *_as_list(schema.get("allOf"))):
         names += _required_properties(part, root, depth - 1)
-    for key in _BRANCH_KEYWORDS[1:]:
+    for key in _UNION_KEYWORDS:
         if choices := [_required_properties(branch, root, depth - 1) for branch in _as_list(schema.get(key))]:
             names += [name for name in choices[0] if all(name in choice for choice in choices)]
     return list(dict.fromkeys(names))
@@ -190,14 +187,14 @@ def _rename_arguments(arguments: Json, schema: Json, names: Mapping[str, str]) -
 
 def _expand_schemas(schemas: list[Any], root: Json) -> Iterator[Json]:
     """The schemas with all that they refer to and all their branches, each once."""
-    waiting = list(schemas)
+    queue = list(schemas)
     seen: set[int] = set()
-    for schema in waiting:
+    for schema in queue:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
-            waiting.append(_resolve_ref(schema, root))
-            waiting.extend(inner for key in (*_BRANCH_KEYWORDS, "then", "else") for inner in _as_list(schema.get(key)))
+            queue.append(_resolve_ref(schema, root))
+            queue.extend(inner for key in (*_BRANCH_KEYWORDS, "then", "else") for inner in _as_list(schema.get(key)))
 
 
 def _resolve_ref(schema: Json, root: Json) -> Any:
@@ -217,4 +214,6 @@ def _as_dict(value: Any) -> Json:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

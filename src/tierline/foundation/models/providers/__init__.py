@@ -1,1 +1,1 @@
-"""Model providers: the catalogue, each provider's base URL, and the account that is used with it."""
+"""Model providers: the catalogue, each provider's base URL, and the account and credentials used with it."""

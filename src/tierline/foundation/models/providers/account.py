@@ -10,14 +10,14 @@ from msgspec import UNSET
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.json_values import digest
 from tierline.foundation.models.credentials import key_function
-from tierline.foundation.models.credentials.cloud import CloudCredentials
-from tierline.foundation.models.credentials.credential import ApiKey, RequestCredential
 from tierline.foundation.models.pricing.prices import ModelPricing
-from tierline.foundation.models.providers.base_urls import default_base_url, resolve_vertex_address
+from tierline.foundation.models.providers.base_urls import VertexAddress, default_base_url, resolve_vertex_address
 from tierline.foundation.models.providers.catalogue import ProviderConfig, expand_env_vars
-from tierline.foundation.models.settings import ModelSettings
+from tierline.foundation.models.providers.cloud_credentials import CloudCredentials
+from tierline.foundation.models.settings import ApiKey, ModelSettings
 from tierline.foundation.models.transport.endpoint import ModelEndpoint, validate_headers
 from tierline.foundation.models.transport.failures import ProviderFailure
+from tierline.foundation.models.transport.request_credential import RequestCredential
 from tierline.foundation.system.extras import require_extra
 from tierline.foundation.text.redaction import secret_values
 
@@ -32,7 +32,7 @@ class ProviderAccount:
     def __init__(
         self,
         provider: str,
-        entry: ProviderConfig,
+        config: ProviderConfig,
         settings: ModelSettings,
         base_url: str | None = None,
         api_key: ApiKey | None = None,
@@ -40,62 +40,60 @@ class ProviderAccount:
     ) -> None:
         if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
             raise UsageError(f"api_key must be text, or a function that returns it, not {type(api_key).__name__}.")
-        if entry.protocol == "converse":
-            require_extra("bedrock", provider, "botocore")  # It reads the stream, so a key does not do without it.
+        if config.protocol == "converse":
+            require_extra("bedrock", provider, "botocore")  # It reads the stream, so it is needed even with an API key.
         self.provider = provider
-        self.entry = entry
+        self.config = config
         self.settings = settings
         self._wire_log = wire_log
-        self._timeout = entry.timeout if settings.timeout is UNSET else settings.timeout
+        self._timeout = config.timeout if settings.timeout is UNSET else settings.timeout
         self._credential_timeout = min(self._timeout or CREDENTIAL_TIMEOUT, CREDENTIAL_TIMEOUT)
 
-        environment_url = os.environ.get(entry.base_url_env or "")
+        environment_url = os.environ.get(config.base_url_env or "")
         base_url = base_url or environment_url
-        self._url = (base_url or default_base_url(provider, entry)).strip()
-        self._at_home = not base_url or _without_query(self._url) == entry.base_url.rstrip("/")
-        self._vertex = (
-            resolve_vertex_address(self._url, entry, given=bool(base_url)) if entry.cloud == "google" else None
-        )
-        if self._vertex:
+        self._url = (base_url or default_base_url(provider, config)).strip()
+        self._is_default_url = not base_url or _without_query(self._url) == config.base_url.rstrip("/")
+        self._vertex: VertexAddress | None = None
+        if config.cloud == "google":
+            self._vertex = resolve_vertex_address(self._url, config, given=bool(base_url))
             self._url = self._vertex.url
         self.base_url = _without_query(self._url)
 
         # The environment's headers may hold a gateway's key, so they go only to the environment's server.
-        is_its_server = _without_query((environment_url or entry.base_url).strip()) == self.base_url
-        self._headers = _environment_headers(entry, with_key=api_key is None) if is_its_server else {}
-        self._headers |= _configured_headers(provider, entry, settings, self._timeout)
-        self._hidden = secret_values([*self._headers.items(), *parse_qsl(self._url.partition("?")[2])])
-        self._function = api_key if callable(api_key) else None
+        is_environment_server = _without_query((environment_url or config.base_url).strip()) == self.base_url
+        self._headers = _environment_headers(config, with_key=api_key is None) if is_environment_server else {}
+        self._headers |= _configured_headers(provider, config, settings, self._timeout)
+        self._other_secrets = secret_values([*self._headers.items(), *parse_qsl(self._url.partition("?")[2])])
+        self._key_function = api_key if callable(api_key) else None
         key = api_key.strip() if isinstance(api_key, str) else ""
         token = ""
         if api_key is None:
-            key = entry.key
-            token = "" if key else entry.token
+            key = config.key
+            token = "" if key else config.token
         self._key = key or token
-        self._key_variable = entry.token_env if token else next(iter(entry.key_names), None)
-        self.secrets = (self._key, *self._hidden)
-        self._fixed = self._with_key(self._key, "authorization" if token else self._key_header(key))
-        self._cloud = None if self._key or self._function else self._without_key(declined=api_key == "")
+        self._key_variable = config.token_env if token else next(iter(config.key_names), None)
+        self.secrets = (self._key, *self._other_secrets)
+        self._static_credential = self._key_credential(self._key, "authorization" if token else self._key_header(key))
+        self._cloud = None if self._key or self._key_function else self._cloud_credentials(declined=api_key == "")
 
     @property
     def first_party(self) -> bool:
-        """Whether this is a model's own maker, whose replies need nothing dug out of their text."""
-        return self._at_home and bool(self.entry.own_models)
+        """Whether this is a model's own maker, whose replies have no thinking or calls in their text."""
+        return self._is_default_url and bool(self.config.own_models)
 
     async def credential(self) -> RequestCredential:
         """The credential for one attempt. Raises `ProviderFailure`."""
-        if self._function:
-            key = await key_function.call_key_function(self._function, self._credential_timeout)
-            is_entra_token = self.entry.cloud == "azure" and _JWT.match(key)
-            credential = self._with_key(key, "authorization" if is_entra_token else self._key_header(key))
+        if self._key_function:
+            key = await key_function.call_key_function(self._key_function, self._credential_timeout)
+            is_entra_token = self.config.cloud == "azure" and _JWT.match(key)
+            credential = self._key_credential(key, "authorization" if is_entra_token else self._key_header(key))
         else:
-            credential = await self._cloud.get() if self._cloud else self._fixed
-        if self._vertex and self._at_home and not self._vertex.has_project:
+            credential = await self._cloud.get() if self._cloud else self._static_credential
+        if self._vertex and self._is_default_url and not self._vertex.has_project:
             is_api_key = "x-goog-api-key" in credential.headers  # It stands for its project.
             if not (credential.path_prefix or is_api_key):
-                raise ProviderFailure(
-                    "auth", "needs a project, and the credentials name none", "Set GOOGLE_CLOUD_PROJECT."
-                )
+                advice = "Set GOOGLE_CLOUD_PROJECT."
+                raise ProviderFailure("auth", "needs a project, and the credentials name none", advice)
         return credential
 
     def endpoint(self, path: str) -> ModelEndpoint:
@@ -111,35 +109,36 @@ class ProviderAccount:
 
     def prices(self, model: str) -> ModelPricing:
         """Another server may be a gateway to the provider, but may also serve a model that the provider never had."""
-        listed = self._at_home or re.match(self.entry.own_models, model.removeprefix("models/"))
-        return ModelPricing(self.entry.prices, model, self.settings, listed=bool(listed))
+        listed = self._is_default_url or re.match(self.config.own_models, model.removeprefix("models/"))
+        return ModelPricing(self.config.prices, model, self.settings, listed=bool(listed))
 
-    def explain(self, endpoint: ModelEndpoint, fault: ProviderFailure) -> ModelError:
-        if fault.kind == "auth" and not fault.advice:
+    def explain(self, endpoint: ModelEndpoint, failure: ProviderFailure) -> ModelError:
+        if failure.kind == "auth" and not failure.advice:
             name = self._key_variable
-            if self._function:
-                fault.advice = "Check the key that the api_key function returns."
+            if self._key_function:
+                failure.advice = "Check the key that the api_key function returns."
             elif name:
-                fault.advice = f"Check the API key ({name})." if self._key else f"No API key was sent: set {name}."
-        return endpoint.explain(fault)
+                failure.advice = f"Check the API key ({name})." if self._key else f"No API key was sent: set {name}."
+        return endpoint.explain(failure)
 
     def _key_header(self, key: str) -> str:
-        if self.entry.key_header:
-            return self.entry.key_header.lower()
-        if self.entry.cloud == "google":  # Vertex AI takes an access token, or for Gemini an API key.
+        if self.config.key_header:
+            return self.config.key_header.lower()
+        if self.config.cloud == "google":  # Vertex AI takes an access token, or for Gemini an API key.
             return "x-goog-api-key" if _GOOGLE_API_KEY.match(key) else "authorization"
-        return _KEY_HEADERS.get(self.entry.protocol, "authorization")
+        return _KEY_HEADERS.get(self.config.protocol, "authorization")
 
-    def _with_key(self, key: str, header: str) -> RequestCredential:
-        headers = validate_headers({header: f"Bearer {key}" if header == "authorization" else key} if key else {})
-        return RequestCredential(digest(ascii((self.base_url, key, self._hidden)))[:16], headers, (key,))
+    def _key_credential(self, key: str, header: str) -> RequestCredential:
+        value = f"Bearer {key}" if header == "authorization" else key
+        headers = validate_headers({header: value}) if key else {}
+        return RequestCredential(digest(ascii((self.base_url, key, self._other_secrets)))[:16], headers, (key,))
 
-    def _without_key(self, *, declined: bool) -> CloudCredentials | None:
-        entry = self.entry
-        required = self._at_home and not (self._hidden or entry.key_optional)
-        if not entry.cloud:
-            if required and entry.key_names:
-                advice = f"Set {entry.key_names[0]}, or give the base URL of a server that needs none."
+    def _cloud_credentials(self, *, declined: bool) -> CloudCredentials | None:
+        config = self.config
+        required = self._is_default_url and not (self._other_secrets or config.key_optional)
+        if not config.cloud:
+            if required and config.key_names:
+                advice = f"Set {config.key_names[0]}, or give the base URL of a server that needs none."
                 raise UsageError(f"{self.provider} needs a key. {advice}")
             return None
         if declined:  # An empty key says that the server is to get nothing.
@@ -148,11 +147,11 @@ class ProviderAccount:
             return None  # The user's own header authenticates.
         return CloudCredentials(
             self.provider,
-            entry.cloud,
-            entry,
+            config.cloud,
+            config,
             self.base_url,
             optional=not required,
-            seconds=self._credential_timeout,
+            timeout=self._credential_timeout,
             path_prefix=self._vertex.path_prefix if self._vertex else lambda project: "",
         )
 
@@ -162,18 +161,18 @@ def _without_query(url: str) -> str:
     return url.partition("?")[0].rstrip("/")
 
 
-def _environment_headers(entry: ProviderConfig, *, with_key: bool) -> dict[str, str]:
-    lines = (line.partition(":") for line in os.environ.get(entry.headers_env or "", "").splitlines())
+def _environment_headers(config: ProviderConfig, *, with_key: bool) -> dict[str, str]:
+    lines = (line.partition(":") for line in os.environ.get(config.headers_env or "", "").splitlines())
     headers = validate_headers({name.strip(): value.strip() for name, colon, value in lines if colon})
     return {name: value for name, value in headers.items() if with_key or name not in _AUTH_HEADERS}
 
 
 def _configured_headers(
-    provider: str, entry: ProviderConfig, settings: ModelSettings, timeout: float | None
+    provider: str, config: ProviderConfig, settings: ModelSettings, timeout: float | None
 ) -> dict[str, str]:
     headers = {}
-    if entry.timeout_header:
+    if config.timeout_header:
         # The server's limit is on the whole reply and ours is on silence, so a short timeout must not lower it.
-        headers[entry.timeout_header] = str(math.ceil(max(entry.timeout, timeout or 0)))
-    headers |= {name: expand_env_vars(value, provider) for name, value in entry.headers.items()}
+        headers[config.timeout_header] = str(math.ceil(max(config.timeout, timeout or 0)))
+    headers |= {name: expand_env_vars(value, provider) for name, value in config.headers.items()}
     return validate_headers(headers) | validate_headers(settings.headers)

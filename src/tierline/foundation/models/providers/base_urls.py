@@ -17,36 +17,36 @@ _VERTEX_HOST = re.compile(r"(?:([a-z0-9-]+)-)?aiplatform\.(?:(\w+)\.rep\.)?googl
 _VERTEX_PATH = re.compile(r"(.*?)(/v\d\w*)?(?:/projects/([^/]+)(?:/locations/([^/]+))?)?")
 
 
-def default_base_url(provider: str, entry: ProviderConfig) -> str:
-    template = entry.base_url
-    if entry.host_env and (host := os.environ.get(entry.host_env, "").strip("\"' \t\r\n")):
-        return _url_for_host(template, host, entry.host_env)
-    if entry.cloud == "aws" and _AWS_REGION_PLACEHOLDER in template:
+def default_base_url(provider: str, config: ProviderConfig) -> str:
+    template = config.base_url
+    if config.host_env and (host := os.environ.get(config.host_env, "").strip("\"' \t\r\n")):
+        return _url_for_host(template, host, config.host_env)
+    if config.cloud == "aws" and _AWS_REGION_PLACEHOLDER in template:
         if not (region := aws.default_region()):
             raise UsageError(f"The provider {provider} needs a region. {aws.REGION_ADVICE}")
         template = template.replace(_AWS_REGION_PLACEHOLDER, region)
     return expand_env_vars(template, provider)
 
 
-def _url_for_host(default: str, written: str, variable: str) -> str:
+def _url_for_host(default: str, value: str, variable: str) -> str:
     """Read a host as Ollama's client does: any part may be missing, and a scheme brings its own usual port."""
-    usual = urlsplit(default)
-    scheme, _, rest = written.rpartition("://")
+    default_parts = urlsplit(default)
+    scheme, _, rest = value.rpartition("://")
     authority, _, path = rest.partition("/")
     if authority.count(":") > 1 and not authority.startswith("["):
         authority = f"[{authority}]"
     try:
         parts = urlsplit(f"//{authority}")
-        port = parts.port or (None if scheme else usual.port)
+        port = parts.port or (None if scheme else default_parts.port)
     except ValueError:
         raise UsageError(f"{variable} is not a host. Write it as HOST, HOST:PORT or http://HOST:PORT.") from None
     # The server reads the same variable, and for it these mean every address of this machine.
-    host = usual.hostname if parts.hostname in (None, "0.0.0.0", "::") else parts.hostname
+    host = default_parts.hostname if parts.hostname in (None, "0.0.0.0", "::") else parts.hostname
     authority = f"[{host}]" if ":" in (host or "") else f"{host}"
     if port:
         authority += f":{port}"
-    path = f"/{path}".rstrip("/").removesuffix(usual.path)
-    return f"{scheme or usual.scheme}://{authority}{path}{usual.path}"
+    path = f"/{path}".rstrip("/").removesuffix(default_parts.path)
+    return f"{scheme or default_parts.scheme}://{authority}{path}{default_parts.path}"
 
 
 class VertexAddress(NamedTuple):
@@ -59,19 +59,19 @@ class VertexAddress(NamedTuple):
         return "" if self.has_project or not project else _vertex_resource_path(project, self.location)
 
 
-def resolve_vertex_address(url: str, entry: ProviderConfig, *, given: bool) -> VertexAddress:
+def resolve_vertex_address(url: str, config: ProviderConfig, *, given: bool) -> VertexAddress:
     """Complete a URL that ends at the host, the version, the project or the location."""
     url, mark, query = url.partition("?")
     parts = _VERTEX_PATH.fullmatch(url.rstrip("/"))
     root, version, project, location = parts.groups() if parts else (url, None, None, None)
-    project = project or _first_env_value(_PROJECT_VARIABLES, entry)
+    project = project or _first_env_value(_PROJECT_VARIABLES, config)
     host = _VERTEX_HOST.fullmatch(root.partition("://")[2])
-    location = location or (host and (host[1] or host[2])) or _first_env_value(_LOCATION_VARIABLES, entry) or "global"
+    location = location or (host and (host[1] or host[2])) or _first_env_value(_LOCATION_VARIABLES, config) or "global"
     if not re.fullmatch(r"[a-z0-9-]+", location):  # It becomes part of a host's name.
         raise UsageError(f"{location!r:.60} is not a location. Set GOOGLE_CLOUD_LOCATION to one such as us-east5.")
     if root == _VERTEX_GLOBAL_URL and not given:
         root = _vertex_host(location)
-    url = root + (version or ("/v1" if entry.protocol == "anthropic" else "/v1beta1"))
+    url = root + (version or ("/v1" if config.protocol == "anthropic" else "/v1beta1"))
     if project:
         url += f"/{_vertex_resource_path(project, location)}".rstrip("/")
     return VertexAddress(url + mark + query, location, bool(project))
@@ -89,7 +89,7 @@ def _vertex_resource_path(project: str, location: str) -> str:
     return f"projects/{quote(project, safe=':%')}/locations/{location}/"
 
 
-def _first_env_value(names: tuple[str, ...], entry: ProviderConfig) -> str:
+def _first_env_value(names: tuple[str, ...], config: ProviderConfig) -> str:
     """The last name is that of Anthropic's SDK, and for Claude it comes first."""
-    ordered = (names[-1], *names) if entry.protocol == "anthropic" else names
+    ordered = (names[-1], *names) if config.protocol == "anthropic" else names
     return next(filter(None, (os.environ.get(name, "").strip() for name in ordered)), "")

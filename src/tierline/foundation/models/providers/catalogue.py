@@ -76,7 +76,8 @@ class ProviderCatalogue:
     def __init__(self, own: Mapping[str, Mapping[str, Any]] | None = None) -> None:
         self.entries: dict[str, ProviderConfig] = {}
         for written, table in (own or {}).items():
-            if not re.fullmatch(r"[a-z0-9_.-]{1,64}", name := written.lower()) or name == "local":
+            name = written.lower()
+            if not re.fullmatch(r"[a-z0-9_.-]{1,64}", name) or name == "local":
                 raise UsageError(f"{written!r} cannot name a provider. Use letters, digits and hyphens, and not local.")
             try:
                 self.entries[name] = _apply_overrides(_builtin_providers().get(name), table)
@@ -86,16 +87,18 @@ class ProviderCatalogue:
 
     def find(self, spec: str) -> tuple[str, ProviderConfig, str]:
         """Return the provider's name, its entry and the model's name."""
-        provider, _, model = (part.strip() for part in spec.partition(":"))
-        if not (entry := self.entries.get(provider := provider.lower())):
+        provider, _, model = spec.partition(":")
+        provider = provider.strip().lower()
+        if not (entry := self.entries.get(provider)):
             names = [name for name, entry in self.entries.items() if entry.prices == provider]
             near = names or difflib.get_close_matches(re.split("[/ ]", provider)[0], self.entries, n=1)
+            example = f", such as {near[0]}:NAME" if near else ""
             raise UsageError(
-                f"{spec!r:.100} is not a model that Tierline can run. Name it as provider:model"
-                + (f", such as {near[0]}:NAME" if near else "")
-                + ". `tierline models` lists the providers. Any compatible server is openai-chat:NAME with a base URL."
+                f"{spec!r:.100} is not a model that Tierline can run. Name it as provider:model{example}. "
+                "`tierline models` lists the providers. Any compatible server is openai-chat:NAME with a base URL."
             )
-        if not (model := model or entry.default_model or "") or not model.isprintable():
+        model = model.strip() or entry.default_model or ""
+        if not (model and model.isprintable()):
             raise UsageError(f"Name one of {provider}'s models, as {provider}:NAME.")
         return provider, entry, model
 

@@ -29,15 +29,15 @@ class AWSEventStreamParser:
         from botocore.eventstream import EventStreamBuffer, ParserError
 
         self._buffer = EventStreamBuffer()
-        self._unread = 0
+        self._unparsed_bytes = 0
         # Only the checksums raise botocore's own error. Headers that make no sense raise the others.
-        self._corrupt = (ParserError, struct.error, LookupError, ValueError)
+        self._parse_errors = (ParserError, struct.error, LookupError, ValueError)
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         self._buffer.add_data(chunk)
-        self._unread += len(chunk)
-        while frame := self._next():
-            self._unread -= frame.prelude.total_length
+        self._unparsed_bytes += len(chunk)
+        while frame := self._next_frame():
+            self._unparsed_bytes -= frame.prelude.total_length
             headers = frame.headers
             if headers.get(":message-type") in ("exception", "error"):
                 name = headers.get(":exception-type") or headers.get(":error-code") or ""
@@ -46,11 +46,11 @@ class AWSEventStreamParser:
             yield b"{%b:%b}" % (encode(str(headers.get(":event-type", ""))), frame.payload or b"{}")
 
     def end(self) -> None:
-        if self._unread:
-            raise ProviderFailure("transport", "broke off in the middle of an event", of_the_line=True)
+        if self._unparsed_bytes:
+            raise ProviderFailure("transport", "broke off in the middle of an event", connection_lost=True)
 
-    def _next(self) -> Any:
+    def _next_frame(self) -> Any:
         try:
             return next(self._buffer, None)
-        except self._corrupt as error:
+        except self._parse_errors as error:
             raise ProviderFailure("transport", f"sent a corrupt event ({type(error).__name__})") from None

@@ -13,7 +13,6 @@ from yarl import URL
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.json_values import replace_surrogates
-from tierline.foundation.models.credentials.credential import RequestCredential
 from tierline.foundation.models.transport.connection_pool import get_http_session
 from tierline.foundation.models.transport.failures import (
     DEFAULT_ADVICE,
@@ -22,13 +21,12 @@ from tierline.foundation.models.transport.failures import (
     parse_provider_error,
 )
 from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
+from tierline.foundation.models.transport.request_credential import RequestCredential
 from tierline.foundation.models.transport.response_body import JsonDocumentHandler, ResponseBodyParser
 from tierline.foundation.models.transport.wire_log import WireLog
 from tierline.foundation.text.redaction import REDACTION_MARK, SecretRedactor
 
-CLOSE_TIMEOUT = (
-    0.2  # Seconds to wait for a response to close after its last event, so that its connection can be used again.
-)
+CLOSE_TIMEOUT = 0.2  # Seconds to wait for a response to close after its last event, so that its connection is reused.
 TRAILING_USAGE_TIMEOUT = 3.0  # Seconds to wait, once a reply is whole, for the usage that may follow it.
 MIN_KEY_LENGTH = 8  # Shorter ones are placeholders.
 _VALID_HEADER = re.compile(r"[!#-'*+\-.0-9A-Z^-z|~]+:[ -~]*")
@@ -53,58 +51,58 @@ class ModelEndpoint:
         timeout: float | None,
         wire_log: str | None = None,
     ) -> None:
-        self._base = base = _parse_base_url(base_url)
+        self._base = _parse_base_url(base_url)
         self._path = path
-        self._address_under("")
+        self._set_path_prefix("")
         self._credential = credential
         self._headers = validate_headers(headers)
         self._secrets = secrets
         self._timeout = aiohttp.ClientTimeout(sock_connect=min(30, timeout or 30), sock_read=timeout)
-        self._proxy = proxy_for(base)
-        self._tls = default_ssl_context() if base.scheme == "https" else None
-        self._log = None
+        self._proxy = proxy_for(self._base)
+        self._ssl_context = default_ssl_context() if self._base.scheme == "https" else None
+        self._wire_log = None
         if wire_log:
             redactor = SecretRedactor()
             redactor.learn(secrets, MIN_KEY_LENGTH)
-            self._log = WireLog(wire_log, redactor)
+            self._wire_log = WireLog(wire_log, redactor)
 
     async def post(
         self,
         request: bytes,
-        take: JsonDocumentHandler,
-        whole: Callable[[], object] = lambda: False,
+        on_data: JsonDocumentHandler,
+        is_complete: Callable[[], bool] = lambda: False,
         *,
         credential: RequestCredential | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        """Give `take` the data of each event, or the whole body if the server answers with plain JSON.
+        """Give `on_data` the data of each event, or the whole body if the server answers with plain JSON.
 
-        Once `whole` is true, little more is waited for. `headers` are the protocol's, for this request. Without a
+        Once `is_complete` is true, little more is waited for. `headers` are the protocol's, for this request. Without a
         `credential`, the account is asked for one.
         """
         credential = credential or await self._credential()
         if credential.path_prefix != self._path_prefix:
-            self._address_under(credential.path_prefix)
-        sent: Mapping[str, str] = self._merged(credential, headers or {})
+            self._set_path_prefix(credential.path_prefix)
+        sent: Mapping[str, str] = self._merge_headers(credential, headers or {})
         if credential.sign:
             sent = credential.sign(self._url, sent, request)
         try:
-            await self._exchange(request, sent, credential, take, whole)
-        except ProviderFailure as fault:
-            fault.what = _redact_secrets(credential.secrets, fault.what)
-            if fault.kind == "auth" and credential.on_rejected:
-                credential.on_rejected(fault)
+            await self._exchange(request, sent, credential, on_data, is_complete)
+        except ProviderFailure as failure:
+            failure.description = _redact_secrets(credential.secrets, failure.description)
+            if failure.kind == "auth" and credential.on_rejected:
+                credential.on_rejected(failure)
             raise
         except TimeoutError as error:
             advice = "Try again, or raise the model's timeout."
             was_sent = not isinstance(error, aiohttp.ConnectionTimeoutError)
             raise ProviderFailure(
-                "transport", "did not answer in time", advice, of_the_line=True, is_silence=was_sent
+                "transport", "did not answer in time", advice, connection_lost=True, timed_out=True, unmetered=was_sent
             ) from None
         except aiohttp.ClientConnectorCertificateError as error:
             advice = "If your network has a certificate authority of its own, name its file in SSL_CERT_FILE."
-            what = f"has a certificate that is not trusted ({error.certificate_error})"
-            raise ProviderFailure("transport", what, advice, retry=False) from None
+            description = f"has a certificate that is not trusted ({error.certificate_error})"
+            raise ProviderFailure("transport", description, advice, retry=False) from None
         except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError, aiohttp.InvalidURL):
             advice = "Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
             raise ProviderFailure("transport", "could not be reached through the proxy", advice) from None
@@ -112,31 +110,33 @@ class ModelEndpoint:
             advice = "Start the server, or check the base URL."
             raise ProviderFailure("transport", f"could not be reached ({error.os_error})", advice) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise ProviderFailure("transport", f"broke off ({type(error).__name__})", of_the_line=True) from None
+            raise ProviderFailure("transport", f"broke off ({type(error).__name__})", connection_lost=True) from None
 
-    def explain(self, fault: ProviderFailure) -> ModelError:
+    def explain(self, failure: ProviderFailure) -> ModelError:
         # Servers quote the key that they refuse.
-        what = SecretRedactor().redact(_redact_secrets(self._secrets, replace_surrogates(fault.what)))
-        what = " ".join(what[:600].split()).rstrip(".:")
-        if fault.retry_after and fault.retry_after >= 1:
-            what += f". It asks for a wait of {fault.retry_after:,.0f} seconds"
-        message = f"{self.where} {what}. {fault.advice or DEFAULT_ADVICE[fault.kind]}"
+        description = SecretRedactor().redact(_redact_secrets(self._secrets, replace_surrogates(failure.description)))
+        description = " ".join(description[:600].split()).rstrip(".:")
+        if failure.retry_after and failure.retry_after >= 1:
+            description += f". It asks for a wait of {failure.retry_after:,.0f} seconds"
+        message = f"{self.label} {description}. {failure.advice or DEFAULT_ADVICE[failure.kind]}"
         error = ModelError(
-            message, kind=fault.kind, retry_after=fault.retry_after, status=fault.status, code=fault.code
+            message, kind=failure.kind, retry_after=failure.retry_after, status=failure.status, code=failure.code
         )
-        if fault.retry is not None:
-            error.transient = fault.retry
+        error.advice = failure.advice
+        error.timed_out = failure.timed_out
+        if failure.retry is not None:
+            error.transient = failure.retry
         return error
 
-    def _address_under(self, prefix: str) -> None:
+    def _set_path_prefix(self, prefix: str) -> None:
         path, _, query = self._path.partition("?")
         path = f"{self._base.raw_path.rstrip('/')}/{quote(prefix + path, safe=_PATH_CHARACTERS)}"
         self._path_prefix = prefix
         self._url = self._base.with_path(path, encoded=True, keep_query=True).update_query(query)
-        self.where = str(self._url.with_query(None))
+        self.label = str(self._url.with_query(None))
 
-    def _merged(self, credential: RequestCredential, protocols: Mapping[str, str]) -> dict[str, str]:
-        ours = {name.lower(): value for name, value in protocols.items()}
+    def _merge_headers(self, credential: RequestCredential, protocol_headers: Mapping[str, str]) -> dict[str, str]:
+        ours = {name.lower(): value for name, value in protocol_headers.items()}
         merged = {**_DEFAULT_HEADERS, **credential.headers, **ours, **self._headers}
         if "anthropic-beta" in ours and "anthropic-beta" in self._headers:
             betas = f"{ours['anthropic-beta']},{self._headers['anthropic-beta']}".replace(" ", "").split(",")
@@ -148,39 +148,38 @@ class ModelEndpoint:
         request: bytes,
         headers: Mapping[str, str],
         credential: RequestCredential,
-        take: JsonDocumentHandler,
-        whole: Callable[[], object],
+        on_data: JsonDocumentHandler,
+        is_complete: Callable[[], bool],
     ) -> None:
-        exchange = ""
+        exchange_id = ""
         received = bytearray()
-        if self._log:
-            exchange = os.urandom(4).hex()
-            self._log.write(
-                exchange, headers, _redact_secrets(credential.secrets, _decode_body(request)), url=self.where
-            )
-        posting = (await get_http_session()).post(
+        if self._wire_log:
+            exchange_id = os.urandom(4).hex()
+            text = _redact_secrets(credential.secrets, request.decode(errors="replace"))
+            self._wire_log.write(exchange_id, headers, text, url=self.label)
+        pending = (await get_http_session()).post(
             self._url,
             data=request if len(request) < 2**20 else io.BytesIO(request),  # aiohttp sends that in pieces.
             headers=headers,
             timeout=self._timeout,
             proxy=self._proxy,
-            ssl=self._tls or True,
+            ssl=self._ssl_context or True,
             allow_redirects=False,  # The key would follow.
         )
-        async with asyncio.timeout(self._timeout.sock_read) as deadline, posting as response:
+        async with asyncio.timeout(self._timeout.sock_read) as deadline, pending as response:
             deadline.reschedule(None)  # It was for a server that does not even read the request.
             try:
-                await self._read(response, ResponseBodyParser(take, response.content_type), whole, received)
+                await self._read(response, ResponseBodyParser(on_data, response.content_type), is_complete, received)
             finally:
-                if self._log:
-                    text = _redact_secrets(credential.secrets, _decode_body(received))
-                    self._log.write(exchange, response.headers, text, status=response.status)
+                if self._wire_log:
+                    text = _redact_secrets(credential.secrets, received.decode(errors="replace"))
+                    self._wire_log.write(exchange_id, response.headers, text, status=response.status)
 
     async def _read(
         self,
         response: aiohttp.ClientResponse,
         body: ResponseBodyParser,
-        whole: Callable[[], object],
+        is_complete: Callable[[], bool],
         received: bytearray,
     ) -> None:
         content = response.content
@@ -192,10 +191,11 @@ class ModelEndpoint:
                 received += chunk
             raise parse_provider_error(bytes(received), response.status, response.headers)
         while not (body.done or content.at_eof()):
-            chunk = await (
-                asyncio.wait_for(content.readany(), TRAILING_USAGE_TIMEOUT) if whole() else content.readany()
-            )
-            if self._log:
+            if is_complete():
+                chunk = await asyncio.wait_for(content.readany(), TRAILING_USAGE_TIMEOUT)
+            else:
+                chunk = await content.readany()
+            if self._wire_log:
                 received += chunk
             body.feed(chunk)
         if not body.done:
@@ -211,10 +211,6 @@ def validate_headers(headers: Mapping[str, str]) -> dict[str, str]:
         if not _VALID_HEADER.fullmatch(f"{name}:{value}") or ":" in name:
             raise UsageError(f"The API key or header {name!r} has a character that HTTP forbids. Copy it again.")
     return {name.lower(): value for name, value in headers.items()}
-
-
-def _decode_body(body: bytes | bytearray) -> str:
-    return body.decode(errors="replace")
 
 
 def _redact_secrets(secrets: Sequence[str], text: str) -> str:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from tierline.core.errors import ModelFailure
 
 
-class KnownProviderError(NamedTuple):
+class _KnownError(NamedTuple):
     pattern: str  # Searched for in the error's codes and message, in either case.
     kind: ModelFailure
     advice: str | None = None  # One sentence.
-    lasts: bool = False  # Whether it outlasts the retries that its kind would get.
+    persistent: bool = False  # Whether it outlasts the retries that its kind would get.
 
 
 _SPEND_LIMIT_ADVICE = "Raise the spend or usage limit in the provider's console, or wait until it resets."
@@ -28,93 +28,81 @@ _SPEND_LIMIT_ADVICE = "Raise the spend or usage limit in the provider's console,
 # The first match counts.
 KNOWN_ERRORS = (
     # OpenAI and Groq. No wait lets such a request pass, and compaction does.
-    KnownProviderError(
+    _KnownError(
         r"request too large for .{0,200}tokens per min",
         "overflow",
         "This one request has more tokens than the account may use in a minute: "
         "start a new session, lower max_tokens, or have the limit raised.",
     ),
     # OpenAI and Anthropic
-    KnownProviderError(r"(spend|usage)_limit_(exceeded|reached)", "quota", _SPEND_LIMIT_ADVICE),
-    KnownProviderError(r"reached your specified .{0,40}usage limits", "quota", _SPEND_LIMIT_ADVICE),
-    KnownProviderError(
-        r"data_residency_mismatch", "request", "Use the base URL of the project's data residency region."
-    ),
+    _KnownError(r"(spend|usage)_limit_(exceeded|reached)", "quota", _SPEND_LIMIT_ADVICE),
+    _KnownError(r"reached your specified .{0,40}usage limits", "quota", _SPEND_LIMIT_ADVICE),
+    _KnownError(r"data_residency_mismatch", "request", "Use the base URL of the project's data residency region."),
     # llama.cpp, in a 500
-    KnownProviderError(
-        r"image input is not supported", "request", "Use a model with vision, and give the server its mmproj."
-    ),
+    _KnownError(r"image input is not supported", "request", "Use a model with vision, and give the server its mmproj."),
     # Z.ai, whose codes for a limit that passes are 1302 and 1305
-    KnownProviderError(
-        r"^(1113|130[89]|131[013-9]|132[01]) ", "quota", "Check the account's balance, and its plan's limits."
-    ),
+    _KnownError(r"^(1113|130[89]|131[013-9]|132[01]) ", "quota", "Check the account's balance, and its plan's limits."),
     # Gemini and Vertex AI
-    KnownProviderError(
-        r"FAILED_PRECONDITION.*billing|BILLING_DISABLED", "quota", "Enable billing for the Google project."
+    _KnownError(r"FAILED_PRECONDITION.*billing|BILLING_DISABLED", "quota", "Enable billing for the Google project."),
+    _KnownError(r"SERVICE_DISABLED", "auth", "Enable this API for the project in the Google Cloud console."),
+    _KnownError(
+        r"USER_PROJECT_DENIED", "auth", "Name a project that the account may use in GOOGLE_CLOUD_QUOTA_PROJECT."
     ),
-    KnownProviderError(r"SERVICE_DISABLED", "auth", "Enable this API for the project in the Google Cloud console."),
-    KnownProviderError(
-        r"USER_PROJECT_DENIED",
-        "auth",
-        "Name a project that the account may use in GOOGLE_CLOUD_QUOTA_PROJECT.",
-    ),
-    KnownProviderError(
+    _KnownError(
         r"publisher model .{0,300}(not found|not servable)",
         "request",
         "Check the model's name, that it is enabled in Model Garden, and that GOOGLE_CLOUD_LOCATION serves it.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"quota exceeded for aiplatform",
         "rate",
         "Wait and try again, or ask for more quota for this model and location, as a new project may have none.",
     ),
     # Bedrock
-    KnownProviderError(
+    _KnownError(
         r"too many tokens per day", "quota", "Wait for the daily quota to reset, or raise it in Service Quotas."
     ),
-    KnownProviderError(r"ServiceQuotaExceededException", "quota", "Raise the account's quota in AWS Service Quotas."),
-    KnownProviderError(
+    _KnownError(r"ServiceQuotaExceededException", "quota", "Raise the account's quota in AWS Service Quotas."),
+    _KnownError(
         r"on-demand throughput isn.t supported",
         "request",
         "Name the model's inference profile, whose id starts with an area, as in us.MODEL or global.MODEL.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"use case details have not been submitted", "auth", "Submit the use case form in the Bedrock console."
     ),
-    KnownProviderError(
+    _KnownError(
         r"MPAgreementBeingCreated",
         "transport",
         "AWS is still setting up the subscription to this model, so try again in 15 minutes.",
-        lasts=True,
+        persistent=True,
     ),
-    KnownProviderError(
-        r"signature (expired|not yet current)|RequestTimeTooSkewed", "auth", "Set this machine's clock right."
-    ),
-    KnownProviderError(r"ExpiredToken", "auth", "Renew the AWS credentials, as with `aws sso login`."),
-    KnownProviderError(r"produced invalid sequence as part of ToolUse", "malformed"),
-    KnownProviderError(r"Model(Error|StreamError|NotReady)Exception", "transport"),
+    _KnownError(r"signature (expired|not yet current)|RequestTimeTooSkewed", "auth", "Set this machine's clock right."),
+    _KnownError(r"ExpiredToken", "auth", "Renew the AWS credentials, as with `aws sso login`."),
+    _KnownError(r"produced invalid sequence as part of ToolUse", "malformed"),
+    _KnownError(r"Model(Error|StreamError|NotReady)Exception", "transport"),
     # Azure
-    KnownProviderError(
+    _KnownError(
         r"DeploymentNotFound",
         "request",
         "Give the name of a deployment of this Azure resource, which need not be that of its model.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"AuthenticationTypeDisabled",
         "auth",
         "This resource takes no keys, so leave the key out to use Microsoft Entra.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"tenant provided in token does not match",
         "auth",
         "Sign in to the resource's own tenant, with `az login --tenant` or AZURE_TENANT_ID.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"custom subdomain for token authentication",
         "auth",
         "Use the resource's own endpoint, since a regional one takes no Microsoft Entra tokens.",
     ),
-    KnownProviderError(
+    _KnownError(
         r"public access is disabled|virtual network/firewall rules",
         "auth",
         "Connect through the resource's private endpoint, or from a network that its firewall allows.",
@@ -157,24 +145,23 @@ _STATUS_BY_ERROR_NAME = {
     "invalid|validation|image|data_residency": 400,
     "not_?found": 404,
 }
-_DAILY_QUOTA = KnownProviderError(
-    "", "quota", "Wait for the daily quota to reset, or move the project to a higher tier."
-)
+_DAILY_QUOTA = _KnownError("", "quota", "Wait for the daily quota to reset, or move the project to a higher tier.")
 
 
 @dataclass
 class ProviderFailure(Exception):
-    """A failure as the end of a sentence, which the endpoint begins with its address."""
+    """`description` is the end of a sentence, which the endpoint begins with its address."""
 
     kind: ModelFailure
-    what: str
+    description: str
     advice: str | None = None
     status: int | None = None
     code: str | None = None
     retry_after: float | None = None
     retry: bool | None = None  # Set if the server itself says whether to.
-    of_the_line: bool = False  # Whether the connection failed, and not the server's work.
-    is_silence: bool = False  # Whether the request was sent, and the server then said nothing for too long.
+    connection_lost: bool = False  # As opposed to a failure that the server reported.
+    timed_out: bool = False
+    unmetered: bool = False  # Whether the server got the request and then fell silent, so that it may still charge.
 
 
 def parse_provider_error(
@@ -189,18 +176,24 @@ def parse_provider_error(
     message = next(filter(None, map(error.get, ("message", "Message", "detail", "error"))), text or aws_name)
     if isinstance(more := error.get("metadata"), dict) and more.get("raw"):  # A gateway quotes its upstream there.
         message = f"{message}: {more['raw']}"
-    what = f"answered {status}: {message}" if status else f"reported an error: {message}"
+    description = f"answered {status}: {message}" if status else f"reported an error: {message}"
     status = status or _infer_status(error, " ".join(names))
     words = " ".join([*names, *_detailed_codes(error), str(message)])
     known = _match_known_error(words, text)
     kind = known.kind if known else _classify_failure(status, words)
     code = next((name for name in names if not name.isdigit()), None)
     retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
-    if kind in ("quota", "overflow") or (known and known.lasts):
+    if kind in ("quota", "overflow") or (known and known.persistent):
         retry = False  # A server that goes by the status alone says to retry these too.
     advice = known.advice if known else None
     return ProviderFailure(
-        kind, what, advice, status=status, code=code, retry_after=_retry_after_seconds(headers, text), retry=retry
+        kind,
+        description,
+        advice,
+        status=status,
+        code=code,
+        retry_after=_retry_after_seconds(headers, text),
+        retry=retry,
     )
 
 
@@ -211,7 +204,7 @@ def _detailed_codes(error: dict[str, Any]) -> list[str]:
     return [str(detail[key]) for detail in objects for key in ("error_code", "reason") if key in detail]
 
 
-def _match_known_error(words: str, text: str) -> KnownProviderError | None:
+def _match_known_error(words: str, text: str) -> _KnownError | None:
     # Gemini words a day's limit like a minute's, and only the name of the quota tells them apart.
     if re.search(r'"quotaId":\s*"\w*PerDay', text):
         return _DAILY_QUOTA
@@ -234,9 +227,8 @@ def _infer_status(error: dict[str, Any], names: str) -> int:
     for key in ("status_code", "code", "status"):
         if re.fullmatch(r"[45][0-9][0-9]", str(error.get(key))):
             return int(error[key])
-    return next(
-        (status for word, status in _STATUS_BY_ERROR_NAME.items() if re.search(word, names, re.IGNORECASE)), 500
-    )
+    statuses = (status for name, status in _STATUS_BY_ERROR_NAME.items() if re.search(name, names, re.IGNORECASE))
+    return next(statuses, 500)
 
 
 def _classify_failure(status: int, words: str) -> ModelFailure:
@@ -244,21 +236,22 @@ def _classify_failure(status: int, words: str) -> ModelFailure:
     if status == 429:  # Limits on tokens a minute are worded much like overflows.
         return "quota" if kind == "quota" else "rate"
     known: dict[int, ModelFailure] = {401: "auth", 402: "quota", 403: "auth", 413: "overflow"}
-    return kind or known.get(status) or ("transport" if status in (408, 409) or status >= 500 else "request")
+    default: ModelFailure = "transport" if status in (408, 409) or status >= 500 else "request"
+    return kind or known.get(status, default)
 
 
 def _retry_after_seconds(headers: Mapping[str, str], body: str) -> float | None:
     """The seconds that the server asks for, in any of four ways."""
     delay = re.search(r'"retryDelay":\s*"([0-9.]{1,20})s"', body)
     after = headers.get("Retry-After", "")
-    ways: tuple[Callable[[], float], ...] = (
+    parsers: tuple[Callable[[], float], ...] = (
         lambda: float(headers.get("retry-after-ms", "")) / 1000,
         lambda: float(after),
         lambda: max(0.0, parsedate_to_datetime(after).timestamp() - time.time()),
         lambda: float(delay[1] if delay else ""),
     )
-    for read in ways:
+    for parse in parsers:
         with suppress(ValueError, OverflowError):
-            if 0 <= (seconds := read()) < float("inf"):
+            if 0 <= (seconds := parse()) < float("inf"):
                 return seconds
     return None

@@ -22,9 +22,9 @@ class WireLog:
         self._redactor = redactor
         self._append(b"")
 
-    def write(self, exchange: str, headers: Mapping[str, str], body: str, **facts: Any) -> None:
-        """`exchange` pairs a response with its request. Only headers that are known to be harmless keep a value."""
-        entry = {"at": datetime.now(UTC).isoformat(), "exchange": exchange, **facts}
+    def write(self, exchange_id: str, headers: Mapping[str, str], body: str, **fields: Any) -> None:
+        """`exchange_id` pairs a response with its request. Only headers that are known to be harmless keep a value."""
+        entry = {"at": datetime.now(UTC).isoformat(), "exchange": exchange_id, **fields}
         entry["headers"] = {
             name: value if name.lower().startswith(_SAFE_HEADER_PREFIXES) else REDACTION_MARK
             for name, value in headers.items()

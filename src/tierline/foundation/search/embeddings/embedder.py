@@ -9,10 +9,9 @@ from typing import Any, Protocol, TypedDict, Unpack
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.json_values import replace_surrogates
-from tierline.foundation.models.credentials.credential import ApiKey
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
-from tierline.foundation.models.settings import validate_model_settings
+from tierline.foundation.models.settings import ApiKey, validate_model_settings
 from tierline.foundation.search.embeddings.local import DEFAULT_EMBEDDING_MODEL, LocalEmbeddingBackend
 
 MAX_TEXTS = 50_000  # In one call. Their vectors are all held in memory.
@@ -32,7 +31,7 @@ class EmbeddingBackend(Protocol):
     @property
     def secrets(self) -> Sequence[str]: ...
 
-    async def vectors(self, texts: list[str]) -> list[list[float]]:
+    async def embed_batch(self, texts: list[str]) -> list[list[float]]:
         """One vector for each text of a batch, in their order."""
 
 
@@ -70,28 +69,29 @@ class Embedder:
         # The length of its vectors. Unless it was asked for, it is known once there has been one.
         self.dimensions = None if dimensions is None else _validate_count(dimensions, "dimensions")
         self._batch_size = _validate_count(batch_size, "batch_size")
-        self._source: EmbeddingBackend
+        self._backend: EmbeddingBackend
         provider = provider_of(spec)
         model = spec.partition(":")[2].strip()
         if provider == "local":
             given = {"base_url": base_url, "api_key": api_key, "dimensions": dimensions, **options}
             if unused := [name for name, value in given.items() if value is not None]:
                 raise UsageError(f"A local embedder has no {unused[0]}. Leave it out, or name a server's model.")
-            self._source = LocalEmbeddingBackend(model := model or DEFAULT_EMBEDDING_MODEL)
+            model = model or DEFAULT_EMBEDDING_MODEL
+            self._backend = LocalEmbeddingBackend(model)
         else:
             from tierline.foundation.models.providers.account import ProviderAccount
             from tierline.foundation.search.embeddings.remote import RemoteEmbeddingBackend
 
-            entry = ProviderCatalogue(providers).find(spec)[1]
-            if entry.protocol not in ("chat", "responses"):
+            config = ProviderCatalogue(providers).find(spec)[1]
+            if config.protocol not in ("chat", "responses"):
                 raise UsageError(
-                    f"{provider} speaks the {entry.protocol} protocol, over which Tierline has no embeddings. "
+                    f"{provider} speaks the {config.protocol} protocol, over which Tierline has no embeddings. "
                     "Use local, or openai-chat:NAME with the base URL of a compatible server."
                 )
             if not model:  # The provider's usual model is one for chat.
                 raise UsageError(f"Name one of {provider}'s embedding models, as {provider}:NAME.")
-            account = ProviderAccount(provider, entry, validate_model_settings(options), base_url, api_key)
-            self._source = RemoteEmbeddingBackend(account, model, dimensions)
+            account = ProviderAccount(provider, config, validate_model_settings(options), base_url, api_key)
+            self._backend = RemoteEmbeddingBackend(account, model, dimensions)
         self.name = f"{provider}:{model}"  # Vectors can be compared only with those of the same name and length.
 
     def __repr__(self) -> str:
@@ -99,14 +99,14 @@ class Embedder:
 
     @property
     def secrets(self) -> Sequence[str]:
-        return self._source.secrets
+        return self._backend.secrets
 
     async def embed(self, texts: Iterable[str]) -> list[list[float]]:
         """Return a vector for each text, in their order. Raises `ModelError` if the model fails."""
         checked = _validate_texts(texts)
         vectors = []
         for start in range(0, len(checked), self._batch_size):
-            batch = await self._source.vectors(checked[start : start + self._batch_size])
+            batch = await self._backend.embed_batch(checked[start : start + self._batch_size])
             expected = self.dimensions or len(batch[0])
             if wrong := {len(vector) for vector in batch} - {expected}:
                 raise ModelError(
@@ -130,13 +130,13 @@ def _validate_texts(texts: Iterable[str]) -> list[str]:
     listed = list(islice(texts, MAX_TEXTS + 1))
     if len(listed) > MAX_TEXTS:
         raise UsageError(f"embed takes at most {MAX_TEXTS:,} texts at a time. Call it for each part of them.")
-    for at, text in enumerate(listed):
+    for index, text in enumerate(listed):
         if not isinstance(text, str):
-            raise UsageError(f"texts[{at}] must be text, not {type(text).__name__}.")
+            raise UsageError(f"texts[{index}] must be text, not {type(text).__name__}.")
         if not text.strip():
-            raise UsageError(f"texts[{at}] is empty, so it has no meaning to embed. Leave it out.")
+            raise UsageError(f"texts[{index}] is empty, so it has no meaning to embed. Leave it out.")
         if len(text) > MAX_CHARACTERS:
             raise UsageError(
-                f"texts[{at}] has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
+                f"texts[{index}] has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
             )
     return [replace_surrogates(text) for text in listed]

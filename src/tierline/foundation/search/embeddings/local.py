@@ -29,7 +29,7 @@ class LocalEmbeddingBackend:
         require_extra("embeddings", "A local embedder", "fastembed")
         self._name = name
 
-    async def vectors(self, texts: list[str]) -> list[list[float]]:
+    async def embed_batch(self, texts: list[str]) -> list[list[float]]:
         return await run_in_thread(lambda: self._run(texts))
 
     def _run(self, texts: list[str]) -> list[list[float]]:
@@ -39,9 +39,8 @@ class LocalEmbeddingBackend:
         try:
             return [vector.astype(float).tolist() for vector in _loaded_models[key].embed(texts, batch_size=len(texts))]
         except Exception as error:  # onnxruntime's errors have no base of their own.
-            raise ModelError(
-                f"{self._name} failed ({describe_error(error)}). If memory is short, lower batch_size."
-            ) from None
+            reason = describe_error(error)
+            raise ModelError(f"{self._name} failed ({reason}). If memory is short, lower batch_size.") from None
 
 
 def _load_model(name: str) -> "TextEmbedding":
@@ -50,16 +49,14 @@ def _load_model(name: str) -> "TextEmbedding":
     known = _supported_models()
     if not (model := known.get(name.lower())):
         near = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean local:{known[near[0]]['model']}? " if near else ""
         raise UsageError(
-            f"fastembed has no model {name!r:.100}. "
-            + (f"Did you mean local:{known[near[0]]['model']}? " if near else "")
-            + "fastembed.TextEmbedding.list_supported_models() lists them."
+            f"fastembed has no model {name!r:.100}. {hint}fastembed.TextEmbedding.list_supported_models() lists them."
         )
     folder = user_cache_dir().absolute() / "embeddings" / model["model"].replace("/", "--")
     if not (folder / _COMPLETE_MARKER).exists():
-        _download_model(
-            model["sources"]["hf"], [*_TOKENIZER_FILES, model["model_file"], *model["additional_files"]], folder
-        )
+        patterns = [*_TOKENIZER_FILES, model["model_file"], *model["additional_files"]]
+        _download_model(model["sources"]["hf"], patterns, folder)
     try:
         return TextEmbedding(model["model"], cache_dir=str(folder), specific_model_path=str(folder))
     except Exception as error:
@@ -72,9 +69,8 @@ def _supported_models() -> dict[str, dict[str, Any]]:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
-    if all(
-        model["model"].lower() != DEFAULT_EMBEDDING_MODEL.lower() for model in TextEmbedding.list_supported_models()
-    ):
+    names = {model["model"].lower() for model in TextEmbedding.list_supported_models()}
+    if DEFAULT_EMBEDDING_MODEL.lower() not in names:
         TextEmbedding.add_custom_model(
             DEFAULT_EMBEDDING_MODEL, PoolingType.MEAN, True, ModelSource(hf=DEFAULT_EMBEDDING_MODEL), dim=384
         )

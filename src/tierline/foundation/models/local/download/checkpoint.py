@@ -40,14 +40,14 @@ class TransformersCheckpoint:
         texts = {name: path.read_text(encoding="utf-8") for name, path in files.items()}
         self.config: dict[str, Any] = json.loads(texts.get("config.json", "{}"))
         self.tokenizer: dict[str, Any] = json.loads(texts.get("tokenizer.json", "{}"))
-        self.settings: dict[str, Any] = json.loads(texts.get("tokenizer_config.json", "{}"))
-        self.template = texts.get("chat_template.jinja") or self.settings.get("chat_template")
+        self.tokenizer_config: dict[str, Any] = json.loads(texts.get("tokenizer_config.json", "{}"))
+        self.template = texts.get("chat_template.jinja") or self.tokenizer_config.get("chat_template")
         self.rope: dict[str, Any] = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
-        self.splitter = _pretokenizer_name(self.tokenizer)
-        if why := self._obstacle():
-            raise conversion_error(repo, why)
+        self.pretokenizer = _pretokenizer_name(self.tokenizer)
+        if reason := self._unsupported_reason():
+            raise conversion_error(repo, reason)
 
-    def _obstacle(self) -> str | None:
+    def _unsupported_reason(self) -> str | None:
         config = self.config
         family = config.get("model_type")
         if family not in ("llama", "smollm3"):
@@ -64,7 +64,7 @@ class TransformersCheckpoint:
         # llama.cpp has both of these fixed.
         if config.get("hidden_act", "silu") != "silu" or config.get("no_rope_layer_interval", 4) != 4:
             return "its layers differ from those of its family"
-        if not self.splitter:
+        if not self.pretokenizer:
             return "its tokenizer is not that of SmolLM or Llama 3"
         if not isinstance(self.template, str):
             return "it has no chat template"

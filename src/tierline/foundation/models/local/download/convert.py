@@ -39,27 +39,26 @@ def estimate_gguf_size(weights: int) -> int:
 
 
 def convert_to_gguf(
-    checkpoint: TransformersCheckpoint, weights: Sequence[Path], target: Path, tell: WorkerMessageSender
+    checkpoint: TransformersCheckpoint, weights: Sequence[Path], target: Path, send: WorkerMessageSender
 ) -> None:
     config = checkpoint.config
     tensors = [
         tensor for file in weights for tensor in _read_tensor_entries(file) if not tensor.name.endswith(".inv_freq")
     ]
     total = sum(tensor.size for tensor in tensors)
-    usual = Precision.Q8_0 if total < SMALL_MODEL_BYTES else Precision.Q4_0
+    default = Precision.Q8_0 if total < SMALL_MODEL_BYTES else Precision.Q4_0
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], config["num_hidden_layers"])
     writer = gguf.GGUFWriter(target, config["model_type"])
     try:
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual.name}"])
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{default.name}"])
         _add_architecture(writer, checkpoint)
         _add_vocabulary(writer, checkpoint)
         for tensor in tensors:
             name = names.get_name(tensor.name, try_suffixes=[".weight"])
             if name is None or tensor.dtype not in _NUMPY_DTYPES:
-                raise conversion_error(
-                    checkpoint.repo, f"its tensor {tensor.name} ({tensor.dtype}) is not of a known kind"
-                )
-            precision = _choose_precision(tensor, usual)
+                reason = f"its tensor {tensor.name} ({tensor.dtype}) is not of a known kind"
+                raise conversion_error(checkpoint.repo, reason)
+            precision = _choose_precision(tensor, default)
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, precision)
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), precision)
         writer.write_header_to_file()
@@ -67,10 +66,10 @@ def convert_to_gguf(
         writer.write_ti_data_to_file()
         done = 0
         for tensor in tensors:
-            tell(WorkerProgress("Converting", done, total))
-            writer.write_tensor_data(_quantise_tensor(tensor, _choose_precision(tensor, usual), config))
+            send(WorkerProgress("Converting", done, total))
+            writer.write_tensor_data(_quantise_tensor(tensor, _choose_precision(tensor, default), config))
             done += tensor.size
-        tell(WorkerProgress("Converting", total, total))
+        send(WorkerProgress("Converting", total, total))
     finally:
         writer.close()
 
@@ -85,13 +84,13 @@ def _read_tensor_entries(file: Path) -> Iterator[_SafetensorsEntry]:
             yield _SafetensorsEntry(name, entry["dtype"], tuple(entry["shape"]), file, data + start, end - start)
 
 
-def _choose_precision(tensor: _SafetensorsEntry, usual: Precision) -> Precision:
+def _choose_precision(tensor: _SafetensorsEntry, default: Precision) -> Precision:
     if len(tensor.shape) == 1:
         return Precision.F32
-    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[usual][0]:
+    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[default][0]:
         return Precision.F16
     # These two choose the next token directly, so an error in them is not averaged away.
-    return Precision.Q8_0 if tensor.name.endswith(("embed_tokens.weight", "lm_head.weight")) else usual
+    return Precision.Q8_0 if tensor.name.endswith(("embed_tokens.weight", "lm_head.weight")) else default
 
 
 def _quantise_tensor(tensor: _SafetensorsEntry, precision: Precision, config: dict[str, Any]) -> NDArray[Any]:
@@ -135,22 +134,24 @@ def _add_architecture(writer: gguf.GGUFWriter, checkpoint: TransformersCheckpoin
 def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: TransformersCheckpoint) -> None:
     model = checkpoint.tokenizer["model"]
     kinds = gguf.TokenType
-    known = {id: (text, kinds.NORMAL) for text, id in model["vocab"].items()}
+    vocabulary = {id: (text, kinds.NORMAL) for text, id in model["vocab"].items()}
     for added in checkpoint.tokenizer.get("added_tokens", ()):
-        known[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+        kind = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+        vocabulary[added["id"]] = (added["content"], kind)
     # The embedding table may have been padded to a round size.
-    tokens = [known.get(id, (f"<unused {id}>", kinds.UNUSED)) for id in range(checkpoint.config["vocab_size"])]
+    tokens = [vocabulary.get(id, (f"<unused {id}>", kinds.UNUSED)) for id in range(checkpoint.config["vocab_size"])]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(checkpoint.splitter)
+    writer.add_tokenizer_pre(checkpoint.pretokenizer)
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_token_merges([" ".join(pair) if isinstance(pair, list) else pair for pair in model["merges"]])
     writer.add_chat_template(str(checkpoint.template))
     writer.add_add_bos_token(False)  # A template that wants one writes it.
-    ids = {text: id for id, (text, _) in known.items()}
+    ids = {text: id for id, (text, _) in vocabulary.items()}
     for role, add in (("bos", writer.add_bos_token_id), ("eos", writer.add_eos_token_id)):
         # The tokenizer's settings come first: a chat model's config often keeps the end token of its base model.
-        named = checkpoint.settings.get(f"{role}_token")
-        id = ids.get(named["content"] if isinstance(named, dict) else named, checkpoint.config.get(f"{role}_token_id"))
+        named = checkpoint.tokenizer_config.get(f"{role}_token")
+        token = named["content"] if isinstance(named, dict) else named
+        id = ids.get(token, checkpoint.config.get(f"{role}_token_id"))
         if id is not None:
             add(id[0] if isinstance(id, list) else id)

@@ -34,22 +34,22 @@ _PARTIAL_GGUF = re.compile(r"mmproj|imatrix|-\d{5}-of-\d{5}\.gguf$")  # GGUF fil
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
-def download_model(repo: str, target: Path, tell: WorkerMessageSender, leaving: ExitStack) -> None:
-    """Make `target` from a repository, unless another process does so first. An interruption closes `leaving`."""
+def download_model(repo: str, target: Path, send: WorkerMessageSender, cleanup: ExitStack) -> None:
+    """Make `target` from a repository, unless another process does so first. An interruption closes `cleanup`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_suffix(".lock"))
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        tell(WorkerNotice(f"Waiting for another process that is fetching {repo}."))
+        send(WorkerNotice(f"Waiting for another process that is fetching {repo}."))
         lock.acquire()
     try:
-        with leaving:
+        with cleanup:
             folder = target.with_suffix(".partial")
-            leaving.callback(_delete_incomplete_files, folder)
+            cleanup.callback(_delete_incomplete_files, folder)
             _delete_incomplete_files(folder)  # After a process that was killed outright.
             if not target.exists():
-                _build_model_file(repo, folder, target, tell)
+                _build_model_file(repo, folder, target, send)
     except HfHubHTTPError as error:
         raise ModelError(
             f"The model hub answered {error.response.status_code} for {repo}. "
@@ -68,13 +68,11 @@ def pick_gguf(sizes: Mapping[str, int]) -> str | None:
     """The repository's best file for a small machine."""
 
     def rank(name: str) -> tuple[int, int]:
-        return next(
-            (n for n, kind in enumerate(_PREFERRED_QUANTISATIONS) if kind in name.lower()),
-            len(_PREFERRED_QUANTISATIONS),
-        ), sizes[name]
+        matches = (n for n, kind in enumerate(_PREFERRED_QUANTISATIONS) if kind in name.lower())
+        return next(matches, len(_PREFERRED_QUANTISATIONS)), sizes[name]
 
-    whole = [name for name in sizes if name.endswith(".gguf") and not _PARTIAL_GGUF.search(name.lower())]
-    return min(whole, key=rank, default=None)
+    complete = [name for name in sizes if name.endswith(".gguf") and not _PARTIAL_GGUF.search(name.lower())]
+    return min(complete, key=rank, default=None)
 
 
 def _delete_incomplete_files(folder: Path) -> None:
@@ -83,42 +81,41 @@ def _delete_incomplete_files(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _build_model_file(repo: str, folder: Path, target: Path, tell: WorkerMessageSender) -> None:
-    files = _ModelRepoFiles(repo, folder, tell)
-    made = folder / "made.incomplete"
-    if ready := pick_gguf(files.sizes):
-        files.announce([ready], target)
-        found = files.download([ready])[ready]
+def _build_model_file(repo: str, folder: Path, target: Path, send: WorkerMessageSender) -> None:
+    files = _ModelRepoFiles(repo, folder, send)
+    staged = folder / "made.incomplete"
+    if gguf_name := pick_gguf(files.sizes):
+        files.announce([gguf_name], target)
+        found = files.download([gguf_name])[gguf_name]
         if found.is_relative_to(folder):
-            found.replace(made)
+            found.replace(staged)
         else:
-            shutil.copyfile(found, made)
+            shutil.copyfile(found, staged)
     else:
         weights = sorted(filter(_WEIGHT_FILE.fullmatch, files.sizes))
         if not weights:
             raise conversion_error(repo, "it has neither a model in one GGUF file nor safetensors")
         try:
-            checkpoint = TransformersCheckpoint(
-                repo, {name: files.get(name) for name in CONFIG_FILES if name in files.sizes}
-            )
+            configs = {name: files.get(name) for name in CONFIG_FILES if name in files.sizes}
+            checkpoint = TransformersCheckpoint(repo, configs)
         except ModelError:
             shutil.rmtree(folder)
             raise
         files.announce(weights, target, estimate_gguf_size(sum(files.sizes[name] for name in weights)))
-        convert_to_gguf(checkpoint, list(files.download(weights).values()), made, tell)
-    with made.open("r+b") as file:
+        convert_to_gguf(checkpoint, list(files.download(weights).values()), staged, send)
+    with staged.open("r+b") as file:
         os.fsync(file.fileno())  # Or a power cut could keep the rename and lose the data.
-    made.replace(target)
+    staged.replace(target)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 class _ModelRepoFiles:
     """One revision of a repository. Files that an interrupted attempt finished, or that the user has, are reused."""
 
-    def __init__(self, repo: str, folder: Path, tell: WorkerMessageSender) -> None:
+    def __init__(self, repo: str, folder: Path, send: WorkerMessageSender) -> None:
         self._repo = repo
         self._folder = folder
-        self._tell = tell
+        self._send = send
         self._revision, self.sizes = list_repository(repo)
         folder.mkdir(exist_ok=True)
 
@@ -134,7 +131,7 @@ class _ModelRepoFiles:
                 f"which has {format_download_size(free)} free. "
                 "Make room, or set XDG_CACHE_HOME to a folder on another disk."
             )
-        self._tell(
+        self._send(
             WorkerNotice(
                 f"First use of {self._repo}: downloading {format_download_size(missing)}. "
                 f"It needs {format_download_size(needed)} of disk now, "
@@ -145,23 +142,23 @@ class _ModelRepoFiles:
     def download(self, names: Collection[str]) -> dict[str, Path]:
         done = 0
         total = sum(self.sizes[name] for name in names)
-        tell = self._tell
+        send = self._send
 
-        class Bar(tqdm):
+        class _ProgressReporter(tqdm):
             def __init__(self, **options: Any) -> None:
                 super().__init__(**options | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]
 
             def display(self, *_: Any, **__: Any) -> None:
-                tell(WorkerProgress("Downloading", done + int(self.n), total))
+                send(WorkerProgress("Downloading", done + int(self.n), total))
 
             def update_transfer(self, count: int) -> None:
                 """Without this, a Xet download opens a second bar that counts compressed bytes."""
 
         paths = {}
         for name in names:
-            paths[name] = self.get(name, Bar)
+            paths[name] = self.get(name, _ProgressReporter)
             done += self.sizes[name]
-            tell(WorkerProgress("Downloading", done, total))
+            send(WorkerProgress("Downloading", done, total))
         return paths
 
     def get(self, name: str, bar: type[tqdm] | None = None) -> Path:

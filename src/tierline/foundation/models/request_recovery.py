@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tierline.core.messages import Reply, Request
-from tierline.foundation.models.adaptation.adapted_settings import REASONING_EFFORTS
 from tierline.foundation.models.adaptation.attachments import FittedAttachments, RequestAttachment
 from tierline.foundation.models.adaptation.profiles import ModelProfile
 from tierline.foundation.models.protocols.base import ProtocolAdapter, WireRequest
@@ -44,52 +43,51 @@ _CONTEXT_WINDOW_PATTERN = r"context (?:length|window|size) (?:is|of) (?:only )?(
 class RequestPlan(NamedTuple):
     """How a request is to be written."""
 
-    dialect: ProtocolAdapter
+    adapter: ProtocolAdapter
     state: Mapping[str, Any]  # The `provider_state` of the model's last reply.
     new_from: int  # The first message that the model has not accepted before.
     newly_refused: frozenset[str] = frozenset()  # Digests of files.
 
     @classmethod
-    def following(cls, request: Request, dialect: ProtocolAdapter) -> "RequestPlan":
-        for at in reversed(range(len(request.messages))):
-            if isinstance(message := request.messages[at], Reply) and message.origin == dialect.origin:
-                return cls(dialect, message.provider_state, at + 1)
-        return cls(dialect, {}, 0)
+    def for_request(cls, request: Request, adapter: ProtocolAdapter) -> "RequestPlan":
+        for index in reversed(range(len(request.messages))):
+            if isinstance(message := request.messages[index], Reply) and message.origin == adapter.origin:
+                return cls(adapter, message.provider_state, index + 1)
+        return cls(adapter, {}, 0)
 
     @property
     def refused_files(self) -> frozenset[str]:
         return self.newly_refused.union(self.state.get("refused_files", ()))
 
     def with_profile(self, **changes: Any) -> "RequestPlan":
-        profile = replace(self.dialect.profile, **changes)
-        return self._replace(dialect=dataclasses.replace(self.dialect, profile=profile))
+        profile = replace(self.adapter.profile, **changes)
+        return self._replace(adapter=dataclasses.replace(self.adapter, profile=profile))
 
     def without_files(self, files: list[RequestAttachment]) -> "RequestPlan":
-        return self._replace(newly_refused=self.newly_refused.union(sent.digest for sent in files))
+        return self._replace(newly_refused=self.newly_refused.union(file.digest for file in files))
 
 
 def alternative_plans(
-    plan: RequestPlan, wire: WireRequest, files: FittedAttachments, fault: ProviderFailure
+    plan: RequestPlan, wire: WireRequest, files: FittedAttachments, failure: ProviderFailure
 ) -> Iterator[RequestPlan]:
     """The plans that may overcome a failure, the likeliest first. Some of them may change nothing."""
-    dialect = plan.dialect
-    message = f"{fault.code or ''} {fault.what[:2000]}".lower()
-    if len(dialect.model) > 3:  # A name such as "qwen3-thinking" says nothing of the fault.
-        message = re.sub(rf"(?<![\w-]){re.escape(dialect.model.lower())}(?![\w-])", "it", message)
+    adapter = plan.adapter
+    message = f"{failure.code or ''} {failure.description[:2000]}".lower()
+    if len(adapter.model) > 3:  # A name such as "qwen3-thinking" says nothing of the cause.
+        message = re.sub(rf"(?<![\w-]){re.escape(adapter.model.lower())}(?![\w-])", "it", message)
     refuses_images = re.search(_IMAGES_UNSUPPORTED_ERROR, message)  # With any status, as llama.cpp says so in a 500.
     if refuses_images and not re.search(_BAD_IMAGE_ERROR, message) and files.can_omit_all_images(plan.new_from):
-        yield plan.with_profile(files=replace(dialect.profile.files, image_types=()))
-    if fault.kind == "overflow":
-        if window := re.search(
-            _CONTEXT_WINDOW_PATTERN, message
-        ):  # vLLM and others count the reply's limit towards the window.
+        yield plan.with_profile(files=replace(adapter.profile.files, image_types=()))
+    if failure.kind == "overflow":
+        # vLLM and others count the reply's limit towards the window.
+        if window := re.search(_CONTEXT_WINDOW_PATTERN, message):
             half = int(window[1].replace(",", "")) // 2
-            if 0 < half < (dialect.limit(wire) or 0):
+            if 0 < half < (adapter.max_tokens(wire) or 0):
                 yield plan.with_profile(max_output_tokens=half)
-        yield plan.without_files(files.heavy_documents(plan.new_from))  # Compaction takes a PDF for one page.
-    if (fault.kind == "refusal" and "image" in message) or refuses_images:
-        yield from map(plan.without_files, files.suspects(plan.new_from, message))
-    if fault.kind != "request" or fault.status not in (400, 415, 422):
+        yield plan.without_files(files.oversized_documents(plan.new_from))  # Compaction takes a PDF for one page.
+    if (failure.kind == "refusal" and "image" in message) or refuses_images:
+        yield from map(plan.without_files, files.likely_causes(plan.new_from, message))
+    if failure.kind != "request" or failure.status not in (400, 415, 422):
         return
     if re.search(_STALE_THINKING_ERROR, message):
         # Under a new salt, no earlier reply's digest agrees with the prompt, in this request or in any later one.
@@ -97,43 +95,43 @@ def alternative_plans(
     for name in ("container", "continuation"):  # These expire.
         if name in message:
             yield plan._replace(state={**plan.state, name: None})
-    optional = (field for field, pattern in dialect.OPTIONAL.items() if re.search(pattern, message))
-    if refused := {field for field in optional if f'"{field}":'.encode() in wire.body}:
-        yield plan._replace(dialect=dataclasses.replace(dialect, refused=dialect.refused | refused))
-    sent = replace(dialect.settings, max_tokens=dialect.limit(wire))
-    yield from (plan.with_profile(**changes) for changes in _infer_profile_changes(dialect.profile, sent, message))
-    yield from map(plan.without_files, files.suspects(plan.new_from, message))
+    optional = (field for field, pattern in adapter.OPTIONAL_FIELDS.items() if re.search(pattern, message))
+    if fields := {field for field in optional if f'"{field}":'.encode() in wire.body}:
+        yield plan._replace(adapter=dataclasses.replace(adapter, rejected_fields=adapter.rejected_fields | fields))
+    sent = replace(adapter.settings, max_tokens=adapter.max_tokens(wire))
+    yield from (plan.with_profile(**changes) for changes in _infer_profile_changes(adapter.profile, sent, message))
+    yield from map(plan.without_files, files.likely_causes(plan.new_from, message))
 
 
 def _infer_profile_changes(profile: ModelProfile, sent: ModelSettings, message: str) -> Iterator[dict[str, Any]]:
-    """What a refusal may say of the model's profile. `sent` are the settings that the request had."""
+    """What a rejection may say of the model's profile. `sent` are the settings that the request had."""
 
-    def names(pattern: str) -> bool:
+    def mentions(pattern: str) -> bool:
         return bool(re.search(pattern, message))
 
-    if names(r"temperature|top_?p\b"):
-        if sent.temperature is not None and sent.top_p is not None and names(r"\bboth\b|only one"):
+    if mentions(r"temperature|top_?p\b"):
+        if sent.temperature is not None and sent.top_p is not None and mentions(r"\bboth\b|only one"):
             yield {"temperature_with_top_p": False}
         yield {"sampling": "never"}
-    if names(r"tool_?choice|function.?calling.?(config|mode)|forc\w+ tool"):
+    if mentions(r"tool_?choice|function.?calling.?(config|mode)|forc\w+ tool"):
         yield {"forced_tool": "never", "tool_choice_none": sent.tool_choice != "none"}
-    if names(r"\bstop(_?sequences)?\b"):
+    if mentions(r"\bstop(_?sequences)?\b"):
         counts = [int(digits) for digits in re.findall(r"\b\d{1,2}\b", message)]
         if fewer := [count for count in counts if 0 < count < len(sent.stop or ())]:
             yield {"max_stop_sequences": max(fewer)}
         yield {"stop": False}
-    if names(r"max\w*_?tokens|(output|completion) tokens|maximum tokens") and not names("budget"):
+    if mentions(r"max\w*_?tokens|(output|completion) tokens|maximum tokens") and not mentions("budget"):
         numbers = [int(digits.replace(",", "")) for digits in re.findall(r"(?<![\w.-])\d[\d,]{2,9}\b", message)]
         if limits := [number for number in numbers if 1024 <= number < (sent.max_tokens or 0)]:
-            yield {"max_output_tokens": max(limits) - names(r"exclusive")}
-    if names(r"propert(y|ies).{0,40}(key|name|pattern)"):
+            yield {"max_output_tokens": max(limits) - 1 if mentions("exclusive") else max(limits)}
+    if mentions(r"propert(y|ies).{0,40}(key|name|pattern)"):
         yield {"property_name": "[A-Za-z_][A-Za-z0-9_]{0,63}"}
-    if names(r"function tools") and names("reasoning"):
+    if mentions(r"function tools") and mentions("reasoning"):
         yield {"tools_with_reasoning": "never", "thinks_by_default": True}
-    elif names(f"reasoning|thinking|effort|budget|'{sent.reasoning or 'effort'}'") and not names("signature"):
+    elif mentions(f"reasoning|thinking|effort|budget|'{sent.reasoning or 'effort'}'") and not mentions("signature"):
         yield from _infer_reasoning_changes(profile, sent, message)
     for name, pattern in _SERVER_TOOL_PATTERNS.items():
-        if names(pattern):
+        if mentions(pattern):
             yield {"server_tools": tuple(tool for tool in profile.server_tools if tool != name)}
 
 
@@ -150,10 +148,6 @@ def _infer_reasoning_changes(profile: ModelProfile, sent: ModelSettings, message
         if listed := tuple(effort for effort in accepted if re.search(rf"\b{effort}\b", message)):
             yield {"efforts": listed}
         elif refused not in _USUAL_EFFORTS and "adaptive thinking is not" not in message:
-            yield {
-                "efforts": tuple(
-                    effort for effort in accepted if effort in REASONING_EFFORTS[: REASONING_EFFORTS.index("xhigh")]
-                )
-            }
+            yield {"efforts": tuple(effort for effort in accepted if effort not in ("xhigh", "max"))}
         # Without any effort, a budget of tokens is the nearest, for a model that has not refused one.
         yield {"efforts": tuple(effort for effort in accepted if effort == "none")}
