@@ -5,7 +5,7 @@ A probe passes only on evidence, and a probe that does not pass names its fix.
 
 import random
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,9 +57,9 @@ class ModelProber:
 
     def __init__(self, model: Model, context: int | None = None, thinking: int = 0) -> None:
         self._embedded = provider_of(model.name) == "local"
-        self._max_tokens = MAX_EMBEDDED_OUTPUT if self._embedded else MAX_OUTPUT + thinking
+        self._token_cap = MAX_EMBEDDED_OUTPUT if self._embedded else MAX_OUTPUT + thinking
         # A retry or a fallback would hide the problem, and a forced call would prove nothing.
-        model = model.replace(retries=0, fallback=(), tool_choice=None, max_tokens=self._max_tokens)
+        model = model.replace(retries=0, fallback=(), tool_choice=None, max_tokens=self._token_cap)
         self._model = _ReplyRecordingModel(model)
         self._context = context
         self._advice = DoctorAdvice(model.name)
@@ -242,11 +242,11 @@ class ModelProber:
     def _still_thinking(self) -> _ProbeOutcome | None:
         """A model that our own limit cut off before it began to answer has not failed."""
         last = self._model.replies[-1] if self._model.replies else Reply()
-        spent = last.stop == "length" or last.usage.output_tokens >= self._max_tokens
+        spent = last.stop == "length" or last.usage.output_tokens >= self._token_cap
         if not spent or last.text.strip() or not (last.reasoning or last.usage.reasoning_tokens):
             return None
         detail = (
-            f"The model was still thinking at the probe's limit of {self._max_tokens:,} tokens, so this is untested."
+            f"The model was still thinking at the probe's limit of {self._token_cap:,} tokens, so this is untested."
         )
         return _ProbeOutcome("warning", detail, self._advice.thinking)
 
@@ -259,6 +259,7 @@ class _ReplyRecordingModel:
 
     def __init__(self, model: Model) -> None:
         self.name = model.name
+        self.secrets = model.secrets
         self.usage = Usage()
         self._model = model
         self.replies: list[Reply] = []
@@ -266,10 +267,6 @@ class _ReplyRecordingModel:
     @property
     def window(self) -> int | None:
         return self._model.window
-
-    @property
-    def secrets(self) -> Sequence[str]:
-        return self._model.secrets
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         reply = await self._model.reply(request, listener)

@@ -8,12 +8,7 @@ from typing import Literal
 from tierline.core.errors import describe_error
 from tierline.core.json_values import replace_surrogates
 from tierline.foundation.documents import markup, office, structured
-from tierline.foundation.documents.section import (
-    MAX_CHARACTERS,
-    DocumentSection,
-    UnreadableDocumentError,
-    text_too_long_error,
-)
+from tierline.foundation.documents.section import MAX_CHARACTERS, DocumentSection, UnreadableDocumentError, check_count
 
 __all__ = ["FORMATS", "DocumentKind", "DocumentSection", "UnreadableDocumentError", "extract_sections"]
 
@@ -47,8 +42,8 @@ def extract_sections(content: bytes, suffix: str) -> list[DocumentSection]:
     size = 0
     try:
         for place, text in FORMATS[suffix][1](content) if content else ():
-            if (size := size + len(text)) > MAX_CHARACTERS:
-                raise text_too_long_error()
+            size += len(text)
+            check_count(size, MAX_CHARACTERS, "characters of text")
             if text := _normalize_text(text):
                 sections.append(DocumentSection(_normalize_text(place), text))
     except UnreadableDocumentError:

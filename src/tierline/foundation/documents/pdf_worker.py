@@ -31,11 +31,11 @@ def extract_pages(content: bytes, max_pages: int, max_characters: int) -> dict[s
     if len(reader.pages) > max_pages:
         return {"refusal": f"it has {len(reader.pages):,} pages, and the limit is {max_pages:,}. Split it."}
     pages = []
-    room = max_characters + 1  # One more, by which the caller sees that there is too much.
+    remaining = max_characters + 1  # One more, by which the caller sees that there is too much.
     for page in reader.pages:
         _reset_page_timer()
-        pages.append(page.extract_text()[:room])
-        if not (room := room - len(pages[-1])):
+        pages.append(page.extract_text()[:remaining])
+        if not (remaining := remaining - len(pages[-1])):
             break
     return {"pages": pages}
 

@@ -20,12 +20,7 @@ class UnreadableDocumentError(TierlineError):
     """The message completes "Cannot read FILE: "."""
 
 
-def text_too_long_error() -> UnreadableDocumentError:
-    return UnreadableDocumentError(f"it has more than {MAX_CHARACTERS:,} characters of text. Split it.")
-
-
 def check_count(count: int, limit: int, what: str) -> None:
-    """For a count that is taken before the file is parsed."""
     if count > limit:
         raise UnreadableDocumentError(f"it has more than {limit:,} {what}. Split it.")
 

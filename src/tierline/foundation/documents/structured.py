@@ -20,7 +20,6 @@ from tierline.foundation.documents.section import (
     UnreadableDocumentError,
     check_count,
     decode_utf8,
-    text_too_long_error,
 )
 
 SECTION_CHARACTERS = 700  # Of neighbouring records that make one section.
@@ -110,8 +109,8 @@ def _flatten_json(value: Any) -> str:
     size = 0
     for line in _leaf_lines(value, ""):
         found.append(line)
-        if (size := size + len(line)) > MAX_CHARACTERS:  # A long name is repeated for every value under it.
-            raise text_too_long_error()
+        size += len(line)
+        check_count(size, MAX_CHARACTERS, "characters of text")  # A long name is repeated for every value under it.
     return "\n".join(found).strip()
 
 

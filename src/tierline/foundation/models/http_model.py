@@ -42,12 +42,11 @@ class _ProtocolRoute:
 
     def __init__(self, account: ProviderAccount, model: str, protocol: str) -> None:
         config = account.config
-        settings = account.settings
         if config.own_models and not re.match(config.own_models, model) and not account.first_party:
             config = replace(config, max_tokens_field="max_tokens")  # Some servers ignore the newer name.
         origin = digest((f"{account.provider}:{model}", protocol, account.base_url))[:8]
-        profile = profile_for(account.provider, protocol, settings.base_model or model)
-        self.adapter = PROTOCOL_ADAPTERS[protocol](model, config, settings, origin, profile)
+        profile = profile_for(account.provider, protocol, account.settings.base_model or model)
+        self.adapter = PROTOCOL_ADAPTERS[protocol](model, config, account.settings, origin, profile)
         self.endpoint = account.endpoint(self.adapter.path)
 
 
@@ -180,21 +179,19 @@ class HTTPModelBackend:
     async def _exchange(
         self, endpoint: ModelEndpoint, prepared: _PreparedRequest, credential: RequestCredential, builder: ReplyBuilder
     ) -> Reply:
-        wire = prepared.wire
         if self._ollama:
-            await self._ollama.check(wire.request, {**credential.headers, **self._account.settings.headers})
+            await self._ollama.check(prepared.wire.request, {**credential.headers, **self._account.settings.headers})
         reader = prepared.plan.adapter.create_reader(builder)
-        reply = await receive_reply(endpoint, wire.body, reader, builder, credential, wire.headers)
+        reply = await receive_reply(endpoint, prepared.wire.body, reader, builder, credential, prepared.wire.headers)
         if self._ollama:
-            self._ollama.record_usage(wire.request, reply.usage.input_tokens)
+            self._ollama.record_usage(prepared.wire.request, reply.usage.input_tokens)
         return reply
 
     def _finish_reply(self, reply: Reply, prepared: _PreparedRequest, request: Request) -> Reply:
         adapter = prepared.plan.adapter
-        wire = prepared.wire
-        state = reply.provider_state | {"prefix": wire.prefix, "refused_files": prepared.files.refused}
+        state = reply.provider_state | {"prefix": prepared.wire.prefix, "refused_files": prepared.files.refused}
         # Not every server says that a reply met its limit.
-        at_limit = reply.usage.output_tokens == adapter.max_tokens(wire)
+        at_limit = reply.usage.output_tokens == adapter.max_tokens(prepared.wire)
         is_truncated = at_limit and reply.stop == "end" and not reply.tool_calls
         return replace(
             reply,

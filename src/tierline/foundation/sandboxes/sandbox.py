@@ -143,14 +143,13 @@ class CommandSandbox:
     def _system_access(self) -> dict[Path, PathAccess]:
         """Found once, before any command has run, so that no command can widen what the next one sees."""
         root = self._root
-        homes = self._homes
         secrets = (real_path(path) for path in _SYSTEM_SECRETS if os.access(path, os.R_OK))
         rules: dict[Path, PathAccess] = dict.fromkeys(secrets, "none")
-        needed = {*toolchain_paths(root, homes), *repository_dirs(root), *map(real_path, _REQUIRED_SYSTEM_PATHS)}
+        needed = {*toolchain_paths(root, self._homes), *repository_dirs(root), *map(real_path, _REQUIRED_SYSTEM_PATHS)}
         for name, value in self._git_settings:
             if name == "core.excludesfile":
                 needed.add(real_path(os.path.expanduser(value)))
-        hidden_folders = (*homes, bubblewrap.TMP)
+        hidden_folders = (*self._homes, bubblewrap.TMP)
         needed = {
             path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in hidden_folders)
         }
@@ -160,7 +159,7 @@ class CommandSandbox:
                 rules[path] = "read"
         for top in needed.intersection(root.parents):
             rules |= {real_path(path): "none" for path in top.glob(".env*") if path.is_file()}
-        if root in homes:  # It cannot be hidden whole, but its keys and start-up files can.
+        if root in self._homes:  # It cannot be hidden whole, but its keys and start-up files can.
             kept = {root / ".git", *(path for path in needed if path.parent == root)}
             rules |= {real_path(path): "read" if path in kept else "none" for path in root.glob(".*")}
             rules |= {path: "read" for path in needed if root in path.parents and path.exists()}

@@ -126,8 +126,5 @@ def _darwin_user_folders(scratch: Path) -> list[Path]:
 
 
 def _filters(kind: str, values: Iterable[str | Path]) -> str:
-    return " ".join(f"({kind} {_quote(str(value))})" for value in values)
-
-
-def _quote(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    escaped = (str(value).replace("\\", "\\\\").replace('"', '\\"') for value in values)
+    return " ".join(f'({kind} "{text}")' for text in escaped)

@@ -48,8 +48,11 @@ class FittedAttachments(NamedTuple):
         documents = any(word in words for word in ("pdf", "document"))
         if images != documents:
             new = [item for item in new if item.is_image == images]
-        if len(new) > 1 and (broken := [item for item in new if item.is_image and not _is_readable(item.file)]):
-            yield self._omittable(broken)
+        if len(new) > 1:
+            from tierline.foundation.models.adaptation.images import is_readable
+
+            if broken := [item for item in new if item.is_image and not is_readable(item.file)]:
+                yield self._omittable(broken)
         yield self._omittable(new)
         if images or documents:
             yield self._omittable([item for item in self.included if images == documents or item.is_image == images])
@@ -127,12 +130,6 @@ def _fit_each(files: Sequence[Attachment], limits: AttachmentLimits) -> list[tup
         is_image = file.media_type.startswith("image/") and limits.image_types
         fitted.append((digest, fit_image(file, limits) if is_image else file))
     return fitted
-
-
-def _is_readable(file: Attachment) -> bool:
-    from tierline.foundation.models.adaptation.images import is_readable
-
-    return is_readable(file)
 
 
 def _disambiguate_file_names(files: list[RequestAttachment]) -> list[RequestAttachment]:

@@ -107,10 +107,8 @@ class LocalPromptBuilder:
             case Reply():
                 calls = [f"{call_prefix(call.name)}{to_grammar_json(call.arguments)}}}" for call in message.tool_calls]
                 # Another provider's reasoning may run to pages, and is not in the form that this model must write.
-                is_own_thought = (
-                    request.tools and TOOL_CHOICE_PHRASE in message.reasoning and "\n" not in message.reasoning
-                )
-                thought = f"{escape(message.reasoning)}\n" if is_own_thought else ""
+                is_own_thought = TOOL_CHOICE_PHRASE in message.reasoning and "\n" not in message.reasoning
+                thought = f"{escape(message.reasoning)}\n" if request.tools and is_own_thought else ""
                 if request.tools and not calls:
                     typed = request.output is not None and _is_json(message.text)
                     answer = message.text if typed else to_grammar_json(message.text)

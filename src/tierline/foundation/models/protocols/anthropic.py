@@ -81,21 +81,18 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
         return AnthropicMessagesReader(builder)
 
     def build_body(self, wire: WireRequest) -> Json:
-        request = wire.request
         settings = self.settings
         on_vertex = self.config.cloud == "google"
         server_tools = self.server_tools(wire)
-        server_tool_specs = [
-            merge_fields({"name": name, **self.SERVER_TOOLS[name]}, options) for name, options in server_tools.items()
-        ]
+        declared = [merge_fields({"name": name, **self.SERVER_TOOLS[name]}, own) for name, own in server_tools.items()]
         # The web tools cite their sources, which an enforced schema does not allow.
-        schema = None if server_tools.keys() - {"code_execution"} else self.output_schema(request, "format")
-        choice = self.tool_choice(request)
+        schema = None if server_tools.keys() - {"code_execution"} else self.output_schema(wire.request, "format")
+        choice = self.tool_choice(wire.request)
         kind = {None: None, "auto": "auto", "none": "none", "required": "any"}.get(choice, "tool")
         thinking = thinking_fields(settings, self.profile)
         marker = self._cache_marker()
-        system = {"type": "text", "text": request.instructions} | marker
-        tools: list[Any] = [*server_tool_specs, *wire.tools]
+        system = {"type": "text", "text": wire.request.instructions} | marker
+        tools: list[Any] = [*declared, *wire.tools]
         if wire.tools:
             tools[-1] = _with_cache_marker(wire.tools[-1], marker)
         keeps_container = "code_execution" in server_tools and not self.config.cloud
@@ -120,7 +117,7 @@ class AnthropicMessagesAdapter(ProtocolAdapter):
             "container": wire.state.get("container") if keeps_container else None,
             "tool_choice": {"type": kind, "name": choice if kind == "tool" else None},
             "tools": tools or None,
-            "system": [system] if request.instructions.strip() else None,
+            "system": [system] if wire.request.instructions.strip() else None,
             "messages": self._turns(wire, marker),
         }
 
@@ -376,15 +373,13 @@ class AnthropicMessagesReader:
             signature = "".join(block.signature)
             if start.type == "text":
                 builder.parts.append(ReplyPart("text", length=len(text)))
-                builder.citations += [
-                    self._citation(source, position, position + len(text)) for source in block.citations
-                ]
-                position += len(text)
+                end = position + len(text)
+                builder.citations += [self._citation(source, position, end) for source in block.citations]
+                position = end
             elif start.type == "tool_use":
                 arguments = text or to_json_text(block.raw.get("input") or None)
-                builder.calls.append(
-                    PartialToolCall(start.id or "", start.name or "", [arguments], closed=block.closed)
-                )
+                call = PartialToolCall(start.id or "", start.name or "", [arguments], closed=block.closed)
+                builder.calls.append(call)
                 builder.parts.append(ReplyPart("call"))
             elif start.type == "thinking":
                 if signature or builder.stop != "length":  # Compatible servers sign nothing, and still want it back.

@@ -52,20 +52,18 @@ class BedrockConverseAdapter(ProtocolAdapter):
         return BedrockConverseReader(builder)
 
     def build_body(self, wire: WireRequest) -> Json:
-        request = wire.request
-        settings = self.settings
-        choice = self.tool_choice(request)
+        choice = self.tool_choice(wire.request)
         tools: list[Any] = [*wire.tools, *self._cache_point("tools")] if wire.tools else []
-        if not tools and ToolMessage in map(type, request.messages):
+        if not tools and ToolMessage in map(type, wire.request.messages):
             tools = [self.encode_tool(_PLACEHOLDER_TOOL)]
         forced = {"any": Raw(b"{}")} if choice == "required" else {"tool": {"name": choice}}
-        system = [{"text": request.instructions}, *self._cache_point("system")]
+        system = [{"text": wire.request.instructions}, *self._cache_point("system")]
         return {
             "inferenceConfig": {
                 "maxTokens": self.max_tokens(wire),
-                "temperature": settings.temperature,
-                "topP": settings.top_p,
-                "stopSequences": settings.stop,
+                "temperature": self.settings.temperature,
+                "topP": self.settings.top_p,
+                "stopSequences": self.settings.stop,
             },
             # Converse itself cannot forbid calls, but it passes Claude's own field on.
             "additionalModelRequestFields": {
@@ -73,7 +71,7 @@ class BedrockConverseAdapter(ProtocolAdapter):
                 "tool_choice": {"type": "none"} if choice == "none" else None,
             },
             "toolConfig": {"tools": tools or None, "toolChoice": None if choice in (None, "auto", "none") else forced},
-            "system": system if request.instructions.strip() else None,
+            "system": system if wire.request.instructions.strip() else None,
             "messages": self._turns(wire),
         }
 
@@ -91,10 +89,8 @@ class BedrockConverseAdapter(ProtocolAdapter):
                 return {"reasoning_effort": self.settings.reasoning}
 
     def _cache_point(self, after: str) -> list[Json]:
-        wanted = (
-            self.settings.cache and after in self.profile.cache_breakpoints and "cachePoint" not in self.rejected_fields
-        )
-        return [_CACHE_POINT] if wanted else []
+        is_supported = after in self.profile.cache_breakpoints and "cachePoint" not in self.rejected_fields
+        return [_CACHE_POINT] if self.settings.cache and is_supported else []
 
     def _turns(self, wire: WireRequest) -> list[Json]:
         """The roles have to alternate, so neighbours of one role share a message."""

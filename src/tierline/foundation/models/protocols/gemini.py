@@ -49,14 +49,11 @@ class GeminiAdapter(ProtocolAdapter):
 
     def build_body(self, wire: WireRequest) -> Json:
         request = wire.request
-        settings = self.settings
         choice = self.tool_choice(request)
         server_tools = self.server_tools(wire)
         # Gemini has no limit on their uses.
-        options = {
-            name: {key: given[key] for key in given if key != "max_uses"} for name, given in server_tools.items()
-        }
-        tools: list[Json] = [dict.fromkeys(self.SERVER_TOOLS[name], given) for name, given in options.items()]
+        options = {name: {key: own[key] for key in own if key != "max_uses"} for name, own in server_tools.items()}
+        tools: list[Json] = [dict.fromkeys(self.SERVER_TOOLS[name], own) for name, own in options.items()]
         if wire.tools:
             tools.append({"functionDeclarations": wire.tools})
         is_mixed = bool(server_tools and wire.tools) and self.config.cloud != "google"  # Vertex AI lacks the field.
@@ -75,9 +72,9 @@ class GeminiAdapter(ProtocolAdapter):
             "continuationToken": token,
             "generationConfig": {
                 "maxOutputTokens": self.max_tokens(wire),
-                "temperature": settings.temperature,
-                "topP": settings.top_p,
-                "stopSequences": settings.stop,
+                "temperature": self.settings.temperature,
+                "topP": self.settings.top_p,
+                "stopSequences": self.settings.stop,
                 "thinkingConfig": self._thinking(),
                 "responseMimeType": "application/json" if typed else None,
                 "responseJsonSchema": Raw(encode(to_gemini_schema(request.output))) if typed else None,
@@ -267,18 +264,17 @@ class _GeminiReader:
         return False  # There is no last event, and usage may follow the finish reason.
 
     def close(self) -> None:
-        builder = self._builder
         urls = "\n".join(dict.fromkeys(source.uri for source in self._sources if source.uri))
         calls = [ServerToolCall("web_fetch", {"url": url}) for url in self._fetched_urls]
         if self._queries or ((urls or self._has_tool_response) and not calls):
             calls.insert(0, ServerToolCall("web_search", {"queries": list(self._queries)}, urls))
-        builder.server_tool_calls[:0] = calls
-        builder.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
+        self._builder.server_tool_calls[:0] = calls
+        self._builder.web_searches = len(self._queries) if self._fee_per_search else min(1, len(self._queries))
         text = "".join(self._text)
         for support in self._supports:
             span = _segment_span(text, support.segment or _GeminiSegment())
             cited = (self._sources[n] for n in support.grounding_chunk_indices or () if 0 <= n < len(self._sources))
-            builder.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
+            self._builder.citations += [Citation(source.uri or "", source.title or "", "", *span) for source in cited]
 
     def _add_grounding(self, candidate: _GeminiCandidate) -> None:
         if grounding := candidate.grounding_metadata:
@@ -290,24 +286,23 @@ class _GeminiReader:
             self._fetched_urls |= dict.fromkeys(page.retrieved_url or "" for page in pages.url_metadata or ())
 
     def _add_part(self, part: _GeminiPart, raw: Json) -> None:
-        builder = self._builder
         parts = self._builder.parts
         fields: Json = {"thoughtSignature": part.thought_signature} if part.thought_signature else {}
         if call := part.function_call:
-            builder.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))
+            self._builder.calls.append(PartialToolCall(call.id or "", call.name or "", [to_json_text(call.args)]))
             parts.append(ReplyPart("call", fields | {"functionCall": {}} if call.id else fields))
         elif part.thought or part.text is None:
-            builder.add_reasoning(part.text or "")
+            self._builder.add_reasoning(part.text or "")
             self._code = part.executable_code or self._code
             self._has_tool_response = self._has_tool_response or part.tool_response is not None
             if part.code_execution_result is not None:
                 output = str(part.code_execution_result.get("output") or "")
                 position = sum(map(len, self._text))
-                builder.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
+                self._builder.server_tool_calls.append(ServerToolCall("code_execution", self._code, output, position))
             if fields or (raw and not part.thought):
                 parts.append(ReplyPart("opaque", raw))
         else:
-            builder.add_text(part.text)
+            self._builder.add_text(part.text)
             self._text.append(part.text)
             if not fields and parts and parts[-1].kind == "text" and not parts[-1].fields:
                 parts[-1] = replace(parts[-1], length=parts[-1].length + len(part.text))
@@ -329,9 +324,8 @@ class _GeminiReader:
             case "MAX_TOKENS" | "CONTINUATION":
                 self._builder.stop = "length"
             case "MISSING_THOUGHT_SIGNATURE":
-                raise ProviderFailure(
-                    "request", description, "Check that no proxy drops fields, or start a new session."
-                )
+                advice = "Check that no proxy drops fields, or start a new session."
+                raise ProviderFailure("request", description, advice)
             case _:
                 raise ProviderFailure("malformed" if reason in _MALFORMED_FINISH_REASONS else "refusal", description)
 

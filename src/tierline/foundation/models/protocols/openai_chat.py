@@ -51,13 +51,11 @@ class OpenAIChatAdapter(ProtocolAdapter):
         return OpenAIChatReader(builder)
 
     def build_body(self, wire: WireRequest) -> Json:
-        request = wire.request
-        settings = self.settings
         config = self.config
-        choice = self.tool_choice(request)
+        choice = self.tool_choice(wire.request)
         effort = self._effort(wire)
         is_switched_off = effort == "none" and self.profile.thinking_off == "disabled"
-        caches = config.cache_control and settings.cache and "cache_control" not in self.rejected_fields
+        caches = config.cache_control and self.settings.cache and "cache_control" not in self.rejected_fields
         usage = config.stream_usage and "stream_options" not in self.rejected_fields
         limit_field = "max_tokens" if config.max_tokens_field in self.rejected_fields else config.max_tokens_field
         return {
@@ -65,14 +63,14 @@ class OpenAIChatAdapter(ProtocolAdapter):
             "stream": True,
             "stream_options": {"include_usage": True} if usage else None,
             limit_field: self.max_tokens(wire),
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "stop": settings.stop,
+            "temperature": self.settings.temperature,
+            "top_p": self.settings.top_p,
+            "stop": self.settings.stop,
             "reasoning_effort": None if is_switched_off else effort,
             "thinking": {"type": "disabled"} if is_switched_off else None,
             "cache_control": {"type": "ephemeral"} if caches else None,
             # Some servers apply a format to every turn, and then no tool is ever called.
-            "response_format": None if request.tools else self._response_format(request),
+            "response_format": None if wire.request.tools else self._response_format(wire.request),
             "tool_choice": {"type": "function", "function": {"name": choice}} if names_a_tool(choice) else choice,
             "tools": wire.tools or None,
             "messages": self._messages(wire, breakpoints=caches and bool(self.profile.cache_breakpoints)),
@@ -277,20 +275,19 @@ class OpenAIChatReader:
         builder.parts = [ReplyPart("opaque", self._fields), *(ReplyPart("call", self._extras[call]) for call in calls)]
 
     def _add_delta(self, delta: _OpenAIChatDelta, *, is_complete: bool) -> None:
-        builder = self._builder
         if reasoning_text := delta.reasoning_content or delta.reasoning:
             self._fields[REASONING_FIELD_KEY] = "reasoning_content" if delta.reasoning_content else "reasoning"
-            builder.add_reasoning(reasoning_text)
+            self._builder.add_reasoning(reasoning_text)
         if type(content := delta.content) is str:
-            builder.add_text(content)
+            self._builder.add_text(content)
         elif isinstance(content, list):
             for part in content:
-                if inner := part.thinking:
+                if thinking := part.thinking:
                     self._fields[REASONING_FIELD_KEY] = THINKING_CHUNK
-                builder.add_reasoning(
-                    "".join(item.text or "" for item in inner) if isinstance(inner, list) else inner or ""
-                )
-                builder.add_text(part.text or "")
+                    if isinstance(thinking, list):
+                        thinking = "".join(item.text or "" for item in thinking)
+                    self._builder.add_reasoning(thinking)
+                self._builder.add_text(part.text or "")
         if delta.refusal:
             self._refusal.append(delta.refusal)
         if delta.extra_content:

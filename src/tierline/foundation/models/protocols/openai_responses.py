@@ -59,20 +59,18 @@ class OpenAIResponsesAdapter(ProtocolAdapter):
 
     def build_body(self, wire: WireRequest) -> Json:
         request = wire.request
-        settings = self.settings
         choice = self.tool_choice(request)
         schema = self.output_schema(request, "format")
         server_tools = self.server_tools(wire)
         # The limit on uses is the request's here, and not each tool's.
         uses = [options.get("max_uses") or MAX_SERVER_TOOL_USES for options in server_tools.values()]
-        server_tool_specs = [
-            merge_fields(self.SERVER_TOOLS[name], options | {"max_uses": None})
-            for name, options in server_tools.items()
+        declared = [
+            merge_fields(self.SERVER_TOOLS[name], own | {"max_uses": None}) for name, own in server_tools.items()
         ]
         included = ["reasoning.encrypted_content", *(_SERVER_RESULT_INCLUDES[name] for name in server_tools)]
         as_input = self.profile.instructions_as_input and request.instructions
         developer_messages = [{"role": "developer", "content": request.instructions}] if as_input else []
-        summary = settings.reasoning not in (None, "none") and "summary" not in self.rejected_fields
+        summary = self.settings.reasoning not in (None, "none") and "summary" not in self.rejected_fields
         return {
             "model": self.model,
             "stream": True,
@@ -80,12 +78,12 @@ class OpenAIResponsesAdapter(ProtocolAdapter):
             "include": None if "include" in self.rejected_fields else included,
             "max_output_tokens": self.max_tokens(wire),
             "max_tool_calls": None if "max_tool_calls" in self.rejected_fields else max(uses, default=None),
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "reasoning": {"effort": settings.reasoning, "summary": "auto" if summary else None},
+            "temperature": self.settings.temperature,
+            "top_p": self.settings.top_p,
+            "reasoning": {"effort": self.settings.reasoning, "summary": "auto" if summary else None},
             "text": {"format": schema and {"type": "json_schema", "name": "answer", "strict": True, "schema": schema}},
             "tool_choice": {"type": "function", "name": choice} if names_a_tool(choice) else choice,
-            "tools": [*server_tool_specs, *wire.tools] or None,
+            "tools": [*declared, *wire.tools] or None,
             "instructions": None if as_input else request.instructions or None,
             "input": [*developer_messages, *wire.history],
         }
@@ -260,19 +258,18 @@ class _OpenAIResponsesReader:
                 self._add_server_call(raw)
 
     def _add_server_call(self, item: Json) -> None:
-        builder = self._builder
-        position = sum(part.length for part in builder.parts)
+        position = sum(part.length for part in self._builder.parts)
         match item:
             case {"type": "web_search_call"}:
                 action = item["action"] if isinstance(item.get("action"), dict) else {}
                 arguments = {name: value for name, value in action.items() if name not in ("type", "sources")}
                 is_search = action.get("type", "search") == "search"  # It also opens pages, for no fee.
                 if is_search:
-                    builder.web_searches += 1
+                    self._builder.web_searches += 1
                 name = "web_search" if is_search else "web_fetch"
                 call = ServerToolCall(name, arguments, _join_field_lines(action.get("sources"), "url"), position)
             case {"type": "code_interpreter_call"}:
-                builder.use_container(str(item.get("container_id") or ""))
+                self._builder.use_container(str(item.get("container_id") or ""))
                 arguments = {"code": item.get("code") or ""}
                 logs = _join_field_lines(item.get("outputs"), "logs")
                 call = ServerToolCall("code_execution", arguments, logs, position)
@@ -280,7 +277,7 @@ class _OpenAIResponsesReader:
                 call = ServerToolCall(kind.removesuffix("_call"), position=position)
             case _:
                 return
-        builder.server_tool_calls.append(call)
+        self._builder.server_tool_calls.append(call)
 
     def _add_citations(self, contents: list[_ResponsesText], start: int) -> None:
         for content in contents:
@@ -320,9 +317,8 @@ class _OpenAIResponsesReader:
             # An id alone names what the server has not kept, and the ids of the items after it would ask for that.
             self._orphaned = not (item.encrypted_content or text)
             if not self._orphaned:
-                builder.parts.append(
-                    ReplyPart("opaque", {key: value for key, value in raw.items() if value is not None})
-                )
+                stored = {key: value for key, value in raw.items() if value is not None}
+                builder.parts.append(ReplyPart("opaque", stored))
 
     def _finish(self, response: _ResponsesEvent, status: object) -> bool:
         if usage := response.usage:

@@ -42,8 +42,7 @@ class _EncodedHistory(NamedTuple):
 
 def encode_request(adapter: ProtocolAdapter, request: Request, state: Mapping[str, Any]) -> WireRequest:
     """`state` is the `provider_state` of the model's last reply."""
-    settings = adapter.settings
-    tools = () if settings.tool_choice == "none" and not adapter.profile.tool_choice_none else request.tools
+    tools = () if adapter.settings.tool_choice == "none" and not adapter.profile.tool_choice_none else request.tools
     offered = [adapter.offered_tool(tool) for tool in tools]
     encoded_tools = [tool.encoded for tool in offered]
     messages = request.messages
@@ -52,12 +51,12 @@ def encode_request(adapter: ProtocolAdapter, request: Request, state: Mapping[st
         messages = (*messages, _CONTINUE_MESSAGE)
     seed = None
     if adapter.profile.binds_thinking or "salt" in state:
-        seed = encode([state.get("salt"), request.instructions, encoded_tools, settings.server_tools])
+        seed = encode([state.get("salt"), request.instructions, encoded_tools, adapter.settings.server_tools])
     history, prefix = _encode_history(adapter, messages, tools, seed)
     specs = [tool.schema.spec for tool in offered]
     shown = Request(messages, request.instructions, specs, request.output, request.max_tokens)
     wire = WireRequest(shown, state, encoded_tools, history, prefix, dict(adapter.adapted.changes))
-    wire.body = encode(merge_fields(adapter.build_body(wire), settings.extra_body))
+    wire.body = encode(merge_fields(adapter.build_body(wire), adapter.settings.extra_body))
     return wire
 
 
@@ -169,29 +168,26 @@ class _HistoryMessageEncoder:
 
     def _filler(self) -> list[Json]:
         """What stands between results and a user's message, for a server that insists on a reply there."""
-        adapter = self._adapter
-        is_required = adapter.config.reply_after_results or adapter.profile.reply_after_results
-        return adapter.encode_reply(FILLER_REPLY) if is_required else []
+        is_required = self._adapter.config.reply_after_results or self._adapter.profile.reply_after_results
+        return self._adapter.encode_reply(FILLER_REPLY) if is_required else []
 
     def _files_after(self, index: int) -> tuple[Attachment, ...]:
         """Files follow the last result of their turn, as from the user, since not every protocol's result holds any."""
-        messages = self._messages
-        if index + 1 < len(messages) and type(messages[index + 1]) is ToolMessage:
+        if index + 1 < len(self._messages) and type(self._messages[index + 1]) is ToolMessage:
             return ()
         files: tuple[Attachment, ...] = ()
-        while index >= 0 and type(messages[index]) is ToolMessage:
-            files = messages[index].files + files
+        while index >= 0 and type(self._messages[index]) is ToolMessage:
+            files = self._messages[index].files + files
             index -= 1
         return files
 
     def _new_ids(self, reply: Reply, index: int) -> dict[str, str]:
         """A model gets its own call ids back as they were. Another's are replaced if illegal or repeated."""
-        adapter = self._adapter
-        is_own = reply.origin == adapter.origin
-        if not reply.tool_calls or (is_own and not adapter.profile.unique_call_ids):
+        is_own = reply.origin == self._adapter.origin
+        if not reply.tool_calls or (is_own and not self._adapter.profile.unique_call_ids):
             return {}
         self._first_use = self._first_use or _first_call_id_positions(self._messages)
-        legal = _SHORT_CALL_ID if adapter.config.short_call_ids else _CALL_ID
+        legal = _SHORT_CALL_ID if self._adapter.config.short_call_ids else _CALL_ID
         ids = (call.id for call in reply.tool_calls)
         replaced = (id for id in ids if self._first_use[id] != index or not (is_own or legal.fullmatch(id)))
         return {id: digest((index, id))[:9] for id in replaced}

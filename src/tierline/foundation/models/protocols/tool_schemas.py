@@ -19,15 +19,8 @@ _BRANCH_KEYWORDS = ("allOf", *_UNION_KEYWORDS)
 _FORBIDDEN_ROOT_KEYWORDS = (*_BRANCH_KEYWORDS, "$ref", "not", "enum")
 _BRANCH_REFERENCE = re.compile(r"#/(allOf|anyOf|oneOf)/(\d{1,6})(.*)")
 _SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_CONDITION_KEYWORDS = ("not", "if", "then", "else")
-_SUBSCHEMA_KEYWORDS = (
-    *_BRANCH_KEYWORDS,
-    "items",
-    "prefixItems",
-    "additionalProperties",
-    "contains",
-    *_CONDITION_KEYWORDS,
-)
+_NESTED_VALUE_KEYWORDS = ("items", "prefixItems", "additionalProperties", "contains")
+_SUBSCHEMA_KEYWORDS = (*_BRANCH_KEYWORDS, *_NESTED_VALUE_KEYWORDS, "not", "if", "then", "else")
 
 
 class PortableToolSchema:
