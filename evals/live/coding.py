@@ -80,7 +80,7 @@ async def fix_page(model: ModelBackend, site: Path, budget: Budget) -> Attempt:
     """Do what `tierline run --yes GOAL` does in `site`, with a model that is already made."""
     project = CodingProject(consent=lambda folder, settings: False, model=model.name, folder=site, needs_model=False)
     setup = project.start(open_store(":memory:"), {})
-    setup.agent = setup.assembly.agent(model, None)
+    setup.agent = setup.builder.agent(model, None)
     session = CodingSession(setup, "row-count", budget=budget, yes=True)
     try:
         streamed = [event async for event in session.stream(GOAL)]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.view_contract.scenario import EXPECTED, SUMMARY, run_scenario
 
-CHANNELS = ["view"]
+CHANNELS = ["view", "terminal", "cli", "acp", "agui", "a2a", "chat", pytest.param("lab", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("source", ["live", "stored"])

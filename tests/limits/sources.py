@@ -122,7 +122,7 @@ SOURCES = {
     "Strategies: A prompt that a plan or research writes": ["orchestration.strategies.prompts: MAX_ROOM"],
     "Strategies: A plan": ["orchestration.strategies.plan: MAX_STEPS"],
     "Strategies: One result, as a source for research": ["orchestration.strategies.research.sources: MAX_SOURCE"],
-    "Strategies: Rounds of a graph": ["orchestration.graph: default(Graph, 'limit')"],
+    "Strategies: Rounds of a graph": ["orchestration.workflows.graph: default(Graph, 'limit')"],
     "FlowGram: A document": [
         "orchestration.workflows.flowgram.document: MAX_BYTES, MAX_NODES, MAX_EDGES, MAX_LOOPS, MAX_ID"
     ],
@@ -149,7 +149,7 @@ SOURCES = {
         "capabilities.workspace.search.globs: MAX_PATTERN, MAX_ALTERNATIVES",
         "capabilities.workspace.search.search_tools: MAX_REGEX",
     ],
-    "Files: Matches that one edit replaces": ["capabilities.workspace.text_file: MAX_REPLACED"],
+    "Files: Matches that one edit replaces": ["capabilities.workspace.edit.replacements: MAX_REPLACED"],
     "Files: A patch": [
         "capabilities.workspace.edit.patches: MAX_FILES, MAX_HUNKS",
         "capabilities.workspace.edit.patches: MAX_SEARCHED / 1000",
@@ -189,9 +189,11 @@ SOURCES = {
     "MCP client: Connections to one server": ["capabilities.mcp.connections.pool: MAX_CONNECTIONS, MAX_PER_USER"],
     "MCP client: A `headers` function": ["capabilities.mcp.headers: MAX_HEADERS"],
     "MCP client: Times that a server asks to be called again, with no question": [
-        "capabilities.mcp.tool_calls: MAX_ROUNDS"
+        "capabilities.mcp.connections.tool_calls: MAX_ROUNDS"
     ],
-    "MCP client: Calls that wait for people on one older server": ["capabilities.mcp.tool_calls: MAX_PARKED"],
+    "MCP client: Calls that wait for people on one older server": [
+        "capabilities.mcp.connections.tool_calls: MAX_PARKED"
+    ],
     "MCP server: An HTTP request": ["channels.mcp_server.transports: MAX_REQUEST"],
     "MCP server: A message on stdio": ["channels.limits.stdio: MAX_LINE"],
     "MCP server: JSON in a message": ["channels.limits.stdio: MAX_VALUES"],
@@ -277,7 +279,7 @@ SOURCES = {
     "Editors: A call's output": ["channels.acp.renderer: MAX_LIVE", "core.limits: MAX_RESULT_CHARS"],
     "Editors: A message from the editor": ["channels.limits.stdio: MAX_LINE", "channels.acp.transport: MAX_VALUES"],
     "Editors: Conversations of a folder": ["channels.acp.server: MAX_LISTED"],
-    "Editors: Option buttons": ["channels.acp.questions: MAX_BUTTONS"],
+    "Editors: Option buttons": ["orchestration.views.question_view: MAX_SUGGESTIONS"],
     "Service: A request's body, on any route": [
         "channels.http.middleware: MAX_BODY",
         "channels.limits.asgi: BODY_SECONDS",
@@ -334,11 +336,11 @@ SOURCES = {
     ],
     "A2A: A request to the server; its id": ["channels.a2a.request_limits: MAX_VALUES, MAX_ID"],
     "A2A: A data part that the server sends": ["capabilities.a2a.parts: _DEPTH, _EXACT"],
-    "Telegram: A message": ["channels.chat.telegram.pages: MAX_UNITS"],
+    "Telegram: A message": ["channels.chat.telegram.bot_api: TelegramBotAPI.limits.message_length"],
     "Telegram: A reply": ["channels.chat.renderer: MAX_PAGES"],
-    "Telegram: A question": ["channels.chat.questions: MAX_PAGES, round(MAX_PAGES * (MAX_UNITS - _OUTCOME_UNITS), -3)"],
-    "Telegram: Questions that `/inbox` shows": ["channels.chat.telegram.bot: MAX_INBOX"],
-    "Telegram: Option buttons": ["channels.chat.questions: MAX_OPTIONS"],
+    "Telegram: A question": ["channels.chat.questions: MAX_PAGES, round(MAX_PAGES * (4096 - OUTCOME_LENGTH), -3)"],
+    "Telegram: Questions that `/inbox` shows": ["channels.chat.bot: MAX_INBOX"],
+    "Telegram: Option buttons": ["orchestration.views.question_view: MAX_SUGGESTIONS"],
     "Telegram: Messages and edits": [
         "channels.chat.telegram.bot_api: 1 / TelegramRateLimits().chat, 60 / TelegramRateLimits().group, "
         "1 / TelegramRateLimits().overall"
@@ -385,14 +387,13 @@ SOURCES = {
 UNDOCUMENTED = {
     "It shortens a message, a hint or a list of suggestions": [
         "orchestration.kernel.gateway.pipeline: MAX_ERROR_CHARS",
-        "orchestration.views.question_view: MAX_SUGGESTIONS",
         "capabilities.checkpoints.restore: MAX_NAMED",
         "capabilities.code.stubs: MAX_LEVELS, MAX_TYPE",
         "capabilities.knowledge.toolset: MAX_WARNINGS",
-        "capabilities.mcp.protocol.schemas: MAX_FAULTS",
+        "capabilities.mcp.protocol.schemas: MAX_ERRORS",
         "capabilities.workspace.edit.hints: MAX_SHOWN, MAX_WIDTH, MAX_COMPARED",
         "capabilities.workspace.folder_listing: MAX_HINTED",
-        "channels.acp.transport: MAX_FAULTS, MAX_TEXT",
+        "channels.acp.transport: MAX_ERROR_DETAILS, MAX_TEXT",
         "channels.limits.asgi: MAX_ERROR",
         "channels.chat.telegram.bot: MAX_STRANGERS",
         "channels.chat.telegram.bot_api: MAX_TOAST",
@@ -417,9 +418,9 @@ UNDOCUMENTED = {
         "foundation.stores.postgres.notifications: MAX_STREAMS",
     ],
     "It is the longest pause between attempts": [
-        "capabilities.a2a.remote_task: MAX_PAUSE",
-        "capabilities.mcp.connections.pool: MAX_REST",
-        "capabilities.mcp.connections.connection: MAX_LISTEN_REST",
+        "capabilities.a2a.remote_task: MAX_POLL_INTERVAL",
+        "capabilities.mcp.connections.pool: MAX_BACKOFF",
+        "capabilities.mcp.connections.connection: MAX_LISTEN_BACKOFF",
         "channels.chat.telegram.bot_api: MAX_BACKOFF",
         "foundation.models.retry: MAX_REST",
     ],

@@ -36,16 +36,16 @@ class AgentSetup:
     budget: Budget
     permissions: PermissionModePolicy
     origin: dict[str, str]
-    assembly: CodingAgentBuilder | None = None
+    builder: CodingAgentBuilder | None = None
 
     def __post_init__(self) -> None:
         self._first_model = self.agent.model
 
     @property
     def checkpoints(self) -> CheckpointPlugin | None:
-        return self.assembly.checkpoints(self.agent.model.name) if self.assembly else None
+        return self.builder.checkpoints(self.agent.model.name) if self.builder else None
 
-    def job(self, session: str) -> RunRequest:
+    def run_request(self, session: str) -> RunRequest:
         agent = replace(self.agent, plugins=(*self.agent.plugins, *filter(None, [self.checkpoints])))
         origin = {name: value for name, value in self.origin.items() if value}
         return RunRequest(self.store, session, agent, self.budget, origin=origin)
@@ -56,11 +56,11 @@ class AgentSetup:
         self.origin["mode"] = mode
 
     def set_model(self, spec: str) -> None:
-        config = self.assembly.folder.config if self.assembly else None
+        config = self.builder.folder.config if self.builder else None
         model = self.project.other_model(self._first_model, spec, config)
         self._rebuild(model, self.origin.get("strategy"))
-        if self.assembly:
-            self.budget = self.assembly.budget(self.agent)
+        if self.builder:
+            self.budget = self.builder.budget(self.agent)
         self.origin |= self.project.model_origin(model, config, {})
 
     def adopt(self, session: str, origin: dict[str, str]) -> None:
@@ -77,8 +77,8 @@ class AgentSetup:
         return [to_tool(found) for found in await InheritedToolset(self.agent, lambda _: True).tools(context)]
 
     def _rebuild(self, model: ModelBackend, strategy: str | None) -> None:
-        if self.assembly:
-            self.agent = self.assembly.agent(model, strategy)
+        if self.builder:
+            self.agent = self.builder.agent(model, strategy)
         else:
             assert self.project.agent
             resolved = resolve_strategy(strategy) if strategy else self.project.agent.spec.strategy

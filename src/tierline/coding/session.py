@@ -52,7 +52,7 @@ class CodingSession:
         self._id = session
         self._budget = budget
         self._yes = yes
-        self._always_allow = AlwaysAllowRules(setup.assembly.root) if setup.assembly else None
+        self._always_allow = AlwaysAllowRules(setup.builder.root) if setup.builder else None
 
     @classmethod
     async def open(
@@ -74,7 +74,7 @@ class CodingSession:
 
     @property
     def session(self) -> Session:
-        return Session(replace(self._setup.job(self._id), new_budget=self._budget))
+        return Session(replace(self._setup.run_request(self._id), new_budget=self._budget))
 
     @property
     def budget(self) -> Budget:
@@ -111,7 +111,7 @@ class CodingSession:
     @property
     def sandbox(self) -> SandboxKind | None:
         """The one that was asked for. An agent written in Python chooses its own."""
-        return self._setup.assembly.sandbox if self._setup.assembly else None
+        return self._setup.builder.sandbox if self._setup.builder else None
 
     def set_mode(self, mode: PermissionMode) -> None:
         """It applies from the next decision on, also during a run."""
@@ -217,21 +217,21 @@ class CodingSession:
 
     async def tools(self) -> list[tuple[Tool, Verdict]]:
         """Each with the verdict on a call that no rule singles out. This starts the MCP servers, to ask for theirs."""
-        return self._setup.permissions.usual(await self._setup.tools())
+        return self._setup.permissions.default_verdicts(await self._setup.tools())
 
     @property
     def skills(self) -> list[tuple[str, str]]:
-        builder = self._setup.assembly
+        builder = self._setup.builder
         return [(skill.name, skill.description) for skill in builder.folder.skills] if builder else []
 
     @property
     def agents(self) -> list[tuple[str, str]]:
-        builder = self._setup.assembly
+        builder = self._setup.builder
         return [(agent.name, agent.description) for agent in builder.agents(self.model.name)] if builder else []
 
     @property
     def servers(self) -> list[tuple[str, str]]:
-        builder = self._setup.assembly
+        builder = self._setup.builder
         return [(server.name, server.summary) for server in builder.folder.enabled_servers] if builder else []
 
     async def _auto_approve(self, session: str, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:

@@ -100,7 +100,7 @@ def read_agents_md(workspace: Path, problems: list[FileProblem]) -> dict[Path, s
     for file in (folder / "AGENTS.md" for folder in reversed(folders[: folders.index(top) + 1])):
         try:
             # It applies without trust, so a link must not send the model a file that the tools could not read.
-            if os.path.lexists(file) and not WorkspaceBoundary(top, None, (), ()).shows(file):
+            if os.path.lexists(file) and not WorkspaceBoundary(top, None, (), ()).is_visible(file):
                 raise UnusableFileError(file, None, f"It links to a secret, or out of {top}. Put the text itself here.")
             texts[file] = read_text(file, MAX_GUIDANCE).strip() if os.path.lexists(file) else ""
         except UnusableFileError as error:

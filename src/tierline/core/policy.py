@@ -45,5 +45,5 @@ class PolicyProtocol(Protocol):
     def containment(self, tool: Tool) -> Containment | None:
         """None leaves it to the policies above, and at the root means "ask"."""
 
-    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+    def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
         """A sentence on each rule that matches none of the tools. Unless they are `complete`, only on likely slips."""

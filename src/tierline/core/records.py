@@ -44,7 +44,7 @@ class StoredRecord(NamedTuple):
 
 class ChainDefect(NamedTuple):
     seq: int
-    fate: str  # Ends the sentence "Event 7 ...".
+    description: str  # Ends the sentence "Event 7 ...".
 
 
 def make_record(event: Event, payload: bytes, previous: bytes) -> StoredRecord:
@@ -77,7 +77,7 @@ def verified_records(records: Iterable[StoredRecord]) -> Iterator[StoredRecord]:
     yield from records[: flaw.seq - 1] if flaw else records
     if flaw:
         way_on = f" Those before it are sound: fork the session at {flaw.seq - 1} to go on from there."
-        raise StoreError(f"Event {flaw.seq} of this session {flaw.fate}.{way_on if flaw.seq > 1 else ''}")
+        raise StoreError(f"Event {flaw.seq} of this session {flaw.description}.{way_on if flaw.seq > 1 else ''}")
 
 
 def session_id_of(records: Sequence[StoredRecord]) -> str | None:

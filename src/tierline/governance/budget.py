@@ -41,7 +41,7 @@ class Budget:
             seconds=self.seconds and self.seconds * fraction,
         )
 
-    def refuses(self, steps: int, tokens: int) -> BudgetLimit | None:
+    def exceeded_limit(self, steps: int, tokens: int) -> BudgetLimit | None:
         """The limit that lets no further request start, given what has been spent."""
         if self.steps is not None and steps >= self.steps:
             return "steps"
@@ -49,7 +49,7 @@ class Budget:
             return "tokens"
         return None
 
-    def met(self, limit: BudgetLimit) -> str:
+    def limit_message(self, limit: BudgetLimit) -> str:
         amount = f"{getattr(self, limit):,.15g}"
         if limit == "usd_per_day":
             return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."

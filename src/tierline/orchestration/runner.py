@@ -261,7 +261,7 @@ async def _open_observed(
             for plugin in request.agent.plugins:
                 event_bus.add(plugin, "")
             with instrument_run(request.agent, journal) as watch:
-                yield replace(request, agent=watch.agent, open_span=watch.begin), journal, event_bus
+                yield replace(request, agent=watch.agent, open_span=watch.open_span), journal, event_bus
     finally:
         await event_bus.close()
 

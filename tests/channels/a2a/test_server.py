@@ -80,7 +80,7 @@ async def test_calls_and_text_are_streamed_also_to_a_reader_who_comes_in_the_mid
         stall.release.set()
         await thinking.wait()
         await anext(late := root.subscribe(task))
-        await until(lambda: len(service.hub._followers) == 2)
+        await until(lambda: len(service.hub._subscriptions) == 2)
         thought.set()
         heard = [[event async for event in events] for events in (early, late)]
 
@@ -325,7 +325,7 @@ async def test_a_stream_that_ends_without_an_answer_leaves_no_draft_in_its_place
 
     async with serving_http(buyer(shop, late)) as service, peer(service.url, streaming=True) as root:
         await anext(events := root.stream("Top up"))
-        await until(lambda: service.hub._followers)
+        await until(lambda: service.hub._subscriptions)
         heard.set()
         chunks = [part.text async for event in events for part in event.artifact_update.artifact.parts]
     assert chunks == ["It", " is", " ordered.", ""]

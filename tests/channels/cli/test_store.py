@@ -33,7 +33,7 @@ async def contents(store):
 
 
 async def fates(source, target):
-    return {one.session: one.reason or one.fate async for one in store_copy.copy_sessions(source, target)}
+    return {one.session: one.reason or one.outcome async for one in store_copy.copy_sessions(source, target)}
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ async def test_a_dropped_stream_stops_nothing_and_goes_on_from_its_last_event(tm
             seen = [await anext(events)]
             while seen[-1]["type"] != "tool.started":
                 seen.append(await anext(events))
-        await until(lambda: not service.hub._followers)
+        await until(lambda: not service.hub._subscriptions)
         stall.release.set()
         await service.settled("s")
 
@@ -230,7 +230,7 @@ async def test_a_user_past_the_rate_or_with_too_many_streams_is_told_to_wait_and
         async with aclosing(service.stream("s")) as events:
             await anext(events)
             assert "requests open" in (await service.get("/v1/me"))[1]["error"]
-        await until(lambda: not service.hub._followers)
+        await until(lambda: not service.hub._subscriptions)
         assert [(await service.get("/v1/me", by=by))[0] for by in ("clerk", "clerk", "other")] == [200, 429, 200]
         async with service.http.get(f"{service.url}/v1/me", headers=bearer("clerk")) as reply:
             assert 0 < int(reply.headers["Retry-After"]) <= 20

@@ -107,7 +107,7 @@ async def test_a_stream_whose_token_is_revoked_says_so_and_tells_nothing_more(mo
     async with serving_http(agent, access) as service:
         reading = asyncio.create_task(Channels(service).begin(channel))
         await stall.entered.wait()
-        await until(lambda: service.hub._followers)
+        await until(lambda: service.hub._subscriptions)
         revoked.append(True)
         stall.release.set()
         heard = await reading

@@ -284,7 +284,7 @@ async def test_a_reader_that_stands_still_holds_up_nobody_and_still_gets_each_st
         async with aclosing(hub.follow(CLERK, "s")) as slow:
             seen = [await anext(slow)]
             assert (await settled(hub)).output == "Done."
-            assert max(len(follower._notifications) for follower in hub._followers) <= 20
+            assert max(len(follower._notifications) for follower in hub._subscriptions) <= 20
             seen += [event async for event in slow]
 
         assert [event for event in seen if event.seq] == await hub.events(CLERK, "s")

@@ -117,7 +117,7 @@ async def test_a_reader_that_takes_nothing_for_long_is_dropped(service, stall, m
 
     await until(lambda: not quota_of(service).open)
 
-    assert not service.hub._followers
+    assert not service.hub._subscriptions
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ async def test_a_servers_own_name_for_a_tool_can_deny_it_but_not_allow_it(fields
 
 def job(server):
     project = CodingProject(lambda *_: True, "openai-chat:strict", server.base_url)
-    return project.start(open_store(":memory:"), {}).job("s")
+    return project.start(open_store(":memory:"), {}).run_request("s")
 
 
 def offered(request):

@@ -30,7 +30,7 @@ def buyer(shop, store):
 
 
 async def copy(source, target):
-    outcomes = [one.fate async for one in store_copy.copy_sessions(source, target)]
+    outcomes = [one.outcome async for one in store_copy.copy_sessions(source, target)]
     return outcomes, await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)
 
 

@@ -50,7 +50,7 @@ class Kept:
             for statement, *values in statements:
                 db.execute(statement, values)
             db.commit()
-        return asyncio.run(verify_store(self.copy, (), read_heads(KEY.encode(), self.heads) if heads else ())).faults
+        return asyncio.run(verify_store(self.copy, (), read_heads(KEY.encode(), self.heads) if heads else ())).failures
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ async def test_a_head_stays_good_when_its_session_goes_on_and_is_erased(tmp_path
 
     report = await verify_store(store, (), read_heads(KEY.encode(), kept.heads))
 
-    assert (report.faults, report.sessions, report.heads, report.grown) == ([], 5, 4, 2)
+    assert (report.failures, report.sessions, report.heads, report.grown) == ([], 5, 4, 2)
     assert [(one.session, one.actor) for one in report.erased] == [("done", "officer"), ("erased", "officer")]
     assert sql(kept.path, "SELECT count(*) FROM events") == [(report.events,)]
 

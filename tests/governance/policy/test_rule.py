@@ -234,13 +234,13 @@ def test_a_rule_that_is_wrong_is_refused_when_it_is_made(options, message):
 )
 def test_a_rule_that_guards_nothing_is_reported(policy, problem, likely):
     policy = Policy(rules=[policy]) if isinstance(policy, Rule) else policy
-    assert policy.idle(TOOLS, complete=True) == [problem]
-    assert policy.idle(TOOLS, complete=False) == [problem] * likely
+    assert policy.lint(TOOLS, complete=True) == [problem]
+    assert policy.lint(TOOLS, complete=False) == [problem] * likely
 
 
 def test_sound_rules_are_not_reported():
     rules = [Rule("ask", when="quantity is not None and quantity > 1"), Rule("deny", path="a")]
-    assert Policy(allow=["shell(ls)"], deny=["run_code", "erp__*"], rules=rules).idle(TOOLS, complete=True) == []
+    assert Policy(allow=["shell(ls)"], deny=["run_code", "erp__*"], rules=rules).lint(TOOLS, complete=True) == []
 
 
 async def test_a_subagents_large_order_waits_for_the_role_that_the_rule_names(shop):

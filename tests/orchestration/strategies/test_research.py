@@ -149,7 +149,7 @@ async def test_with_nothing_retrieved_nothing_is_passed_off_as_checked():
 )
 def test_what_the_sources_say_passes_unchanged(sound):
     checked = check(sound)
-    assert (checked.text, checked.faults) == (sound, [])
+    assert (checked.text, checked.problems) == (sound, [])
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_what_the_sources_say_passes_unchanged(sound):
 )
 def test_what_they_do_not_say_is_marked_or_removed(claim, left):
     checked = check(f"The Severn reaches 15 metres [2]. {claim}")
-    assert (checked.text, checked.cited, len(checked.faults)) == (f"The Severn reaches 15 metres [2]. {left}", [2], 1)
+    assert (checked.text, checked.cited, len(checked.problems)) == (f"The Severn reaches 15 metres [2]. {left}", [2], 1)
 
 
 @given(

@@ -51,7 +51,7 @@ StatResults = dict[str, os.stat_result]
 
 def secret_paths(boundary: WorkspaceBoundary, paths: Collection[str]) -> set[str]:
     suspects = set(paths) - set(boundary.filter_visible(list(paths)))  # It also drops names that no model could type.
-    return {path for path in suspects if not boundary.shows(boundary.root / path)}
+    return {path for path in suspects if not boundary.is_visible(boundary.root / path)}
 
 
 def parent_paths(path: str) -> Iterator[str]:

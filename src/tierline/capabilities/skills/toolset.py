@@ -121,6 +121,6 @@ def _other_files(skill: SkillDefinition) -> list[str]:
     boundary = _skill_boundary(skill)
     names: list[str] = []
     for file in walk_files(folder, []):
-        if file != skill.file and len(names) <= MAX_LISTED and boundary.shows(file):
+        if file != skill.file and len(names) <= MAX_LISTED and boundary.is_visible(file):
             names.append(file.relative_to(folder).as_posix())
     return names

@@ -22,13 +22,13 @@ class HostAllowlist:
         self._public = ANY_PUBLIC_HOST in listed
         self._named = {_parse_entry(entry) for entry in listed if entry != ANY_PUBLIC_HOST}
 
-    def names(self, url: URL) -> bool:
+    def is_listed(self, url: URL) -> bool:
         """Whether its host is listed, and so may be reached whatever its address is."""
         return not self._named.isdisjoint({(_normalize_host(url), None), (_normalize_host(url), url.port)})
 
     def refusal(self, url: URL) -> str | None:
         """Why no request may go there, if none may. An unlisted host's address is still to be judged."""
-        if self._public or self.names(url):
+        if self._public or self.is_listed(url):
             return None
         return f"The host {url.host_port_subcomponent} is not among those that may be reached. Ask to have it listed."
 

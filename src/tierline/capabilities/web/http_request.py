@@ -86,7 +86,7 @@ async def _send_with_retries(request: OutgoingHTTPRequest, hosts: HostAllowlist,
 class _HTTPRequestAttempt:
     def __init__(self, request: OutgoingHTTPRequest, hosts: HostAllowlist) -> None:
         self._request = request
-        self._guard = None if hosts.names(request.url) else download.GuardedSocketFactory(IPAddressPolicy(False))
+        self._guard = None if hosts.is_listed(request.url) else download.GuardedSocketFactory(IPAddressPolicy(False))
 
     async def run(self) -> dict[str, Any]:
         try:

@@ -50,12 +50,12 @@ def _suggest_paths(boundary: WorkspaceBoundary, missing: Path) -> str | None:
     while missing != boundary.root and not missing.parent.exists():
         missing = missing.parent
     folder = missing.parent
-    if not boundary.shows(folder):
+    if not boundary.is_visible(folder):
         return None
     entries = sorted(folder.iterdir())
     by_name = {entry.name.casefold(): entry for entry in entries}
     close = [by_name[name] for name in difflib.get_close_matches(missing.name.casefold(), by_name, cutoff=0.75)]
-    if matches := [boundary.relative_name(entry) for entry in close if entry != missing and boundary.shows(entry)]:
+    if matches := [boundary.relative_name(entry) for entry in close if entry != missing and boundary.is_visible(entry)]:
         return f"Did you mean {' or '.join(matches)}?"
     place = "The workspace" if folder == boundary.root else f"{boundary.relative_name(folder)}/"
     return f"{place} holds: {', '.join(_entry_names(boundary, entries, MAX_HINTED)) or 'nothing'}"
@@ -63,7 +63,7 @@ def _suggest_paths(boundary: WorkspaceBoundary, missing: Path) -> str | None:
 
 def _entry_names(boundary: WorkspaceBoundary, entries: list[Path], limit: int) -> list[str]:
     rest = iter(entries)
-    shown = islice(filter(boundary.shows, rest), limit)
+    shown = islice(filter(boundary.is_visible, rest), limit)
     labels = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in shown]
     more = len(list(rest))
     return [*labels, f"(and {more:,} more)"] if more else labels

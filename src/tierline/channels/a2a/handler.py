@@ -77,7 +77,7 @@ class _A2ARequestHandler(RequestHandler):
             handle = await self._accept_message(params)
             yield apply_history_length(renderer.render_task(handle.task, handle.problem), params.configuration)
             if not handle.task.is_at_rest:
-                async with aclosing(self._service.follow(handle, self._request.state.still)) as updates:
+                async with aclosing(self._service.follow(handle, self._request.state.is_token_valid)) as updates:
                     async for update in updates:
                         yield update
 
@@ -88,7 +88,7 @@ class _A2ARequestHandler(RequestHandler):
             if (handle := await self._service.find(params.id)).task.is_final:
                 raise errors.UnsupportedOperationError(f"The task has ended as {handle.task.phase}. Use GetTask.")
             yield renderer.render_task(handle.task)
-            async with aclosing(self._service.follow(handle, self._request.state.still)) as updates:
+            async with aclosing(self._service.follow(handle, self._request.state.is_token_valid)) as updates:
                 async for update in updates:
                     yield update
 
@@ -141,7 +141,7 @@ class _A2ARequestHandler(RequestHandler):
         return await self._service.accept_message(params.message)
 
     async def _is_awaited(self) -> bool:
-        return await self._request.state.still() and not await self._request.is_disconnected()
+        return await self._request.state.is_token_valid() and not await self._request.is_disconnected()
 
 
 def _sort_key(task: A2ATask) -> str:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from tierline.channels.chat.api import ChatButton, ChatLimits, ChatPage
 from tierline.channels.chat.pages import split_text
-from tierline.channels.common.screen import abbreviate, escape_text
+from tierline.channels.common.screen import abbreviate
 from tierline.core.json_values import as_text, digest, escaped_json
 from tierline.core.results import Answer, Question
 from tierline.core.store import SessionSummary
+from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.views.question_view import QuestionView
 
 MAX_PAGES = 8
@@ -27,7 +28,7 @@ def question_card(view: QuestionView, limits: ChatLimits, tag: int | str, headin
     pieces, is_whole = split_text(heading + _question_text(view, limits), limits, MAX_PAGES, reserved)
     *earlier, last = _with_ellipses(pieces) if is_whole else [f"{pieces[0]}\n\n{_TOO_LONG}"]
     if view.outcome:
-        last = limits.truncate(f"{last}\n\n{escape_text(view.outcome)}", limits.message_length)
+        last = limits.truncate(f"{last}\n\n{escape_controls(view.outcome)}", limits.message_length)
         return ChatQuestionCard(tuple(map(ChatPage, [*earlier, last])), {})
     choices = _choices(view, limits, is_whole)
     prefix = f"{tag}:{view.question.id}:{_digest(view.question, choices)}"
@@ -38,7 +39,7 @@ def question_card(view: QuestionView, limits: ChatLimits, tag: int | str, headin
 
 def inbox_card(session: SessionSummary, question: Question, limits: ChatLimits) -> ChatQuestionCard:
     """For a question of any session, which need not be a chat's."""
-    heading = escape_text(f"From {session.agent}, in the session {session.session} of {session.owner}:")
+    heading = escape_controls(f"From {session.agent}, in the session {session.session} of {session.owner}:")
     return question_card(QuestionView(question), limits, INBOX_PREFIX + digest(session.session)[:20], f"{heading}\n\n")
 
 
@@ -76,7 +77,7 @@ def _digest(question: Question, choices: list[tuple[str, Answer]]) -> str:
 def _question_text(view: QuestionView, limits: ChatLimits) -> str:
     question = view.question
     if question.kind == "approval":
-        parts = [escape_text(view.title), escape_text(question.prompt)]
+        parts = [escape_controls(view.title), escape_controls(question.prompt)]
         if question.arguments or view.is_call_approval:
             parts.append(f"Arguments:\n{escaped_json(question.arguments, indent=2)}")
         return "\n\n".join(parts)
@@ -85,13 +86,13 @@ def _question_text(view: QuestionView, limits: ChatLimits) -> str:
         if not _fits_on_button(value, limits):
             lines.append(f"{number}. {as_text(value)}")
     how = "Reply to this message with a JSON object." if len(view.fields) > 1 else "Reply to this message to answer."
-    return escape_text("\n\n".join(filter(None, [question.prompt, "\n".join(lines), how])))
+    return escape_controls("\n\n".join(filter(None, [question.prompt, "\n".join(lines), how])))
 
 
 def _fits_on_button(value: Any, limits: ChatLimits) -> bool:
-    return bool(text := as_text(value)) and text == escape_text(abbreviate(value, limits.button_label_length))
+    return bool(text := as_text(value)) and text == escape_controls(abbreviate(value, limits.button_label_length))
 
 
 def _button_label(number: int, value: Any, limits: ChatLimits) -> str:
-    label = escape_text(abbreviate(value, limits.button_label_length))
+    label = escape_controls(abbreviate(value, limits.button_label_length))
     return label if _fits_on_button(value, limits) else f"{number}. {label}"

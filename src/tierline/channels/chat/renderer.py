@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from tierline.channels.chat.api import ChatLimits, ChatPage
 from tierline.channels.chat.pages import split_text
 from tierline.channels.chat.questions import question_card
-from tierline.channels.common.screen import escape_text
 from tierline.core import events as e
 from tierline.core.json_values import as_text
+from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.views.items import MessageChanged, QuestionChanged, RunChanged
 from tierline.orchestration.views.session_view import SessionView
 
@@ -25,7 +25,7 @@ class ChatPost:
     def pages(self, limits: ChatLimits) -> tuple[ChatPage, ...]:
         if not isinstance(self.content, str):
             return self.content
-        text = escape_text(self.content[: 2 * MAX_PAGES * limits.message_length + 2])
+        text = escape_controls(self.content[: 2 * MAX_PAGES * limits.message_length + 2])
         pieces, is_whole = split_text(text, limits, MAX_PAGES)
         if not is_whole:
             pieces.append("[The rest is too long for a chat. The session's journal has all of it.]")

@@ -73,7 +73,7 @@ def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple
 
 
 def _build_run_request(setup: AgentSetup, budget: Budget, session: str) -> RunRequest:
-    return replace(setup.job(session), budget=budget)
+    return replace(setup.run_request(session), budget=budget)
 
 
 class _ScreenWarningHandler(logging.Handler):

@@ -23,15 +23,15 @@ from tierline.orchestration.sync import block_on
 class LineChat:
     """Each line is a message or a command. One that ends in a backslash goes on in the next."""
 
-    def __init__(self, flags: CommandFlags, screen: ConsoleScreen, bench: CodingSession) -> None:
+    def __init__(self, flags: CommandFlags, screen: ConsoleScreen, coding: CodingSession) -> None:
         self._flags = flags
         self._screen = screen
-        self.bench = bench
+        self.coding = coding
         self.store = flags.session_store
         self._has_exited = False
         self._is_newly_opened = True
 
-    def converse(self) -> int:
+    def run(self) -> int:
         """Returns the exit code."""
         while not self._has_exited:
             try:
@@ -50,23 +50,23 @@ class LineChat:
         for line in layout.to_plain_lines(layout.draw(item, shutil.get_terminal_size((200, 24)).columns)):
             print_line(line)
 
-    async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
+    async def choose(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
         self.show(layout.grid(((f"{at}.", one.label, one.detail) for at, one in enumerate(choices, 1)), "", "", ""))
         self._screen.line("Give the command again, with the turn's number or the session's id.")
         return None
 
-    async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
+    async def on_session_changed(self, draft: str = "", *, replay: bool = True) -> None:
         self._is_newly_opened = True
 
-    def leave(self) -> None:
+    def exit(self) -> None:
         self._has_exited = True
 
     def _resume_unfinished(self) -> int:
         self._is_newly_opened = False
-        session = self.bench.session
+        session = self.coding.session
         status = block_on(session.result()).status if block_on(session.events()) else "new"
         if status in ("waiting", "interrupted"):
-            return drive_run(self._screen, self._flags, self.bench)
+            return drive_run(self._screen, self._flags, self.coding)
         return 0
 
     def _handle_input(self, text: str) -> int:
@@ -74,12 +74,12 @@ class LineChat:
             command, argument = commands.parse(text)
             block_on(self._run_command(command, argument))
         elif text.strip():
-            message = expand_mentions(text, self.bench.workspace, partial(self._screen.problem, "warning"))
-            return drive_run(self._screen, self._flags, self.bench, message.text, files=message.files)
+            message = expand_mentions(text, self.coding.workspace, partial(self._screen.problem, "warning"))
+            return drive_run(self._screen, self._flags, self.coding, message.text, files=message.files)
         return 0
 
     async def _run_command(self, command: commands.SlashCommand, argument: str) -> None:
-        await command.act(self, argument)
+        await command.handler(self, argument)
 
     def _read_message(self) -> str:
         parts: list[str] = []

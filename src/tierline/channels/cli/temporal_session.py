@@ -58,14 +58,14 @@ class TemporalCodingSession(CodingSession):
             raise session_busy_error(self._id)
         if status in ("waiting", "interrupted"):
             await self.session.cancel()
-        async with aclosing(self._follow(await self._hosted.tell(message, by))) as events:
+        async with aclosing(self._follow(await self._hosted.post_message(message, by))) as events:
             async for event in events:
                 yield event
 
     async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         after = len(await self.session.events())
         await self._approve_allowed()
-        await self._hosted.go_on(login_name(), budget, None)
+        await self._hosted.request_resume(login_name(), budget, None)
         async with aclosing(self._follow(after)) as events:
             async for event in events:
                 yield event

@@ -12,8 +12,6 @@ from tierline.foundation.text.escaping import escape_controls
 
 StyledPart = str | tuple[str, str]  # Text, or text and its style.
 
-escape_text = escape_controls
-
 
 def abbreviate(value: Any, width: int = 100) -> str:
     """A value on one line."""

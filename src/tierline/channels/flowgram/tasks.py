@@ -42,7 +42,7 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
     strategy = Strategy(FLOWGRAM_AGENT, workflow=partial(service.run_task, default.name), takes_messages=False)
 
     def run_request(session: str) -> RunRequest:
-        request = default.job(session)
+        request = default.run_request(session)
         return replace(request, agent=replace(request.agent, name=FLOWGRAM_AGENT, strategy=strategy, output=None))
 
     hub.add(FlowGramServedAgent(run_request, "Runs the documents that are sent to /api/task/run.", service=service))

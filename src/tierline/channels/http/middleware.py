@@ -83,7 +83,7 @@ class AccessMiddleware:
         quota = self._charge_request(caller)
         claim = MemoryClaim(quota.memory)
         token_check = partial(self._is_token_valid, headers, caller)
-        state = {"hub": self._hub, "caller": caller, "claim": claim, "still": token_check}
+        state = {"hub": self._hub, "caller": caller, "claim": claim, "is_token_valid": token_check}
         try:
             async with enforce_request_limits(scope, receive, send, claim, MAX_BODY) as (body, reply):
                 await self._app({**scope, "state": scope.get("state", {}) | state}, body, reply)

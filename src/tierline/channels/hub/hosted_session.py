@@ -69,7 +69,7 @@ class HostedSession(SessionClient):
     async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
         await self._create(agent, owner, hosted=hosted)
 
-    async def tell(self, message: InputReceived, by: str) -> int:
+    async def post_message(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
         state = await self._existing()
         if first_seq := state.schedule.keys.get(message.key or ""):
@@ -98,7 +98,9 @@ class HostedSession(SessionClient):
         if state.schedule.due and not state.schedule.hosted:
             await self._post(state, ResumeRequested(), by, wait=True)
 
-    async def go_on(self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None) -> int:
+    async def request_resume(
+        self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None
+    ) -> int:
         state = await self._existing()
         after = state.seq
         await self._post(state, ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)

@@ -65,7 +65,7 @@ class Hub:
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
-        default_store = agents[0].store if isinstance(agents[0], Agent) else agents[0].job("").store
+        default_store = agents[0].store if isinstance(agents[0], Agent) else agents[0].run_request("").store
         self.store = open_store(store or default_store)
         self.drain = drain
         self._deps = deps
@@ -80,7 +80,7 @@ class Hub:
             self.engine = InProcessEngine(self.store, self.runner)
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
-        self._followers: set[SessionSubscription] = set()
+        self._subscriptions: set[SessionSubscription] = set()
         self._state_cache = SessionStateCache(self.store)
         self._inbox = QuestionInbox(self.store, self._state_cache)
 
@@ -102,7 +102,7 @@ class Hub:
             sweeper.cancel()
             await asyncio.wait([sweeper])
             await self.engine.drain(self.drain)
-        for subscription in self._followers:
+        for subscription in self._subscriptions:
             subscription.close()
 
     def start(self) -> None:
@@ -149,7 +149,7 @@ class Hub:
             raise UsageError(f"The workflow {hosted.agent.strategy.name} takes no files.")
         if hosted.agent and hosted.agent.strategy.workflow:
             check_json_text(message.text, "The message")
-        after = await hosted.tell(message, caller.name)
+        after = await hosted.post_message(message, caller.name)
         await self._wake(caller, hosted)
         return after
 
@@ -207,7 +207,9 @@ class Hub:
         hosted = self._hosted_session(await self._runnable(caller, session))
         if budget:
             caller.require("admin", "change a budget")
-        after = await hosted.go_on(caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles))
+        after = await hosted.request_resume(
+            caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles)
+        )
         await self._wake(caller, hosted)
         return after
 
@@ -282,13 +284,13 @@ class Hub:
         journal = await self.reader(caller, session) if isinstance(session, str) else session
         subscription = SessionSubscription(self.store, journal.session, after, journal)
         buffered = partial(self.runner.buffered_deltas, journal.session)
-        self._followers.add(subscription)
+        self._subscriptions.add(subscription)
         try:
             async with aclosing(subscription.batches(until, buffered)) as batches:
                 async for batch in batches:
                     yield batch
         finally:
-            self._followers.remove(subscription)
+            self._subscriptions.remove(subscription)
 
     async def summary(self, caller: Caller, session: str) -> SessionSummary:
         if not caller.reaches(found := await self._find(session)):

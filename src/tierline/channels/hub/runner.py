@@ -21,7 +21,7 @@ from tierline.orchestration.runner import RunRequest, run_if_due
 class ServedAgent:
     """An agent that is served. `job` gives the request that runs it in a session."""
 
-    job: Callable[[str], RunRequest]
+    run_request: Callable[[str], RunRequest]
     description: str = ""
 
     @classmethod
@@ -30,7 +30,7 @@ class ServedAgent:
 
     @property
     def spec(self) -> AgentSpec:
-        return self.job("").agent
+        return self.run_request("").agent
 
     @property
     def name(self) -> str:
@@ -80,7 +80,7 @@ class HubSessionRunner:
 
     async def advance(self, session: str, agent: str) -> datetime | None:
         """Returns when the session is next due. It ends in a cancellation if `drain` leaves its run."""
-        request = self.agents[agent].job(session)
+        request = self.agents[agent].run_request(session)
         task = asyncio.current_task()
         assert task
         publisher = self._running[task] = LiveEventPublisher(request.store, session)

@@ -112,10 +112,10 @@ class _ReportOncePolicy:
     def containment(self, tool: Tool) -> Containment | None:
         return self.policy.containment(tool)
 
-    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+    def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
         if self.reported is None:
             return []
-        new = [problem for problem in self.policy.idle(tools, complete=complete) if problem not in self.reported]
+        new = [problem for problem in self.policy.lint(tools, complete=complete) if problem not in self.reported]
         self.reported.update(new)
         return new
 

@@ -35,7 +35,7 @@ class ScheduleSummary(NamedTuple):
 
 class TemporalScheduleClient:
     def __init__(self, engine: TemporalEngine, store: Store) -> None:
-        self.fleet = engine
+        self.engine = engine
         self._store = store
         self._id_prefix = f"{engine.queue}:"
 
@@ -46,15 +46,15 @@ class TemporalScheduleClient:
             FiringWorkflow.run,
             template.id,
             id=id,
-            task_queue=self.fleet.queue_of(agent),
+            task_queue=self.engine.queue_of(agent),
             task_timeout=TASK_TIMEOUT,
         )
         spec = temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=zone)
         # Paused until its goal is stored, so that a cron which is refused leaves nothing behind.
         state = temporal.ScheduleState(note=f"{cron} ({zone})", paused=True)
-        with self.fleet.errors():
+        with self.engine.errors():
             try:
-                client = await self.fleet.client()
+                client = await self.engine.client()
                 handle = await client.create_schedule(id, temporal.Schedule(action, spec, state=state))
             except temporal.ScheduleAlreadyRunningError:
                 raise UsageError(f"There is already a schedule {name}. Remove it first.") from None
@@ -64,7 +64,7 @@ class TemporalScheduleClient:
                 raise
             try:
                 await template.create(agent, user, hosted=False)
-                await template.tell(goal, user or "user")
+                await template.post_message(goal, user or "user")
             except BaseException:
                 await handle.delete()
                 raise
@@ -72,8 +72,8 @@ class TemporalScheduleClient:
 
     async def all(self) -> list[ScheduleSummary]:
         found = []
-        with self.fleet.errors():
-            client = await self.fleet.client()
+        with self.engine.errors():
+            client = await self.engine.client()
             async for entry in await client.list_schedules():
                 if entry.id.startswith(self._id_prefix):
                     with suppress(UsageError):  # The list is a moment behind.
@@ -96,18 +96,18 @@ class TemporalScheduleClient:
             await self._fetch_description(name)
         ).info.running_actions:  # Temporal would skip this firing, without a word.
             raise UsageError(f"The last turn of {name} still runs, or waits for a worker. Try again when it has ended.")
-        with self.fleet.errors():
-            await (await self.fleet.client()).get_schedule_handle(self._id(name)).trigger()
+        with self.engine.errors():
+            await (await self.engine.client()).get_schedule_handle(self._id(name)).trigger()
 
     async def remove(self, name: str) -> None:
         await self._fetch_description(name)
-        with self.fleet.errors():
-            await (await self.fleet.client()).get_schedule_handle(self._id(name)).delete()
+        with self.engine.errors():
+            await (await self.engine.client()).get_schedule_handle(self._id(name)).delete()
 
     async def _fetch_description(self, name: str) -> temporal.ScheduleDescription:
-        with self.fleet.errors():
+        with self.engine.errors():
             try:
-                return await (await self.fleet.client()).get_schedule_handle(self._id(name)).describe()
+                return await (await self.engine.client()).get_schedule_handle(self._id(name)).describe()
             except RPCError as error:
                 if error.status is RPCStatusCode.NOT_FOUND:
                     raise UsageError(f"There is no schedule {name}. `tierline schedule list` shows them.") from None
@@ -129,7 +129,7 @@ async def create_scheduled_session(store: Store, template: str, firing: str) -> 
             # With a part that nobody can foresee, or a user could create the session first and be given the goal.
             session = HostedSession(store, f"{firing.partition(':')[2]}-{digest((created.nonce, firing))[:8]}")
             await session.create(created.agent, created.owner)
-            await session.tell(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
+            await session.post_message(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
             return session.id
     raise NotHereError("It holds a schedule's goal, and is not in this store. If it was pruned, add the schedule anew.")
 

@@ -51,7 +51,7 @@ _RESUME_HINTS = {
 class TerminalApp:
     """`open_session` builds the agent. That takes longer than all the rest, so it happens behind the first prompt."""
 
-    bench: CodingSession
+    coding: CodingSession
     store: Store
     _runner: TerminalRunner
 
@@ -74,12 +74,12 @@ class TerminalApp:
         self._renderer = self._window.renderer
         self._scrollback = self._window.scrollback
 
-    async def converse(self) -> None:
+    async def run(self) -> None:
         loop = asyncio.get_running_loop()
         window = self._window
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGHUP):
-                loop.add_signal_handler(number, self.leave)
+                loop.add_signal_handler(number, self.exit)
         here = Path.cwd()
         home = Path.home()
         folder = "~" / here.relative_to(home) if here.is_relative_to(home) else here
@@ -88,7 +88,7 @@ class TerminalApp:
         with redirect_stdout(WindowOutputStream(window)), redirect_stderr(WindowOutputStream(window)):
             processing = asyncio.create_task(self._process_inputs())
             ticking = asyncio.create_task(self._tick())
-            processing.add_done_callback(lambda _: self.leave())
+            processing.add_done_callback(lambda _: self.exit())
             try:
                 with suppress(EOFError):  # The terminal has gone.
                     await window.app.run_async(set_exception_handler=False)
@@ -128,14 +128,14 @@ class TerminalApp:
         self._window.restore("\n".join(self._inputs))
         self._inputs.clear()
 
-    def leave(self) -> None:
+    def exit(self) -> None:
         if self._window.app.is_running and not self._window.app.is_done:
             self._window.app.exit()
 
     def cycle_mode(self) -> None:
         """Full mode is left out: one key too many must not switch off every question."""
         if self._is_ready:
-            self.bench.set_mode(_NEXT_MODE[self.bench.mode])
+            self.coding.set_mode(_NEXT_MODE[self.coding.mode])
 
     def expand(self) -> None:
         if text := self._scrollback.expandable:
@@ -145,12 +145,12 @@ class TerminalApp:
     def show(self, item: RenderableType) -> None:
         self._scrollback.write(item)
 
-    async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
+    async def choose(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
         chosen = await self._window.ask(TerminalDialog(title, choices))
         return chosen if isinstance(chosen, int) else None
 
-    async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
-        self._renderer.replay(await self.bench.events(), REPLAYED_RUNS if replay else 0)
+    async def on_session_changed(self, draft: str = "", *, replay: bool = True) -> None:
+        self._renderer.replay(await self.coding.events(), REPLAYED_RUNS if replay else 0)
         if draft not in self._queued:  # A turn may have begun with a message that waited.
             self._window.restore(draft)
         await self._refresh_status()
@@ -161,9 +161,9 @@ class TerminalApp:
             self._scrollback.problem("warning", "This session is running in another process. /fork makes a copy.")
 
     @property
-    def session(self) -> str | None:
+    def session_id(self) -> str | None:
         """Its id, once there is something to go on with."""
-        return self.bench.session.id if self._renderer.view.seq else None
+        return self.coding.session.id if self._renderer.view.seq else None
 
     @property
     def is_busy(self) -> bool:
@@ -211,23 +211,23 @@ class TerminalApp:
         if not self._is_ready:
             return [("starting…", "dim")]
         view = self._renderer.view
-        mode = self.bench.mode
-        usage = f" · {format_context(view.context_tokens, self.bench.model.window)} · {format_cost(view.usage)}"
-        no_sandbox = " · no sandbox" if self.bench.sandbox == "off" else ""
+        mode = self.coding.mode
+        usage = f" · {format_context(view.context_tokens, self.coding.model.window)} · {format_cost(view.usage)}"
+        no_sandbox = " · no sandbox" if self.coding.sandbox == "off" else ""
         room = max(8, self._window.width - len(f"   · {mode}{no_sandbox}{usage}"))
-        name = self.bench.model.name
+        name = self.coding.model.name
         if len(name) > room:
             name = f"…{name[1 - room :]}"
         return [(f"{name} · ", "dim"), (mode, _MODE_STYLES[mode]), (no_sandbox, "bold red"), (usage, "dim")]
 
     async def _process_inputs(self) -> None:
-        self.bench = await run_in_thread(partial(self._open_session, WindowScreen(self._window)))
+        self.coding = await run_in_thread(partial(self._open_session, WindowScreen(self._window)))
         self.store = self._open_store()
         for notice in await run_in_thread(self._warm_up):
             self._scrollback.problem("warning", notice)
-        self._runner = TerminalRunner(self._window, self.bench, self.store)
+        self._runner = TerminalRunner(self._window, self.coding, self.store)
         self._is_ready = True
-        self._start_task(self.arrive, uninterruptible=True)
+        self._start_task(self.on_session_changed, uninterruptible=True)
         while True:
             await self._wake_up.wait()
             self._wake_up.clear()
@@ -236,11 +236,11 @@ class TerminalApp:
             self._window.app.invalidate()
 
     def _workspace_paths(self) -> list[str]:
-        return self.bench.workspace.paths() if self._is_ready and self.bench.workspace else []
+        return self.coding.workspace.paths() if self._is_ready and self.coding.workspace else []
 
     def _warm_up(self) -> list[str]:
-        self.bench.model.window  # noqa: B018 - The first look may load the list of prices.
-        return self.bench.notices
+        self.coding.model.window  # noqa: B018 - The first look may load the list of prices.
+        return self.coding.notices
 
     async def _handle_input(self, text: str) -> bool:
         """Deal with the first text that waits. False if it has to wait longer."""
@@ -251,9 +251,9 @@ class TerminalApp:
         if command:
             self._renderer.echo(text)
             if self._task:
-                await self._report_errors(partial(command.act, self, argument))
+                await self._report_errors(partial(command.handler, self, argument))
             else:
-                self._start_task(partial(command.act, self, argument), uninterruptible=command.uninterruptible)
+                self._start_task(partial(command.handler, self, argument), uninterruptible=command.uninterruptible)
         elif self._task:
             await self._report_errors(partial(self._steer, text), text)
         elif text:
@@ -279,8 +279,8 @@ class TerminalApp:
             await self._report_errors(action)
         except asyncio.CancelledError:
             # A run that was waiting has no stream to end it. Whoever leaves can still answer later.
-            if not self._is_leaving and await self.bench.questions():
-                await self._report_errors(self.bench.session.cancel)
+            if not self._is_leaving and await self.coding.questions():
+                await self._report_errors(self.coding.session.cancel)
         await self._report_errors(self._refresh_status)
 
     def _on_task_done(self, _: object) -> None:
@@ -291,7 +291,7 @@ class TerminalApp:
 
     async def _refresh_status(self) -> None:
         await self._runner.catch_up()
-        self._run_status = (await self.bench.session.result()).status if self._renderer.view.seq else "new"
+        self._run_status = (await self.coding.session.result()).status if self._renderer.view.seq else "new"
 
     async def _report_errors(self, action: Callable[[], Awaitable[None]], text: str = "") -> None:
         try:

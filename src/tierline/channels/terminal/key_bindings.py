@@ -25,7 +25,7 @@ class KeyActions(Protocol):
     def interrupt(self) -> None: ...
     def cycle_mode(self) -> None: ...
     def expand(self) -> None: ...
-    def leave(self) -> None: ...
+    def exit(self) -> None: ...
 
 
 def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindings:
@@ -61,7 +61,7 @@ def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindin
     bind("up", to=partial(_move_selection, window, -1), when=choosing)
     bind("down", to=partial(_move_selection, window, 1), when=choosing)
     bind("c-c", to=partial(_on_ctrl_c, window, actions))
-    bind("c-d", to=actions.leave, when=empty)
+    bind("c-d", to=actions.exit, when=empty)
     bind("c-g", to=buffer.open_in_editor)
     bind("c-o", to=actions.expand)
     bind("c-z", to=window.app.suspend_to_background)
@@ -118,6 +118,6 @@ def _on_ctrl_c(window: TerminalWindow, actions: KeyActions) -> None:
     elif window.buffer.text:
         window.clear_to_history()
     elif window.last_flash == _CONFIRM_EXIT_HINT:
-        actions.leave()
+        actions.exit()
     else:
         window.flash = _CONFIRM_EXIT_HINT

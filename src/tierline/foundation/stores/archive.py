@@ -49,7 +49,9 @@ def write_archive(session: str, records: Iterable[StoredRecord], file: BinaryIO)
     """Write a whole journal to a file that is open in binary mode. One that does not verify is refused."""
     records = list(records)
     if defect := first_defect(records):
-        raise StoreError(f"Event {defect.seq} of session {session} {defect.fate}, so an export of it would not verify.")
+        raise StoreError(
+            f"Event {defect.seq} of session {session} {defect.description}, so an export of it would not verify."
+        )
     file.write(msgspec.json.encode(_ArchiveHeader(FORMAT, VERSION, session, len(records))) + b"\n")
     for r in records:
         payload = msgspec.Raw(r.payload or b"null")
@@ -67,7 +69,7 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[str, list[StoredRecord]]
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if defect := first_defect(records):
-        raise _damaged_archive_error(path, f"event {defect.seq} {defect.fate}")
+        raise _damaged_archive_error(path, f"event {defect.seq} {defect.description}")
     if len(records) != header.events:
         raise _damaged_archive_error(path, f"it ends at event {len(records)}, and its first line says {header.events}")
     if (named := session_id_of(records)) != header.session:

@@ -39,7 +39,7 @@ class VerificationReport:
     heads: int = 0  # How many journals still hold their head,
     grown: int = 0  # and how many of those have events after it.
     erased: list[SessionErased] = field(default_factory=list)
-    faults: list[AuditFailure] = field(default_factory=list)
+    failures: list[AuditFailure] = field(default_factory=list)
 
 
 async def check_journal(store: Store, session: str) -> CheckedJournal:
@@ -48,7 +48,7 @@ async def check_journal(store: Store, session: str) -> CheckedJournal:
         if not records:
             failure = AuditFailure(session, 1, "Event 1 was removed, and all after it.")
         elif defect := first_defect(records):
-            failure = AuditFailure(session, defect.seq, f"Event {defect.seq} {defect.fate}.")
+            failure = AuditFailure(session, defect.seq, f"Event {defect.seq} {defect.description}.")
         elif (owner := session_id_of(records)) != session:
             failure = AuditFailure(session, None, f"Its events are those of session {owner}.")
         else:
@@ -77,17 +77,17 @@ async def verify_store(
         async for session in _session_ids(store, named):
             if session not in missing:
                 _add_to_report(report, await check_journal(store, session))
-        failed = {failure.session for failure in report.faults}
+        failed = {failure.session for failure in report.failures}
         for head in heads:
             if head.session not in failed and (not named or head.session in named):
                 missing.discard(head.session)
                 await _check_head(report, store, head)
     except StoreError as error:
-        report.faults.append(AuditFailure(None, None, str(error)))
-    if missing and not report.faults:
+        report.failures.append(AuditFailure(None, None, str(error)))
+    if missing and not report.failures:
         raise _unknown_session_error(missing)
-    if not (report.sessions or report.faults):  # A wrong folder, or a store that was deleted, must not pass.
-        report.faults.append(AuditFailure(None, None, EMPTY_STORE_MESSAGE))
+    if not (report.sessions or report.failures):  # A wrong folder, or a store that was deleted, must not pass.
+        report.failures.append(AuditFailure(None, None, EMPTY_STORE_MESSAGE))
     return report
 
 
@@ -104,7 +104,7 @@ def _add_to_report(report: VerificationReport, checked: CheckedJournal) -> None:
     report.sessions += 1
     report.events += len(checked.records)
     if checked.failure:
-        report.faults.append(checked.failure)
+        report.failures.append(checked.failure)
     elif erased := erasure_event(checked.records):
         report.erased.append(erased)
 
@@ -119,7 +119,7 @@ async def _check_head(report: VerificationReport, store: Store, head: JournalHea
     elif not failure and records[head.seq - 1].hash.hex() != head.hash:
         failure = AuditFailure(session, None, f"It was rebuilt or replaced, at or before event {head.seq}.")
     if failure:
-        report.faults.append(failure)
+        report.failures.append(failure)
     else:
         report.heads += 1
         if len(records) > head.seq:

@@ -61,8 +61,8 @@ class PermissionModePolicy:
     def containment(self, tool: Tool) -> Containment | None:
         return self.policy.containment(tool)
 
-    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        return self.policy.idle(tools, complete=complete)
+    def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        return self.policy.lint(tools, complete=complete)
 
     def decide(
         self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal = ANONYMOUS_REQUESTER
@@ -78,7 +78,7 @@ class PermissionModePolicy:
             return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision
         return self._strict.decide(tool, arguments, caller)
 
-    def usual(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
+    def default_verdicts(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
         """Each tool with the verdict on a call that no rule singles out by its arguments."""
         general = without_argument_rules(self)
         return [(tool, general.decide(tool, {}, ANONYMOUS_REQUESTER).verdict) for tool in tools]

@@ -84,13 +84,13 @@ class Policy:
     def containment(self, tool: Tool) -> Containment | None:
         return "off" if any(name_matches(pattern, tool.name) for pattern in self.taint_exempt) else self.taint
 
-    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        subjects = [(f"The rule `{rule}`", rule) for rule in (*self.listed, *self.rules)]
+    def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+        subjects = [(f"The rule `{rule}`", rule) for rule in (*self.list_rules, *self.rules)]
         subjects += [(f"`taint_exempt {name.strip()}`", Rule("allow", tool=name)) for name in self.taint_exempt]
         return [found for subject, rule in subjects for found in lint_rule(subject, rule, tools, complete=complete)]
 
     @cached_property
-    def listed(self) -> list[Rule]:
+    def list_rules(self) -> list[Rule]:
         """The three lists, as rules."""
         return [Rule(verdict, tool=name) for verdict in STRICTEST_FIRST for name in getattr(self, verdict)]
 
@@ -127,14 +127,14 @@ class Policy:
         matched: list[PolicyDecision] = []
         additional: list[PolicyDecision] = []  # These add to the verdict that there would be, and never take its place.
         for rule in self.rules:
-            result = rule.judge(tool, arguments, caller)
+            result = rule.evaluate(tool, arguments, caller)
             if result is True and rule.verdict == "limit":
                 additional.append(rule.decision)
             elif result is True:
                 matched.append(rule.decision)
             elif isinstance(result, UndecidableMatch) and rule.restricts:
                 verdict = "ask" if result is UNDECIDABLE_COMMAND and rule.verdict == "deny" else rule.decision.verdict
-                description = f"{rule.decision.rule}, as {result.why}"
+                description = f"{rule.decision.rule}, as {result.reason}"
                 additional.append(replace(rule.decision, verdict=verdict, rule=description))
         if matched and not by_list:
             by_list = self._ask_if_undecidable(tool, arguments)
@@ -161,7 +161,7 @@ class Policy:
 class SubagentPolicy(Policy):
     """Denies the tools that an agent was not given either, so it is no mistake that its rules match none."""
 
-    def idle(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
+    def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
         return []
 
 

@@ -127,14 +127,14 @@ class Rule:
         approvers = (self.approver.strip().casefold(),) if self.approver else ()
         return PolicyDecision(self.verdict, description, self.expires, approvers, by_rule=True)
 
-    def judge(self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> MatchResult:
-        return self.covers(tool) and self.binds(caller) and self._match_arguments(tool, arguments)
+    def evaluate(self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> MatchResult:
+        return self.covers(tool) and self.applies_to(caller) and self._match_arguments(tool, arguments)
 
     def covers(self, tool: Tool) -> bool:
         """Whether it is for this tool, whatever the call."""
         return self._matches_tool(tool) and self._matches_traits(tool)
 
-    def binds(self, caller: CallPrincipal) -> bool:
+    def applies_to(self, caller: CallPrincipal) -> bool:
         agents = caller.agents if self.restricts else caller.agents[-1:]
         return (
             (not self.agent or any(name_matches(pattern, name) for pattern in self.agent for name in agents))
@@ -257,7 +257,7 @@ def _call_predicate(predicate: Callable[[dict[str, Any]], object], arguments: di
 
 
 def _mismatch_reason(result: MatchResult, otherwise: str) -> str:
-    return f"it is in doubt: {result.why}" if isinstance(result, UndecidableMatch) else otherwise
+    return f"it is in doubt: {result.reason}" if isinstance(result, UndecidableMatch) else otherwise
 
 
 def _normalize_names(key: str, given: Any) -> tuple[str, ...] | None:

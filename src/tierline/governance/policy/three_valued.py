@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class UndecidableMatch:
-    why: str  # It quotes the rule and never the call, as it goes into the journal and to the model.
+    reason: str  # It quotes the rule and never the call, as it goes into the journal and to the model.
 
 
 MatchResult = bool | UndecidableMatch

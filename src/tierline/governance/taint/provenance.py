@@ -29,7 +29,7 @@ class _ObservedCall(NamedTuple):
     result: Any
     wrote: bool
     untrusted: bool
-    swayed: bool
+    tainted_caller: bool
     user_text_count: int  # How many texts of the user's there were by then.
 
 
@@ -58,7 +58,7 @@ class _PhraseSet:
 
 class ProvenanceIndex:
     def __init__(self) -> None:
-        self.said: list[str] = []  # By people: their messages and answers. It only grows.
+        self.user_texts: list[str] = []  # By people: their messages and answers. It only grows.
         self._indexed_user_texts = 0
         self._unindexed_calls: deque[_ObservedCall] = deque()
         self._user_phrases = _PhraseSet()
@@ -66,15 +66,19 @@ class ProvenanceIndex:
         self._injected_words: set[str] = set()  # Written by a tainted caller. A trusted tool may read them back.
         self._titles: dict[TargetWords, set[TargetWords]] = {}  # Of records, by id.
 
-    def witness(self, arguments: dict[str, Any], result: Any, *, wrote: bool, untrusted: bool, swayed: bool) -> None:
-        """Note a call that ran. It was `swayed` if its caller had read untrusted text."""
-        self._unindexed_calls.append(_ObservedCall(arguments, result, wrote, untrusted, swayed, len(self.said)))
+    def record_call(
+        self, arguments: dict[str, Any], result: Any, *, wrote: bool, untrusted: bool, tainted_caller: bool
+    ) -> None:
+        """Note a call that ran. `tainted_caller` says that its caller had read untrusted text."""
+        self._unindexed_calls.append(
+            _ObservedCall(arguments, result, wrote, untrusted, tainted_caller, len(self.user_texts))
+        )
 
     def is_trusted(self, target: CallTarget) -> bool:
         while self._unindexed_calls:
             self._index_user_texts(self._unindexed_calls[0].user_text_count)
             self._index_call(self._unindexed_calls.popleft())
-        self._index_user_texts(len(self.said))
+        self._index_user_texts(len(self.user_texts))
         return self._has_trusted_source(target.argument, target.words)
 
     def _has_trusted_source(self, argument: str, phrase: TargetWords) -> bool:
@@ -84,7 +88,7 @@ class ProvenanceIndex:
         return takes_id(argument) and any(title in self._user_phrases for title in self._titles.get(phrase, ()))
 
     def _index_user_texts(self, count: int) -> None:
-        for text in self.said[self._indexed_user_texts : count]:
+        for text in self.user_texts[self._indexed_user_texts : count]:
             self._user_phrases.add([text])
         self._indexed_user_texts = count
 
@@ -97,7 +101,9 @@ class ProvenanceIndex:
             for word in normalized_words(text)
         ]
         echo = {word for _, word in given}
-        unsourced = {word for name, word in given if call.swayed and not self._has_trusted_source(name, (word,))}
+        unsourced = {
+            word for name, word in given if call.tainted_caller and not self._has_trusted_source(name, (word,))
+        }
         records = list(islice(_records_with_ids(call.result), MAX_WORDS))
         # The only record that a search finds also goes by the words of the search.
         query = [*call.arguments.values()] if len(records) == 1 and not call.wrote else []

@@ -27,7 +27,7 @@ class RunTelemetry:
     """`begin` takes the number of the run that starts, and returns the `traceparent` of its span."""
 
     agent: AgentSpec
-    begin: Callable[[int], str | None] = lambda run: None
+    open_span: Callable[[int], str | None] = lambda run: None
 
 
 @contextmanager

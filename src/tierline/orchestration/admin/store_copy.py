@@ -17,7 +17,7 @@ from tierline.orchestration.admin.retention import hold_lease
 
 class SessionCopyResult(NamedTuple):
     session: str
-    fate: Literal["copied", "there", "refused"]
+    outcome: Literal["copied", "there", "refused"]
     reason: str = ""
 
 

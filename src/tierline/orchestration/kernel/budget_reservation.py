@@ -91,9 +91,9 @@ class BudgetReservation:
         while True:
             spent = sum(unrecorded, supervisor.state.usage)
             tokens = spent.input_tokens + spent.output_tokens
-            if share and share.refuses(supervisor.state.steps, tokens):
+            if share and share.exceeded_limit(supervisor.state.steps, tokens):
                 await self._stop(None)
-            if met := supervisor.budget.refuses(supervisor.state.steps, tokens):
+            if met := supervisor.budget.exceeded_limit(supervisor.state.steps, tokens):
                 await self._stop(met)
             limit = (share or supervisor.budget).tokens
             if limit is None or tokens + sum(supervisor.model_requests.values()) < limit:
@@ -194,4 +194,4 @@ class BudgetReservation:
         await self.settle(Usage())
         if limit is None:
             raise BudgetShareError(SHARE_SPENT)
-        await self._supervisor.halt(self._path, "limit", self._supervisor.budget.met(limit), limit)
+        await self._supervisor.halt(self._path, "limit", self._supervisor.budget.limit_message(limit), limit)

@@ -248,7 +248,7 @@ class RunSupervisor:
                 raise asyncio.CancelledError
             if await self._is_stalled():
                 return self._halt or RunFinished("waiting", wake_at=min(self._timers.values(), default=None))
-        return RunFinished("limit", error=self.budget.met("seconds"), cause="seconds")
+        return RunFinished("limit", error=self.budget.limit_message("seconds"), cause="seconds")
 
     async def _await_attention(self) -> None:
         """Wait for something to look at, or for the deadline. The clock stands still while only a person is awaited."""

@@ -56,7 +56,7 @@ class ToolRegistry:
         spec = self._spec
         hides = any(found.hides_calls for found in tools)
         complete = not (hides or spec.strategy.workflow or len(spec.team) > 1)
-        for problem in spec.policy.idle(tools, complete=complete) if spec.policy else ():
+        for problem in spec.policy.lint(tools, complete=complete) if spec.policy else ():
             ctx.warn(problem)
 
     async def request(self, ctx: Context) -> Request:

@@ -347,7 +347,7 @@ class SessionState:
                 if not EventPath(event.path).is_root:
                     self._note_step(event)
                 elif not event.nudge:
-                    self.taints.evidence.said.append(event.text)
+                    self.taints.provenance.user_texts.append(event.text)
             case e.ContextTainted():
                 self.taints.mark(event.path, event.source)
             case e.InputDelivered():
@@ -437,7 +437,9 @@ class SessionState:
                     self._note_step(event)
             case e.QuestionAnswered():
                 question = self.questions.pop(event.id)
-                self.taints.evidence.said += [as_text(given) for given in (event.value, event.arguments) if given]
+                self.taints.provenance.user_texts += [
+                    as_text(given) for given in (event.value, event.arguments) if given
+                ]
                 if event.approve and event.id in self._approvals:
                     self.approved[event.id] = self._approvals[event.id]
                 if call is None:

@@ -14,7 +14,7 @@ from tierline.governance.taint.provenance import ProvenanceIndex
 
 class TaintState:
     def __init__(self) -> None:
-        self.evidence = ProvenanceIndex()
+        self.provenance = ProvenanceIndex()
         self._sources: dict[str, str] = {}  # By path. The root's conversation spans runs, and has the empty one.
         self._readers: set[str] = set()  # The calls that read untrusted text themselves.
         self._tainted_callers: set[str] = set()  # The steps that were started by a caller who had.
@@ -50,12 +50,12 @@ class TaintState:
     ) -> None:
         """A composite's result is a model's or a program's own account, and a further page may be of any text."""
         if effect and effect != "composite" and result.tool != READ_MORE:
-            self.evidence.witness(
+            self.provenance.record_call(
                 arguments,
                 result.value if result.outcome == "ok" else None,
                 wrote=effect != "read",
                 untrusted=path in self._readers,
-                swayed=path in self._tainted_callers,
+                tainted_caller=path in self._tainted_callers,
             )
 
 

@@ -46,8 +46,8 @@ def _build_agent(function: object, folder: Path) -> Agent:
 
 
 def _setup_in_folder(setup: AgentSetup, folder: Path) -> AgentSetup:
-    assert setup.assembly
-    builder = CodingAgentBuilder(setup.assembly.folder, folder, setup.store, setup.permissions, setup.assembly.sandbox)
+    assert setup.builder
+    builder = CodingAgentBuilder(setup.builder.folder, folder, setup.store, setup.permissions, setup.builder.sandbox)
     agent = builder.agent(setup.agent.model, setup.origin.get("strategy"))
     origin = setup.origin | {"folder": str(folder)}
     return _EvalScratchSetup(setup.project, setup.store, agent, setup.budget, setup.permissions, origin, builder)

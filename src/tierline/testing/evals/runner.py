@@ -73,7 +73,7 @@ class EvalRunner:
             try:
                 result, failures = await _run_case(case, setup, coding_session, self.roles)
             finally:
-                if setup.assembly:  # The servers of an agent in Python may be shared with other attempts.
+                if setup.builder:  # The servers of an agent in Python may be shared with other attempts.
                     await coding_session.close()
             seconds = time.monotonic() - started
             events = await coding_session.session.events()

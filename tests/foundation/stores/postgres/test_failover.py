@@ -98,7 +98,7 @@ async def test_a_run_its_lease_and_its_listening_move_to_the_promoted_standby(pa
         await other.acquire("held", ignore)
     await other.post("held", MESSAGE)
     await until(lambda: woken)
-    assert (list((await store.inbox("held")).values()), (await verify_store(other)).faults) == ([MESSAGE], [])
+    assert (list((await store.inbox("held")).values()), (await verify_store(other)).failures) == ([MESSAGE], [])
 
 
 async def test_a_holder_has_time_to_find_the_new_primary_and_then_loses_its_lease(pair):

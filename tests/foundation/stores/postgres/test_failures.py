@@ -118,7 +118,7 @@ async def test_a_run_keeps_its_lease_and_writes_once_while_the_server_goes_away(
 
     with pytest.raises(SessionBusyError):
         await store.acquire("another", ignore)
-    assert ((await running).output, stall.runs, (await verify_store(other)).faults) == ("Done.", 1, [])
+    assert ((await running).output, stall.runs, (await verify_store(other)).failures) == ("Done.", 1, [])
 
 
 async def test_a_long_outage_is_an_error_and_the_release_still_gets_through_after_it(store, other, monkeypatch):
@@ -219,7 +219,7 @@ async def test_a_run_that_is_cancelled_in_the_middle_of_an_append_still_records_
     running = asyncio.create_task(session.run("Count"))
     with pytest.raises(asyncio.CancelledError):
         await running
-    assert ((await session.result()).status, (await verify_store(store)).faults) == ("cancelled", [])
+    assert ((await session.result()).status, (await verify_store(store)).failures) == ("cancelled", [])
 
 
 def test_a_script_runs_again_and_again_forks_and_exits_without_closing_anything(postgres_url):

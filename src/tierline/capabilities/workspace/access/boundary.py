@@ -60,7 +60,7 @@ class WorkspaceBoundary:
             )
         return real
 
-    def shows(self, path: Path) -> bool:
+    def is_visible(self, path: Path) -> bool:
         """Whether a listing or an error may mention `path`."""
         return not self._why_denied(str(path), real_path(path), "read")
 
@@ -83,12 +83,12 @@ class WorkspaceBoundary:
         for name in names:
             folder, _, basename = name.rpartition("/")
             if folder not in is_folder_visible:
-                is_folder_visible[folder] = self._is_plain(folder, protected) or self.shows(self.root / folder)
+                is_folder_visible[folder] = self._is_plain(folder, protected) or self.is_visible(self.root / folder)
             if not is_folder_visible[folder] or _INVALID_PATH_CHARACTERS.search(name):
                 continue
             folded = fold_name(basename)
             special = sensitive_files.may_be_sensitive(folded) or folded.startswith(protected)
-            if not special or self.shows(self.root / name):
+            if not special or self.is_visible(self.root / name):
                 kept.append(name)
         return kept
 

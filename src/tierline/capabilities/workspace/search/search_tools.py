@@ -43,12 +43,14 @@ class WorkspaceSearchTools:
         root = self._boundary.root
         names = sorted(self.names(".", ""), key=lambda name: name.count("/"))[:MAX_PATHS]
         links = {name for name in names if os.path.islink(f"{root}/{name}")}  # noqa: PTH114 (Path takes much longer)
-        return sorted(name for name in names if name not in links or self._boundary.shows(root / name))
+        return sorted(name for name in names if name not in links or self._boundary.is_visible(root / name))
 
     def glob(self, pattern: str, path: str = ".") -> str:
         """Find files by name, such as *.py or src/**/*.ts."""
         names = iter(self.names(path, pattern))
-        found = list(islice((name for name in names if self._boundary.shows(self._boundary.root / name)), MAX_RESULTS))
+        found = list(
+            islice((name for name in names if self._boundary.is_visible(self._boundary.root / name)), MAX_RESULTS)
+        )
         if more := len(list(names)):
             found.append(f"[And {more:,} more. Give a narrower pattern or path.]")
         return "\n".join(found) or f"No files match. {_IGNORED_FILES_NOTE}"
@@ -128,7 +130,7 @@ class WorkspaceSearchTools:
 
     def _format_matches(self, entries: list[dict[str, Any]], context: int, files_only: bool) -> list[str]:
         root = self._boundary.root
-        visible = (entry for entry in entries if self._boundary.shows(root / entry["name"]))
+        visible = (entry for entry in entries if self._boundary.is_visible(root / entry["name"]))
         lines = list[str]()
         large = []
         matches = 0

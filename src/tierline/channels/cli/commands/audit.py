@@ -71,14 +71,14 @@ def verify(
     report = block_on(verification.verify_store(CommandFlags(store).existing_store(), session, saved_heads))
     erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
     if as_json:
-        faults = [failure._asdict() for failure in report.faults]
+        faults = [failure._asdict() for failure in report.failures]
         screen.json(msgspec.to_builtins({"ok": not faults} | vars(report) | {"erased": erased, "faults": faults}))
         return int(bool(faults))
     for one in report.erased:
         screen.row(f"Session {one.session}: erased by {one.actor} at {one.at:%Y-%m-%d %H:%M} UTC ({one.reason}).")
-    for failure in report.faults:
+    for failure in report.failures:
         screen.row(("FAILED ", "bold red"), str(failure))
-    if not report.faults:
+    if not report.failures:
         screen.row(
             ("OK ", "bold green"),
             f"{format_count(report.sessions, 'session')}, {format_count(report.events, 'event')}.",
@@ -86,7 +86,7 @@ def verify(
         screen.row(
             _describe_coverage(report) if heads else "Without --heads, a journal that was rebuilt or cut short passes."
         )
-    return int(bool(report.faults))
+    return int(bool(report.failures))
 
 
 @audit.command()

@@ -27,15 +27,15 @@ def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
 
         with redirect_stdout(sys.stderr):
             coding_session = open_session(screen)
-        return LineChat(flags, screen, coding_session).converse()
+        return LineChat(flags, screen, coding_session).run()
 
     from tierline.channels.terminal.app import TerminalApp
 
     chat = TerminalApp(lambda: flags.session_store, open_session)
-    asyncio.run(chat.converse())
-    if chat.session and not isinstance(flags.session_store, InMemoryStore):
+    asyncio.run(chat.run())
+    if chat.session_id and not isinstance(flags.session_store, InMemoryStore):
         with suppress(OSError):  # The terminal may have been closed.
-            screen.line(("\nTo go on: ", "dim"), flags.command("--session", chat.session))
+            screen.line(("\nTo go on: ", "dim"), flags.command("--session", chat.session_id))
     return 0
 
 

@@ -50,7 +50,7 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
         project = replace(project, needs_model=False)
     with redirect_stdout(sys.stderr):
         setup = project.start(flags.session_store, {})
-    shell = setup.assembly.workspace(setup.agent.model.name).shell if setup.assembly else None
+    shell = setup.builder.workspace(setup.agent.model.name).shell if setup.builder else None
     if flags.yes and shell and shell.sandbox_problem:
         raise UsageError(f"{shell.sandbox_problem} To let --yes approve commands without one, give --sandbox off.")
     if serves_agent:

@@ -98,7 +98,7 @@ def check(**given: Any) -> int:
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
     agent = _AgentPolicyView.of(flags, screen, ())
-    problems = [*agent.setup.permissions.idle(agent.tools, complete=agent.complete), *agent.unknown_agents()]
+    problems = [*agent.setup.permissions.lint(agent.tools, complete=agent.complete), *agent.unknown_agents()]
     if flags.as_json:
         screen.json({"problems": problems, "complete": agent.complete})
         return int(bool(problems))
@@ -126,10 +126,10 @@ class _AgentPolicyView:
             spec = setup.agent
             policies = list[PolicyProtocol]([setup.permissions])
             notes = []
-            files = setup.assembly.agents(spec.model.name) if setup.assembly else []
+            files = setup.builder.agents(spec.model.name) if setup.builder else []
             for name in chain:
-                if setup.assembly and (file := next((f for f in files if f.name.casefold() == name.casefold()), None)):
-                    spec = build_subagent(file, spec, Skills.of(setup.assembly.folder.skills), "", [])
+                if setup.builder and (file := next((f for f in files if f.name.casefold() == name.casefold()), None)):
+                    spec = build_subagent(file, spec, Skills.of(setup.builder.folder.skills), "", [])
                     policies += filter(None, [spec.policy])
                 else:
                     notes.append(f"If {name} has a policy of its own, that may be stricter.")
@@ -138,19 +138,19 @@ class _AgentPolicyView:
     @property
     def rules(self) -> list[Rule]:
         own = [self.setup.permissions.policy, *(each for each in self.policies if isinstance(each, Policy))]
-        return [rule for each in own for rule in (*each.listed, *each.rules)]
+        return [rule for each in own for rule in (*each.list_rules, *each.rules)]
 
     @property
     def complete(self) -> bool:
         spec = self.setup.agent
         hides = any(tool.hides_calls for tool in self.tools)
-        return not (hides or len(spec.team) > 1 or (spec.strategy.workflow and not self.setup.assembly))
+        return not (hides or len(spec.team) > 1 or (spec.strategy.workflow and not self.setup.builder))
 
     def unknown_agents(self) -> Iterator[str]:
         """A subagent written in Python is a tool of its name. Those that a strategy makes are in no list."""
         spec = self.setup.agent
         known = {spec.name, *spec.team, *(tool.name for tool in self.tools if tool.hides_calls)}
-        if builder := self.setup.assembly:
+        if builder := self.setup.builder:
             known |= {file.name for file in builder.agents(spec.model.name)}
         for rule in self.rules:
             for name in rule.agent or ():
@@ -187,14 +187,14 @@ async def _list_tools(agent: AgentSetup, root: AgentSetup) -> list[Tool]:
 
 
 def _rule_report(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> dict[str, Any]:
-    match = rule.judge(tool, arguments, caller)
+    match = rule.evaluate(tool, arguments, caller)
     why: str | None
     if isinstance(match, UndecidableMatch):
         state = "doubt"
-        why = match.why
+        why = match.reason
     else:
         state = "yes" if match else "no"
-        why = None if rule.binds(caller) else "it is for another agent or role"
+        why = None if rule.applies_to(caller) else "it is for another agent or role"
     return {"rule": str(rule), "verdict": rule.verdict, "matches": state, "why": why}
 
 

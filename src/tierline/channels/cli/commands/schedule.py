@@ -109,6 +109,6 @@ def _open_schedules(flags: CommandFlags) -> TemporalScheduleClient:
 
 
 def _warn_if_no_workers(schedules: TemporalScheduleClient, agent: str) -> None:
-    if not block_on(schedules.fleet.has_workers(agent)):
-        queue = schedules.fleet.queue_of(agent)
+    if not block_on(schedules.engine.has_workers(agent)):
+        queue = schedules.engine.queue_of(agent)
         ConsoleScreen().problem("warning", f"No worker of {queue} is running. Start one, or check --agent and --queue.")

@@ -42,7 +42,7 @@ def copy(origin: str, destination: str) -> int:
 
     async def copy_all() -> tuple[int, int]:
         async for one in store_copy.copy_sessions(source, target):
-            counts[one.fate] += 1
+            counts[one.outcome] += 1
             if one.reason:
                 screen.problem("error", f"Session {one.session} was not copied. {one.reason}")
         return await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)

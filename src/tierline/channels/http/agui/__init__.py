@@ -29,4 +29,4 @@ async def run_agent(
 ) -> EventStreamResponse:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
     handler = await AGUIRequestHandler.open(hub, caller, hub.served(agent).name, body, request.state.claim)
-    return EventStreamResponse(handler.frames(request.state.still))
+    return EventStreamResponse(handler.frames(request.state.is_token_valid))

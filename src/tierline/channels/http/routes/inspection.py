@@ -95,7 +95,7 @@ async def get_agent(hub: CurrentHub, caller: CurrentCaller, name: str) -> AgentD
     """An agent's tools and graphs. To list the tools, its MCP servers are started."""
     _require_viewer_role(caller)
     served = hub.served(name)
-    request = served.job("")
+    request = served.run_request("")
     warnings = list[str]()
     redactor = SecretRedactor()
     tools = await _list_tools(request.agent, ToolListingContext(warnings.append, caller.name, request.deps))

@@ -95,7 +95,7 @@ async def follow_events(
     if encoder:
         await encoder.skip_to(after)
     batches = hub.batches(caller, journal, after, until)
-    return EventStreamResponse(stream_frames(batches, request.state.still, encoder))
+    return EventStreamResponse(stream_frames(batches, request.state.is_token_valid, encoder))
 
 
 @router.post("/sessions/{id}/cancel", response_model=schemas.SessionBody)
@@ -118,7 +118,7 @@ async def resume_run(
     if body and (limits := body.model_dump(exclude_none=True)):
         served = hub.served((await hub.summary(caller, id)).agent)
         recorded = (await read_state(hub.store, id)).budget
-        budget = replace(Budget(**recorded) if recorded else served.job(id).budget, **limits)
+        budget = replace(Budget(**recorded) if recorded else served.run_request(id).budget, **limits)
     after = await hub.resume(caller, id, budget=budget, key=key)
     return json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
 

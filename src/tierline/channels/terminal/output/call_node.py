@@ -1,12 +1,12 @@
 """Draws one tool call or workflow step. Whatever is left out is counted, so nothing is cut silently."""
 
-import re
 from collections import deque
 from itertools import takewhile
 from typing import Any
 
 from rich.text import Text
 
+from tierline.capabilities.shell import split_exit_code
 from tierline.channels.common import diffs, layout
 from tierline.channels.common.format import format_duration
 from tierline.channels.common.layout import StyledLine
@@ -175,8 +175,8 @@ def truncate(line: str, length: int) -> str:
 
 def _read_command_result(text: str) -> tuple[str, bool]:
     """The part of the shell tool's result that is worth showing, and whether the command failed."""
-    has_failed = bool(re.search(r"\[exit code -?[1-9]\d*\]$", text[-30:]))
-    return text.removesuffix("[exit code 0]"), has_failed
+    output, exit_code = split_exit_code(text)
+    return (text, True) if exit_code else (output, False)
 
 
 def _draw_edit(arguments: dict[str, Any], width: int) -> list[StyledLine]:

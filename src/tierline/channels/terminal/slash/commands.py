@@ -33,26 +33,26 @@ _KEY_HELP = [
 
 class SlashCommandHost(Protocol):
     @property
-    def bench(self) -> CodingSession: ...
+    def coding(self) -> CodingSession: ...
     @property
     def store(self) -> Store: ...
 
     def show(self, item: RenderableType) -> None: ...
 
-    async def pick(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
+    async def choose(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
         """The position of the person's choice, or None if they made none."""
 
-    async def arrive(self, draft: str = "", *, replay: bool = True) -> None:
+    async def on_session_changed(self, draft: str = "", *, replay: bool = True) -> None:
         """The user has switched to another session. `draft` is a message to offer for editing."""
 
-    def leave(self) -> None: ...
+    def exit(self) -> None: ...
 
 
 SlashCommandHandler = Callable[[SlashCommandHost, str], Awaitable[None]]
 
 
 class SlashCommand(NamedTuple):
-    act: SlashCommandHandler
+    handler: SlashCommandHandler
     summary: str
     argument: str = ""
     needs_idle: bool = False  # Whether it has to wait until no run is going on.
@@ -90,7 +90,7 @@ def _show_text(host: SlashCommandHost, text: str) -> None:
 
 def _report_command(report: Callable[[CodingSession], Awaitable[RenderableType]]) -> SlashCommandHandler:
     async def handler(host: SlashCommandHost, _: str) -> None:
-        host.show(await report(host.bench))
+        host.show(await report(host.coding))
 
     return handler
 
@@ -102,68 +102,68 @@ async def _help_command(host: SlashCommandHost, _: str) -> None:
 
 async def _model_command(host: SlashCommandHost, spec: str) -> None:
     if spec:
-        host.bench.set_model(spec)
+        host.coding.set_model(spec)
     how = "" if spec else " Change it with /model PROVIDER:NAME. `tierline models` lists the providers."
-    _show_text(host, f"The model is {host.bench.model.name}.{how}")
+    _show_text(host, f"The model is {host.coding.model.name}.{how}")
 
 
 async def _mode_command(host: SlashCommandHost, name: str) -> None:
     if not name:
-        rows = (("▸" if mode == host.bench.mode else " ", mode, summary) for mode, summary in PERMISSION_MODES.items())
+        rows = (("▸" if mode == host.coding.mode else " ", mode, summary) for mode, summary in PERMISSION_MODES.items())
         host.show(layout.grid(rows, "cyan", "bold", "dim"))
     else:
         mode = validate_permission_mode(name.lower())
-        host.bench.set_mode(mode)
+        host.coding.set_mode(mode)
         _show_text(host, f"The mode is {mode}. {PERMISSION_MODES[mode]}.")
 
 
 async def _resume_command(host: SlashCommandHost, id: str) -> None:
     if not id:
-        if not (others := [found for found in await host.bench.sessions() if found.session != host.bench.session.id]):
+        if not (others := [found for found in await host.coding.sessions() if found.session != host.coding.session.id]):
             raise UsageError("This folder has no other session to resume.")
         choices = [
             DialogChoice(abbreviate(strip_attached_files(one.goal), 40), detail=reports.describe_session(one))
             for one in others
         ]
-        if (at := await host.pick("Resume which session?", choices)) is None:
+        if (at := await host.choose("Resume which session?", choices)) is None:
             return
         id = others[at].session
-    await host.bench.switch(id)
+    await host.coding.switch(id)
     _show_text(host, f"Resumed session {id}.")
-    await host.arrive()
+    await host.on_session_changed()
 
 
 async def _fork_command(host: SlashCommandHost, _: str) -> None:
-    parent = host.bench.session.id
-    await host.bench.fork()
-    _show_text(host, f"This is now session {host.bench.session.id}, a copy. /resume {parent} goes back.")
-    await host.arrive(replay=False)
+    parent = host.coding.session.id
+    await host.coding.fork()
+    _show_text(host, f"This is now session {host.coding.session.id}, a copy. /resume {parent} goes back.")
+    await host.on_session_changed(replay=False)
 
 
 async def _clear_command(host: SlashCommandHost, _: str) -> None:
-    previous = host.bench.session
-    await host.bench.clear()
+    previous = host.coding.session
+    await host.coding.clear()
     way_back = f" /resume {previous.id} goes back." if await previous.events() else ""
     _show_text(host, f"This is a new conversation.{way_back}")
-    await host.arrive()
+    await host.on_session_changed()
 
 
 async def _rewind_command(host: SlashCommandHost, argument: str) -> None:
     if not (words := re.fullmatch(r"(?:(\d{1,9})( +force)?)?", argument)):
         raise UsageError("Give a turn's number, as in /rewind 2, or nothing to choose from a list.")
     turn = int(words[1]) if words[1] else None
-    parent = host.bench.session.id
+    parent = host.coding.session.id
     if turn is None:
-        if not (turns := await host.bench.turns()):
+        if not (turns := await host.coding.turns()):
             raise UsageError("There is nothing to rewind yet.")
         choices = [
             DialogChoice(abbreviate(strip_attached_files(one.text), 56), detail=f"{one.at.astimezone():%H:%M}")
             for one in turns
         ]
-        if (at := await host.pick("Take files and conversation back to before which message?", choices)) is None:
+        if (at := await host.choose("Take files and conversation back to before which message?", choices)) is None:
             return
         turn = turns[at].number
-    rewound = await host.bench.rewind(turn, force=bool(words[2]))
+    rewound = await host.coding.rewind(turn, force=bool(words[2]))
     if not rewound.done:
         conflicts = reports.join_names(rewound.conflicts)
         advice = f"Nothing is rewound. To overwrite those changes: /rewind {turn} force"
@@ -173,37 +173,37 @@ async def _rewind_command(host: SlashCommandHost, argument: str) -> None:
     files = f"Restored {reports.join_names(rewound.restored)}." if rewound.restored else "No file was changed."
     _show_text(host, " ".join([f"Rewound to before turn {turn}.", files, *rewound.notes]))
     host.show(styled_text((f"The conversation as it was is session {parent}.", "dim")))
-    await host.arrive(strip_attached_files(rewound.text), replay=False)
+    await host.on_session_changed(strip_attached_files(rewound.text), replay=False)
 
 
 async def _compact_command(host: SlashCommandHost, _: str) -> None:
-    if not (before := await host.bench.events()):
+    if not (before := await host.coding.events()):
         raise UsageError("There is nothing to compact yet.")
-    if error := (await host.bench.session.compact()).error:
+    if error := (await host.coding.session.compact()).error:
         raise UsageError(error)
-    if not any(event.type == "context.compacted" for event in await host.bench.events(before[-1].seq)):
+    if not any(event.type == "context.compacted" for event in await host.coding.events(before[-1].seq)):
         _show_text(host, "The conversation is too short to be compacted.")
 
 
 async def _context_command(host: SlashCommandHost, _: str) -> None:
-    host.show(await reports.context(host.bench, host.store))
+    host.show(await reports.context(host.coding, host.store))
 
 
 async def _processes_command(host: SlashCommandHost, argument: str) -> None:
-    shell = host.bench.shell
-    known = shell.processes(host.bench.session.id) if shell else []
+    shell = host.coding.shell
+    known = shell.processes(host.coding.session.id) if shell else []
     match argument.split():
         case []:
             host.show(reports.processes(known))
         case ["stop", id] if shell and (found := next((one for one in known if str(one.id) == id), None)):
-            await shell.stop(host.bench.session.id, found.id)
+            await shell.stop(host.coding.session.id, found.id)
             _show_text(host, f"Stopped {id}.")
         case _:
             raise UsageError("/processes lists them, and /processes stop ID ends one of those.")
 
 
 async def _exit_command(host: SlashCommandHost, _: str) -> None:
-    host.leave()
+    host.exit()
 
 
 COMMANDS = {

@@ -79,7 +79,7 @@ class CallAuthorizer:
             decision = strictest_decision(scope.policies, self._tool, bound.arguments, scope.principal)
         taint_warning = None
         if call.taint and decision.verdict != "deny":
-            evidence = scope.state.taints.evidence
+            evidence = scope.state.taints.provenance
             taint_warning = taint_approval_reason(scope.policies, self._tool, bound.arguments, call.taint, evidence)
         if taint_warning:
             also = f", and {decision.rule}" if decision.verdict == "ask" else ""

@@ -38,7 +38,7 @@ _SOURCE_LIST = re.compile(
 @dataclass(frozen=True)
 class CheckedReport:
     text: str
-    faults: list[str]  # Worded for the writer.
+    problems: list[str]  # Worded for the writer.
     cited: list[int]
 
 
@@ -71,7 +71,7 @@ class ResearchReportChecker:
 
     def check(self, report: str) -> CheckedReport:
         problems: list[str] = []
-        text = self.without_strange_links(_SOURCE_LIST.sub("", report.replace(_CODE_PLACEHOLDER, "")), problems)
+        text = self.remove_unknown_links(_SOURCE_LIST.sub("", report.replace(_CODE_PLACEHOLDER, "")), problems)
         code = iter(_CODE.findall(text))
         text = citations.normalize_citations(_CODE.sub(_CODE_PLACEHOLDER, text))
         lines = _DETACHED_CITATIONS.sub(lambda found: f" {found[0].strip()}", text)
@@ -80,7 +80,7 @@ class ResearchReportChecker:
             problems.append("No statement is supported by a source. Put a number such as [1] after each.")
         return CheckedReport(re.sub(_CODE_PLACEHOLDER, lambda _: next(code), text).strip(), problems, cited)
 
-    def without_strange_links(self, text: str, problems: list[str]) -> str:
+    def remove_unknown_links(self, text: str, problems: list[str]) -> str:
         def is_known(url: str) -> bool:
             if not (known := url.startswith("#") or _normalize_url(url) in self._known_urls):
                 problems.append(f"The link {url:.200} is in no source.")

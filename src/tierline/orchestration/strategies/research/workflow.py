@@ -100,7 +100,7 @@ class _ResearchExecutor:
         prompt = f"{self.request}\n\n<report>\n{report}\n</report>\n\nAnswer the request from this report alone."
         writer = self.ctx.subagent(tools=False, output=self.ctx.output_type)
         answer = await self.ctx.delegate("answer", writer, prompt, title="")
-        return map_text(answer, lambda text: checker.without_strange_links(text, []))
+        return map_text(answer, lambda text: checker.remove_unknown_links(text, []))
 
     @property
     def request(self) -> str:
@@ -161,13 +161,13 @@ class _ResearchExecutor:
         if not (draft := await self.try_delegate(ctx, "report", ctx.subagent(tools=False), prompt)):
             return _fallback_report(sources)
         best = checker.check(draft)
-        if best.faults:
-            faults = "\n".join(f"- {fault}" for fault in best.faults[:20])
+        if best.problems:
+            faults = "\n".join(f"- {fault}" for fault in best.problems[:20])
             written = clip(draft, prompts.max_prompt_chars(ctx) // 4)
             prompt += f"\n\nYou wrote:\n{written}\n\nA check found:\n{faults}\nWrite it again."
             with suppress(ToolError):
                 second = checker.check(await ctx.delegate("correction", ctx.subagent(tools=False), prompt, title=""))
-                best = min(second, best, key=lambda checked: (not checked.cited, len(checked.faults)))
+                best = min(second, best, key=lambda checked: (not checked.cited, len(checked.problems)))
         return _append_source_list(best, sources)
 
     async def sources(self) -> list[ResearchSource]:

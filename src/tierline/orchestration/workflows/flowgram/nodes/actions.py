@@ -77,7 +77,7 @@ def _allowed_api_host(text: str, data: FlowGramNodeData) -> str | None:
     if "@" in text or "?" in text:
         raise UsageError("Its apiHost holds a password or a query. Put the key in apiKey.")
     try:
-        return str(url) if data.hosts.names(url := parse_web_url(text)) else None
+        return str(url) if data.hosts.is_listed(url := parse_web_url(text)) else None
     except ToolError:
         return None
 

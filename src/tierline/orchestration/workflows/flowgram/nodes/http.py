@@ -96,7 +96,7 @@ class FlowGramHTTPNode(FlowGramNode):
         params = {name: text for name, text in _stringify_fields(inputs["params"]).items() if text}
         url = parse_web_url(stringify(inputs.get("url"))).update_query(params)
         headers = _stringify_fields(inputs["headers"])
-        if keys and not (self._has_literal_host or self._hosts.names(url)):
+        if keys and not (self._has_literal_host or self._hosts.is_listed(url)):
             raise ToolError(
                 f"A value chose the host {url.host}, so its keys are not sent there. Have it listed by name."
             )
