@@ -1,5 +1,6 @@
 """What a store needs: its protocol, limits and errors, and the optional parts for paging, memory and the ledger."""
 
+from tierline.core.knowledge import KnowledgeChunk, KnowledgeDocument, KnowledgeFilter, KnowledgeStore, Passage
 from tierline.core.ledger import PENDING_SECONDS, Reservation, UsageLedger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.memory import MAX_NOTES, MemoryNote, MemoryStore, notes_full_error
@@ -24,10 +25,15 @@ __all__ = [
     "PENDING_SECONDS",
     "InMemoryStore",
     "InboxMessage",
+    "KnowledgeChunk",
+    "KnowledgeDocument",
+    "KnowledgeFilter",
+    "KnowledgeStore",
     "Lease",
     "MemoryNote",
     "MemoryStore",
     "PagedStore",
+    "Passage",
     "Reservation",
     "SessionSummary",
     "Store",

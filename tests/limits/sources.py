@@ -422,7 +422,7 @@ UNDOCUMENTED = {
         "capabilities.mcp.connections.pool: MAX_BACKOFF",
         "capabilities.mcp.connections.connection: MAX_LISTEN_BACKOFF",
         "channels.chat.telegram.bot_api: MAX_BACKOFF",
-        "foundation.models.retry: MAX_REST",
+        "foundation.models.retry: MAX_COOLDOWN",
     ],
     "It tunes a guess or a search": [
         "capabilities.citations: MAX_SPAN",

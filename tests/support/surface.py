@@ -28,6 +28,7 @@ from tierline.foundation.models.chat import ModelChat, ModelCompletion
 
 FILE = Path(__file__).parents[1] / "fixtures/surface.txt"
 
+STORE_CONTRACTS = ["StoreContract", "MemoryStoreContract", "UsageLedgerContract"]  # They are not in `__all__`.
 EXTENSION_MODULES = [tierline.errors, tierline.events, tierline.models, tierline.stores, tierline.tools]
 
 # Users are handed these, and never name them.
@@ -39,7 +40,7 @@ RETURNED += [messages.Attachment, messages.ToolMessage, messages.ToolSpec, messa
 EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
 UNDOCUMENTED = {
     "Agent": {"spec"},
-    "Budget": {"met", "refuses", "share"},
+    "Budget": {"exceeded_limit", "limit_message", "met", "refuses", "share"},
     "Caller": {"reaches", "require", "sees"},
     "Context": {"hand_over"},
     "Handoff": {"successors"},
@@ -47,10 +48,10 @@ UNDOCUMENTED = {
     "MCP": {"close"},
     "Model": {"chosen_by", "reply"},
     "ModelError": {"advice", "outage", "timed_out", "transient"},
-    "Policy": {"containment", "decide", "idle", "listed"},
+    "Policy": {"containment", "decide", "idle", "lint", "listed"},
     "Question": {"expired"},
     "Reply": {"seal", "is_sealed", "provider_state", "continued_by", "final_text", "files"},
-    "Rule": {"binds", "condition", "covers", "decision", "judge", "restricts"},
+    "Rule": {"applies_to", "evaluate", "binds", "condition", "covers", "decision", "judge", "restricts"},
     "Scripted": {"reply"},
     "Skills": {"load", "of", "offered"},
     "Strategy": {"chart", "present"},
@@ -63,6 +64,7 @@ def surface():
         "tierline": _names(tierline),
         "tierline.testing": _names(tierline.testing),
         **{module.__name__: _exported(module) for module in EXTENSION_MODULES},
+        "Store contracts": [getattr(tierline.testing, name).__name__ for name in STORE_CONTRACTS],
         "Returned": [line for kind in RETURNED for line in (f"class {kind.__name__}", *_documented(kind))],
         "Events": _events(),
         "Commands": _commands(cli, "tierline"),

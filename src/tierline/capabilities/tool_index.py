@@ -108,7 +108,7 @@ class _ToolVectorCache:
         self._lock = LoopLocalLock()
 
     async def vectors(self, embedder: Embedder, texts: Iterable[str]) -> dict[str, Sequence[float]]:
-        async with self._lock.take():
+        async with self._lock.for_running_loop():
             found = {text: self._known.get(text, ()) for text in texts}
             new = sorted((text for text in found if not found[text]), key=len)  # A batch is padded to its longest.
             found |= zip(new, (array("f", vector) for vector in await embedder.embed(new)), strict=True)

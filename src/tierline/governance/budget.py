@@ -54,3 +54,7 @@ class Budget:
         if limit == "usd_per_day":
             return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."
         return f"The run met its limit of {amount} {limit}. {LARGER_BUDGET_ADVICE}"
+
+    # The names under which these were first released.
+    refuses = exceeded_limit
+    met = limit_message

@@ -235,7 +235,7 @@ def encode_event(event: E, redactor: SecretRedactor) -> tuple[E, bytes]:
     try:
         with suppress(UnicodeEncodeError):
             payload = msgspec.json.encode(event)
-            if not redactor.finds(payload):
+            if not redactor.may_contain_secret(payload):
                 msgspec.json.decode(payload, type=type(event))
                 return event, payload
         payload = msgspec.json.encode(redactor.clean(event))

@@ -257,7 +257,7 @@ async def _open_observed(
         async with _open_journal(request.store, request.session) as journal:
             journal.on_stored = event_bus.publish_stored
             for agent in request.agent.team.values():
-                journal.redactor.learn_of(agent)
+                journal.redactor.add_agent_secrets(agent)
             for plugin in request.agent.plugins:
                 event_bus.add(plugin, "")
             with instrument_run(request.agent, journal) as watch:

@@ -92,7 +92,7 @@ class Session(SessionClient):
 
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()
-        redactor.learn_of(self._request.agent)
+        redactor.add_agent_secrets(self._request.agent)
         return redactor
 
     def _resumed(self, budget: Budget | None, deps: Any, roles: Sequence[str] | None) -> RunRequest:

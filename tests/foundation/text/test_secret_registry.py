@@ -22,7 +22,7 @@ def keeping(count):
 def test_a_secret_reaches_a_redactor_that_is_already_in_use():
     redactor = SecretRedactor()
     register_secrets([' kept-"later"-0123\n', "short"])
-    assert redactor.finds(encode('a kept-"later"-0123'))
+    assert redactor.may_contain_secret(encode('a kept-"later"-0123'))
     assert redactor.redact('short kept-"later"-0123 \ud800') == "short [redacted] \ud800"
 
 

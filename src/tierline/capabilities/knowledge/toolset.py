@@ -85,7 +85,7 @@ class Knowledge:
 
     async def index(self, progress: IndexProgress | None = None) -> IndexReport:
         """Take in the files that were added, changed or deleted. `progress(source, done, total)` is told as it goes."""
-        async with self._index_lock.take():
+        async with self._index_lock.for_running_loop():
             return await self._indexer.update(progress or (lambda *_: None))
 
     async def search(

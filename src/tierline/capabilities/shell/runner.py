@@ -79,9 +79,9 @@ class ShellRunner:
             if session not in self._sandbox_sessions or not self._sandbox_sessions[session].intact:
                 folder = real_path(tempfile.mkdtemp(prefix="tierline-"))
                 _temp_folders.append(folder)
-                self._sandbox_sessions[session] = sandbox.furnish(folder)
+                self._sandbox_sessions[session] = sandbox.create_session(folder)
             if serving:
-                sandbox.connect(self._sandbox_sessions[session])
+                sandbox.share_loopback(self._sandbox_sessions[session])
             return self._sandbox_sessions[session]
 
 

@@ -41,7 +41,7 @@ def find_skills(folders: Iterable[Path], problems: list[FileProblem]) -> list[Sk
             problems.append(error.problem)
             continue
         if (first := skills.setdefault(skill.name.casefold(), skill)) is not skill:
-            document.note("name", f"It is left out, since {first.file} has the same name. Rename or remove one.")
+            document.add_problem("name", f"It is left out, since {first.file} has the same name. Rename or remove one.")
         problems += document.problems
     return list(skills.values())
 
@@ -58,14 +58,20 @@ def _parse_skill(document: FrontMatterDocument) -> SkillDefinition:
         message = f"Its name must be at most {MAX_NAME} printable characters. Change it."
         raise UnusableFileError(path, document.line("name"), message)
     if not document.text("name"):
-        document.note("name", f"It has no name, so its folder's is used. Add `name: {folder}`.")
+        document.add_problem("name", f"It has no name, so its folder's is used. Add `name: {folder}`.")
     elif name != folder or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
-        document.note("name", "Other programs may refuse this name. Use the folder's, in lower case with hyphens.")
+        document.add_problem(
+            "name", "Other programs may refuse this name. Use the folder's, in lower case with hyphens."
+        )
     if len(description) > MAX_DESCRIPTION:
-        document.note("description", f"The model sees {MAX_DESCRIPTION:,} characters of the description. Shorten it.")
+        document.add_problem(
+            "description", f"The model sees {MAX_DESCRIPTION:,} characters of the description. Shorten it."
+        )
     if "hooks" in document.fields:
-        document.note("hooks", "Hooks are never run. Put what they do in the skill's text.")
+        document.add_problem("hooks", "Hooks are never run. Put what they do in the skill's text.")
     offered = document.text("disablemodelinvocation").lower() in ("", "false", "no", "off")
     if not offered:
-        document.note("disablemodelinvocation", "The model is not offered this skill. Remove this line to offer it.")
+        document.add_problem(
+            "disablemodelinvocation", "The model is not offered this skill. Remove this line to offer it."
+        )
     return SkillDefinition(name, description, path, offered)

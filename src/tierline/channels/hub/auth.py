@@ -51,9 +51,9 @@ class Caller:
             raise UsageError(f"A caller may have {MAX_ROLES} roles, and {self.name} has {len(roles)}.")
         object.__setattr__(self, "roles", with_implied_roles(roles))
 
-    def require(self, role: str, action: str) -> None:
+    def require(self, role: str, act: str) -> None:
         if role not in self.roles:
-            raise ForbiddenError(f"To {action} takes the role {role}, which {self.name} does not have.")
+            raise ForbiddenError(f"To {act} takes the role {role}, which {self.name} does not have.")
 
     def reaches(self, session: SessionSummary) -> bool:
         return "admin" in self.roles or ("user" in self.roles and session.owner == self.name)

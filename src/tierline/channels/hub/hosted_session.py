@@ -124,7 +124,7 @@ class HostedSession(SessionClient):
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()
         if self.agent:
-            redactor.learn_of(self.agent)
+            redactor.add_agent_secrets(self.agent)
         return redactor
 
 

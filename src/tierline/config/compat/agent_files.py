@@ -77,7 +77,9 @@ def read_agents(files: Iterable[Path], problems: list[FileProblem]) -> list[Agen
             problems.append(error.problem)
             continue
         if (first := agents.setdefault(agent.name.casefold(), agent)) is not agent:
-            document.note("name", f"It is left out, since {first.file} has the same name. Rename one.", minor=False)
+            document.add_problem(
+                "name", f"It is left out, since {first.file} has the same name. Rename one.", minor=False
+            )
         problems += document.problems
     return list(agents.values())
 
@@ -131,9 +133,9 @@ def _allowed_tools(document: FrontMatterDocument) -> list[str] | None:
     for name in names:
         if "(" in name and translate_tool_name(name.partition("(")[0]) != []:
             fix = f"The limit in {name:.80} cannot be enforced, so that tool is left out. Name it with no limit."
-            document.note(key, fix, minor=False)
+            document.add_problem(key, fix, minor=False)
         elif (mapped := translate_tool_name(name.partition("(")[0])) is None:
-            document.note(key, f"There is no tool like {name:.80}, so it is left out. Check its spelling.")
+            document.add_problem(key, f"There is no tool like {name:.80}, so it is left out. Check its spelling.")
         else:
             patterns += mapped
     return patterns
@@ -164,12 +166,12 @@ def _check_all_fields(document: FrontMatterDocument) -> bool:
             fix = f"{field.key:.64} may be a restriction. Use tools or disallowedTools in its place."
             _report_no_tools(document, key, fix)
         elif key == "mcpservers":
-            document.note(key, "An agent's own servers are not started. Declare them in tierline.toml.")
+            document.add_problem(key, "An agent's own servers are not started. Declare them in tierline.toml.")
         else:
-            document.note(key, f"{field.key:.64} is not used. It can be removed.")
+            document.add_problem(key, f"{field.key:.64} is not used. It can be removed.")
     # With a slip in its indent or its colon, a field becomes part of the one above it.
     for found in _FIELD_LIKE.finditer(document.header):
-        if normalize_key(found["key"]) not in document.fields and (document.guessed or not found["proper"]):
+        if normalize_key(found["key"]) not in document.fields and (document.is_invalid_yaml or not found["proper"]):
             line = document.start + document.header.count("\n", 0, found.start())
             fix = f"The agent gets no tools, because {found['key']} is not a field. Begin the line `{found['key']}: `."
             document.problems.append(FileProblem(document.path, line, fix))
@@ -182,7 +184,7 @@ def _write_verdict(document: FrontMatterDocument) -> Verdict | None:
         return "deny"
     guards = [key for key in _GUARD_KEYS if key in document.fields]
     for key in guards:
-        document.note(key, f"{key} is not supported, so each write by this agent asks. Remove it to end that.")
+        document.add_problem(key, f"{key} is not supported, so each write by this agent asks. Remove it to end that.")
     return "ask" if guards else None
 
 
@@ -194,9 +196,11 @@ def _means_read_only(document: FrontMatterDocument, key: str) -> bool:
     if key == "readonly":
         return value not in _FALSE_VALUES
     if value in ("acceptedits", "bypasspermissions", "dontask", "auto"):
-        document.note(key, f"{field.key} approves nothing here. Use [policy] in tierline.toml.")
+        document.add_problem(key, f"{field.key} approves nothing here. Use [policy] in tierline.toml.")
     elif value not in ("", "default", "plan"):
-        document.note(key, f"{field.key} is not known, so the agent only reads. Use default or plan.", minor=False)
+        document.add_problem(
+            key, f"{field.key} is not known, so the agent only reads. Use default or plan.", minor=False
+        )
         return True
     return value == "plan"
 
@@ -205,7 +209,9 @@ def _parse_model(document: FrontMatterDocument) -> str:
     model = document.text("model")
     model = model if ":" in model else model.lower()
     if "model" in document.fields and not re.fullmatch(r"inherit|haiku|sonnet|opus|fable|claude-\S+|\S+:\S+|", model):
-        document.note("model", "This model is not known, so the main agent's is used. Name it as provider:model.")
+        document.add_problem(
+            "model", "This model is not known, so the main agent's is used. Name it as provider:model."
+        )
         return ""
     return "" if model == "inherit" else model
 
@@ -219,4 +225,4 @@ def _parse_max_turns(document: FrontMatterDocument) -> int | None:
 
 
 def _report_no_tools(document: FrontMatterDocument, key: str, fix: str) -> None:
-    document.note(key, f"The agent gets no tools, because {fix}", minor=False)
+    document.add_problem(key, f"The agent gets no tools, because {fix}", minor=False)

@@ -38,7 +38,7 @@ class FrontMatterDocument:
     body: str
     fields: dict[str, FrontMatterField] = field(default_factory=dict)  # By `normalize_key`.
     problems: list[FileProblem] = field(default_factory=list)
-    guessed: bool = False  # Whether the header is not valid YAML.
+    is_invalid_yaml: bool = False  # Whether the header is not valid YAML.
 
     def text(self, key: str) -> str:
         """A field as one line of text, which is empty if the field is missing or is not text."""
@@ -48,7 +48,7 @@ class FrontMatterDocument:
     def line(self, key: str) -> int:
         return self.fields[key].line if key in self.fields else 1
 
-    def note(self, key: str, message: str, *, minor: bool = True) -> None:
+    def add_problem(self, key: str, message: str, *, minor: bool = True) -> None:
         self.problems.append(FileProblem(self.path, self.line(key), message, minor))
 
     def add(self, key: str, value: Any, line: int) -> None:
@@ -56,7 +56,7 @@ class FrontMatterDocument:
         repeated = normalized in self.fields
         self.fields[normalized] = FrontMatterField(key, value, line, repeated)
         if repeated:
-            self.note(normalized, f"{key:.64} is set twice. Keep one.")
+            self.add_problem(normalized, f"{key:.64} is set twice. Keep one.")
 
 
 def normalize_key(key: str) -> str:
@@ -117,7 +117,7 @@ def _parse_yaml_mapping(source: str) -> list[tuple[str, Any, int]] | None:
 
 def _parse_fields_separately(document: FrontMatterDocument) -> None:
     """Read each field by itself, and take one that is not YAML for plain text."""
-    document.guessed = True
+    document.is_invalid_yaml = True
     blocks: list[tuple[re.Match[str], int, list[str]]] = []
     for number, line in enumerate(textwrap.dedent(document.header).split("\n"), document.start):
         if key := _KEY.match(line):
@@ -136,4 +136,4 @@ def _parse_fields_separately(document: FrontMatterDocument) -> None:
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         document.add(key[1], text[1:-1] if quoted else text, number)
         message = f"{key[1]} is not valid YAML, so it was read as plain text. Put it in quotes."
-        document.note(normalize_key(key[1]), message)
+        document.add_problem(normalize_key(key[1]), message)

@@ -81,7 +81,7 @@ class CommandSandbox:
             return bubblewrap.build_launch(self._bwrap, spec, command, session.loopback or ())
         return seatbelt.build_launch(spec, command)
 
-    def furnish(self, folder: Path) -> SandboxSession:
+    def create_session(self, folder: Path) -> SandboxSession:
         """Set up a session's files in a new, empty folder."""
         (folder / "tmp").mkdir()
         (folder / "empty").touch()
@@ -93,7 +93,7 @@ class CommandSandbox:
         (folder / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
         return SandboxSession(folder)
 
-    def connect(self, session: SandboxSession) -> None:
+    def share_loopback(self, session: SandboxSession) -> None:
         """From now on, let the session's commands reach one another's ports."""
         if session.loopback is None and self._bwrap and not self._network:
             nsenter = find_program("nsenter", self._root)
@@ -101,7 +101,7 @@ class CommandSandbox:
 
     def _probe(self) -> str | None:
         with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
-            session = self.furnish(real_path(folder))
+            session = self.create_session(real_path(folder))
             launch = self.launch(["/bin/sh", "-c", "echo ready"], {self._root: "read"}, session, {})
             try:
                 process = subprocess.run(

@@ -45,7 +45,7 @@ class LoopLocalLock:
     def __init__(self) -> None:
         self._latest: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
-    def take(self) -> asyncio.Lock:
+    def for_running_loop(self) -> asyncio.Lock:
         latest = self._latest
         loop = asyncio.get_running_loop()
         if not latest or latest[0] is not loop:  # A lock belongs to one loop.

@@ -65,18 +65,18 @@ class SecretRedactor:
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
         self._patterns: dict[re.Pattern[str], None] = {}
         values = (os.environ[name] for name in os.environ if is_secret_name(name, ambient=True))
-        self.learn(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
+        self.add_secrets(value for value in values if not os.path.lexists(value))  # The path of a key is not the key.
 
-    def learn(self, secrets: Iterable[str], shortest: int = MIN_LENGTH) -> None:
+    def add_secrets(self, secrets: Iterable[str], shortest: int = MIN_LENGTH) -> None:
         for secret in secrets:
             if len(secret := replace_surrogates(secret.strip())) >= shortest:
                 self._secrets[secret] = encode(secret)[1:-1]
 
-    def learn_of(self, agent: AgentSpec) -> None:
-        self.learn(agent.secrets)
+    def add_agent_secrets(self, agent: AgentSpec) -> None:
+        self.add_secrets(agent.secrets)
         self._patterns |= dict.fromkeys(map(re.compile, agent.policy.redact if agent.policy else ()))
 
-    def finds(self, json: bytes) -> bool:
+    def may_contain_secret(self, json: bytes) -> bool:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
         if self._patterns or any(map(json.__contains__, self._secrets.values())):
             return True

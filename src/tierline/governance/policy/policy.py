@@ -85,12 +85,14 @@ class Policy:
         return "off" if any(name_matches(pattern, tool.name) for pattern in self.taint_exempt) else self.taint
 
     def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        subjects = [(f"The rule `{rule}`", rule) for rule in (*self.list_rules, *self.rules)]
+        subjects = [(f"The rule `{rule}`", rule) for rule in (*self.listed, *self.rules)]
         subjects += [(f"`taint_exempt {name.strip()}`", Rule("allow", tool=name)) for name in self.taint_exempt]
         return [found for subject, rule in subjects for found in lint_rule(subject, rule, tools, complete=complete)]
 
+    idle = lint  # The name under which it was first released.
+
     @cached_property
-    def list_rules(self) -> list[Rule]:
+    def listed(self) -> list[Rule]:
         """The three lists, as rules."""
         return [Rule(verdict, tool=name) for verdict in STRICTEST_FIRST for name in getattr(self, verdict)]
 

@@ -130,6 +130,8 @@ class Rule:
     def evaluate(self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal) -> MatchResult:
         return self.covers(tool) and self.applies_to(caller) and self._match_arguments(tool, arguments)
 
+    judge = evaluate  # The name under which it was first released.
+
     def covers(self, tool: Tool) -> bool:
         """Whether it is for this tool, whatever the call."""
         return self._matches_tool(tool) and self._matches_traits(tool)
@@ -141,6 +143,8 @@ class Rule:
             and (not self.role or any(role.casefold() in caller.roles for role in self.role))
             and not any(role.casefold() in caller.roles for role in self.unless_role or ())
         )
+
+    binds = applies_to  # The name under which it was first released.
 
     def _matches_tool(self, tool: Tool) -> bool:
         if self.server and not (tool.source and any(name_matches(pattern, tool.source) for pattern in self.server)):

@@ -85,7 +85,7 @@ class RunSupervisor:
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         """An agent joins the run at a path. A replay overrides this, to give it a recorded model."""
-        self.journal.redactor.learn_of(spec)
+        self.journal.redactor.add_agent_secrets(spec)
         for plugin in spec.plugins:
             self.event_bus.add(plugin, path)
         return spec

@@ -131,7 +131,7 @@ class MCPTransport:
             self._error_without_id.set()
         # A server may quote the key that it refuses, and the SDK puts these words on its span.
         redactor = SecretRedactor()
-        redactor.learn(self._address.secrets)
+        redactor.add_secrets(self._address.secrets)
         message.error.message = redactor.redact(message.error.message)
 
 

@@ -138,7 +138,7 @@ class _AgentPolicyView:
     @property
     def rules(self) -> list[Rule]:
         own = [self.setup.permissions.policy, *(each for each in self.policies if isinstance(each, Policy))]
-        return [rule for each in own for rule in (*each.list_rules, *each.rules)]
+        return [rule for each in own for rule in (*each.listed, *each.rules)]
 
     @property
     def complete(self) -> bool:

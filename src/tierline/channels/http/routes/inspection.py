@@ -102,7 +102,7 @@ async def get_agent(hub: CurrentHub, caller: CurrentCaller, name: str) -> AgentD
     decide = without_argument_rules(request.agent.policy or Policy()).decide
     principal = policy.CallPrincipal((name,), tuple(caller.roles))
     charts = [request.agent.strategy.chart, *(tool.chart for tool in tools)]
-    redactor.learn_of(request.agent)
+    redactor.add_agent_secrets(request.agent)
     return AgentDetailsBody(
         **dict(_agent_summary(served)),
         tools=[_tool_body(tool, decide(tool, {}, principal)) for tool in tools],

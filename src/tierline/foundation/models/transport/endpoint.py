@@ -63,7 +63,7 @@ class ModelEndpoint:
         self._wire_log = None
         if wire_log:
             redactor = SecretRedactor()
-            redactor.learn(secrets, MIN_KEY_LENGTH)
+            redactor.add_secrets(secrets, MIN_KEY_LENGTH)
             self._wire_log = WireLog(wire_log, redactor)
 
     async def post(

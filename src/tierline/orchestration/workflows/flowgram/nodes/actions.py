@@ -92,8 +92,8 @@ class _FlowGramDocumentModel(Model):
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         reply = await super().reply(request, listener)
         redactor = SecretRedactor()
-        redactor.learn(super().secrets)
-        cleaned: Reply = redactor.clean(reply) if redactor.finds(msgspec.json.encode(reply)) else reply
+        redactor.add_secrets(super().secrets)
+        cleaned: Reply = redactor.clean(reply) if redactor.may_contain_secret(msgspec.json.encode(reply)) else reply
         return cleaned
 
 
