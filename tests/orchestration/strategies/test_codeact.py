@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tests.support.mcp_client.harness import SERVER
 from tests.support.shop import of_type, results
 from tierline import MCP, Agent, Code, Policy, Todos, ToolError, tool
-from tierline.capabilities.code import variables
+from tierline.capabilities.code import run_code
 from tierline.capabilities.code.limits import ScriptLimits
 from tierline.testing import Scripted, call
 
@@ -88,7 +88,7 @@ async def test_variables_last_over_runs_errors_and_processes_and_no_call_is_made
     model = Scripted(script(first), script("later = 2\n1 / 0"), "ok", script("[shout(), later, luck]"), "ok")
     agent = Agent(model, tools=[shop.order], strategy="codeact")
     await agent.run("go", session="s")
-    variables._dumps.clear()
+    run_code._dumps.clear()
 
     await agent.run("again", session="s")
 
@@ -294,7 +294,7 @@ async def test_a_script_that_was_recorded_with_no_limit_on_data_gives_its_variab
     await session.run("go")
 
     monkeypatch.setattr(ScriptLimits, "call_data", 1 << 20)
-    variables._dumps.clear()
+    run_code._dumps.clear()
     await session.run("again")
 
     assert results(model)[-1] == "9"

@@ -5,7 +5,7 @@ import re
 from tests.support.memory_chat import InMemoryChatAPI
 from tests.support.view_contract.scenario import Shown
 from tierline.channels.chat.api import ChatAddress
-from tierline.channels.chat.message_sync import ChatMessageSync
+from tierline.channels.chat.conversation import ChatMessageSync
 from tierline.channels.chat.renderer import ChatRenderer
 
 SHOWS = {"replies", "questions"}

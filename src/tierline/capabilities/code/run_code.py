@@ -1,25 +1,66 @@
-"""One call of the `run_code` tool.
+"""One call of the `run_code` tool. Whatever the script does with its results, the model is told what happened.
 
-Whatever the script does with its results, the model is told what has really happened.
+Variables last from one script to the next. The journal has every script and every result, so a new process gets them
+by running the scripts again. No Monty dump is ever stored, or loaded from anywhere but this process's memory.
 """
 
 import random
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 import msgspec
 
-from tierline.capabilities.code import variables
 from tierline.capabilities.code.limits import ScriptLimits
 from tierline.capabilities.code.script import ScriptInputs, ScriptOutcome, ScriptRef, ScriptRunner
 from tierline.core.context import InternalContext
 from tierline.core.errors import ToolError
 from tierline.core.event_path import EventPath
-from tierline.core.events import ToolFinished
+from tierline.core.events import ToolFinished, ValueRecorded
 from tierline.core.json_values import as_text, checked_json_value, digest
 from tierline.core.limits import MAX_FILES
 from tierline.core.tools import Tool, WithFiles
+
+START_KEY = "start"
+MAX_CACHED = 128 << 20  # Bytes.
+MAX_DUMPS = 1000
+
+_dumps: dict[float, bytes] = {}  # By the id of the script that left them, the oldest first.
+_lock = threading.Lock()
+
+
+def recorded_inputs(ctx: InternalContext, ref: ScriptRef) -> ScriptInputs:
+    record = ctx.step_result(EventPath(ref.path).step(START_KEY))
+    assert isinstance(record, ValueRecorded)
+    return msgspec.convert(record.value, ScriptInputs)
+
+
+async def restore_variables(ctx: InternalContext, last: ScriptRef | None) -> bytes | None:
+    """The variables that a script left. Raises `ToolError` if they cannot be had again."""
+    missing = []
+    ref = last
+    variables = None
+    while ref and not (variables := _dumps.get(ref.id)):
+        inputs = recorded_inputs(ctx, ref)
+        missing.append((ref, inputs))
+        ref = inputs.previous
+    for ref, inputs in reversed(missing):
+        outcome = await ScriptRunner(ctx, ref.path, inputs, None).run(variables)
+        if not (variables := outcome.variables):
+            raise ToolError(f"The variables of earlier scripts are lost. {outcome.error}")
+    if last and variables:
+        cache_variables(last, variables)
+    return variables
+
+
+def cache_variables(ref: ScriptRef, variables: bytes, *, replacing: ScriptRef | None = None) -> None:
+    with _lock:
+        _dumps.pop((replacing or ref).id, None)
+        _dumps[ref.id] = variables
+        size = sum(map(len, _dumps.values()))
+        while len(_dumps) > 1 and (size > MAX_CACHED or len(_dumps) > MAX_DUMPS):
+            size -= len(_dumps.pop(next(iter(_dumps))))
 
 
 async def run_script(ctx: InternalContext, code: str, functions: Mapping[str, Tool], limits: ScriptLimits) -> object:
@@ -34,14 +75,14 @@ async def run_script(ctx: InternalContext, code: str, functions: Mapping[str, To
         previous = msgspec.convert(ctx.get(last_script_key), ScriptRef | None)
         named = set(re.findall(r"\w+", code))
         if previous:
-            named.update(variables.recorded_inputs(ctx, previous).functions)
+            named.update(recorded_inputs(ctx, previous).functions)
         known = {name: tool.name for name, tool in functions.items() if name in named}
         seed = random.SystemRandom().random()
         return ScriptInputs(code, known, previous, datetime.now(UTC), seed, limits, limits.call_data)
 
-    inputs = msgspec.convert(await ctx.record(variables.START_KEY, begin), ScriptInputs)
+    inputs = msgspec.convert(await ctx.record(START_KEY, begin), ScriptInputs)
     try:
-        before = await variables.restore_variables(ctx, inputs.previous)
+        before = await restore_variables(ctx, inputs.previous)
     except ToolError as error:
         await ctx.record("lost", lambda: ctx.set(last_script_key, None))
         raise ToolError(f"{error}\nThis script was not run. Send it again, with all that it needs.") from None
@@ -54,7 +95,7 @@ async def run_script(ctx: InternalContext, code: str, functions: Mapping[str, To
         return ref
 
     if (ref := await ctx.record("end", end)) and outcome.variables:
-        variables.cache_variables(msgspec.convert(ref, ScriptRef), outcome.variables, replacing=inputs.previous)
+        cache_variables(msgspec.convert(ref, ScriptRef), outcome.variables, replacing=inputs.previous)
     return _format_outcome(outcome, script.calls, script.left_early)
 
 

@@ -3,14 +3,17 @@
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tierline.core.errors import StoreError, UsageError
 from tierline.core.json_values import checked_roles
+from tierline.core.records import StoredRecord
 from tierline.core.results import Question, Result
+from tierline.core.store import Lease, SessionSummary
+from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.journal import read_state
 from tierline.orchestration.runner import RunRequest
@@ -24,7 +27,54 @@ from tierline.testing.crashes.instrumentation import (
 )
 from tierline.testing.crashes.report import CrashFailure, CrashFailureKind, CrashReport
 from tierline.testing.crashes.side_effects import SharedStateWatcher, install_audit_hook
-from tierline.testing.crashes.store import CrashInjectingStore
+
+
+class CrashInjectingStore(InMemoryStore):
+    """A *boundary* lies before and after each commit. It is named by an event, as commits differ from run to run."""
+
+    def __init__(self, crash_at: str | None) -> None:
+        super().__init__()
+        self.boundaries: list[str] = []
+        self.is_dead = False
+        self.has_died = False
+        self._crash_at = crash_at
+        self._seen = Counter[tuple[str, str]]()
+
+    def has_ended(self, process_id: str) -> bool:
+        return self.has_died
+
+    async def append(
+        self,
+        lease: Lease,
+        records: Sequence[StoredRecord],
+        *,
+        taken: Sequence[int] = (),
+        summary: SessionSummary | None = None,
+    ) -> None:
+        labels = [self._label(record) for record in records]
+        self._cross_boundary([f"crash before {label}" for label in labels])
+        await super().append(lease, records, taken=taken, summary=summary)
+        self._cross_boundary([f"crash after {label}" for label in reversed(labels)])
+
+    def _label(self, record: StoredRecord) -> str:
+        self._seen[record.type, record.path] += 1
+        count = self._seen[record.type, record.path]
+        label = f"{record.type} at {record.path}" if record.path else record.type
+        return label if count == 1 else f"{label} #{count}"
+
+    def _cross_boundary(self, names: list[str]) -> None:
+        self.boundaries += names[:1]
+        if self._crash_at in names:
+            self.boundaries.append(self._crash_at)
+            self._crash_at = None
+            self.is_dead = True
+            self.has_died = True
+        if self.is_dead:
+            raise StoreError("The crash test has stopped this run.")
+
+    async def sync(self) -> None:
+        await asyncio.sleep(0)  # As a disk would, it lets parallel branches go on.
+
 
 NO_FAULT = "no fault"
 MAX_RESUMES = 1000  # Of one trial.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.workspace_tools import FakeWorkspaceContext, bound, contents, failure, fill, put, use
 from tierline import Agent
 from tierline.capabilities.workspace import FileChange, Workspace, disk
-from tierline.capabilities.workspace.edit.replacements import replace_text
+from tierline.capabilities.workspace.edit.write_plan import replace_text
 from tierline.testing import Scripted, call
 
 BOM = codecs.BOM_UTF8

@@ -1,15 +1,19 @@
-"""Handles one AG-UI request and its stream. A repeated request changes nothing, and follows the session again."""
+"""Handles one AG-UI request and its stream. A repeated request changes nothing, and follows the session again.
 
+Only what is new in the input is read. The client's history is never trusted, and no URL in it is fetched.
+"""
+
+import base64
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Self
 
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 
-from tierline.channels.http.agui import interrupts, run_input
+from tierline.channels.http.agui import interrupts
 from tierline.channels.http.agui.renderer import AGUIRenderer, warning_event
 from tierline.channels.http.sse import split_into_chunks
 from tierline.channels.hub import Caller, ConflictError, ForbiddenError, Hub, NotFoundError
@@ -19,8 +23,58 @@ from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.events import Event
+from tierline.core.json_values import digest
 from tierline.core.results import Answer, Question, Result
 from tierline.orchestration.views.session_view import SessionView
+
+MAX_NEW = 20  # Messages in one run.
+JOURNAL_ID_PREFIX = "input#"  # Of a `MessageView`'s id, which a user's message has if this client did not name it.
+
+
+def check_serializable(body: ui.RunAgentInput) -> None:
+    """Parts of the input are sent back, and by then it would be too late to refuse it."""
+    try:
+        body.model_dump_json()
+    except ValueError:
+        raise UsageError("The input is nested too deeply, or has text that is not valid Unicode.") from None
+
+
+def idempotency_key(message: ui.Message) -> str:
+    return digest(["ag-ui", message.id])
+
+
+def unanswered_messages(body: ui.RunAgentInput) -> list[ui.UserMessage]:
+    """The person's messages since the agent's last."""
+    tail = takewhile(lambda message: message.role not in ("assistant", "tool"), reversed(body.messages))
+    return [message for message in tail if isinstance(message, ui.UserMessage)][::-1]
+
+
+def text_and_files(message: ui.UserMessage) -> tuple[str, list[bytes]]:
+    if isinstance(message.content, str):
+        return message.content, []
+    texts = []
+    files = []
+    for part in message.content:
+        if isinstance(part, ui.TextPart):
+            texts.append(part.text)
+        elif isinstance(part.source, ui.DataSource):
+            try:
+                files.append(base64.b64decode("".join(part.source.value.split()), validate=True))
+            except ValueError:
+                raise UsageError(f"A file of message {message.id!r:.60} is not in base64.") from None
+        else:
+            raise UsageError('A file must be in the message itself, as a source of the type "data". None is fetched.')
+    text = "\n".join(texts).strip()
+    if files and not text:
+        return "See the attached.", files
+    return text, files
+
+
+def ignored_parts(body: ui.RunAgentInput) -> list[str]:
+    has_instructions = any(message.role in ("system", "developer") for message in body.messages)
+    parts = {"tools": body.tools, "context": body.context, "system messages": has_instructions}
+    return [name for name, is_present in parts.items() if is_present]
+
 
 _ENCODER = EventEncoder()
 _COPIES = 2  # The messages, and a snapshot of them on its way out.
@@ -34,23 +88,21 @@ class AGUIRequestHandler:
         self._claim = claim
         self._session = body.thread_id
         client_ids = {
-            scoped_idempotency_key(caller, run_input.idempotency_key(one)): one.id
-            for one in body.messages
-            if one.role == "user"
+            scoped_idempotency_key(caller, idempotency_key(one)): one.id for one in body.messages if one.role == "user"
         }
         self._view = SessionView(keep_finished=False)
         self._renderer = AGUIRenderer(body, client_ids, self._view)
         self._journal: JournalReader | None = None
         self._pauses = interrupts.AGUIPauseHistory()
         self._sent: list[ui.UserMessage] = []
-        self._warnings = [f"The client's {part} never reach the agent." for part in run_input.ignored_parts(body)]
+        self._warnings = [f"The client's {part} never reach the agent." for part in ignored_parts(body)]
         self._refusal: ui.RunErrorEvent | None = None
 
     @classmethod
     async def open(cls, hub: Hub, caller: Caller, agent: str, body: ui.RunAgentInput, claim: MemoryClaim) -> Self:
         """Gives the hub what is new. The protocol has a wrong answer refused in the stream, and the rest raises."""
         caller.require("user", "run a thread")
-        run_input.check_serializable(body)
+        check_serializable(body)
         handler = cls(hub, caller, body, claim)
         questions = await handler._load_history(agent)
         await handler._submit(agent, questions)
@@ -109,20 +161,20 @@ class AGUIRequestHandler:
         await self._claim.hold("transcript", _COPIES * self._renderer.messages.size)
 
     async def _submit(self, agent: str, questions: Sequence[Question]) -> None:
-        tail = run_input.unanswered_messages(self._body)
+        tail = unanswered_messages(self._body)
         new = [message for message in tail if message.id not in self._renderer.messages.by_id]
-        if len(new) > run_input.MAX_NEW:
-            raise UsageError(f"A run may bring {run_input.MAX_NEW} new messages, and this one has {len(new):,}.")
+        if len(new) > MAX_NEW:
+            raise UsageError(f"A run may bring {MAX_NEW} new messages, and this one has {len(new):,}.")
         try:
             answers = self._parse_answers(questions, bool(new))
         except UsageError as error:
             self._refuse(error)
             return
         # The last is sent even if it is known, so that the hub can object to an id that is used for another text.
-        sending = new or [message for message in tail[-1:] if not message.id.startswith(run_input.JOURNAL_ID_PREFIX)]
-        contents = [run_input.text_and_files(message) for message in sending]  # One that is wrong refuses them all.
+        sending = new or [message for message in tail[-1:] if not message.id.startswith(JOURNAL_ID_PREFIX)]
+        contents = [text_and_files(message) for message in sending]  # One that is wrong refuses them all.
         for message, (text, files) in zip(sending, contents, strict=True):
-            key = run_input.idempotency_key(message)
+            key = idempotency_key(message)
             await self._hub.send(self._caller, self._session, text, agent=agent, key=key, files=files)
         self._sent = new
         try:

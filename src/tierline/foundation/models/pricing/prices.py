@@ -1,17 +1,79 @@
-"""The cost and the context window of a model. An unknown value is None, never zero."""
+"""The cost and the context window of a model. An unknown value is None, never zero.
 
+They come from genai-prices, and from `prices.toml` for what that lacks or has wrong.
+"""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tierline.core.messages import Usage
-from tierline.foundation.models.pricing.corrections import first_matching_row, load_price_corrections
 from tierline.foundation.models.settings import ModelPrice, ModelSettings
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
+
+
+class CorrectionRow(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    source: str
+    providers: tuple[str, ...] = ()
+    pattern: str = ""
+
+    def matches(self, provider: str | None, model: str) -> bool:
+        return (not self.providers or provider in self.providers) and bool(re.search(self.pattern, model))
+
+
+class ModelAliasRow(CorrectionRow, frozen=True):
+    replacement: str
+
+
+class PriceRow(CorrectionRow, frozen=True):
+    price: ModelPrice
+    window: int
+
+
+class ContextWindowRow(CorrectionRow, frozen=True):
+    tokens: int
+
+
+class ServerToolFeeRow(CorrectionRow, frozen=True):
+    web_search: float = 0.0
+    container: float = 0.0
+
+
+class PriceCorrections(Struct, frozen=True, forbid_unknown_fields=True):
+    alias: tuple[ModelAliasRow, ...]
+    price: tuple[PriceRow, ...]
+    window: tuple[ContextWindowRow, ...]
+    fee: tuple[ServerToolFeeRow, ...]
+
+    def names(self, provider: str, model: str) -> Iterator[str]:
+        """The model's name, and then each other one under which it may be listed."""
+        yield model
+        for alias in self.alias:
+            if alias.matches(provider, model):
+                model = re.sub(alias.pattern, alias.replacement, model)
+                yield model
+
+
+R = TypeVar("R", bound=CorrectionRow)
+
+
+def first_matching_row(rows: Iterable[R], provider: str | None, model: str) -> R | None:
+    return next((row for row in rows if row.matches(provider, model)), None)
+
+
+@cache
+def load_price_corrections() -> PriceCorrections:
+    return msgspec.convert(tomllib.loads(Path(__file__).with_name("prices.toml").read_text("utf-8")), PriceCorrections)
 
 
 class _PriceListing(NamedTuple):

@@ -2,15 +2,18 @@
 
 import json
 import re
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tierline.core.errors import ModelError
 from tierline.core.messages import Reply, Request, ToolSpec, Usage
 from tierline.testing.strict import rules
 from tierline.testing.strict.anthropic import messages_api, models
-from tierline.testing.strict.bedrock import event_stream, request_rules, request_schema
+from tierline.testing.strict.bedrock import request_rules, request_schema
 from tierline.testing.strict.prompt_cache import MockPrompt
 from tierline.testing.strict.protocol import (
     Json,
@@ -21,6 +24,34 @@ from tierline.testing.strict.protocol import (
 )
 from tierline.testing.strict.rules import RequestRejectedError
 from tierline.testing.strict.services import MockedService
+
+_STRING_HEADER_TYPE = 7
+_FRAME_OVERHEAD_BYTES = 16  # The two lengths and the two CRCs.
+
+
+def event_frame(type: str, payload: dict[str, Any]) -> bytes:
+    return _encode_frame({":event-type": type, ":content-type": "application/json", ":message-type": "event"}, payload)
+
+
+def exception_frame(type: str, message: str) -> bytes:
+    headers = {":exception-type": type, ":content-type": "application/json", ":message-type": "exception"}
+    return _encode_frame(headers, {"message": message})
+
+
+def _encode_frame(headers: dict[str, str], payload: dict[str, Any]) -> bytes:
+    head = b"".join(_encode_header(name.encode(), value.encode()) for name, value in headers.items())
+    body = json.dumps(payload, ensure_ascii=False).encode()
+    lengths = struct.pack(">II", _FRAME_OVERHEAD_BYTES + len(head) + len(body), len(head))
+    return _with_crc(_with_crc(lengths) + head + body)
+
+
+def _encode_header(name: bytes, value: bytes) -> bytes:
+    return bytes([len(name)]) + name + struct.pack(">BH", _STRING_HEADER_TYPE, len(value)) + value
+
+
+def _with_crc(data: bytes) -> bytes:
+    return data + struct.pack(">I", zlib.crc32(data))
+
 
 ROUTE = re.compile(r"/model/(?P<model>[^/?]+)/converse(?P<stream>-stream)?(?:\?.*)?")
 STREAM_CONTENT_TYPE = "application/vnd.amazon.eventstream"
@@ -62,8 +93,8 @@ def encode_stream_error(error: ModelError) -> list[bytes]:
     """The frames of a stream that fails after it began, if it can fail so. A wait can be named only in a header."""
     if error.kind not in _STREAM_EXCEPTIONS or error.retry_after is not None:
         return []
-    start = event_stream.event_frame("messageStart", {"role": "assistant"} | _PADDING)
-    return [start, event_stream.exception_frame(_STREAM_EXCEPTIONS[error.kind], str(error))]
+    start = event_frame("messageStart", {"role": "assistant"} | _PADDING)
+    return [start, exception_frame(_STREAM_EXCEPTIONS[error.kind], str(error))]
 
 
 def overflow_message(tokens: int, window: int) -> str:
@@ -218,7 +249,7 @@ def _encode_usage(usage: Usage) -> Json:
 
 def encode_stream(exchange: StrictRequest, reply: Reply, stop: StrictStopReason) -> Iterator[bytes]:
     events = _stream_events(encode_reply(exchange, reply, stop))
-    return (event_stream.event_frame(type, fields | _PADDING) for type, fields in events)
+    return (event_frame(type, fields | _PADDING) for type, fields in events)
 
 
 def _stream_events(response: Json) -> Iterator[tuple[str, Json]]:
