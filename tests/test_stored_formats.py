@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.support import released_sessions
+from tests.support import released_sessions, released_strategies
 from tests.support.shop import Shop
 from tierline import Agent, Policy
 from tierline.core.events import STORED_EVENT_TYPES
@@ -110,6 +110,24 @@ async def test_stored_notes_keep_their_owners_and_a_forgotten_one_stays_forgotte
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("approvals-*/*.jsonl")), ids=lambda file: file.stem)
 def test_an_export_with_defaults_a_repeat_or_a_fork_replays(file):
     replay(file, released_sessions.agents([])[file.stem])
+
+
+@pytest.mark.parametrize("name", released_strategies.agents())
+async def test_a_stored_run_of_each_strategy_goes_on(name):
+    agent = released_strategies.agents()[name]
+    id, records = archive.read_archive(FIXTURES / f"strategies-06fc7a2/{name}.stopped.jsonl")
+    await agent.store.append(lease := await agent.store.acquire(id, lambda: None), records)
+    await agent.store.release(lease)
+    _, finished = archive.read_archive(FIXTURES / f"strategies-06fc7a2/{name}.finished.jsonl")
+
+    result = await released_strategies.finish(agent.session(id))
+
+    assert (result.status, result.output) == ("completed", json.loads(finished[-1].payload)["output"])
+
+
+@pytest.mark.parametrize("name", released_strategies.agents())
+def test_an_export_of_each_strategy_replays(name):
+    replay(FIXTURES / f"strategies-06fc7a2/{name}.finished.jsonl", released_strategies.agents()[name])
 
 
 @pytest.mark.parametrize(("rush", "orders", "questions"), [(False, [("A", False)], 0), (True, [], 1)])

@@ -58,7 +58,7 @@ SOURCES = {
     "Tools: A name": [TOOL_NAME],
     "Tools: A call's arguments or result": ["core.limits: MAX_TEXT, MAX_NESTING"],
     "Tools: JSON in a reply from an MCP server or a remote agent": [
-        "capabilities.reply_limits: MAX_VALUES, MAX_CONTAINERS"
+        "capabilities.remote_json_limits: MAX_VALUES, MAX_CONTAINERS"
     ],
     "Tools: A call's time": ["core.limits: TOOL_TIMEOUT"],
     "Tools: Exceptions that are linked to the one that a write raised": [

@@ -115,3 +115,15 @@ async def test_an_approval_that_comes_too_late_is_not_asked_for_again(shop, time
     agent = Agent(Scripted(call("order", sku="A"), "Too late."), tools=[shop.order], policy=policy, store=":memory:")
 
     assert ((await drive(agent.session(), "Order", on_question=late)).output, shop.orders) == ("Too late.", [])
+
+
+async def test_a_run_that_is_cancelled_while_a_question_is_out_stays_cancelled(shop):
+    session, events = buyer(shop, "A").session(), []
+
+    async def too_late(question):
+        await session.cancel(by="admin")
+        return Answer(approve=True)
+
+    result = await drive(session, "Order", on_question=too_late, on_event=events.append)
+
+    assert (result.status, (await session.result()).status, events[-1].status) == ("cancelled",) * 3

@@ -25,7 +25,7 @@ from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import ModelBackend
 from tierline.core.policy import Verdict
-from tierline.core.results import Answer, Question
+from tierline.core.results import Answer, Question, Result
 from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import Tool
 from tierline.foundation.files.attachments import AttachmentSources
@@ -144,6 +144,9 @@ class CodingSession:
 
     async def events(self, after: int = 0) -> list[Event]:
         return await self.session.events(after)
+
+    async def result(self) -> Result:
+        return await self.session.result()
 
     async def questions(self) -> list[Question]:
         return await self.session.questions()

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar
 
 from tierline.core.errors import Outcome, UsageError
+from tierline.core.json_values import checked_name
 from tierline.core.limits import MAX_RESULT_CHARS, TOOL_SEARCH_THRESHOLD
 from tierline.core.memory import MemoryStore
 from tierline.core.messages import Attachment, Message, ModelBackend, ToolSpec
@@ -44,6 +45,9 @@ class Strategy:
     present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple  # How the loop shows its tools to the model.
     chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
 
+    def __post_init__(self) -> None:
+        checked_name(self.name, "The first argument of Strategy, its name,")
+
 
 REACT = Strategy("react")
 
@@ -71,8 +75,11 @@ class AgentSpec:
     @property
     def secrets(self) -> list[str]:
         """The keys of its model and of its tools, which include its subagents."""
-        holders = (self.model, *self.tools, *self.toolsets)
-        return [secret for holder in holders for secret in getattr(holder, "secrets", ())]
+        found: list[str] = []
+        for holder in (self.model, *self.tools, *self.toolsets):
+            secrets = getattr(holder, "secrets", None) or ()
+            found += [secrets] if isinstance(secrets, str) else filter(None, secrets)  # A tuple may lack its comma.
+        return found
 
     @property
     def team(self) -> dict[str, AgentSpec]:
@@ -100,6 +107,7 @@ class AgentLike(Protocol):
     def as_tool(self) -> Tool: ...
 
 
+ToolChoice = bool | Collection[ToolLike | str] | Callable[[Tool], bool]
 StepStatus = Literal["new", "awaiting_approval", "running", "finished"]
 
 
@@ -263,14 +271,12 @@ class Context(Protocol):
         The fraction is of the tokens, dollars and seconds. Of the model requests, `spare_steps` are kept back.
         """
 
-    def subagent(
-        self, *, tools: bool | Callable[[Tool], bool] = True, without: Collection[str] = (), output: Any = str
-    ) -> AgentSpec:
+    def subagent(self, *, tools: ToolChoice = True, output: Any = str) -> AgentSpec:
         """This agent, with its model and instructions, for `delegate` to give a part of the work to.
 
         Args:
-            tools: Whether it has the agent's tools, or a function that says which of them.
-            without: Names of single tools to leave out. To leave out some of a toolset's, use `tools`.
+            tools: Whether it has the agent's tools. Or a list of some of them or their names, or a function of a `Tool`
+                that says whether to keep it. It never gets `write_todos`, since the todo list is its caller's.
             output: The type of its answer.
         """
 

@@ -6,7 +6,7 @@ Whatever is journalled is plain JSON first, so a program sees the same value liv
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -190,6 +190,9 @@ def checked_text(text: object, what: str) -> str:
 def _convert_unknown_type(meter: SizeMeter, value: object) -> Any:
     from pydantic_core import to_jsonable_python
 
+    if isinstance(value, Coroutine):
+        value.close()
+        raise UsageError("it is a coroutine, so an await is missing")
     if isinstance(value, Iterator):
         return meter.collect(value)
     meter.measure(converted := to_jsonable_python(value, by_alias=True, fallback=str))

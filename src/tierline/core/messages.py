@@ -237,7 +237,10 @@ class ModelStreamHandler:
 
 
 class ModelBackend(Protocol):
-    """Anything that answers requests: a model, or a script in a test."""
+    """Anything that answers requests: a model, or a script in a test.
+
+    Each reply counts as a step of the budget. One that asks no model at all may have `is_metered = False`.
+    """
 
     @property
     def name(self) -> str:

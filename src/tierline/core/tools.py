@@ -90,6 +90,11 @@ class Tool:
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)
+        given: tuple[object, object] = (self.spec.description, self.spec.parameters)
+        if not (isinstance(given[0], str) and isinstance(given[1], dict)):
+            raise UsageError(
+                f"The description of {self.name} must be text, and its parameters a JSON Schema as a dict."
+            )
         if self.effect not in get_args(Effect):
             raise UsageError(f"The effect of {self.name} must be one of {get_args(Effect)}, not {self.effect!r}.")
         if self.timeout is not None and not self.timeout > 0:

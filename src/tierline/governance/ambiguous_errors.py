@@ -22,7 +22,7 @@ MAX_LINKED_ERRORS = 10_000
 _MAX_WRAPPERS = 32
 
 
-class RequestFate(Enum):
+class DeliveryStatus(Enum):
     AMBIGUOUS = auto()
     NETWORK = auto()  # Ambiguous, unless all that it wraps is UNSENT.
     UNSENT = auto()
@@ -32,7 +32,7 @@ class RequestFate(Enum):
 # By package, the classes that decide. The first of an exception's classes that is named here counts, and "*" is any
 # package, which covers the SDKs that use the customary names.
 _FATES_BY_PACKAGE = {
-    RequestFate.AMBIGUOUS: {
+    DeliveryStatus.AMBIGUOUS: {
         "*": "IncompleteRead IncompleteReadError RemoteProtocolError",
         "aiohttp": "ClientPayloadError ServerDisconnectedError SocketTimeoutError HttpProcessingError",
         "azure": "DecodeError",
@@ -48,7 +48,7 @@ _FATES_BY_PACKAGE = {
         "urllib": "ContentTooShortError",
         "urllib3": "DecodeError",
     },
-    RequestFate.NETWORK: {
+    DeliveryStatus.NETWORK: {
         "*": "TimeoutError Timeout TimeoutException ReadTimeout ReadTimeoutError RequestTimeout RequestTimeoutError "
         "APITimeoutError DeadlineExceeded TimedOut ConnectionError APIConnectionError ConnectionClosed "
         "ConnectionClosedError ConnectError ConnectionLost NetworkError TransportError SSLError SSLException",
@@ -61,7 +61,7 @@ _FATES_BY_PACKAGE = {
         "smtplib": "SMTPServerDisconnected",
         "urllib3": "ProtocolError",
     },
-    RequestFate.UNSENT: {
+    DeliveryStatus.UNSENT: {
         "*": "ConnectTimeout ConnectTimeoutError PoolTimeout InvalidURL",
         "aiohttp": "ClientConnectorError ConnectionTimeoutError ClientHttpProxyError ServerFingerprintMismatch",
         "botocore": "EndpointConnectionError",
@@ -145,14 +145,14 @@ def _find_ambiguous_error(error: BaseException) -> BaseException | None:
     while queue:
         current, connecting = queue.popleft()
         fate = _request_fate(current)
-        if fate is RequestFate.AMBIGUOUS:
+        if fate is DeliveryStatus.AMBIGUOUS:
             return current
         excused = connecting and _package_name(type(current)) in ("builtins", "ssl", "anyio")
-        if fate is RequestFate.NETWORK and not excused and not _wraps_only_unsent(current):
+        if fate is DeliveryStatus.NETWORK and not excused and not _wraps_only_unsent(current):
             return current
         wrapped = _wrapped_errors(current)
         # The operating system's errors wrap nothing: what is behind a refused connection is an earlier attempt.
-        explains = excused or (fate is RequestFate.UNSENT and _package_name(type(current)) != "builtins")
+        explains = excused or (fate is DeliveryStatus.UNSENT and _package_name(type(current)) != "builtins")
         links = [(inner, explains) for inner in wrapped]
         context = _safe_getattr(current, "__context__")
         if context is not None and not any(context is inner for inner in wrapped):
@@ -171,9 +171,9 @@ def _wraps_only_unsent(error: BaseException) -> bool:
     for _ in range(_MAX_WRAPPERS):
         current = pending.pop()
         fate = _request_fate(current)
-        if fate is not RequestFate.UNSENT:
+        if fate is not DeliveryStatus.UNSENT:
             wrapped = _wrapped_errors(current)
-            if fate is RequestFate.AMBIGUOUS or not wrapped:
+            if fate is DeliveryStatus.AMBIGUOUS or not wrapped:
                 return False
             pending += wrapped
         if not pending:
@@ -196,26 +196,26 @@ def _wrapped_errors(error: BaseException) -> list[BaseException]:
     return list(found.values())
 
 
-def _request_fate(error: BaseException) -> RequestFate:
+def _request_fate(error: BaseException) -> DeliveryStatus:
     if issubclass(type(error), ToolError):
-        return RequestFate.AMBIGUOUS if _safe_getattr(error, "outcome") == "unknown" else RequestFate.SILENT
+        return DeliveryStatus.AMBIGUOUS if _safe_getattr(error, "outcome") == "unknown" else DeliveryStatus.SILENT
     exchanges = _http_exchanges(error)
     if any(status in _SEE_RESULT_STATUSES and method not in ("GET", "HEAD") for method, status in exchanges):
-        return RequestFate.AMBIGUOUS  # Whatever became of the next request, this one arrived.
+        return DeliveryStatus.AMBIGUOUS  # Whatever became of the next request, this one arrived.
     if any(map(_is_connecting, _frames(error))):
-        return RequestFate.UNSENT
+        return DeliveryStatus.UNSENT
     classes = [(_package_name(base), base.__name__) for base in type(error).__mro__]
     for package, name in classes:
         if fate := _FATES.get((package, name)) or _FATES.get(("*", name)):
             # Some SDKs give a 408 the name of a timeout, or derive all their errors from a TransportError.
-            refused = fate is RequestFate.NETWORK and 400 <= (_http_status(error) or 0) < 500
-            return RequestFate.SILENT if refused else fate
+            refused = fate is DeliveryStatus.NETWORK and 400 <= (_http_status(error) or 0) < 500
+            return DeliveryStatus.SILENT if refused else fate
     for classify in (_grpc_fate, _database_fate, _response_fate):
         if fate := classify(error, classes):
             return fate
     if ("builtins", "OSError") in classes and _int_attribute(error, "errno") in _NETWORK_ERRNOS:
-        return RequestFate.NETWORK
-    return RequestFate.SILENT
+        return DeliveryStatus.NETWORK
+    return DeliveryStatus.SILENT
 
 
 def _is_connecting(frame: FrameType) -> bool:
@@ -249,20 +249,20 @@ def _parsed_response(frame: FrameType) -> object:
     return None
 
 
-def _grpc_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+def _grpc_fate(error: Any, classes: list[tuple[str, str]]) -> DeliveryStatus | None:
     if ("google", "GoogleAPICallError") in classes and _package_name(type(_safe_getattr(error, "__cause__"))) == "grpc":
-        return RequestFate.SILENT  # Its status is a translation of the cause, which says more.
+        return DeliveryStatus.SILENT  # Its status is a translation of the cause, which says more.
     if ("grpc", "RpcError") not in classes:
         return None
     code = _call_or_default("UNKNOWN", lambda: str(error.code().name))
     # gRPC tells a connection that was never made from one that was lost only in these words.
     unconnected = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
     if code == "UNAVAILABLE" and _call_or_default(False, lambda: str(error.details()).startswith(unconnected)):
-        return RequestFate.UNSENT
-    return RequestFate.AMBIGUOUS if code in _AMBIGUOUS_GRPC else RequestFate.SILENT
+        return DeliveryStatus.UNSENT
+    return DeliveryStatus.AMBIGUOUS if code in _AMBIGUOUS_GRPC else DeliveryStatus.SILENT
 
 
-def _database_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+def _database_fate(error: Any, classes: list[tuple[str, str]]) -> DeliveryStatus | None:
     package, name = classes[0]
     first = _call_or_default(None, lambda: error.args[0])
     lost = _safe_getattr(error, "connection_invalidated") is True  # SQLAlchemy's verdict, for any driver.
@@ -275,10 +275,10 @@ def _database_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
         lost = name in ("OperationalError", "DatabaseError")  # With no SQLSTATE, it is not the server's answer.
     elif ("pymongo", "BulkWriteError") in classes:
         lost = _call_or_default(False, lambda: bool(error.details["writeConcernErrors"]))
-    return RequestFate.AMBIGUOUS if lost else None
+    return DeliveryStatus.AMBIGUOUS if lost else None
 
 
-def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | None:
+def _response_fate(error: Any, classes: list[tuple[str, str]]) -> DeliveryStatus | None:
     status = _http_status(error)
     unreadable = ("aiohttp", "ContentTypeError") in classes
     # A reply that could not be parsed. After a 2xx, the write did take effect.
@@ -293,11 +293,11 @@ def _response_fate(error: Any, classes: list[tuple[str, str]]) -> RequestFate | 
     elif status is None and any(name == "JSONDecodeError" for _, name in classes):
         page = _safe_getattr(error, "doc")
         if type(page) is str and not page.lstrip().startswith(("{", "[")) and _GATEWAY_PAGE.search(page[:4096]):
-            return RequestFate.AMBIGUOUS
+            return DeliveryStatus.AMBIGUOUS
     if status is None:
         return None
     lost = (status >= 500 and status not in _REFUSING_5XX) or (unreadable and status < 400)
-    return RequestFate.AMBIGUOUS if lost else RequestFate.SILENT
+    return DeliveryStatus.AMBIGUOUS if lost else DeliveryStatus.SILENT
 
 
 def _last_attempt_status(attempt: Any) -> int | None:

@@ -78,6 +78,8 @@ class Agent:
         for option, value, kind in [("policy", policy, Policy), ("budget", budget, Budget)]:
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{option} must be a {kind.__name__}, not {value!r}.")
+        if not isinstance(model, str | Model | None) and (isinstance(model, type) or not hasattr(model, "reply")):
+            raise TypeError(f"model must be a Model, its spec, or an instance of a model backend, not {model!r:.60}.")
         if not isinstance(instructions, str):
             raise TypeError("instructions must be text. A plugin can supply instructions that vary.")
         if not all(isinstance(plugin, Plugin) for plugin in plugins):

@@ -13,6 +13,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
+from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.subagent import InheritedToolset
 from tierline.core import events as e
@@ -24,6 +25,7 @@ from tierline.core.context import (
     ConversationSnapshot,
     StepStatus,
     ToolCallRecord,
+    ToolChoice,
 )
 from tierline.core.errors import AgentStoppedError, ToolError, UsageError, describe_error
 from tierline.core.event_path import EventPath
@@ -41,7 +43,7 @@ from tierline.core.messages import Attachment, ModelBackend, ToolCall, ToolSpec
 from tierline.core.output import OutputSchema
 from tierline.core.policy import PolicyProtocol
 from tierline.core.records import with_envelope
-from tierline.core.tools import Tool, ToolLike
+from tierline.core.tools import SupportsAsTool, Tool, ToolLike
 from tierline.orchestration.journal import encode_event
 from tierline.orchestration.kernel.loop import deliver_input
 from tierline.orchestration.kernel.scope import RunScope
@@ -163,7 +165,7 @@ class RunContext:
 
     async def run_agent(self, key: str, task: str, *, agent: AgentLike | None = None, output: Any = str) -> Any:
         if agent is None:
-            spec = self.subagent(output=output)
+            spec = self._worker(output)
             answer = await self._run_subagent(key, spec, _task(task), match_task=True)
         elif OutputSchema.of(output):
             raise UsageError("An agent has its own type of answer. Give output= to the Agent.")
@@ -183,6 +185,8 @@ class RunContext:
     async def delegate(
         self, key: str, agent: AgentSpec, task: str, files: Sequence[Attachment] = (), *, title: str | None = None
     ) -> Any:
+        if not isinstance(agent, AgentSpec):
+            raise UsageError("delegate takes what ctx.subagent() returns. To run another Agent, use ctx.run_agent.")
         return await self._run_subagent(key, agent, _task(task, files, title), match_task=False)
 
     async def ask(
@@ -266,22 +270,16 @@ class RunContext:
     def on_behalf_of(self, agent: str) -> Self:
         return self._with_scope(agents=(agent, *self._scope.agents))
 
-    def subagent(
-        self, *, tools: bool | Callable[[Tool], bool] = True, without: Collection[str] = (), output: Any = str
-    ) -> AgentSpec:
+    def subagent(self, *, tools: ToolChoice = True, output: Any = str) -> AgentSpec:
         own = self._scope.spec
-        schema = OutputSchema.of(output)
         if tools is False:
-            return AgentSpec(own.name, own.model, own.instructions, output=schema, max_result_chars=None)
-        worker = replace(
-            own,
-            tools=[found for found in own.tools if found.name not in without],
-            strategy=REACT if own.strategy.workflow else own.strategy,
-            output=schema,
-            policy=None,  # It applies here already.
-            is_worker=True,
-        )
-        return worker if tools is True else replace(worker, tools=(), toolsets=[InheritedToolset(worker, tools)])
+            return AgentSpec(
+                own.name, own.model, own.instructions, output=OutputSchema.of(output), max_result_chars=None
+            )
+        worker = replace(self._worker(output), tools=[found for found in own.tools if found.name != WRITE_TODOS])
+        if tools is True:
+            return worker
+        return replace(worker, tools=(), toolsets=[InheritedToolset(worker, _as_filter(tools))])
 
     async def list_tools(self, agent: AgentSpec) -> Sequence[ToolSpec]:
         showing_all = replace(agent, tool_search_threshold=None)
@@ -347,6 +345,12 @@ class RunContext:
             return value
         finally:
             await replay.end()
+
+    def _worker(self, output: Any) -> AgentSpec:
+        """This agent as a plain loop, for a part of its own work. Its policy applies here already."""
+        own = self._scope.spec
+        strategy = REACT if own.strategy.workflow else own.strategy
+        return replace(own, strategy=strategy, output=OutputSchema.of(output), policy=None, is_worker=True)
 
     async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived, *, match_task: bool) -> Any:
         first = task if match_task else e.InputReceived
@@ -418,6 +422,15 @@ class RunContext:
 
     def _clean(self, text: str) -> str:
         return self._scope.journal.redactor.redact(replace_surrogates(text))[:2000]
+
+
+def _as_filter(tools: Collection[ToolLike | str] | Callable[[Tool], bool]) -> Callable[[Tool], bool]:
+    if isinstance(tools, str | SupportsAsTool):
+        tools = [tools]
+    if callable(tools):
+        return tools
+    names = {item if isinstance(item, str) else to_tool(item).name for item in tools}
+    return lambda tool: tool.name in names
 
 
 def _task(text: str, files: Sequence[Attachment] = (), title: str | None = None) -> e.InputReceived:

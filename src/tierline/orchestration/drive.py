@@ -1,6 +1,9 @@
 """`drive`: runs a session against a person, who sees its events and answers its questions."""
 
+import asyncio
 import inspect
+import signal
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol, TypeVar
@@ -22,6 +25,7 @@ class DrivableSession(Protocol):
     ) -> AsyncGenerator[Event, None]: ...
     def resume_stream(self, *, budget: Budget | None, deps: Any) -> AsyncGenerator[Event, None]: ...
     async def events(self, after: int) -> list[Event]: ...
+    async def result(self) -> Result: ...
     async def questions(self) -> list[Question]: ...
     async def answer(self, question: str, approve: Answer, /, *, by: str | None) -> None: ...
 
@@ -58,6 +62,8 @@ async def drive(
         deps: Given to the run each time that it goes on.
         budget: Without a goal, as in `Session.resume`.
     """
+    if not hasattr(session, "resume_stream"):
+        raise TypeError(f"drive takes a session, such as agent.session(), not {session!r:.60}.")
     if goal is None:
         if user or roles or files:
             raise UsageError("user, roles and files go with a goal. A run that is resumed keeps those that it had.")
@@ -80,6 +86,12 @@ async def drive(
                 can_go_on = True
         if not can_go_on:
             return result
+        since = await session.events(last.seq) if last.seq else []
+        if any(isinstance(event, RunFinished) and event.status == "cancelled" for event in since):
+            if on_event:
+                for event in since:
+                    await _resolve(on_event(event))
+            return await session.result()  # Someone stopped it meanwhile, and a resume would revive it.
         events = session.resume_stream(budget=None, deps=deps)
 
 
@@ -112,7 +124,7 @@ async def _settle(
     by: str | None,
 ) -> bool:
     """Returns whether the question is settled: by this answer, by another that came first, or by its expiry."""
-    while (answer := await _resolve(on_question(question))) is not None:
+    while (answer := await _resolve(_call_interruptibly(on_question, question))) is not None:
         if not isinstance(answer, Answer):
             raise TypeError(f"on_question must return None or an Answer, as Answer(approve=True), not {answer!r:.60}.")
         try:
@@ -127,6 +139,19 @@ async def _settle(
                 continue
         return True
     return False
+
+
+def _call_interruptibly(ask: Callable[[Question], T], question: Question) -> T:
+    """`asyncio.run` turns Ctrl-C into a cancellation, which would not reach a callback that is blocked in `input()`."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_asyncios = isinstance(getattr(getattr(handler, "func", None), "__self__", None), asyncio.Runner)
+    if not is_asyncios or threading.current_thread() is not threading.main_thread():
+        return ask(question)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return ask(question)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 async def _is_open(session: DrivableSession, question: Question) -> bool:

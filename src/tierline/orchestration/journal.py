@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import StoreError, UsageError
+from tierline.core.errors import StoreError, UsageError, describe_error
 from tierline.core.ledger import UsageLedger
 from tierline.core.memory import MemoryStore
 from tierline.core.records import (
@@ -97,7 +97,11 @@ class Journal:
         clean, payload = encode_event(event, self.redactor)
         stamped = msgspec.structs.replace(clean, seq=self.state.seq + 1, at=datetime.now(UTC), path=path, actor=actor)
         record = make_record(stamped, payload, self._head)
-        self.state.apply(stamped, len(payload))
+        try:
+            self.state.apply(stamped, len(payload))
+        except Exception as error:  # The state is half changed, and any later event would leave a gap in the chain.
+            self._fail(failure := StoreError(f"A {event.type} event could not be applied: {describe_error(error)}"))
+            raise failure from error
         self._head = record.hash
         self._records.append(record)
         return stamped

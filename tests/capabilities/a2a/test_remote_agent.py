@@ -14,7 +14,7 @@ from tests.support.a2a_sdk_server import bound, listening, supplying
 from tests.support.faulty_servers import faulty_url
 from tests.support.shop import of_type, results, until
 from tierline import Agent, Policy, RemoteAgent
-from tierline.capabilities import reply_limits
+from tierline.capabilities import remote_json_limits
 from tierline.capabilities.a2a import client, toolset
 from tierline.coding.inspection import inspect_folder
 from tierline.coding.project import CodingProject
@@ -307,7 +307,7 @@ async def test_an_answer_of_too_many_values_leaves_the_outcome_unknown(streaming
     async with supplying(streaming=streaming) as supplier:
         agent = buyer(supplier.url, "one")
         await agent.run("Buy", session="reads the card")
-        monkeypatch.setattr(reply_limits, "MAX_VALUES", 3)
+        monkeypatch.setattr(remote_json_limits, "MAX_VALUES", 3)
 
         result = await agent.run("Buy", session="s")
 

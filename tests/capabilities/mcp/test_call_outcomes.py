@@ -15,7 +15,7 @@ from tests.support.mcp_client.harness import agent, lines, offered, values
 from tests.support.mcp_client.raw_transports import connected, listening, streamable
 from tests.support.shop import of_type, until
 from tierline import MCP, ToolError
-from tierline.capabilities import reply_limits
+from tierline.capabilities import remote_json_limits
 from tierline.testing import call
 
 pytestmark = pytest.mark.slow
@@ -366,7 +366,7 @@ async def test_a_write_whose_headers_timed_out_is_a_plain_failure():
     ],
 )
 async def test_a_reply_of_too_many_lists_is_unknown_but_a_text_of_them_is_not(kind, template, monkeypatch):
-    monkeypatch.setattr(reply_limits, "MAX_CONTAINERS", 100)
+    monkeypatch.setattr(remote_json_limits, "MAX_CONTAINERS", 100)
     rows = str([[]] * 100)
 
     async with connected(kind, {}) as server:

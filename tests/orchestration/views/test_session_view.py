@@ -5,6 +5,7 @@ from tierline import events as e
 from tierline.events import MessageChanged, SessionView, ToolCallChanged
 from tierline.models import Reply
 from tierline.testing import Scripted, call
+from tierline.tools import BoundCall, Elicitation, Tool, ToolSpec
 
 TURN = "run1/turn1"
 
@@ -136,3 +137,38 @@ async def test_a_view_can_begin_at_any_event_and_need_keep_nothing_that_has_ende
     assert {(view.answer, view.owner_of(f"{TURN}/call0/buyer"), *view.messages, *view.calls) for view in views} == {
         ("Done.", None)
     }
+
+
+async def test_a_fork_reopens_the_approval_of_a_call_that_has_since_asked_for_itself():
+    async def ask(ctx):
+        return Elicitation("Sure?", {}, None)
+
+    tool = Tool(ToolSpec("order", "", {}), lambda arguments: BoundCall(arguments, ask, resume=lambda *given: ask(None)))
+    session = Agent(Scripted(call("order")), tools=[tool], policy=Policy(ask=["order"]), store=":memory:").session()
+    await session.run("Order")
+    await session.answer("q1", approve=True)
+    await session.resume()
+    fork = await session.fork()
+
+    view = SessionView().load(await fork.events())
+
+    assert view.questions.keys() == {question.id for question in await fork.questions()} == {"q1", "q2"}
+
+
+def test_a_paused_reply_that_never_went_on_is_no_part_of_the_next_answer():
+    view = SessionView().load(
+        [
+            e.ModelFinished(Reply("Searching", stop="pause"), seq=1, path=TURN),
+            e.InputDelivered(1000, seq=2, path="run2"),
+            e.ModelFinished(Reply("Seven."), seq=3, path="run2/turn1"),
+            e.RunFinished("completed", "Seven.", seq=4, path="run2"),
+        ]
+    )
+
+    assert [message.text for message in view.messages] == ["Searching", "Seven."]
+
+
+def test_a_call_that_its_workflow_gave_up_on_ends_with_the_run():
+    events = [e.ToolRequested("order", {}, seq=1, path=f"{TURN}/buy"), e.RunFinished("completed", seq=2, path="run1")]
+
+    assert [call.status for call in SessionView().load(events).calls] == ["cancelled"]

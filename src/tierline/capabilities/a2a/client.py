@@ -12,7 +12,7 @@ from a2a.utils import errors
 from yarl import URL
 
 from tierline.capabilities.a2a.address import A2AAddress
-from tierline.capabilities.reply_limits import json_size_problem, reply_size_problem
+from tierline.capabilities.remote_json_limits import json_size_problem, reply_size_problem
 from tierline.core.errors import ToolError, describe_error
 from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 from tierline.foundation.text.json_size import JsonSize

@@ -79,6 +79,7 @@ class MCPRelayModel:
     model: ModelBackend
     secrets: Sequence[str]
     name = "relay"
+    is_metered = False
     window = None  # With one, a large call would be summarised away, and then made again.
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:

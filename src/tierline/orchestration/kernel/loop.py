@@ -74,7 +74,7 @@ class _AgentLoop:
     async def run(self) -> Any:
         conversation = self.conversation
         while True:
-            await self.scope.supervisor.checkpoint()
+            await self.scope.supervisor.flush_and_take_inbox()
             if conversation.agent != self.agent:
                 self.switch_agent(conversation.agent)
             if conversation.calls:
@@ -175,7 +175,7 @@ async def run_workflow(scope: RunScope) -> Any:
     supervisor = scope.supervisor
     conversation = scope.state.conversation(scope.path)
     while True:
-        await supervisor.checkpoint()
+        await supervisor.flush_and_take_inbox()
         if conversation.workflow:
             await _run_workflow_turn(scope.at(conversation.workflow.path), conversation.request_text)
         elif conversation.inbox:

@@ -7,7 +7,7 @@ import msgspec
 
 from tierline.core import events as e
 from tierline.core.context import Context
-from tierline.core.errors import AgentStoppedError, BudgetShareError, ModelError
+from tierline.core.errors import AgentStoppedError, BudgetShareError, ModelError, UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import digest
 from tierline.core.messages import (
@@ -42,6 +42,7 @@ class ModelRequestStep(ModelStreamHandler):
         self._streamed: list[str] = []
         self._spent: list[Usage] = []  # By replies that have come and are not yet recorded.
         self._received: list[Reply] = []
+        self._attempted: list[ModelLimits] = []  # Of each attempt that was reported.
 
     async def run(self, request: Request) -> None:
         """Get a reply into the conversation, or stop."""
@@ -76,6 +77,7 @@ class ModelRequestStep(ModelStreamHandler):
         self._record_context(request)
         if self._conversation.messages != list(request.messages):  # A plugin has changed them.
             self._journal.record(self._conversation.compaction_to(request.messages), self._scope.path)
+        reported = len(self._attempted)
         try:
             asking = model.reply(self._conversation.request, self)
             share = self._scope.budget_share
@@ -83,6 +85,12 @@ class ModelRequestStep(ModelStreamHandler):
         except ModelError as error:
             await self.failed(error)
             raise
+        if not isinstance(reply, Reply):
+            raise UsageError(f"The model {model.name} must return a Reply, not {reply!r:.60}.")
+        if len(self._attempted) == reported and getattr(model, "is_metered", True):
+            await self.attempt(model.name)  # Its backend forgot to, and could otherwise run on for ever.
+        if reply.usage.usd is None and self._attempted and (usd := self._attempted[-1].usd(reply.usage)):
+            reply = msgspec.structs.replace(reply, usage=msgspec.structs.replace(reply.usage, usd=usd))
         await self._reservation.settle(reply.usage)
         self._spent.append(reply.usage)
         self._received.append(reply)
@@ -109,6 +117,7 @@ class ModelRequestStep(ModelStreamHandler):
         self.reset()
         with self._supervisor.branch(self._path):
             most = await self._reservation.reserve(model, terms, self._spent)
+        self._attempted.append(terms)
         self._journal.record(e.ModelStarted(model, self._reservation.usd), self._path)
         await self._journal.flush()
         return most

@@ -21,7 +21,7 @@ from tierline.orchestration.state.session_state import SessionState
 T = TypeVar("T")
 
 
-class WorkflowHost(Context, Protocol):
+class KernelContext(Context, Protocol):
     """What the kernel needs of a `Context`. A workflow's steps lead back into the kernel, which so need not know it."""
 
     async def run_workflow(self, body: Callable[[Context], Awaitable[T]]) -> T:
@@ -41,7 +41,7 @@ class PluginHooks:
 @dataclass(slots=True, eq=False, repr=False)
 class RunScope:
     supervisor: RunSupervisor
-    context_type: Callable[["RunScope"], WorkflowHost]
+    context_type: Callable[["RunScope"], KernelContext]
     path: str
     spec: AgentSpec
     policies: tuple[PolicyProtocol, ...] = ()
@@ -62,7 +62,7 @@ class RunScope:
     def principal(self) -> CallPrincipal:
         return CallPrincipal(self.agents, self.supervisor.state.roles)
 
-    def new_context(self) -> WorkflowHost:
+    def new_context(self) -> KernelContext:
         return self.context_type(self)
 
     def at(self, path: str, deeper: int = 0) -> "RunScope":

@@ -6,6 +6,7 @@ would act on it and `asyncio.TaskGroup` would cancel live writes.
 """
 
 import asyncio
+import inspect
 import logging
 import threading
 import traceback
@@ -90,12 +91,13 @@ class RunSupervisor:
             self.event_bus.add(plugin, path)
         return spec
 
-    def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> Awaitable[object]:
+    async def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         """Start a tool's own code. Replays and crash tests override this."""
-        return code(ctx)
+        result: object = code(ctx)
+        return await result if inspect.isawaitable(result) else result  # A sync one has had its effect by now.
 
-    def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> Awaitable[object]:
-        return self.run_tool(hook, ctx)
+    async def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
+        return await self.run_tool(hook, ctx)
 
     @property
     def elapsed(self) -> float:
@@ -145,7 +147,7 @@ class RunSupervisor:
         if self.stopping or self.state.cancelled_by:
             raise asyncio.CancelledError
 
-    async def checkpoint(self) -> None:
+    async def flush_and_take_inbox(self) -> None:
         """Let readers see all that has happened, and take what they and others have to say about it."""
         await self.journal.flush()
         await self.event_bus.catch_up()
@@ -164,7 +166,7 @@ class RunSupervisor:
     async def wait_for_answer(self, question: Question) -> None:
         """Readers see the question first. If one of them answers it, the run never has to pause."""
         with self._waiting_in(self._asking, question.path):
-            await self.checkpoint()
+            await self.flush_and_take_inbox()
         if question.id in self.state.questions:
             answered = self._answered[question.id] = asyncio.Event()
             try:

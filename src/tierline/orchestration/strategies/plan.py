@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
-from tierline.capabilities.builtin.todos import TODOS, WRITE_TODOS
+from tierline.capabilities.builtin.todos import TODOS
 from tierline.capabilities.function_tools import tool
 from tierline.core.context import Context, Strategy
 from tierline.core.errors import ToolError, UsageError
@@ -98,7 +98,7 @@ class _PlanExecutor:
         return await self.ctx.delegate("answer", writer, prompt, self.ctx.conversation().files, title="")
 
     async def draft(self, ctx: Context, *, first: bool) -> list[Any]:
-        parts = [await prompts.tools_section(ctx, ctx.subagent(without=[WRITE_TODOS])), self.request]
+        parts = [await prompts.tools_section(ctx, ctx.subagent()), self.request]
         parts += [PLAN_PROMPT] if first else [self.progress(self.done), PLAN_PROMPT, REPLAN_PROMPT]
         planner = ctx.subagent(tools=False, output=_plan_type(self.done))
         try:
@@ -156,7 +156,7 @@ class _PlanExecutor:
         own = f"Your step is {step.id}: {step.task}"
         parts = [self.request, f"<plan>\n{plan}\n</plan>", self.progress(shown), own, STEP_PROMPT]
         prompt = "\n\n".join(filter(None, parts))
-        worker = ctx.subagent(without=[WRITE_TODOS], output=Outcome)  # The todo list is the strategy's to keep.
+        worker = ctx.subagent(output=Outcome)
         try:
             outcome = Outcome(**await ctx.delegate("work", worker, prompt, ctx.conversation().files, title=step.task))
         except ToolError as error:

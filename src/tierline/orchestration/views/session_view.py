@@ -10,6 +10,7 @@ from typing import Any, Literal
 from tierline.capabilities.builtin.todos import TODOS
 from tierline.core import events as e
 from tierline.core import legacy
+from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import as_text
 from tierline.core.messages import Usage
@@ -36,7 +37,7 @@ Changes = Iterator[ViewChange]
 
 
 class SessionView:
-    """Give it a session's events in order, and render the changes that `apply` returns.
+    """Give it one session's events in order, and render the changes that `apply` returns.
 
     It can begin at any event, and ignores a stored one that it has had already.
 
@@ -61,7 +62,10 @@ class SessionView:
         self.model_requests = 0
         self.context_tokens: int | None = 0  # After a compaction, unknown until the next reply.
         self._keep_finished = keep_finished
+        self._nonce: str | None = None
         self._open: dict[str, ToolCallView | StepView] = {}  # By path.
+        self._open_steps: dict[str, list[StepView]] = {}  # By the path of the open call or step that began them.
+        self._answered: dict[str, dict[bool, QuestionView]] = {}  # By open call, its latest approval and elicitation.
         self._attempts: dict[str, MessageView] = {}  # By turn, the reply that is on its way.
         self._models: dict[str, str] = {}  # By turn, the model that was last tried, until one replies.
         self._callers: dict[str, str] = {}  # By the path of a call that is yet to be requested, its reply's id.
@@ -70,6 +74,10 @@ class SessionView:
         self._warnings: set[str] = set()
 
     def apply(self, event: e.Event) -> list[ViewChange]:
+        if isinstance(event, e.SessionCreated):
+            if self._nonce not in (None, event.nonce):
+                raise UsageError(f"This view shows another session. Give {event.session} a SessionView of its own.")
+            self._nonce = event.nonce
         if 0 < event.seq <= self.seq:
             return []
         self.seq = event.seq or self.seq
@@ -191,19 +199,24 @@ class SessionView:
                 call.seconds = (event.at - call.started_at).total_seconds() if call.started_at else None
                 del self._open[event.path]
                 self._unedited.pop(event.path, None)
+                self._answered.pop(event.path, None)
                 yield ToolCallChanged("finished", call)
 
     def _apply_to_question(self, event: e.Event) -> Changes:
         call = self._call_at(event.path)
         match event:
             case e.QuestionAsked():
-                self._unedited.pop(event.path, None)
-                yield self._open_question(QuestionView(to_question(event)))
+                asked = QuestionView(to_question(event))
+                self._answered.get(event.path, {}).pop(asked.is_call_approval, None)
+                if asked.is_call_approval:
+                    self._unedited.pop(event.path, None)
+                yield self._open_question(asked)
             case e.QuestionAnswered() if event.id in self.questions:
                 closed = QuestionView(self.questions.pop(event.id).question, event)
                 if call:
                     call.status = "pending"
                     call.question = closed
+                    self._answered.setdefault(event.path, {})[closed.is_call_approval] = closed
                 yield QuestionChanged("closed", closed, self.owner_of(event.path))
                 if call and event.arguments is not None:
                     self._unedited[event.path] = call.arguments
@@ -241,6 +254,7 @@ class SessionView:
                     yield MessageChanged("completed", message)
                 self.queued = []
                 self.answer = ""
+                self._paused_answer = ""
             case e.NodeStarted():
                 yield StepChanged("started", self._add_step(event, "workflow", event.name))
             case e.ValueRecorded(value=[*todos]) if event.name == TODOS:
@@ -286,19 +300,28 @@ class SessionView:
         if event.status in ("completed", "cancelled"):
             self.workflow = None
             self._models.clear()
-            yield from self._cancel_steps_below("")
+            for item in list(reversed(self._open.values())):  # A workflow may have given up on a call.
+                item.status = "cancelled"
+                del self._open[item.path]
+                yield StepChanged("finished", item) if isinstance(item, StepView) else ToolCallChanged("finished", item)
+            self._open_steps.clear()
+            self._answered.clear()
         if event.status == "completed" and event.output is not None and not _says(self.answer, event.output):
             yield from self._give_answer(event, "plugin", event.output, is_root=True)
         yield RunChanged(event)
 
     def _reopen_approvals(self) -> Changes:
         """In a fork, a call that was approved and has not started is asked about again, without any edit."""
-        for call in [item for item in self._open.values() if isinstance(item, ToolCallView)]:
-            if call.status == "pending" and call.question and call.question.answer and call.question.answer.approve:
-                if call.path in self._unedited:
-                    call.arguments = self._unedited.pop(call.path)
-                    yield ToolCallChanged("edited", call)
-                yield self._open_question(QuestionView(call.question.question))
+        for path, answered in self._answered.items():
+            if not (call := self._call_at(path)) or call.status == "running":
+                continue
+            if path in self._unedited:
+                call.arguments = self._unedited.pop(path)
+                yield ToolCallChanged("edited", call)
+            for closed in answered.values():
+                if closed.answer and closed.answer.approve:
+                    yield self._open_question(QuestionView(closed.question))
+            answered.clear()
 
     def _give_answer(
         self, event: e.Event, author: Literal["workflow", "plugin"], output: Any, *, is_root: bool
@@ -315,9 +338,10 @@ class SessionView:
 
     def _cancel_steps_below(self, path: str) -> Changes:
         """The innermost first."""
-        for item in list(reversed(self._open.values())):
-            if isinstance(item, StepView) and EventPath(item.path).is_below(path):
-                yield self._finish_step(item, "cancelled")
+        for step in reversed(self._open_steps.pop(path, [])):
+            if step.status == "running":
+                yield from self._cancel_steps_below(step.path)
+                yield self._finish_step(step, "cancelled")
 
     def _finish_step(self, step: StepView, status: Literal["ok", "error", "cancelled"]) -> StepChanged:
         step.status = status
@@ -343,6 +367,7 @@ class SessionView:
 
     def _add_step(self, event: e.Event, kind: Literal["subagent", "workflow"], name: str) -> StepView:
         step = self._open[event.path] = StepView(event.path, event.seq, self.owner_of(event.path), kind, name, event.at)
+        self._open_steps.setdefault(step.parent.path if step.parent else "", []).append(step)
         if self._keep_finished:
             self.steps.append(step)
         return step

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.mcp.instructions import MCPInstructionBlock, find_instruction_blocks
 from tierline.capabilities.mcp.settings import MCPToolSettings
@@ -114,7 +115,7 @@ async def _other_tool_names(ctx: Context) -> set[str]:
         offered = [to_tool(found) for source in sources for found in await source.tools(ctx)]
     finally:
         _IS_PROBING.reset(token)
-    return {*_RUNTIME_TOOL_NAMES, *(found.name for found in (*agent.tools, *offered))}
+    return {*_RUNTIME_TOOL_NAMES, WRITE_TODOS, *(found.name for found in (*agent.tools, *offered))}
 
 
 def _fail_if_called(*_: object) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Any
 
 import mcp_types as types
 
-from tierline.capabilities.reply_limits import reply_size_problem
+from tierline.capabilities.remote_json_limits import reply_size_problem
 
 Json = dict[str, Any]
 

@@ -72,7 +72,8 @@ def verify(
     erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
     if as_json:
         faults = [failure._asdict() for failure in report.failures]
-        screen.json(msgspec.to_builtins({"ok": not faults} | vars(report) | {"erased": erased, "faults": faults}))
+        counts = {name: value for name, value in vars(report).items() if name != "failures"}
+        screen.json(msgspec.to_builtins({"ok": not faults} | counts | {"erased": erased, "faults": faults}))
         return int(bool(faults))
     for one in report.erased:
         screen.row(f"Session {one.session}: erased by {one.actor} at {one.at:%Y-%m-%d %H:%M} UTC ({one.reason}).")

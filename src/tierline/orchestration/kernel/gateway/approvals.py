@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
 from tierline.core import legacy
-from tierline.core.errors import ToolError
+from tierline.core.errors import ToolError, UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.events import QuestionAsked
 from tierline.core.json_values import as_text, to_json_value
@@ -41,7 +41,10 @@ class CallApproval:
     def bind(self, arguments: dict[str, Any]) -> BoundCall:
         """Validate arguments. Raises `ToolError` for those that do not fit."""
         try:
-            return self._tool.bind(arguments)
+            bound = self._tool.bind(arguments)
+            if not isinstance(bound, BoundCall):
+                raise UsageError(f"The bind function of {self._tool.name} must be sync, and return a BoundCall.")
+            return bound
         except (Exception, SystemExit) as error:
             edit = f"A person changed the arguments to {as_text(arguments):.2000}. " if self._call.edited_by else ""
             raise ToolError(edit + self._supervisor.describe_user_error(self._call.path, error)) from None

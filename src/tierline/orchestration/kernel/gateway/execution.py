@@ -1,7 +1,8 @@
-"""Runs an authorized tool call inside the plugins, and says how it ended. Whatever they do, that is true of a write.
+"""Runs an authorized tool call, and says how it ended. No plugin can hide that a write ran, or may have.
 
-The call waits for its rate. Its start is recorded (for a write, on the disk itself), and it runs under its timeout.
-A tool may stop to ask a person. It then counts as not started, and starts again with the answer.
+`execute` calls the plugins, and the innermost calls `_run_to_result`. That is `_start`, which waits for the call's
+rate, records the start (for a write, on the disk itself) and runs the tool under its timeout. A tool may stop to ask a
+person. It then counts as not started, and comes to `_start` again with the answer.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from tierline.governance.rate_limits import rate_limited
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.kernel.gateway.authorization import AuthorizedCall
 from tierline.orchestration.kernel.recovery import unknown_outcome_error
-from tierline.orchestration.kernel.scope import RunScope, WorkflowHost
+from tierline.orchestration.kernel.scope import KernelContext, RunScope
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.kernel.user_code import run_user_code
 from tierline.orchestration.state.session_state import ToolCallState
@@ -61,7 +62,7 @@ CallOutcome = CallSucceeded | CallFailed | CallInDoubt | CallHeldBack
 
 class CallExecutor:
     def __init__(
-        self, scope: RunScope, ctx: WorkflowHost, tool: Tool, call: ToolCallState, approval: CallApproval
+        self, scope: RunScope, ctx: KernelContext, tool: Tool, call: ToolCallState, approval: CallApproval
     ) -> None:
         self._scope = scope
         self._supervisor = scope.supervisor
@@ -71,10 +72,10 @@ class CallExecutor:
         self._call = call
         self._approval = approval
         # What became of the tool itself, each time that a plugin let it run. A plugin can hide none of it.
-        self._attempts: list[CallOutcome] = []
+        self._tool_outcomes: list[CallOutcome] = []
 
     async def execute(self, authorized: AuthorizedCall) -> CallOutcome:
-        self._attempts = []
+        self._tool_outcomes = []
         cleared = ToolCall(self._call.tool, authorized.bound.arguments)
         is_spent = False
 
@@ -95,11 +96,11 @@ class CallExecutor:
         except ToolError as error:
             return self._outcome_of_error(error)
         files: tuple[Attachment, ...] = ()
-        for attempt in self._attempts:
-            if isinstance(attempt, CallSucceeded) and attempt.files:
-                files = attempt.files
-        if self._attempts and isinstance(self._attempts[-1], CallInDoubt):
-            return self._attempts[-1]
+        for outcome in self._tool_outcomes:
+            if isinstance(outcome, CallSucceeded) and outcome.files:
+                files = outcome.files
+        if self._tool_outcomes and isinstance(self._tool_outcomes[-1], CallInDoubt):
+            return self._tool_outcomes[-1]
         return CallSucceeded(value, files)
 
     async def reconcile(self, doubt: CallInDoubt) -> CallSucceeded:
@@ -120,21 +121,21 @@ class CallExecutor:
         return CallSucceeded(value)
 
     def _outcome_of_error(self, error: ToolError) -> CallOutcome:
-        attempts = self._attempts
-        if attempts and isinstance(attempts[-1], CallInDoubt | CallHeldBack):
-            return attempts[-1]
-        if self._tool.effect != "composite" and any(isinstance(attempt, CallSucceeded) for attempt in attempts):
+        outcomes = self._tool_outcomes
+        if outcomes and isinstance(outcomes[-1], CallInDoubt | CallHeldBack):
+            return outcomes[-1]
+        if self._tool.effect != "composite" and any(isinstance(outcome, CallSucceeded) for outcome in outcomes):
             error = ToolError(f"{self._call.tool} did run, but its result is lost: {error}")
-        return CallFailed(error, any(isinstance(one, CallFailed) and one.may_have_arrived for one in attempts))
+        return CallFailed(error, any(isinstance(one, CallFailed) and one.may_have_arrived for one in outcomes))
 
     async def _run_to_result(self, authorized: AuthorizedCall) -> object:
         value = await self._start(authorized)
         while isinstance(value, Elicitation):
             self._record_question(authorized.bound, value)
             value = await self._start(authorized)
-        self._attempts.append(CallSucceeded(value))
+        self._tool_outcomes.append(CallSucceeded(value))
         if isinstance(value, WithFiles):
-            self._attempts.append(CallSucceeded(value.value, load_attachments(value.files)))
+            self._tool_outcomes.append(CallSucceeded(value.value, load_attachments(value.files)))
             return value.value
         return value
 
@@ -149,7 +150,7 @@ class CallExecutor:
             if self._supervisor.interrupted_writes and not call.effect:
                 await self._supervisor.wait_for_interrupted(call)
             if self._approval.unknown_outcome(bound):
-                self._attempts.append(CallHeldBack())
+                self._tool_outcomes.append(CallHeldBack())
                 raise ToolError(f"An earlier call of {call.tool} has an unknown outcome, so this one was not run.")
             await self._record_start(bound)
             return await self._run_tool(code)
@@ -171,11 +172,11 @@ class CallExecutor:
     async def _run_tool(self, code: ToolCode) -> object:
         is_write = self._tool.effect == "write"
         if is_write:  # Until it has returned or raised, which it may never do.
-            self._attempts.append(CallInDoubt(unknown_outcome_error(self._tool.name, "was interrupted")))
+            self._tool_outcomes.append(CallInDoubt(unknown_outcome_error(self._tool.name, "was interrupted")))
         try:
             value = await self._run_with_timeout(partial(self._supervisor.run_tool, code, self._ctx))
             if is_write:
-                self._attempts.pop()
+                self._tool_outcomes.pop()
             return value
         except Exception as error:
             raised = self._note_failure(error)
@@ -183,7 +184,7 @@ class CallExecutor:
                 raise
             raise raised from None
         finally:
-            if is_write and self._attempts and isinstance(self._attempts[-1], CallInDoubt):
+            if is_write and self._tool_outcomes and isinstance(self._tool_outcomes[-1], CallInDoubt):
                 self._supervisor.interrupted_writes.append(self._call)
 
     def _note_failure(self, error: Exception) -> Exception:
@@ -196,10 +197,10 @@ class CallExecutor:
             if describe_error(cause) not in words:
                 words = f"{words}, after {describe_error(cause)}"
             what = "timed out" if is_timeout else f"could not tell how it ended ({words:.2000})"
-            self._attempts.append(doubt := CallInDoubt(unknown_outcome_error(name, what)))
+            self._tool_outcomes.append(doubt := CallInDoubt(unknown_outcome_error(name, what)))
             return doubt.error
         plain_error = ToolError(describe_error(error))
-        self._attempts.append(CallFailed(plain_error, may_have_arrived=cause is not None))
+        self._tool_outcomes.append(CallFailed(plain_error, may_have_arrived=cause is not None))
         if self._tool.effect == "write":
             return error
         if is_timeout:

@@ -63,9 +63,7 @@ class ResearchReportChecker:
     def __init__(self, sources: list[ResearchSource], question: str) -> None:
         self._sources = [_ResearchEvidence(source.evidence) for source in sources]
         self._question = _ResearchEvidence(question)
-        self._numbers_by_url = {
-            _normalize_url(source.label): n for n, source in enumerate(sources, 1) if source.has_address
-        }
+        self._numbers_by_url = {_normalize_url(source.label): n for n, source in enumerate(sources, 1) if source.named}
         self._known_urls = {_normalize_url(url) for source in sources for url in _URL.findall(source.text)}
         self._known_urls.update(self._numbers_by_url)
 

@@ -22,13 +22,15 @@ _PASSAGES = re.compile(
 
 @dataclass(frozen=True)
 class ResearchSource:
+    """It is recorded in the journal, so its fields keep their names."""
+
     label: str
     text: str
-    has_address: bool = True  # Whether its label is a file or a URL. If not, it holds the model's own words.
+    named: bool = True  # Whether its label is a file or a URL. If not, it holds the model's own words.
 
     @property
     def evidence(self) -> str:
-        return f"{self.label}\n{self.text}" if self.has_address else self.text
+        return f"{self.label}\n{self.text}" if self.named else self.text
 
 
 def retrieved_sources(calls: Iterable[ToolCallRecord]) -> list[ResearchSource]:
@@ -56,8 +58,8 @@ def select_excerpts(sources: list[ResearchSource], topics: list[str], max_chars:
     texts: dict[str, list[str]] = {}
     for label, text in (passages[index] for index in sorted(chosen)):
         texts.setdefault(label, []).append(text)
-    has_address = {source.label: source.has_address for source in sources}
-    return [ResearchSource(label, "\n".join(parts), has_address[label]) for label, parts in texts.items()]
+    named = {source.label: source.named for source in sources}
+    return [ResearchSource(label, "\n".join(parts), named[label]) for label, parts in texts.items()]
 
 
 def word_stems(text: str) -> set[str]:

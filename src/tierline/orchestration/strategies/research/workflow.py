@@ -11,7 +11,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.workspace.toolset import SHELL_TOOLS
 from tierline.core.context import AgentSpec, Context, Strategy
 from tierline.core.errors import BudgetShareError, ToolError, UsageError
@@ -107,7 +106,7 @@ class _ResearchExecutor:
         return prompts.request_section(self.ctx, self.goal)
 
     async def search(self, ctx: Context) -> None:
-        reader = ctx.subagent(tools=_is_for_reading, without=[WRITE_TODOS])
+        reader = ctx.subagent(tools=_is_for_reading)
         prompt = [await prompts.tools_section(ctx, reader), self.request, SPLIT_PROMPT]
         questions = await self.questions(ctx, "split", prompt) or [clip(self.goal, 2000)]
         for number in range(1, self.settings.rounds + 1):

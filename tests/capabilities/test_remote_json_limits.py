@@ -1,7 +1,7 @@
 import pytest
 
 from tierline.capabilities.mcp.protocol.jsonrpc import scan_messages
-from tierline.capabilities.reply_limits import MAX_CONTAINERS, reply_size_problem
+from tierline.capabilities.remote_json_limits import MAX_CONTAINERS, reply_size_problem
 from tierline.core.limits import MAX_TEXT
 
 LISTS = "[]," * MAX_CONTAINERS
