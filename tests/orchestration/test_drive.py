@@ -127,3 +127,16 @@ async def test_a_run_that_is_cancelled_while_a_question_is_out_stays_cancelled(s
     result = await drive(session, "Order", on_question=too_late, on_event=events.append)
 
     assert (result.status, (await session.result()).status, events[-1].status) == ("cancelled",) * 3
+
+
+async def test_each_stored_event_is_shown_once_and_in_order(shop):
+    session, events = buyer(shop, "A", "B").session(), []
+
+    async def send_at_the_last_moment(event):
+        events.append(event)
+        if event.type == "question.answered" and event.id == "q2":
+            await session.send("And hurry")
+
+    await drive(session, "Order", on_question=lambda question: Answer(approve=True), on_event=send_at_the_last_moment)
+
+    assert [event.seq for event in events if event.seq] == [event.seq for event in await session.events()]

@@ -72,9 +72,9 @@ async def drive(
         raise UsageError("budget is for a run that is resumed. A new goal has the budget of its Agent.")
     else:
         events = session.stream(goal, user=user, roles=roles, deps=deps, files=files)
-    last = None
+    seen = 0
     while True:
-        last = await _follow(session, events, on_event, last)
+        last = await _follow(session, events, on_event, seen)
         result = last.result
         assert result
         if result.status != "waiting":
@@ -86,34 +86,33 @@ async def drive(
                 can_go_on = True
         if not can_go_on:
             return result
-        since = await session.events(last.seq) if last.seq else []
-        if any(isinstance(event, RunFinished) and event.status == "cancelled" for event in since):
-            if on_event:
-                for event in since:
-                    await _resolve(on_event(event))
+        during_pause = await session.events(last.seq) if last.seq else []
+        await _show(during_pause, on_event)
+        if any(isinstance(event, RunFinished) and event.status == "cancelled" for event in during_pause):
             return await session.result()  # Someone stopped it meanwhile, and a resume would revive it.
+        seen = last.seq + len(during_pause)
         events = session.resume_stream(budget=None, deps=deps)
 
 
 async def _follow(
-    session: DrivableSession,
-    events: AsyncGenerator[Event, None],
-    on_event: Callable[[Event], object] | None,
-    pause: RunFinished | None,
+    session: DrivableSession, events: AsyncGenerator[Event, None], on_event: Callable[[Event], object] | None, seen: int
 ) -> RunFinished:
-    """Read one attempt of the run, after what has been recorded since the `pause` before it."""
+    """Read one attempt of the run. If it goes on from the event `seen`, whatever came in between is shown first."""
     async with aclosing(events):
         async for event in events:
-            if not on_event:
-                continue
-            if pause and pause.seq and event.seq:
-                for missed in await session.events(pause.seq):
-                    if missed.seq < event.seq:
-                        await _resolve(on_event(missed))
-                pause = None
-            await _resolve(on_event(event))
+            if seen and event.seq:
+                if event.seq > seen + 1:
+                    await _show((await session.events(seen))[: event.seq - seen - 1], on_event)
+                seen = 0
+            await _show([event], on_event)
     assert isinstance(event, RunFinished)
     return event
+
+
+async def _show(events: Sequence[Event], on_event: Callable[[Event], object] | None) -> None:
+    if on_event:
+        for event in events:
+            await _resolve(on_event(event))
 
 
 async def _settle(
