@@ -15,6 +15,7 @@ from tierline.core.errors import TierlineError, UsageError
 from tierline.core.messages import ToolSpec
 from tierline.foundation.search.embeddings import Embedder
 from tierline.foundation.search.full_text import TOKENIZER, fts_query, indexable_text, split_identifier
+from tierline.foundation.search.hybrid import unit_vector
 from tierline.foundation.system.concurrency import LoopLocalLock, run_in_thread
 
 MAX_TEXT = 2000  # Characters of a query, a description or a tool's parameters that count.
@@ -140,13 +141,13 @@ def _parameter_text(spec: ToolSpec) -> str:
 
 
 def _tool_vector(spec: ToolSpec, vectors: dict[str, Sequence[float]]) -> Vector:
-    name, description = (_unit_vector(vectors[text]) for text in texts_to_embed(spec))
-    return _unit_vector([NAME_WEIGHT * a + b for a, b in zip(name, description, strict=True)])
+    name, description = (unit_vector(vectors[text]) for text in texts_to_embed(spec))
+    return unit_vector([NAME_WEIGHT * a + b for a, b in zip(name, description, strict=True)])
 
 
 def _similarity_scores(tools: Sequence[Vector], query_vectors: Sequence[Sequence[float]]) -> list[float]:
     # The cosine of unit vectors, by way of the one loop over floats that the standard library has in C.
-    queries = map(_unit_vector, query_vectors)
+    queries = map(unit_vector, query_vectors)
     whole, *clauses = ([1 - math.dist(query, tool) ** 2 / 2 for tool in tools] for query in queries)
     by_tool = zip(whole, *map(_discount_by_best, clauses or [whole]), strict=True)
     return [(1 - CLAUSE_WEIGHT) * score + CLAUSE_WEIGHT * max(clause_scores) for score, *clause_scores in by_tool]
@@ -156,8 +157,3 @@ def _discount_by_best(scores: list[float]) -> list[float]:
     """Each clause is marked down by half of its best match, so that one strong clause does not take every place."""
     best = max(scores)
     return [score - best / 2 for score in scores]
-
-
-def _unit_vector(vector: Sequence[float]) -> Vector:
-    length = math.hypot(*vector) or 1.0
-    return tuple(number / length for number in vector)

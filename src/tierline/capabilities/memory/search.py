@@ -6,7 +6,6 @@ Since it knows the query, this index can afford pairs of characters, which a sto
 keep.
 """
 
-import math
 import operator
 import re
 import sqlite3
@@ -17,7 +16,7 @@ from contextlib import closing
 from tierline.core.memory import MemoryNote, MemoryStore
 from tierline.foundation.search.embeddings import Embedder
 from tierline.foundation.search.embeddings.embedder import DEFAULT_BATCH_SIZE
-from tierline.foundation.search.hybrid import hybrid_scores
+from tierline.foundation.search.hybrid import hybrid_scores, unit_vector
 
 MAX_WORDS = 100  # Of a query. The rest are not searched for.
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, in which spaces do not mark off words.
@@ -30,7 +29,7 @@ _TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 async def note_similarities(
     store: MemoryStore, user: str | None, notes: Sequence[MemoryNote], query: str, embedder: Embedder
 ) -> Mapping[int, float]:
-    (vector,) = map(_unit_vector, await embedder.embed([query]))
+    (vector,) = map(unit_vector, await embedder.embed([query]))
     vector_space = f"{embedder.name} {len(vector)}"
     found = await store.cosines(user, vector_space, vector)
     if not (missing := [note for note in notes if note.number not in found]):
@@ -38,15 +37,10 @@ async def note_similarities(
     # Each batch is stored at once, so that a failure wastes no earlier one.
     for start in range(0, len(missing), DEFAULT_BATCH_SIZE):
         batch = missing[start : start + DEFAULT_BATCH_SIZE]
-        vectors = map(_unit_vector, await embedder.embed(note.text for note in batch))
+        vectors = map(unit_vector, await embedder.embed(note.text for note in batch))
         numbers = [note.number for note in batch]
         await store.keep_vectors(user, vector_space, dict(zip(numbers, vectors, strict=True)))
     return await store.cosines(user, vector_space, vector)
-
-
-def _unit_vector(vector: Sequence[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [number / length for number in vector]
 
 
 def rank_notes(

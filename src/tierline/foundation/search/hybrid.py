@@ -3,7 +3,8 @@
 Scores are combined, not ranks. By rank, a text that shares one stray word would beat the one that answers.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -28,3 +29,8 @@ def normalize_scores(scores: Mapping[K, float]) -> dict[K, float]:
     """Each score as a share of the best, which makes a cosine and BM25 comparable."""
     best = max(scores.values(), default=1.0)
     return {key: score / best for key, score in scores.items()}
+
+
+def unit_vector(vector: Sequence[float]) -> tuple[float, ...]:
+    length = math.hypot(*vector) or 1.0
+    return tuple(number / length for number in vector)

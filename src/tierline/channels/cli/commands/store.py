@@ -1,7 +1,6 @@
 """`tierline store copy`: copies one store to another. What it cannot copy is named, and the exit code is 1."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -12,9 +11,6 @@ from tierline.foundation.stores import open_store
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.orchestration.admin import store_copy
 from tierline.orchestration.sync import block_on
-
-if TYPE_CHECKING:
-    from tierline.foundation.stores.postgres.store import PostgresStore
 
 
 @click.group()
@@ -32,7 +28,8 @@ def copy(origin: str, destination: str) -> int:
     """
     if ":memory:" in (origin, destination) or not destination:
         raise UsageError("Name a file or a postgresql:// URL on each side.")
-    source, target = (cast("SqliteStore | PostgresStore", open_store(where)) for where in (origin, destination))
+    source = open_store(origin)
+    target = open_store(destination)
     if isinstance(source, SqliteStore) and not source.path.exists():
         raise UsageError(f"There is no store at {source.path}. Check FROM.")
     if source is target:
