@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.histories import generate
 from tests.simulation.known_faults import KNOWN_FAULTS
 from tests.simulation.simulator import STORES, Simulator
+from tierline.errors import UsageError
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +65,13 @@ def test_a_failure_shrinks_and_takes_the_same_course_in_any_process():
     shrunk = [json.loads(line) for line in first.stdout.partition("\n\n")[0].splitlines()]
     assert (first.returncode, first.stdout) == (1, second.stdout)
     assert len(shrunk) <= 2 < len(generate(0))
+
+
+def test_a_task_that_outlives_its_workflow_after_a_failed_append_gets_that_error(simulator, monkeypatch):
+    """Nobody awaits that task, so whether its error is reported depends on the garbage collector."""
+    messages = []
+    monkeypatch.setattr(UsageError, "__init__", lambda self, message: messages.append(message))
+
+    simulator.run(4080, generate(4080), "memory")
+
+    assert [message for message in messages if message.startswith("Keyed steps")] == []

@@ -379,6 +379,8 @@ class RunContext:
         if supervisor.stopping or supervisor.state.cancelled_by:
             await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
         supervisor.raise_if_stopping()
+        if self._replay and not self._replay.open:  # A task that has outlived its workflow is told the true cause.
+            supervisor.journal.raise_if_failed()
         replay = self._open_replay()
         path = self._path_of(key)
         if steps.IN_RECORD_STEP.get():

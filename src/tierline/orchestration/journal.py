@@ -111,8 +111,7 @@ class Journal:
         while self._appending is not None:
             self._appending.append(turn := asyncio.get_running_loop().create_future())
             await turn
-        if self._failure:
-            raise self._failure
+        self.raise_if_failed()
         if self._records or self._taken:
             await self._append()
         try:
@@ -121,6 +120,11 @@ class Journal:
         except StoreError as error:
             self._fail(error)
             raise
+
+    def raise_if_failed(self) -> None:
+        """Once a write has failed, nothing more can be stored."""
+        if self._failure:
+            raise self._failure
 
     async def take_inbox(self) -> bool:
         """Journal the commands that others have left, and flush. Returns whether there were any."""
