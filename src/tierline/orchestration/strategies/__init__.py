@@ -42,7 +42,8 @@ def resolve_strategy(strategy: str | StrategyLike) -> Strategy:
     if isinstance(strategy, SupportsAsTool) and (flow := strategy.as_tool()).effect == "composite":
         return _strategy_from_workflow(flow)
     raise UsageError(
-        f"A strategy is one of {', '.join(STRATEGY_NAMES)}, a Graph, a @workflow, or Strategy(name, function)."
+        f"A strategy is one of {', '.join(STRATEGY_NAMES)}, a Graph, a function declared with @workflow, "
+        "or Strategy(name, function)."
     )
 
 
