@@ -306,6 +306,7 @@ class SessionView:
                 yield StepChanged("finished", item) if isinstance(item, StepView) else ToolCallChanged("finished", item)
             self._open_steps.clear()
             self._answered.clear()
+            self._unedited.clear()
         if event.status == "completed" and event.output is not None and not _says(self.answer, event.output):
             yield from self._give_answer(event, "plugin", event.output, is_root=True)
         yield RunChanged(event)

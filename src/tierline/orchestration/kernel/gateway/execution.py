@@ -95,12 +95,12 @@ class CallExecutor:
                 value = await self._await_user_code(wrap_with_hooks(hooks, self._ctx, proceed)(shown))
         except ToolError as error:
             return self._outcome_of_error(error)
+        if self._tool_outcomes and isinstance(self._tool_outcomes[-1], CallInDoubt):
+            return self._tool_outcomes[-1]
         files: tuple[Attachment, ...] = ()
         for outcome in self._tool_outcomes:
             if isinstance(outcome, CallSucceeded) and outcome.files:
                 files = outcome.files
-        if self._tool_outcomes and isinstance(self._tool_outcomes[-1], CallInDoubt):
-            return self._tool_outcomes[-1]
         return CallSucceeded(value, files)
 
     async def reconcile(self, doubt: CallInDoubt) -> CallSucceeded:
