@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self
+
+from typing_extensions import TypeVar
 
 from tierline.core.errors import Outcome, UsageError
 from tierline.core.json_values import checked_name
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+DepsT_co = TypeVar("DepsT_co", covariant=True, default=Any)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,14 @@ class AgentSpec:
         MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
     )
     is_worker: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
+    tenants: frozenset[str] | None = None  # Those that it is limited to.
+
+    def serves(self, tenant: str | None) -> bool:
+        return self.tenants is None or tenant in self.tenants
+
+    def tenant_refusal(self, tenant: str | None) -> str:
+        whom = "a session that has no tenant" if tenant is None else f"the tenant {tenant}"
+        return f"The agent {self.name} is limited to some tenants, and does not serve {whom}."
 
     @property
     def secrets(self) -> list[str]:
@@ -132,7 +143,7 @@ class ToolCallRecord:
     is_instructions: bool  # Whether the value tells the model how to work, as a skill does.
 
 
-class Context(Protocol):
+class Context(Protocol[DepsT_co]):
     """Where a tool or plugin is running. A tool gets it by annotating a parameter with this type.
 
     The async methods are *keyed steps*, open to workflows (tools with `effect="composite"`). Each is recorded under
@@ -156,7 +167,11 @@ class Context(Protocol):
         """The `user=` of the run."""
 
     @property
-    def deps(self) -> Any:
+    def tenant(self) -> str | None:
+        """The tenant that the session belongs to."""
+
+    @property
+    def deps(self) -> DepsT_co:
         """The `deps=` of the run, which are never journalled."""
 
     @property
@@ -165,7 +180,7 @@ class Context(Protocol):
 
     @property
     def notes(self) -> MemoryStore:
-        """What the store keeps across sessions."""
+        """What the store keeps across sessions, for the users of this tenant."""
 
     @property
     def taint(self) -> str | None:

@@ -40,6 +40,14 @@ class ToolError(TierlineError):
         self.outcome = outcome
 
 
+class Retry(ToolError):
+    """Raised by a validator or a tool, to send the model's answer or call back to it with this message.
+
+    Example:
+        raise Retry("Order at most 10 units.")
+    """
+
+
 class BudgetShareError(ToolError):
     """A step has spent the share of the budget that `Context.with_budget_share` gave it. The run itself can go on."""
 

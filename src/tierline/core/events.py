@@ -40,6 +40,7 @@ class SessionCreated(Event, frozen=True):
     nonce: str  # Sets this session's idempotency keys apart from those of any other with the same id.
     owner: str | None = None  # The user that it was created for, who also owns its forks.
     hosted: bool = False  # Whether a server or worker goes on with it whenever it has something to do.
+    tenant: str | None = None  # Its forks have the same.
 
 
 class SessionForked(Event, frozen=True):

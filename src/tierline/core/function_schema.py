@@ -7,6 +7,7 @@ import functools
 import inspect
 import re
 import textwrap
+import types
 import typing
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
@@ -138,7 +139,14 @@ def _resolve(parameter: inspect.Parameter, namespace: dict[str, Any], name: str)
 
 
 def _is_context(annotation: Any) -> bool:
-    return annotation is Context or annotation == Context | None
+    return context_annotation(annotation) is not None
+
+
+def context_annotation(annotation: Any) -> Any:
+    """The `Context` or `Context[Deps]` that a parameter asks for, also if it is optional. Otherwise None."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = [one for one in typing.get_args(annotation) if one is not type(None)] if is_union else [annotation]
+    return members[0] if len(members) == 1 and (typing.get_origin(members[0]) or members[0]) is Context else None
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:

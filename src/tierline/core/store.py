@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, cast, runtime_checkable
 
 from tierline.core.errors import SessionBusyError, StoreError, UsageError
 from tierline.core.events import Event
@@ -34,9 +34,7 @@ class InboxMessage(NamedTuple):
     payload: bytes
 
 
-class SessionSummary(NamedTuple):
-    """Enough of a session to list it without reading its journal."""
-
+class _SummaryFields(NamedTuple):
     session: str
     agent: str
     goal: str
@@ -45,6 +43,34 @@ class SessionSummary(NamedTuple):
     owner: str | None = None
     questions: int = 0  # The open ones.
     due: datetime | None = None  # Since when a hosted session has had something to do, or when it next will.
+
+
+class SessionSummary(_SummaryFields):
+    """Enough of a session to list it without reading its journal.
+
+    Stores unpack it as a tuple of eight, so `tenant` is an attribute beside those, as in `os.stat_result`.
+    """
+
+    tenant: str | None = None
+
+    def __new__(cls, *fields: Any, tenant: str | None = None, **named: Any) -> Self:
+        summary = super().__new__(cls, *fields, **named)
+        summary.tenant = tenant
+        return summary
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self._asdict(), "tenant": self.tenant, **changes})
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.tenant == getattr(other, "tenant", None)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, tenant={self.tenant!r})"
 
 
 @runtime_checkable
@@ -150,6 +176,21 @@ class PagedStore(Protocol):
         """The first of the records that `read` would return, as many as `page_length` allows."""
 
 
+class TenantStore(Protocol):
+    """A store that keeps the `tenant` of each summary. One that does not is refused a tenant's sessions."""
+
+    async def tenant_sessions(
+        self,
+        tenant: str | None,
+        limit: int,
+        *,
+        owner: str | None = None,
+        asking: bool = False,
+        before: tuple[datetime, str] | None = None,
+    ) -> Sequence[SessionSummary]:
+        """As `Store.sessions`, of one tenant. None stands for the sessions that have no tenant."""
+
+
 class MissingStorePartError(UsageError, AttributeError):
     """A store lacks an optional part. As an `AttributeError`, it keeps `hasattr` and `isinstance` working."""
 
@@ -165,6 +206,30 @@ def ledger_of(store: Store) -> UsageLedger:
     if not hasattr(store, "ledger"):
         raise _no_ledger_error(store)
     return store.ledger
+
+
+def check_keeps_tenant(store: Store, tenant: str | None) -> None:
+    if tenant is not None and not hasattr(store, "tenant_sessions"):
+        raise MissingStorePartError(
+            f"The store {type(store).__name__} has no `tenant_sessions`, so it cannot keep tenants apart. Add that "
+            "method to it, or use another store."
+        )
+
+
+async def sessions_of_tenant(
+    store: Store,
+    tenant: str | None,
+    limit: int,
+    *,
+    owner: str | None = None,
+    asking: bool = False,
+    before: tuple[datetime, str] | None = None,
+) -> Sequence[SessionSummary]:
+    """`TenantStore.tenant_sessions`, also of a store that knows no tenants."""
+    check_keeps_tenant(store, tenant)
+    if hasattr(store, "tenant_sessions"):
+        return await cast(TenantStore, store).tenant_sessions(tenant, limit, owner=owner, asking=asking, before=before)
+    return await store.sessions(limit, owner=owner, asking=asking, before=before)
 
 
 async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:

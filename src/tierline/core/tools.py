@@ -87,6 +87,7 @@ class Tool:
     touches: Callable[[dict[str, Any]], tuple[str, Sequence[str]]] | None = None
     chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
     instructions: str = ""  # For the system prompt while it is offered. Those that several tools share stand once.
+    needs_deps: bool = False  # Whether it reads `ctx.deps`. It then waits while a resumed run lacks them.
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)

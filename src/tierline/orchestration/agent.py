@@ -67,6 +67,7 @@ class Agent:
         tool_search_threshold: int | None = TOOL_SEARCH_THRESHOLD,
         search_past: int | None = TOOL_SEARCH_THRESHOLD,
         store: str | os.PathLike[str] | Store | None = None,
+        tenants: Sequence[str] | None = None,
     ) -> None:
         tools = tuple(tools)
         plugins = tuple(plugins)
@@ -100,6 +101,7 @@ class Agent:
             tool_search_threshold=tool_search_threshold,
             strategy=resolved,
             keep_last=keep_last,
+            tenants=None if tenants is None else frozenset(tenants),
         )
         self.store = open_store(store)
         self._tool: Tool | None = None
@@ -117,6 +119,7 @@ class Agent:
         *,
         session: str | None = None,
         user: str | None = None,
+        tenant: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
         files: AttachmentSources = (),
@@ -131,7 +134,7 @@ class Agent:
             deps: Anything that tools need from their `Context`. It is not journalled, so give it again on resume.
             files: Images and PDFs that go with the goal, as paths or bytes.
         """
-        return await self.session(session).run(goal, user=user, roles=roles, deps=deps, files=files)
+        return await self.session(session).run(goal, user=user, tenant=tenant, roles=roles, deps=deps, files=files)
 
     def run_sync(
         self,
@@ -139,12 +142,13 @@ class Agent:
         *,
         session: str | None = None,
         user: str | None = None,
+        tenant: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
         files: AttachmentSources = (),
     ) -> Result:
         """As `run`, but blocking. Ctrl-C cancels the run and is then raised."""
-        return block_on(self.run(goal, session=session, user=user, roles=roles, deps=deps, files=files))
+        return block_on(self.run(goal, session=session, user=user, tenant=tenant, roles=roles, deps=deps, files=files))
 
     def stream(
         self,
@@ -152,12 +156,13 @@ class Agent:
         *,
         session: str | None = None,
         user: str | None = None,
+        tenant: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
-        return self.session(session).stream(goal, user=user, roles=roles, deps=deps, files=files)
+        return self.session(session).stream(goal, user=user, tenant=tenant, roles=roles, deps=deps, files=files)
 
     def as_tool(self) -> Tool:
         self._tool = self._tool or delegate_tool(self.spec, self.description)

@@ -84,6 +84,10 @@ class RunContext:
         return self._scope.state.user
 
     @property
+    def tenant(self) -> str | None:
+        return self._scope.state.tenant
+
+    @property
     def deps(self) -> Any:
         return self._scope.supervisor.deps
 

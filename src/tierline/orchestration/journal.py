@@ -27,7 +27,8 @@ from tierline.core.records import (
     to_event,
     verified_records,
 )
-from tierline.core.store import InboxMessage, Lease, Store, ledger_of, notes_of
+from tierline.core.store import InboxMessage, Lease, Store, check_keeps_tenant, ledger_of, notes_of
+from tierline.core.tenants import scoped_notes
 from tierline.foundation.elicitation import cancel_elicitations
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.state.forks import fork_event
@@ -77,14 +78,15 @@ class Journal:
 
     @property
     def notes(self) -> MemoryStore:
-        return notes_of(self._store)
+        return scoped_notes(notes_of(self._store), self.state.tenant)
 
     @property
     def ledger(self) -> UsageLedger:
         return ledger_of(self._store)
 
-    def create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
-        self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted))
+    def create(self, agent: str, owner: str | None, *, hosted: bool = False, tenant: str | None = None) -> None:
+        check_keeps_tenant(self._store, tenant)
+        self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted, tenant))
 
     def fork(self, records: list[StoredRecord], actor: str, *, reapproved: bool) -> None:
         """Begin with the records of another session. They keep their hashes, which prove where they came from."""

@@ -50,6 +50,7 @@ class RunRequest:
     goal: InputReceived | None = None
     new_budget: Budget | None = None
     user: str | None = None
+    tenant: str | None = None  # Of a new session. One that exists must have the same.
     deps: Any = None
     origin: dict[str, str] = field(default_factory=dict)
     roles: tuple[str, ...] | None = None  # The user's. By default as they last were.
@@ -72,7 +73,7 @@ async def run_if_due(request: RunRequest, stream: EventQueue | None = None) -> d
     """Run until the next stop, but only if the session has something to do. Returns when it next has."""
     async with _open_observed(request, stream) as (request, journal, event_bus):
         state = journal.state
-        check_agent(state, request.agent)
+        check_session(state, request)
         async with alone_if_last_attempt(state):
             await take_commands(journal)
             if ending := crash_loop_failure(state):
@@ -92,7 +93,7 @@ async def compact_session(request: RunRequest) -> Result:
     """Summarise the conversation of a session that is at rest. That is no run, so its status stays as it is."""
     async with _open_journal(request.store, request.session) as journal:
         state = journal.state
-        check_agent(state, request.agent)
+        check_session(state, request)
         if not state.run:
             raise UsageError(f"Session {request.session} has no conversation to compact yet.")
         if state.root.calls or state.root.workflow:
@@ -117,6 +118,18 @@ async def take_commands(journal: Journal) -> None:
         await journal.flush()
 
 
+def check_session(state: SessionState, request: RunRequest) -> None:
+    """To a request that names a tenant, another's session is as none, but for its id being taken."""
+    if state.seq and request.tenant not in (None, state.tenant):
+        raise UsageError(f"The tenant {request.tenant} has no session {state.session}, and the id is taken.")
+    check_agent(state, request.agent)
+
+
+def check_serves_tenant(agent: AgentSpec, tenant: str | None) -> None:
+    if not agent.serves(tenant):
+        raise UsageError(agent.tenant_refusal(tenant))
+
+
 def check_agent(state: SessionState, agent: AgentSpec) -> None:
     if state.seq and state.agent != agent.name:
         raise UsageError(
@@ -137,11 +150,12 @@ def with_typed_output(result: Result, agent: AgentSpec) -> Result:
 
 async def _run_attempt(request: RunRequest, journal: Journal, event_bus: EventBus) -> tuple[RunFinished, Result]:
     state = journal.state
-    check_agent(state, request.agent)
+    check_session(state, request)
     if not state.seq:
         if request.goal is None:
             raise no_session_error(request.session)
-        journal.create(request.agent.name, request.user)
+        check_serves_tenant(request.agent, request.tenant)
+        journal.create(request.agent.name, request.user, tenant=request.tenant)
     try:
         await take_commands(journal)
         if await _record_start(request, journal):

@@ -9,11 +9,12 @@ from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, RunFinished
 from tierline.core.json_values import checked_name, checked_roles, checked_text
 from tierline.core.results import Result
+from tierline.core.tenants import checked_tenant
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.kernel.event_bus import EventQueue
-from tierline.orchestration.runner import RunRequest, check_agent, compact_session, run_until_stop, with_typed_output
+from tierline.orchestration.runner import RunRequest, check_session, compact_session, run_until_stop, with_typed_output
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.state.session_state import SessionState
 
@@ -33,12 +34,13 @@ class Session(SessionClient):
         goal: str,
         *,
         user: str | None = None,
+        tenant: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
         files: AttachmentSources = (),
     ) -> Result:
         """Work on a new goal. If the last run is unfinished, it is cancelled and its questions are withdrawn."""
-        return await _run_to_result(self._with_goal(goal, user, roles, deps, files))
+        return await _run_to_result(self._with_goal(goal, user, tenant, roles, deps, files))
 
     async def resume(
         self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
@@ -54,12 +56,13 @@ class Session(SessionClient):
         goal: str,
         *,
         user: str | None = None,
+        tenant: str | None = None,
         roles: Sequence[str] = (),
         deps: Any = None,
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
-        return _stream_events(self._with_goal(goal, user, roles, deps, files))
+        return _stream_events(self._with_goal(goal, user, tenant, roles, deps, files))
 
     def resume_stream(
         self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
@@ -87,7 +90,7 @@ class Session(SessionClient):
 
     async def _state(self) -> SessionState:
         state = await super()._state()
-        check_agent(state, self._request.agent)
+        check_session(state, self._request)
         return state
 
     def _redactor(self) -> SecretRedactor:
@@ -100,7 +103,7 @@ class Session(SessionClient):
         return request if roles is None else replace(request, roles=checked_roles(roles))
 
     def _with_goal(
-        self, goal: str, user: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
+        self, goal: str, user: str | None, tenant: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
     ) -> RunRequest:
         user = None if user is None else checked_name(user, "user")
         message = InputReceived(checked_text(goal, "The goal"), files=load_attachments(files))
@@ -108,7 +111,9 @@ class Session(SessionClient):
             raise UsageError(
                 f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
             )
-        return replace(self._request, goal=message, user=user, roles=checked_roles(roles), deps=deps)
+        return replace(
+            self._request, goal=message, user=user, tenant=checked_tenant(tenant), roles=checked_roles(roles), deps=deps
+        )
 
 
 async def _run_to_result(request: RunRequest) -> Result:

@@ -159,13 +159,13 @@ class SessionClient:
             raise no_session_error(self.id)
         return state
 
-    async def _create(self, agent: str, owner: str | None, *, hosted: bool = False) -> None:
+    async def _create(self, agent: str, owner: str | None, *, hosted: bool = False, tenant: str | None = None) -> None:
         """Make the session, unless someone else has been quicker."""
         while not await self._store.summary(self.id):
             with suppress(SessionBusyError):
                 async with Journal.open(self._store, self.id) as journal:
                     if not journal.state.seq:
-                        journal.create(agent, owner, hosted=hosted)
+                        journal.create(agent, owner, hosted=hosted, tenant=tenant)
                         await journal.flush()
                 return
             await asyncio.sleep(0.005)

@@ -71,6 +71,7 @@ class SessionState:
         self.session = self.agent = self.nonce = self.goal = ""
         self.size = 0  # Bytes of the events' payloads.
         self.owner: str | None = None
+        self.tenant: str | None = None
         self.schedule = WakeSchedule()
         self.root = Conversation()
         self.content: dict[str, Any] = {}  # Instructions and schemas, by digest.
@@ -162,9 +163,8 @@ class SessionState:
 
     def summary(self) -> SessionSummary:
         due = self.schedule.due_as_of(self.at) if self.schedule.hosted else None
-        return SessionSummary(
-            self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due
-        )
+        fields = (self.session, self.agent, self.goal, self.status, self.at, self.owner, len(self.questions), due)
+        return SessionSummary(*fields, tenant=self.tenant)
 
     def conversation(self, path: str) -> Conversation:
         """The conversation at a path. The root's spans runs; a subagent's lies under the call that started it."""
@@ -260,6 +260,7 @@ class SessionState:
                 self.agent = event.agent
                 self.nonce = event.nonce
                 self.owner = event.owner
+                self.tenant = event.tenant
             case e.SessionForked():
                 self._fold_fork(event)
             case e.RunStarted():
