@@ -14,7 +14,7 @@ from tierline.core.events import Event
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.results import Answer, Question, Result
-from tierline.core.tools import WithFiles
+from tierline.core.tools import Tool, WithFiles
 from tierline.foundation.models.model import Model
 from tierline.foundation.text.log_filter import install_log_filter
 from tierline.governance.budget import Budget
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from tierline.capabilities.knowledge import Knowledge
     from tierline.capabilities.mcp import MCP
     from tierline.capabilities.memory import Memory
+    from tierline.capabilities.openapi import OpenAPI
     from tierline.capabilities.skills import Skills
     from tierline.capabilities.web import Web
     from tierline.capabilities.workspace import Workspace
@@ -67,6 +68,7 @@ __all__ = [
     "Memory",
     "Model",
     "ModelError",
+    "OpenAPI",
     "Plan",
     "Plugin",
     "Policy",
@@ -83,6 +85,7 @@ __all__ = [
     "Strategy",
     "TierlineError",
     "Todos",
+    "Tool",
     "ToolCall",
     "ToolError",
     "Web",
@@ -113,6 +116,7 @@ _LATER = {
     "Knowledge": "capabilities.knowledge",
     "MCP": "capabilities.mcp",
     "Memory": "capabilities.memory",
+    "OpenAPI": "capabilities.openapi",
     "Plan": "orchestration.strategies.plan",
     "RemoteAgent": "capabilities.a2a",
     "Research": "orchestration.strategies.research",

@@ -1,0 +1,5 @@
+"""The `OpenAPI` toolset."""
+
+
+class OpenAPI:
+    """The operations of an HTTP service, as tools."""
