@@ -26,7 +26,7 @@ log = logging.getLogger("tierline.warnings")
 
 
 class SessionEngine(Protocol):
-    async def wake(self, session: str, agent: str) -> None: ...
+    async def wake(self, session: str, agent: str, tenant: str | None = None) -> None: ...
 
     async def run(self) -> None:
         """Whatever it does by itself, until it is cancelled."""
@@ -43,7 +43,7 @@ class InProcessEngine:
         self._retry_at: dict[str, float] = {}  # For sessions that could not be advanced.
         self._draining = False
 
-    async def wake(self, session: str, agent: str) -> None:
+    async def wake(self, session: str, agent: str, tenant: str | None = None) -> None:
         self._retry_at.pop(session, None)
         if session in self._tasks:
             self._woken_again.add(session)

@@ -6,7 +6,15 @@ from tierline.channels.hub.auth import Caller, ConflictError, session_not_found
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
-from tierline.core.events import CancelRequested, Event, InputReceived, QuestionAnswered, QuestionAsked, ResumeRequested
+from tierline.core.events import (
+    CancelRequested,
+    Event,
+    InputReceived,
+    QuestionAnswered,
+    QuestionAsked,
+    ResumeRequested,
+    SessionCreated,
+)
 from tierline.core.json_values import checked_name, digest
 from tierline.core.records import to_event
 from tierline.core.results import Question
@@ -22,7 +30,8 @@ from tierline.orchestration.state.session_state import SessionState
 class HostedSession(SessionClient):
     """`agent` is None if this process does not serve the session's.
 
-    `checked` is the summary on which a caller's access was checked. If another owner takes the id, it is not found.
+    `checked` is the summary on which a caller's access was checked. If another owner or tenant takes the id, it is not
+    found.
     """
 
     def __init__(
@@ -36,12 +45,16 @@ class HostedSession(SessionClient):
         super().__init__(store, id)
         self._checked = checked
         self.agent = agent
+        self.tenant = checked.tenant if checked else None
         self._state_cache = state_cache or SessionStateCache(store)
 
     async def events(self, after: int = 0) -> list[Event]:
         if after > 0:
             return list(map(to_event, await self._store.read(self.id, after)))
-        return await super().events()
+        events = await super().events()
+        if events and isinstance(created := events[0], SessionCreated):
+            self._check_owner(created.tenant, created.owner)
+        return events
 
     async def question(self, id: str) -> tuple[Question | QuestionAsked | None, int]:
         """One that is open or has been, and the `seq` that the journal has reached."""
@@ -66,8 +79,8 @@ class HostedSession(SessionClient):
                 caller.require(role, f"fork where the approval {asked.id} would count a second time")
         await self._fork(len(events) if at is None else at, id, by=caller.name, reapproved=True)
 
-    async def create(self, agent: str, owner: str | None, *, hosted: bool = True) -> None:
-        await self._create(agent, owner, hosted=hosted)
+    async def create(self, agent: str, owner: str | None, *, hosted: bool = True, tenant: str | None = None) -> None:
+        await self._create(agent, owner, hosted=hosted, tenant=tenant)
 
     async def post_message(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
@@ -117,9 +130,14 @@ class HostedSession(SessionClient):
 
     async def _state(self) -> SessionState:
         state = await self._state_cache.state(self.id)
-        if self._checked and (not state.seq or state.owner != self._checked.owner):
+        if self._checked and not state.seq:
             raise session_not_found(self.id)
+        self._check_owner(state.tenant, state.owner)
         return state
+
+    def _check_owner(self, tenant: str | None, owner: str | None) -> None:
+        if self._checked and (tenant, owner) != (self._checked.tenant, self._checked.owner):
+            raise session_not_found(self.id)
 
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()
@@ -130,4 +148,4 @@ class HostedSession(SessionClient):
 
 def scoped_idempotency_key(caller: Caller, key: str | None) -> str | None:
     """An idempotency key as it is stored. No caller can use up another's."""
-    return None if key is None else digest((caller.name, checked_name(key, "An idempotency key")))
+    return None if key is None else digest((caller.scoped_name, checked_name(key, "An idempotency key")))

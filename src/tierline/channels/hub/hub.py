@@ -11,7 +11,14 @@ from typing import Any, Self
 
 import msgspec
 
-from tierline.channels.hub.auth import Caller, ConflictError, ForbiddenError, NotFoundError, session_not_found
+from tierline.channels.hub.auth import (
+    Caller,
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    session_not_found,
+    sessions_in_scope,
+)
 from tierline.channels.hub.engine import InProcessEngine, SessionEngine
 from tierline.channels.hub.hosted_session import HostedSession, scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
@@ -42,7 +49,7 @@ class Hub:
     """Runs agents' sessions in the background, for any number of channels. Use it with `async with`.
 
     Args:
-        agents: One or several, with different names. The first is the default.
+        agents: One or several, with different names. A caller's default is the first that serves their tenant.
         store: Where all their sessions are kept. By default the first agent's store.
         deps: Anything that tools need from their `Context`.
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
@@ -140,7 +147,10 @@ class Hub:
             roles=tuple(caller.roles),
         )
         if not await self.store.summary(checked_session_id(session)):
-            await HostedSession(self.store, session).create(self.served(agent).name, caller.name)
+            served = self.served_to(caller, agent)
+            if not served.spec.serves(caller.tenant):  # The operator sees it, but has no tenant to give the session.
+                raise ForbiddenError(served.spec.tenant_refusal(caller.tenant))
+            await HostedSession(self.store, session).create(served.name, caller.name, tenant=caller.tenant)
         found = await self._runnable(caller, session)
         hosted = self._hosted_session(found)
         if agent not in (None, found.agent):
@@ -169,7 +179,7 @@ class Hub:
         answer = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
         hosted = self._hosted_session(found)
-        if not (caller.reaches(found) or "approver" in caller.roles):
+        if not (caller.reaches(found) or caller.has_role_in(found, "approver")):
             raise session_not_found(session)
         asked, after = await hosted.question(question)
         if not (asked and caller.sees(found, asked)):
@@ -300,20 +310,29 @@ class Hub:
     async def sessions(
         self, caller: Caller, limit: int = 50, before: tuple[datetime, str] | None = None
     ) -> list[SessionSummary]:
-        """The caller's own or, for an admin, all. The latest come first."""
+        """The caller's own or, for an admin, all of their tenant. The latest come first."""
         if "user" not in caller.roles:
             return []
-        found = await self.store.sessions(limit, owner=None if "admin" in caller.roles else caller.name, before=before)
+        owner = None if "admin" in caller.roles else caller.name
+        found = await sessions_in_scope(self.store, caller, limit, owner=owner, before=before)
         return [one._replace(status=await effective_status(self.store, one)) for one in found]
 
     async def inbox(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
-        """The open questions of the caller's sessions and, for an approver, all open approvals. The latest first."""
+        """The open questions of the caller's sessions and, for an approver, their tenant's approvals, latest first."""
         return await self._inbox.visible_to(caller)
 
     def served(self, agent: str | None) -> ServedAgent:
-        if agent is not None and agent not in self.agents:
-            raise NotFoundError(f"There is no agent {agent!r:.60} here. There is: {', '.join(self.agents)}.")
-        return self.agents[agent or next(iter(self.agents))]
+        """Among all the agents. For a request, use `served_to`."""
+        return _choose_agent(self.agents, agent)
+
+    def agents_for(self, caller: Caller) -> dict[str, ServedAgent]:
+        """Those that serve the caller's tenant, the default first. The operator sees the others too."""
+        serving = {name: served for name, served in self.agents.items() if served.spec.serves(caller.tenant)}
+        return serving | self.agents if caller.is_operator else serving
+
+    def served_to(self, caller: Caller, agent: str | None = None) -> ServedAgent:
+        """The agent of that name, or the caller's default. One that is limited to other tenants is as none."""
+        return _choose_agent(self.agents_for(caller), agent)
 
     async def _find(self, session: str) -> SessionSummary:
         found = await self.store.summary(checked_session_id(session))
@@ -328,7 +347,7 @@ class Hub:
 
     async def _runnable(self, caller: Caller, session: str) -> SessionSummary:
         found = await self._writable(caller, session)
-        if found.agent not in self.agents:
+        if not ((served := self.agents.get(found.agent)) and served.spec.serves(found.tenant)):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}, which is not served here.")
         return found
 
@@ -341,7 +360,15 @@ class Hub:
             self.start()
             await hosted.host(caller.name)
             if not self._closed:
-                await self.engine.wake(hosted.id, hosted.agent.name)
+                await self.engine.wake(hosted.id, hosted.agent.name, hosted.tenant)
+
+
+def _choose_agent(agents: dict[str, ServedAgent], name: str | None) -> ServedAgent:
+    if not agents:
+        raise NotFoundError("No agent here serves you. Ask whoever runs this service for access.")
+    if name is not None and name not in agents:
+        raise NotFoundError(f"There is no agent {name!r:.60} here. There is: {', '.join(agents)}.")
+    return agents[name or next(iter(agents))]
 
 
 def _is_repeat(recorded: QuestionAnswered, caller: Caller, answer: Answer, *, is_form: bool) -> bool:

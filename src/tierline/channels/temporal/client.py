@@ -66,7 +66,7 @@ class TemporalEngine:
             request = DescribeTaskQueueRequest(namespace=client.namespace, task_queue=queue, task_queue_type=kind)
             return bool((await client.workflow_service.describe_task_queue(request)).pollers)
 
-    async def wake(self, session: str, agent: str) -> None:
+    async def wake(self, session: str, agent: str, tenant: str | None = None) -> None:
         try:
             await self.signal(session, agent)
             self._logged_error = None
