@@ -160,6 +160,7 @@ class InMemoryStore:
         self.notes = InMemoryNotes()
         self.ledger = InMemoryLedger()
         self._sessions: dict[str, _InMemorySession] = {}
+        self._by_tenant: defaultdict[str | None, dict[str, SessionSummary]] = defaultdict(dict)
         self._watchers = SessionWatchers()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # `run_sync` may be called from many threads.
@@ -197,7 +198,8 @@ class InMemoryStore:
         with self._lock:
             found = self._require_lease(lease)
             found.records += records
-            found.summary = summary or found.summary
+            if summary:
+                self._set_summary(lease.session, summary)
             for number in taken:
                 del found.inbox[number]
         if records:
@@ -242,9 +244,20 @@ class InMemoryStore:
     ) -> Sequence[SessionSummary]:
         with self._lock:
             summaries = [found.summary for found in self._sessions.values() if found.summary]
-        wanted = (one for one in summaries if owner in (None, one.owner) and (one.questions or not asking))
-        earlier = (one for one in wanted if not before or (one.updated, one.session) < before)
-        return heapq.nlargest(limit, earlier, key=lambda one: (one.updated, one.session))
+        return _latest(summaries, limit, owner, asking, before)
+
+    async def tenant_sessions(
+        self,
+        tenant: str | None,
+        limit: int,
+        *,
+        owner: str | None = None,
+        asking: bool = False,
+        before: tuple[datetime, str] | None = None,
+    ) -> Sequence[SessionSummary]:
+        with self._lock:
+            summaries = list(self._by_tenant.get(tenant, {}).values())
+        return _latest(summaries, limit, owner, asking, before)
 
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
         with self._lock:
@@ -262,16 +275,25 @@ class InMemoryStore:
             found = self._require_lease(lease)
             found.records = [*map(StoredRecord.erased, found.records), record]
             found.inbox = {}
-            found.summary = summary
+            self._set_summary(lease.session, summary)
         self._watchers.notify(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
         with self._lock:
             self._require_lease(lease)
+            self._set_summary(lease.session, None)
             del self._sessions[lease.session]
 
     async def reclaim(self) -> None:
         """There are no files."""
+
+    def _set_summary(self, session: str, summary: SessionSummary | None) -> None:
+        found = self._sessions[session]
+        if found.summary:
+            del self._by_tenant[found.summary.tenant][session]
+        if summary:
+            self._by_tenant[summary.tenant][session] = summary
+        found.summary = summary
 
     def _require_lease(self, lease: Lease) -> _InMemorySession:
         found = self._find(lease.session)
@@ -281,3 +303,11 @@ class InMemoryStore:
 
     def _find(self, session: str) -> _InMemorySession:
         return self._sessions.get(session) or _InMemorySession()
+
+
+def _latest(
+    summaries: list[SessionSummary], limit: int, owner: str | None, asking: bool, before: tuple[datetime, str] | None
+) -> list[SessionSummary]:
+    wanted = (one for one in summaries if owner in (None, one.owner) and (one.questions or not asking))
+    earlier = (one for one in wanted if not before or (one.updated, one.session) < before)
+    return heapq.nlargest(limit, earlier, key=lambda one: (one.updated, one.session))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import StoreError
+from tierline.core.errors import StoreError, UsageError
 from tierline.core.records import MICROSECOND
 from tierline.core.store import SessionSummary
+from tierline.core.tenants import checked_tenant
 from tierline.foundation.stores.corruption import coerce_to_text, warn_once
 
 # The events whose payloads say what a row held.
@@ -32,6 +33,10 @@ class SummaryRow(NamedTuple):
     owner: Any
     questions: Any
     due: Any
+    tenant: Any  # Empty for a session that has none.
+
+    def to_summary(self) -> SessionSummary:
+        return SessionSummary(*self[:-1], tenant=self.tenant or None)
 
 
 SummaryRows = dict[int, SummaryRow]  # By their keys in the table.
@@ -53,6 +58,7 @@ def damaged_fields(row: SummaryRow) -> list[str]:
         "owner": isinstance(row.owner, str | None),
         "questions": isinstance(row.questions, int) and row.questions >= 0,
         "due": isinstance(row.due, datetime | None),
+        "tenant": isinstance(row.tenant, str) and row.tenant.isprintable(),
     }
     return [field for field, is_valid in validity.items() if not is_valid]
 
@@ -67,7 +73,7 @@ async def select_summaries(
         rows = await select(excluded)
         damaged = {key for key, row in rows.items() if damaged_fields(row)}
         if not damaged:
-            return [SessionSummary(*row) for row in rows.values()]
+            return [row.to_summary() for row in rows.values()]
         excluded |= damaged & tried
         for key in damaged - tried:
             warn_corrupt_summary(store, rows[key].session, damaged_fields(rows[key]))
@@ -82,10 +88,10 @@ async def select_summary(
     """One session's row. If it cannot be repaired, that is an error: None would say that there is no such session."""
     for key, row in (await select()).items():
         if not (fields := damaged_fields(row)):
-            return SessionSummary(*row)
+            return row.to_summary()
         warn_corrupt_summary(store, row.session, fields)
         await repair(key)
-        return next((SessionSummary(*row) for row in (await select()).values()), None)
+        return next((row.to_summary() for row in (await select()).values()), None)
     return None
 
 
@@ -111,7 +117,22 @@ def rebuild_summary(row: SummaryRow, journal: Sequence[EventOutline]) -> Session
         "questions": max(0, types.count(e.QuestionAsked.type) - types.count(e.QuestionAnswered.type)),
         "due": _next_wake_time(journal) or updated,  # Too early does no harm, since a host goes by the journal.
     }
-    return SessionSummary(*row._replace(**{field: known[field] for field in damaged_fields(row)}))
+    damaged = damaged_fields(row)
+    if "tenant" in damaged:
+        known["tenant"] = _recorded_tenant(row.session, journal)
+    return row._replace(**{field: known[field] for field in damaged}).to_summary()
+
+
+def _recorded_tenant(session: object, journal: Sequence[EventOutline]) -> str | None:
+    """A guess could show the session to the wrong customer, so a journal that does not tell is an error."""
+    for event in reversed(journal):
+        if event.type in (e.SessionCreated.type, e.SessionErased.type):
+            with suppress(TypeError, ValueError, RecursionError, msgspec.DecodeError, UsageError):
+                return checked_tenant(msgspec.json.decode(event.payload, type=dict).get("tenant"))
+    raise StoreError(
+        f"The tenant of session {coerce_to_text(session)!r} is damaged in both its listing and its journal. "
+        "Restore the store from a backup, or remove the session: tierline prune SESSION --status damaged"
+    )
 
 
 def _last_time(journal: Sequence[EventOutline]) -> datetime:

@@ -40,11 +40,11 @@ from tierline.foundation.stores.postgres.url import PostgresURL
 
 RELEASE_SECONDS = 5.0  # How long a caller waits for a release. It is tried for as long as the process lives.
 
-_APPEND = """SELECT tierline.append(
+_APPEND = """SELECT tierline.append_for_tenant(
     %(name)s, %(epoch)s, %(claim)s, %(erase)s, %(taken)b::bigint[],
     %(seq)b::bigint[], %(type)b::text[], %(version)b::integer[], %(at)b::bigint[], %(path)b::bytea[],
     %(actor)b::bytea[], %(payload)b::bytea[], %(salt)b::bytea[], %(hash)b::bytea[],
-    %(agent)s, %(goal)s, %(status)s, %(updated)s, %(owner)s, %(questions)s, %(due)s)"""
+    %(agent)s, %(goal)s, %(status)s, %(updated)s, %(owner)s, %(questions)s, %(due)s, %(tenant)s)"""
 # It walks the index only as far as the page goes, and `octet_length` does not fetch a long payload.
 _PAGE = """
     WITH RECURSIVE page (session, seq, records, bytes) AS (
@@ -193,6 +193,17 @@ class PostgresStore:
         self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
     ) -> Sequence[SessionSummary]:
         return await summaries.list_latest(self._pool, limit, owner, asking, before)
+
+    async def tenant_sessions(
+        self,
+        tenant: str | None,
+        limit: int,
+        *,
+        owner: str | None = None,
+        asking: bool = False,
+        before: tuple[datetime, str] | None = None,
+    ) -> Sequence[SessionSummary]:
+        return await summaries.list_latest(self._pool, limit, owner, asking, before, tenant or "")
 
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
         return await summaries.list_due(self._pool, self._listener.token, agents, until, limit)

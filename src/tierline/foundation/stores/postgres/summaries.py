@@ -15,7 +15,8 @@ _LAST_TIME = "'9999-12-31 23:59:59.999999Z'"
 _IN_DATETIME_RANGE = f"BETWEEN '0001-01-01 00:00Z' AND {_LAST_TIME}"  # Postgres has more times than Python.
 _SELECT = f"""
     SELECT id, name, agent, goal, status, CASE WHEN updated {_IN_DATETIME_RANGE} THEN updated AT TIME ZONE 'UTC' END,
-        owner, questions, CASE WHEN due {_IN_DATETIME_RANGE} THEN due AT TIME ZONE 'UTC' END, due NOTNULL, xmin::text
+        owner, questions, CASE WHEN due {_IN_DATETIME_RANGE} THEN due AT TIME ZONE 'UTC' END, due NOTNULL,
+        tenant, xmin::text
     FROM tierline.sessions"""
 _NOT_EXCLUDED = "id <> ALL (%(excluded)b::bigint[])"
 _OUTLINE = """
@@ -24,16 +25,17 @@ _OUTLINE = """
 # Unless a holder has written the row meanwhile. A name that another row has stays damaged.
 _REPAIR = """
     UPDATE tierline.sessions SET agent = %(agent)s, goal = %(goal)s, status = %(status)s, updated = %(updated)s,
-        owner = %(owner)s, questions = %(questions)s, due = %(due)s,
+        owner = %(owner)s, questions = %(questions)s, due = %(due)s, tenant = %(tenant)s,
         name = CASE WHEN EXISTS (SELECT FROM tierline.sessions WHERE name = %(name)s) THEN name ELSE %(name)s END
     WHERE id = %(id)s AND xmin::text = %(version)s"""
 
 
 def summary_parameters(summary: SessionSummary | None) -> dict[str, object]:
     if not summary:
-        return dict.fromkeys(SessionSummary._fields)
+        return dict.fromkeys(SummaryRow._fields)
     owner = None if summary.owner is None else encode_text(summary.owner)
-    return summary._asdict() | {"agent": encode_text(summary.agent), "goal": encode_text(summary.goal), "owner": owner}
+    texts = {"agent": summary.agent, "goal": summary.goal, "tenant": summary.tenant or ""}
+    return summary._asdict() | {field: encode_text(text) for field, text in texts.items()} | {"owner": owner}
 
 
 async def get_summary(pool: PostgresPool, session: str) -> SessionSummary | None:
@@ -45,10 +47,19 @@ async def get_summary(pool: PostgresPool, session: str) -> SessionSummary | None
 
 
 async def list_latest(
-    pool: PostgresPool, limit: int, owner: str | None, asking: bool, before: tuple[datetime, str] | None
+    pool: PostgresPool,
+    limit: int,
+    owner: str | None,
+    asking: bool,
+    before: tuple[datetime, str] | None,
+    tenant: str | None = None,
 ) -> list[SessionSummary]:
+    """`tenant` is as it is stored, and so empty for the sessions that have none. None lists those of all."""
     where = ["updated NOTNULL", _NOT_EXCLUDED]
     parameters: dict[str, object] = {"limit": limit}
+    if tenant is not None:
+        where.append("tenant = %(tenant)s")
+        parameters["tenant"] = encode_text(tenant)
     if owner is not None:
         where.append("owner = %(owner)s")
         parameters["owner"] = encode_text(owner)
@@ -118,7 +129,7 @@ def _decode_name(stored: bytes) -> Any:
 
 
 def _summary_row(row: PostgresRow) -> SummaryRow:
-    _, name, agent, goal, status, updated, owner, questions, due, has_due, _ = row
+    _, name, agent, goal, status, updated, owner, questions, due, has_due, tenant, _ = row
     if due:
         due = due.replace(tzinfo=UTC)
     elif has_due:
@@ -132,4 +143,5 @@ def _summary_row(row: PostgresRow) -> SummaryRow:
         owner if owner is None else decode_text(owner),
         questions,
         due,
+        _decode_name(tenant),
     )

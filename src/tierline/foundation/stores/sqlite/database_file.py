@@ -53,6 +53,12 @@ MIGRATIONS = [
         "CREATE INDEX sessions_that_ask ON sessions (updated) WHERE questions > 0",
         "CREATE INDEX sessions_by_due ON sessions (due) WHERE due NOTNULL",
     ],
+    [
+        "ALTER TABLE sessions ADD COLUMN tenant TEXT NOT NULL DEFAULT ''",  # Empty for a session that has none.
+        "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated)",
+        "CREATE INDEX sessions_by_tenant_and_owner ON sessions (tenant, owner, updated) WHERE owner NOTNULL",
+        "CREATE INDEX sessions_that_ask_by_tenant ON sessions (tenant, updated) WHERE questions > 0",
+    ],
 ]
 
 

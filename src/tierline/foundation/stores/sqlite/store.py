@@ -210,6 +210,19 @@ class SqliteStore:
     ) -> Sequence[SessionSummary]:
         return await self._list(lambda db, excluded: summaries.list_latest(db, limit, owner, asking, before, excluded))
 
+    async def tenant_sessions(
+        self,
+        tenant: str | None,
+        limit: int,
+        *,
+        owner: str | None = None,
+        asking: bool = False,
+        before: tuple[datetime, str] | None = None,
+    ) -> Sequence[SessionSummary]:
+        return await self._list(
+            lambda db, excluded: summaries.list_latest(db, limit, owner, asking, before, excluded, tenant or "")
+        )
+
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
         if time.monotonic() >= self._next_due_check:
             await self._list(summaries.list_unreadable_due)

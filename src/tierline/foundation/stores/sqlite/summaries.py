@@ -13,7 +13,8 @@ from tierline.foundation.stores import summary_repair
 from tierline.foundation.stores.summary_repair import EventOutline, SummaryRow, SummaryRows
 
 _SELECT = """
-    SELECT id, CAST(name AS BLOB), typeof(name), agent, goal, status, updated, owner, questions, due, epoch, holder
+    SELECT id, CAST(name AS BLOB), typeof(name), agent, goal, status, updated, owner, questions, due,
+        CAST(tenant AS BLOB), typeof(tenant), epoch, holder
     FROM sessions"""
 _NOT_EXCLUDED = "id NOT IN (SELECT value FROM json_each(:excluded))"
 _MISSING_UPDATE_TIME = "updated ISNULL AND status NOTNULL"
@@ -27,10 +28,11 @@ _OUTLINE = """
 
 def write_summary(db: sqlite3.Connection, key: int, summary: SessionSummary) -> None:
     _, agent, goal, status, updated, owner, questions, due = summary
+    tenant = summary.tenant or ""
     db.execute(
-        "UPDATE sessions SET agent = ?, goal = ?, status = ?, updated = ?, owner = ?, questions = ?, due = ? "
-        "WHERE id = ?",
-        (agent, goal, status, _format_time(updated), owner, questions, due and _format_time(due), key),
+        "UPDATE sessions SET agent = ?, goal = ?, status = ?, updated = ?, owner = ?, questions = ?, due = ?, "
+        "tenant = ? WHERE id = ?",
+        (agent, goal, status, _format_time(updated), owner, questions, due and _format_time(due), tenant, key),
     )
 
 
@@ -45,9 +47,13 @@ def list_latest(
     asking: bool,
     before: tuple[datetime, str] | None,
     excluded: Collection[int],
+    tenant: str | None = None,
 ) -> SummaryRows:
+    """`tenant` is as it is stored, and so empty for the sessions that have none. None lists those of all."""
     where = ["updated NOTNULL", _NOT_EXCLUDED]
-    values = {"limit": limit, "owner": owner, "excluded": json.dumps(list(excluded))}
+    values = {"limit": limit, "owner": owner, "tenant": tenant, "excluded": json.dumps(list(excluded))}
+    if tenant is not None:
+        where.append("tenant = :tenant")
     if owner is not None:
         where.append("owner = :owner")
     if asking:
@@ -143,9 +149,10 @@ def _decode_name(stored: Any, kind: str) -> Any:
 
 def _summary_rows(rows: Iterable[tuple[Any, ...]]) -> SummaryRows:
     found = {}
-    for key, name, kind, agent, goal, status, updated, owner, questions, due, *_ in rows:
+    for key, name, kind, agent, goal, status, updated, owner, questions, due, tenant, tenant_kind, *_ in rows:
         session = _decode_name(name, kind)
-        found[key] = SummaryRow(session, agent, goal, status, _parse_time(updated), owner, questions, _parse_time(due))
+        fields = (session, agent, goal, status, _parse_time(updated), owner, questions, _parse_time(due))
+        found[key] = SummaryRow(*fields, _decode_name(tenant, tenant_kind))
     return found
 
 
