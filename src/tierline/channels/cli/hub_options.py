@@ -1,6 +1,7 @@
 """The options of the commands that host agents, and the hub built from them. It serves what `run` would use."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -23,6 +24,7 @@ from tierline.channels.cli.options import (
 )
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.hub import Hub, ServedAgent
+from tierline.channels.hub.notification import QuestionCallback
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError
@@ -46,12 +48,23 @@ hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = combine_opt
         "--flowgram-host", "reach", metavar="HOST[:PORT]", multiple=True, help="One that they may reach. Repeatable."
     ),
 )
+webhook_option = click.option(
+    "--webhook", metavar="URL", help="Post each question that waits there, signed with $TIERLINE_WEBHOOK_SECRET."
+)
 
 
-def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple[str, ...], **given: Any) -> Hub:
-    """Takes the values of `hosted_options`."""
+def open_hub(
+    agents: tuple[str, ...],
+    drain: float,
+    flowgram: bool,
+    reach: tuple[str, ...],
+    webhook: str | None = None,
+    **given: Any,
+) -> Hub:
+    """Takes the values of `hosted_options` and `webhook_option`."""
     if reach and not flowgram:
         raise UsageError("--flowgram-host has no effect by itself. Add --flowgram.")
+    on_question = None if webhook is None else _webhook_callback(webhook)
     screen = ConsoleScreen()
     per_agent = [CommandFlags(agent=agent, **given) for agent in agents or (None,)]
     logging.getLogger("tierline.warnings").addHandler(_ScreenWarningHandler(screen))
@@ -64,12 +77,18 @@ def open_hub(agents: tuple[str, ...], drain: float, flowgram: bool, reach: tuple
             screen.problem("warning", notice)
         build_request = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)
         served.append(ServedAgent(build_request, flags.python_agent.description if flags.python_agent else ""))
-    hub = Hub(served, drain=drain, temporal=first.temporal, queue=first.queue)
+    hub = Hub(served, drain=drain, temporal=first.temporal, queue=first.queue, on_question=on_question)
     if flowgram:
         from tierline.channels.flowgram import add_flowgram
 
         add_flowgram(hub, reach)
     return hub
+
+
+def _webhook_callback(url: str) -> QuestionCallback:
+    from tierline.channels.hub.webhook import SECRET_VARIABLE, QuestionWebhook
+
+    return QuestionWebhook(url, os.environ.get(SECRET_VARIABLE, "")).post
 
 
 def _build_run_request(setup: AgentSetup, budget: Budget, session: str) -> RunRequest:

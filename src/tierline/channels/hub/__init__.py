@@ -2,6 +2,7 @@
 
 from tierline.channels.hub.auth import Caller, ConflictError, ForbiddenError, NotFoundError
 from tierline.channels.hub.hub import Hub
+from tierline.channels.hub.notification import QuestionNotification
 from tierline.channels.hub.runner import ServedAgent
 
-__all__ = ["Caller", "ConflictError", "ForbiddenError", "Hub", "NotFoundError", "ServedAgent"]
+__all__ = ["Caller", "ConflictError", "ForbiddenError", "Hub", "NotFoundError", "QuestionNotification", "ServedAgent"]

@@ -22,6 +22,8 @@ from tierline.channels.hub.auth import (
 from tierline.channels.hub.engine import InProcessEngine, SessionEngine
 from tierline.channels.hub.hosted_session import HostedSession, scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
+from tierline.channels.hub.notification import QuestionCallback
+from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.channels.hub.question_inbox import QuestionInbox
 from tierline.channels.hub.runner import HubSessionRunner, ServedAgent
 from tierline.channels.hub.state_cache import SessionStateCache
@@ -57,6 +59,8 @@ class Hub:
         queue: The name that sets this deployment apart from others on that server.
         roles_for: An async function from a name to that person's roles today, or to None if it has no such person.
             It is asked whenever a run starts or goes on, so that revoked roles stop counting.
+        on_question: A function, async or not, that is given a `QuestionNotification` at least once for each question
+            that waits, whichever process asked it. If it raises or takes over 30 seconds, it is called again later.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Hub:
         temporal: str | None = None,
         queue: str = DEFAULT_TASK_QUEUE,
         roles_for: RoleDirectory | None = None,
+        on_question: QuestionCallback | None = None,
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
@@ -85,6 +90,7 @@ class Hub:
             self.engine = create_temporal_engine(temporal, queue, self.store)
         else:
             self.engine = InProcessEngine(self.store, self.runner)
+        self.notifier = None if on_question is None else QuestionNotifier(self.store, self.agents, on_question)
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
         self._subscriptions: set[SessionSubscription] = set()
@@ -111,11 +117,15 @@ class Hub:
             await self.engine.drain(self.drain)
         for subscription in self._subscriptions:
             subscription.close()
+        if sweeper and self.notifier:
+            await self.notifier.close(self.drain)
 
     def start(self) -> None:
         """Begin to pick up the sessions that are due, unless that has begun or the hub has closed."""
         if not (self._closed or (self._sweeper and not self._sweeper.done())):
             self._sweeper = asyncio.create_task(self.engine.run(), context=contextvars.Context())
+            if self.notifier:
+                self.notifier.start()
 
     def new_id(self, caller: Caller, key: str | None = None) -> str:
         """An id for a new session. It is the same for the same idempotency key."""

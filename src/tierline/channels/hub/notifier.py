@@ -212,12 +212,13 @@ class QuestionNotifier:
         for failures in itertools.count():
             try:
                 async with _brief_slot(self._slots[summary.tenant, is_backlog or failures > 0]):
-                    return await attempt()
+                    await attempt()
+                return
             except SessionBusyError:  # Another hub is delivering it, and may yet fail or be killed.
                 wait = min(delay, CALLBACK_SECONDS)
             except Exception as error:
                 wait = delay
-                reason = SecretRedactor().text(describe_error(error))
+                reason = SecretRedactor().redact(describe_error(error))
                 log.warning("%s could not be notified. The next try is within %g s. %s", subject, wait, reason)
             await self._sleep(wait * _jitter.uniform(0.5, 1))  # Or all that failed together would come back together.
             if self._closing.is_set():

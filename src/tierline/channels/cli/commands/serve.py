@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tierline.channels.cli.hub_options import hosted_options, open_hub
+from tierline.channels.cli.hub_options import hosted_options, open_hub, webhook_option
 from tierline.channels.cli.options import access_option
 from tierline.channels.common.server_socket import LOOPBACK
 from tierline.channels.http import REQUESTS_PER_MINUTE, serve_http
@@ -17,6 +17,7 @@ from tierline.channels.http import REQUESTS_PER_MINUTE, serve_http
 @click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A name of this server. Repeatable.")
 @click.option("--allow-origin", "origins", metavar="URL", multiple=True, help="A site that may call it. Repeatable.")
 @click.option("--rate", type=int, default=REQUESTS_PER_MINUTE, help="Requests a minute for each user. By default 600.")
+@webhook_option
 @hosted_options
 def serve(
     port: int, host: str, access: str | None, hosts: tuple[str, ...], origins: tuple[str, ...], rate: int, **given: Any

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tierline.channels.cli.hub_options import hosted_options, open_hub
+from tierline.channels.cli.hub_options import hosted_options, open_hub, webhook_option
 from tierline.channels.hub import Hub
 from tierline.channels.temporal import create_temporal_engine
 from tierline.core.errors import UsageError
@@ -25,6 +25,7 @@ from tierline.channels.cli.options import NO_TEMPORAL_MESSAGE
     "--slots", type=click.IntRange(1, 10_000), default=200, help="Runs of each agent at once. By default 200."
 )
 @click.option("--access", metavar="FILE", help="The server's file of tokens, so that revoked roles stop counting.")
+@webhook_option
 @hosted_options
 def worker(slots: int, access: str | None, temporal: str | None, queue: str, **given: Any) -> int:
     """Run the sessions that `serve`, `run` and schedules hand to Temporal."""
@@ -55,4 +56,10 @@ async def _run_until_signal(hub: Hub, engine: TemporalEngine, slots: int) -> Non
             signal.signal(number, drain)
         print(f"Working for {', '.join(hub.agents)} on {engine.queue} at {engine.address}", file=sys.stderr, flush=True)
 
-    await run_workers(hub, engine, slots, ready, stop)
+    if hub.notifier:
+        hub.notifier.start()
+    try:
+        await run_workers(hub, engine, slots, ready, stop)
+    finally:
+        if hub.notifier:
+            await hub.notifier.close(hub.drain)
