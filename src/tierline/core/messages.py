@@ -55,12 +55,25 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 _NO_USAGE = Usage()
 
 
-class Attachment(Struct, frozen=True):
-    """An image or a PDF."""
+class Attachment(Struct, frozen=True, omit_defaults=True):
+    """A file of a message: an image, a PDF, or text in UTF-8. To attach one, give its path or a `File`.
+
+    The model is told the name only if the file `is_named`. One that came without a name has one such as "file1.png".
+
+    Example:
+        ```python
+        texts = [file.data.decode() for file in message.files if file.is_text]
+        ```
+    """
 
     data: bytes
     media_type: str
     name: str
+    is_named: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return self.media_type.startswith("text/") or self.media_type == "application/json"
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
 
 import msgspec
 
 from tierline.core.errors import UsageError
+from tierline.core.files import AttachmentSources
 from tierline.core.json_values import digest
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
@@ -41,10 +41,17 @@ def checked_tool_name(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class WithFiles:
-    """A tool's result, with images or PDFs for the model to look at. Each is a path or bytes."""
+    """A tool's result, with images, PDFs or text files for the model. Each is a path, a `File` or an open file.
+
+    Example:
+        ```python
+        def export_orders() -> WithFiles:
+            return WithFiles("The orders are attached.", [File("order,usd\\nA-17,40\\n", "orders.csv")])
+        ```
+    """
 
     value: object
-    files: Sequence[str | PathLike[str] | bytes]
+    files: AttachmentSources
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tierline.core.files import quoted_text_file
 from tierline.core.json_values import as_text
 from tierline.core.messages import Message, Reply, ToolMessage, UserMessage
 
@@ -38,3 +39,6 @@ def _weighted_lines(message: Message) -> Iterator[tuple[str, int]]:
                 yield f"Called {call.name} {as_text(call.arguments)}", 1
         case ToolMessage():
             yield f"Result of {message.name}: {message.text}", 1
+    for file in message.files:
+        if file.is_text:
+            yield quoted_text_file(file), 1

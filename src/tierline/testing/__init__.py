@@ -1,4 +1,4 @@
-"""Test tools for agents: scripted models, a strict mock provider, crash tests and session replay.
+"""Test tools for agents: scripted models, a strict mock provider, crash tests, evals and session replay.
 
 `StoreContract`, `MemoryStoreContract` and `UsageLedgerContract` test a store. They need pytest, so they are loaded at
 their first use and are not in `__all__`.
@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tierline.testing.crashes import CrashFailure, CrashReport, crash_test
+from tierline.testing.evals import EvalCase, EvalReport, evaluate
 from tierline.testing.replay import replay
 from tierline.testing.scripted import Scripted, call
 from tierline.testing.strict import StrictProvider
@@ -24,4 +25,15 @@ else:
         return getattr(import_module("tierline.testing.store_contract"), name)
 
 
-__all__ = ["CrashFailure", "CrashReport", "Scripted", "StrictProvider", "call", "crash_test", "replay"]
+__all__ = [
+    "CrashFailure",
+    "CrashReport",
+    "EvalCase",
+    "EvalReport",
+    "Scripted",
+    "StrictProvider",
+    "call",
+    "crash_test",
+    "evaluate",
+    "replay",
+]

@@ -115,5 +115,5 @@ def _format_outcome(outcome: ScriptOutcome, calls: Sequence[ToolFinished], left_
         raise ToolError("\n".join(filter(None, [printed, outcome.error, *notes, kept]))[-50_000:])
     if printed or notes:
         value = "\n".join(filter(None, [printed, "" if value is None else as_text(value), *notes]))
-    files = [file.data for call in calls for file in call.files][-MAX_FILES:]
+    files = [file if file.is_named or file.is_text else file.data for call in calls for file in call.files][-MAX_FILES:]
     return WithFiles(value, files) if files else value

@@ -34,7 +34,9 @@ from tierline.core.context import InternalContext
 from tierline.core.errors import TierlineError, ToolError
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, ToolFinished, ValueRecorded
+from tierline.core.files import File
 from tierline.core.json_values import checked_json_value, to_json_value
+from tierline.core.messages import Attachment
 from tierline.core.tools import BoundCall, Elicitation, Tool, WithFiles
 from tierline.foundation.system.concurrency import run_in_thread
 
@@ -85,6 +87,9 @@ def _child_values(value: object) -> Iterable[object]:
 
 
 def _file_size(file: Any) -> int:
+    match file:
+        case File(data=str() | bytes() as data) | Attachment(data=data) | (_, str() | bytes() as data, *_):
+            return len(data)
     try:
         return len(file) if isinstance(file, bytes) else Path(file).stat().st_size
     except (OSError, TypeError, ValueError):

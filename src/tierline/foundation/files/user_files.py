@@ -46,9 +46,15 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise UnusableFileError(path, None, f"It is larger than {limit >> 10:,} KiB. Shorten it.")
-        text = data.decode("utf-8-sig")
     except OSError as error:
         raise UnusableFileError(path, None, f"It cannot be read: {error.strerror}. Restore it.") from None
+    return decode_text(path, data)
+
+
+def decode_text(path: Path, data: bytes, encoding: str = "utf-8-sig") -> str:
+    """As `read_text`, for a file that has been read."""
+    try:
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UnusableFileError(path, line, "It is not UTF-8. Save it as UTF-8.") from None

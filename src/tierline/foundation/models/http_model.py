@@ -118,7 +118,7 @@ class HTTPModelBackend:
         rejected: dict[str, list[_PreparedRequest]] = {}  # By the server's words.
         while True:
             credential, limited = await self._start_attempt(route, plan.adapter, request, listener)
-            prepared = await _prepare_request(plan, limited)
+            prepared = await _prepare_request(plan, limited, self.window)
             builder = self._reply_builder(prepared, listener)
             try:
                 reply = await self._exchange(route.endpoint, prepared, credential, builder)
@@ -129,7 +129,8 @@ class HTTPModelBackend:
                 tried.add(hash(prepared.wire.body))
                 alike = rejected.setdefault(failure.description, [])
                 alike.append(prepared)
-                next_plan = await _next_plan(alike, limited, failure, tried) if len(tried) <= MAX_RECOVERIES else None
+                may_recover = len(tried) <= MAX_RECOVERIES
+                next_plan = await _next_plan(alike, limited, failure, tried, self.window) if may_recover else None
                 if next_plan is None:
                     raise error from None
                 plan = next_plan
@@ -231,20 +232,20 @@ class HTTPModelBackend:
         return tuple(warnings)
 
 
-async def _prepare_request(plan: RequestPlan, request: Request) -> _PreparedRequest:
-    files = await fit_attachments(request.messages, plan.adapter.profile.files, plan.refused_files)
+async def _prepare_request(plan: RequestPlan, request: Request, window: int | None) -> _PreparedRequest:
+    files = await fit_attachments(request.messages, plan.adapter.profile.files, plan.refused_files, window)
     if files.messages is not request.messages:
         request = request.replace(messages=files.messages)
     return _PreparedRequest(plan, files, encode_request(plan.adapter, request, plan.state))
 
 
 async def _next_plan(
-    alike: list[_PreparedRequest], request: Request, failure: ProviderFailure, tried: set[int]
+    alike: list[_PreparedRequest], request: Request, failure: ProviderFailure, tried: set[int], window: int | None
 ) -> RequestPlan | None:
     """The `alike` requests got the same error. Starting from the first undoes a change that did not help."""
     for prepared in alike:
         for plan in alternative_plans(prepared.plan, prepared.wire, prepared.files, failure):
-            if hash((await _prepare_request(plan, request)).wire.body) not in tried:
+            if hash((await _prepare_request(plan, request, window)).wire.body) not in tried:
                 return plan
     return None
 

@@ -13,6 +13,7 @@ from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import digest, replace_surrogates
+from tierline.core.messages import Attachment
 from tierline.foundation.text.secret_registry import SecretRegistry
 
 REDACTION_MARK = "[redacted]"
@@ -28,6 +29,7 @@ _SECRET_WORD = re.compile(
     "auth|key(?:_base)?|token|secret|pass(?:w(?:or)?d?|phrase)|(?<![a-z])pass$|credentials?|cookie|^sig$|^code$",
     re.IGNORECASE,
 )
+_TEXT_FILE = re.compile(rb'"media_type":"(?:text/|application/json")')  # In JSON, where its text is base64.
 _secret_registry = SecretRegistry()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_secret_registry.renew_lock)
@@ -78,7 +80,7 @@ class SecretRedactor:
 
     def may_contain_secret(self, json: bytes) -> bool:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
-        if self._patterns or any(map(json.__contains__, self._secrets.values())):
+        if self._patterns or any(map(json.__contains__, self._secrets.values())) or _TEXT_FILE.search(json):
             return True
         return bool(_secret_registry and _secret_registry.found_in(json))
 
@@ -87,6 +89,9 @@ class SecretRedactor:
         match value:
             case str():
                 return self.redact(replace_surrogates(value), patterns=patterns)
+            case Attachment():
+                data = self.redact(value.data.decode(errors="replace")).encode() if value.is_text else value.data
+                return structs.replace(value, data=data, name=self.clean(value.name, patterns=value.is_named))
             case Struct():
                 cleaned = {
                     name: self.clean(part, patterns=name not in _RUNTIME_FIELDS)

@@ -76,9 +76,12 @@ class ContextCompactor:
             self._learnt = window
         room = window - _total_tokens(self._head(len(conversation.messages))) - _fixed_tokens_of(request)
         if self._overflows[1] > MAX_OVERFLOWS or not await self._compact(max(0.0, room)):
+            texts = [file for message in conversation.messages for file in message.files if file.is_text]
+            longest = max(texts, key=lambda file: len(file.data), default=None)
+            about_file = f" The file {longest.name} has {len(longest.data):,} bytes of text." if longest else ""
             raise AgentStoppedError(
                 f"{error} Nothing more can be left out: the instructions, tools, request, plan and skills take about "
-                f"{conversation.tokens + _fixed_tokens_of(request):,} tokens. Use fewer of them.",
+                f"{conversation.tokens + _fixed_tokens_of(request):,} tokens. Use fewer of them.{about_file}",
                 cause="overflow",
             )
 
@@ -179,7 +182,8 @@ class ContextCompactor:
             or message.text in self._conversation.kept_results.values()
         ):
             return message
-        if len(message.text) <= length + 200 and not (message.files and length == STUB_CHARS):
+        has_long_text = sum(len(file.data) for file in message.files if file.is_text) > length
+        if len(message.text) <= length + 200 and not (has_long_text or (message.files and length == STUB_CHARS)):
             return message
         files = " Its files are left out." if message.files else ""
         rest = ""

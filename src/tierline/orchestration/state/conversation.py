@@ -231,7 +231,9 @@ def estimate_tokens(message: Message) -> int:
     """A guess that needs no tokenizer: four bytes to a token."""
     size = len(message.text.encode(errors="replace"))
     if not isinstance(message, Reply):
-        return 8 + size // 4 + FILE_TOKENS * len(message.files)
+        # A text file has its name and a pair of tags around it.
+        files = (20 + (len(file.data) + len(file.name)) // 4 if file.is_text else FILE_TOKENS for file in message.files)
+        return 8 + size // 4 + sum(files)
     size += len(message.reasoning) + sum(60 + len(msgspec.json.encode(call.arguments)) for call in message.tool_calls)
     if message.server_tool_calls:  # Their results go back with it.
         parts, documents = _BASE64_PDF.subn(b"", msgspec.json.encode(message.parts))

@@ -23,6 +23,7 @@ async def crash_test(
     *,
     deps: Any = None,
     user: str | None = None,
+    tenant: str | None = None,
     roles: Iterable[str] = (),
     answer: Callable[[Question], Any] | None = None,
     effects: Callable[[], Iterable[object] | Awaitable[Iterable[object]]] | None = None,
@@ -35,15 +36,22 @@ async def crash_test(
     Args:
         make_agent: Builds the agent, once for each trial. Reset your test system here.
         goal: What the agent is to do.
-        deps: For the agent's tools.
+        deps: For every attempt of every trial, as in `Agent.run`.
         user: Whom the runs are for.
+        tenant: That user's.
         roles: That user's.
         answer: Given each question, returns True or False for an approval, and otherwise the value. By default all is
             approved, and a request for input gets its first option. The repeat of an unknown write is always denied.
         effects: Lists what has happened in your test system, such as its payments. A trial that has more items than
             the run without faults, or one item more often, fails. This finds a write that is declared a read, too.
         only: The `trial` of a failure.
+
+    Example:
+        ```python
+        report = await crash_test(make_agent, "Refund order 12", deps=deps, user="clerk", tenant="north")
+        assert not report.failures, report
+        ```
     """
     from tierline.testing.crashes.runner import CrashTestRunner
 
-    return await CrashTestRunner(make_agent, goal, deps, user, roles, answer, effects).run(only)
+    return await CrashTestRunner(make_agent, goal, deps, user, tenant, roles, answer, effects).run(only)

@@ -99,6 +99,7 @@ class CrashTestRunner:
     goal: str
     deps: Any
     user: str | None
+    tenant: str | None
     roles: Iterable[str]
     answer: Callable[[Question], Any] | None
     effects: Callable[[], Any] | None
@@ -165,7 +166,7 @@ class CrashTestRunner:
         """What an operator would do next."""
         state = await read_state(store, SESSION_ID)
         if not state.run:
-            await session.run(self.goal, user=self.user, roles=tuple(self.roles), deps=self.deps)
+            await session.run(self.goal, user=self.user, tenant=self.tenant, roles=tuple(self.roles), deps=self.deps)
             return
         if not await store.inbox(SESSION_ID):  # Otherwise an answer waits there.
             for question in state.questions.values():

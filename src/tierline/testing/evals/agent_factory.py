@@ -13,11 +13,11 @@ from tierline.core.store import Store
 from tierline.orchestration.agent import Agent
 
 EvalAgentFactory = Callable[[Path], AgentSetup]
-AGENT_FUNCTION_ADVICE = "Give --agent a function that takes a case's folder and returns the Agent."
+AGENT_FUNCTION_ADVICE = "As the agent, give a function that takes a case's folder and returns the Agent."
 
 
 def make_agent_factory(project: CodingProject, store: Store, source: object, *, needs_files: bool) -> EvalAgentFactory:
-    """`source` is what --agent names: an agent, a function from a folder to one, or None for the folder's own."""
+    """`source` is an agent, a function from a folder to one, or None for the folder's own."""
     if source is None:
         own = project.start(store, {})  # Once, since it may ask for trust.
         return lambda folder: _setup_in_folder(own, folder)
@@ -41,7 +41,7 @@ def _build_agent(function: object, folder: Path) -> Agent:
     except Exception as error:
         raise UsageError(f"The agent could not be made ({describe_error(error)}). {AGENT_FUNCTION_ADVICE}") from None
     if not isinstance(agent, Agent):
-        raise UsageError(f"--agent gives a {type(agent).__name__}. Name an Agent. Or else: {AGENT_FUNCTION_ADVICE}")
+        raise UsageError(f"The agent is a {type(agent).__name__}. Name an Agent. Or else: {AGENT_FUNCTION_ADVICE}")
     return agent
 
 

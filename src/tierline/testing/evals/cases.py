@@ -6,7 +6,9 @@ argument, a plain value must be equal, and a table gives the fields of a `ValueM
 
 import difflib
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
@@ -15,11 +17,13 @@ from msgspec import UNSET, Meta, Struct, field
 
 from tierline.config.toml_parser import parse_toml
 from tierline.core.errors import Outcome, UsageError
-from tierline.core.json_values import as_text, checked_name, checked_text, to_json_value
+from tierline.core.json_values import as_text, checked_name, checked_roles, checked_text, to_json_value
 from tierline.core.results import FinalStatus
+from tierline.core.tenants import checked_tenant
 from tierline.foundation.files.user_files import UnusableFileError, read_text
 
 MAX_BYTES = 8 << 20
+MAX_ATTEMPTS = 100_000  # In one run.
 MAX_CALLS = 100  # That one case expects.
 MAX_DEFAULTS = 256 << 20  # Bytes of the copies of [defaults], of which each case has one.
 _VALUE_BYTES = 100  # About what a value takes besides its text.
@@ -83,6 +87,15 @@ class ExpectedToolCall(Struct, frozen=True):
 
 
 class EvalCase(Struct, frozen=True):
+    """One case of an eval, as `deps_for` is given it. Its fields are the keys of a `[[case]]` table.
+
+    Example:
+        ```python
+        def deps_for(case: EvalCase) -> Deps:
+            return Deps(orders=ORDERS[case.tenant])
+        ```
+    """
+
     name: str
     goal: str
     files: dict[str, str] = field(default_factory=dict)
@@ -103,9 +116,17 @@ class EvalCase(Struct, frozen=True):
     max_usd: Annotated[float, Meta(ge=0)] | None = None
     judge: Annotated[str, Meta(min_length=1)] | None = None
 
+    user: str | None = None
+    roles: tuple[str, ...] | None = None
+    tenant: str | None = None
+
     def __post_init__(self) -> None:
         checked_name(self.name, "its name")
         checked_text(self.goal, "its goal")
+        if self.user is not None:
+            checked_name(self.user, "its user")
+        checked_roles(self.roles or ())
+        checked_tenant(self.tenant)
         for name in (*self.files, *self.leaves):
             path = PureWindowsPath(name)  # It knows both kinds of slash, and drives.
             if path.anchor or ".." in path.parts or not path.parts or path.as_posix() != name or "\0" in name:
@@ -121,18 +142,45 @@ def read_cases(path: Path) -> list[EvalCase]:
         defaults = _normalize_keys(top.get("defaults", {}), EvalCase.__struct_fields__)
         if len(tables) * _estimate_size(defaults) > MAX_DEFAULTS:
             raise UsageError(f"its defaults, copied to every case, take over {MAX_DEFAULTS >> 20} MiB. Split it.")
-        cases: dict[str, EvalCase] = {}
-        for number, table in enumerate(tables, 1):
-            case = _parse_case(number, defaults, table)
-            if cases.setdefault(case.name, case) is not case:
-                raise UsageError(f"two cases are named {case.name!r}. Rename one.")
-        return list(cases.values())
+        return _parse_cases(defaults, tables)
     except UnusableFileError as error:
         raise UsageError(str(error)) from None
     except RecursionError:
         raise UsageError(f"{path}: its values are nested too deeply.") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def cases_from_python(given: Iterable[dict[str, Any]]) -> list[EvalCase]:
+    """Each is a dict with the keys of a `[[case]]` table."""
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise UsageError('cases must be the path of a file, or a list such as [{"name": "greets", "goal": "Hello"}].')
+    if not (tables := list(given)):
+        raise UsageError("The list of cases is empty, so nothing would be checked. Give at least one.")
+    try:
+        return _parse_cases({}, tables)
+    except UsageError as error:
+        raise UsageError(f"The cases cannot be used: {error}") from None
+
+
+def select_cases(cases: list[EvalCase], only: Sequence[str], repeat: int) -> list[EvalCase]:
+    """Those that `only` names, or all. Each is to be attempted `repeat` times."""
+    found = {name: {c.name for c in cases if c.name == name or fnmatchcase(c.name, name)} for name in only}
+    if missing := [name for name in only if not found[name]]:
+        raise UsageError(f"No case is named {missing[0]}. The cases are: {', '.join(c.name for c in cases):.500}")
+    chosen = [case for case in cases if not only or any(case.name in names for names in found.values())]
+    if len(chosen) * repeat > MAX_ATTEMPTS:
+        raise UsageError(f"That is more than {MAX_ATTEMPTS:,} attempts. Choose fewer cases, or repeat them less.")
+    return chosen
+
+
+def _parse_cases(defaults: dict[str, Any], tables: list[Any]) -> list[EvalCase]:
+    cases: dict[str, EvalCase] = {}
+    for number, table in enumerate(tables, 1):
+        case = _parse_case(number, defaults, table)
+        if cases.setdefault(case.name, case) is not case:
+            raise UsageError(f"two cases are named {case.name!r}. Rename one.")
+    return list(cases.values())
 
 
 def _estimate_size(value: Any) -> int:
@@ -145,7 +193,7 @@ def _parse_case(number: int, defaults: dict[str, Any], table: Any) -> EvalCase:
     try:
         # TOML's dates become text, as in a journal.
         given = to_json_value(defaults | _normalize_keys(table, EvalCase.__struct_fields__))
-        for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never"}:
+        for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never", "roles"}:
             given[key] = given[key] if isinstance(given[key], list) else [given[key]]
         if isinstance(files := given.get("files"), dict) and any(isinstance(text, dict) for text in files.values()):
             raise UsageError('a file needs text, and its name needs quotes, as in files."a.txt" = "one".')
@@ -179,7 +227,7 @@ def _normalize_keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
         raise UsageError(f"{table!r:.60} should be a table, with keys from: {', '.join(known)}.")
     found = {}
     for written, value in table.items():
-        if (key := written.lower().replace("-", "_")) not in known:
+        if (key := str(written).lower().replace("-", "_")) not in known:
             close = difflib.get_close_matches(key[:100], known, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(known)}."
             raise UsageError(f"there is no key {written!r:.60}. {hint}")

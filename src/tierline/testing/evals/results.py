@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from tierline.core.errors import UsageError
+from tierline.foundation.text.escaping import escape_controls
 
 MAX_BYTES = 256 << 20
 
@@ -58,10 +59,52 @@ class BaselineComparison(Struct, frozen=True):
 
 
 class EvalReport(Struct, frozen=True, tag="report"):
+    """What `evaluate` returns. It is true if every attempt passed, and as text it says why each other one did not.
+
+    `passed` and `failed` count attempts. `cases` has the count for each case, and `attempts` has each in full.
+
+    Example:
+        ```python
+        assert report.score >= 0.9, str(report)
+        ```
+    """
+
     passed: int
     cases: list[CaseScore]
     attempts: list[EvalAttempt]
     baseline: BaselineComparison | None = None
+
+    @property
+    def failed(self) -> int:
+        """The attempts that did not pass, with those whose model or judge could not be had."""
+        return len(self.attempts) - self.passed
+
+    @property
+    def score(self) -> float:
+        """The share of the attempts that passed, from 0 to 1."""
+        return self.passed / len(self.attempts)
+
+    @property
+    def usd(self) -> float | None:
+        """The cost of all attempts, without the judge's. None if a price is unknown."""
+        costs = [attempt.usd for attempt in self.attempts if attempt.usd is not None]
+        return sum(costs) if len(costs) == len(self.attempts) else None
+
+    def __bool__(self) -> bool:
+        return not self.failed
+
+    def __str__(self) -> str:
+        cost = "" if self.usd is None else f", for ${self.usd:.4f}"
+        lines = [f"{self.passed} of {len(self.attempts)} attempts passed{cost}."]
+        last_failures = {attempt.case: attempt.failures for attempt in self.attempts if attempt.failures}
+        for score in self.cases:
+            if failures := last_failures.get(score.case):
+                lines.append(f"{score.case} passed {score.passed} of {score.attempts}:")
+                lines += [f"  {' '.join(failure.split()):.800}" for failure in failures]
+        return escape_controls("\n".join(lines))
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def scores_by_case(attempts: Iterable[EvalAttempt]) -> dict[str, CaseScore]:

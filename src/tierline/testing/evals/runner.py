@@ -4,6 +4,7 @@ A question is answered only if the case says how, and never if it needs a person
 """
 
 import asyncio
+import inspect
 import os
 import tempfile
 import time
@@ -17,7 +18,7 @@ import msgspec
 
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
-from tierline.core.errors import UsageError
+from tierline.core.errors import UsageError, describe_error
 from tierline.core.events import ModelFinished
 from tierline.core.json_values import as_text, digest, to_json_value
 from tierline.core.messages import ModelBackend
@@ -33,6 +34,7 @@ from tierline.testing.evals.results import EvalAttempt
 ACTOR = "eval"
 MAX_OUTPUT = 2000  # Characters of an answer in the results. The journal has all of it.
 MAX_FAILURES = 20
+_OPTIONAL_IN_DIGEST = ("user", "roles", "tenant")  # Results from before cases had these keys can still be resumed.
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,20 @@ class EvalRunner:
     flags: object = None
     budget: Callable[[Budget], Budget | None] = lambda own: None
     judge: ModelBackend | None = None
-    roles: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()  # For the cases that name none.
+    deps: Any = None
+    deps_for: Callable[[EvalCase], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.deps_for is not None and not callable(self.deps_for):
+            raise UsageError(f"deps_for takes a function of the case, not {self.deps_for!r:.60}. One object is deps.")
+        if self.deps_for is not None and self.deps is not None:
+            raise UsageError("Give either deps, for all cases, or deps_for, which makes them for each.")
 
     def digest(self, case: EvalCase) -> str:
-        return digest([msgspec.to_builtins(case), self.flags])[:12]
+        fields = msgspec.to_builtins(case).items()
+        given = {name: value for name, value in fields if value is not None or name not in _OPTIONAL_IN_DIGEST}
+        return digest([given, self.flags])[:12]
 
     async def run(
         self, wanted: Iterable[tuple[EvalCase, int]], jobs: int, done: Callable[[EvalAttempt], object]
@@ -68,10 +80,14 @@ class EvalRunner:
         with tempfile.TemporaryDirectory(prefix="tierline-eval-", ignore_cleanup_errors=True) as scratch:
             folder = _write_case_files(scratch, case)
             setup = self.agent_factory(folder)
+            deps = await self._deps(case)
+            roles = self.roles if case.roles is None else case.roles
             started = time.monotonic()
             coding_session = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
             try:
-                result, failures = await _run_case(case, setup, coding_session, self.roles)
+                result, failures = await _run_case(case, setup, coding_session, roles, deps)
+            except UsageError as error:
+                raise UsageError(f"The case {case.name} cannot be run. {error}") from error
             finally:
                 if setup.builder:  # The servers of an agent in Python may be shared with other attempts.
                     await coding_session.close()
@@ -104,6 +120,15 @@ class EvalRunner:
             seconds=round(seconds, 3),
         )
 
+    async def _deps(self, case: EvalCase) -> Any:
+        if self.deps_for is None:
+            return self.deps
+        try:
+            deps = self.deps_for(case)
+            return await deps if inspect.iscoroutine(deps) else deps
+        except Exception as error:
+            raise UsageError(f"The deps of {case.name} could not be made ({describe_error(error)}).") from error
+
 
 def _write_case_files(scratch: str, case: EvalCase) -> Path:
     folder = Path(os.path.realpath(scratch))
@@ -117,13 +142,13 @@ def _write_case_files(scratch: str, case: EvalCase) -> Path:
 
 
 async def _run_case(
-    case: EvalCase, setup: AgentSetup, coding_session: CodingSession, roles: tuple[str, ...]
+    case: EvalCase, setup: AgentSetup, coding_session: CodingSession, roles: tuple[str, ...], deps: Any
 ) -> tuple[Result, list[str]]:
     """Returns where the run stopped, and any answer of the case's that was refused."""
     session = coding_session.session
     scripted = iter(case.answers)
     is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
-    events = session.stream(case.goal, roles=roles)
+    events = session.stream(case.goal, user=case.user, tenant=case.tenant, roles=roles, deps=deps)
     while True:
         async with aclosing(events):
             async for _ in events:
@@ -142,7 +167,7 @@ async def _run_case(
                 await session.answer(question.id, answer, by=ACTOR, automatic=automatic)
             except UsageError as error:
                 return result, [f"The case's answer was refused. {error}"]
-        events = session.resume_stream()
+        events = session.resume_stream(deps=deps)
 
 
 def _answer_from_case(

@@ -290,7 +290,8 @@ async def test_an_image_and_a_pdf_arrive_whole_also_after_a_resume(protocol, sho
 
     assert (server.rejections, result.output) == ([], "Ordered.")
     sent = [(history[0].text, [(file.media_type, file.data) for file in history[0].files]) for history in seen]
-    assert sent == [("Order these", [("image/png", PNG), ("application/pdf", PDF)])] * 2
+    text = '[The files above, in order: one with no name, "list.pdf"]\n\nOrder these'
+    assert sent == [(text, [("image/png", PNG), ("application/pdf", PDF)])] * 2
     assert_each_extends_the_last(server, protocol)
 
 

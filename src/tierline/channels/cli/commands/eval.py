@@ -8,7 +8,6 @@ from __future__ import annotations
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +41,6 @@ if TYPE_CHECKING:
     from tierline.testing.evals.results import EvalAttempt, EvalReport
     from tierline.testing.evals.runner import EvalRunner
 
-MAX_ATTEMPTS = 100_000
 _FILE_TYPE = click.Path(dir_okay=False, path_type=Path)
 _VERDICT_STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 
@@ -61,6 +59,8 @@ _VERDICT_STYLES = {"passed": "green", "failed": "red", "error": "yellow"}
 @permission_options
 @fallback_option
 @click.option("--agent", metavar="MODULE:NAME", help="An Agent, or a function from a case's folder to one.")
+@click.option("--deps", metavar="MODULE:NAME", help="The object that every attempt has as its deps.")
+@click.option("--deps-for", metavar="MODULE:NAME", help="A function from a case to the deps of an attempt.")
 @strategy_option
 @click.option("--steps", type=int, help="Each attempt's limit of model requests.")
 @click.option("--tokens", type=int, help="Each attempt's limit of tokens.")
@@ -85,9 +85,10 @@ def evaluate(
 
     named = given.pop("results")
     roles = checked_roles(given.pop("roles"))
+    references = {name: given.pop(name) for name in ("deps", "deps_for")}
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
-    chosen = _select_cases(cases.read_cases(file), only, repeat)
+    chosen = cases.select_cases(cases.read_cases(file), only, repeat)
     before = results.read_results(baseline) if baseline else None
     if before is not None and not {attempt.case for attempt in before} & {case.name for case in chosen}:
         raise UsageError(f"{baseline} has none of these cases. Name the results of the same file.")
@@ -96,7 +97,7 @@ def evaluate(
             raise UsageError(f"The JUnit report would replace {junit}. Name another file.")
         _touch(junit)
     with redirect_stdout(sys.stderr):  # What a tool prints is no part of the report.
-        flags, runner = _build_runner(screen, flags, chosen, judge, roles)
+        flags, runner = _build_runner(screen, flags, chosen, judge, roles, references)
         path = _results_file(named, resume)
         wanted = [(case, number) for number in range(1, repeat + 1) for case in chosen]
         try:
@@ -115,36 +116,33 @@ def evaluate(
     return 0 if reports.is_acceptable(report) else 1
 
 
-def _select_cases(cases: list[EvalCase], only: tuple[str, ...], repeat: int) -> list[EvalCase]:
-    found = {name: {c.name for c in cases if c.name == name or fnmatchcase(c.name, name)} for name in only}
-    if missing := [name for name in only if not found[name]]:
-        raise UsageError(
-            f"No case is named {missing[0]}. The cases are: {abbreviate(', '.join(c.name for c in cases), 500)}"
-        )
-    chosen = [case for case in cases if not only or any(case.name in names for names in found.values())]
-    if len(chosen) * repeat > MAX_ATTEMPTS:
-        raise UsageError(f"That is more than {MAX_ATTEMPTS:,} attempts. Choose fewer cases, or repeat them less.")
-    return chosen
-
-
 def _build_runner(
-    screen: ConsoleScreen, flags: CommandFlags, cases: list[EvalCase], judge: str | None, roles: tuple[str, ...]
+    screen: ConsoleScreen,
+    flags: CommandFlags,
+    cases: list[EvalCase],
+    judge: str | None,
+    roles: tuple[str, ...],
+    references: dict[str, str | None],
 ) -> tuple[CommandFlags, EvalRunner]:
+    """`references` name the runner's `deps` and `deps_for`."""
     from tierline.testing.evals.agent_factory import make_agent_factory
     from tierline.testing.evals.runner import EvalRunner
 
     flags.budget(Budget())
     target = load_object(flags.agent, Path.cwd()) if flags.agent else None
+    loaded = {name: load_object(reference, Path.cwd()) for name, reference in references.items() if reference}
     # A server's port may be another after a restart, and the rest has no bearing on a result.
     settings = asdict(replace(flags, base_url=None, store=None, wire_log=None, as_json=False))
-    settings = {name: value for name, value in (settings | {"judge": judge, "roles": roles}).items() if value}
+    settings = {
+        name: value for name, value in (settings | {"judge": judge, "roles": roles} | references).items() if value
+    }
     flags = replace(flags, agent=None)  # So its sessions go where `tierline log` looks, whatever store it names.
     project = flags.project(screen)
     agent_factory = make_agent_factory(
         project, flags.session_store, target, needs_files=any(case.files or case.leaves for case in cases)
     )
     model = Model(judge, providers=project.settings().providers) if judge else None
-    return flags, EvalRunner(agent_factory, settings, flags.budget, model, roles)
+    return flags, EvalRunner(agent_factory, settings, flags.budget, model, roles, **loaded)
 
 
 def _results_file(named: Path | None, resume: bool) -> Path:

@@ -78,7 +78,7 @@ def _reencode_image(source: Image.Image, file: Attachment, limits: AttachmentLim
             output = image if format == "PNG" else _flatten_on_white(image)
             output.save(data, format, quality=85)
             if data.tell() <= limits.image_bytes:
-                return Attachment(data.getvalue(), f"image/{format.lower()}", file.name)
+                return Attachment(data.getvalue(), f"image/{format.lower()}", file.name, file.is_named)
         side = side * 3 // 4
 
 

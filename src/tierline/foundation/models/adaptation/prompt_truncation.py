@@ -6,6 +6,7 @@ server, only its count of the prompt's tokens shows that something was lost.
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from tierline.core.json_values import as_text
 from tierline.core.messages import Encodable, Reply, Request, ToolSpec, cache_of
@@ -26,6 +27,11 @@ def min_prompt_tokens(request: Request) -> int:
     """A lower bound for the tokens of a prompt, whatever the tokenizer."""
     parts = (*request.tools, *request.messages)
     return len(_PRETOKEN_PATTERN.findall(request.instructions)) + sum(map(_min_part_tokens, parts))
+
+
+def surely_exceeds(text: str, tokens: int) -> bool:
+    """Whether the text has more tokens than that, whatever the tokenizer."""
+    return len(text) > tokens and any(islice(_PRETOKEN_PATTERN.finditer(text), tokens, None))
 
 
 def _min_part_tokens(part: Encodable) -> int:

@@ -25,7 +25,7 @@ from tierline.foundation.models.local.call_format import (
 )
 from tierline.foundation.models.local.grammar import call_grammar, json_grammar, thought_prefix
 from tierline.foundation.models.local.model_file import DEFAULT_LOCAL_MODEL, locate_model_file
-from tierline.foundation.models.local.prompt import ZERO_WIDTH_SPACE, LocalPromptBuilder
+from tierline.foundation.models.local.prompt import ZERO_WIDTH_SPACE, LocalPromptBuilder, with_text_files
 from tierline.foundation.models.local.worker_manager import WORKER_API_KEY, ensure_worker
 from tierline.foundation.models.local.worker_messages import LOCAL_CONTEXT_WINDOW
 from tierline.foundation.models.parsing.reply_builder import ReplyBuilder, new_call_id
@@ -60,10 +60,11 @@ class LocalModelBackend:
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
         await listener.attempt(self.name, FREE)
-        if isinstance(last := request.messages[-1], UserMessage) and last.files:
+        if isinstance(last := request.messages[-1], UserMessage) and not all(file.is_text for file in last.files):
             raise ModelError("The embedded model reads text only. Name a model that takes images and PDFs.")
         worker = await ensure_worker(self._path, self._repo)
         self.window = worker.window
+        request = await with_text_files(request, self.window)
         endpoint = _LocalWorkerEndpoint(worker.url)
         prompt_builder = _cached_prompt_builder(worker.template, worker.markers)
         body = {

@@ -8,7 +8,11 @@ import json
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from tierline.core.messages import Message, Reply, Request, ToolMessage, UserMessage
+from tierline.foundation.models.adaptation.attachments import fit_attachments
+from tierline.foundation.models.adaptation.profiles import AttachmentLimits
 from tierline.foundation.models.local.call_format import (
     CALL_CLOSE_TAG,
     CALL_OPEN_TAG,
@@ -117,6 +121,15 @@ class LocalPromptBuilder:
                 lines = [escape(message.text)] if message.text else []
                 lines += [f"{CALL_OPEN_TAG}{escape(call)}{CALL_CLOSE_TAG}" for call in calls]
                 return thought + "\n".join(lines)
+
+
+async def with_text_files(request: Request, window: int | None) -> Request:
+    """The request with its text files in its messages' text. The model cannot be shown any other file."""
+    messages = [
+        replace(message, files=tuple(file for file in message.files if file.is_text)) if message.files else message
+        for message in request.messages
+    ]
+    return request.replace(messages=(await fit_attachments(messages, AttachmentLimits(), (), window)).messages)
 
 
 def _is_json(text: str) -> bool:

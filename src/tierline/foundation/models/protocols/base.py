@@ -217,6 +217,11 @@ def data_url(file: Attachment) -> str:
     return f"data:{file.media_type};base64,{base64.b64encode(file.data).decode()}"
 
 
+def pdf_file_name(file: Attachment) -> str:
+    """An upload may have any name, and a server may go by its extension."""
+    return f"{file.name}.pdf" if file.is_named and not file.name.lower().endswith(".pdf") else file.name
+
+
 def encode_items(items: list[Json]) -> Raw:
     """The items with commas between, to be spliced into a JSON array."""
     return Raw(encode(items)[1:-1])

@@ -25,6 +25,7 @@ from tierline.foundation.models.protocols.base import (
     distant_cache_breakpoint,
     encode_items,
     names_a_tool,
+    pdf_file_name,
     reply_segments,
 )
 from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
@@ -151,7 +152,7 @@ class OpenAIChatAdapter(ProtocolAdapter):
             return {"type": "image_url", "image_url": {"url": data_url(file)}}
         if self.profile.document_field == "document_url":
             return {"type": "document_url", "document_url": data_url(file), "document_name": file.name}
-        return {"type": "file", "file": {"filename": file.name, "file_data": data_url(file)}}
+        return {"type": "file", "file": {"filename": pdf_file_name(file), "file_data": data_url(file)}}
 
 
 class _OpenAIChatFunction(Struct, gc=False):

@@ -31,6 +31,7 @@ from tierline.foundation.models.protocols.base import (
     data_url,
     merge_fields,
     names_a_tool,
+    pdf_file_name,
     reply_segments,
 )
 from tierline.foundation.models.transport.failures import ProviderFailure, parse_provider_error
@@ -122,7 +123,7 @@ class OpenAIResponsesAdapter(ProtocolAdapter):
 def _file_part(file: Attachment) -> Json:
     if file.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": data_url(file), "detail": "auto"}
-    return {"type": "input_file", "filename": file.name, "file_data": data_url(file)}
+    return {"type": "input_file", "filename": pdf_file_name(file), "file_data": data_url(file)}
 
 
 class _ResponsesAnnotation(Struct):

@@ -14,6 +14,7 @@ from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from tierline.core.files import plain_file_name
 from tierline.core.json_values import digest
 from tierline.core.messages import Attachment, Message, Reply, Request, ToolMessage, ToolSpec, UserMessage, cache_of
 from tierline.core.tools import LEGAL_NAME
@@ -139,11 +140,12 @@ class _HistoryMessageEncoder:
                 items = adapter.encode_tool_result(result, self._without_foreign_parts(self._reply))
                 if files := self._files_after(index):
                     items += self._filler()
-                    items += adapter.encode_user_message(UserMessage("[These are the files of the results.]", files))
+                    carrier = UserMessage("[These are the files of the results.]", files)
+                    items += adapter.encode_user_message(_with_file_names(carrier))
                 return items
             case UserMessage():
                 filler = self._filler() if self._follows_result(index) else []
-                return filler + adapter.encode_user_message(message)
+                return filler + adapter.encode_user_message(_with_file_names(message))
 
     def _follows_result(self, index: int) -> bool:
         return index > 0 and type(self._messages[index - 1]) is ToolMessage and not self._files_after(index - 1)
@@ -191,6 +193,14 @@ class _HistoryMessageEncoder:
         ids = (call.id for call in reply.tool_calls)
         replaced = (id for id in ids if self._first_use[id] != index or not (is_own or legal.fullmatch(id)))
         return {id: digest((index, id))[:9] for id in replaced}
+
+
+def _with_file_names(message: UserMessage) -> UserMessage:
+    """No protocol has a field for the name of an image, and that of a PDF is missing or restricted in most."""
+    if not any(file.is_named for file in message.files):
+        return message
+    names = (f'"{plain_file_name(file.name)}"' if file.is_named else "one with no name" for file in message.files)
+    return replace(message, text=f"[The files above, in order: {', '.join(names)}]\n\n{message.text}")
 
 
 def _first_call_id_positions(messages: Sequence[Message]) -> dict[str, int]:
