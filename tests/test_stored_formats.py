@@ -25,6 +25,7 @@ from tierline.core.memory import MemoryNote
 from tierline.core.records import decode_event
 from tierline.foundation.stores import archive, open_store
 from tierline.foundation.stores.sqlite.database_file import MIGRATIONS
+from tierline.orchestration.admin.admin import Admin
 from tierline.testing import Scripted, call, replay
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -40,7 +41,10 @@ def manager(shop, store):
 
 
 async def keep(target):
-    """Write a store with notes, a finished run and one that waits in a subagent, and its events as JSON beside it."""
+    """Write a store with notes, a finished run and one that waits in a subagent, and its events as JSON beside it.
+
+    It also has a tenant with a note, a run that waits and an erased session.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         session = manager(Shop(), f"{scratch}/runs.db").session("restock")
         await session.run("How many A-17?", user="clerk")
@@ -50,6 +54,13 @@ async def keep(target):
         await notes.remove("clerk", await notes.add("clerk", "first", "Orders from Basel.", NOTE.written))
         await notes.add("clerk", "second", NOTE.text, NOTE.written)
         await notes.add(None, "third", "Closed on Sundays.", NOTE.written)
+        north = Admin(f"{scratch}/runs.db", "north")
+        for id in ("north-erased", "north-restock"):
+            theirs = manager(Shop(), f"{scratch}/runs.db").session(id)
+            await theirs.run("How many A-17?", user="clerk", tenant="north")
+            await theirs.run("Top it up to 50", user="clerk", tenant="north")
+        await north.erase("north-erased", reason="On request", by="manager")
+        await north.add_note("clerk", "Orders from Oslo.")
         with closing(sqlite3.connect(f"{scratch}/runs.db")) as source:
             source.execute("VACUUM INTO ?", (str(target),))
     target.with_suffix(".jsonl").write_text("\n".join(lines) + "\n", "utf-8")
@@ -62,6 +73,24 @@ def holds(now, then):
     if isinstance(then, list):
         return len(now) == len(then) and all(map(holds, now, then))
     return now == then
+
+
+async def check_stored_tenants(where, shop, *, has_north):
+    """Sessions from before tenants have none, and north's paused run goes on as north's."""
+    store = open_store(where)
+    assert [found.session for found in await store.tenant_sessions(None, 9, asking=True)] == ["restock"]
+    north = Admin(store, "north")
+    if not has_north:
+        await manager(shop, store).run("How many A-17?", session="new", tenant="north")
+        assert [found.session for found in await north.sessions()] == ["new"]
+        return
+    session = manager(shop, store).session("north-restock")
+    await session.answer("q1", approve=True)
+    assert (await session.resume()).output == "Topped up."
+    listed = [(found.session, found.status) for found in await north.sessions()]
+    assert sorted(listed) == [("north-erased", "erased"), ("north-restock", "completed")]
+    assert [row.session for row in (await north.cost()).rows] == ["north-erased", "north-restock"]
+    assert [note.text for note in await north.notes("clerk")] == ["Orders from Oslo."]
 
 
 def test_every_field_of_every_stored_event_is_in_a_fixture():
@@ -105,6 +134,11 @@ async def test_stored_notes_keep_their_owners_and_a_forgotten_one_stays_forgotte
         [NOTE],
         [MemoryNote(1, "Closed on Sundays.", NOTE.written)],
     )
+
+
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.stem)
+async def test_a_stored_session_keeps_its_tenant_or_has_none(store, shop, tmp_path):
+    await check_stored_tenants(shutil.copy(store, tmp_path), shop, has_north=store.stem not in ("store-1", "store-2"))
 
 
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("approvals-*/*.jsonl")), ids=lambda file: file.stem)

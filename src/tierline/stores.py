@@ -1,4 +1,4 @@
-"""What a store needs: its protocol, limits and errors, and the optional parts for paging, memory and the ledger."""
+"""What a store needs: its protocol, limits and errors, and the optional paging, tenants, memory and ledger."""
 
 from tierline.core.knowledge import KnowledgeChunk, KnowledgeDocument, KnowledgeFilter, KnowledgeStore, Passage
 from tierline.core.ledger import PENDING_SECONDS, Reservation, UsageLedger
@@ -12,6 +12,7 @@ from tierline.core.store import (
     SessionSummary,
     Store,
     StoreNotification,
+    TenantStore,
     inbox_full_error,
     lease_lost_error,
     page_length,
@@ -39,6 +40,7 @@ __all__ = [
     "Store",
     "StoreNotification",
     "StoredRecord",
+    "TenantStore",
     "UsageLedger",
     "inbox_full_error",
     "lease_lost_error",

@@ -26,7 +26,7 @@ from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import ModelBackend
 from tierline.core.policy import Verdict
 from tierline.core.results import Answer, Question, Result
-from tierline.core.store import SessionSummary, Store
+from tierline.core.store import SessionSummary, Store, with_current_status
 from tierline.core.tools import Tool
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
@@ -47,11 +47,20 @@ class AlwaysAllow(Answer, frozen=True):
 class CodingSession:
     """Made by `open`. Read `session` afresh each time: it changes with the conversation, the model and the mode."""
 
-    def __init__(self, setup: AgentSetup, session: str, *, budget: Budget | None = None, yes: bool = False) -> None:
+    def __init__(
+        self,
+        setup: AgentSetup,
+        session: str,
+        *,
+        budget: Budget | None = None,
+        yes: bool = False,
+        tenant: str | None = None,
+    ) -> None:
         self._setup = setup
         self._id = session
         self._budget = budget
         self._yes = yes
+        self._tenant = tenant
         self._always_allow = AlwaysAllowRules(setup.builder.root) if setup.builder else None
 
     @classmethod
@@ -131,7 +140,7 @@ class CodingSession:
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
-        events = self.session.stream(goal, user=user, roles=roles, deps=deps, files=files)
+        events = self.session.stream(goal, user=user, tenant=self._tenant, roles=roles, deps=deps, files=files)
         return self._auto_approve(self._id, events)
 
     async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
@@ -266,9 +275,3 @@ async def list_project_sessions(store: Store, project: ProjectOptions, limit: in
         if summary.agent == name and (await read_origin(store, summary.session)).get("folder") == folder:
             found.append(await with_current_status(store, summary))
     return found
-
-
-async def with_current_status(store: Store, summary: SessionSummary) -> SessionSummary:
-    """A run whose process died is still stored as running."""
-    died = summary.status == "running" and not await store.held(summary.session)
-    return summary._replace(status="interrupted") if died else summary

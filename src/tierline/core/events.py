@@ -62,6 +62,7 @@ class SessionErased(Event, frozen=True):
     reason: str
     copied: int = 0  # How many of the events were copies of another session's.
     spent: tuple[dict[str, Any], ...] = ()  # By day, model and user, so that the accounts still add up.
+    tenant: str | None = None  # The session's, which its erased first event no longer tells.
 
 
 class InputReceived(Event, frozen=True):

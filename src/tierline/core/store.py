@@ -177,7 +177,13 @@ class PagedStore(Protocol):
 
 
 class TenantStore(Protocol):
-    """A store that keeps the `tenant` of each summary. One that does not is refused a tenant's sessions."""
+    """A store that keeps the `tenant` of each summary. One that does not is refused a tenant's sessions.
+
+    `append` and `erase` store `summary.tenant`, and every summary that the store returns has it again.
+
+    Example:
+        return [SessionSummary(*row[:8], tenant=row[8]) for row in rows]
+    """
 
     async def tenant_sessions(
         self,
@@ -230,6 +236,12 @@ async def sessions_of_tenant(
     if hasattr(store, "tenant_sessions"):
         return await cast(TenantStore, store).tenant_sessions(tenant, limit, owner=owner, asking=asking, before=before)
     return await store.sessions(limit, owner=owner, asking=asking, before=before)
+
+
+async def with_current_status(store: Store, summary: SessionSummary) -> SessionSummary:
+    """A run whose process died is still stored as running."""
+    died = summary.status == "running" and not await store.held(summary.session)
+    return summary._replace(status="interrupted") if died else summary
 
 
 async def read_page(store: Store, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.postgres import sql
 from tests.support.records import MESSAGE, NOON, ignore
+from tests.support.tenant_sessions import chat
 from tierline import Agent, Caller, Context, Hub, workflow
 from tierline.core.errors import StoreError
 from tierline.core.events import EPOCH
@@ -19,6 +20,7 @@ from tierline.foundation.stores import corruption
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite import store as sqlite
 from tierline.foundation.stores.sqlite.store import SqliteStore
+from tierline.orchestration.admin.retention import erase_session
 from tierline.testing import Scripted
 
 IDS = ["a", "b", "c"]
@@ -107,6 +109,35 @@ async def test_a_damaged_sessions_own_summary_is_mended_too(store, change):
     summaries = await three_sleepers(store)
     update(store, "sessions", change, "name = 'b'")
     assert await store.summary("b") == summaries[1]
+
+
+@cases(
+    ["tenant = CAST('south' AS BLOB)", "tenant = x''", "tenant = CAST(x'ff' AS TEXT)", "tenant = char(0)"],
+    [r"tenant = '\xff'"],
+)
+async def test_a_damaged_tenant_is_mended_from_the_journal_of_a_session_a_fork_and_an_erased_one(store, change):
+    await (await chat(store, "a", "north")).fork(id="b")
+    await chat(store, "c", None)
+    await erase_session(store, "a", by="manager", reason="On request")
+    summaries = await store.sessions(9)
+    update(store, "sessions", change, "true")
+
+    assert [await store.tenant_sessions(tenant, 9) for tenant in ("south", None)] == [[], []]
+    assert (await store.summary("b")).tenant == "north"
+    assert await store.sessions(9) == summaries
+
+
+@cases(["tenant = x'ff'"], [r"tenant = '\xff'"])
+async def test_a_tenant_that_the_journal_cannot_tell_is_never_guessed(store, change):
+    await chat(store, "a", "north")
+    await chat(store, "b", "north")
+    update(store, "sessions", change, "name = 'a'")
+    update(store, "events", "payload = 'x'", "seq = 1")
+
+    assert [summary.session for summary in await store.sessions(9)] == ["b"]
+    assert await store.tenant_sessions(None, 9) == []
+    with pytest.raises(StoreError, match="damaged in both its listing and its journal"):
+        await store.summary("a")
 
 
 @cases(["name = CAST(x'6280' AS TEXT)"], [r"name = '\x6280'"])

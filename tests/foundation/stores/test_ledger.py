@@ -11,7 +11,7 @@ from tierline.foundation.stores.ledger_rules import DAY, KEPT_DAYS, MERGE_AFTER
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance import rate_limits
-from tierline.testing.store_contract.ledger import NOON, spend
+from tierline.testing.store_contract.ledger import MIDNIGHT, NOON, spend
 
 
 @pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
@@ -42,6 +42,22 @@ async def test_a_late_settlement_does_not_replace_the_sum_that_its_entry_became_
     await ledger.settle(bookings[-1].number, 0)
 
     assert (await spend(ledger, 0, NOON)).used == len(bookings)
+
+
+@pytest.mark.parametrize("settle", [True, False])
+async def test_a_monthly_account_keeps_all_of_its_31_days_and_stays_small(ledger, settle):
+    async def book(amount, at):
+        since = at - (at - MIDNIGHT) % (31 * DAY)
+        return await ledger.book("month", amount, limit=31 * 4, since=since, at=at)
+
+    for month in (MIDNIGHT, MIDNIGHT + 31 * DAY):  # The second starts with all the days of the first still kept.
+        for quarter in range(31 * 4):
+            reservation = await book(1, month + quarter * DAY / 4)
+            assert (reservation.used, reservation.number is None) == (quarter, False)
+            if settle:
+                await ledger.settle(reservation.number, 1)
+        assert (await book(1, month + 31 * DAY - 1))[:2] == (None, 31 * 4)
+        assert len(await ledger.entries()) <= KEPT_DAYS + MERGE_AFTER + 10
 
 
 @pytest.mark.parametrize("clock", ["right", "wild"])
@@ -82,9 +98,9 @@ async def test_every_store_gives_the_same_answers_under_a_clock_that_jumps(ledge
     at = NOON
     for _ in range(600):
         at += chance.choice([-DAY, -3600, -30, 3600, DAY]) if chance.random() < 0.03 else chance.randrange(20)
-        account, since = chance.choice([("day", at - at % DAY), ("minute", at - 60)])
+        account, since = chance.choice([("day", at - at % DAY), ("minute", at - 60), ("month", at - at % (31 * DAY))])
         amount = chance.randrange(10)
-        limit = 300 if account == "day" else 15
+        limit = {"minute": 15, "day": 300, "month": 600}[account]
         ours, expected = [await one.book(account, amount, limit=limit, since=since, at=at) for one in ledgers]
         assert ours == expected
         if ours.number and chance.random() < 0.8:

@@ -19,6 +19,7 @@ from tierline.channels.temporal import DEFAULT_TASK_QUEUE
 from tierline.coding.project import CodingProject, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
+from tierline.core.tenants import checked_tenant
 from tierline.foundation.stores.postgres.url import PostgresURL, is_postgres_url
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance.budget import Budget
@@ -36,6 +37,12 @@ store_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
 by_option = click.option("--by", metavar="NAME", help="Who is acting, for the record. By default your login name.")
+tenant_option = click.option(
+    "--tenant",
+    metavar="NAME",
+    callback=lambda ctx, parameter, value: checked_tenant(value),
+    help="Reach only this tenant's sessions.",
+)
 role_option = click.option(
     "--role", "roles", metavar="ROLE", multiple=True, help="A role that you have, for policy. Repeatable."
 )
@@ -112,6 +119,7 @@ class CommandFlags:
     as_json: bool = False
     temporal: str | None = None
     queue: str = DEFAULT_TASK_QUEUE
+    tenant: str | None = None
 
     @cached_property
     def python_agent(self) -> Agent | None:

@@ -50,13 +50,15 @@ def build_session(
     screen: ConsoleScreen, flags: CommandFlags, setup: AgentSetup, id: str, budget: Budget | None
 ) -> CodingSession:
     if not flags.temporal:
-        return CodingSession(setup, id, budget=budget, yes=flags.yes)
+        return CodingSession(setup, id, budget=budget, yes=flags.yes, tenant=flags.tenant)
     from tierline.channels.cli.temporal_session import TemporalCodingSession
 
     for name in ("model", "base_url", "fallback", "strategy", "mode", "sandbox", "wire_log"):
         if getattr(flags, name):
             screen.problem("warning", f"The workers go by their own --{name.replace('_', '-')}, and not by this one.")
-    return TemporalCodingSession(setup, id, flags.temporal, flags.queue, budget=budget, yes=flags.yes)
+    return TemporalCodingSession(
+        setup, id, flags.temporal, flags.queue, budget=budget, yes=flags.yes, tenant=flags.tenant
+    )
 
 
 def drive_run(

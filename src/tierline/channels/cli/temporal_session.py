@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 from tierline.channels.hub.hosted_session import HostedSession
@@ -17,6 +17,8 @@ from tierline.core.results import FinalStatus, Question
 from tierline.core.store import session_busy_error
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.governance.budget import Budget
+from tierline.orchestration.journal import read_state
+from tierline.orchestration.runner import check_serves_tenant, check_session
 from tierline.orchestration.session_client import login_name
 from tierline.orchestration.state.session_state import to_question
 
@@ -31,8 +33,9 @@ class TemporalCodingSession(CodingSession):
         *,
         budget: Budget | None = None,
         yes: bool = False,
+        tenant: str | None = None,
     ) -> None:
-        super().__init__(setup, session, budget=budget, yes=yes)
+        super().__init__(setup, session, budget=budget, yes=yes, tenant=tenant)
         self._engine = create_temporal_engine(temporal, queue, setup.store)
         self._hosted = HostedSession(setup.store, session, setup.agent)
 
@@ -53,7 +56,11 @@ class TemporalCodingSession(CodingSession):
         by = checked_name(user or "user", "user")
         message = InputReceived(goal, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
         await self._engine.client()  # First, so that a wrong address leaves no goal behind.
-        await self._hosted.create(self._setup.agent.name, user)
+        if not await self._setup.store.summary(self._id):
+            check_serves_tenant(self._setup.agent, self._tenant)
+        await self._hosted.create(self._setup.agent.name, user, tenant=self._tenant)
+        request = replace(self._setup.run_request(self._id), tenant=self._tenant)
+        check_session(await read_state(self._setup.store, self._id), request)
         if (status := (await self.session.result()).status) == "running":
             raise session_busy_error(self._id)
         if status in ("waiting", "interrupted"):

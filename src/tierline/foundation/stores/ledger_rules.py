@@ -16,6 +16,7 @@ from tierline.foundation.stores.corruption import coerce_to_text, warn_once
 DAY = 86_400
 CLOCK_SLACK = 5.0  # Seconds that an entry may be ahead, and not be from the future.
 MERGE_AGE = 120.0  # Seconds. No rate looks that far back.
+ABANDONED_AGE = DAY  # Seconds after which an entry is merged though it was never settled, as after a crash.
 MERGE_AFTER = 32  # Entries that could be merged. With no more than these, a day's spending stays quick to add up.
 KEPT_DAYS = 40  # Merged entries that an account keeps outside the span. They cover a month.
 LARGEST_VALID_VALUE = 1e15  # No valid time or amount is greater.
@@ -35,7 +36,7 @@ class LedgerSpan(NamedTuple):
     def can_merge(self, entry: LedgerEntry) -> bool:
         if self.is_future(entry):
             return entry.at > self.at + MERGE_AGE and not self.counts(entry)
-        return entry.at < self.at - MERGE_AGE and (entry.settled or entry.at < self.since)
+        return entry.at < self.at - MERGE_AGE and (entry.settled or entry.at < max(self.since, self.at - ABANDONED_AGE))
 
     def merged(self, entries: Iterable[LedgerEntry]) -> list[LedgerEntry]:
         """What replaces these entries: one for each day in UTC, under the last of its numbers."""

@@ -91,7 +91,10 @@ async def select_summary(
             return row.to_summary()
         warn_corrupt_summary(store, row.session, fields)
         await repair(key)
-        return next((row.to_summary() for row in (await select()).values()), None)
+        for repaired in (await select()).values():
+            if "tenant" in damaged_fields(repaired):
+                raise StoreError(f"The tenant of session {row.session!r} could not be repaired just now. Try again.")
+            return repaired.to_summary()
     return None
 
 
@@ -128,7 +131,8 @@ def _recorded_tenant(session: object, journal: Sequence[EventOutline]) -> str | 
     for event in reversed(journal):
         if event.type in (e.SessionCreated.type, e.SessionErased.type):
             with suppress(TypeError, ValueError, RecursionError, msgspec.DecodeError, UsageError):
-                return checked_tenant(msgspec.json.decode(event.payload, type=dict).get("tenant"))
+                fields = msgspec.json.decode(event.payload, type=dict)
+                return checked_tenant(fields.get("tenant"))
     raise StoreError(
         f"The tenant of session {coerce_to_text(session)!r} is damaged in both its listing and its journal. "
         "Restore the store from a backup, or remove the session: tierline prune SESSION --status damaged"

@@ -23,14 +23,25 @@ class CostKey(NamedTuple):
 
 
 class CostTotals(msgspec.Struct, frozen=True):
+    """What some model requests used.
+
+    Example:
+        print(totals.requests, totals.input_tokens, totals.output_tokens, totals.usd)
+    """
+
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     known_usd: float = 0.0
     unpriced: int = 0  # The requests that `known_usd` leaves out, in whole or in part.
 
+    @property
+    def usd(self) -> float | None:
+        """The cost in dollars, or None if that of any request is not known."""
+        return None if self.unpriced else round(self.known_usd, 12)  # Without the rounding error of adding floats.
+
     def __add__(self, other: "CostTotals") -> "CostTotals":
-        return CostTotals(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+        return CostTotals(*(getattr(self, name) + getattr(other, name) for name in CostTotals.__struct_fields__))
 
 
 class _RetainedCost(CostTotals, frozen=True, kw_only=True):

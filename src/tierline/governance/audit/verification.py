@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.events import SessionErased, SessionForked
+from tierline.core.events import SessionCreated, SessionErased, SessionForked
 from tierline.core.json_values import checked_name
 from tierline.core.records import StoredRecord, erasure_event, first_defect, session_id_of, to_event
-from tierline.core.store import Store, all_session_ids
+from tierline.core.store import Store, all_session_ids, sessions_of_tenant
 from tierline.governance.audit.heads import JournalHead
 
+_NO_LIMIT = 2**31 - 1
 EMPTY_STORE_MESSAGE = "There are no sessions in this store. Check the folder, --store and $TIERLINE_STORE."
 
 
@@ -58,12 +59,37 @@ async def check_journal(store: Store, session: str) -> CheckedJournal:
     return CheckedJournal(session, failure=failure)
 
 
-async def check_journals(store: Store, named: Collection[str]) -> AsyncIterator[CheckedJournal]:
-    """The sessions that are named or, if none is, all of them. A name that the store lacks is refused at the start."""
-    if missing := await _missing_sessions(store, named):
+async def check_journals(
+    store: Store, named: Collection[str], tenant: str | None = None
+) -> AsyncIterator[CheckedJournal]:
+    """The sessions that are named or, if none is, all of them. A name that the store lacks is refused at the start.
+
+    With a `tenant`, it is as if the store had no other sessions.
+    """
+    if missing := await _missing_sessions(store, named, tenant):
         raise _unknown_session_error(missing)
-    async for session in _session_ids(store, named):
-        yield await check_journal(store, session)
+    async for session in _session_ids(store, named, tenant):
+        checked = await check_journal(store, session)
+        if await is_in_scope(store, checked, tenant):  # The id may have gone to another tenant since it was listed.
+            yield checked
+
+
+async def is_in_scope(store: Store, checked: CheckedJournal, tenant: str | None) -> bool:
+    """Whether a session is that tenant's, if one is given. The listing answers for a journal that is damaged."""
+    if tenant is None:
+        return True
+    if not checked.failure:
+        return tenant_of(checked.records) == tenant
+    summary = await store.summary(checked.session)
+    return summary is not None and summary.tenant == tenant
+
+
+def tenant_of(records: Sequence[StoredRecord]) -> str | None:
+    """The tenant of a sound journal, by its own account."""
+    for record in reversed(records):
+        if record.type in (SessionCreated.type, SessionErased.type):
+            return cast(SessionCreated | SessionErased, to_event(record)).tenant
+    return None
 
 
 async def verify_store(
@@ -91,9 +117,9 @@ async def verify_store(
     return report
 
 
-async def find_session_copies(store: Store, session: str) -> AsyncIterator[str]:
+async def find_session_copies(store: Store, session: str, tenant: str | None = None) -> AsyncIterator[str]:
     """The sessions that still hold events of this one: its forks, theirs, and its imports under other ids."""
-    async for other in all_session_ids(store):
+    async for other in _session_ids(store, (), tenant):
         with suppress(StoreError):
             forks = (record for record in await store.read(other) if record.type == SessionForked.type)
             if any(fork.payload and cast(SessionForked, to_event(fork)).parent == session for fork in forks):
@@ -126,18 +152,23 @@ async def _check_head(report: VerificationReport, store: Store, head: JournalHea
             report.grown += 1
 
 
-async def _session_ids(store: Store, named: Collection[str]) -> AsyncIterator[str]:
-    for session in dict.fromkeys(named):
-        yield session
-    if not named:
+async def _session_ids(store: Store, named: Collection[str], tenant: str | None = None) -> AsyncIterator[str]:
+    if named:
+        for session in dict.fromkeys(named):
+            yield session
+    elif tenant is None:
         async for session in all_session_ids(store):
+            yield session
+    else:
+        # In one read, since a session that changed between two pages would move to the first and be missed.
+        for session in sorted(summary.session for summary in await sessions_of_tenant(store, tenant, _NO_LIMIT)):
             yield session
 
 
-async def _missing_sessions(store: Store, named: Collection[str]) -> set[str]:
+async def _missing_sessions(store: Store, named: Collection[str], tenant: str | None = None) -> set[str]:
     missing = {checked_name(session, "A session id") for session in named}
     if missing:
-        async for session in all_session_ids(store):
+        async for session in _session_ids(store, (), tenant):
             missing.discard(session)
     return missing
 

@@ -1,1 +1,1 @@
-"""Administration of stores: erasing, importing, pruning and copying sessions."""
+"""Administration of stores: `Admin`, and erasing, importing, pruning and copying sessions."""

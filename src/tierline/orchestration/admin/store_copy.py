@@ -10,8 +10,8 @@ from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.ledger import CopyableLedger, LedgerEntry
 from tierline.core.memory import CopyableMemoryStore
 from tierline.core.records import erasure_event
-from tierline.core.store import Lease, Store, all_session_ids, ledger_of, notes_of
-from tierline.governance.audit.verification import check_journal
+from tierline.core.store import Lease, Store, all_session_ids, check_keeps_tenant, ledger_of, notes_of
+from tierline.governance.audit.verification import check_journal, tenant_of
 from tierline.orchestration.admin.retention import hold_lease
 
 
@@ -86,6 +86,10 @@ async def _copy_session(source: Store, target: Store, lease: Lease) -> SessionCo
     session, records, failure = await check_journal(source, lease.session)
     if failure:
         return SessionCopyResult(session, "refused", f"{failure.message} A copy would not verify.")
+    try:
+        check_keeps_tenant(target, tenant_of(records))
+    except UsageError as error:
+        return SessionCopyResult(session, "refused", str(error))
     existing = await target.read(session)
     if any(ours.hash != theirs.hash for ours, theirs in zip(records, existing, strict=False)):
         reason = "The other store has a different journal under this id. Export it instead."

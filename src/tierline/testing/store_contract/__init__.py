@@ -3,10 +3,11 @@
 import pytest
 
 # Before they are imported, so that a failed assertion shows its values.
-pytest.register_assert_rewrite(f"{__name__}.ledger", f"{__name__}.memory", f"{__name__}.sessions")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("ledger", "memory", "sessions", "tenants")))
 
 from tierline.testing.store_contract.ledger import UsageLedgerContract  # noqa: E402
 from tierline.testing.store_contract.memory import MemoryStoreContract  # noqa: E402
 from tierline.testing.store_contract.sessions import StoreContract  # noqa: E402
+from tierline.testing.store_contract.tenants import TenantStoreContract  # noqa: E402
 
-__all__ = ["MemoryStoreContract", "StoreContract", "UsageLedgerContract"]
+__all__ = ["MemoryStoreContract", "StoreContract", "TenantStoreContract", "UsageLedgerContract"]

@@ -1,15 +1,16 @@
-"""Schemas, rights and URLs. A stored schema is `pg_dump --inserts --no-owner` of a copy of fixtures/store-1.db."""
+"""Schemas, rights and URLs. A stored schema is `pg_dump --inserts --no-owner` of a copy of a stored SQLite file."""
 
 import asyncio
 import json
 import traceback
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from tests.support.postgres import server, sql
 from tests.support.records import ignore, record
-from tests.test_stored_formats import NOTE, holds, manager
+from tests.test_stored_formats import NOTE, check_stored_tenants, holds, manager
 from tierline import Agent, Knowledge, TierlineError
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.postgres import schema
@@ -20,13 +21,14 @@ from tierline.testing import Scripted
 pytestmark = pytest.mark.slow
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
+COPIED_FROM = {1: "store-1", 2: "store-3"}
 
 
 @pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
 async def test_a_stored_database_opens_whole_and_its_paused_run_goes_on(version, postgres_url, shop):
     sql(postgres_url, (FIXTURES / f"postgres-{version}.sql").read_text("utf-8"))
     session = manager(shop, postgres_url).session("restock")
-    stored = [json.loads(line) for line in (FIXTURES / "store-1.jsonl").read_text("utf-8").splitlines()]
+    stored = list(map(json.loads, (FIXTURES / f"{COPIED_FROM[version]}.jsonl").read_text("utf-8").splitlines()))
     assert holds([event.to_dict() for event in await session.events()], stored)
 
     (question,) = await session.questions()
@@ -34,6 +36,23 @@ async def test_a_stored_database_opens_whole_and_its_paused_run_goes_on(version,
 
     assert ((await session.resume()).output, shop.orders) == ("Topped up.", [("A-17", 43)])
     assert await open_store(postgres_url).notes.read("clerk") == [NOTE]
+
+
+@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
+async def test_a_stored_session_keeps_its_tenant_or_has_none(version, postgres_url, shop):
+    sql(postgres_url, (FIXTURES / f"postgres-{version}.sql").read_text("utf-8"))
+    await check_stored_tenants(postgres_url, shop, has_north=version > 1)
+
+
+async def test_a_process_of_schema_1_can_append_only_to_sessions_that_have_no_tenant(store, postgres_url):
+    for id, tenant in (("plain", None), ("theirs", "north")):
+        await Agent(Scripted("Hello."), store=store).run("Hi", session=id, tenant=tenant)
+        await store.acquire(id, ignore)
+    append = f"SELECT tierline.append(name, epoch, claim{', NULL' * 18}) FROM tierline.sessions WHERE name = %s"
+
+    assert sql(postgres_url, append, [b"plain"]) == [("stored",)]
+    with pytest.raises(psycopg.Error, match="belongs to a tenant"):
+        sql(postgres_url, append, [b"theirs"])
 
 
 async def test_each_migration_runs_once_however_many_start_together_and_a_newer_schema_is_refused(

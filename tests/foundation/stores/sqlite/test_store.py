@@ -203,3 +203,20 @@ async def test_a_forked_childs_runs_are_stored_also_after_its_parent_has_exited(
     ran = subprocess.run([sys.executable, "-c", DAEMON, tmp_path / "runs.db"], capture_output=True, text=True)
     stored = await SqliteStore(tmp_path / "runs.db").sessions(10)
     assert {one.session: one.status for one in stored} == dict.fromkeys(["parent", "beside", "after"], "completed"), ran
+
+
+@pytest.mark.parametrize("tenant", ["north", None])
+@pytest.mark.parametrize("filters", [{}, {"owner": "clerk"}, {"asking": True}, {"owner": "clerk", "asking": True}])
+async def test_a_tenants_listing_does_not_read_the_sessions_of_others(tmp_path, tenant, filters):
+    store = SqliteStore(tmp_path / "s.db")
+    await store.sessions(1)
+    hundreds_of_steps = []
+    with store._connection.transaction() as db:
+        insert = (
+            "INSERT INTO sessions (name, epoch, updated, owner, questions, tenant) VALUES (?, 1, 'x', 'clerk', 1, 's')"
+        )
+        db.executemany(insert, [(str(number),) for number in range(1000)])
+        db.set_progress_handler(lambda: hundreds_of_steps.append(1), 100)
+
+    assert await store.tenant_sessions(tenant, 9, **filters) == []
+    assert len(hundreds_of_steps) < 5

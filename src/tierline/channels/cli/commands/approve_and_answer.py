@@ -16,7 +16,7 @@ from tierline.channels.common.questions import parse_arguments
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import SessionBusyError
 from tierline.core.results import Answer
-from tierline.orchestration.session_client import SessionClient
+from tierline.orchestration.session_client import SessionClient, checked_session_id
 from tierline.orchestration.sync import block_on
 
 
@@ -74,6 +74,10 @@ def _submit_answer(
     verb = "Approved" if reply.approve else "Denied"
     if reply.value is not None:
         verb = "Answered"
+    summary = block_on(flags.existing_store().summary(checked_session_id(id)))
+    done = (
+        f"{verb} {question} for the tenant {summary.tenant}." if summary and summary.tenant else f"{verb} {question}."
+    )
     if not resuming:
         client = SessionClient(flags.existing_store(), id)
         block_on(client.answer(question, reply, by=by, roles=roles))
@@ -87,12 +91,12 @@ def _submit_answer(
             next_step = "The run is going on."
         else:
             next_step = f"To go on: {flags.command('resume', id)}"
-        screen.line(f"{verb} {question}. {next_step}")
+        screen.line(f"{done} {next_step}")
         return 0
     # First, so that a mistake in the flags leaves the question open.
     coding_session, budget = reopen_session(screen, flags, id)
     block_on(coding_session.session.answer(question, reply, by=by, roles=roles))
-    screen.line((f"{verb} {question}.", "dim"))
+    screen.line((done, "dim"))
     try:
         return drive_run(screen, flags, coding_session, budget=budget)
     except SessionBusyError:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option
+from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option, tenant_option
 from tierline.channels.cli.output.csv_format import csv_line
 from tierline.channels.cli.output.files import open_output, output_option
 from tierline.channels.common.format import format_count
@@ -35,18 +35,24 @@ def audit() -> None:
 @sessions_argument
 @click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="By default jsonl, or csv for a .csv file.")
 @output_option
+@tenant_option
 @store_option
-def export(session: tuple[str, ...], kind: str | None, output: str | None, store: str | None) -> int:
+def export(
+    session: tuple[str, ...], kind: str | None, output: str | None, tenant: str | None, store: str | None
+) -> int:
     """Write a row for each call. It has the decision, approval and outcome. No SESSION means all."""
     as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
-    journals = verification.check_journals(CommandFlags(store).existing_store(), session)
+    journals = verification.check_journals(CommandFlags(store).existing_store(), session, tenant)
     header = csv_line(calls.AuditRow.__struct_fields__)
     if output and output != "-":
         header = f"\ufeff{header}"  # Without the mark, Excel reads a file in the local code page.
     with open_output(output) as file:
 
         def write(id: str, records: Sequence[StoredRecord]) -> None:
+            its_tenant = verification.tenant_of(records)
             for row in msgspec.to_builtins(calls.audit_rows(id, records)):
+                if its_tenant and not as_csv:
+                    row["tenant"] = its_tenant
                 file.write((csv_line(row.values()) if as_csv else json.dumps(row) + "\n").encode())
 
         if as_csv:

@@ -3,23 +3,20 @@
 A sum that leaves out a request whose price is not known says so, and is never shown as the cost.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from datetime import date, datetime
+from datetime import datetime
 from typing import Any
 
 import click
-import msgspec
 from rich.cells import cell_len
 
-from tierline.channels.cli.commands.audit import for_each_verified_journal
-from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option
+from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option, tenant_option
 from tierline.channels.common.format import format_count
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
 from tierline.core.errors import UsageError
-from tierline.core.records import StoredRecord
-from tierline.governance.audit.cost import CostTotals, journal_costs
-from tierline.governance.audit.verification import check_journals
+from tierline.governance.audit.cost import CostTotals
+from tierline.governance.audit.cost_report import COST_GROUPS, CostReport, CostRow, report_costs
+from tierline.governance.audit.verification import EMPTY_STORE_MESSAGE, check_journals
 from tierline.orchestration.sync import block_on
 
 DATE_TYPE = click.DateTime(["%Y-%m-%d"])
@@ -29,13 +26,15 @@ DATE_TYPE = click.DateTime(["%Y-%m-%d"])
 @sessions_argument
 @click.option(
     "--by",
-    type=click.Choice(["session", "model", "user", "day"], case_sensitive=False),
+    type=click.Choice(COST_GROUPS, case_sensitive=False),
     multiple=True,
     default=["session"],
     help="What a row is for. Repeatable. By default session.",
 )
 @click.option("--since", type=DATE_TYPE, metavar="YYYY-MM-DD", help="The first day to count, in UTC.")
 @click.option("--until", type=DATE_TYPE, metavar="YYYY-MM-DD", help="The last day to count.")
+@click.option("--user", metavar="NAME", help="Count only the runs that were for this user.")
+@tenant_option
 @store_option
 @json_option
 def cost(
@@ -43,48 +42,51 @@ def cost(
     by: Sequence[str],
     since: datetime | None,
     until: datetime | None,
+    user: str | None,
+    tenant: str | None,
     store: str | None,
     as_json: bool,
 ) -> int:
     """Add up the tokens and dollars of the SESSIONs, or of all."""
-    by = list(dict.fromkeys(by))
-    first = since.date() if since else date.min
-    last = until.date() if until else date.max
-    if first > last:
+    first = since.date() if since else None
+    last = until.date() if until else None
+    if first and last and first > last:
         raise UsageError(f"--since {first} is after --until {last}, so no day would count.")
-    sums: defaultdict[tuple[str | None, ...], CostTotals] = defaultdict(CostTotals)
-
-    def add(id: str, records: Sequence[StoredRecord]) -> None:
-        for (day, model, user), totals in journal_costs(records).items():
-            if first <= day <= last:
-                names = {"session": id, "model": model, "user": user, "day": day.isoformat()}
-                sums[tuple(names[name] for name in by)] += totals
-
-    code = block_on(for_each_verified_journal(check_journals(CommandFlags(store).existing_store(), session), add))
+    session_store = CommandFlags(store).existing_store()
+    journals = check_journals(session_store, session, tenant)
+    report = block_on(report_costs(journals, by, since=first, until=last, user=user))
     screen = ConsoleScreen()
-    total = sum(sums.values(), CostTotals())
-    rows = sorted(sums.items(), key=lambda row: [name or "" for name in row[0]])
+    for failure in report.left_out:
+        screen.problem("error", f"{failure} It is left out.")
+    if not block_on(session_store.ids("", 1)):
+        screen.problem("warning", EMPTY_STORE_MESSAGE)
+    total = report.total
     if as_json:
-        listed = [dict(zip(by, names, strict=True)) | _totals_to_json(totals) for names, totals in rows]
+        listed = [_labels(report, row) | _totals_to_json(row) for row in report.rows]
         screen.json({"rows": listed, "total": _totals_to_json(total)})
-    elif not rows:
+    elif not report.rows:
         screen.line("There are no model requests to count.")
     else:
-        total_labels = ("Total", *("" for _ in by[1:]))
-        _print_table(screen, by, [*rows, (total_labels, total)])
+        rows = [(tuple(_labels(report, row).values()), row) for row in report.rows]
+        total_labels = ("Total", *("" for _ in report.by[1:]))
+        _print_table(screen, report.by, [*rows, (total_labels, total)])
         if total.unpriced:
             screen.line(
                 f"The cost of {format_count(total.unpriced, 'request')} is not known: the model had no price, or the "
                 "request broke off. To price later ones, set price in [model_settings] or Model(price=...)."
             )
-    return code
+    return int(bool(report.left_out))
+
+
+def _labels(report: CostReport, row: CostRow) -> dict[str, str | None]:
+    return {group: None if (label := getattr(row, group)) is None else str(label) for group in report.by}
 
 
 def _totals_to_json(totals: CostTotals) -> dict[str, Any]:
     known = round(totals.known_usd, 12)  # Without the rounding error of adding floats.
-    return msgspec.structs.asdict(totals) | {
+    return {name: getattr(totals, name) for name in CostTotals.__struct_fields__} | {
         "known_usd": None if totals.requests and totals.unpriced == totals.requests and not known else known,
-        "usd": None if totals.unpriced else known,
+        "usd": totals.usd,
     }
 
 

@@ -52,4 +52,5 @@ def import_(file: Path, id: str | None, trust: bool, by: str | None, store: str 
         "imported": "It can be read. Only with --trust could it go on.",
         "erased": "Its content was erased.",
     }.get(added.status, "What was approved and has not run is asked again.")
-    screen.line(f"Imported {format_count(len(records), 'event')}. {note}")
+    tenant = f" for the tenant {added.tenant}" if added.tenant else ""
+    screen.line(f"Imported {format_count(len(records), 'event')}{tenant}. {note}")

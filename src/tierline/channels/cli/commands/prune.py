@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import click
 import msgspec
 
-from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option
+from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option, tenant_option
 from tierline.channels.common.format import format_count
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import UsageError
@@ -31,6 +31,7 @@ _HOURS_PER_UNIT = {"h": 1, "d": 24, "w": 24 * 7}
     ),
 )
 @click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
+@tenant_option
 @store_option
 @json_option
 def prune(
@@ -38,6 +39,7 @@ def prune(
     older_than: str | None,
     status: tuple[str, ...],
     dry_run: bool,
+    tenant: str | None,
     store: str | None,
     as_json: bool,
 ) -> None:
@@ -50,13 +52,19 @@ def prune(
 
     async def prune_and_list() -> int:
         count = 0
-        async for one in retention.prune_sessions(session_store, session, status, before, dry_run=dry_run):
+        pruned = retention.prune_sessions(session_store, session, status, before, dry_run=dry_run, tenant=tenant)
+        async for one in pruned:
             count += 1
             if as_json:
-                screen.json(msgspec.to_builtins(one._asdict()))
+                fields = one._asdict()
+                if not one.tenant:
+                    del fields["tenant"]
+                screen.json(msgspec.to_builtins(fields))
             else:
                 when = f"{one.updated.astimezone():%Y-%m-%d %H:%M}" if one.updated else ""
-                screen.row(f"{one.status:11}  {when:16}  {one.session}")
+                screen.row(
+                    f"{one.status:11}  {when:16}  {one.session}", f"  (tenant {one.tenant})" if one.tenant else ""
+                )
         return count
 
     count = block_on(prune_and_list())

@@ -14,6 +14,7 @@ from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError
 from tierline.core.json_values import checked_name, checked_text
 from tierline.core.limits import MAX_TEXT
+from tierline.core.tenants import checked_tenant
 from tierline.foundation.models.model import Model
 from tierline.orchestration.session_client import new_session_id
 from tierline.orchestration.sync import block_on
@@ -25,6 +26,7 @@ from tierline.orchestration.sync import block_on
 @strategy_option
 @click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
 @click.option("--user", metavar="NAME", help="Whom the run is for: for the record, memory and the daily cap.")
+@click.option("--tenant", metavar="NAME", help="The tenant of a new session. One that exists must have the same.")
 @role_option
 @temporal_options
 @run_options
@@ -33,6 +35,7 @@ def run(
 ) -> int:
     """Work on one GOAL. A GOAL of - is read from standard input."""
     flags = CommandFlags(**given)
+    checked_tenant(flags.tenant)
     screen = ConsoleScreen()
     goal = checked_text(_read_stdin() if goal == "-" else goal, "The goal")
     id = new_session_id() if session is None else checked_name(session, "A session id")
@@ -41,6 +44,8 @@ def run(
         setup = flags.project(screen).start(flags.session_store, origin)
     coding_session = build_session(screen, flags, setup, id, flags.budget(setup.budget))
     where = f"workers at {flags.temporal}" if flags.temporal else _describe_setup(coding_session)
+    if flags.tenant:
+        where = f"tenant {flags.tenant} · {where}"
     screen.line((f"session {id} · {where}", "dim"))
     return drive_run(screen, flags, coding_session, goal, files=files, user=user, roles=roles)
 

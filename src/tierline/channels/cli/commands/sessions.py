@@ -1,33 +1,52 @@
 """`tierline sessions`: lists sessions. It only reads the store, and needs no model or configuration."""
 
-import click
+from typing import Any
 
-from tierline.channels.cli.options import CommandFlags, json_option, store_option
+import click
+from rich.cells import cell_len, set_cell_size
+
+from tierline.channels.cli.options import CommandFlags, json_option, store_option, tenant_option
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
-from tierline.coding.session import with_current_status
-from tierline.core.store import SessionSummary, Store
+from tierline.core.store import SessionSummary
+from tierline.orchestration.admin.admin import MAX_LISTED_SESSIONS, Admin
 from tierline.orchestration.sync import block_on
 
 
 @click.command()
-@click.option("--limit", type=click.IntRange(1, 10**9), default=30, show_default=True, help="How many to list.")
+@click.option(
+    "--limit", type=click.IntRange(1, MAX_LISTED_SESSIONS), default=30, show_default=True, help="How many to list."
+)
+@tenant_option
 @store_option
 @json_option
-def sessions(limit: int, store: str | None, as_json: bool) -> None:
+def sessions(limit: int, tenant: str | None, store: str | None, as_json: bool) -> None:
     """List the latest sessions."""
     screen = ConsoleScreen()
-    found = block_on(_list_summaries(CommandFlags(store).existing_store(), limit))
+    found = block_on(Admin(CommandFlags(store).existing_store(), tenant).sessions(limit=limit))
     if as_json:
-        screen.json([summary._asdict() | {"updated": summary.updated.isoformat()} for summary in found])
-    elif not found:
-        screen.line('There are no sessions here yet. Start one with: tierline run "your goal"')
+        screen.json([_summary_to_json(summary) for summary in found])
+    elif found:
+        _print_table(screen, found)
+    elif tenant:
+        screen.line(f"The tenant {tenant} has no sessions here.")
     else:
-        width = max(len("SESSION"), *(len(summary.session) for summary in found))
-        screen.row((f"{'SESSION':{width}}  {'STATUS':11}  {'UPDATED':16}  GOAL", "bold"))
-        for one in found:
-            when = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
-            screen.row(f"{one.session:{width}}  {one.status:11}  {when}  {abbreviate(one.goal, 60)}")
+        screen.line('There are no sessions here yet. Start one with: tierline run "your goal"')
 
 
-async def _list_summaries(store: Store, limit: int) -> list[SessionSummary]:
-    return [await with_current_status(store, found) for found in await store.sessions(limit)]
+def _summary_to_json(summary: SessionSummary) -> dict[str, Any]:
+    fields = summary._asdict() | {"updated": summary.updated.isoformat()}
+    return fields | {"tenant": summary.tenant} if summary.tenant else fields
+
+
+def _print_table(screen: ConsoleScreen, found: list[SessionSummary]) -> None:
+    width = max(len("SESSION"), *(len(summary.session) for summary in found))
+    tenant_width = max((cell_len(summary.tenant) for summary in found if summary.tenant), default=0)
+
+    def line(session: str, tenant: str, status: str, updated: str, goal: str) -> str:
+        tenant_cell = set_cell_size(tenant, max(tenant_width, len("TENANT")) + 2) if tenant_width else ""
+        return f"{session:{width}}  {tenant_cell}{status:11}  {updated:16}  {goal}"
+
+    screen.row((line("SESSION", "TENANT", "STATUS", "UPDATED", "GOAL"), "bold"))
+    for one in found:
+        updated = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
+        screen.row(line(one.session, one.tenant or "", one.status, updated, abbreviate(one.goal, 60)))

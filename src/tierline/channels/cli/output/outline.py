@@ -59,6 +59,8 @@ class SessionOutline:
         match event:
             case e.SessionCreated():
                 self.root.label = f"agent {event.agent}, begun {event.at.astimezone():%Y-%m-%d %H:%M:%S}"
+                if event.tenant:
+                    self.root.label += f", tenant {event.tenant}"
             case e.RunStarted():
                 self._start_run(event)
             case e.RunFinished():

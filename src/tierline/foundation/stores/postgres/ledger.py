@@ -15,6 +15,7 @@ import psycopg
 from tierline.core.errors import StoreError
 from tierline.core.ledger import PENDING_SECONDS, LedgerEntry, Reservation
 from tierline.foundation.stores.ledger_rules import (
+    ABANDONED_AGE,
     CLOCK_SLACK,
     DAY,
     KEPT_DAYS,
@@ -46,7 +47,7 @@ _LAST_EXPIRED = f"(SELECT coalesce(max(number + 0), 0) FROM tierline.ledger WHER
 _FUTURE = f"at > %(at)s + {CLOCK_SLACK}"
 _AMOUNT = f"CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount ELSE 0 END"
 _MERGEABLE = f"""CASE WHEN {_FUTURE} THEN at > %(at)s + {MERGE_AGE} AND number <= last_expired
-    ELSE at < %(at)s - {MERGE_AGE} AND (settled OR at < %(since)s) END"""
+    ELSE at < %(at)s - {MERGE_AGE} AND (settled OR at < greatest(%(since)s, %(at)s - {ABANDONED_AGE})) END"""
 _ENTRIES = f"tierline.ledger, (SELECT {_LAST_EXPIRED} OFFSET 0) span (last_expired) WHERE {_SAME_ACCOUNT}"
 _RESERVE = f"""
     WITH totals AS (

@@ -223,7 +223,9 @@ class PostgresStore:
         """Frees the old rows to be overwritten. `VACUUM FULL` would leave no copy, and stop every run meanwhile."""
 
         async def vacuum(db: PostgresConnection) -> None:
-            await db.execute("VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions")
+            await db.execute(
+                "VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions, tierline.notes"
+            )
 
         await self._pool.run(vacuum)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tierline.core.ledger import PENDING_SECONDS, LedgerEntry, Reservation
 from tierline.foundation.stores.ledger_rules import (
+    ABANDONED_AGE,
     CLOCK_SLACK,
     LARGEST_VALID_VALUE,
     MERGE_AFTER,
@@ -28,7 +29,7 @@ _SELECT_COUNTED = f"""
     SELECT total(CASE WHEN amount BETWEEN 0 AND {LARGEST_VALID_VALUE} THEN amount END),
         min(min(at), {LARGEST_VALID_VALUE}),
         total(NOT settled AND at > :at - {PENDING_SECONDS} AND at < :at + {PENDING_SECONDS}),
-        total(at < :old AND settled = 1),
+        total(at < :old AND settled = 1 OR at < :at - {ABANDONED_AGE} AND NOT settled),
         total(amount NOT BETWEEN 0 AND {LARGEST_VALID_VALUE} OR at > {LARGEST_VALID_VALUE})
     FROM ledger WHERE account = :account AND at >= :since AND (at <= :horizon OR number > :last_expired)"""
 _STALE_FUTURE = f"""
@@ -49,7 +50,7 @@ class SqliteLedger:
             values = {"account": account, "since": since, "at": at, "horizon": at + CLOCK_SLACK, "old": at - MERGE_AGE}
             last_expired, last_future, mergeable = db.execute(_SELECT_OUTSIDE_SPAN, values).fetchone()
             values["last_expired"] = last_expired
-            used, oldest, pending, old_settled, damaged = db.execute(_SELECT_COUNTED, values).fetchone()
+            used, oldest, pending, old_in_span, damaged = db.execute(_SELECT_COUNTED, values).fetchone()
             if damaged:
                 warn_corrupt_ledger(connection.path, account)
             number = None
@@ -60,7 +61,7 @@ class SqliteLedger:
                 db.execute(_INSERT, (None, account, at, 0, True))
             if last_future:
                 mergeable += db.execute(_STALE_FUTURE, values).fetchone()[0]
-            if mergeable + old_settled > MERGE_AFTER:
+            if mergeable + old_in_span > MERGE_AFTER:
                 _merge_old_entries(db, account, LedgerSpan(since, at, last_expired))
             return Reservation(number, used, oldest, bool(pending))
 
