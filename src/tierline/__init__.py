@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from tierline.capabilities.function_tools import tool, workflow
 from tierline.core.context import Context, Strategy
-from tierline.core.errors import ModelError, SessionBusyError, TierlineError, ToolError
-from tierline.core.events import Event
+from tierline.core.errors import ModelError, Retry, SessionBusyError, TierlineError, ToolError
+from tierline.core.events import AnyEvent, Event, StreamEvent
+from tierline.core.files import File
+from tierline.core.history import HistoryMessage
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.results import Answer, Question, Result
@@ -40,9 +42,10 @@ if TYPE_CHECKING:
     from tierline.capabilities.workspace import Workspace
     from tierline.channels.flowgram import add_flowgram
     from tierline.channels.http import http_app, serve_http
-    from tierline.channels.hub import Caller, Hub
+    from tierline.channels.hub import Caller, Hub, QuestionNotification, SessionInfo
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.search.embeddings import Embedder
+    from tierline.orchestration.admin.admin import Admin
     from tierline.orchestration.strategies.plan import Plan
     from tierline.orchestration.strategies.research import Research
     from tierline.orchestration.workflows.flowgram import FlowGram
@@ -50,8 +53,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MCP",
+    "Admin",
     "Agent",
     "Answer",
+    "AnyEvent",
     "AskUser",
     "Budget",
     "Caller",
@@ -59,10 +64,12 @@ __all__ = [
     "Context",
     "Embedder",
     "Event",
+    "File",
     "FlowGram",
     "Graph",
     "Guardrails",
     "Handoff",
+    "HistoryMessage",
     "Hub",
     "Knowledge",
     "Memory",
@@ -73,16 +80,20 @@ __all__ = [
     "Plugin",
     "Policy",
     "Question",
+    "QuestionNotification",
     "RemoteAgent",
     "Reply",
     "Request",
     "Research",
     "Result",
+    "Retry",
     "Rule",
     "Session",
     "SessionBusyError",
+    "SessionInfo",
     "Skills",
     "Strategy",
+    "StreamEvent",
     "TierlineError",
     "Todos",
     "Tool",
@@ -104,6 +115,7 @@ install_log_filter()
 
 # Few programs need all of these, so each is loaded at its first use.
 _LATER = {
+    "Admin": "orchestration.admin.admin",
     "AskUser": "capabilities.builtin.ask_user",
     "Caller": "channels.hub",
     "Code": "capabilities.code",
@@ -118,8 +130,10 @@ _LATER = {
     "Memory": "capabilities.memory",
     "OpenAPI": "capabilities.openapi",
     "Plan": "orchestration.strategies.plan",
+    "QuestionNotification": "channels.hub",
     "RemoteAgent": "capabilities.a2a",
     "Research": "orchestration.strategies.research",
+    "SessionInfo": "channels.hub",
     "Skills": "capabilities.skills",
     "Todos": "capabilities.builtin.todos",
     "Web": "capabilities.web",
@@ -131,10 +145,12 @@ _LATER = {
 }
 
 
-def __getattr__(name: str) -> object:
-    if name not in _LATER:
-        raise AttributeError(f"module 'tierline' has no attribute {name!r}")
-    return getattr(import_module(f"tierline.{_LATER[name]}"), name)
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module 'tierline' has no attribute {name!r}")
+        return getattr(import_module(f"tierline.{_LATER[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,17 +2,20 @@
 
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
+    AnyEvent,
     CancelRequested,
     ContextChanged,
     ContextCompacted,
     ContextTainted,
     Event,
     HandoffRequested,
+    HistoryImported,
     InputDelivered,
     InputReceived,
     ModelFinished,
     ModelStarted,
     NodeStarted,
+    PartialOutput,
     QuestionAnswered,
     QuestionAsked,
     ReasoningDelta,
@@ -25,6 +28,7 @@ from tierline.core.events import (
     SleepStarted,
     StrategyFinished,
     StrategyStarted,
+    StreamEvent,
     TextDelta,
     TextReset,
     ToolDecided,
@@ -54,6 +58,7 @@ from tierline.orchestration.views.question_view import FormField, QuestionView
 from tierline.orchestration.views.session_view import SessionView
 
 __all__ = [
+    "AnyEvent",
     "CancelRequested",
     "ContextChanged",
     "ContextCompacted",
@@ -62,6 +67,7 @@ __all__ = [
     "EventPath",
     "FormField",
     "HandoffRequested",
+    "HistoryImported",
     "InputDelivered",
     "InputReceived",
     "MessageChanged",
@@ -70,6 +76,7 @@ __all__ = [
     "ModelStarted",
     "NodeStarted",
     "NoticeAdded",
+    "PartialOutput",
     "QuestionAnswered",
     "QuestionAsked",
     "QuestionChanged",
@@ -88,6 +95,7 @@ __all__ = [
     "StepView",
     "StrategyFinished",
     "StrategyStarted",
+    "StreamEvent",
     "TextDelta",
     "TextReset",
     "TodoItem",

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from tierline import Agent, Answer, Budget, Context, Policy, Rule, drive, tool
+from tierline import Agent, Answer, Context, Policy, Rule, drive, tool
 from tierline.errors import UsageError
 from tierline.testing import Scripted, call
 
@@ -100,7 +100,7 @@ async def test_deps_reach_the_run_after_each_pause():
     assert seen == ["clerk"]
 
 
-@pytest.mark.parametrize("options", [{"user": "clerk"}, {"goal": "Order", "budget": Budget(steps=1)}])
+@pytest.mark.parametrize("options", [{"user": "clerk"}, {"tenant": "north"}])
 async def test_an_option_that_would_be_ignored_is_refused(shop, options):
     with pytest.raises(UsageError, match="resumed"):
         await drive(buyer(shop, "A").session(), on_question=lambda question: None, **options)

@@ -40,11 +40,12 @@ RETURNED += [messages.Attachment, messages.ToolMessage, messages.ToolSpec, messa
 EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
 UNDOCUMENTED = {
     "Agent": {"spec"},
-    "Budget": {"exceeded_limit", "limit_message", "met", "refuses", "share"},
+    "Budget": {"as_record", "exceeded_limit", "limit_message", "met", "refuses", "share", "shared_caps"}
+    | {"with_tenant_caps", "with_user_cap"},
     "Caller": {"reaches", "require", "sees"},
     "Context": {"hand_over"},
     "Handoff": {"successors"},
-    "Hub": {"agents", "batches", "drain", "engine", "new_id", "runner", "served", "start"},
+    "Hub": {"agents", "batches", "drain", "engine", "new_id", "partial_outputs", "runner", "served", "start"},
     "MCP": {"close"},
     "Model": {"chosen_by", "reply"},
     "ModelError": {"advice", "outage", "timed_out", "transient"},
@@ -87,7 +88,7 @@ def _names(module):
     for name in module.__all__:
         found = getattr(module, name)
         if not inspect.isclass(found):
-            yield _function(name, found)
+            yield _function(name, found) if inspect.isfunction(found) else name
             continue
         bases = [base.__name__ for base in found.__mro__[1:] if base.__name__ in (*tierline.__all__, "Exception")]
         yield f"class {name}{_constructor(found)}" + (f" < {bases[0]}" if bases else "")
@@ -105,7 +106,8 @@ def _events():
         if kind.__module__ == events.__name__:
             yield kind.type
             for name, annotation in inspect.get_annotations(kind).items():
-                yield f"    {name} {'|'.join(sorted(_choices(annotation)))}".rstrip()
+                if name != "type":
+                    yield f"    {name} {'|'.join(sorted(_choices(annotation)))}".rstrip()
 
 
 def _choices(annotation):

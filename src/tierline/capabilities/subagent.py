@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tierline.capabilities.function_tools import to_tool, tool
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import ToolError
-from tierline.core.tools import Tool, ToolLike
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import as_text
+from tierline.core.messages import ToolSpec
+from tierline.core.output import OutputSchema
+from tierline.core.tools import BoundCall, Tool, ToolLike
 from tierline.foundation.text.choice_list import format_choice_list
 
 
@@ -20,8 +24,23 @@ def delegate_tool(agent: AgentSpec, description: str) -> Tool:
 
     description = description or f"Hand a task to the agent {agent.name}."
     built = tool(delegate, effect="composite", name=agent.name, description=description).as_tool()
+    if agent.input:
+        built = _with_typed_input(built, agent, agent.input)
     schema = agent.output.schema if agent.output else {"type": "string"}
     return replace(built, secrets=agent.secrets, returns=lambda: schema)
+
+
+def _with_typed_input(built: Tool, agent: AgentSpec, input: OutputSchema) -> Tool:
+    """The type's fields are the tool's parameters. The agent's task is their JSON."""
+
+    def bind(arguments: dict[str, Any]) -> BoundCall:
+        try:
+            valid = input.dump(input.load(arguments))
+        except UsageError as error:
+            raise ToolError(f"{agent.name} was not run. {error}") from None
+        return BoundCall(valid, lambda ctx: ctx.delegate(agent.name, agent, as_text(valid)))
+
+    return replace(built, spec=ToolSpec(agent.name, built.spec.description, input.object_schema()), bind=bind)
 
 
 def task_tool(agents: Sequence[tuple[AgentSpec, str]]) -> Tool:

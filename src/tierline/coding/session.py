@@ -151,7 +151,7 @@ class CodingSession:
             async for event in events:
                 yield event
 
-    async def events(self, after: int = 0) -> list[Event]:
+    async def events(self, after: int = 0) -> Sequence[Event]:
         return await self.session.events(after)
 
     async def result(self) -> Result:

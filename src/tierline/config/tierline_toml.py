@@ -79,6 +79,8 @@ class BudgetTable(Struct, frozen=True):
     usd: float | None = None
     seconds: float | None = None
     usd_per_day: float | None = None
+    tenant_usd_per_day: float | None = None
+    tenant_usd_per_month: float | None = None
 
     def __post_init__(self) -> None:
         self.build(Budget.steps)

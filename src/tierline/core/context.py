@@ -5,11 +5,9 @@ from __future__ import annotations
 import random
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, Protocol, Self, TypeVar, overload
 
 from tierline.core.errors import Outcome, UsageError
 from tierline.core.json_values import checked_name
@@ -18,15 +16,20 @@ from tierline.core.memory import MemoryStore
 from tierline.core.messages import Attachment, Message, ModelBackend, ToolSpec
 from tierline.core.policy import PolicyProtocol
 from tierline.core.tools import Effect, Tool, ToolLike, Toolset
+from tierline.core.type_variables import AnswerT, DepsT_co, JsonT, OutputT_co
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
     from tierline.core.events import Event
     from tierline.core.output import OutputSchema
     from tierline.core.plugin import Plugin
 
 T = TypeVar("T")
 R = TypeVar("R")
-DepsT_co = TypeVar("DepsT_co", covariant=True, default=Any)
+P = ParamSpec("P")
+InstructionsFunction = Callable[["Context"], Awaitable[str]]
+OutputValidator = Callable[["Context", Any], Awaitable[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +73,16 @@ class AgentSpec:
     tool_search_threshold: int | None = TOOL_SEARCH_THRESHOLD
     strategy: Strategy = REACT
     keep_last: int | None = None
-    max_result_chars: int | None = (
-        MAX_RESULT_CHARS  # Characters of one text that the model is shown at a time. None cuts nothing.
-    )
+    max_result_chars: int | None = MAX_RESULT_CHARS  # Of one text, as the model is shown it. None cuts nothing.
     is_worker: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
     tenants: frozenset[str] | None = None  # Those that it is limited to.
+    needs_deps: bool = False
+    input: OutputSchema | None = None  # The type of its task as a subagent, if that is not text.
+    dynamic_instructions: InstructionsFunction | None = None  # Asked at each step, in place of `instructions`.
+    validators: Sequence[OutputValidator] = ()
+    retries: int | None = None
+    inherited_plugins: Sequence[Plugin] = ()  # After a handoff, the first agent's, for their instructions and tools.
+    identity: object = field(default_factory=object, compare=False)  # A changed copy of an agent shares it.
 
     def serves(self, tenant: str | None) -> bool:
         return self.tenants is None or tenant in self.tenants
@@ -99,7 +107,7 @@ class AgentSpec:
         for agent in found:
             for successor in (spec for toolset in agent.toolsets for spec in getattr(toolset, "successors", ())):
                 known = next((known for known in found if known.name == successor.name), None)
-                if known and (known.toolsets, known.instructions) != (successor.toolsets, successor.instructions):
+                if known and not known._stands_for(successor):
                     raise UsageError(f"Two agents of a handoff are named {known.name}. Give each its own, with name=.")
                 if successor.strategy.workflow:
                     raise UsageError(f"{successor.name} runs a workflow, so it can be a tool but not take a handoff.")
@@ -107,14 +115,28 @@ class AgentSpec:
                     found.append(successor)
         return {agent.name: agent for agent in found}
 
+    def _stands_for(self, other: AgentSpec) -> bool:
+        is_alike = (self.toolsets, self.instructions) == (other.toolsets, other.instructions)
+        return self.identity is other.identity or (is_alike and self.dynamic_instructions is other.dynamic_instructions)
 
-class AgentLike(Protocol):
+
+class AgentLike(Protocol[OutputT_co]):
     """An `Agent`, to the tiers below its own."""
 
     @property
     def spec(self) -> AgentSpec: ...
     @property
     def description(self) -> str: ...
+    @property
+    def output_type(self) -> TypeForm[OutputT_co]: ...
+    def as_tool(self) -> Tool: ...
+
+
+class ToolObject(Protocol):
+    """A tool that is no function, such as a graph. A function is left out, so that its arguments are checked."""
+
+    @property
+    def name(self) -> str: ...
     def as_tool(self) -> Tool: ...
 
 
@@ -218,15 +240,94 @@ class Context(Protocol[DepsT_co]):
     def raise_if_cancelled(self) -> None:
         """Raise `asyncio.CancelledError` if the run is stopping, for code that catches errors broadly."""
 
-    async def call(self, key: str, tool: ToolLike | str, /, **arguments: Any) -> Any:
-        """Call a tool, or the agent's own tool of that name. Returns its result as JSON, or raises `ToolError`."""
+    @overload
+    async def call(
+        self,
+        key: str,
+        tool: Callable[Concatenate[Context[DepsT_co], P], Awaitable[JsonT] | JsonT],
+        /,
+        *args: P.args,
+        **arguments: P.kwargs,
+    ) -> JsonT: ...
+    @overload
+    async def call(
+        self, key: str, tool: Callable[P, Awaitable[JsonT] | JsonT], /, *args: P.args, **arguments: P.kwargs
+    ) -> JsonT: ...
+    @overload
+    async def call(
+        self,
+        key: str,
+        tool: Callable[Concatenate[Context[DepsT_co], P], object],
+        /,
+        *args: P.args,
+        **arguments: P.kwargs,
+    ) -> Any: ...
+    @overload
+    async def call(self, key: str, tool: Callable[P, object], /, *args: P.args, **arguments: P.kwargs) -> Any: ...
+    @overload
+    async def call(self, key: str, tool: Tool | ToolObject | str, /, **arguments: Any) -> Any: ...
+    async def call(self, key: str, tool: ToolLike | str, /, *args: Any, **arguments: Any) -> Any:
+        """Call a tool, or the agent's own tool of that name. Returns its result as JSON, or raises `ToolError`.
 
-    async def run_agent(self, key: str, task: str, *, agent: AgentLike | None = None, output: Any = str) -> Any:
-        """Give a task to `agent`, and return its typed answer. By default this agent does it, as a plain loop."""
+        A model or a dataclass therefore comes back as a dict. `run_tool` gives it its type again.
+
+        Example:
+            units = await ctx.call("count", stock, sku="A-17")
+        """
+
+    @overload
+    async def run_tool(
+        self,
+        key: str,
+        function: Callable[Concatenate[Context[DepsT_co], P], Awaitable[R]],
+        /,
+        *args: P.args,
+        **arguments: P.kwargs,
+    ) -> R: ...
+    @overload
+    async def run_tool(
+        self,
+        key: str,
+        function: Callable[Concatenate[Context[DepsT_co], P], R],
+        /,
+        *args: P.args,
+        **arguments: P.kwargs,
+    ) -> R: ...
+    @overload
+    async def run_tool(
+        self, key: str, function: Callable[P, Awaitable[R]], /, *args: P.args, **arguments: P.kwargs
+    ) -> R: ...
+    @overload
+    async def run_tool(self, key: str, function: Callable[P, R], /, *args: P.args, **arguments: P.kwargs) -> R: ...
+    async def run_tool(self, key: str, function: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+        """As `call`, for a function. Its result comes back as the type that it is annotated to return.
+
+        Example:
+            order = await ctx.run_tool("load", find_order, number=12)
+            print(order.total)
+        """
+
+    @overload
+    async def run_agent(self, key: str, task: object, *, agent: AgentLike[R]) -> R: ...
+    @overload
+    async def run_agent(self, key: str, task: str, *, agent: None = None, output: TypeForm[AnswerT]) -> AnswerT: ...
+    @overload
+    async def run_agent(self, key: str, task: str, *, agent: None = None) -> str: ...
+    async def run_agent(self, key: str, task: object, *, agent: AgentLike | None = None, output: Any = str) -> Any:
+        """Give a task to `agent`, and return its typed answer. By default this agent does it, as a plain loop.
+
+        The task is text or, for an agent with an `input_type`, a value of that type.
+        """
 
     async def complete(
-        self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: ModelBackend | None = None
-    ) -> Any:
+        self,
+        key: str,
+        prompt: str,
+        *,
+        output: TypeForm[AnswerT] = str,  # type: ignore[assignment]
+        instructions: str = "",
+        model: ModelBackend | None = None,
+    ) -> AnswerT:
         """Put one prompt to a model, by default the agent's, with no tools and no history."""
 
     async def ask(
@@ -241,15 +342,19 @@ class Context(Protocol[DepsT_co]):
         """Wait for some seconds, or until a time. For more than five seconds the run pauses, with a `wake_at`."""
 
     async def map(
-        self, key: str, function: Callable[[Context, T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
+        self, key: str, function: Callable[[Context[DepsT_co], T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
     ) -> list[R]:
         """Await `function(ctx, item)` for each item, `limit` at a time, each with keys of its own.
 
         The results are in the order of the items. If some fail, all still run, and the first one's error is raised.
         """
 
+    @overload
+    async def record(self, key: str, produce: Callable[[], Awaitable[JsonT] | JsonT]) -> JsonT: ...
+    @overload
+    async def record(self, key: str, produce: Callable[[], object]) -> Any: ...
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        """Fix a value that would differ next time."""
+        """Fix a value that would differ next time. Returns it as JSON."""
 
     async def now(self, key: str) -> datetime:
         """The time, in UTC, when this step was first reached."""
@@ -265,7 +370,9 @@ class Context(Protocol[DepsT_co]):
         The task may be reworded while a run waits. Channels show the `title` in its place, if there is one.
         """
 
-    async def run_child(self, key: str, body: Callable[[Context], Awaitable[object]], *, name: str = "") -> Any:
+    async def run_child(
+        self, key: str, body: Callable[[Context[DepsT_co]], Awaitable[object]], *, name: str = ""
+    ) -> Any:
         """Run `body(ctx)` as a child workflow, with keys of its own. Channels show it under `name`, or else its key.
 
         Its result is recorded, so it is not entered again once it has returned. An error is only raised.

@@ -18,6 +18,18 @@ class UsageError(TierlineError, ValueError):
     """An argument, setting or command that cannot be accepted."""
 
 
+class NotFoundError(UsageError):
+    """There is no such session, agent or question, or none that this caller may know of. In HTTP it is a 404."""
+
+
+class ForbiddenError(UsageError):
+    """The caller lacks a role. In HTTP it is a 403."""
+
+
+class ConflictError(UsageError):
+    """The session's state does not allow the command, as when a question was answered already. In HTTP it is a 409."""
+
+
 class SessionBusyError(TierlineError):
     """Another run holds the session."""
 

@@ -7,16 +7,15 @@ MAX_FILE_BYTES = 32_000_000  # Of those together.
 MAX_SESSION_BYTES = 500_000_000  # Of a session's events, all of which its holder has in memory.
 MAX_NESTING = 100  # Levels of a JSON value.
 MAX_NAME = 200  # Characters in a session id, a step key or a person's name.
+MAX_HISTORY = 10_000  # Messages that seed a session.
 MAX_INBOX = 1000  # Commands that wait for one session.
 MAX_CALLS = 256  # Tool calls in one reply.
 MAX_DEPTH = 32  # Composites and subagents inside one another.
 MAX_ATTEMPTS = 3  # Starts of one interrupted call that is safe to repeat.
-MAX_CORRECTIONS = 2  # Times in a row that an unusable answer is sent back.
+MAX_CORRECTIONS = 2  # Times that an unusable answer is sent back, unless the agent names its `retries`.
 MAX_PAUSES = 20  # Times that one reply is continued, where no budget counts them as steps.
 MAX_ELICITATIONS = 50  # Questions that one call may stop to ask.
-IN_PROCESS_SLEEP_SECONDS = (
-    5.0  # Seconds of a workflow's sleep that are spent in the process. A longer one pauses the run.
-)
+IN_PROCESS_SLEEP_SECONDS = 5.0  # Of a workflow's sleep. A longer one pauses the run.
 TOOL_SEARCH_THRESHOLD = 40  # Tools that a model sees before it has to search for them.
 REPEATS_WARNED = 3  # Identical calls with identical results, and nothing new between them.
 REPEATS_STOPPED = 5

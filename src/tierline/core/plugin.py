@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tierline.core.context import Context
-from tierline.core.events import Event
+from tierline.core.events import AnyEvent
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.tools import ToolLike
 
@@ -50,7 +50,7 @@ class Plugin:
         """Wrap a call that policy has cleared. `proceed` refuses a changed call, and runs a write only once."""
         return await proceed(call)
 
-    async def on_event(self, event: Event) -> None:
+    async def on_event(self, event: AnyEvent) -> None:
         """Hear each journal event once it is stored. An error here is logged and harms nothing."""
 
 

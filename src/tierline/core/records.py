@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from tierline.core.errors import StoreError
 from tierline.core.events import EPOCH, STORED_EVENT_TYPES, Event, SessionErased, SessionForked
 
+E = TypeVar("E", bound=Event)
 GENESIS_HASH = bytes(32)
 _SALT = 16
 _LATEST = 1 << 57  # In the year 6536. Much later, and it could not be shown as a date.
@@ -140,7 +141,7 @@ def decode_event(type: str, version: int, payload: bytes) -> Event:
         raise StoreError(f"This session has a {type} event that Tierline did not write ({error}).") from None
 
 
-def with_envelope(event: Event, seq: int, at: datetime, path: str, actor: str) -> Event:
+def with_envelope(event: E, seq: int, at: datetime, path: str, actor: str) -> E:
     return replace(event, seq=seq, at=at, path=path, actor=actor)
 
 

@@ -1,7 +1,7 @@
 """`Result`, `Question` and `Answer`: where a run stands, as a caller sees it, and what a person says to it."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import msgspec
 from msgspec import Struct, field
@@ -9,12 +9,14 @@ from msgspec import Struct, field
 from tierline.core.errors import ModelFailure, UsageError
 from tierline.core.json_values import to_json_value
 from tierline.core.messages import Citation, Usage
+from tierline.core.type_variables import OutputT_co
 
 FinalStatus = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 # A run returns an Ending. A session that is only looked at may also be under way, left by a dead process, or unused.
 Status = FinalStatus | Literal["running", "interrupted", "new"]
-BudgetLimit = Literal["steps", "tokens", "usd", "usd_per_day", "seconds"]
-StopReason = BudgetLimit | ModelFailure | Literal["price", "server"]
+SharedLimit = Literal["usd_per_day", "tenant_usd_per_day", "tenant_usd_per_month"]  # These outlast a run.
+BudgetLimit = Literal["steps", "tokens", "usd", "seconds"] | SharedLimit
+StopReason = BudgetLimit | ModelFailure | Literal["price", "server", "settings"]
 QuestionCause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
 _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
@@ -71,12 +73,12 @@ def as_answer(
     return approve
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, Generic[OutputT_co], frozen=True):
     """`usage` and `steps` cover the whole run, with its subagents and across its pauses."""
 
     session: str
     status: Status
-    output: Any = None
+    output: OutputT_co | None = None
     error: str | None = None
     usage: Usage = Usage()
     questions: list[Question] = field(default_factory=list)
@@ -84,6 +86,10 @@ class Result(Struct, frozen=True):
     wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
     cause: StopReason | None = None  # The budget's limit that was met, or what failed: a model, a price or a server.
     citations: tuple[Citation, ...] = ()  # The sources that the provider's own tools gave for the answer.
+    agent: str = ""  # The one that holds the conversation now, which a handoff changes.
+    raw_output: Any = (
+        None  # The answer as it was recorded, if it no longer fits the agent's type. `output` is then None.
+    )
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""
@@ -91,7 +97,7 @@ class Result(Struct, frozen=True):
         return {
             "session": self.session,
             "status": self.status,
-            "output": to_json_value(self.output),
+            "output": to_json_value(self.output if self.raw_output is None else self.raw_output),
             "error": self.error,
             "usage": {name: count for name, count in usage.items() if count or name not in _FEES},
             "questions": msgspec.to_builtins(self.questions),

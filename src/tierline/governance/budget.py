@@ -1,16 +1,36 @@
 """`Budget`: the limits of one run, which cover its subagents, its retries and all its attempts."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from tierline.core.errors import UsageError
-from tierline.core.results import BudgetLimit
+from tierline.core.results import BudgetLimit, SharedLimit
+from tierline.core.tenants import scoped_name
 
 LARGER_BUDGET_ADVICE = "Resume it with a larger budget."
+DAY = 86_400
+_TENANT_CAPS = ("tenant_usd_per_day", "tenant_usd_per_month")
+
+
+class SharedCap(NamedTuple):
+    """A cap on the spending of many runs, which is counted in an account of the ledger."""
+
+    limit: SharedLimit
+    account: str
+    usd: float
+
+    def period_start(self, now: float) -> float:
+        midnight = now - now % DAY
+        days_into_month = datetime.fromtimestamp(now, UTC).day - 1
+        return midnight - days_into_month * DAY if self.limit == "tenant_usd_per_month" else midnight
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """Limits for one run. None lifts a limit.
+
+    The last three outlast a run. A run's own budget keeps those of its agent, unless it names others.
 
     Args:
         steps: Model requests.
@@ -18,6 +38,11 @@ class Budget:
         usd: Dollars. The most that a request could cost is reserved before it, so the cap is not passed.
         seconds: Time spent running, which leaves out time spent paused.
         usd_per_day: Dollars for all the runs of one `user` in one store that have this limit, from midnight UTC.
+        tenant_usd_per_day: The same for all the runs of one tenant.
+        tenant_usd_per_month: The same from the first of the month.
+
+    Example:
+        Agent(model, budget=Budget(steps=20, usd=0.50, tenant_usd_per_month=100))
     """
 
     steps: int | None = 50
@@ -25,6 +50,8 @@ class Budget:
     usd: float | None = None
     seconds: float | None = None
     usd_per_day: float | None = None
+    tenant_usd_per_day: float | None = None
+    tenant_usd_per_month: float | None = None
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
@@ -32,6 +59,26 @@ class Budget:
             if limit is not None and not (type(limit) in kinds and 0 < limit < 2**63):
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
+
+    def as_record(self) -> dict[str, Any]:
+        """As a journal has it, which is without the caps on tenants that it does not set."""
+        return {name: limit for name, limit in asdict(self).items() if limit or name not in _TENANT_CAPS}
+
+    def with_tenant_caps(self, fallback: "Budget") -> "Budget":
+        """This budget, with the other's caps on tenants where it has none."""
+        return replace(self, **{name: getattr(self, name) or getattr(fallback, name) for name in _TENANT_CAPS})
+
+    def with_user_cap(self, fallback: "Budget") -> "Budget":
+        return replace(self, usd_per_day=self.usd_per_day or fallback.usd_per_day)
+
+    def shared_caps(self, tenant: str | None, user: str | None) -> list[SharedCap]:
+        """Always in this order, so that no two requests each hold what the other waits for."""
+        caps: list[tuple[SharedLimit, str, float | None]] = [
+            ("usd_per_day", f"usd {scoped_name(tenant, user)!r}", self.usd_per_day),
+            ("tenant_usd_per_day", f"tenant's daily usd {tenant!r}", self.tenant_usd_per_day),
+            ("tenant_usd_per_month", f"tenant's monthly usd {tenant!r}", self.tenant_usd_per_month),
+        ]
+        return [SharedCap(limit, account, usd) for limit, account, usd in caps if usd]
 
     def share(self, fraction: float, spare_steps: int) -> "Budget":
         return Budget(
@@ -53,6 +100,10 @@ class Budget:
         amount = f"{getattr(self, limit):,.15g}"
         if limit == "usd_per_day":
             return f"The user's limit of {amount} usd a day is met. Resume after midnight UTC."
+        if limit == "tenant_usd_per_day":
+            return f"The tenant's limit of {amount} usd a day is met. Resume after midnight UTC."
+        if limit == "tenant_usd_per_month":
+            return f"The tenant's limit of {amount} usd a month is met. Resume on the first of next month, in UTC."
         return f"The run met its limit of {amount} {limit}. {LARGER_BUDGET_ADVICE}"
 
     # The names under which these were first released.

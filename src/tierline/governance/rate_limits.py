@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 
 from tierline.core.ledger import UsageLedger
 from tierline.core.policy import RateLimit
+from tierline.core.tenants import scoped_name
 
 MINUTE = 60.0
 POLL_SECONDS = 1.0  # Another caller's reservation may be corrected downwards before it is a minute old.
@@ -31,14 +32,17 @@ async def reserve_rate(ledger: UsageLedger, account: str, amount: int, per_minut
 
 
 @asynccontextmanager
-async def rate_limited(rates: Sequence[RateLimit], ledger: UsageLedger) -> AsyncIterator[None]:
-    limits = {rate.name: rate.at_once for rate in rates if rate.at_once}
+async def rate_limited(
+    rates: Sequence[RateLimit], ledger: UsageLedger, tenant: str | None = None
+) -> AsyncIterator[None]:
+    """Each tenant has the whole of each rate, so that none can stall another."""
+    limits = {scoped_name(tenant, rate.name): rate.at_once for rate in rates if rate.at_once}
     while not _try_acquire_slots(limits):  # noqa: ASYNC110 (the holders may be on other event loops)
         await asyncio.sleep(0.01)
     try:
         for rate in rates:
             if rate.per_minute:
-                await reserve_rate(ledger, f"calls {rate.name}", 1, rate.per_minute)
+                await reserve_rate(ledger, f"calls {scoped_name(tenant, rate.name)}", 1, rate.per_minute)
         yield
     finally:
         with _lock:

@@ -13,6 +13,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
+import msgspec
+
 from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.subagent import InheritedToolset
@@ -89,7 +91,10 @@ class RunContext:
 
     @property
     def deps(self) -> Any:
-        return self._scope.supervisor.deps
+        deps = self._scope.supervisor.deps
+        if deps is None and self._scope.state.has_deps:
+            self.warn(f"This run was given deps, and was resumed without them, so {self.path} finds none.")
+        return deps
 
     @property
     def idempotency_key(self) -> str:
@@ -160,14 +165,23 @@ class RunContext:
 
     # Keyed steps.
 
-    async def call(self, key: str, tool: ToolLike | str, /, **arguments: Any) -> Any:
+    async def call(self, key: str, tool: ToolLike | str, /, *args: Any, **arguments: Any) -> Any:
         found = tool if isinstance(tool, str) else to_tool(tool)
         name = found if isinstance(found, str) else found.name
+        if args:
+            arguments = _named_arguments(found, args, arguments)
         request = ToolCall(name, checked_json_value(arguments, f"The arguments of {name}"))
         first = e.ToolRequested(name, request.arguments)
         return await self._step(key, first, lambda scope: steps.call_tool(scope, found, request))
 
-    async def run_agent(self, key: str, task: str, *, agent: AgentLike | None = None, output: Any = str) -> Any:
+    async def run_tool(self, key: str, function: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+        from tierline.core.function_schema import result_loader  # Pydantic is slow to import.
+
+        if not callable(function):
+            raise UsageError(f"run_tool takes a function, not {function!r:.60}. Use ctx.call or ctx.run_agent.")
+        return result_loader(function)(await self.call(key, function, *args, **arguments))
+
+    async def run_agent(self, key: str, task: Any, *, agent: AgentLike | None = None, output: Any = str) -> Any:
         if agent is None:
             spec = self._worker(output)
             answer = await self._run_subagent(key, spec, _task(task), match_task=True)
@@ -175,14 +189,17 @@ class RunContext:
             raise UsageError("An agent has its own type of answer. Give output= to the Agent.")
         else:
             spec = agent.spec
-            answer = await self.call(key, agent, task=task)
+            arguments = spec.input.dump(task) if spec.input else {"task": task}
+            if not isinstance(arguments, dict):
+                raise UsageError(f"{spec.name} has an input_type, so its task must be a value of that type.")
+            answer = await self.call(key, agent, **arguments)
         return spec.output.load(answer) if spec.output else answer
 
     async def complete(
         self, key: str, prompt: str, *, output: Any = str, instructions: str = "", model: ModelBackend | None = None
     ) -> Any:
         spec = self.subagent(tools=False, output=output)
-        spec = replace(spec, model=model or spec.model, instructions=instructions)
+        spec = replace(spec, model=model or spec.model, instructions=instructions, dynamic_instructions=None)
         answer = await self._run_subagent(key, spec, _task(prompt), match_task=True)
         return spec.output.load(answer) if spec.output else answer
 
@@ -278,7 +295,13 @@ class RunContext:
         own = self._scope.spec
         if tools is False:
             return AgentSpec(
-                own.name, own.model, own.instructions, output=OutputSchema.of(output), max_result_chars=None
+                own.name,
+                own.model,
+                own.instructions,
+                output=OutputSchema.of(output),
+                max_result_chars=None,
+                dynamic_instructions=own.dynamic_instructions,
+                retries=own.retries,
             )
         worker = replace(self._worker(output), tools=[found for found in own.tools if found.name != WRITE_TODOS])
         if tools is True:
@@ -354,7 +377,9 @@ class RunContext:
         """This agent as a plain loop, for a part of its own work. Its policy applies here already."""
         own = self._scope.spec
         strategy = REACT if own.strategy.workflow else own.strategy
-        return replace(own, strategy=strategy, output=OutputSchema.of(output), policy=None, is_worker=True)
+        return replace(
+            own, strategy=strategy, output=OutputSchema.of(output), policy=None, validators=(), is_worker=True
+        )
 
     async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived, *, match_task: bool) -> Any:
         first = task if match_task else e.InputReceived
@@ -371,8 +396,10 @@ class RunContext:
         call = self._scope.state.calls.get(self.path)
         asker = call.tool if call else self._scope.spec.strategy.name
         step = self._scope.state.step_record(self._path_of(key))
-        id = step.first.id if step and isinstance(step.first, e.QuestionAsked) else ""
-        question = e.QuestionAsked(id, kind, "tool", asker, {}, checked_text(prompt, "The question"), options, schema)
+        question = e.QuestionAsked("", kind, "tool", asker, {}, checked_text(prompt, "The question"), options, schema)
+        if step and isinstance(asked := step.first, e.QuestionAsked):
+            stamps = {"id": asked.id, "session": asked.session, "owner": asked.owner, "tenant": asked.tenant}
+            question = msgspec.structs.replace(question, **stamps)
         return await self._step(key, question, lambda scope: steps.ask(scope, question))
 
     async def _step(
@@ -437,6 +464,15 @@ def _as_filter(tools: Collection[ToolLike | str] | Callable[[Tool], bool]) -> Ca
         return tools
     names = {item if isinstance(item, str) else to_tool(item).name for item in tools}
     return lambda tool: tool.name in names
+
+
+def _named_arguments(tool: Tool | str, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+    names = [] if isinstance(tool, str) else list(tool.spec.parameters.get("properties", ()))[: len(args)]
+    if len(names) < len(args) or named.keys() & names:
+        raise UsageError(
+            "These arguments do not fit the tool by their position. Give them by name, without the context."
+        )
+    return dict(zip(names, args, strict=True)) | named
 
 
 def _task(text: str, files: Sequence[Attachment] = (), title: str | None = None) -> e.InputReceived:

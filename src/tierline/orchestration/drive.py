@@ -9,33 +9,35 @@ from contextlib import aclosing
 from typing import Any, Protocol, TypeVar
 
 from tierline.core.errors import UsageError
-from tierline.core.events import Event, RunFinished
+from tierline.core.events import AnyEvent, Event, RunFinished
+from tierline.core.messages import ModelBackend
 from tierline.core.results import Answer, Question, Result
+from tierline.core.type_variables import OutputT, OutputT_co
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
 
 T = TypeVar("T")
 
 
-class DrivableSession(Protocol):
+class DrivableSession(Protocol[OutputT_co]):
     """The part of a `Session` that `drive` uses."""
 
     def stream(
         self, goal: str, *, user: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
     ) -> AsyncGenerator[Event, None]: ...
     def resume_stream(self, *, budget: Budget | None, deps: Any) -> AsyncGenerator[Event, None]: ...
-    async def events(self, after: int) -> list[Event]: ...
-    async def result(self) -> Result: ...
+    async def events(self, after: int) -> Sequence[Event]: ...
+    async def result(self) -> Result[OutputT_co]: ...
     async def questions(self) -> list[Question]: ...
     async def answer(self, question: str, approve: Answer, /, *, by: str | None) -> None: ...
 
 
 async def drive(
-    session: DrivableSession,
+    session: DrivableSession[OutputT],
     goal: str | None = None,
     *,
     on_question: Callable[[Question], Awaitable[Answer | None] | Answer | None],
-    on_event: Callable[[Event], object] | None = None,
+    on_event: Callable[[AnyEvent[OutputT]], object] | None = None,
     on_refusal: Callable[[Question, UsageError], object] | None = None,
     select: Callable[[list[Question]], Sequence[Question]] = list,
     by: str | None = None,
@@ -44,7 +46,9 @@ async def drive(
     deps: Any = None,
     files: AttachmentSources = (),
     budget: Budget | None = None,
-) -> Result:
+    tenant: str | None = None,
+    model: ModelBackend | str | None = None,
+) -> Result[OutputT]:
     """Run a session, put each of its questions to `on_question`, and go on until it ends or no answer comes.
 
     Each callback may be sync or async. The run is paused while a question is out, so `input()` will do.
@@ -58,20 +62,22 @@ async def drive(
             Without this, such an answer raises `UsageError`.
         select: Of the questions at a pause, those to ask before the run goes on. By default all.
         by: Who answers, for the record. By default the user that this process runs as.
-        user: With a goal, as in `Session.run`. So too `roles` and `files`.
-        deps: Given to the run each time that it goes on.
-        budget: Without a goal, as in `Session.resume`.
+        user: With a goal, as in `Session.run`. So too `tenant`, `roles` and `files`.
+        deps: Given to the run each time that it goes on. So too `model`.
+        budget: As in `Session.run` or, without a goal, in `Session.resume`.
+
+    Example:
+        result = await drive(agent.session(), "Refund order 12", on_question=lambda question: Answer(approve=True))
     """
     if not hasattr(session, "resume_stream"):
         raise TypeError(f"drive takes a session, such as agent.session(), not {session!r:.60}.")
     if goal is None:
-        if user or roles or files:
-            raise UsageError("user, roles and files go with a goal. A run that is resumed keeps those that it had.")
-        events = session.resume_stream(budget=budget, deps=deps)
-    elif budget:
-        raise UsageError("budget is for a run that is resumed. A new goal has the budget of its Agent.")
+        if user or tenant or roles or files:
+            raise UsageError("user, tenant, roles and files go with a goal. A resumed run keeps those that it had.")
+        events = session.resume_stream(budget=budget, deps=deps, **_given(model=model))
     else:
-        events = session.stream(goal, user=user, roles=roles, deps=deps, files=files)
+        settings = _given(tenant=tenant, model=model, budget=budget)
+        events = session.stream(goal, user=user, roles=roles, deps=deps, files=files, **settings)
     seen = 0
     while True:
         last = await _follow(session, events, on_event, seen)
@@ -91,11 +97,16 @@ async def drive(
         if any(isinstance(event, RunFinished) and event.status == "cancelled" for event in during_pause):
             return await session.result()  # Someone stopped it meanwhile, and a resume would revive it.
         seen = last.seq + len(during_pause)
-        events = session.resume_stream(budget=None, deps=deps)
+        events = session.resume_stream(budget=None, deps=deps, **_given(model=model))
+
+
+def _given(**settings: object) -> dict[str, Any]:
+    """A channel's own kind of session need not take the settings that it never gives."""
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 async def _follow(
-    session: DrivableSession, events: AsyncGenerator[Event, None], on_event: Callable[[Event], object] | None, seen: int
+    session: DrivableSession, events: AsyncGenerator[Event, None], on_event: Callable[[Any], object] | None, seen: int
 ) -> RunFinished:
     """Read one attempt of the run. If it goes on from the event `seen`, whatever came in between is shown first."""
     async with aclosing(events):
@@ -109,7 +120,7 @@ async def _follow(
     return event
 
 
-async def _show(events: Sequence[Event], on_event: Callable[[Event], object] | None) -> None:
+async def _show(events: Sequence[Event], on_event: Callable[[Any], object] | None) -> None:
     if on_event:
         for event in events:
             await _resolve(on_event(event))

@@ -108,6 +108,12 @@ class Journal:
         self._records.append(record)
         return stamped
 
+    def record_question(self, question: e.QuestionAsked, path: str) -> None:
+        """Add a question, under the session's next id for one."""
+        state = self.state
+        stamps = {"id": state.next_question_id, "session": state.session, "owner": state.owner, "tenant": state.tenant}
+        self.record(msgspec.structs.replace(question, **stamps), path)
+
     async def flush(self, *, sync: bool = False) -> None:
         """Store what has been recorded. With `sync`, it also survives a power cut."""
         while self._appending is not None:

@@ -5,19 +5,21 @@ However the attempt ends, the journal says how before the lease is released.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from tierline.core.context import AgentSpec
-from tierline.core.errors import SessionBusyError, StoreError, UsageError
+from tierline.core.errors import NotFoundError, SessionBusyError, StoreError, UsageError, describe_error
 from tierline.core.event_path import EventPath
-from tierline.core.events import InputReceived, ResumeRequested, RunFinished, RunStarted
+from tierline.core.events import Event, HistoryImported, InputReceived, ResumeRequested, RunFinished, RunStarted
 from tierline.core.liveness import is_dead, process_id
+from tierline.core.messages import ModelBackend
+from tierline.core.output import OutputSchema
 from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.governance.budget import Budget
@@ -31,7 +33,7 @@ from tierline.orchestration.kernel.loop import run_agent
 from tierline.orchestration.kernel.recovery import cancel_run, describe_writes
 from tierline.orchestration.kernel.roles import CurrentRoles, RoleDirectory
 from tierline.orchestration.kernel.scope import RunScope
-from tierline.orchestration.kernel.supervisor import RunSupervisor
+from tierline.orchestration.kernel.supervisor import ModelOverride, RunSupervisor
 from tierline.orchestration.state.session_state import SessionState, session_full_message
 
 LEASE_WAIT_SECONDS = 0.5  # Seconds to wait for a session that a command, or a run that is just ending, still holds.
@@ -52,6 +54,10 @@ class RunRequest:
     user: str | None = None
     tenant: str | None = None  # Of a new session. One that exists must have the same.
     deps: Any = None
+    model: ModelBackend | None = None  # In place of the agent's.
+    seed: Sequence[Event] = ()  # The history and the values that are recorded before the goal.
+    # A host's way to fill in the deps, model and budget, each time that the session has something to do.
+    prepare: Callable[["RunRequest", SessionState], Awaitable["RunRequest"]] | None = None
     origin: dict[str, str] = field(default_factory=dict)
     roles: tuple[str, ...] | None = None  # The user's. By default as they last were.
     roles_for: RoleDirectory | None = None
@@ -66,7 +72,7 @@ async def run_until_stop(request: RunRequest, stream: EventQueue | None = None) 
     """Run until the next stop. Returns the last event, with the result attached."""
     async with _open_observed(request, stream) as held:
         ending, result = await _run_attempt(*held)
-    return msgspec.structs.replace(ending, result=with_typed_output(result, request.agent))
+    return msgspec.structs.replace(ending, result=with_typed_output(result, request.agent.output))
 
 
 async def run_if_due(request: RunRequest, stream: EventQueue | None = None) -> datetime | None:
@@ -80,13 +86,23 @@ async def run_if_due(request: RunRequest, stream: EventQueue | None = None) -> d
                 log.warning("Session %s: %s", state.session, ending.error)
                 journal.record(ending, state.run_path)
                 await journal.flush()
-            if state.schedule.is_due and await _record_start(request, journal):
-                await journal.flush()  # So that a start which kills the process is counted.
-                await _supervise(request, journal, event_bus)
-            else:
+            if not (state.schedule.is_due and await _run_hosted(request, journal, event_bus)):
                 await journal.repair_summary()
         due = state.schedule.due
         return min(due, datetime.now(UTC)) if due and state.schedule.is_due else due
+
+
+async def _run_hosted(request: RunRequest, journal: Journal, event_bus: EventBus) -> bool:
+    """Returns whether the run started. If its settings cannot be had, it fails, with nothing spent."""
+    failure = None
+    try:
+        request = await request.prepare(request, journal.state) if request.prepare else request
+    except Exception as error:
+        failure = f"The run's deps, model or budget could not be loaded. {describe_error(error):.2000}"
+    if started := await _record_start(request, journal, failure):
+        await journal.flush()  # So that a start which kills the process is counted.
+        await _supervise(request, journal, event_bus)
+    return started
 
 
 async def compact_session(request: RunRequest) -> Result:
@@ -98,7 +114,10 @@ async def compact_session(request: RunRequest) -> Result:
             raise UsageError(f"Session {request.session} has no conversation to compact yet.")
         if state.root.calls or state.root.workflow:
             raise UsageError(f"Session {request.session} is in the middle of a turn. Resume or cancel it first.")
-        supervisor = RunSupervisor(journal, EventBus(None), Budget(steps=None), None)
+        if not request.model and (problem := _missing_model(state)):
+            raise UsageError(problem)
+        supervisor = RunSupervisor(journal, EventBus(None), Budget(steps=None).with_tenant_caps(request.budget), None)
+        supervisor.model_override = _model_override(request)
         scope = RunScope(supervisor, RunContext, state.run_path, request.agent).for_agent(request.agent)
 
         async def summarise() -> None:
@@ -121,13 +140,8 @@ async def take_commands(journal: Journal) -> None:
 def check_session(state: SessionState, request: RunRequest) -> None:
     """To a request that names a tenant, another's session is as none, but for its id being taken."""
     if state.seq and request.tenant not in (None, state.tenant):
-        raise UsageError(f"The tenant {request.tenant} has no session {state.session}, and the id is taken.")
+        raise NotFoundError(f"The tenant {request.tenant} has no session {state.session}, and the id is taken.")
     check_agent(state, request.agent)
-
-
-def check_serves_tenant(agent: AgentSpec, tenant: str | None) -> None:
-    if not agent.serves(tenant):
-        raise UsageError(agent.tenant_refusal(tenant))
 
 
 def check_agent(state: SessionState, agent: AgentSpec) -> None:
@@ -138,14 +152,19 @@ def check_agent(state: SessionState, agent: AgentSpec) -> None:
         )
 
 
-def no_session_error(session: str) -> UsageError:
-    return UsageError(f"There is no session {session} in this store. Check the id and the store.")
+def no_session_error(session: str) -> NotFoundError:
+    return NotFoundError(f"There is no session {session} in this store. Check the id and the store.")
 
 
-def with_typed_output(result: Result, agent: AgentSpec) -> Result:
-    if result.status == "completed" and agent.output:
-        return msgspec.structs.replace(result, output=agent.output.load(result.output))
-    return result
+def with_typed_output(result: Result, output: OutputSchema | None) -> Result:
+    """An answer from before its type was changed may no longer fit. The rest of the result can still be read."""
+    if result.status != "completed" or not output:
+        return result
+    try:
+        return msgspec.structs.replace(result, output=output.load(result.output))
+    except UsageError as error:
+        log.warning("Session %s: its answer is in `raw_output`, and `output` is None. %s", result.session, error)
+        return msgspec.structs.replace(result, output=None, raw_output=result.output)
 
 
 async def _run_attempt(request: RunRequest, journal: Journal, event_bus: EventBus) -> tuple[RunFinished, Result]:
@@ -154,7 +173,8 @@ async def _run_attempt(request: RunRequest, journal: Journal, event_bus: EventBu
     if not state.seq:
         if request.goal is None:
             raise no_session_error(request.session)
-        check_serves_tenant(request.agent, request.tenant)
+        if problem := _missing_setting(request, state, is_new_run=True):
+            raise UsageError(problem)
         journal.create(request.agent.name, request.user, tenant=request.tenant)
     try:
         await take_commands(journal)
@@ -167,11 +187,13 @@ async def _run_attempt(request: RunRequest, journal: Journal, event_bus: EventBu
     return state.ending, state.result()
 
 
-async def _record_start(request: RunRequest, journal: Journal) -> bool:
+async def _record_start(request: RunRequest, journal: Journal, failure: str | None = None) -> bool:
     """Record the start of a new run, or of the next attempt of this one. Returns False if there is nothing to do."""
     state = journal.state
     if request.goal is not None and state.is_full:
         raise UsageError(session_full_message(state.session))
+    if request.model:
+        journal.redactor.add_agent_secrets(replace(request.agent, model=request.model))
     current_roles = await CurrentRoles.look_up(state, request.roles_for)
     _record_goal(request, journal)
     # The runtime's own note on a cancelled run is no request.
@@ -181,6 +203,9 @@ async def _record_start(request: RunRequest, journal: Journal) -> bool:
         raise UsageError(f"Session {request.session} has nothing to do yet. Give it a goal.")
     if not is_new_run and state.status == "completed":
         return False
+    failure = failure or _missing_setting(request, state, is_new_run)
+    if failure and not request.host:  # Its caller can put that right. A host has nobody to tell but the journal.
+        raise UsageError(failure)
     asked = _requested_start(request, state, is_new_run)
     has_lost_access = "user" in asked.roles and "user" not in current_roles.of(asked.user, asked.roles)
     roles = current_roles.of(asked.user, asked.roles if request.roles is None else request.roles)
@@ -188,20 +213,55 @@ async def _record_start(request: RunRequest, journal: Journal) -> bool:
     current_roles.ask_again(journal)
     started = msgspec.structs.replace(
         asked,
-        budget=asdict(request.new_budget) if request.new_budget else asked.budget,
+        budget=request.new_budget.as_record() if request.new_budget else asked.budget,
         origin=None if origin == state.origin else origin,
         roles=asked.roles if has_lost_access else roles,
         trace=request.open_span(asked.run),
         displaces=state.status == "running" and not is_dead(request.store, state.process),
         process=process_id(request.store),
         listed=tuple(name for name in current_roles.by_name if name not in state.directory_users),
+        has_deps=request.deps is not None,
+        model=request.model.name if request.model else None,
     )
     journal.record(started, EventPath.of_run(asked.run))
     if has_lost_access:
         reason = f"{asked.user} no longer has the role user, so their run cannot go on. Give it back, or cancel."
-        journal.record(RunFinished("failed", error=reason), state.run_path)
-        await journal.flush()
-    return not has_lost_access
+        ending = RunFinished("failed", error=reason)
+    elif failure:
+        log.warning("Session %s: %s", state.session, journal.redactor.redact(failure))
+        ending = RunFinished("failed", error=failure, cause="settings")
+    else:
+        return True
+    journal.record(ending, state.run_path)
+    await journal.flush()
+    return False
+
+
+def _missing_setting(request: RunRequest, state: SessionState, is_new_run: bool) -> str | None:
+    """Why the run cannot go on as it was meant to. Its deps and its own model are not stored, so must come again."""
+    agent = request.agent
+    tenant = state.tenant if state.seq else request.tenant
+    if not agent.serves(tenant):
+        return agent.tenant_refusal(tenant)
+    if agent.needs_deps and request.deps is None:
+        return (
+            f"The agent {agent.name} has a deps_type, and was given no deps. They are never stored, so give deps= to "
+            "each run and resume, or deps_for= to the Hub."
+        )
+    return None if is_new_run or request.model else _missing_model(state)
+
+
+def _missing_model(state: SessionState) -> str | None:
+    if not state.model:
+        return None
+    return (
+        f"This run has a model of its own ({state.model}), which is never stored. Give model= again, or model_for= to "
+        "the Hub."
+    )
+
+
+def _model_override(request: RunRequest) -> ModelOverride | None:
+    return ModelOverride(request.agent.model, request.model) if request.model else None
 
 
 def _record_goal(request: RunRequest, journal: Journal) -> None:
@@ -212,6 +272,10 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
             cancel_run(journal, "a new request replaced the run")
         if (workflow := state.root.workflow) and (writes := describe_writes(state, workflow.path)):
             journal.record(InputReceived(f"[The work on that request was stopped. {writes}]", nudge=True))
+    for event in request.seed:
+        if isinstance(event, HistoryImported) and (state.run or state.root.messages):
+            raise UsageError(f"Session {state.session} has a conversation already. history= only seeds a new session.")
+        journal.record(event, actor=request.user or "user")
     if request.goal is not None:
         journal.record(request.goal, actor=request.user or "user")
 
@@ -240,9 +304,9 @@ def _requested_start(request: RunRequest, state: SessionState, is_new_run: bool)
 
 async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus) -> None:
     state = journal.state
-    supervisor = request.supervisor_type(
-        journal, event_bus, Budget(**state.budget) if state.budget else request.budget, request.deps
-    )
+    budget = Budget(**state.budget).with_tenant_caps(request.budget) if state.budget else request.budget
+    supervisor = request.supervisor_type(journal, event_bus, budget, request.deps)
+    supervisor.model_override = _model_override(request)
     scope = RunScope(supervisor, request.context_type, state.run_path, request.agent).for_agent(request.agent)
     if request.host:
         request.host(supervisor)

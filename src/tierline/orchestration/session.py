@@ -1,26 +1,54 @@
 """`Session`, a conversation with an agent. It holds no state: any process can make another, at any time."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic
 
 from tierline.core.errors import UsageError
-from tierline.core.events import Event, InputReceived, RunFinished
+from tierline.core.events import (
+    Event,
+    InputReceived,
+    RunFinished,
+    SessionCreated,
+    StreamEvent,
+)
+from tierline.core.history import History, HistoryMessage
 from tierline.core.json_values import checked_name, checked_roles, checked_text
-from tierline.core.results import Result
+from tierline.core.messages import ModelBackend
+from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.tenants import checked_tenant
+from tierline.core.type_variables import DepsT, OutputT_co
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.budget import Budget
+from tierline.orchestration.admin.retention import erase_session
 from tierline.orchestration.kernel.event_bus import EventQueue
-from tierline.orchestration.runner import RunRequest, check_session, compact_session, run_until_stop, with_typed_output
-from tierline.orchestration.session_client import SessionClient
+from tierline.orchestration.run_settings import checked_budget, checked_model, seed_events
+from tierline.orchestration.runner import (
+    RunRequest,
+    check_session,
+    compact_session,
+    no_session_error,
+    run_until_stop,
+    with_typed_output,
+)
+from tierline.orchestration.session_client import SessionClient, login_name
 from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.sync import block_on
+from tierline.orchestration.views.partial_output import PartialOutputReader
 
 
-class Session(SessionClient):
-    """One conversation with an agent, kept in its store. Get one from `Agent.session`."""
+class Session(SessionClient, Generic[DepsT, OutputT_co]):
+    """One conversation with an agent, kept in its store. Get one from `Agent.session`.
+
+    Example:
+        session = agent.session("ticket-12")
+        result = await session.run("Refund order 12")
+        for question in result.questions:
+            await session.answer(question.id, approve=True)
+        result = await session.resume()
+    """
 
     def __init__(self, job: RunRequest) -> None:
         super().__init__(job.store, job.session)
@@ -36,20 +64,36 @@ class Session(SessionClient):
         user: str | None = None,
         tenant: str | None = None,
         roles: Sequence[str] = (),
-        deps: Any = None,
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        budget: Budget | None = None,
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
-    ) -> Result:
-        """Work on a new goal. If the last run is unfinished, it is cancelled and its questions are withdrawn."""
-        return await _run_to_result(self._with_goal(goal, user, tenant, roles, deps, files))
+    ) -> Result[OutputT_co]:
+        """Work on a new goal, as `Agent.run` does. An unfinished run is cancelled, and its questions are withdrawn."""
+        return await _run_to_result(
+            self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files)
+        )
 
-    async def resume(
-        self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
-    ) -> Result:
-        """Go on after a pause, a limit, a failure or a crash.
-
-        `budget` is the run's new total. `roles` are its user's, if they have changed.
-        """
-        return await _run_to_result(self._resumed(budget, deps, roles))
+    def run_sync(
+        self,
+        goal: str,
+        *,
+        user: str | None = None,
+        tenant: str | None = None,
+        roles: Sequence[str] = (),
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        budget: Budget | None = None,
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
+        files: AttachmentSources = (),
+    ) -> Result[OutputT_co]:
+        """As `run`, but blocking. Ctrl-C cancels the run and is then raised."""
+        return block_on(
+            _run_to_result(self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files))
+        )
 
     def stream(
         self,
@@ -58,61 +102,167 @@ class Session(SessionClient):
         user: str | None = None,
         tenant: str | None = None,
         roles: Sequence[str] = (),
-        deps: Any = None,
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        budget: Budget | None = None,
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
-    ) -> AsyncGenerator[Event, None]:
+    ) -> AsyncGenerator[StreamEvent[OutputT_co], None]:
         """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
-        return _stream_events(self._with_goal(goal, user, tenant, roles, deps, files))
+        return _stream_events(self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files))
+
+    async def resume(
+        self,
+        *,
+        budget: Budget | None = None,
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        roles: Sequence[str] | None = None,
+    ) -> Result[OutputT_co]:
+        """Go on after a pause, a limit, a failure or a crash.
+
+        Args:
+            budget: The run's new total.
+            deps: As the run was given. They are not stored, so they have to come again.
+            model: The same, if the run was given one.
+            roles: Its user's, if they have changed.
+        """
+        return await _run_to_result(self._resumed(budget, deps, model, roles))
+
+    def resume_sync(
+        self,
+        *,
+        budget: Budget | None = None,
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        roles: Sequence[str] | None = None,
+    ) -> Result[OutputT_co]:
+        """As `resume`, but blocking."""
+        return block_on(_run_to_result(self._resumed(budget, deps, model, roles)))
 
     def resume_stream(
-        self, *, budget: Budget | None = None, deps: Any = None, roles: Sequence[str] | None = None
-    ) -> AsyncGenerator[Event, None]:
+        self,
+        *,
+        budget: Budget | None = None,
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        roles: Sequence[str] | None = None,
+    ) -> AsyncGenerator[StreamEvent[OutputT_co], None]:
         """As `resume`, giving each event as it happens."""
-        return _stream_events(self._resumed(budget, deps, roles))
+        return _stream_events(self._resumed(budget, deps, model, roles))
 
     stream_resume = resume_stream  # The name under which it was first released.
 
-    async def compact(self) -> Result:
-        """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
-        return await compact_session(self._request)
+    def answer_sync(
+        self,
+        question: str,
+        approve: bool | Answer | None = None,
+        *,
+        arguments: dict[str, Any] | None = None,
+        reason: str | None = None,
+        value: Any = None,
+        by: str | None = None,
+        roles: Sequence[str] = (),
+        automatic: bool = False,
+        key: str | None = None,
+    ) -> None:
+        """As `answer`, but blocking."""
+        answer = as_answer(approve, arguments, reason, value)
+        block_on(self.answer(question, answer, by=by, roles=roles, automatic=automatic, key=key))
 
-    async def result(self) -> Result:
-        return with_typed_output(await super().result(), self._request.agent)
+    def result_sync(self) -> Result[OutputT_co]:
+        """As `result`, but blocking."""
+        return block_on(self.result())
+
+    def questions_sync(self) -> list[Question]:
+        """As `questions`, but blocking."""
+        return block_on(self.questions())
+
+    def messages_sync(self, *, tools: bool = False) -> list[HistoryMessage]:
+        """As `messages`, but blocking."""
+        return block_on(self.messages(tools=tools))
+
+    def cancel_sync(self, *, by: str | None = None) -> None:
+        """As `cancel`, but blocking."""
+        block_on(self.cancel(by=by))
+
+    async def compact(self, *, model: ModelBackend | str | None = None) -> Result[OutputT_co]:
+        """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
+        return await compact_session(replace(self._request, model=checked_model(model)))
+
+    async def result(self) -> Result[OutputT_co]:
+        """Where the session stands, without running it. Raises `NotFoundError` if there is no such session."""
+        return with_typed_output(await super().result(), self._request.agent.output)
 
     async def send(self, text: str, *, by: str | None = None) -> None:
+        """Queue a message. A running agent reads it before its next step; any other, when it next runs."""
         checked_text(text, "The message")
         if not (await self._state()).seq:
-            await self._create(self._request.agent.name, None if by is None else checked_name(by, "by"))
+            owner = None if by is None else checked_name(by, "by")
+            await self._create(self._request.agent.name, owner, tenant=self._request.tenant)
         await super().send(text, by=by)
 
-    async def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
+    async def fork(self, at: int | None = None, *, id: str | None = None) -> "Session[DepsT, OutputT_co]":
+        """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way."""
         return Session(replace(self._request, session=(await super().fork(at, id=id)).id))
+
+    async def erase(self, *, reason: str, by: str | None = None) -> None:
+        """Erase all that the session holds, for good. What it cost, and who erased it and why, stay on record."""
+        await erase_session(self._store, self.id, by=by or login_name(), reason=reason, tenant=self._request.tenant)
 
     async def _state(self) -> SessionState:
         state = await super()._state()
         check_session(state, self._request)
         return state
 
+    def _check_access(self, created: SessionCreated) -> None:
+        if self._request.tenant not in (None, created.tenant):
+            raise no_session_error(self.id)
+
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()
         redactor.add_agent_secrets(self._request.agent)
         return redactor
 
-    def _resumed(self, budget: Budget | None, deps: Any, roles: Sequence[str] | None) -> RunRequest:
-        request = replace(self._request, new_budget=budget, deps=deps)
+    def _resumed(
+        self, budget: Budget | None, deps: object, model: ModelBackend | str | None, roles: Sequence[str] | None
+    ) -> RunRequest:
+        request = replace(self._request, new_budget=checked_budget(budget), deps=deps, model=checked_model(model))
         return request if roles is None else replace(request, roles=checked_roles(roles))
 
     def _with_goal(
-        self, goal: str, user: str | None, tenant: str | None, roles: Sequence[str], deps: Any, files: AttachmentSources
+        self,
+        goal: str,
+        user: str | None,
+        tenant: str | None,
+        roles: Sequence[str],
+        deps: object,
+        model: ModelBackend | str | None,
+        budget: Budget | None,
+        history: History | None,
+        values: Mapping[str, object] | None,
+        files: AttachmentSources,
     ) -> RunRequest:
-        user = None if user is None else checked_name(user, "user")
+        request = self._request
         message = InputReceived(checked_text(goal, "The goal"), files=load_attachments(files))
-        if message.files and not (strategy := self._request.agent.strategy).takes_messages:
+        if message.files and not (strategy := request.agent.strategy).takes_messages:
             raise UsageError(
                 f"The workflow {strategy.name} takes no files. Give it their paths, and a tool to read them."
             )
+        if request.tenant is not None and tenant not in (None, request.tenant):
+            raise UsageError(f"This session was opened for the tenant {request.tenant}, and not for {tenant!r:.60}.")
+        budget = checked_budget(budget)
         return replace(
-            self._request, goal=message, user=user, tenant=checked_tenant(tenant), roles=checked_roles(roles), deps=deps
+            request,
+            goal=message,
+            user=None if user is None else checked_name(user, "user"),
+            tenant=checked_tenant(tenant) or request.tenant,
+            roles=checked_roles(roles),
+            deps=deps,
+            model=checked_model(model),
+            new_budget=budget and budget.with_user_cap(request.budget),
+            seed=seed_events(request.agent, history, values),
         )
 
 
@@ -122,15 +272,16 @@ async def _run_to_result(request: RunRequest) -> Result:
     return result
 
 
-async def _stream_events(request: RunRequest) -> AsyncGenerator[Event, None]:
+async def _stream_events(request: RunRequest) -> AsyncGenerator[Any, None]:
     queue = EventQueue()
+    partials = PartialOutputReader(request.agent.output)
     task = asyncio.create_task(run_until_stop(request, queue))
     task.add_done_callback(lambda _: queue.close())
     try:
         # This attempt's own ending is held back until the session is free, so that its reader can resume at once.
         ending: Event | None = None
         while events := await queue.take():
-            for event in events:
+            for event in partials.expand(events):
                 if ending:
                     yield ending
                 ending = event if type(event) is RunFinished else None

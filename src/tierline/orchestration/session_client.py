@@ -8,16 +8,26 @@ import getpass
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from copy import deepcopy
+from typing import Any, cast
 
 import msgspec
 
 from tierline.core.errors import SessionBusyError, UsageError
-from tierline.core.events import RUNTIME, CancelRequested, Event, InputReceived, QuestionAnswered
+from tierline.core.events import (
+    RUNTIME,
+    AnyEvent,
+    CancelRequested,
+    Event,
+    InputReceived,
+    QuestionAnswered,
+    SessionCreated,
+)
 from tierline.core.forms import validate_form
+from tierline.core.history import HistoryMessage
 from tierline.core.json_values import checked_name, checked_roles, checked_text, to_json_value
 from tierline.core.limits import MAX_INBOX
-from tierline.core.records import resumable_records, with_envelope
+from tierline.core.records import StoredRecord, resumable_records, with_envelope
 from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import Store, inbox_full_error
 from tierline.foundation.text.redaction import SecretRedactor
@@ -29,6 +39,7 @@ from tierline.orchestration.state.session_state import (
     session_full_message,
     why_answer_is_refused,
 )
+from tierline.orchestration.views.history import conversation_history
 
 # How long to wait for a session's holder to take a command, which is longer than a frozen one keeps its lease.
 RECEIPT_SECONDS = 8.0  # The command stays in the inbox after that.
@@ -52,9 +63,25 @@ class SessionClient:
         """The questions that wait for an answer."""
         return list((await self._state()).questions.values())
 
-    async def events(self, after: int = 0) -> list[Event]:
+    async def events(self, after: int = 0) -> list[AnyEvent]:
         """The journal's events whose `seq` is greater than `after`."""
-        return [event for event in verified_events(await self._store.read(self.id)) if event.seq > after]
+        return [cast(AnyEvent, event) for event in verified_events(await self._read()) if event.seq > after]
+
+    async def messages(self, *, tools: bool = False) -> list[HistoryMessage]:
+        """The whole conversation, oldest first, to show it or to give it to another session as its `history`.
+
+        Args:
+            tools: Whether the agent's tool calls and their results are in it too.
+        """
+        return conversation_history(await self.events(), tools=tools)
+
+    async def values(self) -> dict[str, Any]:
+        """The session's values: those that it was given, and those that tools have kept with `ctx.set`."""
+        return deepcopy((await self._state()).values)
+
+    async def get(self, name: str, default: Any = None) -> Any:
+        """One of the session's `values`."""
+        return deepcopy((await self._state()).values.get(name, default))
 
     async def send(self, text: str, *, by: str | None = None) -> None:
         """Queue a message. A running agent reads it before its next step; any other, when it next runs."""
@@ -138,7 +165,7 @@ class SessionClient:
         return SessionClient(self._store, await self._fork(at, id))
 
     async def _fork(self, at: int | None, id: str | None, *, by: str = RUNTIME, reapproved: bool = False) -> str:
-        records = list(resumable_records(await self._store.read(self.id)))
+        records = list(resumable_records(await self._read()))
         if not records:
             raise no_session_error(self.id)
         if at is not None and not 1 <= at <= len(records):
@@ -151,6 +178,18 @@ class SessionClient:
             await journal.flush()
         return id
 
+    async def _read(self) -> Sequence[StoredRecord]:
+        """The journal. Access is checked on these very records, since the id may have passed to another session."""
+        records = await self._store.read(self.id)
+        if records and records[0].payload is not None:
+            first = next(verified_events(records[:1]))
+            if isinstance(first, SessionCreated):
+                self._check_access(first)
+        return records
+
+    def _check_access(self, created: SessionCreated) -> None:
+        """Raise unless this client is for that session."""
+
     async def _state(self) -> SessionState:
         return await read_state(self._store, self.id)
 
@@ -159,13 +198,23 @@ class SessionClient:
             raise no_session_error(self.id)
         return state
 
-    async def _create(self, agent: str, owner: str | None, *, hosted: bool = False, tenant: str | None = None) -> None:
+    async def _create(
+        self,
+        agent: str,
+        owner: str | None,
+        *,
+        hosted: bool = False,
+        tenant: str | None = None,
+        seed: Sequence[Event] = (),
+    ) -> None:
         """Make the session, unless someone else has been quicker."""
         while not await self._store.summary(self.id):
             with suppress(SessionBusyError):
                 async with Journal.open(self._store, self.id) as journal:
                     if not journal.state.seq:
                         journal.create(agent, owner, hosted=hosted, tenant=tenant)
+                        for event in seed:
+                            journal.record(event, actor=owner or "user")
                         await journal.flush()
                 return
             await asyncio.sleep(0.005)
@@ -252,7 +301,7 @@ def _check_names(call: ToolCallState, arguments: dict[str, Any]) -> None:
         raise UsageError(f"{call.tool} needs {missing[0]!r:.60}. Give all the arguments, and not only those to change.")
 
 
-def _answer_to(question: str, events: list[Event]) -> QuestionAnswered | None:
+def _answer_to(question: str, events: Sequence[Event]) -> QuestionAnswered | None:
     return next((e for e in reversed(events) if isinstance(e, QuestionAnswered) and e.id == question), None)
 
 
@@ -263,7 +312,7 @@ def _unconfirmed_error(session: str, question: str) -> SessionBusyError:
     )
 
 
-def _closed_question_error(session: str, question: str, events: list[Event]) -> UsageError:
+def _closed_question_error(session: str, question: str, events: Sequence[Event]) -> UsageError:
     if not (answer := _answer_to(question, events)):
         return UsageError(f"Session {session} has no question {question!r:.60}. Look at its open questions.")
     fate = f"withdrawn, because {answer.reason}" if answer.withdrawn else f"already answered by {answer.actor}"

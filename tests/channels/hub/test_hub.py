@@ -9,9 +9,9 @@ import time_machine
 from tests.support.http_service import CALLERS
 from tests.support.shop import Stall, results, until
 from tierline import Agent, AskUser, Budget, Caller, Context, Hub, Policy, Rule, tool, workflow
-from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError, engine, state_cache, subscription
+from tierline.channels.hub import engine, state_cache, subscription
 from tierline.channels.hub.hosted_session import scoped_idempotency_key
-from tierline.core.errors import UsageError
+from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
 from tierline.core.events import CancelRequested, InputReceived
 from tierline.core.limits import MAX_CRASHES
 from tierline.core.messages import FREE, Reply

@@ -7,9 +7,9 @@ import pytest
 from tests.support.http_service import CALLERS, bearer, serving_http
 from tests.support.shop import until
 from tierline import Agent, Hub
-from tierline.channels.hub import NotFoundError
 from tierline.channels.hub.runner import BufferedDeltas
 from tierline.core import events as e
+from tierline.core.errors import NotFoundError
 from tierline.foundation.stores import open_store
 from tierline.orchestration.admin.retention import erase_session, hold_lease
 from tierline.testing import Scripted

@@ -19,7 +19,9 @@ class Handoff:
         self._agents = agents
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        return self._tools
+        return [
+            found for agent, found in zip(self._resolved, self._tools, strict=True) if agent.spec.serves(ctx.tenant)
+        ]
 
     @property
     def successors(self) -> list[AgentSpec]:

@@ -29,10 +29,9 @@ from google.protobuf.descriptor import Descriptor
 from tierline.channels.a2a import renderer
 from tierline.channels.a2a.task_service import A2ATaskHandle, A2ATaskService
 from tierline.channels.a2a.tasks import A2ATask
-from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError
 from tierline.channels.limits.asgi import MAX_ERROR
 from tierline.channels.limits.json_payload import JsonLimitError, check_json
-from tierline.core.errors import TierlineError, UsageError
+from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, TierlineError, UsageError
 from tierline.core.json_values import map_text
 from tierline.core.store import page_length
 

@@ -13,12 +13,12 @@ from tierline.capabilities.a2a.parts import parts_text
 from tierline.channels.a2a import questions
 from tierline.channels.a2a.renderer import A2ATaskUpdate, A2AUpdateRenderer
 from tierline.channels.a2a.tasks import A2AContext, A2ATask
-from tierline.channels.hub import Caller, Hub, NotFoundError
+from tierline.channels.hub import Caller, Hub
 from tierline.channels.hub.auth import TokenCheck, while_authorized
 from tierline.channels.hub.hosted_session import scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.limits.memory_quota import MemoryClaim
-from tierline.core.errors import UsageError
+from tierline.core.errors import NotFoundError, UsageError
 from tierline.core.json_values import digest
 from tierline.foundation.files.attachments import load_attachments
 

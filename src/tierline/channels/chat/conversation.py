@@ -12,8 +12,8 @@ from tierline.channels.chat.api import ChatAddress, ChatAPI, ChatPage, ChatRefus
 from tierline.channels.chat.bookmarks import ChatBinding, ChatBookmark, ChatBookmarkStore
 from tierline.channels.chat.questions import ChatQuestionCard, question_card
 from tierline.channels.chat.renderer import ChatPost, ChatRenderer
-from tierline.channels.hub import Caller, Hub, NotFoundError
-from tierline.core.errors import StoreError, UsageError
+from tierline.channels.hub import Caller, Hub
+from tierline.core.errors import NotFoundError, StoreError, UsageError
 from tierline.core.results import Question, Result
 from tierline.orchestration.views.question_view import QuestionView
 

@@ -14,10 +14,17 @@ from tierline.channels import a2a
 from tierline.channels.http import agui, lab, schemas
 from tierline.channels.http.middleware import AccessMiddleware, HTTPAccessSettings
 from tierline.channels.http.routes import flowgram, inspection, sessions
-from tierline.channels.hub import ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.channels.hub import Hub
 from tierline.channels.limits.asgi import error_response
 from tierline.channels.limits.memory_quota import MemoryQuotaError
-from tierline.core.errors import SessionBusyError, TierlineError, UsageError
+from tierline.core.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    SessionBusyError,
+    TierlineError,
+    UsageError,
+)
 
 ERROR_STATUSES = {NotFoundError: 404, ForbiddenError: 403, ConflictError: 409, SessionBusyError: 409, UsageError: 400}
 ERROR_RESPONSE_SCHEMA = {"content": {"application/json": {"schema": schemas.ErrorBody.model_json_schema()}}}

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierline.core.errors import UsageError
+from tierline.core.errors import ForbiddenError, NotFoundError, UsageError
 from tierline.core.events import RUNTIME, Event, QuestionAsked
 from tierline.core.json_values import checked_name, checked_roles
 from tierline.core.results import Question
@@ -19,18 +19,6 @@ from tierline.core.tenants import checked_tenant, scoped_name
 from tierline.orchestration.kernel.roles import with_implied_roles
 
 MAX_ROLES = 200
-
-
-class NotFoundError(UsageError):
-    """There is no such thing, or none that this caller may know of."""
-
-
-class ForbiddenError(UsageError):
-    """The caller lacks a role."""
-
-
-class ConflictError(UsageError):
-    """The session's state does not allow the command."""
 
 
 @dataclass(frozen=True)

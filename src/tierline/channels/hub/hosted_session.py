@@ -1,12 +1,14 @@
 """The commands of a hosted session. A caller may send one twice, and each is stored before it is acknowledged."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from typing import cast
 
-from tierline.channels.hub.auth import Caller, ConflictError, session_not_found
+from tierline.channels.hub.auth import Caller, session_not_found
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.core.context import AgentSpec
-from tierline.core.errors import UsageError
+from tierline.core.errors import ConflictError, UsageError
 from tierline.core.events import (
+    AnyEvent,
     CancelRequested,
     Event,
     InputReceived,
@@ -48,13 +50,10 @@ class HostedSession(SessionClient):
         self.tenant = checked.tenant if checked else None
         self._state_cache = state_cache or SessionStateCache(store)
 
-    async def events(self, after: int = 0) -> list[Event]:
+    async def events(self, after: int = 0) -> list[AnyEvent]:
         if after > 0:
-            return list(map(to_event, await self._store.read(self.id, after)))
-        events = await super().events()
-        if events and isinstance(created := events[0], SessionCreated):
-            self._check_owner(created.tenant, created.owner)
-        return events
+            return [cast(AnyEvent, to_event(record)) for record in await self._store.read(self.id, after)]
+        return await super().events()
 
     async def question(self, id: str) -> tuple[Question | QuestionAsked | None, int]:
         """One that is open or has been, and the `seq` that the journal has reached."""
@@ -69,7 +68,7 @@ class HostedSession(SessionClient):
         return next((one for one in latest_first if isinstance(one, QuestionAnswered) and one.id == question), None)
 
     async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
-        """Past a workflow's approval, to fork is to approve redacted. The copy ends where this was checked."""
+        """Past a workflow's approval, to fork is to approve it again. The copy ends where this was checked."""
         state = SessionState()
         events = await self.events()
         for event in events[:at]:
@@ -79,8 +78,21 @@ class HostedSession(SessionClient):
                 caller.require(role, f"fork where the approval {asked.id} would count a second time")
         await self._fork(len(events) if at is None else at, id, by=caller.name, reapproved=True)
 
-    async def create(self, agent: str, owner: str | None, *, hosted: bool = True, tenant: str | None = None) -> None:
-        await self._create(agent, owner, hosted=hosted, tenant=tenant)
+    async def create(
+        self,
+        agent: str,
+        owner: str | None,
+        *,
+        hosted: bool = True,
+        tenant: str | None = None,
+        seed: Sequence[Event] = (),
+    ) -> None:
+        await self._create(agent, owner, hosted=hosted, tenant=tenant, seed=seed)
+
+    async def is_first_message(self, message: InputReceived) -> bool:
+        """Whether the session has none yet, or this is a repeat of one by its key."""
+        state = await self._existing()
+        return not state.goal or message.key in state.schedule.keys
 
     async def post_message(self, message: InputReceived, by: str) -> int:
         """Returns the `seq` after which the message is found."""
@@ -116,7 +128,7 @@ class HostedSession(SessionClient):
     ) -> int:
         state = await self._existing()
         after = state.seq
-        await self._post(state, ResumeRequested(asdict(budget) if budget else None, key, roles), by, wait=True)
+        await self._post(state, ResumeRequested(budget.as_record() if budget else None, key, roles), by, wait=True)
         return after
 
     async def request_cancel(self, by: str, key: str | None) -> None:
@@ -138,6 +150,9 @@ class HostedSession(SessionClient):
     def _check_owner(self, tenant: str | None, owner: str | None) -> None:
         if self._checked and (tenant, owner) != (self._checked.tenant, self._checked.owner):
             raise session_not_found(self.id)
+
+    def _check_access(self, created: SessionCreated) -> None:
+        self._check_owner(created.tenant, created.owner)
 
     def _redactor(self) -> SecretRedactor:
         redactor = SecretRedactor()

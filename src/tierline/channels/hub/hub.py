@@ -3,22 +3,15 @@
 import asyncio
 import contextvars
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, cast, overload
 
 import msgspec
 
-from tierline.channels.hub.auth import (
-    Caller,
-    ConflictError,
-    ForbiddenError,
-    NotFoundError,
-    session_not_found,
-    sessions_in_scope,
-)
+from tierline.channels.hub.auth import Caller, session_not_found, sessions_in_scope
 from tierline.channels.hub.engine import InProcessEngine, SessionEngine
 from tierline.channels.hub.hosted_session import HostedSession, scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader, SessionRemovedError
@@ -26,34 +19,48 @@ from tierline.channels.hub.notification import QuestionCallback
 from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.channels.hub.question_inbox import QuestionInbox
 from tierline.channels.hub.runner import HubSessionRunner, ServedAgent
+from tierline.channels.hub.session_settings import BudgetChooser, DepsLoader, ModelChooser, SessionSettings
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.channels.hub.subscription import FollowUntil, SessionSubscription, effective_status
 from tierline.channels.limits.json_payload import check_form_answer, check_json_text
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.channels.temporal import DEFAULT_TASK_QUEUE, create_temporal_engine
-from tierline.core.errors import SessionBusyError, UsageError
-from tierline.core.events import Event, InputReceived, QuestionAnswered, SessionForked
+from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, SessionBusyError, UsageError
+from tierline.core.events import AnyEvent, Event, InputReceived, QuestionAnswered, SessionForked
+from tierline.core.history import History, HistoryMessage
 from tierline.core.json_values import checked_text, digest, to_json_value
+from tierline.core.output import OutputSchema
 from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import checked_tool_name
+from tierline.core.type_variables import DepsT, OutputT
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.kernel.roles import RoleDirectory
+from tierline.orchestration.run_settings import seed_events
+from tierline.orchestration.runner import with_typed_output
 from tierline.orchestration.session_client import checked_session_id, new_session_id
+from tierline.orchestration.views.partial_output import PartialOutputReader
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 MAX_WITHOUT = 1000
 
 
-class Hub:
+class Hub(Generic[DepsT]):
     """Runs agents' sessions in the background, for any number of channels. Use it with `async with`.
 
     Args:
         agents: One or several, with different names. A caller's default is the first that serves their tenant.
         store: Where all their sessions are kept. By default the first agent's store.
-        deps: Anything that tools need from their `Context`.
+        deps: Anything that tools need from their `Context`, if it is the same for all sessions.
+        deps_for: A function, async or not, from a `SessionInfo` to that session's deps. It is called each time that
+            the session runs or goes on. If it raises, the run fails with nothing spent, and can be resumed.
+        model_for: The same for its model, so that each tenant can have its own key. None stands for the agent's.
+        budget_for: The same for its budget, so that each tenant can have its own caps.
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
         temporal: A Temporal server's HOST:PORT. The sessions are then run by `tierline worker`, and none here.
         queue: The name that sets this deployment apart from others on that server.
@@ -61,14 +68,24 @@ class Hub:
             It is asked whenever a run starts or goes on, so that revoked roles stop counting.
         on_question: A function, async or not, that is given a `QuestionNotification` at least once for each question
             that waits, whichever process asked it. If it raises or takes over 30 seconds, it is called again later.
+
+    Example:
+        async with Hub(agent, deps_for=load_deps) as hub:
+            clerk = Caller("clerk", tenant="north")
+            after = await hub.send(clerk, "ticket-7", "Where is order 12?")
+            async for event in hub.follow(clerk, "ticket-7", after):
+                print(event.type)
     """
 
     def __init__(
         self,
-        agents: Agent | Sequence[Agent | ServedAgent],
+        agents: Agent[DepsT] | Sequence[Agent[DepsT] | ServedAgent],
         *,
         store: str | os.PathLike[str] | Store | None = None,
-        deps: Any = None,
+        deps: DepsT | None = None,
+        deps_for: DepsLoader[DepsT] | None = None,
+        model_for: ModelChooser | None = None,
+        budget_for: BudgetChooser | None = None,
         drain: float = 25.0,
         temporal: str | None = None,
         queue: str = DEFAULT_TASK_QUEUE,
@@ -77,6 +94,8 @@ class Hub:
     ) -> None:
         if not (agents := [agents] if isinstance(agents, Agent) else list(agents)):
             raise UsageError("A hub needs at least one agent.")
+        if deps is not None and deps_for:
+            raise UsageError("Give deps, which all sessions share, or deps_for, and not both.")
         default_store = agents[0].store if isinstance(agents[0], Agent) else agents[0].run_request("").store
         self.store = open_store(store or default_store)
         self.drain = drain
@@ -84,7 +103,7 @@ class Hub:
         self.agents: dict[str, ServedAgent] = {}
         for agent in agents:
             self.add(agent)
-        self.runner = HubSessionRunner(self.agents, roles_for)
+        self.runner = HubSessionRunner(self.agents, roles_for, SessionSettings(deps_for, model_for, budget_for))
         self.engine: SessionEngine
         if temporal:
             self.engine = create_temporal_engine(temporal, queue, self.store)
@@ -97,7 +116,8 @@ class Hub:
         self._state_cache = SessionStateCache(self.store)
         self._inbox = QuestionInbox(self.store, self._state_cache)
 
-    def add(self, agent: Agent | ServedAgent) -> None:
+    def add(self, agent: Agent[DepsT] | ServedAgent) -> None:
+        """Serve one more agent."""
         served = ServedAgent.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
         if self.agents.setdefault(served.name, served) is not served:
             raise UsageError(f"Two agents are named {served.name}. Give each its own, with name=.")
@@ -141,10 +161,13 @@ class Hub:
         key: str | None = None,
         without: Sequence[str] = (),
         files: AttachmentSources = (),
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
     ) -> int:
         """Store a message, in a new session if there is none of that id. Returns the `seq` to follow from.
 
         It starts a run, or steers the one that is going. A run that waits reads it once it has its answers.
+        `history` and `values` seed a new session, as in `Agent.run`.
         """
         caller.require("user", "send a message")
         if len(without) > MAX_WITHOUT:
@@ -156,15 +179,20 @@ class Hub:
             key=scoped_idempotency_key(caller, key),
             roles=tuple(caller.roles),
         )
-        if not await self.store.summary(checked_session_id(session)):
+        is_new = not await self.store.summary(checked_session_id(session))
+        if is_new:
             served = self.served_to(caller, agent)
             if not served.spec.serves(caller.tenant):  # The operator sees it, but has no tenant to give the session.
                 raise ForbiddenError(served.spec.tenant_refusal(caller.tenant))
-            await HostedSession(self.store, session).create(served.name, caller.name, tenant=caller.tenant)
+            seed = seed_events(served.spec, history, values)
+            created = HostedSession(self.store, session, served.spec)
+            await created.create(served.name, caller.name, tenant=caller.tenant, seed=seed)
         found = await self._runnable(caller, session)
         hosted = self._hosted_session(found)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
+        if (history or values) and not (is_new or await hosted.is_first_message(message)):
+            raise ConflictError(f"Session {session} exists already. history and values only seed a new one.")
         if message.files and hosted.agent and not hosted.agent.strategy.takes_messages:
             raise UsageError(f"The workflow {hosted.agent.strategy.name} takes no files.")
         if hosted.agent and hosted.agent.strategy.workflow:
@@ -227,6 +255,8 @@ class Hub:
         hosted = self._hosted_session(await self._runnable(caller, session))
         if budget:
             caller.require("admin", "change a budget")
+            if (budget.tenant_usd_per_day or budget.tenant_usd_per_month) and not caller.is_operator:
+                raise ForbiddenError("Only an admin who has no tenant can change a tenant's caps.")
         after = await hosted.request_resume(
             caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles)
         )
@@ -251,8 +281,26 @@ class Hub:
                 raise ConflictError(str(error)) from None
         return id
 
-    async def result(self, caller: Caller, session: str) -> Result:
-        """Where a session stands. It is "running" from the moment that it has something to do."""
+    @overload
+    async def result(self, caller: Caller, session: str, *, output: "TypeForm[OutputT]") -> Result[OutputT]: ...
+    @overload
+    async def result(self, caller: Caller, session: str) -> Result: ...
+    async def result(self, caller: Caller, session: str, *, output: Any = None) -> Result:
+        """Where a session stands. It is "running" from the moment that it has something to do.
+
+        Its `output` is JSON, unless its type is given, as in `hub.result(caller, "ticket-7", output=Order)`.
+        """
+        return with_typed_output(await self._result(caller, session), OutputSchema.of(output))
+
+    async def messages(self, caller: Caller, session: str, *, tools: bool = False) -> list[HistoryMessage]:
+        """A session's conversation, as `Session.messages` gives it."""
+        return await self._hosted_session(await self.summary(caller, session)).messages(tools=tools)
+
+    async def values(self, caller: Caller, session: str) -> dict[str, Any]:
+        """A session's values, as `Session.values` gives them."""
+        return await self._hosted_session(await self.summary(caller, session)).values()
+
+    async def _result(self, caller: Caller, session: str) -> Result:
         found = await self.summary(caller, session)
         hosted = self._hosted_session(found)
         is_about_to_run = found.due and await effective_status(self.store, found) == "running"
@@ -264,7 +312,8 @@ class Hub:
             return msgspec.structs.replace(result, status="running", output=None, error=None, wake_at=None, cause=None)
         return result
 
-    async def events(self, caller: Caller, session: str, after: int = 0) -> list[Event]:
+    async def events(self, caller: Caller, session: str, after: int = 0) -> list[AnyEvent]:
+        """A session's stored events whose `seq` is greater than `after`."""
         journal = await self.reader(caller, session)
         events = await HostedSession(self.store, session).events(after)
         await journal.confirm()
@@ -282,17 +331,23 @@ class Hub:
 
     async def follow(
         self, caller: Caller, session: str, after: int = 0, *, until: FollowUntil = "pause"
-    ) -> AsyncGenerator[Event, None]:
+    ) -> AsyncGenerator[AnyEvent, None]:
         """The stored events past `after`, once each and in order, with the live ones between them.
 
         It ends when the session is at rest or removed, or the hub closes. With "end" it stays through a wait for a
         person. A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
         """
         with suppress(SessionRemovedError):
+            partials = self.partial_outputs(await self.summary(caller, session))
             async with aclosing(self.batches(caller, session, after, until)) as batches:
                 async for batch in batches:
-                    for event in batch:
-                        yield event
+                    for event in partials.expand(batch):
+                        yield cast(AnyEvent, event)
+
+    def partial_outputs(self, session: SessionSummary) -> PartialOutputReader:
+        """For a channel that passes `output.partial` on."""
+        served = self.agents.get(session.agent)
+        return PartialOutputReader(served.spec.output if served else None)
 
     async def batches(
         self, caller: Caller, session: str | JournalReader, after: int, until: FollowUntil

@@ -8,9 +8,8 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from tierline.channels.hub.auth import NotFoundError
 from tierline.channels.limits.memory_quota import MemoryClaim
-from tierline.core.errors import StoreError
+from tierline.core.errors import NotFoundError, StoreError
 from tierline.core.events import Event
 from tierline.core.records import GENESIS_HASH, StoredRecord, is_chained_to, to_event, verified_records
 from tierline.core.store import Store, read_page

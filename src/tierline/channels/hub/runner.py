@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from tierline.channels.hub.session_settings import SessionSettings
 from tierline.core import events as e
 from tierline.core.context import AgentSpec
 from tierline.core.store import Store
@@ -19,7 +20,7 @@ from tierline.orchestration.runner import RunRequest, run_if_due
 
 @dataclass(frozen=True)
 class ServedAgent:
-    """An agent that is served. `job` gives the request that runs it in a session."""
+    """An agent that is served. `run_request` gives the request that runs it in a session."""
 
     run_request: Callable[[str], RunRequest]
     description: str = ""
@@ -67,7 +68,13 @@ class LiveEventPublisher(EventQueue):
 
 
 class HubSessionRunner:
-    def __init__(self, agents: Mapping[str, ServedAgent], roles_for: RoleDirectory | None = None) -> None:
+    def __init__(
+        self,
+        agents: Mapping[str, ServedAgent],
+        roles_for: RoleDirectory | None = None,
+        settings: SessionSettings | None = None,
+    ) -> None:
+        self._prepare = settings.apply if settings else None
         self.agents = agents
         self.roles_for = roles_for
         self._running: dict[asyncio.Task[Any], LiveEventPublisher] = {}
@@ -92,7 +99,9 @@ class HubSessionRunner:
                 supervisor.drain()
 
         try:
-            return await run_if_due(replace(request, host=host, roles_for=self.roles_for), publisher)
+            return await run_if_due(
+                replace(request, host=host, roles_for=self.roles_for, prepare=self._prepare), publisher
+            )
         finally:
             del self._running[task]
             if self._publishers.get(session) is publisher:

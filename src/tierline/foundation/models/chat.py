@@ -60,7 +60,7 @@ class ChatCompleted(Event, frozen=True):
     """The last event of a model's own stream."""
 
     type = "model.completed"
-    result: ModelCompletion
+    result: ModelCompletion  # type: ignore[assignment]
 
 
 class ModelChat:

@@ -13,6 +13,7 @@ from typing import NoReturn
 from tierline.core.errors import BudgetShareError
 from tierline.core.messages import ModelLimits, Usage
 from tierline.core.results import BudgetLimit
+from tierline.governance.budget import SharedCap
 from tierline.governance.rate_limits import reserve_rate
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.state.conversation import Conversation
@@ -21,7 +22,6 @@ SHARE_SPENT = "Its share of the budget is spent."
 DEFAULT_REPLY_TOKENS = 8192  # Tokens that a reply has under a cap in dollars, unless its model may need more.
 FIRST_SHARE = 0.1  # Of the money that is left, for a reply that may need more.
 PREAMBLE_TOKENS = 500  # Tokens that a provider adds to a request.
-DAY = 86_400
 
 
 class BudgetReservation:
@@ -33,8 +33,8 @@ class BudgetReservation:
         self._conversation = conversation
         self._path = path
         self._in_flight: asyncio.Future[None] | None = None
-        self._entries: dict[str, int] = {}  # In the ledger, by what they count.
-        self._booked_usd = 0.0
+        self._token_entry: int | None = None  # In the ledger.
+        self._usd_entries: dict[int, float] = {}  # The amounts booked, by their entries.
         self.usd = 0.0
 
     async def reserve(self, model: str, limits: ModelLimits, unrecorded: Sequence[Usage]) -> int | None:
@@ -50,10 +50,10 @@ class BudgetReservation:
         if limits.tokens_per_minute:
             amount = guess + (limits.max_tokens or 0)
             account = f"tokens {model} {limits.account}"
-            self._entries["tokens"] = await reserve_rate(journal.ledger, account, amount, limits.tokens_per_minute)
+            self._token_entry = await reserve_rate(journal.ledger, account, amount, limits.tokens_per_minute)
         most = None
-        if supervisor.budget.usd_per_day:
-            most = await self._reserve_daily_cap(model, limits, guess, supervisor.budget.usd_per_day)
+        for cap in supervisor.shared_caps:
+            most = await self._reserve_shared_cap(model, limits, guess, cap, most)
         waited = limits.requests_per_minute or limits.tokens_per_minute
         while waited or supervisor.budget.usd or most:
             await self._check_counts(unrecorded)
@@ -70,12 +70,15 @@ class BudgetReservation:
 
     async def settle(self, usage: Usage, *, unmetered: bool = False) -> None:
         """A reply that broke off may have gone on at the server, so all that was reserved for it counts as spent."""
-        entries = self._entries
-        self._entries = {}
-        usd = max(usage.usd or 0.0, self._booked_usd if unmetered else 0.0)
-        amounts = {"tokens": usage.input_tokens + usage.output_tokens, "usd": usd}
-        for name, number in entries.items():
-            await self._supervisor.journal.ledger.settle(number, amounts[name])
+        amounts = {
+            entry: max(usage.usd or 0.0, booked if unmetered else 0.0) for entry, booked in self._usd_entries.items()
+        }
+        if self._token_entry is not None:
+            amounts[self._token_entry] = usage.input_tokens + usage.output_tokens
+        self._usd_entries = {}
+        self._token_entry = None
+        for entry, amount in amounts.items():
+            await self._supervisor.journal.ledger.settle(entry, amount)
 
     def release(self) -> None:
         """The request's end is on record, so those that wait for it can see what is left."""
@@ -115,26 +118,31 @@ class BudgetReservation:
         self.usd = usd
         return length
 
-    async def _reserve_daily_cap(self, model: str, limits: ModelLimits, guess: int, cap: float) -> int:
+    async def _reserve_shared_cap(
+        self, model: str, limits: ModelLimits, guess: int, shared: SharedCap, most: int | None
+    ) -> int:
+        """Returns the length of the reply that was booked, which is no more than the caps before it allow."""
         supervisor = self._supervisor
-        account = f"usd {supervisor.state.user!r}"
+        cap = shared.usd
         left = cap
         unbooked = cap  # As far as is known. The ledger says so only when it refuses a booking.
         while True:
             run_has = (supervisor.budget.usd or math.inf) - supervisor.state.usd
             wanted = await self._wanted(model, limits, guess, min(unbooked, run_has))
+            wanted = min(wanted, most or wanted)
             length, usd = await self._affordable(model, limits, guess, wanted, left)
             if length < wanted and supervisor.model_requests:
                 await self._wait_for_another()
                 left = cap
                 continue
             if not length:
-                await self._stop("usd_per_day")
+                await self._stop(shared.limit)
             now = time.time()
-            booking = await supervisor.journal.ledger.book(account, usd, limit=cap, since=now - now % DAY, at=now)
+            booking = await supervisor.journal.ledger.book(
+                shared.account, usd, limit=cap, since=shared.period_start(now), at=now
+            )
             if booking.number is not None:
-                self._entries["usd"] = booking.number
-                self._booked_usd = usd
+                self._usd_entries[booking.number] = usd
                 return length
             if cap - booking.used < unbooked:
                 unbooked = cap - booking.used

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+from typing import cast
 
 from tierline.core.errors import describe_error
 from tierline.core.event_path import EventPath
-from tierline.core.events import Event
+from tierline.core.events import AnyEvent, Event
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.records import StoredRecord, to_event
 
@@ -107,6 +108,6 @@ async def _deliver_events(plugin: Plugin, queue: EventQueue) -> None:
     while events := await queue.take():
         for event in events:
             try:
-                await plugin.on_event(event)
+                await plugin.on_event(cast(AnyEvent, event))
             except (Exception, SystemExit) as error:
                 log.warning("%s.on_event failed on %s: %s", type(plugin).__name__, event.type, describe_error(error))

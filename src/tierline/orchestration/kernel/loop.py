@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tierline.core.errors import AgentStoppedError
+from tierline.core.errors import AgentStoppedError, Retry
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
     InputDelivered,
@@ -26,9 +26,11 @@ from tierline.core.output import check_not_truncated
 from tierline.core.plugin import overrides, wrap_with_hooks
 from tierline.orchestration.kernel.compaction import ContextCompactor
 from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
+from tierline.orchestration.kernel.handoff import successor_spec
 from tierline.orchestration.kernel.model_request import ContextOverflowError, ModelRequestStep
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_message
+from tierline.orchestration.kernel.validators import validated_answer
 
 REFUSED = "[This message was refused, so it is left out.]"
 TRUNCATION_ADVICE = "Thinking counts towards that limit: raise max_tokens or the cap in dollars, or lower reasoning."
@@ -39,6 +41,7 @@ async def run_agent(scope: RunScope) -> Any:
     plugins = () if scope.spec.is_worker else scope.spec.plugins
     hooks = [plugin.around_run for plugin in plugins if overrides(plugin, "around_run")]
     work = partial(run_workflow, scope) if scope.spec.strategy.workflow else _AgentLoop(scope).run
+    _check_tenant(scope)
     with scope.supervisor.branch(scope.path):
         await check_strategy(scope)
         answer = to_json_value(await wrap_with_hooks(hooks, scope.new_context(), work)())
@@ -47,24 +50,31 @@ async def run_agent(scope: RunScope) -> Any:
     return answer
 
 
+def _check_tenant(scope: RunScope) -> None:
+    if not scope.spec.serves(scope.state.tenant):
+        raise AgentStoppedError(scope.spec.tenant_refusal(scope.state.tenant))
+
+
 class _AgentLoop:
     def __init__(self, scope: RunScope) -> None:
         self.first_scope = scope
         self.conversation = scope.state.conversation(scope.path)
         self.corrections = 0
+        self.rejections = 0  # The corrections that validators asked for, which no tool call makes up for.
         self.switch_agent(None)
 
     def switch_agent(self, agent: str | None) -> None:
         """Work as the agent that holds the conversation. The first one's policy, plugins and output type still bind."""
         first = self.first_scope.spec
         spec = first.team.get(agent, first) if agent else first
-        if spec is not first and any(overrides(p, "around_run") and p not in first.plugins for p in spec.plugins):
-            raise AgentStoppedError(
-                f"{spec.name} has an around_run plugin. Give that to {first.name}, which hands over."
-            )
         self.scope = self.first_scope
         if spec is not first:
-            self.scope = self.first_scope.for_agent(replace(spec, output=first.output))
+            spec = successor_spec(first, spec, self.scope.new_context())
+            override = self.scope.supervisor.model_override
+            if override and first.model is override.model:
+                spec = replace(spec, model=override.model)
+            self.scope = self.first_scope.for_agent(spec)
+            _check_tenant(self.scope)
         self.ctx = self.scope.new_context()
         self.agent = agent
         self.spec = self.scope.spec
@@ -85,8 +95,8 @@ class _AgentLoop:
                 raise AgentStoppedError(conversation.refusal)
             elif conversation.answer:
                 try:
-                    return self.parse_answer(conversation.answer)
-                except ValueError as problem:
+                    return await self.check_answer(conversation.answer)
+                except Retry as problem:
                     self.ask_for_correction(str(problem))
             elif conversation.repeats >= REPEATS_WARNED and isinstance(conversation.messages[-1], ToolMessage):
                 self.warn_of_repeats()
@@ -111,7 +121,7 @@ class _AgentLoop:
         if self.registry.stale:
             await self.registry.refresh(self.ctx)
             await self.wait_for_missing_tools()
-        self.corrections = 0
+        self.corrections = self.rejections
         earlier: list[asyncio.Task[ToolFinished]] = []
         writes: list[asyncio.Task[ToolFinished]] = []
         async with asyncio.TaskGroup() as group:
@@ -130,6 +140,18 @@ class _AgentLoop:
             if at_stake and not call.result and call.tool not in self.registry:
                 await self.scope.supervisor.halt(self.scope.path, "failed", missing_tool_message(call.tool))
 
+    async def check_answer(self, answer: Reply) -> Any:
+        """Return the answer's value. Raises `Retry` if it has to go back to the model."""
+        try:
+            value = self.parse_answer(answer)
+        except ValueError as problem:
+            raise Retry(str(problem)) from None
+        try:
+            return await validated_answer(self.spec, self.ctx, value)
+        except Retry:
+            self.rejections += 1
+            raise
+
     def parse_answer(self, answer: Reply) -> Any:
         """Return the answer's value. Raises ValueError, worded for the model, if it is of no use."""
         check_not_truncated(answer)
@@ -138,11 +160,11 @@ class _AgentLoop:
         return self.spec.output.extract(answer.final_text) if self.spec.output else answer.text
 
     def ask_for_correction(self, problem: str) -> None:
-        if self.corrections == MAX_CORRECTIONS:
+        retries = MAX_CORRECTIONS if self.spec.retries is None else self.spec.retries
+        if self.corrections >= retries:
             advice = f" {TRUNCATION_ADVICE}" if self.conversation.cut_off_at else ""
-            raise AgentStoppedError(
-                f"The model gave no usable answer in {MAX_CORRECTIONS + 1} tries. {problem}{advice}"
-            )
+            tries = f"{retries + 1} tries" if retries else "1 try"
+            raise AgentStoppedError(f"The model gave no usable answer in {tries}. {problem}{advice}")
         self.corrections += 1
         self.nudge(f"{problem} Answer again.")
 
@@ -198,6 +220,8 @@ async def _run_workflow_turn(turn: RunScope, goal: str) -> None:
         output = checked_json_value(returned, "The answer")
     if turn.spec.output:  # Before it is recorded, so that a mended workflow can answer again.
         turn.spec.output.load(output)
+    with supervisor.branch(turn.path):  # No model is there to send it back to, so `Retry` fails the run.
+        output = await validated_answer(turn.spec, turn.new_context(), output)
     supervisor.raise_if_stopping()
     answer = supervisor.journal.record(StrategyFinished(output), turn.path)
     supervisor.event_bus.publish_live(TextDelta(as_text(answer.output), turn.spec.name, path=turn.path))

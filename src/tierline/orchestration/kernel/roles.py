@@ -1,5 +1,6 @@
 """Holds a run to the roles that people have today, and not to those that they had when they began or approved it."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,8 +12,9 @@ from tierline.core.records import with_envelope
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.state.session_state import SessionState
 
-# Gives a person's roles as they are now, or None for a name that it does not have.
-RoleDirectory = Callable[[str], Awaitable[Sequence[str] | None]]
+# Gives a person's roles as they are now, or None for a name that it does not have. If it has a parameter named
+# `tenant`, it is also given the session's.
+RoleDirectory = Callable[..., Awaitable[Sequence[str] | None]]
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class CurrentRoles:
             return cls()
         approvers = [answer.actor for _, answer in _unspent_approvals(state)]
         senders = [message.actor for message in state.root.inbox if not message.nudge]
+        takes_tenant = "tenant" in inspect.signature(directory).parameters
+        scope = {"tenant": state.tenant} if takes_tenant else {}
         found = {}
         for name in dict.fromkeys(filter(None, [state.user, state.owner, *approvers, *senders])):
-            roles = await directory(name)
+            roles = await directory(name, **scope)
             if roles is not None or name in state.directory_users:
                 found[name] = with_implied_roles(checked_roles(roles or ()))
         return cls(found)
@@ -46,8 +50,8 @@ class CurrentRoles:
             needed = [role for role in (*asked.roles, "approver") if role in answer.roles]
             if lost := [role for role in needed if role not in self.of(answer.actor, answer.roles)]:
                 prompt = f"{asked.prompt} {answer.actor} approved this, and has since lost the role {lost[0]}."
-                again = msgspec.structs.replace(asked, id=state.next_question_id, prompt=prompt)
-                journal.record(with_envelope(again, 0, EPOCH, "", RUNTIME), asked.path)
+                again = msgspec.structs.replace(asked, prompt=prompt)
+                journal.record_question(with_envelope(again, 0, EPOCH, "", RUNTIME), asked.path)
 
 
 def with_implied_roles(roles: tuple[str, ...]) -> tuple[str, ...]:

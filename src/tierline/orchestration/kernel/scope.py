@@ -85,6 +85,12 @@ class RunScope:
         policies = (*self.policies, spec.policy) if spec.policy else self.policies
         return replace(self, spec=spec, policies=policies, hooks=hooks, agents=(*self.agents, spec.name))
 
+    async def require_deps(self, tool: Tool) -> None:
+        """Stop before a tool that would find no deps, so that neither the call nor its approval is spent."""
+        if tool.needs_deps and self.supervisor.deps is None and (self.state.has_deps or self.spec.needs_deps):
+            reason = f"{tool.name} needs the run's deps, which are never stored, so it was not run. Resume with deps=."
+            await self.supervisor.halt(self.path, "failed", reason, "settings")
+
     def timeout_for(self, tool: Tool) -> float | None:
         """A read also ends with this scope's share of the time. A write that was cut short would be left in doubt."""
         if tool.effect != "read" or not self.budget_share or self.budget_share.seconds is None:

@@ -12,8 +12,9 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.context import AgentSpec, Context
@@ -21,7 +22,9 @@ from tierline.core.errors import AgentStoppedError, ServerUnavailableError, Tier
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
+from tierline.core.messages import ModelBackend
 from tierline.core.results import FinalStatus, Question, StopReason
+from tierline.foundation.models.model import Model
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.kernel.event_bus import EventBus
@@ -36,6 +39,17 @@ log = logging.getLogger("tierline")
 PAUSE_GRACE_SECONDS = 1.0
 
 
+class ModelOverride(NamedTuple):
+    """A run's own model. It stands in for its agent's, also in the subagents that have that same one."""
+
+    original: ModelBackend
+    model: ModelBackend
+
+    def applies_to(self, model: ModelBackend) -> bool:
+        are_built_in = isinstance(model, Model) and isinstance(self.original, Model)
+        return model is self.original or (are_built_in and model.name == self.original.name)
+
+
 class RunSupervisor:
     """One attempt of a run: from its start or resumption to its next stop."""
 
@@ -44,11 +58,12 @@ class RunSupervisor:
         self.state = journal.state
         self.event_bus = event_bus
         self.budget = budget
+        self.shared_caps = budget.shared_caps(self.state.tenant, self.state.user)
         self.deps = deps
+        self.model_override: ModelOverride | None = None
         self.stopping = False
-        self.model_requests: dict[
-            asyncio.Future[None], int
-        ] = {}  # Those under way, each with the most tokens it may take.
+        # Those under way, each with the most tokens that it may take.
+        self.model_requests: dict[asyncio.Future[None], int] = {}
         self.warnings: set[str] = set()
         self.tracker = TaskTracker()
         # The writes that were cut short and have no result yet. Each may be about to become an unknown outcome.
@@ -86,6 +101,8 @@ class RunSupervisor:
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         """An agent joins the run at a path. A replay overrides this, to give it a recorded model."""
+        if self.model_override and self.model_override.applies_to(spec.model):
+            spec = replace(spec, model=self.model_override.model)
         self.journal.redactor.add_agent_secrets(spec)
         for plugin in spec.plugins:
             self.event_bus.add(plugin, path)

@@ -26,7 +26,10 @@ class ToolRegistry:
         self._conversation = conversation
         self._without = without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
-        self._instruction_plugins = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
+        self._inherited_sources = [plugin for plugin in spec.inherited_plugins if overrides(plugin, "tools")]
+        self._instruction_plugins = [
+            p for p in (*spec.inherited_plugins, *spec.plugins) if overrides(p, "instructions")
+        ]
         self._offered: list[Any] | None = None
         self._tools: dict[str, Tool] = {}
         self._tool_instructions: list[str] = []
@@ -39,6 +42,9 @@ class ToolRegistry:
         else:
             lists = [await source.tools(ctx) for source in self._sources]
         offered: list[Any] = [found for tools in lists for found in tools]
+        for plugin in self._inherited_sources:  # The agent's own tools come first.
+            taken = {to_tool(found).name for found in (*self._spec.tools, *offered)}
+            offered += [found for found in await plugin.tools(ctx) if to_tool(found).name not in taken]
         if self._conversation.truncated_texts:  # Until something is cut, it would only cost tokens.
             self._read_more = self._read_more or _read_more_tool(self._conversation)
             offered.append(self._read_more)
@@ -63,7 +69,9 @@ class ToolRegistry:
         await self.refresh(ctx)
         output = self._spec.output
         advice = [await plugin.instructions(ctx) for plugin in self._instruction_plugins]
-        parts = [self._spec.instructions, *self._tool_instructions, *advice]
+        dynamic = self._spec.dynamic_instructions
+        own = await dynamic(ctx) if dynamic else self._spec.instructions
+        parts = [own, *self._tool_instructions, *dict.fromkeys(advice)]
         instructions = "\n\n".join(filter(None, [*parts, output.instructions if output else None]))
         tools = self._search.visible(ctx)
         return Request(tuple(self._conversation.messages), instructions, tools, output.schema if output else None)

@@ -13,6 +13,7 @@ from tierline.core.event_path import EventPath
 from tierline.core.events import (
     ContextChanged,
     ContextCompacted,
+    HistoryImported,
     InputDelivered,
     InputReceived,
     StrategyFinished,
@@ -35,6 +36,7 @@ from tierline.core.messages import (
 from tierline.core.tools import READ_MORE
 
 DAMPING = 2000  # Tokens. A small request is mostly its provider's own preamble, and teaches little.
+OPENING = "[The conversation begins.]"
 _BASE64_PDF = re.compile(rb'"JVBERi[\w+/=]*"')
 
 
@@ -113,6 +115,13 @@ class Conversation:
         self.tools = msgspec.convert(content[change.tools], tuple[ToolSpec, ...])
         self.output = content[change.output]
         self.fixed_tokens = fixed_tokens(self.instructions, self.tools)
+
+    def import_history(self, history: HistoryImported) -> None:
+        if history.messages and not isinstance(history.messages[0], UserMessage):  # Providers want the user to open.
+            self._add(UserMessage(OPENING))
+        for message in history.messages:
+            self._add(message)
+        self.agent = history.agent
 
     def deliver(self, delivery: InputDelivered) -> None:
         self.max_result_chars = delivery.page

@@ -104,6 +104,8 @@ class SessionState:
         self.latest_roles = roles  # The user's, by their latest command. They count from the next attempt.
         self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
+        self.has_deps = False
+        self.model: str | None = None  # The name of the run's own.
         self.steps = 0
         self.usage = Usage()
         self.seconds = 0.0
@@ -159,6 +161,7 @@ class SessionState:
             end.wake_at,
             end.cause,
             answer.citations if answer else (),
+            self.root.agent or self.agent,
         )
 
     def summary(self) -> SessionSummary:
@@ -270,6 +273,8 @@ class SessionState:
                     self._reset_run(event.run, event.user, event.roles)
                     self.without = event.without
                 self.budget = event.budget or self.budget
+                self.has_deps = self.has_deps or event.has_deps
+                self.model = event.model or self.model
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
                 self.roles = self.latest_roles = event.roles
@@ -349,6 +354,9 @@ class SessionState:
                     self._note_step(event)
                 elif not event.nudge:
                     self.taints.provenance.user_texts.append(event.text)
+            case e.HistoryImported():
+                self.root.import_history(event)
+                self.taints.import_history(event.messages)
             case e.ContextTainted():
                 self.taints.mark(event.path, event.source)
             case e.InputDelivered():

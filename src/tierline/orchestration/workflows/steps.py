@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-import msgspec
-
 from tierline.core import events as e
 from tierline.core import legacy
 from tierline.core.context import Context
@@ -42,7 +40,7 @@ async def ask(scope: RunScope, question: e.QuestionAsked) -> e.Event:
     state = scope.state
     with supervisor.branch(scope.path):
         if not state.step_record(scope.path):
-            supervisor.journal.record(msgspec.structs.replace(question, id=state.next_question_id), scope.path)
+            supervisor.journal.record_question(question, scope.path)
         step = state.step_record(scope.path)
         assert step
         while not step.last:

@@ -99,7 +99,8 @@ class EvalRunner:
             failures = failures or [f"The request to the model failed. {result.error}"]
         if case.judge and not failures:
             judged = await run_judge(case, result, events, self.judge or setup.agent.model, setup.store)
-            if unknown := judged.status != "completed":
+            unknown = judged.output is None
+            if judged.output is None:
                 failures = [f"The judge gave no verdict. {judged.error}"]
             elif not judged.output.passed:
                 failures = [f"The judge says: {judged.output.reason:.1000}"]

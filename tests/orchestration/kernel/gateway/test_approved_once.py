@@ -8,7 +8,7 @@ from pydantic import BaseModel, create_model
 
 from tests.support.shop import of_type
 from tierline import Agent, Caller, Context, Hub, Policy, Rule, SessionBusyError, tool, workflow
-from tierline.channels.hub import ForbiddenError
+from tierline.core.errors import ForbiddenError
 from tierline.core.schema_defaults import defaults_of
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.orchestration import session_client

@@ -16,12 +16,12 @@ from ag_ui.encoder import EventEncoder
 from tierline.channels.http.agui import interrupts
 from tierline.channels.http.agui.renderer import AGUIRenderer, warning_event
 from tierline.channels.http.sse import split_into_chunks
-from tierline.channels.hub import Caller, ConflictError, ForbiddenError, Hub, NotFoundError
+from tierline.channels.hub import Caller, Hub
 from tierline.channels.hub.auth import TokenCheck, while_authorized
 from tierline.channels.hub.hosted_session import scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.limits.memory_quota import MemoryClaim
-from tierline.core.errors import TierlineError, UsageError
+from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, TierlineError, UsageError
 from tierline.core.events import Event
 from tierline.core.json_values import digest
 from tierline.core.results import Answer, Question, Result

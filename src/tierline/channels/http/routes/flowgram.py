@@ -14,8 +14,8 @@ from tierline.channels.flowgram.report import build_report, task_outputs
 from tierline.channels.flowgram.tasks import FLOWGRAM_AGENT, FlowGramServedAgent
 from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, IdempotencyKeyHeader
 from tierline.channels.http.schemas import json_response
-from tierline.channels.hub import Caller, Hub, NotFoundError
-from tierline.core.errors import TierlineError
+from tierline.channels.hub import Caller, Hub
+from tierline.core.errors import NotFoundError, TierlineError
 from tierline.core.results import Result
 from tierline.foundation.system.concurrency import run_in_thread
 from tierline.orchestration.workflows.flowgram.document import FlowGramDocumentError

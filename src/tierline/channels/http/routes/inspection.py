@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 from tierline.capabilities.function_tools import to_tool
 from tierline.channels.http.dependencies import CurrentCaller, CurrentHub
 from tierline.channels.http.schemas import MAX_SEQ, json_response
-from tierline.channels.hub import Caller, NotFoundError, ServedAgent
+from tierline.channels.hub import Caller, ServedAgent
 from tierline.coding.agent_setup import ToolListingContext
 from tierline.core import policy
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import describe_error
+from tierline.core.errors import NotFoundError, describe_error
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.tools import SEARCH_TOOLS, Effect, Tool, Toolset, disambiguate_names
 from tierline.foundation.text.redaction import SecretRedactor

@@ -11,9 +11,8 @@ from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, Idemp
 from tierline.channels.http.schemas import MAX_SEQ, json_response
 from tierline.channels.http.sse import EVENT_STREAM_SCHEMA, EventStreamResponse, stream_frames
 from tierline.channels.http.view_changes import ViewChangeEncoder, encode_question
-from tierline.channels.hub import NotFoundError
 from tierline.channels.hub.subscription import FollowUntil
-from tierline.core.errors import UsageError
+from tierline.core.errors import NotFoundError, UsageError
 from tierline.core.events import EPOCH
 from tierline.core.json_values import checked_name
 from tierline.core.records import MICROSECOND

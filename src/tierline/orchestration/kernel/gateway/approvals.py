@@ -130,7 +130,7 @@ class CallApproval:
         if any(first.effect == "write" for first in self._repeated(bound)):
             prompt += " This call repeats one whose outcome is unknown, and gets that one's idempotency key."
         question = QuestionAsked(
-            self._state.next_question_id,
+            "",
             "approval",
             reason.cause,
             self._call.tool,
@@ -141,7 +141,7 @@ class CallApproval:
             defaults=defaults,
             by_rule=decision.by_rule if reason.cause == "policy" else None,
         )
-        self._journal.record(question, self._call.path)
+        self._journal.record_question(question, self._call.path)
 
     def _is_as_approved(self, bound: BoundCall) -> bool:
         """The values that the approver typed may have been validated into another form."""

@@ -75,6 +75,7 @@ class CallExecutor:
         self._tool_outcomes: list[CallOutcome] = []
 
     async def execute(self, authorized: AuthorizedCall) -> CallOutcome:
+        await self._scope.require_deps(self._tool)
         self._tool_outcomes = []
         cleared = ToolCall(self._call.tool, authorized.bound.arguments)
         is_spent = False
@@ -109,6 +110,7 @@ class CallExecutor:
         value = None
         try:
             if hook := self._approval.bound_call().reconcile:
+                await self._scope.require_deps(self._tool)
                 check = partial(self._supervisor.run_reconcile_hook, hook, self._ctx)
                 value = await self._await_user_code(self._run_with_timeout(check))
         except ToolError as error:
@@ -146,7 +148,8 @@ class CallExecutor:
         if self._tool.effect == "composite":
             await self._record_start(bound)
             return await self._ctx.run_workflow(code)
-        async with rate_limited(authorized.rates, self._journal.ledger) if authorized.rates else nullcontext():
+        rates = authorized.rates
+        async with rate_limited(rates, self._journal.ledger, self._scope.state.tenant) if rates else nullcontext():
             if self._supervisor.interrupted_writes and not call.effect:
                 await self._supervisor.wait_for_interrupted(call)
             if self._approval.unknown_outcome(bound):
@@ -215,9 +218,8 @@ class CallExecutor:
             raise ToolError(f"{call.tool} has asked {MAX_ELICITATIONS} questions, which is the limit.")
         kind: Literal["approval", "input"] = "approval" if is_confirmation(elicitation.schema) else "input"
         prompt, schema, state = to_json_value([elicitation.prompt, elicitation.schema, elicitation.state])
-        id = self._supervisor.state.next_question_id
-        question = QuestionAsked(id, kind, "tool", call.tool, bound.arguments, prompt, schema=schema, state=state)
-        self._journal.record(question, call.path)
+        question = QuestionAsked("", kind, "tool", call.tool, bound.arguments, prompt, schema=schema, state=state)
+        self._journal.record_question(question, call.path)
 
     async def _resume_with_answer(self, bound: BoundCall, asked: QuestionAsked) -> ToolCode:
         """The tool from where it stopped to ask, once the person has answered."""

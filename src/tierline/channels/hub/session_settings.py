@@ -1,0 +1,61 @@
+"""Gives a hosted session its deps, model and budget, afresh each time that it runs or goes on."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tierline.capabilities.function_tools import call_sync_or_async
+from tierline.core.messages import ModelBackend
+from tierline.core.type_variables import DepsT
+from tierline.governance.budget import Budget
+from tierline.orchestration.callbacks import MaybeAwaitable
+from tierline.orchestration.run_settings import checked_budget, checked_model
+from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.state.session_state import SessionState
+
+SETTINGS_TIMEOUT = 60.0  # Seconds. The session is held meanwhile, so it could not even be cancelled.
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    """The session that a hub is about to run, as `deps_for`, `model_for` and `budget_for` are told of it.
+
+    Example:
+        async def model_for(session: SessionInfo) -> Model:
+            return Model("openai:gpt-5", api_key=await vault.key_of(session.tenant))
+    """
+
+    id: str
+    user: str | None  # Its owner, whoever sent the last message or answer.
+    tenant: str | None
+    agent: str  # The one that it was created for.
+
+
+DepsLoader = Callable[[SessionInfo], MaybeAwaitable[DepsT]]
+ModelChooser = Callable[[SessionInfo], MaybeAwaitable[ModelBackend | str | None]]
+BudgetChooser = Callable[[SessionInfo], MaybeAwaitable[Budget | None]]
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    deps_for: DepsLoader[Any] | None = None
+    model_for: ModelChooser | None = None
+    budget_for: BudgetChooser | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in vars(self).items():
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a function of the session, not {type(function).__name__}.")
+
+    async def apply(self, request: RunRequest, state: SessionState) -> RunRequest:
+        session = SessionInfo(state.session, state.owner or state.user, state.tenant, state.agent)
+        async with asyncio.timeout(SETTINGS_TIMEOUT):
+            if self.deps_for:
+                request = replace(request, deps=await call_sync_or_async(self.deps_for, session))
+            if self.model_for:
+                model = checked_model(await call_sync_or_async(self.model_for, session))
+                request = replace(request, model=model or request.agent.model)
+            if self.budget_for and (budget := checked_budget(await call_sync_or_async(self.budget_for, session))):
+                request = replace(request, budget=budget.with_tenant_caps(request.budget).with_user_cap(request.budget))
+        return request

@@ -1,0 +1,40 @@
+"""Checks what a program gives to one run: its model, its budget, and the history and values that it starts from."""
+
+from collections.abc import Mapping
+
+from tierline.core.context import AgentSpec
+from tierline.core.errors import UsageError
+from tierline.core.events import Event, HistoryImported, ValueRecorded
+from tierline.core.history import History, read_history
+from tierline.core.json_values import checked_json_value, checked_name
+from tierline.core.messages import ModelBackend
+from tierline.foundation.models.model import Model
+from tierline.governance.budget import Budget
+
+
+def checked_model(model: ModelBackend | str | None) -> ModelBackend | None:
+    if isinstance(model, str):
+        return Model(model)
+    if model is not None and (isinstance(model, type) or not hasattr(model, "reply")):
+        raise TypeError(f"model must be a Model, its spec, or an instance of a model backend, not {model!r:.60}.")
+    return model
+
+
+def checked_budget(budget: Budget | None) -> Budget | None:
+    if not isinstance(budget, Budget | None):
+        raise TypeError(f"budget must be a Budget, not {budget!r:.60}.")
+    return budget
+
+
+def seed_events(agent: AgentSpec, history: History | None, values: Mapping[str, object] | None) -> list[Event]:
+    """An agent of the history that is no longer in the team leaves the conversation to the first, as in a journal."""
+    events: list[Event] = []
+    if history is not None:
+        messages, holder = read_history(history)
+        if messages:
+            events.append(HistoryImported(tuple(messages), holder if holder in agent.team else None))
+    if not isinstance(values, Mapping | None):
+        raise UsageError(f"values must be a dict of names and JSON values, not {values!r:.60}.")
+    for name, value in (values or {}).items():
+        events.append(ValueRecorded(checked_json_value(value, "The value"), checked_name(name, "A value's name")))
+    return events
