@@ -18,7 +18,7 @@ from tierline.core.store import session_busy_error
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.runner import check_serves_tenant, check_session
+from tierline.orchestration.runner import check_session
 from tierline.orchestration.session_client import login_name
 from tierline.orchestration.state.session_state import to_question
 
@@ -57,7 +57,8 @@ class TemporalCodingSession(CodingSession):
         message = InputReceived(goal, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
         await self._engine.client()  # First, so that a wrong address leaves no goal behind.
         if not await self._setup.store.summary(self._id):
-            check_serves_tenant(self._setup.agent, self._tenant)
+            if not self._setup.agent.serves(self._tenant):
+                raise UsageError(self._setup.agent.tenant_refusal(self._tenant))
         await self._hosted.create(self._setup.agent.name, user, tenant=self._tenant)
         request = replace(self._setup.run_request(self._id), tenant=self._tenant)
         check_session(await read_state(self._setup.store, self._id), request)
