@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from tierline.channels.hub.hosted_session import HostedSession
@@ -11,6 +11,7 @@ from tierline.channels.hub.subscription import QUIET_SECONDS, SessionSubscriptio
 from tierline.channels.temporal import create_temporal_engine
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
+from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, QuestionAsked, RunFinished, RunStarted, WarningIssued
 from tierline.core.json_values import checked_name, checked_roles
 from tierline.core.results import FinalStatus, Question
@@ -52,13 +53,12 @@ class TemporalCodingSession(CodingSession):
         deps: Any = None,
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
-        budget = asdict(self._budget) if self._budget else None
+        budget = self._budget.as_record() if self._budget else None
         by = checked_name(user or "user", "user")
         message = InputReceived(goal, files=load_attachments(files), roles=checked_roles(roles), budget=budget)
         await self._engine.client()  # First, so that a wrong address leaves no goal behind.
-        if not await self._setup.store.summary(self._id):
-            if not self._setup.agent.serves(self._tenant):
-                raise UsageError(self._setup.agent.tenant_refusal(self._tenant))
+        if not (self._setup.agent.serves(self._tenant) or await self._setup.store.summary(self._id)):
+            raise UsageError(self._setup.agent.tenant_refusal(self._tenant))
         await self._hosted.create(self._setup.agent.name, user, tenant=self._tenant)
         request = replace(self._setup.run_request(self._id), tenant=self._tenant)
         check_session(await read_state(self._setup.store, self._id), request)
