@@ -23,8 +23,8 @@ POLICY = Policy(
 )
 
 
-def goal(user, plan):
-    return json.dumps({"user": user, "plan": plan})
+def goal(user, plan, tenant=None):
+    return json.dumps({"user": user, **({"tenant": tenant} if tenant else {}), "plan": plan})
 
 
 def this_process():
@@ -81,11 +81,11 @@ class MeteredModel(Plugin):
         self.users = {}
 
     async def around_model(self, ctx, request, proceed):
-        self.users[asyncio.current_task()] = ctx.user
+        self.users[asyncio.current_task()] = (ctx.tenant, ctx.user)
         return await proceed(request)
 
     async def reply(self, request, listener):
-        user = self.users.pop(asyncio.current_task())
+        tenant, user = self.users.pop(asyncio.current_task())
         while True:
             days = {self.outside.today()}
             most = await listener.attempt(
@@ -94,7 +94,7 @@ class MeteredModel(Plugin):
             days.add(self.outside.today())
             tokens = min(most or REPLY_TOKENS, REPLY_TOKENS)
             if self.process.alive and len(days) == 1:  # Across a jump of the clock, nobody can say which day it was.
-                self.outside.charge(user, days.pop(), tokens * USD_PER_TOKEN)
+                self.outside.charge(tenant, user, days.pop(), tokens * USD_PER_TOKEN)
             await asyncio.sleep(0.01)
             if not self.outside.broken_streams[user]:
                 break
@@ -111,7 +111,7 @@ def plain_tools(express_by_default):
     def write(name, **options):
         async def pay(ctx: Context, ref: int, cents: int, express: bool = express_by_default) -> str:
             arguments = {"ref": ref, "cents": cents, "express": express}
-            payment = Payment(identity(ctx), ctx.path, name, ref, arguments, ctx.idempotency_key)
+            payment = Payment(identity(ctx), ctx.path, name, ref, arguments, ctx.idempotency_key, ctx.tenant)
             return await this_process().outside.pay(this_process(), payment)
 
         return tool(pay, name=name, timeout=TIMEOUT, **options)

@@ -7,6 +7,7 @@ import itertools
 import random
 
 USERS = ("clerk", "buyer")
+TENANTS = ("north", "north", "south", "south", None)
 SESSIONS = ("a", "b", "c")
 SERVERS = 2
 PAUSES = (0, 0, 0.002, 0.02, 0.1, 0.3, 1, 3)
@@ -29,17 +30,26 @@ WEIGHTS = {
     "deploy": 2,
     "clock": 1,
 }
+TENANT_WEIGHTS = {"send": 6, "intrude": 8, "list": 3, "erase": 1}
+ROLES = ("user", "approver", "admin")
+COMMANDS = ("send", "answer", "cancel", "resume", "fork", "result", "events", "follow")
+
+
+def has_tenants(seed):
+    """A quarter of the seeds, ten in a row, so that they meet every store. Their hubs also notify."""
+    return seed // 10 % 4 == 3
 
 
 def generate(seed):
-    return HistoryGenerator(random.Random(seed)).history()
+    return HistoryGenerator(random.Random(seed), has_tenants(seed)).history()
 
 
 class HistoryGenerator:
     """Each history uses only some of the features, so that those meet often."""
 
-    def __init__(self, chance):
+    def __init__(self, chance, has_tenants):
         self.chance = chance
+        self.has_tenants = has_tenants
         self.refs = itertools.count(1)
         self.operations = self.some(WEIGHTS, 0.6) | {"send": 3, "answer": 10}
         self.steps = self.some({"together": 3, "agent": 2, "flow": 4, "read": 1}, 0.7) | {"write": 4}
@@ -47,7 +57,9 @@ class HistoryGenerator:
         self.flow_steps = self.some({"confirm": 8, "sleep": 2, "race": 2}, 0.7)
         self.writes = list(self.some(dict.fromkeys(WRITES), 0.6)) or ["wire"]
         self.sessions = SESSIONS[: chance.choice((1, 1, 2, 3))]
-        self.is_metered = chance.random() < 0.15
+        self.is_metered = chance.random() < (0.3 if has_tenants else 0.15)
+        if has_tenants:
+            self.operations |= TENANT_WEIGHTS
 
     def some(self, choices, share):
         return {name: weight for name, weight in choices.items() if self.chance.random() < share}
@@ -62,6 +74,8 @@ class HistoryGenerator:
     def operation(self, name):
         chance = self.chance
         fields = {"op": name, "pause": chance.choice(PAUSES), "server": chance.randrange(SERVERS)}
+        if self.has_tenants:
+            fields["tenant"] = chance.choice(TENANTS)
         match name:
             case "send" | "run":
                 agent = "metered" if self.is_metered else chance.choice(("loop", "loop", "workflow"))
@@ -71,8 +85,13 @@ class HistoryGenerator:
             case "answer":
                 verdicts = chance.choices(("approve", "edit", "deny"), (6, 2, 2), k=chance.choice((1, 1, 1, 2)))
                 fields |= {"which": chance.randrange(12), "verdicts": verdicts, "hub": chance.random() < 0.7}
-            case "resume" | "cancel" | "follow" | "prune":
+            case "resume" | "cancel" | "follow" | "prune" | "erase":
                 fields |= {"which": chance.randrange(12)}
+            case "intrude":
+                fields |= {"which": chance.randrange(12), "role": chance.choice(ROLES)}
+                fields |= {"command": chance.choice(COMMANDS)}
+            case "list":
+                fields |= {"user": chance.choice(USERS), "role": chance.choice(ROLES)}
             case "fork":
                 fields |= {"which": chance.randrange(12), "offset": chance.choice((0, 0, 0, 1, 2, -1, -4, -9))}
                 fields |= {"after": chance.choice((None, "question.answered", "question.answered", "tool.started"))}

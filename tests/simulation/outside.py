@@ -9,6 +9,7 @@ import httpx
 
 SLOW = 2.5  # Seconds that the bank may take, which is within a tool's timeout.
 TIMEOUT = 4.0
+NOTIFICATION_FATES = ("ok", "ok", "ok", "ok", "slow", "slow", "refused", "lost")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Payment:
     ref: int
     arguments: dict
     key: str
+    tenant: str | None  # As the tool was told.
 
 
 @dataclass
@@ -40,9 +42,16 @@ class Outside:
         self.messages = []  # Those that were acknowledged.
         self.forks = {}  # By identity: the parent's, and whether an approver forked it.
         self.winners = defaultdict(set)
-        self.charges = Counter()  # Dollars, by user and day.
+        self.charges = Counter()  # Dollars, by tenant, user and day.
         self.seen = []  # The texts that a stream showed, with its reader.
         self.broken_streams = Counter()
+        self.senders = {}  # By ref: the tenant whose goal held it.
+        self.listed = []  # The sessions that a listing or an inbox showed, with its reader and any question.
+        self.intrusions = 0
+        self.admitted = []  # The commands that were carried out for a caller of another tenant than the session's.
+        self.erasures = []  # The session, with its tenant before and after.
+        self.notifications = []  # Those that arrived, whether or not their sender learnt of it.
+        self.failed_notifications = set()  # The ids of those that arrived, and whose sender was told otherwise.
         self._scheduler = scheduler
         self._fates = fates
         self._attempts = Counter()
@@ -83,8 +92,19 @@ class Outside:
     def find(self, key):
         return "Paid." if any(payment.key == key for payment in self.payments) else None
 
-    def charge(self, user, day, usd):
-        self.charges[user, day] += usd
+    def charge(self, tenant, user, day, usd):
+        self.charges[tenant, user, day] += usd
+
+    async def notify(self, process, chance, notification):
+        fate = chance.choice(NOTIFICATION_FATES)
+        await asyncio.sleep(0.3 if fate == "slow" else 0.01)
+        if fate == "refused" or not process.alive:
+            raise httpx.ConnectError("Connection refused")
+        self.notifications.append(notification)
+        await asyncio.sleep(0.3 if fate == "slow" else 0.01)
+        if fate == "lost":
+            self.failed_notifications.add(notification.id)
+            await _lose_reply(fate)
 
     @staticmethod
     def today():

@@ -35,6 +35,14 @@ class Judge:
     def name(self, session):
         return [event.session for event in self.journals[session] if hasattr(event, "nonce")][-1]
 
+    def has_session(self, name, tenant, owner, question=None):
+        """Whether the tenant has had such a session, in which that question was asked."""
+        return any(
+            question is None or any(_asks(event, question) for event in events)
+            for session, events in self.journals.items()
+            if (self.name(session), events[0].tenant, events[0].owner) == (name, tenant, owner)
+        )
+
     def own_events(self, session):
         events = self.journals[session]
         return events[max(event.seq for event in events if hasattr(event, "nonce")) :]
@@ -57,6 +65,10 @@ class Judge:
 
     def approvals_of(self, payment):
         return [one for one in self.approvals if (one.session, one.question.path) == (payment.session, payment.path)]
+
+
+def _asks(event, question):
+    return event.type == "question.asked" and (event.id, event.prompt) == (question.id, question.prompt)
 
 
 def a_write_is_never_repeated_without_a_person(judge):
@@ -155,7 +167,7 @@ def _is_expected(error):
 
 
 def no_cap_is_passed(judge):
-    for (user, _), usd in judge.outside.charges.items():
+    for (_, user, _), usd in judge.outside.charges.items():
         if usd > USD_PER_DAY + 1e-9:
             yield f"{user} was charged {usd:.2f} in a day"
     for session, events in judge.journals.items():
@@ -173,8 +185,56 @@ def an_acknowledged_message_is_kept(judge):
 
 def a_user_sees_only_their_own(judge):
     for reader, text in judge.outside.seen:
-        if (sender := json.loads(text)["user"]) != reader:
+        sent = json.loads(text)
+        if (sender := (sent.get("tenant"), sent["user"])) != (reader.tenant, reader.name):
             yield f"{reader} was shown a message of {sender}"
+
+
+def no_command_crosses_tenants(judge):
+    for caller, command, session in judge.outside.admitted:
+        yield f"{caller} could {command} {session}, which is another tenant's"
+    for session, events in judge.journals.items():
+        for event in events:
+            if event.type == "input.received" and event.path == "" and not event.nudge:
+                sender = json.loads(event.text).get("tenant")
+                if (sender or event.roles) and sender != events[0].tenant:
+                    yield f"{judge.name(session)} of {events[0].tenant} took a message of {sender}"
+
+
+def no_listing_crosses_tenants(judge):
+    for caller, found, question in judge.outside.listed:
+        if not (caller.is_operator or judge.has_session(found.session, caller.tenant, found.owner, question)):
+            yield f"{caller} was shown {found.session} of {found.tenant}"
+
+
+def a_session_keeps_its_tenant(judge):
+    for payment in judge.outside.payments:
+        if (sender := judge.outside.senders.get(payment.ref, payment.tenant)) != payment.tenant:
+            yield f"{payment.ref} of {sender} was paid for {payment.tenant} in {judge.name(payment.session)}"
+    for found in judge.world.listing():
+        if found.status != "erased" and not judge.has_session(found.session, found.tenant, found.owner):
+            yield f"{found.session} is listed under {found.tenant}, and its journal says otherwise"
+    for session, before, after in judge.outside.erasures:
+        if before != after:
+            yield f"{session} of {before} is listed under {after} since it was erased"
+
+
+def each_question_is_notified(judge):
+    for session, question in judge.world.unnotified():
+        yield f"{question} of {session} waits, and nobody was told"
+    for one in judge.outside.notifications:
+        if not judge.has_session(one.session, one.tenant, one.owner, one.question):
+            yield f"{one.question.id} of {one.session} was notified as that of {one.owner} in {one.tenant}"
+    pairs = {(one.id, (one.session, one.question.id, one.asked_at)) for one in judge.outside.notifications}
+    if not len(pairs) == len(dict(pairs)) == len({question for _, question in pairs}):
+        yield "the notifications do not have one id for each question"
+
+
+def only_a_fault_repeats_a_notification(judge):
+    if not judge.world.operations & {"kill", "freeze", "drain", "deploy"}:
+        for id, count in Counter(one.id for one in judge.outside.notifications).items():
+            if count > 1 and id not in judge.outside.failed_notifications:
+                yield f"a notification arrived {count} times"
 
 
 CHECKS = (
@@ -188,4 +248,9 @@ CHECKS = (
     no_cap_is_passed,
     an_acknowledged_message_is_kept,
     a_user_sees_only_their_own,
+    no_command_crosses_tenants,
+    no_listing_crosses_tenants,
+    a_session_keeps_its_tenant,
+    each_question_is_notified,
+    only_a_fault_repeats_a_notification,
 )

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+import random
 import tempfile
 from collections import Counter
 from concurrent.futures import Future
@@ -59,6 +60,7 @@ class Simulator:
         with (
             self._empty(store) as real,
             time_machine.travel(EPOCH, tick=False) as clock,
+            patch("tierline.channels.hub.notifier._jitter", random.Random(seed)),
             patch("tierline.capabilities.code.interpreter.spawn_thread", run_inline),
             patch(
                 "tierline.capabilities.code.script.run_in_thread", lambda work: asyncio.wrap_future(run_inline(work))
@@ -151,4 +153,6 @@ def _counts(world):
     counts.update(f"runs, {event.status}" for event in events if event.type == "run.finished")
     counts.update(event.type for event in events if event.type in ("session.forked", "tool.reconciled"))
     counts.update(payments=len(world.outside.payments), deaths=len(world.store.dead), events=len(events))
+    counts.update(notifications=len(world.outside.notifications), erasures=len(world.outside.erasures))
+    counts.update(intrusions=world.outside.intrusions)
     return counts

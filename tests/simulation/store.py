@@ -169,5 +169,5 @@ def _passed_on(name):
     return method
 
 
-for _name in ("held", "read", "inbox", "summary", "sessions", "due", "ids", "erase", "remove"):
+for _name in ("held", "read", "inbox", "summary", "sessions", "tenant_sessions", "due", "ids", "erase", "remove"):
     setattr(SimulatedConnection, _name, _passed_on(_name))

@@ -13,14 +13,17 @@ from tests.simulation.scheduler import Scheduler
 from tests.simulation.store import SharedStore, SimulatedConnection
 from tierline import Caller, Hub, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
-from tierline.core.records import to_event
-from tierline.orchestration.admin.retention import FINISHED_STATUSES, UNFINISHED_STATUSES, prune_sessions
+from tierline.core.records import erasure_event, to_event
+from tierline.orchestration.admin.retention import FINISHED_STATUSES, UNFINISHED_STATUSES, erase_session, prune_sessions
 from tierline.orchestration.journal import read_state
 
 RESTART_SECONDS = 0.2
 LEASE_SECONDS = 6.0
 DRAIN_SECONDS = 0.3
-ADMIN = Caller("admin", ["admin", "finance"])
+
+
+def owner_of(found):
+    return Caller(found.owner, tenant=found.tenant)
 
 
 class Server:
@@ -29,7 +32,8 @@ class Server:
         self.process.outside = world.outside
         self.store = SimulatedConnection(world.store, self.process, partial(world.kill, self))
         self.agents = {one.name: one for one in build_agents(self.process, self.store, world.release)}
-        self.hub = Hub(list(self.agents.values()), drain=DRAIN_SECONDS)
+        notify = partial(world.outside.notify, self.process, world.chance) if world.has_tenants else None
+        self.hub = Hub(list(self.agents.values()), drain=DRAIN_SECONDS, on_question=notify)
         self.slot = slot
         self.tasks = []
         self.do(self.hub.__aenter__())
@@ -59,6 +63,8 @@ class World:
         self.steps = [found for operation in history for found in walk(operation.get("plan", ()))]
         fates = {step["ref"]: step["fates"] for step, _ in self.steps if step["do"] == "write"}
         self.outside = Outside(self.scheduler, fates)
+        self.has_tenants = "tenant" in history[0]
+        self.operations = {operation["op"] for operation in history}
         self.release = 0
         self.journals = {}  # By identity, as last read. Those of pruned sessions stay.
         self.pruned = set()  # Their ids, and their identities.
@@ -83,7 +89,10 @@ class World:
             server.store.fault = server.store.on_question = None
         for _ in range(150):
             self.scheduler.run(1)
+            unnotified = self.unnotified()  # People do not answer what they have not heard of.
             for state, question in self.questions():
+                if (state.session, question.id) in unnotified:
+                    continue
                 verdict = "approve" if self.chance.random() < 0.8 else "deny"
                 self.servers[0].do(self.answer(self.servers[0], state, question, verdict, through_hub=True))
             self._skip_long_sleep()
@@ -123,43 +132,60 @@ class World:
         ]
         return [(state, question) for state in states for question in state.questions.values()]
 
+    def unnotified(self):
+        """The questions that wait, and of which no notification has arrived."""
+        if not self.has_tenants:
+            return []
+        self.read_journals()
+        heard = {(one.session, one.question.id, one.asked_at) for one in self.outside.notifications}
+        return [
+            (state.session, event.id)
+            for state, question in self.questions()
+            for event in self.journals[state.nonce]
+            if event.type == "question.asked" and event.id == question.id
+            if (state.session, event.id, event.at) not in heard
+        ]
+
     def read_journals(self):
         self.store.complete(self._read_journals())
 
     async def _read_journals(self):
         for id in await self.store.real.ids("", 1000):
-            if events := [to_event(record) for record in await self.store.real.read(id)]:
+            if (records := await self.store.real.read(id)) and not erasure_event(records):
+                events = list(map(to_event, records))
                 assert events[0].type == "session.created", f"The journal of {id} begins with {events[0].type}."
                 self.journals[[one.nonce for one in events if hasattr(one, "nonce")][-1]] = events
 
     def chosen(self, operation):
-        listing = self.listing()
+        listing = [found for found in self.listing() if found.status != "erased"]
         return listing[operation["which"] % len(listing)] if listing else None
 
     # Commands.
 
     def do_send(self, server, operation):
-        user, text, found = self._message(operation)
+        caller, text, found = self._message(operation)
 
         async def send():
-            await server.hub.send(Caller(user), operation["session"], text, agent=None if found else operation["agent"])
+            await server.hub.send(caller, operation["session"], text, agent=None if found else operation["agent"])
             self.outside.messages.append((operation["session"], text))
 
         server.do(send())
 
     def do_run(self, server, operation):
-        user, text, found = self._message(operation)
+        caller, text, found = self._message(operation)
         agent = server.agents[found.agent if found else operation["agent"]]
-        server.do(agent.run(text, session=operation["session"], user=user))
+        server.do(agent.run(text, session=operation["session"], user=caller.name, tenant=caller.tenant))
 
     def _message(self, operation):
         """A session that exists gets it from its owner, and only a workflow gets a plan that is made for one."""
         found = self.store.complete(self.store.real.summary(operation["session"]))
         if found and found.agent != operation["agent"]:
             operation["session"], found = f"{operation['session']}{next(self._numbers)}", None
-        user = found.owner if found else operation["user"]
-        self.outside.broken_streams[user] += operation["broken_streams"]
-        return user, goal(user, operation["plan"]), found
+        caller = owner_of(found) if found else Caller(operation["user"], tenant=operation.get("tenant"))
+        self.outside.broken_streams[caller.name] += operation["broken_streams"]
+        if caller.tenant or operation["op"] == "send":  # A program that names no tenant may write into any session.
+            self.outside.senders |= {step["ref"]: caller.tenant for step, _ in walk(operation["plan"]) if "ref" in step}
+        return caller, goal(caller.name, operation["plan"], caller.tenant), found
 
     def do_answer(self, server, operation):
         if asked := self.questions():
@@ -172,7 +198,7 @@ class World:
     async def answer(self, server, state, question, verdict, *, through_hub):
         edited = question.arguments | {"cents": 400, "express": True} if verdict == "edit" else None
         edited = edited if "ref" in question.arguments else None
-        person = Caller(f"approver {next(self._numbers)}", ["approver", "finance"])
+        person = Caller(f"approver {next(self._numbers)}", ["approver", "finance"], state.tenant)
         self.outside.answers.append(answer := Answer(state.nonce, question, person.name, verdict != "deny", edited))
         session = server.agents[state.agent].session(state.session)
         try:
@@ -191,17 +217,19 @@ class World:
 
     def do_resume(self, server, operation):
         if found := self.chosen(operation):
-            server.do(server.hub.resume(Caller(found.owner), found.session))
+            server.do(server.hub.resume(owner_of(found), found.session))
 
     def do_cancel(self, server, operation):
         if found := self.chosen(operation):
-            server.do(server.hub.cancel(Caller(found.owner), found.session))
+            server.do(server.hub.cancel(owner_of(found), found.session))
 
     def do_fork(self, server, operation):
         if not (found := self.chosen(operation)):
             return
         if operation["after"] == "question.answered" and self._last_answered:
             found = self.store.complete(self.store.real.summary(self._last_answered)) or found
+            if found.status == "erased":
+                return
         records = self.store.complete(self.store.real.read(found.session))
         last = next((one.seq for one in reversed(records) if one.type == operation["after"]), len(records))
         id, at = f"fork{next(self._numbers)}", max(1, min(len(records), last + operation["offset"]))
@@ -211,21 +239,22 @@ class World:
             if operation["by"] == "program":
                 await server.agents[found.agent].session(found.session).fork(at, id=id)
             else:
+                admin = Caller("admin", ["admin", "finance"], found.tenant)
                 await server.hub.fork(
-                    ADMIN if operation["by"] == "admin" else Caller(found.owner), found.session, at, id=id
+                    admin if operation["by"] == "admin" else owner_of(found), found.session, at, id=id
                 )
-            await server.hub.resume(Caller(found.owner), id)
+            await server.hub.resume(owner_of(found), id)
 
         server.do(fork())
 
     def do_follow(self, server, operation):
         async def follow(reader, session):
-            async for event in server.hub.follow(Caller(reader), session, until="never"):
+            async for event in server.hub.follow(reader, session, until="never"):
                 if event.type == "input.received" and event.roles:  # A program may write into any session.
                     self.outside.seen.append((reader, event.text))
 
         if found := self.chosen(operation):
-            server.do(follow(found.owner, found.session))
+            server.do(follow(owner_of(found), found.session))
 
     def do_prune(self, server, operation):
         """As an operator's command would, on the store itself. It may meet a user's command half-way."""
@@ -240,13 +269,60 @@ class World:
 
         if found := self.chosen(operation):
             if operation["which"] % 2:
-                server.do(server.hub.cancel(Caller(found.owner), found.session))
+                server.do(server.hub.cancel(owner_of(found), found.session))
                 self.scheduler.run(operation["which"] / 1000)
             self.read_journals()
             nonce = self.store.complete(read_state(self.store.real, found.session)).nonce
             if self.store.complete(remove(found.session)):
                 self.pruned.add(found.session)
                 self.removed.add(nonce)
+
+    def do_erase(self, server, operation):
+        if found := self.chosen(operation):
+            self.read_journals()
+            nonce = self.store.complete(read_state(self.store.real, found.session)).nonce
+            with suppress(SessionBusyError):
+                self.store.complete(erase_session(self.store.real, found.session, by="officer", reason="Asked for"))
+                self.pruned.add(found.session)
+                self.removed.add(nonce)
+                after = self.store.complete(self.store.real.summary(found.session))
+                self.outside.erasures.append((found.session, found.tenant, after.tenant))
+
+    def do_list(self, server, operation):
+        async def look(caller):
+            self.outside.listed += [(caller, found, None) for found in await server.hub.sessions(caller)]
+            self.outside.listed += [(caller, found, asked) for found, asked in await server.hub.inbox(caller)]
+
+        server.do(look(Caller(operation["user"], [operation["role"]], operation["tenant"])))
+
+    def do_intrude(self, server, operation):
+        """The owner's namesake in another tenant, or in none, tries a command on the session."""
+        if not (found := self.chosen(operation)):
+            return
+        caller = Caller(found.owner, [operation["role"], "finance"], operation["tenant"])
+        if caller.tenant == found.tenant or caller.is_operator:
+            caller = Caller(caller.name, caller.roles, "south" if found.tenant == "north" else "north")
+        state = self.store.complete(read_state(self.store.real, found.session))
+        hub = server.hub
+        session = found.session
+        commands = {
+            "send": lambda: hub.send(caller, session, goal(caller.name, [], caller.tenant)),
+            "answer": lambda: hub.answer(caller, session, next(iter(state.questions), "q1"), False),
+            "cancel": lambda: hub.cancel(caller, session),
+            "resume": lambda: hub.resume(caller, session),
+            "fork": lambda: hub.fork(caller, session, id=f"fork{next(self._numbers)}"),
+            "result": lambda: hub.result(caller, session),
+            "events": lambda: hub.events(caller, session),
+            "follow": lambda: anext(hub.follow(caller, session), None),
+        }
+
+        async def intrude():
+            await commands[operation["command"]]()
+            if state.nonce not in self.removed:  # Or the id may now be the caller's own.
+                self.outside.admitted.append((caller, operation["command"], session))
+
+        self.outside.intrusions += 1
+        server.do(intrude())
 
     # Faults.
 

@@ -72,7 +72,7 @@ class QuestionNotifier:
 
     def _reset(self) -> None:
         self._sessions: dict[str, _AskingSession] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], None] = {}  # In order, so that a closing always takes one course.
         self._slots: defaultdict[tuple[str | None, bool], asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, SLOTS)
         )
@@ -233,8 +233,8 @@ class QuestionNotifier:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
 
 
 async def _run_callback(callback: QuestionCallback, notification: QuestionNotification) -> BaseException | None:
