@@ -1,13 +1,16 @@
-"""Faults that Tierline has had, each with a way to take its fix out again. The simulator must then find it."""
+"""Faults that Tierline has had or guards against, each with a way to bring it in. The simulator must then find it."""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tierline import SessionBusyError
+from tierline import Caller, SessionBusyError
+from tierline.channels.hub import auth
+from tierline.channels.hub.notification_marks import NotificationMarks
+from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.core.records import decode_event
 from tierline.orchestration import journal
 from tierline.orchestration.kernel import task_tracking, user_code
@@ -149,3 +152,40 @@ def command_outlives_its_session():
         "_decode_inbox_message",
         lambda message, state: decode_event(message.type, message.version, message.payload),
     )
+
+
+@known_fault("no command crosses tenants", seed=30)
+def namesake_in_another_tenant_is_the_owner():
+    yield Caller, "owns", lambda self, session: session.owner == self.name
+
+
+@known_fault("no listing crosses tenants", seed=30)
+def listing_ignores_the_tenant():
+    yield auth, "sessions_of_tenant", lambda store, tenant, limit, **filters: store.sessions(limit, **filters)
+
+
+@known_fault("a session keeps its tenant", seed=30)
+def fork_has_no_tenant():
+    fold_fork = SessionState._fold_fork
+
+    def without_tenant(self, event):
+        fold_fork(self, event)
+        self.tenant = None
+
+    yield SessionState, "_fold_fork", without_tenant
+
+
+@known_fault("each question is notified", seed=30)
+def notification_is_marked_before_it_is_sent():
+    call = QuestionNotifier._call_with_timeout
+
+    async def mark_first(self, notification):
+        await self._marks.mark_delivered(notification.id)
+        await call(self, notification)
+
+    yield QuestionNotifier, "_call_with_timeout", mark_first
+
+
+@known_fault("only a fault repeats a notification", seed=30)
+def replicas_do_not_claim_a_notification():
+    yield NotificationMarks, "claim", lambda self, id: nullcontext()

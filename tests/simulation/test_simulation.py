@@ -30,6 +30,15 @@ def test_no_history_breaks_a_promise(simulator, store):
     assert reached >= {"deaths", "payments", "calls, unknown", "session.forked", "questions, unknown_outcome"}
 
 
+@pytest.mark.parametrize("store", STORES)
+def test_no_history_with_tenants_breaks_a_promise(simulator, store):
+    outcomes = {seed: simulator.run(seed, generate(seed), store) for seed in range(32, 36)}
+
+    assert {seed: outcome.violations for seed, outcome in outcomes.items() if outcome.violations} == {}
+    reached = {name for outcome in outcomes.values() for name, count in outcome.counts.items() if count}
+    assert reached >= {"intrusions", "erasures", "notifications"}
+
+
 @pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite"), (9789, "postgres")])
 def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
     assert simulator.run(seed, generate(seed), store).violations == []
