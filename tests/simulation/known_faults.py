@@ -92,7 +92,7 @@ def fork_keeps_an_edit_that_it_does_not_show():
     yield CallApproval, "_is_as_approved", lambda self, bound: True
 
 
-@known_fault("a confirmation is spent once", seed=31)
+@known_fault("a confirmation is spent once", seed=138)
 def fork_spends_a_confirmation_again():
     yield forks, "lasting_approvals", lambda state: []
 
@@ -154,17 +154,17 @@ def command_outlives_its_session():
     )
 
 
-@known_fault("no command crosses tenants", seed=30)
+@known_fault("no command crosses tenants", seed=33)
 def namesake_in_another_tenant_is_the_owner():
     yield Caller, "owns", lambda self, session: session.owner == self.name
 
 
-@known_fault("no listing crosses tenants", seed=30)
+@known_fault("no listing crosses tenants", seed=34)
 def listing_ignores_the_tenant():
     yield auth, "sessions_of_tenant", lambda store, tenant, limit, **filters: store.sessions(limit, **filters)
 
 
-@known_fault("a session keeps its tenant", seed=30)
+@known_fault("a session keeps its tenant", seed=33)
 def fork_has_no_tenant():
     fold_fork = SessionState._fold_fork
 
@@ -175,7 +175,7 @@ def fork_has_no_tenant():
     yield SessionState, "_fold_fork", without_tenant
 
 
-@known_fault("each question is notified", seed=30)
+@known_fault("each question is notified", seed=32)
 def notification_is_marked_before_it_is_sent():
     call = QuestionNotifier._call_with_timeout
 
@@ -186,6 +186,6 @@ def notification_is_marked_before_it_is_sent():
     yield QuestionNotifier, "_call_with_timeout", mark_first
 
 
-@known_fault("only a fault repeats a notification", seed=30)
+@known_fault("only a fault repeats a notification", seed=32)
 def replicas_do_not_claim_a_notification():
     yield NotificationMarks, "claim", lambda self, id: nullcontext()
