@@ -4,8 +4,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.wire import DONE, delta, fragment, refuses, says
-from tierline import ModelError
+from tierline import Agent, ModelError
 from tierline.foundation.files import attachments
+from tierline.testing import Scripted, StrictProvider, call
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 
@@ -48,6 +49,16 @@ async def test_a_chat_remembers_what_succeeded_and_nothing_else(wire):
         *[("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "First"), ("assistant", "One.")],
         *[("user", "Gets no answer"), ("user", "Second")],
     ]
+
+
+async def test_a_chat_goes_on_from_a_sessions_messages_and_from_calls_that_await_their_results():
+    session = Agent(Scripted("Yes?")).session()
+    await session.run("Hi")
+    with StrictProvider("Yes?", call("stock"), "Seven.") as server:
+        first = server.model().chat(history=await session.messages(), tools=[{"name": "stock"}])
+        await first.send("How many?")
+        second = server.model().chat(history=[{"role": "user", "content": "Hi"}, *first.messages[1:]])
+        assert (await second.send(results=[7])).output == "Seven."
 
 
 async def test_a_chat_takes_one_exchange_at_a_time(wire):

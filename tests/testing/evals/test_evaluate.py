@@ -71,6 +71,21 @@ async def test_policy_reads_the_roles_of_a_case(cases):
     assert [each.verdict for each in report.attempts] == ["failed", "passed"]
 
 
+async def test_a_case_starts_from_its_history_and_values():
+    model = Scripted(lambda history: history[1].text)
+    agent = Agent(model, instructions=lambda ctx: f"The seat is {ctx.get('seat')}.")
+    history = [{"role": "user", "content": "My order?"}, {"role": "assistant", "content": "A-17"}]
+
+    report = await evaluate(agent, [GREETS | {"history": history, "values": {"seat": "4C"}, "output": "A-17"}])
+
+    assert (report.passed, model.requests[0].instructions) == (1, "The seat is 4C.")
+
+
+async def test_an_agent_that_lacks_its_deps_is_not_scored():
+    with pytest.raises(UsageError, match=r"The case greets cannot be run.*was given no deps"):
+        await evaluate(desk(deps_type=str), [GREETS])
+
+
 async def test_a_report_says_which_case_failed_and_why(cases):
     report = await evaluate(desk(), str(cases), deps="north ledger")
 
@@ -104,6 +119,7 @@ async def test_cases_in_python_are_costed_and_kept_in_the_store_that_is_named():
         ("nowhere.toml", {}, "nowhere.toml: It cannot be read"),
         ([GREETS | {"tennant": "north"}], {}, "Did you mean tenant?"),
         ([GREETS | {"user": ""}], {}, "its user must be"),
+        ([GREETS | {"history": [{"role": "system", "content": "Hi"}]}], {}, "in case 1.*goes in instructions"),
         ([GREETS, GREETS], {}, "two cases are named"),
         ([GREETS], {"repeat": 0}, "repeat must be"),
         ([GREETS], {"deps": 1, "deps_for": ledger_of}, "either deps"),

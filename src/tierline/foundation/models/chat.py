@@ -6,13 +6,15 @@ An exchange is added to the history only after it has succeeded.
 import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Literal
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
 
 import msgspec
 from msgspec import Struct
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.events import Event, ReasoningDelta, TextDelta, TextReset
+from tierline.core.history import History, read_history
 from tierline.core.json_values import as_text, checked_text, replace_surrogates, to_json_value
 from tierline.core.limits import MAX_CORRECTIONS, MAX_PAUSES
 from tierline.core.messages import (
@@ -34,20 +36,29 @@ from tierline.core.messages import (
 )
 from tierline.core.output import OutputSchema, check_not_truncated
 from tierline.core.tools import SupportsAsTool, checked_tool_name
+from tierline.core.type_variables import AnswerT, OutputT, OutputT_co
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 # A function, whose signature is its schema, or a mapping with a name, a description and parameters.
 ChatTool = Callable[..., Any] | SupportsAsTool | Mapping[str, Any]
 
 
-class ModelCompletion(Struct, frozen=True):
-    """A reply. `output` is the text, or the type that was asked for; that is None if the model called tools."""
+class ModelCompletion(Struct, Generic[OutputT_co], frozen=True):
+    """A reply. `output` is the text, or the type that was asked for; that is None if the model called tools.
+
+    Example:
+        reply = await model.complete("Order three of A-17", output=Order)
+        print(reply.output.units, reply.usage.usd)
+    """
 
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
     usage: Usage  # Of every attempt and correction.
-    output: Any
+    output: OutputT_co
     stop: Literal["end", "length"]
     model: str
     repairs: tuple[str, ...]
@@ -56,11 +67,15 @@ class ModelCompletion(Struct, frozen=True):
     server_tool_calls: tuple[ServerToolCall, ...] = ()
 
 
-class ChatCompleted(Event, frozen=True):
+class ChatCompleted(Event, Generic[OutputT_co], frozen=True):
     """The last event of a model's own stream."""
 
-    type = "model.completed"
-    result: ModelCompletion  # type: ignore[assignment]
+    type: ClassVar[Literal["model.completed"]] = "model.completed"
+    result: ModelCompletion[OutputT_co]  # type: ignore[assignment]
+
+
+ChatEvent = TextDelta | ReasoningDelta | TextReset | ChatCompleted[OutputT]
+"""Any event of a model's own stream. A test of `event.type` tells a type checker which one it is."""
 
 
 class ModelChat:
@@ -71,9 +86,9 @@ class ModelChat:
         model: ModelBackend,
         instructions: str,
         tools: Sequence[ChatTool],
-        history: Sequence[Message | Mapping[str, Any]],
+        history: History,
     ) -> None:
-        self.messages = [_to_message(item) for item in history]
+        self.messages = _read_chat_history(history)
         self.usage = Usage()
         self._model = model
         self._instructions = replace_surrogates(instructions).strip()
@@ -87,8 +102,8 @@ class ModelChat:
         *,
         files: AttachmentSources = (),
         results: Sequence[object] = (),
-        output: Any = None,
-    ) -> ModelCompletion:
+        output: "TypeForm[AnswerT] | None" = None,
+    ) -> ModelCompletion[AnswerT]:
         """Add a prompt, the `results` of the last reply's calls in their order, or both, and get the next reply."""
         await self._end_stream()
         added = self._new_messages(prompt, files, results)
@@ -100,8 +115,8 @@ class ModelChat:
         *,
         files: AttachmentSources = (),
         results: Sequence[object] = (),
-        output: Any = None,
-    ) -> AsyncGenerator[Event, None]:
+        output: "TypeForm[AnswerT] | None" = None,
+    ) -> AsyncGenerator[ChatEvent[AnswerT], None]:
         """As `send`, giving text and reasoning as they come. The last event has `.result`."""
         return self._events(self._new_messages(prompt, files, results), OutputSchema.of(output))
 
@@ -115,7 +130,7 @@ class ModelChat:
             added.append(UserMessage(checked_text(prompt, "The prompt"), load_attachments(files)))
         return added
 
-    async def _events(self, added: list[Message], output: OutputSchema | None) -> AsyncGenerator[Event, None]:
+    async def _events(self, added: list[Message], output: OutputSchema | None) -> AsyncGenerator[Any, None]:
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         await self._end_stream()
         task = asyncio.create_task(self._exchange(added, output, _ChatStreamHandler(queue.put_nowait)))
@@ -242,17 +257,12 @@ class _ChatStreamHandler(ModelStreamHandler):
         self.model = model
 
 
-def _to_message(item: Message | Mapping[str, Any]) -> Message:
-    match item:
-        case UserMessage() | Reply() | ToolMessage():
-            return item
-        case {"role": "user" | "assistant" as role, "content": str(text)} if len(item) == 2:
-            text = checked_text(text, "A message of the history")
-            return UserMessage(text) if role == "user" else Reply(text)
-    raise UsageError(
-        f"{item!r:.100} cannot be history. Give the `messages` of a chat, or mappings with a role (user or assistant) "
-        "and text as content. A system prompt goes in instructions."
-    )
+def _read_chat_history(history: History) -> list[Message]:
+    """A chat's own messages at the end stay as they are, since their last calls may still await `results`."""
+    if not isinstance(history, list | tuple):
+        return read_history(history)[0]
+    own = list(takewhile(lambda item: isinstance(item, Message), reversed(history)))[::-1]
+    return [*read_history(history[: len(history) - len(own)])[0], *own]
 
 
 def _to_tool_message(call: ToolCall, result: object) -> ToolMessage:

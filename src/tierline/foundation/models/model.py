@@ -5,16 +5,20 @@ Configuration that cannot work is rejected here, before any request is sent.
 
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tierline.core.errors import UsageError
-from tierline.core.events import Event
-from tierline.core.messages import Message, ModelBackend, ModelStreamHandler, Reply, Request
+from tierline.core.history import History
+from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request
+from tierline.core.type_variables import AnswerT
 from tierline.foundation.files.attachments import AttachmentSources
-from tierline.foundation.models.chat import ChatTool, ModelChat, ModelCompletion
+from tierline.foundation.models.chat import ChatEvent, ChatTool, ModelChat, ModelCompletion
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 from tierline.foundation.models.retry import FallbackEntry, reply_with_fallback
 from tierline.foundation.models.settings import ApiKey, ModelOptions, validate_model_settings
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 
 class Model:
@@ -117,18 +121,18 @@ class Model:
         self,
         prompt: str,
         *,
-        output: Any = None,
+        output: "TypeForm[AnswerT] | None" = None,
         instructions: str = "",
         files: AttachmentSources = (),
         tools: Sequence[ChatTool] = (),
-    ) -> ModelCompletion:
+    ) -> ModelCompletion[AnswerT]:
         """Get one reply, with no agent and no journal. Raises `ModelError` if that fails.
 
         Args:
             prompt: What to say.
             output: The type of the answer. One that does not fit is sent back twice at most.
             instructions: The system prompt.
-            files: Images and PDFs, as paths or bytes.
+            files: Images, PDFs and text files, each as a path, a `File` or an open file.
             tools: What the model may call. The calls are returned, and not run.
         """
         return await self.chat(instructions=instructions, tools=tools).send(prompt, files=files, output=output)
@@ -137,11 +141,11 @@ class Model:
         self,
         prompt: str,
         *,
-        output: Any = None,
+        output: "TypeForm[AnswerT] | None" = None,
         instructions: str = "",
         files: AttachmentSources = (),
         tools: Sequence[ChatTool] = (),
-    ) -> AsyncGenerator[Event, None]:
+    ) -> AsyncGenerator[ChatEvent[AnswerT], None]:
         """As `complete`, giving text and reasoning as they come. The last event has `.result`."""
         return self.chat(instructions=instructions, tools=tools).stream(prompt, files=files, output=output)
 
@@ -150,7 +154,7 @@ class Model:
         *,
         instructions: str = "",
         tools: Sequence[ChatTool] = (),
-        history: Sequence[Message | Mapping[str, Any]] = (),
+        history: History = (),
     ) -> ModelChat:
         """A conversation that is kept in memory."""
         return ModelChat(self, instructions, tools, history)

@@ -5,13 +5,16 @@ The agent's own tools, workflows and model run, on an in-memory journal.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tierline.testing.crashes.report import CrashFailure, CrashReport
 
 if TYPE_CHECKING:
+    from tierline.core.history import History
+    from tierline.core.messages import ModelBackend
     from tierline.core.results import Question
+    from tierline.governance.budget import Budget
     from tierline.orchestration.agent import Agent
 
 __all__ = ["CrashFailure", "CrashReport", "crash_test"]
@@ -25,6 +28,10 @@ async def crash_test(
     user: str | None = None,
     tenant: str | None = None,
     roles: Iterable[str] = (),
+    model: ModelBackend | str | None = None,
+    budget: Budget | None = None,
+    history: History | None = None,
+    values: Mapping[str, object] | None = None,
     answer: Callable[[Question], Any] | None = None,
     effects: Callable[[], Iterable[object] | Awaitable[Iterable[object]]] | None = None,
     only: str | None = None,
@@ -40,6 +47,10 @@ async def crash_test(
         user: Whom the runs are for.
         tenant: That user's.
         roles: That user's.
+        model: The run's own, as in `Agent.run`.
+        budget: The run's own.
+        history: The messages that each trial's session starts with.
+        values: The values that it starts with.
         answer: Given each question, returns True or False for an approval, and otherwise the value. By default all is
             approved, and a request for input gets its first option. The repeat of an unknown write is always denied.
         effects: Lists what has happened in your test system, such as its payments. A trial that has more items than
@@ -52,6 +63,15 @@ async def crash_test(
         assert not report.failures, report
         ```
     """
+    from tierline.core.json_values import checked_roles
     from tierline.testing.crashes.runner import CrashTestRunner
 
-    return await CrashTestRunner(make_agent, goal, deps, user, tenant, roles, answer, effects).run(only)
+    start = {
+        "user": user,
+        "tenant": tenant,
+        "roles": checked_roles(roles),
+        "budget": budget,
+        "history": list(history) if isinstance(history, Iterator) else history,  # Every trial reads it.
+        "values": values,
+    }
+    return await CrashTestRunner(make_agent, goal, start, deps, model, answer, effects).run(only)

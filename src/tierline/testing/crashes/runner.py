@@ -3,13 +3,13 @@
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.json_values import checked_roles
+from tierline.core.messages import ModelBackend
 from tierline.core.records import StoredRecord
 from tierline.core.results import Question, Result
 from tierline.core.store import Lease, SessionSummary
@@ -97,10 +97,9 @@ class CrashTrialOutcome:
 class CrashTestRunner:
     make_agent: Callable[[], Agent | Awaitable[Agent]]
     goal: str
+    start_options: dict[str, Any]  # The arguments of `Session.run` that a resume does not take again.
     deps: Any
-    user: str | None
-    tenant: str | None
-    roles: Iterable[str]
+    model: ModelBackend | str | None
     answer: Callable[[Question], Any] | None
     effects: Callable[[], Any] | None
 
@@ -110,7 +109,6 @@ class CrashTestRunner:
         for name, function in (("answer", self.answer), ("effects", self.effects)):
             if not (function is None or callable(function)):
                 raise UsageError(f"{name}= takes a function, not {function!r:.60}.")
-        self.roles = checked_roles(self.roles)
         install_audit_hook()
         baseline = await asyncio.create_task(self._run_trial(None))
         if baseline.result.status != "completed" and not baseline.observation.mismatches:
@@ -166,14 +164,14 @@ class CrashTestRunner:
         """What an operator would do next."""
         state = await read_state(store, SESSION_ID)
         if not state.run:
-            await session.run(self.goal, user=self.user, tenant=self.tenant, roles=tuple(self.roles), deps=self.deps)
+            await session.run(self.goal, deps=self.deps, model=self.model, **self.start_options)
             return
         if not await store.inbox(SESSION_ID):  # Otherwise an answer waits there.
             for question in state.questions.values():
                 await self._answer(session, state, question)
         if state.ending and state.ending.wake_at and not state.questions:
             observation.now = state.ending.wake_at
-        await session.resume(deps=self.deps)
+        await session.resume(deps=self.deps, model=self.model)
 
     async def _answer(self, session: Session, state: SessionState, question: Question) -> None:
         if question.cause == "unknown_outcome" and _is_repeat(state, question):

@@ -17,6 +17,7 @@ from msgspec import UNSET, Meta, Struct, field
 
 from tierline.config.toml_parser import parse_toml
 from tierline.core.errors import Outcome, UsageError
+from tierline.core.history import read_history
 from tierline.core.json_values import as_text, checked_name, checked_roles, checked_text, to_json_value
 from tierline.core.results import FinalStatus
 from tierline.core.tenants import checked_tenant
@@ -119,6 +120,8 @@ class EvalCase(Struct, frozen=True):
     user: str | None = None
     roles: tuple[str, ...] | None = None
     tenant: str | None = None
+    history: tuple[dict[str, Any], ...] | None = None
+    values: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         checked_name(self.name, "its name")
@@ -127,6 +130,7 @@ class EvalCase(Struct, frozen=True):
             checked_name(self.user, "its user")
         checked_roles(self.roles or ())
         checked_tenant(self.tenant)
+        read_history(self.history or ())
         for name in (*self.files, *self.leaves):
             path = PureWindowsPath(name)  # It knows both kinds of slash, and drives.
             if path.anchor or ".." in path.parts or not path.parts or path.as_posix() != name or "\0" in name:

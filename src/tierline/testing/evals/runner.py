@@ -34,7 +34,8 @@ from tierline.testing.evals.results import EvalAttempt
 ACTOR = "eval"
 MAX_OUTPUT = 2000  # Characters of an answer in the results. The journal has all of it.
 MAX_FAILURES = 20
-_OPTIONAL_IN_DIGEST = ("user", "roles", "tenant")  # Results from before cases had these keys can still be resumed.
+# These count only where they are given, so results from before cases had them can still be resumed.
+_OPTIONAL_IN_DIGEST = ("user", "roles", "tenant", "history", "values")
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,9 @@ async def _run_case(
     session = coding_session.session
     scripted = iter(case.answers)
     is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
-    events = session.stream(case.goal, user=case.user, tenant=case.tenant, roles=roles, deps=deps)
+    events = session.stream(
+        case.goal, user=case.user, tenant=case.tenant, roles=roles, deps=deps, history=case.history, values=case.values
+    )
     while True:
         async with aclosing(events):
             async for _ in events:

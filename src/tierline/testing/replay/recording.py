@@ -7,18 +7,19 @@ does not have to be simulated.
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from tierline.core import events as e
 from tierline.core import legacy
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
+from tierline.core.results import SharedLimit
 from tierline.foundation.stores import archive
 from tierline.orchestration.journal import verified_events
 
 _ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
-# Endings that the world brought about, and not the agent: the clock and prices.
-_EXTERNAL_CAUSES = ("seconds", "usd", "usd_per_day", "price")
+# Endings that the world brought about, and not the agent: the clock, prices, and deps that were lacking.
+_EXTERNAL_CAUSES = ("seconds", "usd", *get_args(SharedLimit), "price", "settings")
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,10 @@ from tierline.capabilities.mcp.toolset import MCP, TOOL_LIST_OVERRIDE
 from tierline.capabilities.subagent import InheritedToolset
 from tierline.core import events as e
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import ToolError
+from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import to_json_value
 from tierline.core.ledger import UsageLedger
+from tierline.core.messages import ModelBackend
 from tierline.core.plugin import Plugin
 from tierline.core.tools import SEARCH_TOOLS, Elicitation
 from tierline.foundation.stores.in_memory import InMemoryLedger, InMemoryStore
@@ -31,7 +32,7 @@ from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.event_bus import EventBus
 from tierline.orchestration.kernel.loop import run_agent
 from tierline.orchestration.kernel.scope import RunScope
-from tierline.orchestration.kernel.supervisor import RunSupervisor
+from tierline.orchestration.kernel.supervisor import ModelOverride, RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.runner import check_agent
 from tierline.testing.replay.agent_factory import ReplayAgentFactory
@@ -40,23 +41,31 @@ from tierline.testing.replay.mock_mcp import ReplayMCPServers
 from tierline.testing.replay.mock_model import ReplayModelBackend
 from tierline.testing.replay.recording import RecordedAttempt, SessionRecording
 from tierline.testing.replay.sequencer import ReplaySequencer
+from tierline.testing.scripted import Scripted
 
 E = TypeVar("E", bound=e.Event)
 STALL_SECONDS = 2.0  # With no recorded event matched for this long, a result is released out of turn.
 MAX_STALLS = 15  # So many of those in a row, with nothing to release, end the replay.
+# Stands for deps that were not given. With None, the kernel would stop before a tool that needs them.
+_ABSENT_DEPS = object()
 
 
 async def first_divergence(
-    recording: SessionRecording, agent_factory: ReplayAgentFactory, deps: Any = None
+    recording: SessionRecording, agent_factory: ReplayAgentFactory, deps: Any = None, model: ModelBackend | None = None
 ) -> ReplayDivergence | None:
+    """Raises `UsageError` in place of a divergence that may only come from the lack of `deps` or `model`."""
     for attempt in recording.attempts:
-        if found := await _replay_attempt(recording, attempt, agent_factory, deps):
+        if found := await _replay_attempt(recording, attempt, agent_factory, deps, model):
             return found
     return None
 
 
 async def _replay_attempt(
-    recording: SessionRecording, attempt: RecordedAttempt, agent_factory: ReplayAgentFactory, deps: Any
+    recording: SessionRecording,
+    attempt: RecordedAttempt,
+    agent_factory: ReplayAgentFactory,
+    deps: Any,
+    model: ModelBackend | None,
 ) -> ReplayDivergence | None:
     setup = agent_factory(attempt.origin)
     async with _ReplayJournal.open(InMemoryStore(), recording.session) as journal:
@@ -70,7 +79,15 @@ async def _replay_attempt(
         journal.servers = ReplayMCPServers(sequencer)
         given = Budget(**state.budget) if state.budget else setup.budget
         budget = Budget(steps=given.steps, tokens=given.tokens)
+        if state.has_deps and not attempt.start.has_deps:  # It was resumed without them.
+            deps = None
+        elif deps is None:
+            deps = _ABSENT_DEPS
         supervisor = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
+        lacks_model = not model and attempt.start.model not in (None, setup.agent.model.name)
+        if attempt.start.model:
+            own = Scripted() if lacks_model else model or setup.agent.model  # A script has no window.
+            supervisor.model_override = ModelOverride(setup.agent.model, own)
         journal.tracker = supervisor.tracker
         scope = RunScope(supervisor, _ReplayRunContext, attempt.start.path, setup.agent).for_agent(setup.agent)
 
@@ -84,12 +101,29 @@ async def _replay_attempt(
         task.add_done_callback(lambda _: sequencer.finished.set())
         try:
             await _wait_until_done_or_stalled(sequencer)
+            if sequencer.divergence:
+                _check_nothing_lacked(sequencer.divergence, attempt, supervisor.deps_wanted_at, lacks_model)
             return sequencer.divergence
         finally:
             if task.cancel():
                 await asyncio.wait([task])
             if not task.cancelled():
                 task.result()
+
+
+def _check_nothing_lacked(
+    divergence: ReplayDivergence, attempt: RecordedAttempt, deps_wanted_at: str | None, lacks_model: bool
+) -> None:
+    if deps_wanted_at is not None:
+        raise UsageError(
+            f"The agent reads its deps at {deps_wanted_at}, and an export never holds them. Give replay deps=, or the "
+            f"command --deps MODULE:NAME. Without them: {divergence.headline}"
+        )
+    if lacks_model and any(isinstance(event, e.ContextCompacted) for event in attempt.events):
+        raise UsageError(
+            f"This run was compacted for a model of its own ({attempt.start.model}), whose window an export does not "
+            f"hold. Give replay that model as model=. Without it: {divergence.headline}"
+        )
 
 
 async def _wait_until_done_or_stalled(sequencer: ReplaySequencer) -> None:
@@ -159,6 +193,11 @@ class _MutedReplayObservers(EventBus):
 class _ReplayRunSupervisor(RunSupervisor):
     journal: _ReplayJournal
 
+    def __init__(self, journal: Journal, event_bus: EventBus, budget: Budget, deps: Any) -> None:
+        super().__init__(journal, event_bus, budget, deps)
+        self.deps_wanted_at: str | None = None  # The first place that read deps which the run had and the replay lacks.
+        self._paths_with_own_model: set[str] = set()
+
     async def sleep(self, path: str, until: datetime) -> None:
         if isinstance(self.journal.sequencer.next_at(path), e.ValueRecorded):
             await self.journal.sequencer.wait_until_due(path)
@@ -167,6 +206,10 @@ class _ReplayRunSupervisor(RunSupervisor):
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         journal = self.journal
+        override = self.model_override
+        if override and (override.applies_to(spec.model) or path in self._paths_with_own_model):
+            self._paths_with_own_model.add(path)  # An agent that is handed this conversation gets that model too.
+            spec = replace(spec, model=override.model)
         model = ReplayModelBackend(spec.model, journal.sequencer, path, self.state.conversation(path))
         spec = replace(spec, model=model)
         has_servers = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
@@ -191,6 +234,15 @@ class _ReplayRunContext(RunContext):
     @property
     def _journal(self) -> _ReplayJournal:
         return cast(_ReplayJournal, self._scope.journal)
+
+    @property
+    def deps(self) -> Any:
+        supervisor = cast(_ReplayRunSupervisor, self._scope.supervisor)
+        if supervisor.deps is not _ABSENT_DEPS:
+            return supervisor.deps
+        if supervisor.deps_wanted_at is None and (supervisor.state.has_deps or self._scope.spec.needs_deps):
+            supervisor.deps_wanted_at = self.path
+        return None
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
         sequencer = self._journal.sequencer
