@@ -6,13 +6,16 @@ A function that declares no effect is treated as a write, which is the safe gues
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from tierline.capabilities.lazy_results import LazyResultReader
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
-from tierline.core.json_values import SizeMeter
+from tierline.core.json_values import describe_lost_result
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
+from tierline.core.signatures import callable_name, reads_deps, remember_local_types
 from tierline.core.tools import BoundCall, Effect, SupportsAsTool, Tool, ToolLike
 from tierline.foundation.system.concurrency import run_in_thread
 
@@ -38,6 +41,7 @@ class FunctionTool(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], options: ToolOptions) -> None:
         functools.update_wrapper(self, function, updated=())
+        remember_local_types(function)
         self._function = function
         self._options = options
         self._tool: Tool | None = None
@@ -76,6 +80,11 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         untrusted: Labels a tool whose results a stranger may have written.
         private: Labels a tool whose results are confidential.
         sends: Labels a tool that sends data out.
+
+    Example:
+        @tool(effect="read")
+        def stock(sku: str) -> int:
+            return units_on_hand[sku]
     """
     if unknown := options.keys() - ToolOptions.__optional_keys__:
         raise TypeError(f"tool() has no option {min(unknown)!r}.")
@@ -101,6 +110,12 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
     """Declare an async function that acts only through the keyed steps of its `Context`. It is a tool, or a strategy.
 
     After a pause or a crash it is entered again from the top, and each finished step returns its record.
+
+    Example:
+        @workflow
+        async def restock(ctx: Context, sku: str) -> str:
+            units = await ctx.call("count", stock, sku=sku)
+            return await ctx.call("order", order, sku=sku, units=50 - units)
     """
     declare = tool(effect="composite", **naming)
     return declare(function) if function else declare
@@ -126,8 +141,7 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
     # Pydantic is slow to import.
     from tierline.core.function_schema import FunctionSchema, parameter_names, result_schema
 
-    inner = getattr(function, "func", function)
-    name = options.get("name") or str(getattr(inner, "__name__", type(inner).__name__))
+    name = options.get("name") or callable_name(function)
     effect = options.get("effect", "write")
     hook = options.get("reconcile")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -155,6 +169,7 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
         concurrent=options.get("concurrent", False),
         returns=functools.cache(lambda: result_schema(function)),
         labels=frozenset(label for label in _LABELS if options.get(label)),
+        needs_deps=reads_deps(function, name) or bool(hook and reads_deps(hook, name)),
     )
 
 
@@ -165,20 +180,32 @@ def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str,
     is_async = inspect.iscoroutinefunction(function)
 
     async def run(values: dict[str, Any], ctx: Context) -> object:
-        if is_async:
+        reader = LazyResultReader()
+
+        def call_and_read() -> object:
             result = bind_arguments(ctx, values)()
-        else:
-            result = await run_in_thread(lambda: _drain_iterator(bind_arguments(ctx, values)(), name))
-        return await result if inspect.isawaitable(result) else result
+            if inspect.isawaitable(result):
+                return result
+            with _reporting_lost_result(ctx, name):
+                return reader.read(result, on_loop=False)
+
+        result = bind_arguments(ctx, values)() if is_async else await run_in_thread(call_and_read)
+        if inspect.isawaitable(result):
+            result = await result
+            with _reporting_lost_result(ctx, name):
+                result = reader.read(result, on_loop=True)
+        with _reporting_lost_result(ctx, name):
+            await reader.finish()
+        return result
 
     return run
 
 
-def _drain_iterator(result: object, name: str) -> object:
-    """A cursor or a generator does its work as it is read. That belongs on the tool's thread, and in its timeout."""
-    if not isinstance(result, Iterator) or inspect.isawaitable(result):
-        return result
+@contextmanager
+def _reporting_lost_result(ctx: Context, name: str) -> Iterator[None]:
     try:
-        return SizeMeter().collect(result)
+        yield
     except UsageError as error:
-        raise ToolError(f"{name} did run, but its result cannot be kept: {error}. Ask for less.") from None
+        message = f"{name} did run, but its result is lost: {describe_lost_result(error)}"
+        ctx.warn(message)
+        raise ToolError(message) from error  # Its cause may show that a write's outcome is unknown.

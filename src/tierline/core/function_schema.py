@@ -7,19 +7,34 @@ import functools
 import inspect
 import re
 import textwrap
-import types
 import typing
 from collections.abc import Callable, Collection
+from types import GenericAlias, UnionType
 from typing import Annotated, Any
 
 import msgspec
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
+from pydantic import (
+    ConfigDict,
+    Field,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from typing_extensions import Doc
 
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import to_json_value
 from tierline.core.output import describe_validation_error
+from tierline.core.signatures import callable_name, docstrings, return_type, type_namespace, typed_parameters
+from tierline.core.signatures import context_annotation as context_annotation
+from tierline.core.tools import WithFiles
+from tierline.core.typed_arguments import attach_types
+from tierline.core.typed_dicts import backport_typed_dicts
 
 _TITLES = r"args|arguments|parameters|params|keyword args|keyword arguments"
 _BLOCK = r"((?:(?:[ \t]+.*)?(?:\n|\Z))*)"  # The indented or blank lines that follow.
@@ -46,20 +61,25 @@ def read_docstring(docstring: str | None, names: Collection[str]) -> tuple[str, 
 class FunctionSchema:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._name = name
-        parameters = _parameters(function, name)
-        offered = [p for p in parameters if not _is_context(p.annotation)]
-        self.description, described = read_docstring(_source(function).__doc__, [p.name for p in offered])
+        offered = [p for p in typed_parameters(function, name) if not _is_context(p.annotation)]
+        documented = [read_docstring(text, [p.name for p in offered]) for text in docstrings(function)]
+        self.description = documented[0][0] if documented else ""
+        described = {key: text for _, entries in reversed(documented) for key, text in entries.items()}
+        namespace = type_namespace(function)
+        # All at once, so that a TypedDict that two parameters share is defined once in the schema.
+        kinds = typing.get_args(
+            backport_typed_dicts(GenericAlias(tuple, tuple(p.annotation for p in offered)), namespace)
+        )
+        offered = [p.replace(annotation=kind) for p, kind in zip(offered, kinds, strict=True)]
         # Fields are numbered, because a parameter may have a name that pydantic keeps for itself, such as `json`.
         self._names = {f"p{number}": p.name for number, p in enumerate(offered)}
         fields: dict[str, Any] = {f"p{number}": _field(p, described.get(p.name)) for number, p in enumerate(offered)}
         try:
             self._model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+            self._model.model_rebuild(_types_namespace=namespace)
             self.schema = self._model.model_json_schema(schema_generator=_UntitledSchemaGenerator)
-        except PydanticUserError as error:
-            raise UsageError(
-                f"A parameter of {name} has a type that a model cannot write as JSON. Pass such objects in `deps`, "
-                f"and read them from a `Context` parameter. ({error.message.partition('. ')[0]})"
-            ) from None
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            raise _parameter_type_error(name, error) from None
 
     def validate(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments in their normal form as JSON, and as Python values with the defaults filled in."""
@@ -72,12 +92,15 @@ class FunctionSchema:
                 f"Its parameters are: {expected}."
             ) from None
         normal = valid.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-        return to_json_value(normal), {name: getattr(valid, field) for field, name in self._names.items()}
+        values = {name: getattr(valid, field) for field, name in self._names.items()}
+        return attach_types(to_json_value(normal), values), values
 
 
 def argument_binder(function: Callable[..., Any], name: str) -> Callable[[Context, dict[str, Any]], Callable[[], Any]]:
     """Return what fills `function`'s parameters, by name, from a context and validated values."""
-    parameters = [(p.name, p.kind is p.POSITIONAL_ONLY, _is_context(p.annotation)) for p in _parameters(function, name)]
+    parameters = [
+        (p.name, p.kind is p.POSITIONAL_ONLY, _is_context(p.annotation)) for p in typed_parameters(function, name)
+    ]
 
     def fill(ctx: Context, values: dict[str, Any]) -> Callable[[], Any]:
         named = {name: ctx if context else values[name] for name, _, context in parameters}
@@ -89,69 +112,92 @@ def argument_binder(function: Callable[..., Any], name: str) -> Callable[[Contex
 
 def parameter_names(function: Callable[..., Any], name: str) -> set[str]:
     """The parameters of `function` that must come from a call's arguments."""
-    return {p.name for p in _parameters(function, name) if not _is_context(p.annotation)}
+    return {p.name for p in typed_parameters(function, name) if not _is_context(p.annotation)}
 
 
 def result_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
     """What the function says that it returns, if JSON Schema can say that too."""
+    kind = return_type(function, include_extras=False)
+    if kind is inspect.Signature.empty:
+        return None
     try:
-        kind = typing.get_type_hints(_source(function), localns={"Context": Context})["return"]
-        return TypeAdapter(kind).json_schema(mode="serialization", schema_generator=_UntitledSchemaGenerator)
-    except (KeyError, NameError, TypeError, PydanticUserError):
+        adapter = TypeAdapter(backport_typed_dicts(kind, type_namespace(function)))
+        return adapter.json_schema(mode="serialization", schema_generator=_UntitledSchemaGenerator)
+    except (NameError, TypeError, PydanticUserError):
         return None
 
 
-def _source(function: Callable[..., Any]) -> Any:
-    """The function whose annotations and docstring describe this callable."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
+def result_loader(function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Return what turns a recorded result back into the function's return type.
 
-
-def _parameters(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    The JSON is left as it is if there is no annotation, or one that pydantic cannot build from JSON. A result that
+    does not fit the annotation raises `ToolError`.
+    """
+    kind = return_type(function, include_extras=True)
+    if kind in (inspect.Signature.empty, Any, WithFiles):
+        return _unchanged
+    namespace = type_namespace(function)
     try:
-        signature = inspect.signature(function)
-    except ValueError:
-        raise UsageError(f"{name} has no signature to show a model. Wrap it in a function of your own.") from None
-    namespace = getattr(inspect.unwrap(_source(function)), "__globals__", {})
-    # What a partial has fixed is the programmer's choice, and the model must not override it.
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = []
-    for p in signature.parameters.values():
-        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-            raise UsageError(f"The tool {name} takes {p}. A model needs to know each parameter by name.")
-        if p.name not in fixed:
-            parameters.append(p.replace(annotation=_resolve(p, namespace, name)))
-    return parameters
+        # Inside a list, since a model or a dataclass takes no configuration from outside. Bytes are recorded in base64.
+        listed: Any = GenericAlias(list, backport_typed_dicts(kind, namespace))
+        adapter = TypeAdapter(listed, config=ConfigDict(val_json_bytes="base64"))
+        adapter.rebuild(_types_namespace=namespace)
+        adapter.json_schema()
+    except (NameError, TypeError, PydanticUserError):
+        return _unchanged
+
+    def load(recorded: Any) -> Any:
+        try:
+            return adapter.validate_json(msgspec.json.encode([recorded]), by_name=True)[0]
+        except ValidationError as error:
+            problems = re.sub(r"(^|; )0\b\.?", r"\1result.", describe_validation_error(error)).replace(".:", ":")
+            name = callable_name(function)
+            raise ToolError(f"{name} did run, but its result does not fit its return type: {problems}.") from None
+
+    return load
 
 
-def _resolve(parameter: inspect.Parameter, namespace: dict[str, Any], name: str) -> Any:
-    if parameter.annotation is parameter.empty:
-        return Any
-    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
-    try:
-        return typing.get_type_hints(holder, {"Context": Context}, namespace, include_extras=True)["value"]
-    except NameError as error:
-        raise UsageError(
-            f"The type of {name}'s parameter {parameter.name} cannot be found ({error}). "
-            "Define or import it at the top of the module."
-        ) from None
+def _unchanged(recorded: Any) -> Any:
+    return recorded
 
 
 def _is_context(annotation: Any) -> bool:
     return context_annotation(annotation) is not None
 
 
-def context_annotation(annotation: Any) -> Any:
-    """The `Context` or `Context[Deps]` that a parameter asks for, also if it is optional. Otherwise None."""
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    members = [one for one in typing.get_args(annotation) if one is not type(None)] if is_union else [annotation]
-    return members[0] if len(members) == 1 and (typing.get_origin(members[0]) or members[0]) is Context else None
+def _parameter_type_error(name: str, error: PydanticUserError | PydanticUndefinedAnnotation) -> UsageError:
+    reason = error.message.partition(". ")[0]
+    if isinstance(error, PydanticUndefinedAnnotation):
+        return UsageError(
+            f"A type in the parameters of {name} cannot be found ({reason}). Define it at the top of the module."
+        )
+    if error.code == "typed-dict-version":
+        return UsageError(
+            f"A parameter of {name} has a `typing.TypedDict` inside another class. "
+            "On Python 3.11, import TypedDict from `typing_extensions` for that."
+        )
+    return UsageError(
+        f"A parameter of {name} has a type that a model cannot write as JSON. Pass such objects in `deps`, "
+        f"and read them from a `Context` parameter. ({reason})"
+    )
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
+    description = description or _annotated_description(parameter.annotation)
     naming = Field(alias=parameter.name, description=description) if description else Field(alias=parameter.name)
     return Annotated[parameter.annotation, naming], ... if parameter.default is parameter.empty else parameter.default
+
+
+def _annotated_description(annotation: Any) -> str | None:
+    """The text in `Annotated[str, "text"]` or `Annotated[str, Doc("text")]`, unless a `Field` there has its own."""
+    origin = typing.get_origin(annotation)
+    if origin in (typing.Union, UnionType):
+        return next(filter(None, map(_annotated_description, typing.get_args(annotation))), None)
+    notes = typing.get_args(annotation)[1:] if origin is Annotated else ()
+    if any(isinstance(note, FieldInfo) and note.description for note in notes):
+        return None
+    texts = [note.documentation if isinstance(note, Doc) else note for note in notes]
+    return next((inspect.cleandoc(text) for text in reversed(texts) if isinstance(text, str)), None)
 
 
 class _UntitledSchemaGenerator(GenerateJsonSchema):

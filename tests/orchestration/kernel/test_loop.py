@@ -238,7 +238,7 @@ async def test_results_of_any_type_are_recorded_as_json():
     model = Scripted([call("give", n=n) for n in range(len(values))], "ok")
     await Agent(model, tools=[give]).run("go")
     *kept, circular = results(model)
-    assert kept == ['{"at":{"x":1.5}}', '{"1":null}', "caf?", '["caf?"]', str(10**30), "range(0, 2)"]
+    assert kept == ['{"at":{"x":1.5}}', '{"1":null}', "caf?", '["caf?"]', str(10**30), "[0,1]"]
     assert "cannot be stored as JSON" in circular
 
 

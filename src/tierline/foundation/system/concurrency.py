@@ -12,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from tierline.foundation.system.gevent_support import isolate_loops_of_greenlets
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,7 @@ def spawn_thread(work: Callable[[], T]) -> Future[T]:
 
     A thread cannot be cancelled. One from a pool would hold its place after a timeout, and be waited for at exit.
     """
+    isolate_loops_of_greenlets()
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

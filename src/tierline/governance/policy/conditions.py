@@ -1,14 +1,20 @@
-"""Rule conditions such as `quantity > 100`. They use Python's syntax but are never run, and convert no value."""
+"""Rule conditions such as `quantity > 100`. They use Python's syntax but are never run, and read no text as a number.
+
+An argument that the tool gets as a `Decimal` is a number, and all that touches it is computed exactly.
+"""
 
 import ast
+import decimal
 import math
 import operator
 from collections.abc import Callable
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tierline.core.errors import UsageError
 from tierline.governance.policy.three_valued import MatchResult, UndecidableMatch, all_match, any_match, negate_match
+from tierline.governance.policy.typed_values import TypedText, exact_decimal
 
 MAX_LENGTH = 2000  # Characters.
 MAX_DEPTH = 40
@@ -24,6 +30,7 @@ _TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
     "startswith": str.startswith,
     "endswith": str.endswith,
 }
+_EXACT = decimal.Context(prec=1000, traps=[decimal.Inexact, decimal.InvalidOperation, decimal.Overflow])
 _INCOMPARABLE = UndecidableMatch("the values cannot be compared")
 _SYNTAX_HINT = "Use comparisons, in, and, or, not, + - *, len(), glob(), .startswith(), .endswith(), any() and all()."
 
@@ -87,7 +94,7 @@ class RuleCondition:
         elif order := _ORDER_OPERATORS.get(type(op)):
             if not all(_is_number(value) or isinstance(value, UndecidableMatch) for value in fixed):
                 raise self._error("only numbers can be larger or smaller. Write a number without quotes.")
-            compare = lambda a, b: order(a, b) if _is_number(a) and _is_number(b) else _INCOMPARABLE  # noqa: E731
+            compare = lambda a, b: order(*pair) if (pair := _as_numbers(a, b)) else _INCOMPARABLE  # noqa: E731
         else:
             compare = _is_null if None in fixed else _equal
         negated = isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot)
@@ -203,12 +210,26 @@ def _length(value: Any) -> float:
 
 def _apply_arithmetic(operation: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
     try:
-        return operation(one, other) if _is_number(one) and _is_number(other) else math.nan
-    except OverflowError:
+        with decimal.localcontext(_EXACT):
+            return operation(*pair) if (pair := _as_numbers(one, other)) else math.nan
+    except ArithmeticError:
         return math.nan
 
 
+def _as_numbers(one: Any, other: Any) -> tuple[Any, Any] | None:
+    """Both as numbers, if they are. Beside a Decimal, a float counts as it was written."""
+    one = one.tool_value if isinstance(one, TypedText) else one
+    other = other.tool_value if isinstance(other, TypedText) else other
+    if not (_is_number(one) and _is_number(other)):
+        return None
+    if isinstance(one, Decimal) or isinstance(other, Decimal):
+        return exact_decimal(one), exact_decimal(other)
+    return one, other
+
+
 def _is_number(value: Any) -> bool:
+    if isinstance(value, Decimal):
+        return not value.is_nan()
     return type(value) is int or (type(value) is float and not math.isnan(value))
 
 
@@ -221,12 +242,12 @@ def _is_null(one: Any, other: Any) -> MatchResult:
 
 
 def _equal(one: Any, other: Any) -> MatchResult:
-    if _is_number(one) and _is_number(other):
-        return bool(one == other)
-    if type(one) is not type(other) or one is None or isinstance(one, float):
-        return _INCOMPARABLE
-    if isinstance(one, str):  # The tool may well take "Prod " for "prod".
+    if pair := _as_numbers(one, other):
+        return bool(pair[0] == pair[1])
+    if isinstance(one, str) and isinstance(other, str):  # The tool may well take "Prod " for "prod".
         return one == other or (_INCOMPARABLE if _normalize_text(one) == _normalize_text(other) else False)
+    if type(one) is not type(other) or one is None or isinstance(one, float | Decimal):
+        return _INCOMPARABLE
     if isinstance(one, list) and len(one) == len(other):
         return all_match(map(_equal, one, other))
     if isinstance(one, dict) and one.keys() == other.keys():

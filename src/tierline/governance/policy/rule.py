@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -13,6 +14,7 @@ from tierline.core.json_values import checked_name
 from tierline.core.messages import ToolSpec
 from tierline.core.policy import CallPrincipal, PolicyDecision, RateLimit
 from tierline.core.tools import LEGAL_NAME, BoundCall, Effect, Tool
+from tierline.core.typed_arguments import TypedArguments
 from tierline.governance.policy.arguments import find_missing_argument, parse_call, with_defaults
 from tierline.governance.policy.conditions import RuleCondition
 from tierline.governance.policy.path_globs import PathGlob, match_call_paths, takes_paths
@@ -24,6 +26,7 @@ from tierline.governance.policy.shell_rules import (
     parse_shell_rules,
 )
 from tierline.governance.policy.three_valued import MatchResult, UndecidableMatch, all_match
+from tierline.governance.policy.typed_values import call_with_types, with_types
 
 RuleVerdict = Literal["allow", "ask", "deny", "limit"]
 RuleNames = str | Sequence[str] | None
@@ -163,11 +166,12 @@ class Rule:
         return has_effect and (not self.label or not tool.labels.isdisjoint(self.label))
 
     def _match_arguments(self, tool: Tool, arguments: dict[str, Any]) -> MatchResult:
+        typed = arguments.typed if isinstance(arguments, TypedArguments) else None
         if self.when or self.path:
             arguments = with_defaults(arguments, tool.spec.parameters)
-        return all_match(self._argument_results(tool, arguments))
+        return all_match(self._argument_results(tool, arguments, typed))
 
-    def _argument_results(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[MatchResult]:
+    def _argument_results(self, tool: Tool, arguments: dict[str, Any], typed: Any) -> Iterator[MatchResult]:
         if self.tool and not self._matches_name(tool):
             yield self._match_command(self.tool, arguments)
         if self.path and runs_commands(tool):
@@ -180,9 +184,9 @@ class Rule:
             missing = (find_missing_argument(tool.spec.parameters, path) for path in self.condition.argument_paths)
             if not self.restricts and any(missing):
                 yield UndecidableMatch("the tool has no such argument")
-            yield self.condition.evaluate(arguments)
+            yield self.condition.evaluate(with_types(arguments, typed, Decimal))
         elif callable(self.when):
-            yield _call_predicate(self.when, arguments)
+            yield _call_predicate(self.when, arguments, typed)
 
     def _match_command(self, patterns: Sequence[str], arguments: dict[str, Any]) -> MatchResult:
         if not self.restricts:
@@ -250,9 +254,11 @@ def runs_commands(tool: Tool) -> bool:
     return SHELL_TOOL in tool.spellings or "command" in tool.labels
 
 
-def _call_predicate(predicate: Callable[[dict[str, Any]], object], arguments: dict[str, Any]) -> MatchResult:
+def _call_predicate(
+    predicate: Callable[[dict[str, Any]], object], arguments: dict[str, Any], typed: Any
+) -> MatchResult:
     try:
-        result = predicate(arguments)
+        result = call_with_types(predicate, arguments, typed)
     except Exception as error:
         return UndecidableMatch(f"its function raised {type(error).__name__}")
     if isinstance(result, bool | UndecidableMatch):

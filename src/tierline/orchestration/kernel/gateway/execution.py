@@ -17,7 +17,8 @@ from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError, describe_error
 from tierline.core.events import QuestionAsked, ToolReconciled, ToolStarted
 from tierline.core.forms import is_confirmation
-from tierline.core.json_values import as_text, to_json_value
+from tierline.core.json_conversion import ValueTooLargeError
+from tierline.core.json_values import as_text, describe_lost_result, to_json_value
 from tierline.core.limits import MAX_ELICITATIONS
 from tierline.core.messages import Attachment, ToolCall
 from tierline.core.plugin import wrap_with_hooks
@@ -250,7 +251,10 @@ class CallExecutor:
             raise ToolError(supervisor.describe_user_error(self._call.path, error)) from None
         try:
             if supervisor.state.is_full:  # It was not when the call began.
-                raise UsageError("the session has reached its limit of size")
-            return to_json_value(value)
+                raise ValueTooLargeError("the session has reached its limit of size")
+            # A model needs the names of a row's fields. A workflow or a script reads it by position.
+            return to_json_value(value, field_names=bool(self._call.conversation))
         except UsageError as error:
-            raise ToolError(f"The result cannot be kept: {error}. Ask for less.") from None
+            reason = describe_lost_result(error)
+            self._ctx.warn(f"{self._call.tool} did run, but its result is lost: {reason}")
+            raise ToolError(reason) from None
