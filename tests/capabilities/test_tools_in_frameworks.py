@@ -66,7 +66,7 @@ def names(ctx: Context):
     ctx.set("met", True)
     return Item.objects.values_list("name", flat=True)
 
-agent = Agent(Model("scripted", base_url=sys.argv[1]), tools=[names], store="sessions.db")
+agent = Agent(Model("openai-chat:strict", base_url=sys.argv[1], api_key="none"), tools=[names], store="sessions.db")
 
 def request():
     result = agent.run_sync("Go")

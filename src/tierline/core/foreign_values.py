@@ -188,6 +188,7 @@ class LazyPairs:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "numpy.ndarray": _numpy_array,
+    "numpy.dtype": str,
     "numpy.generic": _numpy_scalar,
     "pandas.DataFrame": _pandas_frame,
     "pandas.Series": _pandas_series,
