@@ -39,6 +39,8 @@ class ToolOptions(TypedDict, total=False):
 class FunctionTool(Generic[P, R]):
     """A function with the options of `tool`. It can still be called as it was, and can be a method."""
 
+    __name__: str
+
     def __init__(self, function: Callable[P, R], options: ToolOptions) -> None:
         functools.update_wrapper(self, function, updated=())
         remember_local_types(function)
@@ -180,25 +182,30 @@ def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str,
     is_async = inspect.iscoroutinefunction(function)
 
     async def run(values: dict[str, Any], ctx: Context) -> object:
-        reader = LazyResultReader()
-
-        def call_and_read() -> object:
-            result = bind_arguments(ctx, values)()
-            if inspect.isawaitable(result):
-                return result
-            with _reporting_lost_result(ctx, name):
-                return reader.read(result, on_loop=False)
-
-        result = bind_arguments(ctx, values)() if is_async else await run_in_thread(call_and_read)
-        if inspect.isawaitable(result):
-            result = await result
-            with _reporting_lost_result(ctx, name):
-                result = reader.read(result, on_loop=True)
-        with _reporting_lost_result(ctx, name):
-            await reader.finish()
-        return result
+        return await run_tool_function(bind_arguments(ctx, values), ctx, name, is_async=is_async)
 
     return run
+
+
+async def run_tool_function(call: Callable[[], object], ctx: Context, name: str, *, is_async: bool) -> object:
+    """Call the function of the tool `name`, on a thread unless it is async, and read the lazy parts of its result."""
+    reader = LazyResultReader()
+
+    def call_and_read() -> object:
+        result = call()
+        if inspect.isawaitable(result):
+            return result
+        with _reporting_lost_result(ctx, name):
+            return reader.read(result, on_loop=False)
+
+    result = call() if is_async else await run_in_thread(call_and_read)
+    if inspect.isawaitable(result):
+        result = await result
+        with _reporting_lost_result(ctx, name):
+            result = reader.read(result, on_loop=True)
+    with _reporting_lost_result(ctx, name):
+        await reader.finish()
+    return result
 
 
 @contextmanager
