@@ -39,7 +39,9 @@ async def test_a_tenants_cap_holds_for_many_users_at_once_and_leaves_the_neighbo
     agent = Agent(Metered(), budget=Budget(**{cap: 6}, usd_per_day=50), store=store)
     tenants = ["north", "south"] * 12
 
-    ran = await asyncio.gather(*(agent.run("Go", user=f"user-{at // 2}", tenant=name) for at, name in enumerate(tenants)))
+    ran = await asyncio.gather(
+        *(agent.run("Go", user=f"user-{at // 2}", tenant=name) for at, name in enumerate(tenants))
+    )
 
     assert Counter(zip(tenants, (result.cause for result in ran), strict=True)) == {
         (tenant, cause): count for tenant in ("north", "south") for cause, count in [(None, 5), (cap, 7)]
@@ -88,7 +90,9 @@ async def test_users_of_one_name_have_a_daily_cap_in_each_tenant():
 @pytest.mark.parametrize("rate", [{"per_minute": 1}, {"at_once": 1}])
 async def test_one_tenant_does_not_use_up_anothers_rate(rate):
     stall = Stall("read")
-    agent = Agent(Scripted(call("stall"), "Done."), tools=[stall.tool], policy=Policy(rules=[Rule("allow", tool="stall", **rate)]))
+    agent = Agent(
+        Scripted(call("stall"), "Done."), tools=[stall.tool], policy=Policy(rules=[Rule("limit", tool="stall", **rate)])
+    )
 
     runs = [asyncio.create_task(agent.run("Go", tenant=tenant)) for tenant in ("north", "north", "south")]
     await until(lambda: stall.runs == 2)

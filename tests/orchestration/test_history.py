@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.shop import texts
-from tierline import Agent, Context, File, Guardrails, Handoff, Plugin, Policy, Retry, tool
+from tierline import Agent, Context, File, Handoff, Plugin, Policy, Retry, tool
 from tierline.core.limits import MAX_HISTORY
 from tierline.errors import StoreError, UsageError
 from tierline.testing import Scripted, StrictProvider, call
@@ -86,7 +86,9 @@ async def test_an_imported_tool_result_counts_as_untrusted():
     def mail(to: str) -> str:
         return "Sent."
 
-    agent = Agent(Scripted(lambda past: "Sent." if past[-1].text == "Sent." else call("mail", to="x@example.org")), tools=[mail])
+    agent = Agent(
+        Scripted(lambda past: "Sent." if past[-1].text == "Sent." else call("mail", to="x@example.org")), tools=[mail]
+    )
 
     assert [question.cause for question in (await agent.run("Go", history=WITH_CALL)).questions] == ["taint"]
     assert (await agent.run("Go", history=EARLIER)).status == "completed"

@@ -97,7 +97,9 @@ async def in_async(ctx):
     return f"You work for {ctx.tenant}."
 
 
-@pytest.mark.parametrize("instructions", [in_async, lambda ctx: f"You work for {ctx.tenant}.", lambda: "You work for north."])
+@pytest.mark.parametrize(
+    "instructions", [in_async, lambda ctx: f"You work for {ctx.tenant}.", lambda: "You work for north."]
+)
 async def test_instructions_can_be_a_function(instructions):
     await Agent(model := Scripted("Hi."), instructions=instructions).run("Hi", tenant="north")
 
@@ -139,7 +141,7 @@ async def test_a_runs_model_serves_its_handoffs_and_the_subagents_that_share_the
 
 async def test_subagents_that_name_the_same_model_use_the_runs_key():
     with StrictProvider(lambda history: call("sub", task="Sum") if history[-1].text == "Go" else "Done.") as server:
-        agent = Agent("openai:gpt-5", tools=[Agent("openai:gpt-5", name="sub")])
+        agent = Agent("ollama:qwen3", tools=[Agent("ollama:qwen3", name="sub")])
         assert (await agent.run("Go", model=server.model())).status == "completed"
     assert len(server.requests) == 3
 
@@ -167,7 +169,9 @@ async def test_the_key_of_a_runs_model_stays_out_of_the_journal():
 
 
 async def test_a_runs_budget_lasts_for_that_run_alone(shop):
-    session = Agent(Scripted(lambda past: call("stock", sku="A") if past[-1].text == "Go" else "7"), tools=[shop.stock]).session()
+    session = Agent(
+        Scripted(lambda past: call("stock", sku="A") if past[-1].text == "Go" else "7"), tools=[shop.stock]
+    ).session()
 
     first = await session.run("Go", budget=Budget(steps=1))
     again = await session.resume()
@@ -264,20 +268,25 @@ async def test_a_plugin_hears_whose_question_it_is(shop):
             if event.type == "question.asked":
                 heard.append((event.session, event.owner, event.tenant))
 
-    agent = Agent(Scripted(call("order", sku="A")), tools=[shop.order], policy=Policy(ask=["order"]), plugins=[Notify()])
+    agent = Agent(
+        Scripted(call("order", sku="A")), tools=[shop.order], policy=Policy(ask=["order"]), plugins=[Notify()]
+    )
     await agent.run("Order", session="ticket-7", user="clerk", tenant="north")
 
     assert heard == [("ticket-7", "clerk", "north")]
 
 
 async def test_a_replaced_agent_shares_its_sessions_and_leaves_the_original_alone(shop):
-    agent = Agent(Model("openai:gpt-5"), name="buyer", instructions="Buy.", tools=[shop.order], store=":memory:")
+    agent = Agent(Model("ollama:qwen3"), name="buyer", instructions="Buy.", tools=[shop.order], store=":memory:")
     copy = agent.replace(model=(model := Scripted("Hi.")), tools=[shop.stock])
 
     await copy.run("Hi", session="s")
 
-    assert (model.requests[0].instructions, [offered.name for offered in model.requests[0].tools]) == ("Buy.", ["stock"])
-    assert (repr(agent), (await agent.session("s").result()).output) == ("Agent('openai:gpt-5', name='buyer')", "Hi.")
+    assert (model.requests[0].instructions, [offered.name for offered in model.requests[0].tools]) == (
+        "Buy.",
+        ["stock"],
+    )
+    assert (repr(agent), (await agent.session("s").result()).output) == ("Agent('ollama:qwen3', name='buyer')", "Hi.")
     with pytest.raises(TypeError, match="modle"):
         agent.replace(modle=model)
 
@@ -293,7 +302,9 @@ async def test_a_handoff_back_reaches_the_copy_and_not_the_original():
 
 
 def test_what_is_run_synchronously_is_answered_and_resumed_so(shop):
-    session = Agent(Scripted(call("order", sku="A"), "Done."), tools=[shop.order], policy=Policy(ask=["order"])).session()
+    session = Agent(
+        Scripted(call("order", sku="A"), "Done."), tools=[shop.order], policy=Policy(ask=["order"])
+    ).session()
     session.run_sync("Order")
 
     (question,) = session.questions_sync()

@@ -50,7 +50,12 @@ async def test_retries_bound_the_answers_that_are_sent_back(retries, requests):
 
     result = await agent.run("Order", deps=5)
 
-    assert (result.status, result.steps, result.output, "At most 5." in result.error) == ("failed", requests, None, True)
+    assert (result.status, result.steps, result.output, "At most 5." in result.error) == (
+        "failed",
+        requests,
+        None,
+        True,
+    )
 
 
 async def test_a_tool_call_between_rejected_answers_earns_no_more_tries(shop):
@@ -69,7 +74,9 @@ def in_place(order):
     order.units = 6
 
 
-@pytest.mark.parametrize(("validators", "units"), [([doubled, doubled], 12), ([in_place], 6), ([lambda order: None], 3)])
+@pytest.mark.parametrize(
+    ("validators", "units"), [([doubled, doubled], 12), ([in_place], 6), ([lambda order: None], 3)]
+)
 async def test_what_validators_make_of_the_answer_is_what_is_stored(validators, units):
     session = Agent(Scripted('{"units": 3}'), output=Order, validators=validators).session()
 
@@ -151,7 +158,10 @@ async def test_the_first_agents_plugins_give_instructions_and_tools_after_a_hand
     await Agent(Scripted(call("handoff_to_billing")), tools=[Handoff(billing)], plugins=[Branding()]).run("Hi")
 
     (request,) = model.requests
-    assert (request.instructions, [one.name for one in request.tools]) == ("Bill.\n\nYou work for north.", ["order", "stock"])
+    assert (request.instructions, [one.name for one in request.tools]) == (
+        "Bill.\n\nYou work for north.",
+        ["order", "stock"],
+    )
 
 
 class Upgraded(Flight):
@@ -328,7 +338,11 @@ async def test_a_stream_has_the_root_agents_answer_so_far_and_starts_again_after
 async def test_the_partials_of_a_long_answer_together_stay_in_proportion_to_it():
     answer = json.dumps({"text": "word " * 20_000 + "."})
 
-    lengths = [len(event.output.text or "") async for event in Agent(Scripted(answer), output=Note).stream("Go") if event.type == "output.partial"]
+    lengths = [
+        len(event.output.text or "")
+        async for event in Agent(Scripted(answer), output=Note).stream("Go")
+        if event.type == "output.partial"
+    ]
 
     assert (sum(lengths) < 60 * len(answer), lengths[-1]) == (True, 100_001)
 

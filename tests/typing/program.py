@@ -5,7 +5,25 @@ from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
 
-from tierline import Agent, Answer, AnyEvent, Caller, Context, Event, Handoff, Hub, Model, Plugin, Result, Retry, Session, SessionInfo, drive, tool, workflow
+from tierline import (
+    Agent,
+    Answer,
+    AnyEvent,
+    Caller,
+    Context,
+    Event,
+    Handoff,
+    Hub,
+    Model,
+    Plugin,
+    Result,
+    Retry,
+    Session,
+    SessionInfo,
+    drive,
+    tool,
+    workflow,
+)
 from tierline.testing import Scripted
 
 

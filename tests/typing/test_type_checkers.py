@@ -27,7 +27,9 @@ def check(folder, *command):
 def test_mypy_reports_each_mistake_and_nothing_else(tmp_path):
     report = check(tmp_path, "mypy", "--strict", "--follow-imports=silent").stdout
 
-    assert set(map(int, re.findall(r"^program\.py:(\d+): error", report, re.MULTILINE))) == expected_lines("mypy"), report
+    assert set(map(int, re.findall(r"^program\.py:(\d+): error", report, re.MULTILINE))) == expected_lines("mypy"), (
+        report
+    )
 
 
 def test_pyright_reports_each_mistake_and_nothing_else(tmp_path, monkeypatch):

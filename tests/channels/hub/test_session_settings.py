@@ -109,7 +109,12 @@ async def test_history_and_values_seed_a_hosted_session_once():
         for _ in range(2):
             await settled(hub, await hub.send(CLERK, "s", "Where?", history=EARLIER, values={"plan": "gold"}, key="k"))
 
-        assert [message.text for message in await hub.messages(CLERK, "s")] == ["I am in Oslo.", "Noted.", "Where?", "Oslo."]
+        assert [message.text for message in await hub.messages(CLERK, "s")] == [
+            "I am in Oslo.",
+            "Noted.",
+            "Where?",
+            "Oslo.",
+        ]
         assert await hub.values(CLERK, "s") == {"plan": "gold"}
         with pytest.raises(ConflictError, match="only seed"):
             await hub.send(CLERK, "s", "Again", history=EARLIER)
