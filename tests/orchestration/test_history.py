@@ -174,3 +174,17 @@ async def test_an_erased_session_has_no_messages():
 
     with pytest.raises(StoreError, match="was erased"):
         await session.messages()
+
+
+@pytest.mark.parametrize(("is_open", "holder"), [(True, "billing"), (False, "agent")])
+async def test_work_is_done_on_a_handoff_and_can_refuse_it(is_open, holder):
+    def assign(ctx):
+        if not ctx.deps["is_open"]:
+            raise Retry("Billing is closed.")
+        ctx.set("desk", 4)
+
+    model = Scripted(call("handoff_to_billing"), "Done.")
+    session = Agent(model, tools=[Handoff(Agent(model, name="billing"), on_handoff=assign)]).session()
+    result = await session.run("My bill", deps={"is_open": is_open})
+
+    assert (result.agent, await session.values()) == (holder, {"desk": 4} if is_open else {})

@@ -138,6 +138,9 @@ async def hosted() -> None:
     async for event in hub.follow(Caller("clerk"), "s"):
         if event.type == "question.asked":
             assert_type(event.prompt, str)
+    async for typed in hub.follow(Caller("clerk"), "s", output=Order):
+        if typed.type == "output.partial":
+            assert_type(typed.output, Order)
     Hub(agent, deps_for=load_number)  # error
 
 

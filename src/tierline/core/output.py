@@ -27,12 +27,14 @@ class OutputSchema:
     def __init__(self, shape: Any, option: str = "output") -> None:
         from pydantic import PydanticUserError, TypeAdapter
 
+        from tierline.core.typed_dicts import backport_typed_dicts
+
         if isinstance(shape, Mapping):
             raise UsageError(f"{option}= takes a type, such as a pydantic model or a dataclass, and not a JSON Schema.")
         self.type = shape
         self._option = option
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(shape)
+            self._adapter: TypeAdapter[Any] = TypeAdapter(backport_typed_dicts(shape))
             self.schema = self._adapter.json_schema()
         except (PydanticUserError, SyntaxError) as error:
             raise UsageError(f"{option}={shape!r} is not a type that JSON can hold: {error}") from None

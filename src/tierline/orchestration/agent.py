@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 _DepsArgumentT = TypeVar("_DepsArgumentT", default=Any)
-_NO_DEPS: Any = None  # As `Any`, it lets an agent without a `deps_type` take any deps.
 
 
 class AgentChanges(TypedDict, total=False):
@@ -109,7 +108,7 @@ class Agent(Generic[DepsT, OutputT_co]):
         output: "TypeForm[AnswerT]" = str,  # type: ignore[assignment]
         validators: Sequence[Validator[_DepsArgumentT, AnswerT]] = (),
         retries: int | None = None,
-        deps_type: "TypeForm[_DepsArgumentT]" = _NO_DEPS,
+        deps_type: "TypeForm[_DepsArgumentT]" = Any,
         input_type: "TypeForm[Any]" = str,
         tenants: Collection[str] | None = None,
         strategy: str | StrategyLike = "react",

@@ -55,6 +55,7 @@ class RunRequest:
     tenant: str | None = None  # Of a new session. One that exists must have the same.
     deps: Any = None
     model: ModelBackend | None = None  # In place of the agent's.
+    model_was_chosen: bool = False  # Whether a host was asked, so that None is its choice and no oversight.
     seed: Sequence[Event] = ()  # The history and the values that are recorded before the goal.
     # A host's way to fill in the deps, model and budget, each time that the session has something to do.
     prepare: Callable[["RunRequest", SessionState], Awaitable["RunRequest"]] | None = None
@@ -248,7 +249,7 @@ def _missing_setting(request: RunRequest, state: SessionState, is_new_run: bool)
             f"The agent {agent.name} has a deps_type, and was given no deps. They are never stored, so give deps= to "
             "each run and resume, or deps_for= to the Hub."
         )
-    return None if is_new_run or request.model else _missing_model(state)
+    return None if is_new_run or request.model or request.model_was_chosen else _missing_model(state)
 
 
 def _missing_model(state: SessionState) -> str | None:

@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel
 
-from tierline import Agent, Budget, Caller, Context, Hub, Policy, SessionInfo
+from tierline import Agent, Budget, Caller, Context, Handoff, Hub, Policy, SessionInfo
 from tierline.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
 from tierline.testing import Scripted, StrictProvider, call
 
@@ -134,3 +134,11 @@ async def test_a_follower_gets_typed_partials_and_the_result_is_typed_on_request
 
         assert partials[-1] == (await hub.result(CLERK, "s", output=Note)).output == Note(text="It is late.")
         assert (await hub.result(CLERK, "s")).output == {"text": "It is late."}
+
+
+async def test_a_model_for_that_chooses_none_leaves_each_agent_its_own():
+    billing = Agent(Scripted("", "Billing here."), name="billing")
+    async with Hub(
+        Agent(Scripted(call("handoff_to_billing")), tools=[Handoff(billing)]), model_for=lambda _: None
+    ) as hub:
+        assert (await settled(hub, await hub.send(CLERK, "s", "Hi"))).output == "Billing here."

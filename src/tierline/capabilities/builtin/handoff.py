@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tierline.capabilities.function_tools import tool
+from tierline.capabilities.function_tools import call_sync_or_async, tool
 from tierline.core.context import AgentLike, AgentSpec, Context
 from tierline.core.tools import Tool
 
@@ -12,10 +12,19 @@ from tierline.core.tools import Tool
 class Handoff:
     """Tools named `handoff_to_NAME`, each of which passes the whole conversation to that agent for good.
 
-    To hand back to an agent that is defined later, give a function that returns it.
+    Args:
+        agents: To hand back to an agent that is defined later, give a function that returns it.
+        on_handoff: A function of the `Context`, sync or async, that runs before each handoff and refuses it if it
+            raises. It runs again if a crash interrupts it.
+
+    Example:
+        triage = Agent(model, name="triage", tools=[Handoff(billing, shipping)])
     """
 
-    def __init__(self, *agents: AgentLike | Callable[[], AgentLike]) -> None:
+    def __init__(
+        self, *agents: AgentLike | Callable[[], AgentLike], on_handoff: Callable[[Context], object] | None = None
+    ) -> None:
+        self._on_handoff = on_handoff
         self._agents = agents
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
@@ -33,11 +42,13 @@ class Handoff:
 
     @cached_property
     def _tools(self) -> list[Tool]:
-        return [_handoff_tool(agent.spec.name, agent.description) for agent in self._resolved]
+        return [_handoff_tool(agent.spec.name, agent.description, self._on_handoff) for agent in self._resolved]
 
 
-def _handoff_tool(name: str, description: str) -> Tool:
+def _handoff_tool(name: str, description: str, on_handoff: Callable[[Context], object] | None) -> Tool:
     async def handoff(ctx: Context) -> str:
+        if on_handoff:
+            await call_sync_or_async(on_handoff, ctx)
         ctx.hand_over(name)
         return f"The conversation is now with {name}."
 

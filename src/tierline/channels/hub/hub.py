@@ -330,19 +330,27 @@ class Hub(Generic[DepsT]):
         return journal
 
     async def follow(
-        self, caller: Caller, session: str, after: int = 0, *, until: FollowUntil = "pause"
-    ) -> AsyncGenerator[AnyEvent, None]:
+        self,
+        caller: Caller,
+        session: str,
+        after: int = 0,
+        *,
+        until: FollowUntil = "pause",
+        output: "TypeForm[OutputT]" = Any,  # type: ignore[assignment]
+    ) -> AsyncGenerator[AnyEvent[OutputT], None]:
         """The stored events past `after`, once each and in order, with the live ones between them.
 
         It ends when the session is at rest or removed, or the hub closes. With "end" it stays through a wait for a
         person. A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
+        An `output.partial` has the type of the agent's answer. Give that as `output` to tell a type checker.
         """
         with suppress(SessionRemovedError):
-            partials = self.partial_outputs(await self.summary(caller, session))
+            found = await self.summary(caller, session)
+            partials = self.partial_outputs(found) if output is Any else PartialOutputReader(OutputSchema.of(output))
             async with aclosing(self.batches(caller, session, after, until)) as batches:
                 async for batch in batches:
                     for event in partials.expand(batch):
-                        yield cast(AnyEvent, event)
+                        yield cast("AnyEvent[OutputT]", event)
 
     def partial_outputs(self, session: SessionSummary) -> PartialOutputReader:
         """For a channel that passes `output.partial` on."""

@@ -55,7 +55,7 @@ class SessionSettings:
                 request = replace(request, deps=await call_sync_or_async(self.deps_for, session))
             if self.model_for:
                 model = checked_model(await call_sync_or_async(self.model_for, session))
-                request = replace(request, model=model or request.agent.model)
+                request = replace(request, model=model, model_was_chosen=True)
             if self.budget_for and (budget := checked_budget(await call_sync_or_async(self.budget_for, session))):
                 request = replace(request, budget=budget.with_tenant_caps(request.budget).with_user_cap(request.budget))
         return request
