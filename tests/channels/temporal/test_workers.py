@@ -334,7 +334,8 @@ def test_one_command_starts_a_cluster_whose_workers_take_runs_and_schedules(tmp_
                 ended = tierline("resume", "s", "--steps", "5", *named)
                 assert [done.returncode for done in (waiting, limited, ended)] == [3, 4, 0]
                 assert (json.loads(waiting.stdout)["questions"][0]["tool"], ended.stdout) == ("order", "Ordered.\n")
-                assert tierline("run", "Order", "--yes", *named).stdout == "Ordered.\n"
+                assert tierline("run", "Order", "--yes", "--tenant", "north", *named).stdout == "Ordered.\n"
+                assert len(json.loads(tierline("sessions", "--tenant", "north", "--json").stdout)) == 1
                 tierline("run", "Order", "--session", "c", *named)
                 tierline("cancel", "c")
                 assert tierline("resume", "c", *named).returncode in (0, 3)  # And not 130: the run goes on.

@@ -11,7 +11,7 @@ from tierline.core.event_path import EventPath
 from tierline.core.records import StoredRecord, count_copied_events, to_event
 
 # These have a column of their own, or are no part of the evidence.
-_NOT_IN_TRAIL = ("path", "tool", "state", "schema", "options")
+_NOT_IN_TRAIL = ("path", "session", "owner", "tenant", "tool", "state", "schema", "options")
 
 
 class AuditRow(Struct):

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.tenant_sessions import chat
 from tierline import Agent, Budget, SessionBusyError, TierlineError, tool
 from tierline.core.errors import StoreError
 from tierline.core.records import StoredRecord
@@ -220,3 +221,15 @@ async def test_a_tenants_listing_does_not_read_the_sessions_of_others(tmp_path, 
 
     assert await store.tenant_sessions(tenant, 9, **filters) == []
     assert len(hundreds_of_steps) < 5
+
+
+async def test_a_process_of_schema_2_can_take_only_sessions_that_have_no_tenant(tmp_path):
+    store = SqliteStore(tmp_path / "s.db")
+    await chat(store, "plain", None)
+    await chat(store, "theirs", "north")
+    acquire = "INSERT INTO sessions (name, epoch) VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET epoch = epoch + 1"
+
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as db:
+        assert db.execute(acquire, ["plain"]).rowcount == 1
+        with pytest.raises(sqlite3.Error, match="belongs to a tenant"):
+            db.execute(acquire, ["theirs"])

@@ -33,7 +33,7 @@ CREATE FUNCTION tierline.append(
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM tierline.sessions WHERE name = _name AND tenant <> '') THEN
-        RAISE 'This session belongs to a tenant. Upgrade Tierline to write to it.';
+        RAISE 'this session belongs to a tenant, which only a newer Tierline can serve';
     END IF;
     RETURN tierline.append_records(
         _name, _epoch, _claim, _erase, _taken, _seq, _type, _version, _at, _path, _actor, _payload, _salt, _hash,

@@ -58,6 +58,12 @@ MIGRATIONS = [
         "CREATE INDEX sessions_by_tenant ON sessions (tenant, updated)",
         "CREATE INDEX sessions_by_tenant_and_owner ON sessions (tenant, owner, updated) WHERE owner NOTNULL",
         "CREATE INDEX sessions_that_ask_by_tenant ON sessions (tenant, updated) WHERE questions > 0",
+        # A process of schema 2 that still has the file open would run a tenant's session as if that had no tenant.
+        # It raises the epoch by one when it takes a lease, and later ones raise it by two.
+        """CREATE TRIGGER refuse_schema_2 BEFORE UPDATE OF epoch ON sessions
+            WHEN old.tenant != '' AND new.epoch = old.epoch + 1
+            BEGIN SELECT RAISE(ABORT, 'this session belongs to a tenant, which only a newer Tierline can serve');
+            END""",
     ],
 ]
 

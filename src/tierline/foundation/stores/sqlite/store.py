@@ -48,10 +48,11 @@ SHORT_BUSY_SECONDS = 2.0  # How long a release or a repair waits for a lock. Bot
 LARGE_STORE_SESSIONS = 2000  # With more, damaged due times are looked for only every `DUE_CHECK_SECONDS`.
 DUE_CHECK_SECONDS = 60.0
 
+# The step of two tells this process from one that knows no tenants, which a trigger refuses.
 _ACQUIRE = """
     INSERT INTO sessions (name, epoch, holder) VALUES (?, ?, ?)
     ON CONFLICT (name) DO UPDATE SET holder = excluded.holder,
-        epoch = CASE WHEN typeof(epoch) = 'integer' AND typeof(epoch + 1) = 'integer' THEN epoch + 1
+        epoch = CASE WHEN typeof(epoch) = 'integer' AND typeof(epoch + 2) = 'integer' THEN epoch + 2
             ELSE excluded.epoch END
     RETURNING epoch"""
 _RELEASE = "UPDATE sessions SET holder = NULL WHERE name = ? AND epoch = ?"
