@@ -35,8 +35,12 @@ LAB = "channels/http/lab/static"
 SOURCES = {
     "Runs: A goal or message": ["core.limits: MAX_TEXT"],
     "Runs: A goal, message or result, as the model sees it": ["core.limits: MAX_RESULT_CHARS"],
-    "Runs: Images and PDFs in one message": ["core.limits: MAX_FILES, MAX_FILE_BYTES"],
+    "Runs: Files in one message": ["core.limits: MAX_FILES, MAX_FILE_BYTES"],
     "Runs: The events of one session": ["core.limits: MAX_SESSION_BYTES"],
+    "Runs: A history that seeds a session": ["core.limits: MAX_HISTORY, MAX_TEXT"],
+    "Runs: A hub's `deps_for`, `model_for` and `budget_for` together": [
+        "channels.hub.session_settings: SETTINGS_TIMEOUT"
+    ],
     "Runs: Messages waiting for one session": ["core.limits: MAX_INBOX"],
     "Runs: A session id, step key, user, approver, or reason for erasing": ["core.limits: MAX_NAME"],
     "Runs: Calls in one reply": ["core.limits: MAX_CALLS"],

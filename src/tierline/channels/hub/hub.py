@@ -336,7 +336,7 @@ class Hub(Generic[DepsT]):
         after: int = 0,
         *,
         until: FollowUntil = "pause",
-        output: "TypeForm[OutputT]" = Any,  # type: ignore[assignment]
+        output: "TypeForm[OutputT]" = Any,
     ) -> AsyncGenerator[AnyEvent[OutputT], None]:
         """The stored events past `after`, once each and in order, with the live ones between them.
 
