@@ -92,6 +92,7 @@ class ToolListingContext:
     warn: Callable[[str], object]
     user: str | None = None
     deps: Any = None
+    tenant: str | None = None
     session = ""
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from tests.support.memory_chat import InMemoryChatAPI
@@ -17,10 +18,10 @@ MANAGER = Caller("manager", ["user", "approver"])
 
 
 class Room:
-    def __init__(self, hub):
+    def __init__(self, hub, users):
         self.hub = hub
         self.api = InMemoryChatAPI()
-        self.bot = ChatBot(hub, self.api, {"U1": MANAGER})
+        self.bot = ChatBot(hub, self.api, users)
 
     async def say(self, text, user="U1"):
         await self.bot.handle(IncomingChatMessage(ChatAddress("C1", "T1"), user, next(self.api.ids), text))
@@ -34,14 +35,14 @@ class Room:
 
 
 @asynccontextmanager
-async def room_of(agent):
+async def room_of(agent, users=None, store=":memory:"):
     async def serve():
         async with room.bot.running():
             is_running.set()
             await asyncio.Future()
 
-    async with Hub(agent, store=":memory:", drain=0) as hub:
-        room, is_running = Room(hub), asyncio.Event()
+    async with Hub(agent, store=store, drain=0) as hub:
+        room, is_running = Room(hub, users or {"U1": MANAGER}), asyncio.Event()
         serving = asyncio.create_task(serve())
         await is_running.wait()
         try:
@@ -111,3 +112,28 @@ def test_only_its_own_folder_knows_of_telegram():
     neutral = Path(chat.__file__).parent.glob("*.py")
 
     assert [file.name for file in neutral if re.search("(?i)telegram|utf-16|4_?096", file.read_text())] == []
+
+
+async def test_an_admin_of_another_tenant_cannot_press_a_button_or_find_its_question(shop):
+    users = {"U1": Caller("clerk", ["admin"], "north"), "U2": Caller("clerk", ["admin"], "south")}
+    async with room_of(buyer(shop, "A-17"), users) as room:
+        await room.say("Order")
+        approve, _ = await room.buttons()
+        await room.press(approve, "U2")
+        await room.bot.handle(IncomingChatMessage(ChatAddress("C2", None), "U2", 99, "/inbox", is_private=True))
+        await until(lambda: "No question waits for you." in room.api.texts)
+        assert (room.api.notes, shop.orders) == (["This question is no longer open."], [])
+
+        await room.press(approve)
+        await until(lambda: "Done." in room.api.texts)
+        assert [one.tenant for one in await room.hub.store.sessions(9)] == ["north"]
+
+
+async def test_someone_who_changes_tenant_has_a_conversation_in_each(tmp_path):
+    agent = Agent(Scripted("First.", "Second."))
+    for number, (tenant, reply) in enumerate([("north", "First."), ("south", "First."), ("north", "Second.")], 1):
+        async with room_of(agent, {"U1": Caller("clerk", tenant=tenant)}, tmp_path / "runs.db") as room:
+            room.api.ids = count(100 * number)
+            await room.say("Hello")
+            await until(lambda: reply in room.api.texts)  # noqa: B023 (it is called at once)
+    assert sorted(one.tenant for one in await room.hub.store.sessions(9)) == ["north", "south"]

@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.routing import Mount
 
+from tests.support import tenants
 from tests.support.browser import launched, violations
 from tests.support.http_service import serving_http, token
 from tests.support.shop import Stall, results, until
@@ -534,3 +535,23 @@ async def test_a_providers_own_search_and_its_sources_are_shown(lab):
     for text in ("hinge prices", "A hinge costs 4.", "<b>Hinges</b>"):
         await expect(lab.chat).to_contain_text(text)
     await lab.inspect("sources")
+
+
+async def test_a_tenant_is_named_beside_its_user_and_to_the_operator_beside_its_work(lab, shop):
+    agents = [tenants.buyer(shop, name="private", tenants=["north"]), tenants.buyer(shop, tenants=["north", "south"])]
+    await lab.open(agents, "south-admin", access=tenants.identify)
+    await tenants.start(lab.service.hub, tenants.NORTH, "n", "Top up A-17")
+    await lab.send("Top up B-2")
+    await expect(lab.page.locator("#me")).to_contain_text("south · admin")
+    await expect(lab.page.locator("#sessions b")).to_have_text(["Top up B-2"])
+    assert "private" not in await lab.page.locator("#lab").text_content()
+    await lab.inspect("tenant", ["light"])
+
+    await lab.page.goto(f"{lab.url}/#token={token('root')}")
+    await expect(lab.page.locator("#sessions small")).to_contain_text(["south · agent", "north · private"])
+    await lab.page.locator("#to-inbox").click()
+    await expect(lab.page.locator("#asked article > small")).to_contain_text(["north · private · for clerk"])
+    await lab.inspect("operator", ["light"])
+
+    await lab.page.goto(f"{lab.url}/#token={token('none-user')}")
+    await expect(lab.page.locator("#refused")).to_contain_text("No agent here serves you")

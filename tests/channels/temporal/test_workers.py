@@ -354,3 +354,24 @@ def test_no_write_runs_twice_while_workers_are_killed_and_frozen_and_both_server
     flags = ["--sessions", "20", "--waiting", "0", "--faults", "kill", "freeze", "postgres", "temporal", "--untimed"]
     done = subprocess.run([sys.executable, ROOT_FOLDER / "evals/chaos.py", *flags], capture_output=True, text=True)
     assert (done.returncode, "freeze:" in done.stdout, "kill:" in done.stdout) == (0, True, True), done
+
+
+async def test_a_schedule_runs_for_its_tenant_and_temporal_gets_a_fairness_key_in_place_of_the_name(
+    postgres_url, place
+):
+    flags = ("--store", postgres_url, "--temporal", place["temporal"], "--queue", place["queue"])
+    north, agent = Caller("clerk", tenant="north"), Agent(Scripted("Done."), store=postgres_url)
+    whose = ("--user", "clerk", "--tenant", "north")
+    await asyncio.to_thread(tierline, "schedule", "add", "rare", "0 9 30 2 *", "Order", *whose, *flags)
+    async with working(agent, place), Hub(agent, **place) as hub:
+        await (schedules := TemporalScheduleClient(hub.engine, hub.store)).fire("rare")
+        await hub.send(north, "s", "Order")
+        while len([one for one in await hub.sessions(north) if one.status == "completed"]) < 2:
+            await asyncio.sleep(0.1)
+        await closed(hub)
+
+        assert ((await schedules.describe("rare")).tenant, await hub.sessions(CLERK)) == ("north", [])
+        events = [event for _, past in await histories(hub) for event in past.events]
+    starts = [event.workflow_execution_started_event_attributes for event in events if event.event_id == 1]
+    assert {start.priority.fairness_key for start in starts} - {""} == {digest("north")}
+    assert not any(b"north" in event.SerializeToString() for event in events)

@@ -23,11 +23,12 @@ async def a2a_card(request: Request) -> Response:
     load_sdk()
     from tierline.channels.a2a.agent_card import agent_card_response
 
-    return agent_card_response(request, request.state.hub.served(request.path_params.get("agent")))
+    served = request.state.hub.served_to(request.state.caller, request.path_params.get("agent"))
+    return agent_card_response(request, served)
 
 
 async def a2a_call(request: Request, agent: str) -> Response:
     load_sdk()
     from tierline.channels.a2a.handler import dispatch_request
 
-    return await dispatch_request(request, request.state.hub.served(agent).name)
+    return await dispatch_request(request, request.state.hub.served_to(request.state.caller, agent).name)

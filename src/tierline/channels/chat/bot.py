@@ -15,6 +15,7 @@ from tierline.channels.hub import Caller, Hub
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.results import Answer, Question
 from tierline.core.store import notes_of
+from tierline.core.tenants import scoped_notes
 
 log = logging.getLogger("tierline.warnings")
 MAX_INBOX = 10  # Questions that /inbox shows at once.
@@ -38,7 +39,7 @@ class ChatBot:
         self._hub = hub
         self._api = api
         self._users = users
-        self._bookmarks = ChatBookmarkStore(notes_of(hub.store), api.platform, api.bot_id)
+        self._notes = notes_of(hub.store)
         self._conversations: dict[ChatBinding, ChatConversation] = {}
 
     @asynccontextmanager
@@ -46,9 +47,10 @@ class ChatBot:
         """Keep every chat up to date, also those from before a restart. It ends only by a cancellation or an error."""
         try:
             async with asyncio.TaskGroup() as self._tasks:
-                for binding in await self._bookmarks.bindings():
-                    if binding.user in self._users:
-                        await self._open(binding)
+                for tenant in dict.fromkeys(caller.tenant for caller in self._users.values()):
+                    for binding in await self._bookmarks_of(tenant).bindings():
+                        if binding.user in self._users and self._users[binding.user].tenant == tenant:
+                            await self._open(binding)
                 yield
         except* TierlineError as errors:
             raise errors.exceptions[0] from None
@@ -62,10 +64,14 @@ class ChatBot:
         else:
             await self._handle_press(update)
 
+    def _bookmarks_of(self, tenant: str | None) -> ChatBookmarkStore:
+        return ChatBookmarkStore(scoped_notes(self._notes, tenant), self._api.platform, self._api.bot_id)
+
     async def _open(self, binding: ChatBinding) -> ChatConversation:
-        bookmark = await self._bookmarks.read(binding)
         caller = self._users[binding.user]
-        conversation = ChatConversation(self._hub, self._api, self._bookmarks, binding, caller, bookmark)
+        bookmarks = self._bookmarks_of(caller.tenant)
+        bookmark = await bookmarks.read(binding)
+        conversation = ChatConversation(self._hub, self._api, bookmarks, binding, caller, bookmark)
         await conversation.start(self._tasks)
         return self._conversations.setdefault(binding, conversation)
 
@@ -73,7 +79,7 @@ class ChatBot:
         binding = ChatBinding(*message.address, message.user)
         if not (conversation := self._conversations.get(binding)):
             try:
-                await self._bookmarks.add(binding)
+                await self._bookmarks_of(self._users[message.user].tenant).add(binding)
             except UsageError as error:
                 log.warning("Chat %s is ignored. %s", binding.chat, error)
                 return
@@ -161,6 +167,8 @@ class ChatBot:
                 if answer := inbox_card(session, question, self._api.limits).answers.get(data):
                     return _AddressedAnswer(session.session, question, answer)
         for conversation in self._conversations.values():
+            if conversation.caller.tenant != caller.tenant and not caller.is_operator:
+                continue
             if conversation.binding.chat == chat and str(conversation.bookmark.tag) == session_tag(data):
                 result = await conversation.result()
                 for question in result.questions if result else ():

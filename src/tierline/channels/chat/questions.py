@@ -39,7 +39,8 @@ def question_card(view: QuestionView, limits: ChatLimits, tag: int | str, headin
 
 def inbox_card(session: SessionSummary, question: Question, limits: ChatLimits) -> ChatQuestionCard:
     """For a question of any session, which need not be a chat's."""
-    heading = escape_controls(f"From {session.agent}, in the session {session.session} of {session.owner}:")
+    owner = f"{session.owner} at {session.tenant}" if session.tenant else session.owner
+    heading = escape_controls(f"From {session.agent}, in the session {session.session} of {owner}:")
     return question_card(QuestionView(question), limits, INBOX_PREFIX + digest(session.session)[:20], f"{heading}\n\n")
 
 

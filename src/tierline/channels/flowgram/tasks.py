@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -33,6 +33,8 @@ MAX_KEY_BYTES = 64_000  # and how much those of one may have.
 def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
     """Let a hub run documents that its users send, with its first agent's model, tools, policy, plugins and budget.
 
+    If that agent is limited to some tenants, so are the documents.
+
     Args:
         hub: `http_app` then serves FlowGram's task API for it, under /api.
         hosts: Those that documents may reach, as for `FlowGram`.
@@ -54,10 +56,16 @@ class FlowGramGoal(msgspec.Struct):
     keys: str = ""  # What they are remembered under. See `_keys_label`.
 
 
+class _KeysEntry(NamedTuple):
+    tenant: str | None
+    user: str | None
+    label: str
+
+
 class FlowGramTaskService:
     def __init__(self, hosts: HostAllowlist) -> None:
         self._hosts = hosts
-        self._keys: dict[tuple[str | None, str], dict[str, NodeSecrets]] = {}  # The least recently used come first.
+        self._keys: dict[_KeysEntry, dict[str, NodeSecrets]] = {}  # The least recently used come first.
 
     async def accept(self, caller: Caller, schema: str, inputs: dict[str, Any]) -> str:
         """The goal for a task, or else `FlowGramDocumentError`."""
@@ -71,12 +79,7 @@ class FlowGramTaskService:
         if len(as_text(document.keys)) > MAX_KEY_BYTES:
             raise UsageError(f"The document's keys have more than {MAX_KEY_BYTES:,} characters. Use fewer.")
         if document.keys:
-            self._keys.pop((caller.name, goal.keys), None)
-            self._keys[caller.name, goal.keys] = document.keys
-            if len(self._keys) > MAX_KEPT:
-                counts = Counter(user for user, _ in self._keys)
-                heaviest_user = max(counts, key=counts.__getitem__)  # Nobody pushes another's out.
-                del self._keys[next(entry for entry in self._keys if entry[0] == heaviest_user)]
+            self._remember(_KeysEntry(caller.tenant, caller.name, goal.keys), document.keys)
         await run_in_thread(lambda: document.checked(goal.inputs))
         return as_text(goal)
 
@@ -86,9 +89,20 @@ class FlowGramTaskService:
         with ctx.busy():
             document = await run_in_thread(lambda: read_document(goal.schema, self._hosts))
             inputs = await run_in_thread(lambda: document.checked(goal.inputs))
-        document = replace(document, keys=document.keys | self._keys.get((ctx.user, goal.keys), {}))
+        remembered = self._keys.get(_KeysEntry(ctx.tenant, ctx.user, goal.keys), {})
+        document = replace(document, keys=document.keys | remembered)
         # The rules that name the first agent hold for whoever borrows its tools.
         return await FlowGramExecutor(cast(InternalContext, ctx).on_behalf_of(default_agent), document, inputs).run()
+
+    def _remember(self, entry: _KeysEntry, keys: dict[str, NodeSecrets]) -> None:
+        """Nobody pushes another's out: the room is made where most is kept."""
+        self._keys.pop(entry, None)
+        self._keys[entry] = keys
+        if len(self._keys) > MAX_KEPT:
+            tenant, _ = Counter(one.tenant for one in self._keys).most_common(1)[0]
+            of_tenant = [one for one in self._keys if one.tenant == tenant]
+            user, _ = Counter(one.user for one in of_tenant).most_common(1)[0]
+            del self._keys[next(one for one in of_tenant if one.user == user)]
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def http_app(
             a token is made and printed.
         hosts: The server's names. Addresses and "localhost" are always accepted.
         origins: Other sites whose pages may call it, such as "https://app.example.com".
-        requests_per_minute: For each user. An admin has a hundred times as many.
+        requests_per_minute: For each user. An admin with no tenant has a hundred times as many.
     """
     require_extra("serve", "Serving HTTP", *_REQUIRED_MODULES)
     from tierline.channels.http.app import build_app

@@ -22,7 +22,7 @@ from tierline.core.errors import TierlineError, UsageError
 
 MAX_BODY = 16 << 20
 MAX_OPEN = 100  # Requests and streams of one user at once.
-ADMIN_LIMIT_FACTOR = 100
+ADMIN_LIMIT_FACTOR = 100  # Not for a tenant's admin, who could use it to crowd the other tenants out.
 
 
 @dataclass(frozen=True)
@@ -120,12 +120,12 @@ class AccessMiddleware:
 
     def _charge_request(self, caller: Caller) -> _CallerQuota:
         now = time.monotonic()
-        factor = ADMIN_LIMIT_FACTOR if "admin" in caller.roles else 1
+        factor = ADMIN_LIMIT_FACTOR if caller.is_operator else 1
         rate = self._settings.per_minute * factor
         if now - self._pruned_at > 60:
             self._quotas = {name: one for name, one in self._quotas.items() if one.open or now - one.refilled_at < 60}
             self._pruned_at = now
-        quota = self._quotas.setdefault(caller.name, _CallerQuota(rate, now, MemoryQuota(QUOTA_BYTES * factor)))
+        quota = self._quotas.setdefault(caller.scoped_name, _CallerQuota(rate, now, MemoryQuota(QUOTA_BYTES * factor)))
         quota.requests_left = min(rate, quota.requests_left + (now - quota.refilled_at) * rate / 60)
         quota.refilled_at = now
         if quota.requests_left < 1:

@@ -15,6 +15,7 @@ MAX_SEQ = 2**31 - 1
 MAX_FAULTS = 1000
 PositiveInteger = Annotated[int, Strict(), Field(ge=1, le=MAX_SEQ)]
 PositiveNumber = Annotated[float, Strict(), Field(gt=0, le=1e15)]
+TenantField = Annotated[str | None, Field(description="It is left out where there is none.")]
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -76,6 +77,7 @@ class ErrorBody(BaseModel):
 class CallerBody(BaseModel):
     name: str
     roles: list[str]
+    tenant: TenantField = None
 
 
 class QuestionBody(BaseModel):
@@ -102,6 +104,7 @@ class SessionBody(BaseModel):
     usage: dict[str, int | float | None]
     questions: list[QuestionBody]
     wake_at: datetime | None = None
+    tenant: TenantField = None
 
 
 class AcceptedSessionBody(SessionBody):
@@ -122,6 +125,7 @@ class SessionSummaryBody(BaseModel):
     updated: datetime
     owner: str | None
     questions: int
+    tenant: TenantField = None
 
 
 class SessionListBody(BaseModel):
@@ -136,6 +140,7 @@ class OpenQuestionBody(QuestionBody):
     goal: str
     title: str
     is_call_approval: bool = Field(description="Whether its call has not started, so that the arguments can be edited.")
+    tenant: TenantField = None
 
 
 class QuestionListBody(BaseModel):

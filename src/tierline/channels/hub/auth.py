@@ -7,12 +7,13 @@ its protocol.
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from tierline.core.errors import ForbiddenError, NotFoundError, UsageError
 from tierline.core.events import RUNTIME, Event, QuestionAsked
 from tierline.core.json_values import checked_name, checked_roles
+from tierline.core.limits import MAX_NAME
 from tierline.core.results import Question
 from tierline.core.store import SessionSummary, Store, sessions_of_tenant
 from tierline.core.tenants import checked_tenant, scoped_name
@@ -64,6 +65,11 @@ class Caller:
 
     def owns(self, session: SessionSummary) -> bool:
         return (session.tenant, session.owner) == (self.tenant, self.name)
+
+    def acting_in(self, session: SessionSummary) -> "Caller":
+        """As that session's journal must name them. Under the owner's name, the operator would lend it their roles."""
+        is_namesake = session.owner == self.name and not self.owns(session)
+        return replace(self, name=f"operator:{self.name}"[:MAX_NAME]) if is_namesake else self
 
     def has_role_in(self, session: SessionSummary, role: str) -> bool:
         return role in self.roles and (self.is_operator or session.tenant == self.tenant)

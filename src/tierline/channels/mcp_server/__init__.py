@@ -11,12 +11,14 @@ from tierline.core.errors import UsageError
 from tierline.core.messages import ModelBackend
 from tierline.core.plugin import Plugin
 from tierline.core.store import Store
+from tierline.core.tenants import checked_tenant
 from tierline.core.tools import ToolLike, Toolset
 from tierline.foundation.system.extras import require_extra
 from tierline.governance.budget import Budget
 from tierline.governance.policy.policy import Policy
 from tierline.governance.telemetry import activation
 from tierline.orchestration.agent import Agent
+from tierline.orchestration.runner import check_serves_tenant
 
 
 def serve_mcp(
@@ -33,6 +35,7 @@ def serve_mcp(
     store: str | os.PathLike[str] | Store | None = None,
     model: ModelBackend | str | None = None,
     deps: Any = None,
+    tenant: str | None = None,
 ) -> None:
     """Serve over MCP until the process is stopped. Each call is a session, and each question an elicitation.
 
@@ -50,23 +53,31 @@ def serve_mcp(
         store: Where calls are journalled. By default the agent's store, or the one that an agent would get.
         model: Answers a composite's `ctx.complete`. Other tools need none, and an agent has its own.
         deps: Anything that tools need from their `Context`.
+        tenant: The tenant that every call's session belongs to. An agent that is limited to others is not listed.
+
+    Example:
+        serve_mcp([stock, order], port=8085, tenant="north")
     """
+    tenant = checked_tenant(tenant)
     if isinstance(agent := tools_or_agent, Agent):
         if model is not None:
             raise UsageError("An agent is served with its own model. Give model= to the Agent.")
+        check_serves_tenant(agent.spec, tenant)
         tools: Sequence[ToolLike | Toolset] = [agent]
         name = name or agent.name
         budget = budget or agent.budget
         store = store or agent.store
         model = agent.spec.model
     elif isinstance(agent, list | tuple):
-        tools = agent
+        tools = [one for one in agent if not isinstance(one, Agent) or one.spec.serves(tenant)]
     else:
         raise TypeError(f"serve_mcp takes a list of tools or an Agent, not {agent!r:.60}.")
     name = name or "tierline"
     model = model or default_model_or_placeholder()
     built = Agent(model, name=name, tools=tools, policy=policy, budget=budget, plugins=plugins, store=store)
-    service = MCPToolService(replace(built.spec, instructions=instructions), built.store, built.budget, deps)
+    service = MCPToolService(
+        replace(built.spec, instructions=instructions), built.store, built.budget, deps, tenant=tenant
+    )
     serve_service(service, port, host, token)
 
 

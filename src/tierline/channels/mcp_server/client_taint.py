@@ -18,6 +18,7 @@ from tierline.core.context import Context
 from tierline.core.json_values import digest
 from tierline.core.plugin import Plugin
 from tierline.core.store import Store, notes_of
+from tierline.core.tenants import scoped_name
 
 CLIENT_HEADER = "tierline-client"
 
@@ -31,7 +32,8 @@ class MCPClientScope:
 
 
 class MCPClientTaintTracker:
-    def __init__(self, store: Store, token: str | None) -> None:
+    def __init__(self, store: Store, token: str | None, tenant: str | None = None) -> None:
+        self._tenant = tenant
         self._store = store
         # Slow on purpose, since the store must not help anyone to guess the token.
         self._user = hashlib.pbkdf2_hmac("sha256", token.encode(), b"mcp client", 100_000).hex() if token else ""
@@ -48,7 +50,8 @@ class MCPClientTaintTracker:
         client = ctx.session.client_params
         name = {"header": named} if named else {"name": client and client.client_info.name}
         # As an owner of notes. No user can be that one, because a user's name has no tab.
-        return MCPClientScope(f"mcp client\t{digest([self._user, name])}", is_stored=True)
+        owner = f"mcp client\t{digest([self._user, name])}"
+        return MCPClientScope(scoped_name(self._tenant, owner), is_stored=True)
 
     async def source(self, scope: MCPClientScope) -> str | None:
         """Where the untrusted text came from that this client was given, if it was given any."""

@@ -20,6 +20,7 @@ from tierline.channels.mcp_server.client_taint import MCPClientTaintTracker
 from tierline.channels.mcp_server.results import to_mcp_tool
 from tierline.channels.mcp_server.service import MCPToolService
 from tierline.core.errors import UsageError
+from tierline.core.tenants import scoped_name
 from tierline.foundation.system.dirs import user_data_dir
 from tierline.governance.telemetry import activation
 
@@ -33,7 +34,7 @@ KEY_BYTES = 32
 def build_mcp_server(service: MCPToolService) -> Server[Any]:
     name = service.agent.name
     tasks = _MCPCallTasks()
-    clients = MCPClientTaintTracker(service.store, service.token)
+    clients = MCPClientTaintTracker(service.store, service.token, service.tenant)
     schemas = {tool.name: tool.spec.parameters for tool in service.agent.tools}  # For the SDK's check of headers.
 
     async def list_tools(ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
@@ -72,7 +73,8 @@ def build_mcp_server(service: MCPToolService) -> Server[Any]:
         on_call_tool=call_tool,
     )
     security = RequestStateSecurity(keys=[load_sealing_key(user_data_dir() / "mcp-server.key")], ttl=STATE_SECONDS)
-    server.middleware.append(RequestStateBoundary(security, default_audience=name))
+    # The servers of two tenants may share the key and the name, and must not take each other's state.
+    server.middleware.append(RequestStateBoundary(security, default_audience=scoped_name(service.tenant, name)))
     server.middleware.append(add_instructions)
     return server
 

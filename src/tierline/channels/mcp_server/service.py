@@ -14,7 +14,7 @@ from tierline.core.event_path import EventPath
 from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol
-from tierline.core.store import Store
+from tierline.core.store import Store, check_keeps_tenant
 from tierline.core.tools import Tool
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores.in_memory import InMemoryStore
@@ -41,9 +41,11 @@ class MCPToolService:
     deps: Any = None
     yes: bool = False  # Whether to approve, unseen, what policy would ask about.
     token: str | None = None
+    tenant: str | None = None  # Of every call's session.
     _reported: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
+        check_keeps_tenant(self.store, self.tenant)
         if len(self.agent.team) > 1:
             raise UsageError("A client's call has no conversation to hand over. Serve the agent that has the Handoff.")
 
@@ -57,7 +59,8 @@ class MCPToolService:
             agent, name=f"mcp:{agent.name}", model=relay, instructions=RELAY_INSTRUCTIONS, tool_search_threshold=None
         )
         agent = replace(agent, plugins=[*outermost, *agent.plugins])
-        return Session(RunRequest(self.store, id or new_session_id(), agent, self.budget, origin={"client": client}))
+        request = RunRequest(self.store, id or new_session_id(), agent, self.budget, origin={"client": client})
+        return Session(replace(request, tenant=self.tenant))
 
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
@@ -65,7 +68,7 @@ class MCPToolService:
         listing = _ToolListingPlugin(replace(self.agent, policy=policy, tool_search_threshold=None))
         request = RunRequest(InMemoryStore(), new_session_id(), replace(self.agent, plugins=[listing]), Budget())
         with suppress_telemetry():
-            result = await Session(request).run("List the tools.", deps=self.deps)
+            result = await Session(request).run("List the tools.", tenant=self.tenant, deps=self.deps)
         if result.status != "completed":
             raise UsageError(f"The tools cannot be listed. {result.error}")
         return listing.found

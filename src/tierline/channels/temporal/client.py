@@ -12,12 +12,14 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
+from temporalio.common import Priority
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import RPCError
 
 from tierline.channels.temporal.workflows import TASK_TIMEOUT, SessionWorkflow, workflow_id
 from tierline.core.errors import TierlineError, UsageError
+from tierline.core.json_values import digest
 
 WAKE_SECONDS = 3.0
 CONNECT_SECONDS = 10.0
@@ -68,14 +70,14 @@ class TemporalEngine:
 
     async def wake(self, session: str, agent: str, tenant: str | None = None) -> None:
         try:
-            await self.signal(session, agent)
+            await self.signal(session, agent, tenant)
             self._logged_error = None
         except TemporalUnavailableError as error:
             if self._logged_error != str(error):
                 log.warning("%s Sessions wait in the store until then.", error)
             self._logged_error = str(error)
 
-    async def signal(self, session: str, agent: str) -> None:
+    async def signal(self, session: str, agent: str, tenant: str | None = None) -> None:
         with self.errors():
             async with asyncio.timeout(WAKE_SECONDS):
                 await (await self.client()).start_workflow(
@@ -84,6 +86,7 @@ class TemporalEngine:
                     id=workflow_id(self.queue_of(agent), session),
                     task_queue=self.queue_of(agent),
                     task_timeout=TASK_TIMEOUT,
+                    priority=tenant_priority(tenant),
                     start_signal="wake",
                     rpc_timeout=timedelta(seconds=WAKE_SECONDS),
                 )
@@ -108,6 +111,11 @@ class TemporalEngine:
             raise TemporalUnavailableError(
                 f"Temporal at {self.address} cannot be used ({why}). Check the address and the TEMPORAL_ variables."
             ) from None
+
+
+def tenant_priority(tenant: str | None) -> Priority:
+    """Lets Temporal serve the tenants in turn. A digest fits its 64 bytes, and does not spell the name."""
+    return Priority.default if tenant is None else Priority(fairness_key=digest(tenant))
 
 
 @cache

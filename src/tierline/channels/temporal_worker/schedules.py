@@ -9,7 +9,7 @@ from temporalio import client as temporal
 from temporalio.service import RPCError, RPCStatusCode
 
 from tierline.channels.hub.hosted_session import HostedSession
-from tierline.channels.temporal.client import NotHereError, TemporalEngine
+from tierline.channels.temporal.client import NotHereError, TemporalEngine, tenant_priority
 from tierline.channels.temporal.workflows import TASK_TIMEOUT, FiringWorkflow
 from tierline.core.errors import UsageError
 from tierline.core.events import EPOCH, InputReceived, SessionCreated
@@ -29,6 +29,7 @@ class ScheduleSummary(NamedTuple):
     agent: str
     when: str
     goal: str
+    tenant: str | None
     next: datetime | None
     paused: bool
 
@@ -39,7 +40,16 @@ class TemporalScheduleClient:
         self._store = store
         self._id_prefix = f"{engine.queue}:"
 
-    async def add(self, name: str, cron: str, zone: str, agent: str, goal: InputReceived, user: str | None) -> None:
+    async def add(
+        self,
+        name: str,
+        cron: str,
+        zone: str,
+        agent: str,
+        goal: InputReceived,
+        user: str | None,
+        tenant: str | None = None,
+    ) -> None:
         id = self._id(name)
         template = HostedSession(self._store, f"{TEMPLATE_SESSION_PREFIX}{name}-{new_session_id()}")
         action = temporal.ScheduleActionStartWorkflow(
@@ -48,6 +58,7 @@ class TemporalScheduleClient:
             id=id,
             task_queue=self.engine.queue_of(agent),
             task_timeout=TASK_TIMEOUT,
+            priority=tenant_priority(tenant),  # The session's workflow inherits it.
         )
         spec = temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=zone)
         # Paused until its goal is stored, so that a cron which is refused leaves nothing behind.
@@ -63,7 +74,7 @@ class TemporalScheduleClient:
                     raise UsageError(f"{error.message.rstrip('.')}. {_CRON_HINT}") from None
                 raise
             try:
-                await template.create(agent, user, hosted=False)
+                await template.create(agent, user, hosted=False, tenant=tenant)
                 await template.post_message(goal, user or "user")
             except BaseException:
                 await handle.delete()
@@ -87,9 +98,10 @@ class TemporalScheduleClient:
         summary = await self._store.summary(template)
         agent = summary.agent if summary else ""
         goal = summary.goal if summary else "(not in this store)"
+        tenant = summary.tenant if summary else None
         state = described.schedule.state
         times = [] if state.paused else described.info.next_action_times
-        return ScheduleSummary(name, agent, state.note or "", goal, min(times, default=None), state.paused)
+        return ScheduleSummary(name, agent, state.note or "", goal, tenant, min(times, default=None), state.paused)
 
     async def fire(self, name: str) -> None:
         if (
@@ -128,7 +140,7 @@ async def create_scheduled_session(store: Store, template: str, firing: str) -> 
         case [SessionCreated() as created, InputReceived() as goal] if _is_template(created):
             # With a part that nobody can foresee, or a user could create the session first and be given the goal.
             session = HostedSession(store, f"{firing.partition(':')[2]}-{digest((created.nonce, firing))[:8]}")
-            await session.create(created.agent, created.owner)
+            await session.create(created.agent, created.owner, tenant=created.tenant)
             await session.post_message(msgspec.structs.replace(goal, seq=0, at=EPOCH, key=digest(firing)), goal.actor)
             return session.id
     raise NotHereError("It holds a schedule's goal, and is not in this store. If it was pruned, add the schedule anew.")

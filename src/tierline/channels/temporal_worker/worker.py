@@ -129,5 +129,5 @@ async def _wake_due_sessions(hub: Hub, engine: TemporalEngine) -> None:
         with suppress(TemporalUnavailableError):  # The next sweep tries again.
             for start in range(0, len(waiting), WAKES_AT_ONCE):
                 batch = waiting[start : start + WAKES_AT_ONCE]
-                await asyncio.gather(*(engine.signal(found.session, found.agent) for found in batch))
+                await asyncio.gather(*(engine.signal(found.session, found.agent, found.tenant) for found in batch))
                 woken |= dict.fromkeys(batch, time.monotonic())

@@ -94,3 +94,12 @@ async def test_a_mistake_is_refused_before_any_request(token, words, reason):
 
     assert (type(done.exception), telegram.requests) == (UsageError, [])
     assert reason in str(done.exception)
+
+
+def test_a_user_has_the_tenant_after_their_id_or_else_the_bots():
+    assert parse_users(("11@south:clerk:user,orders:write", "22:clerk"), "north") == {
+        11: Caller("clerk", ["user", "orders:write"], "south"),
+        22: Caller("clerk", tenant="north"),
+    }
+    with pytest.raises(UsageError, match="A tenant must be"):
+        parse_users(("11@:clerk:admin",))

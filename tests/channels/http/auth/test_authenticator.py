@@ -2,13 +2,16 @@ import hashlib
 import time
 
 import pytest
+from click.testing import CliRunner
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.oidc_issuer import local_issuer
 from tierline import Agent, Caller, Hub, Policy
+from tierline.channels.cli.commands.token import token
 from tierline.channels.http.auth import oidc
 from tierline.channels.http.auth.authenticator import TokenAuthenticator
 from tierline.core.errors import TierlineError, UsageError
+from tierline.orchestration.session_client import login_name
 from tierline.testing import Scripted, call
 
 HASH = hashlib.sha256(b"opensesame").hexdigest()
@@ -135,3 +138,22 @@ async def test_the_run_of_a_user_whose_token_was_deleted_stops_also_after_a_rest
         _ = [event async for event in hub.follow(Caller("clerk"), "s")]
 
     assert ((await agent.session("s").result()).status, bool(shop.orders)) == (status, status == "completed")
+
+
+async def test_tokens_of_one_name_in_two_tenants_are_two_people(file, monkeypatch):
+    def make(*flags):
+        return CliRunner().invoke(token, [login_name(), "--access", str(file), *flags]).stdout.strip()
+
+    monkeypatch.setenv("TIERLINE_TOKEN", "of-the-operator")
+    made = [make("--tenant", 'nörth "1"', "--role", "approver"), make("--tenant", "south")]
+    assert make("--tenant", "") == ""
+    access = TokenAuthenticator(file)
+
+    callers = [Caller(login_name(), ["approver"], 'nörth "1"'), Caller(login_name(), tenant="south")]
+    assert [await access.identify(one) for one in made] == callers
+    assert [await access.roles_for(login_name(), tenant=tenant) for tenant in ('nörth "1"', "south", "west", None)] == [
+        ["approver"],
+        ["user"],
+        None,
+        ["admin", "user", "approver"],
+    ]

@@ -264,3 +264,33 @@ def test_an_access_file_is_measured_before_it_is_parsed(tmp_path):
 
     with pytest.raises(UsageError, match=r"access\.toml: a key has more than 100 parts"):
         read_access_file(file)
+
+
+async def test_a_tenant_comes_from_its_claim_and_a_token_without_a_usable_one_is_refused(issuer, access, caplog):
+    authenticator = access(issuer.url, 'tenant_claim = "org.id"')
+    admin = await authenticator.identify(issuer.token(org={"id": "north"}, roles=["admin"]))
+    assert admin == Caller("clerk", ["user", "admin"], "north")
+
+    unusable = [None, "", " ", "a\nb", "x" * 1000, 0, 7, True, [], ["north"], {"north": {}}]
+    for org in [None, "north", {}, *({"id": id} for id in unusable)]:
+        assert await authenticator.identify(issuer.token(org=org, roles=["admin"])) is None
+    assert "Its org.id claim is None, and has to be the name of one tenant." in caplog.text
+
+
+async def test_an_issuer_can_stand_for_one_tenant_whatever_its_tokens_say(issuer, access):
+    token = issuer.token(tenant="south")
+    assert await access(issuer.url, 'tenant = "north"').identify(token) == Caller("clerk", tenant="north")
+    assert await access(issuer.url).identify(token) == Caller("clerk")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (['tenant = ""'], "A tenant"),
+        (['tenant_claim = ""'], "length"),
+        (['tenant = "a"', 'tenant_claim = "b"'], "both"),
+    ],
+)
+def test_a_setting_that_leaves_the_tenant_in_doubt_is_an_error(access, settings, words):
+    with pytest.raises(UsageError, match=words):
+        access("https://id.example", *settings)

@@ -8,10 +8,11 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
+from tests.support import tenants
 from tests.support.flowgram.documents import document, end, http, llm, loop, ref, start, use
 from tests.support.http_service import RunningHTTPService, serving_http, token
 from tests.support.installed_command import TIERLINE
-from tierline import Agent, Budget, Hub, Policy, Rule, add_flowgram
+from tierline import Agent, Budget, Caller, Hub, Policy, Rule, add_flowgram
 from tierline.channels.flowgram import tasks
 from tierline.testing import Scripted
 
@@ -217,3 +218,24 @@ async def test_a_task_goes_on_by_itself_after_its_server_is_killed_and_repeats_n
         while (reply := await service.get(f"/api/task/result?taskID={started['taskID']}", by=by)) == (200, {}):
             await asyncio.sleep(0.2)
     assert (reply[1], [seen["path"] for seen in site.requests]) == ({"n": 200}, ["/once", "/silent", "/silent"])
+
+
+async def test_a_documents_key_is_kept_for_its_tenant_and_another_does_not_push_it_out(site, monkeypatch):
+    def keyed(key):
+        return task(document([start(), http("h", "POST", site.url, headers={"Authorization": key}), end()]))
+
+    monkeypatch.setattr(tasks, "MAX_KEPT", 2)
+    hub = Hub(Agent(Scripted(), policy=Policy(ask=["http_send"]), store=":memory:"), drain=0)
+    add_flowgram(hub, [site.host])
+    async with serving_http(hub, tenants.identify) as service:
+        id = (await service.post("/api/task/run", keyed("the-key-of-north"), by="north-user"))[1]["taskID"]
+        await service.settled(id, by="north-user")
+        for user in ("clerk", "buyer", "manager"):
+            await hub.agents["flowgram"].service.accept(Caller(user, tenant="south"), **keyed("the-key-of-south"))
+        goal = next(one.text for one in await hub.events(tenants.NORTH, id) if one.type == "input.received")
+        await service.post("/v1/sessions/copy/messages", {"text": goal, "agent": "flowgram"}, by="south-user")
+        assert "needs a key from its document" in (await service.settled("copy", by="south-user"))["error"]
+
+        await service.post(f"/v1/sessions/{id}/questions/q1", {"approve": True}, by="north-approver")
+        await service.settled(id, by="north-user")
+    assert [headers["Authorization"] for headers in site.headers] == ["the-key-of-north"]

@@ -21,6 +21,8 @@ from tierline.channels.mcp_server.service import MCPToolService
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.json_values import digest
+from tierline.core.tenants import checked_tenant
+from tierline.orchestration.runner import check_serves_tenant
 
 
 @click.command()
@@ -29,6 +31,7 @@ from tierline.core.json_values import digest
 @click.option("--gateway", is_flag=True, help="Serve the tools of this folder's MCP servers, in place of its own.")
 @click.option("--as-agent", is_flag=True, help="Serve this folder's agent as one tool, in place of its tools.")
 @click.option("--agent", metavar="MODULE:NAME", help="Serve an Agent written in Python as one tool.")
+@click.option("--tenant", metavar="NAME", help="The tenant that every call's session belongs to.")
 @model_options
 @permission_options
 @fallback_option
@@ -37,7 +40,7 @@ from tierline.core.json_values import digest
 @click.option("--seconds", type=float, help="Each call's limit of time.")
 @click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about.")
 @store_option
-def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any) -> int:
+def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, tenant: str | None, **given: Any) -> int:
     """Serve this folder's tools, its MCP servers, or an agent, over MCP."""
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
@@ -50,6 +53,7 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
         project = replace(project, needs_model=False)
     with redirect_stdout(sys.stderr):
         setup = project.start(flags.session_store, {})
+    check_serves_tenant(setup.agent, checked_tenant(tenant))
     shell = setup.builder.workspace(setup.agent.model.name).shell if setup.builder else None
     if flags.yes and shell and shell.sandbox_problem:
         raise UsageError(f"{shell.sandbox_problem} To let --yes approve commands without one, give --sandbox off.")
@@ -61,7 +65,7 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, **given: Any
     else:
         served = _own_tools_agent(setup.agent)
     budget = flags.budget(setup.budget) or setup.budget
-    serve_service(MCPToolService(served, setup.store, budget, yes=flags.yes), port, host, None)
+    serve_service(MCPToolService(served, setup.store, budget, yes=flags.yes, tenant=tenant), port, host, None)
     return 0
 
 

@@ -19,18 +19,21 @@ from tierline.foundation.system.extras import require_extra
 @click.command()
 @click.argument("name")
 @click.option("--role", "roles", metavar="ROLE", multiple=True, help="user (the default), approver, admin or your own.")
+@click.option("--tenant", metavar="NAME", help="The tenant that NAME belongs to. Their roles hold only there.")
 @access_option
-def token(name: str, roles: tuple[str, ...], access: str | None) -> None:
+def token(name: str, roles: tuple[str, ...], tenant: str | None, access: str | None) -> None:
     """Make a token for NAME, and print it. Only its hash is kept."""
     require_extra("serve", "Serving HTTP", "jwt")
     from tierline.channels.http.auth.authenticator import hash_token, new_token
 
     roles = roles or ("user",)
-    if not {"user", "approver"} & set(Caller(name, roles).roles):
+    if not {"user", "approver"} & set(Caller(name, roles, tenant).roles):
         raise UsageError("With only those roles, the token could do nothing. Add --role user or --role approver.")
     path = Path(os.path.expanduser(access)) if access else default_access_file()
     secret = new_token()
     fields = {"name": name, "roles": roles, "sha256": hash_token(secret)}
+    if tenant is not None:
+        fields["tenant"] = tenant
     entry = "\n[[token]]\n" + "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in fields.items())
     if path.exists():
         read_access_file(path)

@@ -20,7 +20,7 @@ async def run_default_agent(
     request: Request, hub: CurrentHub, caller: CurrentCaller, body: AGUIRunInput
 ) -> EventStreamResponse:
     """Run the default agent, for an AG-UI client."""
-    return await run_agent(request, hub, caller, hub.served(None).name, body)
+    return await run_agent(request, hub, caller, hub.served_to(caller).name, body)
 
 
 @router.post("/{agent}", response_class=Response, responses={200: EVENT_STREAM_SCHEMA})
@@ -28,5 +28,5 @@ async def run_agent(
     request: Request, hub: CurrentHub, caller: CurrentCaller, agent: str, body: AGUIRunInput
 ) -> EventStreamResponse:
     """Take a thread's new messages and answers, and stream its events until it is at rest."""
-    handler = await AGUIRequestHandler.open(hub, caller, hub.served(agent).name, body, request.state.claim)
+    handler = await AGUIRequestHandler.open(hub, caller, hub.served_to(caller, agent).name, body, request.state.claim)
     return EventStreamResponse(handler.frames(request.state.is_token_valid))

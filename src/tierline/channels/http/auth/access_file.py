@@ -27,9 +27,10 @@ class AccessTokenEntry(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
     roles: tuple[str, ...] = ("user",)
+    tenant: str | None = None
 
     def __post_init__(self) -> None:
-        Caller(self.name, self.roles)
+        Caller(self.name, self.roles, self.tenant)
 
 
 class OIDCSettings(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,13 +39,20 @@ class OIDCSettings(msgspec.Struct, forbid_unknown_fields=True):
     name_claim: NonEmptyText = "sub"
     roles_claim: NonEmptyText = "roles"
     roles: tuple[str, ...] = ("user",)  # Those of everyone who gets in.
+    tenant_claim: NonEmptyText | None = None
+    tenant: str | None = None  # That of everyone who gets in.
     # A token has to meet every requirement that is set.
     allowed_domains: Annotated[tuple[DomainName, ...], _NOT_EMPTY] = ()
     allowed_names: Annotated[tuple[NonEmptyText, ...], _NOT_EMPTY] = ()
     required_claims: dict[NonEmptyText, ClaimValue | Annotated[tuple[ClaimValue, ...], _NOT_EMPTY]] = {}
 
     def __post_init__(self) -> None:
-        Caller("anyone", self.roles)
+        Caller("anyone", self.roles, self.tenant)
+        if self.tenant and self.tenant_claim:
+            raise UsageError(
+                "[oidc] has both tenant and tenant_claim. Keep tenant if all of the issuer's users belong to one, "
+                "and otherwise tenant_claim."
+            )
         if self.issuer == open_issuers.GOOGLE_WITHOUT_SCHEME:
             self.issuer = open_issuers.GOOGLE
         require_https_url(self.issuer)

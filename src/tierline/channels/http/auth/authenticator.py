@@ -46,13 +46,13 @@ class TokenAuthenticator:
             return caller
         return await self._oidc.identify(token) if self._oidc else None
 
-    async def roles_for(self, name: str) -> list[str] | None:
-        """Those of all their tokens. While the file cannot be read, nobody's are known, and runs wait."""
+    async def roles_for(self, name: str, tenant: str | None = None) -> list[str] | None:
+        """Those of all their tokens in that tenant. While the file cannot be read, none are known, and runs wait."""
         self._refresh()
         if self._file_error:
             raise UsageError(str(self._file_error))
-        callers = [caller for caller in self._callers.values() if caller.name == name]
-        if self._admin_hash and name == login_name():
+        callers = [caller for caller in self._callers.values() if (caller.tenant, caller.name) == (tenant, name)]
+        if self._admin_hash and tenant is None and name == login_name():
             callers.append(Caller(name, ["admin"]))
         return [role for caller in callers for role in caller.roles] if callers else None
 
@@ -80,7 +80,9 @@ class TokenAuthenticator:
                 log.warning("%s Until then, none of its tokens is accepted.", error)
 
     def _apply_settings(self, settings: AccessFile) -> None:
-        self._callers = {token.sha256.lower(): Caller(token.name, token.roles) for token in settings.token}
+        self._callers = {
+            token.sha256.lower(): Caller(token.name, token.roles, token.tenant) for token in settings.token
+        }
         if not (self._oidc and self._oidc.settings == settings.oidc):
             self._oidc = OIDCVerifier(settings.oidc) if settings.oidc else None
 

@@ -19,6 +19,7 @@ from tierline.channels.http.auth.access_file import ClaimValue, OIDCSettings, re
 from tierline.channels.http.auth.open_issuers import GOOGLE, GOOGLE_WITHOUT_SCHEME, is_google
 from tierline.channels.hub import Caller
 from tierline.core.errors import TierlineError, UsageError, describe_error
+from tierline.core.json_values import checked_name
 from tierline.foundation.models.transport.connection_pool import get_http_session
 from tierline.foundation.models.transport.network import default_ssl_context, proxy_for
 
@@ -42,7 +43,7 @@ class TokenRefusedError(Exception):
 
 
 def caller_from_claims(claims: dict[str, Any], settings: OIDCSettings) -> Caller:
-    if settings.name_claim == "email" or "email" in settings.required_claims:
+    if "email" in (settings.name_claim, settings.tenant_claim, *settings.required_claims):
         _check_email_is_verified(claims)
     caller = _build_caller(claims, settings)
     who = f"The token of {quote_for_log(caller.name)}"
@@ -75,9 +76,21 @@ def _build_caller(claims: dict[str, Any], settings: OIDCSettings) -> Caller:
     if not isinstance(roles, list):
         raise TokenRefusedError("roles_claim", f"Its {settings.roles_claim} claim is no list. Check roles_claim.")
     try:
-        return Caller(name, [*settings.roles, *roles])
+        return Caller(name, [*settings.roles, *roles], _tenant_of(claims, settings))
     except UsageError as error:
         raise TokenRefusedError("caller", str(error)) from None
+
+
+def _tenant_of(claims: dict[str, Any], settings: OIDCSettings) -> str | None:
+    """A token without the claim is refused. Taken to have no tenant, a customer's admin would be the operator."""
+    if settings.tenant_claim is None:
+        return settings.tenant
+    tenant = _get_claim(claims, settings.tenant_claim)
+    try:
+        return checked_name(tenant, "A tenant")
+    except UsageError:
+        reason = f"Its {settings.tenant_claim} claim is {quote_for_log(tenant)}, and has to be the name of one tenant."
+        raise TokenRefusedError("tenant_claim", f"{reason} Check tenant_claim.") from None
 
 
 def _check_email_is_verified(claims: dict[str, Any]) -> None:

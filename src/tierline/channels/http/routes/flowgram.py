@@ -41,6 +41,7 @@ def build_router(hub: Hub) -> APIRouter:
     @router.post("/task/validate")
     async def validate_task(caller: CurrentCaller, body: FlowGramSubmissionBody) -> dict[str, Any]:
         """Whether a document can run with these inputs and, if not, each node that is wrong and why."""
+        hub.served_to(caller, FLOWGRAM_AGENT)
         try:
             await tasks.service.accept(caller, body.document, body.inputs)
         except FlowGramDocumentError as error:
@@ -52,6 +53,7 @@ def build_router(hub: Hub) -> APIRouter:
         caller: CurrentCaller, body: FlowGramSubmissionBody, key: IdempotencyKeyHeader = None
     ) -> FlowGramTaskBody:
         """Start a task. Its id is that of a session."""
+        hub.served_to(caller, FLOWGRAM_AGENT)
         goal = await tasks.service.accept(caller, body.document, body.inputs)
         id = hub.new_id(caller, key)
         await hub.send(caller, id, goal, agent=FLOWGRAM_AGENT, key=key)

@@ -85,20 +85,21 @@ class ModelRequestBody(BaseModel):
 
 @router.get("/agents")
 async def list_agents(hub: CurrentHub, caller: CurrentCaller) -> AgentListBody:
-    """The agents that are served."""
+    """The agents that serve you."""
     _require_viewer_role(caller)
-    return AgentListBody(agents=[_agent_summary(served) for served in hub.agents.values()])
+    return AgentListBody(agents=[_agent_summary(served) for served in hub.agents_for(caller).values()])
 
 
 @router.get("/agents/{name:path}")
 async def get_agent(hub: CurrentHub, caller: CurrentCaller, name: str) -> AgentDetailsBody:
     """An agent's tools and graphs. To list the tools, its MCP servers are started."""
     _require_viewer_role(caller)
-    served = hub.served(name)
+    served = hub.served_to(caller, name)
     request = served.run_request("")
     warnings = list[str]()
     redactor = SecretRedactor()
-    tools = await _list_tools(request.agent, ToolListingContext(warnings.append, caller.name, request.deps))
+    listing = ToolListingContext(warnings.append, caller.name, request.deps, tenant=caller.tenant)
+    tools = await _list_tools(request.agent, listing)
     decide = without_argument_rules(request.agent.policy or Policy()).decide
     principal = policy.CallPrincipal((name,), tuple(caller.roles))
     charts = [request.agent.strategy.chart, *(tool.chart for tool in tools)]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
@@ -11,6 +11,7 @@ from tierline.channels.http.dependencies import CurrentCaller, CurrentHub, Idemp
 from tierline.channels.http.schemas import MAX_SEQ, json_response
 from tierline.channels.http.sse import EVENT_STREAM_SCHEMA, EventStreamResponse, stream_frames
 from tierline.channels.http.view_changes import ViewChangeEncoder, encode_question
+from tierline.channels.hub import Caller, Hub
 from tierline.channels.hub.subscription import FollowUntil
 from tierline.core.errors import NotFoundError, UsageError
 from tierline.core.events import EPOCH
@@ -18,26 +19,28 @@ from tierline.core.json_values import checked_name
 from tierline.core.records import MICROSECOND
 from tierline.core.results import Answer
 from tierline.core.store import notes_of
+from tierline.core.tenants import scoped_notes
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
 from tierline.orchestration.views.question_view import QuestionView
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
+_SUMMARY_FIELDS = [name for name in schemas.SessionSummaryBody.model_fields if name != "tenant"]
 
 
 @router.get("/me", response_model=schemas.CallerBody)
 async def me(caller: CurrentCaller) -> Response:
     """Whom the token stands for."""
-    return json_response({"name": caller.name, "roles": caller.roles})
+    return json_response({"name": caller.name, "roles": caller.roles} | _tenant_field(caller.tenant))
 
 
 @router.get("/sessions", response_model=schemas.SessionListBody)
 async def list_sessions(
     hub: CurrentHub, caller: CurrentCaller, limit: Annotated[int, Query(ge=1, le=1000)] = 50, before: str | None = None
 ) -> Response:
-    """Your sessions, the latest first. An admin gets everyone's."""
+    """Your sessions, the latest first. An admin gets those of everyone in their tenant."""
     found = await hub.sessions(caller, limit, None if before is None else _parse_cursor(before))
-    listed = [{name: getattr(one, name) for name in schemas.SessionSummaryBody.model_fields} for one in found]
+    listed = [{name: getattr(one, name) for name in _SUMMARY_FIELDS} | _tenant_field(one.tenant) for one in found]
     cursor = f"{(found[-1].updated - EPOCH) // MICROSECOND}.{found[-1].session}" if len(found) == limit else None
     return json_response({"sessions": listed, "next": cursor})
 
@@ -53,7 +56,7 @@ async def start_session(
 @router.get("/sessions/{id}", response_model=schemas.SessionBody)
 async def get_session(hub: CurrentHub, caller: CurrentCaller, id: str) -> Response:
     """Where a session stands."""
-    return json_response((await hub.result(caller, id)).to_dict())
+    return json_response(await _session_body(hub, caller, id))
 
 
 @router.post("/sessions/{id}/messages", response_model=schemas.AcceptedSessionBody, status_code=202)
@@ -62,7 +65,7 @@ async def send_message(
 ) -> Response:
     """Start a run, or steer the one that is going. A session that is not there yet is created."""
     after = await hub.send(caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files)
-    return json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+    return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
 
 
 @router.post("/sessions/{id}/questions/{question}", response_model=schemas.AnswerAcceptedBody)
@@ -115,11 +118,11 @@ async def resume_run(
     """Go on after a failure, a limit or a fork. To change a limit takes the role admin."""
     budget = None
     if body and (limits := body.model_dump(exclude_none=True)):
-        served = hub.served((await hub.summary(caller, id)).agent)
+        served = hub.served_to(caller, (await hub.summary(caller, id)).agent)
         recorded = (await read_state(hub.store, id)).budget
         budget = replace(Budget(**recorded) if recorded else served.run_request(id).budget, **limits)
     after = await hub.resume(caller, id, budget=budget, key=key)
-    return json_response((await hub.result(caller, id)).to_dict() | {"after": after}, 202)
+    return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
 
 
 @router.post("/sessions/{id}/fork", response_model=schemas.SessionBody, status_code=201)
@@ -135,14 +138,15 @@ async def fork_session(
     if body.id and ("/" in body.id or body.id in (".", "..")):
         raise UsageError(f"No URL could name a session {body.id!r:.60}. Give the fork another id.")
     fork = await hub.fork(caller, id, body.at, id=body.id, key=key)
-    return json_response((await hub.result(caller, fork)).to_dict(), 201)
+    return json_response(await _session_body(hub, caller, fork), 201)
 
 
 @router.get("/questions", response_model=schemas.QuestionListBody)
 async def list_questions(hub: CurrentHub, caller: CurrentCaller) -> Response:
-    """The open questions of your sessions and, for an approver, all open approvals."""
+    """The open questions of your sessions and, for an approver, all open approvals of their tenant."""
     questions = [
         {"session": one.session, "agent": one.agent, "owner": one.owner, "goal": one.goal}
+        | _tenant_field(one.tenant)
         | encode_question(QuestionView(asked))
         for one, asked in await hub.inbox(caller)
     ]
@@ -152,7 +156,7 @@ async def list_questions(hub: CurrentHub, caller: CurrentCaller) -> Response:
 @router.get("/memory", response_model=schemas.MemoryNoteListBody)
 async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
     """What the agents remember about you."""
-    notes = await notes_of(hub.store).read(caller.name)
+    notes = await scoped_notes(notes_of(hub.store), caller.tenant).read(caller.name)
     listed = [{"number": note.number, "text": note.text, "written": note.written} for note in notes]
     return json_response({"notes": listed})
 
@@ -160,8 +164,18 @@ async def list_notes(hub: CurrentHub, caller: CurrentCaller) -> Response:
 @router.delete("/memory/{number}", status_code=204)
 async def forget_note(hub: CurrentHub, caller: CurrentCaller, number: Annotated[int, Path(ge=1, le=MAX_SEQ)]) -> None:
     """Erase one of those notes."""
-    if not await notes_of(hub.store).remove(caller.name, number):
+    if not await scoped_notes(notes_of(hub.store), caller.tenant).remove(caller.name, number):
         raise NotFoundError(f"You have no note {number}.")
+
+
+async def _session_body(hub: Hub, caller: Caller, id: str) -> dict[str, Any]:
+    result = await hub.result(caller, id)
+    tenant = (await hub.summary(caller, id)).tenant if caller.is_operator else caller.tenant
+    return result.to_dict() | _tenant_field(tenant)
+
+
+def _tenant_field(tenant: str | None) -> dict[str, Any]:
+    return {} if tenant is None else {"tenant": tenant}
 
 
 def _parse_cursor(cursor: str) -> tuple[datetime, str]:

@@ -34,14 +34,14 @@ export class Inbox {
 
   #card(question) {
     const { me } = this.#lab;
-    const { session, goal, agent, owner } = question;
+    const { session, goal, agent, owner, tenant } = question;
     const title = brief(goal) || session;
     const readable = owner === me.name || me.roles.includes("admin");
     return h(
       "article",
       null,
       h("h2", null, readable ? h("a", { href: linkTo(session) }, title) : title),
-      h("small", null, [agent, owner && `for ${owner}`].filter(Boolean).join(" · ")),
+      h("small", null, [tenant, agent, owner && `for ${owner}`].filter(Boolean).join(" · ")),
       questionCard(session, question, me, async () => {
         byId("to-inbox").focus();
         this.#lab.refresh();

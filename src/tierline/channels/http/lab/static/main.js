@@ -10,6 +10,7 @@ const THEME = "tierline theme";
 
 async function enter() {
   const [me, { agents }] = await Promise.all([get("me"), get("agents")]);
+  if (!agents.length) throw new Error("No agent here serves you. Ask whoever runs this service for access.");
   byId("door").hidden = true;
   byId("lab").hidden = false;
   byId("token").value = "";

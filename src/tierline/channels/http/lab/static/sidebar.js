@@ -9,9 +9,12 @@ import { action, mark } from "./parts.js";
 export class Sidebar {
   #links = new Map(); // By session: its summary, and its link in a list item.
   #next;
+  #tenant;
 
   constructor(me) {
-    put(byId("me"), h("b", null, me.name), h("small", null, me.roles.join(", ")));
+    const standing = [me.tenant, me.roles.join(", ")].filter(Boolean).join(" · ");
+    put(byId("me"), h("b", null, me.name), h("small", null, standing));
+    this.#tenant = me.tenant;
     byId("new").hidden = !me.roles.includes("user");
     byId("older").onclick = action(() => this.load(this.#next));
     byId("menu").onclick = () => this.#slide(true);
@@ -44,11 +47,11 @@ export class Sidebar {
     open?.setAttribute("aria-current", "page");
   }
 
-  #list({ session, agent, goal, status, updated }) {
+  #list({ session, agent, goal, status, updated, tenant }) {
     const known = this.#links.get(session);
     const item = known?.item ?? h("li", null, h("a.entry", { href: linkTo(session) }));
     const title = brief(goal, 80) || session;
-    const facts = `${agent} · ${ago(updated)}`;
+    const facts = [tenant !== this.#tenant && tenant, agent, ago(updated)].filter(Boolean).join(" · ");
     const shown = JSON.stringify([status, title, facts]);
     if (shown !== known?.shown)
       put(item.firstChild, mark(status), h("div", null, h("b", null, title), h("small", null, facts)));
