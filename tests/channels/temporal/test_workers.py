@@ -24,7 +24,7 @@ from tests.support.http_service import CALLERS, serving_http
 from tests.support.installed_command import TIERLINE, tierline
 from tests.support.postgres import CACHE
 from tests.support.shop import Stall, results
-from tierline import Agent, Context, Hub, Policy, workflow
+from tierline import Agent, Caller, Context, Hub, Policy, workflow
 from tierline.channels.cli.run_driver import cancel_and_wait
 from tierline.channels.temporal import client as client_module
 from tierline.channels.temporal import create_temporal_engine, workflows
@@ -33,6 +33,7 @@ from tierline.channels.temporal_worker import worker
 from tierline.channels.temporal_worker.schedules import TemporalScheduleClient, create_scheduled_session
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
+from tierline.core.json_values import digest
 from tierline.orchestration.admin import retention
 from tierline.orchestration.kernel import supervisor
 from tierline.testing import Scripted, call
