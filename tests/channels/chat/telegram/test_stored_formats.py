@@ -36,7 +36,9 @@ def test_the_data_of_a_button_never_changes(question, prefix, answers):
 
 
 def test_the_data_of_a_button_in_the_inbox_never_changes():
-    card = inbox_card(SimpleNamespace(agent="buyer", session="s", owner="clerk"), APPROVAL, TelegramBotAPI.limits)
+    card = inbox_card(
+        SimpleNamespace(agent="buyer", session="s", owner="clerk", tenant=None), APPROVAL, TelegramBotAPI.limits
+    )
 
     assert card.pages[0].buttons[0].data == "i0f4657778ae14ff7aeeb:q1:146c68c697de4f9a:0"
 
