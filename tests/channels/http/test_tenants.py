@@ -7,9 +7,10 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from tests.support.flowgram.documents import document, end, start, use
-from tests.support.http_service import bearer, serving_http
+from tests.support.http_service import bearer, serving_http, token
 from tests.support.tenants import CALLERS, NORTH, SECRET, buyer, each_neighbour, identify, settled, stored
-from tierline import Agent, Hub, add_flowgram
+from tierline import Agent, Budget, Hub, add_flowgram
+from tierline.channels.http.auth.authenticator import hash_token
 from tierline.core.tenants import scoped_notes
 from tierline.testing import Scripted
 
@@ -26,6 +27,7 @@ ROUTES = {
     "POST /v1/sessions": ({"text": "Mine"}, 202, 403),
     "GET /v1/sessions/{id}": (None, 404, 404),
     "POST /v1/sessions/{id}/messages": ({"text": "Mine"}, 404, 403),
+    "GET /v1/sessions/{id}/messages": (None, 404, 404),
     "GET /v1/sessions/{id}/events": (None, 404, 404),
     "GET /v1/sessions/{id}/requests/{seq}": (None, 404, 404),
     "POST /v1/sessions/{id}/questions/{question}": ({"approve": False}, 404, 404),
@@ -179,3 +181,34 @@ async def test_an_agents_tools_are_listed_for_the_callers_tenant():
     async with serving_http(Agent(Scripted(), tools=[RecordingToolset()], store=":memory:"), identify) as service:
         await service.get("/v1/agents/agent", by="south-user")
     assert listed_for == [("south", "clerk")]
+
+
+async def test_a_tenants_admin_changes_one_limit_and_leaves_the_tenants_others(shop):
+    plan = Budget(steps=1, tokens=5000, tenant_usd_per_month=100)
+    hub = Hub(Agent(Scripted("Done."), store=":memory:"), budget_for=lambda session: plan, drain=0)
+    async with serving_http(hub, identify) as service:
+        await service.post("/v1/sessions/s/messages", {"text": "Go"}, by="north-user")
+        await settled(hub, NORTH, "s")
+        tries = [("user", {"steps": 9}), ("admin", {"tenant_usd_per_month": 999}), ("admin", {"steps": 9})]
+        replies = [await service.post("/v1/sessions/s/resume", body, by=f"north-{role}") for role, body in tries]
+        (asked,) = [event for event in await hub.events(NORTH, "s") if event.type == "resume.requested"]
+
+    assert [status for status, _ in replies] == [403, 422, 202]
+    assert Budget(**asked.budget) == Budget(steps=9, tokens=5000)
+
+
+async def test_a_run_is_held_to_the_roles_of_its_own_tenants_token(shop, tmp_path):
+    def grant(**roles):
+        entry = '[[token]]\nname = "clerk"\ntenant = "{}"\nroles = ["{}"]\nsha256 = "{}"\n'
+        entries = (entry.format(tenant, role, hash_token(token(tenant))) for tenant, role in roles.items())
+        (tmp_path / "access.toml").write_text("".join(entries))
+
+    grant(north="user", south="user")
+    async with serving_http(buyer(shop), tmp_path / "access.toml") as service:
+        await service.post("/v1/sessions/s/messages", {"text": "Go"}, by="north")
+        await settled(service.hub, NORTH, "s")
+        grant(south="admin")
+        await service.hub.answer(CALLERS["root"], "s", "q1", approve=True)
+
+        assert "no longer has the role user" in (await settled(service.hub, NORTH, "s")).error
+    assert shop.orders == []

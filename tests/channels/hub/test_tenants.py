@@ -9,9 +9,9 @@ from tests.channels.hub.test_reused_ids import remove
 from tests.support.shop import Stall, until
 from tests.support.tenants import CALLERS, NEIGHBOURS, NORTH, OPERATOR, SOUTH, buyer, settled, start, stored
 from tierline import Agent, Budget, Caller, Hub
-from tierline.channels.hub import ConflictError, ForbiddenError, NotFoundError, engine, question_inbox
+from tierline.channels.hub import engine, question_inbox
 from tierline.channels.hub.hosted_session import HostedSession
-from tierline.core.errors import UsageError
+from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
 from tierline.core.events import InputReceived
 from tierline.foundation.stores import open_store
 from tierline.testing import Scripted, call
@@ -43,6 +43,9 @@ ON_A_SESSION = {
     "resume": lambda hub, caller, id: hub.resume(caller, id, budget=Budget(steps=9)),
     "fork": lambda hub, caller, id: hub.fork(caller, id, id="copy"),
     "result": lambda hub, caller, id: hub.result(caller, id),
+    "changed_budget": lambda hub, caller, id: hub.changed_budget(caller, id, {"steps": 9}),
+    "messages": lambda hub, caller, id: hub.messages(caller, id),
+    "values": lambda hub, caller, id: hub.values(caller, id),
     "events": lambda hub, caller, id: hub.events(caller, id),
     "reader": lambda hub, caller, id: hub.reader(caller, id),
     "follow": lambda hub, caller, id: anext(hub.follow(caller, id)),
@@ -203,6 +206,9 @@ async def test_a_tenant_that_an_agent_no_longer_serves_can_read_its_sessions_and
             await hub.send(SOUTH, "s", "More")
         with pytest.raises(NotFoundError, match="No agent here serves you"):
             await hub.send(SOUTH, "new", "Go")
+
+        await hub.answer(CALLERS["south-admin"], "s", "q1", approve=True)
+        assert ((await settled(hub, SOUTH, "s")).status, shop.orders) == ("failed", [])
 
 
 async def test_one_tenant_cannot_take_all_the_slots_for_runs(monkeypatch):

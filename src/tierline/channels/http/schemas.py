@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Response
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
 
-from tierline.core.limits import MAX_FILES
+from tierline.core.limits import MAX_FILES, MAX_HISTORY
 from tierline.core.results import QuestionCause, Status
 
 MAX_SEQ = 2**31 - 1
@@ -42,11 +42,19 @@ class StrictRequestBody(BaseModel):
         return limit_validation_errors(body, validate)
 
 
+class HistoryMessageBody(StrictRequestBody):
+    role: Literal["user", "assistant"]
+    content: str
+
+
 class SendMessageBody(StrictRequestBody):
     text: str = Field(min_length=1)
     agent: str | None = Field(None, description="For a new session. By default the first that is served.")
     without: list[str] = Field([], description="Tools to switch off for the run that this message starts.")
     files: list[Base64Bytes] = Field([], max_length=MAX_FILES, description="Images and PDFs.")
+    history: list[HistoryMessageBody] = Field(
+        [], max_length=MAX_HISTORY, description="What was said before, for a new session."
+    )
 
 
 class AnswerBody(StrictRequestBody):
@@ -115,6 +123,20 @@ class AnswerAcceptedBody(BaseModel):
     session: str
     question: str
     after: int
+
+
+class MessageBody(BaseModel):
+    role: Literal["user", "assistant", "tool"]
+    content: str
+    agent: str | None = Field(None, description="The one that wrote an assistant's message.")
+    tool_calls: list[dict[str, Any]] = Field([], description="As in Chat Completions.")
+    tool_call_id: str | None = None
+    files: list[str] = Field(description="Their names.")
+    at: datetime | None = Field(description="Null for a message that came as history.")
+
+
+class MessageListBody(BaseModel):
+    messages: list[MessageBody]
 
 
 class SessionSummaryBody(BaseModel):

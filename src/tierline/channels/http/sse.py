@@ -11,8 +11,10 @@ from tierline.channels.http.view_changes import ViewChangeEncoder
 from tierline.channels.hub.auth import EventBatches, TokenCheck, while_authorized
 from tierline.channels.limits.asgi import SEND_CHUNK_BYTES
 from tierline.core.errors import TierlineError
-from tierline.core.events import Event
+from tierline.core.events import Event, PartialOutput
+from tierline.orchestration.views.partial_output import PartialOutputReader
 
+_PARTIAL_BYTES = 256 << 10  # Past so many in one batch, each partial output takes the place of the one before.
 _FIELDS = {name: {"type": "string"} for name in ("id", "event", "data")}
 EVENT_STREAM_SCHEMA = {"content": {"text/event-stream": {"itemSchema": {"type": "object", "properties": _FIELDS}}}}
 
@@ -30,14 +32,14 @@ class EventStreamResponse(StreamingResponse):
 
 
 async def stream_frames(
-    batches: EventBatches, is_token_valid: TokenCheck, view: ViewChangeEncoder | None
+    batches: EventBatches, is_token_valid: TokenCheck, view: ViewChangeEncoder | None, partials: PartialOutputReader
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(while_authorized(batches, is_token_valid)) as authorized:
         try:
             async for batch in authorized:
                 if view:
                     await view.claim_memory()
-                for chunk in split_into_chunks(_encode_batch(batch, view)):
+                for chunk in split_into_chunks(_encode_batch(batch, view, partials)):
                     yield chunk
         except TierlineError as error:
             yield b"event: error\ndata: %b\n\n" % msgspec.json.encode({"type": "error", "error": str(error)})
@@ -51,11 +53,20 @@ def split_into_chunks(frames: bytes) -> Iterator[bytes]:
         yield frames[start : start + SEND_CHUNK_BYTES]
 
 
-def _encode_batch(batch: list[Event], view: ViewChangeEncoder | None) -> bytes:
+def _encode_batch(batch: list[Event], view: ViewChangeEncoder | None, partials: PartialOutputReader) -> bytes:
     """Empties the batch, so that a slow reader holds its events only once."""
-    encoded = b"".join(_encode_frame(event, view) for event in batch)
+    frames: list[bytes] = []
+    partial_bytes = 0
+    last_partial = 0
+    for event in partials.expand(batch):
+        frames.append(_encode_frame(event, view))
+        if isinstance(event, PartialOutput):  # Each repeats the whole answer so far.
+            if partial_bytes > _PARTIAL_BYTES:
+                frames[last_partial] = b""
+            last_partial = len(frames) - 1
+            partial_bytes += len(frames[-1])
     batch.clear()
-    return encoded
+    return b"".join(frames)
 
 
 def _encode_frame(event: Event, view: ViewChangeEncoder | None) -> bytes:

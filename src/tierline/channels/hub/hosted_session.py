@@ -67,6 +67,11 @@ class HostedSession(SessionClient):
         latest_first = reversed(await self.events())
         return next((one for one in latest_first if isinstance(one, QuestionAnswered) and one.id == question), None)
 
+    async def recorded_budget(self) -> Budget | None:
+        """The one that the run was given, if it was given its own."""
+        limits = (await self._existing()).budget
+        return Budget(**limits) if limits else None
+
     async def fork_as(self, caller: Caller, at: int | None, id: str) -> None:
         """Past a workflow's approval, to fork is to approve it again. The copy ends where this was checked."""
         state = SessionState()

@@ -5,6 +5,7 @@ import contextvars
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, cast, overload
@@ -19,13 +20,20 @@ from tierline.channels.hub.notification import QuestionCallback
 from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.channels.hub.question_inbox import QuestionInbox
 from tierline.channels.hub.runner import HubSessionRunner, ServedAgent
-from tierline.channels.hub.session_settings import BudgetChooser, DepsLoader, ModelChooser, SessionSettings
+from tierline.channels.hub.session_settings import BudgetChooser, DepsLoader, ModelChooser, SessionInfo, SessionSettings
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.channels.hub.subscription import FollowUntil, SessionSubscription, effective_status
 from tierline.channels.limits.json_payload import check_form_answer, check_json_text
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.channels.temporal import DEFAULT_TASK_QUEUE, create_temporal_engine
-from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, SessionBusyError, UsageError
+from tierline.core.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    SessionBusyError,
+    TierlineError,
+    UsageError,
+)
 from tierline.core.events import AnyEvent, Event, InputReceived, QuestionAnswered, SessionForked
 from tierline.core.history import History, HistoryMessage
 from tierline.core.json_values import checked_text, digest, to_json_value
@@ -103,7 +111,8 @@ class Hub(Generic[DepsT]):
         self.agents: dict[str, ServedAgent] = {}
         for agent in agents:
             self.add(agent)
-        self.runner = HubSessionRunner(self.agents, roles_for, SessionSettings(deps_for, model_for, budget_for))
+        self._settings = SessionSettings(deps_for, model_for, budget_for)
+        self.runner = HubSessionRunner(self.agents, roles_for, self._settings)
         self.engine: SessionEngine
         if temporal:
             self.engine = create_temporal_engine(temporal, queue, self.store)
@@ -188,6 +197,7 @@ class Hub(Generic[DepsT]):
             created = HostedSession(self.store, session, served.spec)
             await created.create(served.name, caller.name, tenant=caller.tenant, seed=seed)
         found = await self._runnable(caller, session)
+        caller = caller.acting_in(found)
         hosted = self._hosted_session(found)
         if agent not in (None, found.agent):
             raise ConflictError(f"Session {session} belongs to the agent {found.agent}. Start another for {agent!r}.")
@@ -228,6 +238,7 @@ class Hub(Generic[DepsT]):
             for role in ("approver", *asked.roles):
                 caller.require(role, f"approve {question}")
         _check_not_imported(found)
+        caller = caller.acting_in(found)
         if asked.schema:
             check_form_answer(answer.value)
         try:
@@ -245,14 +256,17 @@ class Hub(Generic[DepsT]):
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions."""
-        hosted = self._hosted_session(await self._writable(caller, session))
-        await hosted.request_cancel(caller.name, scoped_idempotency_key(caller, key))
+        found = await self._writable(caller, session)
+        caller = caller.acting_in(found)
+        await self._hosted_session(found).request_cancel(caller.name, scoped_idempotency_key(caller, key))
 
     async def resume(
         self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
     ) -> int:
         """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget."""
-        hosted = self._hosted_session(await self._runnable(caller, session))
+        found = await self._runnable(caller, session)
+        caller = caller.acting_in(found)
+        hosted = self._hosted_session(found)
         if budget:
             caller.require("admin", "change a budget")
             if (budget.tenant_usd_per_day or budget.tenant_usd_per_month) and not caller.is_operator:
@@ -263,14 +277,26 @@ class Hub(Generic[DepsT]):
         await self._wake(caller, hosted)
         return after
 
+    async def changed_budget(self, caller: Caller, session: str, limits: Mapping[str, Any]) -> Budget:
+        """For `resume`: the run's budget with these limits in it, and without the tenant's caps, which still hold."""
+        found = await self._runnable(caller, session)
+        caller.require("admin", "change a budget")
+        if not (budget := await self._hosted_session(found).recorded_budget()):
+            info = SessionInfo(session, found.owner, found.tenant, found.agent)
+            try:
+                budget = await self._settings.budget(info, self.agents[found.agent].run_request(session).budget)
+            except Exception as error:  # It is the application's, and its words are not for a client.
+                raise TierlineError("The run's budget could not be loaded. Try again shortly.") from error
+        return replace(budget, **limits, tenant_usd_per_day=None, tenant_usd_per_month=None)
+
     async def fork(
         self, caller: Caller, session: str, at: int | None = None, *, id: str | None = None, key: str | None = None
     ) -> str:
         """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
-        hosted = self._hosted_session(await self._writable(caller, session))
+        found = await self._writable(caller, session)
         id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_session_id(id)
         try:
-            await hosted.fork_as(caller, at, id)
+            await self._hosted_session(found).fork_as(caller.acting_in(found), at, id)
         except ForbiddenError:
             raise
         except (UsageError, SessionBusyError) as error:

@@ -56,6 +56,11 @@ class SessionSettings:
             if self.model_for:
                 model = checked_model(await call_sync_or_async(self.model_for, session))
                 request = replace(request, model=model, model_was_chosen=True)
-            if self.budget_for and (budget := checked_budget(await call_sync_or_async(self.budget_for, session))):
-                request = replace(request, budget=budget.with_tenant_caps(request.budget).with_user_cap(request.budget))
-        return request
+            return replace(request, budget=await self.budget(session, request.budget))
+
+    async def budget(self, session: SessionInfo, of_agent: Budget) -> Budget:
+        if not self.budget_for:
+            return of_agent
+        async with asyncio.timeout(SETTINGS_TIMEOUT):
+            budget = checked_budget(await call_sync_or_async(self.budget_for, session))
+        return budget.with_tenant_caps(of_agent).with_user_cap(of_agent) if budget else of_agent

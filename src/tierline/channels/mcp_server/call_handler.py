@@ -110,6 +110,7 @@ class MCPCallHandler:
                 on_question=self._elicit,
                 on_refusal=self._note_refusal,
                 by=self._actor,
+                tenant=self._service.tenant if goal else None,
                 deps=self._service.deps,
             )
         except _CannotElicitError as error:

@@ -3,7 +3,7 @@
 A client's call is an ordinary session, whose model only passes that call on. So the kernel has no special case.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,6 @@ from tierline.coding.missing_model import MissingModel
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
-from tierline.core.events import Event
 from tierline.core.messages import ModelBackend, ModelStreamHandler, Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
 from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol
@@ -61,7 +60,7 @@ class MCPToolService:
         )
         agent = replace(agent, plugins=[*outermost, *agent.plugins])
         request = RunRequest(self.store, id or new_session_id(), agent, self.budget, origin={"client": client})
-        return _MCPCallSession(replace(request, tenant=self.tenant))
+        return Session(replace(request, tenant=self.tenant))
 
     async def tools(self) -> list[Tool]:
         """What is on offer now. A toolset needs a `Context` to say, so it is asked in a session that is thrown away."""
@@ -73,14 +72,6 @@ class MCPToolService:
         if result.status != "completed":
             raise UsageError(f"The tools cannot be listed. {result.error}")
         return listing.found
-
-
-class _MCPCallSession(Session):
-    """Its goal is given for the server's tenant, whoever drives it."""
-
-    def stream(self, goal: str, **options: Any) -> AsyncGenerator[Event, None]:
-        options["tenant"] = self._request.tenant
-        return super().stream(goal, **options)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The routes of sessions, questions and memory. Each is one call of the hub, which decides who may make it."""
 
-from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -20,8 +19,7 @@ from tierline.core.records import MICROSECOND
 from tierline.core.results import Answer
 from tierline.core.store import notes_of
 from tierline.core.tenants import scoped_notes
-from tierline.governance.budget import Budget
-from tierline.orchestration.journal import read_state
+from tierline.orchestration.views.history import conversation_history
 from tierline.orchestration.views.question_view import QuestionView
 
 router = APIRouter(prefix="/v1", tags=["sessions"])
@@ -64,8 +62,28 @@ async def send_message(
     hub: CurrentHub, caller: CurrentCaller, id: str, body: schemas.SendMessageBody, key: IdempotencyKeyHeader = None
 ) -> Response:
     """Start a run, or steer the one that is going. A session that is not there yet is created."""
-    after = await hub.send(caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files)
+    history = [message.model_dump() for message in body.history]
+    after = await hub.send(
+        caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files, history=history
+    )
     return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
+
+
+@router.get("/sessions/{id}/messages", response_model=schemas.MessageListBody)
+async def list_messages(
+    request: Request,
+    hub: CurrentHub,
+    caller: CurrentCaller,
+    id: str,
+    tools: Annotated[bool, Query(description="Add the agent's tool calls and their results.")] = False,
+) -> Response:
+    """The whole conversation, oldest first."""
+    journal = await hub.reader(caller, id, request.state.claim)  # So that it counts against the quota of memory.
+    messages = [
+        message.to_dict() | {"files": [file.name for file in message.files], "at": message.at}
+        for message in conversation_history(await journal.load(), tools=tools)
+    ]
+    return json_response({"messages": messages})
 
 
 @router.post("/sessions/{id}/questions/{question}", response_model=schemas.AnswerAcceptedBody)
@@ -96,8 +114,9 @@ async def follow_events(
     encoder = ViewChangeEncoder(journal) if view else None
     if encoder:
         await encoder.skip_to(after)
+    partials = hub.partial_outputs(await hub.summary(caller, id))
     batches = hub.batches(caller, journal, after, until)
-    return EventStreamResponse(stream_frames(batches, request.state.is_token_valid, encoder))
+    return EventStreamResponse(stream_frames(batches, request.state.is_token_valid, encoder, partials))
 
 
 @router.post("/sessions/{id}/cancel", response_model=schemas.SessionBody)
@@ -118,9 +137,7 @@ async def resume_run(
     """Go on after a failure, a limit or a fork. To change a limit takes the role admin."""
     budget = None
     if body and (limits := body.model_dump(exclude_none=True)):
-        served = hub.served_to(caller, (await hub.summary(caller, id)).agent)
-        recorded = (await read_state(hub.store, id)).budget
-        budget = replace(Budget(**recorded) if recorded else served.run_request(id).budget, **limits)
+        budget = await hub.changed_budget(caller, id, limits)
     after = await hub.resume(caller, id, budget=budget, key=key)
     return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
 
