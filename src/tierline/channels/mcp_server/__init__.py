@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tierline.channels.common.server_socket import LOOPBACK
+from tierline.channels.common.tenants import check_serves_tenant
 from tierline.channels.mcp_server.service import MCPToolService, default_model_or_placeholder
 from tierline.core.errors import UsageError
 from tierline.core.messages import ModelBackend
@@ -18,7 +19,6 @@ from tierline.governance.budget import Budget
 from tierline.governance.policy.policy import Policy
 from tierline.governance.telemetry import activation
 from tierline.orchestration.agent import Agent
-from tierline.orchestration.runner import check_serves_tenant
 
 
 def serve_mcp(

@@ -16,13 +16,13 @@ from tierline.capabilities.subagent import delegate_tool
 from tierline.channels.cli.options import CommandFlags, fallback_option, model_options, permission_options, store_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.common.server_socket import LOOPBACK
+from tierline.channels.common.tenants import check_serves_tenant
 from tierline.channels.mcp_server import serve_service
 from tierline.channels.mcp_server.service import MCPToolService
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.json_values import digest
 from tierline.core.tenants import checked_tenant
-from tierline.orchestration.runner import check_serves_tenant
 
 
 @click.command()

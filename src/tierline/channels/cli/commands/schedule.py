@@ -15,12 +15,12 @@ from tierline.channels.cli.options import (
     temporal_options,
 )
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.channels.common.tenants import check_serves_tenant
 from tierline.channels.temporal import create_temporal_engine
 from tierline.core.errors import UsageError
 from tierline.core.events import InputReceived
 from tierline.core.json_values import checked_name, checked_roles, checked_text
 from tierline.core.tenants import checked_tenant
-from tierline.orchestration.runner import check_serves_tenant
 from tierline.orchestration.sync import block_on
 
 if TYPE_CHECKING:

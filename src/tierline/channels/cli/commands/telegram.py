@@ -11,10 +11,10 @@ import click
 
 from tierline.channels.cli.hub_options import hosted_options, open_hub
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.channels.common.tenants import check_serves_tenant
 from tierline.channels.hub import Caller
 from tierline.core.errors import UsageError
 from tierline.foundation.system.extras import require_extra
-from tierline.orchestration.runner import check_serves_tenant
 
 TOKEN_VARIABLE = "TELEGRAM_BOT_TOKEN"
 
