@@ -11,8 +11,9 @@ from tests.support.http_service import bearer, serving_http, token
 from tests.support.tenants import CALLERS, NORTH, SECRET, buyer, each_neighbour, identify, settled, stored
 from tierline import Agent, Budget, Hub, add_flowgram
 from tierline.channels.http.auth.authenticator import hash_token
+from tierline.core.messages import Reply, Usage
 from tierline.core.tenants import scoped_notes
-from tierline.testing import Scripted
+from tierline.testing import Scripted, call
 
 KEY = {"Idempotency-Key": "the same for all"}
 HEADERS = KEY | {"A2A-Version": "1.0"}
@@ -185,10 +186,11 @@ async def test_an_agents_tools_are_listed_for_the_callers_tenant():
 
 async def test_a_tenants_admin_changes_one_limit_and_leaves_the_tenants_others(shop):
     plan = Budget(steps=1, tokens=5000, tenant_usd_per_month=100)
-    hub = Hub(Agent(Scripted("Done."), store=":memory:"), budget_for=lambda session: plan, drain=0)
+    model = Scripted(Reply(tool_calls=(call("stock", sku="A-17"),), usage=Usage(1, 1, usd=0.01)), "Done.")
+    hub = Hub(Agent(model, tools=[shop.stock], store=":memory:"), budget_for=lambda session: plan, drain=0)
     async with serving_http(hub, identify) as service:
         await service.post("/v1/sessions/s/messages", {"text": "Go"}, by="north-user")
-        await settled(hub, NORTH, "s")
+        assert (await settled(hub, NORTH, "s")).status == "limit"
         tries = [("user", {"steps": 9}), ("admin", {"tenant_usd_per_month": 999}), ("admin", {"steps": 9})]
         replies = [await service.post("/v1/sessions/s/resume", body, by=f"north-{role}") for role, body in tries]
         (asked,) = [event for event in await hub.events(NORTH, "s") if event.type == "resume.requested"]
