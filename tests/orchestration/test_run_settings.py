@@ -314,3 +314,13 @@ def test_what_is_run_synchronously_is_answered_and_resumed_so(shop):
 
     assert (result, result.status, shop.orders) == (session.result_sync(), "completed", [("B", 1)])
     assert [message.text for message in session.messages_sync()] == ["Order", "Done."]
+
+
+async def test_a_copys_model_serves_the_agents_of_its_team_that_had_the_old_one():
+    last = Agent(Scripted("", "", "By its own."), name="last")
+    billing = Agent("ollama:qwen3", name="billing", tools=[Handoff(last)])
+    triage = Agent("ollama:qwen3", tools=[Handoff(billing)])
+
+    offline = triage.replace(model=Scripted(call("handoff_to_billing"), call("handoff_to_last")))
+
+    assert (await offline.replace(retries=0).run("Hi")).output == "By its own."

@@ -82,6 +82,7 @@ class AgentSpec:
     validators: Sequence[OutputValidator] = ()
     retries: int | None = None
     inherited_plugins: Sequence[Plugin] = ()  # After a handoff, the first agent's, for their instructions and tools.
+    replaced_model: ModelBackend | None = None  # In a copy with another model, that of the original.
     identity: object = field(default_factory=object, compare=False)  # A changed copy of an agent shares it.
 
     def serves(self, tenant: str | None) -> bool:

@@ -195,14 +195,15 @@ class Agent(Generic[DepsT, OutputT_co]):
     def replace(self, **changes: Any) -> "Agent[DepsT, Any]":
         """A copy with some of the arguments of `Agent` changed. It shares the store, and so the sessions.
 
-        Its subagents and those that it hands over to stay as they are. `model=` on a run reaches those too.
+        A new `model` also serves those of its subagents and handoffs that have the old one. Otherwise they are shared.
 
         Example:
             offline = agent.replace(model=Scripted("Done."), store=":memory:")
         """
         changed: Agent[Any, Any] = copy.copy(self)
         Agent.__init__(changed, **self._arguments | changes)
-        changed.spec = replace(changed.spec, identity=self.spec.identity)
+        replaced_model = self.spec.replaced_model or (self.spec.model if "model" in changes else None)
+        changed.spec = replace(changed.spec, identity=self.spec.identity, replaced_model=replaced_model)
         return changed
 
     def session(self, id: str | None = None, *, tenant: str | None = None) -> Session[DepsT, OutputT_co]:

@@ -30,10 +30,11 @@ from tierline.orchestration.kernel.compaction import ContextCompactor
 from tierline.orchestration.kernel.crash_loops import alone_if_last_attempt, crash_loop_failure
 from tierline.orchestration.kernel.event_bus import EventBus, EventQueue
 from tierline.orchestration.kernel.loop import run_agent
+from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.recovery import cancel_run, describe_writes
 from tierline.orchestration.kernel.roles import CurrentRoles, RoleDirectory
 from tierline.orchestration.kernel.scope import RunScope
-from tierline.orchestration.kernel.supervisor import ModelOverride, RunSupervisor
+from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.state.session_state import SessionState, session_full_message
 
 LEASE_WAIT_SECONDS = 0.5  # Seconds to wait for a session that a command, or a run that is just ending, still holds.
@@ -118,7 +119,7 @@ async def compact_session(request: RunRequest) -> Result:
         if not request.model and (problem := _missing_model(state)):
             raise UsageError(problem)
         supervisor = RunSupervisor(journal, EventBus(None), Budget(steps=None).with_tenant_caps(request.budget), None)
-        supervisor.model_override = _model_override(request)
+        supervisor.model_override = ModelOverride.of(request.agent, request.model)
         scope = RunScope(supervisor, RunContext, state.run_path, request.agent).for_agent(request.agent)
 
         async def summarise() -> None:
@@ -261,10 +262,6 @@ def _missing_model(state: SessionState) -> str | None:
     )
 
 
-def _model_override(request: RunRequest) -> ModelOverride | None:
-    return ModelOverride(request.agent.model, request.model) if request.model else None
-
-
 def _record_goal(request: RunRequest, journal: Journal) -> None:
     """A new request ends the run before it, and the model is told of any writes that it has not seen."""
     state = journal.state
@@ -307,7 +304,7 @@ async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus)
     state = journal.state
     budget = Budget(**state.budget).with_tenant_caps(request.budget) if state.budget else request.budget
     supervisor = request.supervisor_type(journal, event_bus, budget, request.deps)
-    supervisor.model_override = _model_override(request)
+    supervisor.model_override = ModelOverride.of(request.agent, request.model)
     scope = RunScope(supervisor, request.context_type, state.run_path, request.agent).for_agent(request.agent)
     if request.host:
         request.host(supervisor)

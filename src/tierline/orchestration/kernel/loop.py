@@ -71,7 +71,7 @@ class _AgentLoop:
         if spec is not first:
             spec = successor_spec(first, spec, self.scope.new_context())
             override = self.scope.supervisor.model_override
-            if override and first.model is override.model:
+            if override and override.covers_handoffs and first.model is override.model:
                 spec = replace(spec, model=override.model)
             self.scope = self.first_scope.for_agent(spec)
             _check_tenant(self.scope)

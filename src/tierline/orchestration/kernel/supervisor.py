@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.context import AgentSpec, Context
@@ -22,12 +22,11 @@ from tierline.core.errors import AgentStoppedError, ServerUnavailableError, Tier
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
-from tierline.core.messages import ModelBackend
 from tierline.core.results import FinalStatus, Question, StopReason
-from tierline.foundation.models.model import Model
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.kernel.event_bus import EventBus
+from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.task_tracking import TaskTracker, tracking
 from tierline.orchestration.kernel.user_code import mark_seen, without_exit
 from tierline.orchestration.state.session_state import ToolCallState, session_full_message
@@ -37,17 +36,6 @@ log = logging.getLogger("tierline")
 
 # Seconds that a pause allows code between steps. It may be waiting for a lock that a waiting branch holds.
 PAUSE_GRACE_SECONDS = 1.0
-
-
-class ModelOverride(NamedTuple):
-    """A run's own model. It stands in for its agent's, also in the subagents that have that same one."""
-
-    original: ModelBackend
-    model: ModelBackend
-
-    def applies_to(self, model: ModelBackend) -> bool:
-        are_built_in = isinstance(model, Model) and isinstance(self.original, Model)
-        return model is self.original or (are_built_in and model.name == self.original.name)
 
 
 class RunSupervisor:
