@@ -129,7 +129,7 @@ async def test_an_endless_result_is_stopped_at_the_limit():
         while True:
             yield "x" * 100_000
 
-    for endless in ({"rows": itertools.repeat(Envelope(body="x" * 100_000))}, stream()):
+    for endless in ({"rows": itertools.repeat(Envelope(body="x" * 100_000))}, stream(), range(10**12)):
         assert (await given(endless)).endswith("and the limit is 10,000,000. Ask for less.")
 
 
@@ -202,7 +202,7 @@ def test_a_huge_array_is_refused_before_it_is_copied():
 
     tracemalloc.start()
     with pytest.raises(UsageError, match="the limit is 10,000,000"):
-        to_json_value(np.broadcast_to(np.array("x" * 10_000), 10**9))
+        to_json_value(np.broadcast_to(np.array("x" * 10_000), 10**6))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 50_000_000

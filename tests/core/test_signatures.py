@@ -109,13 +109,15 @@ async def test_annotations_give_descriptions_and_fields_give_defaults():
         b: Annotated[str, Doc("Doc.")] | None = None,
         c: Annotated[int, Field(description="Field."), "A note."] = 1,
         d: list[int] = Field(default_factory=list, description="Default."),  # noqa: B008
+        *,
+        e: Annotated[int, Field(default=4, description="Inside.")],
     ):
-        return a, b, c, d
+        return a, b, c, d, e
 
     made = to_tool(find)
     descriptions = [each["description"] for each in made.spec.parameters["properties"].values()]
-    assert descriptions == ["Text.", "Doc.", "Field.", "Default."]
-    assert await made.bind({"a": "a"}).run(None) == ("a", None, 1, [])
+    assert descriptions == ["Text.", "Doc.", "Field.", "Default.", "Inside."]
+    assert await made.bind({"a": "a"}).run(None) == ("a", None, 1, [], 4)
 
 
 class Part(TypedDict):

@@ -182,10 +182,11 @@ def _parameter_type_error(name: str, error: PydanticUserError | PydanticUndefine
     )
 
 
-def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
+def _field(parameter: inspect.Parameter, description: str | None) -> Any:
     description = description or _annotated_description(parameter.annotation)
     naming = Field(alias=parameter.name, description=description) if description else Field(alias=parameter.name)
-    return Annotated[parameter.annotation, naming], ... if parameter.default is parameter.empty else parameter.default
+    annotated: Any = Annotated[parameter.annotation, naming]
+    return annotated if parameter.default is parameter.empty else (annotated, parameter.default)
 
 
 def _annotated_description(annotation: Any) -> str | None:

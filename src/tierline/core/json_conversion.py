@@ -69,11 +69,18 @@ class JsonConverter:
             size = MAX_TEXT - self.characters_left
             raise ValueTooLargeError(f"it has at least {size:,} characters, and the limit is {MAX_TEXT:,}")
 
+    def _check_room(self, characters: int) -> None:
+        """Refuse a value by its length, before any of it is read."""
+        self.spend(characters)
+        self.characters_left += characters
+
     def _convert_object(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in _TEXT_ENCODED_TYPES:
             return self.convert(msgspec.to_builtins(value))
         if read := content_reader(kind):
+            if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
+                self._check_room(2 * math.prod(shape))
             return self.convert(read(value), depth)
         if isinstance(value, Enum):
             return self.convert(value.value, depth)
@@ -101,6 +108,8 @@ class JsonConverter:
         if isinstance(value, BaseException):
             return self.convert(describe_error(value))
         if is_read_by_iteration(value):
+            if isinstance(value, Collection):
+                self._check_room(2 * len(value))
             return self._convert_items(iterate(value), depth)
         if isinstance(value, AsyncIterable):
             raise UsageError(f"it holds an async iterator of the type {type_name(value)}. Read that into a list")
