@@ -432,5 +432,8 @@ class InternalContext(Context, Protocol):
     def step_result(self, path: str) -> Event | None:
         """The event that ended the step at a path, in this run or an earlier one."""
 
+    async def run_tool_function(self, call: Callable[[], object], name: str, *, is_async: bool) -> object:
+        """Run the function of the tool `name`, on a thread unless it is async. `core` has no threads of its own."""
+
     def on_behalf_of(self, agent: str) -> Self:
         """The same workflow, to which the rules that restrict that agent apply too."""

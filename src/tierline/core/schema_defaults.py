@@ -1,6 +1,7 @@
 """The values that a JSON Schema gives to whatever a call leaves out, at any depth. An approval covers them too."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 Schema = dict[str, Any]
@@ -33,6 +34,30 @@ def defaults_of(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
 
     visit([schema], arguments, "")
     return {name: values[0] if len(values) == 1 else {"anyOf": values} for name, values in found.items()}
+
+
+def fill_defaults(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the arguments, with the defaults filled in. Where the members of a union disagree, none is."""
+
+    def fill(schemas: list[Any], value: Any) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        options = _alternatives(schemas, schema)
+        if isinstance(value, list):
+            return [fill([_item_schema(option, at) for option in options], item) for at, item in enumerate(value)]
+        options = options if value is arguments else _best_fits(options, value)
+        filled = {
+            name: fill([field for option in options for field in _field_schemas(option, name)], item)
+            for name, item in value.items()
+        }
+        for name in dict.fromkeys(name for option in options for name in _properties(option) if name not in value):
+            fields = [_properties(option).get(name) for option in options]
+            defaults = [field["default"] for field in fields if isinstance(field, dict) and "default" in field]
+            if defaults and defaults.count(defaults[0]) == len(defaults):
+                filled[name] = deepcopy(defaults[0])
+        return filled
+
+    return dict(fill([schema], arguments))
 
 
 def _item_schema(schema: Schema, index: int) -> Any:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack, get_args, runtime_checkable
 
 import msgspec
 
@@ -75,8 +75,26 @@ class BoundCall:
     resume: Callable[[Context, Any, dict[str, Any] | None], Awaitable[object]] | None = None
 
 
+class SchemaToolOptions(TypedDict, total=False):
+    """Those options of `tool` that a tool with a schema of its own can have."""
+
+    effect: Effect
+    timeout: float | None
+    concurrent: bool
+    untrusted: bool
+    private: bool
+    sends: bool
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Tool:
+    """An action that a model can ask for. `tool` makes one from a function, and `Tool.from_schema` from a JSON Schema.
+
+    Example:
+        schema = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
+        stock = Tool.from_schema("stock", "Count the units on hand.", schema, lambda sku: 7, effect="read")
+    """
+
     spec: ToolSpec
     bind: Callable[[dict[str, Any]], BoundCall]  # Raises ToolError for arguments that do not fit.
     effect: Effect = "write"
@@ -107,6 +125,31 @@ class Tool:
             raise UsageError(f"The effect of {self.name} must be one of {get_args(Effect)}, not {self.effect!r}.")
         if self.timeout is not None and not self.timeout > 0:
             raise UsageError(f"The timeout of {self.name} must be more than 0 seconds, or None.")
+
+    @staticmethod
+    def from_schema(
+        name: str,
+        description: str,
+        parameters: dict[str, Any],
+        function: Callable[..., object],
+        **options: Unpack[SchemaToolOptions],
+    ) -> Tool:
+        """Make a tool from a JSON Schema and a function. It is a write, unless `effect` says otherwise.
+
+        Args:
+            name: At most 64 letters, digits, _ and -.
+            description: What the model is told about the tool.
+            parameters: The schema of an object. Arguments are validated against it before policy sees them.
+            function: Sync or async. It gets the arguments as keywords, with the schema's defaults filled in, and a
+                `Context` if a parameter is annotated with that type.
+            options: `effect`, `timeout`, `concurrent`, `untrusted`, `private` and `sends`, as for `tool`.
+
+        Example:
+            order = Tool.from_schema("order", "Order stock.", schema, lambda **arguments: supplier.order(arguments))
+        """
+        from tierline.core.schema_tools import tool_from_schema  # It imports this module.
+
+        return tool_from_schema(name, description, parameters, function, options)
 
     @property
     def name(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 import msgspec
 
 from tierline.capabilities.builtin.todos import WRITE_TODOS
-from tierline.capabilities.function_tools import to_tool
+from tierline.capabilities.function_tools import run_tool_function, to_tool
 from tierline.capabilities.subagent import InheritedToolset
 from tierline.core import events as e
 from tierline.core.context import (
@@ -349,6 +349,9 @@ class RunContext:
     def step_result(self, path: str) -> e.Event | None:
         step = self._scope.state.step_record(path)
         return step.last if step else None
+
+    async def run_tool_function(self, call: Callable[[], object], name: str, *, is_async: bool) -> object:
+        return await run_tool_function(call, self, name, is_async=is_async)
 
     def busy(self) -> AbstractContextManager[None]:
         return self._open_replay().busy()

@@ -22,15 +22,11 @@ from tierline.capabilities.mcp.connections.tool_calls import MCPCallManager, MCP
 from tierline.capabilities.mcp.instructions import wrap_instructions
 from tierline.capabilities.mcp.protocol.content import convert_content
 from tierline.capabilities.mcp.protocol.results import LEFT_OUT_KEY, UNREADABLE_REASON
-from tierline.capabilities.mcp.protocol.schemas import (
-    OUTPUT_SCHEMA_KEY,
-    argument_validator,
-    schema_for_model,
-    unwrap_output_schema,
-)
+from tierline.capabilities.mcp.protocol.schemas import OUTPUT_SCHEMA_KEY, unwrap_output_schema
 from tierline.capabilities.mcp.settings import MCPToolSettings
 from tierline.capabilities.mcp.taint import LABELS_KEY, call_meta
 from tierline.core.context import Context
+from tierline.core.json_schema import argument_validator, schema_for_model
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Effect, Tool, qualified_name
 

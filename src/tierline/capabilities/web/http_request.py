@@ -115,7 +115,7 @@ class _HTTPRequestAttempt:
                         outcome="error" if method == "GET" else "unknown",
                     )
             named = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
-            return {"statusCode": response.status, "headers": named, "body": _decode_body(content, response.charset)}
+            return {"statusCode": response.status, "headers": named, "body": decode_body(content, response.charset)}
 
     async def _send_once(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -144,7 +144,7 @@ class _HTTPRequestAttempt:
         return _NoHTTPResponseError(f"broke off ({type(error).__name__})", sent=True)
 
 
-def _decode_body(content: bytearray, charset: str | None) -> str:
+def decode_body(content: bytearray, charset: str | None) -> str:
     with suppress(LookupError, ValueError):
         if charset and codecs.lookup(charset).name not in _REFUSED_CHARSETS:
             return content.decode(charset, "replace").removeprefix("\ufeff")

@@ -13,6 +13,7 @@ from tierline.capabilities.mcp.settings import MCPToolSettings
 from tierline.core import events as e
 from tierline.core.context import Context
 from tierline.core.event_path import EventPath
+from tierline.core.json_schema import argument_validator
 from tierline.core.messages import ToolSpec
 from tierline.core.plugin import Plugin
 from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, qualified_name
@@ -90,8 +91,6 @@ class ReplayMCPServers:
         return [*specs.values(), *(ToolSpec(name, "", {"properties": names}) for name, names in called.items())]
 
     def _tool(self, spec: ToolSpec, alias: str, settings: MCPToolSettings, instructions: str) -> Tool:
-        from tierline.capabilities.mcp.protocol.schemas import argument_validator
-
         check = argument_validator(spec.name, spec.parameters)
         effect = self._effects.get(spec.name, "write" if spec.name in self._requested else "read")
         return Tool(

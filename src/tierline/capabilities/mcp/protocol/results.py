@@ -11,9 +11,10 @@ from typing import Any
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, OLDEST_SUPPORTED_VERSION
 
 from tierline.capabilities.mcp.protocol.jsonrpc import BARE_RESULT, Json
-from tierline.capabilities.mcp.protocol.schemas import OUTPUT_SCHEMA_KEY, input_schema
+from tierline.capabilities.mcp.protocol.schemas import OUTPUT_SCHEMA_KEY
 from tierline.capabilities.mcp.taint import LABELS_KEY, shared_labels
 from tierline.core.errors import ToolError
+from tierline.core.json_schema import input_schema
 from tierline.core.json_values import map_text
 
 LEFT_OUT_KEY = "tierline/leftOut"  # Where a listed tool keeps the reason why it cannot be offered.
