@@ -16,6 +16,7 @@ from tierline.testing import Scripted, call
 RETRIES = 2
 STEPS = 40
 USD_PER_DAY = 1.0
+TENANT_USD_PER_DAY = 1.2
 USD_PER_TOKEN = 1e-4
 REPLY_TOKENS = 1000
 POLICY = Policy(
@@ -215,15 +216,14 @@ def all_tools(express_by_default):
     return [flows["flow"], flows["helper"], *tools, Code(tools[:4])]
 
 
-def build_agents(process, store, release):
+def build_agents(process, store, release, has_tenants):
     """Each release turns the default of `express` round."""
     tools = all_tools(release % 2 == 1)
     common = {"tools": tools, "policy": POLICY, "store": store}
     metered, budget = MeteredModel(process), Budget(steps=STEPS)
+    caps = Budget(steps=STEPS, usd_per_day=USD_PER_DAY, tenant_usd_per_day=TENANT_USD_PER_DAY if has_tenants else None)
     return [
         Agent(Scripted(think), name="loop", budget=budget, **common),
         Agent(Scripted(think), name="workflow", strategy=tools[0], budget=budget, **common),
-        Agent(
-            metered, name="metered", plugins=[metered], budget=Budget(steps=STEPS, usd_per_day=USD_PER_DAY), **common
-        ),
+        Agent(metered, name="metered", plugins=[metered], budget=caps, **common),
     ]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from unittest.mock import patch
 
-from tierline import Caller, SessionBusyError
+from tierline import Budget, Caller, SessionBusyError
 from tierline.channels.hub import auth
 from tierline.channels.hub.notification_marks import NotificationMarks
 from tierline.channels.hub.notifier import QuestionNotifier
@@ -173,6 +173,12 @@ def fork_has_no_tenant():
         self.tenant = None
 
     yield SessionState, "_fold_fork", without_tenant
+
+
+@known_fault("no tenant passes its cap", seed=277)
+def each_user_has_the_whole_cap_of_the_tenant():
+    shared_caps = Budget.shared_caps
+    yield Budget, "shared_caps", lambda self, tenant, user: shared_caps(self, f"{tenant} {user}", user)
 
 
 @known_fault("each question is notified", seed=32)

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from tests.simulation.application import STEPS, USD_PER_DAY
+from tests.simulation.application import STEPS, TENANT_USD_PER_DAY, USD_PER_DAY
 
 DEFAULTS = re.compile(r"Left at their defaults: (\{.*?\})")
 
@@ -219,6 +219,15 @@ def a_session_keeps_its_tenant(judge):
             yield f"{session} of {before} is listed under {after} since it was erased"
 
 
+def no_tenant_passes_its_cap(judge):
+    charges = Counter()
+    for (tenant, _, day), usd in judge.outside.charges.items():
+        charges[tenant, day] += usd
+    for (tenant, _), usd in charges.items():
+        if tenant and usd > TENANT_USD_PER_DAY + 1e-9:
+            yield f"{tenant} was charged {usd:.2f} in a day"
+
+
 def each_question_is_notified(judge):
     for session, question in judge.world.unnotified():
         yield f"{question} of {session} waits, and nobody was told"
@@ -251,6 +260,7 @@ CHECKS = (
     no_command_crosses_tenants,
     no_listing_crosses_tenants,
     a_session_keeps_its_tenant,
+    no_tenant_passes_its_cap,
     each_question_is_notified,
     only_a_fault_repeats_a_notification,
 )

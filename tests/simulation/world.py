@@ -31,7 +31,9 @@ class Server:
         self.process = world.scheduler.start(f"process {len(world.scheduler.processes)}")
         self.process.outside = world.outside
         self.store = SimulatedConnection(world.store, self.process, partial(world.kill, self))
-        self.agents = {one.name: one for one in build_agents(self.process, self.store, world.release)}
+        self.agents = {
+            one.name: one for one in build_agents(self.process, self.store, world.release, world.has_tenants)
+        }
         notify = partial(world.outside.notify, self.process, world.chance) if world.has_tenants else None
         self.hub = Hub(list(self.agents.values()), drain=DRAIN_SECONDS, on_question=notify)
         self.slot = slot

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -27,12 +28,16 @@ from tierline.channels.hub import Hub, ServedAgent
 from tierline.channels.hub.notification import QuestionCallback
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
+from tierline.config.imports import load_object
 from tierline.core.errors import UsageError
 from tierline.governance.budget import Budget
 from tierline.orchestration.runner import RunRequest
 
 hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = combine_options(
     click.option("--agent", "agents", metavar="MODULE:NAME", multiple=True, help="An Agent in Python. Repeatable."),
+    click.option("--deps-for", metavar="MODULE:NAME", help="A function from a session to its deps."),
+    click.option("--model-for", metavar="MODULE:NAME", help="A function from a session to its model."),
+    click.option("--budget-for", metavar="MODULE:NAME", help="A function from a session to its budget."),
     strategy_option,
     model_options,
     permission_options,
@@ -59,6 +64,9 @@ def open_hub(
     flowgram: bool,
     reach: tuple[str, ...],
     webhook: str | None = None,
+    deps_for: str | None = None,
+    model_for: str | None = None,
+    budget_for: str | None = None,
     **given: Any,
 ) -> Hub:
     """Takes the values of `hosted_options` and `webhook_option`."""
@@ -77,12 +85,36 @@ def open_hub(
             screen.problem("warning", notice)
         build_request = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)
         served.append(ServedAgent(build_request, flags.python_agent.description if flags.python_agent else ""))
-    hub = Hub(served, drain=drain, temporal=first.temporal, queue=first.queue, on_question=on_question)
+        if served[-1].spec.needs_deps and not (deps_for or first.temporal):
+            raise UsageError(
+                f"The agent {served[-1].name} has a deps_type. Name the function that gives a session its deps, with "
+                "--deps-for MODULE:NAME."
+            )
+    hub = Hub(
+        served,
+        deps_for=_load_function("--deps-for", deps_for),
+        model_for=_load_function("--model-for", model_for),
+        budget_for=_load_function("--budget-for", budget_for),
+        drain=drain,
+        temporal=first.temporal,
+        queue=first.queue,
+        on_question=on_question,
+    )
     if flowgram:
         from tierline.channels.flowgram import add_flowgram
 
         add_flowgram(hub, reach)
     return hub
+
+
+def _load_function(flag: str, reference: str | None) -> Callable[..., Any] | None:
+    if reference is None:
+        return None
+    with redirect_stdout(sys.stderr):
+        function: object = load_object(reference, Path.cwd())
+    if not callable(function):
+        raise UsageError(f"{reference} is a {type(function).__name__}, and {flag} needs a function of the session.")
+    return function
 
 
 def _webhook_callback(url: str) -> QuestionCallback:
