@@ -203,7 +203,11 @@ def no_command_crosses_tenants(judge):
 
 def no_listing_crosses_tenants(judge):
     for caller, found, question in judge.outside.listed:
-        if not (caller.is_operator or judge.has_session(found.session, caller.tenant, found.owner, question)):
+        if found.status == "erased":  # It no longer has an owner.
+            is_theirs = (found.session, caller.tenant) in [erasure[:2] for erasure in judge.outside.erasures]
+        else:
+            is_theirs = judge.has_session(found.session, caller.tenant, found.owner, question)
+        if not (is_theirs or caller.is_operator):
             yield f"{caller} was shown {found.session} of {found.tenant}"
 
 
