@@ -7,7 +7,10 @@ from tests.support.surface import FILE, surface
 
 
 def test_every_public_name_is_there():
-    assert [name for name in tierline.__all__ if getattr(tierline, name).__name__ != name] == []
+    assert [name for name in tierline.__all__ if getattr(getattr(tierline, name), "__name__", "") != name] == [
+        "AnyEvent",
+        "StreamEvent",
+    ]  # Unions.
 
 
 def test_names_flags_and_routes_are_as_they_were_pinned():

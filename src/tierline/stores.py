@@ -1,4 +1,4 @@
-"""What a store needs: its protocol, limits and errors, and the optional paging, tenants, memory and ledger."""
+"""What a store needs (its protocol, limits, errors and optional parts), and what `Admin` reads from one."""
 
 from tierline.core.knowledge import KnowledgeChunk, KnowledgeDocument, KnowledgeFilter, KnowledgeStore, Passage
 from tierline.core.ledger import PENDING_SECONDS, Reservation, UsageLedger
@@ -19,11 +19,17 @@ from tierline.core.store import (
     session_busy_error,
 )
 from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.governance.audit.cost import CostTotals
+from tierline.governance.audit.cost_report import CostReport, CostRow
+from tierline.orchestration.admin.retention import SessionErasure, UserErasure
 
 __all__ = [
     "MAX_INBOX",
     "MAX_NOTES",
     "PENDING_SECONDS",
+    "CostReport",
+    "CostRow",
+    "CostTotals",
     "InMemoryStore",
     "InboxMessage",
     "KnowledgeChunk",
@@ -36,12 +42,14 @@ __all__ = [
     "PagedStore",
     "Passage",
     "Reservation",
+    "SessionErasure",
     "SessionSummary",
     "Store",
     "StoreNotification",
     "StoredRecord",
     "TenantStore",
     "UsageLedger",
+    "UserErasure",
     "inbox_full_error",
     "lease_lost_error",
     "notes_full_error",

@@ -141,3 +141,7 @@ async def test_a_handler_does_not_hide_a_lost_reply():
     ended = await run_calls([failing("Try again.", ConnectionResetError())], call("pay"), call("pay"))
 
     assert [outcome for outcome, _ in ended] == ["unknown"]
+
+
+async def test_a_tool_that_is_listed_as_it_is_runs():
+    assert await run_calls([stock], call("stock", sku="A")) == [("ok", 7)]

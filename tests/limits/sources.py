@@ -41,6 +41,13 @@ SOURCES = {
     "Runs: A hub's `deps_for`, `model_for` and `budget_for` together": [
         "channels.hub.session_settings: SETTINGS_TIMEOUT"
     ],
+    "Admin: Sessions in one listing": ["orchestration.admin.admin: MAX_LISTED_SESSIONS"],
+    "OpenAPI: A document": ["capabilities.openapi.document: MAX_DOCUMENT"],
+    "OpenAPI: References in a row": ["capabilities.openapi.document: MAX_REFERENCE_CHAIN"],
+    "OpenAPI: One tool's schema": ["capabilities.openapi.schemas: MAX_SCHEMA"],
+    "OpenAPI: An operation's description": ["capabilities.openapi.operations: MAX_DESCRIPTION"],
+    "OpenAPI: A response": ["capabilities.web.http_request: MAX_BYTES"],
+    "OpenAPI: A read of server-sent events": ["capabilities.openapi.client: MAX_STREAM_SECONDS"],
     "Runs: Messages waiting for one session": ["core.limits: MAX_INBOX"],
     "Runs: A session id, step key, user, approver, or reason for erasing": ["core.limits: MAX_NAME"],
     "Runs: Calls in one reply": ["core.limits: MAX_CALLS"],
@@ -394,7 +401,8 @@ UNDOCUMENTED = {
         "capabilities.checkpoints.restore: MAX_NAMED",
         "capabilities.code.stubs: MAX_LEVELS, MAX_TYPE",
         "capabilities.knowledge.toolset: MAX_WARNINGS",
-        "capabilities.mcp.protocol.schemas: MAX_ERRORS",
+        "core.json_schema: MAX_ERRORS",
+        "capabilities.openapi.client: MAX_ERROR_CHARS",
         "capabilities.workspace.edit.hints: MAX_SHOWN, MAX_WIDTH, MAX_COMPARED",
         "capabilities.workspace.folder_listing: MAX_HINTED",
         "channels.acp.transport: MAX_ERROR_DETAILS, MAX_TEXT",

@@ -7,8 +7,9 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
+from tierline.capabilities.langchain_tools import from_langchain, is_langchain_tool
 from tierline.capabilities.lazy_results import LazyResultReader
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
@@ -126,6 +127,8 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
 def to_tool(thing: ToolLike) -> Tool:
     if isinstance(thing, Tool):
         return thing
+    if is_langchain_tool(thing):  # First, since it has an `as_tool` of its own.
+        return from_langchain(cast(Any, thing))
     if isinstance(thing, SupportsAsTool):
         return thing.as_tool()
     if callable(thing):
