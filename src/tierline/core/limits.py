@@ -2,7 +2,7 @@
 
 MAX_TEXT = 10_000_000  # Characters in a goal, a message, a call's arguments or a result.
 MAX_RESULT_CHARS = 32_000  # Characters of one of those that the model is shown at a time.
-MAX_FILES = 20  # Images and PDFs in one message.
+MAX_FILES = 20  # Files in one message.
 MAX_FILE_BYTES = 32_000_000  # Of those together.
 MAX_SESSION_BYTES = 500_000_000  # Of a session's events, all of which its holder has in memory.
 MAX_NESTING = 100  # Levels of a JSON value.

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack, get_args, runtime_checkable
 
 import msgspec
@@ -51,7 +52,10 @@ class WithFiles:
     """
 
     value: object
-    files: AttachmentSources
+    if TYPE_CHECKING:
+        files: AttachmentSources
+    else:  # A script's model is shown this as the tool's return type, and a replay compares what it was shown.
+        files: Sequence[str | PathLike[str] | bytes]
 
 
 @dataclass(frozen=True, slots=True)

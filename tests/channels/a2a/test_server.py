@@ -90,6 +90,17 @@ async def test_calls_and_text_are_streamed_also_to_a_reader_who_comes_in_the_mid
     assert "Calling stock." in [part.text for event in heard[0] for part in event.status_update.status.message.parts]
 
 
+async def test_files_keep_their_names_and_one_of_a_text_type_is_part_of_the_message(shop):
+    agent = buyer(shop, "Seen.")
+    rows = types.Part(raw="a,ü".encode("utf-16"), media_type="text/csv", filename="a.csv")
+    async with serving_http(agent) as service, peer(service.url, "clerk") as clerk:
+        await clerk.say("Look", rows, types.Part(raw=PNG, media_type="image/png", filename="chart.png"))
+
+    (message,) = agent.spec.model.requests[0].messages
+    assert message.text == 'Look\n<file name="a.csv" type="text/csv">\na,ü\n</file>'
+    assert [file.name for file in message.files] == ["chart.png"]
+
+
 async def test_a_context_is_a_conversation_and_takes_data_and_files(shop):
     agent = buyer(shop, "One.", "Two.")
     async with serving_http(agent) as service, peer(service.url, "clerk") as clerk:

@@ -136,6 +136,15 @@ async def test_a_prompt_brings_images_links_and_resources_and_a_link_is_not_read
     assert [file.data for file in message.files] == [PNG]
 
 
+async def test_an_image_from_a_file_keeps_its_name(editor, provider, folder):
+    provider.script("Seen.")
+    chat = await editor.new(folder)
+
+    await chat.say("Look", IMAGE.model_copy(update={"uri": (folder / "a b.png").as_uri()}))
+
+    assert provider.history[0].text == '[The files above, in order: "a b.png"]\n\nLook'
+
+
 async def test_an_edit_is_shown_as_a_diff_and_waits_for_permission(editor, provider, folder):
     notes = folder / "notes.txt"
     notes.write_text("eggs\nmilk\n")

@@ -44,6 +44,16 @@ async def waiting(service):
     return service
 
 
+async def test_a_message_brings_files_with_and_without_names():
+    rows, pdf = (base64.b64encode(data).decode() for data in (b"a,b\r\n", b"%PDF-1.4"))
+    async with serving_http(Agent(model := Scripted("Seen."))) as service:
+        await service.post("/v1/sessions/s/messages", {"text": "Read", "files": [{"name": "a.csv", "data": rows}, pdf]})
+        await service.settled("s")
+
+    sent = [(file.name, file.data) for file in model.requests[0].messages[0].files]
+    assert sent == [("a.csv", b"a,b\n"), ("file2.pdf", b"%PDF-1.4")]
+
+
 async def test_a_message_an_approval_with_other_arguments_and_the_answer_come_on_one_stream(service, buyer, shop):
     status, started = await service.post("/v1/sessions", {"text": "Order 3"})
     id, seen = started["session"], []

@@ -11,9 +11,8 @@ import pytest
 from starlette.datastructures import UploadFile
 
 from tests.support.strict_requests import PDF, PNG, PROTOCOLS
-from tierline import Agent, Budget, Code, Policy, WithFiles, tool
+from tierline import Agent, Budget, Code, File, Policy, WithFiles, tool
 from tierline.core.errors import UsageError
-from tierline.core.files import File
 from tierline.core.messages import Attachment, ModelStreamHandler, Request, UserMessage
 from tierline.foundation.files import attachments
 from tierline.foundation.files.attachments import load_attachments
@@ -234,6 +233,15 @@ async def test_a_text_file_is_as_trusted_as_whoever_gave_it(shop, untrusted, sta
     model = Scripted(call("export"), call("order", sku="A-17", units=3), "Ordered.")
     agent = Agent(model, tools=[exporter(ORDERS, untrusted=untrusted), shop.order])
     assert (await agent.run("Order what the files say", files=[ORDERS])).status == status
+
+
+@pytest.mark.slow
+async def test_a_script_is_shown_the_signature_that_released_journals_hold():
+    def shoot() -> WithFiles:
+        """Take a picture."""
+
+    await Agent(model := Scripted("Done."), tools=[Code([shoot])]).run("Look")
+    assert "shoot() -> {'value': Any, 'files': list[str | str | str]}" in model.requests[0].tools[0].description
 
 
 @pytest.mark.slow

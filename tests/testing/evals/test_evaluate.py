@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.audited_sessions import command
-from tierline import Agent, Context, Policy, Rule, tool
+from tierline import Agent, Context, Handoff, Policy, Rule, tool
 from tierline.core.errors import UsageError
 from tierline.core.messages import Reply, Usage
 from tierline.foundation.stores.in_memory import InMemoryStore
@@ -84,6 +84,15 @@ async def test_a_case_starts_from_its_history_and_values():
 async def test_an_agent_that_lacks_its_deps_is_not_scored():
     with pytest.raises(UsageError, match=r"The case greets cannot be run.*was given no deps"):
         await evaluate(desk(deps_type=str), [GREETS])
+
+
+async def test_a_model_that_is_given_does_the_work_of_the_whole_team_also_after_an_approval():
+    triage = Agent(Scripted(), tools=[Handoff(Agent(Scripted(), name="refunds", tools=[refund]))])
+    model = Scripted(call("handoff_to_refunds"), call("refund"), "Refunded.")
+
+    report = await evaluate(triage, [GREETS | {"approve": "*", "calls": "refund"}], model=model, deps=LEDGER)
+
+    assert (report.passed, len(model.requests)) == (1, 3), str(report)
 
 
 async def test_a_report_says_which_case_failed_and_why(cases):

@@ -19,6 +19,7 @@ from tierline.channels.hub.hosted_session import scoped_idempotency_key
 from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.core.errors import NotFoundError, UsageError
+from tierline.core.files import File, quoted_text_file
 from tierline.core.json_values import digest
 from tierline.foundation.files.attachments import load_attachments
 
@@ -134,9 +135,9 @@ class A2ATaskService:
                 raise errors.UnsupportedOperationError(
                     f"This context has the unfinished task {other.id}. Answer it with its taskId, wait or cancel it."
                 )
-        files = [part.raw for part in message.parts if _is_file(part)]
-        text = parts_text(part for part in message.parts if not _is_file(part))
+        files = [_to_file(part) for part in message.parts if _is_file(part)]
         try:
+            text = parts_text(_with_file_name(part) for part in message.parts if not _is_file(part))
             load_attachments(files)
         except UsageError as error:
             raise errors.ContentTypeNotSupportedError(str(error)) from None
@@ -176,6 +177,20 @@ class A2ATaskService:
 
     async def _claim_for(self, context: A2AContext) -> None:
         await self.claim.hold("tasks", _COPIES * context.weight)
+
+
+def _to_file(part: Part) -> File:
+    return File(part.raw, part.filename, part.media_type)
+
+
+def _with_file_name(part: Part) -> Part:
+    """A part of a text type is in the message itself, where guardrails read it and a workflow can take it."""
+    if not (part.raw and part.filename):
+        return part
+    (file,) = load_attachments([_to_file(part)])
+    if not file.is_text:
+        raise UsageError(f"{file.name} is not text. Send it with the media type {file.media_type}.")
+    return Part(text=quoted_text_file(file))
 
 
 def _is_file(part: Part) -> bool:

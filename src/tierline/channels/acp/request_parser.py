@@ -15,6 +15,7 @@ from acp import schema
 from tierline.channels.acp.tool_calls import code_fence
 from tierline.config.tierline_toml import MCPServerTable
 from tierline.core.errors import UsageError
+from tierline.core.files import File
 from tierline.core.json_values import checked_text
 from tierline.foundation.files.attachments import load_attachments, media_type
 
@@ -34,17 +35,19 @@ def parse_folder(cwd: str) -> Path:
     return Path(cwd).resolve()
 
 
-def parse_prompt(blocks: Sequence[ACPContentBlock], folder: Path) -> tuple[str, list[bytes]]:
+def parse_prompt(blocks: Sequence[ACPContentBlock], folder: Path) -> tuple[str, list[File]]:
     """The text and the attachments. A resource is named where it stands, and quoted after the person's own words."""
     words: list[str] = []
     quoted: list[str] = []
-    files: list[bytes] = []
+    files: list[File] = []
     for block in blocks:
         match block:
             case schema.TextContentBlock():
                 words.append(block.text)
             case schema.ImageContentBlock():
-                files.append(_decode_base64(block.data, "An image"))
+                is_saved = block.uri is not None and block.uri.startswith("file:")
+                file_name = _resource_name(block.uri or "", folder) if is_saved else None
+                files.append(File(_decode_base64(block.data, "An image"), file_name, block.mime_type))
             case schema.ResourceContentBlock():
                 words.append(f"@{_resource_name(block.uri, folder)}")
             case schema.EmbeddedResourceContentBlock(resource=resource):
@@ -53,7 +56,7 @@ def parse_prompt(blocks: Sequence[ACPContentBlock], folder: Path) -> tuple[str, 
                 if isinstance(resource, schema.TextResourceContents):
                     quoted.append(f"{name}:\n{code_fence(resource.text)}")
                 elif media_type(data := _decode_base64(resource.blob, name)):
-                    files.append(data)
+                    files.append(File(data, name))
                 else:
                     quoted.append(f"{name} is not text, an image or a PDF, so its {len(data):,} bytes are left out.")
             case _:

@@ -18,6 +18,7 @@ from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, ModelFinished, RunFinished
+from tierline.core.files import File
 from tierline.core.results import Answer, Question, Result
 from tierline.core.store import Store
 from tierline.foundation.system.concurrency import run_in_thread
@@ -54,7 +55,7 @@ class ACPSession:
     def is_busy(self) -> bool:
         return self._turn.locked()
 
-    async def prompt(self, text: str, files: Sequence[bytes]) -> schema.PromptResponse:
+    async def prompt(self, text: str, files: Sequence[File]) -> schema.PromptResponse:
         return await self._run_turn(partial(self._handle_message, text, files), self._supersede())
 
     def cancel(self) -> None:
@@ -135,7 +136,7 @@ class ACPSession:
         for event in await session.events(after=self._renderer.view.seq):
             await self._editor.show(self._renderer.render(event))
 
-    async def _handle_message(self, text: str, files: Sequence[bytes]) -> Result:
+    async def _handle_message(self, text: str, files: Sequence[File]) -> Result:
         await self._show_warnings()
         question = self._awaited
         if not (question and question in await self.coding.questions()):
@@ -161,7 +162,7 @@ class ACPSession:
             await self._on_refusal(question, error)
         return await self._drive()
 
-    async def _drive(self, goal: str | None = None, files: Sequence[bytes] = ()) -> Result:
+    async def _drive(self, goal: str | None = None, files: Sequence[File] = ()) -> Result:
         """Run until the end, or until the person has to type an answer."""
         return await drive(
             self.coding,

@@ -47,11 +47,19 @@ class HistoryMessageBody(StrictRequestBody):
     content: str
 
 
+class FileBody(StrictRequestBody):
+    name: str
+    data: Base64Bytes
+    media_type: str | None = Field(None, description="The kind of a text whose name does not show it.")
+
+
 class SendMessageBody(StrictRequestBody):
     text: str = Field(min_length=1)
     agent: str | None = Field(None, description="For a new session. By default the first that is served.")
     without: list[str] = Field([], description="Tools to switch off for the run that this message starts.")
-    files: list[Base64Bytes] = Field([], max_length=MAX_FILES, description="Images and PDFs.")
+    files: list[Base64Bytes | FileBody] = Field(
+        [], max_length=MAX_FILES, description="Images, PDFs and text files. Text needs a name."
+    )
     history: list[HistoryMessageBody] = Field(
         [], max_length=MAX_HISTORY, description="What was said before, for a new session."
     )

@@ -25,6 +25,7 @@ async def evaluate(
     *,
     deps: Any = None,
     deps_for: Callable[[EvalCase], Any] | None = None,
+    model: ModelBackend | str | None = None,
     only: str | Sequence[str] = (),
     repeat: int = 1,
     jobs: int = 4,
@@ -40,10 +41,11 @@ async def evaluate(
         cases: The path of a file of cases, or dicts with the keys of its `[[case]]` tables.
         deps: The deps of every attempt.
         deps_for: Instead, makes the deps of each attempt from its case. It may be async.
+        model: In place of the agent's, as in `Agent.run`, so also for the agents that it hands over to.
         only: Run only the cases of these names. `*` is a wildcard.
         repeat: Attempts at each case.
         jobs: Attempts at once.
-        judge: The model for the `judge` checks. By default the agent's own.
+        judge: The model for the `judge` checks. By default the one that did the work.
         store: Where the attempts' sessions go, in place of the agent's own store.
 
     Example:
@@ -53,8 +55,8 @@ async def evaluate(
         ```
     """
     from tierline.coding.project import CodingProject
-    from tierline.foundation.models.model import Model
     from tierline.foundation.stores import open_store
+    from tierline.orchestration.run_settings import checked_model
     from tierline.testing.evals.agent_factory import make_agent_factory
     from tierline.testing.evals.reports import build_report
     from tierline.testing.evals.runner import EvalRunner
@@ -70,7 +72,8 @@ async def evaluate(
     project = CodingProject(consent=lambda *_: False)  # No folder is read for an agent in Python.
     runner = EvalRunner(
         make_agent_factory(project, open_store(store), agent, needs_files=needs_files),
-        judge=Model(judge) if isinstance(judge, str) else judge,
+        judge=checked_model(judge),
+        model=checked_model(model),
         deps=deps,
         deps_for=deps_for,
     )

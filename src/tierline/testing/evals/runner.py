@@ -49,6 +49,7 @@ class EvalRunner:
     roles: tuple[str, ...] = ()  # For the cases that name none.
     deps: Any = None
     deps_for: Callable[[EvalCase], Any] | None = None
+    model: ModelBackend | None = None  # Each run's own.
 
     def __post_init__(self) -> None:
         if self.deps_for is not None and not callable(self.deps_for):
@@ -81,12 +82,13 @@ class EvalRunner:
         with tempfile.TemporaryDirectory(prefix="tierline-eval-", ignore_cleanup_errors=True) as scratch:
             folder = _write_case_files(scratch, case)
             setup = self.agent_factory(folder)
+            model = self.model or setup.agent.model
             deps = await self._deps(case)
             roles = self.roles if case.roles is None else case.roles
             started = time.monotonic()
             coding_session = CodingSession(setup, f"eval-{new_session_id()}", budget=self.budget(setup.budget))
             try:
-                result, failures = await _run_case(case, setup, coding_session, roles, deps)
+                result, failures = await _run_case(case, setup, coding_session, roles, deps, self.model)
             except UsageError as error:
                 raise UsageError(f"The case {case.name} cannot be run. {error}") from error
             finally:
@@ -99,7 +101,7 @@ class EvalRunner:
         if unknown := result.status == "failed" and result.error in errors:  # Also where the case expects a failure.
             failures = failures or [f"The request to the model failed. {result.error}"]
         if case.judge and not failures:
-            judged = await run_judge(case, result, events, self.judge or setup.agent.model, setup.store)
+            judged = await run_judge(case, result, events, self.judge or model, setup.store)
             unknown = judged.output is None
             if judged.output is None:
                 failures = [f"The judge gave no verdict. {judged.error}"]
@@ -113,7 +115,7 @@ class EvalRunner:
             verdict="error" if unknown else verdict,
             failures=tuple(failures[:MAX_FAILURES]),
             session=result.session,
-            model=setup.agent.model.name,
+            model=model.name,
             status=result.status,
             output="" if result.output is None else as_text(to_json_value(result.output))[:MAX_OUTPUT],
             steps=result.steps,
@@ -144,14 +146,26 @@ def _write_case_files(scratch: str, case: EvalCase) -> Path:
 
 
 async def _run_case(
-    case: EvalCase, setup: AgentSetup, coding_session: CodingSession, roles: tuple[str, ...], deps: Any
+    case: EvalCase,
+    setup: AgentSetup,
+    coding_session: CodingSession,
+    roles: tuple[str, ...],
+    deps: Any,
+    model: ModelBackend | None,
 ) -> tuple[Result, list[str]]:
     """Returns where the run stopped, and any answer of the case's that was refused."""
     session = coding_session.session
     scripted = iter(case.answers)
     is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
     events = session.stream(
-        case.goal, user=case.user, tenant=case.tenant, roles=roles, deps=deps, history=case.history, values=case.values
+        case.goal,
+        user=case.user,
+        tenant=case.tenant,
+        roles=roles,
+        deps=deps,
+        model=model,
+        history=case.history,
+        values=case.values,
     )
     while True:
         async with aclosing(events):
@@ -171,7 +185,7 @@ async def _run_case(
                 await session.answer(question.id, answer, by=ACTOR, automatic=automatic)
             except UsageError as error:
                 return result, [f"The case's answer was refused. {error}"]
-        events = session.resume_stream(deps=deps)
+        events = session.resume_stream(deps=deps, model=model)
 
 
 def _answer_from_case(

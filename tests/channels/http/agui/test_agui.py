@@ -370,6 +370,14 @@ async def test_an_image_in_a_message_reaches_the_model_and_an_address_is_refused
     assert "None is fetched" in refused.thrown
 
 
+async def test_a_text_file_in_a_message_reaches_the_model_with_its_name(client):
+    source = {"type": "data", "value": base64.b64encode(b"a,b").decode(), "mimeType": "text/csv"}
+    async with serving_http(Agent(model := Scripted("Seen."))) as service:
+        await client(service).run([{"type": "document", "source": source, "metadata": {"filename": "a.csv"}}])
+
+    assert [(file.name, file.data) for file in model.requests[0].messages[0].files] == [("a.csv", b"a,b")]
+
+
 async def test_a_long_result_is_cut_because_the_client_sends_it_back_with_every_run(client):
     dump = tool(lambda: "x" * 1_000_000, name="dump", description="Dump it.", effect="read")
     async with serving_http(Agent(Scripted(call("dump"), "Done."), tools=[dump])) as service:

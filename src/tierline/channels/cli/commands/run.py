@@ -24,7 +24,9 @@ from tierline.orchestration.sync import block_on
 @click.argument("goal")
 @click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
 @strategy_option
-@click.option("--file", "files", metavar="PATH", multiple=True, help="An image or PDF to go with the goal. Repeatable.")
+@click.option(
+    "--file", "files", metavar="PATH", multiple=True, help="An image, PDF or text file for the goal. Repeatable."
+)
 @click.option("--user", metavar="NAME", help="Whom the run is for: for the record, memory and the daily cap.")
 @click.option("--tenant", metavar="NAME", help="The tenant of a new session. One that exists must have the same.")
 @role_option

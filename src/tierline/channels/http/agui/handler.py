@@ -23,6 +23,7 @@ from tierline.channels.hub.journal_reader import JournalReader
 from tierline.channels.limits.memory_quota import MemoryClaim
 from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError, TierlineError, UsageError
 from tierline.core.events import Event
+from tierline.core.files import File
 from tierline.core.json_values import digest
 from tierline.core.results import Answer, Question, Result
 from tierline.orchestration.views.session_view import SessionView
@@ -49,7 +50,7 @@ def unanswered_messages(body: ui.RunAgentInput) -> list[ui.UserMessage]:
     return [message for message in tail if isinstance(message, ui.UserMessage)][::-1]
 
 
-def text_and_files(message: ui.UserMessage) -> tuple[str, list[bytes]]:
+def text_and_files(message: ui.UserMessage) -> tuple[str, list[File]]:
     if isinstance(message.content, str):
         return message.content, []
     texts = []
@@ -59,9 +60,11 @@ def text_and_files(message: ui.UserMessage) -> tuple[str, list[bytes]]:
             texts.append(part.text)
         elif isinstance(part.source, ui.DataSource):
             try:
-                files.append(base64.b64decode("".join(part.source.value.split()), validate=True))
+                data = base64.b64decode("".join(part.source.value.split()), validate=True)
             except ValueError:
                 raise UsageError(f"A file of message {message.id!r:.60} is not in base64.") from None
+            name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+            files.append(File(data, name if isinstance(name, str) else None, part.source.mime_type))
         else:
             raise UsageError('A file must be in the message itself, as a source of the type "data". None is fetched.')
     text = "\n".join(texts).strip()

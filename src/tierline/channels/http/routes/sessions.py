@@ -14,6 +14,7 @@ from tierline.channels.hub import Caller, Hub
 from tierline.channels.hub.subscription import FollowUntil
 from tierline.core.errors import NotFoundError, UsageError
 from tierline.core.events import EPOCH
+from tierline.core.files import File
 from tierline.core.json_values import checked_name
 from tierline.core.records import MICROSECOND
 from tierline.core.results import Answer
@@ -63,8 +64,9 @@ async def send_message(
 ) -> Response:
     """Start a run, or steer the one that is going. A session that is not there yet is created."""
     history = [message.model_dump() for message in body.history]
+    files = [file if isinstance(file, bytes) else File(file.data, file.name, file.media_type) for file in body.files]
     after = await hub.send(
-        caller, id, body.text, agent=body.agent, key=key, without=body.without, files=body.files, history=history
+        caller, id, body.text, agent=body.agent, key=key, without=body.without, files=files, history=history
     )
     return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
 
