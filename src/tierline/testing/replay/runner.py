@@ -31,8 +31,9 @@ from tierline.orchestration.context import RunContext
 from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.event_bus import EventBus
 from tierline.orchestration.kernel.loop import run_agent
+from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.scope import RunScope
-from tierline.orchestration.kernel.supervisor import ModelOverride, RunSupervisor
+from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.runner import check_agent
 from tierline.testing.replay.agent_factory import ReplayAgentFactory
@@ -85,9 +86,8 @@ async def _replay_attempt(
             deps = _ABSENT_DEPS
         supervisor = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
         lacks_model = not model and attempt.start.model not in (None, setup.agent.model.name)
-        if attempt.start.model:
-            own = Scripted() if lacks_model else model or setup.agent.model  # A script has no window.
-            supervisor.model_override = ModelOverride(setup.agent.model, own)
+        own = Scripted() if lacks_model else model or setup.agent.model  # A script has no window.
+        supervisor.model_override = ModelOverride.of(setup.agent, own if attempt.start.model else None)
         journal.tracker = supervisor.tracker
         scope = RunScope(supervisor, _ReplayRunContext, attempt.start.path, setup.agent).for_agent(setup.agent)
 
@@ -208,8 +208,9 @@ class _ReplayRunSupervisor(RunSupervisor):
         journal = self.journal
         override = self.model_override
         if override and (override.applies_to(spec.model) or path in self._paths_with_own_model):
-            self._paths_with_own_model.add(path)  # An agent that is handed this conversation gets that model too.
             spec = replace(spec, model=override.model)
+            if override.covers_handoffs:
+                self._paths_with_own_model.add(path)  # An agent that is handed this conversation joins at this path.
         model = ReplayModelBackend(spec.model, journal.sequencer, path, self.state.conversation(path))
         spec = replace(spec, model=model)
         has_servers = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
