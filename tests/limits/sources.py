@@ -48,6 +48,12 @@ SOURCES = {
     "OpenAPI: An operation's description": ["capabilities.openapi.operations: MAX_DESCRIPTION"],
     "OpenAPI: A response": ["capabilities.web.http_request: MAX_BYTES"],
     "OpenAPI: A read of server-sent events": ["capabilities.openapi.client: MAX_STREAM_SECONDS"],
+    "Service: A notification's callback or webhook; the wait before the next try": [
+        "channels.hub.notifier: CALLBACK_SECONDS, LONGEST_RETRY_SECONDS"
+    ],
+    "Policy: Arithmetic on a `Decimal` in a condition": [
+        Written("governance/policy/conditions.py", r"Context\(prec=(\d+)")
+    ],
     "Runs: Messages waiting for one session": ["core.limits: MAX_INBOX"],
     "Runs: A session id, step key, user, approver, or reason for erasing": ["core.limits: MAX_NAME"],
     "Runs: Calls in one reply": ["core.limits: MAX_CALLS"],

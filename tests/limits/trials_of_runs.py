@@ -46,8 +46,8 @@ async def workflows_inside(levels):
 
 trial("runs goal", "Runs: A goal or message", 0, "the limit is", lambda n: run("x" * n), times=20)
 trial("runs session id", "Runs: A session id", 0, "printable characters", lambda n: run(session="x" * n))
-trial("runs files", "Runs: Images", 0, "error: .*20", lambda n: run(files=[b"%PDF-1.4"] * n))
-trial("runs file bytes", "Runs: Images", 1, "error: .*32", lambda n: run(files=[b"%PDF-1.4".ljust(n)]), times=10)
+trial("runs files", "Runs: Files", 0, "error: .*20", lambda n: run(files=[b"%PDF-1.4"] * n))
+trial("runs file bytes", "Runs: Files", 1, "error: .*32", lambda n: run(files=[b"%PDF-1.4".ljust(n)]), times=10)
 trial("runs waiting messages", "Runs: Messages waiting", 0, "messages waiting", waiting_messages, times=1)
 trial("runs calls in a reply", "Runs: Calls in one", 0, CUT, calls_in_a_reply, times=20)
 trial("runs depth", "Runs: Workflows", 0, "error: .*(deep|nested)", workflows_inside)
