@@ -391,7 +391,7 @@ SOURCES = {
     "Evals: The `[defaults]`, times the number of cases": ["testing.evals.cases: MAX_DEFAULTS"],
     "Evals: Attempts: at a case, in a run, and at once": [
         Written("channels/cli/commands/eval.py", r'"--repeat".*IntRange\(1, (\w+)'),
-        "channels.cli.commands.eval: MAX_ATTEMPTS",
+        "testing.evals.cases: MAX_ATTEMPTS",
         Written("channels/cli/commands/eval.py", r'"--jobs".*IntRange\(1, (\w+)'),
     ],
     "Evals: Resumes in one trial of `crash_test`": ["testing.crashes.runner: MAX_RESUMES"],

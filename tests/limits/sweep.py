@@ -21,7 +21,7 @@ from tests.limits.trial import LIMITS, TRIALS
 MEMORY = 1 << 30
 CPU_SECONDS = 60
 
-for area in ("runs", "files", "documents", "flowgram", "servers"):
+for area in ("runs", "files", "documents", "flowgram", "openapi", "servers"):
     import_module(f"tests.limits.trials_of_{area}")
 
 # By reason, the beginnings of the names of rows that have no trial.
@@ -31,6 +31,8 @@ NOT_TRIED = {
         "Runs: Starts",
         "Runs: Requests in a row",
         "Runs: Time for",
+        "Runs: A hub's",
+        "OpenAPI: A read of",
         "Runs: A resumed",
         "Runs: Iterations",
         "Tools: A call's time",
@@ -76,6 +78,7 @@ NOT_TRIED = {
         "Knowledge: A query and",
         "Memory: Words",
         "Policy: Words",
+        "OpenAPI: An operation's",
         "A2A: A data part",
         "Telemetry:",
         "Replay: A diff",
@@ -84,6 +87,7 @@ NOT_TRIED = {
     ],
     "It bounds a setting in the programmer's own code or files": [
         "Strategies: Your own",
+        "Admin:",
         "MCP client: A `headers`",
         "Policy: An example",
         "Policy: A glob",

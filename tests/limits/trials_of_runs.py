@@ -1,5 +1,7 @@
 """Trials of the limits of runs, tools, scripts, memory, policy and Telegram."""
 
+from decimal import Decimal
+
 from tests.limits.trial import CUT, costly, cut, finished_calls, nested, told, trial, use
 from tierline import Agent, Context, Policy, Rule, tool, workflow
 from tierline.testing import Scripted, call
@@ -48,6 +50,21 @@ trial("runs goal", "Runs: A goal or message", 0, "the limit is", lambda n: run("
 trial("runs session id", "Runs: A session id", 0, "printable characters", lambda n: run(session="x" * n))
 trial("runs files", "Runs: Files", 0, "error: .*20", lambda n: run(files=[b"%PDF-1.4"] * n))
 trial("runs file bytes", "Runs: Files", 1, "error: .*32", lambda n: run(files=[b"%PDF-1.4".ljust(n)]), times=10)
+trial(
+    "runs history",
+    "Runs: A history",
+    0,
+    "history may have",
+    lambda n: run(history=[{"role": "user", "content": "Hi"}] * n),
+)
+trial(
+    "runs history text",
+    "Runs: A history",
+    1,
+    "the limit is",
+    lambda n: run(history=[{"role": "user", "content": "x" * n}]),
+    times=20,
+)
 trial("runs waiting messages", "Runs: Messages waiting", 0, "messages waiting", waiting_messages, times=1)
 trial("runs calls in a reply", "Runs: Calls in one", 0, CUT, calls_in_a_reply, times=20)
 trial("runs depth", "Runs: Workflows", 0, "error: .*(deep|nested)", workflows_inside)
@@ -174,3 +191,17 @@ trial("telegram message", "Telegram: A message", 0, CUT, lambda n: cut(len(teleg
 trial("telegram reply", "Telegram: A reply", 0, "journal has all", lambda n: telegram_pages("x" * 4096 * n)[-1])
 trial("telegram question", "Telegram: A question", 0, CUT, telegram_question, times=350)
 trial("telegram options", "Telegram: Option", 0, CUT, telegram_options)
+
+
+async def decimal_sum(digits):
+    def pay(amount: Decimal) -> str:
+        return "Paid."
+
+    policy = Policy(rules=[Rule("ask", tool="pay", when="amount + 1 < 0")])
+    result = await Agent(Scripted(call("pay", amount=f"1e{digits - 1}"), "Done."), tools=[pay], policy=policy).run(
+        "Go."
+    )
+    return "error: asked" if result.questions else result.status
+
+
+trial("policy decimal digits", "Policy: Arithmetic", 0, "error: asked", decimal_sum)

@@ -253,11 +253,13 @@ async def test_an_agent_that_is_limited_to_some_tenants_serves_no_other_in_any_r
 
     with pytest.raises(UsageError, match="limited to some tenants"):
         await limited.run("Tell", tenant=tenant)
-    await Agent(model, tools=[limited, Handoff(limited)]).run("Tell", tenant=tenant)
+    await Agent(model, tools=[limited.as_tool()]).run("Tell", tenant=tenant)
+    await Agent(unaware := Scripted("No."), tools=[limited, Handoff(limited)]).run("Tell", tenant=tenant)
 
     assert ("limited to some tenants" in results(model)[0], secret.requests) == (True, [])
-    assert "handoff_to_vip" not in [offered.name for offered in model.requests[0].tools]
-    assert (await limited.run("Tell", tenant="north")).output == "Secret."
+    assert list(unaware.requests[0].tools) == []
+    await Agent(model, tools=[limited]).run("Tell", tenant="north")
+    assert results(model) == ["Secret."]
 
 
 async def test_a_plugin_hears_whose_question_it_is(shop):

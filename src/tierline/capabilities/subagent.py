@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tierline.capabilities.function_tools import to_tool, tool
-from tierline.core.context import AgentSpec, Context
+from tierline.core.context import AgentLike, AgentSpec, Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import as_text
 from tierline.core.messages import ToolSpec
@@ -61,6 +61,20 @@ def task_tool(agents: Sequence[tuple[AgentSpec, str]]) -> Tool:
     lines = format_choice_list({spec.name: description for spec, description in agents})
     built = tool(task, effect="composite", description=f"Hand a task to one of these agents:\n{lines}").as_tool()
     return replace(built, pinned=True, secrets=[secret for spec in named.values() for secret in spec.secrets])
+
+
+@dataclass(frozen=True)
+class LimitedSubagent:
+    """A subagent that serves only some tenants. The others' models do not learn of it."""
+
+    agent: AgentLike
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return self.agent.spec.secrets
+
+    async def tools(self, ctx: Context) -> Sequence[ToolLike]:
+        return [self.agent.as_tool()] if self.agent.spec.serves(ctx.tenant) else []
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, cast, o
 from typing_extensions import TypeVar
 
 from tierline.capabilities.function_tools import to_tool
-from tierline.capabilities.subagent import delegate_tool
+from tierline.capabilities.subagent import LimitedSubagent, delegate_tool
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.events import StreamEvent
@@ -128,7 +128,7 @@ class Agent(Generic[DepsT, OutputT_co]):
         for option, items in [("validators", validators), ("tenants", tenants)]:
             if isinstance(items, str) or callable(items):
                 raise TypeError(f"{option} must be a list. Write {option}=[...].")
-        tools = tuple(tools)
+        tools = tuple(map(_hidden_from_other_tenants, tools))
         plugins = tuple(plugins)
         validators = tuple(validators)
         if not all(isinstance(plugin, Plugin) for plugin in plugins):
@@ -331,3 +331,7 @@ class Agent(Generic[DepsT, OutputT_co]):
         """The agent as a subagent. Listing it among another agent's `tools` does the same."""
         self._tool = self._tool or delegate_tool(self.spec, self.description)
         return self._tool
+
+
+def _hidden_from_other_tenants(item: ToolLike | Toolset) -> ToolLike | Toolset:
+    return LimitedSubagent(item) if isinstance(item, Agent) and item.spec.tenants is not None else item

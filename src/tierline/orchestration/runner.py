@@ -104,6 +104,9 @@ async def _run_hosted(request: RunRequest, journal: Journal, event_bus: EventBus
     if started := await _record_start(request, journal, failure):
         await journal.flush()  # So that a start which kills the process is counted.
         await _supervise(request, journal, event_bus)
+    ending = journal.state.ending
+    if ending and ending.status == "failed":  # No caller is there to see it.
+        log.warning("Session %s failed: %s", journal.state.session, ending.error)
     return started
 
 
@@ -230,7 +233,6 @@ async def _record_start(request: RunRequest, journal: Journal, failure: str | No
         reason = f"{asked.user} no longer has the role user, so their run cannot go on. Give it back, or cancel."
         ending = RunFinished("failed", error=reason)
     elif failure:
-        log.warning("Session %s: %s", state.session, journal.redactor.redact(failure))
         ending = RunFinished("failed", error=failure, cause="settings")
     else:
         return True

@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel
 
-from tierline import Agent, Budget, Caller, Context, Handoff, Hub, Policy, SessionInfo
+from tierline import Agent, Budget, Caller, Context, Handoff, Hub, ModelError, Policy, SessionInfo
 from tierline.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
 from tierline.testing import Scripted, StrictProvider, call
 
@@ -142,3 +142,10 @@ async def test_a_model_for_that_chooses_none_leaves_each_agent_its_own():
         Agent(Scripted(call("handoff_to_billing")), tools=[Handoff(billing)]), model_for=lambda _: None
     ) as hub:
         assert (await settled(hub, await hub.send(CLERK, "s", "Hi"))).output == "Billing here."
+
+
+async def test_a_hosted_run_that_fails_is_logged(caplog):
+    async with Hub(Agent(Scripted(ModelError("The key was revoked.", kind="auth")))) as hub:
+        await settled(hub, await hub.send(CLERK, "s", "Hi"))
+
+    assert caplog.messages == ["Session s failed: The key was revoked."]
