@@ -117,8 +117,8 @@ def referenced(document: Json, reference: object) -> Json:
 
 def dereference(document: Json, node: Any) -> Any:
     """What a node refers to, with the fields that stand beside its `$ref`."""
-    for _ in range(MAX_REFERENCE_CHAIN):
+    for _ in range(MAX_REFERENCE_CHAIN + 1):
         if not (isinstance(node, dict) and "$ref" in node):
             return node
         node = referenced(document, node["$ref"]) | {key: value for key, value in node.items() if key != "$ref"}
-    raise UnusableOperationError("its references go round in a circle")
+    raise UnusableOperationError(f"its references go round in a circle, or are over {MAX_REFERENCE_CHAIN} in a row")
