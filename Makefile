@@ -10,13 +10,16 @@ BUBBLEWRAP := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierline/test-tools/bubblew
 test quick sandbox live limits: export PATH := $(PATH):$(BUBBLEWRAP)/env/bin
 
 .PHONY: demo enterprise test quick sandbox data eval eval-tools eval-strategies eval-search eval-knowledge eval-injection \
-	live bench bench-service bench-fleet fuzz fuzz-api limits simulate lint format lock
+	support-desk live bench bench-service bench-fleet fuzz fuzz-api limits simulate lint format lock
 
 demo: .venv/ready ## The embedded model does a small job on real files, and asks before it writes.
 	@$(BIN)/python examples/demo/demo.py
 
 enterprise: .venv/ready ## The reference deployment: a main agent and two teams' MCP servers.
 	@$(BIN)/python examples/enterprise/start.py $(ARGS)
+
+support-desk: .venv/ready ## A FastAPI application with two tenants, handoffs and a refund that needs a manager.
+	@$(BIN)/python -m examples.support_desk $(ARGS)
 
 test: lint sandbox ## Everything, with the real model.
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not model'

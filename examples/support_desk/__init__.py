@@ -1,0 +1,1 @@
+"""A support desk for two shops. README.md shows it at work."""

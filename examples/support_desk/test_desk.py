@@ -1,0 +1,231 @@
+"""The desk's tests. Only the model is scripted, and it is served over HTTP so that keys and prices count."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import pytest
+from fastapi.testclient import TestClient
+from sqlalchemy import Engine, create_engine, select, update
+
+from tierline.models import Message, Reply, ToolCall
+from tierline.testing import Scripted, StrictProvider, call, evaluate
+
+from .agents import Customer, TicketReply, triage
+from .app import create_app
+from .database import Order, Tenant, create_tables
+
+WHERE = "Where is order 2?"
+SMALL_REFUND = "Please refund order 2."
+LARGE_REFUND = "Please refund order 1."
+WRONG_ORDER = "Where is my sofa?"
+
+
+def reply(message: str, order: int | None) -> str:
+    return TicketReply(message=message, order=order).model_dump_json()
+
+
+SCRIPTS: dict[str, list[str | ToolCall]] = {
+    WHERE: [call("handoff_to_shipping"), call("list_orders"), reply("It comes on Friday.", 2), reply("Goodbye.", None)],
+    SMALL_REFUND: [
+        call("handoff_to_billing"),
+        call("refund", order=2, amount="39.90"),
+        reply("It is refunded.", 2),
+        call("refund", order=2, amount="0.10"),
+        reply("It has had its refund.", 2),
+    ],
+    LARGE_REFUND: [call("handoff_to_billing"), call("refund", order=1, amount="250"), reply("That is settled.", 1)],
+    WRONG_ORDER: [call("handoff_to_shipping"), reply("It is on its way.", 7), reply("I cannot find it.", None)],
+}
+
+
+def script(messages: Sequence[Message]) -> str | ToolCall:
+    """The next turn of the script that the ticket's first message names."""
+    turns = sum(isinstance(message, Reply) for message in messages)
+    return SCRIPTS[messages[0].text][turns]
+
+
+@pytest.fixture
+def provider(monkeypatch: pytest.MonkeyPatch) -> Iterator[StrictProvider]:
+    with StrictProvider(script) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        yield server
+
+
+@pytest.fixture
+def engine(tmp_path: Path) -> Iterator[Engine]:
+    engine = create_engine(f"sqlite:///{tmp_path / 'desk.db'}")
+    create_tables(engine)
+    change_tenant(engine, "north", model="openai-chat:gpt-4.1", api_key="key-of-north")
+    change_tenant(engine, "south", model="openai-chat:gpt-4.1-mini", api_key="key-of-south")
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def desk(tmp_path: Path, engine: Engine, provider: StrictProvider) -> Iterator[TestClient]:
+    with TestClient(create_app(tmp_path)) as client:
+        yield client
+
+
+def change_tenant(engine: Engine, name: str, **values: object) -> None:
+    with engine.begin() as db:
+        db.execute(update(Tenant).filter_by(name=name).values(values))
+
+
+def refunds(engine: Engine) -> list[tuple[str, int, Decimal | None]]:
+    with engine.connect() as db:
+        rows = db.execute(select(Order.tenant, Order.number, Order.refunded).where(Order.refunded.is_not(None)))
+        return [(tenant, number, amount) for tenant, number, amount in rows]
+
+
+def login(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+def read_events(stream: str) -> list[Any]:
+    return [json.loads(line.removeprefix("data: ")) for line in stream.splitlines() if line.startswith("data: ")]
+
+
+def write(desk: TestClient, token: str, text: str, path: str = "/tickets") -> list[Any]:
+    """The ticket's id, the partial replies, and the result."""
+    return read_events(desk.post(path, json={"text": text}, headers=login(token)).raise_for_status().text)
+
+
+def answer(desk: TestClient, token: str, ticket: str, *, approve: bool) -> int:
+    return desk.post(f"/tickets/{ticket}/questions/q1", json={"approve": approve}, headers=login(token)).status_code
+
+
+def wait_for_result(desk: TestClient, token: str, ticket: str) -> Any:
+    return read_events(desk.get(f"/tickets/{ticket}/reply", headers=login(token)).text)[-1]
+
+
+def wait_for_notifications(desk: TestClient, token: str) -> Any:
+    while not (found := desk.get("/notifications", headers=login(token)).raise_for_status().json()):
+        time.sleep(0.02)
+    return found
+
+
+def test_a_specialist_replies_and_the_reply_is_streamed(desk: TestClient) -> None:
+    _, *partials, result = write(desk, "north-customer", WHERE)
+
+    whole = {"message": "It comes on Friday.", "order": 2}
+    assert result == {"status": "completed", "agent": "shipping", "reply": whole, "cause": None}
+    assert (partials[0]["order"], partials[-1]) == (None, whole)
+
+
+def test_a_ticket_keeps_its_messages(desk: TestClient) -> None:
+    ticket, *_ = write(desk, "north-customer", WHERE)
+    write(desk, "north-customer", "Thank you.", f"/tickets/{ticket}/messages")
+
+    assert desk.get(f"/tickets/{ticket}/messages", headers=login("north-customer")).json() == [
+        {"role": "user", "content": WHERE},
+        {"role": "assistant", "content": reply("It comes on Friday.", 2), "agent": "shipping"},
+        {"role": "user", "content": "Thank you."},
+        {"role": "assistant", "content": reply("Goodbye.", None), "agent": "shipping"},
+    ]
+
+
+def test_a_reply_about_an_order_that_does_not_exist_is_sent_back(desk: TestClient) -> None:
+    *_, result = write(desk, "north-customer", WRONG_ORDER)
+
+    assert result["reply"] == {"message": "I cannot find it.", "order": None}
+
+
+def test_a_small_refund_is_paid_at_once_and_only_once(desk: TestClient, engine: Engine) -> None:
+    ticket, *_ = write(desk, "south-customer", SMALL_REFUND)
+    *_, result = write(desk, "south-customer", "And the rest?", f"/tickets/{ticket}/messages")
+
+    assert (result["status"], refunds(engine)) == ("completed", [("south", 2, Decimal("39.90"))])
+
+
+def test_a_large_refund_waits_for_a_manager_across_a_restart(
+    tmp_path: Path, engine: Engine, provider: StrictProvider
+) -> None:
+    with TestClient(create_app(tmp_path)) as desk:
+        ticket, *_, result = write(desk, "north-customer", LARGE_REFUND)
+    assert (result["status"], refunds(engine)) == ("waiting", [])
+
+    with TestClient(create_app(tmp_path)) as desk:
+        (notification,) = wait_for_notifications(desk, "north-manager")
+        assert (notification["ticket"], notification["question"]) == (ticket, "q1")
+        assert answer(desk, "north-manager", ticket, approve=True) == 204
+        assert wait_for_result(desk, "north-customer", ticket)["status"] == "completed"
+    assert refunds(engine) == [("north", 1, Decimal(250))]
+
+
+def test_neither_the_customer_nor_a_second_answer_gets_a_refund_through(desk: TestClient, engine: Engine) -> None:
+    ticket, *_ = write(desk, "north-customer", LARGE_REFUND)
+
+    assert answer(desk, "north-customer", ticket, approve=True) == 403
+    assert answer(desk, "north-manager", ticket, approve=False) == 204
+    assert answer(desk, "north-manager", ticket, approve=True) == 409
+    assert (wait_for_result(desk, "north-customer", ticket)["status"], refunds(engine)) == ("completed", [])
+
+
+def test_users_of_the_same_name_in_another_tenant_reach_nothing(desk: TestClient) -> None:
+    ticket, *_ = write(desk, "north-customer", LARGE_REFUND)
+    wait_for_notifications(desk, "north-manager")
+    neighbour = login("south-customer")
+
+    assert desk.get(f"/tickets/{ticket}/reply", headers=neighbour).status_code == 404
+    assert desk.get(f"/tickets/{ticket}/messages", headers=neighbour).status_code == 404
+    assert desk.post(f"/tickets/{ticket}/messages", json={"text": "Hello"}, headers=neighbour).status_code == 404
+    assert answer(desk, "south-customer", ticket, approve=False) == 404
+    assert answer(desk, "south-manager", ticket, approve=True) == 404
+    assert desk.get("/notifications", headers=login("south-manager")).json() == []
+
+
+def test_bad_requests_are_refused(desk: TestClient) -> None:
+    customer = login("north-customer")
+
+    assert desk.post("/tickets", json={"text": WHERE}, headers=login("guess")).status_code == 401
+    assert desk.get("/notifications", headers=customer).status_code == 403
+    assert desk.post("/tickets/unknown/messages", json={"text": WHERE}, headers=customer).status_code == 404
+    assert desk.post("/tickets", json={"text": " "}, headers=customer).status_code == 422
+
+
+def test_each_tenant_has_its_own_model_instructions_and_orders(desk: TestClient, provider: StrictProvider) -> None:
+    write(desk, "north-customer", WHERE)
+    write(desk, "south-customer", WHERE)
+
+    words = ["North Furniture", "lamp", "South Cycles", "helmet"]
+    seen = [(sent["model"], [word for word in words if word in str(sent)]) for sent in provider.requests[2::3]]
+    assert seen == [("gpt-4.1", ["North Furniture", "lamp"]), ("gpt-4.1-mini", ["South Cycles", "helmet"])]
+
+
+def test_a_new_key_is_used_with_no_restart(desk: TestClient, engine: Engine, provider: StrictProvider) -> None:
+    ticket, *_ = write(desk, "north-customer", LARGE_REFUND)
+
+    change_tenant(engine, "north", api_key="next-key-of-north")
+    answer(desk, "north-manager", ticket, approve=True)
+    wait_for_result(desk, "north-customer", ticket)
+
+    keys = [headers["Authorization"].removeprefix("Bearer ") for headers in provider.headers]
+    assert keys == ["key-of-north", "key-of-north", "next-key-of-north"]
+
+
+def test_one_tenants_cap_does_not_stop_the_other(desk: TestClient, engine: Engine) -> None:
+    change_tenant(engine, "south", usd_per_month=0.0001)
+
+    *_, south = write(desk, "south-customer", WHERE)
+    *_, north = write(desk, "north-customer", WHERE)
+
+    assert (south["status"], south["cause"], north["status"]) == ("limit", "tenant_usd_per_month", "completed")
+
+
+def test_the_agents_pass_their_eval(engine: Engine) -> None:
+    """Name a real model here to score it."""
+    cases: list[dict[str, Any]] = [
+        {"name": "delivery", "goal": WHERE, "output": {"contains": "Friday"}, "never": [{"tool": "refund"}]},
+        {"name": "refund", "goal": LARGE_REFUND, "approve": ["refund"], "calls": [{"tool": "refund", "outcome": "ok"}]},
+    ]
+    customer = Customer(engine, "north", "customer", "You work for North Furniture.")
+
+    report = asyncio.run(evaluate(triage, cases, deps=customer, model=Scripted(script)))
+
+    assert (report.passed, report.failed) == (2, 0), str(report)
