@@ -20,7 +20,9 @@ pytestmark = pytest.mark.slow
 def test_the_commands_of_the_readme_work(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "examples/support_desk/README.md").read_text(), re.S | re.M)
+    blocks = re.findall(
+        r"^```sh\n(.*?)^```", (ROOT / "examples/support_desk/README.md").read_text(), re.DOTALL | re.MULTILINE
+    )
     commands = "".join(block for block in blocks if "curl" in block).replace(":8000", f":{port}")
     start = [sys.executable, "-m", "examples.support_desk", "--port", str(port), "--data", tmp_path]
 
