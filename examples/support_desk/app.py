@@ -1,5 +1,6 @@
 """The routes. The application says who is calling, and the hub decides what that caller may reach."""
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from .agents import Customer, TicketReply
 from .database import Notification, User, create_tables, hash_token
 from .hub import create_hub
 
+log = logging.getLogger(__name__)
 STATUS_CODES = {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UsageError: 422}
 
 
@@ -84,10 +86,12 @@ def stream_reply(hub: Hub[Customer], caller: Caller, ticket: str, after: int) ->
 
     async def events() -> AsyncGenerator[str]:
         yield server_sent_event("ticket", ticket)
-        async for event in hub.follow(caller, ticket, after):
+        async for event in hub.follow(caller, ticket, after, output=TicketReply):
             if event.type == "output.partial":
                 yield server_sent_event("partial", event.output)
         result = await hub.result(caller, ticket, output=TicketReply)
+        if result.error:  # Its words are for the operator. The customer gets the cause.
+            log.warning("Ticket %s stopped. %s", ticket, result.error)
         outcome = {"status": result.status, "agent": result.agent, "reply": result.output, "cause": result.cause}
         yield server_sent_event("result", outcome)
 

@@ -1,5 +1,6 @@
 """The hub, which runs tickets in the background. It reads a tenant's settings each time that a ticket runs."""
 
+import json
 from pathlib import Path
 
 from sqlalchemy import Engine
@@ -21,9 +22,9 @@ def create_hub(engine: Engine, store: Path) -> Hub[Customer]:
             user = db.get_one(User, (ticket.tenant, ticket.user))
         return Customer(engine, user.tenant, user.name, tenant_of(ticket).instructions)
 
-    def model_for(ticket: SessionInfo) -> Model:
+    def model_for(ticket: SessionInfo) -> Model | None:
         tenant = tenant_of(ticket)
-        return Model(tenant.model, api_key=tenant.api_key)
+        return Model(tenant.model, api_key=tenant.api_key) if tenant.model or tenant.api_key else None
 
     def budget_for(ticket: SessionInfo) -> Budget:
         return Budget(steps=12, tenant_usd_per_month=tenant_of(ticket).usd_per_month)
@@ -34,7 +35,7 @@ def create_hub(engine: Engine, store: Path) -> Hub[Customer]:
             tenant=asked.tenant,
             ticket=asked.session,
             question=asked.question.id,
-            text=asked.question.prompt,
+            text=f"{asked.question.tool} {json.dumps(asked.question.arguments)}",
         )
         with Session(engine) as db, db.begin():
             db.merge(notification)  # After a crash it may come again, with the same id.

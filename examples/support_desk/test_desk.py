@@ -152,7 +152,7 @@ def test_a_large_refund_waits_for_a_manager_across_a_restart(
 
     with TestClient(create_app(tmp_path)) as desk:
         (notification,) = wait_for_notifications(desk, "north-manager")
-        assert (notification["ticket"], notification["question"]) == (ticket, "q1")
+        assert notification == {"ticket": ticket, "question": "q1", "text": 'refund {"order": 1, "amount": "250"}'}
         assert answer(desk, "north-manager", ticket, approve=True) == 204
         assert wait_for_result(desk, "north-customer", ticket)["status"] == "completed"
     assert refunds(engine) == [("north", 1, Decimal(250))]
@@ -226,6 +226,6 @@ def test_the_agents_pass_their_eval(engine: Engine) -> None:
     ]
     customer = Customer(engine, "north", "customer", "You work for North Furniture.")
 
-    report = asyncio.run(evaluate(triage, cases, deps=customer, model=Scripted(script)))
+    report = asyncio.run(evaluate(triage.replace(model=Scripted(script)), cases, deps=customer))
 
     assert (report.passed, report.failed) == (2, 0), str(report)

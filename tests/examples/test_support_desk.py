@@ -23,7 +23,7 @@ def test_the_commands_of_the_readme_work(tmp_path):
     blocks = re.findall(
         r"^```sh\n(.*?)^```", (ROOT / "examples/support_desk/README.md").read_text(), re.DOTALL | re.MULTILINE
     )
-    commands = "".join(block for block in blocks if "curl" in block).replace(":8000", f":{port}")
+    commands = "".join(block for block in blocks if "desk north" in block).replace(":8000", f":{port}")
     start = [sys.executable, "-m", "examples.support_desk", "--port", str(port), "--data", tmp_path]
 
     with StrictProvider(script) as provider:
