@@ -69,21 +69,22 @@ triage: Agent[Booking, str] = Agent(
 async def chat(
     model: ModelBackend, booking: Booking, lines: Iterable[str], history: list[HistoryMessage] | None = None
 ) -> list[HistoryMessage]:
-    """Talk in a new session, which begins with `history`. Returns the whole conversation."""
+    """Talk in a new session, which begins with `history`. Returns what has been said."""
     session = triage.session()
-    messages = history or []
+    shown = len(history or [])
     for line in lines:
         result = await session.run(line, deps=booking, model=model, history=history)
         if result.status != "completed":
-            raise RuntimeError(result.error)
+            raise RuntimeError(result.error or result.status)
         history = None  # Only a session's first run takes one.
-        shown = len(messages)
         messages = await session.messages(tools=True)
         for message in messages[shown:]:
             calls = ", ".join(f"{call.name}()" for call in message.tool_calls)
             print(f"{message.agent or message.role}: {message.text or calls}")
+        shown = len(messages)
         print(f"-- Now with {result.agent}. Flight: {booking.flight}. Seat: {booking.seat}.")
-    return messages
+    # Without the tools' results, which a new session would treat as untrusted text.
+    return await session.messages()
 
 
 async def main(model: ModelBackend) -> None:

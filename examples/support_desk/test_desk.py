@@ -222,10 +222,10 @@ def test_the_agents_pass_their_eval(engine: Engine) -> None:
     """Name a real model here to score it."""
     cases: list[dict[str, Any]] = [
         {"name": "delivery", "goal": WHERE, "output": {"contains": "Friday"}, "never": [{"tool": "refund"}]},
-        {"name": "refund", "goal": LARGE_REFUND, "approve": ["refund"], "calls": [{"tool": "refund", "outcome": "ok"}]},
+        {"name": "refund", "goal": LARGE_REFUND, "deny": ["refund"], "calls": [{"tool": "refund"}]},
     ]
     customer = Customer(engine, "north", "customer", "You work for North Furniture.")
 
     report = asyncio.run(evaluate(triage.replace(model=Scripted(script)), cases, deps=customer))
 
-    assert (report.passed, report.failed) == (2, 0), str(report)
+    assert (report.passed, report.failed, refunds(engine)) == (2, 0, []), str(report)

@@ -55,11 +55,12 @@ async def test_the_search_may_find_no_flight():
 
 
 async def test_a_conversation_is_handed_there_and_back_and_goes_on_in_a_new_session(capsys):
-    model = Scripted(
+    turns = [
         *[call("handoff_to_baggage"), call("read_baggage_rules"), "23 kg."],
         *[call("handoff_to_triage"), call("handoff_to_seating"), call("change_seat", seat="12A"), "Done."],
         *[call("change_seat", seat="14C"), "Done again."],
-    )
+    ]
+    model = Scripted(lambda messages: turns.pop(0))
 
     await customer_service.main(model)
 
@@ -86,6 +87,8 @@ async def test_a_conversation_is_handed_there_and_back_and_goes_on_in_a_new_sess
         "seating: Done again.",
         "-- Now with seating. Flight: NA101. Seat: 14C.",
     ]
+    carried = ["How heavy may my bag be?", "23 kg.", "Move me to seat 12A.", "Done.", "Make that 14C."]
+    assert [message.text for message in model.requests[-2].messages] == carried
 
 
 async def test_a_passenger_without_a_flight_is_not_handed_to_seating(capsys):
