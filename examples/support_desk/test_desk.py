@@ -220,9 +220,10 @@ def test_one_tenants_cap_does_not_stop_the_other(desk: TestClient, engine: Engin
 
 def test_the_agents_pass_their_eval(engine: Engine) -> None:
     """Name a real model here to score it."""
+    denied = {"tool": "refund", "outcome": "denied"}
     cases: list[dict[str, Any]] = [
         {"name": "delivery", "goal": WHERE, "output": {"contains": "Friday"}, "never": [{"tool": "refund"}]},
-        {"name": "refund", "goal": LARGE_REFUND, "deny": ["refund"], "calls": [{"tool": "refund"}]},
+        {"name": "refund", "goal": LARGE_REFUND, "deny": ["refund"], "calls": [denied]},
     ]
     customer = Customer(engine, "north", "customer", "You work for North Furniture.")
 
