@@ -95,6 +95,12 @@ async def test_a_model_that_is_given_does_the_work_of_the_whole_team_also_after_
     assert (report.passed, len(model.requests)) == (1, 3), str(report)
 
 
+async def test_a_case_that_approves_what_needs_a_role_is_told_that_it_cannot():
+    agent = desk(policy=Policy(rules=[Rule("ask", tool="refund", approver="manager")]))
+    report = await evaluate(agent, [GREETS | {"approve": "refund"}], deps=LEDGER)
+    assert "Only a person can approve this call of refund" in str(report)
+
+
 async def test_a_report_says_which_case_failed_and_why(cases):
     report = await evaluate(desk(), str(cases), deps="north ledger")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tierline.core.events import ContextChanged, Event
 from tierline.core.json_values import as_text, to_json_value
-from tierline.core.results import Result
+from tierline.core.results import Question, Result
 from tierline.foundation.files.user_files import UnusableFileError, read_text
 from tierline.governance.policy.lint import did_you_mean
 from tierline.orchestration.state.session_state import SessionState, ToolCallState
@@ -42,7 +42,7 @@ def _check_banned_tool_names(case: EvalCase, offered: set[str]) -> Iterator[str]
 
 def _check_result(case: EvalCase, result: Result) -> Iterator[str]:
     if result.status != case.status:
-        asked = [f"The case does not answer this about {each.tool}: {each.prompt}" for each in result.questions]
+        asked = [_describe_open_question(case, question) for question in result.questions]
         yield " ".join([f"The status is {result.status}, not {case.status}.", *filter(None, [result.error]), *asked])
     elif case.output and (mismatch := case.output.mismatch(output := to_json_value(result.output))):
         yield f"The output {mismatch}, and is: {as_text(output):.300}"
@@ -55,6 +55,12 @@ def _check_result(case: EvalCase, result: Result) -> Iterator[str]:
             yield "The model's price is unknown, so max_usd cannot be checked. Set price in its settings."
         elif amount > limit:
             yield f"It took {amount:g} {name}, and max_{name} is {limit:g}."
+
+
+def _describe_open_question(case: EvalCase, question: Question) -> str:
+    if question.cause != "tool" and matches_any_glob(question.tool, case.approve):
+        return f"Only a person can approve this call of {question.tool}, so a case can only deny it: {question.prompt}"
+    return f"The case does not answer this about {question.tool}: {question.prompt}"
 
 
 def _check_calls(case: EvalCase, calls: list[ToolCallState]) -> Iterator[str]:
