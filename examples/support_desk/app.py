@@ -1,6 +1,5 @@
 """The routes. The application says who is calling, and the hub decides what that caller may reach."""
 
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -20,7 +19,6 @@ from .agents import Customer, TicketReply
 from .database import Notification, User, create_tables, hash_token
 from .hub import create_hub
 
-log = logging.getLogger(__name__)
 STATUS_CODES = {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UsageError: 422}
 
 
@@ -90,8 +88,7 @@ def stream_reply(hub: Hub[Customer], caller: Caller, ticket: str, after: int) ->
             if event.type == "output.partial":
                 yield server_sent_event("partial", event.output)
         result = await hub.result(caller, ticket, output=TicketReply)
-        if result.error:  # Its words are for the operator. The customer gets the cause.
-            log.warning("Ticket %s stopped. %s", ticket, result.error)
+        # The words of `result.error` are for the operator, who finds them in the log. The customer gets the cause.
         outcome = {"status": result.status, "agent": result.agent, "reply": result.output, "cause": result.cause}
         yield server_sent_event("result", outcome)
 

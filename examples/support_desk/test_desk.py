@@ -224,9 +224,10 @@ def test_the_agents_pass_their_eval(engine: Engine) -> None:
     cases: list[dict[str, Any]] = [
         {"name": "delivery", "goal": WHERE, "output": {"contains": "Friday"}, "never": [{"tool": "refund"}]},
         {"name": "refund", "goal": LARGE_REFUND, "deny": ["refund"], "calls": [denied]},
+        {"name": "approved", "goal": LARGE_REFUND, "approve": "refund", "approver_roles": "manager", "calls": "refund"},
     ]
     customer = Customer(engine, "north", "customer", "You work for North Furniture.")
 
     report = asyncio.run(evaluate(triage.replace(model=Scripted(script)), cases, deps=customer))
 
-    assert (report.passed, report.failed, refunds(engine)) == (2, 0, []), str(report)
+    assert (report.passed, report.failed, len(refunds(engine))) == (3, 0, 1), str(report)

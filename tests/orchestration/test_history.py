@@ -81,7 +81,7 @@ async def test_a_history_that_no_model_would_take_is_refused_with_its_cause(hist
         await Agent(fine()).run("Hi", history=history)
 
 
-async def test_an_imported_tool_result_counts_as_untrusted():
+async def test_an_imported_result_counts_as_untrusted_unless_its_tool_is_known_not_to_be(shop):
     @tool(sends=True)
     def mail(to: str) -> str:
         return "Sent."
@@ -91,7 +91,9 @@ async def test_an_imported_tool_result_counts_as_untrusted():
     )
 
     assert [question.cause for question in (await agent.run("Go", history=WITH_CALL)).questions] == ["taint"]
-    assert (await agent.run("Go", history=EARLIER)).status == "completed"
+    for untrusted, status in [(False, "completed"), (True, "waiting")]:
+        knowing = agent.replace(tools=[mail, tool(shop.stock, untrusted=untrusted)])
+        assert (await knowing.run("Go", history=WITH_CALL)).status == status
 
 
 @pytest.mark.parametrize("as_json", [False, True])

@@ -179,6 +179,7 @@ class HistoryImported(Event, frozen=True):
     type: ClassVar[Literal["context.imported"]] = "context.imported"
     messages: tuple[Message, ...]
     agent: str | None = None
+    untrusted_tool: str | None = None  # The first whose result in them may hold a stranger's text.
 
 
 class HandoffRequested(Event, frozen=True):

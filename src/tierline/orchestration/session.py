@@ -261,7 +261,7 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
             roles=checked_roles(roles),
             deps=deps,
             model=checked_model(model),
-            new_budget=budget and budget.with_user_cap(request.budget),
+            new_budget=budget.with_user_cap(request.budget) if budget else request.new_budget,
             seed=seed_events(request.agent, history, values),
         )
 

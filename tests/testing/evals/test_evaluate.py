@@ -95,10 +95,14 @@ async def test_a_model_that_is_given_does_the_work_of_the_whole_team_also_after_
     assert (report.passed, len(model.requests)) == (1, 3), str(report)
 
 
-async def test_a_case_that_approves_what_needs_a_role_is_told_that_it_cannot():
+async def test_a_case_approves_what_needs_a_role_only_if_it_names_that_role():
     agent = desk(policy=Policy(rules=[Rule("ask", tool="refund", approver="manager")]))
-    report = await evaluate(agent, [GREETS | {"approve": "refund"}], deps=LEDGER)
-    assert "Only a person can approve this call of refund" in str(report)
+    case = GREETS | {"approve": "refund", "calls": "refund"}
+
+    lacking = await evaluate(agent, [case | {"approver_roles": "clerk"}], deps=LEDGER)
+    named = await evaluate(agent, [case | {"approver_roles": "Manager"}], deps=LEDGER)
+
+    assert ("needs approver_roles = ['manager']" in str(lacking), named.passed) == (True, 1)
 
 
 async def test_a_report_says_which_case_failed_and_why(cases):

@@ -24,6 +24,9 @@ class Handoff:
     def __init__(
         self, *agents: AgentLike | Callable[[], AgentLike], on_handoff: Callable[[Context], object] | None = None
     ) -> None:
+        for agent in agents:
+            if not (callable(agent) or hasattr(agent, "spec")):
+                raise TypeError(f"Handoff takes agents one by one, as in Handoff(billing, sales), not {agent!r:.60}.")
         self._on_handoff = on_handoff
         self._agents = agents
 
@@ -45,6 +48,10 @@ class Handoff:
         return [_handoff_tool(agent.spec.name, agent.description, self._on_handoff) for agent in self._resolved]
 
 
+def handoff_tool_name(agent: str) -> str:
+    return f"handoff_to_{agent}"
+
+
 def _handoff_tool(name: str, description: str, on_handoff: Callable[[Context], object] | None) -> Tool:
     async def handoff(ctx: Context) -> str:
         if on_handoff:
@@ -53,5 +60,5 @@ def _handoff_tool(name: str, description: str, on_handoff: Callable[[Context], o
         return f"The conversation is now with {name}."
 
     description = f"Pass this conversation to {name}, who then answers the user. {description}".strip()
-    built = tool(handoff, effect="read", name=f"handoff_to_{name}", description=description).as_tool()
+    built = tool(handoff, effect="read", name=handoff_tool_name(name), description=description).as_tool()
     return replace(built, pinned=True)

@@ -356,7 +356,7 @@ class SessionState:
                     self.taints.provenance.user_texts.append(event.text)
             case e.HistoryImported():
                 self.root.import_history(event)
-                self.taints.import_history(event.messages)
+                self.taints.import_history(event)
             case e.ContextTainted():
                 self.taints.mark(event.path, event.source)
             case e.InputDelivered():

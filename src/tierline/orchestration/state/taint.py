@@ -4,12 +4,11 @@ Taint passes down to what a tainted place starts from then on, and up with whate
 folded from the journal, so it outlasts any summary.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from tierline.core.event_path import EventPath
-from tierline.core.events import ToolFinished
-from tierline.core.messages import Message, ToolMessage, UserMessage
+from tierline.core.events import HistoryImported, ToolFinished
+from tierline.core.messages import UserMessage
 from tierline.core.tools import READ_MORE, Effect
 from tierline.governance.taint.provenance import ProvenanceIndex
 
@@ -32,11 +31,10 @@ class TaintState:
         """Its model has read the text itself, through a tool of its provider's."""
         self._sources.setdefault(_key(path), source)
 
-    def import_history(self, messages: Sequence[Message]) -> None:
-        """Nothing says what a tool of another program had read, so its result counts as untrusted."""
-        self.provenance.user_texts += [message.text for message in messages if isinstance(message, UserMessage)]
-        if result := next((message for message in messages if isinstance(message, ToolMessage)), None):
-            self.mark_conversation("", f"a result of {result.name} in the imported history")
+    def import_history(self, history: HistoryImported) -> None:
+        self.provenance.user_texts += [one.text for one in history.messages if isinstance(one, UserMessage)]
+        if history.untrusted_tool is not None:
+            self.mark_conversation("", f"a result of {history.untrusted_tool} in the imported history")
 
     def pass_down(self, caller: str, path: str) -> str | None:
         if source := self.at(caller):

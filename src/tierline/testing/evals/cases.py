@@ -122,6 +122,7 @@ class EvalCase(Struct, frozen=True):
     tenant: str | None = None
     history: tuple[dict[str, Any], ...] | None = None
     values: dict[str, Any] | None = None
+    approver_roles: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         checked_name(self.name, "its name")
@@ -129,6 +130,7 @@ class EvalCase(Struct, frozen=True):
         if self.user is not None:
             checked_name(self.user, "its user")
         checked_roles(self.roles or ())
+        checked_roles(self.approver_roles or ())
         checked_tenant(self.tenant)
         read_history(self.history or ())
         for name in (*self.files, *self.leaves):
@@ -197,7 +199,16 @@ def _parse_case(number: int, defaults: dict[str, Any], table: Any) -> EvalCase:
     try:
         # TOML's dates become text, as in a journal.
         given = to_json_value(defaults | _normalize_keys(table, EvalCase.__struct_fields__))
-        for key in given.keys() & {"approve", "deny", "no_other", "may_change", "calls", "never", "roles"}:
+        for key in given.keys() & {
+            "approve",
+            "deny",
+            "no_other",
+            "may_change",
+            "calls",
+            "never",
+            "roles",
+            "approver_roles",
+        }:
             given[key] = given[key] if isinstance(given[key], list) else [given[key]]
         if isinstance(files := given.get("files"), dict) and any(isinstance(text, dict) for text in files.values()):
             raise UsageError('a file needs text, and its name needs quotes, as in files."a.txt" = "one".')

@@ -59,6 +59,8 @@ def _check_result(case: EvalCase, result: Result) -> Iterator[str]:
 
 def _describe_open_question(case: EvalCase, question: Question) -> str:
     if question.cause != "tool" and matches_any_glob(question.tool, case.approve):
+        if question.cause == "policy" and question.roles:
+            return f"To approve this call of {question.tool}, the case needs approver_roles = {list(question.roles)}."
         return f"Only a person can approve this call of {question.tool}, so a case can only deny it: {question.prompt}"
     return f"The case does not answer this about {question.tool}: {question.prompt}"
 

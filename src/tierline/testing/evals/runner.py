@@ -20,7 +20,7 @@ from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError, describe_error
 from tierline.core.events import ModelFinished
-from tierline.core.json_values import as_text, digest, to_json_value
+from tierline.core.json_values import as_text, checked_roles, digest, to_json_value
 from tierline.core.messages import ModelBackend
 from tierline.core.results import Answer, Question, Result
 from tierline.governance.budget import Budget
@@ -180,9 +180,9 @@ async def _run_case(
         if result.status != "waiting" or not answers:
             return result, []
         for question, answer in answers:
-            automatic = question.cause != "tool" and bool(answer.approve)
+            automatic = question.cause != "tool" and bool(answer.approve) and not question.roles
             try:
-                await session.answer(question.id, answer, by=ACTOR, automatic=automatic)
+                await session.answer(question.id, answer, by=ACTOR, automatic=automatic, roles=_approver_roles(case))
             except UsageError as error:
                 return result, [f"The case's answer was refused. {error}"]
         events = session.resume_stream(deps=deps, model=model)
@@ -197,4 +197,10 @@ def _answer_from_case(
         return Answer(approve=given) if question.kind == "approval" else Answer(value=given)
     if matches_any_glob(question.tool, case.deny):
         return Answer(approve=False)
-    return Answer(approve=True) if matches_any_glob(question.tool, case.approve) and is_routine(question) else None
+    has_the_roles = question.cause == "policy" and set() < set(question.roles) <= set(_approver_roles(case))
+    is_approved = matches_any_glob(question.tool, case.approve) and (has_the_roles or is_routine(question))
+    return Answer(approve=True) if is_approved else None
+
+
+def _approver_roles(case: EvalCase) -> tuple[str, ...]:
+    return checked_roles(case.approver_roles or ())
