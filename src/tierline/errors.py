@@ -15,11 +15,13 @@ from tierline.core.errors import (
     ToolError,
     UsageError,
 )
+from tierline.orchestration.workflows.flowgram.document import FlowGramDocumentError
 
 __all__ = [
     "AgentStoppedError",
     "BudgetShareError",
     "ConflictError",
+    "FlowGramDocumentError",
     "ForbiddenError",
     "ModelError",
     "NotFoundError",

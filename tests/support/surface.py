@@ -107,8 +107,12 @@ def _names(module):
         yield from _documented(found)
 
 
+def documented_members(kind):
+    return sorted(_members(kind) - EVERYWHERE - UNDOCUMENTED.get(kind.__name__, set()))
+
+
 def _documented(kind):
-    for member in sorted(_members(kind) - EVERYWHERE - UNDOCUMENTED.get(kind.__name__, set())):
+    for member in documented_members(kind):
         value = getattr(kind, member, None)
         yield f"    {_function(member, value) if inspect.isfunction(value) or inspect.ismethod(value) else member}"
 

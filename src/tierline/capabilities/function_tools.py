@@ -87,7 +87,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     Example:
         @tool(effect="read")
         def stock(sku: str) -> int:
-            return units_on_hand[sku]
+            return {"A-17": 7}.get(sku, 0)
     """
     if unknown := options.keys() - ToolOptions.__optional_keys__:
         raise TypeError(f"tool() has no option {min(unknown)!r}.")
@@ -114,6 +114,10 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
 
     After a pause or a crash it is entered again from the top, and each finished step returns its record.
 
+    Args:
+        name: By default the function's.
+        description: By default the docstring.
+
     Example:
         @workflow
         async def restock(ctx: Context, sku: str) -> str:
@@ -125,6 +129,11 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
 
 
 def to_tool(thing: ToolLike) -> Tool:
+    """Make the `Tool` that an agent would make of a function, an agent, a graph or a LangChain tool.
+
+    Example:
+        print(to_tool(stock).spec.parameters)
+    """
     if isinstance(thing, Tool):
         return thing
     if is_langchain_tool(thing):  # First, since it has an `as_tool` of its own.

@@ -25,6 +25,12 @@ class Guardrails(Plugin):
     Args:
         input: For the text of each goal and each message.
         output: For the answer: its text or, if it is typed, its JSON value.
+
+    Example:
+        def hide_card_numbers(text: str) -> str:
+            return re.sub("[0-9]{16}", "[card]", text)
+
+        agent = Agent(model, plugins=[Guardrails(input=[hide_card_numbers])])
     """
 
     def __init__(self, *, input: Sequence[GuardrailCheck] = (), output: Sequence[GuardrailCheck] = ()) -> None:
@@ -35,9 +41,11 @@ class Guardrails(Plugin):
         self._output = tuple(output)
 
     async def prepare_input(self, ctx: Context, text: str) -> str:
+        """Run the `input` checks on a goal or a message."""
         return str(await _run_checks(self._input, text, partial(checked_text, what="What it returned"), "message"))
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        """Run the `output` checks on the agent's answer."""
         return await _run_checks(self._output, await proceed(), _validate_answer, "answer")
 
 

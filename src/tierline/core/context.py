@@ -41,6 +41,13 @@ class Strategy:
         workflow: An async function of a `Context` and the request. What it returns is the answer.
         takes_messages: Whether it can use files, and messages that come while it works.
         steps: The budget of an agent that names none.
+
+    Example:
+        async def draft_and_review(ctx: Context, goal: str) -> str:
+            draft = await ctx.run_agent("draft", goal)
+            return await ctx.complete("review", f"Correct this answer: {draft}")
+
+        agent = Agent(model, strategy=Strategy("review", draft_and_review))
     """
 
     name: str
@@ -147,23 +154,45 @@ StepStatus = Literal["new", "awaiting_approval", "running", "finished"]
 
 @dataclass(frozen=True, slots=True)
 class ConversationSnapshot:
-    """The conversation around the request that a strategy is working on."""
+    """The conversation around the request that a strategy is working on, as `Context.conversation` returns it.
 
-    earlier: Sequence[Message]  # What came before the request, as a model would see it.
-    files: Sequence[Attachment]  # Those that came with the request.
-    has_new_messages: bool  # Whether the user has said more, which `Context.receive_messages` would take in.
+    Attributes:
+        earlier: What came before the request, as a model would see it.
+        files: Those that came with the request.
+        has_new_messages: Whether the user has said more, which `Context.receive_messages` would take in.
+
+    Example:
+        earlier = [message.text for message in ctx.conversation().earlier]
+    """
+
+    earlier: Sequence[Message]
+    files: Sequence[Attachment]
+    has_new_messages: bool
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallRecord:
-    """A finished call, as the journal has it. Its `effect` is None if it never started."""
+    """A finished call as the journal has it, from `Context.tool_calls`.
+
+    Attributes:
+        tool: The tool's name.
+        arguments: The arguments of the call.
+        effect: The tool's effect, or None if the call never started.
+        outcome: "ok", "error", "denied", "unknown" or "cancelled".
+        value: The result as JSON, or the reason that there is none.
+        is_instructions: Whether the value tells the model how to work, as a skill does.
+
+    Example:
+        await ctx.run_agent("work", "How many A-17?")
+        succeeded = [record.tool for record in ctx.tool_calls("work") if record.outcome == "ok"]
+    """
 
     tool: str
     arguments: dict[str, Any]
     effect: Effect | None
     outcome: Outcome
     value: Any
-    is_instructions: bool  # Whether the value tells the model how to work, as a skill does.
+    is_instructions: bool
 
 
 class Context(Protocol[DepsT_co]):
@@ -171,6 +200,12 @@ class Context(Protocol[DepsT_co]):
 
     The async methods are *keyed steps*, open to workflows (tools with `effect="composite"`). Each is recorded under
     its key, and returns that record when the workflow is entered again after a pause or a crash.
+
+    Write `Context[Deps]` to give `ctx.deps` a type.
+
+    Example:
+        def my_orders(ctx: Context[Deps]) -> list[str]:
+            return ctx.deps.orders[ctx.user]
     """
 
     @property
@@ -199,7 +234,13 @@ class Context(Protocol[DepsT_co]):
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this call, and when a person approves a repeat of it. Otherwise unique."""
+        """The same on every attempt at this call, and when a person approves a repeat of it. Otherwise unique.
+
+        Send it with a write, so that the outside system can recognise a repeat.
+
+        Example:
+            headers = {"Idempotency-Key": ctx.idempotency_key}
+        """
 
     @property
     def notes(self) -> MemoryStore:
@@ -224,7 +265,11 @@ class Context(Protocol[DepsT_co]):
         """The same as `mark_untrusted`."""
 
     def progress(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
-        """Tell whoever is watching how far a call has got. This is not journalled."""
+        """Tell whoever is watching how far a call has got. This is not journalled.
+
+        Example:
+            ctx.progress("Counting the shelves", done=3, total=10)
+        """
 
     def warn(self, text: str) -> None:
         """Tell the user of something that the run goes on without. It is said once a run, and logged."""
@@ -233,10 +278,19 @@ class Context(Protocol[DepsT_co]):
         """Pass the conversation that made this call to an agent of its `Handoff`."""
 
     def get(self, name: str, default: Any = None) -> Any:
-        """Read a value of this session."""
+        """Read a value of this session, as JSON: one that a run was given in `values=`, or that `set` has kept.
+
+        Example:
+            language = ctx.get("language", "en")
+        """
 
     def set(self, name: str, value: object) -> None:
-        """Keep a JSON value for the rest of this session. A composite does so inside `record`."""
+        """Keep a JSON value for the rest of this session. A composite does so inside `record`.
+
+        Example:
+            def choose_language(ctx: Context, language: str) -> None:
+                ctx.set("language", language)
+        """
 
     def raise_if_cancelled(self) -> None:
         """Raise `asyncio.CancelledError` if the run is stopping, for code that catches errors broadly."""
@@ -304,8 +358,11 @@ class Context(Protocol[DepsT_co]):
         """As `call`, for a function. Its result comes back as the type that it is annotated to return.
 
         Example:
-            order = await ctx.run_tool("load", find_order, number=12)
-            print(order.total)
+            def find_order(number: int) -> Order:
+                return Order(sku="A-17", units=3)
+
+            found = await ctx.run_tool("load", find_order, number=12)
+            print(found.units)
         """
 
     @overload
@@ -318,6 +375,9 @@ class Context(Protocol[DepsT_co]):
         """Give a task to `agent`, and return its typed answer. By default this agent does it, as a plain loop.
 
         The task is text or, for an agent with an `input_type`, a value of that type.
+
+        Example:
+            needed = await ctx.run_agent("decide", "What should we order?", output=Order)
         """
 
     async def complete(
@@ -329,18 +389,35 @@ class Context(Protocol[DepsT_co]):
         instructions: str = "",
         model: ModelBackend | None = None,
     ) -> AnswerT:
-        """Put one prompt to a model, by default the agent's, with no tools and no history."""
+        """Put one prompt to a model, by default the agent's, with no tools and no history.
+
+        Example:
+            parsed = await ctx.complete("parse", "Three of A-17, please", output=Order)
+        """
 
     async def ask(
         self, key: str, prompt: str, *, options: Sequence[str] = (), schema: dict[str, Any] | None = None
     ) -> Any:
-        """Ask a person for a value or, with a flat JSON `schema`, a form. Raises `ToolError` if they decline."""
+        """Ask a person for a value or, with a flat JSON `schema`, a form. Raises `ToolError` if they decline.
+
+        Example:
+            depot = await ctx.ask("depot", "Which depot?", options=["north", "south"])
+        """
 
     async def confirm(self, key: str, prompt: str) -> bool:
-        """Ask a person for a yes or a no."""
+        """Ask a person for a yes or a no. The run waits for the answer, also across a restart.
+
+        Example:
+            if await ctx.confirm("sure", "Order 50 units of A-17?"):
+                await ctx.call("order", order, sku="A-17", units=50)
+        """
 
     async def sleep(self, key: str, length: float | timedelta | datetime) -> None:
-        """Wait for some seconds, or until a time. For more than five seconds the run pauses, with a `wake_at`."""
+        """Wait for some seconds, or until a time. For more than five seconds the run pauses, with a `wake_at`.
+
+        Example:
+            await ctx.sleep("cool-off", timedelta(days=1))
+        """
 
     async def map(
         self, key: str, function: Callable[[Context[DepsT_co], T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
@@ -348,6 +425,12 @@ class Context(Protocol[DepsT_co]):
         """Await `function(ctx, item)` for each item, `limit` at a time, each with keys of its own.
 
         The results are in the order of the items. If some fail, all still run, and the first one's error is raised.
+
+        Example:
+            async def count(ctx: Context, sku: str) -> int:
+                return await ctx.call("count", stock, sku=sku)
+
+            counts = await ctx.map("counts", count, ["A-17", "B-2"], limit=4)
         """
 
     @overload
@@ -355,13 +438,25 @@ class Context(Protocol[DepsT_co]):
     @overload
     async def record(self, key: str, produce: Callable[[], object]) -> Any: ...
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        """Fix a value that would differ next time. Returns it as JSON."""
+        """Call `produce`, sync or async, for a value that would differ next time. Returns its record, as JSON.
+
+        Example:
+            reference = await ctx.record("reference", lambda: uuid.uuid4().hex)
+        """
 
     async def now(self, key: str) -> datetime:
-        """The time, in UTC, when this step was first reached."""
+        """The time, in UTC, when this step was first reached.
+
+        Example:
+            deadline = await ctx.now("start") + timedelta(hours=2)
+        """
 
     async def random(self, key: str) -> random.Random:
-        """A generator that gives the same numbers after a resume."""
+        """A generator that gives the same numbers after a resume.
+
+        Example:
+            sample = (await ctx.random("sample")).choice(["A-17", "B-2"])
+        """
 
     async def delegate(
         self, key: str, agent: AgentSpec, task: str, files: Sequence[Attachment] = (), *, title: str | None = None
@@ -369,6 +464,9 @@ class Context(Protocol[DepsT_co]):
         """Run a `subagent` in a conversation of its own. Returns its answer as JSON, or raises `ToolError`.
 
         The task may be reworded while a run waits. Channels show the `title` in its place, if there is one.
+
+        Example:
+            answer = await ctx.delegate("count", ctx.subagent(tools=["stock"]), "How many A-17?")
         """
 
     async def run_child(
@@ -377,10 +475,20 @@ class Context(Protocol[DepsT_co]):
         """Run `body(ctx)` as a child workflow, with keys of its own. Channels show it under `name`, or else its key.
 
         Its result is recorded, so it is not entered again once it has returned. An error is only raised.
+
+        Example:
+            async def restock(ctx: Context) -> str:
+                return await ctx.call("order", order, sku="A-17")
+
+            await ctx.run_child("restock", restock)
         """
 
     async def receive_messages(self, key: str) -> str:
-        """For a strategy: take in what the user has said meanwhile. Returns the whole request as it now stands."""
+        """For a strategy: take in what the user has said meanwhile. Returns the whole request as it now stands.
+
+        Example:
+            goal = await ctx.receive_messages("before-review")
+        """
 
     def with_prefix(self, prefix: str) -> Self:
         """The same workflow, with keys that begin with `prefix`, as for one round of a loop."""

@@ -11,37 +11,97 @@ ModelFailure = Literal["auth", "quota", "rate", "transport", "overflow", "refusa
 
 
 class TierlineError(Exception):
-    """Something that the user can put right, so a channel shows the message and no traceback."""
+    """The base of Tierline's errors. Its message names the cause and the remedy, so show it without a traceback.
+
+    A run that fails does not raise. It returns a `Result` whose `status` is "failed".
+
+    Example:
+        try:
+            await agent.session("no-such-session").resume()
+        except TierlineError as error:
+            print(error)
+    """
 
 
 class UsageError(TierlineError, ValueError):
-    """An argument, setting or command that cannot be accepted."""
+    """An argument, setting, file or command cannot be accepted. It is a `ValueError` too.
+
+    Example:
+        try:
+            Budget(steps=-1)
+        except UsageError as error:
+            print(error)
+    """
 
 
 class NotFoundError(UsageError):
-    """There is no such session, agent or question, or none that this caller may know of. In HTTP it is a 404."""
+    """There is no such session, agent or question, or none that this caller may know of. In HTTP it is a 404.
+
+    Example:
+        try:
+            await hub.result(caller, "no-such-session")
+        except NotFoundError:
+            print("There is no such ticket.")
+    """
 
 
 class ForbiddenError(UsageError):
-    """The caller lacks a role. In HTTP it is a 403."""
+    """The caller lacks a role. In HTTP it is a 403.
+
+    Example:
+        try:
+            await hub.send(Caller("auditor", roles=["approver"]), "ticket-8", "Hello")
+        except ForbiddenError as error:
+            print(error)
+    """
 
 
 class ConflictError(UsageError):
-    """The session's state does not allow the command, as when a question was answered already. In HTTP it is a 409."""
+    """The session's state does not allow the command, as when a question was answered already. In HTTP it is a 409.
+
+    Example:
+        manager = Caller("manager", roles=["approver"], tenant="north")
+        await hub.answer(manager, "ticket-7", question.id, approve=True)
+        try:
+            await hub.answer(manager, "ticket-7", question.id, approve=False)
+        except ConflictError:
+            print("It has been answered already.")
+    """
 
 
 class SessionBusyError(TierlineError):
-    """Another run holds the session."""
+    """Another run holds the session, in this process or another. Wait for it, send it a message, or cancel it.
+
+    Example:
+        try:
+            await session.run("Make it five units")
+        except SessionBusyError:
+            await session.send("Make it five units")
+    """
 
 
 class StoreError(TierlineError):
-    """The journal cannot be read or written."""
+    """The store cannot be opened, read or written, or a journal is damaged. A custom store raises it too.
+
+    Example:
+        try:
+            await Admin("README.md").sessions()
+        except StoreError as error:
+            print(error)
+    """
 
 
 class ToolError(TierlineError):
-    """A call did not succeed. The message goes to the model as it stands.
+    """A call did not succeed. Raise it in a tool to give the model this message, and catch it around `Context.call`.
 
-    A tool raises it with `outcome="unknown"` when it cannot tell whether its effect took place.
+    Args:
+        message: What the model is told, as it stands.
+        outcome: Give "unknown" if the tool cannot tell whether its effect took place. A repeat of such a write needs a
+            person's approval.
+
+    Example:
+        def cancel_order(number: int) -> str:
+            raise ToolError(f"Order {number} has been shipped. Offer a return.")
     """
 
     def __init__(self, message: str, *, outcome: Outcome = "error") -> None:
@@ -56,20 +116,47 @@ class Retry(ToolError):
     """Raised by a validator or a tool, to send the model's answer or call back to it with this message.
 
     Example:
-        raise Retry("Order at most 10 units.")
+        def at_most_ten(order: Order) -> Order:
+            if order.units > 10:
+                raise Retry("Order at most 10 units.")
+            return order
     """
 
 
 class BudgetShareError(ToolError):
-    """A step has spent the share of the budget that `Context.with_budget_share` gave it. The run itself can go on."""
+    """A step has spent the share of the budget that `Context.with_budget_share` gave it. The run itself can go on.
+
+    Example:
+        try:
+            notes = await ctx.with_budget_share(0.5).run_agent("search", "Find suppliers of A-17")
+        except BudgetShareError:
+            notes = "The search was cut short."
+    """
 
 
 class ServerUnavailableError(ToolError):
-    """A server that the agent requires did not answer. If that ends the run, its cause is "server"."""
+    """A server that the agent requires did not answer. If that ends the run, its cause is "server".
+
+    Example:
+        class Warehouse:
+            async def tools(self, ctx: Context) -> list[Tool]:
+                raise ServerUnavailableError("The warehouse does not answer. Start it, and resume.")
+    """
 
 
 class AgentStoppedError(TierlineError):
-    """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not."""
+    """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not.
+
+    Args:
+        message: Becomes the `error` of the `Result`.
+        status: Becomes its `status`.
+        cause: Becomes its `cause`.
+
+    Example:
+        class Closed(Plugin):
+            async def around_run(self, ctx, proceed):
+                raise AgentStoppedError("The shop is closed. Resume tomorrow.")
+    """
 
     def __init__(
         self, message: str, status: Literal["limit", "failed"] = "failed", cause: "StopReason | None" = None
@@ -80,11 +167,26 @@ class AgentStoppedError(TierlineError):
 
 
 class ModelError(TierlineError):
-    """A model request failed.
+    """A model request failed. `Model` and `Embedder` raise it, while an agent's run reports it in its `Result`.
 
-    `status` and `code` are the server's own, `retry_after` is the wait that it asked for, in seconds, and `usage` is
-    what it counted all the same. `transient` says whether the same request may succeed in a moment.
-    `unmetered` says that the server was at work on a reply, and may charge for more than `usage`.
+    Args:
+        message: What went wrong.
+        kind: "auth", "quota", "rate", "transport", "overflow" (too long), "refusal", "malformed" (the reply) or
+            "request".
+        retry_after: The wait that the server asked for, in seconds.
+        status: The HTTP status.
+        code: The provider's own code for the error.
+
+    Attributes:
+        transient: Whether the same request may succeed in a moment.
+        usage: What the server counted all the same.
+        unmetered: Whether the server was at work on a reply, and may charge for more than `usage`.
+
+    Example:
+        try:
+            await model.complete("Hello")
+        except ModelError as error:
+            print(error.kind, error.status, error.retry_after)
     """
 
     def __init__(

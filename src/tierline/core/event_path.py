@@ -21,12 +21,20 @@ _TURN = re.compile(r"/turn(\d+)$")
 
 
 class EventPath(str):
-    """Reads a path, as in `EventPath(event.path).is_root`. The paths that it returns are plain text, as events hold."""
+    """Reads the `path` of an event: its place in a session's tree of runs, turns, calls and steps.
+
+    The paths that it returns are plain text, as events hold them.
+
+    Example:
+        path = EventPath("run1/turn3/call0")
+        assert path.is_call and path.parent == "run1/turn3"
+    """
 
     __slots__ = ()
 
     @staticmethod
     def of_run(number: int) -> str:
+        """The path of a session's run. Runs count from 1."""
         return f"run{number}"
 
     def turn(self, number: int) -> str:
@@ -115,4 +123,5 @@ class EventPath(str):
         return not other or self == other or self.startswith(f"{other}/")
 
     def is_below(self, other: str) -> bool:
+        """Whether this lies below `other`, and is not `other` itself."""
         return self != other and self.is_within(other)

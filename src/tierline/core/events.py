@@ -20,7 +20,22 @@ CompactionMethod = Literal["plugin", "shrink", "summary", "list", "window"]
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):  # No event is part of a cycle.
-    """The envelope, which the journal fills in. A live event is never stored and has `seq` 0."""
+    """The base of all that happens in a session. A stored event is in the journal, and a live one is only streamed.
+
+    Annotate with `AnyEvent`, so that a test of `type` tells a type checker which fields there are.
+
+    Attributes:
+        type: The kind of event, such as "tool.finished".
+        version: The version of the stored form of that kind.
+        seq: Its position in the journal, from 1. It is 0 for a live event.
+        at: When it happened, in UTC.
+        path: Where it happened, such as `run1/turn3/call0`. `EventPath` reads it.
+        actor: The person who caused it, or "runtime".
+
+    Example:
+        for event in await session.events():
+            print(event.seq, event.type, event.path)
+    """
 
     type: ClassVar[str]
     version: ClassVar[int] = 1
@@ -43,113 +58,239 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):  #
 
 
 class SessionCreated(Event, frozen=True):
+    """The first event of a session.
+
+    Attributes:
+        session: The session's id.
+        agent: The name of the agent that it belongs to.
+        nonce: Sets this session's idempotency keys apart from those of any other with the same id.
+        owner: The user that it was created for, who also owns its forks.
+        hosted: Whether a server or worker goes on with it whenever it has something to do.
+        tenant: The tenant that it belongs to, as do its forks.
+
+    Example:
+        if event.type == "session.created":
+            print(event.session, event.owner, event.tenant)
+    """
+
     type: ClassVar[Literal["session.created"]] = "session.created"
     session: str
     agent: str
-    nonce: str  # Sets this session's idempotency keys apart from those of any other with the same id.
-    owner: str | None = None  # The user that it was created for, who also owns its forks.
-    hosted: bool = False  # Whether a server or worker goes on with it whenever it has something to do.
-    tenant: str | None = None  # Its forks have the same.
+    nonce: str
+    owner: str | None = None
+    hosted: bool = False
+    tenant: str | None = None
 
 
 class SessionForked(Event, frozen=True):
-    """The events before this one are a copy of those of `parent`."""
+    """This session is a fork or an import. The events before this one are copies.
+
+    Attributes:
+        session: The id of the copy.
+        parent: The id of the session that was copied.
+        nonce: Sets the copy's idempotency keys apart from its parent's.
+        imported: Whether the events came from a file that nobody vouched for. Such a session never goes on.
+        spent: The questions whose approval was for a whole workflow, and does not count here.
+
+    Example:
+        if event.type == "session.forked":
+            print(f"{event.session} is a fork of {event.parent}")
+    """
 
     type: ClassVar[Literal["session.forked"]] = "session.forked"
     session: str
     parent: str
     nonce: str
-    imported: bool = False  # They came from a file that nobody vouched for, so the session never goes on.
-    spent: tuple[str, ...] = ()  # The questions whose approval was for a whole workflow, and does not count here.
+    imported: bool = False
+    spent: tuple[str, ...] = ()
 
 
 class SessionErased(Event, frozen=True):
-    """The actor erased the content of every earlier event. No event follows this one."""
+    """The actor erased the content of every earlier event. No event follows this one.
+
+    Attributes:
+        session: The session's id.
+        reason: Why it was erased.
+        copied: How many of the events were copies of another session's.
+        spent: What it cost by day, model and user, so that the accounts still add up.
+        tenant: The session's, which its erased first event no longer tells.
+
+    Example:
+        if event.type == "session.erased":
+            print(f"Erased by {event.actor}: {event.reason}")
+    """
 
     type: ClassVar[Literal["session.erased"]] = "session.erased"
     session: str
     reason: str
-    copied: int = 0  # How many of the events were copies of another session's.
-    spent: tuple[dict[str, Any], ...] = ()  # By day, model and user, so that the accounts still add up.
-    tenant: str | None = None  # The session's, which its erased first event no longer tells.
+    copied: int = 0
+    spent: tuple[dict[str, Any], ...] = ()
+    tenant: str | None = None
 
 
 class InputReceived(Event, frozen=True):
-    """A goal, a steering message, a subagent's task, or (with `nudge`) the runtime's own word to the model.
+    """A goal, a steering message or a subagent's task has arrived. The model sees it after `InputDelivered`.
 
-    If a message starts a run, that has the sender's `roles` and any `budget`, and goes `without` those tools.
+    Attributes:
+        text: The message.
+        nudge: Whether it is the runtime's own message to the model.
+        files: The files that came with it.
+        key: Its idempotency key. Of the commands with one key, only the first counts.
+        roles: The sender's roles, for a run that it starts.
+        without: The tools that such a run goes without.
+        budget: The budget of such a run, if it has its own.
+        title: Of a subagent's task: what channels show in place of its text.
+
+    Example:
+        if event.type == "input.received" and not event.nudge:
+            print(f"{event.actor}: {event.text}")
     """
 
     type: ClassVar[Literal["input.received"]] = "input.received"
     text: str
     nudge: bool = False
     files: tuple[Attachment, ...] = ()
-    key: str | None = None  # Of the commands with one key, only the first counts.
+    key: str | None = None
     roles: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     budget: dict[str, Any] | None = None
-    title: str | None = None  # Of a subagent's task: what channels show in place of its text.
+    title: str | None = None
 
 
 class InputDelivered(Event, frozen=True):
-    """All waiting input joins the conversation. From here on, a text of more than `page` characters is cut.
+    """All waiting input joins the conversation.
 
-    `replaced` holds what plugins put in the place of some, by their events. With a `refusal`, the agent stops.
+    Attributes:
+        page: From here on, a text of more characters than this is cut.
+        replaced: The texts that plugins put in the place of some inputs, by the `seq` of each.
+        refusal: Why a plugin refused the input. The agent then stops.
+        refused: Of those that were replaced, the ones that a plugin refused.
+
+    Example:
+        if event.type == "input.delivered":
+            print(event.refusal or "The model has the message.")
     """
 
     type: ClassVar[Literal["input.delivered"]] = "input.delivered"
     page: int
     replaced: dict[int, str] = field(default_factory=dict)
     refusal: str | None = None
-    refused: tuple[int, ...] | None = None  # Of those that were replaced, the ones that a plugin refused.
+    refused: tuple[int, ...] | None = None
 
 
 class CancelRequested(Event, frozen=True):
+    """The actor has asked for a run to stop.
+
+    Attributes:
+        run: The number of that run.
+        key: The command's idempotency key.
+
+    Example:
+        if event.type == "cancel.requested":
+            print(f"{event.actor} cancelled run {event.run}")
+    """
+
     type: ClassVar[Literal["cancel.requested"]] = "cancel.requested"
     run: int
     key: str | None = None
 
 
 class ResumeRequested(Event, frozen=True):
-    """Asks whoever hosts the session's agent to go on. From here on, the session is hosted."""
+    """Asks whoever hosts the session's agent to go on. From here on, the session is hosted.
+
+    Attributes:
+        budget: The run's new budget, if it is given one.
+        key: The command's idempotency key.
+        roles: The actor's, if they are known.
+
+    Example:
+        if event.type == "resume.requested":
+            print(f"Resumed by {event.actor}")
+    """
 
     type: ClassVar[Literal["resume.requested"]] = "resume.requested"
     budget: dict[str, Any] | None = None
     key: str | None = None
-    roles: tuple[str, ...] | None = None  # The actor's, if they are known.
+    roles: tuple[str, ...] | None = None
 
 
 class RunStarted(Event, frozen=True):
-    """A run begins or, if its number is not new, goes on. From here to its next stop is one attempt of the run."""
+    """A run begins or, if its number is not new, goes on. From here to its next stop is one attempt of the run.
+
+    Attributes:
+        run: Its number in the session, from 1.
+        user: Whom it is for.
+        budget: Replaces the agent's own for the rest of the run.
+        origin: What a channel needs to build the agent again, when that changes.
+        roles: The user's.
+        trace: The W3C traceparent of this attempt's span, if it is traced.
+        without: The tools that are switched off, at any depth.
+        displaces: Whether the process of the last attempt, which recorded no end, may still be alive.
+        process: This attempt's, if the store can tell when it has ended.
+        listed: The people whose roles were looked up, and found.
+        has_deps: Whether it was given deps, which a later attempt then needs too.
+        model: The name of one that it was given in place of its agent's. So must a later attempt be.
+
+    Example:
+        if event.type == "run.started":
+            print(f"Run {event.run} for {event.user}")
+    """
 
     type: ClassVar[Literal["run.started"]] = "run.started"
     run: int
     user: str | None = None
-    budget: dict[str, Any] | None = None  # Replaces the agent's own for the rest of the run.
-    origin: dict[str, str] | None = None  # What a channel needs to build the agent again, when that changes.
-    roles: tuple[str, ...] = ()  # The user's.
-    trace: str | None = None  # The W3C traceparent of this attempt's span, if it is traced.
-    without: tuple[str, ...] = ()  # The tools that are switched off, at any depth.
-    displaces: bool = False  # Whether the process of the last attempt, which recorded no end, may still be alive.
-    process: str | None = None  # This attempt's, if the store can tell when it has ended.
-    listed: tuple[str, ...] = ()  # The people whose roles were looked up, and found.
-    has_deps: bool = False  # Whether it was given deps, which a later attempt then needs too.
-    model: str | None = None  # The name of one that it was given in place of its agent's. So must a later attempt be.
+    budget: dict[str, Any] | None = None
+    origin: dict[str, str] | None = None
+    roles: tuple[str, ...] = ()
+    trace: str | None = None
+    without: tuple[str, ...] = ()
+    displaces: bool = False
+    process: str | None = None
+    listed: tuple[str, ...] = ()
+    has_deps: bool = False
+    model: str | None = None
 
 
 class RunFinished(Event, frozen=True):
+    """A run has ended, or has stopped in a way that a resume can go on from.
+
+    Attributes:
+        status: "completed", "waiting", "limit", "cancelled" or "failed".
+        output: The answer, as JSON.
+        error: Why it failed, or which limit it met.
+        seconds: The time spent so far in the whole run, without the waits for people.
+        wake_at: When a workflow that sleeps is due to go on.
+        cause: The limit or the kind of failure, as in `Result`.
+        result: The `Result`, with the typed answer. Only the last event of a stream has it.
+
+    Example:
+        if event.type == "run.finished":
+            print(event.status, event.output or event.error)
+    """
+
     type: ClassVar[Literal["run.finished"]] = "run.finished"
     status: FinalStatus
     output: Any = None
     error: str | None = None
-    seconds: float | None = None  # Spent so far in the whole run, without the waits for people.
+    seconds: float | None = None
     wake_at: datetime | None = None
     cause: StopReason | None = None
-    result: Result | None = None  # type: ignore[assignment]  # Only on the last event of a stream.
+    result: Result | None = None  # type: ignore[assignment]
 
 
 class ContextChanged(Event, frozen=True):
-    """Names the instructions, tools and output schema by digest. `content` holds those that the journal lacked."""
+    """The instructions, tools or output schema that the model is sent are set, or have changed.
+
+    Attributes:
+        instructions: The digest of the system prompt.
+        tools: The digest of the list of tools.
+        output: The digest of the output schema.
+        content: By digest, those of the three that the journal did not have yet.
+
+    Example:
+        if event.type == "context.changed":
+            print(event.content.get(event.instructions))
+    """
 
     type: ClassVar[Literal["context.changed"]] = "context.changed"
     instructions: str
@@ -159,9 +300,19 @@ class ContextChanged(Event, frozen=True):
 
 
 class ContextCompacted(Event, frozen=True):
-    """In the model's view, `messages` take the place of those from `start` up to `stop`.
+    """The conversation was shortened, as the model sees it. The journal keeps all of it.
 
-    `shrunk` names the events of the results that have become stubs.
+    Attributes:
+        start: The position of the first message that is replaced.
+        stop: The position after the last.
+        messages: What takes their place.
+        how: "plugin", "shrink", "summary", "list" or "window".
+        shrunk: The `seq` of each tool result that has become a stub.
+        page: The length at which texts are cut from here on, if that has to be less.
+
+    Example:
+        if event.type == "context.compacted":
+            print(f"{event.stop - event.start} messages became {len(event.messages)}")
     """
 
     type: ClassVar[Literal["context.compacted"]] = "context.compacted"
@@ -170,11 +321,20 @@ class ContextCompacted(Event, frozen=True):
     messages: tuple[Message, ...]
     how: CompactionMethod = "plugin"
     shrunk: tuple[int, ...] = ()
-    page: int | None = None  # The length at which texts are cut from here on, if that has to be less.
+    page: int | None = None
 
 
 class HistoryImported(Event, frozen=True):
-    """The session begins with these messages, which were exchanged elsewhere. `agent` held that conversation."""
+    """The session begins with messages that were exchanged elsewhere, and given as `history=`.
+
+    Attributes:
+        messages: Those messages, oldest first.
+        agent: The agent that held that conversation, if it is known.
+
+    Example:
+        if event.type == "context.imported":
+            print([message.text for message in event.messages])
+    """
 
     type: ClassVar[Literal["context.imported"]] = "context.imported"
     messages: tuple[Message, ...]
@@ -183,93 +343,223 @@ class HistoryImported(Event, frozen=True):
 
 
 class HandoffRequested(Event, frozen=True):
-    """The call at this path passes its conversation to another agent, once the calls of its turn have finished."""
+    """The call at this path passes its conversation to another agent, once the calls of its turn have finished.
+
+    Attributes:
+        agent: The name of the agent that takes over.
+
+    Example:
+        if event.type == "context.handed":
+            print(f"{event.agent} takes over")
+    """
 
     type: ClassVar[Literal["context.handed"]] = "context.handed"
     agent: str
 
 
 class ContextTainted(Event, frozen=True):
-    """The call at this path reads what a stranger may have written. Whoever gets its result is tainted."""
+    """The call at this path reads what a stranger may have written. Whoever gets its result is tainted.
+
+    Attributes:
+        source: Where the untrusted text came from.
+
+    Example:
+        if event.type == "context.tainted":
+            print(f"Untrusted text from {event.source}")
+    """
 
     type: ClassVar[Literal["context.tainted"]] = "context.tainted"
     source: str
 
 
 class StrategyStarted(Event, frozen=True):
-    """A workflow takes this turn of the conversation, in the model's place."""
+    """A workflow takes this turn of the conversation, in the model's place.
+
+    Attributes:
+        name: The strategy's name.
+        converses: Whether it takes messages while it works.
+
+    Example:
+        if event.type == "strategy.started":
+            print(f"Working by {event.name}")
+    """
 
     type: ClassVar[Literal["strategy.started"]] = "strategy.started"
     name: str
-    converses: bool = False  # Whether it takes messages while it works.
+    converses: bool = False
 
 
 class StrategyFinished(Event, frozen=True):
+    """The workflow that took this turn has returned.
+
+    Attributes:
+        output: What it returned, as JSON.
+
+    Example:
+        if event.type == "strategy.finished":
+            print(event.output)
+    """
+
     type: ClassVar[Literal["strategy.finished"]] = "strategy.finished"
     output: Any
 
 
 class NodeStarted(Event, frozen=True):
-    """A part of a workflow, such as a graph's node. It has ended once a value is recorded at its path."""
+    """A part of a workflow, such as a graph's node. It has ended once a value is recorded at its path.
+
+    Attributes:
+        name: What channels call it.
+
+    Example:
+        if event.type == "part.started":
+            print(f"Starting {event.name}")
+    """
 
     type: ClassVar[Literal["part.started"]] = "part.started"
     name: str
 
 
 class SleepStarted(Event, frozen=True):
-    """The sleep is over once a value is recorded at its path."""
+    """A workflow has begun to sleep. The sleep is over once a value is recorded at its path.
+
+    Attributes:
+        until: When it is due to wake.
+
+    Example:
+        if event.type == "sleep.started":
+            print(f"Sleeping until {event.until:%H:%M}")
+    """
 
     type: ClassVar[Literal["sleep.started"]] = "sleep.started"
     until: datetime
 
 
 class ModelStarted(Event, frozen=True):
-    """One attempt, which is one step of the budget."""
+    """An attempt at a model request begins. Each attempt is one step of the budget.
+
+    Attributes:
+        model: The model's name.
+        reserved: The dollars that count as spent until the attempt has finished.
+
+    Example:
+        if event.type == "model.started":
+            print(f"Asking {event.model}")
+    """
 
     type: ClassVar[Literal["model.started"]] = "model.started"
     model: str
-    reserved: float = 0.0  # Dollars. They count as spent until the attempt has finished.
+    reserved: float = 0.0
 
 
 class ModelFinished(Event, frozen=True):
-    """With an `error`, the reply only counts tokens and is no part of the conversation."""
+    """An attempt at a model request has ended.
+
+    Attributes:
+        reply: The whole reply, with its usage. With an `error`, it only counts tokens and is no part of the
+            conversation.
+        error: Why the attempt failed.
+        failure: The kind of that error, unless it is only that a plugin set the reply aside.
+        unmetered: Whether it broke off before its usage came, so that its reservation stays spent.
+
+    Example:
+        if event.type == "model.finished":
+            print(event.reply.text, event.reply.usage.usd)
+    """
 
     type: ClassVar[Literal["model.finished"]] = "model.finished"
     reply: Reply
     error: str | None = None
-    failure: ModelFailure | None = None  # Its kind, unless it is only that a plugin set the reply aside.
-    unmetered: bool = False  # It broke off before its usage came, so its reservation stays spent.
+    failure: ModelFailure | None = None
+    unmetered: bool = False
 
 
 class ToolRequested(Event, frozen=True):
+    """A model or a workflow has asked for a call. Policy has not decided on it yet.
+
+    Attributes:
+        tool: The tool's name.
+        arguments: The arguments, as JSON.
+
+    Example:
+        if event.type == "tool.requested":
+            print(event.tool, event.arguments)
+    """
+
     type: ClassVar[Literal["tool.requested"]] = "tool.requested"
     tool: str
     arguments: dict[str, Any]
 
 
 class ToolDecided(Event, frozen=True):
+    """Policy has decided on the call at this path.
+
+    Attributes:
+        verdict: "allow", "ask" or "deny".
+        rule: The rule that decided.
+        arguments: The call's arguments, if a plugin changed them.
+
+    Example:
+        if event.type == "tool.decided":
+            print(f"{event.verdict} by {event.rule}")
+    """
+
     type: ClassVar[Literal["tool.decided"]] = "tool.decided"
     verdict: Verdict
     rule: str
-    arguments: dict[str, Any] | None = None  # Set when a plugin changed them.
+    arguments: dict[str, Any] | None = None
 
 
 class ToolStarted(Event, frozen=True):
+    """A tool is about to run. If no `ToolFinished` follows, its effect may or may not have taken place.
+
+    Attributes:
+        tool: The tool's name.
+        effect: "read", "idempotent", "write" or "composite".
+        idempotency_key: If it repeats a write whose outcome is unknown, the key of that write.
+
+    Example:
+        if event.type == "tool.started":
+            print(f"Running {event.tool}")
+    """
+
     type: ClassVar[Literal["tool.started"]] = "tool.started"
     tool: str
     effect: Effect
-    idempotency_key: str | None = None  # That of the unknown write which it repeats.
+    idempotency_key: str | None = None
 
 
 class ToolReconciled(Event, frozen=True):
-    """What the outside system said of an interrupted write."""
+    """What the outside system said of an interrupted write.
+
+    Attributes:
+        happened: Whether the write had taken effect.
+
+    Example:
+        if event.type == "tool.reconciled":
+            print("It took effect." if event.happened else "It did not take effect.")
+    """
 
     type: ClassVar[Literal["tool.reconciled"]] = "tool.reconciled"
     happened: bool
 
 
 class ToolFinished(Event, frozen=True):
-    """`value` is the whole result, or the reason that there is none. `note` is for the model alone."""
+    """A call has ended, whether or not its tool ran.
+
+    Attributes:
+        tool: The tool's name.
+        outcome: "ok", "error", "denied", "unknown" or "cancelled".
+        value: The whole result as JSON, or the reason that there is none.
+        note: A remark for the model alone.
+        files: The files that came with the result.
+        lasting: Whether the result is instructions, which no compaction may lose.
+        may_have_arrived: Whether an idempotent call that failed may have taken effect. Its repeat then has the same
+            idempotency key.
+
+    Example:
+        if event.type == "tool.finished":
+            print(event.tool, event.outcome, event.value)
+    """
 
     type: ClassVar[Literal["tool.finished"]] = "tool.finished"
     tool: str
@@ -278,10 +568,28 @@ class ToolFinished(Event, frozen=True):
     note: str | None = None
     files: tuple[Attachment, ...] = ()
     lasting: bool = False
-    may_have_arrived: bool = False  # Of an idempotent call that failed. Its repeat then has the same idempotency key.
+    may_have_arrived: bool = False
 
 
 class QuestionAsked(Event, frozen=True):
+    """A call or a workflow waits for a person.
+
+    Attributes:
+        id: What to give to `Session.answer` or `Hub.answer`.
+        kind, cause, tool, arguments, prompt, options, schema, expires: As in `Question`.
+        state: The state of a tool that stopped to ask. Until it starts again, it counts as not started.
+        roles: The roles that whoever approves must have.
+        defaults: For a call's approval: what the prompt says of the arguments left out.
+        by_rule: If policy asks: whether a `Rule` singled out this call.
+        session: The session in which it was asked, for a plugin that hears only this event.
+        owner: The user whose session that is.
+        tenant: The tenant whose session that is.
+
+    Example:
+        if event.type == "question.asked":
+            print(event.id, event.tool, event.arguments)
+    """
+
     type: ClassVar[Literal["question.asked"]] = "question.asked"
     id: str
     kind: Literal["approval", "input"]
@@ -291,18 +599,31 @@ class QuestionAsked(Event, frozen=True):
     prompt: str
     options: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
-    state: Any = None  # Of a tool that stopped to ask. Until it starts again, it counts as not started.
+    state: Any = None
     expires: datetime | None = None
-    roles: tuple[str, ...] = ()  # Those that whoever approves must have.
-    defaults: dict[str, Any] | None = None  # For a call's approval: what the prompt says of the arguments left out.
-    by_rule: bool | None = None  # If policy asks: whether a `Rule` singled out this call.
-    session: str | None = None  # The one in which it was asked, and whose that is, for a plugin that hears only this.
+    roles: tuple[str, ...] = ()
+    defaults: dict[str, Any] | None = None
+    by_rule: bool | None = None
+    session: str | None = None
     owner: str | None = None
     tenant: str | None = None
 
 
 class QuestionAnswered(Event, frozen=True):
-    """The actor is who answered. A question that is withdrawn can no longer be answered."""
+    """A question is closed. The actor is who answered.
+
+    Attributes:
+        id: The question's id.
+        approve, arguments, reason, value: As in `Answer`.
+        automatic: Whether no person looked at it.
+        withdrawn: Whether it was closed without an answer, as when its run is cancelled.
+        roles: The roles of whoever answered.
+        key: Names the message that it came in.
+
+    Example:
+        if event.type == "question.answered":
+            print(event.actor, "approved" if event.approve else "declined")
+    """
 
     type: ClassVar[Literal["question.answered"]] = "question.answered"
     id: str
@@ -313,35 +634,80 @@ class QuestionAnswered(Event, frozen=True):
     automatic: bool = False
     withdrawn: bool = False
     roles: tuple[str, ...] = ()
-    key: str | None = None  # Names the message that it came in.
+    key: str | None = None
 
 
 class ValueRecorded(Event, frozen=True):
-    """The value of the step at this path or, with a `name`, of the whole session. If it `failed`, the reason."""
+    """A keyed step has its result, or a value of the session was set.
+
+    Attributes:
+        value: The value as JSON or, if the step `failed`, the reason.
+        name: The name of a session's value. None for the result of the step at this path.
+        failed: Whether the step failed.
+        over_budget: If it failed: whether that was for having spent its share of the budget.
+
+    Example:
+        if event.type == "value.recorded":
+            print(event.name or event.path, event.value)
+    """
 
     type: ClassVar[Literal["value.recorded"]] = "value.recorded"
     value: Any
     name: str | None = None
     failed: bool = False
-    over_budget: bool | None = None  # If it failed: whether that was for having spent its share of the budget.
+    over_budget: bool | None = None
 
 
 STORED_EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in Event.__subclasses__()}
 
 
 class TextDelta(Event, frozen=True):
+    """The next piece of a model's text. It is live only, and `ModelFinished` has the whole.
+
+    Attributes:
+        text: The piece.
+        agent: The name of the agent that is writing, which may be a subagent.
+
+    Example:
+        if event.type == "text.delta":
+            print(event.text, end="")
+    """
+
     type: ClassVar[Literal["text.delta"]] = "text.delta"
     text: str
     agent: str
 
 
 class ReasoningDelta(Event, frozen=True):
+    """The next piece of a model's reasoning. It is live only, and `ModelFinished` has the whole.
+
+    Attributes:
+        text: The piece.
+        agent: The name of the agent that is reasoning.
+
+    Example:
+        if event.type == "reasoning.delta":
+            print(event.text, end="")
+    """
+
     type: ClassVar[Literal["reasoning.delta"]] = "reasoning.delta"
     text: str
     agent: str
 
 
 class ToolProgress(Event, frozen=True):
+    """What the call at this path has told `Context.progress`. It is live only.
+
+    Attributes:
+        text: What the tool is doing.
+        done: How much is done, in the tool's own unit.
+        total: How much there is in all.
+
+    Example:
+        if event.type == "tool.progress":
+            print(event.text, event.done, event.total)
+    """
+
     type: ClassVar[Literal["tool.progress"]] = "tool.progress"
     text: str
     done: float | None = None
@@ -349,21 +715,47 @@ class ToolProgress(Event, frozen=True):
 
 
 class WarningIssued(Event, frozen=True):
-    """Something that the user should put right, and that the run goes on without."""
+    """Something that the user should put right, and that the run goes on without. It is live only.
+
+    Attributes:
+        text: The warning.
+
+    Example:
+        if event.type == "warning":
+            print(event.text)
+    """
 
     type: ClassVar[Literal["warning"]] = "warning"
     text: str
 
 
 class TextReset(Event, frozen=True):
-    """Takes back the text that has been streamed at this path."""
+    """Takes back the text that has been streamed at this path, as before a retry. It is live only.
+
+    Attributes:
+        agent: The name of the agent that wrote it.
+
+    Example:
+        if event.type == "text.reset":
+            print(f"Discard the text at {event.path}")
+    """
 
     type: ClassVar[Literal["text.reset"]] = "text.reset"
     agent: str
 
 
 class PartialOutput(Event, Generic[OutputT_co], frozen=True):
-    """The typed answer so far. A field that has not come yet is None, and no validator has seen it."""
+    """The typed answer so far, while the model is writing it. It is live only.
+
+    Attributes:
+        output: The answer. A field that has not come yet is None, and no validator has seen it.
+        agent: The name of the agent that is writing it.
+
+    Example:
+        async for event in Agent(model, output=Order).stream("What should we order?"):
+            if event.type == "output.partial":
+                print(event.output.sku)
+    """
 
     type: ClassVar[Literal["output.partial"]] = "output.partial"
     output: OutputT_co

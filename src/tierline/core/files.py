@@ -25,9 +25,7 @@ class File:
         media_type: The kind of a text whose name does not show it. An image or a PDF is known by its content.
 
     Example:
-        ```python
         await agent.run("Which order is the largest?", files=[File(b"order,usd\\nA-17,40\\n", "orders.csv")])
-        ```
     """
 
     data: bytes | str = field(repr=False)

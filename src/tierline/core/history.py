@@ -16,6 +16,15 @@ from tierline.core.messages import Attachment, Message, Reply, ToolCall, ToolMes
 class HistoryMessage(msgspec.Struct, frozen=True):
     """One message of a conversation, as `Session.messages` gives it and `history=` takes it.
 
+    Attributes:
+        role: "user", "assistant" or "tool".
+        text: What was said, or a tool's result.
+        agent: The agent that wrote an assistant's message.
+        files: The files that came with it.
+        tool_calls: The calls that an assistant's message makes.
+        tool_call_id: The call that a tool's message answers.
+        at: When it was recorded.
+
     Example:
         for message in await session.messages():
             print(f"{message.role}: {message.text}")
@@ -23,10 +32,10 @@ class HistoryMessage(msgspec.Struct, frozen=True):
 
     role: Literal["user", "assistant", "tool"]
     text: str
-    agent: str | None = None  # The agent that wrote an assistant's message.
+    agent: str | None = None
     files: tuple[Attachment, ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str | None = None  # The call that a tool's message answers.
+    tool_call_id: str | None = None
     at: datetime | None = None
 
     def to_dict(self) -> dict[str, Any]:

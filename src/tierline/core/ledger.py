@@ -4,13 +4,27 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 PENDING_SECONDS = 120.0
+"""For how many seconds a ledger's entry that is not settled makes a `Reservation` `pending`."""
 
 
 class Reservation(NamedTuple):
-    number: int | None  # None if it did not fit.
-    used: float  # By the account's other entries.
-    oldest: float | None  # The time of the first of those.
-    pending: bool  # Whether one of those is not settled yet, and is dated within `PENDING_SECONDS` of now.
+    """What `UsageLedger.book` returns.
+
+    Attributes:
+        number: The new entry's number, for `settle`. None if the amount did not fit.
+        used: The sum of the account's other entries.
+        oldest: The time of the first of those.
+        pending: Whether one of those is not settled yet, and is dated within `PENDING_SECONDS` of now.
+
+    Example:
+        reservation = await store.ledger.book("clerk", 0.25, limit=5.0, since=0.0, at=time.time())
+        print("Refused" if reservation.number is None else "Booked", reservation.used)
+    """
+
+    number: int | None
+    used: float
+    oldest: float | None
+    pending: bool
 
 
 class LedgerEntry(NamedTuple):
@@ -22,7 +36,14 @@ class LedgerEntry(NamedTuple):
 
 
 class UsageLedger(Protocol):
-    """Times are seconds since 1970. A store's failure is a `StoreError`."""
+    """The part of a store in which sessions share spending caps and rate limits.
+
+    Times are seconds since 1970. A store's failure is a `StoreError`.
+
+    Example:
+        reservation = await store.ledger.book("clerk", 0.25, limit=5.0, since=0.0, at=time.time())
+        await store.ledger.settle(reservation.number, 0.02)
+    """
 
     async def book(self, account: str, amount: float, *, limit: float, since: float, at: float) -> Reservation:
         """Add an entry if, with the account's entries from `since` on, it is within `limit`.

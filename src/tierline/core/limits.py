@@ -8,7 +8,8 @@ MAX_SESSION_BYTES = 500_000_000  # Of a session's events, all of which its holde
 MAX_NESTING = 100  # Levels of a JSON value.
 MAX_NAME = 200  # Characters in a session id, a step key or a person's name.
 MAX_HISTORY = 10_000  # Messages that seed a session.
-MAX_INBOX = 1000  # Commands that wait for one session.
+MAX_INBOX = 1000
+"""The most commands that may wait in one session's inbox."""
 MAX_CALLS = 256  # Tool calls in one reply.
 MAX_DEPTH = 32  # Composites and subagents inside one another.
 MAX_ATTEMPTS = 3  # Starts of one interrupted call that is safe to repeat.

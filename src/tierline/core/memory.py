@@ -7,14 +7,28 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from tierline.core.errors import UsageError
 
-MAX_NOTES = 1000  # Of one user.
+MAX_NOTES = 1000
+"""The most notes that one user may have."""
 
 
 class MemoryNote(NamedTuple):
-    number: int  # Counts from 1 for each user, and is never given out again.
+    """One thing that `Memory` keeps for a user across sessions.
+
+    Attributes:
+        number: Counts from 1 for each user, and is never given out again.
+        text: What it says.
+        written: When it was added.
+        taint: What untrusted text had been read when it was written.
+
+    Example:
+        for note in await admin.notes("clerk"):
+            print(note.number, note.written, note.text)
+    """
+
+    number: int
     text: str
     written: datetime
-    taint: str | None = None  # What untrusted text had been read when it was written.
+    taint: str | None = None
 
 
 class MemoryEntry(NamedTuple):
@@ -24,7 +38,14 @@ class MemoryEntry(NamedTuple):
 
 
 class MemoryStore(Protocol):
-    """A `user` of None is an owner like any other, whom no name equals. A store's failure is a `StoreError`."""
+    """The part of a store that keeps each user's notes for `Memory`.
+
+    A `user` of None is an owner like any other, whom no name equals. A store's failure is a `StoreError`.
+
+    Example:
+        for note in await ctx.notes.read(ctx.user):
+            print(note.text)
+    """
 
     async def add(self, user: str | None, key: str, text: str, written: datetime, taint: str | None = None) -> int:
         """Keep a note and return its number, or raise `UsageError` if the user has `MAX_NOTES`.
@@ -63,4 +84,10 @@ def cosine(one: Sequence[float], other: Sequence[float]) -> float:
 
 
 def notes_full_error() -> UsageError:
+    """The error for `MemoryStore.add` to raise when the user has `MAX_NOTES` notes.
+
+    Example:
+        if len(await store.notes.read("clerk")) >= MAX_NOTES:
+            raise notes_full_error()
+    """
     return UsageError(f"There are {MAX_NOTES:,} notes, which is the limit. Forget one that is out of date first.")

@@ -23,9 +23,21 @@ cache_of = cast(Callable[[Encodable], dict[object, Any]], vars)
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens spent. Input includes the cache's, and output includes reasoning. `usd` is None if a price is unknown.
+    """The tokens and dollars that one or more model requests used. Two can be added with `+`.
 
-    `web_searches` and `containers` count what a provider charges a fee for when it runs its own tools.
+    Attributes:
+        input_tokens: All input, including what was read from the cache or written to it.
+        output_tokens: All output, including reasoning.
+        usd: The cost in dollars, or None if a price is unknown.
+        cache_read_tokens: The part of the input that was read from the provider's cache.
+        cache_write_tokens: The part that was written to it.
+        reasoning_tokens: The part of the output that was reasoning.
+        web_searches: The searches that the provider ran itself, and charges a fee for.
+        containers: The containers that it charges a fee for, to run code.
+
+    Example:
+        usage = (await agent.run("How many A-17?")).usage
+        print(usage.input_tokens, usage.output_tokens, usage.usd)
     """
 
     input_tokens: int = 0
@@ -60,10 +72,13 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
 
     The model is told the name only if the file `is_named`. One that came without a name has one such as "file1.png".
 
+    Attributes:
+        data: Its content.
+        media_type: Its format, such as "image/png".
+
     Example:
-        ```python
-        texts = [file.data.decode() for file in message.files if file.is_text]
-        ```
+        for message in await session.messages():
+            print([file.data.decode() for file in message.files if file.is_text])
     """
 
     data: bytes
@@ -73,29 +88,62 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_text(self) -> bool:
+        """Whether `data` is text in UTF-8, as opposed to an image or a PDF."""
         return self.media_type.startswith("text/") or self.media_type == "application/json"
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A call as it was asked for. `id` is the provider's and goes back to it; the runtime keys calls by path."""
+    """A call of a tool, as a model asked for it.
+
+    Attributes:
+        name: The tool's name.
+        arguments: The arguments, as JSON.
+        id: The provider's id, which goes back to it with the result. The runtime knows a call by its path.
+        problem: Why the arguments could not be read. Such a call never runs.
+
+    Example:
+        reply = Reply(tool_calls=(ToolCall("stock", {"sku": "A-17"}, id="call_1"),))
+    """
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     id: str = ""
-    problem: str | None = None  # Why the arguments could not be read. Such a call never runs.
+    problem: str | None = None
 
 
 class ServerToolCall(Struct, frozen=True, omit_defaults=True):
-    """A use of a tool that the provider ran itself, after `position` characters of the reply's text."""
+    """A use of a tool that the provider ran itself, as `Model(server_tools=...)` allows.
 
-    name: str  # "web_search", "web_fetch", "code_execution", or the provider's name for any other.
+    Attributes:
+        name: "web_search", "web_fetch", "code_execution", or the provider's name for any other.
+        arguments: What the model gave it.
+        result: As far as the provider shows it: the addresses that it found, or what the code printed.
+        position: How many characters of the reply's text came before it.
+
+    Example:
+        for used in (await model.complete("What is new in shipping?")).server_tool_calls:
+            print(used.name, used.arguments, used.result)
+    """
+
+    name: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    result: str = ""  # As far as the provider shows it: the addresses that it found, or what the code printed.
+    result: str = ""
     position: int = 0
 
 
 class Citation(Struct, frozen=True, omit_defaults=True):
-    """A source for `text[start:end]` of a reply. `quote` is the source's own wording, if the provider gives it."""
+    """A source that the provider gave for a part of a reply.
+
+    Attributes:
+        url: The source's address.
+        title: Its title.
+        quote: Its own wording, if the provider gives it.
+        start, end: The part of the reply that it supports, which is `text[start:end]`.
+
+    Example:
+        for citation in (await agent.run("What is new in shipping?")).citations:
+            print(citation.title, citation.url)
+    """
 
     url: str = ""
     title: str = ""
@@ -105,7 +153,17 @@ class Citation(Struct, frozen=True, omit_defaults=True):
 
 
 class UserMessage(Encodable, frozen=True, tag="user", tag_field="role"):
-    """A compaction also writes these: a "summary" of what it left out, and what it has "pinned" word for word."""
+    """A message to the model in the user's role.
+
+    Attributes:
+        text: What it says.
+        files: The files that go with it.
+        kind: "input", unless a compaction wrote it: a "summary" of what it left out, or what it has "pinned" word for
+            word.
+
+    Example:
+        request = Request([UserMessage("How many A-17?")])
+    """
 
     text: str
     files: tuple[Attachment, ...] = ()
@@ -121,9 +179,25 @@ class ReplyPart(Struct, frozen=True, omit_defaults=True):
 
 
 class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
-    """`parts` are sent back only to the model and server of `origin`, and only while `seal` is their digest.
+    """What a model answered to one `Request`. A backend returns it, and `Plugin.around_model` can replace it.
 
-    A reply that stops with "pause" is unfinished. The provider goes on with it when it is sent back as it stands.
+    Attributes:
+        text: The answer.
+        reasoning: The model's thinking, as far as the provider shows it.
+        tool_calls: The calls that it asks for.
+        usage: What the request used.
+        stop: "end", or "length" if it was cut off. With "pause" it is unfinished, and the provider goes on with it when
+            it is sent back as it stands.
+        origin: The model and server that it came from.
+        parts: The provider's own form of it. They are sent back only to `origin`, and only while `seal` is their
+            digest.
+        repairs: What had to be put right in order to read it.
+        warnings: What the user should put right.
+        server_tool_calls: The uses of tools that the provider ran itself.
+        citations: The sources that the provider gave.
+
+    Example:
+        model = Scripted(Reply("We have 7.", usage=Usage(input_tokens=120, output_tokens=5)))
     """
 
     text: str = ""
@@ -134,8 +208,8 @@ class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
     origin: str = ""
     parts: tuple[ReplyPart, ...] = ()
     seal: str = ""
-    repairs: tuple[str, ...] = ()  # What had to be put right in order to read it.
-    warnings: tuple[str, ...] = ()  # What the user should put right.
+    repairs: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     server_tool_calls: tuple[ServerToolCall, ...] = ()
     citations: tuple[Citation, ...] = ()
     provider_state: dict[str, Any] = field(default_factory=dict)  # What the next request to `origin` has to know.
@@ -172,15 +246,30 @@ class Reply(Encodable, frozen=True, tag="assistant", tag_field="role"):
 
 
 class ToolMessage(Encodable, frozen=True, tag="tool", tag_field="role"):
+    """A tool's result, as the model is sent it.
+
+    Attributes:
+        call_id: The `id` of the `ToolCall` that it answers.
+        name: The tool's name.
+        text: The result, or the reason that there is none.
+        failed: Whether the call did not succeed.
+        files: The files that go with it.
+        seq: The event that holds the whole result. It is not sent.
+
+    Example:
+        message = ToolMessage(call_id="call_1", name="stock", text="7")
+    """
+
     call_id: str
     name: str
     text: str
     failed: bool = False
     files: tuple[Attachment, ...] = ()
-    seq: int = 0  # The event that holds the whole result. It is not sent.
+    seq: int = 0
 
 
 Message = UserMessage | Reply | ToolMessage
+"""One message of a conversation, as a model is sent it: the user's, the model's own or a tool's result."""
 
 
 def never_blank(text: str) -> str:
@@ -189,7 +278,17 @@ def never_blank(text: str) -> str:
 
 
 class ToolSpec(Encodable, frozen=True):
-    """What the model sees of a tool. `parameters` is a JSON Schema of an object."""
+    """What the model sees of a tool.
+
+    Attributes:
+        name: What the model calls it by.
+        description: What it does, and when to use it.
+        parameters: The JSON Schema of its arguments, which is that of an object.
+
+    Example:
+        schema = {"type": "object", "properties": {"sku": {"type": "string"}}}
+        spec = ToolSpec("stock", "Count the units on hand.", schema)
+    """
 
     name: str
     description: str
@@ -197,13 +296,25 @@ class ToolSpec(Encodable, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """One request. `output` is the JSON Schema of the final answer, which `instructions` already asks for."""
+    """One request to a model, in no provider's format. A backend answers it, and `Plugin.around_model` can change it.
+
+    Attributes:
+        messages: The conversation, oldest first.
+        instructions: The system prompt.
+        tools: The tools that the model may call.
+        output: The JSON Schema of the final answer, which `instructions` already asks for.
+        max_tokens: In place of the model's own setting, when the budget can pay for no more.
+
+    Example:
+        request = Request([UserMessage("How many A-17?")], instructions="You keep the stock.")
+        without_tools = request.replace(tools=())
+    """
 
     messages: Sequence[Message]
     instructions: str = ""
     tools: Sequence[ToolSpec] = ()
     output: dict[str, Any] | None = None
-    max_tokens: int | None = None  # In place of the model's own setting, when the budget can pay for no more.
+    max_tokens: int | None = None
 
     def replace(self, **changes: Any) -> "Request":
         """A copy with some fields changed."""
@@ -211,16 +322,29 @@ class Request(Struct, frozen=True):
 
 
 class ModelLimits(Struct, frozen=True):
-    """What a request to a model costs, and how many it may be sent."""
+    """What a request to a model costs, and how many it may be sent. A backend gives it to `ModelStreamHandler.attempt`.
+
+    Attributes:
+        usd: A function from a `Usage` to its price in dollars, or to None if that is unknown.
+        max_tokens: The model's own setting for the most tokens of a reply.
+        min_tokens: The fewest tokens that a reply must be allowed, to be of any use.
+        requests_per_minute, tokens_per_minute: The rates that a request waits for.
+        account: Whose rates those are: a digest of the server and the key.
+        output_limit: The tokens that a reply may take without `max_tokens`, if that is known.
+        server_tools: What is set aside for the provider's own tools.
+
+    Example:
+        limits = ModelLimits(usd=lambda usage: usage.output_tokens * 2e-6, requests_per_minute=60)
+    """
 
     usd: Callable[[Usage], float | None] = lambda usage: None
     max_tokens: int | None = None
-    min_tokens: int = 256  # A reply that is allowed less would be of no use.
+    min_tokens: int = 256
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
-    account: str = ""  # Whose rates those are: a digest of the server and the key.
-    output_limit: int | None = None  # The tokens that a reply may take without `max_tokens`, if that is known.
-    server_tools: Usage = Usage()  # What is set aside for the provider's own tools.
+    account: str = ""
+    output_limit: int | None = None
+    server_tools: Usage = Usage()
 
 
 NO_LIMITS = ModelLimits()
@@ -228,7 +352,11 @@ FREE = ModelLimits(lambda usage: 0.0)
 
 
 class ModelStreamHandler:
-    """Hears a reply as it arrives. A provider reports each attempt, so that its caller can count the cost."""
+    """Hears a reply as it arrives. A backend reports each attempt to it, so that the caller can count the cost.
+
+    Example:
+        reply = await model.reply(Request([UserMessage("Hello")]), ModelStreamHandler())
+    """
 
     def text(self, text: str) -> None:
         """The next piece of the answer."""
@@ -253,6 +381,13 @@ class ModelBackend(Protocol):
     """Anything that answers requests: a model, or a script in a test.
 
     Each reply counts as a step of the budget. One that asks no model at all may have `is_metered = False`.
+
+    Example:
+        class Echo(ModelBackend):
+            name, window, secrets = "echo", None, ()
+            async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:
+                await listener.attempt(self.name)
+                return Reply(request.messages[-1].text)
     """
 
     @property

@@ -25,21 +25,37 @@ MICROSECOND = timedelta(microseconds=1)
 
 
 class StoredRecord(NamedTuple):
+    """An event as a store keeps it. A store returns each field exactly as it was given.
+
+    Attributes:
+        seq, type, version, path, actor: As in `Event`.
+        at: Microseconds since 1970, UTC.
+        payload: The event's own fields as JSON, or None once it is erased.
+        salt: Random bytes or, once the payload is erased, its salted digest.
+        hash: Covers this record and the one before it, so that no change goes unnoticed.
+
+    Example:
+        for record in await store.read("ticket-7"):
+            print(record.seq, record.type, record.time)
+    """
+
     seq: int
     type: str
     version: int
-    at: int  # Microseconds since 1970, UTC.
+    at: int
     path: str
     actor: str
-    payload: bytes | None  # JSON, or None once erased.
-    salt: bytes  # Once the payload is erased, its salted digest.
+    payload: bytes | None
+    salt: bytes
     hash: bytes
 
     @property
     def time(self) -> datetime:
+        """Its `at`, as a time in UTC."""
         return EPOCH + self.at * MICROSECOND
 
     def erased(self) -> "StoredRecord":
+        """A copy without the payload, with which the journal still verifies."""
         return self._replace(payload=None, salt=_digest(self.payload, self.salt))
 
 

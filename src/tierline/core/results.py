@@ -22,9 +22,29 @@ _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
 
 class Question(Struct, frozen=True, omit_defaults=True):
-    """Something that only a person can settle. An approval is for these exact arguments.
+    """Something that only a person can settle. The run waits until `Session.answer` or `Hub.answer` is given its `id`.
 
-    `options` are likely answers. With a `schema`, the answer is a form: an object of plain values.
+    Attributes:
+        id: Names it in its session.
+        kind: "approval" for a yes or a no, or "input" for a value.
+        cause: Why it is asked. With "policy" a rule asks, and with "tool" a tool or workflow does. With
+            "unknown_outcome" the call repeats a write that may have taken effect. With "taint" untrusted text was read.
+            With "fork" an approval from before the fork does not count again.
+        path: The place of the call or step that waits.
+        tool: The tool's name.
+        arguments: The call's arguments. An approval is for exactly these.
+        prompt: The question of a tool, or the reason that a call needs approval. Show `tool` and `arguments` with that.
+        options: Likely answers.
+        schema: The JSON Schema of a form. The answer is then an object of plain values.
+        expires: When it can no longer be approved.
+        roles: The roles that whoever approves must have.
+        defaults: What the call runs with besides its arguments.
+        by_rule: Whether a `Rule` singled out this call, so that "always allow" does not cover it.
+
+    Example:
+        for question in await session.questions():
+            print(question.tool, question.arguments, question.prompt)
+            await session.answer(question.id, approve=True)
     """
 
     id: str
@@ -37,9 +57,9 @@ class Question(Struct, frozen=True, omit_defaults=True):
     options: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
     expires: datetime | None = None
-    roles: tuple[str, ...] = ()  # Those that whoever approves must have.
-    defaults: dict[str, Any] | None = None  # What the call runs with besides its arguments.
-    by_rule: bool = False  # Whether a `Rule` singled out this call, so that "always allow" does not cover it.
+    roles: tuple[str, ...] = ()
+    defaults: dict[str, Any] | None = None
+    by_rule: bool = False
 
     @property
     def expired(self) -> bool:
@@ -47,13 +67,16 @@ class Question(Struct, frozen=True, omit_defaults=True):
 
 
 class Answer(Struct, frozen=True):
-    """A person's answer to a `Question`, such as `Answer(approve=True)` or `Answer(value="blue")`.
+    """A person's answer to a `Question`.
 
     Args:
         approve: Whether the call may run. False also declines a request for input.
         arguments: With an approval, the arguments to run with in place of those asked about.
         reason: With a denial, what to tell the model.
         value: The answer to a request for input. For a form, an object, or the value of its one field.
+
+    Example:
+        await session.answer(question.id, Answer(approve=False, reason="We have enough in stock."))
     """
 
     approve: bool | None = None
@@ -74,7 +97,28 @@ def as_answer(
 
 
 class Result(Struct, Generic[OutputT_co], frozen=True):
-    """`usage` and `steps` cover the whole run, with its subagents and across its pauses."""
+    """Where a run stands. Look at `status` first, since a run that fails or waits returns a result too.
+
+    Attributes:
+        session: The session's id.
+        status: "completed", "waiting" (for an answer or a time), "limit", "cancelled" or "failed". A session that is
+            only looked at may also be "running", "interrupted" (its process died) or "new".
+        output: The answer of a completed run, of the agent's `output` type.
+        error: Why it failed, or which limit it met.
+        usage: The tokens and dollars of the whole run, with its subagents and across its pauses.
+        questions: The questions that wait for an answer.
+        steps: The model requests of the whole run.
+        wake_at: When a workflow that is waiting has slept enough.
+        cause: The budget's limit that was met, or what failed: a model, a price or a server.
+        citations: The sources that the provider's own tools gave for the answer.
+        agent: The name of the agent that holds the conversation now, which a handoff changes.
+        raw_output: The answer as it was recorded, if it no longer fits the agent's type. `output` is then None.
+
+    Example:
+        result = await agent.run("How many A-17?")
+        if result.status == "completed":
+            print(result.output, result.usage.usd)
+    """
 
     session: str
     status: Status
@@ -83,13 +127,11 @@ class Result(Struct, Generic[OutputT_co], frozen=True):
     usage: Usage = Usage()
     questions: list[Question] = field(default_factory=list)
     steps: int = 0
-    wake_at: datetime | None = None  # When a workflow that is waiting has slept enough.
-    cause: StopReason | None = None  # The budget's limit that was met, or what failed: a model, a price or a server.
-    citations: tuple[Citation, ...] = ()  # The sources that the provider's own tools gave for the answer.
-    agent: str = ""  # The one that holds the conversation now, which a handoff changes.
-    raw_output: Any = (
-        None  # The answer as it was recorded, if it no longer fits the agent's type. `output` is then None.
-    )
+    wake_at: datetime | None = None
+    cause: StopReason | None = None
+    citations: tuple[Citation, ...] = ()
+    agent: str = ""
+    raw_output: Any = None
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""

@@ -14,19 +14,38 @@ from tierline.core.records import StoredRecord
 
 IDS_PAGE = 1000
 RECORD_OVERHEAD = 48  # Bytes of salt and hash. They count towards a page, so that one of erased records ends too.
-# What a session's watchers are told: that its journal has reached this `seq`, or an event that is live only.
 StoreNotification = int | Event
+"""What a session's watchers are told: that its journal has reached this `seq`, or an event that is live only."""
 
 
 class Lease(NamedTuple):
-    """The right to append to one journal. Each new holder has a higher epoch, which shuts out all earlier ones."""
+    """The right to append to one journal, from `Store.acquire`.
+
+    Attributes:
+        session: The session's id.
+        epoch: Higher for each new holder, which shuts out all earlier ones.
+
+    Example:
+        lease = await store.acquire("ticket-8", lambda: None)
+        print(lease.session, lease.epoch)
+        await store.release(lease)
+    """
 
     session: str
     epoch: int
 
 
 class InboxMessage(NamedTuple):
-    """An event that waits in the inbox for the holder to journal it."""
+    """An event that waits in a session's inbox, until the holder of the lease journals it.
+
+    Attributes:
+        type, version, actor: As in `Event`.
+        payload: The event's own fields, as JSON.
+
+    Example:
+        for number, message in (await store.inbox("ticket-7")).items():
+            print(number, message.type, message.actor)
+    """
 
     type: str
     version: int
@@ -41,14 +60,29 @@ class _SummaryFields(NamedTuple):
     status: str
     updated: datetime
     owner: str | None = None
-    questions: int = 0  # The open ones.
-    due: datetime | None = None  # Since when a hosted session has had something to do, or when it next will.
+    questions: int = 0
+    due: datetime | None = None
 
 
 class SessionSummary(_SummaryFields):
     """Enough of a session to list it without reading its journal.
 
-    Stores unpack it as a tuple of eight, so `tenant` is an attribute beside those, as in `os.stat_result`.
+    Stores unpack it as a tuple of eight `fields`, so `tenant` is an attribute beside those, as in `os.stat_result`.
+
+    Attributes:
+        tenant: The tenant that it belongs to.
+        session: The session's id.
+        agent: The name of the agent that it belongs to.
+        goal: The first 200 characters of its first message.
+        status: The status of its last run.
+        updated: When it last changed.
+        owner: The user that it was created for.
+        questions: How many of its questions are open.
+        due: Since when a hosted session has had something to do, or when it next will.
+
+    Example:
+        for summary in await admin.sessions():
+            print(summary.session, summary.status, summary.goal)
     """
 
     tenant: str | None = None
@@ -78,6 +112,12 @@ class Store(Protocol):
     """Keeps sessions. It is used from any thread and event loop, and raises `StoreError` when it fails itself.
 
     `notes` and `ledger` are optional. Without them, only the features that need them are refused.
+
+    Subclass it to keep sessions in a database of your own, and test that with `tierline.testing.StoreContract`.
+
+    Example:
+        store: Store = InMemoryStore()
+        agent = Agent(model, store=store)
     """
 
     @property
@@ -170,7 +210,12 @@ class Store(Protocol):
 
 @runtime_checkable
 class PagedStore(Protocol):
-    """A store that can read a part of a journal without loading the rest. A `Store` need not be one."""
+    """A store that can read a part of a journal without loading the rest. A `Store` need not be one.
+
+    Example:
+        if isinstance(store, PagedStore):
+            records = await store.read_page("ticket-7", after=0, max_bytes=65_536)
+    """
 
     async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
         """The first of the records that `read` would return, as many as `page_length` allows."""
@@ -182,7 +227,8 @@ class TenantStore(Protocol):
     `append` and `erase` store `summary.tenant`, and every summary that the store returns has it again.
 
     Example:
-        return [SessionSummary(*row[:8], tenant=row[8]) for row in rows]
+        for summary in await store.tenant_sessions("north", limit=20):
+            print(summary.session, summary.tenant)
     """
 
     async def tenant_sessions(
@@ -253,7 +299,14 @@ async def read_page(store: Store, session: str, after: int, max_bytes: int) -> S
 
 
 def page_length(payload_sizes: Iterable[int], max_bytes: int) -> int:
-    """How many records make a page. It looks at no more than one size beyond those."""
+    """How many records make a page of `PagedStore.read_page`. It is at least one, if there are any.
+
+    It looks at no more than one size beyond those.
+
+    Example:
+        records = await store.read("ticket-7")
+        page = records[: page_length((len(record.payload or b"") for record in records), max_bytes=65_536)]
+    """
     count = 0
     total = 0
     for size in payload_sizes:
@@ -277,14 +330,33 @@ async def all_session_ids(store: Store) -> AsyncIterator[str]:
 
 
 def session_busy_error(session: str) -> SessionBusyError:
+    """The error for `Store.acquire` to raise while a live holder has the session.
+
+    Example:
+        if await store.held("ticket-7"):
+            raise session_busy_error("ticket-7")
+    """
     return SessionBusyError(f"Session {session} is already running. Wait for it, send it a message, or cancel it.")
 
 
 def lease_lost_error(session: str) -> StoreError:
+    """The error for a store's `append`, `erase` and `remove` to raise when the lease has ended.
+
+    Example:
+        def check_lease(lease: Lease, current_epoch: int) -> None:
+            if lease.epoch != current_epoch:
+                raise lease_lost_error(lease.session)
+    """
     return StoreError(f"Another process has taken over session {session}, so this one has stopped writing to it.")
 
 
 def inbox_full_error(session: str) -> UsageError:
+    """The error for `Store.post` to raise when `MAX_INBOX` messages are waiting.
+
+    Example:
+        if len(await store.inbox("ticket-7")) >= MAX_INBOX:
+            raise inbox_full_error("ticket-7")
+    """
     return UsageError(f"Session {session} has {MAX_INBOX} messages waiting. Resume it before you send more.")
 
 

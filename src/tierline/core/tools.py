@@ -21,8 +21,12 @@ if TYPE_CHECKING:
     from tierline.core.context import Context
 
 # What it means to run a call twice: nothing (read), the same as once (idempotent), harm (write).
-# A composite has no effect of its own: it acts through keyed steps, and is entered again on resume.
 Effect = Literal["read", "idempotent", "write", "composite"]
+"""What a tool does to the outside world, which decides what happens after a crash.
+
+A read or an idempotent call is run again, and a write is not. A composite has no effect of its own: it acts through
+keyed steps, and is entered again on resume.
+"""
 
 READ_MORE = "read_more"  # The tools that the runtime itself adds to an agent's.
 SEARCH_TOOLS = "search_tools"
@@ -42,13 +46,15 @@ def checked_tool_name(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class WithFiles:
-    """A tool's result, with images, PDFs or text files for the model. Each is a path, a `File` or an open file.
+    """A tool's result, with images, PDFs or text files for the model.
+
+    Args:
+        value: The result itself.
+        files: Each is a path, a `File` or an open file.
 
     Example:
-        ```python
         def export_orders() -> WithFiles:
             return WithFiles("The orders are attached.", [File("order,usd\\nA-17,40\\n", "orders.csv")])
-        ```
     """
 
     value: object
@@ -60,7 +66,17 @@ class WithFiles:
 
 @dataclass(frozen=True, slots=True)
 class Elicitation:
-    """What a tool returns when it has stopped, safely, to ask a person. `state` is JSON, and comes back to it."""
+    """What a tool returns when it has stopped, safely, to ask a person. `BoundCall.resume` goes on with the answer.
+
+    Args:
+        prompt: The question.
+        schema: The flat JSON Schema of the form to fill in.
+        state: JSON that comes back to `resume`, possibly in another process.
+
+    Example:
+        form = {"type": "object", "properties": {"depot": {"type": "string"}}}
+        question = Elicitation("Which depot?", form, state={"sku": "A-17"})
+    """
 
     prompt: str
     schema: dict[str, Any]
@@ -69,13 +85,25 @@ class Elicitation:
 
 @dataclass(frozen=True, slots=True)
 class BoundCall:
-    """A call with valid arguments, ready to run. What policy and people see is `arguments`, and that is what runs."""
+    """A call with valid arguments, ready to run. A `Tool`'s `bind` returns it.
+
+    Attributes:
+        arguments: What policy and people see. `run` must use exactly these.
+        run: Makes the call, and returns its result.
+        reconcile: Asks the outside system about an interrupted run. It returns the result if that took effect, or else
+            None.
+        resume: Goes on from an `Elicitation`, with its state and the filled form, or None if the person declined.
+
+    Example:
+        def bind(arguments: dict) -> BoundCall:
+            async def run(ctx: Context) -> str:
+                return f"Ordered {arguments['sku']}."
+            return BoundCall(arguments, run)
+    """
 
     arguments: dict[str, Any]
     run: Callable[[Context], Awaitable[object]]
-    # Asks the outside system about an interrupted run: the result if it took effect, None if it did not.
     reconcile: Callable[[Context], Awaitable[object]] | None = None
-    # Goes on from an elicitation, with its state and the filled form, or None if the person declined.
     resume: Callable[[Context, Any, dict[str, Any] | None], Awaitable[object]] | None = None
 
 
@@ -94,29 +122,48 @@ class SchemaToolOptions(TypedDict, total=False):
 class Tool:
     """An action that a model can ask for. `tool` makes one from a function, and `Tool.from_schema` from a JSON Schema.
 
+    Attributes:
+        spec: What the model sees of it.
+        bind: Checks a call's arguments and returns a `BoundCall`, or raises `ToolError`. It must have no effects.
+        effect: "read", "idempotent", "write" or "composite". It decides what happens after a crash.
+        timeout: Seconds for a call, or None for no limit.
+        concurrent: Whether it may run alongside the other calls of its turn, although it changes things.
+        in_order: Whether it takes its turn as a write does, although it is none.
+        lasting: Whether its results are instructions, which no compaction may lose.
+        returns: Gives the JSON Schema of its result.
+        labels: What policy knows of it, such as "untrusted", "private" and "sends".
+        pinned: Whether it stays visible when tool search hides the others.
+        source: The server that it comes from.
+        alias: Its name on that server.
+        secrets: Keys that it holds, to be kept out of the journal.
+        touches: For valid arguments, gives a folder and the paths from there of the files that the call would really
+            touch.
+        chart: A graph's nodes and edges, for a channel to draw.
+        instructions: For the system prompt while it is offered. Those that several tools share stand once.
+        needs_deps: Whether it reads `ctx.deps`. It then waits while a resumed run lacks them.
+
     Example:
         schema = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
         stock = Tool.from_schema("stock", "Count the units on hand.", schema, lambda sku: 7, effect="read")
     """
 
     spec: ToolSpec
-    bind: Callable[[dict[str, Any]], BoundCall]  # Raises ToolError for arguments that do not fit.
+    bind: Callable[[dict[str, Any]], BoundCall]
     effect: Effect = "write"
     timeout: float | None = TOOL_TIMEOUT
     concurrent: bool = False
-    in_order: bool = False  # Whether it takes its turn as a write does, although it is none.
-    lasting: bool = False  # Whether its results are instructions, which no compaction may lose.
-    returns: Callable[[], dict[str, Any] | None] = lambda: None  # Gives the JSON Schema of its result.
+    in_order: bool = False
+    lasting: bool = False
+    returns: Callable[[], dict[str, Any] | None] = lambda: None
     labels: frozenset[str] = frozenset()
-    pinned: bool = False  # Whether it stays visible when tool search hides the others.
-    source: str = ""  # The server that it comes from, and its name there.
+    pinned: bool = False
+    source: str = ""
     alias: str = ""
-    secrets: Sequence[str] = ()  # Keys that it holds, to be kept out of the journal.
-    # For valid arguments, a folder and the paths from there of the files that the call would really touch.
+    secrets: Sequence[str] = ()
     touches: Callable[[dict[str, Any]], tuple[str, Sequence[str]]] | None = None
-    chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
-    instructions: str = ""  # For the system prompt while it is offered. Those that several tools share stand once.
-    needs_deps: bool = False  # Whether it reads `ctx.deps`. It then waits while a resumed run lacks them.
+    chart: dict[str, Any] | None = None
+    instructions: str = ""
+    needs_deps: bool = False
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)
@@ -157,6 +204,7 @@ class Tool:
 
     @property
     def name(self) -> str:
+        """The name by which the model and policy know it."""
         return self.spec.name
 
     @property
@@ -167,6 +215,7 @@ class Tool:
 
     @property
     def changes_things(self) -> bool:
+        """Whether its effect is "idempotent" or "write"."""
         return self.effect in ("idempotent", "write")
 
     @property
@@ -222,9 +271,17 @@ class Toolset(Protocol):
     """Tools that belong together. It is asked before every step, so its list may change.
 
     It may also have `secrets`, as a tool does, and `successors`: the agents that it can hand a conversation to.
+
+    Example:
+        class Warehouse:
+            async def tools(self, ctx: Context) -> list[ToolLike]:
+                return [stock, order] if ctx.user == "buyer" else [stock]
+
+        agent = Agent(model, tools=[Warehouse()])
     """
 
-    async def tools(self, ctx: Context) -> Sequence[ToolLike]: ...
+    async def tools(self, ctx: Context) -> Sequence[ToolLike]:
+        """The tools to offer at the next step."""
 
 
 @runtime_checkable
@@ -235,6 +292,7 @@ class SupportsAsTool(Protocol):
 
 
 ToolLike = Tool | SupportsAsTool | Callable[..., Any]
+"""What can serve as one tool: a `Tool`, a function, or an object with `as_tool`, such as an agent or a graph."""
 
 # The names under which these were first released.
 Inquiry = Elicitation

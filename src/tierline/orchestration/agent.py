@@ -210,6 +210,10 @@ class Agent(Generic[DepsT, OutputT_co]):
         """The session with this id, or a new one. Its first run creates it.
 
         With a `tenant`, it is created for that tenant, and another's session of this id is not found.
+
+        Example:
+            session = agent.session("ticket-7", tenant="north")
+            print((await session.result()).status)
         """
         id = new_session_id() if id is None else id
         return Session(RunRequest(self.store, id, self.spec, self.budget, tenant=checked_tenant(tenant)))
@@ -240,12 +244,13 @@ class Agent(Generic[DepsT, OutputT_co]):
             deps: Anything that tools need from their `Context`. It is not journalled, so give it again on resume.
             model: For this run, in place of the agent's. Give it again on resume.
             budget: For this run, in place of the agent's.
-            history: The messages that a new session begins with, as `{"role": "user", "content": "Hello"}`.
+            history: The messages that a new session begins with, as `{"role": "user", "content": "Hello"}`. A tool's
+                result among them counts as untrusted, so a later write may wait for approval.
             values: JSON values to keep in the session, which tools read with `ctx.get`.
             files: Images, PDFs and text files that go with the goal, each a path, bytes or a `File`.
 
         Example:
-            result = await agent.run("Where is order 12?", session="ticket-7", user="customer-3", tenant="north")
+            result = await agent.run("Where is order 12?", session="ticket-8", user="customer-3", tenant="north")
         """
         return await self.session(session).run(
             goal,
@@ -275,7 +280,11 @@ class Agent(Generic[DepsT, OutputT_co]):
         values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
     ) -> Result[OutputT_co]:
-        """As `run`, but blocking. Ctrl-C cancels the run and is then raised."""
+        """As `run`, but blocking. Ctrl-C cancels the run and is then raised.
+
+        Example:
+            print(agent.run_sync("How many A-17?").output)
+        """
         return block_on(
             self.run(
                 goal,

@@ -42,6 +42,9 @@ from tierline.orchestration.views.partial_output import PartialOutputReader
 class Session(SessionClient, Generic[DepsT, OutputT_co]):
     """One conversation with an agent, kept in its store. Get one from `Agent.session`.
 
+    Attributes:
+        id: The session's id, with which any process can open it again.
+
     Example:
         session = agent.session("ticket-12")
         result = await session.run("Refund order 12")
@@ -71,7 +74,11 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
     ) -> Result[OutputT_co]:
-        """Work on a new goal, as `Agent.run` does. An unfinished run is cancelled, and its questions are withdrawn."""
+        """Work on a new goal, as `Agent.run` does. An unfinished run is cancelled, and its questions are withdrawn.
+
+        Example:
+            result = await session.run("And how many B-2?", user="clerk")
+        """
         return await _run_to_result(
             self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files)
         )
@@ -109,7 +116,12 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
     ) -> AsyncGenerator[StreamEvent[OutputT_co], None]:
-        """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run."""
+        """As `run`, giving each event as it happens. The last has `.result`. Leaving early cancels the run.
+
+        Example:
+            async for event in session.stream("And how many B-2?"):
+                print(event.type)
+        """
         return _stream_events(self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files))
 
     async def resume(
@@ -127,6 +139,9 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
             deps: As the run was given. They are not stored, so they have to come again.
             model: The same, if the run was given one.
             roles: Its user's, if they have changed.
+
+        Example:
+            result = await session.resume(budget=Budget(steps=100))
         """
         return await _run_to_result(self._resumed(budget, deps, model, roles))
 
@@ -188,15 +203,28 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         block_on(self.cancel(by=by))
 
     async def compact(self, *, model: ModelBackend | str | None = None) -> Result[OutputT_co]:
-        """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it."""
+        """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it.
+
+        Example:
+            await session.cancel()
+            await session.compact()
+        """
         return await compact_session(replace(self._request, model=checked_model(model)))
 
     async def result(self) -> Result[OutputT_co]:
-        """Where the session stands, without running it. Raises `NotFoundError` if there is no such session."""
+        """Where the session stands, without running it. Raises `NotFoundError` if there is no such session.
+
+        Example:
+            print((await session.result()).status)
+        """
         return with_typed_output(await super().result(), self._request.agent.output)
 
     async def send(self, text: str, *, by: str | None = None) -> None:
-        """Queue a message. A running agent reads it before its next step; any other, when it next runs."""
+        """Queue a message. A running agent reads it before its next step; any other, when it next runs.
+
+        Example:
+            await session.send("Make it five units.", by="clerk")
+        """
         checked_text(text, "The message")
         if not (await self._state()).seq:
             owner = None if by is None else checked_name(by, "by")
@@ -204,11 +232,20 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         await super().send(text, by=by)
 
     async def fork(self, at: int | None = None, *, id: str | None = None) -> "Session[DepsT, OutputT_co]":
-        """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way."""
+        """Copy the session up to the event `at` (by default, all of it) into a new one, which goes its own way.
+
+        Example:
+            other = await session.fork(id="ticket-7-again")
+            await other.run("Try another supplier.")
+        """
         return Session(replace(self._request, session=(await super().fork(at, id=id)).id))
 
     async def erase(self, *, reason: str, by: str | None = None) -> None:
-        """Erase all that the session holds, for good. What it cost, and who erased it and why, stay on record."""
+        """Erase all that the session holds, for good. What it cost, and who erased it and why, stay on record.
+
+        Example:
+            await session.erase(reason="Request 114", by="privacy-desk")
+        """
         await erase_session(self._store, self.id, by=by or login_name(), reason=reason, tenant=self._request.tenant)
 
     async def _state(self) -> SessionState:

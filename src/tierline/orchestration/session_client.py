@@ -60,27 +60,48 @@ class SessionClient:
         return result
 
     async def questions(self) -> list[Question]:
-        """The questions that wait for an answer."""
+        """The questions that wait for an answer.
+
+        Example:
+            for question in await session.questions():
+                print(question.id, question.tool, question.arguments)
+        """
         return list((await self._state()).questions.values())
 
     async def events(self, after: int = 0) -> list[AnyEvent]:
-        """The journal's events whose `seq` is greater than `after`."""
+        """The journal's events whose `seq` is greater than `after`.
+
+        Example:
+            calls = [event.tool for event in await session.events() if event.type == "tool.requested"]
+        """
         return [cast(AnyEvent, event) for event in verified_events(await self._read()) if event.seq > after]
 
     async def messages(self, *, tools: bool = False) -> list[HistoryMessage]:
         """The whole conversation, oldest first, to show it or to give it to another session as its `history`.
 
         Args:
-            tools: Whether the agent's tool calls and their results are in it too.
+            tools: Whether the agent's tool calls and their results are in it too. Given as `history`, such results
+                count as untrusted.
+
+        Example:
+            await agent.run("Go on.", history=await session.messages())
         """
         return conversation_history(await self.events(), tools=tools)
 
     async def values(self) -> dict[str, Any]:
-        """The session's values: those that it was given, and those that tools have kept with `ctx.set`."""
+        """The session's values: those that it was given, and those that tools have kept with `ctx.set`.
+
+        Example:
+            print(await session.values())
+        """
         return deepcopy((await self._state()).values)
 
     async def get(self, name: str, default: Any = None) -> Any:
-        """One of the session's `values`."""
+        """One of the session's `values`, as JSON, or `default` if it has none of that name.
+
+        Example:
+            language = await session.get("language", "en")
+        """
         return deepcopy((await self._state()).values.get(name, default))
 
     async def send(self, text: str, *, by: str | None = None) -> None:
@@ -118,6 +139,10 @@ class SessionClient:
             roles: Theirs, if the question demands some. The program that calls this vouches for them.
             automatic: That no person looked. Only a question whose cause is "policy" can be answered so.
             key: Recorded, so that a channel whose answers do not name their question can tell a repeat.
+
+        Example:
+            await session.answer(question.id, approve=True, by="manager")
+            result = await session.resume()
         """
         given = as_answer(approve, arguments, reason, value)
         approve = given.approve
@@ -156,7 +181,11 @@ class SessionClient:
             raise _closed_question_error(self.id, question, events)
 
     async def cancel(self, *, by: str | None = None) -> None:
-        """Stop the run, if there is one. Its questions are withdrawn, and the conversation can go on afterwards."""
+        """Stop the run, if there is one. Its questions are withdrawn, and the conversation can go on afterwards.
+
+        Example:
+            await session.cancel(by="clerk")
+        """
         state = await self._existing()
         await self._post(state, CancelRequested(state.run), by or login_name(), wait=True)
 

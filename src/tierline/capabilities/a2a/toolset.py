@@ -50,6 +50,10 @@ class RemoteAgent:
         token: Sent as a bearer token, to the origin of `url` and no other.
         headers: Sent in the same way.
         timeout: Seconds for a call, without the time that it waits for a person.
+
+    Example:
+        supplier = RemoteAgent("https://agents.example.com/supplier", name="supplier")
+        agent = Agent(model, tools=[supplier])
     """
 
     def __init__(
@@ -85,6 +89,7 @@ class RemoteAgent:
         return f"RemoteAgent({self._address.url!r}, name={self.name!r})"
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """Its one tool, which is offered even while the remote agent cannot be reached."""
         description = self._description or await self._describe(ctx) or f"Hand a task to the agent {self.name}."
         if not self._offered or self._offered.spec.description != description:
             spec = msgspec.structs.replace(self._declared.spec, description=description)

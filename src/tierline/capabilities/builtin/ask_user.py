@@ -14,7 +14,11 @@ MAX_OPTIONS = 20  # Of one question.
 
 
 class AskUser:
-    """The tool `ask_user`, whose question waits in the journal like any other."""
+    """The tool `ask_user`, with which a model asks a person. The run waits until the question is answered.
+
+    Example:
+        agent = Agent(model, tools=[AskUser(), order])
+    """
 
     def as_tool(self) -> Tool:
         return self._tool

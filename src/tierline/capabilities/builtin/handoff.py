@@ -18,7 +18,8 @@ class Handoff:
             raises. It runs again if a crash interrupts it.
 
     Example:
-        triage = Agent(model, name="triage", tools=[Handoff(billing, shipping)])
+        billing = Agent(model, name="billing", description="Handles invoices and refunds.")
+        triage = Agent(model, name="triage", tools=[Handoff(billing)])
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Handoff:
         self._agents = agents
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """One tool for each of the agents that serve the session's tenant."""
         return [
             found for agent, found in zip(self._resolved, self._tools, strict=True) if agent.spec.serves(ctx.tenant)
         ]

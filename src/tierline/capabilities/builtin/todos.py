@@ -23,7 +23,11 @@ class Todo(TypedDict):
 
 
 class Todos:
-    """The tool `write_todos`, with which a model keeps a plan that channels display."""
+    """The tool `write_todos`, with which a model keeps a plan that channels display.
+
+    Example:
+        agent = Agent(model, tools=[Todos(), stock, order])
+    """
 
     def as_tool(self) -> Tool:
         return self._tool

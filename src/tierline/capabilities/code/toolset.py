@@ -32,12 +32,17 @@ _FUNCTIONS_NOTE = (
 class Code:
     """The tool `run_code(code)`, in whose scripts these tools are async functions.
 
+    Use it when a task takes many calls, or loops over their results. Policy still decides on each call.
+
     Args:
         tools: Functions, tools, toolsets and agents.
         seconds: How long one script may compute, and how long it may sleep. Its calls do not count.
         megabytes: Its memory, with the variables of earlier scripts. The arguments and results of its calls may take
             a quarter of that, and 64 MiB at least.
         calls: How many calls it may make.
+
+    Example:
+        agent = Agent(model, tools=[Code([stock, order], seconds=5)])
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class Code:
         return [secret for holder in (*self._own, *self._toolsets) for secret in getattr(holder, "secrets", ())]
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The tool `run_code`, with the functions that its toolsets offer now."""
         offered = [found for toolset in self._toolsets for found in await toolset.tools(ctx)]
         if not self._built or self._built[0] != offered:
             self._built = offered, self._run_code_tool(list(map(to_tool, offered)))

@@ -30,7 +30,19 @@ _FileProgress = Callable[[float], object]  # The fraction of one file that is do
 
 @dataclass(frozen=True, slots=True)
 class IndexReport:
-    """What indexing did, by path. `problems` could not be read, and `skipped` were left out on purpose."""
+    """What `Knowledge.index` did, by each file's path in the folder.
+
+    Attributes:
+        added: The files that are new to the index.
+        changed: The files that were indexed again.
+        removed: The files that are no longer in it.
+        problems: The files that could not be read, with the reason for each.
+        skipped: The files that were left out on purpose, with the reason for each.
+
+    Example:
+        report = await Knowledge("handbook", embedder=None).index()
+        print(report.added, report.problems)
+    """
 
     added: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)

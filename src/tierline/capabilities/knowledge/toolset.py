@@ -44,6 +44,10 @@ class Knowledge:
         exclude: Patterns for files and folders to leave out, such as `drafts` or `*.json`.
         refresh: Look for changes before every search. Otherwise only `index` does.
         store: A file or a postgresql:// URL for the index, or a store. By default a file in the user's cache.
+
+    Example:
+        handbook = Knowledge("handbook", description="Search the rules for returns and shipping.")
+        agent = Agent(model, tools=[handbook])
     """
 
     def __init__(
@@ -81,6 +85,7 @@ class Knowledge:
         return self._indexer.embedder.secrets if self._indexer.embedder else ()
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The search tool."""
         return [self._tool]
 
     async def index(self, progress: IndexProgress | None = None) -> IndexReport:
@@ -105,6 +110,9 @@ class Knowledge:
             under: Only this file or folder, by its path in the knowledge folder.
             kinds: Only these formats, such as `["pdf", "docx"]`.
             modified_after: Only files that were changed since then.
+
+        Example:
+            passages = await Knowledge("handbook", embedder=None).search("returns", limit=3)
         """
         where = _validate_search(query, limit, under, kinds, modified_after)
         if self._refresh:

@@ -56,6 +56,11 @@ class MCP:
         instructions: Put the server's instructions in the system prompt, labelled as its own text. Those of an
             `untrusted` server are always left out.
         user_header: The name of a header in which to send the run's user. A run with no user cannot use the server.
+
+    Example:
+        operations = MCP("https://operations.example.com/mcp", name="operations", exclude=["delete_*"])
+        files = MCP(command=["python", "file_server.py"], name="files")
+        agent = Agent(model, tools=[operations, files])
     """
 
     def __init__(
@@ -124,7 +129,7 @@ class MCP:
         return f"MCP({self.name or self._address.location!r})"
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        """Once a server has answered, its tools stay on offer while it is away. A call then connects again."""
+        """The server's tools. Once it has answered, they stay on offer while it is away, and a call connects again."""
         if override := TOOL_LIST_OVERRIDE.get():
             return await override(ctx, self._settings)
         try:

@@ -20,6 +20,10 @@ class Memory:
 
     Args:
         embedder: An `Embedder` or its name, to recall by meaning as well as by keywords.
+
+    Example:
+        agent = Agent(model, tools=[Memory()])
+        await agent.run("Remember that I order from the north depot.", user="clerk")
     """
 
     def __init__(self, *, embedder: Embedder | str | None = None) -> None:
@@ -33,6 +37,7 @@ class Memory:
         return self._embedder.secrets if self._embedder else ()
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The tools `remember`, `recall` and `forget`."""
         return [remember.as_tool(), self._tool.as_tool(), forget.as_tool()]
 
     async def _recall(self, ctx: Context, query: str = "", limit: int = 10) -> str:

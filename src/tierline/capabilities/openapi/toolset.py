@@ -45,7 +45,7 @@ class OpenAPI:
         allow_slashes: Let a path parameter hold slashes, which are sent as %2F.
 
     Example:
-        billing = OpenAPI("billing.yaml", auth=lambda ctx: keys[ctx.tenant], exclude=["DELETE *"])
+        billing = OpenAPI("https://billing.example.com/openapi.json", auth=lambda ctx: ctx.deps.key, include=["GET *"])
         agent = Agent(model, tools=[billing])
     """
 

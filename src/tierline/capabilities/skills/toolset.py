@@ -37,6 +37,12 @@ class Skills:
     Args:
         path: A folder of skills, or the folder of one.
         more: Further folders. Of two skills with one name, the first wins.
+
+    Attributes:
+        skills: The skills that were found, each with its `name` and `description`.
+
+    Example:
+        agent = Agent(model, tools=[Skills("skills")])
     """
 
     def __init__(self, path: PathName, *more: PathName) -> None:
@@ -58,6 +64,7 @@ class Skills:
         return toolset
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The tool `load_skill` and, if a skill has other files, `read_skill_file`."""
         return self.offered
 
     @functools.cached_property

@@ -23,6 +23,9 @@ class Web:
         search_url: The address of a SearXNG instance. It may be private, which opens nothing to `web_fetch`.
         allow_private: Lets `web_fetch` reach addresses that are not public: all of them, or those of the hosts and
             networks in a list, such as `["wiki.example.com", "10.1.0.0/16"]`.
+
+    Example:
+        agent = Agent(model, tools=[Web(search_url="https://search.example.com")])
     """
 
     def __init__(self, search_url: str | None = None, allow_private: bool | Iterable[str] = False) -> None:
@@ -33,6 +36,7 @@ class Web:
         self._endpoint = None if search_url is None else search_endpoint(search_url)
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The tool `web_fetch`, and `web_search` if there is a search server."""
         return self._tools
 
     @functools.cached_property

@@ -49,6 +49,12 @@ class Workspace:
         tools: The names of the tools to offer. By default all that have a folder to work in.
         sandbox: What commands may do. With "read-only", no other tool writes either.
         network: Whether commands in the sandbox may use the network.
+
+    Attributes:
+        shell: What runs its commands, or None if it offers no tool for them.
+
+    Example:
+        agent = Agent(model, tools=[Workspace(".", write=["handbook"])], policy=Policy(writes="ask"))
     """
 
     def __init__(
@@ -107,6 +113,7 @@ class Workspace:
         return [*self._file_tool_names, *(name for name in SHELL_TOOLS if name in self._shell_tool_names)]
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The file tools and the command tools that its settings allow."""
         if self.shell:
             self.shell.report_notes(ctx)
         return self.offered

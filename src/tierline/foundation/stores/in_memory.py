@@ -151,7 +151,14 @@ class _InMemorySession:
 
 
 class InMemoryStore:
-    """The store of ":memory:". It has every part of the protocol, and is the reference for writing another."""
+    """The store of ":memory:". It has every part of the protocol, and is the reference for writing another.
+
+    It lasts as long as the process. `notes` and `ledger` are in memory too, `leases_lapse` is False, and `process_id`
+    is the same for all.
+
+    Example:
+        agent = Agent(model, store=InMemoryStore())
+    """
 
     leases_lapse = False
     process_id = "memory"
@@ -170,6 +177,7 @@ class InMemoryStore:
         return False
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
+        """Become the session's writer, or raise `SessionBusyError` while it has one (unless `force`)."""
         with self._lock:
             found = self._sessions.setdefault(session, _InMemorySession())
             if found.on_letter and not force:
@@ -179,12 +187,14 @@ class InMemoryStore:
             return Lease(session, found.epoch)
 
     async def release(self, lease: Lease) -> None:
+        """End a lease, unless it was already lost."""
         with self._lock:
             found = self._find(lease.session)
             if found.epoch == lease.epoch:
                 found.on_letter = None
 
     async def held(self, session: str) -> bool:
+        """Whether the session has a writer."""
         return self._find(session).on_letter is not None
 
     async def append(
@@ -195,6 +205,7 @@ class InMemoryStore:
         taken: Sequence[int] = (),
         summary: SessionSummary | None = None,
     ) -> None:
+        """Add the records and remove the `taken` inbox messages, if the lease still stands."""
         with self._lock:
             found = self._require_lease(lease)
             found.records += records
@@ -209,14 +220,17 @@ class InMemoryStore:
         """There is no disk."""
 
     async def read(self, session: str, after: int = 0) -> Sequence[StoredRecord]:
+        """The records whose `seq` is greater than `after`."""
         return self._find(session).records[after:]
 
     async def read_page(self, session: str, after: int, max_bytes: int) -> Sequence[StoredRecord]:
+        """The first of the records that `read` would return, as many as `page_length` allows."""
         records = self._find(session).records
         sizes = (len(records[index].payload or b"") for index in range(after, len(records)))
         return records[after : after + page_length(sizes, max_bytes)]
 
     async def post(self, session: str, letter: InboxMessage) -> int:
+        """Add a message to the session's inbox, and return its number."""
         with self._lock:
             found = self._sessions.setdefault(session, _InMemorySession())
             if len(found.inbox) >= MAX_INBOX:
@@ -228,20 +242,25 @@ class InMemoryStore:
             return number
 
     async def inbox(self, session: str) -> dict[int, InboxMessage]:
+        """The messages that wait, by number, oldest first."""
         return self._find(session).inbox.copy()
 
     def watch(self, session: str, on_news: Callable[[StoreNotification], None]) -> AbstractAsyncContextManager[None]:
+        """From entry to exit, call `on_news` for each append to the session and each live event."""
         return self._watchers.watch(session, on_news)
 
     def announce(self, session: str, event: Event) -> None:
+        """Pass a live event to the session's watchers."""
         self._watchers.notify(session, event)
 
     async def summary(self, session: str) -> SessionSummary | None:
+        """The last summary that was appended."""
         return self._find(session).summary
 
     async def sessions(
         self, limit: int, *, owner: str | None = None, asking: bool = False, before: tuple[datetime, str] | None = None
     ) -> Sequence[SessionSummary]:
+        """The sessions, latest first: all, or an owner's, or those with questions."""
         with self._lock:
             summaries = [found.summary for found in self._sessions.values() if found.summary]
         return _latest(summaries, limit, owner, asking, before)
@@ -255,22 +274,26 @@ class InMemoryStore:
         asking: bool = False,
         before: tuple[datetime, str] | None = None,
     ) -> Sequence[SessionSummary]:
+        """As `sessions`, of one tenant. None stands for the sessions that have no tenant."""
         with self._lock:
             summaries = list(self._by_tenant.get(tenant, {}).values())
         return _latest(summaries, limit, owner, asking, before)
 
     async def due(self, agents: Collection[str], until: datetime, limit: int) -> Sequence[SessionSummary]:
+        """These agents' sessions that are due by then and have no writer, the longest due first."""
         with self._lock:
             free = [found.summary for found in self._sessions.values() if found.summary and not found.on_letter]
         due = ((one.due, one) for one in free if one.agent in agents and one.due and one.due <= until)
         return [one for _, one in heapq.nsmallest(limit, due)]
 
     async def ids(self, after: str, limit: int) -> Sequence[str]:
+        """The next ids of sessions after `after`, in order."""
         with self._lock:
             ids = (id for id, found in self._sessions.items() if id > after and (found.records or found.summary))
             return heapq.nsmallest(limit, ids)
 
     async def erase(self, lease: Lease, record: StoredRecord, summary: SessionSummary) -> None:
+        """Erase each record's payload, empty the inbox and append this record."""
         with self._lock:
             found = self._require_lease(lease)
             found.records = [*map(StoredRecord.erased, found.records), record]
@@ -279,6 +302,7 @@ class InMemoryStore:
         self._watchers.notify(lease.session, record.seq)
 
     async def remove(self, lease: Lease) -> None:
+        """Delete the session and its inbox, if the lease still stands."""
         with self._lock:
             self._require_lease(lease)
             self._set_summary(lease.session, None)

@@ -25,7 +25,14 @@ class CostKey(NamedTuple):
 class CostTotals(msgspec.Struct, frozen=True):
     """What some model requests used.
 
+    Attributes:
+        requests: How many there were.
+        input_tokens, output_tokens: Their tokens, as in `Usage`.
+        known_usd: The dollars of those whose price is known.
+        unpriced: The requests that `known_usd` leaves out, in whole or in part.
+
     Example:
+        totals = (await admin.cost()).total
         print(totals.requests, totals.input_tokens, totals.output_tokens, totals.usd)
     """
 
@@ -33,7 +40,7 @@ class CostTotals(msgspec.Struct, frozen=True):
     input_tokens: int = 0
     output_tokens: int = 0
     known_usd: float = 0.0
-    unpriced: int = 0  # The requests that `known_usd` leaves out, in whole or in part.
+    unpriced: int = 0
 
     @property
     def usd(self) -> float | None:

@@ -17,10 +17,15 @@ COST_GROUPS: tuple[CostGroup, ...] = get_args(CostGroup)
 
 
 class CostRow(CostTotals, frozen=True):
-    """The totals of one group. A label is None if the report is not by it, or if the group has no user or tenant.
+    """The `CostTotals` of one group in a `CostReport`.
+
+    Attributes:
+        session, model, user, day, tenant: The group's labels. One is None if the report is not by it, or if the group
+            has no user or tenant.
 
     Example:
-        print(row.tenant, row.user, row.requests, row.usd)
+        for row in (await admin.cost(by="user")).rows:
+            print(row.tenant, row.user, row.requests, row.usd)
     """
 
     session: str | None = None

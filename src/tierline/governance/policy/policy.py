@@ -32,7 +32,7 @@ _ASK_WITHOUT_SANDBOX = PolicyDecision("ask", "there is no sandbox here")
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Which calls run, which a person must approve and which are refused.
+    """Which calls run, which a person must approve and which are refused. The strictest rule that matches wins.
 
     Args:
         allow: Tool names, with `*` and `?` as wildcards and in any letter case, or commands: `shell(git *)`.
@@ -44,6 +44,9 @@ class Policy:
         taint: What a write or a send does after an untrusted read: "ask" (the default), "quiet" or "off".
         taint_exempt: Names of the tools that this leaves alone.
         redact: Regular expressions for secrets, to keep them from the journal and the model.
+
+    Example:
+        agent = Agent(model, tools=[stock, order], policy=Policy(ask=["order"], deny=["delete_*"]))
     """
 
     allow: Sequence[str] = ()

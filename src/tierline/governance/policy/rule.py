@@ -61,6 +61,10 @@ class Rule:
         at_once: How many may run together.
         match: Calls such as "order(quantity=101)" that it must match. They are checked here.
         not_match: Calls that it must not match.
+
+    Example:
+        large = Rule("ask", tool="order", when="units > 100", approver="manager", match=["order(units=101)"])
+        policy = Policy(rules=[large])
     """
 
     verdict: RuleVerdict

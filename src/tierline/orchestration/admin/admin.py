@@ -123,7 +123,7 @@ class Admin:
             by: Who erased it, for the record. By default the user that this process runs as.
 
         Example:
-            erasure = await admin.erase("restock", reason="Request 114")
+            erasure = await admin.erase("ticket-7", reason="Request 114")
             for fork in erasure.forks:
                 await admin.erase(fork, reason="Request 114")
         """
@@ -170,7 +170,8 @@ class Admin:
         """Erase a note. A repeat does no harm, and a number that the user never had raises `UsageError`.
 
         Example:
-            await admin.remove_note("clerk", 2)
+            for note in await admin.notes("clerk"):
+                await admin.remove_note("clerk", note.number)
         """
         if type(number) is not int:
             raise UsageError(f"A note's number must be a whole number, not {number!r:.60}.")

@@ -43,9 +43,15 @@ class PruneResult(NamedTuple):
 
 
 class SessionErasure(NamedTuple):
-    """What `Admin.erase` returns: the erasure as it is on the record, and the `forks` that still have a copy.
+    """What `Admin.erase` returns: the erasure as it is on the record.
+
+    Attributes:
+        session: The session's id.
+        by, at, reason: Who erased it, when and why.
+        forks: The ids of the forks that still have a copy.
 
     Example:
+        erasure = await admin.erase("ticket-7", reason="Request 114")
         print(erasure.by, erasure.at, erasure.forks)
     """
 
@@ -65,6 +71,7 @@ class UserErasure(NamedTuple):
         shared: The ids of other users' sessions in which this user had a run. They were left as they are.
 
     Example:
+        erasure = await admin.erase_user("clerk", reason="Request 114")
         print(len(erasure.sessions), erasure.notes, erasure.shared)
     """
 

@@ -50,12 +50,15 @@ class Outcome(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The strategy "plan", with its settings.
+    """The strategy "plan", with its settings. The model plans steps, and each runs once those that it needs are done.
 
     Args:
         review: Whether a person must approve each plan. They can edit it, or deny it with a reason to get another.
         replans: How often to plan again after a failure or a denial.
         parallel: The most steps that run at once.
+
+    Example:
+        agent = Agent(model, tools=[stock, order], strategy=Plan(review=True))
     """
 
     review: bool = False

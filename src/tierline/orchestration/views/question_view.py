@@ -14,12 +14,24 @@ _SOLE_FIELD = "answer"  # Of the form that stands for a question which has none.
 
 @dataclass(frozen=True, slots=True)
 class FormField:
+    """One field of a question's form, from `QuestionView.fields`.
+
+    Attributes:
+        name: Its key in the answer.
+        schema: The JSON Schema of its value.
+        is_required: Whether the person has to fill it in, which they need not if it has a default.
+
+    Example:
+        answers = {field.name: input(field.label) for field in QuestionView(question).fields}
+    """
+
     name: str
     schema: dict[str, Any]
-    is_required: bool  # Whether the person has to fill it in, which they need not if it has a default.
+    is_required: bool
 
     @property
     def description(self) -> str:
+        """What its schema says of it, or an empty text."""
         return str(self.schema.get("description", ""))
 
     @property
@@ -33,10 +45,21 @@ class FormField:
 
 @dataclass(frozen=True, slots=True)
 class QuestionView:
-    """Its texts come from models and tools, so a channel escapes them for its own medium."""
+    """A question as a channel puts it to a person, and what became of it.
+
+    Its texts come from models and tools, so a channel escapes them for its own medium.
+
+    Attributes:
+        question: What is asked.
+        answer: The event that closed it, or None while it is open.
+
+    Example:
+        view = QuestionView(question)
+        print(view.title, view.text, view.suggestions)
+    """
 
     question: Question
-    answer: QuestionAnswered | None = None  # Set once it is closed.
+    answer: QuestionAnswered | None = None
 
     @property
     def is_call_approval(self) -> bool:
@@ -45,10 +68,12 @@ class QuestionView:
 
     @property
     def title(self) -> str:
+        """A heading, such as "Approve order?"."""
         return f"Approve {self.question.tool}?" if self.question.kind == "approval" else f"{self.question.tool} asks:"
 
     @property
     def fields(self) -> list[FormField]:
+        """The fields of its form. There are none if it has no form."""
         required = (self.question.schema or {}).get("required") or ()
         return [
             FormField(name, schema, name in required and schema.get("default") is None)

@@ -37,30 +37,54 @@ Changes = Iterator[ViewChange]
 
 
 class SessionView:
-    """Give it one session's events in order, and render the changes that `apply` returns.
+    """Turns a session's events into the messages, tool calls, steps and questions that a person sees.
+
+    Give it one session's events in order, and render the changes that `apply` returns.
 
     It can begin at any event, and ignores a stored one that it has had already.
 
     Args:
         keep_finished: Whether `messages`, `calls` and `steps` list all that there have been. If not, they stay empty,
             and the view holds only what is under way.
+
+    Attributes:
+        seq: The `seq` of the last stored event.
+        messages: The messages, without those that were dropped.
+        calls: The tool calls, at any depth.
+        steps: The subagents and child workflows.
+        questions: The open questions, by id.
+        queued: The user's messages that the model has not been shown yet.
+        todos: The todo list.
+        answer: The root agent's latest words in this run.
+        ending: The event with which the last run stopped. None while a run is going on.
+        workflow: The start of the workflow that has the turn, in the root model's place.
+        is_compacting: Whether the model is writing a summary of the conversation.
+        usage: What all the model requests that it has seen have used.
+        model_requests: How many those were.
+        context_tokens: The size of the conversation. After a compaction, it is None until the next reply.
+
+    Example:
+        view = SessionView()
+        async for event in agent.stream("How many A-17?"):
+            for change in view.apply(event):
+                print(change)
     """
 
     def __init__(self, *, keep_finished: bool = True) -> None:
-        self.seq = 0  # Of the last stored event.
-        self.messages: list[MessageView] = []  # Without those that were dropped.
+        self.seq = 0
+        self.messages: list[MessageView] = []
         self.calls: list[ToolCallView] = []
         self.steps: list[StepView] = []
-        self.questions: dict[str, QuestionView] = {}  # The open ones, by id.
-        self.queued: list[MessageView] = []  # The user's messages that the model has not been shown yet.
+        self.questions: dict[str, QuestionView] = {}
+        self.queued: list[MessageView] = []
         self.todos: tuple[TodoItem, ...] = ()
-        self.answer = ""  # The root agent's latest words in this run.
-        self.ending: e.RunFinished | None = None  # None while a run is going on.
-        self.workflow: e.StrategyStarted | None = None  # The one that has the turn, in the root model's place.
+        self.answer = ""
+        self.ending: e.RunFinished | None = None
+        self.workflow: e.StrategyStarted | None = None
         self.is_compacting = False
         self.usage = Usage()
         self.model_requests = 0
-        self.context_tokens: int | None = 0  # After a compaction, unknown until the next reply.
+        self.context_tokens: int | None = 0
         self._keep_finished = keep_finished
         self._nonce: str | None = None
         self._open: dict[str, ToolCallView | StepView] = {}  # By path.
@@ -74,6 +98,7 @@ class SessionView:
         self._warnings: set[str] = set()
 
     def apply(self, event: e.Event) -> list[ViewChange]:
+        """Take in the next event, and return the changes that it makes."""
         if isinstance(event, e.SessionCreated):
             if self._nonce not in (None, event.nonce):
                 raise UsageError(f"This view shows another session. Give {event.session} a SessionView of its own.")

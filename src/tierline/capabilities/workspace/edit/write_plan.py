@@ -51,7 +51,17 @@ def replace_text(data: bytes, old: str, new: str, *, everywhere: bool = False) -
 
 @dataclass(frozen=True, slots=True)
 class FileChange:
-    """One file's text before and after, as `read_file` shows it. None means that the file does not exist."""
+    """What a call would do to one file, as `Workspace.preview` returns it.
+
+    Attributes:
+        path: The file's path.
+        before: Its text now, as `read_file` shows it, or None if it does not exist.
+        after: Its text after the call, or None if it would not exist.
+
+    Example:
+        for change in Workspace(".").preview("write_file", {"path": "notes.txt", "content": "Hello"}):
+            print(change.path, change.before, change.after)
+    """
 
     path: str
     before: str | None

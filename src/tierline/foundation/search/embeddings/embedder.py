@@ -49,6 +49,14 @@ class Embedder:
         retries: Further attempts after a failure that may pass. By default 2.
         timeout: Seconds that a server may stay silent. By default 300.
         headers: More HTTP headers.
+
+    Attributes:
+        dimensions: The length of its vectors. Unless it was asked for, it is known once there has been one.
+        name: Its provider and model. Vectors can be compared only with those of the same name and length.
+
+    Example:
+        embedder = Embedder("openai:text-embedding-3-small", dimensions=256)
+        (vector,) = await embedder.embed(["Returns are free for 30 days."])
     """
 
     def __init__(
@@ -66,7 +74,6 @@ class Embedder:
             raise TypeError(f"An embedder has no setting {min(unknown)!r}.")
         if not isinstance(spec, str):
             raise UsageError(f"An embedder is named by text, such as local or openai:NAME, not by {spec!r:.60}.")
-        # The length of its vectors. Unless it was asked for, it is known once there has been one.
         self.dimensions = None if dimensions is None else _validate_count(dimensions, "dimensions")
         self._batch_size = _validate_count(batch_size, "batch_size")
         self._backend: EmbeddingBackend
@@ -92,7 +99,7 @@ class Embedder:
                 raise UsageError(f"Name one of {provider}'s embedding models, as {provider}:NAME.")
             account = ProviderAccount(provider, config, validate_model_settings(options), base_url, api_key)
             self._backend = RemoteEmbeddingBackend(account, model, dimensions)
-        self.name = f"{provider}:{model}"  # Vectors can be compared only with those of the same name and length.
+        self.name = f"{provider}:{model}"
 
     def __repr__(self) -> str:
         return f"Embedder({self.name!r})"

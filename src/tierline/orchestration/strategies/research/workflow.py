@@ -54,11 +54,14 @@ class Questions(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Research:
-    """The strategy "research", with its settings.
+    """The strategy "research", with its settings. Subagents look into questions, and a report cites what they found.
 
     Args:
         breadth: The most questions that are looked into at once.
         rounds: The most times that it does so. After each but the last, it searches for gaps.
+
+    Example:
+        agent = Agent(model, tools=[Knowledge("handbook")], strategy=Research(breadth=3, rounds=2))
     """
 
     breadth: int = 4

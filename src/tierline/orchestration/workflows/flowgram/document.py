@@ -58,6 +58,15 @@ _LOOP_BODY_NODE_TYPES: dict[str, type[FlowGramNode]] = {
 
 
 class FlowGramDocumentError(UsageError):
+    """A FlowGram document cannot be read or cannot run. `problems` lists the reasons, which the message joins.
+
+    Example:
+        try:
+            FlowGram({"nodes": [], "edges": []})
+        except FlowGramDocumentError as error:
+            print(error.problems)
+    """
+
     def __init__(self, problems: list[str]) -> None:
         self.problems = problems[:MAX_PROBLEMS]
         if len(problems) > MAX_PROBLEMS:

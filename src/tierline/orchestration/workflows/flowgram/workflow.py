@@ -25,7 +25,7 @@ from tierline.orchestration.workflows.flowgram.schemas import Json
 
 
 class FlowGram:
-    """A document of the FlowGram editor, as a tool or a strategy. One that cannot run is refused here.
+    """A document of the FlowGram editor, as a tool or a strategy. One that cannot run raises `FlowGramDocumentError`.
 
     Args:
         document: The path of its file, or its JSON as a dict.
@@ -33,6 +33,9 @@ class FlowGram:
         description: Tells a model what it is for.
         hosts: Those that it may reach, each with or without a port. "*" lets http nodes reach any public host.
             An llm node uses the agent's model unless its `apiHost` is named here.
+
+    Example:
+        agent = Agent(model, tools=[order], strategy=FlowGram("restock.json", name="restock"))
     """
 
     def __init__(

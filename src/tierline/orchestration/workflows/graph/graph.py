@@ -18,7 +18,9 @@ from tierline.orchestration.workflows.graph.state_schema import GraphStateSchema
 
 
 class Graph:
-    """A tool, or a strategy. It runs in rounds: all the nodes that are due run at once, and then their updates merge.
+    """A workflow of nodes and edges over a shared state, as a tool or a strategy.
+
+    It runs in rounds: all the nodes that are due run at once, and then their updates merge.
 
     Args:
         state: A dataclass, pydantic model or TypedDict. A field `Annotated[type, reducer]` merges what nodes return.
@@ -31,6 +33,13 @@ class Graph:
         description: Tells a model what the graph is for.
         output: The field that is the result. By default the result is the whole state.
         limit: The most rounds of one run.
+
+    Example:
+        def double(state: Order) -> dict:
+            return {"units": state.units * 2}
+
+        graph = Graph(Order, nodes=[double], edges={"start": "double", "double": "end"}, output="units")
+        agent = Agent(model, tools=[graph])
     """
 
     def __init__(
