@@ -203,7 +203,7 @@ class ModelError(TierlineError):
         self.retry_after = retry_after
         self.status = status
         self.code = code
-        self.transient = kind in ("rate", "transport", "malformed")
+        self.transient: bool = kind in ("rate", "transport", "malformed")
         self.usage: Usage | None = None
         self.unmetered = False
         self.timed_out = False  # Whether the server did not answer within the model's timeout.

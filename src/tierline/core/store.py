@@ -70,7 +70,6 @@ class SessionSummary(_SummaryFields):
     Stores unpack it as a tuple of eight `fields`, so `tenant` is an attribute beside those, as in `os.stat_result`.
 
     Attributes:
-        tenant: The tenant that it belongs to.
         session: The session's id.
         agent: The name of the agent that it belongs to.
         goal: The first 200 characters of its first message.
@@ -79,6 +78,7 @@ class SessionSummary(_SummaryFields):
         owner: The user that it was created for.
         questions: How many of its questions are open.
         due: Since when a hosted session has had something to do, or when it next will.
+        tenant: The tenant that it belongs to.
 
     Example:
         for summary in await admin.sessions():

@@ -48,7 +48,7 @@ _DROPPED = "The session did not take the answer, or has been removed since. Look
 
 class SessionClient:
     def __init__(self, store: Store, id: str) -> None:
-        self.id = checked_session_id(id)
+        self.id: str = checked_session_id(id)
         self._store = store
 
     async def result(self) -> Result:

@@ -74,9 +74,9 @@ class RemoteAgent:
         bearer = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         if token and any(given.lower() == "authorization" for given in headers or ()):
             raise UsageError("Give a remote agent a token or an Authorization header, not both.")
-        self.name = checked_tool_name(name)
+        self.name: str = checked_tool_name(name)
         self._address = A2AAddress(url.strip(), {**(headers or {}), **bearer})
-        self.secrets = self._address.secrets
+        self.secrets: list[str] = self._address.secrets
         load_sdk()
         self._description = description
         self._timeout = timeout

@@ -107,8 +107,8 @@ class MCP:
             oauth=oauth,
             startup_timeout=startup_timeout,
         )
-        self.name = "" if name is None else checked_name(name, "An MCP server's name")
-        self.secrets = self._address.secrets
+        self.name: str = "" if name is None else checked_name(name, "An MCP server's name")
+        self.secrets: list[str] = self._address.secrets
         self._title = f'MCP server "{name}"' if name else "The MCP server"
         self._required = required
         self._settings = MCPToolSettings(

@@ -79,7 +79,7 @@ class OpenAPI:
             raise UsageError("The timeout of an OpenAPI service must be a number of seconds, more than 0.")
         if any(effect not in EFFECTS_BY_CAUTION for effect in (effects or {}).values()):
             raise UsageError('Each of effects must be "read", "idempotent" or "write".')
-        self.name = "" if name is None else checked_name(name, "An OpenAPI service's name")
+        self.name: str = "" if name is None else checked_name(name, "An OpenAPI service's name")
         title = f'The OpenAPI service "{name}"' if name else "The OpenAPI service"
         is_url = isinstance(spec, str) and re.match(r"\s*https?://", spec, re.IGNORECASE)
         labels = {"untrusted": untrusted, "sends": untrusted, "private": private}
@@ -97,7 +97,7 @@ class OpenAPI:
             allow_slashes=allow_slashes,
         )
         queries = [pair for url in (settings.base_url, settings.document_url) if url for pair in url.query.items()]
-        self.secrets = [*settings.credentials.secrets, *secret_values(queries)]
+        self.secrets: list[str] = [*settings.credentials.secrets, *secret_values(queries)]
         self._download_lock = LoopLocalLock()
         self._built: OpenAPITools | None = None
         if not is_url:

@@ -51,7 +51,7 @@ class Skills:
             if not is_folder(folder):
                 raise UsageError(f"{folder} is not a folder. Name the one that holds your skills, as NAME/SKILL.md.")
         self.problems: list[FileProblem] = []
-        self.skills = find_skills(folders, self.problems)
+        self.skills: list[SkillDefinition] = find_skills(folders, self.problems)
         for problem in self.problems:
             log.log(logging.INFO if problem.minor else logging.WARNING, "%s", problem)
 

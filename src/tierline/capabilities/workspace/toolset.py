@@ -100,7 +100,7 @@ class Workspace:
         if wanted is None:
             wanted = set(SHELL_TOOLS) if folders["edit"] else set()
         self._shell_tool_names = wanted.intersection(SHELL_TOOLS)
-        self.shell = shell if self._shell_tool_names else None
+        self.shell: ShellTools | None = shell if self._shell_tool_names else None
 
     @property
     def root(self) -> Path:

@@ -164,8 +164,8 @@ class InMemoryStore:
     process_id = "memory"
 
     def __init__(self) -> None:
-        self.notes = InMemoryNotes()
-        self.ledger = InMemoryLedger()
+        self.notes: InMemoryNotes = InMemoryNotes()
+        self.ledger: InMemoryLedger = InMemoryLedger()
         self._sessions: dict[str, _InMemorySession] = {}
         self._by_tenant: defaultdict[str | None, dict[str, SessionSummary]] = defaultdict(dict)
         self._watchers = SessionWatchers()

@@ -71,19 +71,19 @@ class SessionView:
     """
 
     def __init__(self, *, keep_finished: bool = True) -> None:
-        self.seq = 0
+        self.seq: int = 0
         self.messages: list[MessageView] = []
         self.calls: list[ToolCallView] = []
         self.steps: list[StepView] = []
         self.questions: dict[str, QuestionView] = {}
         self.queued: list[MessageView] = []
         self.todos: tuple[TodoItem, ...] = ()
-        self.answer = ""
+        self.answer: str = ""
         self.ending: e.RunFinished | None = None
         self.workflow: e.StrategyStarted | None = None
-        self.is_compacting = False
-        self.usage = Usage()
-        self.model_requests = 0
+        self.is_compacting: bool = False
+        self.usage: Usage = Usage()
+        self.model_requests: int = 0
         self.context_tokens: int | None = 0
         self._keep_finished = keep_finished
         self._nonce: str | None = None

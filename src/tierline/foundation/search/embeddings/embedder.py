@@ -99,7 +99,7 @@ class Embedder:
                 raise UsageError(f"Name one of {provider}'s embedding models, as {provider}:NAME.")
             account = ProviderAccount(provider, config, validate_model_settings(options), base_url, api_key)
             self._backend = RemoteEmbeddingBackend(account, model, dimensions)
-        self.name = f"{provider}:{model}"
+        self.name: str = f"{provider}:{model}"
 
     def __repr__(self) -> str:
         return f"Embedder({self.name!r})"

@@ -68,7 +68,7 @@ class FlowGramDocumentError(UsageError):
     """
 
     def __init__(self, problems: list[str]) -> None:
-        self.problems = problems[:MAX_PROBLEMS]
+        self.problems: list[str] = problems[:MAX_PROBLEMS]
         if len(problems) > MAX_PROBLEMS:
             self.problems.append(f"And {len(problems) - MAX_PROBLEMS:,} more.")
         super().__init__("\n".join(self.problems))

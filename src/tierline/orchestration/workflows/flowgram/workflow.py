@@ -46,7 +46,7 @@ class FlowGram:
         description: str = "",
         hosts: Iterable[str] = (),
     ) -> None:
-        self.name = checked_tool_name(name)
+        self.name: str = checked_tool_name(name)
         allowed = HostAllowlist(hosts)
         if isinstance(document, str | os.PathLike):
             document = _load_document_file(Path(os.path.expanduser(document)))

@@ -53,7 +53,7 @@ class Graph:
         output: str | None = None,
         limit: int = 25,
     ) -> None:
-        self.name = checked_tool_name(name)
+        self.name: str = checked_tool_name(name)
         self._schema = GraphStateSchema(state)
         self._output = output
         self._limit = limit
