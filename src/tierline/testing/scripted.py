@@ -22,16 +22,32 @@ ScriptFunction = Callable[[Sequence[Message]], ScriptedTurn | Awaitable[Scripted
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """A scripted call of a tool."""
+    """A turn for `Scripted`, in which the model calls the tool of this name with these arguments.
+
+    Example:
+        model = Scripted(call("stock", sku="A-17"), "We have 7.")
+    """
     return ToolCall(tool, to_json_value(arguments))
 
 
 class Scripted:
-    """Replies with its turns in order, or with what one function of the history returns.
+    """A model for tests. It replies with its turns in order, or with what one function of the history returns.
 
     The next turn is found by counting the replies already in the history. A message there has `.text`; a reply also
     has `.tool_calls`, and a tool's result has `.name` and `.failed`. Unless a `Reply` says otherwise, a request uses
     10 input and 10 output tokens. `requests` keeps all that were received.
+
+    Args:
+        turns: Each is a text, a `call`, a list of those, a `Reply`, a `ModelError` to raise, or a function that gives
+            one.
+
+    Attributes:
+        window: The context size in tokens, which is None unless you set it.
+        name: "scripted".
+
+    Example:
+        agent = Agent(Scripted(call("stock", sku="A-17"), "We have 7."), tools=[stock])
+        assert (await agent.run("How many A-17?")).output == "We have 7."
     """
 
     name = "scripted"

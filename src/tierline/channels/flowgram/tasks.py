@@ -38,6 +38,10 @@ def add_flowgram(hub: Hub, hosts: Iterable[str] = ()) -> None:
     Args:
         hub: `http_app` then serves FlowGram's task API for it, under /api.
         hosts: Those that documents may reach, as for `FlowGram`.
+
+    Example:
+        add_flowgram(hub, hosts=["api.example.com"])
+        app = http_app(hub, identify)
     """
     service = FlowGramTaskService(HostAllowlist(hosts))
     default = hub.served(None)

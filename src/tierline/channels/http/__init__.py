@@ -37,6 +37,12 @@ def http_app(
         hosts: The server's names. Addresses and "localhost" are always accepted.
         origins: Other sites whose pages may call it, such as "https://app.example.com".
         requests_per_minute: For each user. An admin with no tenant has a hundred times as many.
+
+    Example:
+        async def identify(token: str) -> Caller | None:
+            return callers_by_token.get(token)
+
+        app = http_app(Hub(agent), identify, origins=["https://app.example.com"])
     """
     require_extra("serve", "Serving HTTP", *_REQUIRED_MODULES)
     from tierline.channels.http.app import build_app
@@ -61,7 +67,13 @@ def serve_http(
     origins: Sequence[str] = (),
     requests_per_minute: int = REQUESTS_PER_MINUTE,
 ) -> None:
-    """Serve `http_app` until the process is told to stop, and then drain. Port 0 is any that is free."""
+    """Serve `http_app` until the process is told to stop, and then drain. Port 0 is any that is free.
+
+    It listens on `host` and `port`. `hub`, `access`, `hosts`, `origins` and `requests_per_minute` are as in `http_app`.
+
+    Example:
+        serve_http(agent, port=8000)
+    """
     require_extra("serve", "Serving HTTP", *_REQUIRED_MODULES)
     from tierline.channels.http.auth.authenticator import TokenAuthenticator
     from tierline.channels.http.server import run_server

@@ -64,6 +64,7 @@ class Caller:
             raise ForbiddenError(f"To {act} takes the role {role}, which {self.name} does not have.")
 
     def owns(self, session: SessionSummary) -> bool:
+        """Whether the session was created for this name in this tenant."""
         return (session.tenant, session.owner) == (self.tenant, self.name)
 
     def acting_in(self, session: SessionSummary) -> "Caller":
@@ -72,6 +73,7 @@ class Caller:
         return replace(self, name=f"operator:{self.name}"[:MAX_NAME]) if is_namesake else self
 
     def has_role_in(self, session: SessionSummary, role: str) -> bool:
+        """Whether they have this role, and it holds in the session's tenant."""
         return role in self.roles and (self.is_operator or session.tenant == self.tenant)
 
     def reaches(self, session: SessionSummary) -> bool:

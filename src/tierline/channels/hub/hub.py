@@ -77,11 +77,14 @@ class Hub(Generic[DepsT]):
         on_question: A function, async or not, that is given a `QuestionNotification` at least once for each question
             that waits, whichever process asked it. If it raises or takes over 30 seconds, it is called again later.
 
+    Attributes:
+        notifier: What calls `on_question`, or None without one.
+
     Example:
         async with Hub(agent, deps_for=load_deps) as hub:
             clerk = Caller("clerk", tenant="north")
-            after = await hub.send(clerk, "ticket-7", "Where is order 12?")
-            async for event in hub.follow(clerk, "ticket-7", after):
+            after = await hub.send(clerk, "ticket-8", "Where is order 12?")
+            async for event in hub.follow(clerk, "ticket-8", after):
                 print(event.type)
     """
 
@@ -105,7 +108,7 @@ class Hub(Generic[DepsT]):
         if deps is not None and deps_for:
             raise UsageError("Give deps, which all sessions share, or deps_for, and not both.")
         default_store = agents[0].store if isinstance(agents[0], Agent) else agents[0].run_request("").store
-        self.store = open_store(store or default_store)
+        self.store: Store = open_store(store or default_store)
         self.drain = drain
         self._deps = deps
         self.agents: dict[str, ServedAgent] = {}
@@ -118,7 +121,9 @@ class Hub(Generic[DepsT]):
             self.engine = create_temporal_engine(temporal, queue, self.store)
         else:
             self.engine = InProcessEngine(self.store, self.runner)
-        self.notifier = None if on_question is None else QuestionNotifier(self.store, self.agents, on_question)
+        self.notifier: QuestionNotifier | None = (
+            None if on_question is None else QuestionNotifier(self.store, self.agents, on_question)
+        )
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
         self._subscriptions: set[SessionSubscription] = set()
@@ -126,7 +131,11 @@ class Hub(Generic[DepsT]):
         self._inbox = QuestionInbox(self.store, self._state_cache)
 
     def add(self, agent: Agent[DepsT] | ServedAgent) -> None:
-        """Serve one more agent."""
+        """Serve one more agent.
+
+        Example:
+            hub.add(Agent(model, name="billing"))
+        """
         served = ServedAgent.of(agent, self.store, self._deps) if isinstance(agent, Agent) else agent
         if self.agents.setdefault(served.name, served) is not served:
             raise UsageError(f"Two agents are named {served.name}. Give each its own, with name=.")
@@ -177,6 +186,9 @@ class Hub(Generic[DepsT]):
 
         It starts a run, or steers the one that is going. A run that waits reads it once it has its answers.
         `history` and `values` seed a new session, as in `Agent.run`.
+
+        Example:
+            after = await hub.send(caller, "ticket-8", "Where is order 12?", key="message-1")
         """
         caller.require("user", "send a message")
         if len(without) > MAX_WITHOUT:
@@ -223,7 +235,14 @@ class Hub(Generic[DepsT]):
         value: Any = None,
         key: str | None = None,
     ) -> int:
-        """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing."""
+        """Answer a question, and let the run go on. Returns the `seq` to follow from. A repeat changes nothing.
+
+        To approve a call takes the role "approver". The answer's fields are as in `Session.answer`.
+
+        Example:
+            manager = Caller("manager", roles=["approver"], tenant="north")
+            await hub.answer(manager, "ticket-7", question.id, approve=True)
+        """
         answer = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
         hosted = self._hosted_session(found)
@@ -255,7 +274,11 @@ class Hub(Generic[DepsT]):
         return after
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
-        """Stop the run, if there is one, and withdraw its questions."""
+        """Stop the run, if there is one, and withdraw its questions.
+
+        Example:
+            await hub.cancel(caller, "ticket-7")
+        """
         found = await self._writable(caller, session)
         caller = caller.acting_in(found)
         await self._hosted_session(found).request_cancel(caller.name, scoped_idempotency_key(caller, key))
@@ -263,7 +286,12 @@ class Hub(Generic[DepsT]):
     async def resume(
         self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
     ) -> int:
-        """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget."""
+        """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget.
+
+        Example:
+            fork = await hub.fork(caller, "ticket-7")
+            after = await hub.resume(caller, fork)
+        """
         found = await self._runnable(caller, session)
         caller = caller.acting_in(found)
         hosted = self._hosted_session(found)
@@ -292,7 +320,12 @@ class Hub(Generic[DepsT]):
     async def fork(
         self, caller: Caller, session: str, at: int | None = None, *, id: str | None = None, key: str | None = None
     ) -> str:
-        """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to."""
+        """Copy a session up to the event `at`, and return the copy's id. It does nothing until it is told to.
+
+        Example:
+            fork = await hub.fork(caller, "ticket-7")
+            await hub.send(caller, fork, "Try another supplier.")
+        """
         found = await self._writable(caller, session)
         id = self.new_id(caller, key and digest((session, at, key))) if id is None else checked_session_id(id)
         try:
@@ -315,15 +348,26 @@ class Hub(Generic[DepsT]):
         """Where a session stands. It is "running" from the moment that it has something to do.
 
         Its `output` is JSON, unless its type is given, as in `hub.result(caller, "ticket-7", output=Order)`.
+
+        Example:
+            print((await hub.result(caller, "ticket-7")).status)
         """
         return with_typed_output(await self._result(caller, session), OutputSchema.of(output))
 
     async def messages(self, caller: Caller, session: str, *, tools: bool = False) -> list[HistoryMessage]:
-        """A session's conversation, as `Session.messages` gives it."""
+        """A session's conversation, as `Session.messages` gives it.
+
+        Example:
+            transcript = [message.to_dict() for message in await hub.messages(caller, "ticket-7")]
+        """
         return await self._hosted_session(await self.summary(caller, session)).messages(tools=tools)
 
     async def values(self, caller: Caller, session: str) -> dict[str, Any]:
-        """A session's values, as `Session.values` gives them."""
+        """A session's values, as `Session.values` gives them.
+
+        Example:
+            language = (await hub.values(caller, "ticket-7")).get("language")
+        """
         return await self._hosted_session(await self.summary(caller, session)).values()
 
     async def _result(self, caller: Caller, session: str) -> Result:
@@ -339,7 +383,11 @@ class Hub(Generic[DepsT]):
         return result
 
     async def events(self, caller: Caller, session: str, after: int = 0) -> list[AnyEvent]:
-        """A session's stored events whose `seq` is greater than `after`."""
+        """A session's stored events whose `seq` is greater than `after`.
+
+        Example:
+            print([event.type for event in await hub.events(caller, "ticket-7")])
+        """
         journal = await self.reader(caller, session)
         events = await HostedSession(self.store, session).events(after)
         await journal.confirm()
@@ -369,6 +417,12 @@ class Hub(Generic[DepsT]):
         It ends when the session is at rest or removed, or the hub closes. With "end" it stays through a wait for a
         person. A request's deltas are a prefix of its text, possibly an empty one. `model.finished` has the whole.
         An `output.partial` has the type of the agent's answer. Give that as `output` to tell a type checker.
+
+        Example:
+            after = await hub.send(caller, "ticket-8", "Where is order 12?")
+            async for event in hub.follow(caller, "ticket-8", after):
+                if event.type == "text.delta":
+                    print(event.text, end="")
         """
         with suppress(SessionRemovedError):
             found = await self.summary(caller, session)
@@ -402,6 +456,11 @@ class Hub(Generic[DepsT]):
             self._subscriptions.remove(subscription)
 
     async def summary(self, caller: Caller, session: str) -> SessionSummary:
+        """A session's entry in the listing. Raises `NotFoundError` if there is none that the caller may reach.
+
+        Example:
+            print((await hub.summary(caller, "ticket-7")).updated)
+        """
         if not caller.reaches(found := await self._find(session)):
             raise session_not_found(session)
         return found
@@ -409,7 +468,14 @@ class Hub(Generic[DepsT]):
     async def sessions(
         self, caller: Caller, limit: int = 50, before: tuple[datetime, str] | None = None
     ) -> list[SessionSummary]:
-        """The caller's own or, for an admin, all of their tenant. The latest come first."""
+        """The caller's own sessions or, for an admin, all of their tenant's. The latest come first.
+
+        For the next page, give the `updated` and the `session` of the last one as `before`.
+
+        Example:
+            for summary in await hub.sessions(caller, limit=20):
+                print(summary.session, summary.status, summary.goal)
+        """
         if "user" not in caller.roles:
             return []
         owner = None if "admin" in caller.roles else caller.name
@@ -417,7 +483,12 @@ class Hub(Generic[DepsT]):
         return [one._replace(status=await effective_status(self.store, one)) for one in found]
 
     async def inbox(self, caller: Caller) -> list[tuple[SessionSummary, Question]]:
-        """The open questions of the caller's sessions and, for an approver, their tenant's approvals, latest first."""
+        """The open questions of the caller's sessions and, for an approver, their tenant's approvals, latest first.
+
+        Example:
+            for summary, question in await hub.inbox(Caller("manager", roles=["approver"], tenant="north")):
+                print(summary.session, question.tool, question.arguments)
+        """
         return await self._inbox.visible_to(caller)
 
     def served(self, agent: str | None) -> ServedAgent:

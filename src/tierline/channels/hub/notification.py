@@ -26,7 +26,8 @@ class QuestionNotification(msgspec.Struct, frozen=True):
 
     Example:
         async def notify(notification: QuestionNotification) -> None:
-            await mail_managers(notification.tenant, notification.question.prompt, key=notification.id)
+            question = notification.question
+            print(f"Session {notification.session} waits for {question.tool} with {question.arguments}")
 
         hub = Hub(agent, on_question=notify)
     """

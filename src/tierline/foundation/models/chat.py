@@ -47,7 +47,17 @@ ChatTool = Callable[..., Any] | SupportsAsTool | Mapping[str, Any]
 
 
 class ModelCompletion(Struct, Generic[OutputT_co], frozen=True):
-    """A reply. `output` is the text, or the type that was asked for; that is None if the model called tools.
+    """What `Model.complete` and `ModelChat.send` return.
+
+    Attributes:
+        text: The reply's text.
+        reasoning: The model's thinking, as far as the provider shows it.
+        tool_calls: The calls that it asks for, which have not been run.
+        usage: What every attempt and correction used.
+        output: The text, or a value of the type that was asked for. That is None if the model called tools.
+        stop: "end", or "length" if the reply was cut off.
+        model: The name of the model that answered, which may be a fallback.
+        repairs, warnings, citations, server_tool_calls: As in `Reply`.
 
     Example:
         reply = await model.complete("Order three of A-17", output=Order)
@@ -57,7 +67,7 @@ class ModelCompletion(Struct, Generic[OutputT_co], frozen=True):
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
-    usage: Usage  # Of every attempt and correction.
+    usage: Usage
     output: OutputT_co
     stop: Literal["end", "length"]
     model: str
@@ -79,7 +89,17 @@ ChatEvent = TextDelta | ReasoningDelta | TextReset | ChatCompleted[OutputT]
 
 
 class ModelChat:
-    """Made by `Model.chat`. `messages` is the history, and `usage` what it has cost."""
+    """A conversation with a model that is kept in memory, with no agent and no journal. Get one from `Model.chat`.
+
+    Attributes:
+        messages: The history. An exchange is added only once it has succeeded.
+        usage: What the conversation has used.
+
+    Example:
+        chat = model.chat(instructions="You keep the stock.")
+        await chat.send("We have 7 of A-17.")
+        print((await chat.send("How many are left if I sell two?")).text)
+    """
 
     def __init__(
         self,
@@ -88,8 +108,8 @@ class ModelChat:
         tools: Sequence[ChatTool],
         history: History,
     ) -> None:
-        self.messages = _read_chat_history(history)
-        self.usage = Usage()
+        self.messages: list[Message] = _read_chat_history(history)
+        self.usage: Usage = Usage()
         self._model = model
         self._instructions = replace_surrogates(instructions).strip()
         self._tools = tuple(map(_to_tool_spec, tools))

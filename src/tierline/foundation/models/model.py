@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A model, named as `provider:name`.
+    """A model, named as `provider:name`. Give it to an `Agent`, or ask it directly with `complete`.
+
+    A setting that the model does not accept is mapped to the nearest that it does, or left out, with one warning.
 
     Args:
         spec: Such as `anthropic:NAME`, `ollama:NAME` or `local`. By default `$TIERLINE_MODEL`, or else the usual model
@@ -48,7 +50,12 @@ class Model:
             the provider's options for each. They run outside the gateway, so no policy applies to them.
         base_model: The model behind a deployment's name or an ARN. It decides the prices and what is sent.
 
-    A setting that the model does not accept is mapped to the nearest that it does, or left out, with one warning.
+    Attributes:
+        base_url: The server's address without its query, which may hold a key. None for the embedded model.
+
+    Example:
+        model = Model("openai:gpt-5", reasoning="low", timeout=60)
+        print((await model.complete("Name a colour.")).text)
     """
 
     def __init__(
@@ -65,7 +72,7 @@ class Model:
         self._arguments: dict[str, Any] = {"base_url": base_url, "api_key": api_key, "fallback": fallback, **options}
         self._shared_arguments: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
         self.chosen_by: str | None = None  # The variable that chose the model, if none was named.
-        self.base_url: str | None = None  # Without its query, which may hold a key.
+        self.base_url: str | None = None
         settings = validate_model_settings(options)
         catalogue = ProviderCatalogue(providers)
         if spec is None:
@@ -100,10 +107,12 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The model's name, as the journal has it."""
         return self._fallback_chain[0].backend.name
 
     @property
     def window(self) -> int | None:
+        """The context size in tokens, if it is known."""
         return self._fallback_chain[0].backend.window
 
     @property
@@ -111,7 +120,11 @@ class Model:
         return [secret for entry in self._fallback_chain for secret in entry.backend.secrets]
 
     def replace(self, spec: str | None = None, **changes: Any) -> "Model":
-        """A model like this one, but for the changes. One of another provider takes over no server, key or setting."""
+        """A model like this one, but for the changes. One of another provider takes over no server, key or setting.
+
+        Example:
+            patient = model.replace(timeout=600, retries=5)
+        """
         kept = self._arguments if spec is None or provider_of(spec) == provider_of(self.name) else {}
         if spec not in (None, self.name):
             kept = {name: value for name, value in kept.items() if name not in ("price", "window", "base_model")}
@@ -134,6 +147,10 @@ class Model:
             instructions: The system prompt.
             files: Images, PDFs and text files, each as a path, a `File` or an open file.
             tools: What the model may call. The calls are returned, and not run.
+
+        Example:
+            reply = await model.complete("Three of A-17, please", output=Order)
+            print(reply.output.units)
         """
         return await self.chat(instructions=instructions, tools=tools).send(prompt, files=files, output=output)
 
@@ -146,7 +163,13 @@ class Model:
         files: AttachmentSources = (),
         tools: Sequence[ChatTool] = (),
     ) -> AsyncGenerator[ChatEvent[AnswerT], None]:
-        """As `complete`, giving text and reasoning as they come. The last event has `.result`."""
+        """As `complete`, giving text and reasoning as they come. The last event has `.result`.
+
+        Example:
+            async for event in model.stream("Name a colour."):
+                if event.type == "text.delta":
+                    print(event.text, end="")
+        """
         return self.chat(instructions=instructions, tools=tools).stream(prompt, files=files, output=output)
 
     def chat(
@@ -156,7 +179,12 @@ class Model:
         tools: Sequence[ChatTool] = (),
         history: History = (),
     ) -> ModelChat:
-        """A conversation that is kept in memory."""
+        """A conversation that is kept in memory, and begins with `history`.
+
+        Example:
+            chat = model.chat(instructions="You keep the stock.")
+            print((await chat.send("Hello")).text)
+        """
         return ModelChat(self, instructions, tools, history)
 
     async def reply(self, request: Request, listener: ModelStreamHandler) -> Reply:

@@ -58,10 +58,8 @@ async def crash_test(
         only: The `trial` of a failure.
 
     Example:
-        ```python
-        report = await crash_test(make_agent, "Refund order 12", deps=deps, user="clerk", tenant="north")
+        report = await crash_test(lambda: Agent(model, tools=[order]), "Order A-17", user="clerk")
         assert not report.failures, report
-        ```
     """
     from tierline.core.json_values import checked_roles
     from tierline.testing.crashes.runner import CrashTestRunner

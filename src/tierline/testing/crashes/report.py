@@ -8,7 +8,17 @@ CrashFailureKind = Literal["repeated_write", "no_replay", "effect_outside_step",
 
 @dataclass(frozen=True)
 class CrashFailure:
-    """`trial` says where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone."""
+    """One thing that went wrong in a `crash_test`.
+
+    Attributes:
+        kind: "repeated_write", "no_replay", "effect_outside_step" or "no_recovery".
+        trial: Where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone.
+        message: What went wrong.
+
+    Example:
+        for failure in (await crash_test(lambda: agent, "How many A-17?")).failures:
+            print(failure.kind, failure.trial, failure.message)
+    """
 
     kind: CrashFailureKind
     trial: str
@@ -22,7 +32,16 @@ class CrashFailure:
 
 @dataclass(frozen=True)
 class CrashReport:
-    """`trials` counts the runs with a fault. A failure that several of them show is listed once, with the first."""
+    """What `crash_test` returns.
+
+    Attributes:
+        trials: How many runs had a fault.
+        failures: What went wrong. A failure that several trials show is listed once, with the first.
+
+    Example:
+        report = await crash_test(lambda: agent, "How many A-17?")
+        assert report.trials and not report.failures, report
+    """
 
     trials: int
     failures: list[CrashFailure]

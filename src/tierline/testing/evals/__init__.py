@@ -49,10 +49,9 @@ async def evaluate(
         store: Where the attempts' sessions go, in place of the agent's own store.
 
     Example:
-        ```python
-        report = await evaluate(agent, "cases.toml", deps_for=lambda case: Deps(tenant=case.tenant))
+        cases = [{"name": "count", "goal": "How many A-17?", "calls": [{"tool": "stock"}]}]
+        report = await evaluate(agent, cases)
         assert not report.failed, str(report)
-        ```
     """
     from tierline.coding.project import CodingProject
     from tierline.foundation.stores import open_store

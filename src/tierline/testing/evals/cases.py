@@ -90,11 +90,29 @@ class ExpectedToolCall(Struct, frozen=True):
 class EvalCase(Struct, frozen=True):
     """One case of an eval, as `deps_for` is given it. Its fields are the keys of a `[[case]]` table.
 
+    Attributes:
+        name: Names it in the report, and for `only`.
+        goal: What the agent is to do.
+        files: The files that an attempt's scratch folder starts with, by path.
+        approve, deny: The tools whose calls are approved, and denied.
+        answers: The answers to requests for input, in order.
+        status: The status that the run must end with.
+        output: What the answer must match.
+        calls: The calls that must be made, in this order unless `any_order` is set.
+        no_other: The tools that may take effect only in the calls that `calls` lists.
+        never: The calls that must not even be attempted.
+        leaves: What files must hold at the end, by path.
+        may_change: The other files that may change.
+        max_steps, max_tokens, max_usd: The most that an attempt may use.
+        judge: A standard that a model must find the work to meet.
+        user, roles, tenant, history, values: As in `Agent.run`.
+        approver_roles: The roles of whoever approves, for a rule that names an `approver`.
+
     Example:
-        ```python
         def deps_for(case: EvalCase) -> Deps:
-            return Deps(orders=ORDERS[case.tenant])
-        ```
+            return Deps(orders={case.user: ["A-17"]})
+
+        await evaluate(agent, [{"name": "count", "goal": "How many A-17?", "max_steps": 5}], deps_for=deps_for)
     """
 
     name: str

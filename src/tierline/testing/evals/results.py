@@ -61,12 +61,15 @@ class BaselineComparison(Struct, frozen=True):
 class EvalReport(Struct, frozen=True, tag="report"):
     """What `evaluate` returns. It is true if every attempt passed, and as text it says why each other one did not.
 
-    `passed` and `failed` count attempts. `cases` has the count for each case, and `attempts` has each in full.
+    Attributes:
+        passed: How many attempts passed.
+        cases: The count for each case.
+        attempts: Each attempt in full.
+        baseline: The comparison with earlier results, if `tierline eval` was given some.
 
     Example:
-        ```python
+        report = await evaluate(agent, [{"name": "count", "goal": "How many A-17?", "max_steps": 5}], repeat=3)
         assert report.score >= 0.9, str(report)
-        ```
     """
 
     passed: int

@@ -25,7 +25,7 @@ def replay(
         model: The one that a run was given as its own. It is not asked, and only its context window counts.
 
     Example:
-        replay("tests/refund.jsonl", "desk:agent", deps=Deps(most=100))
+        replay("tests/refund.jsonl", "desk:agent", deps=Deps(orders={}))
     """
     __tracebackhide__ = True
     from tierline.coding.project import load_agent

@@ -12,7 +12,14 @@ NOON = MIDNIGHT + DAY / 2
 
 
 class UsageLedgerContract(BaseStoreContract):
-    """Inherit from this in a class named `Test...`, with a pytest fixture `store` that gives an empty store."""
+    """The tests that a store's `ledger` must pass. Inherit from it as from `StoreContract`.
+
+    Example:
+        class TestMyLedger(UsageLedgerContract):
+            @pytest.fixture
+            def store(self):
+                return InMemoryStore()
+    """
 
     @async_test
     async def test_the_ledger_books_only_what_fits_within_its_span_and_takes_corrections(

@@ -13,7 +13,14 @@ from tierline.testing.store_contract.base import NOON, BaseStoreContract, async_
 
 
 class MemoryStoreContract(BaseStoreContract):
-    """Inherit from this in a class named `Test...`, with a pytest fixture `store` that gives an empty store."""
+    """The tests that a store's `notes` must pass. Inherit from it as from `StoreContract`.
+
+    Example:
+        class TestMyNotes(MemoryStoreContract):
+            @pytest.fixture
+            def store(self):
+                return InMemoryStore()
+    """
 
     @async_test
     async def test_notes_come_back_whole_the_last_first_and_only_to_their_user(

@@ -20,7 +20,16 @@ NOTIFICATION_TIMEOUT = 30.0
 
 
 class StoreContract(BaseStoreContract):
-    """Inherit from this in a class named `Test...`, with a pytest fixture `store` that gives an empty store."""
+    """The tests that every store must pass.
+
+    Inherit from this in a class named `Test...`, with a pytest fixture `store` that gives an empty store.
+
+    Example:
+        class TestMyStore(StoreContract):
+            @pytest.fixture
+            def store(self):
+                return InMemoryStore()
+    """
 
     @async_test
     async def test_records_come_back_whole_in_order_and_apart_from_other_sessions(

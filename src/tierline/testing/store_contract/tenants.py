@@ -8,13 +8,13 @@ from tierline.testing.store_contract.base import NOON, BaseStoreContract, async_
 
 
 class TenantStoreContract(BaseStoreContract):
-    """Inherit from this in a class named `Test...`, with a pytest fixture `store` that gives an empty store.
+    """The tests that a `TenantStore` must pass. Inherit from it as from `StoreContract`.
 
     Example:
-        class TestMyStore(StoreContract, TenantStoreContract):
+        class TestMyTenants(TenantStoreContract):
             @pytest.fixture
             def store(self):
-                return MyStore()
+                return InMemoryStore()
     """
 
     @async_test

@@ -46,7 +46,7 @@ class _StrictHTTPResponse(NamedTuple):
 
 
 class StrictProvider:
-    """Serves a script, as `Scripted` takes it, for the length of a `with` block.
+    """A local server for tests that refuses what a real provider would. It runs for the length of a `with` block.
 
     `base_url` is what the protocol's official SDK takes. `requests` holds the body of each request, `paths` its path,
     and `headers` its headers, whose names may be given in any case. `rejections` holds the reason for each request
@@ -60,6 +60,12 @@ class StrictProvider:
         aws_secret_key: Bedrock's requests must be signed with this key, unless they have the `token`.
         count_tokens: Report usage from the size of each request, with a prompt cache, unless the script gives it.
         window: Refuse a request of more tokens than this.
+        turns: The script, as `Scripted` takes it.
+
+    Example:
+        with StrictProvider(call("stock", sku="A-17"), "We have 7.", protocol="responses") as server:
+            await Agent(server.model(), tools=[stock]).run("How many A-17?")
+        assert server.rejections == []
     """
 
     def __init__(
@@ -90,7 +96,7 @@ class StrictProvider:
     def __enter__(self) -> Self:
         self._server = _StrictHTTPServer(("127.0.0.1", 0), _StrictRequestHandler)
         self._server.provider = self
-        self.base_url = f"http://127.0.0.1:{self._server.server_port}{self._service.root}"
+        self.base_url: str = f"http://127.0.0.1:{self._server.server_port}{self._service.root}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
