@@ -222,6 +222,7 @@ def test_pandas_values_keep_their_labels_and_gaps():
         (sales.year, [1, 1]),
         (sales.set_index("shop").units, {"a": 3, "b": None}),
         (sales.set_index("year").shop, [{"year": 1, "shop": "a"}, {"year": 1, "shop": "b"}]),
+        (pd.Series([0, 0, 1]).value_counts(), {"0": 2, "1": 1}),
         (pd.Series(pd.to_datetime(["2026-03-01T10:00Z", None])), ["2026-03-01T10:00:00Z", None]),
         ([sales.columns, pd.Period("2026-03"), pd.Timedelta(days=1)], [["shop", "year", "units"], "2026-03", "P1D"]),
         (sales[:0], []),

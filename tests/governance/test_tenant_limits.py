@@ -8,7 +8,7 @@ import pytest
 import time_machine
 
 from tests.support.shop import Stall, until
-from tierline import Agent, Budget, Policy, Reply, Rule
+from tierline import Agent, Budget, Handoff, Policy, Reply, Rule
 from tierline.models import ModelLimits, Usage
 from tierline.testing import Scripted, call
 
@@ -102,3 +102,27 @@ async def test_one_tenant_does_not_use_up_anothers_rate(rate):
     for run in runs:
         run.cancel()
     await asyncio.wait(runs)
+
+
+async def test_a_cap_that_was_given_to_a_run_outlasts_a_new_budget_on_resume():
+    session = Agent(Metered()).session(tenant="north")
+    await session.run("Go", budget=Budget(tenant_usd_per_day=1))
+
+    assert (await session.resume(budget=Budget(steps=99))).cause == "tenant_usd_per_day"
+    assert (await session.resume(budget=Budget(tenant_usd_per_day=9))).status == "completed"
+
+
+async def test_a_tenant_with_no_credit_gets_no_request():
+    agent = Agent(Metered(), budget=Budget(tenant_usd_per_month=50))
+
+    result = await agent.run("Go", tenant="north", budget=Budget(tenant_usd_per_month=0))
+
+    assert (result.cause, result.steps) == ("tenant_usd_per_month", 0)
+
+
+async def test_a_cap_on_an_agent_that_is_not_the_first_is_not_ignored_in_silence(caplog):
+    billing = Agent(Metered(), name="billing", budget=Budget(tenant_usd_per_day=1))
+
+    await Agent(Scripted(call("handoff_to_billing")), tools=[Handoff(billing)]).run("Go", tenant="north")
+
+    assert "The caps on tenants of billing do not apply" in caplog.text

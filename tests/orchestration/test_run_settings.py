@@ -25,6 +25,24 @@ def untyped_refund(ctx: Context, cents: int) -> str:
     return "Refunded."
 
 
+def bank_of(ctx):
+    return ctx.deps
+
+
+def refund_by_helper(ctx: Context, cents: int) -> str:
+    bank_of(ctx).paid.append(cents)
+    return "Refunded."
+
+
+class Refunds:
+    def bank(self, context):
+        return context.deps
+
+    def refund(self, ctx: Context, cents: int) -> str:
+        self.bank(ctx).paid.append(cents)
+        return "Refunded."
+
+
 async def approved(function, **options):
     model = Scripted(call("refund", cents=5), "Done.")
     session = Agent(model, tools=[tool(function, name="refund")], policy=Policy(ask=["refund"]), **options).session()
@@ -56,7 +74,7 @@ async def test_a_resume_without_declared_deps_is_refused_and_the_approval_still_
     assert ((await session.resume(deps=(bank := Bank()))).status, bank.paid) == ("completed", [5])
 
 
-@pytest.mark.parametrize("function", [refund, untyped_refund])
+@pytest.mark.parametrize("function", [refund, untyped_refund, refund_by_helper, Refunds().refund])
 async def test_without_a_deps_type_the_run_stops_before_the_tool_that_reads_them(function):
     session = await approved(function)
 
@@ -74,11 +92,10 @@ async def test_a_tool_that_reads_no_deps_goes_on_without_them():
 
 
 async def test_deps_that_are_read_out_of_sight_are_missed_with_a_warning(caplog):
-    def bank_of(ctx):
-        return ctx.deps
+    finders = {"bank": bank_of}
 
     def refund(ctx: Context, cents: int) -> str:
-        return repr(bank_of(ctx))
+        return repr(finders["bank"](ctx))
 
     await (await approved(refund)).resume()
 
@@ -326,3 +343,42 @@ async def test_a_copys_model_serves_the_agents_of_its_team_that_had_the_old_one(
     offline = triage.replace(model=Scripted(call("handoff_to_billing"), call("handoff_to_last")))
 
     assert (await offline.replace(retries=0).run("Hi")).output == "By its own."
+
+
+async def test_a_subagent_on_another_server_keeps_it_whatever_the_runs_model():
+    with StrictProvider(call("sub", task="Sum"), "Done.") as tenants, StrictProvider("Summed.") as private:
+        sub = Agent(Model("openai-chat:m", base_url=private.base_url), name="sub")
+        await Agent(Model("openai-chat:m", base_url=tenants.base_url), tools=[sub]).run("Go", model=tenants.model())
+    assert (len(tenants.requests), len(private.requests)) == (2, 1)
+
+
+async def test_a_copys_model_serves_its_team_also_when_it_is_a_subagent():
+    usual = Scripted()
+    middle = Agent(usual, name="middle", tools=[Agent(usual, name="inner")])
+    copy = middle.replace(
+        model=Scripted(lambda past: call("inner", task="Sum") if past[-1].text == "Go" else "Summed.")
+    )
+
+    await Agent(model := Scripted(call("middle", task="Go"), "Done."), tools=[copy]).run("Hi")
+
+    assert (results(model), usual.requests) == (["Summed."], [])
+
+
+def test_a_subclass_written_against_the_first_release_still_runs():
+    class Logged(Agent):
+        async def run(self, goal, *, session=None, user=None, roles=(), deps=None, files=()):
+            self.output_type = str
+            return await super().run(goal, session=session, user=user, roles=roles, deps=deps, files=files)
+
+    assert Logged(Scripted("Hi.")).run_sync("Hi").output == "Hi."
+
+
+async def test_what_one_tenant_uses_as_a_key_is_redacted_for_that_tenant_alone():
+    key = "billing@north-or-south.example"
+    with StrictProvider(lambda past: past[-1].text) as server:
+        await Agent(server.model(api_key=lambda: key)).run("Hi", tenant="south")
+    echo = Agent(Scripted(lambda past: past[-1].text))
+
+    echoed = [(await echo.run(key, tenant=tenant)).output for tenant in ("south", "north", None)]
+
+    assert echoed == ["[redacted]", key, key]

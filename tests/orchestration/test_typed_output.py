@@ -7,10 +7,19 @@ from decimal import Decimal
 from typing import Annotated, Literal, TypedDict
 
 import pytest
-from pydantic import BaseModel, Field, RootModel, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    RootModel,
+    SecretStr,
+    computed_field,
+    field_validator,
+)
 
 from tests.support.shop import results, texts
-from tierline import Agent, Context, Handoff, Plugin, Policy, Retry, workflow
+from tierline import Agent, Answer, Context, Handoff, Plugin, Policy, Retry, drive, workflow
 from tierline.core.output import OutputSchema
 from tierline.core.partial_output import partial_output
 from tierline.errors import UsageError
@@ -168,6 +177,10 @@ class Upgraded(Flight):
     seat: int
 
 
+class Exact(BaseModel, extra="forbid"):
+    price: int
+
+
 class Trip(BaseModel):
     legs: list[Flight | NoFlight]
 
@@ -190,6 +203,7 @@ class Found(TypedDict):
         (Flight | Nothing, {"number": "A1", "price": "$350", "reason": "cheapest"}),
         (Found | Nothing, {"price": "$350"}),
         (Flight | Upgraded, {"number": "A1", "price": 350, "seat": "window"}),
+        (Exact | Nothing, {"price": 350, "note": "window"}),
         (Trip, {"legs": [{}, {"number": "A1", "price": None}]}),
         (dict[str, Flight | NoFlight | None], {"out": {"number": 1}}),
     ],
@@ -394,3 +408,122 @@ async def test_a_workflow_gives_such_a_subagent_a_typed_task():
 def test_an_input_type_without_fields_is_refused():
     with pytest.raises(UsageError, match="must have fields"):
         Agent(Scripted(), input_type=list[str])
+
+
+async def test_rejections_are_counted_across_pauses_and_afresh_after_a_failure(shop):
+    model = Scripted(lambda past: '{"units": 9}' if "ordered" in past[-1].text else call("order", sku=str(len(past))))
+    agent = Agent(
+        model, tools=[shop.order], policy=Policy(ask=["order"]), output=Order, validators=[at_most], retries=1
+    )
+    session = agent.session()
+
+    for goal, orders in [("Go", 2), (None, 3)]:
+        result = await drive(session, goal, on_question=lambda _: Answer(True), deps=5)
+        assert (result.status, len(shop.orders)) == ("failed", orders)
+
+
+class Total(BaseModel):
+    units: int
+    cents: int
+
+    @computed_field
+    def amount(self) -> int:
+        return self.units * self.cents
+
+
+class Derived(BaseModel):
+    units: int
+    cents: int
+
+    def model_post_init(self, context):
+        assert self.units * self.cents
+
+
+@pytest.mark.parametrize("shape", [Total, Derived])
+async def test_a_type_whose_own_code_needs_all_its_fields_has_no_partial_until_then(shape):
+    stream = Agent(Scripted('{"units": 2, "cents": 5}'), output=shape).stream("Go")
+
+    partials = [event.to_dict()["output"]["cents"] async for event in stream if event.type == "output.partial"]
+
+    assert partials == [5]
+
+
+def test_a_member_of_a_union_may_use_any_of_its_aliases():
+    class Renamed(BaseModel):
+        price: int = Field(validation_alias=AliasChoices("price", "cost"))
+        number: str
+
+    assert OutputSchema(Renamed | NoFlight).extract('{"cost": 3, "number": "A1"}') == {"cost": 3, "number": "A1"}
+
+
+async def test_an_old_result_does_not_become_another_member_of_the_changed_union():
+    agent = Agent(Scripted('{"number": "A1", "price": 3}'), output=Flight | NoFlight)
+    await agent.run("Find", session="s")
+
+    result = await agent.replace(output=Upgraded | NoFlight).session("s").result()
+
+    assert (result.output, result.raw_output) == (None, {"number": "A1", "price": 3})
+
+
+async def test_a_tools_argument_does_not_pass_as_another_member_of_its_union():
+    def book(choice: Flight | NoFlight) -> str:
+        return type(choice).__name__
+
+    calls = [call("book", choice={"number": "A1", "price": price, "why": "cheap"}) for price in ("lots", 3)]
+    await Agent(model := Scripted(calls, "Done."), tools=[book]).run("Book")
+
+    assert ("Flight.price" in results(model)[0], results(model)[1]) == (True, "Flight")
+
+
+class Approved(BaseModel):
+    reason: str
+
+
+class Rejected(BaseModel):
+    reason: str
+
+
+def decide() -> Approved | Rejected:
+    return Rejected(reason="Late")
+
+
+@pytest.mark.parametrize("source", ["validator", "workflow", "step"])
+async def test_members_with_the_same_fields_are_never_swapped_in_silence(source, caplog):
+    @workflow
+    async def flow(ctx: Context, goal: str):
+        return await ctx.run_tool("decide", decide) if source == "step" else decide()
+
+    options = {"validators": [lambda answer: decide()]} if source == "validator" else {"strategy": flow}
+    result = await Agent(Scripted('{"reason": "Late"}'), output=Approved | Rejected, **options).run("Decide")
+
+    assert (result.status, "Literal[" in result.error, "the same fields" in caplog.text) == ("failed", True, True)
+
+
+class Charge(BaseModel):
+    cents: Annotated[int, BeforeValidator(lambda dollars: 100 * dollars)]
+    token: SecretStr
+    order: int = Field(serialization_alias="orderId")
+
+
+class Bill(BaseModel):
+    charges: list[Charge]
+    note: str = ""
+
+
+CHARGES = [{"cents": dollars, "token": "abc", "order": 7} for dollars in (3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda bill: setattr(bill, "note", "Checked"), {"charges": CHARGES, "note": "Checked"}),
+        (lambda bill: bill.charges.reverse(), {"charges": CHARGES[::-1]}),
+        (lambda bill: setattr(bill, "charges", bill.charges[1:]), {"charges": CHARGES[1:]}),
+        (lambda bill: setattr(bill.charges[0], "order", 8), {"charges": [CHARGES[0] | {"order": 8}, CHARGES[1]]}),
+        (lambda bill: setattr(bill.charges[0], "cents", 250), None),
+    ],
+)
+async def test_a_validators_change_leaves_the_other_fields_alone_or_fails(change, expected):
+    result = await Agent(Scripted(json.dumps({"charges": CHARGES})), output=Bill, validators=[change]).run("Bill")
+
+    assert result.output == (expected and Bill.model_validate(expected))

@@ -41,7 +41,7 @@ EVERYWHERE = {"as_strategy", "as_tool", "secrets"}
 UNDOCUMENTED = {
     "Agent": {"spec"},
     "Budget": {"as_record", "exceeded_limit", "limit_message", "met", "refuses", "share", "shared_caps"}
-    | {"with_tenant_caps", "with_user_cap"},
+    | {"tenant_caps", "within", "with_tenant_caps", "with_user_cap"},
     "Caller": {"acting_in", "has_role_in", "owns", "scoped_name", "reaches", "require", "sees"},
     "Context": {"hand_over"},
     "Handoff": {"successors"},

@@ -83,6 +83,7 @@ class AgentSpec:
     max_result_chars: int | None = MAX_RESULT_CHARS  # Of one text, as the model is shown it. None cuts nothing.
     is_worker: bool = False  # Whether it does a part of a run of its own, which `around_run` has already wrapped.
     tenants: frozenset[str] | None = None  # Those that it is limited to.
+    caps_tenants: bool = False  # Whether its own budget does, which counts only while it is the root.
     needs_deps: bool = False
     input: OutputSchema | None = None  # The type of its task as a subagent, if that is not text.
     dynamic_instructions: InstructionsFunction | None = None  # Asked at each step, in place of `instructions`.
@@ -135,9 +136,9 @@ class AgentLike(Protocol[OutputT_co]):
     def spec(self) -> AgentSpec: ...
     @property
     def description(self) -> str: ...
-    @property
-    def output_type(self) -> TypeForm[OutputT_co]: ...
     def as_tool(self) -> Tool: ...
+    def _answer_type(self) -> OutputT_co:
+        """Never called. It tells a type checker what the agent answers with."""
 
 
 class ToolObject(Protocol):

@@ -140,6 +140,7 @@ class InputReceived(Event, frozen=True):
         without: The tools that such a run goes without.
         budget: The budget of such a run, if it has its own.
         title: Of a subagent's task: what channels show in place of its text.
+        by_validator: Whether it is a validator's reason for sending an answer back.
 
     Example:
         if event.type == "input.received" and not event.nudge:
@@ -155,6 +156,7 @@ class InputReceived(Event, frozen=True):
     without: tuple[str, ...] = ()
     budget: dict[str, Any] | None = None
     title: str | None = None
+    by_validator: bool | None = None
 
 
 class InputDelivered(Event, frozen=True):
@@ -347,6 +349,8 @@ class HandoffRequested(Event, frozen=True):
 
     Attributes:
         agent: The name of the agent that takes over.
+        inherits: Whether that gets the instructions and tools of the first agent's plugins, and may narrow the type of
+            the answer. It is False in the first release's handoffs, so that those runs go on as they began.
 
     Example:
         if event.type == "context.handed":
@@ -355,6 +359,7 @@ class HandoffRequested(Event, frozen=True):
 
     type: ClassVar[Literal["context.handed"]] = "context.handed"
     agent: str
+    inherits: bool = False
 
 
 class ContextTainted(Event, frozen=True):

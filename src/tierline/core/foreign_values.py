@@ -172,7 +172,8 @@ def _pandas_frame(frame: Any) -> Iterator[dict[Any, Any]]:
 
 
 def _pandas_series(series: Any) -> Any:
-    if _only_counts_rows(series.index):
+    is_range = type(series.index).__name__ == "RangeIndex"  # Labels, as of value_counts(), may be 0 and 1 by chance.
+    if is_range and _only_counts_rows(series.index):
         return iter(series)
     if series.index.nlevels == 1 and series.index.is_unique:
         return LazyPairs(series.items())

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection
 from types import GenericAlias, UnionType
 from typing import Annotated, Any
 
-import msgspec
 from pydantic import (
     ConfigDict,
     Field,
@@ -35,6 +34,7 @@ from tierline.core.signatures import context_annotation as context_annotation
 from tierline.core.tools import WithFiles
 from tierline.core.typed_arguments import attach_types
 from tierline.core.typed_dicts import backport_typed_dicts
+from tierline.core.unions import UnionGuard
 
 _TITLES = r"args|arguments|parameters|params|keyword args|keyword arguments"
 _BLOCK = r"((?:(?:[ \t]+.*)?(?:\n|\Z))*)"  # The indented or blank lines that follow.
@@ -80,11 +80,12 @@ class FunctionSchema:
             self.schema = self._model.model_json_schema(schema_generator=_UntitledSchemaGenerator)
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise _parameter_type_error(name, error) from None
+        self._unions = UnionGuard(self.schema)
 
     def validate(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the arguments in their normal form as JSON, and as Python values with the defaults filled in."""
         try:
-            valid = self._model.model_validate_json(msgspec.json.encode(arguments))
+            valid = self._unions.validate(self._model.model_validate_json, arguments)
         except ValidationError as error:
             expected = ", ".join(self._names.values()) or "none"
             raise ToolError(
@@ -142,13 +143,15 @@ def result_loader(function: Callable[..., Any]) -> Callable[[Any], Any]:
         listed: Any = GenericAlias(list, backport_typed_dicts(kind, namespace))
         adapter = TypeAdapter(listed, config=ConfigDict(val_json_bytes="base64"))
         adapter.rebuild(_types_namespace=namespace)
-        adapter.json_schema()
+        unions = UnionGuard(adapter.json_schema())
     except (NameError, TypeError, PydanticUserError):
         return _unchanged
+    if unions.ambiguity:
+        raise UsageError(f"The result of {callable_name(function)} cannot be given its type. {unions.ambiguity}")
 
     def load(recorded: Any) -> Any:
         try:
-            return adapter.validate_json(msgspec.json.encode([recorded]), by_name=True)[0]
+            return unions.validate(functools.partial(adapter.validate_json, by_name=True), [recorded])[0]
         except ValidationError as error:
             problems = re.sub(r"(^|; )0\b\.?", r"\1result.", describe_validation_error(error)).replace(".:", ":")
             name = callable_name(function)

@@ -1,16 +1,17 @@
 """Structured output. It is asked for in the prompt and checked in code, so it works with any model and tools."""
 
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping
-from types import UnionType
-from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from tierline.core.errors import UsageError
 from tierline.core.json_values import as_text, to_json_value
 from tierline.core.messages import Reply
+from tierline.core.unions import TAG_ADVICE, Schema, UnionGuard, is_record, union_members
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 # In prose, a bracket before anything else is a citation or an aside, unless it follows a colon or begins a line.
 _JSON_IN_PROSE = re.compile(r'\{\s*"|\[\s*[{"]|(?:^|(?<=: ))[\[{]', re.MULTILINE)
-Schema = dict[str, Any]
+log = logging.getLogger("tierline.warnings")
 
 
 class OutputSchema:
@@ -38,6 +39,9 @@ class OutputSchema:
             self.schema = self._adapter.json_schema()
         except (PydanticUserError, SyntaxError) as error:
             raise UsageError(f"{option}={shape!r} is not a type that JSON can hold: {error}") from None
+        self._unions = UnionGuard(self.schema)
+        if self._unions.ambiguity:
+            log.warning("%s=: %s", option, self._unions.ambiguity)
         self.instructions = f"Give your final answer as JSON alone, matching this schema:\n{as_text(self.schema)}"
 
     @classmethod
@@ -60,88 +64,29 @@ class OutputSchema:
         """Return the JSON in a model's answer. Raises ValueError, worded for the model, if it does not fit."""
         word = answer.strip()
         value = word if word in self.schema.get("enum", ()) else parse_json_answer(answer)
-        self.check(value)
+        self.load(value)
         return value
 
-    def check(self, value: Any) -> None:
-        """As `load`, for what a model has just written, of which no branch of a union may ignore the gist.
-
-        Types ignore unknown keys, so `NotFound` would take whatever `Flight` refuses. The value is therefore tried once
-        more with no unknown keys allowed, and without those that no branch knows.
-        """
-        self.load(value)
-        pruner = _UnknownKeyPruner(self.schema)
-        pruned = pruner.prune(value, [self.schema])
-        if pruner.met_union:
-            self._validate(pruned, extra="forbid")
-
     def load(self, value: Any) -> Any:
-        """Turn recorded JSON into the type."""
-        return self._validate(value)
-
-    def dump(self, typed: Any) -> Any:
-        """The JSON that `load` turns into this value."""
-        fields = self._adapter.dump_python(typed, mode="json", by_alias=True, round_trip=True, warnings=False)
-        return to_json_value(fields)
-
-    def _validate(self, value: Any, **options: Any) -> Any:
+        """Turn JSON into the type. Raises `UsageError` if it does not fit."""
         from pydantic import ValidationError
 
         try:
-            return self._adapter.validate_json(msgspec.json.encode(value), **options)
+            return self._unions.validate(self._adapter.validate_json, value)
         except ValidationError as error:
             subject = "answer" if self._option == "output" else "input"
             raise UsageError(f"The {subject} does not fit the schema: {describe_validation_error(error)}.") from None
 
+    def check_keeps_type(self, typed: Any, value: Any) -> None:
+        """Raises `UsageError` unless the JSON that code has made of `typed` would be read back as the same member."""
+        loaded = self.load(value)
+        if type(typed) in union_members(self.type) and is_record(typed) and type(loaded) is not type(typed):
+            raise UsageError(f"A {type(typed).__name__} would be read back as {type(loaded).__name__}. {TAG_ADVICE}")
 
-class _UnknownKeyPruner:
-    """Copies a JSON value without the keys that no schema at their place names."""
-
-    def __init__(self, root: Schema) -> None:
-        self._definitions: dict[str, Schema] = root.get("$defs", {})
-        self.met_union = False  # Whether some object of the value had several types to choose from.
-
-    def prune(self, value: Any, schemas: list[Any]) -> Any:
-        if not (schemas and isinstance(value, dict | list)):
-            return value
-        branches = [branch for schema in schemas for branch in self._branches(schema)]
-        if isinstance(value, list):
-            return [self.prune(item, [_item_schema(one, at) for one in branches]) for at, item in enumerate(value)]
-        objects = [branch for branch in branches if branch.get("type") == "object"]
-        known = {key: found for key in value if (found := _property_schemas(objects, key))}
-        is_union = len(objects) > 1
-        self.met_union = self.met_union or is_union
-        if not objects or (is_union and not known):  # With nothing that any branch knows, it is none of them.
-            return value
-        return {key: self.prune(value[key], found) for key, found in known.items()}
-
-    def _branches(self, schema: Any) -> Iterator[Schema]:
-        if not isinstance(schema, dict):
-            return
-        if "$ref" in schema:
-            yield from self._branches(self._definitions.get(schema["$ref"].rpartition("/")[2]))
-        elif choices := schema.get("anyOf") or schema.get("oneOf"):
-            for choice in choices:
-                yield from self._branches(choice)
-        else:
-            yield schema
-
-
-def _item_schema(array: Schema, position: int) -> Any:
-    fixed = array.get("prefixItems", ())
-    return fixed[position] if position < len(fixed) else array.get("items")
-
-
-def _property_schemas(objects: list[Schema], key: str) -> list[Any]:
-    """What each object says of a key. A mapping, which has no properties, knows every key."""
-    found = (
-        one["properties"].get(key) if "properties" in one else one.get("additionalProperties", True) for one in objects
-    )
-    return [schema for schema in found if schema is not None]
-
-
-def union_members(shape: Any) -> tuple[Any, ...]:
-    return get_args(shape) if get_origin(shape) in (Union, UnionType) else (shape,)
+    def dump(self, typed: Any, *, by_alias: bool = True) -> Any:
+        """The value as JSON."""
+        fields = self._adapter.dump_python(typed, mode="json", by_alias=by_alias, round_trip=True, warnings=False)
+        return to_json_value(fields)
 
 
 def parse_json_answer(answer: str) -> Any:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, RootModel, TypeAdapter
 from pydantic_core import from_json, to_json
 from typing_extensions import get_type_hints, is_typeddict
 
-from tierline.core.output import union_members
+from tierline.core.unions import union_members
 
 _START = re.compile(r"[{\[]")
 

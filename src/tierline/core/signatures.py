@@ -85,14 +85,14 @@ def context_annotation(annotation: Any) -> Any:
 
 
 def reads_deps(function: Callable[..., Any], name: str) -> bool:
-    """Whether it takes a `Context[Deps]`, or takes a plain `Context` and names `deps` in its code."""
+    """Whether it takes a `Context[Deps]`, or takes a plain `Context` and names `deps` in its code or a helper's."""
     for parameter in typed_parameters(function, name):
         if (context := context_annotation(parameter.annotation)) is None:
             continue
         (deps,) = typing.get_args(context) or (Any,)
         if deps is not Any:
             return deps is not type(None)
-        return any(_names_deps(layer.__code__) for layer in _layers(function) if hasattr(layer, "__code__"))
+        return _reaches_deps(function)
     return False
 
 
@@ -203,6 +203,34 @@ def _resolve(annotation: Any, namespace: dict[str, Any], *, include_extras: bool
     return typing.get_type_hints(holder, {"Context": Context}, namespace, include_extras=include_extras)["value"]
 
 
-def _names_deps(code: types.CodeType) -> bool:
+def _reaches_deps(function: Any) -> bool:
+    """Follows the functions that it names: those of its module or of a module there, its closure and its class."""
+    layers = list(_layers(function))
+    owners = [type(getattr(layer, "__self__", layer)) for layer in layers]
+    found = [getattr(layer, "__func__", layer) for layer in layers if hasattr(layer, "__code__")]
+    for current in found:
+        names = _names_in(current.__code__)
+        if "deps" in names:
+            return True
+        named = [current.__globals__.get(name) for name in names]
+        for cell in current.__closure__ or ():
+            with suppress(ValueError):  # It has no value yet.
+                named.append(cell.cell_contents)
+        holders = [*owners, *(item for item in named if inspect.ismodule(item))]
+        named += [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
+        helpers = (item for item in named if inspect.isfunction(item) and _takes_context(item))
+        found += [helper for helper in helpers if helper not in found]
+    return False
+
+
+def _takes_context(function: types.FunctionType) -> bool:
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(
+        "ctx" in name or "context" in f"{name} {function.__annotations__.get(name)}".lower() for name in parameters
+    )
+
+
+def _names_in(code: types.CodeType) -> set[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return "deps" in code.co_names or any(map(_names_deps, nested))
+    return set(code.co_names).union(*map(_names_in, nested))

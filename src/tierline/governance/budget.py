@@ -1,8 +1,9 @@
 """`Budget`: the limits of one run, which cover its subagents, its retries and all its attempts."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tierline.core.errors import UsageError
 from tierline.core.results import BudgetLimit, SharedLimit
@@ -11,6 +12,10 @@ from tierline.core.tenants import scoped_name
 LARGER_BUDGET_ADVICE = "Resume it with a larger budget."
 DAY = 86_400
 _TENANT_CAPS = ("tenant_usd_per_day", "tenant_usd_per_month")
+
+
+def tenant_caps_of(limits: Mapping[str, Any]) -> dict[str, float]:
+    return {name: limits[name] for name in _TENANT_CAPS if limits.get(name) is not None}
 
 
 class SharedCap(NamedTuple):
@@ -30,7 +35,8 @@ class SharedCap(NamedTuple):
 class Budget:
     """Limits for one run. None lifts a limit.
 
-    The last three outlast a run. A run's own budget keeps those of its agent, unless it names others.
+    The last three outlast a run. A budget given to `run` keeps those of its agent, unless it names others. One given to
+    `resume` keeps only the tenant's.
 
     Args:
         steps: Model requests.
@@ -38,7 +44,7 @@ class Budget:
         usd: Dollars. The most that a request could cost is reserved before it, so the cap is not passed.
         seconds: Time spent running, which leaves out time spent paused.
         usd_per_day: Dollars for all the runs of one `user` in one store that have this limit, from midnight UTC.
-        tenant_usd_per_day: The same for all the runs of one tenant.
+        tenant_usd_per_day: The same for all the runs of one tenant. It may be 0, for one with no credit left.
         tenant_usd_per_month: The same from the first of the month.
 
     Example:
@@ -56,20 +62,35 @@ class Budget:
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
             kinds = (int,) if name in ("steps", "tokens") else (int, float)
-            if limit is not None and not (type(limit) in kinds and 0 < limit < 2**63):
+            is_no_credit = name in _TENANT_CAPS and type(limit) in kinds and limit == 0
+            if limit is not None and not is_no_credit and not (type(limit) in kinds and 0 < limit < 2**63):
                 number = "number" if float in kinds else "whole number"
                 raise UsageError(f"A budget's {name} must be a {number} above 0, not {limit!r}.")
 
+    @property
+    def tenant_caps(self) -> dict[str, float]:
+        """Those that it sets."""
+        return tenant_caps_of(vars(self))
+
     def as_record(self) -> dict[str, Any]:
         """As a journal has it, which is without the caps on tenants that it does not set."""
-        return {name: limit for name, limit in asdict(self).items() if limit or name not in _TENANT_CAPS}
+        return {
+            name: limit for name, limit in asdict(self).items() if name in self.tenant_caps or name not in _TENANT_CAPS
+        }
 
     def with_tenant_caps(self, fallback: "Budget") -> "Budget":
         """This budget, with the other's caps on tenants where it has none."""
-        return replace(self, **{name: getattr(self, name) or getattr(fallback, name) for name in _TENANT_CAPS})
+        return replace(self, **cast(dict[str, Any], fallback.tenant_caps | self.tenant_caps))
 
     def with_user_cap(self, fallback: "Budget") -> "Budget":
         return replace(self, usd_per_day=self.usd_per_day or fallback.usd_per_day)
+
+    def within(self, fallback: "Budget") -> "Budget":
+        """This budget, with the other's limits where it names none. Its default of steps raises no lower limit."""
+        named = {name: limit for name, limit in vars(self).items() if limit is not None or name == "steps"}
+        if self.steps == Budget.steps:
+            named["steps"] = min(filter(None, [self.steps, fallback.steps]))
+        return replace(fallback, **named)
 
     def shared_caps(self, tenant: str | None, user: str | None) -> list[SharedCap]:
         """Always in this order, so that no two requests each hold what the other waits for."""
@@ -78,7 +99,7 @@ class Budget:
             ("tenant_usd_per_day", f"tenant's daily usd {tenant!r}", self.tenant_usd_per_day),
             ("tenant_usd_per_month", f"tenant's monthly usd {tenant!r}", self.tenant_usd_per_month),
         ]
-        return [SharedCap(limit, account, usd) for limit, account, usd in caps if usd]
+        return [SharedCap(limit, account, usd) for limit, account, usd in caps if usd is not None]
 
     def share(self, fraction: float, spare_steps: int) -> "Budget":
         return Budget(

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -17,20 +17,21 @@ from tierline.core.history import History
 from tierline.core.json_values import checked_name
 from tierline.core.limits import TOOL_SEARCH_THRESHOLD
 from tierline.core.messages import ModelBackend
-from tierline.core.output import OutputSchema, union_members
+from tierline.core.output import OutputSchema
 from tierline.core.plugin import Plugin
 from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.core.tenants import checked_tenant
 from tierline.core.tools import Tool, ToolLike, Toolset, index_by_name
 from tierline.core.type_variables import AnswerT, DepsT, OutputT_co
+from tierline.core.unions import union_members
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
 from tierline.governance.policy.policy import Policy
 from tierline.orchestration.callbacks import Instructions, Validator, as_instructions_function, as_validator
-from tierline.orchestration.run_settings import checked_budget, checked_model
+from tierline.orchestration.run_settings import checked_budget, checked_model, given_settings
 from tierline.orchestration.runner import RunRequest
 from tierline.orchestration.session import Session
 from tierline.orchestration.session_client import new_session_id
@@ -150,6 +151,7 @@ class Agent(Generic[DepsT, OutputT_co]):
             output=OutputSchema.of(output),
             validators=tuple(map(as_validator, validators)),
             retries=retries,
+            caps_tenants=bool(self.budget.tenant_caps),
             needs_deps=not {None, type(None), Any}.intersection(union_members(deps_type)),
             input=None if input_type is str else OutputSchema(input_type, "input_type"),
             tenants=None if tenants is None else frozenset(checked_name(tenant, "A tenant") for tenant in tenants),
@@ -183,10 +185,9 @@ class Agent(Generic[DepsT, OutputT_co]):
     def __repr__(self) -> str:
         return f"Agent({self.spec.model.name!r}, name={self.name!r})"
 
-    @property
-    def output_type(self) -> "TypeForm[OutputT_co]":
-        """Its `output=`."""
-        return cast("TypeForm[OutputT_co]", self.spec.output.type if self.spec.output else str)
+    if TYPE_CHECKING:
+
+        def _answer_type(self) -> OutputT_co: ...
 
     @overload
     def replace(self, *, output: "TypeForm[AnswerT]", **changes: Unpack[AgentChanges]) -> "Agent[DepsT, AnswerT]": ...
@@ -204,6 +205,7 @@ class Agent(Generic[DepsT, OutputT_co]):
         Agent.__init__(changed, **self._arguments | changes)
         replaced_model = self.spec.replaced_model or (self.spec.model if "model" in changes else None)
         changed.spec = replace(changed.spec, identity=self.spec.identity, replaced_model=replaced_model)
+        changed._tool = None
         return changed
 
     def session(self, id: str | None = None, *, tenant: str | None = None) -> Session[DepsT, OutputT_co]:
@@ -285,21 +287,9 @@ class Agent(Generic[DepsT, OutputT_co]):
         Example:
             print(agent.run_sync("How many A-17?").output)
         """
-        return block_on(
-            self.run(
-                goal,
-                session=session,
-                user=user,
-                tenant=tenant,
-                roles=roles,
-                deps=deps,
-                model=model,
-                budget=budget,
-                history=history,
-                values=values,
-                files=files,
-            )
-        )
+        # A subclass may override `run` with the signature of the first release.
+        later = given_settings(tenant=tenant, model=model, budget=budget, history=history, values=values)
+        return block_on(self.run(goal, session=session, user=user, roles=roles, deps=deps, files=files, **later))
 
     def stream(
         self,

@@ -148,7 +148,7 @@ class RunContext:
             raise UsageError(f"Only a tool that the model calls can hand over, and only to one of {[*team]}.")
         if call.conversation.next_agent not in (None, agent):
             raise ToolError(f"The conversation is already going to {call.conversation.next_agent}.")
-        self._scope.supervisor.record_from_any_thread(e.HandoffRequested(agent), self.path)
+        self._scope.supervisor.record_from_any_thread(e.HandoffRequested(agent, inherits=True), self.path)
 
     def get(self, name: str, default: Any = None) -> Any:
         values = self._scope.state.values

@@ -15,6 +15,7 @@ from tierline.core.results import Answer, Question, Result
 from tierline.core.type_variables import OutputT, OutputT_co
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
+from tierline.orchestration.run_settings import given_settings
 
 T = TypeVar("T")
 
@@ -74,9 +75,9 @@ async def drive(
     if goal is None:
         if user or tenant or roles or files:
             raise UsageError("user, tenant, roles and files go with a goal. A resumed run keeps those that it had.")
-        events = session.resume_stream(budget=budget, deps=deps, **_given(model=model))
+        events = session.resume_stream(budget=budget, deps=deps, **given_settings(model=model))
     else:
-        settings = _given(tenant=tenant, model=model, budget=budget)
+        settings = given_settings(tenant=tenant, model=model, budget=budget)
         events = session.stream(goal, user=user, roles=roles, deps=deps, files=files, **settings)
     seen = 0
     while True:
@@ -97,12 +98,7 @@ async def drive(
         if any(isinstance(event, RunFinished) and event.status == "cancelled" for event in during_pause):
             return await session.result()  # Someone stopped it meanwhile, and a resume would revive it.
         seen = last.seq + len(during_pause)
-        events = session.resume_stream(budget=None, deps=deps, **_given(model=model))
-
-
-def _given(**settings: object) -> dict[str, Any]:
-    """A channel's own kind of session need not take the settings that it never gives."""
-    return {name: value for name, value in settings.items() if value is not None}
+        events = session.resume_stream(budget=None, deps=deps, **given_settings(model=model))
 
 
 async def _follow(

@@ -86,6 +86,7 @@ class Journal:
 
     def create(self, agent: str, owner: str | None, *, hosted: bool = False, tenant: str | None = None) -> None:
         check_keeps_tenant(self._store, tenant)
+        self.redactor.tenant = tenant
         self.record(e.SessionCreated(self._lease.session, agent, os.urandom(16).hex(), owner, hosted, tenant))
 
     def fork(self, records: list[StoredRecord], actor: str, *, reapproved: bool) -> None:
@@ -201,6 +202,7 @@ class Journal:
             self.state.apply_record(record)
             self._head = record.hash
         self._seq_at_open = self.state.seq
+        self.redactor.tenant = self.state.tenant
 
 
 class _InboxAddress(msgspec.Struct):

@@ -1,6 +1,7 @@
 """Checks what a program gives to one run: its model, its budget, and the history and values that it starts from."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tierline.capabilities.builtin.handoff import handoff_tool_name
 from tierline.core.context import AgentSpec
@@ -17,14 +18,20 @@ def checked_model(model: ModelBackend | str | None) -> ModelBackend | None:
     if isinstance(model, str):
         return Model(model)
     if model is not None and (isinstance(model, type) or not hasattr(model, "reply")):
-        raise TypeError(f"model must be a Model, its spec, or an instance of a model backend, not {model!r:.60}.")
+        kind = model if isinstance(model, type) else f"a {type(model).__name__}"  # Its value may hold a key.
+        raise TypeError(f"model must be a Model, its spec, or an instance of a model backend, not {kind}.")
     return model
 
 
 def checked_budget(budget: Budget | None) -> Budget | None:
     if not isinstance(budget, Budget | None):
-        raise TypeError(f"budget must be a Budget, not {budget!r:.60}.")
+        raise TypeError(f"budget must be a Budget, not a {type(budget).__name__}.")
     return budget
+
+
+def given_settings(**settings: object) -> dict[str, Any]:
+    """Those that are not None, to pass on to a method that need not know the rest."""
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def seed_events(agent: AgentSpec, history: History | None, values: Mapping[str, object] | None) -> list[Event]:

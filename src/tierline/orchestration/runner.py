@@ -22,6 +22,7 @@ from tierline.core.messages import ModelBackend
 from tierline.core.output import OutputSchema
 from tierline.core.results import Result
 from tierline.core.store import Store
+from tierline.foundation.text.redaction import secrets_of_tenant, without_url_passwords
 from tierline.governance.budget import Budget
 from tierline.governance.telemetry import instrument_run
 from tierline.orchestration.context import RunContext
@@ -99,8 +100,10 @@ async def _run_hosted(request: RunRequest, journal: Journal, event_bus: EventBus
     failure = None
     try:
         request = await request.prepare(request, journal.state) if request.prepare else request
-    except Exception as error:
-        failure = f"The run's deps, model or budget could not be loaded. {describe_error(error):.2000}"
+    except Exception as error:  # Its words are the application's, and may name a database or another tenant.
+        failure = f"The run's deps, model or budget could not be loaded ({type(error).__name__}). The log says why."
+        reason = without_url_passwords(journal.redactor.redact(describe_error(error)))
+        log.warning("Session %s: its settings could not be loaded: %.2000s", journal.state.session, reason)
     if started := await _record_start(request, journal, failure):
         await journal.flush()  # So that a start which kills the process is counted.
         await _supervise(request, journal, event_bus)
@@ -122,14 +125,15 @@ async def compact_session(request: RunRequest) -> Result:
         if not request.model and (problem := _missing_model(state)):
             raise UsageError(problem)
         supervisor = RunSupervisor(journal, EventBus(None), Budget(steps=None).with_tenant_caps(request.budget), None)
-        supervisor.model_override = ModelOverride.of(request.agent, request.model)
+        supervisor.model_override = ModelOverride.of_run(request.agent, request.model)
         scope = RunScope(supervisor, RunContext, state.run_path, request.agent).for_agent(request.agent)
 
         async def summarise() -> None:
             with supervisor.branch(scope.path):
                 await ContextCompactor(scope, state.root).summarise_all()
 
-        ending = await supervisor.supervise(summarise)
+        with secrets_of_tenant(state.tenant):
+            ending = await supervisor.supervise(summarise)
         await journal.flush()
     return Result(request.session, ending.status, error=ending.error, usage=state.usage, steps=state.steps)
 
@@ -306,12 +310,13 @@ async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus)
     state = journal.state
     budget = Budget(**state.budget).with_tenant_caps(request.budget) if state.budget else request.budget
     supervisor = request.supervisor_type(journal, event_bus, budget, request.deps)
-    supervisor.model_override = ModelOverride.of(request.agent, request.model)
+    supervisor.model_override = ModelOverride.of_run(request.agent, request.model)
     scope = RunScope(supervisor, request.context_type, state.run_path, request.agent).for_agent(request.agent)
     if request.host:
         request.host(supervisor)
     try:
-        ending = await supervisor.supervise(lambda: run_agent(scope))
+        with secrets_of_tenant(state.tenant):
+            ending = await supervisor.supervise(lambda: run_agent(scope))
     except asyncio.CancelledError:
         if request.host:
             journal.record(ResumeRequested())  # Tells the next host that this was no crash.

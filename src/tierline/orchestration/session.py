@@ -257,8 +257,8 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         if self._request.tenant not in (None, created.tenant):
             raise no_session_error(self.id)
 
-    def _redactor(self) -> SecretRedactor:
-        redactor = SecretRedactor()
+    def _redactor(self, state: SessionState) -> SecretRedactor:
+        redactor = super()._redactor(state)
         redactor.add_agent_secrets(self._request.agent)
         return redactor
 

@@ -177,7 +177,9 @@ class SessionClient:
                 if was_read
                 else _unconfirmed_error(self.id, question)
             )
-        if taken != with_envelope(encode_event(answer, self._redactor())[0], taken.seq, taken.at, taken.path, actor):
+        if taken != with_envelope(
+            encode_event(answer, self._redactor(state))[0], taken.seq, taken.at, taken.path, actor
+        ):
             raise _closed_question_error(self.id, question, events)
 
     async def cancel(self, *, by: str | None = None) -> None:
@@ -248,8 +250,8 @@ class SessionClient:
                 return
             await asyncio.sleep(0.005)
 
-    def _redactor(self) -> SecretRedactor:
-        return SecretRedactor()
+    def _redactor(self, state: SessionState) -> SecretRedactor:
+        return SecretRedactor(state.tenant)
 
     async def _post(self, state: SessionState, event: Event, actor: str, *, wait: bool) -> bool:
         """Leave a command in the inbox. If nobody holds the session, hold it for a moment and journal the command.
@@ -257,7 +259,7 @@ class SessionClient:
         Returns whether it has left the inbox.
         """
         number = await self._store.post(
-            self.id, to_inbox_message(event, checked_name(actor, "by"), self._redactor(), state.nonce)
+            self.id, to_inbox_message(event, checked_name(actor, "by"), self._redactor(state), state.nonce)
         )
         loop = asyncio.get_running_loop()
         deadline = loop.time() + RECEIPT_SECONDS

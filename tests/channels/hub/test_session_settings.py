@@ -58,8 +58,8 @@ async def test_a_key_is_rotated_under_a_waiting_run_and_neither_key_is_stored():
     assert [key for key in keys if key in journal] == []
 
 
-@pytest.mark.parametrize("outage", [ConnectionError("The database is down"), None])
-async def test_deps_that_cannot_be_loaded_fail_the_run_and_keep_its_approval(outage):
+@pytest.mark.parametrize("outage", [ConnectionError("postgresql://app:hunter2@db/south is down"), None])
+async def test_deps_that_cannot_be_loaded_fail_the_run_and_keep_its_approval(outage, caplog):
     paid = []
     supply = iter([[], outage, paid])
 
@@ -73,17 +73,18 @@ async def test_deps_that_cannot_be_loaded_fail_the_run_and_keep_its_approval(out
         failed = await settled(hub, await hub.answer(MANAGER, "s", "q1", approve=True))
         resumed = await settled(hub, await hub.resume(CLERK, "s"))
 
-    assert (failed.status, failed.cause, str(outage or "no deps") in failed.error) == ("failed", "settings", True)
+    assert (failed.status, failed.cause, "db/south" in failed.error) == ("failed", "settings", False)
+    assert (("db/south is down" if outage else "no deps") in caplog.text, "hunter2" in caplog.text) == (True, False)
     assert (resumed.status, paid) == ("completed", ["paid"])
 
 
-async def test_a_first_message_outlasts_a_failure_to_load_the_model():
+async def test_a_first_message_outlasts_a_failure_to_load_the_model(caplog):
     models = iter([5, None])
     async with Hub(Agent(Scripted(lambda past: past[-1].text)), model_for=lambda session: next(models)) as hub:
         failed = await settled(hub, await hub.send(CLERK, "s", "Echo"))
         resumed = await settled(hub, await hub.resume(CLERK, "s"))
 
-    assert ("model must be" in failed.error, resumed.output) == (True, "Echo")
+    assert (failed.cause, "model must be" in caplog.text, resumed.output) == ("settings", True, "Echo")
 
 
 async def test_each_tenant_can_have_its_own_budget(shop):
@@ -149,3 +150,10 @@ async def test_a_hosted_run_that_fails_is_logged(caplog):
         await settled(hub, await hub.send(CLERK, "s", "Hi"))
 
     assert caplog.messages == ["Session s failed: The key was revoked."]
+
+
+@pytest.mark.parametrize(("limits", "cause"), [({"steps": 1}, "steps"), ({"tokens": 5}, "tokens")])
+async def test_the_limits_that_budget_for_does_not_name_stay(shop, limits, cause):
+    agent = Agent(Scripted(call("stock", sku="A"), "Seven."), tools=[shop.stock], budget=Budget(**limits))
+    async with Hub(agent, budget_for=lambda session: Budget(tenant_usd_per_month=100)) as hub:
+        assert (await settled(hub, await hub.send(CLERK, "s", "Count"))).cause == cause

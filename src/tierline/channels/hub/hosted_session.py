@@ -112,7 +112,7 @@ class HostedSession(SessionClient):
                 raise ConflictError(str(error)) from None
             await self._post(state, message, by, wait=True)
         if message.key:  # Another request with the key may have come first, also just now.
-            redacted = encode_event(message, self._redactor())[0]
+            redacted = encode_event(message, self._redactor(state))[0]
             first = next(
                 (one for one in await self.events(after) if getattr(one, "key", None) == message.key), redacted
             )
@@ -159,8 +159,8 @@ class HostedSession(SessionClient):
     def _check_access(self, created: SessionCreated) -> None:
         self._check_owner(created.tenant, created.owner)
 
-    def _redactor(self) -> SecretRedactor:
-        redactor = SecretRedactor()
+    def _redactor(self, state: SessionState) -> SecretRedactor:
+        redactor = super()._redactor(state)
         if self.agent:
             redactor.add_agent_secrets(self.agent)
         return redactor

@@ -68,7 +68,7 @@ class Hub(Generic[DepsT]):
         deps_for: A function, async or not, from a `SessionInfo` to that session's deps. It is called each time that
             the session runs or goes on. If it raises, the run fails with nothing spent, and can be resumed.
         model_for: The same for its model, so that each tenant can have its own key. None stands for the agent's.
-        budget_for: The same for its budget, so that each tenant can have its own caps.
+        budget_for: The same for its budget, so that each tenant can have its own caps. The agent's other limits stay.
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
         temporal: A Temporal server's HOST:PORT. The sessions are then run by `tierline worker`, and none here.
         queue: The name that sets this deployment apart from others on that server.
@@ -297,7 +297,7 @@ class Hub(Generic[DepsT]):
         hosted = self._hosted_session(found)
         if budget:
             caller.require("admin", "change a budget")
-            if (budget.tenant_usd_per_day or budget.tenant_usd_per_month) and not caller.is_operator:
+            if budget.tenant_caps and not caller.is_operator:
                 raise ForbiddenError("Only an admin who has no tenant can change a tenant's caps.")
         after = await hosted.request_resume(
             caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles)

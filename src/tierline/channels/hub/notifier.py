@@ -218,7 +218,7 @@ class QuestionNotifier:
                 wait = min(delay, CALLBACK_SECONDS)
             except Exception as error:
                 wait = delay
-                reason = SecretRedactor().redact(describe_error(error))
+                reason = SecretRedactor(summary.tenant).redact(describe_error(error))
                 log.warning("%s could not be notified. The next try is within %g s. %s", subject, wait, reason)
             await self._sleep(wait * _jitter.uniform(0.5, 1))  # Or all that failed together would come back together.
             if self._closing.is_set():

@@ -63,4 +63,4 @@ class SessionSettings:
             return of_agent
         async with asyncio.timeout(SETTINGS_TIMEOUT):
             budget = checked_budget(await call_sync_or_async(self.budget_for, session))
-        return budget.with_tenant_caps(of_agent).with_user_cap(of_agent) if budget else of_agent
+        return budget.within(of_agent) if budget else of_agent

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -30,7 +32,9 @@ _SECRET_WORD = re.compile(
     re.IGNORECASE,
 )
 _TEXT_FILE = re.compile(rb'"media_type":"(?:text/|application/json")')  # In JSON, where its text is base64.
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _secret_registry = SecretRegistry()
+_current_tenant: ContextVar[str | None] = ContextVar("current_tenant", default=None)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_secret_registry.renew_lock)
 
@@ -50,6 +54,20 @@ def secret_values(named: Iterable[tuple[str, str]]) -> list[str]:
     return [value.rpartition(" ")[2] for name, value in named if is_secret_name(name)]
 
 
+def without_url_passwords(text: str) -> str:
+    return _URL_CREDENTIALS.sub(f"{REDACTION_MARK}@", text)
+
+
+@contextmanager
+def secrets_of_tenant(tenant: str | None) -> Iterator[None]:
+    """What is registered in here is redacted for this tenant alone. Its key could otherwise blank another's text."""
+    token = _current_tenant.set(tenant)
+    try:
+        yield
+    finally:
+        _current_tenant.reset(token)
+
+
 def register_secrets(secrets: Iterable[str]) -> None:
     """Add secrets to every redactor of this process, also those in use: a store's password, or a renewed token.
 
@@ -57,13 +75,14 @@ def register_secrets(secrets: Iterable[str]) -> None:
     """
     for secret in secrets:
         if len(secret := replace_surrogates(secret.strip())) >= MIN_LENGTH:
-            _secret_registry.add(secret)
+            _secret_registry.add(secret, _current_tenant.get())
 
 
 class SecretRedactor:
     """Knows the secrets in the environment, those of `register_secrets`, and those that it is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str | None = None) -> None:
+        self.tenant = tenant  # Whose registered secrets it knows. By default those of the run that uses it.
         self._secrets: dict[str, bytes] = {}  # Each with its spelling inside JSON.
         self._patterns: dict[re.Pattern[str], None] = {}
         values = (os.environ[name] for name in os.environ if is_secret_name(name, ambient=True))
@@ -82,7 +101,7 @@ class SecretRedactor:
         """Whether there may be a secret in it. A pattern can be tried only on decoded text."""
         if self._patterns or any(map(json.__contains__, self._secrets.values())) or _TEXT_FILE.search(json):
             return True
-        return bool(_secret_registry and _secret_registry.found_in(json))
+        return bool(_secret_registry and _secret_registry.found_in(json, self.tenant or _current_tenant.get()))
 
     def clean(self, value: Any, *, patterns: bool = True) -> Any:
         """An event, or a part of one, with no secret in it and no text that UTF-8 cannot hold."""
@@ -111,7 +130,9 @@ class SecretRedactor:
     def redact(self, text: str, *, patterns: bool = True) -> str:
         registered: list[str] = []
         if _secret_registry and len(text) >= MIN_LENGTH:
-            registered = _secret_registry.found_in(encode(replace_surrogates(text)))
+            registered = _secret_registry.found_in(
+                encode(replace_surrogates(text)), self.tenant or _current_tenant.get()
+            )
         for secret in sorted((*self._secrets, *registered), key=len, reverse=True):  # One may be part of another.
             text = text.replace(secret, REDACTION_MARK)
         for pattern in self._patterns if patterns else ():

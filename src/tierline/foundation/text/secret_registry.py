@@ -23,6 +23,7 @@ class SecretRegistry:
         self._permanent: set[bytes] = set()
         self._recent: OrderedDict[bytes, None] = OrderedDict()
         self._by_word: dict[int, set[bytes]] = {}
+        self._tenants: dict[bytes, set[str | None]] = {}  # Those that each was added for. None stands for all.
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -32,9 +33,10 @@ class SecretRegistry:
     def __bool__(self) -> bool:
         return bool(self._permanent)
 
-    def add(self, secret: str) -> None:
+    def add(self, secret: str, tenant: str | None = None) -> None:
         encoded = encode(secret)[1:-1]
         with self._lock:
+            self._tenants.setdefault(encoded, set()).add(tenant)
             if encoded in self._permanent:
                 return
             if encoded in self._recent:
@@ -49,16 +51,18 @@ class SecretRegistry:
             if len(self._recent) > RECENT_SECRETS:
                 self._drop(self._recent.popitem(last=False)[0])
 
-    def found_in(self, json: bytes) -> list[str]:
+    def found_in(self, json: bytes, tenant: str | None = None) -> list[str]:
         with self._lock:
             if len(self._permanent) <= _LINEAR_SEARCH_LIMIT:
                 candidates = list(self._permanent)
             else:
                 words = {word for start in (0, _STRIDE) for word in self._by_word.keys() & _words(json, start)}
                 candidates = list({encoded for word in words for encoded in self._by_word[word]})
+            candidates = [encoded for encoded in candidates if not self._tenants[encoded].isdisjoint((None, tenant))]
         return [decode(b'"%b"' % encoded) for encoded in candidates if encoded in json]
 
     def _drop(self, encoded: bytes) -> None:
+        del self._tenants[encoded]
         for word in _last_words(encoded):
             self._by_word[word].remove(encoded)
             if not self._by_word[word]:

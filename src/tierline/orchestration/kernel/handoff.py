@@ -7,7 +7,7 @@ from tierline.core.errors import AgentStoppedError
 from tierline.core.plugin import overrides
 
 
-def successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context) -> AgentSpec:
+def successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context, *, inherits: bool) -> AgentSpec:
     """The run's answer keeps the first agent's type. The successor may narrow it to some members of a union."""
     if any(overrides(plugin, "around_run") and plugin not in first.plugins for plugin in successor.plugins):
         raise AgentStoppedError(
@@ -16,7 +16,7 @@ def successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context) -> Agen
         )
     output = first.output
     if successor.output and output and output.includes(successor.output):
-        output = successor.output
+        output = successor.output if inherits or successor.validators else output
     elif successor.output:
         advice = f"Add its type to the output of {first.name}, as in output=A | B."
         if successor.validators:
@@ -27,5 +27,5 @@ def successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context) -> Agen
         output=output,
         validators=(*successor.validators, *first.validators),
         retries=first.retries if successor.retries is None else successor.retries,
-        inherited_plugins=tuple(plugin for plugin in first.plugins if plugin not in successor.plugins),
+        inherited_plugins=tuple(plugin for plugin in first.plugins if inherits and plugin not in successor.plugins),
     )

@@ -5,7 +5,6 @@ workflow can take the model's place. Its work is one turn of the conversation, s
 """
 
 import asyncio
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -53,14 +52,18 @@ async def run_agent(scope: RunScope) -> Any:
 def _check_tenant(scope: RunScope) -> None:
     if not scope.spec.serves(scope.state.tenant):
         raise AgentStoppedError(scope.spec.tenant_refusal(scope.state.tenant))
+    if scope.spec.caps_tenants and not scope.supervisor.budget.tenant_caps:
+        scope.new_context().warn(
+            f"The caps on tenants of {scope.spec.name} do not apply, as it works under the budget of the agent that "
+            "began the run. Give them to that one."
+        )
 
 
 class _AgentLoop:
     def __init__(self, scope: RunScope) -> None:
         self.first_scope = scope
         self.conversation = scope.state.conversation(scope.path)
-        self.corrections = 0
-        self.rejections = 0  # The corrections that validators asked for, which no tool call makes up for.
+        self.corrections = 0  # Of answers that could not be read, since the last tool call.
         self.switch_agent(None)
 
     def switch_agent(self, agent: str | None) -> None:
@@ -69,10 +72,7 @@ class _AgentLoop:
         spec = first.team.get(agent, first) if agent else first
         self.scope = self.first_scope
         if spec is not first:
-            spec = successor_spec(first, spec, self.scope.new_context())
-            override = self.scope.supervisor.model_override
-            if override and override.covers_handoffs and first.model is override.model:
-                spec = replace(spec, model=override.model)
+            spec = successor_spec(first, spec, self.scope.new_context(), inherits=self.conversation.agent_inherits)
             self.scope = self.first_scope.for_agent(spec)
             _check_tenant(self.scope)
         self.ctx = self.scope.new_context()
@@ -95,9 +95,14 @@ class _AgentLoop:
                 raise AgentStoppedError(conversation.refusal)
             elif conversation.answer:
                 try:
-                    return await self.check_answer(conversation.answer)
+                    answer = self.parse_answer(conversation.answer)
+                except ValueError as problem:
+                    self.ask_for_correction(str(problem), by_validator=False)
+                    continue
+                try:
+                    return await validated_answer(self.spec, self.ctx, answer)
                 except Retry as problem:
-                    self.ask_for_correction(str(problem))
+                    self.ask_for_correction(str(problem), by_validator=True)
             elif conversation.repeats >= REPEATS_WARNED and isinstance(conversation.messages[-1], ToolMessage):
                 self.warn_of_repeats()
             else:
@@ -121,7 +126,7 @@ class _AgentLoop:
         if self.registry.stale:
             await self.registry.refresh(self.ctx)
             await self.wait_for_missing_tools()
-        self.corrections = self.rejections
+        self.corrections = 0
         earlier: list[asyncio.Task[ToolFinished]] = []
         writes: list[asyncio.Task[ToolFinished]] = []
         async with asyncio.TaskGroup() as group:
@@ -140,18 +145,6 @@ class _AgentLoop:
             if at_stake and not call.result and call.tool not in self.registry:
                 await self.scope.supervisor.halt(self.scope.path, "failed", missing_tool_message(call.tool))
 
-    async def check_answer(self, answer: Reply) -> Any:
-        """Return the answer's value. Raises `Retry` if it has to go back to the model."""
-        try:
-            value = self.parse_answer(answer)
-        except ValueError as problem:
-            raise Retry(str(problem)) from None
-        try:
-            return await validated_answer(self.spec, self.ctx, value)
-        except Retry:
-            self.rejections += 1
-            raise
-
     def parse_answer(self, answer: Reply) -> Any:
         """Return the answer's value. Raises ValueError, worded for the model, if it is of no use."""
         check_not_truncated(answer)
@@ -159,14 +152,15 @@ class _AgentLoop:
             raise ValueError("The reply was empty.")
         return self.spec.output.extract(answer.final_text) if self.spec.output else answer.text
 
-    def ask_for_correction(self, problem: str) -> None:
+    def ask_for_correction(self, problem: str, *, by_validator: bool) -> None:
         retries = MAX_CORRECTIONS if self.spec.retries is None else self.spec.retries
-        if self.corrections >= retries:
+        if self.corrections + self.conversation.rejections >= retries:
             advice = f" {TRUNCATION_ADVICE}" if self.conversation.cut_off_at else ""
             tries = f"{retries + 1} tries" if retries else "1 try"
             raise AgentStoppedError(f"The model gave no usable answer in {tries}. {problem}{advice}")
-        self.corrections += 1
-        self.nudge(f"{problem} Answer again.")
+        if not by_validator:
+            self.corrections += 1
+        self.nudge(f"{problem} Answer again.", by_validator=by_validator)
 
     def warn_of_repeats(self) -> None:
         repeated = f"the same call {self.conversation.repeats} times with the same result"
@@ -174,8 +168,9 @@ class _AgentLoop:
             raise AgentStoppedError(f"The model repeated {repeated}, so it was stopped.", "limit")
         self.nudge(f"You have repeated {repeated}. Do something else, or give your answer, or you will be stopped.")
 
-    def nudge(self, text: str) -> None:
-        self.scope.journal.record(InputReceived(f"[{text}]", nudge=True), self.scope.path)
+    def nudge(self, text: str, *, by_validator: bool = False) -> None:
+        message = InputReceived(f"[{text}]", nudge=True, by_validator=by_validator or None)
+        self.scope.journal.record(message, self.scope.path)
 
 
 async def check_strategy(scope: RunScope) -> None:
@@ -219,7 +214,7 @@ async def _run_workflow_turn(turn: RunScope, goal: str) -> None:
         returned = await turn.new_context().run_workflow(lambda ctx: workflow(ctx, goal))
         output = checked_json_value(returned, "The answer")
     if turn.spec.output:  # Before it is recorded, so that a mended workflow can answer again.
-        turn.spec.output.load(output)
+        turn.spec.output.check_keeps_type(returned, output)
     with supervisor.branch(turn.path):  # No model is there to send it back to, so `Retry` fails the run.
         output = await validated_answer(turn.spec, turn.new_context(), output)
     supervisor.raise_if_stopping()

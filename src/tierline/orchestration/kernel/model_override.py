@@ -11,21 +11,19 @@ from tierline.foundation.models.model import Model
 
 
 class ModelOverride(NamedTuple):
-    originals: tuple[ModelBackend, ...]
+    original: ModelBackend
     model: ModelBackend
-    covers_handoffs: bool  # Whether it serves the root conversation whichever agent holds that.
 
     @classmethod
-    def of(cls, agent: AgentSpec, run_model: ModelBackend | None) -> "ModelOverride | None":
-        replaced = (agent.replaced_model,) if agent.replaced_model else ()
-        if run_model:
-            return cls((agent.model, *replaced), run_model, covers_handoffs=True)
-        return cls(replaced, agent.model, covers_handoffs=False) if replaced else None
+    def of_run(cls, agent: AgentSpec, model: ModelBackend | None) -> "ModelOverride | None":
+        return cls(agent.model, model) if model else None
+
+    @classmethod
+    def of_copy(cls, agent: AgentSpec) -> "ModelOverride | None":
+        return cls(agent.replaced_model, agent.model) if agent.replaced_model else None
 
     def applies_to(self, model: ModelBackend) -> bool:
-        return any(_is_same(model, original) for original in self.originals)
-
-
-def _is_same(one: ModelBackend, other: ModelBackend) -> bool:
-    """Each agent that is given a spec makes a `Model` of its own."""
-    return one is other or (isinstance(one, Model) and isinstance(other, Model) and one.name == other.name)
+        """Each agent that is given a spec makes a `Model` of its own. One on another server is another model."""
+        if isinstance(model, Model) and isinstance(self.original, Model):
+            return (model.name, model.base_url) == (self.original.name, self.original.base_url)
+        return model is self.original

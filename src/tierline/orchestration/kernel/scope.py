@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from tierline.core.context import AgentSpec, Context
+from tierline.core.event_path import EventPath
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.policy import CallPrincipal, PolicyProtocol
 from tierline.core.tools import Tool
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
+from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.state.session_state import SessionState
 
@@ -49,6 +51,7 @@ class RunScope:
     depth: int = 0
     agents: tuple[str, ...] = ()  # From the root down.
     budget_share: Budget | None = None  # Past it, agents here fail, where the run would pause.
+    copy_override: ModelOverride | None = None  # That of the nearest agent above that `Agent.replace` gave a model.
 
     @property
     def journal(self) -> Journal:
@@ -76,14 +79,22 @@ class RunScope:
             self.depth + deeper,
             self.agents,
             self.budget_share,
+            self.copy_override,
         )
 
     def for_agent(self, spec: AgentSpec) -> "RunScope":
         """The scope of an agent's conversation at this path."""
+        if self.copy_override and self.copy_override.applies_to(spec.model):
+            spec = replace(spec, model=self.copy_override.model)
+        copy_override = ModelOverride.of_copy(spec) or self.copy_override
+        of_run = self.supervisor.model_override
+        if of_run and (EventPath(self.path).is_root or of_run.applies_to(spec.model)):
+            spec = replace(spec, model=of_run.model)
         spec = self.supervisor.register_agent(spec, self.path)
         hooks = PluginHooks([*self.hooks.plugins, *spec.plugins])
         policies = (*self.policies, spec.policy) if spec.policy else self.policies
-        return replace(self, spec=spec, policies=policies, hooks=hooks, agents=(*self.agents, spec.name))
+        agents = (*self.agents, spec.name)
+        return replace(self, spec=spec, policies=policies, hooks=hooks, agents=agents, copy_override=copy_override)
 
     async def require_deps(self, tool: Tool) -> None:
         """Stop before a tool that would find no deps, so that neither the call nor its approval is spent."""

@@ -12,7 +12,6 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
@@ -89,8 +88,6 @@ class RunSupervisor:
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         """An agent joins the run at a path. A replay overrides this, to give it a recorded model."""
-        if self.model_override and self.model_override.applies_to(spec.model):
-            spec = replace(spec, model=self.model_override.model)
         self.journal.redactor.add_agent_secrets(spec)
         for plugin in spec.plugins:
             self.event_bus.add(plugin, path)

@@ -72,6 +72,8 @@ class Conversation:
 
     agent: str | None = None  # The one that it was handed to, and the one that this turn is handing it to.
     next_agent: str | None = None
+    agent_inherits: bool = True
+    rejections: int = 0  # The answers that validators have sent back since the user last spoke.
 
     max_result_chars: int = MAX_RESULT_CHARS
     truncated_texts: dict[int, str] = field(default_factory=dict)  # The whole of each text that was cut, by its event.
@@ -135,6 +137,9 @@ class Conversation:
             self._add(self._delivered[item.seq])
             if not item.nudge:
                 self.requests.append(item)
+                self.rejections = 0
+            elif item.by_validator:
+                self.rejections += 1
         if not all(item.nudge for item in self.inbox):
             self.forget_repeats()
         self.inbox = []

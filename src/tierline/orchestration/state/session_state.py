@@ -19,6 +19,7 @@ from tierline.core.records import StoredRecord, to_event
 from tierline.core.results import Question, Result, Status
 from tierline.core.store import SessionSummary
 from tierline.core.tools import Effect
+from tierline.governance.budget import tenant_caps_of
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.taint import TaintState
 from tierline.orchestration.state.wake_schedule import SCHEDULE_EVENT_KINDS, WakeSchedule
@@ -272,7 +273,7 @@ class SessionState:
                     self.root.start_run(settled=self.status == "completed")
                     self._reset_run(event.run, event.user, event.roles)
                     self.without = event.without
-                self.budget = event.budget or self.budget
+                self._change_budget(event.budget)
                 self.has_deps = self.has_deps or event.has_deps
                 self.model = event.model or self.model
                 self.origin = self.origin if event.origin is None else event.origin
@@ -285,12 +286,14 @@ class SessionState:
                     self._mark_maybe_running()
                 if self.ending and self.ending.status == "limit":
                     self.root.forget_repeats()
+                if self.ending and self.ending.status == "failed":  # Whoever resumes it wants more tries.
+                    self.root.rejections = 0
                 self.ending = None
                 self._last_work_at = event.at
             case e.CancelRequested():
                 self.cancelled_by = event.actor
             case e.ResumeRequested():
-                self.budget = event.budget or self.budget
+                self._change_budget(event.budget)
                 self.starts_without_progress = 0
                 if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
                     self._mark_maybe_running()
@@ -304,6 +307,11 @@ class SessionState:
                 self.values[name] = event.value
             case e.ValueRecorded() | e.SleepStarted() | e.NodeStarted():
                 self._note_step(event, last=isinstance(event, e.ValueRecorded))
+
+    def _change_budget(self, limits: dict[str, Any] | None) -> None:
+        """A cap on the tenant lasts for the run, unless another is named."""
+        if limits:
+            self.budget = limits | tenant_caps_of(self.budget or {}) | tenant_caps_of(limits)
 
     def _fold_fork(self, event: e.SessionForked) -> None:
         """The parent goes on by itself. It may finish the writes that are under way, and spend any approval."""
@@ -366,6 +374,7 @@ class SessionState:
                 self.conversation(event.path).change_context(event, self.content)
             case e.HandoffRequested() if caller := self.calls[event.path].conversation:
                 caller.next_agent = event.agent
+                caller.agent_inherits = event.inherits
             case e.ContextCompacted():
                 self.conversation(event.path).compact(event)
             case e.StrategyStarted():

@@ -5,6 +5,7 @@ from typing import Any
 
 from tierline.core import events as e
 from tierline.core.event_path import EventPath
+from tierline.core.json_values import to_json_value
 from tierline.core.output import OutputSchema
 
 GROWTH = 0.02  # The text is parsed again once it has grown by this share, so that the work stays linear in its length.
@@ -50,8 +51,12 @@ class PartialOutputReader:
         assert self._output
         self._parts = ["".join(self._parts)]
         self._parsed = self._length
-        output = partial_output(self._output.type, self._parts[0])
-        if output is None or output == self._shown:
+        try:
+            output = partial_output(self._output.type, self._parts[0])
+            if output is None or output == self._shown:
+                return []
+            to_json_value(output)
+        except Exception:  # A type's own code, such as a computed field, may need what has not come yet.
             return []
         self._shown = output
         return [e.PartialOutput(output, self._agent, path=self._path)]

@@ -87,7 +87,7 @@ async def _replay_attempt(
         supervisor = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
         lacks_model = not model and attempt.start.model not in (None, setup.agent.model.name)
         own = Scripted() if lacks_model else model or setup.agent.model  # A script has no window.
-        supervisor.model_override = ModelOverride.of(setup.agent, own if attempt.start.model else None)
+        supervisor.model_override = ModelOverride.of_run(setup.agent, own if attempt.start.model else None)
         journal.tracker = supervisor.tracker
         scope = RunScope(supervisor, _ReplayRunContext, attempt.start.path, setup.agent).for_agent(setup.agent)
 
@@ -196,7 +196,6 @@ class _ReplayRunSupervisor(RunSupervisor):
     def __init__(self, journal: Journal, event_bus: EventBus, budget: Budget, deps: Any) -> None:
         super().__init__(journal, event_bus, budget, deps)
         self.deps_wanted_at: str | None = None  # The first place that read deps which the run had and the replay lacks.
-        self._paths_with_own_model: set[str] = set()
 
     async def sleep(self, path: str, until: datetime) -> None:
         if isinstance(self.journal.sequencer.next_at(path), e.ValueRecorded):
@@ -206,11 +205,6 @@ class _ReplayRunSupervisor(RunSupervisor):
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         journal = self.journal
-        override = self.model_override
-        if override and (override.applies_to(spec.model) or path in self._paths_with_own_model):
-            spec = replace(spec, model=override.model)
-            if override.covers_handoffs:
-                self._paths_with_own_model.add(path)  # An agent that is handed this conversation joins at this path.
         model = ReplayModelBackend(spec.model, journal.sequencer, path, self.state.conversation(path))
         spec = replace(spec, model=model)
         has_servers = any(isinstance(toolset, MCP | InheritedToolset) for toolset in spec.toolsets)
