@@ -156,7 +156,7 @@ async def test_a_stored_run_of_each_strategy_goes_on(name):
 
     result = await released_strategies.finish(agent.session(id))
 
-    assert (result.status, result.output) == ("completed", json.loads(finished[-1].payload)["output"])
+    assert (result.status, result.to_dict()["output"]) == ("completed", json.loads(finished[-1].payload)["output"])
 
 
 @pytest.mark.parametrize("name", released_strategies.agents())

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from tierline import Agent, Budget, Graph, ModelError, Plan, Policy, tool
+from tierline import Agent, Budget, Graph, Handoff, ModelError, Plan, Plugin, Policy, tool
 from tierline.testing import Scripted, call
 
 
@@ -72,6 +72,26 @@ async def settle(ctx, state):
     return {"log": [await ctx.call("pay", pay, cents=2)]}
 
 
+@dataclass
+class Unpaid:
+    reason: str
+
+
+class Branding(Plugin):
+    async def instructions(self, ctx):
+        return "You work for north."
+
+    async def tools(self, ctx):
+        return [look]
+
+
+def handing_over(store):
+    """The successor is given nothing by the first agent's plugin, and answers in a type that is not its own."""
+    model = Scripted(call("handoff_to_billing"), call("pay", cents=1), '{"reason": "Late."}')
+    billing = Agent(model, name="billing", tools=[pay], policy=Policy(ask=["pay"]), output=Bill)
+    return Agent(model, tools=[Handoff(billing)], plugins=[Branding()], output=Bill | Unpaid, store=store)
+
+
 def agents(store=":memory:", *, is_down=False):
     def agent(model, **options):
         return Agent(Scripted(model), tools=[pay, look], policy=Policy(ask=["pay"]), store=store, **options)
@@ -85,6 +105,7 @@ def agents(store=":memory:", *, is_down=False):
             planner, strategy=Graph(Bill, [check, settle], {"start": "check", "check": "settle", "settle": "end"})
         ),
         "compacted": agent(reader, keep_last=2),
+        "handoff": handing_over(store),
     }
 
 
