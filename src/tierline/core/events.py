@@ -332,6 +332,7 @@ class HistoryImported(Event, frozen=True):
     Attributes:
         messages: Those messages, oldest first.
         agent: The agent that held that conversation, if it is known.
+        untrusted_tool: The first tool whose result in them may hold a stranger's text.
 
     Example:
         if event.type == "context.imported":
@@ -341,7 +342,7 @@ class HistoryImported(Event, frozen=True):
     type: ClassVar[Literal["context.imported"]] = "context.imported"
     messages: tuple[Message, ...]
     agent: str | None = None
-    untrusted_tool: str | None = None  # The first whose result in them may hold a stranger's text.
+    untrusted_tool: str | None = None
 
 
 class HandoffRequested(Event, frozen=True):

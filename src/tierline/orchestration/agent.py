@@ -247,7 +247,7 @@ class Agent(Generic[DepsT, OutputT_co]):
             model: For this run, in place of the agent's. Give it again on resume.
             budget: For this run, in place of the agent's.
             history: The messages that a new session begins with, as `{"role": "user", "content": "Hello"}`. A tool's
-                result among them counts as untrusted, so a later write may wait for approval.
+                result among them counts as untrusted, unless the tool is one of the agent's own plain, trusted ones.
             values: JSON values to keep in the session, which tools read with `ctx.get`.
             files: Images, PDFs and text files that go with the goal, each a path, bytes or a `File`.
 

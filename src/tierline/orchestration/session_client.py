@@ -81,7 +81,7 @@ class SessionClient:
 
         Args:
             tools: Whether the agent's tool calls and their results are in it too. Given as `history`, such results
-                count as untrusted.
+                may count as untrusted, so that a later write waits for approval.
 
         Example:
             await agent.run("Go on.", history=await session.messages())
