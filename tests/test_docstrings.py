@@ -24,7 +24,6 @@ CONTRACTS = {name: getattr(testing, name) for name in {*surface.STORE_CONTRACTS,
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 PUBLIC |= {kind.__name__: kind for kind in surface.RETURNED} | CONTRACTS
 DEFINED = {name: found for name, found in PUBLIC.items() if inspect.isclass(found) or inspect.isfunction(found)}
-del PUBLIC["SessionInfo"], DEFINED["SessionInfo"]  # Its fields are not yet in its docstring.
 CODE = FunctionType | property | functools.cached_property | staticmethod | classmethod
 NEVER_CONSTRUCTED = {"Context", "ModelChat", "Session"}  # Users are handed these.
 NOT_RUN = {

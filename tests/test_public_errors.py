@@ -93,6 +93,11 @@ MISTAKES = {
     "a broken file of cases": (errors.UsageError, lambda _: evaluate(agent(), "junk")),
     "a broken export": (errors.UsageError, lambda _: replay("junk", agent())),
     "an unknown session": (errors.NotFoundError, lambda _: Hub(agent()).result(Caller("clerk"), "none")),
+    "a question in place of its id": (errors.UsageError, lambda _: agent().session().answer({"id": "q1"}, True)),
+    "a misspelt end of a stream": (
+        errors.UsageError,
+        lambda _: anext(Hub(agent()).follow(Caller("clerk"), "s", until="done")),
+    ),
     "a missing role": (errors.ForbiddenError, lambda _: Hub(agent()).send(Caller("clerk", roles=[]), "new", "Go")),
 }
 

@@ -28,7 +28,12 @@ from tierline.foundation.models.chat import ModelChat, ModelCompletion
 
 FILE = Path(__file__).parents[1] / "fixtures/surface.txt"
 
-STORE_CONTRACTS = ["StoreContract", "MemoryStoreContract", "UsageLedgerContract"]  # They are not in `__all__`.
+STORE_CONTRACTS = [
+    "StoreContract",
+    "MemoryStoreContract",
+    "TenantStoreContract",
+    "UsageLedgerContract",
+]  # They are not in `__all__`.
 EXTENSION_MODULES = [tierline.errors, tierline.events, tierline.models, tierline.stores, tierline.tools]
 
 # Users are handed these, and never name them.
@@ -54,6 +59,7 @@ UNDOCUMENTED = {
         "notifier",
         "partial_outputs",
         "served_to",
+        "reader",
         "runner",
         "served",
         "start",

@@ -101,7 +101,8 @@ class SessionSummary(_SummaryFields):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    __hash__ = tuple.__hash__
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, tenant={self.tenant!r})"

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
@@ -126,8 +126,8 @@ class Agent(Generic[DepsT, OutputT_co]):
             raise UsageError(f"retries must be a whole number from 0, not {retries!r}.")
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be a Policy, not {policy!r}.")
-        for option, items in [("validators", validators), ("tenants", tenants)]:
-            if isinstance(items, str) or callable(items):
+        for option, items in [("tools", tools), ("validators", validators), ("tenants", tenants)]:
+            if isinstance(items, str) or not isinstance(items, Iterable | None):
                 raise TypeError(f"{option} must be a list. Write {option}=[...].")
         tools = tuple(map(_hidden_from_other_tenants, tools))
         plugins = tuple(plugins)

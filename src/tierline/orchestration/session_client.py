@@ -144,6 +144,7 @@ class SessionClient:
             await session.answer(question.id, approve=True, by="manager")
             result = await session.resume()
         """
+        checked_question_id(question)
         given = as_answer(approve, arguments, reason, value)
         approve = given.approve
         value = given.value
@@ -294,6 +295,12 @@ def check_accepts_messages(state: SessionState, *, going_on: bool) -> None:
 
 def new_session_id() -> str:
     return os.urandom(5).hex()
+
+
+def checked_question_id(id: object) -> str:
+    if not isinstance(id, str):
+        raise UsageError(f"A question is named by its id, as in question.id, and not by a {type(id).__name__}.")
+    return id
 
 
 def checked_session_id(id: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, cast, get_args, overload
 
 import msgspec
 
@@ -49,7 +49,7 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.kernel.roles import RoleDirectory
 from tierline.orchestration.run_settings import seed_events
 from tierline.orchestration.runner import with_typed_output
-from tierline.orchestration.session_client import checked_session_id, new_session_id
+from tierline.orchestration.session_client import checked_question_id, checked_session_id, new_session_id
 from tierline.orchestration.views.partial_output import PartialOutputReader
 
 if TYPE_CHECKING:
@@ -243,6 +243,7 @@ class Hub(Generic[DepsT]):
             manager = Caller("manager", roles=["approver"], tenant="north")
             await hub.answer(manager, "ticket-7", question.id, approve=True)
         """
+        checked_question_id(question)
         answer = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
         hosted = self._hosted_session(found)
@@ -424,6 +425,8 @@ class Hub(Generic[DepsT]):
                 if event.type == "text.delta":
                     print(event.text, end="")
         """
+        if until not in get_args(FollowUntil):
+            raise UsageError(f"until must be one of {', '.join(get_args(FollowUntil))}, not {until!r:.60}.")
         with suppress(SessionRemovedError):
             found = await self.summary(caller, session)
             partials = self.partial_outputs(found) if output is Any else PartialOutputReader(OutputSchema.of(output))

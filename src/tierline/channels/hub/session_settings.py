@@ -21,15 +21,23 @@ SETTINGS_TIMEOUT = 60.0  # Seconds. The session is held meanwhile, so it could n
 class SessionInfo:
     """The session that a hub is about to run, as `deps_for`, `model_for` and `budget_for` are told of it.
 
+    Attributes:
+        id: The session's id.
+        user: Its owner, whoever sent the last message or answer.
+        tenant: The tenant that it belongs to.
+        agent: The name of the agent that it was created for.
+
     Example:
-        async def model_for(session: SessionInfo) -> Model:
-            return Model("openai:gpt-5", api_key=await vault.key_of(session.tenant))
+        def budget_for(session: SessionInfo) -> Budget:
+            return Budget(tenant_usd_per_day=50 if session.tenant == "north" else 5)
+
+        hub = Hub(agent, budget_for=budget_for)
     """
 
     id: str
-    user: str | None  # Its owner, whoever sent the last message or answer.
+    user: str | None
     tenant: str | None
-    agent: str  # The one that it was created for.
+    agent: str
 
 
 DepsLoader = Callable[[SessionInfo], MaybeAwaitable[DepsT]]
