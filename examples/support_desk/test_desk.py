@@ -21,7 +21,7 @@ from .database import Order, Tenant, create_tables
 
 WHERE = "Where is order 2?"
 SMALL_REFUND = "Please refund order 2."
-LARGE_REFUND = "Please refund order 1."
+LARGE_REFUND = "Please refund the 250 that I paid for order 1."
 WRONG_ORDER = "Where is my sofa?"
 
 

@@ -38,4 +38,4 @@ def test_the_commands_of_the_readme_work(tmp_path):
 
     assert re.findall(r'"status":"(\w+)"', printed) == ["completed", "waiting", "completed"]
     assert "You have no session" in printed
-    assert '{"role":"user","content":"Please refund order 1."}' in printed
+    assert '{"role":"user","content":"Please refund the 250 that I paid for order 1."}' in printed
