@@ -20,7 +20,7 @@ from tierline import Admin, Agent, Context, Hub, Model, Session, testing
 from tierline.testing import StrictProvider
 
 MODULES = [tierline, testing, *surface.EXTENSION_MODULES]
-CONTRACTS = {name: getattr(testing, name) for name in {*surface.STORE_CONTRACTS, "TenantStoreContract"}}
+CONTRACTS = {name: getattr(testing, name) for name in surface.STORE_CONTRACTS}
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 PUBLIC |= {kind.__name__: kind for kind in surface.RETURNED} | CONTRACTS
 DEFINED = {name: found for name, found in PUBLIC.items() if inspect.isclass(found) or inspect.isfunction(found)}
