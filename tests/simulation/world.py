@@ -205,9 +205,9 @@ class World:
         session = server.agents[state.agent].session(state.session)
         try:
             if through_hub:
-                await server.hub.answer(person, state.session, question.id, answer.approve, arguments=edited)
+                await server.hub.answer(person, state.session, question, answer.approve, arguments=edited)
             else:
-                await session.answer(question.id, answer.approve, arguments=edited, by=person.name, roles=person.roles)
+                await session.answer(question, answer.approve, arguments=edited, by=person.name, roles=person.roles)
         except (SessionBusyError, StoreError):
             return
         except TierlineError:

@@ -171,7 +171,7 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
 
     def answer_sync(
         self,
-        question: str,
+        question: str | Question,
         approve: bool | Answer | None = None,
         *,
         arguments: dict[str, Any] | None = None,

@@ -113,7 +113,7 @@ class SessionClient:
 
     async def answer(
         self,
-        question: str,
+        question: str | Question,
         approve: bool | Answer | None = None,
         *,
         arguments: dict[str, Any] | None = None,
@@ -129,7 +129,8 @@ class SessionClient:
         It returns only if this answer counts. `SessionBusyError` means that this is not known yet.
 
         Args:
-            question: The question's id.
+            question: The question or its id. The question itself is refused if its id has since passed to another,
+                as when its session was pruned and a new one has the same name.
             approve: Whether the call may run. False also declines a request for input. An `Answer` stands for this
                 and the next three.
             arguments: With an approval, the arguments to run with in place of those asked about.
@@ -144,13 +145,18 @@ class SessionClient:
             await session.answer(question.id, approve=True, by="manager")
             result = await session.resume()
         """
-        checked_question_id(question)
+        shown = question if isinstance(question, Question) else None
+        question = question_id(question)
         given = as_answer(approve, arguments, reason, value)
         approve = given.approve
         value = given.value
         state = await self._existing()
         if not (asked := state.questions.get(question)):
             raise _closed_question_error(self.id, question, await self.events())
+        if shown and shown != asked:
+            raise UsageError(
+                f"Question {question} of session {self.id} is another one now. Look at its open questions."
+            )
         if (asked.kind == "input" or asked.schema is not None) and approve is None and value is not None:
             approve = True
         if approve and asked.schema is not None:
@@ -297,10 +303,12 @@ def new_session_id() -> str:
     return os.urandom(5).hex()
 
 
-def checked_question_id(id: object) -> str:
-    if not isinstance(id, str):
-        raise UsageError(f"A question is named by its id, as in question.id, and not by a {type(id).__name__}.")
-    return id
+def question_id(question: object) -> str:
+    if isinstance(question, Question):
+        return question.id
+    if not isinstance(question, str):
+        raise UsageError(f"Give the Question or its id, and not a {type(question).__name__}.")
+    return question
 
 
 def checked_session_id(id: str) -> str:

@@ -1,10 +1,13 @@
 """A hub rebuilds a session's deps, model and budget whenever it runs, and gives its conversation back."""
 
+from functools import partial
+
 import pytest
 from pydantic import BaseModel
 
 from tierline import Agent, Budget, Caller, Context, Handoff, Hub, ModelError, Policy, SessionInfo
 from tierline.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
+from tierline.orchestration.admin.retention import prune_sessions
 from tierline.testing import Scripted, StrictProvider, call
 
 CLERK = Caller("clerk", tenant="north")
@@ -157,3 +160,22 @@ async def test_the_limits_that_budget_for_does_not_name_stay(shop, limits, cause
     agent = Agent(Scripted(call("stock", sku="A"), "Seven."), tools=[shop.stock], budget=Budget(**limits))
     async with Hub(agent, budget_for=lambda session: Budget(tenant_usd_per_month=100)) as hub:
         assert (await settled(hub, await hub.send(CLERK, "s", "Count"))).cause == cause
+
+
+@pytest.mark.parametrize("through_hub", [False, True])
+async def test_an_answer_that_is_given_the_question_itself_never_approves_a_later_one_of_its_id(shop, through_hub):
+    agent = Agent(
+        Scripted(lambda past: call("order", sku=past[0].text)), tools=[shop.order], policy=Policy(ask=["order"])
+    )
+    session = agent.session("s", tenant="north")
+    (shown,) = (await session.run("A")).questions
+    assert [pruned.session async for pruned in prune_sessions(agent.store, ["s"], ["waiting"], None)] == ["s"]
+    (later,) = (await session.run("B")).questions
+
+    async with Hub(agent) as hub:
+        answer = partial(hub.answer, MANAGER, "s") if through_hub else session.answer
+        with pytest.raises(UsageError, match="another one now"):
+            await answer(shown, True)
+        assert (later.id, await session.questions()) == (shown.id, [later])
+        await answer(later, False)
+        assert later not in await session.questions()

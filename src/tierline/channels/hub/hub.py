@@ -49,7 +49,7 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.kernel.roles import RoleDirectory
 from tierline.orchestration.run_settings import seed_events
 from tierline.orchestration.runner import with_typed_output
-from tierline.orchestration.session_client import checked_question_id, checked_session_id, new_session_id
+from tierline.orchestration.session_client import checked_session_id, new_session_id, question_id
 from tierline.orchestration.views.partial_output import PartialOutputReader
 
 if TYPE_CHECKING:
@@ -227,7 +227,7 @@ class Hub(Generic[DepsT]):
         self,
         caller: Caller,
         session: str,
-        question: str,
+        question: str | Question,
         approve: bool | Answer | None = None,
         *,
         arguments: dict[str, Any] | None = None,
@@ -243,7 +243,8 @@ class Hub(Generic[DepsT]):
             manager = Caller("manager", roles=["approver"], tenant="north")
             await hub.answer(manager, "ticket-7", question.id, approve=True)
         """
-        checked_question_id(question)
+        shown = question
+        question = question_id(question)
         answer = as_answer(approve, arguments, reason, value)
         found = await self._find(session)
         hosted = self._hosted_session(found)
@@ -263,7 +264,7 @@ class Hub(Generic[DepsT]):
             check_form_answer(answer.value)
         try:
             key = scoped_idempotency_key(caller, key)
-            await hosted.answer(question, answer, key=key, by=caller.name, roles=caller.roles)
+            await hosted.answer(shown, answer, key=key, by=caller.name, roles=caller.roles)
         except UsageError as error:
             if any(other.id == question for other in await hosted.questions()):
                 raise
