@@ -11,7 +11,8 @@ import msgspec
 from tierline.core.errors import UsageError
 from tierline.core.json_values import as_text, to_json_value
 from tierline.core.messages import Reply
-from tierline.core.unions import TAG_ADVICE, Schema, UnionGuard, is_record, union_members
+from tierline.core.schema_defaults import Schema
+from tierline.core.unions import TAG_ADVICE, UnionGuard, is_record, union_members
 
 if TYPE_CHECKING:
     from pydantic import ValidationError

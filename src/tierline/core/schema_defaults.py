@@ -15,11 +15,11 @@ def defaults_of(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, list[Any]] = {}
 
     def visit(schemas: list[Any], value: Any, prefix: str) -> None:
-        options = _alternatives(schemas, schema)
+        options = schema_alternatives(schemas, schema)
         if isinstance(value, list):
             for index, item in enumerate(value):
                 if isinstance(item, dict | list):
-                    visit([_item_schema(option, index) for option in options], item, f"{prefix.removesuffix('.')}[].")
+                    visit([item_schema(option, index) for option in options], item, f"{prefix.removesuffix('.')}[].")
             return
         options = _best_fits(options, value) if prefix else options
         for option in options:
@@ -42,9 +42,9 @@ def fill_defaults(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
     def fill(schemas: list[Any], value: Any) -> Any:
         if not isinstance(value, dict | list):
             return value
-        options = _alternatives(schemas, schema)
+        options = schema_alternatives(schemas, schema)
         if isinstance(value, list):
-            return [fill([_item_schema(option, at) for option in options], item) for at, item in enumerate(value)]
+            return [fill([item_schema(option, at) for option in options], item) for at, item in enumerate(value)]
         options = options if value is arguments else _best_fits(options, value)
         filled = {
             name: fill([field for option in options for field in _field_schemas(option, name)], item)
@@ -60,7 +60,7 @@ def fill_defaults(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
     return dict(fill([schema], arguments))
 
 
-def _item_schema(schema: Schema, index: int) -> Any:
+def item_schema(schema: Schema, index: int) -> Any:
     first = schema.get("prefixItems")
     return first[index] if isinstance(first, list) and index < len(first) else schema.get("items")
 
@@ -93,7 +93,7 @@ def _fits(schema: Schema, value: dict[str, Any]) -> bool:
     return all(value[name] == field["const"] for name, field in fields if "const" in field and name in value)
 
 
-def _alternatives(schemas: Iterable[Any], root: Schema) -> list[Schema]:
+def schema_alternatives(schemas: Iterable[Any], root: Schema) -> list[Schema]:
     """These schemas, and all that they refer to or combine."""
     found: dict[int, Schema] = {}
     waiting = list(schemas)

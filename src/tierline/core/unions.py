@@ -12,8 +12,9 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
+from tierline.core.schema_defaults import Schema, item_schema, schema_alternatives
+
 T = TypeVar("T")
-Schema = dict[str, Any]
 TAG_ADVICE = 'Give each member a field of its own, such as kind: Literal["approved"].'
 
 
@@ -22,7 +23,6 @@ class UnionGuard:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._definitions: dict[str, Schema] = root.get("$defs", {})
         self._unions = [members for node in _nodes(root) if len(members := self._containers(node)) > 1]
 
     @property
@@ -50,37 +50,21 @@ class UnionGuard:
 
     def _containers(self, schema: Schema) -> list[Schema]:
         """The members of a union that may hold keys. Empty for any other schema."""
-        branches = self._branches(schema) if "anyOf" in schema else ()
+        branches = schema_alternatives([schema], self._root) if "anyOf" in schema else ()
         return [branch for branch in branches if branch.get("type") in ("object", "array")]
 
     def _prune(self, value: Any, schemas: list[Any]) -> Any:
         """A copy without the keys that no schema at their place names."""
         if not (schemas and isinstance(value, dict | list)):
             return value
-        branches = [branch for schema in schemas for branch in self._branches(schema)]
+        branches = schema_alternatives(schemas, self._root)
         if isinstance(value, list):
-            return [self._prune(item, [_item_schema(one, at) for one in branches]) for at, item in enumerate(value)]
+            return [self._prune(item, [item_schema(one, at) for one in branches]) for at, item in enumerate(value)]
         objects = [branch for branch in branches if branch.get("type") == "object"]
         known = {key: found for key in value if (found := _property_schemas(objects, key))}
         if not objects or (len(objects) > 1 and not known):  # With nothing that any branch knows, it is none of them.
             return value
         return {key: self._prune(value[key], found) for key, found in known.items()}
-
-    def _branches(self, schema: Any) -> Iterator[Schema]:
-        if not isinstance(schema, dict):
-            return
-        if "$ref" in schema:
-            yield from self._branches(self._definitions.get(schema["$ref"].rpartition("/")[2]))
-        elif choices := schema.get("anyOf") or schema.get("oneOf"):
-            for choice in choices:
-                yield from self._branches(choice)
-        else:
-            yield schema
-
-
-def _item_schema(array: Schema, position: int) -> Any:
-    fixed = array.get("prefixItems", ())
-    return fixed[position] if position < len(fixed) else array.get("items")
 
 
 def _property_schemas(objects: list[Schema], key: str) -> list[Any]:
