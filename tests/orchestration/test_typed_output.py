@@ -527,3 +527,15 @@ async def test_a_validators_change_leaves_the_other_fields_alone_or_fails(change
     result = await Agent(Scripted(json.dumps({"charges": CHARGES})), output=Bill, validators=[change]).run("Bill")
 
     assert result.output == (expected and Bill.model_validate(expected))
+
+
+async def test_only_inherited_instructions_are_left_out_as_repeats():
+    class Branding(Plugin):
+        async def instructions(self, ctx):
+            return "Be brief."
+
+    model = Scripted(call("handoff_to_billing"), "Done.")
+    billing = Agent(model, name="billing", plugins=[Branding()])
+    await Agent(model, tools=[Handoff(billing)], plugins=[Branding(), Branding()]).run("Hi")
+
+    assert [request.instructions for request in model.requests] == ["Be brief.\n\nBe brief.", "Be brief."]

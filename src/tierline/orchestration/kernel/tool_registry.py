@@ -27,9 +27,7 @@ class ToolRegistry:
         self._without = without
         self._sources: list[Toolset | Plugin] = [*spec.toolsets, *(p for p in spec.plugins if overrides(p, "tools"))]
         self._inherited_sources = [plugin for plugin in spec.inherited_plugins if overrides(plugin, "tools")]
-        self._instruction_plugins = [
-            p for p in (*spec.inherited_plugins, *spec.plugins) if overrides(p, "instructions")
-        ]
+        self._instruction_plugins = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None
         self._tools: dict[str, Tool] = {}
         self._tool_instructions: list[str] = []
@@ -68,10 +66,11 @@ class ToolRegistry:
     async def request(self, ctx: Context) -> Request:
         await self.refresh(ctx)
         output = self._spec.output
+        inherited = [await plugin.instructions(ctx) for plugin in self._spec.inherited_plugins]
         advice = [await plugin.instructions(ctx) for plugin in self._instruction_plugins]
         dynamic = self._spec.dynamic_instructions
         own = await dynamic(ctx) if dynamic else self._spec.instructions
-        parts = [own, *self._tool_instructions, *dict.fromkeys(advice)]
+        parts = [own, *self._tool_instructions, *(text for text in inherited if text not in advice), *advice]
         instructions = "\n\n".join(filter(None, [*parts, output.instructions if output else None]))
         tools = self._search.visible(ctx)
         return Request(tuple(self._conversation.messages), instructions, tools, output.schema if output else None)
