@@ -11,6 +11,7 @@ from tierline.core.ledger import UsageLedger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.memory import MemoryStore
 from tierline.core.records import StoredRecord
+from tierline.core.signals import SignalMailbox
 
 IDS_PAGE = 1000
 RECORD_OVERHEAD = 48  # Bytes of salt and hash. They count towards a page, so that one of erased records ends too.
@@ -259,6 +260,11 @@ def ledger_of(store: Store) -> UsageLedger:
     if not hasattr(store, "ledger"):
         raise _no_ledger_error(store)
     return store.ledger
+
+
+def mailbox_of(store: Store) -> SignalMailbox | None:
+    """`store.signals`, if it has them. They are no member of `Store`, which stores from before them still satisfy."""
+    return getattr(store, "signals", None)
 
 
 def check_keeps_tenant(store: Store, tenant: str | None) -> None:
