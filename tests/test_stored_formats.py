@@ -26,12 +26,20 @@ from tierline.core.records import decode_event
 from tierline.foundation.stores import archive, open_store
 from tierline.foundation.stores.sqlite.database_file import MIGRATIONS
 from tierline.orchestration.admin.admin import Admin
+from tierline.stores import SignalWaiter, StoredSignal
 from tierline.testing import Scripted, call, replay
 
 FIXTURES = Path(__file__).with_name("fixtures")
 STORES = sorted(FIXTURES.glob("store-*.db"))
 EVENTS = [json.loads(line) for line in (FIXTURES / "events-1.jsonl").read_text("utf-8").splitlines()]
 NOTE = MemoryNote(2, "Orders from the Zürich depot.", datetime(2026, 12, 1, 9, 30, tzinfo=UTC))
+LATER = datetime(2126, 12, 1, 9, 30, 0, 250, tzinfo=UTC)
+WAITERS = [(address, SignalWaiter("restock", "9f2c", f"run2/{address}")) for address in ("assigned", "awaited")]
+SIGNALS = [
+    StoredSignal("evt-1", "pending", "north", "bank", '{"value":"Zürich"}'.encode(), LATER),
+    StoredSignal("evt-2", "pending", "north", "bank", None, LATER),
+    StoredSignal("evt-3", "assigned", None, "carrier", b'{"value":3}', LATER, WAITERS[0][1]),
+]
 
 
 def manager(shop, store):
@@ -43,7 +51,7 @@ def manager(shop, store):
 async def keep(target):
     """Write a store with notes, a finished run and one that waits in a subagent, and its events as JSON beside it.
 
-    It also has a tenant with a note, a run that waits and an erased session.
+    It also has a tenant with a note, a run that waits and an erased session, and a mailbox with signals and waiters.
     """
     with tempfile.TemporaryDirectory() as scratch:
         session = manager(Shop(), f"{scratch}/runs.db").session("restock")
@@ -61,6 +69,11 @@ async def keep(target):
             await theirs.run("Top it up to 50", user="clerk", tenant="north")
         await north.erase("north-erased", reason="On request", by="manager")
         await north.add_note("clerk", "Orders from Oslo.")
+        mailbox = open_store(f"{scratch}/runs.db").signals
+        for address, waiter in WAITERS:
+            await mailbox.add_waiter(address, waiter)
+        for signal in SIGNALS:
+            await mailbox.add(signal, NOTE.written)
         with closing(sqlite3.connect(f"{scratch}/runs.db")) as source:
             source.execute("VACUUM INTO ?", (str(target),))
     target.with_suffix(".jsonl").write_text("\n".join(lines) + "\n", "utf-8")
@@ -91,6 +104,22 @@ async def check_stored_tenants(where, shop, *, has_north):
     assert sorted(listed) == [("north-erased", "erased"), ("north-restock", "completed")]
     assert [row.session for row in (await north.cost()).rows] == ["north-erased", "north-restock"]
     assert [note.text for note in await north.notes("clerk")] == ["Orders from Oslo."]
+
+
+async def check_stored_mailbox(where, *, has_signals):
+    """A store from before signals has an empty mailbox that works. In a later one, each signal finds its waiter."""
+    mailbox = open_store(where).signals
+    now = NOTE.written
+    assert (await mailbox.entries(), await mailbox.waiters()) == ((SIGNALS, WAITERS) if has_signals else ([], []))
+    assert await mailbox.deliverable(now, 9) == (["assigned"] if has_signals else [])
+
+    assert await mailbox.add(SIGNALS[0], now) is not has_signals
+    await mailbox.add_waiter("pending", waiter := SignalWaiter("new", "77aa", "run1/payment"))
+    await mailbox.add_waiter(*WAITERS[1])
+    await mailbox.add(awaited := SIGNALS[0]._replace(address="awaited"), now)
+
+    assert await mailbox.assign("pending", now) == [SIGNALS[0]._replace(waiter=waiter)]
+    assert await mailbox.assign("awaited", now) == [awaited._replace(waiter=WAITERS[1][1])]
 
 
 def test_every_field_of_every_stored_event_is_in_a_fixture():
@@ -139,6 +168,11 @@ async def test_stored_notes_keep_their_owners_and_a_forgotten_one_stays_forgotte
 @pytest.mark.parametrize("store", STORES, ids=lambda store: store.stem)
 async def test_a_stored_session_keeps_its_tenant_or_has_none(store, shop, tmp_path):
     await check_stored_tenants(shutil.copy(store, tmp_path), shop, has_north=store.stem not in ("store-1", "store-2"))
+
+
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.stem)
+async def test_a_stored_mailbox_keeps_its_signals_and_waiters(store, tmp_path):
+    await check_stored_mailbox(shutil.copy(store, tmp_path), has_signals=store not in STORES[:3])
 
 
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("approvals-*/*.jsonl")), ids=lambda file: file.stem)

@@ -5,6 +5,14 @@ from tierline.core.ledger import PENDING_SECONDS, Reservation, UsageLedger
 from tierline.core.limits import MAX_INBOX
 from tierline.core.memory import MAX_NOTES, MemoryNote, MemoryStore, notes_full_error
 from tierline.core.records import StoredRecord
+from tierline.core.signals import (
+    MAX_MAILBOX_BYTES,
+    MAX_MAILBOX_SIGNALS,
+    SignalMailbox,
+    SignalWaiter,
+    StoredSignal,
+    mailbox_full_error,
+)
 from tierline.core.store import (
     InboxMessage,
     Lease,
@@ -25,6 +33,8 @@ from tierline.orchestration.admin.retention import SessionErasure, UserErasure
 
 __all__ = [
     "MAX_INBOX",
+    "MAX_MAILBOX_BYTES",
+    "MAX_MAILBOX_SIGNALS",
     "MAX_NOTES",
     "PENDING_SECONDS",
     "CostReport",
@@ -44,14 +54,18 @@ __all__ = [
     "Reservation",
     "SessionErasure",
     "SessionSummary",
+    "SignalMailbox",
+    "SignalWaiter",
     "Store",
     "StoreNotification",
     "StoredRecord",
+    "StoredSignal",
     "TenantStore",
     "UsageLedger",
     "UserErasure",
     "inbox_full_error",
     "lease_lost_error",
+    "mailbox_full_error",
     "notes_full_error",
     "page_length",
     "session_busy_error",

@@ -55,6 +55,9 @@ SOURCES = {
         Written("governance/policy/conditions.py", r"Context\(prec=(\d+)")
     ],
     "Runs: Messages waiting for one session": ["core.limits: MAX_INBOX"],
+    "Mailbox: One tenant's signals that no session has taken, and that have not expired": [
+        "core.signals: MAX_MAILBOX_SIGNALS, MAX_MAILBOX_BYTES"
+    ],
     "Runs: A session id, step key, user, approver, or reason for erasing": ["core.limits: MAX_NAME"],
     "Runs: Calls in one reply": ["core.limits: MAX_CALLS"],
     "Runs: Workflows, scripts and subagents inside one another": ["core.limits: MAX_DEPTH"],

@@ -21,7 +21,7 @@ from tests.limits.trial import LIMITS, TRIALS
 MEMORY = 1 << 30
 CPU_SECONDS = 60
 
-for area in ("runs", "files", "documents", "flowgram", "openapi", "servers"):
+for area in ("runs", "files", "documents", "flowgram", "openapi", "servers", "stores"):
     import_module(f"tests.limits.trials_of_{area}")
 
 # By reason, the beginnings of the names of rows that have no trial.

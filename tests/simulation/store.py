@@ -37,11 +37,24 @@ class SharedStore:
                 process.loop.call_soon(on_news, news)
 
 
+class SimulatedMailbox:
+    """The real mailbox, through a connection's delays."""
+
+    def __init__(self, call, real):
+        self._call = call
+        self._real = real
+
+    def __getattr__(self, name):
+        method = getattr(self._real, name)
+        return lambda *args, **options: self._call(lambda: method(*args, **options))
+
+
 class SimulatedConnection:
     def __init__(self, shared, process, kill):
         self.leases_lapse = shared.real.leases_lapse
         self.notes = None
         self.ledger = self
+        self.signals = SimulatedMailbox(self._call, shared.real.signals)
         self.process_id = None if self.leases_lapse else process.name
         self.fault = None  # Of an append to come: what happens, whether it is stored, and how many go before it.
         self.on_question = None  # Called once, when a question has been stored.

@@ -21,6 +21,7 @@ class CrashingStore:
     def __init__(self, store=None):
         self.store = store or InMemoryStore()
         self.notes, self.ledger, self.leases_lapse = self.store.notes, self.store.ledger, self.store.leases_lapse
+        self.signals = self.store.signals
         self.restart()
 
     def restart(self):

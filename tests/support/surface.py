@@ -29,6 +29,7 @@ from tierline.foundation.models.chat import ModelChat, ModelCompletion
 FILE = Path(__file__).parents[1] / "fixtures/surface.txt"
 
 STORE_CONTRACTS = [
+    "SignalMailboxContract",
     "StoreContract",
     "MemoryStoreContract",
     "TenantStoreContract",

@@ -72,11 +72,12 @@ class SignalMailbox(Protocol):
     async def add(self, signal: StoredSignal, now: datetime) -> bool:
         """Keep a signal, so that it survives a power cut. Returns False if its address has one of that id already.
 
-        One that was delivered counts too, until it expires. Past a tenant's limits, raises `mailbox_full_error`.
+        One that was delivered counts too. One that has expired and is not assigned does not, and is replaced. Past a
+        tenant's limits, which leave out such expired signals, raises `mailbox_full_error`.
         """
 
     async def add_waiter(self, address: str, waiter: SignalWaiter) -> None:
-        """Put a waiter at the end of the address's queue, unless it is there already."""
+        """Put a waiter at the end of the address's queue, unless it is there already. It survives a power cut."""
 
     async def remove_waiter(self, address: str, waiter: SignalWaiter) -> None:
         """Forget a waiter. An undelivered signal that was assigned to it is free again, and keeps its place."""
@@ -88,10 +89,16 @@ class SignalMailbox(Protocol):
         """
 
     async def mark_delivered(self, address: str, id: str) -> None:
-        """Drop a signal's payload and its assignment, and keep its id. One that is not there is left alone."""
+        """Drop a signal's payload and its assignment, and keep its id. One that is not there is left alone.
+
+        Its waiter stays in the queue, and is free again until `remove_waiter`.
+        """
 
     async def deliverable(self, now: datetime, limit: int) -> Sequence[str]:
-        """The addresses for which `assign` would return something."""
+        """The addresses for which `assign` would return something. Each hub asks about once a second.
+
+        They form a queue, in which `assign` moves an address to the end, so that none that is stuck holds up the rest.
+        """
 
     async def remove_expired(self, now: datetime) -> int:
         """Forget the signals that have expired and are not assigned. Returns how many of those were never delivered."""
@@ -99,13 +106,25 @@ class SignalMailbox(Protocol):
 
 @runtime_checkable
 class CopyableSignalMailbox(SignalMailbox, Protocol):
-    """A mailbox that can be copied to another store, whose `add` keeps a `waiter` and a payload of None as given."""
+    """A mailbox that can be copied to another store, whose `add` keeps a `waiter` and a payload of None as given.
+
+    Such a waiter is added if it is missing. If it has a signal already, the new one is free.
+
+    Example:
+        if isinstance(store.signals, CopyableSignalMailbox):
+            print(len(await store.signals.entries()), len(await store.signals.waiters()))
+    """
 
     async def entries(self) -> Sequence[StoredSignal]:
         """All its signals, in the order in which they were added."""
 
     async def waiters(self) -> Sequence[tuple[str, SignalWaiter]]:
         """All its waiters with their addresses, in the order in which they were added."""
+
+
+def fits_mailbox(count: int, size: int) -> bool:
+    """Whether one tenant may have this many undelivered signals, with this many bytes of payload together."""
+    return count <= MAX_MAILBOX_SIGNALS and size <= MAX_MAILBOX_BYTES
 
 
 def mailbox_full_error() -> UsageError:

@@ -113,7 +113,8 @@ class SessionSummary(_SummaryFields):
 class Store(Protocol):
     """Keeps sessions. It is used from any thread and event loop, and raises `StoreError` when it fails itself.
 
-    `notes` and `ledger` are optional. Without them, only the features that need them are refused.
+    `notes` and `ledger` are optional. Without them, only the features that need them are refused. The same goes for
+    `signals`, a `SignalMailbox`, which a store may have as a further attribute.
 
     Subclass it to keep sessions in a database of your own, and test that with `tierline.testing.StoreContract`.
 

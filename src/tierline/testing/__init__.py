@@ -1,7 +1,7 @@
 """Test tools for agents: scripted models, a strict mock provider, crash tests, evals and session replay.
 
-`StoreContract`, `MemoryStoreContract`, `TenantStoreContract` and `UsageLedgerContract` test a store. They need pytest,
-so they are loaded at their first use and are not in `__all__`.
+`StoreContract`, `MemoryStoreContract`, `SignalMailboxContract`, `TenantStoreContract` and `UsageLedgerContract` test a
+store. They need pytest, so they are loaded at their first use and are not in `__all__`.
 """
 
 from importlib import import_module
@@ -15,13 +15,20 @@ from tierline.testing.strict import StrictProvider
 
 if TYPE_CHECKING:
     from tierline.testing.store_contract import MemoryStoreContract as MemoryStoreContract
+    from tierline.testing.store_contract import SignalMailboxContract as SignalMailboxContract
     from tierline.testing.store_contract import StoreContract as StoreContract
     from tierline.testing.store_contract import TenantStoreContract as TenantStoreContract
     from tierline.testing.store_contract import UsageLedgerContract as UsageLedgerContract
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("MemoryStoreContract", "StoreContract", "TenantStoreContract", "UsageLedgerContract"):
+        if name not in (
+            "MemoryStoreContract",
+            "SignalMailboxContract",
+            "StoreContract",
+            "TenantStoreContract",
+            "UsageLedgerContract",
+        ):
             raise AttributeError(f"module 'tierline.testing' has no attribute {name!r}")
         return getattr(import_module("tierline.testing.store_contract"), name)
 

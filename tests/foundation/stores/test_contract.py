@@ -5,10 +5,16 @@ import pytest
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.foundation.stores.sqlite.store import SqliteStore
-from tierline.testing import MemoryStoreContract, StoreContract, TenantStoreContract, UsageLedgerContract
+from tierline.testing import (
+    MemoryStoreContract,
+    SignalMailboxContract,
+    StoreContract,
+    TenantStoreContract,
+    UsageLedgerContract,
+)
 
 
-class AllContracts(StoreContract, MemoryStoreContract, TenantStoreContract, UsageLedgerContract):
+class AllContracts(StoreContract, MemoryStoreContract, SignalMailboxContract, TenantStoreContract, UsageLedgerContract):
     pass
 
 

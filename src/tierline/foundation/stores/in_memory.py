@@ -27,6 +27,7 @@ from tierline.core.store import (
     page_length,
     session_busy_error,
 )
+from tierline.foundation.stores.in_memory_mailbox import InMemoryMailbox
 from tierline.foundation.stores.ledger_rules import MERGE_AFTER, LedgerSpan
 from tierline.foundation.stores.watchers import SessionWatchers
 
@@ -153,8 +154,8 @@ class _InMemorySession:
 class InMemoryStore:
     """The store of ":memory:". It has every part of the protocol, and is the reference for writing another.
 
-    It lasts as long as the process. `notes` and `ledger` are in memory too, `leases_lapse` is False, and `process_id`
-    is the same for all.
+    It lasts as long as the process. `notes`, `ledger` and `signals` are in memory too, `leases_lapse` is False, and
+    `process_id` is the same for all.
 
     Example:
         agent = Agent(model, store=InMemoryStore())
@@ -166,6 +167,7 @@ class InMemoryStore:
     def __init__(self) -> None:
         self.notes: InMemoryNotes = InMemoryNotes()
         self.ledger: InMemoryLedger = InMemoryLedger()
+        self.signals: InMemoryMailbox = InMemoryMailbox()
         self._sessions: dict[str, _InMemorySession] = {}
         self._by_tenant: defaultdict[str | None, dict[str, SessionSummary]] = defaultdict(dict)
         self._watchers = SessionWatchers()
@@ -298,6 +300,7 @@ class InMemoryStore:
             found = self._require_lease(lease)
             found.records = [*map(StoredRecord.erased, found.records), record]
             found.inbox = {}
+            self.signals.forget_session(lease.session)
             self._set_summary(lease.session, summary)
         self._watchers.notify(lease.session, record.seq)
 
@@ -307,6 +310,7 @@ class InMemoryStore:
             self._require_lease(lease)
             self._set_summary(lease.session, None)
             del self._sessions[lease.session]
+            self.signals.forget_session(lease.session)
 
     async def reclaim(self) -> None:
         """There are no files."""

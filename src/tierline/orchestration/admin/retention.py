@@ -20,7 +20,7 @@ from tierline.core.records import (
     to_event,
     with_envelope,
 )
-from tierline.core.store import Lease, SessionSummary, Store, check_keeps_tenant
+from tierline.core.store import Lease, SessionSummary, Store, check_keeps_tenant, mailbox_of
 from tierline.core.tenants import checked_tenant, scoped_notes
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.audit.cost import costs_to_retain
@@ -174,7 +174,10 @@ async def prune_sessions(
     dry_run: bool = False,
     tenant: str | None = None,
 ) -> AsyncIterator[PruneResult]:
-    """Remove the sessions of these statuses whose last event came before a time, yielding each as it goes."""
+    """Remove the sessions of these statuses whose last event came before a time, yielding each as it goes.
+
+    It also removes the expired signals of every tenant, which no session can receive any more.
+    """
 
     def should_prune(found: PruneResult) -> bool:
         return found.status in statuses and not (before and found.updated and found.updated >= before)
@@ -197,6 +200,8 @@ async def prune_sessions(
                 continue
         yield found
     if not dry_run:
+        if (mailbox := mailbox_of(store)) is not None:
+            await mailbox.remove_expired(datetime.now(UTC))
         await store.reclaim()
 
 

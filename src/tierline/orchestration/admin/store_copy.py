@@ -10,7 +10,8 @@ from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.ledger import CopyableLedger, LedgerEntry
 from tierline.core.memory import CopyableMemoryStore
 from tierline.core.records import erasure_event
-from tierline.core.store import Lease, Store, all_session_ids, check_keeps_tenant, ledger_of, notes_of
+from tierline.core.signals import CopyableSignalMailbox
+from tierline.core.store import Lease, Store, all_session_ids, check_keeps_tenant, ledger_of, mailbox_of, notes_of
 from tierline.governance.audit.verification import check_journal, tenant_of
 from tierline.orchestration.admin.retention import hold_lease
 
@@ -73,6 +74,38 @@ async def copy_ledger(source: Store, target: Store) -> int:
             await ledger.settle(copy.number, entry.amount)
     await ledger.enter(missing)
     return len(entries)
+
+
+async def copy_signals(source: Store, target: Store) -> int:
+    """The mailbox's waiters and signals, in their order. Returns how many of the signals are not delivered yet."""
+    if mailbox_of(source) is None:
+        return 0
+    now = datetime.now(UTC)
+    original = _copyable_mailbox(source)
+    waiters = await original.waiters()
+    signals = await original.entries()
+    current = [signal for signal in signals if signal.waiter or signal.expires > now]
+    if not (waiters or current) and mailbox_of(target) is None:
+        return 0
+    mailbox = _copyable_mailbox(target)
+    for address, waiter in waiters:
+        await mailbox.add_waiter(address, waiter)
+    # First, since what was delivered after an earlier copy frees waiters and room for the rest.
+    delivered = {(signal.address, signal.id, signal.expires) for signal in signals if signal.payload is None}
+    for copy in await mailbox.entries():
+        if copy.payload is not None and (copy.address, copy.id, copy.expires) in delivered:
+            await mailbox.mark_delivered(copy.address, copy.id)
+    for signal in current:
+        await mailbox.add(signal, now)
+    await target.sync()
+    return sum(signal.payload is not None for signal in current)
+
+
+def _copyable_mailbox(store: Store) -> CopyableSignalMailbox:
+    mailbox = mailbox_of(store)
+    if not isinstance(mailbox, CopyableSignalMailbox):
+        raise UsageError(f"The store {type(store).__name__} needs `signals` with `entries` and `waiters` for a copy.")
+    return mailbox
 
 
 def _copyable_ledger(store: Store) -> CopyableLedger:

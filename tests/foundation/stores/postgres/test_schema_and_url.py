@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.postgres import server, sql
 from tests.support.records import ignore, record
-from tests.test_stored_formats import NOTE, check_stored_tenants, holds, manager
+from tests.test_stored_formats import NOTE, check_stored_mailbox, check_stored_tenants, holds, manager
 from tierline import Agent, Knowledge, TierlineError
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.postgres import schema
@@ -21,7 +21,7 @@ from tierline.testing import Scripted
 pytestmark = pytest.mark.slow
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
-COPIED_FROM = {1: "store-1", 2: "store-3"}
+COPIED_FROM = {1: "store-1", 2: "store-3", 3: "store-4"}
 
 
 @pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
@@ -42,6 +42,12 @@ async def test_a_stored_database_opens_whole_and_its_paused_run_goes_on(version,
 async def test_a_stored_session_keeps_its_tenant_or_has_none(version, postgres_url, shop):
     sql(postgres_url, (FIXTURES / f"postgres-{version}.sql").read_text("utf-8"))
     await check_stored_tenants(postgres_url, shop, has_north=version > 1)
+
+
+@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
+async def test_a_stored_mailbox_keeps_its_signals_and_waiters(version, postgres_url):
+    sql(postgres_url, (FIXTURES / f"postgres-{version}.sql").read_text("utf-8"))
+    await check_stored_mailbox(postgres_url, has_signals=version > 2)
 
 
 async def test_a_process_of_schema_1_can_append_only_to_sessions_that_have_no_tenant(store, postgres_url):

@@ -22,7 +22,7 @@ def store() -> None:
 @click.argument("origin", metavar="FROM")
 @click.argument("destination", metavar="TO")
 def copy(origin: str, destination: str) -> int:
-    """Copy all sessions, notes and spending. FROM and TO are each a file or a postgresql:// URL.
+    """Copy all sessions, signals, notes and spending. FROM and TO are each a file or a postgresql:// URL.
 
     An empty FROM, "", is the store that this folder uses. Run it again to finish a copy, or to bring one up to date.
     """
@@ -37,18 +37,21 @@ def copy(origin: str, destination: str) -> int:
     screen = ConsoleScreen()
     counts = Counter[str]()
 
-    async def copy_all() -> tuple[int, int]:
+    async def copy_all() -> tuple[int, int, int]:
         async for one in store_copy.copy_sessions(source, target):
             counts[one.outcome] += 1
             if one.reason:
                 screen.problem("error", f"Session {one.session} was not copied. {one.reason}")
-        return await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)
+        signals = await store_copy.copy_signals(source, target)
+        return signals, await store_copy.copy_notes(source, target), await store_copy.copy_ledger(source, target)
 
-    notes, ledger_entries = block_on(copy_all())
+    signals, notes, ledger_entries = block_on(copy_all())
     earlier = f" {counts['there']:,} had been copied before." if counts["there"] else ""
     screen.line(f"Copied {format_count(counts['copied'], 'session')}.{earlier}")
     others = f"{format_count(notes, 'note')} and {format_count(ledger_entries, 'booking')}"
     screen.line(f"The copy also has the {others} of the ledger.")
+    if signals:
+        screen.line(f"It has the {format_count(signals, 'signal')} that no session has taken yet.")
     if counts["refused"]:
         screen.line(f"Left behind: {format_count(counts['refused'], 'session')}.")
         return 1

@@ -9,7 +9,7 @@ from tierline.foundation.stores.postgres.pool import PostgresConnection
 from tierline.foundation.stores.postgres.url import PostgresURL
 
 # Entry N takes the schema from version N to N + 1. Released entries never change.
-MIGRATIONS = [(files(__package__) / name).read_text(encoding="utf-8") for name in ("schema_1.sql", "schema_2.sql")]
+MIGRATIONS = [(files(__package__) / f"schema_{version}.sql").read_text(encoding="utf-8") for version in (1, 2, 3)]
 MIGRATION_LOCK = int.from_bytes(b"Tierline")  # Held by whoever changes a schema of ours.
 
 

@@ -28,6 +28,7 @@ from tierline.foundation.stores.postgres import notifications, schema, summaries
 from tierline.foundation.stores.postgres.binary_arrays import bigint_array, record_columns
 from tierline.foundation.stores.postgres.ledger import PostgresLedger
 from tierline.foundation.stores.postgres.listener import PostgresListener, keep_leases_through_failover
+from tierline.foundation.stores.postgres.mailbox import PostgresMailbox
 from tierline.foundation.stores.postgres.memory import PostgresMemoryStore
 from tierline.foundation.stores.postgres.pool import (
     PostgresConnection,
@@ -100,6 +101,10 @@ class PostgresStore:
     @property
     def ledger(self) -> PostgresLedger:
         return PostgresLedger(self._pool)
+
+    @property
+    def signals(self) -> PostgresMailbox:
+        return PostgresMailbox(lambda: self._pool)
 
     async def acquire(self, session: str, on_letter: Callable[[], None], *, force: bool = False) -> Lease:
         listener = self._listener
@@ -224,7 +229,8 @@ class PostgresStore:
 
         async def vacuum(db: PostgresConnection) -> None:
             await db.execute(
-                "VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions, tierline.notes"
+                "VACUUM (TRUNCATE false) tierline.events, tierline.inbox, tierline.sessions, tierline.notes, "
+                "tierline.signals, tierline.signal_waiters"
             )
 
         await self._pool.run(vacuum)

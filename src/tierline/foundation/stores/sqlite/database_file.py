@@ -65,6 +65,39 @@ MIGRATIONS = [
             BEGIN SELECT RAISE(ABORT, 'this session belongs to a tenant, which only a newer Tierline can serve');
             END""",
     ],
+    [
+        # Times are microseconds since 1970. `waiter` is a waiter's number, and `payload` is NULL once it is delivered.
+        """CREATE TABLE signals (
+            number INTEGER PRIMARY KEY, address TEXT NOT NULL, id TEXT NOT NULL, tenant TEXT NOT NULL,
+            actor TEXT NOT NULL, expires INTEGER NOT NULL, waiter INTEGER, payload BLOB, UNIQUE (address, id))""",
+        "CREATE UNIQUE INDEX assigned_signals ON signals (address, waiter) WHERE waiter NOTNULL",
+        "CREATE INDEX unassigned_signals_by_expiry ON signals (expires) WHERE waiter ISNULL",
+        "CREATE INDEX free_signals_by_age ON signals (address, number) WHERE waiter ISNULL AND payload NOTNULL",
+        "CREATE INDEX free_signals_by_tenant ON signals (tenant, expires) WHERE waiter ISNULL AND payload NOTNULL",
+        "CREATE INDEX free_signals_by_expiry ON signals (address, expires) WHERE waiter ISNULL AND payload NOTNULL",
+        """CREATE TABLE signal_waiters (
+            number INTEGER PRIMARY KEY, address TEXT NOT NULL, session TEXT NOT NULL, nonce TEXT NOT NULL,
+            path TEXT NOT NULL, UNIQUE (session, address, nonce, path))""",
+        "CREATE INDEX signal_waiters_by_age ON signal_waiters (address, number)",
+        # The addresses that have something to deliver until a time.
+        """CREATE TABLE ready_addresses (
+            number INTEGER PRIMARY KEY, address TEXT NOT NULL UNIQUE, until INTEGER NOT NULL)""",
+        # Of each tenant's undelivered signals.
+        "CREATE TABLE signal_totals (tenant TEXT PRIMARY KEY, signals INTEGER NOT NULL, bytes INTEGER NOT NULL)",
+        """CREATE TRIGGER count_added_signal AFTER INSERT ON signals WHEN new.payload NOTNULL
+            BEGIN INSERT INTO signal_totals VALUES (new.tenant, 1, length(new.payload))
+                ON CONFLICT (tenant) DO UPDATE SET signals = signals + 1, bytes = bytes + excluded.bytes;
+            END""",
+        """CREATE TRIGGER count_delivered_signal AFTER UPDATE OF payload ON signals
+            WHEN old.payload NOTNULL AND new.payload ISNULL
+            BEGIN UPDATE signal_totals SET signals = signals - 1, bytes = bytes - length(old.payload)
+                WHERE tenant = old.tenant;
+            END""",
+        """CREATE TRIGGER count_deleted_signal AFTER DELETE ON signals WHEN old.payload NOTNULL
+            BEGIN UPDATE signal_totals SET signals = signals - 1, bytes = bytes - length(old.payload)
+                WHERE tenant = old.tenant;
+            END""",
+    ],
 ]
 
 

@@ -37,6 +37,7 @@ from tierline.foundation.stores.sqlite.appender import SqliteAppend, SqliteAppen
 from tierline.foundation.stores.sqlite.connection import SqliteConnection, vacuum_in_thread
 from tierline.foundation.stores.sqlite.ledger import SqliteLedger
 from tierline.foundation.stores.sqlite.liveness import LivenessFile, is_holder_alive
+from tierline.foundation.stores.sqlite.mailbox import SqliteMailbox, forget_session
 from tierline.foundation.stores.sqlite.memory import SqliteMemoryStore
 from tierline.foundation.stores.summary_repair import SummaryRows
 from tierline.foundation.stores.watchers import SessionWatchers
@@ -83,6 +84,10 @@ class SqliteStore:
     @property
     def ledger(self) -> SqliteLedger:
         return SqliteLedger(self._get_connection)
+
+    @property
+    def signals(self) -> SqliteMailbox:
+        return SqliteMailbox(self._get_connection, self.sync)
 
     @property
     def process_id(self) -> str | None:
@@ -241,6 +246,7 @@ class SqliteStore:
             digests = [(old.erased().salt, key, old.seq) for old in _read_records(db, lease.session, 0)]
             db.executemany("UPDATE events SET payload = NULL, salt = ? WHERE session = ? AND seq = ?", digests)
             db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
+            forget_session(db, lease.session)
             write_append(db, SqliteAppend(lease, [record], (), summary))
 
         await self._get_connection().write(erase)
@@ -252,6 +258,7 @@ class SqliteStore:
             db.execute("DELETE FROM events WHERE session = ?", (key,))
             db.execute("DELETE FROM inbox WHERE session = ?", (lease.session,))
             db.execute("DELETE FROM sessions WHERE id = ?", (key,))
+            forget_session(db, lease.session)
 
         await self._get_connection().write(remove)
 
