@@ -15,7 +15,7 @@ from tierline.core.files import File
 from tierline.core.history import HistoryMessage
 from tierline.core.messages import Reply, Request, ToolCall
 from tierline.core.plugin import Plugin
-from tierline.core.results import Answer, Question, Result
+from tierline.core.results import Answer, Question, Result, UndoItem
 from tierline.core.tools import Tool, WithFiles
 from tierline.foundation.models.model import Model
 from tierline.foundation.text.log_filter import install_log_filter
@@ -99,6 +99,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolError",
+    "UndoItem",
     "Web",
     "WithFiles",
     "Workspace",

@@ -5,20 +5,25 @@ A function that declares no effect is treated as a write, which is the safe gues
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from tierline.capabilities.langchain_tools import from_langchain, is_langchain_tool
 from tierline.capabilities.lazy_results import LazyResultReader
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.errors import ResultLostError, UsageError
 from tierline.core.json_values import describe_lost_result
 from tierline.core.limits import TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
 from tierline.core.signatures import callable_name, reads_deps, remember_local_types
-from tierline.core.tools import BoundCall, Effect, SupportsAsTool, Tool, ToolLike
+from tierline.core.tools import LEGAL_NAME, BoundCall, Effect, SupportsAsTool, Tool, ToolLike
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, StepOptions, WorkflowSettings
 from tierline.foundation.system.concurrency import run_in_thread
+
+if TYPE_CHECKING:
+    from tierline.core.function_schema import FunctionSchema, UndoSchema
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,6 +40,10 @@ class ToolOptions(TypedDict, total=False):
     untrusted: bool
     private: bool
     sends: bool
+    undo: Callable[..., Any]
+    retries: int
+    aliases: Sequence[str]
+    background: bool
 
 
 class FunctionTool(Generic[P, R]):
@@ -42,11 +51,14 @@ class FunctionTool(Generic[P, R]):
 
     __name__: str
 
-    def __init__(self, function: Callable[P, R], options: ToolOptions) -> None:
+    def __init__(
+        self, function: Callable[P, R], options: ToolOptions, settings: WorkflowSettings = DEFAULT_SETTINGS
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         remember_local_types(function)
         self._function = function
         self._options = options
+        self._settings = settings
         self._tool: Tool | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -56,12 +68,14 @@ class FunctionTool(Generic[P, R]):
         if instance is None or not inspect.isfunction(self._function):
             return self
         options = self._options.copy()
-        if (hook := options.get("reconcile")) and hook in vars(type(instance)).values():
-            options["reconcile"] = hook.__get__(instance)
-        return FunctionTool(self._function.__get__(instance), options)
+        members = [member for base in type(instance).__mro__ for member in vars(base).values()]
+        for option in ("reconcile", "undo"):
+            if (hook := options.get(option)) and any(hook is member for member in members):
+                options[option] = cast(Any, hook).__get__(instance)
+        return FunctionTool(self._function.__get__(instance), options, self._settings)
 
     def as_tool(self) -> Tool:
-        self._tool = self._tool or _build_tool(self._function, self._options)
+        self._tool = self._tool or replace(_build_tool(self._function, self._options), workflow_settings=self._settings)
         return self._tool
 
 
@@ -83,6 +97,12 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         untrusted: Labels a tool whose results a stranger may have written.
         private: Labels a tool whose results are confidential.
         sends: Labels a tool that sends data out.
+        undo: Takes a call back, for `Session.undo`. It takes a `Context`, any of the tool's parameters, and `result`.
+            It is a write under its own name, and may have options of its own from `tool`.
+        retries: How often to try again after an exception, with exponential backoff. A `ToolError` is final. A write
+            is tried again only if it could not connect.
+        aliases: The names that it had earlier, so that calls which wait under those go on.
+        background: Tells the model "pending" at once. The conversation goes on, and the result comes as a message.
 
     Example:
         @tool(effect="read")
@@ -94,15 +114,17 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     if function is None:
         return lambda function: tool(function, **options)
     if isinstance(function, FunctionTool):
-        return FunctionTool(function._function, function._options | options)
+        return FunctionTool(function._function, function._options | options, function._settings)
     if not callable(function):
         raise TypeError(f"tool() takes a function, not {function!r}. Give options by name: tool(effect='read').")
     return FunctionTool(function, options)
 
 
-class WorkflowOptions(TypedDict, total=False):
+class WorkflowOptions(StepOptions, total=False):
     name: str
     description: str
+    aliases: Sequence[str]
+    background: bool
 
 
 @overload
@@ -117,6 +139,14 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
     Args:
         name: By default the function's.
         description: By default the docstring.
+        aliases: The names that it had earlier.
+        background: As for `tool`.
+        renamed: The keys of steps that were renamed, each with its new key.
+        retired: The keys of writes that it no longer makes.
+        added: The keys of new writes that come before older ones. Runs that had got further make them too.
+        changed: The keys of writes whose tool or arguments have changed. What a run has recorded of them stands.
+        undo_on_failure: Whether its writes are undone if it raises. An error that points to a bug, such as a
+            `KeyError`, stops the run instead, until the code is mended.
 
     Example:
         @workflow
@@ -124,7 +154,15 @@ def workflow(function: Callable[..., Any] | None = None, /, **naming: Unpack[Wor
             units = await ctx.call("count", stock, sku=sku)
             return await ctx.call("order", order, sku=sku, units=50 - units)
     """
-    declare = tool(effect="composite", **naming)
+    if unknown := naming.keys() - WorkflowOptions.__optional_keys__ - ToolOptions.__optional_keys__:
+        raise TypeError(f"workflow() has no option {min(unknown)!r}.")
+    options: dict[str, Any] = dict(naming)
+    settings = WorkflowSettings(**{name: options.pop(name) for name in naming.keys() - ToolOptions.__optional_keys__})
+
+    def declare(function: Callable[..., Any]) -> FunctionTool[..., Any]:
+        declared = tool(function, effect="composite", **options)
+        return FunctionTool(declared._function, declared._options, settings)
+
     return declare(function) if function else declare
 
 
@@ -151,7 +189,9 @@ async def call_sync_or_async(function: Callable[[R], Any], argument: R) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
+def _build_tool(
+    function: Callable[..., Any], options: ToolOptions, signature: "UndoSchema | FunctionSchema | None" = None
+) -> Tool:
     # Pydantic is slow to import.
     from tierline.core.function_schema import FunctionSchema, parameter_names, result_schema
 
@@ -167,9 +207,10 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
     if hook and (extra := parameter_names(hook, name) - parameter_names(function, name)):
         raise UsageError(f"The reconcile hook of {name} takes {min(extra)}, which {name} does not.")
 
-    signature = FunctionSchema(function, name)
+    signature = signature or FunctionSchema(function, name)
     run = _make_runner(function, name)
     reconcile = _make_runner(hook, name) if hook else None
+    undo = options.get("undo")
 
     def bind(arguments: dict[str, Any]) -> BoundCall:
         normalized, values = signature.validate(arguments)
@@ -184,7 +225,27 @@ def _build_tool(function: Callable[..., Any], options: ToolOptions) -> Tool:
         returns=functools.cache(lambda: result_schema(function)),
         labels=frozenset(label for label in _LABELS if options.get(label)),
         needs_deps=reads_deps(function, name) or bool(hook and reads_deps(hook, name)),
+        aliases=options.get("aliases", ()),
+        retries=options.get("retries", 0),
+        background=options.get("background", False),
+        undo=None if undo is None else _build_undo_tool(undo, function, name),
     )
+
+
+def _build_undo_tool(hook: Callable[..., Any], function: Callable[..., Any], name: str) -> Tool:
+    """The hook of the tool `name`, as a tool of its own."""
+    from tierline.core.function_schema import UndoSchema
+
+    if not callable(hook):
+        raise UsageError(f"The undo of {name} must be a function, not {hook!r:.60}.")
+    options: ToolOptions = {}
+    if isinstance(hook, FunctionTool):
+        options = hook._options.copy()
+        options.pop("undo", None)  # An undo is not undone.
+        hook = hook._function
+    own_name = getattr(hook, "__name__", "")
+    options.setdefault("name", own_name if LEGAL_NAME.fullmatch(own_name) else f"undo_{name}"[:64])
+    return _build_tool(hook, options, UndoSchema(hook, function, name))
 
 
 def _make_runner(function: Callable[..., Any], name: str) -> Callable[[dict[str, Any], Context], Awaitable[object]]:
@@ -227,4 +288,4 @@ def _reporting_lost_result(ctx: Context, name: str) -> Iterator[None]:
     except UsageError as error:
         message = f"{name} did run, but its result is lost: {describe_lost_result(error)}"
         ctx.warn(message)
-        raise ToolError(message) from error  # Its cause may show that a write's outcome is unknown.
+        raise ResultLostError(message) from error  # Its cause may show that a write's outcome is unknown.

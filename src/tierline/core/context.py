@@ -17,6 +17,7 @@ from tierline.core.messages import Attachment, Message, ModelBackend, ToolSpec
 from tierline.core.policy import PolicyProtocol
 from tierline.core.tools import Effect, Tool, ToolLike, Toolset
 from tierline.core.type_variables import AnswerT, DepsT_co, JsonT, OutputT_co
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
+Duration = float | timedelta | datetime
 InstructionsFunction = Callable[["Context"], Awaitable[str]]
 OutputValidator = Callable[["Context", Any], Awaitable[Any]]
 
@@ -41,6 +43,7 @@ class Strategy:
         workflow: An async function of a `Context` and the request. What it returns is the answer.
         takes_messages: Whether it can use files, and messages that come while it works.
         steps: The budget of an agent that names none.
+        aliases: The names that it had earlier, under which runs may have begun.
 
     Example:
         async def draft_and_review(ctx: Context, goal: str) -> str:
@@ -57,6 +60,8 @@ class Strategy:
     steps: int = 50
     present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple  # How the loop shows its tools to the model.
     chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
+    aliases: Sequence[str] = ()
+    settings: WorkflowSettings = DEFAULT_SETTINGS  # What `workflow` was told about its steps.
 
     def __post_init__(self) -> None:
         checked_name(self.name, "The first argument of Strategy, its name,")
@@ -420,12 +425,67 @@ class Context(Protocol[DepsT_co]):
             await ctx.sleep("cool-off", timedelta(days=1))
         """
 
+    @overload
+    async def wait(
+        self, key: str, name: str, *, output: TypeForm[R], timeout: None = None, trusted: bool = False
+    ) -> R: ...
+    @overload
+    async def wait(
+        self, key: str, name: str, *, output: TypeForm[R], timeout: Duration | None, trusted: bool = False
+    ) -> R | None: ...
+    @overload
+    async def wait(self, key: str, name: str, *, timeout: Duration | None = None, trusted: bool = False) -> Any: ...
+    async def wait(
+        self, key: str, name: str, *, output: Any = Any, timeout: Duration | None = None, trusted: bool = False
+    ) -> Any:
+        """Wait for a signal of this name, which may have come already. Returns its value, or None after the timeout.
+
+        The run pauses meanwhile. Each signal ends one wait.
+
+        Args:
+            key: The step's key.
+            name: What `Session.signal` or `Hub.signal` is given, such as "paid:A-17".
+            output: The type of the value. A signal that does not fit does not end the wait.
+            timeout: Seconds, a `timedelta` or a `datetime`. By default there is none.
+            trusted: That no stranger can have written the value. Otherwise later writes need approval.
+
+        Example:
+            delivery = await ctx.wait("delivery", "delivered:A-17", output=Order, timeout=timedelta(days=3))
+        """
+
+    @overload
     async def map(
-        self, key: str, function: Callable[[Context[DepsT_co], T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
-    ) -> list[R]:
+        self,
+        key: str,
+        function: Callable[[Context[DepsT_co], T], Awaitable[R]],
+        items: Iterable[T],
+        *,
+        limit: int = 8,
+        return_exceptions: Literal[False] = False,
+    ) -> list[R]: ...
+    @overload
+    async def map(
+        self,
+        key: str,
+        function: Callable[[Context[DepsT_co], T], Awaitable[R]],
+        items: Iterable[T],
+        *,
+        limit: int = 8,
+        return_exceptions: bool,
+    ) -> list[R | Exception]: ...
+    async def map(
+        self,
+        key: str,
+        function: Callable[[Context[DepsT_co], T], Awaitable[R]],
+        items: Iterable[T],
+        *,
+        limit: int = 8,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
         """Await `function(ctx, item)` for each item, `limit` at a time, each with keys of its own.
 
         The results are in the order of the items. If some fail, all still run, and the first one's error is raised.
+        With `return_exceptions`, each error stands in the list in place of its result.
 
         Example:
             async def count(ctx: Context, sku: str) -> int:

@@ -144,6 +144,10 @@ class ServerUnavailableError(ToolError):
     """
 
 
+class ResultLostError(ToolError):
+    """A tool did run, and its result cannot be passed on."""
+
+
 class AgentStoppedError(TierlineError):
     """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not.
 
@@ -224,6 +228,16 @@ def describe_error(error: BaseException) -> str:
     except Exception:
         return type(error).__name__
     return words if isinstance(error, TierlineError) else f"{type(error).__name__}: {words}".removesuffix(": ")
+
+
+def is_programming_error(error: BaseException) -> bool:
+    """Whether it points to a bug, which a deploy may mend, as opposed to a failure that code raises on purpose."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_programming_error, error.exceptions))
+    if isinstance(error, ToolError) and error.__cause__:  # As a graph reports the error of a node.
+        return is_programming_error(error.__cause__)
+    bugs = (NameError, AttributeError, TypeError, LookupError, ImportError, SyntaxError, ArithmeticError)
+    return isinstance(error, (*bugs, NotImplementedError))
 
 
 describe = describe_error  # The name under which it was first released.

@@ -9,6 +9,8 @@ A path names a place in a session's tree of work:
     run1/turn3/call0/buyer                  a keyed step of that call, here a subagent's conversation
     run1/turn3/call0/buyer/turn1/call0      and so on down
     run1/summary3-5d41fa/model              the conversation in which a model writes a compaction's summary
+    run1/turn1/count%version2               a step that was made again, because the code had changed it
+    run2/%undo1/3.1                         a call that undoes a write
 """
 
 import re
@@ -17,6 +19,7 @@ from urllib.parse import unquote
 
 _SUMMARY = re.compile(r"(/summary\d+)-[0-9a-f]{6}(?=/)")
 _CALL = re.compile(r"/turn\d+/call\d+$")
+_VERSION = re.compile(r"%version(\d+)$")
 _TURN = re.compile(r"/turn(\d+)$")
 
 
@@ -49,6 +52,14 @@ class EventPath(str):
         """A keyed step of the workflow at this path."""
         return f"{self}/{key.replace('%', '%25').replace('/', '%2F')}"
 
+    def next_version(self) -> str:
+        """The step that takes the place of this one, under the same key."""
+        return f"{self.first_version}%version{self.version + 1}"
+
+    def undo(self, number: int) -> str:
+        """An undo of the workflow or the run at this path. They count from 1."""
+        return f"{self}/%undo{number}"
+
     def summary(self, turn: int, digest: str) -> str:
         """The compaction of the conversation at this path, after a turn."""
         return f"{self}/summary{turn}-{digest[:6]}"
@@ -80,7 +91,17 @@ class EventPath(str):
     @property
     def key(self) -> str:
         """The key of the step at this path, as its workflow gave it."""
-        return unquote(self.name)
+        return unquote(_VERSION.sub("", self.name))
+
+    @property
+    def version(self) -> int:
+        """Of a step: 1, unless it takes the place of an earlier one with its key."""
+        return int(found[1]) if (found := _VERSION.search(self)) else 1
+
+    @property
+    def first_version(self) -> str:
+        """The path of the first step with this one's key."""
+        return _VERSION.sub("", str(self))
 
     @property
     def turn_number(self) -> int | None:

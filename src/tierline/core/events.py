@@ -10,7 +10,7 @@ from tierline.core.errors import ModelFailure, Outcome
 from tierline.core.json_values import to_json_value
 from tierline.core.messages import Attachment, Message, Reply
 from tierline.core.policy import Verdict
-from tierline.core.results import FinalStatus, QuestionCause, Result, StopReason
+from tierline.core.results import FinalStatus, QuestionCause, Result, StopReason, UndoItem
 from tierline.core.tools import Effect
 from tierline.core.type_variables import OutputT, OutputT_co
 
@@ -204,6 +204,7 @@ class ResumeRequested(Event, frozen=True):
         budget: The run's new budget, if it is given one.
         key: The command's idempotency key.
         roles: The actor's, if they are known.
+        retry_failed: Whether the steps that failed are to be tried again.
 
     Example:
         if event.type == "resume.requested":
@@ -214,6 +215,56 @@ class ResumeRequested(Event, frozen=True):
     budget: dict[str, Any] | None = None
     key: str | None = None
     roles: tuple[str, ...] | None = None
+    retry_failed: bool | None = None
+
+
+class UndoRequested(Event, frozen=True):
+    """The actor has asked for the writes of a run to be undone. That is a run of its own.
+
+    Attributes:
+        run: The number of the run whose writes those are.
+        key: The command's idempotency key.
+
+    Example:
+        if event.type == "undo.requested":
+            print(f"{event.actor} wants run {event.run} undone")
+    """
+
+    type: ClassVar[Literal["undo.requested"]] = "undo.requested"
+    run: int
+    key: str | None = None
+
+
+class UndoStarted(Event, frozen=True):
+    """Writes are about to be undone. The calls that do so are below this path.
+
+    Attributes:
+        items: The writes, the last first, with those that cannot be undone.
+        error: If a workflow undoes itself, why it failed.
+
+    Example:
+        if event.type == "undo.started":
+            print([item.tool for item in event.items if item.status == "irreversible"])
+    """
+
+    type: ClassVar[Literal["undo.started"]] = "undo.started"
+    items: tuple[UndoItem, ...]
+    error: str | None = None
+
+
+class UndoFinished(Event, frozen=True):
+    """The undo that began at this path has ended.
+
+    Attributes:
+        items: What became of each write.
+
+    Example:
+        if event.type == "undo.finished":
+            print([(item.tool, item.status) for item in event.items])
+    """
+
+    type: ClassVar[Literal["undo.finished"]] = "undo.finished"
+    items: tuple[UndoItem, ...]
 
 
 class RunStarted(Event, frozen=True):
@@ -232,6 +283,7 @@ class RunStarted(Event, frozen=True):
         listed: The people whose roles were looked up, and found.
         has_deps: Whether it was given deps, which a later attempt then needs too.
         model: The name of one that it was given in place of its agent's. So must a later attempt be.
+        undoes: The number of the run whose writes it undoes, if that is its goal.
 
     Example:
         if event.type == "run.started":
@@ -251,6 +303,7 @@ class RunStarted(Event, frozen=True):
     listed: tuple[str, ...] = ()
     has_deps: bool = False
     model: str | None = None
+    undoes: int | None = None
 
 
 class RunFinished(Event, frozen=True):
@@ -264,6 +317,9 @@ class RunFinished(Event, frozen=True):
         wake_at: When a workflow that sleeps is due to go on.
         cause: The limit or the kind of failure, as in `Result`.
         result: The `Result`, with the typed answer. Only the last event of a stream has it.
+        has_replied: Whether it waits only for background calls. `output` is then the reply so far, and a message
+            starts the next run.
+        remedy: If its code has changed, the option that would let it go on, such as `retired=["notify"]`.
 
     Example:
         if event.type == "run.finished":
@@ -278,6 +334,8 @@ class RunFinished(Event, frozen=True):
     wake_at: datetime | None = None
     cause: StopReason | None = None
     result: Result | None = None  # type: ignore[assignment]
+    has_replied: bool | None = None
+    remedy: str | None = None
 
 
 class ContextChanged(Event, frozen=True):
@@ -440,6 +498,74 @@ class SleepStarted(Event, frozen=True):
     until: datetime
 
 
+class WaitStarted(Event, frozen=True):
+    """A workflow waits for a signal. One that has come already ends the wait at once.
+
+    Otherwise it ends with a `SignalReceived` at its path or, at its deadline, with a recorded value of None.
+
+    Attributes:
+        name: The signal's name.
+        until: The deadline, if there is one.
+        is_typed: Whether the signal's value has to fit a type.
+
+    Example:
+        if event.type == "wait.started":
+            print(f"Waiting for {event.name}")
+    """
+
+    type: ClassVar[Literal["wait.started"]] = "wait.started"
+    name: str
+    until: datetime | None = None
+    is_typed: bool | None = None
+
+
+class WaitCancelled(Event, frozen=True):
+    """The wait at this path takes no signal any more, as when its run is cancelled.
+
+    Example:
+        if event.type == "wait.cancelled":
+            print(f"No longer waiting at {event.path}")
+    """
+
+    type: ClassVar[Literal["wait.cancelled"]] = "wait.cancelled"
+
+
+class SignalReceived(Event, frozen=True):
+    """A signal has come. Its path is that of the wait that it ends, or empty if it is kept for a later one.
+
+    Attributes:
+        name: The signal's name.
+        value: Its value, as JSON.
+        key: A digest of its name and idempotency key. Of the signals with one key, only the first counts.
+        sent: When it was sent, which decides whether it came before a deadline.
+        expires: Until when it is kept, if nothing waits for it.
+        wait: The path of the only wait that may take it, if a mailbox has assigned it to one.
+
+    Example:
+        if event.type == "signal.received":
+            print(event.actor, event.name, event.value)
+    """
+
+    type: ClassVar[Literal["signal.received"]] = "signal.received"
+    name: str
+    value: Any
+    key: str
+    sent: datetime
+    expires: datetime
+    wait: str | None = None
+
+
+class StepReopened(Event, frozen=True):
+    """The failed step at this path, or the finished workflow that had such steps, is to be tried again.
+
+    Example:
+        if event.type == "step.reopened":
+            print(f"Trying {event.path} again")
+    """
+
+    type: ClassVar[Literal["step.reopened"]] = "step.reopened"
+
+
 class ModelStarted(Event, frozen=True):
     """An attempt at a model request begins. Each attempt is one step of the budget.
 
@@ -485,6 +611,8 @@ class ToolRequested(Event, frozen=True):
     Attributes:
         tool: The tool's name.
         arguments: The arguments, as JSON.
+        aliases: The tool's other names.
+        undoes: The path of the write that this call undoes.
 
     Example:
         if event.type == "tool.requested":
@@ -494,6 +622,40 @@ class ToolRequested(Event, frozen=True):
     type: ClassVar[Literal["tool.requested"]] = "tool.requested"
     tool: str
     arguments: dict[str, Any]
+    aliases: tuple[str, ...] | None = None
+    undoes: str | None = None
+
+
+class ToolDeferred(Event, frozen=True):
+    """The call at this path goes on in the background. Its result will reach the model as a message.
+
+    Attributes:
+        text: What the model is told meanwhile, in place of a result.
+
+    Example:
+        if event.type == "tool.deferred":
+            print(f"{event.path} is pending")
+    """
+
+    type: ClassVar[Literal["tool.deferred"]] = "tool.deferred"
+    text: str
+
+
+class ToolRetrying(Event, frozen=True):
+    """An attempt at the call at this path has failed, and it will be started again after a wait.
+
+    Attributes:
+        error: Why the attempt failed.
+        retry: The number of the retry that follows, from 1.
+
+    Example:
+        if event.type == "tool.retrying":
+            print(f"Retry {event.retry}, after {event.error}")
+    """
+
+    type: ClassVar[Literal["tool.retrying"]] = "tool.retrying"
+    error: str
+    retry: int
 
 
 class ToolDecided(Event, frozen=True):
@@ -561,6 +723,7 @@ class ToolFinished(Event, frozen=True):
         lasting: Whether the result is instructions, which no compaction may lose.
         may_have_arrived: Whether an idempotent call that failed may have taken effect. Its repeat then has the same
             idempotency key.
+        is_result_lost: Whether the tool did run, although the call failed.
 
     Example:
         if event.type == "tool.finished":
@@ -575,6 +738,7 @@ class ToolFinished(Event, frozen=True):
     files: tuple[Attachment, ...] = ()
     lasting: bool = False
     may_have_arrived: bool = False
+    is_result_lost: bool | None = None
 
 
 class QuestionAsked(Event, frozen=True):
@@ -782,6 +946,8 @@ _OtherEvent = (
     | StrategyStarted | StrategyFinished | NodeStarted | SleepStarted | ModelStarted | ModelFinished
     | ToolRequested | ToolDecided | ToolStarted | ToolReconciled | ToolFinished | QuestionAsked | QuestionAnswered
     | ValueRecorded | TextDelta | ReasoningDelta | ToolProgress | WarningIssued | TextReset
+    | WaitStarted | WaitCancelled | SignalReceived | ToolDeferred | ToolRetrying | StepReopened
+    | UndoRequested | UndoStarted | UndoFinished
 )  # fmt: skip
 
 AnyEvent = _OtherEvent | RunFinished | PartialOutput[OutputT]

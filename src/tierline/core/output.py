@@ -26,7 +26,7 @@ log = logging.getLogger("tierline.warnings")
 class OutputSchema:
     """The type of a final answer."""
 
-    def __init__(self, shape: Any, option: str = "output") -> None:
+    def __init__(self, shape: Any, option: str = "output", subject: str = "answer") -> None:
         from pydantic import PydanticUserError, TypeAdapter
 
         from tierline.core.typed_dicts import backport_typed_dicts
@@ -35,6 +35,7 @@ class OutputSchema:
             raise UsageError(f"{option}= takes a type, such as a pydantic model or a dataclass, and not a JSON Schema.")
         self.type = shape
         self._option = option
+        self._subject = subject
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(backport_typed_dicts(shape))
             self.schema = self._adapter.json_schema()
@@ -75,8 +76,8 @@ class OutputSchema:
         try:
             return self._unions.validate(self._adapter.validate_json, value)
         except ValidationError as error:
-            subject = "answer" if self._option == "output" else "input"
-            raise UsageError(f"The {subject} does not fit the schema: {describe_validation_error(error)}.") from None
+            problems = describe_validation_error(error)
+            raise UsageError(f"The {self._subject} does not fit the schema: {problems}.") from None
 
     def check_keeps_type(self, typed: Any, value: Any) -> None:
         """Raises `UsageError` unless the JSON that code has made of `typed` would be read back as the same member."""

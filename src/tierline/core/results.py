@@ -16,8 +16,9 @@ FinalStatus = Literal["completed", "waiting", "limit", "cancelled", "failed"]
 Status = FinalStatus | Literal["running", "interrupted", "new"]
 SharedLimit = Literal["usd_per_day", "tenant_usd_per_day", "tenant_usd_per_month"]  # These outlast a run.
 BudgetLimit = Literal["steps", "tokens", "usd", "seconds"] | SharedLimit
-StopReason = BudgetLimit | ModelFailure | Literal["price", "server", "settings"]
+StopReason = BudgetLimit | ModelFailure | Literal["price", "server", "settings", "code"]
 QuestionCause = Literal["policy", "unknown_outcome", "taint", "fork", "tool"]
+UndoStatus = Literal["pending", "irreversible", "undone", "kept", "failed", "unknown"]
 _FEES = ("web_searches", "containers")  # Shown only if there are any.
 
 
@@ -96,23 +97,52 @@ def as_answer(
     return approve
 
 
+class UndoItem(Struct, frozen=True, omit_defaults=True):
+    """One write of a run, and whether it can be or has been undone.
+
+    Attributes:
+        path: The place of the write.
+        tool: The tool that made it.
+        arguments: Its arguments.
+        status: Beforehand, "pending" if it can be undone and "irreversible" if not. A pending one then becomes
+            "undone", "kept" (a person or policy refused), "failed" or "unknown".
+        undo_tool: The name of the call that undoes it, as policy sees it.
+        reason: Why it is not undone, or why a person is asked first.
+
+    Example:
+        for item in await session.undo_plan():
+            print(item.tool, item.arguments, item.status)
+    """
+
+    path: str
+    tool: str
+    arguments: dict[str, Any]
+    status: UndoStatus
+    undo_tool: str | None = None
+    reason: str | None = None
+
+
 class Result(Struct, Generic[OutputT_co], frozen=True):
     """Where a run stands. Look at `status` first, since a run that fails or waits returns a result too.
 
     Attributes:
         session: The session's id.
-        status: "completed", "waiting" (for an answer or a time), "limit", "cancelled" or "failed". A session that is
-            only looked at may also be "running", "interrupted" (its process died) or "new".
-        output: The answer of a completed run, of the agent's `output` type.
+        status: "completed", "waiting" (for an answer, a signal or a time), "limit", "cancelled" or "failed". A session
+            that is only looked at may also be "running", "interrupted" (its process died) or "new".
+        output: The answer of a completed run, of the agent's `output` type. If the run waits only for background
+            calls, it is the agent's reply so far.
         error: Why it failed, or which limit it met.
         usage: The tokens and dollars of the whole run, with its subagents and across its pauses.
         questions: The questions that wait for an answer.
         steps: The model requests of the whole run.
         wake_at: When a workflow that is waiting has slept enough.
-        cause: The budget's limit that was met, or what failed: a model, a price or a server.
+        cause: The budget's limit that was met, or what failed: a model, a price, a server, the run's settings or its
+            code.
         citations: The sources that the provider's own tools gave for the answer.
         agent: The name of the agent that holds the conversation now, which a handoff changes.
         raw_output: The answer as it was recorded, if it no longer fits the agent's type. `output` is then None.
+        waiting_for: The names of the signals that it waits for.
+        undo: If the run undid writes, what became of each, the last write first.
 
     Example:
         result = await agent.run("How many A-17?")
@@ -132,6 +162,8 @@ class Result(Struct, Generic[OutputT_co], frozen=True):
     citations: tuple[Citation, ...] = ()
     agent: str = ""
     raw_output: Any = None
+    waiting_for: tuple[str, ...] = ()
+    undo: tuple[UndoItem, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that channels print."""
@@ -144,5 +176,7 @@ class Result(Struct, Generic[OutputT_co], frozen=True):
             "usage": {name: count for name, count in usage.items() if count or name not in _FEES},
             "questions": msgspec.to_builtins(self.questions),
             **({"wake_at": self.wake_at.isoformat()} if self.wake_at else {}),
+            **({"waiting_for": list(self.waiting_for)} if self.waiting_for else {}),
+            **({} if self.undo is None else {"undo": msgspec.to_builtins(list(self.undo))}),
             **({"citations": [msgspec.structs.asdict(cited) for cited in self.citations]} if self.citations else {}),
         }

@@ -14,8 +14,9 @@ import msgspec
 from tierline.core.errors import UsageError
 from tierline.core.files import AttachmentSources
 from tierline.core.json_values import digest
-from tierline.core.limits import TOOL_TIMEOUT
+from tierline.core.limits import MAX_RETRIES, TOOL_TIMEOUT
 from tierline.core.messages import ToolSpec
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings, checked_names
 
 if TYPE_CHECKING:
     from tierline.core.context import Context
@@ -141,6 +142,11 @@ class Tool:
         chart: A graph's nodes and edges, for a channel to draw.
         instructions: For the system prompt while it is offered. Those that several tools share stand once.
         needs_deps: Whether it reads `ctx.deps`. It then waits while a resumed run lacks them.
+        aliases: The names that it had earlier. Calls that were recorded under those reach it.
+        retries: How often a failed attempt is repeated, where that is safe.
+        background: Whether a model that calls it is told "pending", and gets the result later as a message.
+        undo: The tool that takes a call back. It gets the call's arguments and, if it has that parameter, `result`.
+        workflow_settings: Of a workflow: what `workflow` was told about its steps.
 
     Example:
         schema = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
@@ -164,9 +170,21 @@ class Tool:
     chart: dict[str, Any] | None = None
     instructions: str = ""
     needs_deps: bool = False
+    aliases: Sequence[str] = ()
+    retries: int = 0
+    background: bool = False
+    undo: Tool | None = None
+    workflow_settings: WorkflowSettings = DEFAULT_SETTINGS
 
     def __post_init__(self) -> None:
         checked_tool_name(self.name)
+        checked_names(self.aliases, "aliases")
+        if type(self.retries) is not int or not 0 <= self.retries <= MAX_RETRIES:
+            raise UsageError(f"The retries of {self.name} must be a whole number from 0 to {MAX_RETRIES}.")
+        if self.retries and self.effect == "composite":
+            raise UsageError(f"{self.name} is a workflow. Give retries= to the tools that it calls.")
+        if self.undo and not (self.changes_things and self.undo.changes_things):
+            raise UsageError(f'Both {self.name} and its undo must have the effect "write" or "idempotent".')
         given: tuple[object, object] = (self.spec.description, self.spec.parameters)
         if not (isinstance(given[0], str) and isinstance(given[1], dict)):
             raise UsageError(
@@ -211,7 +229,8 @@ class Tool:
     def spellings(self) -> list[str]:
         """The names that a person may know it by. A server chooses some, so they serve only to restrict."""
         written = f"{self.source}__{self.alias}"
-        return [self.name, self.alias, written, re.sub(r"[^A-Za-z0-9_-]", "_", written)] if self.source else [self.name]
+        on_server = [self.alias, written, re.sub(r"[^A-Za-z0-9_-]", "_", written)] if self.source else []
+        return [self.name, *on_server, *self.aliases]
 
     @property
     def changes_things(self) -> bool:

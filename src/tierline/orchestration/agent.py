@@ -25,6 +25,7 @@ from tierline.core.tenants import checked_tenant
 from tierline.core.tools import Tool, ToolLike, Toolset, index_by_name
 from tierline.core.type_variables import AnswerT, DepsT, OutputT_co
 from tierline.core.unions import union_members
+from tierline.core.workflow_settings import WorkflowSettings
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.models.model import Model
 from tierline.foundation.stores import open_store
@@ -153,7 +154,7 @@ class Agent(Generic[DepsT, OutputT_co]):
             retries=retries,
             caps_tenants=bool(self.budget.tenant_caps),
             needs_deps=not {None, type(None), Any}.intersection(union_members(deps_type)),
-            input=None if input_type is str else OutputSchema(input_type, "input_type"),
+            input=None if input_type is str else OutputSchema(input_type, "input_type", "input"),
             tenants=None if tenants is None else frozenset(checked_name(tenant, "A tenant") for tenant in tenants),
             tool_search_threshold=tool_search_threshold,
             strategy=resolved,
@@ -326,10 +327,21 @@ class Agent(Generic[DepsT, OutputT_co]):
             files=files,
         )
 
-    def as_tool(self) -> Tool:
-        """The agent as a subagent. Listing it among another agent's `tools` does the same."""
+    def as_tool(self, *, background: bool = False, aliases: Sequence[str] = ()) -> Tool:
+        """The agent as a subagent. Listing it among another agent's `tools` does the same.
+
+        Args:
+            background: Whether its caller is told "pending", and gets its answer later as a message.
+            aliases: The names that it had earlier.
+
+        Example:
+            desk = Agent(model, name="desk", tools=[agent.as_tool(background=True)])
+        """
         self._tool = self._tool or delegate_tool(self.spec, self.description)
-        return self._tool
+        if not (background or aliases):
+            return self._tool
+        settings = WorkflowSettings(renamed=dict.fromkeys(aliases, self.name))  # Its one step has its name as the key.
+        return replace(self._tool, background=background, aliases=aliases, workflow_settings=settings)
 
 
 def _hidden_from_other_tenants(item: ToolLike | Toolset) -> ToolLike | Toolset:

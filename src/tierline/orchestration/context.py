@@ -11,9 +11,8 @@ from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Literal, NoReturn, Self, TypeVar
-
-import msgspec
 
 from tierline.capabilities.builtin.todos import WRITE_TODOS
 from tierline.capabilities.function_tools import run_tool_function, to_tool
@@ -25,11 +24,12 @@ from tierline.core.context import (
     AgentSpec,
     Context,
     ConversationSnapshot,
+    Duration,
     StepStatus,
     ToolCallRecord,
     ToolChoice,
 )
-from tierline.core.errors import AgentStoppedError, ToolError, UsageError, describe_error
+from tierline.core.errors import AgentStoppedError, ToolError, UsageError, is_programming_error
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import (
     checked_json_value,
@@ -39,13 +39,13 @@ from tierline.core.json_values import (
     replace_surrogates,
     to_json_value,
 )
-from tierline.core.limits import MAX_DEPTH
+from tierline.core.limits import MAX_DEPTH, MAX_STEP_CHANGES
 from tierline.core.memory import MemoryStore
 from tierline.core.messages import Attachment, ModelBackend, ToolCall, ToolSpec
 from tierline.core.output import OutputSchema
 from tierline.core.policy import PolicyProtocol
-from tierline.core.records import with_envelope
 from tierline.core.tools import SupportsAsTool, Tool, ToolLike
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings, is_listed
 from tierline.orchestration.journal import encode_event
 from tierline.orchestration.kernel.loop import deliver_input
 from tierline.orchestration.kernel.scope import RunScope
@@ -53,10 +53,14 @@ from tierline.orchestration.kernel.tool_registry import ToolRegistry
 from tierline.orchestration.kernel.user_code import run_user_code
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.workflows import steps
+from tierline.orchestration.workflows.code_changes import CodeMismatch, changed_step, is_same_step, is_same_tool
 from tierline.orchestration.workflows.replay import WorkflowReplay
+from tierline.orchestration.workflows.step_locator import StepLocator, WorkflowCode
+from tierline.orchestration.workflows.undo import describe_undo, undo_writes, writes_under
 
 T = TypeVar("T")
 R = TypeVar("R")
+StepWork = Callable[[RunScope], Awaitable[e.Event]]
 
 
 class RunContext:
@@ -144,8 +148,8 @@ class RunContext:
     def hand_over(self, agent: str) -> None:
         call = self._scope.state.calls.get(self.path)
         team = self._scope.spec.team
-        if not (call and call.conversation) or agent not in team:
-            raise UsageError(f"Only a tool that the model calls can hand over, and only to one of {[*team]}.")
+        if not (call and call.conversation) or call.is_deferred or agent not in team:
+            raise UsageError(f"Only a tool that the model waits for can hand over, and only to one of {[*team]}.")
         if call.conversation.next_agent not in (None, agent):
             raise ToolError(f"The conversation is already going to {call.conversation.next_agent}.")
         self._scope.supervisor.record_from_any_thread(e.HandoffRequested(agent, inherits=True), self.path)
@@ -171,8 +175,10 @@ class RunContext:
         if args:
             arguments = _named_arguments(found, args, arguments)
         request = ToolCall(name, checked_json_value(arguments, f"The arguments of {name}"))
-        first = e.ToolRequested(name, request.arguments)
-        return await self._step(key, first, lambda scope: steps.call_tool(scope, found, request))
+        first = e.ToolRequested(name, request.arguments, self._aliases_of(found))
+        is_task = isinstance(spec := getattr(tool, "spec", None), AgentSpec) and not spec.input
+        work = partial(steps.call_tool, tool=found, request=request)
+        return await self._step(key, first, work, found, may_be_reworded=is_task)
 
     async def run_tool(self, key: str, function: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
         from tierline.core.function_schema import result_loader  # Pydantic is slow to import.
@@ -184,7 +190,7 @@ class RunContext:
     async def run_agent(self, key: str, task: Any, *, agent: AgentLike | None = None, output: Any = str) -> Any:
         if agent is None:
             spec = self._worker(output)
-            answer = await self._run_subagent(key, spec, _task(task), match_task=True)
+            answer = await self._run_subagent(key, spec, _task(task))
         elif OutputSchema.of(output):
             raise UsageError("An agent has its own type of answer. Give output= to the Agent.")
         else:
@@ -200,7 +206,7 @@ class RunContext:
     ) -> Any:
         spec = self.subagent(tools=False, output=output)
         spec = replace(spec, model=model or spec.model, instructions=instructions, dynamic_instructions=None)
-        answer = await self._run_subagent(key, spec, _task(prompt), match_task=True)
+        answer = await self._run_subagent(key, spec, _task(prompt))
         return spec.output.load(answer) if spec.output else answer
 
     async def delegate(
@@ -208,7 +214,7 @@ class RunContext:
     ) -> Any:
         if not isinstance(agent, AgentSpec):
             raise UsageError("delegate takes what ctx.subagent() returns. To run another Agent, use ctx.run_agent.")
-        return await self._run_subagent(key, agent, _task(task, files, title), match_task=False)
+        return await self._run_subagent(key, agent, _task(task, files, title))
 
     async def ask(
         self, key: str, prompt: str, *, options: Sequence[str] = (), schema: dict[str, Any] | None = None
@@ -222,18 +228,46 @@ class RunContext:
             return False
         return True
 
-    async def sleep(self, key: str, length: float | timedelta | datetime) -> None:
-        start = e.SleepStarted(_wake_time(length))
-        await self._step(key, e.SleepStarted, lambda scope: steps.sleep(scope, start))
+    async def sleep(self, key: str, length: Duration) -> None:
+        start = e.SleepStarted(_wake_time(length, "Sleep for"))
+        await self._step(key, start, lambda scope: steps.sleep(scope, start))
+
+    async def wait(
+        self, key: str, name: str, *, output: Any = Any, timeout: Duration | None = None, trusted: bool = False
+    ) -> Any:
+        schema = None if output is Any else OutputSchema(output, subject="value")
+        until = None if timeout is None else _wake_time(timeout, "Wait for")
+        start = e.WaitStarted(self._clean(checked_name(name, "A signal's name")), until, True if schema else None)
+        replay = await self._before_step(key)
+        path = replay.use_key(self._prefix + key)
+        while True:
+            last = await self._step_at(key, path, start, partial(steps.wait, start=start), schema)
+            if not isinstance(last, e.SignalReceived):
+                return None
+            try:
+                value = schema.load(last.value) if schema else to_json_value(last.value)
+            except UsageError as error:
+                start = await self._reject_signal(key, last, str(error))
+                path = EventPath(last.path).next_version()
+                continue
+            if not (trusted or self.taint):
+                self.mark_untrusted(f"the signal {name}")
+            return value
 
     async def map(
-        self, key: str, function: Callable[[Context, T], Awaitable[R]], items: Iterable[T], *, limit: int = 8
-    ) -> list[R]:
+        self,
+        key: str,
+        function: Callable[[Context, T], Awaitable[R]],
+        items: Iterable[T],
+        *,
+        limit: int = 8,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
         if type(limit) is not int or limit < 1:
             raise UsageError(f"A map's limit must be a whole number above 0, not {limit!r}.")
         listed = list(items)
         waiting = enumerate(listed)
-        results = {}
+        results: dict[int, Any] = {}
         errors = {}
 
         async def work() -> None:
@@ -241,15 +275,15 @@ class RunContext:
                 try:
                     results[index] = await function(self.with_prefix(f"{key}.{index}"), item)
                 except Exception as error:
-                    errors[index] = error
+                    results[index] = errors[index] = error
 
         await asyncio.gather(*(work() for _ in listed[:limit]))
-        if errors:
+        if errors and not return_exceptions:
             raise errors[min(errors)]
         return [results[index] for index in range(len(listed))]
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        return await self._step(key, e.ValueRecorded, lambda scope: steps.record(scope, produce))
+        return await self._step(key, e.ValueRecorded(None), lambda scope: steps.record(scope, produce))
 
     async def now(self, key: str) -> datetime:
         return datetime.fromisoformat(await self.record(key, lambda: datetime.now(UTC)))
@@ -259,7 +293,8 @@ class RunContext:
 
     async def run_child(self, key: str, body: Callable[[Context], Awaitable[object]], *, name: str = "") -> Any:
         start = e.NodeStarted(name or key)
-        return await self._step(key, start, lambda scope: steps.run_child(scope, start, body))
+        code = WorkflowCode(body, replace(self._open_replay().settings, undo_on_failure=False))
+        return await self._step(key, start, lambda scope: steps.run_child(scope, start, *code), code)
 
     async def receive_messages(self, key: str) -> str:
         conversation = self._strategy_conversation()
@@ -362,16 +397,43 @@ class RunContext:
 
     # For the kernel.
 
-    async def run_workflow(self, body: Callable[[Context], Awaitable[T]]) -> T:
+    async def run_workflow(
+        self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = DEFAULT_SETTINGS
+    ) -> T:
+        """Once a workflow has begun to undo itself, it has failed, whatever its code has since become."""
+        scope = self._scope
+        supervisor = scope.supervisor
+        if undos := scope.state.undos.get(self.path):
+            reason = undos[0].start.error
+        else:
+            try:
+                return await self._run_steps(body, settings)
+            except Exception as error:
+                supervisor.journal.raise_if_failed()
+                is_limit = isinstance(error, AgentStoppedError) and error.status == "limit"
+                if is_limit or not (settings.undo_on_failure and writes_under(scope.state, self.path)):
+                    raise
+                if is_programming_error(error):
+                    await supervisor.halt_with(self.path, supervisor.ending_for(error))
+                reason = supervisor.describe_user_error(self.path, error)[:100_000]
+        if undos and undos[0].end:
+            items = undos[0].end.items
+        else:
+            locator = StepLocator(scope.journal.store, scope.state, supervisor.deps, RunContext)
+            locator.start_at(scope, WorkflowCode(body, settings))
+            items = await undo_writes(scope, writes_under(scope.state, self.path), locator, reason)
+        raise ToolError(f"{reason}\n{describe_undo(items)}")
+
+    async def _run_steps(self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings) -> T:
         """However the workflow's code ends, the steps that it started run on to their own end."""
-        replay = self._replay = WorkflowReplay(self._scope.supervisor, self.path)
+        replay = self._replay = WorkflowReplay(self._scope.supervisor, self.path, settings)
         try:
             try:
                 value = await run_user_code(lambda: body(self), replay.tracker, f"The workflow at {self.path}")
             except Exception as error:
-                await replay.check_replayed(f"failed ({describe_error(error):.500})")
+                await replay.check_replayed(error)
                 raise
-            await replay.check_replayed("ended")
+            await replay.check_replayed(None)
             return value
         finally:
             await replay.end()
@@ -384,9 +446,27 @@ class RunContext:
             own, strategy=strategy, output=OutputSchema.of(output), policy=None, validators=(), is_worker=True
         )
 
-    async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived, *, match_task: bool) -> Any:
-        first = task if match_task else e.InputReceived
-        return await self._step(key, first, lambda scope: steps.run_subagent(scope.for_agent(agent), task))
+    def _aliases_of(self, tool: Tool | str) -> tuple[str, ...] | None:
+        """A name alone is looked up only among the agent's own functions, since a server may be slow to list its."""
+        own = (found for found in self._scope.spec.tools if tool in (found.name, *found.aliases))
+        found = next(own, None) if isinstance(tool, str) else tool
+        return (found.name, *found.aliases) if found and found.aliases else None
+
+    async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived) -> Any:
+        return await self._step(key, task, lambda scope: steps.run_subagent(scope.for_agent(agent), task), agent)
+
+    async def _reject_signal(self, key: str, signal: e.SignalReceived, problem: str) -> e.WaitStarted:
+        """Returns how the wait goes on, unless the workflow had gone on with this signal under an earlier type."""
+        replay = self._open_replay()
+        if replay.has_steps_after(signal.path):
+            what = f"the signal that its step {self._prefix + key!r} took no longer fits its type ({problem:.500})"
+            with self._scope.supervisor.branch(signal.path):
+                await replay.halt_on_mismatch(signal.path, CodeMismatch(what, advice="Let the type take that value."))
+        self.warn(f"The signal {signal.name} of event {signal.seq} is ignored, and the wait goes on. {problem}")
+        step = self._scope.state.step_record(signal.path)
+        assert step
+        assert isinstance(step.first, e.WaitStarted)
+        return e.WaitStarted(step.first.name, step.first.until, is_typed=True)
 
     async def _ask(
         self,
@@ -398,17 +478,18 @@ class RunContext:
     ) -> Any:
         call = self._scope.state.calls.get(self.path)
         asker = call.tool if call else self._scope.spec.strategy.name
-        step = self._scope.state.step_record(self._path_of(key))
         question = e.QuestionAsked("", kind, "tool", asker, {}, checked_text(prompt, "The question"), options, schema)
-        if step and isinstance(asked := step.first, e.QuestionAsked):
-            stamps = {"id": asked.id, "session": asked.session, "owner": asked.owner, "tenant": asked.tenant}
-            question = msgspec.structs.replace(question, **stamps)
         return await self._step(key, question, lambda scope: steps.ask(scope, question))
 
     async def _step(
-        self, key: str, first: e.Event | type[e.Event], work: Callable[[RunScope], Awaitable[e.Event]]
+        self, key: str, first: e.Event, work: StepWork, subject: object = None, *, may_be_reworded: bool = False
     ) -> Any:
-        """`first` is the event that the step begins with or, if its content may vary, the type of that event."""
+        """`first` is the event that the step begins with, and `subject` the tool, agent or code that acts in it."""
+        replay = await self._before_step(key)
+        path = replay.use_key(self._prefix + key)
+        return steps.value_of(await self._step_at(key, path, first, work, subject, may_be_reworded=may_be_reworded))
+
+    async def _before_step(self, key: str) -> WorkflowReplay:
         supervisor = self._scope.supervisor
         if supervisor.stopping or supervisor.state.cancelled_by:
             await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
@@ -416,28 +497,52 @@ class RunContext:
         if self._replay and not self._replay.open:  # A task that has outlived its workflow is told the true cause.
             supervisor.journal.raise_if_failed()
         replay = self._open_replay()
-        path = self._path_of(key)
+        checked_name(key, "A key")
         if steps.IN_RECORD_STEP.get():
             raise UsageError(f"The step {key!r} is inside ctx.record, which a resume skips. Make it outside.")
         if self._scope.depth >= MAX_DEPTH:
             raise UsageError(f"Workflows and subagents are nested {MAX_DEPTH} deep, which is the limit.")
+        return replay
+
+    async def _step_at(
+        self, key: str, path: str, first: e.Event, work: StepWork, subject: object, *, may_be_reworded: bool = False
+    ) -> e.Event:
+        supervisor = self._scope.supervisor
+        replay = self._open_replay()
+        mismatch = None
+        recorded = supervisor.state.step_record(path)
+        if recorded and not self._stands_for(key, recorded.first, first, may_be_reworded):
+            mismatch = changed_step(encode_event(first, supervisor.journal.redactor)[0], recorded.first)
+            if not replay.is_binding(path) and EventPath(path).version <= MAX_STEP_CHANGES:
+                self.warn(f"The workflow at {self.path} makes a step again: {mismatch.what}.")
+                replay.changes.append(mismatch.what)
+                path = replay.replace(path)
+                mismatch = None
+        scope = self._scope.at(path, deeper=1)
+        supervisor.note_step(path, scope, subject)
 
         async def run_or_replay() -> e.Event:
-            step = supervisor.state.step_record(path)
-            if step and not self._matches(first, step.first):
+            if mismatch:
                 with supervisor.branch(path):
-                    await replay.halt_on_mismatch(path, f"its step {self._prefix + key!r} is another one now")
-            if step and step.last:
+                    await replay.halt_on_mismatch(path, mismatch)
+            if not (step := supervisor.state.step_record(path)):
+                await replay.hold_if_renamed(path, first)
+            elif step.last:
                 return step.last
-            return await work(self._scope.at(path, deeper=1))
+            scope.preconditions += replay.write_barrier(path)
+            return await supervisor.run_step(path, lambda: work(scope))
 
-        return steps.value_of(await replay.step(path, run_or_replay))
+        return await replay.step(path, run_or_replay)
 
-    def _matches(self, now: e.Event | type[e.Event], recorded: e.Event) -> bool:
-        if isinstance(now, type):
-            return isinstance(recorded, now)
-        redacted, _ = encode_event(now, self._scope.journal.redactor)
-        return with_envelope(redacted, recorded.seq, recorded.at, recorded.path, recorded.actor) == recorded
+    def _stands_for(self, key: str, recorded: e.Event, now: e.Event, may_be_reworded: bool) -> bool:
+        """Whether the recorded step serves for the one that the code makes now."""
+        now = encode_event(now, self._scope.journal.redactor)[0]
+        if is_same_step(now, recorded):
+            return True
+        if not (isinstance(now, e.ToolRequested) and isinstance(recorded, e.ToolRequested)):
+            return False
+        is_declared = is_listed(self._prefix + key, self._open_replay().settings.changed)
+        return is_declared or (may_be_reworded and is_same_tool(now, recorded))
 
     def _open_replay(self) -> WorkflowReplay:
         if not (self._replay and self._replay.open):
@@ -454,7 +559,8 @@ class RunContext:
         return type(self)(replace(self._scope, **changes), self._replay, self._prefix)
 
     def _path_of(self, key: str) -> str:
-        return EventPath(self._scope.path).step(self._prefix + checked_name(key, "A key"))
+        key = self._prefix + checked_name(key, "A key")
+        return self._replay.path_of(key) if self._replay else EventPath(self.path).step(key)
 
     def _clean(self, text: str) -> str:
         return self._scope.journal.redactor.redact(replace_surrogates(text))[:2000]
@@ -482,12 +588,10 @@ def _task(text: str, files: Sequence[Attachment] = (), title: str | None = None)
     return e.InputReceived(checked_text(text, "The task"), files=tuple(files), title=title)
 
 
-def _wake_time(length: float | timedelta | datetime) -> datetime:
+def _wake_time(length: Duration, verb: str) -> datetime:
     try:
         if isinstance(length, datetime):
             return length.astimezone(UTC)
         return datetime.now(UTC) + (length if isinstance(length, timedelta) else timedelta(seconds=length))
     except (TypeError, ValueError, OverflowError):
-        raise UsageError(
-            f"Sleep for a number of seconds or a timedelta, or until a datetime, not {length!r}."
-        ) from None
+        raise UsageError(f"{verb} a number of seconds or a timedelta, or until a datetime, not {length!r}.") from None

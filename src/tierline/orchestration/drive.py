@@ -86,7 +86,9 @@ async def drive(
         assert result
         if result.status != "waiting":
             return result
-        can_go_on = not (result.questions or result.wake_at)  # An answer came just as the run paused.
+        can_go_on = not (
+            result.questions or result.wake_at or result.waiting_for
+        )  # An answer came just as the run paused.
         for position, question in enumerate(select(result.questions)):
             is_closed = position > 0 and not await _is_open(session, question)
             if is_closed or await _settle(session, question, on_question, on_refusal, by):

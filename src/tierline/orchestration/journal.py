@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -27,7 +27,8 @@ from tierline.core.records import (
     to_event,
     verified_records,
 )
-from tierline.core.store import InboxMessage, Lease, Store, check_keeps_tenant, ledger_of, notes_of
+from tierline.core.signals import SignalMailbox
+from tierline.core.store import InboxMessage, Lease, Store, check_keeps_tenant, ledger_of, mailbox_of, notes_of
 from tierline.core.tenants import scoped_notes
 from tierline.foundation.elicitation import cancel_elicitations
 from tierline.foundation.text.redaction import SecretRedactor
@@ -84,6 +85,15 @@ class Journal:
     def ledger(self) -> UsageLedger:
         return ledger_of(self._store)
 
+    @property
+    def store(self) -> Store:
+        """To read other sessions with. This one is written only through `record`."""
+        return self._store
+
+    @property
+    def mailbox(self) -> SignalMailbox | None:
+        return mailbox_of(self._store)
+
     def create(self, agent: str, owner: str | None, *, hosted: bool = False, tenant: str | None = None) -> None:
         check_keeps_tenant(self._store, tenant)
         self.redactor.tenant = tenant
@@ -130,6 +140,15 @@ class Journal:
             self._fail(error)
             raise
 
+    @contextmanager
+    def failing_with_store(self) -> Iterator[None]:
+        """For other uses of the store. Its failure stops the run as a crash would, and is no error of a workflow's."""
+        try:
+            yield
+        except StoreError as error:
+            self._fail(error)
+            raise
+
     def raise_if_failed(self) -> None:
         """Once a write has failed, nothing more can be stored."""
         if self._failure:
@@ -143,8 +162,7 @@ class Journal:
             message = messages[number]
             event = _decode_inbox_message(message, self.state)
             if event and self.state.accepts(event):
-                path = self.state.questions[event.id].path if isinstance(event, e.QuestionAnswered) else ""
-                self.record(event, path, message.actor)
+                self.record(event, self.state.path_of(event), message.actor)
             self._taken.append(number)
             self._last_message = number
         await self.flush(sync=bool(fresh))

@@ -14,9 +14,26 @@ from typing import Any
 import msgspec
 
 from tierline.core.context import AgentSpec
-from tierline.core.errors import NotFoundError, SessionBusyError, StoreError, UsageError, describe_error
+from tierline.core.errors import (
+    AgentStoppedError,
+    NotFoundError,
+    SessionBusyError,
+    StoreError,
+    UsageError,
+    describe_error,
+)
 from tierline.core.event_path import EventPath
-from tierline.core.events import Event, HistoryImported, InputReceived, ResumeRequested, RunFinished, RunStarted
+from tierline.core.events import (
+    RUNTIME,
+    Event,
+    HistoryImported,
+    InputReceived,
+    ResumeRequested,
+    RunFinished,
+    RunStarted,
+    StepReopened,
+    UndoRequested,
+)
 from tierline.core.liveness import is_dead, process_id
 from tierline.core.messages import ModelBackend
 from tierline.core.output import OutputSchema
@@ -26,7 +43,7 @@ from tierline.foundation.text.redaction import secrets_of_tenant, without_url_pa
 from tierline.governance.budget import Budget
 from tierline.governance.telemetry import instrument_run
 from tierline.orchestration.context import RunContext
-from tierline.orchestration.journal import Journal
+from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.compaction import ContextCompactor
 from tierline.orchestration.kernel.crash_loops import alone_if_last_attempt, crash_loop_failure
 from tierline.orchestration.kernel.event_bus import EventBus, EventQueue
@@ -36,11 +53,20 @@ from tierline.orchestration.kernel.recovery import cancel_run, describe_writes
 from tierline.orchestration.kernel.roles import CurrentRoles, RoleDirectory
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
+from tierline.orchestration.state.failed_steps import FailedSteps
 from tierline.orchestration.state.session_state import SessionState, session_full_message
+from tierline.orchestration.workflows.step_locator import StepLocator
+from tierline.orchestration.workflows.undo import describe_latest_undo, describe_undo, undo_writes, writes_of_run
 
 LEASE_WAIT_SECONDS = 0.5  # Seconds to wait for a session that a command, or a run that is just ending, still holds.
 CANCELLED = "the run was cancelled"
 log = logging.getLogger("tierline.warnings")
+
+
+@dataclass(frozen=True)
+class UndoCommand:
+    actor: str
+    run: int | None = None  # By default the latest that was no undo.
 
 
 @dataclass(frozen=True)
@@ -52,6 +78,9 @@ class RunRequest:
     agent: AgentSpec
     budget: Budget
     goal: InputReceived | None = None
+    is_job: bool = False  # Whether a session that has been given this goal already is resumed instead.
+    retry_failed: bool = False
+    undo: UndoCommand | None = None
     new_budget: Budget | None = None
     user: str | None = None
     tenant: str | None = None  # Of a new session. One that exists must have the same.
@@ -113,6 +142,30 @@ async def _run_hosted(request: RunRequest, journal: Journal, event_bus: EventBus
     return started
 
 
+async def run_goal(scope: RunScope) -> Any:
+    """The work of a run: the agent's conversation or, if that is its goal, an undo."""
+    state = scope.state
+    if not state.undoes:
+        return await run_agent(scope)
+    undos = state.undos.get(scope.path)
+    if undos and undos[-1].end and state.last_ending_seq < undos[-1].end.seq:  # A crash came just before the end.
+        items = undos[-1].end.items
+    else:
+        locator = StepLocator(scope.journal.store, state, scope.supervisor.deps, RunContext).start_at_root(scope.spec)
+        items = await undo_writes(scope, writes_of_run(state, state.undoes), locator)
+    if failed := [item for item in items if item.status in ("failed", "unknown")]:
+        raise AgentStoppedError(f"{describe_undo(failed)} {failed[0].reason} Resume to try again.")
+    return None
+
+
+def run_to_undo(state: SessionState, run: int | None) -> int:
+    if not state.last_goal_run:
+        raise UsageError(f"Session {state.session} has not run yet, so there is nothing to undo.")
+    if run is not None and not (type(run) is int and 0 < run <= state.run):
+        raise UsageError(f"Session {state.session} has the runs 1 to {state.run}, and no run {run!r:.60}.")
+    return run or state.last_goal_run
+
+
 async def compact_session(request: RunRequest) -> Result:
     """Summarise the conversation of a session that is at rest. That is no run, so its status stays as it is."""
     async with _open_journal(request.store, request.session) as journal:
@@ -167,7 +220,8 @@ def no_session_error(session: str) -> NotFoundError:
 
 def with_typed_output(result: Result, output: OutputSchema | None) -> Result:
     """An answer from before its type was changed may no longer fit. The rest of the result can still be read."""
-    if result.status != "completed" or not output:
+    has_answer = result.status == "completed" or (result.status == "waiting" and result.output is not None)
+    if not (has_answer and output) or (result.output is None and result.undo is not None):
         return result
     try:
         return msgspec.structs.replace(result, output=output.load(result.output))
@@ -187,13 +241,25 @@ async def _run_attempt(request: RunRequest, journal: Journal, event_bus: EventBu
         journal.create(request.agent.name, request.user, tenant=request.tenant)
     try:
         await take_commands(journal)
-        if await _record_start(request, journal):
+        if request.is_job and state.first_input:
+            request = _resumed_job(request, journal)
+        was_stopped = request.is_job and state.ending and state.status == "cancelled" and state.ending.actor != RUNTIME
+        if not was_stopped and await _record_start(request, journal):
             await _supervise(request, journal, event_bus)
     except StoreError as error:  # This cannot be journalled. The run goes on from the last event that was.
         failed = Result(request.session, "failed", error=str(error), usage=state.usage, steps=state.steps)
         return RunFinished("failed", error=str(error)), failed
     assert state.ending
     return state.ending, state.result()
+
+
+def _resumed_job(request: RunRequest, journal: Journal) -> RunRequest:
+    state = journal.state
+    assert request.goal
+    assert state.first_input
+    if encode_event(request.goal, journal.redactor)[0].text != state.first_input.text:
+        raise UsageError(f"Session {state.session} was started with another goal. Give this job a session of its own.")
+    return replace(request, goal=None, seed=(), roles=request.roles or None)
 
 
 async def _record_start(request: RunRequest, journal: Journal, failure: str | None = None) -> bool:
@@ -204,18 +270,26 @@ async def _record_start(request: RunRequest, journal: Journal, failure: str | No
     if request.model:
         journal.redactor.add_agent_secrets(replace(request.agent, model=request.model))
     current_roles = await CurrentRoles.look_up(state, request.roles_for)
-    _record_goal(request, journal)
-    # The runtime's own note on a cancelled run is no request.
-    requests = [message for message in state.root.inbox if not (message.nudge and state.status == "cancelled")]
-    is_new_run = not state.unfinished and bool(requests)
+    undoes = _record_undo_request(request, journal)
+    if not undoes:
+        _record_goal(request, journal)
+    is_new_run = bool(undoes) or _has_new_goal(state)
     if not is_new_run and state.status == "new":
         raise UsageError(f"Session {request.session} has nothing to do yet. Give it a goal.")
-    if not is_new_run and state.status == "completed":
+    reopened = [] if is_new_run else _steps_to_reopen(request, state)
+    if not (is_new_run or reopened or state.retry_requested) and state.status == "completed":
         return False
     failure = failure or _missing_setting(request, state, is_new_run)
     if failure and not request.host:  # Its caller can put that right. A host has nobody to tell but the journal.
         raise UsageError(failure)
-    asked = _requested_start(request, state, is_new_run)
+    for path in reopened:
+        journal.record(StepReopened(), path)
+    asked = _requested_start(request, state, is_new_run and not undoes)
+    if undoes:  # It is for the user of the run that it undoes, whose tools its hooks are.
+        user, roles = state.principals[undoes]
+        asked = RunStarted(
+            state.run + 1, user, roles=state.latest_roles if user == state.user else roles, undoes=undoes
+        )
     has_lost_access = "user" in asked.roles and "user" not in current_roles.of(asked.user, asked.roles)
     roles = current_roles.of(asked.user, asked.roles if request.roles is None else request.roles)
     origin = request.origin if is_new_run or request.origin else state.origin
@@ -245,6 +319,39 @@ async def _record_start(request: RunRequest, journal: Journal, failure: str | No
     return False
 
 
+def _has_new_goal(state: SessionState) -> bool:
+    """The runtime's own notes are no request, such as one on a cancelled run, or the result of a background call."""
+    if state.has_replied or state.status == "cancelled" or (state.undoes and not state.unfinished):
+        return any(not message.nudge for message in state.root.inbox)
+    return not state.unfinished and bool(state.root.inbox)
+
+
+def _steps_to_reopen(request: RunRequest, state: SessionState) -> list[str]:
+    if request.retry_failed or state.retry_requested:
+        failed = FailedSteps(state)
+        if failed.acted_on:
+            keys = ", ".join(EventPath(path).key for path in failed.acted_on[:10])
+            log.warning("Session %s: writes followed the failure of these steps, so it stands: %s", state.session, keys)
+        return failed.retryable
+    was_interrupted = request.is_job and state.status == "cancelled"  # As by Ctrl-C.
+    return FailedSteps(state, only_cancelled=True).retryable if was_interrupted else []
+
+
+def _record_undo_request(request: RunRequest, journal: Journal) -> int | None:
+    """Returns the run to undo, if a new run is to do so. An undo that has not finished just goes on."""
+    state = journal.state
+    if request.undo:
+        run = run_to_undo(state, request.undo.run)
+        if not (state.unfinished and state.undoes == run):
+            journal.record(UndoRequested(run), actor=request.undo.actor)
+    asked = state.undo_request
+    if not asked or request.goal is not None or (state.unfinished and state.undoes == asked.run):
+        return None
+    if state.unfinished:
+        cancel_run(journal, "the run is being undone", asked.actor)
+    return asked.run
+
+
 def _missing_setting(request: RunRequest, state: SessionState, is_new_run: bool) -> str | None:
     """Why the run cannot go on as it was meant to. Its deps and its own model are not stored, so must come again."""
     agent = request.agent
@@ -256,7 +363,8 @@ def _missing_setting(request: RunRequest, state: SessionState, is_new_run: bool)
             f"The agent {agent.name} has a deps_type, and was given no deps. They are never stored, so give deps= to "
             "each run and resume, or deps_for= to the Hub."
         )
-    return None if is_new_run or request.model or request.model_was_chosen else _missing_model(state)
+    has_model = request.model or request.model_was_chosen
+    return None if has_model or (is_new_run and not state.background) else _missing_model(state)
 
 
 def _missing_model(state: SessionState) -> str | None:
@@ -269,13 +377,20 @@ def _missing_model(state: SessionState) -> str | None:
 
 
 def _record_goal(request: RunRequest, journal: Journal) -> None:
-    """A new request ends the run before it, and the model is told of any writes that it has not seen."""
+    """A new request ends the last run, but for its background calls. The model is told of writes it has not seen."""
     state = journal.state
+    if request.goal is not None and state.background and request.user != state.user:
+        raise UsageError(
+            f"Session {state.session} has background calls pending for the user {state.user!r}, which must not go on "
+            "with another's rights. Give the same user=, or cancel the session first."
+        )
     if request.goal is not None or (request.host and _is_superseded(state)):
-        if state.unfinished:
-            cancel_run(journal, "a new request replaced the run")
+        if state.unfinished and not state.has_replied:
+            cancel_run(journal, "a new request replaced the run", keep_background=True)
         if (workflow := state.root.workflow) and (writes := describe_writes(state, workflow.path)):
             journal.record(InputReceived(f"[The work on that request was stopped. {writes}]", nudge=True))
+    if state.undoes and (request.goal is not None or _has_new_goal(state)) and (undone := describe_latest_undo(state)):
+        journal.record(InputReceived(f"[A person asked for earlier work to be undone. {undone}]", nudge=True))
     for event in request.seed:
         if isinstance(event, HistoryImported) and (state.run or state.root.messages):
             raise UsageError(f"Session {state.session} has a conversation already. history= only seeds a new session.")
@@ -287,7 +402,9 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
 def _is_superseded(state: SessionState) -> bool:
     """Whether a message has come for a run that cannot go on by itself. It is then a new goal."""
     ending = state.ending
-    return bool(ending and ending.status in ("limit", "failed") and any(m.seq > ending.seq for m in state.root.inbox))
+    if not ending or ending.status not in ("limit", "failed") or state.failed_by_code:  # That one waits for a deploy.
+        return False
+    return any(message.seq > ending.seq and not message.nudge for message in state.root.inbox)
 
 
 def _requested_start(request: RunRequest, state: SessionState, is_new_run: bool) -> RunStarted:
@@ -298,11 +415,11 @@ def _requested_start(request: RunRequest, state: SessionState, is_new_run: bool)
         return RunStarted(state.run, state.user, roles=state.latest_roles, without=state.without)
     messages = [message for message in state.root.inbox if not message.nudge] or state.root.inbox
     named = next((message for message in reversed(messages) if message.roles or message.actor != "user"), None)
-    user = named.actor if named else state.user
+    user = named.actor if named and not state.background else state.user
     if request.host and state.owner:  # The owner can read and steer the run, so it must not have the rights of another.
         named = next((one for one in reversed(messages) if one.actor == state.owner), None)
         user = state.owner
-    roles = (named and named.roles) or (state.latest_roles if user == state.user else ())
+    roles = (named and named.actor == user and named.roles) or (state.latest_roles if user == state.user else ())
     return RunStarted(state.run + 1, user, messages[-1].budget, roles=roles, without=messages[-1].without)
 
 
@@ -316,7 +433,7 @@ async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus)
         request.host(supervisor)
     try:
         with secrets_of_tenant(state.tenant):
-            ending = await supervisor.supervise(lambda: run_agent(scope))
+            ending = await supervisor.supervise(lambda: run_goal(scope))
     except asyncio.CancelledError:
         if request.host:
             journal.record(ResumeRequested())  # Tells the next host that this was no crash.

@@ -11,32 +11,41 @@ from tierline.core.events import (
     InputReceived,
     RunFinished,
     SessionCreated,
+    SignalReceived,
     StreamEvent,
+    WaitStarted,
 )
 from tierline.core.history import History, HistoryMessage
 from tierline.core.json_values import checked_name, checked_roles, checked_text
 from tierline.core.messages import ModelBackend
-from tierline.core.results import Answer, Question, Result, as_answer
+from tierline.core.results import Answer, Question, Result, UndoItem, as_answer
 from tierline.core.tenants import checked_tenant
 from tierline.core.type_variables import DepsT, OutputT_co
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.admin.retention import erase_session
+from tierline.orchestration.context import RunContext
 from tierline.orchestration.kernel.event_bus import EventQueue
 from tierline.orchestration.run_settings import checked_budget, checked_model, seed_events
 from tierline.orchestration.runner import (
     RunRequest,
+    UndoCommand,
     check_session,
     compact_session,
     no_session_error,
+    run_to_undo,
     run_until_stop,
     with_typed_output,
 )
 from tierline.orchestration.session_client import SessionClient, login_name
+from tierline.orchestration.signal_check import check_signal_type
+from tierline.orchestration.signals import new_signal
 from tierline.orchestration.state.session_state import SessionState
 from tierline.orchestration.sync import block_on
 from tierline.orchestration.views.partial_output import PartialOutputReader
+from tierline.orchestration.workflows.step_locator import StepLocator
+from tierline.orchestration.workflows.undo import plan_undo, writes_of_run
 
 
 class Session(SessionClient, Generic[DepsT, OutputT_co]):
@@ -74,7 +83,7 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         values: Mapping[str, object] | None = None,
         files: AttachmentSources = (),
     ) -> Result[OutputT_co]:
-        """Work on a new goal, as `Agent.run` does. An unfinished run is cancelled, and its questions are withdrawn.
+        """Work on a new goal, as `Agent.run` does. An unfinished run is cancelled, but for its background calls.
 
         Example:
             result = await session.run("And how many B-2?", user="clerk")
@@ -131,6 +140,7 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         deps: DepsT | None = None,
         model: ModelBackend | str | None = None,
         roles: Sequence[str] | None = None,
+        retry_failed: bool = False,
     ) -> Result[OutputT_co]:
         """Go on after a pause, a limit, a failure or a crash.
 
@@ -139,11 +149,13 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
             deps: As the run was given. They are not stored, so they have to come again.
             model: The same, if the run was given one.
             roles: Its user's, if they have changed.
+            retry_failed: Whether a workflow's steps that failed are tried again, also if it has completed without
+                them. That leaves out denials, unknown outcomes, and a failure that was followed by a write.
 
         Example:
             result = await session.resume(budget=Budget(steps=100))
         """
-        return await _run_to_result(self._resumed(budget, deps, model, roles))
+        return await _run_to_result(self._resumed(budget, deps, model, roles, retry_failed))
 
     def resume_sync(
         self,
@@ -152,9 +164,10 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         deps: DepsT | None = None,
         model: ModelBackend | str | None = None,
         roles: Sequence[str] | None = None,
+        retry_failed: bool = False,
     ) -> Result[OutputT_co]:
         """As `resume`, but blocking."""
-        return block_on(_run_to_result(self._resumed(budget, deps, model, roles)))
+        return block_on(_run_to_result(self._resumed(budget, deps, model, roles, retry_failed)))
 
     def resume_stream(
         self,
@@ -163,11 +176,104 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         deps: DepsT | None = None,
         model: ModelBackend | str | None = None,
         roles: Sequence[str] | None = None,
+        retry_failed: bool = False,
     ) -> AsyncGenerator[StreamEvent[OutputT_co], None]:
         """As `resume`, giving each event as it happens."""
-        return _stream_events(self._resumed(budget, deps, model, roles))
+        return _stream_events(self._resumed(budget, deps, model, roles, retry_failed))
 
     stream_resume = resume_stream  # The name under which it was first released.
+
+    async def run_or_resume(
+        self,
+        goal: str,
+        *,
+        user: str | None = None,
+        tenant: str | None = None,
+        roles: Sequence[str] = (),
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        budget: Budget | None = None,
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
+        files: AttachmentSources = (),
+        retry_failed: bool = False,
+    ) -> Result[OutputT_co]:
+        """Start a job or, if the session has this goal already, go on with it from wherever it was stopped.
+
+        A job that has completed, or that a person has cancelled, returns its result. Another goal is refused. The
+        arguments are those of `run`, and `retry_failed` is as for `resume`.
+
+        Example:
+            result = await agent.session("stocktake-2026-12").run_or_resume("Count all stock")
+        """
+        request = self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files)
+        return await _run_to_result(replace(request, is_job=True, retry_failed=retry_failed))
+
+    def run_or_resume_sync(
+        self,
+        goal: str,
+        *,
+        user: str | None = None,
+        tenant: str | None = None,
+        roles: Sequence[str] = (),
+        deps: DepsT | None = None,
+        model: ModelBackend | str | None = None,
+        budget: Budget | None = None,
+        history: History | None = None,
+        values: Mapping[str, object] | None = None,
+        files: AttachmentSources = (),
+        retry_failed: bool = False,
+    ) -> Result[OutputT_co]:
+        """As `run_or_resume`, but blocking."""
+        request = self._with_goal(goal, user, tenant, roles, deps, model, budget, history, values, files)
+        return block_on(_run_to_result(replace(request, is_job=True, retry_failed=retry_failed)))
+
+    async def undo_plan(self, *, run: int | None = None, deps: DepsT | None = None) -> list[UndoItem]:
+        """The writes that `undo` would take back and those that it cannot, the last first. It changes nothing.
+
+        Example:
+            irreversible = [item.tool for item in await session.undo_plan() if item.status == "irreversible"]
+        """
+        state = await self._existing()
+        locator = StepLocator(self._store, state, deps, RunContext).start_at_root(self._request.agent)
+        return await plan_undo(state, writes_of_run(state, run_to_undo(state, run)), locator)
+
+    async def undo(
+        self, *, run: int | None = None, deps: DepsT | None = None, by: str | None = None
+    ) -> Result[OutputT_co]:
+        """Undo the writes of a run with their tools' `undo` hooks, the last first. An unfinished run is cancelled.
+
+        This is a run of its own, which may wait for approval and is resumed like any other. Its `undo` says what
+        became of each write. It has failed if a hook did. No write is undone twice.
+
+        Args:
+            run: The number of that run. By default the latest that was no undo.
+            deps: As for `run`.
+            by: Who asked for it, for the record. By default the user that this process runs as.
+
+        Example:
+            result = await session.undo(by="manager")
+            print([(item.tool, item.status) for item in result.undo])
+        """
+        return await _run_to_result(self._undoing(run, deps, by))
+
+    def undo_sync(
+        self, *, run: int | None = None, deps: DepsT | None = None, by: str | None = None
+    ) -> Result[OutputT_co]:
+        """As `undo`, but blocking."""
+        return block_on(self.undo(run=run, deps=deps, by=by))
+
+    async def signal(self, name: str, value: object = True, *, key: str | None = None, by: str | None = None) -> None:
+        signal = new_signal(name, value, key)
+        if not (await self._state()).seq:
+            await self._create(self._request.agent.name, None, tenant=self._request.tenant)
+        await self._send_signal(signal, by or login_name())
+
+    signal.__doc__ = SessionClient.signal.__doc__
+
+    def signal_sync(self, name: str, value: object = True, *, key: str | None = None, by: str | None = None) -> None:
+        """As `signal`, but blocking."""
+        block_on(self.signal(name, value, key=key, by=by))
 
     def answer_sync(
         self,
@@ -248,6 +354,12 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         """
         await erase_session(self._store, self.id, by=by or login_name(), reason=reason, tenant=self._request.tenant)
 
+    async def _check_signal(self, state: SessionState, wait: WaitStarted, signal: SignalReceived) -> None:
+        await check_signal_type(self._store, self._request.agent, state, wait, signal)
+
+    def _undoing(self, run: int | None, deps: object, by: str | None) -> RunRequest:
+        return replace(self._request, deps=deps, undo=UndoCommand(checked_name(by or login_name(), "by"), run))
+
     async def _state(self) -> SessionState:
         state = await super()._state()
         check_session(state, self._request)
@@ -263,9 +375,15 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         return redactor
 
     def _resumed(
-        self, budget: Budget | None, deps: object, model: ModelBackend | str | None, roles: Sequence[str] | None
+        self,
+        budget: Budget | None,
+        deps: object,
+        model: ModelBackend | str | None,
+        roles: Sequence[str] | None,
+        retry_failed: bool,
     ) -> RunRequest:
         request = replace(self._request, new_budget=checked_budget(budget), deps=deps, model=checked_model(model))
+        request = replace(request, retry_failed=retry_failed)
         return request if roles is None else replace(request, roles=checked_roles(roles))
 
     def _with_goal(

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import msgspec
 
-from tierline.core.errors import SessionBusyError, UsageError
+from tierline.core.errors import NotFoundError, SessionBusyError, StoreError, UsageError
 from tierline.core.events import (
     RUNTIME,
     AnyEvent,
@@ -22,17 +22,20 @@ from tierline.core.events import (
     InputReceived,
     QuestionAnswered,
     SessionCreated,
+    SignalReceived,
+    WaitStarted,
 )
 from tierline.core.forms import validate_form
 from tierline.core.history import HistoryMessage
 from tierline.core.json_values import checked_name, checked_roles, checked_text, to_json_value
-from tierline.core.limits import MAX_INBOX
+from tierline.core.limits import MAX_INBOX, MAX_QUEUED_SIGNALS
 from tierline.core.records import StoredRecord, resumable_records, with_envelope
 from tierline.core.results import Answer, Question, Result, as_answer
-from tierline.core.store import Store, inbox_full_error
+from tierline.core.store import Store, inbox_full_error, mailbox_of
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.journal import Journal, encode_event, read_state, to_inbox_message, verified_events
 from tierline.orchestration.runner import no_session_error, take_commands
+from tierline.orchestration.signals import leave_mailbox, new_signal
 from tierline.orchestration.state.session_state import (
     SessionState,
     ToolCallState,
@@ -188,6 +191,46 @@ class SessionClient:
             encode_event(answer, self._redactor(state))[0], taken.seq, taken.at, taken.path, actor
         ):
             raise _closed_question_error(self.id, question, events)
+
+    async def signal(self, name: str, value: object = True, *, key: str | None = None, by: str | None = None) -> None:
+        """Send a signal to the session's `Context.wait` of that name. If there is none yet, it is kept for 30 days.
+
+        It is stored before this returns. As `answer`, it does not resume the run, but a hosted one wakes by itself.
+
+        Args:
+            name: The signal's name.
+            value: JSON, or a pydantic model or dataclass. It is refused if it does not fit the type of an open wait.
+            key: An idempotency key, such as the id of a webhook's event. Of the signals with one name and key, only
+                the first counts.
+            by: Who sent it, for the record. By default the user that this process runs as.
+
+        Example:
+            await session.signal("paid:A-17", {"cents": 500}, key="event-81")
+        """
+        await self._send_signal(new_signal(name, value, key), by or login_name())
+
+    async def _send_signal(self, signal: SignalReceived, actor: str) -> bool:
+        """Returns False for a repeat."""
+        state = await self._existing()
+        if signal.key in state.signals.keys:
+            return False
+        if state.is_full:
+            raise UsageError(session_full_message(self.id))
+        if wait := state.signals.wait_for(signal):
+            await self._check_signal(state, wait, signal)
+        elif state.signals.count_queued(signal.sent) >= MAX_QUEUED_SIGNALS:
+            raise UsageError(f"Session {self.id} has {MAX_QUEUED_SIGNALS:,} signals that nothing has waited for.")
+        if not await self._post(state, signal, actor, wait=True):
+            await self._store.sync()
+        elif wait and (mailbox := mailbox_of(self._store)):
+            with suppress(StoreError, NotFoundError):  # A waiter that stays is passed over.
+                now = await self._existing()
+                if now.nonce == state.nonce and (step := now.step_record(wait.path)) and step.last:
+                    await leave_mailbox(mailbox, now, wait.path, wait.name, step.last)
+        return True
+
+    async def _check_signal(self, state: SessionState, wait: WaitStarted, signal: SignalReceived) -> None:
+        """Raise if the value does not fit the wait's type, which only a client that has the agent can know."""
 
     async def cancel(self, *, by: str | None = None) -> None:
         """Stop the run, if there is one. Its questions are withdrawn, and the conversation can go on afterwards.

@@ -5,9 +5,19 @@ from dataclasses import replace
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import AgentStoppedError
 from tierline.core.plugin import overrides
+from tierline.orchestration.kernel.scope import RunScope
 
 
-def successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context, *, inherits: bool) -> AgentSpec:
+def holder_scope(first: RunScope, agent: str | None) -> RunScope:
+    """The scope of a conversation while that agent holds it. The first one's policy, plugins and output still bind."""
+    spec = first.spec.team.get(agent, first.spec) if agent else first.spec
+    if spec is first.spec:
+        return first
+    inherits = first.state.conversation(first.path).agent_inherits
+    return first.for_agent(_successor_spec(first.spec, spec, first.new_context(), inherits=inherits))
+
+
+def _successor_spec(first: AgentSpec, successor: AgentSpec, ctx: Context, *, inherits: bool) -> AgentSpec:
     """The run's answer keeps the first agent's type. The successor may narrow it to some members of a union."""
     if any(overrides(plugin, "around_run") and plugin not in first.plugins for plugin in successor.plugins):
         raise AgentStoppedError(

@@ -13,22 +13,22 @@ from tierline.core.event_path import EventPath
 from tierline.core.events import (
     InputDelivered,
     InputReceived,
+    RunFinished,
     StrategyFinished,
     StrategyStarted,
     TextDelta,
-    ToolFinished,
 )
 from tierline.core.json_values import as_text, checked_json_value, checked_text, to_json_value
 from tierline.core.limits import MAX_CORRECTIONS, MAX_TEXT, REPEATS_STOPPED, REPEATS_WARNED
 from tierline.core.messages import Reply, ToolMessage
 from tierline.core.output import check_not_truncated
 from tierline.core.plugin import overrides, wrap_with_hooks
+from tierline.orchestration.kernel.background import BackgroundCalls
 from tierline.orchestration.kernel.compaction import ContextCompactor
-from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
-from tierline.orchestration.kernel.handoff import successor_spec
+from tierline.orchestration.kernel.handoff import holder_scope
 from tierline.orchestration.kernel.model_request import ContextOverflowError, ModelRequestStep
 from tierline.orchestration.kernel.scope import RunScope
-from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_message
+from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_failure, would_lose_work
 from tierline.orchestration.kernel.validators import validated_answer
 
 REFUSED = "[This message was refused, so it is left out.]"
@@ -39,14 +39,19 @@ async def run_agent(scope: RunScope) -> Any:
     """Take the conversation at `scope.path` to its answer, and return that as JSON."""
     plugins = () if scope.spec.is_worker else scope.spec.plugins
     hooks = [plugin.around_run for plugin in plugins if overrides(plugin, "around_run")]
-    work = partial(run_workflow, scope) if scope.spec.strategy.workflow else _AgentLoop(scope).run
+    calls = BackgroundCalls(scope)
+    work = partial(run_workflow, scope) if scope.spec.strategy.workflow else _AgentLoop(scope, calls).run
+
+    async def reply() -> Any:
+        answer = to_json_value(await wrap_with_hooks(hooks, scope.new_context(), work)())
+        if hooks and scope.spec.output:  # A plugin may have returned anything.
+            scope.spec.output.load(answer)
+        return answer
+
     _check_tenant(scope)
     with scope.supervisor.branch(scope.path):
         await check_strategy(scope)
-        answer = to_json_value(await wrap_with_hooks(hooks, scope.new_context(), work)())
-    if hooks and scope.spec.output:  # A plugin may have returned anything.
-        scope.spec.output.load(answer)
-    return answer
+        return await calls.converse(reply)
 
 
 def _check_tenant(scope: RunScope) -> None:
@@ -60,20 +65,17 @@ def _check_tenant(scope: RunScope) -> None:
 
 
 class _AgentLoop:
-    def __init__(self, scope: RunScope) -> None:
+    def __init__(self, scope: RunScope, calls: BackgroundCalls) -> None:
         self.first_scope = scope
+        self.calls = calls
         self.conversation = scope.state.conversation(scope.path)
         self.corrections = 0  # Of answers that could not be read, since the last tool call.
         self.switch_agent(None)
 
     def switch_agent(self, agent: str | None) -> None:
-        """Work as the agent that holds the conversation. The first one's policy, plugins and output type still bind."""
-        first = self.first_scope.spec
-        spec = first.team.get(agent, first) if agent else first
-        self.scope = self.first_scope
-        if spec is not first:
-            spec = successor_spec(first, spec, self.scope.new_context(), inherits=self.conversation.agent_inherits)
-            self.scope = self.first_scope.for_agent(spec)
+        """Work as the agent that holds the conversation."""
+        self.scope = holder_scope(self.first_scope, agent)
+        if self.scope is not self.first_scope:
             _check_tenant(self.scope)
         self.ctx = self.scope.new_context()
         self.agent = agent
@@ -127,23 +129,21 @@ class _AgentLoop:
             await self.registry.refresh(self.ctx)
             await self.wait_for_missing_tools()
         self.corrections = 0
-        earlier: list[asyncio.Task[ToolFinished]] = []
-        writes: list[asyncio.Task[ToolFinished]] = []
+        earlier: list[asyncio.Task[None]] = []
+        writes: list[asyncio.Task[None]] = []
         async with asyncio.TaskGroup() as group:
             for position, (path, call) in enumerate(self.conversation.calls.items()):
                 tool = self.registry.find(call, position)
                 after = tuple(earlier if tool.alone else writes)
-                earlier.append(group.create_task(run_tool_call(self.scope.at(path), tool, call, after)))
+                earlier.append(group.create_task(self.calls.run_call(self.scope.at(path), tool, call, after)))
                 if tool.alone:
                     writes.append(earlier[-1])
 
     async def wait_for_missing_tools(self) -> None:
-        """Neither an approval nor a workflow's progress is lost because a tool is missing just now."""
+        """Neither a question nor a workflow's progress is lost because a tool is missing just now."""
         for call in (self.scope.state.calls[path] for path in self.conversation.calls):
-            answer = call.elicitation_answer or call.answer
-            at_stake = call.effect == "composite" or (answer and answer.approve and not call.effect)
-            if at_stake and not call.result and call.tool not in self.registry:
-                await self.scope.supervisor.halt(self.scope.path, "failed", missing_tool_message(call.tool))
+            if would_lose_work(call) and call.tool not in self.registry:
+                await self.scope.supervisor.halt_with(self.scope.path, missing_tool_failure(call.tool))
 
     def parse_answer(self, answer: Reply) -> Any:
         """Return the answer's value. Raises ValueError, worded for the model, if it is of no use."""
@@ -177,14 +177,21 @@ async def check_strategy(scope: RunScope) -> None:
     """Another strategy would begin the work again, and repeat its writes."""
     conversation = scope.state.conversation(scope.path)
     strategy = scope.spec.strategy
-    if conversation.workflow and conversation.workflow.name != strategy.name:
+    remedy = None
+    advice = ""
+    if conversation.workflow and conversation.workflow.name not in (strategy.name, *strategy.aliases):
         began = f"the strategy {conversation.workflow.name}"
+        if strategy.workflow:
+            remedy = f'aliases=["{conversation.workflow.name}"]'
+            advice = f" If the workflow was only renamed, give it {remedy}."
     elif strategy.workflow and conversation.turns and not (conversation.workflow or conversation.workflow_result):
         began = "a plain loop"
     else:
         return
     reason = f"This run began under {began}, so it cannot go on under {strategy.name}. Change it back, and resume."
-    await scope.supervisor.halt(scope.path, "failed", reason)
+    await scope.supervisor.halt_with(
+        scope.path, RunFinished("failed", error=reason + advice, cause="code", remedy=remedy)
+    )
 
 
 async def run_workflow(scope: RunScope) -> Any:
@@ -211,7 +218,7 @@ async def _run_workflow_turn(turn: RunScope, goal: str) -> None:
     workflow = turn.spec.strategy.workflow
     assert workflow
     with supervisor.branch(turn.path), supervisor.interruptible(turn.path):
-        returned = await turn.new_context().run_workflow(lambda ctx: workflow(ctx, goal))
+        returned = await turn.new_context().run_workflow(lambda ctx: workflow(ctx, goal), turn.spec.strategy.settings)
         output = checked_json_value(returned, "The answer")
     if turn.spec.output:  # Before it is recorded, so that a mended workflow can answer again.
         turn.spec.output.check_keeps_type(returned, output)

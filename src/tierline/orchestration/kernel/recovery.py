@@ -1,13 +1,15 @@
 """Crash recovery: what becomes of a tool call that did not reach its end. A write is never repeated from here."""
 
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
 from tierline.core.errors import Outcome, ToolError
 from tierline.core.event_path import EventPath
-from tierline.core.events import RUNTIME, QuestionAnswered, RunFinished, ToolFinished
+from tierline.core.events import RUNTIME, QuestionAnswered, RunFinished, ToolFinished, WaitCancelled
 from tierline.core.json_values import as_text
 from tierline.core.limits import MAX_ATTEMPTS
 from tierline.core.messages import Attachment
+from tierline.core.results import UndoItem
 from tierline.core.tools import Effect
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.state.session_state import SessionState, ToolCallState
@@ -49,6 +51,7 @@ def record_result(
     lasting: bool = False,
     *,
     may_have_arrived: bool = False,
+    is_result_lost: bool = False,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
@@ -66,43 +69,72 @@ def record_result(
             outcome = "unknown"
             value = " ".join([str(value), *(text for text in unknowns if text not in str(value))])
     may_have_arrived = may_have_arrived and call.effect == "idempotent"
-    return journal.record(ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived), call.path)
+    result = ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived, is_result_lost or None)
+    return journal.record(result, call.path)
 
 
-def cancel_run(journal: Journal, why: str, actor: str = RUNTIME) -> None:
+def cancel_run(journal: Journal, why: str, actor: str = RUNTIME, *, keep_background: bool = False) -> None:
     """End the run for good, and leave a conversation that can go on."""
-    close_open_work(journal, "", why)
+    close_open_work(journal, "", why, journal.state.outlasts_run if keep_background else lambda path: False)
     journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), journal.state.run_path, actor)
 
 
-def close_open_work(journal: Journal, under: str, why: str) -> None:
-    """Withdraw the open questions and finish the open calls under a path."""
+def close_open_work(
+    journal: Journal, under: str, why: str, is_spared: Callable[[str], bool] = lambda path: False
+) -> None:
+    """Withdraw the open questions, cancel the waits and finish the open calls under a path."""
+    for path in list(journal.state.signals.waits):
+        if EventPath(path).is_within(under) and not is_spared(path):
+            journal.record(WaitCancelled(), path)
     for question in list(journal.state.questions.values()):
-        if EventPath(question.path).is_within(under):
+        if EventPath(question.path).is_within(under) and not is_spared(question.path):
             journal.record(QuestionAnswered(question.id, approve=False, reason=why, withdrawn=True), question.path)
     for call in journal.state.open_calls(under):
-        if call.result or call.path == under:  # The first was closed with its composite.
+        if call.result or call.path == under or is_spared(call.path):  # The first was closed with its composite.
             continue
-        if call.effect == "write":
-            error = unknown_outcome_error(call.tool, f"was still running when {why}")
-        elif call.effect or call.elicitation:
-            error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
-        else:
-            error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
-        record_result(journal, call, error.outcome, str(error), why, may_have_arrived=True)
+        cancel_call(journal, call, why)
+
+
+def cancel_call(journal: Journal, call: ToolCallState, why: str) -> None:
+    if call.effect == "write":
+        error = unknown_outcome_error(call.tool, f"was still running when {why}")
+    elif call.effect or call.elicitation:
+        error = ToolError(f"Cancelled part-way, because {why}.", outcome="cancelled")
+    else:
+        error = ToolError(f"Cancelled and not run, because {why}.", outcome="cancelled")
+    record_result(journal, call, error.outcome, str(error), why, may_have_arrived=True)
 
 
 def describe_writes(state: SessionState, under: str) -> str:
     """Tells a model of the writes under a path, which it has not seen, so that it does not ask for them again."""
-    calls = (call for path, call in state.calls.items() if EventPath(path).is_below(under) and call.effect == "write")
-    made = [
-        f"{call.tool} {as_text(call.arguments):.200}" for call in calls if call.result and call.result.outcome == "ok"
+    calls = [call for path, call in state.calls.items() if EventPath(path).is_below(under)]
+    made = list_calls([call for call in calls if call.effect == "write" and _is_standing(call)])
+    undone = list_calls([call for call in calls if call.is_undone])
+    sentences = [
+        made and f"These writes were made before that, so do not repeat them: {made}.",
+        undone and f"These writes were undone: {undone}.",
     ]
-    listed = "; ".join(made if len(made) <= 20 else [*made[:10], f"{len(made) - 20:,} more", *made[-10:]])
-    return listed and f"These writes were made before that, so do not repeat them: {listed}."
+    return " ".join(filter(None, sentences))
+
+
+def _is_standing(call: ToolCallState) -> bool:
+    """Whether it succeeded, and was neither undone nor itself an undo."""
+    is_undo = bool(call.request and call.request.undoes)
+    return bool(call.result and call.result.outcome == "ok") and not (call.is_undone or is_undo)
+
+
+def list_calls(calls: Sequence[ToolCallState | UndoItem]) -> str:
+    lines = [f"{call.tool} {as_text(call.arguments):.200}" for call in calls]
+    return "; ".join(lines if len(lines) <= 20 else [*lines[:10], f"{len(lines) - 20:,} more", *lines[-10:]])
 
 
 def _unknown_outcome_texts(state: SessionState, under: str) -> list[str]:
     """What was said of the writes under a path whose outcome is unknown."""
-    calls = (call for calls in state.uncleared_unknowns.values() for call in calls if call.effect == "write")
-    return [call.result.value for call in calls if call.result and EventPath(call.path).is_below(under)]
+    calls = dict.fromkeys(
+        call for calls in state.uncleared_unknowns.values() for call in calls if call.effect == "write"
+    )
+    return [
+        call.result.value
+        for call in calls
+        if call.result and not call.is_undone and EventPath(call.path).is_below(under)
+    ]

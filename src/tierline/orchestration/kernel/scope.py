@@ -14,6 +14,7 @@ from tierline.core.event_path import EventPath
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.policy import CallPrincipal, PolicyProtocol
 from tierline.core.tools import Tool
+from tierline.core.workflow_settings import WorkflowSettings
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.kernel.model_override import ModelOverride
@@ -26,7 +27,7 @@ T = TypeVar("T")
 class KernelContext(Context, Protocol):
     """What the kernel needs of a `Context`. A workflow's steps lead back into the kernel, which so need not know it."""
 
-    async def run_workflow(self, body: Callable[[Context], Awaitable[T]]) -> T:
+    async def run_workflow(self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = ...) -> T:
         """Run a workflow's code, with keyed steps open to it."""
 
 
@@ -52,6 +53,8 @@ class RunScope:
     agents: tuple[str, ...] = ()  # From the root down.
     budget_share: Budget | None = None  # Past it, agents here fail, where the run would pause.
     copy_override: ModelOverride | None = None  # That of the nearest agent above that `Agent.replace` gave a model.
+    # Awaited before each call here, with its path. With these a workflow holds back what may repeat a recorded write.
+    preconditions: tuple[Callable[[str, Tool], Awaitable[None]], ...] = ()
 
     @property
     def journal(self) -> Journal:
@@ -80,6 +83,7 @@ class RunScope:
             self.agents,
             self.budget_share,
             self.copy_override,
+            self.preconditions,
         )
 
     def for_agent(self, spec: AgentSpec) -> "RunScope":

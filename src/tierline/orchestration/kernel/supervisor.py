@@ -8,6 +8,7 @@ would act on it and `asyncio.TaskGroup` would cancel live writes.
 import asyncio
 import inspect
 import logging
+import random
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
@@ -15,9 +16,18 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from tierline.core import limits
 from tierline.core.context import AgentSpec, Context
-from tierline.core.errors import AgentStoppedError, ServerUnavailableError, TierlineError, UsageError, describe_error
+from tierline.core.errors import (
+    AgentStoppedError,
+    ServerUnavailableError,
+    TierlineError,
+    UsageError,
+    describe_error,
+    is_programming_error,
+)
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, RunFinished
 from tierline.core.limits import IN_PROCESS_SLEEP_SECONDS
@@ -63,7 +73,9 @@ class RunSupervisor:
         self._waiting: set[str] = set()
         self._asking: set[str] = set()
         self._interruptible: set[str] = set()
-        self._answered: dict[str, asyncio.Event] = {}
+        self._conditions: dict[str, tuple[Callable[[], object], asyncio.Event]] = {}  # By the path that waits.
+        self._holds: dict[str, RunFinished] = {}  # The same, for those that fail the run if nothing lifts them.
+        self.reply: RunFinished | None = None  # How a pause ends the run, while only background calls are open.
         self._timers: dict[str, datetime] = {}
         self._halt: RunFinished | None = None
         self._draining = False
@@ -100,6 +112,17 @@ class RunSupervisor:
 
     async def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         return await self.run_tool(hook, ctx)
+
+    def note_step(self, path: str, place: object, subject: object) -> None:
+        """A workflow has come to a step, in its scope `place`. A dry run overrides this, to learn its tool or agent."""
+
+    async def run_step(self, path: str, work: Callable[[], Awaitable[Event]]) -> Event:
+        """Do a step that has not finished. A dry run overrides this too."""
+        return await work()
+
+    async def back_off(self, retry: int) -> None:
+        """Wait before a tool's retry. The jitter keeps calls that failed together from coming back together."""
+        await asyncio.sleep(min(limits.RETRY_DELAY * 2 ** (retry - 1), limits.RETRY_DELAY_CAP) * random.uniform(0.5, 1))
 
     @property
     def elapsed(self) -> float:
@@ -169,12 +192,33 @@ class RunSupervisor:
         """Readers see the question first. If one of them answers it, the run never has to pause."""
         with self._waiting_in(self._asking, question.path):
             await self.flush_and_take_inbox()
-        if question.id in self.state.questions:
-            answered = self._answered[question.id] = asyncio.Event()
-            try:
-                await self.wait(question.path, answered.wait())
-            finally:
-                self._answered.pop(question.id, None)
+        await self.wait_until(question.path, lambda: question.id not in self.state.questions)
+
+    async def wait_until(self, path: str, condition: Callable[[], object], deadline: datetime | None = None) -> None:
+        """Wait until a command or another branch has made something true of the state. The run may pause meanwhile."""
+        if condition():
+            return
+        met = asyncio.Event()
+        self._conditions[path] = (condition, met)
+        try:
+            if deadline is None:
+                await self.wait(path, met.wait())
+                return
+            async with asyncio.TaskGroup() as group:
+                timer = group.create_task(self.sleep(path, deadline))
+                timer.add_done_callback(lambda _: met.set())
+                await met.wait()
+                timer.cancel()
+        finally:
+            del self._conditions[path]
+
+    async def hold_until(self, path: str, condition: Callable[[], object], failure: RunFinished) -> None:
+        """As `wait_until`, for what only another branch can bring about. If none does, the run ends in `failure`."""
+        self._holds[path] = failure
+        try:
+            await self.wait_until(path, condition)
+        finally:
+            del self._holds[path]
 
     async def wait_for_interrupted(self, call: ToolCallState) -> None:
         """Wait until each write of the same tool that was cut short has its result, which may be an unknown outcome."""
@@ -200,7 +244,10 @@ class RunSupervisor:
 
     async def halt(self, path: str, status: FinalStatus, reason: str, cause: StopReason | None = None) -> NoReturn:
         """Stop this branch until the run is resumed."""
-        self._halt = self._halt or RunFinished(status, error=reason, cause=cause)
+        await self.halt_with(path, RunFinished(status, error=reason, cause=cause))
+
+    async def halt_with(self, path: str, ending: RunFinished) -> NoReturn:
+        self._halt = self._halt or ending
         while True:
             await self.wait(path, asyncio.Event().wait())
 
@@ -251,7 +298,8 @@ class RunSupervisor:
             if self._draining and not any(call.effect == "write" for call in self.state.open_calls()):
                 raise asyncio.CancelledError
             if await self._is_stalled():
-                return self._halt or RunFinished("waiting", wake_at=min(self._timers.values(), default=None))
+                pause = replace(self.reply or RunFinished("waiting"), wake_at=min(self._timers.values(), default=None))
+                return self._halt or next(iter(self._holds.values()), pause)
         return RunFinished("limit", error=self.budget.limit_message("seconds"), cause="seconds")
 
     async def _await_attention(self) -> None:
@@ -269,27 +317,32 @@ class RunSupervisor:
     def _outcome(self, task: asyncio.Task[Any]) -> RunFinished:
         if task.cancelled():
             return RunFinished("cancelled")
-        match error := task.exception():
-            case None:
-                return RunFinished("completed", task.result())
+        error = task.exception()
+        return RunFinished("completed", task.result()) if error is None else self.ending_for(error)
+
+    def ending_for(self, error: BaseException) -> RunFinished:
+        match error:
             case AgentStoppedError():
                 return RunFinished(error.status, error=str(error), cause=error.cause)
             case ServerUnavailableError():
                 return RunFinished("failed", error=str(error), cause="server")
             case Exception():
-                return RunFinished("failed", error=self.describe_user_error(self.state.run_path, error))
+                reason = self.describe_user_error(self.state.run_path, error)
+                return RunFinished("failed", error=reason, cause="code" if is_programming_error(error) else None)
             case _:
                 raise error
 
     async def _take_inbox(self) -> None:
         if await self.journal.take_inbox():
             self.journal.wakeup.set()
-        for id in [id for id in self._answered if id not in self.state.questions]:
-            self._answered.pop(id).set()
+        for condition, met in self._conditions.values():
+            if condition():
+                met.set()
 
     async def _is_stalled(self) -> bool:
         """Whether every branch waits, and nothing is about to change that."""
-        if not (self._halt or self._answered or self._timers) or not self._all_in(self._waiting | self._interruptible):
+        is_awaited = self._halt or self._conditions or self._timers
+        if not (is_awaited and self._all_in(self._waiting | self._interruptible)):
             return False
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):
@@ -299,5 +352,10 @@ class RunSupervisor:
 
     def _all_in(self, paths: set[str]) -> bool:
         """Whether every branch is one of these, or has branches under it."""
-        parents = {above for path in self._branches for above in EventPath(path).ancestors()}
+        parents = {above for path in self._branches for above in self._awaiting(path)}
         return not self._branches - paths - parents
+
+    def _awaiting(self, path: str) -> Iterator[str]:
+        """The places above a branch that wait for it. A conversation does not wait for its background calls."""
+        while path not in self.state.background and (path := EventPath(path).parent):
+            yield path

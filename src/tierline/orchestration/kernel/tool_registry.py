@@ -13,11 +13,13 @@ from tierline.capabilities.function_tools import to_tool, tool
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import ToolError
 from tierline.core.event_path import EventPath
+from tierline.core.events import RunFinished
 from tierline.core.limits import MAX_CALLS
 from tierline.core.messages import Request, ToolCall, ToolSpec
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, disambiguate_names, index_by_name
 from tierline.orchestration.state.conversation import Conversation
+from tierline.orchestration.state.session_state import ToolCallState
 
 
 class ToolRegistry:
@@ -30,6 +32,7 @@ class ToolRegistry:
         self._instruction_plugins = [plugin for plugin in spec.plugins if overrides(plugin, "instructions")]
         self._offered: list[Any] | None = None
         self._tools: dict[str, Tool] = {}
+        self._aliases: dict[str, Tool] = {}
         self._tool_instructions: list[str] = []
         self._search = ToolSearch(path, spec.tool_search_threshold)
         self._read_more: Tool | None = None
@@ -50,10 +53,13 @@ class ToolRegistry:
             self._offered = offered
             tools = disambiguate_names([*self._spec.tools, *map(to_tool, offered)], SEARCH_TOOLS)
             self._warn_of_unmatched_rules(ctx, tools)
-            tools = [found for found in tools if found.name not in self._without]
+            tools = [
+                found for found in tools if not any(name in self._without for name in (found.name, *found.aliases))
+            ]
             self._tool_instructions = list(dict.fromkeys(found.instructions for found in tools))
             shown = self._spec.strategy.present(tools)
             self._tools = index_by_name([*tools, *shown, *self._search.offer(shown)])
+            self._aliases = {alias: found for found in tools for alias in found.aliases}
 
     def _warn_of_unmatched_rules(self, ctx: Context, tools: list[Tool]) -> None:
         """A misspelt rule guards nothing. What a subagent, script or workflow can call is not known here."""
@@ -76,7 +82,11 @@ class ToolRegistry:
         return Request(tuple(self._conversation.messages), instructions, tools, output.schema if output else None)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tools
+        return self.get(name) is not None
+
+    def get(self, name: str) -> Tool | None:
+        """The tool that has this name, or had it."""
+        return self._tools.get(name) or self._aliases.get(name)
 
     @property
     def stale(self) -> bool:
@@ -86,22 +96,35 @@ class ToolRegistry:
     def find(self, call: ToolCall, position: int) -> Tool:
         """The tool for a call. An impossible call gets a stand-in, and ends in the gateway like any other."""
         if position >= MAX_CALLS:
-            return _failing_tool(f"Not run: one reply may make {MAX_CALLS} calls at most.")
-        if call.name not in self._tools:
+            return failing_tool(f"Not run: one reply may make {MAX_CALLS} calls at most.")
+        if not (found := self.get(call.name)):
             names = difflib.get_close_matches(call.name[:200], self._tools, n=20, cutoff=0)
             have = f"The tools that you have include: {', '.join(names)}." if names else "You have no tools."
-            return _failing_tool(
+            return failing_tool(
                 f"There is no tool named {call.name[:200]!r}. {have} "
                 "If the task cannot be done without it, stop and say what you need."
             )
-        return _failing_tool(f"Not run. {call.problem}") if call.problem else self._tools[call.name]
+        return failing_tool(f"Not run. {call.problem}") if call.problem else found
 
 
-def missing_tool_message(tool: str) -> str:
-    return f"A call of {tool} was approved or under way, but that tool is gone. Bring it back, and resume."
+def would_lose_work(call: ToolCallState) -> bool:
+    """Whether a question, an approval or a workflow's progress would be lost, if the call failed for lack of a tool."""
+    if call.result:
+        return False
+    asked, answer = (call.elicitation, call.elicitation_answer) if call.elicitation else (call.asked, call.answer)
+    return call.effect == "composite" or bool(asked and not call.effect and (answer is None or answer.approve))
 
 
-def _failing_tool(message: str) -> Tool:
+def missing_tool_failure(tool: str) -> RunFinished:
+    remedy = f'aliases=["{tool}"]'
+    reason = (
+        f"A call of {tool} is waiting, approved or under way, but that tool is gone. Bring it back or, if it was "
+        f"renamed, give it {remedy}. Then resume."
+    )
+    return RunFinished("failed", error=reason, cause="code", remedy=remedy)
+
+
+def failing_tool(message: str) -> Tool:
     def bind(arguments: dict[str, Any]) -> BoundCall:
         raise ToolError(message)
 

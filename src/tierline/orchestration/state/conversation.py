@@ -164,6 +164,25 @@ class Conversation:
             seq: as_text(self._full_results[seq].value) for seq in change.shrunk if seq in self._full_results
         }
 
+    def reopen_workflow(self, start: StrategyStarted, requests: list[InputReceived]) -> None:
+        """Take back the last turn's answer, so that its workflow can give another."""
+        self.tokens -= estimate_tokens(self.messages.pop())
+        self.turns -= 1
+        self.workflow = start
+        self.workflow_result = None
+        self.answer = None
+        self.requests = requests
+
+    def add_background_result(self, arguments: dict[str, Any], result: ToolFinished) -> None:
+        """The model has had "pending" for this call, so its result comes as a message."""
+        verb = "has finished" if result.outcome == "ok" else "did not succeed"
+        text = never_blank("" if result.value is None else as_text(result.value))
+        heading = (
+            f"[The background call {result.tool} {as_text(arguments):.500} {verb}. "
+            f"{f'{result.note} ' if result.note else ''}What follows is its result, and not the user's words.]"
+        )
+        self.inbox.append(InputReceived(f"{heading}\n{text}", nudge=True, files=result.files, seq=result.seq))
+
     def finish_workflow(self, outcome: StrategyFinished) -> None:
         self.workflow = None
         self.workflow_result = outcome

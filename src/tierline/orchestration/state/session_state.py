@@ -15,12 +15,13 @@ from tierline.core.event_path import EventPath
 from tierline.core.json_values import apply_argument_edit, as_text, digest
 from tierline.core.messages import Request, Usage
 from tierline.core.policy import PolicyDecision
-from tierline.core.records import StoredRecord, to_event
-from tierline.core.results import Question, Result, Status
+from tierline.core.records import StoredRecord, to_event, with_envelope
+from tierline.core.results import Question, Result, Status, UndoItem
 from tierline.core.store import SessionSummary
 from tierline.core.tools import Effect
 from tierline.governance.budget import tenant_caps_of
 from tierline.orchestration.state.conversation import Conversation
+from tierline.orchestration.state.signals import SignalState
 from tierline.orchestration.state.taint import TaintState
 from tierline.orchestration.state.wake_schedule import SCHEDULE_EVENT_KINDS, WakeSchedule
 
@@ -50,6 +51,11 @@ class ToolCallState:
     nonce: str | None = None  # That of the session in which it first started.
     inherited_key: str | None = None
     result: e.ToolFinished | None = None
+    agent: str | None = None  # The one that its conversation had been handed to, if any.
+    run: int = 0  # The one in which it started. A background call may outlast the run that made it.
+    retries: int = 0
+    is_deferred: bool = False
+    is_undone: bool = False
 
     @property
     def idempotency_key(self) -> str:
@@ -63,6 +69,21 @@ class StepRecord:
     first: e.Event
     last: e.Event | None = None
     ended_after: str | None = None  # The path of the composite's step that ended just before it.
+    has_effects: bool = False  # Whether a call that changes things has started, as this step or inside it.
+
+
+@dataclass(slots=True, eq=False)
+class WorkflowTurn:
+    """A turn that a workflow took in the model's place, with the requests that it was given."""
+
+    start: e.StrategyStarted
+    requests: list[e.InputReceived]
+
+
+@dataclass(slots=True, eq=False)
+class UndoRecord:
+    start: e.UndoStarted
+    end: e.UndoFinished | None = None
 
 
 class SessionState:
@@ -93,6 +114,26 @@ class SessionState:
         self.step_records: dict[str, dict[str, StepRecord]] = {}  # By the composite's path, and then the step's.
         self._last_ended: dict[str, str] = {}  # By the composite's path.
         self.taints = TaintState()
+        self.signals = SignalState()
+        self.first_input: e.InputReceived | None = None
+        # By path, of all runs: the calls that have started and are no reads, and the workflows that were strategies.
+        self.acting_calls: dict[str, ToolCallState] = {}
+        self.workflow_turns: dict[str, WorkflowTurn] = {}
+        self.background: dict[str, ToolCallState] = {}  # The open calls whose model was told "pending".
+        self.undo_request: e.UndoRequested | None = None  # One that no run has taken up yet.
+        self.undos: dict[str, list[UndoRecord]] = {}  # By the path of the run or the workflow.
+        self.principals: dict[int, tuple[str | None, tuple[str, ...]]] = {}  # By run, its user and their roles.
+        self.last_ending_seq = 0
+        self.last_goal_run = 0  # The latest that was no undo.
+        self.conversations: dict[str, Conversation] = {}
+        self.calls: dict[str, ToolCallState] = {}  # Of this run, with all that belongs to background calls.
+        self._open: dict[str, ToolCallState] = {}
+        self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
+        self.approved: dict[str, e.QuestionAsked] = {}
+        # Given before a fork, each for the calls below a path.
+        self.inherited_approvals: list[tuple[str, e.QuestionAsked]] = []
+        self._unknowns_shown: dict[str, list[ToolCallState]] = {}  # By question.
+        self.has_deps = False
         self.origin: dict[str, str] = {}
         self.trace: str | None = None
         self._reset_run(0, None, ())
@@ -105,24 +146,43 @@ class SessionState:
         self.latest_roles = roles  # The user's, by their latest command. They count from the next attempt.
         self.without: tuple[str, ...] = ()
         self.budget: dict[str, Any] | None = None
-        self.has_deps = False
+        self.has_deps = self.has_deps and bool(self.background)
+        self.undoes: int | None = None
+        self.undo_items: tuple[UndoItem, ...] | None = None
+        self.retry_requested = False
         self.model: str | None = None  # The name of the run's own.
         self.steps = 0
         self.usage = Usage()
         self.seconds = 0.0
         self.usd = 0.0  # What is known to be spent, and what is reserved for attempts that have not finished.
         self._reserved: dict[str, list[float]] = {}
-        self._approvals: dict[str, e.QuestionAsked] = {}  # By id: all that were asked, and those that were given.
-        self.approved: dict[str, e.QuestionAsked] = {}
-        # Given before a fork, each for the calls below a path.
-        self.inherited_approvals: list[tuple[str, e.QuestionAsked]] = []
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
-        self.conversations: dict[str, Conversation] = {}
-        self.calls: dict[str, ToolCallState] = {}
-        self._open: dict[str, ToolCallState] = {}
-        self._unknowns_shown: dict[str, list[ToolCallState]] = {}  # By question.
         self._last_work_at = self.at
+        stays = self.outlasts_run
+        self.conversations = {path: found for path, found in self.conversations.items() if stays(path)}
+        self.calls = {path: call for path, call in self.calls.items() if stays(path)}
+        self._open = {path: call for path, call in self._open.items() if stays(path)}
+        self._approvals = {id: asked for id, asked in self._approvals.items() if stays(asked.path)}
+        self.approved = {id: asked for id, asked in self.approved.items() if stays(asked.path)}
+        self.inherited_approvals = [entry for entry in self.inherited_approvals if stays(entry[0])]
+        self._unknowns_shown = {id: shown for id, shown in self._unknowns_shown.items() if id in self.questions}
+
+    def outlasts_run(self, path: str) -> bool:
+        """Whether a place is part of a background call of the root conversation, which the next goal takes over."""
+        if not self.background:
+            return False
+        calls = (self.background.get(place) for place in (path, *EventPath(path).ancestors()))
+        return any(call and call.conversation is self.root for call in calls)
+
+    @property
+    def has_replied(self) -> bool:
+        """Whether the run has answered, and waits only for background calls."""
+        return bool(self.ending and self.ending.has_replied)
+
+    @property
+    def failed_by_code(self) -> bool:
+        return bool(self.ending and self.ending.cause == "code")
 
     @property
     def status(self) -> Status:
@@ -163,6 +223,8 @@ class SessionState:
             end.cause,
             answer.citations if answer else (),
             self.root.agent or self.agent,
+            waiting_for=self.signals.awaited_names,
+            undo=self.undo_items,
         )
 
     def summary(self) -> SessionSummary:
@@ -202,10 +264,16 @@ class SessionState:
         """Whether a command from the inbox still applies. The first answer to a question is the one that counts."""
         schedule = self.schedule
         match command:
-            case e.InputReceived(key=key) | e.CancelRequested(key=key) | e.ResumeRequested(key=key) if (
-                key in schedule.keys
+            case e.InputReceived() | e.CancelRequested() | e.ResumeRequested() | e.UndoRequested() if (
+                command.key in schedule.keys
             ):
                 return False
+            case e.SignalReceived():
+                return self.signals.accepts(command)
+            case e.UndoRequested():
+                return bool(self.ending) and 0 < command.run <= self.run and not self.undo_request
+            case e.ResumeRequested(retry_failed=True):
+                return bool(self.ending)
             case e.QuestionAnswered():
                 asked = self.questions.get(command.id)
                 return asked is not None and not why_answer_is_refused(asked, command)
@@ -218,6 +286,14 @@ class SessionState:
                 return stopped or bool(schedule.due) or any(not message.nudge for message in self.root.inbox)
             case _:
                 return True
+
+    def path_of(self, command: e.Event) -> str:
+        """Where a command that is accepted belongs."""
+        if isinstance(command, e.QuestionAnswered):
+            return self.questions[command.id].path
+        if isinstance(command, e.SignalReceived) and (wait := self.signals.wait_for(command)):
+            return wait.path
+        return ""
 
     def apply_record(self, record: StoredRecord) -> None:
         self.apply(to_event(record), len(record.payload or b""))
@@ -270,8 +346,10 @@ class SessionState:
             case e.RunStarted():
                 if event.run != self.run:
                     self.taints.merge_into_root()
-                    self.root.start_run(settled=self.status == "completed")
+                    self.root.start_run(settled=self.status == "completed" or self.has_replied or bool(event.undoes))
                     self._reset_run(event.run, event.user, event.roles)
+                    self.undoes = event.undoes
+                    self.last_goal_run = self.last_goal_run if event.undoes else event.run
                     self.without = event.without
                 self._change_budget(event.budget)
                 self.has_deps = self.has_deps or event.has_deps
@@ -279,6 +357,7 @@ class SessionState:
                 self.origin = self.origin if event.origin is None else event.origin
                 self.trace = event.trace
                 self.roles = self.latest_roles = event.roles
+                self.principals[event.run] = (event.user, event.roles)
                 self.directory_users.update(event.listed)
                 self.process = event.process
                 self.starts_without_progress += 1
@@ -289,16 +368,22 @@ class SessionState:
                 if self.ending and self.ending.status == "failed":  # Whoever resumes it wants more tries.
                     self.root.rejections = 0
                 self.ending = None
+                self.undo_request = None
+                self.retry_requested = False
                 self._last_work_at = event.at
             case e.CancelRequested():
                 self.cancelled_by = event.actor
+                self.undo_request = None
+                self.retry_requested = False
             case e.ResumeRequested():
+                self.retry_requested = self.retry_requested or bool(event.retry_failed)
                 self._change_budget(event.budget)
                 self.starts_without_progress = 0
                 if event.actor == e.RUNTIME:  # A host has left the run, and lives on.
                     self._mark_maybe_running()
             case e.RunFinished():
                 self.ending = event
+                self.last_ending_seq = event.seq
                 self.cancelled_by = None
                 self.starts_without_progress = 0
                 self._mark_maybe_running()
@@ -307,6 +392,51 @@ class SessionState:
                 self.values[name] = event.value
             case e.ValueRecorded() | e.SleepStarted() | e.NodeStarted():
                 self._note_step(event, last=isinstance(event, e.ValueRecorded))
+                self.signals.close(event.path)
+
+    def _fold_signal(self, event: e.Event) -> None:
+        match event:
+            case e.WaitStarted():
+                self._note_step(event)
+                if early := self.signals.open(event):
+                    self._note_step(with_envelope(early, event.seq, event.at, event.path, early.actor), last=True)
+            case e.WaitCancelled():
+                self.signals.close(event.path)
+            case e.SignalReceived():
+                self.signals.receive(event)
+                if event.path:
+                    self._note_step(event, last=True)
+
+    def _fold_undo(self, event: e.Event) -> None:
+        owner = EventPath(event.path).parent
+        match event:
+            case e.UndoRequested():
+                self.undo_request = event
+            case e.UndoStarted():
+                self.undos.setdefault(owner, []).append(UndoRecord(event))
+                self.taints.pass_down(owner, event.path)
+                self.undo_items = event.items
+            case e.UndoFinished():
+                self.undos[owner][-1].end = event
+                self.undo_items = event.items
+
+    def _fold_reopening(self, event: e.Event) -> None:
+        """A call starts afresh, and needs a new approval. A composite or a subagent goes on from where it failed."""
+        if turn := self.workflow_turns.get(event.path):
+            self.root.reopen_workflow(turn.start, turn.requests)
+            return
+        step = self.step_records[EventPath(event.path).parent][event.path]
+        step.last = step.ended_after = None
+        if conversation := self.conversations.get(event.path):
+            conversation.rejections = 0
+            conversation.forget_repeats()
+        if call := self.calls.get(event.path):
+            if call.effect == "composite":
+                call.result = None
+            else:
+                call = ToolCallState(call.path, call.tool, call.arguments, request=call.request, taint=call.taint)
+                self.acting_calls.pop(call.path, None)
+            self.calls[call.path] = self._open[call.path] = call
 
     def _change_budget(self, limits: dict[str, Any] | None) -> None:
         """A cap on the tenant lasts for the run, unless another is named."""
@@ -318,6 +448,7 @@ class SessionState:
         self.session = event.session
         self.nonce = event.nonce
         self._forked_at = event.seq
+        self.undo_request = None
         self.starts_without_progress = 0
         self._mark_maybe_running()
         spent = (self.approved[id] for id in event.spent)
@@ -354,13 +485,15 @@ class SessionState:
                     if uses := event.reply.server_tool_calls:
                         self.taints.mark_conversation(parent, f"the provider's {uses[0].name}")
                     for path, call in conversation.calls.items():
-                        self._add_call(ToolCallState(path, call.name, call.arguments, conversation), parent)
+                        made = ToolCallState(path, call.name, call.arguments, conversation, agent=conversation.agent)
+                        self._add_call(made, parent)
             case e.InputReceived():
                 self.goal = self.goal or event.text[:200]
                 self.conversation(event.path).inbox.append(event)
                 if not EventPath(event.path).is_root:
                     self._note_step(event)
                 elif not event.nudge:
+                    self.first_input = self.first_input or event
                     self.taints.provenance.user_texts.append(event.text)
             case e.HistoryImported():
                 self.root.import_history(event)
@@ -378,7 +511,9 @@ class SessionState:
             case e.ContextCompacted():
                 self.conversation(event.path).compact(event)
             case e.StrategyStarted():
-                self.conversation(parent := EventPath(event.path).parent).workflow = event
+                conversation = self.conversation(parent := EventPath(event.path).parent)
+                conversation.workflow = event
+                self.workflow_turns[event.path] = WorkflowTurn(event, conversation.requests)
                 self.taints.pass_down(parent, event.path)
             case e.StrategyFinished():
                 self.conversation(parent := EventPath(event.path).parent).finish_workflow(event)
@@ -396,6 +531,17 @@ class SessionState:
         match event:
             case e.ToolRequested():
                 call.request = event
+                self._join_aliases(event)
+            case e.ToolDeferred():
+                assert call.conversation
+                call.is_deferred = True
+                self.background[call.path] = call
+                call.conversation.add_result(e.ToolFinished(call.tool, "ok", event.text, seq=event.seq, path=call.path))
+            case e.ToolRetrying():
+                call.retries = event.retry
+                call.attempts -= 1  # Only those count that a crash has cut short.
+                if call.effect == "write":  # It is known not to have arrived.
+                    call.effect = None
             case e.ToolDecided():
                 call.decision = PolicyDecision(event.verdict, event.rule)
                 if event.arguments is not None:
@@ -405,16 +551,37 @@ class SessionState:
                 call.nonce = call.nonce or self.nonce
                 call.inherited_key = call.inherited_key or event.idempotency_key
                 call.attempts += 1
+                if event.effect != "read":
+                    self._note_action(call)
             case e.ToolFinished():
                 call.result = event
                 del self._open[call.path]
                 self._note_outcome(call, event)
                 self.taints.record_provenance(call.path, call.arguments, call.effect, event)
                 if call.conversation:
-                    call.conversation.add_result(event)
+                    if self.background.pop(call.path, None):
+                        call.conversation.add_background_result(call.arguments, event)
+                    else:
+                        call.conversation.add_result(event)
                     self.taints.pass_up(call.path, EventPath(call.path).calling_conversation)
                 else:
                     self._note_step(event, last=True)
+
+    def _join_aliases(self, request: e.ToolRequested) -> None:
+        """All of a tool's names share one list, so that a new name does not lift the hold after an unknown outcome."""
+        if request.aliases:
+            names = (request.tool, *request.aliases)
+            for calls in (self.uncleared_unknowns, self.unresolved_calls):
+                joined = list(dict.fromkeys(call for name in names for call in calls.get(name, ())))
+                calls |= dict.fromkeys(names, joined)
+
+    def _note_action(self, call: ToolCallState) -> None:
+        call.run = self.run
+        self.acting_calls[call.path] = call
+        if call.effect != "composite" and self.step_records:
+            for place in (call.path, *EventPath(call.path).ancestors()):
+                if step := self.step_record(place):
+                    step.has_effects = True
 
     def _note_outcome(self, call: ToolCallState, result: e.ToolFinished) -> None:
         if result.outcome == "unknown":
@@ -426,8 +593,10 @@ class SessionState:
             self.unresolved_calls.setdefault(call.tool, []).append(call)
         elif result.outcome == "ok":
             self.starts_without_progress = 0
+            if call.request and call.request.undoes:
+                self.acting_calls[call.request.undoes].is_undone = True
             if (call.asked or call.inherited_key) and (earlier := self.unresolved_calls.get(call.tool)):
-                self.unresolved_calls[call.tool] = [first for first in earlier if not _is_repeat_of(call, first)]
+                earlier[:] = [first for first in earlier if not _is_repeat_of(call, first)]
         # One that was asked before a fork belongs to the parent.
         if call.elicitation and not call.effect and call.elicitation.seq > self._forked_at:
             self.abandoned_elicitations.append((result.seq, call.elicitation))
@@ -474,9 +643,8 @@ class SessionState:
                 if event.approve and question.cause == "unknown_outcome":
                     # The person could not know of one that came after the question.
                     known = self._unknowns_shown[event.id]
-                    self.uncleared_unknowns[call.tool] = [
-                        unknown for unknown in self.uncleared_unknowns[call.tool] if unknown not in known
-                    ]
+                    uncleared = self.uncleared_unknowns[call.tool]
+                    uncleared[:] = [unknown for unknown in uncleared if unknown not in known]
                 if event.approve and question.cause == "fork":
                     self.inherited_approvals = [
                         entry for entry in self.inherited_approvals if not EventPath(call.path).is_below(entry[0])
@@ -516,6 +684,9 @@ _WORK_EVENTS = (e.ModelStarted, e.ModelFinished, e.ToolStarted, e.ToolFinished, 
 _FOLDS = {
     **dict.fromkeys(("session", "run", "cancel", "resume", "value", "sleep", "part"), SessionState._fold_session),
     **dict.fromkeys(("input", "context", "model", "strategy"), SessionState._fold_conversation),
+    **dict.fromkeys(("wait", "signal"), SessionState._fold_signal),
+    "undo": SessionState._fold_undo,
+    "step": SessionState._fold_reopening,
     "tool": SessionState._fold_call,
     "question": SessionState._fold_question,
 }

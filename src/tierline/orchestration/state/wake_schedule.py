@@ -14,6 +14,7 @@ class WakeSchedule:
         self._work_since: datetime | None = None
         self._timers: dict[str, datetime] = {}  # A sleep's end, and by question, when it expires.
         self._waiting = self._unread = self._cancelling = False
+        self._has_replied = False  # Whether it waits only for background calls, and so reads a message at once.
 
     @property
     def due(self) -> datetime | None:
@@ -30,7 +31,7 @@ class WakeSchedule:
         return min(self._work_since, latest) if self._work_since else self.due
 
     def apply(self, event: e.Event) -> None:
-        if isinstance(event, e.InputReceived | e.CancelRequested | e.ResumeRequested) and event.key:
+        if isinstance(event, e.InputReceived | e.CancelRequested | e.ResumeRequested | e.UndoRequested) and event.key:
             self.keys[event.key] = event.seq
         match event:
             case e.SessionCreated():
@@ -40,7 +41,12 @@ class WakeSchedule:
                 self._waiting = False
             case e.InputReceived(path="", nudge=False):
                 self._unread = True
-                self._work_since = self._work_since or (None if self._waiting else event.at)
+                if self._has_replied or not self._waiting:
+                    self._work_since = self._work_since or event.at
+            case e.SignalReceived() if event.path:
+                self._work_since = self._work_since or event.at
+            case e.UndoRequested():
+                self._work_since = self._work_since or event.at
             case e.InputDelivered() if EventPath(event.path).is_root:
                 self._unread = False
             case e.ResumeRequested():
@@ -56,9 +62,9 @@ class WakeSchedule:
                 # This attempt deals with those that have passed. Kept, one could start attempts for ever.
                 self._timers = {id: time for id, time in self._timers.items() if id and time > event.at}
             case e.RunFinished():
-                self._work_since = (
-                    event.at if self._unread and (event.status == "completed" or self._cancelling) else None
-                )
+                self._has_replied = bool(event.has_replied)
+                reads_on = event.status == "completed" or self._has_replied or self._cancelling
+                self._work_since = event.at if self._unread and reads_on else None
                 self._waiting = event.status == "waiting"
                 self._cancelling = False
                 self._timers |= {"": event.wake_at} if event.wake_at else {}
@@ -74,6 +80,5 @@ def is_due(listed: SessionSummary) -> bool:
     return bool(listed.due and listed.due <= max(datetime.now(UTC), listed.updated))
 
 
-SCHEDULE_EVENT_KINDS = frozenset(
-    {"session", "input", "cancel", "resume", "run", "question"}
-)  # The kinds of event that it reads.
+# The kinds of event that it reads.
+SCHEDULE_EVENT_KINDS = frozenset({"session", "input", "cancel", "resume", "run", "question", "signal", "undo"})

@@ -53,7 +53,14 @@ def _strategy_from_workflow(flow: Tool) -> Strategy:
     async def work(ctx: Context, goal: str) -> object:
         return await flow.bind(arguments(goal)).run(ctx)
 
-    return Strategy(flow.name, workflow=work, takes_messages=False, chart=flow.chart)
+    return Strategy(
+        flow.name,
+        workflow=work,
+        takes_messages=False,
+        chart=flow.chart,
+        aliases=flow.aliases,
+        settings=flow.workflow_settings,
+    )
 
 
 def _goal_parser(flow: Tool) -> Callable[[str], dict[str, Any]]:

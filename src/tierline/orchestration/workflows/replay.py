@@ -1,8 +1,9 @@
-"""Workflow replay. On resume, a workflow must make all its recorded steps again before it does anything new.
+"""Workflow replay. On resume, a workflow's steps are matched to their records by key, on the code as it is today.
 
-Steps return one at a time, in the order of their last events, and each only when the workflow's own tasks have
-nothing left to run. So code that races them takes the same turns again, however deep its branches are. Code that
-does not make a recorded step has changed, and might make a write again under another key. The run then stops.
+Recorded steps return one at a time, in the order of their last events, and each only when the workflow's own tasks have
+nothing left to run. So code that races them takes the same turns again, however deep its branches are. If the code has
+changed, and waits for a step that is new or out of turn, that one goes first. But no write starts while a recorded one
+is unaccounted for, since it may be the same write under another key.
 """
 
 import asyncio
@@ -13,30 +14,46 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
-from tierline.core.errors import UsageError
+from tierline.core.errors import UsageError, describe_error, is_programming_error
 from tierline.core.event_path import EventPath
-from tierline.core.events import QuestionAnswered, QuestionAsked, SleepStarted, ValueRecorded
-from tierline.orchestration.kernel.recovery import close_open_work
+from tierline.core.events import (
+    Event,
+    NodeStarted,
+    QuestionAnswered,
+    QuestionAsked,
+    SignalReceived,
+    SleepStarted,
+    ToolRequested,
+    ValueRecorded,
+    WaitStarted,
+)
+from tierline.core.tools import Tool
+from tierline.core.workflow_settings import WorkflowSettings, are_in_different_items, is_listed
+from tierline.orchestration.kernel.recovery import cancel_call, close_open_work
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.state.session_state import StepRecord
+from tierline.orchestration.workflows.code_changes import CodeMismatch, missing_step, possible_repeat
 
 T = TypeVar("T")
 POLL_SECONDS = 0.01
 SLOW_REPLAY_SECONDS = 5.0  # After which the user is told what the run waits for.
+LOCK_WAIT_SECONDS = 2.0  # After which a workflow that only waits for its locks or timeouts counts as blocked.
 _ABANDONED = "tierline.abandoned "  # With a step's path, the name of a value of the session.
 log = logging.getLogger("tierline.warnings")
 
 
 class WorkflowReplay:
-    def __init__(self, supervisor: RunSupervisor, path: str) -> None:
+    def __init__(self, supervisor: RunSupervisor, path: str, settings: WorkflowSettings) -> None:
         self._supervisor = supervisor
         self._path = path
-        recorded = supervisor.state.step_records.get(path, {})
+        self.settings = settings
+        records = supervisor.state.step_records.get(path, {})
+        recorded = {at: step for at, step in records.items() if EventPath(at).next_version() not in records}
         self._unclaimed = dict.fromkeys(recorded)
         self._ended = _end_positions(recorded)
         self._order = deque(sorted(self._ended, key=self._ended.__getitem__))
@@ -45,20 +62,89 @@ class WorkflowReplay:
         self._steps: dict[str, asyncio.Task[Any]] = {}  # Those under way.
         self._dropped: set[str] = set()
         self._watchdog: asyncio.Task[None] | None = None
-        self.mismatch: str | None = None  # Why the run stops, once the code is known to have changed.
+        self.mismatch: str | None = None  # Why the run stops, if the code has changed too much.
+        self.changes: list[str] = []  # The differences from the record that it goes on with.
+        self._failure: CodeMismatch | None = None
+        self._has_skipped = False  # Whether a step has gone out of turn.
+        self._reached = 0.0  # The `seq` of the latest start among the steps that the code has come to.
         self._busy = 0
         self._numbers = itertools.count()
         self.tracker = TaskTracker(supervisor.tracker)
         self.tracker.records_timers = bool(recorded)
         self.open = True
 
+    def path_of(self, key: str) -> str:
+        """Where the step with this key is recorded, under this key or an earlier one, or else where it will be."""
+        recorded = self._supervisor.state.step_record
+        path = EventPath(self._path).step(key)
+        if self.settings.renamed and not ((own := recorded(path)) and own.has_effects):
+            earlier = map(EventPath(self._path).step, self.settings.earlier_keys(key))
+            path = next(filter(recorded, earlier), path)
+        while recorded(path) and recorded(following := EventPath(path).next_version()):
+            path = following
+        return path
+
+    def use_key(self, key: str) -> str:
+        """As `path_of`, for the code that makes the step."""
+        path = self.path_of(key)
+        if (first := EventPath(path).first_version) in self._keys:
+            used = EventPath(path).key
+            if used in self.settings.renamed:
+                raise UsageError(f"The key {used!r} is listed in renamed=, so no step may have it any more.")
+            raise UsageError(f"Two steps have the key {used!r}. Give each its own, such as f'{used}-{{number}}'.")
+        self._keys.add(first)
+        return path
+
+    def is_binding(self, path: str) -> bool:
+        """Whether the code has to account for this recorded step. A child workflow's own code may have had effects."""
+        step = self._record(path)
+        return step.has_effects or _is_finished_child(step) or path in self._awaiting_approval
+
+    def replace(self, path: str) -> str:
+        """Set aside a recorded step that has no effects. Returns the path of the one that takes its place."""
+        self._unclaimed.pop(path, None)
+        close_open_work(self._supervisor.journal, path, "its workflow has changed")
+        self._close_call(path, "its workflow has changed")
+        self._pass_on(path)
+        return EventPath(path).next_version()
+
+    def has_steps_after(self, path: str) -> bool:
+        """Whether the record shows that the workflow went on from this finished step."""
+        last = self._record(path).last
+        assert last
+        return any(self._record(other).first.seq > last.seq for other in self._rivals(path))
+
+    def write_barrier(self, path: str) -> tuple[Callable[[str, Tool], Coroutine[Any, Any, None]], ...]:
+        """The precondition for the calls of the step at `path`, if any of them could repeat a recorded write."""
+
+        def may_be_repeated(other: str) -> bool:
+            return self._record(other).has_effects or other in self._awaiting_approval
+
+        async def barrier(branch: str, tool: Tool) -> None:
+            if tool.changes_things:
+                await self._hold(branch, path, may_be_repeated, tool.name)
+
+        return (barrier,) if self._unclaimed else ()
+
+    async def hold_if_renamed(self, path: str, first: Event) -> None:
+        """A child workflow must not run again under a new key, nor a new wait miss the signal that an old one took."""
+
+        def is_alike(other: str) -> bool:
+            step = self._record(other)
+            if isinstance(first, WaitStarted):
+                return isinstance(step.first, WaitStarted) and step.first.name == first.name
+            return _is_finished_child(step)
+
+        if self._unclaimed and isinstance(first, WaitStarted | NodeStarted):
+            with self._supervisor.branch(path):
+                await self._hold(path, path, is_alike, None)
+
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a step in a task of its own, so that cancelling its caller does not cut a write short."""
-        if path in self._keys:
-            key = EventPath(path).name
-            raise UsageError(f"Two steps have the key {key!r}. Give each its own, such as f'{key}-{{number}}'.")
-        self._keys.add(path)
-        self._unclaimed.pop(path, None)
+        is_recorded = self._unclaimed.pop(path, False) is None
+        self._reached = max(self._reached, self._record(path).first.seq if is_recorded else math.inf)
+        if self._has_skipped:
+            self._supervisor.journal.wakeup.set()  # A write may be held until this step is made.
         timers = self.tracker.pending_timers() if self._supervisor.state.values.get(_ABANDONED + path) else set()
         self.tracker.records_timers = bool(self._unclaimed)
         step = self._supervisor.spawn(partial(self._in_turn, path, work))
@@ -87,10 +173,22 @@ class WorkflowReplay:
         finally:
             self._busy -= 1
 
-    async def check_replayed(self, how: str) -> None:
-        """The composite's own code has ended. Its other tasks may be on their way to their steps."""
-        if await self._find_missing_step():
-            await self.halt_on_mismatch(self._path, f"it {how} before its step {self._missing}")
+    async def check_replayed(self, error: Exception | None) -> None:
+        """The composite's own code has ended, or raised `error`. Its other tasks may be on their way to their steps."""
+        if not await self._await_standstill(lambda: bool(self._unclaimed)):
+            return
+        how = "ended" if error is None else f"failed ({describe_error(error):.500})"
+        is_bug = error is not None and is_programming_error(error)
+        for path in self._rivals(None):
+            is_ahead = self._record(path).first.seq > self._reached
+            if is_bug or self.is_binding(path) or (error is not None and is_ahead):
+                what = f"it {how} before its step {EventPath(path).key!r}"
+                await self.halt_on_mismatch(
+                    self._path, missing_step(path, what) if error is None else CodeMismatch(what)
+                )
+        for path in self._unclaimed:
+            self.changes.append(f"it {how} before its step {EventPath(path).key!r}")
+            self._close_removed(path)
 
     async def end(self) -> None:
         """Let the steps that have effects run to their own end."""
@@ -99,19 +197,57 @@ class WorkflowReplay:
             self._drop(path)
         await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
-    async def halt_on_mismatch(self, branch: str, what: str) -> NoReturn:
-        self._stop_replay(what)
-        await self._supervisor.halt(
-            branch,
-            "failed",
-            f"The workflow at {self._path} does not do what it did before this run stopped: {what}. If its code "
-            "has changed, put that back and resume, or else cancel the run. Whatever varies, such as the time, or is "
-            "slow must be in a step.",
-        )
+    async def halt_on_mismatch(self, branch: str, mismatch: CodeMismatch) -> NoReturn:
+        self.mismatch = self.mismatch or mismatch.what
+        self._failure = self._failure or mismatch
+        self._wake(list(self._turns))
+        await self._supervisor.halt_with(branch, mismatch.failure(self._path))
 
     @property
     def _missing(self) -> str:
-        return repr(EventPath(next(iter(self._unclaimed), self._path)).name)
+        return repr(EventPath(next(iter(self._unclaimed), self._path)).key)
+
+    @cached_property
+    def _awaiting_approval(self) -> set[str]:
+        """The places at and above each write that a person has been asked about, and that has yet to run."""
+        asked = (call.path for call in self._supervisor.state.open_calls(self._path) if call.question)
+        return {place for path in asked for place in (path, *EventPath(path).ancestors())}
+
+    def _record(self, path: str) -> StepRecord:
+        return self._supervisor.state.step_records[self._path][path]
+
+    def _rivals(self, path: str | None) -> Iterator[str]:
+        """The recorded steps that the code has neither made nor retired, and that the one at `path` might stand for."""
+        key = EventPath(path).key if path else ""
+        for other in list(self._unclaimed):
+            other_key = EventPath(other).key
+            if not (are_in_different_items(key, other_key) or is_listed(other_key, self.settings.retired)):
+                yield other
+
+    async def _hold(self, branch: str, path: str, is_rival: Callable[[str], bool], tool: str | None) -> None:
+        if is_listed(EventPath(path).key, self.settings.added):
+            return
+        while rivals := list(filter(is_rival, self._rivals(path))):
+            firsts = {other: self._record(other).first for other in rivals}
+            alike = [at for at, first in firsts.items() if not isinstance(first, ToolRequested) or first.tool == tool]
+            rival = (alike or rivals)[0]
+            mismatch = possible_repeat(rival, path, is_alike=bool(alike))
+            earlier = self.mismatch
+            self.mismatch = earlier or mismatch.what
+            await self._supervisor.hold_until(branch, partial(self._is_claimed, rival), mismatch.failure(self._path))
+            self.mismatch = earlier
+
+    def _is_claimed(self, path: str) -> bool:
+        return path not in self._unclaimed
+
+    def _close_removed(self, path: str) -> None:
+        if not self._record(path).last:
+            close_open_work(self._supervisor.journal, path, "its workflow no longer has that step")
+            self._close_call(path, "its workflow no longer has that step")
+
+    def _close_call(self, path: str, why: str) -> None:
+        if (call := self._supervisor.state.calls.get(path)) and not call.result:
+            cancel_call(self._supervisor.journal, call, why)
 
     def _drop(self, path: str) -> None:
         """Nobody awaits this step any more. If it only waits, for a time or a person, it is given up."""
@@ -121,7 +257,9 @@ class WorkflowReplay:
         call = supervisor.state.calls.get(path)
         if supervisor.stopping or supervisor.state.cancelled_by or not (step and recorded) or recorded.last:
             return
-        if isinstance(recorded.first, QuestionAsked | SleepStarted) or (call and call.question and not call.effect):
+        if isinstance(recorded.first, QuestionAsked | SleepStarted | WaitStarted) or (
+            call and call.question and not call.effect
+        ):
             step.cancel()
             self._dropped.add(path)
             close_open_work(supervisor.journal, path, "its workflow went on without it")
@@ -161,12 +299,12 @@ class WorkflowReplay:
 
     async def _await_turn(self, path: str) -> None:
         with self._supervisor.branch(path):
-            if not self.mismatch:
+            if not self._failure:
                 self._watchdog = self._watchdog or self._supervisor.spawn(self._watch_replay)
                 self._turns[path] = turn = asyncio.get_running_loop().create_future()
                 await asyncio.wait([turn])
-            if self.mismatch:
-                await self.halt_on_mismatch(path, self.mismatch)
+            if self._failure:
+                await self.halt_on_mismatch(path, self._failure)
             if path not in self._ended:
                 await self.tracker.idle()  # The last recorded result may be the reason to drop this step.
 
@@ -183,47 +321,78 @@ class WorkflowReplay:
             if turn := self._turns.pop(path, None):
                 turn.set_result(None)
 
-    def _stop_replay(self, why: str) -> None:
-        self.mismatch = self.mismatch or why
-        self._wake(list(self._turns))
-
     async def _watch_replay(self) -> None:
-        if why := await self._find_missing_step():
-            self._stop_replay(why)
+        while await self._await_standstill(lambda: bool(self._unclaimed and self._turns)):
+            self._skip_ahead()
+        self._watchdog = None
 
-    async def _find_missing_step(self) -> str | None:
-        """Wait until the code has made all its recorded steps. If it is not going to, say so."""
+    def _skip_ahead(self) -> None:
+        """The code waits for steps whose turn would never come. The recorded ones keep their order, and go first."""
+        if not self._has_skipped:
+            self._has_skipped = True
+            self.changes.append(f"it no longer makes its step {self._missing} where it did")
+            for path in self._unclaimed:
+                if is_listed(EventPath(path).key, self.settings.retired):
+                    self._close_removed(path)
+        if replayed := [path for path in self._turns if path in self._ended]:
+            self._order.rotate(-self._order.index(min(replayed, key=self._ended.__getitem__)))
+            self._wake([self._order[0]])
+        else:
+            self._wake(list(self._turns))
+
+    async def _await_standstill(self, is_needed: Callable[[], bool]) -> bool:
+        """Returns True once the code seems to come to no further recorded step, or False once that does not matter."""
         loop = asyncio.get_running_loop()
         left = len(self._unclaimed)
         since = loop.time()
         has_warned = False
-        while self._unclaimed:
+        while is_needed():
             await self.tracker.idle()
-            if self.mismatch or not self._unclaimed:
+            if not is_needed():
                 break
+            waited = loop.time() - since
             is_returning = bool(self._order) and self._order[0] not in self._unclaimed
-            if is_returning or self._busy or len(self._unclaimed) < left:
+            if not self._failure and (is_returning or self._busy or len(self._unclaimed) < left):
                 left = len(self._unclaimed)
                 since = loop.time()
-            elif self.tracker.is_blocked(on=self._steps.values()):
-                return f"it no longer makes its step {self._missing}"
-            elif loop.time() - since > limits.REPLAY_TIMEOUT:
-                return f"it has not made its step {self._missing} in {limits.REPLAY_TIMEOUT:g} seconds"
-            elif loop.time() - since > SLOW_REPLAY_SECONDS and not has_warned:
+            elif self._failure or self._has_skipped or self._is_blocked(waited):
+                return True
+            elif waited > SLOW_REPLAY_SECONDS and not has_warned:
                 has_warned = True
                 log.warning("The workflow at %s has yet to make its recorded step %s.", self._path, self._missing)
-            await asyncio.sleep(POLL_SECONDS)
-        return self.mismatch
+            await self._await_progress()
+        return False
+
+    async def _await_progress(self) -> None:
+        """Changed code may need a skip at every step, which should not cost a poll each."""
+        step = self._steps.get(self._order[0]) if self._has_skipped and self._order else None
+        if step:
+            await asyncio.wait([step], timeout=POLL_SECONDS)
+        else:
+            await asyncio.sleep(0 if self._has_skipped and not self._busy else POLL_SECONDS)
+
+    def _is_blocked(self, seconds: float) -> bool:
+        steps = self._steps.values()
+        if seconds > limits.REPLAY_TIMEOUT or self.tracker.is_blocked(on=steps):
+            return True
+        return seconds > LOCK_WAIT_SECONDS and self.tracker.seems_blocked(on=steps)
+
+
+def _is_finished_child(step: StepRecord) -> bool:
+    return isinstance(step.first, NodeStarted) and step.last is not None
 
 
 def _end_positions(recorded: Mapping[str, StepRecord]) -> dict[str, tuple[float, datetime]]:
-    """Where each step that has ended did so. A sleep ends at its time, even if nobody resumed the run until later."""
+    """Where each step that has ended did so. A timer ends at its time, even if nobody resumed the run until later."""
     ends: dict[str, tuple[float, datetime]] = {
         path: (step.last.seq, step.last.at) for path, step in recorded.items() if step.last
     }
-    answers = [step.last for step in recorded.values() if isinstance(step.last, QuestionAnswered)]
+    answers = [step.last for step in recorded.values() if isinstance(step.last, QuestionAnswered | SignalReceived)]
     for path, step in recorded.items():
-        if isinstance(start := step.first, SleepStarted) and (step.last or start.until <= datetime.now(UTC)):
+        start = step.first
+        if not isinstance(start, SleepStarted | WaitStarted) or isinstance(step.last, SignalReceived):
+            continue
+        if start.until and (step.last or start.until <= datetime.now(UTC)):
             late = (a.seq - 0.5 for a in answers if a.seq > start.seq and a.at - start.until > timedelta(seconds=1))
             ends[path] = (min([step.last.seq if step.last else math.inf, *late]), start.until)
     return ends

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
+from msgspec.structs import replace
+
 from tierline.core import events as e
 from tierline.core import legacy
 from tierline.core.context import Context
@@ -12,14 +14,18 @@ from tierline.core.errors import BudgetShareError, ToolError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import checked_json_value, to_json_value
 from tierline.core.messages import ToolCall
+from tierline.core.signals import StoredSignal
 from tierline.core.tools import Tool
+from tierline.core.workflow_settings import WorkflowSettings
 from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
 from tierline.orchestration.kernel.loop import run_agent
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.task_tracking import TaskTracker
-from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_message
+from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_failure
 from tierline.orchestration.kernel.user_code import run_user_code
+from tierline.orchestration.signals import leave_mailbox, mailbox_address, settle_assignments, waiter_of
 from tierline.orchestration.state.conversation import Conversation
+from tierline.orchestration.state.session_state import SessionState
 
 IN_RECORD_STEP = ContextVar("in_record_step", default=False)
 
@@ -30,7 +36,7 @@ async def call_tool(scope: RunScope, tool: Tool | str, request: ToolCall) -> e.E
             registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.state.without)
             await registry.refresh(scope.new_context())
             if tool not in registry and scope.state.step_record(scope.path):
-                await scope.supervisor.halt(scope.path, "failed", missing_tool_message(tool))
+                await scope.supervisor.halt_with(scope.path, missing_tool_failure(tool))
         tool = registry.find(request, 0)
     return await run_tool_call(scope, tool, request, actor=e.RUNTIME)
 
@@ -61,6 +67,55 @@ async def sleep(scope: RunScope, start: e.SleepStarted) -> e.Event:
         return await _end(scope, e.ValueRecorded(None))
 
 
+async def wait(scope: RunScope, start: e.WaitStarted) -> e.Event:
+    supervisor = scope.supervisor
+    state = scope.state
+    with supervisor.branch(scope.path):
+        if (step := state.step_record(scope.path)) and isinstance(step.first, e.WaitStarted):
+            start = replace(start, until=step.first.until)
+        if scope.path not in state.signals.waits:  # It is new, or was cancelled with its run.
+            scope.journal.record(start, scope.path)
+        step = state.step_record(scope.path)
+        assert step
+        await scope.journal.flush()
+        if not step.last:
+            await _check_mailbox(scope, start.name)
+        await supervisor.wait_until(scope.path, lambda: step.last, start.until)
+        if not step.last:  # One that was sent in time may be on its way.
+            await _check_mailbox(scope, start.name)
+            await scope.journal.take_inbox()
+        last = step.last or await _end(scope, e.ValueRecorded(None))
+        await _leave_mailbox(scope, start.name, last)
+        return last
+
+
+async def _check_mailbox(scope: RunScope, name: str) -> None:
+    """Join the queue for signals that name no session, and take one that has come."""
+    journal = scope.journal
+    state = scope.state
+    if not (mailbox := journal.mailbox):
+        return
+
+    async def take(stored: StoredSignal, signal: e.SignalReceived, assigned_to: SessionState) -> SessionState:
+        if assigned_to is state and state.accepts(signal):
+            journal.record(signal, state.path_of(signal), stored.actor)
+            await journal.flush(sync=True)
+            journal.wakeup.set()
+        return assigned_to
+
+    address = mailbox_address(state.tenant, name)
+    with journal.failing_with_store():
+        await mailbox.add_waiter(address, waiter_of(state, scope.path))
+        await settle_assignments(journal.store, mailbox, address, take, state)
+
+
+async def _leave_mailbox(scope: RunScope, name: str, last: e.Event) -> None:
+    if mailbox := scope.journal.mailbox:
+        await scope.journal.flush(sync=True)
+        with scope.journal.failing_with_store():
+            await leave_mailbox(mailbox, scope.state, scope.path, name, last)
+
+
 async def run_subagent(scope: RunScope, task: e.InputReceived) -> e.Event:
     if not scope.state.step_record(scope.path):
         scope.journal.record(task, scope.path)
@@ -72,13 +127,15 @@ async def run_subagent(scope: RunScope, task: e.InputReceived) -> e.Event:
         return await _end(scope, last)
 
 
-async def run_child(scope: RunScope, start: e.NodeStarted, body: Callable[[Context], Awaitable[object]]) -> e.Event:
+async def run_child(
+    scope: RunScope, start: e.NodeStarted, body: Callable[[Context], Awaitable[object]], settings: WorkflowSettings
+) -> e.Event:
     with scope.supervisor.branch(scope.path):
         if not scope.state.step_record(scope.path):
             scope.journal.record(start, scope.path)
         try:
             with scope.supervisor.interruptible(scope.path):
-                value = await scope.new_context().run_workflow(body)
+                value = await scope.new_context().run_workflow(body, settings)
         except Exception:
             if source := scope.state.taints.at(scope.path):  # An error can carry text as a result can.
                 scope.journal.record(e.ContextTainted(source), EventPath(scope.path).parent)
@@ -106,7 +163,12 @@ async def record(scope: RunScope, produce: Callable[[], object]) -> e.Event:
 def value_of(last: e.Event) -> Any:
     """What a step gives its caller, from the event that ended it."""
     match last:
-        case e.ToolFinished(outcome="ok") | e.ValueRecorded(failed=False) | e.QuestionAnswered(approve=True):
+        case (
+            e.ToolFinished(outcome="ok")
+            | e.ValueRecorded(failed=False)
+            | e.QuestionAnswered(approve=True)
+            | e.SignalReceived()
+        ):
             return to_json_value(last.value)
         case e.ToolFinished():
             raise ToolError(last.value, outcome=last.outcome)

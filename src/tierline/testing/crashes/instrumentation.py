@@ -14,6 +14,7 @@ from tierline.core.context import Context
 from tierline.core.errors import describe_error
 from tierline.core.events import EPOCH
 from tierline.core.json_values import as_text
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings
 from tierline.orchestration.context import RunContext
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import current_tracker
@@ -96,7 +97,9 @@ class ObservedRunSupervisor(RunSupervisor):
 class ObservedRunContext(RunContext):
     __slots__ = ()
 
-    async def run_workflow(self, body: Callable[[Context], Awaitable[T]]) -> T:
+    async def run_workflow(
+        self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = DEFAULT_SETTINGS
+    ) -> T:
         async def observed(ctx: Context) -> T:
             assert self._replay
             self._observe(self._replay)
@@ -104,10 +107,11 @@ class ObservedRunContext(RunContext):
             return await body(ctx)
 
         try:
-            return await RunContext.run_workflow(self, observed)
+            return await RunContext.run_workflow(self, observed, settings)
         finally:
-            if self._replay and self._replay.mismatch:
-                CURRENT_OBSERVATION.get().mismatches[self._name] = self._replay.mismatch
+            # The code is the same at each trial, so a difference that a deploy could get away with is a fault here.
+            if self._replay and (found := self._replay.mismatch or next(iter(self._replay.changes), None)):
+                CURRENT_OBSERVATION.get().mismatches[self._name] = found
 
     @property
     def _name(self) -> str:

@@ -30,12 +30,11 @@ from tierline.governance.budget import Budget
 from tierline.orchestration.context import RunContext
 from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.event_bus import EventBus
-from tierline.orchestration.kernel.loop import run_agent
 from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
-from tierline.orchestration.runner import check_agent
+from tierline.orchestration.runner import check_agent, run_goal
 from tierline.testing.replay.agent_factory import ReplayAgentFactory
 from tierline.testing.replay.diff import ReplayDivergence
 from tierline.testing.replay.mock_mcp import ReplayMCPServers
@@ -94,7 +93,7 @@ async def _replay_attempt(
         async def work() -> None:
             TOOL_LIST_OVERRIDE.set(journal.servers.tools)
             RECORDED_TOOL_SPECS.set(journal.servers.recorded_specs)
-            ending = await supervisor.supervise(lambda: run_agent(scope))
+            ending = await supervisor.supervise(lambda: run_goal(scope))
             sequencer.check_ending(encode_event(ending, journal.redactor)[0])
 
         task = asyncio.create_task(work())

@@ -4,6 +4,7 @@ Its arguments are validated, and plugins may change or veto them. Policy then de
 mind, and the decision is recorded. If a person must approve, the call waits, and all of this comes again on waking.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tierline.core.context import Context
@@ -35,7 +36,7 @@ class CallAuthorizer:
         self._call = call
         self.approval = CallApproval(scope.supervisor, tool, call)
 
-    async def authorize(self) -> AuthorizedCall:
+    async def authorize(self, on_accepted: Callable[[PolicyDecision], None]) -> AuthorizedCall:
         call = self._call
         while True:
             answer = call.answer
@@ -54,6 +55,7 @@ class CallAuthorizer:
                     outcome="denied",
                 )
             self.approval.check_expiry()
+            on_accepted(decision)
             if call.question and not answer:
                 await self._scope.supervisor.wait_for_answer(call.question)
             elif why := self.approval.reason_to_ask(bound, decision, taint_warning):
@@ -90,9 +92,9 @@ class CallAuthorizer:
 
     async def _run_plugins(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for hook in self._scope.hooks.prepare_call:
-            call = ToolCall(self._call.tool, to_json_value(arguments))
+            call = ToolCall(self._tool.name, to_json_value(arguments))
             call = await hook(self._ctx, call) or call
-            if call.name != self._call.tool:
+            if call.name != self._tool.name:
                 raise UsageError("a plugin may change a call's arguments, but not its tool")
             arguments = to_json_value(call.arguments)
         return arguments

@@ -2,7 +2,7 @@
 
 `execute` calls the plugins, and the innermost calls `_run_to_result`. That is `_start`, which waits for the call's
 rate, records the start (for a write, on the disk itself) and runs the tool under its timeout. A tool may stop to ask a
-person. It then counts as not started, and comes to `_start` again with the answer.
+person. It then counts as not started, and comes to `_start` again with the answer. So does a retry.
 """
 
 import asyncio
@@ -14,8 +14,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError, describe_error
-from tierline.core.events import QuestionAsked, ToolReconciled, ToolStarted
+from tierline.core.errors import ResultLostError, ToolError, UsageError, describe_error
+from tierline.core.events import QuestionAsked, ToolReconciled, ToolRetrying, ToolStarted
 from tierline.core.forms import is_confirmation
 from tierline.core.json_conversion import ValueTooLargeError
 from tierline.core.json_values import as_text, describe_lost_result, to_json_value
@@ -24,7 +24,7 @@ from tierline.core.messages import Attachment, ToolCall
 from tierline.core.plugin import wrap_with_hooks
 from tierline.core.tools import BoundCall, Elicitation, Tool, WithFiles
 from tierline.foundation.files.attachments import load_attachments
-from tierline.governance.ambiguous_errors import ambiguous_cause
+from tierline.governance.ambiguous_errors import ambiguous_cause, failed_to_connect
 from tierline.governance.rate_limits import rate_limited
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.kernel.gateway.authorization import AuthorizedCall
@@ -61,6 +61,10 @@ class CallHeldBack(Struct, frozen=True):
 CallOutcome = CallSucceeded | CallFailed | CallInDoubt | CallHeldBack
 
 
+class TransientToolError(Exception):
+    """An attempt failed in a way that allows another. Only a replay raises it, for a retry that is on the record."""
+
+
 class CallExecutor:
     def __init__(
         self, scope: RunScope, ctx: KernelContext, tool: Tool, call: ToolCallState, approval: CallApproval
@@ -74,11 +78,12 @@ class CallExecutor:
         self._approval = approval
         # What became of the tool itself, each time that a plugin let it run. A plugin can hide none of it.
         self._tool_outcomes: list[CallOutcome] = []
+        self._may_retry = False  # Of the failure of the last attempt.
 
     async def execute(self, authorized: AuthorizedCall) -> CallOutcome:
         await self._scope.require_deps(self._tool)
         self._tool_outcomes = []
-        cleared = ToolCall(self._call.tool, authorized.bound.arguments)
+        cleared = ToolCall(self._tool.name, authorized.bound.arguments)
         is_spent = False
 
         async def proceed(call: ToolCall = cleared) -> Any:
@@ -128,19 +133,41 @@ class CallExecutor:
         if outcomes and isinstance(outcomes[-1], CallInDoubt | CallHeldBack):
             return outcomes[-1]
         if self._tool.effect != "composite" and any(isinstance(outcome, CallSucceeded) for outcome in outcomes):
-            error = ToolError(f"{self._call.tool} did run, but its result is lost: {error}")
+            error = ResultLostError(f"{self._call.tool} did run, but its result is lost: {error}")
         return CallFailed(error, any(isinstance(one, CallFailed) and one.may_have_arrived for one in outcomes))
 
     async def _run_to_result(self, authorized: AuthorizedCall) -> object:
-        value = await self._start(authorized)
+        value = await self._start_with_retries(authorized)
         while isinstance(value, Elicitation):
             self._record_question(authorized.bound, value)
-            value = await self._start(authorized)
+            value = await self._start_with_retries(authorized)
         self._tool_outcomes.append(CallSucceeded(value))
         if isinstance(value, WithFiles):
             self._tool_outcomes.append(CallSucceeded(value.value, load_attachments(value.files)))
             return value.value
         return value
+
+    async def _start_with_retries(self, authorized: AuthorizedCall) -> object:
+        call = self._call
+        while True:
+            self._may_retry = False
+            try:
+                return await self._start(authorized)
+            except Exception as error:
+                if not (self._may_retry and call.retries < self._tool.retries):
+                    raise
+                reason = self._supervisor.describe_user_error(call.path, error)
+            self._journal.record(ToolRetrying(reason[:2000], call.retries + 1), call.path)
+            await self._journal.flush()
+            await self._supervisor.back_off(call.retries)
+
+    def _allows_retry(self, error: Exception) -> bool:
+        """A `ToolError` is the tool's own verdict. Any failure of a write may have come after a part of its effect."""
+        if isinstance(error, TransientToolError):
+            return True
+        if self._tool.effect == "write":
+            return failed_to_connect(error)
+        return not isinstance(error, ToolError) or error.outcome == "unknown"
 
     async def _start(self, authorized: AuthorizedCall) -> object:
         call = self._call
@@ -148,7 +175,7 @@ class CallExecutor:
         code = await self._resume_with_answer(bound, call.elicitation) if call.elicitation else bound.run
         if self._tool.effect == "composite":
             await self._record_start(bound)
-            return await self._ctx.run_workflow(code)
+            return await self._ctx.run_workflow(code, self._tool.workflow_settings)
         rates = authorized.rates
         async with rate_limited(rates, self._journal.ledger, self._scope.state.tenant) if rates else nullcontext():
             if self._supervisor.interrupted_writes and not call.effect:
@@ -183,6 +210,7 @@ class CallExecutor:
                 self._tool_outcomes.pop()
             return value
         except Exception as error:
+            self._may_retry = self._allows_retry(error)
             raised = self._note_failure(error)
             if raised is error:
                 raise

@@ -8,12 +8,13 @@
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tierline.core.errors import ToolError, describe_error
+from tierline.core.errors import ResultLostError, ToolError, describe_error
 from tierline.core.events import ToolFinished, ToolRequested
 from tierline.core.messages import ToolCall
+from tierline.core.policy import PolicyDecision
 from tierline.core.tools import Tool
 from tierline.orchestration.kernel.gateway.authorization import CallAuthorizer
 from tierline.orchestration.kernel.gateway.execution import (
@@ -31,22 +32,37 @@ MAX_ERROR_CHARS = 100_000
 
 
 async def run_tool_call(
-    scope: RunScope, tool: Tool, request: ToolCall, after: Sequence[asyncio.Task[Any]] = (), actor: str = "model"
+    scope: RunScope,
+    tool: Tool,
+    request: ToolCall,
+    after: Sequence[asyncio.Task[Any]] = (),
+    actor: str = "model",
+    *,
+    undoes: str | None = None,
+    on_accepted: Callable[[PolicyDecision], None] = lambda decision: None,
 ) -> ToolFinished:
-    """Take the call at `scope.path` to its end. It may be asked about at once, but does not start before `after`."""
+    """Take the call at `scope.path` to its end. It may be asked about at once, but does not start before `after`.
+
+    `on_accepted` is called whenever its arguments are found valid and policy does not deny it.
+    """
     supervisor = scope.supervisor
     journal = supervisor.journal
     call = supervisor.state.calls.get(scope.path)
     if call and call.result:
         return call.result
     with supervisor.branch(scope.path):
+        for precondition in scope.preconditions:
+            await precondition(scope.path, tool)
         if not (call and call.request):
             await supervisor.halt_if_full(scope.path)
-            journal.record(ToolRequested(request.name, request.arguments), scope.path, actor)
+            aliases = (
+                tuple(name for name in (tool.name, *tool.aliases) if name != request.name) if tool.aliases else None
+            )
+            journal.record(ToolRequested(request.name, request.arguments, aliases, undoes), scope.path, actor)
         call = supervisor.state.calls[scope.path]
         was_interrupted = call.attempts > 0
         try:
-            outcome = await _authorize_and_execute(scope, tool, call, after)
+            outcome = await _authorize_and_execute(scope, tool, call, after, on_accepted)
         except ToolError as error:
             outcome = CallFailed(error)
         if isinstance(outcome, CallSucceeded):
@@ -59,13 +75,18 @@ async def run_tool_call(
                 describe_error(outcome.error)[:MAX_ERROR_CHARS],
                 why="it expired" if call.question and call.question.expired else "its call ended",
                 may_have_arrived=was_interrupted or outcome.may_have_arrived,
+                is_result_lost=isinstance(outcome.error, ResultLostError),
             )
         await journal.flush()
         return result
 
 
 async def _authorize_and_execute(
-    scope: RunScope, tool: Tool, call: ToolCallState, after: Sequence[asyncio.Task[Any]]
+    scope: RunScope,
+    tool: Tool,
+    call: ToolCallState,
+    after: Sequence[asyncio.Task[Any]],
+    on_accepted: Callable[[PolicyDecision], None],
 ) -> CallSucceeded | CallFailed:
     ctx = scope.new_context()
     authorizer = CallAuthorizer(scope, ctx, tool, call)
@@ -77,7 +98,7 @@ async def _authorize_and_execute(
         error = unknown_outcome_error(call.tool, "was interrupted")
         return await executor.reconcile(CallInDoubt(error, has_ended=not call.maybe_running))
     while True:
-        authorized = await authorizer.authorize()
+        authorized = await authorizer.authorize(on_accepted)
         if not all(task.done() for task in after):
             await scope.supervisor.wait(call.path, asyncio.wait(after))
             continue  # One of those may have ended with an unknown outcome.

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from tierline.core.context import Context
 from tierline.core.errors import AgentStoppedError, ToolError, UsageError, describe_error
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool, checked_tool_name
+from tierline.core.workflow_settings import StepOptions, WorkflowSettings
 from tierline.foundation.system.concurrency import run_in_thread
 from tierline.orchestration.workflows.graph.diagram import GraphOutline, to_chart_json, to_mermaid
 from tierline.orchestration.workflows.graph.edges import END, START, EdgeTarget, GraphEdge, parse_edges
@@ -33,6 +34,8 @@ class Graph:
         description: Tells a model what the graph is for.
         output: The field that is the result. By default the result is the whole state.
         limit: The most rounds of one run.
+        deploy: `renamed`, `retired`, `added`, `changed` and `undo_on_failure`, as for `workflow`. The key of
+            a node is its round and its name, as in "2.write".
 
     Example:
         def double(state: Order) -> dict:
@@ -52,6 +55,7 @@ class Graph:
         description: str = "",
         output: str | None = None,
         limit: int = 25,
+        **deploy: Unpack[StepOptions],
     ) -> None:
         self.name: str = checked_tool_name(name)
         self._schema = GraphStateSchema(state)
@@ -68,7 +72,15 @@ class Graph:
         returns = self._schema.json_schema if output is None else None
         spec = ToolSpec(name, description, self._schema.json_schema)
         chart = to_chart_json(name, self._outline())
-        self._tool = Tool(spec, self._bind, "composite", timeout=None, returns=lambda: returns, chart=chart)
+        self._tool = Tool(
+            spec,
+            self._bind,
+            "composite",
+            timeout=None,
+            returns=lambda: returns,
+            chart=chart,
+            workflow_settings=WorkflowSettings(**deploy),
+        )
 
     def as_tool(self) -> Tool:
         return self._tool
