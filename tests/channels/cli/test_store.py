@@ -8,7 +8,7 @@ import pytest
 from tests.support.installed_command import tierline, using
 from tests.support.postgres import server
 from tests.support.records import NOON, ignore
-from tests.test_stored_formats import manager
+from tests.test_stored_formats import SIGNALS, manager
 from tierline import TierlineError
 from tierline.config.folder import ProjectFolder
 from tierline.config.tierline_toml import read_config
@@ -29,7 +29,8 @@ async def contents(store):
         id: (await store.read(id), await store.summary(id), list((await store.inbox(id)).values()))
         async for id in all_session_ids(store)
     }
-    return sessions, await store.notes.entries(), [entry[1:] for entry in await store.ledger.entries()]
+    mailbox = (await store.signals.entries(), await store.signals.waiters())
+    return sessions, mailbox, await store.notes.entries(), [entry[1:] for entry in await store.ledger.entries()]
 
 
 async def fates(source, target):
@@ -51,6 +52,8 @@ async def source(shop):
     for _ in range(2):
         await store.ledger.book("usd", 2, limit=9, since=0, at=5)
     await store.ledger.settle(1, 1.5)
+    for signal in SIGNALS:
+        await store.signals.add(signal, NOON)
     return store
 
 

@@ -18,6 +18,7 @@ from tierline.foundation.stores.postgres import pool
 from tierline.foundation.stores.postgres import store as store_module
 from tierline.foundation.stores.postgres.store import PostgresStore
 from tierline.governance.audit.verification import verify_store
+from tierline.stores import SignalWaiter, StoredSignal
 from tierline.testing import Scripted, call
 
 pytestmark = pytest.mark.slow
@@ -159,6 +160,13 @@ async def test_each_change_is_made_once_though_the_reply_to_it_is_lost(network, 
     assert await unanswered(store.ledger.book("mark", 1, limit=1, since=0, at=9), b"ledger") == (1, 0, None, False)
     await unanswered(store.ledger.enter([LedgerEntry(7, "mark", 8, 2, True)]))
     assert await other.ledger.entries() == [(1, "mark", 9, 1, False), (2, "mark", 8, 2, True)]
+
+    signal = StoredSignal("1", "mark", None, "bank", b"{}", NOON.replace(year=2200))
+    waiter = SignalWaiter("s", "9f2c", "payment")
+    assert await unanswered(store.signals.add(signal, NOON))
+    await unanswered(store.signals.add_waiter("mark", waiter))
+    assert await unanswered(store.signals.assign("mark", NOON)) == [signal._replace(waiter=waiter)]
+    assert await other.signals.waiters() == [("mark", waiter)]
 
 
 async def test_an_inbox_message_that_was_taken_before_its_sender_tried_again_does_not_come_twice(network, other):

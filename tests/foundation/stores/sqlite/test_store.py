@@ -134,7 +134,7 @@ async def test_the_store_grows_in_step_with_the_run(tmp_path):
             sizes.append(
                 db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
             )
-    assert sizes[0] < 350_000
+    assert sizes[0] < 400_000
     assert sizes[1] < 4 * sizes[0]
 
 

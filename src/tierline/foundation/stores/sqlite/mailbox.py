@@ -43,9 +43,9 @@ _SELECT_READY_UNTIL = f"""
             WHERE address = :address AND waiter ISNULL AND payload NOTNULL) END"""
 _INSERT_WAITER = "INSERT INTO signal_waiters VALUES (NULL, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _MARK_DELIVERED = "UPDATE signals SET payload = NULL, waiter = NULL WHERE payload NOTNULL AND address = ?"
-_DELETE_EXPIRED = f"""
+_DELETE_EXPIRED = """
     DELETE FROM signals WHERE number IN (
-        SELECT number FROM signals WHERE waiter ISNULL AND expires <= ? LIMIT {DELETE_BATCH_SIZE})
+        SELECT number FROM signals WHERE waiter ISNULL AND expires <= ? LIMIT ?)
     RETURNING payload NOTNULL"""
 _DELETE_EXPIRED_OF_TENANT = """
     DELETE FROM signals INDEXED BY free_signals_by_tenant
@@ -104,7 +104,8 @@ class SqliteMailbox:
 
     async def remove_expired(self, now: datetime) -> int:
         def remove_batch(db: sqlite3.Connection) -> list[int]:
-            removed = [is_undelivered for (is_undelivered,) in db.execute(_DELETE_EXPIRED, (_microseconds(now),))]
+            rows = db.execute(_DELETE_EXPIRED, (_microseconds(now), DELETE_BATCH_SIZE))
+            removed = [is_undelivered for (is_undelivered,) in rows]
             if len(removed) < DELETE_BATCH_SIZE:
                 db.execute("DELETE FROM ready_addresses WHERE until <= ?", (_microseconds(now),))
             return removed
