@@ -46,8 +46,8 @@ class StoredSignal(NamedTuple):
         waiter: The one that it is assigned to, if any.
 
     Example:
-        for signal in await store.signals.assign("5d41fa", datetime.now(UTC)):
-            print(signal.id, signal.waiter.session)
+        def is_free(signal: StoredSignal) -> bool:
+            return signal.payload is not None and signal.waiter is None
     """
 
     id: str
@@ -92,6 +92,12 @@ class SignalMailbox(Protocol):
         """Drop a signal's payload and its assignment, and keep its id. One that is not there is left alone.
 
         Its waiter stays in the queue, and is free again until `remove_waiter`.
+        """
+
+    async def remove(self, address: str, id: str) -> None:
+        """Forget an undelivered signal and its id, as when its value was refused. Its waiter is free again.
+
+        One that was delivered, or is not there, is left alone.
         """
 
     async def deliverable(self, now: datetime, limit: int) -> Sequence[str]:

@@ -67,7 +67,9 @@ def waiter(session):
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_MAILBOX_SIGNALS", 2), ("MAX_MAILBOX_BYTES", 4)])
-async def test_a_tenant_has_room_again_when_a_signal_is_delivered_or_expires(store, monkeypatch, limit, value):
+async def test_a_tenant_has_room_again_when_a_signal_is_delivered_or_removed_or_expires(
+    store, monkeypatch, limit, value
+):
     monkeypatch.setattr(signals, limit, value)
     mailbox = store.signals
 
@@ -87,6 +89,8 @@ async def test_a_tenant_has_room_again_when_a_signal_is_delivered_or_expires(sto
     await add_until_full("bde", TOMORROW)
     assert await mailbox.remove_expired(TOMORROW + timedelta(days=1)) == 2
     await add_until_full("fgh", NOON)
+    await mailbox.remove("f", "f")
+    await add_until_full("hi", NOON)
 
 
 @pytest.mark.parametrize("where", ["sqlite", POSTGRES], indirect=True)

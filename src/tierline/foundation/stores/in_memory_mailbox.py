@@ -92,6 +92,12 @@ class InMemoryMailbox:
             if signal := self._signals.get((address, id)):
                 self._mark_delivered(signal)
 
+    async def remove(self, address: str, id: str) -> None:
+        with self._lock:
+            signal = self._signals.get((address, id))
+            if signal and signal.payload is not None:
+                self._delete(signal)
+
     async def deliverable(self, now: datetime, limit: int) -> Sequence[str]:
         def is_deliverable(address: str) -> bool:
             return bool(self._queues[address].assigned) or any(self._free_signals(address, now))

@@ -91,6 +91,20 @@ class SignalMailboxContract(BaseStoreContract):
         assert await send(store, "unknown") == [True]
 
     @async_test
+    async def test_a_removed_signal_frees_its_id_and_its_waiter(self, store: Store, other: Store) -> None:
+        await send(store, "refused", "delivered")
+        await mailbox(store).mark_delivered("a", "delivered")
+        await wait(store, "x")
+        await assigned(store)
+
+        for id in ("refused", "delivered", "unknown"):
+            await mailbox(other).remove("a", id)
+
+        assert list(await mailbox(store).deliverable(NOON, 9)) == []
+        assert await send(store, "next", "refused", "delivered") == [True, True, False]
+        assert await assigned(store) == [("next", "x")]
+
+    @async_test
     async def test_an_expired_signal_is_passed_over_unless_it_was_assigned_in_time(self, store: Store) -> None:
         await send(store, "assigned", "free", "delivered")
         await mailbox(store).mark_delivered("a", "delivered")

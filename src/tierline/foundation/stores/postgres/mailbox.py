@@ -61,6 +61,10 @@ class PostgresMailbox:
         query = "SELECT tierline.mark_delivered(%(address)s, %(id)s)"
         await self._get_pool().query(query, address=encode_text(address), id=encode_text(id))
 
+    async def remove(self, address: str, id: str) -> None:
+        query = "SELECT tierline.remove_signal(%(address)s, %(id)s)"
+        await self._get_pool().query(query, address=encode_text(address), id=encode_text(id))
+
     async def deliverable(self, now: datetime, limit: int) -> Sequence[str]:
         query = "SELECT address FROM tierline.ready_addresses WHERE until > %(now)s ORDER BY number LIMIT %(limit)s"
         return [decode_text(address) for (address,) in await self._get_pool().query(query, now=now, limit=limit)]

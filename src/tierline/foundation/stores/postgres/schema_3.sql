@@ -176,6 +176,20 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION tierline.remove_signal(_address bytea, _id bytea) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    _old record;
+BEGIN
+    PERFORM tierline.lock_address(_address);
+    DELETE FROM tierline.signals WHERE address = _address AND id = _id AND payload NOTNULL
+    RETURNING tenant, octet_length(payload) AS size INTO _old;
+    IF FOUND THEN
+        PERFORM tierline.subtract_signals(_old.tenant, 1, _old.size);
+        PERFORM tierline.refresh_address(_address);
+    END IF;
+END $$;
+
 -- Removes one batch. Callers take turns, since each changes the totals of several tenants.
 CREATE FUNCTION tierline.remove_expired_signals(
     _now timestamptz, _most integer, OUT _removed bigint, OUT _undelivered bigint

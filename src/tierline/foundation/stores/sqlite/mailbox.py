@@ -98,6 +98,13 @@ class SqliteMailbox:
 
         await self._get_connection().write(mark)
 
+    async def remove(self, address: str, id: str) -> None:
+        def remove(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM signals WHERE address = ? AND id = ? AND payload NOTNULL", (address, id))
+            _refresh_address(db, address)
+
+        await self._get_connection().write(remove)
+
     async def deliverable(self, now: datetime, limit: int) -> Sequence[str]:
         query = "SELECT CAST(address AS TEXT) FROM ready_addresses WHERE until > ? ORDER BY number LIMIT ?"
         return [address for (address,) in await self._rows(query, _microseconds(now), limit)]
