@@ -111,7 +111,7 @@ def paused_and_renamed(run, wait):
 
     def release(key):
         async def flow(ctx: Context, goal: str):
-            await wait(ctx, ctx.call(key, quote, name="A"))
+            await wait(ctx, ctx.call(key, tool(quote, effect="write"), name="A"))
             await ctx.confirm("ok", "Go on?")
 
         return session(flow, store)
@@ -135,7 +135,7 @@ def test_code_that_waits_for_something_else_for_ever_meets_the_limit(run, monkey
 
     monkeypatch.setattr(limits, "REPLAY_TIMEOUT", 0.05)
 
-    assert "it has not made its step 'old' in 0.05 seconds" in paused_and_renamed(run, beside_a_lock).error
+    assert "it no longer makes its step 'old'" in paused_and_renamed(run, beside_a_lock).error
 
 
 @pytest.mark.parametrize("slow", ["sleep", "thread", "timeout", "executor", "foreign task"])

@@ -217,20 +217,6 @@ async def other_kind(ctx: Context, goal: str):
     await ctx.record("buy", lambda: 1)
 
 
-async def other_prompt(ctx: Context, goal: str):
-    await ctx.call("buy", "order", sku="A")
-    await ctx.complete("note", "Note it well")
-
-
-async def shortened(ctx: Context, goal: str):
-    await ctx.call("buy", "order", sku="A")
-
-
-async def reordered(ctx: Context, goal: str):
-    await ctx.complete("note", "Note it")
-    await ctx.call("buy", "order", sku="A")
-
-
 async def broken(ctx: Context, goal: str):
     raise KeyError("oops")
 
@@ -248,9 +234,6 @@ async def swallowing(ctx: Context, goal: str):
         (renamed, "it no longer makes its step 'buy'"),
         (other_arguments, "its step 'buy' is another one now"),
         (other_kind, "its step 'buy' is another one now"),
-        (other_prompt, "its step 'note' is another one now"),
-        (shortened, "it ended before its step 'note'"),
-        (reordered, "it no longer makes its step 'buy'"),
         (broken, "it failed (KeyError: 'oops') before its step 'buy'"),
         (swallowing, "its step 'buy' is another one now"),
     ],

@@ -1,0 +1,225 @@
+"""A background call gives the model "pending", and its result later as a message."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+
+from tests.support.shop import Stall, of_type, results, texts, until
+from tierline import Agent, Budget, Context, Handoff, ModelError, Plugin, Policy, tool, workflow
+from tierline.errors import UsageError
+from tierline.foundation.stores.in_memory import InMemoryStore
+from tierline.testing import Scripted, StrictProvider, call
+
+
+def clerk(history):
+    """Refunds when it is asked to, and otherwise says what it last saw."""
+    last = history[-1].text
+    return call("refund", cents=5) if last.startswith("Refund") else f"Saw: {last.splitlines()[-1][:15]}"
+
+
+@pytest.fixture
+def desk():
+    store = InMemoryStore()
+
+    def refund(ctx: Context, cents: int) -> str:
+        build.refunds.append((ctx.user, cents))
+        return "Refunded."
+
+    def build(model=None, tools=(), **options):
+        build.model = model or Scripted(clerk)
+        options.setdefault("policy", Policy(ask=["refund"]))
+        return Agent(build.model, tools=[build.refund, *tools], store=store, **options).session("s")
+
+    build.refunds = []
+    build.refund = tool(refund, background=True)
+    return build
+
+
+async def test_a_customer_can_talk_while_a_refund_waits(desk):
+    first = await desk().run("Refund it", user="customer")
+    second = await desk().run("Any news?", user="customer")
+    await desk().answer(second.questions[0], approve=True)
+    last = await desk().resume()
+
+    assert [(result.status, result.output) for result in (first, second, last)] == [
+        ("waiting", "Saw: Status: pending"),
+        ("waiting", "Saw: Any news?"),
+        ("completed", "Saw: Refunded."),
+    ]
+    assert (second.questions, desk.refunds, second.steps) == (first.questions, [("customer", 5)], 1)
+
+
+async def test_a_provider_accepts_the_conversation(desk):
+    async with StrictProvider(clerk) as server:
+        await desk(server.model()).run("Refund it")
+        await desk(server.model()).run("Any news?")
+        await desk().answer("q1", approve=False, reason="Too late.")
+        result = await desk(server.model()).resume()
+
+    assert (result.status, result.output, desk.refunds) == ("completed", "Saw: A person denied", [])
+
+
+async def test_work_goes_on_beside_the_conversation_and_a_message_is_answered_meanwhile(desk):
+    stall = Stall("read", background=True)
+    session = desk(Scripted(call("stall"), "Started.", "Not yet.", "Finished."), [stall.tool])
+    running = asyncio.create_task(session.run("go"))
+    await until(lambda: len(desk.model.requests) == 2)
+    await session.send("Any news?")
+    await until(lambda: len(desk.model.requests) == 3)
+    stall.release.set()
+
+    assert ((await running).output, texts(desk.model)[-1].endswith("\nreleased")) == ("Finished.", True)
+
+
+async def test_a_slow_model_is_not_interrupted_by_the_wait_of_a_background_call(desk):
+    async def slowly(history):
+        await asyncio.sleep(0.05)
+        return "Asked."
+
+    assert (await desk(Scripted(call("refund", cents=5), slowly)).run("go")).output == "Asked."
+
+
+@pytest.mark.parametrize(
+    ("made", "policy", "error"),
+    [(call("refund", cents="x"), Policy(), "do not fit"), (call("refund", cents=5), Policy(deny=["refund"]), "denied")],
+)
+async def test_a_call_that_is_refused_outright_is_never_pending(desk, made, policy, error):
+    result = await desk(Scripted(made, "No."), policy=policy).run("go")
+
+    assert (result.status, error in results(desk.model)[0]) == ("completed", True)
+
+
+async def test_the_same_call_is_not_made_again_while_it_is_pending(desk):
+    await desk().run("Refund it")
+
+    result = await desk().run("Refund it, I said")
+
+    assert (len(result.questions), "still pending" in results(desk.model)[-1]) == (1, True)
+
+
+async def test_a_cancel_ends_it_and_the_model_is_told(desk):
+    await desk().run("Refund it")
+    await desk().run("Any news?")
+    await desk().cancel()
+
+    result = await desk().run("Hello")
+
+    assert (result.status, result.questions, "Cancelled and not run" in texts(desk.model)[-2]) == (
+        "completed",
+        [],
+        True,
+    )
+
+
+async def test_it_outlasts_a_run_that_failed_or_was_replaced(desk, shop):
+    policy = Policy(ask=["refund", "order"])
+    outage = ModelError("Down.", kind="auth")
+    await desk(Scripted(call("refund", cents=5), outage), policy=policy).run("go")
+    await desk(Scripted("", call("order", sku="A")), [shop.order], policy=policy).run("Order A")
+
+    result = await desk(policy=policy).run("Never mind the order")
+
+    assert [(question.id, question.tool) for question in result.questions] == [("q1", "refund")]
+
+
+async def test_it_never_goes_on_with_another_users_rights(desk):
+    await desk().run("Refund it", user="customer")
+
+    with pytest.raises(UsageError, match="pending for the user 'customer'"):
+        await desk().run("Any news?", user="manager", roles=["admin"])
+
+
+async def test_it_keeps_the_policy_of_its_agent_after_a_handoff(desk):
+    def build():
+        turns = Scripted(call("handoff_to_billing"), [call("pay"), call("handoff_to_sales")], "Hello.", "Hi.", "Bye.")
+        sales = Agent(turns, name="sales")
+        pay = tool(lambda: "Paid.", name="pay", background=True)
+        billing = Agent(turns, name="billing", tools=[pay, Handoff(sales)], policy=Policy(ask=["pay"]))
+        return desk(turns, [Handoff(billing)], policy=None)
+
+    await build().run("go")
+    assert len((await build().run("Any news?")).questions) == 1
+    await build().answer("q1", approve=True)
+
+    assert ((await build().resume()).output, texts(desk.model)[-1].endswith("Paid.")) == ("Bye.", True)
+
+
+async def test_a_subagent_runs_in_the_background_across_runs_and_within_the_budget(desk, shop):
+    def build(steps):
+        buyer = Agent(Scripted(call("order", sku="A"), "Bought."), name="buyer", tools=[shop.order])
+        model = Scripted(call("buyer", task="Buy"), "Asked.", "Not yet.", "Done.")
+        return desk(model, [buyer.as_tool(background=True)], policy=Policy(ask=["order"]), budget=Budget(steps=steps))
+
+    await build(3).run("go")
+    await build(3).run("Any news?")
+    await build(3).answer("q1", approve=True)
+    limited = await build(1).resume()
+    result = await build(3).resume()
+
+    assert (limited.status, result.output, result.steps, shop.orders) == ("limit", "Done.", 3, [("A", 1)])
+
+
+async def test_a_signals_value_taints_the_conversation_that_gets_it(desk, shop):
+    @workflow(background=True)
+    async def await_mail(ctx: Context):
+        return await ctx.wait("mail", "mail")
+
+    session = desk(
+        Scripted(call("await_mail"), "Waiting.", "Not yet.", call("order", sku="A")), [await_mail, shop.order]
+    )
+    await session.run("go")
+    assert (await session.run("Any news?")).waiting_for == ("mail",)
+    await session.signal("mail", "Order A")
+
+    assert [question.cause for question in (await session.resume()).questions] == ["taint"]
+
+
+async def test_a_subagent_answers_only_once_its_own_background_calls_have_ended(desk):
+    billing = Agent(Scripted(clerk), name="billing", tools=[desk.refund])
+    session = desk(Scripted(call("billing", task="Refund it"), "Done."), [billing])
+    waiting = await session.run("go")
+    await session.answer("q1", approve=True)
+    await session.resume()
+
+    assert (waiting.output, results(desk.model)) == (None, ["Saw: Refunded."])
+
+
+async def test_a_subagent_that_fails_leaves_no_question(desk):
+    billing = Agent(Scripted(call("refund", cents=5), ModelError("Bad.")), name="billing", tools=[desk.refund])
+
+    result = await desk(Scripted(call("billing", task="Refund it"), "Sorry."), [billing]).run("go")
+
+    assert (result.status, result.questions, desk.refunds) == ("completed", [], [])
+
+
+async def test_a_failure_of_the_conversation_does_not_cut_a_write_short(desk):
+    stall = Stall(background=True)
+    session = desk(Scripted(call("stall"), ModelError("Bad.")), [stall.tool])
+    running = asyncio.create_task(session.run("go"))
+    await until(lambda: len(desk.model.requests) == 2)
+    await asyncio.sleep(0.05)
+    stall.release.set()
+
+    assert ((await running).status, (await of_type(session, "tool.finished"))[0].outcome) == ("failed", "ok")
+
+
+async def test_a_reply_so_far_has_its_type_and_passes_the_plugins(desk):
+    class Words(BaseModel):
+        text: str
+
+    class Polite(Plugin):
+        async def around_run(self, ctx, proceed):
+            return {"text": (await proceed())["text"] + " Thanks."}
+
+    session = desk(Scripted(call("refund", cents=5), '{"text": "Asked."}'), output=Words, plugins=[Polite()])
+
+    assert (await session.run("go")).output == Words(text="Asked. Thanks.")
+
+
+async def test_a_workflow_waits_for_such_a_tool(desk):
+    @workflow
+    async def flow(ctx: Context, goal: str):
+        return await ctx.call("refund", desk.refund, cents=5)
+
+    assert (await desk(strategy=flow, policy=None).run("go")).output == "Refunded."
