@@ -141,6 +141,7 @@ class InputReceived(Event, frozen=True):
         budget: The budget of such a run, if it has its own.
         title: Of a subagent's task: what channels show in place of its text.
         by_validator: Whether it is a validator's reason for sending an answer back.
+        item: Of a subagent's task in `Context.map`: a digest of the item, which tells a rewording from another item.
 
     Example:
         if event.type == "input.received" and not event.nudge:
@@ -157,6 +158,7 @@ class InputReceived(Event, frozen=True):
     budget: dict[str, Any] | None = None
     title: str | None = None
     by_validator: bool | None = None
+    item: str | None = None
 
 
 class InputDelivered(Event, frozen=True):
@@ -505,6 +507,7 @@ class WaitStarted(Event, frozen=True):
 
     Attributes:
         name: The signal's name.
+        name_digest: Signals are matched by this, since the name may be redacted.
         until: The deadline, if there is one.
         is_typed: Whether the signal's value has to fit a type.
 
@@ -515,6 +518,7 @@ class WaitStarted(Event, frozen=True):
 
     type: ClassVar[Literal["wait.started"]] = "wait.started"
     name: str
+    name_digest: str
     until: datetime | None = None
     is_typed: bool | None = None
 
@@ -539,6 +543,7 @@ class SignalReceived(Event, frozen=True):
         key: A digest of its name and idempotency key. Of the signals with one key, only the first counts.
         sent: When it was sent, which decides whether it came before a deadline.
         expires: Until when it is kept, if nothing waits for it.
+        name_digest: As in `WaitStarted`.
         wait: The path of the only wait that may take it, if a mailbox has assigned it to one.
 
     Example:
@@ -552,6 +557,7 @@ class SignalReceived(Event, frozen=True):
     key: str
     sent: datetime
     expires: datetime
+    name_digest: str
     wait: str | None = None
 
 

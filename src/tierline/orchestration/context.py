@@ -53,7 +53,13 @@ from tierline.orchestration.kernel.tool_registry import ToolRegistry
 from tierline.orchestration.kernel.user_code import run_user_code
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.workflows import steps
-from tierline.orchestration.workflows.code_changes import CodeMismatch, changed_step, is_same_step, is_same_tool
+from tierline.orchestration.workflows.code_changes import (
+    CodeMismatch,
+    changed_step,
+    is_same_step,
+    is_same_tool,
+    item_digest,
+)
 from tierline.orchestration.workflows.replay import WorkflowReplay
 from tierline.orchestration.workflows.step_locator import StepLocator, WorkflowCode
 from tierline.orchestration.workflows.undo import describe_undo, undo_writes, writes_under
@@ -178,7 +184,7 @@ class RunContext:
         first = e.ToolRequested(name, request.arguments, self._aliases_of(found))
         is_task = isinstance(spec := getattr(tool, "spec", None), AgentSpec) and not spec.input
         work = partial(steps.call_tool, tool=found, request=request)
-        return await self._step(key, first, work, found, may_be_reworded=is_task)
+        return await self._step(key, first, work, found, is_task=is_task)
 
     async def run_tool(self, key: str, function: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
         from tierline.core.function_schema import result_loader  # Pydantic is slow to import.
@@ -214,7 +220,7 @@ class RunContext:
     ) -> Any:
         if not isinstance(agent, AgentSpec):
             raise UsageError("delegate takes what ctx.subagent() returns. To run another Agent, use ctx.run_agent.")
-        return await self._run_subagent(key, agent, _task(task, files, title))
+        return await self._run_subagent(key, agent, _task(task, files, title), compare=False)
 
     async def ask(
         self, key: str, prompt: str, *, options: Sequence[str] = (), schema: dict[str, Any] | None = None
@@ -237,7 +243,7 @@ class RunContext:
     ) -> Any:
         schema = None if output is Any else OutputSchema(output, subject="value")
         until = None if timeout is None else _wake_time(timeout, "Wait for")
-        start = e.WaitStarted(self._clean(checked_name(name, "A signal's name")), until, True if schema else None)
+        start = e.WaitStarted(checked_name(name, "A signal's name"), digest(name), until, True if schema else None)
         replay = await self._before_step(key)
         path = replay.use_key(self._prefix + key)
         while True:
@@ -273,7 +279,8 @@ class RunContext:
         async def work() -> None:
             for index, item in waiting:
                 try:
-                    results[index] = await function(self.with_prefix(f"{key}.{index}"), item)
+                    own = self._with_scope(map_item=item_digest(item, self._scope.map_item))
+                    results[index] = await function(own.with_prefix(f"{key}.{index}"), item)
                 except Exception as error:
                     results[index] = errors[index] = error
 
@@ -452,8 +459,11 @@ class RunContext:
         found = next(own, None) if isinstance(tool, str) else tool
         return (found.name, *found.aliases) if found and found.aliases else None
 
-    async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived) -> Any:
-        return await self._step(key, task, lambda scope: steps.run_subagent(scope.for_agent(agent), task), agent)
+    async def _run_subagent(self, key: str, agent: AgentSpec, task: e.InputReceived, *, compare: bool = True) -> Any:
+        def work(scope: RunScope) -> Awaitable[e.Event]:
+            return steps.run_subagent(scope.for_agent(agent), task)
+
+        return await self._step(key, task, work, agent, is_task=compare)
 
     async def _reject_signal(self, key: str, signal: e.SignalReceived, problem: str) -> e.WaitStarted:
         """Returns how the wait goes on, unless the workflow had gone on with this signal under an earlier type."""
@@ -466,7 +476,7 @@ class RunContext:
         step = self._scope.state.step_record(signal.path)
         assert step
         assert isinstance(step.first, e.WaitStarted)
-        return e.WaitStarted(step.first.name, step.first.until, is_typed=True)
+        return e.WaitStarted(step.first.name, step.first.name_digest, step.first.until, is_typed=True)
 
     async def _ask(
         self,
@@ -482,12 +492,15 @@ class RunContext:
         return await self._step(key, question, lambda scope: steps.ask(scope, question))
 
     async def _step(
-        self, key: str, first: e.Event, work: StepWork, subject: object = None, *, may_be_reworded: bool = False
+        self, key: str, first: e.Event, work: StepWork, subject: object = None, *, is_task: bool = False
     ) -> Any:
-        """`first` is the event that the step begins with, and `subject` the tool, agent or code that acts in it."""
+        """`first` is the event that the step begins with, and `subject` the tool, agent or code that acts in it.
+
+        With `is_task`, that event has a model's task, whose wording is compared with the record and may differ.
+        """
         replay = await self._before_step(key)
         path = replay.use_key(self._prefix + key)
-        return steps.value_of(await self._step_at(key, path, first, work, subject, may_be_reworded=may_be_reworded))
+        return steps.value_of(await self._step_at(key, path, first, work, subject, is_task=is_task))
 
     async def _before_step(self, key: str) -> WorkflowReplay:
         supervisor = self._scope.supervisor
@@ -505,13 +518,13 @@ class RunContext:
         return replay
 
     async def _step_at(
-        self, key: str, path: str, first: e.Event, work: StepWork, subject: object, *, may_be_reworded: bool = False
+        self, key: str, path: str, first: e.Event, work: StepWork, subject: object, *, is_task: bool = False
     ) -> e.Event:
         supervisor = self._scope.supervisor
         replay = self._open_replay()
         mismatch = None
         recorded = supervisor.state.step_record(path)
-        if recorded and not self._stands_for(key, recorded.first, first, may_be_reworded):
+        if recorded and not self._stands_for(key, recorded.first, first, is_task):
             mismatch = changed_step(encode_event(first, supervisor.journal.redactor)[0], recorded.first)
             if not replay.is_binding(path) and EventPath(path).version <= MAX_STEP_CHANGES:
                 self.warn(f"The workflow at {self.path} makes a step again: {mismatch.what}.")
@@ -534,15 +547,28 @@ class RunContext:
 
         return await replay.step(path, run_or_replay)
 
-    def _stands_for(self, key: str, recorded: e.Event, now: e.Event, may_be_reworded: bool) -> bool:
+    def _stands_for(self, key: str, recorded: e.Event, now: e.Event, is_task: bool) -> bool:
         """Whether the recorded step serves for the one that the code makes now."""
         now = encode_event(now, self._scope.journal.redactor)[0]
+        is_declared = is_listed(self._prefix + key, self._open_replay().settings.changed)
+        if isinstance(now, e.InputReceived) and isinstance(recorded, e.InputReceived):
+            return not is_task or now.text == recorded.text or is_declared or self._is_reworded(key, recorded)
         if is_same_step(now, recorded):
             return True
         if not (isinstance(now, e.ToolRequested) and isinstance(recorded, e.ToolRequested)):
             return False
-        is_declared = is_listed(self._prefix + key, self._open_replay().settings.changed)
-        return is_declared or (may_be_reworded and is_same_tool(now, recorded))
+        return is_declared or (is_task and is_same_tool(now, recorded) and self._is_reworded(key, recorded))
+
+    def _is_reworded(self, key: str, recorded: e.Event) -> bool:
+        """For a model step whose task differs. If a map has another item in its place, the old answer is wrong."""
+        inner = self._scope.state.step_records.get(recorded.path, {}).values()
+        task = next((step.first for step in inner), recorded)
+        item = task.item if isinstance(task, e.InputReceived) else None
+        if item and self._scope.map_item and item != self._scope.map_item:
+            return False
+        self.warn(f"The workflow at {self.path} has reworded a model step since it was recorded. The record stands.")
+        self._open_replay().changes.append(f"the task of its step {self._prefix + key!r} is another one now")
+        return True
 
     def _open_replay(self) -> WorkflowReplay:
         if not (self._replay and self._replay.open):

@@ -176,6 +176,8 @@ class SessionClient:
         )
         _check_answer(asked, answer, approve)
         if answer.arguments is not None:
+            if asked.path not in state.calls:
+                raise UsageError(f"Question {question} is about a call that was made, so its arguments cannot change.")
             _check_names(state.calls[asked.path], answer.arguments)
         actor = by or login_name()
         before = state.seq
@@ -226,7 +228,7 @@ class SessionClient:
             with suppress(StoreError, NotFoundError):  # A waiter that stays is passed over.
                 now = await self._existing()
                 if now.nonce == state.nonce and (step := now.step_record(wait.path)) and step.last:
-                    await leave_mailbox(mailbox, now, wait.path, wait.name, step.last)
+                    await leave_mailbox(mailbox, now, wait, step.last)
         return True
 
     async def _check_signal(self, state: SessionState, wait: WaitStarted, signal: SignalReceived) -> None:

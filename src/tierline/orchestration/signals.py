@@ -9,9 +9,11 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from typing import cast
 
+from msgspec.structs import replace
+
 from tierline.core import limits
 from tierline.core.errors import StoreError, UsageError
-from tierline.core.events import Event, SignalReceived
+from tierline.core.events import Event, SignalReceived, WaitStarted
 from tierline.core.json_values import as_text, checked_json_value, checked_name, digest
 from tierline.core.records import decode_event, erasure_event, first_defect
 from tierline.core.signals import SignalMailbox, SignalWaiter, StoredSignal
@@ -31,23 +33,28 @@ def new_signal(name: str, value: object, key: object) -> SignalReceived:
         raise UsageError(f"A signal's value may have {limits.MAX_SIGNAL_CHARS:,} characters as JSON. Send a reference.")
     key = os.urandom(16).hex() if key is None else checked_name(str(key) if type(key) is int else key, "A signal's key")
     now = datetime.now(UTC)
-    return SignalReceived(name, value, digest((name, key)), now, now + timedelta(days=limits.SIGNAL_RETENTION_DAYS))
+    expires = now + timedelta(days=limits.SIGNAL_RETENTION_DAYS)
+    return SignalReceived(name, value, digest((name, key)), now, expires, digest(name))
 
 
 def mailbox_address(tenant: str | None, name: str) -> str:
-    return digest((tenant, name))
+    return digest((tenant, digest(name)))
+
+
+def address_of_wait(state: SessionState, wait: WaitStarted) -> str:
+    return digest((state.tenant, wait.name_digest))
 
 
 def waiter_of(state: SessionState, path: str) -> SignalWaiter:
     return SignalWaiter(state.session, state.nonce, path)
 
 
-async def leave_mailbox(mailbox: SignalMailbox, state: SessionState, path: str, name: str, last: Event) -> None:
+async def leave_mailbox(mailbox: SignalMailbox, state: SessionState, wait: WaitStarted, last: Event) -> None:
     """For a wait that the stored event `last` has ended. Its signal is marked first, or it would be free again."""
-    address = mailbox_address(state.tenant, name)
+    address = address_of_wait(state, wait)
     if isinstance(last, SignalReceived) and last.wait:
         await mailbox.mark_delivered(address, last.key)
-    await mailbox.remove_waiter(address, waiter_of(state, path))
+    await mailbox.remove_waiter(address, waiter_of(state, wait.path))
 
 
 async def settle_assignments(
@@ -75,7 +82,7 @@ async def settle_assignments(
 
 def _addressed(payload: bytes, waiter: SignalWaiter) -> SignalReceived:
     sent = cast(SignalReceived, decode_event(SignalReceived.type, SignalReceived.version, payload))
-    return SignalReceived(sent.name, sent.value, sent.key, sent.sent, sent.expires, waiter.path)
+    return replace(sent, wait=waiter.path)
 
 
 def _is_open(state: SessionState, waiter: SignalWaiter, signal: SignalReceived) -> bool:

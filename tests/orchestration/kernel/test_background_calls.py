@@ -51,7 +51,7 @@ async def test_a_customer_can_talk_while_a_refund_waits(desk):
 
 
 async def test_a_provider_accepts_the_conversation(desk):
-    async with StrictProvider(clerk) as server:
+    with StrictProvider(clerk) as server:
         await desk(server.model()).run("Refund it")
         await desk(server.model()).run("Any news?")
         await desk().answer("q1", approve=False, reason="Too late.")

@@ -169,10 +169,10 @@ async def test_a_yes_does_not_count_for_another_question(release):
 
 
 async def test_a_step_that_differs_at_every_resume_ends_in_a_failure(release):
-    statuses = []
     await release(lambda ctx: ctx.confirm("ok", "First?")).run("go")
-    for number in range(6):
-        statuses.append((await release(lambda ctx, number=number: ctx.confirm("ok", f"{number}?")).resume()).status)
+    prompts = iter("abcdef")
+
+    statuses = [(await release(lambda ctx: ctx.confirm("ok", next(prompts))).resume()).status for _ in range(6)]
 
     assert statuses == ["waiting"] * 5 + ["failed"]
 
@@ -346,3 +346,17 @@ async def test_a_released_run_of_our_strategies_goes_on_with_other_prompts_and_a
 def test_a_careless_option_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         workflow(**options)
+
+
+@pytest.mark.parametrize("by_agent", [False, True])
+async def test_a_map_never_gives_one_item_the_answer_for_another(release, by_agent):
+    def label(verb, rows):
+        def one(ctx, row):
+            agent = Agent(Scripted(lambda history: f"Re: {history[0].text}")) if by_agent else None
+            return ctx.run_agent("label", f"{verb} {row['name']}", agent=agent)
+
+        return lambda ctx: ctx.map("rows", one, [{"name": name} for name in rows])
+
+    await waiting(release(label("Sort", "AB"), wait()))
+
+    assert (await release(label("Label", "AC"), wait()).resume()).output[0] == ["Re: Sort A", "Re: Label C"]

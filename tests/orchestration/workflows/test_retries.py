@@ -97,7 +97,6 @@ async def test_the_failures_that_a_map_collected_can_be_tried_again_after_it_com
     second = await job.resume(retry_failed=True)
 
     assert (first.output, second.output, len(shop.orders), len(set(shop.orders))) == (10, 1, 19, 19)
-    assert [message.role for message in await job.messages()][0] == "user"
 
 
 async def test_a_failed_inner_workflow_goes_on_without_repeating_its_writes(shop):

@@ -4,10 +4,11 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 from pydantic import BaseModel
 
 from tests.support.shop import of_type, results
-from tierline import Agent, Answer, Context, drive, workflow
+from tierline import Agent, Answer, Context, Policy, drive, workflow
 from tierline.core import limits
 from tierline.errors import UsageError
 from tierline.orchestration import session_client
@@ -134,7 +135,7 @@ async def test_the_deadline_is_judged_by_when_the_signal_came_and_not_by_the_res
     (wait,) = await of_type(order, "wait.started")
     signal = session_client.new_signal("paid", 500, None)
     sent = wait.until + timedelta(seconds=delay) if delay else now
-    await order._send_signal(type(signal)(signal.name, 500, signal.key, sent, signal.expires), "bank")
+    await order._send_signal(replace(signal, sent=sent), "bank")
     await asyncio.sleep(0.25)
 
     assert (await order.resume()).output == output
@@ -202,4 +203,15 @@ async def test_signals_have_limits(monkeypatch):
     with pytest.raises(UsageError, match="signals that nothing has waited for"):
         await order.signal("two")
     with pytest.raises(UsageError, match="may have 1,000,000 characters"):
-        await order.signal("one", "x" * 1_000_000)
+        await order.signal("one", "x" * 1_000_001)
+
+
+async def test_names_that_are_redacted_alike_stay_apart():
+    async def flow(ctx: Context, goal: str):
+        return await ctx.wait("reply", "reply:north@example.com")
+
+    await (mail := session(flow, policy=Policy(redact=[r"\w+@example\.com"]))).run("go")
+    await mail.signal("reply:south@example.com", "wrong")
+    await mail.signal("reply:north@example.com", "right")
+
+    assert (await mail.resume()).output == "right"

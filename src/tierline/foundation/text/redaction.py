@@ -24,7 +24,7 @@ MIN_LENGTH = 12  # Shorter values are placeholders, such as "none", or words tha
 _RUNTIME_FIELDS = {
     *("kind", "cause", "verdict", "outcome", "effect", "status", "stop", "how", "failure", "media_type", "shrunk"),
     *("nonce", "seal", "origin", "id", "call_id", "trace", "session", "parent"),
-    *("process", "idempotency_key", "spent"),
+    *("process", "idempotency_key", "spent", "key", "name_digest", "item", "path", "wait", "undoes"),
     *("agent", "tool", "name", "model", "roles", "budget"),
 }
 _SECRET_WORD = re.compile(

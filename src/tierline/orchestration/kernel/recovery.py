@@ -63,7 +63,8 @@ def record_result(
         or (call.elicitation and not call.elicitation_answer)
     ):
         close_open_work(journal, call.path, why)
-        if outcome != "ok" and (made := describe_writes(journal.state, call.path)):
+        has_told = call.path in journal.state.undos  # Its error lists all its writes.
+        if outcome != "ok" and not has_told and (made := describe_writes(journal.state, call.path)):
             value = f"{value}\n{made}"
         if outcome != "ok" and (unknowns := _unknown_outcome_texts(journal.state, call.path)):
             outcome = "unknown"

@@ -55,6 +55,7 @@ class RunScope:
     copy_override: ModelOverride | None = None  # That of the nearest agent above that `Agent.replace` gave a model.
     # Awaited before each call here, with its path. With these a workflow holds back what may repeat a recorded write.
     preconditions: tuple[Callable[[str, Tool], Awaitable[None]], ...] = ()
+    map_item: str | None = None  # A digest of the item of `Context.map` that is being worked on.
 
     @property
     def journal(self) -> Journal:
@@ -84,6 +85,7 @@ class RunScope:
             self.budget_share,
             self.copy_override,
             self.preconditions,
+            self.map_item,
         )
 
     def for_agent(self, spec: AgentSpec) -> "RunScope":

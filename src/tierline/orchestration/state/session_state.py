@@ -425,7 +425,8 @@ class SessionState:
         if turn := self.workflow_turns.get(event.path):
             self.root.reopen_workflow(turn.start, turn.requests)
             return
-        step = self.step_records[EventPath(event.path).parent][event.path]
+        step = self.step_records[composite := EventPath(event.path).parent][event.path]
+        self._last_ended.pop(composite, None)  # Or it could come to end after itself.
         step.last = step.ended_after = None
         if conversation := self.conversations.get(event.path):
             conversation.rejections = 0

@@ -14,14 +14,14 @@ class SignalState:
 
     @property
     def awaited_names(self) -> tuple[str, ...]:
-        return tuple(self._waits_by_name)
+        return tuple(dict.fromkeys(wait.name for wait in self.waits.values()))
 
     def count_queued(self, now: datetime) -> int:
         return sum(signal.expires > now for signal in self._queued)
 
     def wait_for(self, signal: SignalReceived) -> WaitStarted | None:
         """The oldest open wait that this signal would end."""
-        waits = self._waits_by_name.get(signal.name, {}).values()
+        waits = self._waits_by_name.get(signal.name_digest, {}).values()
         return next((wait for wait in waits if signal.wait in (None, wait.path) and _is_in_time(signal, wait)), None)
 
     def accepts(self, signal: SignalReceived) -> bool:
@@ -38,17 +38,17 @@ class SignalState:
         """Returns the signal that ends it at once, if one has come."""
         self._queued = [signal for signal in self._queued if signal.expires > wait.at]
         for position, signal in enumerate(self._queued):
-            if signal.name == wait.name and _is_in_time(signal, wait):
+            if signal.name_digest == wait.name_digest and _is_in_time(signal, wait):
                 return self._queued.pop(position)
         self.waits[wait.path] = wait
-        self._waits_by_name.setdefault(wait.name, {})[wait.path] = wait
+        self._waits_by_name.setdefault(wait.name_digest, {})[wait.path] = wait
         return None
 
     def close(self, path: str) -> None:
         if wait := self.waits.pop(path, None):
-            del self._waits_by_name[wait.name][path]
-            if not self._waits_by_name[wait.name]:
-                del self._waits_by_name[wait.name]
+            del self._waits_by_name[wait.name_digest][path]
+            if not self._waits_by_name[wait.name_digest]:
+                del self._waits_by_name[wait.name_digest]
 
 
 def _is_in_time(signal: SignalReceived, wait: WaitStarted) -> bool:

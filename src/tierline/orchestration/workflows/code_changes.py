@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from tierline.core import events as e
 from tierline.core.event_path import EventPath
-from tierline.core.json_values import as_text
+from tierline.core.json_values import as_text, digest
 
 
 class CodeMismatch(NamedTuple):
@@ -33,12 +35,24 @@ def is_same_step(now: e.Event, recorded: e.Event) -> bool:
         case e.QuestionAsked() as new, e.QuestionAsked() as asked:
             return all(getattr(new, name) == getattr(asked, name) for name in ("kind", "prompt", "options", "schema"))
         case e.WaitStarted() as wait, e.WaitStarted() as begun:
-            return wait.name == begun.name
+            return wait.name_digest == begun.name_digest
     return type(now) is type(recorded)
 
 
 def is_same_tool(now: e.ToolRequested, recorded: e.ToolRequested) -> bool:
     return not {now.tool, *(now.aliases or ())}.isdisjoint({recorded.tool, *(recorded.aliases or ())})
+
+
+def item_digest(item: object, outer: str | None) -> str | None:
+    """Names an item of a map, within those of outer maps. An object that is no data counts by its type."""
+
+    def as_json(value: Any) -> object:
+        return value.model_dump(mode="json", warnings=False) if hasattr(value, "model_dump") else type(value).__name__
+
+    try:
+        return digest(msgspec.Raw(msgspec.json.encode((outer, item), enc_hook=as_json, order="deterministic")))
+    except Exception:  # Whatever it is, the map can work on it.
+        return None
 
 
 def changed_step(now: e.Event, recorded: e.Event) -> CodeMismatch:

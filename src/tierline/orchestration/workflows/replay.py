@@ -132,7 +132,7 @@ class WorkflowReplay:
         def is_alike(other: str) -> bool:
             step = self._record(other)
             if isinstance(first, WaitStarted):
-                return isinstance(step.first, WaitStarted) and step.first.name == first.name
+                return isinstance(step.first, WaitStarted) and step.first.name_digest == first.name_digest
             return _is_finished_child(step)
 
         if self._unclaimed and isinstance(first, WaitStarted | NodeStarted):

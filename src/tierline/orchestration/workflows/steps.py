@@ -23,7 +23,7 @@ from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.kernel.tool_registry import ToolRegistry, missing_tool_failure
 from tierline.orchestration.kernel.user_code import run_user_code
-from tierline.orchestration.signals import leave_mailbox, mailbox_address, settle_assignments, waiter_of
+from tierline.orchestration.signals import address_of_wait, leave_mailbox, settle_assignments, waiter_of
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.session_state import SessionState
 
@@ -79,17 +79,17 @@ async def wait(scope: RunScope, start: e.WaitStarted) -> e.Event:
         assert step
         await scope.journal.flush()
         if not step.last:
-            await _check_mailbox(scope, start.name)
+            await _check_mailbox(scope, start)
         await supervisor.wait_until(scope.path, lambda: step.last, start.until)
         if not step.last:  # One that was sent in time may be on its way.
-            await _check_mailbox(scope, start.name)
+            await _check_mailbox(scope, start)
             await scope.journal.take_inbox()
         last = step.last or await _end(scope, e.ValueRecorded(None))
-        await _leave_mailbox(scope, start.name, last)
+        await _leave_mailbox(scope, start, last)
         return last
 
 
-async def _check_mailbox(scope: RunScope, name: str) -> None:
+async def _check_mailbox(scope: RunScope, start: e.WaitStarted) -> None:
     """Join the queue for signals that name no session, and take one that has come."""
     journal = scope.journal
     state = scope.state
@@ -103,22 +103,22 @@ async def _check_mailbox(scope: RunScope, name: str) -> None:
             journal.wakeup.set()
         return assigned_to
 
-    address = mailbox_address(state.tenant, name)
+    address = address_of_wait(state, start)
     with journal.failing_with_store():
         await mailbox.add_waiter(address, waiter_of(state, scope.path))
         await settle_assignments(journal.store, mailbox, address, take, state)
 
 
-async def _leave_mailbox(scope: RunScope, name: str, last: e.Event) -> None:
+async def _leave_mailbox(scope: RunScope, start: e.WaitStarted, last: e.Event) -> None:
     if mailbox := scope.journal.mailbox:
         await scope.journal.flush(sync=True)
         with scope.journal.failing_with_store():
-            await leave_mailbox(mailbox, scope.state, scope.path, name, last)
+            await leave_mailbox(mailbox, scope.state, replace(start, path=scope.path), last)
 
 
 async def run_subagent(scope: RunScope, task: e.InputReceived) -> e.Event:
     if not scope.state.step_record(scope.path):
-        scope.journal.record(task, scope.path)
+        scope.journal.record(replace(task, item=scope.map_item), scope.path)
     try:
         last = e.ValueRecorded(await run_agent(scope))
     except Exception as error:
