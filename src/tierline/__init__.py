@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from tierline.capabilities.workspace import Workspace
     from tierline.channels.flowgram import add_flowgram
     from tierline.channels.http import http_app, serve_http
-    from tierline.channels.hub import Caller, Hub, QuestionNotification, SessionInfo
+    from tierline.channels.hub import Caller, Hub, QuestionNotification, SessionInfo, SignalReceipt
     from tierline.channels.mcp_server import serve_mcp
     from tierline.foundation.search.embeddings import Embedder
     from tierline.orchestration.admin.admin import Admin
@@ -91,6 +91,7 @@ __all__ = [
     "Session",
     "SessionBusyError",
     "SessionInfo",
+    "SignalReceipt",
     "Skills",
     "Strategy",
     "StreamEvent",
@@ -135,6 +136,7 @@ _LATER = {
     "RemoteAgent": "capabilities.a2a",
     "Research": "orchestration.strategies.research",
     "SessionInfo": "channels.hub",
+    "SignalReceipt": "channels.hub",
     "Skills": "capabilities.skills",
     "Todos": "capabilities.builtin.todos",
     "Web": "capabilities.web",

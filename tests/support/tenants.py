@@ -15,6 +15,7 @@ OPERATOR = Caller("root", ["admin"])
 CALLERS = {f"{tenant}-{role}": Caller("clerk", [role], tenant) for tenant in ("north", "south") for role in ROLES}
 CALLERS |= {"none-user": Caller("clerk"), "none-approver": Caller("clerk", ["approver"]), "root": OPERATOR}
 NEIGHBOURS = [name for name in CALLERS if name.startswith(("south", "none"))]
+CALLERS |= {f"{tenant}-signaller": Caller("clerk", ["signaller"], tenant) for tenant in ("north", "south")}
 each_neighbour = pytest.mark.parametrize("neighbour", NEIGHBOURS)
 
 

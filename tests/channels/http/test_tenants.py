@@ -8,7 +8,7 @@ from fastapi.routing import iter_route_contexts
 
 from tests.support.flowgram.documents import document, end, start, use
 from tests.support.http_service import bearer, serving_http, token
-from tests.support.tenants import CALLERS, NORTH, SECRET, buyer, each_neighbour, identify, settled, stored
+from tests.support.tenants import CALLERS, NEIGHBOURS, NORTH, SECRET, buyer, identify, settled, stored
 from tierline import Agent, Budget, Hub, add_flowgram
 from tierline.channels.http.auth.authenticator import hash_token
 from tierline.core.messages import Reply, Usage
@@ -34,6 +34,9 @@ ROUTES = {
     "POST /v1/sessions/{id}/questions/{question}": ({"approve": False}, 404, 404),
     "POST /v1/sessions/{id}/cancel": (None, 404, 404),
     "POST /v1/sessions/{id}/resume": ({"steps": 9}, 404, 404),
+    "GET /v1/sessions/{id}/undo": (None, 404, 404),
+    "POST /v1/sessions/{id}/undo": (None, 404, 404),
+    "POST /v1/signals/{name:path}": (None, 403, 403),
     "POST /v1/sessions/{id}/fork": ({"id": "copy"}, 404, 404),
     "GET /v1/questions": (None, 200, 200),
     "GET /v1/memory": (None, 200, 200),
@@ -87,7 +90,7 @@ class NorthService:
         method, path = route.replace(":path", "").split()
         path = path.format(id="s", question="q1", seq=self.seq, number=self.note, agent=agent, name="private")
         body = json.loads(json.dumps(ROUTES[route][0]).replace("TASK", self.task))
-        url = f"{self.service.url}{path}?taskID={self.task}&until=pause"
+        url = f"{self.service.url}{path}?taskID={self.task}&until=pause&session=s"
         headers = bearer(by) | HEADERS | ({"Idempotency-Key": "for a task"} if "/api/" in route else {})
         async with self.service.http.request(method, url, json=body, headers=headers) as reply:
             return reply.status, await reply.text()
@@ -103,7 +106,7 @@ async def north(shop):
 
 
 @pytest.mark.slow
-@each_neighbour
+@pytest.mark.parametrize("neighbour", [*NEIGHBOURS, "south-signaller"])
 async def test_no_route_shows_or_changes_anything_of_a_neighbour(north, neighbour):
     assert sorted(north.routes()) == sorted(ROUTES), "A new route needs a row in ROUTES."
     before = await north.everything()
@@ -111,9 +114,10 @@ async def test_no_route_shows_or_changes_anything_of_a_neighbour(north, neighbou
     replies = {route: await north.request(route, neighbour) for route in north.routes()}
 
     column = 1 if "user" in CALLERS[neighbour].roles else 2
-    assert {route: status for route, (status, _) in replies.items()} == {
-        route: row[column] for route, row in ROUTES.items()
-    }
+    expected = {route: row[column] for route, row in ROUTES.items()}
+    if {"admin", "signaller"} & set(CALLERS[neighbour].roles):
+        expected["POST /v1/signals/{name:path}"] = 404
+    assert {route: status for route, (status, _) in replies.items()} == expected
     for word in (SECRET, "north", north.first):
         assert [route for route, (_, text) in replies.items() if word in text] == []
     assert north.task not in replies["POST /api/task/run"][1]
@@ -124,6 +128,7 @@ async def test_no_route_shows_or_changes_anything_of_a_neighbour(north, neighbou
 
 @pytest.mark.slow
 async def test_the_ids_that_a_neighbour_is_refused_are_real(north):
+    assert (await north.request("POST /v1/signals/{name:path}", "north-admin"))[0] == 202
     for route in [route for route, row in ROUTES.items() if row[1] == 404 and route != "GET /lab/{name}"]:
         status, text = await north.request(route, "north-admin")
         assert status in (200, 201, 202, 204, 409), (route, text)

@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from tierline.channels import a2a
 from tierline.channels.http import agui, lab, schemas
 from tierline.channels.http.middleware import AccessMiddleware, HTTPAccessSettings
-from tierline.channels.http.routes import flowgram, inspection, sessions
+from tierline.channels.http.routes import flowgram, inspection, sessions, signals
 from tierline.channels.hub import Hub
 from tierline.channels.limits.asgi import error_response
 from tierline.channels.limits.memory_quota import MemoryQuotaError
@@ -49,6 +49,7 @@ def build_app(hub: Hub, settings: HTTPAccessSettings) -> FastAPI:
     )
     app.add_api_route("/healthz", health, openapi_extra={"security": []})
     app.include_router(sessions.router)
+    app.include_router(signals.router)
     app.include_router(agui.router)
     app.include_router(inspection.router)
     app.include_router(lab.router)

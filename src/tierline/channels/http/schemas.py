@@ -9,7 +9,7 @@ from fastapi import Response
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from tierline.core.limits import MAX_FILES, MAX_HISTORY
-from tierline.core.results import QuestionCause, Status
+from tierline.core.results import QuestionCause, Status, UndoStatus
 
 MAX_SEQ = 2**31 - 1
 MAX_FAULTS = 1000
@@ -86,6 +86,16 @@ class BudgetLimitsBody(StrictRequestBody):
     seconds: PositiveNumber | None = None
 
 
+class ResumeBody(BudgetLimitsBody):
+    """The run's new totals, of which one that is left out stays as it is, and whether to retry."""
+
+    retry_failed: Annotated[bool, Strict()] = Field(False, description="Try a workflow's failed steps again.")
+
+
+class UndoBody(StrictRequestBody):
+    run: PositiveInteger | None = Field(None, description="By default the latest that was no undo.")
+
+
 class ErrorBody(BaseModel):
     error: str
 
@@ -112,6 +122,24 @@ class QuestionBody(BaseModel):
     by_rule: bool = Field(False, description="Whether a rule singled out this call.")
 
 
+class UndoItemBody(BaseModel):
+    path: str
+    tool: str
+    arguments: dict[str, Any]
+    status: UndoStatus
+    undo_tool: str | None = Field(None, description="The name of the call that undoes it.")
+    reason: str | None = Field(None, description="Why it is not undone, or why a person is asked first.")
+
+
+class UndoPlanBody(BaseModel):
+    undo: list[UndoItemBody] = Field(description="The run's writes, the last first.")
+
+
+class SignalReceiptBody(BaseModel):
+    status: Literal["delivered", "kept", "repeat"]
+    session: str | None = Field(description="The session that has it, if this request gave it to one.")
+
+
 class SessionBody(BaseModel):
     session: str
     status: Status
@@ -120,6 +148,8 @@ class SessionBody(BaseModel):
     usage: dict[str, int | float | None]
     questions: list[QuestionBody]
     wake_at: datetime | None = None
+    waiting_for: list[str] = Field([], description="The names of the signals that it waits for.")
+    undo: list[UndoItemBody] | None = Field(None, description="After an undo, what became of each write.")
     tenant: TenantField = None
 
 

@@ -5,6 +5,7 @@ from tierline.channels.hub.hub import Hub
 from tierline.channels.hub.notification import QuestionNotification
 from tierline.channels.hub.runner import ServedAgent
 from tierline.channels.hub.session_settings import SessionInfo
+from tierline.channels.hub.signal_receipt import SignalReceipt
 from tierline.core.errors import ConflictError, ForbiddenError, NotFoundError
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "QuestionNotification",
     "ServedAgent",
     "SessionInfo",
+    "SignalReceipt",
 ]

@@ -29,7 +29,7 @@ class Caller:
     Args:
         name: Owns their sessions and memory, and stands in the journal for what they do.
         roles: A "user" has sessions. An "approver" sees and answers all approvals. An "admin" is both, and reaches
-            every session. Any other is for policy to read.
+            every session. A "signaller" sends signals, as an admin may too. Any other is for policy to read.
         tenant: The customer that they belong to. Their roles then hold only there, and their new sessions are that
             tenant's. Without one, only an admin (the operator) reaches anything of a tenant.
 
@@ -78,6 +78,10 @@ class Caller:
 
     def reaches(self, session: SessionSummary) -> bool:
         return self.has_role_in(session, "admin") or ("user" in self.roles and self.owns(session))
+
+    def may_signal(self, session: SessionSummary) -> bool:
+        """Whether they may send that session a signal. To own it is not enough, or a customer could say "paid"."""
+        return self.has_role_in(session, "signaller") or self.has_role_in(session, "admin")
 
     def sees(self, session: SessionSummary, question: Question | QuestionAsked) -> bool:
         return self.reaches(session) or (self.has_role_in(session, "approver") and question.kind == "approval")

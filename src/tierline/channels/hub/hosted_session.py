@@ -1,12 +1,16 @@
 """The commands of a hosted session. A caller may send one twice, and each is stored before it is acknowledged."""
 
-from collections.abc import Sequence
-from typing import cast
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, cast
 
 from tierline.channels.hub.auth import Caller, session_not_found
+from tierline.channels.hub.signal_receipt import SignalReceipt
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.core.context import AgentSpec
-from tierline.core.errors import ConflictError, UsageError
+from tierline.core.errors import ConflictError, SessionBusyError, UsageError
 from tierline.core.events import (
     AnyEvent,
     CancelRequested,
@@ -16,24 +20,34 @@ from tierline.core.events import (
     QuestionAsked,
     ResumeRequested,
     SessionCreated,
+    SignalReceived,
+    UndoRequested,
+    WaitStarted,
 )
 from tierline.core.json_values import checked_name, digest
 from tierline.core.records import to_event
-from tierline.core.results import Question
+from tierline.core.results import Question, UndoItem
 from tierline.core.store import SessionSummary, Store
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.budget import Budget
-from tierline.orchestration.journal import encode_event
+from tierline.orchestration.context import RunContext
+from tierline.orchestration.journal import Journal, encode_event, read_state, to_inbox_message
+from tierline.orchestration.runner import run_to_undo, take_commands
 from tierline.orchestration.session_client import SessionClient, check_accepts_messages
+from tierline.orchestration.signal_check import TYPE_LOOKUP_SECONDS, check_signal_type
 from tierline.orchestration.state.forks import lasting_approvals
 from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.workflows.step_locator import StepLocator
+from tierline.orchestration.workflows.undo import plan_undo, writes_of_run
+
+SessionDepsLoader = Callable[[SessionState], Awaitable[Any]]
 
 
 class HostedSession(SessionClient):
     """`agent` is None if this process does not serve the session's.
 
     `checked` is the summary on which a caller's access was checked. If another owner or tenant takes the id, it is not
-    found.
+    found. `load_deps` is for the commands that look into the agent's workflows.
     """
 
     def __init__(
@@ -43,9 +57,11 @@ class HostedSession(SessionClient):
         agent: AgentSpec | None = None,
         state_cache: SessionStateCache | None = None,
         checked: SessionSummary | None = None,
+        load_deps: SessionDepsLoader | None = None,
     ) -> None:
         super().__init__(store, id)
         self._checked = checked
+        self._load_deps = load_deps
         self.agent = agent
         self.tenant = checked.tenant if checked else None
         self._state_cache = state_cache or SessionStateCache(store)
@@ -107,7 +123,7 @@ class HostedSession(SessionClient):
         else:
             after = state.seq
             try:
-                check_accepts_messages(state, going_on=state.status in ("running", "waiting"))
+                check_accepts_messages(state, going_on=state.status in ("running", "waiting") or state.failed_by_code)
             except UsageError as error:
                 raise ConflictError(str(error)) from None
             await self._post(state, message, by, wait=True)
@@ -117,8 +133,36 @@ class HostedSession(SessionClient):
                 (one for one in await self.events(after) if getattr(one, "key", None) == message.key), redacted
             )
             if not (isinstance(first, InputReceived) and (first.text, first.files) == (redacted.text, redacted.files)):
-                raise ConflictError("That idempotency key was used for another request. Give each its own.")
+                raise _reused_key_error()
         return after
+
+    async def post_signal(self, signal: SignalReceived, by: str) -> SignalReceipt:
+        """For a signal that names this session."""
+        state = await self._existing()
+        after = state.seq
+        if not await self._send_signal(signal, by):
+            return SignalReceipt("repeat")
+        for event in await self.events(after):
+            if isinstance(event, SignalReceived) and event.key == signal.key:
+                if event.sent != signal.sent:  # Another request with the key came first, just now.
+                    return SignalReceipt("repeat")
+                return SignalReceipt("delivered" if event.path else "kept", self.id)
+        return SignalReceipt("kept", self.id)
+
+    async def check_signal(self, state: SessionState, signal: SignalReceived) -> None:
+        """Raise if its value does not fit the open wait that it would end."""
+        if wait := state.signals.wait_for(signal):
+            await self._check_signal(state, wait, signal)
+
+    async def post_assigned_signal(self, state: SessionState, signal: SignalReceived, by: str, *, wait: bool) -> None:
+        """For a signal from the mailbox. It is posted only once, however long a holder takes to read it."""
+        message = to_inbox_message(signal, by, self._redactor(state), state.nonce)
+        if message not in (await self._store.inbox(self.id)).values():
+            await self._post(state, signal, by, wait=wait)
+            return
+        with suppress(SessionBusyError):
+            async with Journal.open(self._store, self.id) as journal:
+                await take_commands(journal)
 
     async def host(self, by: str) -> None:
         """Take over a session that began elsewhere, if it now has something to do."""
@@ -129,21 +173,71 @@ class HostedSession(SessionClient):
             await self._post(state, ResumeRequested(), by, wait=True)
 
     async def request_resume(
-        self, by: str, budget: Budget | None, key: str | None, roles: tuple[str, ...] | None = None
+        self,
+        by: str,
+        budget: Budget | None,
+        key: str | None,
+        roles: tuple[str, ...] | None = None,
+        *,
+        retry_failed: bool = False,
     ) -> int:
         state = await self._existing()
         after = state.seq
-        await self._post(state, ResumeRequested(budget.as_record() if budget else None, key, roles), by, wait=True)
+        if retry_failed and not state.ending and key not in state.schedule.keys:
+            raise self._not_at_rest_error("its failed steps can be tried again")
+        command = ResumeRequested(budget.as_record() if budget else None, key, roles, retry_failed or None)
+        await self._post(state, command, by, wait=True)
         return after
+
+    async def undo_plan(self, run: int | None) -> list[UndoItem]:
+        assert self.agent
+        state = await read_state(self._store, self.id)  # A cached one could move on during the dry run.
+        self._check_owner(state.tenant, state.owner)
+        writes = writes_of_run(state, run_to_undo(state, run))
+        locator = StepLocator(self._store, state, await self._deps(state), RunContext).start_at_root(self.agent)
+        return await plan_undo(state, writes, locator)
+
+    async def request_undo(self, by: str, run: int | None, key: str | None) -> int:
+        """Returns the `seq` after which the request is found."""
+        key = key or os.urandom(16).hex()  # By which to find it in the journal.
+        state = await self._existing()
+        if key not in state.schedule.keys:
+            if state.status == "running" or state.schedule.is_due:
+                raise self._not_at_rest_error("its writes can be undone")
+            if not await self._post(state, UndoRequested(run_to_undo(state, run), key), by, wait=True):
+                raise SessionBusyError(
+                    f"The process that holds session {self.id} does not respond, so the undo is not confirmed. It is "
+                    "queued. Look at the session before you rely on it."
+                )
+        if not (seq := (await self._existing()).schedule.keys.get(key)):  # A run began meanwhile.
+            raise self._not_at_rest_error("its writes can be undone")
+        first = (await self.events(seq - 1))[0]
+        if not (isinstance(first, UndoRequested) and run in (None, first.run)):
+            raise _reused_key_error()
+        return seq - 1
 
     async def request_cancel(self, by: str, key: str | None) -> None:
         state = await self._existing()
         run = state.run
-        is_about_to_run = state.schedule.due and not state.unfinished
+        is_about_to_run = state.schedule.is_due and state.status != "running"
         await self._post(state, CancelRequested(run, key), by, wait=True)
         # A run that was only about to start may have done so, under the next number.
         if is_about_to_run and (await self._existing()).run == run + 1:
             await self._post(state, CancelRequested(run + 1, key), by, wait=True)
+
+    async def _check_signal(self, state: SessionState, wait: WaitStarted, signal: SignalReceived) -> None:
+        if self.agent and wait.is_typed:
+            deps = None
+            with suppress(Exception):  # The workflow may come to its wait without them.
+                async with asyncio.timeout(TYPE_LOOKUP_SECONDS):
+                    deps = await self._deps(state)
+            await check_signal_type(self._store, self.agent, state, wait, signal, deps)
+
+    async def _deps(self, state: SessionState) -> Any:
+        return await self._load_deps(state) if self._load_deps else None
+
+    def _not_at_rest_error(self, act: str) -> ConflictError:
+        return ConflictError(f"Session {self.id} is in the middle of a run. Once that stops or is cancelled, {act}.")
 
     async def _state(self) -> SessionState:
         state = await self._state_cache.state(self.id)
@@ -164,6 +258,10 @@ class HostedSession(SessionClient):
         if self.agent:
             redactor.add_agent_secrets(self.agent)
         return redactor
+
+
+def _reused_key_error() -> ConflictError:
+    return ConflictError("That idempotency key was used for another request. Give each its own.")
 
 
 def scoped_idempotency_key(caller: Caller, key: str | None) -> str | None:

@@ -21,6 +21,8 @@ from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.channels.hub.question_inbox import QuestionInbox
 from tierline.channels.hub.runner import HubSessionRunner, ServedAgent
 from tierline.channels.hub.session_settings import BudgetChooser, DepsLoader, ModelChooser, SessionInfo, SessionSettings
+from tierline.channels.hub.signal_receipt import SignalReceipt
+from tierline.channels.hub.signal_router import SignalRouter
 from tierline.channels.hub.state_cache import SessionStateCache
 from tierline.channels.hub.subscription import FollowUntil, SessionSubscription, effective_status
 from tierline.channels.limits.json_payload import check_form_answer, check_json_text
@@ -38,7 +40,7 @@ from tierline.core.events import AnyEvent, Event, InputReceived, QuestionAnswere
 from tierline.core.history import History, HistoryMessage
 from tierline.core.json_values import checked_text, digest, to_json_value
 from tierline.core.output import OutputSchema
-from tierline.core.results import Answer, Question, Result, as_answer
+from tierline.core.results import Answer, Question, Result, UndoItem, as_answer
 from tierline.core.store import SessionSummary, Store
 from tierline.core.tools import checked_tool_name
 from tierline.core.type_variables import DepsT, OutputT
@@ -50,6 +52,8 @@ from tierline.orchestration.kernel.roles import RoleDirectory
 from tierline.orchestration.run_settings import seed_events
 from tierline.orchestration.runner import with_typed_output
 from tierline.orchestration.session_client import checked_session_id, new_session_id, question_id
+from tierline.orchestration.signals import new_signal
+from tierline.orchestration.state.session_state import SessionState
 from tierline.orchestration.views.partial_output import PartialOutputReader
 
 if TYPE_CHECKING:
@@ -129,6 +133,7 @@ class Hub(Generic[DepsT]):
         self._subscriptions: set[SessionSubscription] = set()
         self._state_cache = SessionStateCache(self.store)
         self._inbox = QuestionInbox(self.store, self._state_cache)
+        self.signal_router = SignalRouter(self.store, self.agents, self._hosted_session)
 
     def add(self, agent: Agent[DepsT] | ServedAgent) -> None:
         """Serve one more agent.
@@ -161,9 +166,14 @@ class Hub(Generic[DepsT]):
     def start(self) -> None:
         """Begin to pick up the sessions that are due, unless that has begun or the hub has closed."""
         if not (self._closed or (self._sweeper and not self._sweeper.done())):
-            self._sweeper = asyncio.create_task(self.engine.run(), context=contextvars.Context())
+            self._sweeper = asyncio.create_task(self._sweep(), context=contextvars.Context())
             if self.notifier:
                 self.notifier.start()
+
+    async def _sweep(self) -> None:
+        async with asyncio.TaskGroup() as sweeps:
+            sweeps.create_task(self.engine.run())
+            sweeps.create_task(self.signal_router.sweep(self._wake))
 
     def new_id(self, caller: Caller, key: str | None = None) -> str:
         """An id for a new session. It is the same for the same idempotency key."""
@@ -220,7 +230,7 @@ class Hub(Generic[DepsT]):
         if hosted.agent and hosted.agent.strategy.workflow:
             check_json_text(message.text, "The message")
         after = await hosted.post_message(message, caller.name)
-        await self._wake(caller, hosted)
+        await self._wake(caller.name, hosted)
         return after
 
     async def answer(
@@ -272,8 +282,42 @@ class Hub(Generic[DepsT]):
             if not (recorded and _is_repeat(recorded, caller, answer, is_form=bool(asked.schema))):
                 raise ConflictError(str(error)) from None
             return recorded.seq - 1
-        await self._wake(caller, hosted)
+        await self._wake(caller.name, hosted)
         return after
+
+    async def signal(
+        self, caller: Caller, name: str, value: object = True, *, key: str | None = None, session: str | None = None
+    ) -> SignalReceipt:
+        """Send a signal to the `Context.wait` of that name that has waited longest in the caller's tenant.
+
+        It is stored before this returns, and the session goes on. If nothing waits yet, it is kept for 30 days.
+
+        Args:
+            caller: A "signaller" or an admin. One with no tenant reaches the sessions that have none, but the
+                operator may name any `session`.
+            name: The signal's name.
+            value: JSON, or a pydantic model or dataclass. It is refused if it does not fit the type of an open wait.
+            key: An idempotency key, such as the id of a webhook's event. Of a tenant's signals with one name and key,
+                only the first counts, whoever sends it. With `session`, that holds within the session.
+            session: The only session that may take it.
+
+        Example:
+            payments = Caller("payments", ["signaller"], tenant="north")
+            receipt = await hub.signal(payments, "paid:A-17", {"cents": 500}, key="event-81")
+        """
+        if "admin" not in caller.roles:
+            caller.require("signaller", "send a signal")
+        signal = new_signal(name, value, key)
+        if session is None:
+            return await self.signal_router.send(caller, signal, self._wake)
+        if not caller.may_signal(found := await self._find(session)):
+            raise session_not_found(session)
+        _check_not_imported(found)
+        caller = caller.acting_in(found)
+        hosted = self._hosted_session(found)
+        receipt = await hosted.post_signal(signal, caller.name)
+        await self._wake(caller.name, hosted)
+        return receipt
 
     async def cancel(self, caller: Caller, session: str, *, key: str | None = None) -> None:
         """Stop the run, if there is one, and withdraw its questions.
@@ -286,9 +330,17 @@ class Hub(Generic[DepsT]):
         await self._hosted_session(found).request_cancel(caller.name, scoped_idempotency_key(caller, key))
 
     async def resume(
-        self, caller: Caller, session: str, *, budget: Budget | None = None, key: str | None = None
+        self,
+        caller: Caller,
+        session: str,
+        *,
+        budget: Budget | None = None,
+        key: str | None = None,
+        retry_failed: bool = False,
     ) -> int:
         """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget.
+
+        `retry_failed` is as in `Session.resume`. It raises `ConflictError` while the session is running.
 
         Example:
             fork = await hub.fork(caller, "ticket-7")
@@ -302,9 +354,37 @@ class Hub(Generic[DepsT]):
             if budget.tenant_caps and not caller.is_operator:
                 raise ForbiddenError("Only an admin who has no tenant can change a tenant's caps.")
         after = await hosted.request_resume(
-            caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles)
+            caller.name, budget, scoped_idempotency_key(caller, key), tuple(caller.roles), retry_failed=retry_failed
         )
-        await self._wake(caller, hosted)
+        await self._wake(caller.name, hosted)
+        return after
+
+    async def undo_plan(self, caller: Caller, session: str, *, run: int | None = None) -> list[UndoItem]:
+        """The writes that `undo` would take back and those that it cannot, the last first. It takes the role "admin".
+
+        Example:
+            for item in await hub.undo_plan(Caller("manager", ["admin"], tenant="north"), "ticket-7"):
+                print(item.tool, item.status)
+        """
+        found = await self._runnable(caller, session)
+        caller.require("admin", "plan an undo")
+        return await self._hosted_session(found).undo_plan(run)
+
+    async def undo(self, caller: Caller, session: str, *, run: int | None = None, key: str | None = None) -> int:
+        """Undo the writes of a run, as `Session.undo` does. Returns the `seq` to follow from.
+
+        It takes the role "admin", and raises `ConflictError` while the session is running. A run that waits is
+        cancelled. `result` then says in `undo` what became of each write.
+
+        Example:
+            after = await hub.undo(Caller("manager", ["admin"], tenant="north"), "ticket-7", key="complaint-3")
+        """
+        found = await self._runnable(caller, session)
+        caller.require("admin", "undo a run")
+        caller = caller.acting_in(found)
+        hosted = self._hosted_session(found)
+        after = await hosted.request_undo(caller.name, run, scoped_idempotency_key(caller, key))
+        await self._wake(caller.name, hosted)
         return after
 
     async def changed_budget(self, caller: Caller, session: str, limits: Mapping[str, Any]) -> Budget:
@@ -527,12 +607,19 @@ class Hub(Generic[DepsT]):
 
     def _hosted_session(self, found: SessionSummary) -> HostedSession:
         served = self.agents.get(found.agent)
-        return HostedSession(self.store, found.session, served.spec if served else None, self._state_cache, found)
+        agent = served.spec if served else None
+        return HostedSession(self.store, found.session, agent, self._state_cache, found, self._load_deps)
 
-    async def _wake(self, caller: Caller, hosted: HostedSession) -> None:
+    async def _load_deps(self, state: SessionState) -> Any:
+        try:
+            return await self._settings.deps(state, self.agents[state.agent].run_request(state.session).deps)
+        except Exception as error:  # It is the application's, and its words are not for a client.
+            raise TierlineError("The session's deps could not be loaded. Try again shortly.") from error
+
+    async def _wake(self, by: str, hosted: HostedSession) -> None:
         if hosted.agent:
             self.start()
-            await hosted.host(caller.name)
+            await hosted.host(by)
             if not self._closed:
                 await self.engine.wake(hosted.id, hosted.agent.name, hosted.tenant)
 

@@ -57,14 +57,19 @@ class SessionSettings:
                 raise TypeError(f"{name} must be a function of the session, not {type(function).__name__}.")
 
     async def apply(self, request: RunRequest, state: SessionState) -> RunRequest:
-        session = SessionInfo(state.session, state.owner or state.user, state.tenant, state.agent)
+        session = _session_info(state)
         async with asyncio.timeout(SETTINGS_TIMEOUT):
-            if self.deps_for:
-                request = replace(request, deps=await call_sync_or_async(self.deps_for, session))
+            request = replace(request, deps=await self.deps(state, request.deps))
             if self.model_for:
                 model = checked_model(await call_sync_or_async(self.model_for, session))
                 request = replace(request, model=model, model_was_chosen=True)
             return replace(request, budget=await self.budget(session, request.budget))
+
+    async def deps(self, state: SessionState, shared: Any) -> Any:
+        if not self.deps_for:
+            return shared
+        async with asyncio.timeout(SETTINGS_TIMEOUT):
+            return await call_sync_or_async(self.deps_for, _session_info(state))
 
     async def budget(self, session: SessionInfo, of_agent: Budget) -> Budget:
         if not self.budget_for:
@@ -72,3 +77,7 @@ class SessionSettings:
         async with asyncio.timeout(SETTINGS_TIMEOUT):
             budget = checked_budget(await call_sync_or_async(self.budget_for, session))
         return budget.within(of_agent) if budget else of_agent
+
+
+def _session_info(state: SessionState) -> SessionInfo:
+    return SessionInfo(state.session, state.owner or state.user, state.tenant, state.agent)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 from temporalio import activity
@@ -16,6 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from tierline.channels.hub import Hub
 from tierline.channels.hub.engine import poll_due_sessions
+from tierline.channels.hub.hosted_session import HostedSession
 from tierline.channels.temporal.client import NotHereError, TemporalEngine, TemporalUnavailableError
 from tierline.channels.temporal.workflows import FiringWorkflow, SessionWorkflow
 from tierline.channels.temporal_worker.schedules import create_scheduled_session
@@ -42,7 +44,11 @@ async def run_workers(
     await hub.store.sessions(1)
     workers = [_build_worker(client, hub, engine.queue_of(agent), agent, slots) for agent in hub.agents]
     running = [asyncio.create_task(worker.run()) for worker in workers]
-    others = [asyncio.create_task(_wake_due_sessions(hub, engine)), asyncio.create_task(stop.wait())]
+    others = [
+        asyncio.create_task(_wake_due_sessions(hub, engine)),
+        asyncio.create_task(hub.signal_router.sweep(partial(_wake_signalled_session, engine))),
+        asyncio.create_task(stop.wait()),
+    ]
     ready()
     try:
         await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
@@ -118,6 +124,12 @@ def _result_or_redacted_error(done: asyncio.Task[T], session: str) -> T:
         non_retryable=isinstance(error, NotHereError) and activity.info().attempt >= MISSING_SESSION_ATTEMPTS,
         category=ApplicationErrorCategory.BENIGN,  # Or the SDK would log it again, with a traceback.
     )
+
+
+async def _wake_signalled_session(engine: TemporalEngine, by: str, hosted: HostedSession) -> None:
+    if hosted.agent:
+        await hosted.host(by)
+        await engine.wake(hosted.id, hosted.agent.name, hosted.tenant)
 
 
 async def _wake_due_sessions(hub: Hub, engine: TemporalEngine) -> None:

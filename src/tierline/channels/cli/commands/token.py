@@ -18,7 +18,9 @@ from tierline.foundation.system.extras import require_extra
 
 @click.command()
 @click.argument("name")
-@click.option("--role", "roles", metavar="ROLE", multiple=True, help="user (the default), approver, admin or your own.")
+@click.option(
+    "--role", "roles", metavar="ROLE", multiple=True, help="user (the default), approver, signaller, admin or your own."
+)
 @click.option("--tenant", metavar="NAME", help="The tenant that NAME belongs to. Their roles hold only there.")
 @access_option
 def token(name: str, roles: tuple[str, ...], tenant: str | None, access: str | None) -> None:
@@ -27,8 +29,10 @@ def token(name: str, roles: tuple[str, ...], tenant: str | None, access: str | N
     from tierline.channels.http.auth.authenticator import hash_token, new_token
 
     roles = roles or ("user",)
-    if not {"user", "approver"} & set(Caller(name, roles, tenant).roles):
-        raise UsageError("With only those roles, the token could do nothing. Add --role user or --role approver.")
+    if not {"user", "approver", "signaller"} & set(Caller(name, roles, tenant).roles):
+        raise UsageError(
+            "With only those roles, the token could do nothing. Add --role user, --role approver or --role signaller."
+        )
     path = Path(os.path.expanduser(access)) if access else default_access_file()
     secret = new_token()
     fields = {"name": name, "roles": roles, "sha256": hash_token(secret)}

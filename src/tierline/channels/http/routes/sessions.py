@@ -133,14 +133,35 @@ async def resume_run(
     hub: CurrentHub,
     caller: CurrentCaller,
     id: str,
-    body: schemas.BudgetLimitsBody | None = None,
+    body: schemas.ResumeBody | None = None,
     key: IdempotencyKeyHeader = None,
 ) -> Response:
     """Go on after a failure, a limit or a fork. To change a limit takes the role admin."""
     budget = None
-    if body and (limits := body.model_dump(exclude_none=True)):
+    if body and (limits := body.model_dump(exclude={"retry_failed"}, exclude_none=True)):
         budget = await hub.changed_budget(caller, id, limits)
-    after = await hub.resume(caller, id, budget=budget, key=key)
+    after = await hub.resume(caller, id, budget=budget, key=key, retry_failed=bool(body and body.retry_failed))
+    return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
+
+
+@router.get("/sessions/{id}/undo", response_model=schemas.UndoPlanBody)
+async def plan_undo(
+    hub: CurrentHub, caller: CurrentCaller, id: str, run: Annotated[int | None, Query(ge=1, le=MAX_SEQ)] = None
+) -> Response:
+    """The writes of a run that an undo would take back, and those that it cannot. It takes the role admin."""
+    return json_response({"undo": await hub.undo_plan(caller, id, run=run)})
+
+
+@router.post("/sessions/{id}/undo", response_model=schemas.AcceptedSessionBody, status_code=202)
+async def undo_run(
+    hub: CurrentHub,
+    caller: CurrentCaller,
+    id: str,
+    body: schemas.UndoBody | None = None,
+    key: IdempotencyKeyHeader = None,
+) -> Response:
+    """Undo the writes of a run, the last first. It takes the role admin, and a session that is not running."""
+    after = await hub.undo(caller, id, run=body.run if body else None, key=key)
     return json_response(await _session_body(hub, caller, id) | {"after": after}, 202)
 
 
