@@ -117,6 +117,8 @@ async def test_no_route_shows_or_changes_anything_of_a_neighbour(north, neighbou
     expected = {route: row[column] for route, row in ROUTES.items()}
     if {"admin", "signaller"} & set(CALLERS[neighbour].roles):
         expected["POST /v1/signals/{name:path}"] = 404
+    if neighbour == "south-signaller":
+        expected |= {"GET /v1/agents": 403, "GET /v1/agents/{name:path}": 403}
     assert {route: status for route, (status, _) in replies.items()} == expected
     for word in (SECRET, "north", north.first):
         assert [route for route, (_, text) in replies.items() if word in text] == []

@@ -1,10 +1,10 @@
 import asyncio
-import os
 import sqlite3
 import sys
 import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 import time_machine
@@ -60,9 +60,10 @@ async def send_and_die(hub, monkeypatch, order="A-17", key=None):
     async def die(*_, **__):
         raise asyncio.CancelledError
 
-    with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+    with monkeypatch.context() as patch:
         patch.setattr(HostedSession, "check_signal", die)
-        await hub.signal(PAYMENTS, f"paid:{order}", CENTS, key=key)
+        with pytest.raises(asyncio.CancelledError):
+            await hub.signal(PAYMENTS, f"paid:{order}", CENTS, key=key)
 
 
 @on_both_stores
@@ -208,13 +209,13 @@ async def test_a_signal_for_one_session_goes_to_no_other_and_may_come_early(stor
 @pytest.mark.slow
 @on_both_stores
 async def test_a_signal_from_another_process_wakes_a_hosted_session(store):
-    program = "from tests.support.payments import *; import sys; seller(sys.argv[1]).session('s').signal_sync('paid:A-17', {'cents': 7})"
+    program = f"from tests.support.payments import *; seller({store!r}).session('s').signal_sync('paid:A-17', {CENTS})"
     async with Hub(seller(store)) as hub:
         await start_waiting(hub)
-        root = os.path.abspath(f"{__file__}/../../../..")
-        sender = await asyncio.create_subprocess_exec(sys.executable, "-c", program, store, cwd=root)
+        root = Path(__file__).parents[3]
+        sender = await asyncio.create_subprocess_exec(sys.executable, "-c", program, cwd=root)
 
-        assert (await sender.wait(), (await settled(hub, until="end")).output) == (0, "Paid 7.")
+        assert (await sender.wait(), (await settled(hub, until="end")).output) == (0, "Paid 500.")
 
 
 async def test_a_session_that_a_program_began_becomes_hosted_by_a_signal(store):
