@@ -41,6 +41,9 @@ ON_A_SESSION = {
     "answer": lambda hub, caller, id: hub.answer(caller, id, "q1", approve=False),
     "cancel": lambda hub, caller, id: hub.cancel(caller, id),
     "resume": lambda hub, caller, id: hub.resume(caller, id, budget=Budget(steps=9)),
+    "signal": lambda hub, caller, id: hub.signal(caller, "paid", session=id),
+    "undo_plan": lambda hub, caller, id: hub.undo_plan(caller, id),
+    "undo": lambda hub, caller, id: hub.undo(caller, id),
     "fork": lambda hub, caller, id: hub.fork(caller, id, id="copy"),
     "result": lambda hub, caller, id: hub.result(caller, id),
     "changed_budget": lambda hub, caller, id: hub.changed_budget(caller, id, {"steps": 9}),
@@ -66,8 +69,9 @@ async def test_to_a_neighbour_of_the_same_name_a_session_is_as_none_whatever_the
 
     for caller in map(CALLERS.get, NEIGHBOURS):
         for name, method in ON_A_SESSION.items():
-            refusal = ForbiddenError if name == "send" and "user" not in caller.roles else NotFoundError
-            with pytest.raises(refusal, match=r"^You have no session s\. Check|takes the role user"):
+            role = {"send": "user", "signal": "admin"}.get(name)
+            refusal = ForbiddenError if role and role not in caller.roles else NotFoundError
+            with pytest.raises(refusal, match=r"^You have no session s\. Check|takes the role (user|signaller)"):
                 await method(hub, caller, "s")
         assert (await hub.sessions(caller), await hub.inbox(caller)) == ([], [])
 
@@ -90,6 +94,8 @@ async def test_each_role_holds_in_its_own_tenant_and_the_operators_in_all(hub):
         "south-user": ("s", "s"),
         "south-approver": ("", "s"),
         "south-admin": ("s", "s"),
+        "north-signaller": ("", ""),
+        "south-signaller": ("", ""),
         "none-user": ("none", "none"),
         "none-approver": ("", "none"),
         "root": ("n n2 none s", "n n2 none s"),

@@ -79,10 +79,6 @@ class Caller:
     def reaches(self, session: SessionSummary) -> bool:
         return self.has_role_in(session, "admin") or ("user" in self.roles and self.owns(session))
 
-    def may_signal(self, session: SessionSummary) -> bool:
-        """Whether they may send that session a signal. To own it is not enough, or a customer could say "paid"."""
-        return self.has_role_in(session, "signaller") or self.has_role_in(session, "admin")
-
     def sees(self, session: SessionSummary, question: Question | QuestionAsked) -> bool:
         return self.reaches(session) or (self.has_role_in(session, "approver") and question.kind == "approval")
 

@@ -133,7 +133,7 @@ class Hub(Generic[DepsT]):
         self._subscriptions: set[SessionSubscription] = set()
         self._state_cache = SessionStateCache(self.store)
         self._inbox = QuestionInbox(self.store, self._state_cache)
-        self.signal_router = SignalRouter(self.store, self.agents, self._hosted_session)
+        self._signal_router = SignalRouter(self.store, self.agents, self._hosted_session)
 
     def add(self, agent: Agent[DepsT] | ServedAgent) -> None:
         """Serve one more agent.
@@ -173,7 +173,7 @@ class Hub(Generic[DepsT]):
     async def _sweep(self) -> None:
         async with asyncio.TaskGroup() as sweeps:
             sweeps.create_task(self.engine.run())
-            sweeps.create_task(self.signal_router.sweep(self._wake))
+            sweeps.create_task(self._signal_router.sweep(self._wake))
 
     def new_id(self, caller: Caller, key: str | None = None) -> str:
         """An id for a new session. It is the same for the same idempotency key."""
@@ -305,12 +305,12 @@ class Hub(Generic[DepsT]):
             payments = Caller("payments", ["signaller"], tenant="north")
             receipt = await hub.signal(payments, "paid:A-17", {"cents": 500}, key="event-81")
         """
-        if "admin" not in caller.roles:
-            caller.require("signaller", "send a signal")
+        role = "admin" if "admin" in caller.roles else "signaller"
+        caller.require(role, "send a signal")
         signal = new_signal(name, value, key)
         if session is None:
-            return await self.signal_router.send(caller, signal, self._wake)
-        if not caller.may_signal(found := await self._find(session)):
+            return await self._signal_router.send(caller, signal, self._wake)
+        if not caller.has_role_in(found := await self._find(session), role):
             raise session_not_found(session)
         _check_not_imported(found)
         caller = caller.acting_in(found)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import TypeVar
 
 from temporalio import activity
@@ -18,6 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from tierline.channels.hub import Hub
 from tierline.channels.hub.engine import poll_due_sessions
 from tierline.channels.hub.hosted_session import HostedSession
+from tierline.channels.hub.signal_router import SignalRouter
 from tierline.channels.temporal.client import NotHereError, TemporalEngine, TemporalUnavailableError
 from tierline.channels.temporal.workflows import FiringWorkflow, SessionWorkflow
 from tierline.channels.temporal_worker.schedules import create_scheduled_session
@@ -46,7 +46,7 @@ async def run_workers(
     running = [asyncio.create_task(worker.run()) for worker in workers]
     others = [
         asyncio.create_task(_wake_due_sessions(hub, engine)),
-        asyncio.create_task(hub.signal_router.sweep(partial(_wake_signalled_session, engine))),
+        asyncio.create_task(_sweep_signals(hub, engine)),
         asyncio.create_task(stop.wait()),
     ]
     ready()
@@ -126,10 +126,19 @@ def _result_or_redacted_error(done: asyncio.Task[T], session: str) -> T:
     )
 
 
-async def _wake_signalled_session(engine: TemporalEngine, by: str, hosted: HostedSession) -> None:
-    if hosted.agent:
-        await hosted.host(by)
-        await engine.wake(hosted.id, hosted.agent.name, hosted.tenant)
+async def _sweep_signals(hub: Hub, engine: TemporalEngine) -> None:
+    """As a hub does, but a session that takes one is woken through Temporal, and not in this process."""
+
+    def open_session(found: SessionSummary) -> HostedSession:
+        served = hub.agents.get(found.agent)
+        return HostedSession(hub.store, found.session, served.spec if served else None, checked=found)
+
+    async def wake(by: str, hosted: HostedSession) -> None:
+        if hosted.agent:
+            await hosted.host(by)
+            await engine.wake(hosted.id, hosted.agent.name, hosted.tenant)
+
+    await SignalRouter(hub.store, hub.agents, open_session).sweep(wake)
 
 
 async def _wake_due_sessions(hub: Hub, engine: TemporalEngine) -> None:
