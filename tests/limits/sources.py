@@ -69,8 +69,16 @@ SOURCES = {
     "Runs: Starts of a hosted run in a row whose process stops before any progress": ["core.limits: MAX_CRASHES"],
     "Runs: Time for a tool or workflow to end once it is cancelled": ["core.limits: CANCEL_GRACE"],
     "Runs: A resumed workflow's wait, outside its steps, before its next recorded step": [
-        "core.limits: REPLAY_TIMEOUT"
+        "core.limits: REPLAY_TIMEOUT",
+        "orchestration.workflows.replay: LOCK_WAIT_SECONDS",
     ],
+    "Runs: Times that one step is made again because it differs from its record": ["core.limits: MAX_STEP_CHANGES"],
+    "Runs: Background calls that are pending in one conversation": ["core.limits: MAX_BACKGROUND_CALLS"],
+    "Runs: A signal's value": ["core.limits: MAX_SIGNAL_CHARS"],
+    "Runs: Signals that one session keeps for later waits": ["core.limits: MAX_QUEUED_SIGNALS"],
+    "Runs: Time for which a signal that nothing waits for is kept": ["core.limits: SIGNAL_RETENTION_DAYS"],
+    "Runs: Time to find the type of a wait, for a signal's sender": ["orchestration.signal_check: TYPE_LOOKUP_SECONDS"],
+    "Tools: Times that a call is retried; the wait between two attempts": ["core.limits: MAX_RETRIES, RETRY_DELAY_CAP"],
     "Runs: Iterations of the event loop in a row in which a workflow's own code is busy": [
         "core.limits: MAX_BUSY_ITERATIONS"
     ],

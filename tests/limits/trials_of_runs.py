@@ -33,6 +33,18 @@ async def waiting_messages(count):
         await session.send(f"Message {number}")
 
 
+async def early_signals(count, value=True):
+    session = Agent(Scripted()).session()
+    for number in range(count):
+        await session.signal(f"paid:{number}", value)
+
+
+async def background_calls(count):
+    model = Scripted([call("length", value=str(number)) for number in range(count)], "Asked.")
+    result = await Agent(model, tools=[tool(length, background=True)], policy=Policy(ask=["length"])).run("Go.")
+    return cut(len(result.questions), count)
+
+
 async def calls_in_a_reply(count):
     finished = await finished_calls([length], [call("length", value=str(number)) for number in range(count)])
     return cut(sum(each.outcome == "ok" for each in finished), count)
@@ -67,6 +79,9 @@ trial(
 )
 trial("runs waiting messages", "Runs: Messages waiting", 0, "messages waiting", waiting_messages, times=1)
 trial("runs calls in a reply", "Runs: Calls in one", 0, CUT, calls_in_a_reply, times=20)
+trial("runs signal", "Runs: A signal's", 0, "Send a reference", lambda n: early_signals(1, "x" * n), times=20)
+trial("runs early signals", "Runs: Signals that", 0, "nothing has waited for", early_signals, times=1)
+trial("runs background calls", "Runs: Background", 0, CUT, background_calls, times=2)
 trial("runs depth", "Runs: Workflows", 0, "error: .*(deep|nested)", workflows_inside)
 trial("tools name", "Tools: A name", 0, "at most 64", lambda n: tool(lambda: 1, name="x" * n).as_tool().name)
 trial("tools result", "Tools: A call's arg", 0, "cannot be kept", lambda n: use(text, "text", size=n), times=20)

@@ -173,3 +173,17 @@ async def test_a_job_that_a_person_cancelled_stays_so():
     await job.cancel(by="clerk")
 
     assert (await job.run_or_resume("go")).status == "cancelled"
+
+
+async def test_a_failure_stands_while_a_person_is_asked_about_the_write_after_it(shop):
+    first_choice, keys = flaky([ValueError("Declined.")])
+
+    async def flow(ctx: Context, goal: str):
+        try:
+            return await ctx.call("first", first_choice)
+        except ToolError:
+            return await ctx.call("second", shop.order, sku="A")
+
+    await (job := session(flow, policy=Policy(ask=["order"]))).run("go")
+
+    assert ((await job.resume(retry_failed=True)).status, len(keys)) == ("waiting", 1)

@@ -44,7 +44,8 @@ class FailedSteps:
         if workflow in self._state.undos:
             return
         steps = self._state.step_records.get(workflow, {})
-        writes = [(step.first.seq, EventPath(path).key) for path, step in steps.items() if step.has_effects]
+        asked = self._state.places_awaiting_approval(workflow)
+        writes = [(step.first.seq, EventPath(at).key) for at, step in steps.items() if step.has_effects or at in asked]
         for path, step in steps.items():
             if EventPath(path).next_version() in steps or path in self._state.undos:
                 continue

@@ -253,6 +253,11 @@ class SessionState:
         """The unfinished calls at or below a path, each before its own steps."""
         return [call for path, call in self._open.items() if EventPath(path).is_within(within)]
 
+    def places_awaiting_approval(self, within: str) -> set[str]:
+        """The paths of the open calls that a person has been asked about, and the paths above those."""
+        asked = (call.path for call in self.open_calls(within) if call.question)
+        return {place for path in asked for place in (path, *EventPath(path).ancestors())}
+
     def outermost_composite(self, path: str) -> str | None:
         """The highest one, at or above a path, that can still go on."""
         if (workflow := self.root.workflow) and EventPath(path).is_below(workflow.path):

@@ -209,9 +209,7 @@ class WorkflowReplay:
 
     @cached_property
     def _awaiting_approval(self) -> set[str]:
-        """The places at and above each write that a person has been asked about, and that has yet to run."""
-        asked = (call.path for call in self._supervisor.state.open_calls(self._path) if call.question)
-        return {place for path in asked for place in (path, *EventPath(path).ancestors())}
+        return self._supervisor.state.places_awaiting_approval(self._path)
 
     def _record(self, path: str) -> StepRecord:
         return self._supervisor.state.step_records[self._path][path]
