@@ -97,8 +97,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         untrusted: Labels a tool whose results a stranger may have written.
         private: Labels a tool whose results are confidential.
         sends: Labels a tool that sends data out.
-        undo: Takes a call back, for `Session.undo`. It takes a `Context`, any of the tool's parameters, and `result`.
-            It is a write under its own name, and may have options of its own from `tool`.
+        undo: Takes a call back, for `Session.undo`. It takes a `Context`, any of the tool's parameters, and the call's
+            `result` and `original_key`. It is a write under its own name, and may have options from `tool`.
         retries: How often to try again after an exception, with exponential backoff. A `ToolError` is final. A write
             is tried again only if it could not connect.
         aliases: The names that it had earlier, so that calls which wait under those go on.

@@ -44,6 +44,7 @@ class Strategy:
         takes_messages: Whether it can use files, and messages that come while it works.
         steps: The budget of an agent that names none.
         aliases: The names that it had earlier, under which runs may have begun.
+        settings: What a `workflow` was told about its steps. Leave it out: such a function is a strategy as it is.
 
     Example:
         async def draft_and_review(ctx: Context, goal: str) -> str:
@@ -61,7 +62,7 @@ class Strategy:
     present: Callable[[Sequence[Tool]], Sequence[Tool]] = tuple  # How the loop shows its tools to the model.
     chart: dict[str, Any] | None = None  # A graph's nodes and edges, for a channel to draw.
     aliases: Sequence[str] = ()
-    settings: WorkflowSettings = DEFAULT_SETTINGS  # What `workflow` was told about its steps.
+    settings: WorkflowSettings = DEFAULT_SETTINGS
 
     def __post_init__(self) -> None:
         checked_name(self.name, "The first argument of Strategy, its name,")

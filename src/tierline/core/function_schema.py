@@ -98,32 +98,35 @@ class FunctionSchema:
 
 
 class UndoSchema:
-    """The parameters of an undo hook: all those of its tool, so that an approver sees them, and perhaps `result`."""
+    """The parameters of an undo hook: all those of its tool, so that an approver sees them, and facts of the call."""
+
+    FACTS = ("result", "original_key")
 
     def __init__(self, hook: Callable[..., Any], function: Callable[..., Any], name: str) -> None:
         self._tool = FunctionSchema(function, name)
         own = parameter_names(function, name)
         others = [p for p in typed_parameters(hook, name) if p.name not in own and not _is_context(p.annotation)]
-        if strange := [p.name for p in others if p.name != "result" and p.default is p.empty]:
+        if strange := [p.name for p in others if p.name not in self.FACTS and p.default is p.empty]:
             raise UsageError(
-                f"The undo hook of {name} takes {strange[0]}. It may take a Context, `result`, and any of the "
-                f"parameters of {name}: {', '.join(sorted(own)) or 'none'}."
+                f"The undo hook of {name} takes {strange[0]}. It may take a Context, `result`, `original_key`, and any "
+                f"of the parameters of {name}: {', '.join(sorted(own)) or 'none'}."
             )
         self._defaults = {p.name: p.default for p in others}
-        self._load_result = result_loader(function) if "result" in self._defaults else None
-        result: dict[str, Any] = {"result": {}} if self._load_result else {}
+        self._facts: dict[str, Any] = {fact: {} for fact in self.FACTS if fact in self._defaults}
+        self._load_result = result_loader(function) if "result" in self._facts else _unchanged
         self.description = f"Undo a call of {name}."
-        self.schema = self._tool.schema | {"properties": self._tool.schema.get("properties", {}) | result}
+        self.schema = self._tool.schema | {"properties": self._tool.schema.get("properties", {}) | self._facts}
 
     def validate(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """As `FunctionSchema.validate`. The result is None if the write's outcome is unknown."""
         own = dict(arguments)
-        result = own.pop("result", None) if self._load_result else None
+        facts = {fact: own.pop(fact, None) for fact in self._facts}
         normal, values = self._tool.validate(own)
-        if self._load_result:
-            normal["result"] = result
-            values["result"] = None if result is None else self._load_result(result)
-        return normal, self._defaults | values
+        values = self._defaults | values | facts
+        if facts.get("result") is not None:
+            values["result"] = self._load_result(facts["result"])
+        normal.update(facts)
+        return normal, values
 
 
 def argument_binder(function: Callable[..., Any], name: str) -> Callable[[Context, dict[str, Any]], Callable[[], Any]]:

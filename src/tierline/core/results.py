@@ -108,6 +108,7 @@ class UndoItem(Struct, frozen=True, omit_defaults=True):
             "undone", "kept" (a person or policy refused), "failed" or "unknown".
         undo_tool: The name of the call that undoes it, as policy sees it.
         reason: Why it is not undone, or why a person is asked first.
+        result: What the call that undid it returned, as JSON.
 
     Example:
         for item in await session.undo_plan():
@@ -120,6 +121,7 @@ class UndoItem(Struct, frozen=True, omit_defaults=True):
     status: UndoStatus
     undo_tool: str | None = None
     reason: str | None = None
+    result: Any = None
 
 
 class Result(Struct, Generic[OutputT_co], frozen=True):

@@ -145,7 +145,8 @@ class Tool:
         aliases: The names that it had earlier. Calls that were recorded under those reach it.
         retries: How often a failed attempt is repeated, where that is safe.
         background: Whether a model that calls it is told "pending", and gets the result later as a message.
-        undo: The tool that takes a call back. It gets the call's arguments and, if it has that parameter, `result`.
+        undo: The tool that takes a call back. It gets the call's arguments and, if it has those parameters, `result`
+            and `original_key`.
         workflow_settings: Of a workflow: what `workflow` was told about its steps.
 
     Example:

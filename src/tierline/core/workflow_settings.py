@@ -58,12 +58,4 @@ def is_listed(key: str, listed: Collection[str]) -> bool:
     return any(f".{name}." in f".{key}." for name in listed)
 
 
-def are_in_different_items(key: str, other: str) -> bool:
-    """Whether two steps belong to different items of one map, so that neither can stand in for the other."""
-    for part, other_part in zip(key.split(".")[:-1], other.split(".")[:-1], strict=False):
-        if part != other_part:
-            return part.isdecimal() and other_part.isdecimal()
-    return False
-
-
 DEFAULT_SETTINGS = WorkflowSettings()

@@ -223,3 +223,18 @@ async def test_a_workflow_waits_for_such_a_tool(desk):
         return await ctx.call("refund", desk.refund, cents=5)
 
     assert (await desk(strategy=flow, policy=None).run("go")).output == "Refunded."
+
+
+async def test_a_hosted_call_keeps_its_deadline_when_its_conversation_fails(desk):
+    @workflow(background=True)
+    async def hold(ctx: Context):
+        await ctx.wait("payment", "paid", timeout=3600)
+
+    session = desk(Scripted(call("hold"), ModelError("Down.", kind="auth")), [hold])
+    await session._create("agent", None, hosted=True)
+    result = await session.run("go")
+    (wait,) = await of_type(session, "wait.started")
+    assert (result.status, (await session._store.summary("s")).due) == ("failed", wait.until)
+
+    await session.cancel()
+    assert (await session._store.summary("s")).due is None

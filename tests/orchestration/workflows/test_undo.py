@@ -103,7 +103,7 @@ async def test_the_model_is_told_what_was_undone_and_is_not_asked_before_the_nex
     await session.run("Hello")
 
     told, goal = texts(depot.model)[-2:]
-    assert ('were undone: charge {"cents":5}; reserve' in told, "cannot be undone: ship" in told, goal) == (
+    assert ('were undone: charge {"cents":5} (by refund); reserve' in told, "cannot be undone: ship" in told, goal) == (
         True,
         True,
         "Hello",
@@ -298,3 +298,17 @@ async def test_a_write_that_is_still_going_when_its_workflow_fails_is_undone_too
 def test_a_hook_that_cannot_work_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
         Agent(Scripted(), tools=[tool(lambda sku: None, name="reserve", **options)])
+
+
+async def test_a_hook_can_find_an_unknown_write_by_its_key(depot):
+    payments = {}
+
+    @tool(undo=lambda original_key: payments.pop(original_key))
+    def pay(ctx: Context, cents: int):
+        payments[ctx.idempotency_key] = cents
+        raise TimeoutError
+
+    await (session := depot.chat(call("pay", cents=5), "Unsure.", tools=[pay])).run("Pay")
+    await session.answer((await session.undo()).questions[0], approve=True)
+
+    assert ((await session.resume()).undo[0].result, payments) == (5, {})

@@ -125,8 +125,14 @@ def _is_standing(call: ToolCallState) -> bool:
 
 
 def list_calls(calls: Sequence[ToolCallState | UndoItem]) -> str:
-    lines = [f"{call.tool} {as_text(call.arguments):.200}" for call in calls]
+    lines = [f"{call.tool} {as_text(call.arguments):.200}{_how_undone(call)}" for call in calls]
     return "; ".join(lines if len(lines) <= 20 else [*lines[:10], f"{len(lines) - 20:,} more", *lines[-10:]])
+
+
+def _how_undone(call: ToolCallState | UndoItem) -> str:
+    if not (isinstance(call, UndoItem) and call.status == "undone"):
+        return ""
+    return f" (by {call.undo_tool})" if call.result is None else f" (by {call.undo_tool}: {as_text(call.result):.200})"
 
 
 def _unknown_outcome_texts(state: SessionState, under: str) -> list[str]:

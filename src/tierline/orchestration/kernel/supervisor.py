@@ -298,9 +298,15 @@ class RunSupervisor:
             if self._draining and not any(call.effect == "write" for call in self.state.open_calls()):
                 raise asyncio.CancelledError
             if await self._is_stalled():
-                pause = replace(self.reply or RunFinished("waiting"), wake_at=min(self._timers.values(), default=None))
-                return self._halt or next(iter(self._holds.values()), pause)
+                return self._stalled_ending()
         return RunFinished("limit", error=self.budget.limit_message("seconds"), cause="seconds")
+
+    def _stalled_ending(self) -> RunFinished:
+        """A background call keeps its deadlines although its conversation has failed, or has met a limit."""
+        if stop := self._halt or next(iter(self._holds.values()), None):
+            times = [time for path, time in self._timers.items() if self.state.outlasts_run(path)]
+            return replace(stop, wake_at=min(times, default=None))
+        return replace(self.reply or RunFinished("waiting"), wake_at=min(self._timers.values(), default=None))
 
     async def _await_attention(self) -> None:
         """Wait for something to look at, or for the deadline. The clock stands still while only a person is awaited."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from tierline.core import events as e
 from tierline.core.event_path import EventPath
-from tierline.core.workflow_settings import are_in_different_items
 from tierline.orchestration.state.session_state import SessionState, StepRecord
+from tierline.orchestration.state.step_index import StepIndex
 
 
 class FailedSteps:
@@ -43,17 +43,17 @@ class FailedSteps:
     def _search(self, workflow: str, *, with_cancelled: bool = False) -> None:
         if workflow in self._state.undos:
             return
-        steps = self._state.step_records.get(workflow, {})
+        if not (steps := self._state.step_records.get(workflow)):
+            return
         asked = self._state.places_awaiting_approval(workflow)
-        writes = [(step.first.seq, EventPath(at).key) for at, step in steps.items() if step.has_effects or at in asked]
+        writes = StepIndex(at for at, step in reversed(steps.items()) if step.has_effects or at in asked)
         for path, step in steps.items():
             if EventPath(path).next_version() in steps or path in self._state.undos:
                 continue
             if not step.last:
                 self._search(path, with_cancelled=with_cancelled)
             elif self._has_failed(step, with_cancelled):
-                key = EventPath(path).key
-                if any(seq > step.last.seq and not are_in_different_items(key, other) for seq, other in writes):
+                if any(steps[other].first.seq > step.last.seq for other in writes.related_to(path)):
                     self.acted_on.append(path)
                 else:
                     self.retryable.append(path)

@@ -55,7 +55,11 @@ class ToolCallState:
     run: int = 0  # The one in which it started. A background call may outlast the run that made it.
     retries: int = 0
     is_deferred: bool = False
-    is_undone: bool = False
+    undone_by: e.ToolFinished | None = None
+
+    @property
+    def is_undone(self) -> bool:
+        return self.undone_by is not None
 
     @property
     def idempotency_key(self) -> str:
@@ -600,7 +604,7 @@ class SessionState:
         elif result.outcome == "ok":
             self.starts_without_progress = 0
             if call.request and call.request.undoes:
-                self.acting_calls[call.request.undoes].is_undone = True
+                self.acting_calls[call.request.undoes].undone_by = result
             if (call.asked or call.inherited_key) and (earlier := self.unresolved_calls.get(call.tool)):
                 earlier[:] = [first for first in earlier if not _is_repeat_of(call, first)]
         # One that was asked before a fork belongs to the parent.

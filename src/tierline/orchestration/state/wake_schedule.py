@@ -19,7 +19,7 @@ class WakeSchedule:
     @property
     def due(self) -> datetime | None:
         """Since when there has been work, or else when there next will be without anybody's word."""
-        return self._work_since or (min(self._timers.values(), default=None) if self._waiting else None)
+        return self._work_since or (min(self._timers.values(), default=None) if self._waiting else self._timers.get(""))
 
     @property
     def is_due(self) -> bool:
@@ -39,6 +39,7 @@ class WakeSchedule:
             case e.SessionForked():  # A copy does nothing until it is told to.
                 self._work_since = None
                 self._waiting = False
+                self._timers.pop("", None)
             case e.InputReceived(path="", nudge=False):
                 self._unread = True
                 if self._has_replied or not self._waiting:
@@ -67,6 +68,7 @@ class WakeSchedule:
                 self._work_since = event.at if self._unread and reads_on else None
                 self._waiting = event.status == "waiting"
                 self._cancelling = False
+                self._timers.pop("", None)
                 self._timers |= {"": event.wake_at} if event.wake_at else {}
             case e.QuestionAsked(expires=datetime() as expires):
                 self._timers[event.id] = expires

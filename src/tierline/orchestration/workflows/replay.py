@@ -32,11 +32,12 @@ from tierline.core.events import (
     WaitStarted,
 )
 from tierline.core.tools import Tool
-from tierline.core.workflow_settings import WorkflowSettings, are_in_different_items, is_listed
+from tierline.core.workflow_settings import WorkflowSettings, is_listed
 from tierline.orchestration.kernel.recovery import cancel_call, close_open_work
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.state.session_state import StepRecord
+from tierline.orchestration.state.step_index import StepIndex
 from tierline.orchestration.workflows.code_changes import CodeMismatch, missing_step, possible_repeat
 
 T = TypeVar("T")
@@ -64,6 +65,7 @@ class WorkflowReplay:
         self._watchdog: asyncio.Task[None] | None = None
         self.mismatch: str | None = None  # Why the run stops, if the code has changed too much.
         self.changes: list[str] = []  # The differences from the record that it goes on with.
+        self._rivals: StepIndex | None = None  # Of the expected steps, those that a new one might repeat.
         self._failure: CodeMismatch | None = None
         self._has_skipped = False  # Whether a step has gone out of turn.
         self._reached = 0.0  # The `seq` of the latest start among the steps that the code has come to.
@@ -102,7 +104,7 @@ class WorkflowReplay:
 
     def replace(self, path: str) -> str:
         """Set aside a recorded step that has no effects. Returns the path of the one that takes its place."""
-        self._unclaimed.pop(path, None)
+        self._claim(path)
         close_open_work(self._supervisor.journal, path, "its workflow has changed")
         self._close_call(path, "its workflow has changed")
         self._pass_on(path)
@@ -112,7 +114,7 @@ class WorkflowReplay:
         """Whether the record shows that the workflow went on from this finished step."""
         last = self._record(path).last
         assert last
-        return any(self._record(other).first.seq > last.seq for other in self._rivals(path))
+        return any(self._record(other).first.seq > last.seq for other in StepIndex(self._expected()).related_to(path))
 
     def write_barrier(self, path: str) -> tuple[Callable[[str, Tool], Coroutine[Any, Any, None]], ...]:
         """The precondition for the calls of the step at `path`, if any of them could repeat a recorded write."""
@@ -141,7 +143,7 @@ class WorkflowReplay:
 
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a step in a task of its own, so that cancelling its caller does not cut a write short."""
-        is_recorded = self._unclaimed.pop(path, False) is None
+        is_recorded = self._claim(path)
         self._reached = max(self._reached, self._record(path).first.seq if is_recorded else math.inf)
         if self._has_skipped:
             self._supervisor.journal.wakeup.set()  # A write may be held until this step is made.
@@ -179,7 +181,7 @@ class WorkflowReplay:
             return
         how = "ended" if error is None else f"failed ({describe_error(error):.500})"
         is_bug = error is not None and is_programming_error(error)
-        for path in self._rivals(None):
+        for path in self._expected():
             is_ahead = self._record(path).first.seq > self._reached
             if is_bug or self.is_binding(path) or (error is not None and is_ahead):
                 what = f"it {how} before its step {EventPath(path).key!r}"
@@ -214,18 +216,28 @@ class WorkflowReplay:
     def _record(self, path: str) -> StepRecord:
         return self._supervisor.state.step_records[self._path][path]
 
-    def _rivals(self, path: str | None) -> Iterator[str]:
-        """The recorded steps that the code has neither made nor retired, and that the one at `path` might stand for."""
-        key = EventPath(path).key if path else ""
-        for other in list(self._unclaimed):
-            other_key = EventPath(other).key
-            if not (are_in_different_items(key, other_key) or is_listed(other_key, self.settings.retired)):
-                yield other
+    def _expected(self) -> list[str]:
+        """The recorded steps that the code has neither made nor retired."""
+        return [path for path in self._unclaimed if not is_listed(EventPath(path).key, self.settings.retired)]
+
+    def _claim(self, path: str) -> bool:
+        """Returns whether the step has a record."""
+        if path not in self._unclaimed:
+            return False
+        del self._unclaimed[path]
+        if self._rivals:
+            self._rivals.discard(path)
+        return True
 
     async def _hold(self, branch: str, path: str, is_rival: Callable[[str], bool], tool: str | None) -> None:
         if is_listed(EventPath(path).key, self.settings.added):
             return
-        while rivals := list(filter(is_rival, self._rivals(path))):
+        self._rivals = self._rivals or StepIndex(
+            other
+            for other in self._expected()
+            if self.is_binding(other) or isinstance(self._record(other).first, WaitStarted)
+        )
+        while rivals := list(filter(is_rival, self._rivals.related_to(path))):
             firsts = {other: self._record(other).first for other in rivals}
             alike = [at for at, first in firsts.items() if not isinstance(first, ToolRequested) or first.tool == tool]
             rival = (alike or rivals)[0]

@@ -50,7 +50,7 @@ def writes_under(state: SessionState, path: str) -> list[ToolCallState]:
 async def plan_undo(state: SessionState, writes: Sequence[ToolCallState], locator: StepLocator) -> list[UndoItem]:
     items = []
     for write in writes:
-        item = UndoItem(write.path, write.tool, write.arguments, "undone")
+        item = _as_it_stands(UndoItem(write.path, write.tool, write.arguments, "pending"), state)
         if not write.is_undone:
             found = await _undo_call(write, locator)
             if isinstance(found, str):
@@ -108,12 +108,13 @@ def describe_undo(items: Sequence[UndoItem]) -> str:
 
 def describe_latest_undo(state: SessionState) -> str:
     """As it stands, also if it was cancelled half-way."""
-    return describe_undo(
-        [
-            _with_status(item, "undone", None) if state.acting_calls[item.path].is_undone else item
-            for item in state.undo_items or ()
-        ]
-    )
+    return describe_undo([_as_it_stands(item, state) for item in state.undo_items or ()])
+
+
+def _as_it_stands(item: UndoItem, state: SessionState) -> UndoItem:
+    if undo := state.acting_calls[item.path].undone_by:
+        return UndoItem(item.path, item.tool, item.arguments, "undone", undo.tool, result=undo.value)
+    return item
 
 
 class _WriteUndoer:
@@ -146,7 +147,7 @@ class _WriteUndoer:
                 break
             is_in_doubt = True
         if result.outcome == "ok":
-            return _with_status(item, "undone", None)
+            return _as_it_stands(item, self._scope.state)
         status: UndoStatus = "kept" if result.outcome == "denied" else "failed"
         is_in_doubt = is_in_doubt or result.may_have_arrived or bool(result.is_result_lost)
         return _with_status(item, "unknown" if is_in_doubt else status, f"{as_text(result.value):.2000}")
@@ -185,8 +186,11 @@ async def _undo_call(write: ToolCallState, locator: StepLocator) -> _UndoCall | 
     parameters = tool.spec.parameters.get("properties", {})
     shown = (write.asked.defaults if write.asked else None) or {}
     arguments = {name: value for name, value in shown.items() if name in parameters} | write.arguments
-    if "result" in tool.undo.spec.parameters.get("properties", {}) and "result" not in parameters:
+    wanted = tool.undo.spec.parameters.get("properties", {}).keys() - parameters.keys()
+    if "result" in wanted:
         arguments["result"] = write.result.value if write.result and _is_certain(write) else None
+    if "original_key" in wanted:
+        arguments["original_key"] = write.idempotency_key
     return _UndoCall(found.scope, tool.undo, arguments)
 
 
