@@ -22,10 +22,13 @@ from temporalio.client import WorkflowExecutionStatus
 from tests.support import temporal
 from tests.support.http_service import CALLERS, serving_http
 from tests.support.installed_command import TIERLINE, tierline
+from tests.support.payments import PAYMENTS, seller
 from tests.support.postgres import CACHE
 from tests.support.shop import Stall, results
 from tierline import Agent, Caller, Context, Hub, Policy, workflow
 from tierline.channels.cli.run_driver import cancel_and_wait
+from tierline.channels.hub import signal_router
+from tierline.channels.hub.hosted_session import HostedSession
 from tierline.channels.temporal import client as client_module
 from tierline.channels.temporal import create_temporal_engine, workflows
 from tierline.channels.temporal.client import NotHereError, TemporalUnavailableError
@@ -103,6 +106,46 @@ async def test_sessions_that_wait_hold_no_slot_and_an_answer_with_no_signal_is_s
         await buyer.session("c").answer("q1", approve=True)
 
         assert ((await settled(hub, "c")).status, len(shop.orders)) == ("completed", 1)
+
+
+async def test_a_signal_wakes_a_session_through_temporal_and_its_value_does_not_cross(postgres_url, place, monkeypatch):
+    monkeypatch.setattr(worker, "SWEEP_SECONDS", 3600)
+    agent = seller(postgres_url)
+    async with working(agent, place, slots=1), Hub(agent, **place) as hub:
+        await hub.signal(PAYMENTS, "paid:B-2", {"cents": 2})
+        await hub.send(CLERK, "s", "A-17")
+        await hub.send(CLERK, "early", "B-2")
+        assert [(await settled(hub, id)).status for id in ("s", "early")] == ["waiting", "completed"]
+
+        await hub.signal(PAYMENTS, "paid:A-17", {"cents": 500, "note": "hush-hush"})
+
+        assert (await settled(hub)).output == "Paid 500."
+        sent = b"".join(event.SerializeToString() for _, past in await histories(hub) for event in past.events)
+        assert (b"hush" in sent, b"paid" in sent) == (False, False)
+
+
+async def test_with_no_hub_a_worker_sweeps_up_signals_and_a_timeout_fires(postgres_url, place, monkeypatch):
+    async def die(*_):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(signal_router, "SENDER_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "IN_PROCESS_SLEEP_SECONDS", 0.01)
+    agent = seller(postgres_url)
+    hasty = seller(postgres_url, timedelta(seconds=1), name="hasty")
+    async with working([agent, hasty], place):
+        async with Hub([agent, hasty], **place) as hub:
+            await hub.send(CLERK, "unpaid", "C-3", agent="hasty")
+            for id in ("crashed", "named"):
+                await hub.send(CLERK, id, id)
+                await settled(hub, id)
+        monkeypatch.setattr(HostedSession, "check_signal", die)
+
+        with pytest.raises(asyncio.CancelledError):
+            await hub.signal(PAYMENTS, "paid:crashed", {"cents": 1})
+        await agent.session("named").signal("paid:named", {"cents": 2})
+
+        outputs = [(await settled(hub, id, "end")).output for id in ("crashed", "named", "unpaid")]
+        assert outputs == ["Paid 1.", "Paid 2.", "Unpaid."]
 
 
 async def test_a_workflow_that_sleeps_again_and_again_is_woken_by_timers_and_continues_as_new(
