@@ -110,6 +110,11 @@ def test_what_cannot_be_served_is_refused_before_it_listens():
     assert "not an origin" in tierline("serve", *model, "--allow-origin", "*").stderr
 
 
+def test_a_token_can_be_made_that_only_signals():
+    assert tierline("token", "payments", "--access", "access.toml", "--role", "signaller").stdout
+    assert 'roles = ["signaller"]' in Path("access.toml").read_text()
+
+
 def test_no_token_is_made_that_could_do_nothing_or_would_spoil_its_file():
     (file := Path("access.toml")).write_text("token = []\n")
     for flags, words in [(["--role", "finance"], "--role user"), ([], "[[token]]")]:

@@ -48,7 +48,7 @@ async def test_an_empty_body_is_true(service):
         ("paid", b'"\xff"', {}, 400, "as JSON"),
         ("paid", b"NaN", {}, 400, "as JSON"),
         ("paid", b"[" * 200 + b"]" * 200, {}, 400, "nested"),
-        ("paid", b'"%b"' % (b"x" * limits.MAX_SIGNAL_CHARS), {}, 400, "1,000,000 characters"),
+        ("paid", b'"%b"' % (b"x" * (limits.MAX_SIGNAL_CHARS + 1)), {}, 400, "1,000,000 characters"),
         ("", CENTS, {}, 400, "name must be"),
         ("paid%0Aline", CENTS, {}, 404, "Not Found"),
         ("paid?key=", CENTS, {}, 400, "key must be"),

@@ -83,7 +83,7 @@ async def test_a_cancel_straight_after_a_message_ends_the_background_call(desk, 
 
 
 async def test_a_message_is_answered_while_a_background_call_works():
-    export = Stall("export", "read")
+    export = Stall("read", "export")
 
     @workflow(background=True)
     async def report(ctx: Context) -> str:

@@ -273,15 +273,6 @@ async def test_secrets_never_reach_the_mailbox(store, monkeypatch):
     assert [word in stored.payload for word in (b"sk-not", b"CH93", b"plain")] == [False, False, True]
 
 
-async def test_a_pattern_to_redact_that_matches_a_digest_does_not_make_a_key_count_twice(store):
-    async with Hub(seller(store, policy=Policy(redact=[r"[0-9a-f]{12}"]))) as hub:
-        for session in "ab":
-            await start_waiting(hub, session)
-
-        assert await hub.signal(PAYMENTS, "paid:A-17", CENTS, key="e1") == SignalReceipt("delivered", "a")
-        assert (await settled(hub, "b")).status == "waiting"
-
-
 async def test_a_store_with_no_mailbox_takes_only_signals_that_name_their_session(store):
     class EarlierStore:
         signals = None

@@ -70,7 +70,8 @@ class Hub(Generic[DepsT]):
         store: Where all their sessions are kept. By default the first agent's store.
         deps: Anything that tools need from their `Context`, if it is the same for all sessions.
         deps_for: A function, async or not, from a `SessionInfo` to that session's deps. It is called each time that
-            the session runs or goes on. If it raises, the run fails with nothing spent, and can be resumed.
+            the session runs or goes on. If it raises, the run fails with nothing spent, and can be resumed. It is
+            also called to plan an undo, and to check a signal's type.
         model_for: The same for its model, so that each tenant can have its own key. None stands for the agent's.
         budget_for: The same for its budget, so that each tenant can have its own caps. The agent's other limits stay.
         drain: Seconds that runs get when the hub closes. What is unfinished then goes on at the next start.
