@@ -59,6 +59,18 @@ async def test_a_user_may_not_undo_their_own_session(reserve):
                 await command(CLERK, "s")
 
 
+async def test_a_user_may_not_resume_an_undo_that_was_cancelled(reserve):
+    async with Hub(storekeeper(reserve, policy=Policy(ask=["release"]))) as hub:
+        await hub.send(CLERK, "s", "Reserve")
+        await settled(hub)
+        await hub.undo(ROOT, "s")
+        await settled(hub)
+        await hub.cancel(ROOT, "s")
+
+        with pytest.raises(ForbiddenError, match="resume an undo"):
+            await hub.resume(CLERK, "s")
+
+
 async def test_an_undo_of_no_such_run_or_with_a_used_key_is_refused(reserve, released):
     async with Hub(storekeeper(reserve)) as hub:
         await hub.send(ROOT, "s", "Reserve", key="k")

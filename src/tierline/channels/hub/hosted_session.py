@@ -189,6 +189,10 @@ class HostedSession(SessionClient):
         await self._post(state, command, by, wait=True)
         return after
 
+    async def is_undo_run(self) -> bool:
+        """Whether its latest run is an undo."""
+        return bool((await self._existing()).undoes)
+
     async def undo_plan(self, run: int | None) -> list[UndoItem]:
         assert self.agent
         state = await read_state(self._store, self.id)  # A cached one could move on during the dry run.

@@ -339,7 +339,7 @@ class Hub(Generic[DepsT]):
         key: str | None = None,
         retry_failed: bool = False,
     ) -> int:
-        """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget.
+        """Go on after a failure, a limit or a fork. Only an admin can give the run a new budget, or resume an undo.
 
         `retry_failed` is as in `Session.resume`. It raises `ConflictError` while the session is running.
 
@@ -350,6 +350,8 @@ class Hub(Generic[DepsT]):
         found = await self._runnable(caller, session)
         caller = caller.acting_in(found)
         hosted = self._hosted_session(found)
+        if await hosted.is_undo_run():
+            caller.require("admin", "resume an undo")
         if budget:
             caller.require("admin", "change a budget")
             if budget.tenant_caps and not caller.is_operator:
