@@ -2,6 +2,7 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 # The tests start hundreds of processes, and each would compile everything anew.
 unexport PYTHONDONTWRITEBYTECODE
 SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
@@ -119,5 +120,5 @@ lock: ## Needs uv.
 	@test -n "$(PYTHON)" || { echo "Tierline needs Python 3.11 or newer. Name yours: make PYTHON=/path/to/python"; exit 1; }
 	@echo "Installing Tierline and its tools into .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -r requirements.lock -e .
+	@$(INSTALL) -r requirements.lock -e .
 	@touch $@

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -67,6 +68,18 @@ async def wire():
 
 def pytest_addoption(parser):
     parser.addoption("--data", help="The folder of public data, for the tests under tests/data.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that stay, and the garbage collector would keep going through them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):

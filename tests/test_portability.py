@@ -11,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.installed_command import using
+from tests.support.mypy_cache import mypy_cache
 from tierline.channels.cli.commands import cluster
 from tierline.core.errors import UsageError
 from tierline.testing import StrictProvider, call
@@ -86,7 +87,7 @@ def test_a_cluster_is_refused_on_windows_with_advice(monkeypatch):
 
 @pytest.mark.timeout(600)
 def test_no_module_uses_a_name_that_windows_lacks_without_a_guard():
-    mypy = [sys.executable, "-m", "mypy", "--platform", "win32", "--cache-dir", ".mypy_cache/win32"]
+    mypy = [sys.executable, "-m", "mypy", "--platform", "win32", "--cache-dir", mypy_cache("win32")]
 
     report = subprocess.run(mypy, cwd=ROOT, capture_output=True, text=True)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.mypy_cache import mypy_cache
+
 pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).with_name("program.py")
 
@@ -25,7 +27,7 @@ def check(folder, *command):
 
 @pytest.mark.timeout(400)
 def test_mypy_reports_each_mistake_and_nothing_else(tmp_path):
-    report = check(tmp_path, "mypy", "--strict", "--follow-imports=silent").stdout
+    report = check(tmp_path, "mypy", "--strict", "--follow-imports=silent", "--cache-dir", mypy_cache("user")).stdout
 
     assert set(map(int, re.findall(r"^program\.py:(\d+): error", report, re.MULTILINE))) == expected_lines("mypy"), (
         report
