@@ -175,6 +175,7 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KE
 
 
 @given(st.dictionaries(KEYS, VALUES, max_size=3), st.sampled_from([{}, {"url": URL}, {"command": "a"}]))
+@pytest.mark.slow
 def test_any_entry_gives_a_server_or_a_problem(entry, base):
     write(".mcp.json", {"mcpServers": {"any": base | entry}})
     assert found().folder.servers or found().problems

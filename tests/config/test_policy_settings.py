@@ -86,6 +86,7 @@ def test_a_pattern_to_redact_is_tried_only_once_the_folder_is_trusted(folder):
 @pytest.mark.parametrize(
     ("terms", "yes", "status"), [("", False, "waiting"), ("", True, "completed"), ("approver='a'", True, "waiting")]
 )
+@pytest.mark.slow
 async def test_always_allow_answers_no_rule_and_yes_answers_no_role(folder, terms, yes, status):
     write("tierline.toml", f"[[policy.rules]]\nverdict = 'ask'\nlabel = 'edits'\npath = '*.sql'\n{terms}")
     AlwaysAllowRules(folder).add("write_file")

@@ -32,6 +32,7 @@ async def test_it_gives_the_weekday_date_time_and_offset_in_a_zone(monkeypatch, 
     assert await now(timezone=zone) == expected
 
 
+@pytest.mark.slow
 def test_the_default_is_the_zone_of_the_machine(monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Kathmandu")
     script = "from tierline.capabilities.builtin.clock import now; print(now())"

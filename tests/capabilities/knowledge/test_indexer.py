@@ -192,6 +192,7 @@ async def test_a_file_that_is_not_an_index_is_left_alone(knowledge, tmp_path):
         assert (tmp_path / name).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_importing_tierline_loads_no_extra():
     code = "import sys, tierline; print({'numpy', 'fastembed', 'pypdf', 'docx', 'markdownify', 'bs4'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

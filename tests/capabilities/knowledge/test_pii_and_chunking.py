@@ -55,6 +55,7 @@ def test_masking_a_long_run_comes_to_an_end(unit):
 
 
 @given(st.lists(st.tuples(st.integers(1, 300), st.sampled_from([" ", ". ", "\n", "\n\n"])), max_size=40))
+@pytest.mark.slow
 def test_pieces_are_short_and_hold_every_word_whole(parts):
     words = [f"{number}{'x' * length}" for number, (length, _) in enumerate(parts)]
     cut = list(split_into_chunks("".join(word + gap for word, (_, gap) in zip(words, parts, strict=True))))

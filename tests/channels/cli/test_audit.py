@@ -79,6 +79,7 @@ async def test_the_calls_that_a_fork_copied_are_marked(store):
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\tnote", "007", "12e3"])
+@pytest.mark.slow
 async def test_text_stays_text_in_a_spreadsheet(store, folder, text):
     await completed(store, "0123", sku='Zürich, "\n\x1b[2J\u202e', approve=False, reason=text)
 

@@ -62,6 +62,7 @@ async def test_the_tree_has_runs_turns_calls_and_subagents_and_says_what_waits(s
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 async def test_the_tree_of_any_strategy_is_right_after_every_event(shop, way):
     buyer = agent(brain(way), tools=[shop.stock, shop.order], strategy=WAYS[way], policy=Policy(ask=["order"]))
     session = buyer.session("s")

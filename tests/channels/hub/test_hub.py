@@ -314,6 +314,7 @@ async def test_a_run_that_an_admin_starts_in_a_users_session_has_the_users_name_
 
 
 @pytest.mark.parametrize("asker", ["strategy", "tool", "policy"])
+@pytest.mark.slow
 async def test_no_fork_lets_a_user_spend_an_approval_twice(shop, store, asker):
     @workflow
     async def buy(ctx: Context, goal: str) -> str:

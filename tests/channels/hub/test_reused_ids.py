@@ -50,6 +50,7 @@ async def caught_up(hub, caller=CLERK):
 
 @pytest.mark.parametrize(("reader", "successor"), [(CLERK, OTHER), (CLERK, CLERK), (ROOT, OTHER)])
 @pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.slow
 async def test_a_stream_ends_when_its_id_is_used_again(hub, store, reader, successor, turns):
     await say(hub, CLERK, "Hello")
     stream = await caught_up(hub, reader)

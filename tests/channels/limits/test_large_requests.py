@@ -38,6 +38,7 @@ def rpc(method, params, id=1):
 
 
 @pytest.mark.parametrize("path", ["/v1/sessions", "/v1/sessions/s/fork", "/ag-ui", "/a2a/agent", "/api/task/run"])
+@pytest.mark.slow
 async def test_every_route_refuses_too_many_values(service, path):
     refusal = {"error": "The request has more than 100,000 JSON values. Send less at once."}
 

@@ -134,6 +134,7 @@ async def test_a_large_reply_is_refused_while_others_are_unread(service, stall):
     assert statuses == [429, 200]
 
 
+@pytest.mark.slow
 async def test_a_long_session_comes_in_pages_with_each_event_once(tmp_path):
     async with Hub(Agent(Scripted(lambda history: "Read."), store=tmp_path / "runs.db")) as hub:
         for _ in range(12):
@@ -146,6 +147,7 @@ async def test_a_long_session_comes_in_pages_with_each_event_once(tmp_path):
         assert max(sum(len(getattr(event, "text", "")) for event in batch) for batch in batches) <= PAGE_BYTES
 
 
+@pytest.mark.slow
 async def test_a_view_is_charged_for_a_message_until_the_model_has_it(service):
     async def held_at(seq):
         claim = MemoryClaim(MemoryQuota(1 << 30))

@@ -93,6 +93,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("shape", LONG)
+@pytest.mark.slow
 def test_a_long_block_is_drawn_whole_from_parts_of_bounded_size(shape, monkeypatch):
     words, sizes, parse = [f"w{number:04}{'x' * 35}" for number in range(250)], [], markdown._TerminalMarkdown.__init__
     monkeypatch.setattr(
@@ -122,6 +123,7 @@ PIECES += [
 
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=10).map("".join), st.integers(1, 9))
+@pytest.mark.slow
 def test_no_control_code_comes_through_text_a_call_or_a_diff(text, size):
     renderer = TerminalRenderer(ScrollbackBuffer(lambda: 40))
     renderer.show(e.ToolRequested(text, {text: text, "path": text, "content": text}, path="run1/turn1/call0"))

@@ -84,6 +84,7 @@ def test_a_profile_is_a_list_of_rules_that_starts_by_denying_everything(network)
 
 
 @given(st.lists(st.sampled_from(['"', "\\", ")", "(allow default)", "\n", ";", "#", "{0}", "ü", " "]), min_size=1))
+@pytest.mark.slow
 def test_no_name_of_a_folder_can_be_taken_for_a_rule(pieces):
     name = "".join(pieces)
 

@@ -76,6 +76,7 @@ def rebuilt(records):
     return made
 
 
+@pytest.mark.slow
 def test_an_untouched_store_verifies(kept):
     assert kept.faults(*stored("done", rebuilt(kept.journals["done"]))) == []
 

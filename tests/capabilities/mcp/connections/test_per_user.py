@@ -107,6 +107,7 @@ async def test_a_tool_that_was_listed_for_one_user_is_called_as_the_other(remote
     assert [(each["caller"], each["opened_by"]) for each in found] == [("ann", "ann"), ("bob", "bob")]
 
 
+@pytest.mark.slow
 async def test_more_users_than_connections_are_all_served_within_the_limit(remote, monkeypatch):
     monkeypatch.setattr(pool, "MAX_CONNECTIONS", 3)
     server = remote.connect(headers=by_user)

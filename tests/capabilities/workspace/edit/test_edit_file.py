@@ -28,6 +28,7 @@ STYLES = [
 
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(STYLES))
+@pytest.mark.slow
 def test_any_edit_leaves_all_other_bytes_alone(data, style):
     mark, encoding, around, written = style
     head, tail = (data.draw(st.text(st.sampled_from(around + "\r\n"), max_size=12)) for _ in range(2))

@@ -51,6 +51,7 @@ def watched(*turns, **options):
 @pytest.mark.parametrize(
     ("provider", "name"), [("anthropic", "claude-sonnet-5-5"), ("bedrock-converse", "us.anthropic.claude-sonnet-5-5")]
 )
+@pytest.mark.slow
 async def test_a_full_page_screenshot_is_scaled_and_the_journal_keeps_the_original(provider, name):
     page = picture(900, 9000)
     server, seen = watched(call("shoot", number=0), provider=provider)

@@ -70,6 +70,7 @@ async def failure(model):
 @pytest.mark.parametrize(
     "model", ["us.anthropic.claude-v1:0", "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a1"]
 )
+@pytest.mark.slow
 async def test_a_converse_request_has_the_path_that_botocore_sends_and_a_signature_over_it(wire, model):
     from urllib.parse import quote
 
