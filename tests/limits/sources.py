@@ -397,6 +397,9 @@ SOURCES = {
     "Replay: The wait for a recorded step that no longer comes": [
         "testing.replay.runner: STALL_SECONDS, STALL_SECONDS * MAX_STALLS"
     ],
+    "Deploy check: The time for one session": ["orchestration.deploy_check.session_check: DRY_RUN_SECONDS"],
+    "Deploy check: Placeholders in a row in one workflow": ["orchestration.deploy_check.dry_run: MAX_PLACEHOLDERS"],
+    "Deploy check: A report": ["orchestration.deploy_check.report_builder: MAX_CAUSES, MAX_NAMED_SESSIONS"],
     "Replay: A diff": ["testing.replay.diff: MAX_LINES, MAX_WIDTH"],
     "Evals: A file of cases, or one that is checked; `calls` in a case": ["testing.evals.cases: MAX_BYTES, MAX_CALLS"],
     "Evals: The `[defaults]`, times the number of cases": ["testing.evals.cases: MAX_DEFAULTS"],
@@ -473,5 +476,6 @@ UNDOCUMENTED = {
         "foundation.stores.postgres.knowledge: MAX_WORD",
         "governance.policy.arguments: MAX_REFERENCES",
         "governance.audit.heads: MAX_LINE",
+        "orchestration.deploy_check.placeholders: MAX_PLACEHOLDER_PARTS",
     ],
 }

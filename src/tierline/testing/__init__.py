@@ -1,4 +1,4 @@
-"""Test tools for agents: scripted models, a strict mock provider, crash tests, evals and session replay.
+"""Test tools for agents: scripted models, a strict mock provider, crash tests, evals, replay and deploy checks.
 
 `StoreContract`, `MemoryStoreContract`, `SignalMailboxContract`, `TenantStoreContract` and `UsageLedgerContract` test a
 store. They need pytest, so they are loaded at their first use and are not in `__all__`.
@@ -7,7 +7,9 @@ store. They need pytest, so they are loaded at their first use and are not in `_
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tierline.orchestration.deploy_check.report import DeployFinding, DeployReport, PolicyChange
 from tierline.testing.crashes import CrashFailure, CrashReport, crash_test
+from tierline.testing.deploys import check_deploy
 from tierline.testing.evals import EvalCase, EvalReport, evaluate
 from tierline.testing.replay import replay
 from tierline.testing.scripted import Scripted, call
@@ -36,11 +38,15 @@ else:
 __all__ = [
     "CrashFailure",
     "CrashReport",
+    "DeployFinding",
+    "DeployReport",
     "EvalCase",
     "EvalReport",
+    "PolicyChange",
     "Scripted",
     "StrictProvider",
     "call",
+    "check_deploy",
     "crash_test",
     "evaluate",
     "replay",

@@ -13,6 +13,7 @@ from tierline.channels.cli.commands.approve_and_answer import answer, approve
 from tierline.channels.cli.commands.audit import audit
 from tierline.channels.cli.commands.cancel import cancel
 from tierline.channels.cli.commands.chat import run_chat
+from tierline.channels.cli.commands.check import check
 from tierline.channels.cli.commands.cluster import cluster
 from tierline.channels.cli.commands.completion import add_session_completion, completion
 from tierline.channels.cli.commands.cost import cost
@@ -48,7 +49,7 @@ HELP_SECTIONS: dict[str, list[click.Command]] = {
     "Run and steer": [run, resume, approve, answer, cancel, fork, rewind],
     "Set up and check": [inspect, trust, allowed, policy, models, doctor, completion],
     "Read and keep sessions": [sessions, log, cost, audit, export, import_, erase, prune, store],
-    "Test an agent": [replay, evaluate],
+    "Test an agent": [replay, evaluate, check],
     "Serve people and programs": [serve, token, mcp, acp, telegram],
     "Scale out": [worker, schedule, cluster],
 }

@@ -13,7 +13,6 @@ from datetime import UTC, datetime, timedelta
 from tierline.channels.hub.runner import HubSessionRunner
 from tierline.core import events as e
 from tierline.core.errors import SessionBusyError, describe_error
-from tierline.core.liveness import process_id
 from tierline.core.records import StoredRecord, import_event, to_event
 from tierline.core.store import SessionSummary, Store
 from tierline.foundation.text.redaction import without_url_passwords
@@ -22,7 +21,6 @@ from tierline.orchestration.deploy_check.session_check import check_session
 from tierline.orchestration.deploy_check.store_check import latest_sessions
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.runner import take_commands
-from tierline.orchestration.state.session_state import SessionState
 
 LOOK_SECONDS = 30.0
 CLOCK_SKEW = timedelta(seconds=60)  # A session's time of update is from the clock of the machine that ran it.
@@ -37,7 +35,6 @@ class CodeFailureRecovery:
         self._store = store
         self._runner = runner
         self._wake = wake
-        self._started = datetime.now(UTC)
         self._key = f"recovery-{os.urandom(8).hex()}-"
         self._looked: dict[str, datetime] = {}  # By agent, when the last whole look began.
         self._recent: set[SessionSummary] = set()  # Those that were dealt with, and that the next look lists again.
@@ -90,7 +87,8 @@ class CodeFailureRecovery:
         state = ScratchJournal(self._store, found.session, records).state
         failure = state.ending
         tries = sum(key.startswith(self._key) for key in state.schedule.keys)
-        if not (failure and state.schedule.hosted) or tries >= len(RETRY_DELAYS) or self._has_failed_here(state):
+        has_failed_here = self._runner.code_failures.pop(found.session, None) == state.last_ending_seq
+        if not (failure and state.schedule.hosted) or tries >= len(RETRY_DELAYS) or has_failed_here:
             return
         if tries and datetime.now(UTC) - failure.at < timedelta(seconds=RETRY_DELAYS[tries]):
             self._postponed.add(found.session)
@@ -110,11 +108,6 @@ class CodeFailureRecovery:
             journal.record(e.ResumeRequested(key=f"{self._key}{tries}"))
             await journal.flush()
         await self._wake(found.session, found.agent, found.tenant)
-
-    def _has_failed_here(self, state: SessionState) -> bool:
-        """Then it was on this very code."""
-        is_since_start = state.ending is not None and state.ending.at >= self._started
-        return is_since_start and state.process is not None and state.process == process_id(self._store)
 
 
 def _has_failed_by_code(records: Sequence[StoredRecord]) -> bool:

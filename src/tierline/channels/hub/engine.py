@@ -14,6 +14,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
+from tierline.channels.hub.code_recovery import CodeFailureRecovery
 from tierline.channels.hub.runner import HubSessionRunner
 from tierline.core.errors import SessionBusyError, describe_error
 from tierline.core.store import SessionSummary, Store
@@ -59,6 +60,11 @@ class InProcessEngine:
 
     async def run(self) -> None:
         self._draining = False
+        async with asyncio.TaskGroup() as group:
+            group.create_task(CodeFailureRecovery(self._store, self._runner, self.wake).run())
+            await self._sweep()
+
+    async def _sweep(self) -> None:
         async for due in poll_due_sessions(self._store, self._runner.agents, SWEEP_SECONDS):
             now = asyncio.get_running_loop().time()
             self._retry_at = {id: retry for id, retry in self._retry_at.items() if retry > now}

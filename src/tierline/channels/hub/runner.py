@@ -74,12 +74,13 @@ class HubSessionRunner:
         roles_for: RoleDirectory | None = None,
         settings: SessionSettings | None = None,
     ) -> None:
-        self._prepare = settings.apply if settings else None
+        self.prepare = settings.apply if settings else None
         self.agents = agents
         self.roles_for = roles_for
         self._running: dict[asyncio.Task[Any], LiveEventPublisher] = {}
         self._publishers: dict[str, LiveEventPublisher] = {}
         self._draining = False
+        self.code_failures: dict[str, int] = {}  # By session, the `seq` of one on this code. The recovery takes them.
 
     def buffered_deltas(self, session: str) -> dict[str, BufferedDeltas]:
         publisher = self._publishers.get(session)
@@ -100,10 +101,12 @@ class HubSessionRunner:
 
         try:
             return await run_if_due(
-                replace(request, host=host, roles_for=self.roles_for, prepare=self._prepare), publisher
+                replace(request, host=host, roles_for=self.roles_for, prepare=self.prepare), publisher
             )
         finally:
             del self._running[task]
+            if publisher.supervisor and publisher.supervisor.state.failed_by_code:
+                self.code_failures[session] = publisher.supervisor.state.last_ending_seq
             if self._publishers.get(session) is publisher:
                 del self._publishers[session]
 

@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from tierline.channels.hub import Hub
+from tierline.channels.hub.code_recovery import CodeFailureRecovery
 from tierline.channels.hub.engine import poll_due_sessions
 from tierline.channels.hub.hosted_session import HostedSession
 from tierline.channels.hub.signal_router import SignalRouter
@@ -50,6 +51,7 @@ async def run_workers(
         asyncio.create_task(stop.wait()),
     ]
     ready()
+    others.append(asyncio.create_task(CodeFailureRecovery(hub.store, hub.runner, engine.wake).run()))
     try:
         await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -50,7 +50,7 @@ class PlaceholderMaker:
                 return self.boolean()
             case "integer" | "number":
                 least = max(1, schema.get("minimum", 1), schema.get("exclusiveMinimum", 0) + 1)
-                return min(least, schema.get("maximum", least))
+                return min(least, schema["maximum"]) if "maximum" in schema else least
             case "string":
                 return _TEXTS.get(schema.get("format", ""), "placeholder")
             case "array":

@@ -95,7 +95,9 @@ async def _decision_today(locator: StepLocator, call: ToolCallState, roles: tupl
     undoes = call.request.undoes if call.request else None
     try:
         found = await locator.locate(undoes or call.path)
-        if not (found and isinstance(found.subject, Tool) and (tool := found.subject.undo if undoes else found.subject)):
+        if not (
+            found and isinstance(found.subject, Tool) and (tool := found.subject.undo if undoes else found.subject)
+        ):
             return None
         arguments = tool.bind(call.arguments).arguments
     except Exception:

@@ -27,7 +27,7 @@ class DeployFinding:
         message: What happens to the first of them.
         remedy: The option that would mend it, such as `renamed={"old":"new"}`, if there is one.
         count: How many sessions it concerns.
-        sessions: The ids of the first 1,000.
+        sessions: The ids of up to 1,000 of them.
 
     Example:
         for finding in (await check_deploy(agent)).findings:
@@ -53,7 +53,7 @@ class PolicyChange:
         now: Today's.
         rule: The rule that gives today's verdict.
         count: How many calls it concerns.
-        sessions: The ids of the first 1,000 sessions that have one.
+        sessions: The ids of up to 1,000 sessions that have one.
 
     Example:
         loosened = [change for change in (await check_deploy(agent)).policy_changes if change.now == "allow"]

@@ -54,8 +54,8 @@ class DeployReportBuilder:
             for finding in sorted(of_kind.values(), key=lambda finding: -finding.count)
         ]
         changes = sorted(self._policy_changes.values(), key=lambda one: (not one.is_waiting, one.now, one.tool))
-        for group in (*findings, *changes):
-            group.sessions.sort()
+        for sessions in [finding.sessions for finding in findings] + [change.sessions for change in changes]:
+            sessions.sort()
         others = dict(self.other_agents)
         return DeployReport(self._verdicts, findings, changes, self.past_calls, self.untried_calls, others)
 

@@ -85,7 +85,7 @@ class _ResumeTrial:
         if found.verdict == "goes_on":
             if supervisor.has_given_up:
                 reason = self.after_guess("Its workflow went on and on, and did not come to all its recorded steps.")
-                return SessionVerdict("unknown", reason, skipped and skipped.remedy)
+                return SessionVerdict("unknown", reason, skipped.remedy if skipped else None)
             return found
         if supervisor.has_read_missing_deps:
             return SessionVerdict("unknown", f"Its code reads the run's deps, and the check has none. {found.reason}")
