@@ -74,7 +74,7 @@ def reserve(key="reserve", sku="A-17"):
 
 
 def payment(key="payment", output=Payment):
-    return lambda ctx, shop: ctx.wait(key, "paid", output=output)
+    return lambda ctx, shop: ctx.wait(key, "paid", output=output, trusted=True)
 
 
 def step(name):

@@ -20,6 +20,7 @@ import trustme
 from temporalio.client import WorkflowExecutionStatus
 
 from tests.support import temporal
+from tests.support.deploys import Warehouse, confirm, reserve
 from tests.support.http_service import CALLERS, serving_http
 from tests.support.installed_command import TIERLINE, tierline
 from tests.support.payments import PAYMENTS, seller
@@ -146,6 +147,23 @@ async def test_with_no_hub_a_worker_sweeps_up_signals_and_a_timeout_fires(postgr
 
         outputs = [(await settled(hub, id, "end")).output for id in ("crashed", "named", "unpaid")]
         assert outputs == ["Paid 1.", "Paid 2.", "Unpaid."]
+
+
+async def test_a_worker_with_mended_code_resumes_what_an_earlier_one_failed(postgres_url, place):
+    def shop_with(key, **options):
+        return Warehouse().agent([reserve(key), confirm()], postgres_url, **options)
+
+    async with Hub(shop_with("reserve"), **place) as hub:
+        async with working(shop_with("reserve"), place):
+            await hub.send(CLERK, "s", "A-17")
+            await settled(hub)
+        async with working(shop_with("hold"), place):
+            await hub.answer(ROOT, "s", "q1", approve=True)
+            assert (await settled(hub)).cause == "code"
+
+        async with working(shop_with("hold", renamed={"reserve": "hold"}), place), asyncio.timeout(60):
+            while (await hub.result(ROOT, "s")).status != "completed":
+                await asyncio.sleep(0.05)
 
 
 async def test_a_workflow_that_sleeps_again_and_again_is_woken_by_timers_and_continues_as_new(

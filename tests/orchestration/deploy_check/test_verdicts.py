@@ -339,7 +339,31 @@ async def test_a_plan_whose_step_waits_for_approval(store):
     assert verdicts == ["goes_on", "blocked"]
 
 
-@pytest.mark.parametrize("strategy", ["react", "plan", "research"])
+async def test_research_whose_reader_waits_for_approval(store):
+    def agent(tools, *script):
+        return Agent(Scripted(*script), tools=tools, policy=Policy(ask=["stock"]), strategy="research", store=store)
+
+    def script(messages):
+        return call("stock", sku="A") if "Your question is" in messages[0].text else '{"questions": ["How many?"]}'
+
+    stock = Shop().stock
+    assert (await agent([stock], script).run("Count")).questions
+
+    assert [verdict_of(await check_deploy(agent(tools))) for tools in ([stock], [])] == ["goes_on", "blocked"]
+
+
+async def test_a_bug_in_a_node_that_the_check_does_not_run_is_not_said_to_be_mended(store):
+    def weigh(state: Parcel) -> dict:
+        return {}["missing"]
+
+    graph = Graph(Parcel, nodes=[weigh], edges={"start": "weigh", "weigh": "end"})
+    agent = Agent(Scripted(), strategy=graph, store=store)
+    assert (await agent.run("{}")).cause == "code"
+
+    assert verdict_of(await check_deploy(agent)) == "unknown"
+
+
+@pytest.mark.parametrize("strategy", ["react", "plan"])
 async def test_a_run_at_its_limit_would_go_on_and_no_model_is_asked(store, strategy):
     shop = Shop()
     model = Scripted(lambda messages: call("stock", sku=str(len(messages))))

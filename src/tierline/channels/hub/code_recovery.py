@@ -97,9 +97,7 @@ class CodeFailureRecovery:
         if self._runner.prepare:
             request = await self._runner.prepare(request, state)
         checked = await check_session(self._store, found.session, records, request.agent, request.deps)
-        may_be_in_left_out_code = checked.has_left_out_code and not failure.remedy
-        is_uncertain = checked.verdict == "unknown" or may_be_in_left_out_code
-        if checked.verdict == "blocked" or (is_uncertain and tries):
+        if checked.verdict == "blocked" or (checked.verdict == "unknown" and tries):
             return
         async with Journal.open(self._store, found.session) as journal:  # A command from the inbox would undo a cancel.
             await take_commands(journal)

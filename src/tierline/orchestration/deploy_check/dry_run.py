@@ -129,7 +129,7 @@ class CheckSupervisor(RunSupervisor):
         self.lacks_deps = self.state.has_deps and deps is None
         self.has_read_missing_deps = False
         self.has_given_up = False
-        self.has_left_out_code = False  # Whether a real run has hooks or validators that this one has not.
+        self.has_left_out_code = False  # Whether a real run has hooks, validators or nodes that this one has not.
         self._subjects: dict[str, object] = {}
 
     async def resume(self, agent: AgentSpec) -> e.RunFinished:
@@ -168,6 +168,7 @@ class CheckSupervisor(RunSupervisor):
             with self.branch(path):
                 return record_result(self.journal, call, "ok", await self._result_of_call(path))
         if isinstance(self._subjects[path], WorkflowCode) and not self.state.step_records.get(path):
+            self.has_left_out_code = True
             with self.branch(path):  # Its own code may have effects, as that of a graph's node.
                 await self.pass_or_stop(path, is_harmless=True)
                 if not self.state.step_record(path):
@@ -195,7 +196,7 @@ class CheckSupervisor(RunSupervisor):
             await self.pass_or_stop(path)
             output = self._subjects[path]
             value = self.placeholders.of(output.schema if isinstance(output, OutputSchema) else None)
-            self.journal.record(e.SignalReceived(step.first.name, value, path, now, now), path)
+            self.journal.record(e.SignalReceived(step.first.name, value, path, now, now, step.first.name_digest), path)
 
     async def sleep(self, path: str, until: datetime) -> None:
         if until > datetime.now(UTC):
@@ -207,7 +208,7 @@ class CheckSupervisor(RunSupervisor):
         Work `is_harmless` unless it writes or waits for the outside world. It `is_guess` if the code gets a value.
         """
         for workflow, step in self._workflows_above(path):
-            is_recorded = step in workflow.recorded and workflow.recorded[step].first.path in self._subjects
+            is_recorded = self._is_recorded(workflow, step)
             binding = workflow.missing_binding_step()
             if not (binding or (is_harmless and not is_recorded and workflow.has_steps_ahead())):
                 continue
@@ -215,12 +216,25 @@ class CheckSupervisor(RunSupervisor):
             if workflow.placeholders > MAX_PLACEHOLDERS + len(workflow.recorded):
                 self.has_given_up = True
                 break
-            if binding and is_recorded and not (self.guessed or self.skipped):
-                self.skipped = SkippedStep(workflow, binding)
+            self._note_skipped(workflow, step)
             if is_guess:
                 self.guessed.append(EventPath(step).key)
             return
         await super().wait_until(path, lambda: False)
+
+    async def hold_until(self, path: str, condition: Callable[[], object], failure: e.RunFinished) -> None:
+        for workflow, step in self._workflows_above(path):
+            self._note_skipped(workflow, step)
+        await super().hold_until(path, condition, failure)
+
+    def _is_recorded(self, workflow: EnteredWorkflow, step: str) -> bool:
+        """Not if the code has changed it, and so makes it again."""
+        return step in workflow.recorded and workflow.recorded[step].first.path in self._subjects
+
+    def _note_skipped(self, workflow: EnteredWorkflow, step: str) -> None:
+        is_first = not (self.guessed or self.skipped)
+        if is_first and self._is_recorded(workflow, step) and (binding := workflow.missing_binding_step()):
+            self.skipped = SkippedStep(workflow, binding)
 
     async def _result_of_call(self, path: str) -> object:
         tool = self._subjects.get(path)

@@ -29,7 +29,6 @@ class SessionVerdict:
     changes: Sequence[str] = ()  # The differences that it goes on with.
     questions: Sequence[str] = ()  # Those of them that make it ask or wait again.
     decisions: Sequence[DecisionChange] = ()
-    has_left_out_code: bool = False
 
 
 async def check_session(
@@ -53,6 +52,8 @@ class _ResumeTrial:
         self.supervisor = CheckSupervisor(journal, deps, truth=truth)
         self._journal = journal
         self._state = journal.state
+        ending = journal.state.ending
+        self._earlier_bug = ending.error if ending and ending.cause == "code" and not ending.remedy else None
         calls = journal.state.open_calls()
         self._at_stake = [call for call in calls if would_lose_work(call)]
         self._decided = {call.path: call.decision for call in calls if call.decision}
@@ -71,7 +72,6 @@ class _ResumeTrial:
             changes=[redact(change) for change in self._changes()],
             questions=list(self._repeated_questions()),
             decisions=list(self._changed_decisions()),
-            has_left_out_code=self.supervisor.has_left_out_code,
         )
 
     def after_guess(self, reason: str) -> str:
@@ -86,6 +86,9 @@ class _ResumeTrial:
             if supervisor.has_given_up:
                 reason = self.after_guess("Its workflow went on and on, and did not come to all its recorded steps.")
                 return SessionVerdict("unknown", reason, skipped.remedy if skipped else None)
+            if self._earlier_bug and supervisor.has_left_out_code:
+                reason = "Its last failure may be in a node, a validator or a plugin, which the check does not run"
+                return SessionVerdict("unknown", f"{reason}: {self._earlier_bug:.500}")
             return found
         if supervisor.has_read_missing_deps:
             return SessionVerdict("unknown", f"Its code reads the run's deps, and the check has none. {found.reason}")
