@@ -64,7 +64,7 @@ async def test_a_call_is_judged_with_the_roles_of_its_run(store):
     for role in ("clerk", "manager"):
         await buyer(store, Policy(), call("order", sku="A"), "Done.").session(role).run("Buy", user=role, roles=[role])
 
-    policy = Policy(deny=[Rule("order", role="clerk")])
+    policy = Policy(rules=[Rule("deny", tool="order", role="clerk")])
 
     assert await changes(buyer(store, policy)) == [(False, "order", "allow", "deny", 1, ["clerk"])]
 
