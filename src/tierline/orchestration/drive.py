@@ -79,6 +79,32 @@ async def drive(
     else:
         settings = given_settings(tenant=tenant, model=model, budget=budget)
         events = session.stream(goal, user=user, roles=roles, deps=deps, files=files, **settings)
+    return await drive_from(
+        session,
+        events,
+        on_question=on_question,
+        on_event=on_event,
+        on_refusal=on_refusal,
+        select=select,
+        by=by,
+        deps=deps,
+        model=model,
+    )
+
+
+async def drive_from(
+    session: DrivableSession[OutputT],
+    events: AsyncGenerator[Event, None],
+    *,
+    on_question: Callable[[Question], Awaitable[Answer | None] | Answer | None],
+    on_event: Callable[[AnyEvent[OutputT]], object] | None = None,
+    on_refusal: Callable[[Question, UsageError], object] | None = None,
+    select: Callable[[list[Question]], Sequence[Question]] = list,
+    by: str | None = None,
+    deps: Any = None,
+    model: ModelBackend | str | None = None,
+) -> Result[OutputT]:
+    """As `drive`, given the stream of the first attempt."""
     seen = 0
     while True:
         last = await _follow(session, events, on_event, seen)
@@ -86,9 +112,8 @@ async def drive(
         assert result
         if result.status != "waiting":
             return result
-        can_go_on = not (
-            result.questions or result.wake_at or result.waiting_for
-        )  # An answer came just as the run paused.
+        # With nothing left to wait for, an answer or a signal came just as the run paused.
+        can_go_on = not (result.questions or result.wake_at or result.waiting_for)
         for position, question in enumerate(select(result.questions)):
             is_closed = position > 0 and not await _is_open(session, question)
             if is_closed or await _settle(session, question, on_question, on_refusal, by):

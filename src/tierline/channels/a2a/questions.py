@@ -9,6 +9,7 @@ from a2a.types import Message, Part
 from tierline.capabilities.a2a.parts import QUESTIONS_MEDIA_TYPE, data_part, part_data, parts_text
 from tierline.channels.a2a.tasks import A2ATask
 from tierline.core.errors import UsageError
+from tierline.core.json_values import as_text
 from tierline.core.results import Answer, Question
 from tierline.orchestration.views.question_view import QuestionView
 
@@ -31,7 +32,8 @@ class A2AAnswer(msgspec.Struct, forbid_unknown_fields=True):
 def question_parts(task: A2ATask, problem: str | None) -> list[Part]:
     """The first question in words, and all of them as data. `problem` is why the last reply was not taken."""
     first, *others = task.questions.values()
-    lines = [problem, first.text]
+    reply = as_text(task.ending.output) if task.ending and task.has_replied and not problem else None
+    lines = [problem, reply, first.text]
     if others:
         lines.append(f"This is the first of {len(others) + 1} questions.")
     if first.question.kind == "approval":
@@ -40,6 +42,8 @@ def question_parts(task: A2ATask, problem: str | None) -> list[Part]:
         if len(first.fields) > 1:
             lines.append("Reply with a JSON object of:")
         lines += [field.label for field in first.fields]
+    if task.has_replied:
+        lines.append("To leave this open and say something else, send a message with the contextId alone.")
     listed = list(map(_question_data, task.questions.values()))
     if problem:
         listed[0]["problem"] = problem

@@ -4,15 +4,17 @@ Streamed text is a draft of one artifact, and only a recorded answer outlasts it
 """
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from a2a import types
 
 from tierline.capabilities.a2a.parts import data_part
 from tierline.channels.a2a.questions import question_parts
 from tierline.channels.a2a.tasks import A2ATask
+from tierline.channels.common.format import format_signals
 from tierline.core import events as e
-from tierline.core.json_values import digest
-from tierline.orchestration.views.items import MessageChanged, ToolCallChanged, ViewChange
+from tierline.core.json_values import as_text, digest
+from tierline.orchestration.views.items import MessageChanged, NoticeAdded, ToolCallChanged, ViewChange
 
 A2ATaskUpdate = types.TaskStatusUpdateEvent | types.TaskArtifactUpdateEvent
 ANSWER_ARTIFACT_ID = "answer"
@@ -50,17 +52,25 @@ class A2AUpdateRenderer:
                 case MessageChanged(message=message) if message.is_root and message.author == "model":
                     yield from self._update_draft(change)
                 case ToolCallChanged("started", call):
-                    note = _build_message(task, [types.Part(text=f"Calling {call.tool}.")], event.seq)
-                    yield self._status_update(
-                        types.TaskStatus(state=task_state(task), message=note, timestamp=event.at)
-                    )
-        if self._phase != task.phase:
+                    yield self._note(f"Calling {call.tool}.", event)
+                case ToolCallChanged("deferred", call):
+                    yield self._note(f"The call of {call.tool} goes on in the background.", event)
+                case ToolCallChanged("retrying", call):
+                    yield self._note(f"The call of {call.tool} failed, and is tried again.", event)
+                case NoticeAdded("signal" | "undo", text) if not task.is_at_rest:
+                    yield self._note(text, event)
+        is_paused = event is task.ending and (task.has_replied or bool(task.waiting_for))
+        if self._phase != task.phase or is_paused:
             self._phase = task.phase
             if task.phase == "completed":
                 yield self._artifact_update(_answer_artifact(task), last=True)
-            elif task.is_at_rest:
+            elif task.is_at_rest or is_paused:
                 yield from self._retract_draft()
             yield self._status_update(_task_status(task))
+
+    def _note(self, text: str, event: e.Event) -> A2ATaskUpdate:
+        message = _build_message(self._task, [types.Part(text=text)], event.seq)
+        return self._status_update(types.TaskStatus(state=task_state(self._task), message=message, timestamp=event.at))
 
     def _update_draft(self, change: MessageChanged) -> Iterator[A2ATaskUpdate]:
         match change.what:
@@ -95,10 +105,17 @@ def _task_status(task: A2ATask, problem: str | None = None) -> types.TaskStatus:
         parts = question_parts(task, problem)
     elif ending and ending.error:
         parts = [types.Part(text=ending.error)]
-    elif ending and ending.wake_at:
-        parts = [types.Part(text=f"Sleeping until {ending.wake_at.isoformat()}.")]
+    elif ending and not task.is_final:
+        reply = as_text(ending.output) if task.has_replied else ""
+        parts = [types.Part(text=text) for text in (reply, _describe_wait(task.waiting_for, ending.wake_at)) if text]
     message = _build_message(task, parts, (task.updated, problem)) if parts else None
     return types.TaskStatus(state=task_state(task), message=message, timestamp=task.updated)
+
+
+def _describe_wait(signals: tuple[str, ...], wake_at: datetime | None) -> str:
+    if not signals:
+        return f"Sleeping until {wake_at.isoformat()}." if wake_at else ""
+    return f"Waiting for {format_signals(signals)}{f', or until {wake_at.isoformat()}' if wake_at else ''}."
 
 
 def _build_message(

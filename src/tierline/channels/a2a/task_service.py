@@ -131,7 +131,7 @@ class A2ATaskService:
         stored_key = scoped_idempotency_key(self.caller, key)
         with suppress(NotFoundError):
             _, context = await self._load_context(session, lambda task: task.has_key(stored_key))
-            if (other := context.unfinished_task) and not context.task_with_key(stored_key):
+            if (other := context.unfinished_task) and not (other.has_replied or context.task_with_key(stored_key)):
                 raise errors.UnsupportedOperationError(
                     f"This context has the unfinished task {other.id}. Answer it with its taskId, wait or cancel it."
                 )
@@ -156,9 +156,8 @@ class A2ATaskService:
         if handle.context.task_with_key(stored_key):
             return handle
         if task.phase != "input_required":
-            advice = (
-                "Send a message with its contextId alone to go on" if task.is_final else "Wait for it, or cancel it"
-            )
+            can_go_on = task.is_final or task.has_replied
+            advice = "Send a message with its contextId alone to go on" if can_go_on else "Wait for it, or cancel it"
             raise errors.UnsupportedOperationError(f"The task is {task.phase}, and asks nothing. {advice}.")
         try:
             question, answer = questions.parse_answer(message, task, self.caller.name)

@@ -36,6 +36,7 @@ class A2ATask:
     questions: dict[str, QuestionView] = field(default_factory=dict)  # The open ones, oldest first.
     answers: list[e.QuestionAnswered] = field(default_factory=list)
     ending: e.RunFinished | None = None
+    waiting_for: tuple[str, ...] = ()  # The signals, as of its `ending`.
     is_cancelling: bool = False
     size: int = 0  # About the bytes of its content. It stays when that is forgotten.
 
@@ -50,6 +51,11 @@ class A2ATask:
     @property
     def is_at_rest(self) -> bool:
         return self.is_final or self.phase == "input_required"
+
+    @property
+    def has_replied(self) -> bool:
+        """Whether it waits only for background calls. The next message then ends it, and its task takes them over."""
+        return bool(self.ending and self.ending.has_replied)
 
     def has_key(self, key: str | None) -> bool:
         """Whether it took the message or answer that has this idempotency key."""
@@ -111,6 +117,9 @@ class A2AContext:
         task = self.unfinished_task
         match change:
             case MessageChanged("queued", message):
+                if task and task.has_replied:
+                    task.set_phase("completed", event.at)
+                    task = None
                 (task or self._open_task(event)).messages.append(message)
             case MessageChanged("started", message) if message.is_root:
                 self._reply = message
@@ -132,6 +141,7 @@ class A2AContext:
             # Before a task has started, what ends is the run that it replaces.
             case RunChanged(e.RunFinished() as ending) if task and (task.phase != "submitted" or task.is_cancelling):
                 task.ending = ending
+                task.waiting_for = self._view.waiting_for
                 paused: A2ATaskPhase = "input_required" if task.questions else "working"
                 task.set_phase(_FINAL_PHASES.get(ending.status, paused), event.at)
 
@@ -141,5 +151,5 @@ class A2AContext:
                 self._kept_size += previous.size
             else:
                 previous.forget_content()
-        self.tasks.append(A2ATask(self.session, event.seq, event.at))
+        self.tasks.append(A2ATask(self.session, event.seq, event.at, questions=dict(self._view.questions)))
         return self.tasks[-1]

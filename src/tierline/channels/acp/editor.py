@@ -27,6 +27,10 @@ def warning_notice(text: str) -> schema.SessionUpdateNotice:
     return schema.SessionUpdateNotice(severity="warning", title=text)
 
 
+def info_notice(text: str) -> schema.SessionUpdateNotice:
+    return schema.SessionUpdateNotice(severity="info", title=text)
+
+
 class CancelledByUserError(Exception):
     """The person stopped the turn while it was asking them something."""
 

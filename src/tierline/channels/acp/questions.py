@@ -12,7 +12,13 @@ from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.views.question_view import QuestionView
 
 
-async def ask_for_approval(editor: ACPEditor, view: QuestionView, call: ACPToolCall, rules: list[str]) -> Answer:
+class QuestionPutOffError(Exception):
+    """The person leaves a background call's question for later."""
+
+
+async def ask_for_approval(
+    editor: ACPEditor, view: QuestionView, call: ACPToolCall, rules: list[str], *, can_wait: bool
+) -> Answer:
     """`rules` is what "always" would remember."""
     question = view.question
     options = [_permission_option("once", "Allow once", "allow_once")]
@@ -21,24 +27,28 @@ async def ask_for_approval(editor: ACPEditor, view: QuestionView, call: ACPToolC
     options.append(_permission_option("reject", "Reject", "reject_once"))
     is_plain = question.cause == "policy" and not (question.defaults and call.kind == "other")
     reason = "" if is_plain else _with_fields(question.prompt, view)
-    chosen = await editor.request_permission(call.asking(reason), options)
+    chosen = await _choose(editor, call.asking(reason), options, can_wait)
     return AlwaysAllow() if chosen == "always" else Answer(approve=chosen == "once")
 
 
-async def ask_for_input(editor: ACPEditor, view: QuestionView, call: ACPToolCall, problem: str) -> Answer | None:
+async def ask_for_input(
+    editor: ACPEditor, view: QuestionView, call: ACPToolCall, problem: str, *, can_wait: bool
+) -> Answer | None:
     """Returns None if the person's next message is to be the answer. `problem` is why their last was refused."""
     question = view.question
     prompt = f"{problem}\n{question.prompt}".strip()
     if editor.has_forms and (form := _elicitation_schema(view)):
+        if can_wait:  # A form that is closed declines the question.
+            await _choose(editor, call.asking(prompt), [_permission_option("now", "Answer now", "allow_once")], True)
         content = await editor.fill_form(call.id, f"{problem}\n{view.text}".strip(), form)
         return Answer(approve=False) if content is None else view.read_form(content)
-    if (values := view.suggestions) or question.schema:
+    if (values := view.suggestions) or question.schema or can_wait:
         options = [
             _permission_option(str(number), abbreviate(value, 200), "allow_once") for number, value in enumerate(values)
         ]
         options.append(_permission_option("type", "Type an answer", "allow_once"))
         options.append(_permission_option("decline", "Decline", "reject_once"))
-        chosen = await editor.request_permission(call.asking(prompt), options)
+        chosen = await _choose(editor, call.asking(prompt), options, can_wait)
         if chosen is None or chosen == "decline":
             return Answer(approve=False)
         if chosen != "type":
@@ -47,6 +57,15 @@ async def ask_for_input(editor: ACPEditor, view: QuestionView, call: ACPToolCall
     how = ", as a JSON object" if len(view.fields) > 1 else ""
     await editor.show([message_chunk(f"\n\n{quoted}\n\nYour next message is the answer{how}.")])
     return None
+
+
+async def _choose(
+    editor: ACPEditor, call: schema.ToolCallUpdate, options: list[schema.PermissionOption], can_wait: bool
+) -> str | None:
+    later = [_permission_option("later", "Decide later", "reject_once")] if can_wait else []
+    if (chosen := await editor.request_permission(call, [*options, *later])) == "later":
+        raise QuestionPutOffError
+    return chosen
 
 
 def _permission_option(id: str, name: str, kind: schema.PermissionOptionKind) -> schema.PermissionOption:

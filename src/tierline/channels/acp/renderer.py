@@ -7,12 +7,13 @@ from pathlib import Path
 from acp import schema
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
-from tierline.channels.acp.editor import ACPUpdate, message_chunk, warning_notice
+from tierline.channels.acp.editor import ACPUpdate, info_notice, message_chunk, warning_notice
 from tierline.channels.acp.tool_calls import ACPToolCall
 from tierline.core.events import Event
 from tierline.core.json_values import as_text
 from tierline.core.messages import Attachment
 from tierline.core.results import Question
+from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.views.items import (
     MessageChanged,
     MessageView,
@@ -56,6 +57,8 @@ class ACPRenderer:
                     updates.append(schema.AgentPlanUpdate(entries=list(map(_plan_entry, change.todos))))
                 case NoticeAdded(kind="warning") if not replay:
                     updates.append(warning_notice(change.text))
+                case NoticeAdded(kind="signal" | "retry" | "undo"):
+                    updates.append(info_notice(escape_controls(change.text)))
         return updates
 
     def call_for(self, question: Question) -> ACPToolCall:
@@ -92,13 +95,18 @@ class ACPRenderer:
         view = change.call
         call = self.open_calls.get(view.path)
         match change.what:
-            case "requested":
+            case "requested" | "reopened":
                 caller = view.parent_call
                 agent = as_text(caller.arguments.get("agent", caller.tool)) if caller else ""
                 changes = self.previews.pop(view.path, ())
                 call = ACPToolCall(view.path, view.tool, view.arguments, self._folder, agent[:64], changes)
                 self.open_calls[view.path] = call
-                yield call.requested()
+                yield call.requested() if change.what == "requested" else call.pending("It is tried again.")
+            case "deferred" if call:
+                yield call.pending("It goes on in the background.")
+            case "retrying" if call:
+                call.output = f"Retry {view.retries}, after: {view.value}\n"[:MAX_LIVE]
+                yield call.running()
             case "edited" if call and call.arguments != view.arguments:
                 call.arguments = view.arguments
                 call.changes = ()  # The preview was of the other arguments.

@@ -10,10 +10,10 @@ from pathlib import Path
 from acp import RequestError, schema
 
 from tierline.channels.acp.editor import ACPEditor, CancelledByUserError
-from tierline.channels.acp.questions import ask_for_approval, ask_for_input
+from tierline.channels.acp.questions import QuestionPutOffError, ask_for_approval, ask_for_input
 from tierline.channels.acp.renderer import ACPRenderer
 from tierline.channels.acp.request_parser import EditorMCPServer
-from tierline.channels.common.format import exceeded_limit, format_wake_time
+from tierline.channels.common.format import exceeded_limit, format_wait
 from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.event_path import EventPath
@@ -127,11 +127,12 @@ class ACPSession:
             return await self._respond(task.result())
 
     async def _cancel_run(self) -> None:
-        """End a run that was stopped while it waited, and show how the stop left each call."""
+        """End a run that was stopped while it waited, unless it has replied. Show how the stop left each call."""
         session = self.coding.session
         self._awaited = None
         with suppress(UsageError):  # It was stopped before anything was recorded.
-            if (await session.result()).status in ("waiting", "interrupted"):
+            is_stopped = (await session.result()).status in ("waiting", "interrupted")
+            if is_stopped and not (await read_state(self._store, session.id)).has_replied:
                 await session.cancel()
         for event in await session.events(after=self._renderer.view.seq):
             await self._editor.show(self._renderer.render(event))
@@ -184,13 +185,20 @@ class ACPSession:
     async def _ask(self, question: Question) -> Answer | None:
         if self._awaited:
             return None
+        with suppress(QuestionPutOffError):
+            return await self._ask_editor(question, self._renderer.view.is_in_background(question.path))
+        return None
+
+    async def _ask_editor(self, question: Question, can_wait: bool) -> Answer | None:
         view = QuestionView(question)
         call = self._renderer.call_for(question)
         if question.kind == "approval":
             call.arguments = question.arguments
             call.changes = await run_in_thread(partial(self.coding.preview, question))
-            return await ask_for_approval(self._editor, view, call, self.coding.always_rules(question))
-        answer = await ask_for_input(self._editor, view, call, self._refusals.pop(question.id, ""))
+            return await ask_for_approval(
+                self._editor, view, call, self.coding.always_rules(question), can_wait=can_wait
+            )
+        answer = await ask_for_input(self._editor, view, call, self._refusals.pop(question.id, ""), can_wait=can_wait)
         if not answer:
             self._awaited = question
         return answer
@@ -221,8 +229,9 @@ class ACPSession:
         if result.status == "limit":
             reason = "max_tokens" if result.cause == "tokens" else "max_turn_requests"
             await self._editor.warn(f"{await self._describe_limit(result)} Send a message to go on.")
-        elif result.status == "waiting" and result.wake_at and not result.questions:
-            await self._editor.warn(f"{format_wake_time(result.wake_at)}. Then run `tierline resume {result.session}`.")
+        elif result.status == "waiting" and (result.waiting_for or (result.wake_at and not result.questions)):
+            wait = format_wait(result.waiting_for, result.wake_at)
+            await self._editor.warn(f"{wait}. Then run `tierline resume {result.session}`.")
         elif result.status == "failed":
             if not (result.cause == "refusal" or self._renderer.is_reply_truncated):
                 raise TierlineError(result.error or "")

@@ -89,6 +89,9 @@ class ACPToolCall:
         content = [*diffs, *(_fenced_content(text) for text in (arguments, prompt) if text)]
         return schema.ToolCallUpdate(**self._fields(), status="pending", content=content)
 
+    def pending(self, reason: str) -> schema.ToolCallProgress:
+        return schema.ToolCallProgress(tool_call_id=self.id, status="pending", content=[_fenced_content(reason)])
+
     def running(self) -> schema.ToolCallProgress:
         content = [_fenced_content(self.output)] if self.output else self._diffs()
         return schema.ToolCallProgress(tool_call_id=self.id, status="in_progress", content=content)

@@ -11,6 +11,7 @@ from tierline.channels.chat.api import ChatAPI, ChatButtonPress, ChatId, ChatUpd
 from tierline.channels.chat.bookmarks import ChatBinding, ChatBookmarkStore
 from tierline.channels.chat.conversation import ChatConversation
 from tierline.channels.chat.questions import INBOX_PREFIX, inbox_card, session_tag
+from tierline.channels.common.format import format_signals
 from tierline.channels.hub import Caller, Hub
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.results import Answer, Question
@@ -129,7 +130,8 @@ class ChatBot:
     async def _handle_text(self, conversation: ChatConversation, message: IncomingChatMessage, text: str) -> None:
         """Text answers the request for input that it replies to, or the only one that its writer has been shown."""
         result = await conversation.result()
-        questions = result.questions if result else []
+        questions = conversation.blocking_questions(result) if result else []
+        signals = result.waiting_for if result and conversation.is_blocked_by_signal(result) else ()
         session = conversation.session
         question = None
         if message.replied_buttons:
@@ -148,6 +150,8 @@ class ChatBot:
         await conversation.send(text, message.id, starts_session=result is None)
         if questions:
             conversation.notify("The agent will read that once its question is answered. Or send /cancel.")
+        elif signals:
+            conversation.notify(f"The agent will read that once it has {format_signals(signals)}. Or send /cancel.")
 
     async def _handle_press(self, press: ChatButtonPress) -> None:
         caller = self._users[press.user]

@@ -154,6 +154,13 @@ class ChatConversation:
                 await self._catch_up()
         await self._switch_session(0)
 
+    def blocking_questions(self, result: Result) -> list[Question]:
+        """Those that keep the agent from reading a message. A background call's do not."""
+        return [question for question in result.questions if not self._renderer.is_in_background(question)]
+
+    def is_blocked_by_signal(self, result: Result) -> bool:
+        return result.status == "waiting" and bool(result.waiting_for) and not self._renderer.has_replied
+
     def card(self, question: Question) -> ChatQuestionCard:
         return question_card(QuestionView(question), self._api.limits, self.bookmark.tag)
 

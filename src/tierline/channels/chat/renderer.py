@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from tierline.channels.chat.api import ChatLimits, ChatPage
 from tierline.channels.chat.pages import split_text
 from tierline.channels.chat.questions import question_card
+from tierline.channels.common.format import format_signals
 from tierline.core import events as e
 from tierline.core.json_values import as_text
+from tierline.core.results import Question
 from tierline.foundation.text.escaping import escape_controls
-from tierline.orchestration.views.items import MessageChanged, QuestionChanged, RunChanged
+from tierline.orchestration.views.items import MessageChanged, NoticeAdded, QuestionChanged, RunChanged
 from tierline.orchestration.views.session_view import SessionView
 
 MAX_PAGES = 20  # Messages of one reply.
@@ -42,12 +44,21 @@ class ChatRenderer:
         self._view.seq = start
         self._reply = ChatPost()  # The root agent's latest.
         self.start = start  # Nothing that may still change began before this event.
+        self._has_undone = False  # Whether this attempt has told of an undo.
+        self._announced_signals: tuple[str, ...] = ()
         self.is_running = False
         self.posts: dict[str, ChatPost] = {}  # Bookmarks store their keys.
 
     @property
     def seq(self) -> int:
         return self._view.seq
+
+    def is_in_background(self, question: Question) -> bool:
+        return self._view.is_in_background(question.path)
+
+    @property
+    def has_replied(self) -> bool:
+        return self._view.has_replied
 
     def apply(self, event: e.Event) -> None:
         for change in self._view.apply(event):
@@ -57,7 +68,11 @@ class ChatRenderer:
                 case QuestionChanged(what, view):
                     pages = question_card(view, self._limits, self._tag).pages
                     self.posts[view.question.id] = ChatPost(pages, is_final=what == "closed", seq=event.seq)
+                case NoticeAdded("retry" | "undo" as kind, text):
+                    self._has_undone = self._has_undone or kind == "undo"
+                    self.posts[f"{kind}#{event.seq}"] = ChatPost(text, is_final=True, seq=event.seq)
                 case RunChanged(e.RunStarted()):
+                    self._has_undone = False
                     self.is_running = True
                 case RunChanged(e.RunFinished() as ending):
                     self._end_run(ending)
@@ -92,16 +107,24 @@ class ChatRenderer:
         reply.seq = ending.seq
         self._reply = ChatPost()
         self.is_running = False
-        if not self._view.questions:
+        if not self._view.has_open_work(ending.at):
             self.start = ending.seq
-        if notice := _ending_notice(ending, has_reply=bool(reply.content)):
+        signals = self._view.waiting_for
+        if ending.status == "waiting" and signals and signals == self._announced_signals:
+            return
+        self._announced_signals = signals if ending.status == "waiting" else ()
+        has_reply = bool(reply.content) or (self._has_undone and ending.output is None)
+        if notice := _ending_notice(ending, signals, has_reply=has_reply):
             self.posts[f"{ending.path}#{ending.seq}"] = ChatPost(notice, is_final=True, seq=ending.seq)
 
 
-def _ending_notice(ending: e.RunFinished, *, has_reply: bool) -> str | None:
+def _ending_notice(ending: e.RunFinished, signals: tuple[str, ...], *, has_reply: bool) -> str | None:
     match ending.status:
         case "completed" if not has_reply:
             return "Done." if ending.output in (None, "") else as_text(ending.output)
+        case "waiting" if signals:
+            until = f", or until {ending.wake_at:%Y-%m-%d %H:%M} UTC" if ending.wake_at else ""
+            return f"Waiting for {format_signals(signals)}{until}."
         case "waiting" if ending.wake_at:
             return f"Waiting until {ending.wake_at:%Y-%m-%d %H:%M} UTC."
         case "cancelled":

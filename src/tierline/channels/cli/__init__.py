@@ -35,10 +35,12 @@ from tierline.channels.cli.commands.run import run
 from tierline.channels.cli.commands.schedule import schedule
 from tierline.channels.cli.commands.serve import serve
 from tierline.channels.cli.commands.sessions import sessions
+from tierline.channels.cli.commands.signal import signal
 from tierline.channels.cli.commands.store import store
 from tierline.channels.cli.commands.telegram import telegram
 from tierline.channels.cli.commands.token import token
 from tierline.channels.cli.commands.trust import trust
+from tierline.channels.cli.commands.undo import undo
 from tierline.channels.cli.commands.worker import worker
 from tierline.channels.cli.options import CommandFlags, run_options, strategy_option
 from tierline.channels.common.screen import ConsoleScreen
@@ -46,7 +48,7 @@ from tierline.core.errors import TierlineError
 from tierline.foundation.text.log_filter import escape_record
 
 HELP_SECTIONS: dict[str, list[click.Command]] = {
-    "Run and steer": [run, resume, approve, answer, cancel, fork, rewind],
+    "Run and steer": [run, resume, approve, answer, signal, cancel, undo, fork, rewind],
     "Set up and check": [inspect, trust, allowed, policy, models, doctor, completion],
     "Read and keep sessions": [sessions, log, cost, audit, export, import_, erase, prune, store],
     "Test an agent": [replay, evaluate, check],
@@ -81,7 +83,7 @@ def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) 
 
     \b
     Exit codes: 0 completed, 1 failed, 2 bad usage or input,
-    3 waiting for a person, 4 a limit was met, 130 cancelled.
+    3 waiting for a person or a signal, 4 a limit was met, 130 cancelled.
     """
     if ctx.invoked_subcommand is None:
         return run_chat(CommandFlags(**given), session, latest)

@@ -8,7 +8,7 @@ from functools import partial
 from rich.console import RenderableType
 
 from tierline.channels.cli.options import CommandFlags
-from tierline.channels.cli.run_driver import drive_run
+from tierline.channels.cli.run_driver import EXIT_CODES, drive_run
 from tierline.channels.common import layout
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.terminal.input.mentions import expand_mentions
@@ -17,6 +17,7 @@ from tierline.channels.terminal.ui.dialog import DialogChoice
 from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.limits import MAX_TEXT
+from tierline.orchestration.journal import read_state
 from tierline.orchestration.sync import block_on
 
 
@@ -33,6 +34,7 @@ class LineChat:
 
     def run(self) -> int:
         """Returns the exit code."""
+        pending = 0  # The code of a run that has replied, and waits for background calls.
         while not self._has_exited:
             try:
                 code = self._resume_unfinished() if self._is_newly_opened else self._handle_input(self._read_message())
@@ -41,9 +43,13 @@ class LineChat:
             except TierlineError as error:
                 self._screen.problem("error", str(error))
                 code = 2
-            if code and not self._screen.interactive:
+            if self._screen.interactive:
+                continue
+            has_replied = block_on(read_state(self.store, self.coding.session.id)).has_replied
+            pending = EXIT_CODES["waiting"] if has_replied else 0
+            if code not in (0, pending):
                 return code
-        return 0
+        return pending
 
     def show(self, item: RenderableType) -> None:
         print_line = self._screen.line if self._flags.as_json else self._screen.row

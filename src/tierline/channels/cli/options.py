@@ -87,11 +87,12 @@ budget_options = combine_options(
     click.option("--usd", type=float, help="The run's limit of dollars."),
     click.option("--seconds", type=float, help="The run's limit of time."),
 )
+agent_option = click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python.")
 run_options = combine_options(
     model_options,
     permission_options,
     fallback_option,
-    click.option("--agent", metavar="MODULE:NAME", help="Run an Agent written in Python."),
+    agent_option,
     budget_options,
     click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about."),
     store_option,
@@ -159,7 +160,7 @@ class CommandFlags:
         given = {name: value for name in BUDGET_FLAGS if (value := getattr(self, name)) is not None}
         return replace(current, **given) if given else None
 
-    def command(self, *words: str) -> str:
+    def command(self, *words: str, with_agent: bool = True) -> str:
         """A command for this store and agent, ready to paste. It leaves a URL's password to $PGPASSWORD."""
         line = ["tierline", *words]
         if self.store and isinstance(self.session_store, SqliteStore):
@@ -170,6 +171,6 @@ class CommandFlags:
             line += ["--temporal", self.temporal]
             if self.queue != DEFAULT_TASK_QUEUE:
                 line += ["--queue", self.queue]
-        if self.agent:
+        if self.agent and with_agent:
             line += ["--agent", self.agent]
         return shlex.join(line)

@@ -7,24 +7,27 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
 from queue import Empty, SimpleQueue
+from typing import Any
 
+from tierline.channels.cli.command_session import CommandSession
 from tierline.channels.cli.options import CommandFlags
 from tierline.channels.cli.output.renderer import CLIRenderer, print_run_summary
-from tierline.channels.common.format import exceeded_limit, format_wake_time
+from tierline.channels.common.format import exceeded_limit, format_wait
 from tierline.channels.common.questions import prompt_for_answer, show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.coding.agent_setup import AgentSetup, read_origin
 from tierline.coding.session import CodingSession
+from tierline.core.events import Event, ToolDeferred
 from tierline.core.json_values import as_text, checked_name
 from tierline.core.results import Answer, Question, Result
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.governance.budget import Budget
-from tierline.orchestration.drive import drive
+from tierline.orchestration.drive import drive, drive_from
 from tierline.orchestration.journal import read_state
 from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient
 from tierline.orchestration.sync import block_on
@@ -32,7 +35,7 @@ from tierline.orchestration.sync import block_on
 EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 
 
-def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CodingSession, Budget | None]:
+def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CommandSession, Budget | None]:
     """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
     store = flags.existing_store()
     project = flags.project(screen)
@@ -48,9 +51,9 @@ def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple
 
 def build_session(
     screen: ConsoleScreen, flags: CommandFlags, setup: AgentSetup, id: str, budget: Budget | None
-) -> CodingSession:
+) -> CommandSession:
     if not flags.temporal:
-        return CodingSession(setup, id, budget=budget, yes=flags.yes, tenant=flags.tenant)
+        return CommandSession(setup, id, budget=budget, yes=flags.yes, tenant=flags.tenant)
     from tierline.channels.cli.temporal_session import TemporalCodingSession
 
     for name in ("model", "base_url", "fallback", "strategy", "mode", "sandbox", "wire_log"):
@@ -71,24 +74,28 @@ def drive_run(
     roles: Sequence[str] = (),
     files: AttachmentSources = (),
     budget: Budget | None = None,
+    first_attempt: AsyncGenerator[Event, None] | None = None,
 ) -> int:
-    """Work on a goal, or resume without one, asking what can be asked here. Returns the exit code."""
-    history = block_on(session.events()) if goal is None else []
+    """Work on a goal, or resume without one, asking what can be asked here. Returns the exit code.
+
+    `first_attempt` takes the place of that resume, as an undo does.
+    """
+    history = block_on(session.events())
+    if goal is not None and not any(isinstance(event, ToolDeferred) for event in history):
+        history = []  # Only a background call outlasts its run.
     renderer = CLIRenderer(screen, stream_answer=not flags.as_json, history=history)
     prompter = _LinePrompter(screen, session)
     for notice in session.notices:
         screen.problem("warning", notice)
-    run = drive(
-        session,
-        goal,
-        on_event=renderer.show,
-        on_question=prompter.ask,
-        on_refusal=lambda _, error: screen.problem("warning", str(error)),
-        user=user,
-        roles=roles,
-        files=files,
-        budget=budget,
-    )
+    callbacks: dict[str, Any] = {
+        "on_event": renderer.show,
+        "on_question": prompter.ask,
+        "on_refusal": lambda _, error: screen.problem("warning", str(error)),
+    }
+    if first_attempt:
+        run = drive_from(session, first_attempt, **callbacks)
+    else:
+        run = drive(session, goal, user=user, roles=roles, files=files, budget=budget, **callbacks)
     try:
         with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
             result = block_on(run, prompter.prompt_until)
@@ -97,9 +104,10 @@ def drive_run(
         if not block_on(session.events()):  # It had not begun.
             return EXIT_CODES["cancelled"]
         result = block_on(cancel_and_wait(session.session))
+    has_answer = result.status == "completed" and (result.undo is None or result.output is not None)
     if flags.as_json:
         screen.json(result.to_dict())
-    elif result.status == "completed" and not renderer.has_printed_answer:  # An earlier process got the answer.
+    elif has_answer and not renderer.has_printed_answer:  # An earlier process got the answer.
         screen.end_line()
         screen.answer(as_text(result.to_dict()["output"]))
     print_run_summary(screen, result, block_on(session.events()))
@@ -145,6 +153,16 @@ async def cancel_and_wait(session: SessionClient) -> Result:
     return result
 
 
+def describe_next_step(flags: CommandFlags, result: Result) -> str:
+    """For a command that has given a session something to go on with."""
+    summary = block_on(flags.session_store.summary(result.session))
+    if summary and summary.due:
+        return "Its server or a worker goes on with the run."
+    if result.status == "running":
+        return "The run is going on."
+    return f"To go on: {flags.command('resume', result.session)}"
+
+
 def _print_next_steps(
     screen: ConsoleScreen, flags: CommandFlags, session: CodingSession, result: Result, already_shown: set[str]
 ) -> None:
@@ -163,8 +181,10 @@ def _print_next_steps(
             roles = [word for role in question.roles for word in ("--role", role)]
             screen.line("  To approve: ", flags.command("approve", *ids, *roles, "--resume"))
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
-    if result.wake_at:
-        screen.line(f"  {format_wake_time(result.wake_at)}.")
+    if wait := format_wait(result.waiting_for, result.wake_at):
+        screen.line(f"  {wait}.")
+    if result.waiting_for:
+        screen.line("  To send it: ", flags.command("signal", result.session, result.waiting_for[0], "--resume"))
     if result.status not in ("completed", "waiting") or result.wake_at:
         limit = exceeded_limit(result)
         higher_limit = [f"--{limit}", "N"] if limit else []

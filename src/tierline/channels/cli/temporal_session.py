@@ -6,11 +6,11 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, cast
 
+from tierline.channels.cli.command_session import CommandSession
 from tierline.channels.hub.hosted_session import HostedSession
 from tierline.channels.hub.subscription import QUIET_SECONDS, SessionSubscription
 from tierline.channels.temporal import create_temporal_engine
 from tierline.coding.agent_setup import AgentSetup
-from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, QuestionAsked, RunFinished, RunStarted, WarningIssued
 from tierline.core.json_values import checked_name, checked_roles
@@ -24,7 +24,7 @@ from tierline.orchestration.session_client import login_name
 from tierline.orchestration.state.session_state import to_question
 
 
-class TemporalCodingSession(CodingSession):
+class TemporalCodingSession(CommandSession):
     def __init__(
         self,
         setup: AgentSetup,
@@ -61,10 +61,11 @@ class TemporalCodingSession(CodingSession):
             raise UsageError(self._setup.agent.tenant_refusal(self._tenant))
         await self._hosted.create(self._setup.agent.name, user, tenant=self._tenant)
         request = replace(self._setup.run_request(self._id), tenant=self._tenant)
-        check_session(await read_state(self._setup.store, self._id), request)
+        state = await read_state(self._setup.store, self._id)
+        check_session(state, request)
         if (status := (await self.session.result()).status) == "running":
             raise session_busy_error(self._id)
-        if status in ("waiting", "interrupted"):
+        if status in ("waiting", "interrupted") and not state.has_replied:
             await self.session.cancel()
         async with aclosing(self._follow(await self._hosted.post_message(message, by))) as events:
             async for event in events:
@@ -74,6 +75,12 @@ class TemporalCodingSession(CodingSession):
         after = len(await self.session.events())
         await self._approve_allowed()
         await self._hosted.request_resume(login_name(), budget, None)
+        async with aclosing(self._follow(after)) as events:
+            async for event in events:
+                yield event
+
+    async def retry_stream(self, budget: Budget | None) -> AsyncGenerator[Event, None]:
+        after = await self._hosted.request_resume(login_name(), budget, None, retry_failed=True)
         async with aclosing(self._follow(after)) as events:
             async for event in events:
                 yield event

@@ -1,9 +1,21 @@
 """One-line summaries of events. Text of any length is cut to fit."""
 
+from collections import Counter
+
 from tierline.channels.common.format import format_tokens
 from tierline.channels.common.screen import abbreviate, format_call
 from tierline.core import events as e
 from tierline.core.messages import Reply
+from tierline.core.results import UndoStatus
+
+UNDO_LABELS: dict[UndoStatus, str] = {
+    "pending": "to undo",
+    "irreversible": "cannot be undone",
+    "undone": "undone",
+    "kept": "kept",
+    "failed": "failed",
+    "unknown": "unknown",
+}
 
 
 def summarize_event(event: e.Event) -> str:
@@ -19,6 +31,12 @@ def summarize_event(event: e.Event) -> str:
             return f"{event.actor}: {abbreviate(event.text)}{files}"
         case e.CancelRequested():
             return f"by {event.actor}"
+        case e.ResumeRequested(retry_failed=True):
+            return f"by {event.actor}, to try the failed steps again"
+        case e.RunStarted(undoes=int(run)):
+            return f"to undo run {run}"
+        case e.RunFinished(has_replied=True):
+            return f"waiting for background calls, after the reply: {abbreviate(event.output)}"
         case e.RunFinished():
             return f"{event.status} {abbreviate(event.error or '')}"
         case e.ContextTainted():
@@ -39,7 +57,7 @@ def summarize_event(event: e.Event) -> str:
             text = event.error or reply.text or f"calls {', '.join(call.name for call in reply.tool_calls)}"
             return f"\n{' ' * 14}".join([f"{abbreviate(text)} ({format_tokens(reply.usage)})", *reply_notes(reply)])
         case e.ToolRequested():
-            return format_call(event.tool, event.arguments)
+            return format_call(event.tool, event.arguments) + (f", to undo {event.undoes}" if event.undoes else "")
         case e.ToolDecided():
             return f"{event.verdict} (rule: {abbreviate(event.rule)})"
         case e.ToolStarted():
@@ -56,6 +74,31 @@ def summarize_event(event: e.Event) -> str:
             return f"failed: {abbreviate(event.value)}"
         case e.ValueRecorded():
             return f"{event.name or 'step'} = {abbreviate(event.value)}"
+        case _:
+            return _summarize_wait_retry_or_undo(event)
+
+
+def _summarize_wait_retry_or_undo(event: e.Event) -> str:
+    match event:
+        case e.WaitStarted():
+            until = f" until {event.until.astimezone():%Y-%m-%d %H:%M:%S}" if event.until else ""
+            return f"for the signal {abbreviate(event.name)}{until}"
+        case e.WaitCancelled():
+            return "it no longer waits"
+        case e.SignalReceived():
+            kept = "" if event.path else " (kept for a later wait)"
+            return f"{abbreviate(event.name)} from {event.actor}: {abbreviate(event.value)}{kept}"
+        case e.ToolDeferred():
+            return "it goes on in the background"
+        case e.ToolRetrying():
+            return f"retry {event.retry}, after: {abbreviate(event.error)}"
+        case e.StepReopened():
+            return "it is tried again"
+        case e.UndoRequested():
+            return f"of run {event.run}, by {event.actor}"
+        case e.UndoStarted() | e.UndoFinished():
+            counts = Counter(UNDO_LABELS[item.status] for item in event.items)
+            return ", ".join(f"{count:,} {label}" for label, count in counts.items()) or "no writes"
         case _:
             return ""
 

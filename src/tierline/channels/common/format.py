@@ -1,5 +1,6 @@
 """Formats token counts, times, amounts and limits, so that every channel words them alike."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from tierline.core.messages import Usage
@@ -13,6 +14,20 @@ def format_tokens(usage: Usage) -> str:
 
 def format_wake_time(until: datetime) -> str:
     return f"It sleeps until {until.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def format_signals(names: Sequence[str]) -> str:
+    """Such as "the signal paid:A-17"."""
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return f"the signal{'' if len(names) == 1 else 's'} {', '.join(names[:5])}{more}"
+
+
+def format_wait(signals: Sequence[str], wake_at: datetime | None) -> str:
+    """What a run waits for, other than a person. Empty if there is nothing."""
+    if not signals:
+        return format_wake_time(wake_at) if wake_at else ""
+    until = f", or until {wake_at.astimezone():%Y-%m-%d %H:%M:%S}" if wake_at else ""
+    return f"It waits for {format_signals(signals)}{until}"
 
 
 def format_duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from tierline.channels.common.format import format_signals
 from tierline.channels.flowgram.tasks import read_goal
 from tierline.core import events as e
 from tierline.core.event_path import EventPath
@@ -44,7 +45,7 @@ class _FlowGramReportFold:
         path = EventPath(event.path)
         loop_end = f".{LOOP_END_SUFFIX}"  # A loop's last step has the loop's key, and then this.
         match event:
-            case e.InputReceived() if path.is_root:
+            case e.InputReceived(nudge=False) if path.is_root:
                 self.goal = event.text
                 self.began = event.at
             case e.StrategyStarted() if path.is_root_turn:
@@ -134,6 +135,8 @@ def _report_messages(result: Result, fold: _FlowGramReportFold) -> dict[str, lis
         add("error", result.error, "")
     for question in result.questions:
         add("warning", f"{question.tool} waits for the answer to {question.id}. {question.prompt}", question.path)
+    if result.waiting_for:
+        add("warning", f"The task waits for {format_signals(result.waiting_for)}.", "")
     return messages
 
 

@@ -49,7 +49,7 @@ class ViewChangeEncoder:
             await self._journal.replay(apply, self.claim_memory)
 
     def encode(self, event: e.Event) -> list[Json]:
-        return [_encode_change(change) for change in self._apply(event) if not _is_implied(change)]
+        return [_encode_change(change, self._view) for change in self._apply(event) if not _is_implied(change)]
 
     async def claim_memory(self) -> None:
         """For what is under way, and for the changes of the page that was just read, which repeat its values."""
@@ -79,7 +79,7 @@ def _is_implied(change: ViewChange) -> bool:
     return isinstance(change, MessageChanged) and bool(change.delta) and change.message.status != "streaming"
 
 
-def _encode_change(change: ViewChange) -> Json:
+def _encode_change(change: ViewChange, session: SessionView) -> Json:
     match change:
         case MessageChanged(what, message):
             return {"type": "message", "what": what, "id": message.id, **_message_fields(change)}
@@ -97,7 +97,8 @@ def _encode_change(change: ViewChange) -> Json:
             return {"type": "run", "what": "started", "id": run.path, "without": run.without}
         case RunChanged(e.RunFinished() as run):
             ending = {"status": run.status, "error": run.error, "wake_at": run.wake_at}
-            return {"type": "run", "what": "finished", "id": run.path, **ending}
+            waits = {"waiting_for": session.waiting_for, "has_replied": run.has_replied}
+            return {"type": "run", "what": "finished", "id": run.path, **ending, **_without_empty(waits)}
         case RunChanged():
             return {"type": "run", "what": "cancel_requested"}
 
@@ -125,8 +126,11 @@ def _message_fields(change: MessageChanged) -> Json:
 def _call_fields(change: ToolCallChanged) -> Json:
     call = change.call
     fields: Json = {"tool": call.tool, "subagent": _subagent_name(call), "status": call.status}
-    if change.what in ("requested", "edited"):
+    fields |= _without_empty({"is_background": call.is_background, "retries": call.retries, "undoes": call.undoes})
+    if change.what in ("requested", "edited", "reopened"):
         fields["arguments"] = call.arguments
+    elif change.what == "retrying":
+        fields["error"] = call.value
     elif change.what == "finished":
         fields |= {"value": call.value, "seconds": call.seconds}
     elif change.progress:
@@ -148,6 +152,10 @@ def _question_fields(change: QuestionChanged) -> Json:
         return {"outcome": change.view.outcome, "reason": reason, "value": answer.value}
     waiting = [change.owner, *change.owner.ancestors()] if change.owner else []
     return encode_question(change.view) | {"blocks": [item.path for item in waiting]}
+
+
+def _without_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _subagent_name(item: ViewItem) -> str | None:

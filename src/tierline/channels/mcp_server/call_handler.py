@@ -13,6 +13,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from tierline.capabilities.mcp.taint import CARRIES_TAINT_KEY, TAINTED_KEY, is_tainted
+from tierline.channels.common.format import format_signals
 from tierline.channels.mcp_server import elicitation, results
 from tierline.channels.mcp_server.client_taint import InheritedTaint, MCPClientTaintTracker, brings_taint
 from tierline.channels.mcp_server.service import CALL_PATH, MCPToolService
@@ -122,6 +123,10 @@ class MCPCallHandler:
             return results.call_result(id, self._finished)
         if recorded := await self._recorded_result():  # Another request, or a command, took the call to its end.
             return results.repeated_call_result(id, recorded) if self._state else results.call_result(id, recorded)
+        if result.waiting_for:  # No later request could take the call up, and its wait would use up a signal.
+            await self._session.cancel(by=self._actor)
+            reason = f"it waits for {format_signals(result.waiting_for)}, which a call over MCP cannot do"
+            return results.error_result(id, f"{self._call.name} was stopped part-way, because {reason}.", "cancelled")
         return results.error_result(id, f"{self._call.name} stopped without a result. {result.error or ''}".strip())
 
     async def _on_event(self, event: e.Event) -> None:

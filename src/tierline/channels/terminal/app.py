@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from tierline.channels.common.format import format_wake_time
+from tierline.channels.common.format import format_wait
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate, styled_text
 from tierline.channels.terminal.input.completion import PromptCompleter
 from tierline.channels.terminal.input.mentions import strip_attached_files
@@ -200,8 +200,11 @@ class TerminalApp:
         if self._task:
             takes_messages = not view.workflow or view.workflow.converses
             return "Type to steer it" if takes_messages else "This workflow takes no messages"
-        if view.ending and view.ending.wake_at:
-            return f"{format_wake_time(view.ending.wake_at)}. Then press Enter. A message ends it"
+        if view.has_replied:
+            return "Ask anything. Enter takes up what is pending"
+        ending = view.ending
+        if ending and ending.status == "waiting" and (wait := format_wait(view.waiting_for, ending.wake_at)):
+            return f"{wait}. Then press Enter. A message ends it"
         if view.queued:
             return "Enter sends what is queued"
         return _RESUME_HINTS.get(self._run_status, "Ask anything. @ names a file, / a command")

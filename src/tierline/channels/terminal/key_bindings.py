@@ -80,7 +80,7 @@ def _on_enter(window: TerminalWindow, actions: KeyActions) -> None:
         window.dialog = None  # At once, as more keys may be on their way.
         buffer.reset()
     elif not dialog or typed.strip():
-        if dialog and dialog.is_unprompted:
+        if dialog and dialog.is_unprompted and (is_command(typed) or not dialog.can_wait):
             # Whoever is sending messages may not have seen it yet.
             dialog.is_armed = False
             dialog.selected = None
@@ -100,6 +100,8 @@ def _on_tab(buffer: Buffer) -> None:
 def _on_escape(window: TerminalWindow, actions: KeyActions) -> None:
     if window.buffer.complete_state:
         window.buffer.complete_state = None
+    elif window.dialog and window.dialog.can_wait:
+        window.dialog.close()
     elif window.dialog and not window.dialog.is_unprompted:
         window.clear_to_history()
         window.dialog.close()

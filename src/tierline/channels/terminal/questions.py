@@ -25,8 +25,9 @@ _BAR = ("┃ ", "yellow")
 
 async def ask_question(window: TerminalWindow, coding: CodingSession, question: Question) -> Answer | None:
     """None if the person leaves it for later."""
+    can_wait = window.renderer.view.is_in_background(question.path)
     if question.kind == "approval":
-        return await _ask_for_approval(window, coding, question)
+        return await _ask_for_approval(window, coding, question, can_wait)
     if question.schema is not None:
         try:
             return await run_in_thread(partial(questions.prompt_for_answer, WindowScreen(window), question, (), ()))
@@ -38,11 +39,15 @@ async def ask_question(window: TerminalWindow, coding: CodingSession, question: 
     title = QuestionView(question).title
     answer = None
     while answer is None or answer == "":
-        answer = await window.ask(TerminalDialog(title, options, accepts_text=True, unprompted=True))
+        answer = await window.ask(TerminalDialog(title, options, accepts_text=True, unprompted=True, can_wait=can_wait))
+        if answer is None and can_wait:
+            return None
     return Answer(value=question.options[answer] if isinstance(answer, int) else answer.strip())
 
 
-async def _ask_for_approval(window: TerminalWindow, coding: CodingSession, asked: Question) -> Answer:
+async def _ask_for_approval(
+    window: TerminalWindow, coding: CodingSession, asked: Question, can_wait: bool
+) -> Answer | None:
     view = QuestionView(asked)
     question = asked
     await _show_call(window, coding, question)
@@ -55,8 +60,10 @@ async def _ask_for_approval(window: TerminalWindow, coding: CodingSession, asked
         choices.append(DialogChoice("No, and say why", "no"))
         if view.is_call_approval and question.arguments:
             choices.append(DialogChoice("Edit it first", "edit"))
+        if can_wait:
+            choices.append(DialogChoice("Later, and go on talking", "later"))
         title = f"Allow {_short_call(question.tool, question.arguments, 50)}?" if view.is_call_approval else view.title
-        chosen = await window.ask(TerminalDialog(title, choices, unprompted=True))
+        chosen = await window.ask(TerminalDialog(title, choices, unprompted=True, can_wait=can_wait))
         match choices[chosen].word if isinstance(chosen, int) else None:
             case "yes" | "always" as word:
                 window.renderer.tree.mark_reviewed(question.path)
@@ -66,6 +73,8 @@ async def _ask_for_approval(window: TerminalWindow, coding: CodingSession, asked
                 reason = await window.ask(TerminalDialog(title, accepts_text=True))
                 if isinstance(reason, str):
                     return Answer(approve=False, reason=reason.strip() or None)
+            case "later" | None if can_wait:
+                return None
             case "edit":
                 if (arguments := await _edit_arguments(window, question.arguments)) != question.arguments:
                     question = msgspec.structs.replace(question, arguments=arguments)

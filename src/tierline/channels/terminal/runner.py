@@ -1,6 +1,7 @@
 """Drives a run to its next stop, and asks its questions. However it ends, the renderer gets every event."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -32,12 +33,16 @@ class TerminalRunner:
         self._is_asking = False
         self._may_be_behind = False  # Until a stream's first stored event shows whether others came before it.
         self._sending = asyncio.Lock()
+        self._put_off: set[str] = set()  # The paths of the questions that wait until the person presses Enter.
+        self._times_put_off: Counter[str] = Counter()
 
     async def start(self, text: str) -> None:
+        self._put_off &= {one.question.path for one in self._renderer.view.questions.values()}
         message = await self._expand(text)
         await self._run(message.text, message.files)
 
     async def resume(self) -> None:
+        self._put_off.clear()
         await self._run(budget=await self._larger_budget())
 
     async def steer(self, text: str) -> bool:
@@ -81,9 +86,15 @@ class TerminalRunner:
             on_event=self._show,
             on_question=self._ask,
             on_refusal=lambda _, error: self._warn(str(error)),
-            # One at a time, so that each diff is of the file as the calls before it have left it.
-            select=lambda questions: questions[:1],
+            select=self._select,
         )
+
+    def _select(self, questions: list[Question]) -> list[Question]:
+        """One at a time, so that each diff is of the file as the calls before it have left it."""
+        is_in_background = self._renderer.view.is_in_background
+        blocking = [one for one in questions if not is_in_background(one.path)]
+        others = [one for one in questions if one.path not in self._put_off]
+        return (blocking or sorted(others, key=lambda one: self._times_put_off[one.path]))[:1]
 
     async def _show(self, event: Event) -> None:
         if self._may_be_behind and event.seq:
@@ -97,15 +108,20 @@ class TerminalRunner:
     async def _ask(self, question: Question) -> Answer | None:
         self._is_asking = True
         try:
-            return await ask_question(self._window, self._coding, question)
+            answer = await ask_question(self._window, self._coding, question)
         finally:
             self._is_asking = False
+        if answer is None:
+            self._put_off.update(one.question.path for one in self._renderer.view.questions.values())
+            self._times_put_off[question.path] += 1
+        return answer
 
     async def _has_late_message(self, result: Result) -> bool:
-        """Whether one was sent just as the run completed."""
+        """Whether one was sent just as the run completed, or after it had replied."""
         async with self._sending:
             await self.catch_up()
-            self.is_steerable = result.status == "completed" and bool(self._renderer.view.queued)
+            view = self._renderer.view
+            self.is_steerable = (result.status == "completed" or view.has_replied) and bool(view.queued)
             return self.is_steerable
 
     async def _larger_budget(self) -> Budget | None:

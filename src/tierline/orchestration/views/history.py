@@ -1,6 +1,7 @@
 """The root conversation as an application shows it. It is read from the events, so no compaction shortens it.
 
 An answer is the run's output. So one that was sent back, or that a plugin refused or replaced, is never in it.
+A background call's result joins the "pending" in its tool message. As a user's message, it would be trusted on import.
 """
 
 from collections.abc import Iterable
@@ -30,8 +31,13 @@ class _HistoryReader:
         self.messages: list[HistoryMessage] = []
         self.queued: dict[int, HistoryMessage] = {}  # The user's that the model has not been shown, by their events.
         self._agent: str | None = None
+        self._run = 0
+        self._is_undo = False
         self._calls: dict[str, ToolCall] = {}  # Of the last reply, by path.
         self._unchecked: HistoryMessage | None = None  # An answer that is not the run's output, or not yet.
+        self._is_answered = False  # Whether the latest answer is in `messages`. A run may stop with it many times.
+        self._pending: dict[str, int] = {}  # By the path of a background call, the position of its tool message.
+        self._has_new_result = False  # Whether one has finished that the model has not been shown.
 
     def apply(self, event: e.Event) -> None:
         path = EventPath(event.path)
@@ -53,14 +59,34 @@ class _HistoryReader:
             case e.ModelFinished(error=None) if path.is_root_turn:
                 self._add_reply(event)
             case e.ToolFinished() if call := self._calls.pop(event.path, None):
-                text = as_text(event.value) if event.outcome == "ok" else f"Error: {as_text(event.value)}"
+                text = _result_text(event)
                 self.messages.append(HistoryMessage("tool", text, files=event.files, tool_call_id=call.id, at=event.at))
+            case e.ToolDeferred() if call := self._calls.pop(event.path, None):
+                self._pending[event.path] = len(self.messages)
+                self.messages.append(HistoryMessage("tool", event.text, tool_call_id=call.id, at=event.at))
+            case e.ToolFinished() if event.path in self._pending:
+                self._add_later_result(event)
             case e.StrategyFinished() if path.is_root_turn:
                 self._unchecked = self._spoken(as_text(event.output), event)
+            case e.StepReopened() if path.is_root_turn and self._is_answered:  # Its workflow will give another answer.
+                self.messages.pop()
+                self._is_answered = False
+            case e.RunStarted() if event.run != self._run:
+                self._run = event.run
+                self._is_undo = bool(event.undoes)
+                self._is_answered = False
             case e.RunFinished():
                 self._unchecked = None
-                if event.status == "completed":
+                if (event.status == "completed" or event.has_replied) and not (self._is_answered or self._is_undo):
                     self.messages.append(self._spoken(as_text(event.output), event))
+                    self._is_answered = True
+
+    def _add_later_result(self, event: e.ToolFinished) -> None:
+        position = self._pending.pop(event.path)
+        pending = self.messages[position]
+        text = f"{pending.text}\n[Later, the call ended with this result.]\n{_result_text(event)}"
+        self.messages[position] = msgspec.structs.replace(pending, text=text, files=event.files)
+        self._has_new_result = True
 
     def _name_last_speaker(self, agent: str | None) -> None:
         """So that a history which is exported again still says who holds the conversation."""
@@ -70,9 +96,11 @@ class _HistoryReader:
                 return
 
     def _deliver(self, event: e.InputDelivered) -> None:
-        if self._unchecked and self.queued:  # The user wrote while it was being given, so the run went on.
+        if self._unchecked and (self.queued or self._has_new_result):  # That came meanwhile, so the run went on.
             self.messages.append(self._unchecked)
         self._unchecked = None
+        self._has_new_result = False
+        self._is_answered = False
         for seq, message in self.queued.items():
             files = () if seq in (event.refused or ()) else message.files
             self.messages.append(
@@ -91,6 +119,10 @@ class _HistoryReader:
 
     def _spoken(self, text: str, event: e.Event) -> HistoryMessage:
         return HistoryMessage("assistant", text, self._agent, at=event.at)
+
+
+def _result_text(event: e.ToolFinished) -> str:
+    return as_text(event.value) if event.outcome == "ok" else f"Error: {as_text(event.value)}"
 
 
 def _imported(message: Message) -> HistoryMessage:

@@ -11,7 +11,9 @@ from tierline.core.messages import Attachment, Reply
 from tierline.core.tools import Effect
 from tierline.orchestration.views.question_view import QuestionView
 
-NoticeKind = Literal["warning", "nudge", "model_error", "fallback", "compaction", "handoff", "fork"]
+NoticeKind = Literal[
+    "warning", "nudge", "model_error", "fallback", "compaction", "handoff", "fork", "signal", "retry", "undo"
+]
 
 
 @dataclass(eq=False)
@@ -111,6 +113,9 @@ class ToolCallView(ViewItem):
         seconds: From its start to its end.
         value: Its result, or the reason that there is none.
         result_seq: The `seq` of the event that holds its result.
+        is_background: Whether its model was told "pending". It may then outlast its run.
+        retries: How many attempts have failed and were followed by another. `value` has the latest error meanwhile.
+        undoes: The path of the write that it undoes, if any.
 
     Example:
         for one in SessionView().load(await session.events()).calls:
@@ -128,6 +133,9 @@ class ToolCallView(ViewItem):
     seconds: float | None = None
     value: Any = None
     result_seq: int = 0
+    is_background: bool = False
+    retries: int = 0
+    undoes: str | None = None
 
 
 @dataclass(eq=False)
@@ -197,7 +205,9 @@ class ToolCallChanged:
     """A tool call has moved on.
 
     Attributes:
-        what: "requested", "edited" (its arguments), "started", "progress" or "finished".
+        what: "requested", "edited" (its arguments), "started", "progress" or "finished". Before it finishes, it may be
+            "deferred" (it goes on in the background) or "retrying". One that has failed is "reopened" if a resume
+            tries it again.
         call: The call as it now stands.
         progress: With "progress", what the tool reported.
 
@@ -206,7 +216,7 @@ class ToolCallChanged:
             print(change.call.tool, change.what, change.call.status)
     """
 
-    what: Literal["requested", "edited", "started", "progress", "finished"]
+    what: Literal["requested", "edited", "started", "progress", "finished", "deferred", "retrying", "reopened"]
     call: ToolCallView
     progress: e.ToolProgress | None = None
 
@@ -216,7 +226,7 @@ class StepChanged:
     """A subagent or a child workflow has started or finished.
 
     Attributes:
-        what: "started" or "finished".
+        what: "started" or "finished". One that has failed starts anew if a resume tries it again.
         step: The step as it now stands.
 
     Example:
@@ -252,10 +262,12 @@ class NoticeAdded:
     """Something to mention in passing.
 
     Attributes:
-        kind: "warning", "nudge", "model_error", "fallback", "compaction", "handoff" or "fork".
+        kind: "warning", "nudge", "model_error", "fallback", "compaction", "handoff", "fork", "signal", "retry" or
+            "undo".
         text: In that order: the warning, which comes only once; what the runtime told the model; the model's error; the
             model that is now tried; how the conversation was compacted; the agent that takes over; or the session that
-            this is a fork of.
+            this is a fork of. The last three have a sentence: that a wait has ended, that failed steps are tried
+            again, or that an undo has begun or ended.
         path: Where it happened.
         owner: The nearest call or step there.
 

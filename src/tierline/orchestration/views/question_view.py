@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tierline.core.event_path import EventPath
 from tierline.core.events import QuestionAnswered
 from tierline.core.forms import field_choices, form_fields
 from tierline.core.json_values import escaped_json
@@ -64,11 +65,19 @@ class QuestionView:
     @property
     def is_call_approval(self) -> bool:
         """Whether it is about a call that has not started. Only then can the person edit the arguments."""
-        return self.question.kind == "approval" and self.question.cause != "tool"
+        return self.question.kind == "approval" and self.question.cause != "tool" and not self._is_undo_confirmation
+
+    @property
+    def _is_undo_confirmation(self) -> bool:
+        """Whether an undo asks about a write that was made, which is then its `tool` and `arguments`."""
+        path = EventPath(self.question.path)
+        return path.key.endswith(".confirm") and EventPath(path.parent).name.startswith("%undo")
 
     @property
     def title(self) -> str:
         """A heading, such as "Approve order?"."""
+        if self._is_undo_confirmation:
+            return f"Go on with the undo at {self.question.tool}?"
         return f"Approve {self.question.tool}?" if self.question.kind == "approval" else f"{self.question.tool} asks:"
 
     @property
@@ -92,7 +101,9 @@ class QuestionView:
         """All that the person needs to know, for a channel that can show only text."""
         question = self.question
         lines = [question.prompt]
-        if self.is_call_approval or (question.kind == "approval" and question.arguments):
+        if self._is_undo_confirmation:
+            lines.insert(0, f"{self.title} Its arguments were {escaped_json(question.arguments)}.")
+        elif self.is_call_approval or (question.kind == "approval" and question.arguments):
             lines.insert(0, f"Approve {question.tool} with the arguments {escaped_json(question.arguments)}?")
         if question.options:
             lines.append(f"Likely answers: {', '.join(question.options)}")

@@ -5,7 +5,10 @@ A stored journal and a live run give the same items. The model's work on a compa
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal
+
+import msgspec
 
 from tierline.capabilities.builtin.todos import TODOS
 from tierline.core import events as e
@@ -16,6 +19,7 @@ from tierline.core.json_values import as_text
 from tierline.core.messages import Usage
 from tierline.core.output import parse_json_answer
 from tierline.orchestration.state.session_state import to_question
+from tierline.orchestration.state.signals import SignalState
 from tierline.orchestration.views.items import (
     MessageChanged,
     MessageView,
@@ -32,6 +36,7 @@ from tierline.orchestration.views.items import (
     ViewChange,
 )
 from tierline.orchestration.views.question_view import QuestionView
+from tierline.orchestration.workflows.undo import describe_undo
 
 Changes = Iterator[ViewChange]
 
@@ -45,7 +50,7 @@ class SessionView:
 
     Args:
         keep_finished: Whether `messages`, `calls` and `steps` list all that there have been. If not, they stay empty,
-            and the view holds only what is under way.
+            and the view holds only what is under way, and what has failed in this run.
 
     Attributes:
         seq: The `seq` of the last stored event.
@@ -96,6 +101,12 @@ class SessionView:
         self._unedited: dict[str, dict[str, Any]] = {}  # By path, the arguments that a person has changed.
         self._paused_answer = ""
         self._warnings: set[str] = set()
+        self._run = 0
+        self._background: dict[str, ToolCallView] = {}  # By path, the open ones of the root conversation.
+        self._failed: dict[str, ToolCallView | StepView] = {}  # By path, those that a resume may try again.
+        self._latest_workflow: e.StrategyStarted | None = None
+        self._is_reopening = False
+        self._signals = SignalState()
 
     def apply(self, event: e.Event) -> list[ViewChange]:
         """Take in the next event, and return the changes that it makes."""
@@ -121,6 +132,12 @@ class SessionView:
                 return list(self._apply_to_question(event))
             case "input" | "part" | "value":
                 return list(self._apply_input_or_step(event))
+            case "wait" | "signal":
+                return list(self._apply_to_wait(event))
+            case "step":
+                return list(self._reopen(event.path))
+            case "undo":
+                return list(self._apply_to_undo(event))
             case _:
                 return list(self._apply_to_run(event))
 
@@ -134,6 +151,24 @@ class SessionView:
         """The call or step under way at a path or, if there is none, the nearest above it."""
         places = (path, *EventPath(path).ancestors())
         return next((self._open[place] for place in places if place in self._open), None)
+
+    def is_in_background(self, path: str) -> bool:
+        """Whether a place, such as a question's, is part of an open call that the user can go on talking beside."""
+        return any(place in self._background for place in (path, *EventPath(path).ancestors()))
+
+    @property
+    def has_replied(self) -> bool:
+        """Whether the run has answered, and waits only for background calls. A message then starts the next."""
+        return bool(self.ending and self.ending.has_replied)
+
+    @property
+    def waiting_for(self) -> tuple[str, ...]:
+        """The names of the signals that the session waits for."""
+        return self._signals.awaited_names
+
+    def has_open_work(self, now: datetime) -> bool:
+        """Whether a later event may concern a question, a background call, a wait or a signal that it has seen."""
+        return bool(self.questions or self._background or self._signals.waits or self._signals.count_queued(now))
 
     def _apply_to_reply(self, event: e.Event) -> Changes:
         attempt = self._attempts.get(event.path)
@@ -203,7 +238,18 @@ class SessionView:
         call = self._call_at(event.path)
         match event:
             case e.ToolRequested():
-                yield ToolCallChanged("requested", self._add_call(event, event.tool, event.arguments))
+                call = self._add_call(event, event.tool, event.arguments)
+                call.undoes = event.undoes
+                yield ToolCallChanged("requested", call)
+            case e.ToolDeferred() if call:
+                call.is_background = True
+                if call.parent is None:
+                    self._background[call.path] = call
+                yield ToolCallChanged("deferred", call)
+            case e.ToolRetrying() if call:
+                call.retries = event.retry
+                call.value = event.error
+                yield ToolCallChanged("retrying", call)
             case e.ToolDecided(arguments=dict(arguments)) if call:
                 call.arguments = arguments
                 yield ToolCallChanged("edited", call)
@@ -222,7 +268,7 @@ class SessionView:
                 call.value = event.value
                 call.result_seq = event.seq
                 call.seconds = (event.at - call.started_at).total_seconds() if call.started_at else None
-                del self._open[event.path]
+                self._close(call)
                 self._unedited.pop(event.path, None)
                 self._answered.pop(event.path, None)
                 yield ToolCallChanged("finished", call)
@@ -285,17 +331,65 @@ class SessionView:
             case e.ValueRecorded(value=[*todos]) if event.name == TODOS:
                 self.todos = tuple(filter(None, map(_todo_item, todos)))
                 yield TodosChanged(self.todos, self.owner_of(event.path))
+            case e.ValueRecorded(name=None) if wait := self._signals.waits.get(event.path):
+                self._signals.close(event.path)
+                yield self._notice("signal", f"The signal {wait.name} did not come in time.", event.path)
             case e.ValueRecorded(name=None) if isinstance(step := self._open.get(event.path), StepView):
                 yield from self._cancel_steps_below(event.path)
                 step.value = event.value
                 step.seconds = (event.at - step.started_at).total_seconds()
                 yield self._finish_step(step, "error" if event.failed else "ok")
 
+    def _apply_to_wait(self, event: e.Event) -> Changes:
+        match event:
+            case e.WaitStarted():
+                if self._signals.open(event):
+                    yield self._notice("signal", f"The signal {event.name} had come already.", event.path)
+            case e.WaitCancelled():
+                self._signals.close(event.path)
+            case e.SignalReceived():
+                self._signals.receive(msgspec.structs.replace(event, value=None))
+                if event.path:
+                    yield self._notice("signal", f"The signal {event.name} has come.", event.path)
+
+    def _apply_to_undo(self, event: e.Event) -> Changes:
+        match event:
+            case e.UndoStarted() if count := sum(item.status == "pending" for item in event.items):
+                yield self._notice("undo", f"Undoing {count:,} {'write' if count == 1 else 'writes'}.", event.path)
+            case e.UndoFinished():
+                yield self._notice("undo", describe_undo(event.items) or "There was nothing to undo.", event.path)
+
+    def _reopen(self, path: str) -> Changes:
+        if not self._is_reopening:
+            self._is_reopening = True
+            yield self._notice("retry", "Trying the failed steps again.", "")
+        if self._latest_workflow and self._latest_workflow.path == path:
+            self.workflow = self._latest_workflow
+        if not (item := self._failed.pop(path, None)):
+            return
+        self._open[path] = item
+        item.value = None
+        item.seconds = None
+        if isinstance(item, StepView):
+            item.status = "running"
+            self._open_steps.setdefault(item.parent.path if item.parent else "", []).append(item)
+            yield StepChanged("started", item)
+        else:
+            item.status = "pending"
+            item.started_at = None
+            item.retries = 0
+            item.result_seq = 0
+            yield ToolCallChanged("reopened", item)
+
     def _apply_to_run(self, event: e.Event) -> Changes:
         path = EventPath(event.path)
         match event:
             case e.RunStarted():
                 self.ending = None
+                self._is_reopening = False
+                if event.run != self._run:
+                    self._run = event.run
+                    self._failed = {path: item for path, item in self._failed.items() if self.is_in_background(path)}
                 yield from self._drop_attempts()
                 yield RunChanged(event)
             case e.CancelRequested():
@@ -308,6 +402,7 @@ class SessionView:
                 yield from self._reopen_approvals()
             case e.StrategyStarted() if path.is_root_turn:
                 self.workflow = event
+                self._latest_workflow = event
             case e.StrategyFinished():
                 yield from self._give_answer(event, "workflow", event.output, is_root=path.is_root_turn)
             case e.ContextCompacted():
@@ -325,16 +420,29 @@ class SessionView:
         if event.status in ("completed", "cancelled"):
             self.workflow = None
             self._models.clear()
-            for item in list(reversed(self._open.values())):  # A workflow may have given up on a call.
-                item.status = "cancelled"
-                del self._open[item.path]
-                yield StepChanged("finished", item) if isinstance(item, StepView) else ToolCallChanged("finished", item)
-            self._open_steps.clear()
-            self._answered.clear()
-            self._unedited.clear()
-        if event.status == "completed" and event.output is not None and not _says(self.answer, event.output):
+            yield from self._cancel_foreground()
+        has_answer = event.status == "completed" or event.has_replied
+        if has_answer and event.output is not None and not _says(self.answer, event.output):
             yield from self._give_answer(event, "plugin", event.output, is_root=True)
         yield RunChanged(event)
+
+    def _cancel_foreground(self) -> Changes:
+        """A workflow may have given up on a call. A background call ends only by an event of its own."""
+        for item in list(reversed(self._open.values())):
+            if not self.is_in_background(item.path):
+                item.status = "cancelled"
+                self._close(item)
+                yield StepChanged("finished", item) if isinstance(item, StepView) else ToolCallChanged("finished", item)
+        for by_path in (self._open_steps, self._answered, self._unedited):
+            for path in by_path.keys() - self._open.keys():
+                del by_path[path]
+
+    def _close(self, item: ToolCallView | StepView) -> None:
+        del self._open[item.path]
+        self._background.pop(item.path, None)
+        is_models_call = isinstance(item, ToolCallView) and item.message_id is not None
+        if item.status in ("error", "cancelled") and not is_models_call:
+            self._failed[item.path] = item
 
     def _reopen_approvals(self) -> Changes:
         """In a fork, a call that was approved and has not started is asked about again, without any edit."""
@@ -371,7 +479,7 @@ class SessionView:
 
     def _finish_step(self, step: StepView, status: Literal["ok", "error", "cancelled"]) -> StepChanged:
         step.status = status
-        del self._open[step.path]
+        self._close(step)
         return StepChanged("finished", step)
 
     def _add_message(

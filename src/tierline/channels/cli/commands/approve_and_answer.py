@@ -11,7 +11,7 @@ from tierline.channels.cli.options import (
     run_options,
     temporal_options,
 )
-from tierline.channels.cli.run_driver import drive_run, reopen_session
+from tierline.channels.cli.run_driver import describe_next_step, drive_run, reopen_session
 from tierline.channels.common.questions import parse_arguments
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import SessionBusyError
@@ -84,14 +84,7 @@ def _submit_answer(
         result = block_on(client.result())
         if flags.as_json:
             screen.json(result.to_dict())
-        summary = block_on(flags.session_store.summary(id))
-        if summary and summary.due:
-            next_step = "Its server or a worker goes on with the run."
-        elif result.status == "running":
-            next_step = "The run is going on."
-        else:
-            next_step = f"To go on: {flags.command('resume', id)}"
-        screen.line(f"{done} {next_step}")
+        screen.line(f"{done} {describe_next_step(flags, result)}")
         return 0
     # First, so that a mistake in the flags leaves the question open.
     coding_session, budget = reopen_session(screen, flags, id)

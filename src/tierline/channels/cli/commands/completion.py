@@ -1,6 +1,6 @@
-"""`tierline completion`, and shell completion of session ids.
+"""`tierline completion`, and shell completion of session ids and signal names.
 
-Completing a session id only reads the store: it creates no file and imports no agent.
+Completing either only reads the store: it creates no file and imports no agent.
 """
 
 import re
@@ -12,6 +12,7 @@ from tierline.channels.cli.options import CommandFlags
 from tierline.channels.common.screen import abbreviate
 from tierline.core.errors import TierlineError
 from tierline.foundation.text.escaping import escape_controls
+from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.sync import block_on
 
 MAX_OFFERED = 100
@@ -26,6 +27,15 @@ class SessionIdParamType(click.types.StringParamType):
         # A shell puts what it is offered on the command line unquoted.
         fitting = (one for one in found if one.session.startswith(incomplete) and re.fullmatch(r"[\w.-]+", one.session))
         return [CompletionItem(one.session, help=escape_controls(abbreviate(one.goal, 50))) for one in fitting]
+
+
+def complete_signal_name(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    try:
+        client = SessionClient(CommandFlags(ctx.params.get("store")).existing_store(), ctx.params.get("session") or "")
+        names = block_on(client.result()).waiting_for
+    except (TierlineError, OSError):
+        return []
+    return [name for name in names if name.startswith(incomplete) and re.fullmatch(r"\w[\w.:-]*", name)][:MAX_OFFERED]
 
 
 def add_session_completion(command: click.Command) -> None:

@@ -11,11 +11,13 @@ from tierline.channels.common.screen import ConsoleScreen
 
 @click.command()
 @click.argument("session")
+@click.option("--retry-failed", is_flag=True, help="Try a workflow's failed steps again, also if it has completed.")
 @temporal_options
 @run_options
-def resume(session: str, **given: Any) -> int:
+def resume(session: str, retry_failed: bool, **given: Any) -> int:
     """Go on with a SESSION after a question, a limit, a failure or a crash."""
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
     coding_session, budget = reopen_session(screen, flags, session)
-    return drive_run(screen, flags, coding_session, budget=budget)
+    first_attempt = coding_session.retry_stream(budget) if retry_failed else None
+    return drive_run(screen, flags, coding_session, budget=budget, first_attempt=first_attempt)

@@ -1,14 +1,18 @@
 """`tierline sessions`: lists sessions. It only reads the store, and needs no model or configuration."""
 
+from contextlib import suppress
 from typing import Any
 
 import click
 from rich.cells import cell_len, set_cell_size
 
 from tierline.channels.cli.options import CommandFlags, json_option, store_option, tenant_option
+from tierline.channels.common.format import format_signals
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
-from tierline.core.store import SessionSummary
+from tierline.core.errors import TierlineError
+from tierline.core.store import SessionSummary, Store
 from tierline.orchestration.admin.admin import MAX_LISTED_SESSIONS, Admin
+from tierline.orchestration.journal import read_state
 from tierline.orchestration.sync import block_on
 
 
@@ -22,11 +26,12 @@ from tierline.orchestration.sync import block_on
 def sessions(limit: int, tenant: str | None, store: str | None, as_json: bool) -> None:
     """List the latest sessions."""
     screen = ConsoleScreen()
-    found = block_on(Admin(CommandFlags(store).existing_store(), tenant).sessions(limit=limit))
+    session_store = CommandFlags(store).existing_store()
+    found = block_on(Admin(session_store, tenant).sessions(limit=limit))
     if as_json:
         screen.json([_summary_to_json(summary) for summary in found])
     elif found:
-        _print_table(screen, found)
+        _print_table(screen, found, block_on(_awaited_signals(session_store, found)))
     elif tenant:
         screen.line(f"The tenant {tenant} has no sessions here.")
     else:
@@ -38,7 +43,17 @@ def _summary_to_json(summary: SessionSummary) -> dict[str, Any]:
     return fields | {"tenant": summary.tenant} if summary.tenant else fields
 
 
-def _print_table(screen: ConsoleScreen, found: list[SessionSummary]) -> None:
+async def _awaited_signals(store: Store, found: list[SessionSummary]) -> dict[str, tuple[str, ...]]:
+    """By session. One that cannot be read is still listed."""
+    names = {}
+    for summary in found:
+        if summary.status == "waiting":
+            with suppress(TierlineError):
+                names[summary.session] = (await read_state(store, summary.session)).signals.awaited_names
+    return names
+
+
+def _print_table(screen: ConsoleScreen, found: list[SessionSummary], signals: dict[str, tuple[str, ...]]) -> None:
     width = max(len("SESSION"), *(len(summary.session) for summary in found))
     tenant_width = max((cell_len(summary.tenant) for summary in found if summary.tenant), default=0)
 
@@ -49,4 +64,5 @@ def _print_table(screen: ConsoleScreen, found: list[SessionSummary]) -> None:
     screen.row((line("SESSION", "TENANT", "STATUS", "UPDATED", "GOAL"), "bold"))
     for one in found:
         updated = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
-        screen.row(line(one.session, one.tenant or "", one.status, updated, abbreviate(one.goal, 60)))
+        wait = f"  (waits for {format_signals(names)})" if (names := signals.get(one.session)) else ""
+        screen.row(line(one.session, one.tenant or "", one.status, updated, abbreviate(one.goal, 60)), (wait, "dim"))

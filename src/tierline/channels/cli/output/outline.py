@@ -12,8 +12,9 @@ from tierline.channels.common.screen import abbreviate, format_call
 from tierline.core import events as e
 from tierline.core.event_path import EventPath
 from tierline.core.messages import Usage
+from tierline.orchestration.state.signals import SignalState
 
-OutlineNodeKind = Literal["session", "run", "group", "request", "call", "step", "question", "sleep", "note"]
+OutlineNodeKind = Literal["session", "run", "group", "request", "call", "step", "question", "sleep", "wait", "note"]
 
 
 @dataclass(eq=False)
@@ -40,13 +41,17 @@ class SessionOutline:
         self._started_calls: list[OutlineNode] = []  # The calls that the run's latest attempt has started.
         self._request_count = 0
         self._goal = ""
+        self._signals = SignalState()
         self.run: OutlineNode | None = None  # The latest.
+        self.background: dict[str, OutlineNode] = {}  # By path, the open calls that may outlast their run.
 
     def add(self, event: e.Event) -> None:
         if event.type.startswith(("session.", "run.", "input.", "context.", "cancel.")):
             self._add_session_event(event)
         elif event.type.startswith(("model.", "question.")):
             self._add_request_or_question(event)
+        elif event.type.startswith(("wait.", "signal.", "step.", "undo.")):
+            self._add_wait_retry_or_undo(event)
         else:
             self._add_call_or_step(event)
         for path in (event.path, *EventPath(event.path).ancestors()):
@@ -71,7 +76,7 @@ class SessionOutline:
             case e.InputReceived() if not EventPath(event.path).is_root and event.path not in self._nodes:
                 self._node_at(event, "step", f"agent {_last_segment(event.path)}: {abbreviate(event.text, 60)}")
             case e.InputReceived() if not event.path and not (self.run and self.run.outcome is None):
-                self._goal = abbreviate(event.text, 60)
+                self._goal = self._goal if event.nudge else abbreviate(event.text, 60)
             case e.ContextTainted():
                 self._add_note(event, f"untrusted: {summarize_event(event)}")
             case (
@@ -88,7 +93,10 @@ class SessionOutline:
             message = f", with the message: {self._goal}" if self._goal else ""
             self._add_note(event, f"resumed ({known.outcome or 'its process had died'}){message}")
             self._interrupt("interrupted")
-        self.run = self._node_at(event, "run", f"run {event.run}: {self._goal}".rstrip(": "))
+        elif self.run and self.run.outcome == "waiting":  # This one takes over its background calls.
+            self.run.outcome = "replied"
+        goal = f"undo run {event.undoes}" if event.undoes else self._goal
+        self.run = self._node_at(event, "run", f"run {event.run}: {goal}".rstrip(": "))
         self._goal = ""
         self.run.outcome = None
         self.run.detail = ""
@@ -141,6 +149,39 @@ class SessionOutline:
                 node.last = event.at
                 node.detail = describe_answer(event)
 
+    def _add_wait_retry_or_undo(self, event: e.Event) -> None:
+        match event:
+            case e.WaitStarted():
+                node = self._node_at(event, "wait", f"{_last_segment(event.path)}: wait {summarize_event(event)}")
+                node.outcome = None
+                if early := self._signals.open(event):
+                    node.outcome = "ok"
+                    node.detail = f"it had come from {early.actor}: {abbreviate(early.value)}"
+            case e.WaitCancelled():
+                self._signals.close(event.path)
+                self._node_at(event).outcome = "cancelled"
+            case e.SignalReceived(path=""):
+                self._signals.receive(event)
+                self._add_note(event, f"signal {summarize_event(event)}")
+            case e.SignalReceived():
+                self._signals.receive(event)
+                node = self._node_at(event)
+                node.outcome = "ok"
+                node.detail = f"from {event.actor}: {abbreviate(event.value)}"
+            case e.StepReopened():
+                node = self._node_at(event, "step", _last_segment(event.path))
+                self._add_note(event, f"tried again, after: {node.detail}" if node.detail else "tried again")
+                node.outcome = None
+                node.detail = ""
+            case e.UndoRequested():
+                self._add_note(event, f"undo {summarize_event(event)}")
+            case e.UndoStarted():
+                self._node_at(event, "step", "undo").detail = summarize_event(event)
+            case e.UndoFinished():
+                node = self._node_at(event)
+                node.outcome = "error" if any(item.status in ("failed", "unknown") for item in event.items) else "ok"
+                node.detail = summarize_event(event)
+
     def _add_call_or_step(self, event: e.Event) -> None:
         match event:
             case e.ToolRequested():
@@ -149,10 +190,16 @@ class SessionOutline:
                 node = self._node_at(event)
                 node.working_since = event.at
                 self._started_calls.append(node)
+            case e.ToolDeferred():
+                self._add_note(event, summarize_event(event))
+                self.background[event.path] = self._node_at(event)
+            case e.ToolRetrying():
+                self._add_note(event, summarize_event(event))
             case e.ToolReconciled():
                 self._add_note(event, f"checked: {summarize_event(event)}")
             case e.ToolFinished():
                 node = self._node_at(event, "call", abbreviate(event.tool))
+                self.background.pop(event.path, None)
                 node.outcome = event.outcome
                 node.detail = abbreviate(event.value)
             case e.StrategyStarted():
@@ -163,6 +210,9 @@ class SessionOutline:
                 self._node_at(event, "step", f"node {abbreviate(event.name)}")
             case e.SleepStarted():
                 self._node_at(event, "sleep", f"{_last_segment(event.path)}: sleep {summarize_event(event)}")
+            case e.ValueRecorded(name=None) if event.path in self._signals.waits:
+                self._signals.close(event.path)
+                self._node_at(event).outcome = "timed out"
             case e.ValueRecorded(name=None):
                 node = self._node_at(event, "step", _last_segment(event.path))
                 node.outcome = "error" if event.failed else "ok"

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from tierline.channels.cli.output.undo import undo_lines
 from tierline.channels.common.event_summary import server_tool_notes
 from tierline.channels.common.format import format_count, format_duration, format_tokens
 from tierline.channels.common.screen import ConsoleScreen, abbreviate, format_call
 from tierline.core import events as e
-from tierline.core.event_path import EventPath
 from tierline.core.results import Result
 from tierline.orchestration.views.items import (
     MessageChanged,
@@ -45,6 +45,9 @@ class CLIRenderer:
                     self._show_call(change)
                 case StepChanged("started", StepView(kind="workflow") as step):
                     self._screen.line(_indent(step.parent), ("◆ ", "cyan"), abbreviate(step.name))
+                case NoticeAdded("undo") if isinstance(event, e.UndoFinished) and event.items:
+                    for parts in undo_lines(event.items):
+                        self._screen.line(_indent(change.owner), *parts)
                 case NoticeAdded():
                     self._show_notice(change)
                 case TodosChanged():
@@ -84,6 +87,13 @@ class CLIRenderer:
         match change.what:
             case "requested":
                 screen.line(indent, ("→ ", "cyan"), format_call(call.tool, call.arguments))
+            case "reopened":
+                screen.line(indent, ("↻ ", "cyan"), format_call(call.tool, call.arguments))
+            case "deferred":
+                screen.line(indent, ("… ", "yellow"), abbreviate(call.tool), ("  pending, in the background", "dim"))
+            case "retrying":
+                detail = f"  retry {call.retries}, after: {abbreviate(call.value, 200)}"
+                screen.line(indent, ("↻ ", "yellow"), abbreviate(call.tool), (detail, "dim"))
             case "edited":
                 screen.line(indent, ("  changed to ", "yellow"), format_call(call.tool, call.arguments))
             case "progress" if progress := change.progress:
@@ -111,6 +121,8 @@ class CLIRenderer:
                 screen.line((f"{indent}(the conversation was shortened to fit the model)", "dim"))
             case "handoff":
                 screen.line((f"{indent}⇒ {notice.text} takes over", "cyan"))
+            case "signal" | "retry" | "undo":
+                screen.line((f"{indent}{notice.text}", "cyan"))
 
     def _show_todos(self, change: TodosChanged) -> None:
         for todo in change.todos:
@@ -131,8 +143,9 @@ def _indent(owner: ToolCallView | StepView | None) -> str:
 
 def print_run_summary(screen: ConsoleScreen, result: Result, events: Sequence[e.Event]) -> None:
     """One line for the whole run, also the parts of it that earlier processes did."""
-    run = next((event.path for event in reversed(events) if isinstance(event, e.RunStarted)), "")
-    own = [event for event in events if EventPath(event.path).is_below(run)]
+    starts = [event for event in events if isinstance(event, e.RunStarted)]
+    first = next((start.seq for start in starts if start.run == starts[-1].run), 0)
+    own = [event for event in events if event.seq > first]  # A background call keeps the path of an earlier run.
     used = Counter({event.path: event.tool for event in own if isinstance(event, e.ToolStarted)}.values())
     errors = sum(isinstance(event, e.ToolFinished) and event.outcome != "ok" for event in own)
     errors += sum(isinstance(event, e.ModelFinished) and event.error is not None for event in own)

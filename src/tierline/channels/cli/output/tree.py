@@ -9,7 +9,15 @@ from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviat
 from tierline.core.event_path import EventPath
 
 _LABEL_STYLES = {"run": "bold", "call": "cyan", "note": "dim"}
-_OUTCOME_STYLES = {"ok": "green", "completed": "green", "error": "red", "failed": "red", "unknown": "red"}
+_WAITS = ("question", "wait")
+_OUTCOME_STYLES = {
+    "ok": "green",
+    "completed": "green",
+    "replied": "green",
+    "error": "red",
+    "failed": "red",
+    "unknown": "red",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,8 @@ class OutlineRenderer:
         run = self.outline.run
         if not run or run.outcome in ("completed", "cancelled"):
             return
-        leaves = _open_leaves(run)
+        earlier = [call for call in self.outline.background.values() if EventPath(call.path).run != run.path]
+        leaves = list(dict.fromkeys(leaf for node in (*earlier, run) for leaf in _open_leaves(node)))
         quiet = f"The last event was {self._since(run.last)} ago."
         if leaves or not run.outcome:
             screen.row("")
@@ -62,7 +71,9 @@ class OutlineRenderer:
         """Of a node that has not ended."""
         run = self.outline.run
         assert run
-        if EventPath(node.path).run != run.path or run.outcome in ("completed", "cancelled"):
+        path = EventPath(node.path)
+        is_background = any(place in self.outline.background for place in (path, *path.ancestors()))
+        if not is_background and (path.run != run.path or run.outcome in ("completed", "cancelled")):
             return "cancelled"
         if asked := node.asked:
             if asked.expires and asked.expires <= self.now:
@@ -71,11 +82,13 @@ class OutlineRenderer:
             return f"waiting for a person{role} for {self._since(node.start)}"
         if node.kind == "sleep":
             return f"asleep for {self._since(node.start)}"
+        if node.kind == "wait":
+            return f"waiting for a signal for {self._since(node.start)}"
         leaves = _open_leaves(node)
         if node.kind == "call" and not node.working_since and leaves == [node]:
             return "not running"
-        if node is not run and (run.outcome or (leaves and all(leaf.kind == "question" for leaf in leaves))):
-            return "paused"
+        if node is not run and (run.outcome or (leaves and all(leaf.kind in _WAITS for leaf in leaves))):
+            return "pending" if node.path in self.outline.background else "paused"
         return "interrupted" if self._died else f"running for {self._since(node.working_since or node.start)}"
 
     def _since(self, moment: datetime) -> str:

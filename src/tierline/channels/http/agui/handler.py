@@ -191,7 +191,8 @@ class AGUIRequestHandler:
         if len(entries) < len(self._body.resume or ()):
             raise UsageError("An interrupt is answered twice. Give each one entry.")
         if entries or has_new_message:
-            self._pauses.check_covered(questions, entries.keys())
+            blocking = [question for question in questions if not self._view.is_in_background(question.path)]
+            self._pauses.check_covered(blocking, entries.keys())
         still_open = {question.id: question for question in questions if question.id in entries}
         for id, outcome in self._pauses.outcomes.items():
             if id in entries and id not in still_open:

@@ -106,6 +106,11 @@ class AGUIMessageList:
         self.size += _MESSAGE_BYTES + len(text)
         yield ui.ToolCallResultEvent(message_id=id, role="tool", **fields)
 
+    def remove_result(self, call: str) -> AGUIEvents:
+        """For a call that is tried again. A call has one result."""
+        if self.by_id.pop(f"{call}#result", None):
+            yield self._snapshot()
+
     def catch_up(self, theirs: Sequence[ui.Message], new: Sequence[ui.UserMessage]) -> AGUIEvents:
         """Bring a client that holds `theirs` up to date. Of those, `new` are on their way into the journal."""
         self._is_client_stale = False

@@ -122,24 +122,37 @@ class AGUIRenderer:
                 yield self._state_snapshot()
             case NoticeAdded("warning", text):
                 yield warning_event(text)
+            case NoticeAdded("signal" | "retry" | "undo" as kind, text):
+                yield ui.CustomEvent(name="tierline.notice", value={"kind": kind, "text": text})
 
     def end(self, result: Result) -> AGUIEvents:
         yield from self.messages.flush()
         interrupts = []
+        pending = []  # A client sends no message while it has an interrupt, so a background call's question is none.
         for question in result.questions:
             call, subagent = _call_and_subagent(self._view.owner_of(question.path))
-            yield from self._subagents.announce(subagent)
-            interrupts.append(to_interrupt(QuestionView(question), id_of(call), id_of(subagent)))
+            interrupt = to_interrupt(QuestionView(question), id_of(call), id_of(subagent))
+            if self._view.is_in_background(question.path):
+                pending.append(interrupt.model_dump(mode="json", by_alias=True, exclude_none=True))
+            else:
+                yield from self._subagents.announce(subagent)
+                interrupts.append(interrupt)
         yield from self._subagents.suspend(interrupts)
-        yield self._last_event(result, interrupts)
+        yield self._last_event(result, interrupts, pending)
 
-    def _last_event(self, result: Result, interrupts: list[ui.Interrupt]) -> ui.BaseEvent:
+    def _last_event(self, result: Result, interrupts: list[ui.Interrupt], pending: list[Any]) -> ui.BaseEvent:
         run: dict[str, Any] = {"thread_id": self._body.thread_id, "run_id": self._body.run_id}
+        waits = {"waitingFor": list(result.waiting_for), "pendingQuestions": pending}
+        metadata: dict[str, Any] = {name: listed for name, listed in waits.items() if listed}
         match result.status:
             case "waiting" if interrupts:
-                return ui.RunFinishedEvent(outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts), **run)
+                outcome = ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+                return ui.RunFinishedEvent(outcome=outcome, metadata=metadata or None, **run)
             case "waiting":
-                return ui.RunFinishedEvent(metadata={"wakeAt": result.to_dict().get("wake_at")}, **run)
+                metadata["wakeAt"] = result.to_dict().get("wake_at")
+                if self._view.has_replied:
+                    run |= {"outcome": ui.RunFinishedSuccessOutcome(), "result": to_json_value(result.output)}
+                return ui.RunFinishedEvent(metadata=metadata, **run)
             case "completed" | "new":
                 output = to_json_value(result.output)
                 return ui.RunFinishedEvent(outcome=ui.RunFinishedSuccessOutcome(), result=output, **run)
@@ -192,6 +205,13 @@ class AGUIRenderer:
             self.messages.change_arguments(call.path, call.arguments)
         elif change.what == "finished":
             yield from self.messages.add_result(call.path, _result_preview(call), call.status, subagent)
+        elif change.what == "reopened":
+            yield from self.messages.remove_result(call.path)
+        elif change.what == "deferred":
+            yield ui.CustomEvent(name="tierline.pending", value={"toolCallId": call.path}, subagent_run_id=subagent)
+        elif change.what == "retrying":
+            retry = {"toolCallId": call.path, "retry": call.retries, "error": call.value}
+            yield ui.CustomEvent(name="tierline.retry", value=retry, subagent_run_id=subagent)
         elif progress := change.progress:
             value = {"toolCallId": call.path, "text": progress.text, "done": progress.done, "total": progress.total}
             yield ui.CustomEvent(name="tierline.progress", value=value, subagent_run_id=subagent)

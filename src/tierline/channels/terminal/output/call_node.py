@@ -87,11 +87,17 @@ class CallNode:
         line = layout.row(width - len(note), mark, (abbreviate(self.name), "bold"), arguments)
         return [*line, *layout.row(width, (note, "dim"))]
 
+    def draw_pending(self, width: int) -> StyledLine:
+        note = "pending, waits for an answer" if self.item.status == "waiting" else "pending"
+        return self.draw_headline(width, ("… ", "yellow"), note)
+
     def draw_running(self, width: int, spinner: str, output_rows: int) -> list[StyledLine]:
         rows = [row for row in self.live_output.replace("\r", "\n").split("\n") if row.strip()]
         output = [layout.row(width, ("  │ ", "dim"), (row, "dim")) for row in rows[-output_rows:]]
         if self.is_headline_printed:
             return output
+        if isinstance(self.item, ToolCallView) and self.item.is_background:
+            return [self.draw_pending(width), *output]
         if self.item.status == "waiting":
             mark = ("? ", "yellow")
         elif self.item.started_at:

@@ -2,13 +2,20 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from copy import copy
 
 from rich.text import Text
 
 from tierline.channels.common import layout
 from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import abbreviate, styled_text
-from tierline.channels.terminal.output.call_node import CallNode, CallTreeEntry, TodoList, draw_todos
+from tierline.channels.terminal.output.call_node import (
+    CallNode,
+    CallTreeEntry,
+    TodoList,
+    draw_todos,
+    summarize_arguments,
+)
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
 from tierline.core.event_path import EventPath
 from tierline.orchestration.views.items import (
@@ -27,6 +34,7 @@ class TerminalCallTree:
         self._scrollback = scrollback
         self._top: deque[CallTreeEntry] = deque()  # The outermost entries that are not printed yet.
         self._open: dict[str, CallNode] = {}  # By path.
+        self._background: list[CallNode] = []  # They are printed when they finish, and hold nothing back until then.
         self._todos: TodoList = ()
 
     @property
@@ -52,6 +60,13 @@ class TerminalCallTree:
             node.add_output(f"\n{progress.text}{count}")
         elif change.what == "finished":
             self._finish(change.call)
+        elif change.what == "retrying":
+            note = f"Retry {change.call.retries} of {node.name}, after: {abbreviate(change.call.value, 200)}"
+            self.add_note(change.call, note, "yellow")
+        elif change.call.is_background and change.call.parent is None and node not in self._background:
+            call = f"{node.name} {abbreviate(summarize_arguments(node.arguments), 60)}".rstrip()
+            self._top[self._top.index(node)] = styled_text((f"{call} goes on in the background.", "dim"))
+            self._background.append(node)
 
     def on_step(self, change: StepChanged) -> None:
         step = change.step
@@ -95,12 +110,15 @@ class TerminalCallTree:
         self._print_finished(self._top, 0)
 
     def close(self) -> None:
-        """Print all that is left. The run is over, so whatever has not finished counts as cancelled."""
+        """Print all that is left. The run is over, so unfinished work counts as cancelled, but in the background."""
         _abandon_unfinished(self._top)
         self.flush()
+        self._open = {path: node for path, node in self._open.items() if not node.outcome}
+        self._todos = ()
 
     def draw_live(self, spinner: str) -> list[StyledLine]:
-        lines = list(_draw_running(_nodes(self._top), self._scrollback.width(), spinner, output_rows=4))
+        nodes = [*_nodes(self._top), *self._background]
+        lines = list(_draw_running(nodes, self._scrollback.width(), spinner, output_rows=4))
         first = next(iter(self._top), None)
         continues_scrollback = isinstance(first, CallNode) and first.is_headline_printed
         return [[], *lines] if lines and not continues_scrollback else lines
@@ -122,6 +140,10 @@ class TerminalCallTree:
         if node and node.item is item:  # A subagent that shares its call's node does not end it.
             self._scrollback.expandable = node.result or self._scrollback.expandable
             _abandon_unfinished(node.children)
+            node.item = copy(item)  # It may be reopened before this is printed.
+            if node in self._background:
+                self._background.remove(node)
+                self._top.append(node)
 
     def _print_finished(self, entries: deque[CallTreeEntry], depth: int) -> None:
         """Print the entries that have finished, up to the first that has not."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tierline.channels.common import layout
 from tierline.channels.common.event_summary import server_tool_notes
-from tierline.channels.common.format import format_wake_time
+from tierline.channels.common.format import format_wait
 from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import abbreviate, styled_text
 from tierline.channels.terminal.input.mentions import strip_attached_files
@@ -142,17 +142,18 @@ class TerminalRenderer:
                 self.tree.add_note(notice.owner, "Context compacted.")
             case "handoff":
                 self.tree.add_note(notice.owner, f"{notice.text} takes over.")
+            case "signal" | "retry" | "undo":
+                self.tree.add_note(notice.owner, notice.text, "cyan")
 
     def _on_run_end(self, ending: RunFinished) -> None:
         if _is_final_run_end(ending):
             self.tree.close()
-            self.tree = TerminalCallTree(self._scrollback)
         if ending.status == "cancelled":
             self._scrollback.write(styled_text(("Interrupted.", "yellow")), ("⊘ ", "yellow"))
         elif ending.error:
             self._scrollback.problem("error" if ending.status == "failed" else "warning", ending.error)
-        elif ending.wake_at:
-            self._scrollback.write(styled_text((f"{format_wake_time(ending.wake_at)}.", "dim")))
+        elif wait := format_wait(self.view.waiting_for, ending.wake_at):
+            self._scrollback.write(styled_text((f"{wait}.", "dim")))
 
     def _flush_reply(self, *, last: bool = False) -> None:
         if self._reply:

@@ -21,15 +21,25 @@ class DialogChoice(NamedTuple):
 
 
 class TerminalDialog:
-    """Its answer is the position of a choice, or text if it `accepts_text`, or None if it was dismissed."""
+    """Its answer is the position of a choice, or text if it `accepts_text`, or None if it was dismissed.
+
+    One that `can_wait` is dismissed by Esc or by a message, also if it opened unprompted.
+    """
 
     def __init__(
-        self, title: str, choices: Sequence[DialogChoice] = (), *, accepts_text: bool = False, unprompted: bool = False
+        self,
+        title: str,
+        choices: Sequence[DialogChoice] = (),
+        *,
+        accepts_text: bool = False,
+        unprompted: bool = False,
+        can_wait: bool = False,
     ) -> None:
         self.title = title
         self.choices = choices
         self.accepts_text = accepts_text
         self.is_unprompted = unprompted
+        self.can_wait = can_wait
         self.answer: asyncio.Future[int | str | None] = asyncio.get_running_loop().create_future()
         self.is_armed = not unprompted
         self.has_stale_text = False  # Text that was begun before it was armed is a message, and no answer.
@@ -90,4 +100,6 @@ class TerminalDialog:
             return "Send or clear your message, then answer" if self.has_stale_text else ""
         how = "Choose or type an answer" if self.accepts_text else "Choose by number or ↑↓"
         escape = "stops" if self.is_unprompted else "goes back"
+        if self.can_wait:
+            escape = "leaves it for later"
         return f"{how if self.choices else 'Type your answer'}, then Enter · Esc {escape}"

@@ -33,10 +33,10 @@ export class Composer {
   draw() {
     const { session, agents, agent } = this.#lab;
     const without = agents.without(agent);
-    const shown = JSON.stringify([session.status, agent, without]);
+    const shown = JSON.stringify([session.status, session.hasReplied, agent, without]);
     if (shown === this.#shown) return;
     this.#shown = shown;
-    this.#box.placeholder = PROMPTS[session.status] ?? `Message ${agent}`;
+    this.#box.placeholder = (!session.hasReplied && PROMPTS[session.status]) || `Message ${agent}`;
     byId("stop").hidden = !["running", "waiting", "interrupted"].includes(session.status);
     put(byId("recipient"), h("small", null, agent), without.length > 0 && chip(`without ${without.join(", ")}`, "ask"));
   }

@@ -1,6 +1,6 @@
 // The items of the chat. The server folds the journal, and this only keeps what its view changes say.
 
-import { asText } from "./format.js";
+import { asText, brief } from "./format.js";
 
 const ENDINGS = { failed: "The run failed.", limit: "The run met a limit.", cancelled: "The run was stopped." };
 
@@ -10,6 +10,7 @@ export class Conversation {
   todos = [];
   #open = new Map(); // By id, the replies and calls that can still change.
   #run;
+  #signals = ""; // Those that the last note named.
 
   apply(change) {
     switch (change.type) {
@@ -61,6 +62,7 @@ export class Conversation {
     if (!this.#open.has(fields.id)) this.#open.set(fields.id, this.#push("call", { arguments: {} }));
     update(this.#open.get(fields.id), { ...fields, finished: what === "finished" });
     if (what === "finished") this.#open.delete(fields.id);
+    if (what === "retrying") this.#note(`Retry ${fields.retries} of ${fields.tool}, after: ${brief(fields.error)}`);
   }
 
   #applyQuestion(change) {
@@ -89,18 +91,30 @@ export class Conversation {
         return this.#note(`The conversation was compacted, by ${text}.`);
       case "handoff":
         return this.#note(`Handed over to ${text}.`);
+      case "signal":
+      case "retry":
+      case "undo":
+        return this.#note(text);
       case "fork":
         return this.#push("note", { text: "Forked from ", session: text });
     }
   }
 
-  #applyRun({ what, id, without, status, error, wake_at }) {
+  #applyRun({ what, id, without, status, error, wake_at, waiting_for = [] }) {
     if (what === "started" && id !== this.#run) {
       this.#run = id;
       if (without.length) this.#note(`Switched off for this run: ${without.join(", ")}`);
     }
     if (status in ENDINGS) this.#note(error ?? ENDINGS[status], status);
-    if (wake_at) this.#note(`Asleep until ${new Date(wake_at).toLocaleString()}.`);
+    if (what !== "finished") return;
+    const until = wake_at && `until ${new Date(wake_at).toLocaleString()}`;
+    const signals = status === "waiting" ? brief(waiting_for.join(", "), 400) : "";
+    if (signals && signals !== this.#signals) {
+      const noun = waiting_for.length > 1 ? "signals" : "signal";
+      this.#note(`Waiting for the ${noun} ${signals}${until ? `, or ${until}` : ""}.`);
+    }
+    if (until && !signals) this.#note(`Asleep ${until}.`);
+    this.#signals = signals;
   }
 
   #note(text, state) {

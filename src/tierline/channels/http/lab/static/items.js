@@ -71,6 +71,8 @@ function call(item) {
       mark(state),
       item.subagent && chip(item.subagent),
       h("code", null, item.tool),
+      item.is_background && !item.finished && chip("pending", "waiting"),
+      item.undoes && chip("undo"),
       h("small", null, detail),
       item.seconds != null && h("small.time", null, duration(item.seconds * 1000)),
     );

@@ -21,6 +21,7 @@ const ICONS = {
   run: "M5 3l8 5l-8 5z",
   send: "M8 13V3M3.5 7.5L8 3l4.5 4.5",
   sleep: `${RING}M8 5v3l2 1.5`,
+  signal: "M9 2L4 9h4l-1 5l5-7H8z",
   step: "M8 2.5L13.5 8L8 13.5L2.5 8z",
   stop: "M4.5 4.5h7v7h-7z",
   theme: `${RING}M8 2.25v11.5M8 5.5l2.5-2.5M8 9l4.6-4.4M8 12.5l5.5-5.3`,
@@ -32,11 +33,11 @@ const ICONS = {
   off: `${RING}M4 12l8-8`,
 };
 const TONES = {
-  good: ["ok", "completed", "done", "allow"],
+  good: ["ok", "completed", "replied", "done", "allow"],
   bad: ["error", "failed", "unknown", "denied", "deny"],
   wait: ["waiting", "limit", "interrupted", "ask", "reconnecting"],
   busy: ["running", "doing"],
-  off: ["cancelled"],
+  off: ["cancelled", "timed out"],
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "idle";

@@ -30,6 +30,11 @@ export class Session {
     return this.spans.run ? (this.spans.run.outcome ?? "interrupted") : "new";
   }
 
+  /** Whether it waits only for background calls, and so reads a message at once. */
+  get hasReplied() {
+    return this.status === "waiting" && Boolean(this.spans.run.hasReplied);
+  }
+
   open() {
     this.close();
     if (!this.id) return;
@@ -66,10 +71,10 @@ export class Session {
     if (event.type === "session.created") this.agent = event.agent;
     if (event.type === "session.forked" && this.#due) this.#interruptedAt = event.seq; // It has a message to answer.
     if (/^(run|session)\./.test(event.type)) this.#due = false;
-    if (event.type === "resume.requested") this.#due = true;
+    if (["resume.requested", "undo.requested"].includes(event.type)) this.#due = true;
     if (event.type !== "input.received" || event.path) return;
     this.goal ||= event.text;
-    this.#due = this.spans.run?.outcome !== "waiting";
+    this.#due = this.spans.run?.outcome !== "waiting" || this.spans.run.hasReplied;
   }
 
   /** A journal cannot say that its process has died, so the server is asked. */

@@ -8,6 +8,7 @@ const keyOf = (path) =>
     .slice(path.lastIndexOf("/") + 1)
     .replaceAll("%2F", "/")
     .replaceAll("%25", "%");
+const undoList = (items) => items.map((item) => `${item.tool} ${gist(item.arguments)}: ${item.status}`).join(";\n");
 const noUsage = () => ({ input: 0, output: 0, usd: 0, unpriced: false });
 
 export class Spans {
@@ -39,8 +40,8 @@ export class Spans {
 
   state(span) {
     if (span.outcome) return span.outcome;
-    if (span.asking > 0) return "waiting";
-    return this.working ? "running" : (span.run.outcome ?? "interrupted");
+    if (span.asking > 0 || span.kind === "signal") return "waiting";
+    return this.working ? "running" : (this.run.outcome ?? "interrupted");
   }
 
   add(event) {
@@ -51,6 +52,7 @@ export class Spans {
     this.#addFrame(event);
     this.#addExchange(event);
     this.#addWork(event);
+    this.#addWaitOrUndo(event);
   }
 
   #addFrame(event) {
@@ -76,8 +78,12 @@ export class Spans {
 
   #start(event) {
     this.#pause("interrupted");
-    if (!this.at(event.path)) this.#drop();
-    const first = { input: this.#goal?.text, seq: this.#goal?.seq ?? event.seq, without: event.without };
+    if (!this.at(event.path)) {
+      this.#drop();
+      if (this.run?.hasReplied) this.run.outcome = "replied"; // The new run takes over its background calls.
+    }
+    const input = event.undoes ? `Undo run ${event.undoes}` : this.#goal?.text;
+    const first = { input, seq: this.#goal?.seq ?? event.seq, without: event.without };
     this.run = Object.assign(this.#span(event, "run", `Run ${event.run}`, first), { outcome: null, end: null });
     this.run.ended = false;
     this.working = true;
@@ -87,7 +93,8 @@ export class Spans {
   #finish(event) {
     this.#pause(event.status === "cancelled" ? "cancelled" : "interrupted");
     this.#end(this.run, event.status, event.error ?? event.output);
-    this.run.ended = event.status !== "waiting";
+    this.run.hasReplied = Boolean(event.has_replied);
+    this.run.ended = event.status !== "waiting" || this.run.hasReplied;
     if (["completed", "cancelled"].includes(event.status)) this.#drop();
   }
 
@@ -97,8 +104,10 @@ export class Spans {
     this.working = false;
   }
 
+  /** A background call ends only by an event of its own. */
   #drop() {
-    for (const span of this.#open) this.#end(span, "cancelled");
+    const isSpared = (span) => Boolean(span) && ((span.isBackground && !span.outcome) || isSpared(span.parent));
+    for (const span of this.#open) if (!isSpared(span)) this.#end(span, "cancelled");
   }
 
   #addExchange(event) {
@@ -151,6 +160,15 @@ export class Spans {
         return Object.assign(span, { verdict: event.verdict, rule: event.rule, input: event.arguments ?? span.input });
       case "tool.started":
         return Object.assign(span, { effect: event.effect });
+      case "tool.deferred":
+        span.isBackground = true;
+        return this.#note(event, "Pending", "It goes on in the background.");
+      case "tool.retrying":
+        return this.#note(event, `Retry ${event.retry}`, event.error);
+      case "step.reopened":
+        if (!span) return;
+        this.#note(event, "Tried again", span.output);
+        return this.#reopen(span);
       case "tool.finished":
         return this.#end(this.#span(event, "call", event.tool), event.outcome, event.value);
       case "strategy.started":
@@ -166,8 +184,39 @@ export class Spans {
         return event.arguments && Object.assign(span, { input: event.arguments, detail: gist(event.arguments) });
       case "value.recorded":
         if (event.name) return;
+        if (span?.kind === "signal") return this.#end(span, "timed out");
         return this.#end(this.#span(event, "step", keyOf(event.path)), event.failed ? "error" : "ok", event.value);
     }
+  }
+
+  #addWaitOrUndo(event) {
+    const span = this.at(event.path);
+    switch (event.type) {
+      case "wait.started": {
+        const until = event.until ? `, until ${new Date(event.until).toLocaleString()}` : "";
+        const wait = this.#span(event, "signal", keyOf(event.path), { input: `the signal ${event.name}${until}` });
+        // The server's view knows whether the signal had come already.
+        const hasCome = event.changes.some((change) => change.kind === "signal");
+        return hasCome ? this.#end(wait, "ok") : this.#reopen(wait);
+      }
+      case "wait.cancelled":
+        return this.#end(span, "cancelled");
+      case "signal.received":
+        if (span) return this.#end(span, "ok", event.value);
+        return this.run && this.#note(event, "Signal", `${event.name}, kept for a later wait`);
+      case "undo.started":
+        return this.#span(event, "step", "Undo", { input: undoList(event.items) });
+      case "undo.finished": {
+        const hasFailed = event.items.some((item) => ["failed", "unknown"].includes(item.status));
+        span.detail = brief(undoList(event.items));
+        return this.#end(span, hasFailed ? "error" : "ok", undoList(event.items));
+      }
+    }
+  }
+
+  #reopen(span) {
+    Object.assign(span, { outcome: null, output: null, end: null });
+    this.#open.add(span);
   }
 
   #span(event, kind, name, facts) {
