@@ -34,7 +34,7 @@ def desk_agent(note, **options):
         return "refunded"
 
     async def wait_for_payment(ctx: Context, order: str) -> int:
-        return await ctx.wait("payment", f"paid:{order}", output=int)
+        return await ctx.wait("payment", f"paid:{order}", output=int, trusted=True)
 
     def release(order: str) -> None:
         note("release")
@@ -65,7 +65,7 @@ def desk_agent(note, **options):
     sell = workflow(wait_for_payment, name="sell")
     track = workflow(wait_for_payment, name="track", background=True)
     tools = [refund, sell, track, reserve, gamble, email, stock]
-    policy = Policy(allow=["sell", "track", "reserve", "gamble", "email", "stock"], default="ask")
+    policy = Policy(allow=["sell", "track", "reserve", "gamble", "email", "stock", "settle"], ask=["refund", "release"])
     return Agent(Scripted(*[brain] * 50), name="desk", tools=tools, policy=policy, **options)
 
 

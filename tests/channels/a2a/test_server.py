@@ -12,6 +12,7 @@ from starlette.routing import Mount
 
 from tests.support.a2a_client import output, peer, phase, said
 from tests.support.http_service import serving_http
+from tests.support.long_runs import desk_agent
 from tests.support.shop import Stall, of_type, texts, until
 from tierline import Agent, AskUser, Budget, Context, Policy, workflow
 from tierline.capabilities.a2a.parts import part_data
@@ -353,3 +354,30 @@ async def test_a_form_is_told_in_words_with_its_choices():
         peer(service.url) as root,
     ):
         assert said(await root.say("Top up")) == "Which?\nsize (S | M) Of the box."
+
+
+async def test_a_new_task_takes_over_the_question_of_a_background_call():
+    async with serving_http(desk_agent(print)) as service, peer(service.url) as root:
+        first = await root.say("Refund")
+        second = await root.say("News?", context=first.context_id)
+        last = await root.say("yes", to=second)
+        ended = await root.get(first)
+
+    assert [(phase(task), said(task).splitlines()[0]) for task in (first, second)] == [
+        ("input_required", "It is pending."),
+        ("input_required", "Not yet."),
+    ]
+    assert [(phase(task), output(task)) for task in (ended, last)] == [
+        ("completed", "It is pending."),
+        ("completed", "Result: refunded"),
+    ]
+
+
+async def test_a_task_that_has_replied_and_waits_for_a_signal_says_both_and_goes_on_working():
+    async with serving_http(desk_agent(print)) as service, peer(service.url, streaming=True) as root:
+        async for event in root.stream("Track"):
+            if len(parts := event.status_update.status.message.parts) == 2:
+                break
+
+    assert phase(event.status_update) == "working"
+    assert [part.text for part in parts] == ["It is pending.", "Waiting for the signal paid:A-17."]

@@ -8,7 +8,7 @@ import threading
 import pytest
 from acp import RequestError, schema
 
-from tests.support.acp_editor import echo, find_processes, wait_forever
+from tests.support.acp_editor import echo, find_processes, start_editor, wait_forever
 from tests.support.installed_command import tierline
 from tests.support.mcp_client.harness import PLAIN, MCPServerProcess
 from tests.support.shop import until
@@ -535,3 +535,36 @@ async def test_what_a_trusted_tool_or_its_child_prints_or_reads_is_not_the_proto
     await chat.say("go")
 
     assert (chat.text(), forged in editor.strays) == ("Shouted.", False)
+
+
+LONG_TOOLS = """
+from tierline import Context, tool, workflow
+
+@tool(background=True)
+def refund(order: str) -> str:
+    return "refunded"
+
+@workflow
+async def sell(ctx: Context) -> None:
+    await ctx.wait("payment", "paid:A-17")
+"""
+
+
+async def test_a_background_calls_question_outlasts_later_and_the_stop_button(provider, tmp_path):
+    async def stop():
+        return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+
+    (tmp_path / "served.py").write_text(LONG_TOOLS)
+    (tmp_path / "tierline.toml").write_text('tools = ["served:refund", "served:sell"]')
+    provider.script(call("refund", order="A-17"), "It is pending.", "Not yet.", "Not yet.", "Refunded.", call("sell"))
+    async with start_editor(provider, tmp_path, "--config", "tierline.toml") as editor:
+        await editor.initialize(session={"notices": {}})
+        chat = await editor.new(tmp_path, "later", stop, "once", "once")
+        reasons = [await chat.say("Refund"), await chat.say("News?")]
+        pending = chat.statuses
+        await chat.say("News?")
+        await chat.say("Sell")
+
+    assert (reasons, pending) == (["end_turn", "cancelled"], [('refund(order="A-17")', "pending")])
+    assert (chat.text(), chat.calls[0]["status"]) == ("It is pending.Not yet.Not yet.Refunded.", "completed")
+    assert "It waits for the signal paid:A-17." in notices(chat)

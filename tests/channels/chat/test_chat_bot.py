@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from tests.support.long_runs import desk_agent
 from tests.support.memory_chat import InMemoryChatAPI
 from tests.support.shop import until
 from tierline import Agent, Caller, Hub, Plugin, Policy
@@ -137,3 +138,31 @@ async def test_someone_who_changes_tenant_has_a_conversation_in_each(tmp_path):
             await room.say("Hello")
             await until(lambda: reply in room.api.texts)  # noqa: B023 (it is called at once)
     assert sorted(one.tenant for one in await room.hub.store.sessions(9)) == ["north", "south"]
+
+
+async def test_a_message_is_answered_while_a_background_calls_buttons_still_work():
+    effects = []
+    async with room_of(desk_agent(effects.append)) as room:
+        await room.say("Refund")
+        approve, _ = await room.buttons()
+        await until(lambda: "It is pending." in room.api.texts)
+        await room.say("News?")
+        await until(lambda: "Not yet." in room.api.texts)
+        await room.press(approve)
+        await until(lambda: "Result: refunded" in room.api.texts)
+
+    others = [text for text in room.api.texts if not text.startswith("Approve refund?")]
+    assert (others, effects) == (["It is pending.", "Not yet.", "Result: refunded"], ["refund"])
+
+
+async def test_a_run_that_waits_for_a_signal_says_which_and_that_a_message_has_to_wait():
+    async with room_of(desk_agent(print)) as room:
+        await room.say("Sell")
+        await until(lambda: room.api.texts)
+        await room.say("News?")
+        await until(lambda: len(room.api.texts) == 2)
+
+    assert room.api.texts == [
+        "Waiting for the signal paid:A-17.",
+        "The agent will read that once it has the signal paid:A-17. Or send /cancel.",
+    ]

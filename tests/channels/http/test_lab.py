@@ -18,6 +18,7 @@ from starlette.routing import Mount
 from tests.support import tenants
 from tests.support.browser import launched, violations
 from tests.support.http_service import serving_http, token
+from tests.support.long_runs import batch_agent, desk_agent
 from tests.support.shop import Stall, results, until
 from tierline import Agent, AskUser, Budget, Context, Graph, Policy, Todos, workflow
 from tierline.core.errors import ModelError
@@ -555,3 +556,48 @@ async def test_a_tenant_is_named_beside_its_user_and_to_the_operator_beside_its_
 
     await lab.page.goto(f"{lab.url}/#token={token('none-user')}")
     await expect(lab.page.locator("#refused")).to_contain_text("No agent here serves you")
+
+
+async def test_a_background_call_stays_pending_across_runs_and_waits_retries_and_undos_are_shown(lab):
+    desk = desk_agent(print, store=":memory:")
+    await lab.open(desk)
+    for text, reply in [("Refund", "It is pending."), ("Look", "Result: seven")]:
+        await lab.send(text)
+        await expect(lab.chat).to_contain_text(reply)
+        await lab.reaches("waiting")
+        await expect(lab.page.locator("#message")).to_have_attribute("placeholder", "Message desk")
+    await expect(lab.chat).to_contain_text("Retry 1 of stock, after: ConnectionError: no line")
+    await lab.send("Sell")
+    await expect(lab.chat).to_contain_text("Waiting for the signal paid:A-17.")
+    await expect(lab.chat.locator(".call").first).to_contain_text("pending")
+    await expect(lab.rows.filter(has_text="refund").last.locator(".mark")).to_have_attribute("title", "waiting")
+    await lab.inspect("background", ["light"])
+
+    await lab.press("Approve")
+    await expect(lab.chat.locator(".call .mark").first).to_have_attribute("title", "ok")
+    session = desk.session(re.search(r"session=([^&]+)", lab.page.url)[1])
+    await session.signal("paid:A-17", 500)
+    await lab.reaches("completed")
+    await lab.send("Reserve")
+    await expect(lab.chat).to_contain_text("Result: sent")
+    await lab.reaches("completed")
+    await session.undo()
+    await lab.press("Approve")
+    await expect(lab.chat).to_contain_text("These writes were undone: reserve")
+    await expect(lab.rows.filter(has_text="Undo run 4").locator(".mark")).to_have_attribute("title", "completed")
+    await lab.inspect("undo", ["light"])
+
+
+async def test_a_step_that_is_tried_again_ends_well_in_the_trace(lab):
+    mended = []
+    batch = batch_agent(lambda: mended, store=":memory:")
+    await lab.open(batch)
+    await lab.send("Collect")
+    await lab.reaches("completed")
+    mended.append(True)
+
+    await batch.session(re.search(r"session=([^&]+)", lab.page.url)[1]).resume(retry_failed=True)
+
+    await expect(lab.chat).to_contain_text("Got the page.")
+    await expect(lab.rows.filter(has_text="fetch").locator(".mark")).to_have_attribute("title", "ok")
+    await expect(lab.rows.filter(has_text="Tried again")).to_have_count(2)

@@ -16,6 +16,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp_types import ElicitResult, ErrorData
 
+from tests.support import long_runs
 from tests.support.installed_command import TIERLINE, tierline, using
 from tests.support.mcp_http_process import serving
 from tests.support.mcp_server import shop_server
@@ -375,6 +376,17 @@ async def test_the_command_serves_the_folder_with_no_key_and_asks_before_a_write
     assert ("milk" in text(read), outcome(write), Path("new.txt").exists()) == (True, "denied", False)
     assert "The server has no model" in text(plan)
     assert "read_file" in tierline("log", read.meta["tierline/session"]).stdout
+
+
+async def test_a_background_call_gives_its_result_and_one_that_waits_for_a_signal_is_cancelled(folder):
+    shutil.copy(long_runs.__file__, folder)
+    person = ScriptedPerson(accept())
+
+    async with over_stdio(TIERLINE, "mcp", "--agent", "long_runs:desk", elicitation_callback=person) as client:
+        refunded, tracked = [await client.call_tool(name, {"order": "A-17"}) for name in ("refund", "track")]
+
+    assert (text(refunded), outcome(tracked)) == ("refunded", "cancelled")
+    assert "waits for the signal paid:A-17" in text(tracked)
 
 
 async def test_an_agent_that_spends_its_budget_ends_in_an_error_result(folder):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import long_runs
 from tests.support.installed_command import tierline, using
 from tests.support.terminal import ARMED, DOWN, ENTER, ESC, IDLE, TAB, UP, Terminal
 from tierline.core.errors import ModelError
@@ -260,3 +262,20 @@ def test_a_model_that_cannot_be_used_ends_in_one_message():
     with Terminal("--model", "nobody:x") as terminal:
         assert terminal.finish() == 2
     assert re.search("error: .*nobody", terminal.text)
+
+
+def test_a_person_puts_off_a_background_calls_question_talks_and_approves_it_later(folder):
+    shutil.copy(long_runs.__file__, folder)
+    pending = "> Ask anything. Enter takes up"
+    with Terminal("--agent", "long_runs:desk") as terminal:
+        terminal.sees(IDLE)
+        terminal.say("Refund", "goes on in the background", "It is pending.", "Later, and go on talking", ARMED)
+        terminal.say("News?", "Not yet.", "… refund A-17  pending", pending)
+        terminal.say("", "Not yet.", ARMED)
+        terminal.type(ESC)
+        terminal.sees(pending)
+        terminal.say("", ARMED)
+        terminal.say("y", "✓ refund A-17", "Result: refunded", IDLE)
+        terminal.say("Sell", "> It waits for the signal paid:A-17")
+
+    assert (terminal.text.count("It is pending."), (folder / "effects").read_text()) == (1, "refund\n")

@@ -1,5 +1,6 @@
 from pydantic import BaseModel
 
+from tests.support.long_runs import batch_agent, desk_agent
 from tierline import Agent, Answer, Plugin, Policy, ToolCall, drive
 from tierline import events as e
 from tierline.events import MessageChanged, SessionView, ToolCallChanged
@@ -172,3 +173,63 @@ def test_a_call_that_its_workflow_gave_up_on_ends_with_the_run():
     events = [e.ToolRequested("order", {}, seq=1, path=f"{TURN}/buy"), e.RunFinished("completed", seq=2, path="run1")]
 
     assert [call.status for call in SessionView().load(events).calls] == ["cancelled"]
+
+
+async def test_a_background_call_stays_open_when_a_later_run_is_replaced_and_ends_with_a_cancel():
+    session = desk_agent(print, store=":memory:").session()
+    for goal in ("Refund", "Sell", "News?"):
+        await session.run(goal)
+
+    view = SessionView().load(await session.events())
+    assert [(one.tool, one.status) for one in view.calls] == [("refund", "waiting"), ("sell", "cancelled")]
+    assert (view.has_replied, view.waiting_for, view.is_in_background(view.calls[0].path)) == (True, (), True)
+
+    await session.cancel()
+    view.load(await session.events())
+    assert (view.calls[0].status, view.questions, view.is_in_background(view.calls[0].path)) == ("cancelled", {}, False)
+
+
+async def test_a_signal_that_came_early_is_not_waited_for():
+    session = desk_agent(print, store=":memory:").session()
+    await session.signal("paid:A-17", 5)
+    await session.run("Sell")
+    assert SessionView().load(await session.events()).waiting_for == ()
+
+    await session.run("Sell")
+    assert SessionView().load(await session.events()).waiting_for == ("paid:A-17",)
+
+
+async def test_a_step_that_is_tried_again_is_the_same_call_and_its_answer_replaces_the_first():
+    mended = []
+    session = batch_agent(lambda: mended, store=":memory:").session()
+    await session.run("Collect")
+    mended.append(True)
+    await session.resume(retry_failed=True)
+
+    view = SessionView()
+    changes = [change for event in await session.events() for change in view.apply(event)]
+
+    steps = [change.what for change in changes if isinstance(change, ToolCallChanged)]
+    assert steps == ["requested", "started", "finished", "reopened", "started", "finished"]
+    assert [(one.status, one.value) for one in view.calls] == [("ok", "page")]
+    assert [message.text for message in await session.messages()] == ["Collect", "Got the page."]
+
+
+async def test_a_history_has_each_reply_once_and_a_background_result_as_the_tools_own():
+    agent = desk_agent(print, store=":memory:")
+    session = agent.session()
+    await session.run("Refund")
+    await session.resume()
+    await session.run("News?")
+    assert (await agent.run("News?", history=await session.messages(tools=True))).output == "Not yet."
+    await session.answer("q1", approve=True)
+    await session.resume()
+    await session.undo()
+
+    spoken = [message.text for message in await session.messages()]
+    whole = await session.messages(tools=True)
+
+    assert spoken == ["Refund", "It is pending.", "News?", "Not yet.", "Result: refunded"]
+    (result,) = [message.text for message in whole if message.role == "tool"]
+    assert (result.startswith("Status: pending"), result.endswith("\nrefunded")) == (True, True)
+    assert (await agent.run("News?", history=whole)).output == "Not yet."

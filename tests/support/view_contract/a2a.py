@@ -16,17 +16,34 @@ async def show(scenario, events, folder):
     remaining = iter(events)
     while not context.tasks:
         context.apply(next(remaining))
-    renderer = A2AUpdateRenderer(context.tasks[0])
-    updates = [update for event in remaining for update in renderer.render(event, context.apply(event))]
+    renderers, updates = {}, []
+    for event in remaining:
+        for task in context.tasks:
+            if not task.is_final:
+                renderers.setdefault(task, A2AUpdateRenderer(task))
+        changes = context.apply(event)
+        for task, renderer in list(renderers.items()):
+            updates += renderer.render(event, changes)
+            if task.is_final:
+                del renderers[task]
 
-    drafts, questions = [], []
+    drafts, questions = [], {}
+    cleared = None
     stood = 0  # How many drafts a status has followed. Those were whole, although a pause clears the artifact.
     for update in updates:
         if hasattr(update, "status"):
+            said = update.status.message.parts[0].text.partition("\n")[0] if update.status.message.parts else None
+            if cleared and said == cleared:  # A reply so far moves from the draft to the status.
+                drafts.append(said)
+            cleared = None
             stood = len(drafts)
-            for part in update.status.message.parts[1:]:
-                questions += [question["tool"] for question in part_data(part)["questions"]]
+            for part in update.status.message.parts:
+                if part.HasField("data"):
+                    questions |= {question["id"]: question["tool"] for question in part_data(part)["questions"]}
+        elif update.artifact.parts[0].HasField("data"):  # An undo has no answer.
+            continue
         elif not (text := update.artifact.parts[0].text):
+            cleared = drafts[-1] if drafts[stood:] else None
             del drafts[stood:]
         elif update.append:
             drafts[-1] += text
@@ -34,10 +51,10 @@ async def show(scenario, events, folder):
             drafts[-1] = text
         else:
             drafts.append(text)
-    (task,) = map(render_task, context.tasks)
+    tasks = list(map(render_task, context.tasks))
     return Shown(
-        user_messages=[parts_text(message.parts) for message in task.history],
+        user_messages=[parts_text(message.parts) for task in tasks for message in task.history],
         replies=drafts,
-        questions=questions,
-        text=" ".join(map(str, [*updates, task])),
+        questions=list(questions.values()),
+        text=" ".join(map(str, [*updates, *tasks])),
     )

@@ -20,7 +20,7 @@ async def show(scenario, events, folder):
     return Shown(
         replies=[text.rpartition(TAKEN_BACK)[2] for text in replies.values()],
         calls=[(call["name"], "ok" if call["status"] == "completed" else "not ok") for call in session.calls],
-        units_ordered=next(call["rawInput"]["units"] for call in session.calls if call["name"] == "order"),
+        units_ordered=next((call["rawInput"]["units"] for call in session.calls if call["name"] == "order"), None),
         subagents=[call["title"].partition(": ")[0] for call in session.calls if ": " in call["title"]],
         text=f"{session.text()} {sent}",
     )

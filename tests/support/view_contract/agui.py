@@ -17,18 +17,23 @@ async def show(scenario, events, folder):
     messages = _client_messages(sent)
     calls = [call for message in messages for call in message.get("toolCalls", ())]
     outcomes = {one["toolCallId"]: one["metadata"]["outcome"] for one in messages if one["role"] == "tool"}
-    order = next(call["function"] for call in calls if call["function"]["name"] == "order")
+    order = next((call["function"] for call in calls if call["function"]["name"] == "order"), None)
     interrupts = [one for event in sent for one in event.get("outcome", {}).get("interrupts", ())]
+    interrupts += [one for event in sent for one in event.get("metadata", {}).get("pendingQuestions", ())]
     subagents = {event["subagentRunId"]: event["name"] for event in sent if event["type"] == "SUBAGENT_STARTED"}
     return Shown(
         user_messages=[one["content"] for one in messages if one["role"] == "user"],
-        replies=[one["content"] for one in messages if one["role"] == "assistant" and not one.get("subagentRunId")],
+        replies=[one["content"] for one in messages if _is_root_reply(one)],
         calls=[(call["function"]["name"], "ok" if outcomes[call["id"]] == "ok" else "not ok") for call in calls],
-        units_ordered=json.loads(order["arguments"])["units"],
+        units_ordered=order and json.loads(order["arguments"])["units"],
         subagents=list(subagents.values()),
-        questions=[one["metadata"]["tool"] for one in interrupts],
+        questions=[tool for _, tool in sorted({(one["id"], one["metadata"]["tool"]) for one in interrupts})],
         text=json.dumps(sent),
     )
+
+
+def _is_root_reply(message):
+    return message["role"] == "assistant" and message.get("content") and not message.get("subagentRunId")
 
 
 def _render(events):
@@ -44,7 +49,9 @@ def _render(events):
             yield from renderer.render(change)
         if isinstance(event, RunFinished):
             questions = [one.question for one in view.questions.values()]
-            yield from renderer.end(Result(SESSION, event.status, event.output, questions=questions))
+            yield from renderer.end(
+                Result(SESSION, event.status, event.output, questions=questions, waiting_for=view.waiting_for)
+            )
             has_begun = False
 
 

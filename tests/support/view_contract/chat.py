@@ -9,6 +9,7 @@ from tierline.channels.chat.conversation import ChatMessageSync
 from tierline.channels.chat.renderer import ChatRenderer
 
 SHOWS = {"replies", "questions"}
+NOTICES = ("Waiting for the signal", "A new request replaced", "Undoing ", "These writes were undone")
 
 
 async def show(scenario, events, folder):
@@ -23,7 +24,7 @@ async def show(scenario, events, folder):
         while await sync.sync_one(renderer.posts):
             pass
     return Shown(
-        replies=[text for text in api.texts if not text.startswith("Approve ")],
+        replies=[text for text in api.texts if not text.startswith(("Approve ", *NOTICES))],
         questions=re.findall(r"^Approve (\w+)\?", "\n".join(api.texts), re.MULTILINE),
         text=" ".join(api.written),
     )

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 
 from tests.support.view_contract.scenario import Shown
@@ -31,11 +32,13 @@ async def show(scenario, events, folder):
             renderer.show(event)
     text = re.sub(r"\x1b\[[0-9;]*[mK]", "", terminal.getvalue())
     taken_back = re.findall(r"(.*)\n\(the text above is taken back\)", text)
-    marks = {tool: mark for mark, tool in re.findall(r"([✓✗]) (\w+)", text)}
+    marks = defaultdict(list)
+    for mark, tool in re.findall(r"([✓✗]) (\w+)", text):
+        marks[tool].append(mark)
     return Shown(
         replies=[line for line in stdout.getvalue().splitlines() if line not in taken_back],
-        calls=[(tool, "ok" if marks[tool] == "✓" else "not ok") for tool in re.findall(r"→ (\w+)\(", text)],
-        units_ordered=int(re.findall(r"order\(.*units=(\d+)", text)[-1]),
+        calls=[(tool, "ok" if marks[tool].pop(0) == "✓" else "not ok") for tool in re.findall(r"→ (\w+)\(", text)],
+        units_ordered=next(map(int, reversed(re.findall(r"order\(.*units=(\d+)", text))), None),
         subagents=re.findall(r"^  (\w+): ", text, re.MULTILINE),
         compactions=text.count("(the conversation was shortened"),
         text=text,

@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import launched
 from tests.support.http_service import serving_http, token
-from tests.support.view_contract.scenario import EXPECTED, SESSION, USER, Shown
+from tests.support.view_contract.scenario import SESSION, USER, Shown
 from tierline import Hub
 
 SHOWS = {"user_messages", "replies", "calls", "units_ordered", "subagents", "questions", "compactions"}
@@ -24,17 +24,17 @@ async def show(scenario, events, folder):
         page = await browser.new_page()
         await page.goto(f"{service.url}/#token={token(USER)}&session={SESSION}")
         chat = page.locator("#items")
-        await expect(chat).to_contain_text(EXPECTED.replies[-1], timeout=30_000)
+        await expect(chat).to_contain_text(scenario.expected.replies[-1], timeout=30_000)
         calls = chat.locator(".call")
         tools = await calls.locator("code").all_text_contents()
         marks = await calls.locator(".mark").evaluate_all("(all) => all.map((mark) => mark.title)")
         notes = await chat.locator(".note").all_text_contents()
-        order = await calls.nth(tools.index("order")).locator("small").first.text_content()
+        details = " ".join(await calls.locator("small").all_text_contents())
         return Shown(
             user_messages=[text.removeprefix("You: ") for text in await chat.locator(".user").all_text_contents()],
             replies=await chat.locator(".reply:visible .prose").all_text_contents(),
             calls=[(tool, "ok" if mark == "ok" else "not ok") for tool, mark in zip(tools, marks, strict=True)],
-            units_ordered=int(re.search(r"units: (\d+)", order)[1]),
+            units_ordered=next(map(int, re.findall(r"units: (\d+)", details)), None),
             subagents=await calls.locator(".chip").all_text_contents(),
             questions=re.findall(r"Approve (\w+)\?", " ".join(notes)),
             compactions=sum("compacted" in note for note in notes),

@@ -1,10 +1,12 @@
-"""One run that every channel must show alike.
+"""The sessions that every channel must show alike.
 
-It has a retry, a subagent, an edited call, a message that steers it, a compaction and a write of unknown outcome.
+The first has a retry, a subagent, an edited call, a steering message, a compaction and a write of unknown outcome.
+The second has a background call that outlasts two runs, a wait, a tool's retry and an undo.
 """
 
 from dataclasses import dataclass
 
+from tests.support.long_runs import desk_agent
 from tierline import Agent, Answer, ModelError, Policy, drive, tool
 from tierline.models import Reply, ToolCall, Usage
 from tierline.testing import Scripted, call
@@ -40,8 +42,17 @@ EXPECTED = Shown(
 )
 
 
+EXPECTED_OF_LONG_SESSION = Shown(
+    user_messages=["Refund", "Sell", "Look", "Sell", "Reserve"],
+    replies=["It is pending.", "Result: seven", "Result: 500", "Result: refunded", "Result: sent"],
+    calls=[("sell", "not ok"), *((tool, "ok") for tool in ("refund", "stock", "sell", "reserve", "email", "release"))],
+    questions=["refund", "release"],
+)
+
+
 @dataclass
 class Scenario:
+    expected: Shown
     agent: Agent  # Its store has the finished session.
     live: list  # The events as a reader of the run got them, streamed text included.
     stored: list
@@ -103,4 +114,31 @@ async def run_scenario(store):
         return Answer(approve=True, arguments={"sku": "A-17", "units": 2})
 
     await drive(session, "Restock A-17", user=USER, on_event=live.append, on_question=steer_and_edit)
-    return Scenario(agent, live, await session.events())
+    return Scenario(EXPECTED, agent, live, await session.events())
+
+
+async def run_long_session(store):
+    agent = desk_agent(lambda effect: None, store=store)
+    session, live = agent.session(SESSION), []
+
+    async def follow(goal=None):
+        user = USER if goal else None
+        await drive(session, goal, user=user, on_event=live.append, on_question=lambda question: None)
+
+    async def catch_up():
+        live.extend(await session.events(max(event.seq for event in live)))
+
+    for goal in ("Refund", "Sell", "Look", "Sell"):
+        await follow(goal)
+    await session.signal("paid:A-17", 500)
+    await catch_up()
+    await follow()
+    await session.answer("q1", approve=True)
+    await catch_up()
+    await follow()
+    await follow("Reserve")
+    await session.undo()
+    await session.answer("q2", approve=True)
+    await catch_up()
+    await follow()
+    return Scenario(EXPECTED_OF_LONG_SESSION, agent, live, await session.events())

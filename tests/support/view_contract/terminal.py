@@ -18,12 +18,12 @@ async def show(scenario, events, folder):
         renderer.show(event)
         lines += to_plain_lines(renderer.take_final_lines())
     text = "\n".join(lines)
-    calls = re.findall(r"(?m)^(?:  │ )*([◆✓✗?⊘]) (\w+)", text)
+    calls = re.findall(r"(?m)^(?:  │ )*([◆✓✗?⊘]) ([a-z]\w*)", text)
     return Shown(
         user_messages=re.findall(r"(?m)^> (.*)", text),
         replies=re.findall(r"(?m)^● (.*)", text),
         calls=[(tool, "ok" if mark in "◆✓" else "not ok") for mark, tool in calls],
-        units_ordered=int(re.search(r"✓ order .*units=(\d+)", text)[1]),
+        units_ordered=next(map(int, re.findall(r"✓ order .*units=(\d+)", text)), None),
         subagents=[tool for mark, tool in calls if mark == "◆"],
         compactions=text.count("Context compacted."),
         text=text,

@@ -103,6 +103,8 @@ def _task_status(task: A2ATask, problem: str | None = None) -> types.TaskStatus:
     ending = task.ending
     if task.phase == "input_required":
         parts = question_parts(task, problem)
+        if task.waiting_for:
+            parts[0].text += f"\nThe task also waits for {format_signals(task.waiting_for)}."
     elif ending and ending.error:
         parts = [types.Part(text=ending.error)]
     elif ending and not task.is_final:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.http_service import CALLERS, serving_http, token
+from tests.support.long_runs import batch_agent, desk_agent
 from tests.support.nodejs import node, npm_package
 from tests.support.shop import Stall, results, texts, until
 from tierline import Agent, AskUser, Budget, Context, Hub, ModelError, Plugin, Policy, Reply, Todos, tool, workflow
@@ -418,3 +419,33 @@ async def test_input_past_the_limits_is_refused_before_anything_runs():
         statuses = [(await service.post("/ag-ui", {"threadId": "t", "runId": "r"} | body))[0] for body in wrong]
 
     assert (set(statuses) <= {400, 422}, model.requests) == (True, [])
+
+
+async def test_a_background_calls_question_blocks_no_message_and_is_answered_in_a_later_run(client):
+    async with serving_http(desk_agent(print)) as service:
+        web = client(service)
+        first, second = await web.run("Refund"), await web.run("News?")
+        last = await web.resume(True, second.last["metadata"]["pendingQuestions"][0]["id"])
+        waiting = await web.run("Sell")
+
+    assert (first.last["outcome"], first.last["result"]) == ({"type": "success"}, "It is pending.")
+    assert [text for role, text in last.said if role == "assistant"] == [
+        "It is pending.",
+        "Not yet.",
+        "Result: refunded",
+    ]
+    assert [text for role, text in last.said if role == "tool"] == ["refunded"]
+    assert waiting.last["metadata"]["waitingFor"] == ["paid:A-17"]
+
+
+async def test_a_call_that_is_tried_again_has_only_its_new_result(client):
+    mended = []
+    agent = batch_agent(lambda: mended, store=":memory:")
+    async with serving_http(agent) as service:
+        web = client(service)
+        await web.run("Collect")
+        mended.append(True)
+        await agent.session("t").resume(retry_failed=True)
+        run = await web.run()
+
+    assert [text for role, text in run.said if role == "tool"] == ["page"]

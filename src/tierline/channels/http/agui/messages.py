@@ -151,4 +151,4 @@ def _comparison_key(messages: Sequence[ui.Message]) -> object:
         return [(call.id, call.function.arguments) for call in getattr(message, "tool_calls", None) or ()]
 
     ordered = [(one.id, one.content or "", calls(one)) for one in messages if _has_fixed_position(one)]
-    return ordered, {message.id for message in messages if message.role == "tool"}
+    return ordered, {message.id: message.content for message in messages if message.role == "tool"}

@@ -97,8 +97,9 @@ export class Trace {
     element.ariaSelected = span === this.#selected;
     element.ariaSetSize = span.parent.children.length;
     element.ariaExpanded = span.children.length ? !this.#closed.has(span) : null;
-    bar.style.setProperty("--from", Math.min(1, (span.start - span.run.start) / whole));
-    bar.style.setProperty("--length", Math.min(1, spans.length(span) / whole));
+    const from = Math.min(1, (span.start - span.run.start) / whole);
+    bar.style.setProperty("--from", from);
+    bar.style.setProperty("--length", Math.min(1 - from, spans.length(span) / whole)); // It may outlast its run.
     const shown = JSON.stringify([state, span.detail]);
     if (shown !== view.shown) {
       // Only then, or a click could begin on one node and end on its replacement.
