@@ -380,9 +380,10 @@ async def test_the_command_serves_the_folder_with_no_key_and_asks_before_a_write
 
 async def test_a_background_call_gives_its_result_and_one_that_waits_for_a_signal_is_cancelled(folder):
     shutil.copy(long_runs.__file__, folder)
-    person = ScriptedPerson(accept())
+    person = ScriptedPerson(accept(), accept())
+    program = "import long_runs, tierline; tierline.serve_mcp(long_runs.desk.spec.tools)"
 
-    async with over_stdio(TIERLINE, "mcp", "--agent", "long_runs:desk", elicitation_callback=person) as client:
+    async with over_stdio(sys.executable, "-c", program, elicitation_callback=person) as client:
         refunded, tracked = [await client.call_tool(name, {"order": "A-17"}) for name in ("refund", "track")]
 
     assert (text(refunded), outcome(tracked)) == ("refunded", "cancelled")
