@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tests.support import released_strategies
 from tests.support.shop import results
 from tests.test_stored_formats import FIXTURES
-from tierline import Agent, Context, Graph, Plugin, Policy, tool, workflow
+from tierline import Agent, Context, Graph, Plugin, Policy, Rule, tool, workflow
 from tierline.foundation.stores import archive
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.orchestration.strategies import plan
@@ -360,3 +360,12 @@ async def test_a_map_never_gives_one_item_the_answer_for_another(release, by_age
     await waiting(release(label("Sort", "AB"), wait()))
 
     assert (await release(label("Label", "AC"), wait()).resume()).output[0] == ["Re: Sort A", "Re: Label C"]
+
+
+async def test_a_write_that_was_removed_before_a_waiting_one_is_to_be_retired(release):
+    asking = Policy(rules=[Rule("ask", tool="order", when="sku == 'B'")])
+    await release(buy("a"), buy("b", "B"), policy=asking).run("go")
+
+    await (new := release(buy("b", "B"), policy=asking)).resume()
+
+    assert await remedy(new) == {"retired": ["a"]}

@@ -352,7 +352,8 @@ class RunSupervisor:
             return False
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.journal.wakeup.wait(), PAUSE_GRACE_SECONDS)
+                async with asyncio.timeout(PAUSE_GRACE_SECONDS):  # Before Python 3.12, `wait_for` can lose a cancel.
+                    await self.journal.wakeup.wait()
         await self.tracker.idle()
         return not self.journal.wakeup.is_set() and self._all_in(self._waiting | self._interruptible)
 

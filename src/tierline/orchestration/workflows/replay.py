@@ -242,10 +242,18 @@ class WorkflowReplay:
             alike = [at for at, first in firsts.items() if not isinstance(first, ToolRequested) or first.tool == tool]
             rival = (alike or rivals)[0]
             mismatch = possible_repeat(rival, path, is_alike=bool(alike))
+            if self._was_recorded(path):  # So it is no new step, and the other one has gone.
+                mismatch = missing_step(rival, f"it no longer makes its step {EventPath(rival).key!r}")
             earlier = self.mismatch
             self.mismatch = earlier or mismatch.what
             await self._supervisor.hold_until(branch, partial(self._is_claimed, rival), mismatch.failure(self._path))
             self.mismatch = earlier
+
+    def _was_recorded(self, path: str) -> bool:
+        """As a write, or one that waits for approval, before this attempt."""
+        return path in self._awaiting_approval or bool(
+            (step := self._supervisor.state.step_record(path)) and step.has_effects
+        )
 
     def _is_claimed(self, path: str) -> bool:
         return path not in self._unclaimed
