@@ -1,32 +1,16 @@
-"""The agents: triage, and the two specialists that it hands tickets to. One set of them serves all tenants."""
+"""The agents: triage, and the three specialists that it hands tickets to. One set of them serves all tenants."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Engine, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import update
 
 from tierline import Agent, Context, Handoff, Policy, Retry, Rule, ToolError, tool
 
-from .database import Order
-
-
-@dataclass(frozen=True)
-class Customer:
-    """The deps: whose ticket this is. Tools learn that from here, so no model can ask for another's orders."""
-
-    engine: Engine
-    tenant: str
-    name: str
-    shop_instructions: str
-
-    def orders(self) -> dict[int, Order]:
-        with Session(self.engine) as db:
-            found = db.scalars(select(Order).filter_by(tenant=self.tenant, customer=self.name))
-            return {order.number: order for order in found}
+from .database import Customer, Order
+from .orders import place_order
 
 
 class TicketReply(BaseModel):
@@ -37,17 +21,15 @@ class TicketReply(BaseModel):
 @tool(effect="read")
 def list_orders(ctx: Context[Customer]) -> list[dict[str, object]]:
     """List the customer's orders."""
-    return [
-        {"order": one.number, "item": one.item, "total": one.total, "delivery": one.delivery, "refunded": one.refunded}
-        for one in ctx.deps.orders().values()
-    ]
+    return [order.summary() for order in ctx.deps.orders().values()]
 
 
-@tool(effect="idempotent")
+# In the background, so that the customer can go on talking while a manager decides.
+@tool(effect="idempotent", background=True)
 def refund(ctx: Context[Customer], order: int, amount: Annotated[Decimal, Field(gt=0, decimal_places=2)]) -> str:
     """Refund an order, in whole or in part."""
     found = ctx.deps.orders().get(order)
-    if found is None or amount > found.total:
+    if found is None or amount > found.paid:
         raise Retry("The customer has no such order, or paid less for it. Look at list_orders.")
     # An order gets one refund, so that small ones cannot add up. After a crash the call comes again with the same key.
     is_open = Order.refund_key.is_(None) | (Order.refund_key == ctx.idempotency_key)
@@ -83,11 +65,18 @@ shipping = Agent(
     tools=[list_orders],
     deps_type=Customer,
 )
+sales = Agent(
+    name="sales",
+    description="Takes new orders.",
+    instructions=for_each_shop("Place the order, and ask the customer to pay for it."),
+    tools=[list_orders, place_order],
+    deps_type=Customer,
+)
 # The first agent's output type, validators and policy still hold after a handoff.
 triage = Agent(
     name="triage",
-    instructions=for_each_shop("Hand the ticket to billing or to shipping."),
-    tools=[Handoff(billing, shipping)],
+    instructions=for_each_shop("Hand the ticket to billing, shipping or sales."),
+    tools=[Handoff(billing, shipping, sales)],
     deps_type=Customer,
     output=TicketReply,
     validators=[check_order],

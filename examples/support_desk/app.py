@@ -11,12 +11,13 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic_core import to_json
 from sqlalchemy import URL, create_engine, select
 from sqlalchemy.orm import Session
+from standardwebhooks import Webhook, WebhookVerificationError
 
 from tierline import Caller, Hub
 from tierline.errors import ConflictError, ForbiddenError, NotFoundError, UsageError
 
-from .agents import Customer, TicketReply
-from .database import Notification, User, create_tables, hash_token
+from .agents import TicketReply
+from .database import Customer, Notification, Order, Tenant, User, create_tables, hash_token
 from .hub import create_hub
 
 STATUS_CODES = {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409, UsageError: 422}
@@ -62,6 +63,30 @@ async def wait_for_reply(hub: DeskHub, caller: CurrentCaller, ticket: str) -> St
 @router.get("/tickets/{ticket}/messages")
 async def list_messages(hub: DeskHub, caller: CurrentCaller, ticket: str) -> list[dict[str, object]]:
     return [message.to_dict() for message in await hub.messages(caller, ticket)]
+
+
+@router.get("/orders")
+def list_orders(request: Request, caller: CurrentCaller) -> list[dict[str, object]]:
+    with Session(request.state.engine) as db:
+        found = db.scalars(select(Order).filter_by(tenant=caller.tenant, customer=caller.name))
+        return [order.summary() for order in found]
+
+
+@router.post("/webhooks/{tenant}", status_code=204)
+async def receive_webhook(request: Request, hub: DeskHub, tenant: str) -> None:
+    """The payment provider calls this. Only here does a caller get the role that may send a signal."""
+    with Session(request.state.engine) as db:
+        secret = db.scalar(select(Tenant.webhook_secret).filter_by(name=tenant))
+    if secret is None:
+        raise HTTPException(404, "That shop is not known.")
+    try:
+        event = Webhook(secret).verify(await request.body(), dict(request.headers))
+    except WebhookVerificationError as error:
+        raise HTTPException(401, str(error)) from error
+    if event["type"] == "payment.succeeded":
+        provider = Caller("payment-provider", roles=["signaller"], tenant=tenant)
+        # It is stored before this returns, also if no order waits yet. An event that is sent again counts once.
+        await hub.signal(provider, f"paid:{event['data']['order']}", event["data"], key=request.headers["webhook-id"])
 
 
 @router.get("/notifications")

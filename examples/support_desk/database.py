@@ -1,6 +1,9 @@
 """The application's own tables. Tierline keeps its sessions in another file, and knows nothing of these."""
 
+from base64 import b64encode
+from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from hashlib import sha256
 
 from sqlalchemy import Engine, ForeignKey, Numeric, select
@@ -18,6 +21,7 @@ class Tenant(Base):
     usd_per_month: Mapped[float]
     model: Mapped[str | None]  # Such as "openai:gpt-5". Without one, the tenant uses the default model.
     api_key: Mapped[str | None]
+    webhook_secret: Mapped[str]  # What its payment provider signs with.
 
 
 class User(Base):
@@ -28,6 +32,15 @@ class User(Base):
     token_hash: Mapped[str] = mapped_column(unique=True)
 
 
+class Product(Base):
+    __tablename__ = "products"
+    tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
+    item: Mapped[str] = mapped_column(primary_key=True)
+    price: Mapped[Decimal] = mapped_column(Numeric(10, 2))
+    stock: Mapped[int]
+    is_oversized: Mapped[bool] = mapped_column(default=False)
+
+
 class Order(Base):
     __tablename__ = "orders"
     tenant: Mapped[str] = mapped_column(ForeignKey(Tenant.name), primary_key=True)
@@ -35,9 +48,14 @@ class Order(Base):
     customer: Mapped[str]
     item: Mapped[str]
     total: Mapped[Decimal] = mapped_column(Numeric(10, 2))
-    delivery: Mapped[str]
+    paid: Mapped[Decimal] = mapped_column(Numeric(10, 2), default=0)
+    delivery: Mapped[str] = mapped_column(default="reserved")
     refunded: Mapped[Decimal | None] = mapped_column(Numeric(10, 2))
+    reserve_key: Mapped[str | None] = mapped_column(unique=True)
     refund_key: Mapped[str | None]
+
+    def summary(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("number", "item", "total", "paid", "delivery", "refunded")}
 
 
 class Notification(Base):
@@ -51,6 +69,21 @@ class Notification(Base):
     text: Mapped[str]
 
 
+@dataclass(frozen=True)
+class Customer:
+    """The deps: whose ticket this is. Tools learn that from here, so no model can ask for another's orders."""
+
+    engine: Engine
+    tenant: str
+    name: str
+    shop_instructions: str
+
+    def orders(self) -> dict[int, Order]:
+        with Session(self.engine) as db:
+            found = db.scalars(select(Order).filter_by(tenant=self.tenant, customer=self.name))
+            return {order.number: order for order in found}
+
+
 def hash_token(token: str) -> str:
     return sha256(token.encode()).hexdigest()
 
@@ -61,11 +94,17 @@ def create_tables(engine: Engine) -> None:
     with Session(engine) as db, db.begin():
         if db.scalar(select(Tenant)):
             return
-        db.add(Tenant(name="north", instructions="You work for North Furniture. Be formal.", usd_per_month=50))
-        db.add(Tenant(name="south", instructions="You work for South Cycles. Be casual.", usd_per_month=5))
-        for tenant, large, small in [("north", "desk", "lamp"), ("south", "bicycle", "helmet")]:
+        for tenant, instructions, cap, (large, small, oversized) in [
+            ("north", "You work for North Furniture. Be formal.", 50, ("desk", "lamp", "wardrobe")),
+            ("south", "You work for South Cycles. Be casual.", 5, ("bicycle", "helmet", "tandem")),
+        ]:
+            secret = "whsec_" + b64encode(f"{tenant}-sample-webhook-secret".encode()).decode()
+            db.add(Tenant(name=tenant, instructions=instructions, usd_per_month=cap, webhook_secret=secret))
             for name in ("customer", "manager"):
                 token_hash = hash_token(f"{tenant}-{name}")
                 db.add(User(tenant=tenant, name=name, is_manager=name == "manager", token_hash=token_hash))
-            db.add(Order(tenant=tenant, number=1, customer="customer", item=large, total=250, delivery="delivered"))
-            db.add(Order(tenant=tenant, number=2, customer="customer", item=small, total=40, delivery="due on Friday"))
+            db.add(Product(tenant=tenant, item=small, price=40, stock=5))
+            db.add(Product(tenant=tenant, item=oversized, price=900, stock=1, is_oversized=True))
+            sample_order = partial(Order, tenant=tenant, customer="customer")
+            db.add(sample_order(number=1, item=large, total=250, paid=250, delivery="delivered"))
+            db.add(sample_order(number=2, item=small, total=40, paid=40, delivery="due on Friday"))

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 
 from tierline import Budget, Hub, Model, QuestionNotification, SessionInfo
 
-from .agents import Customer, triage
-from .database import Notification, Tenant, User
+from .agents import triage
+from .database import Customer, Notification, Tenant, User
 
 
 def create_hub(engine: Engine, store: Path) -> Hub[Customer]:
