@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,22 @@ from typing import Any
 import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import Engine, create_engine, select, update
+from standardwebhooks import Webhook
 
 from tierline.models import Message, Reply, ToolCall
 from tierline.testing import Scripted, StrictProvider, call, evaluate
 
-from .agents import Customer, TicketReply, triage
+from . import orders
+from .agents import TicketReply, triage
 from .app import create_app
-from .database import Order, Tenant, create_tables
+from .database import Customer, Order, Product, Tenant, create_tables
 
 WHERE = "Where is order 2?"
 SMALL_REFUND = "Please refund order 2."
 LARGE_REFUND = "Please refund the 250 that I paid for order 1."
 WRONG_ORDER = "Where is my sofa?"
+LAMP = "I would like a lamp."
+WARDROBE = "I would like a wardrobe."
 
 
 def reply(message: str, order: int | None) -> str:
@@ -30,23 +35,26 @@ def reply(message: str, order: int | None) -> str:
 
 
 SCRIPTS: dict[str, list[str | ToolCall]] = {
-    WHERE: [call("handoff_to_shipping"), call("list_orders"), reply("It comes on Friday.", 2), reply("Goodbye.", None)],
-    SMALL_REFUND: [
-        call("handoff_to_billing"),
-        call("refund", order=2, amount="39.90"),
-        reply("It is refunded.", 2),
-        call("refund", order=2, amount="0.10"),
-        reply("It has had its refund.", 2),
-    ],
-    LARGE_REFUND: [call("handoff_to_billing"), call("refund", order=1, amount="250"), reply("That is settled.", 1)],
+    WHERE: [call("handoff_to_shipping"), call("list_orders"), reply("It comes on Friday.", 2)],
+    SMALL_REFUND: [call("handoff_to_billing"), call("refund", order=2, amount="39.90"), reply("One moment.", 2)],
+    LARGE_REFUND: [call("handoff_to_billing"), call("refund", order=1, amount="250"), reply("I have asked.", 1)],
     WRONG_ORDER: [call("handoff_to_shipping"), reply("It is on its way.", 7), reply("I cannot find it.", None)],
+    LAMP: [call("handoff_to_sales"), call("place_order", item="lamp"), reply("Please pay for it.", None)],
+    WARDROBE: [call("handoff_to_sales"), call("place_order", item="wardrobe"), reply("Please pay for it.", None)],
+    "And the rest?": [call("refund", order=2, amount="0.10"), reply("One moment.", 2)],
+    "Any news?": [reply("Not yet.", None)],
+    "I have paid.": [reply("Your payment has not come yet.", None)],
+    "Thank you.": [reply("Goodbye.", None)],
 }
 
 
 def script(messages: Sequence[Message]) -> str | ToolCall:
-    """The next turn of the script that the ticket's first message names."""
-    turns = sum(isinstance(message, Reply) for message in messages)
-    return SCRIPTS[messages[0].text][turns]
+    """Pass on the result of a background call. Otherwise, take the next turn for the customer's latest message."""
+    if messages[-1].text.startswith("[The background call"):
+        return reply(messages[-1].text.partition("\n")[2], None)
+    latest = max(position for position, message in enumerate(messages) if message.text in SCRIPTS)
+    turns = sum(isinstance(message, Reply) for message in messages[latest:])
+    return SCRIPTS[messages[latest].text][turns]
 
 
 @pytest.fixture
@@ -81,6 +89,26 @@ def refunds(engine: Engine) -> list[tuple[str, int, Decimal | None]]:
     with engine.connect() as db:
         rows = db.execute(select(Order.tenant, Order.number, Order.refunded).where(Order.refunded.is_not(None)))
         return [(tenant, number, amount) for tenant, number, amount in rows]
+
+
+def stock(engine: Engine, item: str) -> int | None:
+    with engine.connect() as db:
+        return db.scalar(select(Product.stock).filter_by(item=item))
+
+
+def last_order(desk: TestClient) -> tuple[str, str, str | None]:
+    order = desk.get("/orders", headers=login("north-customer")).json()[-1]
+    return order["delivery"], order["paid"], order["refunded"]
+
+
+def pay(desk: TestClient, order: int, amount: int, *, tenant: str = "north", signer: str = "north") -> int:
+    """As the payment provider, which gives an event the same id each time that it sends it."""
+    event = f"event-{order}"
+    body = json.dumps({"type": "payment.succeeded", "data": {"order": order, "amount": amount}})
+    now = datetime.now(UTC)
+    signature = Webhook(f"{signer}-sample-webhook-secret".encode()).sign(event, now, body)
+    headers = {"webhook-id": event, "webhook-timestamp": str(int(now.timestamp())), "webhook-signature": signature}
+    return desk.post(f"/webhooks/{tenant}", content=body, headers=headers).status_code
 
 
 def login(token: str) -> dict[str, str]:
@@ -140,7 +168,8 @@ def test_a_small_refund_is_paid_at_once_and_only_once(desk: TestClient, engine: 
     ticket, *_ = write(desk, "south-customer", SMALL_REFUND)
     *_, result = write(desk, "south-customer", "And the rest?", f"/tickets/{ticket}/messages")
 
-    assert (result["status"], refunds(engine)) == ("completed", [("south", 2, Decimal("39.90"))])
+    assert result["reply"]["message"] == "Order 2 has had its refund already."
+    assert refunds(engine) == [("south", 2, Decimal("39.90"))]
 
 
 def test_a_large_refund_waits_for_a_manager_across_a_restart(
@@ -165,6 +194,77 @@ def test_neither_the_customer_nor_a_second_answer_gets_a_refund_through(desk: Te
     assert answer(desk, "north-manager", ticket, approve=False) == 204
     assert answer(desk, "north-manager", ticket, approve=True) == 409
     assert (wait_for_result(desk, "north-customer", ticket)["status"], refunds(engine)) == ("completed", [])
+
+
+def test_a_customer_can_ask_for_news_while_a_refund_waits(desk: TestClient, engine: Engine) -> None:
+    ticket, *_ = write(desk, "north-customer", LARGE_REFUND)
+
+    *_, news = write(desk, "north-customer", "Any news?", f"/tickets/{ticket}/messages")
+
+    assert (news["status"], news["reply"]["message"], refunds(engine)) == ("waiting", "Not yet.", [])
+    assert answer(desk, "north-manager", ticket, approve=True) == 204
+    assert wait_for_result(desk, "north-customer", ticket)["reply"]["message"] == "Refunded 250 for order 1."
+    messages = desk.get(f"/tickets/{ticket}/messages", headers=login("north-customer")).json()
+    assert [message["content"] for message in messages] == [
+        LARGE_REFUND,
+        reply("I have asked.", 1),
+        "Any news?",
+        reply("Not yet.", None),
+        reply("Refunded 250 for order 1.", None),
+    ]
+
+
+def test_an_order_is_reserved_at_once_and_shipped_when_it_is_paid(desk: TestClient, engine: Engine) -> None:
+    ticket, *_, result = write(desk, "north-customer", LAMP)
+    assert (result["status"], last_order(desk), stock(engine, "lamp")) == ("waiting", ("reserved", "0.00", None), 4)
+
+    assert [pay(desk, 3, 40), pay(desk, 3, 40)] == [204, 204]
+
+    assert wait_for_result(desk, "north-customer", ticket)["reply"]["message"] == "Order 3 is paid and shipped."
+    assert (last_order(desk), stock(engine, "lamp")) == (("shipped", "40.00", None), 4)
+
+
+def test_only_the_shops_own_provider_can_say_that_an_order_is_paid(desk: TestClient) -> None:
+    ticket, *_ = write(desk, "north-customer", LAMP)
+    claim = {"type": "payment.succeeded", "data": {"order": 3, "amount": 40}}
+
+    write(desk, "north-customer", "I have paid.", f"/tickets/{ticket}/messages")
+    assert answer(desk, "north-customer", ticket, approve=True) == 404
+    assert desk.post("/webhooks/north", json=claim, headers=login("north-customer")).status_code == 401
+    assert pay(desk, 3, 40, signer="south") == 401
+    assert pay(desk, 3, 40, tenant="south", signer="south") == 204  # That is the order 3 of the other shop.
+
+    assert wait_for_result(desk, "north-customer", ticket)["status"] == "waiting"
+    assert last_order(desk) == ("reserved", "0.00", None)
+
+
+def test_the_stock_is_released_if_no_payment_comes_in_time(
+    desk: TestClient, engine: Engine, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(orders, "TIME_TO_PAY", timedelta(seconds=0.1))
+
+    *_, result = write(desk, "north-customer", LAMP)
+
+    assert result["reply"]["message"].startswith("Order 3 was not paid in time.")
+    assert (last_order(desk), stock(engine, "lamp")) == (("cancelled", "0.00", None), 5)
+
+
+@pytest.mark.parametrize(("amount", "reason"), [(900, "The carrier refused order 3"), (9, "Order 3 is not paid in full")])
+def test_an_order_that_cannot_be_shipped_is_undone(desk: TestClient, engine: Engine, amount: int, reason: str) -> None:
+    ticket, *_ = write(desk, "north-customer", WARDROBE)
+
+    pay(desk, 3, amount)
+
+    assert wait_for_result(desk, "north-customer", ticket)["reply"]["message"].startswith(reason)
+    assert (last_order(desk), stock(engine, "wardrobe")) == (("cancelled", f"{amount}.00", f"{amount}.00"), 1)
+
+
+def test_the_last_item_is_reserved_for_one_order_only(desk: TestClient, engine: Engine) -> None:
+    write(desk, "north-customer", WARDROBE)
+
+    *_, result = write(desk, "north-customer", WARDROBE)
+
+    assert (result["reply"]["message"], stock(engine, "wardrobe")) == ("The shop has no wardrobe in stock.", 0)
 
 
 def test_users_of_the_same_name_in_another_tenant_reach_nothing(desk: TestClient) -> None:
@@ -206,7 +306,7 @@ def test_a_new_key_is_used_with_no_restart(desk: TestClient, engine: Engine, pro
     wait_for_result(desk, "north-customer", ticket)
 
     keys = [headers["Authorization"].removeprefix("Bearer ") for headers in provider.headers]
-    assert keys == ["key-of-north", "key-of-north", "next-key-of-north"]
+    assert keys == ["key-of-north", "key-of-north", "key-of-north", "next-key-of-north"]
 
 
 def test_one_tenants_cap_does_not_stop_the_other(desk: TestClient, engine: Engine) -> None:
