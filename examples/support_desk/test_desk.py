@@ -249,7 +249,9 @@ def test_the_stock_is_released_if_no_payment_comes_in_time(
     assert (last_order(desk), stock(engine, "lamp")) == (("cancelled", "0.00", None), 5)
 
 
-@pytest.mark.parametrize(("amount", "reason"), [(900, "The carrier refused order 3"), (9, "Order 3 is not paid in full")])
+@pytest.mark.parametrize(
+    ("amount", "reason"), [(900, "The carrier refused order 3"), (9, "Order 3 is not paid in full")]
+)
 def test_an_order_that_cannot_be_shipped_is_undone(desk: TestClient, engine: Engine, amount: int, reason: str) -> None:
     ticket, *_ = write(desk, "north-customer", WARDROBE)
 
