@@ -72,8 +72,8 @@ def list_orders(request: Request, caller: CurrentCaller) -> list[dict[str, objec
         return [order.summary() for order in found]
 
 
-@router.post("/webhooks/{tenant}", status_code=204)
-async def receive_webhook(request: Request, hub: DeskHub, tenant: str) -> None:
+@router.post("/webhooks/{tenant}")
+async def receive_webhook(request: Request, hub: DeskHub, tenant: str) -> dict[str, str]:
     """The payment provider calls this. Only here does a caller get the role that may send a signal."""
     with Session(request.state.engine) as db:
         secret = db.scalar(select(Tenant.webhook_secret).filter_by(name=tenant))
@@ -83,10 +83,13 @@ async def receive_webhook(request: Request, hub: DeskHub, tenant: str) -> None:
         event = Webhook(secret).verify(await request.body(), dict(request.headers))
     except WebhookVerificationError as error:
         raise HTTPException(401, str(error)) from error
-    if event["type"] == "payment.succeeded":
-        provider = Caller("payment-provider", roles=["signaller"], tenant=tenant)
-        # It is stored before this returns, also if no order waits yet. An event that is sent again counts once.
-        await hub.signal(provider, f"paid:{event['data']['order']}", event["data"], key=request.headers["webhook-id"])
+    if event["type"] != "payment.succeeded":
+        return {"status": "ignored"}
+    provider = Caller("payment-provider", roles=["signaller"], tenant=tenant)
+    payment = event["data"]
+    # It is stored before this returns, also if no order waits yet. An event that is sent again counts once.
+    receipt = await hub.signal(provider, f"paid:{payment['order']}", payment, key=request.headers["webhook-id"])
+    return {"status": receipt.status}
 
 
 @router.get("/notifications")

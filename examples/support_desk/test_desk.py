@@ -101,14 +101,14 @@ def last_order(desk: TestClient) -> tuple[str, str, str | None]:
     return order["delivery"], order["paid"], order["refunded"]
 
 
-def pay(desk: TestClient, order: int, amount: int, *, tenant: str = "north", signer: str = "north") -> int:
+def pay(desk: TestClient, order: int, amount: int, *, tenant: str = "north", signer: str = "north") -> Any:
     """As the payment provider, which gives an event the same id each time that it sends it."""
     event = f"event-{order}"
     body = json.dumps({"type": "payment.succeeded", "data": {"order": order, "amount": amount}})
     now = datetime.now(UTC)
     signature = Webhook(f"{signer}-sample-webhook-secret".encode()).sign(event, now, body)
     headers = {"webhook-id": event, "webhook-timestamp": str(int(now.timestamp())), "webhook-signature": signature}
-    return desk.post(f"/webhooks/{tenant}", content=body, headers=headers).status_code
+    return desk.post(f"/webhooks/{tenant}", content=body, headers=headers).json()
 
 
 def login(token: str) -> dict[str, str]:
@@ -218,7 +218,7 @@ def test_an_order_is_reserved_at_once_and_shipped_when_it_is_paid(desk: TestClie
     ticket, *_, result = write(desk, "north-customer", LAMP)
     assert (result["status"], last_order(desk), stock(engine, "lamp")) == ("waiting", ("reserved", "0.00", None), 4)
 
-    assert [pay(desk, 3, 40), pay(desk, 3, 40)] == [204, 204]
+    assert [pay(desk, 3, 40), pay(desk, 3, 40)] == [{"status": "delivered"}, {"status": "repeat"}]
 
     assert wait_for_result(desk, "north-customer", ticket)["reply"]["message"] == "Order 3 is paid and shipped."
     assert (last_order(desk), stock(engine, "lamp")) == (("shipped", "40.00", None), 4)
@@ -231,8 +231,8 @@ def test_only_the_shops_own_provider_can_say_that_an_order_is_paid(desk: TestCli
     write(desk, "north-customer", "I have paid.", f"/tickets/{ticket}/messages")
     assert answer(desk, "north-customer", ticket, approve=True) == 404
     assert desk.post("/webhooks/north", json=claim, headers=login("north-customer")).status_code == 401
-    assert pay(desk, 3, 40, signer="south") == 401
-    assert pay(desk, 3, 40, tenant="south", signer="south") == 204  # That is the order 3 of the other shop.
+    assert pay(desk, 3, 40, signer="south") == {"detail": "No matching signature found"}
+    assert pay(desk, 3, 40, tenant="south", signer="south") == {"status": "kept"}  # For an order 3 of the other shop.
 
     assert wait_for_result(desk, "north-customer", ticket)["status"] == "waiting"
     assert last_order(desk) == ("reserved", "0.00", None)

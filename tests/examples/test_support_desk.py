@@ -101,7 +101,8 @@ def test_the_commands_of_the_readme_work(tmp_path, model_server):
         printed = subprocess.check_output(["sh", "-ec", commands], text=True, cwd=tmp_path)
 
     statuses = re.findall(r'"status":"(\w+)"', printed)
-    assert statuses == ["completed", "waiting", "waiting", "completed", "completed", "completed"]
+    assert statuses[:4] == ["completed", "waiting", "waiting", "completed"]
+    assert statuses[4:] == ["delivered", "repeat", "completed", "delivered", "completed"]
     assert "You have no session" in printed
     assert '{"role":"user","content":"Please refund the 250 that I paid for order 1."}' in printed
     assert re.findall(r'"delivery":"([^"]+)","refunded":([^}]+)', printed.splitlines()[-1]) == [
@@ -128,10 +129,10 @@ def test_an_order_outlives_a_deploy_and_is_undone_once_across_a_kill(tmp_path, m
     assert mended.returncode == 0, mended.stdout + mended.stderr
 
     with serving(copy_of_desk(tmp_path / "version2", HANG_AFTER_REFUND), data) as (client, log):
-        assert pay(client, 4, 40) == 204
+        assert pay(client, 4, 40) == {"status": "kept"}
         *_, paid_early = write(client, "north-customer", LAMP)
         assert paid_early["reply"]["message"] == "Order 4 is paid and shipped."
-        assert [pay(client, 3, 900), pay(client, 3, 900)] == [204, 204]
+        assert [pay(client, 3, 900), pay(client, 3, 900)] == [{"status": "delivered"}, {"status": "repeat"}]
         assert "Refunded\n" in log
     assert changes(data, "wardrobe") == ["reserve", "payment", "refund"]
 
