@@ -23,9 +23,9 @@ class Payment(BaseModel):
 
 
 @tool(effect="idempotent")
-def release_stock(ctx: Context[Customer], item: str, result: int) -> None:
-    """`result` is what `reserve_stock` returned."""
-    cancel = update(Order).filter_by(tenant=ctx.deps.tenant, number=result).where(Order.delivery != "cancelled")
+def release_stock(ctx: Context[Customer], item: str, original_key: str) -> None:
+    """`original_key` is the idempotency key that `reserve_stock` had."""
+    cancel = update(Order).filter_by(reserve_key=original_key).where(Order.delivery != "cancelled")
     with ctx.deps.engine.begin() as db:
         if db.execute(cancel.values(delivery="cancelled")).rowcount:
             db.execute(update(Product).filter_by(tenant=ctx.deps.tenant, item=item).values(stock=Product.stock + 1))

@@ -141,4 +141,6 @@ def test_an_order_outlives_a_deploy_and_is_undone_once_across_a_kill(tmp_path, m
     assert changes(data, "wardrobe") == ["reserve", "payment", "refund", "release"]
     assert changes(data, "lamp") == ["reserve", "payment"]
     told = model_server.requests[-1]["messages"][-1]["content"]
-    assert re.search(r"The carrier refused order 3.*were undone: record_payment.*reserve_stock", told, re.DOTALL), told
+    assert re.search(
+        r"The carrier refused order 3.*were undone: record_payment.*refund_payment.*release_stock", told, re.DOTALL
+    ), told
