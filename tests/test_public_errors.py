@@ -12,7 +12,7 @@ from tierline.testing import Scripted, evaluate, replay
 
 # Each of these is caught inside the package, and becomes what is said here.
 INTERNAL = {
-    "TransientToolError",
+    "TransientToolError": "the gateway catches it, and tries the call again",
     "CancelledByUserError": "a cancelled turn of an editor",
     "ChatRefusedError": "a line in the bot's log",
     "CheckpointError": "a warning, or the message of an undo",

@@ -347,7 +347,7 @@ def _record_undo_request(request: RunRequest, journal: Journal) -> int | None:
     asked = state.undo_request
     if not asked or request.goal is not None or (state.unfinished and state.undoes == asked.run):
         return None
-    if state.unfinished:
+    if state.unfinished or state.background:
         cancel_run(journal, "the run is being undone", asked.actor)
     return asked.run
 
@@ -386,7 +386,7 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
         )
     if request.goal is not None or (request.host and _is_superseded(state)):
         if state.unfinished and not state.has_replied:
-            cancel_run(journal, "a new request replaced the run", keep_background=True)
+            cancel_run(journal, "a new request replaced the run", spare=state.outlasts_run)
         if (workflow := state.root.workflow) and (writes := describe_writes(state, workflow.path)):
             journal.record(InputReceived(f"[The work on that request was stopped. {writes}]", nudge=True))
     if state.undoes and (request.goal is not None or _has_new_goal(state)) and (undone := describe_latest_undo(state)):
@@ -437,8 +437,10 @@ async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus)
     except asyncio.CancelledError:
         if request.host:
             journal.record(ResumeRequested())  # Tells the next host that this was no crash.
-        else:
-            cancel_run(journal, CANCELLED)
+        else:  # Its caller has stopped this run, and not the background calls of earlier ones.
+            cancel_run(
+                journal, CANCELLED, spare=lambda at: state.outlasts_run(at) and not EventPath(at).is_within(scope.path)
+            )
         await journal.flush()
         raise
     if state.cancelled_by or ending.status == "cancelled":

@@ -257,6 +257,12 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         """
         return await _run_to_result(self._undoing(run, deps, by))
 
+    def undo_stream(
+        self, *, run: int | None = None, deps: DepsT | None = None, by: str | None = None
+    ) -> AsyncGenerator[StreamEvent[OutputT_co], None]:
+        """As `undo`, giving each event as it happens."""
+        return _stream_events(self._undoing(run, deps, by))
+
     def undo_sync(
         self, *, run: int | None = None, deps: DepsT | None = None, by: str | None = None
     ) -> Result[OutputT_co]:

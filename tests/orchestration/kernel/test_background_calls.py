@@ -1,6 +1,7 @@
 """A background call gives the model "pending", and its result later as a message."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 from pydantic import BaseModel
@@ -238,3 +239,16 @@ async def test_a_hosted_call_keeps_its_deadline_when_its_conversation_fails(desk
 
     await session.cancel()
     assert (await session._store.summary("s")).due is None
+
+
+async def test_to_interrupt_a_later_reply_withdraws_nothing(desk):
+    await desk().run("Refund it")
+    async with aclosing(desk().stream("Any news?")) as events:
+        async for event in events:
+            if event.type == "input.delivered":
+                break
+    stopped = await desk().result()
+    await desk().answer("q1", approve=True)
+    await desk().resume()
+
+    assert (stopped.status, len(stopped.questions), desk.refunds) == ("cancelled", 1, [(None, 5)])

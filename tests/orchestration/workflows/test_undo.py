@@ -312,3 +312,16 @@ async def test_a_hook_can_find_an_unknown_write_by_its_key(depot):
     await session.answer((await session.undo()).questions[0], approve=True)
 
     assert ((await session.resume()).undo[0].result, payments) == (5, {})
+
+
+async def test_a_plan_can_be_made_of_a_run_whose_sleep_is_over(depot, monkeypatch):
+    @workflow
+    async def flow(ctx: Context, goal: str):
+        await ctx.call("reserve", depot.reserve, sku="A")
+        await asyncio.gather(ctx.sleep("nap", 0.3), ctx.confirm("ok", "Go?"))
+
+    monkeypatch.setattr("tierline.orchestration.kernel.supervisor.IN_PROCESS_SLEEP_SECONDS", 0)
+    await (session := depot.chat(strategy=flow, tools=[])).run("go")
+    await asyncio.sleep(0.3)
+
+    assert statuses(await session.undo_plan()) == [("reserve", "pending")]

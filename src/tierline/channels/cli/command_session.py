@@ -7,7 +7,6 @@ from tierline.coding.session import CodingSession
 from tierline.core.events import Event
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.session import _stream_events
 
 
 class CommandSession(CodingSession):
@@ -24,7 +23,7 @@ class CommandSession(CodingSession):
         state = await read_state(self._setup.store, self._id)
         if state.undoes == run:  # The questions of any other run are withdrawn, and must not be approved.
             await self._approve_allowed()
-        attempt = _stream_events(self.session._undoing(run, None, by))
+        attempt = self.session.undo_stream(run=run, by=by)
         async with aclosing(self._auto_approve(self._id, attempt)) as events:
             async for event in events:
                 yield event

@@ -74,9 +74,11 @@ def record_result(
     return journal.record(result, call.path)
 
 
-def cancel_run(journal: Journal, why: str, actor: str = RUNTIME, *, keep_background: bool = False) -> None:
-    """End the run for good, and leave a conversation that can go on."""
-    close_open_work(journal, "", why, journal.state.outlasts_run if keep_background else lambda path: False)
+def cancel_run(
+    journal: Journal, why: str, actor: str = RUNTIME, *, spare: Callable[[str], bool] = lambda path: False
+) -> None:
+    """End the run for good, and leave a conversation that can go on. What is open at a path to `spare` stays so."""
+    close_open_work(journal, "", why, spare)
     journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), journal.state.run_path, actor)
 
 

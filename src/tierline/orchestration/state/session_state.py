@@ -287,7 +287,8 @@ class SessionState:
                 asked = self.questions.get(command.id)
                 return asked is not None and not why_answer_is_refused(asked, command)
             case e.CancelRequested():
-                return command.run == self.run and (self.unfinished or bool(schedule.hosted and schedule.due))
+                has_work = self.unfinished or self.background or (schedule.hosted and schedule.due)
+                return command.run == self.run and bool(has_work)
             case e.ResumeRequested():
                 if schedule.due and not self.ending:
                     return not schedule.hosted

@@ -8,6 +8,7 @@ import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -193,5 +194,8 @@ class _DryRunSupervisor(RunSupervisor):
         self.steps[path] = LocatedStep(cast(RunScope, place), subject)
 
     async def run_step(self, path: str, work: Callable[[], Awaitable[e.Event]]) -> e.Event:
+        first = step.first if (step := self.state.step_record(path)) else None
+        if isinstance(first, e.SleepStarted | e.WaitStarted) and first.until and first.until <= datetime.now(UTC):
+            return e.ValueRecorded(None)  # It has its turn among the finished steps, which would wait for it for ever.
         with self.branch(path):
             await self.halt(path, "waiting", "A dry run does no new work.")
