@@ -123,6 +123,7 @@ class CheckSupervisor(RunSupervisor):
         super().__init__(journal, EventBus(None), Budget(steps=None), deps)
         self.placeholders = PlaceholderMaker(truth=truth)
         self.workflows: dict[str, EnteredWorkflow] = {}
+        self.started: set[str] = set()  # The workflows that passed the gateway, also those that only undo themselves.
         self.guessed: list[str] = []  # The keys of the steps whose made-up values the code was given.
         self.skipped: SkippedStep | None = None  # Only if that was before any such value.
         self.bugs: dict[str, Exception] = {}  # By the workflow that raised it.
@@ -278,6 +279,7 @@ class CheckContext(RunContext):
         self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = DEFAULT_SETTINGS
     ) -> T:
         supervisor = self._supervisor
+        supervisor.started.add(self.path)
 
         async def watched(ctx: Context) -> T:
             if ctx is self and self._replay:  # An undo enters it again, in a dry run of its own.

@@ -1,6 +1,7 @@
 """Tries today's policies on recorded calls, each with the policies of its own place and the roles that it had."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,17 +92,17 @@ class PastCallCheck:
 
 
 async def _decision_today(locator: StepLocator, call: ToolCallState, roles: tuple[str, ...]) -> PolicyDecision | None:
-    """None if today's code does not come to the call, or cannot make it with those arguments."""
+    """None if today's code does not come to the call."""
     undoes = call.request.undoes if call.request else None
     try:
         found = await locator.locate(undoes or call.path)
-        if not (
-            found and isinstance(found.subject, Tool) and (tool := found.subject.undo if undoes else found.subject)
-        ):
-            return None
-        arguments = tool.bind(call.arguments).arguments
-    except Exception:
+    except Exception:  # As from a toolset whose server is down.
         return None
+    if not (found and isinstance(found.subject, Tool) and (tool := found.subject.undo if undoes else found.subject)):
+        return None
+    arguments = call.arguments
+    with suppress(Exception):  # Those that the tool no longer takes are judged as they were recorded.
+        arguments = tool.bind(arguments).arguments
     policies = found.scope.policies
     decision = strictest_decision(policies, tool, arguments, CallPrincipal(found.scope.agents, roles))
     was_tainted = call.decision and call.decision.rule.startswith(_BY_TAINT)

@@ -78,7 +78,7 @@ class DeployReport:
         findings: The causes, the gravest first.
         policy_changes: The calls on which policy now decides otherwise, the waiting ones first.
         past_calls: How many finished calls the policy was tried on.
-        untried_calls: How many more today's code does not come to, or cannot make with their arguments.
+        untried_calls: How many more today's code does not come to.
         other_agents: By the name of each agent that was not given, how many unfinished sessions it has.
 
     Example:

@@ -108,7 +108,7 @@ class _ResumeTrial:
         for call in reversed(self._at_stake):
             if bug := self.supervisor.bugs.get(call.path):
                 return SessionVerdict("blocked", f"The workflow {call.tool} would fail: {describe_error(bug):.500}")
-            if call.result and call.result.outcome == "error" and call.path not in self.supervisor.workflows:
+            if call.result and call.result.outcome == "error" and call.path not in self.supervisor.started:
                 reason = f"A call of {call.tool} is waiting, approved or under way, and would now fail: "
                 advice = " Let the tool take the arguments that were recorded."
                 return SessionVerdict("blocked", f"{reason}{as_text(call.result.value):.500}{advice}")
