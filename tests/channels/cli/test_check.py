@@ -23,17 +23,18 @@ async def sell(ctx: Context, order: str) -> str:
 
 agent = Agent(Scripted(), name="shop", strategy=sell, store="shop.db")
 """
+NEEDS_A_KEY = 'writer = Agent("openai:gpt-5", name="writer")'
 
 
 def test_a_rename_is_found_and_its_line_mends_it(tmp_path):
-    def deploy(module, key, options=""):
-        (tmp_path / f"{module}.py").write_text(PROGRAM.format(key=key, options=options))
+    def deploy(module, key, options="", more=""):
+        (tmp_path / f"{module}.py").write_text(PROGRAM.format(key=key, options=options) + more)
         return "--agent", f"{module}:agent"
 
     waits = tierline("run", "A-17", "--session", "order-1", *deploy("first", "reserve"), cwd=tmp_path)
     assert waits.returncode == 3  # A command asks before a write, which is no change of policy.
 
-    broken = tierline("check", *deploy("second", "hold"), cwd=tmp_path)
+    broken = tierline("check", *deploy("second", "hold", more=NEEDS_A_KEY), "--agent", "second:writer", cwd=tmp_path)
     remedy = broken.stdout.partition("To mend it: ")[2].splitlines()[0]
     mended = tierline("check", "order-1", "--json", *deploy("third", "hold", remedy), cwd=tmp_path)
 

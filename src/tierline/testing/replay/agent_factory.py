@@ -75,12 +75,12 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
 
 
 @contextmanager
-def placeholder_api_keys(recording: SessionRecording) -> Iterator[None]:
+def placeholder_api_keys(recording: SessionRecording | None = None) -> Iterator[None]:
     """While an agent is made, no provider lacks a key, and the usual model is the one that the session had."""
     entries = ProviderCatalogue().entries
     wanted = {entry.key_names[0]: "no-key-in-a-replay" for entry in entries.values() if entry.key_names}
-    known = recording.model and provider_of(recording.model) in entries
-    wanted["TIERLINE_MODEL"] = recording.model if known and recording.model else "local"
+    model = recording.model if recording else None
+    wanted["TIERLINE_MODEL"] = model if model and provider_of(model) in entries else "local"
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -1,5 +1,6 @@
 """`tierline check`: says before a deploy which stored sessions would go on with the new code. It writes nothing."""
 
+import gc
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -38,11 +39,14 @@ def check(
     It exits with 1 if any would not. It also lists the stored calls on which the policy now decides otherwise.
     """
     from tierline.testing.deploys import check_deploy
+    from tierline.testing.replay.agent_factory import placeholder_api_keys
 
     screen = ConsoleScreen()
     with redirect_stdout(sys.stderr):  # What the workflows print is no part of the report.
-        loaded = [load_agent(reference) for reference in dict.fromkeys(agents)]
-        given = load_object(deps, Path.cwd()) if deps else None
+        with placeholder_api_keys():
+            loaded = [load_agent(reference) for reference in dict.fromkeys(agents)]
+            given = load_object(deps, Path.cwd()) if deps else None
+        gc.freeze()  # Each session leaves cycles, and to collect those need not scan all that was imported.
         report = block_on(check_deploy(loaded, store=store, sessions=session or None, deps=given, history=history))
     if as_json:
         screen.json({"ok": report.ok} | asdict(report))
