@@ -408,7 +408,7 @@ SOURCES = {
         "testing.evals.cases: MAX_ATTEMPTS",
         Written("channels/cli/commands/eval.py", r'"--jobs".*IntRange\(1, (\w+)'),
     ],
-    "Evals: Resumes in one trial of `crash_test`": ["testing.crashes.runner: MAX_RESUMES"],
+    "Evals: Resumes in one trial of `crash_test`": ["testing.crashes.trial: MAX_RESUMES"],
     "Evals: A file of results": ["testing.evals.results: MAX_BYTES"],
     "Evals: A result": ["testing.evals.runner: MAX_OUTPUT, MAX_FAILURES"],
     "Evals: What a judge is shown": ["testing.evals.llm_judge: MAX_CALLS, MAX_ANSWER"],

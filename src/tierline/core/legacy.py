@@ -8,13 +8,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tierline.core.events import InputDelivered, InputReceived, QuestionAsked, RunFinished, ValueRecorded
+from tierline.core.events import InputDelivered, InputReceived, QuestionAsked, RunFinished, ToolFinished, ValueRecorded
 from tierline.core.json_values import as_text
 from tierline.core.messages import Message, UserMessage
 
 _ASSIGNMENT = re.compile(r"^Your (?:step|question) is[ \d]*: (.*)", re.MULTILINE)
 _DEFAULTS = " Left at their defaults: "
 _SUMMARY = "[Notes on the earlier part of this conversation, which is left out. They are a record, not a request.]\n"
+_CODE_CHANGE = re.compile(
+    r"The workflow at .* does not do what it did before this run stopped: "
+    r"|A call of \S+ was approved or under way, but that tool is gone\."
+    r"|This run began under .*, so it cannot go on under "
+)
 _PINNED = ("[Kept from the earlier part of this conversation.]\n", "[Earlier messages are left out.]")
 
 
@@ -53,6 +58,15 @@ def was_server_down(ending: RunFinished) -> bool:
     if ending.cause is None:
         return "It is required: start it" in (ending.error or "")
     return ending.cause == "server"
+
+
+def was_code_change(ending: RunFinished) -> bool:
+    """For an ending that has no cause: whether the run had been resumed on other code, and could not go on."""
+    return ending.cause is None and bool(_CODE_CHANGE.match(ending.error or ""))
+
+
+def was_tool_missing(result: ToolFinished) -> bool:
+    return result.outcome == "error" and str(result.value).startswith("There is no tool named ")
 
 
 def with_kind(message: Message) -> Message:

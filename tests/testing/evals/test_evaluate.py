@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.audited_sessions import command
-from tierline import Agent, Context, Handoff, Policy, Rule, tool
+from tierline import Agent, Context, Handoff, Policy, Rule, tool, workflow
 from tierline.core.errors import UsageError
 from tierline.core.messages import Reply, Usage
 from tierline.foundation.stores.in_memory import InMemoryStore
@@ -156,3 +156,23 @@ async def test_what_cannot_be_evaluated_is_refused_with_its_cause(given, options
 def test_the_command_takes_deps_too(cases, flag, name, passed):
     done = command("eval", cases, "--agent", f"{__name__}:desk", flag, f"{__name__}:{name}", "--json")
     assert json.loads(done.out)["passed"] == passed
+
+
+async def test_a_case_sends_the_signals_that_it_gives_and_says_which_one_it_lacks():
+    @workflow
+    async def sell(ctx: Context, goal: str) -> int:
+        return await ctx.wait("payment", f"paid:{goal}", output=int)
+
+    cases = [
+        {"name": "paid", "goal": "A", "signals": {"paid:*": 5}, "output": 5},
+        {"name": "waits", "goal": "A", "status": "waiting"},
+        {"name": "unpaid", "goal": "A", "signals": {"paid:B": 5}},
+        {"name": "mistyped", "goal": "A", "signals": {"paid:A": "much"}},
+    ]
+
+    report = await evaluate(Agent(Scripted(), strategy=sell), cases)
+
+    failures = {attempt.case: " ".join(attempt.failures) for attempt in report.attempts}
+    assert (failures["paid"], failures["waits"]) == ("", "")
+    assert failures["unpaid"].startswith("The status is waiting, not completed. It waits for the signal paid:A")
+    assert failures["mistyped"].startswith("The case's signal was refused.")

@@ -34,25 +34,13 @@ from tierline.coding.project import CodingProject
 from tierline.core.errors import BudgetShareError, UsageError
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Elicitation, Tool
-from tierline.foundation.stores import archive
 from tierline.testing import Scripted, StrictProvider, call, replay
 from tierline.testing.replay.agent_factory import factory_from_agent, factory_from_project
 from tierline.testing.replay.recording import SessionRecording, _split_attempts
-from tierline.testing.replay.runner import _shift_times, first_divergence
+from tierline.testing.replay.runner import first_divergence
+from tierline.testing.replay.sequencer import shift_times
 
 TURNS = (call("stock", sku="A-17"), call("order", sku="A-17", units=3), "Ordered.")
-
-
-@pytest.fixture
-def export(tmp_path):
-    numbers = itertools.count()
-
-    async def export(session):
-        with (path := tmp_path / f"{next(numbers)}.jsonl").open("wb") as file:
-            archive.write_archive(session.id, await session._store.read(session.id), file)
-        return path
-
-    return export
 
 
 def buyer(shop, *turns, **options):
@@ -224,7 +212,7 @@ async def test_a_deadline_that_has_passed_since_the_recording_still_loses_its_ra
     assert (await session.resume()).output == "Tide"
 
     recording = SessionRecording(await export(session))
-    recording.events = [_shift_times(event, -timedelta(days=30)) for event in recording.events]
+    recording.events = [shift_times(event, -timedelta(days=30)) for event in recording.events]
     recording.attempts = list(_split_attempts(recording.events))
     assert await first_divergence(recording, factory_from_agent(agent)) is None
 

@@ -1,4 +1,7 @@
-"""The audit export: one row for each call at any depth, with its request, its approval and its outcome."""
+"""The audit export: one row for each call at any depth, with its request, its approval and its outcome.
+
+A signal is a row too.
+"""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -11,7 +14,7 @@ from tierline.core.event_path import EventPath
 from tierline.core.records import StoredRecord, count_copied_events, to_event
 
 # These have a column of their own, or are no part of the evidence.
-_NOT_IN_TRAIL = ("path", "session", "owner", "tenant", "tool", "state", "schema", "options")
+_NOT_IN_TRAIL = ("path", "session", "owner", "tenant", "tool", "state", "schema", "options", "text")
 
 
 class AuditRow(Struct):
@@ -46,6 +49,9 @@ class AuditRow(Struct):
     copied: bool = False  # All of it happened in the session that this one was forked from.
     erased: bool = False
     trail: list[dict[str, Any]] = field(default_factory=list)
+    undoes: str | None = None  # The path of the write that this call undoes.
+    signal: str | None = None
+    actor: str | None = None  # Who sent the signal, or asked for the undo.
 
 
 _TIME_COLUMNS = {
@@ -56,11 +62,18 @@ _TIME_COLUMNS = {
     e.ToolStarted.type: "started_at",
     e.ToolFinished.type: "finished_at",
 }
+# A call that is tried again is decided and approved anew. A workflow only goes on.
+_ENDING_COLUMNS = ("outcome", "finished_at")
+_ATTEMPT_COLUMNS = ("effect", "decision", "rule", "question", "cause", "prompt", "decided_at", "asked_at", "started_at")
+_ANSWER_COLUMNS = ("answer", "approver", "approver_roles", "automatic", "reason", "answered_at")
 
 
 def audit_rows(session: str, records: Sequence[StoredRecord]) -> list[AuditRow]:
-    """The calls of a verified journal, and the questions that workflows asked, in the order in which they began."""
+    """A verified journal's calls, signals and questions of workflows, in the order in which they began."""
     rows: dict[str, AuditRow] = {}
+    signals: list[AuditRow] = []
+    undo_actors: dict[str, str | None] = {}  # By the path of the run that they asked for.
+    undo_actor: str | None = None
     users: dict[str, str | None] = {}  # By the run's path.
     client: str | None = None
     unsent: dict[str, dict[str, Any]] = {}  # The arguments of calls that have not reached the gateway, by path.
@@ -69,22 +82,58 @@ def audit_rows(session: str, records: Sequence[StoredRecord]) -> list[AuditRow]:
         event = to_event(record) if record.payload else None
         if isinstance(event, e.RunStarted):
             users.setdefault(event.path, event.user)
+            undo_actors.setdefault(event.path, undo_actor if event.undoes else None)
             if event.origin is not None:
                 client = event.origin.get("client")
         elif isinstance(event, e.ModelFinished) and event.error is None:
             unsent |= {EventPath(event.path).call(n): call.arguments for n, call in enumerate(event.reply.tool_calls)}
+        elif record.type == e.UndoRequested.type:
+            undo_actor = record.actor
+        elif record.type == e.SignalReceived.type:
+            row = AuditRow(session, record.seq, record.path, users.get(EventPath(record.path).run), client)
+            row.copied = record.seq <= copied_events
+            signals.append(_with_signal(row, record, event))
+        elif record.type == e.StepReopened.type and record.path in rows:
+            rows[record.path].copied = record.seq <= copied_events
+            _reopen(rows[record.path], event)
         elif record.type.startswith(("tool.", "question.")):
             if record.path not in rows:
                 user = users.get(EventPath(record.path).run)
                 arguments = unsent.pop(record.path, None)
                 rows[record.path] = AuditRow(session, record.seq, record.path, user, client, arguments=arguments)
+                rows[record.path].actor = undo_actors.get(EventPath(record.path).run)
             row = rows[record.path]
             row.copied = record.seq <= copied_events
             row.erased = event is None
             _add_envelope(row, record)
             if event:
                 _add_content(row, event)
-    return list(rows.values())
+    return sorted([*rows.values(), *signals], key=lambda row: row.seq)
+
+
+def _with_signal(row: AuditRow, record: StoredRecord, event: e.Event | None) -> AuditRow:
+    """Its value is left out, as a call's result is."""
+    row.actor = record.actor
+    row.finished_at = record.time
+    row.erased = event is None
+    if isinstance(event, e.SignalReceived):
+        row.signal = event.name
+        row.requested_at = event.sent
+    return row
+
+
+def _reopen(row: AuditRow, event: e.Event | None) -> None:
+    """The trail keeps how the call had ended."""
+    if event:
+        row.trail.append(_trail_entry(event) | {"outcome": row.outcome})
+    _clear(row, _ENDING_COLUMNS)
+    if row.effect != "composite":
+        _clear(row, (*_ATTEMPT_COLUMNS, *_ANSWER_COLUMNS))
+
+
+def _clear(row: AuditRow, columns: Sequence[str]) -> None:
+    for column in columns:
+        setattr(row, column, None)
 
 
 def _add_envelope(row: AuditRow, record: StoredRecord) -> None:
@@ -92,7 +141,7 @@ def _add_envelope(row: AuditRow, record: StoredRecord) -> None:
     if record.type in _TIME_COLUMNS:
         setattr(row, _TIME_COLUMNS[record.type], record.time)
     if record.type == e.QuestionAsked.type:
-        row.answer = row.approver = row.approver_roles = row.automatic = row.reason = row.answered_at = None
+        _clear(row, _ANSWER_COLUMNS)
     elif record.type == e.QuestionAnswered.type:
         row.approver = record.actor
 
@@ -102,6 +151,7 @@ def _add_content(row: AuditRow, event: e.Event) -> None:
         case e.ToolRequested():
             row.tool = event.tool
             row.arguments = event.arguments
+            row.undoes = event.undoes
             return
         case e.ToolFinished():
             row.tool = event.tool
@@ -125,4 +175,8 @@ def _add_content(row: AuditRow, event: e.Event) -> None:
             row.effect = event.effect
     if isinstance(event, e.ToolDecided | e.QuestionAnswered) and event.arguments is not None:
         row.changed_arguments = event.arguments
-    row.trail.append({name: value for name, value in event.to_dict().items() if name not in _NOT_IN_TRAIL})
+    row.trail.append(_trail_entry(event))
+
+
+def _trail_entry(event: e.Event) -> dict[str, Any]:
+    return {name: value for name, value in event.to_dict().items() if name not in _NOT_IN_TRAIL}

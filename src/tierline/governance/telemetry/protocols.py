@@ -1,6 +1,6 @@
 """Protocols for what telemetry reads of a `Journal` and its `SessionState`, which belong to a higher tier."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from tierline.core import events as e
@@ -35,11 +35,22 @@ class ObservedToolCall(Protocol):
     def answer(self) -> e.QuestionAnswered | None: ...
     @property
     def effect(self) -> Effect | None: ...
+    @property
+    def retries(self) -> int: ...
+    @property
+    def is_deferred(self) -> bool: ...
 
 
 class ObservedStep(Protocol):
     @property
     def first(self) -> e.Event: ...
+    @property
+    def last(self) -> e.Event | None: ...
+
+
+class ObservedUndo(Protocol):
+    @property
+    def start(self) -> e.UndoStarted: ...
 
 
 class ObservedSessionState(Protocol):
@@ -47,7 +58,13 @@ class ObservedSessionState(Protocol):
     run: int
     session: str
     trace: str | None
+    ending: e.RunFinished | None
+    last_ending_seq: int
 
+    @property
+    def step_records(self) -> Mapping[str, Mapping[str, ObservedStep]]: ...
+    @property
+    def undos(self) -> Mapping[str, Sequence[ObservedUndo]]: ...
     @property
     def calls(self) -> Mapping[str, ObservedToolCall]: ...
     def conversation(self, path: str) -> ObservedConversation: ...

@@ -1,6 +1,7 @@
 """The open spans of one attempt, by path. A span's parent is the span at the path above, whichever task runs.
 
 Any path can be opened from the state alone, so a resumed run gets back the spans above the place where it continues.
+A background call outlasts its turn, and perhaps its run, so it ends with the agent's span instead.
 """
 
 import time
@@ -37,6 +38,7 @@ class SpanNode:
     span: Span
     start: int
     labels: SpanAttributes = field(default_factory=dict)  # For its metrics.
+    owner: str = ""  # The path of the span that it cannot outlast.
     children: dict[str, "SpanNode"] = field(default_factory=dict)  # The open ones.
     last_child_end: int = 0
     outcome: str = "ok"  # Of its last model request.
@@ -51,23 +53,32 @@ class SpanTree:
         self._tracer = trace.get_tracer("tierline", VERSION)
         self.histograms = get_histograms(metrics.get_meter_provider())
         self.open: dict[str, SpanNode] = {}
+        self._root = ""
 
     def open_root(self, path: str, agent: str, parent: Context | None, links: list[Link]) -> SpanNode:
         labels = {OPERATION: "invoke_agent", AGENT: agent}
         node = self._start(path, "agent", f"invoke_agent {agent}", labels, time.time_ns(), parent, links)
         node.has_agent_name = True
+        self._root = path
         return node
 
     def get_or_open(self, path: str, start: int) -> SpanNode:
         """The span at a path, which begins at `start` if it is not open yet."""
-        if path in self.open:
-            return self.open[path]
+        if path in self.open or EventPath(path).is_root:
+            return self.open[self._span_path(path)]
         above = EventPath(path).parent
+        is_background = (made := self._state.calls.get(path)) is not None and made.is_deferred
+        if is_background and above not in self.open:
+            above = self._span_path(EventPath(above).parent)
         parent = self.get_or_open(above, start)
         for other, sibling in list(parent.children.items()):
-            if sibling.kind == "step":  # Only now is it certain that nothing more belongs to it.
+            if sibling.kind == "step" and not is_background:  # Only now is it certain that nothing more belongs to it.
                 self.close(other, start, "ok")
-        node = self.open_child(parent, path, *self._describe(path, parent), start)
+        node = self.open_child(above, path, *self._describe(path, parent), start)
+        if made and made.request and made.request.undoes:
+            node.span.set_attribute("tierline.undoes", made.request.undoes)
+        if is_background:
+            self.move_to_background(path)
         if parent.kind == "step" and node.kind == "tool":
             call = self._state.conversation(EventPath(path).calling_conversation).calls.get(path)
             if call:
@@ -75,11 +86,20 @@ class SpanTree:
         return node
 
     def open_child(
-        self, parent: SpanNode, path: str, kind: SpanNodeKind, name: str, labels: SpanAttributes, start: int
+        self, above: str, path: str, kind: SpanNodeKind, name: str, labels: SpanAttributes, start: int
     ) -> SpanNode:
+        parent = self.open[above]
         context = trace.set_span_in_context(parent.span)
         node = parent.children[path] = self._start(path, kind, name, labels, max(start, parent.start), context, [])
+        node.owner = above
         return node
+
+    def move_to_background(self, path: str) -> None:
+        node = self.open[path]
+        del self.open[node.owner].children[path]
+        node.owner = self._span_path(EventPath(path).calling_conversation)
+        self.open[node.owner].children[path] = node
+        node.span.set_attribute("tierline.background", True)
 
     def close(self, path: str, end: int, outcome: str, reason: object = None) -> None:
         """Whatever is still open under it ends with it: as waiting if the run can go on, and else as cut short."""
@@ -92,7 +112,7 @@ class SpanTree:
             self.close(child, end, outcome if outcome in ("waiting", "limit", *_FAILURES) else "cancelled")
         del self.open[path]
         end = max(end, node.start, node.last_child_end)
-        if parent := self.open.get(EventPath(path).parent):
+        if parent := self.open.get(node.owner):
             del parent.children[path]
             parent.last_child_end = max(parent.last_child_end, end)
             if node.kind == "chat":
@@ -107,12 +127,16 @@ class SpanTree:
     def name_agent(self, path: str, agent: str) -> None:
         """A subagent's name is not in the journal. It is learnt from the first thing that it does."""
         while self.open[path].kind != "agent":
-            path = EventPath(path).parent
+            path = self.open[path].owner
         if not (node := self.open[path]).has_agent_name:
             node.has_agent_name = True
             node.labels[AGENT] = agent
             node.span.update_name(f"invoke_agent {agent}")
             node.span.set_attribute(AGENT, agent)
+
+    def _span_path(self, path: str) -> str:
+        """This attempt's span stands for the root conversation, whichever run a path names."""
+        return self._root if EventPath(path).is_root else path
 
     def _start(
         self,
@@ -134,6 +158,8 @@ class SpanTree:
     def _describe(self, path: str, parent: SpanNode) -> tuple[SpanNodeKind, str, SpanAttributes]:
         if call := self._state.calls.get(path):
             return "tool", f"execute_tool {call.tool[:64]}", {OPERATION: "execute_tool", TOOL: call.tool[:64]}
+        if any(undo.start.path == path for undo in self._state.undos.get(EventPath(path).parent, ())):
+            return "other", "undo", {}
         if parent.kind == "agent":
             if (workflow := self._state.conversation(EventPath(path).parent).workflow) and workflow.path == path:
                 labels = {OPERATION: "invoke_workflow", "gen_ai.workflow.name": workflow.name}
@@ -149,6 +175,8 @@ class SpanTree:
                 return "other", f"node {name}", {}
             case e.SleepStarted():
                 return "other", "sleep", {}
+            case e.WaitStarted(name=name):
+                return "other", "wait", {"tierline.signal": name}
             case _:
                 return "other", "ask", {}
 

@@ -22,6 +22,7 @@ from tierline.governance.telemetry import conventions
 from tierline.governance.telemetry.conventions import AGENT, ERROR, OUTCOME, TOOL, truncated_text
 from tierline.governance.telemetry.environment import should_capture_content
 from tierline.governance.telemetry.protocols import ObservedJournal
+from tierline.governance.telemetry.signals import taken_signals
 from tierline.governance.telemetry.spans import SpanNode, SpanTree, epoch_nanoseconds
 
 _W3C = TraceContextTextMapPropagator()
@@ -98,8 +99,15 @@ class TracingPlugin(Plugin):
                 rule = {"tierline.rule": truncated_text(event.rule)} if self._capture_content else {}
                 spans.get_or_open(path, at).span.set_attributes({"tierline.verdict": event.verdict, **rule})
             case e.ToolStarted():
-                self._tool_start_times[path] = at
+                is_retry = self._state.calls[path].retries and path in self._tool_start_times
+                self._tool_start_times[path] = self._tool_start_times[path] if is_retry else at
                 spans.get_or_open(path, at)
+            case e.ToolRetrying():
+                error = {"exception.message": truncated_text(event.error)} if self._capture_content else {}
+                spans.get_or_open(path, at).span.add_event(event.type, {"tierline.retry": event.retry, **error}, at)
+            case e.ToolDeferred():
+                spans.get_or_open(path, at)
+                spans.move_to_background(path)
             case e.ToolFinished():
                 self._on_tool_finished(event, at)
             case e.QuestionAsked():
@@ -110,21 +118,43 @@ class TracingPlugin(Plugin):
                 if node.kind != "tool":
                     outcome = "ok" if event.approve else "denied"
                     spans.close(path, at, "cancelled" if event.withdrawn else outcome)
-            case e.ToolRequested() | e.StrategyStarted() | e.NodeStarted() | e.SleepStarted():
+            case (
+                e.ToolRequested()
+                | e.StrategyStarted()
+                | e.NodeStarted()
+                | e.SleepStarted()
+                | e.WaitStarted()
+                | e.UndoStarted()
+            ):
                 spans.get_or_open(path, at)
             case e.InputReceived() if not EventPath(path).is_root:
                 spans.get_or_open(path, at)
+            case e.ValueRecorded(name=None) if self._is_wait(path):
+                spans.get_or_open(path, at)
+                spans.close(path, at, "timeout")
+            case e.WaitCancelled():
+                spans.close(path, at, "cancelled")
+            case e.UndoFinished():
+                has_failed = any(item.status in ("failed", "unknown") for item in event.items)
+                spans.close(path, at, "error" if has_failed else "ok")
             case e.ValueRecorded(name=None):
                 spans.close(path, at, "error" if event.failed else "ok", event.value)
             case e.StrategyFinished():
                 spans.close(path, at, "ok")
+        for signal in taken_signals(self._state, event):
+            spans.get_or_open(signal.path, at).span.set_attribute("tierline.sender", signal.actor)
+            spans.close(signal.path, at, "ok")
+
+    def _is_wait(self, path: str) -> bool:
+        step = self._state.step_record(path)
+        return step is not None and isinstance(step.first, e.WaitStarted)
 
     def _on_model_started(self, event: e.ModelStarted, at: int) -> None:
         labels = conventions.model_attributes(event.model)
         name = f"chat {labels['gen_ai.request.model']}"
         turn = EventPath(event.path)
-        step = self._spans.get_or_open(event.path, at)
-        node = self._spans.open_child(step, turn.internal(str(event.seq)), "chat", name, labels, at)
+        self._spans.get_or_open(event.path, at)
+        node = self._spans.open_child(event.path, turn.internal(str(event.seq)), "chat", name, labels, at)
         if self._capture_content and node.span.is_recording():
             node.span.set_attributes(conventions.input_attributes(self._state.conversation(turn.parent).request))
 
@@ -152,6 +182,7 @@ class TracingPlugin(Plugin):
             "gen_ai.tool.type": "function",
             "tierline.effect": call.effect,
             "tierline.approved": call.answer.approve if call.answer else None,
+            "tierline.retries": call.retries or None,
         }
         if self._capture_content:
             attributes["gen_ai.tool.call.arguments"] = truncated_text(call.arguments)

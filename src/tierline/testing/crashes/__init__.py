@@ -34,6 +34,10 @@ async def crash_test(
     values: Mapping[str, object] | None = None,
     answer: Callable[[Question], Any] | None = None,
     effects: Callable[[], Iterable[object] | Awaitable[Iterable[object]]] | None = None,
+    signals: Mapping[str, object] | Callable[[str], object] | None = None,
+    message: str | None = None,
+    undo: bool = False,
+    deploy: Callable[[], Agent | Awaitable[Agent]] | None = None,
     only: str | None = None,
 ) -> CrashReport:
     """Run a goal once for each place where its process could die, and once for each write whose reply could be lost.
@@ -55,6 +59,13 @@ async def crash_test(
             approved, and a request for input gets its first option. The repeat of an unknown write is always denied.
         effects: Lists what has happened in your test system, such as its payments. A trial that has more items than
             the run without faults, or one item more often, fails. This finds a write that is declared a read, too.
+        signals: The values of the signals that the run waits for, by name or by a pattern such as "paid:*", or from a
+            function of the name. Each is sent twice with one key: once it is waited for and, in further trials, before
+            the run. A wait that gets none, or None, times out.
+        message: What the user says, in further trials, while a background call is pending. It must ask for no write.
+        undo: Whether each trial is undone after its run. The undo is then stopped at each place too.
+        deploy: Builds the next version of the agent, for the test system that `make_agent` last set up. Each trial is
+            run once more, and after its fault goes on under that version.
         only: The `trial` of a failure.
 
     Example:
@@ -62,6 +73,7 @@ async def crash_test(
         assert not report.failures, report
     """
     from tierline.core.json_values import checked_roles
+    from tierline.testing.crashes.plan import CrashTestOptions
     from tierline.testing.crashes.runner import CrashTestRunner
 
     start = {
@@ -72,4 +84,5 @@ async def crash_test(
         "history": list(history) if isinstance(history, Iterator) else history,  # Every trial reads it.
         "values": values,
     }
-    return await CrashTestRunner(make_agent, goal, start, deps, model, answer, effects).run(only)
+    options = CrashTestOptions(make_agent, goal, start, deps, model, answer, effects, signals, message, undo, deploy)
+    return await CrashTestRunner(options).run(only)

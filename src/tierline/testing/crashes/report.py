@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-CrashFailureKind = Literal["repeated_write", "no_replay", "effect_outside_step", "no_recovery"]
+CrashFailureKind = Literal[
+    "repeated_write", "no_replay", "effect_outside_step", "no_recovery", "wrong_undo", "incompatible_deploy"
+]
 
 
 @dataclass(frozen=True)
@@ -11,7 +13,8 @@ class CrashFailure:
     """One thing that went wrong in a `crash_test`.
 
     Attributes:
-        kind: "repeated_write", "no_replay", "effect_outside_step" or "no_recovery".
+        kind: "repeated_write", "no_replay", "effect_outside_step", "no_recovery", "wrong_undo" or
+            "incompatible_deploy".
         trial: Where the run was stopped. Give it to `crash_test` as `only=` to run that trial alone.
         message: What went wrong.
 

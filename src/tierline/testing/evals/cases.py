@@ -107,6 +107,7 @@ class EvalCase(Struct, frozen=True):
         judge: A standard that a model must find the work to meet.
         user, roles, tenant, history, values: As in `Agent.run`.
         approver_roles: The roles of whoever approves, for a rule that names an `approver`.
+        signals: The value to send when the run waits for a signal, by its name or a pattern. Each name is sent once.
 
     Example:
         def deps_for(case: EvalCase) -> Deps:
@@ -141,6 +142,7 @@ class EvalCase(Struct, frozen=True):
     history: tuple[dict[str, Any], ...] | None = None
     values: dict[str, Any] | None = None
     approver_roles: tuple[str, ...] | None = None
+    signals: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         checked_name(self.name, "its name")

@@ -43,6 +43,9 @@ def _check_banned_tool_names(case: EvalCase, offered: set[str]) -> Iterator[str]
 def _check_result(case: EvalCase, result: Result) -> Iterator[str]:
     if result.status != case.status:
         asked = [_describe_open_question(case, question) for question in result.questions]
+        asked += [
+            f"It waits for the signal {name}, which a case can send once, with signals." for name in result.waiting_for
+        ]
         yield " ".join([f"The status is {result.status}, not {case.status}.", *filter(None, [result.error]), *asked])
     elif case.output and (mismatch := case.output.mismatch(output := to_json_value(result.output))):
         yield f"The output {mismatch}, and is: {as_text(output):.300}"

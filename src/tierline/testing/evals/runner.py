@@ -30,12 +30,13 @@ from tierline.testing.evals.cases import EvalCase
 from tierline.testing.evals.checks import check_attempt, matches_any_glob
 from tierline.testing.evals.llm_judge import run_judge
 from tierline.testing.evals.results import EvalAttempt
+from tierline.testing.signal_values import value_for_signal
 
 ACTOR = "eval"
 MAX_OUTPUT = 2000  # Characters of an answer in the results. The journal has all of it.
 MAX_FAILURES = 20
 # These count only where they are given, so results from before cases had them can still be resumed.
-_OPTIONAL_IN_DIGEST = ("user", "roles", "tenant", "history", "values")
+_OPTIONAL_IN_DIGEST = ("user", "roles", "tenant", "history", "values", "signals")
 
 
 @dataclass(frozen=True)
@@ -153,9 +154,10 @@ async def _run_case(
     deps: Any,
     model: ModelBackend | None,
 ) -> tuple[Result, list[str]]:
-    """Returns where the run stopped, and any answer of the case's that was refused."""
+    """Returns where the run stopped, and any answer or signal of the case's that was refused."""
     session = coding_session.session
     scripted = iter(case.answers)
+    signalled: set[str] = set()
     is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
     events = session.stream(
         case.goal,
@@ -177,8 +179,16 @@ async def _run_case(
             for question in result.questions
             if (answer := _answer_from_case(case, question, scripted, is_routine))
         ]
-        if result.status != "waiting" or not answers:
+        values = {name: value_for_signal(name, case.signals or {}) for name in result.waiting_for}
+        signals = {name: value for name, value in values.items() if value is not None and name not in signalled}
+        if result.status != "waiting" or not (answers or signals):
             return result, []
+        for name, value in signals.items():
+            signalled.add(name)
+            try:
+                await session.signal(name, value, by=ACTOR)
+            except UsageError as error:
+                return result, [f"The case's signal was refused. {error}"]
         for question, answer in answers:
             automatic = question.cause != "tool" and bool(answer.approve) and not question.roles
             try:

@@ -23,6 +23,7 @@ _IGNORED_FIELDS |= {"session", "owner", "tenant"}
 # A text that was cut is named by the number of its event, which depends on how parallel branches interleave.
 _READ_MORE_ID = re.compile(r"(?<=read_more with id=)\d+")
 _HEADLINE_SUBJECTS = {"model": "request", "tool": "call", "question": "question", "run": "ending", "strategy": "answer"}
+_HEADLINE_SUBJECTS |= {"wait": "wait", "undo": "undo"}
 
 
 @dataclass(frozen=True)

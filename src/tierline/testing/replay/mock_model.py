@@ -48,5 +48,11 @@ class ReplayModelBackend:
         path = normalize_path(self._path)
         pending = self._sequencer.pending_events
         own = (event for event in pending if EventPath(normalize_path(event.path)).is_within(path))
+        own = (event for event in own if not self._is_in_background(event.path))
         after = next(islice(own, 1, None), None)
         return isinstance(after, e.ModelStarted) and normalize_path(after.path) == normalize_path(turn)
+
+    def _is_in_background(self, path: str) -> bool:
+        """Whether it is part of a call that goes on beside this conversation."""
+        calls = self._sequencer.recording.background_calls.intersection((path, *EventPath(path).ancestors()))
+        return any(not EventPath(self._path).is_within(call) for call in calls)

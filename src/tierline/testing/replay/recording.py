@@ -17,7 +17,7 @@ from tierline.core.results import SharedLimit
 from tierline.foundation.stores import archive
 from tierline.orchestration.journal import verified_events
 
-_ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked)
+_ATTEMPT_BOUNDARIES = (e.RunStarted, e.RunFinished, e.CancelRequested, e.SessionForked, e.UndoRequested, e.StepReopened)
 # Endings that the world brought about, and not the agent: the clock, prices, and deps that were lacking.
 _EXTERNAL_CAUSES = ("seconds", "usd", *get_args(SharedLimit), "price", "settings")
 
@@ -39,6 +39,7 @@ class SessionRecording:
         self.contexts: dict[int, e.ContextChanged] = {}  # The one in force at each request, by the request's seq.
         self.content: dict[str, Any] = {}
         self.model: str | None = None  # The first that was asked.
+        self.background_calls = {event.path for event in self.events if isinstance(event, e.ToolDeferred)}
         latest: dict[str, e.ContextChanged] = {}
         for event in self.events:
             match event:
@@ -67,12 +68,17 @@ def conversation_key(path: str) -> str:
 def is_inbox_event(event: e.Event) -> bool:
     if isinstance(event, e.QuestionAnswered):
         return not event.withdrawn
+    if isinstance(event, e.SignalReceived):
+        return True
     return isinstance(event, e.InputReceived | e.ResumeRequested) and not event.path
 
 
 def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
     origin: dict[str, str] = {}
-    for start in (event for event in events if isinstance(event, e.RunStarted)):
+    starts = [event for event in events if isinstance(event, e.RunStarted)]
+    last_starts = {start.run: start for start in starts}
+    requested = {event.path: event.seq for event in events if isinstance(event, e.ToolRequested)}
+    for start in starts:
         if start.origin is not None:
             origin = start.origin
         stop = start.seq
@@ -85,9 +91,23 @@ def _split_attempts(events: list[e.Event]) -> Iterator[RecordedAttempt]:
             while own and _may_be_from_cancel(own[-1]):
                 own.pop()
             ending = None
-        elif ending and (ending.cause in _EXTERNAL_CAUSES or legacy.was_server_down(ending)):
+        elif ending and _is_external(ending, was_resumed=start is not last_starts[start.run]):
+            ending = None
+        results = (event for event in own if isinstance(event, e.ToolFinished))
+        if any(
+            requested.get(result.path, start.seq) < start.seq for result in results if legacy.was_tool_missing(result)
+        ):
+            # The tool had gone since the last attempt. A release failed the call for that, and today the call waits.
+            own = []
             ending = None
         yield RecordedAttempt(start, origin, list(_defer_messages_to_delivery(own)), ending)
+
+
+def _is_external(ending: e.RunFinished, *, was_resumed: bool) -> bool:
+    """A failure on code that has since been replaced tells nothing of the agent that made the rest of the session."""
+    if ending.cause == "code":
+        return was_resumed or bool(ending.remedy)
+    return ending.cause in _EXTERNAL_CAUSES or legacy.was_server_down(ending) or legacy.was_code_change(ending)
 
 
 def _may_be_from_cancel(event: e.Event) -> bool:
@@ -96,6 +116,8 @@ def _may_be_from_cancel(event: e.Event) -> bool:
             return event.withdrawn
         case e.ToolFinished():
             return event.outcome in ("cancelled", "unknown")
+        case e.WaitCancelled():
+            return True
     return is_inbox_event(event) or (isinstance(event, e.ValueRecorded) and event.name is not None)
 
 

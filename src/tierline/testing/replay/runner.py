@@ -8,9 +8,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import msgspec
 
@@ -24,30 +25,52 @@ from tierline.core.json_values import to_json_value
 from tierline.core.ledger import UsageLedger
 from tierline.core.messages import ModelBackend
 from tierline.core.plugin import Plugin
+from tierline.core.signals import SignalMailbox
 from tierline.core.tools import SEARCH_TOOLS, Elicitation
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings
 from tierline.foundation.stores.in_memory import InMemoryLedger, InMemoryStore
 from tierline.governance.budget import Budget
 from tierline.orchestration.context import RunContext
 from tierline.orchestration.journal import Journal, encode_event
 from tierline.orchestration.kernel.event_bus import EventBus
+from tierline.orchestration.kernel.gateway.execution import TransientToolError
 from tierline.orchestration.kernel.model_override import ModelOverride
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.runner import check_agent, run_goal
 from tierline.testing.replay.agent_factory import ReplayAgentFactory
+from tierline.testing.replay.deliveries import BackgroundDeliveries
 from tierline.testing.replay.diff import ReplayDivergence
 from tierline.testing.replay.mock_mcp import ReplayMCPServers
 from tierline.testing.replay.mock_model import ReplayModelBackend
 from tierline.testing.replay.recording import RecordedAttempt, SessionRecording
-from tierline.testing.replay.sequencer import ReplaySequencer
+from tierline.testing.replay.sequencer import ReplaySequencer, shift_times
 from tierline.testing.scripted import Scripted
 
 E = TypeVar("E", bound=e.Event)
+T = TypeVar("T")
 STALL_SECONDS = 2.0  # With no recorded event matched for this long, a result is released out of turn.
 MAX_STALLS = 15  # So many of those in a row, with nothing to release, end the replay.
-# Stands for deps that were not given. With None, the kernel would stop before a tool that needs them.
-_ABSENT_DEPS = object()
+_BRANCH = ContextVar("replayed_branch", default="")  # The path of the innermost one that a task is in.
+
+
+class _AbsentDeps:
+    """Stands for deps that were not given. With None, the kernel would stop before a tool that needs them.
+
+    Only a workflow that an undo enters again, to find its tools, is ever given this.
+    """
+
+    was_read = False
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.was_read = True
+        raise AttributeError(name)
+
+    __getitem__ = __getattr__
 
 
 async def first_divergence(
@@ -71,18 +94,19 @@ async def _replay_attempt(
     async with _ReplayJournal.open(InMemoryStore(), recording.session) as journal:
         assert isinstance(journal, _ReplayJournal)
         state = journal.state
-        since = datetime.now(UTC) - attempt.start.at
+        age = datetime.now(UTC) - attempt.start.at
         for event in recording.events[: attempt.start.seq]:
-            state.apply(_shift_times(event, since))
+            state.apply(shift_times(event, age))
         check_agent(state, setup.agent)
-        sequencer = journal.sequencer = ReplaySequencer(recording, attempt, state, setup.folder)
+        sequencer = journal.sequencer = ReplaySequencer(recording, attempt, state, setup.folder, age)
+        journal.deliveries = BackgroundDeliveries(sequencer, state)
         journal.servers = ReplayMCPServers(sequencer)
         given = Budget(**state.budget) if state.budget else setup.budget
         budget = Budget(steps=given.steps, tokens=given.tokens)
         if state.has_deps and not attempt.start.has_deps:  # It was resumed without them.
             deps = None
         elif deps is None:
-            deps = _ABSENT_DEPS
+            deps = _AbsentDeps()
         supervisor = _ReplayRunSupervisor(journal, _MutedReplayObservers(None), budget, deps)
         lacks_model = not model and attempt.start.model not in (None, setup.agent.model.name)
         own = Scripted() if lacks_model else model or setup.agent.model  # A script has no window.
@@ -101,6 +125,8 @@ async def _replay_attempt(
         try:
             await _wait_until_done_or_stalled(sequencer)
             if sequencer.divergence:
+                if isinstance(deps, _AbsentDeps) and deps.was_read and state.has_deps:
+                    supervisor.deps_wanted_at = supervisor.deps_wanted_at or attempt.start.path
                 _check_nothing_lacked(sequencer.divergence, attempt, supervisor.deps_wanted_at, lacks_model)
             return sequencer.divergence
         finally:
@@ -138,15 +164,9 @@ async def _wait_until_done_or_stalled(sequencer: ReplaySequencer) -> None:
     sequencer.check_ending(None)
 
 
-def _shift_times(event: e.Event, by: timedelta) -> e.Event:
-    """As if the attempt began just now, so that a deadline has passed only if it had then."""
-    times = {name: value for name in event.__struct_fields__ if isinstance(value := getattr(event, name), datetime)}
-    latest = datetime.max.replace(tzinfo=UTC) - abs(by)
-    return msgspec.structs.replace(event, **{name: min(time, latest) + by for name, time in times.items()})
-
-
 class _ReplayJournal(Journal):
     sequencer: ReplaySequencer
+    deliveries: BackgroundDeliveries
     servers: ReplayMCPServers
     tracker: TaskTracker
 
@@ -155,13 +175,21 @@ class _ReplayJournal(Journal):
         """Always an empty one, so that no rate is waited for."""
         return InMemoryLedger()
 
+    @property
+    def mailbox(self) -> SignalMailbox | None:
+        """The file has each signal that a mailbox gave, and it comes as a command."""
+        return None
+
     def record(self, event: E, path: str = "", actor: str = e.RUNTIME) -> E:
         *carried, own = self.sequencer.match(encode_event(event, self.redactor)[0], path)
         for earlier in carried:
             super().record(earlier, earlier.path, earlier.actor)
         if self.sequencer.due_command:
             self.wakeup.set()
-        return cast(E, super().record(own, path, actor))
+        recorded = super().record(own, path, actor)
+        if self.deliveries.note(recorded):
+            self.wakeup.set()
+        return cast(E, recorded)
 
     async def flush(self, *, sync: bool = False) -> None:
         await super().flush(sync=sync)
@@ -178,6 +206,10 @@ class _ReplayJournal(Journal):
                 if not (id := next(asked, None)):
                     break
                 command = msgspec.structs.replace(command, id=id)
+            elif isinstance(command, e.SignalReceived):
+                if command.path and command.path not in self.state.signals.waits:
+                    break
+                command = shift_times(command, self.sequencer.age)
             self.record(command, command.path, command.actor)
             taken = True
         await self.flush()
@@ -195,6 +227,22 @@ class _ReplayRunSupervisor(RunSupervisor):
     def __init__(self, journal: Journal, event_bus: EventBus, budget: Budget, deps: Any) -> None:
         super().__init__(journal, event_bus, budget, deps)
         self.deps_wanted_at: str | None = None  # The first place that read deps which the run had and the replay lacks.
+
+    @contextmanager
+    def branch(self, path: str) -> Iterator[None]:
+        token = _BRANCH.set(path)
+        try:
+            with super().branch(path):
+                yield
+        finally:
+            _BRANCH.reset(token)
+
+    async def flush_and_take_inbox(self) -> None:
+        await super().flush_and_take_inbox()
+        await self.journal.deliveries.wait_for_next(_BRANCH.get())
+
+    async def back_off(self, retry: int) -> None:
+        """A retry starts at once, and its result still waits for its turn."""
 
     async def sleep(self, path: str, until: datetime) -> None:
         if isinstance(self.journal.sequencer.next_at(path), e.ValueRecorded):
@@ -218,6 +266,8 @@ class _ReplayRunSupervisor(RunSupervisor):
                 return to_json_value(value)
             case e.QuestionAsked(prompt=prompt, schema=schema, state=state):
                 return Elicitation(prompt, schema or {}, state)
+            case e.ToolRetrying(error=error):
+                raise TransientToolError(error)
             case failed:
                 raise ToolError(str(getattr(failed, "value", failed.type)))
 
@@ -232,7 +282,7 @@ class _ReplayRunContext(RunContext):
     @property
     def deps(self) -> Any:
         supervisor = cast(_ReplayRunSupervisor, self._scope.supervisor)
-        if supervisor.deps is not _ABSENT_DEPS:
+        if not isinstance(supervisor.deps, _AbsentDeps):
             return supervisor.deps
         if supervisor.deps_wanted_at is None and (supervisor.state.has_deps or self._scope.spec.needs_deps):
             supervisor.deps_wanted_at = self.path
@@ -240,13 +290,26 @@ class _ReplayRunContext(RunContext):
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
         sequencer = self._journal.sequencer
-        path = self._path_of(key)
 
         async def recorded() -> None:
+            path = _BRANCH.get()
             if sequencer.next_at(path) or not sequencer.attempt.ending:
                 await sequencer.release_result(path)
 
         return await RunContext.record(self, key, recorded)
+
+    async def run_workflow(
+        self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = DEFAULT_SETTINGS
+    ) -> T:
+        """One in the background ends in its turn, since what it has read taints its caller from then on."""
+        sequencer = self._journal.sequencer
+        try:
+            return await RunContext.run_workflow(self, body, settings)
+        finally:
+            supervisor = self._scope.supervisor
+            is_ending = isinstance(sequencer.next_at(self.path), e.ToolFinished) and not supervisor.stopping
+            if is_ending and self.path in supervisor.state.background:
+                await sequencer.wait_until_due(self.path)
 
     @contextmanager
     def busy(self) -> Iterator[None]:

@@ -7,7 +7,8 @@ after everything before it has happened again, so each race has the same winner.
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -24,14 +25,21 @@ from tierline.testing.replay.diff import (
 )
 from tierline.testing.replay.recording import RecordedAttempt, SessionRecording, is_inbox_event
 
-# By which two sleeps may differ. Each is measured from its event, which comes a moment later.
+E = TypeVar("E", bound=e.Event)
+# By which two sleeps or timeouts may differ. Each is measured from its event, which comes a moment later.
 SLEEP_TOLERANCE_SECONDS = 2.0
 
 
 class ReplaySequencer:
     def __init__(
-        self, recording: SessionRecording, attempt: RecordedAttempt, state: SessionState, folder: str | None
+        self,
+        recording: SessionRecording,
+        attempt: RecordedAttempt,
+        state: SessionState,
+        folder: str | None,
+        age: timedelta,
     ) -> None:
+        self.age = age  # How long ago the attempt began.
         self.recording = recording
         self.attempt = attempt
         self._state = state
@@ -77,6 +85,9 @@ class ReplaySequencer:
         """The answer or message that is due."""
         event = next(self.pending_events, None)
         return event if event and is_inbox_event(event) and not self.divergence else None
+
+    def has_happened(self, index: int) -> bool:
+        return index in self._matched
 
     def next_at(self, path: str) -> e.Event | None:
         return self.events[queue[0]] if (queue := self._by_path.get(normalize_path(path))) else None
@@ -133,12 +144,17 @@ class ReplaySequencer:
             return [*self._carried_before(released), unstamped]
         if expected := self.next_at(path) or (self.attempt.ending and next(self.pending_events, self.attempt.ending)):
             self._compare(expected, event, path)
+        if isinstance(event, e.WaitStarted) and isinstance(expected, e.WaitStarted) and not self.divergence:
+            # The times of the file's signals decide which of them are in time, and only against the file's deadline.
+            return [msgspec.structs.replace(event, until=shift_times(expected, self.age).until)]
         return [event]
 
     def check_ending(self, ending: e.RunFinished | None) -> None:
         """The replayed attempt has ended so or, with None, has come to a standstill."""
         if self.divergence or not (expected := next(self.pending_events, self.attempt.ending)):
             return
+        if ending and ending.cause == "code" and isinstance(expected, e.RunFinished) and not expected.cause:
+            ending = msgspec.structs.replace(ending, cause=None)  # A release gave a bug no cause.
         recorded_fields = self._recorded_fields(expected)
         current_fields = normalize_fields(comparable_fields(ending), self._folder) if ending else {}
         if recorded_fields != current_fields:
@@ -164,13 +180,24 @@ class ReplaySequencer:
 
     def _is_plainly_same(self, expected: e.Event, event: e.Event, path: str) -> bool:
         if isinstance(expected, e.SleepStarted) and isinstance(event, e.SleepStarted):
-            difference = (event.until - self._state.at) - (expected.until - expected.at)
-            return event.until == expected.until or abs(difference).total_seconds() < SLEEP_TOLERANCE_SECONDS
+            return self._ends_alike(expected, event)
+        if isinstance(expected, e.WaitStarted) and isinstance(event, e.WaitStarted):
+            is_same_signal = (expected.name, expected.is_typed) == (event.name, event.is_typed)
+            return is_same_signal and self._ends_alike(expected, event)
         if isinstance(expected, e.ModelStarted):
             old = self.recording.contexts.get(expected.seq)
             digests = [old.instructions, old.tools, old.output] if old else []
             return self._state.conversation(EventPath(path).parent).digests == digests
         return False
+
+    def _ends_alike(self, expected: e.SleepStarted | e.WaitStarted, event: e.SleepStarted | e.WaitStarted) -> bool:
+        """At the same time, or after the same length of time. A wait that goes on keeps its first deadline."""
+        if event.until in (expected.until, shift_times(expected, self.age).until):
+            return True
+        if not (event.until and expected.until):
+            return False
+        difference = (event.until - datetime.now(UTC)) - (expected.until - expected.at)
+        return abs(difference).total_seconds() < SLEEP_TOLERANCE_SECONDS
 
     def _recorded_fields(self, recorded: e.Event) -> Any:
         fields = comparable_fields(recorded)
@@ -210,6 +237,13 @@ class ReplaySequencer:
             if not waiter.done():
                 waiter.set_result(None)
                 self._last_woken = index
+
+
+def shift_times(event: E, by: timedelta) -> E:
+    """As if the attempt began just now, so that a deadline has passed only if it had then."""
+    times = {name: value for name in event.__struct_fields__ if isinstance(value := getattr(event, name), datetime)}
+    latest = datetime.max.replace(tzinfo=UTC) - abs(by)
+    return msgspec.structs.replace(event, **{name: min(time, latest) + by for name, time in times.items()})
 
 
 def _request_fields(instructions: str, tools: Any, output: Any) -> dict[str, Any]:
