@@ -11,10 +11,11 @@ import pytest
 
 from tests.support import released_failures
 from tests.support.shop import Shop, Stall
-from tierline import Agent, Context, ModelError, Policy, ToolError, tool, workflow
+from tierline import Agent, Context, ModelError, Policy, Reply, ToolError, tool, workflow
 from tierline.core import limits
 from tierline.core.errors import UsageError
 from tierline.core.signals import StoredSignal
+from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.signals import mailbox_address, new_signal
 from tierline.testing import Scripted, call, replay
@@ -156,10 +157,10 @@ def busy_desk(chance, background=True):
 
     async def brain(history):
         await dawdle()
+        if not any(isinstance(message, Reply) for message in history):
+            return [call("fetch", page=1), call("researcher", task="Look"), call("collect"), call("refund", order=1)]
         if chance.random() < 0.05:
             raise ModelError("Overloaded.", kind="transport")
-        if len(history) == 1:
-            return [call("fetch", page=1), call("researcher", task="Look"), call("collect"), call("refund", order=1)]
         return call("look", step=len(history)) if len(history) < 16 and chance.random() < 0.5 else "So far."
 
     researcher = Agent(Scripted(research), name="researcher", tools=[fetch]).as_tool(background=True)
@@ -182,7 +183,7 @@ async def test_background_results_replay_wherever_they_arrived_and_across_runs(s
         if result.waiting_for and chance.random() < 0.5:
             await session.signal("paid", 5)
         result = await (session.run("Any news?") if chance.random() < 0.4 else session.resume())
-    fork = await session.fork(chance.randrange(10, 60))
+    fork = await session.fork(chance.randrange(10, len(await session.events())))
     await fork.resume()
 
     for each in (session, fork):
@@ -286,7 +287,7 @@ async def test_a_session_that_outlived_a_bad_deploy_replays_on_the_code_that_was
 
         return Agent(Scripted(), strategy=workflow(flow), store=store)
 
-    store = agent_of(lambda ctx, goal: None).store
+    store = InMemoryStore()
     await version("order").run("Go", session="s")
     failed = await version("buy").session("s").resume()
     session = version("order").session("s")

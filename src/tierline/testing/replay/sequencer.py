@@ -182,7 +182,7 @@ class ReplaySequencer:
         if isinstance(expected, e.SleepStarted) and isinstance(event, e.SleepStarted):
             return self._ends_alike(expected, event)
         if isinstance(expected, e.WaitStarted) and isinstance(event, e.WaitStarted):
-            is_same_signal = (expected.name, expected.is_typed) == (event.name, event.is_typed)
+            is_same_signal = (expected.name_digest, expected.is_typed) == (event.name_digest, event.is_typed)
             return is_same_signal and self._ends_alike(expected, event)
         if isinstance(expected, e.ModelStarted):
             old = self.recording.contexts.get(expected.seq)
