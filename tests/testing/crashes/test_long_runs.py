@@ -51,6 +51,7 @@ def kinds(report):
     return [failure.kind for failure in report.failures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signals", [{"paid:*": 5, "paid:B": None}, lambda name: 5 if name == "paid:A" else None])
 async def test_a_signal_ends_its_wait_however_short_and_a_wait_without_one_times_out(signals):
     seen = set()
@@ -124,21 +125,34 @@ async def test_an_option_that_would_test_nothing_is_an_error(options, words):
         await crash_test(lambda: Agent(Scripted("Done.")), "Go", **options)
 
 
-@pytest.mark.parametrize("asks", [False, True])
-@pytest.mark.parametrize("is_impatient", [False, True])
-async def test_a_model_that_orders_again_when_it_is_asked_for_news_is_reported(depot, asks, is_impatient):
+def desk(depot, *, asks, is_impatient):
     def brain(history):
         if len(history) == 1:
             return call("reserve", sku="A")
         return call("reserve", sku="a") if is_impatient and history[-1].text == "Any news?" else "Noted."
 
     policy = Policy(ask=["reserve"] if asks else [])
-    agent = Agent(Scripted(brain), tools=[tool(depot.reserve, background=True)], policy=policy)
+    return depot.reset(Agent(Scripted(brain), tools=[tool(depot.reserve, background=True)], policy=policy))
 
-    report = await crash_test(depot.reset(agent), "Go", message="Any news?", effects=depot.log, user="clerk")
 
-    assert kinds(report) == ["repeated_write"] * is_impatient
-    assert all("message" in failure.trial for failure in report.failures)
+@pytest.mark.slow
+async def test_a_background_call_is_made_once_wherever_it_is_stopped_and_whenever_a_message_comes(depot):
+    make_agent = desk(depot, asks=True, is_impatient=False)
+
+    report = await crash_test(make_agent, "Go", message="Any news?", effects=depot.log, user="clerk")
+
+    assert (report.failures, report.trials > 50, max(map(len, depot.logs))) == ([], True, 1)
+
+
+@pytest.mark.parametrize("way", ["a message in a pause", "an early message"])
+async def test_a_model_that_orders_again_when_it_is_asked_for_news_is_reported(depot, way):
+    make_agent = desk(depot, asks=True, is_impatient=True)
+
+    report = await crash_test(make_agent, "Go", message="Any news?", effects=depot.log, only=f"no fault, with {way}")
+
+    assert [(failure.kind, failure.trial) for failure in report.failures] == [
+        ("repeated_write", f"no fault, with {way}")
+    ]
 
 
 async def test_retries_are_not_waited_for_and_a_lost_reply_shows_a_tool_that_is_not_idempotent(depot, monkeypatch):
