@@ -163,9 +163,14 @@ def busy_desk(chance, background=True):
             raise ModelError("Overloaded.", kind="transport")
         return call("look", step=len(history)) if len(history) < 16 and chance.random() < 0.5 else "So far."
 
+    async def instructions(ctx: Context) -> str:
+        if chance:  # A result may come after the loop has read its inbox, and before it asks the model.
+            await dawdle()
+        return "Be brief."
+
     researcher = Agent(Scripted(research), name="researcher", tools=[fetch]).as_tool(background=True)
     tools = [fetch, refund, look, collect, researcher]
-    return Agent(Scripted(brain), tools=tools, policy=Policy(ask=["refund"]), store=":memory:")
+    return Agent(Scripted(brain), instructions=instructions, tools=tools, policy=Policy(ask=["refund"]), store=":memory:")
 
 
 @pytest.mark.parametrize("seed", range(6))
