@@ -170,7 +170,9 @@ def busy_desk(chance, background=True):
 
     researcher = Agent(Scripted(research), name="researcher", tools=[fetch]).as_tool(background=True)
     tools = [fetch, refund, look, collect, researcher]
-    return Agent(Scripted(brain), instructions=instructions, tools=tools, policy=Policy(ask=["refund"]), store=":memory:")
+    return Agent(
+        Scripted(brain), instructions=instructions, tools=tools, policy=Policy(ask=["refund"]), store=":memory:"
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
