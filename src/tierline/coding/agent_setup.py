@@ -22,7 +22,8 @@ from tierline.core.store import Store
 from tierline.core.tools import Tool
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy, validate_permission_mode
-from tierline.orchestration.runner import RunRequest, no_session_error
+from tierline.orchestration.run_request import RunRequest
+from tierline.orchestration.runner import no_session_error
 from tierline.orchestration.strategies import resolve_strategy
 
 

@@ -32,8 +32,8 @@ from tierline.foundation.stores import open_store
 from tierline.governance.budget import Budget
 from tierline.governance.policy.policy import Policy
 from tierline.orchestration.callbacks import Instructions, Validator, as_instructions_function, as_validator
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.run_settings import checked_budget, checked_model, given_settings
-from tierline.orchestration.runner import RunRequest
 from tierline.orchestration.session import Session
 from tierline.orchestration.session_client import new_session_id
 from tierline.orchestration.strategies import StrategyLike, resolve_strategy

@@ -1,6 +1,6 @@
 """`RunContext`, the `Context` that tools, plugins and workflows get. `core.context.Context` documents its members.
 
-Each keyed step passes `_step`, which holds it to its record, and is then done by `workflows.steps`.
+Each keyed step passes `KeyedStep`, which holds it to its record, and is then done by `workflows.steps`.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from tierline.core.context import (
     ToolCallRecord,
     ToolChoice,
 )
-from tierline.core.errors import AgentStoppedError, ToolError, UsageError, is_programming_error
+from tierline.core.errors import AgentStoppedError, ToolError, UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import (
     checked_json_value,
@@ -39,14 +39,13 @@ from tierline.core.json_values import (
     replace_surrogates,
     to_json_value,
 )
-from tierline.core.limits import MAX_DEPTH, MAX_STEP_CHANGES
+from tierline.core.limits import MAX_DEPTH
 from tierline.core.memory import MemoryStore
 from tierline.core.messages import Attachment, ModelBackend, ToolCall, ToolSpec
 from tierline.core.output import OutputSchema
 from tierline.core.policy import PolicyProtocol
 from tierline.core.tools import SupportsAsTool, Tool, ToolLike
-from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings, is_listed
-from tierline.orchestration.journal import encode_event
+from tierline.core.workflow_settings import DEFAULT_SETTINGS, WorkflowSettings
 from tierline.orchestration.kernel.loop import deliver_input
 from tierline.orchestration.kernel.scope import RunScope
 from tierline.orchestration.kernel.tool_registry import ToolRegistry
@@ -54,19 +53,15 @@ from tierline.orchestration.kernel.user_code import run_user_code
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.workflows import steps
 from tierline.orchestration.workflows.code_changes import (
-    CodeMismatch,
-    changed_step,
-    is_same_step,
-    is_same_tool,
     item_digest,
 )
+from tierline.orchestration.workflows.keyed_step import KeyedStep, StepWork, signal_schema
 from tierline.orchestration.workflows.replay import WorkflowReplay
-from tierline.orchestration.workflows.step_locator import StepLocator, WorkflowCode
-from tierline.orchestration.workflows.undo import describe_undo, undo_writes, writes_under
+from tierline.orchestration.workflows.step_locator import WorkflowCode
+from tierline.orchestration.workflows.undo import run_or_undo
 
 T = TypeVar("T")
 R = TypeVar("R")
-StepWork = Callable[[RunScope], Awaitable[e.Event]]
 
 
 class RunContext:
@@ -241,24 +236,13 @@ class RunContext:
     async def wait(
         self, key: str, name: str, *, output: Any = Any, timeout: Duration | None = None, trusted: bool = False
     ) -> Any:
-        schema = None if output is Any else OutputSchema(output, subject="value")
+        schema = None if output is Any else signal_schema(output)
         until = None if timeout is None else _wake_time(timeout, "Wait for")
         start = e.WaitStarted(checked_name(name, "A signal's name"), digest(name), until, True if schema else None)
-        replay = await self._before_step(key)
-        path = replay.use_key(self._prefix + key)
-        while True:
-            last = await self._step_at(key, path, start, partial(steps.wait, start=start), schema)
-            if not isinstance(last, e.SignalReceived):
-                return None
-            try:
-                value = schema.load(last.value) if schema else to_json_value(last.value)
-            except UsageError as error:
-                start = await self._reject_signal(key, last, str(error))
-                path = EventPath(last.path).next_version()
-                continue
-            if not (trusted or self.taint):
-                self.mark_untrusted(f"the signal {name}")
-            return value
+        value = await (await self._new_step(key)).wait(start, schema)
+        if value is not None and not (trusted or self.taint):
+            self.mark_untrusted(f"the signal {name}")
+        return value
 
     async def map(
         self,
@@ -407,29 +391,8 @@ class RunContext:
     async def run_workflow(
         self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings = DEFAULT_SETTINGS
     ) -> T:
-        """Once a workflow has begun to undo itself, it has failed, whatever its code has since become."""
-        scope = self._scope
-        supervisor = scope.supervisor
-        if undos := scope.state.undos.get(self.path):
-            reason = undos[0].start.error
-        else:
-            try:
-                return await self._run_steps(body, settings)
-            except Exception as error:
-                supervisor.journal.raise_if_failed()
-                is_limit = isinstance(error, AgentStoppedError) and error.status == "limit"
-                if is_limit or not (settings.undo_on_failure and writes_under(scope.state, self.path)):
-                    raise
-                if is_programming_error(error):
-                    await supervisor.halt_with(self.path, supervisor.ending_for(error))
-                reason = supervisor.describe_user_error(self.path, error)[:100_000]
-        if undos and undos[0].end:
-            items = undos[0].end.items
-        else:
-            locator = StepLocator(scope.journal.store, scope.state, supervisor.deps, RunContext)
-            locator.start_at(scope, WorkflowCode(body, settings))
-            items = await undo_writes(scope, writes_under(scope.state, self.path), locator, reason)
-        raise ToolError(f"{reason}\n{describe_undo(items)}")
+        run = partial(self._run_steps, body, settings)
+        return await run_or_undo(self._scope, WorkflowCode(body, settings), run, RunContext)
 
     async def _run_steps(self, body: Callable[[Context], Awaitable[T]], settings: WorkflowSettings) -> T:
         """However the workflow's code ends, the steps that it started run on to their own end."""
@@ -465,19 +428,6 @@ class RunContext:
 
         return await self._step(key, task, work, agent, is_task=compare)
 
-    async def _reject_signal(self, key: str, signal: e.SignalReceived, problem: str) -> e.WaitStarted:
-        """Returns how the wait goes on, unless the workflow had gone on with this signal under an earlier type."""
-        replay = self._open_replay()
-        if replay.has_steps_after(signal.path):
-            what = f"the signal that its step {self._prefix + key!r} took no longer fits its type ({problem:.500})"
-            with self._scope.supervisor.branch(signal.path):
-                await replay.halt_on_mismatch(signal.path, CodeMismatch(what, advice="Let the type take that value."))
-        self.warn(f"The signal {signal.name} of event {signal.seq} is ignored, and the wait goes on. {problem}")
-        step = self._scope.state.step_record(signal.path)
-        assert step
-        assert isinstance(step.first, e.WaitStarted)
-        return e.WaitStarted(step.first.name, step.first.name_digest, step.first.until, is_typed=True)
-
     async def _ask(
         self,
         key: str,
@@ -494,15 +444,10 @@ class RunContext:
     async def _step(
         self, key: str, first: e.Event, work: StepWork, subject: object = None, *, is_task: bool = False
     ) -> Any:
-        """`first` is the event that the step begins with, and `subject` the tool, agent or code that acts in it.
+        step = await self._new_step(key)
+        return steps.value_of(await step.run(first, work, subject, is_task=is_task))
 
-        With `is_task`, that event has a model's task, whose wording is compared with the record and may differ.
-        """
-        replay = await self._before_step(key)
-        path = replay.use_key(self._prefix + key)
-        return steps.value_of(await self._step_at(key, path, first, work, subject, is_task=is_task))
-
-    async def _before_step(self, key: str) -> WorkflowReplay:
+    async def _new_step(self, key: str) -> KeyedStep:
         supervisor = self._scope.supervisor
         if supervisor.stopping or supervisor.state.cancelled_by:
             await asyncio.sleep(0.001)  # A retry loop that swallows the cancellation would never yield otherwise.
@@ -515,60 +460,7 @@ class RunContext:
             raise UsageError(f"The step {key!r} is inside ctx.record, which a resume skips. Make it outside.")
         if self._scope.depth >= MAX_DEPTH:
             raise UsageError(f"Workflows and subagents are nested {MAX_DEPTH} deep, which is the limit.")
-        return replay
-
-    async def _step_at(
-        self, key: str, path: str, first: e.Event, work: StepWork, subject: object, *, is_task: bool = False
-    ) -> e.Event:
-        supervisor = self._scope.supervisor
-        replay = self._open_replay()
-        mismatch = None
-        recorded = supervisor.state.step_record(path)
-        if recorded and not self._stands_for(key, recorded.first, first, is_task):
-            mismatch = changed_step(encode_event(first, supervisor.journal.redactor)[0], recorded.first)
-            if not replay.is_binding(path) and EventPath(path).version <= MAX_STEP_CHANGES:
-                self.warn(f"The workflow at {self.path} makes a step again: {mismatch.what}.")
-                replay.changes.append(mismatch.what)
-                path = replay.replace(path)
-                mismatch = None
-        scope = self._scope.at(path, deeper=1)
-        supervisor.note_step(path, scope, subject)
-
-        async def run_or_replay() -> e.Event:
-            if mismatch:
-                with supervisor.branch(path):
-                    await replay.halt_on_mismatch(path, mismatch)
-            if not (step := supervisor.state.step_record(path)):
-                await replay.hold_if_renamed(path, first)
-            elif step.last:
-                return step.last
-            scope.preconditions += replay.write_barrier(path)
-            return await supervisor.run_step(path, lambda: work(scope))
-
-        return await replay.step(path, run_or_replay)
-
-    def _stands_for(self, key: str, recorded: e.Event, now: e.Event, is_task: bool) -> bool:
-        """Whether the recorded step serves for the one that the code makes now."""
-        now = encode_event(now, self._scope.journal.redactor)[0]
-        is_declared = is_listed(self._prefix + key, self._open_replay().settings.changed)
-        if isinstance(now, e.InputReceived) and isinstance(recorded, e.InputReceived):
-            return not is_task or now.text == recorded.text or is_declared or self._is_reworded(key, recorded)
-        if is_same_step(now, recorded):
-            return True
-        if not (isinstance(now, e.ToolRequested) and isinstance(recorded, e.ToolRequested)):
-            return False
-        return is_declared or (is_task and is_same_tool(now, recorded) and self._is_reworded(key, recorded))
-
-    def _is_reworded(self, key: str, recorded: e.Event) -> bool:
-        """For a model step whose task differs. If a map has another item in its place, the old answer is wrong."""
-        inner = self._scope.state.step_records.get(recorded.path, {}).values()
-        task = next((step.first for step in inner), recorded)
-        item = task.item if isinstance(task, e.InputReceived) else None
-        if item and self._scope.map_item and item != self._scope.map_item:
-            return False
-        self.warn(f"The workflow at {self.path} has reworded a model step since it was recorded. The record stands.")
-        self._open_replay().changes.append(f"the task of its step {self._prefix + key!r} is another one now")
-        return True
+        return KeyedStep(self._scope, replay, self._prefix + key, self.warn)
 
     def _open_replay(self) -> WorkflowReplay:
         if not (self._replay and self._replay.open):

@@ -27,14 +27,13 @@ from tierline.governance.budget import Budget
 from tierline.orchestration.admin.retention import erase_session
 from tierline.orchestration.context import RunContext
 from tierline.orchestration.kernel.event_bus import EventQueue
+from tierline.orchestration.run_request import RunRequest, UndoCommand
 from tierline.orchestration.run_settings import checked_budget, checked_model, seed_events
+from tierline.orchestration.run_start import run_to_undo
 from tierline.orchestration.runner import (
-    RunRequest,
-    UndoCommand,
     check_session,
     compact_session,
     no_session_error,
-    run_to_undo,
     run_until_stop,
     with_typed_output,
 )

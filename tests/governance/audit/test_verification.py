@@ -20,7 +20,7 @@ from tierline.governance.audit.calls import audit_rows
 from tierline.governance.audit.heads import JournalHeadsWriter, load_audit_key, read_heads
 from tierline.governance.audit.verification import verify_store
 from tierline.orchestration.admin.retention import erase_session
-from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.session import Session
 
 IDS = ("done", "erased", "fork", "waiting")

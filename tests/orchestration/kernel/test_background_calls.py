@@ -252,3 +252,12 @@ async def test_to_interrupt_a_later_reply_withdraws_nothing(desk):
     await desk().resume()
 
     assert (stopped.status, len(stopped.questions), desk.refunds) == ("cancelled", 1, [(None, 5)])
+
+
+async def test_the_conversation_goes_on_while_a_deploy_has_broken_the_call(desk):
+    await desk().run("Refund it")
+    desk.refund = tool(desk.refund, name="pay_back")
+
+    result = await desk().run("Any news?")
+
+    assert (result.cause, result.output, len(result.questions)) == ("code", "Saw: Any news?", 1)

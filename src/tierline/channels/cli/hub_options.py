@@ -31,7 +31,7 @@ from tierline.coding.session import CodingSession
 from tierline.config.imports import load_object
 from tierline.core.errors import UsageError
 from tierline.governance.budget import Budget
-from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.run_request import RunRequest
 
 hosted_options: Callable[[Callable[..., Any]], Callable[..., Any]] = combine_options(
     click.option("--agent", "agents", metavar="MODULE:NAME", multiple=True, help="An Agent in Python. Repeatable."),

@@ -15,7 +15,7 @@ from tierline.core.context import Context, InternalContext, Strategy
 from tierline.core.errors import UsageError
 from tierline.core.json_values import as_text, checked_json_value, digest
 from tierline.foundation.system.concurrency import run_in_thread
-from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.workflows.flowgram.document import (
     FlowGramDocument,
     FlowGramDocumentError,

@@ -32,7 +32,8 @@ from tierline.foundation.text.redaction import SecretRedactor
 from tierline.governance.budget import Budget
 from tierline.orchestration.context import RunContext
 from tierline.orchestration.journal import Journal, encode_event, read_state, to_inbox_message
-from tierline.orchestration.runner import run_to_undo, take_commands
+from tierline.orchestration.run_start import run_to_undo
+from tierline.orchestration.runner import take_commands
 from tierline.orchestration.session_client import SessionClient, check_accepts_messages
 from tierline.orchestration.signal_check import TYPE_LOOKUP_SECONDS, check_signal_type
 from tierline.orchestration.state.forks import lasting_approvals

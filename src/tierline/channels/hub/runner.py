@@ -15,7 +15,8 @@ from tierline.orchestration.agent import Agent
 from tierline.orchestration.kernel.event_bus import EventQueue
 from tierline.orchestration.kernel.roles import RoleDirectory
 from tierline.orchestration.kernel.supervisor import RunSupervisor
-from tierline.orchestration.runner import RunRequest, run_if_due
+from tierline.orchestration.run_request import RunRequest
+from tierline.orchestration.runner import run_if_due
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from tierline.core.messages import ModelBackend
 from tierline.core.type_variables import DepsT
 from tierline.governance.budget import Budget
 from tierline.orchestration.callbacks import MaybeAwaitable
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.run_settings import checked_budget, checked_model
-from tierline.orchestration.runner import RunRequest
 from tierline.orchestration.state.session_state import SessionState
 
 SETTINGS_TIMEOUT = 60.0  # Seconds. The session is held meanwhile, so it could not even be cancelled.

@@ -21,7 +21,7 @@ from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.governance.budget import Budget
 from tierline.governance.telemetry import suppress_telemetry
 from tierline.orchestration.kernel.tool_registry import ToolRegistry
-from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.session import Session
 from tierline.orchestration.session_client import new_session_id
 from tierline.orchestration.state.conversation import Conversation

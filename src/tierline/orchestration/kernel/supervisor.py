@@ -305,6 +305,7 @@ class RunSupervisor:
         """A background call keeps its deadlines although its conversation has failed, or has met a limit."""
         if stop := self._halt or next(iter(self._holds.values()), None):
             times = [time for path, time in self._timers.items() if self.state.outlasts_run(path)]
+            stop = replace(stop, output=self.reply.output, has_replied=True) if self.reply else stop
             return replace(stop, wake_at=min(times, default=None))
         return replace(self.reply or RunFinished("waiting"), wake_at=min(self._timers.values(), default=None))
 

@@ -195,7 +195,8 @@ class _DryRunSupervisor(RunSupervisor):
 
     async def run_step(self, path: str, work: Callable[[], Awaitable[e.Event]]) -> e.Event:
         first = step.first if (step := self.state.step_record(path)) else None
-        if isinstance(first, e.SleepStarted | e.WaitStarted) and first.until and first.until <= datetime.now(UTC):
-            return e.ValueRecorded(None)  # It has its turn among the finished steps, which would wait for it for ever.
-        with self.branch(path):
-            await self.halt(path, "waiting", "A dry run does no new work.")
+        until = first.until if isinstance(first, e.SleepStarted | e.WaitStarted) else None
+        if not (until and until <= datetime.now(UTC)):
+            with self.branch(path):
+                await self.halt(path, "waiting", "A dry run does no new work.")
+        return e.ValueRecorded(None)  # A timer that is over has its turn among the finished steps, which wait for it.

@@ -5,13 +5,14 @@ like any workflow. One that cannot be made does not keep the earlier writes from
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from tierline.core import events as e
+from tierline.core.errors import AgentStoppedError, ToolError, is_programming_error
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import as_text
 from tierline.core.messages import ToolCall
@@ -19,11 +20,12 @@ from tierline.core.results import QuestionCause, UndoItem, UndoStatus
 from tierline.core.tools import Tool
 from tierline.orchestration.kernel.gateway.pipeline import run_tool_call
 from tierline.orchestration.kernel.recovery import list_calls
-from tierline.orchestration.kernel.scope import RunScope
+from tierline.orchestration.kernel.scope import KernelContext, RunScope
 from tierline.orchestration.state.session_state import SessionState, ToolCallState
 from tierline.orchestration.workflows import steps
-from tierline.orchestration.workflows.step_locator import StepLocator
+from tierline.orchestration.workflows.step_locator import StepLocator, WorkflowCode
 
+T = TypeVar("T")
 _NO_HOOK = "Its tool has no undo."
 _NOT_FOUND = "Today's code does not come to this call. To undo it, list its tool among the agent's tools."
 _STOPPED = "A person stopped the undo before this write."
@@ -90,6 +92,35 @@ async def undo_writes(
         ending = scope.journal.record(e.UndoFinished(tuple(items)), path)
         await scope.journal.flush()
     return ending.items
+
+
+async def run_or_undo(
+    scope: RunScope,
+    code: WorkflowCode,
+    run: Callable[[], Awaitable[T]],
+    context_type: Callable[[RunScope], KernelContext],
+) -> T:
+    """Run a workflow. Once it has begun to undo itself, it has failed, whatever its code has since become."""
+    supervisor = scope.supervisor
+    if undos := scope.state.undos.get(scope.path):
+        reason = undos[0].start.error
+    else:
+        try:
+            return await run()
+        except Exception as error:
+            supervisor.journal.raise_if_failed()
+            is_limit = isinstance(error, AgentStoppedError) and error.status == "limit"
+            if is_limit or not (code.settings.undo_on_failure and writes_under(scope.state, scope.path)):
+                raise
+            if is_programming_error(error):
+                await supervisor.halt_with(scope.path, supervisor.ending_for(error))
+            reason = supervisor.describe_user_error(scope.path, error)[:100_000]
+    if undos and undos[0].end:
+        items = undos[0].end.items
+    else:
+        locator = StepLocator(scope.journal.store, scope.state, supervisor.deps, context_type).start_at(scope, code)
+        items = await undo_writes(scope, writes_under(scope.state, scope.path), locator, reason)
+    raise ToolError(f"{reason}\n{describe_undo(items)}")
 
 
 def describe_undo(items: Sequence[UndoItem]) -> str:

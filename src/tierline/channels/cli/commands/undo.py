@@ -22,7 +22,7 @@ from tierline.channels.common.format import format_count
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.results import UndoItem
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.runner import run_to_undo
+from tierline.orchestration.run_start import run_to_undo
 from tierline.orchestration.sync import block_on
 
 
