@@ -76,7 +76,7 @@ SOURCES = {
     "Runs: Background calls that are pending in one conversation": ["core.limits: MAX_BACKGROUND_CALLS"],
     "Runs: A signal's value": ["core.limits: MAX_SIGNAL_CHARS"],
     "Runs: Signals that one session keeps for later waits": ["core.limits: MAX_QUEUED_SIGNALS"],
-    "Runs: Time for which a signal that nothing waits for is kept": ["core.limits: SIGNAL_RETENTION_DAYS"],
+    "Runs: Time for which a signal that nothing waits for is kept": ["core.limits: SIGNAL_RETENTION_DAYS * 86400"],
     "Runs: Time to find the type of a wait, for a signal's sender": ["orchestration.signal_check: TYPE_LOOKUP_SECONDS"],
     "Tools: Times that a call is retried; the wait between two attempts": ["core.limits: MAX_RETRIES, RETRY_DELAY_CAP"],
     "Runs: Iterations of the event loop in a row in which a workflow's own code is busy": [

@@ -17,7 +17,7 @@ from tierline.core.store import InboxMessage
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.journal import Journal, read_state, to_inbox_message
-from tierline.orchestration.runner import RunRequest
+from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.session import Session
 from tierline.orchestration.state.session_state import SessionState
 from tierline.testing.crashes.instrumentation import (
