@@ -6,6 +6,8 @@ A goal is a *plan*, which the model and the workflows carry out. Each write has 
 import itertools
 import random
 
+from tests.simulation.releases import CHANGES
+
 USERS = ("clerk", "buyer")
 TENANTS = ("north", "north", "south", "south", None)
 SESSIONS = ("a", "b", "c")
@@ -31,6 +33,8 @@ WEIGHTS = {
     "clock": 1,
 }
 TENANT_WEIGHTS = {"send": 6, "intrude": 8, "list": 3, "erase": 1}
+FEATURES = ("signals", "background", "deploys", "retries", "undo")
+SIGNALS = ("paid", "paid", "shipped")
 ROLES = ("user", "approver", "admin")
 COMMANDS = ("send", "answer", "cancel", "resume", "fork", "result", "events", "follow")
 
@@ -40,12 +44,20 @@ def has_tenants(seed):
     return seed // 10 % 4 == 3
 
 
+def is_long_running(seed):
+    """Seeds 2,000 to 3,999, 6,000 to 7,999 and so on have signals, background calls, new code, retries and undo."""
+    return seed // 2000 % 2 == 1
+
+
 def generate(seed):
-    return HistoryGenerator(random.Random(seed), has_tenants(seed)).history()
+    generator = LongRunningGenerator if is_long_running(seed) else HistoryGenerator
+    return generator(random.Random(seed), has_tenants(seed)).history()
 
 
 class HistoryGenerator:
     """Each history uses only some of the features, so that those meet often."""
+
+    agents = ("loop", "loop", "workflow")
 
     def __init__(self, chance, has_tenants):
         self.chance = chance
@@ -78,8 +90,8 @@ class HistoryGenerator:
             fields["tenant"] = chance.choice(TENANTS)
         match name:
             case "send" | "run":
-                agent = "metered" if self.is_metered else chance.choice(("loop", "loop", "workflow"))
-                plan = self.plan(2, in_flow=agent == "workflow")
+                agent = "metered" if self.is_metered else chance.choice(self.agents)
+                plan = self.plan(2, in_flow=agent in ("workflow", "saga"))
                 fields |= {"session": chance.choice(self.sessions), "user": chance.choice(USERS), "agent": agent}
                 fields |= {"plan": plan, "broken_streams": chance.choice((0, 0, 2, 5)) if self.is_metered else 0}
             case "answer":
@@ -109,8 +121,11 @@ class HistoryGenerator:
         return [self.step(depth, in_flow=in_flow) for _ in range(self.chance.randint(1, 3))]
 
     def step(self, depth, *, in_flow):
-        chance = self.chance
         kind = self.pick(self.steps | self.flow_steps if in_flow else self.steps) if depth else "write"
+        return self.step_of(kind, depth, in_flow=in_flow)
+
+    def step_of(self, kind, depth, *, in_flow):
+        chance = self.chance
         match kind:
             case "write":
                 return self.write()
@@ -135,6 +150,82 @@ class HistoryGenerator:
     def write(self):
         fates = self.chance.choices(FATES, k=self.chance.choice((0, 1, 1, 2)))
         return {"do": "write", "tool": self.chance.choice(self.writes), "ref": next(self.refs), "fates": fates}
+
+
+class LongRunningGenerator(HistoryGenerator):
+    def __init__(self, chance, has_tenants):
+        super().__init__(chance, has_tenants)
+        self.steps.pop("script", None)
+        self.features = list(self.some(dict.fromkeys(FEATURES), 0.4)) or [chance.choice(FEATURES)]
+        if "signals" in self.features:
+            self.operations |= {"signal": 14}
+            self.steps |= {"flow": 4}
+            self.flow_steps |= {"wait": 12}
+        if "background" in self.features:
+            self.operations |= {"chat": 6}
+            self.steps |= self.some({"flow_later": 4, "colleague": 3}, 0.7)
+            self.writes += ["pay_later", "wire_later", "wire_later"]
+        if "deploys" in self.features:
+            self.operations |= {"change_code": 7}
+            self.steps |= {"flow": 4}
+        if "retries" in self.features:
+            self.operations |= {"retry": 5, "job": 2, "job_again": 4}
+            self.flow_steps |= {"check": 4}
+            self.writes += ["pay_retried", "top_up"]
+        if "undo" in self.features:
+            self.agents = (*self.agents, "saga")
+            self.operations |= {"undo": 6}
+            self.steps |= {"saga": 4}
+            self.flow_steps |= {"check": 4}
+            self.writes += ["pay"]
+
+    def operation(self, name):
+        chance = self.chance
+        fields = super().operation("run" if name == "job" else name) | {"op": name}
+        match name:
+            case "signal":
+                fields |= {"which": chance.randrange(12), "name": chance.choice(SIGNALS), "hub": chance.random() < 0.5}
+                fields |= {"key": chance.choice((None, "a", "b", "c")), "copies": chance.choice((1, 1, 2))}
+                fields |= {"is_malformed": chance.random() < 0.15}
+            case "kill" | "fail_append" if "signals" in self.features and chance.random() < 0.5:
+                fields |= {"in_mailbox": True, "appends": chance.randrange(6)}
+            case "chat" | "retry" | "job_again":
+                fields |= {"which": chance.randrange(12), "hub": chance.random() < 0.6}
+            case "undo":
+                fields |= {"which": chance.randrange(12), "hub": chance.random() < 0.5}
+                fields |= {"run": chance.choice((None, None, None, 1, 2))}
+            case "change_code":
+                fields |= {"change": chance.choice((*CHANGES, "careless rename", "rollback", "rollback"))}
+        return fields
+
+    def step(self, depth, *, in_flow):
+        if not depth and in_flow and self.chance.random() < 0.4:
+            for kind in self.chance.sample(("wait", "check"), 2):
+                if kind in self.flow_steps:
+                    return self.step_of(kind, 0, in_flow=True)
+        return super().step(depth, in_flow=in_flow)
+
+    def step_of(self, kind, depth, *, in_flow):
+        chance = self.chance
+        match kind:
+            case "saga" | "flow_later" | "colleague":
+                return {"do": kind, "steps": self.plan(depth - 1, in_flow=kind != "colleague")}
+            case "check":
+                return {"do": kind, "ref": next(self.refs), "failures": chance.choice((1, 2, 2, 3, 99))}
+            case "wait":
+                step = {"do": kind, "ref": next(self.refs), "name": chance.choice(SIGNALS)}
+                step |= {"timeout": chance.choice((None, None, None, 0.1, 2, 7)), "is_typed": chance.random() < 0.6}
+                step |= {"patience": chance.choice((None, None, None, None, 0.3, 7))}
+                return step | {"steps": self.plan(depth - 1, in_flow=True) if depth else []}
+        return super().step_of(kind, depth, in_flow=in_flow)
+
+    def write(self):
+        step = super().write()
+        if "retries" in self.features:
+            step["fates"][:0] = ["refused"] * self.chance.choice((0, 0, 1, 3))
+        if "undo" in self.features:
+            step["refund_fates"] = self.chance.choices(FATES, k=self.chance.choice((0, 0, 1, 2)))
+        return step
 
 
 def walk(plan, confirms=()):

@@ -12,15 +12,19 @@ from tierline.channels.hub import auth
 from tierline.channels.hub.notification_marks import NotificationMarks
 from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.core.records import decode_event
-from tierline.orchestration import journal
+from tierline.orchestration import journal, runner
 from tierline.orchestration.kernel import task_tracking, user_code
 from tierline.orchestration.kernel.budget_reservation import BudgetReservation
 from tierline.orchestration.kernel.gateway import execution
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.state import forks
+from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.state.signals import SignalState
 from tierline.orchestration.state.wake_schedule import WakeSchedule
+from tierline.orchestration.workflows import undo
+from tierline.orchestration.workflows.replay import WorkflowReplay
 
 
 class KnownFault(NamedTuple):
@@ -195,3 +199,68 @@ def notification_is_marked_before_it_is_sent():
 @known_fault("only a fault repeats a notification", seed=32)
 def replicas_do_not_claim_a_notification():
     yield NotificationMarks, "claim", lambda self, id: nullcontext()
+
+
+@known_fault("an acknowledged signal is kept", seed=2000)
+def early_signal_is_dropped():
+    yield SignalState, "accepts", lambda self, signal: signal.key not in self.keys and bool(self.wait_for(signal))
+
+
+@known_fault("a signal counts once for its key", seed=2000)
+def only_the_sender_looks_for_a_repeat():
+    yield SignalState, "accepts", lambda self, signal: signal.wait is None or bool(self.wait_for(signal))
+
+
+@known_fault("a signal ends at most one wait", seed=2000)
+def early_signal_stays_queued():
+    open_wait = SignalState.open
+
+    def without_using_it_up(self, wait):
+        if early := open_wait(self, wait):
+            self._queued.insert(0, early)
+        return early
+
+    yield SignalState, "open", without_using_it_up
+
+
+@known_fault("a message leaves background calls alone", seed=2000)
+def new_goal_cancels_background_calls():
+    yield SessionState, "outlasts_run", lambda self, path: False
+    yield SessionState, "has_replied", False
+
+
+@known_fault("a background result reaches the model once", seed=2000)
+def background_result_is_not_passed_on():
+    yield Conversation, "add_background_result", lambda self, arguments, result: None
+
+
+@known_fault(REPEATED, seed=2000)
+def renamed_write_is_made_again():
+    yield WorkflowReplay, "write_barrier", lambda self, path: ()
+
+
+@known_fault(REPEATED, seed=2000)
+def unknown_write_is_retried():
+    yield execution, "failed_to_connect", lambda error: True
+
+
+@known_fault("a job starts once", seed=2000)
+def job_is_given_its_goal_again():
+    yield runner, "_resumed_job", lambda request, journal: request
+
+
+@known_fault("a write is undone at most once without a person", seed=2000)
+def uncertain_write_is_undone_unasked():
+    yield undo, "_doubt_about", lambda write, state: None
+
+
+@known_fault("writes are undone last first", seed=2000)
+def writes_are_undone_in_their_order():
+    undoable = undo._undoable
+    yield undo, "_undoable", lambda calls: undoable(calls)[::-1]
+
+
+@known_fault("an undo tells the truth", seed=2000)
+def undo_overlooks_uncertain_writes():
+    undoable = undo._undoable
+    yield undo, "_undoable", lambda calls: list(filter(undo._is_certain, undoable(calls)))

@@ -9,6 +9,7 @@ import httpx
 
 SLOW = 2.5  # Seconds that the bank may take, which is within a tool's timeout.
 TIMEOUT = 4.0
+UNDO_TOOLS = {"pay": "refund", "pay_retried": "refund", "top_up": "refund", "wire": "recall", "pay_checked": "void"}
 NOTIFICATION_FATES = ("ok", "ok", "ok", "ok", "slow", "slow", "refused", "lost")
 
 
@@ -21,6 +22,22 @@ class Payment:
     arguments: dict
     key: str
     tenant: str | None  # As the tool was told.
+
+    @property
+    def is_refund(self):
+        return self.tool in UNDO_TOOLS.values()
+
+
+@dataclass
+class Signal:
+    number: int  # It is in the value, and no other has it.
+    session: str | None  # Its identity. Without one, the hub is to find the session.
+    tenant: str | None
+    name: str
+    key: str | None
+    is_malformed: bool
+    acknowledged_at: float | None = None
+    is_refused: bool = False
 
 
 @dataclass
@@ -38,6 +55,11 @@ class Answer:
 class Outside:
     def __init__(self, scheduler, fates):
         self.payments = []
+        self.refunds = []
+        self.signals = []
+        self.receipts = defaultdict(set)  # By identity and ref: the numbers of the signals that a wait returned.
+        self.requests = {}  # By identity: the messages of the longest that its model was sent.
+        self.checks = Counter()
         self.answers = []
         self.messages = []  # Those that were acknowledged.
         self.forks = {}  # By identity: the parent's, and whether an approver forked it.
@@ -61,8 +83,9 @@ class Outside:
         """As a blocking client on a thread would: a cancellation does not call the request back."""
         if not process.alive:
             raise httpx.ConnectError("The process is dead.")
-        fates, attempt = self._fates.get(payment.ref, ()), self._attempts[payment.ref]
-        self._attempts[payment.ref] += 1
+        order = (payment.ref, payment.is_refund)
+        fates, attempt = self._fates.get(order, ()), self._attempts[order]
+        self._attempts[order] += 1
         fate = fates[attempt] if attempt < len(fates) else "ok"
         if fate == "refused":
             raise httpx.ConnectError("Connection refused")
@@ -76,7 +99,7 @@ class Outside:
     def _send(self, process, payment, seconds):
         def arrive():
             if self.in_flight.pop(token, None):
-                self.payments.append(payment)
+                self._book(payment)
 
         self.in_flight[token := object()] = (process, payment)
         self._scheduler.after(seconds, arrive)
@@ -87,7 +110,12 @@ class Outside:
             if sender is process:
                 del self.in_flight[token]
                 if chance.random() < 0.5:
-                    self.payments.append(payment)
+                    self._book(payment)
+
+    def _book(self, payment):
+        """Only for a top-up does the bank look at the idempotency key."""
+        if not (payment.tool == "top_up" and self.find(payment.key)):
+            (self.refunds if payment.is_refund else self.payments).append(payment)
 
     def find(self, key):
         return "Paid." if any(payment.key == key for payment in self.payments) else None

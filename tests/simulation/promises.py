@@ -5,7 +5,9 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from tests.simulation.application import STEPS, TENANT_USD_PER_DAY, USD_PER_DAY
+from tests.simulation import long_running_promises
+from tests.simulation.application import OUT_OF_STOCK, STEPS, TENANT_USD_PER_DAY, USD_PER_DAY
+from tests.simulation.releases import BREAKING_CHANGES
 
 DEFAULTS = re.compile(r"Left at their defaults: (\{.*?\})")
 
@@ -21,7 +23,7 @@ def violations(world, came_to_rest):
     yield from (Violation("no process fails by itself", message) for message, _ in world.errors)
     if not came_to_rest:
         yield Violation("every run goes on", f"{world.restless()} never came to rest")
-    for check in CHECKS:
+    for check in CHECKS + (long_running_promises.CHECKS if world.release.is_long_running else ()):
         yield from (Violation(check.__name__.replace("_", " "), detail) for detail in check(judge))
 
 
@@ -55,9 +57,20 @@ class Judge:
             if event.type == "tool.started" and event.effect == "write":
                 yield maker, event.path
 
+    def effective_starts(self, session):
+        """Without those that it knows to have failed, which a fork's parent may go on to try again."""
+        maker, found = None, {}
+        for event in self.journals[session]:
+            maker = getattr(event, "nonce", maker)
+            if event.type == "tool.started" and event.effect == "write":
+                found[event.path] = maker
+            elif event.type in ("tool.retrying", "step.reopened") or getattr(event, "outcome", None) == "error":
+                found.pop(event.path, None)
+        return {(maker, path) for path, maker in found.items()}
+
     def payments_by_ref(self, session):
         """Its own, and those that were begun before it was forked. A fork makes the later ones again by design."""
-        starts, found = set(self.starts(session)), defaultdict(list)
+        starts, found = self.effective_starts(session), defaultdict(list)
         for payment in self.outside.payments:
             if payment.session == session or (payment.session, payment.path) in starts:
                 found[payment.ref].append(payment)
@@ -138,14 +151,17 @@ def an_answer_is_acknowledged_only_if_it_counts(judge):
 
 
 def a_result_tells_the_truth(judge):
-    paid = {(payment.session, payment.path) for payment in judge.outside.payments}
+    paid = {(payment.session, payment.path) for payment in judge.outside.payments + judge.outside.refunds}
     refs = {payment.ref for payment in judge.outside.payments}
     for session, events in judge.journals.items():
         makers = {path: maker for maker, path in judge.starts(session)}
         requests = {one.path: one.arguments.get("ref") for one in events if one.type == "tool.requested"}
         # A hook also finds another attempt that had the same key.
         found = {one.path for one in events if one.type == "tool.reconciled" and requests[one.path] in refs}
+        reopened = {one.path: one.seq for one in events if one.type == "step.reopened"}
         for event in judge.own_events(session):
+            if event.seq < reopened.get(event.path, 0):
+                continue
             if event.type == "tool.finished" and event.path in makers and event.outcome != "unknown":
                 happened = (makers[event.path], event.path) in paid
                 if happened != (event.outcome == "ok") and not (event.outcome == "ok" and event.path in found):
@@ -154,16 +170,18 @@ def a_result_tells_the_truth(judge):
 
 def unchanged_code_replays(judge):
     for (session, path, _), winners in judge.outside.winners.items():
-        if len(winners) > 1:
+        if len(winners) > 1 and not judge.world.changes:
             yield f"a race at {path} of {judge.name(session)} had two winners"
     for session in judge.journals:
         for event in judge.own_events(session):
-            if event.type == "run.finished" and event.status == "failed" and not _is_expected(event.error):
+            if event.type == "run.finished" and event.status == "failed" and not _is_expected(event, judge.world):
                 yield f"{judge.name(session)} failed: {event.error}"
 
 
-def _is_expected(error):
-    return "SystemExit" in error or "set aside" in error
+def _is_expected(ending, world):
+    if ending.cause == "code":
+        return bool(world.changes & BREAKING_CHANGES)
+    return any(text in ending.error for text in ("SystemExit", "set aside", OUT_OF_STOCK, "Resume to try again."))
 
 
 def no_cap_is_passed(judge):
@@ -244,7 +262,7 @@ def each_question_is_notified(judge):
 
 
 def only_a_fault_repeats_a_notification(judge):
-    if not judge.world.operations & {"kill", "freeze", "drain", "deploy"}:
+    if not judge.world.operations & {"kill", "freeze", "drain", "deploy", "change_code"}:
         for id, count in Counter(one.id for one in judge.outside.notifications).items():
             if count > 1 and id not in judge.outside.failed_notifications:
                 yield f"a notification arrived {count} times"

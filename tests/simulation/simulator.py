@@ -14,6 +14,8 @@ from unittest.mock import patch
 
 import time_machine
 
+from tests.simulation.histories import is_long_running
+from tests.simulation.long_running import LongRunningWorld
 from tests.simulation.promises import Violation, violations
 from tests.simulation.scheduler import EPOCH
 from tests.simulation.world import World
@@ -21,6 +23,8 @@ from tierline.foundation.stores import open_store
 
 STORES = ("memory", "sqlite", "postgres")
 MAX_SHRINKS = 400
+COUNTED_EVENTS = {"session.forked", "tool.reconciled", "signal.received", "wait.cancelled", "tool.deferred"}
+COUNTED_EVENTS |= {"tool.retrying", "step.reopened", "undo.finished"}
 
 
 class Outcome(NamedTuple):
@@ -61,12 +65,13 @@ class Simulator:
             self._empty(store) as real,
             time_machine.travel(EPOCH, tick=False) as clock,
             patch("tierline.channels.hub.notifier._jitter", random.Random(seed)),
+            patch("tierline.orchestration.kernel.supervisor.random", random.Random(seed)),
             patch("tierline.capabilities.code.interpreter.spawn_thread", run_inline),
             patch(
                 "tierline.capabilities.code.script.run_in_thread", lambda work: asyncio.wrap_future(run_inline(work))
             ),
         ):
-            world = World(seed, history, real, self._loop, clock)
+            world = (LongRunningWorld if is_long_running(seed) else World)(seed, history, real, self._loop, clock)
             try:
                 try:
                     world.play(history)
@@ -139,9 +144,11 @@ def _trace(world):
         names[session] = name = events[start - 1].session
         for event in events[start - 1 :]:
             fields = ("tool", "id", "cause", "approve", "arguments", "outcome", "status", "error", "displaces", "spent")
+            fields += ("name", "until", "undoes", "has_replied", "remedy")
             details = " ".join(f"{one}={value}"[:120] for one in fields if (value := getattr(event, one, None)))
+            details += f" {event.value}" if event.type == "signal.received" else ""
             yield f"{name} {event.seq:3} {event.at.timestamp() - EPOCH:8.3f} {event.type} {event.path} {details}"
-    for payment in world.outside.payments:
+    for payment in world.outside.payments + world.outside.refunds:
         yield f"bank: {names.get(payment.session)} {payment.path} {payment.arguments}"
 
 
@@ -151,8 +158,9 @@ def _counts(world):
     counts = Counter(f"questions, {event.cause}" for event in events if event.type == "question.asked")
     counts.update(f"calls, {event.outcome}" for event in events if event.type == "tool.finished")
     counts.update(f"runs, {event.status}" for event in events if event.type == "run.finished")
-    counts.update(event.type for event in events if event.type in ("session.forked", "tool.reconciled"))
+    counts.update(event.type for event in events if event.type in COUNTED_EVENTS)
+    counts.update("runs, failed by code" for event in events if getattr(event, "cause", None) == "code")
     counts.update(payments=len(world.outside.payments), deaths=len(world.store.dead), events=len(events))
     counts.update(notifications=len(world.outside.notifications), erasures=len(world.outside.erasures))
-    counts.update(intrusions=world.outside.intrusions)
+    counts.update(intrusions=world.outside.intrusions, refunds=len(world.outside.refunds))
     return counts

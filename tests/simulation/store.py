@@ -11,6 +11,7 @@ from tierline.core.errors import StoreError
 from tierline.core.store import lease_lost_error
 
 DELAYS = (0, 0, 0, 0, 0, 0.001, 0.004, 0.03)
+POLLS = ("deliverable", "remove_expired")  # A hub makes them all the time, so they would use up every fault.
 
 
 class SharedStore:
@@ -38,7 +39,7 @@ class SharedStore:
 
 
 class SimulatedMailbox:
-    """The real mailbox, through a connection's delays."""
+    """The real mailbox, through a connection's delays and faults."""
 
     def __init__(self, call, real):
         self._call = call
@@ -46,7 +47,7 @@ class SimulatedMailbox:
 
     def __getattr__(self, name):
         method = getattr(self._real, name)
-        return lambda *args, **options: self._call(lambda: method(*args, **options))
+        return lambda *args, **options: self._call(name, lambda: method(*args, **options))
 
 
 class SimulatedConnection:
@@ -54,9 +55,10 @@ class SimulatedConnection:
         self.leases_lapse = shared.real.leases_lapse
         self.notes = None
         self.ledger = self
-        self.signals = SimulatedMailbox(self._call, shared.real.signals)
+        self.signals = SimulatedMailbox(self._call_mailbox, shared.real.signals)
         self.process_id = None if self.leases_lapse else process.name
         self.fault = None  # Of an append to come: what happens, whether it is stored, and how many go before it.
+        self.mailbox_fault = None  # The same, for a call of the mailbox.
         self.on_question = None  # Called once, when a question has been stored.
         self._shared = shared
         self._real = shared.real
@@ -111,7 +113,7 @@ class SimulatedConnection:
 
     async def append(self, lease, records, *, taken=(), summary=None):
         async def append():
-            fault = self._next_fault()
+            fault, self.fault = _count_down(self.fault)
             if not fault or fault["stored"]:
                 if lease not in self._shared.holders:
                     raise lease_lost_error(lease.session)
@@ -124,21 +126,26 @@ class SimulatedConnection:
                 if self.on_question and any(record.type == "question.asked" for record in fresh):
                     self.on_question()
                     self.on_question = None
-            if fault and fault["op"] == "kill":
-                self._kill()
-            if fault:
-                raise StoreError("The disk failed.")
+            self._strike(fault)
 
         await self._call(append)
 
-    def _next_fault(self):
-        if not self.fault:
-            return None
-        if self.fault["appends"]:
-            self.fault = self.fault | {"appends": self.fault["appends"] - 1}
-            return None
-        fault, self.fault = self.fault, None
-        return fault
+    async def _call_mailbox(self, name, operation):
+        async def call():
+            fault = None
+            if name not in POLLS:
+                fault, self.mailbox_fault = _count_down(self.mailbox_fault)
+            result = await operation() if not fault or fault["stored"] else None
+            self._strike(fault)
+            return result
+
+        return await self._call(call)
+
+    def _strike(self, fault):
+        if fault and fault["op"] == "kill":
+            self._kill()
+        if fault:
+            raise StoreError("The disk failed.")
 
     async def post(self, session, letter):
         async def post():
@@ -173,6 +180,13 @@ class SimulatedConnection:
 
     async def settle(self, *args):
         return await self._call(lambda: self._real.ledger.settle(*args))
+
+
+def _count_down(fault):
+    """The fault if its time has come, and what is left of it otherwise."""
+    if fault and fault["appends"]:
+        return None, fault | {"appends": fault["appends"] - 1}
+    return fault, None
 
 
 def _passed_on(name):

@@ -9,6 +9,7 @@ from functools import partial
 from tests.simulation.application import build_agents, goal
 from tests.simulation.histories import SERVERS, walk
 from tests.simulation.outside import Answer, Outside
+from tests.simulation.releases import Release
 from tests.simulation.scheduler import Scheduler
 from tests.simulation.store import SharedStore, SimulatedConnection
 from tierline import Caller, Hub, SessionBusyError, TierlineError
@@ -23,7 +24,7 @@ DRAIN_SECONDS = 0.3
 
 
 def owner_of(found):
-    return Caller(found.owner, tenant=found.tenant)
+    return Caller(found.owner or "nobody", tenant=found.tenant)
 
 
 class Server:
@@ -57,18 +58,24 @@ class Server:
 
 
 class World:
+    first_release = Release()
+
     def __init__(self, seed, history, real_store, store_loop, clock):
         self.chance = random.Random(seed)
         self.errors = []
         self.scheduler = Scheduler(self.chance, clock, self.on_error)
         self.store = SharedStore(real_store, store_loop, self.scheduler, self.chance)
         self.steps = [found for operation in history for found in walk(operation.get("plan", ()))]
-        fates = {step["ref"]: step["fates"] for step, _ in self.steps if step["do"] == "write"}
+        writes = [step for step, _ in self.steps if step["do"] == "write"]
+        fates = {(step["ref"], False): step["fates"] for step in writes}
+        fates |= {(step["ref"], True): step.get("refund_fates", ()) for step in writes}
         self.outside = Outside(self.scheduler, fates)
         self.has_tenants = "tenant" in history[0]
         self.operations = {operation["op"] for operation in history}
-        self.release = 0
+        self.release = self.first_release
+        self.changes = {operation.get("change") for operation in history} - {None}
         self.journals = {}  # By identity, as last read. Those of pruned sessions stay.
+        self.identities = {}  # By id: that of the latest session to have it.
         self.pruned = set()  # Their ids, and their identities.
         self.removed = set()
         self._numbers = itertools.count(1)
@@ -88,7 +95,7 @@ class World:
     def recover(self):
         """The faults end, and people answer whatever is asked, until no session has anything to do."""
         for server in self.servers:
-            server.store.fault = server.store.on_question = None
+            server.store.fault = server.store.mailbox_fault = server.store.on_question = None
         for _ in range(150):
             self.scheduler.run(1)
             unnotified = self.unnotified()  # People do not answer what they have not heard of.
@@ -97,13 +104,13 @@ class World:
                     continue
                 verdict = "approve" if self.chance.random() < 0.8 else "deny"
                 self.servers[0].do(self.answer(self.servers[0], state, question, verdict, through_hub=True))
-            self._skip_long_sleep()
+            self.help_along()
             if not (self.restless() or self.outside.in_flight):
                 return True
         return False
 
-    def _skip_long_sleep(self):
-        """One that began while the clock was fast ends by that clock."""
+    def help_along(self):
+        """A sleep that began while the clock was fast ends by that clock."""
         for found in self.listing():
             is_asleep = found.status == "waiting" and found.due and found.due > found.updated
             if is_asleep and (left := found.due.timestamp() - time.time()) > 20:
@@ -156,7 +163,8 @@ class World:
             if (records := await self.store.real.read(id)) and not erasure_event(records):
                 events = list(map(to_event, records))
                 assert events[0].type == "session.created", f"The journal of {id} begins with {events[0].type}."
-                self.journals[[one.nonce for one in events if hasattr(one, "nonce")][-1]] = events
+                self.identities[id] = [one.nonce for one in events if hasattr(one, "nonce")][-1]
+                self.journals[self.identities[id]] = events
 
     def chosen(self, operation):
         listing = [found for found in self.listing() if found.status != "erased"]
@@ -301,7 +309,7 @@ class World:
         """The owner's namesake in another tenant, or in none, tries a command on the session."""
         if not (found := self.chosen(operation)):
             return
-        caller = Caller(found.owner, [operation["role"], "finance"], operation["tenant"])
+        caller = Caller(owner_of(found).name, [operation["role"], "finance"], operation["tenant"])
         if caller.tenant == found.tenant or caller.is_operator:
             caller = Caller(caller.name, caller.roles, "south" if found.tenant == "north" else "north")
         state = self.store.complete(read_state(self.store.real, found.session))
@@ -332,10 +340,13 @@ class World:
         if operation["at_once"]:
             self.kill(server)
         else:
-            server.store.fault = operation
+            self.do_fail_append(server, operation)
 
     def do_fail_append(self, server, operation):
-        server.store.fault = operation
+        if operation.get("in_mailbox"):
+            server.store.mailbox_fault = operation
+        else:
+            server.store.fault = operation
 
     def kill(self, server):
         def bury():
@@ -371,9 +382,12 @@ class World:
         self._replace(server)
 
     def do_deploy(self, server, operation):
-        self.release += 1
+        self.deploy(self.release._replace(express=not self.release.express))
+
+    def deploy(self, release):
+        self.release = release
         for old in list(self.servers):
-            self.do_drain(old, operation)
+            self.do_drain(old, None)
             self.scheduler.after(2 * DRAIN_SECONDS, partial(self.kill, old))
 
     def do_clock(self, server, operation):
