@@ -184,7 +184,8 @@ class LongRunningGenerator(HistoryGenerator):
         fields = super().operation("run" if name == "job" else name) | {"op": name}
         match name:
             case "signal":
-                fields |= {"which": chance.randrange(12), "name": chance.choice(SIGNALS), "hub": chance.random() < 0.5}
+                fields |= {"which": chance.randrange(12), "name": chance.choice(SIGNALS)}
+                fields |= {"to": chance.choice(("id", "id", "id through a hub", "any", "any", "any"))}
                 fields |= {"key": chance.choice((None, "a", "b", "c")), "copies": chance.choice((1, 1, 2))}
                 fields |= {"is_malformed": chance.random() < 0.15}
             case "kill" | "fail_append" if "signals" in self.features and chance.random() < 0.5:

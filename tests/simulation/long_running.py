@@ -1,5 +1,6 @@
 """Plays a history that also has signals, background calls, changes of code, retries and undo."""
 
+import json
 import time
 
 from tests.simulation.histories import SERVERS
@@ -10,7 +11,7 @@ from tests.simulation.world import World
 from tierline import Caller, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
 
-QUIET_ROUNDS = 3  # For which a session's journal must stand still before anybody helps it.
+AUTO = False
 
 
 class LongRunningWorld(World):
@@ -20,8 +21,6 @@ class LongRunningWorld(World):
         super().__init__(*args)
         self.earlier_releases = []
         self.jobs = {}  # By session: its agent, its user and its goal.
-        self.overlooked = []  # The waits that stayed open, each with a signal that the mailbox had for it.
-        self._progress = {}  # By identity: the length of its journal, and for how many rounds it has had that.
 
     def recover(self):
         if self.changes:
@@ -29,34 +28,38 @@ class LongRunningWorld(World):
         return super().recover()
 
     def help_along(self):
-        """Each wait gets its signal at last, and a program resumes what no hub is there to run."""
+        """A wait gets a signal at last, unless the mailbox has one. A program resumes what no hub is there to run."""
         super().help_along()
         server = self.servers[0]
-        for found, identity, events in self.unfinished():
-            length, rounds = self._progress.get(identity, (0, 0))
-            rounds = rounds + 1 if length == len(events) else 0
-            self._progress[identity] = (len(events), rounds)
-            if rounds % QUIET_ROUNDS != QUIET_ROUNDS - 1:
+        held = {lease.session for lease in self.store.holders}
+        kept = {(signal.tenant, signal.name) for signal in self.signals_in_mailbox()}
+        for found, events in self.unfinished():
+            if found.session in held or found.questions:
                 continue
-            names = [wait.start.name for wait in waits_of(events) if not (wait.end or wait.start.until)]
-            for name in names:
-                self.signal(server, found, {"name": name, "key": None, "is_malformed": False, "hub": False})
-            if not _is_run_by_a_hub(events) or found.status == "failed":
+            for wait in waits_of(events):
+                if not (wait.end or wait.start.until or (found.tenant, wait.start.name) in kept):
+                    self.signal(
+                        server, found, {"name": wait.start.name, "key": None, "is_malformed": False, "to": "id"}
+                    )
+            if not _is_run_by_a_hub(events) or (found.status == "failed" and not AUTO):
                 server.do(self._session(server, found).resume())
+
+    def signals_in_mailbox(self):
+        payloads = [stored.payload for stored in self.store.complete(self.store.real.signals.entries())]
+        return [self.outside.signals[json.loads(one)["value"]["number"] - 1] for one in payloads if one]
 
     def unfinished(self):
         """The sessions that wait, or were left running, or have failed because of their code."""
         self.read_journals()
         for found in self.listing():
             if found.status in ("running", "waiting", "failed"):
-                identity = self.identities[found.session]
-                events = self.journals[identity]
+                events = self.journals[self.identities[found.session]]
                 endings = [event for event in events if event.type == "run.finished"]
                 if found.status != "failed" or endings[-1].cause == "code":
-                    yield found, identity, events
+                    yield found, events
 
     def restless(self):
-        return super().restless() + [found.session for found, _, _ in self.unfinished()]
+        return super().restless() + [found.session for found, _ in self.unfinished()]
 
     def _session(self, server, found):
         return server.agents[found.agent].session(found.session)
@@ -68,9 +71,9 @@ class LongRunningWorld(World):
                 self.signal(self.servers[(server.slot + number) % SERVERS], found, operation)
 
     def signal(self, server, found, operation):
-        through_hub = operation["hub"] and hasattr(server.hub, "signal")
-        identity = None if through_hub else self.identities[found.session]
-        tenant = operation.get("tenant") if through_hub else found.tenant
+        identity = None if operation["to"] == "any" else self.identities[found.session]
+        tenant = found.tenant if operation["to"] == "id" else operation.get("tenant")
+        caller = Caller("bank", ["signaller"], tenant)
         number = len(self.outside.signals) + 1
         signal = Signal(number, identity, tenant, operation["name"], operation["key"], operation["is_malformed"])
         self.outside.signals.append(signal)
@@ -78,10 +81,12 @@ class LongRunningWorld(World):
 
         async def send():
             try:
-                if through_hub:
-                    await server.hub.signal(Caller("bank", ["signaller"], tenant), signal.name, value, key=signal.key)
-                else:
+                if operation["to"] == "id":
                     await self._session(server, found).signal(signal.name, value, key=signal.key, by="bank")
+                else:
+                    await server.hub.signal(
+                        caller, signal.name, value, key=signal.key, session=identity and found.session
+                    )
             except (SessionBusyError, StoreError):
                 return
             except TierlineError:
@@ -108,7 +113,9 @@ class LongRunningWorld(World):
             self.deploy(self.earlier_releases.pop())
 
     def do_retry(self, server, operation):
-        if found := self.chosen(operation):
+        if (found := self.chosen(operation)) and operation["hub"]:
+            server.do(server.hub.resume(owner_of(found), found.session, retry_failed=True))
+        elif found:
             server.do(self._session(server, found).resume(retry_failed=True))
 
     def do_job(self, server, operation):
@@ -128,7 +135,9 @@ class LongRunningWorld(World):
         server.do(job.run_or_resume(text, user=caller.name, tenant=caller.tenant, retry_failed=retry_failed))
 
     def do_undo(self, server, operation):
-        if found := self.chosen(operation):
+        if (found := self.chosen(operation)) and operation["hub"]:
+            server.do(server.hub.undo(Caller("manager", ["admin"], found.tenant), found.session, run=operation["run"]))
+        elif found:
             server.do(self._session(server, found).undo(run=operation["run"], by="manager"))
 
 

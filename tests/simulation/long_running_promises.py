@@ -30,11 +30,19 @@ def _is_same(signal, other):
 
 
 def an_acknowledged_signal_is_kept(judge):
-    for signal in judge.outside.signals:
-        if signal.acknowledged_at and signal.session and signal.session not in judge.world.removed:
-            received = _of_type(judge.journals[signal.session], "signal.received")
-            if not any(_is_same(signal, _sent(judge, event)) for event in received):
-                yield f"signal {signal.number} is not in {judge.name(signal.session)}"
+    """One in the mailbox may go with a session that is removed, and with its repeats if its value is refused."""
+    removed = judge.world.removed
+    for signal in (one for one in judge.outside.signals if one.acknowledged_at):
+        if signal.session:
+            journals = [judge.journals[signal.session]]
+            kept = [signal] if signal.session in removed else []
+        else:
+            journals = [events for events in judge.journals.values() if events[0].tenant == signal.tenant]
+            kept = judge.world.signals_in_mailbox() + [one for one in judge.outside.signals if one.is_malformed]
+            kept += [signal] if any(judge.journals[one][0].tenant == signal.tenant for one in removed) else []
+        kept += [_sent(judge, event) for events in journals for event in _of_type(events, "signal.received")]
+        if not any(_is_same(signal, other) for other in kept):
+            yield f"signal {signal.number} is nowhere"
 
 
 def a_signal_in_time_ends_its_wait(judge):
@@ -44,9 +52,9 @@ def a_signal_in_time_ends_its_wait(judge):
         signal = _sent(judge, event)
         for wait in waits_of(judge.journals[session]):
             has_timed_out = wait.end and wait.end.type == "value.recorded" and wait.end.seq < event.seq
-            if has_timed_out and wait.start.name == signal.name and signal.session and signal.acknowledged_at:
-                if signal.acknowledged_at < min(wait.start.until, wait.end.at).timestamp():
-                    yield f"{wait.start.path} of {judge.name(session)} timed out, and signal {signal.number} had come"
+            is_for_it = wait.start.name == signal.name and signal.session and signal.acknowledged_at
+            if has_timed_out and is_for_it and signal.acknowledged_at < wait.start.until.timestamp():
+                yield f"{wait.start.path} of {judge.name(session)} timed out, and signal {signal.number} had come"
 
 
 def a_signal_ends_at_most_one_wait(judge):
@@ -199,9 +207,9 @@ def an_undo_tells_the_truth(judge):
         for payment in judge.outside.payments:
             maker, start = makers.get(payment.path, (None, None))
             is_listed = payment.path in items or payment.tool == "top_up"
-            if maker == payment.session == session and _covers(ending, start, events) and not is_listed:
-                if not any(one.path == payment.path for one in judge.journals[session][ending.seq :]):
-                    yield f"{ending.path} of {judge.name(session)} left out {payment.path}"
+            is_later = any(one.path == payment.path for one in judge.journals[session][ending.seq :])
+            if maker == payment.session == session and _covers(ending, start, events) and not (is_listed or is_later):
+                yield f"{ending.path} of {judge.name(session)} left out {payment.path}"
 
 
 def _covers(ending, start, events):

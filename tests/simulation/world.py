@@ -161,7 +161,9 @@ class World:
     async def _read_journals(self):
         for id in await self.store.real.ids("", 1000):
             if (records := await self.store.real.read(id)) and not erasure_event(records):
-                events = list(map(to_event, records))
+                known = self.journals.get(self.identities.get(id), [])
+                known = known if self.identities.get(id) not in self.removed else []
+                events = known + list(map(to_event, records[len(known) :]))
                 assert events[0].type == "session.created", f"The journal of {id} begins with {events[0].type}."
                 self.identities[id] = [one.nonce for one in events if hasattr(one, "nonce")][-1]
                 self.journals[self.identities[id]] = events
