@@ -7,7 +7,7 @@ from tests.simulation.histories import SERVERS
 from tests.simulation.outside import Signal
 from tests.simulation.releases import CHANGES, MEND, Release
 from tests.simulation.waits import waits_of
-from tests.simulation.world import World
+from tests.simulation.world import World, owner_of
 from tierline import Caller, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
 
