@@ -21,6 +21,12 @@ def _own(judge, type):
     return [(session, event) for session in judge.journals for event in _of_type(judge.own_events(session), type)]
 
 
+def _undone_run(events):
+    """The number of the run that the last one undoes, if it does."""
+    starts = _of_type(events, "run.started")
+    return next(one.undoes for one in starts if one.run == starts[-1].run)
+
+
 def _sent(judge, event):
     return judge.outside.signals[event.value["number"] - 1]
 
@@ -119,8 +125,7 @@ def a_background_result_reaches_the_model_once(judge):
         events = judge.journals.get(session, ())
         told = sum(one.text.count("[The background call") for one in messages if isinstance(one, UserMessage))
         made = len(_deferred_by_the_first_agent(events))
-        starts = _of_type(events, "run.started")
-        has_completed = bool(starts) and not starts[-1].undoes and getattr(events[-1], "status", "") == "completed"
+        has_completed = events and getattr(events[-1], "status", "") == "completed" and not _undone_run(events)
         if events and (told > made or (has_completed and told < made)):
             yield f"the model of {judge.name(session)} was told {told} results of {made} background calls"
 
@@ -217,8 +222,7 @@ def _covers(ending, start, events):
     owner = ending.path.rpartition("/")[0]
     if "/" in owner:
         return _is_within(start.path, owner)
-    runs = _of_type(events, "run.started")
-    return runs[-1].undoes == [one.run for one in runs if one.seq < start.seq][-1]
+    return _undone_run(events) == _of_type(events[: start.seq], "run.started")[-1].run
 
 
 CHECKS = (
