@@ -158,6 +158,7 @@ class LongRunningGenerator(HistoryGenerator):
         self.steps.pop("script", None)
         self.features = list(self.some(dict.fromkeys(FEATURES), 0.4)) or [chance.choice(FEATURES)]
         if "signals" in self.features:
+            self.agents = (*self.agents, "workflow")
             self.operations |= {"signal": 14}
             self.steps |= {"flow": 4}
             self.flow_steps |= {"wait": 12}
@@ -166,8 +167,11 @@ class LongRunningGenerator(HistoryGenerator):
             self.steps |= self.some({"flow_later": 4, "colleague": 3}, 0.7)
             self.writes += ["pay_later", "wire_later", "wire_later"]
         if "deploys" in self.features:
-            self.operations |= {"change_code": 7}
-            self.steps |= {"flow": 4}
+            self.agents = (*self.agents, "workflow")
+            self.operations |= {"change_code": 10, "resume": 3}
+            self.steps |= {"flow": 6}
+            self.flow_steps |= {"confirm": 4, "sleep": 2}
+            self.writes += ["wire", "pay"]
         if "retries" in self.features:
             self.operations |= {"retry": 5, "job": 2, "job_again": 4}
             self.flow_steps |= {"check": 4}
@@ -196,7 +200,7 @@ class LongRunningGenerator(HistoryGenerator):
                 fields |= {"which": chance.randrange(12), "hub": chance.random() < 0.5}
                 fields |= {"run": chance.choice((None, None, None, 1, 2))}
             case "change_code":
-                fields |= {"change": chance.choice((*CHANGES, "careless rename", "rollback", "rollback"))}
+                fields |= {"change": chance.choice((*CHANGES, *["careless rename", "rollback"] * 2))}
         return fields
 
     def step(self, depth, *, in_flow):

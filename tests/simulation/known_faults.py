@@ -3,16 +3,21 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 from unittest.mock import patch
 
+from msgspec import structs
+
 from tierline import Budget, Caller, SessionBusyError
-from tierline.channels.hub import auth
+from tierline.channels.hub import auth, signal_router
 from tierline.channels.hub.notification_marks import NotificationMarks
 from tierline.channels.hub.notifier import QuestionNotifier
+from tierline.core.json_values import digest
 from tierline.core.records import decode_event
-from tierline.orchestration import journal, runner
+from tierline.foundation.stores.in_memory_mailbox import InMemoryMailbox
+from tierline.orchestration import journal, runner, signals
 from tierline.orchestration.kernel import task_tracking, user_code
 from tierline.orchestration.kernel.budget_reservation import BudgetReservation
 from tierline.orchestration.kernel.gateway import execution
@@ -223,6 +228,25 @@ def early_signal_stays_queued():
     yield SignalState, "open", without_using_it_up
 
 
+@known_fault("a signal ends at most one wait", seed=2000)
+def assigned_signal_is_not_marked():
+    async def do_nothing(self, address, id):
+        pass
+
+    yield InMemoryMailbox, "mark_delivered", do_nothing
+
+
+@known_fault("a signal reaches only whom it is for", seed=2000)
+def mailbox_ignores_the_tenant():
+    yield signal_router, "mailbox_address", lambda tenant, name: signals.mailbox_address(None, name)
+    yield signals, "digest", lambda value: digest((None, value[1]) if value[0] in ("north", "south") else value)
+
+
+@known_fault("a wait always returns the same", seed=2000)
+def renamed_wait_starts_again():
+    yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
+
+
 @known_fault("a message leaves background calls alone", seed=2000)
 def new_goal_cancels_background_calls():
     yield SessionState, "outlasts_run", lambda self, path: False
@@ -258,6 +282,19 @@ def uncertain_write_is_undone_unasked():
 def writes_are_undone_in_their_order():
     undoable = undo._undoable
     yield undo, "_undoable", lambda calls: undoable(calls)[::-1]
+
+
+@known_fault("an undo goes through policy", seed=2000)
+def undo_skips_policy():
+    undo_call = undo._undo_call
+
+    async def under_another_name(write, locator):
+        found = await undo_call(write, locator)
+        if isinstance(found, str):
+            return found
+        return found._replace(tool=replace(found.tool, spec=structs.replace(found.tool.spec, name="unlisted")))
+
+    yield undo, "_undo_call", under_another_name
 
 
 @known_fault("an undo tells the truth", seed=2000)

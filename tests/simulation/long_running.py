@@ -11,16 +11,15 @@ from tests.simulation.world import World, owner_of
 from tierline import Caller, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
 
-AUTO = False
-
 
 class LongRunningWorld(World):
-    first_release = Release(is_long_running=True)
-
     def __init__(self, *args):
         super().__init__(*args)
         self.earlier_releases = []
         self.jobs = {}  # By session: its agent, its user and its goal.
+
+    def first_release(self, seed):
+        return Release(is_long_running=True, takes_notes=seed % 3 == 0)
 
     def recover(self):
         if self.changes:
@@ -41,7 +40,7 @@ class LongRunningWorld(World):
                     self.signal(
                         server, found, {"name": wait.start.name, "key": None, "is_malformed": False, "to": "id"}
                     )
-            if not _is_run_by_a_hub(events) or (found.status == "failed" and not AUTO):
+            if not _is_run_by_a_hub(events) or found.status == "failed":
                 server.do(self._session(server, found).resume())
 
     def signals_in_mailbox(self):

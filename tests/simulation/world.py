@@ -58,8 +58,6 @@ class Server:
 
 
 class World:
-    first_release = Release()
-
     def __init__(self, seed, history, real_store, store_loop, clock):
         self.chance = random.Random(seed)
         self.errors = []
@@ -72,7 +70,7 @@ class World:
         self.outside = Outside(self.scheduler, fates)
         self.has_tenants = "tenant" in history[0]
         self.operations = {operation["op"] for operation in history}
-        self.release = self.first_release
+        self.release = self.first_release(seed)
         self.changes = {operation.get("change") for operation in history} - {None}
         self.journals = {}  # By identity, as last read. Those of pruned sessions stay.
         self.identities = {}  # By id: that of the latest session to have it.
@@ -81,6 +79,9 @@ class World:
         self._numbers = itertools.count(1)
         self._last_answered = None
         self.servers = [Server(self, slot) for slot in range(SERVERS)]
+
+    def first_release(self, seed):
+        return Release()
 
     def on_error(self, process, context):
         if "never retrieved" in context["message"] and isinstance(context["exception"], StoreError):
