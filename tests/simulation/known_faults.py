@@ -16,6 +16,7 @@ from tierline.channels.hub.notification_marks import NotificationMarks
 from tierline.channels.hub.notifier import QuestionNotifier
 from tierline.core.json_values import digest
 from tierline.core.records import decode_event
+from tierline.core.workflow_settings import WorkflowSettings
 from tierline.foundation.stores.in_memory_mailbox import InMemoryMailbox
 from tierline.orchestration import journal, runner, signals
 from tierline.orchestration.kernel import task_tracking, user_code
@@ -206,17 +207,17 @@ def replicas_do_not_claim_a_notification():
     yield NotificationMarks, "claim", lambda self, id: nullcontext()
 
 
-@known_fault("an acknowledged signal is kept", seed=2000)
+@known_fault("an acknowledged signal is kept", seed=3212)
 def early_signal_is_dropped():
     yield SignalState, "accepts", lambda self, signal: signal.key not in self.keys and bool(self.wait_for(signal))
 
 
-@known_fault("a signal counts once for its key", seed=2000)
+@known_fault("a signal counts once for its key", seed=3856)
 def only_the_sender_looks_for_a_repeat():
     yield SignalState, "accepts", lambda self, signal: signal.wait is None or bool(self.wait_for(signal))
 
 
-@known_fault("a signal ends at most one wait", seed=2000)
+@known_fault("a signal ends at most one wait", seed=3622)
 def early_signal_stays_queued():
     open_wait = SignalState.open
 
@@ -228,7 +229,7 @@ def early_signal_stays_queued():
     yield SignalState, "open", without_using_it_up
 
 
-@known_fault("a signal ends at most one wait", seed=2000)
+@known_fault("a signal ends at most one wait", seed=3738)
 def assigned_signal_is_not_marked():
     async def do_nothing(self, address, id):
         pass
@@ -236,55 +237,60 @@ def assigned_signal_is_not_marked():
     yield InMemoryMailbox, "mark_delivered", do_nothing
 
 
-@known_fault("a signal reaches only whom it is for", seed=2000)
+@known_fault("a signal reaches only whom it is for", seed=2599)
 def mailbox_ignores_the_tenant():
     yield signal_router, "mailbox_address", lambda tenant, name: signals.mailbox_address(None, name)
     yield signals, "digest", lambda value: digest((None, value[1]) if value[0] in ("north", "south") else value)
 
 
-@known_fault("a wait always returns the same", seed=2000)
+@known_fault("a wait always returns the same", seed=3702)
 def renamed_wait_starts_again():
     yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
 
 
-@known_fault("a message leaves background calls alone", seed=2000)
+@known_fault("a message leaves background calls alone", seed=3800)
 def new_goal_cancels_background_calls():
     yield SessionState, "outlasts_run", lambda self, path: False
     yield SessionState, "has_replied", False
 
 
-@known_fault("a background result reaches the model once", seed=2000)
+@known_fault("a background result reaches the model once", seed=3347)
 def background_result_is_not_passed_on():
     yield Conversation, "add_background_result", lambda self, arguments, result: None
 
 
-@known_fault(REPEATED, seed=2000)
+@known_fault(REPEATED, seed=2019)
 def renamed_write_is_made_again():
     yield WorkflowReplay, "write_barrier", lambda self, path: ()
 
 
-@known_fault(REPEATED, seed=2000)
+@known_fault(REPEATED, seed=2101)
 def unknown_write_is_retried():
     yield execution, "failed_to_connect", lambda error: True
 
 
-@known_fault("a job starts once", seed=2000)
+@known_fault("a session finishes after a mend", seed=2019)
+def renamed_is_ignored():
+    yield WorkflowSettings, "earlier_keys", lambda self, key: []
+
+
+@known_fault("a job starts once", seed=2901)
 def job_is_given_its_goal_again():
     yield runner, "_resumed_job", lambda request, journal: request
 
 
-@known_fault("a write is undone at most once without a person", seed=2000)
+@known_fault("a write is undone at most once without a person", seed=2969)
 def uncertain_write_is_undone_unasked():
     yield undo, "_doubt_about", lambda write, state: None
 
 
-@known_fault("writes are undone last first", seed=2000)
+@known_fault("writes are undone last first", seed=3080)
 def writes_are_undone_in_their_order():
     undoable = undo._undoable
     yield undo, "_undoable", lambda calls: undoable(calls)[::-1]
 
 
-@known_fault("an undo goes through policy", seed=2000)
+@known_fault("an undo goes through policy", seed=2801)
 def undo_skips_policy():
     undo_call = undo._undo_call
 
@@ -297,7 +303,7 @@ def undo_skips_policy():
     yield undo, "_undo_call", under_another_name
 
 
-@known_fault("an undo tells the truth", seed=2000)
+@known_fault("an undo tells the truth", seed=2273)
 def undo_overlooks_uncertain_writes():
     undoable = undo._undoable
     yield undo, "_undoable", lambda calls: list(filter(undo._is_certain, undoable(calls)))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 
 from tests.simulation.histories import SERVERS
 from tests.simulation.outside import Signal
@@ -11,12 +12,15 @@ from tests.simulation.world import World, owner_of
 from tierline import Caller, SessionBusyError, TierlineError
 from tierline.core.errors import StoreError
 
+MAX_TRIES = 3  # To resume a session that has failed because of its code, once that is mended.
+
 
 class LongRunningWorld(World):
     def __init__(self, *args):
         super().__init__(*args)
         self.earlier_releases = []
         self.jobs = {}  # By session: its agent, its user and its goal.
+        self._mended_at = Counter()  # By session: the length that its journal had then.
 
     def first_release(self, seed):
         return Release(is_long_running=True, takes_notes=seed % 3 == 0)
@@ -24,6 +28,9 @@ class LongRunningWorld(World):
     def recover(self):
         if self.changes:
             self.deploy(self.release._replace(**MEND))
+            self.scheduler.run(1)
+        self.read_journals()
+        self._mended_at.update({id: len(self.journals[identity]) for id, identity in self.identities.items()})
         return super().recover()
 
     def help_along(self):
@@ -48,13 +55,13 @@ class LongRunningWorld(World):
         return [self.outside.signals[json.loads(one)["value"]["number"] - 1] for one in payloads if one]
 
     def unfinished(self):
-        """The sessions that wait, or were left running, or have failed because of their code."""
+        """The sessions that wait, or were left running, or have failed because of their code and may yet go on."""
         self.read_journals()
         for found in self.listing():
             if found.status in ("running", "waiting", "failed"):
                 events = self.journals[self.identities[found.session]]
-                endings = [event for event in events if event.type == "run.finished"]
-                if found.status != "failed" or endings[-1].cause == "code":
+                tries = sum(event.type == "run.started" for event in events[self._mended_at[found.session] :])
+                if found.status != "failed" or (has_failed_by_code(events) and tries < MAX_TRIES):
                     yield found, events
 
     def restless(self):
@@ -145,3 +152,8 @@ def _is_run_by_a_hub(events):
     is_hosted = events[0].hosted or any(event.type == "resume.requested" for event in events)
     last_fork = max((event.seq for event in events if event.type == "session.forked"), default=0)
     return is_hosted and any(event.type == "run.started" for event in events[last_fork:])
+
+
+def has_failed_by_code(events):
+    last = next((event for event in reversed(events) if event.type in ("run.started", "run.finished")), None)
+    return getattr(last, "cause", None) == "code"

@@ -1,8 +1,9 @@
-"""The promises of signals, background calls, jobs and undo, judged by the outside's books and the journals."""
+"""The promises of signals, background calls, deploys, jobs and undo, judged by the outside's books and the journals."""
 
 import itertools
 from collections import Counter, defaultdict
 
+from tests.simulation.long_running import has_failed_by_code
 from tests.simulation.outside import UNDO_TOOLS
 from tests.simulation.waits import waits_of
 from tierline.core.messages import UserMessage
@@ -130,6 +131,12 @@ def a_background_result_reaches_the_model_once(judge):
             yield f"the model of {judge.name(session)} was told {told} results of {made} background calls"
 
 
+def a_session_finishes_after_a_mend(judge):
+    for session, events in judge.journals.items():
+        if has_failed_by_code(events) and session not in judge.world.removed:
+            yield f"{judge.name(session)} cannot go on: {_of_type(events, 'run.finished')[-1].error}"
+
+
 def a_job_starts_once(judge):
     for session, events in judge.journals.items():
         if job := judge.world.jobs.get(judge.name(session)):
@@ -234,6 +241,7 @@ CHECKS = (
     a_signal_reaches_only_whom_it_is_for,
     a_message_leaves_background_calls_alone,
     a_background_result_reaches_the_model_once,
+    a_session_finishes_after_a_mend,
     a_job_starts_once,
     a_write_is_undone_at_most_once_without_a_person,
     writes_are_undone_last_first,

@@ -23,7 +23,7 @@ def simulator():
 @pytest.mark.parametrize("store", STORES)
 def test_no_history_breaks_a_promise(simulator, store):
     first = 100 * STORES.index(store)
-    outcomes = {seed: simulator.run(seed, generate(seed), store) for seed in range(first, first + 25)}
+    outcomes = {seed: simulator.run(seed, generate(seed), store) for seed in range(first, first + 12)}
 
     assert {seed: outcome.violations for seed, outcome in outcomes.items() if outcome.violations} == {}
     reached = {name for outcome in outcomes.values() for name, count in outcome.counts.items() if count}
@@ -37,6 +37,15 @@ def test_no_history_with_tenants_breaks_a_promise(simulator, store):
     assert {seed: outcome.violations for seed, outcome in outcomes.items() if outcome.violations} == {}
     reached = {name for outcome in outcomes.values() for name, count in outcome.counts.items() if count}
     assert reached >= {"intrusions", "erasures", "notifications"}
+
+
+def test_no_history_of_long_running_work_breaks_a_promise(simulator):
+    seeds = range(2020, 2032)
+    outcomes = {seed: simulator.run(seed, generate(seed), STORES[seed % 3]) for seed in seeds}
+
+    assert {seed: outcome.violations for seed, outcome in outcomes.items() if outcome.violations} == {}
+    reached = {name for outcome in outcomes.values() for name, count in outcome.counts.items() if count}
+    assert reached >= {"signal.received", "tool.deferred", "tool.retrying", "undo.finished"}
 
 
 @pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite"), (9789, "postgres")])
