@@ -120,7 +120,8 @@ class Simulator:
             lease = self._loop.run_until_complete(store.acquire(id, lambda: None, force=True))
             self._loop.run_until_complete(store.remove(lease))
             self._loop.run_until_complete(store.release(lease))
-        sql(self._postgres, "DELETE FROM tierline.ledger")
+        tables = ("ledger", "signals", "signal_waiters", "ready_addresses", "signal_totals")
+        sql(self._postgres, "; ".join(f"DELETE FROM tierline.{table}" for table in tables))
         return store
 
 
