@@ -155,7 +155,7 @@ def deaf_tool_holds_its_run():
     yield execution, "run_user_code", in_place
 
 
-@known_fault("every journal can be read", seed=298)
+@known_fault("every journal can be read", seed=4501)
 def command_outlives_its_session():
     yield (
         journal,
