@@ -12,6 +12,7 @@ USERS = ("clerk", "buyer")
 TENANTS = ("north", "north", "south", "south", None)
 SESSIONS = ("a", "b", "c")
 SERVERS = 2
+BLOCK = 2000  # Seeds in a row whose histories are of one kind.
 PAUSES = (0, 0, 0.002, 0.02, 0.1, 0.3, 1, 3)
 WRITES = ("pay", "pay_checked", "pay_queued", "wire")
 # What becomes of each attempt at a write. One that is not listed succeeds.
@@ -46,7 +47,7 @@ def has_tenants(seed):
 
 def is_long_running(seed):
     """Seeds 2,000 to 3,999, 6,000 to 7,999 and so on have signals, background calls, new code, retries and undo."""
-    return seed // 2000 % 2 == 1
+    return seed // BLOCK % 2 == 1
 
 
 def generate(seed):

@@ -36,7 +36,7 @@ from tierline.orchestration.workflows.replay import WorkflowReplay
 class KnownFault(NamedTuple):
     promise: str  # The one that it breaks.
     undo_fix: Callable[[], AbstractContextManager]
-    seed: int  # Where the tests begin to look, so that they are quick.
+    seed: int  # That of a history that shows it.
 
 
 KNOWN_FAULTS = {}
@@ -276,7 +276,7 @@ def renamed_is_ignored():
 
 @known_fault("a job starts once", seed=2901)
 def job_is_given_its_goal_again():
-    yield runner, "_resumed_job", lambda request, journal: request
+    yield runner, "resumed_job", lambda request, journal: request
 
 
 @known_fault("a write is undone at most once without a person", seed=2969)

@@ -47,7 +47,7 @@ class LongRunningWorld(World):
                     self.signal(
                         server, found, {"name": wait.start.name, "key": None, "is_malformed": False, "to": "id"}
                     )
-            if not _is_run_by_a_hub(events) or found.status == "failed":
+            if not _is_run_by_a_hub(events):
                 server.do(self._session(server, found).resume())
 
     def signals_in_mailbox(self):

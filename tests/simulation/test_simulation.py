@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.histories import generate
+from tests.simulation.histories import BLOCK, generate
 from tests.simulation.known_faults import KNOWN_FAULTS
 from tests.simulation.simulator import STORES, Simulator
 from tierline.errors import UsageError
@@ -55,13 +55,15 @@ def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
 
 @pytest.mark.parametrize("name", KNOWN_FAULTS)
 def test_with_its_fix_taken_out_a_known_fault_is_found(simulator, name):
+    """Any new call of the store changes a seed's course. So its history is tried on the schedules of other seeds too."""
     fault = KNOWN_FAULTS[name]
+    history = generate(fault.seed)
 
     def breaks(seed):
-        return fault.promise in [one.promise for one in simulator.run(seed, generate(seed), "memory").violations]
+        return fault.promise in [one.promise for one in simulator.run(seed, history, "memory").violations]
 
     with fault.undo_fix():
-        seed = next(filter(breaks, range(fault.seed, fault.seed + 300)), None)
+        seed = next(filter(breaks, range(fault.seed, fault.seed + 200 * BLOCK, 2 * BLOCK)), None)
 
     assert seed is not None, "Find a seed with: make simulate ARGS='--store memory --fault NAME'"
     assert not breaks(seed)
