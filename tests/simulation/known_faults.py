@@ -127,7 +127,7 @@ def replay_counts_iterations_of_the_loop():
     yield task_tracking.TaskTracker, "idle", twelve_iterations
 
 
-@known_fault("no process fails by itself")
+@known_fault("no process fails by itself", seed=1919)
 def workflow_exit_ends_the_process():
     async def as_it_comes(start):
         return await start()
@@ -169,12 +169,12 @@ def namesake_in_another_tenant_is_the_owner():
     yield Caller, "owns", lambda self, session: session.owner == self.name
 
 
-@known_fault("no listing crosses tenants", seed=34)
+@known_fault("no listing crosses tenants", seed=1159)
 def listing_ignores_the_tenant():
     yield auth, "sessions_of_tenant", lambda store, tenant, limit, **filters: store.sessions(limit, **filters)
 
 
-@known_fault("a session keeps its tenant", seed=33)
+@known_fault("a session keeps its tenant", seed=1198)
 def fork_has_no_tenant():
     fold_fork = SessionState._fold_fork
 
