@@ -1,6 +1,7 @@
 """Checks all the sessions of a store, a bounded number at a time."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +26,7 @@ from tierline.orchestration.strategies import resolve_strategy
 UNFINISHED = ("running", "waiting", "limit", "failed")
 SUMMARIES_PAGE = 200
 SESSIONS_AT_ONCE = 200
-NEXT_SESSION_SECONDS = 0.005  # After which the next session begins beside one that is still waiting for something.
+IDLE_SECONDS = 0.005  # After which the next session begins beside those that are waiting for something.
 
 
 class StoreCheck:
@@ -112,14 +113,24 @@ async def _for_each(
     try:
         async for found in sessions:
             running.add(asyncio.ensure_future(check(found)))
-            timeout = NEXT_SESSION_SECONDS if len(running) < SESSIONS_AT_ONCE else None
-            done, running = await asyncio.wait(running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*done)
+            for task in await _await_room(running):
+                running.remove(task)
+                task.result()
         await asyncio.gather(*running)
     finally:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+
+
+async def _await_room(running: set[asyncio.Future[None]]) -> set[asyncio.Future[None]]:
+    """Returns the checks that have ended, or none if those that are running leave the processor idle."""
+    timeout = IDLE_SECONDS if len(running) < SESSIONS_AT_ONCE else None
+    while True:
+        before = time.thread_time()
+        done, _ = await asyncio.wait(running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if done or time.thread_time() - before < IDLE_SECONDS / 2:
+            return done
 
 
 def _can_be_resumed(records: Sequence[StoredRecord]) -> bool:
