@@ -55,7 +55,7 @@ def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
 
 @pytest.mark.parametrize("name", KNOWN_FAULTS)
 def test_with_its_fix_taken_out_a_known_fault_is_found(simulator, name):
-    """Any new call of the store changes a seed's course. So its history is tried on the schedules of other seeds too."""
+    """Any new call of the store changes a seed's course. So its history is also tried on the schedules of others."""
     fault = KNOWN_FAULTS[name]
     history = generate(fault.seed)
 
