@@ -14,6 +14,7 @@ from tierline.testing import Scripted, evaluate, replay
 INTERNAL = {
     "TransientToolError": "the gateway catches it, and tries the call again",
     "CancelledByUserError": "a cancelled turn of an editor",
+    "QuestionPutOffError": "a question that an editor's user leaves for later",
     "ChatRefusedError": "a line in the bot's log",
     "CheckpointError": "a warning, or the message of an undo",
     "FileWriteError": "a ToolError",

@@ -3,6 +3,7 @@
 As a script's module, it has `desk` and `batch` for `--agent`, which note their effects in the file `effects`.
 """
 
+import asyncio
 from pathlib import Path
 
 from tierline import Agent, Context, Policy, ToolError, tool, workflow
@@ -14,6 +15,7 @@ CALLS = {
     "Track": call("track", order="A-17"),
     "Reserve": [call("reserve", order="A-17"), call("email", order="A-17")],
     "Look": call("stock"),
+    "Stall": call("stall"),
     "Gamble": call("gamble"),
 }
 
@@ -54,6 +56,10 @@ def desk_agent(note, **options):
     def email(order: str) -> str:
         return "sent"
 
+    @tool(effect="read")
+    async def stall() -> None:
+        await asyncio.Event().wait()
+
     errors = [ConnectionError("no line")]
 
     @tool(effect="read", retries=1)
@@ -64,8 +70,10 @@ def desk_agent(note, **options):
 
     sell = workflow(wait_for_payment, name="sell")
     track = workflow(wait_for_payment, name="track", background=True)
-    tools = [refund, sell, track, reserve, gamble, email, stock]
-    policy = Policy(allow=["sell", "track", "reserve", "gamble", "email", "stock", "settle"], ask=["refund", "release"])
+    tools = [refund, sell, track, reserve, gamble, email, stock, stall]
+    policy = Policy(
+        allow=["sell", "track", "reserve", "gamble", "email", "stock", "stall", "settle"], ask=["refund", "release"]
+    )
     return Agent(Scripted(*[brain] * 50), name="desk", tools=tools, policy=policy, **options)
 
 

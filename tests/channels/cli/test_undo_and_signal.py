@@ -104,6 +104,19 @@ def test_a_resume_tries_the_failed_steps_of_a_completed_workflow_again(folder):
     assert "tried again, after: The site is down." in tierline("log", "s").stdout
 
 
+def test_ctrl_c_spares_an_earlier_background_call_and_cancel_ends_it():
+    tierline("run", "Refund", "--session", "s", *DESK)
+    with at_terminal("run", "Stall", "--session", "s", *DESK) as terminal:
+        terminal.expect(r"stall\(\)")
+        terminal.sendintr()
+        terminal.expect(pexpect.EOF)
+        assert terminal.wait() == 130
+    assert "Waiting for a person" in tierline("log", "s").stdout
+
+    assert tierline("cancel", "s").returncode == 0
+    assert 'refund(order="A-17")  cancelled' in tierline("log", "s").stdout
+
+
 def test_piped_lines_go_on_while_a_background_call_waits_for_approval(folder):
     talk = tierline("--session", "s", *DESK, stdin="Refund\nNews?\n")
     assert (talk.returncode, talk.stdout) == (3, "It is pending.\nNot yet.\n")

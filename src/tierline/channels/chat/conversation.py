@@ -142,7 +142,10 @@ class ChatConversation:
     async def cancel(self) -> bool:
         """Returns whether there was anything to cancel."""
         result = await self.result()
-        if not result or result.status in ("new", "completed", "cancelled"):
+        if not result:
+            return False
+        has_background_calls = result.questions or result.waiting_for  # They can outlast a cancelled run.
+        if result.status in ("new", "completed", "cancelled") and not has_background_calls:
             return False
         await self._hub.cancel(self.caller, self.session)
         return True

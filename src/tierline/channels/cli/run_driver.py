@@ -146,7 +146,8 @@ class _LinePrompter:
 
 async def cancel_and_wait(session: SessionClient) -> Result:
     """The run may be at a prompt, or on a worker, which takes the command a moment before it stops."""
-    await session.cancel()
+    if (await session.result()).status != "cancelled":  # A second cancel would end earlier runs' background calls.
+        await session.cancel()
     deadline = time.monotonic() + RECEIPT_SECONDS
     while (result := await session.result()).status == "running" and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)

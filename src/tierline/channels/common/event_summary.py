@@ -35,7 +35,7 @@ def summarize_event(event: e.Event) -> str:
             return f"by {event.actor}, to try the failed steps again"
         case e.RunStarted(undoes=int(run)):
             return f"to undo run {run}"
-        case e.RunFinished(has_replied=True):
+        case e.RunFinished(status="waiting", has_replied=True):
             return f"waiting for background calls, after the reply: {abbreviate(event.output)}"
         case e.RunFinished():
             return f"{event.status} {abbreviate(event.error or '')}"

@@ -200,7 +200,7 @@ class TerminalApp:
         if self._task:
             takes_messages = not view.workflow or view.workflow.converses
             return "Type to steer it" if takes_messages else "This workflow takes no messages"
-        if view.has_replied:
+        if view.has_replied and self._run_status == "waiting":
             return "Ask anything. Enter takes up what is pending"
         ending = view.ending
         if ending and ending.status == "waiting" and (wait := format_wait(view.waiting_for, ending.wake_at)):
@@ -282,9 +282,13 @@ class TerminalApp:
             await self._report_errors(action)
         except asyncio.CancelledError:
             # A run that was waiting has no stream to end it. Whoever leaves can still answer later.
-            if not self._is_leaving and await self.coding.questions():
+            if not self._is_leaving and await self._is_left_asking():
                 await self._report_errors(self.coding.session.cancel)
         await self._report_errors(self._refresh_status)
+
+    async def _is_left_asking(self) -> bool:
+        """The questions of a run that has been cancelled are those of earlier runs' background calls, and stay."""
+        return bool(await self.coding.questions()) and (await self.coding.result()).status != "cancelled"
 
     def _on_task_done(self, _: object) -> None:
         self._window.restore(self._unrecorded_goal)

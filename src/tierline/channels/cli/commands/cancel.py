@@ -31,9 +31,10 @@ def cancel(session: str, by: str | None, **given: Any) -> None:
     screen = ConsoleScreen()
     client = SessionClient(flags.existing_store(), session)
     status = block_on(client.result()).status
-    if status in ("new", "completed", "cancelled"):
+    state = block_on(read_state(flags.existing_store(), session))
+    if status in ("new", "completed", "cancelled") and not state.background:
         raise UsageError(f"Session {session} is {status}, so there is nothing to cancel.")
-    calls = block_on(read_state(flags.existing_store(), session)).open_calls("")
+    calls = state.open_calls("")
     if remote := [call.tool for call in calls if call.elicitation and is_remote_task(call.elicitation.state)]:
         try:  # Only the agent has the remote one's address and token.
             client = reopen_session(screen, flags, session)[0].session

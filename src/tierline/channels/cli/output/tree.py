@@ -31,10 +31,11 @@ class OutlineRenderer:
         for node in self.outline.root.children:
             self._draw(screen, node, "", "")
         run = self.outline.run
-        if not run or run.outcome in ("completed", "cancelled"):
+        if not run or (run.outcome in ("completed", "cancelled") and not self.outline.background):
             return
         earlier = [call for call in self.outline.background.values() if EventPath(call.path).run != run.path]
-        leaves = list(dict.fromkeys(leaf for node in (*earlier, run) for leaf in _open_leaves(node)))
+        open_nodes = earlier if run.outcome == "cancelled" else [*earlier, run]
+        leaves = list(dict.fromkeys(leaf for node in open_nodes for leaf in _open_leaves(node)))
         quiet = f"The last event was {self._since(run.last)} ago."
         if leaves or not run.outcome:
             screen.row("")

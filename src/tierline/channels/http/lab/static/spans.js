@@ -80,7 +80,7 @@ export class Spans {
     this.#pause("interrupted");
     if (!this.at(event.path)) {
       this.#drop();
-      if (this.run?.hasReplied) this.run.outcome = "replied"; // The new run takes over its background calls.
+      if (this.run?.outcome === "waiting") this.run.outcome = "replied"; // This one takes over its background calls.
     }
     const input = event.undoes ? `Undo run ${event.undoes}` : this.#goal?.text;
     const first = { input, seq: this.#goal?.seq ?? event.seq, without: event.without };
