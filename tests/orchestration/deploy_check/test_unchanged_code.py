@@ -18,8 +18,7 @@ ASKS = Policy(ask=["pay"])
 async def busy_order(ctx: Context, goal: str) -> str:
     await ctx.map("rows", lambda item, page: item.call("look", look, url=page), ["a", "b", "c"], limit=2)
     await asyncio.wait_for(ctx.confirm("extra", "Anything else?"), 60)
-    await asyncio.gather(ctx.call("pay", pay, cents=1), ctx.complete("note", "Write"))
-    await ctx.sleep("nap", 0.001)
+    await asyncio.gather(ctx.call("pay", pay, cents=1), ctx.sleep("nap", 0.001), ctx.complete("note", "Write"))
     await ctx.wait("late", "never", timeout=0.001)
     return str(await ctx.confirm("ok", f"Done at {await ctx.now('now')}?"))
 
