@@ -99,8 +99,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         sends: Labels a tool that sends data out.
         undo: Takes a call back, for `Session.undo`. It takes a `Context`, any of the tool's parameters, and the call's
             `result` and `original_key`. It is a write under its own name, and may have options from `tool`.
-        retries: How often to try again after an exception, with exponential backoff. A `ToolError` is final. A write
-            is tried again only if it could not connect.
+        retries: How often to try again after an exception, with exponential backoff. A `ToolError` is final. This
+            is for reads and idempotent calls, and a write is never tried again.
         aliases: The names that it had earlier, so that calls which wait under those go on.
         background: Tells the model "pending" at once. The conversation goes on, and the result comes as a message.
 

@@ -138,11 +138,6 @@ def ambiguous_cause(error: BaseException) -> BaseException | None:
     return _call_or_default(error, lambda: _find_ambiguous_error(error))
 
 
-def failed_to_connect(error: BaseException) -> bool:
-    """Whether it shows that a request never left. It never raises."""
-    return ambiguous_cause(error) is None and _call_or_default(False, lambda: _wraps_only_unsent(error))
-
-
 def _find_ambiguous_error(error: BaseException) -> BaseException | None:
     # With each exception goes whether a client has wrapped it as a failure to connect.
     queue = deque([(error, False)])

@@ -337,7 +337,7 @@ class RunContext:
     async def list_tools(self, agent: AgentSpec) -> Sequence[ToolSpec]:
         showing_all = replace(agent, tool_search_threshold=None)
         with self.busy():  # Servers may have to start.
-            registry = ToolRegistry(showing_all, Conversation(), self.path, self._scope.state.without)
+            registry = ToolRegistry(showing_all, Conversation(), self.path, self._scope.without)
             return (await registry.request(self)).tools
 
     def conversation(self) -> ConversationSnapshot:

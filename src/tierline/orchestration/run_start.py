@@ -35,6 +35,10 @@ def resumed_job(request: RunRequest, journal: Journal) -> RunRequest:
     assert state.first_input
     if encode_event(request.goal, journal.redactor)[0].text != state.first_input.text:
         raise UsageError(f"Session {state.session} was started with another goal. Give this job a session of its own.")
+    if state.run > 1:
+        raise UsageError(
+            f"Session {state.session} has had another goal, or an undo, since this job. Use a new session."
+        )
     return replace(request, goal=None, seed=(), roles=request.roles or None)
 
 
@@ -178,7 +182,7 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
 def _is_superseded(state: SessionState) -> bool:
     """Whether a message has come for a run that cannot go on by itself. It is then a new goal."""
     ending = state.ending
-    if not ending or ending.status not in ("limit", "failed") or state.failed_by_code:  # That one waits for a deploy.
+    if not ending or ending.status not in ("limit", "failed") or state.awaits_mend:
         return False
     return any(message.seq > ending.seq and not message.nudge for message in state.root.inbox)
 
@@ -204,4 +208,7 @@ def run_to_undo(state: SessionState, run: int | None) -> int:
         raise UsageError(f"Session {state.session} has not run yet, so there is nothing to undo.")
     if run is not None and not (type(run) is int and 0 < run <= state.run):
         raise UsageError(f"Session {state.session} has the runs 1 to {state.run}, and no run {run!r:.60}.")
-    return run or state.last_goal_run
+    run = run or state.last_goal_run
+    if other := next((call for call in state.background.values() if run not in call.open_in_runs), None):
+        raise UsageError(f"A call of {other.tool} is pending, and is no part of run {run}. Wait for it, or cancel it.")
+    return run

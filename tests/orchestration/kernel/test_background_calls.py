@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.shop import Stall, of_type, results, texts, until
-from tierline import Agent, Budget, Context, Handoff, ModelError, Plugin, Policy, tool, workflow
+from tierline import Agent, Budget, Caller, Context, Handoff, Hub, ModelError, Plugin, Policy, tool, workflow
 from tierline.errors import UsageError
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.testing import Scripted, StrictProvider, call
@@ -261,3 +261,21 @@ async def test_the_conversation_goes_on_while_a_deploy_has_broken_the_call(desk)
     result = await desk().run("Any news?")
 
     assert (result.cause, result.output, len(result.questions)) == ("code", "Saw: Any news?", 1)
+
+
+async def test_a_later_message_switches_no_tool_on_for_it(desk, shop):
+    @workflow(background=True)
+    async def restock(ctx: Context):
+        await ctx.wait("go", "go", trusted=True)
+        await ctx.call("buy", "order", sku="A")
+
+    model = Scripted(call("restock"), "Started.", "Not yet.", "Failed.")
+    async with Hub(Agent(model, tools=[restock, shop.order])) as hub:
+        caller = Caller("clerk", roles=["admin"])
+        for without in (["order"], []):
+            after = await hub.send(caller, "s", "go", without=without)
+            events = [event async for event in hub.follow(caller, "s", after)]
+        await hub.signal(caller, "go", session="s")
+        events = [event async for event in hub.follow(caller, "s", events[-1].seq)]
+
+    assert (events[-1].output, shop.orders) == ("Failed.", [])

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tests.support import released_strategies
 from tests.support.shop import results
 from tests.test_stored_formats import FIXTURES
-from tierline import Agent, Context, Graph, Plugin, Policy, Rule, tool, workflow
+from tierline import Agent, Caller, Context, Graph, Hub, Plugin, Policy, Rule, tool, workflow
 from tierline.foundation.stores import archive
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.orchestration.strategies import plan
@@ -369,3 +369,86 @@ async def test_a_write_that_was_removed_before_a_waiting_one_is_to_be_retired(re
     await (new := release(buy("b", "B"), policy=asking)).resume()
 
     assert await remedy(new) == {"retired": ["a"]}
+
+
+@pytest.mark.parametrize("names", [["new", "A", "B"], ["B", "skip"]])
+async def test_a_map_whose_list_has_shifted_repeats_no_write(release, shop, names):
+    async def pay(ctx, name):
+        await look(sku=name)(ctx)
+        if name != "skip":
+            await buy(sku=name)(ctx)
+
+    before = ["A", "B"] if "new" in names else ["skip", "B"]
+    await waiting(release(lambda ctx: ctx.map("rows", pay, before), wait()))
+    made = list(shop.orders)
+
+    result = await release(lambda ctx: ctx.map("rows", pay, names), wait()).resume()
+
+    assert (result.cause, shop.orders) == ("code", made)
+
+
+async def test_an_approval_does_not_count_for_a_call_that_was_declared_as_changed(release, shop):
+    asking = Policy(ask=["order"])
+    await (old := release(buy(), policy=asking)).run("go")
+    await old.answer("q1", approve=True)
+
+    result = await release(buy(sku="B"), policy=asking, changed=["buy"]).resume()
+
+    assert ([question.arguments for question in result.questions], shop.orders) == ([{"sku": "B"}], [])
+
+
+@workflow
+async def payment(ctx: Context, note: str = ""):
+    return await wait()(ctx)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options"),
+    [
+        (lambda ctx: ctx.call("a", payment), lambda ctx: ctx.call("b", payment), {"renamed": {"a": "b"}}),
+        (lambda ctx: ctx.call("a", payment), lambda ctx: ctx.call("a", payment, note="x"), {"changed": ["a"]}),
+        (wait(), lambda ctx: ctx.wait("wait", "went"), {"changed": ["wait"]}),
+    ],
+)
+async def test_a_signal_that_was_taken_is_never_waited_for_again(release, before, after, options):
+    await waiting(release(before))
+    await (new := release(after)).resume()
+
+    assert (await remedy(new), (await release(after, **options).resume()).output) == (options, [True])
+
+
+async def test_a_wait_that_has_moved_leaves_none_behind_to_take_its_signal(release):
+    def moved(ctx):
+        return ctx.run_child("child", wait("inner"))
+
+    await release(wait()).run("go")
+    await (new := release(moved)).resume()
+    await (mended := release(moved, **await remedy(new))).resume()
+    await mended.signal("go")
+
+    assert (await mended.resume()).output == [True]
+
+
+async def test_a_goal_that_raises_a_key_error_does_not_lock_a_hosted_session():
+    @workflow
+    async def price(ctx: Context, goal: str):
+        return {"apple": 3}[goal]
+
+    async with Hub(Agent(Scripted(), strategy=price)) as hub:
+        for goal in ("aple", "apple"):
+            after = await hub.send(Caller("clerk"), "s", goal)
+            events = [event async for event in hub.follow(Caller("clerk"), "s", after)]
+
+    assert events[-1].output == 3
+
+
+async def test_a_waiting_call_goes_on_after_the_rename_of_its_tool_is_rolled_back():
+    store, made = InMemoryStore(), []
+    renamed = tool(lambda cents: None, name="pay_back", aliases=["refund"])
+    new = Agent(
+        Scripted(call("pay_back", cents=5)), tools=[renamed], policy=Policy(ask=["refund"]), store=store
+    ).session("s")
+    await new.run("go")
+    await new.answer("q1", approve=True)
+
+    assert ((await desk(store, made, "refund")[0].resume()).output, made) == ("Done.", [5])

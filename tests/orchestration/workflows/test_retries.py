@@ -41,7 +41,7 @@ def session(function, model=None, **options):
         ("read", TimeoutError(), 5, "ok"),
         ("read", ToolError("No such order."), 1, "error"),
         ("idempotent", httpx.ReadTimeout("slow"), 5, "ok"),
-        ("write", httpx.ConnectError("refused"), 5, "ok"),
+        ("write", httpx.ConnectError("refused"), 1, "error"),
         ("write", httpx.ReadTimeout("slow"), 1, "unknown"),
         ("write", ConnectionResetError(), 1, "unknown"),
         ("write", ValueError("half done"), 1, "error"),
@@ -187,3 +187,104 @@ async def test_a_failure_stands_while_a_person_is_asked_about_the_write_after_it
     await (job := session(flow, policy=Policy(ask=["order"]))).run("go")
 
     assert ((await job.resume(retry_failed=True)).status, len(keys)) == ("waiting", 1)
+
+
+async def test_what_was_made_of_a_failure_is_made_again_and_other_items_keep_their_answers():
+    fetch, _ = flaky([ConnectionError()], effect="read")
+    wording = ["Sort"]
+
+    async def row(ctx, name):
+        return await ctx.call("fetch", fetch), await ctx.complete("label", f"{wording[0]} {name}")
+
+    async def flow(ctx: Context, goal: str):
+        rows = await ctx.map("rows", row, "AB", limit=1, return_exceptions=True)
+        failed = await ctx.record("count", lambda: sum(isinstance(one, ToolError) for one in rows))
+        return [await ctx.complete("report", f"{failed} failed"), rows[1][1]]
+
+    await (job := session(flow, Scripted(lambda history: history[0].text))).run("go")
+    wording[0] = "Label"
+
+    assert (await job.resume(retry_failed=True)).output == ["0 failed", "Sort B"]
+
+
+async def test_a_failure_in_a_child_stands_if_its_parent_then_wrote(shop):
+    first_choice, keys = flaky([ValueError("Declined.")])
+
+    async def flow(ctx: Context, goal: str):
+        try:
+            return await ctx.run_child("first", lambda ctx: ctx.call("pay", first_choice))
+        except ToolError:
+            return await ctx.call("second", shop.order, sku="A")
+
+    await (job := session(flow)).run("go")
+
+    assert ((await job.resume(retry_failed=True)).status, len(keys)) == ("completed", 1)
+
+
+async def test_a_failed_write_is_tried_again_with_its_mended_arguments(shop):
+    units = ["many"]
+
+    async def flow(ctx: Context, goal: str):
+        return await ctx.call("buy", shop.order, sku="A", units=units[0])
+
+    await (job := session(flow)).run("go")
+    units[0] = 3
+    await job.resume(retry_failed=True)
+
+    assert shop.orders == [("A", 3)]
+
+
+async def test_a_fork_does_not_spend_its_parents_approval_on_a_retry():
+    pay, keys = flaky([ValueError("Declined.")])
+
+    async def flow(ctx: Context, goal: str):
+        if await ctx.confirm("ok", "Pay?"):
+            await asyncio.gather(ctx.call("pay", pay), return_exceptions=True)
+
+    await (job := session(flow)).run("go")
+    await job.answer("q1", approve=True)
+    await job.resume()
+    result = await (await job.fork()).resume(retry_failed=True)
+
+    assert ([question.cause for question in result.questions], len(keys)) == (["fork"], 1)
+
+
+async def test_a_question_that_an_interrupt_withdrew_is_asked_again():
+    stall = Stall("read")
+
+    async def flow(ctx: Context, goal: str):
+        return await asyncio.gather(ctx.confirm("ok", "Go?"), ctx.call("stall", stall.tool))
+
+    interrupted = asyncio.create_task((job := session(flow)).run_or_resume("go"))
+    await stall.entered.wait()
+    interrupted.cancel()
+    await asyncio.wait([interrupted])
+    stall.release.set()
+
+    assert [question.prompt for question in (await job.run_or_resume("go")).questions] == ["Go?"]
+
+
+async def test_a_job_does_not_return_the_result_of_a_later_goal():
+    await (chat := Agent(Scripted("A.", "B.")).session()).run_or_resume("A")
+    await chat.run("B")
+
+    with pytest.raises(UsageError, match="since this job"):
+        await chat.run_or_resume("A")
+
+
+async def test_the_loser_of_a_race_is_not_brought_back_by_an_interrupt(shop):
+    stall = Stall("read")
+
+    async def flow(ctx: Context, goal: str):
+        order = asyncio.create_task(ctx.call("buy", shop.order, sku="A"))
+        await ctx.sleep("deadline", 0.05)
+        order.cancel()
+        return await ctx.call("stall", stall.tool)
+
+    interrupted = asyncio.create_task((job := session(flow, policy=Policy(ask=["order"]))).run_or_resume("go"))
+    await stall.entered.wait()
+    interrupted.cancel()
+    await asyncio.wait([interrupted])
+    stall.release.set()
+
+    assert (await job.run_or_resume("go")).output == "released"

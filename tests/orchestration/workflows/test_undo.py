@@ -325,3 +325,34 @@ async def test_a_plan_can_be_made_of_a_run_whose_sleep_is_over(depot, monkeypatc
     await asyncio.sleep(0.3)
 
     assert statuses(await session.undo_plan()) == [("reserve", "pending")]
+
+
+async def test_a_hook_whose_result_cannot_be_kept_is_not_called_again(depot):
+    book = tool(lambda: None, name="book", undo=lambda: depot.log.append("undone") or object())
+    await (session := depot.chat(call("book"), "Ok.", tools=[book])).run("Book")
+
+    assert ([(await session.undo()).status for _ in range(2)], depot.log) == (["completed"] * 2, ["undone"])
+
+
+async def test_a_fork_in_the_middle_of_an_undo_asks_before_it_repeats_its_parents(depot):
+    await (session := depot.chat()).run("Sell")
+    await session.undo()
+    requested = next(
+        event for event in await session.events() if getattr(event, "undoes", None) and event.path != "run2"
+    )
+
+    result = await (await session.fork(at=requested.seq)).resume()
+
+    assert ([question.cause for question in result.questions], depot.log) == (["fork"], SOLD + UNDONE)
+
+
+async def test_a_background_order_is_undone_after_the_customer_has_talked_on(depot):
+    def build():
+        turns = (call("sell", sku="A"), "Ordered.", "Not yet.")
+        return depot.chat(*turns, tools=[depot.sale(background=True)], policy=Policy(ask=["ship"]))
+
+    await build().run("Sell")
+    await build().run("Any news?")
+    await build().undo()
+
+    assert depot.log == SOLD[:2] + UNDONE

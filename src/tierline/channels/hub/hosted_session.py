@@ -124,7 +124,7 @@ class HostedSession(SessionClient):
         else:
             after = state.seq
             try:
-                check_accepts_messages(state, going_on=state.status in ("running", "waiting") or state.failed_by_code)
+                check_accepts_messages(state, going_on=state.status in ("running", "waiting") or state.awaits_mend)
             except UsageError as error:
                 raise ConflictError(str(error)) from None
             await self._post(state, message, by, wait=True)

@@ -105,7 +105,7 @@ class EnteredWorkflow:
     def missing_binding_step(self) -> str | None:
         """One that the code must account for, sooner or later."""
         paths = (step.first.path for step in self.missing.values())
-        return next(filter(self.replay.is_binding, paths), None)
+        return next(filter(self.replay.guard.is_binding, paths), None)
 
     def has_steps_ahead(self) -> bool:
         return any(step.first.seq > self._reached for step in self.missing.values())

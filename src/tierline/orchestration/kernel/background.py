@@ -103,9 +103,9 @@ class BackgroundCalls:
             holder = holder_scope(self._scope, call.agent)
             registry = ToolRegistry(holder.spec, self._conversation, holder.path)
             await registry.refresh(holder.new_context())
-            if would_lose_work(call) and call.tool not in registry:
+            if would_lose_work(call) and registry.name_for(call) not in registry:
                 await self._supervisor.halt_with(call.path, missing_tool_failure(call.tool))
-        request = ToolCall(call.tool, call.arguments)
+        request = ToolCall(registry.name_for(call), call.arguments)
         await run_tool_call(holder.at(call.path), registry.find(request, 0), request)
 
     async def _await_message(self, answer: Any) -> None:

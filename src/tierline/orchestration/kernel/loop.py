@@ -8,6 +8,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from tierline.core.errors import AgentStoppedError, Retry
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
@@ -80,7 +82,7 @@ class _AgentLoop:
         self.ctx = self.scope.new_context()
         self.agent = agent
         self.spec = self.scope.spec
-        self.registry = ToolRegistry(self.spec, self.conversation, self.scope.path, self.scope.state.without)
+        self.registry = ToolRegistry(self.spec, self.conversation, self.scope.path, self.scope.without)
         self.compactor = ContextCompactor(self.scope, self.conversation)
 
     async def run(self) -> Any:
@@ -133,7 +135,8 @@ class _AgentLoop:
         writes: list[asyncio.Task[None]] = []
         async with asyncio.TaskGroup() as group:
             for position, (path, call) in enumerate(self.conversation.calls.items()):
-                tool = self.registry.find(call, position)
+                name = self.registry.name_for(self.scope.state.calls[path])
+                tool = self.registry.find(replace(call, name=name), position)
                 after = tuple(earlier if tool.alone else writes)
                 earlier.append(group.create_task(self.calls.run_call(self.scope.at(path), tool, call, after)))
                 if tool.alone:
@@ -142,7 +145,7 @@ class _AgentLoop:
     async def wait_for_missing_tools(self) -> None:
         """Neither a question nor a workflow's progress is lost because a tool is missing just now."""
         for call in (self.scope.state.calls[path] for path in self.conversation.calls):
-            if would_lose_work(call) and call.tool not in self.registry:
+            if would_lose_work(call) and self.registry.name_for(call) not in self.registry:
                 await self.scope.supervisor.halt_with(self.scope.path, missing_tool_failure(call.tool))
 
     def parse_answer(self, answer: Reply) -> Any:

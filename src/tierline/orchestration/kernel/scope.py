@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from tierline.core.context import AgentSpec, Context
 from tierline.core.event_path import EventPath
+from tierline.core.events import NodeStarted, WaitStarted
 from tierline.core.plugin import Plugin, overrides
 from tierline.core.policy import CallPrincipal, PolicyProtocol
 from tierline.core.tools import Tool
@@ -22,6 +23,7 @@ from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.state.session_state import SessionState
 
 T = TypeVar("T")
+StepAction = Tool | WaitStarted | NodeStarted
 
 
 class KernelContext(Context, Protocol):
@@ -53,8 +55,8 @@ class RunScope:
     agents: tuple[str, ...] = ()  # From the root down.
     budget_share: Budget | None = None  # Past it, agents here fail, where the run would pause.
     copy_override: ModelOverride | None = None  # That of the nearest agent above that `Agent.replace` gave a model.
-    # Awaited before each call here, with its path. With these a workflow holds back what may repeat a recorded write.
-    preconditions: tuple[Callable[[str, Tool], Awaitable[None]], ...] = ()
+    # Awaited before each call, wait and child workflow here, with its path. They hold back what may be a repeat.
+    preconditions: tuple[Callable[[str, StepAction], Awaitable[None]], ...] = ()
     map_item: str | None = None  # A digest of the item of `Context.map` that is being worked on.
 
     @property
@@ -68,6 +70,16 @@ class RunScope:
     @property
     def principal(self) -> CallPrincipal:
         return CallPrincipal(self.agents, self.supervisor.state.roles)
+
+    @property
+    def without(self) -> tuple[str, ...]:
+        """The tools that are switched off here. A background call keeps those of the run that made it."""
+        call = self.state.background_call_above(self.path)
+        return call.without if call else self.state.without
+
+    async def check_preconditions(self, action: StepAction) -> None:
+        for precondition in self.preconditions:
+            await precondition(self.path, action)
 
     def new_context(self) -> KernelContext:
         return self.context_type(self)

@@ -88,6 +88,11 @@ class ToolRegistry:
         """The tool that has this name, or had it."""
         return self._tools.get(name) or self._aliases.get(name)
 
+    def name_for(self, call: ToolCallState) -> str:
+        """After a rollback, a recorded call's tool is here only under one of the aliases that it had then."""
+        aliases = call.request.aliases if call.request else None
+        return next((name for name in (call.tool, *(aliases or ())) if name in self), call.tool)
+
     @property
     def stale(self) -> bool:
         """Whether nothing has been offered yet, as when a run is resumed in the middle of a turn."""

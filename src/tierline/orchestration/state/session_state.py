@@ -55,6 +55,8 @@ class ToolCallState:
     run: int = 0  # The one in which it started. A background call may outlast the run that made it.
     retries: int = 0
     is_deferred: bool = False
+    without: tuple[str, ...] = ()  # Of a background call: the tools that its run went without.
+    open_in_runs: tuple[int, ...] = ()  # And the runs during which it was open.
     undone_by: e.ToolFinished | None = None
 
     @property
@@ -74,6 +76,13 @@ class StepRecord:
     last: e.Event | None = None
     ended_after: str | None = None  # The path of the composite's step that ended just before it.
     has_effects: bool = False  # Whether a call that changes things has started, as this step or inside it.
+    signal_names: frozenset[str] = frozenset()  # The digests of those that it has waited for, at any depth.
+    has_signal: bool = False  # Whether it has taken one.
+    retried: range | None = None  # If it or a step in it was reopened: the events from its first failure to that.
+
+    @property
+    def is_finished_child(self) -> bool:
+        return isinstance(self.first, e.NodeStarted) and self.last is not None
 
 
 @dataclass(slots=True, eq=False)
@@ -111,7 +120,7 @@ class SessionState:
         self.unresolved_calls: dict[str, list[ToolCallState]] = {}
         # Tools' own questions, by the event that ended their call.
         self.abandoned_elicitations: list[tuple[int, e.QuestionAsked]] = []
-        self._forked_at = 0
+        self.forked_at = 0
         self.directory_users: set[str] = set()  # The people whom a directory of roles has known.
         self.process: str | None = None  # That of the last attempt.
         self.starts_without_progress = 0  # The attempts in a row that got nothing done, and recorded no end.
@@ -163,6 +172,9 @@ class SessionState:
         self.ending: e.RunFinished | None = None
         self.cancelled_by: str | None = None
         self._last_work_at = self.at
+        self._has_paused = False  # Whether an attempt of it has stopped for anything but its code.
+        for call in self.background.values():
+            call.open_in_runs += (run,)
         stays = self.outlasts_run
         self.conversations = {path: found for path, found in self.conversations.items() if stays(path)}
         self.calls = {path: call for path, call in self.calls.items() if stays(path)}
@@ -174,10 +186,14 @@ class SessionState:
 
     def outlasts_run(self, path: str) -> bool:
         """Whether a place is part of a background call of the root conversation, which the next goal takes over."""
+        return self.background_call_above(path) is not None
+
+    def background_call_above(self, path: str) -> ToolCallState | None:
+        """The open one of the root conversation at or above a path."""
         if not self.background:
-            return False
+            return None
         calls = (self.background.get(place) for place in (path, *EventPath(path).ancestors()))
-        return any(call and call.conversation is self.root for call in calls)
+        return next((call for call in calls if call and call.conversation is self.root), None)
 
     @property
     def has_replied(self) -> bool:
@@ -187,6 +203,11 @@ class SessionState:
     @property
     def failed_by_code(self) -> bool:
         return bool(self.ending and self.ending.cause == "code")
+
+    @property
+    def awaits_mend(self) -> bool:
+        """Whether code has failed a run that had been waiting. In a first attempt, its goal may be the cause."""
+        return self.failed_by_code and self._has_paused
 
     @property
     def status(self) -> Status:
@@ -361,6 +382,8 @@ class SessionState:
                     self.undoes = event.undoes
                     self.last_goal_run = self.last_goal_run if event.undoes else event.run
                     self.without = event.without
+                else:
+                    self._has_paused = self._has_paused or not self.failed_by_code
                 self._change_budget(event.budget)
                 self.has_deps = self.has_deps or event.has_deps
                 self.model = event.model or self.model
@@ -408,14 +431,25 @@ class SessionState:
         match event:
             case e.WaitStarted():
                 self._note_step(event)
+                for step in self._steps_above(event.path):
+                    step.signal_names |= {event.name_digest}
                 if early := self.signals.open(event):
-                    self._note_step(with_envelope(early, event.seq, event.at, event.path, early.actor), last=True)
+                    self._end_wait(with_envelope(early, event.seq, event.at, event.path, early.actor))
             case e.WaitCancelled():
                 self.signals.close(event.path)
             case e.SignalReceived():
                 self.signals.receive(event)
                 if event.path:
-                    self._note_step(event, last=True)
+                    self._end_wait(event)
+
+    def _end_wait(self, signal: e.SignalReceived) -> None:
+        self._note_step(signal, last=True)
+        for step in self._steps_above(signal.path):
+            step.has_signal = True
+
+    def _steps_above(self, path: str) -> Iterator[StepRecord]:
+        """With the one at the path itself."""
+        return filter(None, map(self.step_record, (path, *EventPath(path).ancestors())))
 
     def _fold_undo(self, event: e.Event) -> None:
         owner = EventPath(event.path).parent
@@ -434,20 +468,37 @@ class SessionState:
         """A call starts afresh, and needs a new approval. A composite or a subagent goes on from where it failed."""
         if turn := self.workflow_turns.get(event.path):
             self.root.reopen_workflow(turn.start, turn.requests)
+            self._withhold_parents_approvals(event.path)
             return
-        step = self.step_records[composite := EventPath(event.path).parent][event.path]
+        steps = self.step_records[composite := EventPath(event.path).parent]
+        step = steps[event.path]
+        for above in self._steps_above(event.path):
+            failed_at = above.retried.start if above.retried else step.last.seq if step.last else event.seq
+            above.retried = range(failed_at, event.seq)
         self._last_ended.pop(composite, None)  # Or it could come to end after itself.
         step.last = step.ended_after = None
+        if isinstance(step.first, e.QuestionAsked):  # It was withdrawn, and is to be asked anew.
+            del steps[event.path]
         if conversation := self.conversations.get(event.path):
             conversation.rejections = 0
             conversation.forget_repeats()
         if call := self.calls.get(event.path):
             if call.effect == "composite":
                 call.result = None
+                self._withhold_parents_approvals(event.path)
             else:
+                step.has_effects = step.has_effects and bool(call.result and call.result.may_have_arrived)
                 call = ToolCallState(call.path, call.tool, call.arguments, request=call.request, taint=call.taint)
                 self.acting_calls.pop(call.path, None)
             self.calls[call.path] = self._open[call.path] = call
+
+    def _withhold_parents_approvals(self, workflow: str) -> None:
+        """It had ended at the fork, and now goes on. So may the parent's, which has those approvals too."""
+        for asked in self.approved.values():
+            call = self.calls.get(asked.path)
+            is_one_call = call and call.effect != "composite"
+            if asked.seq < self.forked_at and not is_one_call and EventPath(asked.path).is_within(workflow):
+                self.inherited_approvals.append((workflow, asked))
 
     def _change_budget(self, limits: dict[str, Any] | None) -> None:
         """A cap on the tenant lasts for the run, unless another is named."""
@@ -458,7 +509,7 @@ class SessionState:
         """The parent goes on by itself. It may finish the writes that are under way, and spend any approval."""
         self.session = event.session
         self.nonce = event.nonce
-        self._forked_at = event.seq
+        self.forked_at = event.seq
         self.undo_request = None
         self.starts_without_progress = 0
         self._mark_maybe_running()
@@ -546,13 +597,13 @@ class SessionState:
             case e.ToolDeferred():
                 assert call.conversation
                 call.is_deferred = True
+                call.without = self.without
+                call.open_in_runs = (self.run,)
                 self.background[call.path] = call
                 call.conversation.add_result(e.ToolFinished(call.tool, "ok", event.text, seq=event.seq, path=call.path))
             case e.ToolRetrying():
                 call.retries = event.retry
                 call.attempts -= 1  # Only those count that a crash has cut short.
-                if call.effect == "write":  # It is known not to have arrived.
-                    call.effect = None
             case e.ToolDecided():
                 call.decision = PolicyDecision(event.verdict, event.rule)
                 if event.arguments is not None:
@@ -590,11 +641,12 @@ class SessionState:
         call.run = self.run
         self.acting_calls[call.path] = call
         if call.effect != "composite" and self.step_records:
-            for place in (call.path, *EventPath(call.path).ancestors()):
-                if step := self.step_record(place):
-                    step.has_effects = True
+            for step in self._steps_above(call.path):
+                step.has_effects = True
 
     def _note_outcome(self, call: ToolCallState, result: e.ToolFinished) -> None:
+        if call.request and call.request.undoes and (result.outcome == "ok" or result.is_result_lost):
+            self.acting_calls[call.request.undoes].undone_by = result
         if result.outcome == "unknown":
             self.uncleared_unknowns.setdefault(call.tool, []).append(call)
             if call.effect != "composite":
@@ -604,12 +656,10 @@ class SessionState:
             self.unresolved_calls.setdefault(call.tool, []).append(call)
         elif result.outcome == "ok":
             self.starts_without_progress = 0
-            if call.request and call.request.undoes:
-                self.acting_calls[call.request.undoes].undone_by = result
             if (call.asked or call.inherited_key) and (earlier := self.unresolved_calls.get(call.tool)):
                 earlier[:] = [first for first in earlier if not _is_repeat_of(call, first)]
         # One that was asked before a fork belongs to the parent.
-        if call.elicitation and not call.effect and call.elicitation.seq > self._forked_at:
+        if call.elicitation and not call.effect and call.elicitation.seq > self.forked_at:
             self.abandoned_elicitations.append((result.seq, call.elicitation))
 
     def _fold_question(self, event: e.Event) -> None:

@@ -30,16 +30,16 @@ class StepIndex:
         for part in _prefix_parts(path):
             yield from node._paths
             others = [*node._named.items(), *(() if part.isdecimal() else node._items.items())]
-            yield from (found for name, child in others if name != part for found in child._all())
+            yield from (found for name, child in others if name != part for found in child)
             if not (own := node._children_for(part).get(part)):
                 return
             node = own
-        yield from node._all()
+        yield from node
 
-    def _all(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[str]:
         yield from self._paths
         for child in (*self._named.values(), *self._items.values()):
-            yield from child._all()
+            yield from child
 
     def _children_for(self, part: str) -> dict[str, "StepIndex"]:
         return self._items if part.isdecimal() else self._named

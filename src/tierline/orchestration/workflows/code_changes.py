@@ -58,6 +58,9 @@ def item_digest(item: object, outer: str | None) -> str | None:
 def changed_step(now: e.Event, recorded: e.Event) -> CodeMismatch:
     key = EventPath(recorded.path).key
     what = f"its step {key!r} is another one now"
+    if isinstance(now, e.WaitStarted | e.InputReceived) and type(now) is type(recorded):
+        remedy = _listing("changed", key)
+        return CodeMismatch(what, remedy, f"To let its record stand for the new one, give the workflow {remedy}.")
     if not (isinstance(now, e.ToolRequested) and isinstance(recorded, e.ToolRequested)):
         remedy = _listing("retired", key)
         return CodeMismatch(what, remedy, f"Give the new step another key, and the workflow {remedy}.")

@@ -21,6 +21,7 @@ from tierline.core.output import OutputSchema
 from tierline.core.workflow_settings import is_listed
 from tierline.orchestration.journal import encode_event
 from tierline.orchestration.kernel.scope import RunScope
+from tierline.orchestration.state.session_state import StepRecord
 from tierline.orchestration.workflows import steps
 from tierline.orchestration.workflows.code_changes import (
     CodeMismatch,
@@ -58,11 +59,12 @@ class KeyedStep:
         async def run_or_replay() -> e.Event:
             if mismatch:
                 await self._halt(mismatch)
-            if not (step := supervisor.state.step_record(path)):
-                await replay.hold_if_renamed(path, first)
-            elif step.last:
+            if (step := supervisor.state.step_record(path)) and step.last:
                 return step.last
-            scope.preconditions += replay.write_barrier(path)
+            scope.preconditions += replay.guard.precondition(path)
+            if scope.preconditions and not step and isinstance(first, e.WaitStarted | e.NodeStarted):
+                with supervisor.branch(path):
+                    await scope.check_preconditions(first)
             return await supervisor.run_step(path, lambda: work(scope))
 
         return await replay.step(path, run_or_replay)
@@ -90,25 +92,36 @@ class KeyedStep:
         if not (recorded := self._scope.state.step_record(self._path)):
             return None
         now = encode_event(first, self._scope.journal.redactor)[0]
-        if self._stands_for(recorded.first, now, is_task):
+        is_declared = is_listed(self._key, self._replay.settings.changed)
+        if self._is_same(recorded, now, is_task) or (is_declared and _can_stand_for(recorded, now)):
             return None
         mismatch = changed_step(now, recorded.first)
-        if self._replay.is_binding(self._path) or EventPath(self._path).version > MAX_STEP_CHANGES:
+        # A call that only waits for approval is asked about again, once the change has been declared.
+        is_kept = recorded.has_effects if is_declared else self._replay.guard.is_binding(self._path)
+        is_kept = is_kept or recorded.has_signal or recorded.is_finished_child
+        if is_kept or EventPath(self._path).version > MAX_STEP_CHANGES:
+            self._replay.note_mismatch(mismatch)
             return mismatch
         self._warn(f"The workflow at {self._scope.path} makes a step again: {mismatch.what}.")
         self._replay.changes.append(mismatch.what)
         self._path = self._replay.replace(self._path)
         return None
 
-    def _stands_for(self, recorded: e.Event, now: e.Event, is_task: bool) -> bool:
-        is_declared = is_listed(self._key, self._replay.settings.changed)
-        if isinstance(now, e.InputReceived) and isinstance(recorded, e.InputReceived):
-            return not is_task or now.text == recorded.text or is_declared or self._accept_rewording(recorded)
-        if is_same_step(now, recorded):
+    def _is_same(self, recorded: StepRecord, now: e.Event, is_task: bool) -> bool:
+        first = recorded.first
+        if isinstance(now, e.InputReceived) and isinstance(first, e.InputReceived):
+            return now.text == first.text or (
+                not self._is_stale(recorded) and (not is_task or self._accept_rewording(first))
+            )
+        if is_same_step(now, first):
             return True
-        if not (isinstance(now, e.ToolRequested) and isinstance(recorded, e.ToolRequested)):
+        if not (isinstance(now, e.ToolRequested) and isinstance(first, e.ToolRequested)):
             return False
-        return is_declared or (is_task and is_same_tool(now, recorded) and self._accept_rewording(recorded))
+        return is_task and is_same_tool(now, first) and not self._is_stale(recorded) and self._accept_rewording(first)
+
+    def _is_stale(self, recorded: StepRecord) -> bool:
+        """Whether a model step began after a failure that has been tried again since, and so was told old results."""
+        return not recorded.has_effects and self._replay.follows_retried_step(self._path)
 
     def _accept_rewording(self, recorded: e.Event) -> bool:
         """For a model step whose task differs. If a map has another item in its place, the old answer is wrong."""
@@ -125,6 +138,20 @@ class KeyedStep:
     async def _halt(self, mismatch: CodeMismatch) -> NoReturn:
         with self._scope.supervisor.branch(self._path):
             await self._replay.halt_on_mismatch(self._path, mismatch)
+
+
+def _can_stand_for(recorded: StepRecord, now: e.Event) -> bool:
+    """For a step that was declared as changed. What is left of a call must not be done by another tool."""
+    first = recorded.first
+    if recorded.last:
+        return type(now) is type(first)
+    is_under_way = recorded.has_effects or recorded.has_signal
+    return (
+        is_under_way
+        and isinstance(now, e.ToolRequested)
+        and isinstance(first, e.ToolRequested)
+        and is_same_tool(now, first)
+    )
 
 
 def signal_schema(output: Any) -> OutputSchema:

@@ -2,8 +2,8 @@
 
 Recorded steps return one at a time, in the order of their last events, and each only when the workflow's own tasks have
 nothing left to run. So code that races them takes the same turns again, however deep its branches are. If the code has
-changed, and waits for a step that is new or out of turn, that one goes first. But no write starts while a recorded one
-is unaccounted for, since it may be the same write under another key.
+changed, and waits for a step that is new or out of turn, that one goes first. `RepeatGuard` then keeps it from
+repeating a recorded write.
 """
 
 import asyncio
@@ -14,31 +14,29 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from tierline.core import limits
 from tierline.core.errors import UsageError, describe_error, is_programming_error
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
-    Event,
-    NodeStarted,
     QuestionAnswered,
     QuestionAsked,
     SignalReceived,
     SleepStarted,
-    ToolRequested,
     ValueRecorded,
     WaitStarted,
 )
-from tierline.core.tools import Tool
 from tierline.core.workflow_settings import WorkflowSettings, is_listed
 from tierline.orchestration.kernel.recovery import cancel_call, close_open_work
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.task_tracking import TaskTracker
+from tierline.orchestration.state.failed_steps import DROPPED
 from tierline.orchestration.state.session_state import StepRecord
 from tierline.orchestration.state.step_index import StepIndex
-from tierline.orchestration.workflows.code_changes import CodeMismatch, missing_step, possible_repeat
+from tierline.orchestration.workflows.code_changes import CodeMismatch, missing_step
+from tierline.orchestration.workflows.repeat_guard import RepeatGuard
 
 T = TypeVar("T")
 POLL_SECONDS = 0.01
@@ -59,14 +57,13 @@ class WorkflowReplay:
         self._ended = _end_positions(recorded)
         self._order = deque(sorted(self._ended, key=self._ended.__getitem__))
         self._turns: dict[str, asyncio.Future[None]] = {}  # Of the steps that wait for earlier ones to be replayed.
+        self._retried = StepIndex(at for at, step in records.items() if step.retried is not None)
         self._keys: set[str] = set()
         self._steps: dict[str, asyncio.Task[Any]] = {}  # Those under way.
         self._dropped: set[str] = set()
         self._watchdog: asyncio.Task[None] | None = None
-        self.mismatch: str | None = None  # Why the run stops, if the code has changed too much.
+        self.guard = RepeatGuard(supervisor, path, settings, self._unclaimed)
         self.changes: list[str] = []  # The differences from the record that it goes on with.
-        self._rivals: StepIndex | None = None  # Of the expected steps, those that a new one might repeat.
-        self._failure: CodeMismatch | None = None
         self._has_skipped = False  # Whether a step has gone out of turn.
         self._reached = 0.0  # The `seq` of the latest start among the steps that the code has come to.
         self._busy = 0
@@ -75,11 +72,19 @@ class WorkflowReplay:
         self.tracker.records_timers = bool(recorded)
         self.open = True
 
+    @property
+    def mismatch(self) -> str | None:
+        """Why the run stops, if the code has changed too much."""
+        found = self.guard.failure or next(iter(self.guard.holds.values()), None)
+        return found.what if found else None
+
     def path_of(self, key: str) -> str:
         """Where the step with this key is recorded, under this key or an earlier one, or else where it will be."""
         recorded = self._supervisor.state.step_record
         path = EventPath(self._path).step(key)
-        if self.settings.renamed and not ((own := recorded(path)) and own.has_effects):
+        own = recorded(path) if self.settings.renamed else None
+        is_settled = own and (own.has_effects or isinstance(own.last, QuestionAnswered | SignalReceived))
+        if self.settings.renamed and not is_settled:
             earlier = map(EventPath(self._path).step, self.settings.earlier_keys(key))
             path = next(filter(recorded, earlier), path)
         while recorded(path) and recorded(following := EventPath(path).next_version()):
@@ -97,14 +102,9 @@ class WorkflowReplay:
         self._keys.add(first)
         return path
 
-    def is_binding(self, path: str) -> bool:
-        """Whether the code has to account for this recorded step. A child workflow's own code may have had effects."""
-        step = self._record(path)
-        return step.has_effects or _is_finished_child(step) or path in self._awaiting_approval
-
     def replace(self, path: str) -> str:
         """Set aside a recorded step that has no effects. Returns the path of the one that takes its place."""
-        self._claim(path)
+        self._claim(path, matches=False)
         close_open_work(self._supervisor.journal, path, "its workflow has changed")
         self._close_call(path, "its workflow has changed")
         self._pass_on(path)
@@ -114,32 +114,13 @@ class WorkflowReplay:
         """Whether the record shows that the workflow went on from this finished step."""
         last = self._record(path).last
         assert last
-        return any(self._record(other).first.seq > last.seq for other in StepIndex(self._expected()).related_to(path))
+        return any(
+            self._record(other).first.seq > last.seq for other in StepIndex(self.guard.expected()).related_to(path)
+        )
 
-    def write_barrier(self, path: str) -> tuple[Callable[[str, Tool], Coroutine[Any, Any, None]], ...]:
-        """The precondition for the calls of the step at `path`, if any of them could repeat a recorded write."""
-
-        def may_be_repeated(other: str) -> bool:
-            return self._record(other).has_effects or other in self._awaiting_approval
-
-        async def barrier(branch: str, tool: Tool) -> None:
-            if tool.changes_things:
-                await self._hold(branch, path, may_be_repeated, tool.name)
-
-        return (barrier,) if self._unclaimed else ()
-
-    async def hold_if_renamed(self, path: str, first: Event) -> None:
-        """A child workflow must not run again under a new key, nor a new wait miss the signal that an old one took."""
-
-        def is_alike(other: str) -> bool:
-            step = self._record(other)
-            if isinstance(first, WaitStarted):
-                return isinstance(step.first, WaitStarted) and step.first.name_digest == first.name_digest
-            return _is_finished_child(step)
-
-        if self._unclaimed and isinstance(first, WaitStarted | NodeStarted):
-            with self._supervisor.branch(path):
-                await self._hold(path, path, is_alike, None)
+    def follows_retried_step(self, path: str) -> bool:
+        retries = (self._record(other).retried for other in self._retried.related_to(path) if other != path)
+        return any(self._record(path).first.seq in (span or ()) for span in retries)
 
     async def step(self, path: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a step in a task of its own, so that cancelling its caller does not cut a write short."""
@@ -181,9 +162,9 @@ class WorkflowReplay:
             return
         how = "ended" if error is None else f"failed ({describe_error(error):.500})"
         is_bug = error is not None and is_programming_error(error)
-        for path in self._expected():
+        for path in self.guard.expected():
             is_ahead = self._record(path).first.seq > self._reached
-            if is_bug or self.is_binding(path) or (error is not None and is_ahead):
+            if is_bug or self.guard.is_binding(path) or (error is not None and is_ahead):
                 what = f"it {how} before its step {EventPath(path).key!r}"
                 await self.halt_on_mismatch(
                     self._path, missing_step(path, what) if error is None else CodeMismatch(what)
@@ -199,64 +180,29 @@ class WorkflowReplay:
             self._drop(path)
         await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
-    async def halt_on_mismatch(self, branch: str, mismatch: CodeMismatch) -> NoReturn:
-        self.mismatch = self.mismatch or mismatch.what
-        self._failure = self._failure or mismatch
+    def note_mismatch(self, mismatch: CodeMismatch) -> None:
+        """From here on, no step that waits for its turn is made, and no write."""
+        self.guard.failure = self.guard.failure or mismatch
         self._wake(list(self._turns))
+
+    async def halt_on_mismatch(self, branch: str, mismatch: CodeMismatch) -> NoReturn:
+        self.note_mismatch(mismatch)
         await self._supervisor.halt_with(branch, mismatch.failure(self._path))
 
     @property
     def _missing(self) -> str:
         return repr(EventPath(next(iter(self._unclaimed), self._path)).key)
 
-    @cached_property
-    def _awaiting_approval(self) -> set[str]:
-        return self._supervisor.state.places_awaiting_approval(self._path)
-
     def _record(self, path: str) -> StepRecord:
         return self._supervisor.state.step_records[self._path][path]
 
-    def _expected(self) -> list[str]:
-        """The recorded steps that the code has neither made nor retired."""
-        return [path for path in self._unclaimed if not is_listed(EventPath(path).key, self.settings.retired)]
-
-    def _claim(self, path: str) -> bool:
+    def _claim(self, path: str, *, matches: bool = True) -> bool:
         """Returns whether the step has a record."""
         if path not in self._unclaimed:
             return False
         del self._unclaimed[path]
-        if self._rivals:
-            self._rivals.discard(path)
+        self.guard.note_claimed(path, matches=matches)
         return True
-
-    async def _hold(self, branch: str, path: str, is_rival: Callable[[str], bool], tool: str | None) -> None:
-        if is_listed(EventPath(path).key, self.settings.added):
-            return
-        self._rivals = self._rivals or StepIndex(
-            other
-            for other in self._expected()
-            if self.is_binding(other) or isinstance(self._record(other).first, WaitStarted)
-        )
-        while rivals := list(filter(is_rival, self._rivals.related_to(path))):
-            firsts = {other: self._record(other).first for other in rivals}
-            alike = [at for at, first in firsts.items() if not isinstance(first, ToolRequested) or first.tool == tool]
-            rival = (alike or rivals)[0]
-            mismatch = possible_repeat(rival, path, is_alike=bool(alike))
-            if self._was_recorded(path):  # So it is no new step, and the other one has gone.
-                mismatch = missing_step(rival, f"it no longer makes its step {EventPath(rival).key!r}")
-            earlier = self.mismatch
-            self.mismatch = earlier or mismatch.what
-            await self._supervisor.hold_until(branch, partial(self._is_claimed, rival), mismatch.failure(self._path))
-            self.mismatch = earlier
-
-    def _was_recorded(self, path: str) -> bool:
-        """As a write, or one that waits for approval, before this attempt."""
-        return path in self._awaiting_approval or bool(
-            (step := self._supervisor.state.step_record(path)) and step.has_effects
-        )
-
-    def _is_claimed(self, path: str) -> bool:
-        return path not in self._unclaimed
 
     def _close_removed(self, path: str) -> None:
         if not self._record(path).last:
@@ -280,7 +226,7 @@ class WorkflowReplay:
         ):
             step.cancel()
             self._dropped.add(path)
-            close_open_work(supervisor.journal, path, "its workflow went on without it")
+            close_open_work(supervisor.journal, path, DROPPED)
             asyncio.get_running_loop().call_soon(self._pass_on, path)
 
     def _note_abandoned(self, path: str) -> None:
@@ -317,12 +263,12 @@ class WorkflowReplay:
 
     async def _await_turn(self, path: str) -> None:
         with self._supervisor.branch(path):
-            if not self._failure:
+            if not self.guard.failure:
                 self._watchdog = self._watchdog or self._supervisor.spawn(self._watch_replay)
                 self._turns[path] = turn = asyncio.get_running_loop().create_future()
                 await asyncio.wait([turn])
-            if self._failure:
-                await self.halt_on_mismatch(path, self._failure)
+            if self.guard.failure:
+                await self.halt_on_mismatch(path, self.guard.failure)
             if path not in self._ended:
                 await self.tracker.idle()  # The last recorded result may be the reason to drop this step.
 
@@ -370,10 +316,10 @@ class WorkflowReplay:
                 break
             waited = loop.time() - since
             is_returning = bool(self._order) and self._order[0] not in self._unclaimed
-            if not self._failure and (is_returning or self._busy or len(self._unclaimed) < left):
+            if not self.guard.failure and (is_returning or self._busy or len(self._unclaimed) < left):
                 left = len(self._unclaimed)
                 since = loop.time()
-            elif self._failure or self._has_skipped or self._is_blocked(waited):
+            elif self.guard.failure or self._has_skipped or self._is_blocked(waited):
                 return True
             elif waited > SLOW_REPLAY_SECONDS and not has_warned:
                 has_warned = True
@@ -394,10 +340,6 @@ class WorkflowReplay:
         if seconds > limits.REPLAY_TIMEOUT or self.tracker.is_blocked(on=steps):
             return True
         return seconds > LOCK_WAIT_SECONDS and self.tracker.seems_blocked(on=steps)
-
-
-def _is_finished_child(step: StepRecord) -> bool:
-    return isinstance(step.first, NodeStarted) and step.last is not None
 
 
 def _end_positions(recorded: Mapping[str, StepRecord]) -> dict[str, tuple[float, datetime]]:

@@ -27,7 +27,7 @@ from tierline.orchestration.kernel.scope import KernelContext, RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.tool_registry import ToolRegistry
 from tierline.orchestration.state.conversation import Conversation
-from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.state.session_state import SessionState, ToolCallState
 
 E = TypeVar("E", bound=e.Event)
 
@@ -84,7 +84,7 @@ class StepLocator:
         if call and call.conversation:
             if not (scope := await self._conversation_scope(path.calling_conversation)):
                 return None
-            return await self._agents_tool(holder_scope(scope, call.agent), str(path), call.tool)
+            return await self._agents_tool(holder_scope(scope, call.agent), str(path), call)
         if turn := self._state.workflow_turns.get(path):
             scope = await self._conversation_scope(path.parent)
             if not (scope and (workflow := scope.spec.strategy.workflow)):
@@ -100,18 +100,18 @@ class StepLocator:
         if not call or (found and isinstance(found.subject, Tool) and call.tool in found.subject.spellings):
             return found
         # It was called by its name, or the code no longer comes to it.
-        return await self._agents_tool(found.scope if found else parent.scope, str(path), call.tool)
+        return await self._agents_tool(found.scope if found else parent.scope, str(path), call)
 
     async def _conversation_scope(self, path: str) -> RunScope | None:
         found = await self.locate(path)
         return found.scope.for_agent(found.subject) if found and isinstance(found.subject, AgentSpec) else None
 
-    async def _agents_tool(self, scope: RunScope, path: str, name: str) -> LocatedStep | None:
+    async def _agents_tool(self, scope: RunScope, path: str, call: ToolCallState) -> LocatedStep | None:
         key = (EventPath(scope.path).parent if scope.path == path else scope.path, scope.spec.name)
         if key not in self._registries:
             self._registries[key] = ToolRegistry(scope.spec, Conversation(), scope.path)
             await self._registries[key].refresh(scope.new_context())
-        tool = self._registries[key].get(name)
+        tool = self._registries[key].get(self._registries[key].name_for(call))
         return LocatedStep(scope.at(path), tool) if tool else None
 
     async def _steps_of(self, workflow: LocatedStep) -> dict[str, LocatedStep]:

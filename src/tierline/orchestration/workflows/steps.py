@@ -33,7 +33,7 @@ IN_RECORD_STEP = ContextVar("in_record_step", default=False)
 async def call_tool(scope: RunScope, tool: Tool | str, request: ToolCall) -> e.Event:
     if isinstance(tool, str):
         with scope.supervisor.branch(scope.path):
-            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.state.without)
+            registry = ToolRegistry(scope.spec, Conversation(), scope.path, scope.without)
             await registry.refresh(scope.new_context())
             if tool not in registry and scope.state.step_record(scope.path):
                 await scope.supervisor.halt_with(scope.path, missing_tool_failure(tool))

@@ -42,7 +42,12 @@ class _UndoCall(NamedTuple):
 
 
 def writes_of_run(state: SessionState, run: int) -> list[ToolCallState]:
-    return _undoable([call for call in state.acting_calls.values() if call.run == run])
+    """With all those of the background calls that were open during it."""
+    background = {path for path, call in state.acting_calls.items() if run in call.open_in_runs}
+    calls = state.acting_calls.items()
+    return _undoable(
+        [call for at, call in calls if call.run == run or not background.isdisjoint(EventPath(at).ancestors())]
+    )
 
 
 def writes_under(state: SessionState, path: str) -> list[ToolCallState]:
@@ -144,7 +149,14 @@ def describe_latest_undo(state: SessionState) -> str:
 
 def _as_it_stands(item: UndoItem, state: SessionState) -> UndoItem:
     if undo := state.acting_calls[item.path].undone_by:
-        return UndoItem(item.path, item.tool, item.arguments, "undone", undo.tool, result=undo.value)
+        return UndoItem(
+            item.path,
+            item.tool,
+            item.arguments,
+            "undone",
+            undo.tool,
+            result=undo.value if undo.outcome == "ok" else None,
+        )
     return item
 
 
@@ -166,7 +178,8 @@ class _WriteUndoer:
 
     async def undo(self, locator: StepLocator) -> UndoItem:
         item = self._item
-        has_begun = self._scope.state.step_record(self._path("1")) is not None
+        first = self._scope.state.calls.get(self._path("1"))
+        has_begun = first and (first.effect or first.result)
         if not has_begun and (doubt := _doubt_about(self._write, self._scope.state)):
             prompt = f"{_PROMPTS[doubt]} Undo it with {item.undo_tool}?"
             if not await self._confirm(doubt, prompt):
@@ -177,10 +190,10 @@ class _WriteUndoer:
             if result.outcome != "unknown":
                 break
             is_in_doubt = True
-        if result.outcome == "ok":
+        if self._write.is_undone:
             return _as_it_stands(item, self._scope.state)
         status: UndoStatus = "kept" if result.outcome == "denied" else "failed"
-        is_in_doubt = is_in_doubt or result.may_have_arrived or bool(result.is_result_lost)
+        is_in_doubt = is_in_doubt or result.may_have_arrived
         return _with_status(item, "unknown" if is_in_doubt else status, f"{as_text(result.value):.2000}")
 
     async def _call(self, path: str, locator: StepLocator) -> e.ToolFinished:
@@ -200,8 +213,13 @@ class _WriteUndoer:
         write = self._write
         roles = write.asked.roles if write.asked else ()
         question = e.QuestionAsked("", "approval", cause, write.tool, write.arguments, prompt, roles=roles)
-        answer = await steps.ask(self._scope.at(self._path("confirm")), question)
-        return isinstance(answer, e.QuestionAnswered) and answer.approve
+        state = self._scope.state
+        path = self._path("confirm")
+        while (
+            (step := state.step_record(path)) and _is_yes(step.last) and step.last and step.last.seq < state.forked_at
+        ):
+            path = EventPath(path).next_version()  # The parent has that answer too.
+        return _is_yes(await steps.ask(self._scope.at(path), question))
 
     def _path(self, name: str) -> str:
         return EventPath(self._scope.path).step(f"{self._number}.{name}")
@@ -237,6 +255,10 @@ def _undoable(calls: Sequence[ToolCallState]) -> list[ToolCallState]:
         if may_have_run or (result and result.may_have_arrived and call.idempotency_key not in repeated):
             found.append(call)
     return sorted(found, key=lambda call: call.result.seq if call.result else float("inf"), reverse=True)
+
+
+def _is_yes(answer: e.Event | None) -> bool:
+    return isinstance(answer, e.QuestionAnswered) and answer.approve
 
 
 def _is_certain(write: ToolCallState) -> bool:

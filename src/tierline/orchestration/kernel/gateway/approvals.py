@@ -51,7 +51,7 @@ class CallApproval:
 
     def check_expiry(self) -> None:
         call = self._call
-        if call.question and call.question.expired and not (call.effect or call.elicitation or call.retries):
+        if call.question and call.question.expired and not (call.effect or call.elicitation):
             raise ToolError("The time for approving this call ran out, so it was not run.", outcome="denied")
 
     def bound_call(self) -> BoundCall:

@@ -24,7 +24,7 @@ from tierline.core.messages import Attachment, ToolCall
 from tierline.core.plugin import wrap_with_hooks
 from tierline.core.tools import BoundCall, Elicitation, Tool, WithFiles
 from tierline.foundation.files.attachments import load_attachments
-from tierline.governance.ambiguous_errors import ambiguous_cause, failed_to_connect
+from tierline.governance.ambiguous_errors import ambiguous_cause
 from tierline.governance.rate_limits import rate_limited
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.kernel.gateway.authorization import AuthorizedCall
@@ -149,6 +149,11 @@ class CallExecutor:
 
     async def _start_with_retries(self, authorized: AuthorizedCall) -> object:
         call = self._call
+        if self._tool.retries and self._tool.effect == "write":
+            self._ctx.warn(
+                f"{self._tool.name} is a write, so it is never retried. If a repeat does no harm, as with an "
+                'idempotency key, declare it with effect="idempotent".'
+            )
         while True:
             self._may_retry = False
             try:
@@ -163,11 +168,7 @@ class CallExecutor:
 
     def _allows_retry(self, error: Exception) -> bool:
         """A `ToolError` is the tool's own verdict. Any failure of a write may have come after a part of its effect."""
-        if isinstance(error, TransientToolError):
-            return True
-        if self._tool.effect == "write":
-            return failed_to_connect(error)
-        return not isinstance(error, ToolError) or error.outcome == "unknown"
+        return self._tool.effect != "write" and (not isinstance(error, ToolError) or error.outcome == "unknown")
 
     async def _start(self, authorized: AuthorizedCall) -> object:
         call = self._call

@@ -51,8 +51,7 @@ async def run_tool_call(
     if call and call.result:
         return call.result
     with supervisor.branch(scope.path):
-        for precondition in scope.preconditions:
-            await precondition(scope.path, tool)
+        await scope.check_preconditions(tool)
         if not (call and call.request):
             await supervisor.halt_if_full(scope.path)
             aliases = (
