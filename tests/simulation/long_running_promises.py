@@ -75,6 +75,16 @@ def a_signal_ends_at_most_one_wait(judge):
     yield from (f"the waits {sorted(refs)} returned signal {at[1]}" for at, refs in takers.items() if len(refs) > 1)
 
 
+def a_wait_takes_at_most_one_signal(judge):
+    """Under any key that a release has given it or the steps above it."""
+    for session, events in judge.journals.items():
+        taken = [wait for wait in waits_of(events) if wait.end and wait.end.type == "signal.received"]
+        paths = [wait.start.path for wait in taken if not _sent(judge, wait.end).is_malformed]
+        for path, count in Counter(path.replace("/t.", "/s.") for path in paths).items():
+            if count > 1:
+                yield f"{path} of {judge.name(session)} took {count} signals"
+
+
 def a_wait_always_returns_the_same(judge):
     for (session, ref), numbers in judge.outside.receipts.items():
         if len(numbers) > 1:
@@ -236,6 +246,7 @@ CHECKS = (
     an_acknowledged_signal_is_kept,
     a_signal_in_time_ends_its_wait,
     a_signal_ends_at_most_one_wait,
+    a_wait_takes_at_most_one_signal,
     a_wait_always_returns_the_same,
     a_signal_counts_once_for_its_key,
     a_signal_reaches_only_whom_it_is_for,
