@@ -25,6 +25,7 @@ from tierline.orchestration.kernel.gateway import execution
 from tierline.orchestration.kernel.gateway.approvals import CallApproval
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.state import forks
+from tierline.orchestration.state import signals as signal_state
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.session_state import SessionState
 from tierline.orchestration.state.signals import SignalState
@@ -107,7 +108,7 @@ def fork_spends_a_confirmation_again():
     yield forks, "lasting_approvals", lambda state: []
 
 
-@known_fault("an answer is acknowledged only if it counts", seed=255)
+@known_fault("an answer is acknowledged only if it counts", seed=825)
 def unread_answer_is_acknowledged():
     answer = SessionClient.answer
 
@@ -246,6 +247,16 @@ def mailbox_ignores_the_tenant():
 @known_fault("a wait always returns the same", seed=3702)
 def renamed_wait_starts_again():
     yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
+
+
+@known_fault("a wait takes at most one signal", seed=2737)
+def renamed_wait_takes_a_second_signal():
+    yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
+
+
+@known_fault("a signal in time ends its wait", seed=3584)
+def wait_with_a_deadline_is_passed_over():
+    yield signal_state, "_is_in_time", lambda signal, wait: wait.until is None
 
 
 @known_fault("a message leaves background calls alone", seed=3800)

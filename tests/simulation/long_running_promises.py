@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from tests.simulation.long_running import has_failed_by_code
 from tests.simulation.outside import UNDO_TOOLS
+from tests.simulation.releases import BREAKING_CHANGES
 from tests.simulation.waits import waits_of
 from tierline.core.messages import UserMessage
 
@@ -58,9 +59,10 @@ def a_signal_in_time_ends_its_wait(judge):
     for session, event in _own(judge, "signal.received"):
         signal = _sent(judge, event)
         for wait in waits_of(judge.journals[session]):
-            has_timed_out = wait.end and wait.end.type == "value.recorded" and wait.end.seq < event.seq
+            has_timed_out = wait.end and wait.end.type == "value.recorded"
+            is_passed_over = event.seq > wait.start.seq and not event.path
             is_for_it = wait.start.name == signal.name and signal.session and signal.acknowledged_at
-            if has_timed_out and is_for_it and signal.acknowledged_at < wait.start.until.timestamp():
+            if has_timed_out and is_passed_over and is_for_it and signal.acknowledged_at < wait.start.until.timestamp():
                 yield f"{wait.start.path} of {judge.name(session)} timed out, and signal {signal.number} had come"
 
 
@@ -86,8 +88,11 @@ def a_wait_takes_at_most_one_signal(judge):
 
 
 def a_wait_always_returns_the_same(judge):
+    """Code that does not know the key of a wait can see a sleep win the race against it."""
+    raced = {step["ref"] for step, _ in judge.world.steps if step.get("patience")}
+    excused = raced if judge.world.changes & BREAKING_CHANGES else set()
     for (session, ref), numbers in judge.outside.receipts.items():
-        if len(numbers) > 1:
+        if len(numbers - {None} if ref in excused else numbers) > 1:
             yield f"wait {ref} of {judge.name(session)} returned {sorted(numbers, key=str)}"
 
 
