@@ -169,10 +169,13 @@ async def test_a_resume_tries_a_failed_step_again_only_if_asked():
 async def test_a_workflow_that_failed_by_its_code_refuses_a_message():
     @workflow
     async def sell(ctx: Context, goal: str) -> str:
+        await ctx.confirm("ok", "Sell?")
         return goal.misspelt
 
     async with Hub(Agent(Scripted(), strategy=sell, store=":memory:")) as hub:
         await hub.send(CLERK, "s", "Sell")
+        await settled(hub)
+        await hub.answer(MANAGER, "s", "q1", approve=True)
         assert (await settled(hub)).cause == "code"
         with pytest.raises(ConflictError, match="takes no messages"):
             await hub.send(CLERK, "s", "Any news?")

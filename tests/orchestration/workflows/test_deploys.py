@@ -452,3 +452,39 @@ async def test_a_waiting_call_goes_on_after_the_rename_of_its_tool_is_rolled_bac
     await new.answer("q1", approve=True)
 
     assert ((await desk(store, made, "refund")[0].resume()).output, made) == ("Done.", [5])
+
+
+@pytest.mark.parametrize("unpaid", [buy(), look()], ids=["write", "read"])
+async def test_a_renamed_wait_does_not_lose_the_race_that_it_had_won(release, shop, unpaid):
+    def sell(key):
+        async def race(ctx):
+            steps = [asyncio.create_task(wait(key)(ctx)), asyncio.create_task(ctx.sleep(f"{key} limit", 0.05))]
+            _, (lost,) = await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
+            lost.cancel()
+            return await (ctx.confirm("ok", "Ship?") if lost is steps[1] else unpaid(ctx))
+
+        return release(race)
+
+    await sell("old").signal("go")
+    await sell("old").run("go")
+    result = await (new := sell("new")).resume()
+
+    assert (await remedy(new), len(result.questions), shop.orders) == ({"renamed": {"old": "new"}}, 1, [])
+
+
+async def test_a_late_rename_withdraws_the_question_that_was_asked_under_the_new_key(release):
+    @workflow
+    async def inner(ctx: Context):
+        return await buy()(ctx)
+
+    def sell(key, **options):
+        return release(lambda ctx: ctx.call(key, inner), wait(), policy=Policy(ask=["inner"]), **options)
+
+    await sell("a").run("go")
+    await sell("a").answer("q1", approve=True)
+    await sell("a").resume()
+    await sell("b").resume()
+
+    result = await sell("b", renamed={"a": "b"}).resume()
+
+    assert (result.status, result.questions, result.waiting_for) == ("waiting", [], ("go",))

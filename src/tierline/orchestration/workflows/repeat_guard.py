@@ -33,6 +33,8 @@ class RepeatGuard:
         self._unclaimed = unclaimed
         self._index: StepIndex | None = None
         self._retried_items: set[str] = set()
+        # The steps for which another was held. Without their results the code may take a wrong turn, as in a race.
+        self._missed: set[str] = set()
         self.failure: CodeMismatch | None = None  # Once it is known that the run cannot go on.
         self.holds: dict[str, CodeMismatch] = {}  # By the branch that is held.
 
@@ -42,7 +44,7 @@ class RepeatGuard:
 
     def is_binding(self, path: str) -> bool:
         """Whether the code has to account for this recorded step. A child workflow's own code may have had effects."""
-        return self._is_write(path) or self._record(path).is_finished_child
+        return self._is_write(path) or self._record(path).is_finished_child or path in self._missed
 
     def note_claimed(self, path: str, *, matches: bool) -> None:
         if self._index:
@@ -63,6 +65,7 @@ class RepeatGuard:
         ):
             rival, mismatch = self._diagnose(path, action, rivals)
             self.holds[branch] = mismatch
+            self._missed.add(rival)
             is_over = partial(self._is_over, rival)
             await self._supervisor.hold_until(branch, is_over, mismatch.failure(self._path))
             del self.holds[branch]
@@ -80,7 +83,7 @@ class RepeatGuard:
             return (other for other in others if action.name_digest in self._record(other).signal_names)
         if isinstance(action, NodeStarted):
             return (other for other in others if self._record(other).is_finished_child)
-        return filter(self._is_write, others)
+        return (other for other in others if self._is_write(other) or other in self._missed)
 
     def _diagnose(self, path: str, action: StepAction, rivals: list[str]) -> tuple[str, CodeMismatch]:
         own = self._supervisor.state.step_record(path)

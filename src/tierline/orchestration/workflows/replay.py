@@ -100,6 +100,8 @@ class WorkflowReplay:
                 raise UsageError(f"The key {used!r} is listed in renamed=, so no step may have it any more.")
             raise UsageError(f"Two steps have the key {used!r}. Give each its own, such as f'{used}-{{number}}'.")
         self._keys.add(first)
+        if (own := EventPath(self._path).step(key)) != first and own in self._unclaimed:
+            self.replace(own)  # Code that had yet to declare the rename began the step again.
         return path
 
     def replace(self, path: str) -> str:
@@ -166,9 +168,8 @@ class WorkflowReplay:
             is_ahead = self._record(path).first.seq > self._reached
             if is_bug or self.guard.is_binding(path) or (error is not None and is_ahead):
                 what = f"it {how} before its step {EventPath(path).key!r}"
-                await self.halt_on_mismatch(
-                    self._path, missing_step(path, what) if error is None else CodeMismatch(what)
-                )
+                mismatch = missing_step(path, what) if error is None else CodeMismatch(what)
+                await self.halt_on_mismatch(self._path, next(iter(self.guard.holds.values()), mismatch))
         for path in self._unclaimed:
             self.changes.append(f"it {how} before its step {EventPath(path).key!r}")
             self._close_removed(path)
