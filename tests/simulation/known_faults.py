@@ -14,8 +14,10 @@ from tierline import Budget, Caller, SessionBusyError
 from tierline.channels.hub import auth, signal_router
 from tierline.channels.hub.notification_marks import NotificationMarks
 from tierline.channels.hub.notifier import QuestionNotifier
+from tierline.core.events import WaitStarted
 from tierline.core.json_values import digest
 from tierline.core.records import decode_event
+from tierline.core.tools import Tool
 from tierline.core.workflow_settings import WorkflowSettings
 from tierline.foundation.stores.in_memory_mailbox import InMemoryMailbox
 from tierline.orchestration import journal, runner, signals
@@ -31,7 +33,7 @@ from tierline.orchestration.state.session_state import SessionState
 from tierline.orchestration.state.signals import SignalState
 from tierline.orchestration.state.wake_schedule import WakeSchedule
 from tierline.orchestration.workflows import undo
-from tierline.orchestration.workflows.replay import WorkflowReplay
+from tierline.orchestration.workflows.repeat_guard import RepeatGuard
 
 
 class KnownFault(NamedTuple):
@@ -244,14 +246,19 @@ def mailbox_ignores_the_tenant():
     yield signals, "digest", lambda value: digest((None, value[1]) if value[0] in ("north", "south") else value)
 
 
+def _without_holding(kind):
+    rivals = RepeatGuard._rivals
+    return RepeatGuard, "_rivals", lambda self, path, made: () if isinstance(made, kind) else rivals(self, path, made)
+
+
 @known_fault("a wait always returns the same", seed=3702)
 def renamed_wait_starts_again():
-    yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
+    yield _without_holding(WaitStarted)
 
 
 @known_fault("a wait takes at most one signal", seed=2737)
 def renamed_wait_takes_a_second_signal():
-    yield WorkflowReplay, "hold_if_renamed", lambda self, path, first: asyncio.sleep(0)
+    yield _without_holding(WaitStarted)
 
 
 @known_fault("a signal in time ends its wait", seed=3584)
@@ -272,12 +279,12 @@ def background_result_is_not_passed_on():
 
 @known_fault(REPEATED, seed=2019)
 def renamed_write_is_made_again():
-    yield WorkflowReplay, "write_barrier", lambda self, path: ()
+    yield _without_holding(Tool)
 
 
 @known_fault(REPEATED, seed=2101)
 def unknown_write_is_retried():
-    yield execution, "failed_to_connect", lambda error: True
+    yield execution.CallExecutor, "_allows_retry", lambda self, error: True
 
 
 @known_fault("a session finishes after a mend", seed=2019)
