@@ -251,7 +251,7 @@ def _without_holding(kind):
     return RepeatGuard, "_rivals", lambda self, path, made: () if isinstance(made, kind) else rivals(self, path, made)
 
 
-@known_fault("a wait always returns the same", seed=3702)
+@known_fault("a wait always returns the same", seed=2737)
 def renamed_wait_starts_again():
     yield _without_holding(WaitStarted)
 
