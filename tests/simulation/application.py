@@ -15,6 +15,7 @@ from tests.simulation.outside import TIMEOUT, UNDO_TOOLS, Payment
 from tests.simulation.releases import Release
 from tierline import Agent, Budget, Code, Context, ModelError, Plugin, Policy, Rule, ToolError, tool, workflow
 from tierline.core.messages import ModelLimits, ModelStreamHandler, Reply, ToolMessage, Usage, UserMessage
+from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.testing import Scripted, call
 
 RETRIES = 2
@@ -44,6 +45,11 @@ def this_process():
 
 def identity(ctx):
     return ctx._scope.state.nonce
+
+
+def is_dry_run(ctx):
+    """A hub tries mended code on made-up values before it resumes a session."""
+    return type(ctx._scope.supervisor) is not RunSupervisor
 
 
 def flatten(step):
@@ -297,7 +303,7 @@ class Workflows:
             for task in racing:
                 task.cancel()
         value = next(task for task in racing if task in done).result()
-        if this_process().alive:
+        if this_process().alive and not is_dry_run(ctx):
             number = value and (value.number if step["is_typed"] else value["number"])
             this_process().outside.receipts[identity(ctx), step["ref"]].add(number)
         return value
