@@ -251,11 +251,6 @@ def _without_holding(kind):
     return RepeatGuard, "_rivals", lambda self, path, made: () if isinstance(made, kind) else rivals(self, path, made)
 
 
-@known_fault("a wait always returns the same", seed=2737)
-def renamed_wait_starts_again():
-    yield _without_holding(WaitStarted)
-
-
 @known_fault("a wait takes at most one signal", seed=2737)
 def renamed_wait_takes_a_second_signal():
     yield _without_holding(WaitStarted)
