@@ -27,9 +27,9 @@ from tierline.orchestration.kernel.tool_registry import (
 )
 from tierline.orchestration.state.session_state import ToolCallState
 
-_NEXT = "Its result will come as a message. Do not call it again, and do not say that it is done."
-PENDING = f"Status: pending. This call goes on in the background. {_NEXT}"
-PENDING_APPROVAL = f"Status: pending. This call waits for a person's approval, and has not run. {_NEXT}"
+_NEXT = "Its result will come later, as a message. Until then, say that it is still pending, and do not call it again."
+PENDING = f"Status: pending. This call has not finished yet. {_NEXT}"
+PENDING_APPROVAL = f"Status: pending. This call has not run yet, because a person has yet to decide on it. {_NEXT}"
 
 
 class BackgroundCalls:
