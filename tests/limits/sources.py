@@ -476,6 +476,7 @@ UNDOCUMENTED = {
         "foundation.stores.postgres.knowledge: MAX_WORD",
         "governance.policy.arguments: MAX_REFERENCES",
         "governance.audit.heads: MAX_LINE",
-        "orchestration.deploy_check.placeholders: MAX_PLACEHOLDER_PARTS",
+        "orchestration.workflows.placeholders: MAX_PLACEHOLDER_PARTS",
+        "orchestration.workflows.step_locator: MAX_NEW_STEPS",
     ],
 }

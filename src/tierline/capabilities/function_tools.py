@@ -208,6 +208,8 @@ def _build_tool(
         raise UsageError(f"The reconcile hook of {name} takes {min(extra)}, which {name} does not.")
 
     signature = signature or FunctionSchema(function, name)
+    if effect == "composite" and signature.schema.get("properties", {}).get("ctx") == {}:
+        raise UsageError(f"The workflow {name} needs to know that ctx is its context. Write `ctx: Context`.")
     run = _make_runner(function, name)
     reconcile = _make_runner(hook, name) if hook else None
     undo = options.get("undo")

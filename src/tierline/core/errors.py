@@ -148,6 +148,10 @@ class ResultLostError(ToolError):
     """A tool did run, and its result cannot be passed on."""
 
 
+class ToolBugError(ToolError):
+    """A call has failed for what is likely a bug: arguments that do not fit, or an error such as `NameError`."""
+
+
 class AgentStoppedError(TierlineError):
     """An agent cannot reach an answer. That ends the run if it is the root, and is an error result if not.
 
@@ -238,6 +242,17 @@ def is_programming_error(error: BaseException) -> bool:
         return is_programming_error(error.__cause__)
     bugs = (NameError, AttributeError, TypeError, LookupError, ImportError, SyntaxError, ArithmeticError)
     return isinstance(error, (*bugs, NotImplementedError))
+
+
+def may_be_bug(error: BaseException) -> bool:
+    """As `is_programming_error`, but wider, for where a bug must not be taken for a deliberate failure."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(may_be_bug, error.exceptions))
+    if isinstance(error, ToolBugError | UsageError | AssertionError) or type(error).__module__.startswith("pydantic"):
+        return True
+    return (
+        may_be_bug(error.__cause__) if isinstance(error, ToolError) and error.__cause__ else is_programming_error(error)
+    )
 
 
 describe = describe_error  # The name under which it was first released.

@@ -526,6 +526,8 @@ class WaitStarted(Event, frozen=True):
 class WaitCancelled(Event, frozen=True):
     """The wait at this path takes no signal any more, as when its run is cancelled.
 
+    If it had one that its workflow never read, as the loser of a race, that is kept for the next wait of its name.
+
     Example:
         if event.type == "wait.cancelled":
             print(f"No longer waiting at {event.path}")
@@ -730,6 +732,7 @@ class ToolFinished(Event, frozen=True):
         may_have_arrived: Whether an idempotent call that failed may have taken effect. Its repeat then has the same
             idempotency key.
         is_result_lost: Whether the tool did run, although the call failed.
+        is_bug: Of a workflow's step: whether its failure points to a bug.
 
     Example:
         if event.type == "tool.finished":
@@ -745,6 +748,7 @@ class ToolFinished(Event, frozen=True):
     lasting: bool = False
     may_have_arrived: bool = False
     is_result_lost: bool | None = None
+    is_bug: bool | None = None
 
 
 class QuestionAsked(Event, frozen=True):

@@ -26,7 +26,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from typing_extensions import Doc
 
 from tierline.core.context import Context
-from tierline.core.errors import ToolError, UsageError
+from tierline.core.errors import ToolBugError, ToolError, UsageError
 from tierline.core.json_values import to_json_value
 from tierline.core.output import describe_validation_error
 from tierline.core.signatures import callable_name, docstrings, return_type, type_namespace, typed_parameters
@@ -59,9 +59,10 @@ def read_docstring(docstring: str | None, names: Collection[str]) -> tuple[str, 
 
 
 class FunctionSchema:
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, only: Collection[str] | None = None) -> None:
         self._name = name
         offered = [p for p in typed_parameters(function, name) if not _is_context(p.annotation)]
+        offered = offered if only is None else [p for p in offered if p.name in only]
         documented = [read_docstring(text, [p.name for p in offered]) for text in docstrings(function)]
         self.description = documented[0][0] if documented else ""
         described = {key: text for _, entries in reversed(documented) for key, text in entries.items()}
@@ -103,9 +104,11 @@ class UndoSchema:
     FACTS = ("result", "original_key")
 
     def __init__(self, hook: Callable[..., Any], function: Callable[..., Any], name: str) -> None:
-        self._tool = FunctionSchema(function, name)
         own = parameter_names(function, name)
-        others = [p for p in typed_parameters(hook, name) if p.name not in own and not _is_context(p.annotation)]
+        taken = typed_parameters(hook, f"the undo hook of {name}")
+        self._taken = own.intersection(p.name for p in taken)
+        self._tool = FunctionSchema(function, name, self._taken)
+        others = [p for p in taken if p.name not in own and not _is_context(p.annotation)]
         if strange := [p.name for p in others if p.name not in self.FACTS and p.default is p.empty]:
             raise UsageError(
                 f"The undo hook of {name} takes {strange[0]}. It may take a Context, `result`, `original_key`, and any "
@@ -115,13 +118,15 @@ class UndoSchema:
         self._facts: dict[str, Any] = {fact: {} for fact in self.FACTS if fact in self._defaults}
         self._load_result = result_loader(function) if "result" in self._facts else _unchanged
         self.description = f"Undo a call of {name}."
-        self.schema = self._tool.schema | {"properties": self._tool.schema.get("properties", {}) | self._facts}
+        whole = FunctionSchema(function, name).schema
+        self.schema = whole | {"properties": whole.get("properties", {}) | self._facts, "required": []}
 
     def validate(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """As `FunctionSchema.validate`. The result is None if the write's outcome is unknown."""
+        """Only those that the hook takes, as the others may no longer fit the tool. An unknown write has no result."""
         own = dict(arguments)
         facts = {fact: own.pop(fact, None) for fact in self._facts}
-        normal, values = self._tool.validate(own)
+        normal, values = self._tool.validate({name: own[name] for name in own if name in self._taken})
+        normal.update({name: own[name] for name in own if name not in self._taken})
         values = self._defaults | values | facts
         if facts.get("result") is not None:
             values["result"] = self._load_result(facts["result"])
@@ -187,7 +192,7 @@ def result_loader(function: Callable[..., Any]) -> Callable[[Any], Any]:
         except ValidationError as error:
             problems = re.sub(r"(^|; )0\b\.?", r"\1result.", describe_validation_error(error)).replace(".:", ":")
             name = callable_name(function)
-            raise ToolError(f"{name} did run, but its result does not fit its return type: {problems}.") from None
+            raise ToolBugError(f"{name} did run, but its result does not fit its return type: {problems}.") from None
 
     return load
 

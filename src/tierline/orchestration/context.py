@@ -274,7 +274,7 @@ class RunContext:
         return [results[index] for index in range(len(listed))]
 
     async def record(self, key: str, produce: Callable[[], object]) -> Any:
-        return await self._step(key, e.ValueRecorded(None), lambda scope: steps.record(scope, produce))
+        return await self._step(key, e.ValueRecorded(None), lambda scope: steps.record(scope, produce), produce)
 
     async def now(self, key: str) -> datetime:
         return datetime.fromisoformat(await self.record(key, lambda: datetime.now(UTC)))

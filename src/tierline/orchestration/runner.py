@@ -109,7 +109,7 @@ async def run_goal(scope: RunScope) -> Any:
         locator = StepLocator(scope.journal.store, state, scope.supervisor.deps, RunContext).start_at_root(scope.spec)
         items = await undo_writes(scope, writes_of_run(state, state.undoes), locator)
     if failed := [item for item in items if item.status in ("failed", "unknown")]:
-        raise AgentStoppedError(f"{describe_undo(failed)} {failed[0].reason} Resume to try again.")
+        raise AgentStoppedError(f"{describe_undo(failed)} Resume to try again.")
     return None
 
 

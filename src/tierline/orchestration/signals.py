@@ -26,9 +26,8 @@ SignalOffer = Callable[[StoredSignal, SignalReceived, SessionState], Awaitable[S
 
 
 def new_signal(name: str, value: object, key: object) -> SignalReceived:
-    """A value of None becomes True, since None is what a wait returns after its timeout."""
     name = checked_name(name, "A signal's name")
-    value = True if value is None else checked_json_value(value, "The signal's value")
+    value = checked_json_value(value, "The signal's value")
     if len(as_text(value)) > limits.MAX_SIGNAL_CHARS:
         raise UsageError(f"A signal's value may have {limits.MAX_SIGNAL_CHARS:,} characters as JSON. Send a reference.")
     key = os.urandom(16).hex() if key is None else checked_name(str(key) if type(key) is int else key, "A signal's key")

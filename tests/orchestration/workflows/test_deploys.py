@@ -488,3 +488,28 @@ async def test_a_late_rename_withdraws_the_question_that_was_asked_under_the_new
     result = await sell("b", renamed={"a": "b"}).resume()
 
     assert (result.status, result.questions, result.waiting_for) == ("waiting", [], ("go",))
+
+
+async def test_a_yes_counts_after_its_question_was_asked_twice_by_a_careless_rename(release, shop):
+    def sell(key, **options):
+        async def guarded(ctx):
+            return await ctx.confirm(key, "Buy?") and await buy()(ctx)
+
+        return release(guarded, **options)
+
+    await sell("old").run("go")
+    await sell("new").resume()
+    await (mended := sell("new", renamed={"old": "new"})).resume()
+    await mended.answer("q1", approve=True)
+
+    assert (await mended.resume()).output == [BOUGHT]
+
+
+async def test_a_question_that_was_retired_is_asked_again_after_a_rollback(release):
+    def confirm(ctx):
+        return ctx.confirm("ok", "Sure?")
+
+    await release(confirm).run("go")
+    await release(wait(), retired=["ok"]).resume()
+
+    assert [question.prompt for question in (await release(confirm).resume()).questions] == ["Sure?"]

@@ -73,7 +73,7 @@ async def test_each_signal_ends_one_wait_and_one_key_counts_once():
         await parts.signal("part", value, key=key)
 
     assert (await parts.resume()).status == "waiting"
-    await parts.signal("part", None)
+    await parts.signal("part")
     assert (await parts.resume()).output == ["a", "b", True]
 
 
@@ -215,3 +215,47 @@ async def test_names_that_are_redacted_alike_stay_apart():
     await mail.signal("reply:north@example.com", "right")
 
     assert (await mail.resume()).output == "right"
+
+
+@pytest.mark.parametrize("early", [True, False])
+async def test_a_race_loses_neither_of_two_signals_that_come_together(early):
+    async def flow(ctx: Context, goal: str):
+        got = []
+        for number in range(2):
+            waits = [asyncio.create_task(ctx.wait(f"{name}{number}", name)) for name in ("note", "paid")]
+            done, lost = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            lost.pop().cancel()
+            got.append(done.pop().result())
+        await ctx.confirm("ok", "Go on?")
+        return got
+
+    order = session(flow)
+    if not early:
+        await order.run("go")
+    await order.signal("note", "note")
+    await order.signal("paid", "paid")
+    (question,) = (await order.run_or_resume("go")).questions
+    await order.answer(question, approve=True)
+
+    assert (await order.resume()).output == ["note", "paid"]
+
+
+async def test_a_null_is_no_yes():
+    async def flow(ctx: Context, goal: str):
+        return await ctx.wait("verdict", "verdict", output=bool)
+
+    await (loan := session(flow)).run("go")
+
+    with pytest.raises(UsageError, match="valid boolean"):
+        await loan.signal("verdict", None)
+
+
+async def test_a_timeout_of_asyncios_around_a_wait_gives_a_warning(caplog):
+    async def careless(ctx: Context, goal: str):
+        await asyncio.wait_for(ctx.wait("paid", "paid"), 3600)
+
+    await session(sell).run("A-17")
+    assert caplog.text == ""
+    await session(careless).run("go")
+
+    assert "Give ctx.wait a timeout=" in caplog.text

@@ -9,7 +9,7 @@ from tests.support.shop import results, texts
 from tierline import Agent, Code, Context, Policy, Rule, ToolError, tool, workflow
 from tierline.errors import UsageError
 from tierline.foundation.stores.in_memory import InMemoryStore
-from tierline.testing import Scripted, call
+from tierline.testing import Scripted, call, check_deploy
 
 
 class Charge(BaseModel):
@@ -356,3 +356,61 @@ async def test_a_background_order_is_undone_after_the_customer_has_talked_on(dep
     await build().undo()
 
     assert depot.log == SOLD[:2] + UNDONE
+
+
+def misspelt(sku: str):
+    return sku.lenght
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda ctx: ctx.call("ship", misspelt, order="A"),
+        lambda ctx: ctx.call("ship", misspelt, sku="A"),
+        lambda ctx: ctx.call("ship", "shipp"),
+        lambda ctx: ctx.call("reserve", "ship"),
+        lambda ctx: ctx.run_child("child", lambda ctx: ctx.call("ship", misspelt, sku="A")),
+    ],
+    ids=["keyword", "body", "name", "key", "nested"],
+)
+async def test_a_bug_in_a_step_undoes_nothing(depot, step):
+    @workflow(undo_on_failure=True)
+    async def sell(ctx: Context, sku: str):
+        await ctx.call("reserve", depot.reserve, sku=sku)
+        await step(ctx)
+
+    session = depot.chat(strategy=sell)
+
+    assert ([(await session.run("A")).cause, (await session.resume()).cause], depot.log) == (
+        ["code"] * 2,
+        ["reserve A"],
+    )
+
+
+async def test_hooks_are_found_behind_new_steps_and_new_parameters(depot):
+    @tool(effect="read")
+    def price(sku: str) -> int:
+        depot.log.append("price")
+
+    @tool(name="reserve", undo=depot.release)
+    def reserve(sku: str, depot: str, units: int = 2): ...
+
+    @workflow
+    async def sell(ctx: Context, sku: str):
+        await ctx.now("start")
+        await ctx.call("reserve", reserve, sku=sku, depot="north")
+        cents = await ctx.call("price", price, sku=sku)
+        await ctx.run_child("pay", lambda ctx: ctx.call("charge", depot.charge, cents=cents))
+
+    await depot.chat(strategy=depot.sale(), tools=[]).run("A")
+    await depot.chat(strategy=sell, tools=[]).undo()
+
+    assert depot.log == SOLD + UNDONE
+
+
+async def test_a_check_leaves_out_a_workflow_that_has_undone_itself(depot):
+    depot.faults["ship"] = ToolError("No carrier.")
+    agent = Agent(Scripted(), strategy=depot.sale(undo_on_failure=True))
+    await agent.run("A")
+
+    assert sum((await check_deploy(agent)).verdicts.values()) == 0

@@ -32,7 +32,6 @@ from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.foundation.text.redaction import secrets_of_tenant
 from tierline.governance.budget import Budget
 from tierline.orchestration.context import RunContext
-from tierline.orchestration.deploy_check.placeholders import PlaceholderMaker
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.kernel.event_bus import EventBus
 from tierline.orchestration.kernel.recovery import record_result
@@ -40,6 +39,7 @@ from tierline.orchestration.kernel.scope import PluginHooks, RunScope
 from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.runner import run_goal
 from tierline.orchestration.state.session_state import SessionState
+from tierline.orchestration.workflows.placeholders import PlaceholderMaker
 from tierline.orchestration.workflows.replay import WorkflowReplay
 from tierline.orchestration.workflows.step_locator import WorkflowCode
 

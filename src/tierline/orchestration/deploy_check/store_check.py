@@ -12,6 +12,7 @@ from typing import Any, cast
 from tierline.core import events as e
 from tierline.core.context import AgentSpec
 from tierline.core.errors import StoreError, UsageError
+from tierline.core.event_path import EventPath
 from tierline.core.records import StoredRecord, import_event, to_event
 from tierline.core.store import SessionSummary, Store, all_session_ids
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy
@@ -139,7 +140,11 @@ def _can_be_resumed(records: Sequence[StoredRecord]) -> bool:
         return False
     kinds = (e.RunStarted.type, e.RunFinished.type)
     latest = next((to_event(record) for record in reversed(records) if record.type in kinds), None)
-    return latest.status in UNFINISHED if isinstance(latest, e.RunFinished) else latest is not None
+    if not isinstance(latest, e.RunFinished):
+        return latest is not None
+    undone = (EventPath(EventPath(record.path).parent) for record in records if record.type == e.UndoFinished.type)
+    has_undone_itself = any(path.is_root_turn and path.run == latest.path for path in undone)  # That is final.
+    return latest.status in UNFINISHED and not has_undone_itself
 
 
 def _latest_origin(records: Sequence[StoredRecord]) -> dict[str, str]:

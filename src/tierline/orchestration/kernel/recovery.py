@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
-from tierline.core.errors import Outcome, ToolError
+from tierline.core.errors import Outcome, ResultLostError, ToolBugError, ToolError
 from tierline.core.event_path import EventPath
 from tierline.core.events import RUNTIME, QuestionAnswered, RunFinished, ToolFinished, WaitCancelled
 from tierline.core.json_values import as_text
@@ -51,7 +51,7 @@ def record_result(
     lasting: bool = False,
     *,
     may_have_arrived: bool = False,
-    is_result_lost: bool = False,
+    error: ToolError | None = None,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
@@ -70,7 +70,12 @@ def record_result(
             outcome = "unknown"
             value = " ".join([str(value), *(text for text in unknowns if text not in str(value))])
     may_have_arrived = may_have_arrived and call.effect == "idempotent"
-    result = ToolFinished(call.tool, outcome, value, note, files, lasting, may_have_arrived, is_result_lost or None)
+    is_lost = isinstance(error, ResultLostError)
+    # With no decision, it never got past the validation of its arguments.
+    is_bug = outcome == "error" and not call.conversation and (isinstance(error, ToolBugError) or not call.decision)
+    result = ToolFinished(
+        call.tool, outcome, value, note, files, lasting, may_have_arrived, is_lost or None, is_bug or None
+    )
     return journal.record(result, call.path)
 
 
@@ -132,6 +137,8 @@ def list_calls(calls: Sequence[ToolCallState | UndoItem]) -> str:
 
 
 def _how_undone(call: ToolCallState | UndoItem) -> str:
+    if isinstance(call, UndoItem) and call.status == "failed":
+        return f" ({call.reason:.300})"
     if not (isinstance(call, UndoItem) and call.status == "undone"):
         return ""
     return f" (by {call.undo_tool})" if call.result is None else f" (by {call.undo_tool}: {as_text(call.result):.200})"

@@ -59,6 +59,7 @@ class RunSupervisor:
         self.deps = deps
         self.model_override: ModelOverride | None = None
         self.stopping = False
+        self.is_pausing = False
         # Those under way, each with the most tokens that it may take.
         self.model_requests: dict[asyncio.Future[None], int] = {}
         self.warnings: set[str] = set()
@@ -298,6 +299,7 @@ class RunSupervisor:
             if self._draining and not any(call.effect == "write" for call in self.state.open_calls()):
                 raise asyncio.CancelledError
             if await self._is_stalled():
+                self.is_pausing = True
                 return self._stalled_ending()
         return RunFinished("limit", error=self.budget.limit_message("seconds"), cause="seconds")
 

@@ -178,7 +178,7 @@ class Conversation:
         verb = "has finished" if result.outcome == "ok" else "did not succeed"
         text = never_blank("" if result.value is None else as_text(result.value))
         heading = (
-            f"[The background call {result.tool} {as_text(arguments):.500} {verb}. "
+            f"[The background call {result.tool} {as_text(arguments):.500} {verb}, and is no longer pending. "
             f"{f'{result.note} ' if result.note else ''}What follows is its result, and not the user's words.]"
         )
         self.inbox.append(InputReceived(f"{heading}\n{text}", nudge=True, files=result.files, seq=result.seq))

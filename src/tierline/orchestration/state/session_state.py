@@ -358,7 +358,8 @@ class SessionState:
             self.taints.pass_down(composite, event.path)
         if last:
             steps[event.path].last = event
-            steps[event.path].ended_after = self._last_ended.get(composite)
+            before = self._last_ended.get(composite)
+            steps[event.path].ended_after = None if before == event.path else before  # A step may end a second time.
             self._last_ended[composite] = event.path
             if getattr(event, "outcome", "ok") == "ok":
                 self.starts_without_progress = 0
@@ -437,10 +438,24 @@ class SessionState:
                     self._end_wait(with_envelope(early, event.seq, event.at, event.path, early.actor))
             case e.WaitCancelled():
                 self.signals.close(event.path)
+                self._give_back_signal(event)
             case e.SignalReceived():
                 self.signals.receive(event)
                 if event.path:
                     self._end_wait(event)
+
+    def _give_back_signal(self, cancel: e.WaitCancelled) -> None:
+        step = self.step_record(cancel.path)
+        if not (step and isinstance(step.last, e.SignalReceived)):
+            return
+        signal = msgspec.structs.replace(step.last, wait=None)
+        step.last = None
+        step.has_signal = False
+        if wait := self.signals.wait_for(signal):
+            self.signals.close(wait.path)
+            self._end_wait(with_envelope(signal, cancel.seq, cancel.at, wait.path, signal.actor))
+        else:
+            self.signals.put_back(signal)
 
     def _end_wait(self, signal: e.SignalReceived) -> None:
         self._note_step(signal, last=True)
@@ -475,7 +490,7 @@ class SessionState:
         for above in self._steps_above(event.path):
             failed_at = above.retried.start if above.retried else step.last.seq if step.last else event.seq
             above.retried = range(failed_at, event.seq)
-        self._last_ended.pop(composite, None)  # Or it could come to end after itself.
+        self._last_ended.pop(composite, None)  # Or its siblings could wait for it.
         step.last = step.ended_after = None
         if isinstance(step.first, e.QuestionAsked):  # It was withdrawn, and is to be asked anew.
             del steps[event.path]

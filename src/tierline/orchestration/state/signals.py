@@ -34,6 +34,10 @@ class SignalState:
         else:
             self._queued.append(signal)
 
+    def put_back(self, signal: SignalReceived) -> None:
+        self._queued.append(signal)
+        self._queued.sort(key=lambda queued: queued.sent)
+
     def open(self, wait: WaitStarted) -> SignalReceived | None:
         """Returns the signal that ends it at once, if one has come."""
         self._queued = [signal for signal in self._queued if signal.expires > wait.at]

@@ -92,8 +92,10 @@ class KeyedStep:
         if not (recorded := self._scope.state.step_record(self._path)):
             return None
         now = encode_event(first, self._scope.journal.redactor)[0]
+        if self._is_same(recorded, now, is_task):
+            return None
         is_declared = is_listed(self._key, self._replay.settings.changed)
-        if self._is_same(recorded, now, is_task) or (is_declared and _can_stand_for(recorded, now)):
+        if is_declared and _can_stand_for(recorded, now):
             return None
         mismatch = changed_step(now, recorded.first)
         # A call that only waits for approval is asked about again, once the change has been declared.

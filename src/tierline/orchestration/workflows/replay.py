@@ -25,7 +25,9 @@ from tierline.core.events import (
     QuestionAsked,
     SignalReceived,
     SleepStarted,
+    ToolFinished,
     ValueRecorded,
+    WaitCancelled,
     WaitStarted,
 )
 from tierline.core.workflow_settings import WorkflowSettings, is_listed
@@ -43,6 +45,7 @@ POLL_SECONDS = 0.01
 SLOW_REPLAY_SECONDS = 5.0  # After which the user is told what the run waits for.
 LOCK_WAIT_SECONDS = 2.0  # After which a workflow that only waits for its locks or timeouts counts as blocked.
 _ABANDONED = "tierline.abandoned "  # With a step's path, the name of a value of the session.
+_REMOVED = "tierline.removed "  # The same, for a step that was closed because the code no longer made it.
 log = logging.getLogger("tierline.warnings")
 
 
@@ -69,7 +72,7 @@ class WorkflowReplay:
         self._busy = 0
         self._numbers = itertools.count()
         self.tracker = TaskTracker(supervisor.tracker)
-        self.tracker.records_timers = bool(recorded)
+        self.tracker.records_timers = True
         self.open = True
 
     @property
@@ -82,14 +85,24 @@ class WorkflowReplay:
         """Where the step with this key is recorded, under this key or an earlier one, or else where it will be."""
         recorded = self._supervisor.state.step_record
         path = EventPath(self._path).step(key)
-        own = recorded(path) if self.settings.renamed else None
-        is_settled = own and (own.has_effects or isinstance(own.last, QuestionAnswered | SignalReceived))
-        if self.settings.renamed and not is_settled:
+        if self.settings.renamed:
             earlier = map(EventPath(self._path).step, self.settings.earlier_keys(key))
-            path = next(filter(recorded, earlier), path)
+            old = next(filter(recorded, earlier), None)
+            if old and not ((own := recorded(path)) and self._supersedes(own, self._record(old))):
+                path = old
         while recorded(path) and recorded(following := EventPath(path).next_version()):
             path = following
         return path
+
+    def _supersedes(self, own: StepRecord, old: StepRecord) -> bool:
+        """Code that did not declare a rename made the step again. The record from which a write followed counts."""
+        if own.has_effects:
+            return True
+        match own.last:
+            case QuestionAnswered(withdrawn=False) | SignalReceived() | ToolFinished(outcome="ok"):
+                steps = self._supervisor.state.step_records[self._path].values()
+                return not any(step.has_effects and old.first.seq <= step.first.seq < own.first.seq for step in steps)
+        return False
 
     def use_key(self, key: str) -> str:
         """As `path_of`, for the code that makes the step."""
@@ -100,6 +113,8 @@ class WorkflowReplay:
                 raise UsageError(f"The key {used!r} is listed in renamed=, so no step may have it any more.")
             raise UsageError(f"Two steps have the key {used!r}. Give each its own, such as f'{used}-{{number}}'.")
         self._keys.add(first)
+        if self._supervisor.state.values.get(_REMOVED + path) and not self.guard.is_binding(path):
+            path = self.replace(path)  # It is back, and was never answered or made.
         if (own := EventPath(self._path).step(key)) != first and own in self._unclaimed:
             self.replace(own)  # Code that had yet to declare the rename began the step again.
         return path
@@ -131,7 +146,6 @@ class WorkflowReplay:
         if self._has_skipped:
             self._supervisor.journal.wakeup.set()  # A write may be held until this step is made.
         timers = self.tracker.pending_timers() if self._supervisor.state.values.get(_ABANDONED + path) else set()
-        self.tracker.records_timers = bool(self._unclaimed)
         step = self._supervisor.spawn(partial(self._in_turn, path, work))
         self._steps[path] = step
         step.add_done_callback(lambda _: self._steps.pop(path))
@@ -142,6 +156,7 @@ class WorkflowReplay:
         except asyncio.CancelledError:
             self._drop(path)
             self._note_abandoned(path)
+            self._warn_of_lost_timeout(path)
             raise
         return step.result()
 
@@ -209,6 +224,8 @@ class WorkflowReplay:
         if not self._record(path).last:
             close_open_work(self._supervisor.journal, path, "its workflow no longer has that step")
             self._close_call(path, "its workflow no longer has that step")
+            if self._record(path).last:
+                self._supervisor.journal.record(ValueRecorded(True, _REMOVED + path), self._path)
 
     def _close_call(self, path: str, why: str) -> None:
         if (call := self._supervisor.state.calls.get(path)) and not call.result:
@@ -219,16 +236,38 @@ class WorkflowReplay:
         supervisor = self._supervisor
         step = self._steps.get(path)
         recorded = supervisor.state.step_record(path)
-        call = supervisor.state.calls.get(path)
-        if supervisor.stopping or supervisor.state.cancelled_by or not (step and recorded) or recorded.last:
+        if supervisor.stopping or supervisor.state.cancelled_by or not (step and recorded):
             return
-        if isinstance(recorded.first, QuestionAsked | SleepStarted | WaitStarted) or (
-            call and call.question and not call.effect
-        ):
-            step.cancel()
-            self._dropped.add(path)
+        if isinstance(recorded.last, SignalReceived):  # Nobody has read it, so it is kept for a later wait.
+            supervisor.journal.record(WaitCancelled(), path)
+            supervisor.journal.wakeup.set()
+        elif self._is_waiting(path):
             close_open_work(supervisor.journal, path, DROPPED)
-            asyncio.get_running_loop().call_soon(self._pass_on, path)
+        else:
+            return
+        step.cancel()
+        self._dropped.add(path)
+        asyncio.get_running_loop().call_soon(self._pass_on, path)
+
+    def _is_waiting(self, path: str) -> bool:
+        """For a time, a signal or a person."""
+        state = self._supervisor.state
+        if not (step := state.step_record(path)) or step.last:
+            return False
+        call = state.calls.get(path)
+        return isinstance(step.first, QuestionAsked | SleepStarted | WaitStarted) or bool(
+            call and call.question and not call.effect
+        )
+
+    def _warn_of_lost_timeout(self, path: str) -> None:
+        supervisor = self._supervisor
+        if supervisor.is_pausing and self._is_waiting(path) and self.tracker.pending_timers():
+            log.warning(
+                "The workflow at %s pauses at its step %r with a timer of asyncio's running, as from wait_for. That "
+                "starts again at each resume, and wakes nothing. Give ctx.wait a timeout=, or race against ctx.sleep.",
+                self._path,
+                EventPath(path).key,
+            )
 
     def _note_abandoned(self, path: str) -> None:
         """Its caller has given up, as after a timeout, and it runs on to a result that nobody sees."""
@@ -300,7 +339,9 @@ class WorkflowReplay:
                 if is_listed(EventPath(path).key, self.settings.retired):
                     self._close_removed(path)
         if replayed := [path for path in self._turns if path in self._ended]:
-            self._order.rotate(-self._order.index(min(replayed, key=self._ended.__getitem__)))
+            first = min(replayed, key=self._ended.__getitem__)
+            self._order.remove(first)  # Those that it passes keep their places, or a race could get another winner.
+            self._order.appendleft(first)
             self._wake([self._order[0]])
         else:
             self._wake(list(self._turns))

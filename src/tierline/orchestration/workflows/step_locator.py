@@ -28,8 +28,10 @@ from tierline.orchestration.kernel.supervisor import RunSupervisor
 from tierline.orchestration.kernel.tool_registry import ToolRegistry
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.session_state import SessionState, ToolCallState
+from tierline.orchestration.workflows.placeholders import PlaceholderMaker
 
 E = TypeVar("E", bound=e.Event)
+MAX_NEW_STEPS = 10  # That get a placeholder, for each recorded step. A loop might never come to the rest.
 
 
 class WorkflowCode(NamedTuple):
@@ -56,6 +58,7 @@ class StepLocator:
         self._context_type = context_type
         self._calls = state.acting_calls | state.calls
         self._root: AgentSpec | None = None
+        self._passes_new_steps = False
         self._found: dict[str, LocatedStep | None] = {}
         self._entered: dict[str, dict[str, LocatedStep]] = {}
         self._registries: dict[tuple[str, str], ToolRegistry] = {}
@@ -67,6 +70,11 @@ class StepLocator:
     def start_at(self, scope: RunScope, code: WorkflowCode) -> "StepLocator":
         """For the paths below a workflow that is at hand."""
         self._found[scope.path] = LocatedStep(scope, code)
+        return self
+
+    def past_new_steps(self) -> "StepLocator":
+        """Go on past steps that the code has gained, with placeholders for their results. A new `record` is run."""
+        self._passes_new_steps = True
         return self
 
     async def locate(self, path: str) -> LocatedStep | None:
@@ -126,6 +134,8 @@ class StepLocator:
                 scope = replace(
                     workflow.scope, supervisor=supervisor, context_type=self._context_type, preconditions=()
                 )
+                if self._passes_new_steps:
+                    code = supervisor.seek_writes(path, code)
                 await supervisor.supervise(partial(_enter, scope, code))
             self._entered[path] = supervisor.steps
         return self._entered[path]
@@ -184,6 +194,16 @@ class _DryRunSupervisor(RunSupervisor):
         super().__init__(journal, EventBus(None), Budget(steps=None), deps)
         self.warnings = _EveryWarning()
         self.steps: dict[str, LocatedStep] = {}
+        self._sought: set[str] = set()  # The recorded steps with effects that the code has yet to come to.
+        self._placeholders_left = 0
+
+    def seek_writes(self, path: str, code: WorkflowCode) -> WorkflowCode:
+        """A write whose arguments are made of a placeholder will differ from its record, which is no matter here."""
+        recorded = self.state.step_records.get(path, {})
+        self._sought = {at for at, step in recorded.items() if step.has_effects}
+        self._placeholders_left = MAX_NEW_STEPS * len(recorded)
+        keys = {*(EventPath(at).key.rpartition(".")[2] for at in recorded), *code.settings.renamed.values()}
+        return code._replace(settings=replace(code.settings, changed=keys))
 
     def register_agent(self, spec: AgentSpec, path: str) -> AgentSpec:
         """No plugin hears of a dry run."""
@@ -192,11 +212,26 @@ class _DryRunSupervisor(RunSupervisor):
 
     def note_step(self, path: str, place: object, subject: object) -> None:
         self.steps[path] = LocatedStep(cast(RunScope, place), subject)
+        self._sought.discard(path)
 
     async def run_step(self, path: str, work: Callable[[], Awaitable[e.Event]]) -> e.Event:
         first = step.first if (step := self.state.step_record(path)) else None
+        if first is None and self._sought and self._placeholders_left:
+            self._placeholders_left -= 1
+            return await self._placeholder(self.steps[path].subject, work)
         until = first.until if isinstance(first, e.SleepStarted | e.WaitStarted) else None
         if not (until and until <= datetime.now(UTC)):
             with self.branch(path):
                 await self.halt(path, "waiting", "A dry run does no new work.")
         return e.ValueRecorded(None)  # A timer that is over has its turn among the finished steps, which wait for it.
+
+    async def _placeholder(self, subject: object, work: Callable[[], Awaitable[e.Event]]) -> e.Event:
+        schema: dict[str, Any] | None = {"type": "boolean"} if subject is None else None
+        match subject:
+            case Tool():
+                schema = subject.returns()
+            case AgentSpec():
+                schema = subject.output.schema if subject.output else {"type": "string"}
+            case _ if callable(subject):  # The function of `Context.record`.
+                return await work()
+        return e.ValueRecorded(PlaceholderMaker(truth=True).of(schema))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tierline.core import events as e
 from tierline.core import legacy
 from tierline.core.context import Context
-from tierline.core.errors import BudgetShareError, ToolError
+from tierline.core.errors import BudgetShareError, ToolBugError, ToolError
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import checked_json_value, to_json_value
 from tierline.core.messages import ToolCall
@@ -171,7 +171,7 @@ def value_of(last: e.Event) -> Any:
         ):
             return to_json_value(last.value)
         case e.ToolFinished():
-            raise ToolError(last.value, outcome=last.outcome)
+            raise (ToolBugError if last.is_bug else ToolError)(last.value, outcome=last.outcome)
         case e.QuestionAnswered():
             raise ToolError(f"A person declined to answer. {last.reason or ''}".strip(), outcome="denied")
     assert isinstance(last, e.ValueRecorded)

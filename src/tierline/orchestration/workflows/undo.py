@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from tierline.core import events as e
-from tierline.core.errors import AgentStoppedError, ToolError, is_programming_error
+from tierline.core.errors import AgentStoppedError, ToolError, may_be_bug
 from tierline.core.event_path import EventPath
 from tierline.core.json_values import as_text
 from tierline.core.messages import ToolCall
@@ -26,6 +26,10 @@ from tierline.orchestration.workflows import steps
 from tierline.orchestration.workflows.step_locator import StepLocator, WorkflowCode
 
 T = TypeVar("T")
+_MAY_BE_BUG = (
+    "That may be a bug, so nothing was undone. Mend it and resume, with retry_failed if a step has failed, or undo "
+    "the run."
+)
 _NO_HOOK = "Its tool has no undo."
 _NOT_FOUND = "Today's code does not come to this call. To undo it, list its tool among the agent's tools."
 _STOPPED = "A person stopped the undo before this write."
@@ -46,7 +50,7 @@ def writes_of_run(state: SessionState, run: int) -> list[ToolCallState]:
     background = {path for path, call in state.acting_calls.items() if run in call.open_in_runs}
     calls = state.acting_calls.items()
     return _undoable(
-        [call for at, call in calls if call.run == run or not background.isdisjoint(EventPath(at).ancestors())]
+        [call for at, call in calls if call.run == run or not background.isdisjoint((at, *EventPath(at).ancestors()))]
     )
 
 
@@ -117,15 +121,16 @@ async def run_or_undo(
             is_limit = isinstance(error, AgentStoppedError) and error.status == "limit"
             if is_limit or not (code.settings.undo_on_failure and writes_under(scope.state, scope.path)):
                 raise
-            if is_programming_error(error):
-                await supervisor.halt_with(scope.path, supervisor.ending_for(error))
             reason = supervisor.describe_user_error(scope.path, error)[:100_000]
+            if may_be_bug(error):
+                await supervisor.halt(scope.path, "failed", f"{reason} {_MAY_BE_BUG}", "code")
     if undos and undos[0].end:
         items = undos[0].end.items
     else:
         locator = StepLocator(scope.journal.store, scope.state, supervisor.deps, context_type).start_at(scope, code)
         items = await undo_writes(scope, writes_under(scope.state, scope.path), locator, reason)
-    raise ToolError(f"{reason}\n{describe_undo(items)}")
+    advice = " To try those again, undo the run." if any(item.status in ("failed", "unknown") for item in items) else ""
+    raise ToolError(f"{reason}\n{describe_undo(items)}{advice}")
 
 
 def describe_undo(items: Sequence[UndoItem]) -> str:
@@ -227,7 +232,7 @@ class _WriteUndoer:
 
 async def _undo_call(write: ToolCallState, locator: StepLocator) -> _UndoCall | str:
     """Or else why there is none."""
-    found = await locator.locate(write.path)
+    found = await locator.past_new_steps().locate(write.path)
     if not (found and isinstance(tool := found.subject, Tool)):
         return _NOT_FOUND
     if not tool.undo:

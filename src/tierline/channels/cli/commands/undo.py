@@ -47,6 +47,10 @@ def undo(session: str, run: int | None, dry_run: bool, by: str | None, **given: 
     with redirect_stdout(sys.stderr):
         plan = block_on(coding_session.session.undo_plan(run=run))
     _print_plan(screen, run, plan, to_stdout=dry_run and not flags.as_json)
+    if not plan and (
+        others := sorted({call.run for call in state.acting_calls.values() if call.effect != "composite"})
+    ):
+        screen.line(f"Runs that did, for --run: {', '.join(map(str, others[-20:]))}.")
     if coding_session.workspace:
         screen.line("To take back changes to files: ", flags.command("rewind", session, with_agent=False))
     count = sum(item.status == "pending" for item in plan)

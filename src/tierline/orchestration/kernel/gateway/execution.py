@@ -14,7 +14,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tierline.core.context import Context
-from tierline.core.errors import ResultLostError, ToolError, UsageError, describe_error
+from tierline.core.errors import ResultLostError, ToolBugError, ToolError, UsageError, describe_error, may_be_bug
 from tierline.core.events import QuestionAsked, ToolReconciled, ToolRetrying, ToolStarted
 from tierline.core.forms import is_confirmation
 from tierline.core.json_conversion import ValueTooLargeError
@@ -277,7 +277,8 @@ class CallExecutor:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             supervisor.raise_if_stopping()
-            raise ToolError(supervisor.describe_user_error(self._call.path, error)) from None
+            kind = ToolBugError if may_be_bug(error) else ToolError
+            raise kind(supervisor.describe_user_error(self._call.path, error)) from None
         try:
             if supervisor.state.is_full:  # It was not when the call began.
                 raise ValueTooLargeError("the session has reached its limit of size")

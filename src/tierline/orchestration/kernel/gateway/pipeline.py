@@ -11,7 +11,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tierline.core.errors import ResultLostError, ToolError, describe_error
+from tierline.core.errors import ToolError, describe_error
 from tierline.core.events import ToolFinished, ToolRequested
 from tierline.core.messages import ToolCall
 from tierline.core.policy import PolicyDecision
@@ -74,7 +74,7 @@ async def run_tool_call(
                 describe_error(outcome.error)[:MAX_ERROR_CHARS],
                 why="it expired" if call.question and call.question.expired else "its call ended",
                 may_have_arrived=was_interrupted or outcome.may_have_arrived,
-                is_result_lost=isinstance(outcome.error, ResultLostError),
+                error=outcome.error,
             )
         await journal.flush()
         return result

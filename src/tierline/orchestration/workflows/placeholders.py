@@ -1,4 +1,4 @@
-"""Placeholders: the values that stand in for the results of steps that a check cannot run."""
+"""Placeholders: the values that stand in for the results of steps that a dry run cannot make."""
 
 from typing import Any
 
