@@ -14,6 +14,7 @@ CALLS = {
     "Sell": call("sell", order="A-17"),
     "Track": call("track", order="A-17"),
     "Reserve": [call("reserve", order="A-17"), call("email", order="A-17")],
+    "Release": call("release", order="A-17"),
     "Look": call("stock"),
     "Stall": call("stall"),
     "Gamble": call("gamble"),
@@ -70,7 +71,7 @@ def desk_agent(note, **options):
 
     sell = workflow(wait_for_payment, name="sell")
     track = workflow(wait_for_payment, name="track", background=True)
-    tools = [refund, sell, track, reserve, gamble, email, stock, stall]
+    tools = [refund, sell, track, reserve, release, gamble, email, stock, stall]
     policy = Policy(
         allow=["sell", "track", "reserve", "gamble", "email", "stock", "stall", "settle"], ask=["refund", "release"]
     )

@@ -32,7 +32,7 @@ from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode, rules_cover_call, suggest_allow_rules
 from tierline.orchestration.session import Session
-from tierline.orchestration.session_client import approve_automatically, new_session_id
+from tierline.orchestration.session_client import approve_automatically, interrupt_run, new_session_id
 from tierline.orchestration.state.session_state import to_question
 
 MAX_SEARCHED = 200  # Of the latest sessions in a store that several folders share, for those of one folder.
@@ -121,6 +121,10 @@ class CodingSession:
     def sandbox(self) -> SandboxKind | None:
         """The one that was asked for. An agent written in Python chooses its own."""
         return self._setup.builder.sandbox if self._setup.builder else None
+
+    async def interrupt(self) -> None:
+        """End a run that was stopped while it waited. The background calls of earlier runs stay open."""
+        await interrupt_run(self._setup.store, self._id)
 
     def set_mode(self, mode: PermissionMode) -> None:
         """It applies from the next decision on, also during a run."""

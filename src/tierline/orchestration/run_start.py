@@ -19,7 +19,7 @@ from tierline.core.events import (
 )
 from tierline.core.liveness import is_dead, process_id
 from tierline.orchestration.journal import Journal, encode_event
-from tierline.orchestration.kernel.recovery import cancel_run, describe_writes
+from tierline.orchestration.kernel.recovery import cancel_replaced_run, cancel_run, describe_writes
 from tierline.orchestration.kernel.roles import CurrentRoles
 from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.state.failed_steps import FailedSteps
@@ -166,7 +166,7 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
         )
     if request.goal is not None or (request.host and _is_superseded(state)):
         if state.unfinished and not state.has_replied:
-            cancel_run(journal, "a new request replaced the run", spare=state.outlasts_run)
+            cancel_replaced_run(journal)
         if (workflow := state.root.workflow) and (writes := describe_writes(state, workflow.path)):
             journal.record(InputReceived(f"[The work on that request was stopped. {writes}]", nudge=True))
     if state.undoes and (request.goal is not None or _has_new_goal(state)) and (undone := describe_latest_undo(state)):

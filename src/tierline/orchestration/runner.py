@@ -146,6 +146,13 @@ async def take_commands(journal: Journal) -> None:
         await journal.flush()
 
 
+def record_interruption(journal: Journal, actor: str = RUNTIME) -> None:
+    """Cancel this run, and not the background calls of earlier ones."""
+    state = journal.state
+    run = state.run_path
+    cancel_run(journal, CANCELLED, actor, spare=lambda at: state.outlasts_run(at) and not EventPath(at).is_within(run))
+
+
 def check_session(state: SessionState, request: RunRequest) -> None:
     """To a request that names a tenant, another's session is as none, but for its id being taken."""
     if state.seq and request.tenant not in (None, state.tenant):
@@ -214,10 +221,8 @@ async def _supervise(request: RunRequest, journal: Journal, event_bus: EventBus)
     except asyncio.CancelledError:
         if request.host:
             journal.record(ResumeRequested())  # Tells the next host that this was no crash.
-        else:  # Its caller has stopped this run, and not the background calls of earlier ones.
-            cancel_run(
-                journal, CANCELLED, spare=lambda at: state.outlasts_run(at) and not EventPath(at).is_within(scope.path)
-            )
+        else:
+            record_interruption(journal)
         await journal.flush()
         raise
     if state.cancelled_by or ending.status == "cancelled":

@@ -34,7 +34,8 @@ from tierline.core.results import Answer, Question, Result, as_answer
 from tierline.core.store import Store, inbox_full_error, mailbox_of
 from tierline.foundation.text.redaction import SecretRedactor
 from tierline.orchestration.journal import Journal, encode_event, read_state, to_inbox_message, verified_events
-from tierline.orchestration.runner import no_session_error, take_commands
+from tierline.orchestration.kernel.recovery import cancel_replaced_run
+from tierline.orchestration.runner import no_session_error, record_interruption, take_commands
 from tierline.orchestration.signals import leave_mailbox, new_signal
 from tierline.orchestration.state.session_state import (
     SessionState,
@@ -332,6 +333,26 @@ async def approve_automatically(store: Store, session: str, question: str) -> No
         session,
         to_inbox_message(QuestionAnswered(question, approve=True, automatic=True), login_name(), SecretRedactor()),
     )
+
+
+async def interrupt_run(store: Store, session: str, *, for_new_goal: bool = False) -> None:
+    """Cancel a run for a person who has pressed Escape or Ctrl-C. Earlier runs' background calls stay open.
+
+    With `for_new_goal`, so do its own. A run that another process holds is cancelled with all of them.
+    """
+    client = SessionClient(store, session)
+    state = await client._existing()
+    if state.background:
+        with suppress(SessionBusyError):
+            async with Journal.open(store, session) as journal:
+                await take_commands(journal)
+                if journal.state.unfinished and for_new_goal:
+                    cancel_replaced_run(journal)
+                elif journal.state.unfinished:
+                    record_interruption(journal, login_name())
+                await journal.flush()
+            return
+    await client.cancel()
 
 
 def check_accepts_messages(state: SessionState, *, going_on: bool) -> None:

@@ -51,3 +51,16 @@ def test_a_rename_is_found_and_its_line_mends_it(tmp_path):
             "other_agents": {},
         },
     )
+
+
+def test_a_strict_check_fails_for_the_sessions_of_an_agent_that_was_renamed(tmp_path):
+    program = PROGRAM.format(key="reserve", options="")
+    (tmp_path / "first.py").write_text(program)
+    (tmp_path / "second.py").write_text(program.replace('name="shop"', 'name="store"'))
+    tierline("run", "A-17", "--agent", "first:agent", cwd=tmp_path)
+
+    same, renamed = (
+        tierline("check", "--strict", "--agent", f"{name}:agent", cwd=tmp_path) for name in ("first", "second")
+    )
+
+    assert (same.returncode, renamed.returncode, "1 of shop" in renamed.stdout) == (0, 1, True)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import ssl
@@ -19,7 +20,7 @@ import pytest
 import trustme
 from temporalio.client import WorkflowExecutionStatus
 
-from tests.support import temporal
+from tests.support import long_runs, temporal
 from tests.support.deploys import Warehouse, confirm, reserve
 from tests.support.http_service import CALLERS, serving_http
 from tests.support.installed_command import TIERLINE, tierline
@@ -299,7 +300,7 @@ async def test_ctrl_c_reports_a_workers_run_only_once_it_has_stopped(postgres_ur
     async with working(agent, place), Hub(agent, **place) as hub:
         await hub.send(CLERK, "s", "Go")
         await entered.wait()
-        assert (await cancel_and_wait(agent.session("s"))).status == "cancelled"
+        assert (await cancel_and_wait(hub.store, "s")).status == "cancelled"
 
 
 def test_ctrl_c_before_temporal_has_answered_is_no_error(tmp_path):
@@ -358,6 +359,30 @@ async def test_tls_the_key_and_the_namespace_come_from_temporals_own_variables(b
             await worker.run_workers(
                 Hub(buyer), create_temporal_engine(address, "any", buyer.store), 1, print, asyncio.Event()
             )
+
+
+async def test_the_commands_signal_retry_and_talk_past_a_background_call_on_workers(postgres_url, place, tmp_path):
+    effects, mends = [], []
+    desk = long_runs.desk_agent(effects.append, store=postgres_url)
+    batch = long_runs.batch_agent(lambda: mends, store=postgres_url)
+    shutil.copy(long_runs.__file__, tmp_path)
+
+    async def command(*words, agent="desk"):
+        flags = ("--store", postgres_url, "--temporal", place["temporal"], "--queue", place["queue"], "--json")
+        done = await asyncio.to_thread(tierline, *words, *flags, "--agent", f"long_runs:{agent}", cwd=tmp_path)
+        return json.loads(done.stdout)
+
+    async with working([desk, batch], place):
+        await command("run", "Refund", "--session", "s")
+        await command("run", "Sell", "--session", "s")
+        replaced = await command("run", "Sell", "--session", "s")
+        signalled = await command("signal", "s", "paid:A-17", "500", "--resume")
+        await command("run", "Go", "--session", "b", agent="batch")
+        mends.append("site")
+        retried = await command("resume", "b", "--retry-failed", agent="batch")
+
+    assert [question["tool"] for question in replaced["questions"]] == ["refund"]
+    assert (signalled["output"], retried["output"], effects) == ("Result: 500", "Got the page.", [])
 
 
 AGENTS = '''

@@ -133,7 +133,7 @@ class ACPSession:
         with suppress(UsageError):  # It was stopped before anything was recorded.
             is_stopped = (await session.result()).status in ("waiting", "interrupted")
             if is_stopped and not (await read_state(self._store, session.id)).has_replied:
-                await session.cancel()
+                await self.coding.interrupt()
         for event in await session.events(after=self._renderer.view.seq):
             await self._editor.show(self._renderer.render(event))
 

@@ -24,12 +24,13 @@ from tierline.coding.session import CodingSession
 from tierline.core.events import Event, ToolDeferred
 from tierline.core.json_values import as_text, checked_name
 from tierline.core.results import Answer, Question, Result
+from tierline.core.store import Store
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.governance.budget import Budget
 from tierline.orchestration.drive import drive, drive_from
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient
+from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient, interrupt_run
 from tierline.orchestration.sync import block_on
 
 EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
@@ -103,7 +104,7 @@ def drive_run(
         screen.line()
         if not block_on(session.events()):  # It had not begun.
             return EXIT_CODES["cancelled"]
-        result = block_on(cancel_and_wait(session.session))
+        result = block_on(cancel_and_wait(flags.session_store, session.session.id))
     has_answer = result.status == "completed" and (result.undo is None or result.output is not None)
     if flags.as_json:
         screen.json(result.to_dict())
@@ -144,10 +145,10 @@ class _LinePrompter:
                     reply.set_result(prompt_for_answer(self._screen, question, session.preview(question), rules))
 
 
-async def cancel_and_wait(session: SessionClient) -> Result:
+async def cancel_and_wait(store: Store, id: str) -> Result:
     """The run may be at a prompt, or on a worker, which takes the command a moment before it stops."""
-    if (await session.result()).status != "cancelled":  # A second cancel would end earlier runs' background calls.
-        await session.cancel()
+    await interrupt_run(store, id)
+    session = SessionClient(store, id)
     deadline = time.monotonic() + RECEIPT_SECONDS
     while (result := await session.result()).status == "running" and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)

@@ -20,7 +20,7 @@ from tierline.foundation.files.attachments import AttachmentSources, load_attach
 from tierline.governance.budget import Budget
 from tierline.orchestration.journal import read_state
 from tierline.orchestration.runner import check_session
-from tierline.orchestration.session_client import login_name
+from tierline.orchestration.session_client import interrupt_run, login_name
 from tierline.orchestration.state.session_state import to_question
 
 
@@ -66,7 +66,7 @@ class TemporalCodingSession(CommandSession):
         if (status := (await self.session.result()).status) == "running":
             raise session_busy_error(self._id)
         if status in ("waiting", "interrupted") and not state.has_replied:
-            await self.session.cancel()
+            await interrupt_run(self._setup.store, self._id, for_new_goal=True)
         async with aclosing(self._follow(await self._hosted.post_message(message, by))) as events:
             async for event in events:
                 yield event

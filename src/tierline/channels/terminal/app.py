@@ -283,7 +283,7 @@ class TerminalApp:
         except asyncio.CancelledError:
             # A run that was waiting has no stream to end it. Whoever leaves can still answer later.
             if not self._is_leaving and await self._is_left_asking():
-                await self._report_errors(self.coding.session.cancel)
+                await self._report_errors(self.coding.interrupt)
         await self._report_errors(self._refresh_status)
 
     async def _is_left_asking(self) -> bool:

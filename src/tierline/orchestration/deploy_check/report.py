@@ -98,6 +98,11 @@ class DeployReport:
         """Whether no session is known to be blocked. Those of which the check could not tell do not count."""
         return not self.verdicts["blocked"]
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the check could tell for every unfinished session of the store, so that none is another agent's."""
+        return not (self.verdicts["unknown"] or self.other_agents)
+
     def __str__(self) -> str:
         lines = []
         for kind, heading in _HEADINGS.items():
@@ -122,6 +127,7 @@ class DeployReport:
         if self.other_agents:
             others = ", ".join(f"{count:,} of {name}" for name, count in self.other_agents.items())
             lines.append(f"The unfinished sessions of other agents were not checked: {others}.")
+            lines.append("A session goes on only with an agent of the name that it began with.")
         return lines
 
 

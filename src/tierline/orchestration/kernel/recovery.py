@@ -87,6 +87,11 @@ def cancel_run(
     journal.record(RunFinished("cancelled", error=f"{why.capitalize()}."), journal.state.run_path, actor)
 
 
+def cancel_replaced_run(journal: Journal) -> None:
+    """The next run takes its background calls over."""
+    cancel_run(journal, "a new request replaced the run", spare=journal.state.outlasts_run)
+
+
 def close_open_work(
     journal: Journal, under: str, why: str, is_spared: Callable[[str], bool] = lambda path: False
 ) -> None:

@@ -29,10 +29,17 @@ from tierline.orchestration.sync import block_on
     metavar="N",
     help="Try the policy on the past calls of the latest N sessions.",
 )
+@click.option("--strict", is_flag=True, help="Also fail if it could not tell, or if other agents have unfinished ones.")
 @store_option
 @json_option
 def check(
-    session: tuple[str, ...], agents: tuple[str, ...], deps: str | None, history: int, store: str | None, as_json: bool
+    session: tuple[str, ...],
+    agents: tuple[str, ...],
+    deps: str | None,
+    history: int,
+    strict: bool,
+    store: str | None,
+    as_json: bool,
 ) -> int:
     """Say which unfinished sessions would go on with new code. Nothing is written, and no tool or model is called.
 
@@ -48,9 +55,10 @@ def check(
             given = load_object(deps, Path.cwd()) if deps else None
         gc.freeze()  # Each session leaves cycles, and to collect those need not scan all that was imported.
         report = block_on(check_deploy(loaded, store=store, sessions=session or None, deps=given, history=history))
+    is_ok = report.ok and (report.is_conclusive or not strict)
     if as_json:
-        screen.json({"ok": report.ok} | asdict(report))
+        screen.json({"ok": is_ok} | asdict(report))
     else:
         for line in str(report).split("\n"):
             screen.row(line)
-    return 0 if report.ok else 1
+    return 0 if is_ok else 1
