@@ -148,7 +148,7 @@ def lines():
         (order, {"effect": "composite"}, "must be an async function"),
         (order, {"timeout": 0}, "more than 0 seconds"),
         (order, {"name": "place order"}, "cannot be the name"),
-        (order, {"retries": 3}, "no option 'retries'"),
+        (order, {"attempts": 3}, "no option 'attempts'"),
         (order, {"reconcile": lambda id: None}, "takes id, which order does not"),
         (order, {"effect": "read", "reconcile": lambda: None}, "Only a write"),
     ],
