@@ -48,6 +48,9 @@ class LongRunningWorld(World):
                         server, found, {"name": wait.start.name, "key": None, "is_malformed": False, "to": "id"}
                     )
             if not _is_run_by_a_hub(events):
+                wake_at = getattr(events[-1], "wake_at", None)
+                if wake_at and (left := wake_at.timestamp() - time.time()) > 20:
+                    self.scheduler.set_clock(self.scheduler.clock_error + left)
                 server.do(self._session(server, found).resume())
 
     def signals_in_mailbox(self):

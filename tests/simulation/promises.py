@@ -181,7 +181,9 @@ def unchanged_code_replays(judge):
 def _is_expected(ending, world):
     if ending.cause == "code":
         return bool(world.changes & BREAKING_CHANGES)
-    return any(text in ending.error for text in ("SystemExit", "set aside", OUT_OF_STOCK, "Resume to try again."))
+    # A step that a cancel has closed raises when its workflow is resumed, and the check of the stock is not caught.
+    texts = ("SystemExit", "set aside", OUT_OF_STOCK, "Resume to try again.", "because the run was cancelled")
+    return any(text in ending.error for text in texts)
 
 
 def no_cap_is_passed(judge):

@@ -48,7 +48,18 @@ def test_no_history_of_long_running_work_breaks_a_promise(simulator):
     assert reached >= {"signal.received", "tool.deferred", "tool.retrying", "undo.finished"}
 
 
-@pytest.mark.parametrize(("seed", "store"), [(1172, "memory"), (1607, "sqlite"), (4686, "sqlite"), (9789, "postgres")])
+@pytest.mark.parametrize(
+    ("seed", "store"),
+    [
+        (1172, "memory"),
+        (1607, "sqlite"),
+        (2883, "memory"),
+        (2947, "sqlite"),
+        (3333, "memory"),
+        (4686, "sqlite"),
+        (9789, "postgres"),
+    ],
+)
 def test_a_history_that_once_broke_a_promise_keeps_them(simulator, seed, store):
     assert simulator.run(seed, generate(seed), store).violations == []
 

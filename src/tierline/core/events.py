@@ -655,6 +655,7 @@ class ToolRetrying(Event, frozen=True):
     Attributes:
         error: Why the attempt failed.
         retry: The number of the retry that follows, from 1.
+        may_have_arrived: Whether a failed attempt may have taken effect, as after a timeout.
 
     Example:
         if event.type == "tool.retrying":
@@ -664,6 +665,7 @@ class ToolRetrying(Event, frozen=True):
     type: ClassVar[Literal["tool.retrying"]] = "tool.retrying"
     error: str
     retry: int
+    may_have_arrived: bool = False
 
 
 class ToolDecided(Event, frozen=True):

@@ -279,3 +279,16 @@ async def test_a_later_message_switches_no_tool_on_for_it(desk, shop):
         events = [event async for event in hub.follow(caller, "s", events[-1].seq)]
 
     assert (events[-1].output, shop.orders) == ("Failed.", [])
+
+
+async def test_a_run_does_not_pause_while_nothing_outside_could_resume_it(monkeypatch):
+    monkeypatch.setattr("tierline.orchestration.kernel.supervisor.PAUSE_GRACE_SECONDS", 0.001)
+
+    @workflow(background=True)
+    async def report(ctx: Context) -> str:
+        await asyncio.sleep(0.1)
+        return "Ready."
+
+    result = await Agent(Scripted(call("report"), "It is pending.", "It is ready."), tools=[report]).run("Report")
+
+    assert (result.status, result.output) == ("completed", "It is ready.")

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from tests.support.shop import of_type, results
-from tierline import Agent, Answer, Context, Policy, drive, workflow
+from tierline import Agent, Answer, Context, Plugin, Policy, Rule, drive, tool, workflow
 from tierline.core import limits
 from tierline.errors import UsageError
 from tierline.orchestration import session_client
+from tierline.orchestration.kernel import supervisor
 from tierline.orchestration.session_client import SessionClient
 from tierline.testing import Scripted, call
 
@@ -259,3 +260,35 @@ async def test_a_timeout_of_asyncios_around_a_wait_gives_a_warning(caplog):
     await session(careless).run("go")
 
     assert "Give ctx.wait a timeout=" in caplog.text
+
+
+@pytest.mark.parametrize("delay", ["plugin", "rate"])
+async def test_a_pause_for_a_signal_waits_for_the_call_that_brings_it_about(delay, monkeypatch):
+    monkeypatch.setattr(supervisor, "PAUSE_GRACE_SECONDS", 0.001)
+    charges = []
+
+    async def charge(number: int) -> None:
+        charges.append(number)
+
+    class Review(Plugin):
+        async def around_tool(self, ctx, call, proceed):
+            await asyncio.sleep(0.05 if delay == "plugin" else 0)
+            return await proceed(call)
+
+    async def flow(ctx: Context, order: str):
+        await asyncio.gather(ctx.wait("payment", "paid"), ctx.call("charge", charge, number=1))
+
+    async def hold(number: int) -> None:
+        holding.set()
+        await asyncio.sleep(0.1)
+
+    holding = asyncio.Event()
+    policy = Policy(rules=[Rule("limit", tool="charge", at_once=1)] if delay == "rate" else [])
+    other = Agent(Scripted(call("charge", number=0), "Done."), tools=[tool(hold, name="charge")], policy=policy)
+    elsewhere = asyncio.create_task(other.run("Charge"))
+    await holding.wait()
+
+    result = await session(flow, plugins=[Review()], policy=policy).run("A-17")
+    await elsewhere
+
+    assert (result.waiting_for, charges) == (("paid",), [1])

@@ -114,7 +114,7 @@ class BackgroundCalls:
         if is_root:
             supervisor.reply = RunFinished("waiting", answer, has_replied=True)
         try:
-            await supervisor.wait_until(self._scope.path, lambda: self._conversation.inbox or self._broken())
+            await supervisor.wait_for_background(self._scope.path, lambda: self._conversation.inbox or self._broken())
         finally:
             if is_root:
                 supervisor.reply = None

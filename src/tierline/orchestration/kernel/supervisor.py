@@ -36,7 +36,7 @@ from tierline.governance.budget import Budget
 from tierline.orchestration.journal import Journal
 from tierline.orchestration.kernel.event_bus import EventBus
 from tierline.orchestration.kernel.model_override import ModelOverride
-from tierline.orchestration.kernel.task_tracking import TaskTracker, tracking
+from tierline.orchestration.kernel.task_tracking import TaskTracker, awaits_lock, tracking
 from tierline.orchestration.kernel.user_code import mark_seen, without_exit
 from tierline.orchestration.state.session_state import ToolCallState, session_full_message
 
@@ -45,6 +45,7 @@ log = logging.getLogger("tierline")
 
 # Seconds that a pause allows code between steps. It may be waiting for a lock that a waiting branch holds.
 PAUSE_GRACE_SECONDS = 1.0
+HOOK_GRACE_SECONDS = 60.0  # The same for the plugins of a call that has yet to start, unless they visibly await a lock.
 
 
 class RunSupervisor:
@@ -74,6 +75,8 @@ class RunSupervisor:
         self._waiting: set[str] = set()
         self._asking: set[str] = set()
         self._interruptible: set[str] = set()
+        self._hooks: dict[str, tuple[asyncio.Task[Any], float]] = {}  # Those in a call's plugins, and since when.
+        self._collecting: set[str] = set()  # The conversations that only wait for their background calls.
         self._conditions: dict[str, tuple[Callable[[], object], asyncio.Event]] = {}  # By the path that waits.
         self._holds: dict[str, RunFinished] = {}  # The same, for those that fail the run if nothing lifts them.
         self.reply: RunFinished | None = None  # How a pause ends the run, while only background calls are open.
@@ -164,6 +167,21 @@ class RunSupervisor:
         finally:
             self.mark_uninterruptible(path)
 
+    @contextmanager
+    def in_hooks(self, path: str) -> Iterator[None]:
+        """As `interruptible`, for the plugins around a call. Until `mark_hooks_passed`, a pause allows them longer."""
+        task = asyncio.current_task()
+        assert task
+        self._hooks[path] = (task, self._loop.time())
+        try:
+            with self.interruptible(path):
+                yield
+        finally:
+            self.mark_hooks_passed(path)
+
+    def mark_hooks_passed(self, path: str) -> None:
+        self._hooks.pop(path, None)
+
     def mark_uninterruptible(self, path: str) -> None:
         """From here on, a pause waits for this branch."""
         self._interruptible.discard(path)
@@ -212,6 +230,14 @@ class RunSupervisor:
                 timer.cancel()
         finally:
             del self._conditions[path]
+
+    async def wait_for_background(self, path: str, condition: Callable[[], object]) -> None:
+        """As `wait_until`, but by itself no reason to pause, since nothing outside the run would resume it."""
+        self._collecting.add(path)
+        try:
+            await self.wait_until(path, condition)
+        finally:
+            self._collecting.remove(path)
 
     async def hold_until(self, path: str, condition: Callable[[], object], failure: RunFinished) -> None:
         """As `wait_until`, for what only another branch can bring about. If none does, the run ends in `failure`."""
@@ -350,15 +376,22 @@ class RunSupervisor:
 
     async def _is_stalled(self) -> bool:
         """Whether every branch waits, and nothing is about to change that."""
-        is_awaited = self._halt or self._conditions or self._timers
+        is_awaited = self._halt or self._timers or len(self._conditions) > len(self._collecting)
         if not (is_awaited and self._all_in(self._waiting | self._interruptible)):
             return False
         if not self._all_in(self._waiting):
             with suppress(TimeoutError):
                 async with asyncio.timeout(PAUSE_GRACE_SECONDS):  # Before Python 3.12, `wait_for` can lose a cancel.
                     await self.journal.wakeup.wait()
+            if self._has_hook_at_work():
+                self.journal.wakeup.set()
         await self.tracker.idle()
         return not self.journal.wakeup.is_set() and self._all_in(self._waiting | self._interruptible)
+
+    def _has_hook_at_work(self) -> bool:
+        """A call that a pause kept from starting may be what brings about the signal that the run waits for."""
+        earliest = self._loop.time() - HOOK_GRACE_SECONDS
+        return any(since > earliest and not awaits_lock(task) for task, since in self._hooks.values())
 
     def _all_in(self, paths: set[str]) -> bool:
         """Whether every branch is one of these, or has branches under it."""

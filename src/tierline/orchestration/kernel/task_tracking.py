@@ -79,7 +79,7 @@ class TaskTracker:
     def seems_blocked(self, on: Collection[asyncio.Task[Any]]) -> bool:
         """The same, but for a timeout that may fire, or a lock, event or queue that other code may share."""
         known = {*self.tasks, *on}
-        return all(task.done() or _awaits_only(task, known) or _awaits_lock(task) for task in self.tasks)
+        return all(task.done() or _awaits_only(task, known) or awaits_lock(task) for task in self.tasks)
 
 
 _TRACKER: contextvars.ContextVar[TaskTracker | None] = contextvars.ContextVar("task_tracker", default=None)
@@ -200,7 +200,7 @@ def _awaits_only(task: asyncio.Task[Any], known: set[asyncio.Task[Any]]) -> bool
     return _are_among([waiter], known)
 
 
-def _awaits_lock(task: asyncio.Task[Any]) -> bool:
+def awaits_lock(task: asyncio.Task[Any]) -> bool:
     coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
         if frame.f_globals.get("__name__") in ("asyncio.locks", "asyncio.queues"):

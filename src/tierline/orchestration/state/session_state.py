@@ -54,6 +54,7 @@ class ToolCallState:
     agent: str | None = None  # The one that its conversation had been handed to, if any.
     run: int = 0  # The one in which it started. A background call may outlast the run that made it.
     retries: int = 0
+    may_have_arrived: bool = False  # Of an attempt that failed and was retried.
     is_deferred: bool = False
     without: tuple[str, ...] = ()  # Of a background call: the tools that its run went without.
     open_in_runs: tuple[int, ...] = ()  # And the runs during which it was open.
@@ -618,6 +619,7 @@ class SessionState:
                 call.conversation.add_result(e.ToolFinished(call.tool, "ok", event.text, seq=event.seq, path=call.path))
             case e.ToolRetrying():
                 call.retries = event.retry
+                call.may_have_arrived = call.may_have_arrived or event.may_have_arrived
                 call.attempts -= 1  # Only those count that a crash has cut short.
             case e.ToolDecided():
                 call.decision = PolicyDecision(event.verdict, event.rule)

@@ -44,7 +44,11 @@ class RepeatGuard:
 
     def is_binding(self, path: str) -> bool:
         """Whether the code has to account for this recorded step. A child workflow's own code may have had effects."""
-        return self._is_write(path) or self._record(path).is_finished_child or path in self._missed
+        return self.is_write(path) or self._record(path).is_finished_child or path in self._missed
+
+    def is_write(self, path: str) -> bool:
+        """Whether this recorded step has had effects, or has a call that waits for approval."""
+        return self._record(path).has_effects or path in self._awaiting_approval
 
     def note_claimed(self, path: str, *, matches: bool) -> None:
         if self._index:
@@ -83,7 +87,7 @@ class RepeatGuard:
             return (other for other in others if action.name_digest in self._record(other).signal_names)
         if isinstance(action, NodeStarted):
             return (other for other in others if self._record(other).is_finished_child)
-        return (other for other in others if self._is_write(other) or other in self._missed)
+        return (other for other in others if self.is_write(other) or other in self._missed)
 
     def _diagnose(self, path: str, action: StepAction, rivals: list[str]) -> tuple[str, CodeMismatch]:
         own = self._supervisor.state.step_record(path)
@@ -97,11 +101,8 @@ class RepeatGuard:
     def _is_over(self, rival: str) -> bool:
         return rival not in self._unclaimed or self.failure is not None
 
-    def _is_write(self, path: str) -> bool:
-        return self._record(path).has_effects or path in self._awaiting_approval
-
     def _is_recorded_write(self, path: str) -> bool:
-        return self._supervisor.state.step_record(path) is not None and self._is_write(path)
+        return self._supervisor.state.step_record(path) is not None and self.is_write(path)
 
     @cached_property
     def _awaiting_approval(self) -> set[str]:

@@ -100,8 +100,10 @@ class WorkflowReplay:
             return True
         match own.last:
             case QuestionAnswered(withdrawn=False) | SignalReceived() | ToolFinished(outcome="ok"):
-                steps = self._supervisor.state.step_records[self._path].values()
-                return not any(step.has_effects and old.first.seq <= step.first.seq < own.first.seq for step in steps)
+                steps = self._supervisor.state.step_records[self._path]
+                between = range(old.last.seq, own.last.seq) if old.last else ()
+                followers = (path for path, step in steps.items() if step is old or step.first.seq in between)
+                return not any(map(self.guard.is_write, followers))
         return False
 
     def use_key(self, key: str) -> str:

@@ -98,7 +98,7 @@ class CallExecutor:
         hooks = self._scope.hooks.around_tool
         shown = ToolCall(cleared.name, to_json_value(cleared.arguments)) if hooks else cleared
         try:
-            with self._supervisor.interruptible(self._call.path):
+            with self._supervisor.in_hooks(self._call.path):
                 value = await self._await_user_code(wrap_with_hooks(hooks, self._ctx, proceed)(shown))
         except ToolError as error:
             return self._outcome_of_error(error)
@@ -134,7 +134,10 @@ class CallExecutor:
             return outcomes[-1]
         if self._tool.effect != "composite" and any(isinstance(outcome, CallSucceeded) for outcome in outcomes):
             error = ResultLostError(f"{self._call.tool} did run, but its result is lost: {error}")
-        return CallFailed(error, any(isinstance(one, CallFailed) and one.may_have_arrived for one in outcomes))
+        return CallFailed(error, self._may_have_arrived())
+
+    def _may_have_arrived(self) -> bool:
+        return any(isinstance(one, CallFailed) and one.may_have_arrived for one in self._tool_outcomes)
 
     async def _run_to_result(self, authorized: AuthorizedCall) -> object:
         value = await self._start_with_retries(authorized)
@@ -162,7 +165,7 @@ class CallExecutor:
                 if not (self._may_retry and call.retries < self._tool.retries):
                     raise
                 reason = self._supervisor.describe_user_error(call.path, error)
-            self._journal.record(ToolRetrying(reason[:2000], call.retries + 1), call.path)
+            self._journal.record(ToolRetrying(reason[:2000], call.retries + 1, self._may_have_arrived()), call.path)
             await self._journal.flush()
             await self._supervisor.back_off(call.retries)
 
@@ -174,18 +177,24 @@ class CallExecutor:
         call = self._call
         bound = authorized.bound
         code = await self._resume_with_answer(bound, call.elicitation) if call.elicitation else bound.run
+        self._supervisor.mark_hooks_passed(call.path)
         if self._tool.effect == "composite":
             await self._record_start(bound)
             return await self._ctx.run_workflow(code, self._tool.workflow_settings)
+        self._supervisor.mark_uninterruptible(call.path)  # The wait for a rate limit ends by itself.
+        await self._await_interrupted_writes()  # Also here, since this wait may last, and must then hold no slot.
         rates = authorized.rates
         async with rate_limited(rates, self._journal.ledger, self._scope.state.tenant) if rates else nullcontext():
-            if self._supervisor.interrupted_writes and not call.effect:
-                await self._supervisor.wait_for_interrupted(call)
+            await self._await_interrupted_writes()
             if self._approval.unknown_outcome(bound):
                 self._tool_outcomes.append(CallHeldBack())
                 raise ToolError(f"An earlier call of {call.tool} has an unknown outcome, so this one was not run.")
             await self._record_start(bound)
             return await self._run_tool(code)
+
+    async def _await_interrupted_writes(self) -> None:
+        if self._supervisor.interrupted_writes and not self._call.effect:
+            await self._supervisor.wait_for_interrupted(self._call)
 
     async def _record_start(self, bound: BoundCall) -> None:
         call = self._call
@@ -193,8 +202,6 @@ class CallExecutor:
         self._supervisor.raise_if_stopping()
         self._approval.check_expiry()
         is_workflow = tool.effect == "composite"
-        if not is_workflow:
-            self._supervisor.mark_uninterruptible(call.path)
         if not (is_workflow and call.effect):  # A workflow that is entered again has started already.
             if "untrusted" in tool.labels:
                 self._ctx.mark_untrusted(f"{tool.name} {as_text(call.arguments):.200} at {call.path}")

@@ -73,7 +73,7 @@ async def run_tool_call(
                 outcome.error.outcome,
                 describe_error(outcome.error)[:MAX_ERROR_CHARS],
                 why="it expired" if call.question and call.question.expired else "its call ended",
-                may_have_arrived=was_interrupted or outcome.may_have_arrived,
+                may_have_arrived=was_interrupted or call.may_have_arrived or outcome.may_have_arrived,
                 error=outcome.error,
             )
         await journal.flush()
