@@ -126,8 +126,9 @@ class DeployReport:
         lines = [f"{_counted(sum(counts.values()), 'unfinished session')}: {', '.join(parts)}.", policy]
         if self.other_agents:
             others = ", ".join(f"{count:,} of {name}" for name, count in self.other_agents.items())
-            lines.append(f"The unfinished sessions of other agents were not checked: {others}.")
-            lines.append("A session goes on only with an agent of the name that it began with.")
+            lines.append(
+                f"The unfinished sessions of other agents were not checked: {others}. Each needs an agent of that name."
+            )
         return lines
 
 
