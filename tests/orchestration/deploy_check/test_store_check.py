@@ -37,7 +37,10 @@ async def test_equal_causes_are_one_finding_and_other_agents_are_counted():
     assert lines[:2] == ["Would not go on:", "  7 sessions of shop: s0, s1, s2, s3, s4 and others"]
     assert lines[3] == '    To mend it: renamed={"reserve":"hold"}'
     assert lines[-3] == "8 unfinished sessions: 1 would go on, 7 would not."
-    assert lines[-1] == "The unfinished sessions of other agents were not checked: 1 of other."
+    assert (
+        lines[-1]
+        == "The unfinished sessions of other agents were not checked: 1 of other. Each needs an agent of that name."
+    )
 
 
 async def test_a_report_has_a_bounded_number_of_causes_and_ids(monkeypatch):
