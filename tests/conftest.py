@@ -43,7 +43,12 @@ def own_environment(data_homes, monkeypatch):
     # The MCP SDK's server and an example in the docs lower these for the whole process.
     logging.root.setLevel(logging.WARNING)
     logging.getLogger("tierline").setLevel(logging.NOTSET)
-    monkeypatch.setenv("XDG_DATA_HOME", tempfile.mkdtemp(dir=data_homes))
+    own = tempfile.mkdtemp(dir=data_homes)
+    monkeypatch.setenv("XDG_DATA_HOME", own)
+    monkeypatch.setenv("XDG_CONFIG_HOME", f"{own}/config")
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", f"{own}/claude")
+    monkeypatch.setenv("CODEX_HOME", f"{own}/codex")
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
 
 
 @pytest.fixture

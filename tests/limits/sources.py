@@ -298,7 +298,7 @@ SOURCES = {
     "Policy: A glob; a path in a call": ["governance.policy.path_globs: MAX_PATH"],
     "Policy: `expires`": ["governance.policy.rule: MAX_EXPIRY"],
     "Policy: Words of a message or result that vouch in the quiet mode": ["governance.taint.provenance: MAX_WORDS"],
-    "Terminal: Files by `@` in a message": ["core.limits: MAX_FILES", "channels.terminal.input.mentions: MAX_BYTES"],
+    "Terminal: Files by `@` in a message": ["core.limits: MAX_FILES", "channels.common.mentions: MAX_BYTES"],
     "Terminal: A Markdown block": ["channels.terminal.output.markdown: OPEN_BLOCK_CHARS"],
     "Terminal: The span of a change": ["channels.common.diffs: COMPARED_LINES"],
     "Terminal: Ctrl-O": ["channels.terminal.app: EXPANDED_CHARS"],

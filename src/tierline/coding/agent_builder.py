@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,16 +22,23 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.subagent import task_tool
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
-from tierline.coding.prompts import BUILT_IN_AGENTS, SHORT_INSTRUCTIONS, PlanModePlugin, coding_instructions
+from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
+from tierline.coding.environment import EnvironmentPlugin
+from tierline.coding.hooks import hook_plugins
+from tierline.coding.instructions import ProjectInstructions
+from tierline.coding.plan_mode import PlanModePlugin
+from tierline.coding.prompts import BUILT_IN_AGENTS, SHORT_INSTRUCTIONS, coding_instructions
 from tierline.coding.subagents import build_subagent
+from tierline.coding.workspace_builder import build_workspace
 from tierline.config.compat.agent_files import AgentFile
-from tierline.config.folder import ProjectFolder, read_agents_md
+from tierline.config.folder import ProjectFolder
 from tierline.config.imports import load_object
 from tierline.config.mcp_servers import MCPServerConfig
 from tierline.config.tierline_toml import ProjectConfig, embedder_name, table_lines
 from tierline.core.context import REACT, AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.messages import ModelBackend
+from tierline.core.plugin import Plugin
 from tierline.core.store import Store
 from tierline.core.tools import ToolLike, Toolset
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
@@ -51,6 +58,9 @@ LOCAL_MODEL_TOOLS = ("read_file", "write_file", "edit_file")  # For the embedded
 class CodingAgentBuilder:
     """The parts of the agent that works in `root`. They outlast a change of model, and so do their processes."""
 
+    _workspace_type: type[Workspace] = CodingWorkspace
+    _built_in_agents: Sequence[AgentFile] = BUILT_IN_AGENTS
+
     def __init__(
         self, folder: ProjectFolder, root: Path, store: Store, permissions: PermissionModePolicy, sandbox: SandboxKind
     ) -> None:
@@ -62,28 +72,28 @@ class CodingAgentBuilder:
         self._store = store
         self._skills = Skills.of(folder.skills)
         self._protected = [*_runtime_data_paths(store), *folder.unreadable]
-        texts = read_agents_md(root, self.problems).values()
-        self._project_instructions = "\n\n".join(f"From the project's AGENTS.md:\n{text}" for text in texts)
-        self._workspaces: dict[tuple[str, ...] | None, Workspace] = {}
+        self._instructions = ProjectInstructions(folder, root, self.problems)
+        self._workspaces: dict[tuple[type[Workspace], tuple[str, ...] | None], Workspace] = {}
         self._checkpoints: dict[Workspace, CheckpointPlugin] = {}
 
     def agent(self, model: ModelBackend, strategy: str | None) -> AgentSpec:
         config = self.folder.config
-        default = coding_instructions(self.root) if _is_coding_agent(config, model.name) else SHORT_INSTRUCTIONS
+        default = self._coding_instructions() if _is_coding_agent(config, model.name) else SHORT_INSTRUCTIONS
         instructions = default if config.instructions is None else config.instructions
-        tools = [
+        tools: list[ToolLike | Toolset] = [
             self.workspace(model.name),
-            calculate,
-            now,
+            *self._small_tools(model.name),
             *conversation_tools(config, model.name),
             *self._configured_tools,
         ]
         try:
             spec = Agent(
                 model,
-                instructions="\n\n".join(filter(None, [instructions, self._project_instructions])),
+                instructions="\n\n".join(
+                    filter(None, [instructions, config.extra_instructions, self._project_instructions])
+                ),
                 tools=tools,
-                plugins=[PlanModePlugin(self.permissions)],
+                plugins=self._plugins(model.name),
                 strategy=_resolve_strategy(strategy or REACT.name, config),
                 keep_last=config.keep_last,
                 tool_search_threshold=config.search_past,
@@ -99,32 +109,51 @@ class CodingAgentBuilder:
         return replace(spec, tools=(*spec.tools, task_tool(agents))) if agents else spec
 
     def agents(self, model: str) -> list[AgentFile]:
-        return available_subagents(self.folder, model)
+        return available_subagents(self.folder, model, self._built_in_agents)
 
     def budget(self, agent: AgentSpec) -> Budget:
         config = self.folder.config
         return config.budget.build(CODING_STEPS if _is_coding_agent(config, agent.model.name) else agent.strategy.steps)
 
     def workspace(self, model: str) -> Workspace:
-        table = self.folder.config.workspace
         names = workspace_tools(self.folder.config, model)
-        if names not in self._workspaces:
-            self._workspaces[names] = Workspace(
+        # The embedded model is measured on the plain tools, and their descriptions are shorter.
+        kind = Workspace if provider_of(model) == "local" else self._workspace_type
+        if (kind, names) not in self._workspaces:
+            self._workspaces[kind, names] = build_workspace(
+                kind,
+                self.folder,
                 self.root,
-                read=table.read,
-                write=table.write,
-                protect=self._protected,
-                read_only=self.folder.unwritable,
                 tools=names,
                 sandbox=self.sandbox,
-                network=table.network,
+                runtime_data=_runtime_data_paths(self._store),
             )
-        return self._workspaces[names]
+        return self._workspaces[kind, names]
 
     def checkpoints(self, model: str) -> CheckpointPlugin:
         if (workspace := self.workspace(model)) not in self._checkpoints:
             self._checkpoints[workspace] = CheckpointPlugin(workspace, self._protected)
         return self._checkpoints[workspace]
+
+    def _coding_instructions(self) -> str:
+        return coding_instructions(self.root)
+
+    @cached_property
+    def _project_instructions(self) -> str:
+        return self._instructions.text
+
+    def _small_tools(self, model: str) -> list[ToolLike]:
+        return [calculate, now]
+
+    def _plugins(self, model: str) -> list[Plugin]:
+        workspace = self.workspace(model)
+        environment = [EnvironmentPlugin()] if _is_coding_agent(self.folder.config, model) else []
+        return [
+            *hook_plugins(self.folder, self.root),
+            *self._instructions.plugins(workspace),
+            *environment,
+            PlanModePlugin(self.permissions),
+        ]
 
     @cached_property
     def _configured_tools(self) -> list[ToolLike | Toolset]:
@@ -151,10 +180,12 @@ def workspace_tools(config: ProjectConfig, model: str) -> tuple[str, ...] | None
     return config.workspace.tools
 
 
-def available_subagents(folder: ProjectFolder, model: str) -> list[AgentFile]:
+def available_subagents(
+    folder: ProjectFolder, model: str, built_in: Sequence[AgentFile] = BUILT_IN_AGENTS
+) -> list[AgentFile]:
     own = {agent.name.casefold() for agent in folder.agents}
-    built_in = BUILT_IN_AGENTS if _is_coding_agent(folder.config, model) else ()
-    return [*folder.agents, *(agent for agent in built_in if agent.name not in own)]
+    offered = built_in if _is_coding_agent(folder.config, model) else ()
+    return [*folder.agents, *(agent for agent in offered if agent.name not in own)]
 
 
 def conversation_tools(config: ProjectConfig, model: str) -> list[Todos | AskUser]:

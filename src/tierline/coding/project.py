@@ -9,7 +9,9 @@ from tierline.capabilities.shell import SandboxKind
 from tierline.coding.agent_builder import CodingAgentBuilder
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.missing_model import MissingModel
+from tierline.coding.permissions import build_permissions
 from tierline.coding.project_options import ProjectOptions
+from tierline.coding.released_agent import Version1AgentBuilder
 from tierline.config import trust
 from tierline.config.folder import ProjectFolder, read_folder, with_user_skills
 from tierline.config.imports import load_object
@@ -141,10 +143,13 @@ class CodingProject(ProjectOptions):
             "strategy": strategy,
             **chosen,
         }
-        permissions = PermissionModePolicy(config.policy.build(), cast(PermissionMode, chosen.get("mode", config.mode)))
+        permissions = build_permissions(
+            self, config.policy.build(), cast(PermissionMode, chosen.get("mode", config.mode))
+        )
         sandbox = cast(SandboxKind, chosen.get("sandbox", config.sandbox))
         folder = with_user_skills(self._with_user_servers(folder))
-        builder = CodingAgentBuilder(folder, self.folder, store, permissions, sandbox)
+        builder_type = Version1AgentBuilder if self.is_version_1 else CodingAgentBuilder
+        builder = builder_type(folder, self.folder, store, permissions, sandbox)
         spec = builder.agent(model, strategy)
         serious = [problem for problem in builder.problems if not problem.minor]
         for problem in serious[:MAX_WARNINGS]:

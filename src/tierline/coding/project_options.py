@@ -34,6 +34,12 @@ class ProjectOptions:
     mode: PermissionMode | None = None
     sandbox: SandboxKind | None = None
     servers: Mapping[str, MCPServerTable] = field(default_factory=dict)  # The user's own, so they need no trust.
+    allow: tuple[str, ...] = ()  # Rules that a flag adds to the policy's.
+    add_dirs: tuple[Path, ...] = ()  # Absolute.
+    effort: str | None = None  # Of the model's reasoning.
+    attended: bool = False  # Whether a person is there to answer.
+    for_replay: bool = False  # Nothing may then be started, and no hook runs.
+    is_version_1: bool = False  # The agent of a session from before `AGENT_VERSION`: the folder's own files alone.
     needs_model: bool = True  # If not, one that cannot be set up fails only the call that turns to it.
 
     def __post_init__(self) -> None:

@@ -99,6 +99,11 @@ class WorkspaceTable(Struct, frozen=True):
     write: tuple[str, ...] | None = None
     tools: tuple[str, ...] | None = None
     network: bool = False
+    env: tuple[str, ...] = ()  # Names of variables that commands in the sandbox get, with * as a wildcard.
+    expose: tuple[str, ...] = ()  # In the workspace, files that only look like secrets. Outside it, more to read.
+    add_dirs: tuple[str, ...] = ()  # More folders to read and write.
+    protect: tuple[str, ...] = ()  # Globs of files that no tool and no command may read.
+    read_only: tuple[str, ...] = ()  # Globs of files that none may change.
 
 
 class OAuthTable(Struct, frozen=True):
@@ -197,6 +202,7 @@ class ProjectConfig(Struct, frozen=True):
     model_settings: ModelSettings = field(default_factory=ModelSettings)
     providers: dict[str, Any] = field(default_factory=dict)
     instructions: str | None = None
+    extra_instructions: str | None = None
     mode: PermissionMode = "ask"
     sandbox: SandboxKind = "workspace-write"
     strategy: str | None = None

@@ -94,6 +94,10 @@ class BoundCall:
         reconcile: Asks the outside system about an interrupted run. It returns the result if that took effect, or else
             None.
         resume: Goes on from an `Elicitation`, with its state and the filled form, or None if the person declined.
+        check: Raises `ToolError` if the call cannot succeed, so that nobody is asked to approve it. It is run before a
+            question, once the earlier writes of its turn have ended, and must have no effects.
+        is_waiting: Whether a result only says that something is still under way. A model may get that any number of
+            times without being taken to be in a loop.
 
     Example:
         def bind(arguments: dict) -> BoundCall:
@@ -106,6 +110,8 @@ class BoundCall:
     run: Callable[[Context], Awaitable[object]]
     reconcile: Callable[[Context], Awaitable[object]] | None = None
     resume: Callable[[Context, Any, dict[str, Any] | None], Awaitable[object]] | None = None
+    check: Callable[[Context], Awaitable[None]] | None = None
+    is_waiting: Callable[[object], bool] | None = None
 
 
 class SchemaToolOptions(TypedDict, total=False):

@@ -57,6 +57,8 @@ class Workspace:
         agent = Agent(model, tools=[Workspace(".", write=["handbook"])], policy=Policy(writes="ask"))
     """
 
+    _is_for_coding = False  # Whether a command can ask for more than the sandbox gives, and long output is kept.
+
     def __init__(
         self,
         path: PathName = ".",

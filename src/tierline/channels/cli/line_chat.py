@@ -10,8 +10,8 @@ from rich.console import RenderableType
 from tierline.channels.cli.options import CommandFlags
 from tierline.channels.cli.run_driver import EXIT_CODES, drive_run
 from tierline.channels.common import layout
+from tierline.channels.common.mentions import expand_mentions
 from tierline.channels.common.screen import ConsoleScreen
-from tierline.channels.terminal.input.mentions import expand_mentions
 from tierline.channels.terminal.slash import commands
 from tierline.channels.terminal.ui.dialog import DialogChoice
 from tierline.coding.session import CodingSession

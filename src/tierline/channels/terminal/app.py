@@ -14,9 +14,9 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tierline.channels.common.format import format_wait
+from tierline.channels.common.mentions import strip_attached_files
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate, styled_text
 from tierline.channels.terminal.input.completion import PromptCompleter
-from tierline.channels.terminal.input.mentions import strip_attached_files
 from tierline.channels.terminal.key_bindings import build_key_bindings
 from tierline.channels.terminal.output.usage import format_context, format_cost
 from tierline.channels.terminal.runner import TerminalRunner

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tierline.channels.common.format import exceeded_limit
-from tierline.channels.terminal.input.mentions import ExpandedMessage, expand_mentions
+from tierline.channels.common.mentions import ExpandedMessage, expand_mentions
 from tierline.channels.terminal.questions import ask_question
 from tierline.channels.terminal.ui.redirect import WindowScreen
 from tierline.channels.terminal.ui.window import TerminalWindow

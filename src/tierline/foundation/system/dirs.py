@@ -1,4 +1,4 @@
-"""The user's data and cache directories. They are never inside a project, where a tool could reach them."""
+"""The user's data, configuration and cache directories. They are never inside a project, within a tool's reach."""
 
 import os
 import sys
@@ -8,6 +8,19 @@ from pathlib import Path
 def user_data_dir() -> Path:
     """Journals and the list of trusted folders."""
     return _platform_dir("XDG_DATA_HOME", ".local/share", "Library/Application Support")
+
+
+def user_config_dir() -> Path:
+    """The personal tierline.toml, instructions, skills, agents and commands."""
+    return _platform_dir("XDG_CONFIG_HOME", ".config", ".config")
+
+
+def claude_config_dir() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+
+
+def codex_config_dir() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
 
 
 def user_cache_dir() -> Path:

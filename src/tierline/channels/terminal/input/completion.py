@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
-from tierline.channels.terminal.input.mentions import format_mention
+from tierline.channels.common.mentions import format_mention
 from tierline.governance.policy.modes import PERMISSION_MODES
 
 MAX_OFFERED = 50

@@ -6,8 +6,8 @@ from tierline.channels.common import layout
 from tierline.channels.common.event_summary import server_tool_notes
 from tierline.channels.common.format import format_wait
 from tierline.channels.common.layout import StyledLine
+from tierline.channels.common.mentions import strip_attached_files
 from tierline.channels.common.screen import abbreviate, styled_text
-from tierline.channels.terminal.input.mentions import strip_attached_files
 from tierline.channels.terminal.output.call_node import draw_excerpt, truncate
 from tierline.channels.terminal.output.call_tree import TerminalCallTree
 from tierline.channels.terminal.output.markdown import StreamingMarkdown

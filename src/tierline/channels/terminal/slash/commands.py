@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from rich.console import RenderableType
 
 from tierline.channels.common import layout
+from tierline.channels.common.mentions import strip_attached_files
 from tierline.channels.common.screen import abbreviate, styled_text
-from tierline.channels.terminal.input.mentions import strip_attached_files
 from tierline.channels.terminal.slash import reports
 from tierline.channels.terminal.ui.dialog import DialogChoice
 from tierline.coding.session import CodingSession

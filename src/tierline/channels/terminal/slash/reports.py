@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from tierline.capabilities.shell import ProcessInfo
 from tierline.channels.common import layout
 from tierline.channels.common.format import format_tokens
+from tierline.channels.common.mentions import strip_attached_files
 from tierline.channels.common.screen import abbreviate, styled_text
-from tierline.channels.terminal.input.mentions import strip_attached_files
 from tierline.channels.terminal.output.usage import format_rounded_tokens
 from tierline.coding.session import CodingSession
 from tierline.core.messages import Reply, ToolMessage
