@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+import msgspec
+
 from tierline.capabilities.shell import SandboxKind
 from tierline.coding.agent_builder import CodingAgentBuilder
 from tierline.coding.agent_setup import AgentSetup
@@ -148,6 +150,9 @@ class CodingProject(ProjectOptions):
         )
         sandbox = cast(SandboxKind, chosen.get("sandbox", config.sandbox))
         folder = with_user_skills(self._with_user_servers(folder))
+        add_dirs = (*config.workspace.add_dirs, *map(str, self.add_dirs))
+        workspace = msgspec.structs.replace(config.workspace, add_dirs=add_dirs)
+        folder = replace(folder, config=msgspec.structs.replace(config, workspace=workspace))
         builder_type = Version1AgentBuilder if self.is_version_1 else CodingAgentBuilder
         builder = builder_type(folder, self.folder, store, permissions, sandbox)
         spec = builder.agent(model, strategy)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -41,6 +42,9 @@ class ProjectFolder:
     agents: list[AgentFile] = field(default_factory=list)
     servers: list[MCPServerConfig] = field(default_factory=list)
     problems: list[FileProblem] = field(default_factory=list)
+    hooks: list[Any] = field(default_factory=list)
+    command_folders: list[Path] = field(default_factory=list)  # The project's, once it is trusted, then the user's.
+    uses_personal_files: bool = False
 
     @property
     def enabled_servers(self) -> list[MCPServerConfig]:

@@ -217,6 +217,8 @@ class ProjectConfig(Struct, frozen=True):
     todos: bool | None = None  # Unset, these two are on with any model but the embedded one.
     ask_user: bool | None = None
     user_skills: bool = True
+    bell: bool = True  # The terminal rings when a run waits or ends.
+    checkpoint_days: Annotated[int, Meta(gt=0)] = 30  # How long the files of a session's turns can be restored.
     search_past: Annotated[int, Meta(ge=0)] = TOOL_SEARCH_THRESHOLD
     memory: MemoryTable | None = None
     web: WebTable | None = None
