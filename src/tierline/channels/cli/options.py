@@ -20,6 +20,7 @@ from tierline.coding.project import CodingProject, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
 from tierline.core.tenants import checked_tenant
+from tierline.foundation.models.settings import ReasoningEffort
 from tierline.foundation.stores.postgres.url import PostgresURL, is_postgres_url
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance.budget import Budget
@@ -58,6 +59,13 @@ def combine_options(*options: Callable[[F], F]) -> Callable[[F], F]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
+def _existing_folder(name: str) -> Path:
+    folder = Path(os.path.realpath(os.path.expanduser(name)))
+    if not (name and folder.is_dir()):
+        raise click.BadParameter(f"There is no folder {name!r}.")
+    return folder
+
+
 config_option = click.option("--config", metavar="FILE", help="Use and trust this file, in place of ./tierline.toml.")
 model_options = combine_options(
     click.option("--model", metavar="SPEC", help="PROVIDER:NAME, or local. `tierline models` lists the providers."),
@@ -74,6 +82,19 @@ permission_options = combine_options(
         type=click.Choice(get_args(SandboxKind)),
         help="What commands can change. By default workspace-write.",
     ),
+    click.option(
+        "--allow", metavar="RULE", multiple=True, help="Run such calls unasked, as in 'shell(pytest *)'. Repeatable."
+    ),
+    click.option(
+        "--add-dir",
+        "add_dirs",
+        metavar="FOLDER",
+        multiple=True,
+        type=click.Path(file_okay=False, readable=False),
+        callback=lambda ctx, parameter, names: tuple(map(_existing_folder, names)),
+        help="Another folder that the agent may work in. Repeatable.",
+    ),
+    click.option("--effort", type=click.Choice(get_args(ReasoningEffort)), help="How much the model reasons."),
 )
 temporal_options = combine_options(
     click.option("--temporal", envvar="TIERLINE_TEMPORAL", metavar="HOST:PORT", help="The server of a fleet."),
@@ -112,6 +133,9 @@ class CommandFlags:
     strategy: str | None = None
     mode: PermissionMode | None = None
     sandbox: SandboxKind | None = None
+    allow: tuple[str, ...] = ()
+    add_dirs: tuple[Path, ...] = ()
+    effort: ReasoningEffort | None = None
     steps: int | None = None
     tokens: int | None = None
     usd: float | None = None
@@ -139,7 +163,8 @@ class CommandFlags:
             return choose_store(":memory:", None)
         return self.session_store
 
-    def project(self, screen: ConsoleScreen) -> CodingProject:
+    def project(self, screen: ConsoleScreen, *, attended: bool = False) -> CodingProject:
+        """`attended` says that a person can answer the run's questions."""
         config = Path(os.path.expanduser(self.config)).absolute() if self.config else None
         return CodingProject(
             partial(ask_for_trust, screen),
@@ -153,6 +178,10 @@ class CommandFlags:
             warn=partial(screen.problem, "warning"),
             mode=self.mode,
             sandbox=self.sandbox,
+            allow=self.allow,
+            add_dirs=self.add_dirs,
+            effort=self.effort,
+            attended=attended,
         )
 
     def budget(self, current: Budget) -> Budget | None:
@@ -173,4 +202,8 @@ class CommandFlags:
                 line += ["--queue", self.queue]
         if self.agent and with_agent:
             line += ["--agent", self.agent]
+        if with_agent:
+            line += [word for rule in self.allow for word in ("--allow", rule)]
+            line += [word for folder in self.add_dirs for word in ("--add-dir", str(folder))]
+            line += ["--effort", self.effort] if self.effort else []
         return shlex.join(line)

@@ -39,7 +39,7 @@ EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CommandSession, Budget | None]:
     """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
     store = flags.existing_store()
-    project = flags.project(screen)
+    project = flags.project(screen, attended=screen.interactive)
     origin = block_on(read_origin(store, checked_name(id, "A session id")))
     # The user's own tools open files by relative paths. A folder that is gone is reported next.
     with suppress(OSError):
@@ -57,9 +57,21 @@ def build_session(
         return CommandSession(setup, id, budget=budget, yes=flags.yes, tenant=flags.tenant)
     from tierline.channels.cli.temporal_session import TemporalCodingSession
 
-    for name in ("model", "base_url", "fallback", "strategy", "mode", "sandbox", "wire_log"):
+    for name in (
+        "model",
+        "base_url",
+        "fallback",
+        "strategy",
+        "mode",
+        "sandbox",
+        "allow",
+        "add_dirs",
+        "effort",
+        "wire_log",
+    ):
         if getattr(flags, name):
-            screen.problem("warning", f"The workers go by their own --{name.replace('_', '-')}, and not by this one.")
+            flag = "add-dir" if name == "add_dirs" else name.replace("_", "-")
+            screen.problem("warning", f"The workers go by their own --{flag}, and not by this one.")
     return TemporalCodingSession(
         setup, id, flags.temporal, flags.queue, budget=budget, yes=flags.yes, tenant=flags.tenant
     )

@@ -41,13 +41,14 @@ def run_chat(flags: CommandFlags, session: str | None, latest: bool) -> int:
 
 def _open_session(flags: CommandFlags, id: str | None, latest: bool, screen: ConsoleScreen) -> CodingSession:
     store = flags.session_store
+    project = flags.project(screen, attended=screen.interactive)
     if id is None:
-        coding_session = block_on(CodingSession.open(flags.project(screen), store, latest=latest, yes=flags.yes))
+        coding_session = block_on(CodingSession.open(project, store, latest=latest, yes=flags.yes))
         if latest and not block_on(store.read(coding_session.session.id)):
             screen.problem("warning", "This folder has no session to continue, so this is a new one.")
     elif block_on(store.read(id)):
         coding_session, _ = reopen_session(screen, flags, id)
     else:
-        coding_session = CodingSession(flags.project(screen).start(store, {}), id, yes=flags.yes)
+        coding_session = CodingSession(project.start(store, {}), id, yes=flags.yes)
     coding_session.budget = flags.budget(coding_session.budget)
     return coding_session

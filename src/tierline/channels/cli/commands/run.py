@@ -43,7 +43,7 @@ def run(
     id = new_session_id() if session is None else checked_name(session, "A session id")
     origin = block_on(read_origin(flags.session_store, id)) if block_on(flags.session_store.read(id)) else {}
     with redirect_stdout(sys.stderr):
-        setup = flags.project(screen).start(flags.session_store, origin)
+        setup = flags.project(screen, attended=screen.interactive).start(flags.session_store, origin)
     coding_session = build_session(screen, flags, setup, id, flags.budget(setup.budget))
     where = f"workers at {flags.temporal}" if flags.temporal else _describe_setup(coding_session)
     if flags.tenant:
