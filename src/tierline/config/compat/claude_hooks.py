@@ -1,0 +1,149 @@
+"""Reads the `hooks` of a Claude Code settings file, as data. Each hook that will not run is reported."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tierline.foundation.files.user_files import FileProblem, UnusableFileError
+
+TOOL_EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
+HOOK_EVENTS = (*TOOL_EVENTS, "UserPromptSubmit", "Stop", "SessionStart", "Notification")
+MAX_HOOKS = 100  # Of one file.
+MAX_HOOK_SECONDS = 3600
+
+_DEFAULT_SECONDS = 600
+_DEFAULT_PROMPT_SECONDS = 30
+_LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
+_PROJECT_VARIABLE = re.compile(r"\$CLAUDE_PROJECT_DIR\b|\$\{CLAUDE_PROJECT_DIR(?::?-[^}]*)?\}")
+_REPOSITORY_TOP = re.compile(r"\$\(git rev-parse --show-toplevel[^)]*\)|\$\(pwd\)|\$PWD\b")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".go")
+
+
+@dataclass(frozen=True)
+class HookConfig:
+    event: str
+    command: str
+    file: Path
+    matcher: str = ""
+    args: tuple[str, ...] | None = None  # With these, `command` is a program, and no shell reads it.
+    condition: str = ""  # Its `if`, such as Bash(git *).
+    timeout: float = _DEFAULT_SECONDS
+    is_async: bool = False
+
+    @property
+    def command_line(self) -> str:
+        return self.command if self.args is None else shlex.join([self.command, *self.args])
+
+    @property
+    def summary(self) -> str:
+        on = f" on {self.matcher}" if self.matcher else ""
+        return f"{self.event}{on} runs {self.command_line}"
+
+    def matches(self, name: str) -> bool:
+        if not self.matcher:
+            return True
+        if _LIST_OF_NAMES.fullmatch(self.matcher):
+            return name in map(str.strip, re.split("[|,]", self.matcher))
+        return bool(re.search(self.matcher, name))
+
+    def argv(self, root: Path) -> list[str]:
+        if self.args is None:
+            return [shutil.which("bash") or "sh", "-c", self.command]
+        return [word.replace("${CLAUDE_PROJECT_DIR}", str(root)) for word in (self.command, *self.args)]
+
+    def scripts(self, root: Path) -> list[Path]:
+        """The files that its command names as code. It runs outside the sandbox, so the agent must not change them."""
+        words = [self.command, *(self.args or ())]
+        if self.args is None:
+            quoted = re.findall(r"""["']([^"']+)["']""", self.command)  # A name may have spaces in it.
+            unquoted = re.sub("[\"']", "", _REPOSITORY_TOP.sub(".", self.command))
+            words = [*quoted, *re.split(r"[\s;&|()`=]+", re.sub(r">+\s*\S+", "", unquoted))]
+        names = [os.path.expanduser(_PROJECT_VARIABLE.sub(".", word).replace("$HOME", "~")) for word in words]
+        paths = (Path(os.path.normpath(root / name)) for name in names if name and "\0" not in name)
+        return [path for path in dict.fromkeys(paths) if _is_script(path)]
+
+
+def read_hooks(table: object, file: Path, problems: list[FileProblem]) -> list[HookConfig]:
+    """`table` is the value of "hooks" in `file`."""
+    hooks: list[HookConfig] = []
+    for event, matcher, handler in _handlers(table, file, problems):
+        if len(hooks) == MAX_HOOKS:
+            problems.append(FileProblem(file, None, f"Only {MAX_HOOKS} of its hooks are run. Remove some."))
+            break
+        try:
+            hooks.append(_parse_hook(event, matcher, handler, file))
+        except UnusableFileError as error:
+            problems.append(error.problem)
+    return hooks
+
+
+def _handlers(table: object, file: Path, problems: list[FileProblem]) -> Iterator[tuple[str, object, object]]:
+    if not isinstance(table, dict):
+        problems.append(FileProblem(file, None, 'No hook is run, because "hooks" is not an object. Make it one.'))
+        return
+    for event, groups in table.items():
+        if not groups:
+            continue
+        if event not in HOOK_EVENTS:
+            message = f"Its {event:.64} hooks are not used. These events are: {', '.join(HOOK_EVENTS)}."
+            problems.append(FileProblem(file, None, message))
+            continue
+        for group in groups if isinstance(groups, list) else [None]:
+            if isinstance(group, dict) and isinstance(group.get("hooks"), list):
+                yield from ((event, group.get("matcher") or "", handler) for handler in group["hooks"])
+            else:
+                message = f'A {event} hook is not run. Write it as [{{"matcher": "...", "hooks": [...]}}].'
+                problems.append(FileProblem(file, None, message))
+
+
+def _parse_hook(event: str, matcher: object, handler: Any, file: Path) -> HookConfig:
+    def unusable(fix: str) -> UnusableFileError:
+        return UnusableFileError(file, None, f"A {event} hook is not run. {fix}")
+
+    if not isinstance(handler, dict):
+        raise unusable('Write it as {"type": "command", "command": "..."}.')
+    if (kind := handler.get("type", "command")) != "command":
+        raise unusable(f'Its type is {kind!s:.40}, and only "command" is used.')
+    command = handler.get("command")
+    args = handler.get("args")
+    if not isinstance(command, str) or not command.strip():
+        raise unusable("Give it a command, as text.")
+    if args is not None and not (isinstance(args, list) and all(isinstance(word, str) for word in args)):
+        raise unusable("Make its args a list of texts.")
+    if args is None and handler.get("shell", "bash") != "bash":
+        raise unusable("Only bash is used as its shell.")
+    timeout = handler.get("timeout", _DEFAULT_PROMPT_SECONDS if event == "UserPromptSubmit" else _DEFAULT_SECONDS)
+    if type(timeout) not in (int, float) or not timeout > 0:
+        raise unusable("Make its timeout a number of seconds above 0.")
+    condition = handler.get("if", "")
+    if not isinstance(condition, str) or (condition and event not in TOOL_EVENTS):
+        raise unusable('Its "if" must be one rule, such as Bash(git *), on an event of a tool.')
+    if not isinstance(matcher, str):
+        raise unusable("Make its matcher a text.")
+    matcher = "" if matcher.strip() == "*" or event in ("UserPromptSubmit", "Stop") else matcher.strip()
+    try:
+        re.compile(matcher)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise unusable(f"Its matcher {matcher:.80} is not a regular expression: {error}.") from None
+    return HookConfig(
+        event,
+        command,
+        file,
+        matcher,
+        None if args is None else tuple(args),
+        condition.strip(),
+        min(timeout, MAX_HOOK_SECONDS),
+        handler.get("async") is True or handler.get("asyncRewake") is True,
+    )
+
+
+def _is_script(path: Path) -> bool:
+    """One that is missing counts too, or the agent could create it."""
+    if path.suffix.lower() in _SCRIPT_SUFFIXES:
+        return not re.search(r"[*$\\{\s]", path.name)
+    return os.path.isfile(path) and os.access(path, os.X_OK)  # noqa: PTH113 - Path.is_file raises on a long name.
