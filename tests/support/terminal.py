@@ -101,5 +101,5 @@ class Terminal:
         except pexpect.EOF:
             return False
         self.raw += data
-        self._stream.feed(data)
+        self._stream.feed(re.sub(r"\x1b\[>[\d;]*m", "", data))  # pyte would take a keyboard setting for a style.
         return True

@@ -12,7 +12,6 @@ from prompt_toolkit.keys import Keys
 from tierline.channels.terminal.slash.commands import is_command
 from tierline.channels.terminal.ui.window import TerminalWindow
 
-_SHIFT_ENTER = "\x1b[27;2;13~"  # From a terminal that tells it from Enter.
 _CONFIRM_EXIT_HINT = "Press Ctrl-C again to leave"
 
 
@@ -41,10 +40,8 @@ def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindin
         keys.add(*names, filter=Condition(when) & ~is_searching)(handler)
 
     @keys.add("enter", filter=~is_searching)
-    def enter(event: KeyPressEvent) -> None:
-        if event.data == _SHIFT_ENTER:
-            buffer.insert_text("\n")
-        elif buffer.document.text_before_cursor.endswith("\\"):
+    def enter(_: KeyPressEvent) -> None:
+        if buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
@@ -55,6 +52,7 @@ def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindin
         window.paste(event.data)
 
     bind("escape", "enter", to=partial(buffer.insert_text, "\n"))
+    bind("c-j", to=partial(buffer.insert_text, "\n"))  # Shift-Enter arrives as this too.
     bind("escape", to=partial(_on_escape, window, actions))
     bind("tab", to=partial(_on_tab, buffer), when=has_completions)
     bind("s-tab", to=actions.cycle_mode, when=~has_completions)

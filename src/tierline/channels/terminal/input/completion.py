@@ -17,16 +17,18 @@ _PARTIAL_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"]{0,200})|([^\s"]{0,200}))$'
 
 
 class PromptCompleter(Completer):
-    def __init__(self, commands: Mapping[str, str], list_paths: Callable[[], list[str]]) -> None:
-        self._commands = commands  # The summary of each, by name.
+    def __init__(
+        self, commands: Mapping[str, str] | Callable[[], Mapping[str, str]], list_paths: Callable[[], list[str]]
+    ) -> None:
+        self._list_commands = commands if callable(commands) else lambda: commands  # Each summary, by name.
         self._list_paths = list_paths
         self._paths: list[str] = []
         self._listed_at = 0.0
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         typed = document.text_before_cursor
-        if re.fullmatch(r"/[a-z]*", typed):
-            for name, summary in self._commands.items():
+        if re.fullmatch(r"/[\w:.-]*", typed):
+            for name, summary in self._list_commands().items():
                 if name.startswith(typed[1:]):
                     yield Completion(f"/{name}", -len(typed), display_meta=summary)
         elif found := re.fullmatch(r"/mode +(\S*)", typed):

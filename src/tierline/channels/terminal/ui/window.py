@@ -4,6 +4,7 @@ All else is printed above it once, into the scrollback. The terminal stays raw, 
 """
 
 import asyncio
+import os
 import re
 import time
 from pathlib import Path
@@ -30,15 +31,19 @@ from tierline.channels.common.format import format_count
 from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import StyledPart
 from tierline.channels.terminal.input.history import PromptHistory
+from tierline.channels.terminal.input.keyboard import create_keyboard
 from tierline.channels.terminal.output.renderer import TerminalRenderer
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
 from tierline.channels.terminal.ui.dialog import TYPING_PAUSE_SECONDS, TerminalDialog
+from tierline.channels.terminal.ui.notification import notification_codes
 
 INPUT_ROWS = 8
+RECENT_KEY_SECONDS = 2.0  # Whoever has pressed a key since then is looking, and needs no bell.
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _PASTE_LABEL = re.compile(r"\[paste \d+: [\d,]+ lines?\]")
 _STYLE = {
     "prompt": "bold ansicyan",
+    "shell": "ansimagenta",
     "placeholder": "dim",
     "completion-menu": "bg:default fg:default",
     "completion-menu.completion.current": "noreverse bold bg:default ansicyan",
@@ -70,8 +75,10 @@ class TerminalWindow:
         self.scrollback = ScrollbackBuffer(lambda: self.width)
         self.renderer = TerminalRenderer(self.scrollback)
         self.dialog: TerminalDialog | None = None
+        self.has_bell = True
         self.flash = ""  # Shown in place of the status line until the next key.
         self.last_flash = ""  # What that was when the latest key was pressed.
+        self._last_key_at = time.monotonic()
         self._pastes: dict[str, str] = {}
         self._arming: asyncio.TimerHandle | None = None
         self.buffer = Buffer(
@@ -89,6 +96,7 @@ class TerminalWindow:
             min_redraw_interval=0.03,
             before_render=self._before_frame,
             after_render=self._after_frame,
+            input=create_keyboard(self._output),
             output=self._output,
         )
         self.app.ttimeoutlen = self.app.timeoutlen = 0.05  # Esc also begins Alt-Enter, and must not feel slow.
@@ -103,6 +111,8 @@ class TerminalWindow:
         draft = self.buffer.document
         if not dialog.is_unprompted:
             self.buffer.document = Document(prefill)
+        else:
+            self.notify(dialog.title)
         self.dialog = dialog
         dialog.has_stale_text = dialog.is_unprompted and bool(draft.text)
         self.app.invalidate()
@@ -115,6 +125,12 @@ class TerminalWindow:
             if not dialog.is_unprompted:
                 self.restore(draft.text)
             self.app.invalidate()
+
+    def notify(self, text: str = "The run has ended") -> None:
+        """Ring the bell, and show `text` on the desktop if the terminal can, unless a key was just pressed."""
+        if self.has_bell and time.monotonic() - self._last_key_at > RECENT_KEY_SECONDS:
+            self._output.write_raw(notification_codes(text, os.environ))
+            self._output.flush()
 
     def restore(self, text: str) -> None:
         """Put text back into the prompt, before whatever has been typed since."""
@@ -153,6 +169,7 @@ class TerminalWindow:
             self.dialog.has_stale_text = bool(buffer.text) and not self.dialog.is_listening
 
     def _on_key_press(self, _: object) -> None:
+        self._last_key_at = time.monotonic()
         self.last_flash = self.flash
         self.flash = ""
         self._stop_arming()
@@ -187,6 +204,7 @@ class TerminalWindow:
             dont_extend_height=True,
             wrap_lines=True,
             get_line_prefix=self._prefix,
+            style=lambda: "class:shell" if self._is_shell_command() else "",
         )
         rule = FormattedTextControl(lambda: self._ansi([layout.row(self.width, ("─" * self.width, "dim"))]))
         panes: list[AnyContainer] = [
@@ -200,7 +218,11 @@ class TerminalWindow:
         return Layout(HSplit(panes, align=VerticalAlign.TOP), prompt)
 
     def _prefix(self, line: int, wraps: int) -> StyleAndTextTuples:
-        return [("class:prompt", "  " if line or wraps else "> ")]
+        return [("class:shell" if self._is_shell_command() else "class:prompt", "  " if line or wraps else "> ")]
+
+    def _is_shell_command(self) -> bool:
+        is_answer = self.dialog and self.dialog.accepts_text
+        return self.buffer.text.lstrip().startswith("!") and not is_answer
 
     def _placeholder(self) -> str:
         return (self.dialog.hint if self.dialog else self._content.placeholder)[: self.width - 2]
@@ -230,6 +252,8 @@ class TerminalWindow:
     def _draw_status_line(self) -> ANSI:
         note = self.flash or (self.dialog.hint if self.dialog and self.buffer.text else "")
         parts = [(note, "yellow")] if note else self._content.status_line
+        if self._is_shell_command() and not self.flash:
+            parts = [("Shell command", "bold magenta"), (" · Enter runs it", "dim")]
         return self._ansi([layout.row(self.width, "  ", *parts)])
 
     def _ansi(self, lines: list[StyledLine]) -> ANSI:
