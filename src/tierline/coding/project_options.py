@@ -38,6 +38,7 @@ class ProjectOptions:
     add_dirs: tuple[Path, ...] = ()  # Absolute.
     effort: str | None = None  # Of the model's reasoning.
     attended: bool = False  # Whether a person is there to answer.
+    is_served: bool = False  # Served or evaluated, so that it must not depend on how its user set up other programs.
     for_replay: bool = False  # Nothing may then be started, and no hook runs.
     is_version_1: bool = False  # The agent of a session from before `AGENT_VERSION`: the folder's own files alone.
     needs_model: bool = True  # If not, one that cannot be set up fails only the call that turns to it.
