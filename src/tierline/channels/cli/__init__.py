@@ -24,6 +24,7 @@ from tierline.channels.cli.commands.export_and_import import export, import_
 from tierline.channels.cli.commands.fork import fork
 from tierline.channels.cli.commands.inspect import inspect
 from tierline.channels.cli.commands.log import log
+from tierline.channels.cli.commands.login import login, logout
 from tierline.channels.cli.commands.mcp import mcp
 from tierline.channels.cli.commands.models import models
 from tierline.channels.cli.commands.policy import policy
@@ -45,11 +46,12 @@ from tierline.channels.cli.commands.worker import worker
 from tierline.channels.cli.options import CommandFlags, run_options, strategy_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import TierlineError
+from tierline.foundation.models.credentials import stored_keys
 from tierline.foundation.text.log_filter import escape_record
 
 HELP_SECTIONS: dict[str, list[click.Command]] = {
     "Run and steer": [run, resume, approve, answer, signal, cancel, undo, fork, rewind],
-    "Set up and check": [inspect, trust, allowed, policy, models, doctor, completion],
+    "Set up and check": [login, logout, inspect, trust, allowed, policy, models, doctor, completion],
     "Read and keep sessions": [sessions, log, cost, audit, export, import_, erase, prune, store],
     "Test an agent": [replay, evaluate, check],
     "Serve people and programs": [serve, token, mcp, acp, telegram],
@@ -102,6 +104,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
             stream.reconfigure(errors="replace")
+    stored_keys.enable()
     try:
         sys.exit(cli.main(prog_name="tierline", standalone_mode=False))
     except click.ClickException as error:

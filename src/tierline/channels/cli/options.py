@@ -20,6 +20,7 @@ from tierline.coding.project import CodingProject, choose_store, load_agent
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
 from tierline.core.tenants import checked_tenant
+from tierline.foundation.models.credentials import stored_keys
 from tierline.foundation.models.settings import ReasoningEffort
 from tierline.foundation.stores.postgres.url import PostgresURL, is_postgres_url
 from tierline.foundation.stores.sqlite.store import SqliteStore
@@ -165,6 +166,8 @@ class CommandFlags:
 
     def project(self, screen: ConsoleScreen, *, attended: bool = False) -> CodingProject:
         """`attended` says that a person can answer the run's questions."""
+        if self.base_url:
+            stored_keys.allow_server(self.base_url)
         config = Path(os.path.expanduser(self.config)).absolute() if self.config else None
         return CodingProject(
             partial(ask_for_trust, screen),

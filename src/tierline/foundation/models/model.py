@@ -71,7 +71,7 @@ class Model:
     ) -> None:
         self._arguments: dict[str, Any] = {"base_url": base_url, "api_key": api_key, "fallback": fallback, **options}
         self._shared_arguments: dict[str, Any] = {"wire_log": wire_log, "providers": providers}
-        self.chosen_by: str | None = None  # The variable that chose the model, if none was named.
+        self.chosen_by: str | None = None  # The variable or stored key that chose the model, if none was named.
         self.base_url: str | None = None
         settings = validate_model_settings(options)
         catalogue = ProviderCatalogue(providers)

@@ -8,7 +8,12 @@ import click
 from tierline.channels.cli.options import CommandFlags, config_option, json_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.foundation.models.pricing.prices import list_priced_models
-from tierline.foundation.models.providers.catalogue import CLOUD_CREDENTIAL_LABELS, ProviderCatalogue, ProviderConfig
+from tierline.foundation.models.providers.catalogue import (
+    CLOUD_CREDENTIAL_LABELS,
+    ProviderCatalogue,
+    ProviderConfig,
+    stored_key_owner,
+)
 
 
 @click.command()
@@ -70,12 +75,14 @@ def _model_rows(entry: ProviderConfig) -> list[dict[str, Any]]:
 
 def _provider_row(name: str, entry: ProviderConfig) -> dict[str, Any]:
     by_token = entry.token_env if entry.token and not entry.key else None
+    is_stored = not (entry.key or entry.token) and stored_key_owner(name, entry) is not None
     return {
         "name": name,
         "protocol": entry.protocol,
         "base_url": entry.base_url.partition("?")[0],
         "key_env": [by_token, *entry.key_names] if by_token else list(entry.key_names),
-        "key_set": bool(entry.key or entry.token),
+        "key_set": bool(entry.key or entry.token) or is_stored,
+        **({"key_stored": True} if is_stored else {}),
         "key_optional": entry.key_optional,
         "cloud": entry.cloud,
     }
@@ -83,7 +90,9 @@ def _provider_row(name: str, entry: ProviderConfig) -> dict[str, Any]:
 
 def _provider_cells(row: dict[str, Any]) -> tuple[str, ...]:
     variables = row["key_env"][:1]
-    if row["key_set"]:
+    if row.get("key_stored"):
+        key = "stored by login"
+    elif row["key_set"]:
         key = f"{variables[0]} (set)"
     elif row["cloud"]:
         key = " or ".join([CLOUD_CREDENTIAL_LABELS[row["cloud"]], *variables])

@@ -1,4 +1,4 @@
-"""A provider's address and authentication, taken from arguments, then the environment, then the catalogue."""
+"""A provider's address and authentication, taken from arguments, the environment, stored keys and the catalogue."""
 
 import math
 import os
@@ -9,10 +9,10 @@ from msgspec import UNSET
 
 from tierline.core.errors import ModelError, UsageError
 from tierline.core.json_values import digest
-from tierline.foundation.models.credentials import key_function
+from tierline.foundation.models.credentials import key_function, stored_keys
 from tierline.foundation.models.pricing.prices import ModelPricing
 from tierline.foundation.models.providers.base_urls import VertexAddress, default_base_url, resolve_vertex_address
-from tierline.foundation.models.providers.catalogue import ProviderConfig, expand_env_vars
+from tierline.foundation.models.providers.catalogue import ProviderConfig, expand_env_vars, stored_key_owner
 from tierline.foundation.models.providers.cloud_credentials import CloudCredentials
 from tierline.foundation.models.settings import ApiKey, ModelSettings
 from tierline.foundation.models.transport.endpoint import ModelEndpoint, validate_headers
@@ -67,9 +67,12 @@ class ProviderAccount:
         self._key_function = api_key if callable(api_key) else None
         key = api_key.strip() if isinstance(api_key, str) else ""
         token = ""
+        self._stored_key_owner: str | None = None
         if api_key is None:
             key = config.key
             token = "" if key else config.token
+            if not (key or token):
+                key = self._stored_key(at_own_server=self._is_default_url or is_environment_server)
         self._key = key or token
         self._key_variable = config.token_env if token else next(iter(config.key_names), None)
         self.secrets = (self._key, *self._other_secrets)
@@ -117,9 +120,26 @@ class ProviderAccount:
             name = self._key_variable
             if self._key_function:
                 failure.advice = "Check the key that the api_key function returns."
+            elif self._stored_key_owner and self._key:
+                failure.advice = f"Check the stored key, which `tierline login {self._stored_key_owner}` replaces."
+            elif self._stored_key_owner:
+                failure.advice = (
+                    "No API key was sent: a stored one goes only to a server that you name with --base-url."
+                )
+            elif name and self._key:
+                failure.advice = f"Check the API key ({name})."
             elif name:
-                failure.advice = f"Check the API key ({name})." if self._key else f"No API key was sent: set {name}."
+                failure.advice = f"No API key was sent: set {name}.{self._login_advice()}"
         return endpoint.explain(failure)
+
+    def _stored_key(self, *, at_own_server: bool) -> str:
+        self._stored_key_owner = stored_key_owner(self.provider, self.config, at_own_server=at_own_server)
+        if self._stored_key_owner and (at_own_server or stored_keys.is_server_allowed(self._url)):
+            return stored_keys.read(self._stored_key_owner)
+        return ""
+
+    def _login_advice(self) -> str:
+        return f" To store a key, run `tierline login {self.provider}`." if stored_keys.is_enabled() else ""
 
     def _key_header(self, key: str) -> str:
         if self.config.key_header:
@@ -139,7 +159,7 @@ class ProviderAccount:
         if not config.cloud:
             if required and config.key_names:
                 advice = f"Set {config.key_names[0]}, or give the base URL of a server that needs none."
-                raise UsageError(f"{self.provider} needs a key. {advice}")
+                raise UsageError(f"{self.provider} needs a key. {advice}{self._login_advice()}")
             return None
         if declined:  # An empty key says that the server is to get nothing.
             return None

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from tierline.core.errors import UsageError
+from tierline.foundation.models.credentials import stored_keys
 
 CloudName = Literal["aws", "google", "azure"]
 CLOUD_CREDENTIAL_LABELS = {"aws": "AWS credentials", "google": "Google credentials", "azure": "Microsoft Entra"}
@@ -103,14 +104,29 @@ class ProviderCatalogue:
         return provider, entry, model
 
     def default(self) -> tuple[str, str | None]:
-        """The model to use when none is named, and the variable that chose it."""
+        """The model to use when none is named, and the variable or stored key that chose it."""
         if named := os.environ.get("TIERLINE_MODEL", "").strip():
             return named, "TIERLINE_MODEL"
         for name, entry in self.entries.items():
             # Only the first: a provider's other variables also serve services that are not models.
             if entry.default_model and entry.key_names and os.environ.get(entry.key_names[0], "").strip():
                 return f"{name}:{entry.default_model}", entry.key_names[0]
+        stored = stored_keys.providers()
+        for name, entry in self.entries.items():
+            if entry.default_model and name in stored:
+                return f"{name}:{entry.default_model}", f"a key for {name}"
         return "local", None
+
+
+def stored_key_owner(provider: str, config: ProviderConfig, *, at_own_server: bool = True) -> str | None:
+    """Whose stored key a provider would use: its own, or at its own server that of one with the same variable."""
+    stored = stored_keys.providers()
+    if provider in stored:
+        return provider
+    if not (at_own_server and config.key_names):
+        return None
+    known = _builtin_providers()
+    return next((name for name in stored if name in known and known[name].key_names[:1] == config.key_names[:1]), None)
 
 
 def expand_env_vars(template: str, provider: str) -> str:
