@@ -274,7 +274,7 @@ async def test_it_lists_what_it_has_and_a_users_agent_replaces_a_built_in_one(op
 async def test_an_agent_that_is_denied_edits_cannot_patch_either(opened, server):
     agent("reviewer", "disallowedTools: Write, Edit, Bash")
     await turn(await opened(trusted=True), ("task", {"agent": "reviewer", "task": "Look"}))
-    assert set(offered(server.requests[1])) == {"calculate", "now", "ask_user", "read_file", "glob", "grep"}
+    assert set(offered(server.requests[1])) == {"ask_user", "read_file", "glob", "grep"}
 
 
 async def test_closing_stops_what_runs_in_the_background(opened):

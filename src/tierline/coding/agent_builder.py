@@ -14,6 +14,7 @@ from tierline.capabilities.builtin.calculator import calculate
 from tierline.capabilities.builtin.clock import now
 from tierline.capabilities.builtin.todos import Todos
 from tierline.capabilities.checkpoints import CheckpointPlugin
+from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.knowledge import Knowledge
 from tierline.capabilities.mcp import MCP
 from tierline.capabilities.memory import Memory
@@ -23,11 +24,13 @@ from tierline.capabilities.subagent import task_tool
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
+from tierline.coding.automatic_answers import AutomaticAnswers
 from tierline.coding.environment import EnvironmentPlugin
 from tierline.coding.hooks import hook_plugins
 from tierline.coding.instructions import ProjectInstructions
 from tierline.coding.plan_mode import PlanModePlugin
 from tierline.coding.prompts import BUILT_IN_AGENTS, SHORT_INSTRUCTIONS, coding_instructions
+from tierline.coding.sandbox_access_plugin import SandboxAccessPlugin
 from tierline.coding.subagents import build_subagent
 from tierline.coding.workspace_builder import build_workspace
 from tierline.config.compat.agent_files import AgentFile
@@ -40,7 +43,7 @@ from tierline.core.errors import UsageError
 from tierline.core.messages import ModelBackend
 from tierline.core.plugin import Plugin
 from tierline.core.store import Store
-from tierline.core.tools import ToolLike, Toolset
+from tierline.core.tools import UNLISTED, ToolLike, Toolset
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.search.embeddings import Embedder
@@ -60,6 +63,7 @@ class CodingAgentBuilder:
 
     _workspace_type: type[Workspace] = CodingWorkspace
     _built_in_agents: Sequence[AgentFile] = BUILT_IN_AGENTS
+    _takes_long_input = True
 
     def __init__(
         self, folder: ProjectFolder, root: Path, store: Store, permissions: PermissionModePolicy, sandbox: SandboxKind
@@ -69,6 +73,7 @@ class CodingAgentBuilder:
         self.permissions = permissions
         self.sandbox = sandbox
         self.problems = list(folder.problems)  # What had to be left out.
+        self.automatic = AutomaticAnswers(permissions, root)
         self._store = store
         self._skills = Skills.of(folder.skills)
         self._protected = [*_runtime_data_paths(store), *folder.unreadable]
@@ -101,7 +106,7 @@ class CodingAgentBuilder:
             ).spec
         except TypeError as error:
             raise UsageError(f"{self.folder.file}: {error}") from None
-        spec = replace(spec, policy=self.permissions)
+        spec = replace(spec, policy=self.permissions, takes_long_input=self._takes_long_input)
         agents = [
             (build_subagent(file, spec, self._skills, self._project_instructions, self.problems), file.description)
             for file in self.agents(model.name)
@@ -143,6 +148,10 @@ class CodingAgentBuilder:
         return self._instructions.text
 
     def _small_tools(self, model: str) -> list[ToolLike]:
+        """The coding agent has the date in its prompt and a shell, but programs and policies may name these."""
+        is_default = _is_coding_agent(self.folder.config, model) and self.folder.config.instructions is None
+        if is_default and self.workspace(model).shell:
+            return [replace(to_tool(found), labels=frozenset([UNLISTED])) for found in (calculate, now)]
         return [calculate, now]
 
     def _plugins(self, model: str) -> list[Plugin]:
@@ -152,7 +161,8 @@ class CodingAgentBuilder:
             *hook_plugins(self.folder, self.root),
             *self._instructions.plugins(workspace),
             *environment,
-            PlanModePlugin(self.permissions),
+            SandboxAccessPlugin(workspace, self.permissions, self.automatic),
+            PlanModePlugin(self.permissions, self.automatic),
         ]
 
     @cached_property

@@ -3,33 +3,43 @@
 Whatever is changed about it also goes into what those sessions record.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.function_tools import to_tool
 from tierline.capabilities.subagent import InheritedToolset
 from tierline.coding.agent_builder import CodingAgentBuilder
+from tierline.coding.automatic_answers import AutomaticAnswers
+from tierline.coding.environment import EnvironmentPlugin, environment_events
+from tierline.coding.plan_mode import PlanModePlugin
 from tierline.coding.project_options import ProjectOptions
 from tierline.config import trust
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import UsageError
-from tierline.core.events import RunStarted, SessionForked
+from tierline.core.events import Event, RunStarted, SessionForked
 from tierline.core.messages import ModelBackend
 from tierline.core.records import erasure_event, resumable_records, to_event
 from tierline.core.store import Store
 from tierline.core.tools import Tool
+from tierline.foundation.models.model import Model
+from tierline.foundation.models.settings import ReasoningEffort
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy, validate_permission_mode
 from tierline.orchestration.run_request import RunRequest
 from tierline.orchestration.runner import no_session_error
+from tierline.orchestration.session_client import model_note
+from tierline.orchestration.state.session_state import SessionState
 from tierline.orchestration.strategies import resolve_strategy
+
+AGENT_VERSION = "2"  # Of the prompts and tools. A session that records none had version 1, which a replay must rebuild.
 
 
 @dataclass
 class AgentSetup:
-    """`assembly` holds the parts of a folder's agent. One written in Python has none."""
+    """`builder` holds the parts of a folder's agent. One written in Python has none."""
 
     project: ProjectOptions
     store: Store
@@ -41,6 +51,23 @@ class AgentSetup:
 
     def __post_init__(self) -> None:
         self._first_model = self.agent.model
+        self.automatic = self.builder.automatic if self.builder else AutomaticAnswers(self.permissions, None)
+        self.automatic.attended = self.project.attended
+        self.notes: list[str] = []  # For the model, with the next goal.
+        if self.builder and not self.project.is_version_1:
+            allowed = json.dumps(self.project.allow) if self.project.allow else ""
+            self.origin |= {
+                "version": AGENT_VERSION,
+                "allow": allowed,
+                "attended": "yes" if self.project.attended else "",
+                "served": "yes" if self.project.is_served else "",
+            }
+
+    def approve_all(self) -> None:
+        """As `--yes` asks."""
+        self.automatic.yes = True
+        if self.builder:
+            self.origin["yes"] = "yes"
 
     @property
     def checkpoints(self) -> CheckpointPlugin | None:
@@ -49,7 +76,18 @@ class AgentSetup:
     def run_request(self, session: str) -> RunRequest:
         agent = replace(self.agent, plugins=(*self.agent.plugins, *filter(None, [self.checkpoints])))
         origin = {name: value for name, value in self.origin.items() if value}
-        return RunRequest(self.store, session, agent, self.budget, origin=origin)
+        return RunRequest(self.store, session, agent, self.budget, origin=origin, preface=self._events_before_goal)
+
+    async def _events_before_goal(self, state: SessionState) -> list[Event]:
+        events: list[Event] = []
+        for plugin in self.agent.plugins:
+            if isinstance(plugin, EnvironmentPlugin) and self.builder:
+                events += await environment_events(self.builder.root, state)
+            elif isinstance(plugin, PlanModePlugin):
+                events += plugin.events_before_goal(state)
+        events += map(model_note, self.notes)
+        self.notes = []
+        return events
 
     def set_mode(self, mode: PermissionMode) -> None:
         trust.record_choice(self.origin.get("folder", self.agent.name), validate_permission_mode(mode))
@@ -63,6 +101,17 @@ class AgentSetup:
         if self.builder:
             self.budget = self.builder.budget(self.agent)
         self.origin |= self.project.model_origin(model, config, {})
+
+    def set_effort(self, effort: str) -> None:
+        if effort not in get_args(ReasoningEffort):
+            raise UsageError(f"There is no effort {effort!r:.40}. Choose from: {', '.join(get_args(ReasoningEffort))}.")
+        if not (isinstance(model := self.agent.model, Model) and isinstance(self._first_model, Model)):
+            raise UsageError(f"The model {model.name} has no setting for effort.")
+        level = cast(ReasoningEffort, effort)
+        self._rebuild(model.replace(reasoning=level), self.origin.get("strategy"))
+        self._first_model = self._first_model.replace(reasoning=level)
+        self.project = replace(self.project, effort=effort)
+        self.origin["effort"] = effort
 
     def adopt(self, session: str, origin: dict[str, str]) -> None:
         """Get ready for a stored session. A run can go on only where, and by the strategy with which, it began."""

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from tierline.coding.project_options import ProjectOptions
+from tierline.governance.policy.coding_policy import CodingAgentPolicy
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy
 from tierline.governance.policy.policy import Policy
 
 
 def build_permissions(project: ProjectOptions, policy: Policy, mode: PermissionMode) -> PermissionModePolicy:
-    return PermissionModePolicy(replace(policy, allow=[*policy.allow, *project.allow]), mode)
+    if project.is_version_1:
+        return PermissionModePolicy(policy, mode)
+    return CodingAgentPolicy(replace(policy, allow=[*policy.allow, *project.allow]), mode)

@@ -73,6 +73,7 @@ _BUILT_IN_AGENTS = (
 class Version1AgentBuilder(CodingAgentBuilder):
     _workspace_type = Workspace
     _built_in_agents = _BUILT_IN_AGENTS
+    _takes_long_input = False
 
     def _coding_instructions(self) -> str:
         platform = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)

@@ -1,7 +1,6 @@
 """`CodingSession`: one conversation in one folder, with all that a person can do to it.
 
-Every interactive channel is a client of this. Only a question whose cause is "policy" is answered without a person,
-and none for a role or an unconfined command.
+Every interactive channel is a client of this.
 """
 
 from __future__ import annotations
@@ -10,17 +9,22 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.mcp import MCP
 from tierline.capabilities.shell import SandboxKind, ShellTools
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.coding.agent_setup import AgentSetup, read_origin
-from tierline.coding.always_allow import AlwaysAllowRules
+from tierline.coding.automatic_answers import PermissionRule, RuleOffer, RuleScope
+from tierline.coding.partial_reply import PartialReply
+from tierline.coding.plan_mode import CARRY_OUT_GOAL
 from tierline.coding.project import CodingProject
 from tierline.coding.project_options import ProjectOptions
 from tierline.coding.session_rewind import RewindPoint, RewindResult, list_turns, rewind_session
+from tierline.config.folder import ProjectFolder
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import ModelBackend
@@ -30,9 +34,9 @@ from tierline.core.store import SessionSummary, Store, with_current_status
 from tierline.core.tools import Tool
 from tierline.foundation.files.attachments import AttachmentSources
 from tierline.governance.budget import Budget
-from tierline.governance.policy.modes import PermissionMode, rules_cover_call, suggest_allow_rules
+from tierline.governance.policy.modes import PermissionMode
 from tierline.orchestration.session import Session
-from tierline.orchestration.session_client import approve_automatically, interrupt_run, new_session_id
+from tierline.orchestration.session_client import answer_automatically, interrupt_run, new_session_id, post_note
 from tierline.orchestration.state.session_state import to_question
 
 MAX_SEARCHED = 200  # Of the latest sessions in a store that several folders share, for those of one folder.
@@ -40,6 +44,12 @@ MAX_SEARCHED = 200  # Of the latest sessions in a store that several folders sha
 
 class AlwaysAllow(Answer, frozen=True):
     """An approval of this call, and of those like it in this project from now on."""
+
+    approve: bool | None = True
+
+
+class AllowForSession(Answer, frozen=True):
+    """An approval of this call, and of those like it until the conversation is left."""
 
     approve: bool | None = True
 
@@ -59,9 +69,9 @@ class CodingSession:
         self._setup = setup
         self._id = session
         self._budget = budget
-        self._yes = yes
         self._tenant = tenant
-        self._always_allow = AlwaysAllowRules(setup.builder.root) if setup.builder else None
+        if yes:
+            setup.approve_all()
 
     @classmethod
     async def open(
@@ -99,12 +109,36 @@ class CodingSession:
         return self._setup.agent.model
 
     @property
+    def max_message_chars(self) -> int:
+        """A longer message is cut for the model."""
+        return self._setup.agent.max_input_chars
+
+    @property
     def workspace(self) -> Workspace | None:
         return next((found for found in self._setup.agent.toolsets if isinstance(found, Workspace)), None)
 
     @property
     def shell(self) -> ShellTools | None:
         return self.workspace.shell if self.workspace else None
+
+    @property
+    def root(self) -> Path | None:
+        return self._setup.builder.root if self._setup.builder else None
+
+    @property
+    def folder(self) -> ProjectFolder | None:
+        return self._setup.builder.folder if self._setup.builder else None
+
+    @property
+    def checkpoints(self) -> CheckpointPlugin | None:
+        return self._setup.checkpoints
+
+    @property
+    def effort(self) -> str | None:
+        """None if the model's own default holds."""
+        configured = self.folder.config.model_settings.reasoning if self.folder else None
+        reasoning = self._setup.origin.get("effort", configured)
+        return None if reasoning is None else str(reasoning)
 
     @property
     def notices(self) -> list[str]:
@@ -133,6 +167,30 @@ class CodingSession:
     def set_model(self, spec: str) -> None:
         """It applies from the next `stream` or `resume_stream` on."""
         self._setup.set_model(spec)
+
+    def set_effort(self, effort: str) -> None:
+        self._setup.set_effort(effort)
+
+    def carry_out_plan(self, mode: PermissionMode) -> str:
+        """Leave plan mode. Returns the goal to send."""
+        self.set_mode(mode)
+        return CARRY_OUT_GOAL
+
+    def add_note(self, text: str) -> None:
+        """The model gets it with the next goal, and no channel shows it."""
+        self._setup.notes.append(text)
+
+    async def compact(self, focus: str = "") -> Result:
+        return await self.session.compact(focus=focus)
+
+    def permission_rules(self) -> list[PermissionRule]:
+        return self._setup.automatic.rules()
+
+    def allow(self, rule: str, scope: RuleScope) -> None:
+        self._setup.automatic.allow(rule, scope)
+
+    def forget(self, rule: str) -> None:
+        self._setup.automatic.forget(rule)
 
     def stream(
         self,
@@ -165,38 +223,45 @@ class CodingSession:
         return await self.session.questions()
 
     async def answer(self, question: str, answer: Answer, /, *, by: str | None = None) -> None:
-        """As `Session.answer`. An `AlwaysAllow` also remembers the rules that `always_rules` gives."""
+        """As `Session.answer`. An `AlwaysAllow` or an `AllowForSession` also remembers the rules that are on offer."""
         rules = []
-        if isinstance(answer, AlwaysAllow):
-            rules = [rule for one in await self.questions() if one.id == question for rule in self.always_rules(one)]
+        scope: RuleScope = "project" if isinstance(answer, AlwaysAllow) else "session"
+        if isinstance(answer, AlwaysAllow | AllowForSession):
+            offers = [self.rule_offer(one) for one in await self.questions() if one.id == question]
+            rules = [rule for offer in offers for rule in (offer.project if scope == "project" else offer.session)]
             if not (rules and answer.approve and answer.arguments is None):
                 raise UsageError(f"Question {question} cannot be answered so for good. Approve or deny it this once.")
         await self.session.answer(question, answer, by=by)
         for rule in rules:
-            assert self._always_allow
-            self._always_allow.add(rule)
+            self.allow(rule, scope)
         if rules:
             await self._approve_allowed()
 
+    def rule_offer(self, question: Question) -> RuleOffer:
+        return self._setup.automatic.offer(question, is_confined=self._is_confined(question))
+
     def always_rules(self, question: Question) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""
-        offered = self._always_allow and self._is_routine(question) and not question.by_rule
-        return suggest_allow_rules(question.tool, question.arguments) if offered else []
+        return self.rule_offer(question).project
 
     def allows(self, question: Question) -> bool:
         """Whether it needs no person, as once "always allow" was said of a call like it."""
-        if not self._is_routine(question):
-            return False
-        rules = self._always_allow.rules() if self._always_allow and not question.by_rule else []
-        return self._yes or (bool(rules) and rules_cover_call(rules, question.tool, question.arguments))
+        answer = self._automatic_answer(question)
+        return bool(answer and answer.approve and question.kind == "approval")
+
+    def _automatic_answer(self, question: Question) -> Answer | None:
+        return self._setup.automatic.answer_to(question, is_confined=self._is_confined(question))
 
     async def _approve_allowed(self) -> None:
-        for question in filter(self.allows, await self.questions()):
-            await self._approve_unasked(question)
+        for question in await self.questions():
+            await self._answer_unasked(question)
 
-    async def _approve_unasked(self, question: Question) -> None:
-        with suppress(UsageError):  # Someone else was quicker.
-            await self.session.answer(question.id, approve=True, automatic=True)
+    async def _answer_unasked(self, question: Question) -> bool:
+        """Returns whether it needed no person."""
+        if answer := self._automatic_answer(question):
+            with suppress(UsageError):  # Someone else was quicker.
+                await self.session.answer(question.id, answer, automatic=True)
+        return answer is not None
 
     def preview(self, question: Question) -> list[FileChange]:
         return self.workspace.preview(question.tool, question.arguments) if self.workspace else []
@@ -213,13 +278,13 @@ class CodingSession:
     async def switch(self, id: str) -> None:
         """Go to another conversation of this folder, with the model, mode and sandbox of this one."""
         self._setup.adopt(id, await read_origin(self._setup.store, id))
-        self._id = id
+        self._leave_conversation(id)
 
     async def fork(self) -> None:
         self._id = (await self.session.fork()).id if await self.session.events() else new_session_id()
 
     async def clear(self) -> None:
-        self._id = new_session_id()
+        self._leave_conversation(new_session_id())
 
     async def close(self) -> None:
         """End this conversation's background processes, and the MCP servers. They end with this process anyway."""
@@ -251,19 +316,30 @@ class CodingSession:
         return [(server.name, server.summary) for server in builder.folder.enabled_servers] if builder else []
 
     async def _auto_approve(self, session: str, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        """Approve the questions that need no person, and leave their events out."""
+        """Answer the questions that need no person, and leave their events out."""
         hidden: set[str] = set()
-        async with aclosing(events):
-            async for event in events:
-                if isinstance(event, QuestionAsked) and self.allows(to_question(event)):
-                    hidden.add(event.id)
-                    await approve_automatically(self._setup.store, session, event.id)
-                elif not (isinstance(event, QuestionAnswered) and event.id in hidden):
-                    yield event
+        partial = PartialReply()
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    partial.follow(event)
+                    if isinstance(event, QuestionAsked) and (answer := self._automatic_answer(to_question(event))):
+                        hidden.add(event.id)
+                        await answer_automatically(self._setup.store, session, event.id, answer)
+                    elif not (isinstance(event, QuestionAnswered) and event.id in hidden):
+                        yield event
+        finally:
+            if self._setup.builder and partial.note:
+                await post_note(Session(self._setup.run_request(session)), partial.note)
 
-    def _is_routine(self, question: Question) -> bool:
-        unconfined = [tool.name for tool in self.shell.tools if "unconfined" in tool.labels] if self.shell else []
-        return question.cause == "policy" and not question.roles and question.tool not in unconfined
+    def _is_confined(self, question: Question) -> bool:
+        tools = self.shell.tools if self.shell else ()
+        return not any(tool.name == question.tool and "unconfined" in tool.labels for tool in tools)
+
+    def _leave_conversation(self, id: str) -> None:
+        self._id = id
+        self._setup.automatic.session_rules.clear()
+        self._setup.notes.clear()
 
 
 async def list_project_sessions(store: Store, project: ProjectOptions, limit: int) -> list[SessionSummary]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec
 
 from tierline.core.errors import Outcome, UsageError
 from tierline.core.json_values import checked_name
-from tierline.core.limits import MAX_RESULT_CHARS, TOOL_SEARCH_THRESHOLD
+from tierline.core.limits import ASSUMED_WINDOW, MAX_LONG_INPUT_CHARS, MAX_RESULT_CHARS, MAX_TEXT, TOOL_SEARCH_THRESHOLD
 from tierline.core.memory import MemoryStore
 from tierline.core.messages import Attachment, Message, ModelBackend, ToolSpec
 from tierline.core.policy import PolicyProtocol
@@ -95,6 +95,22 @@ class AgentSpec:
     dynamic_instructions: InstructionsFunction | None = None  # Asked at each step, in place of `instructions`.
     validators: Sequence[OutputValidator] = ()
     retries: int | None = None
+    takes_long_input: bool = False  # Whether a user's message may be longer than `max_result_chars`.
+
+    @property
+    def max_input_chars(self) -> int:
+        """Of a user's message, as the model is shown it."""
+        if self.takes_long_input:
+            return max(self.max_text_chars, min(MAX_LONG_INPUT_CHARS, self.model.window or ASSUMED_WINDOW))
+        return self.max_text_chars
+
+    @property
+    def max_text_chars(self) -> int:
+        """A character is about a quarter of a token, so one text takes at most about a quarter of the window."""
+        if not self.max_result_chars:
+            return MAX_TEXT
+        return max(1000, min(self.max_result_chars, self.model.window or MAX_TEXT))
+
     inherited_plugins: Sequence[Plugin] = ()  # After a handoff, the first agent's, for their instructions and tools.
     replaced_model: ModelBackend | None = None  # In a copy with another model, that of the original.
     identity: object = field(default_factory=object, compare=False)  # A changed copy of an agent shares it.
@@ -594,6 +610,14 @@ class Context(Protocol[DepsT_co]):
 
 class InternalContext(Context, Protocol):
     """What the runtime's own tools can do besides."""
+
+    @property
+    def is_approved(self) -> bool:
+        """Whether a person has approved this call."""
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The conversation of the model that made this call, as it sees it now. A step of a workflow has none."""
 
     @property
     def callers_taint(self) -> str | None:

@@ -139,7 +139,7 @@ class InputReceived(Event, frozen=True):
         roles: The sender's roles, for a run that it starts.
         without: The tools that such a run goes without.
         budget: The budget of such a run, if it has its own.
-        title: Of a subagent's task: what channels show in place of its text.
+        title: Of a subagent's task: what channels show in place of its text. A nudge with an empty one is not shown.
         by_validator: Whether it is a validator's reason for sending an answer back.
         item: Of a subagent's task in `Context.map`: a digest of the item, which tells a rewording from another item.
 
@@ -169,6 +169,7 @@ class InputDelivered(Event, frozen=True):
         replaced: The texts that plugins put in the place of some inputs, by the `seq` of each.
         refusal: Why a plugin refused the input. The agent then stops.
         refused: Of those that were replaced, the ones that a plugin refused.
+        input_page: If set, the length past which a message of the user's is cut, in place of `page`.
 
     Example:
         if event.type == "input.delivered":
@@ -180,6 +181,7 @@ class InputDelivered(Event, frozen=True):
     replaced: dict[int, str] = field(default_factory=dict)
     refusal: str | None = None
     refused: tuple[int, ...] | None = None
+    input_page: int | None = None
 
 
 class CancelRequested(Event, frozen=True):
@@ -735,6 +737,7 @@ class ToolFinished(Event, frozen=True):
             idempotency key.
         is_result_lost: Whether the tool did run, although the call failed.
         is_bug: Of a workflow's step: whether its failure points to a bug.
+        is_waiting: Whether the result only says that something is still under way, so that to repeat it is no loop.
 
     Example:
         if event.type == "tool.finished":
@@ -751,6 +754,7 @@ class ToolFinished(Event, frozen=True):
     may_have_arrived: bool = False
     is_result_lost: bool | None = None
     is_bug: bool | None = None
+    is_waiting: bool | None = None
 
 
 class QuestionAsked(Event, frozen=True):

@@ -77,3 +77,11 @@ def with_kind(message: Message) -> Message:
         if message.text.startswith(_PINNED):
             return replace(message, kind="pinned")
     return message
+
+
+def summary_prompt_like(prompt: str, recorded: str) -> str:
+    """A release left the request out of a summary's prompt, if the summary came at the start of a turn."""
+    empty = "<request>\n"
+    rest = recorded.removeprefix(empty)
+    is_older = rest.startswith("\n</request>\n") and prompt.startswith(empty) and prompt.endswith(rest)
+    return recorded if is_older else prompt

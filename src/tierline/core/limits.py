@@ -2,6 +2,8 @@
 
 MAX_TEXT = 10_000_000  # Characters in a goal, a message, a call's arguments or a result.
 MAX_RESULT_CHARS = 32_000  # Characters of one of those that the model is shown at a time.
+MAX_LONG_INPUT_CHARS = 400_000  # The same for a user's message to the coding agent.
+ASSUMED_WINDOW = 128_000  # Tokens, to size such a message where the model's context window is unknown.
 MAX_FILES = 20  # Files in one message.
 MAX_FILE_BYTES = 32_000_000  # Of those together.
 MAX_SESSION_BYTES = 500_000_000  # Of a session's events, all of which its holder has in memory.

@@ -112,6 +112,14 @@ class Plugin:
         """
 
 
+class ApprovalRequiredError(Exception):
+    """Raised by `prepare_call` to have a person approve `call`, whatever policy allows. Policy can still deny it."""
+
+    def __init__(self, reason: str, call: ToolCall) -> None:
+        super().__init__(reason)
+        self.call = call
+
+
 def overrides(plugin: Plugin, hook: str) -> bool:
     return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 

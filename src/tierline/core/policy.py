@@ -33,6 +33,7 @@ class PolicyDecision(Struct, frozen=True):
     approvers: tuple[str, ...] = ()  # Roles, all of which whoever approves must have.
     rates: tuple[RateLimit, ...] = ()
     by_rule: bool = False  # Whether a `Rule` decided it, as opposed to a list of names or a default.
+    only_reads: bool = False  # Whether this call of a tool that can write is sure not to write or send.
 
 
 class PolicyProtocol(Protocol):

@@ -31,6 +31,7 @@ keyed steps, and is entered again on resume.
 
 READ_MORE = "read_more"  # The tools that the runtime itself adds to an agent's.
 SEARCH_TOOLS = "search_tools"
+UNLISTED = "unlisted"  # The label of a tool that can be called, but that no model is shown.
 
 # The names that every major provider accepts.
 LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")

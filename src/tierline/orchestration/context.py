@@ -41,7 +41,7 @@ from tierline.core.json_values import (
 )
 from tierline.core.limits import MAX_DEPTH
 from tierline.core.memory import MemoryStore
-from tierline.core.messages import Attachment, ModelBackend, ToolCall, ToolSpec
+from tierline.core.messages import Attachment, Message, ModelBackend, ToolCall, ToolSpec
 from tierline.core.output import OutputSchema
 from tierline.core.policy import PolicyProtocol
 from tierline.core.tools import SupportsAsTool, Tool, ToolLike
@@ -114,6 +114,16 @@ class RunContext:
     @property
     def taint(self) -> str | None:
         return self._scope.state.taints.at(self.path)
+
+    @property
+    def is_approved(self) -> bool:
+        call = self._scope.state.calls.get(self.path)
+        return bool(call and call.answer and call.answer.approve and not call.answer.automatic)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        call = self._scope.state.calls.get(self.path)
+        return tuple(call.conversation.messages) if call and call.conversation else ()
 
     @property
     def callers_taint(self) -> str | None:

@@ -50,6 +50,8 @@ async def record_start(request: RunRequest, journal: Journal, failure: str | Non
     if request.model:
         journal.redactor.add_agent_secrets(replace(request.agent, model=request.model))
     current_roles = await CurrentRoles.look_up(state, request.roles_for)
+    if request.preface and request.goal is not None:
+        request = replace(request, seed=[*request.seed, *await request.preface(state)])
     undoes = _record_undo_request(request, journal)
     if not undoes:
         _record_goal(request, journal)

@@ -113,7 +113,7 @@ async def run_goal(scope: RunScope) -> Any:
     return None
 
 
-async def compact_session(request: RunRequest) -> Result:
+async def compact_session(request: RunRequest, focus: str = "") -> Result:
     """Summarise the conversation of a session that is at rest. That is no run, so its status stays as it is."""
     async with _open_journal(request.store, request.session) as journal:
         state = journal.state
@@ -130,7 +130,7 @@ async def compact_session(request: RunRequest) -> Result:
 
         async def summarise() -> None:
             with supervisor.branch(scope.path):
-                await ContextCompactor(scope, state.root).summarise_all()
+                await ContextCompactor(scope, state.root).summarise_all(focus)
 
         with secrets_of_tenant(state.tenant):
             ending = await supervisor.supervise(summarise)

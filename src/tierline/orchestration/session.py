@@ -313,14 +313,17 @@ class Session(SessionClient, Generic[DepsT, OutputT_co]):
         """As `cancel`, but blocking."""
         block_on(self.cancel(by=by))
 
-    async def compact(self, *, model: ModelBackend | str | None = None) -> Result[OutputT_co]:
+    async def compact(self, *, model: ModelBackend | str | None = None, focus: str = "") -> Result[OutputT_co]:
         """Replace the conversation so far, as the model sees it, with a summary. The journal keeps all of it.
+
+        `focus` says what the summary must keep above all.
 
         Example:
             await session.cancel()
             await session.compact()
         """
-        return await compact_session(replace(self._request, model=checked_model(model)))
+        request = replace(self._request, model=checked_model(model))
+        return await compact_session(request, focus and checked_text(focus, "The focus"))
 
     async def result(self) -> Result[OutputT_co]:
         """Where the session stands, without running it. Raises `NotFoundError` if there is no such session.

@@ -327,12 +327,20 @@ class SessionClient:
         return True
 
 
-async def approve_automatically(store: Store, session: str, question: str) -> None:
-    """Approve for a caller that is reading the run's stream, which then has no need to pause or to be read again."""
-    await store.post(
-        session,
-        to_inbox_message(QuestionAnswered(question, approve=True, automatic=True), login_name(), SecretRedactor()),
-    )
+async def answer_automatically(store: Store, session: str, question: str, answer: Answer) -> None:
+    """Answer for a caller that is reading the run's stream, which then has no need to pause or to be read again."""
+    event = QuestionAnswered(question, bool(answer.approve), reason=answer.reason, value=answer.value, automatic=True)
+    await store.post(session, to_inbox_message(event, login_name(), SecretRedactor()))
+
+
+def model_note(text: str) -> InputReceived:
+    """A message of the runtime's for the model, which no channel shows."""
+    return InputReceived(f"[{text}]", nudge=True, title="")
+
+
+async def post_note(client: SessionClient, text: str) -> None:
+    """The model reads it when the session next runs."""
+    await client._post(await client._existing(), model_note(text), RUNTIME, wait=False)
 
 
 async def interrupt_run(store: Store, session: str, *, for_new_goal: bool = False) -> None:

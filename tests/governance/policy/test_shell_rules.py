@@ -10,10 +10,9 @@ from tierline import Policy, tool
 from tierline.governance.policy.modes import (
     PERMISSION_MODES,
     PermissionModePolicy,
-    rules_cover_call,
-    suggest_allow_rules,
 )
 from tierline.governance.policy.shell_parser import MAX_READ, parse_command_line
+from tierline.governance.policy.suggested_rules import rules_cover_call, suggest_allow_rules
 
 
 def named(name, *labels, effect="write"):

@@ -5,10 +5,13 @@ from pydantic import ValidationError
 
 from tierline.channels.acp.editor import ACPEditor, message_chunk
 from tierline.channels.acp.tool_calls import ACPToolCall, code_fence
+from tierline.channels.common.questions import access_warning
 from tierline.channels.common.screen import abbreviate
-from tierline.coding.session import AlwaysAllow
+from tierline.coding.automatic_answers import RuleOffer
+from tierline.coding.session import AllowForSession, AlwaysAllow
 from tierline.core.results import Answer
 from tierline.foundation.text.escaping import escape_controls
+from tierline.governance.policy.suggested_rules import describe_rules
 from tierline.orchestration.views.question_view import QuestionView
 
 
@@ -17,18 +20,22 @@ class QuestionPutOffError(Exception):
 
 
 async def ask_for_approval(
-    editor: ACPEditor, view: QuestionView, call: ACPToolCall, rules: list[str], *, can_wait: bool
+    editor: ACPEditor, view: QuestionView, call: ACPToolCall, offer: RuleOffer, *, can_wait: bool
 ) -> Answer:
-    """`rules` is what "always" would remember."""
     question = view.question
     options = [_permission_option("once", "Allow once", "allow_once")]
-    if rules:
-        options.append(_permission_option("always", f"Always allow {', '.join(rules)}", "allow_always"))
+    if offer.project:
+        options.append(_permission_option("always", f"Always allow {', '.join(offer.project)}", "allow_always"))
+    if offer.session:
+        name = f"Allow {describe_rules(offer.session)} for this session"
+        options.append(_permission_option("session", name, "allow_always"))
     options.append(_permission_option("reject", "Reject", "reject_once"))
     is_plain = question.cause == "policy" and not (question.defaults and call.kind == "other")
     reason = "" if is_plain else _with_fields(question.prompt, view)
+    reason = "\n".join(filter(None, [reason, access_warning(question)]))
     chosen = await _choose(editor, call.asking(reason), options, can_wait)
-    return AlwaysAllow() if chosen == "always" else Answer(approve=chosen == "once")
+    remembering = {"session": AllowForSession(), "always": AlwaysAllow()}
+    return remembering.get(chosen or "", Answer(approve=chosen == "once"))
 
 
 async def ask_for_input(

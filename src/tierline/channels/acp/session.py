@@ -195,9 +195,7 @@ class ACPSession:
         if question.kind == "approval":
             call.arguments = question.arguments
             call.changes = await run_in_thread(partial(self.coding.preview, question))
-            return await ask_for_approval(
-                self._editor, view, call, self.coding.always_rules(question), can_wait=can_wait
-            )
+            return await ask_for_approval(self._editor, view, call, self.coding.rule_offer(question), can_wait=can_wait)
         answer = await ask_for_input(self._editor, view, call, self._refusals.pop(question.id, ""), can_wait=can_wait)
         if not answer:
             self._awaited = question

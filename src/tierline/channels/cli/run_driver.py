@@ -153,8 +153,8 @@ class _LinePrompter:
             with suppress(Empty):  # An endless wait cannot be interrupted on every platform.
                 if request := self._requests.get(timeout=0.2):
                     question, reply = request
-                    rules = session.always_rules(question)
-                    reply.set_result(prompt_for_answer(self._screen, question, session.preview(question), rules))
+                    offer = session.rule_offer(question)
+                    reply.set_result(prompt_for_answer(self._screen, question, session.preview(question), offer))
 
 
 async def cancel_and_wait(store: Store, id: str) -> Result:

@@ -14,7 +14,7 @@ from tierline.coding.agent_setup import AgentSetup
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, InputReceived, QuestionAsked, RunFinished, RunStarted, WarningIssued
 from tierline.core.json_values import checked_name, checked_roles
-from tierline.core.results import FinalStatus, Question
+from tierline.core.results import FinalStatus
 from tierline.core.store import session_busy_error
 from tierline.foundation.files.attachments import AttachmentSources, load_attachments
 from tierline.governance.budget import Budget
@@ -101,7 +101,7 @@ class TemporalCodingSession(CommandSession):
                     has_begun = True
                 for event in batch:
                     has_begun = has_begun or isinstance(event, RunStarted)
-                    if isinstance(event, QuestionAsked) and await self._approve_if_allowed(to_question(event)):
+                    if isinstance(event, QuestionAsked) and await self._answer_unasked(to_question(event)):
                         await self._engine.wake(self._id, self._setup.agent.name)
                     elif isinstance(event, RunFinished):
                         ending_seq = event.seq
@@ -109,8 +109,3 @@ class TemporalCodingSession(CommandSession):
                         yield event
         result = await self.session.result()
         yield RunFinished(cast(FinalStatus, result.status), result.to_dict()["output"], result=result, seq=ending_seq)
-
-    async def _approve_if_allowed(self, question: Question) -> bool:
-        if is_allowed := self.allows(question):
-            await self._approve_unasked(question)
-        return is_allowed

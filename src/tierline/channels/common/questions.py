@@ -11,11 +11,13 @@ import msgspec
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
-from tierline.coding.session import AlwaysAllow
+from tierline.coding.automatic_answers import RuleOffer, access_of
+from tierline.coding.session import AllowForSession, AlwaysAllow
 from tierline.core.errors import UsageError
 from tierline.core.forms import parse_field_value
 from tierline.core.results import Answer, Question
 from tierline.foundation.text.escaping import escape_controls
+from tierline.governance.policy.suggested_rules import describe_rules
 from tierline.orchestration.views.question_view import FormField, QuestionView
 
 _FILE_MODE_CHANGE = re.compile(r"^[ \t]*new (mode|file mode \d*755)", re.MULTILINE)
@@ -28,6 +30,8 @@ def show_question(screen: ConsoleScreen, question: Question, changes: Sequence[F
     if not diff_shows_whole_call(changes, question.arguments):
         _show_arguments(screen, question.arguments)
     screen.line((f"  {question.prompt}", "dim" if question.cause == "policy" else ""))
+    if warning := access_warning(question):
+        screen.line((f"  {warning}", "yellow"))
     for number, option in enumerate(question.options, 1):
         screen.line((f"    {number}. ", "cyan"), abbreviate(option, 300))
     for field in view.fields:
@@ -35,6 +39,11 @@ def show_question(screen: ConsoleScreen, question: Question, changes: Sequence[F
             screen.line((f"    Yes sets {abbreviate(field.name)}. {abbreviate(field.description, 300)}", "dim"))
         elif not screen.interactive:
             screen.line(f"    {abbreviate(field.label, 300)}")
+
+
+def access_warning(question: Question) -> str:
+    access = access_of(question)
+    return f"Beyond the sandbox, this one command gets {access.describe()}." if access else ""
 
 
 def diff_shows_whole_call(changes: Sequence[FileChange], arguments: dict[str, Any]) -> bool:
@@ -62,16 +71,19 @@ def _show_arguments(screen: ConsoleScreen, arguments: dict[str, Any]) -> None:
 
 
 def prompt_for_answer(
-    screen: ConsoleScreen, question: Question, changes: Sequence[FileChange], always_rules: Sequence[str]
+    screen: ConsoleScreen, question: Question, changes: Sequence[FileChange] = (), offer: RuleOffer | None = None
 ) -> Answer | None:
     """Returns None if the person leaves it for later."""
     show_question(screen, question, changes)
-    if always_rules:
-        screen.line((f"  Always allows, in this project: {', '.join(always_rules)}", "dim"))
+    offer = offer or RuleOffer([], [])
+    if offer.session:
+        screen.line((f"  Session allows, until this command ends: {describe_rules(offer.session)}", "dim"))
+    if offer.project:
+        screen.line((f"  Always allows, in this project: {', '.join(offer.project)}", "dim"))
     try:
         if question.kind == "input" and question.schema is None:
             return _prompt_for_text(screen, question.options)
-        return _prompt_for_decision(screen, QuestionView(question), offers_always=bool(always_rules))
+        return _prompt_for_decision(screen, QuestionView(question), offer)
     except EOFError:
         return None
 
@@ -83,15 +95,18 @@ def _prompt_for_text(screen: ConsoleScreen, options: Sequence[str]) -> Answer | 
     return Answer(value=text if text in options else numbered.get(text, text))
 
 
-def _prompt_for_decision(screen: ConsoleScreen, view: QuestionView, *, offers_always: bool) -> Answer | None:
+def _prompt_for_decision(screen: ConsoleScreen, view: QuestionView, offer: RuleOffer) -> Answer | None:
     is_form = view.question.kind == "input"
     yes = "Fill it in? [y]es" if is_form else "[y]es"
-    always = ", [a]lways" if offers_always else ""
+    always = ", [a]lways" if offer.project else ""
+    session = ", [s]ession" if offer.session else ""
     edit = ", [e]dit" if view.is_call_approval else ""
     while True:
-        match screen.ask(f"  {yes}{always}, [n]o{edit} or [l]ater: ").lower():
-            case "a" | "always" if offers_always:
+        match screen.ask(f"  {yes}{session}{always}, [n]o{edit} or [l]ater: ").lower():
+            case "a" | "always" if offer.project:
                 return AlwaysAllow()
+            case "s" | "session" if offer.session:
+                return AllowForSession()
             case "y" | "yes":
                 return Answer(approve=True, value=_fill_form(screen, view.fields) if is_form else None)
             case "n" | "no":

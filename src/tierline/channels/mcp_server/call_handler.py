@@ -17,6 +17,7 @@ from tierline.channels.common.format import format_signals
 from tierline.channels.mcp_server import elicitation, results
 from tierline.channels.mcp_server.client_taint import InheritedTaint, MCPClientTaintTracker, brings_taint
 from tierline.channels.mcp_server.service import CALL_PATH, MCPToolService
+from tierline.coding.automatic_answers import access_of
 from tierline.core import events as e
 from tierline.core.errors import SessionBusyError, TierlineError, UsageError, describe_error
 from tierline.core.json_values import as_text, to_json_value
@@ -24,7 +25,8 @@ from tierline.core.limits import MAX_CORRECTIONS
 from tierline.core.messages import ToolCall
 from tierline.core.results import Answer, Question
 from tierline.orchestration.drive import drive
-from tierline.orchestration.session_client import approve_automatically
+from tierline.orchestration.session_client import answer_automatically
+from tierline.orchestration.state.session_state import to_question
 
 MCPCallResponse = types.CallToolResult | types.InputRequiredResult
 _CLIENT_TAINT_SOURCE = "something that the MCP client has read"
@@ -136,8 +138,8 @@ class MCPCallHandler:
                 self._finished = event
             case e.ToolProgress():
                 await self._report_progress(event)
-            case e.QuestionAsked(cause="policy") if self._service.yes:
-                await approve_automatically(self._service.store, self._session.id, event.id)
+            case e.QuestionAsked(cause="policy") if self._service.yes and not access_of(to_question(event)):
+                await answer_automatically(self._service.store, self._session.id, event.id, Answer(approve=True))
 
     async def _note_taint(self, event: e.Event) -> None:
         """The client is marked before it is sent any of the text, which progress and questions can carry too."""

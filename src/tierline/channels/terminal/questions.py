@@ -14,10 +14,13 @@ from tierline.channels.terminal.output.call_node import summarize_arguments
 from tierline.channels.terminal.ui.dialog import DialogChoice, TerminalDialog
 from tierline.channels.terminal.ui.redirect import WindowScreen
 from tierline.channels.terminal.ui.window import TerminalWindow
-from tierline.coding.session import AlwaysAllow, CodingSession
+from tierline.coding.automatic_answers import RuleOffer
+from tierline.coding.session import AllowForSession, AlwaysAllow, CodingSession
 from tierline.core.results import Answer, Question
 from tierline.foundation.system.concurrency import run_in_thread
+from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT
 from tierline.governance.policy.shell_rules import SHELL_TOOL
+from tierline.governance.policy.suggested_rules import describe_rules
 from tierline.orchestration.views.question_view import QuestionView
 
 _BAR = ("┃ ", "yellow")
@@ -30,7 +33,7 @@ async def ask_question(window: TerminalWindow, coding: CodingSession, question: 
         return await _ask_for_approval(window, coding, question, can_wait)
     if question.schema is not None:
         try:
-            return await run_in_thread(partial(questions.prompt_for_answer, WindowScreen(window), question, (), ()))
+            return await run_in_thread(partial(questions.prompt_for_answer, WindowScreen(window), question))
         finally:
             if window.dialog:
                 window.dialog.close()
@@ -53,10 +56,13 @@ async def _ask_for_approval(
     await _show_call(window, coding, question)
     while True:
         edited = question.arguments if question.arguments != asked.arguments else None
-        rules = [] if edited else coding.always_rules(question)
+        offer = RuleOffer([], []) if edited else coding.rule_offer(question)
         choices = [DialogChoice("Yes", "yes")]
-        if rules:
-            choices.append(DialogChoice(f"Yes, and always allow {', '.join(rules)} in this project", "always"))
+        if offer.project:
+            choices.append(DialogChoice(f"Yes, and always allow {', '.join(offer.project)} in this project", "always"))
+        if offer.session:
+            label = f"Yes, and allow {describe_rules(offer.session)} for this session"
+            choices.insert(1, DialogChoice(label, "session"))
         choices.append(DialogChoice("No, and say why", "no"))
         if view.is_call_approval and question.arguments:
             choices.append(DialogChoice("Edit it first", "edit"))
@@ -65,9 +71,10 @@ async def _ask_for_approval(
         title = f"Allow {_short_call(question.tool, question.arguments, 50)}?" if view.is_call_approval else view.title
         chosen = await window.ask(TerminalDialog(title, choices, unprompted=True, can_wait=can_wait))
         match choices[chosen].word if isinstance(chosen, int) else None:
-            case "yes" | "always" as word:
+            case "yes" | "session" | "always" as word:
                 window.renderer.tree.mark_reviewed(question.path)
-                return AlwaysAllow() if word == "always" else Answer(approve=True, arguments=edited)
+                remembering = {"session": AllowForSession(), "always": AlwaysAllow()}
+                return remembering.get(word, Answer(approve=True, arguments=edited))
             case "no":
                 title = "Why not, or what should it do instead? (optional)"
                 reason = await window.ask(TerminalDialog(title, accepts_text=True))
@@ -88,6 +95,7 @@ async def _show_call(window: TerminalWindow, coding: CodingSession, question: Qu
     lines = layout.draw(styled_text((above, "dim"), (question.tool, "bold")), width)
     lines += await run_in_thread(partial(_call_details, coding, question, width))
     notes = [question.prompt] if question.cause != "policy" else []
+    notes += filter(None, [questions.access_warning(question)])
     notes += [f"Yes sets {field.name}. {field.description}" for field in QuestionView(question).fields]
     for note in notes:
         lines += layout.draw(styled_text((note, "yellow")), width)
@@ -104,6 +112,8 @@ def _call_details(coding: CodingSession, question: Question, width: int) -> list
     if questions.diff_shows_whole_call(changes, question.arguments):
         return lines
     shown = dict(question.arguments)
+    if questions.access_warning(question):
+        del shown[ACCESS_ARGUMENT]
     if question.defaults and question.tool != SHELL_TOOL:  # A command says all that matters.
         shown |= {f"{name} (default)": value for name, value in question.defaults.items()}
     for name, value in shown.items():

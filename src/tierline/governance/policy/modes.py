@@ -3,7 +3,6 @@
 No mode loosens a rule that asks or denies, or hides a missing sandbox.
 """
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,17 +13,22 @@ from tierline.core.errors import UsageError
 from tierline.core.policy import CallPrincipal, Containment, PolicyDecision, PolicyProtocol, Verdict
 from tierline.core.tools import Tool
 from tierline.governance.policy.policy import ALLOW_WRITES, ANONYMOUS_REQUESTER, Policy
+from tierline.governance.policy.sandbox_access import SANDBOXED
 from tierline.governance.policy.shell_parser import CommandWords
-from tierline.governance.policy.shell_rules import SHELL_TOOL, find_allowing_rules, parse_command_argument
+from tierline.governance.policy.shell_rules import parse_command_argument
 
-PermissionMode = Literal["plan", "ask", "auto-edit", "full"]
+PermissionMode = Literal["plan", "ask", "auto-edit", "auto", "full"]
 PERMISSION_MODES: dict[PermissionMode, str] = {
     "plan": "Reads and proposes, and changes nothing",
-    "ask": "Asks before each edit and command",
-    "auto-edit": "Edits files freely, and asks before commands",
+    "ask": "Asks before edits, and before commands that do more than look",
+    "auto-edit": "Edits files freely, and asks before commands that do more than look",
+    "auto": "Edits and runs freely in the sandbox, and asks only to leave it",
     "full": "Runs everything that no rule asks about or denies",
 }
+# Full mode is left out: one key too many must not switch off every question.
+_NEXT_MODE: dict[PermissionMode, PermissionMode] = {"ask": "auto-edit", "auto-edit": "auto", "auto": "plan"}
 
+# Plan mode's commands for a plain `Workspace`, whose sandbox does not hold them to reading.
 _READ_ONLY_COMMANDS = ("ls", "pwd", "cat", "head", "tail", "wc", "grep", "echo", "which")
 _READ_ONLY_GIT_COMMANDS = ("status", "diff", "log", "show", "blame", "ls-files", "rev-parse")
 _UNSAFE_GIT_OPTIONS = ("--ou", "--ext", "--he")  # --output, --ext-diff and --help, however they are shortened.
@@ -33,16 +37,6 @@ _PLAN_MODE_REASON = (
     f"Only these commands run, with no redirects: {', '.join(_READ_ONLY_COMMANDS)}, "
     f"git {'/'.join(_READ_ONLY_GIT_COMMANDS)}"
 )
-# Whoever always allows one of these means it with any arguments. Any other command is remembered word for word.
-_COMMON_COMMAND_PREFIXES = [
-    *(["git", name] for name in _READ_ONLY_GIT_COMMANDS),
-    *([name] for name in (*_READ_ONLY_COMMANDS, "cd", "pytest", "mypy", "ruff", "tsc", "eslint", "jest", "vitest")),
-    *([python, "-m", name] for python in ("python", "python3") for name in ("pytest", "unittest", "mypy")),
-    *(["cargo", name] for name in ("build", "check", "clippy", "fmt", "test")),
-    *(["go", name] for name in ("build", "test", "vet")),
-    *([name, "test"] for name in ("npm", "pnpm", "yarn")),
-    ["uv", "run", "pytest"],
-]
 
 
 class PermissionModePolicy:
@@ -72,11 +66,19 @@ class PermissionModePolicy:
             return PolicyDecision("deny", _PLAN_MODE_REASON)
         # Outside a sandbox, even a command that only looks can read what the file tools guard.
         is_safe_read = mode == "plan" and "sends" not in tool.labels
-        if self._permissive and (is_safe_read or mode == "full" or (mode == "auto-edit" and "edits" in tool.labels)):
-            decision = self._permissive.decide(tool, arguments, caller)
-            by_mode = decision.rule == ALLOW_WRITES.rule
-            return msgspec.structs.replace(decision, rule=f"{mode} mode") if by_mode else decision
+        is_edit = mode in ("auto-edit", "auto") and "edits" in tool.labels
+        if is_safe_read or is_edit or mode == "full" or (mode == "auto" and _is_sandboxed(tool)):
+            return self._decide_leniently(tool, arguments, caller, f"{mode} mode")
         return self._strict.decide(tool, arguments, caller)
+
+    def _decide_leniently(
+        self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal, reason: str
+    ) -> PolicyDecision:
+        """Allow a write for `reason`, unless a rule says otherwise."""
+        if not self._permissive:
+            return self._strict.decide(tool, arguments, caller)
+        decision = self._permissive.decide(tool, arguments, caller)
+        return msgspec.structs.replace(decision, rule=reason) if decision.rule == ALLOW_WRITES.rule else decision
 
     def default_verdicts(self, tools: Sequence[Tool]) -> list[tuple[Tool, Verdict]]:
         """Each tool with the verdict on a call that no rule singles out by its arguments."""
@@ -90,24 +92,20 @@ def validate_permission_mode(name: str) -> PermissionMode:
     return name
 
 
+def next_mode(mode: PermissionMode) -> PermissionMode:
+    return _NEXT_MODE.get(mode, "ask")
+
+
 def without_argument_rules(rules: PolicyProtocol) -> PolicyProtocol:
     policy = rules.policy if isinstance(rules, PermissionModePolicy) else rules
     if not isinstance(policy, Policy):
         return rules
     general = replace(policy, rules=[rule for rule in policy.rules if not (rule.when or rule.path)])
-    return PermissionModePolicy(general, rules.mode) if isinstance(rules, PermissionModePolicy) else general
+    return type(rules)(general, rules.mode) if isinstance(rules, PermissionModePolicy) else general
 
 
-def suggest_allow_rules(tool: str, arguments: dict[str, Any]) -> list[str]:
-    """The narrow rules that "always allow this" would store. Empty if it cannot be said safely."""
-    if tool != SHELL_TOOL:
-        return [] if tool == "process_input" else [tool]  # Input to a shell or an interpreter can be any command.
-    rules = [_allow_rule_for(segment) for segment in parse_command_argument(arguments).segments]
-    return list(dict.fromkeys(rules)) if all(rules) else []
-
-
-def rules_cover_call(rules: Sequence[str], tool: str, arguments: dict[str, Any]) -> bool:
-    return tool in rules or (tool == SHELL_TOOL and bool(find_allowing_rules(rules, arguments)))
+def _is_sandboxed(tool: Tool) -> bool:
+    return SANDBOXED in tool.labels or ("command" in tool.labels and "sends" not in tool.labels)
 
 
 def _is_read_only_call(tool: Tool, arguments: dict[str, Any]) -> bool:
@@ -125,11 +123,3 @@ def _is_read_only_command(words: CommandWords) -> bool:
         return False
     # A pattern could match a file that is named like an option.
     return all(word is not None and not word.startswith(_UNSAFE_GIT_OPTIONS) for word in rest)
-
-
-def _allow_rule_for(segment: CommandWords) -> str:
-    words = [word for word in segment if word is not None and "*" not in word]
-    for prefix in _COMMON_COMMAND_PREFIXES:
-        if list(segment[: len(prefix)]) == prefix:
-            return f"{SHELL_TOOL}({' '.join(prefix)} *)"
-    return f"{SHELL_TOOL}({shlex.join(words)})" if len(words) == len(segment) else ""

@@ -196,4 +196,5 @@ def combine_decisions(decisions: Sequence[PolicyDecision]) -> PolicyDecision:
         tuple(dict.fromkeys(role for decision in decisions for role in decision.approvers)),
         tuple(dict.fromkeys(rate for decision in decisions for rate in decision.rates)),
         first.by_rule,
+        any(decision.only_reads for decision in decisions),
     )

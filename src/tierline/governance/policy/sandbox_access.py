@@ -7,6 +7,7 @@ from typing import Any
 from tierline.core.errors import ToolError
 
 ACCESS_ARGUMENT = "access"
+ACCESS_TOOLS = ("shell", "process_input")  # Those that take it.
 GIT = "git"
 NETWORK = "network"
 EVERYTHING = "all"

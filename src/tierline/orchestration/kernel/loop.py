@@ -21,7 +21,7 @@ from tierline.core.events import (
     TextDelta,
 )
 from tierline.core.json_values import as_text, checked_json_value, checked_text, to_json_value
-from tierline.core.limits import MAX_CORRECTIONS, MAX_TEXT, REPEATS_STOPPED, REPEATS_WARNED
+from tierline.core.limits import MAX_CORRECTIONS, REPEATS_STOPPED, REPEATS_WARNED
 from tierline.core.messages import Reply, ToolMessage
 from tierline.core.output import check_not_truncated
 from tierline.core.plugin import overrides, wrap_with_hooks
@@ -256,8 +256,6 @@ async def deliver_input(scope: RunScope) -> None:
             refused.append(item.seq)
         if text != item.text or refusal is not None:
             replaced[item.seq] = text
-    max_chars = MAX_TEXT
-    if spec.max_result_chars:
-        # A character is about a quarter of a token, so one text takes at most about a quarter of the window.
-        max_chars = max(1000, min(spec.max_result_chars, spec.model.window or MAX_TEXT))
-    scope.journal.record(InputDelivered(max_chars, replaced, refusal, tuple(refused) if replaced else None), scope.path)
+    input_page = spec.max_input_chars if spec.takes_long_input else None
+    delivery = InputDelivered(spec.max_text_chars, replaced, refusal, tuple(refused) if replaced else None, input_page)
+    scope.journal.record(delivery, scope.path)

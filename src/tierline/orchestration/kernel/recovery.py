@@ -52,6 +52,7 @@ def record_result(
     *,
     may_have_arrived: bool = False,
     error: ToolError | None = None,
+    is_waiting: bool = False,
 ) -> ToolFinished:
     """Record a call's result. Any question or step of it that is still open is closed, for the reason `why`."""
     note = None
@@ -74,7 +75,16 @@ def record_result(
     # With no decision, it never got past the validation of its arguments.
     is_bug = outcome == "error" and not call.conversation and (isinstance(error, ToolBugError) or not call.decision)
     result = ToolFinished(
-        call.tool, outcome, value, note, files, lasting, may_have_arrived, is_lost or None, is_bug or None
+        call.tool,
+        outcome,
+        value,
+        note,
+        files,
+        lasting,
+        may_have_arrived,
+        is_lost or None,
+        is_bug or None,
+        is_waiting or None,
     )
     return journal.record(result, call.path)
 

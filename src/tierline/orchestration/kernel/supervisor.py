@@ -117,6 +117,10 @@ class RunSupervisor:
     async def run_reconcile_hook(self, hook: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         return await self.run_tool(hook, ctx)
 
+    async def run_check(self, check: Callable[[Context], Awaitable[None]], ctx: Context) -> None:
+        """Run a call's check, which has no effects. A replay overrides this."""
+        await check(ctx)
+
     def note_step(self, path: str, place: object, subject: object) -> None:
         """A workflow has come to a step, in its scope `place`. A dry run overrides this, to learn its tool or agent."""
 

@@ -17,7 +17,16 @@ from tierline.core.events import RunFinished
 from tierline.core.limits import MAX_CALLS
 from tierline.core.messages import Request, ToolCall, ToolSpec
 from tierline.core.plugin import Plugin, overrides
-from tierline.core.tools import READ_MORE, SEARCH_TOOLS, BoundCall, Tool, Toolset, disambiguate_names, index_by_name
+from tierline.core.tools import (
+    READ_MORE,
+    SEARCH_TOOLS,
+    UNLISTED,
+    BoundCall,
+    Tool,
+    Toolset,
+    disambiguate_names,
+    index_by_name,
+)
 from tierline.orchestration.state.conversation import Conversation
 from tierline.orchestration.state.session_state import ToolCallState
 
@@ -170,6 +179,7 @@ class ToolSearch:
 
     def offer(self, tools: Sequence[Tool]) -> list[Tool]:
         """Take a new list of tools. Returns the search tool, if they need one."""
+        tools = [found for found in tools if UNLISTED not in found.labels]
         loose = {found.name: found.spec for found in tools if not found.pinned}
         self._hidden = loose if self._threshold is not None and len(loose) > self._threshold else {}
         search = [self._search()] if self._hidden else []

@@ -133,7 +133,8 @@ class Conversation:
             if text := delivery.replaced.get(item.seq):
                 files = () if legacy.was_refused(delivery, item.seq) else item.files
                 item = msgspec.structs.replace(item, text=text, files=files)
-            self._delivered[item.seq] = UserMessage(self._preview(item.text, item.seq), item.files)
+            page = None if item.nudge else delivery.input_page
+            self._delivered[item.seq] = UserMessage(self._preview(item.text, item.seq, page), item.files)
             self._add(self._delivered[item.seq])
             if not item.nudge:
                 self.requests.append(item)
@@ -217,7 +218,8 @@ class Conversation:
             result = self._results[path]
             text = "" if result.value is None else as_text(result.value)
             text = never_blank(text)
-            exchanges.add(digest((call.name, call.arguments, text, result.files)))
+            if not result.is_waiting:
+                exchanges.add(digest((call.name, call.arguments, text, result.files)))
             text = text if result.outcome == "ok" else f"Error: {text}"
             text = (
                 text if result.lasting and len(text) <= 2 * self.max_result_chars else self._preview(text, result.seq)
@@ -247,13 +249,14 @@ class Conversation:
         self.messages.append(message)
         self.tokens += estimate_tokens(message)
 
-    def _preview(self, text: str, seq: int) -> str:
+    def _preview(self, text: str, seq: int, page: int | None = None) -> str:
         """Keep the end as well as the start: that is where a log has its verdict and a long goal its question."""
-        if len(text) <= self.max_result_chars:
+        page = page or self.max_result_chars
+        if len(text) <= page:
             return text
         self.truncated_texts[seq] = text
-        head = self.max_result_chars * 3 // 4
-        tail = self.max_result_chars // 4
+        head = page * 3 // 4
+        tail = page // 4
         return (
             f"{text[:head]}\n\n[Cut: {len(text) - head - tail:,} of {len(text):,} characters are left out here. "
             f"To read them, call {READ_MORE} with id={seq}, offset={head}.]\n\n{text[-tail:]}"

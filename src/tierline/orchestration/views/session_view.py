@@ -304,6 +304,8 @@ class SessionView:
     def _apply_input_or_step(self, event: e.Event) -> Changes:
         path = EventPath(event.path)
         match event:
+            case e.InputReceived(nudge=True, title=""):
+                pass
             case e.InputReceived(nudge=True):
                 yield self._notice("nudge", event.text.removeprefix("[").removesuffix("]"), event.path)
             case e.InputReceived() if path.is_root:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
+import msgspec
+
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.project import CodingProject
 from tierline.core.context import AgentSpec
@@ -51,8 +53,19 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
     """The agent of the current folder, with the model, mode and strategy that the session had."""
 
     @cache
-    def setup(model: str, strategy: str | None, sandbox: str | None) -> tuple[AgentSetup, PermissionMode]:
-        chosen = replace(project, model=model, strategy=project.strategy or strategy)
+    def setup(
+        model: str, strategy: str | None, sandbox: str | None, version: str | None, allow: str
+    ) -> tuple[AgentSetup, PermissionMode]:
+        chosen = replace(
+            project,
+            model=model,
+            strategy=project.strategy or strategy,
+            allow=_recorded_rules(allow),
+            attended="attended" in recording.attempts[0].origin,
+            is_served="served" in recording.attempts[0].origin,
+            for_replay=True,
+            is_version_1=version is None,
+        )
         with placeholder_api_keys(recording):
             found = chosen.start(InMemoryStore(), {"sandbox": sandbox} if sandbox else {})
         return found, found.permissions.mode
@@ -65,13 +78,28 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
             )
         if "folder" not in origin:
             raise UsageError(f"An agent written in Python ran {recording.session}. Name it with --agent MODULE:NAME.")
-        found, default_mode = setup(origin["model"], origin.get("strategy"), origin.get("sandbox"))
+        found, default_mode = setup(
+            origin["model"],
+            origin.get("strategy"),
+            origin.get("sandbox"),
+            origin.get("version"),
+            origin.get("allow", "[]"),
+        )
+        found.automatic.attended = "attended" in origin
+        found.automatic.yes = "yes" in origin
         found.permissions.mode = cast(PermissionMode, origin.get("mode", default_mode))
         return ReplayAgentSetup(found.agent, found.budget, str(project.folder))
 
     for attempt in recording.attempts:  # Now, since it may ask for trust.
         factory(attempt.origin)
     return factory
+
+
+def _recorded_rules(text: str) -> tuple[str, ...]:
+    try:
+        return msgspec.json.decode(text, type=tuple[str, ...])
+    except msgspec.DecodeError:
+        raise UsageError(f"The session's record of --allow is damaged: {text!r:.80}") from None
 
 
 @contextmanager

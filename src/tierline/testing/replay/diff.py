@@ -17,7 +17,7 @@ MAX_COMPARED = 2000  # Lines of each side, from the first that differs. The time
 _IGNORED_FIELDS = {"seq", "at", "path", "actor", "id", "expires", "seconds", "wake_at", "result", "shrunk"}
 # These follow from the rest, and older files lack them.
 _IGNORED_FIELDS |= {"idempotency_key", "defaults", "may_have_arrived", "by_rule", "title", "refused", "over_budget"}
-_IGNORED_FIELDS |= {"aliases", "is_result_lost", "is_bug", "remedy", "item"}
+_IGNORED_FIELDS |= {"aliases", "is_result_lost", "is_bug", "is_waiting", "remedy", "item"}
 # These say whose session it is, and nothing of the agent.
 _IGNORED_FIELDS |= {"session", "owner", "tenant"}
 # A text that was cut is named by the number of its event, which depends on how parallel branches interleave.

@@ -260,6 +260,12 @@ class _ReplayRunSupervisor(RunSupervisor):
             spec = replace(spec, tool_search_threshold=0)
         return super().register_agent(spec, path)
 
+    async def run_check(self, check: Callable[[Context], Awaitable[None]], ctx: Context) -> None:
+        sequencer = self.journal.sequencer
+        if isinstance(result := sequencer.next_at(ctx.path), e.ToolFinished) and result.outcome == "error":
+            await sequencer.release_result(ctx.path)
+            raise ToolError(str(result.value))
+
     async def run_tool(self, code: Callable[[Context], Awaitable[object]], ctx: Context) -> object:
         match await self.journal.sequencer.release_result(ctx.path):
             case e.ToolFinished(outcome="ok", value=value):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tierline.core import events as e
+from tierline.core import legacy
 from tierline.core.event_path import EventPath
 from tierline.orchestration.kernel.task_tracking import TaskTracker
 from tierline.orchestration.state.session_state import SessionState
@@ -167,6 +168,8 @@ class ReplaySequencer:
         recorded_fields = self._recorded_fields(expected)
         if isinstance(expected, e.QuestionAsked) and isinstance(event, e.QuestionAsked):
             event = _with_legacy_prompt(event, expected)
+        if isinstance(expected, e.InputReceived) and isinstance(event, e.InputReceived):
+            event = msgspec.structs.replace(event, text=legacy.summary_prompt_like(event.text, expected.text))
         fields = self._current_request_fields(path) if isinstance(event, e.ModelStarted) else comparable_fields(event)
         current_fields = normalize_fields(fields, self._folder)
         if alike and self.uses_mock_servers and {"run_code", "search_tools"} & {*recorded_fields.get("tools", ())}:

@@ -4,7 +4,7 @@ Its arguments are validated, and plugins may change or veto them. Policy then de
 mind, and the decision is recorded. If a person must approve, the call waits, and all of this comes again on waking.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from tierline.core.context import Context
@@ -12,6 +12,7 @@ from tierline.core.errors import ToolError, UsageError
 from tierline.core.events import ToolDecided
 from tierline.core.json_values import apply_argument_edit, to_json_value
 from tierline.core.messages import ToolCall
+from tierline.core.plugin import ApprovalRequiredError
 from tierline.core.policy import PolicyDecision, RateLimit
 from tierline.core.tools import BoundCall, Tool
 from tierline.governance.policy.policy import combine_decisions, strictest_decision
@@ -36,8 +37,12 @@ class CallAuthorizer:
         self._call = call
         self.approval = CallApproval(scope.supervisor, tool, call)
 
-    async def authorize(self, on_accepted: Callable[[PolicyDecision], None]) -> AuthorizedCall:
+    async def authorize(
+        self, on_accepted: Callable[[PolicyDecision], None], check: Callable[[BoundCall], Awaitable[None]]
+    ) -> AuthorizedCall:
+        """`check` raises for a call that cannot succeed, before anyone is asked about it."""
         call = self._call
+        is_checked = False
         while True:
             answer = call.answer
             if answer and not answer.approve:
@@ -58,10 +63,13 @@ class CallAuthorizer:
             on_accepted(decision)
             if call.question and not answer:
                 await self._scope.supervisor.wait_for_answer(call.question)
-            elif why := self.approval.reason_to_ask(bound, decision, taint_warning):
-                self.approval.ask(bound, decision, why)
-            else:
+            elif not (why := self.approval.reason_to_ask(bound, decision, taint_warning)):
                 return AuthorizedCall(bound, decision.rates)
+            elif bound.check and not (is_checked or call.effect):
+                await check(bound)
+                is_checked = True
+            else:
+                self.approval.ask(bound, decision, why)
 
     async def _decide(self) -> tuple[BoundCall, PolicyDecision, str | None]:
         """The third value says why a person must look, if untrusted text may have caused the call."""
@@ -70,7 +78,7 @@ class CallAuthorizer:
         bound = self.approval.bound_call()
         changed = None
         try:
-            prepared = await self._run_plugins(bound.arguments) if scope.hooks.prepare_call else bound.arguments
+            prepared, questions = await self._run_plugins(bound.arguments)
         except (Exception, SystemExit) as error:
             reason = scope.supervisor.describe_user_error(call.path, error)
             decision = PolicyDecision("deny", f"a plugin refused it: {reason}")
@@ -79,8 +87,9 @@ class CallAuthorizer:
                 changed = apply_argument_edit(call.arguments, bound.arguments, prepared)
                 bound = self.approval.bind(changed)
             decision = strictest_decision(scope.policies, self._tool, bound.arguments, scope.principal)
+            decision = combine_decisions([*questions, decision])
         taint_warning = None
-        if call.taint and decision.verdict != "deny":
+        if call.taint and decision.verdict != "deny" and not decision.only_reads:
             evidence = scope.state.taints.provenance
             taint_warning = taint_approval_reason(scope.policies, self._tool, bound.arguments, call.taint, evidence)
         if taint_warning:
@@ -90,11 +99,17 @@ class CallAuthorizer:
             scope.supervisor.journal.record(ToolDecided(decision.verdict, decision.rule, changed), call.path)
         return bound, decision, taint_warning
 
-    async def _run_plugins(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _run_plugins(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[PolicyDecision]]:
+        """The arguments as the plugins leave them, and why any of those wants a person to approve."""
+        questions = []
         for hook in self._scope.hooks.prepare_call:
             call = ToolCall(self._tool.name, to_json_value(arguments))
-            call = await hook(self._ctx, call) or call
+            try:
+                call = await hook(self._ctx, call) or call
+            except ApprovalRequiredError as asked:
+                call = asked.call
+                questions.append(PolicyDecision("ask", str(asked), by_rule=True))
             if call.name != self._tool.name:
                 raise UsageError("a plugin may change a call's arguments, but not its tool")
             arguments = to_json_value(call.arguments)
-        return arguments
+        return arguments, questions

@@ -40,6 +40,7 @@ ToolCode = Callable[[Context], Awaitable[object]]
 class CallSucceeded(Struct, frozen=True):
     value: Any
     files: tuple[Attachment, ...] = ()
+    is_waiting: bool = False
 
 
 class CallFailed(Struct, frozen=True):
@@ -108,7 +109,13 @@ class CallExecutor:
         for outcome in self._tool_outcomes:
             if isinstance(outcome, CallSucceeded) and outcome.files:
                 files = outcome.files
-        return CallSucceeded(value, files)
+        return CallSucceeded(value, files, _is_waiting(authorized.bound, value))
+
+    async def check(self, bound: BoundCall) -> None:
+        """Raises `ToolError` if the tool can tell that the call would fail."""
+        assert bound.check
+        await self._scope.require_deps(self._tool)
+        await self._await_user_code(self._run_with_timeout(partial(self._supervisor.run_check, bound.check, self._ctx)))
 
     async def reconcile(self, doubt: CallInDoubt) -> CallSucceeded:
         """Ask the outside system whether a write took effect. Raises `ToolError` unless it did."""
@@ -295,3 +302,10 @@ class CallExecutor:
             reason = describe_lost_result(error)
             self._ctx.warn(f"{self._call.tool} did run, but its result is lost: {reason}")
             raise ToolError(reason) from None
+
+
+def _is_waiting(bound: BoundCall, value: object) -> bool:
+    try:
+        return bool(bound.is_waiting and bound.is_waiting(value))
+    except Exception:  # The call has run, and its result must not be lost to this.
+        return False

@@ -15,7 +15,7 @@ from tierline.core.errors import ToolError, describe_error
 from tierline.core.events import ToolFinished, ToolRequested
 from tierline.core.messages import ToolCall
 from tierline.core.policy import PolicyDecision
-from tierline.core.tools import Tool
+from tierline.core.tools import BoundCall, Tool
 from tierline.orchestration.kernel.gateway.authorization import CallAuthorizer
 from tierline.orchestration.kernel.gateway.execution import (
     CallExecutor,
@@ -65,7 +65,15 @@ async def run_tool_call(
         except ToolError as error:
             outcome = CallFailed(error)
         if isinstance(outcome, CallSucceeded):
-            result = record_result(journal, call, "ok", outcome.value, files=outcome.files, lasting=tool.lasting)
+            result = record_result(
+                journal,
+                call,
+                "ok",
+                outcome.value,
+                files=outcome.files,
+                lasting=tool.lasting,
+                is_waiting=outcome.is_waiting,
+            )
         else:
             result = record_result(
                 journal,
@@ -96,8 +104,14 @@ async def _authorize_and_execute(
     if action is RecoveryAction.IN_DOUBT:
         error = unknown_outcome_error(call.tool, "was interrupted")
         return await executor.reconcile(CallInDoubt(error, has_ended=not call.maybe_running))
+
+    async def check(bound: BoundCall) -> None:
+        if not all(task.done() for task in after):  # It may build on what those write.
+            await scope.supervisor.wait(call.path, asyncio.wait(after))
+        await executor.check(bound)
+
     while True:
-        authorized = await authorizer.authorize(on_accepted)
+        authorized = await authorizer.authorize(on_accepted, check)
         if not all(task.done() for task in after):
             await scope.supervisor.wait(call.path, asyncio.wait(after))
             continue  # One of those may have ended with an unknown outcome.

@@ -1,0 +1,155 @@
+"""Decides which questions need no person: by `--yes`, by the project's "always allow" rules or by the session's.
+
+Only a question whose cause is "policy" is approved here, and none for a role or an unconfined command. Access beyond
+the sandbox is approved only by a rule that names it.
+"""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tierline.coding.always_allow import AlwaysAllowRules
+from tierline.core.errors import ToolError, UsageError
+from tierline.core.policy import Verdict
+from tierline.core.results import Answer, Question
+from tierline.governance.policy.coding_policy import CodingAgentPolicy
+from tierline.governance.policy.modes import PermissionModePolicy
+from tierline.governance.policy.rule import name_matches
+from tierline.governance.policy.sandbox_access import ACCESS_TOOLS, SandboxAccess
+from tierline.governance.policy.shell_rules import SHELL_TOOL, find_restricting_rule
+from tierline.governance.policy.suggested_rules import (
+    check_allow_rule,
+    rules_cover_call,
+    suggest_allow_rules,
+    suggest_session_rules,
+)
+
+RuleScope = Literal["configuration", "project", "session"]
+
+_NOBODY_TO_ANSWER = "Nobody is there to answer. Choose what is most reasonable, and say what you assumed."
+
+
+class PermissionRule(NamedTuple):
+    verdict: Verdict | Literal["limit"]
+    text: str
+    scope: RuleScope
+
+
+class RuleOffer(NamedTuple):
+    """The rules that a person can add with an approval, for the session or for the project."""
+
+    session: list[str]
+    project: list[str]
+
+
+class AutomaticAnswers:
+    """`folder` is None for an agent written in Python, which has no remembered rules."""
+
+    def __init__(self, permissions: PermissionModePolicy, folder: Path | None) -> None:
+        self.yes = False
+        self.attended = False
+        self.session_rules: list[str] = []
+        self._permissions = permissions
+        self._project_rules = AlwaysAllowRules(folder) if folder else None
+
+    @property
+    def asks_nothing(self) -> bool:
+        """Whether the run is meant to reach its end with no person."""
+        return not self.attended and (self.yes or self._permissions.mode == "full")
+
+    def answer_to(self, question: Question, *, is_confined: bool) -> Answer | None:
+        if question.tool == "ask_user" and question.kind == "input" and self._project_rules:
+            return Answer(approve=True, value=_NOBODY_TO_ANSWER) if self.yes and not self.attended else None
+        if not (is_confined and _is_routine(question)):
+            return None
+        if not question.by_rule and self.rules_cover(question.tool, question.arguments):
+            return Answer(approve=True)
+        if not (self._project_rules and (access := access_of(question))):
+            return Answer(approve=True) if self.yes else None
+        return Answer(approve=False, reason=_denial_reason(access)) if self.asks_nothing else None
+
+    def rules_cover(self, tool: str, arguments: dict[str, Any]) -> bool:
+        if self._is_listed_to_ask(tool, arguments):  # Only a rule that was made for this very call answers that.
+            return rules_cover_call(self._stored_rules(), tool, arguments)
+        rules = [*self.session_rules, *self._stored_rules()]
+        return bool(rules) and rules_cover_call(rules, tool, arguments, reads_are_free=self._reads_are_free)
+
+    def offer(self, question: Question, *, is_confined: bool) -> RuleOffer:
+        if not (self._project_rules and is_confined and _is_routine(question)) or question.by_rule:
+            return RuleOffer([], [])
+        call = (question.tool, question.arguments)
+        if self._is_listed_to_ask(*call):
+            return RuleOffer([], suggest_allow_rules(*call))
+        return RuleOffer(
+            suggest_session_rules(*call, reads_are_free=self._reads_are_free),
+            suggest_allow_rules(*call, reads_are_free=self._reads_are_free),
+        )
+
+    def rules(self) -> list[PermissionRule]:
+        permissions = self._permissions
+        policy = permissions.policy
+        granting = permissions.access_rules if isinstance(permissions, CodingAgentPolicy) else []
+        listed: dict[Verdict, list[str]] = {
+            "deny": [*policy.deny],
+            "ask": [*policy.ask],
+            "allow": [*policy.allow, *granting],
+        }
+        return [
+            *(PermissionRule(verdict, text, "configuration") for verdict, texts in listed.items() for text in texts),
+            *(
+                PermissionRule(rule.verdict, str(rule).removeprefix(f"{rule.verdict} "), "configuration")
+                for rule in policy.rules
+            ),
+            *(PermissionRule("allow", text, "project") for text in self._stored_rules()),
+            *(PermissionRule("allow", text, "session") for text in self.session_rules),
+        ]
+
+    def allow(self, rule: str, scope: RuleScope) -> None:
+        if not self._project_rules or scope == "configuration":
+            raise UsageError("These rules are in the agent's own policy. Change them there.")
+        check_allow_rule(rule := rule.strip())
+        if scope == "project":
+            self._project_rules.add(rule)
+        elif rule not in self.session_rules:
+            self.session_rules.append(rule)
+
+    def forget(self, rule: str) -> None:
+        rule = rule.strip()
+        scopes = {found.scope for found in self.rules() if found.text == rule}
+        if not scopes - {"configuration"}:
+            advice = "It is in a file of configuration. Remove it there." if scopes else "/permissions lists them."
+            raise UsageError(f"There is no remembered rule {rule!r:.200}. {advice}")
+        self.session_rules = [other for other in self.session_rules if other != rule]
+        if self._project_rules:
+            self._project_rules.remove(rule)
+
+    @property
+    def _reads_are_free(self) -> bool:
+        return isinstance(self._permissions, CodingAgentPolicy) and self._permissions.reads_are_free
+
+    def _is_listed_to_ask(self, tool: str, arguments: dict[str, Any]) -> bool:
+        policy = self._permissions.policy
+        if tool == SHELL_TOOL and find_restricting_rule([*policy.ask, *policy.deny], arguments, possibly=True):
+            return True
+        return any(name_matches(pattern, tool) for pattern in policy.ask)
+
+    def _stored_rules(self) -> list[str]:
+        return self._project_rules.rules() if self._project_rules else []
+
+
+def access_of(question: Question) -> SandboxAccess:
+    """What an approval would give beyond the sandbox."""
+    try:
+        return SandboxAccess.of_call(question.arguments) if question.tool in ACCESS_TOOLS else SandboxAccess()
+    except ToolError:  # It is a tool of the user's own, with the same name.
+        return SandboxAccess()
+
+
+def _is_routine(question: Question) -> bool:
+    return question.cause == "policy" and not question.roles
+
+
+def _denial_reason(access: SandboxAccess) -> str:
+    flag = f"--allow shell+{'+'.join(access.items)}"
+    if access.everything or access.folders:
+        flag = "--sandbox off" if access.everything else f"--add-dir {access.folders[0]}"
+    return f"Nobody is there to approve more than the sandbox gives. Say that the user can run again with {flag}."

@@ -1,0 +1,87 @@
+"""Allow rules that also grant access beyond the sandbox, such as `shell+git(git commit *)`.
+
+No rule can grant a folder or everything.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tierline.core.errors import UsageError
+from tierline.governance.policy.read_only_commands import is_read_only_command
+from tierline.governance.policy.sandbox_access import GIT, NETWORK, SandboxAccess
+from tierline.governance.policy.shell_parser import MAX_READ, UNKNOWN_COMMAND, CommandWords
+from tierline.governance.policy.shell_rules import SHELL_TOOL, ShellRule, parse_command_argument, parse_shell_rule
+
+_ACCESS_RULE = re.compile(rf"\s*{SHELL_TOOL}((?:\+[^+(\s]*)+)\s*(\(.*)?", re.IGNORECASE | re.DOTALL)
+# How models pass a message of several lines. With its delimiter quoted, bash expands nothing in it.
+_QUOTED_HEREDOC = re.compile(r"""(?<= )"\$\(cat <<'(\w+)'\n(?:(?!\1)[^\n\\]*+\n)*+\1\n\s*\)"(?=\s|\Z)""")
+_HEREDOC_WORD = "\u2026"
+
+
+@dataclass(frozen=True)
+class AccessRule:
+    text: str
+    access: SandboxAccess
+    command: ShellRule | None  # None for any command.
+
+
+def parse_access_rule(text: str) -> AccessRule | None:
+    """None for a rule of another kind."""
+    if not (found := _ACCESS_RULE.fullmatch(text)):
+        return None
+    kinds = set(found[1].lower().split("+")[1:])
+    if not kinds <= {GIT, NETWORK}:
+        raise UsageError(f"The rule {text!r:.100} can grant only +git and +network. A person approves anything more.")
+    command = parse_shell_rule(SHELL_TOOL + found[2]) if found[2] else None
+    return AccessRule(text.strip(), SandboxAccess(GIT in kinds, NETWORK in kinds), command)
+
+
+def rule_text(command: str, access: SandboxAccess) -> str:
+    return f"{'+'.join([SHELL_TOOL, *access.items])}({command})"
+
+
+def plain_commands(arguments: dict[str, Any]) -> tuple[CommandWords, ...]:
+    """The segments of a call's command line, in which a quoted here-document counts as one word."""
+    if not isinstance(line := arguments.get("command"), str) or _HEREDOC_WORD in line or len(line) > MAX_READ:
+        return parse_command_argument(arguments).segments
+    line, count = _QUOTED_HEREDOC.subn(_HEREDOC_WORD, line)
+    segments = parse_command_argument({"command": line}).segments
+    # One that is no word of its own was inside quotes or a comment, where bash reads it differently.
+    is_each_a_message = count == sum(
+        words[at - 1 : at + 1] in (("-m", _HEREDOC_WORD), ("-am", _HEREDOC_WORD))
+        for words in segments
+        for at in range(1, len(words))
+    )
+    return segments if is_each_a_message else ()
+
+
+def find_covering_rules(rules: Iterable[str], arguments: dict[str, Any], *, reads_are_free: bool) -> list[str]:
+    """The rules that between them allow a shell call, with the access that it asks for. Empty if they do not.
+
+    Each segment needs a rule. Each kind of access needs a rule that grants it to every segment that does more than
+    look, since all the segments of a line get it.
+    """
+    access = SandboxAccess.of_call(arguments)
+    if access.everything or access.folders:
+        return []
+    known = [rule for text in rules if (rule := parse_access_rule(text) or _without_access(text))]
+    segments = plain_commands(arguments)
+    needing = [words for words in segments if not (reads_are_free and is_read_only_command(words))]
+    used = []
+    for words in needing or segments or [UNKNOWN_COMMAND]:
+        matching = [rule for rule in known if not rule.command or (segments and rule.command.allows(words))]
+        if access:
+            found = [next((rule for rule in matching if kind in rule.access.items), None) for kind in access.items]
+        else:  # To grant access to any command is not to allow every command.
+            found = [next((rule for rule in matching if rule.command or not rule.access), None)]
+        if not all(found):
+            return []
+        used += [rule.text for rule in found if rule]
+    return list(dict.fromkeys(used))
+
+
+def _without_access(text: str) -> AccessRule | None:
+    command = parse_shell_rule(text)
+    return AccessRule(text, SandboxAccess(), command) if command or text == SHELL_TOOL else None
