@@ -9,7 +9,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tierline.capabilities.skills.discovery import SKILL_FILE
+from tierline.capabilities.skills.placeholders import fill_placeholders
 from tierline.config.folder import ProjectFolder
 from tierline.config.markdown_files import find_markdown_files, read_markdown
 from tierline.foundation.files.front_matter import FrontMatterDocument
@@ -28,11 +28,6 @@ _UNUSED_FIELDS = {
     "agent": "The command runs in the conversation itself.",
     "hooks": "Put them in .claude/settings.json.",
 }
-_INLINE_COMMAND = re.compile(r"(?<!\S)!`[^`\n]+`|^[ \t]*```!", re.MULTILINE)
-_RUN_COMMANDS_FIRST = (
-    "[The commands above that are written as !`command`, or in a ```! block, have not been run. "
-    "Run them with the shell first, and read their output in their place.]"
-)
 
 
 @dataclass(frozen=True)
@@ -62,12 +57,8 @@ class CustomCommand:
         names = "".join(f"|{re.escape(name)}\\b" for name in sorted(values, key=len, reverse=True))
         dollars = r"\$\$|" if self.is_codex_prompt else ""
         placeholder = rf"{dollars}(?P<escape>(?<!\\)\\)?\$(?P<name>ARGUMENTS\[\d+\]|\d+\b{names})"
-        parts = [re.sub(placeholder, substitute, self.template)]
-        if arguments and not used:
-            parts.append(f"ARGUMENTS: {arguments}")
-        if _INLINE_COMMAND.search(self.template):
-            parts.append(_RUN_COMMANDS_FIRST)
-        return "\n\n".join(parts)
+        text = re.sub(placeholder, substitute, self.template)
+        return f"{text}\n\nARGUMENTS: {arguments}" if arguments and not used else text
 
     def _placeholder_values(self, arguments: str) -> dict[str, str]:
         words = _split_arguments(arguments)
@@ -119,9 +110,7 @@ def _parse_command(name: str, document: FrontMatterDocument, root: Path) -> Cust
     if not name.isprintable():
         raise UnusableFileError(file, None, "Its name has a character that cannot be typed. Rename it.")
     description = document.text("description") or template.partition("\n")[0].lstrip("# ")
-    template = template.replace("${CLAUDE_SKILL_DIR}", str(file.parent)).replace("${CLAUDE_PROJECT_DIR}", str(root))
-    if file.name.lower() == SKILL_FILE.lower():
-        template += f"\n\n[This skill's folder is {file.parent}]"
+    template = fill_placeholders(template, file).replace("${CLAUDE_PROJECT_DIR}", str(root))
     # A hint such as `[file] [format]` is meant as text, whatever YAML makes of it.
     written = re.search(r"(?im)^argument[-_]?hint[ \t]*:(.*)", document.header)
     hint = document.text("argumenthint") or (written[1].strip() if written else "")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tierline.capabilities.function_tools import tool
 from tierline.capabilities.skills.discovery import SkillDefinition, find_skills
+from tierline.capabilities.skills.placeholders import fill_placeholders
 from tierline.capabilities.workspace import disk, text_file
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.capabilities.workspace.folder_listing import list_folder
@@ -45,6 +46,8 @@ class Skills:
         agent = Agent(model, tools=[Skills("skills")])
     """
 
+    _is_for_coding = False  # Whether the model is told a skill's folder, so that it can run the scripts there.
+
     def __init__(self, path: PathName, *more: PathName) -> None:
         folders = [Path(os.path.expanduser(name)).absolute() for name in (path, *more)]
         for folder in folders:
@@ -61,6 +64,7 @@ class Skills:
         toolset = cls.__new__(cls)
         toolset.skills = list(skills)
         toolset.problems = []
+        toolset._is_for_coding = True
         return toolset
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
@@ -73,7 +77,8 @@ class Skills:
             return ()
         lines = format_choice_list({skill.name: skill.description for skill in skills})
         description = f"Get a skill's instructions. Do so before a task that one of these fits:\n{lines}"
-        load = tool(self.load, name="load_skill", description=description, effect="read").as_tool()
+        loader = self._load_with_folder if self._is_for_coding else self.load
+        load = tool(loader, name="load_skill", description=description, effect="read").as_tool()
         load = replace(load, pinned=True, lasting=True)
         if not any(map(_other_files, skills)):
             return (load,)
@@ -90,6 +95,9 @@ class Skills:
             return body
         rest = ", and more" if len(files) > MAX_LISTED else ""
         return f"{body}\n\n[This skill's files, for read_skill_file: {', '.join(files[:MAX_LISTED])}{rest}]"
+
+    def _load_with_folder(self, name: str) -> str:
+        return fill_placeholders(self.load(name), self._find(name).file)
 
     def _read(self, name: str, path: str) -> str:
         """Read a file of a skill, by its path in the skill's folder."""

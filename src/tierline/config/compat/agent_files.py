@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierline.config.compat.tool_names import parse_name_list, translate_tool_name
+from tierline.config.compat.tool_names import parse_name_list, translate_command_limit, translate_tool_name
 from tierline.core.policy import Verdict
 from tierline.foundation.files.front_matter import FrontMatterDocument, normalize_key, read_front_matter
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
@@ -60,6 +60,8 @@ class AgentFile:
     model: str = ""
     max_turns: int | None = None
     skills: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()  # Shell rules. Where `tools` has no shell, it gets one that runs only these.
+    has_read_only_shell: bool = False  # Likewise, for the commands that only look.
 
 
 def read_agents(files: Iterable[Path], problems: list[FileProblem]) -> list[AgentFile]:
@@ -94,10 +96,12 @@ def _parse_agent(document: FrontMatterDocument) -> AgentFile:
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         message = f"Its name must be at most {MAX_NAME} printable characters. Change it."
         raise UnusableFileError(path, document.line("name"), message)
-    tools = _allowed_tools(document)
+    commands: list[str] = []
+    tools = _allowed_tools(document, commands)
     denied = _denied_tools(document)
     if not _check_all_fields(document) or denied is None:
         tools = []
+        commands = []
     if tools and denied:
         tools = [pattern for pattern in tools if pattern not in denied]
     return AgentFile(
@@ -111,10 +115,12 @@ def _parse_agent(document: FrontMatterDocument) -> AgentFile:
         _parse_model(document),
         _parse_max_turns(document),
         tuple(parse_name_list(document.fields["skills"].value) or ()) if "skills" in document.fields else (),
+        tuple(dict.fromkeys(commands)),
     )
 
 
-def _allowed_tools(document: FrontMatterDocument) -> list[str] | None:
+def _allowed_tools(document: FrontMatterDocument, commands: list[str]) -> list[str] | None:
+    """Adds to `commands` those that a shell is limited to."""
     keys = [key for key in _ALLOW_KEYS if key in document.fields]
     if not keys:
         return None
@@ -131,7 +137,9 @@ def _allowed_tools(document: FrontMatterDocument) -> list[str] | None:
         return []
     patterns: list[str] = []
     for name in names:
-        if "(" in name and translate_tool_name(name.partition("(")[0]) != []:
+        if rules := translate_command_limit(name):
+            commands += rules
+        elif "(" in name and translate_tool_name(name.partition("(")[0]) != []:
             fix = f"The limit in {name:.80} cannot be enforced, so that tool is left out. Name it with no limit."
             document.add_problem(key, fix, minor=False)
         elif (mapped := translate_tool_name(name.partition("(")[0])) is None:

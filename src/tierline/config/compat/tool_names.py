@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
+from tierline.core.errors import UsageError
 from tierline.foundation.files.front_matter import normalize_key
+from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rules
 
 _EQUIVALENT_TOOLS = {
     "read view readfile notebookread": ["read_file"],
@@ -64,3 +66,19 @@ def translate_tool_name(name: str) -> list[str] | None:
     if name.islower() and "_" in name:  # Ours are spelt so, and a folder's own may have any such name.
         return [name]
     return TOOLS_BY_FOREIGN_NAME.get(normalize_key(name), None if name[0].isupper() else [name])
+
+
+def translate_command_limit(name: str) -> list[str]:
+    """The shell rules for a name such as Bash(git diff:*, git log *). Empty if it is not one, or is not understood."""
+    found = re.fullmatch(r"([\w-]+)\((.+)\)", name, re.DOTALL)
+    if not found or translate_tool_name(found[1]) != [SHELL_TOOL]:
+        return []
+    patterns = [re.sub(r":\*$", " *", part.strip()) for part in found[2].split(",")]
+    # There, the star of `git diff*` also stands for further words.
+    patterns = [re.sub(r"(?<=\S)\*$", "* *", pattern) for pattern in patterns]
+    rules = [f"{SHELL_TOOL}({pattern})" for pattern in patterns]
+    try:
+        parse_shell_rules(rules)
+    except UsageError:
+        return []
+    return rules
