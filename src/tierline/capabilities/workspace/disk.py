@@ -56,6 +56,12 @@ def load(real: Path) -> bytes:
         return file.load()
 
 
+def check_writable(real: Path, data: bytes | None) -> None:
+    _require_within_limit(data or b"")
+    with _FileInOpenFolder(real) as file:
+        file.stat_if_writable()
+
+
 def commit(writes: Mapping[Path, FileWrite]) -> None:
     """Whatever can fail for lack of room or rights is done first. Then come the renames, which can be undone."""
     with ExitStack() as stack:
@@ -110,16 +116,15 @@ class _FileInOpenFolder(ExitStack):
 
     def check_unchanged(self, expected: bytes | None) -> None:
         """The locks hold only within this process, so look again at the last moment."""
-        if (self.load() if self._stat_if_writable() else None) != expected:
+        if (self.load() if self.stat_if_writable() else None) != expected:
             raise ToolError("another program changed it just now. Read it, and try again.")
 
     def write_temp(self, data: bytes | None, mode: int | None) -> str | None:
         if data is None:
             return None
-        if len(data) > MAX_FILE:
-            raise ToolError(f"it would be larger than the limit of {MAX_FILE:,} bytes. Split it into several files.")
+        _require_within_limit(data)
         self._open(create=True)
-        existing = self._stat_if_writable()
+        existing = self.stat_if_writable()
         mode = stat.S_IMODE(existing.st_mode) if existing and mode is None else mode
         name = str(Path(self._name).with_name(f".tierline-{os.urandom(8).hex()}.tmp"))
         self.callback(_remove, name, self._folder)
@@ -171,7 +176,7 @@ class _FileInOpenFolder(ExitStack):
                 self.callback(os.close, folder)
             self._folder = folder
 
-    def _stat_if_writable(self) -> os.stat_result | None:
+    def stat_if_writable(self) -> os.stat_result | None:
         try:
             self._open(create=False)
             status = os.stat(self._name, dir_fd=self._folder, follow_symlinks=False)
@@ -182,6 +187,11 @@ class _FileInOpenFolder(ExitStack):
         if not status.st_mode & 0o222 or not os.access(self._name, os.W_OK, dir_fd=self._folder):
             raise ToolError("it is read-only. Use another file, or ask for this one to be made writable.")
         return status
+
+
+def _require_within_limit(data: bytes) -> None:
+    if len(data) > MAX_FILE:
+        raise ToolError(f"it would be larger than the limit of {MAX_FILE:,} bytes. Split it into several files.")
 
 
 def _require_regular(status: os.stat_result) -> None:

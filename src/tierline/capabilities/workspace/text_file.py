@@ -34,6 +34,11 @@ class TextFile:
         self._bom, self.encoding, self._raw = decoded
         self.text = to_display_text(self._raw)
 
+    @property
+    def encoding_note(self) -> str:
+        """What follows the text, where the model should know how it was decoded."""
+        return "\n[This file is not UTF-8. It is shown as Windows-1252.]" if self.encoding == LEGACY_ENCODING else ""
+
     def apply_splices(self, splices: Iterable[TextSplice]) -> bytes:
         """The file's bytes after `splices`, which are in order and do not overlap."""
         raw = self._raw
@@ -86,9 +91,7 @@ def is_text(data: bytes) -> bool:
 
 def text_for_model(data: bytes) -> str:
     document = TextFile(data)
-    if document.encoding == LEGACY_ENCODING:
-        return f"{document.text}\n[This file is not UTF-8. It is shown as Windows-1252.]"
-    return document.text
+    return document.text + document.encoding_note
 
 
 def _common_prefix_length(one: str, other: str) -> int:

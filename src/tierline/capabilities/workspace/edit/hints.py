@@ -5,12 +5,23 @@ import unicodedata
 from collections import Counter, defaultdict
 
 from tierline.capabilities.workspace.text_codec import split_lines
+from tierline.core.errors import ToolError
 
 MAX_SHOWN = 30  # Lines in a hint.
 MAX_WIDTH = 300  # Characters of each.
 MAX_COMPARED = 200  # Lines of the missing text.
 
 _WORD = re.compile(r"[^\W_]+")
+
+
+class MissingTextError(ToolError):
+    """An edit or a hunk quotes `text`, which is not in the file."""
+
+    def __init__(self, problem: str, hint: str, text: str) -> None:
+        super().__init__(f"{problem} {hint}")
+        self.problem = problem
+        self.hint = hint
+        self.text = text
 
 
 def missing_text_hint(text: str, old: str, new: str = "") -> str:

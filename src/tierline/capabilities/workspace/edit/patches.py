@@ -264,8 +264,9 @@ def apply_hunks(data: bytes, hunks: list[PatchHunk]) -> bytes:
         except ToolError as error:
             raise ToolError(f"hunk {number} {error}") from None
         if start is None:
-            hint = hints.missing_text_hint(document.text, "\n".join(old) + "\n")
-            raise ToolError(f"the lines that hunk {number} keeps or removes are not in it. {hint}")
+            quoted = "\n".join(old) + "\n"
+            problem = f"the lines that hunk {number} keeps or removes are not in it."
+            raise hints.MissingTextError(problem, hints.missing_text_hint(document.text, quoted), quoted)
         blocks += _changed_blocks(hunk, start)
         cursor = start + len(old)
         if hunk.line is not None and old:

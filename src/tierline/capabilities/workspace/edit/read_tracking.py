@@ -13,6 +13,9 @@ class FileReadTracker:
         self._ctx = ctx
         self._conversation = _subagent_conversation(EventPath(ctx.path))
 
+    def has_seen(self, real: Path) -> bool:
+        return self._ctx.get(self._key(real)) is not None
+
     def is_outdated(self, real: Path, data: bytes | None) -> bool:
         """Whether the file holds something that this conversation has not seen, although it has seen the file."""
         return data is not None and self._ctx.get(self._key(real)) not in (None, _fingerprint(data))

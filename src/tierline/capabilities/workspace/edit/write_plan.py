@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tierline.capabilities.workspace import disk, text_file
 from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary
 from tierline.capabilities.workspace.edit import hints
-from tierline.capabilities.workspace.edit.patches import FilePatch, apply_hunks
+from tierline.capabilities.workspace.edit.patches import FilePatch, apply_hunks, parse_patch
 from tierline.capabilities.workspace.edit.read_tracking import FileReadTracker
 from tierline.capabilities.workspace.folder_listing import explain_file_errors
 from tierline.capabilities.workspace.text_codec import normalize_newlines
@@ -32,7 +33,7 @@ def replace_text(data: bytes, old: str, new: str, *, everywhere: bool = False) -
         raise ToolError("`old` and `new` are the same, so nothing would change. Put the changed text in `new`.")
     text = document.text
     if (first := text.find(old)) < 0:
-        raise ToolError(f"`old` is not in it. {hints.missing_text_hint(text, old, new)}")
+        raise hints.MissingTextError("`old` is not in it.", hints.missing_text_hint(text, old, new), old)
     if not everywhere and (second := text.find(old, first + 1)) >= 0:  # str.count would miss one that overlaps.
         one, two = (text.count("\n", 0, at) + 1 for at in (first, second))
         raise ToolError(
@@ -83,6 +84,15 @@ class FileWritePlan:
         self._writes: dict[Path, disk.FileWrite] = {}
         self._unseen: set[Path] = set()  # Files that hold changes of someone else's, which the model has not read.
 
+    def add_call(self, tool: str, arguments: dict[str, Any]) -> None:
+        """Plan a call of one of the three writing tools, whose arguments are valid."""
+        if tool == "apply_patch":
+            self.patch(parse_patch(arguments["patch"]))
+        elif tool == "write_file":
+            self.write(**arguments)
+        else:
+            self.edit(**arguments)
+
     def write(self, path: str, content: str) -> None:
         with self._resolved(path, "write") as real:
             before = self._content(real)
@@ -117,6 +127,12 @@ class FileWritePlan:
             FileChange(self._boundary.relative_name(real), _preview_text(write.before), _preview_text(write.after))
             for real, write in self._changed().items()
         ]
+
+    def check(self) -> None:
+        """Raise what `commit` would, as far as that can be told without writing."""
+        for real, write in self._changed().items():
+            with explain_file_errors(self._boundary, real, "write"):
+                disk.check_writable(real, write.after)
 
     def commit(self) -> None:
         try:
@@ -189,7 +205,13 @@ class FileWritePlan:
     def _resolved(self, path: str, access: FileAccess) -> Iterator[Path]:
         real = self._boundary.resolve(path, access)
         with explain_file_errors(self._boundary, real, access):
-            yield real
+            try:
+                yield real
+            except hints.MissingTextError as error:
+                raise ToolError(self._explain_missing_text(error)) from None
+
+    def _explain_missing_text(self, error: hints.MissingTextError) -> str:
+        return str(error)
 
     def _content(self, real: Path) -> bytes | None:
         """What the file holds at this point of the plan."""
