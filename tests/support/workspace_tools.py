@@ -10,6 +10,7 @@ class FakeWorkspaceContext:
     """The part of a `Context` that the workspace uses."""
 
     session, path = "session", "run1/turn1/call0"
+    messages = ()
 
     def __init__(self):
         self.values = {}

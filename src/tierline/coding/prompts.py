@@ -39,7 +39,8 @@ _READ_ONLY_TOOLS = (
 
 
 def _read_only_agent(name: str, description: str, instructions: str) -> AgentFile:
-    return AgentFile(name, description, instructions, Path(__file__), _READ_ONLY_TOOLS, writes="deny")
+    file = Path(__file__)
+    return AgentFile(name, description, instructions, file, _READ_ONLY_TOOLS, writes="deny", has_read_only_shell=True)
 
 
 BUILT_IN_AGENTS = (

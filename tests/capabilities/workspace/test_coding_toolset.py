@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tests.support.tool_runs import run_calls
-from tests.support.workspace_tools import FakeWorkspaceContext, bound, failure, fill, put, use
-from tierline import Agent, Context, Workspace, workflow
+from tests.support.workspace_tools import FakeWorkspaceContext, bound, contents, failure, fill, put, use
+from tierline import Agent, Context, File, Policy, Workspace, workflow
 from tierline.capabilities.workspace import numbered_lines
 from tierline.capabilities.workspace.coding_toolset import CheckedWorkspace, CodingWorkspace
 from tierline.capabilities.workspace.toolset import FILE_TOOLS
@@ -181,6 +181,78 @@ async def test_an_edit_that_quotes_line_numbers_is_told_so(root, workspace, edit
     [(outcome, error)] = await run_calls([workspace], edit)
 
     assert (outcome, "copied line numbers" in error) == ("error", is_told)
+
+
+async def test_an_unread_file_is_not_overwritten_until_it_is_read(root, workspace):
+    put(root / "a.py", "precious\n")
+
+    ended = await run_calls([workspace], OVERWRITE, READ, OVERWRITE)
+
+    assert ended == [("error", UNREAD), ("ok", "1\tprecious\n[Lines 1 to 1 of 1.]"), ("ok", "Wrote a.py (4 bytes).")]
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "before"),
+    [
+        ({}, {}, [call("write_file", path="a.py", content="first")]),
+        ({"a.py": ""}, {}, []),
+        ({"a.py": "new\n"}, {}, []),
+        ({"a.py": b"\0"}, {}, [READ]),
+        ({"a.py": "old"}, {"read": []}, []),
+        ({"a.py": "old"}, {"tools": ["write_file"]}, []),
+    ],
+)
+async def test_a_write_needs_no_read_that_could_show_nothing(root, files, options, before):
+    fill(root, files)
+
+    await run_calls([CodingWorkspace(root, **{"tools": FILE_TOOLS, **options})], *before, OVERWRITE)
+
+    assert contents(root) == {"a.py": b"new\n"}
+
+
+async def test_a_read_counts_in_a_later_process_but_not_in_another_conversation(root, tmp_path):
+    put(root / "a.py", "precious\n")
+
+    async def run(session, step):
+        tools = [CodingWorkspace(root, tools=FILE_TOOLS)]
+        await Agent(Scripted(*step), tools=tools, store=tmp_path / "runs.db").session(session).run("Go")
+        return (root / "a.py").read_text()
+
+    await run("one", [READ, "Done."])
+    assert await run("two", [OVERWRITE, "Done."]) == "precious\n"
+    assert await run("one", [READ, "Done.", OVERWRITE, "Done."]) == "new\n"
+
+
+@pytest.mark.parametrize(
+    ("goal", "files", "after"),
+    [
+        ('Redo @a.py\n<file path="a.py">\none\ntwo\n</file>', [], "new\n"),
+        ("Redo @a.py", [File("one\r\ntwo\r\n", "a.txt")], "new\n"),
+        ('Redo @a.py:1\n<file path="a.py">\none\n</file>', [], "one\ntwo\n"),
+        ("Write one\ntwo", [], "one\ntwo\n"),
+    ],
+)
+async def test_a_file_that_the_user_sent_whole_counts_as_read(root, workspace, goal, files, after):
+    put(root / "a.py", "one\r\ntwo\r\n")
+
+    await Agent(Scripted(OVERWRITE, "Done."), tools=[workspace], store=":memory:").run(goal, files=files)
+
+    assert (root / "a.py").read_text() == after
+
+
+@pytest.mark.parametrize(("automatic", "after"), [(False, "new\n"), (True, "precious\n")])
+async def test_a_write_that_waited_under_the_plain_tools_goes_on_if_a_person_approves(root, tmp_path, automatic, after):
+    put(root / "a.py", "precious\n")
+
+    def session(kind):
+        options = {"policy": Policy(writes="ask"), "store": tmp_path / "runs.db"}
+        return Agent(Scripted(OVERWRITE, "Done."), tools=[kind(root, tools=FILE_TOOLS)], **options).session("one")
+
+    await session(Workspace).run("Go")
+    await session(CodingWorkspace).answer("q1", approve=True, automatic=automatic)
+    await session(CodingWorkspace).resume()
+
+    assert (root / "a.py").read_text() == after
 
 
 async def test_a_workflow_gets_the_plain_results(root, workspace):

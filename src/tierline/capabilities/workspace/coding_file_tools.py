@@ -1,6 +1,6 @@
 """The file tools as the coding agent's model has them: with line numbers, and with a guard for unread files.
 
-A workflow or a script computes with what it reads, so its calls get the plain results and no guard.
+A workflow, a script or an MCP client computes with what it reads, so its calls get the plain results and no guard.
 """
 
 from pathlib import Path
@@ -15,7 +15,8 @@ from tierline.capabilities.workspace.edit.write_plan import FileWritePlan
 from tierline.capabilities.workspace.file_tools import WorkspaceFileTools, first_line_index
 from tierline.capabilities.workspace.text_codec import normalize_newlines, split_lines
 from tierline.core.context import Context, InternalContext
-from tierline.core.event_path import EventPath
+from tierline.core.errors import ToolError
+from tierline.core.messages import UserMessage
 
 
 class CodingFileTools(WorkspaceFileTools):
@@ -24,7 +25,7 @@ class CodingFileTools(WorkspaceFileTools):
         self._offers_read = offers_read
 
     def _read_text(self, ctx: Context, real: Path, data: bytes, offset: int, limit: int) -> str:
-        if not EventPath(ctx.path).is_call:
+        if not _is_called_by_model(ctx):
             return super()._read_text(ctx, real, data, offset, limit)
         if not text_file.is_text(data):  # The error is all that there is to see of it, and it can then be replaced.
             FileReadTracker(ctx).mark_seen(real, data)
@@ -36,7 +37,7 @@ class CodingFileTools(WorkspaceFileTools):
         return numbered_lines.format_page(lines, first_line_index(lines, offset), limit, room) + document.encoding_note
 
     def _new_plan(self, ctx: Context) -> FileWritePlan:
-        if not EventPath(ctx.path).is_call:
+        if not _is_called_by_model(ctx):
             return super()._new_plan(ctx)
         return CodingWritePlan(self._boundary, cast(InternalContext, ctx), offers_read=self._offers_read)
 
@@ -62,6 +63,16 @@ class CodingWritePlan(FileWritePlan):
         self.replaces_all = False
         self.replacements = 0
 
+    def write(self, path: str, content: str) -> None:
+        super().write(path, content)
+        with self._resolved(path, "write") as real:
+            write = self._writes[real]
+            if write.before and write.before != write.after and self._needs_reading(real, write.before):
+                raise ToolError(
+                    "it exists already, and you have not read it, so its content would be lost. "
+                    "Read it first, or choose another name."
+                )
+
     def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
         super().edit(path, old, new, replace_all)
         self.replaces_all = replace_all
@@ -86,3 +97,26 @@ class CodingWritePlan(FileWritePlan):
             return str(error)
         advice = "You seem to have copied line numbers, which are not in the file. Leave out each, and its tab."
         return f"{error.problem} {advice} {error.hint}"
+
+    def _needs_reading(self, real: Path, data: bytes) -> bool:
+        if self._reads.has_seen(real) or not (self._offers_read and self._boundary.is_visible(real)):
+            return False
+        # Whoever approved the call was shown what it replaces.
+        return not (self._ctx.is_approved or self._was_sent_by_user(real, data))
+
+    def _was_sent_by_user(self, real: Path, data: bytes) -> bool:
+        """Whether a message that the model can still see has the file's name and all its text, as @file sends them."""
+        if not text_file.is_text(data):
+            return False
+        name = self._boundary.relative_name(real)
+        text = text_file.TextFile(data).text.strip("\n")
+        for message in self._ctx.messages:
+            if isinstance(message, UserMessage) and message.kind == "input" and name in message.text:
+                attached = [file.data.decode(errors="replace") for file in message.files if file.is_text]
+                if any(text in normalize_newlines(part) for part in (message.text, *attached)):
+                    return True
+        return False
+
+
+def _is_called_by_model(ctx: Context) -> bool:
+    return bool(cast(InternalContext, ctx).messages)

@@ -15,11 +15,11 @@ from tierline.foundation.system.paths import PathName
 
 _DESCRIPTIONS = {
     "read_file": (
-        "Read a file as numbered lines, a page at a time, or see an image, a PDF or a folder. "
+        "Read a text file, an image or a PDF, or list a folder. "
         "offset is the first line, from the end if negative, and limit the number of lines."
     ),
     "write_file": "Create a text file, or replace one that you have read.",
-    "edit_file": "Replace the one exact match of old in a file with new, and show the result. Leave out line numbers.",
+    "edit_file": "Replace the one exact match of old in a file with new. Leave out line numbers.",
     "apply_patch": (
         "Change, add, delete and move several files, wholly or not at all. Give a unified diff, or:\n"
         "*** Begin Patch\n*** Update File: PATH\n@@\n context\n-old\n+new\n"

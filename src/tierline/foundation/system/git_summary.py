@@ -8,6 +8,7 @@ import os
 import subprocess
 import time
 from pathlib import Path
+from typing import Self
 
 from tierline.foundation.system.git import find_git_dir, find_worktree_root, minimal_git_environment
 from tierline.foundation.system.paths import find_program
@@ -28,7 +29,7 @@ class GitSummaryReader:
         self._deadline = time.monotonic() + GIT_SUMMARY_SECONDS
 
     @classmethod
-    def of(cls, folder: Path) -> "GitSummaryReader | None":
+    def of(cls, folder: Path) -> Self | None:
         """None outside a repository, or without git."""
         top = find_worktree_root(folder)
         program = top and find_program("git", top)
@@ -52,14 +53,18 @@ class GitSummaryReader:
 
     def status(self) -> list[tuple[str, str]] | None:
         """Git's two letters for each changed path in the folder, and the path from the top of the repository."""
+        # Looking into a submodule would run git there, with filters of its own.
+        options = ("--porcelain", "-z", "--no-renames", "--untracked-files=normal", "--ignore-submodules=dirty")
+        listed = self._run_unfiltered("status", *options, "--", ".")
+        return None if listed is None else [(entry[:2], entry[3:]) for entry in listed.split("\0")[:-1]]
+
+    def _run_unfiltered(self, *arguments: str) -> str | None:
+        """For a command that reads the working tree, where a filter would start a program."""
         if (settings := self._run("config", "--list", "--name-only", "-z")) is None:
             return None
         # Unlike -c, this option takes a name that holds "=".
         unset = [f"--config-env={key}={_EMPTY_VARIABLE}" for key in settings.split("\0") if key.startswith("filter.")]
-        # Looking into a submodule would run git there, with filters of its own.
-        options = ("--porcelain", "-z", "--no-renames", "--untracked-files=normal", "--ignore-submodules=dirty")
-        listed = self._run(*unset, "status", *options, "--", ".")
-        return None if listed is None else [(entry[:2], entry[3:]) for entry in listed.split("\0")[:-1]]
+        return self._run(*unset, *arguments)
 
     def _run(self, *arguments: str) -> str | None:
         places = (f"--git-dir={find_git_dir(self.top)}", f"--work-tree={self.top}")
