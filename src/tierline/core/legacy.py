@@ -81,7 +81,5 @@ def with_kind(message: Message) -> Message:
 
 def summary_prompt_like(prompt: str, recorded: str) -> str:
     """A release left the request out of a summary's prompt, if the summary came at the start of a turn."""
-    empty = "<request>\n"
-    rest = recorded.removeprefix(empty)
-    is_older = rest.startswith("\n</request>\n") and prompt.startswith(empty) and prompt.endswith(rest)
+    is_older = recorded.startswith("<request>\n\n</request>\n\n<conversation>") and prompt.startswith("<request>\n")
     return recorded if is_older else prompt
