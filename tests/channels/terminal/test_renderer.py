@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierline import Agent, Context, Graph, Todos, tool, workflow
+from tierline import Agent, Context, Graph, Todos, Workspace, tool, workflow
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.cli.output.renderer import CLIRenderer
 from tierline.channels.common import diffs, layout
@@ -326,3 +326,53 @@ def test_thinking_a_retry_and_a_compaction_each_leave_a_quiet_line():
             e.ModelFinished(Reply("Right"), **at),
         ]
     ).split("\n\n") == ["∴ Let me see.", "  The model failed: Overloaded.", "  Context compacted.", "● Right"]
+
+
+def finished(tool, arguments, value, outcome="ok", number=0):
+    at = {"path": f"run1/turn1/call{number}"}
+    effect = "read" if tool == "read_file" else "write"
+    return [
+        e.ToolRequested(tool, arguments, **at),
+        e.ToolStarted(tool, effect, **at),
+        e.ToolFinished(tool, outcome, value, **at),
+    ]
+
+
+def test_an_overflow_that_a_compaction_mends_is_no_failure():
+    at = {"path": "run1/turn1"}
+    overflow = [e.ModelStarted("model", **at), e.ModelFinished(Reply(), "Too long.", "overflow", **at)]
+
+    assert printed([*overflow, e.ContextCompacted(0, 0, (), path="run1")]) == "  Context compacted."
+
+
+def test_a_command_is_shown_with_what_it_gets_beyond_the_sandbox_however_long_it_is():
+    commands = [{"command": f"git push {'x' * 80}", "access": ["git", "network"]}, {"command": "ls", "access": ["all"]}]
+    events = [event for at, one in enumerate(commands) for event in finished("shell", one, "", number=at)]
+
+    assert printed(events, 40).split("\n") == ["✓ shell git push xxxxxxx…  +git +network", "✓ shell ls  no sandbox"]
+
+
+def test_the_reason_for_a_denial_is_printed_once():
+    events = [
+        event
+        for at, name in enumerate("abc")
+        for event in finished("shell", {"command": f"rm {name}"}, "Plan mode is on.", "denied", at)
+    ]
+
+    assert printed(events) == "⊘ shell rm a\n  └ Plan mode is on.\n\n⊘ shell rm b  denied again\n⊘ shell rm c  denied again"
+
+
+PATCH = "--- a/a.py\n+++ b/a.py\n@@ -2 +2 @@\n-b\n+B\n--- /dev/null\n+++ b/new.py\n@@ -0,0 +1 @@\n+n\n"
+
+
+async def printed_calls(workspace, *calls):
+    (workspace.root / "a.py").write_text("a\nb\n\n")
+    agent = Agent(Scripted(*calls, "Done"), tools=[workspace], store=":memory:")
+    text = printed([event async for event in agent.stream("Go")], 80)
+    return re.sub(r"( · | {2})[\d.]+ s", "", text).split("\n")[2:-2]
+
+
+async def test_a_patch_is_drawn_as_the_diff_of_each_file_without_its_headers(folder):
+    lines = await printed_calls(Workspace(folder), call("apply_patch", patch=PATCH))
+
+    assert lines[2:] == ["    a.py", "    - b", "    + B", "    new.py", "    1 + n"]

@@ -1,5 +1,6 @@
 """Draws one tool call or workflow step. Whatever is left out is counted, so nothing is cut silently."""
 
+import re
 from collections import deque
 from itertools import takewhile
 from typing import Any
@@ -8,19 +9,24 @@ from rich.text import Text
 
 from tierline.capabilities.shell import split_exit_code
 from tierline.channels.common import diffs, layout
-from tierline.channels.common.format import format_duration
+from tierline.channels.common.format import format_count, format_duration
 from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import StyledPart, abbreviate, styled_text
-from tierline.core.errors import Outcome
+from tierline.channels.terminal.output.edit_diff import FileDiff, read_edit_diff
+from tierline.core.errors import Outcome, ToolError
+from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, SandboxAccess
 from tierline.core.json_values import as_text
 from tierline.orchestration.views.items import StepView, TodoItem, ToolCallView
 
 RESULT_LINES = 5
-EDIT_LINES = 16
+EDIT_LINES = 30  # Of each file.
+NEW_FILE_LINES = 16
+EDIT_FILES = 8
 LIVE_OUTPUT_CHARS = 2000
 # Too long for a headline, and shown elsewhere.
 _LONG_ARGUMENTS = {"content", "old", "new", "patch", "todos", "options"}
 _OUTCOME_MARKS: dict[Outcome, StyledPart] = {"ok": ("✓ ", "green"), "error": ("✗ ", "red"), "unknown": ("? ", "yellow")}
+_PAGE_FOOTER = re.compile(r"^\[Lines (\d{1,9}) to (\d{1,9}) of (\d{1,9})\.", re.MULTILINE)
 _TODO_MARKS = {"pending": ("○ ", ""), "doing": ("▸ ", "bold cyan"), "done": ("✓ ", "dim")}
 
 TodoList = tuple[TodoItem, ...]
@@ -37,6 +43,7 @@ class CallNode:
         self.todos: TodoList | None = None
         self.is_headline_printed = False  # As it is above its first child.
         self.is_reviewed = False  # Whether a person has just been shown all of it.
+        self.is_denied_again = False  # Whether the reason has been printed for an earlier call.
         self.is_abandoned = False  # Whether its caller or its run has ended without it.
 
     @property
@@ -58,6 +65,10 @@ class CallNode:
 
     @property
     def result(self) -> str:
+        return self._whole_result.strip("\n").rstrip()
+
+    @property
+    def _whole_result(self) -> str:
         match self.item:
             case StepView(kind="workflow"):  # Its value is the workflow's own bookkeeping.
                 value = None
@@ -68,7 +79,7 @@ class CallNode:
         text = "" if value is None else as_text(value)
         if "command" in self.arguments:
             text, _ = _read_command_result(text)
-        return text.strip("\n").rstrip()
+        return text
 
     @property
     def mark(self) -> StyledPart:
@@ -84,8 +95,10 @@ class CallNode:
     def draw_headline(self, width: int, mark: StyledPart, note: str = "") -> StyledLine:
         note = f"  {note}" if note else ""
         arguments = f" {summarize_arguments(self.arguments)}".rstrip()
-        line = layout.row(width - len(note), mark, (abbreviate(self.name), "bold"), arguments)
-        return [*line, *layout.row(width, (note, "dim"))]
+        access = _describe_access(self.arguments)
+        access = f"  {abbreviate(access, max(24, width // 3))}" if access else ""
+        line = layout.row(width - len(access + note), mark, (abbreviate(self.name), "bold"), arguments)
+        return [*line, *layout.row(width, (access, "yellow"), (note, "dim"))]
 
     def draw_pending(self, width: int) -> StyledLine:
         note = "pending, waits for an answer" if self.item.status == "waiting" else "pending"
@@ -117,14 +130,17 @@ class CallNode:
             return _indent_result(excerpt or [layout.row(width, ("Done", "dim"))])
         seconds = self.item.seconds or 0
         duration = format_duration(seconds) if seconds >= 1 else ""
+        if self.is_denied_again:
+            return [self.draw_headline(width, self.mark, "denied again")]
+        edit = read_edit_diff(self.arguments if is_ok else {}, self._whole_result)
+        result = edit.message.strip("\n").rstrip()
         if is_ok and (nested or self._is_minor):
-            count = result.count("\n") + 1
-            summary = f"{count:,} lines" if count > 1 else abbreviate(result, max(1, width // 3))
+            summary = _summarize_result(result, max(1, width // 3))
             return [self.draw_headline(width, self.mark, " · ".join(filter(None, [summary, duration])))]
         style = "red" if self.outcome == "error" else "dim"
         body = draw_excerpt(result, width - 4, 1 if nested else RESULT_LINES, style)
-        if is_ok and not self.is_reviewed:
-            body += _draw_edit(self.arguments, width - 4)
+        if not self.is_reviewed:
+            body += _draw_diffs(edit.files, width - 4)
         return [self.draw_headline(width, self.mark, duration), *_indent_result(body)]
 
     @property
@@ -141,9 +157,8 @@ CallTreeEntry = CallNode | TodoList | Text
 
 def summarize_arguments(arguments: dict[str, Any]) -> str:
     """The arguments as a person would say them: the first two need no name if they are text."""
-    given = [
-        (name, value) for name, value in arguments.items() if name not in _LONG_ARGUMENTS and value not in (None, "")
-    ]
+    hidden = _LONG_ARGUMENTS | {ACCESS_ARGUMENT} if _describe_access(arguments) else _LONG_ARGUMENTS
+    given = [(name, value) for name, value in arguments.items() if name not in hidden and value not in (None, "", [])]
     unnamed = [abbreviate(value, 300) for _, value in takewhile(lambda pair: isinstance(pair[1], str), given[:2])]
     named = [f"{abbreviate(name)}={abbreviate(value)}" for name, value in given[len(unnamed) : 10]]
     return " · ".join([*unnamed, *named])
@@ -185,23 +200,40 @@ def _read_command_result(text: str) -> tuple[str, bool]:
     return (text, True) if exit_code else (output, False)
 
 
-def _draw_edit(arguments: dict[str, Any], width: int) -> list[StyledLine]:
-    """Drawn from the arguments, since the file has already changed."""
-    match arguments:
-        case {"path": str(), "old": str(old), "new": str(new)}:
-            rows = list(diffs.diff_rows(f"{old}\n", f"{new}\n"))
-        case {"path": str(), "content": str(content)}:
-            rows = list(diffs.diff_rows("", content))
-        case {"patch": str(patch)}:
-            signed = (line if line[:1] in ("+", "-", " ") else f" {line}" for line in patch.splitlines())
-            rows = [(line[0], 0, line[1:]) for line in signed]
-        case _:
-            return []
-    shown = [(sign, number, truncate(line, width * 2)) for sign, number, line in rows[:EDIT_LINES]]
-    lines = diffs.draw_rows(shown, width, numbered=False)
-    if len(rows) > EDIT_LINES:
-        lines.append(_omitted_lines_row(len(rows) - EDIT_LINES, width))
+def _draw_diffs(files: list[FileDiff], width: int) -> list[StyledLine]:
+    lines = []
+    for name, rows, is_numbered in files[:EDIT_FILES]:
+        if name and len(files) > 1:
+            lines.append(layout.row(width, (name, "bold")))
+        limit = NEW_FILE_LINES if all(sign == "+" for sign, _, _ in rows) else EDIT_LINES
+        shown = [(sign, number, _truncate_row(line, width * 2)) for sign, number, line in rows[:limit]]
+        lines += diffs.draw_rows(shown, width, numbered=is_numbered)
+        if len(rows) > limit:
+            lines.append(_omitted_lines_row(len(rows) - limit, width))
+    if len(files) > EDIT_FILES:
+        lines.append(layout.row(width, (f"… {format_count(len(files) - EDIT_FILES, 'more file')}", "dim italic")))
     return lines
+
+
+def _truncate_row(line: str, length: int) -> str:
+    return line if len(line) <= length else f"{line[:length]}…\n"
+
+
+def _summarize_result(result: str, width: int) -> str:
+    if page := _PAGE_FOOTER.search(result):
+        first, last, total = map(int, page.groups())
+        return format_count(total, "line") if last - first + 1 == total else f"lines {first:,}-{last:,} of {total:,}"
+    count = result.count("\n") + 1
+    return f"{count:,} lines" if count > 1 else abbreviate(result, width)
+
+
+def _describe_access(arguments: dict[str, Any]) -> str:
+    """What a command gets beyond the sandbox."""
+    try:
+        access = SandboxAccess.of_call(arguments if "command" in arguments else {})
+    except ToolError:
+        return ""
+    return "no sandbox" if access.everything else " ".join(f"+{item}" for item in access.items)
 
 
 def _omitted_lines_row(count: int, width: int) -> StyledLine:

@@ -36,6 +36,7 @@ class TerminalCallTree:
         self._open: dict[str, CallNode] = {}  # By path.
         self._background: list[CallNode] = []  # They are printed when they finish, and hold nothing back until then.
         self._todos: TodoList = ()
+        self._denials: set[str] = set()  # The reasons that have been printed.
 
     @property
     def current_todo(self) -> str:
@@ -161,6 +162,9 @@ class TerminalCallTree:
                 self._print_finished(entry.children, depth + 1)
                 if not entry.outcome:
                     return
+                if entry.outcome == "denied":
+                    entry.is_denied_again = entry.result in self._denials
+                    self._denials.add(entry.result)
                 lines = entry.draw_finished(width, nested=depth > 0)
                 if entry.is_headline_printed:
                     self._scrollback.lines += _indent(lines, depth)

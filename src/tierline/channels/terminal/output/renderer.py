@@ -12,7 +12,8 @@ from tierline.channels.terminal.output.call_node import draw_excerpt, truncate
 from tierline.channels.terminal.output.call_tree import TerminalCallTree
 from tierline.channels.terminal.output.markdown import StreamingMarkdown
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
-from tierline.core.events import Event, RunFinished
+from tierline.core.events import Event, ModelFinished, RunFinished
+from tierline.core.messages import Attachment
 from tierline.orchestration.views.items import (
     MessageChanged,
     NoticeAdded,
@@ -53,6 +54,8 @@ class TerminalRenderer:
                     self.tree.on_question(change)
                 case TodosChanged():
                     self.tree.on_todos(change)
+                case NoticeAdded(kind="model_error") if _is_overflow(event):
+                    pass  # A compaction follows, or else the run's own error.
                 case NoticeAdded():
                     self._on_notice(change)
                 case RunChanged(event=RunFinished() as ending):
@@ -73,11 +76,15 @@ class TerminalRenderer:
         if not runs:
             del self._scrollback.lines[printed:]
 
-    def echo(self, message: str) -> None:
+    def echo(self, message: str, files: Sequence[Attachment] = ()) -> None:
         rows = strip_attached_files(message).split("\n")
         more = f"\n… {len(rows) - MESSAGE_LINES:,} more lines" if len(rows) > MESSAGE_LINES else ""
         shown = "\n".join(truncate(row, 2000) for row in rows[:MESSAGE_LINES])
-        self._scrollback.write(styled_text((shown, "bold"), (more, "dim italic")), ("> ", "bold cyan"))
+        is_shell_command = shown.startswith("!")
+        text = styled_text((shown, "bold magenta" if is_shell_command else "bold"), (more, "dim italic"))
+        self._scrollback.write(text, ("> ", "bold magenta" if is_shell_command else "bold cyan"))
+        for file in files:
+            self._scrollback.lines.append(layout.row(self._scrollback.width(), (f"  └ Attached {file.name}", "dim")))
 
     def take_final_lines(self) -> list[StyledLine]:
         self._flush_reply()
@@ -100,7 +107,7 @@ class TerminalRenderer:
             if change.what == "queued":
                 self.messages_received += 1
             else:
-                self.echo(message.text)
+                self.echo(message.text, message.files)
         elif message.is_root:
             self._on_root_reply(change)
         else:
@@ -170,6 +177,10 @@ class TerminalRenderer:
             excerpt = draw_excerpt(" ".join(reasoning.split()), self._scrollback.width() - 2, 1, "dim italic")
             self._scrollback.write_block(layout.prefix_lines(excerpt, ("∴ ", "dim"), "  "))
         self._reasoning = []
+
+
+def _is_overflow(event: Event) -> bool:
+    return isinstance(event, ModelFinished) and event.failure == "overflow"
 
 
 def _is_final_run_end(event: Event) -> bool:
