@@ -359,7 +359,10 @@ def test_the_reason_for_a_denial_is_printed_once():
         for event in finished("shell", {"command": f"rm {name}"}, "Plan mode is on.", "denied", at)
     ]
 
-    assert printed(events) == "⊘ shell rm a\n  └ Plan mode is on.\n\n⊘ shell rm b  denied again\n⊘ shell rm c  denied again"
+    assert (
+        printed(events)
+        == "⊘ shell rm a\n  └ Plan mode is on.\n\n⊘ shell rm b  denied again\n⊘ shell rm c  denied again"
+    )
 
 
 PATCH = "--- a/a.py\n+++ b/a.py\n@@ -2 +2 @@\n-b\n+B\n--- /dev/null\n+++ b/new.py\n@@ -0,0 +1 @@\n+n\n"

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.support import long_runs
 from tests.support.installed_command import tierline, using
@@ -20,7 +21,7 @@ from tierline.testing import StrictProvider, call
 
 pytestmark = pytest.mark.slow
 
-CTRL_C, CTRL_D, SHIFT_TAB = "\x03", "\x04", "\x1b[Z"
+CTRL_C, CTRL_D, CTRL_V, SHIFT_TAB = "\x03", "\x04", "\x16", "\x1b[Z"
 
 
 def by_goal(**scripts):
@@ -129,6 +130,46 @@ def test_a_message_may_have_lines_pastes_and_files_and_is_remembered_without_key
     assert ("PIN=" in str(server.requests), "\x1b]" in terminal.raw) == (False, False)
     (history,) = Path(os.environ["XDG_DATA_HOME"], "tierline/history").iterdir()
     assert (history.stat().st_mode & 0o77, history.read_text().splitlines()[-1]) == (0, "+/usr/bin has [redacted]")
+
+
+def test_the_usual_keys_start_a_new_line_and_an_enter_typed_before_the_prompt_still_sends():
+    with StrictProvider(by_goal()) as server, Terminal(*using(server)) as terminal:
+        terminal.say("Early", "Heard 1", IDLE)
+        terminal.type("a\n", "b\x1b[13;2u", "c\x1b[27;2;13~", "d\x1b[57358u\x1b[49;5u")
+        terminal.sees("> a\n  b\n  c\n  d\n─")
+        terminal.type("\x1b[13u")
+        terminal.sees("Heard 2", IDLE)
+        terminal.type("!ls -l")
+        terminal.sees("> !ls -l\n─+\n  Shell command")
+        assert terminal.colour_of("ls -l") == "magenta"
+        terminal.type("\x1b[99;5u", CTRL_D)
+        assert terminal.finish() == 0
+
+    assert said(server) == ["Early", "a\nb\nc\nd"]
+    assert re.findall(r"\x1b\[>4(.*?)m", terminal.raw) == [";1", ""]
+
+
+def test_an_image_is_attached_from_a_dropped_path_and_from_the_clipboard(tmp_path):
+    shot, programs = tmp_path / "my shot.png", tmp_path / "bin"
+    Image.new("RGB", (5000, 10)).save(shot)
+    programs.mkdir()
+    (xclip := programs / "xclip").write_text("#!/bin/sh\necho some text")
+    xclip.chmod(0o755)
+    variables = {"PATH": f"{programs}:{os.environ['PATH']}", "DISPLAY": "unused", "WAYLAND_DISPLAY": ""}
+    with StrictProvider(by_goal()) as server, Terminal(*using(server), **variables) as terminal:
+        terminal.sees(IDLE)
+        terminal.type(f"Compare\x1b[200~'{shot}' \x1b[201~with", CTRL_V)
+        terminal.sees(r"> Compare \[image 1\] with\n", "The clipboard holds no image")
+        xclip.write_text(f"#!/bin/sh\ncat '{shot}'")
+        terminal.type(CTRL_V)
+        terminal.sees(r"with \[image 2\]")
+        terminal.say("", "Attached my shot.png", "Attached image-", "Heard 1", IDLE)
+        terminal.type(CTRL_D)
+        assert terminal.finish() == 0
+
+    (parts,) = said(server)
+    assert sum(part["type"] == "image_url" for part in parts) == 2
+    assert not Path(re.search(r"@(\S+image-\d.png)", str(parts))[1]).exists()
 
 
 def test_every_command_works_in_a_narrow_window_without_colour(folder):

@@ -14,8 +14,8 @@ from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import StyledPart, abbreviate, styled_text
 from tierline.channels.terminal.output.edit_diff import FileDiff, read_edit_diff
 from tierline.core.errors import Outcome, ToolError
-from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, SandboxAccess
 from tierline.core.json_values import as_text
+from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, SandboxAccess
 from tierline.orchestration.views.items import StepView, TodoItem, ToolCallView
 
 RESULT_LINES = 5

@@ -221,7 +221,7 @@ class TerminalWindow:
         return [("class:shell" if self._is_shell_command() else "class:prompt", "  " if line or wraps else "> ")]
 
     def _is_shell_command(self) -> bool:
-        is_answer = self.dialog and self.dialog.accepts_text
+        is_answer = self.dialog and self.dialog.accepts_text and not self.dialog.is_unprompted
         return self.buffer.text.lstrip().startswith("!") and not is_answer
 
     def _placeholder(self) -> str:
