@@ -13,6 +13,19 @@ from tierline.channels.terminal.slash.commands import is_command
 from tierline.channels.terminal.ui.window import TerminalWindow
 
 _CONFIRM_EXIT_HINT = "Press Ctrl-C again to leave"
+KEY_HELP = [
+    ("Enter", "Send. During a run, steer it"),
+    ("Ctrl-J", "New line. So do Shift-Enter, Alt-Enter, and \\ and then Enter"),
+    ("Esc", "Interrupt the run"),
+    ("@", "Send a file. @file:10-20 sends those lines, and @folder/ a listing"),
+    ("!", "Run a shell command yourself"),
+    ("Ctrl-V", "Paste an image"),
+    ("Shift-Tab", "Next mode"),
+    ("↑, Ctrl-R", "Earlier messages"),
+    ("Ctrl-O", "Show all of the last result or thought"),
+    ("Ctrl-G", "Write in your editor"),
+    ("Ctrl-D", "Leave"),
+]
 
 
 class KeyActions(Protocol):
@@ -62,6 +75,7 @@ def build_key_bindings(window: TerminalWindow, actions: KeyActions) -> KeyBindin
     bind("c-d", to=actions.exit, when=empty)
     bind("c-g", to=buffer.open_in_editor)
     bind("c-o", to=actions.expand)
+    bind("c-v", to=lambda: window.app.create_background_task(window.paste_image()))
     bind("c-z", to=window.app.suspend_to_background)
     bind(Keys.SIGINT, to=actions.interrupt)
     return keys

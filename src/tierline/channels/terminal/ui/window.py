@@ -7,6 +7,8 @@ import asyncio
 import os
 import re
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
@@ -28,19 +30,25 @@ from prompt_toolkit.widgets import SearchToolbar
 
 from tierline.channels.common import layout
 from tierline.channels.common.format import format_count
+from tierline.channels.common.image_paths import dropped_images
 from tierline.channels.common.layout import StyledLine
+from tierline.channels.common.mentions import format_mention
 from tierline.channels.common.screen import StyledPart
+from tierline.channels.terminal.input.clipboard import save_clipboard_image
 from tierline.channels.terminal.input.history import PromptHistory
 from tierline.channels.terminal.input.keyboard import create_keyboard
 from tierline.channels.terminal.output.renderer import TerminalRenderer
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
 from tierline.channels.terminal.ui.dialog import TYPING_PAUSE_SECONDS, TerminalDialog
 from tierline.channels.terminal.ui.notification import notification_codes
+from tierline.core.errors import UsageError
+from tierline.foundation.system.concurrency import run_in_thread
 
 INPUT_ROWS = 8
+CLIPBOARD_SECONDS = 10.0
 RECENT_KEY_SECONDS = 2.0  # Whoever has pressed a key since then is looking, and needs no bell.
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_PASTE_LABEL = re.compile(r"\[paste \d+: [\d,]+ lines?\]")
+_PASTE_LABEL = re.compile(r"\[paste \d+: [\d,]+ lines?\]|\[image \d+\]")
 _STYLE = {
     "prompt": "bold ansicyan",
     "shell": "ansimagenta",
@@ -80,6 +88,7 @@ class TerminalWindow:
         self.last_flash = ""  # What that was when the latest key was pressed.
         self._last_key_at = time.monotonic()
         self._pastes: dict[str, str] = {}
+        self._image_numbers = count(1)
         self._arming: asyncio.TimerHandle | None = None
         self.buffer = Buffer(
             completer=ThreadedCompleter(completer),
@@ -138,14 +147,44 @@ class TerminalWindow:
             self.buffer.document = Document("\n".join(filter(None, [text, self.buffer.text])))
 
     def paste(self, text: str) -> None:
-        """A long paste stands in the prompt as a label, so that the rest of the message can still be seen."""
+        """A long paste, or the path of an image, stands in the prompt as a label, which keeps the message readable."""
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+        images = dropped_images(text) if self._is_message else []
+        if images and not any('"' in str(image) for image in images):  # A mention cannot hold that.
+            for image in images:
+                self._insert_image(image)
+            return
         lines = text.rstrip("\n").count("\n") + 1
         if lines > INPUT_ROWS or len(text) > 1000:
             label = f"[paste {len(self._pastes) + 1}: {format_count(lines, 'line')}]"
             self._pastes[label] = text
             text = label
         self.buffer.insert_text(text)
+
+    async def paste_image(self) -> None:
+        """From the clipboard."""
+        if not self._is_message:
+            self.flash = "Only a message can have an image"
+            return
+        try:
+            async with asyncio.timeout(CLIPBOARD_SECONDS):
+                self._insert_image(await run_in_thread(partial(save_clipboard_image, next(self._image_numbers))))
+        except TimeoutError:
+            self.flash = "The clipboard did not answer"
+        except UsageError as error:
+            self.flash = str(error)
+        self.app.invalidate()
+
+    def _insert_image(self, file: Path) -> None:
+        label = f"[image {sum(one.startswith('[image') for one in self._pastes) + 1}]"
+        self._pastes[label] = format_mention(str(file))
+        before = self.buffer.document.text_before_cursor
+        self.buffer.insert_text(f"{' ' if before[-1:].strip() else ''}{label} ")
+
+    @property
+    def _is_message(self) -> bool:
+        """Whether the prompt's text is for the model, and is neither an answer nor a shell command."""
+        return not ((self.dialog and self.dialog.accepts_text) or self._is_shell_command())
 
     @property
     def typed(self) -> str:
