@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tierline import Agent, Context, Graph, Todos, Workspace, tool, workflow
+from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.cli.output.renderer import CLIRenderer
 from tierline.channels.common import diffs, layout
@@ -379,3 +380,15 @@ async def test_a_patch_is_drawn_as_the_diff_of_each_file_without_its_headers(fol
     lines = await printed_calls(Workspace(folder), call("apply_patch", patch=PATCH))
 
     assert lines[2:] == ["    a.py", "    - b", "    + B", "    new.py", "    1 + n"]
+
+
+async def test_the_coding_agents_reads_give_their_range_and_its_edits_have_numbers_and_context(folder):
+    reads = [call("read_file", path="a.py"), call("read_file", path="a.py", limit=2)]
+    edits = [call("apply_patch", patch=PATCH), call("edit_file", path="a.py", old="B", new="c")]
+
+    assert await printed_calls(CodingWorkspace(folder), *reads, *edits) == [
+        *("✓ read_file a.py  3 lines", "✓ read_file a.py · limit=2  lines 1-2 of 3", ""),
+        *("✓ apply_patch", "  └ Applied the patch: changed a.py, added new.py."),
+        *("    a.py", "    1   a", "    2 - b", "    2 + B", "    3", "    new.py", "    1 + n", ""),
+        *("✓ edit_file a.py", "  └ Edited a.py.", "    1   a", "    2 - B", "    2 + c", "    3"),
+    ]
