@@ -95,7 +95,7 @@ async def test_a_failing_test_is_fixed_through_the_sandbox_and_a_rewind_restores
 
     assert picture(folder) == before  # With .git, so with the index and the history.
     assert (rewound.text, await coding.turns()) == ("Make check.py pass", [])
-    assert {"CHANGES", "old/notes.txt", "prices.py"} <= set(rewound.restored)
+    assert (rewound.restored, "CHANGES" in rewound.removed) == (["old/notes.txt", "prices.py"], True)
 
 
 async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_original_stays(opened, server):

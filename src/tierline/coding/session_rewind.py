@@ -1,16 +1,21 @@
-"""Rewinds files and conversation together. The result is a fork, so the session itself stays as it is."""
+"""Rewinds files, conversation or both. A rewound conversation is a fork, so the session itself stays as it is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.checkpoints.restore import RestoreResult
+from tierline.capabilities.checkpoints.storage import PrunedCheckpointError
+from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
 from tierline.core.events import Event, InputReceived, RunStarted
 from tierline.core.store import Store, session_busy_error
 from tierline.orchestration.session_client import SessionClient
+
+RewindScope = Literal["both", "files", "conversation"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class RewindResult:
     text: str
     session: str = ""
     notes: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
 
 
 def list_turns(events: Sequence[Event]) -> list[RewindPoint]:
@@ -47,7 +53,13 @@ def list_turns(events: Sequence[Event]) -> list[RewindPoint]:
 
 
 async def rewind_session(
-    store: Store, session: str, turn: int, checkpoints: CheckpointPlugin | None, *, force: bool
+    store: Store,
+    session: str,
+    turn: int,
+    checkpoints: CheckpointPlugin | None,
+    *,
+    force: bool,
+    scope: RewindScope = "both",
 ) -> RewindResult:
     client = SessionClient(store, session)
     events = await client.events()
@@ -57,14 +69,37 @@ async def rewind_session(
         raise UsageError(f"Session {session} {have}, so it cannot be rewound to turn {turn}.")
     if await store.held(session):
         raise session_busy_error(session)
+    kept = _events_before(events, turn)
+    if checkpoints:
+        try:
+            files = await checkpoints.restore(session, [] if scope == "conversation" else events[kept:], force=force)
+        except PrunedCheckpointError:
+            raise _pruned_error(events, turn, checkpoints) from None
+    elif scope == "files":
+        raise UsageError("An agent written in Python has no checkpoints, so only its conversation can be rewound.")
+    else:
+        files = RestoreResult(notes=["An agent written in Python has no checkpoints, so its files stay as they are."])
+    if files.done and scope != "files":
+        parent = session
+        session = (await client.fork(kept)).id
+        SessionNames(store).mark_copy(session, parent, "rewind")
     text = points[turn - 1].text
+    return RewindResult(files.restored, files.conflicts, files.done, text, session, files.notes, files.removed)
+
+
+def _events_before(events: Sequence[Event], turn: int) -> int:
+    """How many there are."""
     kept = next(event.seq for event in events if isinstance(event, RunStarted) and event.run == turn) - 1
     while isinstance(events[kept - 1], InputReceived):
         kept -= 1
-    if checkpoints:
-        files = await checkpoints.restore(session, events[kept:], force=force)
-    else:
-        files = RestoreResult(notes=["An agent written in Python has no checkpoints, so its files stay as they are."])
-    if files.done:
-        session = (await client.fork(kept)).id
-    return RewindResult(files.restored, files.conflicts, files.done, text, session, files.notes)
+    return kept
+
+
+def _pruned_error(events: Sequence[Event], turn: int, checkpoints: CheckpointPlugin) -> UsageError:
+    later = range(turn + 1, len(list_turns(events)) + 1)
+    first = next((one for one in later if not checkpoints.has_pruned(events[_events_before(events, one) :])), None)
+    advice = f"rewind to turn {first} or a later one, or " if first else ""
+    return UsageError(
+        f"Nothing was rewound. The checkpoints since turn {turn} have been pruned for their age (checkpoint_days), "
+        f"so its files cannot be restored. You can {advice}rewind only the conversation."
+    )

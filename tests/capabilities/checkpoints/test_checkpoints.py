@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ import pytest
 from tests.support.images import commit_all, git, picture
 from tierline import Agent, Policy, Workspace
 from tierline.capabilities.checkpoints import CheckpointPlugin, snapshots
-from tierline.coding.session_rewind import rewind_session
+from tierline.capabilities.checkpoints.pruning import DAY_SECONDS, prune_checkpoints
+from tierline.capabilities.checkpoints.storage import ShadowRepository, checkpoints_dir
+from tierline.coding.session_rewind import list_turns, rewind_session
 from tierline.core.errors import SessionBusyError, UsageError
 from tierline.core.messages import UserMessage
 from tierline.foundation.system.dirs import user_data_dir
@@ -39,10 +42,10 @@ def put(path, content):
 
 
 class Work:
-    def __init__(self, root, store=":memory:", protect=(), **options):
+    def __init__(self, root, store=":memory:", protect=(), keep_days=None, **options):
         self.root, self.id = root, "s"
         self.workspace = Workspace(root, sandbox="off")
-        self.checkpoints = CheckpointPlugin(self.workspace, protect)
+        self.checkpoints = CheckpointPlugin(self.workspace, protect, keep_days=keep_days)
         self.agent = Agent(Scripted(obey), tools=[self.workspace], plugins=[self.checkpoints], store=store, **options)
 
     @property
@@ -52,8 +55,8 @@ class Work:
     async def turn(self, *calls):
         return await self.session.run(json.dumps(calls))
 
-    async def rewind(self, turn, force=False):
-        rewound = await rewind_session(self.agent.store, self.id, turn, self.checkpoints, force=force)
+    async def rewind(self, turn, force=False, scope="both"):
+        rewound = await rewind_session(self.agent.store, self.id, turn, self.checkpoints, force=force, scope=scope)
         self.id = rewound.session
         return rewound
 
@@ -79,6 +82,10 @@ def work(root):
 
 def kept(rewound):
     return Path(re.search(r"kept in (.*)\. Copy", " ".join(rewound.notes))[1])
+
+
+def changed(rewound):
+    return rewound.restored, rewound.removed
 
 
 def copied():
@@ -110,12 +117,13 @@ async def test_bytes_modes_links_and_folders_come_back_whatever_git_is_told(work
         put("windows.txt", "gone"),
         put("made/by/tool.txt", "new"),
     )
-    changed = picture(root)
+    after = picture(root)
     rewound = await work.rewind(1)
 
     assert (picture(root), rewound.conflicts) == (before, [])
-    assert {"a", "b", "inner/y", "windows.txt", "made/by/tool.txt", "own/x"} < set(rewound.restored)
-    assert picture(kept(rewound))["inner/y"] == changed["inner/y"]
+    assert {"a", "b", "inner/y", "windows.txt", "own/x"} < set(rewound.restored)
+    assert rewound.removed == ["link/deep/q", "made/by/tool.txt", "own"]
+    assert picture(kept(rewound))["inner/y"] == after["inner/y"]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -152,7 +160,7 @@ async def test_what_only_the_user_changed_is_left_alone_also_while_a_turn_waits(
     await work.session.answer(question.id, approve=True)
     await work.session.resume()
 
-    assert (await work.rewind(1)).restored == ["a", "c", "d", "new/theirs"]
+    assert changed(await work.rewind(1)) == (["a"], ["c", "d", "new/theirs"])
     assert work.texts() == {"a": "a", "b": "user", "e": "user", "new/mine": "user"}
 
 
@@ -192,7 +200,7 @@ async def test_a_link_or_a_folder_of_the_users_that_is_in_the_way_is_a_conflict(
 async def test_ignored_files_are_covered_once_a_file_tool_has_edited_them(work):
     work.user("printf 'build\\n*.log' > .gitignore; mkdir build logs; echo -n 1 | tee build/x build/y logs/old.log")
     await work.turn(put("build/x", "2"), sh("echo -n 3 | tee build/x build/y logs/new.txt"))
-    assert (await work.rewind(1)).restored == ["build/x", "logs/new.txt"]
+    assert changed(await work.rewind(1)) == (["build/x"], ["logs/new.txt"])
     assert (work.texts()["build/x"], work.texts()["build/y"]) == ("1", "3")
 
 
@@ -231,7 +239,7 @@ async def test_a_turn_that_only_looks_copies_nothing_and_an_edit_copies_only_its
     await work.turn(put("a", "new"))
     assert copied().count(" blob ") == 2
     await work.turn(sh("find . -name b -delete"), sh("echo new > c"))
-    assert (await work.rewind(3)).restored == ["b", "c"]
+    assert changed(await work.rewind(3)) == (["b"], ["c"])
 
 
 @pytest.mark.parametrize("why", ["home folder", "over 1 files", "over 0 GiB"])
@@ -312,3 +320,97 @@ async def test_a_subagents_changes_are_covered(root):
     work.agent = Agent(Scripted(obey), tools=[helper], plugins=[work.checkpoints], store=":memory:")
     await work.turn(*(("helper", {"task": json.dumps([made])}) for made in (sh("echo 1 > a"), put("b", "2"))))
     assert ((await work.rewind(1)).restored, work.texts()) == (["a", "b"], {"a": "a", "b": "b"})
+
+
+async def test_only_the_files_or_only_the_conversation_can_be_taken_back(work):
+    await work.turn(put("a", "1"))
+    await work.turn(put("a", "2"))
+    assert ((await work.rewind(2, scope="files")).session, work.texts()["a"]) == ("s", "1")
+    await work.turn(sh("echo -n 3 > a"))
+    rewound = await work.rewind(3, scope="conversation")
+    assert (changed(rewound), work.texts()["a"], len(list_turns(await work.session.events()))) == (([], []), "3", 2)
+
+
+COMMIT = "git -c user.name=t -c user.email=t@example.com commit -qam work"
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        (f"git mv a c; {COMMIT}", "Commits stay"),
+        (f"git switch -qc 'fix;$x'; git mv a c; {COMMIT}", "git is on the branch fix;$x"),
+        (f"git switch -q --detach; git mv a c; {COMMIT}", "git is on the commit"),
+        ("git mv a c", "what was staged for a, c"),
+    ],
+)
+async def test_a_rewind_leaves_the_repository_as_it_is_and_says_how_to_take_that_back(work, root, command, told):
+    commit_all(root)
+    work.user("echo -n mine > b")
+    status = git(root, "status", "--short", "--branch"), git(root, "rev-parse", "HEAD")
+    await work.turn(sh(command))
+    repository = {path: path.read_bytes() for path in (root / ".git").rglob("*") if path.is_file()}
+
+    [note] = [note for note in (await work.rewind(1)).notes if told in note]
+    assert {path.name: path.read_text() for path in root.glob("?")} == {"a": "a", "b": "mine"}
+    assert repository == {path: path.read_bytes() for path in (root / ".git").rglob("*") if path.is_file()}
+    work.user(note.rpartition(": ")[2])
+    assert (git(root, "status", "--short", "--branch"), git(root, "rev-parse", "HEAD")) == status
+
+
+def prune_up_to(root, moment, days=30):
+    """As when that time is `days` ago, and what came before it is overdue."""
+    for path in user_data_dir().glob("checkpoints/*/[lo]*/*"):
+        if path.stat().st_mtime < moment:
+            os.utime(path, (0, 0))
+    prune_checkpoints(root, moment + days * DAY_SECONDS)
+
+
+async def test_pruning_frees_old_contents_and_later_turns_are_still_rewound_by_a_running_process(work, root):
+    await work.turn(put("a", "oldest"))
+    await work.turn(put("a", "kept"), sh("touch c"))
+    await asyncio.sleep(0.02)
+    moment = time.time()
+    await asyncio.sleep(0.02)
+    await work.turn(put("a", "latest"))
+    prune_up_to(root, moment)
+    await work.turn(sh("rm a b"))
+
+    assert "oldest" not in copied()
+    with pytest.raises(UsageError, match=r"Nothing was rewound.* pruned .* rewind to turn 3 or a later one"):
+        await work.rewind(2, force=True)
+    assert work.texts() == {"c": ""}
+    await work.rewind(3)
+    assert work.texts() == {"a": "kept", "b": "b", "c": ""}
+    assert (await work.rewind(1, scope="conversation")).done
+
+
+async def test_a_process_copies_again_what_pruning_has_removed_under_it(work, root, monkeypatch):
+    monkeypatch.setattr(snapshots, "SETTLE_NS", 0)
+    await work.turn(sh("touch c"))
+    prune_up_to(root, time.time())
+    assert copied() == ""
+    await work.turn(sh("rm a"))
+    assert changed(await work.rewind(2)) == (["a"], [])
+
+
+async def test_each_project_is_pruned_by_its_own_days_unless_it_is_in_use_and_one_that_is_gone_goes_whole(tmp_path):
+    days = {"short": 1, "long": 90, "gone": 90, "busy": 1}
+    for name, kept_for in days.items():
+        (tmp_path / name).mkdir()
+        await Work(tmp_path / name, keep_days=kept_for).turn(put("a", name))
+    shutil.rmtree(tmp_path / "gone")
+    with ShadowRepository(tmp_path / "busy").locked():
+        prune_checkpoints(tmp_path, time.time() + 10 * DAY_SECONDS)
+
+    left = {each.name.partition("-")[0]: len(list(each.glob("ledger/*"))) for each in checkpoints_dir().iterdir()}
+    assert left == {"short": 0, "long": 1, "busy": 1}
+
+
+async def test_a_first_run_prunes_behind_it(root):
+    await Work(root).turn(put("a", "new"))
+    [entry] = user_data_dir().glob("checkpoints/*/ledger/*")
+    os.utime(entry, (0, 0))
+    await Work(root, keep_days=30).turn()
+    async with asyncio.timeout(30):
+        while entry.exists():
+            await asyncio.sleep(0.01)

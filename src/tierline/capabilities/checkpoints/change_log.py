@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tierline.capabilities.checkpoints.snapshots import PathChange, PathState, WorkspaceSnapshot, WorkspaceSnapshotter
 from tierline.capabilities.checkpoints.storage import (
@@ -22,6 +22,9 @@ from tierline.capabilities.checkpoints.storage import (
     save_metadata,
 )
 from tierline.core.json_values import replace_surrogates
+from tierline.foundation.system.git_changes import GitHead
+
+_KEY = re.compile("[0-9a-f]{1,64}")  # A key comes from a journal, and a journal can come from anywhere.
 
 
 class _OpenCheckpoint(Struct, frozen=True):
@@ -57,46 +60,64 @@ class CheckpointEntry(Struct, frozen=True, omit_defaults=True):
     sure: bool = True
     missed: str | None = None  # Why there is no checkpoint.
     opened: _OpenCheckpoint | None = None
+    head: GitHead | None = None  # Where the user's repository stood before.
+    outside: bytes = b""  # The paths in other folders that a file tool changed. They are not covered.
 
     @property
     def changes(self) -> dict[str, PathChange]:
         return dict(zip(decode_paths(self.paths), self.states, strict=True))
+
+    @property
+    def contents(self) -> set[str]:
+        """The blobs that undoing it may need."""
+        states = [*(before for before, _ in self.states), *(self.opened.states if self.opened else ())]
+        return {state.content for state in states if state and state.kind in ("file", "link")}
 
 
 class CheckpointLog:
     """Its methods block."""
 
     def __init__(self, shadow: ShadowRepository, snapshotter: WorkspaceSnapshotter) -> None:
-        self._folder = shadow.folder / "ledger"
+        self._shadow = shadow
+        self._folder = shadow.ledger
         self._snapshotter = snapshotter
-        self._open: dict[str, WorkspaceSnapshot] = {}  # The entries that this process has opened.
+        self._open: dict[str, tuple[WorkspaceSnapshot, CheckpointEntry]] = {}  # Those that this process has opened.
         self._close_lock = threading.Lock()  # Whoever came second would take the entry for one that a crash left.
 
-    def open(self, key: str, watched: Sequence[str] | None) -> str | None:
+    def open(self, key: str, watched: Sequence[str] | None, head: GitHead | None) -> str | None:
         """Begin to watch some paths, or the whole folder. Returns why that cannot be done, if it cannot."""
+        outside = [path for path in watched or () if os.path.isabs(path) or path.startswith("../")]  # noqa: PTH117
         try:
-            before = self._snapshotter.take(watched)
-            save_metadata(self._folder / key, CheckpointEntry(opened=_OpenCheckpoint.of(before)))
+            with self._shadow.locked():
+                before = self._snapshotter.take(watched and [path for path in watched if path not in outside])
+                entry = CheckpointEntry(opened=_OpenCheckpoint.of(before), head=head, outside=encode_paths(outside))
+                save_metadata(self._folder / key, entry)
         except (CheckpointError, OSError) as error:
             return self._record_failure(key, error)
-        self._open[key] = before
+        self._open[key] = (before, structs.replace(entry, opened=None))
         return None
 
     def close(self, key: str) -> str | None:
         """Record what has changed since, unless that is done. Returns why it cannot be, if it cannot."""
         with self._close_lock:
-            before = self._open.pop(key, None)
-            sure = before is not None
-            if not before:
-                if not (opened := self._load(key).opened):
-                    return None
+            if key in self._open:
+                before, entry = self._open.pop(key)
+            elif opened := (entry := self._load(key)).opened:
                 before = opened.snapshot()
+                entry = structs.replace(entry, opened=None, sure=False)
+            else:
+                return None
             try:
-                changes = self._snapshotter.changes(before)
-                save_metadata(self._folder / key, CheckpointEntry(encode_paths(changes), tuple(changes.values()), sure))
+                with self._shadow.locked():
+                    changes = self._snapshotter.changes(before)
+                    entry = structs.replace(entry, paths=encode_paths(changes), states=tuple(changes.values()))
+                    save_metadata(self._folder / key, entry)
             except (CheckpointError, OSError) as error:
                 return self._record_failure(key, error)
         return None
+
+    def has(self, key: str) -> bool:
+        return bool(_KEY.fullmatch(key)) and (self._folder / key).exists()
 
     def entry(self, key: str) -> CheckpointEntry:
         return CheckpointEntry(missed=problem) if (problem := self.close(key)) else self._load(key)
@@ -107,8 +128,7 @@ class CheckpointLog:
         return str(error)
 
     def _load(self, key: str) -> CheckpointEntry:
-        # A key comes from a journal, and a journal can come from anywhere.
-        stored = load_metadata(self._folder / key, CheckpointEntry) if re.fullmatch("[0-9a-f]+", key) else None
+        stored = load_metadata(self._folder / key, CheckpointEntry) if self.has(key) else None
         return stored or CheckpointEntry(missed=f"its record is not in {self._folder}")
 
 

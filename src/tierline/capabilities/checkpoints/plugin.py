@@ -5,14 +5,17 @@ command could change any file, so the whole folder is compared.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tierline.capabilities.checkpoints.change_log import CheckpointLog, new_checkpoint_key
+from tierline.capabilities.checkpoints.git_notes import describe_git_state
+from tierline.capabilities.checkpoints.pruning import prune_checkpoints, record_retention
 from tierline.capabilities.checkpoints.restore import RestorePlan, RestoreResult
 from tierline.capabilities.checkpoints.snapshots import WorkspaceSnapshotter
-from tierline.capabilities.checkpoints.storage import ShadowRepository
+from tierline.capabilities.checkpoints.storage import PrunedCheckpointError, ShadowRepository
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.core.context import Context
@@ -20,7 +23,8 @@ from tierline.core.events import Event, ValueRecorded
 from tierline.core.messages import ToolCall
 from tierline.core.plugin import Plugin
 from tierline.foundation.system.concurrency import run_in_thread, spawn_thread
-from tierline.governance.policy.shell_rules import parse_command_argument
+from tierline.foundation.system.git_changes import read_head
+from tierline.governance.policy.read_only_commands import is_read_only_call
 
 T = TypeVar("T")
 
@@ -28,17 +32,17 @@ T = TypeVar("T")
 CALL_CHECKPOINT = "checkpoint"
 BACKGROUND_CHECKPOINT = "checkpoint.background"
 
-# Commands that need no checkpoint. A mistake here costs a checkpoint and allows nothing, so the list can be generous.
-_READ_ONLY_COMMANDS = "cat cd cut diff du echo file find grep head ls nl pwd rg stat tail wc which".split()  # noqa: SIM905
-_READ_ONLY_GIT_COMMANDS = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
-_SIDE_EFFECT_FLAGS = ("-exec", "-ok", "-delete", "-fprint", "-fls", "--pre", "--ou", "--open", "-O")
-
 
 class CheckpointPlugin(Plugin):
-    """`protect` names what is never copied, besides the files that any workspace takes for secrets."""
+    """`protect` names what is never copied, besides the files that any workspace takes for secrets.
 
-    def __init__(self, workspace: Workspace, protect: Iterable[Path] = ()) -> None:
+    With `keep_days`, this folder's checkpoints are kept for that long, and its first run starts the pruning of all.
+    """
+
+    def __init__(self, workspace: Workspace, protect: Iterable[Path] = (), *, keep_days: int | None = None) -> None:
         self._workspace = workspace
+        self._keep_days = keep_days
+        self._has_run = False
         self._shadow = ShadowRepository(workspace.root)
         self._boundary = WorkspaceBoundary(workspace.root, None, None, [*protect, self._shadow.folder.parent])
         self._log = CheckpointLog(self._shadow, WorkspaceSnapshotter(self._boundary, self._shadow))
@@ -48,6 +52,9 @@ class CheckpointPlugin(Plugin):
         return None if self._shadow.git else "git is not installed, so a rewind cannot restore files. Install it."
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        if self._keep_days and not self._has_run:
+            spawn_thread(self._prune)
+        self._has_run = True
         # A crash may have left these open. The sooner they are closed, the fewer of the user's changes are in doubt.
         for name in (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT):
             await self._close(ctx, ctx.get(name))
@@ -58,29 +65,44 @@ class CheckpointPlugin(Plugin):
 
     async def around_tool(self, ctx: Context, call: ToolCall, proceed: Callable[[ToolCall], Awaitable[Any]]) -> Any:
         tool = next((tool for tool in self._workspace.offered if tool.name == call.name), None)
-        if not (tool and tool.changes_things and self._shadow.git) or _is_read_only_command(call.arguments):
+        if not (tool and tool.changes_things) or is_read_only_call(call.arguments):
             return await proceed(call)
         paths = None
         if "edits" in tool.labels:
             changes = await run_in_thread(lambda: self._workspace.preview(call.name, call.arguments))
             paths = [change.path for change in changes]
+        async with self.covering(ctx, paths):
+            return await proceed(call)
+
+    @asynccontextmanager
+    async def covering(self, ctx: Context, paths: Sequence[str] | None) -> AsyncIterator[None]:
+        """What changes meanwhile in these files, or with None in the whole folder, counts as the agent's."""
+        if not self._shadow.git:
+            yield
+            return
         await self._close(ctx, ctx.get(BACKGROUND_CHECKPOINT))
         key = await self._open(ctx, CALL_CHECKPOINT, paths)
         try:
-            return await proceed(call)
+            yield
         finally:
             await self._close(ctx, key)
             if self._running_processes(ctx.session) and not _is_cancelling():
                 await self._close(ctx, ctx.get(BACKGROUND_CHECKPOINT))  # Another branch may have opened one meanwhile.
                 await self._open(ctx, BACKGROUND_CHECKPOINT, None)
 
+    def has_pruned(self, events: Sequence[Event]) -> bool:
+        """Whether any checkpoint of these events has been removed for its age."""
+        cutoff = self._shadow.pruned_before
+        return any(event.at.timestamp() < cutoff and not self._log.has(str(event.value)) for event in _marks(events))
+
     async def restore(self, session: str, events: Sequence[Event], *, force: bool) -> RestoreResult:
         """Undo what the agent changed in the course of these events, which are the last of their session."""
-        names = (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT)
-        keys = [str(event.value) for event in events if isinstance(event, ValueRecorded) and event.name in names]
+        entries = await run_in_thread(lambda: [self._log.entry(str(event.value)) for event in _marks(events)])
+        if self.has_pruned(events):  # Undoing only the later changes would leave files as they never were.
+            raise PrunedCheckpointError("its checkpoints were removed for their age")
 
         def make_plan() -> RestorePlan:
-            return RestorePlan(self._boundary, self._shadow, [self._log.entry(key) for key in keys])
+            return RestorePlan(self._boundary, self._shadow, entries)
 
         plan = await run_in_thread(make_plan)
         stopped = []
@@ -92,14 +114,29 @@ class CheckpointPlugin(Plugin):
         if plan.conflicts and not force:
             return RestoreResult([], sorted(plan.conflicts), False, stopped)
         result = await _run_uninterrupted(plan.apply)
-        result.notes.extend([*stopped, *filter(None, [self.problem])])
+        paths = [*result.restored, *result.removed]
+        git_notes = await run_in_thread(lambda: describe_git_state(self._workspace.root, entries, paths))
+        result.notes.extend([*git_notes, *stopped, *filter(None, [self.problem])])
         return result
+
+    def _prune(self) -> None:
+        self._record_retention()
+        prune_checkpoints(self._workspace.root)
+
+    def _record_retention(self) -> None:
+        if self._keep_days:
+            record_retention(self._shadow, self._workspace.root, self._keep_days)
+
+    def _take_checkpoint(self, key: str, paths: Sequence[str] | None) -> str | None:
+        problem = self._log.open(key, paths, read_head(self._workspace.root))
+        self._record_retention()
+        return problem
 
     async def _open(self, ctx: Context, name: str, paths: Sequence[str] | None) -> str:
         key = new_checkpoint_key()
         notice = asyncio.get_running_loop().call_later(1, ctx.progress, "Taking a checkpoint of the workspace…\n")
         try:
-            problem = await run_in_thread(lambda: self._log.open(key, paths))
+            problem = await run_in_thread(lambda: self._take_checkpoint(key, paths))
         finally:
             notice.cancel()
         ctx.set(name, key)
@@ -115,17 +152,10 @@ class CheckpointPlugin(Plugin):
         return [process.id for process in shell.processes(session) if process.running] if shell else []
 
 
-def _is_read_only_command(arguments: dict[str, Any]) -> bool:
-    segments = parse_command_argument(arguments).segments
-    return bool(segments) and all(map(_is_read_only_segment, segments))
-
-
-def _is_read_only_segment(words: Sequence[str | None]) -> bool:
-    if any(word and word.startswith(_SIDE_EFFECT_FLAGS) for word in words):
-        return False
-    if words[0] == "git":
-        return len(words) > 1 and words[1] in _READ_ONLY_GIT_COMMANDS
-    return words[0] in _READ_ONLY_COMMANDS
+def _marks(events: Sequence[Event]) -> list[ValueRecorded]:
+    """The events that hold the keys of checkpoints."""
+    names = (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT)
+    return [event for event in events if isinstance(event, ValueRecorded) and event.name in names]
 
 
 async def _run_uninterrupted(work: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,7 +24,7 @@ from tierline.capabilities.checkpoints.snapshots import (
     secret_paths,
     stat_paths,
 )
-from tierline.capabilities.checkpoints.storage import ShadowRepository
+from tierline.capabilities.checkpoints.storage import ShadowRepository, decode_paths
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.core.errors import UsageError
 
@@ -37,6 +37,7 @@ class RestoreResult:
     conflicts: list[str] = field(default_factory=list)
     done: bool = True
     notes: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
 
 
 class RestorePlan:
@@ -51,6 +52,7 @@ class RestorePlan:
         self._targets: dict[str, PathState | None] = {}
         self._unrestorable: list[str] = []
         self._missed = list(dict.fromkeys(entry.missed for entry in entries if entry.missed))
+        self._outside = sorted({path for entry in entries for path in decode_paths(entry.outside)})
         histories: dict[str, list[PathChange]] = {}
         for entry in entries:
             for path, change in entry.changes.items():
@@ -67,19 +69,24 @@ class RestorePlan:
                 self._plan_obstacles(path, target)
 
     def apply(self) -> RestoreResult:
+        with self._shadow.locked() if self._targets else nullcontext():
+            return self._apply()
+
+    def _apply(self) -> RestoreResult:
         needed = {target.content for target in self._targets.values() if target and target.content}
         if needed and self._shadow.missing_blobs(needed):
             raise UsageError(f"Nothing was rewound, because contents are missing from {self._shadow.folder}.")
         notes = [f"Some changes are not undone. They have no checkpoint, because {reason}." for reason in self._missed]
         if self._unrestorable:
-            names = ", ".join(self._unrestorable[:MAX_NAMED])
-            if len(self._unrestorable) > MAX_NAMED:
-                names += ", …"
+            names = join_paths(self._unrestorable)
             notes.append(f"Not restored, being secret, over {MAX_FILE >> 20} MiB, unreadable or special: {names}.")
+        if self._outside:
+            notes.append(f"Not restored, being outside the project's folder: {join_paths(self._outside)}.")
         if self._targets and (saved := self._restore_files()):
             notes.append(f"The files as they were before this rewind are kept in {saved}. Copy back any that you need.")
-        files = [path for path in self._targets if _is_file(self._targets[path]) or _is_file(self._current.get(path))]
-        return RestoreResult(sorted(files), sorted(self.conflicts), True, notes)
+        restored = {path for path, target in self._targets.items() if _is_file(target)}
+        removed = {path for path in self._targets if _is_file(self._current.get(path))} - restored
+        return RestoreResult(sorted(restored), sorted(self.conflicts), True, notes, sorted(removed))
 
     def _plan_path(self, path: str, history: list[PathChange], *, sure: bool) -> None:
         current = self._current.get(path)
@@ -109,7 +116,7 @@ class RestorePlan:
                 self.conflicts.add(path)
 
     def _restore_files(self) -> Path | None:
-        backups = self._shadow.folder / "overwritten"
+        backups = self._shadow.backups
         backups.mkdir(exist_ok=True)
         backup = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=backups))
         order = sorted(self._targets)
@@ -177,6 +184,10 @@ class RestorePlan:
 
     def _kind(self, path: str) -> str | None:
         return _state_kind(self._current.get(path))
+
+
+def join_paths(paths: Sequence[str]) -> str:
+    return ", ".join([*paths[:MAX_NAMED], "…"] if len(paths) > MAX_NAMED else paths)
 
 
 def _state_kind(state: PathState | None) -> str | None:

@@ -92,6 +92,11 @@ def read_path_state(root: Path, path: str, status: os.stat_result) -> tuple[Path
     return PathState("other", mode, f"{status.st_size} {status.st_mtime_ns}"), None
 
 
+def load_stat_cache(shadow: ShadowRepository) -> dict[str, StampedState]:
+    paths, stamped = load_metadata(shadow.stat_cache, tuple[bytes, list[StampedState]]) or (b"", [])
+    return dict(zip(decode_paths(paths), stamped, strict=True))
+
+
 class WorkspaceSnapshot(NamedTuple):
     paths: Sequence[str] | None  # None is the whole folder.
     states: dict[str, PathState]
@@ -108,6 +113,7 @@ class WorkspaceSnapshotter:
         self._shadow = shadow
         self._lock = threading.Lock()
         self._stat_cache: dict[str, StampedState] | None = None  # By path, a stamp and the state that goes with it.
+        self._pruned_before = 0.0  # As it was when that was loaded.
         self._edited: set[str] = set()  # What a file tool has changed is watched from then on, ignored or not.
         self._too_large_reason = ""
         self._retry_at = 0.0
@@ -215,9 +221,11 @@ class WorkspaceSnapshotter:
         return states
 
     def _load_stat_cache(self) -> dict[str, StampedState]:
-        if self._stat_cache is None:
-            paths, stamped = load_metadata(self._shadow.stat_cache, tuple[bytes, list[StampedState]]) or (b"", [])
-            self._stat_cache = dict(zip(decode_paths(paths), stamped, strict=True))
+        """Pruning keeps the contents that the stored cache names, and knows nothing of the one in memory."""
+        pruned_before = self._shadow.pruned_before
+        if self._stat_cache is None or pruned_before != self._pruned_before:
+            self._stat_cache = load_stat_cache(self._shadow)
+            self._pruned_before = pruned_before
         return self._stat_cache
 
     def _too_large(self, reason: str) -> CheckpointError:

@@ -7,6 +7,7 @@ play. Each metadata file is written atomically, and can name any path.
 import hashlib
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,19 +29,79 @@ class CheckpointError(TierlineError):
     """Its message completes "There is no checkpoint, because"."""
 
 
+class PrunedCheckpointError(CheckpointError):
+    pass
+
+
+def checkpoints_dir() -> Path:
+    return user_data_dir() / "checkpoints"
+
+
 class ShadowRepository:
-    def __init__(self, root: Path) -> None:
-        self.folder = user_data_dir() / "checkpoints" / f"{root.name[:40]}-{digest(os.fsencode(root))[:12]}"
+    """That of the workspace `root`, or else the one in `folder`."""
+
+    def __init__(self, root: Path, folder: Path | None = None) -> None:
+        self.folder = folder or checkpoints_dir() / f"{root.name[:40]}-{digest(os.fsencode(root))[:12]}"
+        self.ledger = self.folder / "ledger"
+        self.backups = self.folder / "overwritten"
         self.stat_cache = self.folder / "known"  # Which files have their content here already.
         self._repository = self.folder / "contents.git"
         self.git = find_program("git", root)
 
-    def prepare(self) -> bool:
-        """Make the repository if it is not there. Returns whether it was."""
-        if self._repository.is_dir():
-            return True
+    @property
+    def pruned_before(self) -> float:
+        """The time before which checkpoints have been removed. It changes whenever contents are."""
+        return load_metadata(self.folder / "pruned", float) or 0.0
+
+    @pruned_before.setter
+    def pruned_before(self, time: float) -> None:
+        save_metadata(self.folder / "pruned", time)
+
+    @contextmanager
+    def locked(self, *, to_prune: bool = False) -> Iterator[None]:
+        """Keeps pruning and all other work apart, across processes. Pruning never waits: it gets BlockingIOError."""
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.folder.mkdir(0o700, exist_ok=True)
+        with ExitStack() as stack:
+            if sys.platform != "win32":
+                import fcntl
+
+                descriptor = os.open(self.folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                if to_prune:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                else:
+                    with suppress(OSError):  # Where there are no locks, there is no pruning either.
+                        fcntl.flock(descriptor, fcntl.LOCK_SH)
+            elif to_prune:
+                raise BlockingIOError
+            yield
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        """Pack these blobs, and then remove all others. It can be cut short at any point."""
+        objects = self._repository / "objects"
+        if not objects.is_dir():
+            return
+        kept = set(names)
+        kept -= self.missing_blobs(kept)
+        words = ("pack-objects", "--quiet", "--window=0", str(objects / "pack/pack"))
+        with self._run_git(self._repository, *words) as (stdin, stdout):
+            stdin.write("".join(f"{name}\n" for name in kept).encode())
+            stdin.close()
+            pack = stdout.read().decode().strip()
+        if not (objects / f"pack/pack-{pack}.idx").is_file():
+            raise CheckpointError("git made no pack")
+        # An index goes before its pack, so that none names what is gone.
+        for file in sorted([*objects.glob("pack/*"), *objects.glob("??/*")], key=lambda file: file.suffix != ".idx"):
+            if file.stem != f"pack-{pack}":
+                file.unlink()
+        for folder in objects.glob("??"):
+            folder.rmdir()
+
+    def prepare(self) -> bool:
+        """Make the repository if it is not there. Returns whether it was. It has to be `locked`."""
+        if self._repository.is_dir():
+            return True
         self.stat_cache.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             temp = Path(scratch) / "new"
@@ -100,7 +161,8 @@ class ShadowRepository:
                 assert git.stdin
                 assert git.stdout
                 yield git.stdin, git.stdout
-                git.communicate()
+                if not git.stdin.closed:
+                    git.communicate()
             if git.wait():
                 stderr.seek(0)
                 raise CheckpointError(f"git failed: {stderr.readline(300).decode(errors='replace').strip()}")

@@ -26,5 +26,5 @@ def acp(**given: Any) -> int:
     from tierline.channels.acp.transport import serve_acp
 
     flags = CommandFlags(**given)
-    serve_acp(ACPServer(flags.project(ConsoleScreen()), flags.store))
+    serve_acp(ACPServer(flags.project(ConsoleScreen(), attended=True), flags.store))
     return 0

@@ -9,6 +9,7 @@ import msgspec
 from tierline.channels.cli.options import CommandFlags, json_option, sessions_argument, store_option, tenant_option
 from tierline.channels.common.format import format_count
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.orchestration.admin import retention
 from tierline.orchestration.sync import block_on
@@ -55,6 +56,8 @@ def prune(
         pruned = retention.prune_sessions(session_store, session, status, before, dry_run=dry_run, tenant=tenant)
         async for one in pruned:
             count += 1
+            if not dry_run:
+                SessionNames(session_store).forget(one.session)
             if as_json:
                 fields = one._asdict()
                 if not one.tenant:

@@ -8,7 +8,8 @@ from rich.cells import cell_len, set_cell_size
 
 from tierline.channels.cli.options import CommandFlags, json_option, store_option, tenant_option
 from tierline.channels.common.format import format_signals
-from tierline.channels.common.screen import ConsoleScreen, abbreviate
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.session_names import SessionNames
 from tierline.core.errors import TierlineError
 from tierline.core.store import SessionSummary, Store
 from tierline.orchestration.admin.admin import MAX_LISTED_SESSIONS, Admin
@@ -28,18 +29,21 @@ def sessions(limit: int, tenant: str | None, store: str | None, as_json: bool) -
     screen = ConsoleScreen()
     session_store = CommandFlags(store).existing_store()
     found = block_on(Admin(session_store, tenant).sessions(limit=limit))
+    names = SessionNames(session_store)
     if as_json:
-        screen.json([_summary_to_json(summary) for summary in found])
+        screen.json([_summary_to_json(summary, names) for summary in found])
     elif found:
-        _print_table(screen, found, block_on(_awaited_signals(session_store, found)))
+        _print_table(screen, found, names, block_on(_awaited_signals(session_store, found)))
     elif tenant:
         screen.line(f"The tenant {tenant} has no sessions here.")
     else:
         screen.line('There are no sessions here yet. Start one with: tierline run "your goal"')
 
 
-def _summary_to_json(summary: SessionSummary) -> dict[str, Any]:
+def _summary_to_json(summary: SessionSummary, names: SessionNames) -> dict[str, Any]:
     fields = summary._asdict() | {"updated": summary.updated.isoformat()}
+    if summary.status != "erased" and (name := names.name(summary.session)):
+        fields["name"] = name
     return fields | {"tenant": summary.tenant} if summary.tenant else fields
 
 
@@ -53,7 +57,9 @@ async def _awaited_signals(store: Store, found: list[SessionSummary]) -> dict[st
     return names
 
 
-def _print_table(screen: ConsoleScreen, found: list[SessionSummary], signals: dict[str, tuple[str, ...]]) -> None:
+def _print_table(
+    screen: ConsoleScreen, found: list[SessionSummary], titles: SessionNames, signals: dict[str, tuple[str, ...]]
+) -> None:
     width = max(len("SESSION"), *(len(summary.session) for summary in found))
     tenant_width = max((cell_len(summary.tenant) for summary in found if summary.tenant), default=0)
 
@@ -65,4 +71,4 @@ def _print_table(screen: ConsoleScreen, found: list[SessionSummary], signals: di
     for one in found:
         updated = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
         wait = f"  (waits for {format_signals(names)})" if (names := signals.get(one.session)) else ""
-        screen.row(line(one.session, one.tenant or "", one.status, updated, abbreviate(one.goal, 60)), (wait, "dim"))
+        screen.row(line(one.session, one.tenant or "", one.status, updated, titles.title(one)), (wait, "dim"))
