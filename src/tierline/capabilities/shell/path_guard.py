@@ -34,6 +34,7 @@ _restore_lock = threading.Lock()
 class GuardedPaths:
     hidden: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
+    presumed_secrets: Sequence[Path] = ()  # Those of `hidden` that nobody has named, and that only look like secrets.
 
 
 class ShellPathGuard:
@@ -48,7 +49,7 @@ class ShellPathGuard:
         self._writable = overlapping_folders(writable, readable)
         self.access: dict[Path, PathAccess] = {root: "none", **dict.fromkeys(readable, "read")}
         self.access |= dict.fromkeys(self._writable, "write")
-        read_only = [root / ".git", *guarded.read_only]
+        read_only = [*guarded.read_only, *([] if root / ".git" in writable else [root / ".git"])]
         self._restrict({real_path(path) for path in read_only}, {real_path(path) for path in guarded.hidden})
         self.missing = [f for f in self._writable if self.access[f] == "write" and not os.path.lexists(f)]
         places = {place for path in read_only for place in self._unmountable(path)}
@@ -61,8 +62,12 @@ class ShellPathGuard:
             git = self._root / ".git"
             if git in places and not places[git] and not _link_target(git) and os.path.isdir(git):  # noqa: PTH112
                 del places[git]  # A new repository stays, less whatever would make git start a program.
-                places |= dict.fromkeys(_executable_git_paths(git))
+                places |= dict.fromkeys(executable_git_paths(git))
             return " ".join(filter(None, (self._restore_path(*place) for place in sorted(places.items()))))
+
+    def set_aside(self, path: Path) -> str:
+        """Rename what a command may not leave behind, and say so."""
+        return self._restore_path(path, None)
 
     def _restrict(self, read_only: set[Path], hidden: set[Path]) -> None:
         read_only = {path for path in read_only if hidden.isdisjoint((path, *path.parents))}
@@ -72,14 +77,14 @@ class ShellPathGuard:
                 if not paths.isdisjoint((folder, *folder.parents)) and self.access[folder] != "none":
                     self.access[folder] = access
             outermost = (path for path in paths if paths.isdisjoint(path.parents))
-            self.access |= {path: access for path in outermost if access == "none" or self._is_writable(path)}
+            self.access |= {path: access for path in outermost if access == "none" or self.is_writable(path)}
         if sum(map(os.path.lexists, self.access)) > MAX_GUARDED:
             raise ToolError(
                 f"Not run: the workspace has more than {MAX_GUARDED:,} secret or protected files, which is more than "
                 "the sandbox can cover. Tell the user, who can protect their folder as a whole."
             )
 
-    def _is_writable(self, path: Path) -> bool:
+    def is_writable(self, path: Path) -> bool:
         return next((self.access[each] for each in (path, *path.parents) if each in self.access), "read") == "write"
 
     def _unmountable(self, path: Path) -> list[Path]:
@@ -87,7 +92,7 @@ class ShellPathGuard:
         places = [real_path(each.parent) / each.name for each in (path, *path.parents) if _link_target(each)]
         if not os.path.lexists(real_path(path)):
             places.append(real_path(path))
-        return [place for place in places if self._is_writable(place.parent)]
+        return [place for place in places if self.is_writable(place.parent)]
 
     def _restore_path(self, place: Path, link: str | None) -> str:
         if _link_target(place) == link and (link or not os.path.lexists(place)):
@@ -95,8 +100,7 @@ class ShellPathGuard:
         # Moving it through a new link would move a file somewhere else, so it is the link that goes.
         changed = next((folder for folder in reversed(place.parents) if _link_target(folder)), place)
         name = os.path.relpath(changed, self._root)
-        names = (changed.with_name(f"{changed.name}.blocked{number or ''}") for number in itertools.count())
-        aside = next(path for path in names if not os.path.lexists(path))
+        aside = blocked_name(changed)
         try:
             moved = os.path.lexists(changed) and changed.rename(aside)
             if link:
@@ -108,17 +112,23 @@ class ShellPathGuard:
         return f"Only a person may change {name}. That happened while a command ran, so {done}."
 
 
-def _executable_git_paths(git: Path) -> list[Path]:
-    """The parts of a repository that can name a program."""
-    hooks = git / "hooks"
-    found = [git / "commondir", git / "config.worktree"]
+def active_hooks(hooks: Path) -> list[Path]:
     try:
-        if _link_target(hooks):
-            found.append(hooks)
-        else:
-            found += [hook for hook in hooks.iterdir() if not hook.suffix.startswith(_INACTIVE_HOOK_SUFFIXES)]
+        if not _link_target(hooks):
+            return [hook for hook in hooks.iterdir() if not hook.suffix.startswith(_INACTIVE_HOOK_SUFFIXES)]
     except OSError:
-        found.append(hooks)
+        pass
+    return [hooks]
+
+
+def blocked_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.blocked{number or ''}") for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def executable_git_paths(git: Path) -> list[Path]:
+    """The parts of a repository that can name a program."""
+    found = [git / "commondir", git / "config.worktree", *active_hooks(git / "hooks")]
     return found if _is_harmless_config(git / "config") else [*found, git / "config"]
 
 

@@ -90,6 +90,7 @@ class ShellProcess:
         self.recent = ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
+        self.advise: Callable[[str, int | None], str] | None = None  # What to tell the model of output and a status.
         self._on_exit = on_exit
         self._deadline = float("inf")
         mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"

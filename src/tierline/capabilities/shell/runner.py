@@ -10,17 +10,18 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from tierline.capabilities.shell.path_guard import ShellPathGuard
+from tierline.capabilities.shell.confinement import CommandConfiner
 from tierline.capabilities.shell.process import ShellProcess
 from tierline.core.errors import ToolError
 from tierline.foundation.sandboxes.environment import inherited_environment
 from tierline.foundation.sandboxes.sandbox import CommandSandbox, SandboxSession
 from tierline.foundation.sandboxes.spec import SandboxLaunch
 from tierline.foundation.system.paths import find_program, real_path
+from tierline.governance.policy.sandbox_access import SandboxAccess
 
 # Nobody is there to page, edit or answer.
 NON_INTERACTIVE_ENV = {
@@ -39,13 +40,16 @@ _temp_folders: list[Path] = []
 
 
 class ShellRunner:
-    def __init__(self, root: Path, sandbox: CommandSandbox | None, guard: Callable[[], ShellPathGuard]) -> None:
+    def __init__(
+        self, root: Path, sandbox: CommandSandbox | None, confiner: CommandConfiner, variables: Mapping[str, str]
+    ) -> None:
         self._root = root
         self._sandbox = sandbox
-        self._make_guard = guard
+        self._confiner = confiner
+        self._variables = variables
         self._sandbox_sessions: dict[str, SandboxSession] = {}
 
-    def start(self, session: str, command: str, *, background: bool) -> ShellProcess:
+    def start(self, session: str, command: str, access: SandboxAccess, *, background: bool) -> ShellProcess:
         """Blocks while the workspace is scanned."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
@@ -53,18 +57,20 @@ class ShellRunner:
         arguments = [self._shell, "-c", "--", f"trap wait EXIT; {command}" if background else command]
         on_exit = None
         try:
-            if self._sandbox and not self._sandbox.problem:
-                guard = self._make_guard()
-                sandbox_session = self._sandbox_session(session, self._sandbox, serving=background)
-                for folder in guard.missing:
-                    folder.mkdir(parents=True, exist_ok=True)
-                launch = self._sandbox.launch(arguments, guard.access, sandbox_session, NON_INTERACTIVE_ENV)
-                on_exit = guard.restore
+            sandbox = None if access.everything else self._sandbox
+            if sandbox and not sandbox.problem:
+                shared = self._sandbox_session(session, sandbox, serving=background)
+                confined = self._confiner.confine(command, access, shared.folder, background=background)
+                on_exit = confined.restore
+                variables = {**NON_INTERACTIVE_ENV, **confined.variables, **self._variables}
+                launch = sandbox.launch(arguments, confined.rules, shared, variables, confined.options)
             else:
-                environment = inherited_environment(network=True) if self._sandbox else dict(os.environ)
-                launch = SandboxLaunch(arguments, environment | NON_INTERACTIVE_ENV)
+                environment = inherited_environment(network=True) if sandbox else dict(os.environ)
+                launch = SandboxLaunch(arguments, {**environment, **NON_INTERACTIVE_ENV, **self._variables})
             process = ShellProcess(launch, self._root, stdin=background, on_exit=on_exit)
         except OSError as error:
+            if on_exit:
+                on_exit()
             raise ToolError(f"The command could not be started: {error}. Tell the user.") from None
         _running.add(process)
         process.ended.add_done_callback(lambda _: None if process.note else _running.discard(process))

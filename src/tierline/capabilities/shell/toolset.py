@@ -4,6 +4,7 @@ Every call ends, and one that stops a command says so, so its outcome is never l
 """
 
 import asyncio
+import functools
 import inspect
 import sys
 import time
@@ -14,16 +15,29 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tierline.capabilities.function_tools import tool
-from tierline.capabilities.shell.path_guard import GuardedPaths, ShellPathGuard
+from tierline.capabilities.shell.access_advice import advise_access
+from tierline.capabilities.shell.confinement import CommandConfiner
+from tierline.capabilities.shell.granted_folders import absolute_folder, check_folder
+from tierline.capabilities.shell.path_guard import GuardedPaths
 from tierline.capabilities.shell.process import ShellProcess
 from tierline.capabilities.shell.runner import ShellRunner
 from tierline.capabilities.shell.status import status_text
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import BoundCall, Effect, Tool
+from tierline.foundation.sandboxes.environment import chosen_environment
 from tierline.foundation.sandboxes.sandbox import CommandSandbox
 from tierline.foundation.system.concurrency import spawn_thread
 from tierline.foundation.system.paths import real_path
+from tierline.governance.policy.sandbox_access import (
+    ACCESS_ARGUMENT,
+    ESCALATES,
+    EVERYTHING,
+    GIT,
+    NETWORK,
+    SANDBOXED,
+    SandboxAccess,
+)
 
 SandboxKind = Literal["read-only", "workspace-write", "off"]
 SANDBOXES: tuple[SandboxKind, ...] = get_args(SandboxKind)
@@ -33,6 +47,13 @@ MAX_SECONDS = 3600
 MAX_RUNNING = 16  # Background processes of one session.
 MAX_KEPT = 50  # The same, with those that have ended.
 SETTLE = 0.5  # Seconds in which a background process may answer, or fail to start.
+SANDBOXED_PROCESS = "sandboxed-process"  # The label of a tool that only ends a process of the session's own.
+
+_ACCESS_DESCRIPTION = (
+    ' access gives one command more: "git" (to commit, branch and the like), "network", the path of a folder, or "all"'
+    " (no sandbox). Ask for the least that will do, since a person is asked. If the sandbox blocks what the task needs,"
+    " run the command again with access at once."
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +65,10 @@ class ProcessInfo:
 
 
 class ShellTools:
-    """Runs commands in `root`. `readable`, `writable` and `guarded` bind them only while there is a sandbox."""
+    """Runs commands in `root`. `readable`, `writable` and `guarded` bind them only while there is a sandbox.
+
+    `guarded` is given the folders that a command gets beyond `root`. With `for_coding`, a call can ask for access.
+    """
 
     def __init__(
         self,
@@ -54,17 +78,22 @@ class ShellTools:
         network: bool = False,
         readable: Sequence[Path],
         writable: Sequence[Path],
-        guarded: Callable[[], GuardedPaths],
+        guarded: Callable[..., GuardedPaths],
+        env: Sequence[str] = (),
+        for_coding: bool = False,
     ) -> None:
         if sandbox not in SANDBOXES:
             raise UsageError(f"There is no sandbox named {sandbox!r}. Choose from: {', '.join(SANDBOXES)}.")
         root = real_path(root)
         readable = [real_path(folder) for folder in readable]
         writable = [] if sandbox == "read-only" else [real_path(folder) for folder in writable]
+        self._root = root
+        self._for_coding = for_coding
         self._network = network
         self._writes = bool(writable)
-        self._sandbox = None if sandbox == "off" else CommandSandbox(root, network=network)
-        self._runner = ShellRunner(root, self._sandbox, lambda: ShellPathGuard(root, readable, writable, guarded()))
+        self._sandbox = None if sandbox == "off" else CommandSandbox(root, network=network, for_coding=for_coding)
+        self._confiner = CommandConfiner(root, readable, writable, guarded, for_coding=for_coding)
+        self._runner = ShellRunner(root, self._sandbox, self._confiner, chosen_environment(env))
         self._background: dict[str, dict[int, tuple[str, ShellProcess]]] = {}
 
     @property
@@ -82,11 +111,13 @@ class ShellTools:
         labels = {"unconfined"} if self.sandbox_problem else set()
         if self._network or not self.confined:
             labels.add("sends")
+        shell = _shell_tool(self._shell, "write", {"command", *labels}, self._sandbox_description)
+        output = _shell_tool(self._process_output, "read", set())
         return (
-            _shell_tool(self._shell, "write", {"command", *labels}, self._sandbox_description),
-            _shell_tool(self._process_output, "read", set()),
+            self._with_access(shell) if self._for_coding else shell,
+            replace(output, bind=lambda arguments: _marking_waits(output.bind(arguments))),
             _shell_tool(self._process_input, "write", labels),
-            _shell_tool(self._process_stop, "idempotent", set()),
+            _shell_tool(self._process_stop, "idempotent", {SANDBOXED_PROCESS} if self._for_coding else set()),
         )
 
     def processes(self, session: str) -> list[ProcessInfo]:
@@ -115,15 +146,62 @@ class ShellTools:
         network = "" if self._network else ", has no network"
         return f" Sandboxed: it can write only {writes}{network}, and sees secret files as empty."
 
+    def _with_access(self, plain: Tool) -> Tool:
+        description = plain.spec.description + (_ACCESS_DESCRIPTION if self.confined else "")
+        unchecked = tool(self._run_command, name=plain.name, description=description, timeout=None).as_tool()
+
+        def bind(arguments: dict[str, Any]) -> BoundCall:
+            given = {name: value for name, value in arguments.items() if name != ACCESS_ARGUMENT}
+            access = self._requested_access(arguments.get(ACCESS_ARGUMENT))
+            bound = unchecked.bind(given | ({ACCESS_ARGUMENT: access.items} if access else {}))
+            _validate_arguments(**bound.arguments)
+
+            async def check(ctx: Context) -> None:
+                for folder in access.folders if self.confined and not access.everything else ():
+                    check_folder(Path(folder))
+
+            return replace(bound, check=check)
+
+        labels = {*plain.labels, ESCALATES, *([SANDBOXED] if self.confined else [])}
+        return replace(unchecked, bind=bind, labels=frozenset(labels))
+
+    def _requested_access(self, items: object) -> SandboxAccess:
+        if self._sandbox is None:
+            return SandboxAccess()
+        if isinstance(items, str) and items:
+            items = [items]
+        if isinstance(items, list):
+            items = [
+                absolute_folder(self._root, item)
+                if isinstance(item, str) and item not in (GIT, NETWORK, EVERYTHING)
+                else item
+                for item in items
+            ]
+        return SandboxAccess.of_call({ACCESS_ARGUMENT: items})
+
     async def _shell(self, ctx: Context, command: str, timeout: float = 120, background: bool = False) -> str:
         """Run a bash command in the workspace, in a new shell with no input. All that it starts ends with it, or after
         timeout seconds. For a server or a watcher, set background."""
+        return await self._run_command(ctx, command, timeout, background)
+
+    async def _run_command(
+        self,
+        ctx: Context,
+        command: str,
+        timeout: float = 120,
+        background: bool = False,
+        access: list[str] = [],  # noqa: B006 (it is never changed, and None would lengthen the schema)
+    ) -> str:
+        granted = SandboxAccess.of_call({ACCESS_ARGUMENT: access})
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
         self.report_notes(ctx)
-        starting = spawn_thread(lambda: self._runner.start(ctx.session, command, background=background))
+        starting = spawn_thread(lambda: self._runner.start(ctx.session, command, granted, background=background))
         try:
             process = await asyncio.wrap_future(starting)
+            if self._for_coding and self.confined and not granted.everything:
+                held = granted | SandboxAccess(network=self._network)
+                process.advise = functools.partial(advise_access, self._root, command, held)
             await _stream_output(ctx, process, SETTLE if background else timeout)
             if background:
                 id = self._register(ctx.session, command, process)
@@ -202,6 +280,12 @@ def _shell_tool(method: Callable[..., Any], effect: Effect, labels: set[str], sa
     return replace(unchecked, bind=bind, labels=frozenset(labels))
 
 
+def _marking_waits(bound: BoundCall) -> BoundCall:
+    if not bound.arguments.get("wait") or bound.arguments.get("id") is None:
+        return bound
+    return replace(bound, is_waiting=lambda result: str(result).endswith(f"[{status_text(None)}]"))
+
+
 def _validate_arguments(
     command: str = ":", text: str = "", timeout: float = 1, wait: float = 0, **others: object
 ) -> None:
@@ -231,4 +315,6 @@ def _format_result(ctx: Context, process: ShellProcess, status: str = "") -> str
     status = status or status_text(process.exit_code)  # Before the output is taken, or the end of it could be missed.
     if note := process.take_note():
         ctx.warn(note)
-    return "\n".join(filter(None, [process.output.take().rstrip("\n"), note, f"[{status}]"]))
+    output = process.output.take().rstrip("\n")
+    advice = process.advise(output, process.exit_code) if process.advise else ""
+    return "\n".join(filter(None, [output, note, advice, f"[{status}]"]))

@@ -97,6 +97,7 @@ class Workspace:
             readable=folders["read"],
             writable=folders["write"],
             guarded=GuardedPathFinder(boundary).guarded,
+            for_coding=self._is_for_coding,
         )
         # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
         if wanted is None:

@@ -41,7 +41,10 @@ def _mount_arguments(spec: SandboxSpec) -> Iterator[str]:
         yield from ("--tmpfs", str(top))
     read_only = []
     for path, access in rules:
-        if access != "none":
+        if path in spec.substitutes:
+            if path.is_file() and _is_visible(spec, path.parent):
+                yield from ("--ro-bind", str(spec.substitutes[path]), str(path))
+        elif access != "none":
             yield from ("--bind-try" if access == "write" else "--ro-bind-try", str(path), str(path))
         elif path in spec.homes:
             yield from ("--tmpfs", str(path))

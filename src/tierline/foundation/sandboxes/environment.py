@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 _TOOLCHAIN = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|CI|VIRTUAL_ENV|CONDA_(PREFIX|DEFAULT_ENV)|PYTHON[A-Z]+"
@@ -24,3 +26,15 @@ def inherited_environment(*, network: bool) -> dict[str, str]:
         if _TOOLCHAIN.fullmatch(name) or (network and _NETWORK.fullmatch(name) and "@" not in value)
         if not _PASSWORD_IN_ADDRESS.search(value)
     }
+
+
+def chosen_environment(entries: Iterable[str]) -> dict[str, str]:
+    """What the user passes on: each entry is a name, a glob of names, or NAME=value."""
+    chosen = {}
+    for entry in entries:
+        pattern, has_value, value = entry.partition("=")
+        if has_value:
+            chosen[pattern] = value
+        else:
+            chosen |= {name: value for name, value in os.environ.items() if fnmatchcase(name, pattern)}
+    return chosen

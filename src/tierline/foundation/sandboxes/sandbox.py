@@ -5,6 +5,7 @@ It is trusted only after a trial command has run in it.
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,17 +15,33 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tierline.foundation.sandboxes import bubblewrap, seatbelt, seccomp
+from tierline.foundation.sandboxes import bubblewrap, package_managers, seatbelt, seccomp
 from tierline.foundation.sandboxes.environment import inherited_environment
 from tierline.foundation.sandboxes.loopback import shared_loopback
-from tierline.foundation.sandboxes.spec import PathAccess, SandboxLaunch, SandboxSpec
+from tierline.foundation.sandboxes.spec import PathAccess, SandboxLaunch, SandboxOptions, SandboxSpec
 from tierline.foundation.sandboxes.toolchains import toolchain_paths
-from tierline.foundation.system.git import git_settings, repository_dirs
-from tierline.foundation.system.paths import find_program, real_path
+from tierline.foundation.system.git import (
+    find_git_dir,
+    find_worktree_root,
+    format_settings,
+    git_settings,
+    repository_dirs,
+    repository_settings,
+)
+from tierline.foundation.system.paths import find_program, is_within, real_path
 
 _PRIVATE_FOLDERS = ("/home", "/root", "/Users", "/run", "/var/tmp")
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
 _REQUIRED_SYSTEM_PATHS = ("/etc/resolv.conf", "/home/linuxbrew")
+# How the user commits. Signing is among them, so that a commit which must be signed fails rather than goes unsigned.
+_COMMIT_SETTINGS = re.compile(
+    r"(user|author|committer)\.(name|email)|(commit|tag)\.gpgsign|tag\.forcesignannotated|core\.hookspath"
+    r"|init\.defaultbranch|(pull|merge)\.(ff|rebase|conflictstyle)|push\.(default|autosetupremote|followtags)"
+    r"|rebase\.(autostash|autosquash|updaterefs)|branch\.autosetup(merge|rebase)|fetch\.prune|rerere\.enabled"
+)
+# Git would go on with these after the command, and be killed. It would also take hidden worktrees for deleted ones.
+_NO_MAINTENANCE = [("gc.auto", "0"), ("maintenance.auto", "false")]
+_USUAL_OPTIONS = SandboxOptions()
 
 
 @dataclass
@@ -41,7 +58,10 @@ class SandboxSession:
 
 
 class CommandSandbox:
-    def __init__(self, root: Path, *, network: bool) -> None:
+    """With `for_coding`, commands also get the user's settings for commits and for package managers."""
+
+    def __init__(self, root: Path, *, network: bool, for_coding: bool = False) -> None:
+        self._for_coding = for_coding
         self._root = root
         self._network = network
 
@@ -68,29 +88,37 @@ class CommandSandbox:
         access: Mapping[Path, PathAccess],
         session: SandboxSession,
         variables: Mapping[str, str],
+        options: SandboxOptions = _USUAL_OPTIONS,
     ) -> SandboxLaunch:
         """`access` is for the workspace and what is guarded."""
         denied = {path for path, kind in access.items() if kind == "none"}
         system = {path: kind for path, kind in self._system_access.items() if denied.isdisjoint(path.parents)}
+        system = {path: kind for path, kind in system.items() if kind == "none" or not is_within(path, options.opened)}
+        network = self._network if options.network is None else options.network
         tmp = bubblewrap.TMP if self._bwrap else session.folder / "tmp"
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
-        environment = {**inherited_environment(network=self._network), **variables, **own}
+        environment = inherited_environment(network=network)
+        if self._for_coding:
+            environment |= package_managers.variables(session.folder / "tmp", tmp, network=network)
+        if options.git:
+            own["GIT_CONFIG_GLOBAL"] = f"{tmp}/.gitconfig-commits"
+        environment |= {**variables, **own}
         homes = tuple(home for home in self._homes if home != self._root)
-        spec = SandboxSpec(self._root, {**system, **access}, homes, session.folder, environment, self._network)
+        rules = {**system, **access}
+        spec = SandboxSpec(self._root, rules, homes, session.folder, environment, network, options.substitutes)
         if self._bwrap:
-            return bubblewrap.build_launch(self._bwrap, spec, command, session.loopback or ())
+            return bubblewrap.build_launch(self._bwrap, spec, command, () if network else session.loopback or ())
         return seatbelt.build_launch(spec, command)
 
     def create_session(self, folder: Path) -> SandboxSession:
         """Set up a session's files in a new, empty folder."""
         (folder / "tmp").mkdir()
         (folder / "empty").touch()
-        lines = []
-        for name, value in self._git_settings:
-            section, _, key = name.rpartition(".")
-            quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-            lines.append(f'[{section}]\n{key} = "{quoted}"\n')
-        (folder / "tmp/.gitconfig").write_bytes(os.fsencode("".join(lines)))
+        (folder / "tmp/.gitconfig").write_bytes(format_settings(self._git_settings))
+        if self._for_coding:
+            settings = [*self._git_settings, *self._commit_settings, *_NO_MAINTENANCE]
+            (folder / "tmp/.gitconfig-commits").write_bytes(format_settings(settings))
+            package_managers.copy_settings(folder / "tmp")
         return SandboxSession(folder)
 
     def share_loopback(self, session: SandboxSession) -> None:
@@ -129,6 +157,18 @@ class CommandSandbox:
         return git_settings(self._root)
 
     @cached_property
+    def _commit_settings(self) -> list[tuple[str, str]]:
+        """As they are in this repository, since many people have another address for the folders of their work."""
+        if not self._for_coding:
+            return []
+        settings = repository_settings(self._root, find_git_dir(find_worktree_root(self._root) or self._root))
+        return [
+            (name, value)
+            for scope, _, name, value in settings
+            if _COMMIT_SETTINGS.fullmatch(name) and (scope == "global" or name != "core.hookspath")
+        ]
+
+    @cached_property
     def _homes(self) -> tuple[Path, ...]:
         """The user's, by $HOME and by their account, and the other places where people and daemons keep their own."""
         import pwd
@@ -146,9 +186,11 @@ class CommandSandbox:
         secrets = (real_path(path) for path in _SYSTEM_SECRETS if os.access(path, os.R_OK))
         rules: dict[Path, PathAccess] = dict.fromkeys(secrets, "none")
         needed = {*toolchain_paths(root, self._homes), *repository_dirs(root), *map(real_path, _REQUIRED_SYSTEM_PATHS)}
-        for name, value in self._git_settings:
-            if name == "core.excludesfile":
+        for name, value in (*self._git_settings, *self._commit_settings):
+            if name == "core.excludesfile" or (name == "core.hookspath" and value.startswith(("/", "~"))):
                 needed.add(real_path(os.path.expanduser(value)))
+        if self._for_coding:
+            needed.update(package_managers.certificate_paths())
         hidden_folders = (*self._homes, bubblewrap.TMP)
         needed = {
             path for path in needed if not any(folder.is_relative_to(real_path(path)) for folder in hidden_folders)

@@ -1,7 +1,7 @@
 """`SandboxSpec`: what a sandboxed command may read and write, on any system. The rule nearest a path decides."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,7 @@ class SandboxSpec:
     scratch: Path  # The session's own, with `tmp` and an `empty` file in it.
     environment: Mapping[str, str]
     network: bool
+    substitutes: Mapping[Path, Path] = field(default_factory=dict)  # Files shown in place of others. Only on Linux.
 
     @property
     def rules(self) -> list[tuple[Path, PathAccess]]:
@@ -37,6 +38,16 @@ class SandboxSpec:
             if ancestor in self.access or ancestor in self.homes:
                 return self.access.get(ancestor, "none")
         return "read"
+
+
+@dataclass(frozen=True)
+class SandboxOptions:
+    """How one command's sandbox differs from the usual."""
+
+    network: bool | None = None
+    git: bool = False  # Whether it gets the settings with which the user commits.
+    opened: tuple[Path, ...] = ()  # Folders that were given to it whole, with any toolchain in them.
+    substitutes: Mapping[Path, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

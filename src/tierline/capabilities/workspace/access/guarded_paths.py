@@ -13,7 +13,7 @@ from tierline.capabilities.shell import GuardedPaths
 from tierline.capabilities.workspace.access import sensitive_files
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary, fold_name
 from tierline.core.errors import ToolError
-from tierline.foundation.system.paths import real_path
+from tierline.foundation.system.paths import is_within, real_path
 
 MAX_FOLDERS = 500_000
 SETTLE_NS = 2 * 10**9  # The coarsest clock of a file system. A folder this young can change again and keep its time.
@@ -34,48 +34,61 @@ class GuardedPathFinder:
         self._boundary = boundary
         self._cache: dict[str, _ScannedFolder] = {}
 
-    def guarded(self) -> GuardedPaths:
-        """What a command may not read, and what it may not change or create."""
+    def guarded(self, *folders: Path) -> GuardedPaths:
+        """What a command may not read, and what it may not change or create, in the workspace and in `folders`."""
         boundary = self._boundary
         hidden = list(boundary.protected)
         hidden += [each for path in boundary.protected for each in _expand_pattern(path.parent, f"{path.name}-*")]
         settings_files = (("tierline.toml",), (".mcp.json",), *sensitive_files.MCP_FILES)
-        read_only = [boundary.root.joinpath(*parts) for parts in settings_files]
+        tops = list(dict.fromkeys([boundary.root, *folders]))
+        read_only = [top.joinpath(*parts) for top in tops for parts in settings_files]
         for pattern in boundary.read_only:
             read_only += _expand_pattern(Path(pattern.anchor), *pattern.parts[1:])
-        notable, unlisted = self._walk()
+        notable, unlisted = self._walk(tops)
         hidden += unlisted
+        named = set(hidden)
+        presumed = []
         for path in notable:
             real = real_path(path)
-            folded = tuple(map(fold_name, path.relative_to(boundary.root).parts))
+            folded = tuple(
+                map(fold_name, path.parts[len(boundary.root.parts) if boundary.root in path.parents else 1 :])
+            )
             if boundary.why_hidden(folded, real):
                 hidden.append(real)
+                if (
+                    real == path
+                    and named.isdisjoint((real, *real.parents))
+                    and not sensitive_files.why_private(folded, real)
+                ):
+                    presumed.append(real)
             elif sensitive_files.why_read_only(folded):
                 read_only.append(path)
             if folded[-1] == ".git":  # Git cannot do without its configuration, so only one with a token is covered.
                 hidden += filter(sensitive_files.holds_a_git_token, _git_config_files(real))
-        return GuardedPaths(sorted(set(filter(None, map(self._path_to_cover, hidden)))), sorted(set(read_only)))
+        covered = {self._path_to_cover(path, tops) for path in hidden}
+        return GuardedPaths(sorted(filter(None, covered)), sorted(set(read_only)), presumed)
 
-    def _path_to_cover(self, path: Path) -> Path | None:
+    def _path_to_cover(self, path: Path, tops: list[Path]) -> Path | None:
         """What to cover in order to hide `path`: itself or, if it is out of reach, the nearest folder that is not."""
         try:
             path.lstat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
-            return self._path_to_cover(path.parent) if self._boundary.root in path.parents else None
+            return self._path_to_cover(path.parent, tops) if is_within(path.parent, tops) else None
         return path
 
-    def _walk(self) -> tuple[list[Path], list[Path]]:
+    def _walk(self, tops: list[Path]) -> tuple[list[Path], list[Path]]:
         """The files of note, and the folders that cannot be listed: a command could open one up, with chmod."""
         notable = list[Path]()
         unlisted = list[Path]()
         known = dict[str, _ScannedFolder]()
-        pending = [str(self._boundary.root)]
+        pending = [str(top) for top in tops if top.is_dir()]
         while pending:
             if len(known) == MAX_FOLDERS:
                 raise ToolError(f"The workspace has over {MAX_FOLDERS:,} folders to check. Work in a smaller one.")
-            folder = pending.pop()
+            if (folder := pending.pop()) in known:
+                continue
             try:
                 found = self._scan_folder(folder)
             except OSError:

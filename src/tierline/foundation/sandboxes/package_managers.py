@@ -1,0 +1,121 @@
+"""What npm, pip, uv, cargo and Go need in the sandbox: the user's settings less their keys, and caches to write to.
+
+The user's own caches stay read-only, since programs outside the sandbox run what is in them.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tierline.foundation.system.paths import real_path
+
+MAX_SETTINGS_FILE = 1_000_000  # Bytes of a file of settings or certificates.
+
+_VARIABLE = re.compile(
+    r"(PIP|UV|NPM_CONFIG|YARN|COREPACK|CARGO_(HTTP|NET|REGISTRIES|REGISTRY))_\w+|GIT_SSL_CA(INFO|PATH)"
+    r"|GO(PROXY|PRIVATE|NOPROXY|SUMDB|NOSUMDB|INSECURE)",
+    re.IGNORECASE,
+)
+# Where things are kept outside the sandbox, where it would find nothing or could not write.
+_LOCATION = re.compile(r"cache|prefix|config_file|(user|global)config|store.dir|_dir$|_home$|_folder$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"auth|token|passw|secret|credential|username|key|otp|client.cert", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"PRIVATE KEY|[?&]\w*(token|key|sig\w*)=", re.IGNORECASE)
+_ADDRESS_WITH_USER = re.compile(r"(?<=://)[^/\s]*@")
+_CERTIFICATE_SETTING = re.compile(r"^\s*(?:cafile|cert|cainfo)\s*[=:]\s*[\"']?([^\"'\r\n]+)", re.MULTILINE)
+_CERTIFICATE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "GIT_SSL_CAINFO"),
+    *("NPM_CONFIG_CAFILE", "npm_config_cafile", "CARGO_HTTP_CAINFO"),
+)
+
+
+def copy_settings(tmp: Path) -> None:
+    """Fill a session's new temporary folder."""
+    for name, text in _settings_files():
+        (tmp / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp / name).write_text("".join(_public_lines(text)), encoding="utf-8")
+
+
+def variables(tmp: Path, seen_as: Path, *, network: bool) -> dict[str, str]:
+    """`tmp` is the session's temporary folder, which the command knows as `seen_as`."""
+    found = {"npm_config_cache": f"{seen_as}/.cache/npm"}
+    if network:
+        public = {name: _ADDRESS_WITH_USER.sub("", value) for name, value in os.environ.items()}
+        found |= {name: value for name, value in public.items() if _is_public_variable(name, value)}
+        found["NPM_CONFIG_USERCONFIG"] = f"{seen_as}/.npmrc"
+    else:  # Or they try again for over a minute.
+        found |= {"npm_config_fetch_retries": "0", "PIP_RETRIES": "1"}
+    if network or os.path.lexists(tmp / ".cache/uv"):  # With other settings, uv would resolve everything anew.
+        found["XDG_CONFIG_HOME"] = f"{seen_as}/.config"
+    # Once a command has downloaded into the session's cache, the later ones build from it.
+    if network or os.path.lexists(tmp / ".cargo/registry") or os.path.lexists(tmp / ".cargo/git"):
+        found["CARGO_HOME"] = f"{seen_as}/.cargo"
+    if network or os.path.lexists(tmp / ".cache/go-mod"):
+        found["GOMODCACHE"] = f"{seen_as}/.cache/go-mod"
+        found["GOPATH"] = f"{seen_as}/.go"
+    # Outside a virtual environment, pip would install into the empty home, and it would be gone with the command.
+    if "PYTHONUSERBASE" not in os.environ and not any(Path(os.path.expanduser("~/.local/lib")).glob("python*")):
+        found["PYTHONUSERBASE"] = f"{seen_as}/.local"
+    return found
+
+
+def certificate_paths() -> Iterator[Path]:
+    """The files of public certificates that the settings name."""
+    names = [os.environ.get(name, "") for name in _CERTIFICATE_VARIABLES]
+    names += [name.strip() for _, text in _settings_files() for name in _CERTIFICATE_SETTING.findall(text)]
+    for path in {real_path(os.path.expanduser(name)) for name in names if name.startswith(("/", "~"))}:
+        text = _read(path)
+        if "BEGIN CERTIFICATE" in text and "PRIVATE KEY" not in text:
+            yield path
+
+
+def _settings_files() -> Iterator[tuple[str, str]]:
+    """For each program, where its settings go in the temporary folder, and the text of the user's."""
+    home = Path(os.path.expanduser("~"))
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
+    mac_config = home / "Library/Application Support"
+    cargo = Path(os.environ.get("CARGO_HOME") or home / ".cargo")
+    get = os.environ.get
+    places = {
+        ".npmrc": [get("NPM_CONFIG_USERCONFIG"), get("npm_config_userconfig"), home / ".npmrc"],
+        ".config/pip/pip.conf": [
+            *(get("PIP_CONFIG_FILE"), config / "pip/pip.conf", mac_config / "pip/pip.conf", home / ".pip/pip.conf")
+        ],
+        ".config/uv/uv.toml": [get("UV_CONFIG_FILE"), config / "uv/uv.toml"],
+        ".config/go/env": [config / "go/env"],
+        ".cargo/config.toml": [cargo / "config.toml", cargo / "config"],
+    }
+    for name, candidates in places.items():
+        if text := next(filter(None, (_read(Path(path)) for path in candidates if path)), ""):
+            yield name, text
+
+
+def _public_lines(text: str) -> Iterator[str]:
+    """An address loses its password and stays, or packages would come from the public registry in its place."""
+    is_dropped = False
+    is_in_variables = False  # Cargo's [env] holds variables of any name.
+    for line in text.splitlines(keepends=True):
+        line = _ADDRESS_WITH_USER.sub("", line)
+        if re.match(r"\s*\[+[\w.\"' -]+\]+\s*$", line):
+            is_dropped = False
+            is_in_variables = line.strip().startswith("[env")
+        elif setting := re.match(r"\s*([^\s=]+)\s*=|\s*([\w-]+)\s*:\s", line):
+            key = (setting[1] or setting[2]).rpartition(":")[2]
+            is_dropped = bool(_SECRET_NAME.search(key) or _LOCATION.search(key))
+        has_secret = _SECRET_VALUE.search(line) or re.search(r"[{,]\s*(token|password)\s*=", line)
+        if not (is_dropped or is_in_variables or has_secret or line.lstrip().startswith(("#", ";"))):
+            yield line
+
+
+def _is_public_variable(name: str, value: str) -> bool:
+    if not _VARIABLE.fullmatch(name) or _SECRET_NAME.search(name) or _LOCATION.search(name):
+        return False
+    return not (_SECRET_VALUE.search(value) or "@" in value)
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= MAX_SETTINGS_FILE:
+            return path.read_text("utf-8-sig", errors="replace")
+    return ""

@@ -1,0 +1,94 @@
+"""Reads and marks a repository's index.
+
+Git is given an empty repository of ours and none of the real one's settings, so nothing can make it run a program.
+"""
+
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tierline.foundation.system.git import find_common_dir, minimal_git_environment, run_git
+
+
+class IndexEntry(NamedTuple):
+    name: str
+    object_id: str
+    is_skipped: bool  # Whether git leaves its file in the working tree alone.
+
+
+@dataclass(frozen=True)
+class GitIndex:
+    root: Path  # The workspace, from which no program is taken.
+    top: Path
+    git_dir: Path
+
+    @property
+    def file(self) -> Path:
+        return self.git_dir / "index"
+
+    def gitlinks(self) -> list[Path]:
+        """The folders that git takes for submodules, and so runs in."""
+        return [self.top / name for name in re.findall(r"\0. 160000 \w+ \d\t([^\0]+)", self._listing())]
+
+    def entries(self, names: Iterable[str]) -> list[IndexEntry]:
+        """Those of these files, and of the files in these folders, that have no conflict."""
+        if not (wanted := "|".join(map(re.escape, names))):
+            return []
+        found = re.findall(rf"\0(.) \d+ (\w+) 0\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
+        return [IndexEntry(name, object_id, tag == "S") for tag, object_id, name in found]
+
+    def untracked(self, names: list[str]) -> list[str]:
+        """Those files that `git add` would add."""
+        excludes = f"core.excludesFile={find_common_dir(self.git_dir) / 'info/exclude'}"
+        listed = self._run(self.file, "-c", excludes, "ls-files", "-z", "--others", "--exclude-standard", "--", *names)
+        return names if listed is None else listed.split("\0")[:-1]
+
+    def mark_skipped(self, names: Iterable[str], *, skipped: bool, file: Path | None = None) -> bool:
+        """Set or clear their skip-worktree bits, in the index or in a copy of it. Returns whether that worked."""
+        option = "--skip-worktree" if skipped else "--no-skip-worktree"
+        text = "".join(f"{name}\0" for name in names)
+        return self._run(file or self.file, "update-index", option, "-z", "--stdin", text=text) is not None
+
+    def _listing(self) -> str:
+        with suppress(OSError):
+            if self.file.is_file():
+                status = self.file.stat()
+                return _cached_listing(self, (status.st_ino, status.st_ctime_ns, status.st_size))
+        return ""
+
+    def _run(self, file: Path, *arguments: str, text: str = "") -> str | None:
+        common_dir = find_common_dir(self.git_dir)
+        with tempfile.TemporaryDirectory(prefix="tierline-") as folder:
+            empty = Path(folder)
+            (empty / "refs").mkdir()
+            (empty / "objects").symlink_to(common_dir / "objects")  # A sparse index names trees.
+            (empty / "HEAD").write_bytes(b"ref: refs/heads/main\n")
+            if _uses_sha256(common_dir / "config"):
+                (empty / "config").write_bytes(b"[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256")
+            for shared in self.git_dir.glob("sharedindex.*"):
+                (empty / shared.name).symlink_to(shared)
+            variables = {"GIT_INDEX_FILE": str(file), "GIT_CONFIG_GLOBAL": os.devnull, "GIT_LITERAL_PATHSPECS": "1"}
+            return run_git(
+                self.root,
+                *(f"--git-dir={empty}", f"--work-tree={self.top}", "-c", "core.splitIndex=false", *arguments),
+                environment=minimal_git_environment() | variables,
+                folder=self.top,
+                text=text,
+            )
+
+
+@functools.lru_cache(maxsize=128)
+def _cached_listing(index: GitIndex, stamp: tuple[int, int, int]) -> str:
+    return "\0" + (index._run(index.file, "ls-files", "-z", "--stage", "-t") or "")
+
+
+def _uses_sha256(config: Path) -> bool:
+    with suppress(OSError):
+        return config.is_file() and bool(re.search(rb"(?i)objectformat\s*=\s*sha256", config.read_bytes()))
+    return False

@@ -1,0 +1,234 @@
+"""What one command gets beyond the sandbox, with the real bubblewrap and git."""
+
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.workspace_tools import bound, failure, fill, use
+from tierline import Workspace
+from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
+
+pytestmark = pytest.mark.slow
+OK = "[exit code 0]"
+
+
+def git(folder, *arguments):
+    command = ["git", "-C", folder, "-c", "protocol.file.allow=always", *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(folder, files):
+    fill(folder, files)
+    git(folder, "add", "-f", *files)
+    git(folder, "commit", "-m", "By the user")
+
+
+async def sh(workspace, command, *access):
+    return await use(workspace, "shell", command=command, **({"access": list(access)} if access else {}))
+
+
+@pytest.fixture
+def repo(root, home):
+    settings = '[user]\nname = A\nemail = a@example.com\n[includeIf "gitdir:~/code/"]\npath = work'
+    fill(home, {".gitconfig": settings, "work": "[user]\nemail = work@example.com"})
+    git(root, "init", "-b", "main")
+    commit(root, {"top": "1\n", "part/file": "1\n"})
+    return root
+
+
+async def test_access_is_made_absolute_once_and_only_the_coding_agent_has_it(root, home):
+    workspace = CodingWorkspace(root)
+    first = await bound(workspace, "shell", command="ls", access=["../other/", "git", "~/.m2", "git"])
+    assert first.arguments == {"command": "ls", "access": ["git", f"{home}/code/other", f"{home}/.m2"]}
+    assert (await bound(workspace, "shell", **first.arguments)).arguments == first.arguments
+    assert workspace.shell.tools[0].labels == {"command", "escalates", "sandboxed"}
+    assert "access" not in str(Workspace(root).shell.tools[0].spec)
+    off = CodingWorkspace(root, sandbox="off")
+    assert (await bound(off, "shell", command="ls", access=["/"])).arguments == {"command": "ls"}
+    for wide in ("/", "~", "../../..", "//", "/proc/1"):
+        assert '"all"' in await failure(bound(workspace, "shell", command="ls", access=[wide]))
+
+
+@pytest.mark.parametrize("place", ["code/project", "code/project/part", "code/worktree", "code/outer/inner"])
+async def test_everyday_git_works_with_the_users_address_and_hook(repo, home, place):
+    git(repo, "worktree", "add", home / "code/worktree")
+    git(home, "init", "code/outer")
+    git(home / "code/outer", "submodule", "add", repo, "inner")
+    folder = home / place
+    git(folder, "config", "remote.up.url", "https://example.com/up")
+    git(folder, "config", "remote.up.fetch", "+refs/heads/*:refs/remotes/up/*")
+    git(folder, "switch", "-c", "theirs")
+    commit(folder.parent if folder.name == "part" else folder, {"top": "2\n"})
+    git(folder, "update-ref", "refs/remotes/up/topic", "HEAD")
+    git(folder, "switch", "-")
+    hook = folder / git(folder, "rev-parse", "--git-path", "hooks/pre-commit")
+    hook.write_text("#!/bin/sh\ntest -e ~/work || echo the hook ran confined")
+    hook.chmod(0o755)
+    workspace = CodingWorkspace(folder)
+
+    assert '"git" in access.\n[exit code 128]' in await sh(workspace, "echo 1 > new; git add new")
+    assert "the hook ran confined" in await sh(workspace, "git add new && git commit -m New", "git")
+    for command in (
+        "git switch -c a && git branch -m b && git mv new moved && git stash && git stash pop && git commit -am Moved",
+        "git rebase theirs && git tag -a v1 -m One && git switch --track up/topic && git merge b && git branch -d b",
+    ):
+        result = await sh(workspace, command, "git")
+        assert result.endswith(OK)
+        assert not any(word in result for word in ("error", "person", "access", "warning: up"))
+
+    assert git(folder, "log", "-2", "--format=%s %ae") == "Moved work@example.com\nNew work@example.com"
+    assert (git(folder, "status", "--porcelain"), git(folder, "config", "branch.topic.remote")) == ("", "up")
+
+
+async def test_git_access_plants_no_hook_and_no_setting(repo, home):
+    git(repo, "worktree", "add", home / "other")
+    git(repo, "config", "core.hooksPath", ".hooks")
+    git(repo, "config", "include.path", "../shared")
+    fill(repo, {"shared": ""})
+    subprocess.run(["rm", "-r", repo / ".git/hooks"], check=True)
+    before = (repo / ".git/config").read_text()
+    workspace = CodingWorkspace(repo)
+    files = (".git/hooks/x", ".hooks/x", ".git/config", "shared", ".git/worktrees/other/commondir")
+    tries = [*(f"echo x >> {name}" for name in files), "mv .git moved", "git config alias.x y", "mv .hooks moved"]
+    script = "; ".join(f"({each}) 2>/dev/null && echo '{each}'" for each in tries)
+
+    assert await sh(workspace, f"{script}; git worktree prune 2>/dev/null; true", "git") == OK
+    assert await sh(workspace, f"{script}; true") == OK
+    assert '"all" in access' in await sh(workspace, "git config core.fsmonitor x", "git")
+    assert ((repo / ".git/config").read_text(), git(home / "other", "status", "-s")) == (before, "")
+
+
+async def test_what_no_mount_can_prevent_is_put_right_afterwards(repo):
+    steps = [
+        "git init -q inner && git -C inner commit -qm One --allow-empty && git -C inner config core.fsmonitor x",
+        "git add inner; mkdir -p .git/rebase-merge .git/modules/a/b/hooks",
+        r"printf 'pick 1\nexec x\n' > .git/rebase-merge/git-rebase-todo",
+        "touch .git/modules/a/b/hooks/post-checkout; git config -f .git/modules/a/b/config core.pager x",
+        "echo x > .git/config.worktree; echo .. > .git/commondir; echo broken > .git/HEAD",
+    ]
+    assert "Only a person may change" in await sh(CodingWorkspace(repo), "; ".join(steps), "git")
+
+    aside = [".git/HEAD", ".git/commondir", ".git/config.worktree", "inner/.git/config"]
+    aside += [".git/modules/a/b/config", ".git/modules/a/b/hooks/post-checkout"]
+    assert set(repo.rglob("*.blocked")) == {repo / f"{name}.blocked" for name in aside}
+    assert (repo / ".git/rebase-merge/git-rebase-todo").read_text() == "pick 1\n"
+    assert git(repo, "log", "--format=%s") == "By the user"
+
+
+async def test_of_the_settings_that_change_while_git_may_write_them_only_the_harmless_stay(repo):
+    fill(repo, {".git/hooks/post-checkout": "#!/bin/sh\ngit config core.fsmonitor x"})
+    (repo / ".git/hooks/post-checkout").chmod(0o755)
+    command = "git remote add up https://example.com/up && git remote add near ./part && git switch -c a"
+
+    result = await sh(CodingWorkspace(repo), command, "git")
+
+    assert "Only a person may change remote.near.url, core.fsmonitor in .git/config" in result
+    assert git(repo, "config", "--get-regexp", "url|fsmonitor") == "remote.up.url https://example.com/up"
+
+
+async def test_a_commit_that_must_be_signed_is_not_made_without(repo):
+    git(repo, "config", "--global", "commit.gpgsign", "true")
+    result = await sh(CodingWorkspace(repo), "git commit --allow-empty -m New", "git")
+    assert 'must be signed, and the sandbox has no keys: if the task needs this, run it again with "all"' in result
+    assert git(repo, "log", "--format=%s") == "By the user"
+
+
+async def test_a_token_in_gits_settings_stays_hidden_and_the_rest_holds(repo):
+    git(repo, "remote", "add", "origin", "https://me:hunter2@example.com/up")
+    command = "git commit -qm New --allow-empty; git remote get-url origin; grep -r hunter2 .git"
+    assert await sh(CodingWorkspace(repo), command, "git") == "https://example.com/up\n[exit code 1]"
+
+
+async def test_the_network_comes_with_the_users_settings_and_not_their_keys(root, home, monkeypatch):
+    npmrc = "\ufeffregistry=https://example.com/\r\n//example.com/:_authToken=hunter2\r\ncafile=~/ca.crt\r\n"
+    pip = "[global]\n# hunter2\nindex-url = https://me:hunter2@example.com/simple\n"
+    fill(home, {".npmrc": npmrc, ".config/pip/pip.conf": pip, "ca.crt": "-----BEGIN CERTIFICATE-----\n"})
+    monkeypatch.setenv("UV_INDEX_OWN_PASSWORD", "hunter2")
+    monkeypatch.setenv("UV_NATIVE_TLS", "1")
+    workspace = CodingWorkspace(root)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f": </dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        assert '"network" in access' in await sh(workspace, connect)
+        assert await sh(workspace, connect, "network") == OK
+    shown = await sh(workspace, "env; cat $NPM_CONFIG_USERCONFIG $XDG_CONFIG_HOME/pip/pip.conf ~/ca.crt", "network")
+
+    assert ("hunter2" in shown, shown.endswith(OK)) == (False, True)
+    for line in ("registry=https://example.com/", "index-url = https://example.com/simple", "UV_NATIVE_TLS=1"):
+        assert line in shown.splitlines()
+
+
+async def test_a_folder_is_opened_for_one_command_less_its_secrets(root, home):
+    config = home / ".config"
+    fill(config, {"a/file": "text\n", "a/.env": "key", "tierline/keys": "key", "gh/token": "key"})
+    (home / "link").symlink_to(config)
+    workspace = CodingWorkspace(root, sandbox="read-only")
+    command = "touch here ~/.config/tierline/x 2>/dev/null; cd ~/.config; cat a/file; grep -r key .; touch a/new"
+
+    assert await sh(workspace, command, "~/.config") == f"text\n{OK}"
+    assert await sh(workspace, "test -e ~/.config/a") == "[exit code 1]"
+    assert [path.exists() for path in (config / "a/new", root / "here", config / "tierline/x")] == [True, False, False]
+    assert f"Ask for {config}" in await failure(sh(workspace, "ls", "~/link"))
+    assert "never opened" in await failure(sh(workspace, "ls", "~/.ssh"))
+    assert await sh(workspace, "touch ~/new/cache/file", "~/new/cache") == OK
+    assert (home / "new/cache/file").exists()
+
+
+async def test_a_blocked_write_names_its_folder_which_can_then_be_written(root, home):
+    fill(home, {".cargo/registry/old": ""})
+    workspace = CodingWorkspace(root)
+    assert f'"{home}/.cargo/registry" in access' in await sh(workspace, "touch ~/.cargo/registry/new")
+    assert await sh(workspace, "touch ~/.cargo/registry/new", "~/.cargo") == OK
+
+
+async def test_all_is_no_sandbox(root, home, monkeypatch):
+    monkeypatch.setenv("SOME_SERVICE", "mine")
+    await sh(CodingWorkspace(root), "echo $SOME_SERVICE > ~/made", "all")
+    assert (home / "made").read_text() == "mine\n"
+
+
+async def test_a_command_that_only_looks_cannot_write_even_through_gits_settings(repo):
+    git(repo, "config", "diff.external", "touch made; true")
+    fill(repo, {"top": "2\n"})
+    assert "Read-only file system" in await sh(CodingWorkspace(repo), "git diff")
+    assert not (repo / "made").exists()
+
+
+@pytest.mark.parametrize("kind", [Workspace, CodingWorkspace])
+async def test_hidden_files_that_git_tracks_look_unchanged(repo, kind):
+    commit(repo, {".env.test": "public\n", "a/.env": "old\n", "tierline.toml": "# mine\n", "private/a": "mine\n"})
+    fill(repo, {"a/.env": "a new key\n"})
+    workspace = kind(repo, protect=["tierline.toml", "private"])
+
+    shown = await sh(workspace, "git status -s; git diff HEAD; cat .env.test a/.env tierline.toml; ls private")
+
+    assert shown == (f"public\n{OK}" if kind is CodingWorkspace else OK)
+
+
+async def test_git_never_records_or_loses_a_hidden_file(repo):
+    commit(repo, {"a/.env": "old\n", "tierline.toml": "# mine\n", "private/a": "mine\n", ".gitignore": "*.key"})
+    files = {"a/.env": "a new key\n", ".env": "key", "b.key": "key"}
+    fill(repo, files)
+    workspace = CodingWorkspace(repo, protect=["tierline.toml", "private"])
+
+    first = await sh(workspace, "echo 2 > top; git add -A && git commit -qm Two", "git")
+    for command in (
+        "echo 3 > top; git commit -qam Three",
+        "echo 4 > top; git stash -qu && git stash pop -q && git checkout -q . && git reset -q --hard",
+        "git checkout -q HEAD~ && git checkout -q main",
+    ):
+        assert await sh(workspace, command, "git") == OK
+    for command in ("git add -f b.key", "git update-index --no-skip-worktree tierline.toml; git commit -am Empty"):
+        assert not (await sh(workspace, command, "git")).endswith(OK)
+
+    assert first.endswith(f"hidden files: .env, a/.env.\n{OK}")
+    assert git(repo, "diff", "--name-only", "HEAD~2", "HEAD") == "top"
+    assert git(repo, "status", "--porcelain").split() == ["M", "a/.env", "??", ".env"]
+    assert {name: (repo / name).read_text() for name in files} == files
+
+
+async def test_marks_that_a_crash_left_in_the_index_are_cleared_and_the_users_own_stay(repo):
+    git(repo, "update-index", "--skip-worktree", "top", "part/file")
+    fill(repo, {".git/tierline-skipped": "top\0"})
+    await sh(CodingWorkspace(repo), "true")
+    assert git(repo, "ls-files", "-t") == "S part/file\nH top"
