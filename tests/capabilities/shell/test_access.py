@@ -123,7 +123,7 @@ async def test_of_the_settings_that_change_while_git_may_write_them_only_the_har
 
     result = await sh(CodingWorkspace(repo), command, "git")
 
-    assert "Only a person may change remote.near.url, core.fsmonitor in .git/config" in result
+    assert "Only a person may change core.fsmonitor, remote.near.url in .git/config" in result
     assert git(repo, "config", "--get-regexp", "url|fsmonitor") == "remote.up.url https://example.com/up"
 
 
@@ -185,6 +185,13 @@ async def test_all_is_no_sandbox(root, home, monkeypatch):
     monkeypatch.setenv("SOME_SERVICE", "mine")
     await sh(CodingWorkspace(root), "echo $SOME_SERVICE > ~/made", "all")
     assert (home / "made").read_text() == "mine\n"
+
+
+async def test_input_for_a_process_with_access_needs_that_access_too(root):
+    workspace = CodingWorkspace(root)
+    await use(workspace, "shell", command="head -1", background=True, access=["network"])
+    assert 'access=["network"]' in await failure(use(workspace, "process_input", id=1, text="no\n", access=["git"]))
+    assert (await use(workspace, "process_input", id=1, text="yes\n", access=["network"])).startswith("yes")
 
 
 async def test_a_command_that_only_looks_cannot_write_even_through_gits_settings(repo):

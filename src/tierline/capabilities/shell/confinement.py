@@ -204,7 +204,8 @@ class CommandConfiner:
             confined.afterwards.append(files.unmark)
             left_out = {*untracked, *files.tracked}.difference(files.unchanged())
             confined.afterwards.append(partial(self._tell_left_out, left_out))
-        confined.rules = dict.fromkeys(substitutes, "read") | confined.rules
+        for path in substitutes:
+            confined.rules.setdefault(path, "read")
         confined.options = replace(confined.options, substitutes=substitutes)
 
     def _public_config(self, config: Path, copy: Path) -> Path:
@@ -219,7 +220,7 @@ class CommandConfiner:
     def _tell_left_out(self, paths: set[Path]) -> Iterator[str]:
         if names := sorted(os.path.relpath(path, self._root) for path in paths - self._told):
             self._told |= paths
-            yield f"Git in the sandbox leaves out what is new or changed in these hidden files: {', '.join(names):.300}."
+            yield f"Git in the sandbox leaves out the changes to these hidden files: {', '.join(names):.300}."
 
 
 def _with_committed_files_shown(guarded: GuardedPaths, indexes: list[GitIndex], *, writable: bool) -> GuardedPaths:

@@ -23,6 +23,7 @@ from tierline.foundation.system.concurrency import spawn_thread
 # Bytes. Together they fit in one page of a result.
 HEAD = 8_000
 TAIL = 20_000
+MAX_KEPT_OUTPUT = 1_000_000  # Bytes, where long output is kept for the model to page through.
 GRACE = 2.0  # Seconds between being asked to end and being killed.
 DRAIN_SECONDS = 0.2  # For which output is still read once the command has ended.
 
@@ -85,12 +86,20 @@ def _decode_output(data: bytes) -> str:
 class ShellProcess:
     """`on_exit` is called once nothing of it is left, and returns what else the model has to be told."""
 
-    def __init__(self, launch: SandboxLaunch, folder: Path, *, stdin: bool, on_exit: Callable[[], str] | None) -> None:
-        self.output = ProcessOutputBuffer(HEAD, TAIL)
+    def __init__(
+        self,
+        launch: SandboxLaunch,
+        folder: Path,
+        *,
+        stdin: bool,
+        on_exit: Callable[[], str] | None,
+        keeps_output: bool = False,
+    ) -> None:
+        half = MAX_KEPT_OUTPUT // 2
+        self.output = ProcessOutputBuffer(half, half) if keeps_output else ProcessOutputBuffer(HEAD, TAIL)
         self.recent = ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
-        self.advise: Callable[[str, int | None], str] | None = None  # What to tell the model of output and a status.
         self._on_exit = on_exit
         self._deadline = float("inf")
         mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"

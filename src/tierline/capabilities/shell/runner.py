@@ -49,7 +49,9 @@ class ShellRunner:
         self._variables = variables
         self._sandbox_sessions: dict[str, SandboxSession] = {}
 
-    def start(self, session: str, command: str, access: SandboxAccess, *, background: bool) -> ShellProcess:
+    def start(
+        self, session: str, command: str, access: SandboxAccess, *, background: bool, keeps_output: bool
+    ) -> ShellProcess:
         """Blocks while the workspace is scanned."""
         if os.name != "posix":
             raise ToolError("Commands need Linux or macOS. Tell the user to run Tierline under WSL 2.")
@@ -67,7 +69,7 @@ class ShellRunner:
             else:
                 environment = inherited_environment(network=True) if sandbox else dict(os.environ)
                 launch = SandboxLaunch(arguments, {**environment, **NON_INTERACTIVE_ENV, **self._variables})
-            process = ShellProcess(launch, self._root, stdin=background, on_exit=on_exit)
+            process = ShellProcess(launch, self._root, stdin=background, on_exit=on_exit, keeps_output=keeps_output)
         except OSError as error:
             if on_exit:
                 on_exit()

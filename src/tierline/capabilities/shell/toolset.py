@@ -4,15 +4,15 @@ Every call ends, and one that stops a command says so, so its outcome is never l
 """
 
 import asyncio
-import functools
 import inspect
+import json
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from tierline.capabilities.function_tools import tool
 from tierline.capabilities.shell.access_advice import advise_access
@@ -22,7 +22,7 @@ from tierline.capabilities.shell.path_guard import GuardedPaths
 from tierline.capabilities.shell.process import ShellProcess
 from tierline.capabilities.shell.runner import ShellRunner
 from tierline.capabilities.shell.status import status_text
-from tierline.core.context import Context
+from tierline.core.context import Context, InternalContext
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import BoundCall, Effect, Tool
 from tierline.foundation.sandboxes.environment import chosen_environment
@@ -64,6 +64,13 @@ class ProcessInfo:
     exit_code: int | None
 
 
+@dataclass(frozen=True)
+class _StartedCommand:
+    line: str
+    access: SandboxAccess
+    process: ShellProcess
+
+
 class ShellTools:
     """Runs commands in `root`. `readable`, `writable` and `guarded` bind them only while there is a sandbox.
 
@@ -89,12 +96,12 @@ class ShellTools:
         writable = [] if sandbox == "read-only" else [real_path(folder) for folder in writable]
         self._root = root
         self._for_coding = for_coding
-        self._network = network
+        self.network = network
         self._writes = bool(writable)
         self._sandbox = None if sandbox == "off" else CommandSandbox(root, network=network, for_coding=for_coding)
         self._confiner = CommandConfiner(root, readable, writable, guarded, for_coding=for_coding)
         self._runner = ShellRunner(root, self._sandbox, self._confiner, chosen_environment(env))
-        self._background: dict[str, dict[int, tuple[str, ShellProcess]]] = {}
+        self._background: dict[str, dict[int, _StartedCommand]] = {}
 
     @property
     def sandbox_problem(self) -> str | None:
@@ -109,32 +116,36 @@ class ShellTools:
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
         labels = {"unconfined"} if self.sandbox_problem else set()
-        if self._network or not self.confined:
+        if self.network or not self.confined:
             labels.add("sends")
         shell = _shell_tool(self._shell, "write", {"command", *labels}, self._sandbox_description)
         output = _shell_tool(self._process_output, "read", set())
+        send = _shell_tool(self._process_input, "write", labels)
+        if self._for_coding:
+            shell = self._with_access(shell, self._run_command, _ACCESS_DESCRIPTION if self.confined else "")
+            send = self._with_access(send, self._send_input, "")
         return (
-            self._with_access(shell) if self._for_coding else shell,
+            shell,
             replace(output, bind=lambda arguments: _marking_waits(output.bind(arguments))),
-            _shell_tool(self._process_input, "write", labels),
+            send,
             _shell_tool(self._process_stop, "idempotent", {SANDBOXED_PROCESS} if self._for_coding else set()),
         )
 
     def processes(self, session: str) -> list[ProcessInfo]:
         known = self._background.get(session, {}).copy()
-        return [ProcessInfo(id, command, not p.ended.done(), p.exit_code) for id, (command, p) in known.items()]
+        return [ProcessInfo(id, c.line, not c.process.ended.done(), c.process.exit_code) for id, c in known.items()]
 
     async def stop(self, session: str, id: int) -> None:
         """End a background process, and all that it started."""
-        process = self._find(session, id)
+        process = self._find(session, id).process
         process.stop()
         await asyncio.wrap_future(process.ended)
 
     def report_notes(self, ctx: Context) -> None:
         """Tell the user what was set aside as a background process ended, whichever session it was of."""
         for known in list(self._background.values()):
-            for _, process in list(known.values()):
-                if note := process.take_note():
+            for started in list(known.values()):
+                if note := started.process.take_note():
                     ctx.warn(note)
 
     @property
@@ -143,12 +154,12 @@ class ShellTools:
             return ""
         temporary = "$TMPDIR" if sys.platform == "darwin" else "/tmp"  # Seatbelt cannot give it a /tmp of its own.
         writes = f"the workspace (not .git) and {temporary}" if self._writes else temporary
-        network = "" if self._network else ", has no network"
+        network = "" if self.network else ", has no network"
         return f" Sandboxed: it can write only {writes}{network}, and sees secret files as empty."
 
-    def _with_access(self, plain: Tool) -> Tool:
-        description = plain.spec.description + (_ACCESS_DESCRIPTION if self.confined else "")
-        unchecked = tool(self._run_command, name=plain.name, description=description, timeout=None).as_tool()
+    def _with_access(self, plain: Tool, method: Callable[..., Any], addition: str) -> Tool:
+        description = plain.spec.description + addition
+        unchecked = tool(method, name=plain.name, description=description, timeout=None).as_tool()
 
         def bind(arguments: dict[str, Any]) -> BoundCall:
             given = {name: value for name, value in arguments.items() if name != ACCESS_ARGUMENT}
@@ -196,16 +207,17 @@ class ShellTools:
         if background and sum(info.running for info in self.processes(ctx.session)) >= MAX_RUNNING:
             raise ToolError(f"Not run: {MAX_RUNNING} background processes is the limit. Stop one first.")
         self.report_notes(ctx)
-        starting = spawn_thread(lambda: self._runner.start(ctx.session, command, granted, background=background))
+        whole = self._is_for_model(ctx)  # A model reads on in a long result with read_more.
+        starting = spawn_thread(
+            lambda: self._runner.start(ctx.session, command, granted, background=background, keeps_output=whole)
+        )
         try:
             process = await asyncio.wrap_future(starting)
-            if self._for_coding and self.confined and not granted.everything:
-                held = granted | SandboxAccess(network=self._network)
-                process.advise = functools.partial(advise_access, self._root, command, held)
+            started = _StartedCommand(command, granted, process)
             await _stream_output(ctx, process, SETTLE if background else timeout)
             if background:
-                id = self._register(ctx.session, command, process)
-                return f"Started process {id}.\n{_format_result(ctx, process)}"
+                id = self._register(ctx.session, started)
+                return f"Started process {id}.\n{self._result(ctx, started)}"
             process.stop()
             timed_out = not process.ended.done()
             await asyncio.wrap_future(process.ended)
@@ -214,10 +226,10 @@ class ShellTools:
             process = await asyncio.wrap_future(starting)
             process.stop(grace=0.5)
             await asyncio.wrap_future(process.ended)
-            result = _format_result(ctx, process, "cancelled, and stopped part-way")
+            result = self._result(ctx, _StartedCommand(command, granted, process), "cancelled, and stopped part-way")
             raise ToolError(result, outcome="cancelled") from None
         advice = f"stopped after {timeout:g} seconds. If it needs longer, raise timeout or set background"
-        return _format_result(ctx, process, advice if timed_out else "")
+        return self._result(ctx, started, advice if timed_out else "")
 
     async def _process_output(self, ctx: Context, id: int | None = None, wait: float = 0) -> str:
         """Read a background process's new output and status, after waiting up to wait seconds for it to end. With no
@@ -225,46 +237,77 @@ class ShellTools:
         if id is None:
             lines = (f"{p.id}: {p.command:.200} [{status_text(p.exit_code)}]" for p in self.processes(ctx.session))
             return "\n".join(lines) or "There are no background processes."
-        process = self._find(ctx.session, id)
-        await _stream_output(ctx, process, wait)
-        return _format_result(ctx, process)
+        started = self._find(ctx.session, id)
+        await _stream_output(ctx, started.process, wait)
+        return self._result(ctx, started)
 
     async def _process_input(self, ctx: Context, id: int, text: str, close: bool = False) -> str:
         """Send text to a background process. End a line with a newline. Set close to end its input."""
-        process = self._find(ctx.session, id)
+        return await self._send_input(ctx, id, text, close)
+
+    async def _send_input(
+        self,
+        ctx: Context,
+        id: int,
+        text: str,
+        close: bool = False,
+        access: list[str] = [],  # noqa: B006 (as above)
+    ) -> str:
+        started = self._find(ctx.session, id)
+        granted = SandboxAccess.of_call({ACCESS_ARGUMENT: access})
+        if set((granted | started.access).items) != set(granted.items):  # Or input would be a way round the question.
+            needed = json.dumps(started.access.items)
+            raise ToolError(f"Not sent: process {id} has more than the sandbox gives. Send it with access={needed}.")
+        process = started.process
         data = text.encode()
         try:
             sent = process.send(data, close=close)
         except (OSError, ValueError):
             sent = None
         if sent is None:  # Outside the handler, since the gateway would take a broken pipe for a lost reply.
-            raise ToolError(f"Process {id} takes no more input.\n{_format_result(ctx, process)}")
+            raise ToolError(f"Process {id} takes no more input.\n{self._result(ctx, started)}")
         try:
             await _stream_output(ctx, process, SETTLE)
         except asyncio.CancelledError:
             raise ToolError(f"Cancelled, after {sent:,} bytes were sent.", outcome="cancelled") from None
         short = f"It took only the first {sent:,} bytes. Send the rest later.\n" if sent < len(data) else ""
-        return short + _format_result(ctx, process)
+        return short + self._result(ctx, started)
 
     async def _process_stop(self, ctx: Context, id: int) -> str:
         """Stop a background process."""
         await self.stop(ctx.session, id)
-        return _format_result(ctx, self._find(ctx.session, id))
+        return self._result(ctx, self._find(ctx.session, id))
 
-    def _register(self, session: str, command: str, process: ShellProcess) -> int:
+    def _result(self, ctx: Context, started: _StartedCommand, status: str = "") -> str:
+        process = started.process
+        exit_code = process.exit_code  # Before the output is taken, or the end of it could be missed.
+        if note := process.take_note():
+            ctx.warn(note)
+        output = process.output.take().rstrip("\n")
+        advice = ""
+        if self._is_for_model(ctx) and self.confined and not started.access.everything:
+            held = started.access | SandboxAccess(network=self.network)
+            advice = advise_access(self._root, started.line, held, output, exit_code)
+        return "\n".join(filter(None, [output, note, advice, f"[{status or status_text(exit_code)}]"]))
+
+    def _is_for_model(self, ctx: Context) -> bool:
+        """A program that calls a tool itself parses the result, and so gets the plain one."""
+        return self._for_coding and bool(cast(InternalContext, ctx).messages)
+
+    def _register(self, session: str, started: _StartedCommand) -> int:
         known = self._background.setdefault(session, {})
         id = max(known, default=0) + 1
-        known[id] = (command, process)
+        known[id] = started
         if len(known) > MAX_KEPT:
-            del known[next(old for old, (_, each) in known.items() if each.ended.done())]
+            del known[next(old for old, each in known.items() if each.process.ended.done())]
         return id
 
-    def _find(self, session: str, id: int) -> ShellProcess:
+    def _find(self, session: str, id: int) -> _StartedCommand:
         known = self._background.get(session, {})
         if id not in known:
             hint = f"The ids are: {', '.join(map(str, known))}." if known else "None outlasts a restart of Tierline."
             raise ToolError(f"There is no background process {id}. {hint}")
-        return known[id][1]
+        return known[id]
 
 
 def _shell_tool(method: Callable[..., Any], effect: Effect, labels: set[str], sandbox_description: str = "") -> Tool:
@@ -309,12 +352,3 @@ async def _stream_output(ctx: Context, process: ShellProcess, seconds: float) ->
                 ctx.progress(text)
     finally:
         ended.cancel()
-
-
-def _format_result(ctx: Context, process: ShellProcess, status: str = "") -> str:
-    status = status or status_text(process.exit_code)  # Before the output is taken, or the end of it could be missed.
-    if note := process.take_note():
-        ctx.warn(note)
-    output = process.output.take().rstrip("\n")
-    advice = process.advise(output, process.exit_code) if process.advise else ""
-    return "\n".join(filter(None, [output, note, advice, f"[{status}]"]))

@@ -147,6 +147,17 @@ class Workspace:
             return []
         return plan.changes()
 
+    def can_read(self, path: str) -> bool:
+        """Whether the file tools may read a path, which need not exist."""
+        return self.readable_path(path) is not None
+
+    def readable_path(self, path: str) -> Path | None:
+        """Where a path leads, if `read_file` may read it."""
+        try:
+            return self._boundary.resolve(path, "read")
+        except ToolError:
+            return None
+
     def paths(self) -> list[str]:
         """The files that `glob` would find, or the 50,000 nearest the top. This blocks."""
         try:

@@ -77,7 +77,7 @@ def _settings_files() -> Iterator[tuple[str, str]]:
     mac_config = home / "Library/Application Support"
     cargo = Path(os.environ.get("CARGO_HOME") or home / ".cargo")
     get = os.environ.get
-    places = {
+    places: dict[str, list[str | Path | None]] = {
         ".npmrc": [get("NPM_CONFIG_USERCONFIG"), get("npm_config_userconfig"), home / ".npmrc"],
         ".config/pip/pip.conf": [
             *(get("PIP_CONFIG_FILE"), config / "pip/pip.conf", mac_config / "pip/pip.conf", home / ".pip/pip.conf")
