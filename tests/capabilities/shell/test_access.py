@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.workspace_tools import bound, failure, fill, use
+from tests.support.workspace_tools import FakeWorkspaceContext, bound, failure, fill, use
 from tierline import Workspace
 from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
 
@@ -24,8 +24,12 @@ def commit(folder, files):
     git(folder, "commit", "-m", "By the user")
 
 
+class ModelCallContext(FakeWorkspaceContext):
+    messages = ("Go",)
+
+
 async def sh(workspace, command, *access):
-    return await use(workspace, "shell", command=command, **({"access": list(access)} if access else {}))
+    return await use(workspace, "shell", ModelCallContext(), command=command, **({"access": list(access)} if access else {}))
 
 
 @pytest.fixture
