@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
+from tierline.foundation.system.dirs import claude_config_dir
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
 HOOK_EVENTS = (*TOOL_EVENTS, "UserPromptSubmit", "Stop", "SessionStart", "Notification")
 MAX_HOOKS = 100  # Of one file.
 MAX_HOOK_SECONDS = 3600
 
+_SUBJECTS = {"SessionStart": ("startup", "resume"), "Notification": ("permission_prompt", "idle_prompt")}
 _DEFAULT_SECONDS = 600
 _DEFAULT_PROMPT_SECONDS = 30
 _LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
@@ -51,10 +53,14 @@ class HookConfig:
             return name in map(str.strip, re.split("[|,]", self.matcher))
         return bool(re.search(self.matcher, name))
 
-    def argv(self, root: Path) -> list[str]:
+    def project_folder(self, root: Path) -> Path:
+        """Where it runs. That is the folder whose settings declare it or, for a personal one, `root`."""
+        return root if self.file.parent == claude_config_dir() else self.file.parent.parent
+
+    def argv(self, project: Path) -> list[str]:
         if self.args is None:
             return [shutil.which("bash") or "sh", "-c", self.command]
-        return [word.replace("${CLAUDE_PROJECT_DIR}", str(root)) for word in (self.command, *self.args)]
+        return [word.replace("${CLAUDE_PROJECT_DIR}", str(project)) for word in (self.command, *self.args)]
 
     def scripts(self, root: Path) -> list[Path]:
         """The files that its command names as code. It runs outside the sandbox, so the agent must not change them."""
@@ -64,8 +70,9 @@ class HookConfig:
             unquoted = re.sub("[\"']", "", _REPOSITORY_TOP.sub(".", self.command))
             words = [*quoted, *re.split(r"[\s;&|()`=]+", re.sub(r">+\s*\S+", "", unquoted))]
         names = [os.path.expanduser(_PROJECT_VARIABLE.sub(".", word).replace("$HOME", "~")) for word in words]
-        paths = (Path(os.path.normpath(root / name)) for name in names if name and "\0" not in name)
-        return [path for path in dict.fromkeys(paths) if _is_script(path)]
+        project = self.project_folder(root)
+        paths = (Path(os.path.normpath(project / name)) for name in names if name and "\0" not in name)
+        return [path for path in dict.fromkeys(paths) if project in path.parents and _is_script(path)]
 
 
 def read_hooks(table: object, file: Path, problems: list[FileProblem]) -> list[HookConfig]:
@@ -130,7 +137,7 @@ def _parse_hook(event: str, matcher: object, handler: Any, file: Path) -> HookCo
         re.compile(matcher)
     except (re.error, RecursionError, OverflowError) as error:
         raise unusable(f"Its matcher {matcher:.80} is not a regular expression: {error}.") from None
-    return HookConfig(
+    hook = HookConfig(
         event,
         command,
         file,
@@ -140,6 +147,9 @@ def _parse_hook(event: str, matcher: object, handler: Any, file: Path) -> HookCo
         min(timeout, MAX_HOOK_SECONDS),
         handler.get("async") is True or handler.get("asyncRewake") is True,
     )
+    if event in _SUBJECTS and not any(map(hook.matches, _SUBJECTS[event])):
+        raise unusable(f"It is for {matcher:.80}, and only {' and '.join(_SUBJECTS[event])} happen here.")
+    return hook
 
 
 def _is_script(path: Path) -> bool:
