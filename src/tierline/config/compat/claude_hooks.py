@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +65,7 @@ class HookConfig:
 
     def scripts(self, root: Path) -> list[Path]:
         """The files that its command names as code. It runs outside the sandbox, so the agent must not change them."""
-        words = [self.command, *(self.args or ())]
-        if self.args is None:
-            quoted = re.findall(r"""["']([^"']+)["']""", self.command)  # A name may have spaces in it.
-            unquoted = re.sub("[\"']", "", _REPOSITORY_TOP.sub(".", self.command))
-            words = [*quoted, *re.split(r"[\s;&|()`=]+", re.sub(r">+\s*\S+", "", unquoted))]
+        words = _shell_words(_REPOSITORY_TOP.sub(".", self.command_line))
         names = [os.path.expanduser(_PROJECT_VARIABLE.sub(".", word).replace("$HOME", "~")) for word in words]
         project = self.project_folder(root)
         paths = (Path(os.path.normpath(project / name)) for name in names if name and "\0" not in name)
@@ -150,6 +147,21 @@ def _parse_hook(event: str, matcher: object, handler: Any, file: Path) -> HookCo
     if event in _SUBJECTS and not any(map(hook.matches, _SUBJECTS[event])):
         raise unusable(f"It is for {matcher:.80}, and only {' and '.join(_SUBJECTS[event])} happen here.")
     return hook
+
+
+def _shell_words(line: str, depth: int = 0) -> Iterator[str]:
+    """With those of the command lines inside it, and without the files that it writes to."""
+    lexer = shlex.shlex(line.replace("`", " "), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        words = list(lexer)
+    except ValueError:
+        words = re.split(r"""[\s;&|()"']+""", line)
+    for before, word in pairwise(["", *words]):
+        if depth < 3 and (re.fullmatch(r"-\w*c", before) or "$(" in word):
+            yield from _shell_words(word, depth + 1)
+        elif not before.endswith(">"):
+            yield word.rpartition("=")[2]
 
 
 def _is_script(path: Path) -> bool:
