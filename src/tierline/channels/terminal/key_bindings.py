@@ -85,6 +85,8 @@ def _on_enter(window: TerminalWindow, actions: KeyActions) -> None:
     buffer = window.buffer
     dialog = window.dialog
     typed = window.typed
+    if window.is_reading_clipboard:  # The message would go without its image.
+        return
     if (menu := buffer.complete_state) and menu.current_completion and not is_command(typed):
         buffer.complete_state = None
         return

@@ -3,6 +3,7 @@
 A key in the CSI u or the modifyOtherKeys form becomes its traditional code. Enter with a modifier becomes Ctrl-J.
 """
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -17,16 +18,21 @@ _ALT = 2
 _CONTROL = 4
 _LOCKS = 64 | 128
 _KEY_RELEASE = "3"
-_KEYPAD_ENTER = 57414
+_KEYPAD_CHARACTERS = dict(enumerate(b"0123456789./*-+\r=,", 57399))
+# The keypad's Left, Right, Up, Down, Page Up, Page Down, Home, End, Insert and Delete.
+_KEYPAD_CODES = dict(enumerate(["D", "C", "A", "B", "5~", "6~", "H", "F", "2~", "3~"], 57417))
 _PASTE_START = "\x1b[200~"
 _PASTE_END = "\x1b[201~"
 _CSI = re.compile(r"\x1b\[(?!\[)[0-?]{0,64}[@-~]")  # The Linux console's function keys begin with two brackets.
 _UNFINISHED_CSI = re.compile(r"\x1b(\[[0-?]{0,64})?\Z")
-_CSI_U = re.compile(r"\x1b\[(?P<code>\d+)[\d:]*(;(?P<modifiers>\d*)(:(?P<event>\d))?(;[\d:]*)?)?u")
+_CSI_U = re.compile(r"\x1b\[(?P<code>\d+)(:\d*(:(?P<base>\d+))?)?(;(?P<modifiers>\d*)(:(?P<event>\d))?(;[\d:]*)?)?u")
 _MODIFY_OTHER_KEYS = re.compile(r"\x1b\[27;(?P<modifiers>\d+);(?P<code>\d+)~")
+_FUNCTION_KEY = re.compile(r"\x1b\[(?P<number>\d+);(?P<modifiers>\d+)(?P<final>[A-Z~])")
 # At level 1, xterm's modifyOtherKeys tells Shift-Enter from Enter, and leaves Ctrl-C and its like as they are.
-_REPORT_MODIFIERS = "\x1b[>4;1m"
-_RESET_MODIFIERS = "\x1b[>4m"
+_XTERM_ON_OFF = ("\x1b[>4;1m", "\x1b[>4m")
+# These have only kitty's protocol. Its flags ask for distinct codes, and for each key's place on a US keyboard.
+_KITTY_ON_OFF = ("\x1b[>5u", "\x1b[<u")
+_KITTY_PROTOCOL_TERMINALS = ("xterm-kitty", "alacritty")
 
 
 class KeyCodeTranslator:
@@ -59,16 +65,32 @@ class KeyCodeTranslator:
         if self._is_pasting:
             return code
         if key := _CSI_U.fullmatch(code) or _MODIFY_OTHER_KEYS.fullmatch(code):
-            if key.groupdict().get("event") == _KEY_RELEASE:
+            fields = key.groupdict()
+            if fields.get("event") == _KEY_RELEASE:
                 return ""
-            return _traditional_code(int(key["code"]), (int(key["modifiers"] or 1) - 1) & ~_LOCKS)
+            # Ctrl-C has another letter's code in a layout such as the Greek one.
+            number = key["code"] if int(key["code"]) < 128 else fields.get("base") or key["code"]
+            return _traditional_code(int(number), _modifiers(key))
+        if key := _FUNCTION_KEY.fullmatch(code):
+            if modifiers := _modifiers(key):
+                code = f"\x1b[{key['number']};{modifiers + 1}{key['final']}"
+            else:
+                code = f"\x1b[{key['number']}~" if key["final"] == "~" else f"\x1b[{key['final']}"
         return code if code in ANSI_SEQUENCES else ""
+
+
+def _modifiers(key: re.Match[str]) -> int:
+    """Without Caps Lock and Num Lock."""
+    return (int(key["modifiers"] or 1) - 1) & ~_LOCKS
 
 
 def _traditional_code(code: int, modifiers: int) -> str:
     """Empty for a key that has none."""
-    if code in (ord("\r"), _KEYPAD_ENTER):
+    code = _KEYPAD_CHARACTERS.get(code, code)
+    if code == ord("\r"):
         return "\n" if modifiers else "\r"
+    if code in _KEYPAD_CODES:
+        return f"\x1b[{_KEYPAD_CODES[code]}"
     if code > sys.maxunicode or modifiers & ~(_SHIFT | _ALT | _CONTROL):
         return ""
     key = chr(code)
@@ -97,6 +119,8 @@ if sys.platform != "win32":
         def __init__(self, output: Output) -> None:
             super().__init__(sys.stdin)
             self._output = output
+            is_kitty = os.environ.get("TERM") in _KITTY_PROTOCOL_TERMINALS
+            self._report_modifiers, self._reset_modifiers = _KITTY_ON_OFF if is_kitty else _XTERM_ON_OFF
             self._translator = KeyCodeTranslator()
             self._typed_ahead = 0  # Bytes that came before raw mode, when the terminal made a line feed of Enter.
 
@@ -121,11 +145,11 @@ if sys.platform != "win32":
                 try:
                     yield
                 finally:
-                    self._write(_RESET_MODIFIERS)
+                    self._write(self._reset_modifiers)
 
         @contextmanager
         def cooked_mode(self) -> Iterator[None]:
-            self._write(_RESET_MODIFIERS)
+            self._write(self._reset_modifiers)
             try:
                 with super().cooked_mode():
                     yield
@@ -136,7 +160,7 @@ if sys.platform != "win32":
             with suppress(OSError):
                 waiting = fcntl.ioctl(self.fileno(), termios.FIONREAD, bytes(4))
                 self._typed_ahead = int.from_bytes(waiting, sys.byteorder)
-            self._write(_REPORT_MODIFIERS)
+            self._write(self._report_modifiers)
 
         def _write(self, code: str) -> None:
             with suppress(OSError):  # The terminal may have gone.

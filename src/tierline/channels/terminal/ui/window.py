@@ -84,6 +84,7 @@ class TerminalWindow:
         self.renderer = TerminalRenderer(self.scrollback)
         self.dialog: TerminalDialog | None = None
         self.has_bell = True
+        self.is_reading_clipboard = False
         self.flash = ""  # Shown in place of the status line until the next key.
         self.last_flash = ""  # What that was when the latest key was pressed.
         self._last_key_at = time.monotonic()
@@ -166,6 +167,7 @@ class TerminalWindow:
         if not self._is_message:
             self.flash = "Only a message can have an image"
             return
+        self.is_reading_clipboard = True
         try:
             async with asyncio.timeout(CLIPBOARD_SECONDS):
                 self._insert_image(await run_in_thread(partial(save_clipboard_image, next(self._image_numbers))))
@@ -173,6 +175,7 @@ class TerminalWindow:
             self.flash = "The clipboard did not answer"
         except UsageError as error:
             self.flash = str(error)
+        self.is_reading_clipboard = False
         self.app.invalidate()
 
     def _insert_image(self, file: Path) -> None:
@@ -290,6 +293,8 @@ class TerminalWindow:
 
     def _draw_status_line(self) -> ANSI:
         note = self.flash or (self.dialog.hint if self.dialog and self.buffer.text else "")
+        if self.is_reading_clipboard:
+            note = "Reading the clipboard…"
         parts = [(note, "yellow")] if note else self._content.status_line
         if self._is_shell_command() and not self.flash:
             parts = [("Shell command", "bold magenta"), (" · Enter runs it", "dim")]
