@@ -118,6 +118,14 @@ async def test_replace_all_is_counted_and_distant_places_are_parted(root, worksp
     ]
 
 
+async def test_a_change_far_into_a_long_line_is_shown(root, workspace):
+    put(root / "a.py", f"{'x' * 900} old\n")
+
+    [(_, shown)] = await run_calls([workspace], call("edit_file", path="a.py", old="old", new="new"))
+
+    assert shown == f"Edited a.py.\n-1\t…{'x' * 49} old\n+1\t…{'x' * 49} new"
+
+
 async def test_the_result_of_a_huge_edit_is_bounded(root, workspace):
     put(root / "a.py", "".join(f"old {number} {'x' * 300}\nkept {number}\n" for number in range(10_000)))
 

@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from itertools import islice
 
 from tierline.capabilities.workspace.text_codec import split_lines
+from tierline.capabilities.workspace.text_file import common_prefix_length
 
 MAX_PAGE_CHARS = 28_000  # Which leaves room in one result for the last line, and for what plugins add.
 MAX_LINE_CHARS = 2000  # On a page of several lines.
@@ -71,8 +72,9 @@ def _changed_rows(old: list[str], new: list[str]) -> Iterator[str]:
             yield from _rows("", new, range(done, done + CONTEXT_LINES))
             yield GAP
         yield from _rows("", new, range(lead, added.start))
-        yield from _rows("-", old, removed)
-        yield from _rows("+", new, added)
+        same = common_prefix_length(old[removed.start], new[added.start]) if removed and added else 0
+        yield from _rows("-", old, removed, same)
+        yield from _rows("+", new, added, same)
         done = added.stop
     if done is not None:
         yield from _rows("", new, range(done, min(len(new), done + CONTEXT_LINES)))
@@ -100,8 +102,13 @@ def _differences(old: list[str], new: list[str]) -> Iterator[tuple[range, range]
         new_at += same.b
 
 
-def _rows(mark: str, lines: list[str], indexes: range) -> Iterator[str]:
-    return (f"{mark}{index + 1}\t{_cut(lines[index], MAX_CHANGE_WIDTH)}" for index in indexes)
+def _rows(mark: str, lines: list[str], indexes: range, column: int = 0) -> Iterator[str]:
+    """The change in the first line begins at `column`, which has to be shown however long the line is."""
+    for index in indexes:
+        line = lines[index]
+        if index == indexes.start and column > MAX_CHANGE_WIDTH * 3 // 4:
+            line = f"…{line[column - MAX_CHANGE_WIDTH // 4 :]}"
+        yield f"{mark}{index + 1}\t{_cut(line, MAX_CHANGE_WIDTH)}"
 
 
 def _cut(line: str, width: int) -> str:

@@ -80,8 +80,8 @@ class TextFile:
         """Text that is quoted only to make the match unique keeps its bytes, even in a file that mixes endings."""
         old = self.text[splice.start : splice.end]
         new = splice.new
-        head = _common_prefix_length(old, new)
-        tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
+        head = common_prefix_length(old, new)
+        tail = common_prefix_length(old[head:][::-1], new[head:][::-1])
         return TextSplice(splice.start + head, splice.end - tail, new[head : len(new) - tail])
 
 
@@ -94,7 +94,7 @@ def text_for_model(data: bytes) -> str:
     return document.text + document.encoding_note
 
 
-def _common_prefix_length(one: str, other: str) -> int:
+def common_prefix_length(one: str, other: str) -> int:
     """How many characters both begin with."""
     differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
