@@ -80,6 +80,25 @@ async def test_following_the_offsets_reads_a_large_file_whole_and_no_page_is_cut
     assert max(map(len, pages)) < (window or MAX_RESULT_CHARS)
 
 
+async def test_a_page_that_a_compaction_has_shortened_comes_back_with_one_read_more(root, workspace):
+    put(root / "a.py", "".join(f"value_{number} = {number}\n" for number in range(3000)))
+    reads = [call("read_file", path="a.py", offset=offset) for offset in range(1, 3000, 200)]
+    first_page = []
+
+    def read_again(messages):
+        first_page.append(messages[2].text)
+        found = re.search(r"read_more with id=(\d+), offset=(\d+)", messages[2].text)
+        return call("read_more", id=int(found[1]), offset=int(found[2]))
+
+    model = Scripted(*reads, read_again, lambda messages: messages[-1].text)
+    model.window = 12_000
+    rest = (await Agent(model, tools=[workspace], store=":memory:").run("Go")).output
+
+    *rows, footer, _, end = (first_page[0].rpartition("\n[")[0] + rest).split("\n")
+    assert rows == [f"{number + 1}\tvalue_{number} = {number}" for number in range(len(rows))]
+    assert (footer, end) == (f"[Lines 1 to {len(rows)} of 3000. To go on, use offset={len(rows) + 1}.]", "[End.]")
+
+
 async def test_a_long_line_is_cut_with_a_mark_and_gets_the_whole_page_when_read_alone(root, workspace):
     put(root / "a.py", f"{'x' * 2500}\n{'y' * 90_000}\n")
     alone = [call("read_file", path="a.py", offset=number, limit=1) for number in (1, 2)]
