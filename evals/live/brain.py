@@ -95,11 +95,9 @@ def _next_coding_move(history: Sequence[Message]) -> str | list[ToolCall]:
         return f"I stopped, because {last.name} failed. {last.text}"
     if last.name == "shell":
         return [call("read_file", path=coding.PAGE)] if "FAILED" in last.text else f"I am done. {last.text}"
-    if more := re.search(r"read_more with id=(\d+), offset=(\d+)", last.text):
-        return [call("read_more", id=int(more[1]), offset=int(more[2]))]
     if more := re.search(r"To go on, use offset=(\d+)", last.text):
-        return [call("read_more", **history[-2].tool_calls[0].arguments | {"offset": int(more[1])})]
-    if fault := re.search(r'noun = "row"', last.text):
+        return [call("read_file", path=coding.PAGE, offset=int(more[1]))]
+    if last.name == "read_file" and (fault := re.search(r'noun = "row"', last.text)):
         return [call("edit_file", path=coding.PAGE, old=fault[0], new=f'{fault[0]} if count == 1 else "rows"')]
     return [call("shell", command=coding.TEST_COMMAND)] if last.name == "edit_file" else "I found no fault."
 

@@ -51,7 +51,7 @@ class Attempt:
 
 
 def page_lines() -> list[str]:
-    """The example's page between two tables. The code is in the part that is cut from a result, so it takes paging."""
+    """The example's page between two tables. The code is far past the first page that is read, so it takes paging."""
     code = (SITE / PAGE).read_text().splitlines()
     regions = [f'    "{" ".join(words)}",' for words in itertools.product(*_WORDS)]
     end = ["]", "", "", *code, "", "", "FORMER_REGIONS = [", *regions[-150:], "]"]

@@ -253,8 +253,8 @@ async def test_the_embedded_model_keeps_a_short_prompt_few_tools_and_a_small_bud
 async def test_explore_and_plan_only_read_whatever_the_mode(opened, server, folder):
     coding = await opened(mode="full")
     tasks = [("task", {"agent": name, "task": json.dumps([WRITE, TOUCH])}) for name in ("explore", "plan")]
-    assert "no tool named 'shell'" in (await turn(coding, *tasks)).output
-    assert (offered(server.requests[1]), picture(folder)) == (["read_file", "glob", "grep"], {})
+    assert "may run only commands that look" in (await turn(coding, *tasks)).output
+    assert (offered(server.requests[1]), picture(folder)) == (["read_file", "glob", "grep", "shell"], {})
 
 
 async def test_it_lists_what_it_has_and_a_users_agent_replaces_a_built_in_one(opened):
