@@ -23,7 +23,7 @@ from tierline.capabilities.skills import Skills
 from tierline.capabilities.subagent import task_tool
 from tierline.capabilities.web import Web
 from tierline.capabilities.workspace import Workspace
-from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
+from tierline.capabilities.workspace.coding_toolset import CheckedWorkspace, CodingWorkspace
 from tierline.coding.automatic_answers import AutomaticAnswers
 from tierline.coding.environment import EnvironmentPlugin
 from tierline.coding.hooks import hook_plugins
@@ -62,6 +62,7 @@ class CodingAgentBuilder:
     """The parts of the agent that works in `root`. They outlast a change of model, and so do their processes."""
 
     _workspace_type: type[Workspace] = CodingWorkspace
+    _local_workspace_type: type[Workspace] = CheckedWorkspace
     _built_in_agents: Sequence[AgentFile] = BUILT_IN_AGENTS
     _takes_long_input = True
 
@@ -123,7 +124,7 @@ class CodingAgentBuilder:
     def workspace(self, model: str) -> Workspace:
         names = workspace_tools(self.folder.config, model)
         # The embedded model is measured on the plain tools, and their descriptions are shorter.
-        kind = Workspace if provider_of(model) == "local" else self._workspace_type
+        kind = self._local_workspace_type if provider_of(model) == "local" else self._workspace_type
         if (kind, names) not in self._workspaces:
             self._workspaces[kind, names] = build_workspace(
                 kind,
@@ -137,7 +138,9 @@ class CodingAgentBuilder:
 
     def checkpoints(self, model: str) -> CheckpointPlugin:
         if (workspace := self.workspace(model)) not in self._checkpoints:
-            self._checkpoints[workspace] = CheckpointPlugin(workspace, self._protected)
+            self._checkpoints[workspace] = CheckpointPlugin(
+                workspace, self._protected, keep_days=self.folder.config.checkpoint_days
+            )
         return self._checkpoints[workspace]
 
     def _coding_instructions(self) -> str:

@@ -82,7 +82,9 @@ class AgentSetup:
         events: list[Event] = []
         for plugin in self.agent.plugins:
             if isinstance(plugin, EnvironmentPlugin) and self.builder:
-                events += await environment_events(self.builder.root, state)
+                events += await environment_events(
+                    self.builder.root, state, self.builder.workspace(self.agent.model.name)
+                )
             elif isinstance(plugin, PlanModePlugin):
                 events += plugin.events_before_goal(state)
         events += map(model_note, self.notes)

@@ -72,6 +72,7 @@ _BUILT_IN_AGENTS = (
 
 class Version1AgentBuilder(CodingAgentBuilder):
     _workspace_type = Workspace
+    _local_workspace_type = Workspace
     _built_in_agents = _BUILT_IN_AGENTS
     _takes_long_input = False
 

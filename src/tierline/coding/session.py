@@ -23,7 +23,7 @@ from tierline.coding.partial_reply import PartialReply
 from tierline.coding.plan_mode import CARRY_OUT_GOAL
 from tierline.coding.project import CodingProject
 from tierline.coding.project_options import ProjectOptions
-from tierline.coding.session_rewind import RewindPoint, RewindResult, list_turns, rewind_session
+from tierline.coding.session_rewind import RewindPoint, RewindResult, RewindScope, list_turns, rewind_session
 from tierline.config.folder import ProjectFolder
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
@@ -269,9 +269,13 @@ class CodingSession:
     async def turns(self) -> list[RewindPoint]:
         return list_turns(await self.session.events())
 
-    async def rewind(self, turn: int, *, force: bool = False) -> RewindResult:
+    async def rewind(self, turn: int, *, force: bool = False, scope: RewindScope = "both") -> RewindResult:
         """Take files and conversation back to just before a turn. `session` is then the rewound conversation."""
-        rewound = await rewind_session(self._setup.store, self._id, turn, self._setup.checkpoints, force=force)
+        rewound = await rewind_session(
+            self._setup.store, self._id, turn, self._setup.checkpoints, force=force, scope=scope
+        )
+        if rewound.session != self._id:
+            self._setup.notes.clear()
         self._id = rewound.session
         return rewound
 

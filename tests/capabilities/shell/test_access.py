@@ -29,7 +29,9 @@ class ModelCallContext(FakeWorkspaceContext):
 
 
 async def sh(workspace, command, *access):
-    return await use(workspace, "shell", ModelCallContext(), command=command, **({"access": list(access)} if access else {}))
+    return await use(
+        workspace, "shell", ModelCallContext(), command=command, **({"access": list(access)} if access else {})
+    )
 
 
 @pytest.fixture

@@ -38,6 +38,8 @@ class PathGlob:
 
     def matches_resolved(self, root: str, name: str) -> bool:
         """For a path whose location is known. To restrict, /docs also means the folder's own, as it does to git."""
+        if name.startswith("/"):  # It is in an added folder.
+            return (self._absolute or self._broad) and self._matches_segments(self._split(name))
         relative = (self._broad or not self._absolute) and self._matches_segments(self._split(name))
         return relative or (self._absolute and self._matches_segments(self._split(f"{root}/{name}")))
 
