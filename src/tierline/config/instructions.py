@@ -15,6 +15,7 @@ from tierline.capabilities.workspace.search.globs import filter_by_glob
 from tierline.config.folder import ProjectFolder
 from tierline.config.markdown_files import find_markdown_files, read_markdown
 from tierline.core.errors import ToolError, UsageError
+from tierline.core.json_values import replace_surrogates
 from tierline.core.messages import ToolSpec
 from tierline.core.tools import BoundCall, Tool
 from tierline.foundation.files.front_matter import FrontMatterDocument
@@ -31,7 +32,7 @@ MAX_IMPORT_DEPTH = 4
 
 _CLAUDE_FILES = ("CLAUDE.md", ".claude/CLAUDE.md")
 _DEPENDENCY_FOLDERS = frozenset(("node_modules", "site-packages", ".git"))  # What is there is not the project's word.
-_CODE_BLOCK = r"^[ \t>]*(?P<fence>`{3,}(?![^\n]*`)|~{3,}).*?(?:^[ \t>]*(?P=fence)[`~]*[ \t]*$|\Z)"
+_CODE_BLOCK = r"^[ \t>]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+).*?(?:^[ \t>]*(?P=fence)[`~]*[ \t]*$|\Z)"
 _CODE_SPAN = r"(?<!`)(?P<ticks>`{1,3})(?!`)[^\n]{1,1000}?(?<!`)(?P=ticks)(?!`)"
 _COMMENT = r"(?P<comment>^[ \t]*<!--(?:(?!<!--).)*?-->\n?)"
 _IMPORT = r"(?<!\S)@(?P<path>(?:\\ |[^\s`]){1,1000})"
@@ -137,7 +138,7 @@ class _InstructionBatch:
             self._seen.add(real_path(file))
             text = read_markdown(file, MAX_INSTRUCTION_FILE).body if is_rule else read_text(file, MAX_INSTRUCTION_FILE)
             text, imports = _parse_markup(text, keeps_comments=not (is_rule or "CLAUDE" in file.name))
-            self._keep(InstructionFile(file, self._title(file, is_personal), text))
+            self._keep(InstructionFile(file, replace_surrogates(self._title(file, is_personal)), text))
         except UnusableFileError as error:
             self._problems.append(error.problem)
             return
