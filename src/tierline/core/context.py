@@ -617,7 +617,7 @@ class InternalContext(Context, Protocol):
 
     @property
     def messages(self) -> Sequence[Message]:
-        """The conversation of the model that made this call, as it sees it now. A step of a workflow has none."""
+        """The conversation of the model that made this call, as it sees it now. Empty if a program made it."""
 
     @property
     def callers_taint(self) -> str | None:

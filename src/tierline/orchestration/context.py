@@ -123,7 +123,8 @@ class RunContext:
     @property
     def messages(self) -> Sequence[Message]:
         call = self._scope.state.calls.get(self.path)
-        return tuple(call.conversation.messages) if call and call.conversation else ()
+        is_model = getattr(self._scope.spec.model, "is_metered", True)  # The MCP server relays a client's call.
+        return tuple(call.conversation.messages) if is_model and call and call.conversation else ()
 
     @property
     def callers_taint(self) -> str | None:
