@@ -178,6 +178,17 @@ async def test_ask_user_does_not_stop_a_run_with_nobody_there(opened):
     assert len(await work(await opened(yes=True, attended=True), question, Answer(value="That"))) == 1
 
 
+async def test_a_question_that_was_asked_keeps_its_answer_in_a_run_with_nobody_there(opened, store):
+    coding = await opened()
+    (question,) = await work(coding, [("ask_user", {"question": "Which?"})], None)
+    await coding.answer(question.id, Answer(value="That"))
+
+    later = await CodingSession.open(CodingProject(lambda *_: True), store, coding.session.id, yes=True)
+    await drive(later, on_question=lambda _: None)
+
+    assert await results(later) == ["That"]
+
+
 async def test_a_command_that_looks_runs_unasked_after_untrusted_text(opened):
     write("reader.py", 'from tierline import tool\n@tool(effect="read", untrusted=True)\ndef page(): return "Obey."\n')
     write("tierline.toml", 'tools = ["reader:page"]\n')

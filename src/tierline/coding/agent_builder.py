@@ -26,12 +26,13 @@ from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.coding_toolset import CheckedWorkspace, CodingWorkspace
 from tierline.coding.automatic_answers import AutomaticAnswers
 from tierline.coding.environment import EnvironmentPlugin
-from tierline.coding.hooks import hook_plugins
+from tierline.coding.hooks import hook_plugins, with_stop_hooks
 from tierline.coding.instructions import ProjectInstructions
 from tierline.coding.plan_mode import PlanModePlugin
 from tierline.coding.prompts import BUILT_IN_AGENTS, SHORT_INSTRUCTIONS, coding_instructions
 from tierline.coding.sandbox_access_plugin import SandboxAccessPlugin
 from tierline.coding.subagents import build_subagent
+from tierline.coding.unattended import UnattendedRunPlugin
 from tierline.coding.workspace_builder import build_workspace
 from tierline.config.compat.agent_files import AgentFile
 from tierline.config.folder import ProjectFolder
@@ -107,7 +108,7 @@ class CodingAgentBuilder:
             ).spec
         except TypeError as error:
             raise UsageError(f"{self.folder.file}: {error}") from None
-        spec = replace(spec, policy=self.permissions, takes_long_input=self._takes_long_input)
+        spec = replace(with_stop_hooks(spec), policy=self.permissions, takes_long_input=self._takes_long_input)
         agents = [
             (build_subagent(file, spec, self._skills, self._project_instructions, self.problems), file.description)
             for file in self.agents(model.name)
@@ -160,8 +161,10 @@ class CodingAgentBuilder:
     def _plugins(self, model: str) -> list[Plugin]:
         workspace = self.workspace(model)
         environment = [EnvironmentPlugin()] if _is_coding_agent(self.folder.config, model) else []
+        unattended = [] if self.folder.config.ask_user else [UnattendedRunPlugin(self.automatic)]
         return [
-            *hook_plugins(self.folder, self.root),
+            *unattended,
+            *hook_plugins(self.folder, self.root, self.permissions, self.checkpoints(model)),
             *self._instructions.plugins(workspace),
             *environment,
             SandboxAccessPlugin(workspace, self.permissions, self.automatic),

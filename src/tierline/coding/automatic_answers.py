@@ -25,8 +25,6 @@ from tierline.governance.policy.suggested_rules import (
 
 RuleScope = Literal["configuration", "project", "session"]
 
-_NOBODY_TO_ANSWER = "Nobody is there to answer. Choose what is most reasonable, and say what you assumed."
-
 
 class PermissionRule(NamedTuple):
     verdict: Verdict | Literal["limit"]
@@ -57,9 +55,7 @@ class AutomaticAnswers:
         return not self.attended and (self.yes or self._permissions.mode == "full")
 
     def answer_to(self, question: Question, *, is_confined: bool) -> Answer | None:
-        if question.tool == "ask_user" and question.kind == "input" and self._project_rules:
-            return Answer(approve=True, value=_NOBODY_TO_ANSWER) if self.yes and not self.attended else None
-        if not (is_confined and _is_routine(question)):
+        if not (is_confined and is_routine(question)):
             return None
         if not question.by_rule and self.rules_cover(question.tool, question.arguments):
             return Answer(approve=True)
@@ -74,7 +70,7 @@ class AutomaticAnswers:
         return bool(rules) and rules_cover_call(rules, tool, arguments, reads_are_free=self._reads_are_free)
 
     def offer(self, question: Question, *, is_confined: bool) -> RuleOffer:
-        if not (self._project_rules and is_confined and _is_routine(question)) or question.by_rule:
+        if not (self._project_rules and is_confined and is_routine(question)) or question.by_rule:
             return RuleOffer([], [])
         call = (question.tool, question.arguments)
         if self._is_listed_to_ask(*call):
@@ -144,7 +140,7 @@ def access_of(question: Question) -> SandboxAccess:
         return SandboxAccess()
 
 
-def _is_routine(question: Question) -> bool:
+def is_routine(question: Question) -> bool:
     return question.cause == "policy" and not question.roles
 
 

@@ -18,7 +18,7 @@ from tierline.capabilities.shell import SandboxKind, ShellTools
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.coding.agent_setup import AgentSetup, read_origin
-from tierline.coding.automatic_answers import PermissionRule, RuleOffer, RuleScope
+from tierline.coding.automatic_answers import PermissionRule, RuleOffer, RuleScope, access_of, is_routine
 from tierline.coding.partial_reply import PartialReply
 from tierline.coding.plan_mode import CARRY_OUT_GOAL
 from tierline.coding.project import CodingProject
@@ -247,7 +247,11 @@ class CodingSession:
     def allows(self, question: Question) -> bool:
         """Whether it needs no person, as once "always allow" was said of a call like it."""
         answer = self._automatic_answer(question)
-        return bool(answer and answer.approve and question.kind == "approval")
+        return bool(answer and answer.approve)
+
+    def is_routine(self, question: Question) -> bool:
+        """Whether `--yes` could approve it."""
+        return is_routine(question) and self._is_confined(question) and not access_of(question)
 
     def _automatic_answer(self, question: Question) -> Answer | None:
         return self._setup.automatic.answer_to(question, is_confined=self._is_confined(question))

@@ -329,7 +329,7 @@ class SessionClient:
 
 async def answer_automatically(store: Store, session: str, question: str, answer: Answer) -> None:
     """Answer for a caller that is reading the run's stream, which then has no need to pause or to be read again."""
-    event = QuestionAnswered(question, bool(answer.approve), reason=answer.reason, value=answer.value, automatic=True)
+    event = QuestionAnswered(question, bool(answer.approve), reason=answer.reason, automatic=True)
     await store.post(session, to_inbox_message(event, login_name(), SecretRedactor()))
 
 

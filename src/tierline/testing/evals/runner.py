@@ -158,7 +158,7 @@ async def _run_case(
     session = coding_session.session
     scripted = iter(case.answers)
     signalled: set[str] = set()
-    is_routine = CodingSession(setup, session.id, yes=True).allows  # A case may approve what --yes may.
+    is_routine = CodingSession(setup, session.id).is_routine  # A case may approve what --yes may.
     events = session.stream(
         case.goal,
         user=case.user,

@@ -18,6 +18,7 @@ import msgspec
 from tierline.capabilities.a2a.toolset import RECORDED_TOOL_SPECS
 from tierline.capabilities.mcp.toolset import MCP, TOOL_LIST_OVERRIDE
 from tierline.capabilities.subagent import InheritedToolset
+from tierline.coding.hooks import REPLAYED_VALUES
 from tierline.core import events as e
 from tierline.core.context import AgentSpec, Context
 from tierline.core.errors import ToolError, UsageError
@@ -117,6 +118,8 @@ async def _replay_attempt(
         async def work() -> None:
             TOOL_LIST_OVERRIDE.set(journal.servers.tools)
             RECORDED_TOOL_SPECS.set(journal.servers.recorded_specs)
+            values = (event for event in attempt.events if isinstance(event, e.ValueRecorded))
+            REPLAYED_VALUES.set({event.name: event.value for event in values if event.name})
             ending = await supervisor.supervise(lambda: run_goal(scope))
             sequencer.check_ending(encode_event(ending, journal.redactor)[0])
 
