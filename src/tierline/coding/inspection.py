@@ -18,12 +18,26 @@ from tierline.coding.agent_builder import (
     workspace_tools,
 )
 from tierline.config import trust
-from tierline.config.folder import ProjectFolder, read_agents_md, read_folder, with_user_skills
-from tierline.config.tierline_toml import ConfigFileError, ProjectConfig, read_config, table_lines
+from tierline.config.compat.unused_files import find_unused_files, find_unused_personal_files
+from tierline.config.custom_commands import CustomCommand, find_custom_commands
+from tierline.config.folder import ProjectFolder
+from tierline.config.instructions import InstructionReader
+from tierline.config.loader import ConfigLoader
+from tierline.config.merged_policy import build_policy
+from tierline.config.tierline_toml import ProjectConfig
 from tierline.core.errors import UsageError
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 from tierline.foundation.system.extras import require_extra
+from tierline.governance.policy.policy import STRICTEST_FIRST
+
+
+@dataclass(frozen=True)
+class SourcedRule:
+    verdict: str
+    text: str
+    file: Path
+    is_needed: bool = True  # False for one of another program's that would change nothing here.
 
 
 @dataclass(frozen=True)
@@ -31,21 +45,24 @@ class FolderInspection:
     folder: ProjectFolder
     tools: list[str]  # Those from the folder's own code are given as module:name. A server's are not known yet.
     instruction_files: list[Path]
+    rules: list[SourcedRule]
+    commands: list[CustomCommand]
     awaiting_trust: list[str]
     problems: list[FileProblem]
 
 
 def inspect_folder(file: Path | None, *, named: bool) -> FolderInspection:
+    """As a session at a terminal would have it."""
     problems: list[FileProblem] = []
-    config = ProjectConfig()
-    if file:
-        try:
-            config = read_config(file)
-        except ConfigFileError as error:
-            problems.append(FileProblem(file, None, f"No run can start, because {error.reason}"))
-    folder = read_folder(file.parent if file else Path.cwd(), file, config)
-    awaiting = [] if named or trust.is_granted(folder, "trusted") else trust.settings_needing_trust(folder)
-    folder = with_user_skills(folder)
+    loader = ConfigLoader(Path.cwd(), file, is_named=named, attended=True, unreadable_files=problems)
+    awaiting = []
+    for found in loader.project_folders:
+        is_own = loader.is_own(found)
+        has_trust = is_own and (named or trust.is_granted(found, "trusted"))
+        if not trust.is_completely_trusted(found):
+            settings = trust.settings_awaiting_trust(loader.usable_part(found), has_trust=has_trust)
+            awaiting += settings if is_own else [f"{setting}, in {found.root}" for setting in settings]
+    folder = loader.merge([(loader.usable_part(found), True) for found in loader.project_folders])
     problems += folder.problems
     for server in folder.enabled_servers:
         try:
@@ -53,9 +70,27 @@ def inspect_folder(file: Path | None, *, named: bool) -> FolderInspection:
         except UnusableFileError as error:
             problems.append(error.problem)
     if not awaiting:  # Only then are its patterns tried.
-        _check_table(folder, problems, "policy", config.policy.build)
+        _check_table(folder, problems, "policy", lambda: build_policy(folder))
     tools = _tool_names(folder, problems)
-    return FolderInspection(folder, tools, list(read_agents_md(Path.cwd(), problems)), awaiting, problems)
+    reader = InstructionReader(folder, Path.cwd(), problems)
+    instructions = [*(one.file for one in reader.files), *(one.file for one in reader.path_rules)]
+    commands = find_custom_commands(folder, problems)
+    if loader.uses_personal_files:
+        problems += [*find_unused_files(loader.roots), *find_unused_personal_files()]
+    return FolderInspection(folder, tools, instructions, _rules(folder), commands, awaiting, problems)
+
+
+def _rules(folder: ProjectFolder) -> list[SourcedRule]:
+    rules = [SourcedRule(one.verdict, one.text, one.file, one.has_effect) for one in folder.imported_rules]
+    for file, table in folder.tables.items():
+        policy = table.get("policy", {})
+        rules += [SourcedRule(verdict, text, file) for verdict in STRICTEST_FIRST for text in policy.get(verdict, ())]
+        for rule in policy.get("rules", ()):
+            rules.append(SourcedRule(rule.verdict, str(rule.build()).removeprefix(f"{rule.verdict} "), file))
+        for key in ("protect", "read_only"):
+            rules += [SourcedRule(key, pattern, file) for pattern in table.get("workspace", {}).get(key, ())]
+    order = ("deny", "protect", "read_only", "ask", "limit", "allow")
+    return sorted(rules, key=lambda rule: order.index(rule.verdict))
 
 
 def _tool_names(folder: ProjectFolder, problems: list[FileProblem]) -> list[str]:
@@ -96,5 +131,4 @@ def _check_table(folder: ProjectFolder, problems: list[FileProblem], table: str,
     try:
         build()
     except UsageError as error:
-        assert folder.file  # Only a setting can be wrong.
-        problems.append(FileProblem(folder.file, table_lines(folder.file).get(table), str(error)))
+        problems.append(folder.problem_with(table, str(error)))

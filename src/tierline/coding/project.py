@@ -1,5 +1,7 @@
 """Resolves the agent that a command runs: from flags, then what the session recorded, then the folder's file."""
 
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +17,18 @@ from tierline.coding.permissions import build_permissions
 from tierline.coding.project_options import ProjectOptions
 from tierline.coding.released_agent import Version1AgentBuilder
 from tierline.config import trust
-from tierline.config.folder import ProjectFolder, read_folder, with_user_skills
+from tierline.config.compat.unused_files import summarize_unused_files
+from tierline.config.folder import ProjectFolder
 from tierline.config.imports import load_object
+from tierline.config.loader import ConfigLoader, personal_file
 from tierline.config.mcp_servers import EDITOR_SOURCE, MCPServerConfig
-from tierline.config.tierline_toml import ProjectConfig, read_config
+from tierline.config.merged_policy import build_policy
+from tierline.config.tierline_toml import CONFIG_FILE_NAME, ProjectConfig
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
+from tierline.foundation.files.user_files import is_folder
 from tierline.foundation.models.model import Model, provider_of
+from tierline.foundation.models.settings import ReasoningEffort
 from tierline.foundation.stores import open_store
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy
 from tierline.orchestration.agent import Agent
@@ -34,11 +41,18 @@ class CodingProject(ProjectOptions):
     """Reads the folder as far as it is trusted, and sets up the agent of a session."""
 
     def settings(self) -> ProjectConfig:
-        """The folder's file, or the one that was named, as far as it is trusted."""
-        config = read_config(self.file) if self.file else ProjectConfig()
-        root = self.file.parent if self.file else self.folder
-        needs_trust = trust.settings_needing_trust(ProjectFolder(root, self.file, config))
-        return self._read_folder(self.file, None)[0].config if needs_trust else config
+        """Those of all the tierline.toml files that hold here, as far as each is trusted."""
+        loader = self._loader(self.file, {})
+        folders = (loader.usable_part(folder) for folder in loader.project_folders)
+        if any(trust.settings_needing_trust(ProjectFolder(one.root, one.file, one.config)) for one in folders):
+            return self._read_folder(loader, None)[0].config
+        return replace(self, consent=lambda *_: False)._read_folder(loader, None)[0].config
+
+    def fingerprint(self, recorded: dict[str, str]) -> tuple[object, ...]:
+        """It changes when `resume` would find other settings, skills or agents for a session. It opens no file."""
+        if self.agent or "folder" not in recorded:
+            return ()
+        return self._at_origin(recorded)[1].fingerprint()
 
     def chosen_model(self) -> Model:
         """The model that a new session would get."""
@@ -47,21 +61,7 @@ class CodingProject(ProjectOptions):
 
     def start(self, store: Store, recorded: dict[str, str]) -> AgentSetup:
         """The agent for a new goal, in this folder. What an earlier run chose is used where nothing else is named."""
-        if self.agent:
-            return self._from_python_agent(self.agent, store, recorded)
-        folder, trusted = self._read_folder(self.file, None)
-        config = folder.config
-        model: Model | MissingModel
-        try:
-            model = self._build_model(
-                self.model or config.model or recorded.get("model"), config.base_url, config, recorded
-            )
-        except UsageError as error:
-            if self.needs_model:
-                raise
-            model = MissingModel(str(error))
-        strategy = self.strategy or config.strategy or recorded.get("strategy")
-        return self._from_folder(folder, trusted, model, strategy, store, recorded)
+        return self._with_recorded_options(recorded)._start(store, recorded)
 
     def resume(self, store: Store, session: str, recorded: dict[str, str]) -> AgentSetup:
         """The agent for the rest of a session, in the folder where it began."""
@@ -73,39 +73,121 @@ class CodingProject(ProjectOptions):
             )
         if not Path(recorded["folder"]).is_dir():
             raise UsageError(f"Session {session} ran in {recorded['folder']}, which is gone. Restore it.")
-        at_origin = replace(self, folder=Path(recorded["folder"]))
-        file = self.config or (Path(recorded["config"]) if "config" in recorded else None)
-        folder, trusted = at_origin._read_folder(file, recorded)
+        project, loader = self._at_origin(recorded)
+        project = project._with_recorded_options(recorded)
+        folder, origin = project._read_folder(loader, recorded)
         url = folder.config.base_url or ""  # The record has no query, so the file's URL serves if it is the same.
         same_url = url.partition("?")[0].rstrip("/") == recorded.get("base_url")
-        model = self._build_model(self.model or recorded["model"], url if same_url else None, folder.config, recorded)
-        return at_origin._from_folder(
-            folder, trusted, model, self.strategy or recorded.get("strategy"), store, recorded
+        spec = self.model or recorded["model"]
+        model = project._build_model(spec, url if same_url else None, folder.config, recorded)
+        return project._from_folder(folder, origin, model, self.strategy or recorded.get("strategy"), store, recorded)
+
+    def _start(self, store: Store, recorded: dict[str, str]) -> AgentSetup:
+        if self.agent:
+            return self._from_python_agent(self.agent, store, recorded)
+        folder, origin = self._read_folder(self._loader(self.file, recorded), None)
+        config = folder.config
+        # The personal file's model is only for sessions that have none yet.
+        is_projects = any("model" in table for file, table in folder.tables.items() if file != personal_file())
+        spec = self.model or (config.model if is_projects else None) or recorded.get("model") or config.model
+        model: Model | MissingModel
+        try:
+            model = self._build_model(spec, config.base_url, config, recorded)
+        except UsageError as error:
+            if self.needs_model:
+                raise
+            model = MissingModel(str(error))
+        strategy = self.strategy or config.strategy or recorded.get("strategy")
+        return self._from_folder(folder, origin, model, strategy, store, recorded)
+
+    def _loader(self, file: Path | None, recorded: dict[str, str]) -> ConfigLoader:
+        return ConfigLoader(
+            self.folder,
+            file,
+            is_named=bool(self.config),
+            is_served=self.is_served,
+            attended=self.attended,
+            is_version_1=self.is_version_1,
+            model=self.model or recorded.get("model"),
+            base_url=self.base_url or (None if self.model else recorded.get("base_url")),
         )
 
-    def _read_folder(self, path: Path | None, recorded: dict[str, str] | None) -> tuple[ProjectFolder, bool]:
-        """The folder as far as it is trusted, and whether it uses trust. `recorded` comes with a resume."""
-        config = read_config(path) if path else ProjectConfig()
-        folder = read_folder(path.parent if path else self.folder, path, config)
+    def _at_origin(self, recorded: dict[str, str]) -> tuple["CodingProject", ConfigLoader]:
+        project = replace(self, folder=Path(recorded["folder"]), is_served=self.is_served or "served" in recorded)
+        default = str(project.folder / CONFIG_FILE_NAME)
+        was_named = "named" in recorded or recorded.get("config", default) != default
+        if "config" in recorded and not self.config and (was_named or recorded.get("tools")):
+            return project, replace(project._loader(Path(recorded["config"]), recorded), is_named=was_named)
+        return project, project._loader(project.file, recorded)
+
+    def _with_recorded_options(self, recorded: dict[str, str]) -> "CodingProject":
+        """With the effort and the added folders that the session had."""
+        effort = recorded.get("effort") if recorded.get("effort") in get_args(ReasoningEffort) else None
+        for folder in self.add_dirs:
+            trust.record_choice(str(self.folder), str(folder))
+        add_dirs = list(self.add_dirs)
+        for name in _recorded_folders(recorded):
+            if not (os.path.isabs(name) and trust.was_chosen(str(self.folder), name)):  # noqa: PTH117
+                self.warn(f"The session names {name:.200}, which you never added. To use it, give --add-dir.")
+            elif not is_folder(Path(name)):
+                self.warn(f"The session's folder {name} is gone, so it is left out.")
+            else:
+                add_dirs.append(Path(name))
+        return replace(self, effort=self.effort or effort, add_dirs=tuple(dict.fromkeys(add_dirs)))
+
+    def _read_folder(
+        self, loader: ConfigLoader, recorded: dict[str, str] | None
+    ) -> tuple[ProjectFolder, dict[str, object]]:
+        """All that holds, as far as it is trusted, and what to record of that. `recorded` comes with a resume."""
+        settled = [self._settle_trust(loader, folder, recorded) for folder in loader.project_folders]
+        own, is_trusted = settled[-1]
+        origin: dict[str, object] = {
+            "config": own.file,
+            "named": loader.is_named and "yes",
+            "trusted": is_trusted and trust.settings_needing_trust(own) and "yes",
+            "tools": " ".join(own.config.tools) or (trust.tool_sources(own) and "yes"),
+        }
+        folder = loader.merge(settled)
+        if loader.uses_personal_files:
+            folder = replace(folder, problems=[*folder.problems, *summarize_unused_files(loader.roots)])
+        return folder, origin
+
+    def _settle_trust(
+        self, loader: ConfigLoader, found: ProjectFolder, recorded: dict[str, str] | None
+    ) -> tuple[ProjectFolder, bool]:
+        """What applies of one folder, and whether it is trusted."""
+        folder = loader.usable_part(found)
+        is_own = loader.is_own(found)
         if self.config:
             trust.grant(folder, "named")
-        if not (needing_trust := trust.settings_needing_trust(folder)):
-            return folder, False
         began_trusted = recorded and (recorded.get("trusted") or recorded.get("tools"))
-        if self.config or trust.is_granted(folder, "trusted") or (began_trusted and trust.is_granted(folder, "named")):
+        is_named = self.config or (began_trusted and trust.is_granted(folder, "named"))
+        has_trust = is_own and bool(is_named or trust.is_granted(folder, "trusted"))
+        if trust.is_completely_trusted(folder):
             return folder, True
-        if self.consent(folder.root, needing_trust):
+        if not trust.settings_awaiting_trust(folder, has_trust=has_trust):
+            return folder, has_trust
+        if self.consent(folder.root, trust.settings_awaiting_trust(found, has_trust=has_trust)):
             trust.grant(folder, "trusted")
             return folder, True
-        if recorded and recorded.get("tools"):  # Without them, the calls that wait would be lost.
+        if has_trust:
+            return trust.restrict_claude_settings(folder), True
+        if is_own:
+            self._check_runs_untrusted(folder, recorded)
+        return trust.restrict_to_untrusted(folder), False
+
+    def _check_runs_untrusted(self, folder: ProjectFolder, recorded: dict[str, str] | None) -> None:
+        if recorded and recorded.get("tools") and trust.settings_needing_trust(folder):  # Its calls would be lost.
             raise UsageError(
                 f"{folder.root} is not trusted, and the run needs its tools. "
                 "Run `tierline trust` there, or name its file with --config."
             )
+        config = folder.config
         own_provider = provider_of(self.model or config.model or "") in map(str.lower, config.providers)
         if (config.base_url or own_provider) and not (self.base_url or recorded):  # The goal would go elsewhere.
-            raise UsageError(f"{path} names a server but is not trusted. Run `tierline trust`, or give --base-url.")
-        return trust.restrict_to_untrusted(folder), False
+            raise UsageError(
+                f"{folder.file} names a server but is not trusted. Run `tierline trust`, or give --base-url."
+            )
 
     def _mode_and_sandbox(self, subject: str, recorded: dict[str, str]) -> dict[str, str]:
         """The mode and sandbox that a flag names, now or earlier in the session. The file's are read anew each time."""
@@ -127,7 +209,7 @@ class CodingProject(ProjectOptions):
     def _from_folder(
         self,
         folder: ProjectFolder,
-        trusted: bool,
+        folder_origin: Mapping[str, object],
         model: Model | MissingModel,
         strategy: str | None,
         store: Store,
@@ -139,18 +221,18 @@ class CodingProject(ProjectOptions):
             **self.model_origin(model, config, recorded),
             "fallback": " ".join(self._fallback_models(recorded)),
             "folder": self.folder,
-            "config": folder.file,
-            "trusted": trusted and "yes",
-            "tools": " ".join(config.tools) or (trust.tool_sources(folder) and "yes"),
+            **folder_origin,
+            "add_dirs": self.add_dirs and json.dumps([str(path) for path in self.add_dirs]),
+            "effort": self.effort,
             "strategy": strategy,
             **chosen,
         }
         permissions = build_permissions(
-            self, config.policy.build(), cast(PermissionMode, chosen.get("mode", config.mode))
+            self, build_policy(folder), cast(PermissionMode, chosen.get("mode", config.mode))
         )
         sandbox = cast(SandboxKind, chosen.get("sandbox", config.sandbox))
-        folder = with_user_skills(self._with_user_servers(folder))
-        add_dirs = (*config.workspace.add_dirs, *map(str, self.add_dirs))
+        folder = self._with_user_servers(folder)
+        add_dirs = tuple(dict.fromkeys((*config.workspace.add_dirs, *map(str, self.add_dirs))))
         workspace = msgspec.structs.replace(config.workspace, add_dirs=add_dirs)
         folder = replace(folder, config=msgspec.structs.replace(config, workspace=workspace))
         builder_type = Version1AgentBuilder if self.is_version_1 else CodingAgentBuilder
@@ -184,6 +266,7 @@ class CodingProject(ProjectOptions):
         base_url = self.base_url or (recorded.get("base_url") if same_provider else None)
         given = {"base_url": base_url, "fallback": self._fallback_models(recorded), "wire_log": self.wire_log}
         changes: dict[str, Any] = {name: value for name, value in given.items() if value}
+        changes |= self._effort_setting()
         if named or changes:
             own = spec.model if isinstance(spec.model, Model) else None
             spec = replace(spec, model=own.replace(named, **changes) if own else Model(named, **changes))
@@ -192,6 +275,7 @@ class CodingProject(ProjectOptions):
             "base_url": (base_url or "").partition("?")[0],
             "fallback": " ".join(self._fallback_models(recorded)),
             "mode": mode,
+            "effort": self.effort,
             "writes": "ask",  # Unlike in the library, which a replay has to know.
             "strategy": strategy,
         }
@@ -207,6 +291,13 @@ def load_agent(reference: str) -> Agent:
 
 def choose_store(named: str | None, agent: Agent | None) -> Store:
     return agent.store if agent and not named else open_store(named)
+
+
+def _recorded_folders(recorded: dict[str, str]) -> list[str]:
+    try:
+        return msgspec.json.decode(recorded.get("add_dirs", "[]"), type=list[str])
+    except msgspec.DecodeError:
+        raise UsageError(f"The session's record of --add-dir is damaged: {recorded['add_dirs']!r:.80}") from None
 
 
 def _to_origin(origin: Mapping[str, object]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from tierline.capabilities.shell import SandboxKind
 from tierline.coding.missing_model import MissingModel
 from tierline.config.tierline_toml import CONFIG_FILE_NAME, MCPServerTable, ProjectConfig
 from tierline.core.messages import ModelBackend
+from tierline.foundation.models.credentials import stored_keys
 from tierline.foundation.models.model import Model, provider_of
 from tierline.governance.policy.modes import PermissionMode
 from tierline.orchestration.agent import Agent
@@ -54,7 +56,7 @@ class ProjectOptions:
     def other_model(self, first: ModelBackend, spec: str, config: ProjectConfig | None) -> Model:
         """The model to go on with in place of the first one, whose server only a model of its provider gets."""
         if isinstance(first, Model) and provider_of(spec) == provider_of(first.name):
-            return first.replace(spec)
+            return first.replace(spec, **self._effort_setting())
         config = config if config and config.model else ProjectConfig(providers=config.providers if config else {})
         return replace(self, base_url=None)._build_model(spec, config.base_url, config, {})
 
@@ -78,14 +80,19 @@ class ProjectOptions:
         settings = {} if is_other_provider else msgspec.to_builtins(config.model_settings)
         if config.model not in (None, spec):  # These are facts about one model.
             settings |= {"price": None, "window": None, "base_model": None}
+        if configured_url:  # Only the personal file or a trusted one still has it here.
+            stored_keys.allow_server(configured_url)
         return Model(
             spec,
             base_url=self.base_url or configured_url or recorded_url,
             fallback=self._fallback_models(recorded) or config.fallback,
             wire_log=self.wire_log,
             providers=config.providers,
-            **settings,
+            **settings | self._effort_setting(),
         )
+
+    def _effort_setting(self) -> dict[str, Any]:
+        return {"reasoning": self.effort} if self.effort else {}
 
     def _fallback_models(self, recorded: dict[str, str]) -> tuple[str, ...]:
         return self.fallback or tuple(recorded.get("fallback", "").split())

@@ -27,6 +27,8 @@ class MCPServerConfig:
     file: Path
     line: int | None
     inputs: dict[str, str] = field(default_factory=dict)
+    root: Path | None = None  # Where its relative paths begin, if not in the folder that it is used in.
+    is_personal: bool = False  # Then `${workspaceFolder}` is the folder that it is used in, and not `root`.
 
     @property
     def transport(self) -> str:
@@ -56,20 +58,20 @@ class MCPServerConfig:
 
     def env_file(self, folder: Path) -> Path | None:
         name = self.table.env_file
-        return folder / os.path.expanduser(MCPServerVariables(folder, self.inputs).fill(name)) if name else None
+        return self._path(name, folder) if name else None
 
     def arguments(self, folder: Path) -> dict[str, Any]:
         """What `MCP` takes. Raises `UnusableFileError`, which names every variable that is unset."""
         table = self.table
         variables_class = _VerbatimVariables if self.file == EDITOR_SOURCE else MCPServerVariables
-        variables = variables_class(folder, self.inputs)
+        variables = variables_class(self._project_folder(folder), self.inputs)
         from_file = self._from_env_file(folder, variables)
         env = from_file | {name: variables.fill(_setting_text(value)) for name, value in table.env.items()}
         variables.values = env | variables.values  # The other settings may refer to these.
         connection: dict[str, Any]
         if table.command:
             command = [variables.fill_argument(word) for word in (*self._program(folder), *table.args)]
-            cwd = folder / os.path.expanduser(variables.fill(table.cwd or ""))
+            cwd = (self.root or folder) / os.path.expanduser(variables.fill(table.cwd or ""))
             connection = {"command": [os.path.expanduser(command[0]), *command[1:]], "env": env or None, "cwd": cwd}
         else:
             headers = {name: variables.fill(_setting_text(value)).strip() for name, value in table.headers.items()}
@@ -90,6 +92,13 @@ class MCPServerConfig:
     def unusable(self, fix: str) -> UnusableFileError:
         return UnusableFileError(self.file, self.line, f"The MCP server {self.name} cannot be used. {fix}")
 
+    def _project_folder(self, folder: Path) -> Path:
+        return folder if self.is_personal else self.root or folder
+
+    def _path(self, name: str, folder: Path) -> Path:
+        filled = MCPServerVariables(self._project_folder(folder), self.inputs).fill(name)
+        return (self.root or folder) / os.path.expanduser(filled)
+
     def _from_env_file(self, folder: Path, variables: MCPServerVariables) -> dict[str, str]:
         try:
             values = read_env_file(path) if (path := self.env_file(folder)) else {}
@@ -102,8 +111,7 @@ class MCPServerConfig:
         command = self.table.command
         if not isinstance(command, str):
             return list(command)
-        path = os.path.expanduser(MCPServerVariables(folder, self.inputs).fill(command))
-        if self.table.args or os.path.lexists(folder / path):  # A program's path may have spaces.
+        if self.table.args or os.path.lexists(self._path(command, folder)):  # A program's path may have spaces.
             return [command.strip()]
         words = shlex.shlex(command, posix=True)
         words.whitespace_split = True

@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 20
 _KEY_SUGGESTIONS = {"mcp_servers": "mcp", "mcpservers": "mcp", "servers": "mcp", "type": "transport"}
 _KEY_SUGGESTIONS |= {"action": "verdict", "decision": "verdict", "if": "when", "condition": "when", "examples": "match"}
 _OneOrMoreNames = str | tuple[str, ...] | None
+SettingsTable = dict[str, Any]  # Only the keys that a file sets.
 
 
 class ConfigFileError(UsageError):
@@ -99,7 +100,7 @@ class WorkspaceTable(Struct, frozen=True):
     write: tuple[str, ...] | None = None
     tools: tuple[str, ...] | None = None
     network: bool = False
-    env: tuple[str, ...] = ()  # Names of variables that commands in the sandbox get, with * as a wildcard.
+    env: tuple[str, ...] = ()  # Variables that commands in the sandbox get: NAME, with * as a wildcard, or NAME=value.
     expose: tuple[str, ...] = ()  # In the workspace, files that only look like secrets. Outside it, more to read.
     add_dirs: tuple[str, ...] = ()  # More folders to read and write.
     protect: tuple[str, ...] = ()  # Globs of files that no tool and no command may read.
@@ -217,6 +218,7 @@ class ProjectConfig(Struct, frozen=True):
     todos: bool | None = None  # Unset, these two are on with any model but the embedded one.
     ask_user: bool | None = None
     user_skills: bool = True
+    inherit: bool = False  # In a subfolder's file: also take what the repository's root allows, and its tools.
     bell: bool = True  # The terminal rings when a run waits or ends.
     checkpoint_days: Annotated[int, Meta(gt=0)] = 30  # How long the files of a session's turns can be restored.
     search_past: Annotated[int, Meta(ge=0)] = TOOL_SEARCH_THRESHOLD
@@ -236,13 +238,17 @@ class ProjectConfig(Struct, frozen=True):
 
 
 def read_config(path: Path) -> ProjectConfig:
+    return read_config_and_table(path)[0]
+
+
+def read_config_and_table(path: Path) -> tuple[ProjectConfig, SettingsTable]:
     try:
         if not path.is_file():
             raise UsageError("there is no such file. Name another with --config.")
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"it is larger than {MAX_BYTES >> 20} MiB.")
-        table = parse_toml(path.read_text("utf-8-sig"))
-        return msgspec.convert(_normalize_keys(table, ProjectConfig, "at the top"), ProjectConfig)
+        table = _normalize_keys(parse_toml(path.read_text("utf-8-sig")), ProjectConfig, "at the top")
+        return msgspec.convert(table, ProjectConfig), table
     except UnicodeDecodeError:
         raise ConfigFileError(path, "it is not UTF-8. Save it as UTF-8.") from None
     except RecursionError:

@@ -3,6 +3,9 @@
 A folder that was only downloaded cannot run code, loosen policy or reach beyond itself. A grant goes by the path of
 the folder's tierline.toml, whether or not that exists, and there are two kinds. Trusting covers every later run
 there. Naming the file with --config covers that run, and the resuming of sessions that were started that way.
+
+The first release neither read Claude Code's settings nor applied a folder's own in its subfolders. So its grants do not
+cover those, and only a grant that is marked as *complete* does.
 """
 
 import dataclasses
@@ -12,20 +15,32 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tierline.config.folder import ProjectFolder
-from tierline.config.tierline_toml import CONFIG_FILE_NAME, PolicyTable, ProjectConfig, embedder_name
+from tierline.config.folder import COMMAND_FOLDER, ProjectFolder
+from tierline.config.merge import values_left
+from tierline.config.repository import has_same_settings, in_main_checkout
+from tierline.config.tierline_toml import (
+    CONFIG_FILE_NAME,
+    MCPServerTable,
+    MemoryTable,
+    PolicyTable,
+    ProjectConfig,
+    WebTable,
+    embedder_name,
+)
 from tierline.core.json_values import digest
 from tierline.foundation.system.dirs import user_data_dir
 
 TrustGrantKind = Literal["trusted", "named"]
-PERMISSIVE_SETTINGS = ("auto-edit", "full", "off")  # The modes and the sandbox that allow more than the defaults do.
-MAX_SHOWN = 10  # Names of skills, or of agents.
+PERMISSIVE_SETTINGS = ("auto-edit", "auto", "full", "off")  # The modes and the sandbox that go beyond the defaults.
+MAX_SHOWN = 10  # Names of skills, of agents or of Claude Code's rules.
+_STRICT_SETTINGS = ("plan", "ask", "read-only", "workspace-write")
+_COMPLETE = b"complete\n"
 
 
 def grant(folder: ProjectFolder, kind: TrustGrantKind) -> None:
     marker = _grant_path(folder, kind)
     marker.parent.mkdir(0o700, parents=True, exist_ok=True)
-    marker.write_bytes(os.fsencode(folder.file or folder.root) + b"\n")
+    marker.write_bytes((_COMPLETE if kind == "trusted" else b"") + os.fsencode(folder.file or folder.root) + b"\n")
 
 
 def revoke(folder: ProjectFolder) -> None:
@@ -37,16 +52,28 @@ def is_granted(folder: ProjectFolder, kind: TrustGrantKind) -> bool:
     return _grant_path(folder, kind).exists()
 
 
+def is_completely_trusted(folder: ProjectFolder) -> bool:
+    """By a grant of its own, or by that of the main checkout, in a linked worktree that has the same settings."""
+    if _has_complete_grant(folder):
+        return True
+    main = in_main_checkout(folder.root)
+    return main is not None and _has_complete_grant(ProjectFolder(main)) and has_same_settings(folder.root, main)
+
+
+def grant_file(root: Path) -> Path:
+    return _grant_path(ProjectFolder(root), "trusted")
+
+
 def record_choice(subject: str, setting: str) -> None:
-    """Note that the user chose a mode or sandbox for a folder or an agent."""
+    """Note that the user chose a mode, a sandbox or one more folder, for a folder or an agent."""
     if not was_chosen(subject, setting):
         _choice_path(subject, setting).parent.mkdir(0o700, parents=True, exist_ok=True)
         _choice_path(subject, setting).touch()
 
 
 def was_chosen(subject: str, setting: str) -> bool:
-    """Whether a session's record of a mode or sandbox may be believed. A store can come from anywhere."""
-    return setting not in PERMISSIVE_SETTINGS or _choice_path(subject, setting).exists()
+    """Whether a session's record of such a choice may be believed. A store can come from anywhere."""
+    return setting in _STRICT_SETTINGS or _choice_path(subject, setting).exists()
 
 
 def tool_sources(folder: ProjectFolder) -> list[str]:
@@ -79,8 +106,10 @@ def tool_sources(folder: ProjectFolder) -> list[str]:
 
 
 def settings_needing_trust(folder: ProjectFolder) -> list[str]:
-    """All that needs trust."""
+    """All that needs trust, but for Claude Code's settings and commands."""
     config = folder.config
+    workspace = config.workspace
+    changed = [change.name for change in folder.server_changes if change.table.enabled]
     servers = [f"{name} at {table.get('base_url', 'its usual URL')}" for name, table in config.providers.items()]
     allowing = [str(rule.build()) for rule in config.policy.rules if rule.verdict == "allow"]
     settings = {
@@ -93,6 +122,10 @@ def settings_needing_trust(folder: ProjectFolder) -> list[str]:
         f"mode ({config.mode})": config.mode in PERMISSIVE_SETTINGS,
         f"sandbox ({config.sandbox})": config.sandbox in PERMISSIVE_SETTINGS,
         "workspace.network (commands reach the network)": config.workspace.network,
+        f"workspace.env ({', '.join(entry.partition('=')[0] for entry in workspace.env)})": workspace.env,
+        f"workspace.expose ({', '.join(workspace.expose)})": workspace.expose,
+        f"workspace.add_dirs (reads and writes {', '.join(workspace.add_dirs)})": workspace.add_dirs,
+        f"changes to MCP servers ({', '.join(changed)})": changed,
         f"base_url ({config.base_url})": config.base_url,
         f"providers ({', '.join(servers)})": config.providers,
         "model_settings.headers": config.model_settings.headers,
@@ -104,6 +137,31 @@ def settings_needing_trust(folder: ProjectFolder) -> list[str]:
     return [*tool_sources(folder), *(setting for setting, value in settings.items() if value)]
 
 
+def claude_settings_needing_trust(folder: ProjectFolder) -> list[str]:
+    found = [f"commands (from {COMMAND_FOLDER})"] if folder.command_folders else []
+    for file in folder.claude_settings:
+        settings = {
+            f"allow ({_join_names([rule.text for rule in file.allow_rules])})": file.allow_rules,
+            f"additionalDirectories (reads and writes {', '.join(file.add_dirs)})": file.add_dirs,
+            f"defaultMode ({file.mode})": file.mode in PERMISSIVE_SETTINGS,
+            f"env ({', '.join(file.env)})": file.env,
+            "disableAllHooks (also your own)": file.disables_hooks,
+            **{f"hook ({hook.summary})": True for hook in file.hooks},
+        }
+        found += [f".claude/{file.file.name}: {setting}" for setting, value in settings.items() if value]
+    return found
+
+
+def settings_awaiting_trust(folder: ProjectFolder, *, has_trust: bool) -> list[str]:
+    """Without a complete grant. `has_trust` says whether one of another kind covers the folder."""
+    return [*([] if has_trust else settings_needing_trust(folder)), *claude_settings_needing_trust(folder)]
+
+
+def restrict_claude_settings(folder: ProjectFolder) -> ProjectFolder:
+    restricted = [settings.restrictions() for settings in folder.claude_settings]
+    return dataclasses.replace(folder, claude_settings=restricted, command_folders=[])
+
+
 def restrict_to_untrusted(folder: ProjectFolder) -> ProjectFolder:
     """What applies without trust. Rules that ask or deny still do, since they can only make a run safer."""
     config = folder.config
@@ -113,15 +171,39 @@ def restrict_to_untrusted(folder: ProjectFolder) -> ProjectFolder:
     settings = replace(config.model_settings, headers={}, extra_body={}, price=None, base_model=None, server_tools=())
     config = replace(config, tools=(), base_url=None, providers={}, model_settings=settings, policy=policy)
     knowledge = None if _reaches_outside(folder) else config.knowledge
-    config = replace(config, mcp={}, a2a={}, memory=None, web=None, knowledge=knowledge)
+    # It may switch off what the user or a farther folder switched on.
+    memory = MemoryTable(enabled=False) if config.memory and not config.memory.enabled else None
+    web = WebTable(enabled=False) if config.web and not config.web.enabled else None
+    config = replace(config, mcp={}, a2a={}, memory=memory, web=web, knowledge=knowledge)
     defaults = {
         name: getattr(ProjectConfig(), name)
         for name in ("mode", "sandbox")
         if getattr(config, name) in PERMISSIVE_SETTINGS
     }
-    config = replace(config, workspace=replace(config.workspace, network=False), **defaults)
+    workspace = replace(config.workspace, network=False, env=(), expose=(), add_dirs=())
+    config = replace(config, workspace=workspace, **defaults)
     servers = [server.adjusted({"enabled": False}) for server in folder.servers]  # Their env files stay hidden.
-    return dataclasses.replace(folder, config=config, skills=[], agents=[], servers=servers, problems=[])
+    return dataclasses.replace(
+        restrict_claude_settings(folder),
+        config=config,
+        skills=[],
+        agents=[],
+        servers=servers,
+        problems=[],
+        server_changes=[
+            dataclasses.replace(change, table=MCPServerTable(enabled=False))
+            for change in folder.server_changes
+            if not change.table.enabled
+        ],
+        tables={file: values_left(config, table) for file, table in folder.tables.items()},
+    )
+
+
+def _has_complete_grant(folder: ProjectFolder) -> bool:
+    try:
+        return _grant_path(folder, "trusted").read_bytes().startswith(_COMPLETE)
+    except OSError:
+        return False
 
 
 def _reaches_outside(folder: ProjectFolder) -> bool:
@@ -136,7 +218,8 @@ def _join_names(names: list[str]) -> str:
 
 
 def _choice_path(subject: str, setting: str) -> Path:
-    return user_data_dir() / "trust" / f"chosen-{setting}-{digest(os.fsencode(subject))}"
+    name = setting if setting in PERMISSIVE_SETTINGS else digest(os.fsencode(setting))
+    return user_data_dir() / "trust" / f"chosen-{name}-{digest(os.fsencode(subject))}"
 
 
 def _grant_path(folder: ProjectFolder, kind: str) -> Path:

@@ -10,16 +10,19 @@ from tierline.channels.common.screen import ConsoleScreen, abbreviate
 from tierline.coding.inspection import FolderInspection, inspect_folder
 from tierline.config.compat.agent_files import AgentFile
 
+_WIDEST_COLUMN = 48
+
 
 @click.command()
 @click.option("--config", metavar="FILE", help="Inspect this file and its folder, in place of ./tierline.toml.")
+@click.option("--sources", is_flag=True, help="With --json, also give the files, rules, commands and hooks.")
 @json_option
-def inspect(config: str | None, as_json: bool) -> None:
+def inspect(config: str | None, sources: bool, as_json: bool) -> None:
     """Show what this folder's configuration loads, and what it skips and why. Starts nothing."""
     screen = ConsoleScreen()
     inspection = inspect_folder(CommandFlags(config=config).project(screen).file, named=bool(config))
     if as_json:
-        screen.json(_inspection_to_json(inspection))
+        screen.json(_inspection_to_json(inspection) | (_sources_to_json(inspection) if sources else {}))
     else:
         _print_inspection(screen, inspection)
 
@@ -38,14 +41,33 @@ def _inspection_to_json(inspection: FolderInspection) -> dict[str, Any]:
     }
 
 
+def _sources_to_json(inspection: FolderInspection) -> dict[str, Any]:
+    return {
+        "settings_files": [_display_path(file) for file in _settings_files(inspection)],
+        "instruction_files": [_display_path(file) for file in inspection.instruction_files],
+        "rules": [
+            {"verdict": rule.verdict, "rule": rule.text, "file": _display_path(rule.file)} for rule in inspection.rules
+        ],
+        "commands": [{"name": one.name, "file": _display_path(one.file)} for one in inspection.commands],
+        "hooks": [{"hook": hook.summary, "file": _display_path(hook.file)} for hook in inspection.folder.hooks],
+    }
+
+
 def _print_inspection(screen: ConsoleScreen, inspection: FolderInspection) -> None:
     folder = inspection.folder
     sections = {
         "Tools": [(", ".join(inspection.tools), "")],
+        "Settings": [(_display_path(file), "") for file in _settings_files(inspection)],
         "Instructions": [(_display_path(file), "") for file in inspection.instruction_files],
-        "Skills": [(skill.name, abbreviate(skill.description, 80)) for skill in folder.skills],
+        "Rules": [
+            (f"{rule.verdict} {rule.text}", _source(rule.file) + ("" if rule.is_needed else "; changes nothing here"))
+            for rule in inspection.rules
+        ],
+        "Hooks": [(hook.summary, _source(hook.file)) for hook in folder.hooks],
+        "Commands": [(f"/{command.name}", _source(command.file)) for command in inspection.commands],
+        "Skills": [(one.name, f"{abbreviate(one.description, 80)} ({_source(one.file)})") for one in folder.skills],
         "Agents": [
-            (agent.name, f"{abbreviate(agent.description, 60)} ({_describe_agent_tools(agent)})")
+            (agent.name, f"{abbreviate(agent.description, 60)} ({_describe_agent_tools(agent)}; {_source(agent.file)})")
             for agent in folder.agents
         ],
         "MCP servers": [
@@ -57,7 +79,7 @@ def _print_inspection(screen: ConsoleScreen, inspection: FolderInspection) -> No
     for title, rows in sections.items():
         if rows:
             screen.row((title, "bold"))
-        width = max((len(name) for name, _ in rows), default=0)
+        width = max((len(name) for name, _ in rows if len(name) <= _WIDEST_COLUMN), default=0)
         for name, detail in rows:
             screen.row(f"  {name.ljust(width)}  " if detail else f"  {name}", (detail, "dim"))
     screen.row(("Problems" if inspection.problems else "No problems", "bold"))
@@ -71,6 +93,14 @@ def _describe_agent_tools(agent: AgentFile) -> str:
     tools = "inherits its tools" if agent.tools is None else ", ".join(agent.tools) or "no tools"
     but = f", but not {', '.join(agent.denied)}" if agent.denied else ""
     return tools + but + {"deny": "; only reads", "ask": "; each write asks"}.get(agent.writes or "", "")
+
+
+def _settings_files(inspection: FolderInspection) -> list[Path]:
+    return [*inspection.folder.tables, *(settings.file for settings in inspection.folder.claude_settings)]
+
+
+def _source(file: Path) -> str:
+    return f"from {_display_path(file)}"
 
 
 def _display_path(path: Path) -> str:

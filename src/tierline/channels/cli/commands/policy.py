@@ -16,7 +16,7 @@ from tierline.channels.common.screen import ConsoleScreen, format_call
 from tierline.coding.agent_setup import AgentSetup
 from tierline.coding.project import CodingProject
 from tierline.coding.subagents import build_subagent
-from tierline.config.tierline_toml import read_config
+from tierline.config.loader import ConfigLoader
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import checked_name, checked_roles
 from tierline.core.policy import CallPrincipal, PolicyProtocol
@@ -173,7 +173,10 @@ class _AgentPolicyView:
 
 def _without_api_key(project: CodingProject) -> CodingProject:
     """The model is never asked, so a check in CI needs no key. Only its provider's own server would demand one."""
-    named = None if project.agent else project.model or (project.file and read_config(project.file).model)
+    if project.agent:
+        return project
+    loader = ConfigLoader(project.folder, project.file, is_named=bool(project.config))
+    named = project.model or loader.merge([(folder, True) for folder in loader.project_folders]).config.model
     return replace(project, base_url="http://unused.invalid") if named and provider_of(named) != "local" else project
 
 

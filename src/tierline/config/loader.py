@@ -1,0 +1,286 @@
+"""`ConfigLoader`: reads the configuration that holds in a workspace, from the user's own files down to the folder's.
+
+Each folder is a layer with a trust of its own. The caller settles that, and hands the layers back to be merged.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from tierline.config import trust
+from tierline.config.compat.claude_rules import ClaudeRuleTranslator
+from tierline.config.compat.claude_settings import (
+    LOCAL_SETTINGS,
+    PROJECT_SETTINGS,
+    ClaudeSettings,
+    read_claude_settings,
+)
+from tierline.config.folder import (
+    AGENT_FOLDERS,
+    COMMAND_FOLDER,
+    SKILL_FOLDERS,
+    USER_SKILLS,
+    ProjectFolder,
+    collect_servers,
+    read_folder,
+    with_user_skills,
+)
+from tierline.config.layers import ConfigLayer, merge_layers
+from tierline.config.merge import MODEL_KEYS, values_set, without_model, without_new_shell
+from tierline.config.relative_paths import (
+    as_seen_from,
+    compares_a_path,
+    with_absolute_folders,
+    with_absolute_locations,
+    with_restrictions_from,
+)
+from tierline.config.repository import SETTINGS_FILES, folders_down_to, in_main_checkout
+from tierline.config.tierline_toml import (
+    CONFIG_FILE_NAME,
+    ConfigFileError,
+    ProjectConfig,
+    SettingsTable,
+    read_config_and_table,
+)
+from tierline.foundation.files.user_files import FileProblem, is_folder
+from tierline.foundation.models.model import provider_of
+from tierline.foundation.system.dirs import claude_config_dir, codex_config_dir, user_config_dir
+
+
+@dataclass(frozen=True)
+class ConfigLoader:
+    workspace: Path
+    file: Path | None  # The folder's own tierline.toml, or the one that was named.
+    is_named: bool = False
+    is_served: bool = False
+    attended: bool = False
+    is_version_1: bool = False
+    model: str | None = None  # One that a flag or the session names.
+    base_url: str | None = None  # Likewise.
+    unreadable_files: list[FileProblem] | None = None  # If given, a bad tierline.toml is noted here, and is no error.
+
+    @property
+    def uses_personal_files(self) -> bool:
+        """An agent that is named or served is a program, which must not change with how another one is set up."""
+        return not (self.is_named or self.is_served or self.is_version_1)
+
+    @cached_property
+    def project_folders(self) -> list[ProjectFolder]:
+        """All that each has, the farthest first. The last is the workspace's, or that of the named file."""
+        if self.is_named or self.is_version_1:
+            return [self._read_folder(self.file.parent if self.file else self.workspace, self.file)]
+        above = [self._read_folder(root, _existing(root / CONFIG_FILE_NAME)) for root in self.roots[:-1]]
+        folders = [*above, self._read_folder(self.workspace, self.file)]
+        return [self._with_claude_files(folder) for folder in folders]
+
+    @cached_property
+    def roots(self) -> list[Path]:
+        return [self.workspace] if self.is_version_1 else folders_down_to(self.workspace)
+
+    def usable_part(self, folder: ProjectFolder) -> ProjectFolder:
+        """What a folder can give to this agent, once it is trusted."""
+        if self.is_served:
+            folder = replace(folder, claude_settings=_rules_only(folder.claude_settings), command_folders=[])
+        if not (nearer := self._independent_below(folder)):
+            return folder
+        # That file was written with nothing above it, and its agent must not be allowed more than it says.
+        restricted = trust.restrict_to_untrusted(folder)
+        left_out = replace(folder, skills=[], agents=[], command_folders=[])
+        notes = []
+        if trust.settings_needing_trust(left_out) or trust.claude_settings_needing_trust(left_out):
+            message = f"The tools, hooks and allow rules of {folder.root} are left out. For them, set inherit = true."
+            notes.append(FileProblem(nearer, None, message, minor=not (self.attended and self._omits_inherit(nearer))))
+        return replace(
+            restricted,
+            skills=folder.skills,
+            agents=folder.agents,
+            command_folders=folder.command_folders,
+            problems=notes,
+        )
+
+    def is_own(self, folder: ProjectFolder) -> bool:
+        return folder.root == self.project_folders[-1].root
+
+    def merge(self, settled: Sequence[tuple[ProjectFolder, bool]]) -> ProjectFolder:
+        """`settled` has what is left of each of `project_folders`, and whether it is trusted."""
+        layers = [] if self.is_version_1 else [self._personal_layer()]
+        if self.is_named and not self.is_version_1:
+            rules = _rules_only([settings for root in self.roots for settings in self._claude_settings(root)])
+            layers.append(ConfigLayer(ProjectFolder(self.workspace, claude_settings=rules)))
+        layers += [self._project_layer(folder, is_trusted) for folder, is_trusted in settled]
+        own = self.project_folders[-1]
+        others = [] if self.is_version_1 else [root for root in self.roots if root != own.root]
+        merged = merge_layers(layers, self.workspace)
+        return with_user_skills(replace(merged, other_roots=others, uses_personal_files=self.uses_personal_files))
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """It changes with any file of settings, skill, agent or grant of trust. It opens no file."""
+        paths = [personal_file(), claude_config_dir() / "settings.json"]
+        paths += filter(None, [self.file])
+        folders = [home / name for home in (user_config_dir(), claude_config_dir()) for name in ("skills", "agents")]
+        folders.append(Path(os.path.expanduser(USER_SKILLS)))
+        for root in (*self.roots, *filter(None, map(in_main_checkout, self.roots))):
+            paths += [trust.grant_file(root), *(root / name for name in SETTINGS_FILES)]
+            folders += [root / name for name in (*SKILL_FOLDERS, *AGENT_FOLDERS)]
+        for folder in filter(is_folder, folders):
+            with suppress(OSError):
+                paths += sorted([*folder.glob("*.md"), *folder.glob("*/SKILL.md")])
+        commands = [*(root / COMMAND_FOLDER for root in self.roots), *_personal_command_folders()]
+        return (*_file_stamps(paths), *filter(is_folder, commands))
+
+    def _read_folder(self, root: Path, file: Path | None) -> ProjectFolder:
+        config, table = self._read_table(file)
+        return replace(read_folder(root, file, config), tables={file: table} if file else {})
+
+    def _read_table(self, file: Path | None) -> tuple[ProjectConfig, SettingsTable]:
+        if not file:
+            return ProjectConfig(), {}
+        try:
+            config, written = read_config_and_table(file)
+        except ConfigFileError as error:
+            if self.unreadable_files is None:
+                raise
+            self.unreadable_files.append(FileProblem(file, None, f"No run can start, because {error.reason}"))
+            return ProjectConfig(), {}
+        return config, values_set(config, written)
+
+    def _with_claude_files(self, folder: ProjectFolder) -> ProjectFolder:
+        commands = folder.root / COMMAND_FOLDER
+        has_commands = is_folder(commands) and not _is_personal(commands)
+        settings = self._claude_settings(folder.root)
+        return replace(folder, claude_settings=settings, command_folders=[commands] if has_commands else [])
+
+    def _claude_settings(self, root: Path) -> list[ClaudeSettings]:
+        local = _existing(root / LOCAL_SETTINGS)
+        if not local and (main := in_main_checkout(root)):  # It is not in git, so a new worktree lacks it.
+            local = _existing(main / LOCAL_SETTINGS)
+        files = [file for file in (_existing(root / PROJECT_SETTINGS), local) if file]
+        # Claude Code takes some paths from where it was started, so a restriction holds from there too.
+        folders = tuple(dict.fromkeys((root, self.workspace)))
+        return [
+            read_claude_settings(ClaudeRuleTranslator(file, root, folders, self.workspace), is_personal=False)
+            for file in files
+            if not _is_personal(file)
+        ]
+
+    def _independent_below(self, folder: ProjectFolder) -> Path | None:
+        """The tierline.toml of a nearer folder, if it does not inherit."""
+        below = (other for other in self.project_folders if folder.root in other.root.parents)
+        return next((other.file for other in below if other.file and not other.config.inherit), None)
+
+    def _omits_inherit(self, file: Path) -> bool:
+        return any(file in other.tables and "inherit" not in other.tables[file] for other in self.project_folders)
+
+    def _project_layer(self, folder: ProjectFolder, is_trusted: bool) -> ConfigLayer:
+        table = with_absolute_folders(folder.tables[folder.file] if folder.file else {}, folder.root)
+        if self.is_own(folder):
+            return ConfigLayer(folder, table, is_trusted)
+        is_independent = bool(self._independent_below(folder))
+        is_trusted = is_trusted and not is_independent
+        if not is_trusted:
+            table = {key: value for key, value in table.items() if key != "knowledge"}
+            for nearer in self.project_folders:
+                table = without_new_shell(table, nearer.tables[nearer.file] if nearer.file else {})
+            read = next(one for one in self.project_folders if one.root == folder.root)
+            if read.config.base_url or read.config.providers:  # Without its server, its model would be another's.
+                table = without_model(table)
+        message = "A rule's `when` compares a path, which here begins in a subfolder. Give the rule a `path` instead."
+        rules = folder.config.policy.rules
+        problems = [folder.problem_with("policy", message)] if any(map(compares_a_path, rules)) else []
+        table = as_seen_from(with_absolute_locations(table, folder.root), folder.root, self.workspace)
+        servers = [replace(server, root=folder.root) for server in folder.servers]
+        folder = replace(folder, servers=servers, problems=[*folder.problems, *problems])
+        if is_independent:
+            table = self._as_default_model(table)
+        return ConfigLayer(replace(folder, tables=dict.fromkeys(folder.tables, table)), table, is_trusted)
+
+    def _personal_layer(self) -> ConfigLayer:
+        home = user_config_dir()
+        file = _existing(personal_file())
+        config, table = self._read_table(file)
+        if not self.uses_personal_files:
+            table = _model_and_restrictions(table)
+        folder = ProjectFolder(home, file, config, tables={file: table} if file else {})
+        if self.uses_personal_files:
+            servers, changes = collect_servers(file, config, (), folder.problems)
+            folder = replace(
+                folder,
+                servers=[replace(server, root=home, is_personal=True) for server in servers],
+                server_changes=changes,
+                claude_settings=self._personal_claude_settings(),
+                command_folders=list(filter(is_folder, _personal_command_folders())),
+            )
+        table = with_absolute_folders(with_absolute_locations(table, home), home)
+        if len(self.roots) > 1:
+            table = with_restrictions_from(table, self.roots[0], self.workspace)
+        return ConfigLayer(folder, self._as_default_model(table), is_trusted=True)
+
+    def _personal_claude_settings(self) -> list[ClaudeSettings]:
+        if not (file := _existing(claude_config_dir() / "settings.json")):
+            return []
+        folders = tuple(dict.fromkeys((self.workspace, self.roots[0])))
+        translator = ClaudeRuleTranslator(file, file.parent, folders, self.workspace)
+        settings = read_claude_settings(translator, is_personal=True)
+        # They were chosen by a person who watches, and a script must not get looser because of them.
+        return [settings if self.attended else replace(settings.without_loosening(), mode=None)]
+
+    def _as_default_model(self, table: SettingsTable) -> SettingsTable:
+        """For a file that was not written for this folder: its server and settings go only with its own model."""
+        if self.base_url and "base_url" in table:
+            is_same_server = _server_of(self.base_url) == _server_of(table["base_url"])
+            return table if is_same_server else without_model(table) | _only(table, "model")
+        wanted = self.model or os.environ.get("TIERLINE_MODEL", "").strip()
+        if not wanted or table.get("model", wanted) == wanted:
+            return table
+        own = self.project_folders[-1]
+        has_own_settings = own.file is not None and "model_settings" in own.tables[own.file]
+        # Beside a model of another provider it does no harm, and serves a later change of model.
+        is_harmless = self.model and provider_of(wanted) != provider_of(table["model"]) and not has_own_settings
+        return table if is_harmless else without_model(table)
+
+
+def personal_file() -> Path:
+    return user_config_dir() / CONFIG_FILE_NAME
+
+
+def _model_and_restrictions(table: SettingsTable) -> SettingsTable:
+    policy = _only(table.get("policy", {}), "ask", "deny", "redact")
+    policy["rules"] = tuple(rule for rule in table.get("policy", {}).get("rules", ()) if rule.verdict != "allow")
+    workspace = _only(table.get("workspace", {}), "protect", "read_only")
+    return _only(table, *MODEL_KEYS, "providers", "checkpoint_days") | {"policy": policy, "workspace": workspace}
+
+
+def _only(table: SettingsTable, *keys: str) -> SettingsTable:
+    return {key: value for key, value in table.items() if key in keys}
+
+
+def _server_of(url: str) -> str:
+    return url.partition("?")[0].rstrip("/")
+
+
+def _rules_only(files: Sequence[ClaudeSettings]) -> list[ClaudeSettings]:
+    return [replace(settings.restrictions(), mode=None) for settings in files]
+
+
+def _personal_command_folders() -> list[Path]:
+    return [user_config_dir() / "commands", claude_config_dir() / "commands", codex_config_dir() / "prompts"]
+
+
+def _is_personal(path: Path) -> bool:
+    """In the home folder, a project's .claude is the user's own."""
+    is_in_own_folder = os.path.realpath(path.parent) == os.path.realpath(claude_config_dir())
+    return is_in_own_folder and path.name in ("settings.json", "commands")
+
+
+def _existing(path: Path) -> Path | None:
+    return path if os.path.exists(path) else None  # noqa: PTH110 (Path.exists raises where permission is lacking)
+
+
+def _file_stamps(paths: Sequence[Path]) -> Iterator[tuple[Path, int, int]]:
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            yield path, status.st_mtime_ns, status.st_size
