@@ -1,11 +1,14 @@
 """Builds the coding agent's workspace from a folder's settings."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tierline.capabilities.shell import SandboxKind
 from tierline.capabilities.workspace import Workspace
 from tierline.config.folder import ProjectFolder
+from tierline.core.errors import UsageError
 
 
 def build_workspace(
@@ -18,13 +21,30 @@ def build_workspace(
     runtime_data: Sequence[Path],
 ) -> Workspace:
     table = folder.config.workspace
-    return kind(
+    workspace = kind(
         root,
         read=table.read,
         write=table.write,
-        protect=[*runtime_data, *folder.unreadable],
-        read_only=folder.unwritable,
+        protect=[*runtime_data, *folder.unreadable, *map(_anchored, table.protect)],
+        read_only=[*folder.unwritable, *map(_anchored, table.read_only)],
+        expose=list(map(_anchored, table.expose)),
         tools=tools,
         sandbox=sandbox,
         network=table.network,
+        env=table.env,
     )
+    for name in table.add_dirs:
+        try:
+            workspace.add_dir(name)
+        except UsageError as error:  # It may come from another program's settings, and must not stop the start.
+            workspace._warnings.append(str(error))
+    for skill in folder.skills if workspace._is_for_coding else ():  # Commands run their scripts.
+        with suppress(UsageError):
+            workspace.add_dir(skill.file.parent, writable=False)
+    return workspace
+
+
+def _anchored(glob: str) -> str:
+    """As in .gitignore, one with no slash before its end matches at any depth."""
+    glob = os.path.expanduser(glob)
+    return glob if "/" in glob.rstrip("/") or glob in ("", ".", "./", "..", "../") else f"**/{glob}"

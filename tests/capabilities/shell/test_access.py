@@ -1,7 +1,10 @@
 """What one command gets beyond the sandbox, with the real bubblewrap and git."""
 
+import os
+import shlex
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -245,3 +248,75 @@ async def test_marks_that_a_crash_left_in_the_index_are_cleared_and_the_users_ow
     fill(repo, {".git/tierline-skipped": "top\0"})
     await sh(CodingWorkspace(repo), "true")
     assert git(repo, "ls-files", "-t") == "S part/file\nH top"
+
+
+async def test_long_output_is_kept_for_a_model_and_cut_for_a_program(root):
+    workspace = CodingWorkspace(root)
+    assert await sh(workspace, "seq 20000") == "".join(f"{number}\n" for number in range(1, 20_001)) + OK
+    assert "bytes left out" in await sh(workspace, "seq 200000")
+    assert "bytes left out" in await use(workspace, "shell", command="seq 20000")
+
+
+async def test_only_a_wait_on_a_running_process_counts_as_waiting(root):
+    workspace = Workspace(root)
+    waiting = (await bound(workspace, "process_output", id=1, wait=5)).is_waiting
+    assert (waiting("text\n[running]"), waiting("[running]\n[exit code 0]")) == (True, False)
+    assert (await bound(workspace, "process_output", id=1)).is_waiting is None
+
+
+async def test_the_file_tools_read_what_a_command_wrote_to_its_tmp_and_follow_no_link_out(root, home):
+    fill(home, {"private": "key"})
+    workspace = CodingWorkspace(root)
+    await sh(workspace, "echo failed > /tmp/test.log; ln -s ~/private /tmp/link")
+
+    assert await use(workspace, "read_file", path="/tmp/test.log") == "failed\n"
+    assert await use(workspace, "grep", pattern="fail", path="/tmp/test.log") == "test.log:1:failed"
+    for path in ("/tmp/link", f"/tmp/../..{home}/private", f"{home}/private"):
+        assert "key" not in await failure(use(workspace, "read_file", path=path))
+
+
+async def test_the_file_tools_plant_no_hook_either(repo):
+    git(repo, "config", "core.hooksPath", ".hooks")
+    refusal = await failure(use(CodingWorkspace(repo), "write_file", path=".hooks/pre-commit", content="x"))
+    assert ("only a person" in refusal, (repo / ".hooks").exists()) == (True, False)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+async def serve(workspace, ctx, port):
+    """Starts a server that answers in capitals, and returns what the model is told until its port is known."""
+    code = f"s = socket.create_server(('', {port}))\nwhile c := s.accept()[0]: c.sendall(c.recv(9).upper()); c.close()"
+    command = shlex.join([os.path.realpath(sys.executable), "-c", f"import socket; {code}"])
+    told = await use(workspace, "shell", ctx, command=command, background=True)
+    id = workspace.shell.processes(ctx.session)[-1].id
+    while f"Port {port}" not in told:
+        assert told.endswith("[running]")
+        told = await use(workspace, "process_output", ctx, id=id, wait=0.1)
+    return told
+
+
+async def test_the_user_reaches_a_background_server_while_it_runs_and_hears_of_a_taken_port(root, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(os.path.realpath(sys.executable)), prepend=":")  # noqa: PTH120
+    workspace = CodingWorkspace(root)
+    ctx = ModelCallContext()
+    warnings = []
+    ctx.warn = warnings.append
+    port = free_port()
+
+    assert f"http://127.0.0.1:{port}" in await serve(workspace, ctx, port)
+    with socket.create_connection(("127.0.0.1", port), timeout=20) as connection:
+        connection.sendall(b"hello")
+        assert connection.makefile().read() == "HELLO"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.2", port))
+    with socket.create_server(("127.0.0.1", 0)) as users:
+        assert "is taken" in await serve(workspace, ctx, users.getsockname()[1])
+        await workspace.shell.stop(ctx.session, 2)
+    await workspace.shell.stop(ctx.session, 1)
+
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+    assert ["is taken" in warning for warning in warnings] == [False, True]

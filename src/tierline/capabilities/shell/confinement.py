@@ -80,7 +80,7 @@ class CommandConfiner:
         if self._for_coding:
             guarded = _with_committed_files_shown(guarded, indexes, writable=access.git)
         writes_config = access.git and not background and git_commands.writes_config(command)
-        git_dirs = self._writable_git_dirs(indexes) if access.git else []
+        git_dirs = self._writable_git_dirs(indexes, writable) if access.git else []
         repositories = [GitDirGuard(self._root, each, writable, writes_config=writes_config) for each in git_dirs]
         read_only = [path for path in guarded.read_only if path not in git_dirs]
         read_only += [path for repository in repositories for path in repository.read_only]
@@ -99,7 +99,7 @@ class CommandConfiner:
             folder.mkdir(parents=True, exist_ok=True)
 
         network = False if only_looks else access.network or None
-        outside = tuple(folder for folder in writable if not self._root.is_relative_to(folder) and folder in opened)
+        outside = tuple(folder for folder in writable if not folder.is_relative_to(self._root))
         confined = CommandConfinement(guard.access, SandboxOptions(network, access.git, outside))
         confined.afterwards += [partial(repository.restore, guard) for repository in repositories]
         confined.afterwards.append(lambda: [guard.restore()])
@@ -136,9 +136,9 @@ class CommandConfiner:
 
     def _find_guarded(self, readable: list[Path]) -> GuardedPaths:
         outside = [folder for folder in readable if not folder.is_relative_to(self._root)]
-        guarded = self._guarded(*outside)
+        guarded = self._guarded(*filter(os.path.isdir, outside))
         private = [path for path in private_paths() if is_within(path, outside)] if outside else []
-        private = [path for path in private if not self._root.is_relative_to(path)]
+        private = [path for path in private if not self._root.is_relative_to(path) and path not in outside]
         hidden = [*guarded.hidden, *filter(os.path.lexists, private)]
         if (outer := self._outer_index) and outer.top != self._root:  # The sandbox shows the files above, less these.
             hidden += [real_path(path) for path in outer.top.glob(".env*") if path.is_file()]
@@ -154,8 +154,11 @@ class CommandConfiner:
         known += [index.git_dir for index in found if index.git_dir == index.top / ".git"]
         return list(dict.fromkeys([*outer, *(index for index in found if is_within(index.git_dir, known))]))
 
-    def _writable_git_dirs(self, indexes: list[GitIndex]) -> list[Path]:
-        folders = {find_common_dir(index.git_dir) for index in indexes}
+    def _writable_git_dirs(self, indexes: list[GitIndex], writable: list[Path]) -> list[Path]:
+        own = (
+            index for index in indexes if index == self._outer_index or is_within(index.top, [self._root, *writable])
+        )
+        folders = {find_common_dir(index.git_dir) for index in own}
         return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
 
     def _check_gitlinks(

@@ -17,6 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
+from tierline.foundation.sandboxes.port_forwarding import PortForwarder
 from tierline.foundation.sandboxes.spec import SandboxLaunch
 from tierline.foundation.system.concurrency import spawn_thread
 
@@ -84,7 +85,10 @@ def _decode_output(data: bytes) -> str:
 
 
 class ShellProcess:
-    """`on_exit` is called once nothing of it is left, and returns what else the model has to be told."""
+    """`on_exit` is called once nothing of it is left, and returns what else the model has to be told.
+
+    With the `network_prefix` that enters its private network, the ports that it listens on are forwarded.
+    """
 
     def __init__(
         self,
@@ -94,12 +98,15 @@ class ShellProcess:
         stdin: bool,
         on_exit: Callable[[], str] | None,
         keeps_output: bool = False,
+        network_prefix: tuple[str, ...] = (),
     ) -> None:
         half = MAX_KEPT_OUTPUT // 2
         self.output = ProcessOutputBuffer(half, half) if keeps_output else ProcessOutputBuffer(HEAD, TAIL)
         self.recent = ProcessOutputBuffer(0, 4_000)
         self.exit_code: int | None = None
         self.note = ""
+        self.news: list[str] = []  # Of its ports.
+        self._forwarder: PortForwarder | None = None
         self._on_exit = on_exit
         self._deadline = float("inf")
         mark = f"TIERLINE_COMMAND_{uuid.uuid4().hex}"
@@ -126,6 +133,8 @@ class ShellProcess:
             undo.pop_all()
         if self._child.stdin:
             os.set_blocking(self._child.stdin.fileno(), False)
+        if network_prefix:
+            self._forwarder = PortForwarder(self._child.pid, network_prefix, self.news.append)
         self.ended: Future[None] = spawn_thread(self._watch)
 
     def stop(self, grace: float = GRACE) -> None:
@@ -135,6 +144,10 @@ class ShellProcess:
     @property
     def stopped(self) -> bool:
         return self._deadline < float("inf")
+
+    def check_ports(self) -> None:
+        if self._forwarder:
+            self._forwarder.refresh()
 
     def take_note(self) -> str:
         note = self.note
@@ -166,6 +179,8 @@ class ShellProcess:
             finally:
                 self._reaper.communicate(b"\n")
                 child.kill()
+                if self._forwarder:
+                    self._forwarder.close()
         self.note = self._on_exit() if self._on_exit else ""
         self.exit_code = 128 - child.returncode if child.returncode < 0 else child.returncode
 

@@ -58,6 +58,7 @@ class ShellRunner:
         # Models also put & after a server, which would then end at once, with its shell.
         arguments = [self._shell, "-c", "--", f"trap wait EXIT; {command}" if background else command]
         on_exit = None
+        prefix: tuple[str, ...] = ()
         try:
             sandbox = None if access.everything else self._sandbox
             if sandbox and not sandbox.problem:
@@ -66,10 +67,14 @@ class ShellRunner:
                 on_exit = confined.restore
                 variables = {**NON_INTERACTIVE_ENV, **confined.variables, **self._variables}
                 launch = sandbox.launch(arguments, confined.rules, shared, variables, confined.options)
+                if background and sandbox.for_coding and not access.network:
+                    prefix = shared.loopback or ()
             else:
                 environment = inherited_environment(network=True) if sandbox else dict(os.environ)
                 launch = SandboxLaunch(arguments, {**environment, **NON_INTERACTIVE_ENV, **self._variables})
-            process = ShellProcess(launch, self._root, stdin=background, on_exit=on_exit, keeps_output=keeps_output)
+            process = ShellProcess(
+                launch, self._root, stdin=background, on_exit=on_exit, keeps_output=keeps_output, network_prefix=prefix
+            )
         except OSError as error:
             if on_exit:
                 on_exit()
@@ -77,6 +82,10 @@ class ShellRunner:
         _running.add(process)
         process.ended.add_done_callback(lambda _: None if process.note else _running.discard(process))
         return process
+
+    def temporary_folder(self, session: str) -> Path | None:
+        shared = self._sandbox_sessions.get(session)
+        return shared.folder / "tmp" if shared and shared.intact else None
 
     @cached_property
     def _shell(self) -> str:

@@ -64,11 +64,19 @@ class ProcessInfo:
     exit_code: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _StartedCommand:
     line: str
     access: SandboxAccess
     process: ShellProcess
+    # How much of the process's news each has had.
+    told_model: int = 0
+    told_user: int = 0
+
+    def tell_user(self, ctx: Context) -> None:
+        for news in self.process.news[self.told_user :]:
+            self.told_user += 1
+            ctx.warn(f"{self.line:.60}: {news}")
 
 
 class ShellTools:
@@ -131,6 +139,19 @@ class ShellTools:
             _shell_tool(self._process_stop, "idempotent", {SANDBOXED_PROCESS} if self._for_coding else set()),
         )
 
+    def add_path(self, path: Path, *, writable: bool) -> None:
+        """From now on, let commands read a path beyond the root and, if they write at all, perhaps write it."""
+        self._confiner.readable.append(path)
+        if writable and self._writes:
+            self._confiner.writable.append(path)
+
+    def temporary_path(self, session: str, path: str) -> tuple[Path, str] | None:
+        """If a command knows `path` as a file in its session's temporary folder: that folder, and the path from it."""
+        if not (self.confined and (tmp := self._runner.temporary_folder(session))):
+            return None
+        seen_as = tmp if sys.platform == "darwin" else Path("/tmp")
+        return (tmp, str(Path(path).relative_to(seen_as))) if Path(path).is_relative_to(seen_as) else None
+
     def processes(self, session: str) -> list[ProcessInfo]:
         known = self._background.get(session, {}).copy()
         return [ProcessInfo(id, c.line, not c.process.ended.done(), c.process.exit_code) for id, c in known.items()]
@@ -142,9 +163,10 @@ class ShellTools:
         await asyncio.wrap_future(process.ended)
 
     def report_notes(self, ctx: Context) -> None:
-        """Tell the user what was set aside as a background process ended, whichever session it was of."""
+        """Tell the user what was set aside as a background process ended, and of new ports, in any session."""
         for known in list(self._background.values()):
             for started in list(known.values()):
+                started.tell_user(ctx)
                 if note := started.process.take_note():
                     ctx.warn(note)
 
@@ -284,11 +306,15 @@ class ShellTools:
         if note := process.take_note():
             ctx.warn(note)
         output = process.output.take().rstrip("\n")
+        process.check_ports()
+        started.tell_user(ctx)
+        news = process.news[started.told_model :] if self._is_for_model(ctx) and exit_code is None else []
+        started.told_model += len(news)
         advice = ""
         if self._is_for_model(ctx) and self.confined and not started.access.everything:
             held = started.access | SandboxAccess(network=self.network)
             advice = advise_access(self._root, started.line, held, output, exit_code)
-        return "\n".join(filter(None, [output, note, advice, f"[{status or status_text(exit_code)}]"]))
+        return "\n".join(filter(None, [output, note, *news, advice, f"[{status or status_text(exit_code)}]"]))
 
     def _is_for_model(self, ctx: Context) -> bool:
         """A program that calls a tool itself parses the result, and so gets the plain one."""

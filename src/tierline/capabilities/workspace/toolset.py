@@ -5,13 +5,15 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tierline.capabilities.function_tools import tool
 from tierline.capabilities.shell import SandboxKind, ShellTools
-from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary
+from tierline.capabilities.shell.git_guard import configured_paths
+from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary, fold_path
 from tierline.capabilities.workspace.access.guarded_paths import GuardedPathFinder
 from tierline.capabilities.workspace.edit import patches
 from tierline.capabilities.workspace.edit.write_plan import FileChange, FileWritePlan, patch_paths
@@ -20,8 +22,10 @@ from tierline.capabilities.workspace.search.search_tools import WorkspaceSearchT
 from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.tools import BoundCall, Tool
+from tierline.foundation.system.concurrency import run_in_thread
 from tierline.foundation.system.dirs import user_data_dir
-from tierline.foundation.system.paths import PathName
+from tierline.foundation.system.git import find_git_dir, find_worktree_root
+from tierline.foundation.system.paths import PathName, is_within, real_path
 
 FILE_TOOLS: dict[str, FileAccess] = {
     "read_file": "read",
@@ -32,6 +36,7 @@ FILE_TOOLS: dict[str, FileAccess] = {
     "grep": "read",
 }
 SHELL_TOOLS = ("shell", "process_output", "process_input", "process_stop")
+_TEMPORARY_PATH = re.compile(r"(/tmp|/.*/tierline-\w+/tmp)(/|$)")  # As commands know it on Linux, and on macOS.
 
 
 class Workspace:
@@ -44,11 +49,14 @@ class Workspace:
         read: The folders in it that may be read: by default all of it, and none if the list is empty.
         write: Likewise for writing. Editing needs both.
         protect: Files and folders that no tool may read or write. Each also covers its siblings named `<name>-*`.
-        read_only: Files and folders that no tool may write. A `*` stands for any part of one name.
+            A `*` stands for any part of one name, and `**` for any number of folders.
+        read_only: Files and folders that no tool may write, with `*` and `**` as above.
         expose: Files and folders that only look like secrets, such as test keys, and are not guarded. `*` as above.
         tools: The names of the tools to offer. By default all that have a folder to work in.
         sandbox: What commands may do. With "read-only", no other tool writes either.
         network: Whether commands in the sandbox may use the network.
+        env: More variables for commands in the sandbox: names of yours, in which `*` may stand, or `NAME=value`.
+        add_dirs: More folders to work in, with the same guards. Tools reach them by absolute or `../` paths.
 
     Attributes:
         shell: What runs its commands, or None if it offers no tool for them.
@@ -71,7 +79,13 @@ class Workspace:
         tools: Iterable[str] | None = None,
         sandbox: SandboxKind = "workspace-write",
         network: bool = False,
+        env: Iterable[str] = (),
+        add_dirs: Iterable[PathName] = (),
     ) -> None:
+        for option, value in (("env", env), ("add_dirs", add_dirs)):
+            if isinstance(value, str | os.PathLike):
+                raise UsageError(f"{option} must be a list. Write {option}=[{os.fspath(value)!r}].")
+        expose = list(expose) if isinstance(expose, Iterator) else expose
         boundary = WorkspaceBoundary(path, read, write, protect, read_only, expose, data_dir=user_data_dir())
         self._boundary = boundary
         self._files = WorkspaceFileTools(boundary)
@@ -97,6 +111,7 @@ class Workspace:
             readable=folders["read"],
             writable=folders["write"],
             guarded=GuardedPathFinder(boundary).guarded,
+            env=list(env),
             for_coding=self._is_for_coding,
         )
         # Where there is no sandbox a command can write, so whoever allows no edits gets a shell only by naming it.
@@ -104,11 +119,34 @@ class Workspace:
             wanted = set(SHELL_TOOLS) if folders["edit"] else set()
         self._shell_tool_names = wanted.intersection(SHELL_TOOLS)
         self.shell: ShellTools | None = shell if self._shell_tool_names else None
+        self._warnings: list[str] = []
+        if self._is_for_coding:
+            too_wide = boundary.expose_widely(expose)
+            self._warnings += [f"{each} is too wide to expose. Name a file or a folder inside it." for each in too_wide]
+            for shown in boundary.shown:
+                shell.add_path(shown, writable=False)
+        for folder in add_dirs:
+            self.add_dir(folder)
 
     @property
     def root(self) -> Path:
         """The folder's real path."""
         return self._boundary.root
+
+    @property
+    def added_dirs(self) -> list[Path]:
+        """The real paths of the folders that were added to work in."""
+        return list(self._boundary.added)
+
+    def add_dir(self, path: PathName, *, writable: bool = True) -> Path:
+        """Let the tools and commands work in one more folder, with the same guards. Returns its real path.
+
+        Raises `UsageError` if it is no folder, is as wide as the home, or holds keys, as ~/.ssh does.
+        """
+        folder = self._boundary.add_folder(path, writable=writable)
+        if self.shell and folder in self._boundary.outside:
+            self.shell.add_path(folder, writable=writable)
+        return folder
 
     @property
     def names(self) -> list[str]:
@@ -117,6 +155,8 @@ class Workspace:
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
         """The file tools and the command tools that its settings allow."""
+        while self._warnings:
+            ctx.warn(self._warnings.pop(0))
         if self.shell:
             self.shell.report_notes(ctx)
         return self.offered
@@ -175,12 +215,40 @@ class Workspace:
 
         def bind(arguments: dict[str, Any]) -> BoundCall:
             bound = unchecked.bind(arguments)
+            if self._is_for_coding and access == "read" and self._may_be_temporary(bound.arguments.get("path", ".")):
+                return dataclasses.replace(bound, run=functools.partial(self._read_temporary, name, bound))
             self._check_paths(name, bound.arguments)
+            if self._is_for_coding and access != "read":
+                return dataclasses.replace(bound, run=functools.partial(self._write_unless_hook, name, bound))
             return bound
 
         labels = frozenset(() if access == "read" else ["edits"])
         touches = functools.partial(self._touches, name)
         return dataclasses.replace(unchecked, bind=bind, labels=labels, touches=touches)
+
+    def _may_be_temporary(self, path: str) -> bool:
+        is_ours = is_within(Path(os.path.normpath(path)), [self.root, *self._boundary.outside])
+        return bool(self.shell and _TEMPORARY_PATH.match(path)) and not is_ours
+
+    async def _read_temporary(self, name: str, bound: BoundCall, ctx: Context) -> object:
+        """Commands have a /tmp of their own. It is read as a workspace is, so no link leads out of it."""
+        path = bound.arguments["path"]
+        found = self.shell.temporary_path(ctx.session, path) if self.shell else None
+        if found is None or self.can_read(path):
+            return await bound.run(ctx)
+        folder, inner = found
+        reader = type(self)(folder, write=(), tools=[name])
+        return await reader._tool(name).bind({**bound.arguments, "path": inner}).run(ctx)
+
+    async def _write_unless_hook(self, name: str, bound: BoundCall, ctx: Context) -> object:
+        """Git's settings say where its hooks are. They are read here, since `bind` must not depend on them."""
+        if top := find_worktree_root(self.root):
+            folders, files = await run_in_thread(lambda: configured_paths(self.root, top, find_git_dir(top)))
+            guarded = [fold_path(real_path(path)) for path in (*folders, *files)]
+            for path in self._touches(name, bound.arguments)[1]:
+                if is_within(fold_path(real_path(self.root / path)), guarded):
+                    raise ToolError(f"Cannot change {path}: only a person may change git's hooks and settings.")
+        return await bound.run(ctx)
 
     def _touches(self, name: str, arguments: dict[str, Any]) -> tuple[str, list[str]]:
         """Both ends of a link count, since a rule may name either."""
@@ -193,8 +261,10 @@ class Workspace:
                 given = self._search.names(given[0], pattern) or given
         root = os.path.join(self.root, "")  # noqa: PTH118 (Path takes much longer, and a search has many files)
         ends = (end(os.path.join(root, path)) for path in given for end in (os.path.realpath, os.path.normpath))  # noqa: PTH118
-        inside = (end[len(root) :].replace(os.sep, "/") for end in ends if f"{end}{os.sep}".startswith(root))
-        return self.root.as_posix(), list(dict.fromkeys(inside))
+        tops = (root, *(os.path.join(folder, "") for folder in self._boundary.outside))  # noqa: PTH118
+        reached = (end for end in ends if f"{end}{os.sep}".startswith(tops))
+        names = (end[len(root) :] if f"{end}{os.sep}".startswith(root) else end for end in reached)
+        return self.root.as_posix(), list(dict.fromkeys(name.replace(os.sep, "/") for name in names))
 
     def _check_paths(self, name: str, arguments: dict[str, Any]) -> None:
         if name == "apply_patch":

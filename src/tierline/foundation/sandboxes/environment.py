@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from tierline.core.errors import UsageError
+
 _TOOLCHAIN = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_\w+|TZ|CI|VIRTUAL_ENV|CONDA_(PREFIX|DEFAULT_ENV)|PYTHON[A-Z]+"
     r"|(PYENV|RBENV)_(ROOT|VERSION)|(CARGO|RUSTUP|JAVA|VOLTA|PNPM|GEM|ANDROID)_HOME|RUSTUP_TOOLCHAIN|RUSTFLAGS"
@@ -33,6 +35,8 @@ def chosen_environment(entries: Iterable[str]) -> dict[str, str]:
     chosen = {}
     for entry in entries:
         pattern, has_value, value = entry.partition("=")
+        if not pattern or "\0" in entry:
+            raise UsageError(f"env takes names, such as NODE_ENV or AWS_*, and NAME=value, but not {pattern!r:.60}.")
         if has_value:
             chosen[pattern] = value
         else:

@@ -61,7 +61,7 @@ class CommandSandbox:
     """With `for_coding`, commands also get the user's settings for commits and for package managers."""
 
     def __init__(self, root: Path, *, network: bool, for_coding: bool = False) -> None:
-        self._for_coding = for_coding
+        self.for_coding = for_coding
         self._root = root
         self._network = network
 
@@ -98,7 +98,7 @@ class CommandSandbox:
         tmp = bubblewrap.TMP if self._bwrap else session.folder / "tmp"
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
         environment = inherited_environment(network=network)
-        if self._for_coding:
+        if self.for_coding:
             environment |= package_managers.variables(session.folder / "tmp", tmp, network=network)
         if options.git:
             own["GIT_CONFIG_GLOBAL"] = f"{tmp}/.gitconfig-commits"
@@ -115,7 +115,7 @@ class CommandSandbox:
         (folder / "tmp").mkdir()
         (folder / "empty").touch()
         (folder / "tmp/.gitconfig").write_bytes(format_settings(self._git_settings))
-        if self._for_coding:
+        if self.for_coding:
             settings = [*self._git_settings, *self._commit_settings, *_NO_MAINTENANCE]
             (folder / "tmp/.gitconfig-commits").write_bytes(format_settings(settings))
             package_managers.copy_settings(folder / "tmp")
@@ -159,7 +159,7 @@ class CommandSandbox:
     @cached_property
     def _commit_settings(self) -> list[tuple[str, str]]:
         """As they are in this repository, since many people have another address for the folders of their work."""
-        if not self._for_coding:
+        if not self.for_coding:
             return []
         settings = repository_settings(self._root, find_git_dir(find_worktree_root(self._root) or self._root))
         return [
@@ -189,7 +189,7 @@ class CommandSandbox:
         for name, value in (*self._git_settings, *self._commit_settings):
             if name == "core.excludesfile" or (name == "core.hookspath" and value.startswith(("/", "~"))):
                 needed.add(real_path(os.path.expanduser(value)))
-        if self._for_coding:
+        if self.for_coding:
             needed.update(package_managers.certificate_paths())
         hidden_folders = (*self._homes, bubblewrap.TMP)
         needed = {

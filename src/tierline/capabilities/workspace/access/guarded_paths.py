@@ -3,16 +3,21 @@
 It is asked before every command, so a folder is listed again only once it has changed.
 """
 
+import glob
 import os
 import time
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from tierline.capabilities.shell import GuardedPaths
+from tierline.capabilities.shell.granted_folders import is_wide
 from tierline.capabilities.workspace.access import sensitive_files
-from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary, fold_name
+from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary, fold_name, fold_path
+from tierline.capabilities.workspace.access.path_patterns import PathPatterns, is_pattern
 from tierline.core.errors import ToolError
+from tierline.foundation.system.git import find_worktree_root
 from tierline.foundation.system.paths import is_within, real_path
 
 MAX_FOLDERS = 500_000
@@ -27,24 +32,33 @@ class _ScannedFolder(NamedTuple):
     stamp: tuple[int, int] | None
     folders: list[str]
     notable: list[str]
+    named: list[str]  # Those that a pattern with ** may cover.
 
 
 class GuardedPathFinder:
     def __init__(self, boundary: WorkspaceBoundary) -> None:
         self._boundary = boundary
         self._cache: dict[str, _ScannedFolder] = {}
+        # These are looked for only in the folders that are scanned anyway.
+        self._deep_protected = PathPatterns(fold_path(path) for path in boundary.protected if "**" in path.parts)
+        self._deep_read_only = PathPatterns(fold_path(path) for path in boundary.read_only if "**" in path.parts)
+        self._has_deep_protected = any("**" in path.parts for path in boundary.protected)
 
     def guarded(self, *folders: Path) -> GuardedPaths:
         """What a command may not read, and what it may not change or create, in the workspace and in `folders`."""
         boundary = self._boundary
-        hidden = list(boundary.protected)
-        hidden += [each for path in boundary.protected for each in _expand_pattern(path.parent, f"{path.name}-*")]
+        hidden = [real_path(each) for path in boundary.protected for each in _expand_pattern(path)]
+        stores = (path for path in boundary.protected if "*" not in str(path))
+        hidden += [each for path in stores for each in path.parent.glob(f"{glob.escape(path.name)}-*")]
         settings_files = (("tierline.toml",), (".mcp.json",), *sensitive_files.MCP_FILES)
         tops = list(dict.fromkeys([boundary.root, *folders]))
         read_only = [top.joinpath(*parts) for top in tops for parts in settings_files]
-        for pattern in boundary.read_only:
-            read_only += _expand_pattern(Path(pattern.anchor), *pattern.parts[1:])
-        notable, unlisted = self._walk(tops)
+        read_only += [each for pattern in boundary.read_only for each in _expand_pattern(pattern)]
+        if self._has_deep_protected and (repository := find_worktree_root(boundary.root)) and not is_wide(repository):
+            tops.append(repository)  # A command can read all of it.
+        notable, candidates, unlisted = self._walk(tops)
+        hidden += [real_path(path) for path in candidates if self._deep_protected.covers(fold_path(path))]
+        read_only += [path for path in candidates if self._deep_read_only.covers(fold_path(path))]
         hidden += unlisted
         named = set(hidden)
         presumed = []
@@ -78,8 +92,9 @@ class GuardedPathFinder:
             return self._path_to_cover(path.parent, tops) if is_within(path.parent, tops) else None
         return path
 
-    def _walk(self, tops: list[Path]) -> tuple[list[Path], list[Path]]:
-        """The files of note, and the folders that cannot be listed: a command could open one up, with chmod."""
+    def _walk(self, tops: list[Path]) -> tuple[list[Path], list[Path], list[Path]]:
+        """The files of note, those that a pattern may cover, and the closed folders, which chmod could open up."""
+        candidates = list(tops)
         notable = list[Path]()
         unlisted = list[Path]()
         known = dict[str, _ScannedFolder]()
@@ -97,8 +112,9 @@ class GuardedPathFinder:
             known[folder] = found
             pending += found.folders
             notable += map(Path, found.notable)
+            candidates += map(Path, found.named)
         self._cache = known
-        return notable, unlisted
+        return notable, candidates, unlisted
 
     def _scan_folder(self, folder: str) -> _ScannedFolder:
         status = os.lstat(folder)
@@ -106,10 +122,12 @@ class GuardedPathFinder:
         if (known := self._cache.get(folder)) and known.stamp == stamp:
             return known
         os.lstat(f"{folder}/.")  # Without the right to enter a folder, its names can be listed but not looked at.
-        found = _ScannedFolder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [])
+        found = _ScannedFolder(stamp if time.time_ns() - status.st_ctime_ns > SETTLE_NS else None, [], [], [])
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = fold_name(entry.name)
+                if self._deep_protected.may_end_with(name) or self._deep_read_only.may_end_with(name):
+                    found.named.append(entry.path)
                 if name not in _SPECIAL_NAMES and entry.is_dir(follow_symlinks=False):
                     if name not in _DEPENDENCY_FOLDERS:
                         found.folders.append(entry.path)
@@ -120,10 +138,23 @@ class GuardedPathFinder:
         return found
 
 
-def _expand_pattern(folder: Path, *parts: str) -> Iterator[Path]:
-    """The paths in `folder` that fit `parts`, in which only * is special."""
-    pattern = "/".join(parts).replace("[", "[[]").replace("?", "[?]").replace("**", "*")
-    return folder.glob(pattern) if "*" in pattern else iter([folder.joinpath(*parts)])
+def _expand_pattern(pattern: Path) -> list[Path]:
+    """The paths that fit one without **. A name without * counts even if nothing has it yet."""
+    if "**" in pattern.parts:
+        return []
+    found = [Path(pattern.anchor)]
+    for part in pattern.parts[1:]:
+        literal = [] if "*" in part else [folder / part for folder in found]
+        matching = [path for folder in found if is_pattern(Path(part)) for path in _matching_entries(folder, part)]
+        found = [*literal, *matching]
+    return found
+
+
+def _matching_entries(folder: Path, part: str) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if fnmatchcase(fold_name(path.name), fold_name(part))]
+    except OSError:
+        return []
 
 
 def _git_config_files(git: Path) -> Iterator[Path]:

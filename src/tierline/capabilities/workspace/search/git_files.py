@@ -17,10 +17,10 @@ from tierline.foundation.system.paths import find_program, real_path
 LISTING_SECONDS = 20.0
 
 
-def list_files(root: Path, start: Path) -> list[str]:
-    """The files and links under `start`, in order, by their paths from `root`."""
+def list_files(root: Path, start: Path, workspace: Path | None = None) -> list[str]:
+    """The files and links under `start`, in order, by their paths from `root`. Git is never one from `workspace`."""
     with tempfile.TemporaryDirectory(prefix="tierline-") as empty:
-        git = _IsolatedGit(root, Path(empty))
+        git = _IsolatedGit(workspace or root, Path(empty))
         top = find_worktree_root(start) or root
         # Whoever names an ignored folder, or works in one, wants to see what it holds.
         for folder in dict.fromkeys([root, start]):

@@ -93,17 +93,21 @@ class WorkspaceSearchTools:
     def names(self, path: str, pattern: str) -> list[str]:
         boundary = self._boundary
         starts = boundary.search_roots(path)
+        top = boundary.top_of(starts[0])
+        top = top if top.is_dir() else top.parent
         names = []
         for start in starts:
             with explain_file_errors(boundary, start, "search"):
                 start.stat()
                 if start.is_dir():
-                    names += git_files.list_files(boundary.root, start)
+                    names += git_files.list_files(top, start, workspace=boundary.root)
                 else:
-                    names.append(boundary.relative_name(start))
-        if pattern := pattern.strip().removeprefix(f"{boundary.root.as_posix()}/"):
-            within = boundary.relative_name(starts[0]) if len(starts) == 1 and starts[0] != boundary.root else ""
+                    names.append(start.relative_to(top).as_posix())
+        if pattern := pattern.strip().removeprefix(f"{top.as_posix()}/"):
+            within = starts[0].relative_to(top).as_posix() if len(starts) == 1 and starts[0] != top else ""
             names = globs.filter_by_glob(names, pattern, within)
+        if top != boundary.root:
+            names = [boundary.relative_name(top / name) for name in names]
         return boundary.filter_visible(names)
 
     async def _scan(self, request: dict[str, Any], names: list[str]) -> tuple[list[dict[str, Any]], bool]:
