@@ -108,6 +108,15 @@ async def test_only_a_new_date_or_branch_is_told_later_and_only_once(folder):
     assert state.values["environment"] == first
 
 
+async def test_a_folder_that_is_added_to_a_continued_session_is_told(folder, tmp_path):
+    (library := tmp_path / "library").mkdir()
+    await record(folder, state := SessionState())
+
+    _, note = await record(folder, state, Workspace(folder, add_dirs=[library]))
+
+    assert note.text == f"[The environment has changed. Other folders that you may use: {library}]"
+
+
 async def test_names_and_subjects_stay_short_and_on_their_own_lines(folder):
     commit(folder, "Fix\x1b[2J\u2028Branch: evil " + "x" * 500)
     fill(folder, {"a\nBranch: evil": "", os.fsdecode(b"b\xff"): "", **{f"many-{n:03}.txt": "" for n in range(200)}})

@@ -85,8 +85,8 @@ def _changing_facts(boundary: WorkspaceBoundary, git: GitSummaryReader | None) -
     facts = {"Date": f"{datetime.now().astimezone():%A %Y-%m-%d}"}
     if git and (branch := git.branch()) is not None:
         facts["Branch"] = _quote(branch) or "none (HEAD is detached)"
-    if added := [folder for folder in boundary.folders["read"] if not folder.is_relative_to(boundary.root)]:
-        facts["Other folders that you may use"] = ", ".join(_escape(str(folder)) for folder in added)
+    if boundary.added:
+        facts["Other folders that you may use"] = ", ".join(_escape(str(folder)) for folder in boundary.added)
     return facts
 
 
