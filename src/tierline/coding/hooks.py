@@ -56,16 +56,9 @@ HookRun = Callable[[], Awaitable[HookOutcome]]
 
 
 def hook_plugins(
-    folder: ProjectFolder,
-    root: Path,
-    permissions: PermissionModePolicy | None = None,
-    checkpoints: CheckpointPlugin | None = None,
+    folder: ProjectFolder, root: Path, permissions: PermissionModePolicy, checkpoints: CheckpointPlugin
 ) -> list[Plugin]:
-    return (
-        [ShellHooksPlugin(folder.hooks, root, permissions, checkpoints)]
-        if folder.hooks and permissions and checkpoints
-        else []
-    )
+    return [ShellHooksPlugin(folder.hooks, root, permissions, checkpoints)] if folder.hooks else []
 
 
 def with_stop_hooks(agent: AgentSpec) -> AgentSpec:

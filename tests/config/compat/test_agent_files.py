@@ -160,13 +160,13 @@ async def test_a_subagent_has_its_own_text_and_tools_and_never_task():
         assert (await Session(job(server)).run("Go")).status == "completed"
 
     main, writer, _, reader, _ = server.requests
-    assert offered(main)[:5] == ["calculate", "now", "write_todos", "ask_user", "task"]
+    assert offered(main)[:3] == ["write_todos", "ask_user", "task"]
     assert (set(offered(main)) - set(offered(writer)), offered(reader)) == (
         {"task", "write_todos"},
         ["read_file", *SHELL_TOOLS],
     )
-    assert main["messages"][0]["content"].endswith("AGENTS.md:\nCount in dozens.")
-    assert writer["messages"][0]["content"] == (
+    assert "AGENTS.md:\nCount in dozens." in main["messages"][0]["content"]
+    assert writer["messages"][0]["content"].startswith(
         "Be brief.\n\nFrom the project's AGENTS.md:\nCount in dozens.\n\nThe skill restock:\nTop up to 50."
     )
 

@@ -76,6 +76,7 @@ def test_a_table_of_another_shape_is_named(table):
         ('bash "$(git rev-parse --show-toplevel)/a.sh"', ["a.sh"]),
         ('python3 "$CLAUDE_PROJECT_DIR/my hooks/a.py"', ["my hooks/a.py"]),
         ("bash -c 'cd . && node a.mjs'; x=\"$(./b.sh)\"", ["a.mjs", "b.sh"]),
+        ("# It's a check.\npython3 -u a.py\nnpx tsc src/main.ts", ["a.py"]),
         ("jq -r .tool_input.file_path | grep '\\.py$' | xargs /bin/sh -n *.sh README.md", []),
     ],
 )

@@ -24,7 +24,10 @@ _DEFAULT_PROMPT_SECONDS = 30
 _LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
 _PROJECT_VARIABLE = re.compile(r"\$CLAUDE_PROJECT_DIR\b|\$\{CLAUDE_PROJECT_DIR(?::?-[^}]*)?\}")
 _REPOSITORY_TOP = re.compile(r"\$\(git rev-parse --show-toplevel[^)]*\)|\$\(pwd\)|\$PWD\b")
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".go")
+_SCRIPT_NAME = re.compile(r"[^*$\\{]+\.((ba|z)?sh|py|[cm]?[jt]s|rb|pl|php|go|lua|ps1)", re.IGNORECASE)
+_INTERPRETER = re.compile(
+    r"(.*/)?((ba|z|pw)?sh|python[\d.]*|node|bun|deno|tsx|ts-node|ruby|perl|php|lua|run|source|\.)"
+)
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,16 @@ class HookConfig:
 
     def scripts(self, root: Path) -> list[Path]:
         """The files that its command names as code. It runs outside the sandbox, so the agent must not change them."""
-        words = _shell_words(_REPOSITORY_TOP.sub(".", self.command_line))
-        names = [os.path.expanduser(_PROJECT_VARIABLE.sub(".", word).replace("$HOME", "~")) for word in words]
         project = self.project_folder(root)
-        paths = (Path(os.path.normpath(project / name)) for name in names if name and "\0" not in name)
-        return [path for path in dict.fromkeys(paths) if project in path.parents and _is_script(path)]
+        found = []
+        for word, may_be_run in _shell_words(_REPOSITORY_TOP.sub(".", self.command_line.replace("\0", ""))):
+            name = os.path.expanduser(_PROJECT_VARIABLE.sub(".", word).replace("$HOME", "~"))
+            path = Path(os.path.normpath(project / name))
+            # One that is missing counts too, or the agent could create it.
+            is_script = (may_be_run or name.startswith("./")) and _SCRIPT_NAME.fullmatch(path.name)
+            if project in path.parents and (is_script or _is_executable(path)):
+                found.append(path)
+        return list(dict.fromkeys(found))
 
 
 def read_hooks(table: object, file: Path, problems: list[FileProblem]) -> list[HookConfig]:
@@ -149,23 +157,23 @@ def _parse_hook(event: str, matcher: object, handler: Any, file: Path) -> HookCo
     return hook
 
 
-def _shell_words(line: str, depth: int = 0) -> Iterator[str]:
-    """With those of the command lines inside it, and without the files that it writes to."""
-    lexer = shlex.shlex(line.replace("`", " "), posix=True, punctuation_chars=True)
+def _shell_words(line: str, depth: int = 0) -> Iterator[tuple[str, bool]]:
+    """Each word that it does not write to, and whether that is a command or follows an interpreter."""
+    lexer = shlex.shlex(line.replace("`", ";").replace("\n", "\n;"), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
         words = list(lexer)
     except ValueError:
         words = re.split(r"""[\s;&|()"']+""", line)
-    for before, word in pairwise(["", *words]):
+    is_interpreted = False
+    for before, word in pairwise([";", *words]):
+        starts_command = not before.strip(";&|()")
+        is_interpreted = bool(_INTERPRETER.fullmatch(before)) or (is_interpreted and not starts_command)
         if depth < 3 and (re.fullmatch(r"-\w*c", before) or "$(" in word):
             yield from _shell_words(word, depth + 1)
         elif not before.endswith(">"):
-            yield word.rpartition("=")[2]
+            yield word.rpartition("=")[2], starts_command or is_interpreted
 
 
-def _is_script(path: Path) -> bool:
-    """One that is missing counts too, or the agent could create it."""
-    if path.suffix.lower() in _SCRIPT_SUFFIXES:
-        return not re.search(r"[*$\\{\s]", path.name)
+def _is_executable(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)  # noqa: PTH113 - Path.is_file raises on a long name.
