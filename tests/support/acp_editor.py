@@ -57,6 +57,10 @@ class ACPTestSession:
     async def set_mode(self, mode):
         await self.editor.agent.set_session_mode(session_id=self.id, mode_id=mode)
 
+    @property
+    def commands(self):
+        return self.editor.commands.get(self.id)
+
     def of(self, kind):
         return [update for update in self.updates if update["sessionUpdate"] == kind]
 
@@ -83,6 +87,7 @@ class ACPTestSession:
 class ACPTestEditor:
     def __init__(self):
         self.chats, self.strays = {}, []
+        self.commands = {}  # By session, and then by name.
 
     async def new(self, folder, *answers, servers=()):
         made = await self.agent.new_session(cwd=str(folder), mcp_servers=list(servers))
@@ -90,6 +95,7 @@ class ACPTestEditor:
         return self.chats[made.session_id]
 
     async def load(self, folder, id, *answers, servers=()):
+        self.commands.pop(id, None)
         chat = self.chats[id] = ACPTestSession(self, id, answers=list(answers))
         chat.modes = (await self.agent.load_session(cwd=str(folder), session_id=id, mcp_servers=list(servers))).modes
         return chat
@@ -98,7 +104,10 @@ class ACPTestEditor:
         """Sees messages in the order of the wire, which the SDK's handlers need not."""
         if (method := event.message.get("method")) and event.direction == "incoming":
             params = event.message["params"]
-            if not (chat := self.chats.get(params.get("sessionId"))):
+            if "availableCommands" in params.get("update", ()):  # It may come before `new` has returned.
+                schema.SessionNotification.model_validate(params)
+                self.commands[params["sessionId"]] = {one["name"]: one for one in params["update"]["availableCommands"]}
+            elif not (chat := self.chats.get(params.get("sessionId"))):
                 self.strays.append(event.message)
             elif method == "session/update":
                 schema.SessionNotification.model_validate(params)
@@ -136,6 +145,7 @@ async def wait_forever():
 async def start_editor(provider, home, *flags):
     """`home` is where the command starts, which is no session's folder, and where it keeps its data."""
     editor, env = ACPTestEditor(), {"XDG_DATA_HOME": str(home / "data"), "PATH": os.environ["PATH"]}
+    env |= {name: str(home / name) for name in ("XDG_CONFIG_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME")}
     words = TIERLINE, "acp", *using(provider), *flags
     with (home / "stderr").open("w") as errors:
         pipes = {"stderr": errors.fileno(), "shutdown_timeout": 30}

@@ -353,7 +353,7 @@ async def test_a_rewind_leaves_the_repository_as_it_is_and_says_how_to_take_that
     [note] = [note for note in (await work.rewind(1)).notes if told in note]
     assert {path.name: path.read_text() for path in root.glob("?")} == {"a": "a", "b": "mine"}
     assert repository == {path: path.read_bytes() for path in (root / ".git").rglob("*") if path.is_file()}
-    work.user(note.rpartition(": ")[2])
+    work.user(note.splitlines()[-1])
     assert (git(root, "status", "--short", "--branch"), git(root, "rev-parse", "HEAD")) == status
 
 

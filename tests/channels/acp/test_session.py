@@ -159,7 +159,7 @@ async def test_an_edit_is_shown_as_a_diff_and_waits_for_permission(editor, provi
 
     (request,), (read, edit) = chat.asked, chat.calls
     change = [diff(notes, "eggs\nmilk\n", "eggs\ntea\n")]
-    assert [option["kind"] for option in request["options"]] == ["allow_once", "allow_always", "reject_once"]
+    assert [option["kind"] for option in request["options"]] == ["allow_once", *["allow_always"] * 2, "reject_once"]
     assert (request["toolCall"]["toolCallId"], request["toolCall"]["content"]) == (edit["toolCallId"], change)
     assert (read["kind"], read["locations"], "milk" in shown(read)) == ("read", [{"path": str(notes)}], True)
     assert (edit["kind"], edit["locations"], edit["content"]) == ("edit", [{"path": str(notes), "line": 2}], change)
@@ -228,16 +228,17 @@ async def test_modes_are_listed_and_decide_what_asks(editor, provider, folder):
         "--- a/notes.txt\n+++ b/notes.txt\n@@ -1 +1 @@\n-milk\n+tea\n--- /dev/null\n+++ b/new.txt\n@@ -0,0 +1 @@\n+hi\n"
     )
     provider.script(EDIT, "No.", call("apply_patch", patch=patch), "Yes.")
-    chat = await editor.new(folder)
-    assert [mode.id for mode in chat.modes.available_modes] == ["plan", "ask", "auto-edit", "full"]
+    chat = await editor.new(folder, "plan")
+    assert [mode.id for mode in chat.modes.available_modes] == ["plan", "ask", "auto-edit", "auto", "full"]
     assert chat.modes.current_mode_id == "ask"
 
     for mode in ("plan", "auto-edit"):
         await chat.set_mode(mode)
         await chat.say("go")
 
-    assert (chat.statuses, chat.asked) == ([("Edit notes.txt", "failed"), ("Apply a patch", "completed")], [])
-    assert chat.calls[1]["content"] == [
+    assert [status for _, status in chat.statuses] == ["failed", "completed", "completed"]
+    assert [request["toolCall"]["title"] for request in chat.asked] == ["Carry out this plan?"]
+    assert chat.calls[2]["content"] == [
         diff(folder / "notes.txt", "milk\n", "tea\n"),
         diff(folder / "new.txt", None, "hi\n"),
     ]

@@ -86,6 +86,7 @@ def test_a_person_approves_edits_refuses_and_rewinds_but_never_by_typing_ahead(f
 
         (folder / "a").write_text("mine")
         terminal.say("/rewind", "before which message", "1. Shop")
+        terminal.say("1", "Take back what", "2. Only the files")
         terminal.say("1", "have changed since the agent wrote them: a", IDLE)
         terminal.say("/rewind 1 force", "Rewound to before turn 1", "> Shop\n─")
         assert [(path.name, path.read_text()) for path in folder.glob("[!.]*")] == [("notes.txt", "milk\n")]

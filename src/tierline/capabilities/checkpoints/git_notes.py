@@ -18,7 +18,9 @@ def describe_git_state(root: Path, entries: Sequence[CheckpointEntry], paths: Se
         return [_describe_move(then, now)]
     staged = {path for one in git.changed_files(staged=True) or () for path in (one.path, one.old_path)}
     if undone := sorted(staged.intersection(paths)):
-        return [f"Git's index stays as it is, with what was staged for {join_paths(undone)}. To unstage all: git reset"]
+        return [
+            f"Git's index stays as it is, with what was staged for {join_paths(undone)}. To unstage all:\ngit reset"
+        ]
     return []
 
 
@@ -33,7 +35,7 @@ def _describe_move(then: GitHead, now: GitHead) -> str:
             command = f"git symbolic-ref HEAD {shlex.quote(f'refs/heads/{then.branch}')} && git reset"
     if then.commit != now.commit:
         what += " So git shows the rewind as uncommitted changes."
-    return f"{what} To take git back too, with the files as they are now: {command}" if command else what
+    return f"{what} To take git back too, with the files as they are now:\n{command}" if command else what
 
 
 def _place(head: GitHead) -> str:

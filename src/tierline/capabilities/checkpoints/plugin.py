@@ -34,7 +34,7 @@ BACKGROUND_CHECKPOINT = "checkpoint.background"
 
 
 class CheckpointPlugin(Plugin):
-    """`protect` names what is never copied, besides the files that any workspace takes for secrets.
+    """`protect` names what is never copied, besides what the workspace protects or takes for secrets.
 
     With `keep_days`, this folder's checkpoints are kept for that long, and its first run starts the pruning of all.
     """
@@ -44,7 +44,8 @@ class CheckpointPlugin(Plugin):
         self._keep_days = keep_days
         self._has_run = False
         self._shadow = ShadowRepository(workspace.root)
-        self._boundary = WorkspaceBoundary(workspace.root, None, None, [*protect, self._shadow.folder.parent])
+        protected = [*protect, *workspace._boundary.protected, self._shadow.folder.parent]
+        self._boundary = WorkspaceBoundary(workspace.root, None, None, protected)
         self._log = CheckpointLog(self._shadow, WorkspaceSnapshotter(self._boundary, self._shadow))
 
     @property

@@ -15,6 +15,9 @@ ACPUpdate = (
     | schema.ToolCallProgress
     | schema.AgentPlanUpdate
     | schema.UsageUpdate
+    | schema.AvailableCommandsUpdate
+    | schema.CurrentModeUpdate
+    | schema.SessionInfoUpdate
     | schema.SessionUpdateNotice
 )
 

@@ -9,6 +9,7 @@ from acp import schema
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.acp.editor import ACPUpdate, info_notice, message_chunk, warning_notice
 from tierline.channels.acp.tool_calls import ACPToolCall
+from tierline.channels.common.mentions import COMMAND_HEADING
 from tierline.core.events import Event
 from tierline.core.json_values import as_text
 from tierline.core.messages import Attachment
@@ -123,7 +124,10 @@ class ACPRenderer:
 
 def _user_message_chunks(message: MessageView) -> list[ACPUpdate]:
     blocks: list[schema.TextContentBlock | schema.ImageContentBlock]
-    blocks = [schema.TextContentBlock(text=message.text), *map(_attachment_block, message.files)]
+    blocks = [
+        schema.TextContentBlock(text=message.text.partition(COMMAND_HEADING)[0]),
+        *map(_attachment_block, message.files),
+    ]
     return [schema.UserMessageChunk(content=block, message_id=f"input{message.seq}") for block in blocks]
 
 

@@ -12,7 +12,7 @@ from urllib.request import url2pathname
 
 from acp import schema
 
-from tierline.channels.acp.tool_calls import code_fence
+from tierline.channels.common.markdown_text import code_fence
 from tierline.config.tierline_toml import MCPServerTable
 from tierline.core.errors import UsageError
 from tierline.core.files import File

@@ -20,10 +20,10 @@ from tierline.channels.acp.request_parser import (
     parse_prompt,
 )
 from tierline.channels.acp.session import ACPSession
-from tierline.channels.common.screen import abbreviate
 from tierline.coding.agent_setup import read_origin
 from tierline.coding.project import CodingProject
 from tierline.coding.session import CodingSession, list_project_sessions
+from tierline.coding.session_names import SessionNames
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.store import SessionSummary, Store
 from tierline.foundation.stores import open_store, store_location
@@ -74,6 +74,7 @@ class ACPServer:
     ) -> schema.NewSessionResponse:
         with _as_request_errors():
             session = await self._open(parse_folder(cwd), None, mcp_servers or ())
+        session.announce_commands()
         return schema.NewSessionResponse(session_id=session.coding.session.id, modes=_mode_state(session.coding))
 
     async def load_session(
@@ -83,6 +84,7 @@ class ACPServer:
             async with self._loading:
                 session = await self._load(parse_folder(cwd), session_id, mcp_servers or ())
                 await session.replay()
+        session.announce_commands()
         return schema.LoadSessionResponse(modes=_mode_state(session.coding))
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
@@ -95,7 +97,7 @@ class ACPServer:
                 summaries = await list_project_sessions(self._store(folder), project, MAX_LISTED)
                 found += [(summary, folder) for summary in summaries]
         found.sort(key=lambda pair: pair[0].updated, reverse=True)
-        return schema.ListSessionsResponse(sessions=[_session_info(summary, folder) for summary, folder in found])
+        return schema.ListSessionsResponse(sessions=[self._session_info(summary, folder) for summary, folder in found])
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         with _as_request_errors():
@@ -162,18 +164,17 @@ class ACPServer:
         self._folders.add(folder)
         return session
 
+    def _session_info(self, summary: SessionSummary, folder: Path) -> schema.SessionInfo:
+        title = SessionNames(self._store(folder)).title(summary, 100)
+        updated = summary.updated.isoformat()
+        return schema.SessionInfo(session_id=summary.session, cwd=str(folder), title=title, updated_at=updated)
+
     def _find(self, session_id: str) -> ACPSession:
         if not (session := self._sessions.get(session_id)):
             raise RequestError(
                 RESOURCE_NOT_FOUND, f"The session {session_id!r:.60} is not open. Load it, or start a new one."
             )
         return session
-
-
-def _session_info(summary: SessionSummary, folder: Path) -> schema.SessionInfo:
-    title = abbreviate(summary.goal)
-    updated = summary.updated.isoformat()
-    return schema.SessionInfo(session_id=summary.session, cwd=str(folder), title=title, updated_at=updated)
 
 
 def _mode_state(coding: CodingSession) -> schema.SessionModeState:

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from acp import RequestError, schema
 
+from tierline.channels.acp.commands import ACPCommandHost
 from tierline.channels.acp.editor import ACPEditor, CancelledByUserError
 from tierline.channels.acp.questions import QuestionPutOffError, ask_for_approval, ask_for_input
 from tierline.channels.acp.renderer import ACPRenderer
 from tierline.channels.acp.request_parser import EditorMCPServer
 from tierline.channels.common.format import exceeded_limit, format_wait
+from tierline.channels.slash.dispatch import ParsedCommand, is_prompt_command, parse_command, prepare_message
+from tierline.channels.slash.plan_approval import is_plan_ready
 from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.event_path import EventPath
@@ -45,18 +48,37 @@ class ACPSession:
         self._warnings = warnings  # Kept for the first turn: an editor drops updates for a session that it awaits.
         self._warnings += coding.notices
         self._renderer = ACPRenderer(folder, coding.model.window)
+        self._commands = ACPCommandHost(coding, store, editor)
         self._turn = asyncio.Lock()
         self._stop = asyncio.Event()  # The latest turn's.
         self._awaited: Question | None = None  # The question that the next prompt answers.
         self._refusals: dict[str, str] = {}  # By question, why its last answer did not count.
         self._background_turn: asyncio.Task[None] | None = None
+        self._announcement: asyncio.Task[None] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._turn.locked()
 
     async def prompt(self, text: str, files: Sequence[File]) -> schema.PromptResponse:
-        return await self._run_turn(partial(self._handle_message, text, files), self._supersede())
+        try:
+            parsed = parse_command(text, self.coding)
+        except UsageError:
+            if not self._awaited:  # An answer may begin with a slash.
+                raise
+            parsed = None
+        work = partial(self._handle_command, parsed) if parsed else partial(self._handle_message, text, files)
+        return await self._run_turn(work, self._supersede())
+
+    def announce_commands(self) -> None:
+        """Once the current request has been answered, since an editor drops updates for a session that it awaits."""
+
+        async def announce(request: asyncio.Task[object] | None) -> None:
+            await asyncio.wait(filter(None, [request]))
+            with suppress(ConnectionError):
+                await self._commands.announce(self._warnings.append)
+
+        self._announcement = asyncio.create_task(announce(asyncio.current_task()))
 
     def cancel(self) -> None:
         self._stop.set()
@@ -108,7 +130,9 @@ class ACPSession:
             except (TierlineError, RequestError) as error:
                 await self._editor.warn(str(error))
 
-    async def _run_turn(self, work: Callable[[], Awaitable[Result]], stop: asyncio.Event) -> schema.PromptResponse:
+    async def _run_turn(
+        self, work: Callable[[], Awaitable[Result | None]], stop: asyncio.Event
+    ) -> schema.PromptResponse:
         async with self._turn:
             if stop.is_set():
                 return schema.PromptResponse(stop_reason="cancelled")
@@ -124,7 +148,8 @@ class ACPSession:
             if stop.is_set() or isinstance(error, CancelledByUserError):
                 await self._cancel_run()
                 return schema.PromptResponse(stop_reason="cancelled")
-            return await self._respond(task.result())
+            result = task.result()
+            return await self._respond(result) if result else schema.PromptResponse(stop_reason="end_turn")
 
     async def _cancel_run(self) -> None:
         """End a run that was stopped while it waited, unless it has replied. Show how the stop left each call."""
@@ -137,12 +162,25 @@ class ACPSession:
         for event in await session.events(after=self._renderer.view.seq):
             await self._editor.show(self._renderer.render(event))
 
+    async def _handle_command(self, parsed: ParsedCommand) -> Result | None:
+        await self._show_warnings()
+        goal = await self._commands.run(parsed)
+        for event in await self.coding.events(self._renderer.view.seq):
+            self._renderer.render(event)  # A compaction's own words are not for the person.
+        if not goal:
+            return None
+        self._awaited = None
+        return await self._drive(goal)
+
     async def _handle_message(self, text: str, files: Sequence[File]) -> Result:
         await self._show_warnings()
         question = self._awaited
         if not (question and question in await self.coding.questions()):
             self._awaited = None
-            return await self._drive(text, files)
+            if not is_prompt_command(text, self.coding):  # The editor attaches what its own user mentions.
+                return await self._drive(text, files)
+            message = await run_in_thread(partial(prepare_message, text, self.coding, self._warnings.append))
+            return await self._drive(message.text, [*files, *message.files])
         if files:
             raise UsageError("This message answers a question, which takes only text. Send it without attachments.")
         self._awaited = None
@@ -163,8 +201,16 @@ class ACPSession:
             await self._on_refusal(question, error)
         return await self._drive()
 
-    async def _drive(self, goal: str | None = None, files: Sequence[File] = ()) -> Result:
-        """Run until the end, or until the person has to type an answer."""
+    async def _drive(self, goal: str | None = None, files: Sequence[File | Path] = ()) -> Result:
+        """Run until the end, or until the person has to type an answer. A plan that they approve is carried out."""
+        result = await self._drive_run(goal, files)
+        if is_plan_ready(self.coding, result) and (
+            approval := await self._commands.offer_plan(self._renderer.view.seq)
+        ):
+            return await self._drive_run(approval, ())
+        return result
+
+    async def _drive_run(self, goal: str | None, files: Sequence[File | Path]) -> Result:
         return await drive(
             self.coding,
             goal,

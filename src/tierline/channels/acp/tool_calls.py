@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from acp import schema
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
+from tierline.channels.common.markdown_text import code_fence
 from tierline.channels.common.questions import diff_shows_whole_call
 from tierline.channels.common.screen import abbreviate, format_call
 from tierline.core.json_values import as_text
@@ -41,11 +41,6 @@ _BUILT_IN_TOOLS: dict[str, tuple[schema.ToolKind, str, str]] = {
     "task": ("think", "Delegate:", "task"),
     "ask_user": ("other", "", "question"),
 }
-
-
-def code_fence(text: str) -> str:
-    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
-    return "\n".join([fence, text.removesuffix("\n"), fence])
 
 
 def _fenced_content(text: str) -> ACPToolCallContent:

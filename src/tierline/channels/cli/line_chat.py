@@ -1,19 +1,23 @@
 """The chat on plain lines, for a pipe or a dumb terminal. With nobody to ask, it exits where a run stops."""
 
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from rich.console import RenderableType
+from rich.text import Text
 
 from tierline.channels.cli.options import CommandFlags
 from tierline.channels.cli.run_driver import EXIT_CODES, drive_run
 from tierline.channels.common import layout
-from tierline.channels.common.mentions import expand_mentions
 from tierline.channels.common.screen import ConsoleScreen
-from tierline.channels.terminal.slash import commands
-from tierline.channels.terminal.ui.dialog import DialogChoice
+from tierline.channels.slash.dispatch import ParsedCommand, parse_command, prepare_message
+from tierline.channels.slash.host import CommandChoice, list_choices
+from tierline.channels.slash.plan_approval import PLAN_CHOICES, is_plan_ready
+from tierline.channels.slash.table import SHELL_COMMAND
 from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.limits import MAX_TEXT
@@ -24,7 +28,13 @@ from tierline.orchestration.sync import block_on
 class LineChat:
     """Each line is a message or a command. One that ends in a backslash goes on in the next."""
 
-    def __init__(self, flags: CommandFlags, screen: ConsoleScreen, coding: CodingSession) -> None:
+    is_editor = False
+
+    def __init__(
+        self, flags: CommandFlags, screen: ConsoleScreen, coding: CodingSession, first_message: str = ""
+    ) -> None:
+        self._first_message = first_message
+        self.key_help = [("!", "Run a shell command yourself")] if screen.interactive else []
         self._flags = flags
         self._screen = screen
         self.coding = coding
@@ -51,14 +61,22 @@ class LineChat:
                 return code
         return pending
 
-    def show(self, item: RenderableType) -> None:
+    def show(self, item: RenderableType, *, compact: bool = False) -> None:
         print_line = self._screen.line if self._flags.as_json else self._screen.row
+        if isinstance(item, Text):  # Unwrapped, so that a path or a command can be copied.
+            print_line(item.plain)
+            return
         for line in layout.to_plain_lines(layout.draw(item, shutil.get_terminal_size((200, 24)).columns)):
             print_line(line)
 
-    async def choose(self, title: str, choices: Sequence[DialogChoice]) -> int | None:
-        self.show(layout.grid(((f"{at}.", one.label, one.detail) for at, one in enumerate(choices, 1)), "", "", ""))
-        self._screen.line("Give the command again, with the turn's number or the session's id.")
+    def write_to_terminal(self, codes: str) -> bool:
+        if not self._screen.interactive or os.environ.get("TERM", "").lower() in ("dumb", "unknown"):
+            return False
+        print(codes, end="", file=sys.stderr, flush=True)
+        return True
+
+    async def choose(self, title: str, choices: Sequence[CommandChoice]) -> int | None:
+        list_choices(self, title, choices)
         return None
 
     async def on_session_changed(self, draft: str = "", *, replay: bool = True) -> None:
@@ -72,22 +90,37 @@ class LineChat:
         session = self.coding.session
         status = block_on(session.result()).status if block_on(session.events()) else "new"
         if status in ("waiting", "interrupted"):
-            return drive_run(self._screen, self._flags, self.coding)
+            return self._drive(None)
         return 0
 
     def _handle_input(self, text: str) -> int:
-        if commands.is_command(text):
-            command, argument = commands.parse(text)
-            block_on(self._run_command(command, argument))
-        elif text.strip():
-            message = expand_mentions(text, self.coding.workspace, partial(self._screen.problem, "warning"))
-            return drive_run(self._screen, self._flags, self.coding, message.text, files=message.files)
-        return 0
+        # Piped lines may be anyone's text, so only a person at the keyboard can run a program.
+        if parsed := parse_command(text, self.coding, shell=self._screen.interactive):
+            text = self._run_command(parsed) or ""
+        if not text.strip():
+            return 0
+        message = prepare_message(text, self.coding, partial(self._screen.problem, "warning"))
+        return self._drive(message.text, message.files)
 
-    async def _run_command(self, command: commands.SlashCommand, argument: str) -> None:
-        await command.handler(self, argument)
+    def _drive(self, goal: str | None, files: Sequence[Path] = ()) -> int:
+        code = drive_run(self._screen, self._flags, self.coding, goal, files=files)
+        if code == 0 and self._screen.interactive and is_plan_ready(self.coding, block_on(self.coding.result())):
+            commands = ", ".join(choice.command for choice in PLAN_CHOICES.values())
+            self._screen.line((f"To carry out the plan, give one of these: {commands}", "dim"))
+        return code
+
+    def _run_command(self, parsed: ParsedCommand) -> str | None:
+        try:
+            return block_on(parsed.run(self))
+        except KeyboardInterrupt:
+            if parsed.command is not SHELL_COMMAND:
+                raise
+            return None
 
     def _read_message(self) -> str:
+        if message := self._first_message:
+            self._first_message = ""
+            return message
         parts: list[str] = []
         bytes_left = 4 * MAX_TEXT
         while True:

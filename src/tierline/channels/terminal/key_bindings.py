@@ -9,7 +9,7 @@ from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
-from tierline.channels.terminal.slash.commands import is_command
+from tierline.channels.slash.dispatch import is_command
 from tierline.channels.terminal.ui.window import TerminalWindow
 
 _CONFIRM_EXIT_HINT = "Press Ctrl-C again to leave"

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tierline.channels.common.format import exceeded_limit
-from tierline.channels.common.mentions import ExpandedMessage, expand_mentions
+from tierline.channels.common.mentions import ExpandedMessage
+from tierline.channels.slash.dispatch import prepare_message
 from tierline.channels.terminal.questions import ask_question
 from tierline.channels.terminal.ui.redirect import WindowScreen
 from tierline.channels.terminal.ui.window import TerminalWindow
@@ -66,7 +67,7 @@ class TerminalRunner:
 
     async def _expand(self, text: str) -> ExpandedMessage:
         warn = partial(WindowScreen(self._window).problem, "warning")
-        return await run_in_thread(partial(expand_mentions, text, self._coding.workspace, warn))
+        return await run_in_thread(partial(prepare_message, text, self._coding, warn))
 
     async def _run(self, goal: str | None = None, files: Sequence[Path] = (), budget: Budget | None = None) -> None:
         try:

@@ -1,1 +1,0 @@
-"""The slash commands of the chat, such as /model and /rewind."""
