@@ -26,7 +26,7 @@ class FakeWorkspaceContext:
 async def bound(workspace, tool, /, **arguments):
     if tool in FILE_TOOLS:  # Making all the tools, and trying out the sandbox, takes longer than most tests.
         return workspace._tool(tool).bind(arguments)
-    return {each.name: each for each in await workspace.tools(None)}[tool].bind(arguments)
+    return {each.name: each for each in await workspace.tools(FakeWorkspaceContext())}[tool].bind(arguments)
 
 
 async def use(workspace, tool, ctx=None, /, **arguments):
