@@ -76,6 +76,18 @@ async def test_a_hook_gets_each_call_in_claude_codes_words(scripted, folder):
     assert Path("../project").read_text() == str(folder)
 
 
+async def test_a_hook_may_be_a_program_with_arguments_that_nothing_waits_for(scripted, folder):
+    script = 'until [ -e made ]; do sleep 0.05; done; echo "$STAGE $0" > ../part; mv ../part ../said; exit 2'
+    hook = {"command": "sh", "args": ["-c", script, "${CLAUDE_PROJECT_DIR}"], "async": True, "timeout": 30}
+    write(".claude/settings.json", {"env": {"STAGE": "test"}, "hooks": {"PreToolUse": [{"hooks": [hook]}]}})
+    await scripted.open()
+
+    await scripted.call(TOUCH)
+
+    await until(Path("../said").exists)
+    assert Path("../said").read_text() == f"test {folder}\n"
+
+
 async def test_the_hooks_of_a_folder_that_is_not_trusted_do_not_run(scripted):
     hooks(PreToolUse=LOG, SessionStart=LOG)
     await scripted.open(trusted=False)
@@ -181,7 +193,7 @@ async def test_after_a_formatter_the_next_edit_works_and_so_does_a_rewind(script
     (first,) = await scripted.call(("edit_file", {"path": "a.py", "old": "a = 0", "new": "a=1"}))
     await scripted.call(("edit_file", {"path": "a.py", "old": "a = 1", "new": "a=2"}))
 
-    assert first.endswith("It then changed a.py:\n@@ -1 +1 @@\n-a=1\n+a = 1]")
+    assert first.endswith("It then changed a.py:\n@@ -1 +1 @@\n-a=1\n+a = 1\n]")
     assert (Path("a.py").read_text(), Path("b.py").exists()) == ("a = 2\n", True)
     await coding.rewind(1)
     assert (Path("a.py").read_text(), Path("b.py").exists()) == ("a = 0\n", False)

@@ -45,9 +45,10 @@ class HookOutcome(Struct, omit_defaults=True):
 class HookProcess:
     """It starts at once, on a thread. If it is stopped, or runs out of time, its whole process group is killed."""
 
-    def __init__(self, hook: HookConfig, root: Path, payload: dict[str, Any]) -> None:
+    def __init__(self, hook: HookConfig, root: Path, variables: dict[str, str], payload: dict[str, Any]) -> None:
         self._hook = hook
         self._project = hook.project_folder(root)
+        self._environment = {**os.environ, **variables, "CLAUDE_PROJECT_DIR": str(self._project)}
         self._payload = payload
         self._is_stopped = threading.Event()
         self._stdout = bytearray()
@@ -81,7 +82,7 @@ class HookProcess:
                     self._hook.argv(self._project),
                     bufsize=0,
                     cwd=self._project,
-                    env={**os.environ, "CLAUDE_PROJECT_DIR": str(self._project)},
+                    env=self._environment,
                     stdin=stdin,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,

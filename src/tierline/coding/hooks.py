@@ -58,7 +58,7 @@ HookRun = Callable[[], Awaitable[HookOutcome]]
 def hook_plugins(
     folder: ProjectFolder, root: Path, permissions: PermissionModePolicy, checkpoints: CheckpointPlugin
 ) -> list[Plugin]:
-    return [ShellHooksPlugin(folder.hooks, root, permissions, checkpoints)] if folder.hooks else []
+    return [ShellHooksPlugin(folder, root, permissions, checkpoints)] if folder.hooks else []
 
 
 def with_stop_hooks(agent: AgentSpec) -> AgentSpec:
@@ -72,9 +72,10 @@ def with_stop_hooks(agent: AgentSpec) -> AgentSpec:
 
 class ShellHooksPlugin(Plugin):
     def __init__(
-        self, hooks: Sequence[HookConfig], root: Path, permissions: PermissionModePolicy, checkpoints: CheckpointPlugin
+        self, folder: ProjectFolder, root: Path, permissions: PermissionModePolicy, checkpoints: CheckpointPlugin
     ) -> None:
-        self._hooks = hooks
+        self._hooks = folder.hooks
+        self._variables = dict(entry.split("=", 1) for entry in folder.config.workspace.env if "=" in entry)
         self._root = real_path(root)
         self._permissions = permissions
         self._checkpoints = checkpoints
@@ -176,7 +177,7 @@ class ShellHooksPlugin(Plugin):
         outcome = await self._once(ctx, name, run)
         reason = "\n".join([*outcome.blocks, *outcome.context])
         if reason and not outcome.stops and path.is_root and earlier < MAX_STOP_BLOCKS:
-            raise Retry(f"A Stop hook says that the work is not done:\n{reason}\nSee to that.")
+            raise Retry(f'A Stop hook says that the work is not done: "{reason}". See to that.')
         if message := " ".join(outcome.stops) or reason:
             ctx.warn(f"The run ends here, and a Stop hook says: {message}")
         return answer
@@ -200,7 +201,7 @@ class ShellHooksPlugin(Plugin):
 
         def notify() -> None:
             for hook in hooks:
-                HookProcess(hook, self._root, self._payload(hook, fields))
+                self._start(hook, fields)
 
         self._notifications[key] = timer = threading.Timer(NOTIFICATION_DELAYS[kind], notify)
         timer.daemon = True
@@ -275,22 +276,23 @@ class ShellHooksPlugin(Plugin):
         """One after another, since two formatters may write the same file."""
         outcome = outcome or HookOutcome()
         for hook in {hook.command_line: hook for hook in hooks}.values():
-            process = HookProcess(hook, self._root, self._payload(hook, {"session_id": ctx.session, **fields}))
+            process = self._start(hook, {"session_id": ctx.session, **fields})
             if not hook.is_async:
                 await process.add_to(outcome)
             while outcome.warnings:
                 ctx.warn(outcome.warnings.pop(0))
         return outcome
 
-    def _payload(self, hook: HookConfig, fields: dict[str, Any]) -> dict[str, Any]:
+    def _start(self, hook: HookConfig, fields: dict[str, Any]) -> HookProcess:
         mode = self._permissions.mode
-        return {
+        payload = {
             "hook_event_name": hook.event,
             "cwd": str(self._root),
             "permission_mode": _CLAUDE_MODES.get(mode, mode),
             "transcript_path": os.devnull,  # There is none, and hooks open it without a check.
             **fields,
         }
+        return HookProcess(hook, self._root, self._variables, payload)
 
 
 def _without_repeats(matching: list[tuple[HookConfig, ClaudeToolCall]]) -> list[tuple[HookConfig, ClaudeToolCall]]:
@@ -334,7 +336,7 @@ def _stop_name(ctx: Context) -> str:
 
 
 def _note(text: str) -> str:
-    return f"[From a hook: {text}]"
+    return f"[From a hook: {text}\n]" if "\n" in text else f"[From a hook: {text}]"
 
 
 def _load(file: Path) -> bytes | None:
