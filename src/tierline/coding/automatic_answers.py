@@ -45,6 +45,7 @@ class AutomaticAnswers:
     def __init__(self, permissions: PermissionModePolicy, folder: Path | None) -> None:
         self.yes = False
         self.attended = False
+        self.infers_access = True
         self.session_rules: list[str] = []
         self._permissions = permissions
         self._project_rules = AlwaysAllowRules(folder) if folder else None

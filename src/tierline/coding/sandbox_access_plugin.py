@@ -39,6 +39,8 @@ class SandboxAccessPlugin(Plugin):
     def _would_stop_unattended_run(self, tool: Tool, plain: dict[str, Any], with_access: dict[str, Any]) -> bool:
         """A script's command that runs unasked in the sandbox goes on doing so, and is not held up by a guess."""
         automatic = self._automatic
+        if not automatic.infers_access:
+            return True
         if automatic.attended or (self._permissions.mode == "auto" and not automatic.yes):
             return False
         if self._runs_unasked(tool, with_access):
