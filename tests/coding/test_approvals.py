@@ -171,22 +171,13 @@ async def test_everything_is_asked_about_each_time_and_then_given(opened, folder
     assert (coding.rule_offer(question), outside.exists()) == (([], []), True)
 
 
-async def test_ask_user_does_not_stop_a_run_with_nobody_there(opened):
-    question = [("ask_user", {"question": "Which?"})]
+async def test_ask_user_is_not_offered_in_a_run_with_nobody_there(opened, server):
+    await work(await opened(yes=True), [])
+    await work(await opened(yes=True, attended=True), [])
+    write("tierline.toml", "ask_user = true\n")
+    await work(await opened(yes=True), [])
 
-    assert await work(await opened(yes=True), question) == []
-    assert len(await work(await opened(yes=True, attended=True), question, Answer(value="That"))) == 1
-
-
-async def test_a_question_that_was_asked_keeps_its_answer_in_a_run_with_nobody_there(opened, store):
-    coding = await opened()
-    (question,) = await work(coding, [("ask_user", {"question": "Which?"})], None)
-    await coding.answer(question.id, Answer(value="That"))
-
-    later = await CodingSession.open(CodingProject(lambda *_: True), store, coding.session.id, yes=True)
-    await drive(later, on_question=lambda _: None)
-
-    assert await results(later) == ["That"]
+    assert ["ask_user" in json.dumps(request["tools"]) for request in server.requests] == [False, True, True]
 
 
 async def test_a_command_that_looks_runs_unasked_after_untrusted_text(opened):
@@ -233,3 +224,48 @@ async def test_the_model_is_shown_the_reply_that_was_interrupted_even_by_another
         seen = (await drive(later, "No, step two is wrong", on_question=lambda _: None)).output
 
     assert seen.index("Plan it") < seen.index("interrupted") < seen.index("Step two") < seen.index("No, step")
+
+
+async def test_a_rule_that_is_written_between_turns_holds_and_the_rest_of_the_session_stays(opened):
+    coding = await opened(mode="plan")
+    coding.set_mode("auto")
+    await work(coding, [("shell", {"command": "sleep 60", "background": True}), COMMIT], AllowForSession())
+    await coding.shell.stop(coding.session.id, 1)
+
+    write("tierline.toml", '[policy]\ndeny = ["shell(rm)"]\n')
+    asked = await work(coding, [("shell", {"command": "rm total.sh"}), COMMIT])
+
+    assert (asked, coding.mode, Path("total.sh").exists()) == ([], "auto", True)
+    write("tierline.toml", "[policy\n")
+    with pytest.raises(UsageError, match=r"tierline\.toml"):
+        await work(coding, [COMMIT])
+
+
+async def test_a_new_conversation_has_the_new_instructions_and_the_folder_that_was_added(opened, server, folder):
+    (other := folder.parent / "other").mkdir()
+    coding = await opened(mode="auto")
+    coding.add_dir("../other")
+    write("AGENTS.md", "Prices are in cents.")
+
+    await coding.clear()
+    await work(coding, [("shell", {"command": f"touch '{other}/a'"})])
+
+    assert ("Prices are in cents." in json.dumps(server.requests[0]), (other / "a").exists()) == (True, True)
+
+
+async def test_git_does_not_show_a_protected_file_unasked(opened):
+    write("tierline.toml", '[workspace]\nprotect = ["total.sh"]\n')
+    commands = ["cat total.sh", "git diff HEAD", "git log --oneline -3", "git show HEAD:total.sh"]
+    coding = await opened()
+
+    asked = await work(coding, [("shell", {"command": command}) for command in commands], Answer(approve=False))
+
+    assert [question.arguments["command"] for question in asked] == commands[-1:]
+    assert "2 - 3" not in str(await results(coding))
+
+
+async def test_a_worktree_shares_the_rules_of_its_checkout(opened, folder):
+    git(folder, "worktree", "add", "-q", "../feature")
+    await work(await opened(), [COMMIT], AlwaysAllow())
+
+    assert await work(await opened(folder=folder.parent / "feature"), [COMMIT]) == []

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tierline.capabilities.a2a import RemoteAgent
 from tierline.capabilities.builtin.ask_user import AskUser
 from tierline.capabilities.builtin.calculator import calculate
@@ -38,7 +40,7 @@ from tierline.config.compat.agent_files import AgentFile
 from tierline.config.folder import ProjectFolder
 from tierline.config.imports import load_object
 from tierline.config.mcp_servers import MCPServerConfig
-from tierline.config.tierline_toml import ProjectConfig, embedder_name, table_lines
+from tierline.config.tierline_toml import ProjectConfig, embedder_name
 from tierline.core.context import REACT, AgentSpec
 from tierline.core.errors import UsageError
 from tierline.core.messages import ModelBackend
@@ -51,6 +53,7 @@ from tierline.foundation.search.embeddings import Embedder
 from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.foundation.system.dirs import user_data_dir
 from tierline.governance.budget import Budget
+from tierline.governance.policy.coding_policy import CodingAgentPolicy
 from tierline.governance.policy.modes import PermissionModePolicy
 from tierline.orchestration.agent import Agent
 from tierline.orchestration.strategies import StrategyLike
@@ -75,6 +78,8 @@ class CodingAgentBuilder:
         self.permissions = permissions
         self.sandbox = sandbox
         self.problems = list(folder.problems)  # What had to be left out.
+        if isinstance(permissions, CodingAgentPolicy):
+            permissions.protects_files = bool(folder.config.workspace.protect)
         self.automatic = AutomaticAnswers(permissions, root)
         self._store = store
         self._skills = Skills.of(folder.skills)
@@ -136,6 +141,26 @@ class CodingAgentBuilder:
                 runtime_data=_runtime_data_paths(self._store),
             )
         return self._workspaces[kind, names]
+
+    def add_dir(self, path: str, model: str) -> Path:
+        """It holds for the workspaces of other models too."""
+        added = self.workspace(model).add_dir(path)
+        for workspace in self._workspaces.values():
+            workspace.add_dir(added)
+        config = self.folder.config
+        table = msgspec.structs.replace(config.workspace, add_dirs=(*config.workspace.add_dirs, str(added)))
+        self.folder = replace(self.folder, config=msgspec.structs.replace(config, workspace=table))
+        return added
+
+    def keep_workspaces_of(self, earlier: "CodingAgentBuilder") -> bool:
+        """Take them over, with their background processes, if their settings are the same. Returns whether they are."""
+        if is_same := self._workspace_settings == earlier._workspace_settings:
+            self._workspaces = earlier._workspaces
+        return is_same
+
+    @property
+    def _workspace_settings(self) -> tuple[object, ...]:
+        return self.folder.config.workspace, self.sandbox, self.folder.unreadable, self.folder.unwritable
 
     def checkpoints(self, model: str) -> CheckpointPlugin:
         if (workspace := self.workspace(model)) not in self._checkpoints:
@@ -218,9 +243,7 @@ def remote_agents(folder: ProjectFolder, problems: list[FileProblem]) -> Iterato
                 raise UsageError("Set the variable that its token_env names.")
             yield RemoteAgent(table.url, name=name, description=table.description, token=token, timeout=table.timeout)
         except UsageError as error:
-            assert folder.file
-            line = table_lines(folder.file).get(f"a2a.{name.lower()}")
-            problems.append(FileProblem(folder.file, line, f"The remote agent {name} cannot be used. {error}"))
+            problems.append(folder.problem_with("a2a", f"The remote agent {name} cannot be used. {error}", name))
 
 
 def _is_coding_agent(config: ProjectConfig, model: str) -> bool:

@@ -6,6 +6,7 @@ Whatever is changed about it also goes into what those sessions record.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast, get_args
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
@@ -114,6 +115,30 @@ class AgentSetup:
         self._first_model = self._first_model.replace(reasoning=level)
         self.project = replace(self.project, effort=effort)
         self.origin["effort"] = effort
+
+    def add_dir(self, path: str) -> Path:
+        if not self.builder:
+            raise UsageError("An agent written in Python chooses its own folders, with Workspace(add_dirs=...).")
+        added = self.builder.add_dir(path, self.agent.model.name)
+        trust.record_choice(self.origin["folder"], str(added))
+        self.project = replace(self.project, add_dirs=tuple(dict.fromkeys((*self.project.add_dirs, added))))
+        self.origin["add_dirs"] = json.dumps(list(map(str, self.project.add_dirs)))
+        return added
+
+    def continue_from(self, earlier: "AgentSetup") -> bool:
+        """Take over from the setup of older settings. Returns whether its background processes are taken over too."""
+        assert self.builder
+        assert earlier.builder
+        keeps_processes = self.builder.keep_workspaces_of(earlier.builder)
+        self._first_model = earlier._first_model
+        self._rebuild(earlier.agent.model, self.origin.get("strategy"))
+        self.origin |= {name: earlier.origin.get(name, "") for name in ("model", "base_url")}
+        self.project = earlier.project
+        self.notes = earlier.notes
+        self.automatic.session_rules = earlier.automatic.session_rules
+        if earlier.automatic.yes:
+            self.approve_all()
+        return keeps_processes
 
     def adopt(self, session: str, origin: dict[str, str]) -> None:
         """Get ready for a stored session. A run can go on only where, and by the strategy with which, it began."""

@@ -9,8 +9,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.mcp import MCP
@@ -33,6 +34,8 @@ from tierline.core.results import Answer, Question, Result
 from tierline.core.store import SessionSummary, Store, with_current_status
 from tierline.core.tools import Tool
 from tierline.foundation.files.attachments import AttachmentSources
+from tierline.foundation.models.model import Model
+from tierline.foundation.system.concurrency import run_in_thread
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PermissionMode
 from tierline.orchestration.session import Session
@@ -70,6 +73,7 @@ class CodingSession:
         self._id = session
         self._budget = budget
         self._tenant = tenant
+        self._settings_stamp = self._current_settings_stamp()
         if yes:
             setup.approve_all()
 
@@ -176,6 +180,10 @@ class CodingSession:
         self.set_mode(mode)
         return CARRY_OUT_GOAL
 
+    def add_dir(self, path: str) -> Path:
+        """Let the agent work in one more folder, for the rest of the session. Returns its real path."""
+        return self._setup.add_dir(path)
+
     def add_note(self, text: str) -> None:
         """The model gets it with the next goal, and no channel shows it."""
         self._setup.notes.append(text)
@@ -192,7 +200,7 @@ class CodingSession:
     def forget(self, rule: str) -> None:
         self._setup.automatic.forget(rule)
 
-    def stream(
+    async def stream(
         self,
         goal: str,
         *,
@@ -202,8 +210,12 @@ class CodingSession:
         files: AttachmentSources = (),
     ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
-        events = self.session.stream(goal, user=user, tenant=self._tenant, roles=roles, deps=deps, files=files)
-        return self._auto_approve(self._id, events)
+        if self._current_settings_stamp() != self._settings_stamp:
+            await self._reload_settings(may_ask=True)
+        attempt = self.session.stream(goal, user=user, tenant=self._tenant, roles=roles, deps=deps, files=files)
+        async with aclosing(self._auto_approve(self._id, attempt)) as events:
+            async for event in events:
+                yield event
 
     async def resume_stream(self, *, budget: Budget | None = None, deps: Any = None) -> AsyncGenerator[Event, None]:
         """As `Session.resume_stream`, without the questions that need no person."""
@@ -292,13 +304,14 @@ class CodingSession:
         self._id = (await self.session.fork()).id if await self.session.events() else new_session_id()
 
     async def clear(self) -> None:
+        """Start a new conversation, with the instructions and settings as they are now."""
+        if self._setup.builder and isinstance(self.model, Model):
+            await self._reload_settings(may_ask=self._current_settings_stamp() != self._settings_stamp)
         self._leave_conversation(new_session_id())
 
     async def close(self) -> None:
         """End this conversation's background processes, and the MCP servers. They end with this process anyway."""
-        shell = self.shell
-        stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
-        await asyncio.gather(*stops, *(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))
+        await asyncio.gather(self._stop_processes(), self._close_servers())
 
     async def sessions(self, limit: int = 20) -> list[SessionSummary]:
         """The latest of those that `switch` can go to."""
@@ -326,19 +339,47 @@ class CodingSession:
     async def _auto_approve(self, session: str, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
         """Answer the questions that need no person, and leave their events out."""
         hidden: set[str] = set()
-        partial = PartialReply()
+        reply = PartialReply()
         try:
             async with aclosing(events):
                 async for event in events:
-                    partial.follow(event)
+                    reply.follow(event)
                     if isinstance(event, QuestionAsked) and (answer := self._automatic_answer(to_question(event))):
                         hidden.add(event.id)
                         await answer_automatically(self._setup.store, session, event.id, answer)
                     elif not (isinstance(event, QuestionAnswered) and event.id in hidden):
                         yield event
         finally:
-            if self._setup.builder and partial.note:
-                await post_note(Session(self._setup.run_request(session)), partial.note)
+            if self._setup.builder and reply.note:
+                await post_note(Session(self._setup.run_request(session)), reply.note)
+
+    def _current_settings_stamp(self) -> tuple[object, ...]:
+        project = self._setup.project
+        return project.fingerprint(self._setup.origin) if isinstance(project, CodingProject) else ()
+
+    async def _reload_settings(self, *, may_ask: bool) -> None:
+        """A file that cannot be read raises, so that no turn runs under rules which the user has replaced."""
+        earlier = self._setup
+        project = cast(CodingProject, replace(earlier.project, mode=None, model=None, effort=None))
+        if not may_ask:  # Nothing has changed that the person was asked or warned about.
+            project = replace(project, consent=lambda *_: False, warn=lambda _: None)
+        origin = {name: value for name, value in earlier.origin.items() if value}
+        setup = await run_in_thread(partial(project.resume, earlier.store, self._id, origin))
+        if not setup.continue_from(earlier) and await self._stop_processes():
+            earlier.project.warn("The workspace's settings have changed, so its background processes were stopped.")
+        await self._close_servers()
+        self._setup = setup
+        self._settings_stamp = self._current_settings_stamp()
+
+    async def _stop_processes(self) -> bool:
+        """Returns whether there were any."""
+        shell = self.shell
+        stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
+        await asyncio.gather(*stops)
+        return bool(stops)
+
+    async def _close_servers(self) -> None:
+        await asyncio.gather(*(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))
 
     def _is_confined(self, question: Question) -> bool:
         tools = self.shell.tools if self.shell else ()

@@ -1,11 +1,10 @@
-"""Keeps `ask_user` from stopping a run that was started with `--yes` and has nobody to answer."""
+"""Does not offer `ask_user` in a run that was started with `--yes` and has nobody to answer, since it would stop."""
 
-from typing import cast
+from collections.abc import Awaitable, Callable
 
 from tierline.coding.automatic_answers import AutomaticAnswers
-from tierline.core.context import Context, InternalContext
-from tierline.core.errors import ToolError
-from tierline.core.messages import ToolCall
+from tierline.core.context import Context
+from tierline.core.messages import Reply, Request
 from tierline.core.plugin import Plugin
 
 
@@ -13,8 +12,9 @@ class UnattendedRunPlugin(Plugin):
     def __init__(self, automatic: AutomaticAnswers) -> None:
         self._automatic = automatic
 
-    async def prepare_call(self, ctx: Context, call: ToolCall) -> None:
-        if call.name != "ask_user" or self._automatic.attended or not self._automatic.yes:
-            return
-        if cast(InternalContext, ctx).step_status("answer") == "new":  # One that was asked earlier keeps its answer.
-            raise ToolError("nobody is there to answer. Choose what is most reasonable, and say what you assumed")
+    async def around_model(
+        self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        if self._automatic.yes and not self._automatic.attended:
+            request = request.replace(tools=tuple(tool for tool in request.tools if tool.name != "ask_user"))
+        return await proceed(request)

@@ -13,7 +13,7 @@ from tierline.core.tools import Tool
 from tierline.governance.policy.access_rules import find_covering_rules, parse_access_rule
 from tierline.governance.policy.modes import PermissionMode, PermissionModePolicy
 from tierline.governance.policy.policy import ANONYMOUS_REQUESTER, Policy, combine_decisions
-from tierline.governance.policy.read_only_commands import is_read_only_call
+from tierline.governance.policy.read_only_commands import is_read_only_call, shows_git_history
 from tierline.governance.policy.rule import placeholder_tool
 from tierline.governance.policy.sandbox_access import ESCALATES, SANDBOXED, SandboxAccess
 from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
@@ -29,6 +29,7 @@ class CodingAgentPolicy(PermissionModePolicy):
         self._command_rules = [*self.access_rules, *filter(parse_shell_rule, self.policy.allow)]
         # A command that shows a file's content would get round a rule on reading files.
         self.reads_are_free = not _restricts_reading(policy)
+        self.protects_files = False  # The sandbox hides those, but git can show what they held in any commit.
 
     def decide(
         self, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal = ANONYMOUS_REQUESTER
@@ -37,7 +38,7 @@ class CodingAgentPolicy(PermissionModePolicy):
         is_command = tool.name == SHELL_TOOL and ESCALATES in tool.labels
         is_sandboxed = is_command and SANDBOXED in tool.labels
         if is_command and not access and is_read_only_call(arguments):
-            if is_sandboxed and (self.reads_are_free or is_read_only_call(arguments, names_only=True)):
+            if is_sandboxed and self._shows_nothing_guarded(arguments):
                 decision = self._decide_leniently(tool, arguments, caller, "it only looks")
                 return msgspec.structs.replace(decision, only_reads=True)
             if self.mode == "plan":
@@ -56,6 +57,11 @@ class CodingAgentPolicy(PermissionModePolicy):
         if is_singled_out:
             return msgspec.structs.replace(decision, rule=f"{decision.rule}; {question.rule}")
         return combine_decisions([question, decision])
+
+    def _shows_nothing_guarded(self, arguments: dict[str, Any]) -> bool:
+        if not self.reads_are_free:
+            return is_read_only_call(arguments, names_only=True)
+        return not (self.protects_files and shows_git_history(arguments))
 
     def _covering_rules(self, arguments: dict[str, Any]) -> list[str]:
         return find_covering_rules(self._command_rules, arguments, reads_are_free=self.reads_are_free)

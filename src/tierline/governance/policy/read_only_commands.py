@@ -37,6 +37,20 @@ def is_read_only_call(arguments: dict[str, Any], *, names_only: bool = False) ->
     return all(_is_listing(words) if names_only else is_read_only_command(words) for words in segments)
 
 
+def shows_git_history(arguments: dict[str, Any]) -> bool:
+    """Of a call that only looks: whether it can show what a file held in a commit."""
+    return any(
+        words[0] == "git" and not (_is_listing(words) or _is_diff_of_working_tree(words))
+        for words in parse_command_argument(arguments).segments
+    )
+
+
+def _is_diff_of_working_tree(words: CommandWords) -> bool:
+    arguments = _without_global_options(_literal_arguments(words) or [])
+    before_paths = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    return before_paths[:1] == ["diff"] and all(word.startswith("-") or word == "HEAD" for word in before_paths[1:])
+
+
 def is_read_only_command(words: CommandWords) -> bool:
     if _is_listing(words) or words[0] in _READING_PROGRAMS:
         return True

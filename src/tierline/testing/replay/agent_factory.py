@@ -53,21 +53,21 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
     """The agent of the current folder, with the model, mode and strategy that the session had."""
 
     @cache
-    def setup(
-        model: str, strategy: str | None, sandbox: str | None, version: str | None, allow: str
-    ) -> tuple[AgentSetup, PermissionMode]:
+    def setup(settings: frozenset[tuple[str, str]]) -> tuple[AgentSetup, PermissionMode]:
+        origin = dict(settings)
         chosen = replace(
             project,
-            model=model,
-            strategy=project.strategy or strategy,
-            allow=_recorded_rules(allow),
-            attended="attended" in recording.attempts[0].origin,
-            is_served="served" in recording.attempts[0].origin,
+            model=origin["model"],
+            strategy=project.strategy or origin.get("strategy"),
+            allow=_recorded_rules(origin.get("allow", "[]")),
+            attended="attended" in origin,
+            is_served="served" in origin,
             for_replay=True,
-            is_version_1=version is None,
+            is_version_1="version" not in origin,
         )
+        recorded = {name: value for name, value in settings if name in ("sandbox", "add_dirs", "effort")}
         with placeholder_api_keys(recording):
-            found = chosen.start(InMemoryStore(), {"sandbox": sandbox} if sandbox else {})
+            found = chosen.start(InMemoryStore(), recorded)
         return found, found.permissions.mode
 
     def factory(origin: dict[str, str]) -> ReplayAgentSetup:
@@ -78,14 +78,7 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
             )
         if "folder" not in origin:
             raise UsageError(f"An agent written in Python ran {recording.session}. Name it with --agent MODULE:NAME.")
-        found, default_mode = setup(
-            origin["model"],
-            origin.get("strategy"),
-            origin.get("sandbox"),
-            origin.get("version"),
-            origin.get("allow", "[]"),
-        )
-        found.automatic.attended = "attended" in origin
+        found, default_mode = setup(frozenset(item for item in origin.items() if item[0] not in ("mode", "yes")))
         found.automatic.yes = "yes" in origin
         found.permissions.mode = cast(PermissionMode, origin.get("mode", default_mode))
         return ReplayAgentSetup(found.agent, found.budget, str(project.folder))
