@@ -35,7 +35,7 @@ class Screen(pyte.Screen):
 
 class Terminal:
     def __init__(self, *words, columns=80, lines=24, cwd=None, **variables):
-        environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+        environment = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "TERM_PROGRAM")}
         environment |= {"TERM": "xterm-256color"} | variables
         self.screen, self.raw = Screen(columns, lines), ""
         self._stream = pyte.Stream(self.screen)
@@ -77,6 +77,13 @@ class Terminal:
         while not (self._whole_frame() and wanted.search(self.text)):
             assert time.monotonic() < deadline, f"{patterns} did not come:\n{self.text}"
             assert self._read() or wanted.search(self.text), f"It ended before {patterns}:\n{self.text}"
+
+    def hears_bell(self, times=1):
+        """Wait until it has rung so often in all."""
+        deadline = time.monotonic() + 20
+        while self.raw.count("\a") < times:
+            assert time.monotonic() < deadline, f"The bell did not ring:\n{self.text}"
+            assert self._read(), f"It ended before the bell:\n{self.text}"
 
     def resize(self, columns, lines=24):
         self.screen.resize(lines, columns)

@@ -46,7 +46,7 @@ from tierline.foundation.system.concurrency import run_in_thread
 
 INPUT_ROWS = 8
 CLIPBOARD_SECONDS = 10.0
-RECENT_KEY_SECONDS = 2.0  # Whoever has pressed a key since then is looking, and needs no bell.
+QUIET_SECONDS = 2.0  # Without a key press, before the bell rings.
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _PASTE_LABEL = re.compile(r"\[paste \d+: [\d,]+ lines?\]|\[image \d+\]")
 _STYLE = {
@@ -90,6 +90,7 @@ class TerminalWindow:
         self._last_key_at = time.monotonic()
         self._pastes: dict[str, str] = {}
         self._image_numbers = count(1)
+        self._ringing: asyncio.TimerHandle | None = None
         self._arming: asyncio.TimerHandle | None = None
         self.buffer = Buffer(
             completer=ThreadedCompleter(completer),
@@ -137,10 +138,15 @@ class TerminalWindow:
             self.app.invalidate()
 
     def notify(self, text: str = "The run has ended") -> None:
-        """Ring the bell, and show `text` on the desktop if the terminal can, unless a key was just pressed."""
-        if self.has_bell and time.monotonic() - self._last_key_at > RECENT_KEY_SECONDS:
-            self._output.write_raw(notification_codes(text, os.environ))
-            self._output.flush()
+        """Ring the bell, and show `text` on the desktop if the terminal can. Whoever is typing gets neither."""
+        if self.has_bell and not self._ringing:
+            delay = self._last_key_at + QUIET_SECONDS - time.monotonic()
+            self._ringing = asyncio.get_running_loop().call_later(delay, self._ring, text)
+
+    def _ring(self, text: str) -> None:
+        self._ringing = None
+        self._output.write_raw(notification_codes(text, os.environ))
+        self._output.flush()
 
     def restore(self, text: str) -> None:
         """Put text back into the prompt, before whatever has been typed since."""
@@ -215,6 +221,9 @@ class TerminalWindow:
         self.last_flash = self.flash
         self.flash = ""
         self._stop_arming()
+        if self._ringing:
+            self._ringing.cancel()
+        self._ringing = None
 
     def _stop_arming(self) -> None:
         if self._arming:
