@@ -55,7 +55,7 @@ def offered(completer, typed):
 
 def test_files_are_completed_by_their_letters_in_order_and_the_closest_come_first():
     paths = ["src/click/_termui_impl.py", "tests/ui/simple.py", "src/core.py", "docs/hardcore.md", "color/e.py"]
-    completer = PromptCompleter({}, lambda: paths)
+    completer = PromptCompleter(dict, lambda: paths)
 
     assert offered(completer, "see @TuImpl") == ["@src/click/_termui_impl.py ", "@tests/ui/simple.py "]
     assert offered(completer, "@core") == ["@src/core.py ", "@docs/hardcore.md ", "@color/e.py "]
@@ -65,7 +65,7 @@ def test_files_are_completed_by_their_letters_in_order_and_the_closest_come_firs
 
 def test_commands_are_completed_from_a_list_that_changes():
     commands = {"fork": "Copy it"}
-    completer = PromptCompleter(commands, list)
+    completer = PromptCompleter(lambda: commands, list)
     assert offered(completer, "/f") == ["/fork"]
 
     commands |= {"fix-issue": "Fix it", "git:fix": "Fix that"}

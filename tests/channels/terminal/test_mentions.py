@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from tierline import Workspace
+from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
 from tierline.channels.common import mention_text, mentions
 from tierline.channels.common.image_paths import dropped_images
 from tierline.channels.common.mentions import expand_mentions, strip_attached_files
@@ -109,6 +110,19 @@ def test_what_looks_like_a_file_and_is_not_sent_gets_a_warning(project, mention,
     assert (sent, files, reason in warning) == ("", [], True)
 
 
+def test_an_added_folder_and_its_files_are_sent_but_not_its_secrets_or_what_is_protected(project):
+    (other := project.parent / "other").mkdir()
+    (other / "b.py").write_text("x\ny\n")
+    (other / ".env").write_text("PIN=1234")
+    scan = image_at(other / "scan.png")
+    workspace, warnings = CodingWorkspace(project, add_dirs=[other], protect=[scan]), []
+
+    message = expand_mentions(f"@../other/b.py:2 @{other}/ @../other/.env {scan}", workspace, warnings.append)
+
+    assert message.text.endswith(f'lines="2-2">\n2\ty\n</file>\n<folder path="{other}/">\nb.py\n</folder>')
+    assert (message.files, len(warnings)) == ([], 2)
+
+
 def test_an_address_a_handle_a_decorator_and_a_package_get_no_warning(project):
     text = f'a@b.py @alice, @pytest.mark.slow @app.route("/a.py") @types/node @@ -1 +1 @@ @... @/ @\0 @{"x" * 5000}'
 
@@ -138,6 +152,7 @@ def test_a_dragged_image_is_attached_from_outside_the_workspace(project, form, m
     dragged = form.format(project.parent)
 
     assert expand(project, f"What is wrong in {dragged}?") == ("", [image], [])
+    assert expand_mentions(dragged, None, print, bare_images=False).files == []
     assert (dropped_images(f"{dragged} "), dropped_images(f"see {dragged}")) == ([image], [])
 
 

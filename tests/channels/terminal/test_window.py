@@ -136,6 +136,7 @@ def test_a_message_may_have_lines_pastes_and_files_and_is_remembered_without_key
 def test_the_usual_keys_start_a_new_line_and_an_enter_typed_before_the_prompt_still_sends():
     with StrictProvider(by_goal()) as server, Terminal(*using(server)) as terminal:
         terminal.say("Early", "Heard 1", IDLE)
+        terminal.hears_bell()
         terminal.type("a\n", "b\x1b[13;2u", "c\x1b[27;2;13~", "d\x1b[57358u\x1b[49;5u")
         terminal.sees("> a\n  b\n  c\n  d\n─")
         terminal.type("\x1b[13u")
@@ -174,7 +175,9 @@ def test_an_image_is_attached_from_a_dropped_path_and_from_the_clipboard(tmp_pat
 
 
 def test_every_command_works_in_a_narrow_window_without_colour(folder):
-    (folder / "tierline.toml").write_text("[model_settings]\nwindow = 100000\nprice = {input = 10, output = 10}\n")
+    (folder / "tierline.toml").write_text(
+        "bell = false\n[model_settings]\nwindow = 100000\nprice = {input = 10, output = 10}\n"
+    )
     hostile = "Hi \x1b]0;named\x07 \x1b[31m<http://a/%1b]0;named%07> " + "and more " * 500
     scripts = {"Hello": [Reply(hostile, usage=Usage(24_000, 1000))], "Fail": [ModelError("No key.", kind="auth")]}
     flags = ("--yes", "--session", "first", "--config", "tierline.toml")
@@ -261,6 +264,7 @@ def test_a_person_trusts_the_folder_picks_an_option_and_fills_in_a_form(folder):
     (folder / "tierline.toml").write_text('tools = ["shipping:deliver"]')
     with StrictProvider(by_goal(Send=[call("deliver")])) as server, Terminal(*using(server)) as terminal:
         terminal.sees("shipping:deliver", "> Type your answer")
+        terminal.hears_bell()
         terminal.say("y", IDLE)
         terminal.say("Send", r"packing \\x1b\[2J", r"Which colour\?", "2. Blue", ARMED)
         terminal.say("2", r"\? Fill it in", "> Type your answer")

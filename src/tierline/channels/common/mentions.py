@@ -49,12 +49,22 @@ def strip_attached_files(text: str) -> str:
 
 
 def expand_mentions(
-    text: str, workspace: Workspace | None, warn: Callable[[str], None], max_chars: int = MAX_RESULT_CHARS
+    text: str,
+    workspace: Workspace | None,
+    warn: Callable[[str], None],
+    max_chars: int = MAX_RESULT_CHARS,
+    *,
+    bare_images: bool = True,
 ) -> ExpandedMessage:
-    """`max_chars` is the length past which a message is cut for the model. This blocks, as it reads files."""
+    """This blocks, as it reads files.
+
+    `max_chars` is the length past which a message is cut for the model. With `bare_images`, an image's path needs no @.
+    """
     names = [quoted + lines or bare for quoted, lines, bare in _MENTION.findall(text)]
     mentions = MentionResolver(workspace, warn)
-    for name in dict.fromkeys([*names, *find_image_paths(strip_attached_files(text))]):
+    if bare_images:
+        names += find_image_paths(strip_attached_files(text))
+    for name in dict.fromkeys(names):
         mentions.add(name)
     parts = _fit_texts(mentions.texts, max_chars - len(text) - len(_FILES_HEADING), warn)
     warn_if_cut(text, max_chars, warn)
@@ -150,7 +160,7 @@ class MentionResolver:
         return Path(os.path.realpath(path.parent), path.name)
 
     def _is_readable(self, path: Path) -> bool:
-        return bool(self._workspace and self._workspace._boundary.is_visible(path))
+        return bool(self._workspace and self._workspace.readable_path(str(path)))
 
     def _is_guarded(self, path: Path) -> bool:
         """Whether it is in one of the workspace's folders, and yet the tools may not read it."""

@@ -19,10 +19,8 @@ _PARTIAL_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"]{0,200})|([^\s"]{0,200}))$'
 
 
 class PromptCompleter(Completer):
-    def __init__(
-        self, commands: Mapping[str, str] | Callable[[], Mapping[str, str]], list_paths: Callable[[], list[str]]
-    ) -> None:
-        self._list_commands = commands if callable(commands) else lambda: commands  # Each summary, by name.
+    def __init__(self, list_commands: Callable[[], Mapping[str, str]], list_paths: Callable[[], list[str]]) -> None:
+        self._list_commands = list_commands  # Each summary, by name.
         self._list_paths = list_paths
         self._index = PathIndex([])
         self._listed_at = 0.0
@@ -47,7 +45,7 @@ class PromptCompleter(Completer):
     def _complete_command(self, typed: str) -> Iterator[Completion]:
         """The names that begin so, or else those with a later word that does, as in /git:fix-issue."""
         wanted = typed[1:].lower()
-        commands = {name: summary for name, summary in dict(self._list_commands()).items() if name.isprintable()}
+        commands = {name: summary for name, summary in self._list_commands().items() if name.isprintable()}
         names = [name for name in commands if name.lower().startswith(wanted)]
         later_word = re.compile(f"[:._-]{re.escape(wanted)}", re.IGNORECASE)
         for name in names or filter(later_word.search, commands):
