@@ -160,11 +160,14 @@ class ConfigLoader:
         files = [file for file in (_existing(root / PROJECT_SETTINGS), local) if file]
         # Claude Code takes some paths from where it was started, so a restriction holds from there too.
         folders = tuple(dict.fromkeys((root, self.workspace)))
-        return [
+        found = [
             read_claude_settings(ClaudeRuleTranslator(file, root, folders, self.workspace), is_personal=False)
             for file in files
             if not _is_personal(file)
         ]
+        for settings in found:  # A hook runs in the folder of its file, which must not be another checkout.
+            settings.hooks = [replace(hook, file=root / ".claude" / hook.file.name) for hook in settings.hooks]
+        return found
 
     def _independent_below(self, folder: ProjectFolder) -> Path | None:
         """The tierline.toml of a nearer folder, if it does not inherit."""

@@ -1,5 +1,6 @@
 """Builds a folder's policy from its tierline.toml files and from Claude Code's settings."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -36,9 +37,10 @@ def build_policy(folder: ProjectFolder) -> Policy:
         settings[verdict] = list(dict.fromkeys([*settings[verdict], *names]))
         general.update(names)
     rules = list(policy.rules)
+    uses = Counter(rule.name for rule in rules)
     for rule in (one.rule for one in imported if one.rule):
-        repeats = sum(str(other).startswith(str(rule)[:100]) for other in rules)
-        rules.append(replace(rule, name=f"{rule!s:.100} ({repeats + 1})") if repeats else rule)
+        uses[rule.name] += 1  # The same words may be in two files, and mean other paths in each.
+        rules.append(replace(rule, name=f"{rule!s:.190} ({uses[rule.name]})") if uses[rule.name] > 1 else rule)
         general.add(str(rules[-1]))
     settings["rules"] = rules
     return MergedPolicy(**settings, general=frozenset(general))

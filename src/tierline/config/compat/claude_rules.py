@@ -15,7 +15,7 @@ from tierline.core.errors import UsageError
 from tierline.core.limits import MAX_NAME
 from tierline.core.policy import Verdict
 from tierline.governance.policy.rule import Rule
-from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
+from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_command_argument, parse_shell_rule
 
 _EDIT_TOOLS = ("write_file", "edit_file", "apply_patch")
 _TOOLS = {
@@ -52,7 +52,7 @@ class ImportedRule:
 
     @property
     def has_effect(self) -> bool:
-        return bool(self.listed or self.rule)
+        return bool(self.listed or self.rule or self.protect)
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class ClaudeRuleTranslator:
             return replace(_with_rule(source, tool=tools, path=paths), read_only=read_only)
         if source.verdict == "ask":
             return _with_rule(source, tool=("read_file", "grep"), path=paths)
-        # A search leaves protected files out, where a rule would refuse all of it.
-        return replace(_with_rule(source, tool=("read_file", *_EDIT_TOOLS), path=paths), protect=paths)
+        # No tool or command can reach a protected file. A rule would refuse whole searches, and ask about commands.
+        return replace(source, protect=paths)
 
     def _paths(self, pattern: str, *, broad: bool) -> tuple[str, ...]:
         """Globs that are absolute, or relative to the workspace."""
@@ -181,8 +181,20 @@ def _command_rule(source: ImportedRule, pattern: str) -> ImportedRule:
     source = replace(source, listed=listed)
     if source.verdict == "allow" or (listed and "*" not in pattern.rstrip("*")):
         return source
-    anywhere = "*" + "*".join(map(glob.escape, " ".join(pattern.removesuffix(" *").split()).split("*"))) + "*"
-    return _with_rule(source, tool=SHELL_TOOL, when=_argument_test("command", anywhere, _single_spaced))
+    return _with_rule(source, tool=SHELL_TOOL, when=_command_text_test(pattern))
+
+
+def _command_text_test(pattern: str) -> Callable[[dict[str, Any]], bool]:
+    """Whether the text of a line fits, from the start of any command in it."""
+    body = "*".join(map(glob.escape, " ".join(pattern.removesuffix(" *").split()).split("*")))
+    globs = [start + body + end for start in ("", "*[;&|(`]", "*[;&|(`] ") for end in ("", "[ ;&|)`]*")]
+
+    def test(arguments: dict[str, Any]) -> bool:
+        line = " ".join(arguments["command"].replace("\n", ";").split())
+        commands = (" ".join(filter(None, words)) for words in parse_command_argument(arguments).all_commands)
+        return any(fnmatchcase(text, one) for text in (line, *commands) for one in globs)
+
+    return test
 
 
 def _domain_rule(source: ImportedRule, pattern: str) -> ImportedRule:
@@ -204,10 +216,6 @@ def _named_rule(source: ImportedRule, tools: tuple[str, ...], argument: str, nam
 def _argument_test(argument: str, pattern: str, normalize: Callable[[str], str]) -> Callable[[dict[str, Any]], bool]:
     """If it raises, the call is in doubt, and so is restricted."""
     return lambda arguments: fnmatchcase(normalize(arguments[argument]), pattern)
-
-
-def _single_spaced(command: str) -> str:
-    return " ".join(command.split())
 
 
 def _host_of(url: str) -> str:

@@ -15,6 +15,8 @@ from tierline.governance.policy.policy import STRICTEST_FIRST
 PROJECT_SETTINGS = ".claude/settings.json"
 LOCAL_SETTINGS = ".claude/settings.local.json"
 MAX_BYTES = 256 << 10
+MAX_BYTES_WITH_COMMENTS = 64 << 10  # The parser for those is slow.
+MAX_ITEMS = 1000  # In one list.
 
 _MODES = {"default": "ask", "manual": "ask", "dontask": "ask", "plan": "plan", "acceptedits": "auto-edit"}
 _PERSONAL_MODES = {**_MODES, "auto": "auto", "bypasspermissions": "auto"}
@@ -100,6 +102,8 @@ class _ClaudeSettingsReader:
             try:
                 top = json.loads(self._text or "{}", object_pairs_hook=_join_repeated_keys)
             except ValueError:
+                if len(self._text) > MAX_BYTES_WITH_COMMENTS:
+                    raise
                 import json5
 
                 top = json5.loads(self._text, object_pairs_hook=_join_repeated_keys) if self._text.strip() else {}
@@ -155,7 +159,9 @@ class _ClaudeSettingsReader:
         texts = [item for item in items if isinstance(item, str) and "\0" not in item]
         if len(texts) < len(items):
             self._note(key, f"What is not text in {key} is not used. Put each item in quotes.", minor=False)
-        return list(dict.fromkeys(texts))
+        if len(texts) > MAX_ITEMS:
+            self._note(key, f"Only the first {MAX_ITEMS:,} items of {key} are used. Remove some.", minor=False)
+        return list(dict.fromkeys(texts[:MAX_ITEMS]))
 
     def _value(self, table: dict[str, Any], key: str, kind: type) -> Any:
         if isinstance(value := table.get(key), kind):
