@@ -23,7 +23,11 @@ def test_a_run_streams_its_answer_and_shows_its_work():
     assert (done.returncode, done.stdout) == (0, "It is 42.\n")
     lines = re.sub(r"\d+ ms|[\d.]+ s\)", lambda found: "N ms" + ")" * found[0].endswith(")"), done.stderr).splitlines()
     assert lines[:3] == ["session s · openai-chat:strict", "thinking: Look first.", '→ read_file(path="notes.txt")']
-    assert {"✓ read_file (N ms)  milk", '→ calculate(expression="6 * 7")', "✓ calculate (N ms)  42"} < set(lines)
+    assert {
+        "✓ read_file (N ms)  1 milk [Lines 1 to 1 of 1.]",
+        '→ calculate(expression="6 * 7")',
+        "✓ calculate (N ms)  42",
+    } < set(lines)
     assert (
         lines[-1] == "completed · 3 steps · 1 error · tools: read_file, calculate · tokens: 20 in, 20 out · session s"
     )

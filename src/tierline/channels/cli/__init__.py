@@ -2,11 +2,14 @@
 
 import io
 import logging
+import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from tierline.channels.cli import standard_input
 from tierline.channels.cli.commands.acp import acp
 from tierline.channels.cli.commands.allowed import allowed
 from tierline.channels.cli.commands.approve_and_answer import answer, approve
@@ -32,7 +35,7 @@ from tierline.channels.cli.commands.prune import prune
 from tierline.channels.cli.commands.replay import replay
 from tierline.channels.cli.commands.resume import resume
 from tierline.channels.cli.commands.rewind import rewind
-from tierline.channels.cli.commands.run import run
+from tierline.channels.cli.commands.run import GoalFlags, goal_options, print_answer, run
 from tierline.channels.cli.commands.schedule import schedule
 from tierline.channels.cli.commands.serve import serve
 from tierline.channels.cli.commands.sessions import sessions
@@ -43,7 +46,6 @@ from tierline.channels.cli.commands.token import token
 from tierline.channels.cli.commands.trust import trust
 from tierline.channels.cli.commands.undo import undo
 from tierline.channels.cli.commands.worker import worker
-from tierline.channels.cli.options import CommandFlags, run_options, strategy_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import TierlineError
 from tierline.foundation.models.credentials import stored_keys
@@ -57,9 +59,33 @@ HELP_SECTIONS: dict[str, list[click.Command]] = {
     "Serve people and programs": [serve, token, mcp, acp, telegram],
     "Scale out": [worker, schedule, cluster],
 }
+_COMMAND_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_ONE_GOAL_FLAGS = ("files", "output_schema", "user", "tenant", "roles", "temporal", "queue")
 
 
 class _SectionedGroup(click.Group):
+    """It takes a message in place of a command, and leaves that in the context's `args`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags, words, _ = self.make_parser(ctx).parse_args(list(args))
+        if words and words[0] in self.commands:
+            is_message = "printing" in flags
+        else:  # A single word is taken for a mistyped command, unless a flag rules that out.
+            is_message = "printing" in flags or "latest" in flags or not all(map(_COMMAND_NAME.fullmatch, words[:1]))
+        if not is_message:
+            return super().parse_args(ctx, args)
+        ctx.allow_interspersed_args = True
+        return click.Command.parse_args(self, ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.UsageError as error:
+            advice = 'A message goes in quotes, and has several words: tierline "fix the tests"'
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
         for heading, commands in HELP_SECTIONS.items():
@@ -71,27 +97,40 @@ class _SectionedGroup(click.Group):
     cls=_SectionedGroup,
     commands=[command for commands in HELP_SECTIONS.values() for command in commands],
     invoke_without_command=True,
-    subcommand_metavar="[COMMAND [ARGS]...]",
+    subcommand_metavar="[MESSAGE | COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.option("--continue", "-c", "latest", is_flag=True, help="Go on with this folder's last conversation.")
-@click.option("--session", metavar="ID", help="Go on with this conversation, or start it under this id.")
-@strategy_option
-@run_options
+@click.option(
+    "--print", "-p", "printing", is_flag=True, help="Work on the MESSAGE and what is piped, print the answer and exit."
+)
+@goal_options
 @click.version_option(package_name="tierline")
 @click.pass_context
-def cli(ctx: click.Context, /, session: str | None, latest: bool, **given: Any) -> int:
+def cli(ctx: click.Context, /, printing: bool, **given: Any) -> int:
     """Talk to an agent that works in this folder. For one task instead: tierline run "your goal"
+
+    \b
+    tierline "fix the tests"               starts the conversation with that message
+    git diff | tierline -p "Review this"   prints one answer
 
     \b
     Exit codes: 0 completed, 1 failed, 2 bad usage or input,
     3 waiting for a person or a signal, 4 a limit was met, 130 cancelled.
     """
-    if ctx.invoked_subcommand is None:
-        return run_chat(CommandFlags(**given), session, latest)
-    if any(ctx.get_parameter_source(name) is click.ParameterSource.COMMANDLINE for name in ctx.params):
-        raise click.UsageError(f"A command's flags go after its name: tierline {ctx.invoked_subcommand} --help")
-    return 0
+    typed = [one for one in ctx.params if ctx.get_parameter_source(one) is click.ParameterSource.COMMANDLINE]
+    if ctx.invoked_subcommand:
+        if typed:
+            raise click.UsageError(f"A command's flags go after its name: tierline {ctx.invoked_subcommand} --help")
+        return 0
+    if len(ctx.args) > 1:
+        raise click.UsageError("Put the whole message in one pair of quotes.")
+    message = "".join(ctx.args)
+    flags = GoalFlags(**given)
+    if printing or (message and standard_input.is_redirected()):
+        return print_answer(flags, message)
+    if misplaced := [one.opts[0] for one in ctx.command.params if one.name in typed and one.name in _ONE_GOAL_FLAGS]:
+        raise click.UsageError(f"{misplaced[0]} is for one goal, so it needs -p or `tierline run`.")
+    return run_chat(replace(flags, temporal=None), message)  # $TIERLINE_TEMPORAL is not for a conversation.
 
 
 add_session_completion(cli)

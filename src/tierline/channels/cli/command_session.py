@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from tierline.coding.output_schema import ORIGIN_KEY
 from tierline.coding.session import CodingSession
 from tierline.core.events import Event
 from tierline.governance.budget import Budget
@@ -11,6 +12,10 @@ from tierline.orchestration.journal import read_state
 
 class CommandSession(CodingSession):
     """Like its other streams, these leave out the questions that need no person."""
+
+    @property
+    def has_output_schema(self) -> bool:
+        return ORIGIN_KEY in self._setup.origin
 
     async def retry_stream(self, budget: Budget | None) -> AsyncGenerator[Event, None]:
         await self._approve_allowed()

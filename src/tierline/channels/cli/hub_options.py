@@ -80,7 +80,7 @@ def open_hub(
     served = []
     for flags in per_agent:
         with redirect_stdout(sys.stderr):
-            setup = flags.project(screen).start(first.session_store, {})
+            setup = replace(flags.project(screen), is_served=True).start(first.session_store, {})
         for notice in CodingSession(setup, "none").notices:
             screen.problem("warning", notice)
         build_request = partial(_build_run_request, setup, flags.budget(setup.budget) or setup.budget)

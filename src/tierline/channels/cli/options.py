@@ -18,6 +18,7 @@ from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.temporal import DEFAULT_TASK_QUEUE
 from tierline.coding.project import CodingProject, choose_store, load_agent
 from tierline.core.errors import UsageError
+from tierline.core.results import Result
 from tierline.core.store import Store
 from tierline.core.tenants import checked_tenant
 from tierline.foundation.models.credentials import stored_keys
@@ -119,6 +120,11 @@ run_options = combine_options(
     click.option("--yes", "-y", is_flag=True, help="Approve what policy would ask about."),
     store_option,
     json_option,
+    click.option(
+        "--output-format",
+        type=click.Choice(["text", "json", "stream-json"]),
+        help="json is --json. stream-json prints each event as a line of JSON, and then the result.",
+    ),
 )
 
 
@@ -146,6 +152,15 @@ class CommandFlags:
     temporal: str | None = None
     queue: str = DEFAULT_TASK_QUEUE
     tenant: str | None = None
+    output_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.as_json and self.output_format == "text":
+            raise UsageError("Give --json or --output-format text, but not both.")
+        self.as_json = self.as_json or self.output_format in ("json", "stream-json")
+
+    def print_json_result(self, screen: ConsoleScreen, result: Result) -> None:
+        screen.json({"type": "result"} | result.to_dict() if self.output_format == "stream-json" else result.to_dict())
 
     @cached_property
     def python_agent(self) -> Agent | None:

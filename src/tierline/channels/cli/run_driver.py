@@ -20,7 +20,10 @@ from tierline.channels.common.format import exceeded_limit, format_wait
 from tierline.channels.common.questions import prompt_for_answer, show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.coding.agent_setup import AgentSetup, read_origin
-from tierline.coding.session import CodingSession
+from tierline.coding.output_schema import ORIGIN_KEY, with_output_schema
+from tierline.coding.session import CodingSession, list_project_sessions
+from tierline.coding.session_names import SessionNames
+from tierline.core.errors import UsageError
 from tierline.core.events import Event, ToolDeferred
 from tierline.core.json_values import as_text, checked_name
 from tierline.core.results import Answer, Question, Result
@@ -30,14 +33,37 @@ from tierline.foundation.stores.in_memory import InMemoryStore
 from tierline.governance.budget import Budget
 from tierline.orchestration.drive import drive, drive_from
 from tierline.orchestration.journal import read_state
-from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient, interrupt_run
+from tierline.orchestration.session_client import RECEIPT_SECONDS, SessionClient, checked_session_id, interrupt_run
 from tierline.orchestration.sync import block_on
 
 EXIT_CODES = {"completed": 0, "waiting": 3, "limit": 4, "cancelled": 130}
 
 
-def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple[CommandSession, Budget | None]:
-    """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one."""
+def find_session(screen: ConsoleScreen, flags: CommandFlags, named: str | None, *, latest: bool) -> str | None:
+    """The id that --session or --continue stands for. None if a session with a new id is to begin."""
+    if named is not None and latest:
+        raise UsageError("Give --session or --continue, but not both.")
+    if named is not None:
+        return resolve_session(flags, named)
+    if not latest:
+        return None
+    if found := block_on(list_project_sessions(flags.session_store, flags.project(screen), 1)):
+        return found[0].session
+    screen.problem("warning", "This folder has no session to continue, so this is a new one.")
+    return None
+
+
+def resolve_session(flags: CommandFlags, id_or_name: str) -> str:
+    return block_on(SessionNames(flags.session_store).resolve(checked_session_id(id_or_name)))
+
+
+def reopen_session(
+    screen: ConsoleScreen, flags: CommandFlags, id: str, *, for_chat: bool = False
+) -> tuple[CommandSession, Budget | None]:
+    """Build a session's agent again, in its folder. Also returns the new budget, if the flags give one.
+
+    The schema of its last run's answer holds for the rest of that run, but not for a chat.
+    """
     store = flags.existing_store()
     project = flags.project(screen, attended=screen.interactive)
     origin = block_on(read_origin(store, checked_name(id, "A session id")))
@@ -46,6 +72,9 @@ def reopen_session(screen: ConsoleScreen, flags: CommandFlags, id: str) -> tuple
         os.chdir(project.folder if project.agent or flags.temporal else origin.get("folder", project.folder))
     with redirect_stdout(sys.stderr):
         setup = project.start(store, {}) if flags.temporal else project.resume(store, id, origin)
+    if ORIGIN_KEY in origin and not for_chat:
+        setup.origin[ORIGIN_KEY] = origin[ORIGIN_KEY]
+        setup.agent = with_output_schema(setup.agent, origin)
     limits = block_on(read_state(store, id)).budget
     return build_session(screen, flags, setup, id, None), flags.budget(Budget(**limits) if limits else setup.budget)
 
@@ -88,20 +117,29 @@ def drive_run(
     files: AttachmentSources = (),
     budget: Budget | None = None,
     first_attempt: AsyncGenerator[Event, None] | None = None,
+    answer_only: bool = False,
 ) -> int:
     """Work on a goal, or resume without one, asking what can be asked here. Returns the exit code.
 
-    `first_attempt` takes the place of that resume, as an undo does.
+    `first_attempt` takes the place of that resume, as an undo does. With `answer_only`, standard output does not get
+    what the model says on the way.
     """
     history = block_on(session.events())
     if goal is not None and not any(isinstance(event, ToolDeferred) for event in history):
         history = []  # Only a background call outlasts its run.
-    renderer = CLIRenderer(screen, stream_answer=not flags.as_json, history=history)
+    has_schema = isinstance(session, CommandSession) and session.has_output_schema
+    renderer = CLIRenderer(screen, stream_answer=not (flags.as_json or answer_only or has_schema), history=history)
+
+    def show(event: Event) -> None:
+        if flags.output_format == "stream-json":
+            screen.json(event.to_dict())
+        renderer.show(event)
+
     prompter = _LinePrompter(screen, session)
     for notice in session.notices:
         screen.problem("warning", notice)
     callbacks: dict[str, Any] = {
-        "on_event": renderer.show,
+        "on_event": show,
         "on_question": prompter.ask,
         "on_refusal": lambda _, error: screen.problem("warning", str(error)),
     }
@@ -119,7 +157,7 @@ def drive_run(
         result = block_on(cancel_and_wait(flags.session_store, session.session.id))
     has_answer = result.status == "completed" and (result.undo is None or result.output is not None)
     if flags.as_json:
-        screen.json(result.to_dict())
+        flags.print_json_result(screen, result)
     elif has_answer and not renderer.has_printed_answer:  # An earlier process got the answer.
         screen.end_line()
         screen.answer(as_text(result.to_dict()["output"]))

@@ -13,6 +13,7 @@ from typing import cast
 import msgspec
 
 from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.output_schema import with_output_schema
 from tierline.coding.project import CodingProject
 from tierline.core.context import AgentSpec
 from tierline.core.errors import UsageError
@@ -44,7 +45,7 @@ def factory_from_agent(agent: Agent, strategy: str | None = None) -> ReplayAgent
             spec = replace(spec, policy=PermissionModePolicy(agent.policy, mode))
         if named := strategy or origin.get("strategy"):
             spec = replace(spec, strategy=resolve_strategy(named))
-        return ReplayAgentSetup(spec, agent.budget)
+        return ReplayAgentSetup(with_output_schema(spec, origin), agent.budget)
 
     return factory
 
@@ -81,7 +82,7 @@ def factory_from_project(project: CodingProject, recording: SessionRecording) ->
         found, default_mode = setup(frozenset(item for item in origin.items() if item[0] not in ("mode", "yes")))
         found.automatic.yes = "yes" in origin
         found.permissions.mode = cast(PermissionMode, origin.get("mode", default_mode))
-        return ReplayAgentSetup(found.agent, found.budget, str(project.folder))
+        return ReplayAgentSetup(with_output_schema(found.agent, origin), found.budget, str(project.folder))
 
     for attempt in recording.attempts:  # Now, since it may ask for trust.
         factory(attempt.origin)

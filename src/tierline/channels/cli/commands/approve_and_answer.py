@@ -83,7 +83,7 @@ def _submit_answer(
         block_on(client.answer(question, reply, by=by, roles=roles))
         result = block_on(client.result())
         if flags.as_json:
-            screen.json(result.to_dict())
+            flags.print_json_result(screen, result)
         screen.line(f"{done} {describe_next_step(flags, result)}")
         return 0
     # First, so that a mistake in the flags leaves the question open.

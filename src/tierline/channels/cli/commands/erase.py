@@ -4,6 +4,7 @@ import click
 
 from tierline.channels.cli.options import CommandFlags, by_option, store_option, tenant_option
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.session_names import SessionNames
 from tierline.foundation.text.escaping import escape_controls
 from tierline.orchestration.admin.admin import Admin
 from tierline.orchestration.sync import block_on
@@ -22,7 +23,9 @@ def erase(session: str, reason: str, yes: bool, by: str | None, tenant: str | No
     if screen.interactive and not yes:
         prompt = f"Erase the content of session {escape_controls(session)}? It cannot be undone."
         click.confirm(prompt, abort=True, err=True)
-    erasure = block_on(Admin(CommandFlags(store).existing_store(), tenant).erase(session, reason=reason, by=by))
+    session_store = CommandFlags(store).existing_store()
+    erasure = block_on(Admin(session_store, tenant).erase(session, reason=reason, by=by))
+    SessionNames(session_store).forget(session)
     screen.line(f"Session {session} was erased by {erasure.by} at {erasure.at:%Y-%m-%d %H:%M} UTC ({erasure.reason}).")
     screen.line(("That does not reach its notes, checkpoints, exports or backups.", "dim"))
     for fork in erasure.forks:

@@ -137,7 +137,7 @@ def _build_runner(
         name: value for name, value in (settings | {"judge": judge, "roles": roles} | references).items() if value
     }
     flags = replace(flags, agent=None)  # So its sessions go where `tierline log` looks, whatever store it names.
-    project = flags.project(screen)
+    project = replace(flags.project(screen), is_served=True)
     agent_factory = make_agent_factory(
         project, flags.session_store, target, needs_files=any(case.files or case.leaves for case in cases)
     )

@@ -7,6 +7,7 @@ from tierline.channels.cli.options import (
     store_option,
 )
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.session_names import SessionNames
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.sync import block_on
 
@@ -18,6 +19,7 @@ from tierline.orchestration.sync import block_on
 @store_option
 def fork(session: str, at: int | None, id: str | None, store: str | None) -> None:
     """Copy a SESSION into a new one, and print its id."""
-    client = SessionClient(CommandFlags(store).existing_store(), session)
-    forked = block_on(client.fork(at, id=id))
+    session_store = CommandFlags(store).existing_store()
+    forked = block_on(SessionClient(session_store, session).fork(at, id=id))
+    SessionNames(session_store).mark_copy(forked.id, session, "fork")
     ConsoleScreen().row(forked.id)

@@ -1,21 +1,15 @@
 """`tierline login` and `tierline logout`: store a provider's API key, and forget it. No flag takes a key."""
 
-import difflib
-import getpass
-import sys
-from contextlib import suppress
 
 import click
 
-from tierline.channels.cli.menu import ask_for_choice
+from tierline.channels.cli.key_prompts import ask_for_provider, checked_provider, store_key
 from tierline.channels.cli.options import CommandFlags, config_option
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import UsageError
 from tierline.foundation.models.credentials import stored_keys
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
-
-MAX_KEY_BYTES = 16_384
 
 
 @click.command()
@@ -33,7 +27,7 @@ def login(provider: str | None, listing: bool, insecure_storage: bool, config: s
     catalogue = ProviderCatalogue(settings.providers)
     if provider is None and not screen.interactive:
         raise UsageError("Name the provider, as in: tierline login anthropic. `tierline models` lists them.")
-    name = ask_for_provider(screen, catalogue) if provider is None else _checked_provider(catalogue, provider)
+    name = ask_for_provider(screen, catalogue) if provider is None else checked_provider(catalogue, provider)
     store_key(screen, name, insecure_storage=insecure_storage)
     entry = catalogue.entries[name]
     if entry.key or entry.token:
@@ -68,60 +62,6 @@ def logout(provider: str | None) -> int:
         return 1
     screen.line(f"Removed the key of {names[0]}.")
     return 0
-
-
-def ask_for_provider(screen: ConsoleScreen, catalogue: ProviderCatalogue) -> str:
-    usual = [name for name, entry in catalogue.entries.items() if entry.default_model and entry.key_names]
-    screen.line("Which provider? Give a number, or any name that `tierline models` lists.")
-    return ask_for_choice(screen, {name: name for name in usual}, lambda typed: _checked_provider(catalogue, typed))
-
-
-def store_key(screen: ConsoleScreen, provider: str, *, insecure_storage: bool = False) -> None:
-    key = _read_key(provider)
-    file = stored_keys.path(provider, "file")
-    if not insecure_storage:
-        try:
-            stored_keys.save(provider, key, "keyring")
-        except stored_keys.KeyringUnavailableError as error:
-            screen.problem("warning", str(error))
-        else:
-            screen.line(f"Stored the key of {provider} in the system's keyring.")
-            return
-        screen.line(f"The key can go into {file} instead. Only you can read that file, but it is not encrypted.")
-        if not (screen.interactive and _agrees_to_file(screen)):
-            raise UsageError(f"The key is not stored. To use that file: tierline login {provider} --insecure-storage")
-    stored_keys.save(provider, key, "file")
-    screen.line(f"Stored the key of {provider} in {file}.")
-
-
-def _agrees_to_file(screen: ConsoleScreen) -> bool:
-    with suppress(EOFError):
-        return screen.ask("Store it there? [y/N]: ").lower() in ("y", "yes")
-    return False
-
-
-def _checked_provider(catalogue: ProviderCatalogue, typed: str) -> str:
-    """What was typed is not repeated, as it may be a key."""
-    name = provider_of(typed)
-    if name != "local" and name not in catalogue.entries:
-        near = difflib.get_close_matches(name[:64], catalogue.entries, n=1)
-        advice = f"Did you mean {near[0]}?" if near else "`tierline models` lists them."
-        raise UsageError(f"There is no such provider. {advice}")
-    if name == "local" or not catalogue.entries[name].key_names:
-        raise UsageError(f"{name} takes no API key.")
-    return name
-
-
-def _read_key(provider: str) -> str:
-    if sys.stdin and sys.stdin.isatty():
-        data = getpass.getpass(f"The API key of {provider} (it is not shown): ").encode(errors="replace")
-    else:
-        data = sys.stdin.buffer.read(MAX_KEY_BYTES + 1) if sys.stdin else b""
-    if not (key := data.decode("utf-8-sig", "replace").strip()):
-        raise UsageError("No key was given, so nothing is stored.")
-    if len(data) > MAX_KEY_BYTES or not (key.isascii() and key.isprintable()) or " " in key:
-        raise UsageError(f"That is not a key: a key is one word of at most {MAX_KEY_BYTES:,} ASCII characters.")
-    return key
 
 
 def _list_keys(screen: ConsoleScreen) -> None:

@@ -45,7 +45,7 @@ def mcp(port: int | None, host: str, gateway: bool, as_agent: bool, tenant: str 
     flags = CommandFlags(**given)
     screen = ConsoleScreen()
     logging.getLogger("tierline.warnings").addHandler(logging.StreamHandler())  # No screen follows these runs.
-    project = flags.project(screen)
+    project = replace(flags.project(screen), is_served=True)
     serves_agent = as_agent or bool(flags.agent)
     if gateway and serves_agent:
         raise UsageError("--gateway serves other servers' tools, so it does not go with --as-agent or --agent.")

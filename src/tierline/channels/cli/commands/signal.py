@@ -51,7 +51,7 @@ def signal(session: str, name: str, value: str, key: str | None, resuming: bool,
     screen.line(done)
     if not resuming:
         if flags.as_json:
-            screen.json(result.to_dict())
+            flags.print_json_result(screen, result)
         return 0
     try:
         return drive_run(screen, flags, coding_session, budget=budget)

@@ -48,6 +48,8 @@ class CLIRenderer:
                 case NoticeAdded("undo") if isinstance(event, e.UndoFinished) and event.items:
                     for parts in undo_lines(event.items):
                         self._screen.line(_indent(change.owner), *parts)
+                case NoticeAdded("model_error") if isinstance(event, e.ModelFinished) and event.failure == "overflow":
+                    pass  # A compaction follows, or else the run's own error.
                 case NoticeAdded():
                     self._show_notice(change)
                 case TodosChanged():
