@@ -28,6 +28,7 @@ def test_a_person_runs_their_own_commands_and_the_model_hears_of_them(folder):
         terminal.say("/diff", "Not staged: 1 file", r"\+own-tea", IDLE)
         assert terminal.colour_of("+own-tea") == "green"
         terminal.say("!git -c user.name=t -c user.email=t@example.com commit -a", "none can open", "exit code 1", IDLE)
+        terminal.say("!printf '\\033[?1049h'; sleep 60", "it needs a terminal", IDLE)
         terminal.say("!echo be''gun; sleep 60", "begun", "Esc stops it")
         terminal.type(ESC)
         terminal.sees(r"\[stopped\]", IDLE)

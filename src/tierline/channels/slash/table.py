@@ -92,7 +92,7 @@ BUILT_IN_COMMANDS = {
     "implement": SlashCommand(
         plan_approval.implement, "Approve the plan, to be carried out", "[MODE]", needs_idle=True
     ),
-    "permissions": SlashCommand(setting_commands.permissions, "List, add or forget rules", "[allow|forget RULE]"),
+    "permissions": SlashCommand(setting_commands.permissions, "List, add or forget rules", "[allow RULE]"),
     "sandbox": SlashCommand(_report(reports.sandbox), "Show what commands can reach"),
     "add-dir": SlashCommand(setting_commands.add_dir, "Let the agent work in another folder too", "FOLDER"),
     "status": SlashCommand(_store_report(reports.status), "Show the session, model, mode and folders"),

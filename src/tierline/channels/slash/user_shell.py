@@ -23,9 +23,12 @@ MAX_NOTED_OUTPUT = 12_000  # Bytes for the model: a third from the start, and th
 READ_BYTES = 4096  # At a time, so that endless output leaves room for keys.
 PARTIAL_LINE_SECONDS = 1.0  # After which a line is shown although it has not ended.
 DRAIN_BYTES = 128 << 10  # Read once it has ended: more than a pipe holds, but its children may print for ever.
+FULL_SCREEN_SECONDS = 1.0  # For which a program can go on once it has asked for a terminal.
 STOP_SECONDS = 1.0  # Between being interrupted and being killed.
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Vim's warning, and the codes with which a program takes over the screen. Such a one waits for keys even with no input.
+_WANTS_TERMINAL = re.compile(rb"Output is not to a terminal|\x1b\[\?(1049|47|2004)h")
 _NO_EDITOR = "false # none can open in a ! command"  # Git quotes it in its error.
 _NO_TERMINAL = {
     "GIT_EDITOR": _NO_EDITOR,
@@ -69,18 +72,7 @@ async def run(host: SlashCommandHost, command: str) -> None:
     assert process.stdout
     status = "stopped"
     try:
-        drained = 0
-        while drained < DRAIN_BYTES:
-            has_ended = process.poll() is not None
-            data = process.stdout.read(READ_BYTES) or b""
-            output.add(data)
-            printer.add(data)
-            if has_ended and not data:
-                break
-            if has_ended:
-                drained += READ_BYTES
-            await asyncio.sleep(0.002 if data else 0.03)
-        status = f"exit code {process.returncode}"
+        status = await _follow(process, output, printer)
     finally:
         process.stdout.close()
         printer.add(b"", last=True)
@@ -89,6 +81,28 @@ async def run(host: SlashCommandHost, command: str) -> None:
             host.show(styled_text((f"[{status}]", "yellow")), compact=True)
         if process.poll() is None:
             await _stop(process)
+
+
+async def _follow(process: subprocess.Popen[bytes], output: ProcessOutputBuffer, printer: _LinePrinter) -> str:
+    """Returns how it ended, or why it has to."""
+    assert process.stdout
+    drained = 0
+    deadline = float("inf")
+    while drained < DRAIN_BYTES:
+        has_ended = process.poll() is not None
+        data = process.stdout.read(READ_BYTES) or b""
+        output.add(data)
+        printer.add(data)
+        if has_ended and not data:
+            break
+        if has_ended:
+            drained += READ_BYTES
+        elif _WANTS_TERMINAL.search(data):
+            deadline = min(deadline, time.monotonic() + FULL_SCREEN_SECONDS)
+        elif not data and time.monotonic() > deadline:
+            return "stopped: it needs a terminal, so run it in another window"
+        await asyncio.sleep(0.002 if data else 0.03)
+    return f"exit code {process.returncode}"
 
 
 def _start(command: str, folder: Path) -> subprocess.Popen[bytes]:
