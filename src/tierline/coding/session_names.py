@@ -39,7 +39,9 @@ class SessionNames:
     def title(self, summary: SessionSummary, width: int = 60) -> str:
         """Its name, or else the first line of its first message. A copy with no name says what it is a copy of."""
         if summary.status == "erased":
-            self.forget(summary.session)
+            with suppress(OSError):
+                self.forget(summary.session)
+            return ""
         label = self._label(summary.session)
         goal = " ".join(summary.goal.partition("\n\n[")[0].split())  # What was attached follows a heading in brackets.
         if len(goal) > width:

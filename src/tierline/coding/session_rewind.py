@@ -11,7 +11,7 @@ from tierline.capabilities.checkpoints.storage import PrunedCheckpointError
 from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
-from tierline.core.events import Event, InputReceived, RunStarted
+from tierline.core.events import Event, InputReceived, RunStarted, ValueRecorded
 from tierline.core.store import Store, session_busy_error
 from tierline.orchestration.session_client import SessionClient
 
@@ -90,9 +90,14 @@ async def rewind_session(
 def _events_before(events: Sequence[Event], turn: int) -> int:
     """How many there are."""
     kept = next(event.seq for event in events if isinstance(event, RunStarted) and event.run == turn) - 1
-    while isinstance(events[kept - 1], InputReceived):
+    while _leads_into_run(events[kept - 1]):
         kept -= 1
     return kept
+
+
+def _leads_into_run(event: Event) -> bool:
+    """A value that lies outside any run says what the model was told with the message, such as the mode."""
+    return isinstance(event, InputReceived) or (isinstance(event, ValueRecorded) and not event.path)
 
 
 def _pruned_error(events: Sequence[Event], turn: int, checkpoints: CheckpointPlugin) -> UsageError:

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from acp import RequestError
+from acp import RequestError, schema
 
 from tests.support.images import commit_all
 from tests.support.shop import until
@@ -50,6 +50,19 @@ async def test_a_commands_output_is_a_message_and_its_changes_are_updates(editor
     assert [part in chat.text() for part in [*parts, "A summary."]] == [True] * 6 + [False]
     [listed] = (await editor.agent.list_sessions(cwd=str(folder))).sessions
     assert (listed.title, chat.of("session_info_update")[0]["title"]) == ("![a](b)", "![a](b)")
+
+
+async def test_a_stop_at_the_offer_of_a_plan_leaves_the_mode_and_the_conversation(editor, provider, folder):
+    async def stop():
+        await chat.cancel()
+        return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+
+    provider.script("A plan.", "Carried out.")
+    chat = await editor.new(folder, stop)
+    await chat.set_mode("plan")
+    assert (await chat.say("Plan"), modes(chat), chat.statuses[0][1]) == ("cancelled", [], "completed")
+    assert (await chat.say("/implement ask"), modes(chat)) == ("end_turn", ["ask"])
+    assert "A plan." in [message.text for message in provider.history]
 
 
 async def test_a_plan_is_carried_out_once_it_is_approved(editor, provider, folder):

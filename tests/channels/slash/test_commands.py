@@ -181,6 +181,16 @@ def test_a_person_on_plain_lines_runs_and_stops_a_command_and_approves_a_plan(se
     assert ("begun\n[stopped]" in "".join(said(server)), "Carry it out" in "".join(said(server))) == (True, True)
 
 
+def test_a_turn_that_is_sent_again_after_a_rewind_tells_the_model_again_that_plan_mode_is_off(server):
+    with Terminal(*using(server), "--mode", "plan", TERM="dumb") as terminal:
+        terminal.sees("^>")
+        terminal.say("Plan", "/implement auto", "\n>$")
+        terminal.say("/implement ask", "Done.", "Done.", "\n>$")
+        terminal.say("/rewind 2", "Rewound", "\n>$")
+        terminal.say("Go", "Rewound", "Done.", "\n>$")
+    assert ("Plan mode is off" in "".join(said(server)), "Carry it out" in "".join(said(server))) == (True, False)
+
+
 def test_editors_get_the_commands_without_the_terminals_library():
     script = "import sys, tierline.channels.acp.server; sys.exit('prompt_toolkit' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

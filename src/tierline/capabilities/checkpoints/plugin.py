@@ -7,6 +7,7 @@ command could change any file, so the whole folder is compared.
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,7 +55,7 @@ class CheckpointPlugin(Plugin):
 
     async def around_run(self, ctx: Context, proceed: Callable[[], Awaitable[Any]]) -> Any:
         if self._keep_days and not self._has_run:
-            spawn_thread(self._prune)
+            spawn_thread(partial(self._prune, self._keep_days))
         self._has_run = True
         # A crash may have left these open. The sooner they are closed, the fewer of the user's changes are in doubt.
         for name in (CALL_CHECKPOINT, BACKGROUND_CHECKPOINT):
@@ -120,9 +121,9 @@ class CheckpointPlugin(Plugin):
         result.notes.extend([*git_notes, *stopped, *filter(None, [self.problem])])
         return result
 
-    def _prune(self) -> None:
+    def _prune(self, days: int) -> None:
         self._record_retention()
-        prune_checkpoints(self._workspace.root)
+        prune_checkpoints(self._workspace.root, own_days=days)
 
     def _record_retention(self) -> None:
         if self._keep_days:

@@ -24,6 +24,7 @@ from tierline.capabilities.checkpoints.storage import (
 DEFAULT_DAYS = 30  # For a project that has recorded no setting.
 MISSING_FOLDER_DAYS = 7  # At most, once its folder is gone. It may only be on a disk that is not mounted.
 DAY_SECONDS = 24 * 3600
+_LONGEST_DAYS = 100_000  # Any more could not be stored, and mean for ever anyway.
 
 
 class _Retention(Struct, frozen=True):
@@ -33,23 +34,26 @@ class _Retention(Struct, frozen=True):
 
 def record_retention(shadow: ShadowRepository, root: Path, days: int) -> None:
     """For a project that has checkpoints."""
-    retention = _Retention(os.fsencode(root), min(days, 100_000))
+    retention = _Retention(os.fsencode(root), min(days, _LONGEST_DAYS))
     with suppress(OSError):
         if shadow.folder.is_dir() and load_metadata(shadow.folder / "retention", _Retention) != retention:
             save_metadata(shadow.folder / "retention", retention)
 
 
-def prune_checkpoints(root: Path, now: float | None = None) -> None:
-    """`root` is the workspace that is in use, from which git must not come. This blocks."""
+def prune_checkpoints(root: Path, now: float | None = None, *, own_days: int = DEFAULT_DAYS) -> None:
+    """`root` is the workspace that is in use, from which git must not come. This blocks.
+
+    A project that has recorded no setting gets `own_days` if that is longer, since it may be a personal setting.
+    """
     for folder in checkpoints_dir().glob("*/"):
         with suppress(OSError, CheckpointError):  # A later process tries again.
-            _prune_project(ShadowRepository(root, folder), now or time.time())
+            _prune_project(ShadowRepository(root, folder), now or time.time(), max(own_days, DEFAULT_DAYS))
 
 
-def _prune_project(shadow: ShadowRepository, now: float) -> None:
+def _prune_project(shadow: ShadowRepository, now: float, default_days: int) -> None:
     retention = load_metadata(shadow.folder / "retention", _Retention)
     is_missing = retention is not None and not os.path.isdir(retention.root)  # noqa: PTH112
-    days = retention.days if retention else DEFAULT_DAYS
+    days = retention.days if retention else min(default_days, _LONGEST_DAYS)
     cutoff = now - (min(days, MISSING_FOLDER_DAYS) if is_missing else days) * DAY_SECONDS
     # Packing copies all that is kept, so it waits until something is a day overdue.
     is_abandoned = is_missing and not _older_than(shadow, float("inf"))

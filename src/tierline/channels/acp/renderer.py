@@ -37,7 +37,7 @@ _PLAN_STATUSES: Mapping[str, schema.PlanEntryStatus] = {
 class ACPRenderer:
     def __init__(self, folder: Path, context_window: int | None) -> None:
         self._folder = folder
-        self._context_window = context_window
+        self.context_window = context_window
         self.view = SessionView(keep_finished=False)
         self.open_calls: dict[str, ACPToolCall] = {}  # By path.
         self.previews: dict[str, Sequence[FileChange]] = {}  # For calls that are about to be requested.
@@ -84,10 +84,10 @@ class ACPRenderer:
                     yield message_chunk("\n\n*(The text above is taken back.)*\n\n", message.path)
         if change.what != "completed" or message.author != "model":
             return
-        if self._context_window and self.view.context_tokens:
+        if self.context_window and self.view.context_tokens:
             usd = self.view.usage.usd
             cost = None if usd is None else schema.Cost(amount=usd, currency="USD")
-            yield schema.UsageUpdate(used=self.view.context_tokens, size=self._context_window, cost=cost)
+            yield schema.UsageUpdate(used=self.view.context_tokens, size=self.context_window, cost=cost)
         if message.text and message.parent_call and (caller := self.open_calls.get(message.parent_call.path)):
             caller.output = message.text[-MAX_LIVE:]  # A subagent's words stay inside its call.
             yield caller.running()

@@ -165,6 +165,7 @@ class ACPSession:
     async def _handle_command(self, parsed: ParsedCommand) -> Result | None:
         await self._show_warnings()
         goal = await self._commands.run(parsed)
+        self._renderer.context_window = self.coding.model.window  # It may be another model now.
         for event in await self.coding.events(self._renderer.view.seq):
             self._renderer.render(event)  # A compaction's own words are not for the person.
         if not goal:

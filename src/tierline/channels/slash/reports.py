@@ -49,7 +49,7 @@ async def status(coding: CodingSession, store: Store) -> RenderableType:
         ("Session", f"{name} ({session})" if name else session),
         ("Folder", str(coding.root or "")),
         ("Other folders", "\n".join(_added_folders(coding))),
-        ("Configuration", str((coding.folder and coding.folder.file) or "")),
+        ("Configuration", "\n".join(map(str, coding.folder.tables if coding.folder else ()))),
         ("Model", coding.model.name),
         ("Effort", coding.effort or "the model's own default"),
         ("Mode", f"{coding.mode}. {PERMISSION_MODES[coding.mode]}"),

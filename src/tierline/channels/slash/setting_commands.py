@@ -81,10 +81,8 @@ async def _choose_rule(host: SlashCommandHost) -> str:
 async def add_dir(host: SlashCommandHost, path: str) -> None:
     if not path:
         raise UsageError("Name a folder, as in /add-dir ../library.")
-    if not (workspace := host.coding.workspace):
-        raise UsageError("This agent has no workspace.")
-    folder = workspace.add_dir(_unquote(path))
-    show_text(host, f"The agent can now work in {folder} too, until Tierline exits. A rewind does not cover it.")
+    folder = host.coding.add_dir(_unquote(path))
+    show_text(host, f"The agent can now work in {folder} too. A rewind does not cover it.")
 
 
 def _unquote(text: str) -> str:
