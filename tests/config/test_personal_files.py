@@ -31,6 +31,13 @@ def test_no_project_drops_a_personal_rule():
     assert writing(setup, "docs/a") == "deny"
 
 
+async def test_a_personal_rule_for_a_tool_of_another_project_is_no_mistake_but_a_slip_is():
+    personal('policy.deny = ["github__delete_*", "shel"]')
+    setup = start()
+    (problem,) = setup.permissions.lint(await setup.tools(), complete=True)
+    assert "Did you mean shell?" in problem
+
+
 @pytest.mark.parametrize(
     ("mine", "theirs"),
     [

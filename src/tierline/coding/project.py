@@ -49,7 +49,7 @@ class CodingProject(ProjectOptions):
         return replace(self, consent=lambda *_: False)._read_folder(loader, None)[0].config
 
     def fingerprint(self, recorded: dict[str, str]) -> tuple[object, ...]:
-        """It changes when `resume` would find other settings, skills or agents for a session. It opens no file."""
+        """It changes when `resume` would find other settings, skills or agents for a session, and is cheap."""
         if self.agent or "folder" not in recorded:
             return ()
         return self._at_origin(recorded)[1].fingerprint()

@@ -45,7 +45,7 @@ from tierline.config.tierline_toml import (
     SettingsTable,
     read_config_and_table,
 )
-from tierline.foundation.files.user_files import FileProblem, is_folder
+from tierline.foundation.files.user_files import FileProblem, is_folder, walk_files
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.system.dirs import claude_config_dir, codex_config_dir, user_config_dir
 
@@ -117,7 +117,7 @@ class ConfigLoader:
         return with_user_skills(replace(merged, other_roots=others, uses_personal_files=self.uses_personal_files))
 
     def fingerprint(self) -> tuple[object, ...]:
-        """It changes with any file of settings, skill, agent or grant of trust. It opens no file."""
+        """It changes with any file of settings, skill, agent or grant of trust. It reads none of them."""
         paths = [personal_file(), claude_config_dir() / "settings.json"]
         paths += filter(None, [self.file])
         folders = [home / name for home in (user_config_dir(), claude_config_dir()) for name in ("skills", "agents")]
@@ -128,8 +128,8 @@ class ConfigLoader:
         for folder in filter(is_folder, folders):
             with suppress(OSError):
                 paths += sorted([*folder.glob("*.md"), *folder.glob("*/SKILL.md")])
-        commands = [*(root / COMMAND_FOLDER for root in self.roots), *_personal_command_folders()]
-        return (*_file_stamps(paths), *filter(is_folder, commands))
+        commands = filter(_has_files, (root / COMMAND_FOLDER for root in self.roots))
+        return (*_file_stamps(paths), *commands, *filter(is_folder, _personal_command_folders()))
 
     def _read_folder(self, root: Path, file: Path | None) -> ProjectFolder:
         config, table = self._read_table(file)
@@ -149,7 +149,7 @@ class ConfigLoader:
 
     def _with_claude_files(self, folder: ProjectFolder) -> ProjectFolder:
         commands = folder.root / COMMAND_FOLDER
-        has_commands = is_folder(commands) and not _is_personal(commands)
+        has_commands = _has_files(commands) and not _is_personal(commands)
         settings = self._claude_settings(folder.root)
         return replace(folder, claude_settings=settings, command_folders=[commands] if has_commands else [])
 
@@ -276,6 +276,10 @@ def _is_personal(path: Path) -> bool:
     """In the home folder, a project's .claude is the user's own."""
     is_in_own_folder = os.path.realpath(path.parent) == os.path.realpath(claude_config_dir())
     return is_in_own_folder and path.name in ("settings.json", "commands")
+
+
+def _has_files(folder: Path) -> bool:
+    return is_folder(folder) and any(walk_files(folder, []))
 
 
 def _existing(path: Path) -> Path | None:

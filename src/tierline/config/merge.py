@@ -102,7 +102,8 @@ def _stricter(key: str, old: Any, new: Any, workspace: Path) -> Any:
     if key in ("workspace.read", "workspace.write"):
         pairs = [(workspace / one, workspace / other) for one in old for other in new]
         real = [sorted(Path(os.path.realpath(path)) for path in pair) for pair in pairs]
-        return tuple(dict.fromkeys(str(inner) for outer, inner in real if inner.is_relative_to(outer)))
+        shared = (inner for outer, inner in real if inner.is_relative_to(outer))
+        return tuple(dict.fromkeys(os.path.relpath(folder, workspace) for folder in shared))
     return new
 
 

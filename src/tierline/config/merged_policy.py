@@ -1,46 +1,55 @@
 """Builds a folder's policy from its tierline.toml files and from Claude Code's settings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from tierline.config.folder import ProjectFolder
+from tierline.config.loader import personal_file
 from tierline.core.tools import Tool
 from tierline.governance.policy.policy import STRICTEST_FIRST, Policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergedPolicy(Policy):
-    """Rules that were written for another program may well match none of this agent's tools."""
+    """Rules that were written for every project, or for another program, may well match none of this agent's tools."""
 
-    general: frozenset[str] = frozenset()  # Those rules, as they are listed or named.
+    personal: frozenset[str] = frozenset()  # As they are listed or named. Only likely slips in them are reported.
+    imported: frozenset[str] = frozenset()
 
     def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        own = replace(
+        own = self._with_only(lambda text: text not in self.personal and text not in self.imported)
+        personal = replace(self._with_only(self.personal.__contains__), taint_exempt=())
+        return [*Policy.lint(own, tools, complete=complete), *Policy.lint(personal, tools, complete=False)]
+
+    def _with_only(self, is_kept: Callable[[str], bool]) -> Policy:
+        return replace(
             self,
-            allow=[name for name in self.allow if name not in self.general],
-            ask=[name for name in self.ask if name not in self.general],
-            deny=[name for name in self.deny if name not in self.general],
-            rules=[rule for rule in self.rules if str(rule) not in self.general],
+            allow=list(filter(is_kept, self.allow)),
+            ask=list(filter(is_kept, self.ask)),
+            deny=list(filter(is_kept, self.deny)),
+            rules=[rule for rule in self.rules if is_kept(str(rule))],
         )
-        return Policy.lint(own, tools, complete=complete)
 
 
 def build_policy(folder: ProjectFolder) -> Policy:
     policy = folder.config.policy.build()
-    if not (imported := folder.imported_rules):
+    table = folder.tables.get(personal_file(), {}).get("policy", {})
+    if not (table or folder.imported_rules):
         return policy
+    personal = {text for verdict in STRICTEST_FIRST for text in table.get(verdict, ())}
+    personal |= {str(rule.build()) for rule in table.get("rules", ())}
     settings = {field.name: getattr(policy, field.name) for field in fields(policy)}
-    general = set()
+    imported = set()
     for verdict in STRICTEST_FIRST:
-        names = [name for one in imported if one.verdict == verdict for name in one.listed]
+        names = [name for one in folder.imported_rules if one.verdict == verdict for name in one.listed]
         settings[verdict] = list(dict.fromkeys([*settings[verdict], *names]))
-        general.update(names)
+        imported.update(names)
     rules = list(policy.rules)
     uses = Counter(rule.name for rule in rules)
-    for rule in (one.rule for one in imported if one.rule):
+    for rule in (one.rule for one in folder.imported_rules if one.rule):
         uses[rule.name] += 1  # The same words may be in two files, and mean other paths in each.
         rules.append(replace(rule, name=f"{rule!s:.190} ({uses[rule.name]})") if uses[rule.name] > 1 else rule)
-        general.add(str(rules[-1]))
+        imported.add(str(rules[-1]))
     settings["rules"] = rules
-    return MergedPolicy(**settings, general=frozenset(general))
+    return MergedPolicy(**settings, personal=frozenset(personal), imported=frozenset(imported))

@@ -149,6 +149,12 @@ def test_what_loosens_needs_a_grant_that_was_shown_it(folder, tmp_path):
     assert given(start(False)) == ("allow", "allow", "auto-edit", 1, 1, 1, 1)
 
 
+def test_an_empty_folder_of_commands_needs_no_trust(folder):
+    (folder / ".claude/commands").mkdir(parents=True)
+    start(False, questions=(questions := []))
+    assert questions == []
+
+
 def test_personal_settings_loosen_only_with_a_person_there_and_never_to_full():
     file = claude_config_dir() / "settings.json"
     settings(file, allow=["Bash(make)"], deny=["Bash(rm *)"], defaultMode="bypassPermissions")
@@ -211,6 +217,7 @@ def test_a_restriction_that_is_not_used_is_named_at_the_start(content, named):
 
 def test_harmless_settings_are_named_only_by_inspect():
     content = {"theme": "dark", "statusLine": {}, "permissions": {"allow": ["Bash(a | b)"]}}
+    content["hooks"] = {"TeammateIdle": HOOKS["Stop"]}
     write(claude_config_dir() / "settings.json", content)
     start(False, warnings := [], attended=True)
     notes = " ".join(problem.message for problem in inspect_folder(None, named=False).problems)

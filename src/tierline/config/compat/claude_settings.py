@@ -23,6 +23,7 @@ _PERSONAL_MODES = {**_MODES, "auto": "auto", "bypasspermissions": "auto"}
 _TYPE_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _USED_KEYS = ("permissions", "env", "hooks", "disableallhooks", "$schema")
 _USED_PERMISSION_KEYS = (*STRICTEST_FIRST, "additionaldirectories", "defaultmode")
+_GUARDS = ("pretooluse", "userpromptsubmit")  # The events at which a hook can stop something.
 # Whoever sets one of these counts on something being kept from the agent.
 _RESTRICTING_KEYS = (
     *STRICTEST_FIRST,
@@ -88,8 +89,7 @@ class _ClaudeSettingsReader:
         known = _by_lower_case(top)
         self._read_permissions(self._value(known, "permissions", dict))
         self._read_env(self._value(known, "env", dict))
-        if hooks := self._value(known, "hooks", dict):
-            self.settings.hooks = read_hooks(hooks, self._file, self.settings.problems)
+        self._read_hooks(self._value(known, "hooks", dict))
         if isinstance(disables := known.get("disableallhooks"), bool):
             self.settings.disables_hooks = disables
         unused = [key for key in top if key.lower() not in _USED_KEYS]
@@ -138,6 +138,15 @@ class _ClaudeSettingsReader:
         lists = [key for key in unused if table[key] and isinstance(table[key], list)]  # Such as a misspelt deny.
         self._name_unused(lists, minor=False)
         self._name_unused([key for key in unused if key not in lists], minor=True)
+
+    def _read_hooks(self, table: dict[str, Any]) -> None:
+        """Of the user's own, only a missing guard is worth a warning in every project."""
+        quiet = {event: hooks for event, hooks in table.items() if self._is_personal and event.lower() not in _GUARDS}
+        others = {event: hooks for event, hooks in table.items() if event not in quiet}
+        notes: list[FileProblem] = []
+        self.settings.hooks = read_hooks(others, self._file, self.settings.problems)
+        self.settings.hooks += read_hooks(quiet, self._file, notes)
+        self.settings.problems += [replace(note, minor=True) for note in notes]
 
     def _read_env(self, table: dict[str, Any]) -> None:
         left_out = []

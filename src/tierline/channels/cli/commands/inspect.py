@@ -57,8 +57,8 @@ def _print_inspection(screen: ConsoleScreen, inspection: FolderInspection) -> No
     folder = inspection.folder
     sections = {
         "Tools": [(", ".join(inspection.tools), "")],
-        "Settings": [(_display_path(file), "") for file in _settings_files(inspection)],
-        "Instructions": [(_display_path(file), "") for file in inspection.instruction_files],
+        "Settings": [(_short_path(file), "") for file in _settings_files(inspection)],
+        "Instructions": [(_short_path(file), "") for file in inspection.instruction_files],
         "Rules": [
             (f"{rule.verdict} {rule.text}", _source(rule.file) + ("" if rule.is_needed else "; changes nothing here"))
             for rule in inspection.rules
@@ -71,7 +71,7 @@ def _print_inspection(screen: ConsoleScreen, inspection: FolderInspection) -> No
             for agent in folder.agents
         ],
         "MCP servers": [
-            (one.name, f"{one.transport if one.table.enabled else 'switched off'}, from {_display_path(one.file)}")
+            (one.name, f"{one.transport if one.table.enabled else 'switched off'}, from {_short_path(one.file)}")
             for one in folder.servers
         ],
         "Left out until you run `tierline trust`": [(setting, "") for setting in inspection.awaiting_trust],
@@ -86,7 +86,7 @@ def _print_inspection(screen: ConsoleScreen, inspection: FolderInspection) -> No
     for problem in sorted(inspection.problems, key=lambda problem: problem.minor):
         level = ("note: ", "dim") if problem.minor else ("warning: ", "bold yellow")
         line = f":{problem.line}" if problem.line else ""
-        screen.row(f"  {_display_path(problem.file)}{line}: ", level, problem.message)
+        screen.row(f"  {_short_path(problem.file)}{line}: ", level, problem.message)
 
 
 def _describe_agent_tools(agent: AgentFile) -> str:
@@ -100,7 +100,13 @@ def _settings_files(inspection: FolderInspection) -> list[Path]:
 
 
 def _source(file: Path) -> str:
-    return f"from {_display_path(file)}"
+    return f"from {_short_path(file)}"
+
+
+def _short_path(path: Path) -> str:
+    """For a person. JSON has paths that a program can open."""
+    is_in_home = path.is_relative_to(Path.home()) and not path.is_relative_to(Path.cwd())
+    return f"~/{path.relative_to(Path.home()).as_posix()}" if is_in_home else _display_path(path)
 
 
 def _display_path(path: Path) -> str:
