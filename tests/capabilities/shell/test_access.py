@@ -160,7 +160,7 @@ async def test_the_network_comes_with_the_users_settings_and_not_their_keys(root
         connect = f": </dev/tcp/127.0.0.1/{server.getsockname()[1]}"
         assert '"network" in access' in await sh(workspace, connect)
         assert await sh(workspace, connect, "network") == OK
-    shown = await sh(workspace, "env; cat $NPM_CONFIG_USERCONFIG $XDG_CONFIG_HOME/pip/pip.conf ~/ca.crt", "network")
+    shown = await sh(workspace, "env; cat $NPM_CONFIG_USERCONFIG $PIP_CONFIG_FILE ~/ca.crt", "network")
 
     assert ("hunter2" in shown, shown.endswith(OK)) == (False, True)
     for line in ("registry=https://example.com/", "index-url = https://example.com/simple", "UV_NATIVE_TLS=1"):
@@ -241,6 +241,19 @@ async def test_git_never_records_or_loses_a_hidden_file(repo):
     assert git(repo, "diff", "--name-only", "HEAD~2", "HEAD") == "top"
     assert git(repo, "status", "--porcelain").split() == ["M", "a/.env", "??", ".env"]
     assert {name: (repo / name).read_text() for name in files} == files
+
+
+@pytest.mark.parametrize("name", ["tierline.toml", "rules/a"])
+async def test_git_does_not_begin_a_change_of_branch_that_a_guarded_file_would_stop(repo, name):
+    commit(repo, {name: "# old\n"})
+    git(repo, "switch", "-c", "other")
+    commit(repo, {name: "# new\n", "top": "2\n"})
+    workspace = CodingWorkspace(repo, protect=["tierline.toml"], read_only=["rules"])
+
+    assert '"all" in access' in await sh(workspace, "git switch main", "git")
+
+    assert git(repo, "status", "--short", "--branch") == "## other"
+    assert (await sh(workspace, "git switch main", "all")).endswith(OK)
 
 
 async def test_marks_that_a_crash_left_in_the_index_are_cleared_and_the_users_own_stay(repo):

@@ -45,7 +45,13 @@ class CommandConfinement:
 
     def restore(self) -> str:
         """Returns what to tell the model and the user, if anything."""
-        return " ".join(note for step in self.afterwards for note in step() or () if note)
+        notes: list[str] = []
+        for step in self.afterwards:
+            try:
+                notes += step() or ()
+            except OSError as error:
+                notes.append(f"What a command changed could not be checked ({error}). Check it.")
+        return " ".join(filter(None, notes))
 
 
 class CommandConfiner:
@@ -65,6 +71,7 @@ class CommandConfiner:
         self._for_coding = for_coding
         self._users_repositories: set[Path] | None = None  # Those that were there before any command.
         self._told: set[Path] = set()
+        self.kept_from_git: set[str] = set()  # The names of the tracked files that it has not let git replace.
 
     def confine(self, command: str, access: SandboxAccess, scratch: Path, *, background: bool) -> CommandConfinement:
         """Blocks while the workspace is scanned."""
@@ -87,7 +94,7 @@ class CommandConfiner:
         hook_folders = [folder for repository in repositories for folder in repository.hook_folders]
         for index in indexes if self._for_coding and (writable or git_dirs) else ():
             folders, files = configured_paths(self._root, index.top, index.git_dir)
-            hook_folders += folders
+            hook_folders += folders if index.top in self._users_repositories else []
             read_only += [*folders, *files]
         for folder in map(real_path, hook_folders):  # A mount needs something to cover.
             if is_within(folder, git_dirs) or (is_within(folder, writable) and ".git" not in folder.parts):
@@ -105,11 +112,16 @@ class CommandConfiner:
         confined.afterwards.append(lambda: [guard.restore()])
         if self._for_coding and not only_looks:
             settled = {top for index in indexes for top in index.gitlinks() if os.path.lexists(top / ".git")}
-            confined.afterwards.append(partial(self._check_gitlinks, indexes, settled, git_dirs, guard))
+            confined.afterwards.append(partial(self._check_gitlinks, indexes, settled, guard))
         if access.git:
             confined.variables = {name: os.environ[name] for name in filter(_IDENTITY_VARIABLE.fullmatch, os.environ)}
             confined.variables["GIT_EDITOR"] = "true"  # It takes the message that git proposes, as after a conflict.
-        self._hide_from_git(confined, indexes, guard, scratch, forces=git_commands.adds_ignored_files(command))
+        forces = access.git and git_commands.adds_ignored_files(command)
+        try:
+            self._hide_from_git(confined, indexes, guard, scratch, forces=forces)
+        except OSError:
+            confined.restore()
+            raise
         return confined
 
     @cached_property
@@ -161,10 +173,9 @@ class CommandConfiner:
         folders = {find_common_dir(index.git_dir) for index in own}
         return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
 
-    def _check_gitlinks(
-        self, indexes: list[GitIndex], settled: set[Path], git_dirs: list[Path], guard: ShellPathGuard
-    ) -> Iterator[str]:
+    def _check_gitlinks(self, indexes: list[GitIndex], settled: set[Path], guard: ShellPathGuard) -> Iterator[str]:
         """`git status` also runs in each submodule, with that one's settings."""
+        git_dirs = [find_common_dir(index.git_dir) for index in indexes]
         pending = [top for index in indexes for top in index.gitlinks() if top not in settled]
         for top in pending:  # It grows with the submodules of each.
             git = top / ".git"
@@ -187,6 +198,7 @@ class CommandConfiner:
         forces: bool,
     ) -> None:
         hidden = [path for path, access in guard.access.items() if access == "none" and path != self._root]
+        read_only = [path for path, access in guard.access.items() if access == "read" and path not in self.readable]
         folder = Path(tempfile.mkdtemp(dir=scratch))
         confined.afterwards.append(partial(shutil.rmtree, folder, ignore_errors=True))
         (folder / "unreadable").touch(mode=0)
@@ -203,8 +215,8 @@ class CommandConfiner:
             substitutes |= files.excluding_copy(folder / f"exclude{number}", untracked)
             unreadable = {*files.tracked, *untracked, *(path for path in hidden if forces and ".git" not in path.parts)}
             substitutes |= {path: folder / "unreadable" for path in hidden if path in unreadable and path.is_file()}
-            files.mark()
             confined.afterwards.append(files.unmark)
+            self.kept_from_git.update(files.mark(read_only))
             left_out = {*untracked, *files.tracked}.difference(files.unchanged())
             confined.afterwards.append(partial(self._tell_left_out, left_out))
         for path in substitutes:

@@ -34,8 +34,7 @@ class HiddenGitFiles:
         self._list = index.git_dir / _MARKED_LIST
         with _lock:
             self._clear_marks()
-        paths = (path.relative_to(index.top) for path in hidden if index.top in path.parents)
-        self._names = [path.as_posix() for path in paths if ".git" not in path.parts]
+        self._names = self._names_of(hidden)
         self._entries = index.entries(self._names)
 
     @property
@@ -71,18 +70,32 @@ class HiddenGitFiles:
         copy.write_bytes(own + os.fsencode("".join(f"\n/{name}" for name in names)))
         return {exclude: copy}
 
-    def mark(self) -> None:
+    def mark(self, read_only: Iterable[Path]) -> list[str]:
+        """Returns the names that git now refuses to replace.
+
+        Unchanged files that are `read_only` are among them, or git would fail at one half-way through a checkout.
+        """
+        top = self._index.top
+        kept = [entry for entry in self._index.entries(self._names_of(read_only)) if not entry.is_skipped]
+        kept = [entry for entry in kept if _has_object_id(top / entry.name, entry.object_id)]
         with _lock:
             _marking_commands[self._index.git_dir] += 1
-            if names := self._unmarked_names():
+            if kept:
+                self._index.forget_file_status(kept)
+            if names := [*self._unmarked_names(), *(entry.name for entry in kept)]:
                 with open(self._list, "ab", opener=nofollow_opener) as file:
                     file.write(os.fsencode("".join(f"{name}\0" for name in names)))
                 self._index.mark_skipped(names, skipped=True)
+        return names
 
     def unmark(self) -> None:
         with _lock:
             _marking_commands[self._index.git_dir] -= 1
             self._clear_marks()
+
+    def _names_of(self, paths: Iterable[Path]) -> list[str]:
+        inside = (path.relative_to(self._index.top) for path in paths if self._index.top in path.parents)
+        return [path.as_posix() for path in inside if ".git" not in path.parts]
 
     def _unmarked_names(self) -> list[str]:
         return [entry.name for entry in self._entries if not entry.is_skipped]

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -110,6 +111,11 @@ def _stop_all_processes() -> None:
     for note in filter(None, (process.take_note() for process in running)):
         print(f"warning: {note}", file=sys.stderr)
     for folder in _temp_folders:
+        for parent, names, _ in os.walk(folder):  # Go makes the folders of its cache read-only.
+            for path in (Path(parent, name) for name in names):
+                with suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -313,7 +313,7 @@ class ShellTools:
         advice = ""
         if self._is_for_model(ctx) and self.confined and not started.access.everything:
             held = started.access | SandboxAccess(network=self.network)
-            advice = advise_access(self._root, started.line, held, output, exit_code)
+            advice = advise_access(self._root, started.line, held, output, exit_code, self._confiner.kept_from_git)
         return "\n".join(filter(None, [output, note, *news, advice, f"[{status or status_text(exit_code)}]"]))
 
     def _is_for_model(self, ctx: Context) -> bool:

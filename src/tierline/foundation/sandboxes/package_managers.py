@@ -5,11 +5,11 @@ The user's own caches stay read-only, since programs outside the sandbox run wha
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tierline.foundation.system.paths import real_path
+from tierline.foundation.system.paths import is_within, real_path
 
 MAX_SETTINGS_FILE = 1_000_000  # Bytes of a file of settings or certificates.
 
@@ -24,6 +24,11 @@ _SECRET_NAME = re.compile(r"auth|token|passw|secret|credential|username|key|otp|
 _SECRET_VALUE = re.compile(r"PRIVATE KEY|[?&]\w*(token|key|sig\w*)=", re.IGNORECASE)
 _ADDRESS_WITH_USER = re.compile(r"(?<=://)[^/\s]*@")
 _CERTIFICATE_SETTING = re.compile(r"^\s*(?:cafile|cert|cainfo)\s*[=:]\s*[\"']?([^\"'\r\n]+)", re.MULTILINE)
+_SETTINGS_VARIABLES = {
+    ".npmrc": "NPM_CONFIG_USERCONFIG",
+    ".config/pip/pip.conf": "PIP_CONFIG_FILE",
+    ".config/go/env": "GOENV",
+}
 _CERTIFICATE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "GIT_SSL_CAINFO"),
     *("NPM_CONFIG_CAFILE", "npm_config_cafile", "CARGO_HTTP_CAINFO"),
@@ -37,23 +42,30 @@ def copy_settings(tmp: Path) -> None:
         (tmp / name).write_text("".join(_public_lines(text)), encoding="utf-8")
 
 
-def variables(tmp: Path, seen_as: Path, *, network: bool) -> dict[str, str]:
-    """`tmp` is the session's temporary folder, which the command knows as `seen_as`."""
-    found = {"npm_config_cache": f"{seen_as}/.cache/npm"}
-    if network:
-        public = {name: _ADDRESS_WITH_USER.sub("", value) for name, value in os.environ.items()}
-        found |= {name: value for name, value in public.items() if _is_public_variable(name, value)}
-        found["NPM_CONFIG_USERCONFIG"] = f"{seen_as}/.npmrc"
-    else:  # Or they try again for over a minute.
-        found |= {"npm_config_fetch_retries": "0", "PIP_RETRIES": "1"}
-    if network or os.path.lexists(tmp / ".cache/uv"):  # With other settings, uv would resolve everything anew.
-        found["XDG_CONFIG_HOME"] = f"{seen_as}/.config"
+def variables(tmp: Path, seen_as: Path, opened: Sequence[Path], *, network: bool) -> dict[str, str]:
+    """`tmp` is the session's temporary folder, which the command knows as `seen_as`. It can write `opened`."""
+    public = {name: _ADDRESS_WITH_USER.sub("", value) for name, value in os.environ.items()}
+    # Also with no network: under other settings, uv would find its lock file out of date.
+    found = {"UV_LINK_MODE": "copy"} | {name: value for name, value in public.items() if _is_public(name, value)}
+    for name, variable in _SETTINGS_VARIABLES.items():
+        if os.path.lexists(tmp / name):
+            found[variable] = f"{seen_as}/{name}"
+    if os.path.lexists(tmp / ".config/uv/uv.toml"):  # UV_CONFIG_FILE would switch off the project's own settings.
+        found["XDG_CONFIG_DIRS"] = f"{seen_as}/.config:/etc/xdg"
+    if not network:  # Or they try again for up to a minute.
+        found |= {"npm_config_fetch_retries": "0", "PIP_RETRIES": "1", "UV_HTTP_RETRIES": "0", "CARGO_NET_RETRY": "0"}
+
+    def is_closed(variable: str, usual: str) -> bool:
+        return not is_within(real_path(os.environ.get(variable) or os.path.expanduser(usual)), opened)
+
+    if is_closed("npm_config_cache", "~/.npm"):
+        found["npm_config_cache"] = f"{seen_as}/.cache/npm"
     # Once a command has downloaded into the session's cache, the later ones build from it.
-    if network or os.path.lexists(tmp / ".cargo/registry") or os.path.lexists(tmp / ".cargo/git"):
+    has_crates = os.path.lexists(tmp / ".cargo/registry/cache") or os.path.lexists(tmp / ".cargo/git")
+    if (network or has_crates) and is_closed("CARGO_HOME", "~/.cargo"):
         found["CARGO_HOME"] = f"{seen_as}/.cargo"
-    if network or os.path.lexists(tmp / ".cache/go-mod"):
-        found["GOMODCACHE"] = f"{seen_as}/.cache/go-mod"
-        found["GOPATH"] = f"{seen_as}/.go"
+    if (network or os.path.lexists(tmp / ".go/pkg/mod")) and is_closed("GOPATH", "~/go"):
+        found |= {"GOPATH": f"{seen_as}/.go", "GOMODCACHE": f"{seen_as}/.go/pkg/mod"}
     # Outside a virtual environment, pip would install into the empty home, and it would be gone with the command.
     if "PYTHONUSERBASE" not in os.environ and not any(Path(os.path.expanduser("~/.local/lib")).glob("python*")):
         found["PYTHONUSERBASE"] = f"{seen_as}/.local"
@@ -108,7 +120,7 @@ def _public_lines(text: str) -> Iterator[str]:
             yield line
 
 
-def _is_public_variable(name: str, value: str) -> bool:
+def _is_public(name: str, value: str) -> bool:
     if not _VARIABLE.fullmatch(name) or _SECRET_NAME.search(name) or _LOCATION.search(name):
         return False
     return not (_SECRET_VALUE.search(value) or "@" in value)

@@ -99,7 +99,7 @@ class CommandSandbox:
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
         environment = inherited_environment(network=network)
         if self.for_coding:
-            environment |= package_managers.variables(session.folder / "tmp", tmp, network=network)
+            environment |= package_managers.variables(session.folder / "tmp", tmp, options.opened, network=network)
         if options.git:
             own["GIT_CONFIG_GLOBAL"] = f"{tmp}/.gitconfig-commits"
         environment |= {**variables, **own}

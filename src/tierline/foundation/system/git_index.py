@@ -18,6 +18,7 @@ from tierline.foundation.system.git import find_common_dir, minimal_git_environm
 
 class IndexEntry(NamedTuple):
     name: str
+    mode: str
     object_id: str
     is_skipped: bool  # Whether git leaves its file in the working tree alone.
 
@@ -40,8 +41,8 @@ class GitIndex:
         """Those of these files, and of the files in these folders, that have no conflict."""
         if not (wanted := "|".join(map(re.escape, names))):
             return []
-        found = re.findall(rf"\0(.) \d+ (\w+) 0\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
-        return [IndexEntry(name, object_id, tag == "S") for tag, object_id, name in found]
+        found = re.findall(rf"\0(.) (\d+) (\w+) 0\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
+        return [IndexEntry(name, mode, object_id, tag == "S") for tag, mode, object_id, name in found]
 
     def untracked(self, names: list[str]) -> list[str]:
         """Those files that `git add` would add."""
@@ -55,9 +56,14 @@ class GitIndex:
         text = "".join(f"{name}\0" for name in names)
         return self._run(file or self.file, "update-index", option, "-z", "--stdin", text=text) is not None
 
+    def forget_file_status(self, entries: Iterable[IndexEntry]) -> None:
+        """Until git looks into their files again, it takes them for changed."""
+        text = "".join(f"{entry.mode} {entry.object_id}\t{entry.name}\0" for entry in entries)
+        self._run(self.file, "update-index", "-z", "--index-info", text=text)
+
     def _listing(self) -> str:
         with suppress(OSError):
-            if self.file.is_file():
+            if self.file.is_file() and not self.file.is_symlink():
                 status = self.file.stat()
                 return _cached_listing(self, (status.st_ino, status.st_ctime_ns, status.st_size))
         return ""
