@@ -256,6 +256,29 @@ async def test_git_does_not_begin_a_change_of_branch_that_a_guarded_file_would_s
     assert (await sh(workspace, "git switch main", "all")).endswith(OK)
 
 
+@pytest.mark.parametrize("kind", [Workspace, CodingWorkspace])
+async def test_a_repository_that_a_command_makes_gets_no_hidden_file(root, home, kind):
+    fill(home, {".gitconfig": "[user]\nname = A\nemail = a@example.com"})
+    fill(root, {"file": "text", "a [1]/.env": "key"})
+    await sh(kind(root), "git init && git add -A && git commit -m First")
+    assert git(root, "ls-tree", "-r", "--name-only", "HEAD") == "file"
+
+
+async def test_a_rebase_goes_on_after_a_conflict_beside_a_changed_hidden_file(repo):
+    commit(repo, {".env": "old\n"})
+    git(repo, "branch", "other")
+    commit(repo, {"top": "2\n"})
+    git(repo, "switch", "other")
+    commit(repo, {"top": "3\n"})
+    fill(repo, {".env": "a new key\n"})
+    workspace = CodingWorkspace(repo)
+
+    assert "CONFLICT" in await sh(workspace, "git rebase main", "git")
+    assert (await sh(workspace, "echo 4 > top; git add -A && git rebase --continue", "git")).endswith(OK)
+
+    assert (git(repo, "show", "HEAD:top", "HEAD:.env"), (repo / ".env").read_text()) == ("4\nold", "a new key\n")
+
+
 async def test_marks_that_a_crash_left_in_the_index_are_cleared_and_the_users_own_stay(repo):
     git(repo, "update-index", "--skip-worktree", "top", "part/file")
     fill(repo, {".git/tierline-skipped": "top\0"})

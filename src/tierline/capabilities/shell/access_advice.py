@@ -26,9 +26,10 @@ _NO_KEYS = re.compile(
     r"|407 Proxy Authentication|gh auth login"
 )
 _GUARDED_FILE = re.compile(
-    r"(?:unable to unlink|could not (?:write|commit) config|cannot (?:remove|move)|renaming ).*"
+    r"(?:unable to unlink|cannot (?:remove|move)|renaming ).*"
     r"(?:Device or resource busy|Invalid cross-device link)|unable to unlink old.*Read-only|unable to index file"
 )
+_GIT_SETTINGS = re.compile(r"could not (?:write|commit) config.*Device or resource busy")
 _GIT_REFUSAL = re.compile(r"would be overwritten|outside of your sparse-checkout")
 _READ_ONLY = re.compile(r"Read-only file system|\bEROFS\b|isn't writable", re.IGNORECASE)
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])(?:/|\.\./)[^\s'\"`:,‘’]+")  # noqa: RUF001 (coreutils quotes with these)
@@ -52,6 +53,8 @@ def advise_access(
 def _missing_access(root: Path, held: SandboxAccess, output: str, kept_from_git: set[str]) -> tuple[str, str] | None:
     if held.git and _SIGNING.search(output):
         return "Commits here must be signed, and the sandbox has no keys", "all"
+    if held.git and _GIT_SETTINGS.search(output):
+        return "Git can write only harmless settings, and only on a line that has nothing but git on it", "all"
     is_git_refusal = held.git and _GIT_REFUSAL.search(output)
     names_kept_file = is_git_refusal and not kept_from_git.isdisjoint(map(str.strip, output.splitlines()))
     if names_kept_file or _GUARDED_FILE.search(output):

@@ -13,7 +13,7 @@ from pathlib import Path
 from tierline.capabilities.shell import git_commands
 from tierline.capabilities.shell.git_guard import BULK_FOLDERS, GitDirGuard, configured_paths
 from tierline.capabilities.shell.granted_folders import check_folder, is_wide, private_paths
-from tierline.capabilities.shell.hidden_files import HiddenGitFiles
+from tierline.capabilities.shell.hidden_files import HiddenGitFiles, exclude_lines
 from tierline.capabilities.shell.path_guard import GuardedPaths, ShellPathGuard, executable_git_paths
 from tierline.core.errors import ToolError
 from tierline.foundation.sandboxes.spec import PathAccess, SandboxOptions
@@ -116,9 +116,8 @@ class CommandConfiner:
         if access.git:
             confined.variables = {name: os.environ[name] for name in filter(_IDENTITY_VARIABLE.fullmatch, os.environ)}
             confined.variables["GIT_EDITOR"] = "true"  # It takes the message that git proposes, as after a conflict.
-        forces = access.git and git_commands.adds_ignored_files(command)
         try:
-            self._hide_from_git(confined, indexes, guard, scratch, forces=forces)
+            self._hide_from_git(confined, indexes, guard, scratch, command)
         except OSError:
             confined.restore()
             raise
@@ -194,8 +193,7 @@ class CommandConfiner:
         indexes: list[GitIndex],
         guard: ShellPathGuard,
         scratch: Path,
-        *,
-        forces: bool,
+        command: str,
     ) -> None:
         hidden = [path for path, access in guard.access.items() if access == "none" and path != self._root]
         read_only = [path for path, access in guard.access.items() if access == "read" and path not in self.readable]
@@ -203,6 +201,8 @@ class CommandConfiner:
         confined.afterwards.append(partial(shutil.rmtree, folder, ignore_errors=True))
         (folder / "unreadable").touch(mode=0)
         substitutes: dict[Path, Path] = {}
+        if not indexes and git_commands.makes_repository(command):
+            self._exclude_in_new_repository(confined, [path for path in hidden if self._root in path.parents], folder)
         for number, index in enumerate(indexes):
             files = HiddenGitFiles(index, hidden)
             if self._for_coding and (config := find_common_dir(index.git_dir) / "config") in hidden:
@@ -213,6 +213,7 @@ class CommandConfiner:
                 continue
             untracked = files.untracked()
             substitutes |= files.excluding_copy(folder / f"exclude{number}", untracked)
+            forces = git_commands.adds_ignored_files(command)
             unreadable = {*files.tracked, *untracked, *(path for path in hidden if forces and ".git" not in path.parts)}
             substitutes |= {path: folder / "unreadable" for path in hidden if path in unreadable and path.is_file()}
             confined.afterwards.append(files.unmark)
@@ -222,6 +223,19 @@ class CommandConfiner:
         for path in substitutes:
             confined.rules.setdefault(path, "read")
         confined.options = replace(confined.options, substitutes=substitutes)
+
+    def _exclude_in_new_repository(self, confined: CommandConfinement, hidden: list[Path], folder: Path) -> None:
+        if not hidden:
+            return
+        template = folder / "template"
+        (template / "info").mkdir(parents=True)
+        (template / "hooks").mkdir()
+        comment = b"# These were hidden from the sandbox in which this repository was made.\n"
+        (template / "info/exclude").write_bytes(comment + exclude_lines(self._root, hidden))
+        confined.rules[template] = "read"
+        confined.variables["GIT_TEMPLATE_DIR"] = str(template)
+        if self._for_coding:
+            confined.afterwards.append(lambda: ["The new repository's info/exclude lists the hidden files."])
 
     def _public_config(self, config: Path, copy: Path) -> Path:
         """A repository's settings without the token for which they are hidden."""

@@ -41,6 +41,10 @@ def adds_ignored_files(line: str) -> bool:
     )
 
 
+def makes_repository(line: str) -> bool:
+    return any(words[0] == "git" and "init" in words for words in parse_command_line(line).all_commands)
+
+
 def _plain_git_commands(line: str) -> list[CommandWords]:
     """Each from its subcommand on. There are none if the line does anything else."""
     found = []

@@ -66,8 +66,7 @@ class HiddenGitFiles:
         with open(exclude, "a+b", opener=nofollow_opener) as file:
             file.seek(0)
             own = file.read(MAX_COMPARED)
-        names = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", path.relative_to(self._index.top).as_posix()) for path in files)
-        copy.write_bytes(own + os.fsencode("".join(f"\n/{name}" for name in names)))
+        copy.write_bytes(own + b"\n" + exclude_lines(self._index.top, files))
         return {exclude: copy}
 
     def mark(self, read_only: Iterable[Path]) -> list[str]:
@@ -109,6 +108,11 @@ class HiddenGitFiles:
             marked = [entry.name for entry in self._index.entries(names) if entry.is_skipped]
             if not marked or self._index.mark_skipped(marked, skipped=False):
                 self._list.unlink()
+
+
+def exclude_lines(top: Path, paths: Iterable[Path]) -> bytes:
+    names = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", path.relative_to(top).as_posix()) for path in paths)
+    return os.fsencode("".join(f"/{name}\n" for name in names))
 
 
 def _has_object_id(path: Path, object_id: str) -> bool:

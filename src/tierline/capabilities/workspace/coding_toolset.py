@@ -39,6 +39,7 @@ class CheckedWorkspace(Workspace):
             bound = unchecked.bind(arguments)
 
             async def check(ctx: Context) -> None:
+                await self._refuse_hooks(name, bound.arguments)
                 await run_in_thread(lambda: self._files.check(ctx, name, bound.arguments))
 
             return replace(bound, check=check)

@@ -241,14 +241,17 @@ class Workspace:
         return await reader._tool(name).bind({**bound.arguments, "path": inner}).run(ctx)
 
     async def _write_unless_hook(self, name: str, bound: BoundCall, ctx: Context) -> object:
+        await self._refuse_hooks(name, bound.arguments)
+        return await bound.run(ctx)
+
+    async def _refuse_hooks(self, name: str, arguments: dict[str, Any]) -> None:
         """Git's settings say where its hooks are. They are read here, since `bind` must not depend on them."""
-        if top := find_worktree_root(self.root):
+        if self._is_for_coding and (top := find_worktree_root(self.root)):
             folders, files = await run_in_thread(lambda: configured_paths(self.root, top, find_git_dir(top)))
             guarded = [fold_path(real_path(path)) for path in (*folders, *files)]
-            for path in self._touches(name, bound.arguments)[1]:
+            for path in self._touches(name, arguments)[1]:
                 if is_within(fold_path(real_path(self.root / path)), guarded):
                     raise ToolError(f"Cannot change {path}: only a person may change git's hooks and settings.")
-        return await bound.run(ctx)
 
     def _touches(self, name: str, arguments: dict[str, Any]) -> tuple[str, list[str]]:
         """Both ends of a link count, since a rule may name either."""
