@@ -6,7 +6,7 @@ from tests.support.workspace_tools import failure, fill, use
 from tierline import Workspace
 from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
 from tierline.coding.workspace_builder import build_workspace
-from tierline.config.folder import read_folder
+from tierline.config.folder import read_folder, with_user_skills
 from tierline.config.tierline_toml import ProjectConfig, WorkspaceTable
 from tierline.core.errors import UsageError
 
@@ -91,3 +91,18 @@ async def test_a_folder_can_be_added_later_unless_it_is_wide_or_private(home):
     for name in ("~", "/", "~/.ssh", "../other/file", "../absent"):
         with pytest.raises(UsageError):
             workspace.add_dir(name)
+
+
+async def test_code_in_a_folder_named_skills_can_be_moved(home):
+    fill(home / "project", {"skills/a/code.py": "text\n", "skills/b.py": ""})
+    assert await output(build(home), "mv skills/a skills/c && rm skills/b.py && cat skills/c/code.py") == ["text"]
+
+
+async def test_a_personal_skills_scripts_can_be_read_and_not_changed(home):
+    skill = "---\nname: notes\ndescription: Takes notes.\n---\nRun the script."
+    fill(home / ".agents/skills/notes", {"SKILL.md": skill, "script": "text\n", ".env": "key\n"})
+    folder = with_user_skills(read_folder(home / "project", None, ProjectConfig()))
+    workspace = build_workspace(
+        CodingWorkspace, folder, folder.root, tools=None, sandbox="workspace-write", runtime_data=()
+    )
+    assert await output(workspace, "cd ~/.agents/skills/notes; echo more >> script; cat script .env") == ["text"]

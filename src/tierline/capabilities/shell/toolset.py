@@ -190,10 +190,12 @@ class ShellTools:
             _validate_arguments(**bound.arguments)
 
             async def check(ctx: Context) -> None:
-                for folder in access.folders if self.confined and not access.everything else ():
+                for folder in access.folders:
                     check_folder(Path(folder))
 
-            return replace(bound, check=check)
+            # A check makes a call wait for the earlier ones, so only one that needs it has it.
+            has_folders = self.confined and access.folders and not access.everything
+            return replace(bound, check=check) if has_folders else bound
 
         labels = {*plain.labels, ESCALATES, *([SANDBOXED] if self.confined else [])}
         return replace(unchecked, bind=bind, labels=frozenset(labels))

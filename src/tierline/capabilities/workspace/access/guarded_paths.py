@@ -139,15 +139,15 @@ class GuardedPathFinder:
 
 
 def _expand_pattern(pattern: Path) -> list[Path]:
-    """The paths that fit one without **. A name without * counts even if nothing has it yet."""
+    """The paths that fit one without **. One without * counts even if nothing has it yet."""
     if "**" in pattern.parts:
         return []
     found = [Path(pattern.anchor)]
     for part in pattern.parts[1:]:
-        literal = [] if "*" in part else [folder / part for folder in found]
+        literal = [folder / part for folder in found]
         matching = [path for folder in found if is_pattern(Path(part)) for path in _matching_entries(folder, part)]
         found = [*literal, *matching]
-    return found
+    return [path for path in found if os.path.lexists(path) or (path == pattern and "*" not in str(pattern))]
 
 
 def _matching_entries(folder: Path, part: str) -> list[Path]:
