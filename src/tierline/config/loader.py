@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from tierline.config import trust
 from tierline.config.compat.claude_rules import ClaudeRuleTranslator
 from tierline.config.compat.claude_settings import (
@@ -31,6 +33,7 @@ from tierline.config.folder import (
 from tierline.config.layers import ConfigLayer, merge_layers
 from tierline.config.merge import MODEL_KEYS, values_set, without_model, without_new_shell
 from tierline.config.relative_paths import (
+    as_exclusions,
     as_seen_from,
     compares_a_path,
     with_absolute_folders,
@@ -113,7 +116,7 @@ class ConfigLoader:
         layers += [self._project_layer(folder, is_trusted) for folder, is_trusted in settled]
         own = self.project_folders[-1]
         others = [] if self.is_version_1 else [root for root in self.roots if root != own.root]
-        merged = merge_layers(layers, self.workspace)
+        merged = self._without_protected_documents(merge_layers(layers, self.workspace))
         return with_user_skills(replace(merged, other_roots=others, uses_personal_files=self.uses_personal_files))
 
     def fingerprint(self) -> tuple[object, ...]:
@@ -130,6 +133,13 @@ class ConfigLoader:
                 paths += sorted([*folder.glob("*.md"), *folder.glob("*/SKILL.md")])
         commands = filter(_has_files, (root / COMMAND_FOLDER for root in self.roots))
         return (*_file_stamps(paths), *commands, *filter(is_folder, _personal_command_folders()))
+
+    def _without_protected_documents(self, folder: ProjectFolder) -> ProjectFolder:
+        if not ((documents := folder.knowledge) and (table := folder.config.knowledge)):
+            return folder
+        hidden = as_exclusions(folder.config.workspace.protect, self.workspace, documents)
+        table = msgspec.structs.replace(table, exclude=(*table.exclude, *hidden))
+        return replace(folder, config=msgspec.structs.replace(folder.config, knowledge=table))
 
     def _read_folder(self, root: Path, file: Path | None) -> ProjectFolder:
         config, table = self._read_table(file)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -56,6 +57,19 @@ def with_restrictions_from(table: SettingsTable, top: Path, workspace: Path) -> 
     if "rules" in policy:
         policy["rules"] = tuple(_rule_from_both(rule, top, workspace) for rule in policy["rules"])
     return table | {"workspace": limits, "policy": policy}
+
+
+def as_exclusions(globs: Iterable[str], workspace: Path, documents: Path) -> Iterator[str]:
+    """Patterns from a folder of documents, in which * also stands for a slash, that cover at least these globs."""
+    for glob in globs:
+        parts = Path(os.path.expanduser(_absolute_glob(glob, workspace))).parts
+        fixed = parts.index("**") if "**" in parts else len(parts)
+        pairs = list(zip(documents.parts, parts[:fixed], strict=False))
+        if all(name == part or fnmatchcase(name, part) for name, part in pairs):
+            rest = "/".join(parts[len(pairs) :]).removeprefix("**/") or "*"
+            yield from dict.fromkeys((rest, rest.replace("/**/", "/")))
+            if "**" in parts[len(pairs) : -1]:
+                yield f"*/{rest}"
 
 
 def compares_a_path(rule: RuleTable) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from tests.support.installed_command import tierline, using
 from tests.support.project_files import write
 from tests.support.project_setup import running, start, trust_as_first_released, verdict, writing
+from tierline.capabilities.knowledge.source_files import scan_folder
 from tierline.coding.inspection import inspect_folder
 from tierline.foundation.system.dirs import claude_config_dir
 from tierline.testing import StrictProvider, call
@@ -106,6 +107,14 @@ def test_a_rule_on_an_argument(rule, tool, denied, other):
     settings(deny=[rule])
     setup = start(False, mode="full")
     assert (verdict(setup, tool, **denied), verdict(setup, tool, **other)) == ("deny", "allow")
+
+
+@pytest.mark.parametrize("pattern", ["./docs/a/private/**", "private/**", "pay.md", "//**/private/*.md", "/docs/a"])
+def test_a_denied_file_is_not_among_the_documents(pattern):
+    write("docs/a/private/pay.md", "Pay."), write("docs/open.md", "Open.")
+    settings(deny=[f"Read({pattern})", "Read(/other/**)"]), write("tierline.toml", 'knowledge.path = "docs"')
+    found = start(False).builder.folder
+    assert [file.name for file in scan_folder(found.knowledge, found.config.knowledge.exclude).files] == ["open.md"]
 
 
 def test_rules_on_mcp_servers_and_whole_tools():
