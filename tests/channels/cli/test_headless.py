@@ -43,6 +43,14 @@ def test_print_waits_for_a_slow_pipe_sends_all_of_it_and_prints_only_the_answer(
     assert "milk" not in message
 
 
+def test_piped_text_that_the_model_cannot_hold_fails_the_run_and_is_not_cut():
+    with StrictProvider("Fine.", window=8000) as server:
+        done = tierline("-p", "Review this", *using(server), stdin="+ a line of the diff\n" * 10_000)
+
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "stdin.txt" in done.stderr, done.stderr
+
+
 def test_a_pipe_alone_is_the_goal_and_a_conversation_goes_on_by_continue_or_by_name():
     with StrictProvider("One.", "Two.", "Three.") as server:
         tierline("-p", "--name", "my review", *using(server), stdin="See @notes.txt\n/help")

@@ -104,6 +104,15 @@ def test_a_key_goes_neither_to_an_untrusted_files_server_nor_to_that_of_a_store_
     assert [headers["authorization"] for headers in server.headers] == [None, None, f"Bearer {KEY}"]
 
 
+def test_a_key_goes_to_the_server_of_a_trusted_file(folder):
+    log_in("openai-chat")
+    with StrictProvider("Hello.") as server:
+        (folder / "tierline.toml").write_text(f'model = "openai-chat:strict"\nbase_url = "{server.base_url}"\n')
+        tierline("run", "Hi", "--config", "tierline.toml")
+
+    assert server.headers[0]["authorization"] == f"Bearer {KEY}"
+
+
 def test_a_key_serves_a_provider_with_the_same_variable_only_at_that_ones_own_server(monkeypatch):
     log_in("openai")
     with StrictProvider("Hello.", "Hello.") as server:

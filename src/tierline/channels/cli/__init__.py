@@ -143,9 +143,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
             stream.reconfigure(errors="replace")
-    stored_keys.enable()
     try:
-        sys.exit(cli.main(prog_name="tierline", standalone_mode=False))
+        with stored_keys.enabled():
+            sys.exit(cli.main(prog_name="tierline", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -86,7 +86,7 @@ def run(goal: str, **given: Any) -> int:
     message = ExpandedMessage(goal)
     if session.workspace and "@" in goal:
         warn = partial(screen.problem, "warning")
-        message = expand_mentions(goal, session.workspace, warn, session.max_message_chars)
+        message = expand_mentions(goal, session.workspace, warn, session.max_message_chars, bare_images=False)
     code = _work_on(screen, flags, session, message)
     if not has_warned:  # The program that writes it may be slow.
         _warn_of_unread_input(screen, flags, is_last_chance=True)

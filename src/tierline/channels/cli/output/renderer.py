@@ -105,6 +105,8 @@ class CLIRenderer:
                 mark = ("✓ ", "green") if call.status == "ok" else ("✗ ", "red")
                 took = "" if call.seconds is None else f" ({format_duration(call.seconds)})"
                 value = abbreviate(call.value, 100 if call.status == "ok" else 300)
+                if call.status == "ok" and call.tool in ("edit_file", "apply_patch") and isinstance(call.value, str):
+                    value = abbreviate(call.value.partition("\n")[0])  # The changed lines follow.
                 screen.line(indent, mark, abbreviate(call.tool), took, (f"  {value}", "dim"))
 
     def _show_notice(self, notice: NoticeAdded) -> None:

@@ -32,14 +32,20 @@ class KeyringUnavailableError(UsageError):
     """The system has no keyring, or its keyring stays locked."""
 
 
-def enable() -> None:
-    """Let the models of this process use the stored keys."""
+@contextmanager
+def enabled() -> Iterator[None]:
+    """While in here, the models of this process use the stored keys."""
     global _is_enabled
     _is_enabled = True
     for provider, storage in providers().items():
         if storage == "file":
             with suppress(UsageError):  # That is reported if the key is needed.
                 read(provider)  # From now on it is redacted, also if no model uses it.
+    try:
+        yield
+    finally:
+        _is_enabled = False
+        read.cache_clear()
 
 
 def is_enabled() -> bool:
