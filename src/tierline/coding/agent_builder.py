@@ -176,16 +176,18 @@ class CodingAgentBuilder:
     def _project_instructions(self) -> str:
         return self._instructions.text
 
+    def _has_coding_prompt(self, model: str) -> bool:
+        return _is_coding_agent(self.folder.config, model) and self.folder.config.instructions is None
+
     def _small_tools(self, model: str) -> list[ToolLike]:
         """The coding agent has the date in its prompt and a shell, but programs and policies may name these."""
-        is_default = _is_coding_agent(self.folder.config, model) and self.folder.config.instructions is None
-        if is_default and self.workspace(model).shell:
+        if self._has_coding_prompt(model) and self.workspace(model).shell:
             return [replace(to_tool(found), labels=frozenset([UNLISTED])) for found in (calculate, now)]
         return [calculate, now]
 
     def _plugins(self, model: str) -> list[Plugin]:
         workspace = self.workspace(model)
-        environment = [EnvironmentPlugin()] if _is_coding_agent(self.folder.config, model) else []
+        environment = [EnvironmentPlugin()] if self._has_coding_prompt(model) else []
         unattended = [] if self.folder.config.ask_user else [UnattendedRunPlugin(self.automatic)]
         return [
             *unattended,
