@@ -7,7 +7,7 @@ from typing import Literal
 
 from tierline.capabilities.checkpoints import CheckpointPlugin
 from tierline.capabilities.checkpoints.restore import RestoreResult
-from tierline.capabilities.checkpoints.storage import PrunedCheckpointError
+from tierline.capabilities.checkpoints.storage import CheckpointError
 from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.core.event_path import EventPath
@@ -73,8 +73,10 @@ async def rewind_session(
     if checkpoints:
         try:
             files = await checkpoints.restore(session, [] if scope == "conversation" else events[kept:], force=force)
-        except PrunedCheckpointError:
-            raise _pruned_error(events, turn, checkpoints) from None
+        except CheckpointError:
+            if checkpoints.has_pruned(events[kept:]):
+                raise _pruned_error(events, turn, checkpoints) from None
+            raise
     elif scope == "files":
         raise UsageError("An agent written in Python has no checkpoints, so only its conversation can be rewound.")
     else:

@@ -16,7 +16,7 @@ from tierline.capabilities.checkpoints.git_notes import describe_git_state
 from tierline.capabilities.checkpoints.pruning import prune_checkpoints, record_retention
 from tierline.capabilities.checkpoints.restore import RestorePlan, RestoreResult
 from tierline.capabilities.checkpoints.snapshots import WorkspaceSnapshotter
-from tierline.capabilities.checkpoints.storage import PrunedCheckpointError, ShadowRepository
+from tierline.capabilities.checkpoints.storage import CheckpointError, ShadowRepository
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.core.context import Context
@@ -101,7 +101,7 @@ class CheckpointPlugin(Plugin):
         """Undo what the agent changed in the course of these events, which are the last of their session."""
         entries = await run_in_thread(lambda: [self._log.entry(str(event.value)) for event in _marks(events)])
         if self.has_pruned(events):  # Undoing only the later changes would leave files as they never were.
-            raise PrunedCheckpointError("its checkpoints were removed for their age")
+            raise CheckpointError("its checkpoints were removed for their age")
 
         def make_plan() -> RestorePlan:
             return RestorePlan(self._boundary, self._shadow, entries)

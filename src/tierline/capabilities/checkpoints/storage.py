@@ -29,10 +29,6 @@ class CheckpointError(TierlineError):
     """Its message completes "There is no checkpoint, because"."""
 
 
-class PrunedCheckpointError(CheckpointError):
-    pass
-
-
 def checkpoints_dir() -> Path:
     return user_data_dir() / "checkpoints"
 
@@ -63,17 +59,8 @@ class ShadowRepository:
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.folder.mkdir(0o700, exist_ok=True)
         with ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                descriptor = os.open(self.folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                if to_prune:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                else:
-                    with suppress(OSError):  # Where there are no locks, there is no pruning either.
-                        fcntl.flock(descriptor, fcntl.LOCK_SH)
-            elif to_prune:
+            # Where there are no locks, there is no pruning either.
+            if not _lock_folder(self.folder, stack, exclusive=to_prune) and to_prune:
                 raise BlockingIOError
             yield
 
@@ -166,6 +153,19 @@ class ShadowRepository:
             if git.wait():
                 stderr.seek(0)
                 raise CheckpointError(f"git failed: {stderr.readline(300).decode(errors='replace').strip()}")
+
+
+def _lock_folder(folder: Path, stack: ExitStack, *, exclusive: bool) -> bool:
+    """Until `stack` is closed. Only a shared lock is waited for."""
+    if sys.platform != "win32":
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+            return True
+    return False
 
 
 def git_blob_id(data: bytes) -> str:

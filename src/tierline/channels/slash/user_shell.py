@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -106,6 +107,8 @@ async def _follow(process: subprocess.Popen[bytes], output: ProcessOutputBuffer,
 
 
 def _start(command: str, folder: Path) -> subprocess.Popen[bytes]:
+    if sys.platform == "win32":
+        raise UsageError("Commands cannot be run on Windows itself. Use WSL 2.")
     shell = os.environ.get("SHELL", "")
     try:
         process = subprocess.Popen(
@@ -127,6 +130,8 @@ def _start(command: str, folder: Path) -> subprocess.Popen[bytes]:
 
 async def _stop(process: subprocess.Popen[bytes]) -> None:
     """As Ctrl-C would, so that git removes its locks."""
+    if sys.platform == "win32":
+        return
     with suppress(ProcessLookupError, PermissionError):
         try:
             os.killpg(process.pid, signal.SIGINT)
