@@ -135,7 +135,8 @@ class AgentSetup:
         self.origin |= {name: earlier.origin.get(name, "") for name in ("model", "base_url")}
         self.project = earlier.project
         self.notes = earlier.notes
-        self.automatic.session_rules = earlier.automatic.session_rules
+        if self.builder.sandbox == earlier.builder.sandbox:  # They were given with that sandbox in mind.
+            self.automatic.session_rules = earlier.automatic.session_rules
         if earlier.automatic.yes:
             self.approve_all()
         return keeps_processes

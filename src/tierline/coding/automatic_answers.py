@@ -70,14 +70,14 @@ class AutomaticAnswers:
         rules = [*self.session_rules, *self._stored_rules()]
         return bool(rules) and rules_cover_call(rules, tool, arguments, reads_are_free=self._reads_are_free)
 
-    def offer(self, question: Question, *, is_confined: bool) -> RuleOffer:
+    def offer(self, question: Question, *, is_confined: bool, is_sandboxed: bool) -> RuleOffer:
         if not (self._project_rules and is_confined and is_routine(question)) or question.by_rule:
             return RuleOffer([], [])
         call = (question.tool, question.arguments)
         if self._is_listed_to_ask(*call):
             return RuleOffer([], suggest_allow_rules(*call))
         return RuleOffer(
-            suggest_session_rules(*call, reads_are_free=self._reads_are_free),
+            suggest_session_rules(*call, reads_are_free=self._reads_are_free, is_sandboxed=is_sandboxed),
             suggest_allow_rules(*call, reads_are_free=self._reads_are_free),
         )
 

@@ -250,7 +250,8 @@ class CodingSession:
             await self._approve_allowed()
 
     def rule_offer(self, question: Question) -> RuleOffer:
-        return self._setup.automatic.offer(question, is_confined=self._is_confined(question))
+        is_sandboxed = bool(self.shell and self.shell.confined)
+        return self._setup.automatic.offer(question, is_confined=self._is_confined(question), is_sandboxed=is_sandboxed)
 
     def always_rules(self, question: Question) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""

@@ -164,12 +164,14 @@ def test_no_rule_can_name_everything(rule):
 
 
 MESSAGE = 'git commit -m "$(cat <<\'EOF\'\nFix `it` (really)\n\n$(touch made) "; touch made\nEOF\n)"'
+PIPED_MESSAGE = "git commit -F - <<'E'\nEnd `it`\n$(touch made)\ntouch made\nE"
 
 
-def test_a_quoted_here_document_is_a_message_and_bash_agrees(tmp_path):
-    subprocess.run(["bash", "-c", MESSAGE.replace("git", "echo")], cwd=tmp_path, check=True, capture_output=True)
+@pytest.mark.parametrize("command", [MESSAGE, PIPED_MESSAGE])
+def test_a_quoted_here_document_is_a_message_and_bash_agrees(command, tmp_path):
+    subprocess.run(["bash", "-c", command.replace("git", "echo")], cwd=tmp_path, check=True, capture_output=True)
 
-    assert [words[:3] for words in plain_commands({"command": MESSAGE})] == [("git", "commit", "-m")]
+    assert [words[:2] for words in plain_commands({"command": command})] == [("git", "commit")]
     assert list(tmp_path.iterdir()) == []
 
 
@@ -181,6 +183,9 @@ def test_a_quoted_here_document_is_a_message_and_bash_agrees(tmp_path):
         MESSAGE.replace("Fix", "EOF\ntouch made\nFix"),
         MESSAGE.replace("-m ", "-m ' ") + " '",
         MESSAGE.replace("-m ", "# -m "),
+        MESSAGE.replace("Fix", "EOF touch made)\nFix"),
+        PIPED_MESSAGE.replace("End", "E\nEnd"),
+        PIPED_MESSAGE.replace("-F", "# -F"),
     ],
 )
 def test_any_other_here_document_is_covered_by_no_rule(command):
@@ -230,10 +235,26 @@ def test_the_rules_on_offer_cover_their_call(command, access, rules):
 
 
 def test_staging_for_a_session_covers_the_commit_and_nothing_that_discards_work():
-    rules = suggest_session_rules("shell", {"command": "git add a", "access": ["git"]}, reads_are_free=True)
+    rules = suggest_session_rules(
+        "shell", {"command": "git add a", "access": ["git"]}, reads_are_free=True, is_sandboxed=True
+    )
 
     def covered(command):
         return rules_cover_call(rules, "shell", {"command": command, "access": ["git"]}, reads_are_free=True)
 
-    assert all(map(covered, [MESSAGE, "git switch -c fix", "git add -A && git commit -m x && git log -1"]))
+    assert all(
+        map(covered, [MESSAGE, PIPED_MESSAGE, "git switch -c fix", "git add -A && git commit -m x && git log -1"])
+    )
     assert not any(map(covered, ["git reset --hard", "git checkout .", "git -c alias.x=!sh x", "git branch -D main"]))
+
+
+def test_a_script_can_be_allowed_for_a_session_only_as_one_of_all_the_commands_in_a_sandbox():
+    script = {"command": "for f in *.py; do python $f; done"}
+
+    def offered(arguments, is_sandboxed):
+        return suggest_session_rules("shell", arguments, reads_are_free=True, is_sandboxed=is_sandboxed)
+
+    assert rules_cover_call(rules := offered(script, True), "shell", script)
+    assert offered(script, False) == offered(script | {"access": ["network"]}, True) == []
+    for tool_name in ("shell", "process_input"):
+        assert not rules_cover_call(rules, tool_name, script | {"access": ["network"]})

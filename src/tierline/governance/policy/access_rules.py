@@ -6,6 +6,7 @@ No rule can grant a folder or everything.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from tierline.core.errors import UsageError
@@ -16,7 +17,10 @@ from tierline.governance.policy.shell_rules import SHELL_TOOL, ShellRule, parse_
 
 _ACCESS_RULE = re.compile(rf"\s*{SHELL_TOOL}((?:\+[^+(\s]*)+)\s*(\(.*)?", re.IGNORECASE | re.DOTALL)
 # How models pass a message of several lines. With its delimiter quoted, bash expands nothing in it.
-_QUOTED_HEREDOC = re.compile(r"""(?<= )"\$\(cat <<'(\w+)'\n(?:(?!\1)[^\n\\]*+\n)*+\1\n\s*\)"(?=\s|\Z)""")
+# Inside a substitution, it also ends at a line that begins with the delimiter and has a closing parenthesis.
+_HEREDOC = r"""<<'(\w{1,40})'\n(?:(?!\1(?:\n|[^\n]*\)))[^\n]*+(?<!\\)\n)*+\1"""
+_HEREDOC_ARGUMENT = re.compile(rf'(?<= )"\$\(cat {_HEREDOC}\n\s*\)"(?=\s|\Z)')
+_HEREDOC_INPUT = re.compile(rf"(?<= -F - ){_HEREDOC}\n?\Z")
 _HEREDOC_WORD = "\u2026"
 
 
@@ -46,14 +50,11 @@ def plain_commands(arguments: dict[str, Any]) -> tuple[CommandWords, ...]:
     """The segments of a call's command line, in which a quoted here-document counts as one word."""
     if not isinstance(line := arguments.get("command"), str) or _HEREDOC_WORD in line or len(line) > MAX_READ:
         return parse_command_argument(arguments).segments
-    line, count = _QUOTED_HEREDOC.subn(_HEREDOC_WORD, line)
+    line = _HEREDOC_INPUT.sub(_HEREDOC_WORD, _HEREDOC_ARGUMENT.sub(_HEREDOC_WORD, line))
     segments = parse_command_argument({"command": line}).segments
     # One that is no word of its own was inside quotes or a comment, where bash reads it differently.
-    is_each_a_message = count == sum(
-        words[at - 1 : at + 1] in (("-m", _HEREDOC_WORD), ("-am", _HEREDOC_WORD))
-        for words in segments
-        for at in range(1, len(words))
-    )
+    messages = [pair for words in segments for pair in pairwise(words) if pair[1] == _HEREDOC_WORD]
+    is_each_a_message = sum(option in ("-m", "-am", "-") for option, _ in messages) == line.count(_HEREDOC_WORD)
     return segments if is_each_a_message else ()
 
 

@@ -55,5 +55,5 @@ class SandboxAccess:
         """What the command gets, for the person who is to approve it."""
         if self.everything:
             return "everything: it runs with no sandbox, with your files, keys and network"
-        words = {GIT: "the git repository, to write (not its hooks)", NETWORK: "the network"}
-        return ", and ".join(words.get(item, f"the folder {item}, to read and write") for item in self.items)
+        words = {GIT: "write access to the git repository (but not to its hooks)", NETWORK: "the network"}
+        return ", and ".join(words.get(item, f"read and write access to {item}") for item in self.items)

@@ -9,7 +9,7 @@ from tierline.core.errors import UsageError
 from tierline.core.tools import LEGAL_NAME
 from tierline.governance.policy.access_rules import find_covering_rules, parse_access_rule, plain_commands, rule_text
 from tierline.governance.policy.read_only_commands import is_read_only_command
-from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, SandboxAccess
+from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, ACCESS_TOOLS, SandboxAccess
 from tierline.governance.policy.shell_parser import CommandWords
 from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
 
@@ -44,11 +44,15 @@ def suggest_allow_rules(tool: str, arguments: dict[str, Any], *, reads_are_free:
     return list(dict.fromkeys(rule_text(pattern, access) for pattern in patterns))
 
 
-def suggest_session_rules(tool: str, arguments: dict[str, Any], *, reads_are_free: bool) -> list[str]:
+def suggest_session_rules(
+    tool: str, arguments: dict[str, Any], *, reads_are_free: bool, is_sandboxed: bool
+) -> list[str]:
     """They last only for one conversation, so they can be wider."""
     if tool in EDIT_TOOLS:
         return list(EDIT_TOOLS)
     rules = suggest_allow_rules(tool, arguments, reads_are_free=reads_are_free)
+    if not rules and is_sandboxed and not arguments.get(ACCESS_ARGUMENT):
+        return list(ACCESS_TOOLS)  # No narrower rule can say what a script, or input to a process, will do.
     committing = _commit_rules()
     return rules if set(rules).isdisjoint(committing) else list(dict.fromkeys([*committing, *rules]))
 
@@ -56,7 +60,12 @@ def suggest_session_rules(tool: str, arguments: dict[str, Any], *, reads_are_fre
 def describe_rules(rules: Sequence[str]) -> str:
     """For a choice in a question, where there is little room."""
     names = list(rules)
-    for group, words in ((EDIT_TOOLS, "all edits"), (_commit_rules(), "git add, mv, commit and new branches")):
+    groups = {
+        "all edits": EDIT_TOOLS,
+        "all commands in the sandbox": ACCESS_TOOLS,
+        "git add, mv, commit and new branches": _commit_rules(),
+    }
+    for words, group in groups.items():
         if set(group) <= set(names):
             names = [words, *(name for name in names if name not in group)]
     return ", ".join(names)

@@ -1,6 +1,5 @@
 """`tierline login` and `tierline logout`: store a provider's API key, and forget it. No flag takes a key."""
 
-
 import click
 
 from tierline.channels.cli.key_prompts import ask_for_provider, checked_provider, store_key
