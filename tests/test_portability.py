@@ -13,6 +13,9 @@ from packaging.requirements import Requirement
 from tests.support.installed_command import using
 from tests.support.mypy_cache import mypy_cache
 from tierline.channels.cli.commands import cluster
+from tierline.channels.slash import user_shell
+from tierline.coding import hook_runner
+from tierline.config.compat.claude_hooks import HookConfig
 from tierline.core.errors import UsageError
 from tierline.testing import StrictProvider, call
 
@@ -26,6 +29,7 @@ GUARDED = {
     "capabilities/shell/process.py": "The runner refuses to start a command.",
     "channels/cli/commands/cluster.py": "The command refuses to start.",
     "foundation/javascript/runner.py": "Only a signal gives a negative exit code.",
+    "foundation/sandboxes/port_forwarding.py": "Only a command in Linux's sandbox has ports to forward.",
     "foundation/sandboxes/sandbox.py": "It reports that there is no sandbox.",
     "testing/cluster/postgres.py": "`tierline cluster` refuses to start.",
     "testing/cluster/programs.py": "`tierline cluster` refuses to start.",
@@ -83,6 +87,23 @@ def test_a_cluster_is_refused_on_windows_with_advice(monkeypatch):
 
     with pytest.raises(UsageError, match="run it under WSL 2"):
         cluster.cluster.main([], standalone_mode=False)
+
+
+async def test_a_hook_that_may_be_a_guard_denies_on_windows_with_advice(monkeypatch, tmp_path):
+    monkeypatch.setattr(hook_runner, "sys", SimpleNamespace(platform="win32"))
+    hook = HookConfig("PreToolUse", "true", tmp_path / ".claude/settings.json")
+    outcome = hook_runner.HookOutcome()
+
+    await hook_runner.HookProcess(hook, tmp_path, {}, {}).add_to(outcome)
+
+    assert ["under WSL 2" in reason for reason in outcome.blocks] == [True]
+
+
+async def test_the_users_own_command_is_refused_on_windows_with_advice(monkeypatch, tmp_path):
+    monkeypatch.setattr(user_shell, "sys", SimpleNamespace(platform="win32"))
+
+    with pytest.raises(UsageError, match="WSL 2"):
+        await user_shell.run(SimpleNamespace(coding=SimpleNamespace(root=tmp_path)), "true")
 
 
 @pytest.mark.timeout(600)

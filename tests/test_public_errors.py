@@ -13,6 +13,7 @@ from tierline.testing import Scripted, evaluate, replay
 # Each of these is caught inside the package, and becomes what is said here.
 INTERNAL = {
     "TransientToolError": "the gateway catches it, and tries the call again",
+    "ApprovalRequiredError": "the gateway catches it, and asks a person",
     "CancelledByUserError": "a cancelled turn of an editor",
     "QuestionPutOffError": "a question that an editor's user leaves for later",
     "ChatRefusedError": "a line in the bot's log",
@@ -26,6 +27,7 @@ INTERNAL = {
     "TemporalUnavailableError": "a warning of a hub, or the message of a command",
     "TokenRefusedError": "an HTTP response",
     "UnreadableDocumentError": "an entry in IndexReport.problems",
+    "UntranslatableRuleError": "a warning",
     "UnusableFileError": "a UsageError, or a warning",
     "UnusableOperationError": "a warning",
 }

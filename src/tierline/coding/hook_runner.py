@@ -7,6 +7,7 @@ import os
 import selectors
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -74,6 +75,8 @@ class HookProcess:
 
     def _run(self) -> str | None:
         """Returns why it gave no verdict, if it gave none."""
+        if sys.platform == "win32":
+            return "could not start: hooks need Linux or macOS, so run Tierline under WSL 2"
         try:
             with tempfile.TemporaryFile() as stdin:  # Unlike a pipe, it never blocks on a hook that does not read.
                 stdin.write(json.dumps(self._payload).encode() + b"\n")
