@@ -261,6 +261,7 @@ async def test_git_does_not_show_a_protected_file_unasked(opened):
     asked = await work(coding, [("shell", {"command": command}) for command in commands], Answer(approve=False))
 
     assert [question.arguments["command"] for question in asked] == commands[-1:]
+    assert coding.permission_rules() == [("deny", "reading total.sh", "configuration")]
     assert "2 - 3" not in str(await results(coding))
 
 

@@ -26,6 +26,7 @@ from tierline.coding.project import CodingProject
 from tierline.coding.project_options import ProjectOptions
 from tierline.coding.session_rewind import RewindPoint, RewindResult, RewindScope, list_turns, rewind_session
 from tierline.config.folder import ProjectFolder
+from tierline.config.tierline_toml import WorkspaceTable
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, QuestionAnswered, QuestionAsked
 from tierline.core.messages import ModelBackend
@@ -192,7 +193,9 @@ class CodingSession:
         return await self.session.compact(focus=focus)
 
     def permission_rules(self) -> list[PermissionRule]:
-        return self._setup.automatic.rules()
+        table = self.folder.config.workspace if self.folder else WorkspaceTable()
+        guards = [*(f"reading {glob}" for glob in table.protect), *(f"changing {glob}" for glob in table.read_only)]
+        return [*(PermissionRule("deny", text, "configuration") for text in guards), *self._setup.automatic.rules()]
 
     def allow(self, rule: str, scope: RuleScope) -> None:
         self._setup.automatic.allow(rule, scope)

@@ -18,8 +18,7 @@ from tierline.coding.automatic_answers import RuleOffer
 from tierline.coding.session import AllowForSession, AlwaysAllow, CodingSession
 from tierline.core.results import Answer, Question
 from tierline.foundation.system.concurrency import run_in_thread
-from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT
-from tierline.governance.policy.shell_rules import SHELL_TOOL
+from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, ACCESS_TOOLS
 from tierline.governance.policy.suggested_rules import describe_rules
 from tierline.orchestration.views.question_view import QuestionView
 
@@ -114,7 +113,7 @@ def _call_details(coding: CodingSession, question: Question, width: int) -> list
     shown = dict(question.arguments)
     if questions.access_warning(question):
         del shown[ACCESS_ARGUMENT]
-    if question.defaults and question.tool != SHELL_TOOL:  # A command says all that matters.
+    if question.defaults and question.tool not in ACCESS_TOOLS:  # A command says all that matters.
         shown |= {f"{name} (default)": value for name, value in question.defaults.items()}
     for name, value in shown.items():
         if value is not None:
