@@ -270,3 +270,22 @@ async def test_a_worktree_shares_the_rules_of_its_checkout(opened, folder):
     await work(await opened(), [COMMIT], AlwaysAllow())
 
     assert await work(await opened(folder=folder.parent / "feature"), [COMMIT]) == []
+
+
+async def test_whoever_approves_for_a_served_agent_cannot_let_a_command_out(opened, folder):
+    coding = await opened(is_served=True)
+    outside = folder.parent / "outside"
+
+    asked = await work(coding, [COMMIT, ("shell", {"command": f"touch {outside}", "access": ["all"]})])
+
+    assert ([question.arguments for question in asked], outside.exists()) == ([COMMIT[1]], False)
+    assert await work(await opened(is_served=True, allow=("shell+git",)), [COMMIT]) == []
+    assert last_commit(folder) == "Empty"
+
+
+@pytest.mark.parametrize(("sandbox", "questions"), [("workspace-write", 0), ("off", 1)])
+async def test_a_rule_takes_along_a_command_that_looks_only_in_the_sandbox(sandbox, questions, opened):
+    coding = await opened(sandbox=sandbox)
+    coding.allow("shell(touch a)", "project")
+
+    assert len(await work(coding, [("shell", {"command": "touch a && cat total.sh"})])) == questions

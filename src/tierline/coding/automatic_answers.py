@@ -4,6 +4,7 @@ Only a question whose cause is "policy" is approved here, and none for a role or
 the sandbox is approved only by a rule that names it.
 """
 
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from tierline.core.results import Answer, Question
 from tierline.governance.policy.coding_policy import CodingAgentPolicy
 from tierline.governance.policy.modes import PermissionModePolicy
 from tierline.governance.policy.rule import name_matches
-from tierline.governance.policy.sandbox_access import ACCESS_TOOLS, SandboxAccess
+from tierline.governance.policy.sandbox_access import ACCESS_TOOLS, ESCALATES, SANDBOXED, SandboxAccess
 from tierline.governance.policy.shell_rules import SHELL_TOOL, find_restricting_rule
 from tierline.governance.policy.suggested_rules import (
     check_allow_rule,
@@ -45,7 +46,6 @@ class AutomaticAnswers:
     def __init__(self, permissions: PermissionModePolicy, folder: Path | None) -> None:
         self.yes = False
         self.attended = False
-        self.infers_access = True
         self.session_rules: list[str] = []
         self._permissions = permissions
         self._project_rules = AlwaysAllowRules(folder) if folder else None
@@ -55,30 +55,31 @@ class AutomaticAnswers:
         """Whether the run is meant to reach its end with no person."""
         return not self.attended and (self.yes or self._permissions.mode == "full")
 
-    def answer_to(self, question: Question, *, is_confined: bool) -> Answer | None:
-        if not (is_confined and is_routine(question)):
+    def answer_to(self, question: Question, labels: Set[str]) -> Answer | None:
+        """`labels` are those of the question's tool, if it is one of the shell's."""
+        if not is_routine(question, labels):
             return None
-        if not question.by_rule and self.rules_cover(question.tool, question.arguments):
+        if not question.by_rule and self.rules_cover(question.tool, question.arguments, labels):
             return Answer(approve=True)
-        if not (self._project_rules and (access := access_of(question))):
+        if not (ESCALATES in labels and (access := access_of(question))):
             return Answer(approve=True) if self.yes else None
         return Answer(approve=False, reason=_denial_reason(access)) if self.asks_nothing else None
 
-    def rules_cover(self, tool: str, arguments: dict[str, Any]) -> bool:
+    def rules_cover(self, tool: str, arguments: dict[str, Any], labels: Set[str]) -> bool:
         if self._is_listed_to_ask(tool, arguments):  # Only a rule that was made for this very call answers that.
             return rules_cover_call(self._stored_rules(), tool, arguments)
         rules = [*self.session_rules, *self._stored_rules()]
-        return bool(rules) and rules_cover_call(rules, tool, arguments, reads_are_free=self._reads_are_free)
+        return bool(rules) and rules_cover_call(rules, tool, arguments, reads_are_free=self._are_reads_free(labels))
 
-    def offer(self, question: Question, *, is_confined: bool, is_sandboxed: bool) -> RuleOffer:
-        if not (self._project_rules and is_confined and is_routine(question)) or question.by_rule:
+    def offer(self, question: Question, labels: Set[str]) -> RuleOffer:
+        if not (self._project_rules and is_routine(question, labels)) or question.by_rule:
             return RuleOffer([], [])
         call = (question.tool, question.arguments)
         if self._is_listed_to_ask(*call):
             return RuleOffer([], suggest_allow_rules(*call))
         return RuleOffer(
-            suggest_session_rules(*call, reads_are_free=self._reads_are_free, is_sandboxed=is_sandboxed),
-            suggest_allow_rules(*call, reads_are_free=self._reads_are_free),
+            suggest_session_rules(*call, reads_are_free=self._are_reads_free(labels), is_sandboxed=SANDBOXED in labels),
+            suggest_allow_rules(*call, reads_are_free=self._are_reads_free(labels)),
         )
 
     def rules(self) -> list[PermissionRule]:
@@ -119,9 +120,9 @@ class AutomaticAnswers:
         if self._project_rules:
             self._project_rules.remove(rule)
 
-    @property
-    def _reads_are_free(self) -> bool:
-        return isinstance(self._permissions, CodingAgentPolicy) and self._permissions.reads_are_free
+    def _are_reads_free(self, labels: Set[str]) -> bool:
+        permissions = self._permissions
+        return SANDBOXED in labels and isinstance(permissions, CodingAgentPolicy) and permissions.reads_are_free
 
     def _is_listed_to_ask(self, tool: str, arguments: dict[str, Any]) -> bool:
         policy = self._permissions.policy
@@ -141,8 +142,8 @@ def access_of(question: Question) -> SandboxAccess:
         return SandboxAccess()
 
 
-def is_routine(question: Question) -> bool:
-    return question.cause == "policy" and not question.roles
+def is_routine(question: Question, labels: Set[str]) -> bool:
+    return question.cause == "policy" and not question.roles and "unconfined" not in labels
 
 
 def _denial_reason(access: SandboxAccess) -> str:

@@ -11,4 +11,4 @@ from tierline.governance.policy.policy import Policy
 def build_permissions(project: ProjectOptions, policy: Policy, mode: PermissionMode) -> PermissionModePolicy:
     if project.is_version_1:
         return PermissionModePolicy(policy, mode)
-    return CodingAgentPolicy(replace(policy, allow=[*policy.allow, *project.allow]), mode)
+    return CodingAgentPolicy(replace(policy, allow=[*policy.allow, *project.allow]), mode, is_served=project.is_served)

@@ -32,14 +32,14 @@ class SandboxAccessPlugin(Plugin):
         asked = _beyond_sandbox(tool, SandboxAccess.of_call(call.arguments))
         needed = _beyond_sandbox(tool, SandboxAccess.of_call(call.arguments) | infer_access(call.arguments))
         arguments = plain | {ACCESS_ARGUMENT: needed} if needed else plain
-        if needed and not asked and self._would_stop_unattended_run(tool, plain, arguments):
+        if needed and not asked and self._would_stop_command(tool, plain, arguments):
             arguments = plain
         return ToolCall(call.name, arguments, call.id)
 
-    def _would_stop_unattended_run(self, tool: Tool, plain: dict[str, Any], with_access: dict[str, Any]) -> bool:
-        """A script's command that runs unasked in the sandbox goes on doing so, and is not held up by a guess."""
+    def _would_stop_command(self, tool: Tool, plain: dict[str, Any], with_access: dict[str, Any]) -> bool:
+        """A guess must not get a command denied, nor hold up a script's command that runs unasked in the sandbox."""
         automatic = self._automatic
-        if not automatic.infers_access:
+        if self._permissions.decide(tool, with_access).verdict == "deny":
             return True
         if automatic.attended or (self._permissions.mode == "auto" and not automatic.yes):
             return False
@@ -49,7 +49,7 @@ class SandboxAccessPlugin(Plugin):
 
     def _runs_unasked(self, tool: Tool, arguments: dict[str, Any]) -> bool:
         verdict = self._permissions.decide(tool, arguments).verdict
-        return verdict == "allow" or self._automatic.rules_cover(tool.name, arguments)
+        return verdict == "allow" or self._automatic.rules_cover(tool.name, arguments, tool.labels)
 
 
 def _beyond_sandbox(tool: Tool, access: SandboxAccess) -> list[str]:

@@ -19,7 +19,7 @@ from tierline.capabilities.shell import SandboxKind, ShellTools
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.coding.agent_setup import AgentSetup, read_origin
-from tierline.coding.automatic_answers import PermissionRule, RuleOffer, RuleScope, access_of, is_routine
+from tierline.coding.automatic_answers import PermissionRule, RuleOffer, RuleScope, is_routine
 from tierline.coding.partial_reply import PartialReply
 from tierline.coding.plan_mode import CARRY_OUT_GOAL
 from tierline.coding.project import CodingProject
@@ -253,8 +253,7 @@ class CodingSession:
             await self._approve_allowed()
 
     def rule_offer(self, question: Question) -> RuleOffer:
-        is_sandboxed = bool(self.shell and self.shell.confined)
-        return self._setup.automatic.offer(question, is_confined=self._is_confined(question), is_sandboxed=is_sandboxed)
+        return self._setup.automatic.offer(question, self._shell_labels(question))
 
     def always_rules(self, question: Question) -> list[str]:
         """What "always allow" would remember for this project. Empty if it is not on offer."""
@@ -266,11 +265,11 @@ class CodingSession:
         return bool(answer and answer.approve)
 
     def is_routine(self, question: Question) -> bool:
-        """Whether `--yes` could approve it."""
-        return is_routine(question) and self._is_confined(question) and not access_of(question)
+        """Whether anything but a person could approve it."""
+        return is_routine(question, self._shell_labels(question))
 
     def _automatic_answer(self, question: Question) -> Answer | None:
-        return self._setup.automatic.answer_to(question, is_confined=self._is_confined(question))
+        return self._setup.automatic.answer_to(question, self._shell_labels(question))
 
     async def _approve_allowed(self) -> None:
         for question in await self.questions():
@@ -385,9 +384,9 @@ class CodingSession:
     async def _close_servers(self) -> None:
         await asyncio.gather(*(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))
 
-    def _is_confined(self, question: Question) -> bool:
+    def _shell_labels(self, question: Question) -> frozenset[str]:
         tools = self.shell.tools if self.shell else ()
-        return not any(tool.name == question.tool and "unconfined" in tool.labels for tool in tools)
+        return next((tool.labels for tool in tools if tool.name == question.tool), frozenset())
 
     def _leave_conversation(self, id: str) -> None:
         self._id = id

@@ -19,11 +19,14 @@ from tierline.governance.policy.sandbox_access import ESCALATES, SANDBOXED, Sand
 from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
 
 _PLAN_MODE_DENIAL = PolicyDecision("deny", "plan mode is read-only: finish looking, then present your plan")
+_SERVED_DENIAL = PolicyDecision("deny", "a served agent's commands stay in the sandbox, unless a rule grants more")
 _SANDBOXED_PROCESS = "sandboxed-process"  # The label of a tool that only ends what the session itself started.
 
 
 class CodingAgentPolicy(PermissionModePolicy):
-    def __init__(self, policy: Policy, mode: PermissionMode = "ask") -> None:
+    def __init__(self, policy: Policy, mode: PermissionMode = "ask", *, is_served: bool = False) -> None:
+        """Those who approve a served agent's calls do not own its machine, so they cannot grant access."""
+        self._is_served = is_served
         self.access_rules = [rule for rule in policy.allow if parse_access_rule(rule)]
         super().__init__(replace(policy, allow=[rule for rule in policy.allow if rule not in self.access_rules]), mode)
         self._command_rules = [*self.access_rules, *filter(parse_shell_rule, self.policy.allow)]
@@ -52,6 +55,8 @@ class CodingAgentPolicy(PermissionModePolicy):
         decision = super().decide(tool, arguments, caller)
         if not access:
             return decision
+        if self._is_served:
+            return _SERVED_DENIAL
         question = PolicyDecision("ask", f"it also gets {access.describe()}")
         is_singled_out = decision.verdict == "ask" and decision.rule != "ask writes"
         if is_singled_out:

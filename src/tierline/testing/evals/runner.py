@@ -159,7 +159,6 @@ async def _run_case(
     scripted = iter(case.answers)
     signalled: set[str] = set()
     is_routine = CodingSession(setup, session.id).is_routine  # A case may approve what --yes may.
-    setup.automatic.infers_access = False  # No case can approve that, so its commands run in the sandbox.
     events = session.stream(
         case.goal,
         user=case.user,
