@@ -35,6 +35,9 @@ LAB = "channels/http/lab/static"
 SOURCES = {
     "Runs: A goal or message": ["core.limits: MAX_TEXT"],
     "Runs: A goal, message or result, as the model sees it": ["core.limits: MAX_RESULT_CHARS"],
+    "Runs: A user's message to the coding agent, as the model sees it": [
+        "core.limits: MAX_LONG_INPUT_CHARS, ASSUMED_WINDOW"
+    ],
     "Runs: Files in one message": ["core.limits: MAX_FILES, MAX_FILE_BYTES"],
     "Runs: The events of one session": ["core.limits: MAX_SESSION_BYTES"],
     "Runs: A history that seeds a session": ["core.limits: MAX_HISTORY, MAX_TEXT"],
@@ -126,6 +129,11 @@ SOURCES = {
     "Models: Asking Ollama for its context window": [
         "foundation.models.adaptation.ollama: LOAD_TIMEOUT, TIMEOUT, MAX_RESPONSE"
     ],
+    "Models: A key for `tierline login`": ["channels.cli.key_prompts: MAX_KEY_BYTES"],
+    "Models: A local server's list of models, at the first start": [
+        "foundation.models.providers.model_listing: MAX_LISTING_BYTES, LISTING_TIMEOUT",
+        "channels.cli.first_start: MAX_OFFERED_MODELS",
+    ],
     "Embedded model: The conversation": ["foundation.models.local.worker_messages: LOCAL_CONTEXT_WINDOW"],
     "Embedded model: One reply": ["foundation.models.local.backend: MAX_OUTPUT"],
     "Embedded model: A thought; calls in one reply": [
@@ -193,17 +201,45 @@ SOURCES = {
         "capabilities.workspace.search.git_files: LISTING_SECONDS",
         "capabilities.workspace.search.search_tools: SEARCH_SECONDS, FILE_SECONDS",
     ],
+    "Files: A page of `read_file` in the coding agent": [
+        "capabilities.workspace.numbered_lines: MAX_PAGE_CHARS, MAX_LINE_CHARS"
+    ],
+    "Files: The lines that an edit shows to the coding agent": [
+        "capabilities.workspace.numbered_lines: MAX_CHANGE_ROWS, MAX_CHANGE_WIDTH"
+    ],
+    "Files: The repository, in the coding agent's prompt": [
+        "coding.environment: MAX_COMMITS, MAX_STATUS_CHARS, MAX_QUOTED_CHARS",
+        "foundation.system.git_summary: GIT_SUMMARY_SECONDS",
+    ],
     "Shell: A command, or input to a process": ["capabilities.shell.toolset: MAX_COMMAND"],
     "Shell: A command, as rules read it": ["governance.policy.shell_parser: MAX_READ, MAX_PIPES, MAX_WRAPPED"],
     "Shell: A command's time": ["capabilities.shell.toolset: default(ShellTools._shell, 'timeout'), MAX_SECONDS"],
     "Shell: Output since it was last read": ["capabilities.shell.process: HEAD, TAIL"],
+    "Shell: Long output, for the coding agent's model": ["capabilities.shell.process: MAX_KEPT_OUTPUT"],
     "Shell: Background processes of a session": ["capabilities.shell.toolset: MAX_RUNNING, MAX_KEPT"],
     "Shell: Guarded files; folders that are searched for them": [
         "capabilities.shell.path_guard: MAX_GUARDED",
         "capabilities.workspace.access.guarded_paths: MAX_FOLDERS",
     ],
+    "Shell: Items in a command's `access`; a folder's path there": [
+        "governance.policy.sandbox_access: MAX_ACCESS_ITEMS",
+        "capabilities.shell.granted_folders: MAX_FOLDER_PATH",
+    ],
+    "Shell: Git's `config` or a rebase's list of steps, after a command with access to git": [
+        "capabilities.shell.git_guard: MAX_GIT_FILE"
+    ],
+    "Shell: A tracked secret that is compared with git's copy": ["capabilities.shell.hidden_files: MAX_COMPARED"],
+    "Shell: A package manager's file of settings or certificates": [
+        "foundation.sandboxes.package_managers: MAX_SETTINGS_FILE"
+    ],
+    "Shell: Ports of one process that are opened outside the sandbox; connections to them at once": [
+        "foundation.sandboxes.port_forwarding: MAX_PORTS, MAX_CONNECTIONS"
+    ],
     "Rewind: A file": ["capabilities.checkpoints.snapshots: MAX_FILE"],
     "Rewind: A folder, without what is ignored": ["capabilities.checkpoints.snapshots: MAX_FILES, MAX_BYTES"],
+    "Rewind: Time for which a checkpoint is kept": [
+        "capabilities.checkpoints.pruning: DEFAULT_DAYS * DAY_SECONDS, MISSING_FOLDER_DAYS * DAY_SECONDS"
+    ],
     "MCP client: Starting, and listing tools": ["capabilities.mcp.toolset: STARTUP_SECONDS, SIGN_IN_SECONDS"],
     "MCP client: Listing prompts, and listing resources": ["capabilities.mcp.connections.connection: EXTRAS_SECONDS"],
     "MCP client: Tools, resources or prompts of one server": ["capabilities.mcp.connections.connection: MAX_LISTED"],
@@ -247,7 +283,33 @@ SOURCES = {
         "capabilities.skills.toolset: MAX_LISTED",
         "capabilities.workspace.disk: MAX_FILE",
     ],
-    "Skills: An `AGENTS.md`": ["config.folder: MAX_GUIDANCE"],
+    "Instructions: A file, such as `AGENTS.md`": ["config.instructions: MAX_INSTRUCTION_FILE"],
+    "Instructions: All that are in the system prompt": ["config.instructions: MAX_INSTRUCTIONS, MAX_INSTRUCTION_FILES"],
+    "Instructions: Imports inside one another": ["config.instructions: MAX_IMPORT_DEPTH"],
+    "Hooks: Hooks in one file": ["config.compat.claude_hooks: MAX_HOOKS"],
+    "Hooks: A hook's time": ["config.compat.claude_hooks: _DEFAULT_SECONDS, _DEFAULT_PROMPT_SECONDS, MAX_HOOK_SECONDS"],
+    "Hooks: Output; a reason or context in it": ["coding.hook_runner: MAX_HOOK_OUTPUT, MAX_HOOK_TEXT"],
+    "Hooks: Times that `Stop` hooks send the model back to work in one run": ["coding.hooks: MAX_STOP_BLOCKS"],
+    "Hooks: The diff of what a hook did to an edited file": ["coding.hooks: MAX_SHOWN_CHANGE"],
+    "Commands: Your own commands; a command's file; its description or hint": [
+        "config.custom_commands: MAX_COMMANDS",
+        "foundation.files.user_files: MAX_BYTES",
+        "config.custom_commands: MAX_SUMMARY",
+    ],
+    "Commands: Files in `/diff`": [
+        "channels.slash.diff: MAX_DIFF_FILES",
+        "foundation.system.git_changes: MAX_DIFFED_FILE",
+    ],
+    "Commands: Changed lines in `/diff`": [
+        "channels.slash.diff: MAX_DIFF_LINES, MAX_FILE_DIFF_LINES, MAX_DIFF_COLUMNS"
+    ],
+    "Commands: The output of `!command`, for the model": ["channels.slash.user_shell: MAX_NOTED_OUTPUT"],
+    "Commands: `/copy` with no clipboard program; a call's result in `/export`": [
+        "channels.slash.transcript: MAX_TERMINAL_COPY, MAX_EXPORTED_RESULT"
+    ],
+    "Commands: A session's name": ["coding.session_names: MAX_SESSION_NAME"],
+    "Command line: What is piped to `tierline -p`": ["channels.cli.standard_input: MAX_PIPED_BYTES"],
+    "Command line: The file of `--output-schema`": ["coding.output_schema: MAX_SCHEMA_BYTES"],
     "Knowledge: Files and folders in the folder": ["capabilities.knowledge.source_files: MAX_ENTRIES"],
     "Knowledge: A file": [
         "capabilities.knowledge.source_files: MAX_BYTES",
@@ -292,13 +354,24 @@ SOURCES = {
         "config.compat.mcp_files: MAX_NAME",
         "foundation.files.user_files: MAX_BYTES",
     ],
+    "Configuration: A settings file of Claude Code": [
+        "config.compat.claude_settings: MAX_BYTES, MAX_BYTES_WITH_COMMENTS"
+    ],
+    "Configuration: Rules or folders in one list of that file": ["config.compat.claude_settings: MAX_ITEMS"],
     "Policy: Rules": ["governance.policy.policy: MAX_RULES"],
     "Policy: A condition": ["governance.policy.conditions: MAX_LENGTH, MAX_DEPTH"],
     "Policy: An example, or a call to explain": ["governance.policy.arguments: MAX_CALL"],
     "Policy: A glob; a path in a call": ["governance.policy.path_globs: MAX_PATH"],
     "Policy: `expires`": ["governance.policy.rule: MAX_EXPIRY"],
     "Policy: Words of a message or result that vouch in the quiet mode": ["governance.taint.provenance: MAX_WORDS"],
-    "Terminal: Files by `@` in a message": ["core.limits: MAX_FILES", "channels.common.mentions: MAX_BYTES"],
+    "Terminal: Files by `@` in a message": ["core.limits: MAX_FILES, MAX_FILE_BYTES"],
+    "Terminal: A text by `@`": ["channels.common.mention_text: MAX_READ_BYTES, MAX_START_CHARS"],
+    "Terminal: A folder by `@`": ["channels.common.mention_text: MAX_LISTED"],
+    "Terminal: A message in which an image's path needs no `@`": ["channels.common.image_paths: MAX_SEARCHED_CHARS"],
+    "Terminal: An image from the clipboard": [
+        "channels.terminal.input.clipboard: MAX_SIDE",
+        "channels.terminal.ui.window: CLIPBOARD_SECONDS",
+    ],
     "Terminal: A Markdown block": ["channels.terminal.output.markdown: OPEN_BLOCK_CHARS"],
     "Terminal: The span of a change": ["channels.common.diffs: COMPARED_LINES"],
     "Terminal: Ctrl-O": ["channels.terminal.app: EXPANDED_CHARS"],

@@ -21,7 +21,7 @@ from tests.limits.trial import LIMITS, TRIALS
 MEMORY = 1 << 30
 CPU_SECONDS = 60
 
-for area in ("runs", "files", "documents", "flowgram", "openapi", "servers", "stores"):
+for area in ("runs", "files", "documents", "flowgram", "openapi", "servers", "stores", "coding", "instructions"):
     import_module(f"tests.limits.trials_of_{area}")
 
 # By reason, the beginnings of the names of rows that have no trial.
@@ -39,7 +39,7 @@ NOT_TRIED = {
         "Tools: A call's time",
         "Tools: Questions",
         "Models: A server's",
-        "Models: A key",
+        "Models: A key function",
         "Models: Changed",
         "Models: Continuations",
         "Models: Asking",
@@ -53,6 +53,9 @@ NOT_TRIED = {
         "MCP client: Connections",
         "MCP client: Times",
         "MCP client: Calls",
+        "Rewind: Time",
+        "Hooks: A hook's time",
+        "Hooks: Times",
         "Knowledge: Another",
         "Web: Conversions",
         "Policy: `expires`",

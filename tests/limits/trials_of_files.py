@@ -141,11 +141,10 @@ costly(
 
 def folder():
     """What Tierline makes of the files in the folder: its first problem, if it has any."""
-    from tierline.config.folder import read_agents_md, read_folder
+    from tierline.config.folder import read_folder
     from tierline.config.tierline_toml import ProjectConfig
 
     found = read_folder(Path.cwd(), None, ProjectConfig())
-    read_agents_md(Path.cwd(), found.problems)
     problems = sorted(found.problems, key=lambda problem: problem.minor)
     return f"{'note' if problems[0].minor else 'error'}: {problems[0].message}" if problems else "read"
 
@@ -221,7 +220,6 @@ trial("skills depth", "Skills: The search", 0, CUT, skill_depth)
 trial("skills entries", "Skills: The search", 1, "were looked at", lambda n: with_files(n, "skills/{}", ""), times=3)
 trial("skills tool names", "Skills: Names", 0, CUT, agent_tools, times=15)
 trial("skills other file", "Skills: A skill's other", 1, "larger than", skill_file, times=1000)
-trial("skills guidance", "Skills: An `AGENTS", 0, "larger than", lambda n: with_file("AGENTS.md", "a", n), times=10**5)
 
 
 def config(content, size=0):
