@@ -296,6 +296,9 @@ SOURCES = {
         "foundation.files.user_files: MAX_BYTES",
         "config.custom_commands: MAX_SUMMARY",
     ],
+    "Commands: Arguments that are split into words, for a command's placeholders": [
+        "config.custom_commands: MAX_SPLIT_CHARS"
+    ],
     "Commands: Files in `/diff`": [
         "channels.slash.diff: MAX_DIFF_FILES",
         "foundation.system.git_changes: MAX_DIFFED_FILE",

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -17,7 +16,8 @@ async def coding():
 
     scripted = ScriptedCoding()
     with scripted.server:
-        await scripted.open()
+        session = await scripted.open()
+        session._setup.automatic.attended = True  # Or what needs an approval is denied.
         yield scripted
 
 
@@ -81,8 +81,8 @@ PAGE = "Files: A page"
 SHOWN = "Files: The lines that"
 trial("coding page", PAGE, 0, CUT, lambda n: page(filled(n, "¶" * 99 + "\n")), slack=1200)
 trial("coding page line", PAGE, 1, CUT, lambda n: page("¶" * n + "\nNext."), times=2000)
-trial("coding edit rows", SHOWN, 0, CUT, lambda n: replaced("\n".join("¶" * (n - 1))), times=10_000)
-trial("coding edit width", SHOWN, 1, CUT, lambda n: replaced("¶" * n), times=10_000)
+trial("coding edit rows", SHOWN, 0, CUT, lambda n: replaced("\n".join("¶" * (n - 1))))
+trial("coding edit width", SHOWN, 1, CUT, lambda n: replaced("¶" * n))
 costly("coding edit everywhere", SHOWN, 0, replaced_everywhere)
 
 
@@ -103,7 +103,8 @@ async def long_output(size):
 
 def grown_git_config(size):
     commit()
-    return result_of(shell(f"git config user.name B; yes '#' | head -c {size} >> .git/config", "git"))
+    write(".git/config", Path(".git/config").read_text() + "#", size)
+    return result_of(shell("git config user.name B", "git"))
 
 
 def long_rebase(size):
@@ -112,10 +113,10 @@ def long_rebase(size):
     return result_of(shell("true", "git"))
 
 
-def tracked_secret(size):
+async def tracked_secret(size):
     write(".env", "NAME=shown", size)
     commit()
-    return result_of(shell("head -c 10 .env"))
+    return cut((await result_of(shell("head -c 10 .env"))).count("shown"), 1)
 
 
 async def package_settings(content, size=0):
@@ -127,11 +128,13 @@ ACCESS = "Shell: Items"
 GIT_FILE = "Shell: Git's"
 SETTINGS = "Shell: A package"
 trial("coding output", "Shell: Long output", 0, CUT, long_output, times=1000)
-trial("coding access items", ACCESS, 0, "at most", lambda n: result_of(shell("true", *["git"] * n)), times=10**4)
-trial("coding access path", ACCESS, 1, "access takes", lambda n: result_of(shell("true", "a" + "/" * (n - 1))))
+trial("coding access items", ACCESS, 0, "at most", lambda n: result_of(shell("true", *["git"] * n)))
+trial(
+    "coding access path", ACCESS, 1, "access takes", lambda n: result_of(shell("true", "a" + "/" * (n - 1))), times=10
+)
 trial("coding git config", GIT_FILE, 0, "put back", grown_git_config, slack=200)
 costly("coding git steps", GIT_FILE, 0, long_rebase)
-trial("coding tracked secret", "Shell: A tracked", 0, "denied", tracked_secret, times=5)
+trial("coding tracked secret", "Shell: A tracked", 0, CUT, tracked_secret, times=5)
 trial("coding package settings", SETTINGS, 0, CUT, lambda n: package_settings("fund=false\n", n), times=1000)
 costly("coding package empty lines", SETTINGS, 0, lambda n: package_settings("\n" * n))
 costly("coding package long line", SETTINGS, 0, lambda n: package_settings(filled(n, "?a")))
@@ -148,10 +151,10 @@ async def ports(count):
 
     write("listen.py", LISTENER.format(count))
     async with coding() as scripted:
-        await scripted.call(("shell", {"command": f"{sys.executable} listen.py", "background": True}))
+        await scripted.call(("shell", {"command": "python3 listen.py", "background": True}))
         await scripted.call(shell("until [ -e ready ]; do sleep 0.1; done; sleep 1"))
         await scripted.call(shell("true"))
-        return cut(len({news for news in scripted.warnings if news.startswith("Port")}), count)
+        return cut(len({news for news in scripted.warnings if "is open outside" in news}), count)
 
 
 trial("coding ports", "Shell: Ports", 0, CUT, ports, times=40)
@@ -179,7 +182,7 @@ def judged_commands(size):
         arguments = {"command": filled(size, unit, start, end)}
         infer_access(arguments)
         is_read_only_call(arguments)
-        rules = suggest_session_rules("shell", arguments, reads_are_free=True)
+        rules = suggest_session_rules("shell", arguments, reads_are_free=True, is_sandboxed=True)
         rules_cover_call(rules, "shell", arguments, reads_are_free=True)
 
 
@@ -222,6 +225,14 @@ costly(
     HOOK_DIFF,
     0,
     lambda _: formatted("".join(f"{at % 120}\n" for at in range(4999)), "seq 2000000 | cut -c1-2 > a.txt"),
+)
+
+
+costly(
+    "hooks diff of every other line",
+    HOOK_DIFF,
+    0,
+    lambda _: formatted("".join(f"{at % 120}\nline {at}\n" for at in range(2400)), "sed -i s/line/Line/ a.txt"),
 )
 
 
@@ -284,7 +295,7 @@ def with_schema(text, size=0):
 
 def doubling_schema(size):
     count = size // 110
-    parts = {f"a{at}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/a{at + 1}"})} for at in range(count)}
+    parts = {f"a{at}": {"properties": {key: {"$ref": f"#/$defs/a{at + 1}"} for key in "ab"}} for at in range(count)}
     return with_schema(json.dumps({"type": "object", "$ref": "#/$defs/a0", "$defs": parts | {f"a{count}": {}}}))
 
 
@@ -305,15 +316,15 @@ trial(
     "cli piped",
     "Command line: What is",
     0,
-    "exit 2.*more than",
+    "(?s)exit 2.*more than",
     lambda n: command("-p", "Go.", stdin="a" * n),
     times=10,
 )
-trial("cli schema", SCHEMA, 0, "exit 2.*larger than", lambda n: with_schema('{"type": "object"}', n), times=10**4)
+trial("cli schema", SCHEMA, 0, "(?s)exit 2.*larger than", lambda n: with_schema('{"type": "object"}', n), times=10**4)
 costly("cli schema nested", SCHEMA, 0, lambda n: with_schema('{"not":' * (n // 9) + "{}" + "}" * (n // 9)))
 costly("cli schema doubling", SCHEMA, 0, doubling_schema)
 trial("cli key", "Models: A key for", 0, "not a key", login, times=1000)
-trial("cli model list", "Models: A local", 0, "does not list", listed_models, times=10)
+trial("cli model list", "Models: A local", 0, "does not list", listed_models, times=10, slack=1 << 20)
 
 
 def mention(text):

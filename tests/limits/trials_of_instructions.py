@@ -78,13 +78,18 @@ def description(size):
     return cut(len(found_commands()[0][0].description), size)
 
 
+def split_arguments(size):
+    write("a.md", "Fix $0")
+    return found_commands()[0][0].expand("a" * size)[-size - 20 :][:40]
+
+
 COMMANDS = "Commands: Your own"
 trial("commands count", COMMANDS, 0, "commands are read", commands, times=20)
 trial("commands file", COMMANDS, 1, "larger than", lambda n: command_file("a", n), times=1000)
 trial("commands description", COMMANDS, 2, CUT, description)
 costly("commands inline", COMMANDS, 1, lambda n: command_file(filled(n, "!`a ")))
-costly("commands long paste", COMMANDS, 1, lambda n: command_file("Fix $ARGUMENTS", 0, filled(n, "word ")))
-costly("commands long word", COMMANDS, 1, lambda n: command_file("Fix $ARGUMENTS", 0, "a" * n))
+trial("commands arguments", "Commands: Arguments", 0, "ARGUMENTS: a", split_arguments, times=500)
+costly("commands long paste", "Commands: Arguments", 0, lambda n: command_file("Fix $ARGUMENTS", 0, "a " * n * 250))
 
 
 def settings(content, size=0):

@@ -109,7 +109,7 @@ class HookProcess:
             return f"did not end in {self._hook.timeout:g} seconds"
         if child.returncode in _NOT_STARTED_EXIT_CODES:
             return f"could not start: {_first_line(self._stderr)}"
-        if len(self._stdout) == MAX_HOOK_OUTPUT and self._stdout.lstrip().startswith(b"{"):
+        if len(self._stdout) > MAX_HOOK_OUTPUT and self._stdout.lstrip().startswith(b"{"):
             return f"wrote more than {MAX_HOOK_OUTPUT >> 10:,} KiB of JSON"
         return f"was killed by signal {-child.returncode}" if child.returncode < 0 else None
 
@@ -163,7 +163,7 @@ def _read_ready_pipes(selector: selectors.BaseSelector) -> None:
         pipe: IO[bytes] = key.data[0]
         buffer: bytearray = key.data[1]
         if data := pipe.read(1 << 16):
-            buffer += data[: MAX_HOOK_OUTPUT - len(buffer)]
+            buffer += data[: MAX_HOOK_OUTPUT + 1 - len(buffer)]  # One more byte shows that it was cut.
         else:
             selector.unregister(pipe)
 

@@ -47,6 +47,7 @@ NOTIFICATION_DELAYS = {"permission_prompt": 6.0, "idle_prompt": 60.0}  # Seconds
 # In a replay, the session values that the attempt recorded. The outcomes of hooks are then taken from those.
 REPLAYED_VALUES: ContextVar[Mapping[str, Any] | None] = ContextVar("replayed_values", default=None)
 
+_COMPARED_LINES = 5000
 _THIS_PROCESS = uuid.uuid4().hex
 _STARTED_IN = "hooks.process"
 _START_CONTEXT = "hooks.context"
@@ -262,10 +263,9 @@ class ShellHooksPlugin(Plugin):
         if (after := _load(file)) == before:
             return None
         name = Path(os.path.relpath(file, self._root)).as_posix()
-        old, new = ((data or b"").decode(errors="replace").splitlines() for data in (before, after))
-        diff = "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]) if len(old) < 5000 else None
+        diff = _short_diff(before or b"", after or b"")
         tracker = FileReadTracker(ctx)
-        if diff is None or len(diff) > MAX_SHOWN_CHANGE or tracker.is_outdated(file, before):
+        if diff is None or tracker.is_outdated(file, before):
             return f"It then changed {name}. Read that again before you edit it."
         tracker.mark_seen(file, after)
         return f"It then changed {name}:\n{diff or 'only in how its lines end'}"
@@ -337,6 +337,15 @@ def _stop_name(ctx: Context) -> str:
 
 def _note(text: str) -> str:
     return f"[From a hook: {text}\n]" if "\n" in text else f"[From a hook: {text}]"
+
+
+def _short_diff(before: bytes, after: bytes) -> str | None:
+    """None if it is too long to show. Matching lines is slow, so a large change is told without that."""
+    old, new = (data.decode(errors="replace").splitlines() for data in (before, after))
+    if max(len(old), len(new)) > _COMPARED_LINES or sum(map(len, set(old) ^ set(new))) > MAX_SHOWN_CHANGE:
+        return None
+    diff = "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:])
+    return diff if len(diff) <= MAX_SHOWN_CHANGE else None
 
 
 def _load(file: Path) -> bytes | None:

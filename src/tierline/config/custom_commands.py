@@ -18,6 +18,7 @@ from tierline.foundation.system.dirs import codex_config_dir
 
 MAX_COMMANDS = 500
 MAX_SUMMARY = 200  # Characters of a description or a hint.
+MAX_SPLIT_CHARS = 20_000  # Of the arguments, that are split into words. That takes quadratic time in a word's length.
 
 _UNUSED_FIELDS = {
     "allowedtools": "Its tools are asked about as usual. To allow them, use [policy] in tierline.toml.",
@@ -58,10 +59,11 @@ class CustomCommand:
         dollars = r"\$\$|" if self.is_codex_prompt else ""
         placeholder = rf"{dollars}(?P<escape>(?<!\\)\\)?\$(?P<name>ARGUMENTS\[\d+\]|\d+\b{names})"
         text = re.sub(placeholder, substitute, self.template)
-        return f"{text}\n\nARGUMENTS: {arguments}" if arguments and not used else text
+        is_taken = "ARGUMENTS" in used or (used and len(arguments) <= MAX_SPLIT_CHARS)
+        return f"{text}\n\nARGUMENTS: {arguments}" if arguments and not is_taken else text
 
     def _placeholder_values(self, arguments: str) -> dict[str, str]:
-        words = _split_arguments(arguments)
+        words = _split_arguments(arguments[:MAX_SPLIT_CHARS])
         values = {"ARGUMENTS": arguments}
         if self.is_codex_prompt:
             values |= {str(number): word for number, word in enumerate(words, 1)}

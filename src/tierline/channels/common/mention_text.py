@@ -22,7 +22,7 @@ class LineRange(NamedTuple):
 class MentionedText:
     name: str
     whole: str
-    lines: list[str]  # Those that were asked for, if it is a file.
+    lines: list[str]  # The first of those that were asked for, if it is a file: more than `fitted` can send.
     first: int = 1  # The number of the first of them.
 
     def fitted(self, room: int, warn: Callable[[str], None]) -> str:
@@ -62,13 +62,13 @@ def read_mentioned_text(path: Path, name: str, wanted: LineRange | None) -> Ment
     text = decode_text(path, data).removesuffix("\n")
     lines = text.split("\n")
     if not wanted:
-        return MentionedText(name, f'<file path="{name}">\n{text}\n</file>', lines)
+        return MentionedText(name, f'<file path="{name}">\n{text}\n</file>', lines[:MAX_START_CHARS])
     if not is_complete and wanted.last > len(lines):
         raise UnusableFileError(path, None, f"Lines past its first {MAX_READ_BYTES >> 20} MiB cannot be mentioned.")
     if wanted.first > len(lines):
         raise UnusableFileError(path, None, f"It has only {format_count(len(lines), 'line')}.")
     lines = lines[wanted.first - 1 : wanted.last]
-    return MentionedText(name, _numbered(name, lines, wanted.first), lines, wanted.first)
+    return MentionedText(name, _numbered(name, lines, wanted.first), lines[:MAX_START_CHARS], wanted.first)
 
 
 def list_folder(name: str, paths: list[str]) -> MentionedText:

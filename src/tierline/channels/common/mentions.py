@@ -152,6 +152,10 @@ class MentionResolver:
     def _listed(self) -> set[str]:
         return set(self._workspace.paths()) if self._workspace else set()
 
+    @cached_property
+    def _listed_suffixes(self) -> set[str]:
+        return {f".{name.rpartition('.')[2]}" for name in self._listed}
+
     def _absolute(self, name: str) -> Path:
         """A link inside the workspace keeps its name. One on the way to the workspace is followed."""
         path = Path(os.path.normpath(self._root / os.path.expanduser(name)))
@@ -177,7 +181,7 @@ class MentionResolver:
         if folder and slash and os.path.isdir(self._root / folder):  # noqa: PTH112 - Path.is_dir raises on a long name.
             return True
         suffix = Path(name).suffix
-        return bool(suffix) and (suffix in _COMMON_SUFFIXES or any(one.endswith(suffix) for one in self._listed))
+        return bool(suffix) and (suffix in _COMMON_SUFFIXES or suffix in self._listed_suffixes)
 
 
 def _readings(mention: str) -> list[tuple[str, LineRange | None]]:
