@@ -38,6 +38,8 @@ LOOKING = [
     "git stash list",
     "git tag -l 'v*'",
     "git remote -v",
+    "git config core.bare && git config --list && git reflog -5 && git symbolic-ref --short HEAD && git tag -n",
+    "test -f src/a.py && command -v git && sed -n '/x/,/y/p' src/a.py",
     "git grep -n x",
     "find . -name '*.py' -not -path './.git/*' 2>/dev/null",
     "sed -n '1,20p' src/a.py",
@@ -67,6 +69,13 @@ DOING = [
     "git branch -v new",
     "git tag v1",
     "git stash",
+    "git config user.name a",
+    "git config --unset a.b",
+    "git reflog expire --all",
+    "git symbolic-ref HEAD refs/heads/a",
+    "sed -n '/a/w b' c",
+    "test -v 'a[$(touch b)]'",
+    "command touch a",
     "git remote add a b",
     "git diff --output=a",
     "git grep -Ox y",
@@ -206,6 +215,10 @@ def test_any_other_here_document_is_covered_by_no_rule(command):
         ("npm i -D mocha 2>&1 | tail", ["network"]),
         ("timeout 60 .venv/bin/python -m pip install -e .", ["network"]),
         ("uv sync", ["network"]),
+        ("npm --prefix web install", ["network"]),
+        ("git remote update", ["git", "network"]),
+        ("git config --global user.name a", ["all"]),
+        ("git worktree add ../feature", ["all"]),
         ("curl -s https://example.com", ["network"]),
         ("curl -s http://localhost:3000/; npm test; npm init -y; pip install --no-index a.whl; echo git commit", []),
     ],
@@ -245,6 +258,7 @@ def test_staging_for_a_session_covers_the_commit_and_nothing_that_discards_work(
     assert all(
         map(covered, [MESSAGE, PIPED_MESSAGE, "git switch -c fix", "git add -A && git commit -m x && git log -1"])
     )
+    assert not any(map(covered, ["git checkout -b x -f", "git switch -c x --discard-changes", "git mv --force a b"]))
     assert not any(map(covered, ["git reset --hard", "git checkout .", "git -c alias.x=!sh x", "git branch -D main"]))
 
 

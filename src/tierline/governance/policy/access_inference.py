@@ -5,6 +5,7 @@ A guess here grants nothing. It only adds to what the person is asked about.
 
 import re
 from functools import reduce
+from itertools import pairwise
 from operator import or_
 from typing import Any
 
@@ -20,19 +21,21 @@ _EVERYTHING = SandboxAccess(everything=True)  # For what needs the user's creden
 
 _GIT_WRITERS = re.compile(
     r"add|am|bisect|branch|checkout|cherry-pick|commit|gc|merge|mv|notes|rebase|remote|reset|restore|revert|rm"
-    r"|sparse-checkout|stage|stash|switch|tag|update-index|update-ref|worktree"
+    r"|sparse-checkout|stage|stash|switch|symbolic-ref|tag|update-index|update-ref|worktree"
 )
 _GIT_ACCESS = {
-    **dict.fromkeys(("fetch", "pull", "submodule"), _GIT | _NETWORK),
+    **dict.fromkeys(("fetch", "pull", "submodule", "lfs"), _GIT | _NETWORK),
     **dict.fromkeys(("clone", "ls-remote"), _NETWORK),
     "push": _EVERYTHING,
 }
+_OPTIONS_WITH_VALUE = ("--prefix", "--filter", "--cwd", "--dir", "--directory", "--project", "--workspace", "-C", "-F")
 _GIT_OPTIONS_WITH_VALUE = ("-c", "-C", "--git-dir", "--work-tree")
 # On the program's name and the words that are no options.
 _DOWNLOADS = re.compile(
     r"(npm|pnpm|yarn|bun) (i|install|ci|add|update|up|upgrade|uninstall|remove|view|info|outdated|audit|create|dlx)\b.*"
     r"|yarn|(python[\d.]* |uv )?pip[\d.]* (install|download|wheel|index|sync|compile)\b.*"
     r"|(uv|poetry|pdm|pipenv|pixi) (add|remove|sync|lock|install|update)\b.*|uvx .*"
+    r"|uv (tool|python) install\b.*"
     r"|cargo (add|fetch|update|search)\b.*|go (get|mod (download|tidy|vendor))\b.*"
     r"|bundle( (install|update|add)\b.*)?|composer (install|require|update)\b.*|dotnet (restore|add)\b.*"
     r"|(curl|wget) (.* )?https?://(?!localhost\b|127\.|0\.0\.0\.0|\[::1\]).*",
@@ -54,7 +57,8 @@ def access_of_command(words: CommandWords) -> SandboxAccess:
         return _access_of_git(words[1:])
     if program in _UNSANDBOXED_PROGRAMS:
         return _EVERYTHING
-    operands = [word or "?" for word in words[1:] if not (word and word.startswith("-"))]
+    given = [word or "?" for before, word in pairwise(words) if before not in _OPTIONS_WITH_VALUE]
+    operands = [word for word in given if not word.startswith("-")]
     return _NETWORK if _DOWNLOADS.fullmatch(" ".join([program, *operands])) else _NOTHING
 
 
@@ -65,8 +69,14 @@ def _access_of_git(arguments: CommandWords) -> SandboxAccess:
         return _NOTHING
     rest = arguments[1:]
     if subcommand == "config":  # A name with a value sets it.
-        is_setting = sum(not (word and word.startswith("-")) for word in rest if word != "get") > 1
-        return _GIT if is_setting else _NOTHING
+        operands = [word for word in rest if word != "get" and not (word and word.startswith("-"))]
+        if len(operands) < 2 and "--unset" not in rest:
+            return _NOTHING
+        return _EVERYTHING if "--global" in rest else _GIT
+    if subcommand == "remote" and {"update", "show", "prune"}.intersection(rest):
+        return _GIT | _NETWORK
+    if subcommand == "worktree" and any(word is None or word.startswith(("..", "/")) for word in rest):
+        return _EVERYTHING  # Its folder is outside the workspace, and does not exist yet.
     if subcommand == "apply":
         return _GIT if {"--index", "--cached", "--3way", "-3"}.intersection(rest) else _NOTHING
     return _GIT if _GIT_WRITERS.fullmatch(subcommand) else _GIT_ACCESS.get(subcommand, _NOTHING)

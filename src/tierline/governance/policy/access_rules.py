@@ -16,6 +16,7 @@ from tierline.governance.policy.shell_parser import MAX_READ, UNKNOWN_COMMAND, C
 from tierline.governance.policy.shell_rules import SHELL_TOOL, ShellRule, parse_command_argument, parse_shell_rule
 
 _ACCESS_RULE = re.compile(rf"\s*{SHELL_TOOL}((?:\+[^+(\s]*)+)\s*(\(.*)?", re.IGNORECASE | re.DOTALL)
+_FORCING_GIT_OPTION = re.compile(r"-[a-z]*f[a-z]*|--(fo|disc|upl|exe)\S*( .*)?", re.DOTALL)
 # How models pass a message of several lines. With its delimiter quoted, bash expands nothing in it.
 # Inside a substitution, it also ends at a line that begins with the delimiter and has a closing parenthesis.
 _HEREDOC = r"""<<'(\w{1,40})'\n(?:(?!\1(?:\n|[^\n]*\)))[^\n]*+(?<!\\)\n)*+\1"""
@@ -29,6 +30,14 @@ class AccessRule:
     text: str
     access: SandboxAccess
     command: ShellRule | None  # None for any command.
+
+    def allows(self, words: CommandWords) -> bool:
+        """A `*` does not stand for an option of git's that discards work or starts a program."""
+        if not self.command:
+            return True
+        further = words[len(self.command.words) :] if self.access and words[0] == "git" else ()
+        is_forced = any(_FORCING_GIT_OPTION.fullmatch(word) for word in further if word)
+        return self.command.allows(words) and not is_forced
 
 
 def parse_access_rule(text: str) -> AccessRule | None:
@@ -72,7 +81,7 @@ def find_covering_rules(rules: Iterable[str], arguments: dict[str, Any], *, read
     needing = [words for words in segments if not (reads_are_free and is_read_only_command(words))]
     used = []
     for words in needing or segments or [UNKNOWN_COMMAND]:
-        matching = [rule for rule in known if not rule.command or (segments and rule.command.allows(words))]
+        matching = [rule for rule in known if not rule.command or (segments and rule.allows(words))]
         if access:
             found = [next((rule for rule in matching if kind in rule.access.items), None) for kind in access.items]
         else:  # To grant access to any command is not to allow every command.

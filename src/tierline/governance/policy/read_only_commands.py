@@ -17,15 +17,24 @@ _LISTING_PROGRAMS = frozenset(
 _READING_PROGRAMS = frozenset(
     "cat cmp column comm cut diff egrep fgrep grep head jq md5sum nl od paste rev sha256sum tac tail tr wc".split()  # noqa: SIM905
 )
-_LISTING_GIT_COMMANDS = frozenset(("status", "ls-files", "ls-tree", "rev-parse", "merge-base", "describe", "show-ref"))
-_READING_GIT_COMMANDS = frozenset(("diff", "log", "show", "blame", "grep", "shortlog", "rev-list", "check-ignore"))
+_LISTING_GIT_COMMANDS = frozenset(
+    "status ls-files ls-tree rev-parse merge-base describe show-ref for-each-ref".split()  # noqa: SIM905
+)
+_READING_GIT_COMMANDS = frozenset(
+    "diff log show blame grep shortlog rev-list check-ignore cat-file".split()  # noqa: SIM905
+)
 # --output, --ext-diff, --help and grep's --open-files-in-pager, however they are shortened.
 _UNSAFE_GIT_OPTION = re.compile(r"--(ou|ext(?!ended)|he(?!ad)|op)|-[A-Za-z]*O")
-_GIT_LISTING_OPTION = re.compile(r"-[arvl]+|--(all|remotes|verbose|list|show-current|no-color|(sort|format)=.*)")
+_GIT_LISTING_OPTION = re.compile(r"-[arvl]+|-n\d*|--(all|remotes|verbose|list|show-current|no-color|(sort|format)=.*)")
 _GIT_FILTER_OPTIONS = frozenset(("-l", "--list", "--contains", "--merged", "--no-merged", "--points-at"))
-_GIT_READING_VERBS = {"stash": ("list", "show"), "worktree": ("list",), "submodule": ("status",), "remote": ("-v",)}
+# Whole lines of the subcommands that can also write.
+_GIT_READING_FORM = re.compile(
+    r"status( .*)?|stash (list|show)( .*)?|worktree list( .*)?|submodule status( .*)?|remote( -v| get-url [\w.-]+)?"
+    r"|reflog( show)?( -\d+)?|symbolic-ref( --short| -q)* HEAD|config( --local)? (--list|-l|(--get |get )?\w+\.[\w.-]+)"
+)
 _FIND_ACTIONS = ("-exec", "-ok", "-delete", "-fprint", "-fls")
-_SED_PRINT = re.compile(r"((\d+|\$)(,(\+?\d+|\$))?p;?)+")
+_SED_ADDRESS = r"(\+?\d+|\$|/[^/\\\[\n]*/)"
+_SED_PRINT = re.compile(rf"({_SED_ADDRESS}(,{_SED_ADDRESS})?p;?)+")
 _VERSION_PROGRAMS = re.compile(r"git|node|npm|python[\d.]*|cargo|rustc|go|java|ruby|uv")
 
 
@@ -58,7 +67,7 @@ def is_read_only_command(words: CommandWords) -> bool:
     if arguments is None or words[0] is None:
         return False
     if words[0] == "git":
-        return _git_subcommand(arguments) in _READING_GIT_COMMANDS or _is_git_reading_verb(arguments)
+        return _git_subcommand(arguments) in _READING_GIT_COMMANDS or _is_git_reading_form(arguments)
     return words[0] in _OPTION_CHECKS and _OPTION_CHECKS[words[0]](arguments)
 
 
@@ -68,8 +77,12 @@ def _is_listing(words: CommandWords) -> bool:
     arguments = _literal_arguments(words)
     if arguments is None or words[0] is None:
         return False
-    if arguments == ["--version"]:
+    if arguments in (["--version"], ["-V"]) or words == ("go", "version"):
         return bool(_VERSION_PROGRAMS.fullmatch(words[0]))
+    if words[0] == "command":
+        return arguments[:1] == ["-v"]
+    if words[0] == "test":  # With -v, bash would evaluate an array's subscript.
+        return len(arguments) == 2 and arguments[0] in ("-e", "-f", "-d", "-s", "-x")
     if words[0] == "find":
         return not any(word.startswith((*_FIND_ACTIONS, "-files0")) for word in arguments)
     if words[0] == "date":
@@ -104,14 +117,9 @@ def _git_subcommand(arguments: list[str]) -> str | None:
     return None if not rest or any(map(_UNSAFE_GIT_OPTION.match, rest)) else rest[0]
 
 
-def _is_git_reading_verb(arguments: list[str]) -> bool:
-    subcommand = _git_subcommand(arguments)
-    rest = _without_global_options(arguments)[1:]
-    if subcommand == "status":
-        return True
-    if subcommand == "remote":
-        return rest in ([], ["-v"])
-    return bool(rest) and rest[0] in _GIT_READING_VERBS.get(subcommand or "", ())
+def _is_git_reading_form(arguments: list[str]) -> bool:
+    rest = _without_global_options(arguments)
+    return bool(_git_subcommand(arguments) and _GIT_READING_FORM.fullmatch(" ".join(rest)))
 
 
 def _lists_references(arguments: list[str]) -> bool:
