@@ -41,6 +41,13 @@ def test_arguments_are_filled_in_as_claude_code_does(text, arguments, expected):
     assert find()[0]["fix"].expand(arguments) == expected
 
 
+def test_arguments_too_long_to_split_also_reach_the_model_whole():
+    write("commands/fix.md", "Fix $0")
+    pasted = f"7 {'log ' * 6000}end"
+
+    assert find()[0]["fix"].expand(pasted) == f"Fix 7\n\nARGUMENTS: {pasted}"
+
+
 def test_a_prompt_of_codex_counts_from_one_and_takes_names():
     write(codex_config_dir() / "prompts/pr.md", "$1 as $TITLE for $$1")
 

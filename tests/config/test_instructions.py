@@ -41,6 +41,12 @@ def test_personal_files_come_first_and_the_nearest_last():
     assert texts(read("api")[0].files) == [f"Text {number}" for number in range(4, 10)]
 
 
+def test_a_file_in_another_letter_case_is_named():
+    write("Claude.md", "Use tabs.")
+
+    assert read()[1] == [f"{Path.cwd()}/Claude.md: It is not read. If it holds instructions, name it CLAUDE.md."]
+
+
 @pytest.mark.parametrize("way", ["link", "import", "copy"])
 def test_the_same_text_stands_once(way):
     write("AGENTS.md", "Count in dozens.")

@@ -6,6 +6,7 @@ A project's files apply without trust. So their imports and links reach only wha
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ MAX_INSTRUCTIONS = 200_000  # Characters of all that goes with every request.
 MAX_INSTRUCTION_FILES = 500  # Files and imports that are looked at for the system prompt, or for one folder.
 MAX_IMPORT_DEPTH = 4
 
+_OWN_NAMES = ("AGENTS.md", "AGENTS.override.md", "CLAUDE.md", "CLAUDE.local.md")
 _CLAUDE_FILES = ("CLAUDE.md", ".claude/CLAUDE.md")
 _DEPENDENCY_FOLDERS = frozenset(("node_modules", "site-packages", ".git"))  # What is there is not the project's word.
 _CODE_BLOCK = r"^[ \t>]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,}+).*?(?:^[ \t>]*(?P=fence)[`~]*[ \t]*$|\Z)"
@@ -81,6 +83,7 @@ class InstructionReader:
             batch.add_personal_files()
         for each in reversed(above[: above.index(top) + 1]):
             batch.add_folder(each)
+            problems += _misspelt_files(each)
         self.files = batch.files
         self.path_rules = batch.path_rules
 
@@ -254,6 +257,17 @@ class _ImportGuard:
         name = Path(os.path.relpath(path, base)).as_posix()
         read_file = Tool(ToolSpec("read_file", "", {}), _never_bind, "read", touches=lambda _: (str(base), [name]))
         return policy.decide(read_file, {"path": name}).verdict == "allow"
+
+
+def _misspelt_files(folder: Path) -> list[FileProblem]:
+    """A name such as Claude.md is found on macOS, and not where letter case counts."""
+    missing = [name for name in _OWN_NAMES if not os.path.lexists(folder / name)]
+    found = []
+    with suppress(OSError):
+        found = [(file, name) for file in folder.iterdir() for name in missing if file.name.lower() == name.lower()]
+    return [
+        FileProblem(file, None, f"It is not read. If it holds instructions, name it {name}.") for file, name in found
+    ]
 
 
 def _never_bind(arguments: dict[str, object]) -> BoundCall:
